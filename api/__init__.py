@@ -1,0 +1,50 @@
+"""What a GPU workload will need and do, before you rent the GPUs.
+
+Each function is the twin of a command, with the same names. Only those in `__all__` are public.
+They load on first use, so that importing roofcast is quick.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from roofcast._catalogues import list_gpus, list_models
+    from roofcast._fitting import predict, refit
+    from roofcast._memory import memory
+    from roofcast._serving import estimate, plan, simulate
+    from roofcast.models.errors import DoesNotFitError, InputError
+
+__all__ = [
+    "DoesNotFitError",
+    "InputError",
+    "estimate",
+    "list_gpus",
+    "list_models",
+    "memory",
+    "plan",
+    "predict",
+    "refit",
+    "simulate",
+]
+
+_HOMES = {
+    "_catalogues": ("list_gpus", "list_models"),
+    "_fitting": ("predict", "refit"),
+    "_memory": ("memory",),
+    "_serving": ("estimate", "plan", "simulate"),
+    "models.errors": ("DoesNotFitError", "InputError"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("roofcast.models.results").VERSION
+    for home, names in _HOMES.items():
+        if name in names:
+            globals()[name] = value = getattr(import_module(f"roofcast.{home}"), name)
+            return value
+    raise AttributeError(f"module 'roofcast' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

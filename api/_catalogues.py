@@ -1,0 +1,40 @@
+"""The shipped GPUs and models."""
+
+from dataclasses import asdict
+from typing import Any
+
+from roofcast.models.blocks import WHOLE
+from roofcast.models.devices import catalogue
+from roofcast.models.files import StrPath
+from roofcast.models.model_catalogue import load_model, shipped_models
+from roofcast.models.prices import PriceList
+
+
+def list_gpus(*, prices: StrPath | None = None) -> list[dict[str, Any]]:
+    """Each GPU's datasheet, and its price for one GPU. `prices` is your own list, as CSV."""
+    price_list, gpus = PriceList(prices), []
+    for device in catalogue().values():
+        price = price_list.of(device)
+        rent = {
+            "usd_per_hour": price and price.usd_per_hour / price.gpus,
+            "price_date": price and price.date,
+            "price_source": price and price.source,
+        }
+        gpus.append(asdict(device) | {"names": list(device.names)} | rent)
+    return gpus
+
+
+def list_models() -> list[dict[str, Any]]:
+    """The models that need no network."""
+    return [
+        {
+            "name": model.name,
+            "ids": list(shipped_models()[model.name]["ids"]),
+            "parameters": model.parameters,
+            "active_parameters": model.active_parameters,
+            "weight_dtype": model.precision.weight_dtype,
+            "weights_bytes": round(sum(model.weights_bytes(WHOLE, model.precision).values())),
+            "context": model.context,
+        }
+        for model in map(load_model, shipped_models())
+    ]

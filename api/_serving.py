@@ -1,0 +1,170 @@
+"""Planning, simulating and estimating a serving deployment.
+
+Quantities are numbers in base units, or text with a unit: "50ms", "128k".
+"""
+
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from roofcast.estimators.point import Estimate, estimate_point
+from roofcast.models import units
+from roofcast.models.calibration import load_calibration
+from roofcast.models.deployment import Deployment, resolve
+from roofcast.models.errors import check_range
+from roofcast.models.files import StrPath, check_writable, write_text
+from roofcast.models.model_catalogue import load_model
+from roofcast.models.scenario import build, from_options, parse_options, read_scenario
+from roofcast.models.traces import MOST_TOKENS
+from roofcast.planners.capacity import plan_serving
+from roofcast.planners.options import Plan
+from roofcast.reports.progress import progress_bar
+from roofcast.sim.summary import Simulation, run_scenario
+
+
+def plan(
+    model: StrPath,
+    *,
+    trace: StrPath | None = None,
+    workload: str | None = None,
+    input_tokens: int | str | None = None,
+    output_tokens: int | str | None = None,
+    length_spread: float | None = None,
+    length_cv: float | None = None,
+    rate: float | str | None = None,
+    concurrency: int | None = None,
+    burstiness: float | None = None,
+    requests: int | str | None = None,
+    ttft: float | str | None = None,
+    tpot: float | str | None = None,
+    percentile: float = 99,
+    gpu: StrPath | Sequence[StrPath] | None = None,
+    gpus: int | None = None,
+    tp: int | Sequence[int] | None = None,
+    spare: int = 0,
+    prices: StrPath | None = None,
+    router: str | None = None,
+    engine_version: str | None = None,
+    weight_dtype: str | None = None,
+    kv_dtype: str | None = None,
+    context: int | str | None = None,
+    max_num_seqs: int | None = None,
+    max_batched_tokens: int | str | None = None,
+    memory_fraction: float | None = None,
+    cautious: bool = True,
+    top: int = 3,
+    seed: int = 0,
+    calibration: StrPath | None = None,
+    save: StrPath | None = None,
+) -> Plan:
+    """The cheapest deployments that meet the targets, each confirmed in the simulator.
+
+    With `gpus` and no `rate`, the most traffic that so many GPUs can take. `options` is empty
+    when nothing meets the targets. `save` writes the first option's scenario to a file.
+    """
+    scenario = from_options(locals() | dict.fromkeys(("gpu", "tp", "spare")))
+    if save is not None:
+        check_writable(save)
+    with progress_bar() as progress:
+        answer = plan_serving(
+            scenario,
+            [os.fspath(name) for name in _listed(gpu)],
+            [units.count("tp", degree) for degree in _listed(tp)],
+            None if gpus is None else units.count("gpus", gpus),
+            units.count("spare", spare),
+            prices,
+            units.count("top", top),
+            progress,
+        )
+    if save is not None and answer.options:
+        write_text(save, answer.options[0].scenario)
+    return answer
+
+
+def _listed(given: Any) -> list[Any]:
+    if isinstance(given, Iterable) and not isinstance(given, str):
+        return list(given)
+    return [] if given is None else [given]
+
+
+def simulate(
+    model: StrPath,
+    *,
+    gpu: StrPath | None = None,
+    tp: int | None = None,
+    pp: int | None = None,
+    ep: int | None = None,
+    replicas: int | None = None,
+    spare: int | None = None,
+    router: str | None = None,
+    trace: StrPath | None = None,
+    workload: str | None = None,
+    input_tokens: int | str | None = None,
+    output_tokens: int | str | None = None,
+    length_spread: float | None = None,
+    length_cv: float | None = None,
+    rate: float | str | None = None,
+    concurrency: int | None = None,
+    burstiness: float | None = None,
+    requests: int | str | None = None,
+    ttft: float | str | None = None,
+    tpot: float | str | None = None,
+    percentile: float | None = None,
+    prices: StrPath | None = None,
+    engine: str | None = None,
+    engine_version: str | None = None,
+    weight_dtype: str | None = None,
+    kv_dtype: str | None = None,
+    context: int | str | None = None,
+    max_num_seqs: int | None = None,
+    max_batched_tokens: int | str | None = None,
+    memory_fraction: float | None = None,
+    kv_cache_tokens: int | str | None = None,
+    cuda_graphs: bool | None = None,
+    cautious: bool | None = None,
+    interval: bool = False,
+    leap: bool = True,
+    seed: int | None = None,
+    calibration: StrPath | None = None,
+) -> Simulation:
+    """How one design behaves. `model` may be a scenario file, which the other arguments override.
+
+    `interval` also runs both ends of the step costs' interval. Without `leap`, every step is
+    simulated on its own, which is slower and gives the same times.
+    """
+    options = dict(locals())
+    if os.fspath(model).lower().endswith(".toml"):
+        scenario = read_scenario(options.pop("model"), options)
+    else:
+        scenario = from_options(options)
+    with progress_bar() as progress:
+        return run_scenario(
+            scenario, prices=prices, leap=leap, interval=interval, progress=progress
+        )
+
+
+def estimate(
+    model: StrPath,
+    *,
+    gpu: StrPath,
+    input_tokens: int | str,
+    output_tokens: int | str,
+    batch: int | str = 1,
+    tp: int = 1,
+    pp: int = 1,
+    ep: int = 1,
+    engine: str | None = None,
+    engine_version: str | None = None,
+    weight_dtype: str | None = None,
+    kv_dtype: str | None = None,
+    cuda_graphs: bool = True,
+    calibration: StrPath | None = None,
+) -> Estimate:
+    """One static batch, operator by operator, with no queueing."""
+    values = parse_options(locals())
+    sizes = {"batch": units.count("batch", batch)}
+    sizes |= {key: units.tokens(key, values.get(key)) for key in ("input_tokens", "output_tokens")}
+    for key, size in sizes.items():
+        check_range(key, size, 1, MOST_TOKENS)
+    server = resolve(load_model(model), build(Deployment, values))
+    return estimate_point(server, load_calibration(calibration), **sizes)

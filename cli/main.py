@@ -1,0 +1,49 @@
+"""The `roofcast` command. It exits with 0 for an answer, 1 for a no, and 2 for bad input."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+import roofcast
+
+from ..models.errors import DoesNotFitError, InputError
+from .catalogues import gpus, models
+from .estimate import estimate
+from .memory import memory
+from .plan import plan
+from .predict import predict
+from .refit import refit
+from .simulate import simulate
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for command in (plan, simulate, estimate, memory, predict, refit, gpus, models):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"roofcast {roofcast.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version)
+    ] = False,
+) -> None:
+    """What a GPU workload will need and do, before you rent the GPUs."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    # The arrays here are small, so BLAS threads would only spin.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    try:
+        app(arguments, prog_name="roofcast")
+    except InputError as error:
+        from ..reports.text import printable
+
+        print(printable(f"roofcast: {error}"), file=sys.stderr)
+        sys.exit(1 if isinstance(error, DoesNotFitError) else 2)

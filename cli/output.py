@@ -1,0 +1,37 @@
+"""Calling the API and printing its answer."""
+
+import json
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import typer
+
+import roofcast
+
+from ..models.errors import DoesNotFitError
+
+T = TypeVar("T")
+
+
+def call(name: str, options: dict[str, Any]) -> Any:
+    """The API twin of a command, given only the options that the user set."""
+    given = {key: value for key, value in options.items() if value is not None}
+    as_json = given.pop("as_json")
+    try:
+        return getattr(roofcast, name)(**given)
+    except DoesNotFitError as error:
+        if as_json:
+            print(json.dumps({"fits": False, "error": str(error)}))
+        raise
+
+
+def show(answer: T, text: Callable[[T], str], as_json: bool, is_yes: bool = True) -> None:
+    from ..reports.text import printable
+
+    if as_json:
+        document = answer if isinstance(answer, list) else answer.to_dict()  # type: ignore[attr-defined]
+        print(json.dumps(document, indent=1, allow_nan=False))
+    else:
+        print(printable(text(answer)))
+    if not is_yes:
+        raise typer.Exit(1)

@@ -1,0 +1,54 @@
+"""`roofcast plan`."""
+
+from typing import Annotated
+
+from . import options as o
+from .output import call, show
+
+
+def plan(
+    model: o.Model,
+    trace: o.Trace = None,
+    workload: o.Workload = None,
+    input_tokens: o.InputTokens = None,
+    output_tokens: o.OutputTokens = None,
+    length_spread: o.LengthSpread = None,
+    length_cv: o.LengthCv = None,
+    rate: o.Rate = None,
+    concurrency: o.Concurrency = None,
+    burstiness: o.Burstiness = None,
+    requests: o.Requests = None,
+    ttft: o.Ttft = None,
+    tpot: o.Tpot = None,
+    percentile: o.Percentile = None,
+    gpu: Annotated[
+        list[str] | None, o.design("NAME", "A GPU type to consider; repeat it, or say all.")
+    ] = None,
+    gpus: Annotated[str | None, o.design("N", "How many GPUs you have, at most.")] = None,
+    tp: Annotated[list[str] | None, o.design("N", "A degree of tensor parallelism to try.")] = None,
+    spare: o.Spare = None,
+    router: o.Router = None,
+    engine_version: o.EngineVersion = None,
+    weight_dtype: o.WeightDtype = None,
+    kv_dtype: o.KvDtype = None,
+    context: o.Context = None,
+    max_num_seqs: o.MaxNumSeqs = None,
+    max_batched_tokens: o.MaxBatchedTokens = None,
+    memory_fraction: o.MemoryFraction = None,
+    prices: o.Prices = None,
+    cautious: o.Cautious = None,
+    top: Annotated[str | None, o.general("N", "How many options to list: 3.")] = None,
+    save: Annotated[str | None, o.general("FILE", "Write the first option's scenario.")] = None,
+    seed: o.Seed = None,
+    calibration: o.Calibration = None,
+    as_json: o.Json = False,
+) -> None:
+    """The cheapest deployments that meet latency targets.
+
+    With --gpus and no --rate, the most traffic that those GPUs can take.
+    Plans are sized for the slow end of the estimates, unless --no-cautious.
+    """
+    answer = call("plan", locals())
+    from ..reports.plans import plan_text
+
+    show(answer, plan_text, as_json, is_yes=bool(answer.options))

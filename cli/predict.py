@@ -1,0 +1,21 @@
+"""`roofcast predict`."""
+
+from typing import Annotated
+
+import typer
+
+from . import options as o
+from .output import call, show
+
+
+def predict(
+    kind: Annotated[str, typer.Argument(metavar="KIND", help="serving")],
+    cases: Annotated[str, typer.Argument(metavar="CASES", help="A CSV table, one case a row.")],
+    calibration: o.Calibration = None,
+    as_json: o.Json = False,
+) -> None:
+    """Many cases at once, as CSV with 90% intervals."""
+    answers = call("predict", locals())
+    from ..reports.text import csv_text
+
+    show(answers, lambda rows: csv_text(list(rows[0]), rows), as_json)

@@ -1,0 +1,57 @@
+"""`roofcast simulate`."""
+
+from typing import Annotated
+
+from . import options as o
+from .output import call, show
+
+
+def simulate(
+    model: o.Model,
+    trace: o.Trace = None,
+    workload: o.Workload = None,
+    input_tokens: o.InputTokens = None,
+    output_tokens: o.OutputTokens = None,
+    length_spread: o.LengthSpread = None,
+    length_cv: o.LengthCv = None,
+    rate: o.Rate = None,
+    concurrency: o.Concurrency = None,
+    burstiness: o.Burstiness = None,
+    requests: o.Requests = None,
+    ttft: o.Ttft = None,
+    tpot: o.Tpot = None,
+    percentile: o.Percentile = None,
+    gpu: o.Gpu = None,
+    tp: o.Tp = None,
+    pp: o.Pp = None,
+    ep: o.Ep = None,
+    replicas: Annotated[str | None, o.design("N", "Copies of the model behind the router.")] = None,
+    spare: o.Spare = None,
+    router: o.Router = None,
+    engine: o.Engine = None,
+    engine_version: o.EngineVersion = None,
+    weight_dtype: o.WeightDtype = None,
+    kv_dtype: o.KvDtype = None,
+    context: o.Context = None,
+    max_num_seqs: o.MaxNumSeqs = None,
+    max_batched_tokens: o.MaxBatchedTokens = None,
+    memory_fraction: o.MemoryFraction = None,
+    kv_cache_tokens: Annotated[str | None, o.design("N", "The KV pool, if you know it.")] = None,
+    cuda_graphs: o.CudaGraphs = None,
+    prices: o.Prices = None,
+    cautious: o.Cautious = None,
+    interval: Annotated[
+        bool, o.general(None, "Also run both ends of the interval.", "--interval")
+    ] = False,
+    leap: Annotated[
+        bool, o.general(None, "--no-leap runs each step alone: slower, same times.")
+    ] = True,
+    seed: o.Seed = None,
+    calibration: o.Calibration = None,
+    as_json: o.Json = False,
+) -> None:
+    """How one design behaves. MODEL may be a scenario file, which options override."""
+    answer = call("simulate", locals())
+    from ..reports.serving import simulation_text
+
+    show(answer, simulation_text, as_json)

@@ -1,0 +1,1 @@
+"""The time, power and memory of one operator or one step, given a calibration."""

@@ -1,0 +1,102 @@
+"""Picks a calibration's constants for a device and an engine, borrowing where it has none."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from ..models.calibration import Calibration, Constants, Kernel, Overheads, Pace, Power
+from ..models.devices import Device, catalogue
+from ..models.engines import UNKNOWN_VERSION, Engine, load_engine, version_key
+
+POOLED = "pooled"
+
+# Where nobody measured a variant or a kind of kernel, the one most like it stands in.
+_NEXT_VARIANT = {
+    "fp8_block": "fp8",
+    "int8": "fp8",
+    "mxfp4": "nvfp4",
+    "nvfp4": "fp8",
+    "weights4": "weights8",
+    "xgmi": "nvlink",
+    "network": "nvlink",
+    "host": "pcie",
+}
+_NEXT_KIND = {"elementwise": "gemm", "engine_all_reduce": "all_reduce"}
+
+
+def _distance(a: Device, b: Device) -> float:
+    """Kernels behave alike where the SMs, and the balance of compute and memory, are alike."""
+    per_sm = (a.fp16_tflops / a.sms) / (b.fp16_tflops / b.sms)
+    bandwidth = a.bandwidth_gb_s / b.bandwidth_gb_s
+    kin = 0.5 * (a.architecture != b.architecture) + (a.vendor != b.vendor)
+    return abs(math.log(per_sm)) + abs(math.log(bandwidth)) + kin
+
+
+def _borrowed(by_device: Mapping[str, Constants], device: Device) -> Constants:
+    """The device's own, or a geometric mean that leans to its nearest measured relatives."""
+    if is_catalogued(device) and device.id in by_device:
+        return by_device[device.id]
+    donors = [name for name in by_device if name in catalogue()]
+    if not donors:
+        return {}
+    distances = np.array([_distance(device, catalogue()[name]) for name in donors])
+    weights = np.exp(-2 * (distances - distances.min()))
+    keys = list(by_device[donors[0]])
+    logs = np.log([[by_device[name].get(key, 1) for key in keys] for name in donors])
+    return dict(zip(keys, np.exp(weights @ logs / weights.sum()).tolist(), strict=True))
+
+
+def is_catalogued(device: Device) -> bool:
+    """A user's device that only shares an id with a shipped one gets no credit for its rows."""
+    return catalogue().get(device.id) == device
+
+
+def kernel(calibration: Calibration, name: str, device: Device) -> Kernel:
+    kind, variant = name.split("/")
+    for stand_in in (kind, _NEXT_KIND.get(kind)):
+        trial: str | None = variant
+        while trial and f"{stand_in}/{trial}" not in calibration.kernels:
+            trial = _NEXT_VARIANT.get(trial)
+        for candidate in (trial, "16bit"):
+            if by_device := calibration.kernels.get(f"{stand_in}/{candidate}"):
+                return Kernel(**_borrowed(by_device, device))
+    return Kernel()
+
+
+def _of_device(by_device: Mapping[str, Constants], device: Device) -> Constants:
+    own = by_device.get(device.id) if is_catalogued(device) else None
+    return own or by_device.get(device.architecture) or by_device.get(POOLED, {})
+
+
+def pace(calibration: Calibration, device: Device) -> Pace:
+    return Pace(**_of_device(calibration.pace, device))
+
+
+def power(calibration: Calibration, device: Device) -> Power:
+    return Power(**_of_device(calibration.power, device))
+
+
+def overheads_version(calibration: Calibration, engine: Engine) -> str:
+    """The version whose overheads stand for this one: itself, the nearest, or all pooled."""
+    if engine.version == UNKNOWN_VERSION:
+        return POOLED
+    if engine.version in calibration.overheads.get(engine.name, {}):
+        return engine.version
+    wanted = version_key(engine.version)
+    kin = [
+        version
+        for version in calibration.well_measured.get(engine.name, [])
+        if load_engine(engine.name, version).generation == engine.generation
+    ]
+    return min(kin, key=lambda v: abs(_ordinal(version_key(v)) - _ordinal(wanted)), default=POOLED)
+
+
+def _ordinal(key: tuple[int, ...]) -> float:
+    return sum(number * 100.0**-place for place, number in enumerate(key))
+
+
+def overheads(calibration: Calibration, engine: Engine) -> Overheads:
+    versions = calibration.overheads.get(engine.name) or calibration.overheads.get(POOLED, {})
+    own = versions.get(overheads_version(calibration, engine))
+    return Overheads(**own or versions.get(POOLED, {}))

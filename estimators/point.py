@@ -1,0 +1,140 @@
+"""One operating point, operator by operator: a batch's prefill, and a decode step midway."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..models.architecture import Repeated
+from ..models.calibration import Calibration
+from ..models.deployment import Server
+from ..models.ops import Floats
+from ..models.results import Record, Result, record
+from ..models.units import gib
+from . import constants
+from .confidence import Certainty, confidence
+from .memory import require_pool
+from .parts import RESOURCES, Pricer, Steps, active_energy, activity_s, scaled, scales, step_time
+from .step import is_eager, padded
+
+
+@dataclass(frozen=True)
+class OperatorTime:
+    phase: str
+    name: str
+    time_ms: float  # over all layers
+    bound_by: str
+
+
+@dataclass(frozen=True)
+class Estimate(Result):
+    """`docs/commands.md` explains the fields."""
+
+    model: str
+    gpu: str
+    gpus: int
+    batch: int
+    ttft_ms: float
+    tpot_ms: float
+    output_tokens_per_s: float
+    power_w: float
+    energy_j_per_output_token: float
+    intervals: dict[str, tuple[float, float]]
+    bound_by: str
+    prefill_bound_by: str
+    fits: bool
+    operators: list[OperatorTime]
+    certainty: Certainty
+    warnings: list[str]
+    record: Record
+
+
+class _Phase:
+    """One step that runs these operators."""
+
+    def __init__(
+        self, server: Server, calibration: Calibration, batch: int, new: int | None, prefix: float
+    ) -> None:
+        model, layout = server.architecture, (server.shard, server.precision)
+        self.name = "decode" if new is None else "prefill"
+        tokens = np.array([float(batch * (new or 1))])
+        ops: Repeated = [
+            *model.token_operators(padded(tokens, server.engine).item(), *layout),
+            *model.attention_operators(batch, new, prefix, *layout),
+            *model.sampling_operators(batch, *layout),
+        ]
+        pricer = Pricer(server.device, calibration)
+        parts: dict[str, Floats | float] = defaultdict(float)
+        for op, count in ops:
+            parts[op.name] += count * pricer.one(op)
+        overheads = constants.overheads(calibration, server.engine)
+        pace = constants.pace(calibration, server.device)
+        eager = is_eager(tokens, np.array([float(new is not None)]), server.engine)
+        each = np.array(list(parts.values()))
+        steps = Steps(
+            each.sum(axis=0)[None],
+            np.array([batch]),
+            eager * model.layers,
+            np.array([server.gpus > 1]),
+        )
+        time = step_time(steps, overheads, pace)
+        self.time_s = time.total_s.item()
+        power = constants.power(calibration, server.device)
+        self.active_s = active_energy(activity_s(steps, time), power).item()
+        by_resource_s = scaled(each, scales(overheads, pace)).sum(axis=-2)
+        waiting_s = (time.starved_s + time.host_s).item()
+        self.operators = [
+            OperatorTime(self.name, name, float(row.sum()) * 1e3, RESOURCES[row.argmax()])
+            for name, row in zip(parts, by_resource_s, strict=True)
+        ] + [OperatorTime(self.name, "host", waiting_s * 1e3, "host")]
+        self.bound_by = (*RESOURCES, "host")[np.argmax([*by_resource_s.sum(axis=0), waiting_s])]
+
+
+def estimate_point(
+    server: Server, calibration: Calibration, batch: int, input_tokens: int, output_tokens: int
+) -> Estimate:
+    pool, context = require_pool(server, calibration), input_tokens + output_tokens
+    prefill = _Phase(server, calibration, batch, input_tokens, 0)
+    decode = _Phase(server, calibration, batch, None, input_tokens + max(output_tokens - 2, 0) / 2)
+    overheads, steps = constants.overheads(calibration, server.engine), output_tokens - 1
+    ttft_s = prefill.time_s + overheads.request_s + overheads.prompt_token_s * input_tokens
+    whole_s = prefill.time_s + steps * decode.time_s
+    active_share = (prefill.active_s + steps * decode.active_s) / whole_s
+    idle = constants.power(calibration, server.device).idle
+    power_w = server.device.tdp_w * (server.gpus * idle + server.shard.tp * active_share)
+
+    warnings = list(server.architecture.caveats)
+    if context > server.context:
+        warnings.append(f"{context:,} tokens exceed the model's context of {server.context:,}.")
+    needed_bytes = batch * pool.sequence_bytes(context)
+    if needed_bytes > pool.size_bytes:
+        warnings.append(
+            f"This batch does not fit: its cache takes {gib(needed_bytes)} on each GPU, and the "
+            f"pool has {gib(pool.size_bytes)}. The times assume that it did. Lower --batch to "
+            f"{int(pool.size_bytes // pool.sequence_bytes(context))}, or raise --tp."
+        )
+    sure = confidence(server, calibration)
+    figures = {"ttft_ms": ttft_s * 1e3, "tpot_ms": decode.time_s * 1e3, "power_w": power_w}
+    intervals = {}
+    for key, value in figures.items():
+        low, high = sure.spread(key.partition("_")[0])
+        intervals[key] = (value * low, value * high)
+    return Estimate(
+        model=server.architecture.name,
+        gpu=server.device.id,
+        gpus=server.gpus,
+        batch=batch,
+        ttft_ms=figures["ttft_ms"],
+        tpot_ms=figures["tpot_ms"],
+        output_tokens_per_s=batch * output_tokens / whole_s,
+        power_w=power_w,
+        energy_j_per_output_token=power_w * whole_s / (batch * output_tokens),
+        intervals=intervals,
+        bound_by=(decode if steps * decode.time_s > prefill.time_s else prefill).bound_by,
+        prefill_bound_by=prefill.bound_by,
+        fits=needed_bytes <= pool.size_bytes,
+        operators=prefill.operators + decode.operators,
+        certainty=sure.certainty,
+        warnings=warnings,
+        record=record(calibration, server.engine),
+    )

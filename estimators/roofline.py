@@ -1,0 +1,48 @@
+"""The time of one operator: a launch, then compute and memory overlapped as far as they do."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ..models.calibration import Kernel
+from ..models.devices import Device
+from ..models.ops import Collective, Counts, Op
+from .work import Work
+
+
+class Cost(NamedTuple):
+    """Seconds by the resource that they wait for, in the order of `Pace`. They add up."""
+
+    compute_s: Counts
+    memory_s: Counts
+    link_s: Counts
+    launch_s: Counts
+
+    @property
+    def total_s(self) -> Counts:
+        return self.compute_s + self.memory_s + self.link_s + self.launch_s
+
+
+def cached_share(op: Op, device: Device) -> Counts:
+    """How much of a repeated kernel's data stays in L2. A model's weights never do."""
+    if isinstance(op, Collective):
+        return 0.0
+    return np.clip(3 - 2.5 * op.bytes_moved / max(device.l2_bytes, 1), 0, 1)
+
+
+def price(work: Work, kernel: Kernel, on_link: bool = False, cached: Counts = 0.0) -> Cost:
+    compute_s = work.tensor_s / kernel.compute + work.waves * kernel.wave_s
+    memory_s = work.memory_s / kernel.memory * (1 - cached + cached / kernel.cache)
+    longer_s = np.maximum(np.maximum(compute_s, memory_s), 1e-30)
+    compute, memory = (
+        (compute_s / longer_s) ** kernel.overlap,
+        (memory_s / longer_s) ** kernel.overlap,
+    )
+    both = np.maximum(compute + memory, 1e-30)
+    body_s = longer_s * both ** (1 / kernel.overlap)
+    nothing = np.zeros_like(body_s)
+    if on_link:
+        return Cost(nothing, nothing, body_s + kernel.launch_s, nothing)
+    # Each side's share is how much the time would follow a small change in it.
+    memory_s = body_s * memory / both + work.side_s / kernel.side_passes
+    return Cost(body_s * compute / both, memory_s, nothing, nothing + kernel.launch_s)

@@ -1,0 +1,107 @@
+"""What an operator asks of a device at datasheet speeds, once cut into tiles and waves."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ..models.devices import Device
+from ..models.dtypes import DTYPES
+from ..models.ops import Attend, Collective, Counts, Elementwise, Gemm, Moe, Op
+from ..models.topology import route
+
+# Output tiles that a library chooses among. Small ones reuse less of what they load.
+_GEMM_TILES = ((128, 256), (128, 128), (64, 128), (64, 64), (32, 64), (16, 64))
+_SPLIT_K = ((1, 1.0), (2, 1.15), (4, 1.3))  # splits of the inner dimension, and their cost
+_EXPERT_TILE_ROWS = 64
+_QUERY_TILE = 128
+_DECODE_QUERY_TILE = 16  # heads that share a KV head fill the rows of one matrix instruction
+
+
+class Work(NamedTuple):
+    kernel: str  # which constants price it, as kind/variant
+    tensor_s: Counts = 0.0  # padding included
+    memory_s: Counts = 0.0  # for a collective, on the wire
+    side_s: Counts = 0.0  # passes over memory before or after the main kernel
+    waves: Counts = 0.0
+
+
+def work(op: Op, device: Device) -> Work:
+    match op:
+        case Gemm():
+            return _gemm(op, device)
+        case Moe():
+            return _moe(op, device)
+        case Attend():
+            return _attend(op, device)
+        case Elementwise():
+            return Work("elementwise/16bit", memory_s=op.bytes_moved / device.bytes_per_s)
+        case Collective():
+            link, bytes_per_s = route(device, op.gpus, op.kind == "all_to_all")
+            kernel = f"{op.kind if op.nccl else 'engine_all_reduce'}/{link}"
+            return Work(kernel, memory_s=op.bytes_moved / bytes_per_s, waves=op.gpus)
+
+
+def _variant(dtype: str, device: Device) -> str:
+    bits = DTYPES[dtype].bits
+    if bits == 16:
+        return "16bit"
+    if bits > 16 or device.computes_in(dtype):
+        return dtype
+    return "weights8" if bits > 6 else "weights4"
+
+
+def _conversion_bytes(dtype: str, device: Device) -> float:
+    """For each input value: a low-bit product first reads its 16-bit input and writes it anew."""
+    bits = DTYPES[dtype].bits
+    return 2 + bits / 8 if bits < 16 and device.computes_in(dtype) else 0.0
+
+
+def _gemm(op: Gemm, device: Device) -> Work:
+    fastest: Counts = np.inf
+    for rows, columns in _GEMM_TILES:
+        tiles = op.batch * np.ceil(op.m / rows) * np.ceil(op.n / columns)
+        reuse = min(1.0, rows * columns / (rows + columns) / 64) ** 0.5
+        for splits, cost in _SPLIT_K:
+            waves = np.ceil(tiles * splits / device.sms) / splits
+            fastest = np.minimum(fastest, waves * rows * columns * cost / reuse)
+    return Work(
+        f"gemm/{_variant(op.dtype, device)}",
+        tensor_s=2 * fastest * device.sms * op.k / device.flops_per_s(op.dtype),
+        memory_s=op.bytes_moved / device.bytes_per_s,
+        side_s=op.batch * op.m * op.k * _conversion_bytes(op.dtype, device) / device.bytes_per_s,
+        waves=fastest / (128 * 128),
+    )
+
+
+def _moe(op: Moe, device: Device) -> Work:
+    # Each expert's rows are padded to a tile: all of one when it has few, half when it has many.
+    padded_rows = np.hypot(op.rows, op.experts_read * _EXPERT_TILE_ROWS / 2)
+    columns = (op.matrices - 1) * op.n + op.k
+    # Rows are gathered, activated, and scattered back.
+    side_bytes = 2 * op.rows * (3 * op.k + 2 * op.matrices * op.n)
+    return Work(
+        f"moe/{_variant(op.dtype, device)}",
+        tensor_s=op.flops / op.rows * padded_rows / device.flops_per_s(op.dtype),
+        memory_s=op.bytes_moved / device.bytes_per_s,
+        side_s=side_bytes / device.bytes_per_s,
+        waves=padded_rows * columns / (128 * 128) / device.sms,
+    )
+
+
+def _attend(op: Attend, device: Device) -> Work:
+    widths = op.head_dim + op.value_dim
+    if op.decode:
+        query_tiles = op.kv_heads * np.ceil(op.heads / op.kv_heads / _DECODE_QUERY_TILE)
+        tiles = op.batch * query_tiles
+        padded_pairs = tiles * _DECODE_QUERY_TILE * op.pairs
+    else:
+        # Tiles on the diagonal are computed whole and then masked.
+        tiles = op.batch * op.heads * np.ceil(op.new / _QUERY_TILE)
+        padded_pairs = tiles * _QUERY_TILE * (op.pairs / op.new + _QUERY_TILE / 2)
+    variant = "16bit" if DTYPES[op.kv_dtype].bits >= 16 else "kv8"
+    return Work(
+        f"{op.kind}/{'fp8' if op.dtype == 'fp8' else variant}",
+        tensor_s=2 * padded_pairs * widths / device.flops_per_s(op.dtype),
+        memory_s=op.bytes_moved / device.bytes_per_s,
+        waves=tiles / device.sms * widths / 256,
+    )

@@ -1,0 +1,1 @@
+"""Measurement tables into calibrations, and replays of measured runs."""

@@ -1,0 +1,84 @@
+"""Every constant afresh, from a folder of measurement tables."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+from ..models.architecture import Architecture
+from ..models.calibration import Calibration
+from ..models.errors import InputError
+from ..models.files import StrPath
+from ..models.measurements import read_folder
+from ..models.model_catalogue import load_model
+from ..models.progress import Progress, silent, tracked
+from ..models.results import Record, Result
+from ..models.tables import Row
+from .cases import Models, read_case
+from .footprint import fit_footprint
+from .kernels import fit_kernels
+from .observations import Observation, observe
+from .overheads import fit_serving
+from .replay import Replay
+from .spreads import fit_spreads
+
+_ROUNDS = 2
+
+
+@dataclass(frozen=True)
+class Refit(Result):
+    out: str
+    rows: dict[str, int]
+    left_out: list[str]
+    skipped: list[str]  # rows that could not be replayed, each with its cause
+    record: Record
+
+
+def models_beside(folder: StrPath) -> Models:
+    """Looks for `org/name` in `models/org--name`, inside the folder or beside it."""
+
+    @cache
+    def find(name: str) -> Architecture:
+        for parent in (Path(folder), Path(folder).resolve().parent):
+            if (own := parent / "models" / name.replace("/", "--")).is_dir():
+                return load_model(own)
+        return load_model(name)
+
+    return find
+
+
+def refit_folder(
+    folder: StrPath, without: Sequence[str] = (), progress: Progress = silent
+) -> tuple[Calibration, dict[str, int], list[str]]:
+    """Kernels first, and frozen. Then rounds of replaying the runs and solving for overheads."""
+    progress("Fitting kernels", 0)
+    tables, models = read_folder(folder, without), models_beside(folder)
+    kernels = Calibration(
+        sources={
+            kind: sorted({r.text("source") or kind for r in rows}) for kind, rows in tables.items()
+        },
+        left_out=list(without),
+        kernels=fit_kernels(tables["kernels"]),
+        footprint=fit_footprint(tables["vllm-startup"], models),
+    )
+    calibration, observations = kernels, []
+    skipped: list[str] = []
+    for turn in range(1, _ROUNDS + 1):
+        rows = tracked(tables["serving"], f"Replaying runs, round {turn} of {_ROUNDS}", progress)
+        observations, skipped = observe_all(rows, models, calibration)
+        calibration = fit_serving(kernels, observations)
+    progress("Measuring intervals", 0)
+    calibration = replace(calibration, spreads=fit_spreads(kernels, observations))
+    return calibration, {kind: len(rows) for kind, rows in tables.items()}, skipped
+
+
+def observe_all(
+    rows: Iterable[Row], models: Models, calibration: Calibration
+) -> tuple[list[Observation], list[str]]:
+    observations, skipped = [], []
+    for row in rows:
+        try:
+            observations += observe(row, Replay(read_case(row, models), calibration))
+        except InputError as error:
+            skipped.append(f"{row.table.path}, line {row.line}: {error}")
+    return observations, skipped

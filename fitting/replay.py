@@ -1,0 +1,99 @@
+"""A measured run, run again in the simulator that `plan` uses."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ..estimators.parts import Steps
+from ..models.calibration import Calibration
+from ..models.ops import Floats
+from ..sim.activity import Activity
+from ..sim.cluster import simulate
+from ..sim.summary import distribution
+from .cases import Case
+
+# Each figure of a serving table: its name inside, and what one of its units is in base units.
+COLUMNS = {
+    "ttft_ms": ("ttft", 1e-3),
+    "tpot_ms": ("tpot", 1e-3),
+    "e2e_s": ("e2e", 1.0),
+    "output_tokens_per_s": ("throughput", 1.0),
+    "power_w": ("power", 1.0),
+    "energy_j_per_output_token": ("energy", 1.0),
+}
+TAILS = {
+    "ttft_p99_ms": ("ttft_p99", 1e-3),
+    "tpot_p99_ms": ("tpot_p99", 1e-3),
+    "e2e_p99_s": ("e2e_p99", 1.0),
+}
+
+
+class Counted(NamedTuple):
+    """A time as a sum of steps and of passes through the front end."""
+
+    steps: Steps
+    counts: Floats
+    requests: float
+    prompt_tokens: float
+
+
+class Replay:
+    def __init__(self, case: Case, calibration: Calibration, slowdown: float = 1.0) -> None:
+        self.case, self._design = case, case.design(calibration, slowdown)
+        self.run = simulate(self._design, case.workload)
+        self._activity = Activity(self._design, self.run)
+
+    def _latency_s(self, name: str) -> float:
+        """A static batch is timed whole. Answers of one token have no time per token."""
+        values_s = self.run.latencies_s[name]
+        values_s = values_s[~np.isnan(values_s)]
+        if not values_s.size:
+            return np.nan
+        is_whole = self.case.load == "static" and name != "tpot"
+        return float(values_s.max() if is_whole else values_s.mean())
+
+    def figures(self) -> dict[str, float]:
+        """In base units."""
+        activity = self._activity
+        throughput, power_w = activity.output_tokens / activity.duration_s, activity.power_w
+        latencies = {}
+        for name, values_s in self.run.latencies_s.items():
+            latencies[name] = self._latency_s(name)
+            latencies[f"{name}_p99"] = distribution(values_s, 99)["p99"] or np.nan
+        return latencies | {
+            "throughput": throughput,
+            "power": power_w,
+            "energy": power_w / throughput,
+        }
+
+    def counted(self, name: str) -> Counted:
+        """What a latency is made of, or for `throughput` the time for each output token."""
+        activity, run, workload = self._activity, self.run, self.case.workload
+        passes = float(name in ("ttft", "e2e") and not self.case.server.offline)
+        prompt_tokens = float(workload.input_tokens[workload.measured].mean())
+        if name == "throughput":
+            leaps, target_s = activity.in_window, activity.duration_s / activity.output_tokens
+        else:
+            starts_s = run.first_token_s if name == "tpot" else run.queued_s
+            ends_s = run.first_token_s if name == "ttft" else run.finished_s
+            gaps = np.maximum(workload.output_tokens - 1.0, 1)
+            weights = 1 / gaps if name == "tpot" else np.ones(len(workload))
+            leaps = activity.steps_within(
+                *(a[workload.measured] for a in (starts_s, ends_s, weights))
+            )
+            front_end_s = float(run.front_end_s[workload.measured].mean())
+            target_s = self._latency_s(name) - passes * front_end_s
+        steps, classes = activity.classes
+        steps, counts = _merged(steps, np.bincount(classes, leaps).astype(float))
+        # Scaled to the simulated time, since a request waits only for its own replica's steps.
+        counts *= target_s / (counts @ self._design.costs.time(steps).total_s)
+        return Counted(steps, counts, passes, passes * prompt_tokens)
+
+
+def _merged(steps: Steps, counts: Floats) -> tuple[Steps, Floats]:
+    """A few classes. Time is not linear across the launch floor, nor power across its limit, so
+    steps that differ much in work stay apart."""
+    work = np.round(np.log2(steps.parts[:, -2]) / 1.5) * 2 + (steps.eager_layers > 0)
+    members = (work == np.unique(work[counts > 0])[:, None]) * counts
+    totals = members.sum(axis=1)
+    return Steps(*(members / totals[:, None] @ column for column in steps)), totals

@@ -1,0 +1,1 @@
+"""Descriptions of models, hardware, traffic and designs; their arithmetic and readers."""

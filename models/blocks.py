@@ -1,0 +1,312 @@
+"""Block kinds. Each gives one GPU's weights, operators and state, and knows no device."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from .dtypes import Precision
+from .ops import Attend, Collective, Counts, Elementwise, Gemm, Moe, Op
+
+VOCABULARY_PADDING = 64
+
+
+@dataclass(frozen=True)
+class Shard:
+    """How a replica splits the model. `ep` spreads experts over the `tp` GPUs."""
+
+    tp: int = 1
+    pp: int = 1
+    ep: int = 1
+
+    def part(self, size: int) -> int:
+        """One rank's share. What does not divide is padded or, like a KV head, copied."""
+        return -(-size // self.tp)
+
+
+WHOLE = Shard()
+
+
+class Matrix(NamedTuple):
+    name: str
+    role: str  # what a checkpoint's quantisation selects by
+    inputs: int
+    outputs: int
+    bias: bool = False
+    copies: int = 1
+
+
+class State(NamedTuple):
+    """The values that a sequence keeps in one block on one GPU."""
+
+    per_token: int = 0
+    windowed: bool = False
+
+
+@dataclass(frozen=True)
+class Block:
+    hidden: int
+
+    def matrices(self, shard: Shard) -> list[Matrix]:
+        return []
+
+    def vector_values(self, shard: Shard) -> int:
+        """Parameters outside the matrices and their biases."""
+        return 0
+
+    def state(self, shard: Shard) -> State:
+        return State()
+
+    def operators(self, tokens: Counts, shard: Shard, precision: Precision) -> list[Op]:
+        """The work that depends only on the number of tokens in a step."""
+        return [_product(matrix, tokens, precision) for matrix in self.matrices(shard)]
+
+    def attention(
+        self, batch: Counts, new: Counts | None, prefix: Counts, shard: Shard, precision: Precision
+    ) -> list[Op]:
+        """The work that depends on each sequence's length. `new` is None for a decode step."""
+        return []
+
+    @property
+    def parameters(self) -> int:
+        matrices = sum(m.copies * (m.inputs + m.bias) * m.outputs for m in self.matrices(WHOLE))
+        return matrices + self.vector_values(WHOLE)
+
+    @property
+    def active_parameters(self) -> int:
+        return self.parameters
+
+    def _all_reduce(self, tokens: Counts, shard: Shard) -> list[Op]:
+        if shard.tp == 1:
+            return []
+        return [Collective("all_reduce", "all_reduce", 2.0 * tokens * self.hidden, shard.tp, False)]
+
+
+def _product(matrix: Matrix, tokens: Counts, precision: Precision) -> Gemm:
+    return Gemm(matrix.name, precision.of(matrix.role), tokens, matrix.inputs, matrix.outputs)
+
+
+@dataclass(frozen=True)
+class Norm(Block):
+    vectors: int = 1  # a weight, and for LayerNorm a bias
+
+    def vector_values(self, shard: Shard) -> int:
+        return self.vectors * self.hidden
+
+    def operators(self, tokens: Counts, shard: Shard, precision: Precision) -> list[Op]:
+        """Fused with the residual sum, so two tensors come in and two go out."""
+        return [Elementwise("norm", precision.base, 4.0 * tokens * self.hidden)]
+
+
+@dataclass(frozen=True)
+class Attention(Block):
+    """Multi-head, grouped-query or multi-query attention, over all tokens or a window."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    window: int | None = None
+    qkv_bias: bool = False
+    output_bias: bool = False
+    qk_norm_values: int = 0
+    sinks: bool = False
+
+    def matrices(self, shard: Shard) -> list[Matrix]:
+        queries = shard.part(self.heads) * self.head_dim
+        keys = shard.part(self.kv_heads) * self.head_dim
+        return [
+            Matrix("qkv", "attention", self.hidden, queries + 2 * keys, self.qkv_bias),
+            Matrix("attention_output", "attention", queries, self.hidden, self.output_bias),
+        ]
+
+    def vector_values(self, shard: Shard) -> int:
+        return self.qk_norm_values + self.sinks * shard.part(self.heads)
+
+    def state(self, shard: Shard) -> State:
+        return State(2 * shard.part(self.kv_heads) * self.head_dim, self.window is not None)
+
+    def operators(self, tokens: Counts, shard: Shard, precision: Precision) -> list[Op]:
+        values = 2.0 * tokens * self.matrices(shard)[0].outputs
+        passes = ["rotary", "qk_norm"] if self.qk_norm_values else ["rotary"]
+        return [
+            *super().operators(tokens, shard, precision),
+            *(Elementwise(name, precision.base, values) for name in passes),
+            *self._all_reduce(tokens, shard),
+        ]
+
+    def attention(
+        self, batch: Counts, new: Counts | None, prefix: Counts, shard: Shard, precision: Precision
+    ) -> list[Op]:
+        return [
+            Attend(
+                "window_attention" if self.window else "attention",
+                precision.base,
+                precision.kv,
+                decode=new is None,
+                batch=batch,
+                new=1 if new is None else new,
+                prefix=prefix,
+                heads=shard.part(self.heads),
+                kv_heads=shard.part(self.kv_heads),
+                head_dim=self.head_dim,
+                value_dim=self.head_dim,
+                window=self.window or np.inf,
+            )
+        ]
+
+
+@dataclass(frozen=True)
+class LatentAttention(Block):
+    """Keys and values cached as one low-rank vector, which every GPU holds whole.
+
+    With `index_heads`, a light indexer scores all tokens and attention reads the best `window`.
+    """
+
+    heads: int
+    query_rank: int | None
+    latent_rank: int
+    key_dim: int
+    rotary_dim: int
+    value_dim: int
+    index_heads: int = 0
+    index_dim: int = 0
+    window: int | None = None
+
+    def matrices(self, shard: Shard) -> list[Matrix]:
+        heads, query_rank = shard.part(self.heads), self.query_rank or 0
+        query_inputs = query_rank or self.hidden
+        sizes = {
+            "latent_down": (self.hidden, query_rank + self.latent_rank + self.rotary_dim),
+            "query_up": (query_inputs, heads * (self.key_dim + self.rotary_dim)),
+            "latent_up": (self.latent_rank, heads * (self.key_dim + self.value_dim)),
+            "attention_output": (heads * self.value_dim, self.hidden),
+        }
+        if self.index_heads:
+            sizes["index_query"] = (query_inputs, self.index_heads * self.index_dim)
+            sizes["index_key"] = (self.hidden, self.index_dim + self.index_heads)
+        return [Matrix(name, "attention", *size) for name, size in sizes.items()]
+
+    def vector_values(self, shard: Shard) -> int:
+        return (self.query_rank or 0) + self.latent_rank + 2 * self.index_dim
+
+    def state(self, shard: Shard) -> State:
+        return State(self.latent_rank + self.rotary_dim + self.index_dim)
+
+    def operators(self, tokens: Counts, shard: Shard, precision: Precision) -> list[Op]:
+        down, up = self.matrices(shard)[:2]
+        return [
+            *super().operators(tokens, shard, precision),
+            Elementwise("latent_norm", precision.base, 2.0 * tokens * down.outputs),
+            Elementwise("rotary", precision.base, 2.0 * tokens * up.outputs),
+            *self._all_reduce(tokens, shard),
+        ]
+
+    def attention(
+        self, batch: Counts, new: Counts | None, prefix: Counts, shard: Shard, precision: Precision
+    ) -> list[Op]:
+        """Decode attends to the latent itself; prefill first expands it for each head."""
+        heads, decode = shard.part(self.heads), new is None
+        common = (precision.base, precision.kv, decode, batch, 1 if new is None else new, prefix)
+        if decode:
+            shape = (heads, 1, self.latent_rank + self.rotary_dim, self.latent_rank)
+        else:
+            shape = (heads, heads, self.key_dim + self.rotary_dim, self.value_dim)
+        ops: list[Op] = [Attend("attention", *common, *shape, self.window or np.inf, decode)]
+        if self.index_heads:
+            ops.append(Attend("indexer", *common, self.index_heads, 1, self.index_dim, 0))
+        return ops
+
+
+@dataclass(frozen=True)
+class Mlp(Block):
+    width: int
+    gated: bool = True
+    bias: bool = False
+    role: str = "mlp"
+
+    def matrices(self, shard: Shard) -> list[Matrix]:
+        """Engines fuse the gate and the up projection into one product."""
+        width = shard.part(self.width)
+        return [
+            Matrix(f"{self.role}_up", self.role, self.hidden, (1 + self.gated) * width, self.bias),
+            Matrix(f"{self.role}_down", self.role, width, self.hidden, self.bias),
+        ]
+
+    def operators(self, tokens: Counts, shard: Shard, precision: Precision) -> list[Op]:
+        values = (2.0 + self.gated) * tokens * shard.part(self.width)
+        return [
+            *super().operators(tokens, shard, precision),
+            Elementwise("activation", precision.base, values),
+            # A shared expert's output joins the routed experts' all-reduce.
+            *(self._all_reduce(tokens, shard) if self.role == "mlp" else []),
+        ]
+
+
+@dataclass(frozen=True)
+class Experts(Block):
+    width: int
+    experts: int
+    top_k: int
+    gated: bool = True
+    bias: bool = False
+    shared_gate: bool = False  # one more router output, which weighs the shared expert
+
+    def matrices(self, shard: Shard) -> list[Matrix]:
+        width, local = shard.part(self.width * shard.ep), math.ceil(self.experts / shard.ep)
+        up_width = (1 + self.gated) * width
+        return [
+            Matrix("router", "router", self.hidden, self.experts + self.shared_gate, self.bias),
+            Matrix("experts_up", "experts", self.hidden, up_width, self.bias, local),
+            Matrix("experts_down", "experts", width, self.hidden, self.bias, local),
+        ]
+
+    @property
+    def active_parameters(self) -> int:
+        one_expert = sum((m.inputs + m.bias) * m.outputs for m in self.matrices(WHOLE)[1:])
+        return self.parameters - (self.experts - self.top_k) * one_expert
+
+    def operators(self, tokens: Counts, shard: Shard, precision: Precision) -> list[Op]:
+        router, _, down = self.matrices(shard)
+        shape = (tokens, self.hidden, down.inputs, self.experts, self.top_k)
+        return [
+            _product(router, tokens, precision),
+            Moe("experts", precision.of("experts"), *shape, shard.ep, 2 + self.gated),
+            *self._all_reduce(tokens, shard),
+        ]
+
+
+@dataclass(frozen=True)
+class Embedding(Block):
+    """The token table at the start and the output layer at the end, which may be one matrix."""
+
+    vocabulary: int
+    tied: bool = False
+    output_bias: bool = False
+    positions: int = 0
+
+    def _rows(self, shard: Shard) -> int:
+        padding = VOCABULARY_PADDING if shard.tp > 1 else 1
+        return shard.part(math.ceil(self.vocabulary / padding) * padding)
+
+    def matrices(self, shard: Shard) -> list[Matrix]:
+        rows = self._rows(shard)
+        output = Matrix("output", "output", self.hidden, rows, self.output_bias)
+        return [output] if self.tied else [output, Matrix("table", "embedding", rows, self.hidden)]
+
+    def vector_values(self, shard: Shard) -> int:
+        return self.positions * self.hidden
+
+    def operators(self, tokens: Counts, shard: Shard, precision: Precision) -> list[Op]:
+        lookup = Elementwise("embedding", precision.base, 2.0 * tokens * self.hidden)
+        return [lookup, *self._all_reduce(tokens, shard)]
+
+    def sampling(self, sequences: Counts, shard: Shard, precision: Precision) -> list[Op]:
+        """Only each sequence's last token needs logits. They are cast, normalised and drawn."""
+        logits = 1.0 * sequences * self.vocabulary
+        gather = Collective("gather_logits", "all_gather", 2 * logits, shard.tp)
+        return [
+            _product(self.matrices(shard)[0], sequences, precision),
+            *([gather] if shard.tp > 1 else []),
+            Elementwise("sampling", "fp32", 4 * logits),
+        ]

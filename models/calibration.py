@@ -1,0 +1,146 @@
+"""Fitted constants, stored as plain JSON. Every one has a physical meaning."""
+
+import hashlib
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field, replace
+from functools import cache
+from typing import Any, NamedTuple
+
+from ..data import FOLDER
+from .errors import InputError, blame
+from .files import StrPath, check_format, read_json, write_text
+from .validation import validate
+
+FORMAT = 1
+
+Constants = dict[str, float]
+
+
+class Kernel(NamedTuple):
+    """One kind of kernel on one device. The defaults are where the fit starts."""
+
+    launch_s: float = 4e-6
+    compute: float = 0.7  # the share of the peak that full tiles reach
+    memory: float = 0.85  # the share of the DRAM's, or the link's, bandwidth
+    side_passes: float = 0.6  # the same, for passes that convert, gather or scatter
+    wave_s: float = 1e-6  # to fill and drain one wave of tiles, or for each peer of a collective
+    overlap: float = 2.0  # the p-norm of compute and memory time: 1 adds them, infinity hides one
+    cache: float = 2.0  # how much faster L2 is than DRAM
+
+
+class Overheads(NamedTuple):
+    """What one engine version adds. A kernel kind's value is its time over the benchmarks'."""
+
+    step_s: float = 5e-4
+    sequence_s: float = 5e-6  # for each sequence in a step
+    broadcast_s: float = 2e-4  # for each step, to reach the other ranks
+    layer_launch_s: float = 3e-4  # for the host to launch a layer without a CUDA graph
+    request_s: float = 8e-3  # in the front end, where it delays only its own request
+    prompt_token_s: float = 2e-6  # the same, for each token
+    gemm: float = 1.0
+    moe: float = 1.0
+    attention_decode: float = 1.0
+    attention_prefill: float = 1.0
+    elementwise: float = 1.0
+    collective: float = 1.0
+    launch: float = 1.0
+
+
+class Pace(NamedTuple):
+    """A device's time on each resource inside a model, over what its kernel constants give."""
+
+    compute: float = 1.0
+    memory: float = 1.0
+    link: float = 1.0
+    launch: float = 1.0
+
+
+class Power(NamedTuple):
+    """Shares of the power limit: always, while any kernel runs, and at each datasheet peak."""
+
+    idle: float = 0.15
+    busy: float = 0.15
+    compute: float = 0.9
+    memory: float = 0.45
+
+
+class Footprint(NamedTuple):
+    """The memory that an engine takes beside weights and cache."""
+
+    logit_bytes: float = 12.0  # while sampling, for each sequence and vocabulary entry
+    runtime_bytes: float = 2e8
+    collective_bytes: float = 1e9  # more, with tensor parallelism
+    graph_bytes: float = 4e8
+    graph_layer_bytes: float = 1e7
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """Plain tables, which `estimators.constants` reads. `docs/files.md` describes them."""
+
+    sources: dict[str, list[str]] = field(default_factory=dict)
+    left_out: list[str] = field(default_factory=list)
+    kernels: dict[str, dict[str, Constants]] = field(default_factory=dict)  # kind, device
+    overheads: dict[str, dict[str, Constants]] = field(default_factory=dict)  # engine, version
+    well_measured: dict[str, list[str]] = field(default_factory=dict)  # each engine's versions
+    pace: dict[str, Constants] = field(default_factory=dict)  # device
+    power: dict[str, Constants] = field(default_factory=dict)  # device
+    footprint: Constants = field(default_factory=dict)
+    spreads: dict[str, dict[str, tuple[float, float]]] = field(default_factory=dict)
+    name: str = "unsaved"
+
+    def _tables(self) -> Iterator[tuple[Constants, tuple[str, ...]]]:
+        for outer, kind in ((self.kernels, Kernel), (self.overheads, Overheads)):
+            yield from ((c, kind._fields) for inner in outer.values() for c in inner.values())
+        yield from ((constants, Pace._fields) for constants in self.pace.values())
+        yield from ((constants, Power._fields) for constants in self.power.values())
+        yield self.footprint, Footprint._fields
+        for spread in (ends for table in self.spreads.values() for ends in table.values()):
+            yield dict(zip(("low", "high"), spread, strict=True)), ("low", "high")
+
+    def check(self) -> None:
+        for constants, names in self._tables():
+            for key, value in constants.items():
+                if key not in names or not 0 < value < 1e15:
+                    raise InputError(f"{key} = {value} is no constant. Make the file again.")
+
+    def save(self, path: StrPath) -> None:
+        document = {"format": FORMAT, **_rounded(asdict(self))}
+        del document["name"]
+        write_text(path, json.dumps(document, indent=1, sort_keys=True) + "\n")
+
+
+def _rounded(value: Any) -> Any:
+    """Four digits are more than any measurement has, and keep refits comparable."""
+    if isinstance(value, dict):
+        return {key: _rounded(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_rounded(item) for item in value]
+    return float(f"{value:.4g}") if isinstance(value, float) and math.isfinite(value) else value
+
+
+def _named(calibration: Calibration, label: object, document: dict[str, Any]) -> Calibration:
+    digest = hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()
+    return replace(calibration, name=f"{label} ({digest[:8]})")
+
+
+@cache
+def _shipped() -> Calibration:
+    document = read_json(FOLDER / "calibration.json")
+    tables = {key: value for key, value in document.items() if key != "format"}
+    return _named(Calibration(**tables), "shipped", document)
+
+
+def load_calibration(path: StrPath | None = None) -> Calibration:
+    if path is None:
+        return _shipped()
+    document = read_json(path)
+    with blame(path):
+        check_format(document, FORMAT)
+        if not {"format", "kernels", "overheads"} <= document.keys():
+            raise InputError("is not a calibration. Make one with `roofcast refit`.")
+        calibration = validate(Calibration, document)
+        calibration.check()
+    return _named(calibration, path, document)

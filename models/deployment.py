@@ -1,0 +1,112 @@
+"""The serving design under test, as the user gives it and with its defaults filled in."""
+
+from dataclasses import dataclass, replace
+
+from .architecture import Architecture
+from .blocks import Shard
+from .devices import Device, load_device
+from .dtypes import DTYPES, KV_DTYPES, Precision
+from .engines import DEFAULT_ENGINE, Engine, Limits, load_engine
+from .errors import InputError, check_choice, check_range
+from .traces import MOST_TOKENS
+
+ROUTERS = ("least_loaded", "round_robin")
+MOST_REPLICAS = 10_000
+_CONTEXT_WHERE_UNSTATED = 2048
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """None means the engine's or the checkpoint's default."""
+
+    gpu: str | None = None
+    tp: int = 1
+    pp: int = 1
+    ep: int = 1
+    replicas: int = 1
+    spare: int = 0  # replicas that are paid for, but taken to be down
+    router: str = ROUTERS[0]
+    engine: str = DEFAULT_ENGINE
+    engine_version: str | None = None
+    weight_dtype: str | None = None
+    kv_dtype: str | None = None
+    context: int | None = None
+    max_num_seqs: int | None = None
+    max_batched_tokens: int | None = None
+    memory_fraction: float | None = None
+    kv_cache_tokens: int | None = None
+    cuda_graphs: bool = True
+
+    def __post_init__(self) -> None:
+        for key in ("tp", "pp", "ep"):
+            check_range(key, getattr(self, key), 1, 256)
+        check_range("replicas", self.replicas, 1, MOST_REPLICAS)
+        check_range("spare", self.spare, 0, self.replicas - 1)
+        check_choice("router", self.router, ROUTERS)
+        check_choice("weight_dtype", self.weight_dtype, DTYPES)
+        check_choice("kv_dtype", self.kv_dtype, KV_DTYPES)
+        check_range("context", self.context, 1, 2 * MOST_TOKENS)
+        check_range("max_num_seqs", self.max_num_seqs, 1, 2**16)
+        check_range("max_batched_tokens", self.max_batched_tokens, 1, 2**20)
+        check_range("memory_fraction", self.memory_fraction, 0.01, 1)
+        check_range("kv_cache_tokens", self.kv_cache_tokens, 1, 2**40)
+
+    @property
+    def shard(self) -> Shard:
+        return Shard(self.tp, self.pp, self.ep)
+
+    def precision(self, architecture: Architecture) -> Precision:
+        return architecture.precision.overridden(self.weight_dtype, self.kv_dtype)
+
+
+@dataclass(frozen=True)
+class Server:
+    """One replica, with nothing left to default."""
+
+    architecture: Architecture
+    device: Device
+    shard: Shard
+    precision: Precision
+    engine: Engine
+    limits: Limits
+    context: int
+    kv_cache_tokens: int | None = None
+    offline: bool = False  # called as a library: it has other limits, and no front end
+
+    @property
+    def gpus(self) -> int:
+        return self.shard.tp * self.shard.pp
+
+    def __str__(self) -> str:
+        weights = f"{self.architecture.name} ({self.precision.weight_dtype})"
+        return f"{weights} on {self.gpus} x {self.device.id}"
+
+
+def resolve(architecture: Architecture, deployment: Deployment, offline: bool = False) -> Server:
+    if deployment.gpu is None:
+        raise InputError("No GPU is given. Add --gpu; `roofcast gpus` lists the names.")
+    device = load_device(deployment.gpu)
+    architecture.check(deployment.shard)
+    engine = load_engine(deployment.engine, deployment.engine_version)
+    if deployment.memory_fraction:
+        engine = replace(engine, memory_fraction=deployment.memory_fraction)
+    if not deployment.cuda_graphs:
+        engine = replace(engine, graph_tokens=0)
+    usual = engine.default_limits(device, offline)
+    tokens = deployment.max_batched_tokens or usual.max_batched_tokens
+    sequences = deployment.max_num_seqs or usual.max_num_seqs
+    if engine.chunked and not engine.prefill_first:  # each decode takes a token of the budget
+        if deployment.max_batched_tokens is None:
+            tokens = max(tokens, sequences)
+        sequences = min(sequences, tokens)
+    return Server(
+        architecture,
+        device,
+        deployment.shard,
+        deployment.precision(architecture),
+        engine,
+        Limits(sequences, tokens),
+        deployment.context or architecture.context or _CONTEXT_WHERE_UNSTATED,
+        deployment.kv_cache_tokens,
+        offline,
+    )

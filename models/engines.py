@@ -1,0 +1,86 @@
+"""Serving engines as data, by version."""
+
+import re
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any, NamedTuple
+
+from ..data import FOLDER
+from .devices import Device
+from .errors import InputError, check_choice
+from .files import read_toml
+from .units import GIB
+
+DEFAULT_ENGINE = "vllm"
+UNKNOWN_VERSION = "unknown"
+_SPELLINGS = {"tensorrt-llm": "trtllm", "llamacpp": "llama.cpp", "llama-cpp": "llama.cpp"}
+
+
+class Limits(NamedTuple):
+    max_num_seqs: int
+    max_batched_tokens: int
+
+
+@dataclass(frozen=True)
+class Engine:
+    """`data/engines.toml` explains the fields."""
+
+    name: str
+    version: str
+    pool: str
+    memory_fraction: float
+    block_tokens: int
+    limits: list[list[int]]
+    chunked: bool
+    graph_tokens: int
+    generation: str = ""
+    small_limits: tuple[str, ...] = ()
+    graphs_in_pool: bool = False
+    host_embedding: bool = False
+    prefill_first: bool = False
+    reserve_output: bool = False
+    lookahead_steps: int = 0
+    graph_prefill: bool = False
+    graph_padding: bool = False
+
+    def default_limits(self, device: Device, offline: bool = False) -> Limits:
+        small = device.id.startswith(tuple(self.small_limits))
+        memory_gib = 0 if small else max(0, device.memory_bytes / GIB)
+        _, sequences, *tokens = next(row for row in self.limits if memory_gib >= row[0])
+        return Limits(sequences, tokens[offline])
+
+
+@cache
+def _releases() -> dict[str, list[dict[str, Any]]]:
+    return read_toml(FOLDER / "engines.toml")
+
+
+def version_key(version: str) -> tuple[int, ...]:
+    """The release's numbers, without marks such as rc3. Empty where there are none."""
+    found = re.search(r"\d{1,9}(?:\.\d{1,9}){0,2}", version)
+    return tuple([*map(int, found[0].split(".")), 0, 0][:3]) if found else ()
+
+
+def engine_name(name: str) -> str | None:
+    """The catalogue's spelling, or None for an engine that it lacks."""
+    name = _SPELLINGS.get(name.lower(), name.lower())
+    return name if name in _releases() else None
+
+
+@cache
+def load_engine(name: str = DEFAULT_ENGINE, version: str | None = None) -> Engine:
+    """No version means the newest. An unknown one schedules as the newest does."""
+    name = engine_name(name) or name
+    check_choice("engine", name, _releases())
+    first, *later = _releases()[name]
+    wanted = version_key(version or "")
+    if version and version != UNKNOWN_VERSION and not wanted:
+        raise InputError(f"--engine-version {version!r} is no version. Write it like 0.11.2.")
+    settings = dict(first)
+    for release in later:
+        if not wanted or version_key(release["version"]) <= wanted:
+            settings |= release
+    engine = Engine(name, **settings)
+    version = version or engine.version or UNKNOWN_VERSION
+    generation = "" if version == UNKNOWN_VERSION else engine.generation
+    return replace(engine, version=version, generation=generation)

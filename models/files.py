@@ -1,0 +1,101 @@
+"""Text in and out of files, however they were saved."""
+
+import codecs
+import gzip
+import json
+import os
+import tomllib
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from .errors import InputError
+from .units import MIB
+
+StrPath = str | os.PathLike[str]
+
+TABLE_LIMIT_BYTES = 512 * MIB
+DOCUMENT_LIMIT_BYTES = 32 * MIB
+
+
+def read_text(path: StrPath, limit_bytes: int = TABLE_LIMIT_BYTES) -> str:
+    """Plain or gzip; UTF-8, UTF-16 or Windows-1252; any line ends."""
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            zipped = file.peek(2)[:2] == b"\x1f\x8b"
+            raw = (gzip.GzipFile(fileobj=file) if zipped else file).read(limit_bytes + 1)
+    except FileNotFoundError:
+        raise InputError(f"{path}: no such file. Check the path.") from None
+    except (EOFError, zlib.error, gzip.BadGzipFile):
+        raise InputError(f"{path}: the gzip data is cut short or damaged. Copy it again.") from None
+    except (OSError, ValueError, RuntimeError) as error:
+        cause = getattr(error, "strerror", error)
+        raise InputError(f"{path}: cannot be read ({cause}). Name a readable file.") from None
+    if len(raw) > limit_bytes:
+        raise InputError(f"{path}: holds over {limit_bytes // MIB} MiB. Use a part of it.")
+    text = _decode(raw)
+    if "\0" in text:
+        raise InputError(f"{path}: is not a text file. Save or export it as text.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _decode(raw: bytes) -> str:
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return raw.decode("utf-16", errors="replace")
+    try:
+        return raw.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return raw.decode("cp1252", errors="replace")
+
+
+def read_json(path: StrPath) -> dict[str, Any]:
+    text = read_text(path, DOCUMENT_LIMIT_BYTES)
+    try:
+        document = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}: is not valid JSON ({error}). Mend or copy it again.") from None
+    if not isinstance(document, dict):
+        raise InputError(f"{path}: holds no JSON object. Check that it is the right file.")
+    return document
+
+
+def read_toml(path: StrPath) -> dict[str, Any]:
+    text = read_text(path, DOCUMENT_LIMIT_BYTES)
+    try:
+        return tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}: is not valid TOML ({error}). Mend that line.") from None
+
+
+def check_format(document: Mapping[str, Any], newest: int) -> None:
+    """A file without a version was written by hand, for the first format."""
+    version = document.get("format", 1)
+    if type(version) is not int or version < 1:
+        raise InputError(f"format {version!r} is not a format version. Use format = {newest}.")
+    if version > newest:
+        raise InputError(f"has format {version}; this release reads {newest}. Upgrade roofcast.")
+
+
+def check_writable(path: StrPath) -> None:
+    """Fail before long work, not after it."""
+    target = Path(path).expanduser()
+    if target.is_dir() or not target.parent.is_dir() or not os.access(target.parent, os.W_OK):
+        raise InputError(f"{path}: cannot be written. Name a file in a folder that you can write.")
+
+
+def write_text(path: StrPath, text: str) -> None:
+    """The file holds either its old text or all of the new."""
+    check_writable(path)
+    target = Path(path).expanduser().resolve()
+    draft = target.with_name(f".{target.name}.{os.getpid()}")
+    try:
+        if target.exists() and not target.is_file():  # a pipe or a terminal cannot be replaced
+            target.write_text(text, encoding="utf-8")
+            return
+        draft.write_text(text, encoding="utf-8")
+        draft.replace(target)
+    except OSError as error:
+        raise InputError(f"{path}: cannot be written ({error.strerror}). Try another.") from None
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,64 @@
+"""Measurement tables: where they lie, and which of their rows a fit may see."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from .errors import InputError, nearest
+from .files import StrPath
+from .tables import Row, Table
+
+# Each table, with columns that its header must have.
+TABLES = {
+    "kernels": ("gpu", "op", "dtype"),
+    "serving": ("model", "gpu"),
+    "vllm-startup": ("model", "gpu", "activations_gib"),
+}
+# Tables of a measurement folder that no constant is fitted on, so that they can be left out too.
+_UNFITTED = ("designs", "training", "memory", "vision")
+
+
+def read_cases(path: StrPath, kind: str) -> list[Row]:
+    table = Table(path, TABLES[kind])
+    table.require(*TABLES[kind])
+    if rows := list(table):
+        return rows
+    raise InputError(f"{path}: has no rows under its header. Add at least one.")
+
+
+def read_folder(folder: StrPath, without: Iterable[str] = ()) -> dict[str, list[Row]]:
+    """The rows of each table, less those that a `TABLE.COLUMN=A,B` of `without` names."""
+    if not Path(folder).is_dir():
+        raise InputError(f"{folder}: no such folder. Name one that holds measurement tables.")
+    tables: dict[str, list[Row]] = {}
+    for kind in TABLES:
+        paths = [Path(folder, kind + ending) for ending in (".csv", ".csv.gz")]
+        tables[kind] = [row for p in filter(Path.exists, paths) for row in read_cases(p, kind)]
+    if not any(tables.values()):
+        names = ", ".join(f"{kind}.csv" for kind in TABLES)
+        raise InputError(f"{folder}: holds no measurements. Put one of {names} there.")
+    rules = [rule for text in without if (rule := _rule(text, tables))]
+    for kind, column, values in rules:
+        tables[kind] = [row for row in tables[kind] if (row.text(column) or "") not in values]
+    return tables
+
+
+def _rule(text: str, tables: dict[str, list[Row]]) -> tuple[str, str, set[str]] | None:
+    """A rule that leaves nothing out is a typing slip, which would flatter a held-out score."""
+    target, equals, listed = text.partition("=")
+    kind, _, column = target.partition(".")
+    if not (equals and column) or kind not in (*TABLES, *_UNFITTED):
+        raise InputError(
+            f"--without {text!r} is not understood. Write TABLE.COLUMN=A,B, like "
+            f"serving.gpu=h100-sxm, where TABLE is one of {', '.join(TABLES)}."
+        )
+    if not (rows := tables.get(kind)):
+        return None
+    if rows[0].table.index(column) is None:
+        near = nearest(column, rows[0].table.columns)
+        raise InputError(f"--without {text!r}: {kind} has no such column. The nearest are {near}.")
+    values = {value.strip() for value in listed.split(",")}
+    present = {row.text(column) or "" for row in rows}
+    if values.isdisjoint(present):
+        near = nearest(min(values), present)
+        raise InputError(f"--without {text!r} matches no row. The nearest values are {near}.")
+    return kind, column, values

@@ -1,0 +1,75 @@
+"""What GPUs cost to rent: the shipped list, overridden by the user's."""
+
+import math
+from dataclasses import dataclass
+from functools import cache
+
+from ..data import FOLDER
+from .devices import Device, catalogue, known_device
+from .errors import InputError, blame, nearest
+from .files import StrPath
+from .tables import Table
+
+
+@dataclass(frozen=True)
+class Price:
+    """The price of one rental, which is a single GPU or a whole node."""
+
+    usd_per_hour: float
+    gpus: int = 1
+    date: str = "undated"
+    source: str = ""
+
+    def __post_init__(self) -> None:
+        if not 0 < self.usd_per_hour < 1e9:
+            raise InputError(f"usd_per_hour is {self.usd_per_hour:g}. Give a price above 0.")
+        if self.gpus < 1:
+            raise InputError(f"gpus is {self.gpus}. Give the GPUs that the price rents, 1 or more.")
+
+    def rented_gpus(self, replica_gpus: int, replicas: int) -> int:
+        """A replica that fits in a node is never split over two."""
+        if replica_gpus >= self.gpus:
+            return replicas * math.ceil(replica_gpus / self.gpus) * self.gpus
+        return math.ceil(replicas / (self.gpus // replica_gpus)) * self.gpus
+
+    def total_usd_per_hour(self, replica_gpus: int, replicas: int) -> float:
+        return round(self.rented_gpus(replica_gpus, replicas) / self.gpus * self.usd_per_hour, 6)
+
+
+class PriceList:
+    def __init__(self, path: StrPath | None = None, own_devices: tuple[str, ...] = ()) -> None:
+        self._own = {} if path is None else _read(path, own_devices)
+
+    def of(self, device: Device) -> Price | None:
+        if device.id in self._own:
+            return self._own[device.id]
+        if device.usd_per_hour:
+            return Price(device.usd_per_hour, source="the device file")
+        return _shipped().get(device.id)
+
+
+@cache
+def _shipped() -> dict[str, Price]:
+    return _read(FOLDER / "prices.csv", ())
+
+
+def _read(path: StrPath, own_devices: tuple[str, ...]) -> dict[str, Price]:
+    table = Table(path, ("gpu", "usd_per_hour"))
+    table.require("gpu", "usd_per_hour")
+    prices: dict[str, Price] = {}
+    for row in table:
+        with blame(f"{path}, line {row.line}"):
+            name, usd_per_hour = row.text("gpu") or "", row.number("usd_per_hour")
+            if name not in own_devices:
+                if (device := known_device(name)) is None:
+                    near = nearest(name, [*catalogue(), *own_devices])
+                    raise InputError(f"the GPU {name!r} is not known. The nearest are {near}.")
+                name = device.id
+            if usd_per_hour is None:
+                raise InputError(f"{name} has no usd_per_hour. Give one, or remove the line.")
+            if name in prices:
+                raise InputError(f"{name} has a price already. Keep one line for each GPU.")
+            gpus = row.count("gpus")
+            date, source = row.text("date") or "undated", row.text("source") or str(path)
+            prices[name] = Price(usd_per_hour, 1 if gpus is None else gpus, date, source)
+    return prices

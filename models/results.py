@@ -1,0 +1,40 @@
+"""What all answers share: they turn into JSON, and say what made them."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from .calibration import Calibration
+from .engines import Engine
+from .prices import Price
+
+VERSION = "0.1.0"
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Result:
+    def to_dict(self) -> dict[str, Any]:
+        """The document that `--json` prints."""
+        return {"format": FORMAT, **asdict(self)}
+
+
+@dataclass(frozen=True)
+class Record:
+    """What it takes to get the same answer again. None where it played no part."""
+
+    version: str
+    calibration: str
+    engine: str | None = None
+    engine_version: str | None = None
+    price_date: str | None = None
+    seed: int | None = None
+
+
+def record(
+    calibration: Calibration,
+    engine: Engine | None = None,
+    price: Price | None = None,
+    seed: int | None = None,
+) -> Record:
+    name, version = (engine.name, engine.version) if engine else (None, None)
+    return Record(VERSION, calibration.name, name, version, price.date if price else None, seed)

@@ -1,0 +1,186 @@
+"""One run, whole: a model, a design, traffic and targets. It round-trips through TOML.
+
+The command line, the API and scenario files share the flat names of `_PARSERS`.
+"""
+
+import math
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any, TypeVar
+
+from . import units
+from .deployment import Deployment
+from .devices import is_device_file
+from .dtypes import SPELLINGS
+from .errors import InputError, blame, check_positive, check_range, flag
+from .files import StrPath, check_format, read_toml
+from .model_catalogue import is_local
+from .prices import Price
+from .validation import check_keys, validate
+from .workloads import Traffic
+
+FORMAT = 1
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Targets:
+    """Latencies in seconds that `percentile` per cent of the requests must each meet."""
+
+    ttft: float | None = None
+    tpot: float | None = None
+    percentile: float = 99
+
+    def __post_init__(self) -> None:
+        check_positive("ttft", self.ttft)
+        check_positive("tpot", self.tpot)
+        check_range("percentile", self.percentile, 1, 100)
+
+    def limits_s(self) -> dict[str, float]:
+        return {name: s for name, s in (("ttft", self.ttft), ("tpot", self.tpot)) if s}
+
+    def allowed_misses(self, requests: int) -> int:
+        return math.floor(requests * (100 - self.percentile) / 100 + 1e-9)
+
+
+@dataclass(frozen=True)
+class Scenario:
+    model: str
+    deployment: Deployment
+    traffic: Traffic
+    targets: Targets = field(default_factory=Targets)
+    seed: int = 0
+    cautious: bool = False
+    calibration: str | None = None
+    price: Price | None = None
+
+    def __post_init__(self) -> None:
+        check_range("seed", self.seed, 0, 2**63 - 1)
+
+    def to_toml(self, record: Mapping[str, Any]) -> str:
+        """Paths are made absolute. `record` says what made the file, and is never read back."""
+        import tomli_w
+
+        document: dict[str, Any] = {"format": FORMAT, **asdict(self), "record": dict(record)}
+        document["targets"] |= {k: f"{s * 1e3:.12g}ms" for k, s in self.targets.limits_s().items()}
+        for section in (document, *(document[name] for name in _SECTIONS)):
+            section.update(_anchored(section, Path.cwd()))
+        return tomli_w.dumps(_without_none(document))
+
+
+def _without_none(table: Mapping[str, Any]) -> dict[str, Any]:
+    given = {key: value for key, value in table.items() if value is not None}
+    return {k: _without_none(v) if isinstance(v, dict) else v for k, v in given.items()}
+
+
+def _text(key: str, given: object) -> str:
+    if isinstance(given, str | os.PathLike) and (text := os.fspath(given)):
+        return str(text)
+    raise InputError(f"{flag(key)} is {given!r}. Give a name, in quotes if it is in a file.")
+
+
+def _word(key: str, given: object) -> str:
+    word = _text(key, given).lower().replace("-", "_")
+    return SPELLINGS.get(word, word)
+
+
+def _switch(key: str, given: object) -> bool:
+    if isinstance(given, bool):
+        return given
+    raise InputError(f"{key} is {given!r}. Give true or false.")
+
+
+_PARSERS: dict[str, Callable[[str, object], object]] = {
+    **dict.fromkeys(("model", "gpu", "trace", "calibration", "engine", "engine_version"), _text),
+    **dict.fromkeys(("workload", "router", "weight_dtype", "kv_dtype"), _word),
+    **dict.fromkeys(("tp", "pp", "ep", "replicas", "spare", "max_num_seqs"), units.count),
+    **dict.fromkeys(("concurrency", "requests", "seed"), units.count),
+    **dict.fromkeys(("context", "max_batched_tokens", "kv_cache_tokens"), units.tokens),
+    **dict.fromkeys(("input_tokens", "output_tokens"), units.tokens),
+    **dict.fromkeys(("memory_fraction", "length_spread", "length_cv"), units.number),
+    **dict.fromkeys(("burstiness", "percentile"), units.number),
+    **dict.fromkeys(("ttft", "tpot"), units.seconds),
+    **dict.fromkeys(("cautious", "cuda_graphs"), _switch),
+    "rate": units.per_second,
+}
+_SECTIONS = ("deployment", "traffic", "targets")
+# An option replaces the keys of a file that it could not stand beside.
+_LENGTHS = ("input_tokens", "output_tokens", "length_spread", "length_cv")
+_DISPLACES = {
+    "trace": ("workload", "burstiness", "requests", *_LENGTHS),
+    "workload": ("trace", *_LENGTHS),
+    "input_tokens": ("trace", "workload"),
+    "rate": ("concurrency",),
+    "concurrency": ("rate", "burstiness"),
+    "gpu": ("price",),
+}
+
+
+def parse_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The given options, in base units."""
+    return {
+        k: _PARSERS[k](k, v) if k in _PARSERS else v for k, v in options.items() if v is not None
+    }
+
+
+def build(kind: type[T], values: Mapping[str, Any]) -> T:
+    """The description that these parsed options have fields for."""
+    names = {f.name for f in fields(kind)}  # type: ignore[arg-type]
+    return kind(**{key: value for key, value in values.items() if key in names})
+
+
+def from_options(options: Mapping[str, Any]) -> Scenario:
+    values = parse_options(options)
+    parts = {
+        name: build(kind, values)
+        for name, kind in zip(_SECTIONS, (Deployment, Traffic, Targets), strict=True)
+    }
+    return build(Scenario, values | parts)
+
+
+def read_scenario(path: StrPath, overrides: Mapping[str, Any]) -> Scenario:
+    """Paths in the file count from its folder."""
+    document = read_toml(path)
+    with blame(path):
+        check_format(document, FORMAT)
+        values = parse_options(_anchored(_flattened(document), Path(path).resolve().parent))
+        if "model" not in values:
+            raise InputError('has no model. Add a line like model = "llama-3.1-8b" at the top.')
+        given = {key: value for key, value in overrides.items() if value is not None}
+        for key in given:
+            for displaced in _DISPLACES.get(key, ()):
+                values.pop(displaced, None)
+        return from_options(values | given)
+
+
+def _flattened(document: Mapping[str, Any]) -> dict[str, Any]:
+    """Sections only group keys for the reader, so a key may stand in any of them."""
+    check_keys(document, [*_PARSERS, *_SECTIONS, "format", "price", "record"])
+    values = {key: value for key, value in document.items() if key in _PARSERS}
+    for name in (*_SECTIONS, "price"):
+        if not isinstance(document.get(name, {}), dict):
+            raise InputError(f"{name} is not a section. Start it with a line [{name}].")
+    for name in _SECTIONS:
+        section = document.get(name, {})
+        check_keys(section, _PARSERS)
+        if twice := values.keys() & section.keys():
+            raise InputError(f"{min(twice)} is given twice. Keep one.")
+        values |= section
+    if price := document.get("price"):
+        check_keys(price, [f.name for f in fields(Price)])
+        values["price"] = validate(Price, price | {"date": str(price.get("date", "undated"))})
+    return values
+
+
+def _anchored(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    anchored = dict(values)
+    for key, value in values.items():
+        if not isinstance(value, str) or value.startswith("~"):
+            continue
+        is_path = key in ("trace", "calibration") or (key == "gpu" and is_device_file(value))
+        if is_path or (key == "model" and is_local(value, folder)):
+            anchored[key] = os.path.normpath(folder / value)
+    return anchored

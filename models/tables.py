@@ -1,0 +1,134 @@
+"""CSV tables as people and spreadsheets save them."""
+
+import csv
+import io
+import itertools
+import math
+import re
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+from .errors import InputError
+from .files import StrPath, read_text
+
+_TITLE_LINES = 30  # how far down a header is looked for
+_SEPARATORS = ",;\t|"
+_EMPTY = {"", "na", "n/a", "nan", "null", "none", "-"}
+_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([,.])\d{3}(?:\1\d{3})*(?:(?!\1)[,.]\d+)?")
+
+
+def column_key(name: str) -> str:
+    """`Context Tokens`, `context_tokens` and `ContextTokens` are one column."""
+    return re.sub(r"[\W_]", "", name.lower())
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    """Cells are looked up by column name. An empty or absent cell gives None."""
+
+    line: int
+    cells: Sequence[str]
+    table: "Table"
+
+    def text(self, column: str) -> str | None:
+        index = self.table.index(column)
+        if index is None or index >= len(self.cells):
+            return None
+        return self.cells[index].strip() or None
+
+    def number(self, column: str, whole: bool = False) -> float | None:
+        text = self.text(column)
+        if text is None or text.lower() in _EMPTY:
+            return None
+        try:
+            value = parse_number(text, self.table.separator, whole)
+        except ValueError as error:
+            raise InputError(f"{column} is {text[:40]!r}, {error}") from None
+        return value
+
+    def count(self, column: str) -> int | None:
+        value = self.number(column, whole=True)
+        return None if value is None else int(value)
+
+
+def parse_number(text: str, separator: str = ",", whole: bool = False) -> float:
+    """A cell's value. Raises ValueError with the end of a sentence about the cell."""
+    if not text.isdecimal():
+        text = _plain(re.sub(r"[\s'$]", "", text), separator, whole)
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not math.isfinite(value):
+        raise ValueError("which is not a number. Mend that cell.")
+    if whole and not value.is_integer():
+        raise ValueError("which is not a whole number. Mend that cell.")
+    return value
+
+
+def _plain(text: str, separator: str, whole: bool) -> str:
+    """Without thousands marks, and with a decimal point."""
+    grouped = _GROUPED.fullmatch(text)
+    if grouped:
+        mark = grouped[1]
+        if sum(map(text.count, ",.")) > 1:
+            return text.replace(mark, "").replace(",", ".")
+        # One mark before three digits: 1,234. Semicolons come with decimal commas.
+        decimal_mark = "," if separator == ";" else "."
+        if whole and mark != decimal_mark:
+            return text.replace(mark, "")
+        if not whole and mark == "," and separator != ";":
+            raise ValueError("whose comma may be a decimal or a thousands mark. Leave it out.")
+    return text.replace(",", ".")
+
+
+class Table:
+    """The rows under the first line that names one of the `expected` columns."""
+
+    def __init__(self, path: StrPath, expected: Collection[str], text: str | None = None) -> None:
+        self.path = path
+        self._text = read_text(path) if text is None else text
+        self._header_line, self.separator, self.columns = self._find_header(expected)
+        keys = [column_key(name) for name in self.columns]
+        if twice := next((key for key in keys if key and keys.count(key) > 1), None):
+            raise InputError(f"{path}: has two columns named {twice}. Remove one.")
+        self._by_key = {key: index for index, key in enumerate(keys)}
+        self._by_name: dict[str, int | None] = {}
+
+    def _find_header(self, expected: Collection[str]) -> tuple[int, str, list[str]]:
+        wanted = set(map(column_key, expected))
+        lines = self._text[:100_000].split("\n")[:_TITLE_LINES]
+        readings = [
+            (number, separator, next(csv.reader([line], delimiter=separator), []))
+            for number, line in enumerate(lines, 1)
+            for separator in _SEPARATORS
+        ]
+        best = max(readings, key=lambda r: len(wanted.intersection(map(column_key, r[2]))))
+        if wanted.isdisjoint(map(column_key, best[2])):
+            names = ", ".join(itertools.islice(expected, 6))
+            raise InputError(f"{self.path}: has no header row. Add one that names {names}.")
+        return best
+
+    def index(self, column: str) -> int | None:
+        if column not in self._by_name:
+            self._by_name[column] = self._by_key.get(column_key(column))
+        return self._by_name[column]
+
+    def require(self, *columns: str) -> None:
+        if missing := [name for name in columns if self.index(name) is None]:
+            raise InputError(f"{self.path}: has no column {', '.join(missing)}. Add it.")
+
+    def __iter__(self) -> Iterator[Row]:
+        body = itertools.islice(io.StringIO(self._text), self._header_line, None)
+        reader = csv.reader(body, delimiter=self.separator, skipinitialspace=True, strict=True)
+        width = len(self.columns)
+        try:
+            for cells in reader:
+                if not any(map(str.strip, cells)) or cells == self.columns:
+                    continue
+                if any(map(str.strip, cells[width:])):
+                    raise csv.Error(f"{len(cells)} cells under {width} columns")
+                yield Row(self._header_line + reader.line_num, cells, self)
+        except csv.Error as error:
+            line = self._header_line + reader.line_num
+            raise InputError(f"{self.path}, line {line}: {error}. Check its quotes.") from None

@@ -1,0 +1,122 @@
+"""Request traces: Azure's and Vidur's CSV, and Mooncake's JSON lines."""
+
+import io
+import json
+from array import array
+from typing import NamedTuple
+
+import numpy as np
+
+from .errors import InputError, blame
+from .files import StrPath, read_text
+from .ops import Floats
+from .tables import Table, parse_number
+from .timestamps import read_timestamps
+
+MOST_TOKENS = 2**24
+MOST_REQUESTS = 5_000_000
+
+_TIMES = ("timestamp", "arrived_at")
+_INPUTS = ("ContextTokens", "num_prefill_tokens", "input_tokens", "input_length")
+_OUTPUTS = ("GeneratedTokens", "num_decode_tokens", "output_tokens", "output_length")
+
+
+class Trace(NamedTuple):
+    arrival_s: Floats
+    input_tokens: Floats
+    output_tokens: Floats
+    notes: tuple[str, ...] = ()
+
+
+def read_trace(path: StrPath) -> Trace:
+    """In order of arrival, from time 0."""
+    text = read_text(path)
+    if not text or text.isspace():
+        raise InputError(f"{path}: is empty. Give a trace with at least one request.")
+    trace = _json_lines(path, text) if text[:4096].lstrip()[:1] == "{" else _csv(path, text)
+    if not 1 <= len(trace.arrival_s) <= MOST_REQUESTS:
+        raise InputError(
+            f"{path}: holds {len(trace.arrival_s):,} requests. Give 1 to {MOST_REQUESTS:,}."
+        )
+    notes = trace.notes
+    if empty := np.count_nonzero((trace.input_tokens == 0) | (trace.output_tokens == 0)):
+        notes += (f"{empty:,} requests of the trace have a length of 0, which is taken as 1.",)
+    # Lengths break ties, so that the order of the rows never matters.
+    order = np.lexsort((trace.output_tokens, trace.input_tokens, trace.arrival_s))
+    arrival_s, inputs, outputs = (column[order] for column in trace[:3])
+    return Trace(arrival_s - arrival_s[0], np.maximum(inputs, 1), np.maximum(outputs, 1), notes)
+
+
+def _length(name: str, value: object) -> float:
+    if isinstance(value, int | float) and 0 <= value <= MOST_TOKENS and not value % 1:
+        return value
+    shown = "missing" if value is None else f"{value!r:.40}"
+    raise InputError(f"{name} is {shown}. Give a count of tokens from 0 to {MOST_TOKENS:,}.")
+
+
+def _csv(path: StrPath, text: str) -> Trace:
+    table = Table(path, (_TIMES[1], _INPUTS[2], _OUTPUTS[2], *_TIMES, *_INPUTS, *_OUTPUTS), text)
+    time, prompt, answer = (_column(table, names) for names in (_TIMES, _INPUTS, _OUTPUTS))
+    stamps: list[str] = []
+    lines, inputs, outputs = array("q"), array("d"), array("d")
+    for row in table:
+        try:
+            inputs.append(_length(prompt, row.count(prompt)))
+            outputs.append(_length(answer, row.count(answer)))
+        except InputError as error:
+            raise InputError(f"{path}, line {row.line}: {error}") from None
+        stamps.append(row.text(time) or "")
+        lines.append(row.line)
+    with blame(path):
+        arrival_s = _csv_times(stamps, lines, table.separator) if stamps else np.zeros(0)
+    # Mooncake's columns count milliseconds, wherever they are saved.
+    unit_s = (
+        1e-3
+        if (time, prompt) == ("timestamp", "input_length") and ":" not in "".join(stamps[:1])
+        else 1
+    )
+    return Trace(arrival_s * unit_s, np.array(inputs), np.array(outputs))
+
+
+def _column(table: Table, names: tuple[str, ...]) -> str:
+    for name in names:
+        if table.index(name) is not None:
+            return name
+    raise InputError(f"{table.path}: has no column {' or '.join(names)}. Rename yours to one.")
+
+
+def _csv_times(stamps: list[str], lines: "array[int]", separator: str) -> Floats:
+    if ":" in stamps[0]:
+        return read_timestamps(stamps, lines)
+    times = np.empty(len(stamps))
+    for index, stamp in enumerate(stamps):
+        try:
+            times[index] = parse_number(stamp, separator)
+        except ValueError as error:
+            raise InputError(f"line {lines[index]}: the time is {stamp[:40]!r}, {error}") from None
+    return times
+
+
+def _json_lines(path: StrPath, text: str) -> Trace:
+    times_ms, inputs, outputs = array("d"), array("d"), array("d")
+    hashed = False
+    for number, line in enumerate(io.StringIO(text), 1):
+        if line.isspace():
+            continue
+        try:
+            request = json.loads(line)
+            times_ms.append(request["timestamp"])
+            if not abs(times_ms[-1]) < np.inf:
+                raise ValueError
+            inputs.append(_length("input_length", request.get("input_length")))
+            outputs.append(_length("output_length", request.get("output_length")))
+        except InputError as error:
+            raise InputError(f"{path}, line {number}: {error}") from None
+        except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
+            raise InputError(
+                f"{path}, line {number}: is not a request. Give one JSON object a line, with "
+                "timestamp in milliseconds, input_length and output_length."
+            ) from None
+        hashed = hashed or "hash_ids" in request
+    notes = ("Shared prefixes (hash_ids) get no credit: every prompt is computed in full.",)
+    return Trace(np.array(times_ms) / 1e3, np.array(inputs), np.array(outputs), notes * hashed)

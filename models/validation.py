@@ -1,0 +1,29 @@
+"""A user's document into a frozen description. pydantic loads only when one is read."""
+
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, TypeVar
+
+from .errors import InputError, nearest
+
+T = TypeVar("T")
+
+
+def check_keys(keys: Iterable[str], known: Collection[str]) -> None:
+    for key in keys:
+        if key not in known:
+            raise InputError(f"{key!r} is not a known key. The nearest are {nearest(key, known)}.")
+
+
+def validate(kind: type[T], values: Mapping[str, Any]) -> T:
+    import pydantic
+
+    try:
+        return pydantic.TypeAdapter(kind).validate_python(values)
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        if isinstance(cause := first.get("ctx", {}).get("error"), InputError):
+            raise cause from None
+        key = ".".join(map(str, first["loc"]))
+        if first["type"] == "missing":
+            raise InputError(f"{key} is missing. Add it.") from None
+        raise InputError(f"{key} is {str(first['input'])[:40]!r}. {first['msg']}.") from None

@@ -1,0 +1,192 @@
+"""Which GPUs to rent for a model, its traffic and its latency targets."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ..models.architecture import Architecture
+from ..models.calibration import load_calibration
+from ..models.devices import Device, catalogue, load_device
+from ..models.engines import load_engine
+from ..models.errors import InputError, check_range
+from ..models.files import StrPath
+from ..models.model_catalogue import load_model
+from ..models.prices import Price, PriceList
+from ..models.progress import Progress, silent
+from ..models.results import record
+from ..models.scenario import Scenario
+from ..models.workloads import Workload, build_workload, unscaled_workload, usual_requests
+from ..sim.summary import context_message, too_long
+from .contest import Busiest, Cheapest, Contest
+from .launch import check_launchable
+from .layouts import Explorer, Layout
+from .options import Loss, Plan, describe
+from .shortfall import explain_shortfall
+
+_CONTEXT_GRAIN = 1024
+
+
+def plan_serving(
+    scenario: Scenario,
+    gpu_names: Sequence[str] = (),
+    tps: Sequence[int] = (),
+    gpus: int | None = None,
+    spare: int = 0,
+    prices: StrPath | None = None,
+    top: int = 3,
+    progress: Progress = silent,
+) -> Plan:
+    """The cheapest deployments; or with `gpus` and no load, those that take the most."""
+    check_range("gpus", gpus, 1, 100_000)
+    check_range("spare", spare, 0, 1000)
+    check_range("top", top, 1, 100)
+    traffic, targets = scenario.traffic, scenario.targets
+    if not targets.limits_s():
+        raise InputError("No target is given. Add --ttft 2s, --tpot 50ms or both.")
+    is_reverse = gpus is not None and not (traffic.rate or traffic.concurrency)
+    if not (is_reverse or traffic.trace or traffic.rate or traffic.concurrency):
+        raise InputError(
+            "The load is not given. Add --rate R, or --gpus N to ask what N GPUs take."
+        )
+    model, calibration = load_model(scenario.model), load_calibration(scenario.calibration)
+    check_launchable(model, scenario.deployment)
+    defaults = [device.id for device in catalogue().values() if device.plan_default]
+    devices = _devices(gpu_names or defaults)
+    price_list = PriceList(prices, tuple(device.id for device in devices.values()))
+
+    if is_reverse and not traffic.trace:  # any rate will do, since the search scales the clock
+        scenario = replace(scenario, traffic=replace(traffic, rate=1))
+    workload = build_workload(scenario.traffic, scenario.seed)
+    context, warnings = _context(model, scenario, workload)
+    deployment = replace(scenario.deployment, context=context, replicas=spare + 1, spare=spare)
+    engine = load_engine(deployment.engine, deployment.engine_version)
+    scenario = replace(scenario, deployment=replace(deployment, engine_version=engine.version))
+
+    layouts, explorer = [], Explorer(model, calibration, scenario, workload)
+    for name, device in devices.items():
+        price = price_list.of(device)
+        if price is None and not is_reverse:
+            if len(devices) == 1:
+                raise InputError(
+                    f"{device.id} has no price. Give one in a CSV file, with --prices."
+                )
+            layouts.append(Layout(device, 0, None, fault="has no price; give one with --prices"))
+            continue
+        for tp in _degrees(model, scenario, device, price, tps, gpus):
+            layouts.append(explorer.layout(name, device, tp, price))
+    viable = [layout for layout in layouts if layout.candidates]
+    if is_reverse:
+        viable, workload = _for_any_rate(scenario, viable, gpus or 1)
+    contest = (Busiest if is_reverse else Cheapest)(scenario, calibration, workload, gpus)
+    options = [describe(f, calibration, progress) for f in contest.run(viable, top, progress)]
+
+    out_of_reach, message = [], None
+    if not options:
+        out_of_reach, message = explain_shortfall(layouts, contest, workload, targets, is_reverse)
+    chosen = {(option.gpu, option.tp) for option in options}
+    dates = sorted({o.record.price_date for o in options if o.record.price_date})
+    return Plan(
+        model=model.name,
+        traffic=_traffic_text(scenario, workload, is_reverse),
+        targets_ms={name: limit_s * 1e3 for name, limit_s in targets.limits_s().items()},
+        percentile=targets.percentile,
+        cautious=scenario.cautious,
+        ranked_by="rate" if is_reverse else "cost",
+        options=options,
+        rejected=_losses([la for la in layouts if (la.device.id, la.tp) not in chosen], contest),
+        out_of_reach=out_of_reach,
+        message=message,
+        warnings=[*model.caveats, *workload.notes, *warnings],
+        record=replace(
+            record(calibration, engine, seed=scenario.seed), price_date=", ".join(dates) or None
+        ),
+    )
+
+
+def _devices(names: Sequence[str]) -> dict[str, Device]:
+    """Under the name that a scenario should keep: the id, or the path of the user's file."""
+    devices: dict[str, Device] = {}
+    for name in names:
+        for spelling in catalogue() if name == "all" else [name]:
+            device = load_device(spelling)
+            if twin := next((d for d in devices.values() if d.id == device.id), None):
+                if twin != device:
+                    raise InputError(f"--gpu {name}: two GPUs are called {twin.id}. Change its id.")
+                continue
+            devices[device.id if catalogue().get(device.id) == device else spelling] = device
+    return devices
+
+
+def _context(model: Architecture, scenario: Scenario, workload: Workload) -> tuple[int, list[str]]:
+    """Just above the longest request, since an engine must have room for one of full length."""
+    rounded = math.ceil(workload.total_tokens.max() / _CONTEXT_GRAIN) * _CONTEXT_GRAIN
+    context = scenario.deployment.context or min(rounded, model.context or rounded)
+    count, _ = too_long(workload, context)
+    if not count:
+        return context, []
+    message = context_message(workload, model.name, context)
+    if count > scenario.targets.allowed_misses(workload.measured_count):
+        raise InputError(message)
+    return context, [message]
+
+
+def _degrees(
+    model: Architecture,
+    scenario: Scenario,
+    device: Device,
+    price: Price | None,
+    asked: Sequence[int],
+    gpus: int | None,
+) -> list[int]:
+    """A replica stays inside a node, so that one command starts it."""
+    node = min(device.gpus_per_node, price.gpus if price and price.gpus > 1 else math.inf)
+    each = (gpus or math.inf) / (scenario.deployment.spare + 1)
+    if each < 1:
+        raise InputError(
+            f"--spare {scenario.deployment.spare} leaves none of --gpus {gpus} running. Lower it."
+        )
+    for tp in asked:
+        check_range("tp", tp, 1, 256)
+        model.check(replace(scenario.deployment.shard, tp=tp))
+    usable = asked or [tp for tp in model.usable_tp() if tp.bit_count() == 1]
+    return [tp for tp in dict.fromkeys(usable) if tp <= min(node, each)]
+
+
+def _for_any_rate(
+    scenario: Scenario, layouts: list[Layout], gpus: int
+) -> tuple[list[Layout], Workload]:
+    """Generated traffic is made long enough for the highest rate that any layout might take."""
+    traffic = scenario.traffic
+    if layouts and not (traffic.trace or traffic.requests):
+        rate = max(c.capacity.rate_per_s * (gpus // la.tp) for la in layouts for c in la.candidates)
+        traffic = replace(
+            traffic, requests=usual_requests(replace(traffic, rate=min(max(rate, 1), 1e6)))
+        )
+
+    def with_traffic(layout: Layout) -> Layout:
+        candidates = [
+            replace(c, scenario=replace(c.scenario, traffic=traffic)) for c in layout.candidates
+        ]
+        return replace(layout, candidates=tuple(candidates))
+
+    return list(map(with_traffic, layouts)), unscaled_workload(traffic, scenario.seed)
+
+
+def _losses(layouts: list[Layout], contest: Contest) -> list[Loss]:
+    """Nearest misses first. Of layouts that never ran, the largest came nearest."""
+
+    def standing(layout: Layout) -> tuple[float, str]:
+        return contest.losses.get((layout.device.id, layout.tp), (math.inf, layout.fault))
+
+    ordered = sorted(layouts, key=lambda la: (standing(la)[0], la.alone_s is None, -la.tp))
+    return [Loss(la.device.id, la.tp or None, standing(la)[1]) for la in ordered]
+
+
+def _traffic_text(scenario: Scenario, workload: Workload, is_reverse: bool) -> str:
+    inputs, outputs = workload.input_tokens.mean(), workload.output_tokens.mean()
+    load = ""
+    if workload.concurrency:
+        load = f" from {workload.concurrency:,} clients"
+    elif workload.rate_per_s and not is_reverse:
+        load = f" at {workload.rate_per_s:,.4g}/s"
+    return f"{workload.measured_count:,} requests{load}, mean {inputs:,.0f} tokens in and {outputs:,.0f} out"

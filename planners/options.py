@@ -1,0 +1,99 @@
+"""What a plan reports: the options that won, and why the others lost."""
+
+from dataclasses import asdict, dataclass, replace
+
+from ..models.calibration import Calibration
+from ..models.progress import Progress
+from ..models.results import Record, Result
+from ..models.scenario import Scenario
+from ..models.workloads import Workload, build_workload
+from ..sim.cluster import Design, simulate
+from ..sim.summary import Simulation, distribution, make_design, run_scenario
+from .launch import bench_command, bench_traffic, serve_command
+
+
+@dataclass(frozen=True)
+class Option(Simulation):
+    """A deployment that met the targets: its simulation, and what it takes to run and check it."""
+
+    rented_gpus: int
+    headroom: float
+    limited_by: list[str]  # the targets that fail first as the load grows
+    middle_replicas: int | None  # what the middle estimate would need, in a cautious plan
+    command: str
+    bench_command: str
+    bench_expects: dict[str, float | None]
+    scenario: str
+
+
+@dataclass(frozen=True)
+class Loss:
+    gpu: str
+    tp: int | None
+    reason: str
+
+
+@dataclass(frozen=True)
+class OutOfReach:
+    target: str
+    target_ms: float
+    best_ms: float
+    gpu: str
+    tp: int
+    replicas: int | None  # None where that is the latency with no other request
+
+
+@dataclass(frozen=True)
+class Plan(Result):
+    """`docs/commands.md` explains the fields."""
+
+    model: str
+    traffic: str
+    targets_ms: dict[str, float]
+    percentile: float
+    cautious: bool
+    ranked_by: str  # cost or rate
+    options: list[Option]
+    rejected: list[Loss]
+    out_of_reach: list[OutOfReach]
+    message: str | None  # why there is no option
+    warnings: list[str]
+    record: Record
+
+
+@dataclass(frozen=True)
+class Finalist:
+    scenario: Scenario
+    design: Design
+    workload: Workload
+    headroom: float
+    limited_by: list[str]
+    middle_replicas: int | None = None
+
+
+def describe(finalist: Finalist, calibration: Calibration, progress: Progress) -> Option:
+    """Its figures come from its own scenario, just as `simulate` would get them."""
+    scenario, server = finalist.scenario, finalist.design.costs.server
+    deployment, percentile = scenario.deployment, scenario.targets.percentile
+    simulation = run_scenario(scenario, finalist.workload, progress=progress)
+    running = deployment.replicas - deployment.spare
+    bench = bench_traffic(scenario.traffic, finalist.workload, server.context, running)
+    one_replica = replace(make_design(scenario, server, calibration, slowdown=1), replicas=1)
+    run = simulate(one_replica, build_workload(bench, steady=False), record=False)
+    price = scenario.price
+    return Option(
+        **vars(simulation),
+        rented_gpus=price.rented_gpus(server.gpus, deployment.replicas)
+        if price
+        else simulation.gpus,
+        headroom=finalist.headroom,
+        limited_by=finalist.limited_by,
+        middle_replicas=finalist.middle_replicas,
+        command=serve_command(server, deployment),
+        bench_command=bench_command(server, bench, percentile),
+        bench_expects={
+            f"{name}_ms": distribution(run.latencies_s[name] * 1e3, percentile)[f"p{percentile:g}"]
+            for name in ("ttft", "tpot")
+        },
+        scenario=scenario.to_toml(asdict(simulation.record)),
+    )

@@ -1,0 +1,97 @@
+"""When nothing meets the targets: which is out of reach, and the best value found."""
+
+from dataclasses import replace
+
+from ..models.scenario import Targets
+from ..models.units import duration
+from ..models.workloads import Workload
+from ..sim.cluster import simulate
+from ..sim.summary import distribution
+from .contest import DIGEST_REQUESTS, Contest
+from .layouts import LABELS, Layout
+from .options import OutOfReach
+
+_LAYOUTS_TRIED = 3
+
+
+def explain_shortfall(
+    layouts: list[Layout], contest: Contest, workload: Workload, targets: Targets, is_reverse: bool
+) -> tuple[list[OutOfReach], str]:
+    fitting = [layout for layout in layouts if layout.alone_s is not None]
+    if not layouts:
+        return [], "No layout can be tried: --tp exceeds the GPUs of a node, or --gpus. Lower it."
+    if not fitting:
+        roomiest = max(layouts, key=lambda layout: layout.tp * layout.device.memory_bytes)
+        return [], (
+            f"The model cannot run on these GPUs. On {roomiest.tp or 1} x {roomiest.device.id}: "
+            f"{roomiest.fault}. Choose larger or more GPUs, or quantise with --weight-dtype fp8."
+        )
+    viable = [layout for layout in fitting if layout.candidates]
+    found = (
+        _alone(fitting, targets)
+        if is_reverse or not viable
+        else _loaded(viable, contest, workload, targets)
+    )
+    best = [
+        min((f for f in found if f.target == name), key=lambda f: f.best_ms)
+        for name in {f.target for f in found}
+    ]
+    beyond = sorted((f for f in best if f.best_ms > f.target_ms), key=lambda f: f.target)
+    if beyond:
+        advice = (
+            "Allow more GPUs, or relax it."
+            if beyond[0].replicas
+            else "Relax it, or try --weight-dtype fp8."
+        )
+        return beyond, " ".join([*(_sentence(f, targets) for f in beyond), advice])
+    # Each target is met somewhere. Name the miss that came nearest.
+    misses = [f for f in found if f.best_ms > f.target_ms]
+    if not misses:
+        return [], "The queue grows without end on every layout. Allow more GPUs, or lower --rate."
+    nearest = min(misses, key=lambda f: f.best_ms / f.target_ms)
+    return [
+        nearest
+    ], f"No layout meets the targets together. {_sentence(nearest, targets)} Relax one."
+
+
+def _sentence(found: OutOfReach, targets: Targets) -> str:
+    load = (
+        f"{found.replicas:,} replica{'s' * (found.replicas > 1)}"
+        if found.replicas
+        else "no other request"
+    )
+    return (
+        f"{LABELS[found.target]} of {duration(found.target_ms / 1e3)} is out of reach: the best "
+        f"p{targets.percentile:g} found is {duration(found.best_ms / 1e3)}, on {found.gpu} with "
+        f"TP {found.tp} and {load}."
+    )
+
+
+def _alone(layouts: list[Layout], targets: Targets) -> list[OutOfReach]:
+    return [
+        OutOfReach(name, targets.limits_s()[name] * 1e3, alone_s * 1e3, la.device.id, la.tp, None)
+        for la in layouts
+        for name, alone_s in (la.alone_s or {}).items()
+    ]
+
+
+def _loaded(
+    layouts: list[Layout], contest: Contest, workload: Workload, targets: Targets
+) -> list[OutOfReach]:
+    """The strongest layouts, each with all the replicas that it is allowed."""
+
+    def strength(layout: Layout) -> float:
+        return contest.most_replicas(layout) * max(c.capacity.rate_per_s for c in layout.candidates)
+
+    found, digest = [], workload.digest(DIGEST_REQUESTS)
+    for layout in sorted(layouts, key=strength)[-_LAYOUTS_TRIED:]:
+        replicas = contest.most_replicas(layout)
+        for candidate in (layout.candidates[0], layout.candidates[-1]):
+            run = simulate(replace(candidate.design, replicas=replicas), digest, record=False)
+            for name, limit_s in targets.limits_s().items():
+                latency = distribution(run.latencies_s[name] * 1e3, targets.percentile)
+                best_ms = latency[f"p{targets.percentile:g}"] or 0
+                found.append(
+                    OutOfReach(name, limit_s * 1e3, best_ms, layout.device.id, layout.tp, replicas)
+                )
+    return found

@@ -1,0 +1,77 @@
+"""Whether a design meets the targets, found with as little simulation as that takes."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from ..models.scenario import Targets
+from ..models.workloads import Workload
+from ..sim.cluster import Design, simulate
+from ..sim.run import Run, population
+from .search import first_passing
+
+_PEAK_SHARE = 0.15
+_FEWEST_FOR_A_PEAK = 8000  # requests; a shorter workload is quick enough whole
+_PEAK_MARGIN = 1.25  # a peak run alone differs a little from the same requests in their place
+_LOAD_STEP = 1.02
+_MOST_LOAD_STEPS = 350  # a factor of 1,000 either way
+
+
+def missed_targets(design: Design, workload: Workload, targets: Targets) -> list[str]:
+    """A run stops once too many requests have missed. Most that fail do so at the peak."""
+    allowed = {
+        name: targets.allowed_misses(population(workload, name)) for name in targets.limits_s()
+    }
+
+    def excess(run: Run, margin: float) -> list[str]:
+        return [
+            name for name, count in run.misses(targets).items() if count > margin * allowed[name]
+        ]
+
+    def run_until_lost(requests: Workload, margin: float) -> Run:
+        return simulate(
+            design, requests, record=False, watch=lambda run, _: bool(excess(run, margin))
+        )
+
+    if len(workload) >= _FEWEST_FOR_A_PEAK and workload.rate_per_s and not workload.is_steady:
+        if names := excess(run_until_lost(_peak(workload), _PEAK_MARGIN), _PEAK_MARGIN):
+            return names
+    run = run_until_lost(workload, 1)
+    return excess(run, 1) or run.missed(targets)
+
+
+def _peak(workload: Workload) -> Workload:
+    """The stretch in which tokens arrive fastest."""
+    size = int(_PEAK_SHARE * len(workload))
+    tokens, arrival_s = workload.total_tokens.cumsum(), workload.arrival_s
+    spans_s = np.maximum(arrival_s[size:] - arrival_s[:-size], 1e-9)
+    start = int(np.argmax((tokens[size:] - tokens[:-size]) / spans_s))
+    return workload.excerpt(start, start + size)
+
+
+def largest_load(
+    passes: Callable[[float], bool], guess: float, least: float, close: bool = False
+) -> float | None:
+    """The largest load that passes, to within 2%, and no less than `least`.
+
+    Loads have three digits, so that what is printed is what was simulated. `close` says that
+    the guess is already near.
+    """
+
+    def load(steps_down: int) -> float:
+        return float(f"{least * _LOAD_STEP**-steps_down:.3g}") if steps_down else least
+
+    start = -round(math.log(max(guess, least) / least, _LOAD_STEP))
+    found = first_passing(
+        lambda n: passes(load(n)), start - _MOST_LOAD_STEPS, 0, start, 1 if close else 4
+    )
+    return None if found is None else load(found)
+
+
+def loaded(workload: Workload, factor: float) -> Workload:
+    """With the rate, or the number of clients, multiplied."""
+    if workload.concurrency:
+        return replace(workload, concurrency=math.ceil(workload.concurrency * factor - 1e-9))
+    return replace(workload, arrival_s=workload.arrival_s / factor)

@@ -1,0 +1,1 @@
+"""Plain results into text."""

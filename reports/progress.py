@@ -1,0 +1,20 @@
+"""A progress bar on stderr, on a terminal only."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ..models.progress import Progress, silent
+
+
+@contextmanager
+def progress_bar() -> Iterator[Progress]:
+    if not (sys.stderr and sys.stderr.isatty()):
+        yield silent
+        return
+    from rich import console, progress
+
+    terminal = console.Console(stderr=True)
+    with progress.Progress(console=terminal, transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task("Reading", total=1)
+        yield lambda label, share: bar.update(task, description=label, completed=share)

@@ -1,0 +1,133 @@
+"""Simulations and estimates as text."""
+
+from ..estimators.confidence import Certainty
+from ..estimators.point import Estimate
+from ..models.units import duration
+from ..sim.summary import Latency, Simulation
+from .text import footer, paragraph, plural, sections, table, warnings
+
+LIMITS = {
+    "compute": "compute",
+    "memory": "memory bandwidth",
+    "link": "the links between GPUs",
+    "launch": "kernel launches",
+    "host": "the host's CPU",
+    "kv_cache": "KV cache capacity",
+    "max_num_seqs": "the cap on sequences",
+}
+TARGETS = {"ttft": "TTFT", "tpot": "TPOT", "throughput": "the request rate"}
+_BASES = {
+    "measured": "calibrated on this GPU",
+    "transferred": "carried over from related GPUs",
+    "datasheet": "from the datasheet alone",
+}
+
+
+def milliseconds(time_ms: float | None) -> str:
+    return "-" if time_ms is None else duration(time_ms / 1e3)
+
+
+def dollars(usd: float | None) -> str:
+    return "-" if usd is None else f"{usd:,.2f}" if usd >= 0.1 else f"{usd:.2g}"
+
+
+def certainty_text(certainty: Certainty) -> str:
+    low, high = certainty.step_time_interval
+    kind = "90% interval"
+    if certainty.unchecked:
+        kind = f"an assumed range: no measurement covers {' or '.join(certainty.unchecked)}"
+    return (
+        f"Steps take {low:.2f} to {high:.2f} times the middle estimate ({kind}), "
+        f"{_BASES[certainty.basis]}, with the overheads of {certainty.overheads_from}."
+    )
+
+
+def _latency_row(label: str, latency: Latency, per_ms: float = 1) -> list[str]:
+    return [label, *(milliseconds(value and value * per_ms) for value in latency.values())]
+
+
+def simulation_text(run: Simulation) -> str:
+    layout = f"TP {run.tp}" + f", PP {run.pp}" * (run.pp > 1)
+    down = f", {run.spare} of them down" * bool(run.spare)
+    rows = [
+        _latency_row("time to first token", run.ttft_ms),
+        _latency_row("time per output token", run.tpot_ms),
+        _latency_row("gap between tokens", run.itl_ms),
+        _latency_row("end to end", run.e2e_s, 1e3),
+    ]
+    for end, latencies in (run.intervals or {}).items():
+        rows += [
+            _latency_row(f"{n.upper()}, {end} end", latencies[f"{n}_ms"]) for n in ("ttft", "tpot")
+        ]
+    shares = ", ".join(f"{name} {share:.0%}" for name, share in run.time_shares.items())
+    cost = f"${dollars(run.usd_per_hour)}/h, ${dollars(run.usd_per_million_output_tokens)} per million output tokens"
+    facts = [
+        (
+            "Requests",
+            f"{run.completed:,} completed, {run.rejected:,} rejected, at {run.request_rate_per_s:,.4g}/s",
+        ),
+        ("Output", f"{run.output_tokens_per_s:,.0f} tokens/s"),
+        ("Power", f"{run.power_w:,.0f} W, {run.energy_j_per_output_token:.3g} J per output token"),
+        ("Cost", cost if run.usd_per_hour else "no price is known; give one with --prices"),
+        (
+            "KV pool",
+            f"{run.kv_pool_tokens:,} tokens, {run.peak_kv_share:.0%} used at the peak, {plural(run.preemptions, 'preemption')}",
+        ),
+        ("Bound by", f"{LIMITS[run.bound_by]} (step time: {shares})"),
+    ]
+    verdicts = ["Overloaded: the queue grew all through the run."] * run.overloaded
+    if run.meets_targets is not None:
+        missed = " and ".join(TARGETS[name] for name in run.missed_targets)
+        verdicts.append("Meets the targets." if run.meets_targets else f"Misses {missed}.")
+    end = (
+        "These figures are for the slow end."
+        if run.cautious
+        else "These figures are for the middle."
+    )
+    return sections(
+        f"{run.model} on {run.gpus} x {run.gpu}: {layout}, {plural(run.replicas, 'replica')}{down}",
+        table(["", *run.ttft_ms], rows),
+        table([], facts, left=(0, 1)),
+        " ".join(verdicts),
+        paragraph(f"{certainty_text(run.certainty)} {end}"),
+        warnings(run.warnings),
+        footer(run.record),
+    )
+
+
+def estimate_text(estimate: Estimate) -> str:
+    ttft, tpot = (
+        " to ".join(map(milliseconds, estimate.intervals[k])) for k in ("ttft_ms", "tpot_ms")
+    )
+    low_w, high_w = estimate.intervals["power_w"]
+    figures = [
+        ("time to first token", milliseconds(estimate.ttft_ms), ttft),
+        ("time per output token", milliseconds(estimate.tpot_ms), tpot),
+        ("power", f"{estimate.power_w:,.0f} W", f"{low_w:,.0f} W to {high_w:,.0f} W"),
+        ("output", f"{estimate.output_tokens_per_s:,.0f} tokens/s", ""),
+        ("energy", f"{estimate.energy_j_per_output_token:.3g} J/token", ""),
+    ]
+    prefill, decode = (
+        [o for o in estimate.operators if o.phase == p] for p in ("prefill", "decode")
+    )
+    rows = [
+        (
+            first.name,
+            milliseconds(first.time_ms),
+            first.bound_by,
+            milliseconds(each.time_ms),
+            each.bound_by,
+        )
+        for first, each in sorted(
+            zip(prefill, decode, strict=True), key=lambda pair: -pair[1].time_ms
+        )
+    ]
+    return sections(
+        f"{estimate.model} on {estimate.gpus} x {estimate.gpu}, a batch of {estimate.batch:,}: "
+        f"bound by {LIMITS[estimate.bound_by]}",
+        table(["", "estimate", "90% interval"], figures),
+        table(["operator", "prefill", "bound by", "decode step", "bound by"], rows, left=(0, 2, 4)),
+        paragraph(certainty_text(estimate.certainty)),
+        warnings(estimate.warnings),
+        footer(estimate.record),
+    )

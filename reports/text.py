@@ -1,0 +1,71 @@
+"""Plain text for a terminal. Nothing here is markup, so users' names stay as they are."""
+
+import csv
+import io
+import textwrap
+from collections.abc import Iterable, Mapping, Sequence
+
+from ..models.results import Record
+
+WIDTH = 100
+
+
+def table(
+    header: Sequence[str], rows: Iterable[Sequence[object]], left: Sequence[int] = (0,)
+) -> str:
+    """Columns are aligned right, but for those in `left`."""
+    cells = [list(map(str, row)) for row in (header, *rows) if row]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    aligns = ["<" if index in left else ">" for index in range(len(widths))]
+    lines = ("  ".join(map("{:{}{}}".format, row, aligns, widths)) for row in cells)
+    return "\n".join(line.rstrip() for line in lines)
+
+
+def paragraph(text: str) -> str:
+    return textwrap.fill(text, WIDTH, break_long_words=False, break_on_hyphens=False)
+
+
+def indented(text: str) -> str:
+    return textwrap.indent(text, "  ")
+
+
+def sections(*parts: str | None) -> str:
+    return "\n\n".join(filter(None, parts))
+
+
+def printable(text: str) -> str:
+    """Control characters in a name would reach the terminal as commands."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def warnings(messages: Iterable[str]) -> str:
+    return "\n".join(paragraph(f"Warning: {message}") for message in messages)
+
+
+def footer(record: Record) -> str:
+    parts = {
+        "roofcast": record.version,
+        "calibration": record.calibration,
+        record.engine: record.engine_version,
+        "prices": record.price_date,
+        "seed": record.seed,
+    }
+    return ", ".join(f"{label} {value}" for label, value in parts.items() if value is not None)
+
+
+def csv_text(columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> str:
+    buffer = io.StringIO()
+    writer = csv.writer(buffer, lineterminator="\n")
+    writer.writerow(columns)
+    writer.writerows([_inert(row[column]) for column in columns] for row in rows)
+    return buffer.getvalue().removesuffix("\n")
+
+
+def _inert(cell: object) -> object:
+    """A spreadsheet would run text that starts like a formula."""
+    is_formula = isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t"))
+    return f"'{cell}" if is_formula and not str(cell)[1:].isdecimal() else cell

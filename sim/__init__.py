@@ -1,0 +1,1 @@
+"""What happens over time. It asks the estimators for costs and knows no FLOPs."""

@@ -1,0 +1,105 @@
+"""What happened to each request in a run."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..estimators.step import PS_PER_S
+from ..models.ops import Floats
+from ..models.scenario import Targets
+from ..models.workloads import Workload
+from .ledger import Ledger
+
+_OVERLOAD_GROWTH = 0.02  # seconds of wait gained in each second
+_FEWEST_FOR_A_TREND = 20
+
+
+def population(workload: Workload, latency: str) -> int:
+    """The requests that a target on this latency speaks of."""
+    if latency == "tpot":
+        return int(np.count_nonzero(workload.output_tokens[workload.measured] > 1))
+    return workload.measured_count
+
+
+@dataclass(frozen=True)
+class Run:
+    """Times are seconds on the engines' clock, and NaN for what has not happened.
+
+    The front end delays a request without holding an engine up, so its time is added afterwards.
+    """
+
+    workload: Workload
+    ledger: Ledger
+    rejected: NDArray[np.bool_]
+    front_end_s: Floats
+    logs: list[Floats]  # a table of `LOG_COLUMNS` for each replica
+    now_s: float
+
+    @cached_property
+    def queued_s(self) -> Floats:
+        return np.frombuffer(self.ledger.queued_ps) / PS_PER_S
+
+    @cached_property
+    def first_token_s(self) -> Floats:
+        return np.frombuffer(self.ledger.first_token_ps) / PS_PER_S
+
+    @cached_property
+    def finished_s(self) -> Floats:
+        return np.frombuffer(self.ledger.finished_ps) / PS_PER_S
+
+    @cached_property
+    def latencies_s(self) -> dict[str, Floats]:
+        """Of the measured requests. An answer of one token has no time per token."""
+        outputs = self.workload.output_tokens
+        gaps = np.where(outputs > 1, outputs - 1, np.nan)
+        every = {
+            "ttft": self.first_token_s - self.queued_s + self.front_end_s,
+            "tpot": (self.finished_s - self.first_token_s) / gaps,
+            "e2e": self.finished_s - self.queued_s + self.front_end_s,
+        }
+        return {name: values[self.workload.measured] for name, values in every.items()}
+
+    def misses(self, targets: Targets) -> dict[str, int]:
+        """For each target, the requests already known to miss it. A rejected one misses all."""
+        measured, counts = self.workload.measured, {}
+        for name, limit_s in targets.limits_s().items():
+            late = (self.latencies_s[name] > limit_s) | self.rejected[measured]
+            if name == "ttft":
+                overdue = self.now_s - self.queued_s[measured] > limit_s
+                late |= overdue & np.isnan(self.first_token_s[measured])
+            counts[name] = int(np.count_nonzero(late))
+        return counts
+
+    def missed(self, targets: Targets) -> list[str]:
+        """The targets that a finished run fails. A queue that would grow for ever fails too."""
+        names = [
+            name
+            for name, count in self.misses(targets).items()
+            if count > targets.allowed_misses(population(self.workload, name))
+        ]
+        is_open_ended = self.workload.is_steady or targets.ttft is None
+        return names + ["throughput"] * (is_open_ended and self.overloaded)
+
+    @cached_property
+    def overloaded(self) -> bool:
+        """Whether the wait for a first token grew all through the run."""
+        waits_s = self.latencies_s["ttft"]
+        waits_s = waits_s[~np.isnan(waits_s)]
+        if not self.workload.rate_per_s or len(waits_s) < _FEWEST_FOR_A_TREND:
+            return False
+        first_s, *_, last_s = (float(np.median(part)) for part in np.array_split(waits_s, 10))
+        span_s = float(np.ptp(self.workload.arrival_s[self.workload.measured]))
+        return last_s - first_s > _OVERLOAD_GROWTH * span_s and last_s > 1.5 * first_s
+
+    @cached_property
+    def window_s(self) -> tuple[float, float]:
+        """The time over which rates are taken: the steady part, or else the whole run."""
+        first, last, _ = self.workload.measured.indices(len(self.workload))
+        before, after = self.queued_s[first:last], self.queued_s[last:]
+        if not (np.isnan(before).all() or np.isnan(after).all()):
+            start_s, end_s = float(np.nanmin(before)), float(np.nanmin(after))
+            if start_s < end_s:
+                return start_s, end_s
+        return float(np.nanmin(self.queued_s)), float(np.nanmax(self.finished_s))
