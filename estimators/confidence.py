@@ -1,78 +1,91 @@
 """How sure an estimate is: its basis, its 90% interval, and what no measurement covers."""
 
+from collections import ChainMap
 from dataclasses import dataclass
 
-from ..models.blocks import LatentAttention
+from ..models.blocks import Experts, LatentAttention
 from ..models.calibration import Calibration
 from ..models.deployment import Server
 from ..models.devices import catalogue
 from ..models.engines import UNKNOWN_VERSION
 from ..models.topology import route
-from .constants import POOLED, is_catalogued, overheads_version
+from .constants import is_catalogued, overheads_version
 
 # Each names the group that was left out of the fit to measure the errors of such an estimate.
 NEW_MODEL, NEW_VERSION, NEW_DEVICE = "model", "version", "device"
 _ASSUMED_SPREAD = (0.5, 2.0)  # where a calibration has too few rows to measure one
-_GUESS_WIDENING = 1.5  # an exponent on the spread, for a device or engine like none measured
+_GUESS_WIDENING = (
+    1.5  # an exponent, for a device or engine like none measured, or an assumed length
+)
+_SHORT_STEP_S = 0.005  # below this the host, which varies most between machines, weighs much
 
 
 @dataclass(frozen=True)
 class Certainty:
     """What a result says of how sure it is."""
 
-    basis: str
+    basis: str  # measured, transferred or datasheet
     step_time_interval: tuple[float, float]  # factors on the middle estimate
     overheads_from: str
     unchecked: tuple[str, ...]  # with any, the interval is an assumed range
 
 
-@dataclass(frozen=True)
-class Confidence:
-    basis: str  # measured, transferred or datasheet
-    overheads_from: str
-    unchecked: tuple[str, ...]
-    spreads: tuple[dict[str, tuple[float, float]], ...]
-    widening: float = 1.0
+def groups(server: Server, novelty: str) -> list[str]:
+    """Ever narrower groups of deployments whose errors are alike, as keys of `spreads`."""
+    model, engine, device = server.architecture, server.engine, server.device
+    if novelty == NEW_DEVICE:
+        return [novelty, f"{novelty}/{device.vendor}"]
+    weights_bytes = sum(model.weights_bytes(server.shard, server.precision).values())
+    pass_s = weights_bytes * model.active_parameters / model.parameters / device.bytes_per_s
+    if any(isinstance(block, Experts) for block, _ in model.blocks):
+        kind = "experts"
+    else:
+        kind = "short steps" if pass_s * server.shard.pp < _SHORT_STEP_S else "long steps"
+    path = [novelty, f"{engine.name} {engine.generation}".strip(), kind, device.architecture]
+    return ["/".join(path[:depth]) for depth in range(1, len(path) + 1)]
 
-    def spread(self, metric: str) -> tuple[float, float]:
+
+class Confidence:
+    """`guessed` says that the caller had to assume an engine or a length."""
+
+    def __init__(self, server: Server, calibration: Calibration, guessed: bool = False) -> None:
+        self._server, engine = server, server.engine
+        self._basis = _basis(server, calibration)
+        self._version = overheads_version(calibration, engine)
+        novelties = {
+            NEW_MODEL: True,
+            NEW_VERSION: engine.version not in (self._version, UNKNOWN_VERSION),
+            NEW_DEVICE: self._basis != "measured",
+        }
+        self._spreads = [
+            ChainMap(*(calibration.spreads.get(key, {}) for key in reversed(groups(server, name))))
+            for name, is_new in novelties.items()
+            if is_new
+        ]
+        guessed = guessed or self._basis == "datasheet" or engine.name not in calibration.overheads
+        self._widening = _GUESS_WIDENING if guessed else 1.0
+
+    def spread(self, figure: str) -> tuple[float, float]:
         """The factors on an estimate between which 90% of measurements lie."""
-        ends = [table[metric] for table in self.spreads if metric in table] or [_ASSUMED_SPREAD]
+        if figure == "energy":  # power over throughput, whose errors partly cancel
+            figure = "step"
+        ends = [table[figure] for table in self._spreads if figure in table] or [_ASSUMED_SPREAD]
         low, high = min(1.0, *(low for low, _ in ends)), max(1.0, *(high for _, high in ends))
-        return low**self.widening, high**self.widening
+        return low**self._widening, high**self._widening
 
     @property
     def certainty(self) -> Certainty:
-        return Certainty(self.basis, self.spread("step"), self.overheads_from, self.unchecked)
+        overheads_from = f"{self._server.engine.name} {self._version}"
+        return Certainty(self._basis, self.spread("step"), overheads_from, _unchecked(self._server))
 
 
-def engine_group(name: str, generation: str) -> str:
-    return f"{name} {generation}".strip()
-
-
-def confidence(server: Server, calibration: Calibration, guessed: bool = False) -> Confidence:
-    """`guessed` says that the caller had to assume an engine or a length."""
-    device, engine = server.device, server.engine
+def _basis(server: Server, calibration: Calibration) -> str:
+    device = server.device
     measured = {*calibration.pace, *(name for by in calibration.kernels.values() for name in by)}
-    kin = {catalogue()[name].architecture for name in measured if name in catalogue()}
     if device.id in measured and is_catalogued(device):
-        basis = "measured"
-    else:
-        basis = "transferred" if device.architecture in kin else "datasheet"
-    version = overheads_version(calibration, engine)
-    novelties = [NEW_MODEL]
-    if version != engine.version and engine.version != UNKNOWN_VERSION:
-        novelties.append(NEW_VERSION)
-    if basis != "measured":
-        novelties.append(NEW_DEVICE)
-    group = engine_group(engine.name, engine.generation)
-    spreads = tuple(
-        calibration.spreads.get(f"{novelty}/{POOLED}", {})
-        | calibration.spreads.get(f"{novelty}/{group}", {})
-        for novelty in novelties
-    )
-    is_guess = guessed or basis == "datasheet" or engine.name not in calibration.overheads
-    widening = _GUESS_WIDENING if is_guess else 1.0
-    return Confidence(basis, f"{engine.name} {version}", _unchecked(server), spreads, widening)
+        return "measured"
+    kin = {catalogue()[name].architecture for name in measured if name in catalogue()}
+    return "transferred" if device.architecture in kin else "datasheet"
 
 
 def _unchecked(server: Server) -> tuple[str, ...]:

@@ -15,8 +15,7 @@ POOLED = "pooled"
 _NEXT_VARIANT = {
     "fp8_block": "fp8",
     "int8": "fp8",
-    "mxfp4": "nvfp4",
-    "nvfp4": "fp8",
+    "fp4": "fp8",
     "weights4": "weights8",
     "xgmi": "nvlink",
     "network": "nvlink",

@@ -1,7 +1,7 @@
 """Time split by kernel kind and resource, as one vector that sums and interpolates.
 
-The last two entries are not time spent: they are the seconds that the FLOPs and the bytes would
-take at the datasheet's peaks, from which power follows.
+After the times come three more entries: the kernels launched, and the seconds that the FLOPs and
+the bytes would take at the datasheet's peaks, from which power follows.
 """
 
 from typing import NamedTuple
@@ -9,17 +9,30 @@ from typing import NamedTuple
 import numpy as np
 
 from ..models.architecture import Repeated
-from ..models.calibration import Calibration, Overheads, Pace, Power
+from ..models.calibration import Calibration, Kernel, Overheads, Pace, Power
 from ..models.devices import Device
 from ..models.ops import Collective, Counts, Floats, Op
 from . import constants
 from .roofline import price
-from .work import work
+from .work import Work, work
 
-KINDS = ("gemm", "moe", "attention_decode", "attention_prefill", "elementwise", "collective")
+KINDS = Overheads._fields[Overheads._fields.index("gemm") :]
 RESOURCES = Pace._fields
 TIMES = len(KINDS) * len(RESOURCES)
-WIDTH = TIMES + 2
+KERNELS, PEAK_COMPUTE, PEAK_MEMORY = range(TIMES, TIMES + 3)
+WIDTH = TIMES + 3
+
+
+def _kind(op: Op, demand: Work) -> str:
+    """Which of an engine's kernels does this work."""
+    variant = demand.kernel.partition("/")[2]
+    if isinstance(op, Collective):
+        return "collective_through_host" if variant == "host" else "collective"
+    if op.name == "sampling":
+        return "sampling"
+    if op.kind in ("gemm", "moe") and variant not in ("16bit", "fp32", "tf32"):
+        return f"{op.kind}_{'weight_only' if variant.startswith('weights') else 'low_bit'}"
+    return op.kind.removeprefix("latent_")
 
 
 class Pricer:
@@ -28,7 +41,7 @@ class Pricer:
     def __init__(self, device: Device, calibration: Calibration) -> None:
         self.device = device
         self._calibration = calibration
-        self._kernels: dict[str, constants.Kernel] = {}
+        self._kernels: dict[str, Kernel] = {}
 
     def one(self, op: Op) -> Floats:
         demand = work(op, self.device)
@@ -37,29 +50,41 @@ class Pricer:
             self._kernels[demand.kernel] = found
         cost = price(demand, self._kernels[demand.kernel], isinstance(op, Collective))
         parts = np.zeros((*np.shape(cost.total_s), WIDTH))
-        kind = "collective" if isinstance(op, Collective) else op.kind.removeprefix("latent_")
-        for index, time_s in enumerate(cost, KINDS.index(kind) * len(RESOURCES)):
+        for index, time_s in enumerate(cost, KINDS.index(_kind(op, demand)) * len(RESOURCES)):
             parts[..., index] = time_s
+        parts[..., KERNELS] = demand.launches
         if not isinstance(op, Collective):
-            parts[..., -2] = op.flops / self.device.flops_per_s(op.dtype)
-            parts[..., -1] = op.bytes_moved / self.device.bytes_per_s
+            parts[..., PEAK_COMPUTE] = op.flops / self.device.flops_per_s(op.dtype)
+            parts[..., PEAK_MEMORY] = op.bytes_moved / self.device.bytes_per_s
         return parts
 
     def total(self, ops: Repeated) -> Floats:
         return sum((count * self.one(op) for op, count in ops), np.zeros(WIDTH))
 
 
+def by_kind(parts: Floats) -> Floats:
+    """The times, as [..., kind, resource]."""
+    return parts[..., :TIMES].reshape(*parts.shape[:-1], len(KINDS), len(RESOURCES))
+
+
+def _factors(overheads: Overheads, pace: Pace) -> tuple[Floats, Floats]:
+    """On each kind's time, and on each resource's, in this engine on this device."""
+    kinds = np.stack([getattr(overheads, kind) for kind in KINDS], axis=-1)
+    own = pace._replace(
+        compute=pace.compute * overheads.compute, launch=pace.launch * overheads.launch
+    )
+    return kinds, np.stack(own, axis=-1)
+
+
 def scales(overheads: Overheads, pace: Pace) -> Floats:
-    """What each part is multiplied by in this engine on this device: [..., kind, resource]."""
-    by_kind = np.stack([getattr(overheads, kind) for kind in KINDS], axis=-1)
-    factors = by_kind[..., None] * np.ones(len(RESOURCES))
-    factors[..., RESOURCES.index("launch")] = np.asarray(overheads.launch)[..., None]
-    return factors * np.stack(pace, axis=-1)[..., None, :]
+    """What each of the times is multiplied by."""
+    return np.outer(*_factors(overheads, pace)).ravel()
 
 
-def scaled(parts: Floats, factors: Floats) -> Floats:
-    """Seconds as [..., kind, resource]."""
-    return parts[..., :TIMES].reshape(*parts.shape[:-1], len(KINDS), len(RESOURCES)) * factors
+def resource_s(parts: Floats, overheads: Overheads, pace: Pace) -> Floats:
+    """Seconds on each resource. The constants may be arrays, with a value for each row."""
+    kinds, resources = _factors(overheads, pace)
+    return np.asarray(np.einsum("...kr,...k->...r", by_kind(parts), kinds) * resources)
 
 
 class Steps(NamedTuple):
@@ -67,40 +92,39 @@ class Steps(NamedTuple):
 
     parts: Floats
     sequences: Floats
-    eager_layers: Floats  # layers that the host launches one kernel at a time
+    eager: Floats  # 1 where the host launches each kernel, for want of a CUDA graph
+    overlapped: Floats  # 1 where the host prepares a step while the one before it runs
     broadcasts: Floats  # 1 where other ranks must be told of the step
 
 
 class StepTime(NamedTuple):
-    gpu_s: Floats  # [..., kind, resource]
-    starved_s: Floats  # the GPU waits for the host's launches
-    host_s: Floats
+    gpu_s: Floats  # on each resource
+    host_s: Floats  # the GPU waits
 
     @property
     def total_s(self) -> Floats:
-        return self.gpu_s.sum(axis=(-2, -1)) + self.starved_s + self.host_s
+        return np.asarray(self.gpu_s.sum(axis=-1) + self.host_s)
 
 
-def host_s(overheads: Overheads, sequences: Counts, broadcasts: Counts) -> Counts:
-    return overheads.step_s + overheads.sequence_s * sequences + overheads.broadcast_s * broadcasts
+def host_s(
+    overheads: Overheads, sequences: Counts, overlapped: Counts, broadcasts: Counts
+) -> tuple[Counts, Counts]:
+    """The host's time between two steps, and its time beside one."""
+    batch_s = overheads.sequence_s * sequences
+    between_s = overheads.step_s + overheads.broadcast_s * broadcasts
+    return between_s + batch_s * (1 - overlapped), batch_s * overlapped
 
 
 def step_time(steps: Steps, overheads: Overheads, pace: Pace) -> StepTime:
-    """The constants may be arrays, with a value for each class."""
-    gpu_s = scaled(steps.parts, scales(overheads, pace))
-    launching_s = steps.eager_layers * overheads.layer_launch_s
-    starved_s = np.maximum(launching_s - gpu_s.sum(axis=(-2, -1)), 0)
-    between_s = host_s(overheads, steps.sequences, steps.broadcasts)
-    return StepTime(gpu_s, starved_s, np.asarray(between_s))
+    gpu_s = resource_s(steps.parts, overheads, pace)
+    between_s, beside_s = host_s(overheads, steps.sequences, steps.overlapped, steps.broadcasts)
+    beside_s = beside_s + steps.eager * steps.parts[..., KERNELS] * overheads.eager_kernel_s
+    return StepTime(gpu_s, between_s + np.maximum(beside_s - gpu_s.sum(axis=-1), 0))
 
 
-def activity_s(steps: Steps, time: StepTime) -> Floats:
-    """For each step, the seconds that each term of `Power` after `idle` is drawn."""
-    busy_s = time.gpu_s.sum(axis=(-2, -1))
-    return np.stack([busy_s, steps.parts[..., -2], steps.parts[..., -1]], axis=-1)
-
-
-def active_energy(activity: Floats, power: Power) -> Floats:
-    """Energy above idle, in seconds at the power limit, which a busy GPU never exceeds."""
-    unlimited = (activity * np.stack(power[1:], axis=-1)).sum(axis=-1)
-    return np.minimum(unlimited, np.maximum(1 - power.idle, 0) * activity[..., 0])
+def active_energy(steps: Steps, time: StepTime, power: Power) -> Floats:
+    """Each step's energy above idle, in seconds at the power limit, which it never exceeds."""
+    busy_s, parts = time.gpu_s.sum(axis=-1), steps.parts
+    unlimited = busy_s * power.busy + parts[..., PEAK_COMPUTE] * power.compute
+    unlimited += parts[..., PEAK_MEMORY] * power.memory
+    return np.asarray(np.minimum(unlimited, np.maximum(1 - power.idle, 0) * time.total_s))

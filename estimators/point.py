@@ -12,10 +12,10 @@ from ..models.ops import Floats
 from ..models.results import Record, Result, record
 from ..models.units import gib
 from . import constants
-from .confidence import Certainty, confidence
+from .confidence import Certainty, Confidence
 from .memory import require_pool
-from .parts import RESOURCES, Pricer, Steps, active_energy, activity_s, scaled, scales, step_time
-from .step import is_eager, padded
+from .parts import RESOURCES, Pricer, active_energy, resource_s, step_time
+from .step import padded, step_classes
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class _Phase:
         tokens = np.array([float(batch * (new or 1))])
         ops: Repeated = [
             *model.token_operators(padded(tokens, server.engine).item(), *layout),
-            *model.attention_operators(batch, new, prefix, *layout),
+            *server.attention_operators(batch, new, prefix),
             *model.sampling_operators(batch, *layout),
         ]
         pricer = Pricer(server.device, calibration)
@@ -69,20 +69,15 @@ class _Phase:
             parts[op.name] += count * pricer.one(op)
         overheads = constants.overheads(calibration, server.engine)
         pace = constants.pace(calibration, server.device)
-        eager = is_eager(tokens, np.array([float(new is not None)]), server.engine)
         each = np.array(list(parts.values()))
-        steps = Steps(
-            each.sum(axis=0)[None],
-            np.array([batch]),
-            eager * model.layers,
-            np.array([server.gpus > 1]),
-        )
+        decodes, prompts = np.array([[batch], [0.0]] if new is None else [[0.0], [batch]])
+        steps = step_classes(server, each.sum(axis=0)[None], tokens, decodes, prompts)
         time = step_time(steps, overheads, pace)
-        self.time_s = time.total_s.item()
-        power = constants.power(calibration, server.device)
-        self.active_s = active_energy(activity_s(steps, time), power).item()
-        by_resource_s = scaled(each, scales(overheads, pace)).sum(axis=-2)
-        waiting_s = (time.starved_s + time.host_s).item()
+        self.time_s, waiting_s = time.total_s.item(), time.host_s.item()
+        self.active_s = active_energy(
+            steps, time, constants.power(calibration, server.device)
+        ).item()
+        by_resource_s = resource_s(each, overheads, pace)
         self.operators = [
             OperatorTime(self.name, name, float(row.sum()) * 1e3, RESOURCES[row.argmax()])
             for name, row in zip(parts, by_resource_s, strict=True)
@@ -113,7 +108,7 @@ def estimate_point(
             f"pool has {gib(pool.size_bytes)}. The times assume that it did. Lower --batch to "
             f"{int(pool.size_bytes // pool.sequence_bytes(context))}, or raise --tp."
         )
-    sure = confidence(server, calibration)
+    sure = Confidence(server, calibration)
     figures = {"ttft_ms": ttft_s * 1e3, "tpot_ms": decode.time_s * 1e3, "power_w": power_w}
     intervals = {}
     for key, value in figures.items():

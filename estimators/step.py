@@ -10,7 +10,19 @@ from ..models.deployment import Server
 from ..models.engines import Engine
 from ..models.ops import Counts, Floats
 from . import constants
-from .parts import TIMES, Pricer, Steps, StepTime, host_s, scales, step_time
+from .parts import (
+    KERNELS,
+    RESOURCES,
+    TIMES,
+    WIDTH,
+    Pricer,
+    Steps,
+    StepTime,
+    by_kind,
+    host_s,
+    scales,
+    step_time,
+)
 
 PS_PER_S = 10**12
 
@@ -49,7 +61,7 @@ class StepTables:
 
         def attending(batch: Counts, new: Counts | None) -> Attending:
             none, one, two = (
-                pricer.total(model.attention_operators(batch, new, prefix, *layout))
+                pricer.total(server.attention_operators(batch, new, prefix))
                 for prefix in (0.0, knot, 2 * knot)
             )
             per_token = 1 / (knot * np.asarray(batch)[..., None])
@@ -58,8 +70,8 @@ class StepTables:
 
         self.decode = attending(_KNOTS, None)
         shared = attending(_SHARING_PROMPTS, _KNOTS)
-        is_launch = np.arange(shared.base.shape[-1]) % 4 == 3
-        is_launch[TIMES:] = False
+        is_launch = np.arange(WIDTH) == KERNELS
+        by_kind(is_launch)[:, RESOURCES.index("launch")] = True
         self.prefill_launch = shared.base[0] * is_launch
         self.prefill = shared._replace(base=shared.base * ~is_launch / _SHARING_PROMPTS)
 
@@ -78,10 +90,18 @@ def padded(tokens: Floats, engine: Engine) -> Floats:
     return np.where(in_graph, np.ceil(tokens / grain) * grain, tokens)
 
 
-def is_eager(tokens: Floats, prompts: Floats, engine: Engine) -> Floats:
-    """1 for a step that has no CUDA graph, so that the host launches each of its kernels."""
+def _host_traits(server: Server) -> tuple[bool, bool]:
+    """Whether the host's work overlaps the GPU's, and whether it has other ranks to tell."""
+    return server.engine.lookahead_steps > 0, server.gpus > 1
+
+
+def step_classes(
+    server: Server, parts: Floats, tokens: Floats, decodes: Floats, prompts: Floats
+) -> Steps:
+    engine = server.engine
     has_graph = (tokens <= engine.graph_tokens) & (engine.graph_prefill | (prompts == 0))
-    return 1.0 - has_graph
+    overlapped, broadcasts = (np.full_like(tokens, trait) for trait in _host_traits(server))
+    return Steps(parts, decodes + prompts, 1.0 - has_graph, overlapped, broadcasts)
 
 
 class StepCosts:
@@ -102,7 +122,7 @@ class StepCosts:
         self.pace = constants.pace(calibration, server.device)
         self.power = constants.power(calibration, server.device)
         self._tables = tables = tables or StepTables(server, calibration)
-        self._to_ps = scales(self.overheads, self.pace).ravel() * slowdown * PS_PER_S
+        self._to_ps = scales(self.overheads, self.pace) * slowdown * PS_PER_S
         engine, (most_sequences, most_tokens) = server.engine, server.limits
         if not engine.chunked:
             most_tokens = max(most_tokens, server.context)
@@ -115,12 +135,19 @@ class StepCosts:
         self._decode_ps = [self._lookup(table, sequences) for table in tables.decode]
         self._prefill_ps = [self._lookup(table, tokens) for table in tables.prefill]
         self._prefill_launch_ps = round(self._ps(tables.prefill_launch).item())
-        between_s = host_s(self.overheads, sequences, server.gpus > 1)
-        self._host_ps = (
-            np.rint(np.asarray(between_s) * slowdown * PS_PER_S).astype(np.int64).tolist()
+        self._between_ps, self._beside_ps = (
+            self._whole_ps(np.asarray(time_s) * slowdown * PS_PER_S)
+            for time_s in host_s(self.overheads, sequences, *_host_traits(server))
         )
-        launching_s = self.overheads.layer_launch_s * server.architecture.layers
-        self._launching_ps = round(launching_s * slowdown * PS_PER_S)
+        kernel_ps = self.overheads.eager_kernel_s * slowdown * PS_PER_S
+        self._launching_ps, self._decode_launching_ps, self._prefill_launching_ps = (
+            round(parts[KERNELS] * kernel_ps)
+            for parts in (
+                tables.by_tokens[0] + tables.by_outputs[0],
+                tables.decode.base[0],
+                tables.prefill_launch,
+            )
+        )
         self._graph_tokens = engine.graph_tokens
         self._prefill_graph_tokens = engine.graph_tokens * engine.graph_prefill
 
@@ -128,7 +155,10 @@ class StepCosts:
         return parts[..., :TIMES] @ self._to_ps
 
     def _lookup(self, table: Floats, sizes: Floats) -> Sequence[int]:
-        times_ps = np.interp(sizes, _KNOTS, np.maximum(self._ps(table), 0), left=0)
+        return self._whole_ps(np.interp(sizes, _KNOTS, np.maximum(self._ps(table), 0), left=0))
+
+    @staticmethod
+    def _whole_ps(times_ps: Floats) -> Sequence[int]:
         return np.rint(times_ps).astype(np.int64).data
 
     def front_end_s(self, input_tokens: Counts) -> Counts:
@@ -158,16 +188,19 @@ class StepCosts:
     def step_ps(
         self, tokens: int, decodes: int, prompts: int, outputs: int, attention_ps: int
     ) -> tuple[int, int]:
-        """A step's time, and how much of it the GPU waits for launches."""
+        """A step's time, and for how much of it the GPU waits for the host that runs beside it."""
         gpu_ps = self._tokens_ps[tokens] + self._outputs_ps[outputs] + attention_ps
-        graph_tokens = self._graph_tokens
+        graph_tokens, sequences = self._graph_tokens, decodes + prompts
+        beside_ps = self._beside_ps[sequences]
         if prompts:
             gpu_ps += self._prefill_launch_ps
             graph_tokens = self._prefill_graph_tokens
-        between_ps = self._host_ps[decodes + prompts]
-        if tokens > graph_tokens and gpu_ps < self._launching_ps:
-            return self._launching_ps + between_ps, self._launching_ps - gpu_ps
-        return gpu_ps + between_ps, 0
+        if tokens > graph_tokens:
+            beside_ps += self._launching_ps + (decodes and self._decode_launching_ps)
+            beside_ps += prompts and self._prefill_launching_ps
+        if gpu_ps < beside_ps:
+            return beside_ps + self._between_ps[sequences], beside_ps - gpu_ps
+        return gpu_ps + self._between_ps[sequences], 0
 
     def steps(
         self,
@@ -187,12 +220,7 @@ class StepCosts:
         parts = _at(tables.by_tokens, padded(tokens, self.server.engine))
         parts += _at(tables.by_outputs, outputs) + base + near * read_tokens[:, None]
         parts += chunk * chunks[:, None] + tables.prefill_launch * (prompts > 0)[:, None]
-        eager_layers = (
-            is_eager(tokens, prompts, self.server.engine) * self.server.architecture.layers
-        )
-        return Steps(
-            parts, decodes + prompts, eager_layers, np.full_like(tokens, self.server.gpus > 1)
-        )
+        return step_classes(self.server, parts, tokens, decodes, prompts)
 
     def time(self, steps: Steps) -> StepTime:
         return StepTime(*(s * self.slowdown for s in step_time(steps, self.overheads, self.pace)))

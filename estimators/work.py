@@ -10,9 +10,12 @@ from ..models.ops import Attend, Collective, Counts, Elementwise, Gemm, Moe, Op
 from ..models.topology import route
 
 # Output tiles that a library chooses among. Small ones reuse less of what they load.
-_GEMM_TILES = ((128, 256), (128, 128), (64, 128), (64, 64), (32, 64), (16, 64))
+_GEMM_TILES = ((128, 256), (128, 128), (64, 128), (64, 64), (32, 64), (16, 64), (1, 128))
 _SPLIT_K = ((1, 1.0), (2, 1.15), (4, 1.3))  # splits of the inner dimension, and their cost
 _EXPERT_TILE_ROWS = 64
+_MOE_KERNELS = 6  # choose, sort, two products, the activation, sum
+_GGUF_DIRECT_ROWS = 8
+_SCORE_BYTES = 14  # 32-bit scores written, normalised in place, and read at 16 bits
 _QUERY_TILE = 128
 _DECODE_QUERY_TILE = 16  # heads that share a KV head fill the rows of one matrix instruction
 
@@ -23,6 +26,7 @@ class Work(NamedTuple):
     memory_s: Counts = 0.0  # for a collective, on the wire
     side_s: Counts = 0.0  # passes over memory before or after the main kernel
     waves: Counts = 0.0
+    launches: int = 1
 
 
 def work(op: Op, device: Device) -> Work:
@@ -46,7 +50,7 @@ def _variant(dtype: str, device: Device) -> str:
     if bits == 16:
         return "16bit"
     if bits > 16 or device.computes_in(dtype):
-        return dtype
+        return "fp4" if DTYPES[dtype].math == "fp4" else dtype
     return "weights8" if bits > 6 else "weights4"
 
 
@@ -64,12 +68,17 @@ def _gemm(op: Gemm, device: Device) -> Work:
         for splits, cost in _SPLIT_K:
             waves = np.ceil(tiles * splits / device.sms) / splits
             fastest = np.minimum(fastest, waves * rows * columns * cost / reuse)
+    side_bytes = op.batch * op.m * op.k * _conversion_bytes(op.dtype, device)
+    if DTYPES[op.dtype].math is None and DTYPES[op.dtype].whole_model:
+        # Beyond a few rows, GGUF weights are expanded to 16 bits, written out and read back.
+        side_bytes = side_bytes + (op.m > _GGUF_DIRECT_ROWS) * 4.0 * op.batch * op.k * op.n
     return Work(
         f"gemm/{_variant(op.dtype, device)}",
         tensor_s=2 * fastest * device.sms * op.k / device.flops_per_s(op.dtype),
         memory_s=op.bytes_moved / device.bytes_per_s,
-        side_s=op.batch * op.m * op.k * _conversion_bytes(op.dtype, device) / device.bytes_per_s,
+        side_s=side_bytes / device.bytes_per_s,
         waves=fastest / (128 * 128),
+        launches=1 + bool(_conversion_bytes(op.dtype, device)),
     )
 
 
@@ -85,6 +94,7 @@ def _moe(op: Moe, device: Device) -> Work:
         memory_s=op.bytes_moved / device.bytes_per_s,
         side_s=side_bytes / device.bytes_per_s,
         waves=padded_rows * columns / (128 * 128) / device.sms,
+        launches=_MOE_KERNELS + 2 * bool(_conversion_bytes(op.dtype, device)),
     )
 
 
@@ -98,10 +108,13 @@ def _attend(op: Attend, device: Device) -> Work:
         # Tiles on the diagonal are computed whole and then masked.
         tiles = op.batch * op.heads * np.ceil(op.new / _QUERY_TILE)
         padded_pairs = tiles * _QUERY_TILE * (op.pairs / op.new + _QUERY_TILE / 2)
+    scores = op.new * (op.prefix + op.new)  # an eager kernel stores them all, masked ones too
     variant = "16bit" if DTYPES[op.kv_dtype].bits >= 16 else "kv8"
     return Work(
         f"{op.kind}/{'fp8' if op.dtype == 'fp8' else variant}",
         tensor_s=2 * padded_pairs * widths / device.flops_per_s(op.dtype),
         memory_s=op.bytes_moved / device.bytes_per_s,
+        side_s=op.eager * _SCORE_BYTES * op.batch * op.heads * scores / device.bytes_per_s,
         waves=tiles / device.sms * widths / 256,
+        launches=2 + 2 * op.eager,  # one of them writes the cache
     )

@@ -18,8 +18,7 @@ from ..sim.cluster import Design
 LOADS = ("static", "concurrency", "rate", "offline")
 ASSUMED_INPUT_TOKENS = 256  # where a row does not say: a short chat prompt
 DATASET_LENGTH_CV = 0.9  # as chat data sets have
-REQUESTS_PER_CLIENT = 10  # where a row does not say: the habit of benchmark scripts
-_STEADY_REQUESTS_PER_CLIENT = 3
+_REQUESTS_PER_CLIENT = 3
 _USUAL_OPEN_REQUESTS = 1000
 _COUNTS = ("tp", "pp", "ep", "replicas", "max_num_seqs", "max_batched_tokens", "kv_cache_tokens")
 # Columns of designs that the simulator lacks. To ignore one would give a confident wrong answer.
@@ -69,13 +68,15 @@ def read_case(row: Row, models: Models) -> Case:
     known = engine_name(engine)
     options = {
         **{key: row.count(key) for key in _COUNTS},
-        **{key: row.text(key) for key in ("gpu", "weight_dtype", "kv_dtype")},
+        **{key: row.text(key) for key in ("gpu", "weight_dtype", "kv_dtype", "attention")},
         "memory_fraction": row.number("memory_fraction"),
         "cuda_graphs": row.number("cuda_graphs") != 0,
         "engine": known,
         "engine_version": version if known and version_key(version) else UNKNOWN_VERSION,
         "context": int(workload.total_tokens.max()),
     }
+    if load == "static" and options["max_num_seqs"] is None:
+        options["max_num_seqs"] = len(workload)
     if options["tp"] is None and (gpus := row.count("gpus")):
         options["tp"] = gpus // ((row.count("pp") or 1) * (row.count("replicas") or 1))
     deployment = build(Deployment, parse_options(options))
@@ -121,13 +122,11 @@ def _workload(row: Row, load: str) -> Workload:
     )
     # Equal lengths have a whole mean, so any other comes from a data set.
     varied = spread is None and bool(inputs % 1 or outputs % 1)
-    # With such lengths a short closed loop would be mostly its tail, so the steady state is meant.
-    steady = varied and requests is None
+    steady = requests is None  # a run of unstated length is taken to be long
     if load == "static":
         requests = clients if clients is not None else requests or 1
     elif requests is None and load == "concurrency":
-        each = _STEADY_REQUESTS_PER_CLIENT if steady else REQUESTS_PER_CLIENT
-        requests = (clients or 1) * max(each, steady * 200 // (clients or 1))
+        requests = (clients or 1) * max(_REQUESTS_PER_CLIENT, 200 // (clients or 1))
     traffic = Traffic(
         input_tokens=inputs,
         output_tokens=outputs,

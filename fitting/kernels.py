@@ -26,7 +26,7 @@ _HIGHEST = Kernel(2e-4, 1.0, 1.0, 4.0, 1e-4, 8.0, 8.0)
 
 
 class Benchmark(NamedTuple):
-    """Timings of one kind of kernel on one device."""
+    """Timings of one kind of kernel in one library on one device."""
 
     work: Work
     cached: Floats
@@ -39,10 +39,16 @@ class Benchmark(NamedTuple):
 
 
 def fit_kernels(rows: Sequence[Row]) -> dict[str, dict[str, Constants]]:
+    """Each library is fitted alone and the fastest is kept; engines are then fitted against it.
+
+    One library's version may have a very slow kernel, which says nothing about the device.
+    """
     fitted: dict[str, dict[str, Constants]] = defaultdict(dict)
-    for (name, device), benchmark in read_benchmarks(rows).items():
-        if len(benchmark.measured_s) >= _FEWEST_ROWS:
-            fitted[name][device.id] = _fit(benchmark)._asdict()
+    for (name, device), libraries in read_benchmarks(rows).items():
+        kernels = [_fit(b) for b in libraries if len(b.measured_s) >= _FEWEST_ROWS]
+        if kernels:
+            times = [np.concatenate([b.errors(k) for b in libraries]).mean() for k in kernels]
+            fitted[name][device.id] = kernels[int(np.argmin(times))]._asdict()
     return dict(fitted)
 
 
@@ -58,24 +64,29 @@ def _fit(benchmark: Benchmark) -> Kernel:
     return Kernel(*np.exp(best.x).tolist())
 
 
-def read_benchmarks(rows: Sequence[Row]) -> dict[tuple[str, Device], Benchmark]:
+def read_benchmarks(rows: Sequence[Row]) -> dict[tuple[str, Device], list[Benchmark]]:
     """Rows of an operator that no model here uses, such as a convolution, are passed over."""
     alike: dict[tuple[str | None, ...], list[Row]] = defaultdict(list)
     for row in rows:
         if row.text("op") in ("gemm", "moe", *_ATTENTION, *_COLLECTIVES):
             labels = ("gpu", "op", "dtype", "kv_dtype", "library", "gpus")
             alike[tuple(map(row.text, labels))].append(row)
-    columns: dict[tuple[str, Device], list[Floats]] = defaultdict(list)
+    columns: dict[tuple[str, Device, str], list[Floats]] = defaultdict(list)
     for group in alike.values():
         first = group[0]
         with blame(first.table.path):
             device, op = load_device(first.text("gpu") or ""), _operator(group)
-            name, *parts = work(op, device)
+            name, *parts, _ = work(op, device)
             measured_s = _column(group, "measured_time_us") / 1e6
         stacked = np.broadcast_arrays(*parts, cached_share(op, device), measured_s)
-        columns[name, device].append(np.array(stacked))
-    joined = {key: np.concatenate(parts, axis=1) for key, parts in columns.items()}
-    return {key: Benchmark(Work(key[0], *c[:-2]), c[-2], c[-1]) for key, c in joined.items()}
+        columns[name, device, f"{first.text('library')} {first.text('dtype')}"].append(
+            np.array(stacked)
+        )
+    benchmarks: dict[tuple[str, Device], list[Benchmark]] = defaultdict(list)
+    for (name, device, _), pieces in columns.items():
+        *parts, cached, measured_s = np.concatenate(pieces, axis=1)
+        benchmarks[name, device].append(Benchmark(Work(name, *parts), cached, measured_s))
+    return benchmarks
 
 
 def _column(rows: Sequence[Row], name: str, default: float | None = None) -> Floats:

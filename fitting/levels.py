@@ -13,8 +13,8 @@ from scipy import linalg, sparse
 
 from ..models.ops import Floats
 
-_ITERATIONS = 25
-_NOISE = 0.1  # the usual log error of a row; larger ones count ever less
+_ITERATIONS = 14
+_NOISE = 0.07  # the usual log error of a row; larger ones count ever less
 _LONGEST_MOVE = 0.5
 _NUDGE = 1e-4
 
@@ -41,23 +41,25 @@ def fit_levels(
     )
     spread = np.array(list(spreads.values()))
     columns = (member_groups[:, None] * width + np.arange(width)).ravel()
+    free = np.flatnonzero(spread)
     terms = np.zeros(spread.shape)  # in units of their spread
 
-    for _ in range(_ITERATIONS):
+    for turn in range(_ITERATIONS):
         constants = start * np.exp(members @ (terms * spread))
         error = errors(constants)
-        nudged = [errors(constants * np.exp(_NUDGE * one)) for one in np.eye(width)]
-        slopes = (np.array(nudged) - error).T / _NUDGE
+        if turn % 2 == 0:  # slopes change slowly, and cost the most
+            nudged = [errors(constants * np.exp(_NUDGE * one)) for one in np.eye(width)]
+            slopes = (np.array(nudged) - error).T / _NUDGE
         root_weight = np.sqrt(weights / (_NOISE**2 + error**2))  # a Cauchy loss
         entries = (slopes * root_weight[:, None])[member_rows] * spread[member_groups]
-        jacobian = sparse.csr_array(
-            (entries.ravel(), (member_rows.repeat(width), columns)), (rows, terms.size)
+        places_in_matrix = (member_rows.repeat(width), columns)
+        jacobian = sparse.csc_array((entries.ravel(), places_in_matrix), (rows, terms.size))[
+            :, free
+        ]
+        curvature = (jacobian.T @ jacobian).toarray() + np.eye(len(free))
+        gradient = jacobian.T @ (root_weight * error) + terms.flat[free]
+        move = linalg.cho_solve(linalg.cho_factor(curvature), -gradient)
+        terms.flat[free] += move * min(
+            1, _LONGEST_MOVE / np.abs(move * spread.flat[free]).max(initial=1e-9)
         )
-        curvature = (jacobian.T @ jacobian).toarray() + np.eye(terms.size)
-        gradient = jacobian.T @ (root_weight * error) + terms.ravel()
-        move = linalg.solve(curvature, -gradient, assume_a="pos").reshape(terms.shape)
-        longest = np.abs(move * spread).max()
-        terms += move * min(1, _LONGEST_MOVE / max(longest, 1e-12))
-        if longest < 0.01:
-            break
     return dict(zip(places, terms * spread, strict=True))

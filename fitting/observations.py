@@ -8,13 +8,19 @@ from typing import NamedTuple
 import numpy as np
 
 from ..estimators import constants
-from ..estimators.parts import Steps, active_energy, activity_s, step_time
+from ..estimators.parts import Steps, active_energy, step_time
 from ..models.calibration import Calibration, Overheads, Pace, Power
 from ..models.deployment import Server
 from ..models.errors import check_positive
 from ..models.ops import Floats
 from ..models.tables import Row
 from .replay import COLUMNS, Counted, Replay
+
+# A row of all the constants that a run depends on, and where each group of them lies in it.
+START = np.array([*Overheads(), *Pace(), *Power()])
+OVERHEADS = slice(0, len(Overheads._fields))
+PACE = slice(OVERHEADS.stop, OVERHEADS.stop + len(Pace._fields))
+POWER = slice(PACE.stop, None)
 
 
 class Observation(NamedTuple):
@@ -27,7 +33,7 @@ class Observation(NamedTuple):
     @property
     def shape(self) -> Hashable:
         """Models with the same layers count as one."""
-        return self.server.architecture.blocks
+        return self.server.architecture.shape
 
 
 def observe(row: Row, replay: Replay) -> list[Observation]:
@@ -49,65 +55,48 @@ def observe(row: Row, replay: Replay) -> list[Observation]:
     return found
 
 
+def balanced_weights(groups: Sequence[Hashable]) -> Floats:
+    """Rows of one source share its quirks, so many of them say less than their number."""
+    sizes = Counter(groups)
+    return np.array([sizes[group] ** -0.5 for group in groups])
+
+
 class Stack:
     """Observations in arrays, to price them all at once with any constants."""
 
     def __init__(self, observations: Sequence[Observation]) -> None:
-        self.observations = observations
+        self._servers = [o.server for o in observations]
+        self._measured = np.array([o.measured for o in observations])
+        self._is_power = np.array([o.figure == "power" for o in observations])
         counted = [o.counted for o in observations]
-        self.measured = np.array([o.measured for o in observations])
         self._steps = Steps(*map(np.concatenate, zip(*(c.steps for c in counted), strict=True)))
         self._counts = np.concatenate([c.counts for c in counted])
         self._owner = np.repeat(np.arange(len(counted)), [len(c.counts) for c in counted])
         self._requests, self._prompt_tokens = np.array([c[2:] for c in counted]).T
 
-    @property
-    def weights(self) -> Floats:
-        """Rows of one source share its quirks, so many of them say less than their number."""
-        sizes = Counter((o.source, o.figure) for o in self.observations)
-        return np.array([sizes[o.source, o.figure] ** -0.5 for o in self.observations])
-
-    def _total(self, each_step: Floats) -> Floats:
-        return np.bincount(self._owner, self._counts * each_step).astype(float)
-
-    def _split(self, timing: Floats) -> tuple[Overheads, Pace]:
-        columns = timing.T
-        return Overheads(*columns[: len(Overheads._fields)]), Pace(
-            *columns[len(Overheads._fields) :]
-        )
-
-    def timing(self, calibration: Calibration) -> Floats:
-        """Each observation's overheads and pace, side by side."""
-        engines = {
-            (o.server.engine.name, o.server.engine.version): o.server.engine
-            for o in self.observations
-        }
-        overheads = {key: constants.overheads(calibration, e) for key, e in engines.items()}
-        servers = [o.server for o in self.observations]
-        return np.array(
-            [
-                (
-                    *overheads[s.engine.name, s.engine.version],
-                    *constants.pace(calibration, s.device),
-                )
-                for s in servers
+    def constants(self, calibration: Calibration) -> Floats:
+        """A row like `START` for each observation, as `predict` would pick them."""
+        rows: dict[Hashable, list[float]] = {}
+        keys = [(s.engine.name, s.engine.version, s.device.id) for s in self._servers]
+        for key, server in dict(zip(keys, self._servers, strict=True)).items():
+            rows[key] = [
+                *constants.overheads(calibration, server.engine),
+                *constants.pace(calibration, server.device),
+                *constants.power(calibration, server.device),
             ]
-        )
+        return np.array([rows[key] for key in keys])
 
-    def times_s(self, timing: Floats) -> Floats:
-        steps_s = self._total(step_time(self._steps, *self._split(timing[self._owner])).total_s)
-        own = self._split(timing)[0]
-        return steps_s + self._requests * own.request_s + self._prompt_tokens * own.prompt_token_s
-
-    def power_shares(self, timing: Floats, power: Floats) -> Floats:
-        time = step_time(self._steps, *self._split(timing[self._owner]))
-        energy = active_energy(activity_s(self._steps, time), Power(*power[self._owner].T))
-        return power[:, 0] + self._total(energy) / self._total(time.total_s)
-
-    def errors(self, calibration: Calibration) -> Floats:
+    def errors(self, rows: Floats) -> Floats:
         """The log of each prediction over its measurement."""
-        timing = self.timing(calibration)
-        power = np.array([constants.power(calibration, o.server.device) for o in self.observations])
-        is_power = np.array([o.figure == "power" for o in self.observations])
-        predicted = np.where(is_power, self.power_shares(timing, power), self.times_s(timing))
-        return np.log(predicted / self.measured)
+        each = rows.T[:, self._owner]
+        time = step_time(self._steps, Overheads(*each[OVERHEADS]), Pace(*each[PACE]))
+        energy = active_energy(self._steps, time, Power(*each[POWER]))
+        steps_s, active_s = (
+            np.bincount(self._owner, self._counts * x) for x in (time.total_s, energy)
+        )
+        own = Overheads(*rows.T[OVERHEADS])
+        times_s = (
+            steps_s + self._requests * own.request_s + self._prompt_tokens * own.prompt_token_s
+        )
+        power_shares = Power(*rows.T[POWER]).idle + active_s / steps_s
+        return np.asarray(np.log(np.where(self._is_power, power_shares, times_s) / self._measured))

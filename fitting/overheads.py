@@ -1,126 +1,102 @@
-"""Engines' overheads, and devices' pace and power, from counted serving runs."""
+"""Engines' overheads, and devices' pace and power, from counted serving runs.
 
-from collections import defaultdict
+They are fitted together, since power tells a busy GPU from one that waits for its host.
+"""
+
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from ..estimators.constants import POOLED
-from ..estimators.parts import KINDS
 from ..models.calibration import Calibration, Constants, Overheads, Pace, Power
-from ..models.devices import Device
-from ..models.engines import UNKNOWN_VERSION, Engine
+from ..models.deployment import Server
+from ..models.engines import UNKNOWN_VERSION
 from ..models.ops import Floats
 from .levels import Level, Terms, fit_levels
-from .observations import Observation, Stack
+from .observations import OVERHEADS, PACE, POWER, START, Observation, Stack, balanced_weights
 
-# How far a log constant usually lies from its parent's: over all engines, by engine, by
-# generation, by version; and over all devices, by architecture, by device.
-_HOST_SPREADS = (1.0, 1.0, 0.7, 0.4)
-_KERNEL_SPREADS = (0.2, 0.25, 0.15, 0.1)
+# How far the log of a constant usually lies from its parent's, at each level: over all engines,
+# by engine, by generation and by version; over all devices, by architecture and by device.
+_HOST_SPREADS = (1.0, 1.0, 0.7, 0.5)
+_KERNEL_SPREADS = (0.2, 0.2, 0.12, 0.07)
+_UNBENCHMARKED_SPREADS = (0.7, 0.7, 0.5, 0.5)  # kernels that the kernel rows say little about
+_UNBENCHMARKED = ("sampling", "collective_through_host")
 _PACE_SPREADS = (0.0, 0.15, 0.15)
 _POWER_SPREADS = (0.4, 0.15, 0.15)
-_WELL_MEASURED_LATENCIES = 40
-_WELL_MEASURED_SHAPES = 2
+_ROW_WEIGHT = 4.0
+_WELL_MEASURED_FIGURES = 60
+
+Keys = list[Hashable | None]
 
 
-def _engine_keys(engine: Engine) -> list[Hashable | None]:
-    is_known = engine.version != UNKNOWN_VERSION
+def _keys(server: Server) -> tuple[Keys, Keys]:
+    """The engine's and the device's groups, from the widest level to the narrowest."""
+    engine, device = server.engine, server.device
     generation = ("generation", engine.name, engine.generation) if engine.generation else None
-    version = ("version", engine.name, engine.version) if is_known else None
-    return ["engines", ("engine", engine.name), generation, version]
+    version = (
+        None if engine.version == UNKNOWN_VERSION else ("version", engine.name, engine.version)
+    )
+    return (
+        ["engines", ("engine", engine.name), generation, version],
+        ["devices", ("architecture", device.architecture), ("device", device.id)],
+    )
 
 
-def _device_keys(device: Device) -> list[Hashable | None]:
-    return ["devices", ("architecture", device.architecture), ("device", device.id)]
+def _spreads() -> Floats:
+    """[level, constant]. Engines' levels move only overheads, and devices' the rest."""
+    spreads = np.zeros((len(_HOST_SPREADS) + len(_PACE_SPREADS), len(START)))
+    engines, devices = spreads[: len(_HOST_SPREADS)], spreads[len(_HOST_SPREADS) :]
+    for column, name in enumerate(Overheads._fields):
+        usual = _UNBENCHMARKED_SPREADS if name in _UNBENCHMARKED else _KERNEL_SPREADS
+        engines[:, column] = _HOST_SPREADS if name.endswith("_s") else usual
+    devices.T[PACE], devices.T[POWER] = _PACE_SPREADS, _POWER_SPREADS
+    return spreads
 
 
-def _levels(keys: list[list[Hashable | None]], spreads: Sequence[Floats]) -> list[Level]:
-    return [Level(*level) for level in zip(zip(*keys, strict=True), spreads, strict=True)]
-
-
-def _summed(terms: Terms, keys: Sequence[Hashable | None], start: Floats) -> list[float]:
-    return list(map(float, start * np.exp(sum(terms[key] for key in keys if key is not None))))
-
-
-def _by_device(
-    terms: Terms, devices: set[Device], start: Floats, names: tuple[str, ...]
-) -> dict[str, Constants]:
-    table = {}
-    for device in devices:
-        for depth, label in enumerate((POOLED, device.architecture, device.id), 1):
-            values = _summed(terms, _device_keys(device)[:depth], start)[-len(names) :]
-            table[label] = dict(zip(names, values, strict=True))
-    return table
+def _constants(terms: Terms, keys: Keys, part: slice, names: tuple[str, ...]) -> Constants:
+    row = START * np.exp(sum(terms[key] for key in keys if key is not None))
+    return dict(zip(names, row[part].tolist(), strict=True))
 
 
 def fit_serving(calibration: Calibration, observations: Sequence[Observation]) -> Calibration:
-    """The kernel constants stay as they are. Power is fitted last, on the fitted times."""
-    if timed := [o for o in observations if o.figure != "power"]:
-        calibration = _fit_times(calibration, Stack(timed))
-    if powered := [o for o in observations if o.figure == "power"]:
-        calibration = _fit_power(calibration, Stack(powered))
-    return calibration
-
-
-def _fit_times(calibration: Calibration, stack: Stack) -> Calibration:
-    servers = [o.server for o in stack.observations]
-    names = (*Overheads._fields, *(f"pace_{name}" for name in Pace._fields))
-    is_host = np.array([name.endswith("_s") for name in names])
-    is_kernel = np.isin(names, (*KINDS, "launch"))
-    engine_spreads = [
-        h * is_host + k * is_kernel for h, k in zip(_HOST_SPREADS, _KERNEL_SPREADS, strict=True)
-    ]
-    pace_spreads = [spread * ~(is_host | is_kernel) for spread in _PACE_SPREADS]
-    levels = [
-        *_levels([_engine_keys(s.engine) for s in servers], engine_spreads),
-        *_levels([_device_keys(s.device) for s in servers], pace_spreads),
-    ]
-    start = np.array([*Overheads(), *Pace()])
-    terms = fit_levels(
-        lambda c: np.log(stack.times_s(c) / stack.measured), stack.weights, start, levels
-    )
+    """The kernel constants stay as they are."""
+    if not observations:
+        return calibration
+    keys = [_keys(o.server) for o in observations]
+    by_level = zip(*(engine + device for engine, device in keys), strict=True)
+    levels = [Level(*level) for level in zip(by_level, _spreads(), strict=True)]
+    weights = _ROW_WEIGHT * balanced_weights([(o.source, o.figure) for o in observations])
+    terms = fit_levels(Stack(observations).errors, weights, START, levels)
 
     overheads: dict[str, dict[str, Constants]] = defaultdict(dict)
-    for engine in {(s.engine.name, s.engine.version): s.engine for s in servers}.values():
-        keys = _engine_keys(engine)
-        labels = {(POOLED, POOLED): keys[:1], (engine.name, POOLED): keys[:2]}
+    pace, power = {}, {}
+    for observation, (engine_keys, device_keys) in zip(observations, keys, strict=True):
+        engine, device = observation.server.engine, observation.server.device
+        depths = {(POOLED, POOLED): 1, (engine.name, POOLED): 2}
         if engine.version != UNKNOWN_VERSION:
-            labels[engine.name, engine.version] = keys
-        for (name, version), chain in labels.items():
-            overheads[name][version] = dict(
-                zip(Overheads._fields, _summed(terms, chain, start), strict=False)
-            )
+            depths[engine.name, engine.version] = 4
+        for (name, version), depth in depths.items():
+            if version not in overheads[name]:
+                overheads[name][version] = _constants(
+                    terms, engine_keys[:depth], OVERHEADS, Overheads._fields
+                )
+        for depth, label in enumerate((POOLED, device.architecture, device.id), 1):
+            if label not in pace:
+                pace[label] = _constants(terms, device_keys[:depth], PACE, Pace._fields)
+                power[label] = _constants(terms, device_keys[:depth], POWER, Power._fields)
+    well_measured = _well_measured(observations)
     return replace(
-        calibration,
-        overheads=dict(overheads),
-        well_measured=_well_measured(stack.observations),
-        pace=_by_device(terms, {s.device for s in servers}, start, Pace._fields),
+        calibration, overheads=dict(overheads), well_measured=well_measured, pace=pace, power=power
     )
 
 
 def _well_measured(observations: Sequence[Observation]) -> dict[str, list[str]]:
-    """Versions with enough figures, of more than one model, to stand in for their neighbours."""
-    by_version: dict[tuple[str, str], list[Observation]] = defaultdict(list)
-    for o in observations:
-        by_version[o.server.engine.name, o.server.engine.version].append(o)
+    """Versions with enough figures to stand in for their neighbours."""
+    figures = Counter((o.server.engine.name, o.server.engine.version) for o in observations)
     versions: dict[str, list[str]] = defaultdict(list)
-    for (name, version), own in sorted(by_version.items()):
-        is_varied = len({o.shape for o in own}) >= _WELL_MEASURED_SHAPES
-        if version != UNKNOWN_VERSION and is_varied and len(own) >= _WELL_MEASURED_LATENCIES:
+    for (name, version), count in sorted(figures.items()):
+        if version != UNKNOWN_VERSION and count >= _WELL_MEASURED_FIGURES:
             versions[name].append(version)
     return dict(versions)
-
-
-def _fit_power(calibration: Calibration, stack: Stack) -> Calibration:
-    devices, timing = [o.server.device for o in stack.observations], stack.timing(calibration)
-    start = np.array(Power())
-    spreads = [np.full(len(start), spread) for spread in _POWER_SPREADS]
-    terms = fit_levels(
-        lambda power: np.log(stack.power_shares(timing, power) / stack.measured),
-        stack.weights,
-        start,
-        _levels([_device_keys(device) for device in devices], spreads),
-    )
-    return replace(calibration, power=_by_device(terms, set(devices), start, Power._fields))

@@ -3,7 +3,7 @@
 import math
 from functools import cache
 
-from ..estimators.confidence import confidence
+from ..estimators.confidence import Confidence
 from ..models.calibration import Calibration
 from ..models.errors import InputError
 from ..models.files import StrPath
@@ -34,7 +34,7 @@ def predict_serving(
 
 
 def _answer(case: Case, calibration: Calibration) -> Answer:
-    sure = confidence(case.server, calibration, case.guessed)
+    sure = Confidence(case.server, calibration, case.guessed)
     middle = Replay(case, calibration).figures()
     # Under arrivals that do not wait, slower steps can multiply a latency, so run both ends.
     slowdowns = sure.spread("step") if case.load == "rate" else ()

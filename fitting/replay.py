@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..estimators.parts import Steps
+from ..estimators.parts import PEAK_COMPUTE, Steps
 from ..models.calibration import Calibration
 from ..models.ops import Floats
 from ..sim.activity import Activity
@@ -93,7 +93,7 @@ class Replay:
 def _merged(steps: Steps, counts: Floats) -> tuple[Steps, Floats]:
     """A few classes. Time is not linear across the launch floor, nor power across its limit, so
     steps that differ much in work stay apart."""
-    work = np.round(np.log2(steps.parts[:, -2]) / 1.5) * 2 + (steps.eager_layers > 0)
+    work = np.round(np.log2(steps.parts[:, PEAK_COMPUTE]) / 1.5) * 2 + steps.eager
     members = (work == np.unique(work[counts > 0])[:, None]) * counts
     totals = members.sum(axis=1)
     return Steps(*(members / totals[:, None] @ column for column in steps)), totals

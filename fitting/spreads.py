@@ -1,21 +1,22 @@
 """Intervals, from the errors on whole groups left out of the fit."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from ..estimators.confidence import NEW_DEVICE, NEW_MODEL, NEW_VERSION, engine_group
-from ..estimators.constants import POOLED
+from ..estimators.confidence import NEW_DEVICE, NEW_MODEL, NEW_VERSION, groups
 from ..models.calibration import Calibration
 from ..models.engines import UNKNOWN_VERSION
-from .observations import Observation, Stack
+from .observations import Observation, Stack, balanced_weights
 from .overheads import fit_serving
 
 FOLDS = 5
 _FEWEST_ERRORS = 40  # below this, a tail is one or two rows
 _TAIL = 0.05
+_PARENT_ERRORS = 30  # how many of a group's own errors its parent's ends weigh as
 
 K = TypeVar("K", bound=Hashable)
 Spreads = dict[str, dict[str, tuple[float, float]]]
@@ -40,11 +41,21 @@ def held_out_errors(
     for fold in deal([key for key in keys if key is not None]):
         seen = [o for o, key in zip(observations, keys, strict=True) if key not in fold]
         unseen = [o for o, key in zip(observations, keys, strict=True) if key in fold]
-        errors = Stack(unseen).errors(fit_serving(kernels, seen))
+        if not seen:
+            continue
+        stack = Stack(unseen)
+        errors = stack.errors(stack.constants(fit_serving(kernels, seen)))
         yield from zip(unseen, errors.tolist(), strict=True)
 
 
-def fit_spreads(kernels: Calibration, observations: Sequence[Observation]) -> Spreads:
+class _Miss(NamedTuple):
+    groups: list[str]
+    figure: str
+    source: str
+    log_ratio: float  # measured over predicted
+
+
+def _misses(kernels: Calibration, observations: Sequence[Observation]) -> Iterator[_Miss]:
     benchmarked = {name for by_device in kernels.kernels.values() for name in by_device}
 
     def version(o: Observation) -> Hashable | None:
@@ -60,31 +71,30 @@ def fit_spreads(kernels: Calibration, observations: Sequence[Observation]) -> Sp
         NEW_VERSION: version,
         NEW_DEVICE: device,
     }
-    ratios: dict[tuple[str, str], list[tuple[str, float]]] = defaultdict(list)
     for novelty, group in groupings.items():
         for o, error in held_out_errors(kernels, observations, group):
-            own = engine_group(o.server.engine.name, o.server.engine.generation)
-            # These are measured over predicted. Throughput was fitted as its inverse, a time.
-            figures = {o.figure: error if o.figure == "throughput" else -error}
+            own = groups(o.server, novelty)
+            # Throughput was fitted as its inverse, a time.
+            yield _Miss(own, o.figure, o.source, error if o.figure == "throughput" else -error)
             if o.figure in ("tpot", "throughput"):
-                figures["step"] = -error
-            for figure, log_ratio in figures.items():
-                for engines in {POOLED} if novelty == NEW_DEVICE else {POOLED, own}:
-                    ratios[f"{novelty}/{engines}", figure].append((o.source, log_ratio))
+                yield _Miss(own, "step", o.source, -error)
+
+
+def fit_spreads(kernels: Calibration, observations: Sequence[Observation]) -> Spreads:
+    """Conformal ends for each group, drawn towards those of the wider group that holds it."""
+    members: dict[tuple[str, str], list[_Miss]] = defaultdict(list)
+    for miss in _misses(kernels, observations):
+        for group in miss.groups:
+            members[group, miss.figure].append(miss)
     spreads: Spreads = defaultdict(dict)
-    for (key, figure), errors in ratios.items():
-        if len(errors) >= _FEWEST_ERRORS:
-            spreads[key][figure] = _ends(errors)
+    for (group, figure), own in members.items():  # a wider group comes before those inside it
+        if len(own) < _FEWEST_ERRORS:
+            continue
+        tail, weights = _TAIL - 1 / (len(own) + 1), balanced_weights([m.source for m in own])
+        ratios = [miss.log_ratio for miss in own]
+        ends = np.quantile(ratios, [tail, 1 - tail], weights=weights, method="inverted_cdf")
+        if wider := group.rpartition("/")[0]:
+            parent = np.log(spreads[wider][figure])
+            ends = (len(own) * ends + _PARENT_ERRORS * parent) / (len(own) + _PARENT_ERRORS)
+        spreads[group][figure] = (math.exp(ends[0]), math.exp(ends[1]))
     return dict(spreads)
-
-
-def _ends(errors: list[tuple[str, float]]) -> tuple[float, float]:
-    """The conformal 5% and 95% points, with a large source's rows weighed down."""
-    sizes = Counter(source for source, _ in errors)
-    weights = np.array([sizes[source] ** -0.5 for source, _ in errors])
-    tail = max(0, _TAIL - 1 / (len(errors) + 1))
-    values = np.array([error for _, error in errors])
-    low, high = np.exp(
-        np.quantile(values, [tail, 1 - tail], weights=weights, method="inverted_cdf")
-    )
-    return float(low), float(high)

@@ -1,11 +1,11 @@
 """A model as block kinds with counts."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from .blocks import Attention, Block, Embedding, Experts, LatentAttention, Shard
+from .blocks import WHOLE, Attention, Block, Embedding, Experts, LatentAttention, Matrix, Shard
 from .dtypes import Precision, value_bytes
 from .errors import InputError
 from .ops import Counts, Op
@@ -49,6 +49,14 @@ class Architecture:
     def active_parameters(self) -> int:
         """All but the experts that a token is not routed to."""
         return sum(count * block.active_parameters for block, count in self._all_blocks)
+
+    @property
+    def shape(self) -> frozenset[tuple[tuple[Matrix, ...], int]]:
+        """Equal for models whose layers have the same matrices."""
+        counts: Counter[tuple[Matrix, ...]] = Counter()
+        for block, count in self.blocks:
+            counts[tuple(block.matrices(WHOLE))] += count
+        return frozenset(counts.items())
 
     @property
     def _attentions(self) -> list[Attention | LatentAttention]:

@@ -31,21 +31,28 @@ class Kernel(NamedTuple):
 
 
 class Overheads(NamedTuple):
-    """What one engine version adds. A kernel kind's value is its time over the benchmarks'."""
+    """What one engine version adds: host times, and factors on the best benchmarked kernels."""
 
-    step_s: float = 5e-4
+    step_s: float = 3e-4
     sequence_s: float = 5e-6  # for each sequence in a step
     broadcast_s: float = 2e-4  # for each step, to reach the other ranks
-    layer_launch_s: float = 3e-4  # for the host to launch a layer without a CUDA graph
+    eager_kernel_s: float = 3e-5  # to launch a kernel without a CUDA graph
     request_s: float = 8e-3  # in the front end, where it delays only its own request
     prompt_token_s: float = 2e-6  # the same, for each token
-    gemm: float = 1.0
+    compute: float = 1.0  # on the compute-bound time of every kind of kernel
+    launch: float = 1.0  # on their launch floors
+    gemm: float = 1.0  # from here on, the kinds of kernel
+    gemm_low_bit: float = 1.0
+    gemm_weight_only: float = 1.0
     moe: float = 1.0
+    moe_low_bit: float = 1.0
+    moe_weight_only: float = 1.0
     attention_decode: float = 1.0
     attention_prefill: float = 1.0
     elementwise: float = 1.0
+    sampling: float = 5.0  # its operator counts only the least traffic
     collective: float = 1.0
-    launch: float = 1.0
+    collective_through_host: float = 1.0
 
 
 class Pace(NamedTuple):

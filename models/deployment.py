@@ -2,15 +2,17 @@
 
 from dataclasses import dataclass, replace
 
-from .architecture import Architecture
+from .architecture import Architecture, Repeated
 from .blocks import Shard
 from .devices import Device, load_device
 from .dtypes import DTYPES, KV_DTYPES, Precision
 from .engines import DEFAULT_ENGINE, Engine, Limits, load_engine
 from .errors import InputError, check_choice, check_range
+from .ops import Attend, Counts
 from .traces import MOST_TOKENS
 
 ROUTERS = ("least_loaded", "round_robin")
+ATTENTIONS = ("fused", "eager")
 MOST_REPLICAS = 10_000
 _CONTEXT_WHERE_UNSTATED = 2048
 
@@ -36,6 +38,7 @@ class Deployment:
     memory_fraction: float | None = None
     kv_cache_tokens: int | None = None
     cuda_graphs: bool = True
+    attention: str = ATTENTIONS[0]
 
     def __post_init__(self) -> None:
         for key in ("tp", "pp", "ep"):
@@ -43,6 +46,7 @@ class Deployment:
         check_range("replicas", self.replicas, 1, MOST_REPLICAS)
         check_range("spare", self.spare, 0, self.replicas - 1)
         check_choice("router", self.router, ROUTERS)
+        check_choice("attention", self.attention, ATTENTIONS)
         check_choice("weight_dtype", self.weight_dtype, DTYPES)
         check_choice("kv_dtype", self.kv_dtype, KV_DTYPES)
         check_range("context", self.context, 1, 2 * MOST_TOKENS)
@@ -77,6 +81,11 @@ class Server:
     def gpus(self) -> int:
         return self.shard.tp * self.shard.pp
 
+    def attention_operators(self, batch: Counts, new: Counts | None, prefix: Counts) -> Repeated:
+        ops = self.architecture.attention_operators(batch, new, prefix, self.shard, self.precision)
+        eager = self.engine.eager_attention
+        return [(replace(op, eager=eager) if isinstance(op, Attend) else op, n) for op, n in ops]
+
     def __str__(self) -> str:
         weights = f"{self.architecture.name} ({self.precision.weight_dtype})"
         return f"{weights} on {self.gpus} x {self.device.id}"
@@ -92,6 +101,8 @@ def resolve(architecture: Architecture, deployment: Deployment, offline: bool = 
         engine = replace(engine, memory_fraction=deployment.memory_fraction)
     if not deployment.cuda_graphs:
         engine = replace(engine, graph_tokens=0)
+    if deployment.attention == "eager":
+        engine = replace(engine, eager_attention=True)
     usual = engine.default_limits(device, offline)
     tokens = deployment.max_batched_tokens or usual.max_batched_tokens
     sequences = deployment.max_num_seqs or usual.max_num_seqs

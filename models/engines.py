@@ -36,6 +36,7 @@ class Engine:
     generation: str = ""
     small_limits: tuple[str, ...] = ()
     graphs_in_pool: bool = False
+    eager_attention: bool = False
     host_embedding: bool = False
     prefill_first: bool = False
     reserve_output: bool = False

@@ -59,8 +59,15 @@ class Moe:
 
     @property
     def rows(self) -> Counts:
-        """Token-expert pairs on this GPU."""
-        return self.m * self.top_k / self.ep
+        """Token-expert pairs on the busiest GPU."""
+        pairs = self.m * self.top_k
+        # Ranks differ by chance, and by the popularity of the experts that they hold.
+        variance = pairs / self.ep + ROUTING_SKEW * pairs**2 / (self.experts * self.ep)
+        return np.minimum(pairs / self.ep + self._excess(variance), pairs)
+
+    def _excess(self, variance: Counts) -> Counts:
+        """How far the busiest rank, which all others wait for, lies above the mean."""
+        return np.sqrt(variance * (1 - 1 / self.ep) * np.log(self.ep))
 
     @property
     def experts_read(self) -> Counts:
@@ -69,7 +76,8 @@ class Moe:
         later_tokens = np.maximum(self.m - 1, 0) * share / np.maximum(1 - share, 1e-9)
         unused = (1 - share) * (1 + ROUTING_SKEW * later_tokens) ** (-1 / ROUTING_SKEW)
         used = np.where(self.balanced, np.minimum(self.m * share, 1), 1 - unused)
-        return used * self.experts / self.ep
+        local = self.experts / self.ep
+        return np.minimum(used * local + self._excess(local * used * (1 - used)), local)
 
     @property
     def flops(self) -> Counts:
@@ -101,6 +109,7 @@ class Attend:
     value_dim: Counts
     window: Counts = np.inf
     latent: bool = False
+    eager: bool = False  # separate products and softmax, not one fused kernel
 
     @property
     def kind(self) -> str:

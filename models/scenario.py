@@ -95,7 +95,7 @@ def _switch(key: str, given: object) -> bool:
 
 _PARSERS: dict[str, Callable[[str, object], object]] = {
     **dict.fromkeys(("model", "gpu", "trace", "calibration", "engine", "engine_version"), _text),
-    **dict.fromkeys(("workload", "router", "weight_dtype", "kv_dtype"), _word),
+    **dict.fromkeys(("workload", "router", "attention", "weight_dtype", "kv_dtype"), _word),
     **dict.fromkeys(("tp", "pp", "ep", "replicas", "spare", "max_num_seqs"), units.count),
     **dict.fromkeys(("concurrency", "requests", "seed"), units.count),
     **dict.fromkeys(("context", "max_batched_tokens", "kv_cache_tokens"), units.tokens),

@@ -197,13 +197,13 @@ def _generated(traffic: Traffic, seed: int, steady: bool) -> Workload:
     arrival_s = np.zeros(total)
     if traffic.rate:
         arrival_s[1:] = gaps.gamma(traffic.burstiness or 1, size=total - 1).cumsum()
-    return Workload(
-        arrival_s,
-        _lengths(traffic, "input_tokens", total, inputs),
-        _lengths(traffic, "output_tokens", total, outputs),
-        slice(before, before + requests),
-        traffic.concurrency,
-    )
+    output_tokens = _lengths(traffic, "output_tokens", total, outputs)
+    if steady and (clients := traffic.concurrency):
+        # Each client's first answer is cut short, so that they do not go on in lockstep.
+        output_tokens[:clients] = np.ceil(output_tokens[:clients] * (1 + _even(clients)) / 2)
+    input_tokens = _lengths(traffic, "input_tokens", total, inputs)
+    measured = slice(before, before + requests)
+    return Workload(arrival_s, input_tokens, output_tokens, measured, traffic.concurrency)
 
 
 def _lengths(traffic: Traffic, key: str, count: int, rng: np.random.Generator) -> Ints:

@@ -93,7 +93,11 @@ def plan_serving(
         cautious=scenario.cautious,
         ranked_by="rate" if is_reverse else "cost",
         options=options,
-        rejected=_losses([la for la in layouts if (la.device.id, la.tp) not in chosen], contest),
+        rejected=_losses(
+            [la for la in layouts if (la.device.id, la.tp) not in chosen],
+            contest,
+            targets.limits_s(),
+        ),
         out_of_reach=out_of_reach,
         message=message,
         warnings=[*model.caveats, *workload.notes, *warnings],
@@ -172,13 +176,17 @@ def _for_any_rate(
     return list(map(with_traffic, layouts)), unscaled_workload(traffic, scenario.seed)
 
 
-def _losses(layouts: list[Layout], contest: Contest) -> list[Loss]:
-    """Nearest misses first. Of layouts that never ran, the largest came nearest."""
+def _losses(layouts: list[Layout], contest: Contest, limits_s: dict[str, float]) -> list[Loss]:
+    """Nearest misses first: those that ran, those too slow even alone, those too small."""
+
+    def slowness(layout: Layout) -> float:
+        alone_s = layout.alone_s or {}
+        return max((alone_s[name] / limits_s[name] for name in alone_s), default=math.inf)
 
     def standing(layout: Layout) -> tuple[float, str]:
         return contest.losses.get((layout.device.id, layout.tp), (math.inf, layout.fault))
 
-    ordered = sorted(layouts, key=lambda la: (standing(la)[0], la.alone_s is None, -la.tp))
+    ordered = sorted(layouts, key=lambda la: (standing(la)[0], slowness(la), -la.tp))
     return [Loss(la.device.id, la.tp or None, standing(la)[1]) for la in ordered]
 
 

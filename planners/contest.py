@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from ..sim.summary import make_design
 from .layouts import LABELS, Candidate, Layout
 from .options import Finalist
 from .search import first_passing
-from .trials import largest_load, loaded, missed_targets
+from .trials import Failure, largest_load, loaded, missed_targets
 
 DIGEST_REQUESTS = 32_000  # a longer workload is searched on a digest, and confirmed whole
 _OPTIMISM = 1.15  # on the closed form, before it may rule a design out unsimulated
@@ -41,6 +41,7 @@ class Contest(ABC):
     ) -> None:
         self.losses: dict[tuple[str, int], tuple[float, str]] = {}  # a bound, and the reason
         self._calibration, self._workload, self._gpus = calibration, workload, gpus
+        self._failures: dict[tuple[str, int], list[Failure]] = defaultdict(list)
         self._digest = workload.digest(DIGEST_REQUESTS)
         self._targets, self._spare = scenario.targets, scenario.deployment.spare
 
@@ -160,9 +161,14 @@ class Cheapest(Contest):
             self._lose(layout, self._usd_per_hour(layout, fewest), needs)
             return None
         missed: dict[int, list[str]] = {}
+        limits = candidate.design.costs.server.limits
+        failures = self._failures[layout.device.id, layout.tp]
 
         def passes(replicas: int) -> bool:
-            missed[replicas] = self._missed(candidate.design, replicas, self._digest)
+            known = next(filter(None, (f.implies(replicas, limits) for f in failures)), None)
+            missed[replicas] = known or self._missed(candidate.design, replicas, self._digest)
+            if missed[replicas] and not known:
+                failures.append(Failure(replicas, limits, missed[replicas]))
             return not missed[replicas]
 
         guess = math.ceil(self._even_replicas(candidate) / _USUAL_USE)
@@ -184,6 +190,17 @@ class Cheapest(Contest):
 
     def _fewest(self, design: Design, workload: Workload, guess: int, most: int) -> int | None:
         return first_passing(lambda n: not self._missed(design, n, workload), 1, most, guess)
+
+    def run(self, layouts: Sequence[Layout], top: int, progress: Progress) -> list[Finalist]:
+        """The winner of a cautious search also says what the middle estimate would need."""
+        finalists = super().run(layouts, top, progress)
+        if not finalists or not finalists[0].scenario.cautious:
+            return finalists
+        best, *others = finalists
+        costs, replicas = best.design.costs, best.scenario.deployment.replicas - self._spare
+        usual = make_design(best.scenario, costs.server, self._calibration, slowdown=1)
+        middle = self._fewest(usual, self._digest, round(replicas / costs.slowdown), replicas)
+        return [replace(best, middle_replicas=(middle or replicas) + self._spare), *others]
 
     def _confirm(self, entry: Entry) -> tuple[float, Finalist] | None:
         design, replicas, is_whole = (
@@ -213,13 +230,9 @@ class Cheapest(Contest):
             headroom = (
                 largest_load(lambda f: passes(self._workload, f), headroom, 1, close=True) or 1
             )
-        scenario, middle = self._scenario(entry, replicas), None
-        if scenario.cautious:
-            usual = make_design(scenario, design.costs.server, self._calibration, slowdown=1)
-            guess = round(replicas / design.costs.slowdown)
-            middle = (self._fewest(usual, self._digest, guess, replicas) or replicas) + self._spare
+        scenario = self._scenario(entry, replicas)
         limited_by = next((names for _, names in sorted(missed.items()) if names), [])
-        finalist = Finalist(scenario, design, self._workload, headroom, limited_by, middle)
+        finalist = Finalist(scenario, design, self._workload, headroom, limited_by)
         return self._usd_per_hour(entry.layout, replicas), finalist
 
 

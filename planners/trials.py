@@ -3,9 +3,11 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
+from ..models.engines import Limits
 from ..models.scenario import Targets
 from ..models.workloads import Workload
 from ..sim.cluster import Design, simulate
@@ -17,6 +19,23 @@ _FEWEST_FOR_A_PEAK = 8000  # requests; a shorter workload is quick enough whole
 _PEAK_MARGIN = 1.25  # a peak run alone differs a little from the same requests in their place
 _LOAD_STEP = 1.02
 _MOST_LOAD_STEPS = 350  # a factor of 1,000 either way
+
+
+class Failure(NamedTuple):
+    """A layout's miss, which settles some of its other trials without a run."""
+
+    replicas: int
+    limits: Limits
+    missed: list[str]
+
+    def implies(self, replicas: int, limits: Limits) -> list[str]:
+        """A smaller token budget only delays first tokens; a larger one, only the later ones."""
+        if replicas > self.replicas:
+            return []
+        larger = limits.max_batched_tokens - self.limits.max_batched_tokens
+        more = limits.max_num_seqs - self.limits.max_num_seqs
+        no_better = {"ttft": larger <= 0 and more <= 0, "tpot": larger >= 0 and more >= 0}
+        return [name for name in self.missed if no_better.get(name)]
 
 
 def missed_targets(design: Design, workload: Workload, targets: Targets) -> list[str]:
@@ -35,9 +54,11 @@ def missed_targets(design: Design, workload: Workload, targets: Targets) -> list
             design, requests, record=False, watch=lambda run, _: bool(excess(run, margin))
         )
 
-    if len(workload) >= _FEWEST_FOR_A_PEAK and workload.rate_per_s and not workload.is_steady:
-        if names := excess(run_until_lost(_peak(workload), _PEAK_MARGIN), _PEAK_MARGIN):
-            return names
+    has_peak = (
+        len(workload) >= _FEWEST_FOR_A_PEAK and workload.rate_per_s and not workload.is_steady
+    )
+    if has_peak and (names := excess(run_until_lost(_peak(workload), _PEAK_MARGIN), _PEAK_MARGIN)):
+        return names
     run = run_until_lost(workload, 1)
     return excess(run, 1) or run.missed(targets)
 

@@ -4,7 +4,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ..estimators.parts import RESOURCES, Steps, active_energy, activity_s
+from ..estimators.parts import RESOURCES, Steps, active_energy
 from ..estimators.step import PS_PER_S
 from ..models.ops import Floats
 from .cluster import Design
@@ -74,8 +74,7 @@ class Activity:
         """The mean over the window, for all running GPUs."""
         design, costs = self._design, self._design.costs
         steps = self.classes[0]
-        activity = activity_s(steps, costs.time(steps))
-        active_s = float(self._class_counts @ active_energy(activity, costs.power))
+        active_s = float(self._class_counts @ active_energy(steps, costs.time(steps), costs.power))
         gpus_at_limit = design.replicas * costs.server.gpus * costs.power.idle
         gpus_at_limit += costs.server.shard.tp * active_s / self.duration_s
         return gpus_at_limit * costs.server.device.tdp_w
@@ -84,8 +83,8 @@ class Activity:
     def time_shares(self) -> dict[str, float]:
         """Of the time in steps, by what was waited for."""
         time, counts = self._design.costs.time(self.classes[0]), self._class_counts
-        spent_s = dict(zip(RESOURCES, (counts @ time.gpu_s.sum(axis=-2)).tolist(), strict=True))
-        spent_s["host"] = float(counts @ (time.starved_s + time.host_s))
+        spent_s = dict(zip(RESOURCES, (counts @ time.gpu_s).tolist(), strict=True))
+        spent_s["host"] = float(counts @ time.host_s)
         return {name: time_s / sum(spent_s.values()) for name, time_s in spent_s.items()}
 
     @property

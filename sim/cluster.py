@@ -112,9 +112,10 @@ class _Cluster:
         self._ledger.queued_ps[request] = self._env.now
         self._ledger.ready_step[request] = self._replicas[index].submit(request)
         self._sent += 1
-        if self._watch and not self._sent % self._watch_every:
-            if self._watch(self._so_far([]), self._sent) and not self._stop.triggered:
-                self._stop.succeed()
+        if self._sent % self._watch_every or not self._watch or self._stop.triggered:
+            return
+        if self._watch(self._so_far([]), self._sent):
+            self._stop.succeed()
 
     def _finish(self, index: int, requests: list[int]) -> None:
         self._loads[index] -= len(requests)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..estimators.confidence import Certainty, confidence
+from ..estimators.confidence import Certainty, Confidence
 from ..estimators.memory import require_pool
 from ..estimators.step import StepCosts, StepTables
 from ..models.calibration import Calibration, load_calibration
@@ -81,7 +81,7 @@ def make_design(
     tables: StepTables | None = None,
 ) -> Design:
     if slowdown is None:
-        slowdown = confidence(server, calibration).spread("step")[1] if scenario.cautious else 1.0
+        slowdown = Confidence(server, calibration).spread("step")[1] if scenario.cautious else 1.0
     deployment = scenario.deployment
     pool = require_pool(server, calibration)
     costs = StepCosts(server, calibration, slowdown, tables)
@@ -113,7 +113,7 @@ def run_scenario(
         return simulate(design, requests, leap, watch=watch)
 
     run = run_with(design, "Simulating")
-    activity, certainty = Activity(design, run), confidence(server, calibration).certainty
+    activity, certainty = Activity(design, run), Confidence(server, calibration).certainty
     percentile, intervals = scenario.targets.percentile, None
     if interval:
         intervals = {}
