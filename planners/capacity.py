@@ -197,4 +197,5 @@ def _traffic_text(scenario: Scenario, workload: Workload, is_reverse: bool) -> s
         load = f" from {workload.concurrency:,} clients"
     elif workload.rate_per_s and not is_reverse:
         load = f" at {workload.rate_per_s:,.4g}/s"
-    return f"{workload.measured_count:,} requests{load}, mean {inputs:,.0f} tokens in and {outputs:,.0f} out"
+    lengths = f"mean {inputs:,.0f} tokens in and {outputs:,.0f} out"
+    return f"{workload.measured_count:,} requests{load}, {lengths}"

@@ -40,7 +40,9 @@ def _options_table(plan: Plan, rank: str) -> str:
 
 def _binding(option: Option) -> str:
     first = "+".join(name.upper() if name != "throughput" else "rate" for name in option.limited_by)
-    return ", ".join(filter(None, [first, option.bound_by]))
+    return ", ".join(
+        filter(None, [first, {"memory": "bandwidth"}.get(option.bound_by, option.bound_by)])
+    )
 
 
 def _advice(best: Option, rank: str) -> list[str]:

@@ -60,19 +60,18 @@ def simulation_text(run: Simulation) -> str:
             _latency_row(f"{n.upper()}, {end} end", latencies[f"{n}_ms"]) for n in ("ttft", "tpot")
         ]
     shares = ", ".join(f"{name} {share:.0%}" for name, share in run.time_shares.items())
-    cost = f"${dollars(run.usd_per_hour)}/h, ${dollars(run.usd_per_million_output_tokens)} per million output tokens"
+    cost = "no price is known; give one with --prices"
+    if run.usd_per_hour:
+        per_million = dollars(run.usd_per_million_output_tokens)
+        cost = f"${dollars(run.usd_per_hour)}/h, ${per_million} per million output tokens"
+    done = f"{run.completed:,} completed, {run.rejected:,} rejected"
+    pool = f"{run.kv_pool_tokens:,} tokens, {run.peak_kv_share:.0%} used at the peak"
     facts = [
-        (
-            "Requests",
-            f"{run.completed:,} completed, {run.rejected:,} rejected, at {run.request_rate_per_s:,.4g}/s",
-        ),
+        ("Requests", f"{done}, at {run.request_rate_per_s:,.4g}/s"),
         ("Output", f"{run.output_tokens_per_s:,.0f} tokens/s"),
         ("Power", f"{run.power_w:,.0f} W, {run.energy_j_per_output_token:.3g} J per output token"),
-        ("Cost", cost if run.usd_per_hour else "no price is known; give one with --prices"),
-        (
-            "KV pool",
-            f"{run.kv_pool_tokens:,} tokens, {run.peak_kv_share:.0%} used at the peak, {plural(run.preemptions, 'preemption')}",
-        ),
+        ("Cost", cost),
+        ("KV pool", f"{pool}, {plural(run.preemptions, 'preemption')}"),
         ("Bound by", f"{LIMITS[run.bound_by]} (step time: {shares})"),
     ]
     verdicts = ["Overloaded: the queue grew all through the run."] * run.overloaded
