@@ -43,11 +43,17 @@ def engine_memory(
     model: Architecture, shard: Shard, precision: Precision, limits: Limits, footprint: Footprint
 ) -> EngineMemory:
     logits = limits.max_num_seqs * model.embedding.vocabulary
+    # Expert kernels keep a workspace for a full step's rows, also while the sampler runs.
+    experts = [block for block, _ in model.blocks if isinstance(block, Experts)]
+    row_values = max(
+        (b.top_k * (b.matrices(shard)[1].outputs + b.hidden) for b in experts), default=0
+    )
+    workspace_bytes = limits.max_batched_tokens * row_values * value_bytes(precision.base)
     return EngineMemory(
         weights=sum(model.weights_bytes(shard, precision).values()),
         activations=max(
             forward_bytes(model, shard, precision, limits.max_batched_tokens),
-            logits * footprint.logit_bytes,
+            logits * footprint.logit_bytes + workspace_bytes,
         ),
         runtime=footprint.runtime_bytes + footprint.collective_bytes * (shard.tp > 1),
         graphs=footprint.graph_bytes + footprint.graph_layer_bytes * model.layers / shard.pp,

@@ -80,7 +80,8 @@ def _at(table: Floats, sizes: Floats) -> Floats:
     """Rows of parts for any sizes. A size of 0 costs nothing."""
     right = np.clip(np.searchsorted(_KNOTS, sizes), 1, len(_KNOTS) - 1)
     share = ((sizes - _KNOTS[right - 1]) / (_KNOTS[right] - _KNOTS[right - 1]))[:, None]
-    return (table[right - 1] * (1 - share) + table[right] * share) * (sizes > 0)[:, None]
+    rows: Floats = table[right - 1] * (1 - share) + table[right] * share
+    return rows * (sizes > 0)[:, None]
 
 
 def padded(tokens: Floats, engine: Engine) -> Floats:

@@ -84,8 +84,9 @@ def read_benchmarks(rows: Sequence[Row]) -> dict[tuple[str, Device], list[Benchm
         )
     benchmarks: dict[tuple[str, Device], list[Benchmark]] = defaultdict(list)
     for (name, device, _), pieces in columns.items():
-        *parts, cached, measured_s = np.concatenate(pieces, axis=1)
-        benchmarks[name, device].append(Benchmark(Work(name, *parts), cached, measured_s))
+        tensor_s, memory_s, side_s, waves, cached, measured_s = np.concatenate(pieces, axis=1)
+        demand = Work(name, tensor_s, memory_s, side_s, waves)
+        benchmarks[name, device].append(Benchmark(demand, cached, measured_s))
     return benchmarks
 
 

@@ -61,7 +61,8 @@ def refit_folder(
         kernels=fit_kernels(tables["kernels"]),
         footprint=fit_footprint(tables["vllm-startup"], models),
     )
-    calibration, observations = kernels, []
+    calibration = kernels
+    observations: list[Observation] = []
     skipped: list[str] = []
     for turn in range(1, _ROUNDS + 1):
         rows = tracked(tables["serving"], f"Replaying runs, round {turn} of {_ROUNDS}", progress)

@@ -39,9 +39,10 @@ class Config:
 
     def __init__(self, document: Mapping[str, Any]) -> None:
         self.values = dict(document)
-        for section in ("text_config", "attn_config"):
-            if isinstance(nested := self.values.get(section), dict):
-                self.values |= nested
+        if isinstance(decoder := self.values.get("text_config"), dict):
+            self.values |= decoder
+        if isinstance(attention := self.values.get("attn_config"), dict):
+            self.values = attention | self.values
         kind = self.values.get("model_type")
         if not isinstance(kind, str):
             raise InputError("has no model_type. Give the config.json of a Hugging Face model.")

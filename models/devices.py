@@ -53,6 +53,8 @@ class Device:
     sources: str = ""
 
     def __post_init__(self) -> None:
+        if not self.id.strip():
+            raise InputError("id is empty. Give the device a name, or remove that line.")
         if self.link not in LINKS:
             raise InputError(f"link is {self.link!r}. Use one of: {', '.join(LINKS)}.")
         if self.link in ("nvlink", "xgmi") and self.link_gb_s is None:

@@ -1,5 +1,6 @@
 """Operators: the FLOPs and bytes of one kernel on one GPU. Shapes may be arrays."""
 
+import math
 from dataclasses import dataclass
 from typing import ClassVar, TypeAlias
 
@@ -67,7 +68,7 @@ class Moe:
 
     def _excess(self, variance: Counts) -> Counts:
         """How far the busiest rank, which all others wait for, lies above the mean."""
-        return np.sqrt(variance * (1 - 1 / self.ep) * np.log(self.ep))
+        return np.sqrt(variance * (1 - 1 / self.ep) * math.log(self.ep))
 
     @property
     def experts_read(self) -> Counts:
@@ -120,8 +121,10 @@ class Attend:
     @property
     def pairs(self) -> Counts:
         """Query-key pairs of one head of one sequence."""
-        growing = np.clip(self.window - self.prefix, 0, self.new)  # queries that see every key
-        seen = np.minimum(self.window, self.prefix + self.new)
+        growing: Counts = np.clip(
+            self.window - self.prefix, 0, self.new
+        )  # queries that see every key
+        seen: Counts = np.minimum(self.window, self.prefix + self.new)
         return growing * (self.prefix + (growing + 1) / 2) + (self.new - growing) * seen
 
     @property
@@ -130,7 +133,7 @@ class Attend:
 
     @property
     def bytes_moved(self) -> Counts:
-        keys = np.minimum(self.prefix, self.window - 1) + self.new
+        keys: Counts = np.minimum(self.prefix, self.window - 1) + self.new
         entry = self.head_dim if self.latent else self.head_dim + self.value_dim
         cache = keys * self.kv_heads * entry * value_bytes(self.kv_dtype)
         queries = self.new * self.heads * (self.head_dim + self.value_dim) * 2

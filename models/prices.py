@@ -72,4 +72,6 @@ def _read(path: StrPath, own_devices: tuple[str, ...]) -> dict[str, Price]:
             gpus = row.count("gpus")
             date, source = row.text("date") or "undated", row.text("source") or str(path)
             prices[name] = Price(usd_per_hour, 1 if gpus is None else gpus, date, source)
+    if not prices:
+        raise InputError(f"{path}: has no prices under its header. Add a line for each GPU.")
     return prices

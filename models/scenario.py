@@ -134,7 +134,7 @@ def build(kind: type[T], values: Mapping[str, Any]) -> T:
 
 def from_options(options: Mapping[str, Any]) -> Scenario:
     values = parse_options(options)
-    parts = {
+    parts: dict[str, object] = {
         name: build(kind, values)
         for name, kind in zip(_SECTIONS, (Deployment, Traffic, Targets), strict=True)
     }

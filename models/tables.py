@@ -5,6 +5,7 @@ import io
 import itertools
 import math
 import re
+import unicodedata
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -54,7 +55,7 @@ class Row:
 def parse_number(text: str, separator: str = ",", whole: bool = False) -> float:
     """A cell's value. Raises ValueError with the end of a sentence about the cell."""
     if not text.isdecimal():
-        text = _plain(re.sub(r"[\s'$]", "", text), separator, whole)
+        text = _plain(re.sub(r"[\s'$]", "", unicodedata.normalize("NFKC", text)), separator, whole)
     try:
         value = float(text)
     except ValueError:
@@ -124,7 +125,7 @@ class Table:
         width = len(self.columns)
         try:
             for cells in reader:
-                if not any(map(str.strip, cells)) or cells == self.columns:
+                if not any(map(str.strip, cells)) or cells in (self.columns, ["```"]):
                     continue
                 if any(map(str.strip, cells[width:])):
                     raise csv.Error(f"{len(cells)} cells under {width} columns")

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 from array import array
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from .timestamps import read_timestamps
 MOST_TOKENS = 2**24
 MOST_REQUESTS = 5_000_000
 
+_EPOCH_RANGE_S = (1e9, 1e10)
 _TIMES = ("timestamp", "arrived_at")
 _INPUTS = ("ContextTokens", "num_prefill_tokens", "input_tokens", "input_length")
 _OUTPUTS = ("GeneratedTokens", "num_decode_tokens", "output_tokens", "output_length")
@@ -33,7 +35,10 @@ def read_trace(path: StrPath) -> Trace:
     text = read_text(path)
     if not text or text.isspace():
         raise InputError(f"{path}: is empty. Give a trace with at least one request.")
-    trace = _json_lines(path, text) if text[:4096].lstrip()[:1] == "{" else _csv(path, text)
+    if text[:4096].lstrip().startswith(("[{", "[\n")):
+        raise InputError(f"{path}: is a JSON array. Write one object a line, as `jq -c .[]` does.")
+    is_json = re.search(r"^\s*\{", text[:4096], re.MULTILINE)
+    trace = _json_lines(path, text) if is_json else _csv(path, text)
     if not 1 <= len(trace.arrival_s) <= MOST_REQUESTS:
         raise InputError(
             f"{path}: holds {len(trace.arrival_s):,} requests. Give 1 to {MOST_REQUESTS:,}."
@@ -48,6 +53,8 @@ def read_trace(path: StrPath) -> Trace:
 
 
 def _length(name: str, value: object) -> float:
+    if isinstance(value, str) and value.isdecimal():
+        value = float(value)
     if isinstance(value, int | float) and 0 <= value <= MOST_TOKENS and not value % 1:
         return value
     shown = "missing" if value is None else f"{value!r:.40}"
@@ -67,15 +74,19 @@ def _csv(path: StrPath, text: str) -> Trace:
             raise InputError(f"{path}, line {row.line}: {error}") from None
         stamps.append(row.text(time) or "")
         lines.append(row.line)
-    with blame(path):
-        arrival_s = _csv_times(stamps, lines, table.separator) if stamps else np.zeros(0)
     # Mooncake's columns count milliseconds, wherever they are saved.
-    unit_s = (
-        1e-3
-        if (time, prompt) == ("timestamp", "input_length") and ":" not in "".join(stamps[:1])
-        else 1
-    )
-    return Trace(arrival_s * unit_s, np.array(inputs), np.array(outputs))
+    unit_s = 1e-3 if (time, prompt) == ("timestamp", "input_length") else 1
+    with blame(path):
+        arrival_s = _csv_times(stamps, lines, table.separator, unit_s)
+    return Trace(arrival_s, np.array(inputs), np.array(outputs))
+
+
+def _seconds(times: Floats, unit_s: float) -> Floats:
+    """A count since 1970 shows its unit by its size, from seconds to nanoseconds."""
+    if times.size and _EPOCH_RANGE_S[0] <= (first := times.min()):
+        units_s = (1, 1e-3, 1e-6, 1e-9)
+        unit_s = next((u for u in units_s if first * u <= _EPOCH_RANGE_S[1]), unit_s)
+    return (times - times.min(initial=np.inf)) * unit_s
 
 
 def _column(table: Table, names: tuple[str, ...]) -> str:
@@ -85,8 +96,8 @@ def _column(table: Table, names: tuple[str, ...]) -> str:
     raise InputError(f"{table.path}: has no column {' or '.join(names)}. Rename yours to one.")
 
 
-def _csv_times(stamps: list[str], lines: "array[int]", separator: str) -> Floats:
-    if ":" in stamps[0]:
+def _csv_times(stamps: list[str], lines: "array[int]", separator: str, unit_s: float) -> Floats:
+    if stamps and ":" in stamps[0]:
         return read_timestamps(stamps, lines)
     times = np.empty(len(stamps))
     for index, stamp in enumerate(stamps):
@@ -94,18 +105,18 @@ def _csv_times(stamps: list[str], lines: "array[int]", separator: str) -> Floats
             times[index] = parse_number(stamp, separator)
         except ValueError as error:
             raise InputError(f"line {lines[index]}: the time is {stamp[:40]!r}, {error}") from None
-    return times
+    return _seconds(times, unit_s)
 
 
 def _json_lines(path: StrPath, text: str) -> Trace:
     times_ms, inputs, outputs = array("d"), array("d"), array("d")
     hashed = False
     for number, line in enumerate(io.StringIO(text), 1):
-        if line.isspace():
+        if line.isspace() or line.startswith(("#", "//", "```")):
             continue
         try:
             request = json.loads(line)
-            times_ms.append(request["timestamp"])
+            times_ms.append(float(request["timestamp"]))
             if not abs(times_ms[-1]) < np.inf:
                 raise ValueError
             inputs.append(_length("input_length", request.get("input_length")))
@@ -119,4 +130,6 @@ def _json_lines(path: StrPath, text: str) -> Trace:
             ) from None
         hashed = hashed or "hash_ids" in request
     notes = ("Shared prefixes (hash_ids) get no credit: every prompt is computed in full.",)
-    return Trace(np.array(times_ms) / 1e3, np.array(inputs), np.array(outputs), notes * hashed)
+    return Trace(
+        _seconds(np.array(times_ms), 1e-3), np.array(inputs), np.array(outputs), notes * hashed
+    )

@@ -20,7 +20,7 @@ from ..sim.summary import context_message, too_long
 from .contest import Busiest, Cheapest, Contest
 from .launch import check_launchable
 from .layouts import Explorer, Layout
-from .options import Loss, Plan, describe
+from .options import Loss, OutOfReach, Plan, describe
 from .shortfall import explain_shortfall
 
 _CONTEXT_GRAIN = 1024
@@ -80,7 +80,8 @@ def plan_serving(
     contest = (Busiest if is_reverse else Cheapest)(scenario, calibration, workload, gpus)
     options = [describe(f, calibration, progress) for f in contest.run(viable, top, progress)]
 
-    out_of_reach, message = [], None
+    out_of_reach: list[OutOfReach] = []
+    message = None
     if not options:
         out_of_reach, message = explain_shortfall(layouts, contest, workload, targets, is_reverse)
     chosen = {(option.gpu, option.tp) for option in options}

@@ -39,7 +39,7 @@ class Activity:
         before, after = (
             np.interp(t, times_s, covered_s) for t in (self.start_s, self.start_s + self.length_s)
         )
-        return self.log["steps"] * np.maximum(after - before, 0) / self.length_s
+        return np.asarray(self.log["steps"] * np.maximum(after - before, 0) / self.length_s)
 
     @cached_property
     def classes(self) -> tuple[Steps, np.ndarray]:

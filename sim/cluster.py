@@ -76,7 +76,7 @@ class _Cluster:
         self._loads = [0] * len(self._replicas)
         self._router = make_router(design.router)
         self._rejected = workload.total_tokens > design.longest_request
-        self._front_end_s = np.asarray(costs.front_end_s(1.0 * workload.input_tokens))
+        self._front_end_s = np.asarray(costs.front_end_s(workload.input_tokens.astype(float)))
         self._unsent = iter(np.flatnonzero(~self._rejected).tolist())
         self._sent = 0
         self._watch_every = max(_WATCH_EVERY, len(workload) // 200)

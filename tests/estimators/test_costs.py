@@ -1,0 +1,108 @@
+import numpy as np
+import pytest
+
+import roofcast
+from roofcast.estimators import constants
+from roofcast.estimators.memory import kv_pool
+from roofcast.estimators.parts import Pricer, by_kind
+from roofcast.fitting.footprint import startup_server
+from roofcast.fitting.refit import models_beside
+from roofcast.models.calibration import load_calibration
+from roofcast.models.devices import catalogue, load_device
+from roofcast.models.engines import load_engine
+from roofcast.models.measurements import read_cases
+from roofcast.models.ops import Collective, Gemm
+
+
+def time_s(op, gpu):
+    return by_kind(Pricer(load_device(gpu), load_calibration()).one(op)).sum(axis=(-2, -1))
+
+
+@pytest.mark.parametrize("gpu", catalogue())
+def test_a_product_never_beats_the_datasheet_nor_shrinks_with_more_rows(gpu):
+    device, rows = load_device(gpu), np.arange(1.0, 3000, 7)
+    op = Gemm("", "fp16", rows, 4096, 14336)
+    times_s = time_s(op, gpu)
+    assert (times_s >= 2 * rows * 4096 * 14336 / (device.fp16_tflops * 1e12)).all()
+    assert (times_s >= 2 * 4096 * 14336 / (device.bandwidth_gb_s * 1e9)).all()
+    assert (np.diff(times_s) > 0).all()
+
+
+def test_one_tile_past_a_full_wave_costs_far_more_than_its_share():
+    full, over = (
+        time_s(Gemm("", "bf16", 132 * 128 + extra, 8192, 256), "h100") for extra in (0, 1)
+    )
+    assert over / full > 1.05
+
+
+def test_a_large_all_reduce_reaches_the_published_bus_bandwidth():
+    # stas00/ml-engineering measured 235 GB/s on A100 and 367 GB/s (ring) on H200.
+    for gpu, gb_s in (("a100", 235), ("h200", 367)):
+        bus_bytes_per_s = 2 * 7 / 8 * 2**33 / time_s(Collective("", "all_reduce", 2**33, 8), gpu)
+        assert bus_bytes_per_s == pytest.approx(gb_s * 1e9, rel=0.15)
+
+
+@pytest.mark.parametrize(
+    ("model", "tp", "engine"),
+    [
+        ("llama-3.1-70b", 4, "vllm"),
+        ("gpt-oss-20b", 1, "vllm"),
+        ("deepseek-v2-lite", 2, "sglang"),
+        ("gemma-3-12b", 1, "transformers"),
+    ],
+)
+def test_the_step_tables_agree_with_pricing_each_operator(model, tp, engine):
+    point = {"gpu": "h100", "tp": tp, "engine": engine, "input_tokens": 3000, "output_tokens": 200}
+    direct = roofcast.estimate(model, **point)
+    simulated = roofcast.simulate(model, requests=1, **point)
+    assert simulated.ttft_ms["mean"] == pytest.approx(direct.ttft_ms, rel=0.02)
+    assert simulated.tpot_ms["mean"] == pytest.approx(direct.tpot_ms, rel=0.02)
+    assert simulated.power_w == pytest.approx(direct.power_w, rel=0.02)
+    decode_ms = sum(op.time_ms for op in direct.operators if op.phase == "decode")
+    assert decode_ms == pytest.approx(direct.tpot_ms)
+
+
+def test_decode_is_bound_by_memory_and_a_long_prefill_by_compute():
+    decode, prefill = (
+        roofcast.estimate("llama-3.1-8b", gpu="h100", input_tokens=i, output_tokens=o)
+        for i, o in ((16, 1000), (8000, 1))
+    )
+    assert (decode.bound_by, prefill.bound_by) == ("memory", "compute")
+    assert 100 < decode.power_w < prefill.power_w <= 700
+
+
+def test_kv_pools_match_vllms_start_up_logs(shared):
+    models, checked = models_beside(shared / "measured"), 0
+    for row in read_cases(shared / "measured/vllm-startup.csv", "vllm-startup"):
+        server = startup_server(row, models)
+        if row.number("kv_pool_gib") > 10 and not server.architecture.caveats:
+            pool_gib = kv_pool(server, load_calibration()).size_bytes / 2**30
+            assert pool_gib == pytest.approx(row.number("kv_pool_gib"), rel=0.03), row.line
+            checked += 1
+    assert checked > 25
+
+
+def test_an_unmeasured_version_borrows_from_its_own_generation():
+    calibration = load_calibration()
+    borrowed = [
+        constants.overheads_version(calibration, load_engine("vllm", v))
+        for v in ("0.7.3", "0.8.0", "unknown")
+    ]
+    assert borrowed == ["0.6.1", "0.10.2", "pooled"]
+
+
+def test_intervals_widen_as_the_basis_weakens(write):
+    own = write(
+        "new.toml",
+        "sms = 132\nmemory_mib = 81559\nbandwidth_gb_s = 3350\nfp16_tflops = 989\ntdp_w = 700",
+    )
+    sure = [
+        roofcast.estimate("qwen3-32b", gpu=gpu, input_tokens=100, output_tokens=100).certainty
+        for gpu in ("h100", "h800", own)
+    ]
+    assert [s.basis for s in sure] == ["measured", "transferred", "datasheet"]
+    assert (
+        sure[0].step_time_interval[1]
+        < sure[1].step_time_interval[1]
+        < sure[2].step_time_interval[1]
+    )

@@ -1,0 +1,117 @@
+import gzip
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from roofcast import InputError
+from roofcast.models import units
+from roofcast.models.traces import read_trace
+from roofcast.models.workloads import Traffic, build_workload, presets
+
+HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
+CLEAN = (
+    HEADER
+    + "2023-11-16 23:59:59.5,1374,44\n2023-11-17 00:00:01.25,396,109\n2023-11-17 00:00:04,12,1"
+)
+SPELLINGS = {
+    "clean": CLEAN,
+    "bom and crlf": "\ufeff" + CLEAN.replace("\n", "\r\n"),
+    "utf-16": CLEAN.replace(",", "\t").encode("utf-16"),
+    "gzip": gzip.compress(CLEAN.encode()),
+    "semicolons": CLEAN.replace(",", ";").replace(".", ",").replace("1374", "1.374"),
+    "title and gaps": "My trace, November\n\n" + CLEAN.replace("\n", "\n,,\n"),
+    "thousands": CLEAN.replace("1374", '"1,374"'),
+    "us dates": HEADER
+    + "11/16/2023 11:59:59.5 PM,1374,44\n11/17/2023 12:00:01.25 AM,396,109\n11/17/2023 12:00:04 AM,12,1",
+    "zones": CLEAN.replace("2023-11-17 00:00:04", "2023-11-17T02:00:04+02:00"),
+    "vidur, unsorted": "Num Decode Tokens,arrived_at,num_prefill_tokens\n1,14.5,12\n44,10,1374\n109,11.75,396.0\n",
+    "epoch milliseconds": HEADER
+    + "1700000000000,1374,44\n1700000001750,396,109\n1700000004500,12,1",
+    "mooncake": "\n".join(
+        json.dumps({"timestamp": t, "input_length": i, "output_length": o, "hash_ids": [0]})
+        for t, i, o in [(0, 1374, 44), (1750, 396, 109), (4500, 12, 1)]
+    ),
+}
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_a_trace_reads_the_same_however_it_was_saved(write, spelling):
+    trace = read_trace(write("trace", SPELLINGS[spelling]))
+    assert np.array(trace[:3]).tolist() == [[0, 1.75, 4.5], [1374, 396, 12], [44, 109, 1]]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "is empty"),
+        (HEADER, "holds 0 requests"),
+        ("a,b\n1,2", "no header row"),
+        ("arrived_at,input_tokens\n1,2", "no column GeneratedTokens or"),
+        (HEADER + "0,5,5\n1,-4,5", "line 3: ContextTokens is -4"),
+        (HEADER + "0,5,5\n1,,5", "line 3: ContextTokens is missing"),
+        (HEADER + "0,5,5\n1,5,5.5", "line 3: .*not a whole number"),
+        (HEADER + "0,5,5\n1,5,5,5", "line 3: 4 cells"),
+        (CLEAN + "\nsoon,5,5", "line 5: 'soon' is not a time"),
+        (HEADER + "01/02/2024 10:00,5,5\n02/02/2024 10:00,5,5", "day or the month first"),
+        (
+            '{"timestamp": 0, "input_length": 5, "output_length": 5}\n{"time',
+            "line 2: is not a request",
+        ),
+        (gzip.compress(CLEAN.encode())[:-20], "cut short"),
+    ],
+)
+def test_a_bad_trace_is_explained(write, text, message):
+    with pytest.raises(InputError, match=f"trace.csv.*{message}"):
+        read_trace(write("trace.csv", text))
+
+
+def test_published_traces_read_as_pandas_reads_them(shared):
+    paths = [path for path in (shared / "traces").iterdir() if path.suffix != ".md"]
+    assert len(paths) >= 5
+    for path in paths:
+        if "jsonl" in path.name:
+            frame = pd.read_json(path, lines=True, dtype=False)
+            times_s = frame.iloc[:, 0] / 1e3
+        else:
+            frame = pd.read_csv(path)
+            times_s = frame.iloc[:, 0]
+            if "TIMESTAMP" in frame:
+                times_s = (pd.to_datetime(times_s) - pd.Timestamp("2023-11-16")).dt.total_seconds()
+        trace = read_trace(path)
+        assert trace.arrival_s == pytest.approx(np.sort(times_s - times_s.min()), abs=2e-6)
+        assert trace.input_tokens.sum() == frame.iloc[:, 1].sum()
+        assert trace.output_tokens.sum() == frame.iloc[:, 2].sum()
+
+
+def test_a_rate_scales_a_traces_clock(write):
+    workload = build_workload(Traffic(trace=str(write("t.csv", CLEAN)), rate=4))
+    assert workload.arrival_s == pytest.approx(np.array([0, 1.75, 4.5]) / 9)
+
+
+@pytest.mark.parametrize(("burstiness", "cv"), [(None, 1), (0.25, 2)])
+def test_generated_gaps_have_the_rate_and_spread_of_their_gamma(burstiness, cv):
+    traffic = Traffic(workload="chat", rate=5, burstiness=burstiness, requests=40_000)
+    gaps_s = np.diff(build_workload(traffic).arrival_s)
+    assert gaps_s.mean() == pytest.approx(0.2)
+    assert gaps_s.std() / gaps_s.mean() == pytest.approx(cv, rel=0.03)
+
+
+@pytest.mark.parametrize("name", ["chat", "code", "rag", "reasoning"])
+def test_presets_have_their_stated_means_and_repeat_by_seed(name):
+    first, again, other = (build_workload(Traffic(workload=name, rate=1), s) for s in (0, 0, 1))
+    assert first.output_tokens.mean() == pytest.approx(
+        presets()[name]["output_tokens"][0], rel=0.01
+    )
+    assert first.input_tokens.max() <= presets()[name]["input_tokens"][2]
+    assert first.input_tokens.tolist() == again.input_tokens.tolist() != other.input_tokens.tolist()
+
+
+def test_quantities():
+    assert [units.seconds("t", v) for v in ("50ms", "2 s", "1min", 0.5)] == [0.05, 2, 60, 0.5]
+    assert [units.tokens("n", v) for v in ("128k", "1.5K", 77)] == [131072, 1536, 77]
+    assert units.per_second("r", "600/min") == 10
+    for bad in ("60", "nan s", "1e999s", "fast", ""):
+        with pytest.raises(InputError, match="--tpot"):
+            units.seconds("tpot", bad)

@@ -1,0 +1,173 @@
+import itertools
+import shlex
+import tomllib
+
+import pytest
+
+import roofcast
+from roofcast.planners import contest
+from roofcast.planners.search import first_passing
+
+CHAT = {"workload": "chat", "requests": 600, "ttft": "1.5s", "tpot": "45ms"}
+
+
+@pytest.fixture(scope="module")
+def plan():
+    return roofcast.plan("llama-3.1-8b", gpu=["l40s", "a100", "h100"], rate=30, **CHAT)
+
+
+def test_the_search_finds_any_threshold_from_any_guess():
+    for threshold, guess, stride in itertools.product(range(12), range(-1, 13), (1, 4)):
+        expected = max(threshold, 1) if threshold <= 10 else None
+        assert first_passing(threshold.__le__, 1, 10, guess, stride) == expected
+
+
+def test_each_options_scenario_repeats_it_and_has_no_replica_to_spare(plan, write):
+    costs = [option.usd_per_hour for option in plan.options]
+    assert len(costs) == 3 and costs == sorted(costs)
+    for option in plan.options:
+        path = write("option.toml", option.scenario)
+        again = roofcast.simulate(path)
+        assert (again.ttft_ms, again.tpot_ms, again.record) == (
+            option.ttft_ms,
+            option.tpot_ms,
+            option.record,
+        )
+        assert again.meets_targets and again.ttft_ms["p99"] <= 1500 and again.tpot_ms["p99"] <= 45
+        fewer = roofcast.simulate(path, replicas=option.replicas - 1)
+        assert not fewer.meets_targets
+
+
+def test_headroom_is_where_a_target_starts_to_fail(plan, write):
+    for option in plan.options:
+        path = write("option.toml", option.scenario)
+        assert roofcast.simulate(path, rate=30 * option.headroom).meets_targets
+        assert not roofcast.simulate(path, rate=30 * option.headroom * 1.1).meets_targets
+
+
+@pytest.mark.parametrize(
+    "traffic",
+    [
+        {"workload": "chat", "rate": 25, "ttft": "1s", "tpot": "40ms"},
+        {"workload": "code", "rate": 12, "ttft": "2s", "tpot": "80ms"},
+        {"workload": "rag", "concurrency": 30, "ttft": "3s", "tpot": "50ms"},
+    ],
+)
+def test_the_cheapest_option_is_that_of_brute_force(traffic):
+    gpus, question = ["l40s", "a100", "h100"], traffic | {"requests": 300, "cautious": True}
+    prices = {gpu["id"]: gpu["usd_per_hour"] for gpu in roofcast.list_gpus()}
+    rates = dict(zip(gpus, (prices[i] for i in ("l40s", "a100-sxm-80gb", "h100-sxm")), strict=True))
+    grid = itertools.product(gpus, (1, 2), range(1, 13), (None, 256, 512, 1024, 2048))
+    cheapest = next(
+        rates[gpu] * tp * replicas
+        for gpu, tp, replicas, budget in sorted(grid, key=lambda c: rates[c[0]] * c[1] * c[2])
+        if roofcast.simulate(
+            "llama-3.1-8b", gpu=gpu, tp=tp, replicas=replicas, max_batched_tokens=budget, **question
+        ).meets_targets
+    )
+    best = roofcast.plan("llama-3.1-8b", gpu=gpus, tp=[1, 2], top=1, **question).options[0]
+    assert best.usd_per_hour == pytest.approx(cheapest)
+
+
+def test_a_long_workload_is_confirmed_whole(monkeypatch, write):
+    monkeypatch.setattr(contest, "DIGEST_REQUESTS", 160)
+    option = roofcast.plan("llama-3.1-8b", gpu="l40s", tp=1, rate=30, **CHAT).options[0]
+    path = write("option.toml", option.scenario)
+    assert option.meets_targets and option.requests == 600
+    assert not roofcast.simulate(path, replicas=option.replicas - 1).meets_targets
+
+
+def test_spares_are_paid_for_and_not_counted_on(plan):
+    plain = plan.options[0]
+    spared = roofcast.plan(
+        "llama-3.1-8b", gpu=plain.gpu, tp=plain.tp, rate=30, spare=2, **CHAT
+    ).options[0]
+    assert spared.replicas == plain.replicas + 2
+    assert spared.usd_per_hour == pytest.approx(
+        plain.usd_per_hour * spared.replicas / plain.replicas
+    )
+    assert spared.ttft_ms == plain.ttft_ms
+
+
+def test_whole_nodes_are_counted_whole(write):
+    prices = write("prices.csv", "gpu,usd_per_hour,gpus,date\nh100,24,8,2026-12-01\n")
+    option = roofcast.plan("llama-3.1-8b", gpu="h100", rate=5, prices=prices, **CHAT).options[0]
+    assert (option.usd_per_hour, option.rented_gpus, option.record.price_date) == (
+        24,
+        8,
+        "2026-12-01",
+    )
+    assert roofcast.simulate(write("option.toml", option.scenario)).usd_per_hour == 24
+
+
+def test_the_reverse_question_finds_the_most_traffic(write):
+    options = roofcast.plan("llama-3.1-8b", gpu="h100", gpus=4, **CHAT).options
+    rates = [option.request_rate_per_s for option in options]
+    assert len(rates) == 3 and rates == sorted(rates, reverse=True)
+    path = write("option.toml", options[0].scenario)
+    assert options[0].gpus == 4 and options[0].meets_targets
+    assert roofcast.simulate(path).ttft_ms == options[0].ttft_ms
+    assert not roofcast.simulate(path, rate=rates[0] * 1.1).meets_targets
+
+
+def test_a_target_out_of_reach_is_named_with_the_best_value():
+    question = {
+        "gpu": ["h100", "l40s"],
+        "workload": "chat",
+        "requests": 300,
+        "rate": 0.01,
+        "ttft": 60,
+    }
+    plan = roofcast.plan("llama-3.1-70b", tpot="2ms", **question)
+    (miss,) = plan.out_of_reach
+    assert (plan.options, miss.target, miss.gpu) == ([], "tpot", "h100-sxm")
+    assert roofcast.plan("llama-3.1-70b", tpot=miss.best_ms * 1.1e-3, **question).options
+    assert not roofcast.plan("llama-3.1-70b", tpot=miss.best_ms * 0.9e-3, **question).options
+
+
+def test_too_few_gpus_for_the_rate_are_explained():
+    plan = roofcast.plan("llama-3.1-8b", gpu="l40s", gpus=2, rate=100, **CHAT)
+    assert "ttft" in [miss.target for miss in plan.out_of_reach]
+    assert "Allow more GPUs" in plan.message
+
+
+def test_every_layout_that_lost_has_a_reason(plan):
+    seen = [(entry.gpu, entry.tp) for entry in (*plan.options, *plan.rejected)]
+    assert sorted(seen) == sorted(
+        itertools.product(["l40s", "a100-sxm-80gb", "h100-sxm"], [1, 2, 4, 8])
+    )
+    assert all(loss.reason for loss in plan.rejected)
+
+
+def test_the_command_starts_what_was_simulated():
+    option = roofcast.plan(
+        "llama-3.1-70b", gpu="h100", tp=2, rate=1, weight_dtype="fp8", kv_dtype="fp8", **CHAT
+    ).options[0]
+    words, deployment = shlex.split(option.command), tomllib.loads(option.scenario)["deployment"]
+    assert words[:3] == ["vllm", "serve", "meta-llama/Llama-3.1-70B-Instruct"]
+    assert dict(zip(words[3::2], words[4::2], strict=True)) == {
+        "--tensor-parallel-size": "2",
+        "--max-model-len": str(deployment["context"]),
+        "--max-num-seqs": str(deployment["max_num_seqs"]),
+        "--max-num-batched-tokens": str(deployment["max_batched_tokens"]),
+        "--quantization": "fp8",
+        "--kv-cache-dtype": "fp8",
+    }
+    assert deployment["max_num_seqs"] <= deployment["max_batched_tokens"]
+    assert deployment["context"] <= option.kv_pool_tokens
+
+
+def test_a_folders_name_stays_one_word_in_the_commands(write):
+    config = {
+        "model_type": "llama",
+        "hidden_size": 512,
+        "intermediate_size": 1024,
+        "vocab_size": 999,
+    }
+    path = write(
+        "my $(model); x/config.json", config | {"num_hidden_layers": 2, "num_attention_heads": 8}
+    )
+    option = roofcast.plan(path, gpu="l4", rate=1, top=1, **CHAT).options[0]
+    assert (
+        shlex.split(option.command)[2] == shlex.split(option.bench_command)[4] == str(path.parent)
+    )
