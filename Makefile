@@ -1,7 +1,7 @@
 # Each target sets up what it needs in .venv. Only Python 3.11 or later and make are required.
 PYTHON ?= python3
 BIN := .venv/bin
-FOLDERS := data models estimators sim fitting planners reports cli
+FOLDERS := data models profilers estimators sim fitting planners reports cli
 
 .PHONY: plan test lint
 
@@ -17,7 +17,7 @@ lint: .venv/installed-lint
 	$(BIN)/ruff format --check .
 	rm -rf build/typed && mkdir -p build/typed/roofcast
 	ln -s $(foreach path,$(wildcard api/*.py) $(FOLDERS),"$(CURDIR)/$(path)") build/typed/roofcast/
-	cd build/typed && ../../$(BIN)/mypy --strict --cache-dir ../../.mypy_cache -p roofcast
+	cd build/typed && ../../$(BIN)/mypy --strict --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p roofcast
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from roofcast._catalogues import list_gpus, list_models
     from roofcast._fitting import predict, refit
-    from roofcast._memory import memory
+    from roofcast._memory import memory, require_fit
     from roofcast._serving import estimate, plan, simulate
     from roofcast.models.errors import DoesNotFitError, InputError
 
@@ -24,13 +24,14 @@ __all__ = [
     "plan",
     "predict",
     "refit",
+    "require_fit",
     "simulate",
 ]
 
 _HOMES = {
     "_catalogues": ("list_gpus", "list_models"),
     "_fitting": ("predict", "refit"),
-    "_memory": ("memory",),
+    "_memory": ("memory", "require_fit"),
     "_serving": ("estimate", "plan", "simulate"),
     "models.errors": ("DoesNotFitError", "InputError"),
 }

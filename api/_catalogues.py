@@ -8,6 +8,7 @@ from roofcast.models.devices import catalogue
 from roofcast.models.files import StrPath
 from roofcast.models.model_catalogue import load_model, shipped_models
 from roofcast.models.prices import PriceList
+from roofcast.models.sizes import fullest
 
 
 def list_gpus(*, prices: StrPath | None = None) -> list[dict[str, Any]]:
@@ -33,7 +34,7 @@ def list_models() -> list[dict[str, Any]]:
             "parameters": model.parameters,
             "active_parameters": model.active_parameters,
             "weight_dtype": model.precision.weight_dtype,
-            "weights_bytes": round(sum(model.weights_bytes(WHOLE, model.precision).values())),
+            "weights_bytes": round(fullest(model, WHOLE, model.precision).weights_bytes),
             "context": model.context,
         }
         for model in map(load_model, shipped_models())

@@ -2,15 +2,12 @@
 
 from collections.abc import Sequence
 
-from roofcast.fitting.predict import Answer, predict_serving
+from roofcast.fitting.predict import Answer, predict_table
 from roofcast.fitting.refit import Refit, refit_folder
 from roofcast.models.calibration import load_calibration
-from roofcast.models.errors import InputError
 from roofcast.models.files import StrPath, check_writable
 from roofcast.models.results import record
 from roofcast.reports.progress import progress_bar
-
-_PREDICTORS = {"serving": predict_serving}
 
 
 def predict(kind: str, cases: StrPath, *, calibration: StrPath | None = None) -> list[Answer]:
@@ -18,10 +15,8 @@ def predict(kind: str, cases: StrPath, *, calibration: StrPath | None = None) ->
 
     A row that cannot be answered has its cause in `error`.
     """
-    if kind not in _PREDICTORS:
-        raise InputError(f"predict {kind!r} is not known. Use one of: {', '.join(_PREDICTORS)}.")
     with progress_bar() as progress:
-        return _PREDICTORS[kind](cases, load_calibration(calibration), progress)
+        return predict_table(kind, cases, load_calibration(calibration), progress)
 
 
 def refit(folder: StrPath, *, out: StrPath, without: str | Sequence[str] = ()) -> Refit:

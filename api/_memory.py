@@ -1,24 +1,38 @@
 """Pre-flight memory."""
 
-from roofcast.estimators.preflight import Memory, preflight
-from roofcast.models import units
+import os
+import warnings
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Any
+
 from roofcast.models.calibration import load_calibration
 from roofcast.models.deployment import Deployment
-from roofcast.models.errors import check_range
+from roofcast.models.errors import DoesNotFitError, InputError, flag
 from roofcast.models.files import StrPath
 from roofcast.models.model_catalogue import load_model
-from roofcast.models.scenario import build, parse_options
+from roofcast.models.scenario import parse_options
+from roofcast.models.training import Training
+from roofcast.planners.needs import ENGINE_OPTIONS
+from roofcast.planners.preflight import Memory, find_target, preflight
+
+_ALIASES = {"seq_len": "context", "micro_batch": "batch"}  # the measurement tables' names
+_TRAINING_ONLY = (
+    {f.name for f in fields(Training)} - {f.name for f in fields(Deployment)} - {"batch"}
+)
+_TRACED = ("model", "example_inputs", "optimizer", "loss", "gpu", "calibration")
 
 
 def memory(
-    model: StrPath,
+    model: Any,
+    example_inputs: Any = None,
     *,
     gpu: StrPath | None = None,
-    tp: int = 1,
-    pp: int = 1,
-    ep: int = 1,
     context: int | str | None = None,
-    batch: int | str = 1,
+    batch: int | str | None = None,
+    tp: int | None = None,
+    pp: int | None = None,
+    ep: int | None = None,
     weight_dtype: str | None = None,
     kv_dtype: str | None = None,
     engine: str | None = None,
@@ -26,13 +40,95 @@ def memory(
     memory_fraction: float | None = None,
     max_num_seqs: int | None = None,
     max_batched_tokens: int | str | None = None,
+    train: str | None = None,
+    seq_len: int | str | None = None,
+    micro_batch: int | None = None,
+    global_batch: int | None = None,
+    framework: str | None = None,
+    dp: int | None = None,
+    cp: int | None = None,
+    virtual_stages: int | None = None,
+    zero: int | None = None,
+    shard_group: int | None = None,
+    sequence_parallel: bool | None = None,
+    dtype: str | None = None,
+    unquantised_dtype: str | None = None,
+    master_weights: str | None = None,
+    grad_dtype: str | None = None,
+    optimizer: Any = None,
+    optimizer_state: str | None = None,
+    optimizer_in_backward: bool | None = None,
+    lora_rank: int | None = None,
+    lora_targets: str | None = None,
+    recompute: str | None = None,
+    attention: str | None = None,
+    loss: str | Callable[[Any], Any] | None = None,
+    fused_ops: bool | None = None,
+    compile: bool | None = None,
+    offload: str | None = None,
     calibration: StrPath | None = None,
 ) -> Memory:
-    """Whether `batch` sequences of `context` tokens fit, and what takes the room on each GPU."""
-    deployment = build(Deployment, parse_options(locals()))
-    sequences = units.count("batch", batch)
-    check_range("batch", sequences, 1, 10**6)
-    served = any((engine, engine_version, memory_fraction, max_num_seqs, max_batched_tokens))
-    return preflight(
-        load_model(model), deployment, sequences, load_calibration(calibration), served
+    """Whether a job fits on each of its GPUs, and what takes the room.
+
+    `model` is a name or a path, sized analytically: for inference, inside an `engine`, or to
+    `train`. Or it is a `torch.nn.Module`, traced on fake tensors with `example_inputs`. Then
+    `optimizer` is a name, a class, a function of the parameters or an instance, and `loss` is a
+    function of the output. Without `gpu`, the local GPU's free memory decides, if there is one.
+    """
+    given = {key: value for key, value in locals().items() if value is not None}
+    if not isinstance(model, str | os.PathLike):
+        return _traced(given)
+    if example_inputs is not None:
+        raise InputError("example_inputs goes with a torch module. Give batch and context instead.")
+    for alias, key in _ALIASES.items():
+        if alias in given and key in given:
+            raise InputError(f"{flag(alias)} and {flag(key)} mean the same. Drop one.")
+        if alias in given:
+            given[key] = given.pop(alias)
+    if train is None and (stray := _TRAINING_ONLY & given.keys()):
+        raise InputError(f"{flag(min(stray))} is for training. Add --train full, lora or qlora.")
+    if train is not None and (stray := given.keys() & {*ENGINE_OPTIONS, "kv_dtype"}):
+        raise InputError(f"{flag(min(stray))} is for inference. Drop it, or --train.")
+    return preflight(load_model(model), parse_options(given), load_calibration(calibration))
+
+
+def _traced(given: dict[str, Any]) -> Memory:
+    if not hasattr(given.get("model"), "named_parameters"):
+        raise InputError("model is neither a name, a path nor a torch.nn.Module. Give one of them.")
+    if "example_inputs" not in given:
+        raise InputError("A module needs example_inputs: a tensor, a tuple or a dict of them.")
+    if stray := given.keys() - _TRACED:
+        raise InputError(
+            f"{min(stray)} does not apply to a module, which is traced as it is. Drop it."
+        )
+    if not callable(given.get("loss", callable)):
+        raise InputError("loss, for a module, is a function from its output to a number. Give one.")
+    from roofcast.planners.traced import traced_memory
+    from roofcast.profilers.lifetimes import trace_lifetimes
+
+    target = find_target(os.fspath(given["gpu"]) if "gpu" in given else None)
+    calibration = load_calibration(given.get("calibration"))
+    step = (given["model"], given["example_inputs"], given.get("optimizer"), given.get("loss"))
+    return traced_memory(
+        trace_lifetimes(*step, as_cuda=target.device is not None), target, calibration
     )
+
+
+def require_fit(
+    model: Any, example_inputs: Any = None, *, strict: bool = False, **options: Any
+) -> Memory:
+    """`memory`, for the top of a script: raises DoesNotFitError, saying what would fit.
+
+    A tight job whose middle estimate fits only warns, unless `strict`.
+    """
+    from roofcast.reports.memory import verdict_text
+
+    answer = memory(model, example_inputs, **options)
+    if answer.verdict is None:
+        raise InputError("No GPU is present to check against. Name one with gpu=.")
+    if answer.verdict != "fits":
+        text = f"{answer.model}: {verdict_text(answer)}"
+        if strict or not answer.fits:
+            raise DoesNotFitError(text)
+        warnings.warn(text, stacklevel=2)
+    return answer

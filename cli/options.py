@@ -19,11 +19,17 @@ def design(metavar: str | None, text: str) -> Any:
     return _option("Deployment", metavar, text)
 
 
+def training(metavar: str | None, text: str) -> Any:
+    return _option("Training", metavar, text)
+
+
 def general(metavar: str | None, text: str, *names: str) -> Any:
     return _option("Options", metavar, text, *names)
 
 
-_MODEL_HELP = "A name from `roofcast models`, a Hugging Face id, a folder or a config.json."
+_MODEL_HELP = (
+    "A name from `roofcast models`, a Hugging Face id, a folder, a config.json or a GGUF file."
+)
 Model = Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL_HELP)]
 
 Trace = Annotated[str | None, traffic("FILE", "A request trace: Azure, Vidur or Mooncake format.")]

@@ -8,6 +8,8 @@ from ..models.calibration import Calibration
 from ..models.deployment import Server
 from ..models.devices import catalogue
 from ..models.engines import UNKNOWN_VERSION
+from ..models.recurrent import Recurrent
+from ..models.sizes import fullest
 from ..models.topology import route
 from .constants import is_catalogued, overheads_version
 
@@ -35,7 +37,7 @@ def groups(server: Server, novelty: str) -> list[str]:
     model, engine, device = server.architecture, server.engine, server.device
     if novelty == NEW_DEVICE:
         return [novelty, f"{novelty}/{device.vendor}"]
-    weights_bytes = sum(model.weights_bytes(server.shard, server.precision).values())
+    weights_bytes = fullest(model, server.shard, server.precision).weights_bytes
     pass_s = weights_bytes * model.active_parameters / model.parameters / device.bytes_per_s
     if any(isinstance(block, Experts) for block, _ in model.blocks):
         kind = "experts"
@@ -58,16 +60,14 @@ class Confidence:
             NEW_DEVICE: self._basis != "measured",
         }
         self._spreads = [
-            ChainMap(*(calibration.spreads.get(key, {}) for key in reversed(groups(server, name))))
-            for name, is_new in novelties.items()
-            if is_new
+            _spreads(server, calibration, n) for n, is_new in novelties.items() if is_new
         ]
         guessed = guessed or self._basis == "datasheet" or engine.name not in calibration.overheads
         self._widening = _GUESS_WIDENING if guessed else 1.0
 
     def spread(self, figure: str) -> tuple[float, float]:
         """The factors on an estimate between which 90% of measurements lie."""
-        if figure == "energy":  # power over throughput, whose errors partly cancel
+        if figure in ("tpot", "energy"):  # both follow the steps, whose errors have the most rows
             figure = "step"
         ends = [table[figure] for table in self._spreads if figure in table] or [_ASSUMED_SPREAD]
         low, high = min(1.0, *(low for low, _ in ends)), max(1.0, *(high for _, high in ends))
@@ -77,6 +77,24 @@ class Confidence:
     def certainty(self) -> Certainty:
         overheads_from = f"{self._server.engine.name} {self._version}"
         return Certainty(self._basis, self.spread("step"), overheads_from, _unchecked(self._server))
+
+
+def _spreads(
+    server: Server, calibration: Calibration, novelty: str
+) -> dict[str, tuple[float, float]]:
+    """Those of the narrowest group that has them."""
+    keys = groups(server, novelty)
+    found = dict(ChainMap(*(calibration.spreads.get(key, {}) for key in reversed(keys))))
+    if (
+        novelty != NEW_DEVICE
+        and keys[-1] not in calibration.spreads
+        and keys[-2] in calibration.spreads
+    ):
+        # Other architectures' faults are no guide to this one's beyond what any new GPU risks.
+        for figure, (low, high) in _spreads(server, calibration, NEW_DEVICE).items():
+            if figure in found:
+                found[figure] = (max(found[figure][0], low), min(found[figure][1], high))
+    return found
 
 
 def _basis(server: Server, calibration: Calibration) -> str:
@@ -93,6 +111,7 @@ def _unchecked(server: Server) -> tuple[str, ...]:
     link = route(server.device, server.shard.tp).link
     mechanisms = {
         "collectives across nodes": link == "network",
+        "recurrent layers": any(isinstance(block, Recurrent) for block in blocks),
         "sparse attention": any(isinstance(b, LatentAttention) and b.index_heads for b in blocks),
         "expert parallelism over PCIe": link in ("pcie", "host") and server.shard.ep > 1,
     }

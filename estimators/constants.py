@@ -5,11 +5,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ..models.calibration import Calibration, Constants, Kernel, Overheads, Pace, Power
+from ..models.calibration import POOLED, Calibration, Constants, Kernel, Overheads, Pace, Power
 from ..models.devices import Device, catalogue
 from ..models.engines import UNKNOWN_VERSION, Engine, load_engine, version_key
-
-POOLED = "pooled"
 
 # Where nobody measured a variant or a kind of kernel, the one most like it stands in.
 _NEXT_VARIANT = {

@@ -3,16 +3,17 @@
 import math
 from typing import NamedTuple
 
-from ..models.architecture import Architecture, SequenceState
-from ..models.blocks import Attention, Experts, LatentAttention, Mlp, Shard
+from ..models.architecture import Architecture
+from ..models.blocks import Experts, Shard
 from ..models.calibration import Calibration, Footprint
 from ..models.deployment import Server
 from ..models.dtypes import Precision, value_bytes
-from ..models.engines import Limits
 from ..models.errors import DoesNotFitError
-from ..models.units import GIB, gib
+from ..models.sizes import SequenceState, fullest
+from ..models.units import GIB, MIB, gib
 
 CUDA_CONTEXT_BYTES = 0.5 * GIB  # assumed; a pool sized from total memory does not see it
+_GRAPH_BATCHES = ((160, (512, 512)), (60, (256, 512)), (20, (128, 160)), (0, (8, 8)))  # by GiB, TP
 _LIVE_HIDDEN_STATES = 6  # the residual, its norm, the projections, and the block's output
 
 
@@ -23,63 +24,80 @@ class EngineMemory(NamedTuple):
     activations: float
     runtime: float
     graphs: float
+    tables: float  # of rotations, less any weights that stay on the host
 
 
-def forward_bytes(model: Architecture, shard: Shard, precision: Precision, tokens: float) -> float:
-    """The peak of one pass without gradients, which comes in the widest block."""
+def forward_bytes(model: Architecture, shard: Shard, precision: Precision) -> float:
+    """For each token, the peak of a pass without gradients, which comes in the widest block."""
     widest = 0
     for block, _ in model.blocks:
-        if isinstance(block, Attention | LatentAttention | Mlp | Experts):
+        if matrices := block.matrices(shard):
             copies = block.top_k if isinstance(block, Experts) else 1
-            values = (
-                sum(m.outputs for m in block.matrices(shard)) + block.matrices(shard)[-1].inputs
-            )
-            widest = max(widest, copies * values)
-    values = widest + _LIVE_HIDDEN_STATES * model.embedding.hidden
-    return tokens * values * value_bytes(precision.base)
+            widest = max(widest, copies * (sum(m.outputs for m in matrices) + matrices[-1].inputs))
+    return (widest + _LIVE_HIDDEN_STATES * model.embedding.hidden) * value_bytes(precision.base)
 
 
-def engine_memory(
-    model: Architecture, shard: Shard, precision: Precision, limits: Limits, footprint: Footprint
-) -> EngineMemory:
-    logits = limits.max_num_seqs * model.embedding.vocabulary
+def engine_memory(server: Server, footprint: Footprint) -> EngineMemory:
+    model, shard, precision, engine = (
+        server.architecture,
+        server.shard,
+        server.precision,
+        server.engine,
+    )
+    stage, (sequences, tokens) = fullest(model, shard, precision), server.limits
+    base_bytes = value_bytes(precision.base)
     # Expert kernels keep a workspace for a full step's rows, also while the sampler runs.
     experts = [block for block, _ in model.blocks if isinstance(block, Experts)]
-    row_values = max(
-        (b.top_k * (b.matrices(shard)[1].outputs + b.hidden) for b in experts), default=0
-    )
-    workspace_bytes = limits.max_batched_tokens * row_values * value_bytes(precision.base)
+    rows = max((b.top_k * (b.matrices(shard)[1].outputs + b.hidden) for b in experts), default=0)
+    sampling_bytes = sequences * model.embedding.vocabulary * footprint.logit_bytes
+    table_bytes = model.rotary_values * base_bytes
+    if engine.host_embedding:  # llama.cpp, which also computes rotations as it goes
+        table_bytes = -stage.weights_by_role.get("embedding", 0)
+    graph_bytes = footprint.graph_bytes + footprint.graph_layer_bytes * model.layers / shard.pp
     return EngineMemory(
-        weights=sum(model.weights_bytes(shard, precision).values()),
+        weights=stage.weights_bytes,
         activations=max(
-            forward_bytes(model, shard, precision, limits.max_batched_tokens),
-            logits * footprint.logit_bytes + workspace_bytes,
+            tokens * forward_bytes(model, shard, precision),
+            sampling_bytes + tokens * rows * base_bytes,
         ),
         runtime=footprint.runtime_bytes + footprint.collective_bytes * (shard.tp > 1),
-        graphs=footprint.graph_bytes + footprint.graph_layer_bytes * model.layers / shard.pp,
+        graphs=graph_bytes * (engine.graph_tokens > 0),
+        tables=table_bytes,
     )
 
 
 def server_memory(server: Server, calibration: Calibration) -> EngineMemory:
-    layout = (server.architecture, server.shard, server.precision, server.limits)
-    memory = engine_memory(*layout, Footprint(**calibration.footprint))
-    if server.engine.host_embedding:
-        roles = server.architecture.weights_bytes(server.shard, server.precision)
-        memory = memory._replace(weights=memory.weights - roles.get("embedding", 0))
-    return memory if server.engine.graph_tokens else memory._replace(graphs=0)
+    return engine_memory(server, Footprint(**calibration.footprint))
 
 
 def pool_bytes(server: Server, memory: EngineMemory) -> float:
-    """Negative where the engine cannot start. `data/engines.toml` names the three rules."""
+    """Negative where the engine cannot start. `data/engines.toml` names the rules."""
     engine, total = server.engine, server.device.memory_bytes
-    loaded = memory.weights + memory.runtime + memory.activations
+    loaded = memory.weights + memory.tables + memory.runtime
     if engine.pool == "total":
-        return engine.memory_fraction * total - loaded - memory.graphs * engine.graphs_in_pool
-    warm = loaded + memory.graphs + CUDA_CONTEXT_BYTES
+        taken = loaded + memory.activations + memory.graphs * engine.graphs_in_pool
+        return engine.memory_fraction * total - taken
+    if engine.pool == "static":
+        fraction = engine.memory_fraction or 1 - _static_reserve_bytes(server) / total
+        return (
+            fraction * (total - memory.runtime - CUDA_CONTEXT_BYTES)
+            - memory.weights
+            - memory.tables
+        )
+    warm = loaded + memory.activations + memory.graphs + CUDA_CONTEXT_BYTES
     if engine.pool == "free":
         return engine.memory_fraction * (total - warm)
     least_margin = (3 if server.device.vendor == "AMD" else 1) * GIB
     return engine.memory_fraction * total - warm - max(least_margin, 0.75 * memory.activations)
+
+
+def _static_reserve_bytes(server: Server) -> float:
+    """SGLang's own sum, in MiB, for activations and graphs."""
+    total_gib = server.device.memory_bytes / GIB
+    batches = next(sizes for least_gib, sizes in _GRAPH_BATCHES if total_gib >= least_gib)
+    reserve_mib = 512 + 1.5 * server.limits.max_batched_tokens + 128 * server.gpus
+    reserve_mib += 2 * batches[server.shard.tp >= 4]
+    return max(reserve_mib * MIB, 10 * GIB * (total_gib > 60))
 
 
 class KvPool(NamedTuple):
@@ -89,16 +107,17 @@ class KvPool(NamedTuple):
 
     @property
     def tokens(self) -> int:
-        """How many tokens it holds, in sequences shorter than any window."""
-        block_bytes = self.state.size_bytes(1) * self.block_tokens
-        return max(0, int(self.size_bytes // block_bytes)) * self.block_tokens
+        """How many it holds, in sequences shorter than any window. 0 if none is ever cached."""
+        block_bytes = self.state.token_bytes * self.block_tokens
+        return max(0, int(block_bytes and self.size_bytes // block_bytes)) * self.block_tokens
 
     def sequence_bytes(self, tokens: int) -> float:
         """In whole blocks."""
         state, block = self.state, self.block_tokens
         windowed = min(tokens, state.window or tokens)
         full_bytes = -(-tokens // block) * state.full_bytes_per_token
-        return block * (full_bytes + -(-windowed // block) * state.window_bytes_per_token)
+        window_bytes = -(-windowed // block) * state.window_bytes_per_token
+        return block * (full_bytes + window_bytes) + state.fixed_bytes
 
     def longest_sequence(self, context: int) -> int:
         """The most tokens, up to `context`, that one sequence can have."""
@@ -113,10 +132,12 @@ class KvPool(NamedTuple):
 
 
 def kv_pool(server: Server, calibration: Calibration) -> KvPool:
-    full, windowed, window = server.architecture.state(server.shard, server.precision)
-    state = SequenceState(math.ceil(full), math.ceil(windowed), window)
+    full, windowed, window, fixed = fullest(
+        server.architecture, server.shard, server.precision
+    ).state
+    state = SequenceState(math.ceil(full), math.ceil(windowed), window, math.ceil(fixed))
     if server.kv_cache_tokens:
-        size_bytes = server.kv_cache_tokens * state.size_bytes(1)
+        size_bytes = server.kv_cache_tokens * state.token_bytes
     else:
         size_bytes = pool_bytes(server, server_memory(server, calibration))
     return KvPool(int(size_bytes), server.engine.block_tokens, state)

@@ -14,7 +14,15 @@ from ..models.units import gib
 from . import constants
 from .confidence import Certainty, Confidence
 from .memory import require_pool
-from .parts import RESOURCES, Pricer, active_energy, resource_s, step_time
+from .parts import (
+    PEAK_COMPUTE,
+    PEAK_MEMORY,
+    RESOURCES,
+    Pricer,
+    active_energy,
+    resource_s,
+    step_time,
+)
 from .step import padded, step_classes
 
 
@@ -73,6 +81,7 @@ class _Phase:
         decodes, prompts = np.array([[batch], [0.0]] if new is None else [[0.0], [batch]])
         steps = step_classes(server, each.sum(axis=0)[None], tokens, decodes, prompts)
         time = step_time(steps, overheads, pace)
+        self.least_s = float(steps.parts[0, [PEAK_COMPUTE, PEAK_MEMORY]].max())  # by the datasheet
         self.time_s, waiting_s = time.total_s.item(), time.host_s.item()
         self.active_s = active_energy(
             steps, time, constants.power(calibration, server.device)
@@ -110,10 +119,14 @@ def estimate_point(
         )
     sure = Confidence(server, calibration)
     figures = {"ttft_ms": ttft_s * 1e3, "tpot_ms": decode.time_s * 1e3, "power_w": power_w}
-    intervals = {}
+    floors = {"ttft_ms": prefill.least_s * 1e3, "tpot_ms": decode.least_s * 1e3}
+    intervals, ceilings = {}, {"power_w": server.device.tdp_w * server.gpus}
     for key, value in figures.items():
         low, high = sure.spread(key.partition("_")[0])
-        intervals[key] = (value * low, value * high)
+        intervals[key] = (
+            max(value * low, floors.get(key, 0)),
+            min(value * high, ceilings.get(key, np.inf)),
+        )
     return Estimate(
         model=server.architecture.name,
         gpu=server.device.id,

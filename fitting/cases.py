@@ -50,8 +50,10 @@ class Case:
         """Whoever ran the row gave the engine room for one request, if the GPU had it."""
         pool, server = kv_pool(self.server, calibration), self.server
         needed_bytes = pool.sequence_bytes(server.context) * server.shard.pp
-        weights_bytes = server_memory(server, calibration).weights
-        room_bytes = server.device.memory_bytes - CUDA_CONTEXT_BYTES - weights_bytes
+        memory = server_memory(server, calibration)
+        room_bytes = (
+            server.device.memory_bytes - CUDA_CONTEXT_BYTES - memory.weights - memory.tables
+        )
         if pool.size_bytes < needed_bytes <= room_bytes:
             return pool._replace(size_bytes=int(needed_bytes))
         return require_pool(server, calibration, server.context * server.shard.pp)
@@ -76,7 +78,7 @@ def read_case(row: Row, models: Models) -> Case:
         "context": int(workload.total_tokens.max()),
     }
     if load == "static" and options["max_num_seqs"] is None:
-        options["max_num_seqs"] = len(workload)
+        options["max_num_seqs"] = min(len(workload), row.count("max_batched_tokens") or 2**16)
     if options["tp"] is None and (gpus := row.count("gpus")):
         options["tp"] = gpus // ((row.count("pp") or 1) * (row.count("replicas") or 1))
     deployment = build(Deployment, parse_options(options))

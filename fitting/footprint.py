@@ -36,7 +36,7 @@ def fit_footprint(rows: Sequence[Row], models: Models) -> Constants:
     def residuals_gib(logs: Floats) -> Floats:
         footprint, errors = Footprint(*np.exp(logs)), list(_PRIOR_WEIGHT * (logs - start))
         for s, logged in runs:
-            _, *sizes = engine_memory(s.architecture, s.shard, s.precision, s.limits, footprint)
+            _, *sizes, _ = engine_memory(s, footprint)
             errors += [size / GIB - gib for size, gib in zip(sizes, logged, strict=True) if gib]
         return np.array(errors)
 

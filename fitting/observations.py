@@ -1,7 +1,6 @@
 """Measured figures of serving runs, each beside the steps that it is made of."""
 
 import math
-from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
@@ -53,12 +52,6 @@ def observe(row: Row, replay: Replay) -> list[Observation]:
         counted = replay.counted("throughput" if figure == "power" else figure)
         found.append(Observation(row.text("source") or "", case.server, figure, value, counted))
     return found
-
-
-def balanced_weights(groups: Sequence[Hashable]) -> Floats:
-    """Rows of one source share its quirks, so many of them say less than their number."""
-    sizes = Counter(groups)
-    return np.array([sizes[group] ** -0.5 for group in groups])
 
 
 class Stack:

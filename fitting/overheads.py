@@ -9,13 +9,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..estimators.constants import POOLED
-from ..models.calibration import Calibration, Constants, Overheads, Pace, Power
+from ..models.calibration import POOLED, Calibration, Constants, Overheads, Pace, Power
 from ..models.deployment import Server
 from ..models.engines import UNKNOWN_VERSION
 from ..models.ops import Floats
+from .folds import balanced_weights
 from .levels import Level, Terms, fit_levels
-from .observations import OVERHEADS, PACE, POWER, START, Observation, Stack, balanced_weights
+from .observations import OVERHEADS, PACE, POWER, START, Observation, Stack
 
 # How far the log of a constant usually lies from its parent's, at each level: over all engines,
 # by engine, by generation and by version; over all devices, by architecture and by device.

@@ -17,6 +17,7 @@ from ..models.tables import Row
 from .cases import Models, read_case
 from .footprint import fit_footprint
 from .kernels import fit_kernels
+from .memory import fit_memory
 from .observations import Observation, observe
 from .overheads import fit_serving
 from .replay import Replay
@@ -70,6 +71,7 @@ def refit_folder(
         calibration = fit_serving(kernels, observations)
     progress("Measuring intervals", 0)
     calibration = replace(calibration, spreads=fit_spreads(kernels, observations))
+    calibration = fit_memory(calibration, tables["memory"], models)
     return calibration, {kind: len(rows) for kind, rows in tables.items()}, skipped
 
 

@@ -1,7 +1,7 @@
 """Intervals, from the errors on whole groups left out of the fit."""
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -10,25 +10,15 @@ import numpy as np
 from ..estimators.confidence import NEW_DEVICE, NEW_MODEL, NEW_VERSION, groups
 from ..models.calibration import Calibration
 from ..models.engines import UNKNOWN_VERSION
-from .observations import Observation, Stack, balanced_weights
+from .folds import conformal_ends, deal
+from .observations import Observation, Stack
 from .overheads import fit_serving
 
-FOLDS = 5
 _FEWEST_ERRORS = 40  # below this, a tail is one or two rows
-_TAIL = 0.05
 _PARENT_ERRORS = 30  # how many of a group's own errors its parent's ends weigh as
 
 K = TypeVar("K", bound=Hashable)
 Spreads = dict[str, dict[str, tuple[float, float]]]
-
-
-def deal(keys: Sequence[K]) -> list[set[K]]:
-    """Whole groups into folds of about equal size, the largest first."""
-    sizes = Counter(keys)
-    folds: list[set[K]] = [set() for _ in range(FOLDS)]
-    for key, _ in sizes.most_common():
-        min(folds, key=lambda fold: sum(sizes[k] for k in fold)).add(key)
-    return [fold for fold in folds if fold]
 
 
 def held_out_errors(
@@ -75,7 +65,8 @@ def _misses(kernels: Calibration, observations: Sequence[Observation]) -> Iterat
         for o, error in held_out_errors(kernels, observations, group):
             own = groups(o.server, novelty)
             # Throughput was fitted as its inverse, a time.
-            yield _Miss(own, o.figure, o.source, error if o.figure == "throughput" else -error)
+            if o.figure != "tpot":
+                yield _Miss(own, o.figure, o.source, error if o.figure == "throughput" else -error)
             if o.figure in ("tpot", "throughput"):
                 yield _Miss(own, "step", o.source, -error)
 
@@ -90,9 +81,7 @@ def fit_spreads(kernels: Calibration, observations: Sequence[Observation]) -> Sp
     for (group, figure), own in members.items():  # a wider group comes before those inside it
         if len(own) < _FEWEST_ERRORS:
             continue
-        tail, weights = _TAIL - 1 / (len(own) + 1), balanced_weights([m.source for m in own])
-        ratios = [miss.log_ratio for miss in own]
-        ends = np.quantile(ratios, [tail, 1 - tail], weights=weights, method="inverted_cdf")
+        ends = conformal_ends([(miss.source, miss.log_ratio) for miss in own])
         if wider := group.rpartition("/")[0]:
             parent = np.log(spreads[wider][figure])
             ends = (len(own) * ends + _PARENT_ERRORS * parent) / (len(own) + _PARENT_ERRORS)

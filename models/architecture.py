@@ -1,54 +1,62 @@
-"""A model as block kinds with counts."""
+"""A model as layers of block kinds."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 from .blocks import WHOLE, Attention, Block, Embedding, Experts, LatentAttention, Matrix, Shard
-from .dtypes import Precision, value_bytes
+from .dtypes import Precision
 from .errors import InputError
 from .ops import Counts, Op
+from .recurrent import Recurrent
 
+Layer = tuple[Block, ...]
 Repeated = list[tuple[Op, int]]  # each operator with the number of layers that run it
 
 
-class SequenceState(NamedTuple):
-    """The bytes that one sequence keeps on one GPU."""
-
-    full_bytes_per_token: float
-    window_bytes_per_token: float
-    window: int | None
-
-    def size_bytes(self, tokens: int) -> float:
-        windowed = min(tokens, self.window or tokens)
-        return self.full_bytes_per_token * tokens + self.window_bytes_per_token * windowed
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Architecture:
+    """Two are the same only if they are one object, so that caches find one quickly."""
+
     name: str
-    source: str  # what an engine loads: a Hugging Face id or a folder
+    source: str  # what an engine loads: a Hugging Face id, a folder or a GGUF file
     embedding: Embedding
-    blocks: tuple[tuple[Block, int], ...]
-    layers: int
+    stack: tuple[Layer, ...]
+    outer: tuple[Block, ...]  # norms and heads around the stack, and towers beside it
     context: int | None
     precision: Precision  # as the checkpoint stores it
+    generates: bool = True  # it is a decoder, which a serving engine can run
+    rotary_values: int = 0  # in the table of rotations that engines build for the whole context
+    stored_parameters: int | None = None  # where a file's own tensors were counted
     remote_code: bool = False  # engines load it only with the repository's own code
     caveats: tuple[str, ...] = ()
 
     @property
-    def _all_blocks(self) -> tuple[tuple[Block, int], ...]:
-        return ((self.embedding, 1), *self.blocks)
+    def layers(self) -> int:
+        return len(self.stack)
+
+    @cached_property
+    def blocks(self) -> tuple[tuple[Block, int], ...]:
+        """Each kind of block in the stack, with its count."""
+        counts: Counter[Block] = Counter()
+        for layer, repeats in Counter(self.stack).items():
+            for block in layer:
+                counts[block] += repeats
+        return tuple(counts.items())
+
+    @property
+    def _all_blocks(self) -> list[tuple[Block, int]]:
+        return [(self.embedding, 1), *self.blocks, *((block, 1) for block in self.outer)]
 
     @cached_property
     def parameters(self) -> int:
-        return sum(count * block.parameters for block, count in self._all_blocks)
+        return self.stored_parameters or sum(n * block.parameters for block, n in self._all_blocks)
 
     @cached_property
     def active_parameters(self) -> int:
         """All but the experts that a token is not routed to."""
-        return sum(count * block.active_parameters for block, count in self._all_blocks)
+        unused = sum(n * (block.parameters - block.active_parameters) for block, n in self.blocks)
+        return self.parameters - unused
 
     @property
     def shape(self) -> frozenset[tuple[tuple[Matrix, ...], int]]:
@@ -58,75 +66,47 @@ class Architecture:
             counts[tuple(block.matrices(WHOLE))] += count
         return frozenset(counts.items())
 
-    @property
-    def _attentions(self) -> list[Attention | LatentAttention]:
-        return [b for b, _ in self.blocks if isinstance(b, Attention | LatentAttention)]
+    @cached_property
+    def _mixers(self) -> list[Attention | LatentAttention | Recurrent]:
+        return [b for b, _ in self.blocks if isinstance(b, Attention | LatentAttention | Recurrent)]
 
-    @property
+    @cached_property
+    def experts(self) -> int:
+        return max((b.experts for b, _ in self.blocks if isinstance(b, Experts)), default=0)
+
+    @cached_property
     def window(self) -> int | None:
         """The context at which some layers stop reading more."""
-        return next((block.window for block in self._attentions if block.window), None)
+        windows = (b.window for b in self._mixers if not isinstance(b, Recurrent))
+        return next(filter(None, windows), None)
 
-    def usable_tp(self) -> list[int]:
+    def splits_over(self, tp: int) -> bool:
         """Query heads must divide; KV heads either divide or are copied evenly."""
-        most = min(block.heads for block in self._attentions)
-        return [
-            tp
-            for tp in range(1, most + 1)
-            if all(
-                block.heads % tp == 0
-                and (
-                    isinstance(block, LatentAttention)
-                    or max(block.kv_heads, tp) % min(block.kv_heads, tp) == 0
-                )
-                for block in self._attentions
-            )
-        ]
+        kv_heads = [block.kv_heads for block in self._mixers if isinstance(block, Attention)]
+        return all(block.heads % tp == 0 for block in self._mixers) and all(
+            max(heads, tp) % min(heads, tp) == 0 for heads in kv_heads
+        )
 
     def check(self, shard: Shard) -> None:
-        if shard.tp > 1 and shard.tp not in (usable := self.usable_tp()):
+        if shard.tp > 1 and not self.splits_over(shard.tp):
+            usable = filter(self.splits_over, range(1, 257))
             near = sorted(sorted(usable, key=lambda tp: abs(tp - shard.tp))[:2])
             raise InputError(
-                f"--tp {shard.tp} does not divide the {self._attentions[0].heads} attention heads "
-                f"of {self.name}, or their KV heads. Use {' or '.join(map(str, near))}."
+                f"--tp {shard.tp} does not divide the {self._mixers[0].heads} heads of "
+                f"{self.name}, or their KV heads. Use {' or '.join(map(str, near))}."
             )
-        if shard.pp > self.layers:
+        if shard.pp > max(self.layers, 1):
             raise InputError(f"--pp {shard.pp} exceeds the {self.layers} layers. Use fewer stages.")
-        experts = max((b.experts for b, _ in self.blocks if isinstance(b, Experts)), default=1)
-        if shard.ep > experts:
-            has = f"only {experts}" if experts > 1 else "no"
+        if shard.ep > max(self.experts, 1):
+            has = f"only {self.experts}" if self.experts else "no"
             raise InputError(f"--ep {shard.ep}: {self.name} has {has} experts. Lower or drop it.")
-        if shard.tp % shard.ep:
+
+    def require_decoder(self) -> None:
+        if not self.generates:
             raise InputError(
-                f"--ep {shard.ep} spreads experts over the --tp {shard.tp} GPUs, so it must "
-                f"divide that number. Use --tp {shard.ep}."
+                f"{self.name} is not a decoder-only language model, so roofcast can size it "
+                "with `memory`, without --engine, but cannot time it. Name a decoder."
             )
-
-    def _stage_share(self, shard: Shard) -> float:
-        """The share of the layers on the fullest pipeline stage."""
-        return -(-self.layers // shard.pp) / self.layers
-
-    def weights_bytes(self, shard: Shard, precision: Precision) -> dict[str, float]:
-        """The fullest GPU's weights, by role."""
-        sizes: dict[str, float] = defaultdict(float)
-        base_bytes = value_bytes(precision.base)
-        for block, count in self._all_blocks:
-            matrices, repeats = block.matrices(shard), count * self._stage_share(shard)
-            if block is self.embedding:  # a pipeline has its two matrices at opposite ends
-                matrices, repeats = matrices[: 1 if shard.pp > 1 else None], 1
-            sizes["norms"] += repeats * block.vector_values(shard) * base_bytes
-            for m in matrices:
-                column_bytes = m.inputs * value_bytes(precision.of(m.role)) + m.bias * base_bytes
-                sizes[m.role] += repeats * m.copies * m.outputs * column_bytes
-        return dict(sizes)
-
-    def state(self, shard: Shard, precision: Precision) -> SequenceState:
-        values = {False: 0, True: 0}
-        for block, count in self.blocks:
-            state = block.state(shard)
-            values[state.windowed] += count * state.per_token
-        each_bytes = value_bytes(precision.kv) * self._stage_share(shard)
-        return SequenceState(values[False] * each_bytes, values[True] * each_bytes, self.window)
 
     def token_operators(self, tokens: Counts, shard: Shard, precision: Precision) -> Repeated:
         return [

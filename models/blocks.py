@@ -2,10 +2,11 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
+from .dtypes import Matrix as Matrix
 from .dtypes import Precision
 from .ops import Attend, Collective, Counts, Elementwise, Gemm, Moe, Op
 
@@ -28,28 +29,32 @@ class Shard:
 WHOLE = Shard()
 
 
-class Matrix(NamedTuple):
-    name: str
-    role: str  # what a checkpoint's quantisation selects by
-    inputs: int
-    outputs: int
-    bias: bool = False
-    copies: int = 1
-
-
 class State(NamedTuple):
     """The values that a sequence keeps in one block on one GPU."""
 
     per_token: int = 0
     windowed: bool = False
+    fixed: int = 0
+
+
+class Saved(NamedTuple):
+    """The values that one token leaves for backward on one GPU, beside its products' inputs."""
+
+    inner: int = 0
+    unfused: int = 0  # more, unless kernels are fused or compiled
+    scored_heads: int = 0  # eager attention also keeps a row of scores for each
 
 
 @dataclass(frozen=True)
 class Block:
     hidden: int
+    vector_role: ClassVar[str] = "norms"
 
     def matrices(self, shard: Shard) -> list[Matrix]:
         return []
+
+    def saved(self, shard: Shard) -> Saved:
+        return Saved()
 
     def vector_values(self, shard: Shard) -> int:
         """Parameters outside the matrices and their biases."""
@@ -100,6 +105,17 @@ class Norm(Block):
 
 
 @dataclass(frozen=True)
+class Tower(Block):
+    """An image encoder or a task's head: sized, but never timed."""
+
+    vector_role: ClassVar[str] = "towers"
+    values: int
+
+    def vector_values(self, shard: Shard) -> int:
+        return shard.part(self.values)
+
+
+@dataclass(frozen=True)
 class Attention(Block):
     """Multi-head, grouped-query or multi-query attention, over all tokens or a window."""
 
@@ -111,12 +127,16 @@ class Attention(Block):
     output_bias: bool = False
     qk_norm_values: int = 0
     sinks: bool = False
+    gated: bool = False  # the query projection also gives a gate on the output
+    keys_are_values: bool = False  # one projection gives both, which are still cached apart
+    cached: bool = True
 
     def matrices(self, shard: Shard) -> list[Matrix]:
         queries = shard.part(self.heads) * self.head_dim
         keys = shard.part(self.kv_heads) * self.head_dim
+        projected = (1 + self.gated) * queries + (2 - self.keys_are_values) * keys
         return [
-            Matrix("qkv", "attention", self.hidden, queries + 2 * keys, self.qkv_bias),
+            Matrix("qkv", "attention", self.hidden, projected, self.qkv_bias),
             Matrix("attention_output", "attention", queries, self.hidden, self.output_bias),
         ]
 
@@ -124,7 +144,14 @@ class Attention(Block):
         return self.qk_norm_values + self.sinks * shard.part(self.heads)
 
     def state(self, shard: Shard) -> State:
-        return State(2 * shard.part(self.kv_heads) * self.head_dim, self.window is not None)
+        values = 2 * shard.part(self.kv_heads) * self.head_dim
+        return State(values * self.cached, self.window is not None)
+
+    def saved(self, shard: Shard) -> Saved:
+        """Queries, keys, values and the output. A norm on the first two keeps their inputs."""
+        qkv, output = self.matrices(shard)
+        normed = qkv.outputs * bool(self.qk_norm_values)
+        return Saved(qkv.outputs + output.inputs + normed, 2 * normed, shard.part(self.heads))
 
     def operators(self, tokens: Counts, shard: Shard, precision: Precision) -> list[Op]:
         values = 2.0 * tokens * self.matrices(shard)[0].outputs
@@ -193,6 +220,11 @@ class LatentAttention(Block):
     def state(self, shard: Shard) -> State:
         return State(self.latent_rank + self.rotary_dim + self.index_dim)
 
+    def saved(self, shard: Shard) -> Saved:
+        heads = shard.part(self.heads)
+        values = 2 * heads * (self.key_dim + self.rotary_dim + self.value_dim)
+        return Saved(values + self.matrices(shard)[0].outputs, 0, heads)
+
     def operators(self, tokens: Counts, shard: Shard, precision: Precision) -> list[Op]:
         down, up = self.matrices(shard)[:2]
         return [
@@ -233,6 +265,11 @@ class Mlp(Block):
             Matrix(f"{self.role}_down", self.role, width, self.hidden, self.bias),
         ]
 
+    def saved(self, shard: Shard) -> Saved:
+        """What went into the activation; unfused, also what came out, to be gated."""
+        width = shard.part(self.width)
+        return Saved((1 + self.gated) * width, self.gated * width)
+
     def operators(self, tokens: Counts, shard: Shard, precision: Precision) -> list[Op]:
         values = (2.0 + self.gated) * tokens * shard.part(self.width)
         return [
@@ -251,15 +288,27 @@ class Experts(Block):
     gated: bool = True
     bias: bool = False
     shared_gate: bool = False  # one more router output, which weighs the shared expert
+    scaled: bool = False  # a learned scale for each expert
 
     def matrices(self, shard: Shard) -> list[Matrix]:
-        width, local = shard.part(self.width * shard.ep), math.ceil(self.experts / shard.ep)
+        width = math.ceil(self.width / max(1, shard.tp // shard.ep))
+        local = math.ceil(self.experts / shard.ep)
         up_width = (1 + self.gated) * width
         return [
             Matrix("router", "router", self.hidden, self.experts + self.shared_gate, self.bias),
             Matrix("experts_up", "experts", self.hidden, up_width, self.bias, local),
             Matrix("experts_down", "experts", width, self.hidden, self.bias, local),
         ]
+
+    def vector_values(self, shard: Shard) -> int:
+        return self.scaled * self.experts
+
+    def saved(self, shard: Shard) -> Saved:
+        """As an MLP for each chosen expert, whose output is kept to be weighted."""
+        width = shard.part(self.width)
+        return Saved(
+            self.top_k * ((1 + self.gated) * width + self.hidden), self.top_k * self.gated * width
+        )
 
     @property
     def active_parameters(self) -> int:

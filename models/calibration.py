@@ -14,6 +14,7 @@ from .files import StrPath, check_format, read_json, write_text
 from .validation import validate
 
 FORMAT = 1
+POOLED = "pooled"  # the entry of a table that stands for all that it lacks
 
 Constants = dict[str, float]
 
@@ -83,6 +84,15 @@ class Footprint(NamedTuple):
     graph_layer_bytes: float = 1e7
 
 
+# What a count of tensors misses at each level of memory, and where the fit starts: a share of each
+# counted size, or for `once` and `distributed` a number of GiB.
+UNSEEN_TERMS = {
+    "allocated": {"once": 0.05, "activations": 0.0, "logits": 0.0, "buffers": 0.0},
+    "reserved": {"once": 0.1, "activations": 0.1, "logits": 0.1, "buffers": 0.1, "exact": 0.02},
+    "device": {"once": 0.6, "distributed": 1.0},
+}
+
+
 @dataclass(frozen=True)
 class Calibration:
     """Plain tables, which `estimators.constants` reads. `docs/files.md` describes them."""
@@ -95,6 +105,7 @@ class Calibration:
     pace: dict[str, Constants] = field(default_factory=dict)  # device
     power: dict[str, Constants] = field(default_factory=dict)  # device
     footprint: Constants = field(default_factory=dict)
+    unseen: dict[str, dict[str, Constants]] = field(default_factory=dict)  # framework, level
     spreads: dict[str, dict[str, tuple[float, float]]] = field(default_factory=dict)
     name: str = "unsaved"
 
@@ -108,6 +119,13 @@ class Calibration:
             yield dict(zip(("low", "high"), spread, strict=True)), ("low", "high")
 
     def check(self) -> None:
+        for levels in self.unseen.values():
+            for level, terms in UNSEEN_TERMS.items():
+                weights = levels.get(level, {})
+                if weights.keys() != terms.keys() or not all(
+                    abs(w) < 1e3 for w in weights.values()
+                ):
+                    raise InputError(f"unseen has no sound terms for {level}. Make the file again.")
         for constants, names in self._tables():
             for key, value in constants.items():
                 if key not in names or not 0 < value < 1e15:

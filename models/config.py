@@ -9,17 +9,28 @@ from .errors import InputError
 from .files import read_toml
 
 _LARGEST_DIMENSION = 2**27
+_NAMING_TRAITS = ("Encoder", "Recurrent")  # their text is a name, not a config key
 _ALIASES = {
+    "head_dim": ("d_kv", "attention_head_dim"),
+    "layer_types": ("layers_block_type",),
+    "attn_layer_period": ("full_attention_interval",),
+    "num_experts_per_tok": ("top_k_experts",),
+    "shared_expert_intermediate_size": ("moe_shared_expert_intermediate_size",),
+    "state_size": ("mamba_d_state", "ssm_state_size"),
+    "conv_kernel": ("mamba_d_conv",),
+    "time_step_rank": ("mamba_dt_rank",),
+    "use_conv_bias": ("mamba_conv_bias",),
+    "use_bias": ("mamba_proj_bias",),
     "hidden_size": ("n_embd", "d_model", "n_embed"),
-    "num_hidden_layers": ("n_layer", "n_layers"),
-    "num_attention_heads": ("n_head", "n_heads"),
+    "num_hidden_layers": ("n_layer", "n_layers", "num_layers"),
+    "num_attention_heads": ("n_head", "n_heads", "num_heads"),
     "num_key_value_heads": ("num_kv_heads", "kv_n_heads"),
-    "intermediate_size": ("n_inner", "ffn_dim", "ffn_hidden_size"),
+    "intermediate_size": ("n_inner", "ffn_dim", "ffn_hidden_size", "d_ff"),
     "max_position_embeddings": ("n_positions", "max_seq_len"),
     "num_experts": ("num_local_experts", "n_routed_experts"),
     "sliding_window": ("attention_chunk_size",),
     "sliding_window_pattern": ("nope_layer_interval", "no_rope_layer_interval"),
-    "decoder_sparse_step": ("interleave_moe_layer_step",),
+    "decoder_sparse_step": ("interleave_moe_layer_step", "expert_layer_period"),
     "dtype": ("torch_dtype",),
 }
 
@@ -32,6 +43,12 @@ def families() -> dict[str, dict[str, Any]]:
         merged[name] = merged[family.pop("like", "base")] | family
     del merged["base"]
     return merged
+
+
+def whole_number(key: str, value: Any, largest: int = _LARGEST_DIMENSION) -> int:
+    if type(value) not in (int, float) or not 0 <= value <= largest or value % 1:
+        raise InputError(f"{key} is {value!r:.40}. Give a whole number from 1 to {largest:,}.")
+    return int(value)
 
 
 class Config:
@@ -69,16 +86,12 @@ class Config:
         return not self.get(value[4:]) if value.startswith("not ") else self.get(value)
 
     def has(self, name: str) -> bool:
-        return bool(self.trait(name))
+        return name in self.family if name in _NAMING_TRAITS else bool(self.trait(name))
 
     def optional(self, key: str, largest: int = _LARGEST_DIMENSION) -> int:
         """A size, or 0 where there is none."""
         value = self.get(key)
-        if value is None:
-            return 0
-        if type(value) not in (int, float) or not 0 <= value <= largest or value % 1:
-            raise InputError(f"{key} is {value!r:.40}. Give a whole number from 1 to {largest:,}.")
-        return int(value)
+        return 0 if value is None else whole_number(key, value, largest)
 
     def size(self, key: str, largest: int = _LARGEST_DIMENSION) -> int:
         if value := self.optional(key, largest):

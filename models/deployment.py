@@ -91,12 +91,27 @@ class Server:
         return f"{weights} on {self.gpus} x {self.device.id}"
 
 
-def resolve(architecture: Architecture, deployment: Deployment, offline: bool = False) -> Server:
-    if deployment.gpu is None:
+def resolve(
+    architecture: Architecture,
+    deployment: Deployment,
+    offline: bool = False,
+    device: Device | None = None,
+) -> Server:
+    """`device` stands in for the deployment's GPU."""
+    if device is None and deployment.gpu is None:
         raise InputError("No GPU is given. Add --gpu; `roofcast gpus` lists the names.")
-    device = load_device(deployment.gpu)
-    architecture.check(deployment.shard)
+    device = device or load_device(deployment.gpu or "")
+    architecture.require_decoder()
+    shard = deployment.shard
+    if shard.tp % shard.ep:
+        raise InputError(
+            f"--ep {shard.ep} spreads experts over the --tp {shard.tp} GPUs, so it must "
+            f"divide that number. Use --tp {shard.ep}."
+        )
     engine = load_engine(deployment.engine, deployment.engine_version)
+    if engine.splits_by_layer:
+        shard = Shard(pp=shard.tp * shard.pp)
+    architecture.check(shard)
     if deployment.memory_fraction:
         engine = replace(engine, memory_fraction=deployment.memory_fraction)
     if not deployment.cuda_graphs:
@@ -109,11 +124,16 @@ def resolve(architecture: Architecture, deployment: Deployment, offline: bool = 
     if engine.chunked and not engine.prefill_first:  # each decode takes a token of the budget
         if deployment.max_batched_tokens is None:
             tokens = max(tokens, sequences)
+        elif tokens < (deployment.max_num_seqs or 0):
+            raise InputError(
+                f"--max-batched-tokens {tokens} is less than --max-num-seqs {sequences}, which "
+                f"{engine.name} refuses. Raise the first, or lower the second."
+            )
         sequences = min(sequences, tokens)
     return Server(
         architecture,
         device,
-        deployment.shard,
+        shard,
         deployment.precision(architecture),
         engine,
         Limits(sequences, tokens),

@@ -28,7 +28,7 @@ class Engine:
     name: str
     version: str
     pool: str
-    memory_fraction: float
+    memory_fraction: float  # 0 where the engine works it out
     block_tokens: int
     limits: list[list[int]]
     chunked: bool
@@ -37,6 +37,7 @@ class Engine:
     small_limits: tuple[str, ...] = ()
     graphs_in_pool: bool = False
     eager_attention: bool = False
+    splits_by_layer: bool = False
     host_embedding: bool = False
     prefill_first: bool = False
     reserve_output: bool = False

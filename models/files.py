@@ -6,7 +6,9 @@ import json
 import os
 import tomllib
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from io import BufferedReader
 from pathlib import Path
 from typing import Any
 
@@ -19,19 +21,28 @@ TABLE_LIMIT_BYTES = 512 * MIB
 DOCUMENT_LIMIT_BYTES = 32 * MIB
 
 
-def read_text(path: StrPath, limit_bytes: int = TABLE_LIMIT_BYTES) -> str:
-    """Plain or gzip; UTF-8, UTF-16 or Windows-1252; any line ends."""
+@contextmanager
+def open_binary(path: StrPath) -> Iterator[tuple[BufferedReader, int]]:
+    """The file and its size in bytes."""
     try:
-        with Path(path).expanduser().open("rb") as file:
-            zipped = file.peek(2)[:2] == b"\x1f\x8b"
-            raw = (gzip.GzipFile(fileobj=file) if zipped else file).read(limit_bytes + 1)
+        file = Path(path).expanduser().open("rb")
     except FileNotFoundError:
         raise InputError(f"{path}: no such file. Check the path.") from None
-    except (EOFError, zlib.error, gzip.BadGzipFile):
-        raise InputError(f"{path}: the gzip data is cut short or damaged. Copy it again.") from None
     except (OSError, ValueError, RuntimeError) as error:
         cause = getattr(error, "strerror", error)
         raise InputError(f"{path}: cannot be read ({cause}). Name a readable file.") from None
+    with file:
+        yield file, os.fstat(file.fileno()).st_size
+
+
+def read_text(path: StrPath, limit_bytes: int = TABLE_LIMIT_BYTES) -> str:
+    """Plain or gzip; UTF-8, UTF-16 or Windows-1252; any line ends."""
+    with open_binary(path) as (file, _):
+        try:
+            zipped = file.peek(2)[:2] == b"\x1f\x8b"
+            raw = (gzip.GzipFile(fileobj=file) if zipped else file).read(limit_bytes + 1)
+        except (EOFError, OSError, zlib.error):
+            raise InputError(f"{path}: its data is cut short or damaged. Copy it again.") from None
     if len(raw) > limit_bytes:
         raise InputError(f"{path}: holds over {limit_bytes // MIB} MiB. Use a part of it.")
     text = _decode(raw)

@@ -11,10 +11,11 @@ from .tables import Row, Table
 TABLES = {
     "kernels": ("gpu", "op", "dtype"),
     "serving": ("model", "gpu"),
+    "memory": ("model", "gpu", "seq_len"),
     "vllm-startup": ("model", "gpu", "activations_gib"),
 }
 # Tables of a measurement folder that no constant is fitted on, so that they can be left out too.
-_UNFITTED = ("designs", "training", "memory", "vision")
+_UNFITTED = ("designs", "training", "vision")
 
 
 def read_cases(path: StrPath, kind: str) -> list[Row]:

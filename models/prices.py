@@ -40,9 +40,12 @@ class PriceList:
     def __init__(self, path: StrPath | None = None, own_devices: tuple[str, ...] = ()) -> None:
         self._own = {} if path is None else _read(path, own_devices)
 
-    def of(self, device: Device) -> Price | None:
+    def of(self, device: Device, recorded: Price | None = None) -> Price | None:
+        """The user's list comes first, then a scenario's, the device file's and the shipped one."""
         if device.id in self._own:
             return self._own[device.id]
+        if recorded:
+            return recorded
         if device.usd_per_hour:
             return Price(device.usd_per_hour, source="the device file")
         return _shipped().get(device.id)

@@ -4,78 +4,165 @@ import fnmatch
 from collections.abc import Mapping
 from typing import Any
 
+from .architecture import Layer
+from .blocks import WHOLE
 from .config import Config
 from .dtypes import LAYER_ROLES, SPELLINGS, Precision
 from .errors import InputError
 
-_SKIP_KEYS = ("modules_to_not_convert", "ignore", "ignored_layers", "exclude_modules")
-# A module of each role, under the names that checkpoints use.
+_SKIP_KEYS = (
+    "modules_to_not_convert",
+    "ignore",
+    "ignored_layers",
+    "exclude_modules",
+    "llm_int8_skip_modules",
+)
+_FEED_FORWARDS = ("mlp", "feed_forward", "block_sparse_moe", "mixer")
+# A module of each matrix, under the names that checkpoints use. A fused matrix goes by one part.
 _MODULES = {
-    "attention": ("self_attn.o_proj",),
-    "mlp": ("mlp.down_proj", "feed_forward.down_proj"),
-    "experts": ("mlp.experts.0.down_proj", "feed_forward.experts.0.down_proj"),
-    "shared_experts": (
-        "mlp.shared_experts.down_proj",
-        "mlp.shared_expert.down_proj",
-        "feed_forward.shared_expert.down_proj",
-    ),
+    "qkv": ["self_attn.q_proj", "self_attn.qkv_proj", "mixer.q_proj"],
+    "attention_output": ["self_attn.o_proj", "mixer.o_proj"],
+    "latent_down": ["self_attn.kv_a_proj_with_mqa"],
+    "query_up": ["self_attn.q_b_proj", "self_attn.q_proj"],
+    "latent_up": ["self_attn.kv_b_proj"],
+    "index_query": ["self_attn.indexer.wq_b"],
+    "index_key": ["self_attn.indexer.wk"],
+    "mixer_in": [
+        "linear_attn.in_proj_qkv",
+        "linear_attn.in_proj_qkvz",
+        "mixer.in_proj",
+        "mamba.in_proj",
+    ],
+    "mixer_out": ["linear_attn.out_proj", "mixer.out_proj", "mamba.out_proj"],
+    **{
+        f"{role}_{side}": [
+            f"{parent}.{child}{side}_proj" for parent in _FEED_FORWARDS for child in children
+        ]
+        for role, children in (
+            ("mlp", [""]),
+            ("experts", ["experts.0."]),
+            ("shared_experts", ["shared_experts.", "shared_expert."]),
+        )
+        for side in ("up", "down")
+    },
 }
 
 
-def stored_precision(config: Config, layers: int) -> Precision:
-    base = SPELLINGS.get(str(config.get("dtype")), "bf16")
+def stored_precision(config: Config, stack: tuple[Layer, ...]) -> Precision:
+    base = SPELLINGS.get(str(config.get("dtype")), config.family["Dtype"])
     scheme = config.get("quantization_config")
     if not scheme:
-        return Precision(base, {}, base)
+        return Precision(base, kv=base)
     try:
-        dtype = _dtype(scheme)
-        skipped = [str(name) for key in _SKIP_KEYS for name in scheme.get(key) or []]
-    except (AttributeError, KeyError, TypeError, StopIteration):
+        dtype, bits, column_bits, row_bits = _format(scheme)
+        skipped = _Skipped([str(name) for key in _SKIP_KEYS for name in scheme.get(key) or []])
+        if not 1 <= bits <= 16:
+            raise ValueError(bits)
+    except (AttributeError, KeyError, TypeError, ValueError, ZeroDivisionError, StopIteration):
         raise InputError(
             f"roofcast does not understand the quantization_config {scheme!r:.80}. "
             "Name the unquantised model, and give the type with --weight-dtype."
         ) from None
-    roles = [role for role in LAYER_ROLES if not _is_skipped(role, layers // 2, skipped)]
+    matrices = {
+        (index, matrix.name): matrix.role
+        for index, layer in enumerate(stack)
+        for block in layer
+        for matrix in block.matrices(WHOLE)
+        if matrix.role in LAYER_ROLES
+    }
+    spared = {place for place in matrices if skipped.has(*place)}
+    roles = {role for place, role in matrices.items() if place not in spared}
     kv = "fp8" if scheme.get("kv_cache_quant_algo") or scheme.get("kv_cache_scheme") else base
-    return Precision(base, dict.fromkeys(roles, dtype), kv)
+    return Precision(
+        base,
+        dtype,
+        frozenset(roles | {"output"} if scheme.get("lm_head") else roles),
+        kv,
+        bits=(bits, column_bits, row_bits),
+        spared=frozenset(place for place in spared if matrices[place] in roles),
+    )
 
 
-def _dtype(scheme: Mapping[str, Any]) -> str:
-    if algorithm := scheme.get("quant_algo"):
-        return {"FP8": "fp8", "NVFP4": "nvfp4", "W4A16_AWQ": "int4"}[algorithm]
-    match scheme["quant_method"]:
-        case "fp8" | "fbgemm_fp8":
-            return "fp8_block" if scheme.get("weight_block_size") else "fp8"
+def _grouped(bits: int, group: int | None, scale_bits: int) -> tuple[float, int]:
+    """Bits for each weight and for each output. Without groups, an output has one scale."""
+    return (bits + scale_bits / group, 0) if group and group > 0 else (bits, scale_bits)
+
+
+def _format(scheme: Mapping[str, Any]) -> tuple[str, float, int, int]:
+    """The type, and its bits for each weight, each output and each input of a matrix."""
+    match scheme.get("quant_algo") or scheme["quant_method"]:
+        case "FP8":
+            return "fp8", 8, 0, 0
+        case "NVFP4":
+            return "nvfp4", *_grouped(4, scheme.get("group_size") or 16, 8), 0
+        case "fp8" if block := scheme.get("weight_block_size"):
+            return "fp8_block", *_grouped(8, block[0] * block[1], 32), 0
+        case "fp8" | "fbgemm_fp8" as method:
+            return "fp8", 8, 32 * (method != "fp8"), 0
         case "mxfp4":
-            return "mxfp4"
-        case "gptq" | "awq":
-            return {4: "int4", 8: "int8_weights"}[scheme["bits"]]
+            return "mxfp4", *_grouped(4, 32, 8), 0
+        case "gptq" | "awq" as method:  # a 16-bit scale and a zero point; GPTQ lists inputs' groups
+            bits = scheme["bits"]
+            sizes = _grouped(bits, scheme.get("group_size", 128), 16 + bits)
+            return "int8_weights" if bits == 8 else "int4", *sizes, 32 * (method == "gptq")
+        case "bitsandbytes" if scheme.get("load_in_4bit"):
+            scale_bits = 8 + 32 / 256 if scheme.get("bnb_4bit_use_double_quant") else 32
+            return "nf4", 4 + scale_bits / 64, 0, 0
         case "bitsandbytes":
-            return "nf4" if scheme.get("load_in_4bit") else "int8_weights"
+            return "int8_weights", 8, 32, 0
         case "compressed-tensors":
-            group = next(iter(scheme["config_groups"].values()))
-            weights = group["weights"]
-            return {
-                ("float", 8): "fp8_block" if weights.get("block_structure") else "fp8",
-                ("float", 4): "mxfp4" if weights.get("group_size") == 32 else "nvfp4",
-                ("int", 8): "int8" if group.get("input_activations") else "int8_weights",
-                ("int", 4): "int4",
-            }[weights["type"], weights["num_bits"]]
-    raise KeyError(scheme["quant_method"])
+            return _compressed(next(iter(scheme["config_groups"].values())))
+    raise ValueError(scheme)
 
 
-def _is_skipped(role: str, layer: int, patterns: list[str]) -> bool:
-    """Whether the checkpoint leaves a middle layer's matrices of this role unquantised."""
-    names = [f".model.layers.{layer}.{module}." for module in _MODULES[role]]
-    globs = [glob for pattern in patterns for glob in _globs(pattern)]
-    return any(fnmatch.fnmatchcase(name, glob) for glob in globs for name in names)
+def _compressed(group: Mapping[str, Any]) -> tuple[str, float, int, int]:
+    weights = group["weights"]
+    bits, size, block = (
+        weights["num_bits"],
+        weights.get("group_size"),
+        weights.get("block_structure"),
+    )
+    if weights["type"] == "float" and bits == 4:
+        return "mxfp4" if size == 32 else "nvfp4", *_grouped(4, size, 8), 0
+    if weights["type"] == "float":
+        dtype, size = ("fp8_block", block[0] * block[1]) if block else ("fp8", size)
+    else:
+        dtype = "int4" if bits < 8 else "int8" if group.get("input_activations") else "int8_weights"
+    scale_bits = 16 + bits * (weights.get("symmetric") is False)
+    return dtype, *_grouped(bits, size, scale_bits * (weights.get("strategy") != "tensor")), 0
 
 
-def _globs(pattern: str) -> list[str]:
-    """Regular expressions are read as globs with choices, so that none from a file is ever run."""
-    if not pattern.startswith("re:"):
-        return [f"*.{pattern.removeprefix('language_model.')}.*"]
-    text = pattern[3:].replace(".*", "*").replace("\\d+", "*").replace("\\", "").strip("^$")
+class _Skipped:
+    """The modules that a checkpoint leaves unquantised."""
+
+    def __init__(self, patterns: list[str]) -> None:
+        self._names: set[str] = set()
+        self._globs: list[str] = []
+        for pattern in patterns:
+            pattern = pattern.replace("language_model.", "").replace("backbone.", "model.")
+            if pattern.startswith("re:"):
+                self._globs += _as_globs(pattern[3:])
+            elif "*" in pattern:
+                self._globs.append(f"*.{pattern}.*")
+            else:
+                self._names.add(pattern)
+
+    def has(self, layer: int, matrix: str) -> bool:
+        for module in _MODULES[matrix] if self._names or self._globs else []:
+            name = f"model.layers.{layer}.{module}"
+            words = name.split(".")
+            parts = (".".join(words[i:j]) for j in range(len(words) + 1) for i in range(j))
+            if not self._names.isdisjoint(parts) or any(
+                fnmatch.fnmatchcase(f".{name}.", g) for g in self._globs
+            ):
+                return True
+        return False
+
+
+def _as_globs(expression: str) -> list[str]:
+    """A file's regular expression is never run: it is read as globs, with one set of choices."""
+    ending = "." if expression.endswith("$") else "*"
+    text = expression.replace(".*", "*").replace("\\d+", "*").replace("\\", "").strip("^$")
     head, _, rest = text.partition("(")
     choices, _, tail = rest.partition(")")
-    return [f"*{head}{choice}{tail}*" for choice in choices.split("|")]
+    return [f"*{head}{choice}{tail}{ending}" for choice in choices.split("|")]

@@ -5,14 +5,14 @@ The command line, the API and scenario files share the flat names of `_PARSERS`.
 
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, TypeVar
 
 from . import units
 from .deployment import Deployment
-from .devices import is_device_file
+from .devices import is_device_file, load_device
 from .dtypes import SPELLINGS
 from .errors import InputError, blame, check_positive, check_range, flag
 from .files import StrPath, check_format, read_toml
@@ -24,6 +24,13 @@ from .workloads import Traffic
 FORMAT = 1
 
 T = TypeVar("T")
+
+
+TARGET_NAMES = {"ttft": "TTFT", "tpot": "TPOT", "throughput": "the request rate"}
+
+
+def missed_text(names: Iterable[str]) -> str:
+    return " and ".join(TARGET_NAMES[name] for name in names)
 
 
 @dataclass(frozen=True)
@@ -97,7 +104,7 @@ _PARSERS: dict[str, Callable[[str, object], object]] = {
     **dict.fromkeys(("model", "gpu", "trace", "calibration", "engine", "engine_version"), _text),
     **dict.fromkeys(("workload", "router", "attention", "weight_dtype", "kv_dtype"), _word),
     **dict.fromkeys(("tp", "pp", "ep", "replicas", "spare", "max_num_seqs"), units.count),
-    **dict.fromkeys(("concurrency", "requests", "seed"), units.count),
+    **dict.fromkeys(("concurrency", "requests", "warm_up", "seed"), units.count),
     **dict.fromkeys(("context", "max_batched_tokens", "kv_cache_tokens"), units.tokens),
     **dict.fromkeys(("input_tokens", "output_tokens"), units.tokens),
     **dict.fromkeys(("memory_fraction", "length_spread", "length_cv"), units.number),
@@ -106,24 +113,30 @@ _PARSERS: dict[str, Callable[[str, object], object]] = {
     **dict.fromkeys(("cautious", "cuda_graphs"), _switch),
     "rate": units.per_second,
 }
+_TRAINING_PARSERS: dict[str, Callable[[str, object], object]] = {
+    **dict.fromkeys(("batch", "global_batch", "dp", "cp", "virtual_stages", "zero"), units.count),
+    **dict.fromkeys(("shard_group", "lora_rank"), units.count),
+    **dict.fromkeys(("train", "dtype", "unquantised_dtype", "master_weights", "grad_dtype"), _word),
+    **dict.fromkeys(("optimizer", "optimizer_state", "lora_targets", "recompute"), _word),
+    **dict.fromkeys(("loss", "offload"), _word),
+    "framework": lambda key, given: _text(key, given).lower(),
+}
 _SECTIONS = ("deployment", "traffic", "targets")
 # An option replaces the keys of a file that it could not stand beside.
 _LENGTHS = ("input_tokens", "output_tokens", "length_spread", "length_cv")
 _DISPLACES = {
-    "trace": ("workload", "burstiness", "requests", *_LENGTHS),
+    "trace": ("workload", "burstiness", "requests", "warm_up", *_LENGTHS),
     "workload": ("trace", *_LENGTHS),
     "input_tokens": ("trace", "workload"),
     "rate": ("concurrency",),
     "concurrency": ("rate", "burstiness"),
-    "gpu": ("price",),
 }
 
 
 def parse_options(options: Mapping[str, Any]) -> dict[str, Any]:
     """The given options, in base units."""
-    return {
-        k: _PARSERS[k](k, v) if k in _PARSERS else v for k, v in options.items() if v is not None
-    }
+    parsers = _PARSERS | _TRAINING_PARSERS
+    return {k: parsers[k](k, v) if k in parsers else v for k, v in options.items() if v is not None}
 
 
 def build(kind: type[T], values: Mapping[str, Any]) -> T:
@@ -150,6 +163,10 @@ def read_scenario(path: StrPath, overrides: Mapping[str, Any]) -> Scenario:
         if "model" not in values:
             raise InputError('has no model. Add a line like model = "llama-3.1-8b" at the top.')
         given = {key: value for key, value in overrides.items() if value is not None}
+        if "gpu" in given and load_device(given["gpu"]) != load_device(
+            values.get("gpu", given["gpu"])
+        ):
+            values.pop("price", None)
         for key in given:
             for displaced in _DISPLACES.get(key, ()):
                 values.pop(displaced, None)

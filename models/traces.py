@@ -86,7 +86,7 @@ def _seconds(times: Floats, unit_s: float) -> Floats:
     if times.size and _EPOCH_RANGE_S[0] <= (first := times.min()):
         units_s = (1, 1e-3, 1e-6, 1e-9)
         unit_s = next((u for u in units_s if first * u <= _EPOCH_RANGE_S[1]), unit_s)
-    return (times - times.min(initial=np.inf)) * unit_s
+    return (times - float(times.min(initial=np.inf))) * unit_s
 
 
 def _column(table: Table, names: tuple[str, ...]) -> str:

@@ -17,6 +17,7 @@ from .traces import MOST_REQUESTS, MOST_TOKENS, read_trace
 Ints = NDArray[np.int64]
 
 _LONGEST_RUN_S = 1e9
+_MOST_GENERATED = 100_000
 
 
 @cache
@@ -36,6 +37,7 @@ class Traffic:
     concurrency: int | None = None
     burstiness: float | None = None  # the gamma shape of the gaps: 1 is Poisson, less is bursty
     requests: int | None = None
+    warm_up: int | None = None  # requests before the measured ones, at a rate
 
     def __post_init__(self) -> None:
         check_choice("workload", self.workload, presets())
@@ -48,6 +50,7 @@ class Traffic:
         check_range("concurrency", self.concurrency, 1, 100_000)
         check_range("burstiness", self.burstiness, 0.01, 1000)
         check_range("requests", self.requests, 1, MOST_REQUESTS)
+        check_range("warm_up", self.warm_up, 0, MOST_REQUESTS)
         lengths = ("input_tokens", "output_tokens", "length_spread", "length_cv")
         self._exclude("trace", "workload", "burstiness", *lengths)
         self._exclude("workload", *lengths)
@@ -83,6 +86,7 @@ class Workload:
     measured: slice
     concurrency: int | None = None
     notes: tuple[str, ...] = ()
+    weights: Floats | None = None  # in a sample, how many requests each stands for
 
     def __post_init__(self) -> None:
         if not self.arrival_s[-1] < _LONGEST_RUN_S:
@@ -120,21 +124,11 @@ class Workload:
         """Whether it stands for traffic that goes on for ever."""
         return self.measured_count < len(self)
 
-    def digest(self, requests: int, blocks: int = 16) -> "Workload":
-        """Evenly spaced runs of requests, joined end to end: the same day, in less time."""
-        if len(self) <= requests:
-            return self
-        size = requests // blocks
-        starts = np.linspace(0, len(self) - size, blocks).astype(int)
-        picked = (starts[:, None] + np.arange(size)).ravel()
-        first, last = np.searchsorted(picked, self.measured.indices(len(self))[:2]).tolist()
-        return Workload(
-            np.diff(self.arrival_s, prepend=0)[picked].cumsum(),
-            self.input_tokens[picked],
-            self.output_tokens[picked],
-            slice(first, last),
-            self.concurrency,
-        )
+    def count(self, chosen: NDArray[np.bool_]) -> int:
+        """How many requests these stand for, of the measured ones."""
+        if self.weights is None:
+            return int(np.count_nonzero(chosen))
+        return round(float(self.weights[self.measured] @ chosen))
 
     def excerpt(self, start: int, stop: int) -> "Workload":
         """These requests alone, on an empty system."""
@@ -145,21 +139,35 @@ class Workload:
             self.output_tokens[start:stop],
             slice(max(first - start, 0), max(min(last, stop) - start, 0)),
             self.concurrency,
+            weights=None if self.weights is None else self.weights[start:stop],
         )
 
 
-def usual_requests(traffic: Traffic) -> int:
-    """Enough for a 99th percentile, and for a run many times as long as one request."""
-    if traffic.concurrency:
-        return traffic.concurrency * max(4, math.ceil(1000 / traffic.concurrency))
-    lifetime_s = 1 + 0.03 * traffic.mean_output_tokens
-    return min(max(4000, 100 * round(6 * lifetime_s * (traffic.rate or 0) / 100)), 100_000)
+def sized(traffic: Traffic) -> Traffic:
+    """With the counts of generated traffic filled in, so that they stay when its rate changes.
+
+    There are enough for a 99th percentile and for a run several times as long as one request,
+    after a warm-up in which the first requests have time to finish.
+    """
+    if traffic.trace:
+        return traffic
+    if clients := traffic.concurrency:
+        return replace(
+            traffic, requests=traffic.requests or clients * max(4, math.ceil(1000 / clients))
+        )
+    in_flight = (traffic.rate or 0) * (1 + 0.03 * traffic.mean_output_tokens)
+    requests = traffic.requests or min(max(4000, 100 * round(0.05 * in_flight)), _MOST_GENERATED)
+    warm_up = min(max(min(requests // 4, 1000), round(2 * in_flight)), _MOST_GENERATED)
+    return replace(
+        traffic, requests=requests, warm_up=warm_up if traffic.warm_up is None else traffic.warm_up
+    )
 
 
 def build_workload(traffic: Traffic, seed: int = 0, steady: bool = True) -> Workload:
     """`steady` surrounds generated requests with a warm-up and a cool-down that do not count."""
     workload = unscaled_workload(traffic, seed, steady)
-    return workload.at_rate(traffic.rate) if traffic.rate and len(workload) > 1 else workload
+    is_scaled = traffic.trace or len(workload) > 1
+    return workload.at_rate(traffic.rate) if traffic.rate and is_scaled else workload
 
 
 def unscaled_workload(traffic: Traffic, seed: int = 0, steady: bool = True) -> Workload:
@@ -186,12 +194,13 @@ def _generated(traffic: Traffic, seed: int, steady: bool) -> Workload:
             "The load is not given. Add --rate R, --concurrency N, or --requests N to queue "
             "that many at once."
         )
-    requests = traffic.requests or usual_requests(traffic)
+    requests = sized(traffic).requests or 1
     before = after = 0
     if steady and traffic.concurrency:
         before, after = 2 * traffic.concurrency, traffic.concurrency
     elif steady and traffic.rate:
-        before, after = requests // 4, requests // 8
+        before = sized(traffic).warm_up or 0
+        after = before // 2
     total = before + requests + after
     gaps, inputs, outputs = np.random.default_rng(seed).spawn(3)
     arrival_s = np.zeros(total)

@@ -15,15 +15,19 @@ from ..models.prices import Price, PriceList
 from ..models.progress import Progress, silent
 from ..models.results import record
 from ..models.scenario import Scenario
-from ..models.workloads import Workload, build_workload, unscaled_workload, usual_requests
+from ..models.units import duration
+from ..models.workloads import Workload, build_workload, sized, unscaled_workload
 from ..sim.summary import context_message, too_long
-from .contest import Busiest, Cheapest, Contest
+from .busiest import Busiest
+from .cheapest import Cheapest
+from .contest import Contest
 from .launch import check_launchable
 from .layouts import Explorer, Layout
 from .options import Loss, OutOfReach, Plan, describe
 from .shortfall import explain_shortfall
 
 _CONTEXT_GRAIN = 1024
+_SHORTEST_RUN_LIFETIMES = 5
 
 
 def plan_serving(
@@ -49,6 +53,7 @@ def plan_serving(
             "The load is not given. Add --rate R, or --gpus N to ask what N GPUs take."
         )
     model, calibration = load_model(scenario.model), load_calibration(scenario.calibration)
+    model.require_decoder()
     check_launchable(model, scenario.deployment)
     defaults = [device.id for device in catalogue().values() if device.plan_default]
     devices = _devices(gpu_names or defaults)
@@ -56,6 +61,8 @@ def plan_serving(
 
     if is_reverse and not traffic.trace:  # any rate will do, since the search scales the clock
         scenario = replace(scenario, traffic=replace(traffic, rate=1))
+    else:
+        scenario = replace(scenario, traffic=sized(traffic))
     workload = build_workload(scenario.traffic, scenario.seed)
     context, warnings = _context(model, scenario, workload)
     deployment = replace(scenario.deployment, context=context, replicas=spare + 1, spare=spare)
@@ -74,6 +81,11 @@ def plan_serving(
             continue
         for tp in _degrees(model, scenario, device, price, tps, gpus):
             layouts.append(explorer.layout(name, device, tp, price))
+    if not layouts:
+        most = max(device.gpus_per_node for device in devices.values())
+        raise InputError(
+            f"--tp {min(tps)} exceeds --gpus, or a node, which has at most {most} GPUs. Lower it."
+        )
     viable = [layout for layout in layouts if layout.candidates]
     if is_reverse:
         viable, workload = _for_any_rate(scenario, viable, gpus or 1)
@@ -84,6 +96,18 @@ def plan_serving(
     message = None
     if not options:
         out_of_reach, message = explain_shortfall(layouts, contest, workload, targets, is_reverse)
+    if (
+        options
+        and (rate := options[0].request_rate_per_s)
+        and workload.rate_per_s
+        and traffic.trace
+    ):
+        span_s, lifetime_s = len(workload) / rate, options[0].e2e_s["p90"] or 0
+        if span_s < _SHORTEST_RUN_LIFETIMES * lifetime_s:
+            warnings.append(
+                f"At this rate the trace lasts {duration(span_s)}, little more than its requests "
+                "do, so lasting traffic may need more GPUs. Use a longer trace, or a preset."
+            )
     chosen = {(option.gpu, option.tp) for option in options}
     dates = sorted({o.record.price_date for o in options if o.record.price_date})
     return Plan(
@@ -153,7 +177,7 @@ def _degrees(
     for tp in asked:
         check_range("tp", tp, 1, 256)
         model.check(replace(scenario.deployment.shard, tp=tp))
-    usable = asked or [tp for tp in model.usable_tp() if tp.bit_count() == 1]
+    usable = asked or [2**power for power in range(9) if model.splits_over(2**power)]
     return [tp for tp in dict.fromkeys(usable) if tp <= min(node, each)]
 
 
@@ -162,11 +186,9 @@ def _for_any_rate(
 ) -> tuple[list[Layout], Workload]:
     """Generated traffic is made long enough for the highest rate that any layout might take."""
     traffic = scenario.traffic
-    if layouts and not (traffic.trace or traffic.requests):
+    if layouts and not traffic.trace:
         rate = max(c.capacity.rate_per_s * (gpus // la.tp) for la in layouts for c in la.candidates)
-        traffic = replace(
-            traffic, requests=usual_requests(replace(traffic, rate=min(max(rate, 1), 1e6)))
-        )
+        traffic = sized(replace(traffic, rate=min(max(rate, 1), 1e6)))
 
     def with_traffic(layout: Layout) -> Layout:
         candidates = [

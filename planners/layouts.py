@@ -12,7 +12,7 @@ from ..models.deployment import Server, resolve
 from ..models.devices import Device
 from ..models.engines import Limits
 from ..models.prices import Price
-from ..models.scenario import Scenario
+from ..models.scenario import TARGET_NAMES, Scenario
 from ..models.units import duration, gib
 from ..models.workloads import Workload
 from ..sim.cluster import Design, simulate
@@ -22,7 +22,6 @@ from .fluid import Capacity, Mix, capacity, most_decodes, step_s
 _BUDGETS = (256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 6144, 8192)
 _SEQUENCES = (4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768)
 _OLDEST_CUDA = 7.5  # that current vLLM is built for
-LABELS = {"ttft": "TTFT", "tpot": "TPOT", "throughput": "the request rate"}
 
 
 @dataclass(frozen=True)
@@ -77,7 +76,9 @@ class Explorer:
         layout = replace(layout, alone_s=alone_s)
         for name, limit_s in targets.items():
             if alone_s[name] > limit_s:
-                fault = f"{LABELS[name]} is {duration(alone_s[name])} even with no other request"
+                fault = (
+                    f"{TARGET_NAMES[name]} is {duration(alone_s[name])} even with no other request"
+                )
                 return replace(layout, fault=fault)
         paced = [self._candidate(scenario, limits, tables) for limits in self._paced_limits(roomy)]
         return replace(layout, candidates=(*filter(None, paced), roomy))

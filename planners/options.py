@@ -17,7 +17,7 @@ class Option(Simulation):
     """A deployment that met the targets: its simulation, and what it takes to run and check it."""
 
     rented_gpus: int
-    headroom: float
+    headroom: float | None  # None for requests that all arrive at once
     limited_by: list[str]  # the targets that fail first as the load grows
     middle_replicas: int | None  # what the middle estimate would need, in a cautious plan
     command: str
@@ -66,7 +66,7 @@ class Finalist:
     scenario: Scenario
     design: Design
     workload: Workload
-    headroom: float
+    headroom: float | None
     limited_by: list[str]
     middle_replicas: int | None = None
 

@@ -2,14 +2,15 @@
 
 from dataclasses import replace
 
-from ..models.scenario import Targets
+from ..models.scenario import TARGET_NAMES, Targets
 from ..models.units import duration
 from ..models.workloads import Workload
 from ..sim.cluster import simulate
 from ..sim.summary import distribution
-from .contest import DIGEST_REQUESTS, Contest
-from .layouts import LABELS, Layout
+from .contest import Contest
+from .layouts import Layout
 from .options import OutOfReach
+from .trials import digest
 
 _LAYOUTS_TRIED = 3
 
@@ -18,13 +19,11 @@ def explain_shortfall(
     layouts: list[Layout], contest: Contest, workload: Workload, targets: Targets, is_reverse: bool
 ) -> tuple[list[OutOfReach], str]:
     fitting = [layout for layout in layouts if layout.alone_s is not None]
-    if not layouts:
-        return [], "No layout can be tried: --tp exceeds the GPUs of a node, or --gpus. Lower it."
     if not fitting:
         roomiest = max(layouts, key=lambda layout: layout.tp * layout.device.memory_bytes)
         return [], (
             f"The model cannot run on these GPUs. On {roomiest.tp or 1} x {roomiest.device.id}: "
-            f"{roomiest.fault}. Choose larger or more GPUs, or quantise with --weight-dtype fp8."
+            f"{roomiest.fault}. Choose larger or more GPUs, or a quantised model."
         )
     viable = [layout for layout in fitting if layout.candidates]
     found = (
@@ -41,7 +40,7 @@ def explain_shortfall(
         advice = (
             "Allow more GPUs, or relax it."
             if beyond[0].replicas
-            else "Relax it, or try --weight-dtype fp8."
+            else "Relax it, or try a smaller or quantised model."
         )
         return beyond, " ".join([*(_sentence(f, targets) for f in beyond), advice])
     # Each target is met somewhere. Name the miss that came nearest.
@@ -61,9 +60,9 @@ def _sentence(found: OutOfReach, targets: Targets) -> str:
         else "no other request"
     )
     return (
-        f"{LABELS[found.target]} of {duration(found.target_ms / 1e3)} is out of reach: the best "
-        f"p{targets.percentile:g} found is {duration(found.best_ms / 1e3)}, on {found.gpu} with "
-        f"TP {found.tp} and {load}."
+        f"{TARGET_NAMES[found.target]} of {duration(found.target_ms / 1e3)} is out of reach: "
+        f"the best p{targets.percentile:g} found is {duration(found.best_ms / 1e3)}, on "
+        f"{found.gpu} with TP {found.tp} and {load}."
     )
 
 
@@ -83,11 +82,11 @@ def _loaded(
     def strength(layout: Layout) -> float:
         return contest.most_replicas(layout) * max(c.capacity.rate_per_s for c in layout.candidates)
 
-    found, digest = [], workload.digest(DIGEST_REQUESTS)
+    found, sample = [], digest(workload)
     for layout in sorted(layouts, key=strength)[-_LAYOUTS_TRIED:]:
         replicas = contest.most_replicas(layout)
         for candidate in (layout.candidates[0], layout.candidates[-1]):
-            run = simulate(replace(candidate.design, replicas=replicas), digest, record=False)
+            run = simulate(replace(candidate.design, replicas=replicas), sample, record=False)
             for name, limit_s in targets.limits_s().items():
                 latency = distribution(run.latencies_s[name] * 1e3, targets.percentile)
                 best_ms = latency[f"p{targets.percentile:g}"] or 0

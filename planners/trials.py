@@ -17,8 +17,9 @@ from .search import first_passing
 _PEAK_SHARE = 0.15
 _FEWEST_FOR_A_PEAK = 8000  # requests; a shorter workload is quick enough whole
 _PEAK_MARGIN = 1.25  # a peak run alone differs a little from the same requests in their place
-_LOAD_STEP = 1.02
-_MOST_LOAD_STEPS = 350  # a factor of 1,000 either way
+LOAD_STEP = 1.02
+DIGEST_REQUESTS = 32_000
+_STRETCHES, _PEAK_STRETCHES = 16, 6
 
 
 class Failure(NamedTuple):
@@ -72,22 +73,55 @@ def _peak(workload: Workload) -> Workload:
     return workload.excerpt(start, start + size)
 
 
+def digest(workload: Workload) -> Workload:
+    """Stretches of a long workload, joined end to end, each weighted by how many it stands for.
+
+    The busiest stretches stand for themselves; the others are spread evenly by how busy they are.
+    """
+    size = DIGEST_REQUESTS // _STRETCHES
+    if len(workload) <= DIGEST_REQUESTS:
+        return workload
+    starts = np.minimum(np.arange(0, len(workload), size), len(workload) - size)
+    tokens, arrival_s = workload.total_tokens.cumsum(), workload.arrival_s
+    spans_s = np.maximum(arrival_s[starts + size - 1] - arrival_s[starts], 1e-9)
+    by_load = starts[
+        np.argsort((tokens[starts] - tokens[starts + size - 1]) / spans_s, kind="stable")
+    ]
+    groups = [
+        *by_load[:_PEAK_STRETCHES, None],
+        *np.array_split(by_load[_PEAK_STRETCHES:], _STRETCHES - _PEAK_STRETCHES),
+    ]
+    chosen = sorted((group[len(group) // 2], len(group)) for group in groups)
+    picked = np.concatenate([np.arange(start, start + size) for start, _ in chosen])
+    first, last = np.searchsorted(
+        np.sort(picked), workload.measured.indices(len(workload))[:2]
+    ).tolist()
+    return Workload(
+        np.diff(arrival_s, prepend=0)[picked].cumsum(),
+        workload.input_tokens[picked],
+        workload.output_tokens[picked],
+        slice(first, last),
+        workload.concurrency,
+        weights=np.repeat([float(count) for _, count in chosen], size),
+    )
+
+
 def largest_load(
-    passes: Callable[[float], bool], guess: float, least: float, close: bool = False
+    passes: Callable[[float], bool], guess: float, least: float, most: float, close: bool = False
 ) -> float | None:
-    """The largest load that passes, to within 2%, and no less than `least`.
+    """The largest load from `least` to `most` that passes, to within 2%.
 
     Loads have three digits, so that what is printed is what was simulated. `close` says that
     the guess is already near.
     """
 
     def load(steps_down: int) -> float:
-        return float(f"{least * _LOAD_STEP**-steps_down:.3g}") if steps_down else least
+        return float(f"{least * LOAD_STEP**-steps_down:.3g}") if steps_down else least
 
-    start = -round(math.log(max(guess, least) / least, _LOAD_STEP))
-    found = first_passing(
-        lambda n: passes(load(n)), start - _MOST_LOAD_STEPS, 0, start, 1 if close else 4
+    top, start = (
+        -int(math.log(max(value, least) / least, LOAD_STEP) + 0.01) for value in (most, guess)
     )
+    found = first_passing(lambda n: passes(load(n)), top, 0, start, 1 if close else 4)
     return None if found is None else load(found)
 
 

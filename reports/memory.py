@@ -1,31 +1,88 @@
 """A memory estimate as text."""
 
-from ..estimators.preflight import Memory
-from ..models.units import gib
-from .text import footer, plural, sections, table, warnings
+from ..models.units import GIB, MIB, gib
+from ..planners.preflight import Memory
+from .text import footer, indented, paragraph, plural, sections, table, warnings
+
+_LABELS = {
+    "kv_cache": "KV cache",
+    "master_weights": "master weights",
+    "optimizer": "optimizer state",
+    "buffers": "temporary buffers",
+    "overhead": "context and slack",
+    "margin": "left unused by the engine",
+}
+_TENSORS_SHOWN = 8
+
+
+def _size(size_bytes: float) -> str:
+    return gib(size_bytes) if abs(size_bytes) >= GIB else f"{size_bytes / MIB:,.1f} MiB"
 
 
 def memory_text(memory: Memory) -> str:
+    types = {"weights": memory.weight_dtype, "kv_cache": memory.kv_dtype}
     rows = [
-        (f"weights ({memory.weight_dtype})", gib(memory.weights_bytes)),
-        (f"KV cache ({memory.kv_dtype})", gib(memory.kv_bytes)),
-        ("activations", gib(memory.activations_bytes)),
-        ("runtime", gib(memory.overhead_bytes)),
-        ("peak", gib(memory.peak_bytes)),
+        (_LABELS.get(part, part) + f" ({types.get(part)})" * bool(types.get(part)), _size(size))
+        for part, size in memory.at_peak.items()
     ]
-    verdict = ["Add --gpu for a verdict."]
-    if memory.capacity_bytes:
-        fit = "Fits" if memory.fits else "Does not fit"
-        verdict = [f"{fit} on {memory.gpu}, which has {gib(memory.capacity_bytes)}."]
-    if memory.fits is False:
-        verdict.append("Raise --tp, lower --context or --batch, or quantise.")
-    if memory.kv_pool_tokens is not None:
-        verdict.append(f"The engine's KV pool holds {memory.kv_pool_tokens:,} tokens.")
+    heading = f"{memory.model}: {memory.parameters:,} parameters"
+    if memory.active_parameters != memory.parameters:
+        heading += f", {memory.active_parameters:,} active"
+    if memory.batch and memory.context:
+        heading += f"; {memory.train} training on" if memory.train else ";"
+        heading += f" {plural(memory.batch, 'sequence')} of {plural(memory.context, 'token')}"
     return sections(
-        f"{memory.model}: {memory.parameters:,} parameters, {memory.active_parameters:,} active; "
-        f"{plural(memory.batch, 'sequence')} of {plural(memory.context, 'token')}",
-        table(["", "each GPU"], rows),
-        " ".join(verdict),
+        heading,
+        table(["at the peak", "each GPU"], [*rows, ("total", _size(memory.peak_bytes))]),
+        _live_text(memory),
+        verdict_text(memory),
         warnings(memory.warnings),
         footer(memory.record),
     )
+
+
+def _live_text(memory: Memory) -> str:
+    rows = [
+        (tensor["name"], " x ".join(map(str, tensor["shape"])), _size(tensor["size_bytes"]))
+        for tensor in (memory.live_at_peak or [])[:_TENSORS_SHOWN]
+    ]
+    return (
+        table([f"largest tensors, in the {memory.peak_phase}", "shape", "size"], rows)
+        if rows
+        else ""
+    )
+
+
+def verdict_text(memory: Memory) -> str:
+    interval = (
+        "90% interval"
+        if memory.interval_basis == "measured"
+        else "an interval carried over from other jobs"
+    )
+    needs = (
+        f"It needs {_size(memory.peak_bytes_low)} to {_size(memory.peak_bytes_high)} ({interval})."
+    )
+    if memory.verdict is None or memory.capacity_bytes is None:
+        return paragraph(f"{needs} No GPU is named or present; add --gpu for a verdict.")
+    words = [
+        f"{memory.verdict.capitalize()} on {memory.gpu}, which has {_size(memory.capacity_bytes)}.",
+        needs,
+    ]
+    if memory.kv_pool_tokens is not None:
+        words.append(f"The engine's KV pool holds {memory.kv_pool_tokens:,} tokens:")
+        at_once = f"{plural(memory.max_concurrency or 0, 'such sequence')} at once."
+        words.append(at_once if memory.engine_starts else "it does not start with this context.")
+    if memory.max_batch:
+        words.append(f"The largest batch that fits safely is {memory.max_batch:,}.")
+    if memory.max_context:
+        words.append(f"The longest context is {memory.max_context:,}.")
+    rows = [
+        (change.text, _size(change.peak_bytes), "alters the results" * change.alters_results)
+        for change in memory.changes
+    ]
+    advice = (
+        f"\nAny one of these would fit:\n{indented(table([], rows, left=(0, 2)))}" if rows else ""
+    )
+    if memory.method == "traced" and memory.verdict != "fits":
+        words.append("Smaller inputs, checkpointing or 16-bit types lower the peak.")
+    return paragraph(" ".join(words)) + advice

@@ -1,14 +1,15 @@
 """A plan as text: the answer, how to run and check it, and why the others lost."""
 
+from ..models.scenario import TARGET_NAMES
 from ..planners.options import Option, Plan
-from .serving import LIMITS, TARGETS, certainty_text, dollars, milliseconds
+from .serving import LIMITS, certainty_text, dollars, milliseconds
 from .text import footer, indented, paragraph, plural, sections, table, warnings
 
 
 def plan_text(plan: Plan) -> str:
     rank = f"p{plan.percentile:g}"
     targets = ", ".join(
-        f"{TARGETS[name]} {milliseconds(ms)}" for name, ms in plan.targets_ms.items()
+        f"{TARGET_NAMES[name]} {milliseconds(ms)}" for name, ms in plan.targets_ms.items()
     )
     parts = [f"{plan.model}: {plan.traffic}\nTargets at {rank}: {targets}"]
     if plan.options:
@@ -30,7 +31,11 @@ def _options_table(plan: Plan, rank: str) -> str:
             dollars(option.usd_per_million_output_tokens),
             milliseconds(option.ttft_ms[rank]),
             milliseconds(option.tpot_ms[rank]),
-            f"{option.request_rate_per_s:,.4g}" if by_rate else f"{option.headroom:.2f}x",
+            f"{option.request_rate_per_s:,.4g}"
+            if by_rate
+            else f"{option.headroom:.2f}x"
+            if option.headroom
+            else "-",
             _binding(option),
         ]
         for option in plan.options
@@ -51,6 +56,8 @@ def _advice(best: Option, rank: str) -> list[str]:
     ]
     if best.rented_gpus > best.gpus:
         notes.append(f"Its price is that of whole nodes, which have {best.rented_gpus} GPUs.")
+    if best.overloaded:
+        notes.append("Its queue is still growing as the trace ends.")
     if best.spare:
         notes.append(f"Its figures are with {plural(best.spare, 'replica')} down.")
     notes.append(certainty_text(best.certainty))

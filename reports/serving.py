@@ -2,6 +2,7 @@
 
 from ..estimators.confidence import Certainty
 from ..estimators.point import Estimate
+from ..models.scenario import missed_text
 from ..models.units import duration
 from ..sim.summary import Latency, Simulation
 from .text import footer, paragraph, plural, sections, table, warnings
@@ -15,7 +16,6 @@ LIMITS = {
     "kv_cache": "KV cache capacity",
     "max_num_seqs": "the cap on sequences",
 }
-TARGETS = {"ttft": "TTFT", "tpot": "TPOT", "throughput": "the request rate"}
 _BASES = {
     "measured": "calibrated on this GPU",
     "transferred": "carried over from related GPUs",
@@ -76,7 +76,7 @@ def simulation_text(run: Simulation) -> str:
     ]
     verdicts = ["Overloaded: the queue grew all through the run."] * run.overloaded
     if run.meets_targets is not None:
-        missed = " and ".join(TARGETS[name] for name in run.missed_targets)
+        missed = missed_text(run.missed_targets)
         verdicts.append("Meets the targets." if run.meets_targets else f"Misses {missed}.")
     end = (
         "These figures are for the slow end."

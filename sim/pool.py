@@ -42,6 +42,7 @@ class Pool:
         self._block = kv.block_tokens
         self._full_block_bytes = int(kv.state.full_bytes_per_token) * kv.block_tokens
         self._window_block_bytes = int(kv.state.window_bytes_per_token) * kv.block_tokens
+        self._fixed_bytes = int(kv.state.fixed_bytes)
         self._reserving = reserving
         self.decoding = _Growth(kv.block_tokens)
         # The sequences that have not filled the window. Without a window, that is all of them.
@@ -50,7 +51,7 @@ class Pool:
     def held_bytes(self, tokens: int, final_tokens: int) -> int:
         if self._reserving:
             tokens = final_tokens
-        size_bytes = -(-tokens // self._block) * self._full_block_bytes
+        size_bytes = self._fixed_bytes + -(-tokens // self._block) * self._full_block_bytes
         if self.window:
             size_bytes += -(-min(tokens, self.window) // self._block) * self._window_block_bytes
         return size_bytes

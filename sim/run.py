@@ -13,14 +13,12 @@ from ..models.workloads import Workload
 from .ledger import Ledger
 
 _OVERLOAD_GROWTH = 0.02  # seconds of wait gained in each second
-_FEWEST_FOR_A_TREND = 20
+_FEWEST_FOR_A_TREND = 100
 
 
 def population(workload: Workload, latency: str) -> int:
     """The requests that a target on this latency speaks of."""
-    if latency == "tpot":
-        return int(np.count_nonzero(workload.output_tokens[workload.measured] > 1))
-    return workload.measured_count
+    return workload.count(workload.output_tokens[workload.measured] > (latency == "tpot"))
 
 
 @dataclass(frozen=True)
@@ -69,7 +67,7 @@ class Run:
             if name == "ttft":
                 overdue = self.now_s - self.queued_s[measured] > limit_s
                 late |= overdue & np.isnan(self.first_token_s[measured])
-            counts[name] = int(np.count_nonzero(late))
+            counts[name] = self.workload.count(late)
         return counts
 
     def missed(self, targets: Targets) -> list[str]:
@@ -79,27 +77,30 @@ class Run:
             for name, count in self.misses(targets).items()
             if count > targets.allowed_misses(population(self.workload, name))
         ]
-        is_open_ended = self.workload.is_steady or targets.ttft is None
-        return names + ["throughput"] * (is_open_ended and self.overloaded)
+        # A trace is its own truth, unless it is so short that the target hides a growing queue.
+        hidden = (targets.ttft or np.inf) > _OVERLOAD_GROWTH * self.workload.arrival_s[-1]
+        return names + ["throughput"] * bool(
+            (self.workload.is_steady or hidden) and self.overloaded
+        )
 
     @cached_property
     def overloaded(self) -> bool:
-        """Whether the wait for a first token grew all through the run."""
-        waits_s = self.latencies_s["ttft"]
+        """Whether the wait for a first token grew through the run, by more than it varies."""
+        start = self.workload.measured.indices(len(self.workload))[0] // 2
+        waits_s = (self.first_token_s - self.queued_s)[start:]
         waits_s = waits_s[~np.isnan(waits_s)]
         if not self.workload.rate_per_s or len(waits_s) < _FEWEST_FOR_A_TREND:
             return False
-        first_s, *_, last_s = (float(np.median(part)) for part in np.array_split(waits_s, 10))
-        span_s = float(np.ptp(self.workload.arrival_s[self.workload.measured]))
-        return last_s - first_s > _OVERLOAD_GROWTH * span_s and last_s > 1.5 * first_s
+        first_s, *_, last_s = np.array_split(waits_s, 10)
+        growth_s = np.median(last_s) - np.quantile(first_s, 0.9)
+        return bool(growth_s > _OVERLOAD_GROWTH * np.ptp(self.workload.arrival_s[start:]))
 
     @cached_property
     def window_s(self) -> tuple[float, float]:
         """The time over which rates are taken: the steady part, or else the whole run."""
-        first, last, _ = self.workload.measured.indices(len(self.workload))
-        before, after = self.queued_s[first:last], self.queued_s[last:]
-        if not (np.isnan(before).all() or np.isnan(after).all()):
-            start_s, end_s = float(np.nanmin(before)), float(np.nanmin(after))
-            if start_s < end_s:
+        sent_s = self.queued_s[self.workload.measured.indices(len(self.workload))[0] :]
+        if self.workload.is_steady and not np.isnan(sent_s).all():
+            start_s, end_s = float(np.nanmin(sent_s)), float(np.nanmax(sent_s))
+            if np.any((start_s < self.first_token_s) & (self.first_token_s < end_s)):
                 return start_s, end_s
         return float(np.nanmin(self.queued_s)), float(np.nanmax(self.finished_s))

@@ -100,8 +100,7 @@ def run_scenario(
     calibration, deployment = load_calibration(scenario.calibration), scenario.deployment
     server = resolve(load_model(scenario.model), deployment)
     design = make_design(scenario, server, calibration)
-    listed = PriceList(prices, (server.device.id,)).of(server.device)
-    price = listed if prices else scenario.price or listed
+    price = PriceList(prices, (server.device.id,)).of(server.device, scenario.price)
     requests = workload or build_workload(scenario.traffic, scenario.seed)
     warnings = [*server.architecture.caveats, *requests.notes, *_length_warnings(design, requests)]
 

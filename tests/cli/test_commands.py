@@ -37,7 +37,7 @@ def test_every_command_has_an_api_twin_with_the_same_names():
         twin = getattr(roofcast, name if name in roofcast.__all__ else f"list_{name}")
         assert set(inspect.signature(command.callback).parameters) - {"as_json"} == set(
             inspect.signature(twin).parameters
-        )
+        ) - {"example_inputs"}
 
 
 @pytest.mark.parametrize(
@@ -55,7 +55,7 @@ def test_every_command_has_an_api_twin_with_the_same_names():
         ("plan llama-3.1-8b --gpu h20 --workload chat --rate 1 --ttft 1s", 2, "has no price"),
         ("plan llama-2-7b --workload rag --rate 1 --ttft 9s", 2, "exceed the context of 4,096"),
         ("memory lama-3.1-8b", 2, "nearest names are llama-3.1-8b"),
-        ("memory nobody/nothing", 2, "could not be fetched"),
+        ("memory nobody/nothing", 2, "not in the Hugging Face cache"),
         ("memory llama-3.1-8b --batch 0", 2, "--batch 0"),
         ("memory llama-3.1-8b --context -1", 2, "--context -1"),
         (f"{SIMULATE} --tp 3", 2, "Use 2 or 4"),

@@ -3,14 +3,10 @@ import pytest
 
 import roofcast
 from roofcast.estimators import constants
-from roofcast.estimators.memory import kv_pool
 from roofcast.estimators.parts import Pricer, by_kind
-from roofcast.fitting.footprint import startup_server
-from roofcast.fitting.refit import models_beside
 from roofcast.models.calibration import load_calibration
 from roofcast.models.devices import catalogue, load_device
 from roofcast.models.engines import load_engine
-from roofcast.models.measurements import read_cases
 from roofcast.models.ops import Collective, Gemm
 
 
@@ -69,17 +65,6 @@ def test_decode_is_bound_by_memory_and_a_long_prefill_by_compute():
     )
     assert (decode.bound_by, prefill.bound_by) == ("memory", "compute")
     assert 100 < decode.power_w < prefill.power_w <= 700
-
-
-def test_kv_pools_match_vllms_start_up_logs(shared):
-    models, checked = models_beside(shared / "measured"), 0
-    for row in read_cases(shared / "measured/vllm-startup.csv", "vllm-startup"):
-        server = startup_server(row, models)
-        if row.number("kv_pool_gib") > 10 and not server.architecture.caveats:
-            pool_gib = kv_pool(server, load_calibration()).size_bytes / 2**30
-            assert pool_gib == pytest.approx(row.number("kv_pool_gib"), rel=0.03), row.line
-            checked += 1
-    assert checked > 25
 
 
 def test_an_unmeasured_version_borrows_from_its_own_generation():

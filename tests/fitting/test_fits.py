@@ -108,7 +108,7 @@ def test_predict_is_the_simulator(write):
 
 def test_a_bad_row_gets_its_cause_and_the_others_their_answers(run, write):
     rows = [
-        "good,qwen3-8b,h100,,,static,1,,10,10",
+        "good,qwen3-8b,h100,vllm,0.18.0,static,1,,10,10",
         "=SUM(A1),qwen3-8b,h1000,,,static,1,,10,10",
         "large,llama-3.1-405b,l4,,,static,1,,10,10",
         "other,qwen3-8b,h100,lmdeploy,9,static,1,,10,10",

@@ -2,10 +2,11 @@ import itertools
 import shlex
 import tomllib
 
+import numpy as np
 import pytest
 
 import roofcast
-from roofcast.planners import contest
+from roofcast.planners import trials
 from roofcast.planners.search import first_passing
 
 CHAT = {"workload": "chat", "requests": 600, "ttft": "1.5s", "tpot": "45ms"}
@@ -70,7 +71,7 @@ def test_the_cheapest_option_is_that_of_brute_force(traffic):
 
 
 def test_a_long_workload_is_confirmed_whole(monkeypatch, write):
-    monkeypatch.setattr(contest, "DIGEST_REQUESTS", 160)
+    monkeypatch.setattr(trials, "DIGEST_REQUESTS", 160)
     option = roofcast.plan("llama-3.1-8b", gpu="l40s", tp=1, rate=30, **CHAT).options[0]
     path = write("option.toml", option.scenario)
     assert option.meets_targets and option.requests == 600
@@ -170,4 +171,53 @@ def test_a_folders_name_stays_one_word_in_the_commands(write):
     option = roofcast.plan(path, gpu="l4", rate=1, top=1, **CHAT).options[0]
     assert (
         shlex.split(option.command)[2] == shlex.split(option.bench_command)[4] == str(path.parent)
+    )
+
+
+def test_a_short_spike_in_a_long_trace_is_seen(monkeypatch, write):
+    gaps_s = np.random.default_rng(0).exponential(0.5, 3000)
+    gaps_s[1730:1830] /= 40
+    trace = write(
+        "day.csv",
+        "arrived_at,input_tokens,output_tokens\n"
+        + "".join(f"{t},900,20\n" for t in gaps_s.cumsum()),
+    )
+    question = {"trace": trace, "gpu": ["a40", "a100", "h100"], "tp": 1, "ttft": 1, "top": 1}
+    whole = roofcast.plan("llama-3.1-8b", **question).options[0]
+    monkeypatch.setattr(trials, "DIGEST_REQUESTS", 800)
+    digested = roofcast.plan("llama-3.1-8b", **question).options[0]
+    assert whole.replicas > 1
+    assert (digested.usd_per_hour, digested.middle_replicas) == (
+        whole.usd_per_hour,
+        whole.middle_replicas,
+    )
+
+
+def test_few_requests_do_not_shrink_a_plan():
+    question = {"gpu": "h100", "tp": 1, "workload": "reasoning", "rate": 3, "ttft": 2, "tpot": 0.05}
+    few, many = (
+        roofcast.plan("llama-3.1-8b", requests=n, **question).options[0] for n in (100, 2000)
+    )
+    assert few.replicas == pytest.approx(many.replicas, abs=1)
+
+
+def test_a_trace_squeezed_into_seconds_is_not_served_from_its_queue(write):
+    trace = write(
+        "t.csv",
+        "arrived_at,input_tokens,output_tokens\n" + "".join(f"{t},2000,50\n" for t in range(400)),
+    )
+    lasting = {"gpu": "h100", "tp": 1, "ttft": 30, "top": 1}
+    squeezed = roofcast.plan("llama-3.1-8b", trace=trace, rate=100, **lasting).options[0]
+    steady = roofcast.plan(
+        "llama-3.1-8b", input_tokens=2000, output_tokens=50, rate=100, **lasting
+    ).options[0]
+    assert squeezed.replicas == pytest.approx(steady.replicas, abs=1)
+    most = roofcast.plan("llama-3.1-8b", trace=trace, gpus=steady.gpus, **lasting).options[0]
+    assert most.request_rate_per_s == pytest.approx(100, rel=0.35)
+
+
+def test_requests_at_one_instant_have_no_headroom(write):
+    trace = write("t.csv", "arrived_at,input_tokens,output_tokens\n" + "0,500,5\n" * 50)
+    assert (
+        roofcast.plan("llama-3.1-8b", trace=trace, gpu="h100", ttft=1).options[0].headroom is None
     )

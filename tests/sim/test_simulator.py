@@ -10,8 +10,8 @@ import roofcast
 from roofcast.estimators.memory import kv_pool
 from roofcast.estimators.step import StepCosts
 from roofcast.models.calibration import load_calibration
-from roofcast.models.decoder import read_decoder
 from roofcast.models.deployment import Deployment, resolve
+from roofcast.models.hf_reader import read_config
 from roofcast.models.workloads import Traffic, Workload, build_workload
 from roofcast.sim.activity import Activity
 from roofcast.sim.cluster import Design, simulate
@@ -27,9 +27,9 @@ SHAPE = {
     "max_position_embeddings": 4096,
 }
 MODELS = {
-    "full": read_decoder(SHAPE | {"model_type": "llama"}, "full", ""),
-    "mixed": read_decoder(SHAPE | {"model_type": "gemma2", "sliding_window": 100}, "mixed", ""),
-    "window": read_decoder(SHAPE | {"model_type": "mistral", "sliding_window": 170}, "window", ""),
+    "full": read_config(SHAPE | {"model_type": "llama"}, "full", ""),
+    "mixed": read_config(SHAPE | {"model_type": "gemma2", "sliding_window": 100}, "mixed", ""),
+    "window": read_config(SHAPE | {"model_type": "mistral", "sliding_window": 170}, "window", ""),
 }
 PREEMPTING = [("vllm", "0.35.0"), ("vllm", "0.11.1"), ("vllm", "0.6.1"), ("sglang", "1.0.1")]
 ENGINES = [*PREEMPTING, ("trtllm", "1.0"), ("transformers", "4.51.3")]

@@ -1,0 +1,38 @@
+"""Leaving groups out, and reading intervals off the errors."""
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from ..models.ops import Floats
+
+FOLDS = 5
+_TAIL = 0.05
+
+K = TypeVar("K", bound=Hashable)
+
+
+def deal(keys: Sequence[K]) -> list[set[K]]:
+    """Whole groups into folds of about equal size, the largest first."""
+    sizes = Counter(keys)
+    folds: list[set[K]] = [set() for _ in range(FOLDS)]
+    for key, _ in sizes.most_common():
+        min(folds, key=lambda fold: sum(sizes[k] for k in fold)).add(key)
+    return [fold for fold in folds if fold]
+
+
+def balanced_weights(groups: Sequence[Hashable]) -> Floats:
+    """Rows of one source share its quirks, so many of them say less than their number."""
+    sizes = Counter(groups)
+    return np.array([sizes[group] ** -0.5 for group in groups])
+
+
+def conformal_ends(errors: Sequence[tuple[str, float]]) -> Floats:
+    """The 5% and 95% points of errors, each with its source, moved out for a small sample."""
+    sources, values = zip(*errors, strict=True)
+    tail = max(0, _TAIL - 1 / (len(errors) + 1))
+    return np.quantile(
+        values, [tail, 1 - tail], weights=balanced_weights(sources), method="inverted_cdf"
+    )

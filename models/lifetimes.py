@@ -1,0 +1,21 @@
+"""The tensors of a traced step, on a clock that ticks at each event."""
+
+from dataclasses import dataclass
+
+
+@dataclass
+class Lifetime:
+    name: str
+    kind: str  # weights, gradients, optimizer, activations or buffers
+    shape: tuple[int, ...]
+    size_bytes: int
+    made: int
+    freed: int | None = None
+
+
+@dataclass(frozen=True)
+class Lifetimes:
+    module: str
+    parameters: int
+    tensors: list[Lifetime]
+    phases: list[tuple[int, str]]  # the tick at which each starts

@@ -1,0 +1,103 @@
+"""The bytes of weights and of sequence state on each GPU of a layout."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import NamedTuple
+
+from .architecture import Architecture
+from .blocks import Block, Shard, Tower
+from .dtypes import Precision, value_bytes
+
+
+class SequenceState(NamedTuple):
+    """The bytes that one sequence keeps on one GPU."""
+
+    full_bytes_per_token: float
+    window_bytes_per_token: float
+    window: int | None
+    fixed_bytes: float = 0  # recurrent state
+
+    @property
+    def token_bytes(self) -> float:
+        return self.full_bytes_per_token + self.window_bytes_per_token
+
+    def size_bytes(self, tokens: int) -> float:
+        windowed = min(tokens, self.window or tokens)
+        cache_bytes = self.full_bytes_per_token * tokens + self.window_bytes_per_token * windowed
+        return cache_bytes + self.fixed_bytes
+
+
+class Stage(NamedTuple):
+    """One GPU of one pipeline stage."""
+
+    layers: range
+    blocks: tuple[tuple[Block, int], ...]  # of those layers, with counts
+    weights_by_role: Mapping[str, float]
+    weights_bytes: float
+    state: SequenceState
+
+
+def stage_layers(layers: int, pp: int) -> list[range]:
+    """As vLLM deals them: spare layers go to the stages before the last, which has the output."""
+    counts = [layers // pp + (2 <= pp - stage <= layers % pp + 1) for stage in range(pp)]
+    return [range(sum(counts[:stage]), sum(counts[: stage + 1])) for stage in range(pp)]
+
+
+def stages(model: Architecture, shard: Shard, precision: Precision) -> tuple[Stage, ...]:
+    return tuple(
+        _stage(model, shard, precision, layers, index == 0, index == shard.pp - 1)
+        for index, layers in enumerate(stage_layers(model.layers, shard.pp))
+    )
+
+
+@lru_cache(maxsize=1024)
+def fullest(model: Architecture, shard: Shard, precision: Precision) -> Stage:
+    """The most weights and the most state that any stage has, which is what must fit."""
+    each = stages(model, shard, precision)
+    state = max((stage.state for stage in each), key=lambda state: state.size_bytes(2**14))
+    return max(each, key=lambda stage: stage.weights_bytes)._replace(state=state)
+
+
+def _stage(
+    model: Architecture, shard: Shard, precision: Precision, layers: range, first: bool, last: bool
+) -> Stage:
+    blocks: Counter[Block] = Counter()
+    for layer, repeats in Counter(model.stack[layers.start : layers.stop]).items():
+        for block in layer:
+            blocks[block] += repeats
+    sizes: dict[str, float] = defaultdict(float)
+    base_bytes = value_bytes(precision.base)
+    outer = [block for block in model.outer if (first if isinstance(block, Tower) else last)]
+    for block, count in (*blocks.items(), *((block, 1) for block in outer)):
+        sizes[block.vector_role] += count * block.vector_values(shard) * base_bytes
+        for matrix in block.matrices(shard):
+            sizes[matrix.role] += count * precision.matrix_bytes(matrix)
+    plain = Precision(precision.base)
+    for index, name in precision.spared:
+        if index in layers:
+            for matrix in (
+                m for b in model.stack[index] for m in b.matrices(shard) if m.name == name
+            ):
+                sizes[matrix.role] += plain.matrix_bytes(matrix) - precision.matrix_bytes(matrix)
+    # A tied matrix is kept at both ends of a pipeline.
+    output, table = (model.embedding.matrices(shard) * 2)[:2]
+    for matrix in {*[output] * last, *[table] * first}:
+        sizes[matrix.role] += precision.matrix_bytes(matrix)
+    sizes["embedding"] += first * model.embedding.vector_values(shard) * base_bytes
+    by_role = {role: size * precision.stored_factor(role) for role, size in sizes.items() if size}
+    state = _state(blocks, shard, precision, model.window)
+    return Stage(layers, tuple(blocks.items()), by_role, sum(by_role.values()), state)
+
+
+def _state(
+    blocks: Mapping[Block, int], shard: Shard, precision: Precision, window: int | None
+) -> SequenceState:
+    values, fixed = {False: 0, True: 0}, 0
+    for block, count in blocks.items():
+        state = block.state(shard)
+        values[state.windowed] += count * state.per_token
+        fixed += count * state.fixed
+    each_bytes = value_bytes(precision.kv)
+    fixed_bytes = fixed * max(each_bytes, 2)  # engines do not quantise recurrent state
+    return SequenceState(values[False] * each_bytes, values[True] * each_bytes, window, fixed_bytes)

@@ -1,0 +1,208 @@
+"""What a job needs on its fullest GPU, as a quick function of its batch and context."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from ..estimators.memory import CUDA_CONTEXT_BYTES, forward_bytes, kv_pool, server_memory
+from ..estimators.training_memory import Parts, StageMemory
+from ..estimators.unseen import Unseen
+from ..models.architecture import Architecture
+from ..models.calibration import Calibration
+from ..models.deployment import Deployment, resolve
+from ..models.devices import Device
+from ..models.errors import InputError, check_range
+from ..models.scenario import build
+from ..models.sizes import fullest
+from ..models.training import Training
+
+_CHUNK_TOKENS = 8192  # long prompts are taken to run in chunks
+_LOGIT_BYTES = 6  # the last token's logits, and their 32-bit copy
+_USUAL_CONTEXT = 2048
+_ENGINE_DOUBT = 0.2  # of an engine's own memory; vLLM's logs all lie well within it
+ENGINE_OPTIONS = (
+    "engine",
+    "engine_version",
+    "memory_fraction",
+    "max_num_seqs",
+    "max_batched_tokens",
+)
+
+
+class Need(NamedTuple):
+    """The parts add up to `peak_bytes`. The job may just run in `least_bytes`."""
+
+    parts: Parts
+    least_bytes: float
+    peak_bytes: float
+    most_bytes: float
+    allocated_bytes: float | None = None
+    reserved_bytes: float | None = None
+
+
+class Needs(ABC):
+    batch: int
+    context: int
+    gpus: int
+    weight_dtype: str
+    is_measured = False  # whether runs like this one stand behind its interval
+
+    @abstractmethod
+    def at(self, batch: int, context: int) -> Need: ...
+
+    @abstractmethod
+    def facts(self) -> dict[str, Any]:
+        """Fields of the result that only this kind of job has."""
+
+
+def _with_unseen(
+    parts: Parts, unseen: Unseen, distributed: bool, doubtful_bytes: float = 0
+) -> Need:
+    usage = unseen.usage(parts, distributed, doubtful_bytes)
+    allocated_bytes, reserved_bytes, peak_bytes = usage.middle.values()
+    parts = parts | {"overhead": peak_bytes - sum(parts.values())}
+    return Need(
+        parts, usage.least_bytes, peak_bytes, usage.high["device"], allocated_bytes, reserved_bytes
+    )
+
+
+class TrainingNeeds(Needs):
+    def __init__(
+        self, model: Architecture, options: Mapping[str, Any], calibration: Calibration
+    ) -> None:
+        self._job = job = build(
+            Training, {"context": min(model.context or 2**30, _USUAL_CONTEXT), **options}
+        )
+        if not model.stack:
+            raise InputError(
+                f"{model.name} has no config.json beside it. Add one to size training."
+            )
+        model.check(job.shard)
+        if job.global_batch and job.global_batch < job.batch * job.dp:
+            raise InputError(
+                f"--global-batch {job.global_batch} is less than --batch {job.batch} on each of "
+                f"--dp {job.dp} ranks. Raise it, or lower --batch."
+            )
+        self._stages = [StageMemory(model, job, stage) for stage in sorted({0, job.pp - 1})]
+        self._unseen = Unseen(calibration, job.framework)
+        self.batch, self.context, self.gpus = job.batch, job.context, job.gpus
+        self.weight_dtype, self.is_measured = (
+            self._stages[0].precision.weight_dtype,
+            self._unseen.is_measured,
+        )
+
+    def _fullest(self, batch: int, context: int) -> tuple[Parts, StageMemory]:
+        peaks = [(stage.at_peak(batch, context), stage) for stage in self._stages]
+        return max(peaks, key=lambda peak: sum(peak[0].values()))
+
+    def at(self, batch: int, context: int) -> Need:
+        parts, stage = self._fullest(batch, context)
+        return _with_unseen(parts, self._unseen, self.gpus > 1, stage.doubtful_bytes(parts))
+
+    def facts(self) -> dict[str, Any]:
+        states = self._fullest(self.batch, self.context)[1].states
+        sizes = {f"{name}_bytes": round(size) for name, size in states._asdict().items()}
+        return sizes | {"train": self._job.train, "model_states_bytes": round(sum(states))}
+
+
+class InferenceNeeds(Needs):
+    """Just this batch, with no engine around it."""
+
+    def __init__(
+        self, model: Architecture, options: Mapping[str, Any], calibration: Calibration
+    ) -> None:
+        self._deployment = deployment = build(Deployment, options)
+        self.batch, self.context = (
+            options.get("batch", 1),
+            deployment.context or model.context or _USUAL_CONTEXT,
+        )
+        check_range("batch", self.batch, 1, 10**6)
+        self._model, self._shard, self._precision = (
+            model,
+            deployment.shard,
+            deployment.precision(model),
+        )
+        model.check(self._shard)
+        self.gpus = max(deployment.tp, deployment.ep) * deployment.pp
+        self.weight_dtype = self._precision.weight_dtype
+        self._stage = fullest(model, self._shard, self._precision)
+        self._token_bytes = forward_bytes(model, self._shard, self._precision)
+        self._unseen = Unseen(calibration)
+
+    def at(self, batch: int, context: int) -> Need:
+        model, tokens = self._model, batch * context
+        parts = {
+            "weights": self._stage.weights_bytes,
+            "kv_cache": batch * self._stage.state.size_bytes(context),
+            "activations": self._token_bytes
+            * (min(tokens, _CHUNK_TOKENS) if model.generates else tokens),
+            "logits": model.generates * batch * model.embedding.vocabulary * _LOGIT_BYTES,
+        }
+        # Weights are loaded once and never freed, so unlike training's states they leave no gaps.
+        need = _with_unseen(parts | {"weights": 0}, self._unseen, self.gpus > 1)
+        sizes = [(size or 0) + parts["weights"] for size in need[1:]]
+        return Need(need.parts | {"weights": parts["weights"]}, *sizes)
+
+    def facts(self) -> dict[str, Any]:
+        return {
+            "kv_dtype": self._precision.kv,
+            "weights_bytes": round(self._stage.weights_bytes),
+            "weights_by_role": {
+                role: round(size) for role, size in self._stage.weights_by_role.items()
+            },
+            "kv_bytes": round(self.batch * self._stage.state.size_bytes(self.context)),
+        }
+
+
+class ServingNeeds(InferenceNeeds):
+    """An engine takes what it may at start-up. The peak is what it would need for this batch."""
+
+    def __init__(
+        self,
+        model: Architecture,
+        options: Mapping[str, Any],
+        calibration: Calibration,
+        device: Device,
+    ) -> None:
+        server = resolve(model, build(Deployment, options), device=device)
+        super().__init__(model, {**options, **vars(server.shard)}, calibration)
+        self.engine, self.is_measured = server.engine, server.engine.name == "vllm"
+        self._pool, memory = kv_pool(server, calibration), server_memory(server, calibration)
+        overhead_bytes = memory.runtime + memory.graphs + memory.tables + CUDA_CONTEXT_BYTES
+        self._parts = {
+            "weights": memory.weights,
+            "activations": memory.activations,
+            "overhead": overhead_bytes,
+        }
+        self._outside_bytes = device.memory_bytes - self._pool.size_bytes
+        self._parts["margin"] = self._outside_bytes - sum(self._parts.values())
+        own_bytes = memory.activations + memory.runtime + memory.graphs
+        self._doubt_bytes = own_bytes * _ENGINE_DOUBT * (1 if self.is_measured else 3)
+
+    def at(self, batch: int, context: int) -> Need:
+        cache_bytes = batch * self._pool.sequence_bytes(context)
+        peak_bytes = self._outside_bytes + cache_bytes
+        parts = self._parts | {"kv_cache": cache_bytes}
+        return Need(
+            parts, peak_bytes - self._doubt_bytes, peak_bytes, peak_bytes + self._doubt_bytes
+        )
+
+    def facts(self) -> dict[str, Any]:
+        pool = self._pool
+        sequences = max(0, int(pool.size_bytes // pool.sequence_bytes(self.context)))
+        return super().facts() | {
+            "kv_pool_bytes": max(0, pool.size_bytes),
+            "kv_pool_tokens": pool.tokens if pool.state.token_bytes else sequences * self.context,
+            "engine_starts": sequences > 0,
+            "max_concurrency": sequences,
+        }
+
+
+def job_needs(
+    model: Architecture, options: Mapping[str, Any], calibration: Calibration, device: Device | None
+) -> Needs:
+    if "train" in options:
+        return TrainingNeeds(model, options, calibration)
+    if device and any(key in options for key in ENGINE_OPTIONS):
+        return ServingNeeds(model, options, calibration, device)
+    return InferenceNeeds(model, options, calibration)

@@ -1,0 +1,1 @@
+"""The real world into measurements and tensor lifetimes. torch is optional."""
