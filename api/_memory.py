@@ -11,7 +11,7 @@ from roofcast.models.deployment import Deployment
 from roofcast.models.errors import DoesNotFitError, InputError, flag
 from roofcast.models.files import StrPath
 from roofcast.models.model_catalogue import load_model
-from roofcast.models.scenario import parse_options
+from roofcast.models.options import parse_options
 from roofcast.models.training import Training
 from roofcast.planners.needs import ENGINE_OPTIONS
 from roofcast.planners.preflight import Memory, find_target, preflight

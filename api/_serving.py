@@ -14,8 +14,9 @@ from roofcast.models.deployment import Deployment, resolve
 from roofcast.models.errors import check_range
 from roofcast.models.files import StrPath, check_writable, write_text
 from roofcast.models.model_catalogue import load_model
-from roofcast.models.scenario import build, from_options, parse_options, read_scenario
-from roofcast.models.traces import MOST_TOKENS
+from roofcast.models.options import build, parse_options
+from roofcast.models.scenario import from_options, read_scenario
+from roofcast.models.units import MOST_TOKENS
 from roofcast.planners.capacity import plan_serving
 from roofcast.planners.options import Plan
 from roofcast.reports.progress import progress_bar

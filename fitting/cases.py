@@ -10,7 +10,7 @@ from ..models.calibration import Calibration
 from ..models.deployment import Deployment, Server, resolve
 from ..models.engines import DEFAULT_ENGINE, UNKNOWN_VERSION, engine_name, version_key
 from ..models.errors import InputError
-from ..models.scenario import build, parse_options
+from ..models.options import build, parse_options
 from ..models.tables import Row
 from ..models.workloads import Traffic, Workload, build_workload
 from ..sim.cluster import Design

@@ -10,7 +10,7 @@ from ..models.calibration import Constants, Footprint
 from ..models.deployment import Deployment, Server, resolve
 from ..models.errors import blame
 from ..models.ops import Floats
-from ..models.scenario import build, parse_options
+from ..models.options import build, parse_options
 from ..models.tables import Row
 from ..models.units import GIB
 from .cases import Models

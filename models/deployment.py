@@ -9,7 +9,7 @@ from .dtypes import DTYPES, KV_DTYPES, Precision
 from .engines import DEFAULT_ENGINE, Engine, Limits, load_engine
 from .errors import InputError, check_choice, check_range
 from .ops import Attend, Counts
-from .traces import MOST_TOKENS
+from .units import MOST_TOKENS
 
 ROUTERS = ("least_loaded", "round_robin")
 ATTENTIONS = ("fused", "eager")

@@ -12,7 +12,6 @@ from .architecture import Architecture
 from .dtypes import DTYPES
 from .errors import InputError, blame, nearest
 from .files import StrPath, read_json, read_toml
-from .gguf_reader import read_gguf_model
 from .hf_reader import read_config
 from .safetensors import folder_tensors, read_safetensors
 from .tensors import main_dtype, weights_only, with_stored_sizes
@@ -72,6 +71,8 @@ def _stamp(file: Path) -> tuple[int, ...]:
 def _read_file(file: Path, stamp: tuple[int, ...]) -> Architecture:
     config, folder = file.with_name("config.json"), file.parent.resolve()
     if file.suffix.lower() == ".gguf":
+        from .gguf_reader import read_gguf_model  # off the path of a first, quick query
+
         return read_gguf_model(file)
     if file.suffix.lower() == ".safetensors":
         tensors = read_safetensors(file)

@@ -1,29 +1,23 @@
-"""One run, whole: a model, a design, traffic and targets. It round-trips through TOML.
-
-The command line, the API and scenario files share the flat names of `_PARSERS`.
-"""
+"""One run, whole: a model, a design, traffic and targets. It round-trips through TOML."""
 
 import math
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-from . import units
 from .deployment import Deployment
 from .devices import is_device_file, load_device
-from .dtypes import SPELLINGS
-from .errors import InputError, blame, check_positive, check_range, flag
+from .errors import InputError, blame, check_positive, check_range
 from .files import StrPath, check_format, read_toml
 from .model_catalogue import is_local
+from .options import SERVING_PARSERS, build, parse_options
 from .prices import Price
 from .validation import check_keys, validate
 from .workloads import Traffic
 
 FORMAT = 1
-
-T = TypeVar("T")
 
 
 TARGET_NAMES = {"ttft": "TTFT", "tpot": "TPOT", "throughput": "the request rate"}
@@ -83,44 +77,6 @@ def _without_none(table: Mapping[str, Any]) -> dict[str, Any]:
     return {k: _without_none(v) if isinstance(v, dict) else v for k, v in given.items()}
 
 
-def _text(key: str, given: object) -> str:
-    if isinstance(given, str | os.PathLike) and (text := os.fspath(given)):
-        return str(text)
-    raise InputError(f"{flag(key)} is {given!r}. Give a name, in quotes if it is in a file.")
-
-
-def _word(key: str, given: object) -> str:
-    word = _text(key, given).lower().replace("-", "_")
-    return SPELLINGS.get(word, word)
-
-
-def _switch(key: str, given: object) -> bool:
-    if isinstance(given, bool):
-        return given
-    raise InputError(f"{key} is {given!r}. Give true or false.")
-
-
-_PARSERS: dict[str, Callable[[str, object], object]] = {
-    **dict.fromkeys(("model", "gpu", "trace", "calibration", "engine", "engine_version"), _text),
-    **dict.fromkeys(("workload", "router", "attention", "weight_dtype", "kv_dtype"), _word),
-    **dict.fromkeys(("tp", "pp", "ep", "replicas", "spare", "max_num_seqs"), units.count),
-    **dict.fromkeys(("concurrency", "requests", "warm_up", "seed"), units.count),
-    **dict.fromkeys(("context", "max_batched_tokens", "kv_cache_tokens"), units.tokens),
-    **dict.fromkeys(("input_tokens", "output_tokens"), units.tokens),
-    **dict.fromkeys(("memory_fraction", "length_spread", "length_cv"), units.number),
-    **dict.fromkeys(("burstiness", "percentile"), units.number),
-    **dict.fromkeys(("ttft", "tpot"), units.seconds),
-    **dict.fromkeys(("cautious", "cuda_graphs"), _switch),
-    "rate": units.per_second,
-}
-_TRAINING_PARSERS: dict[str, Callable[[str, object], object]] = {
-    **dict.fromkeys(("batch", "global_batch", "dp", "cp", "virtual_stages", "zero"), units.count),
-    **dict.fromkeys(("shard_group", "lora_rank"), units.count),
-    **dict.fromkeys(("train", "dtype", "unquantised_dtype", "master_weights", "grad_dtype"), _word),
-    **dict.fromkeys(("optimizer", "optimizer_state", "lora_targets", "recompute"), _word),
-    **dict.fromkeys(("loss", "offload"), _word),
-    "framework": lambda key, given: _text(key, given).lower(),
-}
 _SECTIONS = ("deployment", "traffic", "targets")
 # An option replaces the keys of a file that it could not stand beside.
 _LENGTHS = ("input_tokens", "output_tokens", "length_spread", "length_cv")
@@ -131,18 +87,6 @@ _DISPLACES = {
     "rate": ("concurrency",),
     "concurrency": ("rate", "burstiness"),
 }
-
-
-def parse_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    """The given options, in base units."""
-    parsers = _PARSERS | _TRAINING_PARSERS
-    return {k: parsers[k](k, v) if k in parsers else v for k, v in options.items() if v is not None}
-
-
-def build(kind: type[T], values: Mapping[str, Any]) -> T:
-    """The description that these parsed options have fields for."""
-    names = {f.name for f in fields(kind)}  # type: ignore[arg-type]
-    return kind(**{key: value for key, value in values.items() if key in names})
 
 
 def from_options(options: Mapping[str, Any]) -> Scenario:
@@ -175,14 +119,14 @@ def read_scenario(path: StrPath, overrides: Mapping[str, Any]) -> Scenario:
 
 def _flattened(document: Mapping[str, Any]) -> dict[str, Any]:
     """Sections only group keys for the reader, so a key may stand in any of them."""
-    check_keys(document, [*_PARSERS, *_SECTIONS, "format", "price", "record"])
-    values = {key: value for key, value in document.items() if key in _PARSERS}
+    check_keys(document, [*SERVING_PARSERS, *_SECTIONS, "format", "price", "record"])
+    values = {key: value for key, value in document.items() if key in SERVING_PARSERS}
     for name in (*_SECTIONS, "price"):
         if not isinstance(document.get(name, {}), dict):
             raise InputError(f"{name} is not a section. Start it with a line [{name}].")
     for name in _SECTIONS:
         section = document.get(name, {})
-        check_keys(section, _PARSERS)
+        check_keys(section, SERVING_PARSERS)
         if twice := values.keys() & section.keys():
             raise InputError(f"{min(twice)} is given twice. Keep one.")
         values |= section

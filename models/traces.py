@@ -13,8 +13,8 @@ from .files import StrPath, read_text
 from .ops import Floats
 from .tables import Table, parse_number
 from .timestamps import read_timestamps
+from .units import MOST_TOKENS
 
-MOST_TOKENS = 2**24
 MOST_REQUESTS = 5_000_000
 
 _EPOCH_RANGE_S = (1e9, 1e10)

@@ -9,7 +9,7 @@ from .blocks import Shard
 from .dtypes import DTYPES
 from .errors import InputError, check_choice, check_range
 from .files import read_toml
-from .traces import MOST_TOKENS
+from .units import MOST_TOKENS
 
 GENERIC = "generic"
 LORA_TARGETS = ("q", "k", "v", "o", "gate", "up", "down")

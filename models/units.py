@@ -8,6 +8,7 @@ from .errors import InputError, flag
 
 MIB = 2**20
 GIB = 2**30
+MOST_TOKENS = 2**24  # in a prompt or an answer
 
 _QUANTITY = re.compile(r"([-+]?(?:\d[\d_]*\.?\d*|\.\d+)(?:e[-+]?\d{1,3})?) ?(\S*)")
 _SECONDS = {"us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "sec": 1, "min": 60, "h": 3600}

@@ -12,7 +12,8 @@ from ..data import FOLDER
 from .errors import InputError, check_choice, check_positive, check_range, flag
 from .files import read_toml
 from .ops import Floats
-from .traces import MOST_REQUESTS, MOST_TOKENS, read_trace
+from .traces import MOST_REQUESTS, read_trace
+from .units import MOST_TOKENS
 
 Ints = NDArray[np.int64]
 

@@ -12,7 +12,7 @@ from ..models.calibration import Calibration
 from ..models.deployment import Deployment, resolve
 from ..models.devices import Device
 from ..models.errors import InputError, check_range
-from ..models.scenario import build
+from ..models.options import build
 from ..models.sizes import fullest
 from ..models.training import Training
 

@@ -11,8 +11,7 @@ from ..models.calibration import Calibration
 from ..models.devices import Device, catalogue, known_device, load_device
 from ..models.prices import PriceList
 from ..models.results import Record, Result, record
-from ..models.traces import MOST_TOKENS
-from ..models.units import GIB, MIB, gib
+from ..models.units import GIB, MIB, MOST_TOKENS, gib
 from ..profilers.nvml import visible_gpus
 from .changes import Change, Options, smallest_changes
 from .needs import ENGINE_OPTIONS, Need, ServingNeeds, job_needs
