@@ -85,7 +85,7 @@ def pool_bytes(server: Server, memory: EngineMemory) -> float:
             - memory.tables
         )
     warm = loaded + memory.activations + memory.graphs + CUDA_CONTEXT_BYTES
-    if engine.pool == "free":
+    if engine.pool in ("free", "none"):
         return engine.memory_fraction * (total - warm)
     least_margin = (3 if server.device.vendor == "AMD" else 1) * GIB
     return engine.memory_fraction * total - warm - max(least_margin, 0.75 * memory.activations)

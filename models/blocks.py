@@ -199,6 +199,7 @@ class LatentAttention(Block):
     index_heads: int = 0
     index_dim: int = 0
     window: int | None = None
+    bias: bool = False  # on the products to and from the hidden state
 
     def matrices(self, shard: Shard) -> list[Matrix]:
         heads, query_rank = shard.part(self.heads), self.query_rank or 0
@@ -212,7 +213,10 @@ class LatentAttention(Block):
         if self.index_heads:
             sizes["index_query"] = (query_inputs, self.index_heads * self.index_dim)
             sizes["index_key"] = (self.hidden, self.index_dim + self.index_heads)
-        return [Matrix(name, "attention", *size) for name, size in sizes.items()]
+        biased = ("latent_down", "attention_output") if self.bias else ()
+        return [
+            Matrix(name, "attention", *size, bias=name in biased) for name, size in sizes.items()
+        ]
 
     def vector_values(self, shard: Shard) -> int:
         return (self.query_rank or 0) + self.latent_rank + 2 * self.index_dim

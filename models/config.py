@@ -12,7 +12,7 @@ _LARGEST_DIMENSION = 2**27
 _NAMING_TRAITS = ("Encoder", "Recurrent")  # their text is a name, not a config key
 _ALIASES = {
     "head_dim": ("d_kv", "attention_head_dim"),
-    "layer_types": ("layers_block_type",),
+    "layer_types": ("layers_block_type", "hybrid_override_pattern"),
     "attn_layer_period": ("full_attention_interval",),
     "num_experts_per_tok": ("top_k_experts",),
     "shared_expert_intermediate_size": ("moe_shared_expert_intermediate_size",),
@@ -70,6 +70,14 @@ class Config:
                 f"at it. It reads these model types: {', '.join(sorted(families()))}."
             )
         self.family = family
+        if "tie_word_embeddings" in document and not self.has("InnerHead"):
+            self.values["tie_word_embeddings"] = document["tie_word_embeddings"]
+        for key in family["Required"]:
+            if self.values.keys().isdisjoint(names := (key, *_ALIASES.get(key, ()))):
+                raise InputError(
+                    f"{' or '.join(names)} is missing. Add it, or copy the model's config.json "
+                    "again."
+                )
 
     def get(self, key: str) -> Any:
         """An explicit null is kept, since it switches a default off."""

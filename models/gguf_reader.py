@@ -28,7 +28,6 @@ _KEYS = {
     "attention.head_count_kv": "num_key_value_heads",
     "attention.key_length": "head_dim",
     "attention.sliding_window": "sliding_window",
-    "attention.q_lora_rank": "q_lora_rank",
     "attention.kv_lora_rank": "kv_lora_rank",
     "expert_count": "num_experts",
     "expert_used_count": "num_experts_per_tok",
@@ -89,6 +88,7 @@ def _config(metadata: dict[str, Any], tensors: list[Tensor]) -> dict[str, Any]:
         return whole_number(f"{kind}.{key}", own.get(key, own.get(fallback, 0)))
 
     if traits.get("Latent"):
+        config["q_lora_rank"] = size("attention.q_lora_rank")
         config["v_head_dim"] = size("attention.value_length_mla", "attention.value_length")
         key_dim = size("attention.key_length_mla", "attention.key_length")
         config["qk_nope_head_dim"] = key_dim - size("rope.dimension_count")
@@ -97,4 +97,6 @@ def _config(metadata: dict[str, Any], tensors: list[Tensor]) -> dict[str, Any]:
     by_name = {tensor.name: tensor for tensor in tensors}
     table = by_name.get("token_embd.weight")
     config["vocab_size"] = table and table.values // max(size("embedding_length"), 1)
+    config = dict.fromkeys(traits.get("Required", ())) | config
+    config["multi_query"] = "num_key_value_heads" not in config
     return config | {"model_type": family, "tie_word_embeddings": "output.weight" not in by_name}

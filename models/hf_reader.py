@@ -20,6 +20,8 @@ def read_config(document: Mapping[str, Any], name: str, source: str) -> Architec
     norms = config.has("EmbeddingNorm") + config.has("FinalNorm") * (1 + config.has("Seq2Seq"))
     parts, caveats = _parts(config, document, hidden)
     context = config.optional("max_position_embeddings") or None
+    if not config.has("Tokens"):  # an image's patches, and a class token
+        context = (config.size("image_size") // config.size("patch_size")) ** 2 + 1
     return Architecture(
         name,
         source,
@@ -63,7 +65,7 @@ def _embedding(config: Config, hidden: int) -> Embedding:
     return Embedding(
         hidden,
         config.size("vocab_size") if config.has("Tokens") else 0,
-        tied=bool(config.get("tie_word_embeddings")),
+        tied=config.has("Tied"),
         output_bias=config.has("HeadBias"),
         positions=positions + config.trait("PositionOffset"),
     )

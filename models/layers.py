@@ -164,6 +164,7 @@ def _latent(config: Config, hidden: int) -> LatentAttention:
         index_heads=config.optional("index_n_heads"),
         index_dim=config.optional("index_head_dim"),
         window=config.optional("index_topk") or None,
+        bias=config.has("QkvBias"),
     )
 
 

@@ -1,5 +1,6 @@
 """The tensors of a traced step, on a clock that ticks at each event."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 
@@ -19,3 +20,4 @@ class Lifetimes:
     parameters: int
     tensors: list[Lifetime]
     phases: list[tuple[int, str]]  # the tick at which each starts
+    caveats: Sequence[str] = ()

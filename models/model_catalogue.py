@@ -9,15 +9,18 @@ from typing import Any
 
 from ..data import FOLDER
 from .architecture import Architecture
+from .blocks import WHOLE
 from .dtypes import DTYPES
 from .errors import InputError, blame, nearest
 from .files import StrPath, read_json, read_toml
 from .hf_reader import read_config
 from .safetensors import folder_tensors, read_safetensors
+from .sizes import fullest
 from .tensors import main_dtype, weights_only, with_stored_sizes
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILE_ENDINGS = (".json", ".gguf", ".safetensors")
+_SAME_SIZE = 0.2  # as a share; files may keep some tensors in another type
 _QUANTISATION_FILE = "hf_quant_config.json"  # where NVIDIA's ModelOpt describes a checkpoint
 
 
@@ -86,7 +89,15 @@ def _read_file(file: Path, stamp: tuple[int, ...]) -> Architecture:
         return model
     if not model.precision.quantised and (dtype := main_dtype(tensors)) in DTYPES:
         model = replace(model, precision=model.precision.overridden(dtype, None))
-    return with_stored_sizes(model, tensors)
+    stored = with_stored_sizes(model, tensors)
+    implied, held = (fullest(m, WHOLE, m.precision).weights_bytes for m in (model, stored))
+    if model.caveats or abs(held / implied - 1) < _SAME_SIZE:
+        return stored
+    caveat = (
+        f"The weights in {folder} take {held:,.0f} bytes, but its config.json describes "
+        f"{implied:,.0f}. The files' size is used; check that they belong together."
+    )
+    return replace(stored, caveats=(caveat,))
 
 
 def _read(config: Path, name: str, source: str) -> Architecture:

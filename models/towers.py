@@ -11,6 +11,7 @@ from .config import whole_number
 from .errors import InputError
 from .files import read_toml
 
+_COUNTED = ("id2label", "deepstack_visual_indexes")  # lists that stand for their length
 _OPERATORS: dict[type, Callable[[int, int], int]] = {
     ast.Add: operator.add,
     ast.Mult: operator.mul,
@@ -41,8 +42,10 @@ def part_parameters(name: str, values: Mapping[str, Any], text: int = 0) -> int 
         if not isinstance(node, ast.Name):
             return int(ast.literal_eval(node))
         value = known.get(node.id)
-        if isinstance(value, list | dict | bool):
-            return int(value) if isinstance(value, bool) else len(value)
+        if isinstance(value, bool):
+            return int(value)
+        if isinstance(value, list | dict) and node.id in _COUNTED:
+            return len(value)
         if not value:
             raise InputError(f"{node.id} of the {name} part is missing or 0. Add it.")
         return whole_number(node.id, value)

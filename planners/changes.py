@@ -11,6 +11,7 @@ from .needs import Need, Needs
 
 _MOST_CHANGES = 5
 _MOST_GPUS = 1024
+_NODE_GPUS = 8
 _ALTERS_RESULTS = ("weight_dtype", "kv_dtype", "train", "optimizer")
 
 Options = Mapping[str, Any]
@@ -39,9 +40,7 @@ def _ladders(options: Options, needs: Needs) -> Iterator[list[Options]]:
         yield [{"recompute": "full"}]
         yield [{"zero": stage} for stage in range(zero + 1, 4) if dp > 1]
         yield [{"offload": "optimizer"}] * ("offload" not in options)
-        yield [
-            {**more, "zero": 3} for more in _doublings("dp", dp) if "global_batch" not in options
-        ]
+        yield [{**more, "zero": 3} for more in _doublings("dp", dp)]
         if options["train"] == "full":
             yield [{"optimizer": "adamw8bit"}] * (
                 options.get("optimizer", "adamw") in ("adam", "adamw")
@@ -53,11 +52,11 @@ def _ladders(options: Options, needs: Needs) -> Iterator[list[Options]]:
             if "weight_dtype" not in options
         ]
         return
-    yield (
-        _doublings("tp", options.get("tp", 1))[:3]
-        if options.get("tp", 1) < 8
-        else _doublings("pp", options.get("pp", 1))
-    )
+    yield [{"memory_fraction": 0.9}] * (options.get("memory_fraction", 1) < 0.9)
+    tp = options.get("tp", 1)
+    wider = [step for step in _doublings("tp", tp) if step["tp"] <= _NODE_GPUS]
+    deeper = _doublings("pp", options.get("pp", 1))
+    yield wider + [{**width, **depth} for depth in deeper for width in [*wider[::-1], {}]]
     yield [{"kv_dtype": "fp8"}]
     bits = DTYPES[needs.weight_dtype].bits
     yield [
@@ -68,27 +67,34 @@ def _ladders(options: Options, needs: Needs) -> Iterator[list[Options]]:
 def smallest_changes(
     options: Options, needs: Needs, trial: Trial, smaller: list[Options]
 ) -> list[Change]:
-    """Single changes if any is enough, and otherwise the fewest together.
+    """Single changes, and then the fewest together, until one leaves the job's results alone.
 
     `smaller` has the largest batch and context that fit as they are, if any does.
     """
-    ladders = [[step] for step in smaller] + [
-        ladder for ladder in _ladders(options, needs) if ladder
-    ]
+    ladders = [[step] for step in smaller] + [steps for steps in _ladders(options, needs) if steps]
+    if needs.batch > 1 and not any("batch" in step for step in smaller):
+        ladders.insert(0, [{"batch": 1}])
+    changes: list[Change] = []
     for count in range(1, 4):
-        changes = []
         for chosen in itertools.combinations(ladders, count):
+            keys = {key for ladder in chosen for key in ladder[0]}
+            if any(change.options.keys() <= keys for change in changes):
+                continue  # a part of it is enough
             steps = (
                 {k: v for step in combo for k, v in step.items()}
                 for combo in itertools.product(*chosen)
             )
             if change := next(filter(None, (_tried(step, options, trial) for step in steps)), None):
                 changes.append(change)
-            if len(changes) == _MOST_CHANGES:
+            if len(changes) >= _MOST_CHANGES and any(map(_keeps_the_job, changes)):
                 break
-        if changes:
-            return changes
-    return []
+        if any(map(_keeps_the_job, changes)):
+            break
+    return sorted(changes, key=lambda change: change.alters_results)[:_MOST_CHANGES]
+
+
+def _keeps_the_job(change: Change) -> bool:
+    return not change.alters_results and "context" not in change.options
 
 
 def _tried(step: Options, options: Options, trial: Trial) -> Change | None:

@@ -9,7 +9,7 @@ from ..estimators.training_memory import Parts, StageMemory
 from ..estimators.unseen import Unseen
 from ..models.architecture import Architecture
 from ..models.calibration import Calibration
-from ..models.deployment import Deployment, resolve
+from ..models.deployment import Deployment, Server, resolve
 from ..models.devices import Device
 from ..models.errors import InputError, check_range
 from ..models.options import build
@@ -78,6 +78,11 @@ class TrainingNeeds(Needs):
                 f"{model.name} has no config.json beside it. Add one to size training."
             )
         model.check(job.shard)
+        if job.pp * job.virtual_stages > model.layers:
+            raise InputError(
+                f"--pp {job.pp} with --virtual-stages {job.virtual_stages} makes more stages than "
+                f"the {model.layers} layers of {model.name}. Lower either."
+            )
         if job.global_batch and job.global_batch < job.batch * job.dp:
             raise InputError(
                 f"--global-batch {job.global_batch} is less than --batch {job.batch} on each of "
@@ -109,9 +114,13 @@ class InferenceNeeds(Needs):
     """Just this batch, with no engine around it."""
 
     def __init__(
-        self, model: Architecture, options: Mapping[str, Any], calibration: Calibration
+        self,
+        model: Architecture,
+        options: Mapping[str, Any],
+        calibration: Calibration,
+        chunked: bool = True,
     ) -> None:
-        self._deployment = deployment = build(Deployment, options)
+        deployment, self._chunked = build(Deployment, options), chunked and model.generates
         self.batch, self.context = (
             options.get("batch", 1),
             deployment.context or model.context or _USUAL_CONTEXT,
@@ -135,7 +144,7 @@ class InferenceNeeds(Needs):
             "weights": self._stage.weights_bytes,
             "kv_cache": batch * self._stage.state.size_bytes(context),
             "activations": self._token_bytes
-            * (min(tokens, _CHUNK_TOKENS) if model.generates else tokens),
+            * (min(tokens, _CHUNK_TOKENS) if self._chunked else tokens),
             "logits": model.generates * batch * model.embedding.vocabulary * _LOGIT_BYTES,
         }
         # Weights are loaded once and never freed, so unlike training's states they leave no gaps.
@@ -162,9 +171,8 @@ class ServingNeeds(InferenceNeeds):
         model: Architecture,
         options: Mapping[str, Any],
         calibration: Calibration,
-        device: Device,
+        server: Server,
     ) -> None:
-        server = resolve(model, build(Deployment, options), device=device)
         super().__init__(model, {**options, **vars(server.shard)}, calibration)
         self.engine, self.is_measured = server.engine, server.engine.name == "vllm"
         self._pool, memory = kv_pool(server, calibration), server_memory(server, calibration)
@@ -174,7 +182,9 @@ class ServingNeeds(InferenceNeeds):
             "activations": memory.activations,
             "overhead": overhead_bytes,
         }
-        self._outside_bytes = device.memory_bytes - self._pool.size_bytes
+        self._outside_bytes = max(
+            server.device.memory_bytes - self._pool.size_bytes, sum(self._parts.values())
+        )
         self._parts["margin"] = self._outside_bytes - sum(self._parts.values())
         own_bytes = memory.activations + memory.runtime + memory.graphs
         self._doubt_bytes = own_bytes * _ENGINE_DOUBT * (1 if self.is_measured else 3)
@@ -204,5 +214,8 @@ def job_needs(
     if "train" in options:
         return TrainingNeeds(model, options, calibration)
     if device and any(key in options for key in ENGINE_OPTIONS):
-        return ServingNeeds(model, options, calibration, device)
+        server = resolve(model, build(Deployment, options), device=device)
+        if server.engine.pool == "none":
+            return InferenceNeeds(model, options, calibration, server.engine.chunked)
+        return ServingNeeds(model, options, calibration, server)
     return InferenceNeeds(model, options, calibration)

@@ -47,7 +47,7 @@ def traced_memory(lifetimes: Lifetimes, target: Target, calibration: Calibration
             for tensor in timeline.live_at_peak
         ],
         timeline=timeline.moments,
-        warnings=target.warnings,
+        warnings=[*lifetimes.caveats, *target.warnings],
         record=record(calibration),
         **fields,
     )

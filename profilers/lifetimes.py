@@ -34,6 +34,10 @@ _DATA_DEPENDENT = (
     fake_tensor.DynamicOutputShapeException,
     GuardOnDataDependentSymNode,
 )
+_RECURRENT_CAVEAT = (
+    "Recurrent layers keep their gates in a workspace that a trace cannot see, "
+    "so the real peak may be several times this one."
+)
 _LARGEST_REAL_BYTES = 2**22
 _STEPS = 2  # the second has the optimizer's state from its start
 
@@ -68,6 +72,8 @@ class _Recorder(TorchDispatchMode):
         self._alive.pop(key).freed = next(self._clock)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self.phases[-1][1] == "optimizer" and _is_norm_read(func, args):
+            return 1.0  # an update's scale decides no shape
         outputs = self._run(func, args, kwargs or {})
         if (
             any(result.alias_info for result in func._schema.returns)
@@ -99,10 +105,30 @@ class _Recorder(TorchDispatchMode):
         return func(*args, **kwargs)
 
 
+def _is_norm_read(func: Any, args: Any) -> bool:
+    return func is torch.ops.aten._local_scalar_dense.default and args[0].is_floating_point()
+
+
 def _stays_real(tensor: torch.Tensor) -> bool:
     """Models choose their kernels by token ids, positions and masks, so those keep their values."""
     is_number = tensor.is_floating_point() or tensor.is_complex()
     return not is_number and tensor.nbytes <= _LARGEST_REAL_BYTES and tensor.device.type == "cpu"
+
+
+class _OnTwins(TorchFunctionMode):
+    """A closure, as in a wrapped `forward` or a loss, still holds the user's own parameters."""
+
+    def __init__(self, mode: fake_tensor.FakeTensorMode, fakes: dict[int, Any]) -> None:
+        super().__init__()
+        self._mode, self._fakes = mode, fakes
+
+    def _twin(self, tensor: torch.Tensor) -> Any:
+        is_real = not isinstance(tensor, fake_tensor.FakeTensor)
+        return _fake(tensor, self._mode, self._fakes) if is_real else tensor
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map_only(torch.nn.Parameter, self._twin, (args, kwargs or {}))
+        return func(*args, **kwargs)
 
 
 class _AsOnCuda(TorchFunctionMode):
@@ -116,6 +142,8 @@ class _AsOnCuda(TorchFunctionMode):
             # CUDA's fused attention drops out without storing scores; the CPU's cannot.
             kwargs.pop("dropout_p", None)
             args = (*args[:4], 0.0, *args[5:]) if len(args) > 4 else args
+        if func is torch.nn.functional.multi_head_attention_forward and not kwargs["need_weights"]:
+            args = (*args[:10], 0.0, *args[11:])  # the same, called where this mode does not reach
         return func(*args, **kwargs)
 
 
@@ -139,13 +167,16 @@ def trace_lifetimes(
         _watch(twin, inputs, recorder)
         stack.enter_context(recorder)
         stack.enter_context(torch.set_grad_enabled(stepper is not None))
+        stack.enter_context(_OnTwins(mode, fakes))
         if as_cuda:
             stack.enter_context(_AsOnCuda())
         for _ in range(_STEPS if stepper else 1):
             _step(twin, inputs, stepper, loss or _default_loss, recorder)
         tensors = [copy.copy(tensor) for tensor in recorder.tensors]
     parameters = sum(parameter.numel() for parameter in twin.parameters())
-    return Lifetimes(type(module).__name__, parameters, tensors, recorder.phases)
+    is_recurrent = any(isinstance(part, torch.nn.RNNBase) for part in twin.modules())
+    caveats = [_RECURRENT_CAVEAT] * is_recurrent
+    return Lifetimes(type(module).__name__, parameters, tensors, recorder.phases, caveats)
 
 
 def _plain(inputs: Any) -> Any:
@@ -273,12 +304,15 @@ def _explained(recorder: _Recorder) -> Iterator[None]:
             raise InputError(
                 f"The module's shapes or control flow depend on its data{where} "
                 f"({getattr(error, 'func', 'a tensor used as a number')}), and a trace has no "
-                "data. Trace a version of that part with fixed, worst-case shapes, or pass the "
-                "model's name or config for the analytic estimate."
+                "data. Trace a version of that part with fixed, worst-case shapes (with a causal "
+                "mask, pass is_causal=True), or pass the model's name or config for the analytic "
+                "estimate."
             ) from error
         raise InputError(
             f"The module could not be traced{where}: {type(error).__name__}: "
-            f"{str(error).partition(chr(10))[0][:200]}. Check that it runs on example_inputs."
+            f"{str(error).partition(chr(10))[0][:200]}. Check that it runs on example_inputs. "
+            "If it does, it uses something that fake tensors lack, such as TorchScript or lazy or "
+            "sparse tensors: trace it without that part, or pass its name or config."
         ) from error
     finally:
         logger.disabled = was_disabled

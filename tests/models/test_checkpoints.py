@@ -1,3 +1,4 @@
+import json
 import re
 
 import numpy as np
@@ -67,6 +68,9 @@ def test_safetensors_headers_give_the_stored_bytes(tmp_path, shard_size):
     module.model.layers[0].half()
     module.save_pretrained(tmp_path, max_shard_size=shard_size)
     assert roofcast.memory(tmp_path).weights_bytes == sum(p.nbytes for p in module.parameters())
+    assert not roofcast.memory(tmp_path).warnings
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG | {"num_hidden_layers": 20}))
+    assert "belong together" in roofcast.memory(tmp_path).warnings[0]
     path = sorted(tmp_path.glob("*.safetensors"))[0]
     (tmp_path / "cut.safetensors").write_bytes(path.read_bytes()[:-1])
     with pytest.raises(InputError, match=r"cut\.safetensors: is cut short"):
@@ -88,8 +92,8 @@ def gguf_file(tmp_path):
     """Written by llama.cpp's own library. Returns the path, its values and its tensors' bytes."""
     gguf = pytest.importorskip("gguf")
 
-    def make(**split):
-        writer = gguf.GGUFWriter(tmp_path / "tiny.gguf", "llama", **split)
+    def make(family="llama", **split):
+        writer = gguf.GGUFWriter(tmp_path / "tiny.gguf", family, **split)
         writer.add_block_count(3)
         writer.add_embedding_length(256)
         writer.add_feed_forward_length(512)
@@ -140,6 +144,11 @@ def test_a_gguf_header_gives_the_model(gguf_file, write, split):
     assert (answer.weights_bytes, answer.weight_dtype) == (size_bytes, "q4_k_m")
     assert (answer.parameters, answer.kv_bytes) == (values, source.kv_bytes)
     assert answer.parameters == source.parameters
+
+
+def test_a_gguf_files_kv_heads_override_its_familys_one(gguf_file):
+    answer = roofcast.memory(gguf_file("falcon")[0], context=1)
+    assert answer.kv_bytes == 3 * 2 * 64 * 2
 
 
 def test_ggml_block_sizes_equal_llama_cpps():

@@ -92,6 +92,30 @@ def test_edited_configs_have_the_parameters_that_transformers_builds(
         ), family
 
 
+@pytest.mark.parametrize(
+    ("family", "top", "inner"),
+    [
+        ("gemma4", {"tie_word_embeddings": False}, {}),
+        ("llama4", {"tie_word_embeddings": True}, {"tie_word_embeddings": False}),
+        ("qwen3_5", {"tie_word_embeddings": False}, {"tie_word_embeddings": True}),
+        ("nemotron_h", {"tie_word_embeddings": True}, None),
+        ("deepseek_v3", {"attention_bias": True}, None),
+    ],
+)
+def test_switches_count_where_transformers_reads_them(
+    shared_rows, shared_model, write, family, top, inner
+):
+    transformers = pytest.importorskip("transformers")
+    hub_id = next(r["model"] for r in shared_rows("models/truth.csv") if r["model_type"] == family)
+    document = json.loads((shared_model(hub_id) / "config.json").read_text()) | top
+    document.pop("auto_map", None)
+    if inner:
+        document["text_config"] |= inner
+    path = write("edited/config.json", document)
+    expected = count(built(transformers.AutoConfig.from_pretrained(path.parent)))
+    assert load_model(path).parameters == expected
+
+
 SMALL = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 4, "vocab_size": 99}
 HEADS = SMALL | {"num_attention_heads": 4, "num_key_value_heads": 2, "pad_token_id": 0}
 DELTA = {
@@ -204,6 +228,16 @@ def test_kv_heads_that_do_not_divide_are_copied():
         ({"num_hidden_layers": 10**9}, "from 1 to 4,096"),
         ({"num_key_value_heads": 3}, "do not divide"),
         ({"quantization_config": {"quant_method": "new"}}, "quantization_config"),
+        (
+            {"quantization_config": {"quant_method": "fp8", "weight_block_size": "x"}},
+            "quantization_config",
+        ),
+        ({"model_type": "qwen3_moe", "num_experts": 4}, "moe_intermediate_size is missing"),
+        ({"model_type": "nemotron_h"}, "hybrid_override_pattern is missing"),
+        (
+            {"model_type": "gemma3", "vision_config": {"patch_size": []}},
+            r"patch_size of the gemma3 part is missing",
+        ),
     ],
 )
 def test_a_config_that_is_not_understood_is_named(write, change, message):

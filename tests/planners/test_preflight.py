@@ -229,3 +229,38 @@ def test_predict_memory_agrees_with_memory(run, write):
     )
     assert (fits["oom"], too_large["oom"], bad["oom"]) == ("0", "1", "")
     assert "dora" in bad["error"]
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "expected"),
+    [
+        ("llama-3.1-405b", {}, {"tp": 8, "pp": 2}),
+        ("llama-3.1-8b", {"train": "lora", "batch": 6, "context": 8192}, {"recompute": "full"}),
+        ("llama-3.1-405b", {"train": "full", "global_batch": 1024}, {"zero": 3}),
+        (
+            "llama-3.1-8b",
+            {"engine": "vllm", "memory_fraction": 0.15, "context": 1024},
+            {"memory_fraction": 0.9},
+        ),
+    ],
+)
+def test_the_advice_includes_a_change_that_keeps_the_job(model, options, expected):
+    changes = roofcast.memory(model, gpu="h100", **options).changes
+    change = next(each for each in changes if expected.items() <= each.options.items())
+    assert not change.alters_results
+    assert roofcast.memory(model, gpu="h100", **options | change.options).verdict == "fits"
+
+
+def test_an_engine_without_a_pool_needs_only_the_batch():
+    job = {"model": "llama-3.1-8b", "gpu": "l4", "context": 128}
+    with_engine = roofcast.memory(**job, engine="transformers")
+    assert with_engine.peak_bytes == roofcast.memory(**job).peak_bytes
+
+
+def test_no_part_is_negative_when_the_weights_alone_do_not_fit():
+    answer = roofcast.memory("llama-3.1-70b", gpu="l4", engine="trtllm")
+    assert min(answer.at_peak.values()) > 0
+
+
+def test_an_image_encoder_runs_its_patches(shared_model):
+    assert roofcast.memory(shared_model("google/vit-base-patch16-224")).context == 14 * 14 + 1

@@ -185,3 +185,34 @@ def test_a_module_that_cannot_be_traced_is_explained(module, message, capfd):
     with pytest.raises(roofcast.InputError, match=message):
         roofcast.memory(nn.Sequential(module), torch.ones(3, 4), optimizer="sgd")
     assert capfd.readouterr().err == ""
+
+
+def test_attention_dropout_inside_an_encoder_layer_stores_no_scores():
+    def peak(dropout):
+        layer = nn.TransformerEncoderLayer(64, 8, 64, batch_first=True)
+        layer.self_attn.dropout = dropout
+        inputs = torch.ones(2, 512, 64)
+        return roofcast.memory(layer, inputs, optimizer="sgd", gpu="l4").peak_tensor_bytes
+
+    assert peak(0.1) == peak(0.0) < 2 * 8 * 512 * 512 * 4
+
+
+def test_an_optimizer_that_reads_norms_is_traced():
+    answer = roofcast.memory(nn.Linear(64, 32, bias=False), torch.ones(64), optimizer="adafactor")
+    assert answer.at_peak["optimizer"] == 4 * (64 + 32 + 1)
+
+
+def test_closures_over_the_users_parameters_leave_them_alone():
+    module, inputs = nn.Linear(64, 64), torch.ones(2, 64)
+    plain = roofcast.memory(module, inputs, optimizer="adamw")
+    inner = module.forward
+    module.forward = lambda x: inner(x)
+    wrapped = roofcast.memory(module, inputs, optimizer="adamw")
+    roofcast.memory(module, inputs, optimizer="sgd", loss=lambda y: y.sum() + module.weight.norm())
+    assert module.weight.grad is None
+    assert wrapped.peak_tensor_bytes == plain.peak_tensor_bytes
+
+
+def test_a_recurrent_module_warns_of_its_workspace():
+    answer = roofcast.memory(nn.LSTM(8, 8), torch.ones(3, 2, 8), optimizer="sgd")
+    assert "workspace" in answer.warnings[0]
