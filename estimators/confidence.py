@@ -11,11 +11,11 @@ from ..models.engines import UNKNOWN_VERSION
 from ..models.recurrent import Recurrent
 from ..models.sizes import fullest
 from ..models.topology import route
-from .constants import is_catalogued, overheads_version
+from .constants import device_key, overheads_version
 
 # Each names the group that was left out of the fit to measure the errors of such an estimate.
 NEW_MODEL, NEW_VERSION, NEW_DEVICE = "model", "version", "device"
-_ASSUMED_SPREAD = (0.5, 2.0)  # where a calibration has too few rows to measure one
+ASSUMED_SPREAD = (0.5, 2.0)  # where a calibration has too few rows to measure one
 _GUESS_WIDENING = (
     1.5  # an exponent, for a device or engine like none measured, or an assumed length
 )
@@ -69,7 +69,7 @@ class Confidence:
         """The factors on an estimate between which 90% of measurements lie."""
         if figure in ("tpot", "energy"):  # both follow the steps, whose errors have the most rows
             figure = "step"
-        ends = [table[figure] for table in self._spreads if figure in table] or [_ASSUMED_SPREAD]
+        ends = [table[figure] for table in self._spreads if figure in table] or [ASSUMED_SPREAD]
         low, high = min(1.0, *(low for low, _ in ends)), max(1.0, *(high for _, high in ends))
         return low**self._widening, high**self._widening
 
@@ -100,7 +100,7 @@ def _spreads(
 def _basis(server: Server, calibration: Calibration) -> str:
     device = server.device
     measured = {*calibration.pace, *(name for by in calibration.kernels.values() for name in by)}
-    if device.id in measured and is_catalogued(device):
+    if device_key(device) in measured:
         return "measured"
     kin = {catalogue()[name].architecture for name in measured if name in catalogue()}
     return "transferred" if device.architecture in kin else "datasheet"

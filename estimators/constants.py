@@ -19,7 +19,16 @@ _NEXT_VARIANT = {
     "network": "nvlink",
     "host": "pcie",
 }
-_NEXT_KIND = {"elementwise": "gemm", "engine_all_reduce": "all_reduce"}
+# The power that an SM needs at full load, for each GHz. Narrow SMs on 4 nm need less.
+_FULL_LOAD_W = {POOLED: 2.2, "Ada": 1.5, "Blackwell": 1.5}
+_USUAL_BOOST_MHZ = 1900
+_NEXT_KIND = {
+    "elementwise": "gemm",
+    "map": "gemm",
+    "norm": "gemm",
+    "conv": "gemm",
+    "engine_all_reduce": "all_reduce",
+}
 
 
 def _distance(a: Device, b: Device) -> float:
@@ -30,10 +39,27 @@ def _distance(a: Device, b: Device) -> float:
     return abs(math.log(per_sm)) + abs(math.log(bandwidth)) + kin
 
 
+def sm_clocks_per_s(device: Device) -> float:
+    return device.sms * (device.boost_mhz or _USUAL_BOOST_MHZ) * 1e6
+
+
+def _sustained_clock(device: Device) -> float:
+    """The share of the boost clock that the power limit allows. Power goes as its square."""
+    needed_w = (
+        _FULL_LOAD_W.get(device.architecture, _FULL_LOAD_W[POOLED]) * sm_clocks_per_s(device) / 1e9
+    )
+    return math.sqrt(min(1.0, device.tdp_w / needed_w)) if device.boost_mhz else 1.0
+
+
+def _cache_lead(device: Device) -> float:
+    """L2's speed follows the SMs, not the DRAM. A kernel gains only part of the difference."""
+    return math.sqrt(sm_clocks_per_s(device) / device.bytes_per_s)
+
+
 def _borrowed(by_device: Mapping[str, Constants], device: Device) -> Constants:
     """The device's own, or a geometric mean that leans to its nearest measured relatives."""
-    if is_catalogued(device) and device.id in by_device:
-        return by_device[device.id]
+    if own := by_device.get(device_key(device)):
+        return own
     donors = [name for name in by_device if name in catalogue()]
     if not donors:
         return {}
@@ -41,15 +67,23 @@ def _borrowed(by_device: Mapping[str, Constants], device: Device) -> Constants:
     weights = np.exp(-2 * (distances - distances.min()))
     keys = list(by_device[donors[0]])
     logs = np.log([[by_device[name].get(key, 1) for key in keys] for name in donors])
-    return dict(zip(keys, np.exp(weights @ logs / weights.sum()).tolist(), strict=True))
+    mean = dict(zip(keys, np.exp(weights @ logs / weights.sum()).tolist(), strict=True))
+    for key, scale, most in (("compute", _sustained_clock, 1.0), ("cache", _cache_lead, 8.0)):
+        theirs = np.average([scale(catalogue()[name]) for name in donors], weights=weights)
+        usual = (Kernel()._asdict() | mean)[key]
+        mean[key] = min(usual * scale(device) / theirs, max(usual, most))
+    return mean
 
 
-def is_catalogued(device: Device) -> bool:
+def device_key(device: Device) -> str:
     """A user's device that only shares an id with a shipped one gets no credit for its rows."""
-    return catalogue().get(device.id) == device
+    return device.id if catalogue().get(device.id) == device else f"own {device.id}"
 
 
-def kernel(calibration: Calibration, name: str, device: Device) -> Kernel:
+def kernel(calibration: Calibration, name: str, device: Device, library: str = "") -> Kernel:
+    """In this library, if it was measured anywhere; otherwise in the fastest."""
+    if by_device := calibration.kernels.get(f"{name} in {library}"):
+        return Kernel(**_borrowed(by_device, device))
     kind, variant = name.split("/")
     for stand_in in (kind, _NEXT_KIND.get(kind)):
         trial: str | None = variant
@@ -62,7 +96,7 @@ def kernel(calibration: Calibration, name: str, device: Device) -> Kernel:
 
 
 def _of_device(by_device: Mapping[str, Constants], device: Device) -> Constants:
-    own = by_device.get(device.id) if is_catalogued(device) else None
+    own = by_device.get(device_key(device))
     return own or by_device.get(device.architecture) or by_device.get(POOLED, {})
 
 

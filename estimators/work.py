@@ -6,12 +6,15 @@ import numpy as np
 
 from ..models.devices import Device
 from ..models.dtypes import DTYPES
-from ..models.ops import Attend, Collective, Counts, Elementwise, Gemm, Moe, Op
+from ..models.ops import Attend, Collective, Conv, Counts, Elementwise, Gemm, Moe, Op, Rowwise
 from ..models.topology import route
+from .constants import sm_clocks_per_s
 
 # Output tiles that a library chooses among. Small ones reuse less of what they load.
 _GEMM_TILES = ((128, 256), (128, 128), (64, 128), (64, 64), (32, 64), (16, 64), (1, 128))
 _SPLIT_K = ((1, 1.0), (2, 1.15), (4, 1.3))  # splits of the inner dimension, and their cost
+WINOGRAD_SAVING = 2.25  # in the multiplications of a 3 x 3 kernel
+_EXPONENTIALS_PER_SM_CLOCK = 16
 _EXPERT_TILE_ROWS = 64
 _MOE_KERNELS = 6  # choose, sort, two products, the activation, sum
 _GGUF_DIRECT_ROWS = 8
@@ -39,10 +42,25 @@ def work(op: Op, device: Device) -> Work:
             return _attend(op, device)
         case Elementwise():
             return Work("elementwise/16bit", memory_s=op.bytes_moved / device.bytes_per_s)
+        case Rowwise():
+            kind = "norm" if op.name in ("softmax", "layernorm") else "map"
+            return Work(
+                f"{kind}/fp32",
+                memory_s=op.bytes_moved / device.bytes_per_s,
+                waves=op.m / device.sms,
+            )
+        case Conv():
+            return _conv(op, device)
         case Collective():
             link, bytes_per_s = route(device, op.gpus, op.kind == "all_to_all")
             kernel = f"{op.kind if op.nccl else 'engine_all_reduce'}/{link}"
             return Work(kernel, memory_s=op.bytes_moved / bytes_per_s, waves=op.gpus)
+
+
+def peak_flops_per_s(dtype: str, device: Device) -> float:
+    """CDNA multiplies fp32 on its matrix units, at twice the datasheet's vector rate."""
+    has_matrix_fp32 = dtype == "fp32" and device.architecture in ("CDNA", "CDNA 2")
+    return device.flops_per_s(dtype) * (1 + has_matrix_fp32)
 
 
 def _variant(dtype: str, device: Device) -> str:
@@ -74,11 +92,21 @@ def _gemm(op: Gemm, device: Device) -> Work:
         side_bytes = side_bytes + (op.m > _GGUF_DIRECT_ROWS) * 4.0 * op.batch * op.k * op.n
     return Work(
         f"gemm/{_variant(op.dtype, device)}",
-        tensor_s=2 * fastest * device.sms * op.k / device.flops_per_s(op.dtype),
+        tensor_s=2 * fastest * device.sms * op.k / peak_flops_per_s(op.dtype, device),
         memory_s=op.bytes_moved / device.bytes_per_s,
         side_s=side_bytes / device.bytes_per_s,
         waves=fastest / (128 * 128),
         launches=1 + bool(_conversion_bytes(op.dtype, device)),
+    )
+
+
+def _conv(op: Conv, device: Device) -> Work:
+    product = _gemm(op.product, device)
+    is_winograd = np.logical_and(np.equal(op.kernel_size, 3), np.equal(op.stride, 1))
+    return product._replace(
+        kernel=product.kernel.replace("gemm", "conv"),
+        tensor_s=product.tensor_s / np.where(is_winograd, WINOGRAD_SAVING, 1),
+        memory_s=op.bytes_moved / device.bytes_per_s,
     )
 
 
@@ -108,11 +136,12 @@ def _attend(op: Attend, device: Device) -> Work:
         # Tiles on the diagonal are computed whole and then masked.
         tiles = op.batch * op.heads * np.ceil(op.new / _QUERY_TILE)
         padded_pairs = tiles * _QUERY_TILE * (op.pairs / op.new + _QUERY_TILE / 2)
+    exponentials_s = padded_pairs / (_EXPONENTIALS_PER_SM_CLOCK * sm_clocks_per_s(device))
     scores = op.new * (op.prefix + op.new)  # an eager kernel stores them all, masked ones too
     variant = "16bit" if DTYPES[op.kv_dtype].bits >= 16 else "kv8"
     return Work(
         f"{op.kind}/{'fp8' if op.dtype == 'fp8' else variant}",
-        tensor_s=2 * padded_pairs * widths / device.flops_per_s(op.dtype),
+        tensor_s=np.hypot(2 * padded_pairs * widths / device.flops_per_s(op.dtype), exponentials_s),
         memory_s=op.bytes_moved / device.bytes_per_s,
         side_s=op.eager * _SCORE_BYTES * op.batch * op.heads * scores / device.bytes_per_s,
         waves=tiles / device.sms * widths / 256,

@@ -70,7 +70,9 @@ class Stack:
     def constants(self, calibration: Calibration) -> Floats:
         """A row like `START` for each observation, as `predict` would pick them."""
         rows: dict[Hashable, list[float]] = {}
-        keys = [(s.engine.name, s.engine.version, s.device.id) for s in self._servers]
+        keys = [
+            (s.engine.name, s.engine.version, constants.device_key(s.device)) for s in self._servers
+        ]
         for key, server in dict(zip(keys, self._servers, strict=True)).items():
             rows[key] = [
                 *constants.overheads(calibration, server.engine),

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from ..estimators.constants import device_key
 from ..models.calibration import POOLED, Calibration, Constants, Overheads, Pace, Power
 from ..models.deployment import Server
 from ..models.engines import UNKNOWN_VERSION
@@ -40,7 +41,7 @@ def _keys(server: Server) -> tuple[Keys, Keys]:
     )
     return (
         ["engines", ("engine", engine.name), generation, version],
-        ["devices", ("architecture", device.architecture), ("device", device.id)],
+        ["devices", ("architecture", device.architecture), ("device", device_key(device))],
     )
 
 
@@ -82,7 +83,7 @@ def fit_serving(calibration: Calibration, observations: Sequence[Observation]) -
                 overheads[name][version] = _constants(
                     terms, engine_keys[:depth], OVERHEADS, Overheads._fields
                 )
-        for depth, label in enumerate((POOLED, device.architecture, device.id), 1):
+        for depth, label in enumerate((POOLED, device.architecture, device_key(device)), 1):
             if label not in pace:
                 pace[label] = _constants(terms, device_keys[:depth], PACE, Pace._fields)
                 power[label] = _constants(terms, device_keys[:depth], POWER, Power._fields)

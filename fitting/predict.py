@@ -1,9 +1,13 @@
 """Answers to every row of a table of cases, with intervals."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+
+import numpy as np
 
 from ..estimators.confidence import Confidence
+from ..estimators.kernels import KernelTimer, datasheet_s
+from ..estimators.work import work
 from ..models.calibration import Calibration
 from ..models.errors import InputError
 from ..models.files import StrPath
@@ -12,10 +16,15 @@ from ..models.model_catalogue import load_model
 from ..models.progress import Progress, silent, tracked
 from ..models.tables import Row
 from . import memory
+from .benchmarks import read_benchmarks
 from .cases import Case, read_case
 from .replay import COLUMNS, TAILS, Replay
 
 Answer = dict[str, str | float | None]
+Figures = Mapping[str, str | float | None]
+Answerer = Callable[
+    [Sequence[Row], Calibration, Progress], Iterable[tuple[Row, Figures | InputError]]
+]
 
 _FIGURES = COLUMNS | TAILS
 
@@ -24,14 +33,48 @@ def _with_ends(columns: Iterable[str]) -> list[str]:
     return [column + end for column in columns for end in ("", "_low", "_high")]
 
 
+def _row_by_row(answer: Callable[[Row, Calibration], Figures]) -> Answerer:
+    def answer_rows(
+        rows: Sequence[Row], calibration: Calibration, progress: Progress
+    ) -> Iterator[tuple[Row, Figures | InputError]]:
+        for row in tracked(rows, "Predicting", progress):
+            try:
+                yield row, answer(row, calibration)
+            except InputError as error:
+                yield row, error
+
+    return answer_rows
+
+
+def _answer_kernels(
+    rows: Sequence[Row], calibration: Calibration, progress: Progress
+) -> Iterator[tuple[Row, Figures | InputError]]:
+    (benchmarks, faults), timer = read_benchmarks(rows), KernelTimer(calibration)
+    yield from faults
+    for own, device, library, op in tracked(benchmarks, "Predicting", progress):
+        times_s = timer.time_s(op, device, library)
+        least_s = datasheet_s(op, work(op, device), device, warm=True)
+        low, high = timer.spread(op, device, library)
+        times_us = 1e6 * np.array([times_s, np.maximum(times_s * low, least_s), times_s * high])
+        watts = np.outer([1, *timer.power_spread], timer.power_w(op, device, times_s))
+        figures = np.vstack([times_us, np.minimum(watts, device.tdp_w)]).T.tolist()
+        for row, values in zip(own, figures, strict=True):
+            yield row, {c: float(f"{v:.6g}") for c, v in zip(_KERNEL_COLUMNS, values, strict=True)}
+
+
+_KERNEL_COLUMNS = _with_ends(["time_us", "power_w"])
 # For each kind of table, its answers' columns and how to get them.
-KINDS: dict[
-    str, tuple[list[str], Callable[[Row, Calibration], Mapping[str, str | float | None]]]
-] = {
-    "serving": (_with_ends(_FIGURES), lambda row, c: _answer(read_case(row, load_model), c)),
+KINDS: dict[str, tuple[list[str], Answerer]] = {
+    "kernels": (_KERNEL_COLUMNS, _answer_kernels),
+    "serving": (
+        _with_ends(_FIGURES),
+        _row_by_row(lambda row, c: _answer(read_case(row, load_model), c)),
+    ),
     "memory": (
         [*_with_ends(memory.COLUMNS.values()), "oom"],
-        lambda row, c: memory.answer_memory(memory.read_memory_case(row, load_model), c),
+        _row_by_row(
+            lambda row, c: memory.answer_memory(memory.read_memory_case(row, load_model), c)
+        ),
     ),
 }
 
@@ -41,15 +84,16 @@ def predict_table(
 ) -> list[Answer]:
     if kind not in KINDS:
         raise InputError(f"predict {kind!r} is not known. Use one of: {', '.join(KINDS)}.")
-    answers, (columns, answer_row) = [], KINDS[kind]
-    for number, row in enumerate(tracked(read_cases(cases, kind), "Predicting", progress), 1):
-        answer: Answer = {"id": row.text("id") or str(number), **dict.fromkeys([*columns, "error"])}
-        try:
-            answer |= answer_row(row, calibration)
-        except InputError as error:
-            answer["error"] = f"line {row.line}: {error}"
-        answers.append(answer)
-    return answers
+    (columns, answer_rows), rows = KINDS[kind], read_cases(cases, kind)
+    answers: dict[int, Answer] = {
+        row.line: {"id": row.text("id") or str(number), **dict.fromkeys([*columns, "error"])}
+        for number, row in enumerate(rows, 1)
+    }
+    for row, found in answer_rows(rows, calibration, progress):
+        answers[row.line] |= (
+            {"error": f"line {row.line}: {found}"} if isinstance(found, InputError) else found
+        )
+    return list(answers.values())
 
 
 def _answer(case: Case, calibration: Calibration) -> Answer:

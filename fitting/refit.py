@@ -15,8 +15,9 @@ from ..models.progress import Progress, silent, tracked
 from ..models.results import Record, Result
 from ..models.tables import Row
 from .cases import Models, read_case
+from .corrections import fit_corrections, with_power_spread
 from .footprint import fit_footprint
-from .kernels import fit_kernels
+from .kernels import fit_kernels, read_timed
 from .memory import fit_memory
 from .observations import Observation, observe
 from .overheads import fit_serving
@@ -54,12 +55,13 @@ def refit_folder(
     """Kernels first, and frozen. Then rounds of replaying the runs and solving for overheads."""
     progress("Fitting kernels", 0)
     tables, models = read_folder(folder, without), models_beside(folder)
-    kernels = Calibration(
+    timed = read_timed(tables["kernels"])
+    kernels = replace(
+        fit_corrections(fit_kernels(timed), timed, progress),
         sources={
             kind: sorted({r.text("source") or kind for r in rows}) for kind, rows in tables.items()
         },
         left_out=list(without),
-        kernels=fit_kernels(tables["kernels"]),
         footprint=fit_footprint(tables["vllm-startup"], models),
     )
     calibration = kernels
@@ -70,8 +72,8 @@ def refit_folder(
         observations, skipped = observe_all(rows, models, calibration)
         calibration = fit_serving(kernels, observations)
     progress("Measuring intervals", 0)
-    calibration = replace(calibration, spreads=fit_spreads(kernels, observations))
-    calibration = fit_memory(calibration, tables["memory"], models)
+    calibration = replace(calibration, spreads=kernels.spreads | fit_spreads(kernels, observations))
+    calibration = fit_memory(with_power_spread(calibration, timed), tables["memory"], models)
     return calibration, {kind: len(rows) for kind, rows in tables.items()}, skipped
 
 

@@ -15,7 +15,7 @@ from .observations import Observation, Stack
 from .overheads import fit_serving
 
 _FEWEST_ERRORS = 40  # below this, a tail is one or two rows
-_PARENT_ERRORS = 30  # how many of a group's own errors its parent's ends weigh as
+_PARENT_MODELS = 3  # a model's errors move together, so a parent's ends weigh as this many models
 
 K = TypeVar("K", bound=Hashable)
 Spreads = dict[str, dict[str, tuple[float, float]]]
@@ -42,6 +42,7 @@ class _Miss(NamedTuple):
     groups: list[str]
     figure: str
     source: str
+    shape: Hashable
     log_ratio: float  # measured over predicted
 
 
@@ -66,9 +67,11 @@ def _misses(kernels: Calibration, observations: Sequence[Observation]) -> Iterat
             own = groups(o.server, novelty)
             # Throughput was fitted as its inverse, a time.
             if o.figure != "tpot":
-                yield _Miss(own, o.figure, o.source, error if o.figure == "throughput" else -error)
+                yield _Miss(
+                    own, o.figure, o.source, o.shape, error if o.figure == "throughput" else -error
+                )
             if o.figure in ("tpot", "throughput"):
-                yield _Miss(own, "step", o.source, -error)
+                yield _Miss(own, "step", o.source, o.shape, -error)
 
 
 def fit_spreads(kernels: Calibration, observations: Sequence[Observation]) -> Spreads:
@@ -84,6 +87,7 @@ def fit_spreads(kernels: Calibration, observations: Sequence[Observation]) -> Sp
         ends = conformal_ends([(miss.source, miss.log_ratio) for miss in own])
         if wider := group.rpartition("/")[0]:
             parent = np.log(spreads[wider][figure])
-            ends = (len(own) * ends + _PARENT_ERRORS * parent) / (len(own) + _PARENT_ERRORS)
+            models = len({miss.shape for miss in own})
+            ends = (models * ends + _PARENT_MODELS * parent) / (models + _PARENT_MODELS)
         spreads[group][figure] = (math.exp(ends[0]), math.exp(ends[1]))
     return dict(spreads)

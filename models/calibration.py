@@ -100,6 +100,7 @@ class Calibration:
     sources: dict[str, list[str]] = field(default_factory=dict)
     left_out: list[str] = field(default_factory=list)
     kernels: dict[str, dict[str, Constants]] = field(default_factory=dict)  # kind, device
+    corrections: dict[str, str] = field(default_factory=dict)  # packed trees, by family of kernels
     overheads: dict[str, dict[str, Constants]] = field(default_factory=dict)  # engine, version
     well_measured: dict[str, list[str]] = field(default_factory=dict)  # each engine's versions
     pace: dict[str, Constants] = field(default_factory=dict)  # device

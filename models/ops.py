@@ -159,6 +159,63 @@ class Elementwise:
 
 
 @dataclass(frozen=True)
+class Rowwise:
+    """One of PyTorch's own kernels, such as `add` or `softmax`, with `m` rows of `n` outputs."""
+
+    kind: ClassVar[str] = "rowwise"
+    name: str
+    dtype: str
+    m: Counts
+    n: Counts
+
+    @property
+    def flops(self) -> Counts:
+        return 1.0 * self.m * self.n
+
+    @property
+    def bytes_moved(self) -> Counts:
+        tensors = 3 if self.name in ("add", "mul") else 2
+        return tensors * self.m * self.n * value_bytes(self.dtype)
+
+
+@dataclass(frozen=True)
+class Conv:
+    """Square images and kernels, from `inputs` channels to `outputs`."""
+
+    kind: ClassVar[str] = "conv"
+    name: str
+    dtype: str
+    batch: Counts
+    image_size: Counts
+    inputs: Counts
+    outputs: Counts
+    kernel_size: Counts
+    stride: Counts = 1
+    padding: Counts = 0
+
+    @property
+    def product(self) -> Gemm:
+        """The same FLOPs, with a row for each output pixel."""
+        side = (self.image_size + 2 * self.padding - self.kernel_size) // self.stride + 1
+        return Gemm(
+            self.name,
+            self.dtype,
+            self.batch * side**2,
+            self.inputs * self.kernel_size**2,
+            self.outputs,
+        )
+
+    @property
+    def flops(self) -> Counts:
+        return self.product.flops
+
+    @property
+    def bytes_moved(self) -> Counts:
+        product, images = self.product, self.batch * self.image_size**2 * self.inputs
+        return (images + (product.m + product.k) * product.n) * value_bytes(self.dtype)
+
+
+@dataclass(frozen=True)
 class Collective:
     """`size_bytes` is the whole buffer, as nccl-tests counts it."""
 
@@ -179,4 +236,4 @@ class Collective:
         return passes * self.size_bytes * (self.gpus - 1) / self.gpus
 
 
-Op: TypeAlias = Gemm | Moe | Attend | Elementwise | Collective
+Op: TypeAlias = Gemm | Moe | Attend | Elementwise | Rowwise | Conv | Collective

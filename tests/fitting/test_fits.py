@@ -12,7 +12,7 @@ import pytest
 import roofcast
 from roofcast.estimators.roofline import cached_share, price
 from roofcast.estimators.work import work
-from roofcast.fitting.kernels import fit_kernels
+from roofcast.fitting.kernels import fit_kernels, read_timed
 from roofcast.models.calibration import Kernel, load_calibration
 from roofcast.models.devices import load_device
 from roofcast.models.measurements import read_cases
@@ -29,7 +29,7 @@ def test_the_kernel_fit_recovers_known_constants_despite_outliers(write):
     times_us[::40] *= 5
     rows = [f"h100,gemm,bf16,{a},{b},{c},{t}" for a, b, c, t in zip(m, k, n, times_us, strict=True)]
     table = write("kernels.csv", "\n".join(["gpu,op,dtype,m,k,n,measured_time_us", *rows]))
-    fitted = fit_kernels(read_cases(table, "kernels"))["gemm/16bit"]["h100-sxm"]
+    fitted = fit_kernels(read_timed(read_cases(table, "kernels"))).kernels["gemm/16bit"]["h100-sxm"]
     assert [fitted[key] for key in ("launch_s", "compute", "memory")] == pytest.approx(
         truth[:3], rel=0.06
     )

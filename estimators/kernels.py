@@ -1,0 +1,176 @@
+"""The time of one kernel in one library: its roofline, times a learned correction."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from ..models.calibration import Calibration, Kernel
+from ..models.devices import Device
+from ..models.dtypes import DTYPES
+from ..models.engines import version_key
+from ..models.ops import Attend, Collective, Conv, Counts, Floats, Gemm, Moe, Op, Rowwise
+from . import constants
+from .confidence import ASSUMED_SPREAD
+from .forest import Forest
+from .halvings import slowest_of_halvings
+from .roofline import cached_share, price
+from .work import WINOGRAD_SAVING, Work, peak_flops_per_s, work
+
+_SIZES = 7
+FEATURES = _SIZES + 18
+_LIBRARIES = ("vllm", "trtllm", "nccl", "torch")
+_VARIETIES = (
+    "add",
+    "mul",
+    "relu",
+    "gelu",
+    "layernorm",
+    "softmax",
+    "all_gather",
+    "reduce_scatter",
+    "all_to_all",
+    "all_reduce",
+)
+_LARGEST_CORRECTION = math.log(8)
+
+
+class Library(NamedTuple):
+    name: str = ""
+    version: str = ""
+
+
+def family(op: Op) -> str:
+    """The kernels that share one forest."""
+    return "collective" if isinstance(op, Collective) else op.kind
+
+
+def _shape(op: Op) -> tuple[list[Counts], list[Counts]]:
+    """Its sizes, and its other settings."""
+    match op:
+        case Gemm():
+            return [op.m, op.n, op.k, op.batch, op.m * op.n, op.n * op.k, op.m * op.k], []
+        case Moe():
+            return [op.m, op.n, op.k, op.experts, op.top_k, op.rows, op.experts_read], [
+                np.asarray(op.balanced, float)
+            ]
+        case Attend():
+            length = op.prefix + op.new
+            sizes = [op.batch, length, op.heads, op.kv_heads, op.head_dim, op.batch * op.kv_heads]
+            return [*sizes, np.minimum(length, op.window)], [
+                1.0 * np.isfinite(op.window),
+                DTYPES[op.kv_dtype].bits,
+            ]
+        case Conv():
+            return [op.batch, op.image_size, op.inputs, op.outputs], [op.kernel_size, op.stride]
+        case Rowwise():
+            return [op.m, op.n], [_VARIETIES.index(op.name)]
+        case Collective():
+            return [op.size_bytes], [_VARIETIES.index(op.kind), op.gpus]
+    return [], []
+
+
+def features(op: Op, demand: Work, roofline_s: Counts, device: Device, library: Library) -> Floats:
+    """[row, feature]. The device is known only by its balance, never by its name or size."""
+    sizes, settings = _shape(op)
+    shares = [part_s / roofline_s for part_s in (demand.tensor_s, demand.memory_s, demand.side_s)]
+    balance = demand.tensor_s / np.maximum(demand.memory_s, 1e-30)
+    logged = [*shares, balance, 1e6 * roofline_s, 1e6 * demand.memory_s, demand.waves]
+    logged += [*sizes, *[1.0] * _SIZES][:_SIZES]
+    dtype = "bf16" if isinstance(op, Collective) else op.dtype
+    version = sum(n * 100.0**-place for place, n in enumerate(version_key(library.version)))
+    columns = [
+        *(np.log(np.maximum(size, 1e-9)) for size in logged),
+        *[*settings, 0, 0][:2],
+        DTYPES[dtype].bits,
+        DTYPES[dtype].math in (None, "int8"),
+        _LIBRARIES.index(library.name) if library.name in _LIBRARIES else 0,
+        version,
+        device.fp16_tflops / device.sms,
+        device.fp16_tflops / device.bandwidth_gb_s,
+        device.bandwidth_gb_s / device.sms,
+        device.l2_bytes / device.sms / 2**20,
+        device.flops_per_s(dtype) / device.flops_per_s("fp16"),
+    ]
+    # At the precision of the trees' thresholds.
+    return (
+        np.stack(np.broadcast_arrays(*map(np.atleast_1d, columns)), axis=-1)
+        .astype(np.float32)
+        .astype(float)
+    )
+
+
+def library_key(library: Library, op: Op) -> str:
+    return library.name if isinstance(op, Collective) else f"{library.name} {op.dtype}"
+
+
+def roofline_s(op: Op, demand: Work, kernel: Kernel, device: Device, warm: bool) -> Counts:
+    cached = cached_share(op, device) if warm else 0.0
+    return price(demand, kernel, isinstance(op, Collective), cached).total_s
+
+
+class KernelTimer:
+    def __init__(self, calibration: Calibration) -> None:
+        self._calibration = calibration
+        self._forests: dict[str, Forest] = {}
+
+    def time_s(self, op: Op, device: Device, library: Library, warm: bool = True) -> Floats:
+        """`warm` says that the kernel is repeated, so that its data may stay in L2."""
+        return slowest_of_halvings(op, lambda each: self._corrected_s(each, device, library, warm))
+
+    def spread(self, op: Op, device: Device, library: Library) -> tuple[float, float]:
+        """The factors on a time between which 90% of measurements lie."""
+        measured = self._calibration.kernels.get(
+            f"{work(op, device).kernel} in {library_key(library, op)}", {}
+        )
+        novelty = "shape" if constants.device_key(device) in measured else "device"
+        return self._ends(family(op), novelty)
+
+    def power_w(self, op: Op, device: Device, times_s: Floats) -> Floats:
+        """While the kernel repeats."""
+        power = constants.power(self._calibration, device)
+        share = np.full_like(times_s, power.idle + power.busy)
+        if not isinstance(op, Collective):
+            share += power.compute * op.flops / peak_flops_per_s(op.dtype, device) / times_s
+            share += power.memory * op.bytes_moved / device.bytes_per_s / times_s
+        return np.minimum(share, 1) * device.tdp_w
+
+    @property
+    def power_spread(self) -> tuple[float, float]:
+        return self._ends("power", "shape")
+
+    def _ends(self, group: str, novelty: str) -> tuple[float, float]:
+        low, high = self._calibration.spreads.get(f"kernel/{group}", {}).get(
+            novelty, ASSUMED_SPREAD
+        )
+        return min(low, 1.0), max(high, 1.0)
+
+    def _corrected_s(self, op: Op, device: Device, library: Library, warm: bool) -> Floats:
+        demand, name = work(op, device), family(op)
+        kernel = constants.kernel(
+            self._calibration, demand.kernel, device, library_key(library, op)
+        )
+        times_s = np.atleast_1d(roofline_s(op, demand, kernel, device, warm))
+        if packed := self._calibration.corrections.get(name):
+            if name not in self._forests:
+                self._forests[name] = Forest(packed, FEATURES)
+            logs = self._forests[name](features(op, demand, times_s, device, library))
+            times_s = times_s * np.exp(np.clip(logs, -_LARGEST_CORRECTION, _LARGEST_CORRECTION))
+        return np.asarray(np.maximum(times_s, datasheet_s(op, demand, device, warm)))
+
+
+def datasheet_s(op: Op, demand: Work, device: Device, warm: bool = False) -> Counts:
+    """The plain roofline, which no estimate beats but where hardware is known to.
+
+    A repeated kernel reads from L2, Winograd's method skips FLOPs, a switch can reduce in the
+    network, and CDNA multiplies fp32 on its matrix units.
+    """
+    if isinstance(op, Collective):
+        return demand.memory_s / (1 + (op.kind == "all_reduce"))
+    compute_s = (
+        op.flops
+        / peak_flops_per_s(op.dtype, device)
+        / (WINOGRAD_SAVING if isinstance(op, Conv) else 1)
+    )
+    cold_share = 1 - cached_share(op, device) if warm else 1
+    return np.maximum(compute_s, cold_share * op.bytes_moved / device.bytes_per_s)
