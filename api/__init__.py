@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from roofcast._catalogues import list_gpus, list_models
-    from roofcast._fitting import predict, refit
+    from roofcast._fitting import calibrate, predict, refit
     from roofcast._memory import memory, require_fit
     from roofcast._serving import estimate, plan, simulate
     from roofcast.models.errors import DoesNotFitError, InputError
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 __all__ = [
     "DoesNotFitError",
     "InputError",
+    "calibrate",
     "estimate",
     "list_gpus",
     "list_models",
@@ -30,7 +31,7 @@ __all__ = [
 
 _HOMES = {
     "_catalogues": ("list_gpus", "list_models"),
-    "_fitting": ("predict", "refit"),
+    "_fitting": ("calibrate", "predict", "refit"),
     "_memory": ("memory", "require_fit"),
     "_serving": ("estimate", "plan", "simulate"),
     "models.errors": ("DoesNotFitError", "InputError"),

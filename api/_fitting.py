@@ -1,11 +1,16 @@
 """Predicting measured runs, and fitting to them."""
 
+import os
 from collections.abc import Sequence
+from pathlib import Path
 
+from roofcast.fitting.calibrate import Calibrated, calibrate_on
 from roofcast.fitting.predict import Answer, predict_table
 from roofcast.fitting.refit import Refit, refit_folder
 from roofcast.models.calibration import load_calibration
+from roofcast.models.errors import InputError
 from roofcast.models.files import StrPath, check_writable
+from roofcast.models.measurements import read_measured
 from roofcast.models.results import record
 from roofcast.reports.progress import progress_bar
 
@@ -17,6 +22,23 @@ def predict(kind: str, cases: StrPath, *, calibration: StrPath | None = None) ->
     """
     with progress_bar() as progress:
         return predict_table(kind, cases, load_calibration(calibration), progress)
+
+
+def calibrate(
+    files: StrPath | Sequence[StrPath], *, out: StrPath, calibration: StrPath | None = None
+) -> Calibrated:
+    """Move the constants that these measurement tables inform, and write all of them to `out`.
+
+    It starts from `calibration`, or the shipped one. Three rows are enough.
+    """
+    check_writable(out)
+    paths = [files] if isinstance(files, str | os.PathLike) else list(files)
+    if any(Path(path).resolve() == Path(out).resolve() for path in paths):
+        raise InputError(f"--out {out} is one of the measurement tables. Name another file.")
+    with progress_bar() as progress:
+        fitted, errors = calibrate_on(load_calibration(calibration), read_measured(paths), progress)
+    fitted.save(out)
+    return Calibrated(str(out), errors, record(load_calibration(out)))
 
 
 def refit(folder: StrPath, *, out: StrPath, without: str | Sequence[str] = ()) -> Refit:

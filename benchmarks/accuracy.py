@@ -1,73 +1,52 @@
-"""Scores `predict` on groups left out of the fit, through the installed command.
+"""Scores `predict` on groups left out of the fit, and rewrites the figures of docs/accuracy.md.
 
-    python benchmarks/accuracy.py ../shared serving
-    python benchmarks/accuracy.py ../shared memory --by source
+    python benchmarks/accuracy.py ../shared                  # all runs: about 50 CPU-minutes
+    python benchmarks/accuracy.py ../shared serving-model    # one; the others as last stored
 
-The folder holds `score.py`, `measured/` and `models/`. Models with the same layer shapes are left
-out together, in five folds. The folds' answers are pooled and scored once.
+The folder holds `score.py`, `measured/` and `models/`. Answers are stored in build/held_out/.
 """
 
 import argparse
-import importlib.util
-import subprocess
-import sys
-import tempfile
-from collections.abc import Hashable
-from concurrent.futures import ThreadPoolExecutor
+import json
 from pathlib import Path
 
-from roofcast.fitting.folds import deal
-from roofcast.fitting.refit import models_beside
+from accuracy_page import Run, write_page
+from held_out import held_out, load_scorer, plain_roofline
 
-ROOFCAST = str(Path(sys.executable).with_name("roofcast"))
-# The tables that each kind's answers depend on. Kernel rows have no model, and always stay in.
-TABLES = {"serving": ("serving", "vllm-startup", "kernels"), "memory": ("memory",)}
-
-Rows = list[dict[str, str]]
+ROOT = Path(__file__).resolve().parents[1]
+RUNS = (
+    "serving-model",
+    "serving-source",
+    "serving-roofline",
+    "kernels-shape",
+    "kernels-gpu",
+    "kernels-roofline",
+    "memory-model",
+    "memory-source",
+)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shared", type=Path)
-    parser.add_argument("kind", choices=TABLES)
-    parser.add_argument("--by", choices=("model", "source"), default="model")
+    parser.add_argument("runs", nargs="*", help=", ".join(RUNS))
     parser.add_argument("--jobs", type=int, default=2)
     arguments = parser.parse_args()
-    shared, kind, column = arguments.shared.resolve(), arguments.kind, arguments.by
-    spec = importlib.util.spec_from_file_location("score", shared / "score.py")
-    assert spec and spec.loader
-    scorer = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(scorer)
-
-    paths = {name: next(shared.glob(f"measured/{name}.csv*")) for name in TABLES[kind]}
-    tables = {name: scorer.read(path) for name, path in paths.items() if name != "kernels"}
-    models = models_beside(shared / "measured")
-
-    def group(row: dict[str, str]) -> Hashable:
-        return models(row["model"]).shape if column == "model" else row.get(column)
-
-    def answer(fold: set[Hashable]) -> tuple[Rows, Rows]:
-        unseen = {name: [r for r in rows if group(r) in fold] for name, rows in tables.items()}
-        with tempfile.TemporaryDirectory() as folder:
-            for path in (*paths.values(), shared / "models"):
-                Path(folder, path.name).symlink_to(path)
-            calibration = str(Path(folder, "calibration.json"))
-            refit = [ROOFCAST, "refit", folder, "--out", calibration]
-            for name, rows in unseen.items():
-                if values := sorted({row[column] for row in rows}):
-                    refit += ["--without", f"{name}.{column}={','.join(values)}"]
-            subprocess.run(refit, check=True, stdout=subprocess.DEVNULL)
-            command = [ROOFCAST, "predict", kind, "CASES", "--calibration", calibration]
-            return unseen[kind], scorer.predict(command, unseen[kind], [shared / "models"])
-
-    with ThreadPoolExecutor(arguments.jobs) as pool:
-        folds = list(pool.map(answer, deal(list(map(group, tables[kind])))))
-    rows, answers = ([row for fold in folds for row in fold[side]] for side in (0, 1))
-    scores = scorer.score(rows, answers)
-    scorer.show(scores)
-    print({name: f"{score['headline']:.2%}" for name, score in scores.items()})
-    if kind == "memory":
-        print(scorer.verdicts(rows, answers))
+    shared, store = arguments.shared.resolve(), ROOT / "build" / "held_out"
+    if unknown := set(arguments.runs) - set(RUNS):
+        parser.error(f"no run is named {min(unknown)}")
+    store.mkdir(parents=True, exist_ok=True)
+    runs = {}
+    for name in RUNS:
+        path, (kind, by) = store / f"{name}.json", name.split("-")
+        if name in (arguments.runs or RUNS) or not path.exists():
+            if by == "roofline":
+                answered = plain_roofline(shared, kind)
+            else:
+                answered = held_out(shared, kind, by, arguments.jobs)
+            path.write_text(json.dumps(answered))
+        runs[name] = Run(*json.loads(path.read_text()))
+    write_page(ROOT / "docs" / "accuracy.md", runs, load_scorer(shared))
 
 
 if __name__ == "__main__":

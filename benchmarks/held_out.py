@@ -12,6 +12,8 @@ from types import ModuleType
 
 from roofcast.fitting.folds import deal
 from roofcast.fitting.refit import models_beside
+from roofcast.models.calibration import POOLED, Calibration, Kernel, Overheads, load_calibration
+from roofcast.models.devices import catalogue
 
 ROOFCAST = str(Path(sys.executable).with_name("roofcast"))
 # The tables that each kind's answers depend on. Kernel rows have no model, and stay in for serving.
@@ -77,3 +79,18 @@ def held_out(shared: Path, kind: str, by: str, jobs: int) -> tuple[Rows, Rows]:
     with ThreadPoolExecutor(jobs) as pool:
         answered = list(pool.map(answer, folds))
     return [r for rows, _ in answered for r in rows], [a for _, some in answered for a in some]
+
+
+def plain_roofline(shared: Path, kind: str) -> tuple[Rows, Rows]:
+    """The baseline: datasheet peaks, with no time for launches or the host, and nothing fitted."""
+    scorer, instant_s = load_scorer(shared), 1e-12
+    ideal = Kernel(instant_s, 1, 1, 1, instant_s, overlap=50, cache=1)._asdict()
+    host = {name: instant_s if name.endswith("_s") else 1 for name in Overheads._fields}
+    names = [name for name in load_calibration().kernels if " in " not in name]
+    kernels = {name: dict.fromkeys(catalogue(), ideal) for name in names}
+    rows = scorer.read(next(shared.glob(f"measured/{kind}.csv*")))
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "roofline.json")
+        Calibration(kernels=kernels, overheads={POOLED: {POOLED: host}}).save(path)
+        command = [ROOFCAST, "predict", kind, "CASES", "--calibration", str(path)]
+        return rows, scorer.predict(command, rows, [shared / "models"])

@@ -9,6 +9,7 @@ import typer
 import roofcast
 
 from ..models.errors import DoesNotFitError, InputError
+from .calibrate import calibrate
 from .catalogues import gpus, models
 from .estimate import estimate
 from .memory import memory
@@ -18,7 +19,7 @@ from .refit import refit
 from .simulate import simulate
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (plan, simulate, estimate, memory, predict, refit, gpus, models):
+for command in (plan, simulate, estimate, memory, predict, calibrate, refit, gpus, models):
     app.command()(command)
 
 

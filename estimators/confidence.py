@@ -97,9 +97,13 @@ def _spreads(
     return found
 
 
+def measured_devices(calibration: Calibration) -> set[str]:
+    named = {*calibration.pace, *(name for by in calibration.kernels.values() for name in by)}
+    return named - set(calibration.barely_measured)
+
+
 def _basis(server: Server, calibration: Calibration) -> str:
-    device = server.device
-    measured = {*calibration.pace, *(name for by in calibration.kernels.values() for name in by)}
+    device, measured = server.device, measured_devices(calibration)
     if device_key(device) in measured:
         return "measured"
     kin = {catalogue()[name].architecture for name in measured if name in catalogue()}

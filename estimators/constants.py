@@ -82,17 +82,23 @@ def device_key(device: Device) -> str:
 
 def kernel(calibration: Calibration, name: str, device: Device, library: str = "") -> Kernel:
     """In this library, if it was measured anywhere; otherwise in the fastest."""
-    if by_device := calibration.kernels.get(f"{name} in {library}"):
-        return Kernel(**_borrowed(by_device, device))
+    if found := _borrowed(calibration.kernels.get(f"{name} in {library}", {}), device):
+        return Kernel(**found)
     kind, variant = name.split("/")
     for stand_in in (kind, _NEXT_KIND.get(kind)):
         trial: str | None = variant
         while trial and f"{stand_in}/{trial}" not in calibration.kernels:
             trial = _NEXT_VARIANT.get(trial)
         for candidate in (trial, "16bit"):
-            if by_device := calibration.kernels.get(f"{stand_in}/{candidate}"):
-                return Kernel(**_borrowed(by_device, device))
+            if found := _borrowed(calibration.kernels.get(f"{stand_in}/{candidate}", {}), device):
+                return Kernel(**found)
     return Kernel()
+
+
+def is_well_measured(calibration: Calibration, key: str, device: Device) -> bool:
+    """Whether this entry of `kernels` rests on enough rows from the device itself."""
+    own, by_device = device_key(device), calibration.kernels.get(key, {})
+    return own in by_device and f"{key} on {own}" not in calibration.barely_measured
 
 
 def _of_device(by_device: Mapping[str, Constants], device: Device) -> Constants:

@@ -120,11 +120,9 @@ class KernelTimer:
 
     def spread(self, op: Op, device: Device, library: Library) -> tuple[float, float]:
         """The factors on a time between which 90% of measurements lie."""
-        measured = self._calibration.kernels.get(
-            f"{work(op, device).kernel} in {library_key(library, op)}", {}
-        )
-        novelty = "shape" if constants.device_key(device) in measured else "device"
-        return self._ends(family(op), novelty)
+        key = f"{work(op, device).kernel} in {library_key(library, op)}"
+        is_known = constants.is_well_measured(self._calibration, key, device)
+        return self._ends(family(op), "shape" if is_known else "device")
 
     def power_w(self, op: Op, device: Device, times_s: Floats) -> Floats:
         """While the kernel repeats."""

@@ -9,6 +9,7 @@ import numpy as np
 from ..models.ops import Floats
 
 FOLDS = 5
+ROWS_TO_KNOW = 30  # a user's rows; with fewer, an interval stays as wide as with none
 _TAIL = 0.05
 
 K = TypeVar("K", bound=Hashable)

@@ -2,13 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import least_squares
 
+from ..estimators import constants
 from ..estimators.constants import device_key
-from ..estimators.kernels import library_key
+from ..estimators.kernels import KernelTimer, library_key
 from ..estimators.roofline import cached_share, price
 from ..estimators.work import Work, work
 from ..models.calibration import Calibration, Constants, Kernel
@@ -17,9 +19,11 @@ from ..models.errors import InputError
 from ..models.ops import Collective, Floats
 from ..models.tables import Row
 from .benchmarks import Benchmark, read_benchmarks
+from .folds import ROWS_TO_KNOW
 
 _FEWEST_ROWS = 10
 _PRIOR_WEIGHT = 0.05  # holds a constant that the rows say nothing about
+_ADJUSTING_PRIOR_WEIGHT = 0.15
 _LOWEST = Kernel(5e-7, 0.005, 0.02, 0.02, 1e-9, 0.5, 1.0)
 _HIGHEST = Kernel(2e-4, 1.0, 1.0, 4.0, 1e-4, 8.0, 8.0)
 
@@ -109,3 +113,36 @@ def fit_kernels(timed: Sequence[Timed]) -> Calibration:
             )
             fitted[name][device_key(device)] = fastest._asdict()
     return Calibration(kernels=dict(fitted))
+
+
+def adjust_kernels(calibration: Calibration, timed: Sequence[Timed]) -> Calibration:
+    """Moves the constants under the trees. Engines follow the rates, but not the launches."""
+    kernels = {name: dict(by_device) for name, by_device in calibration.kernels.items()}
+    timer, plain = KernelTimer(calibration), KernelTimer(replace(calibration, corrections={}))
+    barely, uncorrected = set(calibration.barely_measured), []
+    for benchmark, measured_s in timed:
+        asked = (benchmark.op, benchmark.device, benchmark.library)
+        uncorrected.append(
+            Timed(benchmark, measured_s * plain.time_s(*asked) / timer.time_s(*asked))
+        )
+    for (name, device), libraries in gather(uncorrected).items():
+        fastest = []
+        for key, timings in libraries.items():
+            old = constants.kernel(calibration, name, device, key)
+            new = timings.fitted(old, _ADJUSTING_PRIOR_WEIGHT)
+            entry, label = f"{name} in {key}", f"{name} in {key} on {device_key(device)}"
+            kernels.setdefault(entry, {})[device_key(device)] = new._asdict()
+            if len(timings.measured_s) >= ROWS_TO_KNOW:
+                barely.discard(label)
+            elif not constants.is_well_measured(calibration, entry, device):
+                barely.add(label)
+            fastest.append((new.compute / old.compute, new.memory / old.memory))
+        own, (compute, memory) = (
+            constants.kernel(calibration, name, device),
+            np.max(fastest, axis=0),
+        )
+        own = own._replace(
+            compute=min(own.compute * compute, 1), memory=min(own.memory * memory, 1)
+        )
+        kernels.setdefault(name, {})[device_key(device)] = own._asdict()
+    return replace(calibration, kernels=kernels, barely_measured=sorted(barely))

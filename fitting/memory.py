@@ -25,6 +25,7 @@ _RENAMED = {"train": "method", "context": "seq_len", "batch": "micro_batch"}
 _SWITCHES = ("sequence_parallel", "optimizer_in_backward", "fused_ops", "compile")
 _FRAMEWORK_FREEDOM = 1.5
 _SHRINKAGE = 30.0
+_ADJUSTING_SHRINKAGE = 0.5  # a user's few rows describe the very jobs that they will ask about
 _FEWEST_ROWS = 20
 
 Weights = dict[str, dict[str, dict[str, float]]]
@@ -93,7 +94,7 @@ class _Peak(NamedTuple):
         return terms(self.case.logged, self.case.job.gpus > 1)
 
 
-def fit_memory(calibration: Calibration, rows: Sequence[Row], models: Models) -> Calibration:
+def _read_peaks(rows: Sequence[Row], models: Models) -> list[_Peak]:
     peaks = []
     for row in rows:
         with blame(f"{row.table.path}, line {row.line}"):
@@ -103,30 +104,44 @@ def fit_memory(calibration: Calibration, rows: Sequence[Row], models: Models) ->
                 check_positive(f"measured_{column}", gib)
                 if gib:
                     peaks.append(_Peak(case, row.text("source") or "", level, gib * GIB))
-    if len(peaks) < _FEWEST_ROWS:
+    return peaks
+
+
+def adjust_memory(calibration: Calibration, rows: Sequence[Row], models: Models) -> Calibration:
+    return replace(
+        calibration,
+        unseen=_fit(_read_peaks(rows, models), calibration.unseen, _ADJUSTING_SHRINKAGE),
+    )
+
+
+def fit_memory(calibration: Calibration, rows: Sequence[Row], models: Models) -> Calibration:
+    if len(peaks := _read_peaks(rows, models)) < _FEWEST_ROWS:
         return calibration
     groupings: dict[str, Callable[[_Peak], Hashable]] = {
         "model": lambda peak: peak.case.model.shape,
         "framework": lambda peak: peak.case.job.framework,
     }
     spreads = {f"memory/{name}": _spreads(peaks, group) for name, group in groupings.items()}
-    return replace(calibration, unseen=_fit(peaks), spreads=calibration.spreads | spreads)
+    return replace(calibration, unseen=_fit(peaks, {}), spreads=calibration.spreads | spreads)
 
 
-def _fit(peaks: Sequence[_Peak]) -> Weights:
+def _fit(peaks: Sequence[_Peak], start: Weights, shrinkage: float = _SHRINKAGE) -> Weights:
     """Allocated memory first, so that the allocator's slack cannot pass for tensors."""
-    groups = {POOLED, *(peak.case.job.framework for peak in peaks)} - {GENERIC}
-    weights = {group: copy.deepcopy(UNSEEN_TERMS) for group in groups}
+    groups = {POOLED, *start, *(peak.case.job.framework for peak in peaks)} - {GENERIC}
+    pooled = start.get(POOLED, UNSEEN_TERMS)
+    weights = {group: copy.deepcopy(start.get(group, pooled)) for group in groups}
     for levels in (LEVELS[:1], LEVELS[1:]):
         if own := [peak for peak in peaks if peak.level in levels]:
-            for (group, level, name), move in _regress(own, levels, Calibration(unseen=weights)):
+            for (group, level, name), move in _regress(
+                own, levels, Calibration(unseen=weights), shrinkage
+            ):
                 for moved in groups if group == POOLED else [group]:
                     weights[moved][level][name] += move
     return weights
 
 
 def _regress(
-    peaks: Sequence[_Peak], levels: Sequence[str], start: Calibration
+    peaks: Sequence[_Peak], levels: Sequence[str], start: Calibration, shrinkage: float
 ) -> Iterator[tuple[list[str], float]]:
     """A robust ridge regression on relative errors. Yields each term's group, level and name."""
     from sklearn.feature_extraction import DictVectorizer
@@ -146,7 +161,7 @@ def _regress(
         middle = Unseen(start, framework).middle(peak.case.logged, sizes)[peak.level]
         gaps.append(1 - middle / peak.measured_bytes)
     vectorizer = DictVectorizer(sparse=False)
-    regression = HuberRegressor(epsilon=1.1, alpha=_SHRINKAGE, fit_intercept=False, max_iter=5000)
+    regression = HuberRegressor(epsilon=1.1, alpha=shrinkage, fit_intercept=False, max_iter=5000)
     weights = balanced_weights([(peak.source, peak.level) for peak in peaks])
     regression.fit(vectorizer.fit_transform(features), gaps, weights)
     for feature, coefficient in zip(vectorizer.feature_names_, regression.coef_, strict=True):
@@ -170,7 +185,7 @@ def _spreads(
     for fold in deal(keys):
         if not (seen := [peak for peak, key in zip(peaks, keys, strict=True) if key not in fold]):
             continue
-        fitted = Calibration(unseen=_fit(seen))
+        fitted = Calibration(unseen=_fit(seen, {}))
         for peak in (peak for peak, key in zip(peaks, keys, strict=True) if key in fold):
             sizes = peak.sizes
             middle = Unseen(fitted, peak.case.job.framework).middle(peak.case.logged, sizes)[

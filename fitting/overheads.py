@@ -93,6 +93,31 @@ def fit_serving(calibration: Calibration, observations: Sequence[Observation]) -
     )
 
 
+def adjust_serving(calibration: Calibration, observations: Sequence[Observation]) -> Calibration:
+    """Moves the constants of these engine versions and devices, from where they stand."""
+    if not observations:
+        return calibration
+    stack, spreads = Stack(observations), _spreads()
+    starts = stack.constants(calibration)
+    engines = [(o.server.engine.name, o.server.engine.version) for o in observations]
+    devices = [device_key(o.server.device) for o in observations]
+    levels = [Level(engines, spreads[len(_HOST_SPREADS) - 1]), Level(devices, 2 * spreads[-1])]
+    weights = np.full(len(observations), _ROW_WEIGHT)
+    terms = fit_levels(
+        lambda factors: stack.errors(starts * factors), weights, np.ones(len(START)), levels
+    )
+
+    overheads = {name: dict(versions) for name, versions in calibration.overheads.items()}
+    pace, power = dict(calibration.pace), dict(calibration.power)
+    for (name, version), device, start in zip(engines, devices, starts, strict=True):
+        row = (start * np.exp(terms[name, version] + terms[device])).tolist()
+        own = Overheads(*row[OVERHEADS])._asdict()
+        versions = overheads.setdefault(name, {POOLED: own})
+        versions[POOLED if version == UNKNOWN_VERSION else version] = own
+        pace[device], power[device] = Pace(*row[PACE])._asdict(), Power(*row[POWER])._asdict()
+    return replace(calibration, overheads=overheads, pace=pace, power=power)
+
+
 def _well_measured(observations: Sequence[Observation]) -> dict[str, list[str]]:
     """Versions with enough figures to stand in for their neighbours."""
     figures = Counter((o.server.engine.name, o.server.engine.version) for o in observations)

@@ -24,7 +24,7 @@ from .overheads import fit_serving
 from .replay import Replay
 from .spreads import fit_spreads
 
-_ROUNDS = 2
+ROUNDS = 2
 
 
 @dataclass(frozen=True)
@@ -67,8 +67,8 @@ def refit_folder(
     calibration = kernels
     observations: list[Observation] = []
     skipped: list[str] = []
-    for turn in range(1, _ROUNDS + 1):
-        rows = tracked(tables["serving"], f"Replaying runs, round {turn} of {_ROUNDS}", progress)
+    for turn in range(1, ROUNDS + 1):
+        rows = tracked(tables["serving"], f"Replaying runs, round {turn} of {ROUNDS}", progress)
         observations, skipped = observe_all(rows, models, calibration)
         calibration = fit_serving(kernels, observations)
     progress("Measuring intervals", 0)

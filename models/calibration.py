@@ -105,6 +105,7 @@ class Calibration:
     well_measured: dict[str, list[str]] = field(default_factory=dict)  # each engine's versions
     pace: dict[str, Constants] = field(default_factory=dict)  # device
     power: dict[str, Constants] = field(default_factory=dict)  # device
+    barely_measured: list[str] = field(default_factory=list)  # new, and known from a few rows
     footprint: Constants = field(default_factory=dict)
     unseen: dict[str, dict[str, Constants]] = field(default_factory=dict)  # framework, level
     spreads: dict[str, dict[str, tuple[float, float]]] = field(default_factory=dict)

@@ -14,6 +14,11 @@ TABLES = {
     "memory": ("model", "gpu", "seq_len"),
     "vllm-startup": ("model", "gpu", "activations_gib"),
 }
+_FIGURES = {
+    "kernels": ("time_us",),
+    "serving": ("tpot_ms", "ttft_ms", "e2e_s", "output_tokens_per_s", "power_w"),
+    "memory": ("peak_allocated_gib", "peak_reserved_gib", "peak_device_gib"),
+}
 # Tables of a measurement folder that no constant is fitted on, so that they can be left out too.
 _UNFITTED = ("designs", "training", "vision")
 
@@ -24,6 +29,23 @@ def read_cases(path: StrPath, kind: str) -> list[Row]:
     if rows := list(table):
         return rows
     raise InputError(f"{path}: has no rows under its header. Add at least one.")
+
+
+def read_measured(paths: Iterable[StrPath]) -> dict[str, list[Row]]:
+    """The rows of these files by table, each known by its measured columns."""
+    tables: dict[str, list[Row]] = {}
+    for path in paths:
+        table = Table(path, ("gpu",))
+        kinds = [
+            k
+            for k, names in _FIGURES.items()
+            if any(table.index(f"measured_{n}") is not None for n in names)
+        ]
+        if not kinds:
+            usual = ", ".join(f"measured_{names[0]}" for names in _FIGURES.values())
+            raise InputError(f"{path}: has no measured figure. Add a column such as {usual}.")
+        tables.setdefault(kinds[0], []).extend(read_cases(path, kinds[0]))
+    return tables
 
 
 def read_folder(folder: StrPath, without: Iterable[str] = ()) -> dict[str, list[Row]]:

@@ -1,7 +1,8 @@
 """What a fit used, as text."""
 
+from ..fitting.calibrate import Calibrated
 from ..fitting.refit import Refit
-from .text import footer, plural, sections, table
+from .text import footer, paragraph, plural, sections, table
 
 _SKIPPED_SHOWN = 10
 
@@ -14,4 +15,26 @@ def refit_text(refit: Refit) -> str:
         "\n".join(f"Left out: {rule}" for rule in refit.left_out),
         "\n".join(heading + refit.skipped[:_SKIPPED_SHOWN]),
         footer(refit.record),
+    )
+
+
+def calibrated_text(done: Calibrated) -> str:
+    rows = [
+        (
+            e.table,
+            e.figure,
+            f"{e.rows:,}",
+            f"{e.before:.1%}",
+            "-" if e.after is None else f"{e.after:.1%}",
+        )
+        for e in done.errors
+    ]
+    return sections(
+        f"Wrote {done.out}. Give it to any command as --calibration.",
+        table(["table", "figure", "rows", "error before", "error after"], rows),
+        paragraph(
+            "Errors are medians. The error after is on rows left out of the fit in turn, so it "
+            "needs at least two."
+        ),
+        footer(done.record),
     )

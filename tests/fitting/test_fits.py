@@ -10,8 +10,10 @@ import numpy as np
 import pytest
 
 import roofcast
+from roofcast.estimators.kernels import KernelTimer
 from roofcast.estimators.roofline import cached_share, price
 from roofcast.estimators.work import work
+from roofcast.fitting.corrections import fit_corrections
 from roofcast.fitting.kernels import fit_kernels, read_timed
 from roofcast.models.calibration import Kernel, load_calibration
 from roofcast.models.devices import load_device
@@ -148,3 +150,27 @@ def test_the_shipped_calibration_still_fits_real_runs(shared):
     assert {name for name, score in scores.items() if score["unanswered"]} == set()
     assert scores["output_tokens_per_s"]["headline"] < 0.1
     assert scores["ttft_ms"]["headline"] < 0.16
+
+
+def test_trees_halve_the_error_on_kernel_rows_that_they_never_saw(shared):
+    rows = read_cases(shared / "measured/kernels.csv.gz", "kernels")
+    rows = [r for r in rows if r.text("op") == "latent_attention_decode"]
+    seen, unseen = read_timed([r for r in rows if r.line % 7]), [r for r in rows if not r.line % 7]
+    analytic = fit_kernels(seen)
+
+    def error(calibration):
+        timer = KernelTimer(calibration)
+        ratios = [timer.time_s(b.op, b.device, b.library) / s for b, s in read_timed(unseen)]
+        return np.median(abs(np.concatenate(ratios) - 1))
+
+    assert error(fit_corrections(analytic, seen)) < min(0.06, error(analytic) / 2)
+
+
+def test_a_kernel_row_with_a_fault_does_not_stop_the_others(write):
+    lines = ["gpu,op,dtype,m,k,n", "h100,gemm,bf16,8192,8192,8192", "h100,gemm,bf16,1,,1"]
+    good, bad = roofcast.predict("kernels", write("cases.csv", "\n".join(lines)))
+    at_peak_us = 2 * 8192**3 / 989.4e6
+    assert at_peak_us <= good["time_us_low"] < good["time_us"] < good["time_us_high"]
+    assert good["time_us"] < 2 * at_peak_us
+    assert 350 < good["power_w"] <= 700
+    assert bad["error"].startswith("line 3: gemm needs k")

@@ -1,0 +1,190 @@
+"""The tables and the plot of the accuracy page. Its prose stays as it is."""
+
+import re
+import statistics
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import NamedTuple
+
+from held_out import Row, Rows
+from matplotlib.figure import Figure
+
+from roofcast.models.dtypes import DTYPES
+
+_NAMES = {
+    "tpot_ms": "time per output token",
+    "ttft_ms": "time to first token",
+    "output_tokens_per_s": "throughput",
+    "e2e_s": "whole request",
+    "power_w": "power",
+    "energy_j_per_output_token": "energy per token",
+    "time_us": "kernel time",
+    "peak_allocated_gib": "allocated",
+    "peak_reserved_gib": "reserved",
+    "peak_device_gib": "on the device",
+}
+_PLOTTED = (
+    ("serving-model", "tpot_ms", "ms"),
+    ("serving-model", "ttft_ms", "ms"),
+    ("serving-model", "output_tokens_per_s", "tokens/s"),
+    ("serving-model", "power_w", "W"),
+    ("kernels-shape", "time_us", "µs"),
+    ("memory-model", "peak_reserved_gib", "GiB"),
+)
+_MECHANISMS: dict[str, Callable[[Row], bool]] = {
+    "tensor parallelism": lambda row: float(row["tp"] or 1) > 1,
+    "pipeline parallelism": lambda row: float(row["pp"] or 1) > 1,
+    "expert parallelism": lambda row: float(row["ep"] or 1) > 1,
+    "weights below 16 bits": lambda row: DTYPES[row["weight_dtype"] or "bf16"].bits < 16,
+    "an 8-bit cache": lambda row: row["kv_dtype"] == "fp8",
+    "no CUDA graphs": lambda row: row["cuda_graphs"] == "0",
+    "eager attention": lambda row: row["attention"] == "eager",
+    "Poisson arrivals": lambda row: row["load"] == "rate",
+    "a closed loop": lambda row: row["load"] == "concurrency",
+    "an offline queue": lambda row: row["load"] == "offline",
+    "a static batch": lambda row: row["load"] == "static",
+}
+
+
+class Run(NamedTuple):
+    rows: Rows
+    answers: Rows
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join(f"| {' | '.join(map(str, cells))} |" for cells in lines)
+
+
+class _Tables:
+    def __init__(self, runs: dict[str, Run], scorer: ModuleType) -> None:
+        self._runs, self._scorer = runs, scorer
+        self._scores = {name: scorer.score(*run) for name, run in runs.items()}
+
+    def summary(self, *names: str) -> str:
+        rows = []
+        for name in names:
+            kind, by = name.split("-")
+            baseline = self._scores.get(f"{kind}-roofline", {})
+            for figure in filter(self._scores[name].__contains__, _NAMES):
+                score = self._scores[name][figure]
+                shares = [f"{score['headline']:.1%}"]
+                shares += [f"{score[key]:.0%}" for key in ("p90", "inside", "width")]
+                if baseline:
+                    shares.append(
+                        ""
+                        if figure[:5] in ("power", "energ")
+                        else f"{baseline[figure]['headline']:.0%}"
+                    )
+                count = sum(group["rows"] for group in score["groups"].values())
+                rows.append([_NAMES[figure], by, f"{count:,}", score["unanswered"], *shares])
+        header = [
+            "figure",
+            "left out",
+            "rows",
+            "unanswered",
+            "error",
+            "p90",
+            "inside",
+            "width",
+            "roofline",
+        ]
+        return _table(header[: len(rows[0])], rows)
+
+    def groups(self, name: str, column: str, *figures: str) -> str:
+        """Each cell is the error, the bias and the share inside."""
+        scores = self._scorer.score(*self._runs[name], column)
+        cells = {
+            (label, figure): f"{g['median']:.0%}, {g['bias']:+.0%}, {g['inside']:.0%}"
+            for figure in figures
+            for label, g in scores[figure]["groups"].items()
+            if g["rows"] >= self._scorer.FEWEST_ROWS
+        }
+        labels = sorted({label for label, _ in cells})
+        rows = [[label, *(cells.get((label, f), "") for f in figures)] for label in labels]
+        return _table([column, *map(_NAMES.__getitem__, figures)], rows)
+
+    def mean_over_gpus(self) -> str:
+        score = self._scorer.score(*self._runs["kernels-gpu"], "gpu")["time_us"]
+        return f"Averaged over GPUs instead of sources, a GPU left out has {score['headline']:.1%}."
+
+    def mechanisms(self) -> str:
+        rows = []
+        for label, is_used in _MECHANISMS.items():
+            pairs = [
+                pair for pair in zip(*self._runs["serving-model"], strict=True) if is_used(pair[0])
+            ]
+            errors = [
+                abs(predicted / measured - 1)
+                for figure in ("tpot_ms", "output_tokens_per_s")
+                for _, measured, predicted in _points(pairs, figure)
+            ]
+            rows.append([label, f"{len(pairs):,}", f"{statistics.median(errors):.0%}"])
+        return _table(["checked", "runs", "error of time per token and throughput"], rows)
+
+    def verdicts(self) -> str:
+        rows = []
+        for by in ("model", "source"):
+            n = self._scorer.verdicts(*self._runs[f"memory-{by}"])
+            wrong_yes = f"{n['ran_out_but_called_fits']} of {n['ran_out']}"
+            wrong_no = f"{n['ran_but_called_too_large']} of {n['ran']}"
+            rows.append(
+                [by, wrong_yes, wrong_no, f"{n['called_tight']} of {n['ran'] + n['ran_out']}"]
+            )
+        return _table(
+            ["left out", "ran out, but `fits`", "ran, but `does not fit`", "`tight`"], rows
+        )
+
+
+def _points(pairs: Iterable[tuple[Row, Row]], figure: str) -> list[tuple[str, float, float]]:
+    return [
+        (row["source"], float(row[f"measured_{figure}"]), float(answer[figure]))
+        for row, answer in pairs
+        if row[f"measured_{figure}"] and answer.get(figure)
+    ]
+
+
+def _plot(path: Path, runs: dict[str, Run]) -> None:
+    figure = Figure(figsize=(12, 8), layout="constrained")
+    for axes, (name, column, unit) in zip(figure.subplots(2, 3).flat, _PLOTTED, strict=True):
+        points = _points(zip(*runs[name], strict=True), column)
+        size = 1 if len(points) > 10_000 else 5
+        for source in sorted({point[0] for point in points}):
+            own = [point[1:] for point in points if point[0] == source]
+            axes.scatter(*zip(*own, strict=True), s=size, label=source, alpha=0.6, linewidths=0)
+        ends = [choose(point[1] for point in points) for choose in (min, max)]
+        axes.plot(ends, ends, color="black", linewidth=0.6)
+        axes.set(xscale="log", yscale="log", xlabel=f"measured, {unit}", ylabel="predicted")
+        axes.set_title(f"{_NAMES[column]}, each {name.split('-')[1]} left out")
+        axes.legend(fontsize="small", markerscale=6 / size**0.5, frameon=False)
+    figure.savefig(path, dpi=90, metadata={"Software": None})
+
+
+def write_page(path: Path, runs: dict[str, Run], scorer: ModuleType) -> None:
+    """Fills each `<!-- name -->` ... `<!-- end -->` of the page."""
+    tables, serving = (
+        _Tables(runs, scorer),
+        ("tpot_ms", "ttft_ms", "output_tokens_per_s", "power_w"),
+    )
+    memory = ("peak_allocated_gib", "peak_reserved_gib", "peak_device_gib")
+    parts = {
+        "serving": tables.summary("serving-model", "serving-source"),
+        "serving by source": tables.groups("serving-model", "source", *serving),
+        "serving by engine": tables.groups("serving-model", "engine", *serving),
+        "mechanisms": tables.mechanisms(),
+        "kernels": f"{tables.summary('kernels-shape', 'kernels-gpu')}\n\n{tables.mean_over_gpus()}",
+        "kernels by operator": tables.groups("kernels-shape", "op", "time_us"),
+        "kernels by gpu": tables.groups("kernels-gpu", "gpu", "time_us"),
+        "memory": tables.summary("memory-model", "memory-source"),
+        "memory by source": tables.groups("memory-model", "source", *memory),
+        "verdicts": tables.verdicts(),
+    }
+    page = re.sub(
+        r"<!-- ([a-z ]+) -->\n.*?<!-- end -->",
+        lambda found: f"<!-- {found[1]} -->\n{parts[found[1]]}\n<!-- end -->",
+        path.read_text(),
+        flags=re.DOTALL,
+    )
+    _plot(path.with_suffix(".png"), runs)
+    path.write_text(page)

@@ -1,0 +1,111 @@
+"""A user's few measurements move a calibration, as far as they insist."""
+
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from ..estimators.confidence import measured_devices
+from ..estimators.constants import device_key
+from ..models.calibration import Calibration
+from ..models.devices import load_device
+from ..models.errors import InputError
+from ..models.model_catalogue import load_model
+from ..models.progress import Progress, silent
+from ..models.results import Record, Result
+from ..models.tables import Row
+from .folds import FOLDS, ROWS_TO_KNOW
+from .kernels import adjust_kernels, read_timed
+from .memory import adjust_memory
+from .overheads import adjust_serving
+from .predict import KINDS
+from .refit import ROUNDS, observe_all
+
+
+@dataclass(frozen=True)
+class FigureError:
+    """Median shares. `after` is from fits that left each row out, and None for a single row."""
+
+    table: str
+    figure: str
+    rows: int
+    before: float
+    after: float | None
+
+
+@dataclass(frozen=True)
+class Calibrated(Result):
+    out: str
+    errors: list[FigureError]
+    record: Record
+
+
+def _adjust_serving(calibration: Calibration, rows: Sequence[Row]) -> Calibration:
+    adjusted = calibration
+    for _ in range(ROUNDS):
+        observations, skipped = observe_all(rows, load_model, adjusted)
+        if skipped:
+            raise InputError(skipped[0])
+        adjusted = adjust_serving(calibration, observations)
+    return adjusted
+
+
+# In this order, since engines are fitted on top of kernels.
+_ADJUSTERS: dict[str, Callable[[Calibration, Sequence[Row]], Calibration]] = {
+    "kernels": lambda calibration, rows: adjust_kernels(calibration, read_timed(rows)),
+    "serving": _adjust_serving,
+    "memory": lambda calibration, rows: adjust_memory(calibration, rows, load_model),
+}
+
+
+def calibrate_on(
+    start: Calibration, tables: dict[str, list[Row]], progress: Progress = silent
+) -> tuple[Calibration, list[FigureError]]:
+    calibration, errors = start, []
+    for kind, adjust in _ADJUSTERS.items():
+        if not (rows := tables.get(kind)):
+            continue
+        adjusted = adjust(calibration, rows)
+        after: dict[str, list[float]] = defaultdict(list)
+        for fold in range(min(FOLDS, len(rows)) if len(rows) > 1 else 0):
+            progress(f"Leaving {kind} rows out", fold / FOLDS)
+            seen = [row for place, row in enumerate(rows) if place % FOLDS != fold]
+            for figure, own in _errors(kind, rows[fold::FOLDS], adjust(calibration, seen)).items():
+                after[figure] += own
+        for figure, before in _errors(kind, rows, start).items():
+            held_out = statistics.median(after[figure]) if after[figure] else None
+            errors.append(
+                FigureError(kind, figure, len(before), statistics.median(before), held_out)
+            )
+        calibration = adjusted
+    if not errors:
+        raise InputError("No row has a measured figure. Fill in a measured_ column.")
+    return _with_sources(calibration, start, tables), errors
+
+
+def _errors(kind: str, rows: Sequence[Row], calibration: Calibration) -> dict[str, list[float]]:
+    errors = defaultdict(list)
+    for row, figures in KINDS[kind][1](rows, calibration, silent):
+        if isinstance(figures, InputError):
+            raise InputError(f"{row.table.path}, line {row.line}: {figures}")
+        for figure, value in figures.items():
+            if figure != "oom" and value and (measured := row.number(f"measured_{figure}")):
+                errors[figure].append(abs(float(value) / measured - 1))
+    return errors
+
+
+def _with_sources(
+    calibration: Calibration, start: Calibration, tables: dict[str, list[Row]]
+) -> Calibration:
+    sources = dict(start.sources)
+    for kind, rows in tables.items():
+        sources[kind] = sorted({*sources.get(kind, []), *(r.text("source") or "own" for r in rows)})
+    names = Counter(
+        row.text("gpu") or "" for k in ("kernels", "serving") for row in tables.get(k, [])
+    )
+    counts: Counter[str] = Counter()
+    for name, count in names.items():
+        counts[device_key(load_device(name))] += count
+    new = measured_devices(calibration) - measured_devices(start) | set(calibration.barely_measured)
+    barely = sorted(key for key in new if counts[key] < ROWS_TO_KNOW)
+    return replace(calibration, sources=sources, barely_measured=barely)

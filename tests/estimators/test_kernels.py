@@ -1,0 +1,105 @@
+import itertools
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from roofcast import InputError
+from roofcast.estimators import constants
+from roofcast.estimators.forest import Forest
+from roofcast.estimators.halvings import slowest_of_halvings
+from roofcast.estimators.kernels import KernelTimer, Library
+from roofcast.fitting.corrections import export
+from roofcast.models.calibration import load_calibration
+from roofcast.models.devices import load_device
+from roofcast.models.ops import Attend, Collective, Conv, Gemm, Moe, Rowwise
+
+GPUS = ("h100", "b200", "l4", "mi300x", "t4")
+
+
+@pytest.fixture(scope="module")
+def timer():
+    return KernelTimer(load_calibration())
+
+
+def sizes(seed, *bits):
+    rng = np.random.default_rng(seed)
+    return [np.round(2 ** rng.uniform(0, most, 60)) for most in bits]
+
+
+def operators():
+    """Each with its library, and the sizes that traffic sets."""
+    m, k, n, few = sizes(0, 14, 14, 14, 5)
+    vllm, torch = Library("vllm", "0.24.0"), Library("torch")
+    heads = (32.0, 8.0, 128.0, 128.0)
+    return [
+        (Gemm("gemm", "bf16", m, k, n), vllm, ["m"]),
+        (Gemm("gemm", "fp8", m, k, n), Library("trtllm"), ["m"]),
+        (Gemm("gemm", "fp32", m, k, n, few), torch, ["m", "batch"]),
+        (Moe("moe", "bf16", m, k, n, 64.0, 4.0), vllm, ["m"]),
+        (Attend("", "bf16", "bf16", True, few, 1, m, *heads), vllm, ["batch", "prefix"]),
+        (Attend("", "bf16", "fp8", False, few, m, 0, *heads), vllm, ["batch", "new"]),
+        (Rowwise("softmax", "fp32", m, n), torch, ["m"]),
+        (Conv("conv2d", "fp32", few, 56.0, 64.0, n, 1.0), torch, ["batch"]),
+        (Collective("", "all_gather", m * k, 4), Library("nccl"), ["size_bytes"]),
+    ]
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+def test_twice_the_traffic_never_takes_less_time(timer, gpu):
+    device = load_device(gpu)
+    for op, library, names in operators():
+        times_s = timer.time_s(op, device, library)
+        for name in names:
+            doubled = replace(op, **{name: 2 * getattr(op, name)})
+            assert (timer.time_s(doubled, device, library) >= times_s * (1 - 1e-9)).all(), name
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+def test_with_cold_data_no_corrected_time_beats_the_datasheet(timer, gpu):
+    device = load_device(gpu)
+    for op, library, _ in operators()[:-1]:
+        bound_s = np.maximum(
+            op.flops / device.flops_per_s(op.dtype) / (2.25 if isinstance(op, Conv) else 1),
+            op.bytes_moved / device.bytes_per_s,
+        )
+        assert (timer.time_s(op, device, library, warm=False) >= bound_s * (1 - 1e-9)).all()
+
+
+def test_the_slowest_of_halvings_equals_trying_them_all():
+    def jagged(op):
+        return 2 + np.sin(op.m * 1.7 + op.batch * 0.9 + op.k)
+
+    m, k, batch = sizes(1, 9, 3, 4)
+    expected = [
+        max(
+            jagged(Gemm("", "bf16", a >> i, b, 1, c >> j))
+            for i, j in itertools.product(range(a.bit_length()), range(c.bit_length()))
+        )
+        for a, b, c in np.array([m, k, batch], int).T.tolist()
+    ]
+    found = slowest_of_halvings(Gemm("", "bf16", m, k, 1, batch), jagged)
+    assert found == pytest.approx(expected)
+
+
+def test_packed_trees_predict_what_scikit_learn_does():
+    from sklearn.ensemble import HistGradientBoostingRegressor
+
+    rows = np.random.default_rng(0).normal(size=(3000, 4)).astype(np.float32).astype(float)
+    targets = np.sin(3 * rows[:, 0]) * rows[:, 1] + (rows[:, 2] > 0.3)
+    model = HistGradientBoostingRegressor(max_iter=30, max_leaf_nodes=64, min_samples_leaf=3)
+    packed = export(model.fit(rows[:2000], targets[:2000])).packed()
+    rows[:, 3] = 0.5
+    assert Forest(packed, 4)(rows) == pytest.approx(model.predict(rows), abs=1e-3)
+    for damaged in (packed[:200], "", "not trees"):
+        with pytest.raises(InputError, match="damaged"):
+            Forest(damaged, 4)
+
+
+def test_an_unmeasured_gpu_with_less_power_reaches_less_of_its_peak():
+    device, calibration = load_device("a10"), load_calibration()
+    full, quarter = (
+        constants.kernel(calibration, "gemm/16bit", replace(device, tdp_w=watts)).compute
+        for watts in (200, 50)
+    )
+    assert quarter == pytest.approx(full / 2)
