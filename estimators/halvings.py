@@ -37,7 +37,8 @@ def slowest_of_halvings(op: Op, timer: Timer) -> Floats:
 
     def slowest(shapes: Floats, left: list[str]) -> Floats:
         if not left:
-            return timer(replace(op, **dict(zip(names, shapes.T, strict=True))))
+            shapes, places = _distinct(shapes)
+            return timer(replace(op, **dict(zip(names, shapes.T, strict=True))))[places]
         levels, halves = _levels(shapes, names.index(left[0]), traffic[left[0]])
         ends = np.cumsum([len(level) for level in levels])[:-1]
         times_s = np.split(slowest(np.concatenate(levels), left[1:]), ends)
@@ -49,16 +50,22 @@ def slowest_of_halvings(op: Op, timer: Timer) -> Floats:
     return slowest(np.stack(columns, axis=1).astype(float), list(traffic))
 
 
+def _distinct(shapes: Floats) -> tuple[Floats, NDArray[np.intp]]:
+    """Each shape once, and where each row's lies among them."""
+    as_bytes = shapes.view(f"V{shapes.strides[0]}").ravel()  # far quicker than rows to sort
+    _, firsts, places = np.unique(as_bytes, return_index=True, return_inverse=True)
+    return shapes[firsts], places
+
+
 def _levels(shapes: Floats, column: int, least: int) -> tuple[list[Floats], list[NDArray[np.intp]]]:
     """Ever smaller shapes, and where each one's half lies in the next level; -1 if it has none."""
     levels, halves = [shapes], []
     while (can_halve := shapes[:, column] >= max(2 * least, 1)).any():
         shapes = shapes[can_halve]
         shapes[:, column] //= 2
-        as_bytes = shapes.view(f"V{shapes.strides[0]}").ravel()  # far quicker than rows to sort
-        _, firsts, places = np.unique(as_bytes, return_index=True, return_inverse=True)
+        shapes, places = _distinct(shapes)
         half = np.full(len(can_halve), -1)
         half[can_halve] = places
         halves.append(half)
-        levels.append(shapes := shapes[firsts])
+        levels.append(shapes)
     return levels, halves

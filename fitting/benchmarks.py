@@ -91,7 +91,8 @@ def _library(row: Row) -> str:
 
 def _sizes(row: Row) -> list[float]:
     kind = (row.text("op") or "").lower()
-    check_choice("op", kind, _SIZES)
+    if kind not in _SIZES:
+        raise InputError(f"op is {kind[:40]!r}. Use one of: {', '.join(_SIZES)}.")
     sizes = {}
     for name, default in _SIZES[kind].items():
         given = row.number(name, whole=True)
