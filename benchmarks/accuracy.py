@@ -30,6 +30,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shared", type=Path)
     parser.add_argument("runs", nargs="*", help=", ".join(RUNS))
+    parser.add_argument("--stored", action="store_true", help="run only what is not stored")
     parser.add_argument("--jobs", type=int, default=2)
     arguments = parser.parse_args()
     shared, store = arguments.shared.resolve(), ROOT / "build" / "held_out"
@@ -39,7 +40,7 @@ def main() -> None:
     runs = {}
     for name in RUNS:
         path, (kind, by) = store / f"{name}.json", name.split("-")
-        if name in (arguments.runs or RUNS) or not path.exists():
+        if (name in (arguments.runs or RUNS) and not arguments.stored) or not path.exists():
             if by == "roofline":
                 answered = plain_roofline(shared, kind)
             else:

@@ -120,8 +120,9 @@ class _Tables:
                 for figure in ("tpot_ms", "output_tokens_per_s")
                 for _, measured, predicted in _points(pairs, figure)
             ]
-            rows.append([label, f"{len(pairs):,}", f"{statistics.median(errors):.0%}"])
-        return _table(["checked", "runs", "error of time per token and throughput"], rows)
+            error = f"{statistics.median(errors):.0%}" if errors else "unchecked"
+            rows.append([label, f"{len(pairs):,}", error])
+        return _table(["mechanism", "runs", "error of time per token and throughput"], rows)
 
     def verdicts(self) -> str:
         rows = []

@@ -17,10 +17,12 @@ K = TypeVar("K", bound=Hashable)
 
 def deal(keys: Sequence[K]) -> list[set[K]]:
     """Whole groups into folds of about equal size, the largest first."""
-    sizes = Counter(keys)
     folds: list[set[K]] = [set() for _ in range(FOLDS)]
-    for key, _ in sizes.most_common():
-        min(folds, key=lambda fold: sum(sizes[k] for k in fold)).add(key)
+    rows = [0] * FOLDS
+    for key, count in Counter(keys).most_common():
+        smallest = rows.index(min(rows))
+        folds[smallest].add(key)
+        rows[smallest] += count
     return [fold for fold in folds if fold]
 
 
