@@ -157,7 +157,8 @@ def _plot(path: Path, runs: dict[str, Run]) -> None:
         ends = [choose(point[1] for point in points) for choose in (min, max)]
         axes.plot(ends, ends, color="black", linewidth=0.6)
         axes.set(xscale="log", yscale="log", xlabel=f"measured, {unit}", ylabel="predicted")
-        axes.set_title(f"{_NAMES[column]}, each {name.split('-')[1]} left out")
+        axes.tick_params(which="minor", labelbottom=False, labelleft=False)
+        axes.set_title(f"{_NAMES[column]}, each {name.split('-')[1]} left out", fontsize="medium")
         axes.legend(fontsize="small", markerscale=6 / size**0.5, frameon=False)
     figure.savefig(path, dpi=90, metadata={"Software": None})
 

@@ -18,6 +18,7 @@ from ..sim.cluster import Design
 LOADS = ("static", "concurrency", "rate", "offline")
 ASSUMED_INPUT_TOKENS = 256  # where a row does not say: a short chat prompt
 DATASET_LENGTH_CV = 0.9  # as chat data sets have
+_USUAL_FRACTION = 0.9
 _REQUESTS_PER_CLIENT = 3
 _USUAL_OPEN_REQUESTS = 1000
 _COUNTS = ("tp", "pp", "ep", "replicas", "max_num_seqs", "max_batched_tokens", "kv_cache_tokens")
@@ -47,7 +48,7 @@ class Case:
         return Design(costs, self._pool(calibration), self.deployment.replicas)
 
     def _pool(self, calibration: Calibration) -> KvPool:
-        """Whoever ran the row gave the engine room for one request, if the GPU had it."""
+        """Where the engine's defaults leave no room, whoever ran the row raised its fraction."""
         pool, server = kv_pool(self.server, calibration), self.server
         needed_bytes = pool.sequence_bytes(server.context) * server.shard.pp
         memory = server_memory(server, calibration)
@@ -55,7 +56,8 @@ class Case:
             server.device.memory_bytes - CUDA_CONTEXT_BYTES - memory.weights - memory.tables
         )
         if pool.size_bytes < needed_bytes <= room_bytes:
-            return pool._replace(size_bytes=int(needed_bytes))
+            usual_bytes = _USUAL_FRACTION * server.device.memory_bytes - sum(memory)
+            return pool._replace(size_bytes=int(max(needed_bytes, usual_bytes)))
         return require_pool(server, calibration, server.context * server.shard.pp)
 
 

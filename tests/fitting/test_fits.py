@@ -174,3 +174,10 @@ def test_a_kernel_row_with_a_fault_does_not_stop_the_others(write):
     assert good["time_us"] < 2 * at_peak_us
     assert 350 < good["power_w"] <= 700
     assert bad["error"].startswith("line 3: gemm needs k")
+
+
+def test_a_run_whose_defaults_leave_no_pool_is_not_served_one_request_at_a_time(write):
+    run = "llama-3.1-8b,h100,sglang,,concurrency,32,,1000,200"
+    lines = [f"{HEADER},max_batched_tokens", f"usual,{run},8192", f"huge,{run},131072"]
+    usual, huge = roofcast.predict("serving", write("cases.csv", "\n".join(lines)))
+    assert huge["output_tokens_per_s"] == pytest.approx(usual["output_tokens_per_s"], rel=0.2)
