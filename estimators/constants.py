@@ -120,17 +120,17 @@ def overheads_version(calibration: Calibration, engine: Engine) -> str:
         return POOLED
     if engine.version in calibration.overheads.get(engine.name, {}):
         return engine.version
-    wanted = version_key(engine.version)
+    wanted = version_ordinal(engine.version)
     kin = [
         version
         for version in calibration.well_measured.get(engine.name, [])
         if load_engine(engine.name, version).generation == engine.generation
     ]
-    return min(kin, key=lambda v: abs(_ordinal(version_key(v)) - _ordinal(wanted)), default=POOLED)
+    return min(kin, key=lambda v: abs(version_ordinal(v) - wanted), default=POOLED)
 
 
-def _ordinal(key: tuple[int, ...]) -> float:
-    return sum(number * 100.0**-place for place, number in enumerate(key))
+def version_ordinal(version: str) -> float:
+    return sum(number * 100.0**-place for place, number in enumerate(version_key(version)))
 
 
 def overheads(calibration: Calibration, engine: Engine) -> Overheads:

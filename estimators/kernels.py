@@ -5,10 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..models.calibration import Calibration, Kernel
+from ..models.calibration import Calibration
 from ..models.devices import Device
 from ..models.dtypes import DTYPES
-from ..models.engines import version_key
 from ..models.ops import Attend, Collective, Conv, Counts, Floats, Gemm, Moe, Op, Rowwise
 from . import constants
 from .confidence import ASSUMED_SPREAD
@@ -78,14 +77,13 @@ def features(op: Op, demand: Work, roofline_s: Counts, device: Device, library: 
     logged = [*shares, balance, 1e6 * roofline_s, 1e6 * demand.memory_s, demand.waves]
     logged += [*sizes, *[1.0] * _SIZES][:_SIZES]
     dtype = "bf16" if isinstance(op, Collective) else op.dtype
-    version = sum(n * 100.0**-place for place, n in enumerate(version_key(library.version)))
     columns = [
         *(np.log(np.maximum(size, 1e-9)) for size in logged),
         *[*settings, 0, 0][:2],
         DTYPES[dtype].bits,
         DTYPES[dtype].math in (None, "int8"),
         _LIBRARIES.index(library.name) if library.name in _LIBRARIES else 0,
-        version,
+        constants.version_ordinal(library.version),
         device.fp16_tflops / device.sms,
         device.fp16_tflops / device.bandwidth_gb_s,
         device.bandwidth_gb_s / device.sms,
@@ -104,7 +102,10 @@ def library_key(library: Library, op: Op) -> str:
     return library.name if isinstance(op, Collective) else f"{library.name} {op.dtype}"
 
 
-def roofline_s(op: Op, demand: Work, kernel: Kernel, device: Device, warm: bool) -> Counts:
+def roofline_s(
+    calibration: Calibration, op: Op, demand: Work, device: Device, library: Library, warm: bool
+) -> Counts:
+    kernel = constants.kernel(calibration, demand.kernel, device, library_key(library, op))
     cached = cached_share(op, device) if warm else 0.0
     return price(demand, kernel, isinstance(op, Collective), cached).total_s
 
@@ -145,10 +146,7 @@ class KernelTimer:
 
     def _corrected_s(self, op: Op, device: Device, library: Library, warm: bool) -> Floats:
         demand, name = work(op, device), family(op)
-        kernel = constants.kernel(
-            self._calibration, demand.kernel, device, library_key(library, op)
-        )
-        times_s = np.atleast_1d(roofline_s(op, demand, kernel, device, warm))
+        times_s = np.atleast_1d(roofline_s(self._calibration, op, demand, device, library, warm))
         if packed := self._calibration.corrections.get(name):
             if name not in self._forests:
                 self._forests[name] = Forest(packed, FEATURES)

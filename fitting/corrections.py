@@ -9,7 +9,7 @@ import numpy as np
 
 from ..estimators import constants
 from ..estimators.forest import LEAVES, Trees
-from ..estimators.kernels import KernelTimer, family, features, library_key, roofline_s
+from ..estimators.kernels import KernelTimer, family, features, roofline_s
 from ..estimators.work import work
 from ..models.calibration import Calibration
 from ..models.ops import Floats
@@ -63,8 +63,7 @@ def _examples(calibration: Calibration, timed: Timed) -> tuple[Floats, Floats]:
     """Features, and the log of the correction that each row needs."""
     _, device, library, op = timed.benchmark
     demand = work(op, device)
-    kernel = constants.kernel(calibration, demand.kernel, device, library_key(library, op))
-    times_s = roofline_s(op, demand, kernel, device, warm=True)
+    times_s = roofline_s(calibration, op, demand, device, library, warm=True)
     return features(op, demand, times_s, device, library), np.log(timed.measured_s / times_s)
 
 
