@@ -16,7 +16,7 @@ from roofcast.models.options import parse_options, with_design
 from roofcast.models.settings import settings, taking
 from roofcast.models.training import Training
 from roofcast.models.training_scenario import ALIASES
-from roofcast.planners.needs import ENGINE_OPTIONS
+from roofcast.planners.inference_needs import ENGINE_OPTIONS
 from roofcast.planners.preflight import Memory, find_target, preflight
 
 _TRAINING_ONLY = (

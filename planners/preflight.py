@@ -15,8 +15,10 @@ from ..models.tiers import load_tier
 from ..models.units import GIB, MIB, MOST_TOKENS, gib
 from ..profilers.nvml import visible_gpus
 from .changes import Change, Options, smallest_changes
-from .needs import ENGINE_OPTIONS, Need, ServingNeeds, job_needs
+from .inference_needs import ENGINE_OPTIONS, ServingNeeds, inference_needs
+from .needs import Need, Needs
 from .search import first_passing
+from .training_needs import TrainingNeeds
 
 _MOST_BATCH = 10**6
 
@@ -146,6 +148,14 @@ def _largest(
         (a, at_a), (b, at_b) = (b, at_b), (guess, most_bytes(guess))
     too_large = first_passing(lambda size: most_bytes(size) > capacity_bytes, 1, limit, b + 1)
     return limit if too_large is None else too_large - 1
+
+
+def job_needs(
+    model: Architecture, options: Mapping[str, Any], calibration: Calibration, device: Device | None
+) -> Needs:
+    if "train" in options:
+        return TrainingNeeds(model, options, calibration)
+    return inference_needs(model, options, calibration, device)
 
 
 def preflight(model: Architecture, options: Mapping[str, Any], calibration: Calibration) -> Memory:

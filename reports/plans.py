@@ -6,14 +6,9 @@ from typing import cast
 from ..estimators.confidence import least_certain
 from ..models.scenario import TARGET_NAMES
 from ..planners.options import GpuMix, Member, Option, Plan
+from .launch import launch_sections
 from .serving import LIMITS, certainty_text, dollars, milliseconds
 from .text import footer, indented, lines, paragraph, plural, sections, table, warnings
-
-_CHANNELS = {
-    "vllm": "Give each its own VLLM_NIXL_SIDE_CHANNEL_PORT too, and its node's address in "
-    "VLLM_NIXL_SIDE_CHANNEL_HOST.",
-    "sglang": "Give each prefill replica its own --disaggregation-bootstrap-port too.",
-}
 
 
 def plan_text(plan: Plan) -> str:
@@ -163,30 +158,15 @@ def _advice(best: Option, rank: str) -> list[str]:
     burst = "\n(its clients start together, unlike the plan's)" * (
         "--max-concurrency" in best.bench_command
     )
-    if best.prefill_command:
-        notes.append("Replicas on one node each need their own CUDA_VISIBLE_DEVICES and --port.")
-        notes.append(_CHANNELS[best.record.engine or ""])
     checked = "it through the router" if best.prefill_command else "one replica"
     return [
         paragraph(" ".join(notes)),
-        *(lines(f"{title}:", indented(command)) for title, command in _commands(best) if command),
+        *launch_sections(best),
         lines(
             f"Check {checked} with this, and expect a {rank} TTFT near {ttft} and TPOT near "
             f"{tpot}{burst}:",
             indented(best.bench_command),
         ),
-    ]
-
-
-def _commands(best: Option) -> list[tuple[str, str | None]]:
-    where = f"each of its {best.replicas} replicas, behind one router," * (best.replicas > 1)
-    router = "Start the router, with the replicas' addresses in the variable"
-    if not best.prefill_command:
-        return [(f"Start {where or 'it'} with", best.command), (router, best.router_command)]
-    return [
-        (f"Start {plural(best.prefill_replicas, 'prefill replica')} with", best.prefill_command),
-        (f"Start {plural(best.replicas, 'decode replica')} with", best.command),
-        (f"{router}s", best.router_command),
     ]
 
 

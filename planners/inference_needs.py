@@ -1,0 +1,158 @@
+"""The memory that inference needs on its fullest GPU, with or without an engine."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..estimators.memory import (
+    CUDA_CONTEXT_BYTES,
+    forward_bytes,
+    kv_pool,
+    pool_bytes,
+    server_memory,
+)
+from ..estimators.unseen import Unseen
+from ..models.architecture import Architecture
+from ..models.calibration import Calibration
+from ..models.deployment import Deployment, resolve
+from ..models.devices import Device
+from ..models.errors import check_range
+from ..models.server import Server
+from ..models.settings import build
+from ..models.sizes import fullest
+from .needs import USUAL_CONTEXT, Need, Needs, with_unseen
+
+_CHUNK_TOKENS = 8192  # long prompts are taken to run in chunks
+_LOGIT_BYTES = 6  # the last token's logits, and their 32-bit copy
+_ENGINE_DOUBT = 0.2  # of an engine's own memory; vLLM's logs all lie well within it
+ENGINE_OPTIONS = (
+    "engine",
+    "engine_version",
+    "memory_fraction",
+    "max_num_seqs",
+    "max_batched_tokens",
+)
+
+
+class InferenceNeeds(Needs):
+    """Just this batch, with no engine around it."""
+
+    def __init__(
+        self,
+        model: Architecture,
+        options: Mapping[str, Any],
+        calibration: Calibration,
+        server: Server | None = None,
+    ) -> None:
+        deployment = build(Deployment, options)
+        self._chunked = model.generates and (not server or server.engine.chunked)
+        self.batch, self.context = (
+            options.get("batch", 1),
+            deployment.context or model.context or USUAL_CONTEXT,
+        )
+        check_range("batch", self.batch, 1, 10**6)
+        self._model, self._shard, self._precision = (
+            model,
+            deployment.shard,
+            deployment.precision(model),
+        )
+        model.check(self._shard)
+        self.gpus = max(deployment.tp, deployment.ep) * deployment.pp
+        self.weight_dtype = self._precision.weight_dtype
+        self._stage = fullest(model, self._shard, self._precision)
+        self._token_bytes = forward_bytes(model, self._shard, self._precision)
+        self._unseen = Unseen(calibration)
+        placement = server.mechanisms.placement if server else deployment.mechanisms.placement
+        self._state = deployment.mechanisms.retention.kept(self._stage.state)
+        self._gpu_share = placement.kv_gpu_share(model, self._shard)
+        self._offloaded, self._placement = placement.weights(self._stage, model.layers), placement
+        self._weights_bytes = self._stage.weights_bytes - self._offloaded.stored_bytes
+        self._weights_bytes += self._offloaded.buffer_bytes
+
+    def _sequences(self, batch: int) -> int:
+        """On the fullest attention rank."""
+        return -(-batch // self._shard.dp)
+
+    def at(self, batch: int, context: int) -> Need:
+        model, batch = self._model, self._sequences(batch)
+        tokens = batch * context
+        parts = {
+            "weights": self._weights_bytes,
+            "kv_cache": batch * self._state.size_bytes(context) * self._gpu_share,
+            "activations": self._token_bytes
+            * (min(tokens, _CHUNK_TOKENS) if self._chunked else tokens),
+            "logits": model.generates * batch * model.embedding.vocabulary * _LOGIT_BYTES,
+        }
+        # Weights are loaded once and never freed, so unlike training's states they leave no gaps.
+        need = with_unseen(parts | {"weights": 0}, self._unseen, self.gpus > 1)
+        sizes = [(size or 0) + parts["weights"] for size in need[1:]]
+        return Need(need.parts | {"weights": parts["weights"]}, *sizes)
+
+    def facts(self) -> dict[str, Any]:
+        cache_bytes = self._sequences(self.batch) * self._state.size_bytes(self.context)
+        away_bytes = self._offloaded.stored_bytes + cache_bytes * self._placement.kv_offload_share
+        return {
+            "kv_dtype": self._precision.kv,
+            "weights_bytes": round(self._weights_bytes),
+            "offloaded_bytes": round(away_bytes),
+            "weights_by_role": {
+                role: round(size) for role, size in self._stage.weights_by_role.items()
+            },
+            "kv_bytes": round(cache_bytes * self._gpu_share),
+        }
+
+
+class ServingNeeds(InferenceNeeds):
+    """An engine takes what it may at start-up. The peak is what it would need for this batch."""
+
+    def __init__(
+        self,
+        model: Architecture,
+        options: Mapping[str, Any],
+        calibration: Calibration,
+        server: Server,
+    ) -> None:
+        super().__init__(model, {**options, **vars(server.shard)}, calibration, server)
+        self.engine, self.is_measured = server.engine, server.engine.name == "vllm"
+        self._pool, memory = kv_pool(server, calibration), server_memory(server, calibration)
+        overhead_bytes = memory.runtime + memory.graphs + memory.tables + CUDA_CONTEXT_BYTES
+        self._parts = {
+            "weights": memory.weights,
+            "activations": memory.activations,
+            "overhead": overhead_bytes,
+        }
+        room_bytes = pool_bytes(server, memory)
+        self._outside_bytes = max(
+            server.device.memory_bytes - room_bytes, sum(self._parts.values())
+        )
+        self._parts["margin"] = self._outside_bytes - sum(self._parts.values())
+        own_bytes = memory.activations + memory.runtime + memory.graphs
+        self._doubt_bytes = own_bytes * _ENGINE_DOUBT * (1 if self.is_measured else 3)
+
+    def at(self, batch: int, context: int) -> Need:
+        cache_bytes = self._sequences(batch) * self._pool.sequence_bytes(context) * self._gpu_share
+        peak_bytes = self._outside_bytes + cache_bytes
+        parts = self._parts | {"kv_cache": cache_bytes}
+        return Need(
+            parts, peak_bytes - self._doubt_bytes, peak_bytes, peak_bytes + self._doubt_bytes
+        )
+
+    def facts(self) -> dict[str, Any]:
+        pool = self._pool
+        sequences = max(0, int(pool.size_bytes // pool.sequence_bytes(self.context)))
+        return super().facts() | {
+            "kv_pool_bytes": max(0, pool.size_bytes),
+            "kv_pool_tokens": pool.tokens if pool.state.token_bytes else sequences * self.context,
+            "engine_starts": sequences > 0,
+            "max_concurrency": sequences * self._shard.dp,
+        }
+
+
+def inference_needs(
+    model: Architecture, options: Mapping[str, Any], calibration: Calibration, device: Device | None
+) -> Needs:
+    if device and any(key in options for key in ENGINE_OPTIONS):
+        server = resolve(model, build(Deployment, options), device=device)
+        if server.engine.pool == "none":
+            return InferenceNeeds(model, options, calibration, server)
+        return ServingNeeds(model, options, calibration, server)
+    return InferenceNeeds(model, options, calibration)
