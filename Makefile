@@ -2,8 +2,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 FOLDERS := data models profilers estimators sim fitting planners reports ideas cli
+ORACLE_ENV ?= .oracle-env
+ORACLE_PIP := $(ORACLE_ENV)/bin/pip install --quiet --disable-pip-version-check --no-compile
+ORACLES ?= $(wildcard oracles/*_oracle.py)
 
-.PHONY: plan test lint
+.PHONY: plan test lint oracles
 
 plan: .venv/installed
 	@$(BIN)/roofcast plan llama-3.1-70b --workload chat --rate 20 --ttft 2s --tpot 60ms
@@ -26,4 +29,17 @@ lint: .venv/installed-lint
 
 .venv/installed-%: .venv/installed
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable ".[$*]"
+	@touch $@
+
+# The outside tools get an environment of their own. docs/oracles.md says what they check.
+oracles: $(ORACLE_ENV)/installed
+	set -e; for oracle in $(ORACLES); do OMP_NUM_THREADS=1 $(ORACLE_ENV)/bin/python $$oracle; done
+
+# SGLang has no wheel for Python 3.11, but its Python code runs there.
+$(ORACLE_ENV)/installed: oracles/requirements.txt oracles/tools.txt
+	$(PYTHON) -m venv $(ORACLE_ENV)
+	$(ORACLE_PIP) --requirement oracles/requirements.txt --editable .
+	DS_ACCELERATOR=cpu $(ORACLE_PIP) --no-deps --requirement oracles/tools.txt
+	$(ORACLE_PIP) --no-deps --upgrade --python-version 3.12 --only-binary :all: \
+		--target "$$(echo $(ORACLE_ENV)/lib/python*/site-packages)" sglang==1.0.1
 	@touch $@

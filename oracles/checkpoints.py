@@ -1,0 +1,51 @@
+"""Lays out config.json files so that an engine finds a printed Hugging Face id with no network."""
+
+import contextlib
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from roofcast.models.model_catalogue import shipped_models
+
+# A folder of published configs, each in a subfolder named ORGANISATION--MODEL. It is optional.
+PUBLISHED = Path(os.environ.get("PUBLISHED_CONFIGS") or "../shared/models").resolve()
+_OUTER_KEYS = ("model_type", "vision_config", "quantization_config")
+
+
+@contextlib.contextmanager
+def among_checkpoints() -> Iterator[None]:
+    """Work in a temporary folder that has a subfolder named like each id of the catalogue."""
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        for entry in shipped_models().values():
+            for hub_id in entry["ids"]:
+                _write_checkpoint(hub_id, entry)
+        yield
+
+
+def _write_checkpoint(hub_id: str, entry: dict[str, Any]) -> None:
+    """Prefer the published config, since one rebuilt from the catalogue repeats its mistakes."""
+    published = PUBLISHED / hub_id.replace("/", "--")
+    if published.is_dir():
+        shutil.copytree(published, hub_id, copy_function=shutil.copyfile)
+        return
+    Path(hub_id).mkdir(parents=True)
+    Path(hub_id, "config.json").write_text(json.dumps(_rebuilt_config(entry)))
+
+
+def _rebuilt_config(entry: dict[str, Any]) -> dict[str, Any]:
+    from transformers.models.auto import modeling_auto
+
+    config = {"torch_dtype": "bfloat16", **entry}
+    del config["ids"]
+    classes = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    if "vision_config" in config:
+        classes = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+        outer = {key: config.pop(key) for key in _OUTER_KEYS if key in config}
+        config = {**outer, "torch_dtype": config["torch_dtype"], "text_config": config}
+    # Kimi K2 is DeepSeek V3's architecture under a type that Transformers lacks.
+    config["model_type"] = config["model_type"].replace("kimi_k2", "deepseek_v3")
+    return {"architectures": [classes[config["model_type"]]], **config}

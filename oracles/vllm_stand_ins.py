@@ -1,0 +1,122 @@
+"""Makes vLLM resolve a command as it would on a GPU, on a machine that has none.
+
+Call `vllm_config` before importing anything from vLLM. A process can stand in for the GPUs of one
+vendor only, because vLLM's modules look at the platform as they are imported.
+"""
+
+import argparse
+import os
+import sys
+import types
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+from unittest import mock
+
+from absent import mock_packages
+
+from roofcast.models.devices import Device, load_device
+
+_CUTLASS_QUERIES = (
+    "cutlass_scaled_mm_supports_fp8",
+    "cutlass_scaled_mm_supports_block_fp8",
+    "cutlass_scaled_mm_supports_fp4",
+    "cutlass_group_gemm_supported",
+)
+_GPUS_IN_NODE = 64  # enough for any layout, so that vLLM asks for no cluster
+
+
+def vllm_config(words: Sequence[str], device: Device) -> Any:
+    """Return the VllmConfig of `vllm serve` with these words after it, or raise vLLM's own error.
+
+    The first word is the model. Run inside `checkpoints.among_checkpoints`, which provides it.
+    """
+    amd_target = device.compute_capability if device.vendor == "AMD" else ""
+    _platform_class(device.vendor, amd_target).gpu = device
+    from vllm.engine.arg_utils import AsyncEngineArgs
+    from vllm.usage.usage_lib import UsageContext
+
+    model, *options = words
+    arguments = _parser().parse_args(["--model", model, *options, "--skip-tokenizer-init"])
+    engine_arguments = AsyncEngineArgs.from_cli_args(arguments)
+    return engine_arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
+
+
+@cache
+def _parser() -> argparse.ArgumentParser:
+    from vllm.engine.arg_utils import AsyncEngineArgs
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    parser: argparse.ArgumentParser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser())
+    return parser
+
+
+@cache
+def _platform_class(vendor: str, amd_target: str) -> Any:
+    """Install a platform that reports the facts of whichever device is its `gpu`."""
+    if "vllm" in sys.modules:
+        raise RuntimeError("vLLM is already imported. Use a new process for each vendor.")
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # vLLM then keeps Triton, though it finds no driver
+    os.environ["VLLM_CACHE_ROOT"] = os.path.join(sys.prefix, "cache")
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    _replace_kernels()
+    import vllm.platforms
+    from vllm.platforms.interface import DeviceCapability
+
+    class StandIn(_real_platform(vendor, amd_target)):  # type: ignore[misc]
+        gpu: Device = _first_gpu(vendor)
+
+        @classmethod
+        def get_device_capability(cls, device_id: int = 0) -> Any:
+            if vendor == "AMD":
+                return super().get_device_capability(device_id)
+            return DeviceCapability(*map(int, cls.gpu.compute_capability.split(".")))
+
+        @classmethod
+        def get_device_name(cls, device_id: int = 0) -> str:
+            return " ".join((cls.gpu.id, *cls.gpu.names))
+
+        @classmethod
+        def get_device_total_memory(cls, device_id: int = 0) -> int:
+            return int(cls.gpu.memory_bytes)
+
+        @classmethod
+        def num_compute_units(cls, device_id: int = 0) -> int:
+            return cls.gpu.sms
+
+        @classmethod
+        def device_count(cls) -> int:
+            return _GPUS_IN_NODE
+
+    vllm.platforms._current_platform = StandIn()
+    from vllm.model_executor.models import registry
+
+    registry._run_in_subprocess = lambda function: function()  # a child would lack the stand-ins
+    return StandIn
+
+
+def _first_gpu(vendor: str) -> Device:
+    """The device that vLLM sees while it is imported."""
+    return load_device("mi300x" if vendor == "AMD" else "h100")
+
+
+def _real_platform(vendor: str, amd_target: str) -> Any:
+    if vendor != "AMD":
+        from vllm.platforms.cuda import NonNvmlCudaPlatform
+
+        return NonNvmlCudaPlatform
+    properties = types.SimpleNamespace(gcnArchName=amd_target)
+    with mock.patch("torch.cuda.get_device_properties", return_value=properties):
+        from vllm.platforms.rocm import RocmPlatform
+    return RocmPlatform
+
+
+def _replace_kernels() -> None:
+    """The compiled libraries need CUDA, and resolving a config only asks what they support."""
+    import torch
+
+    sys.modules["vllm._C_stable_libtorch"] = types.ModuleType("vllm._C_stable_libtorch")
+    mock_packages("vllm.vllm_flash_attn", "torchvision")
+    for name in _CUTLASS_QUERIES:
+        setattr(torch.ops._C, name, lambda capability: False)
