@@ -6,14 +6,19 @@ from typing import NamedTuple
 from ..models.architecture import Architecture
 from ..models.blocks import Experts, Shard
 from ..models.calibration import Calibration, Footprint
+from ..models.cuda_graphs import captured_graphs
 from ..models.dtypes import Precision, value_bytes
 from ..models.errors import DoesNotFitError
 from ..models.server import Server
 from ..models.sizes import SequenceState
 from ..models.units import GIB, MIB, gib
+from .static_share import state_pool, static_fraction
 
 CUDA_CONTEXT_BYTES = 0.5 * GIB  # assumed; a pool sized from total memory does not see it
-_GRAPH_BATCHES = ((160, (512, 512)), (60, (256, 512)), (20, (128, 160)), (0, (8, 8)))  # by GiB, TP
+_SORT_BYTES = 2 * (4 + 8)  # for each logit: a radix sort's two buffers of values and of indices
+# The calibration's graph memory is that of vLLM's usual graphs: 51 sizes for each kind of step.
+_USUAL_GRAPHS = 102
+_USUAL_GRAPH_TOKENS = 512
 _LIVE_HIDDEN_STATES = 6  # the residual, its norm, the projections, and the block's output
 
 
@@ -24,7 +29,7 @@ class EngineMemory(NamedTuple):
     activations: float
     runtime: float
     graphs: float
-    tables: float  # of rotations, less any weights that stay on the host
+    tables: float  # of rotations and adapters' slots, less any weights that stay on the host
 
 
 def forward_bytes(model: Architecture, shard: Shard, precision: Precision) -> float:
@@ -45,6 +50,7 @@ def engine_memory(server: Server, footprint: Footprint) -> EngineMemory:
         server.engine,
     )
     stage, (sequences, tokens) = server.stage, server.limits
+    tokens = min(tokens, engine.pass_tokens or tokens)
     base_bytes = value_bytes(precision.base)
     # Expert kernels keep a workspace for a full step's rows, also while the sampler runs.
     experts = [block for block, _ in model.blocks if isinstance(block, Experts)]
@@ -52,11 +58,11 @@ def engine_memory(server: Server, footprint: Footprint) -> EngineMemory:
     rows = rows * shard.dp // shard.ep if shard.dp > 1 else rows
     if engine.pool == "none":  # it reserves nothing, so its limit on sequences costs no room
         sequences = 1
-    sampling_bytes = sequences * model.embedding.vocabulary * footprint.logit_bytes
+    logit_bytes = footprint.logit_bytes + (_SORT_BYTES if engine.sorts_logits else 0)
+    sampling_bytes = sequences * model.embedding.vocabulary * logit_bytes
     table_bytes = model.rotary_values * base_bytes
     if engine.host_embedding:  # llama.cpp, which also computes rotations as it goes
         table_bytes = -stage.weights_by_role.get("embedding", 0)
-    graph_bytes = footprint.graph_bytes + footprint.graph_layer_bytes * model.layers / shard.pp
     return EngineMemory(
         weights=server.weights_bytes + server.offloaded.buffer_bytes,
         activations=max(
@@ -64,9 +70,23 @@ def engine_memory(server: Server, footprint: Footprint) -> EngineMemory:
             sampling_bytes + tokens * rows * base_bytes,
         ),
         runtime=footprint.runtime_bytes + footprint.collective_bytes * (shard.tp > 1),
-        graphs=graph_bytes * (engine.graph_tokens > 0),
-        tables=table_bytes,
+        graphs=_graph_bytes(server, footprint),
+        tables=table_bytes + server.adapter_slots_bytes,
     )
+
+
+def _graph_bytes(server: Server, footprint: Footprint) -> float:
+    """Each graph records every layer's kernels, and all share the largest one's activations."""
+    graphs = captured_graphs(server)
+    if not graphs.most_tokens:
+        return 0
+    layers_bytes = footprint.graph_layer_bytes * server.architecture.layers / server.shard.pp
+    count = len(graphs.decode.sizes) + len(graphs.prefill.sizes)
+    if not count:  # the engine does not say which sizes it captures
+        return footprint.graph_bytes + layers_bytes
+    more_tokens = max(graphs.most_tokens - _USUAL_GRAPH_TOKENS, 0)
+    more_bytes = more_tokens * forward_bytes(server.architecture, server.shard, server.precision)
+    return footprint.graph_bytes + layers_bytes * count / _USUAL_GRAPHS + more_bytes
 
 
 def server_memory(server: Server, calibration: Calibration) -> EngineMemory:
@@ -81,32 +101,28 @@ def pool_bytes(server: Server, memory: EngineMemory) -> float:
         taken = loaded + memory.activations + memory.graphs * engine.graphs_in_pool
         return engine.memory_fraction * total - taken
     if engine.pool == "static":
-        fraction = engine.memory_fraction or 1 - _static_reserve_bytes(server) / total
-        return (
-            fraction * (total - memory.runtime - CUDA_CONTEXT_BYTES)
-            - memory.weights
-            - memory.tables
-        )
-    warm = loaded + memory.activations + memory.graphs + CUDA_CONTEXT_BYTES
+        static_bytes = static_fraction(server) * (total - memory.runtime - CUDA_CONTEXT_BYTES)
+        image_bytes = engine.image_cache_mib * MIB if server.takes_images else 0
+        return static_bytes - memory.weights - memory.tables - image_bytes
+    free_bytes = total - sum(memory) - CUDA_CONTEXT_BYTES
     if engine.pool in ("free", "none"):
-        return engine.memory_fraction * (total - warm)
-    least_margin = (3 if server.device.vendor == "AMD" else 1) * GIB
-    return engine.memory_fraction * total - warm - max(least_margin, 0.75 * memory.activations)
-
-
-def _static_reserve_bytes(server: Server) -> float:
-    """SGLang's own sum, in MiB, for activations and graphs."""
-    total_gib = server.device.memory_bytes / GIB
-    batches = next(sizes for least_gib, sizes in _GRAPH_BATCHES if total_gib >= least_gib)
-    reserve_mib = 512 + 1.5 * server.limits.max_batched_tokens + 128 * server.gpus
-    reserve_mib += 2 * batches[server.shard.tp >= 4]
-    return max(reserve_mib * MIB, 10 * GIB * (total_gib > 60))
+        return engine.memory_fraction * free_bytes - engine.margin_gib * GIB
+    # The margin guards the device, so it takes nothing from a fraction that leaves as much free.
+    margin_bytes = max(engine.margin_gib * GIB, 0.75 * memory.activations)
+    return min(engine.memory_fraction * total - sum(memory), free_bytes - margin_bytes)
 
 
 class KvPool(NamedTuple):
+    """The cache on one GPU, and what a sequence takes from it."""
+
     size_bytes: int
     block_tokens: int
     state: SequenceState
+    in_flight_tokens: int = 0  # of a prompt, which windowed layers hold beside their window
+    state_copies: int = 1  # of its recurrent state, that a request may hold at once
+    # Where recurrent state has a pool of its own: its size, and the requests that it seats.
+    state_pool_bytes: int = 0
+    seats: int | None = None
 
     @property
     def tokens(self) -> int:
@@ -117,6 +133,30 @@ class KvPool(NamedTuple):
     def sequence_bytes(self, tokens: int) -> float:
         return self.state.size_bytes(tokens, self.block_tokens)
 
+    def prefill_bytes(self, tokens: int) -> float:
+        """The most that a sequence holds, which is while its prompt runs."""
+        windows = tuple(
+            (window + self.in_flight_tokens, size) for window, size in self.state.windows
+        )
+        state = SequenceState(
+            self.state.full_bytes_per_token, windows, self.state.fixed_bytes * self.state_copies
+        )
+        return state.size_bytes(tokens, self.block_tokens)
+
+    def batch_bytes(self, batch: int, tokens: int) -> float:
+        """The size at which the pool runs `batch` sequences, the last still in its prompt."""
+        size_bytes = (batch - 1) * self.sequence_bytes(tokens) + self.prefill_bytes(tokens)
+        if self.seats is None or batch <= self.seats:
+            return size_bytes
+        # The two pools grow in proportion.
+        return max(size_bytes, abs(self.size_bytes) * (1 + batch) / (1 + self.seats))
+
+    def sequences(self, tokens: int) -> int:
+        """How many sequences of this length it runs at once."""
+        others = (self.size_bytes - self.prefill_bytes(tokens)) // self.sequence_bytes(tokens)
+        most = max(int(others) + 1, 0)
+        return most if self.seats is None else min(most, self.seats)
+
 
 def kv_pool(
     server: Server, calibration: Calibration, sharers: int = 1, gpu_bytes: float | None = None
@@ -125,20 +165,53 @@ def kv_pool(
 
     `gpu_bytes` replaces what the engine would leave.
     """
+    engine = server.engine
     full, windows, fixed = server.state
     whole_windows = tuple((window, math.ceil(each_bytes)) for window, each_bytes in windows)
     state = SequenceState(math.ceil(full), whole_windows, math.ceil(fixed))
+    size_bytes = gpu_bytes or pool_bytes(server, server_memory(server, calibration))
+    states_bytes, seats = 0.0, None
+    if engine.state_ratio and state.fixed_bytes and state.token_bytes:
+        states_bytes, seats = state_pool(server, size_bytes)
+        size_bytes -= states_bytes
+        state = state._replace(fixed_bytes=0)
     if server.kv_cache_tokens:
-        size_bytes = server.kv_cache_tokens * state.token_bytes
-    else:
-        size_bytes = gpu_bytes or pool_bytes(server, server_memory(server, calibration))
+        size_bytes = server.kv_cache_tokens * counted_token_bytes(server, state)
     placement = server.mechanisms.placement
     if placement.kv_offload_share:
         size_bytes = min(
             size_bytes / placement.kv_gpu_share(server.architecture, server.shard),
             tier_room_bytes(server, sharers) / server.gpus / placement.kv_offload_share,
         )
-    return KvPool(int(size_bytes), server.engine.block_tokens, state)
+    # A retention policy is taken to drop tokens as it goes, unlike the model's own windows.
+    steps = 0 if server.mechanisms.retention.given() else engine.steps_in_flight
+    return KvPool(
+        int(size_bytes),
+        engine.block_tokens,
+        state,
+        in_flight_tokens=steps * server.limits.max_batched_tokens,
+        state_copies=engine.state_copies if server.mechanisms.cache.prefix_caching else 1,
+        state_pool_bytes=int(states_bytes),
+        seats=seats,
+    )
+
+
+def counted_token_bytes(server: Server, state: SequenceState) -> float:
+    """The bytes behind each token of a pool's size. SGLang counts those of its full layers."""
+    if server.splits_pool and state.full_bytes_per_token:
+        return state.full_bytes_per_token
+    return state.token_bytes
+
+
+def logged_tokens(server: Server, pool: KvPool) -> int:
+    """The pool's size in tokens, as this version of the engine counts it in its log."""
+    state = pool.state
+    if not state.token_bytes:
+        return pool.sequences(server.context) * server.context
+    if server.engine.counts_requests:
+        requests = max(pool.size_bytes, 0) / pool.prefill_bytes(server.context)
+        return int(requests * server.context) if state.windows or state.fixed_bytes else pool.tokens
+    return pool._replace(state=SequenceState(counted_token_bytes(server, state))).tokens
 
 
 def tier_room_bytes(server: Server, sharers: int = 1) -> float:
@@ -161,7 +234,8 @@ def require_pool(
     pool = kv_pool(server, calibration, sharers)
     weights, *others = server_memory(server, calibration)
     # A pool whose size is given says nothing of the weights.
-    if pool.sequence_bytes(tokens) <= pool.size_bytes and weights < server.device.memory_bytes:
+    has_room = pool.sequence_bytes(tokens) <= pool.size_bytes and pool.seats != 0
+    if has_room and weights < server.device.memory_bytes:
         return pool
     cache = f", and {tokens:,} tokens of cache {gib(pool.sequence_bytes(tokens))}" * (tokens > 1)
     raise DoesNotFitError(

@@ -7,6 +7,7 @@ import numpy as np
 
 from ..models.architecture import Repeated
 from ..models.calibration import Calibration
+from ..models.cuda_graphs import captured_graphs
 from ..models.ops import Floats
 from ..models.results import Record, Result, record
 from ..models.server import Server
@@ -23,6 +24,7 @@ from .parts import (
     resource_s,
     step_time,
 )
+from .startup import with_starting_limit
 from .step import padded, step_classes
 
 
@@ -65,8 +67,9 @@ class _Phase:
     ) -> None:
         self.name = "decode" if new is None else "prefill"
         tokens = np.array([float(batch * (new or 1))])
+        decodes, prompts = np.array([[batch], [0.0]] if new is None else [[0.0], [batch]])
         ops: Repeated = [
-            *server.token_operators(padded(tokens, server.engine).item()),
+            *server.token_operators(padded(tokens, prompts, captured_graphs(server)).item()),
             *server.attention_operators(batch, new, prefix),
             *server.sampling_operators(batch),
         ]
@@ -77,7 +80,6 @@ class _Phase:
         overheads = constants.overheads(calibration, server.engine, server.device)
         pace = constants.pace(calibration, server.device)
         each = np.array(list(parts.values()))
-        decodes, prompts = np.array([[batch], [0.0]] if new is None else [[0.0], [batch]])
         steps = step_classes(server, each.sum(axis=0)[None], tokens, decodes, prompts)
         time = step_time(steps, overheads, pace)
         self.least_s = at_peaks_s(steps.parts).item()
@@ -96,7 +98,9 @@ class _Phase:
 def estimate_point(
     server: Server, calibration: Calibration, batch: int, input_tokens: int, output_tokens: int
 ) -> Estimate:
-    pool, context = require_pool(server, calibration), input_tokens + output_tokens
+    server = with_starting_limit(server, calibration)
+    pool = require_pool(server, calibration)
+    context = input_tokens + output_tokens
     prefill = _Phase(server, calibration, batch, input_tokens, 0)
     decode = _Phase(server, calibration, batch, None, input_tokens + max(output_tokens - 2, 0) / 2)
     overheads, steps = (
@@ -113,12 +117,12 @@ def estimate_point(
     warnings = list(server.architecture.caveats)
     if context > server.context:
         warnings.append(f"{context:,} tokens exceed the model's context of {server.context:,}.")
-    needed_bytes = batch * pool.sequence_bytes(context)
+    needed_bytes = pool.batch_bytes(-(-batch // server.shard.dp), context)
     if needed_bytes > pool.size_bytes:
         warnings.append(
             f"This batch does not fit: its cache takes {gib(needed_bytes)} on each GPU, and the "
             f"pool has {gib(pool.size_bytes)}. The times assume that it did. Lower --batch to "
-            f"{int(pool.size_bytes // pool.sequence_bytes(context))}, or raise --tp."
+            f"{pool.sequences(context) * server.shard.dp}, or raise --tp."
         )
     sure = Confidence(server, calibration)
     figures = {

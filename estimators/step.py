@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..models.calibration import Calibration, Pace
-from ..models.engines import Engine
+from ..models.cuda_graphs import Captured, captured_graphs
 from ..models.ops import Counts, Floats
 from ..models.server import Server
 from . import constants
@@ -56,11 +56,9 @@ class Batches(NamedTuple):
     tier_cache_bytes: Floats
 
 
-def padded(tokens: Floats, engine: Engine) -> Floats:
-    """Graphs exist for 1, 2 and 4 tokens, for multiples of 8 up to 256, and then of 16."""
-    grain = np.select([tokens <= 2, tokens <= 4, tokens <= 256], [1, 4, 8], 16)
-    in_graph = engine.graph_padding & (tokens <= engine.graph_tokens)
-    return np.where(in_graph, np.ceil(tokens / grain) * grain, tokens)
+def padded(tokens: Floats, prompts: Floats, graphs: Captured) -> Floats:
+    """The tokens that steps compute, once each is padded to a graph for its kind of step."""
+    return np.where(prompts > 0, graphs.prefill.padded(tokens), graphs.decode.padded(tokens))
 
 
 def _host_traits(server: Server) -> tuple[bool, bool]:
@@ -71,10 +69,11 @@ def _host_traits(server: Server) -> tuple[bool, bool]:
 def step_classes(
     server: Server, parts: Floats, tokens: Floats, decodes: Floats, prompts: Floats
 ) -> Steps:
-    engine = server.engine
-    has_graph = (tokens <= engine.graph_tokens) & (engine.graph_prefill | (prompts == 0))
+    decode, prefill = captured_graphs(server)
+    most_tokens = np.where(prompts > 0, prefill.most_tokens, decode.most_tokens)
+    is_eager = (tokens > most_tokens).astype(np.float64)
     traits = (*_host_traits(server), *server.throttle, 0, 0, 0, 0)
-    return Steps(parts, decodes + prompts, 1.0 - has_graph, *np.outer(traits, np.ones_like(tokens)))
+    return Steps(parts, decodes + prompts, is_eager, *np.outer(traits, np.ones_like(tokens)))
 
 
 class StepCosts:
@@ -110,7 +109,10 @@ class StepCosts:
         tokens = np.arange(most_tokens + (most_sequences + 1.0) * self._width)
         sequences = np.arange(self._ranks * most_sequences + most_sequences + 2.0)
 
-        self._tokens_ps = self._lookup(tables.by_tokens, padded(tokens, engine))
+        self._graphs = graphs = captured_graphs(server)
+        self._pass_tokens = engine.pass_tokens or FOR_EVER
+        self._decode_tokens_ps = self._passes_ps(graphs.decode.padded(tokens))
+        self._prefill_tokens_ps = self._passes_ps(graphs.prefill.padded(tokens))
         self._outputs_ps = self._lookup(
             tables.by_outputs, np.arange(1.0 * len(sequences) * self._width)
         )
@@ -137,8 +139,9 @@ class StepCosts:
                 tables.prefill_launch,
             )
         )
-        self._graph_tokens = engine.graph_tokens
-        self._prefill_graph_tokens = engine.graph_tokens * engine.graph_prefill
+        self._pass_launching_ps = round(tables.by_tokens[0][KERNELS] * kernel_ps)
+        self._graph_tokens = graphs.decode.most_tokens
+        self._prefill_graph_tokens = graphs.prefill.most_tokens
         self._waits_ps = [
             (self._curve(tables.by_tokens, name), self._curve(tables.by_all_tokens, name))
             for name in ("memory", "link")
@@ -152,6 +155,17 @@ class StepCosts:
     ) -> Sequence[int]:
         times_ps = np.interp(sizes, SIZES, np.maximum(self._ps(table), 0), left=0) * factor
         return self._whole_ps(np.rint(times_ps / grain) * grain)
+
+    def _passes(self, tokens: Floats) -> tuple[Floats, Floats]:
+        """The full passes through the model that steps take, and the tokens left for a last."""
+        return np.divmod(tokens, float(self._pass_tokens))
+
+    def _passes_ps(self, tokens: Floats) -> Sequence[int]:
+        """The time of the work that depends only on a step's tokens, over all its passes."""
+        passes, rest = self._passes(tokens)
+        times_ps = np.maximum(self._ps(self.tables.by_tokens), 0)
+        pass_ps = np.interp(self._pass_tokens, SIZES, times_ps)
+        return self._whole_ps(passes * pass_ps + np.interp(rest, SIZES, times_ps, left=0))
 
     def _curve(self, table: Floats, resource: str | None = None) -> Callable[[int], int]:
         """A lookup that is filled as it is read."""
@@ -206,7 +220,8 @@ class StepCosts:
             gpu_ps += self._pooled_ps(all_tokens)
         checked, sequences = own * self._width, own + count
         tokens += checked
-        gpu_ps += self._tokens_ps[tokens] + self._outputs_ps[checked + ends] + decode_ps
+        tokens_ps = self._prefill_tokens_ps if count else self._decode_tokens_ps
+        gpu_ps += tokens_ps[tokens] + self._outputs_ps[checked + ends] + decode_ps
         if adapters > 1:
             gpu_ps += (adapters - 1) * self._adapter_ps
         graph_tokens, beside_ps = self._graph_tokens, self._beside_ps[sequences]
@@ -219,6 +234,7 @@ class StepCosts:
         if tokens > graph_tokens:
             beside_ps += self._launching_ps + (decodes and self._decode_launching_ps)
             beside_ps += count and self._prefill_launching_ps
+            beside_ps += (tokens - 1) // self._pass_tokens * self._pass_launching_ps
         if gpu_ps < beside_ps:  # steps take the same time until attention has used up the slack
             horizon = min(horizon, (beside_ps - gpu_ps) // (increase_ps or 1) + 1)
             return beside_ps + self._between_ps[sequences], 0, horizon
@@ -263,7 +279,10 @@ class StepCosts:
         each = np.maximum(batches.prompt_tokens / np.maximum(prompts, 1), 1)
         chunk = at(tables.prefill.base, each)
         chunks = batches.prefill_ps / np.maximum(self._ps(chunk), 1e-9)
-        parts = at(tables.by_tokens, padded(tokens, self.server.engine))
+        passes, rest = self._passes(padded(tokens, prompts, self._graphs))
+        parts = at(tables.by_tokens, rest)
+        if passes.any():
+            parts += passes[:, None] * at(tables.by_tokens, np.array([1.0 * self._pass_tokens]))
         parts += at(tables.by_outputs, own * self._width + ends) + base
         parts += near * read_tokens[:, None] + chunk * chunks[:, None]
         parts += np.outer(prompts > 0, tables.prefill_launch)

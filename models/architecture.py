@@ -1,10 +1,22 @@
 """A model as layers of block kinds."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
-from .blocks import WHOLE, Attention, Block, Embedding, Experts, LatentAttention, Matrix, Shard
+from .blocks import (
+    WHOLE,
+    Attention,
+    Block,
+    Embedding,
+    Experts,
+    LatentAttention,
+    Matrix,
+    Shard,
+    Tower,
+)
+from .checkpoint import Checkpoint
 from .dtypes import Precision
 from .errors import InputError
 from .ops import Counts, Op
@@ -12,6 +24,13 @@ from .recurrent import Recurrent
 
 Layer = tuple[Block, ...]
 Repeated = list[tuple[Op, float]]  # each operator with the number of layers that run it
+
+
+class Vision(NamedTuple):
+    """An image tower's `num_hidden_layers` and `hidden_size`, or 0 where its config has none."""
+
+    layers: int
+    hidden: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +50,25 @@ class Architecture:
     remote_code: bool = False  # engines load it only with the repository's own code
     caveats: tuple[str, ...] = ()
     fills_masks: bool = False  # an encoder whose head scores the vocabulary at every token
+    model_type: str = ""  # of the language model, as in its config.json but without "_text"
+    vision: Vision | None = None
+    state_dtype: str | None = None  # of recurrent state, where the config names one
+    checkpoint: Checkpoint = Checkpoint()
+
+    @property
+    def takes_images(self) -> bool:
+        """Whether the checkpoint has an image tower beside its language model."""
+        return self.vision is not None
+
+    @cached_property
+    def without_towers(self) -> "Architecture":
+        """The language model alone, as an engine loads it for text only."""
+        return replace(self, outer=tuple(b for b in self.outer if not isinstance(b, Tower)))
+
+    @cached_property
+    def has_latent_attention(self) -> bool:
+        """Whether its keys and values are cached as one low-rank vector."""
+        return any(isinstance(block, LatentAttention) for block in self._mixers)
 
     @property
     def has_logits(self) -> bool:

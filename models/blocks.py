@@ -7,7 +7,7 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from .dtypes import Matrix as Matrix
-from .dtypes import Precision
+from .dtypes import Precision, value_bytes
 from .ops import Attend, Collective, Counts, Elementwise, Gemm, Moe, Op
 
 VOCABULARY_PADDING = 64
@@ -44,6 +44,13 @@ class State(NamedTuple):
     per_token: int = 0
     windowed: bool = False
     fixed: int = 0
+    matrix: int = 0  # of the fixed values, those of a recurrent layer's state matrix
+
+    def fixed_bytes(self, precision: Precision) -> float:
+        """Engines do not quantise recurrent state, and may keep its matrix in a wider type."""
+        plain_bytes = max(value_bytes(precision.kv), 2)
+        matrix_bytes = value_bytes(precision.state) if precision.state else plain_bytes
+        return self.matrix * matrix_bytes + (self.fixed - self.matrix) * plain_bytes
 
 
 class Saved(NamedTuple):

@@ -12,6 +12,7 @@ from .engines import DEFAULT_ENGINE, Engine, Limits, load_engine
 from .errors import InputError, blame, check_choice, check_range, flag
 from .mechanisms import MOST_BATCHED_TOKENS, MOST_REPLICAS, MOST_SEQUENCES, Mechanisms, Phases
 from .model_catalogue import load_model
+from .placement import OFFLOADS
 from .server import Server, Throttle
 from .units import MIB, MOST_TOKENS
 
@@ -47,6 +48,8 @@ class Deployment:
     power_limit_w: float | None = None  # of each GPU
     clock_mhz: float | None = None  # at which the SMs are locked
     mechanisms: Mechanisms = Mechanisms()
+    max_graph_tokens: int | None = None  # the largest CUDA graph; in SGLang, that of decodes
+    text_only: bool = False  # the engine is told to take no images
 
     def __post_init__(self) -> None:
         for key in ("tp", "pp", "ep"):
@@ -63,6 +66,11 @@ class Deployment:
         check_range("max_batched_tokens", self.max_batched_tokens, 1, MOST_BATCHED_TOKENS)
         check_range("memory_fraction", self.memory_fraction, 0.01, 1)
         check_range("kv_cache_tokens", self.kv_cache_tokens, 1, 2**40)
+        check_range("max_graph_tokens", self.max_graph_tokens, 1, MOST_SEQUENCES)
+        if self.max_graph_tokens and not self.cuda_graphs:
+            raise InputError(
+                "--max-graph-tokens and --no-cuda-graphs do not go together. Drop one."
+            )
 
     @property
     def shard(self) -> Shard:
@@ -106,7 +114,15 @@ class Deployment:
         return Throttle(*shares)
 
     def precision(self, architecture: Architecture) -> Precision:
-        return architecture.precision.overridden(self.weight_dtype, self.kv_dtype)
+        """The types in which the engine loads the model, and keeps its cache and state."""
+        engine = load_engine(self.engine, self.engine_version)
+        engine = engine.adapted(model_type=[architecture.model_type])
+        stored = architecture.precision
+        if stored.base == "fp32" and self.weight_dtype != "fp32":
+            kv = engine.fp32_as if stored.kv == "fp32" else stored.kv
+            stored = replace(stored, base=engine.fp32_as, kv=kv)
+        chosen = stored.overridden(self.weight_dtype, self.kv_dtype)
+        return replace(chosen, state=architecture.state_dtype or engine.state_dtype)
 
 
 def resolve(
@@ -115,13 +131,20 @@ def resolve(
     offline: bool = False,
     device: Device | None = None,
     has_adapters: bool = False,
+    role: str | None = None,
 ) -> Server:
-    """`device` stands in for the deployment's GPU."""
+    """Fills in every default. `device` stands in for the deployment's GPU.
+
+    A deployment with a prefill pool has the `role` decode.
+    """
     if device is None and deployment.gpu is None:
         raise InputError("No GPU is given. Add --gpu; `roofcast gpus` lists the names.")
     device = deployment.mechanisms.hardware.edited(device or load_device(deployment.gpu or ""))
     architecture.require_decoder()
-    shard, engine = deployment.shard, _engine(deployment, device)
+    if deployment.mechanisms.phases.prefill_replicas:
+        role = "decode"
+    shard = deployment.shard
+    engine = _engine(architecture, deployment, device, role)
     if shard.tp % shard.ep:
         raise InputError(
             f"--ep {shard.ep} spreads experts over the --tp {shard.tp} GPUs, so it must "
@@ -143,6 +166,11 @@ def resolve(
         deployment.throttle(device),
         _with_engine_defaults(deployment.mechanisms, engine),
         has_adapters=has_adapters,
+        role=role,
+        given_num_seqs=deployment.max_num_seqs,
+        max_graph_tokens=deployment.max_graph_tokens,
+        is_context_given=deployment.context is not None,
+        text_only=deployment.text_only,
     )
     engine = replace(engine, block_tokens=_block_tokens(server))
     return replace(server, engine=engine, draft=_draft(server))
@@ -152,12 +180,30 @@ def resolve_prefill(decode: Server, deployment: Deployment) -> Server | None:
     if not (own := deployment.prefill):
         return None
     with blame("In the prefill pool"):
-        return resolve(decode.architecture, own, decode.offline, has_adapters=decode.has_adapters)
+        return resolve(
+            decode.architecture, own, decode.offline, None, decode.has_adapters, "prefill"
+        )
 
 
-def _engine(deployment: Deployment, device: Device) -> Engine:
-    engine = load_engine(deployment.engine, deployment.engine_version, device.architecture)
+def _engine(
+    model: Architecture, deployment: Deployment, device: Device, role: str | None
+) -> Engine:
+    """The engine's settings for this model and GPU, as the deployment's options change them."""
     mechanisms = deployment.mechanisms
+    layout = {
+        "latent": model.has_latent_attention,
+        "pipeline": deployment.pp > 1,
+        "offload": not mechanisms.placement.given().keys().isdisjoint(OFFLOADS),
+        "prefill": role == "prefill",
+        "decode": role == "decode",
+    }
+    engine = load_engine(deployment.engine, deployment.engine_version, device.architecture).adapted(
+        gpu=[device.vendor, f"sm{int(device.cuda_capability or 0)}0"],
+        model_type=[model.model_type],
+        layout=[name for name, applies in layout.items() if applies],
+    )
+    if deployment.max_batched_tokens:  # it then stands for the size of a pass too
+        engine = replace(engine, pass_tokens=0)
     if deployment.memory_fraction:
         engine = replace(engine, memory_fraction=deployment.memory_fraction)
     if not deployment.cuda_graphs:
@@ -177,6 +223,8 @@ def _limits(deployment: Deployment, engine: Engine, usual: Limits) -> Limits:
     tokens = deployment.max_batched_tokens or usual.max_batched_tokens
     sequences = deployment.max_num_seqs or usual.max_num_seqs
     generation = deployment.mechanisms.generation
+    if engine.checks_context and not engine.chunked and deployment.max_batched_tokens is None:
+        tokens = max(tokens, deployment.context or 0)
     if engine.chunked and not engine.prefill_first:  # each decode takes tokens of the budget
         each = 1 + generation.draft_tokens
         if deployment.max_batched_tokens is None:
@@ -210,7 +258,8 @@ def _block_tokens(server: Server) -> int:
     """Virtual memory maps a page at a time, to each layer's keys and to its values."""
     cache = server.mechanisms.cache
     if cache.block_tokens or cache.kv_allocation != "virtual":
-        return cache.block_tokens or server.engine.block_tokens
+        tokens = cache.block_tokens or server.engine.block_tokens
+        return server.layer_groups.block_tokens(tokens) if server.engine.groups_layers else tokens
     tensor_bytes = server.stage.state.token_bytes / (2 * len(server.stage.layers))
     return math.ceil(_VIRTUAL_PAGE_BYTES / tensor_bytes) if tensor_bytes else 1
 
@@ -225,7 +274,7 @@ def _draft(server: Server) -> Server | None:
             model = load_model(generation.draft_model)
             model.require_decoder()
         shard = Shard(shard.ranks) if model.splits_over(shard.ranks) else WHOLE
-        precision = model.precision
+        precision = Deployment(engine=server.engine.name).precision(model)
     else:
         stack = model.stack[-(generation.draft_layers or 1) :]
         model = replace(model, stack=stack, outer=(), stored_parameters=None)

@@ -73,6 +73,8 @@ class Precision:
     bits: tuple[float, int, int] | None = None  # for each weight, each output and each input
     spared: frozenset[tuple[int, str]] = frozenset()  # the layer and name of matrices left `base`
     stored: tuple[tuple[str, float], ...] = ()  # its files' bytes over those computed, by role
+    # What only an engine knows:
+    state: str | None = None  # of recurrent layers' state matrices; by default as the cache
 
     def of(self, role: str) -> str:
         return (role in self.roles and self.quantised) or self.base

@@ -1,6 +1,7 @@
 """Serving engines as data, by version."""
 
 import re
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple
@@ -14,6 +15,9 @@ from .units import GIB
 DEFAULT_ENGINE = "vllm"
 UNKNOWN_VERSION = "unknown"
 _SPELLINGS = {"tensorrt-llm": "trtllm", "llamacpp": "llama.cpp", "llama-cpp": "llama.cpp"}
+_CONDITIONS = ("gpu", "model_type", "layout")
+
+Grid = Sequence[Sequence[int]]  # rows of a largest size, and the stride up to it
 
 
 class Limits(NamedTuple):
@@ -46,11 +50,51 @@ class Engine:
     prefill_first: bool = False
     reserve_output: bool = False
     lookahead_steps: int = 0
-    graph_prefill: bool = False
-    graph_padding: bool = False
+    projects_peak: bool = False
+    pass_tokens: int = 0
     prefix_caching: bool = False
     prefetch_depth: int = 1
     compute_in_tier: str = "none"
+    fp32_as: str = "fp32"
+    state_dtype: str | None = None
+    mxfp4_padding: Sequence[int] = ()
+    graphs_per_sequence: int = 0
+    graph_grid: Grid = ()
+    graph_prefill: bool = False
+    graph_prefill_images: bool = True
+    prefill_graph_grid: Grid = ()
+    decode_graph_grid: Grid = ()
+    graph_batches: Sequence[Sequence[int]] = ()
+    graphs_follow_limit: bool = False
+    margin_gib: float = 0
+    sorts_logits: bool = False
+    long_context_factor: float = 1
+    adapter_ranks: Sequence[int] = ()
+    checks_context: bool = False
+    steps_in_flight: int = 0
+    counts_requests: bool = False
+    groups_layers: bool = False
+    keeps_windows: bool = False
+    window_ratio: float = 0
+    state_ratio: float = 0
+    state_copies: int = 1
+    checks_states: bool = False
+    images: bool = True
+    skips_tower: bool = False
+    image_cache_mib: float = 0
+    where: tuple[Mapping[str, Any], ...] = ()
+
+    def adapted(self, **facts: Collection[str]) -> "Engine":
+        """The engine with the `where` tables applied that match a deployment.
+
+        `facts` gives the deployment's names under `gpu`, `model_type` and `layout`.
+        """
+        settings: dict[str, Any] = {}
+        for table in self.where:
+            conditions = table.keys() & _CONDITIONS
+            if all(set(table[key]).intersection(facts.get(key, ())) for key in conditions):
+                settings |= {key: table[key] for key in table.keys() - conditions}
+        return replace(self, where=(), **settings)
 
     def default_limits(self, device: Device, offline: bool = False) -> Limits:
         small = device.id.startswith(tuple(self.small_limits))
@@ -89,9 +133,12 @@ def load_engine(
     if version and version != UNKNOWN_VERSION and not wanted:
         raise InputError(f"--engine-version {version!r} is no version. Write it like 0.11.2.")
     settings = dict(first)
+    tables = list(first.get("where", ()))
     for release in later:
         if not wanted or version_key(release["version"]) <= wanted:
             settings |= release
+            tables += release.get("where", ())
+    settings["where"] = tuple(tables)
     engine = Engine(name, **settings)
     version = version or engine.version or UNKNOWN_VERSION
     is_told = version != UNKNOWN_VERSION or architecture in engine.only_one_on

@@ -3,9 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from .architecture import Architecture, Layer
+from .architecture import Architecture, Layer, Vision
 from .blocks import Attention, Block, Embedding, LatentAttention, Tower
-from .config import Config
+from .checkpoint import read_checkpoint
+from .config import Config, whole_number
+from .dtypes import SPELLINGS
 from .errors import InputError
 from .layers import read_norm, read_stack
 from .quantisation import stored_precision
@@ -36,7 +38,20 @@ def read_config(document: Mapping[str, Any], name: str, source: str) -> Architec
         caveats=tuple(f"The {part} of {name} is not counted." for part in caveats),
         fills_masks=config.has("Encoder")
         and any(str(own).endswith("ForMaskedLM") for own in config.items("architectures") or []),
+        model_type=config.get("model_type").removesuffix("_text"),
+        vision=_vision(document),
+        state_dtype=SPELLINGS.get(
+            str(config.get("mamba_ssm_dtype") or config.get("mamba_ssm_cache_dtype"))
+        ),
+        checkpoint=read_checkpoint(document),
     )
+
+
+def _vision(document: Mapping[str, Any]) -> Vision | None:
+    if not isinstance(tower := document.get("vision_config"), dict) or not tower:
+        return None
+    keys = ("num_hidden_layers", "hidden_size")
+    return Vision(*(whole_number(key, tower.get(key) or 0) for key in keys))
 
 
 def _refuse_unknown_parts(config: Config, hidden: int) -> None:

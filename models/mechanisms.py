@@ -127,10 +127,14 @@ class Variants(Group):
     delta_dtype: str | None = chosen(
         None, DTYPES, "Or each is a whole fine-tune, kept as a difference in this type."
     )
+    adapter_slots: int | None = ranged(
+        None, count, "N", 1, 4096, "Set room aside for N adapters, instead of paging them in."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.exclude("adapter_rank", "delta_dtype")
+        self.exclude("adapter_slots", "delta_dtype")
 
 
 @dataclass(frozen=True)

@@ -70,7 +70,11 @@ def stored_precision(config: Config, stack: tuple[Layer, ...]) -> Precision:
         for matrix in block.matrices(WHOLE)
         if matrix.role in LAYER_ROLES
     }
-    spared = {place for place in matrices if skipped.has(*place)}
+    spared = {
+        (index, name)
+        for index, name in matrices
+        if skipped.has(index, _modules(name, has_mlp=(index, "mlp_up") in matrices))
+    }
     roles = {role for place, role in matrices.items() if place not in spared}
     kv = "fp8" if scheme.get("kv_cache_quant_algo") or scheme.get("kv_cache_scheme") else base
     return Precision(
@@ -81,6 +85,17 @@ def stored_precision(config: Config, stack: tuple[Layer, ...]) -> Precision:
         bits=(bits, column_bits, row_bits),
         spared=frozenset(place for place in spared if matrices[place] in roles),
     )
+
+
+def _modules(matrix: str, has_mlp: bool) -> list[str]:
+    """The names that a matrix may have in its layer.
+
+    Where a layer has a dense MLP too, that is the module `mlp`, and the experts lie beside it.
+    """
+    role, _, side = matrix.rpartition("_")
+    if role == "experts" and has_mlp:
+        return [f"experts.0.{side}_proj", f"moe.experts.0.{side}_proj"]
+    return _MODULES[matrix]
 
 
 def _grouped(bits: int, group: int | None, scale_bits: int) -> tuple[float, int]:
@@ -147,8 +162,8 @@ class _Skipped:
             else:
                 self._names.add(pattern)
 
-    def has(self, layer: int, matrix: str) -> bool:
-        for module in _MODULES[matrix] if self._names or self._globs else []:
+    def has(self, layer: int, modules: list[str]) -> bool:
+        for module in modules if self._names or self._globs else []:
             name = f"model.layers.{layer}.{module}"
             words = name.split(".")
             parts = (".".join(words[i:j]) for j in range(len(words) + 1) for i in range(j))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from .blocks import Block, Matrix, Saved, Shard, State
 from .config import Config
-from .dtypes import Precision
+from .dtypes import Precision, value_bytes
 from .ops import Counts, Elementwise, Op
 
 
@@ -38,9 +38,8 @@ class Recurrent(Block):
         return shard.part(self.conv_channels * self.conv_kernel + self.other_values)
 
     def state(self, shard: Shard) -> State:
-        return State(
-            fixed=shard.part(self.state_values + self.conv_channels * (self.conv_kernel - 1))
-        )
+        values = self.state_values + self.conv_channels * (self.conv_kernel - 1)
+        return State(fixed=shard.part(values), matrix=shard.part(self.state_values))
 
     def saved(self, shard: Shard) -> Saved:
         return Saved(shard.part(self.projected + self.conv_channels + self.inner))
@@ -61,7 +60,10 @@ class Recurrent(Block):
     ) -> list[Op]:
         """The state is read and written once for each token decoded, or each chunk of a prompt."""
         chunks = 1.0 if new is None else 1 + new / _SCAN_CHUNK_TOKENS
-        return [Elementwise("scan", precision.base, 2.0 * batch * chunks * self.state(shard).fixed)]
+        state = self.state(shard)
+        widening = value_bytes(precision.state or precision.base) / value_bytes(precision.base)
+        values = state.fixed + (widening - 1) * state.matrix
+        return [Elementwise("scan", precision.base, 2.0 * batch * chunks * values)]
 
 
 _SCAN_CHUNK_TOKENS = 64

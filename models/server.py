@@ -5,6 +5,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
+from .allocation import (
+    LayerGroups,
+    adapter_slot_bytes,
+    in_split_pools,
+    with_padded_experts,
+    without_windows,
+)
 from .architecture import Architecture, Repeated
 from .blocks import Shard
 from .devices import Device
@@ -45,6 +52,12 @@ class Server:
     mechanisms: Mechanisms = Mechanisms()
     draft: "Server | None" = None
     has_adapters: bool = False
+    role: str | None = None  # prefill or decode, where the two have pools of their own
+    # What the engine is told as it starts. Some of its rules turn on whether a flag is given.
+    given_num_seqs: int | None = None
+    max_graph_tokens: int | None = None
+    is_context_given: bool = False
+    text_only: bool = False
 
     @property
     def gpus(self) -> int:
@@ -55,9 +68,29 @@ class Server:
         """Of all its GPUs."""
         return self.gpus * self.device.tdp_w * self.throttle.power_limit
 
+    @property
+    def decode_width(self) -> int:
+        """The tokens that each decoding sequence puts in a step."""
+        return 1 + self.mechanisms.generation.draft_tokens
+
+    @property
+    def takes_images(self) -> bool:
+        """Whether the engine accepts images, and so keeps room for them."""
+        return self.architecture.takes_images and self.engine.images and not self.text_only
+
+    @property
+    def caches_prefixes(self) -> bool:
+        """Whether the pool is laid out for a prefix cache. One that only decodes is not."""
+        return bool(self.mechanisms.cache.prefix_caching) and self.role != "decode"
+
     @cached_property
     def stage(self) -> Stage:
-        return fullest(self.architecture, self.shard, self.precision)
+        """The fullest pipeline stage, with its weights as the engine loads them."""
+        model = self.architecture
+        if model.takes_images and not self.takes_images and self.engine.skips_tower:
+            model = model.without_towers
+        stage = fullest(model, self.shard, self.precision)
+        return with_padded_experts(stage, self.shard, self.precision, self.engine.mxfp4_padding)
 
     @cached_property
     def offloaded(self) -> OffloadedWeights:
@@ -75,9 +108,35 @@ class Server:
         return own_bytes + self.draft.stage.weights_bytes - lent_bytes
 
     @cached_property
+    def layer_groups(self) -> LayerGroups:
+        """How an engine that groups layers lays out this model's cache."""
+        return LayerGroups(self.architecture, self.shard, self.precision)
+
+    @cached_property
+    def stored_state(self) -> SequenceState:
+        """What a sequence stores in this engine, before any padding or retention policy."""
+        state = self.stage.state
+        # A pool for windowed layers exists only beside one for full layers.
+        lacks_window_pool = self.engine.window_ratio and not state.full_bytes_per_token
+        return without_windows(state) if self.engine.keeps_windows or lacks_window_pool else state
+
+    @property
+    def splits_pool(self) -> bool:
+        """Whether windowed layers get a fixed share of the pool. With a given limit on sequences
+        and no prefix cache, SGLang gives them just what they need."""
+        is_by_need = self.given_num_seqs and not self.caches_prefixes
+        return bool(self.engine.window_ratio and self.stored_state.windows and not is_by_need)
+
+    @cached_property
     def state(self) -> SequenceState:
-        own = self.mechanisms.retention.kept(self.stage.state)
-        return own.plus(self.draft.state) if self.draft else own
+        """What a sequence takes from the engine's pools."""
+        state = self.stored_state
+        if self.engine.groups_layers:
+            state = self.layer_groups.padded(state, self.engine.block_tokens)
+        if self.splits_pool:
+            state = in_split_pools(state, self.engine.window_ratio)
+        state = self.mechanisms.retention.kept(state)
+        return state.plus(self.draft.state) if self.draft else state
 
     def tier(self, name: str | None = None) -> Tier:
         """By default the one that takes whatever is offloaded."""
@@ -178,6 +237,20 @@ class Server:
     def adapter_bytes(self) -> int:
         """Of one adapter, in all the stages."""
         return round(sum(float(op.bytes_moved) * n for op, n in self._adapter_operators(0)))
+
+    @property
+    def adapter_slots(self) -> int:
+        """The adapters for which room is set aside at start-up. With 0 they share the KV pool."""
+        return (self.mechanisms.variants.adapter_slots or 0) if self.has_adapters else 0
+
+    @property
+    def adapter_slots_bytes(self) -> float:
+        """The room that those slots take on one GPU."""
+        if not self.adapter_slots:
+            return 0
+        rank = self.mechanisms.variants.adapter_rank
+        rank = min((each for each in self.engine.adapter_ranks if each >= rank), default=rank)
+        return self.adapter_slots * adapter_slot_bytes(self.stage, self.shard, self.precision, rank)
 
     def _stage_transfers(self, tokens: Counts) -> Repeated:
         """Each GPU sends its share of the hidden state on, which is a gather between two."""

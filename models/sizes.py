@@ -101,12 +101,12 @@ def _stage(
 def _state(
     blocks: Mapping[Block, int], shard: Shard, precision: Precision, window: int | None
 ) -> SequenceState:
-    values, fixed = {False: 0, True: 0}, 0
+    values = {False: 0, True: 0}
+    fixed_bytes = 0.0
     for block, count in blocks.items():
         state = block.state(shard)
         values[state.windowed] += count * state.per_token
-        fixed += count * state.fixed
+        fixed_bytes += count * state.fixed_bytes(precision)
     each_bytes = value_bytes(precision.kv)
-    fixed_bytes = fixed * max(each_bytes, 2)  # engines do not quantise recurrent state
     windows = ((window, values[True] * each_bytes),) if window and values[True] else ()
     return SequenceState(values[False] * each_bytes, windows, fixed_bytes)

@@ -7,9 +7,11 @@ from ..estimators.memory import (
     CUDA_CONTEXT_BYTES,
     forward_bytes,
     kv_pool,
+    logged_tokens,
     pool_bytes,
     server_memory,
 )
+from ..estimators.startup import limit_warnings, start_fault, with_starting_limit
 from ..estimators.unseen import Unseen
 from ..models.architecture import Architecture
 from ..models.calibration import Calibration
@@ -30,6 +32,8 @@ ENGINE_OPTIONS = (
     "memory_fraction",
     "max_num_seqs",
     "max_batched_tokens",
+    "max_graph_tokens",
+    "text_only",
 )
 
 
@@ -50,19 +54,20 @@ class InferenceNeeds(Needs):
             deployment.context or model.context or USUAL_CONTEXT,
         )
         check_range("batch", self.batch, 1, 10**6)
-        self._model, self._shard, self._precision = (
-            model,
-            deployment.shard,
-            deployment.precision(model),
-        )
+        self._model = model
+        self._shard = deployment.shard
+        self._precision = model.precision.overridden(deployment.weight_dtype, deployment.kv_dtype)
+        if server:
+            self._precision = server.precision
         model.check(self._shard)
         self.gpus = max(deployment.tp, deployment.ep) * deployment.pp
         self.weight_dtype = self._precision.weight_dtype
-        self._stage = fullest(model, self._shard, self._precision)
+        self._stage = server.stage if server else fullest(model, self._shard, self._precision)
         self._token_bytes = forward_bytes(model, self._shard, self._precision)
         self._unseen = Unseen(calibration)
         placement = server.mechanisms.placement if server else deployment.mechanisms.placement
-        self._state = deployment.mechanisms.retention.kept(self._stage.state)
+        state = server.stored_state if server else self._stage.state
+        self._state = deployment.mechanisms.retention.kept(state)
         self._gpu_share = placement.kv_gpu_share(model, self._shard)
         self._offloaded, self._placement = placement.weights(self._stage, model.layers), placement
         self._weights_bytes = self._stage.weights_bytes - self._offloaded.stored_bytes
@@ -113,14 +118,22 @@ class ServingNeeds(InferenceNeeds):
     ) -> None:
         super().__init__(model, {**options, **vars(server.shard)}, calibration, server)
         self.engine, self.is_measured = server.engine, server.engine.name == "vllm"
-        self._pool, memory = kv_pool(server, calibration), server_memory(server, calibration)
+        self._starts = not start_fault(server, calibration, self.context)
+        self._server = with_starting_limit(server, calibration)
+        self.warnings = limit_warnings(server, self._server)
+        server = self._server
+        self._pool = kv_pool(server, calibration)
+        memory = server_memory(server, calibration)
         overhead_bytes = memory.runtime + memory.graphs + memory.tables + CUDA_CONTEXT_BYTES
         self._parts = {
             "weights": memory.weights,
             "activations": memory.activations,
             "overhead": overhead_bytes,
         }
-        room_bytes = pool_bytes(server, memory)
+        if self._pool.state_pool_bytes:
+            self._parts["recurrent_state"] = self._pool.state_pool_bytes
+        self._capacity_bytes = server.device.memory_bytes
+        room_bytes = pool_bytes(server, memory) - self._pool.state_pool_bytes
         self._outside_bytes = max(
             server.device.memory_bytes - room_bytes, sum(self._parts.values())
         )
@@ -129,30 +142,39 @@ class ServingNeeds(InferenceNeeds):
         self._doubt_bytes = own_bytes * _ENGINE_DOUBT * (1 if self.is_measured else 3)
 
     def at(self, batch: int, context: int) -> Need:
-        cache_bytes = self._sequences(batch) * self._pool.sequence_bytes(context) * self._gpu_share
+        cache_bytes = self._pool.batch_bytes(self._sequences(batch), context) * self._gpu_share
         peak_bytes = self._outside_bytes + cache_bytes
-        parts = self._parts | {"kv_cache": cache_bytes}
-        return Need(
-            parts, peak_bytes - self._doubt_bytes, peak_bytes, peak_bytes + self._doubt_bytes
+        # An engine measures itself as it starts, and sizes its pool to suit. If it takes more than
+        # expected, then some of a batch waits. It fails only without room for one sequence.
+        one_bytes = self._outside_bytes + self._pool.batch_bytes(1, context) * self._gpu_share
+        most_bytes = max(
+            peak_bytes,
+            one_bytes + self._doubt_bytes,
+            min(peak_bytes + self._doubt_bytes, self._capacity_bytes),
         )
+        parts = self._parts | {"kv_cache": cache_bytes}
+        return Need(parts, peak_bytes - self._doubt_bytes, peak_bytes, most_bytes)
 
     def facts(self) -> dict[str, Any]:
         pool = self._pool
-        sequences = max(0, int(pool.size_bytes // pool.sequence_bytes(self.context)))
         return super().facts() | {
-            "kv_pool_bytes": max(0, pool.size_bytes),
-            "kv_pool_tokens": pool.tokens if pool.state.token_bytes else sequences * self.context,
-            "engine_starts": sequences > 0,
-            "max_concurrency": sequences * self._shard.dp,
+            "kv_pool_bytes": max(0, pool.size_bytes + pool.state_pool_bytes),
+            "kv_pool_tokens": logged_tokens(self._server, pool),
+            "engine_starts": self._starts,
+            "max_concurrency": pool.sequences(self.context) * self._shard.dp,
         }
 
 
 def inference_needs(
     model: Architecture, options: Mapping[str, Any], calibration: Calibration, device: Device | None
 ) -> Needs:
-    if device and any(key in options for key in ENGINE_OPTIONS):
-        server = resolve(model, build(Deployment, options), device=device)
-        if server.engine.pool == "none":
-            return InferenceNeeds(model, options, calibration, server)
-        return ServingNeeds(model, options, calibration, server)
-    return InferenceNeeds(model, options, calibration)
+    """On a GPU, a decoder runs in the default engine unless another is named, as in `simulate`."""
+    deployment = build(Deployment, options)
+    is_named = any(key in options for key in ENGINE_OPTIONS)
+    is_servable = model.generates and deployment.tp % deployment.ep == 0
+    if not device or not (is_named or is_servable):
+        return InferenceNeeds(model, options, calibration)
+    server = resolve(model, deployment, device=device)
+    if server.engine.pool == "none":
+        return InferenceNeeds(model, options, calibration, server)
+    return ServingNeeds(model, options, calibration, server)

@@ -9,11 +9,12 @@ from numpy.typing import NDArray
 from ..estimators.confidence import Confidence
 from ..estimators.memory import KvPool, require_pool
 from ..estimators.sharing import crowded_costs
+from ..estimators.startup import most_sequences, running_limit, start_fault, with_starting_limit
 from ..estimators.step import StepCosts
 from ..estimators.tables import StepTables
 from ..models.calibration import Calibration
 from ..models.deployment import Deployment, resolve_prefill
-from ..models.errors import blame
+from ..models.errors import DoesNotFitError, blame
 from ..models.server import Server
 from ..models.workloads import Workload
 from .pool import Pool
@@ -57,7 +58,9 @@ class Design:
         """The requests that exceed the context, or would not fit even alone."""
         server, kv, lengths = self.costs.server, self.rank_pool, workload.total_tokens
         generation, pool = server.mechanisms.generation, Pool(kv, server, decodes)
-        room_bytes = kv.size_bytes - server.adapter_bytes // self.lanes
+        room_bytes = kv.size_bytes
+        if not server.adapter_slots:
+            room_bytes -= server.adapter_bytes // self.lanes
         make, rejected = sequence_maker(workload, generation), lengths > server.context
         # A long prompt is the cheaper case, since samples share it. So try the longest as answers.
         worst = make(int(lengths.argmax()))
@@ -75,7 +78,19 @@ class Design:
 
 
 def _required_pool(server: Server, calibration: Calibration, replicas: int) -> KvPool:
-    return require_pool(server, calibration, sharers=replicas)
+    """The pool, if the engine starts. A context that was not given is taken to be cut to fit."""
+    pool = require_pool(server, calibration, sharers=replicas)
+    is_checked = server.engine.checks_context and server.is_context_given
+    tokens = server.context if is_checked and not server.kv_cache_tokens else 1
+    if not (fault := start_fault(server, calibration, tokens)):
+        return pool
+    if server.kv_cache_tokens:
+        cure = "Change or drop --kv-cache-tokens."
+    elif sequences := most_sequences(server, calibration, tokens):
+        cure = f"It starts with --max-num-seqs {sequences} or less."
+    else:
+        cure = "Lower --context, or give the engine more room."
+    raise DoesNotFitError(f"{server} does not fit: {fault}. {cure}")
 
 
 def slowdown_for(server: Server, calibration: Calibration, cautious: bool) -> float:
@@ -92,7 +107,10 @@ def make_design(
     pool_of: PoolOf = _required_pool,
 ) -> Design:
     running = deployment.replicas - deployment.spare
+    server = with_starting_limit(server, calibration)
     pool = pool_of(server, calibration, running + deployment.mechanisms.phases.prefill_replicas)
+    if (sequences := running_limit(server, pool)) < server.limits.max_num_seqs:
+        server = replace(server, limits=server.limits._replace(max_num_seqs=sequences))
     costs, prefill = StepCosts(server, calibration, slowdown, tables(server, calibration)), None
     if (own := deployment.prefill) and (sender := resolve_prefill(server, deployment)):
         with blame("In the prefill pool"):
