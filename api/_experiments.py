@@ -13,6 +13,7 @@ import tomli_w
 
 import roofcast
 from roofcast.models.errors import InputError, nearest
+from roofcast.models.paths import anchored
 from roofcast.models.study import Options
 from roofcast.models.validation import check_keys, validate
 
@@ -40,7 +41,8 @@ def _run_function(command: str, options: Options) -> Any:
 
 def _run_file(command: str, options: Options) -> Any:
     with tempfile.TemporaryDirectory() as folder:
-        (path := Path(folder, "scenario.toml")).write_text(tomli_w.dumps(options), "utf-8")
+        path = Path(folder, "scenario.toml")
+        path.write_text(tomli_w.dumps(anchored(options, Path.cwd())), "utf-8")
         try:
             return getattr(roofcast, command)(path).to_dict()
         except InputError as error:

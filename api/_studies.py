@@ -8,9 +8,9 @@ from roofcast._reporting import writing
 from roofcast.models.calibration import load_calibration
 from roofcast.models.devices import load_device
 from roofcast.models.errors import InputError, blame
-from roofcast.models.files import StrPath, path_text, write_text
+from roofcast.models.files import StrPath, path_text
+from roofcast.models.paths import write_scenario
 from roofcast.models.results import record
-from roofcast.models.scenario import anchored
 from roofcast.models.study import read_study, shipped_studies, study_path, study_toml
 from roofcast.planners.experiments import predictions
 from roofcast.planners.studies import Findings, judge
@@ -47,7 +47,7 @@ def study(
     if gpu:
         load_device(gpu)
     made_by, findings = record(load_calibration(calibration)), Findings()
-    extra = {} if calibration is None else {"calibration": os.path.abspath(calibration)}
+    extra = {} if calibration is None else {"calibration": path_text(calibration)}
     paths = [*shipped_studies().values()] if id is None else [study_path(id)]
     is_run = all or not (list or id is None or export)
     with progress_bar() as progress:
@@ -55,12 +55,12 @@ def study(
             each = read_study(path)
             progress(each.id, done / len(paths))
             with blame(id or each.id):
-                experiment = each.experiment.moved(anchored(own, Path.cwd()))
+                experiment = each.experiment.moved(own)
                 setups = []
                 if is_run:
                     setups = predictions(experiment, lambda c, given: run_command(c, given | extra))
             if export is not None:
-                write_text(export, study_toml(path, experiment))
+                write_scenario(export, study_toml(path, experiment))
             shipped = shipped_studies().get(each.id)
             findings.append(judge(each, setups, path == shipped and not own, made_by))
     return findings

@@ -1,89 +1,56 @@
-"""The `roofcast` command. It exits with 0 for an answer, 1 for a no, and 2 for bad input."""
+"""The entry point of the `roofcast` command.
 
-import io
+It imports next to nothing until Ctrl-C is handled, so that an interrupt is quiet at any moment.
+"""
+
 import os
+import signal
 import sys
-from typing import Annotated
 
-import typer
-
-import roofcast
-
-from ..models.errors import DoesNotFitError, InputError
-from .bound import bound
-from .calibrate import calibrate
-from .catalogues import examples, gpus, models
-from .compare import compare
-from .estimate import estimate
-from .fleet import fleet
-from .graph import graph
-from .inspect import inspect
-from .memory import memory
-from .plan import plan
-from .predict import predict
-from .profile import profile
-from .refit import refit
-from .simulate import simulate
-from .study import study
-from .sweep import sweep
-from .train import train
-
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (
-    plan,
-    simulate,
-    estimate,
-    memory,
-    train,
-    graph,
-    fleet,
-    sweep,
-    profile,
-    inspect,
-    bound,
-    compare,
-    study,
-    predict,
-    calibrate,
-    refit,
-    gpus,
-    models,
-    examples,
-):
-    app.command()(command)
+_INTERRUPTED = 130  # the status that shells give a command that SIGINT ended
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
-        print(f"roofcast {roofcast.__version__}")
-        raise typer.Exit
+def __getattr__(name: str) -> object:
+    """The Typer application, `app`, loads on first use."""
+    if name != "app":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from .app import app
 
-
-@app.callback()
-def _root(
-    version: Annotated[
-        bool, typer.Option("--version", help="Print the version.", callback=_print_version)
-    ] = False,
-) -> None:
-    """What a GPU workload will need and do, before you rent the GPUs."""
+    return app
 
 
 def main(arguments: list[str] | None = None) -> None:
+    """Run a command. Without `arguments` it is the process's own, and takes over Ctrl-C."""
     # The arrays here are small, so BLAS threads would only spin.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
-    try:
-        app(arguments, prog_name="roofcast")
-    except InputError as error:
-        from ..reports.text import printable
+    is_handling = arguments is None and signal.getsignal(signal.SIGINT) != signal.SIG_IGN
+    if is_handling:
+        signal.signal(signal.SIGINT, _exit_at_once)
+    from .app import run
 
-        print(printable(f"roofcast: {error}"), file=sys.stderr)
-        sys.exit(1 if isinstance(error, DoesNotFitError) else 2)
-    except MemoryError:
-        print(
-            "roofcast: this machine's memory ran out. Give fewer requests, a shorter duration or "
-            "a part of the file.",
-            file=sys.stderr,
-        )
-        sys.exit(2)
+    if not is_handling:
+        return run(arguments)
+    interrupts: list[int] = []
+
+    def unwind(number: int, _: object) -> None:
+        interrupts.append(number)
+        raise KeyboardInterrupt
+
+    def report(unraisable: "sys.UnraisableHookArgs") -> None:
+        """Python drops an exception that is raised in a finaliser, and would carry on."""
+        if issubclass(unraisable.exc_type, KeyboardInterrupt):
+            _exit_at_once()
+        sys.__unraisablehook__(unraisable)
+
+    sys.unraisablehook = report
+    try:
+        signal.signal(signal.SIGINT, unwind)
+        run(None)
+    finally:
+        signal.signal(signal.SIGINT, signal.SIG_IGN if interrupts else _exit_at_once)
+        if interrupts:  # a library that was loading may have turned it into another error
+            sys.exit(_INTERRUPTED)
+
+
+def _exit_at_once(*_: object) -> None:
+    os._exit(_INTERRUPTED)

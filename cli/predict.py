@@ -27,3 +27,8 @@ def predict(
     for note in notes:
         print(printable(f"roofcast: {note.message}"), file=sys.stderr)
     show(answers, lambda rows: csv_text(list(rows[0]), rows), as_json)
+    if errors := [row["error"] for row in answers if row["error"]]:
+        summary = f"{len(errors):,} of {len(answers):,} rows failed. The first is {errors[0]}"
+        print(printable(f"roofcast: {cases}: {summary}"), file=sys.stderr)
+    if len(errors) == len(answers):
+        raise typer.Exit(2)

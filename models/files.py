@@ -5,26 +5,33 @@ import gzip
 import io
 import json
 import os
+import secrets
+import shutil
+import stat
 import tomllib
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+from ..data import FOLDER
 from .errors import InputError
 from .units import MIB
 
 StrPath = str | os.PathLike[str]
 
+SHIPPED = "roofcast:"  # starts the path of a file in the installed package's data folder
 TABLE_LIMIT_BYTES = 512 * MIB
 DOCUMENT_LIMIT_BYTES = 32 * MIB
 _TOO_DEEP = "is nested too deeply. Check that it is the right file."
 _START_BYTES = MIB // 4
 _UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _OUTPUTS = ContextVar[tuple[str, ...]]("outputs", default=())
+_WATCHER = ContextVar[Callable[[Path, bytes], None] | None]("watcher", default=None)
 
 
 def path_text(path: object) -> str:
@@ -35,13 +42,56 @@ def path_text(path: object) -> str:
     return str(os.fspath(path))
 
 
+def located(path: StrPath) -> Path:
+    """Where a path leads, if it starts with `~` or names a file that ships with roofcast."""
+    text = path_text(path)
+    if text.startswith(SHIPPED):
+        return FOLDER / text.removeprefix(SHIPPED)
+    return Path(os.path.expanduser(text))
+
+
+def change_stamp(path: Path) -> tuple[int, ...]:
+    """It differs after any write, even one that keeps the size and the time of modification."""
+    try:
+        status = path.stat()
+    except (OSError, ValueError):
+        return ()
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+@contextmanager
+def watching_reads(watcher: Callable[[Path, bytes], None]) -> Iterator[None]:
+    """Inside, `watcher` is given each file as it is opened, and then each block read from it."""
+    token = _WATCHER.set(watcher)
+    try:
+        yield
+    finally:
+        _WATCHER.reset(token)
+
+
+class _Reader(io.BufferedReader):
+    """An input file, which shows what is read from it to the watcher, if there is one."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(io.FileIO(path))
+        self._path = path
+        self._watcher = _WATCHER.get()
+        self.read(0)
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        block = super().read(size)
+        if self._watcher:
+            self._watcher(self._path, block)
+        return block
+
+
 @contextmanager
 def open_binary(path: StrPath) -> Iterator[tuple[io.BufferedReader, int]]:
     """The file and its size in bytes."""
     path = path_text(path)
     try:
         check_no_output(path)
-        file = Path(path).expanduser().open("rb")
+        file = _Reader(located(path))
     except InputError:
         raise
     except FileNotFoundError:
@@ -185,17 +235,37 @@ def write_text(path: StrPath, text: str) -> None:
 
 
 def write_bytes(path: StrPath, data: bytes) -> None:
-    """The file holds either its old data or all of the new."""
+    """The file holds either its old data or all of the new, and keeps its permissions."""
     check_writable(path)
     target = Path(path).expanduser().resolve()
-    draft = target.with_name(f".{target.name}.{os.getpid()}")
+    draft = target.with_name(f".roofcast-{secrets.token_hex(8)}")
     try:
         if target.exists() and not target.is_file():  # a pipe or a terminal cannot be replaced
             target.write_bytes(data)
             return
-        draft.write_bytes(data)
+        is_new = not target.exists()
+        # A draft that replaces a file is closed to others until it has that file's permissions.
+        mode = 0o666 if is_new else target.stat().st_mode & 0o600
+        with open(draft, "xb", opener=partial(os.open, mode=mode)) as file:
+            if not is_new:
+                _copy_permissions(target, draft)
+            file.write(data)
         draft.replace(target)
     except OSError as error:
         raise InputError(f"{path}: cannot be written ({error.strerror}). Try another.") from None
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _copy_permissions(old: Path, new: Path) -> None:
+    """The owner, the group, the mode and any access list, as far as this user may set them."""
+    status = old.stat()
+    if hasattr(os, "chown"):
+        with suppress(OSError):
+            os.chown(new, -1, status.st_gid)
+            os.chown(new, status.st_uid, -1)
+    if new.stat().st_gid == status.st_gid:
+        shutil.copystat(old, new)
+        os.utime(new)
+    else:  # the old group's rights must not pass to another group
+        new.chmod(stat.S_IMODE(status.st_mode) & ~stat.S_IRWXG)

@@ -3,7 +3,6 @@
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from . import units
@@ -11,6 +10,7 @@ from .control import Admission, Day, Failures, Racks, Scaling, Tenancy
 from .errors import InputError, blame, flag
 from .files import StrPath, check_format, read_toml
 from .options import FLEET_SETTINGS, parse_options
+from .paths import folder_of
 from .scenario import FORMAT, Scenario, from_values, overridden, serving_values
 from .settings import build, settings
 from .validation import check_keys
@@ -122,7 +122,7 @@ def read_tables(document: dict[str, Any], key: str) -> list[dict[str, Any]]:
 
 def read_fleet(path: StrPath, overrides: Mapping[str, Any]) -> Fleet:
     """An override holds for every service, or as `NAME.key` for that one."""
-    document, folder = read_toml(path), Path(path).resolve().parent
+    document, folder = read_toml(path), folder_of(path)
     with blame(path):
         check_format(document, FORMAT)
         tables = read_tables(document, "services")

@@ -57,7 +57,7 @@ _FILE_TYPES = {
 def read_gguf_model(path: Path) -> Architecture:
     metadata, tensors = read_gguf(path)
     with blame(path):
-        model = read_config(_config(metadata, tensors), path.name, str(path.resolve()))
+        model = read_config(_config(metadata, tensors), path.name, str(path))
         tensors = loaded(tensors, model.layers)
     values = sum(tensor.values for tensor in tensors)
     bits = 8 * sum(tensor.size_bytes for tensor in tensors) / max(values, 1)

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from . import units
@@ -11,7 +10,8 @@ from .errors import InputError, blame, check_range
 from .files import StrPath, check_format, read_toml
 from .fleet import read_tables
 from .options import parse_options, require_units
-from .scenario import FORMAT, anchored, flattened
+from .paths import anchored, folder_of
+from .scenario import FORMAT, flattened
 from .settings import build, settings
 from .training_scenario import KEYS, parse_question
 from .validation import check_keys
@@ -41,7 +41,7 @@ class Queue:
 
 
 def read_queue(path: StrPath, overrides: Mapping[str, Any]) -> Queue:
-    document, folder = read_toml(path), Path(path).resolve().parent
+    document, folder = read_toml(path), folder_of(path)
     with blame(path):
         check_format(document, FORMAT)
         tables = read_tables(document, "jobs")

@@ -1,11 +1,15 @@
 """Measurement tables: where they lie, and which of their rows a fit may see."""
 
 import difflib
+import os
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
+from .devices import is_device_file
 from .errors import InputError, nearest
 from .files import StrPath
+from .paths import folder_of
 from .tables import Row, Table, column_key
 
 # Each table, with columns that its header must have.
@@ -28,11 +32,18 @@ _UNFITTED = ("vision",)
 
 
 def read_cases(path: StrPath, kind: str) -> list[Row]:
+    """The rows of one table of this kind."""
     table = Table(path, TABLES[kind])
     table.require(*TABLES[kind])
-    if rows := list(table):
-        return rows
-    raise InputError(f"{path}: has no rows under its header. Add at least one.")
+    if not (rows := list(table)):
+        raise InputError(f"{path}: has no rows under its header. Add at least one.")
+    # A device file is looked for beside the table first, and then from the working folder.
+    names = filter(is_device_file, {row.text("gpu") or "" for row in rows})
+    beside = {name: folder_of(path) / name for name in names}
+    found = {name: str(file) for name, file in beside.items() if os.path.isfile(file)}
+    if found:
+        return [replace(row, cells=[found.get(c.strip(), c) for c in row.cells]) for row in rows]
+    return rows
 
 
 def read_measured(paths: Iterable[StrPath]) -> dict[str, list[Row]]:

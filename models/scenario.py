@@ -1,19 +1,19 @@
 """One run, whole: a model, a design, traffic and targets. It round-trips through TOML."""
 
 import math
-import os
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 from .deployment import Deployment
-from .devices import is_device_file, load_device
+from .devices import load_device
 from .errors import InputError, blame, check_positive, check_range
 from .files import StrPath, check_format, read_toml
 from .mechanisms import Mechanisms, Phases
-from .model_catalogue import is_local
 from .options import FLEET_SETTINGS, SERVING_PARSERS, parse_options, require_units
+from .paths import anchored as anchored
+from .paths import folder_of
 from .prices import Price
 from .settings import build, groups, settings
 from .validation import check_keys, validate
@@ -64,7 +64,10 @@ class Scenario:
         check_range("seed", self.seed, 0, 2**63 - 1)
 
     def to_toml(self, record: Mapping[str, Any]) -> str:
-        """Paths are made absolute. `record` says what made the file, and is never read back."""
+        """Its paths count from the working folder, so save it with `write_scenario`.
+
+        `record` says what made the file, and is never read back.
+        """
         import tomli_w
 
         document: dict[str, Any] = {"format": FORMAT, **asdict(self), "record": dict(record)}
@@ -74,8 +77,6 @@ class Scenario:
         for tier, key, value in document.get("placement", {}).pop("tiers", ()):
             document.setdefault("tiers", {}).setdefault(tier, {})[key] = value
         document["record"] = document.pop("record")
-        for section in (document, *filter(None, map(document.get, _SECTIONS))):
-            section.update(anchored(section, Path.cwd()))
         return tomli_w.dumps(_without_none(document))
 
 
@@ -121,7 +122,7 @@ def read_scenario(path: StrPath, overrides: Mapping[str, Any]) -> Scenario:
         check_format(document, FORMAT)
         if command_for(document) == "fleet":
             raise InputError("describes a fleet. Run it with `roofcast fleet`.")
-        values = serving_values(document, Path(path).resolve().parent)
+        values = serving_values(document, folder_of(path))
         if "model" not in values:
             raise InputError('has no model. Add a line like model = "llama-3.1-8b" at the top.')
         return from_values(overridden(values, parse_options(overrides)))
@@ -175,16 +176,3 @@ def serving_values(
         check_keys(price, [f.name for f in fields(Price)])
         values["price"] = validate(Price, price | {"date": str(price.get("date", "undated"))})
     return parse_options(anchored(values, folder))
-
-
-def anchored(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    moved = dict(values)
-    for key, value in values.items():
-        if not isinstance(value, str) or value.startswith("~"):
-            continue
-        is_path = key in ("trace", "calibration", "prices") or (
-            key.endswith("gpu") and is_device_file(value)
-        )
-        if is_path or (key.endswith("model") and is_local(value, folder)):
-            moved[key] = os.path.normpath(folder / value)
-    return moved

@@ -10,7 +10,7 @@ from ..data import FOLDER
 from .errors import InputError, blame, nearest
 from .files import StrPath, check_format, read_toml
 from .formula import Formula
-from .scenario import anchored
+from .paths import anchored, folder_of
 from .validation import check_keys, validate
 
 FORMAT = 1
@@ -146,12 +146,6 @@ def study_path(name: StrPath) -> Path:
     return paths[name.lower()]
 
 
-def _anchored(value: Any, folder: Path) -> Any:
-    if isinstance(value, dict):
-        return anchored({key: _anchored(item, folder) for key, item in value.items()}, folder)
-    return [_anchored(item, folder) for item in value] if isinstance(value, list) else value
-
-
 def _keys(kind: type) -> set[str]:
     return {each.name for each in fields(kind)}
 
@@ -163,7 +157,7 @@ def read_study(path: Path) -> Study:
         check_format(document, FORMAT)
         if not isinstance(document.get("study"), dict):
             raise InputError("has no [study]. Start from `roofcast study ID --export FILE`.")
-        scenario = _anchored(document, path.resolve().parent)
+        scenario = anchored(document, folder_of(path))
         scenario.pop("format", None)
         given = scenario.pop("study")
         check_keys(given, (_keys(Study) | _keys(Experiment)) - {"id", "experiment", "scenario"})
@@ -177,10 +171,10 @@ def read_study(path: Path) -> Study:
 
 
 def study_toml(path: Path, experiment: Experiment) -> str:
-    """The file with this experiment in it: its first setup at the top, and its paths absolute."""
+    """The file with this experiment in it, and its first setup at the top."""
     import tomli_w
 
-    given = _anchored(read_toml(path)["study"], path.resolve().parent)
+    given = anchored(read_toml(path)["study"], folder_of(path))
     first = experiment.runs()[0][0]
     for place, setup in enumerate(experiment.setups):
         own = changed(experiment.scenario, setup)

@@ -2,17 +2,18 @@
 
 import os
 from collections.abc import Collection, Mapping
+from contextlib import chdir
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..models.errors import InputError, blame
-from ..models.examples import PREFIX, scenario_path
+from ..models.examples import scenario_path
 from ..models.files import StrPath, check_format, read_toml
 from ..models.fleet import read_fleet
 from ..models.jobs import QUEUE_KEYS, read_queue
 from ..models.options import FLEET_SETTINGS, SERVING_PARSERS
 from ..models.results import Result
-from ..models.scenario import FORMAT, anchored, command_for, read_scenario
+from ..models.scenario import FORMAT, command_for, read_scenario
 from ..models.training_scenario import KEYS, read_question
 from ..models.validation import check_keys
 from ..sim.summary import run_scenario
@@ -24,7 +25,10 @@ Answer = dict[str, Any]  # the command's JSON document, or only its `error`
 
 
 class Point(NamedTuple):
-    scenario: str  # an example, or an absolute path
+    """Its paths are as the user gave them, and count from `folder`."""
+
+    folder: str
+    scenario: str  # an example, or a path
     overrides: dict[str, Any]
     prices: str | None
 
@@ -38,8 +42,7 @@ class Question:
 
     def __init__(self, scenario: StrPath, prices: StrPath | None) -> None:
         name = os.fspath(scenario)
-        whole = name if name.startswith(PREFIX) else _absolute(name)
-        self._base = Point(whole, {}, _absolute(prices) if prices else None)
+        self._base = Point(os.getcwd(), name, {}, os.fspath(prices) if prices else None)
         self._document = document = read_toml(self._base.path)
         with blame(name):
             check_format(document, FORMAT)
@@ -68,17 +71,15 @@ class Question:
                 name = f"{owner}.{key}" if owner in self._services else key
                 if name in overrides:
                     raise InputError(f"{key} is given twice. Keep one.")
-            overrides[name] = anchored({key: value}, Path.cwd())[key]
+            overrides[name] = os.fspath(value) if isinstance(value, os.PathLike) else value
         return self._base._replace(overrides=overrides)
-
-
-def _absolute(path: StrPath) -> str:
-    return os.path.abspath(os.path.expanduser(path))
 
 
 def answer(point: Point) -> Answer:
     try:
-        return _result(point).to_dict()
+        # A node of a Ray cluster may lack the folder, which a point with no files does not need.
+        with chdir(point.folder if os.path.isdir(point.folder) else os.curdir):
+            return _result(point).to_dict()
     except InputError as error:
         return {"error": str(error)}
     except Exception as error:  # one point must not end the others
@@ -86,7 +87,7 @@ def answer(point: Point) -> Answer:
 
 
 def _result(point: Point) -> Result:
-    path, (_, overrides, prices) = point.path, point
+    path, overrides, prices = point.path, point.overrides, point.prices
     command = command_for(document := read_toml(path))
     if "jobs" in document:
         return judge_queue(read_queue(path, overrides), prices)

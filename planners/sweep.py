@@ -4,6 +4,7 @@ import itertools
 import math
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,11 +53,12 @@ def run_sweep(
     if left:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         finished = on_ray(left, ray) if ray else on_processes(left, workers or cores or 1)
-        for name, answer in finished:
-            if "error" not in answer:
-                kept.write(name, answer)
-            answers[name] = answer
-            progress("Sweeping", len(answers) / count)
+        with closing(finished):  # stops the workers on an interrupt
+            for name, answer in finished:
+                if "error" not in answer:
+                    kept.write(name, answer)
+                answers[name] = answer
+                progress("Sweeping", len(answers) / count)
     rows = [
         {**given, **dict(cells(answers[name])), **given}
         for given, name in zip(grid, names, strict=True)

@@ -6,13 +6,17 @@ import socket
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Mapping
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
+from multiprocessing import resource_tracker
 from typing import Any
 from urllib.parse import urlsplit
 
 from ..models.errors import InputError
+from ..models.interrupts import uninterrupted
 from .points import Answer, Point, answer
+
+Answers = Generator[tuple[str, Answer], None, None]
 
 _TRIES = 3
 _DIED = {"error": f"Its worker died {_TRIES} times. It may need more memory: use fewer workers."}
@@ -31,7 +35,7 @@ def _end_with(parent: int) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def on_processes(points: Mapping[str, Point], workers: int) -> Iterator[tuple[str, Answer]]:
+def on_processes(points: Mapping[str, Point], workers: int) -> Answers:
     """Each worker is a pool of its own, so that a death is laid to the right point."""
     import loky
 
@@ -42,29 +46,35 @@ def on_processes(points: Mapping[str, Point], workers: int) -> Iterator[tuple[st
         )
 
     left, deaths = list(reversed(list(points))), Counter[str]()
-    idle = [start() for _ in range(min(workers, len(left)))]
+    idle: list[Any] = []
     running: dict[Future[Answer], tuple[str, Any]] = {}
+    if os.name == "posix":
+        resource_tracker.ensure_running()  # starting it later would unblock Ctrl-C for a worker
     try:
         while left or running:
-            while left and idle:
-                name, pool = left.pop(), idle.pop()
-                try:
-                    running[pool.submit(answer, points[name])] = name, pool
-                except BrokenExecutor:  # it died between two points
-                    left.append(name)
-                    idle.append(start())
+            while left and len(running) < workers:
+                with uninterrupted():  # a pool starts its process with its first point
+                    name = left.pop()
+                    pool = idle.pop() if idle else start()
+                    try:
+                        running[pool.submit(answer, points[name])] = name, pool
+                    except BrokenExecutor:  # its worker died between two points
+                        left.append(name)
             for future in wait(running, return_when=FIRST_COMPLETED).done:
-                name, pool = running.pop(future)
+                name, pool = running[future]
                 has_died = isinstance(future.exception(), BrokenExecutor)
-                idle.append(start() if has_died else pool)
+                if not has_died:
+                    idle.append(pool)
+                del running[future]
                 deaths[name] += has_died
                 if has_died and deaths[name] < _TRIES:
                     left.append(name)
                 else:
                     yield name, _DIED if has_died else future.result()
     finally:
-        for pool in [*idle, *(pool for _, pool in running.values())]:
-            pool.shutdown(kill_workers=bool(running))
+        with uninterrupted():
+            for pool in [*idle, *(pool for _, pool in running.values())]:
+                pool.shutdown(kill_workers=bool(running))
 
 
 def _check_reachable(address: str) -> None:
@@ -81,7 +91,7 @@ def _check_reachable(address: str) -> None:
         ) from None
 
 
-def on_ray(points: Mapping[str, Point], address: str) -> Iterator[tuple[str, Answer]]:
+def on_ray(points: Mapping[str, Point], address: str) -> Answers:
     try:
         import ray
         from ray.exceptions import RayError, WorkerCrashedError

@@ -82,9 +82,9 @@ def profile_machine(out: Path, device: str | None, budget_s: float, progress: Pr
     start_s, backend = time.monotonic(), Backend(device)
     rows, warnings = _earlier_rows(out, backend.name), []
     resumed, known = len(rows), known_device(backend.name)
-    gpu = known.id if known else str(out.resolve().with_suffix(".toml"))
+    gpu = known.id if known else str(out.with_suffix(".toml"))
     todo = {str(n): case for n, case in enumerate(cases(backend), 1) if str(n) not in rows}
-    common = {"source": "profile", "gpu": gpu, "library": "torch", "notes": backend.name}
+    common = {"source": "profile", "gpu": Path(gpu).name, "library": "torch", "notes": backend.name}
     common["library_version"] = str(torch.__version__)
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode())

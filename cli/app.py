@@ -1,0 +1,104 @@
+"""The commands. Each exits with 0 for an answer, 1 for a no, and 2 for bad input."""
+
+import io
+import sys
+from collections import Counter
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperCommand
+
+import roofcast
+
+from ..models.errors import DoesNotFitError, InputError
+from .bound import bound
+from .calibrate import calibrate
+from .catalogues import examples, gpus, models
+from .compare import compare
+from .estimate import estimate
+from .fleet import fleet
+from .graph import graph
+from .inspect import inspect
+from .memory import memory
+from .plan import plan
+from .predict import predict
+from .profile import profile
+from .refit import refit
+from .simulate import simulate
+from .study import study
+from .sweep import sweep
+from .train import train
+
+
+class _Command(TyperCommand):
+    """Refuses a repeated option that takes one value. The parser would keep the last in silence."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        *_, given = self.make_parser(ctx).parse_args(list(args))
+        for option, times in Counter[Any](given).items():
+            if times > 1 and not (option.multiple or option.is_flag):
+                raise InputError(
+                    f"{option.opts[0]} is given {times} times, but `roofcast {self.name}` takes "
+                    "one value for it. Keep one, or run the command once for each."
+                )
+        return super().parse_args(ctx, args)
+
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for command in (
+    plan,
+    simulate,
+    estimate,
+    memory,
+    train,
+    graph,
+    fleet,
+    sweep,
+    profile,
+    inspect,
+    bound,
+    compare,
+    study,
+    predict,
+    calibrate,
+    refit,
+    gpus,
+    models,
+    examples,
+):
+    app.command(cls=_Command)(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"roofcast {roofcast.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version)
+    ] = False,
+) -> None:
+    """What a GPU workload will need and do, before you rent the GPUs."""
+
+
+def run(arguments: list[str] | None) -> None:
+    """Run the command that `arguments` name, and turn a fault in its input into a message."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        app(arguments, prog_name="roofcast")
+    except InputError as error:
+        from ..reports.text import printable
+
+        print(printable(f"roofcast: {error}"), file=sys.stderr)
+        sys.exit(1 if isinstance(error, DoesNotFitError) else 2)
+    except MemoryError:
+        print(
+            "roofcast: this machine's memory ran out. Give fewer requests, a shorter duration or "
+            "a part of the file.",
+            file=sys.stderr,
+        )
+        sys.exit(2)
