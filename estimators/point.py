@@ -24,7 +24,7 @@ from .parts import (
     resource_s,
     step_time,
 )
-from .startup import with_starting_limit
+from .startup import limit_warnings, with_starting_limit
 from .step import padded, step_classes
 
 
@@ -98,7 +98,8 @@ class _Phase:
 def estimate_point(
     server: Server, calibration: Calibration, batch: int, input_tokens: int, output_tokens: int
 ) -> Estimate:
-    server = with_starting_limit(server, calibration)
+    asked = server
+    server = with_starting_limit(asked, calibration)
     pool = require_pool(server, calibration)
     context = input_tokens + output_tokens
     prefill = _Phase(server, calibration, batch, input_tokens, 0)
@@ -114,7 +115,7 @@ def estimate_point(
     power_w = server.device.tdp_w * (server.gpus * idle + server.shard.tp * active_share)
     power_w = min(power_w, server.power_limit_w)  # which rounding could pass
 
-    warnings = list(server.architecture.caveats)
+    warnings = [*server.architecture.caveats, *limit_warnings(asked, server)]
     if context > server.context:
         warnings.append(f"{context:,} tokens exceed the model's context of {server.context:,}.")
     needed_bytes = pool.batch_bytes(-(-batch // server.shard.dp), context)

@@ -110,6 +110,18 @@ def running_limit(server: Server, pool: KvPool) -> int:
     return min(limits)
 
 
+def state_blocks_bytes(server: Server, pool: KvPool) -> float:
+    """The least pool that the engine's limit on sequences needs, or 0 if it asks for none.
+
+    vLLM captures a decode graph for its whole limit, with a block of state for each sequence.
+    """
+    engine = server.engine
+    if not (engine.checks_states and engine.graph_tokens and server.layer_groups.state_blocks):
+        return 0
+    block_bytes = pool.state.fixed_bytes / server.layer_groups.state_blocks
+    return server.limits.max_num_seqs * block_bytes
+
+
 def _given_limit(server: Server, sequences: int) -> Server:
     limits = server.limits._replace(max_num_seqs=sequences)
     return replace(server, limits=limits, given_num_seqs=sequences)
@@ -122,16 +134,11 @@ def _largest_limit(server: Server, refuses: Callable[[Server], bool]) -> int:
 
 
 def _state_blocks(server: Server, pool: KvPool) -> int:
-    block_bytes = pool.state.fixed_bytes / server.layer_groups.state_blocks
-    return int(pool.size_bytes // block_bytes)
+    return int(server.limits.max_num_seqs * pool.size_bytes / state_blocks_bytes(server, pool))
 
 
 def _lacks_state_blocks(server: Server, pool: KvPool, share: float = 1) -> bool:
-    """vLLM captures a decode graph for its whole limit, with a block for each sequence."""
-    engine = server.engine
-    if not (engine.checks_states and engine.graph_tokens and server.layer_groups.state_blocks):
-        return False
-    return server.limits.max_num_seqs > share * _state_blocks(server, pool)
+    return state_blocks_bytes(server, pool) > share * max(pool.size_bytes, 0)
 
 
 def _most_tokens(server: Server, calibration: Calibration) -> int:

@@ -11,7 +11,13 @@ from ..estimators.memory import (
     pool_bytes,
     server_memory,
 )
-from ..estimators.startup import limit_warnings, start_fault, with_starting_limit
+from ..estimators.startup import (
+    limit_warnings,
+    most_sequences,
+    start_fault,
+    state_blocks_bytes,
+    with_starting_limit,
+)
 from ..estimators.unseen import Unseen
 from ..models.architecture import Architecture
 from ..models.calibration import Calibration
@@ -118,11 +124,18 @@ class ServingNeeds(InferenceNeeds):
     ) -> None:
         super().__init__(model, {**options, **vars(server.shard)}, calibration, server)
         self.engine, self.is_measured = server.engine, server.engine.name == "vllm"
-        self._starts = not start_fault(server, calibration, self.context)
-        self._server = with_starting_limit(server, calibration)
-        self.warnings = limit_warnings(server, self._server)
-        server = self._server
+        asked = server
+        self._starts = not start_fault(asked, calibration, self.context)
+        self._server = server = with_starting_limit(asked, calibration)
+        self.warnings = limit_warnings(asked, server)
+        sequences = 0 if self._starts else most_sequences(asked, calibration, self.context)
+        if sequences and not self.warnings:
+            self.warnings.append(
+                f"{asked.engine.name} starts at this context only with --max-num-seqs "
+                f"{sequences} or less."
+            )
         self._pool = kv_pool(server, calibration)
+        self._least_pool_bytes = state_blocks_bytes(server, self._pool)
         memory = server_memory(server, calibration)
         overhead_bytes = memory.runtime + memory.graphs + memory.tables + CUDA_CONTEXT_BYTES
         self._parts = {
@@ -132,7 +145,6 @@ class ServingNeeds(InferenceNeeds):
         }
         if self._pool.state_pool_bytes:
             self._parts["recurrent_state"] = self._pool.state_pool_bytes
-        self._capacity_bytes = server.device.memory_bytes
         room_bytes = pool_bytes(server, memory) - self._pool.state_pool_bytes
         self._outside_bytes = max(
             server.device.memory_bytes - room_bytes, sum(self._parts.values())
@@ -142,18 +154,13 @@ class ServingNeeds(InferenceNeeds):
         self._doubt_bytes = own_bytes * _ENGINE_DOUBT * (1 if self.is_measured else 3)
 
     def at(self, batch: int, context: int) -> Need:
-        cache_bytes = self._pool.batch_bytes(self._sequences(batch), context) * self._gpu_share
+        batch_bytes = self._pool.batch_bytes(self._sequences(batch), context)
+        cache_bytes = max(batch_bytes, self._least_pool_bytes) * self._gpu_share
         peak_bytes = self._outside_bytes + cache_bytes
-        # An engine measures itself as it starts, and sizes its pool to suit. If it takes more than
-        # expected, then some of a batch waits. It fails only without room for one sequence.
-        one_bytes = self._outside_bytes + self._pool.batch_bytes(1, context) * self._gpu_share
-        most_bytes = max(
-            peak_bytes,
-            one_bytes + self._doubt_bytes,
-            min(peak_bytes + self._doubt_bytes, self._capacity_bytes),
-        )
         parts = self._parts | {"kv_cache": cache_bytes}
-        return Need(parts, peak_bytes - self._doubt_bytes, peak_bytes, most_bytes)
+        return Need(
+            parts, peak_bytes - self._doubt_bytes, peak_bytes, peak_bytes + self._doubt_bytes
+        )
 
     def facts(self) -> dict[str, Any]:
         pool = self._pool

@@ -164,6 +164,8 @@ def test_state_equals_the_cache_that_a_forward_pass_leaves(document):
 
 
 def test_shipped_shapes_equal_the_publishers_configs(shared_model):
+    # The reference folders of these two hold their base model's config, which has 131,072.
+    published = dict.fromkeys(("Qwen/Qwen2.5-32B-Instruct", "Qwen/Qwen2.5-72B-Instruct"), 32_768)
     assert len(shipped_models()) >= 30
     for name, shape in shipped_models().items():
         own = load_model(name)
@@ -172,8 +174,9 @@ def test_shipped_shapes_equal_the_publishers_configs(shared_model):
             assert (own.blocks, own.embedding, own.context) == (
                 real.blocks,
                 real.embedding,
-                real.context,
+                published.get(hub_id, real.context),
             )
+            assert (own.state_dtype, own.vision) == (real.state_dtype, real.vision)
             assert load_model(hub_id.upper()).source == hub_id
         assert own.precision == load_model(shared_model(shape["ids"][0])).precision
 
