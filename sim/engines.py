@@ -16,7 +16,7 @@ from .eviction import Store, store_maker
 from .ledger import Ledger
 from .moves import Mover
 from .pool import Pool
-from .prefixes import SharedBlocks, TierCache
+from .prefixes import SharedBlocks, TierCache, in_whole_pages
 from .replica import Replica
 from .routers import Router, make_router
 from .scheduler import Scheduler
@@ -66,9 +66,11 @@ class Engines:
         self.loads = [0] * design.replicas
         self._lanes, self._first_index, self._on_finish = design.lanes, first_index, on_finish
         self._lane_loads = [[0] * design.lanes for _ in self.loads]
-        self._keeps_prefixes = (
-            bool(self.server.mechanisms.cache.prefix_caching) and not design.prefill
-        )
+        caches = self.server.mechanisms.cache.prefix_caching and self.server.state.token_bytes
+        self._keeps_prefixes = bool(caches) and not design.prefill
+        self._traits = world.workload.traits
+        if self._keeps_prefixes:
+            self._traits = in_whole_pages(self._traits, self.server.engine.block_tokens)
         self._router = make_router(router, world.workload, design.replicas, self._cache_tokens())
         self._lane_routers = [
             make_router("prefix_aware", world.workload, design.lanes, design.lane_pool.tokens)
@@ -91,7 +93,7 @@ class Engines:
         self.replicas[index] = self._replica(index, place, self._pool(place, not self._hand_over))
         self.replicas[index].halt()
         self.count(index, -len(lost := old.scheduler.sequences()))
-        for sequence in old.scheduler.waiting:
+        for sequence in (*old.scheduler.waiting, *old.scheduler.arriving):
             if sequence.source:  # nobody will now fetch its cache
                 sequence.source[1]()
         return lost
@@ -105,8 +107,7 @@ class Engines:
 
     def _pool(self, place: Place, decodes: bool) -> Pool:
         server, world, shared = self.server, self._world, None
-        traits, cache = world.workload.traits, server.mechanisms.cache
-        keeps_prefixes = bool(self._keeps_prefixes and traits.blocks and server.state.token_bytes)
+        traits, cache, keeps_prefixes = self._traits, server.mechanisms.cache, self._keeps_prefixes
         if keeps_prefixes or server.has_adapters:
             make_store = store_maker(cache.eviction, world.env, traits.block_tokens)
             tiers = [
@@ -117,7 +118,7 @@ class Engines:
                     world.wiring.tier(place, server, tier),
                 )
                 for tier in map(server.tier, TIERS)
-                if tier.cache_gib
+                if tier.cache_gib and traits.blocks
             ]
             adapters = world.wiring.tier(place, server, server.tier()).reading
             shared = SharedBlocks(

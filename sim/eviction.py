@@ -1,6 +1,7 @@
 """The order in which cached blocks that nobody uses give up their room."""
 
 import itertools
+import math
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Sequence
 from heapq import heappop, heappush
@@ -39,14 +40,26 @@ class Store:
         self.size_bytes += size_bytes - self.blocks.pop(block, 0)
         self.blocks[block] = size_bytes
 
-    def take(self, block: int) -> bool:
-        size_bytes = self.blocks.pop(block, None)
-        self.size_bytes -= size_bytes or 0
-        return size_bytes is not None
+    def take(self, block: int) -> int:
+        """Removes a block. Returns the bytes of it that were still there."""
+        size_bytes = self.blocks.pop(block, 0)
+        self.size_bytes -= size_bytes
+        return size_bytes
 
-    def trim(self, room_bytes: float) -> None:
-        while self.size_bytes > room_bytes and self.blocks:
-            self.size_bytes -= self.blocks.popitem(last=False)[1]
+    def trim(self, room_bytes: float, in_part: bool = False) -> None:
+        """Evicts until the rest fits. With `in_part`, the last block to go loses only its end."""
+        blocks = self.blocks
+        while self.size_bytes > room_bytes and blocks:
+            block = self._next_to_go()
+            excess_bytes = math.ceil(self.size_bytes - room_bytes)
+            if in_part and excess_bytes < blocks[block]:
+                blocks[block] -= excess_bytes
+                self.size_bytes -= excess_bytes
+            else:
+                self.size_bytes -= blocks.pop(block)
+
+    def _next_to_go(self) -> int:
+        return next(iter(self.blocks))
 
 
 class _RankedStore(Store):
@@ -69,11 +82,12 @@ class _RankedStore(Store):
         self._latest[block] = order = next(self._order)
         heappush(self._heap, (worth, order, block))
 
-    def trim(self, room_bytes: float) -> None:
-        while self.size_bytes > room_bytes and self.blocks:
-            _, order, block = heappop(self._heap)
-            if self._latest[block] == order:
-                self.take(block)
+    def _next_to_go(self) -> int:
+        while True:
+            _, order, block = self._heap[0]
+            if block in self.blocks and self._latest[block] == order:
+                return block
+            heappop(self._heap)
 
 
 def store_maker(

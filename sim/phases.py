@@ -69,7 +69,7 @@ class Disaggregated:
 
     @staticmethod
     def _free(replica: Replica, prefilled: Sequence) -> None:
-        replica.scheduler.pool.release(prefilled, prefilled.length)
+        replica.scheduler.pool.release(prefilled)
         if replica.scheduler.waiting:
             replica.interrupt()
 

@@ -38,14 +38,22 @@ class _Growth:
 
 
 class Pool:
-    """Lengths are as in `Sequence`. Cached blocks that nobody uses count as free room."""
+    """Lengths are as in `Sequence`. Cached blocks that nobody uses count as free room.
+
+    A prompt is given all its room when it is admitted. An engine allocates that room only chunk by
+    chunk, so others may use the unwritten part, and `free_bytes` is then negative.
+    """
 
     def __init__(
-        self, kv: KvPool, server: Server, decodes: bool = True, shared: SharedBlocks | None = None
+        self, kv: KvPool, server: Server, decodes: bool = True, cache: SharedBlocks | None = None
     ) -> None:
         self.size_bytes = self.free_bytes = kv.size_bytes
         self.free_seats = server.limits.max_num_seqs * server.shard.dp
-        self.shared = shared
+        self.cache = cache
+        self.shared = cache if cache and cache.has_sharing else None
+        self._admissions = 0
+        self._page_tokens = kv.block_tokens
+        self._page_bytes = int(kv.state.full_bytes_per_token * kv.block_tokens)
         self.reread_tokens = 0  # of prompts, that a decode step reads for their further samples
         generation = server.mechanisms.generation
         self._tokens_each = each = generation.tokens_per_step
@@ -94,28 +102,51 @@ class Pool:
             return self.held_bytes(sequence, length)
         return max(self.held_bytes(sequence, sequence.start), self.cache_bytes(sequence, length, 1))
 
+    def unwritten_bytes(self, sequence: Sequence, done: int) -> int:
+        """The pages that its prompt has not reached when `done` of its tokens are computed."""
+        page = self._page_tokens
+        return (-(-sequence.tokens // page) + -done // page) * self._page_bytes
+
     def admit(self, sequence: Sequence, promised_bytes: int) -> list[Fetch] | None:
         """What it must fetch first, or None if there is no room."""
         size_bytes, shared = self.held_bytes(sequence, sequence.length), self.shared
         if shared:
             size_bytes -= shared.in_use_bytes(sequence.request)
-        if size_bytes + promised_bytes > self.free_bytes:
+        room_bytes = self.free_bytes - promised_bytes
+        if size_bytes > room_bytes:
             return None
         self.free_bytes -= size_bytes
-        if not shared:
-            return []
-        fetches = shared.acquire(sequence)
-        shared.idle.trim(self.free_bytes)
-        return fetches
+        self.free_seats -= sequence.width
+        sequence.admission = self._admissions
+        self._admissions += 1
+        if self.cache and (shared or not sequence.is_new):
+            self.cache.evict(room_bytes)
+            return self.cache.acquire(sequence)
+        return []
 
-    def release(self, sequence: Sequence, length: int, is_answered: bool = False) -> None:
+    def release(
+        self, sequence: Sequence, is_answered: bool = False, promised_bytes: int = 0
+    ) -> None:
+        """Frees its room, after the next step has taken `promised_bytes` of what was free before.
+
+        Free room only shrinks between releases, so unused blocks need be evicted only here and
+        before they are looked up. Where nothing is shared, they matter only after a preemption.
+        """
+        cache = self.cache
+        if cache and (self.shared or cache.idle.blocks or not is_answered):
+            cache.evict(self.free_bytes - promised_bytes)
+            self.free_bytes -= cache.release(sequence, sequence.done, is_answered)
+        self.free_bytes += self.held_bytes(sequence, sequence.length)
+
+    def narrow(self, sequence: Sequence, length: int, width: int) -> None:
+        """Cuts a decoding sequence's samples down to `width`."""
+        if self.cache:
+            self.cache.evict(self.free_bytes)
+        self.count(sequence, width - sequence.width)
+        self.free_seats += sequence.width - width
         self.free_bytes += self.held_bytes(sequence, length)
-        if shared := self.shared:
-            tokens = sequence.done
-            if tokens >= sequence.tokens:
-                tokens += round((length - sequence.length) * self._tokens_each)
-            self.free_bytes -= shared.release(sequence, tokens, is_answered)
-            shared.idle.trim(self.free_bytes)
+        sequence.width = width
+        self.free_bytes -= self.held_bytes(sequence, length)
 
     def count(self, sequence: Sequence, by: int) -> None:
         """Adds samples of a decoding sequence to the running sums."""

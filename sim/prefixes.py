@@ -1,11 +1,12 @@
 """What requests share in a KV pool: the blocks of common prefixes, and adapters.
 
 A block in use is held once, however many requests use it. An unused one stays in the pool's free
-room until that is needed. Prompts are also written through to the caches of lower tiers.
+room until that is needed, so a preempted request may find some of its own blocks again. Prompts
+are also written through to the caches of lower tiers.
 """
 
-import itertools
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -31,8 +32,26 @@ class TierCache(NamedTuple):
     paths: TierPaths
 
 
+def in_whole_pages(traits: Traits, page_tokens: int) -> Traits:
+    """An engine shares only whole pages, so a page belongs to the block in which it ends."""
+    if not traits.blocks or page_tokens == 1:
+        return traits
+    sizes = traits.block_tokens
+    if not any(size % page_tokens for size in sizes):
+        return traits
+    paged = list(sizes)
+    for blocks in set(traits.blocks):
+        left_over = 0
+        for block in blocks:
+            pages, left_over = divmod(left_over + sizes[block], page_tokens)
+            paged[block] = pages * page_tokens
+    return replace(traits, block_tokens=paged)
+
+
 class SharedBlocks:
-    """Bytes are those of one GPU; in tiers and on links, those of all."""
+    """Bytes are those of one GPU; in tiers and on links, those of all. The `traits` must be
+    `in_whole_pages`.
+    """
 
     def __init__(
         self,
@@ -59,7 +78,26 @@ class SharedBlocks:
         self._state_bytes = int(server.state.fixed_bytes)
         self._gpus = server.shard.ranks * server.shard.pp
         self._compression = server.mechanisms.placement.transit_compression
-        self._unnamed = itertools.count(len(traits.block_tokens))
+        self._keeps_prefixes = keeps_prefixes
+        # Full attention can resume after any page. Windowed and recurrent layers have dropped what
+        # they would need in the middle of a block.
+        self._is_divisible = not (server.state.windows or server.state.fixed_bytes)
+        self.has_sharing = bool(self._blocks) or server.has_adapters
+
+    def evict(self, room_bytes: int) -> None:
+        """Drops unused blocks until the rest fit in `room_bytes`."""
+        self.idle.trim(room_bytes, self._is_divisible)
+
+    def _own_block(self, request: int) -> int:
+        """The name of all that follows a request's shared blocks."""
+        return len(self._traits.block_tokens) + request
+
+    def _take(self, block: int, tokens: int) -> int:
+        """Takes an unused block of so many tokens. Returns how many of them are still cached."""
+        size_bytes = self.idle.take(block)
+        if self._is_divisible:
+            return size_bytes // self._kept_bytes // self._page * self._page
+        return tokens if size_bytes else 0
 
     def _adapter(self, request: int) -> int:
         """As a block, which is negative; 0 for none."""
@@ -67,6 +105,8 @@ class SharedBlocks:
 
     def _cached_bytes(self, tokens: int, is_last: bool) -> int:
         """Recurrent layers resume only from a copy of their state, kept now and then."""
+        if not self._state_bytes:
+            return tokens * self._kept_bytes
         copies = max(tokens / _TOKENS_PER_STATE, is_last)
         return tokens * self._kept_bytes + int(copies * self._state_bytes)
 
@@ -105,37 +145,45 @@ class SharedBlocks:
         """Marks what it finds as done. Returns what must first come from other tiers."""
         users, request, fetches = self.users, sequence.request, list[Fetch]()
         if adapter := self._adapter(request):
-            if adapter not in users and not self.idle.take(adapter):
+            if adapter not in users and self.idle.take(adapter) < self._adapter_bytes:
                 fetches.append(("adapter", self._adapter_path, self._adapter_bytes * self._gpus))
             users[adapter] = users.get(adapter, 0) + 1
-        if not self._blocks:
+        if not self._keeps_prefixes:
             return fetches
-        sizes, take = self._traits.block_tokens, self.idle.take
-        found, is_unbroken = {"gpu": 0}, True
-        for block in self._blocks[request]:
-            is_here = block in users or take(block)
-            users[block] = users.get(block, 0) + 1
-            if is_unbroken and is_here:
-                found["gpu"] += sizes[block]
-            elif is_unbroken:
-                is_unbroken = self._find_below(block, found)
+        sizes = self._traits.block_tokens
+        found = {"gpu": 0}
+        is_unbroken = True
+        for block in self._blocks[request] if self._blocks else ():
+            if block in users:
+                users[block] += 1
+                tokens = sizes[block]
+            else:
+                users[block] = 1
+                tokens = self._take(block, sizes[block])
+            if is_unbroken:
+                found["gpu"] += tokens
+                if tokens < sizes[block]:
+                    is_unbroken = self._find_below(block, sizes[block] - tokens, found)
+        if not sequence.is_new:
+            own_tokens = self._take(self._own_block(request), 0)
+            found["gpu"] += own_tokens if is_unbroken else 0
         if sequence.source:  # its whole cache comes from elsewhere
             return fetches
-        tokens = sum(found.values())
-        if sequence.is_new:
-            self._ledger.cached_tokens[request] = min(tokens, sequence.tokens)
-            self._ledger.hit_tokens.update(found)
         # The last token is computed again, for its logits.
-        sequence.done = min(tokens, sequence.tokens - 1) // self._page * self._page
+        sequence.done = min(sum(found.values()), sequence.tokens - 1) // self._page * self._page
+        if sequence.is_new:
+            self._ledger.cached_tokens[request] = sequence.done
+            for name, tokens in found.items():
+                self._ledger.hit_tokens[name] += tokens
         for tier in self._tiers:
             if tokens := found.get(tier.name, 0):
                 fetches.append(("prefix", tier.paths.reading, self._sent_bytes(tokens)))
         return fetches
 
-    def _find_below(self, block: int, found: dict[str, int]) -> bool:
+    def _find_below(self, block: int, tokens: int, found: dict[str, int]) -> bool:
         for tier in self._tiers:
             if block in tier.store.blocks:
-                found[tier.name] = found.get(tier.name, 0) + self._traits.block_tokens[block]
+                found[tier.name] = found.get(tier.name, 0) + tokens
                 return True
         return False
 
@@ -165,22 +213,27 @@ class SharedBlocks:
         """`tokens` of it have been computed. Returns the bytes that others still hold."""
         users, request, put = self.users, sequence.request, self.idle.put
         held_bytes = 0
-        if self._blocks:
-            blocks, sizes = self._blocks[request], self._traits.block_tokens
+        if self._keeps_prefixes:
+            blocks = self._blocks[request] if self._blocks else ()
+            sizes = self._traits.block_tokens
+            tokens -= tokens % self._page
             end = sum([sizes[block] for block in blocks])
-            if tokens > end:  # an engine keeps the rest too, not knowing that it is of no use
+            if tokens > end:  # an engine keeps the rest too, not knowing whether it is of use
                 answers = self._traits.answer_blocks
                 answer = int(answers[request]) if is_answered and answers is not None else -1
                 if answer not in users or answer < 0:
-                    rest = answer if answer >= 0 else next(self._unnamed)
+                    rest = answer if answer >= 0 else self._own_block(request)
                     put(rest, (tokens - end) * self._kept_bytes, len(blocks))
             for depth, block in _tail_first(blocks):
+                size = sizes[block]
+                end -= size
                 if others := users.pop(block) - 1:
                     users[block] = others
-                    held_bytes += sizes[block] * self._shared_bytes
-                elif end <= tokens:
-                    put(block, self._cached_bytes(sizes[block], depth == len(blocks) - 1), depth)
-                end -= sizes[block]
+                    held_bytes += size * self._shared_bytes
+                elif size and end + size <= tokens:
+                    put(block, self._cached_bytes(size, depth == len(blocks) - 1), depth)
+                elif end < tokens < end + size and self._is_divisible:
+                    put(block, (tokens - end) * self._kept_bytes, depth)
         if adapter := self._adapter(request):
             if others := users.pop(adapter) - 1:
                 users[adapter] = others

@@ -159,8 +159,9 @@ class Replica:
             self.on_step(step_ps, (decodes, decode_ps, prompts, adapters, moved))
         if self._record:
             held = pool.decoding.count if scheduler.decoding else 0
+            free_bytes = pool.free_bytes if pool.free_bytes > 0 else 0
             batch = (self._index, increase_ps, decodes, decode_ps, *prompts, adapters)
-            self._row = (*batch, held, scheduler.blocked, pool.free_bytes, *moved)
+            self._row = (*batch, held, scheduler.blocked, free_bytes, *moved)
 
     def _prompts(self) -> Prompts:
         chunk_ps, chunks, ranks = self.costs.chunk_ps, self.scheduler.chunks, self._ranks

@@ -16,6 +16,7 @@ class Sequence:
     """Lengths count tokens. Where drafts are checked, those of decoding count steps instead."""
 
     __slots__ = (
+        "admission",
         "done",
         "is_new",
         "knot",
@@ -44,6 +45,7 @@ class Sequence:
         self.offset = 0  # while it decodes: its length, less its engine's decode clock
         self.knot = 0  # and the knots that it has passed
         self.ready_step = 0  # the first step of its engine that it can join
+        self.admission = 0  # how many its pool had admitted before it
         self.is_new = True  # it has never been admitted
         self.source: Source | None = None
         self.since_ps = 0  # when its present fetch began

@@ -24,6 +24,7 @@ class StaticScheduler(Scheduler):
 
     def schedule(self, now_ps: int) -> int:
         if self._lobby and not (self.waiting or self._started or self.decoding or self.mover.open):
+            self._release_finished(0)
             self._form_batch()
         steps = super().schedule(now_ps)
         self.blocked = self.blocked or BY_SEQUENCES * bool(self._lobby)
@@ -43,8 +44,7 @@ class StaticScheduler(Scheduler):
                 too_many = middle
         self._shape(batch[:count])
         for _ in range(count):
-            self.waiting.append(sequence := self._lobby.popleft())
-            sequence.ready_step = 0
+            self.waiting.append(self._lobby.popleft())
 
     def _size_bytes(self, batch: list[Sequence]) -> int:
         return sum(self.pool.held_bytes(sequence, sequence.length) for sequence in batch)
