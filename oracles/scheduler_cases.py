@@ -1,0 +1,181 @@
+"""Traffic for comparing schedulers, and the steps that roofcast takes to serve it.
+
+Both sides keep time by `step_ps`, so no calibration enters into the answers.
+"""
+
+import itertools
+import random
+from dataclasses import dataclass, replace
+from typing import Any, TypedDict, cast
+
+import numpy as np
+
+from roofcast.estimators.memory import KvPool
+from roofcast.estimators.step import FOR_EVER, PS_PER_S, Prompts, StepCosts
+from roofcast.models.deployment import resolve
+from roofcast.models.model_catalogue import load_model
+from roofcast.models.ops import Counts
+from roofcast.models.scenario import from_options
+from roofcast.models.server import Server
+from roofcast.models.sharing import Blocks, Traits
+from roofcast.models.workloads import Workload
+from roofcast.sim.cluster import simulate
+from roofcast.sim.design import Design
+
+MODEL = "meta-llama/Llama-3.1-8B-Instruct"
+CONTEXT_TOKENS = 8192
+STORED_CASES = 36
+_REQUESTS = 48
+_CONVERSATIONS = 12
+_SHARING = ("none", "prefixes", "turns")
+
+
+class Schedule(TypedDict):
+    """What a scheduler did. The last three lists have an entry for each request."""
+
+    batches: list[list[int]]  # how many steps in a row, and their decodes, prompts, prompt tokens
+    preemptions: int
+    cached_tokens: list[int]
+    first_steps: list[int]  # the step that gave its first token
+    last_steps: list[int]
+
+
+@dataclass(frozen=True)
+class Case:
+    """An engine's settings and its traffic."""
+
+    is_async: bool
+    prefix_caching: bool
+    block_tokens: int
+    pool_blocks: int
+    max_num_seqs: int
+    max_batched_tokens: int
+    workload: Workload
+
+
+def step_ps(tokens: int) -> int:
+    """The stand-in cost of a step: 5 ms, and 20 microseconds for each token."""
+    return (5000 + 20 * tokens) * 10**6
+
+
+def make_case(seed: int) -> Case:
+    """Any twelve seeds in a row cover each mode with each kind of sharing and of priority."""
+    rng = random.Random(seed)
+    mean_input, mean_output = rng.choice([(600, 40), (300, 200), (100, 300), (900, 4)])
+    inputs = [rng.randint(1, 2 * mean_input) for _ in range(_REQUESTS)]
+    outputs = [rng.randint(1, 2 * mean_output) for _ in range(_REQUESTS)]
+    gap_s = rng.choice([0, 0.03, 0.1, 0.4])
+    arrival_s = np.cumsum([gap_s * rng.expovariate(1) for _ in range(_REQUESTS)])
+    traits = Traits()
+    if (sharing := _SHARING[seed // 2 % 3]) != "none":
+        traits, inputs = _shared(rng, inputs, outputs, has_turns=sharing == "turns")
+    if seed // 6 % 2:
+        traits = replace(traits, priorities=np.array([rng.randrange(3) for _ in inputs]))
+    workload = Workload(arrival_s, np.array(inputs), np.array(outputs), slice(None), traits=traits)
+    block_tokens = rng.choice([64, 64, 16])
+    pool_tokens = int(workload.total_tokens.max()) * rng.choice([1.5, 2, 3, 4, 30])
+    return Case(
+        is_async=seed % 2 == 0,
+        prefix_caching=rng.random() < 0.85,
+        block_tokens=block_tokens,
+        pool_blocks=int(pool_tokens // block_tokens),
+        max_num_seqs=rng.choice([6, 32, 32]),
+        max_batched_tokens=rng.choice([128, 512, 2048]),
+        workload=workload,
+    )
+
+
+def _shared(
+    rng: random.Random, messages: list[int], outputs: list[int], has_turns: bool
+) -> tuple[Traits, list[int]]:
+    """Each prompt starts with one of three system prompts, or else with the turns before it."""
+    names = Blocks()
+    systems = [
+        tuple(names.number((group, piece), rng.randint(30, 250)) for piece in range(3))
+        for group in range(3)
+    ]
+    blocks: list[tuple[int, ...]] = []
+    answers = np.full(_REQUESTS, -1)
+    turns = np.arange(_REQUESTS) // _CONVERSATIONS % 3
+    for request, message in enumerate(messages):
+        history = rng.choice(systems)
+        if has_turns and turns[request]:
+            before = request - _CONVERSATIONS
+            answers[before] = answer = names.number(("answer", before), outputs[before])
+            history = (*blocks[before], answer)
+        blocks.append((*history, names.number(("message", request), message)))
+    inputs = [sum(names.tokens[block] for block in own) for own in blocks]
+    if not has_turns:
+        return Traits([own[:-1] for own in blocks], block_tokens=names.tokens), inputs
+    traits = Traits(blocks, answers, turns, block_tokens=names.tokens, conversations=_CONVERSATIONS)
+    return traits, inputs
+
+
+def in_runs(batches: list[list[int]]) -> list[list[int]]:
+    """Write each run of equal batches once, after its number of steps."""
+    return [[len(list(run)), *batch] for batch, run in itertools.groupby(batches)]
+
+
+@dataclass(frozen=True)
+class _StandInCosts:
+    """As much of `StepCosts` as a plain replica uses."""
+
+    server: Server
+    streaming: None = None
+
+    def front_end_s(self, input_tokens: Counts, streams: Counts) -> Counts:
+        return 0 * input_tokens
+
+    def chunk_ps(self, *_: object) -> int:
+        return 0
+
+    def decode_ps(self, *_: object) -> tuple[int, int]:
+        return 0, 0
+
+    def step_ps(
+        self, decodes: int, _decode_ps: int, _increase_ps: int, prompts: Prompts, _adapters: int
+    ) -> tuple[int, int, int]:
+        return step_ps(decodes + prompts[3]), 0, FOR_EVER
+
+
+def _design(case: Case) -> Design:
+    options: dict[str, Any] = {
+        "model": MODEL,
+        "gpu": "h100",
+        "workload": "chat",
+        "engine_version": "0.36.0",
+        "context": CONTEXT_TOKENS,
+        "prefix_caching": case.prefix_caching,
+        "block_tokens": case.block_tokens,
+        "max_num_seqs": case.max_num_seqs,
+        "max_batched_tokens": case.max_batched_tokens,
+    }
+    server = resolve(load_model(MODEL), from_options(options).deployment)
+    if not case.is_async:
+        server = replace(server, engine=replace(server.engine, lookahead_steps=0))
+    size_bytes = int(case.pool_blocks * case.block_tokens * server.state.token_bytes)
+    pool = KvPool(size_bytes, case.block_tokens, server.state)
+    return Design(cast(StepCosts, _StandInCosts(server)), pool)
+
+
+def roofcast_schedule(case: Case, leap: bool = True) -> Schedule:
+    """Serve a case with roofcast's simulator."""
+    run = simulate(_design(case), case.workload, leap)
+    batches: list[list[int]] = []
+    ends_ps: list[float] = []
+    for row in run.logs[0]:
+        for step in range(row["steps"]):
+            batches.append([int(row[key]) for key in ("decodes", "prompts", "all_prompt_tokens")])
+            ends_ps.append(row["start"] + (step + 1) * row["step"])
+    return Schedule(
+        batches=in_runs(batches),
+        preemptions=run.ledger.preemptions,
+        cached_tokens=list(run.ledger.cached_tokens),
+        first_steps=np.searchsorted(ends_ps, run.ledger.first_token_ps).tolist(),
+        last_steps=np.searchsorted(ends_ps, run.ledger.finished_ps).tolist(),
+    )
+
+
+def arrivals_ps(case: Case) -> list[int]:
+    """When each request is due, on the shared clock."""
+    return [round(time_s * PS_PER_S) for time_s in case.workload.arrival_s.tolist()]
