@@ -24,7 +24,7 @@ from roofcast.sim.design import Design
 
 MODEL = "meta-llama/Llama-3.1-8B-Instruct"
 CONTEXT_TOKENS = 8192
-STORED_CASES = 36
+STORED_CASES = 60
 _REQUESTS = 48
 _CONVERSATIONS = 12
 _SHARING = ("none", "prefixes", "turns")

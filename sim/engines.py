@@ -17,6 +17,7 @@ from .ledger import Ledger
 from .moves import Mover
 from .pool import Pool
 from .prefixes import SharedBlocks, TierCache, in_whole_pages
+from .projection import ProjectingScheduler
 from .replica import Replica
 from .routers import Router, make_router
 from .scheduler import Scheduler
@@ -129,7 +130,12 @@ class Engines:
     def _replica(self, index: int, place: Place, pool: Pool) -> Replica:
         server, world, hand_over = self.server, self._world, self._hand_over
         paths = world.wiring.tier(place, server, server.tier())
-        scheduler = _SCHEDULERS[server.mechanisms.generation.batching](
+        kind = _SCHEDULERS[server.mechanisms.generation.batching]
+        # To project the peak, one scheduler must see every request in the pool through to its end.
+        is_alone = not (hand_over or self._design.crowded)
+        if kind is Scheduler and server.engine.projects_peak and is_alone:
+            kind = ProjectingScheduler
+        scheduler = kind(
             server,
             pool,
             world.ledger,

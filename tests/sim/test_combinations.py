@@ -97,7 +97,10 @@ def audit(monkeypatch):
     decoding = defaultdict(dict)
 
     def admitted(self, sequence, promised_bytes):
+        room_bytes = self.free_bytes - promised_bytes
         fetches = admit(self, sequence, promised_bytes)
+        if fetches is not None and self.shared:
+            assert sum(self.shared.idle.blocks.values()) <= room_bytes
         if fetches is not None:
             assert sequence.request not in held[self]
             held[self][sequence.request] = sequence
@@ -113,15 +116,16 @@ def audit(monkeypatch):
         decoding[own][self] = {r: s.offset + self.clock for r, s in self.decoding.items()}
         lengths = {r: n for each in decoding[own].values() for r, n in each.items()}
         used = sum(own.held_bytes(s, lengths.get(r, s.length)) for r, s in held[own].items())
-        idle = 0
         if shared := own.shared:
             used -= sum(shared.in_use_bytes(request) for request in held[own])
-            sizes, idle = shared._traits.block_tokens, sum(shared.idle.blocks.values())
+            sizes = shared._traits.block_tokens
             used += sum(sizes[b] * shared._shared_bytes if b >= 0 else shared._adapter_bytes for b in shared.users)  # fmt: skip
             for tier in shared._tiers:
                 assert sum(tier.store.blocks.values()) <= tier.capacity_bytes
         assert used == own.size_bytes - own.free_bytes
-        assert used + idle <= own.size_bytes
+        # Only the pages that prompts have not yet reached can be promised twice.
+        unwritten = [own.unwritten_bytes(s, s.done) for s in held[own].values() if s.done < s.tokens]
+        assert used - sum(unwritten) <= own.size_bytes
         assert own.free_seats >= 0 and self.mover.swap_room_bytes >= 0
         return finished
 

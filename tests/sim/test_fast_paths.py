@@ -44,11 +44,11 @@ def after(monkeypatch):
 def test_a_lone_prompt_goes_on_as_it_would_among_others(simulate, after):
     def check(scheduler, steps, now_ps):
         chunks = scheduler.chunks
-        if scheduler.waiting or len(scheduler._started) != 1 or not chunks:
+        if scheduler.waiting or len(scheduler._started) != 1 or not chunks or scheduler.blocked:
             return False
         decoded = -(-scheduler.decodes // scheduler._ranks) * scheduler._width
         scheduler.chunks = []
-        scheduler._add_prompts(scheduler._most_tokens - decoded, 0, now_ps)
+        scheduler._add_prompts(scheduler._most_tokens - decoded, now_ps)
         assert (scheduler.chunks, scheduler.blocked, steps) == (chunks, NOT_BLOCKED, 1)
         return True
 

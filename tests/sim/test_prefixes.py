@@ -18,7 +18,7 @@ def test_an_unbounded_cache_hits_what_a_plain_count_of_the_hashes_finds(mooncake
     for line in gzip.decompress(mooncake.read_bytes()).splitlines():
         request = json.loads(line)
         known = sum(block in seen for block in request["hash_ids"])
-        hit += min(512 * known, request["input_length"])
+        hit += min(512 * known, request["input_length"] - 1) // 64 * 64
         total += request["input_length"]
         seen.update(request["hash_ids"])
     run = roofcast.simulate(**SMALL, trace=mooncake, concurrency=1, kv_cache_tokens=2**30)
@@ -46,7 +46,8 @@ def documents(write, order, blocks=4):
 def test_a_cycle_just_too_long_defeats_lru_but_not_an_eviction_of_ones_own(write):
     trace = documents(write, [0, 1, 2, 3] * 10, blocks=1)
     question = {**SMALL, "trace": trace, "kv_cache_tokens": 3 * 512 + 64}
-    assert roofcast.simulate(**question).prefix_hit_rate == 0
+    # Only the first page of the oldest document is left when its turn comes again.
+    assert roofcast.simulate(**question).prefix_hit_rate == 36 * 64 / (40 * 512)
     newest_first = roofcast.simulate(**question, eviction=lambda block: -block.time_s)
     assert newest_first.prefix_hit_rate >= 0.5
 
@@ -54,8 +55,9 @@ def test_a_cycle_just_too_long_defeats_lru_but_not_an_eviction_of_ones_own(write
 def test_lfu_keeps_a_popular_document_through_a_scan(write):
     order = [0, 0, 0] + [n for start in range(1, 40, 4) for n in (*range(start, start + 4), 0)]
     question = {**SMALL, "trace": documents(write, order, blocks=1), "kv_cache_tokens": 1600}
-    assert roofcast.simulate(**question).prefix_hit_rate == 2 / len(order)
-    assert roofcast.simulate(**question, eviction="lfu").prefix_hit_rate == 12 / len(order)
+    each = (512 - 64) / (512 * len(order))  # a prompt's last page is always computed
+    assert roofcast.simulate(**question).prefix_hit_rate == pytest.approx(2 * each)
+    assert roofcast.simulate(**question, eviction="lfu").prefix_hit_rate == pytest.approx(12 * each)
 
 
 @pytest.mark.parametrize(("tier", "gb_s"), [("host", 64), ("nvme", 7), ("peer", 450)])
@@ -63,7 +65,7 @@ def test_a_prefix_that_left_the_gpu_comes_back_at_its_links_speed(write, tier, g
     question = {**SMALL, "trace": documents(write, [0, 1, 0], blocks=40), "kv_cache_tokens": 20_544}
     run = roofcast.simulate(**question, offload_tier=tier, kv_offload_gib=10)
     last, size_bytes = run.per_request().iloc[-1], 20_480 * 16 * 2 * 8 * 64 * 2
-    assert last.cached_tokens == 20_480 and run.prefix_hit_tiers == {tier: 1}
+    assert last.cached_tokens == 20_480 - 64 and run.prefix_hit_tiers[tier] > 0.99
     assert last.fetch_s == pytest.approx(size_bytes / (0.8 * gb_s * 1e9), rel=0.02)
 
 
@@ -73,14 +75,14 @@ def test_a_pooled_tier_serves_a_prefix_to_another_replica(write):
         roofcast.simulate(**question, offload_tier=tier, kv_offload_gib=10).prefix_hit_rate
         for tier in ("host", "remote")
     ]
-    assert rates == [0, 0.5]
+    assert rates == [0, (2048 - 64) / 4096]
 
 
 def test_a_later_turn_finds_the_whole_conversation_before_it():
     traffic = {"input_tokens": 100, "output_tokens": 65, "turns": 4, "rate": 2, "requests": 200}
     table = roofcast.simulate(**SMALL, **traffic).per_request()
     assert (table.input_tokens == 100 + 165 * table.turn).all()
-    assert (table.cached_tokens == 165 * table.turn).all() and table.turn.max() == 3
+    assert (table.cached_tokens == 165 * table.turn // 64 * 64).all() and table.turn.max() == 3
 
 
 def test_a_prefix_that_a_batch_shares_is_held_once_and_read_faster():

@@ -12,6 +12,7 @@ from roofcast.estimators.step import StepCosts
 from roofcast.models.calibration import load_calibration
 from roofcast.models.deployment import Deployment, resolve
 from roofcast.models.hf_reader import read_config
+from roofcast.models.mechanisms import Cache, Mechanisms
 from roofcast.models.workloads import Traffic, Workload, build_workload
 from roofcast.sim.activity import Usage
 from roofcast.sim.cluster import simulate
@@ -32,8 +33,8 @@ MODELS = {
     "mixed": read_config(SHAPE | {"model_type": "gemma2", "sliding_window": 100}, "mixed", ""),
     "window": read_config(SHAPE | {"model_type": "mistral", "sliding_window": 170}, "window", ""),
 }
-PREEMPTING = [("vllm", "0.35.0"), ("vllm", "0.11.1"), ("vllm", "0.6.1"), ("sglang", "1.0.1")]
-ENGINES = [*PREEMPTING, ("trtllm", "1.0"), ("transformers", "4.51.3")]
+PREEMPTING = [("vllm", "0.35.0"), ("vllm", "0.11.1"), ("vllm", "0.6.1")]
+ENGINES = [*PREEMPTING, ("sglang", "1.0.1"), ("trtllm", "1.0"), ("transformers", "4.51.3")]
 
 
 @cache
@@ -101,7 +102,7 @@ class Request:
 
 
 def naive(chosen, workload):
-    """vLLM's rules with a plain loop over every request in every step."""
+    """vLLM's rules without a prefix cache, as a plain loop over every request in every step."""
     costs, (most_sequences, most_tokens) = chosen.costs, chosen.costs.server.limits
     arrival_ps = np.rint(workload.arrival_s * 1e12).astype(int).tolist()
     lengths = zip(workload.input_tokens.tolist(), workload.output_tokens.tolist(), strict=True)
@@ -111,6 +112,19 @@ def naive(chosen, workload):
     def needed_bytes(requests):
         return sum(chosen.pool.sequence_bytes(max(r.target, r.cached + 1)) for r in requests)
 
+    def is_short(chunks):
+        """Full layers take a prompt's pages only as its chunks reach them."""
+        pool, unreached = chosen.pool, 0
+        for request in running:
+            reached = request.cached + sum(new for r, new in chunks if r is request)
+            pages = [-(-tokens // pool.block_tokens) for tokens in (request.target, reached)]
+            unreached += max(pages[0] - pages[1], 0) * pool.block_tokens
+        return needed_bytes(running) - unreached * pool.state.full_bytes_per_token > pool.size_bytes
+
+    def next_chunks():
+        budget = most_tokens - sum(r.cached >= r.target for r in running)
+        return [(r, min(budget, r.target - r.cached)) for r in running if r.cached < r.target]
+
     while future or waiting or running:
         if not (waiting or running) and arrival_ps[future[0].index] >= now_ps:
             now_ps = arrival_ps[future[0].index]
@@ -118,24 +132,18 @@ def naive(chosen, workload):
         while future and arrival_ps[future[0].index] < now_ps:
             waiting.append(future.pop(0))
         preempted = False
-        while needed_bytes(running) > chosen.pool.size_bytes:
+        while is_short(next_chunks()):
             waiting.insert(0, running.pop())
             waiting[0].cached, preempted = 0, True
         decoding = [r for r in running if r.cached >= r.target]
-        budget, chunks = most_tokens - len(decoding), []
-        prompts = [r for r in running if r.cached < r.target]
-        while budget > 0 and not preempted and (prompts or waiting):
-            if prompts:
-                request = prompts.pop()
-            else:
-                request = waiting[0]
-                request.target = request.prompt + request.generated
-                if (
-                    len(running) == most_sequences
-                    or needed_bytes([*running, request]) > chosen.pool.size_bytes
-                ):
-                    break
-                running.append(waiting.pop(0))
+        chunks = next_chunks()
+        budget = most_tokens - len(decoding) - sum(new for _, new in chunks)
+        while budget > 0 and not preempted and waiting and len(running) < most_sequences:
+            request = waiting[0]
+            request.target = request.prompt + request.generated
+            if needed_bytes([*running, request]) > chosen.pool.size_bytes:
+                break
+            running.append(waiting.pop(0))
             chunks.append((request, min(budget, request.target - request.cached)))
             budget -= chunks[-1][1]
         prefill_ps, decode_ps = sum(costs.chunk_ps(new, r.cached) for r, new in chunks), 0
@@ -162,13 +170,33 @@ def naive(chosen, workload):
 @pytest.mark.parametrize("model", MODELS)
 @pytest.mark.parametrize("rate", [8, 200])
 def test_the_scheduler_equals_a_naive_twin(model, rate):
-    chosen = design(
-        model, ("vllm", "0.11.1"), kv_cache_tokens=1300, max_num_seqs=12, max_batched_tokens=96
-    )
+    limits = {"kv_cache_tokens": 1300, "max_num_seqs": 12, "max_batched_tokens": 96}
+    uncached = Mechanisms(cache=Cache(prefix_caching=False))
+    chosen = design(model, ("vllm", "0.11.1"), mechanisms=uncached, **limits)
     workload = busy(3, rate=rate)
     run = simulate(chosen, workload)
     assert run.ledger.preemptions > 0 or rate < 100
     assert times(run)[1:].tolist() == naive(chosen, workload)
+
+
+@pytest.mark.parametrize(("pool_tokens", "is_together"), [(810, True), (790, False)])
+def test_sglang_admits_a_request_only_if_the_coming_peak_fits(pool_tokens, is_together):
+    """When the shorter answer ends, each holds 400 tokens. Their ends add up to 1,000."""
+    workload = Workload(np.zeros(2), np.array([100, 100]), np.array([300, 500]), slice(None))
+    run = simulate(design(engine=("sglang", "1.0.1"), kv_cache_tokens=pool_tokens), workload)
+    assert run.ledger.preemptions == 0
+    assert run.first_token_s[1] == run.first_token_s[0] or not is_together
+    assert (run.first_token_s[1] > run.finished_s[0]) != is_together
+
+
+@pytest.mark.parametrize("model", ["full", "mixed"])
+def test_in_a_tight_pool_sglang_queues_requests_where_vllm_preempts_them(model):
+    vllm, sglang = (
+        simulate(design(model, engine, kv_cache_tokens=1600), busy(1, rate=300))
+        for engine in (("vllm", "0.35.0"), ("sglang", "1.0.1"))
+    )
+    assert sglang.ledger.preemptions < vllm.ledger.preemptions / 5
+    assert sglang.logs[0]["free_bytes"].min() < 0.05 * sglang.logs[0]["free_bytes"].max()
 
 
 @pytest.mark.parametrize("load", [0.4, 0.75])
