@@ -237,7 +237,9 @@ class Scheduler:
         while (running or self.chunks) and (
             self._growth_bytes > pool.free_bytes + self._unwritten_bytes()
         ):
-            widest = max(running, key=attrgetter("width")) if self._cut_when_full and running else None
+            widest = (
+                max(running, key=attrgetter("width")) if self._cut_when_full and running else None
+            )
             if widest and widest.width > 1:
                 self._narrow(widest, widest.width - 1)
             else:

@@ -86,6 +86,8 @@ def random_mix(seed):
     # These take much room beside the tokens.
     options["kv_cache_tokens"] *= 5 ** ((model == "recurrent") + ("delta_dtype" in options))
     options["kv_cache_tokens"] *= 2 if "samples" in options else 1
+    if model == "recurrent":  # vLLM starts only with room for the state of every sequence
+        options["max_num_seqs"] = min(options["max_num_seqs"], 24)
     return model, options
 
 
@@ -124,7 +126,9 @@ def audit(monkeypatch):
                 assert sum(tier.store.blocks.values()) <= tier.capacity_bytes
         assert used == own.size_bytes - own.free_bytes
         # Only the pages that prompts have not yet reached can be promised twice.
-        unwritten = [own.unwritten_bytes(s, s.done) for s in held[own].values() if s.done < s.tokens]
+        unwritten = [
+            own.unwritten_bytes(s, s.done) for s in held[own].values() if s.done < s.tokens
+        ]
         assert used - sum(unwritten) <= own.size_bytes
         assert own.free_seats >= 0 and self.mover.swap_room_bytes >= 0
         return finished
