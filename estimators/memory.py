@@ -56,6 +56,8 @@ def engine_memory(server: Server, footprint: Footprint) -> EngineMemory:
     experts = [block for block, _ in model.blocks if isinstance(block, Experts)]
     rows = max((b.top_k * (b.matrices(shard)[1].outputs + b.hidden) for b in experts), default=0)
     rows = rows * shard.dp // shard.ep if shard.dp > 1 else rows
+    if precision.of("experts") == "mxfp4" and not engine.mxfp4_workspace:
+        rows = 0
     if engine.pool == "none":  # it reserves nothing, so its limit on sequences costs no room
         sequences = 1
     logit_bytes = footprint.logit_bytes + (_SORT_BYTES if engine.sorts_logits else 0)

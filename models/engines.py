@@ -58,6 +58,7 @@ class Engine:
     fp32_as: str = "fp32"
     state_dtype: str | None = None
     mxfp4_padding: Sequence[int] = ()
+    mxfp4_workspace: bool = True
     graphs_per_sequence: int = 0
     graph_grid: Grid = ()
     graph_prefill: bool = False
