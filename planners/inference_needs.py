@@ -150,6 +150,9 @@ class ServingNeeds(InferenceNeeds):
             server.device.memory_bytes - room_bytes, sum(self._parts.values())
         )
         self._parts["margin"] = self._outside_bytes - sum(self._parts.values())
+        self._tensor_bytes = memory.weights + memory.tables + memory.activations
+        self._tensor_bytes += self._pool.state_pool_bytes
+        self._graph_bytes = memory.graphs
         own_bytes = memory.activations + memory.runtime + memory.graphs
         self._doubt_bytes = own_bytes * _ENGINE_DOUBT * (1 if self.is_measured else 3)
 
@@ -158,8 +161,14 @@ class ServingNeeds(InferenceNeeds):
         cache_bytes = max(batch_bytes, self._least_pool_bytes) * self._gpu_share
         peak_bytes = self._outside_bytes + cache_bytes
         parts = self._parts | {"kv_cache": cache_bytes}
+        allocated_bytes = self._tensor_bytes + cache_bytes
         return Need(
-            parts, peak_bytes - self._doubt_bytes, peak_bytes, peak_bytes + self._doubt_bytes
+            parts,
+            least_bytes=peak_bytes - self._doubt_bytes,
+            peak_bytes=peak_bytes,
+            most_bytes=peak_bytes + self._doubt_bytes,
+            allocated_bytes=allocated_bytes,
+            reserved_bytes=allocated_bytes + self._graph_bytes,
         )
 
     def facts(self) -> dict[str, Any]:
