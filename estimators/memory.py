@@ -60,6 +60,8 @@ def engine_memory(server: Server, footprint: Footprint) -> EngineMemory:
         rows = 0
     if engine.pool == "none":  # it reserves nothing, so its limit on sequences costs no room
         sequences = 1
+    elif engine.pool == "static":  # it warms up only the batches that it captures
+        sequences = min(sequences, max(captured_graphs(server).decode.most_tokens, 1))
     logit_bytes = footprint.logit_bytes + (_SORT_BYTES if engine.sorts_logits else 0)
     sampling_bytes = sequences * model.embedding.vocabulary * logit_bytes
     table_bytes = model.rotary_values * base_bytes

@@ -123,52 +123,47 @@ class ServingNeeds(InferenceNeeds):
         server: Server,
     ) -> None:
         super().__init__(model, {**options, **vars(server.shard)}, calibration, server)
-        self.engine, self.is_measured = server.engine, server.engine.name == "vllm"
-        asked = server
-        self._starts = not start_fault(asked, calibration, self.context)
-        self._server = server = with_starting_limit(asked, calibration)
-        self.warnings = limit_warnings(asked, server)
-        sequences = 0 if self._starts else most_sequences(asked, calibration, self.context)
-        if sequences and not self.warnings:
-            self.warnings.append(
-                f"{asked.engine.name} starts at this context only with --max-num-seqs "
-                f"{sequences} or less."
-            )
-        self._pool = kv_pool(server, calibration)
-        self._least_pool_bytes = state_blocks_bytes(server, self._pool)
-        memory = server_memory(server, calibration)
-        overhead_bytes = memory.runtime + memory.graphs + memory.tables + CUDA_CONTEXT_BYTES
+        self.engine = server.engine
+        self.is_measured = server.engine.name == "vllm"
+        self._starts = not start_fault(server, calibration, self.context)
+        self._server = started = with_starting_limit(server, calibration)
+        self.warnings = limit_warnings(server, started) or self._limit_needed(server, calibration)
+        self._pool = pool = kv_pool(started, calibration)
+        self._least_pool_bytes = state_blocks_bytes(server, pool) if server.given_num_seqs else 0
+        self._memory = memory = server_memory(started, calibration)
         self._parts = {
             "weights": memory.weights,
             "activations": memory.activations,
-            "overhead": overhead_bytes,
+            "overhead": memory.runtime + memory.graphs + memory.tables + CUDA_CONTEXT_BYTES,
         }
-        if self._pool.state_pool_bytes:
-            self._parts["recurrent_state"] = self._pool.state_pool_bytes
-        room_bytes = pool_bytes(server, memory) - self._pool.state_pool_bytes
-        self._outside_bytes = max(
-            server.device.memory_bytes - room_bytes, sum(self._parts.values())
-        )
-        self._parts["margin"] = self._outside_bytes - sum(self._parts.values())
-        self._tensor_bytes = memory.weights + memory.tables + memory.activations
-        self._tensor_bytes += self._pool.state_pool_bytes
-        self._graph_bytes = memory.graphs
-        own_bytes = memory.activations + memory.runtime + memory.graphs
+        outside_bytes = server.device.memory_bytes - pool_bytes(started, memory)
+        self._parts["margin"] = max(outside_bytes - sum(self._parts.values()), 0)
+        own_bytes = memory.runtime + memory.activations + memory.graphs
+        if server.engine.pool == "static":  # the other two come out of a reserve of known size
+            own_bytes = memory.runtime + CUDA_CONTEXT_BYTES
         self._doubt_bytes = own_bytes * _ENGINE_DOUBT * (1 if self.is_measured else 3)
+
+    def _limit_needed(self, server: Server, calibration: Calibration) -> list[str]:
+        """A warning, where only a lower limit on sequences lets the engine start."""
+        if self._starts or not (sequences := most_sequences(server, calibration, self.context)):
+            return []
+        return [f"At this context, {server.engine.name} needs --max-num-seqs {sequences} or less."]
 
     def at(self, batch: int, context: int) -> Need:
         batch_bytes = self._pool.batch_bytes(self._sequences(batch), context)
         cache_bytes = max(batch_bytes, self._least_pool_bytes) * self._gpu_share
-        peak_bytes = self._outside_bytes + cache_bytes
+        cache_bytes += self._pool.state_pool_bytes
         parts = self._parts | {"kv_cache": cache_bytes}
-        allocated_bytes = self._tensor_bytes + cache_bytes
+        peak_bytes = sum(parts.values())
+        memory = self._memory
+        allocated_bytes = memory.weights + memory.tables + memory.activations + cache_bytes
         return Need(
             parts,
             least_bytes=peak_bytes - self._doubt_bytes,
             peak_bytes=peak_bytes,
             most_bytes=peak_bytes + self._doubt_bytes,
             allocated_bytes=allocated_bytes,
-            reserved_bytes=allocated_bytes + self._graph_bytes,
+            reserved_bytes=allocated_bytes + memory.graphs,
         )
 
     def facts(self) -> dict[str, Any]:
@@ -184,10 +179,14 @@ class ServingNeeds(InferenceNeeds):
 def inference_needs(
     model: Architecture, options: Mapping[str, Any], calibration: Calibration, device: Device | None
 ) -> Needs:
-    """On a GPU, a decoder runs in the default engine unless another is named, as in `simulate`."""
+    """On a GPU, a decoder runs in the default engine unless another is named, as in `simulate`.
+
+    What that engine cannot load or lay out is sized with no engine around it.
+    """
     deployment = build(Deployment, options)
     is_named = any(key in options for key in ENGINE_OPTIONS)
-    is_servable = model.generates and deployment.tp % deployment.ep == 0
+    is_loadable = model.generates and not model.source.lower().endswith(".gguf")
+    is_servable = is_loadable and deployment.tp % deployment.ep == 0
     if not device or not (is_named or is_servable):
         return InferenceNeeds(model, options, calibration)
     server = resolve(model, deployment, device=device)

@@ -220,11 +220,20 @@ def test_a_given_pool_must_fit_beside_the_weights(run):
     assert [run(command, f"--kv-cache-tokens {n}").status for n in (most, most + 1)] == [0, 1]
 
 
-@pytest.mark.parametrize("job", [{"model": LLAMA}, {"model": "gemma-3-27b"}, {"model": HYBRID}])
+@pytest.mark.parametrize(
+    "job",
+    [
+        {"model": LLAMA},
+        {"model": "gemma-3-27b"},
+        {"model": HYBRID},
+        {"model": HYBRID, **SGLANG},
+        {"model": LLAMA, "gpu": "rtx-4090", **SGLANG},
+    ],
+)
 def test_memory_and_estimate_agree_on_the_largest_batch(job):
-    job = job | {"gpu": "h100"}
+    job = {"gpu": "h100"} | job
     answer = roofcast.memory(**job, context=4096)
-    assert answer.max_batch == roofcast.memory(**job, context=4096, engine="vllm").max_batch
+    assert answer.max_batch == roofcast.memory(**{"engine": "vllm"} | job, context=4096).max_batch
     for batch, fits in ((answer.max_concurrency, True), (answer.max_concurrency + 1, False)):
         assert roofcast.memory(**job, context=4096, batch=batch).fits == fits
         point = roofcast.estimate(**job, batch=batch, input_tokens=3840, output_tokens=256)
