@@ -10,7 +10,9 @@ from .output import call, show
 
 def inspect(
     file: Annotated[str, typer.Argument(metavar="FILE", help="A trace, a log or a result.")],
-    gpu: Annotated[str | None, o.general("NAME", "For estimates, if the trace names none.")] = None,
+    gpu: Annotated[
+        str | None, o.general("NAME", "The GPU that made the trace, if unnamed.")
+    ] = None,
     top: Annotated[
         str | None, o.general("N", "How many kernels and operators to list: 10.")
     ] = None,

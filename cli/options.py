@@ -95,6 +95,10 @@ MemoryFraction = Annotated[
     str | None, design("SHARE", "The share of memory that the engine may take.")
 ]
 CudaGraphs = Annotated[bool | None, design(None, "Whether small steps run from CUDA graphs.")]
+MaxGraphTokens = Annotated[
+    str | None, design("N", "The largest CUDA graph; by default the engine's rule.")
+]
+TextOnly = Annotated[bool | None, design(None, "Serve a vision-language model with images off.")]
 PowerLimitW = Annotated[str | None, design("W", "Each GPU's power cap, like 400W.")]
 ClockMhz = Annotated[str | None, design("MHZ", "The clock at which the SMs are locked.")]
 Batch = Annotated[str | None, design("N", "Sequences at once.")]

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..estimators.kernels import KernelTimer
 from ..models.calibration import Calibration
-from ..models.devices import Device, known_device
+from ..models.devices import Device, catalogue, known_device, with_chip_of
 from ..models.errors import InputError
 from ..models.files import StrPath
 from ..models.results import FORMAT, Result
@@ -87,9 +87,7 @@ def inspect_file(
     kind = formats.recognise(path)
     if kind in (formats.KINETO, formats.NSYS_TRACE):
         trace = read_kineto(path) if kind == formats.KINETO else nsight.read_gpu_trace(path)
-        return _inspect_trace(
-            kind, trace, device or known_device(trace.gpu_name or ""), calibration, top
-        )
+        return _inspect_trace(kind, trace, _maker(path, trace.gpu_name, device), calibration, top)
     if kind == formats.NSYS_SUMMARY:
         totals = sorted(nsight.read_kernel_summary(path), key=lambda total: -total[2])
         kernel_us = sum(time_us for *_, time_us in totals)
@@ -113,6 +111,23 @@ def inspect_file(
     )
 
 
+def _maker(path: StrPath, gpu_name: str | None, given: Device | None) -> Device | None:
+    """The GPU that made a trace. `given` may fill in for its name, but not contradict it."""
+    named = known_device(gpu_name or "")
+    possible = [named] if named else with_chip_of(gpu_name or "")
+    if not (possible and given) or given in possible:
+        return given or named
+    # A device file may describe the same chip, such as with other clocks.
+    if given not in catalogue().values() and any(
+        given.sms == each.sms and given.architecture in ("", each.architecture) for each in possible
+    ):
+        return given
+    raise InputError(
+        f"{path}: was recorded on {gpu_name}, but --gpu says {given.id}. That option names the GPU "
+        f"that made a trace, so give {' or '.join(each.id for each in possible)}, or leave it out."
+    )
+
+
 def _inspect_trace(
     kind: str, trace: GpuTrace, device: Device | None, calibration: Calibration, top: int
 ) -> TraceInspection:
@@ -123,6 +138,10 @@ def _inspect_trace(
         notes.append("No operator's shapes are recorded. Profile with record_shapes=True.")
     elif rows and not device:
         notes.append("The trace names no GPU of the catalogue. Add --gpu for estimates.")
+    named = known_device(trace.gpu_name or "")
+    label = named.id if named else trace.gpu_name or (device.id if device else None)
+    if device and device.id != label:
+        notes.append(f"The times were measured on {label}, and the estimates are for {device.id}.")
     waiting_us = used.gpu_idle_us if used.host_wait_us is None else used.host_wait_us
     bound_by = "host" if waiting_us > _HOST_BOUND_SHARE * used.span_us else "gpu"
     rows = sorted(rows, key=lambda row: -row["calls"] * row["measured_time_us"])[:top]
@@ -133,7 +152,7 @@ def _inspect_trace(
         kernel_us=float(trace.duration_us[trace.is_kernel].sum()),
         top_kernels=timeline.rank_kernels(trace, used.span_us)[:top],
         **vars(used),
-        gpu=device.id if device else trace.gpu_name,
+        gpu=label,
         gpus=len(set(trace.device.tolist())),
         copies=int((~trace.is_kernel).sum()),
         bound_by=bound_by if trace.names else None,

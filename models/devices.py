@@ -2,13 +2,14 @@
 
 import re
 from dataclasses import asdict, dataclass, fields
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 from ..data import FOLDER
 from .dtypes import DTYPES
 from .errors import InputError, blame, nearest
 from .files import StrPath, check_format, path_text, read_toml
+from .gpu_names import MODULE, GpuName, agrees, parse_name, size_error, squeezed
 from .units import MIB
 from .validation import check_keys, validate
 
@@ -121,17 +122,72 @@ def catalogue() -> dict[str, Device]:
     }
 
 
-def _squeezed(name: str) -> str:
-    return re.sub(r"nvidia|geforce|tesla|amd|instinct|apple|rtx|[\W_]", "", name.lower())
+@cache
+def _by_name() -> dict[str, Device]:
+    """Each name as it stands, and without its brand. Of two that are then alike, the shorter."""
+    names = [(name, d) for d in catalogue().values() for name in (d.id, *d.names)]
+    names.sort(key=lambda pair: -len(pair[0]))
+    return {squeezed(name): d for name, d in names} | {name.lower(): d for name, d in names}
 
 
 @cache
-def _by_name() -> dict[str, Device]:
-    return {_squeezed(name): d for d in catalogue().values() for name in (d.id, *d.names)}
+def _parsed_names(device: Device) -> list[GpuName]:
+    return [parse_name(name) for name in (device.id, *device.names)]
 
 
+def _form(device: Device) -> str:
+    return "pcie" if device.link == "pcie" else MODULE
+
+
+def _candidates(name: str) -> list[Device]:
+    """The GPUs of which all that the name states is true, less the unlikely ones."""
+    stated = parse_name(name)
+    found = [
+        device
+        for device in catalogue().values()
+        if agrees(stated, _parsed_names(device), _form(device), device.memory_mib / 1024)
+    ]
+    # "H100 PCIe" is not the NVL card, though that is a PCIe card too.
+    if stated.forms:
+        named = [d for d in found if any(n.forms == stated.forms for n in _parsed_names(d))]
+        found = named or found
+    errors = {device.id: size_error(stated, device.memory_mib / 1024) for device in found}
+    found = [device for device in found if errors[device.id] == min(errors.values())]
+    # On what it leaves open, a name means the same as the chip's name alone.
+    if usual := _by_name().get(stated.chip):
+        if usual in found:
+            return [usual]
+        return [device for device in found if _form(device) == _form(usual)] or found
+    return found
+
+
+@lru_cache(maxsize=1024)
 def known_device(name: str) -> Device | None:
-    return _by_name().get(_squeezed(name))
+    """The one GPU of the catalogue that a name can mean. A stated size or form must agree."""
+    if device := _by_name().get(name.lower()) or _by_name().get(squeezed(name)):
+        return device
+    found = _candidates(name)
+    return found[0] if len(found) == 1 else None
+
+
+def with_chip_of(name: str) -> list[Device]:
+    """The GPUs whose chip a name or one of its words gives, as in NVIDIA A100-PG509-200."""
+    words = {parse_name(name).chip, *re.split(r"[\W_]+", name.lower())}
+    return [d for d in catalogue().values() if any(n.chip in words for n in _parsed_names(d))]
+
+
+def similar_devices(name: str) -> str:
+    """For a message: the GPUs with the same chip, or else those with the nearest names."""
+    if same_chip := with_chip_of(name):
+        listed = _candidates(name) or same_chip
+        return ", ".join(f"{d.id} ({d.memory_mib / 1024:.0f} GiB)" for d in listed)
+    series = {
+        key: device.id
+        for key, device in _by_name().items()
+        if key == squeezed(key) and ("rtx" in device.id or "rtx" not in name.lower())
+    }
+    spellings = nearest(parse_name(name).chip, series).split(", ")
+    return ", ".join(dict.fromkeys(series[spelling] for spelling in spellings))
 
 
 def is_device_file(name: str) -> bool:
@@ -144,13 +200,9 @@ def load_device(gpu: StrPath) -> Device:
         return _read_device(name)
     if device := known_device(name):
         return device
-    series = {
-        key: d.id for key, d in _by_name().items() if "rtx" in d.id or "rtx" not in name.lower()
-    }
-    spellings = nearest(_squeezed(name), series).split(", ")
-    near = ", ".join(dict.fromkeys(series[spelling] for spelling in spellings))
+    cause = "may mean several GPUs" if _candidates(name) else "is not in the catalogue"
     raise InputError(
-        f"--gpu {name!r} is not in the catalogue. The nearest names are {near}. "
+        f"--gpu {name!r} {cause}. The nearest names are {similar_devices(name)}. "
         "`roofcast gpus` lists all, or describe your own in a TOML file."
     )
 

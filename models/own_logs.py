@@ -4,16 +4,19 @@ import csv
 import io
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from .arrivals import UNITS_S
 from .errors import InputError, flag, nearest
 from .files import StrPath, lines_of
-from .tables import Table
+from .tables import Table, column_key
+from .usage import count_column
 
-MILLISECONDS = "arrived_at_ms"
-_NEEDED = ("arrived_at", "input_tokens", "output_tokens")
-_ROLES = (*_NEEDED, MILLISECONDS, "adapter", "priority", "measured_ttft_ms", "measured_e2e_s")
+_LENGTHS = ("input_tokens", "output_tokens")
+_TIMES = ("arrived_at", *(f"arrived_at_{unit}" for unit in UNITS_S))
+_OPTIONAL = ("requests", "adapter", "priority", "measured_ttft_ms", "measured_e2e_s")
+_ROLES = (*_TIMES, *_LENGTHS, *_OPTIONAL)
 
 
 def column_names(key: str, given: object) -> str:
@@ -45,14 +48,38 @@ def is_json_lines(text: str) -> bool:
     return bool(re.search(r"^\s*\{", text[:4096], re.MULTILINE))
 
 
-def own_table(path: StrPath, text: str, columns: str) -> Table:
-    """Under roofcast's names. A needed column that is not named has that name already."""
+def own_names(columns: str) -> dict[str, str]:
+    """The log's name for each of roofcast's. A length that is not named has that name already."""
     named = dict(_pairs(columns))
-    needed = _NEEDED[1:] if MILLISECONDS in named else _NEEDED
-    named = {role: role for role in needed} | named
+    times = [role for role in _TIMES if role in named]
+    if len(times) > 1:
+        raise InputError(f"--trace-columns names both {' and '.join(times)}. Keep one.")
+    return {role: role for role in (*(times or _TIMES[:1]), *_LENGTHS)} | named
+
+
+def own_table(path: StrPath, text: str, columns: str) -> Table:
+    """Under roofcast's names. A column that counts requests is read even if it is not named."""
+    named = own_names(columns)
     if is_json_lines(text):
         return Table(path, named, _as_csv(path, text, named), lines_above=-1)
-    return Table(path, list(named.values()), text).renamed(named)
+    table = Table(path, list(named.values()), text)
+    return table.renamed(_with_count(path, named, table.columns))
+
+
+def _with_count(path: StrPath, named: dict[str, str], columns: Iterable[str]) -> dict[str, str]:
+    taken = set(map(column_key, named.values()))
+    others = (name for name in columns if column_key(name) not in taken)
+    if "requests" not in named and (count := count_column(path, others)):
+        return named | {"requests": count}
+    return named
+
+
+def _numeric_fields(record: Any, depth: int = 3) -> Iterator[str]:
+    """The dotted names of a record's numbers."""
+    for name, value in record.items() if isinstance(record, dict) and depth else ():
+        if type(value) in (int, float):
+            yield name
+        yield from (f"{name}.{inner}" for inner in _numeric_fields(value, depth - 1))
 
 
 def _field(record: Any, name: str) -> Any:
@@ -66,7 +93,7 @@ def _field(record: Any, name: str) -> Any:
 def _as_csv(path: StrPath, text: str, named: dict[str, str]) -> str:
     """Line for line, under a header."""
     writer = csv.writer(buffer := io.StringIO(), lineterminator="\n")
-    writer.writerow(named)
+    is_first = True
     for number, line in enumerate(lines_of(text), 1):
         cells = []
         if not (line.isspace() or line.startswith(("#", "//", "```"))):
@@ -76,7 +103,10 @@ def _as_csv(path: StrPath, text: str, named: dict[str, str]) -> str:
                 raise InputError(
                     f"{path}, line {number}: is not JSON. Give one object a line."
                 ) from None
+            if is_first:
+                named = _with_count(path, named, _numeric_fields(record))
+                is_first = False
             values = (_field(record, name) for name in named.values())
             cells = ["" if value is None else " ".join(str(value).split()) for value in values]
         writer.writerow(cells)
-    return buffer.getvalue()
+    return ",".join(named) + "\n" + buffer.getvalue()

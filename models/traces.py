@@ -3,30 +3,41 @@
 import json
 import re
 from array import array
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from .arrivals import (
+    UNITS_S,
+    Arrivals,
+    TimeColumn,
+    read_arrivals,
+    read_numbers,
+    spread_ties,
+    stated_unit,
+)
 from .errors import InputError, blame
 from .files import StrPath, lines_of, read_text
 from .ops import Floats
-from .own_logs import MILLISECONDS, is_json_lines, own_table
+from .own_logs import is_json_lines, own_names, own_table
 from .sharing import Blocks, Traits
-from .tables import NoHeaderError, Table, parse_number
-from .timestamps import read_timestamps
+from .tables import NoHeaderError, Row, Table
 from .units import MOST_TOKENS
+from .usage import count_column, spread_usage
 
 MOST_REQUESTS = 10_000_000
 
 _OTHER_LINES = 1000  # titles and gaps
-_FEWEST_TO_JUDGE, _COARSE_S, _USUAL_RATES = 20, 30, (0.02, 5000)
 _HASHED_TOKENS = 512  # that each of Mooncake's `hash_ids` names
 _LABELS = ("adapter", "priority")
-_EPOCH_RANGE_S = (1e9, 1e10)
-_TIMES = ("timestamp", "arrived_at", MILLISECONDS)
+_PLAIN_TIMES = ("timestamp", "arrived_at")
+_TIMES = (*_PLAIN_TIMES, *(f"{name}_{unit}" for name in _PLAIN_TIMES for unit in UNITS_S))
 _INPUTS = ("ContextTokens", "num_prefill_tokens", "input_tokens", "input_length")
 _OUTPUTS = ("GeneratedTokens", "num_decode_tokens", "output_tokens", "output_length")
 _OWN = ("arrived_at", "input_tokens", "output_tokens")
+_MOONCAKE = ("timestamp", "input_length")  # these count milliseconds, wherever they are saved
+_MEAN = re.compile(r"avg|average|mean", re.IGNORECASE)
 _NAME_THEM = "If yours have other names, add --trace-columns arrived_at=NAME,input_tokens=NAME,..."
 
 
@@ -51,11 +62,11 @@ def read_trace(path: StrPath, columns: str | None = None) -> Trace:
             "such as those of the busiest day."
         )
     if columns:
-        trace = _csv(own_table(path, text, columns), is_own=True)
+        trace = _csv(own_table(path, text, columns), own_names(columns))
     elif is_json_lines(text):
         trace = _json_lines(path, text)
     else:
-        trace = _csv(_known_table(path, text))
+        trace = _csv(_known_table(path, text), {})
     if not 1 <= len(trace.arrival_s) <= MOST_REQUESTS:
         raise InputError(
             f"{path}: holds {len(trace.arrival_s):,} requests. Give 1 to {MOST_REQUESTS:,}."
@@ -67,23 +78,7 @@ def read_trace(path: StrPath, columns: str | None = None) -> Trace:
     order = np.lexsort((trace.output_tokens, trace.input_tokens, trace.arrival_s))
     arrival_s, inputs, outputs = (column[order] for column in trace[:3])
     lengths = (np.maximum(inputs, 1), np.maximum(outputs, 1))
-    notes += _clock_notes(arrival_s)
     return Trace(arrival_s - arrival_s[0], *lengths, trace.traits.take(order), notes)
-
-
-def _clock_notes(arrival_s: Floats) -> tuple[str, ...]:
-    """Of times that were probably rounded, or are in another unit."""
-    gaps_s = np.diff(arrival_s)
-    if len(gaps_s) < _FEWEST_TO_JUDGE:
-        return ()
-    if np.mean(gaps_s == 0) > 0.5 and gaps_s[gaps_s > 0].min(initial=np.inf) >= _COARSE_S:
-        return (
-            "Most of the trace's requests arrive in the same instant as another. If its times "
-            "were rounded, export them again with seconds.",
-        )
-    if not _USUAL_RATES[0] < (rate := 1 / gaps_s.mean()) < _USUAL_RATES[1]:
-        return (f"The trace's own rate is {rate:.3g} a second. Check the unit of its times.",)
-    return ()
 
 
 class _Marks:
@@ -124,13 +119,13 @@ class _Marks:
         )
 
 
-def _length(name: str, value: object) -> float:
+def _length(name: str, value: object, most: float = MOST_TOKENS) -> float:
     if isinstance(value, str) and value.isdecimal():
         value = float(value)
-    if isinstance(value, int | float) and 0 <= value <= MOST_TOKENS and not value % 1:
+    if isinstance(value, int | float) and 0 <= value <= most and not value % 1:
         return value
     shown = "missing" if value is None else f"{value!r:.40}"
-    raise InputError(f"{name} is {shown}. Give a count of tokens from 0 to {MOST_TOKENS:,}.")
+    raise InputError(f"{name} is {shown}. Give a count of tokens from 0 to {most:,}.")
 
 
 def _known_table(path: StrPath, text: str) -> Table:
@@ -142,78 +137,116 @@ def _known_table(path: StrPath, text: str) -> Table:
         ) from None
 
 
-def _csv(table: Table, is_own: bool = False) -> Trace:
+def _csv(table: Table, named: Mapping[str, str]) -> Trace:
+    """`named` has the log's own names, if the user gave them."""
     path = table.path
     time, prompt, answer = (_column(table, names) for names in (_TIMES, _INPUTS, _OUTPUTS))
+    count = "requests" if named else count_column(path, table.columns)
+    has_counts = count is not None and table.index(count) is not None
     stamps: list[str] = []
-    lines, inputs, outputs = array("q"), array("d"), array("d")
+    lines, counts, inputs, outputs = array("q"), array("q"), array("d"), array("d")
     marks, is_marked = _Marks(), any(table.index(name) is not None for name in _LABELS)
     has_hashes, failed = table.index("hash_ids") is not None, 0
     for row in table:
-        if is_own and not (row.text(prompt) and row.text(answer)):
-            failed += 1
-            continue
         try:
+            requests = _requests(row, count) if count and has_counts else 1
+            if named and requests and not (row.text(prompt) and row.text(answer)):
+                failed += 1
+                continue
             if is_marked:
                 marks.add(row.text("adapter"), row.count("priority"))
-            inputs.append(_length(prompt, row.count(prompt)))
-            outputs.append(_length(answer, row.count(answer)))
+            for column, totals in ((prompt, inputs), (answer, outputs)):
+                if has_counts:
+                    totals.append(_total(row, column, named.get(column, column), requests))
+                else:
+                    totals.append(_length(column, row.count(column)))
             if has_hashes:
                 marks.add_hashes(re.findall(r"[\w-]+", row.text("hash_ids") or ""), int(inputs[-1]))
         except InputError as error:
             raise InputError(f"{path}, line {row.line}: {error}") from None
         stamps.append(row.text(time) or "")
         lines.append(row.line)
-    # Mooncake's columns count milliseconds, wherever they are saved.
-    unit_s = 1e-3 if (time, prompt) == ("timestamp", "input_length") or time == MILLISECONDS else 1
-    with blame(path):
-        arrival_s = _csv_times(stamps, lines, table.separator, unit_s)
+        counts.append(requests)
     if failed and not stamps:
         raise InputError(f"{path}: no line has both token counts. Check --trace-columns.")
-    notes = (f"{failed:,} lines of the trace lack a token count, and are left out.",) * bool(failed)
-    return Trace(arrival_s, np.array(inputs), np.array(outputs), marks.traits, notes)
+    own_name = named.get(time, time)
+    documented_unit = "ms" if (time, prompt) == _MOONCAKE else "s" if time == "arrived_at" else None
+    times = TimeColumn(own_name, stated_unit(time) or stated_unit(own_name), documented_unit)
+    with blame(path):
+        arrivals = read_arrivals(stamps, lines, table.separator, times)
+        trace = _requests_of(arrivals, counts, inputs, outputs, marks.traits)
+    if failed:
+        note = f"{failed:,} lines of the trace lack a token count, and are left out."
+        return trace._replace(notes=(note, *trace.notes))
+    return trace
 
 
-def _seconds(times: Floats, unit_s: float) -> Floats:
-    """A count since 1970 shows its unit by its size, from seconds to nanoseconds."""
-    if times.size and _EPOCH_RANGE_S[0] <= (first := times.min()):
-        units_s = (1, 1e-3, 1e-6, 1e-9)
-        unit_s = next((u for u in units_s if first * u <= _EPOCH_RANGE_S[1]), unit_s)
-    return (times - float(times.min(initial=np.inf))) * unit_s
+def _requests(row: Row, column: str) -> int:
+    requests = row.count(column)
+    if requests is None or not 0 <= requests <= MOST_REQUESTS:
+        raise InputError(
+            f"{column} is {row.text(column) or 'missing'}. "
+            f"Give a count of requests from 0 to {MOST_REQUESTS:,}."
+        )
+    return requests
+
+
+def _total(row: Row, column: str, own_name: str, requests: int) -> float:
+    """The tokens of all the requests that a row of usage counts."""
+    if _MEAN.search(own_name) and (mean := row.number(column)) is not None:
+        return _length(own_name, round(mean * requests), MOST_TOKENS * requests)
+    total = _length(own_name, row.count(column) if requests else 0, MOST_TOKENS * requests)
+    if column in _INPUTS and 0 < total < requests:
+        raise InputError(
+            f"{own_name} is {total:,.0f}, which is too few for {requests:,} requests. "
+            "Give the total of the row's requests, and not their mean."
+        )
+    return total
+
+
+def _requests_of(
+    arrivals: Arrivals,
+    counts: Sequence[int],
+    inputs: Sequence[float],
+    outputs: Sequence[float],
+    traits: Traits,
+) -> Trace:
+    """Single requests, from rows that may each count several."""
+    lengths = np.array([inputs, outputs])
+    if set(counts) <= {1}:
+        arrivals = spread_ties(arrivals, lengths)
+        return Trace(arrivals.times_s, lengths[0], lengths[1], traits, arrivals.notes)
+    if (requests := sum(counts)) > MOST_REQUESTS:
+        raise InputError(
+            f"its rows count {requests:,} requests. Give up to {MOST_REQUESTS:,}, "
+            "such as those of the busiest day."
+        )
+    rows, times_s, lengths, note = spread_usage(arrivals.times_s, np.array(counts), lengths)
+    return Trace(times_s, lengths[0], lengths[1], traits.take(rows), (note,))
 
 
 def _column(table: Table, names: tuple[str, ...]) -> str:
     for name in names:
         if table.index(name) is not None:
             return name
-    raise InputError(f"{table.path}: has no column {' or '.join(names)}. {_NAME_THEM}")
-
-
-def _csv_times(stamps: list[str], lines: "array[int]", separator: str, unit_s: float) -> Floats:
-    if stamps and ":" in stamps[0]:
-        return read_timestamps(stamps, lines)
-    # 3.000 counts thousands if all the column is written so, and is in ms or has 1.234.567.
-    mark = "." if separator == ";" else ","
-    is_whole = all(map(re.compile(rf"\d{{1,3}}([{mark}]\d{{3}})*").fullmatch, stamps)) and (
-        unit_s < 1 or any(stamp.count(mark) > 1 for stamp in stamps)
-    )
-    times = np.empty(len(stamps))
-    for index, stamp in enumerate(stamps):
-        try:
-            times[index] = parse_number(stamp, separator, is_whole)
-        except ValueError as error:
-            raise InputError(f"line {lines[index]}: the time is {stamp[:40]!r}, {error}") from None
-    return _seconds(times, unit_s)
+    usual = _PLAIN_TIMES if names is _TIMES else names
+    raise InputError(f"{table.path}: has no column {' or '.join(usual)}. {_NAME_THEM}")
 
 
 def _json_lines(path: StrPath, text: str) -> Trace:
     times_ms, inputs, outputs = array("d"), array("d"), array("d")
-    marks = _Marks()
+    marks, lines = _Marks(), array("q")
     for number, line in enumerate(lines_of(text), 1):
         if line.isspace() or line.startswith(("#", "//", "```")):
             continue
         try:
             request = json.loads(line)
+            if "parent_chat_id" in request:
+                raise InputError(
+                    "is from a Bailian trace, whose times are seconds where Mooncake's are "
+                    "milliseconds. Add --trace-columns arrived_at_s=timestamp,"
+                    "input_tokens=input_length,output_tokens=output_length."
+                )
             times_ms.append(float(request["timestamp"]))
             if not abs(times_ms[-1]) < np.inf:
                 raise ValueError
@@ -228,5 +261,7 @@ def _json_lines(path: StrPath, text: str) -> Trace:
                 f"{path}, line {number}: is not a request. Give one JSON object a line, with "
                 "timestamp in milliseconds, input_length and output_length. " + _NAME_THEM
             ) from None
-    arrival_s = _seconds(np.array(times_ms), 1e-3)
-    return Trace(arrival_s, np.array(inputs), np.array(outputs), marks.traits)
+        lines.append(number)
+    with blame(path):
+        arrivals = read_numbers(np.array(times_ms), lines, TimeColumn("timestamp", None, "ms"))
+    return _requests_of(arrivals, (), inputs, outputs, marks.traits)

@@ -62,6 +62,11 @@ class Backend:
             }
             return found.name, {key: value for key, value in facts.items() if value}
         if self.kind == "mps":
+            if not hasattr(torch.backends.mps, "get_core_count"):
+                raise InputError(
+                    f"torch {torch.__version__} cannot describe an Apple GPU. Upgrade it to 2.9 or "
+                    "later, or add --device cpu."
+                )
             facts = {"vendor": "Apple", "sms": torch.backends.mps.get_core_count()}
             memory_mib = torch.mps.recommended_max_memory() // MIB
             return torch.backends.mps.get_name(), facts | {"memory_mib": memory_mib}
@@ -73,7 +78,7 @@ class Backend:
 
     def wait(self) -> None:
         if self.kind != "cpu":
-            torch.accelerator.synchronize(self.device)
+            getattr(torch, self.kind).synchronize()  # `_describe` selected the GPU
 
     def _once_s(self, call: Callable[[], object], cold: bool) -> float:
         if cold:

@@ -19,18 +19,26 @@ _MICROSECONDS = {
     "s": 1e6,
 }  # by a unit's first letter
 _NEAR_A_ROOF = 60  # percent; below it on both sides, Nsight Compute itself blames latency
-# Each figure's name on the raw page, and on the details page.
+# Each figure's names on the raw page, and on the details page of newer and older releases.
 _COUNTERS = {
-    "time_us": ("gpu__time_duration.sum", "Duration"),
+    "time_us": ("gpu__time_duration.sum", "gpu__time_duration.avg", "Duration"),
     "compute_percent": (
         "sm__throughput.avg.pct_of_peak_sustained_elapsed",
         "Compute (SM) Throughput",
+        "Compute (SM) [%]",
+        "SM [%]",
     ),
     "memory_percent": (
         "gpu__compute_memory_throughput.avg.pct_of_peak_sustained_elapsed",
         "Memory Throughput",
+        "Memory [%]",
     ),
-    "dram_percent": ("dram__throughput.avg.pct_of_peak_sustained_elapsed", "DRAM Throughput"),
+    "dram_percent": (
+        "gpu__dram_throughput.avg.pct_of_peak_sustained_elapsed",
+        "dram__throughput.avg.pct_of_peak_sustained_elapsed",
+        "DRAM Throughput",
+        "SOL DRAM",
+    ),
     "occupancy_percent": (
         "sm__warps_active.avg.pct_of_peak_sustained_active",
         "Achieved Occupancy",
@@ -113,7 +121,7 @@ class CountedKernel:
     """One launch. Percentages are of the peak; None is a counter that was not collected."""
 
     name: str
-    bound_by: str  # compute, dram, cache, too few blocks, latency, or unknown
+    bound_by: str  # compute, dram, cache, memory, too few blocks, latency, or unknown
     time_us: float | None = None
     compute_percent: float | None = None
     memory_percent: float | None = None
@@ -131,7 +139,9 @@ def _bottleneck(figures: dict[str, float]) -> str:
         return "too few blocks" if figures.get("waves", 1) < 1 else "latency"
     if compute >= memory:
         return "compute"
-    return "dram" if dram is None or dram > 0.9 * memory else "cache"
+    if dram is None:
+        return "memory"
+    return "dram" if dram > 0.9 * memory else "cache"
 
 
 def read_counters(path: StrPath) -> list[CountedKernel]:
@@ -143,10 +153,7 @@ def read_counters(path: StrPath) -> list[CountedKernel]:
             units = row  # the raw page has a row of them
             continue
         readings = [(row.text("Metric Name"), row.text("Metric Unit"), row.text("Metric Value"))]
-        readings += [
-            (raw, units.text(raw) if units else None, row.text(raw))
-            for raw, _ in _COUNTERS.values()
-        ]
+        readings += [(raw, units.text(raw) if units else None, row.text(raw)) for raw in _FIGURES]
         figures = launches[row.text("ID"), name]
         for metric, unit, text in readings:
             figure = _FIGURES.get(metric or "", "")

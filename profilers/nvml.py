@@ -1,47 +1,82 @@
 """The GPUs of this machine, through NVIDIA's management library."""
 
 import os
-from typing import NamedTuple
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 
 class LocalGpu(NamedTuple):
+    """A GPU or a MIG instance. Its memory is None where the driver does not report it."""
+
     name: str
     uuid: str
-    total_bytes: int
-    free_bytes: int
+    total_bytes: int | None
+    free_bytes: int | None
 
 
 def visible_gpus() -> list[LocalGpu]:
     """In the order of CUDA_VISIBLE_DEVICES. Empty without a GPU or a driver.
 
     Its numbers are taken in NVML's order, which is CUDA's too unless a machine mixes GPU types.
+    For a GPU in MIG mode, a number means its first instance.
     """
     import pynvml
 
     try:
         pynvml.nvmlInit()
         try:
-            gpus = []
-            for index in range(pynvml.nvmlDeviceGetCount()):
-                handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-                memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
-                name, uuid = pynvml.nvmlDeviceGetName(handle), pynvml.nvmlDeviceGetUUID(handle)
-                gpus.append(LocalGpu(name, uuid, memory.total, memory.free))
+            cards = [_card(index) for index in range(pynvml.nvmlDeviceGetCount())]
         finally:
             pynvml.nvmlShutdown()
     except pynvml.NVMLError:
         return []
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     if listed is None:
-        return gpus
+        return [next(iter(card.values())) for card in cards if card]
     visible = []
     for word in map(str.strip, listed.split(",")):
         named = [
-            g
-            for i, g in enumerate(gpus)
-            if word == str(i) or (len(word) > 4 and g.uuid.startswith(word))
+            gpu
+            for index, card in enumerate(cards)
+            for name, gpu in card.items()
+            if word == str(index) or (len(word) > len("GPU-") and name.startswith(word))
         ]
         if not named:  # CUDA stops at the first entry that it cannot use
             break
         visible.append(named[0])
     return visible
+
+
+def _card(index: int) -> dict[str, LocalGpu]:
+    """What CUDA can use of one GPU, by each name that selects it. Empty if it cannot be reached."""
+    import pynvml
+
+    try:
+        handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+        whole = _described(handle)
+    except pynvml.NVMLError:  # one GPU that is lost, or closed to a container, hides no other
+        return {}
+    names = {}
+    # Neither a GPU without MIG nor an older binding answers these calls.
+    with suppress(pynvml.NVMLError, AttributeError):
+        for place in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
+            with suppress(pynvml.NVMLError):  # most places hold no instance
+                own = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, place)
+                instance = _described(own)
+                names[instance.uuid] = instance
+                # Drivers before release 470 name an instance by its GPU and its two numbers.
+                gpu_instance = pynvml.nvmlDeviceGetGpuInstanceId(own)
+                compute_instance = pynvml.nvmlDeviceGetComputeInstanceId(own)
+                names[f"MIG-{whole.uuid}/{gpu_instance}/{compute_instance}"] = instance
+    return {whole.uuid: next(iter(names.values()), whole)} | names
+
+
+def _described(handle: Any) -> LocalGpu:
+    import pynvml
+
+    name, uuid = pynvml.nvmlDeviceGetName(handle), pynvml.nvmlDeviceGetUUID(handle)
+    try:
+        memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+    except pynvml.NVMLError:  # as on DGX Spark, and for a MIG parent inside a container
+        return LocalGpu(name, uuid, None, None)
+    return LocalGpu(name, uuid, memory.total, memory.free)

@@ -44,6 +44,16 @@ def _used_mib(handle: Any) -> float:
     return float(pynvml.nvmlDeviceGetMemoryInfo(handle).used) / MIB
 
 
+def _throttle_bits(handle: Any) -> int:
+    """Drivers before release 535 have only the older call, which CUDA 14 removes."""
+    try:
+        return int(pynvml.nvmlDeviceGetCurrentClocksEventReasons(handle))
+    except pynvml.NVMLError:
+        if not hasattr(pynvml, "nvmlDeviceGetCurrentClocksThrottleReasons"):
+            raise
+        return int(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(handle))
+
+
 _READERS: dict[str, Callable[[Any], float]] = {
     POWER: _power_w,
     ENERGY: lambda handle: pynvml.nvmlDeviceGetTotalEnergyConsumption(handle),
@@ -111,7 +121,7 @@ class Sampler:
                     series[name].append(np.nan)
             series[TIME].append(time.monotonic())
             with suppress(pynvml.NVMLError):
-                bits = pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(handle)
+                bits = _throttle_bits(handle)
                 throttles.update(name for bit, name in _THROTTLES.items() if bits & bit)
 
     @property

@@ -14,10 +14,12 @@ from .benchmark_logs import Imported
 from .formats import VLLM_STARTUP
 
 _V0_BLOCK_TOKENS = 16
-# Each figure's line, and the factor to its unit.
+# Each figure's line, and the factor to its unit. The later line in the log has the final value.
 _STARTUP_LINES = (
     ("weights_gib", r"(?:Model loading|Loading model weights) took ([\d.]+) ?Gi?B", 1),
     ("kv_pool_gib", r"Available KV cache memory: ([\d.]+) GiB", 1),
+    # With the extensible cache, the line above is only what was set aside before the warm-up.
+    ("kv_pool_gib", r"Memory after warmup: .*? KV cache blocks \(([\d.]+) GiB\)", 1),
     ("kv_pool_tokens", r"# (?:GPU|cuda) blocks: (\d+)", _V0_BLOCK_TOKENS),
     ("kv_pool_tokens", r"GPU KV cache size: ([\d,]+) tokens", 1),
 )
@@ -26,11 +28,12 @@ _STARTUP_LINES = (
 def read_startup(path: StrPath) -> Imported:
     """Of several starts, the last."""
     text = read_text(path)
-    row = {
-        name: float(found[-1].replace(",", "")) * factor
+    figures = sorted(
+        (found.start(), name, float(found[1].replace(",", "")) * factor)
         for name, line, factor in _STARTUP_LINES
-        if (found := re.findall(line, text))
-    }
+        for found in re.finditer(line, text)
+    )
+    row = {name: value for _, name, value in figures}
     return Imported(VLLM_STARTUP, [row], [])
 
 

@@ -91,7 +91,7 @@ def fake_gpus(monkeypatch):
         "DeviceGetTotalEnergyConsumption": lambda _: next(energy_mj),
         "DeviceGetUtilizationRates": unless_second(SimpleNamespace(gpu=97)),
         "DeviceGetClockInfo": lambda *_: 1755,
-        "DeviceGetCurrentClocksThrottleReasons": lambda handle: 0x4 if handle == 0 else 0x1,
+        "DeviceGetCurrentClocksEventReasons": lambda handle: 0x4 if handle == 0 else 0x1,
     }
     for name, call in calls.items():
         monkeypatch.setattr(pynvml, f"nvml{name}", call)

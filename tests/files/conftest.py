@@ -28,6 +28,7 @@ READERS = {
     ),
     "service.toml": lambda path: roofcast.simulate(path),
     **dict.fromkeys(INSPECTED, lambda path: roofcast.inspect(path, **SERVED)),
+    "nsys-trace.csv": roofcast.inspect,  # it names its own GPU
 }
 
 

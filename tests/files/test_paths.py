@@ -1,0 +1,148 @@
+"""What is written or stored shows no more than it should, and is never out of date."""
+
+import json
+import os
+import stat
+import tomllib
+from pathlib import Path
+
+import pytest
+
+import roofcast
+from roofcast.models import files
+from roofcast.models.model_catalogue import load_model
+from roofcast.models.paths import write_scenario
+from roofcast.models.scenario import read_scenario
+from roofcast.planners.points import Question
+from roofcast.planners.store import Store
+
+TRACE = "arrived_at,input_tokens,output_tokens\n0,10,10\n1,10,10\n"
+SCENARIO = 'model = "m"\ngpu = "gpu.toml"\ntrace = "t.csv"\n'
+
+
+@pytest.fixture
+def project(write, tmp_path, monkeypatch, sample_text):
+    """A scenario and all that it reads in the folder `in`, below the working folder."""
+    monkeypatch.chdir(tmp_path)
+    write("in/m/config.json", sample_text("config.json"))
+    write("in/gpu.toml", 'like = "h100"')
+    write("in/t.csv", TRACE)
+    write("in/prices.csv", "gpu,usd_per_hour\ngpu,10")
+    write("in/s.toml", SCENARIO)
+    (tmp_path / "out").mkdir()
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o640, 0o664])
+def test_a_file_is_never_more_open_than_the_one_it_replaces(write, monkeypatch, mode):
+    path, at_birth, real_open = write("p.toml", "old"), [], os.open
+    path.chmod(mode)
+
+    def spy(*arguments, **options):
+        descriptor = real_open(*arguments, **options)
+        at_birth.append(stat.S_IMODE(os.fstat(descriptor).st_mode))
+        return descriptor
+
+    monkeypatch.setattr(os, "open", spy)
+    files.write_text(path, "new")
+    assert (at_birth, stat.S_IMODE(path.stat().st_mode), path.read_text()) == ([0o600], mode, "new")
+
+
+def test_a_new_file_follows_the_umask(write, tmp_path):
+    files.write_text(tmp_path / "new", "")
+    assert (tmp_path / "new").stat().st_mode == write("plain", "").stat().st_mode
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "plan in/m --trace in/t.csv --tp 1 --ttft 5s --no-disaggregate --prices in/prices.csv",
+        "train in/m --gpus 8 --tp 8 --seq-len 512 --global-batch 1 --recompute full --top 1",
+    ],
+)
+def test_a_saved_scenario_moves_with_its_inputs(project, run, tmp_path, command):
+    done = run(command, "--gpu in/gpu.toml --json --save out/p.toml --report out/p.html")
+    saved = Path("out/p.toml").read_text()
+    assert str(tmp_path) not in done.out + saved + Path("out/p.html").read_text()
+    assert tomllib.loads(saved)["model"] == "../in/m"
+    for name in ("in", "out"):
+        os.renames(name, f"moved/{name}")
+    again = run(command.split()[0].replace("plan", "simulate"), "moved/out/p.toml --json")
+    assert again.status == 0 and str(tmp_path) not in again.out
+
+
+def test_only_a_typed_path_outside_the_folder_stays_absolute(project, tmp_path):
+    text = f'trace = "{tmp_path}/in/t.csv"\n[record]\ncalibration = "shipped"'
+    for folder, expected in (("in", "t.csv"), ("out", f"{tmp_path}/in/t.csv")):
+        write_scenario(f"{folder}/p.toml", text)
+        saved = files.read_toml(f"{folder}/p.toml")
+        assert saved == {"trace": expected, "record": {"calibration": "shipped"}}
+
+
+def test_a_folder_named_as_a_built_in_model_stays_a_folder(project):
+    os.rename("in/m", "in/qwen3-8b")
+    write_scenario("in/p.toml", 'model = "in/qwen3-8b"\ngpu = "h100"\ntrace = "in/t.csv"')
+    assert load_model(read_scenario("in/p.toml", {}).model).source == "./in/qwen3-8b"
+
+
+def test_no_exported_study_shows_where_roofcast_is_installed(root, tmp_path):
+    studies = [p for p in (root / "data/studies").glob("*.toml") if '"devices/' in p.read_text()]
+    for study in studies:
+        roofcast.study(study.stem, export=tmp_path / study.name)
+        assert str(root) not in (tmp_path / study.name).read_text()
+    setups = files.read_toml(tmp_path / studies[0].name)
+    assert "roofcast:studies/devices/" in json.dumps(setups)
+    assert roofcast.estimate(
+        "qwen3-8b", gpu="roofcast:studies/devices/l20.toml", input_tokens=9, output_tokens=9
+    )
+
+
+def edit_unseen(path, old, new):
+    """Its size and its time of modification stay the same."""
+    before = os.stat(path)
+    text = Path(path).read_text()
+    assert old in text and len(old) == len(new)
+    Path(path).write_text(text.replace(old, new))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def point_name():
+    return Store("store").name(Question("in/s.toml", "in/prices.csv").point({"tp": 1}))
+
+
+def write_weights(dtype):
+    header = json.dumps({"w": {"dtype": dtype, "shape": [1], "data_offsets": [0, 4]}}).encode()
+    Path("in/m/model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + b"1234")
+
+
+def test_a_points_name_follows_the_content_of_all_that_it_reads(project):
+    names = [point_name()]
+    os.utime("in/t.csv", (0, 0))
+    Path("in/m/README.md").write_text("Nothing reads this.")
+    assert point_name() == names[0]
+    for change in (
+        lambda: edit_unseen("in/t.csv", "1,10", "1,20"),
+        lambda: edit_unseen("in/gpu.toml", "h100", "h200"),
+        lambda: edit_unseen("in/prices.csv", "10", "20"),
+        lambda: edit_unseen("in/m/config.json", ": ", " :"),
+        lambda: write_weights("F32"),
+        lambda: write_weights("F16"),
+        lambda: Path("in/m/hf_quant_config.json").write_text(
+            '{"quantization": {"quant_algo": "FP8"}}'
+        ),
+    ):
+        change()
+        names.append(point_name())
+    assert len(set(names)) == len(names)
+
+
+def test_an_answer_is_not_kept_if_a_file_changed_during_the_sweep(project):
+    store = Store("store")
+    name = store.name(Question("in/s.toml", None).point({}))
+    Path("in/t.csv").write_text(TRACE + "2,10,10\n")
+    store.write(name, {"format": 1})
+    assert store.read(name) is None
+
+
+def test_a_table_finds_a_device_file_beside_it(project, write):
+    write("in/k.csv", "gpu,op,dtype,m,n\ngpu.toml,add,bf16,64,64")
+    assert roofcast.predict("kernels", "in/k.csv")[0]["time_us"] > 0

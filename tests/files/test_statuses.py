@@ -1,0 +1,76 @@
+"""A script can tell from the exit status what happened."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+
+import psutil
+import pytest
+import typer
+
+from roofcast.cli.main import app
+
+MAIN = "from roofcast.cli.main import main; main()"
+# Interrupts itself as a module starts to load. A library may turn that into another error.
+INTERRUPTING = """
+import signal, sys
+class Finder:
+    def find_spec(self, name, *_):
+        if name == {module!r}:
+            try:
+                signal.raise_signal(signal.SIGINT)
+            except KeyboardInterrupt:
+                raise ImportError(name) from None
+signal.signal(signal.SIGINT, signal.default_int_handler)
+sys.meta_path.insert(0, Finder())
+"""
+
+
+def test_every_command_refuses_a_repeated_option_that_takes_one_value(run):
+    for name, command in typer.main.get_command(app).commands.items():
+        options = (p for p in command.params if p.param_type_name == "option")
+        single = next((p.opts[0] for p in options if not (p.multiple or p.is_flag)), None)
+        if single:
+            done = run(name, f"{single} a {single}=b")
+            assert done.status == 2 and f"{single} is given 2 times" in done.err
+    assert run("memory qwen3-8b --gpu h100 --gpu a100").status == 2
+
+
+def test_predict_counts_its_failed_rows(run, write):
+    header, good, bad = "gpu,op,dtype,m,n\n", "l4,add,bf16,8,8\n", "none,add,bf16,8,8\n"
+    for rows, status, said in ((bad * 2, 2, "2 of 2 rows failed"), (good + bad, 0, "1 of 2 rows")):
+        done = run("predict kernels", write("cases.csv", header + rows))
+        assert done.status == status and said in done.err and len(done.out.splitlines()) == 3
+    assert run("predict kernels", write("cases.csv", header + good))[::2] == (0, "")
+
+
+@pytest.mark.parametrize("module", ["typer", "roofcast._memory"])
+def test_an_interrupt_while_loading_is_quiet(module):
+    program = INTERRUPTING.format(module=module) + MAIN
+    done = subprocess.run(
+        [sys.executable, "-c", program, "memory", "qwen3-8b"], capture_output=True
+    )
+    assert (done.returncode, done.stderr) == (130, b"")
+
+
+def is_starting_a_worker(process):
+    """Whether a worker has loaded NumPy, which is while it imports roofcast."""
+    with suppress(psutil.Error):
+        workers = (c for c in process.children() if "popen_loky" in " ".join(c.cmdline()))
+        return any("numpy" in each.path for child in workers for each in child.memory_maps())
+    return False
+
+
+def test_an_interrupt_while_workers_start_is_quiet_and_ends_them(tmp_path):
+    words = "sweep example:token-budget --vary seed=1,2,3 --vary requests=1000000 --workers 2"
+    program = INTERRUPTING.format(module="") + MAIN
+    command = [sys.executable, "-c", program, *words.split(), "--store", tmp_path]
+    with psutil.Popen(command, stderr=subprocess.PIPE, start_new_session=True) as process:
+        while process.poll() is None and not is_starting_a_worker(process):
+            time.sleep(0.01)
+        os.killpg(process.pid, signal.SIGINT)  # as a terminal does
+        # The pipe closes only once every worker has ended too.
+        assert (process.communicate(timeout=120)[1], process.returncode) == (b"", 130)

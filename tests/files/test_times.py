@@ -1,0 +1,171 @@
+"""A trace's times and counts are read rightly, or refused with the line, the value and the fix."""
+
+from datetime import UTC, datetime, timedelta, timezone
+from email.utils import format_datetime
+
+import numpy as np
+import pytest
+
+from roofcast import InputError
+from roofcast.models.traces import read_trace
+
+OFFSETS_S = [0, 10, 25, 3605, 7200]  # they cross midnight and the month's end
+MOMENTS = [datetime(2026, 1, 31, 23, 59, 40, tzinfo=UTC) + timedelta(seconds=s) for s in OFFSETS_S]
+
+
+def trace_of(write, stamps, column="timestamp", columns=None):
+    rows = "".join(f'"{stamp}",9,9\n' for stamp in stamps)
+    return read_trace(write("t.csv", f"{column},input_tokens,output_tokens\n{rows}"), columns)
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        "%d/%b/%Y:%H:%M:%S %z",
+        "[%d/%b/%Y:%H:%M:%S %z]",
+        "%a, %d %b %Y %H:%M:%S GMT",
+        "%b %d, %Y @ %H:%M:%S.000",
+        "%a %b %d %H:%M:%S %Y",
+        "%a %b %d %H:%M:%S PST %Y",
+        "%a %b %d %Y %H:%M:%S GMT%z (Coordinated Universal Time)",
+        "%Y-%m-%d %H:%M:%S.000000001 %z UTC",
+        "%Y-%m-%d %H:%M:%S,000",
+        "%Y/%m/%d %H:%M:%S",
+        "%B %d, %Y at %I:%M:%S %p",
+        "%m/%d/%Y, %I:%M:%S\u202f%p",
+        "%d.%m.%Y %H:%M:%S",
+        "%d/%m/%y %H:%M:%S",
+        "%d-%b-%y %H:%M:%S",
+        "%b %d %H:%M:%S",
+        "%Y%m%dT%H%M%SZ",
+        "%Y%m%d%H%M%S",
+        "%Y%m%d%H%M%S000",
+    ],
+)
+def test_a_logs_dates_give_its_gaps(write, spelling):
+    trace = trace_of(write, [moment.strftime(spelling) for moment in MOMENTS])
+    assert (trace.arrival_s.tolist(), trace.notes) == (OFFSETS_S, ())
+
+
+@pytest.mark.parametrize("spell", [format_datetime, "{:%b %d %Y %H:%M:%S GMT%z}".format])
+def test_offsets_from_utc_may_change(write, spell):
+    zones = [timezone(timedelta(hours=hours)) for hours in (1, 2, -8, 0, 5.5)]
+    stamps = [spell(moment.astimezone(zone)) for moment, zone in zip(MOMENTS, zones, strict=True)]
+    assert trace_of(write, stamps).arrival_s.tolist() == OFFSETS_S
+
+
+def test_a_spreadsheets_serial_dates(write):
+    days = [(each - datetime(1899, 12, 30, tzinfo=UTC)) / timedelta(days=1) for each in MOMENTS]
+    trace = trace_of(write, [f"{day:.8f}" for day in days])
+    assert trace.arrival_s == pytest.approx(OFFSETS_S, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("column", "names", "last_s"),
+    [
+        ("arrived_at", None, 50),
+        ("timestamp_ms", None, 0.05),
+        ("Timestamp (s)", None, 50),
+        ("timestamp", "arrived_at_ms=timestamp", 0.05),
+        ("startMicros", "arrived_at=startMicros", 50e-6),
+    ],
+)
+def test_offsets_have_the_unit_that_is_stated(write, column, names, last_s):
+    assert trace_of(write, [0, 25, 50], column, names).arrival_s[-1] == pytest.approx(last_s)
+
+
+@pytest.mark.parametrize(
+    ("stamps", "said"),
+    [
+        ([0, 25, 50], "line 4: the time '50' has no unit.*arrived_at_ms=timestamp"),
+        ([46023.5, 46023.75], "line 3: .*seconds or a spreadsheet's date.*arrived_at_days"),
+        ([260101120000, 260101120010], "line 3: .*has no unit"),
+        (["1.76727E+12", "1.76728E+12"], "line 2: .*lost its last digits"),
+        (["01/02/2026", "02/02/2026"], "line 3: '02/02/2026' may have the day or the month first"),
+        (["13/01/2026 10:00", "01/14/2026 10:00"], "line 3: '01/14/2026 10:00' is not a time"),
+        (["Nov 1 2026 01:59:00 PDT", "Nov 1 2026 01:00:00 PST"], "line 3: .*another time zone"),
+        (["Feb 28 23:59:00", "Mar 1 00:01:00"], "line 3: .*has no year"),
+        (["Dec 31 23:59:00", "Jan 1 00:01:00"], "line 2: the year .* is not clear"),
+        (["12:00:00", "12:00:10"], "line 2: '12:00:00' is not a time"),
+        (["Monday 12:00", "Tuesday 12:00"], "line 2: .*is not a time"),
+        (["March 2026", "April 2026"], "line 2: .*is not a time"),
+        (["2026-01-01 12:00:00", "retried 2026-01-01 12:00:10"], "line 3: .*is not a time"),
+        (["2026-01-01 12:00:00", "7"], "line 3: '7' is not a time"),
+        (["2026-01-01 12:00:00", "2026-02-30 12:00:00"], "line 3: .*is not a time"),
+        (["2026-01-01 12:00:00", "2026-13-01 12:00:00"], "line 3: .*is not a time"),
+        ([1767268800, 0, 1767268810], "line 3: the time '0' is far from"),
+    ],
+)
+def test_a_doubtful_time_is_refused(write, stamps, said):
+    with pytest.raises(InputError, match=said):
+        trace_of(write, stamps)
+
+
+def test_requests_that_share_a_rounded_time_are_spread_over_its_tick(write):
+    trace = trace_of(write, [f"2026-01-01 12:{minute:02}" for minute in range(10)] * 120)
+    gaps_s = np.diff(trace.arrival_s)
+    assert gaps_s.mean() == pytest.approx(0.5, rel=0.01)
+    assert gaps_s.std() == pytest.approx(0.5, rel=0.15)  # as of a Poisson process
+    assert "whole minutes" in trace.notes[0]
+
+
+USAGE = [("12:00", 60, 30_001, 6000), ("12:01", 0, 0, 0), ("12:02", 30, 3000, 59), ("12:09", 60, 600, 60)]  # fmt: skip
+CSV_ROW = "2026-01-01 {},{},{},{}\n"
+JSON_ROW = '{{"t": "2026-01-01 {}", "sum": {{"n_requests": {}, "in": {}, "out": {}}}}}\n'
+
+
+@pytest.mark.parametrize(
+    ("header", "row", "names"),
+    [
+        ("timestamp,num_model_requests,input_tokens,output_tokens\n", CSV_ROW, None),
+        ("t,Request Count,in,out\n", CSV_ROW, "arrived_at=t,input_tokens=in,output_tokens=out"),
+        ("arrived_at,hits,input_tokens,output_tokens\n", CSV_ROW, "requests=hits"),
+        ("", JSON_ROW, "arrived_at=t,input_tokens=sum.in,output_tokens=sum.out"),
+    ],
+)
+def test_rows_of_usage_become_requests_with_the_same_totals(write, header, row, names):
+    trace = read_trace(write("usage", header + "".join(row.format(*r) for r in USAGE)), names)
+    assert (trace.input_tokens.sum(), trace.output_tokens.sum()) == (33_601, 6119)
+    assert set(trace.input_tokens) == {500, 501, 100, 10}
+    assert np.histogram(trace.arrival_s, [0, 60, 115, 180, 535, 600])[0].tolist() == [
+        60,
+        0,
+        30,
+        0,
+        60,
+    ]
+    assert "totals of 60 s" in trace.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("column", "rows", "said"),
+    [
+        ("count", "0,5,50,50\n60,5,50,50", "column count may count"),
+        ("successful_requests", "0,5,50,50\n60,5,50,50", "may count"),
+        ("requests", "0,5,50,50", "interval that they cover is unknown"),
+        ("requests", "0,500,50,50\n60,5,50,50", "line 2: .*not their mean"),
+        ("requests", "0,9000000,9e8,9e8\n60,9000000,9e8,9e8", "18,000,000 requests"),
+    ],
+)
+def test_doubtful_usage_is_refused(write, column, rows, said):
+    with pytest.raises(InputError, match=said):
+        read_trace(write("usage", f"arrived_at,{column},input_tokens,output_tokens\n{rows}"))
+
+
+def test_other_counts_beside_single_requests_are_ignored(write):
+    header = "arrived_at,request_size,running_requests,tool_calls,input_tokens,output_tokens\n"
+    assert len(read_trace(write("log", header + "0,7,7,7,50,50\n1,7,7,7,50,50")).arrival_s) == 2
+
+
+def test_the_reported_files_give_their_right_rates(shared):
+    inputs = shared / "faults" / "inputs"
+    right_s = read_trace(inputs / "times-iso.csv").arrival_s
+    for name in ("excel", "compact", "apache", "rfc2822", "kibana"):
+        assert read_trace(inputs / f"times-{name}.csv").arrival_s == pytest.approx(right_s)
+    usage = read_trace(inputs / "usage-by-minute.csv")
+    assert (len(usage.arrival_s), *set(usage.input_tokens), *set(usage.output_tokens)) == (
+        900,
+        500,
+        100,
+    )
+    assert usage.arrival_s[-1] == pytest.approx(900, rel=0.01)
