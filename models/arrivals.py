@@ -102,7 +102,7 @@ def _check_offsets(times: Floats, lines: Sequence[int], column: TimeColumn) -> N
     """Refuse numbers with no stated unit that could well be something other than it assumes."""
 
     def where(place: np.intp) -> str:
-        return f"line {lines[place]}: the time '{times[place]:.16g}'"
+        return f"line {lines[int(place)]}: the time '{times[place]:.16g}'"
 
     middle = np.median(times, keepdims=True)
     if _epoch_unit_s(middle):

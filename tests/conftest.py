@@ -48,6 +48,11 @@ def shared_model(shared):
     return lambda hub_id: shared / "models" / hub_id.replace("/", "--")
 
 
+@pytest.fixture(scope="session")
+def sample_text(root):
+    return lambda sample: (root / "tests" / "samples" / sample).read_text()
+
+
 @pytest.fixture
 def write(tmp_path):
     def write_file(name, content):

@@ -51,8 +51,3 @@ def answer(tmp_path_factory):
         return found if isinstance(found, list) else found.to_dict()
 
     return read
-
-
-@pytest.fixture(scope="session")
-def sample_text(root):
-    return lambda sample: (root / "tests" / "samples" / sample).read_text()
