@@ -176,18 +176,27 @@ class ServingNeeds(InferenceNeeds):
         }
 
 
+def _default_engine_runs(model: Architecture, deployment: Deployment) -> bool:
+    """vLLM loads no GGUF file, spreads experts only over its TP group, and attends only to a cache
+    that is on the GPU."""
+    return (
+        model.generates
+        and not model.source.lower().endswith(".gguf")
+        and deployment.tp % deployment.ep == 0
+        and not deployment.mechanisms.placement.kv_offload_share
+    )
+
+
 def inference_needs(
     model: Architecture, options: Mapping[str, Any], calibration: Calibration, device: Device | None
 ) -> Needs:
     """On a GPU, a decoder runs in the default engine unless another is named, as in `simulate`.
 
-    What that engine cannot load or lay out is sized with no engine around it.
+    What that engine cannot run is sized with no engine around it.
     """
     deployment = build(Deployment, options)
     is_named = any(key in options for key in ENGINE_OPTIONS)
-    is_loadable = model.generates and not model.source.lower().endswith(".gguf")
-    is_servable = is_loadable and deployment.tp % deployment.ep == 0
-    if not device or not (is_named or is_servable):
+    if not device or not (is_named or _default_engine_runs(model, deployment)):
         return InferenceNeeds(model, options, calibration)
     server = resolve(model, deployment, device=device)
     if server.engine.pool == "none":
