@@ -7,6 +7,7 @@ from dataclasses import fields
 from typing import Any
 
 from roofcast.models.calibration import load_calibration
+from roofcast.models.cluster import Cluster
 from roofcast.models.deployment import Deployment
 from roofcast.models.errors import DoesNotFitError, InputError, flag
 from roofcast.models.files import StrPath
@@ -18,15 +19,20 @@ from roofcast.models.training import Training
 from roofcast.models.training_scenario import ALIASES
 from roofcast.planners.inference_needs import ENGINE_OPTIONS
 from roofcast.planners.preflight import Memory, find_target, preflight
+from roofcast.planners.tier_room import NODE_OPTIONS
 
 _TRAINING_ONLY = (
     {f.name for f in fields(Training)} - {f.name for f in fields(Deployment)} - {"batch"}
 )
-_DESIGN = (*SIZING, *(key for key in settings(Training) if key not in ("optimizer", "loss")))
+_DESIGN = (
+    *SIZING,
+    *NODE_OPTIONS,
+    *(key for key in settings(Training) if key not in ("optimizer", "loss")),
+)
 _TRACED = ("model", "example_inputs", "optimizer", "loss", "gpu", "calibration")
 
 
-@taking(*GROUPS, Training, only=_DESIGN)
+@taking(*GROUPS, Training, Cluster, only=_DESIGN)
 def memory(
     model: Any,
     example_inputs: Any = None,
@@ -44,6 +50,8 @@ def memory(
     memory_fraction: float | None = None,
     max_num_seqs: int | None = None,
     max_batched_tokens: int | str | None = None,
+    max_graph_tokens: int | str | None = None,
+    text_only: bool | None = None,
     train: str | None = None,
     method: str | None = None,
     seq_len: int | str | None = None,
@@ -60,7 +68,7 @@ def memory(
     `optimizer` is a name, a class, a function of the parameters or an instance, and `loss` is a
     function of the output. Without `gpu`, the local GPU's free memory decides, if there is one.
     `design` takes the cache budgets and the offload of docs/designs.md, or a job's settings
-    from docs/training.md.
+    from docs/training.md. What is offloaded must fit the node's `host_memory` too.
     """
     given = {
         key: value for key, value in with_design(locals(), _DESIGN).items() if value is not None

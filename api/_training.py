@@ -5,8 +5,9 @@ from typing import Any
 from roofcast._reporting import reporting
 from roofcast.models import units
 from roofcast.models.examples import scenario_path
-from roofcast.models.files import StrPath, path_text, write_text
+from roofcast.models.files import StrPath, path_text
 from roofcast.models.options import TRAINING_GROUPS, TRAINING_SETTINGS, with_design
+from roofcast.models.paths import write_scenario
 from roofcast.models.settings import taking
 from roofcast.models.training_scenario import parse_question, read_question
 from roofcast.planners.sensitivity import training_sensitivity
@@ -59,5 +60,5 @@ def train(
         with progress_bar() as progress:
             answer = training_sensitivity(answer, values, try_lossy, progress)
     if save is not None and answer.options:
-        write_text(save, answer.options[0].scenario)
+        write_scenario(save, answer.options[0].scenario)
     return answer

@@ -2,14 +2,18 @@
 
 from typing import Annotated
 
+from ..models.cluster import Cluster
 from ..models.mechanisms import GROUPS, SIZING
 from ..models.settings import settings, taking
 from ..models.training import Training
+from ..planners.tier_room import NODE_OPTIONS
 from . import options as o
 from .output import call, show
 
+_DESIGN = (*SIZING, *NODE_OPTIONS, *settings(Training))
 
-@taking(*GROUPS, Training, annotate=o.as_option, only=(*SIZING, *settings(Training)))
+
+@taking(*GROUPS, Training, Cluster, annotate=o.as_option, only=_DESIGN)
 def memory(
     model: o.Model,
     gpu: o.Gpu = None,
@@ -24,6 +28,8 @@ def memory(
     context: o.Context = None,
     max_num_seqs: o.MaxNumSeqs = None,
     max_batched_tokens: o.MaxBatchedTokens = None,
+    max_graph_tokens: o.MaxGraphTokens = None,
+    text_only: o.TextOnly = None,
     memory_fraction: o.MemoryFraction = None,
     train: Annotated[str | None, o.training("METHOD", "full, lora, qlora or dora.")] = None,
     method: Annotated[str | None, o.training("METHOD", "The same as --train.")] = None,

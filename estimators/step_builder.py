@@ -21,7 +21,7 @@ from .step_plan import NOTHING, Chunk, Habits, Role, Stage, StepPlan, Unit
 from .tasks import Ranks, TaskPricer, amounts, as_rival, with_lag
 
 _UNFUSED_UPDATE = 2.5  # times the traffic of a fused one
-_CPU_UPDATE = 0.6  # assumed: the share of what a copy reaches in the host's memory
+CPU_UPDATE = 0.6  # assumed: the share of what a copy reaches in the host's memory
 _KERNELS_PER_UPDATE = 10
 
 
@@ -176,9 +176,13 @@ class _Builder:
             copying = pricer.traffic("gradients", 2 * self._gathered_bytes(holding))
             forward = forward + copying * self._habits.gathers_forward
             backward = backward + copying * self._habits.gathers_backward
+        offloads = self._offloads(site, holding, part)
+        if "stash" in offloads and not job.overlaps_swaps:  # the copies run on the compute stream
+            swapping = amounts(offload=offloads.pop("stash"))
+            forward = forward + swapping
+            backward = backward + swapping
         tasks = [self._add(site, task) for task in (forward, backward, gather, reduce, combine)]
         rivalry = (self._add(site, as_rival(gather)), self._add(site, as_rival(reduce)))
-        offloads = self._offloads(site, holding, part)
         moves = {name: self._add(site, amounts(offload=s)) for name, s in offloads.items()}
         size_bytes = self._update_bytes(holding) * self._gpu_update_share
         size_bytes *= 1 if self._framework.fused_optimizer else _UNFUSED_UPDATE
@@ -274,7 +278,7 @@ class _Builder:
         state_bytes = self._holdings.state_bytes(holding) * owned
         is_on_drive = tiers["optimizer"] == "nvme"
         memory = site.tier("host" if is_on_drive else tiers["optimizer"])
-        cpu_bytes_per_s = _CPU_UPDATE * memory.link_bytes_per_s / site.node_gpus
+        cpu_bytes_per_s = CPU_UPDATE * memory.link_bytes_per_s / site.node_gpus
         spilled = 1 if "gradients" in tiers else 1 - on_gpu
         spilled *= holding.gradients / max(holding.trained, 1)
         stays_away = "weights" in tiers and self._job.train == "full"

@@ -101,11 +101,13 @@ class StageMemory:
         self._working = max((memory.working for memory, _ in memories), default=Bytes())
         alive = math.ceil(layers / job.local_losses) + (job.local_losses > 1)  # and its own head
         share = min(alive / layers, 1) * job.has_backward
+        self.recomputed_layers = 1  # in one segment, of which only the input is kept
         if job.recompute == "sqrt":  # the segments' inputs, and all that one segment saves
             inputs = self._hidden * residual_bytes / (job.tp if job.sequence_parallel else 1)
             segments = max(round(math.sqrt(alive * kept.fixed / layers / inputs)), 1)
             segments = min(segments, alive)
-            self._working = self._working.plus(kept, math.ceil(alive / segments) / layers)
+            self.recomputed_layers = math.ceil(alive / segments)
+            self._working = self._working.plus(kept, self.recomputed_layers / layers)
             swapped = kept = Bytes(segments * inputs)
             share = job.has_backward
         self._swapped = self._running = Bytes()
@@ -153,6 +155,9 @@ class StageMemory:
         moments, fixed_dtype = OPTIMIZERS[job.optimizer]
         is_unfused = moments > 1 and not (self._framework.fused_optimizer or fixed_dtype)
         self._update_bytes = is_unfused * self.states.optimizer / max(moments, 1)
+        is_widened = self._framework.widens_gradients and holdings.dtypes.moment == "fp32"
+        if is_widened and not job.patched and job.zero < 3 and widths.gradient < widths.master:
+            self._update_bytes += self.states.master_weights
 
     def _set_buffers(self, ends: Holding, layer: Holding, model: Architecture) -> None:
         """Copies of weights and gradients that live only while the passes run."""

@@ -5,12 +5,13 @@ from dataclasses import replace
 from typing import Any
 
 from ..models.architecture import Architecture
+from ..models.devices import load_device
 from ..models.errors import InputError
 from ..models.options import parse_options
-from ..models.settings import build
 from ..models.stages import check_stages
 from ..models.tables import Row
 from ..models.training import GENERIC, Training, frameworks
+from ..models.training_defaults import training_job
 from .cases import Models, read_design
 
 _MOST_CHUNKS = 8  # on a stage, where a row leaves the interleaving unstated
@@ -43,7 +44,9 @@ def read_job(row: Row, models: Models) -> tuple[Architecture, Training]:
             options["batch"] = 1
             if own % pp == 0:
                 options["virtual_stages"] = min(max(model.layers // pp // 2, 1), _MOST_CHUNKS)
-    job = build(Training, parse_options(options))
+    if options["weight_dtype"]:  # a table records how the weights were stored, experts and all
+        options.setdefault("quantised_experts", True)
+    job = training_job(parse_options(options), load_device(row.text("gpu") or ""))
     model.check(replace(job.shard, tp=1))
     check_stages(model, job)
     return model, job

@@ -45,7 +45,7 @@ def run(setup: Setup) -> dict[str, Any]:
     job: dict[str, Any] = setup.where | {"seq_len": setup.seq_len}
     job |= {"micro_batch": setup.batch, "global_batch": setup.batch}
     job |= {"framework": "transformers", "loss": "chunked", "fused_ops": False, "zero": 0}
-    job |= {"master_weights": "none", "optimizer_state": "fp32"}
+    job |= {"master_weights": "none", "optimizer_state": "fp32", "patched": True}
 
     bare = roofcast.memory(
         setup.model, train="full", recompute="full", offload=f"{_STREAMED}+activations", **job

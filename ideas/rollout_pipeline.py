@@ -54,6 +54,8 @@ def _training(setup: Setup) -> tuple[float, float]:
         global_batch=setup.rollouts,
         micro_batch=1,
         framework="generic",
+        loss="fused_linear",
+        fused_ops=True,
         zero=3,
         shard_group=setup.trainers,
         recompute="full",

@@ -1,5 +1,6 @@
 """What one GPU holds of a trained model, layer by layer, before ZeRO shards it."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from .architecture import Architecture, Layer
@@ -15,15 +16,29 @@ _TARGETS = {
     "mixer_in": ("q", "k", "v"),
     "mixer_out": ("o",),
 }
+BITSANDBYTES_DTYPES = ("nf4", "int8_weights")
+# The formats whose kernels have a backward pass: those of bitsandbytes, GPTQ and AWQ.
+TRAINABLE_DTYPES = (*BITSANDBYTES_DTYPES, "int4", "int3", "int2")
 
 
 def training_precision(model: Architecture, job: Training) -> Precision:
-    compute = job.dtype if DTYPES[job.dtype].bits >= 16 else "bf16"
-    if job.train == "qlora" or (job.train != "full" and model.precision.quantised):
-        default = model.precision.quantised or "nf4"
-    else:
-        default = compute
+    """Return the types in which a trainer holds the model's own weights.
+
+    A checkpoint in a format with no backward pass, such as MXFP4, is dequantised as it loads.
+    bitsandbytes replaces only linear layers, so it leaves experts, which are fused parameters.
+    """
+    stored = model.precision.quantised
+    default = job.dtype if DTYPES[job.dtype].bits >= 16 else "bf16"
+    if job.train != "full" and stored in TRAINABLE_DTYPES:
+        default = stored
+    elif job.train == "qlora" and not stored:
+        default = "nf4"
     precision = model.precision.overridden(job.weight_dtype or default, None)
+    is_quantised_on_load = (
+        precision.quantised in BITSANDBYTES_DTYPES and precision.quantised != stored
+    )
+    if is_quantised_on_load and not job.quantised_experts:
+        precision = replace(precision, roles=precision.roles - {"experts"})
     if precision.quantised and job.unquantised_dtype and job.zero < 3:
         return Precision(
             job.unquantised_dtype, precision.quantised, precision.roles, bits=precision.bits
@@ -58,6 +73,15 @@ class Holding(NamedTuple):
     expert_share: float
 
 
+class StateDtypes(NamedTuple):
+    """The types of what is trained, its summed gradients, its master copy and its moments."""
+
+    trained: str
+    gradient: str
+    master: str  # "none" where there is no such copy
+    moment: str
+
+
 class Widths(NamedTuple):
     """Bytes for each value."""
 
@@ -74,20 +98,25 @@ class Holdings:
         self.precision = training_precision(model, job)
         framework, base = frameworks()[job.framework], self.precision.base
         if job.train == "full":
-            wanted = job.master_weights or framework.master_weights
-            own, has_master = base, wanted == "fp32" and DTYPES[base].bits < 32
+            master = job.master_weights or framework.master_weights
+            own = base
         else:  # adapters are kept in fp32, unless the job is pure 16-bit
-            own, has_master = "bf16" if job.master_weights == "none" else "fp32", False
-        has_master &= job.has_backward
-        moment = OPTIMIZERS[job.optimizer][1] or job.optimizer_state or (has_master and "fp32")
-        own_bytes, gradient_bytes = value_bytes(own), value_bytes(job.grad_dtype or own)
+            master = job.master_weights or "fp32"
+            own = "fp32" if master == "fp32" else "bf16"
+        if DTYPES[own].bits == 32 or not job.has_backward:
+            master = "none"
+        usual_moment = "fp32" if master == "fp32" else own
+        moment = OPTIMIZERS[job.optimizer][1] or job.optimizer_state or usual_moment
+        self.dtypes = StateDtypes(own, job.grad_dtype or own, master, moment)
+        own_bytes = value_bytes(own)
+        gradient_bytes = value_bytes(self.dtypes.gradient)
         if framework.narrow_gradients and gradient_bytes > own_bytes:
             gradient_bytes += own_bytes
         self.widths = Widths(
             own_bytes,
             gradient_bytes * job.has_backward,
-            4 * has_master,
-            value_bytes(moment or own),
+            0 if master == "none" else value_bytes(master),
+            value_bytes(moment),
             4 if job.dtype in ("fp32", "tf32") else 2,
         )
 

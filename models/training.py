@@ -56,7 +56,15 @@ class Framework(NamedTuple):
     scatters_handover: bool
     splits: list[str]
     zeros: list[int]
-    tuned: dict[str, object]
+    widens_gradients: bool
+    overlaps_swaps: bool
+    shards_master: bool
+    least_master: str
+    offloads_with: dict[str, list[str]]
+    offloads: list[str]
+    offloads_beyond_host: bool
+    has_rules: bool
+    defaults: dict[str, object]
 
 
 @cache
@@ -65,13 +73,22 @@ def frameworks() -> dict[str, Framework]:
     return {name: Framework(name, **written[GENERIC] | own) for name, own in written.items()}
 
 
+def offload_tiers(offload: str) -> dict[str, str]:
+    """Return the tier of each part that an `--offload` value names."""
+    words = [name.partition(":") for name in offload.replace(",", "+").split("+")]
+    return {part: tier or "host" for part, _, tier in words if part != "none"}
+
+
 def _lower(key: str, given: object) -> str:
     return text(key, given).lower()
 
 
 @dataclass(frozen=True)
 class Training(Group):
-    """`batch` is the sequences of one pass on one data-parallel rank. None means the default."""
+    """`batch` is the sequences of one pass on one data-parallel rank. None means the default.
+
+    Make a user's job with `training_job`, which adds its framework's defaults.
+    """
 
     train: str = "full"
     context: int = 2048
@@ -85,6 +102,9 @@ class Training(Group):
     )
     framework: str = chosen(
         GENERIC, frameworks(), "megatron, torchtitan, deepspeed, transformers and others.", _lower
+    )
+    patched: bool = free(
+        False, switch, None, "The framework is modified or older, so its limits do not apply."
     )
     dp: int = ranged(1, count, "N", 1, 10**6, "Data-parallel ranks.")
     cp: int = ranged(1, count, "N", 1, 1024, "Context-parallel ranks.")
@@ -109,7 +129,10 @@ class Training(Group):
         None, _FLOATS, "Of the layers that QLoRA leaves as they are."
     )
     master_weights: str | None = chosen(
-        None, ("fp32", "none"), "fp32, or none for pure 16-bit training."
+        None, (*_FLOATS, "none"), "fp32, bf16, fp16, or none for pure 16-bit training."
+    )
+    quantised_experts: bool = free(
+        False, switch, None, "The trainer quantises experts too, which bitsandbytes does not."
     )
     grad_dtype: str | None = chosen(None, _FLOATS, "Of the summed gradients.")
     optimizer: str = chosen(
@@ -250,9 +273,18 @@ class Training(Group):
     @cached_property
     def offloaded(self) -> dict[str, str]:
         """The tier of each part that lies outside the GPU."""
-        words = [name.partition(":") for name in self.offload.replace(",", "+").split("+")]
         paged = {"optimizer": "host"} if self.optimizer == "paged_adamw" else {}
-        return paged | {part: tier or "host" for part, _, tier in words if part != "none"}
+        return paged | offload_tiers(self.offload)
+
+    @property
+    def updates_on_cpu(self) -> bool:
+        """Whether the optimizer is offloaded with its update. A paged one updates on the GPU."""
+        return "optimizer" in self.offloaded and self.optimizer != "paged_adamw"
+
+    @property
+    def overlaps_swaps(self) -> bool:
+        """Whether offloaded activations move while the GPU computes."""
+        return self.patched or frameworks()[self.framework].overlaps_swaps
 
     def matrices(self, block: Block) -> list[Matrix]:
         """One GPU's, as they are trained."""

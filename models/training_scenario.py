@@ -1,7 +1,6 @@
 """A training question as a TOML file. What it leaves out is searched."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from .campaign import Campaign
@@ -10,7 +9,8 @@ from .errors import InputError, blame
 from .files import StrPath, check_format, read_toml
 from .hardware import Hardware
 from .options import TIME_KEYS, TRAINING_SETTINGS, parse_options
-from .scenario import anchored, flattened
+from .paths import anchored, folder_of
+from .scenario import flattened
 from .settings import settings
 
 FORMAT = 1
@@ -42,7 +42,7 @@ def read_question(path: StrPath, overrides: Mapping[str, Any]) -> dict[str, Any]
         if "traffic" in document:
             raise InputError("describes serving. Run it with `roofcast simulate`.")
         written = flattened(document, KEYS, _SECTIONS)
-        values = parse_question(anchored(written, Path(path).resolve().parent))
+        values = parse_question(anchored(written, folder_of(path)))
         if "model" not in values:
             raise InputError('has no model. Add a line like model = "llama-3.1-8b" at the top.')
     displaced = {old for key in given for old in _DISPLACES.get(key, ())}
@@ -50,12 +50,15 @@ def read_question(path: StrPath, overrides: Mapping[str, Any]) -> dict[str, Any]
 
 
 def question_toml(values: Mapping[str, Any], record: Mapping[str, Any]) -> str:
-    """Paths are made absolute. `record` says what made the file, and is never read back."""
+    """Return a scenario whose paths count from the working folder; `write_scenario` saves it.
+
+    `record` says what made the file, and is never read back.
+    """
     import tomli_w
 
     names = {own: alias for alias, own in ALIASES.items()}
     document: dict[str, Any] = {"format": FORMAT}
-    for key, value in anchored(values, Path.cwd()).items():
+    for key, value in values.items():
         homes = (name for name, kind in _SECTIONS.items() if kind and key in settings(kind))
         table = document if key in _TOP else document.setdefault(next(homes, "training"), {})
         table[names.get(key, key)] = f"{value!r}s" if key in TIME_KEYS else value

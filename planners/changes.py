@@ -70,7 +70,8 @@ def smallest_changes(
 ) -> list[Change]:
     """Single changes, and then the fewest together, until one leaves the job's results alone.
 
-    `smaller` has the largest batch and context that fit as they are, if any does.
+    `smaller` has the steps that the caller found: larger tiers, and the largest batch and context
+    that fit as they are.
     """
     shortest = min(_USEFUL_CONTEXT, needs.context // 2)  # any less is another job
     ladders = [[step] for step in smaller if step.get("context", shortest) >= shortest]

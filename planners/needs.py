@@ -1,6 +1,7 @@
 """What a job needs on its fullest GPU, as a quick function of its batch and context."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ..estimators.training_memory import Parts
@@ -25,6 +26,8 @@ class Needs(ABC):
     context: int
     gpus: int
     weight_dtype: str
+    warnings: Sequence[str] = ()
+    context_multiple = 1  # of which the job's context must be one
     is_measured = False  # whether runs like this one stand behind its interval
 
     @abstractmethod

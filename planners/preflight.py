@@ -1,6 +1,6 @@
 """Will it fit: the verdict, the largest batch and context that do, and what to change."""
 
-from collections.abc import Callable, Mapping
+import os
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -8,19 +8,18 @@ from ..estimators.timeline import Moment
 from ..estimators.unseen import DOES_NOT_FIT, FITS, verdict
 from ..models.architecture import Architecture
 from ..models.calibration import Calibration
+from ..models.cluster import Cluster
 from ..models.devices import Device, catalogue, known_device, load_device
-from ..models.prices import PriceList
+from ..models.errors import InputError, check_range
 from ..models.results import Record, Result, record
-from ..models.tiers import load_tier
-from ..models.units import GIB, MIB, MOST_TOKENS, gib
+from ..models.settings import settings
+from ..models.units import GIB, MIB, gib
 from ..profilers.nvml import visible_gpus
-from .changes import Change, Options, smallest_changes
-from .inference_needs import ENGINE_OPTIONS, ServingNeeds, inference_needs
-from .needs import Need, Needs
-from .search import first_passing
-from .training_needs import TrainingNeeds
-
-_MOST_BATCH = 10**6
+from .changes import Change, Options
+from .inference_needs import ENGINE_OPTIONS, ServingNeeds
+from .memory_advice import Advisor, size_job
+from .needs import Need
+from .tier_room import NODE_OPTIONS
 
 
 @dataclass(frozen=True)
@@ -42,6 +41,8 @@ class Memory(Result):
     record: Record
     kv_bytes: int = 0
     offloaded_bytes: int = 0
+    host_bytes: int = 0  # for each node
+    shortages: list[str] = field(default_factory=list)  # the node's tiers that are too small
     peak_allocated_bytes: int | None = None
     peak_reserved_bytes: int | None = None
     gpu: str | None = None
@@ -85,17 +86,29 @@ def find_target(gpu: str | None, gpus: int = 1) -> Target:
         return Target(load_device(gpu), [])
     if not (local := visible_gpus()[:gpus]):
         return Target(None, [])
-    tightest = min(local, key=lambda each: each.free_bytes)
+    if unread := next((each for each in local if each.free_bytes is None), None):
+        if device := known_device(unread.name):
+            warning = "The local GPU does not report its memory, so it counts as empty."
+            return Target(device, [warning])
+        raise InputError(
+            f"The local GPU, {unread.name}, does not report its memory. Name it with --gpu."
+        )
+    tightest = min(local, key=lambda each: each.free_bytes or 0)
+    free_bytes = tightest.free_bytes or 0
     # Only its memory matters here, so an unknown GPU may borrow any other facts.
     like = known_device(tightest.name) or catalogue()["l4"]
-    free_mib = max(tightest.free_bytes // MIB, 1)
+    free_mib = max(free_bytes // MIB, 1)
     device = replace(like, id=f"the local {tightest.name}", memory_mib=free_mib + 1, reserved_mib=1)
-    warnings = [f"The job needs {gpus} GPUs, and this machine shows {len(local)}."] * (
-        len(local) < gpus
-    )
-    if (used_bytes := tightest.total_bytes - tightest.free_bytes) > GIB:
+    warnings = []
+    if len(local) < gpus:
+        warnings.append(f"The job needs {gpus} GPUs, and this machine shows {len(local)}.")
+    if (used_bytes := (tightest.total_bytes or 0) - free_bytes) > GIB:
         warnings.append(f"{gib(used_bytes)} of the local GPU is in use, so only the rest counts.")
     return Target(device, warnings)
+
+
+def _local_host_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def judged(need: Need, device: Device | None) -> dict[str, Any]:
@@ -122,91 +135,43 @@ def judged(need: Need, device: Device | None) -> dict[str, Any]:
     }
 
 
-def cheapest_gpu(need_on: Callable[[Device], Need], above: Device) -> list[Change]:
-    """The cheapest larger GPU, of those that `plan` considers, on which the job fits."""
-    prices = {
-        d: price for d in catalogue().values() if d.plan_default and (price := PriceList().of(d))
-    }
-    for device in sorted(prices, key=lambda device: prices[device].usd_per_hour):
-        if (
-            device.memory_bytes > above.memory_bytes
-            and (need := need_on(device)).most_bytes <= device.memory_bytes
-        ):
-            return [Change({"gpu": device.id}, f"--gpu {device.id}", round(need.peak_bytes), False)]
-    return []
-
-
-def _largest(
-    most_bytes: Callable[[int], float], capacity_bytes: float, start: int, limit: int
-) -> int:
-    """The largest size that fits, or 0. Memory is nearly linear, so secants land beside it."""
-    (a, at_a), (b, at_b) = (start, most_bytes(start)), (2 * start, most_bytes(2 * start))
-    for _ in range(4):
-        if at_a == at_b:
-            break
-        guess = min(max(int(b + (capacity_bytes - at_b) * (b - a) / (at_b - at_a)), 1), limit)
-        (a, at_a), (b, at_b) = (b, at_b), (guess, most_bytes(guess))
-    too_large = first_passing(lambda size: most_bytes(size) > capacity_bytes, 1, limit, b + 1)
-    return limit if too_large is None else too_large - 1
-
-
-def job_needs(
-    model: Architecture, options: Mapping[str, Any], calibration: Calibration, device: Device | None
-) -> Needs:
-    if "train" in options:
-        return TrainingNeeds(model, options, calibration)
-    return inference_needs(model, options, calibration, device)
-
-
-def preflight(model: Architecture, options: Mapping[str, Any], calibration: Calibration) -> Memory:
+def preflight(model: Architecture, options: Options, calibration: Calibration) -> Memory:
+    """Size a job, and judge it against its GPU and against the node that holds what it offloads."""
     gpus = options.get("dp", 1) * options.get("cp", 1) * options.get("tp", 1) * options.get("pp", 1)
+    for key, setting in settings(Cluster).items():
+        if key in NODE_OPTIONS and setting.limits:
+            check_range(key, options.get(key), *setting.limits)
     device, warnings = find_target(options.get("gpu"), max(gpus, 1))
-    needs = job_needs(model, options, calibration, device)
-    batch, context, limit = needs.batch, needs.context, model.context or MOST_TOKENS
-    fields = judged(needs.at(batch, context), device) | needs.facts()
-    warnings = [*model.caveats, *warnings]
-    if context > limit:
-        warnings.append(f"{context:,} tokens exceed the model's context of {limit:,}.")
+    if device and "gpu" not in options:
+        options = {"host_memory": _local_host_bytes(), **options}
+    sized = size_job(model, options, calibration, device)
+    needs = sized.needs
+    fields = judged(sized.need, device) | needs.facts()
+    if sized.shortages:
+        fields |= {"verdict": DOES_NOT_FIT, "fits": False}
+    warnings = [*model.caveats, *warnings, *needs.warnings]
+    if model.context and needs.context > model.context:
+        warnings.append(
+            f"{needs.context:,} tokens exceed the model's context of {model.context:,}."
+        )
     if device is None and any(key in options for key in ENGINE_OPTIONS):
         warnings.append("An engine's pool depends on the GPU. Add --gpu.")
-    if device and (host := load_tier("host", device, ())).free_bytes < fields["offloaded_bytes"]:
-        warnings.append(f"It offloads more than a usual host's {gib(host.free_bytes)} holds.")
     if device:
-        capacity_bytes = device.memory_bytes
-        most_batch = options.get("global_batch", _MOST_BATCH) // options.get("dp", 1)
-        largest = {
-            "batch": _largest(
-                lambda n: needs.at(n, context).most_bytes, capacity_bytes, batch, most_batch
-            ),
-            "context": _largest(
-                lambda n: needs.at(batch, n).most_bytes,
-                capacity_bytes,
-                context,
-                max(limit, context),
-            ),
-        }
+        advisor = Advisor(model, options, calibration, device)
+        largest = advisor.largest(sized)
         fields |= {f"max_{key}": size for key, size in largest.items()}
         if fields["verdict"] != FITS:
-
-            def need_with(changed: Options, on: Device) -> Need:
-                other = job_needs(model, {**options, **changed}, calibration, on)
-                return other.at(other.batch, other.context)
-
-            def trial(changed: Options) -> Need | None:
-                need = need_with(changed, device)
-                return need if need.most_bytes <= capacity_bytes else None
-
-            smaller: list[Options] = [{key: size} for key, size in largest.items() if size]
-            fields["changes"] = smallest_changes(options, needs, trial, smaller)
-            fields["changes"] += cheapest_gpu(lambda on: need_with({}, on), device)
+            fields["changes"] = advisor.changes(sized, largest)
     return Memory(
         model=model.name,
         counted_by="analytic",
         parameters=model.parameters,
         active_parameters=model.active_parameters,
-        batch=batch,
-        context=context,
+        batch=needs.batch,
+        context=needs.context,
         weight_dtype=needs.weight_dtype,
+        host_bytes=round(sized.tier_bytes.get("host", 0)),
+        shortages=list(map(str, sized.shortages)),
         basis="measured" if needs.is_measured else "transferred",
         warnings=warnings,
         record=record(calibration, needs.engine if isinstance(needs, ServingNeeds) else None),

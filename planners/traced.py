@@ -8,8 +8,9 @@ from ..estimators.unseen import FITS, Unseen
 from ..models.calibration import Calibration
 from ..models.lifetimes import Lifetimes
 from ..models.results import record
+from .memory_advice import cheapest_gpu
 from .needs import Need
-from .preflight import Memory, Target, cheapest_gpu, judged
+from .preflight import Memory, Target, judged
 
 
 def traced_memory(lifetimes: Lifetimes, target: Target, calibration: Calibration) -> Memory:
@@ -32,7 +33,9 @@ def traced_memory(lifetimes: Lifetimes, target: Target, calibration: Calibration
     )
     fields = judged(need, device)
     if device and fields["verdict"] != FITS:
-        fields["changes"] = cheapest_gpu(lambda _: need, device)
+        fields["changes"] = cheapest_gpu(
+            lambda on: need if need.most_bytes <= on.memory_bytes else None, device
+        )
     return Memory(
         model=lifetimes.module,
         counted_by="traced",

@@ -1,6 +1,5 @@
 """One layout of a training job, sized and simulated, as `train` reports it."""
 
-from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -24,13 +23,11 @@ from ..models.results import Record, Result
 from ..models.stages import chunk_layers, distinct_stages
 from ..models.tiers import port_bytes_per_s
 from ..models.training import OFFLOAD_TIERS, Training
-from ..models.units import GIB
 from ..sim.training import Step
 from .needs import Need, with_unseen
+from .tier_room import Shortage, fullest_tiers, node_tier_bytes, shortages
+from .trainer_rows import Run
 from .trainers import framework_settings
-
-_PROCESS_BYTES = 4 * GIB  # assumed, for each rank of a job that offloads: runtime, pinned buffers
-_HOST_SHARE = 0.95  # that the system leaves
 
 
 class Room(NamedTuple):
@@ -39,26 +36,31 @@ class Room(NamedTuple):
     need: Need
     capacity_bytes: float
     tier_bytes: dict[str, float]
-    short_tiers: list[str]
+    shortages: list[Shortage]
+
+    @property
+    def short_tiers(self) -> list[str]:
+        """The names of the tiers that are too small."""
+        return [shortage.tier for shortage in self.shortages]
 
     @property
     def verdict(self) -> str:
+        """That of the GPU's own memory."""
         return verdict(self.need.least_bytes, self.need.most_bytes, self.capacity_bytes)
 
     @property
     def fits(self) -> bool:
-        return self.need.peak_bytes <= self.capacity_bytes and not self.short_tiers
-
-    @property
-    def may_fit(self) -> bool:
-        """If the allocator gives all its spare blocks back."""
-        spare_bytes = (self.need.reserved_bytes or 0) - (self.need.allocated_bytes or 0)
-        return self.need.peak_bytes - spare_bytes <= self.capacity_bytes and not self.short_tiers
+        """Whether the middle estimate fits the GPU, and every tier holds its part."""
+        return self.need.peak_bytes <= self.capacity_bytes and not self.shortages
 
 
 def room(planner: Planner, job: Training, roles: list[Role]) -> Room:
-    model, unseen = planner.model, Unseen(planner.calibration, job.framework)
-    needs, tiers, short = [], Counter[str](), set()
+    """Size every distinct stage of a job, on each kind of node that runs it."""
+    model = planner.model
+    unseen = Unseen(planner.calibration, job.framework)
+    needs = []
+    nodes = [dict.fromkeys(OFFLOAD_TIERS, 0.0)]
+    short: list[Shortage] = []
     for role in roles:
         for stage in distinct_stages(model, job, role.sites):
             site = role.sites[stage]
@@ -66,14 +68,12 @@ def room(planner: Planner, job: Training, roles: list[Role]) -> Room:
             parts = memory.at_peak(job.batch, job.context)
             need = with_unseen(parts, unseen, job.gpus > 1, memory.doubtful_bytes(parts))
             needs.append((need, site.device.memory_bytes))
-            own = Counter({"host": _PROCESS_BYTES * site.node_gpus * bool(job.offloaded)})
-            for part, size_bytes in memory.offloaded(job.batch, job.context).items():
-                own[job.offloaded.get(part, "host")] += round(size_bytes * site.node_gpus)
-            own["host"] = round(own["host"] / _HOST_SHARE)
-            short |= {name for name, size in own.items() if size > site.tier(name).free_bytes}
-            tiers |= own
+            offloaded = memory.offloaded(job.batch, job.context)
+            nodes.append(node_tier_bytes(job, offloaded, site.node_gpus))
+            short += shortages(nodes[-1], {tier: site.tier(tier).free_bytes for tier in nodes[-1]})
     need, capacity_bytes = max(needs, key=lambda pair: pair[0].peak_bytes / pair[1])
-    return Room(need, capacity_bytes, {name: tiers[name] for name in OFFLOAD_TIERS}, sorted(short))
+    worst = {shortage.tier: shortage for shortage in sorted(short)}
+    return Room(need, capacity_bytes, fullest_tiers(nodes), list(worst.values()))
 
 
 @dataclass(frozen=True)
@@ -93,6 +93,7 @@ class TrainingOption:
     shard_group: int
     recompute: str
     offload: str
+    sequence_parallel: bool
     method: str
     framework: str
     step_s: float
@@ -114,6 +115,10 @@ class TrainingOption:
     certainty: Certainty
     settings: str
     settings_for: str
+    settings_version: str
+    settings_usage: str
+    settings_env: dict[str, str]
+    settings_code: str
     settings_omit: list[str]
     scenario: str
     _step: Step = field(repr=False, compare=False)
@@ -205,6 +210,7 @@ def describe_training(
     return TrainingOption(
         **{key: getattr(job, key) for key in ("dp", "tp", "pp", "cp", "ep", "virtual_stages")},
         **{key: getattr(job, key) for key in ("zero", "recompute", "offload", "framework")},
+        sequence_parallel=job.sequence_parallel,
         micro_batch=job.batch,
         micro_batches=[own.role.passes for own in found.steps],
         stage_layers=list(map(len, chunk_layers(model, job))),
@@ -227,7 +233,7 @@ def describe_training(
         usd_per_hour=pace.usd_per_hour,
         run=whole_run(campaign, pace) if campaign.tokens or campaign.budget_usd else None,
         certainty=sure.certainty(is_mixed=len(sites) > 1),
-        **framework_settings(model, job)._asdict(),
+        **framework_settings(Run(model, job, sites[0].device))._asdict(),
         scenario=scenario,
         _step=step,
     )

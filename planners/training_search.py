@@ -1,13 +1,15 @@
-"""The layouts of a training job that fit, fastest first.
+"""The layouts of a training job that start and fit, fastest first.
 
-A closed form ranks every split. Down that list, those that fit are simulated.
+A closed form ranks every split. Down that list, those that fit are simulated. Splits that offload
+are ranked apart, and compete wherever they could beat the best that does not.
 """
 
 import math
-from collections.abc import Iterator
-from dataclasses import fields
-from functools import cached_property, partial
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import fields, replace
+from functools import cache, cached_property
 from itertools import islice
+from typing import NamedTuple
 
 from ..estimators.step_builder import Planner
 from ..estimators.unseen import FITS
@@ -17,164 +19,199 @@ from ..models.dtypes import DTYPES
 from ..models.errors import InputError, flag
 from ..models.hardware import Hardware
 from ..models.settings import build
-from ..models.stages import check_divides, check_stages, divisors, nearest_values
+from ..models.stages import check_divides
 from ..models.training import Training, frameworks
+from ..models.training_defaults import training_job
 from ..models.training_scenario import ALIASES
 from ..sim.training import roles, run_step, with_stages
-from .splits import Options, Ranker, splits
+from .splits import Options, Ranker, Split, offloads_to_try, splits
+from .trainer_rows import Run
+from .trainers import omissions, refusals, tool_of
 from .training_options import Room, Simulated, room
 
 SIMULATED = 24
-_PLAIN_OFFLOADS = ("optimizer", "activations")  # to the host, which is all that Megatron does
+_NEAREST_TRIED = 20  # splits that are sized, though none can fit, to say by how much
+_SHORT_OF_HOST = 4  # splits that are kept, for each framework, to say what more host memory gives
 _FIELDS = {each.name for each in fields(Training)}
 
 
+class _Candidate(NamedTuple):
+    split: Split
+    job: Training
+    room: Room
+
+
 class Search:
-    def __init__(self, planner: Planner, values: Options) -> None:
-        self.planner, self.values, self.cluster = planner, values, build(Cluster, values)
-        self._model, self._gpus = planner.model, values["gpus"]
+    """The search for one question. `own` has the job's options that the user fixed."""
+
+    def __init__(self, planner: Planner, values: Options, may_offload: bool | None = None) -> None:
+        self.planner = planner
+        self.values = values
+        self.cluster = build(Cluster, values)
         device = build(Hardware, values).edited(load_device(values["gpu"]))
-        self.sites = self.cluster.sites(device, self._gpus)
+        self.sites = self.cluster.sites(device, values["gpus"])
         self.own = {key: value for key, value in values.items() if key in _FIELDS}
+        # With these three fixed, the question is about one job, which `memory` would size too.
+        is_one_job = self.own.keys() >= {"batch", "recompute", "zero"}
+        self._may_offload = not is_one_job if may_offload is None else may_offload
         self.nearest: Room | None = None  # of those that did not fit
+        self._short_of_host: list[_Candidate] = []
+        self._fixed = cache(self._fixed_options)
+        self._ranker = cache(lambda name: Ranker(planner, self._fixed(name), self.sites[0]))
         for site in self.sites:
             if (dtype := values.get("dtype")) in DTYPES and not site.device.computes_in(dtype):
                 raise InputError(f"{site.device.id} does not compute in {dtype}. Drop --dtype.")
 
-    def changed(self, options: Options) -> "Search":
-        return Search(self.planner, {**self.values, **options})
+    def changed(self, options: Options, freed: Collection[str] = ()) -> "Search":
+        """Return the search with these options set, and with the `freed` ones left open."""
+        kept = {key: value for key, value in self.values.items() if key not in freed}
+        return Search(self.planner, {**kept, **options}, self._may_offload or "offload" in freed)
 
-    def _frameworks(self) -> list[str]:
-        """Megatron splits in every way, and DeepSpeed offloads everything."""
-        own = self.own
-        if "framework" in own:
-            return [own["framework"]]
-        if any(own.get(key, 1) > 1 for key in ("tp", "pp", "cp", "ep")):
+    def _outline(self, framework: str) -> Run:
+        """The job before it is split, which shows what the framework can do for it."""
+        unsplit = {"framework": framework, "recompute": "full", **self.own, "virtual_stages": 1}
+        return Run(self.planner.model, training_job(unsplit), self.sites[0].device)
+
+    @cached_property
+    def frameworks(self) -> list[str]:
+        """The named one; or of Megatron and DeepSpeed, those with settings for most of the job."""
+        if "framework" in self.own:
+            return [self.own["framework"]]
+        if any(self.own.get(key, 1) > 1 for key in ("tp", "pp", "cp", "ep")):
             return ["megatron"]
-        is_streamed = not set(own.get("offload", "none").split("+")) <= {"none", *_PLAIN_OFFLOADS}
-        return ["deepspeed"] if self._gpus == 1 or is_streamed else ["megatron", "deepspeed"]
+        lacks = {name: len(omissions(self._outline(name))) for name in ("megatron", "deepspeed")}
+        names = [name for name, count in lacks.items() if count == min(lacks.values())]
+        return names[-1:] if self.values["gpus"] == 1 else names
 
-    def _offloads(self, framework: str) -> list[str]:
-        if framework == "megatron":
-            return [*_PLAIN_OFFLOADS, "+".join(_PLAIN_OFFLOADS)]
-        sizes = {"host": 1, "cxl": self.cluster.cxl_memory, "nvme": self.cluster.drive}
-        found = ["activations", "weights", "weights+activations"]
-        for tier in filter(sizes.__getitem__, sizes):
-            state, *others = (
-                part + f":{tier}" * (tier != "host")
-                for part in ("optimizer", "gradients", "weights", "activations")
-            )
-            for parts in (["gradients", "weights", "activations"], others):
-                found += ["+".join([state, *parts[:count]]) for count in range(1, 4)]
-        return list(dict.fromkeys(found))
+    @property
+    def omitted(self) -> int:
+        """How many of the user's choices the searched frameworks have no setting for."""
+        return len(omissions(self._outline(self.frameworks[0])))
 
-    def _ranked(self, framework: str, offloading: bool) -> Iterator[Training]:
-        fixed = {"framework": framework, **frameworks()[framework].tuned, **self.own}
+    def _fixed_options(self, framework: str) -> Options:
+        """The user's, and overlapped tensor parallelism wherever it starts: it costs nothing."""
+        fixed = {"framework": framework, **self.own}
         if not all(site.device.computes_in("bf16") for site in self.sites):
             fixed.setdefault("dtype", "fp16")
-        offloads = self._offloads(framework) if offloading else [fixed.get("offload", "none")]
-        found = list(splits(self._model, fixed, self.sites[0], self._gpus, offloads))
-        ranker = Ranker(self.planner, fixed, self.sites[0])
-        most_bytes = max(site.device.memory_bytes for site in self.sites)
-        small = [split for split in found if ranker.least_bytes(split) <= most_bytes]
-        for split in sorted(small, key=ranker.step_s) or sorted(found, key=ranker.least_bytes)[:20]:
-            try:
-                yield self._job({"sequence_parallel": split.tp > 1, **fixed, **split._asdict()})
-            except InputError:  # a setting of the user's that this split cannot take
-                continue
+        run = self._outline(framework)
+        if (tool := tool_of(run)) and fixed.get("sequence_parallel", True):
+            overlaps = (tool.overlaps_tp(replace(run, device=site.device)) for site in self.sites)
+            fixed.setdefault("tp_overlap", all(overlaps))
+        return fixed
 
-    def _job(self, options: Options) -> Training:
-        job = Training(**options)
-        check_divides(self._model, job)
+    def _splits(self, framework: str, offloading: bool) -> Iterator[Split]:
+        fixed = self._fixed(framework)
+        offloads = [fixed.get("offload", "none")]
+        if offloading:
+            offloads = offloads_to_try(frameworks()[framework], self.cluster)
+        return splits(self.planner.model, fixed, self.sites[0], self.values["gpus"], offloads)
+
+    def job(self, options: Options) -> Training:
+        """Return the job of these options with its stages cut, or refuse one that cannot divide."""
+        job = training_job(options)
+        check_divides(self.planner.model, job)
         job = with_stages(self.planner, job, self.cluster, self.sites)
         roles(self.planner, job, self.cluster, self.sites)
         return job
 
-    def _fitting(
-        self, framework: str, offloading: bool, most: int, strained: bool
-    ) -> Iterator[Simulated]:
-        """Up to the `most`-th that fits safely."""
-        for job in self._ranked(framework, offloading):
-            own = room(self.planner, job, roles(self.planner, job, self.cluster, self.sites))
-            if own.may_fit if strained else own.fits:
-                yield Simulated(job, own, [])
-                if not (most := most - (own.verdict == FITS)):
-                    return
-            elif not self.nearest or _excess(own) < _excess(self.nearest):
-                self.nearest = own
+    def _dividing(self, framework: str, found: Iterable[Split]) -> Iterator[tuple[Split, Training]]:
+        for split in found:
+            try:
+                yield split, self.job({**self._fixed(framework), **split._asdict()})
+            except InputError:  # a setting of the user's that this split cannot take
+                continue
 
-    def fastest(self, most: int = SIMULATED, strained: bool = False) -> list[Simulated]:
-        """Offload is the last resort, and those that only just fit count if no other does."""
-        for offloading in (False,) if "offload" in self.own else (False, True):
-            fitting = [
-                f
-                for name in self._frameworks()
-                for f in self._fitting(name, offloading, most, strained)
-            ]
-            if found := [each for each in fitting if each.room.verdict == FITS] or fitting[:most]:
-                break
-        for job, _, steps in found:
-            own_roles = roles(self.planner, job, self.cluster, self.sites)
-            steps += [run_step(self.planner, job, role) for role in own_roles]
-        return sorted(found, key=lambda each: each.slowest.step_s)
+    def _refusals(self, job: Training) -> list[str]:
+        runs = (Run(self.planner.model, job, site.device) for site in self.sites)
+        return [message for run in runs for message in refusals(run)]
+
+    def _starting(self, framework: str, found: Iterable[Split]) -> Iterator[tuple[Split, Training]]:
+        return (pair for pair in self._dividing(framework, found) if not self._refusals(pair[1]))
+
+    def layout_refusals(self) -> Iterator[list[str]]:
+        """Yield, for each layout that divides the job, why its framework would not start it."""
+        for name in self.frameworks:
+            for _, job in self._dividing(name, self._splits(name, False)):
+                yield self._refusals(job)
 
     @cached_property
-    def divides(self) -> bool:
-        return any(next(self._ranked(name, False), None) for name in self._frameworks())
+    def starts(self) -> bool:
+        """Whether any layout divides the job and is one that its framework starts."""
+        return any(not messages for messages in self.layout_refusals())
 
-    def refuse(self) -> None:
-        """Names the choice that no split can take, with the nearest values that one can."""
-        own, gpus = self.own, self._gpus
-        used = math.prod(own.get(key, 1) for key in ("tp", "pp", "cp"))
-        usual = {"dp": gpus // used or 1, "zero": 0, "sequence_parallel": False}
-        job = Training(**{**usual, **own, "virtual_stages": 1, "stage_layers": ()})
-        self._model.check(job.shard)
-        check_stages(self._model, job)
-        if "stage_layers" in own and "pp" in own:
-            check_stages(self._model, Training(**{**usual, **own}))
-        for key in ("ep", "virtual_stages", "batch", "shard_group", "dp", "cp", "pp", "tp"):
-            if key not in own:
+    def _ranked(
+        self, framework: str, offloading: bool, slowest_s: float
+    ) -> Iterator[tuple[Split, Training]]:
+        ranker = self._ranker(framework)
+        found = list(self._splits(framework, offloading))
+        most_bytes = max(site.device.memory_bytes for site in self.sites)
+        small = [split for split in found if ranker.least_bytes(split) <= most_bytes]
+        hopeful = [split for split in small if ranker.passes_s(split) < slowest_s]
+        is_empty = True
+        for pair in self._starting(framework, sorted(hopeful, key=ranker.step_s)):
+            is_empty = False
+            yield pair
+        if is_empty and slowest_s == math.inf:
+            smallest = sorted(found, key=ranker.least_bytes)
+            yield from islice(self._starting(framework, smallest), _NEAREST_TRIED)
+
+    def _fitting(
+        self, framework: str, offloading: bool, most: int, slowest_s: float = math.inf
+    ) -> Iterator[_Candidate]:
+        """Up to the `most`-th that fits safely."""
+        short_of_host = 0
+        for split, job in self._ranked(framework, offloading, slowest_s):
+            own = room(self.planner, job, roles(self.planner, job, self.cluster, self.sites))
+            if own.fits:
+                yield _Candidate(split, job, own)
+                most -= own.verdict == FITS
+                if not most:
+                    return
                 continue
-            tried = sorted({*divisors(gpus), *divisors(own["global_batch"]), *range(1, 9)})
-            sides = ([n for n in tried if n < own[key]][::-1], [n for n in tried if n > own[key]])
-            firsts = [next(filter(partial(self._takes, key), side[:12]), None) for side in sides]
-            if near := nearest_values(own[key], filter(None, firsts)):
-                fault = f"{flags({key: own[key]})} {self._misfit(key)}"
-                raise InputError(f"{fault}. Use {near}{self._other_batches(job)}.")
-        if "dp" not in own and gpus % used == 0 and (others := self._other_batches(job)):
-            fewer = (n for n in range(gpus - 1, 0, -1) if own["global_batch"] * used % n == 0)
-            usable = next(filter(partial(self._takes, "gpus"), islice(fewer, 12)), None)
-            raise InputError(
-                f"No layout of {gpus:,} GPUs divides the batch of {own['global_batch']:,}. "
-                f"Use {f'--gpus {usable}{others}' if usable else others.removeprefix('; or ')}."
-            )
-        self._job({**usual, **own})
-        raise InputError(
-            f"No layout of {gpus:,} GPUs has these degrees. --dp, --tp, --pp and --cp must "
-            "multiply to --gpus; drop one."
-        )
+            if not self.nearest or _excess(own) < _excess(self.nearest):
+                self.nearest = own
+            lacks_only_host = own.verdict == FITS and own.short_tiers == ["host"]
+            if lacks_only_host and short_of_host < _SHORT_OF_HOST:
+                self._short_of_host.append(_Candidate(split, job, own))
+                short_of_host += 1
 
-    def _takes(self, key: str, value: int) -> bool:
-        try:
-            return self.changed({key: value}).divides
-        except InputError:
-            return False
+    def _simulated(self, candidate: _Candidate) -> Simulated:
+        job = candidate.job
+        own_roles = roles(self.planner, job, self.cluster, self.sites)
+        steps = [run_step(self.planner, job, role) for role in own_roles]
+        return Simulated(job, candidate.room, steps)
 
-    def _other_batches(self, job: Training) -> str:
-        each, sequences = job.dp * job.batch, self.own["global_batch"]
-        sizes = (sequences // each * each, (sequences // each + 1) * each)
-        near = nearest_values(sequences, (n for n in sizes if self._takes("global_batch", n)))
-        return f"; or --global-batch {near}" * bool(near)
+    def fastest(self, most: int = SIMULATED) -> list[Simulated]:
+        """Return the layouts that fit. Those that only just fit count if no other does."""
+        plain = [each for name in self.frameworks for each in self._fitting(name, False, most)]
+        safe = {self._key(c): self._simulated(c) for c in plain if c.room.verdict == FITS}
+        offloading: list[_Candidate] = []
+        if self._may_offload and "offload" not in self.own:
+            slowest_s = math.inf
+            if safe:
+                name, split = min(safe, key=lambda key: safe[key].slowest.step_s)
+                slowest_s = self._ranker(name).passes_s(split)
+            offloading = [
+                each
+                for name in self.frameworks
+                for each in self._fitting(name, True, most, slowest_s)
+                if (name, each.split._replace(offload="none")) not in safe
+            ]
+        found = [
+            *safe.values(),
+            *(self._simulated(c) for c in offloading if c.room.verdict == FITS),
+        ]
+        found = found or list(map(self._simulated, plain[:most] + offloading[:most]))
+        return sorted(found, key=lambda each: each.slowest.step_s)
 
-    def _misfit(self, key: str) -> str:
-        model, sequences = self._model, f"the batch of {self.own['global_batch']:,}"
-        what = {
-            "ep": f"the {model.experts} experts and the GPUs of a stage",
-            "batch": f"a rank's part of {sequences}",
-            "virtual_stages": f"the {model.layers} layers, with a multiple of --pp micro-batches",
-            "shard_group": "the data-parallel ranks",
-        }
-        return f"does not divide {what.get(key, f'the {self._gpus:,} GPUs with {sequences}')}"
+    @staticmethod
+    def _key(candidate: _Candidate) -> tuple[str, Split]:
+        return candidate.job.framework, candidate.split
+
+    def fastest_with_more_host(self) -> Simulated | None:
+        """Return the best of the layouts that `fastest` passed over only for their host memory."""
+        found = map(self._simulated, self._short_of_host)
+        return min(found, key=lambda each: each.slowest.step_s, default=None)
 
 
 def _excess(own: Room) -> tuple[float, float]:
@@ -182,5 +219,6 @@ def _excess(own: Room) -> tuple[float, float]:
 
 
 def flags(options: Options) -> str:
+    """Return these options as they are typed after `roofcast train`."""
     names = {own: alias for alias, own in ALIASES.items()}
     return " ".join(f"{flag(names.get(key, key))} {value}" for key, value in options.items())

@@ -6,6 +6,7 @@ from .text import footer, indented, lines, paragraph, plural, sections, table, w
 
 PART_LABELS = {
     "kv_cache": "KV cache",
+    "recurrent_state": "recurrent state",
     "master_weights": "master weights",
     "optimizer": "optimizer state",
     "buffers": "temporary buffers",
@@ -34,13 +35,21 @@ def memory_text(memory: Memory) -> str:
     return sections(
         heading,
         table(["at the peak", "each GPU"], [*rows, ("total", _size(memory.peak_bytes))]),
-        f"Another {_size(memory.offloaded_bytes)} for each GPU is offloaded."
-        * bool(memory.offloaded_bytes),
+        _offload_text(memory),
         _live_text(memory),
         verdict_text(memory),
         warnings(memory.warnings),
         footer(memory.record),
     )
+
+
+def _offload_text(memory: Memory) -> str:
+    if not memory.offloaded_bytes:
+        return ""
+    host = (
+        f" Each node needs {_size(memory.host_bytes)} of host memory." if memory.host_bytes else ""
+    )
+    return f"Another {_size(memory.offloaded_bytes)} for each GPU is offloaded.{host}"
 
 
 def _live_text(memory: Memory) -> str:
@@ -68,10 +77,15 @@ def verdict_text(memory: Memory) -> str:
         f"{memory.verdict.capitalize()} on {memory.gpu}, which has {_size(memory.capacity_bytes)}.",
         needs,
     ]
+    if memory.shortages:
+        words = [
+            f"Does not fit on {memory.gpu}: it needs {', and '.join(memory.shortages)}.",
+            f"Each GPU has {_size(memory.capacity_bytes)}. {needs}",
+        ]
     if memory.kv_pool_tokens is not None:
         words.append(f"The engine's KV pool holds {memory.kv_pool_tokens:,} tokens:")
         at_once = f"{plural(memory.max_concurrency or 0, 'such sequence')} at once."
-        words.append(at_once if memory.engine_starts else "it does not start with this context.")
+        words.append(at_once if memory.engine_starts else "it does not start with these settings.")
     if memory.max_batch:
         words.append(f"The largest batch that fits safely is {memory.max_batch:,}.")
     if memory.max_context:

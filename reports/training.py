@@ -117,10 +117,25 @@ def _details(plan: TrainingPlan, best: TrainingOption) -> list[str]:
         paragraph(" ".join(notes)),
         sensitivity_text(plan.sensitivity) or "",
         _run_text(best.run) if best.run else "",
-        lines(f"Settings for {best.settings_for}:", indented(best.settings)),
-        paragraph(f"Set up in your own code: {', '.join(best.settings_omit)}.")
-        * bool(best.settings_omit),
+        *_settings_text(best),
     ]
+
+
+def _settings_text(option: TrainingOption) -> list[str]:
+    if not option.settings:
+        return []
+    title = (
+        f"Settings for {option.settings_for} {option.settings_version}. {option.settings_usage}:"
+    )
+    parts = [lines(paragraph(title), indented(option.settings))]
+    if option.settings_env:
+        exports = (f"export {name}={value}" for name, value in option.settings_env.items())
+        parts.append(lines("They need this environment:", indented("\n".join(exports))))
+    if option.settings_code:
+        parts.append(lines("Set the model up with:", indented(option.settings_code)))
+    if option.settings_omit:
+        parts.append(paragraph(f"Set up in your own code: {', '.join(option.settings_omit)}."))
+    return parts
 
 
 def _run_text(run: WholeRun) -> str:

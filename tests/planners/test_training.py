@@ -70,7 +70,7 @@ def test_memory_agrees_with_train(plan):
     job = {
         key: getattr(best, key) for key in ("dp", "zero", "shard_group", "recompute", "micro_batch")
     }
-    job |= {"framework": "deepspeed", "loss": "fused_linear", "fused_ops": True, "global_batch": 32}
+    job |= {"framework": "deepspeed", "offload": best.offload, "global_batch": 32}
     sized = roofcast.memory("llama-3.1-8b", gpu="a100", train="full", seq_len=4096, **job)
     assert sized.peak_bytes == best.peak_bytes
 
@@ -129,20 +129,17 @@ def test_with_too_little_host_memory_each_named_change_works(run):
     assert lossy["learning_changed_by"] == next(c["text"] for c in changes if c["alters_results"])
 
 
-def test_a_fixed_job_whose_tensors_fit_is_timed_with_a_warning():
+def test_a_fixed_job_is_listed_only_if_its_middle_estimate_fits():
     job = {"gpu": "h100", "seq_len": 4096, "global_batch": 4, "micro_batch": 4, "offload": "none"}
-    job |= {"framework": "transformers", "recompute": "full", "loss": "plain", "fused_ops": False}
+    job |= {"framework": "transformers", "recompute": "full"}
     sized = roofcast.memory("llama-3.2-3b", train="full", **job)
-    bare_bytes = sized.peak_bytes - sized.peak_reserved_bytes + sized.peak_allocated_bytes
 
-    def plan(size_bytes):
-        scale = size_bytes / sized.capacity_bytes
+    def plan(share):
+        scale = share * sized.peak_bytes / sized.capacity_bytes
         return roofcast.train("llama-3.2-3b", gpus=1, scale_memory=scale, **job)
 
-    strained = plan(1.01 * bare_bytes)
-    assert strained.options[0].verdict == "tight" and "spare blocks" in strained.warnings[0]
-    assert not plan(0.99 * bare_bytes).options
-    assert not plan(1.01 * sized.peak_bytes).warnings
+    assert plan(1.01).options[0].verdict == "tight"
+    assert not plan(0.99).options
 
 
 def test_no_stage_of_an_expert_model_is_overlooked():

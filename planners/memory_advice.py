@@ -1,0 +1,162 @@
+"""A job on a GPU and its node: the largest sizes that fit both, and changes that would."""
+
+import math
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+from ..models.architecture import Architecture
+from ..models.calibration import Calibration
+from ..models.devices import Device, catalogue
+from ..models.options import parse_options
+from ..models.placement import Placement
+from ..models.prices import PriceList
+from ..models.settings import build
+from ..models.tiers import load_tier
+from ..models.units import GIB, MOST_TOKENS
+from .changes import Change, Options, smallest_changes
+from .inference_needs import inference_needs
+from .needs import Need, Needs
+from .search import first_passing
+from .tier_room import SIZE_OPTIONS, Shortage, shortages
+from .training_needs import TrainingNeeds
+
+_MOST_BATCH = 10**6
+
+
+def cheapest_gpu(fitting: Callable[[Device], Need | None], above: Device) -> list[Change]:
+    """The cheapest larger GPU, of those that `plan` considers, on which the job fits.
+
+    `fitting` gives what the job needs on a GPU, or None unless it fits there safely.
+    """
+    prices = {
+        d: price for d in catalogue().values() if d.plan_default and (price := PriceList().of(d))
+    }
+    for device in sorted(prices, key=lambda device: prices[device].usd_per_hour):
+        if device.memory_bytes > above.memory_bytes and (need := fitting(device)):
+            return [Change({"gpu": device.id}, f"--gpu {device.id}", round(need.peak_bytes), False)]
+    return []
+
+
+def _largest(
+    most_bytes: Callable[[int], float], capacity_bytes: float, start: int, limit: int
+) -> int:
+    """The largest size that fits, or 0. Memory is nearly linear, so secants land beside it."""
+    (a, at_a), (b, at_b) = (start, most_bytes(start)), (2 * start, most_bytes(2 * start))
+    for _ in range(4):
+        if at_a == at_b:
+            break
+        guess = min(max(int(b + (capacity_bytes - at_b) * (b - a) / (at_b - at_a)), 1), limit)
+        (a, at_a), (b, at_b) = (b, at_b), (guess, most_bytes(guess))
+    too_large = first_passing(lambda size: most_bytes(size) > capacity_bytes, 1, limit, b + 1)
+    return limit if too_large is None else too_large - 1
+
+
+def job_needs(
+    model: Architecture, options: Mapping[str, Any], calibration: Calibration, device: Device | None
+) -> Needs:
+    """Return the memory model of the training or inference job that the options describe."""
+    if "train" in options:
+        return TrainingNeeds(model, options, calibration, device)
+    return inference_needs(model, options, calibration, device)
+
+
+class Sized(NamedTuple):
+    """A job on one kind of GPU, with what its node must hold."""
+
+    needs: Needs
+    tier_bytes: dict[str, float]
+    shortages: list[Shortage]
+
+    @property
+    def need(self) -> Need:
+        """What each GPU needs at the job's own batch and context."""
+        return self.needs.at(self.needs.batch, self.needs.context)
+
+
+def size_job(
+    model: Architecture, options: Options, calibration: Calibration, device: Device | None
+) -> Sized:
+    """Size a job, and what it offloads. A tier of no stated size has the usual one."""
+    needs = job_needs(model, options, calibration, device)
+    usual_gpus = device.gpus_per_node if device else Device.gpus_per_node
+    node_gpus = min(needs.gpus, options.get("gpus_per_node") or usual_gpus)
+    placement = build(Placement, options)
+    if isinstance(needs, TrainingNeeds):
+        needed = needs.tier_bytes(node_gpus)
+    else:
+        offloaded_bytes = needs.facts()["offloaded_bytes"]
+        needed = {placement.offload_tier: offloaded_bytes * node_gpus} if offloaded_bytes else {}
+    if device is None:
+        return Sized(needs, needed, [])
+    capacities = {
+        tier: options.get(SIZE_OPTIONS.get(tier, ""))
+        or load_tier(tier, device, placement.tiers).free_bytes
+        for tier in needed
+    }
+    return Sized(needs, needed, shortages(needed, capacities))
+
+
+class Advisor:
+    """Finds the largest batch and context that fit a GPU and its node, and changes that would."""
+
+    def __init__(
+        self, model: Architecture, options: Options, calibration: Calibration, device: Device
+    ) -> None:
+        self._model = model
+        self._options = options
+        self._calibration = calibration
+        self._device = device
+
+    def _changed(self, changed: Options, device: Device) -> Sized:
+        options = {**self._options, **parse_options(changed)}
+        return size_job(self._model, options, self._calibration, device)
+
+    def _fitting(self, changed: Options, device: Device | None = None) -> Need | None:
+        device = device or self._device
+        other = self._changed(changed, device)
+        need = other.need
+        return need if need.most_bytes <= device.memory_bytes and not other.shortages else None
+
+    def _within_tiers(self, key: str, most: int, multiple: int) -> int:
+        """Lower a size that the GPU holds until its node holds what it offloads."""
+
+        def is_short(count: int) -> bool:
+            return bool(self._changed({key: count * multiple}, self._device).shortages)
+
+        first_short = first_passing(is_short, 1, most // multiple, most // multiple)
+        return most if first_short is None else (first_short - 1) * multiple
+
+    def largest(self, sized: Sized) -> dict[str, int]:
+        """Return the largest batch and context that fit safely, each with the other as given."""
+        needs = sized.needs
+        capacity_bytes = self._device.memory_bytes
+        most_batch = self._options.get("global_batch", _MOST_BATCH) // self._options.get("dp", 1)
+        most_context = max(self._model.context or MOST_TOKENS, needs.context)
+        batch = _largest(
+            lambda n: needs.at(n, needs.context).most_bytes, capacity_bytes, needs.batch, most_batch
+        )
+        context = _largest(
+            lambda n: needs.at(needs.batch, n).most_bytes,
+            capacity_bytes,
+            needs.context,
+            most_context,
+        )
+        context -= context % needs.context_multiple
+        if sized.tier_bytes:
+            batch = batch and self._within_tiers("batch", batch, 1)
+            context = context and self._within_tiers("context", context, needs.context_multiple)
+        return {"batch": batch, "context": context}
+
+    def changes(self, sized: Sized, largest: Mapping[str, int]) -> list[Change]:
+        """Return the smallest changes with which the job fits."""
+        steps: list[Options] = [{key: size} for key, size in largest.items() if size]
+        roomier = {
+            SIZE_OPTIONS[short.tier]: f"{math.ceil(short.needed_bytes / GIB)}GiB"
+            for short in sized.shortages
+            if short.tier in SIZE_OPTIONS
+        }
+        if roomier:
+            steps.insert(0, roomier)
+        found = smallest_changes(self._options, sized.needs, self._fitting, steps)
+        return found + cheapest_gpu(partial(self._fitting, {}), self._device)
