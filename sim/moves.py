@@ -22,6 +22,8 @@ class Mover:
         self.swapping_bytes = 0.0  # that the next step must first write out
         self._pool, self._gpus = pool, server.shard.ranks * server.shard.pp
         self._compression = server.mechanisms.placement.transit_compression
+        # A recurrent state moves with its cache, even where it has a pool of its own.
+        self._state_bytes = int(server.state.fixed_bytes) if server.engine.state_ratio else 0
         self._left: dict[Sequence, int] = {}  # transfers
 
     @property
@@ -40,9 +42,13 @@ class Mover:
             return 0
         return (len(self._left) + 1) * sequence.width * pool.block_bytes
 
+    def _moved_bytes(self, sequence: Sequence, length: int) -> int:
+        state_bytes = self._state_bytes * sequence.width
+        return (self._pool.cache_bytes(sequence, length) + state_bytes) * self._gpus
+
     def fetch(self, sequence: Sequence, fetches: list[Fetch], now_ps: int) -> None:
         if sequence.source:
-            cache_bytes = self._pool.cache_bytes(sequence, sequence.length) * self._gpus
+            cache_bytes = self._moved_bytes(sequence, sequence.length)
             fetches.append(("cache", sequence.source[0], cache_bytes / self._compression))
         sequence.since_ps, self._left[sequence] = now_ps, len(fetches)
         for what, path, size_bytes in fetches:
@@ -66,7 +72,7 @@ class Mover:
 
     def swap_out(self, sequence: Sequence, length: int) -> bool:
         """False if it must be computed again instead."""
-        size_bytes = self._pool.cache_bytes(sequence, length) * self._gpus
+        size_bytes = self._moved_bytes(sequence, length)
         if size_bytes >= self.swap_room_bytes:
             return False
         self.swap_room_bytes -= size_bytes

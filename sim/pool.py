@@ -72,6 +72,7 @@ class Pool:
         is_reserved = server.mechanisms.cache.kv_allocation == "reserved"
         self._least = math.ceil(server.context / each) * is_reserved
         self.block_bytes = self._full_block_bytes + sum(size for _, size in self._windows)
+        self._is_plain = not (self._reserving or self._windows or server.has_adapters)
         self.decoding = _Growth(block)
         self.short = [_Growth(block) for _ in self.knots]  # the sequences below each knot
 
@@ -87,6 +88,8 @@ class Pool:
 
     def held_bytes(self, sequence: Sequence, length: int) -> int:
         """As if no other request shared anything with it."""
+        if self._is_plain and sequence.width == 1:  # a shortcut for the commonest case
+            return self._fixed_bytes - -length // self._block * self._full_block_bytes
         if self._reserving:
             length = max(sequence.last + 1, self._least)
         if self._reserving and self._cut_after and not self._least:
@@ -119,10 +122,10 @@ class Pool:
         self.free_seats -= sequence.width
         sequence.admission = self._admissions
         self._admissions += 1
-        if self.cache and (shared or not sequence.is_new):
-            self.cache.evict(room_bytes)
-            return self.cache.acquire(sequence)
-        return []
+        if not self.cache or (sequence.is_new and not shared):
+            return []
+        self.cache.evict(room_bytes)
+        return self.cache.acquire(sequence)
 
     def release(
         self, sequence: Sequence, is_answered: bool = False, promised_bytes: int = 0
@@ -133,9 +136,9 @@ class Pool:
         before they are looked up. Where nothing is shared, they matter only after a preemption.
         """
         cache = self.cache
-        if cache and (self.shared or cache.idle.blocks or not is_answered):
+        if cache and (self.shared or cache.idle.size_bytes or not is_answered):
             cache.evict(self.free_bytes - promised_bytes)
-            self.free_bytes -= cache.release(sequence, sequence.done, is_answered)
+            self.free_bytes -= cache.release(sequence, is_answered)
         self.free_bytes += self.held_bytes(sequence, sequence.length)
 
     def narrow(self, sequence: Sequence, length: int, width: int) -> None:
@@ -151,8 +154,10 @@ class Pool:
     def count(self, sequence: Sequence, by: int) -> None:
         """Adds samples of a decoding sequence to the running sums."""
         self.decoding.change(sequence.offset, by)
-        requests = int(by / sequence.width)  # none, if some of its samples are cut
-        self.reread_tokens += (by - requests) * int(sequence.start * self._tokens_each)
+        requests = by
+        if sequence.width > 1:
+            requests = int(by / sequence.width)  # none, if some of its samples are cut
+            self.reread_tokens += (by - requests) * int(sequence.start * self._tokens_each)
         if self.shared and requests:
             self.shared.count(sequence.request, requests)
         if self.short:
@@ -179,6 +184,9 @@ class Pool:
 
     def steps_with_room(self, clock: int, most: int) -> int:
         """How many of the next `most` steps the pool can serve. The first one is known to fit."""
+        most_blocks = (most // self._block + 1) * self.decoding.count  # a bound that is quick
+        if most_blocks * self.block_bytes <= self.free_bytes:
+            return most
         if self.growth_bytes(clock, most) <= self.free_bytes:
             return most
         fits = 1

@@ -71,11 +71,17 @@ class SharedBlocks:
         self._blocks = traits.blocks if keeps_prefixes else None
         self._adapters = None if traits.adapters is None else traits.adapters.tolist()
         self._adapter_path, self._page = adapter_path, server.engine.block_tokens
-        self._adapter_bytes = server.adapter_bytes // server.shard.pp
+        self._fetched_adapter_bytes = server.adapter_bytes // server.shard.pp
+        # Adapters live in the pool, or else in slots that were set aside at start-up.
+        self._adapter_bytes = 0 if server.adapter_slots else self._fetched_adapter_bytes
+        self._has_slots = server.adapter_slots > 0
+        self._free_slots = server.adapter_slots
+        self._idle_slots = Store()  # the adapters in free slots, each of size 1
         # Windowed layers move on, so running requests share only the other layers' part.
         self._shared_bytes = int(server.state.full_bytes_per_token)
         self._kept_bytes = int(server.state.token_bytes)
         self._state_bytes = int(server.state.fixed_bytes)
+        self._state_ratio = server.engine.state_ratio
         self._gpus = server.shard.ranks * server.shard.pp
         self._compression = server.mechanisms.placement.transit_compression
         self._keeps_prefixes = keeps_prefixes
@@ -86,7 +92,8 @@ class SharedBlocks:
 
     def evict(self, room_bytes: int) -> None:
         """Drops unused blocks until the rest fit in `room_bytes`."""
-        self.idle.trim(room_bytes, self._is_divisible)
+        if self.idle.size_bytes > room_bytes:
+            self.idle.trim(room_bytes, self._is_divisible)
 
     def _own_block(self, request: int) -> int:
         """The name of all that follows a request's shared blocks."""
@@ -110,16 +117,43 @@ class SharedBlocks:
         copies = max(tokens / _TOKENS_PER_STATE, is_last)
         return tokens * self._kept_bytes + int(copies * self._state_bytes)
 
+    def _idle_bytes(self, tokens: int, is_last: bool) -> int:
+        """Where states have a pool of their own, a block takes the larger of its two shares."""
+        size_bytes = self._cached_bytes(tokens, is_last)
+        if not self._state_ratio:
+            return size_bytes
+        token_bytes = tokens * self._kept_bytes
+        return max(token_bytes, int((size_bytes - token_bytes) / self._state_ratio))
+
+    def has_slot(self, request: int) -> bool:
+        """Whether its adapter is in use already, or can take a slot that nobody uses."""
+        adapter = self._adapter(request)
+        return self._free_slots > 0 or not adapter or adapter in self.users
+
+    def _take_adapter(self, adapter: int) -> bool:
+        """Makes room for an adapter that nobody uses. Returns whether it was still there."""
+        if not self._has_slots:
+            return self.idle.take(adapter) == self._adapter_bytes
+        is_there = self._idle_slots.take(adapter) > 0
+        self._free_slots -= 1
+        self._idle_slots.trim(self._free_slots)
+        return is_there
+
     def count(self, request: int, by: int) -> None:
         """A request starts to decode, or with -1 stops."""
         if (adapter := self._adapter(request)) and (now := self._decoding.pop(adapter, 0) + by):
             self._decoding[adapter] = now
         readers, sizes = self._readers, self._traits.block_tokens
+        common_tokens = 0  # that another decoding request reads too
         for block in self._blocks[request] if self._blocks else ():
-            before = readers.pop(block, 0)
+            before = readers.get(block, 0)
             if now := before + by:
                 readers[block] = now
-            self.reread_tokens += sizes[block] * (by + bool(before) - bool(now))
+                if before:
+                    common_tokens += sizes[block]
+            else:
+                del readers[block]
+        self.reread_tokens += by * common_tokens
 
     def adapters(self, decodes: bool, prompts: Iterable[int]) -> int:
         """How many different ones a step reads."""
@@ -145,8 +179,9 @@ class SharedBlocks:
         """Marks what it finds as done. Returns what must first come from other tiers."""
         users, request, fetches = self.users, sequence.request, list[Fetch]()
         if adapter := self._adapter(request):
-            if adapter not in users and self.idle.take(adapter) < self._adapter_bytes:
-                fetches.append(("adapter", self._adapter_path, self._adapter_bytes * self._gpus))
+            if adapter not in users and not self._take_adapter(adapter):
+                size_bytes = self._fetched_adapter_bytes * self._gpus
+                fetches.append(("adapter", self._adapter_path, size_bytes))
             users[adapter] = users.get(adapter, 0) + 1
         if not self._keeps_prefixes:
             return fetches
@@ -209,14 +244,17 @@ class SharedBlocks:
             tier.store.put(block, size_bytes * self._gpus, depth)
         tier.store.trim(tier.capacity_bytes)
 
-    def release(self, sequence: Sequence, tokens: int, is_answered: bool) -> int:
-        """`tokens` of it have been computed. Returns the bytes that others still hold."""
+    def release(self, sequence: Sequence, is_answered: bool) -> int:
+        """Keeps what it has computed as unused blocks. Returns the bytes that others still hold."""
         users, request, put = self.users, sequence.request, self.idle.put
+        tokens = sequence.done - sequence.done % self._page
+        if not self.has_sharing:  # a shortcut
+            put(self._own_block(request), tokens * self._kept_bytes, 0)
+            return 0
         held_bytes = 0
         if self._keeps_prefixes:
             blocks = self._blocks[request] if self._blocks else ()
             sizes = self._traits.block_tokens
-            tokens -= tokens % self._page
             end = sum([sizes[block] for block in blocks])
             if tokens > end:  # an engine keeps the rest too, not knowing whether it is of use
                 answers = self._traits.answer_blocks
@@ -231,14 +269,18 @@ class SharedBlocks:
                     users[block] = others
                     held_bytes += size * self._shared_bytes
                 elif size and end + size <= tokens:
-                    put(block, self._cached_bytes(size, depth == len(blocks) - 1), depth)
+                    put(block, self._idle_bytes(size, depth == len(blocks) - 1), depth)
                 elif end < tokens < end + size and self._is_divisible:
                     put(block, (tokens - end) * self._kept_bytes, depth)
         if adapter := self._adapter(request):
             if others := users.pop(adapter) - 1:
                 users[adapter] = others
                 return held_bytes + self._adapter_bytes
-            put(adapter, self._adapter_bytes, 0)
+            if self._has_slots:
+                self._free_slots += 1
+                self._idle_slots.put(adapter, 1, 0)
+            else:
+                put(adapter, self._adapter_bytes, 0)
         return held_bytes
 
 

@@ -1,8 +1,7 @@
 """Admission as SGLang does it: only if the cache will still fit at its coming peak."""
 
 from bisect import bisect_left, insort
-from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .prefixes import Fetch
 from .scheduler import Scheduler
@@ -65,11 +64,10 @@ class ProjectingScheduler(Scheduler):
     request, it tries again only when another has left.
     """
 
-    _refused: Sequence | None = None
-
-    @cached_property
-    def _projection(self) -> _Projection:
-        return _Projection()
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._projection = _Projection()
+        self._refused: Sequence | None = None
 
     def _admit(self, sequence: Sequence) -> list[Fetch] | None:
         if sequence is self._refused:

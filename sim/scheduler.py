@@ -21,7 +21,7 @@ from .prefixes import Fetch
 from .sequence import Sequence
 
 # Why the head of the queue was not admitted.
-NOT_BLOCKED, BY_TOKENS, BY_SEQUENCES, BY_MEMORY = range(4)
+NOT_BLOCKED, BY_TOKENS, BY_SEQUENCES, BY_MEMORY, BY_ADAPTERS = range(5)
 
 Chunk = tuple[Sequence, int, int]  # a prompt, its tokens in this step, and its rank
 
@@ -64,6 +64,8 @@ class Scheduler:
         self._cut_when_full = generation.cut_when_full
         self._started: list[Sequence] = []  # admitted, with some of the prompt to go
         self._finished: list[Sequence] = []  # that still hold their seats and their room
+        self._slots = pool.shared if server.adapter_slots else None
+        self._may_overtake = has_priorities or server.adapter_slots > 0
         self._looks_ahead = server.engine.lookahead_steps > 0
         self._growth_bytes = 0  # that the batch's decodes take in their first step
         self._events: list[int] = []  # a heap; those of preempted requests stay and do nothing
@@ -71,7 +73,7 @@ class Scheduler:
     def enqueue(self, sequence: Sequence) -> bool:
         """Returns whether it may be the next to be admitted."""
         self.arriving.append(sequence)
-        return self._has_priorities or not self.waiting
+        return self._may_overtake or not self.waiting
 
     def sequences(self) -> list[Sequence]:
         """All that it has been given and has not finished, oldest first."""
@@ -109,7 +111,7 @@ class Scheduler:
         if not is_lasting:
             return 1
         steps = (self._events[0] >> _TICK_SHIFT) - self.clock
-        if arriving and (self._has_priorities or not self.waiting):
+        if arriving and (self._may_overtake or not self.waiting):
             steps = min(steps, arriving[0].ready_step - self.step)
         return steps if steps == 1 else self.pool.steps_with_room(self.clock, steps)
 
@@ -151,13 +153,20 @@ class Scheduler:
 
     def _unwritten_bytes(self) -> int:
         """The room of admitted prompts that the chunks chosen so far do not reach."""
-        ends = {sequence: sequence.done + tokens for sequence, tokens, _ in self.chunks}
-        return sum(self.pool.unwritten_bytes(s, ends.get(s, s.done)) for s in self._started)
+        size_bytes = 0
+        for sequence in self._started:
+            done = sequence.done
+            for owner, tokens, _ in self.chunks:
+                if owner is sequence:
+                    done += tokens
+            if done < sequence.tokens:
+                size_bytes += self.pool.unwritten_bytes(sequence, done)
+        return size_bytes
 
     def _release(self, sequence: Sequence, is_answered: bool, growth_bytes: int) -> None:
         """Frees its seat and its room, after the next step's decodes have taken `growth_bytes`."""
         pool = self.pool
-        if self._started and pool.cache and pool.cache.idle.blocks:
+        if self._started and pool.cache and pool.cache.idle.size_bytes:
             growth_bytes -= self._unwritten_bytes()
         pool.release(sequence, is_answered, growth_bytes)
         pool.free_seats += sequence.width
@@ -193,19 +202,24 @@ class Scheduler:
         if self._started and not self._continue_prompts(budgets):
             self.blocked = BY_TOKENS
             return
-        while waiting:
-            sequence = waiting[0]
+        place = 0  # those before it wait for a slot for their adapters, and let others pass
+        while place < len(waiting):
+            sequence = waiting[place]
             if sequence.width > self.pool.free_seats:
                 self.blocked = BY_SEQUENCES
                 return
             if not (sequence.source or self._has_budget(sequence, budgets, budget)):
                 self.blocked = BY_TOKENS
                 return
+            if self._slots and not self._slots.has_slot(sequence.request):
+                self.blocked = BY_ADAPTERS
+                place += 1
+                continue
             fetches = self._admit(sequence)
             if fetches is None:
                 self.blocked = BY_MEMORY
                 return
-            waiting.popleft()
+            del waiting[place]
             if sequence.is_new:
                 sequence.is_new, self._ledger.admitted_ps[sequence.request] = False, now_ps
             if fetches or sequence.source:

@@ -51,7 +51,7 @@ MECHANISMS = [
     [{"prefill_replicas": 1}, {"prefill_replicas": 2, "prefill_gpu": "a100", "prefill_max_batched_tokens": 64, "transfer_gb_s": 0.5}, {"prefill_sm_share": 0.4}],
     [{"nano_batches": 3}, {"cuda_graphs": False}],
     [{"draft_tokens": 3, "acceptance": 0.7}, {"draft_tokens": 1, "acceptance": 0.9, "draft_layers": 0}],
-    [{"adapters": 5}, {"adapters": 3, "delta_dtype": "int2", "kv_cache_tokens": 6000}],
+    [{"adapters": 5}, {"adapters": 5, "adapter_slots": 2}, {"adapters": 3, "delta_dtype": "int2", "kv_cache_tokens": 6000}],
     [{"samples": 3}, {"samples": 4, "cut_after_tokens": 20}, {"samples": 3, "cut_when_full": True}],
     [{"urgent_share": 0.3}],
     [{"batching": "static"}, {"batching": "padded"}],

@@ -116,6 +116,24 @@ def test_an_adapter_is_fetched_once_at_its_size():
     assert run.links[0].moved_gib == pytest.approx(32 * 64 * widths * 2 / GIB, rel=0.01)
 
 
+def test_no_more_adapters_run_at_once_than_there_are_slots():
+    table = batch(10, 50, 40, adapters=8, adapter_skew=0, adapter_slots=2).per_request()
+    first_s, last_s = table.ttft_s, table.e2e_s
+    running = [table.adapter[(first_s <= time_s) & (time_s < last_s)] for time_s in first_s]
+    assert max(adapters.nunique() for adapters in running) == 2
+    # Requests for an adapter that has a slot pass those that wait for one.
+    assert table.groupby("adapter").queue_s.nunique().max() == 1
+
+
+def test_slots_keep_the_adapters_that_were_used_last():
+    traffic = {"adapters": 4, "adapter_skew": 0, "concurrency": 1, "warm_up": 0}
+    table = batch(10, 2, 60, adapter_slots=2, **traffic).per_request()
+    recent = []
+    for adapter, fetch_s in zip(table.adapter, table.fetch_s, strict=True):
+        assert (fetch_s == 0) == (adapter in recent[-2:])
+        recent = [other for other in recent if other != adapter] + [adapter]
+
+
 def test_urgent_requests_pass_the_queue():
     table = batch(500, 50, 200, urgent_share=0.1, max_num_seqs=4).per_request()
     urgent, others = (table.query(f"priority == {rank}").queue_s for rank in (0, 1))
