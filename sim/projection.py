@@ -64,8 +64,8 @@ class ProjectingScheduler(Scheduler):
     request, it tries again only when another has left.
     """
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(self, *arguments: Any, **named: Any) -> None:
+        super().__init__(*arguments, **named)
         self._projection = _Projection()
         self._refused: Sequence | None = None
 

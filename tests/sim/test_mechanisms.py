@@ -118,7 +118,8 @@ def test_an_adapter_is_fetched_once_at_its_size():
 
 def test_no_more_adapters_run_at_once_than_there_are_slots():
     table = batch(10, 50, 40, adapters=8, adapter_skew=0, adapter_slots=2).per_request()
-    first_s, last_s = table.ttft_s, table.e2e_s
+    first_s = table.queue_s + table.fetch_s + table.prefill_s
+    last_s = first_s + table.decode_s
     running = [table.adapter[(first_s <= time_s) & (time_s < last_s)] for time_s in first_s]
     assert max(adapters.nunique() for adapters in running) == 2
     # Requests for an adapter that has a slot pass those that wait for one.
@@ -126,11 +127,12 @@ def test_no_more_adapters_run_at_once_than_there_are_slots():
 
 
 def test_slots_keep_the_adapters_that_were_used_last():
-    traffic = {"adapters": 4, "adapter_skew": 0, "concurrency": 1, "warm_up": 0}
+    traffic = {"adapters": 4, "adapter_skew": 0, "concurrency": 1}
     table = batch(10, 2, 60, adapter_slots=2, **traffic).per_request()
     recent = []
     for adapter, fetch_s in zip(table.adapter, table.fetch_s, strict=True):
-        assert (fetch_s == 0) == (adapter in recent[-2:])
+        if len(recent) > 1:  # the slots no longer hold anything from the warm-up
+            assert (fetch_s == 0) == (adapter in recent[-2:])
         recent = [other for other in recent if other != adapter] + [adapter]
 
 
