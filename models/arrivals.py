@@ -78,11 +78,17 @@ def read_numbers(times: Floats, lines: Sequence[int], column: TimeColumn) -> Arr
     epoch_unit_s = _epoch_unit_s(times)
     if column.stated_unit == "days" or (not column.stated_unit and _are_serial_dates(times)):
         return Arrivals(np.round(offsets * UNITS_S["days"], 3), True)  # good to a millisecond
-    if column.stated_unit:
-        unit_s = UNITS_S[column.stated_unit]
-        return Arrivals(offsets * unit_s, unit_s == epoch_unit_s)
-    if epoch_unit_s:
+    stated_s = UNITS_S.get(column.stated_unit or "", np.inf)
+    if epoch_unit_s and epoch_unit_s <= stated_s:  # in a larger unit they would be centuries
         return Arrivals(offsets * epoch_unit_s, True)
+    if column.stated_unit == "ms" and epoch_unit_s == 1:
+        raise InputError(
+            f"line {lines[0]}: the time '{times[0]:.16g}' is said to be milliseconds, but has the "
+            "size of seconds since 1970. If it is those, name it arrived_at_s; and if not, count "
+            "from the first request."
+        )
+    if column.stated_unit:
+        return Arrivals(offsets * stated_s, False)
     _check_offsets(times, lines, column)
     unit = column.documented_unit or "s"
     times_s = offsets * UNITS_S[unit]
@@ -127,13 +133,19 @@ def spread_ties(arrivals: Arrivals, lengths: Floats) -> Arrivals:
     if len(times_s) < _FEWEST_TO_JUDGE or not 1 < len(distinct_s) <= len(times_s) / 2:
         return arrivals
     tick_s = next((tick for tick in _TICKS if not (distinct_s % tick).any()), None)
-    if tick_s is None or not arrivals.is_clock:  # equal offsets are bursts, as in Mooncake's
+    if tick_s is None or (tick_s == 1 and not arrivals.is_clock):
         return arrivals
+    if not arrivals.is_clock:
+        note = (
+            f"The trace's offsets are whole {_TICKS[tick_s]}s, and requests that share one are "
+            "taken as a burst. If they were rounded, give them as dates, which are spread out."
+        )
+        return arrivals._replace(notes=(*arrivals.notes, note))
     shares = np.empty(len(times_s))
     # Drawn in a fixed order, so that the order of the rows never matters.
     shares[np.lexsort((*lengths, times_s))] = np.random.default_rng(0).random(len(times_s))
     note = (
-        f"The trace's times are whole {_TICKS[tick_s]}s, so requests that share the same instant "
+        f"The trace's times are rounded to whole {_TICKS[tick_s]}s, so requests that share one "
         f"are taken to arrive at random within that {_TICKS[tick_s]}."
     )
     return Arrivals(times_s + tick_s * shares, True, (*arrivals.notes, note))

@@ -16,6 +16,7 @@ _TITLE_LINES = 30  # how far down a header is looked for
 _LARGEST = 1e20  # above any time since 1970 in nanoseconds
 _SEPARATORS = ",;\t|"
 _EMPTY = {"", "na", "n/a", "nan", "null", "none", "-"}
+_UNITS = ("s", "ms", "us", "w", "mhz", "gib", "tokens")
 _DECIMAL_COMMA = re.compile(r"(?:^|;) ?-?\d+,\d+ ?(?:;|$)", re.MULTILINE)
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([,.])\d{3}(?:\1\d{3})*(?:(?!\1)[,.]\d+)?")
 
@@ -47,6 +48,10 @@ class Row:
         text = self.text(column)
         if text is None or text.lower() in _EMPTY:
             return None
+        if not text[-1].isdigit():  # a cell may repeat its column's unit: 41.5 ms under ttft_ms
+            unit = column.rpartition("_")[2]
+            if unit in _UNITS and "_per_" not in column:
+                text = re.sub(rf"(?<=\d)\s*{unit}$", "", text, flags=re.IGNORECASE)
         try:
             if self.table.has_decimal_commas and _GROUPED.fullmatch(text) and "," not in text:
                 text = text.replace(".", "")

@@ -24,7 +24,15 @@ _PUNCTUATION = (
     (re.compile(r"([+-]\d{4}) (?:\([\w ]+\)|[A-Z]{3,5})$"), r"\1"),  # a zone's name after it
     (re.compile(r"\s+"), " "),
 )
-_NUMERIC_DATE = re.compile(r"(?<![\d:./-])(\d{1,2})([-/.]) ?(\d{1,2})\2 ?(\d{4}|\d\d)(?![\d:])")
+_NUMERIC_DATE = re.compile(
+    r"(?<![\d:./-])(?<!\d )(\d\d?)[-/. ] ?(\d\d?)[-/. ] ?(\d{4}|\d\d)(?![\d:])"
+)
+# The parser would guess the order of a date that neither names its month nor starts with its year.
+_IN_CLEAR_ORDER = re.compile(
+    r"jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
+    r"|(?<![\d:])(19|20)\d\d([-/. ]+\d\d?[-/. ]+\d|\d{4})",
+    re.IGNORECASE,
+)
 _ORDERS = ("%d %m %Y", "%m %d %Y", "%d %m %y", "%m %d %y", "%y %m %d")
 # A part that a date leaves out is taken from each of these in turn, and must make no difference.
 _DEFAULTS = (datetime(2024, 1, 1), datetime(2025, 3, 3))
@@ -66,6 +74,8 @@ class _SpelledReader:
         for pattern, replacement in _PUNCTUATION:
             text = pattern.sub(replacement, text)
         text = _NUMERIC_DATE.sub(self._as_iso_date, text)
+        if not _IN_CLEAR_ORDER.search(text):
+            raise ValueError(f"{text} has no date")
         first, second = (
             parser.parse(text, default=default, tzinfos=self._offset_s) for default in _DEFAULTS
         )
@@ -77,7 +87,7 @@ class _SpelledReader:
         return _since_epoch_s(first if self._default is _DEFAULTS[0] else second)
 
     def _as_iso_date(self, found: re.Match[str]) -> str:
-        numbers = " ".join(found.group(1, 3, 4))
+        numbers = " ".join(found.groups())
         return datetime.strptime(numbers, self._order).date().isoformat()
 
     def _offset_s(self, name: str | None, offset_s: int | None) -> Any:

@@ -98,7 +98,7 @@ class _Marks:
         self._priorities.append(int(priority))
 
     def add_hashes(self, hashes: Any, input_tokens: int) -> None:
-        if not isinstance(hashes, list) or not set(map(type, hashes)) <= {int, str}:
+        if not isinstance(hashes, list) or not set(map(type, hashes)) <= {int, float, str}:
             raise InputError("hash_ids is no list of ids. Give one for every 512 prompt tokens.")
         sizes = [min(left, _HASHED_TOKENS) for left in range(input_tokens, 0, -_HASHED_TOKENS)]
         if len(hashes) > len(sizes) + 1:
@@ -245,6 +245,11 @@ def _json_lines(path: StrPath, text: str) -> Trace:
                 raise InputError(
                     "is from a Bailian trace, whose times are seconds where Mooncake's are "
                     "milliseconds. Add --trace-columns arrived_at_s=timestamp,"
+                    "input_tokens=input_length,output_tokens=output_length."
+                )
+            if not lines and (count := count_column(path, map(str, request))):
+                raise InputError(
+                    f"counts requests in {count}. Add --trace-columns arrived_at_ms=timestamp,"
                     "input_tokens=input_length,output_tokens=output_length."
                 )
             times_ms.append(float(request["timestamp"]))

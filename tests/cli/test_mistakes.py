@@ -86,14 +86,14 @@ def test_a_price_lists_count_under_another_name_is_refused(run, tmp_path):
 @pytest.mark.parametrize(
     ("time", "said"),
     [
-        (lambda n: 46_000 + n / 86_400, "Check the unit"),
-        (lambda n: 200 * n, "Check the unit"),
+        (lambda n: 46_000 + n / 86_400, None),
+        (lambda n: 200 * n, "read as seconds, so its 30 requests span 5,800 s"),
         (lambda n: 60 * (n // 10), "rounded"),
         (lambda n: n / 5, None),
     ],
     ids=["days", "milliseconds", "whole minutes", "seconds"],
 )
-def test_an_odd_clock_gets_a_warning(run, write, time, said):
+def test_the_answer_says_how_an_odd_clock_was_read(run, write, time, said):
     trace = write("t.csv", HEADER + "".join(f"{time(n)},9,9\n" for n in range(30)))
     warnings = run(SIMULATE, "--json --trace", trace).json["warnings"]
     assert said in warnings[0] if said else not warnings

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from roofcast import InputError
+from roofcast.models.tables import Table
 from roofcast.models.traces import read_trace
 
 OFFSETS_S = [0, 10, 25, 3605, 7200]  # they cross midnight and the month's end
@@ -34,6 +35,8 @@ def trace_of(write, stamps, column="timestamp", columns=None):
         "%B %d, %Y at %I:%M:%S %p",
         "%m/%d/%Y, %I:%M:%S\u202f%p",
         "%d.%m.%Y %H:%M:%S",
+        "%d %m %Y %H:%M:%S",
+        "%Y %m %d %H:%M:%S",
         "%d/%m/%y %H:%M:%S",
         "%d-%b-%y %H:%M:%S",
         "%b %d %H:%M:%S",
@@ -86,6 +89,7 @@ def test_offsets_have_the_unit_that_is_stated(write, column, names, last_s):
         (["Nov 1 2026 01:59:00 PDT", "Nov 1 2026 01:00:00 PST"], "line 3: .*another time zone"),
         (["Feb 28 23:59:00", "Mar 1 00:01:00"], "line 3: .*has no year"),
         (["Dec 31 23:59:00", "Jan 1 00:01:00"], "line 2: the year .* is not clear"),
+        (["010226 12:00", "020226 12:00"], "line 2: .*is not a time"),
         (["12:00:00", "12:00:10"], "line 2: '12:00:00' is not a time"),
         (["Monday 12:00", "Tuesday 12:00"], "line 2: .*is not a time"),
         (["March 2026", "April 2026"], "line 2: .*is not a time"),
@@ -99,6 +103,19 @@ def test_offsets_have_the_unit_that_is_stated(write, column, names, last_s):
 def test_a_doubtful_time_is_refused(write, stamps, said):
     with pytest.raises(InputError, match=said):
         trace_of(write, stamps)
+
+
+def test_a_stated_unit_is_checked_against_a_count_since_1970(write):
+    assert trace_of(write, [1767268800000, 1767268800500], "arrived_at_s").arrival_s[-1] == 0.5
+    with pytest.raises(InputError, match=r"line 2: .*size of seconds since 1970"):
+        trace_of(write, [1767268800, 1767268805], "arrived_at_ms")
+
+
+def test_a_cell_may_repeat_its_columns_unit_and_no_other(write):
+    (row,) = Table(write("t.csv", "ttft_ms,e2e_s\n41.5 ms,41.5 ms"), ["ttft_ms"])
+    assert row.number("ttft_ms") == 41.5
+    with pytest.raises(InputError, match="not a number"):
+        row.number("e2e_s")
 
 
 def test_requests_that_share_a_rounded_time_are_spread_over_its_tick(write):
