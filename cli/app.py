@@ -31,12 +31,18 @@ from .train import train
 
 
 class _Command(TyperCommand):
-    """Refuses a repeated option that takes one value. The parser would keep the last in silence."""
+    """Refuses a repeat of an option that takes one value here, but several in another command.
+
+    Who repeats `--gpu` expects a comparison, as in `plan`. Of any other option the last value
+    counts, so that a suggested change can be added to the end of a command.
+    """
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         *_, given = self.make_parser(ctx).parse_args(list(args))
+        commands = ctx.find_root().command.commands.values()
+        repeatable = {each.name for other in commands for each in other.params if each.multiple}
         for option, times in Counter[Any](given).items():
-            if times > 1 and not (option.multiple or option.is_flag):
+            if times > 1 and option.name in repeatable and not option.multiple:
                 raise InputError(
                     f"{option.opts[0]} is given {times} times, but `roofcast {self.name}` takes "
                     "one value for it. Keep one, or run the command once for each."

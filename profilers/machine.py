@@ -59,7 +59,12 @@ def _earlier_rows(out: Path, device_name: str) -> dict[str, Cells]:
         raise InputError(
             f"{out}: is not a profile of {device_name}, so cannot be resumed. Name another --out."
         )
-    return {row.text("id") or "": {key: row.text(key) for key in _COLUMNS} for row in rows}
+    # A device file lies beside the table, which names it without its folder.
+    return {
+        row.text("id") or "": {key: row.text(key) for key in _COLUMNS}
+        | {"gpu": Path(row.text("gpu") or "").name}
+        for row in rows
+    }
 
 
 def _write_device(path: Path, backend: Backend, peaks: dict[str, float]) -> None:

@@ -29,14 +29,23 @@ sys.meta_path.insert(0, Finder())
 """
 
 
-def test_every_command_refuses_a_repeated_option_that_takes_one_value(run):
-    for name, command in typer.main.get_command(app).commands.items():
-        options = (p for p in command.params if p.param_type_name == "option")
-        single = next((p.opts[0] for p in options if not (p.multiple or p.is_flag)), None)
-        if single:
-            done = run(name, f"{single} a {single}=b")
-            assert done.status == 2 and f"{single} is given 2 times" in done.err
-    assert run("memory qwen3-8b --gpu h100 --gpu a100").status == 2
+def test_a_repeated_gpu_is_refused_wherever_it_is_not_compared(run):
+    commands = typer.main.get_command(app).commands
+    single = [
+        (name, option.name)
+        for name, command in commands.items()
+        for option in command.params
+        if option.name in ("gpu", "tp") and not option.multiple
+    ]
+    assert {"memory", "estimate", "simulate", "train", "inspect"} <= dict(single).keys()
+    for name, key in single:
+        done = run(name, f"--{key} a --{key}=b")
+        assert done.status == 2 and f"--{key} is given 2 times" in done.err
+
+
+def test_a_change_may_be_added_to_the_end_of_a_command(run):
+    command = "memory qwen3-8b --gpu h100 --json"
+    assert run(command, "--context 1k --context 2k") == run(command, "--context 2k")
 
 
 def test_predict_counts_its_failed_rows(run, write):
