@@ -12,8 +12,7 @@ from .errors import InputError, blame, check_positive, check_range
 from .files import StrPath, check_format, read_toml
 from .mechanisms import Mechanisms, Phases
 from .options import FLEET_SETTINGS, SERVING_PARSERS, parse_options, require_units
-from .paths import anchored as anchored
-from .paths import folder_of
+from .paths import anchored, folder_of
 from .prices import Price
 from .settings import build, groups, settings
 from .validation import check_keys, validate

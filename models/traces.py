@@ -245,7 +245,8 @@ def _json_lines(path: StrPath, text: str) -> Trace:
                 raise InputError(
                     "is from a Bailian trace, whose times are seconds where Mooncake's are "
                     "milliseconds. Add --trace-columns arrived_at_s=timestamp,"
-                    "input_tokens=input_length,output_tokens=output_length."
+                    "input_tokens=input_length,output_tokens=output_length, which reads all but "
+                    "its shared prefixes."
                 )
             if not lines and (count := count_column(path, map(str, request))):
                 raise InputError(
