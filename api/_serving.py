@@ -18,6 +18,7 @@ from roofcast.models.files import StrPath, path_text, write_text
 from roofcast.models.mechanisms import GROUPS
 from roofcast.models.model_catalogue import load_model
 from roofcast.models.options import DESIGN_SETTINGS, parse_options, with_design
+from roofcast.models.paths import write_scenario
 from roofcast.models.scenario import from_options, read_scenario
 from roofcast.models.settings import build, settings, taking
 from roofcast.models.sharing import Sharing
@@ -107,7 +108,7 @@ def plan(
         if frontier:
             answer = with_frontier(answer, scenario, partial(search, top=1), progress)
     if save is not None and (answer.mix or answer.options):
-        write_text(save, (answer.mix or answer.options[0]).scenario)
+        write_scenario(save, (answer.mix or answer.options[0]).scenario)
     return answer
 
 
@@ -164,6 +165,8 @@ def simulate(
     memory_fraction: float | None = None,
     kv_cache_tokens: int | str | None = None,
     cuda_graphs: bool | None = None,
+    max_graph_tokens: int | str | None = None,
+    text_only: bool | None = None,
     power_limit_w: float | str | None = None,
     clock_mhz: float | str | None = None,
     cautious: bool | None = None,

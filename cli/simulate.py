@@ -43,6 +43,8 @@ def simulate(
     memory_fraction: o.MemoryFraction = None,
     kv_cache_tokens: Annotated[str | None, o.design("N", "The KV pool, if you know it.")] = None,
     cuda_graphs: o.CudaGraphs = None,
+    max_graph_tokens: o.MaxGraphTokens = None,
+    text_only: o.TextOnly = None,
     power_limit_w: o.PowerLimitW = None,
     clock_mhz: o.ClockMhz = None,
     prices: o.Prices = None,

@@ -9,7 +9,7 @@ from .control import Day
 from .errors import InputError, blame
 from .fleet import Fleet, Takes
 from .traces import MOST_REQUESTS
-from .workloads import Traffic, Workload, build_workload, unscaled_workload
+from .workloads import RequestSource, Traffic, Workload, build_workload
 
 _STEPS_BETWEEN_LEVELS = 64
 
@@ -47,12 +47,10 @@ def part(workload: Workload, chosen: NDArray[np.bool_]) -> Workload:
     """A turn no longer waits for the one before it, which may have gone elsewhere."""
     places = np.flatnonzero(chosen)
     first, last = np.searchsorted(places, workload.measured.indices(len(workload))[:2]).tolist()
-    return replace(_taken(workload, places), measured=slice(first, last))
-
-
-def _taken(workload: Workload, places: NDArray[np.intp]) -> Workload:
     return replace(
         workload,
+        measured=slice(first, last),
+        is_periodic=False,
         arrival_s=workload.arrival_s[places],
         input_tokens=workload.input_tokens[places],
         output_tokens=workload.output_tokens[places],
@@ -64,7 +62,8 @@ def day_workload(traffic: Traffic, day: Day, seed: int) -> Workload:
     """The clock runs faster as the load rises, so bursts keep their shape. A trace is repeated."""
     if not day.duration:
         return build_workload(traffic, seed)
-    trace = unscaled_workload(traffic, seed) if traffic.trace else None
+    source = RequestSource(traffic)
+    trace = source.unscaled(traffic, seed, steady=False) if traffic.trace else None
     if not (rate := traffic.rate or (trace and trace.rate_per_s)):
         raise InputError("The load is not given. Add --rate R, for the top of the day.")
     knots = np.linspace(0, day.duration, len(day.load))
@@ -78,17 +77,15 @@ def day_workload(traffic: Traffic, day: Day, seed: int) -> Workload:
     if trace:
         workload = _repeated(trace, count)
     else:
-        workload = unscaled_workload(replace(traffic, requests=count), seed, steady=False)
+        workload = source.unscaled(replace(traffic, requests=count), seed, steady=False)
     reached = workload.arrival_s * (sent[-1] / workload.arrival_s[-1])
     return replace(workload, arrival_s=np.interp(reached, sent, times_s))
 
 
 def _repeated(trace: Workload, count: int) -> Workload:
-    laps, places = np.divmod(np.arange(count), len(trace))
-    workload = _taken(trace, places)
-    arrival_s = workload.arrival_s * (trace.rate_per_s or 0) + laps * len(trace)
-    if not arrival_s[-1]:
-        arrival_s = np.arange(1.0 * count)
-    is_flattered = bool(trace.traits.blocks) and count > len(trace)
-    notes = ("The trace is repeated, so a large cache hits more than it would.",) * is_flattered
-    return replace(workload, arrival_s=arrival_s, notes=trace.notes + notes)
+    """Requests that all came at once, or `count` that did, are spaced evenly."""
+    if not trace.arrival_s[min(count, len(trace)) - 1]:
+        trace = replace(trace, arrival_s=np.arange(1.0 * len(trace)))
+    if len(trace) == 1:
+        raise InputError("A trace of one request has no rate. Give more of them.")
+    return trace.repeated(0, count)

@@ -61,6 +61,17 @@ class Traits:
         blocks = self.blocks and [self.blocks[place] for place in places.tolist()]
         return replace(self, blocks=blocks, **columns)
 
+    def apart_by(self, owners: Ints | None) -> "Traits":
+        """The same traits, but requests with different `owners` share no block."""
+        if self.blocks is None or owners is None:
+            return self
+        numbers, sizes = Blocks(), self.block_tokens
+        blocks = [
+            tuple(numbers.number((owner, block), sizes[block]) for block in own)
+            for owner, own in zip(owners.tolist(), self.blocks, strict=True)
+        ]
+        return replace(self, blocks=blocks, block_tokens=numbers.tokens)
+
 
 class Blocks:
     """Numbers the blocks as they first appear."""
@@ -91,19 +102,8 @@ def with_sharing(
     if sharing.shared_prefix_tokens or (sharing.turns or 1) > 1:
         groups = group.permutation(np.arange(count) % (sharing.prefix_groups or 1))
         return _with_prefixes(traits, sharing, groups, inputs, outputs)
-    return _apart_by_adapter(traits), inputs
-
-
-def _apart_by_adapter(traits: Traits) -> Traits:
-    """The same text has another cache under another adapter."""
-    if traits.blocks is None or traits.adapters is None:
-        return traits
-    numbers, sizes = Blocks(), traits.block_tokens
-    blocks = [
-        tuple(numbers.number((adapter, block), sizes[block]) for block in own)
-        for adapter, own in zip(traits.adapters.tolist(), traits.blocks, strict=True)
-    ]
-    return replace(traits, blocks=blocks, block_tokens=numbers.tokens)
+    # The same text has another cache under another adapter.
+    return traits.apart_by(traits.adapters), inputs
 
 
 def _with_prefixes(

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,8 @@ from .traces import MOST_REQUESTS, read_trace
 from .units import MOST_TOKENS
 
 _LONGEST_RUN_S = 1e9
-_MOST_GENERATED = 100_000
+MOST_GENERATED = 100_000  # requests that are made unasked, for a warm-up or to be measured
+_FEWEST_REPLAYED = 1000  # requests that are measured of a repeated trace
 _CONVERSATIONS_PER_CLIENT = 4
 _TURN_GAP_S = 30  # assumed: from one turn of a conversation to the next
 
@@ -40,7 +41,7 @@ class Traffic:
     concurrency: int | None = None
     burstiness: float | None = None  # the gamma shape of the gaps: 1 is Poisson, less is bursty
     requests: int | None = None
-    warm_up: int | None = None  # requests before the measured ones, at a rate
+    warm_up: int | None = None  # the fewest requests before the measured ones; 0 turns it off
     sharing: Sharing = Sharing()
 
     def __post_init__(self) -> None:
@@ -87,6 +88,11 @@ class Traffic:
         preset = presets().get(self.workload or "", {})
         return Sharing(**preset.get("sharing", {}) | self.sharing.given())
 
+    @property
+    def is_lasting(self) -> bool:
+        """Whether it stands for a service that goes on, rather than for just these requests."""
+        return bool(self.rate or (self.concurrency and not self.trace))
+
     def _exclude(self, key: str, *others: str) -> None:
         for other in others:
             if getattr(self, key) is not None and getattr(self, other) is not None:
@@ -96,10 +102,18 @@ class Traffic:
         preset = presets().get(self.workload or "")
         return float(preset[length][0] if preset else getattr(self, length) or 0)
 
+    def longest(self, length: str) -> float:
+        """The most `input_tokens` or `output_tokens` that a generated first turn can have."""
+        if self.workload:
+            return float(presets()[self.workload][length][2])
+        if self.length_cv:
+            return min(self.mean(length) * (2 + 4 * self.length_cv), MOST_TOKENS)
+        return self.mean(length) * (1 + (self.length_spread or 0))
+
 
 @dataclass(frozen=True)
 class Workload:
-    """Requests in order of arrival. With `concurrency`, each waits for a free client instead.
+    """Requests in order of arrival. With `concurrency`, each also waits for a free client.
 
     Only the `measured` ones count; the others warm the system up, or keep it loaded to the end.
     """
@@ -112,6 +126,7 @@ class Workload:
     notes: tuple[str, ...] = ()
     weights: Floats | None = None  # in a sample, how many requests each stands for
     traits: Traits = Traits()
+    is_periodic: bool = False  # a trace, repeated, of which whole passes are measured
 
     def __post_init__(self) -> None:
         if not self.arrival_s[-1] < _LONGEST_RUN_S:
@@ -128,21 +143,55 @@ class Workload:
         return len(self.arrival_s[self.measured])
 
     @property
+    def warm_up(self) -> int:
+        """The number of requests before the first measured one."""
+        return self.measured.indices(len(self))[0]
+
+    @property
     def rate_per_s(self) -> float | None:
-        span_s = float(self.arrival_s[-1] - self.arrival_s[0])
-        return (len(self) - 1) / span_s if span_s else None
+        """The mean rate of arrivals, or None if they all come at once."""
+        count = self.measured_count if self.is_periodic else len(self) - 1
+        span_s = float(self.arrival_s[count] - self.arrival_s[0])
+        return count / span_s if span_s else None
 
     @property
     def total_tokens(self) -> Ints:
         return self.input_tokens + self.output_tokens
 
     def at_rate(self, rate_per_s: float) -> "Workload":
+        """The same requests, with their clock scaled to this mean rate."""
+        return replace(self, arrival_s=self.arrival_s * (self._known_rate_per_s() / rate_per_s))
+
+    def _known_rate_per_s(self) -> float:
         if self.rate_per_s is None:
             raise InputError(
                 "The requests all arrive at once, so they have no rate to scale. "
                 "Drop --rate, or give more of them."
             )
-        return replace(self, arrival_s=self.arrival_s * (self.rate_per_s / rate_per_s))
+        return self.rate_per_s
+
+    def ramped(self, rate_per_s: float, seed: int = 0) -> "Workload":
+        """A closed loop whose requests are released at this rate, so that its clients do not
+        start together. `vllm bench serve` does this when it has both a rate and a concurrency."""
+        gaps_s = np.random.default_rng([seed, 3]).exponential(1 / rate_per_s, len(self))
+        return replace(self, arrival_s=gaps_s.cumsum() - gaps_s[0])
+
+    def repeated(self, start: int, stop: int) -> "Workload":
+        """The requests from `start` to `stop` of an endless repetition of these, which start at 0.
+
+        Each pass has prompts of its own, so a cache finds in it what it would in the first.
+        """
+        passes, places = np.divmod(np.arange(start, stop), len(self))
+        passes -= passes[0]
+        arrival_s = self.arrival_s[places] + passes * len(self) / self._known_rate_per_s()
+        return Workload(
+            arrival_s - arrival_s[0],
+            self.input_tokens[places],
+            self.output_tokens[places],
+            slice(None),
+            notes=self.notes,
+            traits=self.traits.take(places).apart_by(passes),
+        )
 
     @property
     def is_steady(self) -> bool:
@@ -172,8 +221,8 @@ class Workload:
 def sized(traffic: Traffic) -> Traffic:
     """With the counts of generated traffic filled in, so that they stay when its rate changes.
 
-    There are enough for a 99th percentile and for a run several times as long as one request,
-    after a warm-up in which the first requests have time to finish.
+    They are a first guess, for tokens that take 30 ms. The simulator lengthens the warm-up until
+    the design under test has settled.
     """
     if traffic.trace:
         return traffic
@@ -184,16 +233,16 @@ def sized(traffic: Traffic) -> Traffic:
             or math.ceil((traffic.rate or 0) * max(_TURN_GAP_S, traffic.mean("output_tokens") / 4))
             or traffic.requests
         )
-        open_now = min(open_now or 1, _MOST_GENERATED // turns)
+        open_now = min(open_now or 1, MOST_GENERATED // turns)
         traffic = replace(traffic, sharing=replace(traffic.sharing, conversations=open_now))
     if clients:
         return replace(
             traffic, requests=traffic.requests or clients * max(4, math.ceil(1000 / clients))
         )
     in_flight = (traffic.rate or 0) * (1 + 0.03 * traffic.mean("output_tokens"))
-    requests = traffic.requests or min(max(4000, 100 * round(0.05 * in_flight)), _MOST_GENERATED)
+    requests = traffic.requests or min(max(4000, 100 * round(0.05 * in_flight)), MOST_GENERATED)
     filling = max(round(2 * in_flight), _filling(traffic))
-    warm_up = min(max(min(requests // 4, 1000), filling), _MOST_GENERATED)
+    warm_up = min(max(min(requests // 4, 1000), filling), MOST_GENERATED)
     return replace(
         traffic, requests=requests, warm_up=warm_up if traffic.warm_up is None else traffic.warm_up
     )
@@ -205,34 +254,67 @@ def _filling(traffic: Traffic) -> int:
 
 
 def build_workload(traffic: Traffic, seed: int = 0, steady: bool = True) -> Workload:
-    """`steady` surrounds generated requests with a warm-up and a cool-down that do not count."""
-    workload = unscaled_workload(traffic, seed, steady)
-    is_scaled = traffic.trace or len(workload) > 1
-    return workload.at_rate(traffic.rate) if traffic.rate and is_scaled else workload
+    """`steady` surrounds lasting traffic with a warm-up and a cool-down that do not count."""
+    return RequestSource(traffic).workload(traffic, seed, steady)
 
 
-def unscaled_workload(traffic: Traffic, seed: int = 0, steady: bool = True) -> Workload:
-    """Before its clock is scaled to the rate."""
-    workload = _replayed(traffic) if traffic.trace else _generated(traffic, seed, steady)
-    lengths, rng = (workload.input_tokens, workload.output_tokens), np.random.default_rng([seed, 1])
-    traits, inputs = with_sharing(workload.traits, sized(traffic).shared, *lengths, rng)
-    is_replaced = workload.traits.blocks and traffic.sharing.shared_prefix_tokens
-    notes = ("--shared-prefix-tokens replaces the trace's own hash_ids.",) * bool(is_replaced)
-    return replace(workload, input_tokens=inputs, traits=traits, notes=workload.notes + notes)
+class RequestSource:
+    """Makes the requests of one traffic at any load, length and seed, reading a trace only once."""
+
+    def __init__(self, traffic: Traffic) -> None:
+        self._traffic = traffic
+        self._at_unit_rate = lru_cache(maxsize=8)(self.unscaled)
+
+    def workload(self, traffic: Traffic, seed: int = 0, steady: bool = True) -> Workload:
+        """`traffic` differs from the source's own only in its load and its counts."""
+        if not traffic.rate:
+            return self._at_unit_rate(traffic, seed, steady)
+        workload = self._at_unit_rate(replace(sized(traffic), rate=1), seed, steady)
+        return workload.at_rate(traffic.rate) if traffic.trace or len(workload) > 1 else workload
+
+    def unscaled(self, traffic: Traffic, seed: int = 0, steady: bool = True) -> Workload:
+        """The workload before its clock is scaled to the rate."""
+        if not traffic.trace:
+            workload = _generated(traffic, seed, steady)
+        elif steady and traffic.rate and traffic.warm_up != 0:
+            workload = _periodic(self._trace, traffic.warm_up)
+        elif traffic.concurrency:
+            at_once_s = np.zeros(len(self._trace))
+            workload = replace(self._trace, arrival_s=at_once_s, concurrency=traffic.concurrency)
+        else:
+            workload = self._trace
+        lengths = (workload.input_tokens, workload.output_tokens)
+        rng = np.random.default_rng([seed, 1])
+        traits, inputs = with_sharing(workload.traits, sized(traffic).shared, *lengths, rng)
+        notes = workload.notes
+        if workload.traits.blocks and traffic.sharing.shared_prefix_tokens:
+            notes += ("--shared-prefix-tokens replaces the trace's own hash_ids.",)
+        return replace(workload, input_tokens=inputs, traits=traits, notes=notes)
+
+    @cached_property
+    def _trace(self) -> Workload:
+        traffic = self._traffic
+        trace = read_trace(traffic.trace or "", traffic.trace_columns)
+        arrival_s, inputs, outputs = (column[: traffic.requests] for column in trace[:3])
+        return Workload(
+            arrival_s,
+            inputs.astype(np.int64),
+            outputs.astype(np.int64),
+            slice(None),
+            notes=trace.notes,
+            traits=trace.traits.take(np.arange(len(inputs))),
+        )
 
 
-def _replayed(traffic: Traffic) -> Workload:
-    trace = read_trace(traffic.trace or "", traffic.trace_columns)
-    arrival_s, inputs, outputs = (column[: traffic.requests] for column in trace[:3])
-    return Workload(
-        arrival_s * (traffic.concurrency is None),
-        inputs.astype(np.int64),
-        outputs.astype(np.int64),
-        slice(None),
-        traffic.concurrency,
-        trace.notes,
-        traits=trace.traits.take(np.arange(len(inputs))),
-    )
+def _periodic(trace: Workload, warm_up: int | None) -> Workload:
+    """Whole passes of a trace, after the end of the pass before and up to the start of the next.
+
+    The measured passes are at least as long as the warm-up, so they outlast their requests.
+    """
+    before = warm_up or _FEWEST_REPLAYED // 2
+    count = len(trace) * math.ceil(max(before, _FEWEST_REPLAYED) / len(trace))
+    workload = trace.repeated(-before, count + before // 2 + 1)
+    return replace(workload, measured=slice(before, before + count), is_periodic=True)
 
 
 def _generated(traffic: Traffic, seed: int, steady: bool) -> Workload:
@@ -244,7 +326,8 @@ def _generated(traffic: Traffic, seed: int, steady: bool) -> Workload:
     requests = sized(traffic).requests or 1
     before = after = 0
     if steady and traffic.concurrency:
-        before, after = max(2 * traffic.concurrency, _filling(sized(traffic))), traffic.concurrency
+        before = max(2 * traffic.concurrency, _filling(sized(traffic)), traffic.warm_up or 0)
+        after = traffic.concurrency
     elif steady and traffic.rate:
         before = sized(traffic).warm_up or 0
         after = before // 2
@@ -265,18 +348,16 @@ def _generated(traffic: Traffic, seed: int, steady: bool) -> Workload:
 def _lengths(traffic: Traffic, key: str, count: int, rng: np.random.Generator) -> Ints:
     """Only what follows a shared prefix varies."""
     prefix = (traffic.shared.shared_prefix_tokens or 0) * (key == "input_tokens")
-    if traffic.workload:
-        mean, cv, longest = presets()[traffic.workload][key]
-    else:
-        mean, cv = getattr(traffic, key), traffic.length_cv or 0
-        longest = min(mean * (2 + 4 * cv), MOST_TOKENS)
-    mean, longest = mean - prefix, longest - prefix
+    cv = presets()[traffic.workload][key][1] if traffic.workload else traffic.length_cv
+    mean, longest = traffic.mean(key) - prefix, traffic.longest(key) - prefix
     if cv and mean:
         lengths = rng.lognormal(0, math.sqrt(math.log1p(cv**2)), count)
         for _ in range(4):  # cutting the tail lowers the mean, so scale again
             lengths = np.minimum(lengths * mean / lengths.mean(), longest)
     else:
-        lengths = mean * (1 + (traffic.length_spread or 0) * rng.permutation(_even(count)))
+        offsets = rng.permutation(_even(count))
+        # Half a token either way keeps a whole mean, and mixes the two lengths beside any other.
+        lengths = mean + offsets * max(mean * (traffic.length_spread or 0), 0.5)
     return np.maximum(np.rint(prefix + lengths), 1).astype(np.int64)
 
 

@@ -1,50 +1,120 @@
 """The benchmark that would check a plan. vLLM's client drives either engine."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
+from ..models.scenario import Scenario
 from ..models.server import Server
 from ..models.sharing import Sharing
-from ..models.workloads import Traffic, Workload
+from ..models.workloads import Traffic, Workload, build_workload
+from ..sim.cluster import simulate
+from ..sim.design import Design
+from ..sim.results import Simulation, distribution
 from .launch import command_line
+from .trials import whole_trial
 
 _BENCH_DURATION_S = 300
+_BENCH_LIFETIMES = 4  # the least duration, in mean request times, so that the batch fills
+_REQUESTS_PER_CLIENT = 10
 _WIDEST_SPREAD = 0.9  # vLLM's range ratio must stay below 1
+_RAMP = 1.25  # a closed loop's requests are released this much faster than it finishes them
+_SEEDS = 3  # on which a benchmark must pass, since the real client draws its own requests
+_LOAD_SHARES = (1, 0.9, 0.8, 0.7, 0.6, 0.5, 0.35, 0.2, 0.1)  # tried in turn
 
 
-def bench_traffic(
-    traffic: Traffic, workload: Workload, context: int, replicas: int, hit_rate: float
-) -> Traffic:
-    """One replica's share, as near as `vllm bench serve` can make it: uniform random lengths,
+class Benchmark(NamedTuple):
+    """A command, and the middle estimate of its latencies at the plan's percentile."""
+
+    command: str
+    expects: dict[str, float | None]
+    load_share: float  # of the planned load on the replicas that it drives
+
+
+class _Client(NamedTuple):
+    """What `vllm bench serve` sends. A closed loop has a rate too, which ramps it up."""
+
+    traffic: Traffic
+    ramp_rate_per_s: float | None
+
+    def workload(self, seed: int) -> Workload:
+        requests = build_workload(self.traffic, seed, steady=False)
+        return requests.ramped(self.ramp_rate_per_s, seed) if self.ramp_rate_per_s else requests
+
+
+def plan_benchmark(
+    scenario: Scenario, planned: Simulation, workload: Workload, sized: Design, middle: Design
+) -> Benchmark:
+    """A benchmark that meets the plan's targets if steps take no longer than they were `sized` for.
+
+    One replica is checked alone, and pools that are apart are checked together. A lone replica
+    gets bursts that a router would have spread over the others, and a benchmark starts cold. So
+    the load is the largest part of the replica's share at which the benchmark passes.
+    """
+    sharers = 1 if sized.prefill else sized.replicas
+    server, targets = sized.costs.server, scenario.targets
+    checked = sized.sized(sized.replicas // sharers)
+    for load_share in _LOAD_SHARES:
+        client = _client(scenario.traffic, planned, workload, server, load_share / sharers)
+        trials = (whole_trial(checked, client.workload(seed), targets) for seed in range(_SEEDS))
+        if not any(missed for missed, _ in trials):
+            break
+    run = simulate(middle.sized(checked.replicas), client.workload(0), record=False)
+    rank = targets.percentile
+    expects = {
+        f"{name}_ms": distribution(run.latencies_s[name] * 1e3, rank)[f"p{rank:g}"]
+        for name in ("ttft", "tpot")
+    }
+    return Benchmark(_command(server, client, rank), expects, load_share)
+
+
+def _client(
+    traffic: Traffic, planned: Simulation, workload: Workload, server: Server, share: float
+) -> _Client:
+    """A share of the load, as near as `vllm bench serve` can make it: uniform random lengths,
     after one prefix that gives the same hit rate."""
-    served = workload.total_tokens <= context
+    served = workload.total_tokens <= server.context
     lengths = [column[served] for column in (workload.input_tokens, workload.output_tokens)]
     inputs, outputs = (max(1, int(column.mean())) for column in lengths)
-    prefix = min(int(hit_rate * inputs), inputs - 1)
-    spread = math.sqrt(3) * min(float(np.std(column) / column.mean()) for column in lengths)
+    prefix = min(int(planned.prefix_hit_rate * inputs), inputs - 1)
     spread = min(
-        spread,
+        math.sqrt(3) * min(float(np.std(column) / column.mean()) for column in lengths),
         _WIDEST_SPREAD,
-        (context - 2) / (inputs + outputs) - 1,
+        (server.context - 2) / (inputs + outputs) - 1,
         1 - 1 / min(inputs - prefix, outputs),
     )
-    rate = workload.rate_per_s and float(f"{workload.rate_per_s / replicas:.3g}")
-    clients = workload.concurrency and math.ceil(workload.concurrency / replicas)
-    requests = 10 * clients if clients else round((rate or 0) * _BENCH_DURATION_S)
-    return Traffic(
+    rate_per_s = planned.request_rate_per_s * share
+    clients = ramp_rate_per_s = None
+    if workload.concurrency:
+        clients = max(round(workload.concurrency * share), 1)
+        ramp_rate_per_s = _rounded(_RAMP * rate_per_s) if clients > 1 else None
+        requests = max(_REQUESTS_PER_CLIENT * clients, 100)
+    elif workload.rate_per_s:
+        duration_s = max(_BENCH_DURATION_S, _BENCH_LIFETIMES * (planned.e2e_s["mean"] or 0))
+        requests = max(round(rate_per_s * duration_s), 100)
+    else:  # they are all sent at once
+        requests = max(round(len(workload) * share), 1)
+    sent = Traffic(
         input_tokens=inputs,
         output_tokens=outputs,
         length_spread=max(0, math.floor(spread * 100 + 0.01) / 100),
-        rate=rate and max(rate, 1e-6),
+        rate=_rounded(rate_per_s) if workload.rate_per_s else None,
         concurrency=clients,
         burstiness=traffic.burstiness,
-        requests=min(max(requests, 100), 20_000),
+        requests=min(requests, 20_000),
         sharing=Sharing(shared_prefix_tokens=prefix or None),
     )
+    return _Client(sent, ramp_rate_per_s)
 
 
-def bench_command(server: Server, traffic: Traffic, percentile: float) -> str:
+def _rounded(rate_per_s: float) -> float:
+    """To three digits, so that what is printed is what was simulated."""
+    return max(float(f"{rate_per_s:.3g}"), 1e-6)
+
+
+def _command(server: Server, client: _Client, percentile: float) -> str:
+    traffic = client.traffic
     prefix = traffic.sharing.shared_prefix_tokens or 0
     options = {
         "--model": server.architecture.source,
@@ -53,7 +123,7 @@ def bench_command(server: Server, traffic: Traffic, percentile: float) -> str:
         "--random-prefix-len": prefix,
         "--random-output-len": traffic.output_tokens,
         "--random-range-ratio": traffic.length_spread,
-        "--request-rate": traffic.rate,
+        "--request-rate": traffic.rate or client.ramp_rate_per_s,
         "--burstiness": traffic.burstiness,
         "--max-concurrency": traffic.concurrency,
         "--num-prompts": traffic.requests,

@@ -1,11 +1,12 @@
-"""The most traffic that given GPUs take. The workload's clock is not yet scaled."""
+"""The most traffic that given GPUs take."""
 
 from dataclasses import replace
 
 from ..models.scenario import missed_text
-from ..models.workloads import Workload
+from ..sim.design import Design
 from .contest import OPTIMISM, Climb, Contest
 from .layouts import Candidate, Layout
+from .loads import Load
 from .options import Finalist
 from .trials import load_at, rung_of
 
@@ -40,10 +41,8 @@ class Busiest(Contest):
     def _score(self, climb: Climb) -> float:
         return -_rate_per_s(climb.rung)
 
-    def _trial(self, climb: Climb, rung: int, workload: Workload) -> list[str]:
-        return self._missed(
-            climb.design(self._replicas(climb)), workload.at_rate(_rate_per_s(rung))
-        )
+    def _at(self, climb: Climb, rung: int) -> tuple[Design, Load]:
+        return climb.design(self._replicas(climb)), self._load.at_rate(_rate_per_s(rung))
 
     def _standing(self, climb: Climb) -> str:
         if climb.settled:
@@ -53,12 +52,11 @@ class Busiest(Contest):
         return f"takes at most {_rate_per_s(climb.rung):,g} requests/s"
 
     def _finalist(self, climb: Climb) -> Finalist:
-        scenario = self._scenario(climb, self._replicas(climb))
-        rate = _rate_per_s(climb.rung)
+        assert climb.proof is not None
         return Finalist(
-            replace(scenario, traffic=replace(scenario.traffic, rate=rate)),
+            self._scenario(climb, self._replicas(climb)),
             climb.design(self._replicas(climb)),
-            self._workload.at_rate(rate),
+            climb.proof.run,
             1.0,
             climb.missed.get(climb.rung - 1) or ["throughput"],
         )

@@ -15,21 +15,21 @@ from ..models.prices import Price, PriceList
 from ..models.progress import Progress, silent
 from ..models.results import record
 from ..models.scenario import Scenario
-from ..models.units import duration
-from ..models.workloads import Workload, build_workload, sized, unscaled_workload
+from ..models.workloads import Traffic, Workload
 from ..sim.summary import context_message, too_long
 from .busiest import Busiest
 from .cheapest import Cheapest
 from .contest import Contest
+from .engine_settings import CONTEXT_GRAIN
 from .launch import check_launchable
-from .layouts import Explorer, Layout
+from .layouts import SMALLEST_MEASURED_BUDGET, Explorer, Layout
+from .loads import load_of
 from .mix import Mixer, Offer
-from .options import Loss, OutOfReach, Plan, describe
+from .options import Loss, Option, OutOfReach, Plan, describe
 from .shortfall import explain_shortfall
 from .variants import USUAL_FREEDOM, Freedom
 
-_CONTEXT_GRAIN = 1024
-_SHORTEST_RUN_LIFETIMES = 5
+_LONGER_CONVERSATION = 1.5  # times the longest of a sample, that lasting traffic may bring
 
 
 def plan_serving(
@@ -72,20 +72,19 @@ def plan_serving(
     most_gpus = _available(available or {}, devices)
     price_list = PriceList(prices, tuple(device.id for device in devices.values()))
 
-    if is_reverse and not traffic.trace:  # any rate will do, since the search scales the clock
+    if is_reverse:  # any rate will do, since the search sets its own
         scenario = replace(scenario, traffic=replace(traffic, rate=1))
-    else:
-        scenario = replace(scenario, traffic=sized(traffic))
-    workload = build_workload(scenario.traffic, scenario.seed)
+    load = load_of(scenario, is_exact=is_reverse)
+    workload = load.workload
     if mix and not workload.rate_per_s:
         raise InputError("--mix needs a rate, and these requests all arrive at once. Drop it.")
-    asked_context = scenario.deployment.context
-    context, warnings = _context(model, scenario, workload)
-    deployment = replace(scenario.deployment, context=context, replicas=spare + 1, spare=spare)
+    context, warnings = _needed_context(model, scenario, workload)
+    deployment = replace(scenario.deployment, replicas=spare + 1, spare=spare)
     engine = load_engine(deployment.engine, deployment.engine_version)
     scenario = replace(scenario, deployment=replace(deployment, engine_version=engine.version))
 
-    layouts, offers, explorer = [], [], Explorer(model, calibration, scenario, workload, freedom)
+    explorer = Explorer(model, calibration, scenario, workload, context, freedom)
+    layouts, offers = [], []
     for name, device in devices.items():
         price, most = price_list.of(device), most_gpus.get(device.id)
         if most is not None and most <= spare:
@@ -110,38 +109,28 @@ def plan_serving(
             f"--tp {min(tps)} exceeds --gpus, or a node, which has at most {most} GPUs. Lower it."
         )
     viable = [layout for layout in layouts if layout.candidates]
-    if is_reverse:
-        viable, workload = _for_any_rate(scenario, viable, gpus or 1)
-    contest = (Busiest if is_reverse else Cheapest)(scenario, calibration, workload, gpus)
+    contest = (Busiest if is_reverse else Cheapest)(scenario, calibration, load, gpus)
     options = [describe(f, calibration, progress) for f in contest.run(viable, top, progress)]
 
     def explorer_for(requests: Workload) -> Explorer:
-        own = min(context, asked_context or _rounded_context(requests))
-        alone = replace(scenario, deployment=replace(scenario.deployment, context=own))
-        return Explorer(model, calibration, alone, requests, replace(freedom, disaggregate=False))
+        own = context
+        if requests.input_tokens.max() < workload.input_tokens.max():  # it takes short prompts only
+            outputs = max(requests.output_tokens.max(), traffic.longest("output_tokens"))
+            own = min(context, _rounded_up(requests.input_tokens.max() + outputs))
+        together = replace(freedom, disaggregate=False)
+        return Explorer(model, calibration, scenario, requests, own, together)
 
     mixed = None
     if mix:
-        mixed = Mixer(explorer_for, workload, offers, gpus).run(next(iter(options), None), progress)
+        mixed = Mixer(explorer_for, load, offers, gpus).run(next(iter(options), None), progress)
     out_of_reach: list[OutOfReach] = []
     message = None
     if not options:
-        out_of_reach, message = explain_shortfall(layouts, contest, workload, targets, is_reverse)
+        out_of_reach, message = explain_shortfall(layouts, contest, load, is_reverse)
         message += " No mix of GPU types was found to meet the targets either." * (
             mix and not mixed
         )
-    if (
-        options
-        and (rate := options[0].request_rate_per_s)
-        and workload.rate_per_s
-        and traffic.trace
-    ):
-        span_s, lifetime_s = len(workload) / rate, options[0].e2e_s["p90"] or 0
-        if span_s < _SHORTEST_RUN_LIFETIMES * lifetime_s:
-            warnings.append(
-                f"At this rate the trace lasts {duration(span_s)}, little more than its requests "
-                "do, so lasting traffic may need more GPUs. Use a longer trace, or a preset."
-            )
+    warnings += _budget_warnings(options, contest)
     chosen = {(option.gpu, option.tp) for option in options}
     dates = sorted({o.record.price_date for o in options if o.record.price_date})
     return Plan(
@@ -192,13 +181,25 @@ def _available(given: Mapping[str, int], devices: dict[str, Device]) -> dict[str
     return counts
 
 
-def _rounded_context(workload: Workload) -> int:
-    return int(math.ceil(workload.total_tokens.max() / _CONTEXT_GRAIN) * _CONTEXT_GRAIN)
+def _rounded_up(tokens: float) -> int:
+    return math.ceil(tokens / CONTEXT_GRAIN) * CONTEXT_GRAIN
 
 
-def _context(model: Architecture, scenario: Scenario, workload: Workload) -> tuple[int, list[str]]:
-    """Just above the longest request, since an engine must have room for one of full length."""
-    rounded = _rounded_context(workload)
+def _longest_request(traffic: Traffic, workload: Workload) -> float:
+    """In tokens. Generated traffic goes on, so in time it reaches the limits of its lengths."""
+    seen = float(workload.total_tokens.max())
+    if traffic.trace:
+        return seen
+    if (traffic.shared.turns or 1) > 1:
+        return _LONGER_CONVERSATION * seen
+    return max(seen, traffic.longest("input_tokens") + traffic.longest("output_tokens"))
+
+
+def _needed_context(
+    model: Architecture, scenario: Scenario, workload: Workload
+) -> tuple[int, list[str]]:
+    """The context that a layout must have room for, and a warning if it rejects some requests."""
+    rounded = _rounded_up(_longest_request(scenario.traffic, workload))
     context = scenario.deployment.context or min(rounded, model.context or rounded)
     count, _ = too_long(workload, context)
     if not count:
@@ -231,26 +232,18 @@ def _degrees(
     return [tp for tp in dict.fromkeys(usable) if tp <= min(node, each)]
 
 
-def _for_any_rate(
-    scenario: Scenario, layouts: list[Layout], gpus: int
-) -> tuple[list[Layout], Workload]:
-    """Generated traffic is made long enough for the highest rate that any layout might take."""
-    traffic = scenario.traffic
-    if layouts and not traffic.trace:
-        rate = max(
-            candidate.capacity.rate_per_s * (gpus // layout.tp)
-            for layout in layouts
-            for candidate in layout.aggregated or layout.candidates
-        )
-        traffic = sized(replace(traffic, rate=min(max(rate, 1), 1e6)))
-
-    def with_traffic(layout: Layout) -> Layout:
-        candidates = [
-            replace(c, scenario=replace(c.scenario, traffic=traffic)) for c in layout.candidates
-        ]
-        return replace(layout, candidates=tuple(candidates))
-
-    return list(map(with_traffic, layouts)), unscaled_workload(traffic, scenario.seed)
+def _budget_warnings(options: list[Option], contest: Contest) -> list[str]:
+    """Says so if an option's token budget is smaller than any measured run's, and what it buys."""
+    budget = min((option.max_batched_tokens for option in options), default=math.inf)
+    if budget >= SMALLEST_MEASURED_BUDGET:
+        return []
+    warning = (
+        f"No measured run has a token budget below {SMALLEST_MEASURED_BUDGET:,}, so the budget of "
+        f"{budget} is unchecked."
+    )
+    if contest.best_checked:
+        warning += f" With {SMALLEST_MEASURED_BUDGET:,} or more, {contest.best_checked}."
+    return [warning]
 
 
 def _losses(layouts: list[Layout], contest: Contest, limits_s: dict[str, float]) -> list[Loss]:
@@ -275,4 +268,7 @@ def _traffic_text(scenario: Scenario, workload: Workload, is_reverse: bool) -> s
     elif workload.rate_per_s and not is_reverse:
         load = f" at {workload.rate_per_s:,.4g}/s"
     lengths = f"mean {inputs:,.0f} tokens in and {outputs:,.0f} out"
-    return f"{workload.measured_count:,} requests{load}, {lengths}"
+    if not scenario.traffic.trace:
+        return f"lasting traffic{load}, {lengths}"
+    repeated = ", repeated" if scenario.traffic.rate else ""
+    return f"{workload.measured_count:,} requests{repeated}{load}, {lengths}"

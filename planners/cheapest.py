@@ -6,21 +6,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 
-from ..estimators.step import StepCosts
 from ..models.deployment import Deployment
 from ..models.progress import Progress
 from ..models.scenario import missed_text
-from ..models.workloads import Workload
 from ..sim.design import Design, make_design
-from ..sim.run import Run
 from .contest import OPTIMISM, Climb, Contest
 from .fluid import Capacity
 from .layouts import Candidate, Layout
+from .loads import Load
 from .options import Finalist
 from .search import first_passing
-from .trials import Failure, has_peak, headroom, trial, waits_for_prefill
+from .trials import Failure, waits_for_prefill
 
-_FEWEST_TO_INFER = 4000  # requests; with fewer, chance decides a tail as much as the limits do
+_FEWEST_TO_INFER = 3000  # requests; with fewer, chance decides a tail as much as the limits do
 _MOST_OVERSIZING = 50  # times the replicas that even traffic would need, where a search gives up
 _FAR = 3  # times the winner's cost, where the search for a runner-up gives up
 _FEW_REPLICAS = 8  # are always tried
@@ -33,13 +31,8 @@ class Cheapest(Contest):
     """
 
     @cached_property
-    def _failures(self) -> dict[tuple[Deployment, int], list[Failure]]:
+    def _failures(self) -> dict[tuple[Deployment, str], list[Failure]]:
         return defaultdict(list)
-
-    @cached_property
-    def _proofs(self) -> dict[StepCosts, tuple[int, Run]]:
-        """A candidate's last run that passed, with its replicas, kept for the report."""
-        return {}
 
     def _usd_per_hour(self, climb: Climb, replicas: int) -> float:
         price = climb.layout.price
@@ -48,10 +41,12 @@ class Cheapest(Contest):
         return price.total_usd_per_hour((climb.layout.tp, replicas + self._spare), prefill)
 
     def _even_replicas(self, capacity: Capacity) -> float:
-        """What perfectly even traffic would need. A short run may leave work for its end."""
-        workload, targets = self._workload, self._targets
+        """What perfectly even traffic would need. A trace that ends may leave work for its end."""
+        workload, targets = self._load.workload, self._targets
         if workload.concurrency:
             return workload.concurrency / capacity.decodes
+        if rate_per_s := self._load.traffic.rate:
+            return rate_per_s * targets.percentile / 100 / capacity.rate_per_s
         span_s = (
             workload.arrival_s[-1]
             + (targets.ttft or 0)
@@ -65,7 +60,7 @@ class Cheapest(Contest):
 
     def _fewest(self, capacity: Capacity) -> int:
         """Clients that wait in a queue slow their own sending, so one replica may serve them."""
-        if self._workload.concurrency:
+        if self._load.traffic.concurrency:
             return 1
         return math.ceil(self._even_replicas(capacity) / OPTIMISM)
 
@@ -92,43 +87,58 @@ class Cheapest(Contest):
 
     def _advance(self, climb: Climb) -> None:
         if climb.prefill_replicas and climb.passing is None:
-            missed, run = trial(climb.design(climb.next_trial), self._digest, self._targets)
-            if missed and "tpot" not in missed and waits_for_prefill(run):
+            trial = self._load.screen(climb.design(climb.next_trial))
+            if trial.missed and "tpot" not in trial.missed and waits_for_prefill(trial.run):
                 self._set_prefill(climb, climb.prefill_replicas + climb.prefill_replicas // 8 + 1)
                 return
-            climb.missed[climb.next_trial] = missed
+            climb.missed[climb.next_trial] = trial.missed
         super()._advance(climb)
 
     def _settle(self, climb: Climb) -> None:
-        if count := climb.prefill_replicas:
-            spare = self.most_replicas(climb.layout) - climb.prefill_room - climb.rung
-            most = count + min(spare * climb.layout.tp // climb.candidate.prefill_tp, count)
+        if climb.prefill_replicas:
+            self._settle_apart(climb)
+            return
+        limits, rung = climb.candidate.design.costs.server.limits, climb.rung
+        failures = self._failures[climb.candidate.family, "confirmed"]
+        if known := next(filter(None, (f.implies(rung, limits) for f in failures)), None):
+            climb.missed[rung], climb.unconfirmed = known, rung
+            climb.rung = climb.passing = rung + 1
+            return
+        super()._settle(climb)
+        if not climb.settled:
+            failures.append(Failure(rung, limits, climb.missed[rung]))
 
-            def passes(replicas: int) -> bool:
-                if replicas == count and self._digest is self._workload:
-                    return True
-                return not self._missed(climb.design(1).sized(climb.rung, replicas), self._workload)
+    def _settle_apart(self, climb: Climb) -> None:
+        """A miss grows the pool that caused it. Once it passes, each pool sheds what it can."""
+        count = climb.prefill_replicas
+        trial = self._confirm(climb, climb.rung)
+        if trial.missed and "tpot" not in trial.missed and waits_for_prefill(trial.run):
+            self._set_prefill(climb, count + count // 8 + 1)
+            return
 
-            self._set_prefill(climb, first_passing(passes, 1, most, count) or count)
+        def passes(replicas: int) -> bool:
+            design = climb.design(1).sized(climb.rung, replicas)
+            return replicas == count or not self._load.confirm(design, record=False).missed
+
+        if not trial.missed and (fewest := first_passing(passes, 1, count, count) or count) < count:
+            self._set_prefill(climb, fewest)
+            climb.missed = {}
+        climb.screened = None
         super()._settle(climb)
 
-    def _trial(self, climb: Climb, rung: int, workload: Workload) -> list[str]:
-        design = climb.design(rung)
-        if design.prefill:
-            return self._missed(design, workload)
-        limits = design.costs.server.limits
-        kin = replace(
-            climb.candidate.scenario.deployment, max_num_seqs=None, max_batched_tokens=None
-        )
-        failures = self._failures[kin, len(workload)]
+    def _at(self, climb: Climb, rung: int) -> tuple[Design, Load]:
+        return climb.design(rung), self._load
+
+    def _screen(self, climb: Climb, rung: int) -> list[str]:
+        if climb.prefill_replicas:
+            return super()._screen(climb, rung)
+        limits = climb.candidate.design.costs.server.limits
+        failures = self._failures[climb.candidate.family, "screened"]
         if known := next(filter(None, (f.implies(rung, limits) for f in failures)), None):
             return known
-        is_kept = workload is self._workload is self._digest and has_peak(workload)
-        missed, run = trial(design, workload, self._targets, record=is_kept)
-        if missed and len(workload) >= _FEWEST_TO_INFER:
+        missed = super()._screen(climb, rung)
+        if missed and len(self._load.workload) >= _FEWEST_TO_INFER:
             failures.append(Failure(rung, limits, missed))
-        if is_kept and not missed:
-            self._proofs[design.costs] = (rung, run)
         return missed
 
     def _size(self, climb: Climb, replicas: int) -> str:
@@ -156,13 +166,18 @@ class Cheapest(Contest):
         design = make_design(best.scenario.deployment, slow.costs.server, self._calibration)
 
         def fewest(sized: Callable[[int], Design], most: int) -> int:
-            found = first_passing(
-                lambda n: n == most or not self._missed(sized(n), self._workload),
-                lowest=1,
-                highest=most,
-                guess=round(most / slow.costs.slowdown),
+            def search(passes: Callable[[Design], bool], guess: int) -> int:
+                return (
+                    first_passing(lambda n: n == most or passes(sized(n)), 1, most, guess) or most
+                )
+
+            load = self._load
+            found = search(
+                lambda own: not load.screen(own).missed, round(most / slow.costs.slowdown)
             )
-            return found or most
+            if load.is_screened_whole:
+                return found
+            return search(lambda own: not load.confirm(own, record=False).missed, found)
 
         replicas, prefill = fewest(design.sized, slow.replicas), None
         if slow.prefill:
@@ -173,16 +188,15 @@ class Cheapest(Contest):
         return [best, *others]
 
     def _finalist(self, climb: Climb) -> Finalist:
-        design, replicas, workload = climb.design(climb.rung), climb.rung, self._workload
-        proven, run = self._proofs.get(design.costs, (0, None))
-        run = run if proven == replicas else None
-        finalist = Finalist(self._scenario(climb, replicas), design, workload, None, [], run)
+        assert climb.proof is not None
+        design, replicas, workload = climb.design(climb.rung), climb.rung, self._load.workload
+        finalist = Finalist(self._scenario(climb, replicas), design, climb.proof.run, None, [])
         if workload.concurrency:
-            most = len(workload) / workload.concurrency
+            most = len(climb.proof.run.workload) / workload.concurrency
         elif workload.rate_per_s:  # a short run could pass at a rate that cannot last
             most = climb.candidate.capacity.rate_per_s * replicas * OPTIMISM / workload.rate_per_s
         else:
             return finalist
-        guess = 1 + 0.5 / replicas
-        found, limited_by = headroom(design, workload, self._digest, self._targets, guess, most)
+        load = self._load.warmed_like(climb.proof.run)
+        found, limited_by = load.headroom(design, 1 + 0.5 / replicas, most)
         return replace(finalist, headroom=found, limited_by=limited_by)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ..estimators.confidence import Confidence
-from ..estimators.memory import require_pool, server_memory
+from ..estimators.memory import logged_tokens, require_pool, server_memory
 from ..fitting.cases import read_workload
 from ..models.calibration import Calibration, load_calibration
 from ..models.deployment import resolve
@@ -181,10 +181,11 @@ def _compare_memory(
     predicted = {
         "weights_gib": server_memory(server, calibration).weights / GIB,
         "kv_pool_gib": pool.size_bytes / GIB,
-        "kv_pool_tokens": pool.tokens,
+        "kv_pool_tokens": logged_tokens(server, pool),
     }
     notes = []
-    if server.architecture.window and logged.pop("kv_pool_tokens", None):
+    is_uncounted = server.architecture.window and not server.engine.counts_requests
+    if is_uncounted and logged.pop("kv_pool_tokens", None):
         notes.append(
             "The logged tokens are left out: vLLM's count gives windowed layers no credit."
         )

@@ -10,15 +10,15 @@ from ..models.calibration import Calibration
 from ..models.mechanisms import MOST_REPLICAS
 from ..models.progress import Progress, tracked
 from ..models.scenario import Scenario
-from ..models.workloads import Workload
 from ..sim.design import Design
 from .layouts import Candidate, Layout
+from .loads import Load, Trial
 from .options import Finalist
 from .search import first_passing
-from .trials import digest, missed_targets
 from .variants import with_group
 
 OPTIMISM = 1.15  # on the closed form, before it may rule a design out unsimulated
+UNCHECKED_GAIN = 2  # times better, that a token budget below the measured range must be to win
 
 
 @dataclass
@@ -31,8 +31,15 @@ class Climb:
     rung: int  # the lowest that is not known to fail
     prefill_replicas: int = 0  # beside those of the rung, where the pools are apart
     passing: int | None = None  # the lowest that is known to pass
-    settled: bool = False  # on the whole workload
-    missed: dict[int, list[str]] = field(default_factory=dict)  # on the digest, by rung
+    proof: Trial | None = None  # the trial that confirmed it at its rung
+    missed: dict[int, list[str]] = field(default_factory=dict)  # by rung
+    unconfirmed: int = -(2**31)  # the highest rung that passed screening but was not confirmed
+    stride: int = 1  # from that rung to the next to be confirmed
+    screened: Trial | None = None  # the last that passed, where screening is confirming
+
+    @property
+    def settled(self) -> bool:
+        return self.proof is not None
 
     @property
     def next_trial(self) -> int:
@@ -53,16 +60,18 @@ class Climb:
 class Contest(ABC):
     """The candidate that could still score best has the next trial.
 
-    A trial that fails ends early, and so a candidate that loses costs little. A long workload is
-    searched on a digest; whatever would make the list is then settled on all of it.
+    A trial that fails ends early, and so a candidate that loses costs little. Candidates are
+    screened on a short run; whatever would make the list is then confirmed on a long one.
     """
 
     def __init__(
-        self, scenario: Scenario, calibration: Calibration, workload: Workload, gpus: int | None
+        self, scenario: Scenario, calibration: Calibration, load: Load, gpus: int | None
     ) -> None:
         self.losses: dict[tuple[str, int], tuple[float, str]] = {}  # a bound, and the reason
-        self._calibration, self._workload, self._gpus = calibration, workload, gpus
-        self._digest = digest(workload)
+        self.best_checked = ""  # if an unchecked design won, what is known of the best other one
+        self._has_winner = False
+        self._last_confirmed: tuple[object, Trial] | None = None
+        self._calibration, self._load, self._gpus = calibration, load, gpus
         self._targets, self._spare = scenario.targets, scenario.deployment.spare
 
     def run(self, layouts: Sequence[Layout], top: int, progress: Progress) -> list[Finalist]:
@@ -84,23 +93,42 @@ class Contest(ABC):
             found = is_owed and self._best([c for c in climbs if not c.prefill_replicas], listed)
             if not (found := found or self._best(list(filter(is_different, climbs)), listed)):
                 break
+            if not (listed or found.candidate.is_unchecked):
+                climbs = [climb for climb in climbs if not climb.candidate.is_unchecked]
             listed.append(self._plainest(found, outdone))
+            self._has_winner = True
         for climb in sorted(climbs, key=self._score):  # a layout's most promising candidate speaks
             loss = (self._score(climb), self._standing(climb))
             self.losses.setdefault((climb.layout.device.id, climb.layout.tp), loss)
+        if any(climb.candidate.is_unchecked for climb in listed):
+            self.best_checked = self._best_checked(climbs)
         winners = sorted(listed, key=self._score)
         return [self._finalist(climb) for climb in tracked(winners, "Confirming", progress)]
 
+    def _best_checked(self, climbs: list[Climb]) -> str:
+        left = [c for c in climbs if not c.candidate.is_unchecked and c.rung < c.rungs.stop]
+        if not left:
+            return "no layout meets the targets"
+        best = min(left, key=self._score)
+        return f"the best is {best.layout.device.id}, which {self._standing(best)}"
+
     def _best(self, climbs: list[Climb], listed: list[Climb]) -> Climb | None:
-        queue = sorted((self._score(climb), place) for place, climb in enumerate(climbs))
+        queue = sorted((self._priority(climb, listed), place) for place, climb in enumerate(climbs))
         while queue:
             climb = climbs[place := heapq.heappop(queue)[1]]
             if climb.settled:
                 return climb
             if climb.rung < climb.rungs.stop and not (listed and self._is_far(climb, listed[0])):
                 self._advance(climb)
-                heapq.heappush(queue, (self._score(climb), place))
+                heapq.heappush(queue, (self._priority(climb, listed), place))
         return None
+
+    def _priority(self, climb: Climb, listed: list[Climb]) -> float:
+        """The score, but a design that no measurement covers comes first only if far better."""
+        score = self._score(climb)
+        if listed or not climb.candidate.is_unchecked:
+            return score
+        return max(score * UNCHECKED_GAIN, score / UNCHECKED_GAIN)  # a score may be negative
 
     def _plainest(self, best: Climb, outdone: list[Climb]) -> Climb:
         """Of its layout's candidates that do as well as it does."""
@@ -109,9 +137,11 @@ class Contest(ABC):
             is_alike = (
                 other.layout is best.layout and candidate.prefill_tp == best.candidate.prefill_tp
             )
+            is_alike &= candidate.is_unchecked <= best.candidate.is_unchecked
             if is_alike and best.rung in range(other.rungs.start, other.rungs.stop):
-                climb = replace(best, candidate=candidate, missed={}, settled=False)
-                if not self._missed_on_digest(climb, climb.rung):
+                climb = replace(best, candidate=candidate, missed={}, proof=None, screened=None)
+                climb.unconfirmed = best.rung - 1
+                if not self._missed_when_screened(climb, climb.rung):
                     self._settle(climb)
                     if climb.settled and self._score(climb) <= self._score(best):
                         return climb
@@ -120,40 +150,68 @@ class Contest(ABC):
     def _advance(self, climb: Climb) -> None:
         if climb.passing == climb.rung:
             self._settle(climb)
-        elif self._missed_on_digest(climb, trial := climb.next_trial):
+        elif self._missed_when_screened(climb, trial := climb.next_trial):
             climb.rung = trial + 1
         else:
             climb.passing = trial
 
-    def _missed_on_digest(self, climb: Climb, rung: int) -> list[str]:
+    def _missed_when_screened(self, climb: Climb, rung: int) -> list[str]:
         if rung not in climb.missed:
-            climb.missed[rung] = self._trial(climb, rung, self._digest)
+            climb.missed[rung] = self._screen(climb, rung)
         return climb.missed[rung]
 
-    def _settle(self, climb: Climb) -> None:
-        def passes(rung: int) -> bool:
-            if self._digest is self._workload:
-                return not self._missed_on_digest(climb, rung)
-            climb.missed[rung] = self._trial(climb, rung, self._workload)
-            return not climb.missed[rung]
+    def _screen(self, climb: Climb, rung: int) -> list[str]:
+        design, load = self._at(climb, rung)
+        trial = load.screen(design)
+        if load.is_screened_whole and not trial.missed:
+            climb.screened = trial
+        return trial.missed
 
-        found = first_passing(passes, self._lowest(climb), climb.rungs.stop - 1, climb.rung)
-        climb.rung, climb.settled = (climb.rungs.stop, False) if found is None else (found, True)
+    def _settle(self, climb: Climb) -> None:
+        """Confirms it at its rung, or at a lower one. If it fails, it moves up a rung or more."""
+        proofs: dict[int, Trial] = {}
+
+        def passes(rung: int) -> bool:
+            if self._load.is_screened_whole and self._missed_when_screened(climb, rung):
+                return False
+            # Each rung that passes is below the one before, so the last screened trial is its own.
+            trial = climb.screened or self._confirm(climb, rung)
+            climb.missed[rung] = trial.missed
+            if not trial.missed:
+                proofs[rung] = trial
+            return not trial.missed
+
+        lowest = max(self._lowest(climb), climb.unconfirmed + 1)
+        found = first_passing(passes, lowest, climb.rung, climb.rung)
+        if found is None:
+            # Each further failure doubles its stride, in case screening was far too kind to it.
+            climb.unconfirmed = climb.rung
+            top = max(climb.rungs.stop - 1, climb.rung + 1)
+            climb.rung = climb.passing = min(climb.rung + climb.stride, top)
+            climb.stride *= 2
+        else:
+            climb.rung, climb.proof = found, proofs[found]
+
+    def _confirm(self, climb: Climb, rung: int) -> Trial:
+        """The last trial is kept, since settling two pools asks for it twice."""
+        key = (climb.candidate.design.costs, rung, climb.prefill_replicas)
+        if self._last_confirmed is None or self._last_confirmed[0] != key:
+            design, load = self._at(climb, rung)
+            self._last_confirmed = (key, load.confirm(design, retry=not self._has_winner))
+        return self._last_confirmed[1]
 
     def most_replicas(self, layout: Layout) -> int:
         """That may run, spares apart."""
         gpus = min(self._gpus or 2**30, layout.most_gpus or 2**30)
         return min(MOST_REPLICAS, gpus // layout.tp) - self._spare
 
-    def _missed(self, design: Design, workload: Workload) -> list[str]:
-        return missed_targets(design, workload, self._targets)
-
     def _scenario(self, climb: Climb, replicas: int) -> Scenario:
         scenario = climb.candidate.scenario
         deployment = replace(scenario.deployment, replicas=replicas + self._spare)
         if climb.prefill_replicas:
             deployment = with_group(deployment, "phases", prefill_replicas=climb.prefill_replicas)
-        return replace(scenario, deployment=deployment)
+        assert climb.proof is not None
+        return replace(scenario, deployment=deployment, traffic=climb.proof.traffic)
 
     def _lowest(self, climb: Climb) -> int:
         """The lowest rung that the simulator may prove, whatever the closed form says."""
@@ -171,8 +229,8 @@ class Contest(ABC):
         """At its present rung. Lower is better."""
 
     @abstractmethod
-    def _trial(self, climb: Climb, rung: int, workload: Workload) -> list[str]:
-        """The targets that it misses."""
+    def _at(self, climb: Climb, rung: int) -> tuple[Design, Load]:
+        """The design and the load that a rung stands for."""
 
     @abstractmethod
     def _standing(self, climb: Climb) -> str:

@@ -33,7 +33,8 @@ class Mix(NamedTuple):
 
     @classmethod
     def of(cls, workload: Workload, context: int, repeated: Ints) -> "Mix":
-        served = workload.total_tokens <= context
+        served = np.zeros(len(workload), dtype=bool)
+        served[workload.measured] = workload.total_tokens[workload.measured] <= context
         inputs, decodes = 1.0 * workload.input_tokens[served], workload.output_tokens[served] - 1.0
         new = inputs - repeated[served]
         decode_cached = decodes @ (inputs + decodes / 2) / max(decodes.sum(), 1)

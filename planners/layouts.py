@@ -1,32 +1,35 @@
 """The designs worth trying on a GPU, and why the rest are not."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
-from ..estimators.memory import kv_pool, server_memory
 from ..estimators.tables import StepTables
 from ..models.architecture import Architecture
 from ..models.calibration import Calibration
-from ..models.deployment import Deployment, resolve
+from ..models.deployment import Deployment
 from ..models.devices import Device
 from ..models.engines import Limits
 from ..models.prices import Price
 from ..models.scenario import TARGET_NAMES, Scenario
-from ..models.server import Server
 from ..models.sharing import Ints
-from ..models.units import duration, gib
+from ..models.units import duration
 from ..models.workloads import Workload
 from ..sim.cluster import simulate
 from ..sim.design import Design, make_design, slowdown_for
 from . import variants
+from .engine_settings import EngineSettings
 from .fluid import Capacity, Mix, capacity, most_decodes, repeated_tokens, step_s
 from .launch import unsupported
+from .margins import STANDARD_ERRORS
 
 _BUDGETS = (256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 6144, 8192)
 _SEQUENCES = (4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768)
+SMALLEST_MEASURED_BUDGET = 1024  # tokens a step, of the runs that the calibration was fitted on
+_SMALL_LIMITS = Limits(64, 1024)  # which leave more room for the KV cache than any default
 _PROMPT_SHARE = 0.7  # of the TTFT target, that a lone prompt may take and leave time to queue
 
 
@@ -39,6 +42,18 @@ class Candidate:
     capacity: Capacity
     prefill_capacity: Capacity | None = None
     is_outdone: bool = False  # by another of its layout with fewer bits, or with a host cache
+    is_unchecked: bool = False  # the search gave it a token budget below the measured range
+
+    @property
+    def family(self) -> Deployment:
+        """What it has in common with the candidates that differ from it only in their limits."""
+        return replace(
+            self.scenario.deployment,
+            max_num_seqs=None,
+            max_batched_tokens=None,
+            max_graph_tokens=None,
+            context=None,
+        )
 
     @property
     def prefill_tp(self) -> int:
@@ -84,19 +99,19 @@ class Explorer:
         calibration: Calibration,
         scenario: Scenario,
         workload: Workload,
+        context: int,
         freedom: variants.Freedom,
     ) -> None:
         deployment, self._limits_s = scenario.deployment, scenario.targets.limits_s()
-        self._context = deployment.context or 0
+        self._settings = EngineSettings(model, calibration, deployment, context, workload.traits)
         repeated = repeated_tokens(workload) * (deployment.mechanisms.cache.prefix_caching != 0)
         self._has_hits = repeated.sum() > variants.NOTABLE_HITS * workload.input_tokens.sum()
         if self._has_hits and freedom.choose_router:
             deployment = replace(deployment, router="prefix_aware")
-        self._model, self._calibration, self._scenario = model, calibration, scenario
-        self._has_adapters = workload.traits.adapters is not None
+        self._calibration, self._scenario = calibration, scenario
         self._precisions = variants.precisions(deployment, model, freedom)
-        self._mix = Mix.of(workload, self._context, repeated)
-        self._hard_requests = _hard_requests(workload, scenario, self._context, repeated)
+        self._mix = Mix.of(workload, context, repeated)
+        self._hard_requests = _hard_requests(workload, scenario, context, repeated)
         # Pools apart only spare decodes from prompts. Spares would have to stand in for either,
         # and vLLM's host cache takes the place of the connector between them.
         wants_apart = freedom.disaggregate and "tpot" in self._limits_s and self._mix.decodes
@@ -124,33 +139,35 @@ class Explorer:
                 )
         return list(found.values())
 
-    def _resolve(self, deployment: Deployment) -> Server:
-        return resolve(self._model, deployment, has_adapters=self._has_adapters)
-
     def _replica(self, scenario: Scenario, tp: int) -> _Replica:
-        deployment = replace(scenario.deployment, tp=tp)
-        usual = self._resolve(deployment)
-        if fault := unsupported(usual):
+        settings = self._settings
+        usual = settings.with_limits(replace(scenario.deployment, tp=tp), None, None)
+        server = settings.resolve(usual)
+        if fault := unsupported(server):
             return _Replica(None, {}, fault)
+        if not settings.fault(usual):
+            return self._alone(replace(scenario, deployment=usual))
         # Smaller limits free memory, so the smallest decide whether it can run at all.
-        small = Limits(deployment.max_num_seqs or 64, deployment.max_batched_tokens or 1024)
-        least = replace(usual, limits=Limits(*map(min, small, usual.limits)))
-        if self._holds(least):
-            return self._alone(replace(scenario, deployment=deployment), usual.limits, least.limits)
-        if size_gib := variants.offloaded_gib(
-            least, self._calibration, min(self._limits_s.values())
-        ):
-            deployment = variants.with_group(deployment, "placement", weights_offload_gib=size_gib)
-            replica = self._alone(replace(scenario, deployment=deployment), least.limits)
-            if replica.roomy and not replica.fault:
-                return replica
-        return _Replica(None, {}, self._too_large(least))
+        sequences, tokens = map(min, _SMALL_LIMITS, server.limits)
+        tokens = max(tokens, scenario.deployment.max_num_seqs or 0)
+        small = settings.with_limits(usual, sequences, tokens if server.engine.chunked else None)
+        if not (fault := settings.fault(small)):
+            return self._alone(replace(scenario, deployment=small))
+        longest_step_s = min(self._limits_s.values())
+        size_gib = variants.offloaded_gib(
+            settings.resolve(small), self._calibration, longest_step_s
+        )
+        if size_gib:
+            offloaded = variants.with_group(small, "placement", weights_offload_gib=size_gib)
+            if self._starts(offloaded):
+                replica = self._alone(replace(scenario, deployment=offloaded))
+                if not replica.fault:
+                    return replica
+        return _Replica(None, {}, f"does not fit: {fault}")
 
-    def _alone(self, scenario: Scenario, *limits: Limits) -> _Replica:
-        tables = StepTables(self._resolve(scenario.deployment), self._calibration)
-        fitting = (self._candidate(scenario, each, tables) for each in limits)
-        if not (roomy := next(filter(None, fitting), None)):
-            return _Replica(None, {}, "does not fit")
+    def _alone(self, scenario: Scenario) -> _Replica:
+        """Times the hardest requests on a replica that starts, with nothing else running."""
+        roomy = self._candidate(scenario, None)
         alone = simulate(roomy.design, self._hard_requests, record=False).latencies_s
         alone_s = {n: float(np.nan_to_num(alone[n][int(n == "tpot")])) for n in self._limits_s}
         faults = (
@@ -160,44 +177,55 @@ class Explorer:
         )
         return _Replica(roomy, alone_s, next(faults, ""))
 
-    def _holds(self, server: Server) -> bool:
-        """vLLM refuses to start unless one request of the full context fits."""
-        pool = kv_pool(server, self._calibration)
-        return pool.sequence_bytes(self._context) + server.adapter_bytes <= pool.size_bytes
-
-    def _too_large(self, server: Server) -> str:
-        weights_bytes = server_memory(server, self._calibration).weights
-        room = f"{gib(weights_bytes)} of weights on each GPU of {gib(server.device.memory_bytes)}"
-        if kv_pool(server, self._calibration).size_bytes <= 0:
-            return f"does not fit: {room}"
-        return f"does not fit: {room} leave no room for a request of {self._context:,} tokens"
-
-    def _candidate(
-        self, scenario: Scenario, limits: Limits, tables: StepTables
-    ) -> Candidate | None:
-        deployment = replace(scenario.deployment, **limits._asdict())
-        scenario, server = replace(scenario, deployment=deployment), self._resolve(deployment)
-        if not self._holds(server):
-            return None
+    def _candidate(self, scenario: Scenario, tables: StepTables | None) -> Candidate:
+        """`tables` are those of another candidate of its layout, if there is one."""
+        deployment = self._settings.with_longest_context(scenario.deployment)
+        scenario, server = (
+            replace(scenario, deployment=deployment),
+            self._settings.resolve(deployment),
+        )
         slowdown = slowdown_for(server, self._calibration, scenario.cautious)
-        design = make_design(deployment, server, self._calibration, slowdown, lambda *_: tables)
-        return Candidate(scenario, design, capacity(design, self._mix, scenario.targets.tpot))
+        own_tables = tables or StepTables(server, self._calibration)
+        design = make_design(deployment, server, self._calibration, slowdown, lambda *_: own_tables)
+        is_chosen = self._scenario.deployment.max_batched_tokens is None
+        return Candidate(
+            scenario,
+            design,
+            capacity(design, self._mix, scenario.targets.tpot),
+            is_unchecked=is_chosen and server.limits.max_batched_tokens < SMALLEST_MEASURED_BUDGET,
+        )
+
+    def _limited(self, deployment: Deployment, usual: Limits, limits: Limits) -> Deployment | None:
+        """With those of the limits that differ from its `usual` ones, if it then starts."""
+        sequences, tokens = deployment.max_num_seqs, deployment.max_batched_tokens
+        if limits.max_num_seqs != usual.max_num_seqs:
+            sequences = limits.max_num_seqs
+        if limits.max_batched_tokens != usual.max_batched_tokens:
+            tokens = limits.max_batched_tokens
+        limited = self._settings.with_limits(deployment, sequences, tokens)
+        return limited if self._starts(limited) else None
+
+    def _starts(self, deployment: Deployment) -> bool:
+        settings = self._settings
+        return not (settings.fault(deployment) or unsupported(settings.resolve(deployment)))
 
     def _aggregated(self, replica: _Replica) -> list[Candidate]:
         if not (roomy := replica.roomy) or replica.fault:
             return []
-        costs, scenarios = roomy.design.costs, [roomy.scenario]
-        deployment = roomy.scenario.deployment
+        costs, deployment = roomy.design.costs, roomy.scenario.deployment
+        deployments, usual = [deployment], costs.server.limits
         is_open = deployment.mechanisms.cache.kv_offload_gib is None and not costs.streaming
         if self._has_hits and is_open:
             cached = variants.with_host_cache(deployment, costs.server.device)
-            scenarios.append(replace(roomy.scenario, deployment=cached))
-        limits = [*self._paced_limits(roomy), costs.server.limits]
+            deployments += [cached] if self._limited(cached, usual, usual) else []
         return [
-            replace(candidate, is_outdone=scenario is not scenarios[-1])
-            for scenario in scenarios
-            for each in limits
-            if (candidate := self._candidate(scenario, each, costs.tables))
+            replace(
+                self._candidate(replace(roomy.scenario, deployment=limited), costs.tables),
+                is_outdone=own is not deployments[-1],
+            )
+            for own in deployments
+            for limits in (*self._paced_limits(roomy), usual)
+            if (limited := self._limited(own, usual, limits))
         ]
 
     def _paced_limits(self, roomy: Candidate) -> list[Limits]:
@@ -218,13 +246,16 @@ class Explorer:
         if costs.server.engine.prefill_first:  # decodes wait for a whole prompt, however it is cut
             return [usual._replace(max_num_seqs=sequences)] * (sequences != usual.max_num_seqs)
         budgets = [usual.max_batched_tokens]
-        if fixed.max_batched_tokens is None:
+        if fixed.max_batched_tokens is None and costs.server.engine.chunked:
             ladder = [b for b in _BUDGETS if (fixed.max_num_seqs or 0) <= b < budgets[0]]
             decodes = min(roomy.capacity.decodes, sequences, _BUDGETS[0])
             paced = sum(step_s(costs, self._mix, decodes, b - decodes) <= tpot_s for b in ladder)
             # The likeliest winner first, since it then wins a tie.
             rungs = [max(paced - 1, 0) + offset for offset in (1, 0, -1, 2, 3)]
-            budgets = [ladder[rung] for rung in rungs if 0 <= rung < len(ladder)] + budgets
+            near = [ladder[rung] for rung in rungs if 0 <= rung < len(ladder)]
+            if SMALLEST_MEASURED_BUDGET in ladder and max(near) < SMALLEST_MEASURED_BUDGET:
+                near.append(SMALLEST_MEASURED_BUDGET)
+            budgets = near + budgets
         choices = [Limits(min(sequences, budget), budget) for budget in budgets]
         return [limits for limits in choices if limits != usual]
 
@@ -250,10 +281,18 @@ class Explorer:
             "phases",
             prefill_replicas=1,
             prefill_tp=sender.server.gpus,
-            **{f"prefill_{key}": limit for key, limit in sender.server.limits._asdict().items()},
+            prefill_max_num_seqs=prefill.scenario.deployment.max_num_seqs,
+            prefill_max_batched_tokens=prefill.scenario.deployment.max_batched_tokens,
         )
+        # A connector between the pools changes what the engine leaves for its cache.
+        deployment = self._settings.with_limits(
+            deployment, deployment.max_num_seqs, deployment.max_batched_tokens
+        )
+        if not self._starts(deployment):
+            return []
+        deployment = self._settings.with_longest_context(deployment)
         tables = {costs.server.gpus: costs.tables for costs in (sender, receiver)}
-        server = self._resolve(deployment)
+        server = self._settings.resolve(deployment)
         # Pools apart have an interval of their own.
         slowdown = slowdown_for(server, self._calibration, self._scenario.cautious)
         if replica.alone_s["tpot"] * slowdown / receiver.slowdown > tpot_s:
@@ -284,6 +323,8 @@ def _hard_requests(
     for hardness, counted in ((1.0 * new, outputs > 0), (inputs + outputs / 2, outputs > 1)):
         pool = np.flatnonzero(counted) if counted.any() else np.arange(len(inputs))
         allowed = min(scenario.targets.allowed_misses(len(pool)), len(pool) - 1)
+        if not scenario.traffic.trace:  # another sample may have more hard requests
+            allowed = max(allowed - math.ceil(STANDARD_ERRORS * math.sqrt(allowed)), 0)
         picks.append(pool[np.argsort(hardness[pool], kind="stable")[-1 - allowed]])
     prompts = np.array([new[picks[0]], inputs[picks[1]]])
     return Workload(np.zeros(2), prompts, outputs[picks], slice(None), concurrency=1)

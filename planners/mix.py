@@ -22,10 +22,11 @@ from ..sim.fleet_summary import run_fleet
 from .fluid import Mix, capacity, repeated_tokens
 from .launch import serve_command
 from .layouts import Candidate, Explorer
+from .loads import Load
 from .options import GpuMix, Member, Option
 from .programme import Limit, cheapest_mix
 from .search import first_passing
-from .trials import digest, loaded, missed_targets
+from .trials import digest, loaded, trial
 
 _QUANTILES = (0.25, 0.5, 0.7, 0.85, 0.95, 1)  # of the prompts' lengths, where classes end
 _LIGHTER = (0.95, 0.9, 0.84, 0.77, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1)  # loads tried after a miss
@@ -65,15 +66,19 @@ class Mixer:
     def __init__(
         self,
         explorer_for: Callable[[Workload], Explorer],
-        workload: Workload,
+        load: Load,
         offers: Sequence[Offer],
         gpus: int | None,
     ) -> None:
-        self._workload, lengths = workload, workload.input_tokens
+        workload, lengths = load.workload, load.workload.input_tokens
         ends = np.quantile(lengths[workload.measured], _QUANTILES, method="lower")
         self._ends: list[int] = np.unique(ends).tolist()
-        self._classes = np.searchsorted(self._ends[:-1], lengths)
-        self._kinds, self._loads = self._explored(explorer_for, offers)
+        self._kinds, self._loads = self._explored(explorer_for, workload, offers)
+        # By Little's law, a request takes as long as a full batch takes to turn over.
+        capacities = [kind.candidates[-1].capacity for kind in self._kinds]
+        service_s = max((own.decodes / own.rate_per_s for own in capacities), default=0)
+        self._traffic, self._workload = load.fixed_sample(service_s)
+        self._surge_factor = load.surge_factor
         sizes = [kind.tp * kind.replicas for kind in self._kinds]
         self._limits = [Limit(sizes, gpus)] if gpus else []
         for offer in offers:
@@ -81,19 +86,24 @@ class Mixer:
             self._limits += [Limit(own, offer.most_gpus)] if offer.most_gpus else []
 
     def _explored(
-        self, explorer_for: Callable[[Workload], Explorer], offers: Sequence[Offer]
+        self,
+        explorer_for: Callable[[Workload], Explorer],
+        workload: Workload,
+        offers: Sequence[Offer],
     ) -> tuple[list[_Kind], Floats]:
         """A layout too small or too slow for the longest prompts is tried on the shorter ones."""
-        workload, count, kinds, loads = self._workload, len(self._ends), [], []
-        parts = [part(workload, self._classes == n) for n in range(count)]
+        count, kinds, loads = len(self._ends), [], []
+        classes = np.searchsorted(self._ends[:-1], workload.input_tokens)
+        parts = [part(workload, classes == n) for n in range(count)]
         mixes = [Mix.of(own, 2**62, repeated_tokens(own)) for own in parts]
         rates = [(workload.rate_per_s or 0) * len(own) / len(workload) for own in parts]
         left = [(offer, offer.price, tp) for offer in offers if offer.price for tp in offer.degrees]
         for reach in range(count, 0, -1):
-            explorer = explorer_for(part(workload, self._classes < reach))
+            explorer = explorer_for(part(workload, classes < reach))
             for offer, price, tp in list(left):
                 (layout,) = explorer.layouts(offer.name, offer.device, [tp], price)
-                if not (found := [each for each in layout.aggregated if not each.is_outdone]):
+                found = [c for c in layout.aggregated if not (c.is_outdone or c.is_unchecked)]
+                if not found:
                     continue
                 left.remove((offer, price, tp))
                 replicas, tpot_s = max(price.gpus // tp, 1), found[0].scenario.targets.tpot
@@ -142,10 +152,11 @@ class Mixer:
         ]
 
     def _passing(self, share: _Share, load: float) -> Candidate | None:
-        candidates, requests = self._kinds[share.kind].candidates, digest(share.workload)
+        candidates = self._kinds[share.kind].candidates
+        surged = loaded(digest(share.workload), load * self._surge_factor)
         for each in candidates:
             design = each.design.sized(share.replicas)
-            if not missed_targets(design, loaded(requests, load), each.scenario.targets):
+            if not trial(design, surged, each.scenario.targets)[0]:
                 candidates.insert(0, candidates.pop(candidates.index(each)))
                 return each
         return None
@@ -172,7 +183,7 @@ class Mixer:
         for share, candidate in zip(shares, chosen, strict=True):
             kind = self._kinds[share.kind]
             deployment = replace(candidate.scenario.deployment, replicas=share.replicas)
-            scenario = replace(candidate.scenario, deployment=deployment)
+            scenario = replace(candidate.scenario, deployment=deployment, traffic=self._traffic)
             name = f"{kind.offer.device.id}-tp{kind.tp}"
             services.append(Service(name, scenario, takes=share.takes))
         run = run_fleet(fleet := Fleet(tuple(services)))

@@ -7,13 +7,11 @@ from ..models.calibration import Calibration
 from ..models.progress import Progress
 from ..models.results import Record, Result
 from ..models.scenario import Scenario
-from ..models.workloads import Workload, build_workload
-from ..sim.cluster import simulate
 from ..sim.design import Design, make_design
-from ..sim.results import Latency, Simulation, distribution
+from ..sim.results import Latency, Simulation
 from ..sim.run import Run
 from ..sim.summary import run_scenario
-from .bench import bench_command, bench_traffic
+from .bench import plan_benchmark
 from .launch import router_command, serve_command
 
 
@@ -28,11 +26,14 @@ class Option(Simulation):
     middle_prefill_replicas: int | None
     weight_dtype: str
     kv_dtype: str
+    context: int  # the longest request that the command accepts
+    model_context: int | None
     command: str  # of the decoders, where the pools are apart
     prefill_command: str | None
     router_command: str | None
     bench_command: str
     bench_expects: dict[str, float | None]
+    bench_load_share: float  # of the planned load on the replicas that the benchmark drives
     scenario: str
 
 
@@ -104,10 +105,9 @@ class Plan(Result):
 class Finalist:
     scenario: Scenario
     design: Design
-    workload: Workload
+    run: Run  # the recorded one that confirmed it
     headroom: float | None
     limited_by: list[str]
-    run: Run | None = None  # a recorded one, if the search has made it
     middle_replicas: int | None = None
     middle_prefill_replicas: int | None = None
 
@@ -115,15 +115,11 @@ class Finalist:
 def describe(finalist: Finalist, calibration: Calibration, progress: Progress) -> Option:
     """Its figures come from its own scenario, just as `simulate` would get them."""
     scenario, server = finalist.scenario, finalist.design.costs.server
-    deployment, percentile = scenario.deployment, scenario.targets.percentile
-    simulation = run_scenario(scenario, finalist.workload, progress=progress, run=finalist.run)
-    design, traits = make_design(deployment, server, calibration), finalist.workload.traits
-    # One replica is checked alone. Pools that are apart are checked together.
-    sender, sharers = design.prefill, 1 if design.prefill else design.replicas
-    shape = (server.context, sharers, simulation.prefix_hit_rate)
-    bench = bench_traffic(scenario.traffic, finalist.workload, *shape)
-    checked = design.sized(design.replicas // sharers)
-    run = simulate(checked, build_workload(bench, steady=False), record=False)
+    deployment, workload = scenario.deployment, finalist.run.workload
+    simulation = run_scenario(scenario, progress=progress, run=finalist.run)
+    middle, traits = make_design(deployment, server, calibration), workload.traits
+    benchmark = plan_benchmark(scenario, simulation, workload, finalist.design, middle)
+    sender = middle.prefill
     pools = [(server.gpus, deployment.replicas)]
     pools += [(sender.costs.server.gpus, sender.replicas)] if sender else []
     price = scenario.price
@@ -136,15 +132,15 @@ def describe(finalist: Finalist, calibration: Calibration, progress: Progress) -
         middle_prefill_replicas=finalist.middle_prefill_replicas,
         weight_dtype=server.precision.weight_dtype,
         kv_dtype=server.precision.kv,
+        context=server.context,
+        model_context=server.architecture.context,
         command=serve_command(server, deployment, traits, "decode" if sender else None),
         prefill_command=serve_command(sender.costs.server, deployment, traits, "prefill")
         if sender
         else None,
         router_command=router_command(server, deployment),
-        bench_command=bench_command(server, bench, percentile),
-        bench_expects={
-            f"{name}_ms": distribution(run.latencies_s[name] * 1e3, percentile)[f"p{percentile:g}"]
-            for name in ("ttft", "tpot")
-        },
+        bench_command=benchmark.command,
+        bench_expects=benchmark.expects,
+        bench_load_share=benchmark.load_share,
         scenario=scenario.to_toml(asdict(simulation.record)),
     )

@@ -9,6 +9,7 @@ from ..models.progress import Progress, tracked
 from ..models.scenario import Scenario
 from ..models.settings import build
 from ..sim.results import Simulation
+from ..sim.steady import warmed_like
 from ..sim.summary import run_scenario
 from .splits import Options
 from .training import plan_training
@@ -41,9 +42,15 @@ def serving_sensitivity(
         means = {key: getattr(each, key)["mean"] for key in ("e2e_s", "ttft_ms", "tpot_ms")}
         return means | {"output_tokens_per_s": each.output_tokens_per_s}
 
+    traffic = warmed_like(
+        scenario.traffic, run._details.run
+    )  # the same requests, where they settle
+
     def rerun(edit: dict[str, float]) -> Figures:
         deployment = with_group(scenario.deployment, "hardware", **edit)
-        return figures(run_scenario(replace(scenario, deployment=deployment), prices=prices))
+        return figures(
+            run_scenario(replace(scenario, deployment=deployment, traffic=traffic), prices=prices)
+        )
 
     hardware = scenario.deployment.mechanisms.hardware
     return replace(run, sensitivity=_ranked(hardware, figures(run), rerun, progress))

@@ -4,20 +4,19 @@ from dataclasses import replace
 
 from ..models.scenario import TARGET_NAMES, Targets
 from ..models.units import duration
-from ..models.workloads import Workload
-from ..sim.cluster import simulate
 from ..sim.results import distribution
 from .contest import Contest
 from .layouts import Layout
+from .loads import Load
 from .options import OutOfReach
-from .trials import digest
 
 _LAYOUTS_TRIED = 3
 
 
 def explain_shortfall(
-    layouts: list[Layout], contest: Contest, workload: Workload, targets: Targets, is_reverse: bool
+    layouts: list[Layout], contest: Contest, load: Load, is_reverse: bool
 ) -> tuple[list[OutOfReach], str]:
+    targets = load.targets
     fitting = [layout for layout in layouts if layout.alone_s is not None]
     if not fitting:
         roomiest = max(layouts, key=lambda layout: layout.tp * layout.device.memory_bytes)
@@ -27,11 +26,10 @@ def explain_shortfall(
             "nodes, with --pp."
         )
     viable = [layout for layout in fitting if layout.aggregated]
-    found = (
-        _alone(fitting, targets)
-        if is_reverse or not viable
-        else _loaded(viable, contest, workload, targets)
-    )
+    if is_reverse or not viable:
+        found, is_overloaded = _alone(fitting, targets), False
+    else:
+        found, is_overloaded = _loaded(viable, contest, load)
     best = [
         min((f for f in found if f.target == name), key=lambda f: f.best_ms)
         for name in {f.target for f in found}
@@ -46,6 +44,11 @@ def explain_shortfall(
         return beyond, " ".join([*(_sentence(f, targets) for f in beyond), advice])
     # Each target is met somewhere. Name the miss that came nearest.
     misses = [f for f in found if f.best_ms > f.target_ms]
+    if not misses and not is_overloaded:
+        return [], (
+            "The targets are met only within the sampling error, so other requests of the same "
+            "traffic would miss them. Relax them a little, or allow more GPUs."
+        )
     if not misses:
         return [], "The queue grows without end on every layout. Allow more GPUs, or lower --rate."
     nearest = min(misses, key=lambda f: f.best_ms / f.target_ms)
@@ -75,19 +78,19 @@ def _alone(layouts: list[Layout], targets: Targets) -> list[OutOfReach]:
     ]
 
 
-def _loaded(
-    layouts: list[Layout], contest: Contest, workload: Workload, targets: Targets
-) -> list[OutOfReach]:
-    """The strongest layouts, each with all the replicas that it is allowed."""
+def _loaded(layouts: list[Layout], contest: Contest, load: Load) -> tuple[list[OutOfReach], bool]:
+    """The latencies of the strongest layouts, each with all the replicas that it is allowed, and
+    whether all of them are overloaded."""
 
     def strength(layout: Layout) -> float:
         return contest.most_replicas(layout) * max(c.capacity.rate_per_s for c in layout.aggregated)
 
-    found, sample = [], digest(workload)
+    found, targets, is_overloaded = [], load.targets, True
     for layout in sorted(layouts, key=strength)[-_LAYOUTS_TRIED:]:
         replicas = contest.most_replicas(layout)
         for candidate in (layout.aggregated[0], layout.aggregated[-1]):
-            run = simulate(replace(candidate.design, replicas=replicas), sample, record=False)
+            run = load.finished_run(replace(candidate.design, replicas=replicas))
+            is_overloaded &= run.overloaded
             for name, limit_s in targets.limits_s().items():
                 if name == "tpot" and run.overloaded:  # its queue hides the load from its steps
                     continue
@@ -96,4 +99,4 @@ def _loaded(
                 found.append(
                     OutOfReach(name, limit_s * 1e3, best_ms, layout.device.id, layout.tp, replicas)
                 )
-    return found
+    return found, is_overloaded

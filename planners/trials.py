@@ -1,4 +1,4 @@
-"""Whether a design meets the targets, found with as little simulation as that takes."""
+"""Whether a design meets the targets on given requests, with as little simulation as it takes."""
 
 import math
 from collections.abc import Callable
@@ -42,31 +42,64 @@ class Failure(NamedTuple):
         return [name for name in self.missed if no_better.get(name)]
 
 
-def missed_targets(design: Design, workload: Workload, targets: Targets) -> list[str]:
-    return trial(design, workload, targets)[0]
-
-
-def trial(
-    design: Design, workload: Workload, targets: Targets, record: bool = False
-) -> tuple[list[str], Run]:
+def trial(design: Design, workload: Workload, targets: Targets) -> tuple[list[str], Run]:
     """The missed targets, and the run that shows it. Most that fail do so at the peak."""
-    if has_peak(workload):
-        names, run = _until_lost(design, _peak(workload), workload, targets, _PEAK_MARGIN)
-        if names:
-            return names, run
-    return _whole_trial(design, workload, targets, record)
+    return lost_at_peak(design, workload, targets) or whole_trial(design, workload, targets)
 
 
-def _whole_trial(
+def whole_trial(
     design: Design, workload: Workload, targets: Targets, record: bool = False
 ) -> tuple[list[str], Run]:
+    """The missed targets and the run, which ends early if too many requests miss."""
     names, run = _until_lost(design, workload, workload, targets, 1, record)
     return names or run.missed(targets), run
 
 
+def lost_at_peak(
+    design: Design, workload: Workload, targets: Targets
+) -> tuple[list[str], Run] | None:
+    """The targets that a long trace's busiest stretch is enough to lose, if any, and its run."""
+    if not has_peak(workload):
+        return None
+    names, run = _until_lost(design, _peak(workload), workload, targets, _PEAK_MARGIN)
+    return (names, run) if names else None
+
+
+def missed_at_peak(design: Design, workload: Workload, targets: Targets) -> list[str]:
+    """The targets that a long trace would probably miss, judged by its busiest stretch alone."""
+    return _until_lost(design, _peak(workload), workload, targets, _PEAK_MISSES)[0]
+
+
 def has_peak(workload: Workload) -> bool:
+    """Whether it is a trace so long that its busiest stretch is worth trying first."""
     is_long = len(workload) >= _FEWEST_FOR_A_PEAK
-    return bool(is_long and workload.rate_per_s and not workload.is_steady)
+    is_trace = workload.is_periodic or not workload.is_steady
+    return bool(is_long and workload.rate_per_s and is_trace)
+
+
+def lost_targets(
+    run: Run, targets: Targets, whole: Workload | None = None, margin: float = 1
+) -> list[str]:
+    """The targets that `margin` times as many requests have missed as may in the `whole`, which by
+    default is the run's own workload. The run need not be finished."""
+    return [
+        name
+        for name, count in run.misses(targets).items()
+        if count > margin * targets.allowed_misses(population(whole or run.workload, name))
+    ]
+
+
+def lost_early(run: Run, targets: Targets) -> list[str]:
+    """The targets that generated traffic has lost already in its warm-up.
+
+    An open system that starts empty only gets busier, unless it has caches to warm.
+    """
+    workload = run.workload
+    has_caches = workload.traits.blocks or workload.traits.adapters is not None
+    is_warming = workload.is_steady and np.isnan(run.queued_s[workload.warm_up :]).all()
+    if has_caches or workload.concurrency or workload.is_periodic or not is_warming:
+        return []
+    return lost_targets(replace(run, workload=replace(workload, measured=slice(None))), targets)
 
 
 def _until_lost(
@@ -77,14 +110,11 @@ def _until_lost(
     margin: float,
     record: bool = False,
 ) -> tuple[list[str], Run]:
-    """A run stops once `margin` times as many have missed as may in the `whole`."""
-    allowed = {name: targets.allowed_misses(population(whole, name)) for name in targets.limits_s()}
+    def is_lost(run: Run, _: int) -> bool:
+        return bool(lost_targets(run, targets, whole, margin))
 
-    def excess(run: Run) -> list[str]:
-        return [n for n, count in run.misses(targets).items() if count > margin * allowed[n]]
-
-    run = simulate(design, requests, record=record, watch=lambda run, _: bool(excess(run)))
-    return excess(run), run
+    run = simulate(design, requests, record=record, watch=is_lost)
+    return lost_targets(run, targets, whole, margin), run
 
 
 def waits_for_prefill(run: Run) -> bool:
@@ -160,39 +190,6 @@ def largest_load(
         lambda n: passes(load_at(n, 1)), rung_of(most, 1), 0, rung_of(guess, 1), 1 if close else 2
     )
     return load_at(found or 0, 1)
-
-
-def headroom(
-    design: Design,
-    workload: Workload,
-    digest: Workload,
-    targets: Targets,
-    guess: float,
-    most: float,
-) -> tuple[float, list[str]]:
-    """The largest factor on the load that passes, and the targets that fail just above it."""
-    missed: dict[float, list[str]] = {}
-
-    def at_peak(load: Workload) -> list[str]:
-        return _until_lost(design, _peak(load), load, targets, _PEAK_MISSES)[0]
-
-    def search(
-        check: Callable[[Workload], list[str]], load: Workload, start: float, ceiling: float
-    ) -> float:
-        def passes(factor: float) -> bool:
-            missed[factor] = check(loaded(load, factor)) if factor > 1 else []
-            return not missed[factor]
-
-        return largest_load(passes, start, ceiling, close=bool(missed))
-
-    ceiling = most
-    if has_peak(digest):  # what the peak allows is only confirmed, or lowered
-        guess = ceiling = search(at_peak, digest, guess, most)
-    found = search(lambda load: _whole_trial(design, load, targets)[0], digest, guess, ceiling)
-    if digest is not workload:
-        found = search(lambda load: missed_targets(design, load, targets), workload, found, most)
-    above = (missed[factor] for factor in sorted(missed) if factor > found)
-    return found, next(filter(None, above), ["throughput"])
 
 
 def loaded(workload: Workload, factor: float) -> Workload:

@@ -154,20 +154,34 @@ def _advice(best: Option, rank: str) -> list[str]:
         if best.middle_prefill_replicas:
             needed = f"{best.middle_prefill_replicas}P/{best.middle_replicas}D"
         notes.append(f"At the middle, it would need {needed}.")
-    ttft, tpot = (milliseconds(best.bench_expects[key]) for key in ("ttft_ms", "tpot_ms"))
-    burst = "\n(its clients start together, unlike the plan's)" * (
-        "--max-concurrency" in best.bench_command
-    )
-    checked = "it through the router" if best.prefill_command else "one replica"
     return [
         paragraph(" ".join(notes)),
         *launch_sections(best),
-        lines(
-            f"Check {checked} with this, and expect a {rank} TTFT near {ttft} and TPOT near "
-            f"{tpot}{burst}:",
-            indented(best.bench_command),
-        ),
+        *_context_cap(best),
+        lines(paragraph(_check_text(best, rank)), indented(best.bench_command)),
     ]
+
+
+def _context_cap(best: Option) -> list[str]:
+    if best.context >= (best.model_context or 0):
+        return []
+    return [
+        paragraph(
+            f"This deployment refuses any request of over {best.context:,} tokens, prompt and "
+            f"answer together, where the model allows {best.model_context:,}. To keep a longer "
+            "context, plan with --context."
+        )
+    ]
+
+
+def _check_text(best: Option, rank: str) -> str:
+    ttft, tpot = (milliseconds(best.bench_expects[key]) for key in ("ttft_ms", "tpot_ms"))
+    checked = "it through the router" if best.prefill_command else "one replica"
+    load = f", at {best.bench_load_share:.0%} of its load" if best.bench_load_share < 1 else ""
+    return (
+        f"Check {checked} with this{load}. It must meet the targets; expect a {rank} TTFT near "
+        f"{ttft} and TPOT near {tpot}:"
+    )
 
 
 def _losses(plan: Plan) -> str:

@@ -83,7 +83,7 @@ class Cluster:
         if self._workload.concurrency:
             for _ in range(self._workload.concurrency):
                 if (request := next(self._unsent, None)) is not None:
-                    self._send(request)
+                    self._send_when_released(0, request)
         else:
             self._env.process(self._arrivals())
 
@@ -144,7 +144,15 @@ class Cluster:
                 self._send_after(0, self._next_turns.pop(request))
             # In a closed loop the client now sends another, which first passes the front end.
             if self._workload.concurrency and (following := next(self._unsent, None)) is not None:
-                self._send_after(self._client_delay_s[following], following)
+                self._send_when_released(self._client_delay_s[following], following)
+
+    def _send_when_released(self, delay_s: float, request: int) -> None:
+        """A client sends its request after this delay, but not before the request's arrival."""
+        delay_s = max(delay_s, self._workload.arrival_s[request] - self._env.now / PS_PER_S)
+        if delay_s or self._finished:
+            self._send_after(delay_s, request)
+        else:
+            self._send(request)
 
     def _send_after(self, delay_s: float, request: int) -> None:
         Alarm(self._env, round(delay_s * PS_PER_S), partial(self._send, request))

@@ -1,5 +1,6 @@
 """What happened to each request in a run."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -14,7 +15,10 @@ from .ledger import Ledger
 from .links import Transfer
 from .log import Log
 
-_OVERLOAD_GROWTH = 0.02  # seconds of wait gained in each second
+# A queue is taken to grow for ever once this share of the work that was offered goes unserved.
+_OVERLOAD_GROWTH = 0.02
+_PERIODIC_GROWTH = 0.003  # where each pass offers the same work, so that chance plays no part
+_CHANCE_GROWTH = 1.5  # over the root of the requests: what a stable queue may gain by chance
 _FEWEST_FOR_A_TREND = 100
 
 
@@ -44,6 +48,10 @@ class Run:
         return np.frombuffer(self.ledger.queued_ps) / PS_PER_S
 
     @cached_property
+    def admitted_s(self) -> Floats:
+        return np.frombuffer(self.ledger.admitted_ps) / PS_PER_S
+
+    @cached_property
     def first_token_s(self) -> Floats:
         return np.frombuffer(self.ledger.first_token_ps) / PS_PER_S
 
@@ -68,15 +76,19 @@ class Run:
         return {name: values[self.workload.measured] for name, values in every.items()}
 
     def misses(self, targets: Targets) -> dict[str, int]:
-        """For each target, the requests already known to miss it. A rejected one misses all."""
-        measured, counts = self.workload.measured, {}
+        """For each target, how many requests are already known to miss it."""
+        return {name: self.workload.count(late) for name, late in self.late(targets).items()}
+
+    def late(self, targets: Targets) -> dict[str, NDArray[np.bool_]]:
+        """For each target, which measured requests are known to miss it. Rejected ones miss all."""
+        measured, found = self.workload.measured, {}
         for name, limit_s in targets.limits_s().items():
             late = (self.latencies_s[name] > limit_s) | self.rejected[measured]
             if name == "ttft":
                 overdue = self.now_s - self.queued_s[measured] > limit_s
                 late |= overdue & np.isnan(self.first_token_s[measured])
-            counts[name] = self.workload.count(late)
-        return counts
+            found[name] = late
+        return found
 
     def met(self, targets: Targets) -> NDArray[np.bool_]:
         """For each measured request of a finished run, whether it met every target."""
@@ -98,20 +110,34 @@ class Run:
 
     @cached_property
     def overloaded(self) -> bool:
-        """Whether the wait for a first token grew through the run, by more than it varies."""
-        start = self.workload.measured.indices(len(self.workload))[0] // 2
-        waits_s = (self.first_token_s - self.workload.arrival_s)[start:]
-        waits_s = waits_s[~np.isnan(waits_s)]
-        if not self.workload.rate_per_s or len(waits_s) < _FEWEST_FOR_A_TREND:
+        """Whether more work was offered than served, so that the queue would grow for ever.
+
+        The growth of the wait for a first token, in seconds a second, is the share of the work
+        that went unserved. Each early request is compared with a late one, which in a repeated
+        trace is the same request in a later pass.
+        """
+        workload = self.workload
+        start = workload.warm_up // 2
+        arrival_s = workload.arrival_s[start:]
+        waits_s = self.first_token_s[start:] - arrival_s
+        if workload.concurrency or not workload.rate_per_s or len(waits_s) < _FEWEST_FOR_A_TREND:
             return False
-        first_s, *_, last_s = np.array_split(waits_s, 10)
-        growth_s = np.median(last_s) - np.quantile(first_s, 0.9)
-        return bool(growth_s > _OVERLOAD_GROWTH * np.ptp(self.workload.arrival_s[start:]))
+        if workload.is_periodic:
+            lag, most_growth = workload.measured_count, _PERIODIC_GROWTH
+        else:
+            lag = len(waits_s) * 9 // 10
+            most_growth = min(_OVERLOAD_GROWTH, _CHANCE_GROWTH / math.sqrt(lag))
+        gains_s = waits_s[lag:] - waits_s[:-lag]
+        if np.isnan(gains_s).all():
+            return False
+        return bool(np.nanquantile(gains_s, 0.25) > most_growth * lag / workload.rate_per_s)
 
     @cached_property
     def window_s(self) -> tuple[float, float]:
         """The time over which rates are taken: the steady part, or else the whole run."""
-        sent_s = self.queued_s[self.workload.measured.indices(len(self.workload))[0] :]
+        sent_s = self.queued_s[self.workload.warm_up :]
+        if self.workload.is_periodic:  # whole passes, so that no part of the trace counts twice
+            sent_s = sent_s[: self.workload.measured_count + 1]
         if self.workload.is_steady and not np.isnan(sent_s).all():
             start_s, end_s = float(np.nanmin(sent_s)), float(np.nanmax(sent_s))
             if np.any((start_s < self.first_token_s) & (self.first_token_s < end_s)):

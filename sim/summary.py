@@ -5,6 +5,7 @@ from collections import Counter
 import numpy as np
 
 from ..estimators.confidence import Confidence
+from ..estimators.startup import limit_warnings
 from ..models.architecture import Architecture
 from ..models.calibration import load_calibration
 from ..models.deployment import resolve
@@ -18,7 +19,7 @@ from ..models.results import record
 from ..models.scenario import Scenario
 from ..models.settings import groups
 from ..models.units import GIB, gib
-from ..models.workloads import Workload, build_workload
+from ..models.workloads import RequestSource, Traffic, Workload
 from .activity import Usage
 from .cluster import simulate
 from .design import Design, make_design, slowdown_for
@@ -26,6 +27,7 @@ from .details import Details
 from .links import Link
 from .results import LATENCY_KEYS, Latency, LinkSummary, PoolSummary, Simulation, distribution
 from .run import Run
+from .steady import run_steady, warmed_like
 
 _LINKS_LISTED = 3
 _SATURATED = 0.9  # a link that carries this share of what it could is the limit
@@ -41,29 +43,39 @@ def run_scenario(
     run: Run | None = None,
 ) -> Simulation:
     """With `interval`, it runs twice more, with step costs at each end of theirs. A recorded `run`
-    of the scenario is not repeated."""
+    of the scenario is not repeated, and a `workload` replaces the scenario's traffic."""
     calibration, deployment = load_calibration(scenario.calibration), scenario.deployment
     model, targets = load_model(scenario.model), scenario.targets
-    requests = workload or build_workload(scenario.traffic, scenario.seed)
+    source = RequestSource(scenario.traffic)
+    requests = run.workload if run else workload or source.workload(scenario.traffic, scenario.seed)
     server = resolve(model, deployment, has_adapters=requests.traits.adapters is not None)
     slowdown = slowdown_for(server, calibration, scenario.cautious)
     design = make_design(deployment, server, calibration, slowdown)
     price, usd_per_hour = _cost(scenario, design, prices)
-    warnings = [*model.caveats, *requests.notes, *length_warnings(design, requests)]
+    started = design.costs.server
+    length_warnings(design, requests)  # refuses at once if no request could be served
 
-    def run_with(design: Design, task: str) -> Run:
-        def watch(_: Run, sent: int) -> bool:
-            progress(task, sent / len(requests))
+    def run_with(design: Design, traffic: Traffic, task: str) -> Run:
+        def watch(so_far: Run, sent: int) -> bool:
+            progress(task, sent / len(so_far.workload))
             return False
 
-        return simulate(design, requests, leap, watch=watch)
+        if workload:
+            return simulate(design, workload, leap, watch=watch)
+        return run_steady(design, source, traffic, scenario.seed, leap, watch=watch).run
 
-    run = run or run_with(design, "Simulating")
+    run = run or run_with(design, scenario.traffic, "Simulating")
+    requests = run.workload
+    warnings = [*model.caveats, *requests.notes, *length_warnings(design, requests)]
+    warnings += limit_warnings(server, started)
     usage, certainty = Usage(design, run), Confidence(server, calibration).certainty
     percentile, intervals = targets.percentile, None
     if interval:
         low, high = (
-            latencies(run_with(other, f"Simulating the {end} end"), percentile)
+            latencies(
+                run_with(other, warmed_like(scenario.traffic, run), f"Simulating the {end} end"),
+                percentile,
+            )
             for end, slowdown in zip(("low", "high"), certainty.step_time_interval, strict=True)
             for other in [make_design(deployment, server, calibration, slowdown)]
         )
@@ -93,7 +105,7 @@ def run_scenario(
         replicas=deployment.replicas,
         prefill_replicas=deployment.mechanisms.phases.prefill_replicas,
         spare=deployment.spare,
-        max_num_seqs=server.limits.max_num_seqs,
+        max_num_seqs=started.limits.max_num_seqs,
         max_batched_tokens=server.limits.max_batched_tokens,
         mechanisms=_mechanisms(scenario),
         requests=requests.measured_count,
@@ -105,7 +117,7 @@ def run_scenario(
             name: max(float(times_s[requests.measured][served].mean()), 0)
             for name, times_s in details.phases_s.items()
         },
-        request_rate_per_s=requests.rate_per_s or completed_per_s,
+        request_rate_per_s=(not requests.concurrency and requests.rate_per_s) or completed_per_s,
         goodput_per_s=met_share and completed_per_s * met_share / float(served.mean()),
         met_share=met_share,
         output_tokens_per_s=tokens_per_s,

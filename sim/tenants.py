@@ -21,6 +21,7 @@ from ..models.workloads import Workload
 from .design import make_design, slowdown_for
 from .fleet import Tenant
 from .floor import Kind, Need
+from .steady import settled_workload
 
 
 @contextmanager
@@ -42,9 +43,15 @@ def make_tenants(fleet: Fleet, calibration: Calibration, prices: StrPath | None)
     deployments = [service.scenario.deployment for service in fleet.services]
     names = {name for d in deployments for name in (d.gpu, d.mechanisms.phases.prefill_gpu) if name}
     listed, tenants = PriceList(prices, tuple(load_device(name).id for name in names)), []
-    for service, workload in zip(fleet.services, fleet_workloads(fleet), strict=True):
+    workloads = fleet_workloads(fleet)
+    for index, service in enumerate(fleet.services):
         with blame_service(service):
-            tenants.append(_tenant(service, workload, calibration, listed))
+            tenant = _tenant(service, workloads[index], calibration, listed)
+        is_served = not tenant.design.rejects(tenant.workload).all()
+        if tenant.workload.is_steady and is_served and not service.takes:
+            traffic, seed = service.scenario.traffic, service.scenario.seed + index
+            tenant = tenant._replace(workload=settled_workload(tenant.design, traffic, seed))
+        tenants.append(tenant)
     return tenants
 
 
