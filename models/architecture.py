@@ -66,9 +66,14 @@ class Architecture:
         return replace(self, outer=tuple(b for b in self.outer if not isinstance(b, Tower)))
 
     @cached_property
+    def latent_heads(self) -> int:
+        """The heads of its latent attention, or 0 if it has none."""
+        return next((b.heads for b in self._mixers if isinstance(b, LatentAttention)), 0)
+
+    @property
     def has_latent_attention(self) -> bool:
         """Whether its keys and values are cached as one low-rank vector."""
-        return any(isinstance(block, LatentAttention) for block in self._mixers)
+        return self.latent_heads > 0
 
     @property
     def has_logits(self) -> bool:

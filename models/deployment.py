@@ -194,12 +194,15 @@ def _engine(
         "latent": model.has_latent_attention,
         "pipeline": deployment.pp > 1,
         "offload": not mechanisms.placement.given().keys().isdisjoint(OFFLOADS),
+        "prefix_cache": mechanisms.cache.prefix_caching is not False and role != "decode",
         "prefill": role == "prefill",
         "decode": role == "decode",
     }
     engine = load_engine(deployment.engine, deployment.engine_version, device.architecture).adapted(
         gpu=[device.vendor, f"sm{int(device.cuda_capability or 0)}0"],
         model_type=[model.model_type],
+        source=model.source,
+        latent_heads=[model.latent_heads // deployment.tp],
         layout=[name for name, applies in layout.items() if applies],
     )
     if deployment.max_batched_tokens:  # it then stands for the size of a pass too

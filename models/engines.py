@@ -15,7 +15,7 @@ from .units import GIB
 DEFAULT_ENGINE = "vllm"
 UNKNOWN_VERSION = "unknown"
 _SPELLINGS = {"tensorrt-llm": "trtllm", "llamacpp": "llama.cpp", "llama-cpp": "llama.cpp"}
-_CONDITIONS = ("gpu", "model_type", "layout")
+_CONDITIONS = ("gpu", "model_type", "source", "latent_heads", "layout")
 
 Grid = Sequence[Sequence[int]]  # rows of a largest size, and the stride up to it
 
@@ -85,15 +85,21 @@ class Engine:
     image_cache_mib: float = 0
     where: tuple[Mapping[str, Any], ...] = ()
 
-    def adapted(self, **facts: Collection[str]) -> "Engine":
+    def adapted(self, source: str = "", **facts: Collection[object]) -> "Engine":
         """The engine with the `where` tables applied that match a deployment.
 
-        `facts` gives the deployment's names under `gpu`, `model_type` and `layout`.
+        `source` is its checkpoint's path or id, and `facts` has its values for the other lists.
         """
+
+        def matches(key: str, values: list[Any]) -> bool:
+            if key == "source":
+                return any(part in source.lower() for part in values)
+            return not set(values).isdisjoint(facts.get(key, ()))
+
         settings: dict[str, Any] = {}
         for table in self.where:
             conditions = table.keys() & _CONDITIONS
-            if all(set(table[key]).intersection(facts.get(key, ())) for key in conditions):
+            if all(matches(key, table[key]) for key in conditions):
                 settings |= {key: table[key] for key in table.keys() - conditions}
         return replace(self, where=(), **settings)
 

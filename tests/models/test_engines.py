@@ -55,6 +55,7 @@ def prompt_step_s(own, tokens):
         ({"gpu": "rtx-5090"}, 512, 512),
         ({"cuda_graphs": False}, 0, 0),
         (SGLANG, 256, 8192),
+        (SGLANG | {"model": "llama-2-7b"}, 256, 4096),
         (SGLANG | {"tp": 4}, 512, 8192),
         (SGLANG | {"max_num_seqs": 2048}, 2048, 8192),
         (SGLANG | {"max_num_seqs": 2048, "max_graph_tokens": 100}, 100, 8192),
@@ -110,6 +111,8 @@ def test_an_fp32_checkpoint_is_served_in_16_bits_unless_told_otherwise(options, 
         ({"gpu": "mi300x", "max_num_seqs": 4096, "context": 32768}, 0.7055),
         ({"gpu": "mi300x", "memory_fraction": 0.9, "context": 32768}, 0.765),
         ({"gpu": "mi300x", "memory_fraction": 0.9, "context": 8192}, 0.9),
+        ({"model": "kimi-k2", "gpu": "mi300x", "tp": 8, "memory_fraction": 0.9}, 0.9),
+        ({"model": "deepseek-v3", "gpu": "mi300x", "tp": 8, "memory_fraction": 0.9}, 0.765),
         ({"model": HYBRID, "max_num_seqs": 4096}, 0.680),
         ({"model": HYBRID, "max_num_seqs": 4096, "text_only": True}, 0.735),
         ({"model": "gemma-3-27b", "max_num_seqs": 4096}, 0.735),
@@ -122,6 +125,7 @@ def test_sglang_s_static_fraction(options, fraction):
 def test_sglang_s_page_is_larger_on_b200():
     pages = [server(**SGLANG, gpu=gpu).engine.block_tokens for gpu in ("h100", "b200")]
     assert pages == [1, 64]
+    assert server(HYBRID, **SGLANG, gpu="b200").engine.block_tokens == 1
 
 
 @pytest.mark.parametrize(
