@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,27 +12,43 @@ from roofcast.models.model_catalogue import shipped_models
 
 # A folder of published configs, each in a subfolder named ORGANISATION--MODEL. It is optional.
 PUBLISHED = Path(os.environ.get("PUBLISHED_CONFIGS") or "../shared/models").resolve()
+# The configs to be had for these are their base models', which have a longer context.
+_COPIED_FROM_BASE = ("Qwen/Qwen2.5-32B-Instruct", "Qwen/Qwen2.5-72B-Instruct")
 _OUTER_KEYS = ("model_type", "vision_config", "quantization_config")
 
 
 @contextlib.contextmanager
 def among_checkpoints() -> Iterator[None]:
-    """Work in a temporary folder that has a subfolder named like each id of the catalogue."""
+    """Work in a temporary folder that has a subfolder named like each id of the catalogue.
+
+    Each published config is also there, as published/ORGANISATION--MODEL.
+    """
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         for entry in shipped_models().values():
             for hub_id in entry["ids"]:
                 _write_checkpoint(hub_id, entry)
+        for published in PUBLISHED.glob("*--*"):
+            _copy_checkpoint(published, f"published/{published.name}")
         yield
 
 
 def _write_checkpoint(hub_id: str, entry: dict[str, Any]) -> None:
     """Prefer the published config, since one rebuilt from the catalogue repeats its mistakes."""
     published = PUBLISHED / hub_id.replace("/", "--")
-    if published.is_dir():
-        shutil.copytree(published, hub_id, copy_function=shutil.copyfile)
+    if published.is_dir() and hub_id not in _COPIED_FROM_BASE:
+        _copy_checkpoint(published, hub_id)
         return
     Path(hub_id).mkdir(parents=True)
     Path(hub_id, "config.json").write_text(json.dumps(_rebuilt_config(entry)))
+
+
+def _copy_checkpoint(published: Path, folder: str) -> None:
+    """A repository's own code is not here, so the engines are left to use their own classes."""
+    Path(folder).mkdir(parents=True)
+    for file in published.glob("*.json"):
+        document = json.loads(file.read_text())
+        document.pop("auto_map", None)
+        Path(folder, file.name).write_text(json.dumps(document))
 
 
 def _rebuilt_config(entry: dict[str, Any]) -> dict[str, Any]:

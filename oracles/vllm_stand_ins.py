@@ -5,11 +5,13 @@ vendor only, because vLLM's modules look at the platform as they are imported.
 """
 
 import argparse
+import gc
+import operator
 import os
 import sys
 import types
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 from unittest import mock
 
@@ -17,12 +19,28 @@ from absent import mock_packages
 
 from roofcast.models.devices import Device, load_device
 
-_CUTLASS_QUERIES = (
-    "cutlass_scaled_mm_supports_fp8",
-    "cutlass_scaled_mm_supports_block_fp8",
-    "cutlass_scaled_mm_supports_fp4",
-    "cutlass_group_gemm_supported",
+_KERNEL_LIBRARIES = (
+    "vllm._C_stable_libtorch",
+    "vllm._moe_C_stable_libtorch",
+    "vllm._flashmla_C",
+    "vllm._flashmla_extension_C",
+    "vllm.vllm_flash_attn._vllm_fa2_C",
+    "vllm.vllm_flash_attn._vllm_fa3_C",
+    "cuda",
+    "cutlass",
+    "deep_gemm",
+    "quack",
+    "flashinfer",
+    "flashinfer_cubin",  # with it, vLLM does not look for kernels on the network
+    "torchvision",
 )
+# The least compute capability for which the CUDA build answers yes to each question.
+_CUTLASS_QUERIES = {
+    "cutlass_scaled_mm_supports_fp8": 89,
+    "cutlass_scaled_mm_supports_block_fp8": 90,
+    "cutlass_group_gemm_supported": 90,
+    "cutlass_scaled_mm_supports_fp4": 100,
+}
 _GPUS_IN_NODE = 64  # enough for any layout, so that vLLM asks for no cluster
 
 
@@ -32,7 +50,10 @@ def vllm_config(words: Sequence[str], device: Device) -> Any:
     The first word is the model. Run inside `checkpoints.among_checkpoints`, which provides it.
     """
     amd_target = device.compute_capability if device.vendor == "AMD" else ""
-    _platform_class(device.vendor, amd_target).gpu = device
+    platform = _platform_class(device.vendor, amd_target)
+    if platform.gpu != device:
+        platform.gpu = device
+        _forget_gpu()
     from vllm.engine.arg_utils import AsyncEngineArgs
     from vllm.usage.usage_lib import UsageContext
 
@@ -58,9 +79,10 @@ def _platform_class(vendor: str, amd_target: str) -> Any:
         raise RuntimeError("vLLM is already imported. Use a new process for each vendor.")
     os.environ["HF_HUB_OFFLINE"] = "1"
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # vLLM then keeps Triton, though it finds no driver
+    os.environ["HIP_VISIBLE_DEVICES"] = ""
     os.environ["VLLM_CACHE_ROOT"] = os.path.join(sys.prefix, "cache")
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
-    _replace_kernels()
+    mock_packages(*_KERNEL_LIBRARIES)
     import vllm.platforms
     from vllm.platforms.interface import DeviceCapability
 
@@ -90,6 +112,7 @@ def _platform_class(vendor: str, amd_target: str) -> Any:
             return _GPUS_IN_NODE
 
     vllm.platforms._current_platform = StandIn()
+    _replace_operators()
     from vllm.model_executor.models import registry
 
     registry._run_in_subprocess = lambda function: function()  # a child would lack the stand-ins
@@ -112,11 +135,18 @@ def _real_platform(vendor: str, amd_target: str) -> Any:
     return RocmPlatform
 
 
-def _replace_kernels() -> None:
-    """The compiled libraries need CUDA, and resolving a config only asks what they support."""
+def _replace_operators() -> None:
+    """The compiled operators need a GPU. Before a model runs, vLLM only asks what they support."""
     import torch
 
-    sys.modules["vllm._C_stable_libtorch"] = types.ModuleType("vllm._C_stable_libtorch")
-    mock_packages("vllm.vllm_flash_attn", "torchvision")
-    for name in _CUTLASS_QUERIES:
-        setattr(torch.ops._C, name, lambda capability: False)
+    torch.library.register_fake = mock.MagicMock()  # it would look for the real operator
+    torch.ops._C = mock.MagicMock()  # type: ignore[attr-defined]
+    for name, least in _CUTLASS_QUERIES.items():
+        setattr(torch.ops._C, name, partial(operator.le, least))
+
+
+def _forget_gpu() -> None:
+    """vLLM's functions remember what they found out about the last GPU."""
+    for each in gc.get_objects():
+        if type(each) is type(_parser) and str(each.__module__).startswith("vllm."):
+            each.cache_clear()

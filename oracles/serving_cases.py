@@ -1,0 +1,212 @@
+"""Deployments for the engines' parsers: the commands that roofcast prints, and what it sized."""
+
+import random
+import tomllib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from roofcast.estimators.startup import start_fault, with_starting_limit
+from roofcast.estimators.static_share import static_fraction
+from roofcast.models.calibration import load_calibration
+from roofcast.models.cuda_graphs import captured_graphs
+from roofcast.models.deployment import resolve, resolve_prefill
+from roofcast.models.dtypes import DTYPES
+from roofcast.models.errors import InputError
+from roofcast.models.model_catalogue import load_model, shipped_models
+from roofcast.models.scenario import Scenario, from_options, from_values, serving_values
+from roofcast.models.server import Server
+from roofcast.models.sharing import Traits
+from roofcast.planners.launch import check_launchable, router_command, serve_command, unsupported
+from roofcast.planners.launch_settings import MOST_ADAPTER_SLOTS, running_dtype
+
+# A case is either roofcast's options, or {"scenario": the text that a plan saved}.
+Case = dict[str, Any]
+
+GPUS = ("t4", "a10", "a100", "l4", "l40s", "rtx-4090", "h100", "h200", "b200", "b300", "mi300x")
+# Kinds of checkpoint that the catalogue lacks. They are tried where published configs are given.
+PUBLISHED_MODELS = tuple(
+    f"published/{name}"
+    for name in (
+        "Qwen--Qwen3-4B-AWQ",
+        "Qwen--Qwen1.5-MoE-A2.7B-Chat-GPTQ-Int4",
+        "Qwen--Qwen3-32B-FP8",
+        "Qwen--Qwen3-30B-A3B-FP8",
+        "Qwen--Qwen3-235B-A22B-FP8",
+        "Qwen--Qwen2.5-VL-7B-Instruct",
+        "Qwen--Qwen3-VL-8B-Instruct",
+        "deepseek-ai--DeepSeek-V3.2",
+        "google--gemma-3-1b-it",
+        "google--gemma-4-31B-it",
+        "ibm-granite--granite-3.3-8b-instruct-FP8",
+        "meta-llama--Llama-3.1-405B-Instruct-FP8",
+        "microsoft--Phi-4-mini-instruct",
+        "mistralai--Mistral-7B-v0.1",
+        "nvidia--NVIDIA-Nemotron-3-Nano-30B-A3B-BF16",
+        "nvidia--Qwen3-235B-A22B-NVFP4",
+    )
+)
+# Layouts that roofcast leaves out of a plan. The engine should refuse them too.
+REFUSED: tuple[Case, ...] = (
+    {"model": "gemma-3-12b", "gpu": "t4", "tp": 4, "text_only": True},
+    {"model": "llama-3.2-1b", "gpu": "t4", "kv_dtype": "fp8"},
+    {"model": "gpt-oss-20b", "gpu": "t4", "tp": 2},
+    {"model": "gpt-oss-20b", "gpu": "a100", "kv_dtype": "fp8"},
+    {"model": "deepseek-v2-lite", "gpu": "a100", "kv_dtype": "fp8"},
+    {"model": "llama-3.1-70b-fp8", "gpu": "t4", "tp": 8, "kv_dtype": "fp16"},
+    {"model": "llama-3.1-70b-fp8", "gpu": "mi300x", "engine": "sglang"},
+    {"model": "gpt-oss-20b", "gpu": "mi300x", "engine": "sglang"},
+    {"model": "published/Qwen--Qwen3-4B-AWQ", "gpu": "h100", "tp": 8},
+    {"model": "published/Qwen--Qwen3-30B-A3B-FP8", "gpu": "a100", "tp": 4},
+    {"model": "published/deepseek-ai--DeepSeek-V3.2", "gpu": "a100", "tp": 8},
+    {"model": "published/unsloth--llama-3-8b-Instruct-bnb-4bit", "gpu": "l4"},
+    {"model": "published/ai21labs--AI21-Jamba-1.5-Mini", "gpu": "h200"},
+)
+# Each option, with the chance that a case has it and the values that it may take.
+_CHOICES: dict[str, tuple[float, tuple[Any, ...]]] = {
+    "tp": (1, (1, 1, 2, 4, 8)),
+    "context": (0.6, (1024, 8192, 16384, 32768, 65536)),
+    "max_num_seqs": (0.4, (4, 48, 96, 256, 1024)),
+    "max_batched_tokens": (0.4, (384, 1024, 2048, 3072, 8192)),
+    "max_graph_tokens": (0.2, (128, 384, 1024)),
+    "memory_fraction": (0.1, (0.8, 0.9)),
+    "weight_dtype": (0.25, ("fp8", "fp8", "fp8", "fp16", "fp32")),
+    "kv_dtype": (0.25, ("fp8", "fp8", "fp8", "bf16")),
+    "prefix_caching": (0.1, (False,)),
+    "kv_offload_gib": (0.1, (64, 200)),
+    "adapters": (0.12, (1, 8, 200)),
+    "urgent_share": (0.1, (0.2,)),
+    "prefill_replicas": (0.12, (1, 2)),
+    "router": (0.15, ("prefix_aware", "round_robin")),
+}
+
+
+class Replica(NamedTuple):
+    """One printed command, and the replica that it should start."""
+
+    command: str
+    server: Server
+    traits: Traits
+
+
+def generated_cases(count: int, models: tuple[str, ...] = (), seed: int = 0) -> list[Case]:
+    """Cases that a plan could print, which go through the models and the engines in turn."""
+    random_source = random.Random(seed)
+    models = models or tuple(shipped_models())
+    cases = []
+    for index in range(count):
+        turn, place = divmod(index, len(models))
+        draws = _draws(models[place], "sglang" if turn % 3 == 1 else "vllm", random_source)
+        if case := next(filter(could_be_printed, draws), None):
+            cases.append(case)
+    return cases
+
+
+def _draws(model: str, engine: str, random_source: random.Random) -> Iterator[Case]:
+    for _ in range(60):
+        case = {"model": model, "engine": engine, "gpu": random_source.choice(GPUS)}
+        for option, (chance, values) in _CHOICES.items():
+            if random_source.random() < chance:
+                case[option] = random_source.choice(values)
+        if "adapters" in case:
+            case["adapter_slots"] = min(case["adapters"], MOST_ADAPTER_SLOTS)
+        if "router" in case:
+            case["replicas"] = 2
+        if "prefill_replicas" in case:  # a plan never has both, as they share one connector
+            case.pop("kv_offload_gib", None)
+        yield case | {"text_only": True} if load_model(model).takes_images else case
+
+
+def could_be_printed(case: Case) -> bool:
+    """Whether the case passes the checks that the planner makes on a layout."""
+    try:
+        return is_launchable(case) and not any(
+            start_fault(replica.server, load_calibration(None)) for replica in replicas(case)
+        )
+    except InputError:  # such as a degree of TP that does not divide the heads
+        return False
+
+
+def is_launchable(case: Case) -> bool:
+    """Whether roofcast holds that the engine would start it, given enough memory."""
+    scenario = scenario_of(case)
+    try:
+        check_launchable(load_model(scenario.model), scenario.deployment)
+    except InputError:
+        return False
+    return not any(unsupported(server, traits) for _, server, traits in replicas(case))
+
+
+def scenario_of(case: Case) -> Scenario:
+    """The case as roofcast reads it."""
+    if "scenario" in case:
+        return from_values(serving_values(tomllib.loads(case["scenario"]), Path()))
+    return from_options(case | {"workload": "chat", "rate": 1})
+
+
+def replicas(case: Case) -> list[Replica]:
+    """The case's replica, and then its prefill replica if it has one."""
+    scenario = scenario_of(case)
+    sharing = scenario.traffic.sharing
+    traits = Traits(
+        adapters=np.arange(sharing.adapters) if sharing.adapters else None,
+        priorities=np.arange(2) if sharing.urgent_share else None,
+    )
+    deployment = scenario.deployment
+    first = resolve(load_model(scenario.model), deployment, has_adapters=sharing.adapters > 0)
+    found = []
+    for server in filter(None, (first, resolve_prefill(first, deployment))):
+        started = with_starting_limit(server, load_calibration(None))
+        command = serve_command(started, deployment, traits, started.role)
+        found.append(Replica(command, started, traits))
+    return found
+
+
+def router_of(case: Case) -> str | None:
+    """The command of the case's router, if it needs one."""
+    return router_command(replicas(case)[0].server, scenario_of(case).deployment)
+
+
+def _yarn(server: Server) -> bool:
+    return server.context > (server.architecture.context or server.context)
+
+
+def sized(replica: Replica) -> dict[str, Any]:
+    """What roofcast assumed, under the keys of the engine's answer."""
+    server = replica.server
+    precision = server.precision
+    graphs = captured_graphs(server)
+    cache = server.mechanisms.cache
+    assumed = {
+        "tp": server.shard.tp,
+        "context": server.context,
+        "budget": server.limits.max_batched_tokens,
+        "block": server.engine.block_tokens,
+        "bits": int(DTYPES[running_dtype(server)].bits),
+        "yarn": _yarn(server),
+        "quantised": precision.quantised is not None,
+        "fp8_cache": precision.kv == "fp8",
+        "images": server.takes_images,
+        "slots": server.adapter_slots,
+        "priorities": replica.traits.priorities is not None,
+        "role": server.role,
+    }
+    if server.engine.name == "vllm":
+        return assumed | {
+            "sequences": server.limits.max_num_seqs,
+            "graph": graphs.most_tokens,
+            "pool": server.engine.pool,
+            "fraction": server.engine.memory_fraction,
+            "prefixes": cache.prefix_caching,
+            "host_gib": cache.kv_offload_gib or None,
+        }
+    return assumed | {
+        "sequences": server.given_num_seqs,
+        "decode_graph": graphs.decode.most_tokens,
+        "prefill_graph": graphs.prefill.most_tokens,
+        "fraction": round(static_fraction(server), 3),
+        "prefixes": server.caches_prefixes,
+        "host_cache": bool(cache.kv_offload_gib),
+    }

@@ -1,0 +1,75 @@
+"""Builds the layers of vLLM's model without weights, to reach the checks that layers make.
+
+They choose an attention backend and quantised kernels, and split their matrices over the GPUs.
+The block size is final only after that. Import this after `vllm_stand_ins.vllm_config` has run.
+"""
+
+import contextlib
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.overrides import TorchFunctionMode
+from vllm.config import CompilationMode, set_current_vllm_config
+from vllm.distributed import parallel_state
+from vllm.model_executor.model_loader.utils import initialize_model
+from vllm.model_executor.models.interfaces import supports_lora
+from vllm.platforms import current_platform
+from vllm.utils.torch_utils import set_default_torch_dtype
+
+_LAYERS_BUILT = 8  # enough to meet every kind of layer in a stack
+# Its size comes from FlashInfer, which is a mock here.
+_COUNTER_BUFFER = "vllm.v1.attention.backends.flashinfer._get_multi_ctas_kv_counter_buffer"
+
+
+class _WithoutStorage(TorchFunctionMode):
+    """Puts tensors on the meta device even where a layer names the GPU."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if kwargs and "cuda" in str(kwargs.get("device")):
+            kwargs = kwargs | {"device": "meta"}
+        return func(*args, **(kwargs or {}))
+
+
+def build_layers(config: Any) -> None:
+    """Raise vLLM's own error if a layer refuses, and settle the block size in `config`."""
+    config.compilation_config.mode = CompilationMode.NONE
+    tp = config.parallel_config.tensor_parallel_size
+    groups = {name: _group(1) for name in ("_PP", "_DP", "_DCP", "_PCP")}
+    groups |= {name: _group(tp) for name in ("_TP", "_EP", "_WORLD")}
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.multiple(parallel_state, **groups))
+        stack.enter_context(mock.patch("vllm.distributed.utils.get_pp_indices", _first_layers))
+        for name in ("Stream", "Event"):
+            stack.enter_context(mock.patch.object(torch.cuda, name))
+        stack.enter_context(mock.patch.object(torch.accelerator, "current_device_index"))
+        stack.enter_context(mock.patch(_COUNTER_BUFFER))
+        stack.enter_context(_WithoutStorage())
+        stack.enter_context(_on_meta_device())
+        stack.enter_context(set_current_vllm_config(config))
+        stack.enter_context(set_default_torch_dtype(config.model_config.dtype))
+        stack.enter_context(torch.device("meta"))
+        config.device_config.device = torch.device("meta")
+        model = initialize_model(config)
+        current_platform.update_block_size_for_backend(config)
+    if config.lora_config and not supports_lora(model):
+        raise ValueError(f"{type(model).__name__} does not support LoRA.")
+
+
+def _on_meta_device() -> Any:
+    facts = {"device_type": "meta", "current_device": staticmethod(lambda: "meta")}
+    return mock.patch.multiple(type(current_platform), create=True, **facts)
+
+
+def _first_layers(layers: int, *_: object, **__: object) -> tuple[int, int]:
+    return 0, min(layers, _LAYERS_BUILT)
+
+
+def _group(size: int) -> mock.MagicMock:
+    """The first rank's view of a process group."""
+    group = mock.MagicMock(world_size=size, rank=0, rank_in_group=0)
+    group.device_group.size.return_value = size
+    group.device_group.rank.return_value = 0
+    return group
