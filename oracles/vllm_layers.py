@@ -16,7 +16,9 @@ from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.model_executor.models.interfaces import supports_lora
 from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.v1.worker import workspace
 
+_META = torch.device("meta")
 _LAYERS_BUILT = 8  # enough to meet every kind of layer in a stack
 # Its size comes from FlashInfer, which is a mock here.
 _COUNTER_BUFFER = "vllm.v1.attention.backends.flashinfer._get_multi_ctas_kv_counter_buffer"
@@ -44,14 +46,16 @@ def build_layers(config: Any) -> None:
         stack.enter_context(mock.patch("vllm.distributed.utils.get_pp_indices", _first_layers))
         for name in ("Stream", "Event"):
             stack.enter_context(mock.patch.object(torch.cuda, name))
-        stack.enter_context(mock.patch.object(torch.accelerator, "current_device_index"))
+        for name in ("current_device_index", "empty_cache"):
+            stack.enter_context(mock.patch.object(torch.accelerator, name))
+        stack.enter_context(mock.patch.object(workspace, "_manager", workspace.WorkspaceManager(_META)))
         stack.enter_context(mock.patch(_COUNTER_BUFFER))
         stack.enter_context(_WithoutStorage())
         stack.enter_context(_on_meta_device())
         stack.enter_context(set_current_vllm_config(config))
         stack.enter_context(set_default_torch_dtype(config.model_config.dtype))
-        stack.enter_context(torch.device("meta"))
-        config.device_config.device = torch.device("meta")
+        stack.enter_context(_META)
+        config.device_config.device = _META
         model = initialize_model(config)
         current_platform.update_block_size_for_backend(config)
     if config.lora_config and not supports_lora(model):

@@ -34,6 +34,7 @@ _KERNEL_LIBRARIES = (
     "flashinfer_cubin",  # with it, vLLM does not look for kernels on the network
     "torchvision",
 )
+_ROCM_LIBRARIES = ("aiter", "flash_attn", "vllm._rocm_C")
 # The least compute capability for which the CUDA build answers yes to each question.
 _CUTLASS_QUERIES = {
     "cutlass_scaled_mm_supports_fp8": 89,
@@ -82,7 +83,9 @@ def _platform_class(vendor: str, amd_target: str) -> Any:
     os.environ["HIP_VISIBLE_DEVICES"] = ""
     os.environ["VLLM_CACHE_ROOT"] = os.path.join(sys.prefix, "cache")
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
-    mock_packages(*_KERNEL_LIBRARIES)
+    import tvm_ffi  # noqa: F401  It must not take the mock of CUDA's bindings for the real ones.
+
+    mock_packages(*_KERNEL_LIBRARIES, *(_ROCM_LIBRARIES if vendor == "AMD" else ()))
     import vllm.platforms
     from vllm.platforms.interface import DeviceCapability
 
