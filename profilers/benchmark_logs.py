@@ -125,8 +125,8 @@ def read_vllm_bench(path: StrPath) -> Imported:
         if not completed or number("failed"):
             notes.append("A run in which requests failed is left out.")
             continue
-        if rate and (clients or number("burstiness") not in (None, 1)):
-            notes.append("A capped or bursty rate is taken as plain Poisson arrivals.")
+        if rate and number("burstiness") not in (None, 1):
+            notes.append("A bursty rate is taken as plain Poisson arrivals.")
         # Tokenising shifts random prompts' lengths a little, but answers stay equal.
         outputs = number("total_output_tokens", 1 / completed)
         is_random = result.get("dataset_name") == "random" or not round(outputs or 0, 6) % 1
@@ -135,9 +135,9 @@ def read_vllm_bench(path: StrPath) -> Imported:
                 "model": result.get("model_id"),
                 "gpu": None,
                 "engine": "sglang" if "sglang" in str(result.get("backend")) else "vllm",
-                "load": "rate" if rate else "concurrency" if clients else "offline",
+                "load": "concurrency" if clients else "rate" if rate else "offline",
                 "request_rate_per_s": rate,
-                "concurrency": None if rate else clients,
+                "concurrency": clients,
                 "requests": completed,
                 "input_tokens": number("total_input_tokens", 1 / completed),
                 "output_tokens": outputs and round(outputs, 6),

@@ -68,6 +68,8 @@ class Cluster:
         self._rejected = design.rejects(workload)
         self._sendable = np.count_nonzero(~self._rejected)
         self._streams = np.frombuffer(ledger.streams)
+        # Requests that have times of their own may never keep all the clients busy.
+        self._is_paced = not workload.concurrency or bool(workload.rate_per_s)
         if clients := workload.concurrency:
             self._streams[:] = max(min(clients, len(workload)) / design.replicas - 1, 0)
             # An event loop's delays vary. Equal ones would herd a closed loop's clients into waves.
@@ -126,7 +128,7 @@ class Cluster:
             if before >= 0 and ledger.engines[before] < 0 and not self._rejected[before]:
                 self._next_turns[before] = request
                 return
-        if not self._workload.concurrency:
+        if self._is_paced:
             ledger.streams[request] = (self._sent - self._finished) / self.serving
         ledger.queued_ps[request] = self._env.now
         self._entrances[self._route(request)].submit(self._sequence(request))

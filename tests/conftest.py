@@ -11,6 +11,7 @@ import pytest
 from hypothesis import settings
 
 from roofcast.cli.main import main
+from roofcast.planners import loads
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 if not os.environ.get("ROOFCAST_TEST_GPU"):
@@ -19,6 +20,17 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 ROOT = Path(__file__).resolve().parents[1]
+
+# Most tests of plans are about something other than the sampling error, and so use short samples.
+FULL_SAMPLES = {name: getattr(loads, name) for name in ("SCREENED_REQUESTS", "CONFIRMED_REQUESTS")}
+loads.SCREENED_REQUESTS, loads.CONFIRMED_REQUESTS = 400, 1000
+
+
+@pytest.fixture
+def full_samples(monkeypatch):
+    """Plans run the samples that users get."""
+    for name, requests in FULL_SAMPLES.items():
+        monkeypatch.setattr(loads, name, requests)
 
 
 @pytest.fixture(scope="session")

@@ -86,9 +86,20 @@ def test_published_traces_read_as_pandas_reads_them(shared):
         assert trace.output_tokens.sum() == frame.iloc[:, 2].sum()
 
 
-def test_a_rate_scales_a_traces_clock(write):
+def test_a_rate_scales_a_traces_clock_and_repeats_it(write):
     workload = build_workload(Traffic(trace=str(write("t.csv", CLEAN)), rate=4))
-    assert workload.arrival_s == pytest.approx(np.array([0, 1.75, 4.5]) / 9)
+    arrival_s = workload.arrival_s[workload.measured]
+    one_pass_s = np.array([0, 1.75, 4.5]) / 9
+    assert arrival_s[:6] - arrival_s[0] == pytest.approx([*one_pass_s, *(one_pass_s + 3 / 4)])
+    assert workload.input_tokens[workload.measured].tolist() == [1374, 396, 12] * 334
+    assert workload.rate_per_s == pytest.approx(4)
+
+
+def test_a_mean_length_that_is_not_whole_mixes_its_two_neighbours():
+    traffic = Traffic(input_tokens=100, output_tokens=200.25, requests=400)
+    workload = build_workload(traffic)
+    assert set(workload.input_tokens) == {100} and set(workload.output_tokens) == {200, 201}
+    assert workload.output_tokens.mean() == 200.25
 
 
 @pytest.mark.parametrize(("burstiness", "cv"), [(None, 1), (0.25, 2)])
