@@ -56,7 +56,7 @@ def serve_command(server: Server, deployment: Deployment, traits: Traits, role: 
     settings = _settings(server, deployment, traits, role)
     start = [*spelling.start(version), server.architecture.source]
     command = command_line(start, spelled(settings, spelling.FLAGS, version))
-    return f"{spelling.environment(settings)}{command}"
+    return " ".join([*spelling.environment(server, settings), command])
 
 
 def _settings(

@@ -132,6 +132,7 @@ def refusal(server: Server, settings: LaunchSettings) -> str:
         _lacks_weight_kernels(server),
         _lacks_attention_kernels(server),
         _splits_groups(server),
+        _cache_fault(server, settings),
     )
     return next(filter(None, reasons), "")
 
@@ -234,6 +235,25 @@ def _splits_groups(server: Server) -> str:
                     f"TP {server.shard.tp} leaves a matrix {matrix.inputs:,} inputs on each GPU, "
                     f"which splits the checkpoint's quantisation groups of {group}"
                 )
+    return ""
+
+
+def _cache_fault(server: Server, settings: LaunchSettings) -> str:
+    """Settings that do not suit the engine's pages, or its connectors to other caches."""
+    engine = server.engine
+    if engine.name == "vllm":
+        is_hybrid = server.architecture.window or server.stage.state.fixed_bytes
+        has_connector = settings.role or settings.host_cache
+        if is_hybrid and has_connector and is_between(engine.version, until="0.21"):
+            return f"vLLM {engine.version} moves the cache of full attention layers only"
+        return ""
+    chunk = server.limits.max_batched_tokens
+    if chunk % engine.block_tokens and server.role != "decode":
+        return f"SGLang needs --max-batched-tokens to be a multiple of {engine.block_tokens} on it"
+    if settings.host_cache and is_between(engine.version, until="0.5.18"):
+        room_bytes = server.device.memory_bytes - server.weights_bytes
+        if settings.host_cache * 1e9 < room_bytes:
+            return f"SGLang {engine.version} needs a host cache that is larger than the GPU's"
     return ""
 
 

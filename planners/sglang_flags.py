@@ -11,12 +11,18 @@ from .flags import Flag, compact_json, is_between
 from .launch_settings import TORCH_NAMES, LaunchSettings, Yarn, unless
 
 _USUAL_ADAPTER_SLOTS = 8
+_USUAL_PREFILL_TOKENS = 16384
 _NO_IMAGES = compact_json({"image": 0, "video": 0})
 _CACHE_TYPES = {"fp8": "fp8_e4m3", "bf16": "bfloat16"}
 
 
 def _overrides(yarn: Yarn) -> str:
     return compact_json({"max_position_embeddings": yarn.context, "rope_scaling": asdict(yarn)})
+
+
+def _above_usual_prefill(tokens: int) -> int | None:
+    """A second limit on a step's prompt tokens, which newer releases raise to the chunk."""
+    return tokens if tokens > _USUAL_PREFILL_TOKENS else None
 
 
 FLAGS = (
@@ -28,6 +34,7 @@ FLAGS = (
     Flag("yarn", "--json-model-override-args", _overrides),
     Flag("max_num_seqs", "--max-running-requests"),
     Flag("max_batched_tokens", "--chunked-prefill-size"),
+    Flag("max_batched_tokens", "--max-prefill-tokens", _above_usual_prefill, until="1.0.1"),
     Flag("max_graph_tokens", "--cuda-graph-max-bs", until="0.5.18"),
     Flag("max_graph_tokens", "--cuda-graph-max-bs-decode", since="0.5.18"),
     Flag("memory_fraction", "--mem-fraction-static"),
@@ -59,9 +66,9 @@ def start(version: str) -> list[str]:
     return ["sglang", "serve", "--model-path"]
 
 
-def environment(settings: LaunchSettings) -> str:
-    """The shell's assignments before the command. SGLang needs none."""
-    return ""
+def environment(server: Server, settings: LaunchSettings) -> list[str]:
+    """The shell's assignments that go before the command. SGLang needs none."""
+    return []
 
 
 def own_settings(server: Server, common: LaunchSettings) -> LaunchSettings:

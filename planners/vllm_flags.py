@@ -12,7 +12,8 @@ _CHUNKED_ABOVE_TOKENS = 32768  # of context, where V0 chunks prompts unless it i
 _USUAL_ADAPTER_RANK = 16
 _ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
 # The address that a replica gives its peers. The default, localhost, reaches no other node.
-_NIXL_HOST = """VLLM_NIXL_SIDE_CHANNEL_HOST="$(hostname -I | cut -d' ' -f1)" """
+_NIXL_HOST = "VLLM_NIXL_SIDE_CHANNEL_HOST=\"$(hostname -I | cut -d' ' -f1)\""
+_NIXL_STATE_LAYOUT = "VLLM_SSM_CONV_STATE_LAYOUT=DS"  # the only one that it could once send
 
 
 def _rope_parameters(yarn: Yarn) -> str:
@@ -75,9 +76,13 @@ def start(version: str) -> list[str]:
     return ["vllm", "serve"]
 
 
-def environment(settings: LaunchSettings) -> str:
-    """The shell's assignments before the command, each followed by a space."""
-    return _NIXL_HOST if settings.role else ""
+def environment(server: Server, settings: LaunchSettings) -> list[str]:
+    """The shell's assignments that go before the command."""
+    if not settings.role:
+        return []
+    if server.stage.state.fixed_bytes and is_between(server.engine.version, until="0.36"):
+        return [_NIXL_HOST, _NIXL_STATE_LAYOUT]
+    return [_NIXL_HOST]
 
 
 def own_settings(server: Server, common: LaunchSettings) -> LaunchSettings:

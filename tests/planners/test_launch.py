@@ -192,6 +192,12 @@ def test_separate_vllm_pools_announce_an_address_that_other_nodes_reach():
     assert words[0].startswith("VLLM_NIXL_SIDE_CHANNEL_HOST=$(hostname") and words[1] == "vllm"
 
 
+def test_only_the_releases_that_need_it_are_given_a_layout_for_recurrent_state():
+    options = {"model": "qwen3.5-27b", "prefill_replicas": 1, "max_num_seqs": 64}
+    assert " VLLM_SSM_CONV_STATE_LAYOUT=DS vllm " in command(**options, engine_version="0.35.0")
+    assert "VLLM_SSM" not in command(**options)
+
+
 def test_the_notes_name_the_vendors_variable_and_say_that_images_are_off():
     amd = " ".join(launch_notes(*replica("gemma-3-27b", "mi300x", replicas=2, text_only=True)))
     assert "HIP_VISIBLE_DEVICES" in amd and "CUDA" not in amd and "text alone" in amd
