@@ -48,7 +48,9 @@ def build_layers(config: Any) -> None:
             stack.enter_context(mock.patch.object(torch.cuda, name))
         for name in ("current_device_index", "empty_cache"):
             stack.enter_context(mock.patch.object(torch.accelerator, name, return_value=0))
-        stack.enter_context(mock.patch.object(workspace, "_manager", workspace.WorkspaceManager(_META)))
+        stack.enter_context(
+            mock.patch.object(workspace, "_manager", workspace.WorkspaceManager(_META))
+        )
         stack.enter_context(mock.patch(_COUNTER_BUFFER))
         stack.enter_context(_WithoutStorage())
         stack.enter_context(_on_meta_device())

@@ -22,6 +22,7 @@ from .cheapest import Cheapest
 from .contest import Contest
 from .engine_settings import CONTEXT_GRAIN
 from .launch import check_launchable
+from .launch_settings import longest_context
 from .layouts import SMALLEST_MEASURED_BUDGET, Explorer, Layout
 from .loads import load_of
 from .mix import Mixer, Offer
@@ -204,7 +205,7 @@ def _needed_context(
     count, _ = too_long(workload, context)
     if not count:
         return context, []
-    message = context_message(workload, model.name, context)
+    message = context_message(workload, model.name, context, longest_context(model))
     if count > scenario.targets.allowed_misses(workload.measured_count):
         raise InputError(message)
     return context, [message]

@@ -12,6 +12,7 @@ from ..models.deployment import Deployment, resolve, resolve_prefill
 from ..models.server import Server
 from ..models.sharing import Traits
 from ..models.units import GIB
+from .launch import unsupported
 from .search import first_passing
 from .variants import with_group
 
@@ -42,6 +43,7 @@ class EngineSettings:
         self._calibration = calibration
         self._fixed = fixed
         self._context = context
+        self._traits = traits
         self._adapters = 0 if traits.adapters is None else max(int(traits.adapters.max()) + 1, 1)
 
     def resolve(self, deployment: Deployment) -> Server:
@@ -65,8 +67,17 @@ class EngineSettings:
         )
         return self._with_graphs(self._with_state_blocks(self._with_adapter_slots(deployment)))
 
+    def refusal(self, deployment: Deployment) -> str:
+        """Why the engine would refuse one of its pools whatever the memory, or "" if neither."""
+        refusals = (unsupported(server, self._traits) for server in self._servers(deployment))
+        return next(filter(None, refusals), "")
+
+    def starts(self, deployment: Deployment) -> bool:
+        """Whether the engine takes its settings, and safely has the memory for them."""
+        return not (self.refusal(deployment) or self.fault(deployment))
+
     def fault(self, deployment: Deployment) -> str:
-        """Why one of its pools might not start, as a clause, or "" if they safely do."""
+        """Why one of its pools might lack the memory to start, or "" if they safely have it."""
         faults = (self._fault(server, _LEAST_SPARE_BYTES) for server in self._servers(deployment))
         return next(filter(None, faults), "")
 
@@ -136,6 +147,7 @@ class EngineSettings:
         server = self.resolve(deployment)
         usual = self.resolve(replace(deployment, max_num_seqs=None))
         tokens = captured_graphs(usual).prefill.most_tokens
-        if captured_graphs(server).prefill.most_tokens < tokens:
-            return replace(deployment, max_graph_tokens=tokens)
+        widened = replace(deployment, max_graph_tokens=tokens or None)
+        if captured_graphs(server).prefill.most_tokens < tokens and not self.refusal(widened):
+            return widened
         return deployment

@@ -23,7 +23,6 @@ from ..sim.design import Design, make_design, slowdown_for
 from . import variants
 from .engine_settings import EngineSettings
 from .fluid import Capacity, Mix, capacity, most_decodes, repeated_tokens, step_s
-from .launch import unsupported
 from .margins import STANDARD_ERRORS
 
 _BUDGETS = (256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 6144, 8192)
@@ -129,11 +128,14 @@ class Explorer:
             prefill = self._for_prefill(list(replicas.values())) if self._tries_apart else None
             for tp, replica in replicas.items():
                 own = [*self._aggregated(replica), *self._apart(replica, prefill)]
-                if deployment is not self._precisions[-1] and device.computes_in("fp8"):
-                    own = [replace(candidate, is_outdone=True) for candidate in own]
+                before = found[tp].candidates
+                if not own and found[tp].alone_s is not None and (before or not replica.roomy):
+                    continue  # with fewer bits it got less far
+                if device.computes_in("fp8"):
+                    before = tuple(replace(candidate, is_outdone=True) for candidate in before)
                 found[tp] = replace(
                     found[tp],
-                    candidates=(*found[tp].candidates, *own),
+                    candidates=(*before, *own),
                     fault=replica.fault,
                     alone_s=replica.alone_s if replica.roomy else None,
                 )
@@ -143,7 +145,7 @@ class Explorer:
         settings = self._settings
         usual = settings.with_limits(replace(scenario.deployment, tp=tp), None, None)
         server = settings.resolve(usual)
-        if fault := unsupported(server):
+        if fault := settings.refusal(usual):
             return _Replica(None, {}, fault)
         if not settings.fault(usual):
             return self._alone(replace(scenario, deployment=usual))
@@ -159,7 +161,7 @@ class Explorer:
         )
         if size_gib:
             offloaded = variants.with_group(small, "placement", weights_offload_gib=size_gib)
-            if self._starts(offloaded):
+            if self._settings.starts(offloaded):
                 replica = self._alone(replace(scenario, deployment=offloaded))
                 if not replica.fault:
                     return replica
@@ -203,11 +205,7 @@ class Explorer:
         if limits.max_batched_tokens != usual.max_batched_tokens:
             tokens = limits.max_batched_tokens
         limited = self._settings.with_limits(deployment, sequences, tokens)
-        return limited if self._starts(limited) else None
-
-    def _starts(self, deployment: Deployment) -> bool:
-        settings = self._settings
-        return not (settings.fault(deployment) or unsupported(settings.resolve(deployment)))
+        return limited if self._settings.starts(limited) else None
 
     def _aggregated(self, replica: _Replica) -> list[Candidate]:
         if not (roomy := replica.roomy) or replica.fault:
@@ -288,7 +286,7 @@ class Explorer:
         deployment = self._settings.with_limits(
             deployment, deployment.max_num_seqs, deployment.max_batched_tokens
         )
-        if not self._starts(deployment):
+        if not self._settings.starts(deployment):
             return []
         deployment = self._settings.with_longest_context(deployment)
         tables = {costs.server.gpus: costs.tables for costs in (sender, receiver)}

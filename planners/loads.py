@@ -224,8 +224,8 @@ class GeneratedLoad(Load):
             return trial.missed or doubtful_targets(trial.run, self.targets)
 
         search = _HeadroomSearch(self)
-        screened = search.largest(lambda load: load.screen(design).missed, guess, most)
-        likely = max(screened / self.surge_factor, 1)
+        surge = self.surge_factor
+        likely = search.largest(lambda load: load.scaled(surge).screen(design).missed, guess, most)
         found = search.largest(with_both_margins, likely, likely)
         return found, search.missed_above(found)
 

@@ -12,7 +12,7 @@ from ..sim.results import Latency, Simulation
 from ..sim.run import Run
 from ..sim.summary import run_scenario
 from .bench import plan_benchmark
-from .launch import router_command, serve_command
+from .launch import launch_notes, router_command, serve_command
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,7 @@ class Option(Simulation):
     command: str  # of the decoders, where the pools are apart
     prefill_command: str | None
     router_command: str | None
+    launch_notes: list[str]  # what the commands hold for, and what to add to them
     bench_command: str
     bench_expects: dict[str, float | None]
     bench_load_share: float  # of the planned load on the replicas that the benchmark drives
@@ -139,6 +140,7 @@ def describe(finalist: Finalist, calibration: Calibration, progress: Progress) -
         if sender
         else None,
         router_command=router_command(server, deployment),
+        launch_notes=launch_notes(server, deployment),
         bench_command=benchmark.command,
         bench_expects=benchmark.expects,
         bench_load_share=benchmark.load_share,

@@ -90,14 +90,14 @@ def lost_targets(
 
 
 def lost_early(run: Run, targets: Targets) -> list[str]:
-    """The targets that generated traffic has lost already in its warm-up.
+    """The targets that lasting traffic has lost already in its warm-up.
 
     An open system that starts empty only gets busier, unless it has caches to warm.
     """
     workload = run.workload
     has_caches = workload.traits.blocks or workload.traits.adapters is not None
     is_warming = workload.is_steady and np.isnan(run.queued_s[workload.warm_up :]).all()
-    if has_caches or workload.concurrency or workload.is_periodic or not is_warming:
+    if has_caches or workload.concurrency or not is_warming:
         return []
     return lost_targets(replace(run, workload=replace(workload, measured=slice(None))), targets)
 

@@ -240,11 +240,15 @@ def too_long(workload: Workload, limit_tokens: int) -> tuple[int, str]:
     )
 
 
-def context_message(workload: Workload, model: str, context: int) -> str:
+def context_message(workload: Workload, model: str, context: int, most: int | None = None) -> str:
+    """Says which requests are too long. `most` is the longest context that could be asked for."""
     longest = workload.total_tokens[workload.measured].max()
+    advice = "Use a model with a longer context"
+    if most is None or longest <= most:
+        advice += f", or raise it with --context {longest}"
     return (
         f"{too_long(workload, context)[1]} the context of {context:,} tokens for {model}, and are "
-        f"rejected. Use a model with a longer context, or raise it with --context {longest}."
+        f"rejected. {advice}."
     )
 
 

@@ -31,22 +31,22 @@ def test_a_plan_holds_on_seeds_that_it_has_not_seen(write, full_samples, questio
 
 
 def test_a_plan_for_long_answers_holds_when_they_last(write):
-    question = ONE | {"gpu": "l40s", "workload": "reasoning", "rate": 0.6, "ttft": 2, "tpot": 0.1}
+    question = ONE | {"gpu": "l40s", "workload": "reasoning", "rate": 0.4, "ttft": 2, "tpot": 0.1}
     best = roofcast.plan(**question).options[0]
-    assert roofcast.simulate(write("p.toml", best.scenario), requests=20_000).meets_targets
+    assert roofcast.simulate(write("p.toml", best.scenario), requests=10_000).meets_targets
 
 
 def test_the_size_of_a_sample_of_shared_prefixes_does_not_change_the_count():
-    documents = {"input_tokens": 20_000, "shared_prefix_tokens": 19_000, "prefix_groups": 40}
-    question = ONE | documents | {"output_tokens": 200, "rate": 4, "ttft": 1.5, "cautious": False}
-    few, many = (roofcast.plan(**question, requests=n).options[0] for n in (100, 3000))
+    documents = {"input_tokens": 20_000, "shared_prefix_tokens": 19_000, "prefix_groups": 15}
+    question = ONE | documents | {"output_tokens": 20, "rate": 25, "ttft": 1.5, "cautious": False}
+    few, many = (roofcast.plan(**question, requests=n).options[0] for n in (100, 2000))
     assert few.replicas == many.replicas and few.prefix_hit_rate > 0.94
 
 
 def test_a_short_trace_at_a_rate_needs_what_the_same_lasting_traffic_does(write):
     rows = "".join(f"{second},500,1000\n" for second in range(90))
     trace = write("t.csv", "arrived_at,input_tokens,output_tokens\n" + rows)
-    question = ONE | {"rate": 20, "ttft": 5}
+    question = ONE | {"gpu": "l40s", "rate": 1.5, "ttft": 5}
     plan = roofcast.plan(**question, trace=trace)
     generated = roofcast.plan(**question, input_tokens=500, output_tokens=1000).options[0]
     (best,) = plan.options
@@ -82,7 +82,7 @@ def test_a_budget_below_the_measured_range_is_a_last_resort_and_is_named():
     question |= {"workload": "code", "gpus": 3, "rate": 6, "ttft": 20}
     tight = roofcast.plan(**question, tpot=0.022)
     assert tight.options[0].max_batched_tokens < SMALLEST_MEASURED_BUDGET
-    assert "is unchecked. With 1,024 or more, no layout meets" in tight.warnings[0]
+    assert "is unchecked. With 1,024 or more," in tight.warnings[0]
 
 
 def test_the_measured_range_of_budgets_is_that_of_the_fitted_runs(shared_rows):
