@@ -102,7 +102,8 @@ class Holdings:
             own = base
         else:  # adapters are kept in fp32, unless the job is pure 16-bit
             master = job.master_weights or "fp32"
-            own = "fp32" if master == "fp32" else "bf16"
+            narrow = "fp16" if job.dtype == "fp16" else "bf16"
+            own = "fp32" if master == "fp32" else narrow
         if DTYPES[own].bits == 32 or not job.has_backward:
             master = "none"
         usual_moment = "fp32" if master == "fp32" else own

@@ -98,6 +98,16 @@ _ADAPTERS: Rows = {
 RULES: Rows = {
     "Transformers cannot train through weights in {job.weight_dtype}. Drop --weight-dtype, or "
     "use nf4.": lambda r: r.precision.quantised and r.precision.quantised not in TRAINABLE_DTYPES,
+    "PEFT has no DoRA for the experts of {model.name}. Use --lora-targets q+k+v+o, or lora.": (
+        lambda r: r.job.train == "dora" and _target_parameters(r)
+    ),
+}
+
+START_RULES: Rows = {
+    "--framework {job.framework} is sized with data parallelism alone. Drop --tp, --pp, --cp and "
+    "--ep, or use --framework megatron or torchtitan.": lambda r: (
+        r.job.gpus > r.job.dp or r.job.ep > 1
+    ),
 }
 
 OMISSIONS: Rows = {
@@ -108,9 +118,6 @@ OMISSIONS: Rows = {
     ),
     "the {job.loss} loss": lambda r: r.job.loss == "chunked" or r.job.is_contrastive,
     "{job.dtype}": lambda r: r.job.dtype in ("fp8", "nvfp4"),
-    "tensor, pipeline, context or expert parallelism": lambda r: (
-        r.job.gpus > r.job.dp or r.job.ep > 1
-    ),
     "a 16-bit copy of the checkpoint": lambda r: (
         _is_dequantised(r)
         and (r.precision.quantised or r.model.precision.quantised not in _DEQUANTISERS)

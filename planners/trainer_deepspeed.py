@@ -116,14 +116,14 @@ ZERO_RULES: Rows = {
         lambda r: r.job.pp > 1 and r.job.zero > 1
     ),
     "DeepSpeed has no {job.optimizer} for the CPU. Use --optimizer adamw, or drop optimizer from "
-    "--offload.": lambda r: r.job.updates_on_cpu and r.job.optimizer not in OPTIMIZERS,
+    "--offload.": lambda r: "optimizer" in r.job.offload and r.job.optimizer not in OPTIMIZERS,
     "DeepSpeed's 16-bit master weights need bf16 compute and ZeRO. Use --master-weights fp32, or "
     "bf16 with --zero 1 or more.": lambda r: (
         r.dtypes.master == "fp16" or (_is_narrow(r) and (r.half_dtype != "bf16" or not r.job.zero))
     ),
     "DeepSpeed keeps 16-bit moments only beside 16-bit master weights. Add --master-weights bf16, "
     "or drop --optimizer-state.": lambda r: (
-        r.job.optimizer_state in ("bf16", "fp16") and r.dtypes.master == "fp32"
+        r.job.optimizer_state in ("bf16", "fp16") and "fp32" in (r.dtypes.master, r.dtypes.trained)
     ),
     "DeepSpeed keeps fp32 moments beside bf16 master weights only on the CPU. Add --offload "
     "optimizer, or drop --optimizer-state.": lambda r: (
@@ -138,6 +138,7 @@ ZERO_RULES: Rows = {
 }
 
 START_RULES: Rows = {
+    **model_code.START_RULES,
     "DeepSpeed no longer shards over part of the ranks, since MiCS was removed. Drop "
     "--shard-group, or use --framework torchtitan or megatron.": lambda r: (
         r.job.zero and r.replicas > 1
@@ -147,6 +148,9 @@ START_RULES: Rows = {
 MOMENT_OMISSIONS: Rows = {
     "{job.optimizer_state} moments": lambda r: (
         r.job.optimizer_state in ("int8", "fp8") and r.job.optimizer != "adamw8bit"
+    ),
+    "fp32 moments without master weights": lambda r: (
+        _has_wide_moments(r) and r.dtypes.master == "none" and r.dtypes.trained != "fp32"
     ),
 }
 

@@ -103,14 +103,14 @@ TRANSFORMERS = Tool(
     settings=lambda run: json.dumps(_arguments(run)),
     rules=model_code.RULES,
     start_rules={
+        **model_code.START_RULES,
         "The Trainer's FSDP shards over all the ranks. Drop --shard-group, or use --framework "
         "torchtitan.": lambda r: r.job.zero and r.replicas > 1,
     },
     omissions={
         **_OMISSIONS,
-        "{job.optimizer_state} moments beside other weights": lambda r: (
-            r.job.optimizer_state in ("fp32", "bf16", "fp16")
-            and r.dtypes.moment not in (r.dtypes.trained, "int8")
+        "16-bit moments beside fp32 weights": lambda r: (
+            r.dtypes.trained == "fp32" and r.dtypes.moment in ("bf16", "fp16")
         ),
         "{job.grad_dtype} gradients": lambda r: r.dtypes.gradient != r.dtypes.trained,
     },

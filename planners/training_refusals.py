@@ -1,13 +1,12 @@
 """Why no layout of a training job starts, and the nearest values with which one would."""
 
 import math
-from collections import Counter
 from functools import partial
 from itertools import islice
 from typing import NoReturn
 
 from ..models.errors import InputError
-from ..models.stages import check_stages, divisors, nearest_values
+from ..models.stages import check_divides, check_stages, divisors, nearest_values
 from ..models.training import Training
 from .training_search import Search, flags
 
@@ -15,9 +14,9 @@ _NEIGHBOURS = 12  # values that are tried on each side of one that does not divi
 
 
 def refuse(search: Search) -> NoReturn:
-    """Raise an error that names the choice which no layout can take."""
-    if counts := Counter(message for own in search.layout_refusals() for message in own):
-        raise InputError(counts.most_common(1)[0][0])
+    """Raise an error that names the choice which no layout of a failed search can take."""
+    if search.refused:
+        raise InputError(search.refused.most_common(1)[0][0])
     own = search.own
     gpus = search.values["gpus"]
     model = search.planner.model
@@ -41,7 +40,8 @@ def refuse(search: Search) -> NoReturn:
             f"No layout of {gpus:,} GPUs divides the batch of {own['global_batch']:,}. "
             f"Use {advice}."
         )
-    search.job(usual)
+    check_divides(model, Training(**usual))
+    search.placed(Training(**usual))
     raise InputError(
         f"No layout of {gpus:,} GPUs has these degrees. --dp, --tp, --pp and --cp must "
         "multiply to --gpus; drop one."

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from itertools import islice
+from typing import Any
 
 from ..models.cluster import MOST_GPUS
 from ..models.errors import InputError
@@ -11,9 +12,10 @@ from ..models.units import GIB, gib
 from .splits import Options, Split
 from .tier_room import SIZE_OPTIONS
 from .training_options import Remedy, Simulated
-from .training_search import Search, flags
+from .training_search import SIMULATED, Search, flags
 
 _AMPLE_BYTES = 2**60
+_MOST_DOUBLINGS = 10
 _FEW = 4  # layouts that are simulated for a remedy
 _WORTHWHILE_SPEED_UP = 1.1
 _SAVERS = ("batch", "recompute", "zero", "offload")
@@ -47,12 +49,19 @@ def lossy_plans(search: Search) -> Iterator[tuple[Options, list[Simulated]]]:
             yield options, found
 
 
-def _fastest(search: Search) -> list[Simulated]:
+def _fastest(search: Search, most: int = SIMULATED) -> list[Simulated]:
     """A change may contradict another of the user's options, and is then no remedy."""
     try:
-        return search.fastest()
+        return search.fastest(most)
     except InputError:
         return []
+
+
+def _layout_changes(search: Search, found: Simulated, keys: list[str]) -> dict[str, Any]:
+    """Of these options, those in which a layout differs from what the user asked for."""
+    given = {"offload": "none", **search.own}
+    values = vars(found.job) | {"shard_group": found.job.group}
+    return {key: values[key] for key in keys if key in given and values[key] != given[key]}
 
 
 def _other_layouts(search: Search) -> Iterator[Remedy]:
@@ -66,20 +75,38 @@ def _other_layouts(search: Search) -> Iterator[Remedy]:
         plans = [(keys, _fastest(search.changed({}, keys))) for keys in attempts]
         fitting = [(keys, found[0]) for keys, found in plans if found]
         for keys, best in fitting:
-            values = vars(best.job) | {"shard_group": best.job.group}
-            yield _remedy({key: values[key] for key in keys if values[key] != given[key]}, best)
+            yield _remedy(_layout_changes(search, best, keys), best)
         if fitting:
             return
 
 
+def _leanest_loss(search: Search) -> Options:
+    """The leanest loss that the framework has a setting for, unless the user chose one."""
+    losses = [] if "loss" in search.own else [{"loss": loss} for loss in _LEANER_LOSSES]
+    return next((own for own in losses if search.changed(own).omitted <= search.omitted), {})
+
+
 def _leaner_loss(search: Search) -> Iterator[Remedy]:
-    """The leanest loss that the framework has a setting for."""
-    if "loss" in search.own:
-        return
-    others = (search.changed({"loss": loss}) for loss in _LEANER_LOSSES)
-    other = next((each for each in others if each.omitted <= search.omitted), None)
-    if other and (found := other.fastest(_FEW)):
-        yield _remedy({"loss": other.own["loss"]}, found[0])
+    if (loss := _leanest_loss(search)) and (found := search.changed(loss).fastest(_FEW)):
+        yield _remedy(loss, found[0])
+
+
+def _all_together(search: Search) -> Iterator[Remedy]:
+    """Open the layout, take a leaner loss and ample host memory, and add GPUs until it fits."""
+    loss = _leanest_loss(search)
+    freed = list(Split._fields)
+    for power in range(1 if search.cluster.other_gpus else _MOST_DOUBLINGS + 1):
+        gpus = min(search.values["gpus"] * 2**power, MOST_GPUS)
+        opened = search.changed({**loss, "gpus": gpus, "host_memory": _AMPLE_BYTES}, freed)
+        if found := _fastest(opened, _FEW):
+            best = found[0]
+            options = {**_layout_changes(search, best, freed), **loss}
+            if gpus != search.values["gpus"]:
+                options["gpus"] = gpus
+            if best.room.tier_bytes["host"] > search.sites[0].tier("host").free_bytes:
+                options |= _tier_size(best, "host")
+            yield _remedy(options, best)
+            return
 
 
 def _larger_tiers(search: Search) -> Iterator[Remedy]:
@@ -95,7 +122,7 @@ def _larger_tiers(search: Search) -> Iterator[Remedy]:
 def _more_gpus(search: Search) -> Iterator[Remedy]:
     if search.cluster.other_gpus:
         return
-    for power in range(1, 11):
+    for power in range(1, _MOST_DOUBLINGS + 1):
         more = {
             key: search.values[key] * 2**power for key in ("gpus", "dp") if key in search.values
         }
@@ -110,6 +137,7 @@ def remedies(search: Search) -> list[Remedy]:
     """Return changes with any one of which the job fits. The least disruptive come first."""
     kinds = (_other_layouts, _leaner_loss, _larger_tiers, _more_gpus)
     harmless = [remedy for kind in kinds for remedy in kind(search)]
+    harmless = harmless or list(_all_together(search))
     lossy = islice(lossy_plans(search), 2)
     return harmless + [_remedy(options, found[0], True) for options, found in lossy]
 

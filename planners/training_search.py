@@ -5,6 +5,7 @@ are ranked apart, and compete wherever they could beat the best that does not.
 """
 
 import math
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import fields, replace
 from functools import cache, cached_property
@@ -55,6 +56,7 @@ class Search:
         is_one_job = self.own.keys() >= {"batch", "recompute", "zero"}
         self._may_offload = not is_one_job if may_offload is None else may_offload
         self.nearest: Room | None = None  # of those that did not fit
+        self.refused = Counter[str]()  # how many splits each of the framework's rules has refused
         self._short_of_host: list[_Candidate] = []
         self._fixed = cache(self._fixed_options)
         self._ranker = cache(lambda name: Ranker(planner, self._fixed(name), self.sites[0]))
@@ -79,7 +81,11 @@ class Search:
             return [self.own["framework"]]
         if any(self.own.get(key, 1) > 1 for key in ("tp", "pp", "cp", "ep")):
             return ["megatron"]
-        lacks = {name: len(omissions(self._outline(name))) for name in ("megatron", "deepspeed")}
+        both = ["megatron", "deepspeed"]
+        if self.own.get("train", "full") != "full":  # Megatron-LM has no adapters
+            return both[1:]
+        starting = [name for name in both if self._starts(name)] or both
+        lacks = {name: len(omissions(self._outline(name))) for name in starting}
         names = [name for name, count in lacks.items() if count == min(lacks.values())]
         return names[-1:] if self.values["gpus"] == 1 else names
 
@@ -106,38 +112,33 @@ class Search:
             offloads = offloads_to_try(frameworks()[framework], self.cluster)
         return splits(self.planner.model, fixed, self.sites[0], self.values["gpus"], offloads)
 
-    def job(self, options: Options) -> Training:
-        """Return the job of these options with its stages cut, or refuse one that cannot divide."""
-        job = training_job(options)
-        check_divides(self.planner.model, job)
+    def placed(self, job: Training) -> Training:
+        """Return the job with its stages cut, or refuse one that the nodes cannot hold."""
         job = with_stages(self.planner, job, self.cluster, self.sites)
         roles(self.planner, job, self.cluster, self.sites)
         return job
 
-    def _dividing(self, framework: str, found: Iterable[Split]) -> Iterator[tuple[Split, Training]]:
+    def _starting(self, framework: str, found: Iterable[Split]) -> Iterator[tuple[Split, Training]]:
+        model = self.planner.model
         for split in found:
             try:
-                yield split, self.job({**self._fixed(framework), **split._asdict()})
+                job = training_job({**self._fixed(framework), **split._asdict()})
+                check_divides(model, job)
+                runs = (Run(model, job, site.device) for site in self.sites)
+                messages = [message for run in runs for message in refusals(run)]
+                self.refused.update(messages)
+                if not messages:
+                    yield split, self.placed(job)
             except InputError:  # a setting of the user's that this split cannot take
                 continue
-
-    def _refusals(self, job: Training) -> list[str]:
-        runs = (Run(self.planner.model, job, site.device) for site in self.sites)
-        return [message for run in runs for message in refusals(run)]
-
-    def _starting(self, framework: str, found: Iterable[Split]) -> Iterator[tuple[Split, Training]]:
-        return (pair for pair in self._dividing(framework, found) if not self._refusals(pair[1]))
-
-    def layout_refusals(self) -> Iterator[list[str]]:
-        """Yield, for each layout that divides the job, why its framework would not start it."""
-        for name in self.frameworks:
-            for _, job in self._dividing(name, self._splits(name, False)):
-                yield self._refusals(job)
 
     @cached_property
     def starts(self) -> bool:
         """Whether any layout divides the job and is one that its framework starts."""
-        return any(not messages for messages in self.layout_refusals())
+        return any(map(self._starts, self.frameworks))
+
+    def _starts(self, framework: str) -> bool:
+        return any(self._starting(framework, self._splits(framework, False)))
 
     def _ranked(
         self, framework: str, offloading: bool, slowest_s: float
