@@ -27,7 +27,7 @@ from ..sim.training import Step
 from .needs import Need, with_unseen
 from .tier_room import Shortage, fullest_tiers, node_tier_bytes, shortages
 from .trainer_rows import Run
-from .trainers import framework_settings
+from .trainers import Settings, framework_settings
 
 
 class Room(NamedTuple):
@@ -181,6 +181,16 @@ def _checkpoint_bytes(model: Architecture, job: Training) -> float:
     return sum(holdings.state_bytes(own) + own.trained * each_bytes for own in held)
 
 
+def _settings(run: Run, steps: list[Step]) -> Settings:
+    """No framework has a setting that gives two kinds of rank unequal work or state."""
+    printed = framework_settings(run)
+    shares = {(step.role.passes, step.role.state_share) for step in steps}
+    if printed.settings and len(shares) > 1:
+        uneven = "the uneven split between the two kinds of GPU"
+        return printed._replace(settings_omit=[*printed.settings_omit, uneven])
+    return printed
+
+
 def describe_training(
     planner: Planner,
     found: Simulated,
@@ -233,7 +243,7 @@ def describe_training(
         usd_per_hour=pace.usd_per_hour,
         run=whole_run(campaign, pace) if campaign.tokens or campaign.budget_usd else None,
         certainty=sure.certainty(is_mixed=len(sites) > 1),
-        **framework_settings(Run(model, job, sites[0].device))._asdict(),
+        **_settings(Run(model, job, sites[0].device), found.steps)._asdict(),
         scenario=scenario,
         _step=step,
     )

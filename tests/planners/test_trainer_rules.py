@@ -88,3 +88,9 @@ def test_a_users_folder_stays_text_in_the_code(root, write):
     job = {"gpu": "h200", "gpus": 8, "seq_len": 512, "global_batch": 8, "framework": "deepspeed"}
     code = roofcast.train(config.parent, **job).options[0].settings_code
     assert str(config.parent.resolve()) in compile(code, "settings", "exec").co_consts
+
+
+@pytest.mark.parametrize(("more", "is_omitted"), [("", True), ("--even-split", False)])
+def test_an_uneven_split_is_named_as_the_users_to_set_up(run, more, is_omitted):
+    best = run("train example:train-mixed-gpus --json", more).json["options"][0]
+    assert bool(best["settings_omit"]) == is_omitted
