@@ -17,8 +17,6 @@ _GROUPED_BY_DEFAULT = {"gptq": 128, "awq": 128}
 class Checkpoint:
     """Facts that change no size or time, but do change the command or whether it starts."""
 
-    model_type: str = ""
-    takes_images: bool = False
     quant_method: str = ""  # the tool whose format the quantised weights have
     group_size: int = 1  # the inputs of a quantised matrix that share a scale
     rope_type: str = ""  # empty where the rotary positions are not scaled
@@ -35,8 +33,6 @@ def read_checkpoint(document: Mapping[str, Any]) -> Checkpoint:
     theta = rope.get("rope_theta") or config.get("rope_theta")
     has_other_key = any(config.get(key) for key in _OTHER_CONTEXT_KEYS)
     return Checkpoint(
-        model_type=str(document.get("model_type")),
-        takes_images=bool(document.get("vision_config")),
         quant_method=str(scheme.get("quant_method") or "modelopt") if scheme else "",
         group_size=_group_size(scheme),
         rope_type=rope_type,

@@ -195,6 +195,7 @@ def _engine(
         "pipeline": deployment.pp > 1,
         "offload": not mechanisms.placement.given().keys().isdisjoint(OFFLOADS),
         "prefix_cache": mechanisms.cache.prefix_caching is not False and role != "decode",
+        "host_cache": bool(mechanisms.cache.kv_offload_gib),
         "prefill": role == "prefill",
         "decode": role == "decode",
     }

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from roofcast.estimators.startup import start_fault, with_starting_limit
+from roofcast.estimators.startup import start_fault
 from roofcast.estimators.static_share import static_fraction
 from roofcast.models.calibration import load_calibration
 from roofcast.models.cuda_graphs import captured_graphs
@@ -20,7 +20,7 @@ from roofcast.models.scenario import Scenario, from_options, from_values, servin
 from roofcast.models.server import Server
 from roofcast.models.sharing import Traits
 from roofcast.planners.launch import check_launchable, router_command, serve_command, unsupported
-from roofcast.planners.launch_settings import MOST_ADAPTER_SLOTS, running_dtype
+from roofcast.planners.launch_settings import running_dtype
 
 # A case is either roofcast's options, or {"scenario": the text that a plan saved}.
 Case = dict[str, Any]
@@ -30,6 +30,7 @@ GPUS = ("t4", "a10", "a100", "l4", "l40s", "rtx-4090", "h100", "h200", "b200", "
 PUBLISHED_MODELS = tuple(
     f"published/{name}"
     for name in (
+        "CohereLabs--c4ai-command-r7b-12-2024",
         "Qwen--Qwen3-4B-AWQ",
         "Qwen--Qwen1.5-MoE-A2.7B-Chat-GPTQ-Int4",
         "Qwen--Qwen3-32B-FP8",
@@ -58,6 +59,8 @@ REFUSED: tuple[Case, ...] = (
     {"model": "llama-3.1-70b-fp8", "gpu": "t4", "tp": 8, "kv_dtype": "fp16"},
     {"model": "llama-3.1-70b-fp8", "gpu": "mi300x", "engine": "sglang"},
     {"model": "gpt-oss-20b", "gpu": "mi300x", "engine": "sglang"},
+    {"model": "llama-3.1-8b", "gpu": "b200", "engine": "sglang", "max_batched_tokens": 1000},
+    {"model": "gpt-oss-20b", "gpu": "mi300x", "adapters": 1, "adapter_slots": 1},
     {"model": "published/Qwen--Qwen3-4B-AWQ", "gpu": "h100", "tp": 8},
     {"model": "published/Qwen--Qwen3-30B-A3B-FP8", "gpu": "a100", "tp": 4},
     {"model": "published/deepseek-ai--DeepSeek-V3.2", "gpu": "a100", "tp": 8},
@@ -69,14 +72,15 @@ _CHOICES: dict[str, tuple[float, tuple[Any, ...]]] = {
     "tp": (1, (1, 1, 2, 4, 8)),
     "context": (0.6, (1024, 8192, 16384, 32768, 65536)),
     "max_num_seqs": (0.4, (4, 48, 96, 256, 1024)),
-    "max_batched_tokens": (0.4, (384, 1024, 2048, 3072, 8192)),
+    "max_batched_tokens": (0.4, (384, 1000, 1024, 2048, 3072, 8192)),
     "max_graph_tokens": (0.2, (128, 384, 1024)),
     "memory_fraction": (0.1, (0.8, 0.9)),
     "weight_dtype": (0.25, ("fp8", "fp8", "fp8", "fp16", "fp32")),
     "kv_dtype": (0.25, ("fp8", "fp8", "fp8", "bf16")),
     "prefix_caching": (0.1, (False,)),
     "kv_offload_gib": (0.1, (64, 200)),
-    "adapters": (0.12, (1, 8, 200)),
+    "weights_offload_gib": (0.05, (2,)),
+    "adapters": (0.12, (1, 8, 64)),
     "urgent_share": (0.1, (0.2,)),
     "prefill_replicas": (0.12, (1, 2)),
     "router": (0.15, ("prefix_aware", "round_robin")),
@@ -111,7 +115,7 @@ def _draws(model: str, engine: str, random_source: random.Random) -> Iterator[Ca
             if random_source.random() < chance:
                 case[option] = random_source.choice(values)
         if "adapters" in case:
-            case["adapter_slots"] = min(case["adapters"], MOST_ADAPTER_SLOTS)
+            case["adapter_slots"] = case["adapters"]
         if "router" in case:
             case["replicas"] = 2
         if "prefill_replicas" in case:  # a plan never has both, as they share one connector
@@ -156,12 +160,10 @@ def replicas(case: Case) -> list[Replica]:
     )
     deployment = scenario.deployment
     first = resolve(load_model(scenario.model), deployment, has_adapters=sharing.adapters > 0)
-    found = []
-    for server in filter(None, (first, resolve_prefill(first, deployment))):
-        started = with_starting_limit(server, load_calibration(None))
-        command = serve_command(started, deployment, traits, started.role)
-        found.append(Replica(command, started, traits))
-    return found
+    return [
+        Replica(serve_command(server, deployment, traits, server.role), server, traits)
+        for server in filter(None, (first, resolve_prefill(first, deployment)))
+    ]
 
 
 def router_of(case: Case) -> str | None:
@@ -192,6 +194,8 @@ def sized(replica: Replica) -> dict[str, Any]:
         "slots": server.adapter_slots,
         "priorities": replica.traits.priorities is not None,
         "role": server.role,
+        "offload_gib": round(server.mechanisms.placement.weights_offload_gib),
+        "keeps_windows": bool(server.stage.state.windows) and server.engine.keeps_windows,
     }
     if server.engine.name == "vllm":
         return assumed | {

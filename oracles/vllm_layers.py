@@ -20,8 +20,11 @@ from vllm.v1.worker import workspace
 
 _META = torch.device("meta")
 _LAYERS_BUILT = 8  # enough to meet every kind of layer in a stack
-# Its size comes from FlashInfer, which is a mock here.
-_COUNTER_BUFFER = "vllm.v1.attention.backends.flashinfer._get_multi_ctas_kv_counter_buffer"
+# These need a real FlashInfer, or memory that GPUs share.
+_BUFFER_MAKERS = (
+    "vllm.v1.attention.backends.flashinfer._get_multi_ctas_kv_counter_buffer",
+    "vllm.model_executor.layers.attention.mla_attention.allocate_shardq_buffers",
+)
 
 
 class _WithoutStorage(TorchFunctionMode):
@@ -51,7 +54,8 @@ def build_layers(config: Any) -> None:
         stack.enter_context(
             mock.patch.object(workspace, "_manager", workspace.WorkspaceManager(_META))
         )
-        stack.enter_context(mock.patch(_COUNTER_BUFFER))
+        for name in _BUFFER_MAKERS:
+            stack.enter_context(mock.patch(name))
         stack.enter_context(_WithoutStorage())
         stack.enter_context(_on_meta_device())
         stack.enter_context(set_current_vllm_config(config))

@@ -10,7 +10,6 @@ from ..models.model_catalogue import hub_revision
 from ..models.server import Server
 from ..models.sharing import Traits
 
-MOST_ADAPTER_SLOTS = 64  # each has its room set aside as the engine starts
 TORCH_NAMES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 # The model types whose publisher supports a longer context by YaRN, and by how much at most.
 _YARN_TYPES = ("qwen2", "qwen3", "qwen3_moe")
@@ -90,7 +89,7 @@ def common_settings(
         text_only=server.text_only and model.takes_images and server.engine.images,
         adapters=server.has_adapters,
         adapter_rank=_adapter_rank(server),
-        adapter_slots=server.adapter_slots or adapter_slots(traits),
+        adapter_slots=server.adapter_slots or None,
         prefix_caching=None if caches_prefixes == server.engine.prefix_caching else caches_prefixes,
         priorities=traits.priorities is not None,
         role=role,
@@ -100,13 +99,6 @@ def common_settings(
 def unless(value: int | None, default: int) -> int | None:
     """The value, or None if it is the engine's default."""
     return None if value == default else value
-
-
-def adapter_slots(traits: Traits) -> int | None:
-    """A slot for each of the traffic's adapters, up to a limit. None if it uses no adapters."""
-    if traits.adapters is None:
-        return None
-    return min(max(int(traits.adapters.max()) + 1, 1), MOST_ADAPTER_SLOTS)
 
 
 def running_dtype(server: Server) -> str:

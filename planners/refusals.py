@@ -172,6 +172,8 @@ def _lacks_weight_kernels(server: Server) -> str:
         fix = "--weight-dtype bf16" if device.computes_in("bf16") else "a GPU that has bf16"
         return f"{model.model_type} models overflow in fp16, so {title} needs {fix}"
     dtype = server.precision.quantised
+    if dtype == "mxfp4" and server.has_adapters and device.vendor == "AMD":
+        return f"{title} has no kernels on it for adapters on mxfp4 experts"
     if not dtype or _has_format(server, dtype, model.checkpoint.quant_method):
         return ""
     return f"{title} has no kernels on it for these {dtype} weights"

@@ -91,6 +91,7 @@ def own_settings(server: Server, common: LaunchSettings) -> LaunchSettings:
     has_usual_graphs = graphs == captured_graphs(replace(server, max_graph_tokens=None))
     return replace(
         common,
+        context=None if _derives_context(server) else common.context,
         max_num_seqs=unless(server.limits.max_num_seqs, _usual_sequences(server)),
         max_batched_tokens=unless(server.limits.max_batched_tokens, _usual_budget(server)),
         whole_prompts=not server.engine.chunked and server.context > _CHUNKED_ABOVE_TOKENS,
@@ -100,6 +101,12 @@ def own_settings(server: Server, common: LaunchSettings) -> LaunchSettings:
         adapter_slots=unless(common.adapter_slots, 1),
         host_cache=server.mechanisms.cache.kv_offload_gib or None,
     )
+
+
+def _derives_context(server: Server) -> bool:
+    """Unlike SGLang, vLLM knows that Gemma 3's positions already include its rotary scaling."""
+    model = server.architecture
+    return model.model_type == "gemma3" and server.context == model.context
 
 
 def _usual_sequences(server: Server) -> int:

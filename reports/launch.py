@@ -1,30 +1,28 @@
 """How to start a planned deployment, as text."""
 
 from ..planners.options import Option
+from ..planners.refusals import TITLES
 from .text import indented, lines, paragraph, plural
-
-_CHANNELS = {
-    "vllm": "Give each its own VLLM_NIXL_SIDE_CHANNEL_PORT too, and its node's address in "
-    "VLLM_NIXL_SIDE_CHANNEL_HOST.",
-    "sglang": "Give each prefill replica its own --disaggregation-bootstrap-port too.",
-}
 
 
 def launch_sections(best: Option) -> list[str]:
+    """Each command under a title that names the release it is for, and then the notes on them."""
     found = [lines(f"{title}:", indented(command)) for title, command in _commands(best) if command]
-    if best.prefill_command:
-        own = "Replicas on one node each need their own CUDA_VISIBLE_DEVICES and --port."
-        found.append(paragraph(f"{own} {_CHANNELS[best.record.engine or '']}"))
+    if best.launch_notes:
+        found.append(paragraph(" ".join(best.launch_notes)))
     return found
 
 
 def _commands(best: Option) -> list[tuple[str, str | None]]:
-    where = f"each of its {best.replicas} replicas, behind one router," * (best.replicas > 1)
+    release = f"{TITLES[best.record.engine or '']} {best.record.engine_version}"
     router = "Start the router, with the replicas' addresses in the variable"
-    if not best.prefill_command:
-        return [(f"Start {where or 'it'} with", best.command), (router, best.router_command)]
-    return [
-        (f"Start {plural(best.prefill_replicas, 'prefill replica')} with", best.prefill_command),
-        (f"Start {plural(best.replicas, 'decode replica')} with", best.command),
-        (f"{router}s", best.router_command),
-    ]
+    if best.prefill_command:
+        prefill = plural(best.prefill_replicas, "prefill replica")
+        return [
+            (f"Start {prefill} on {release} with", best.prefill_command),
+            (f"Start {plural(best.replicas, 'decode replica')} with", best.command),
+            (f"{router}s", best.router_command),
+        ]
+    where = f"each of its {best.replicas} replicas, behind one router,"
+    start = f"Start {where if best.replicas > 1 else 'it'} on {release} with"
+    return [(start, best.command), (router, best.router_command)]
