@@ -3,34 +3,32 @@
 import csv
 import importlib.util
 import json
+import re
 import sys
 import tempfile
 from collections.abc import Callable, Hashable
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from functools import cache, partial
 from itertools import chain
+from multiprocessing import get_context
 from pathlib import Path
 from types import ModuleType
 
 from replays import replay_errors
 
 from roofcast.fitting.folds import deal
+from roofcast.fitting.footprint import fit_footprint
 from roofcast.fitting.kernels import fit_kernels, read_timed
-from roofcast.fitting.refit import fit_runs, models_beside, refit_folder
+from roofcast.fitting.refit import Replayed, fit_runs, models_beside, refit_folder, replayed
 from roofcast.fitting.training import fit_training
 from roofcast.models.calibration import POOLED, Calibration, Kernel, Overheads, load_calibration
 from roofcast.models.devices import catalogue
 from roofcast.models.measurements import read_folder
 
 ROOFCAST = str(Path(sys.executable).with_name("roofcast"))
-# The tables that each kind's answers depend on. Kernel rows have no model, and stay in for serving.
-_TABLES = {
-    "kernels": ("kernels",),
-    "serving": ("serving", "vllm-startup"),
-    "memory": ("memory",),
-    "training": ("training",),
-}
 _REPLAYS = "replay/runs"
+_SAME_AUTHORS = re.compile(r"^(dstack|llmq|ms-swift|inferencex)-.*")
 _NOT_SHAPE = ("id", "source", "gpu", "library", "library_version", "dtype", "kv_dtype")
 
 Row = dict[str, str]
@@ -55,6 +53,8 @@ def _grouping(shared: Path, by: str) -> Callable[[Row], Hashable]:
         return lambda row: tuple(
             value for key, value in row.items() if key not in _NOT_SHAPE and "measured" not in key
         )
+    if by == "source":
+        return lambda row: _SAME_AUTHORS.sub(r"\1", row["source"])
     return lambda row: row.get(by)
 
 
@@ -66,13 +66,27 @@ def write_rows(path: Path, rows: Rows) -> None:
 
 
 @cache
-def _kernel_constants(shared: Path) -> Calibration:
-    return fit_kernels(read_timed(read_folder(shared / "measured", [])["kernels"]))
+def _start(shared: Path) -> Calibration:
+    """What stays in when runs are left out: kernel constants, and the footprint of start-up logs.
+
+    It lacks the trees, which neither serving nor training uses.
+    """
+    tables, models = read_folder(shared / "measured"), models_beside(shared / "measured")
+    kernels = fit_kernels(read_timed(tables["kernels"]))
+    return replace(kernels, footprint=fit_footprint(tables["vllm-startup"], models))
 
 
-def fit_serving_folder(shared: Path, folder: Path) -> Calibration:
-    """As `refit` does with all the kernel rows, but for the trees, which serving does not use."""
-    return fit_runs(_kernel_constants(shared), read_folder(folder, []), models_beside(folder))[0]
+@cache
+def _first_replays(shared: Path, table: str) -> dict[str | None, Replayed]:
+    """By the row's id. No run informs `_start`, so every fold can use the same ones."""
+    rows, models = read_folder(shared / "measured")[table], models_beside(shared / "measured")
+    return {row.text("id"): replayed(row, models, _start(shared)) for row in rows}
+
+
+def fit_serving_rows(shared: Path, seen: dict[str, Rows]) -> Calibration:
+    """As `refit` does with these rows of the serving and the designs table."""
+    runs = [_first_replays(shared, name)[row["id"]] for name, rows in seen.items() for row in rows]
+    return fit_runs(_start(shared), runs, models_beside(shared / "measured"))[0]
 
 
 def _answer(
@@ -80,14 +94,12 @@ def _answer(
 ) -> dict[str, Rows]:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "models").symlink_to(shared / "models")
-        for name, rows in seen.items():
-            if rows and name != _REPLAYS:
-                write_rows(Path(folder, f"{name}.csv"), rows)
+        write_rows(Path(folder, f"{kind}.csv"), seen[kind])
         if kind == "serving":
-            calibration = fit_serving_folder(shared, Path(folder))
+            calibration = fit_serving_rows(shared, {n: seen[n] for n in seen if n != _REPLAYS})
         elif kind == "training":
-            rows, start = read_folder(folder, [])[kind], _kernel_constants(shared)
-            calibration = fit_training(start, rows, models_beside(folder))
+            rows = read_folder(folder)[kind]
+            calibration = fit_training(_start(shared), rows, models_beside(folder))
         else:
             calibration = refit_folder(folder)[0]
         calibration.save(path := Path(folder, "calibration.json"))
@@ -115,24 +127,23 @@ def held_out(
 ) -> dict[str, tuple[Rows, Rows]]:
     """For each scored table its rows, and the installed command's answers.
 
-    Each GPU is a fold of its own. Designs share their sources' machines under other names, so
-    they are only in the fits that leave models out. A fold found in `store` is not run again.
+    Designs share their sources' machines under other names, so they are only in the fits that
+    leave models out. A fold found in `store` is not run again.
     """
     scorer, group = load_scorer(shared), _grouping(shared, by)
     scored = [kind, *("designs", _REPLAYS) * ((kind, by) == ("serving", "model"))]
-    tables = {
-        name: scorer.read(next(shared.glob(f"measured/{name}.csv*")))
-        for name in (*_TABLES[kind], *scored)
-    }
+    tables = {name: scorer.read(next(shared.glob(f"measured/{name}.csv*"))) for name in scored}
     keys = [group(row) for name in scored for row in tables[name]]
-    folds = [{key} for key in dict.fromkeys(keys)] if by == "gpu" else deal(keys)
-    folds = [{True}] if by == "calculon" else folds
+    folds = [{True}] if by == "calculon" else deal(keys)
     seen = [
         {n: [r for r in rows if group(r) not in f] for n, rows in tables.items()} for f in folds
     ]
     unseen = [{n: [r for r in tables[n] if group(r) in f] for n in scored} for f in folds]
     paths = [store / f"{kind}-{by}.fold{index}.json" for index in range(len(folds))]
-    with ProcessPoolExecutor(jobs) as pool:
+    if kind == "serving" and not all(path.exists() for path in paths):
+        for name in set(scored) - {_REPLAYS}:  # before the workers fork, so that they inherit them
+            _first_replays(shared, name)
+    with ProcessPoolExecutor(jobs, get_context("fork")) as pool:
         answers = list(pool.map(partial(_stored_answer, shared, kind), seen, unseen, paths))
 
     def pooled(folds: list[dict[str, Rows]], name: str) -> Rows:

@@ -2,7 +2,7 @@
 
     python benchmarks/three_rows.py ../shared
 
-None of these GPUs has kernel rows. All five are left out of one fit.
+The serving rows of all five GPUs are left out of one fit.
 """
 
 import random
@@ -11,7 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from held_out import ROOFCAST, Rows, fit_serving_folder, load_scorer, write_rows
+from held_out import ROOFCAST, Rows, fit_serving_rows, load_scorer, write_rows
 
 import roofcast
 
@@ -21,9 +21,8 @@ GPUS = ("a100-sxm-40gb", "gh200", "h20", "mi300x", "rtx-pro-6000-server")
 def main(shared: Path, folder: Path) -> None:
     scorer, models = load_scorer(shared), [shared / "models"]
     rows = scorer.read(shared / "measured" / "serving.csv")
-    (folder / "models").symlink_to(shared / "models")
-    write_rows(folder / "serving.csv", [row for row in rows if row["gpu"] not in GPUS])
-    fit_serving_folder(shared, folder).save(before := folder / "before.json")
+    seen = [row for row in rows if row["gpu"] not in GPUS]
+    fit_serving_rows(shared, {"serving": seen}).save(before := folder / "before.json")
 
     def error(others: Rows, calibration: Path) -> float:
         command = [ROOFCAST, "predict", "serving", "CASES", "--calibration", str(calibration)]

@@ -1,18 +1,20 @@
 """How sure an estimate is: its basis, its 90% interval, and what no measurement covers."""
 
 from collections import ChainMap
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from ..models.blocks import Experts, LatentAttention
 from ..models.calibration import ANY_KERNEL, Calibration
-from ..models.devices import catalogue
+from ..models.devices import Device, catalogue
 from ..models.dtypes import DTYPES
 from ..models.engines import UNKNOWN_VERSION
+from ..models.hardware import as_sold
 from ..models.recurrent import Recurrent
 from ..models.server import Server
 from ..models.topology import route
 from .constants import device_key, overheads_version, port_key
+from .relatives import architecture, is_at_least, reference
 from .streaming import is_streaming
 
 # Each names the group that was left out of the fit to measure the errors of such an estimate.
@@ -23,6 +25,7 @@ _GUESS_WIDENING = 1.5  # for a device or an engine like none measured
 _LENGTH_WIDENING = 1.1  # for a prompt length that is not given
 _TTFT_LENGTH_WIDENING = 3.0  # the first token follows that length
 _LOWEST_MEASURED_CAP = 0.88  # of the rated power
+_TIMES = ("step", "ttft", "tpot", "e2e")
 _SHORT_STEP_S = 0.005  # below this the host, which varies most between machines, weighs much
 
 
@@ -44,19 +47,24 @@ def least_certain(certainties: Sequence[Certainty]) -> Certainty:
 
 
 def groups(server: Server, novelty: str) -> list[str]:
-    """Ever narrower groups of deployments whose errors are alike, as keys of `spreads`."""
+    """Ever narrower groups of deployments whose errors are alike, as keys of `spreads`.
+
+    GPUs of one microarchitecture are in the same groups, so that the slow ends of their intervals
+    keep the order of their estimates.
+    """
     model, engine, device = server.architecture, server.engine, server.device
     if novelty == NEW_DEVICE:
         return [novelty, f"{novelty}/{device.vendor}"]
     weights_bytes = server.stage.weights_bytes
-    pass_s = weights_bytes * model.active_parameters / model.parameters / device.bytes_per_s
+    read_bytes = weights_bytes * model.active_parameters / model.parameters
+    pass_s = read_bytes / reference(device).bytes_per_s
     if any(isinstance(block, Experts) for block, _ in model.blocks):
         kind = "experts"
     else:
         kind = "short steps" if pass_s * server.shard.pp < _SHORT_STEP_S else "long steps"
     path = [novelty, kind]
     if novelty == NEW_VERSION:  # a release's faults tend to lie in one architecture's kernels
-        path = [novelty, f"{engine.name} {engine.generation}".strip(), kind, device.architecture]
+        path = [novelty, f"{engine.name} {engine.generation}".strip(), kind, architecture(device)]
     return ["/".join(path[:depth]) for depth in range(1, len(path) + 1)]
 
 
@@ -81,16 +89,23 @@ class Confidence:
             or engine.version in calibration.barely_measured.get(engine.name, ()),
             NEW_DEVICE: self._basis != "measured",
         }
-        self._spreads = [
-            _spreads(server, calibration, n) for n, is_new in novelties.items() if is_new
-        ]
+        self._spreads = {
+            novelty: _spreads(server, calibration, novelty)
+            for novelty, is_new in novelties.items()
+            if is_new
+        }
+        if NEW_DEVICE in self._spreads and beats_one_of(
+            measured_devices(calibration), server.device
+        ):
+            self._spreads[NEW_DEVICE] = _no_slower(self._spreads[NEW_DEVICE])
         self._length_assumed = length_assumed
         guessed = self._basis == "datasheet" or engine.name not in calibration.overheads
         self._widening = _GUESS_WIDENING if guessed else 1.0
 
     def spread(self, figure: str) -> tuple[float, float]:
         """The factors on an estimate between which 90% of measurements lie."""
-        ends = [table[figure] for table in self._spreads if figure in table] or [ASSUMED_SPREAD]
+        tables = self._spreads.values()
+        ends = [table[figure] for table in tables if figure in table] or [ASSUMED_SPREAD]
         low, high = min(1.0, *(low for low, _ in ends)), max(1.0, *(high for _, high in ends))
         widening = self._widening
         if self._length_assumed:
@@ -101,6 +116,19 @@ class Confidence:
     def certainty(self) -> Certainty:
         overheads_from = f"{self._server.engine.name} {self._version}"
         return Certainty(self._basis, self.spread("step"), overheads_from, self._unchecked)
+
+
+def beats_one_of(measured: Iterable[str], device: Device) -> bool:
+    """Whether a GPU is at least the equal of a measured one, whose slow end then holds for it."""
+    known = [catalogue()[name] for name in measured if name in catalogue()]
+    return any(is_at_least(as_sold(device), other) for other in known)
+
+
+def _no_slower(spreads: dict[str, tuple[float, float]]) -> dict[str, tuple[float, float]]:
+    """The same spreads, without their slow ends."""
+    times = {name: (low, 1.0) for name, (low, _) in spreads.items() if name in _TIMES}
+    rates = {name: (1.0, high) for name, (_, high) in spreads.items() if name == "throughput"}
+    return spreads | times | rates
 
 
 def _spreads(
@@ -126,8 +154,8 @@ def _basis(server: Server, calibration: Calibration) -> str:
     device, measured = server.device, measured_devices(calibration)
     if device_key(device) in measured:
         return "measured"
-    kin = {catalogue()[name].architecture for name in measured if name in catalogue()}
-    return "transferred" if device.architecture in kin else "datasheet"
+    kin = {architecture(catalogue()[name]) for name in measured if name in catalogue()}
+    return "transferred" if architecture(device) in kin else "datasheet"
 
 
 def _unchecked(server: Server, calibration: Calibration) -> tuple[str, ...]:

@@ -1,7 +1,6 @@
 """Picks a calibration's constants for a device and an engine, borrowing where it has none."""
 
-import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -13,11 +12,15 @@ from ..models.calibration import (
     Overheads,
     Pace,
     Power,
+    Trainer,
     in_library,
 )
 from ..models.devices import Device, catalogue
 from ..models.engines import Engine
 from ..models.hardware import as_sold
+from ..models.ops import Floats
+from .borrowing import borrowed
+from .relatives import architecture_key, in_order, microarchitecture
 
 # Where nobody measured a variant or a kind of kernel, the one most like it stands in.
 _NEXT_VARIANT = {
@@ -29,11 +32,7 @@ _NEXT_VARIANT = {
     "network": "nvlink",
     "host": "pcie",
 }
-# The power that an SM needs at full load, for each GHz. Narrow SMs on 4 nm need less.
-_FULL_LOAD_W = {POOLED: 2.2, "Ada": 1.5, "Blackwell": 1.5}
-_UNCLOCKED_W = 35  # of that, what memory and leakage take at any clock
-_KIN_DECAY = 1.5  # of a donor's weight, with its distance
-_USUAL_BOOST_MHZ = 1900
+_PCIE_VARIANTS = ("pcie", "host")
 _NEXT_KIND = {
     "elementwise": "gemm",
     "map": "gemm",
@@ -43,67 +42,6 @@ _NEXT_KIND = {
 }
 
 
-def _distance(a: Device, b: Device) -> float:
-    """Kernels behave alike where the SMs, and the balance of compute and memory, are alike."""
-    per_sm = (a.fp16_tflops / a.sms) / (b.fp16_tflops / b.sms)
-    bandwidth = a.bandwidth_gb_s / b.bandwidth_gb_s
-    kin = 0.5 * (a.architecture != b.architecture) + (a.vendor != b.vendor)
-    return abs(math.log(per_sm)) + abs(math.log(bandwidth)) + kin
-
-
-def sm_clocks_per_s(device: Device) -> float:
-    return device.sms * (device.boost_mhz or _USUAL_BOOST_MHZ) * 1e6
-
-
-def _sustained_clock(device: Device) -> float:
-    """The share of the boost clock that the power limit allows. Power goes as its square."""
-    needed_w = (
-        _FULL_LOAD_W.get(device.architecture, _FULL_LOAD_W[POOLED]) * sm_clocks_per_s(device) / 1e9
-    )
-    if not device.boost_mhz or device.tdp_w >= needed_w:
-        return 1.0
-    unclocked_w = min(_UNCLOCKED_W, device.tdp_w / 2)
-    return math.sqrt((device.tdp_w - unclocked_w) / (needed_w - unclocked_w))
-
-
-def _cache_lead(device: Device) -> float:
-    """L2's speed follows the SMs, not the DRAM. A kernel gains only part of the difference."""
-    return math.sqrt(sm_clocks_per_s(device) / device.bytes_per_s)
-
-
-def _launch_lag(device: Device) -> float:
-    """Only part of a launch runs at the GPU's clock."""
-    return math.sqrt(device.sms / sm_clocks_per_s(device))
-
-
-# The constants that follow a fact of the device, and the most that each may become.
-_SCALINGS = [
-    ("compute", _sustained_clock, 1.0),
-    ("cache", _cache_lead, 8.0),
-    ("launch_s", _launch_lag, math.inf),
-]
-
-
-def _borrowed(by_device: Mapping[str, Constants], device: Device) -> Constants:
-    """The device's own, or a geometric mean that leans to its nearest measured relatives."""
-    device = as_sold(device)
-    if own := by_device.get(device_key(device)):
-        return own
-    donors = [name for name in by_device if name in catalogue()]
-    if not donors:
-        return {}
-    distances = np.array([_distance(device, catalogue()[name]) for name in donors])
-    weights = np.exp(-_KIN_DECAY * (distances - distances.min()))
-    keys = list(by_device[donors[0]])
-    logs = np.log([[by_device[name].get(key, 1) for key in keys] for name in donors])
-    mean = dict(zip(keys, np.exp(weights @ logs / weights.sum()).tolist(), strict=True))
-    for key, scale, most in _SCALINGS:
-        theirs = np.average([scale(catalogue()[name]) for name in donors], weights=weights)
-        usual = (Kernel()._asdict() | mean)[key]
-        mean[key] = min(usual * scale(device) / theirs, max(usual, most))
-    return mean
-
-
 def device_key(device: Device) -> str:
     """A user's device that only shares an id with a shipped one gets no credit for its rows."""
     return device.id if catalogue().get(device.id) == as_sold(device) else f"own {device.id}"
@@ -111,16 +49,38 @@ def device_key(device: Device) -> str:
 
 def kernel(calibration: Calibration, name: str, device: Device, library: str = "") -> Kernel:
     """In this library, if it was measured anywhere; otherwise in the fastest."""
-    if found := _borrowed(calibration.kernels.get(in_library(name, library), {}), device):
-        return Kernel(**found)
+    device = as_sold(device)
+    found = _kernel(calibration, name, device, library)
     kind, variant = name.split("/")
+    if variant in _PCIE_VARIANTS and not _has_kin(calibration.kernels.get(name, {}), device):
+        # Another architecture's PCIe latency is no reason to beat this one's own NVLink.
+        nvlink = _kernel(calibration, f"{kind}/nvlink", device, library)
+        return found._replace(
+            launch_s=max(found.launch_s, nvlink.launch_s), wave_s=max(found.wave_s, nvlink.wave_s)
+        )
+    return found
+
+
+def _has_kin(by_device: Mapping[str, Constants], device: Device) -> bool:
+    """Whether this device, or another of its microarchitecture, has constants in a table."""
+    kin = {microarchitecture(catalogue()[key]) for key in by_device if key in catalogue()}
+    return device_key(device) in by_device or microarchitecture(device) in kin
+
+
+def _kernel(calibration: Calibration, name: str, device: Device, library: str) -> Kernel:
+    kind, variant = name.split("/")
+    entries = [in_library(name, library)]
     for stand_in in (kind, _NEXT_KIND.get(kind)):
         trial: str | None = variant
         while trial and f"{stand_in}/{trial}" not in calibration.kernels:
             trial = _NEXT_VARIANT.get(trial)
-        for candidate in (trial, "16bit"):
-            if found := _borrowed(calibration.kernels.get(f"{stand_in}/{candidate}", {}), device):
-                return Kernel(**found)
+        entries += [f"{stand_in}/{trial}", f"{stand_in}/16bit"]
+    for entry in entries:
+        by_device = calibration.kernels.get(entry, {})
+        if own := by_device.get(device_key(device)):
+            return Kernel(**own)
+        if found := borrowed(entry.partition(" ")[0], by_device, device):
+            return found
     return Kernel()
 
 
@@ -132,11 +92,31 @@ def is_well_measured(calibration: Calibration, key: str, device: Device) -> bool
 
 def _of_device(by_device: Mapping[str, Constants], device: Device) -> Constants:
     own = by_device.get(device_key(device))
-    return own or by_device.get(device.architecture) or by_device.get(POOLED, {})
+    return own or by_device.get(architecture_key(by_device, device)) or by_device.get(POOLED, {})
+
+
+def _ordered_factors(
+    by_device: Mapping[str, Constants], device: Device, usual: Constants, names: Sequence[str]
+) -> Floats:
+    """A device's own factors on time, or else the usual ones, in order with measured GPUs'."""
+
+    def values(factors: Constants) -> Floats:
+        return np.array([factors.get(name, 1.0) for name in names])
+
+    if own := by_device.get(device_key(device)):
+        return values(own)
+    measured = {key: values(own) for key, own in by_device.items() if key in catalogue()}
+    return in_order(values(usual), device, measured)
 
 
 def pace(calibration: Calibration, device: Device) -> Pace:
-    return Pace(**_of_device(calibration.pace, device))
+    usual = _of_device(calibration.pace, device)
+    return Pace(*_ordered_factors(calibration.pace, device, usual, Pace._fields).tolist())
+
+
+def training_pace(calibration: Calibration, device: Device) -> Floats:
+    """The device's factor on each constant of `Trainer`, beside that of its architecture."""
+    return _ordered_factors(calibration.training, device, {}, Trainer._fields)
 
 
 def power(calibration: Calibration, device: Device) -> Power:

@@ -14,6 +14,7 @@ from . import constants
 from .confidence import ASSUMED_SPREAD, Certainty, measured_devices
 from .graph_kernels import ENERGY, FLOPS, KERNELS, LEAST, TIMES
 from .graph_step import graph_step
+from .relatives import architecture
 
 _RESOURCES = ("compute", "memory", "launch")
 _SPREAD = (0.79, 1.33)  # holds 90% of the measured steps on two GPUs; see docs/graphs.md
@@ -124,8 +125,7 @@ def _certainty(
         "graphs on other vendors' devices": device.vendor not in ("NVIDIA", ""),
     }
     unchecked = tuple(name for name, is_used in mechanisms.items() if is_used)
-    is_known = device.architecture in {
-        catalogue()[name].architecture for name in measured_devices(calibration) & set(catalogue())
-    }
+    measured = measured_devices(calibration) & set(catalogue())
+    is_known = architecture(device) in {architecture(catalogue()[name]) for name in measured}
     spread = _SPREAD if is_known and not unchecked else ASSUMED_SPREAD
     return Certainty("transferred" if is_known else "datasheet", spread, "PyTorch", unchecked)

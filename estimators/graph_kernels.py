@@ -9,6 +9,7 @@ from ..models.devices import Device
 from ..models.graph_ops import GraphOp, GroupedConv, Reduction
 from ..models.ops import Elementwise, Floats
 from . import constants
+from .borrowing import sm_clocks_per_s
 from .kernels import datasheet_s
 from .parts import as_parts, wanted_power
 from .roofline import cached_share, paced, price
@@ -24,7 +25,7 @@ _CHANNEL_GRAIN = 8  # of tensor cores' loads
 def _conv_work(op: GroupedConv, device: Device) -> Work:
     memory_s = op.bytes_moved / device.bytes_per_s
     if 1 < op.groups == op.inputs:
-        operands_per_s = _OPERANDS_PER_SM_CLOCK * constants.sm_clocks_per_s(device)
+        operands_per_s = _OPERANDS_PER_SM_CLOCK * sm_clocks_per_s(device)
         return Work("map/fp32", op.flops / 2 / operands_per_s, memory_s)
     if (op.dtype, op.groups, op.kernel_size, op.stride) == ("fp32", 1, 3, 1):
         return work(op, device)  # the one kind that was benchmarked
@@ -65,17 +66,22 @@ class GraphPricer:
                 constants.kernel(self._calibration, each, self._device)
                 for each in (name, "gemm/16bit", "map/fp32")
             )
-            self._kernels[name] = own._replace(launch_s=queued.launch_s, side_passes=copy.memory)
+            # Nothing gains more from L2 than a plain copy does.
+            self._kernels[name] = own._replace(
+                launch_s=queued.launch_s, side_passes=copy.memory, cache=min(own.cache, copy.cache)
+            )
         return self._kernels[name]
 
     def _priced(self, op: GraphOp) -> Floats:
         device, is_warm = self._device, isinstance(op, Elementwise)
         demand = _work(op, device)
         cached = cached_share(op, device) if is_warm else 0.0
-        cost = price(demand, self._kernel(demand.kernel), cached=cached)
-        least_s = datasheet_s(op, device, is_warm)
-        if not demand.kernel.startswith(("map", "norm")):
-            cost = paced(cost, self._pace, least_s)
+        kernel, least_s = self._kernel(demand.kernel), datasheet_s(op, device, is_warm)
+        if demand.kernel.startswith(("map", "norm")):
+            cost = price(demand, kernel, cached=cached)
+        else:
+            factors = (self._pace.compute, self._pace.memory)
+            cost = paced(price(demand, kernel, factors=factors), self._pace, least_s)
         power = min(float(wanted_power(as_parts(op, demand, cost, device), self._power)), 1)
         times_s = cost.compute_s, cost.memory_s, cost.launch_s, least_s
         return np.array([*times_s, power * cost.total_s, op.flops, 1], float)

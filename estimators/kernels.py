@@ -28,6 +28,7 @@ from .cpus import kernel_work
 from .doublings import fastest_of_doublings
 from .forest import Forest
 from .parts import as_parts, wanted_power
+from .relatives import reference
 from .roofline import Cost, cached_share, price
 from .work import WINOGRAD_SAVING, Work, peak_flops_per_s, work
 
@@ -88,12 +89,21 @@ def _shape(op: Op) -> tuple[list[Counts], list[Counts]]:
     return [], []
 
 
-def features(op: Op, demand: Work, roofline_s: Counts, device: Device, library: Library) -> Floats:
-    """[row, feature]. The device is known only by its balance, never by its name or size."""
+def features(
+    calibration: Calibration, op: Op, device: Device, library: Library, warm: bool
+) -> Floats:
+    """What the trees see, as [row, feature].
+
+    They see the kernel on the reference GPU of the device's microarchitecture, so all of its GPUs
+    get one correction and stay in the order of their rooflines.
+    """
+    device = reference(device)
+    demand = work(op, device)
+    time_s = roofline_s(calibration, op, demand, device, library, warm)
     sizes, settings = _shape(op)
-    shares = [part_s / roofline_s for part_s in (demand.tensor_s, demand.memory_s, demand.side_s)]
+    shares = [part_s / time_s for part_s in (demand.tensor_s, demand.memory_s, demand.side_s)]
     balance = demand.tensor_s / np.maximum(demand.memory_s, 1e-30)
-    logged = [*shares, balance, 1e6 * roofline_s, 1e6 * demand.memory_s, demand.waves]
+    logged = [*shares, balance, 1e6 * time_s, 1e6 * demand.memory_s, demand.waves]
     logged += [*sizes, *[1.0] * _SIZES][:_SIZES]
     dtype = "bf16" if isinstance(op, Collective) else op.dtype
     columns = [
@@ -191,7 +201,7 @@ class KernelTimer:
         if packed and not device.is_cpu:  # the trees know only GPUs' libraries
             if name not in self._forests:
                 self._forests[name] = Forest(packed, FEATURES)
-            logs = self._forests[name](features(op, demand, times_s, device, library))
+            logs = self._forests[name](features(self._calibration, op, device, library, warm))
             times_s = times_s * np.exp(np.clip(logs, -_LARGEST_CORRECTION, _LARGEST_CORRECTION))
         return np.asarray(np.maximum(times_s, datasheet_s(op, device, warm)))
 

@@ -27,7 +27,18 @@ _BODY = slice(2)  # compute and memory, of the resources
 _SLOWEST_CLOCK = 0.15  # of the boost clock, below which a driver does not go
 _PRODUCTS = slice(KINDS.index("attention_decode"))  # the dense and the expert ones come first
 _MEMORY = RESOURCES.index("memory")
-_UNPACKING = [place for place, kind in enumerate(KINDS) if kind.endswith("weight_only")]
+_ON_ANY = np.ones(len(RESOURCES))
+_ON_BODY = np.isin(RESOURCES, RESOURCES[_BODY]).astype(float)
+
+
+def _bodies_of(suffix: str) -> Floats:
+    """The weights on parts that sum the compute and memory time of the kinds so named."""
+    times = np.outer([kind.endswith(suffix) for kind in KINDS], _ON_BODY).ravel()
+    return np.pad(times, (0, WIDTH - TIMES))
+
+
+_ATTENDING = _bodies_of("attention_decode")
+_UNPACKING = _bodies_of("weight_only")
 
 
 def _kind(op: Op, demand: Work) -> str:
@@ -52,10 +63,7 @@ def as_parts(op: Op, demand: Work, cost: Cost, device: Device) -> Floats:
         parts[..., PEAK_COMPUTE] = op.flops / peak_flops_per_s(op.dtype, device)
         parts[..., PEAK_MEMORY] = op.bytes_moved / device.bytes_per_s
     if op.kind == "attention_decode":  # with so little to compute, its SMs only wait for loads
-        stalled_s = cost.compute_s * (parts[..., PEAK_COMPUTE] < parts[..., PEAK_MEMORY] / 4)
-        cost = cost._replace(
-            compute_s=cost.compute_s - stalled_s, memory_s=cost.memory_s + stalled_s
-        )
+        cost = cost._replace(compute_s=0.0, memory_s=cost.memory_s + cost.compute_s)
     for index, time_s in enumerate(cost, KINDS.index(_kind(op, demand)) * len(RESOURCES)):
         parts[..., index] = time_s
     return parts
@@ -85,13 +93,22 @@ class Pricer:
             found = constants.kernel(self._calibration, demand.kernel, self.device)
             self._kernels[demand.kernel] = found
         kernel, on_link = self._kernels[demand.kernel], isinstance(op, Collective)
-        parts = as_parts(op, demand, price(demand, kernel, on_link), self.device)
+        factors = self._body_factors(op, demand)
+        parts = as_parts(op, demand, price(demand, kernel, on_link, factors=factors), self.device)
         if self._throttle != UNTHROTTLED:
             clock = _throttled_clock(wanted_power(parts, self._power), self._power, self._throttle)
-            parts = as_parts(op, demand, price(demand, kernel, on_link, clock=clock), self.device)
+            cost = price(demand, kernel, on_link, clock=clock, factors=factors)
+            parts = as_parts(op, demand, cost, self.device)
         # No fitted factor may take it past the datasheet. How many experts are read is a guess.
         least_s = parts[..., PEAK_COMPUTE] if isinstance(op, Moe) else at_peaks_s(parts)
         return self.at_least(parts, least_s)
+
+    def _body_factors(self, op: Op, demand: Work) -> tuple[float, float]:
+        """What this engine and device multiply the operator's compute and memory times by."""
+        if isinstance(op, Collective) or op.kind == "attention_decode":  # all on one resource
+            return 1.0, 1.0
+        on_compute, on_memory = by_kind(self._scales)[KINDS.index(_kind(op, demand)), _BODY]
+        return on_compute, on_memory
 
     def at_least(self, parts: Floats, least_s: Floats) -> Floats:
         time_s = parts[..., :TIMES] @ self._scales
@@ -135,7 +152,7 @@ def resource_s(parts: Floats, overheads: Overheads, pace: Pace) -> Floats:
     (kinds, resources), times_s = _factors(overheads, pace), by_kind(parts)
     scaled_s = (kinds[..., None, :] @ times_s)[..., 0, :]
     excess = kinds[..., _PRODUCTS] - 1
-    scaled_s[..., _MEMORY] -= (times_s[..., _PRODUCTS, _MEMORY] * excess).sum(axis=-1)
+    scaled_s[..., _MEMORY] -= np.einsum("...k,...k", times_s[..., _PRODUCTS, _MEMORY], excess)
     return np.asarray(scaled_s * resources)
 
 
@@ -162,7 +179,7 @@ class StepTime(NamedTuple):
 
     @property
     def total_s(self) -> Floats:
-        return np.asarray(self.gpu_s.sum(axis=-1) + self.host_s + self.offload_s)
+        return np.asarray(self.gpu_s @ _ON_ANY + self.host_s + self.offload_s)
 
 
 def host_s(
@@ -184,7 +201,7 @@ def step_time(steps: Steps, overheads: Overheads, pace: Pace) -> StepTime:
     gpu_s = resource_s(steps.parts, overheads, pace)
     between_s, beside_s = host_s(overheads, steps.sequences, steps.overlapped, steps.broadcasts)
     beside_s = beside_s + steps.eager * steps.parts[..., KERNELS] * overheads.eager_kernel_s
-    busy_s = gpu_s.sum(axis=-1)
+    busy_s = gpu_s @ _ON_ANY
     idle_s = between_s + np.maximum(beside_s - busy_s, 0)
     transit_s = steps.transit_s * overheads.transit
     hidden_s = np.minimum(transit_s, busy_s + idle_s) * (1 - steps.exposed)
@@ -195,10 +212,8 @@ def step_time(steps: Steps, overheads: Overheads, pace: Pace) -> StepTime:
 
 def _wanted_energy(parts: Floats, gpu_s: Floats, power: Power, clock: Counts = 1.0) -> Floats:
     """Above idle and with no limit, in seconds at the rated power. Power goes as clock squared."""
-    bodies_s = by_kind(parts)[..., _BODY].sum(axis=-1)
-    by_time = gpu_s.sum(axis=-1) * power.busy + gpu_s[..., _BODY].sum(axis=-1) * power.working
-    by_time += bodies_s[..., KINDS.index("attention_decode")] * power.attending
-    by_time += bodies_s[..., _UNPACKING].sum(axis=-1) * power.unpacking
+    by_time = gpu_s @ _ON_ANY * power.busy + gpu_s @ _ON_BODY * power.working
+    by_time += parts @ _ATTENDING * power.attending + parts @ _UNPACKING * power.unpacking
     by_work = parts[..., PEAK_COMPUTE] * power.compute * clock
     return np.asarray(by_time * clock**2 + by_work + parts[..., PEAK_MEMORY] * power.memory)
 

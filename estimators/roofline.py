@@ -40,12 +40,23 @@ def cached_share(op: Op, device: Device) -> Counts:
 
 
 def price(
-    work: Work, kernel: Kernel, on_link: bool = False, cached: Counts = 0.0, clock: Counts = 1.0
+    work: Work,
+    kernel: Kernel,
+    on_link: bool = False,
+    cached: Counts = 0.0,
+    clock: Counts = 1.0,
+    factors: tuple[float, float] = (1.0, 1.0),
 ) -> Cost:
-    """`clock` is the SMs', as a share of their usual one."""
+    """`clock` is the SMs', as a share of their usual one.
+
+    `factors` are what the caller will multiply the compute and the memory time by. They decide how
+    far the two overlap. Applied only afterwards, they could make faster memory cost time.
+    """
     launch_s, starved = kernel.launch_s / clock, np.maximum(CLOCK_TO_FILL_DRAM / clock, 1)
-    compute_s = (work.tensor_s / kernel.compute + work.waves * kernel.wave_s) / clock
+    on_compute, on_memory = factors
+    compute_s = (work.tensor_s / kernel.compute + work.waves * kernel.wave_s) / clock * on_compute
     memory_s = work.memory_s / kernel.memory * (1 - cached + cached / kernel.cache) * starved
+    memory_s = memory_s * on_memory
     longer_s = np.maximum(np.maximum(compute_s, memory_s), 1e-30)
     compute, memory = (
         (compute_s / longer_s) ** kernel.overlap,
@@ -57,5 +68,5 @@ def price(
     if on_link:
         return Cost(nothing, nothing, body_s + launch_s, nothing)
     # Each side's share is how much the time would follow a small change in it.
-    memory_s = body_s * memory / both + work.side_s / kernel.side_passes * starved
-    return Cost(body_s * compute / both, memory_s, nothing, nothing + launch_s)
+    memory_s = body_s * memory / both / on_memory + work.side_s / kernel.side_passes * starved
+    return Cost(body_s * compute / both / on_compute, memory_s, nothing, nothing + launch_s)

@@ -26,6 +26,9 @@ SIZES = np.unique(
 )
 FEWEST_TOKENS_TO_SPLIT = 32  # a smaller step is not cut into nano-batches
 _USUAL_CONTEXT = 4096  # at which the slope of attention is taken, where no window gives a knot
+# A prompt's slope is taken over any context there is. Carried past where it was taken, it would
+# turn a GPU's gain at a short context into a loss at a long one.
+_LONGEST_CONTEXT = 2**22
 _SHARING_PROMPTS = 64.0  # a step's prompts share waves, so each is priced as one of many
 
 
@@ -36,10 +39,12 @@ class Attending(NamedTuple):
     slopes: list[Floats]  # for each token before the first knot, the second, ... and after all
 
 
-def attending(server: Server, cost: Callable[[float], Floats], sequences: Counts = 1) -> Attending:
-    """`cost` is that of `sequences` of one length."""
+def attending(
+    server: Server, cost: Callable[[float], Floats], sequences: Counts = 1, reach: int = 0
+) -> Attending:
+    """`cost` is that of `sequences` of one length. The last slope spans at least `reach`."""
     knots = server.knots
-    lengths = [0, *knots, 2 * knots[-1] if knots else _USUAL_CONTEXT]
+    lengths = [0, *knots, max(2 * knots[-1] if knots else _USUAL_CONTEXT, reach)]
     points = [(length, cost(float(length))) for length in lengths]
     slopes = [
         (after - before) / ((end - start) * sequences)
@@ -67,17 +72,17 @@ class StepTables:
             on_gpu = np.where(SIZES < FEWEST_TOKENS_TO_FETCH, 1 - server.offloaded.dense_share, 1)
             self.by_tokens *= np.maximum(on_gpu, 1 / server.architecture.layers)[:, None]
 
-        def attention(batch: Counts, new: Counts | None) -> Attending:
+        def attention(batch: Counts, new: Counts | None, reach: int = 0) -> Attending:
             def cost(prefix: float) -> Floats:
                 parts = pricer.total(server.attention_operators(batch, new, prefix))
                 return parts + np.zeros((len(SIZES), 1))
 
-            return attending(server, cost, np.asarray(batch)[..., None])
+            return attending(server, cost, np.asarray(batch)[..., None], reach)
 
         self.decode = attention(SIZES, None)
         last = self.decode.slopes[-1]  # which is carried far past where it was taken
         pricer.at_least(last, at_peaks_s(last))
-        shared = attention(_SHARING_PROMPTS, SIZES)
+        shared = attention(_SHARING_PROMPTS, SIZES, _LONGEST_CONTEXT)
         is_launch = np.arange(WIDTH) == KERNELS
         by_kind(is_launch)[:, RESOURCES.index("launch")] = True
         self.prefill_launch = shared.base[0] * is_launch

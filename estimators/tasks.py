@@ -11,7 +11,8 @@ from ..models.ops import Collective, Floats, Op
 from ..models.passes import Exchange, Item
 from ..models.training import GENERIC, Training, frameworks
 from . import constants
-from .roofline import paced, price
+from .relatives import architecture_key
+from .roofline import price
 from .work import peak_flops_per_s, work
 
 _KERNELS = Trainer._fields[: Trainer._fields.index("link")]
@@ -55,22 +56,27 @@ def as_rival(task: Floats) -> Floats:
     return amounts(**{f"rival_{name}": float(amount(task, name)) for name in ("link", "network")})
 
 
-def trainer_groups(framework: str, device: Device) -> dict[str, str | None]:
+def trainer_groups(
+    calibration: Calibration, framework: str, device: Device
+) -> dict[str, str | None]:
     """The entries of `Calibration.training` that apply, from the widest to the narrowest."""
     own = None if framework == GENERIC else framework
+    architecture = architecture_key(calibration.training, device)
     return {
         "all": POOLED,
         "framework": own,
         "vendor": None if device.vendor in ("NVIDIA", "") else device.vendor,
-        "architecture": device.architecture or None,
+        "architecture": architecture or None,
         "device": constants.device_key(device),
-        "port": own and f"{own} on {device.architecture}",
+        "port": own and f"{own} on {architecture}",
     }
 
 
 def trainer(calibration: Calibration, framework: str, device: Device) -> Floats:
-    values = np.array(Trainer())
-    for key in trainer_groups(framework, device).values():
+    values: Floats = np.array(Trainer()) * constants.training_pace(calibration, device)
+    groups = trainer_groups(calibration, framework, device)
+    del groups["device"]
+    for key in groups.values():
         factors = calibration.training.get(key or "", {})
         values *= [factors.get(name, 1) for name in Trainer._fields]
     return values
@@ -143,11 +149,6 @@ class TaskPricer:
                 demand = demand._replace(side_s=0.0)
             cost = price(demand, self._kernels[demand.kernel], on_link)
             peak = peak_flops_per_s(getattr(op, "dtype", "bf16"), device)
-            if device.is_geforce and not on_link:
-                # GeForce halves its 16-bit peak, so kernels reach more of it than the borrowed
-                # constants say. Only serving runs have measured by how much.
-                least_s = max(op.flops / peak, op.bytes_moved / device.bytes_per_s)
-                cost = paced(cost, constants.pace(self._calibration, device), least_s)
             time_s = float(cost.total_s)
             self._known[op] = time_s, float(op.flops) / peak
         return self._known[op]

@@ -5,8 +5,9 @@ from ..models.calibration import Calibration
 from ..models.devices import Device
 from ..models.hardware import Edited
 from ..models.training import Training
-from .confidence import ASSUMED_SPREAD, Certainty
+from .confidence import ASSUMED_SPREAD, Certainty, beats_one_of
 from .constants import device_key
+from .relatives import architecture_key
 
 # Each names what was left out of the fit to measure the errors of such an estimate.
 NEW_JOB, NEW_FRAMEWORK = "training/model", "training/framework"
@@ -27,15 +28,16 @@ class TrainingConfidence:
     ) -> None:
         fitted, self._job, self._device = calibration.training, job, device
         self._framework = job.framework if job.framework in fitted else "all measured frameworks"
-        self._basis = "transferred" if device.architecture in fitted else "datasheet"
+        self._basis = "transferred" if architecture_key(fitted, device) in fitted else "datasheet"
         if device_key(device) in fitted:
             self._basis = "measured"
         novelty = NEW_JOB if job.framework in fitted else NEW_FRAMEWORK
         tables = [calibration.spreads.get(key) for key in (job_group(model, job, novelty), novelty)]
         low, high = next((table["step"] for table in tables if table), ASSUMED_SPREAD)
         widening = _NEW_DEVICE_WIDENING[self._basis]
+        slow_widening = 1 if beats_one_of(fitted, device) else widening
         least = _ASSUMED_OFFLOAD if job.offloaded.keys() - {"activations"} else 1
-        self.spread = (min(low**widening, 1 / least), max(high**widening, least))
+        self.spread = (min(low**widening, 1 / least), max(high**slow_widening, least))
 
     def certainty(self, is_mixed: bool = False) -> Certainty:
         job = self._job

@@ -6,9 +6,11 @@ import numpy as np
 
 from ..models.devices import Device
 from ..models.dtypes import DTYPES
+from ..models.hardware import as_sold
 from ..models.ops import Attend, Collective, Conv, Counts, Elementwise, Gemm, Moe, Op, Rowwise
 from ..models.topology import route
-from .constants import sm_clocks_per_s
+from .borrowing import sm_clocks_per_s
+from .relatives import reference
 
 # Output tiles that a library chooses among. Small ones reuse less of what they load.
 _GEMM_TILES = ((128, 256), (128, 128), (64, 128), (64, 64), (32, 64), (16, 64), (1, 128))
@@ -16,6 +18,7 @@ _SPLIT_K = ((1, 1.0), (2, 1.15), (4, 1.3))  # splits of the inner dimension, and
 WINOGRAD_SAVING = 2.25  # in the multiplications of a 3 x 3 kernel
 _EXPONENTIALS_PER_SM_CLOCK = 16
 _SLOTS_FOR_MATH = 0.8
+_FREE_LANES = 96  # an SM can fill so many fp32 lanes and still issue its loads
 _EXPERT_TILE_ROWS = 64
 _MOE_KERNELS = 6  # choose, sort, two products, the activation, sum
 _KERNELS_PER_VISIT = 2  # to find an expert's tokens, even if it has none
@@ -70,8 +73,9 @@ def peak_flops_per_s(dtype: str, device: Device) -> float:
 def _issued_flops_per_s(dtype: str, device: Device) -> float:
     """An SM with 128 fp32 lanes needs every issue slot to fill them, but loads take some."""
     peak = peak_flops_per_s(dtype, device)
-    is_wide = device.vendor == "NVIDIA" and peak > 2 * 96 * sm_clocks_per_s(device)
-    return peak * (_SLOTS_FOR_MATH if dtype == "fp32" and is_wide else 1)
+    if dtype != "fp32" or device.vendor != "NVIDIA":
+        return peak
+    return min(peak, max(peak * _SLOTS_FOR_MATH, 2 * _FREE_LANES * sm_clocks_per_s(device)))
 
 
 def _variant(dtype: str, device: Device) -> str:
@@ -89,26 +93,37 @@ def _conversion_bytes(dtype: str, device: Device) -> float:
     return 2 + bits / 8 if bits < 16 and device.computes_in(dtype) else 0.0
 
 
+def _wave_sms(device: Device) -> int:
+    """The SMs over which a product's last wave is left part empty.
+
+    They are the reference GPU's, or a slice's share of them, so all GPUs of a microarchitecture
+    waste the same share of their peak. With their own, more SMs could make a product slower.
+    """
+    return max(round(reference(device).sms * device.sms / as_sold(device).sms), 1)
+
+
 def _gemm(op: Gemm, device: Device) -> Work:
     fastest: Counts = np.inf
+    sms = _wave_sms(device)
     for rows, columns in _GEMM_TILES:
         tiles = op.batch * np.ceil(op.m / rows) * np.ceil(op.n / columns)
         reuse = min(1.0, rows * columns / (rows + columns) / 64) ** 0.5
         for splits, cost in _SPLIT_K:
-            waves = np.ceil(tiles * splits / device.sms) / splits
+            waves = np.ceil(tiles * splits / sms) / splits
             fastest = np.minimum(fastest, waves * rows * columns * cost / reuse)
+    outputs = fastest * sms  # with all that is wasted
     if device.is_cpu:  # its tiles are a few registers, and waste nothing to speak of
-        fastest = op.batch * op.m * op.n / device.sms
+        outputs = op.batch * op.m * op.n
     side_bytes = op.batch * op.m * op.k * _conversion_bytes(op.dtype, device)
     if DTYPES[op.dtype].math is None and DTYPES[op.dtype].whole_model:
         # Beyond a few rows, GGUF weights are expanded to 16 bits, written out and read back.
         side_bytes = side_bytes + (op.m > _GGUF_DIRECT_ROWS) * 4.0 * op.batch * op.k * op.n
     return Work(
         f"gemm/{_variant(op.dtype, device)}",
-        tensor_s=2 * fastest * device.sms * op.k / _issued_flops_per_s(op.dtype, device),
+        tensor_s=2 * outputs * op.k / _issued_flops_per_s(op.dtype, device),
         memory_s=op.bytes_moved / device.bytes_per_s,
         side_s=side_bytes / device.bytes_per_s,
-        waves=fastest / (128 * 128),
+        waves=outputs / device.sms / (128 * 128),
         launches=1 + bool(_conversion_bytes(op.dtype, device)),
     )
 

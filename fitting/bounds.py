@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..estimators.kernels import KernelTimer, Library, datasheet_s, least_compute_s
+from ..estimators.roofline import cached_share
 from ..models.calibration import Calibration
 from ..models.devices import Device
 from ..models.dtypes import value_bytes
@@ -78,7 +79,7 @@ def read_listed(row: Row) -> Listed:
         }
         for key, value in numbers.items():
             check_positive(key, value)
-        # Activations come warm from the operator before; weights and caches do not.
+        # Activations can come warm from the operator before; weights and caches cannot.
         warm = isinstance(op, Rowwise) and not row.number("cold")
     calls, measured_us, baseline_us = numbers.values()
     sizes = (f"{key}={row.text(key)}" for key in _NAMED_BY if row.text(key))
@@ -143,10 +144,11 @@ def _too_fast(name: str, bound_us: float, measured_us: float | None) -> list[str
     ]
 
 
-def _roofs_s(op: Op, bytes_moved: float, device: Device) -> dict[str, float]:
+def _roofs_s(op: Op, bytes_moved: float, device: Device, warm: bool) -> dict[str, float]:
     if isinstance(op, Collective):
         return {"link": _one(datasheet_s(op, device))}
-    memory_s = bytes_moved / device.bytes_per_s
+    cold_share = 1 - _one(cached_share(op, device)) if warm else 1
+    memory_s = cold_share * bytes_moved / device.bytes_per_s
     return {"compute": _one(least_compute_s(op, device)), "memory": memory_s}
 
 
@@ -158,15 +160,21 @@ def bound_of(
     times_us: tuple[float | None, float | None],
     threshold: float,
 ) -> Bound:
-    """`times_us` are the whole's, measured and its baseline's."""
+    """`times_us` are the whole's, measured and its baseline's.
+
+    A bound and its estimate assume the same. On a GPU all data is cold. On a CPU activations stay
+    in the cache, which is how `profile` times its element-wise kernels.
+    """
     timer, operators, warnings = KernelTimer(calibration), [], []
     compute_us = links_us = energy_j = 0.0
     ends_us = np.zeros(2)
-    for name, op, library, calls, bytes_moved, warm, measured_us, baseline_us in listed:
-        roofs_s = _roofs_s(op, bytes_moved, device)
+    for name, op, library, calls, bytes_moved, may_be_warm, measured_us, baseline_us in listed:
+        warm = may_be_warm and device.is_cpu
+        roofs_s = _roofs_s(op, bytes_moved, device, warm)
         bound_by = max(roofs_s, key=roofs_s.__getitem__)
         bound_us = 1e6 * roofs_s[bound_by]
-        time_s = timer.time_s(op, device, library, warm)
+        # A traced operator may move more bytes than the kernel that stands in for it.
+        time_s = np.maximum(timer.time_s(op, device, library, warm), roofs_s[bound_by])
         estimated_us = 1e6 * _one(time_s)
         score = vars(_score(bound_us, measured_us, baseline_us))
         operators.append(
@@ -203,7 +211,7 @@ def bound_of(
         fused_us=fused_us,
         bound_by=max(roofs_us, key=roofs_us.__getitem__),
         estimated_us=whole_us,
-        estimated_us_low=float(ends_us[0] if whole_us < fused_us else max(ends_us[0], fused_us)),
+        estimated_us_low=max(float(ends_us[0]), unfused_us),
         estimated_us_high=float(ends_us[1]),
         power_w=1e6 * energy_j / whole_us,
         energy_j=energy_j,

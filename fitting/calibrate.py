@@ -19,9 +19,10 @@ from .kernels import adjust_kernels, read_timed
 from .memory import adjust_memory
 from .overheads import adjust_serving
 from .predict import KINDS
-from .refit import ROUNDS, observe_all
+from .refit import gathered, replayed
 from .training import adjust_training
 
+_ROUNDS = 2  # of replaying the runs and solving
 _WRONG_UNIT = 200  # times off; a slow CPU can be tens of times from its first estimate
 _NOTICEABLE = 0.02
 
@@ -47,8 +48,8 @@ class Calibrated(Result):
 
 def _adjust_serving(calibration: Calibration, rows: Sequence[Row]) -> Calibration:
     adjusted = calibration
-    for _ in range(ROUNDS):
-        observations, skipped = observe_all(rows, load_model, adjusted)
+    for _ in range(_ROUNDS):
+        observations, skipped = gathered(replayed(row, load_model, adjusted) for row in rows)
         if skipped:
             raise InputError(skipped[0])
         adjusted = adjust_serving(calibration, observations)

@@ -22,7 +22,7 @@ from ..sim.design import Design, make_design
 
 LOADS = ("static", "concurrency", "rate", "offline")
 ASSUMED_INPUT_TOKENS = 256  # where a row does not say: a short chat prompt
-DATASET_LENGTH_CV = 0.9  # as chat data sets have
+_DATASET_LENGTH_CVS = {"sharegpt": 0.9}  # the deviation of lengths, over their mean
 _USUAL_FRACTION = 0.9
 _REQUESTS_PER_CLIENT = 3
 _USUAL_OPEN_REQUESTS = 1000
@@ -104,7 +104,8 @@ def read_case(row: Row, models: Models) -> Case:
     whole = read_workload(row)
     workload, options = _shortened(whole), read_deployment(row)
     options["context"] = int(workload.total_tokens.max())
-    if load == "static" and options["max_num_seqs"] is None:
+    has_implied_seats = load == "static" and options["max_num_seqs"] is None
+    if has_implied_seats:
         options["max_num_seqs"] = min(
             len(workload) * options.get("samples", 1), row.count("max_batched_tokens") or 2**16
         )
@@ -122,6 +123,8 @@ def read_case(row: Row, models: Models) -> Case:
     if is_silent and server.weights_bytes > _USUAL_FRACTION * server.device.memory_bytes:
         options["weights_offload_share"] = 1
         server, deployment = resolved()
+    if has_implied_seats:  # nobody passed that flag, so what follows from it keeps its default
+        server = replace(server, given_num_seqs=None)
     if not options["engine"]:
         server = replace(server, engine=replace(server.engine, name=row.text("engine") or ""))
     return Case(server, deployment, workload, load, not row.number("input_tokens"), len(whole))
@@ -155,6 +158,14 @@ def _load(row: Row) -> str:
     return load
 
 
+def _length_cv(row: Row) -> float | None:
+    """The row's own, or else that of its data set, unless it states a uniform spread."""
+    stated = row.number("length_cv")
+    if stated is not None or row.number("length_spread") is not None:
+        return stated
+    return _DATASET_LENGTH_CVS.get((row.text("dataset") or "").lower())
+
+
 def read_workload(row: Row, sharing: Sharing | None = None) -> Workload:
     load = _load(row)
     inputs, outputs = row.number("input_tokens"), row.number("output_tokens")
@@ -166,11 +177,9 @@ def read_workload(row: Row, sharing: Sharing | None = None) -> Workload:
         row.count("requests"),
         row.count("concurrency"),
     )
-    # Equal lengths have a whole mean, so any other comes from a data set.
     sharing = sharing or build(Sharing, parse_options(read_design(row, Sharing)))
     if not sharing.shared_prefix_tokens:
         sharing = replace(sharing, prefix_groups=None)
-    varied = spread is None and bool(outputs % 1 or (inputs % 1 and not sharing.prefix_groups))
     steady = requests is None  # a run of unstated length is taken to be long
     if load == "static":
         requests = clients if clients is not None else requests or 1
@@ -180,10 +189,13 @@ def read_workload(row: Row, sharing: Sharing | None = None) -> Workload:
         input_tokens=inputs,
         output_tokens=outputs,
         length_spread=spread,
-        length_cv=DATASET_LENGTH_CV if varied else None,
+        length_cv=_length_cv(row),
         rate=row.number("request_rate_per_s") if load == "rate" else None,
         concurrency=clients if load == "concurrency" else None,
         requests=_USUAL_OPEN_REQUESTS if requests is None else requests,
         sharing=sharing,
     )
-    return build_workload(traffic, steady=steady)
+    workload = build_workload(traffic, steady=steady)
+    if load == "concurrency" and (ramp_per_s := row.number("request_rate_per_s")):
+        return workload.ramped(ramp_per_s)
+    return workload

@@ -67,7 +67,7 @@ def _examples(calibration: Calibration, timed: Timed) -> tuple[Floats, Floats]:
     _, device, library, op, warm = timed.benchmark
     demand = work(op, device)
     times_s = roofline_s(calibration, op, demand, device, library, warm)
-    return features(op, demand, times_s, device, library), np.log(timed.measured_s / times_s)
+    return features(calibration, op, device, library, warm), np.log(timed.measured_s / times_s)
 
 
 def _ratios_on_new_devices(calibration: Calibration, timed: Sequence[Timed]) -> Floats:

@@ -9,9 +9,11 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from ..estimators import constants
+from ..estimators.borrowing import COST_SIGNS, HIGHEST, LOWEST, scalings
 from ..estimators.constants import device_key
 from ..estimators.cpus import kernel_work
 from ..estimators.kernels import KernelTimer, library_key
+from ..estimators.relatives import is_at_least, microarchitecture
 from ..estimators.roofline import cached_share, price
 from ..estimators.work import Work
 from ..models.calibration import Calibration, Constants, Kernel, in_library
@@ -25,8 +27,7 @@ from .folds import ROWS_TO_KNOW
 _FEWEST_ROWS = 10
 _PRIOR_WEIGHT = 0.05  # holds a constant that the rows say nothing about
 _ADJUSTING_PRIOR_WEIGHT = 0.15
-_LOWEST = Kernel(5e-7, 0.005, 0.02, 0.02, 1e-9, 0.5, 1.0)
-_HIGHEST = Kernel(2e-4, 1.0, 1.0, 4.0, 1e-4, 8.0, 8.0)
+_FIRST_GAIN = 0.02  # the solver moves slowly from a start that lies on a bound
 
 
 class Timed(NamedTuple):
@@ -62,13 +63,14 @@ class Timings(NamedTuple):
         """The log of predicted over measured time."""
         return np.log(price(self.work, kernel, self.on_link, self.cached).total_s / self.measured_s)
 
-    def fitted(self, start: Kernel, prior_weight: float = _PRIOR_WEIGHT) -> Kernel:
-        lowest, highest = np.log(_LOWEST), np.log(_HIGHEST)
+    def adjusted(self, start: Kernel) -> Kernel:
+        """The constants nearest to `start` that these rows allow."""
+        lowest, highest = np.log(LOWEST), np.log(HIGHEST)
         prior = np.clip(np.log(start), lowest, highest)
 
         def residuals(logs: Floats) -> Floats:
             return np.concatenate(
-                [self.errors(Kernel(*np.exp(logs))), prior_weight * (logs - prior)]
+                [self.errors(Kernel(*np.exp(logs))), _ADJUSTING_PRIOR_WEIGHT * (logs - prior)]
             )
 
         best = least_squares(
@@ -95,25 +97,62 @@ def gather(timed: Sequence[Timed]) -> dict[tuple[str, Device], dict[str, Timings
 
 
 def fit_kernels(timed: Sequence[Timed]) -> Calibration:
-    """Each library is fitted alone. Engines are then fitted against the fastest.
+    """Each library is fitted alone, on all GPUs of a microarchitecture at once.
 
-    One library's version may have a very slow kernel, which says nothing about the device.
+    Engines are then fitted against the fastest. One library's version may have a very slow kernel,
+    which says nothing about the device.
     """
-    fitted: dict[str, dict[str, Constants]] = defaultdict(dict)
+    relatives: dict[tuple[str, str], dict[str, dict[Device, Timings]]] = defaultdict(dict)
     for (name, device), libraries in gather(timed).items():
-        kernels = {
-            key: t.fitted(Kernel())
-            for key, t in libraries.items()
-            if len(t.measured_s) >= _FEWEST_ROWS
-        }
-        for key, kernel in kernels.items():
-            fitted[in_library(name, key)][device_key(device)] = kernel._asdict()
-        if kernels:
-            fastest = min(
-                kernels.values(), key=lambda k: sum(t.errors(k).sum() for t in libraries.values())
-            )
-            fitted[name][device_key(device)] = fastest._asdict()
+        for key, timings in libraries.items():
+            if len(timings.measured_s) >= _FEWEST_ROWS:
+                kin = microarchitecture(device) or device_key(device)
+                relatives[name, kin].setdefault(key, {})[device] = timings
+    fitted: dict[str, dict[str, Constants]] = defaultdict(dict)
+    for (name, _), by_library in relatives.items():
+        kernels = {key: _fit_in_order(name, own) for key, own in by_library.items()}
+        everywhere = [timings for own in by_library.values() for timings in own.items()]
+        fastest = min(kernels, key=lambda key: _mean_error(kernels[key], everywhere))
+        entries = {in_library(name, key): own for key, own in kernels.items()}
+        for entry, by_device in (entries | {name: kernels[fastest]}).items():
+            fitted[entry] |= {device_key(d): kernel._asdict() for d, kernel in by_device.items()}
     return Calibration(kernels=dict(fitted))
+
+
+def _mean_error(kernels: dict[Device, Kernel], rows: Sequence[tuple[Device, Timings]]) -> float:
+    """Of one library's constants on the rows of all libraries, on the GPUs that it has run on."""
+    errors = [timings.errors(kernels[device]) for device, timings in rows if device in kernels]
+    return float(np.concatenate(errors).mean())
+
+
+def _fit_in_order(name: str, timings: dict[Device, Timings]) -> dict[Device, Kernel]:
+    """Constants for GPUs of one microarchitecture, such that a better one is never slower.
+
+    They share constants, which follow each GPU's figures. Beyond that, each GPU but the least may
+    gain on each constant, and passes its gains on to every GPU that is at least its equal.
+    """
+    devices = list(timings)
+    gaining = [d for d in devices if not all(is_at_least(other, d) for other in devices)]
+    inherits = np.array([[is_at_least(device, d) for d in gaining] for device in devices], float)
+    scaled = np.array([scalings(name, device) for device in devices])
+    scaled -= scaled[inherits.sum(axis=1).argmin()]
+    width = len(Kernel._fields)
+    no_gains = np.zeros(len(gaining) * width)
+    start = np.append(np.log(Kernel()), no_gains)
+
+    def kernels(unknowns: Floats) -> dict[Device, Kernel]:
+        gains = inherits @ unknowns[width:].reshape(-1, width)
+        values = np.clip(np.exp(unknowns[:width] + scaled - COST_SIGNS * gains), LOWEST, HIGHEST)
+        return {device: Kernel(*own) for device, own in zip(devices, values.tolist(), strict=True)}
+
+    def residuals(unknowns: Floats) -> Floats:
+        errors = [timings[device].errors(kernel) for device, kernel in kernels(unknowns).items()]
+        return np.concatenate([*errors, _PRIOR_WEIGHT * (unknowns - start)])
+
+    bounds = np.append(np.log(LOWEST), no_gains), np.append(np.log(HIGHEST), no_gains + np.inf)
+    inside = np.append(start[:width], no_gains + _FIRST_GAIN)
+    best = least_squares(residuals, inside, bounds=bounds, loss="soft_l1", f_scale=0.1, ftol=1e-5)
+    return kernels(best.x)
 
 
 def adjust_kernels(calibration: Calibration, timed: Sequence[Timed]) -> Calibration:
@@ -131,7 +170,7 @@ def adjust_kernels(calibration: Calibration, timed: Sequence[Timed]) -> Calibrat
         fastest = []
         for key, timings in libraries.items():
             old = constants.kernel(calibration, name, device, key)
-            new = timings.fitted(old, _ADJUSTING_PRIOR_WEIGHT)
+            new = timings.adjusted(old)
             entry = in_library(name, key)
             kernels.setdefault(entry, {})[device_key(device)] = new._asdict()
             if len(timings.measured_s) >= ROWS_TO_KNOW:

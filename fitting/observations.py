@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..estimators import constants
-from ..estimators.parts import Steps, active_energy, front_end_s, step_time
+from ..estimators.parts import Steps, StepTime, active_energy, front_end_s, step_time
 from ..models.calibration import Calibration, Constants, Overheads, Pace, Power
 from ..models.errors import check_positive
 from ..models.ops import Floats
@@ -78,6 +78,8 @@ class Stack:
         self._counts = np.concatenate([c.counts for c in counted])
         self._owner = np.repeat(np.arange(len(counted)), [len(c.counts) for c in counted])
         self._front_end = np.array([c[2:] for c in counted]).T
+        self._metered = np.flatnonzero(self._is_power[self._owner])
+        self._metered_steps = Steps(*(column[self._metered] for column in self._steps))
 
     def constants(self, calibration: Calibration) -> Floats:
         """A row like `START` for each observation, as `predict` would pick them."""
@@ -95,12 +97,13 @@ class Stack:
 
     def errors(self, rows: Floats) -> Floats:
         """The log of each prediction over its measurement."""
-        each = rows.T[:, self._owner]
+        each = rows[:, : POWER.start].take(self._owner, axis=0).T
         time = step_time(self._steps, Overheads(*each[OVERHEADS]), Pace(*each[PACE]))
-        energy = active_energy(self._steps, time, Power(*each[POWER]))
-        steps_s, active_s = (
-            np.bincount(self._owner, self._counts * x) for x in (time.total_s, energy)
-        )
+        steps_s = np.bincount(self._owner, self._counts * time.total_s)
+        metered, owners = self._metered, self._owner[self._metered]
+        metered_time = StepTime(*(part_s[metered] for part_s in time))
+        energy = active_energy(self._metered_steps, metered_time, Power(*rows[owners, POWER].T))
+        active_s = np.bincount(owners, self._counts[metered] * energy, len(rows))
         times_s = steps_s + front_end_s(Overheads(*rows.T[OVERHEADS]), *self._front_end)
         power_shares = Power(*rows.T[POWER]).idle + active_s / steps_s
         return np.asarray(np.log(np.where(self._is_power, power_shares, times_s) / self._measured))

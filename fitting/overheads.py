@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..estimators.constants import device_key, port_key
+from ..estimators.relatives import architecture
 from ..models.calibration import (
     OFFLOAD_FACTORS,
     POOLED,
@@ -25,7 +26,8 @@ from ..models.ops import Floats
 from ..models.server import Server
 from .folds import balanced_weights
 from .levels import NORMAL_TAILS, Level, fit_levels
-from .observations import START, Observation, Stack, split
+from .observations import PACE, START, Observation, Stack, split
+from .orders import device_orders
 
 # Kernel rows say little about these.
 _UNBENCHMARKED = ("sampling", "collective_through_host", "dispatch", *OFFLOAD_FACTORS)
@@ -39,7 +41,8 @@ class _Spread(NamedTuple):
     host: float = 0.0
     kernel: float = 0.0
     unbenchmarked: float = 0.0
-    pace: float = 0.0
+    compute_pace: float = 0.0
+    pace: float = 0.0  # on the other resources
     power: float = 0.0
 
     def by_constant(self) -> Floats:
@@ -51,9 +54,8 @@ class _Spread(NamedTuple):
             else self.kernel
             for name in Overheads._fields
         ]
-        return np.array(
-            [*own, *[self.pace] * len(Pace._fields), *[self.power] * len(Power._fields)]
-        )
+        paces = [self.compute_pace if name == "compute" else self.pace for name in Pace._fields]
+        return np.array([*own, *paces, *[self.power] * len(Power._fields)])
 
 
 # The levels, each from the widest to the narrowest.
@@ -66,9 +68,11 @@ _SOFTWARE = {
 }
 _HARDWARE = {
     "devices": _Spread(power=0.4),
-    "architecture": _Spread(pace=0.15, power=0.15),
-    "device": _Spread(pace=0.15, power=0.15),
+    "architecture": _Spread(compute_pace=0.15, pace=0.15, power=0.15),
+    # GPUs of one architecture sustain different clocks, but their memory and links behave alike.
+    "device": _Spread(compute_pace=0.15, pace=0.05, power=0.15),
 }
+_OWN_MACHINE = _Spread(compute_pace=0.3, pace=0.3, power=0.3)  # of a user's GPU
 
 
 def _groups(server: Server) -> dict[str, Hashable | None]:
@@ -81,14 +85,14 @@ def _groups(server: Server) -> dict[str, Hashable | None]:
         "version": (engine.name, engine.generation, engine.version),
         "port": port_key(engine, device),
         "devices": POOLED,
-        "architecture": device.architecture,
+        "architecture": architecture(device),
         "device": device_key(device),
     }
     return {level: (level, name) if name else None for level, name in names.items()}
 
 
 def fit_serving(calibration: Calibration, observations: Sequence[Observation]) -> Calibration:
-    """The kernel constants stay as they are."""
+    """The kernel constants stay as they are. A better GPU gets no slower pace than a lesser one."""
     if not observations:
         return calibration
     groups = [_groups(o.server) for o in observations]
@@ -98,7 +102,9 @@ def fit_serving(calibration: Calibration, observations: Sequence[Observation]) -
         for name, spread in kind.items()
     ]
     weights = _ROW_WEIGHT * balanced_weights([(o.source, o.figure) for o in observations])
-    terms = fit_levels(Stack(observations).errors, weights, START, levels)
+    devices = {own["device"]: o.server.device for o, own in zip(observations, groups, strict=True)}
+    orders = device_orders(devices, range(PACE.start, PACE.stop))
+    terms = fit_levels(Stack(observations).errors, weights, START, levels, orders)
 
     overheads: dict[str, dict[str, Constants]] = defaultdict(dict)
     ports, pace, power = {}, {}, {}
@@ -118,7 +124,7 @@ def fit_serving(calibration: Calibration, observations: Sequence[Observation]) -
         if port := port_key(engine, device):
             ports[port] = split(np.exp(terms[own["port"]]))[0]
         for label, row in zip(
-            (POOLED, device.architecture, device_key(device)), hardware, strict=True
+            (POOLED, architecture(device), device_key(device)), hardware, strict=True
         ):
             _, pace[label], power[label] = split(row)
     return replace(calibration, overheads=dict(overheads), ports=ports, pace=pace, power=power)
@@ -139,7 +145,7 @@ def adjust_serving(calibration: Calibration, observations: Sequence[Observation]
             _SOFTWARE["version"].by_constant(),
         ),
         Level([g["port"] for g in groups], _SOFTWARE["port"].by_constant()),
-        Level([g["device"] for g in groups], 2 * _HARDWARE["device"].by_constant()),
+        Level([g["device"] for g in groups], _OWN_MACHINE.by_constant()),
     ]
     weights = np.full(len(observations), _ROW_WEIGHT)
     terms = fit_levels(

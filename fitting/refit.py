@@ -4,6 +4,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
 
 from ..models.architecture import Architecture
 from ..models.calibration import Calibration
@@ -19,13 +22,13 @@ from .corrections import fit_corrections, with_power_spread
 from .footprint import fit_footprint
 from .kernels import fit_kernels, read_timed
 from .memory import fit_memory
-from .observations import Observation, observe
+from .observations import Observation, Stack, observe
 from .overheads import fit_serving
 from .replay import Replay
 from .spreads import fit_spreads
 from .training import fit_training
 
-ROUNDS = 2
+_FAR_MOVE = 0.35  # in the log of a run's time, beyond which its first replay no longer serves
 
 
 @dataclass(frozen=True)
@@ -64,39 +67,69 @@ def refit_folder(
         },
         left_out=list(without),
     )
-    calibration, skipped = fit_runs(kernels, tables, models_beside(folder), progress)
-    calibration = fit_training(calibration, tables["training"], models_beside(folder), progress)
+    models = models_beside(folder)
+    start = replace(kernels, footprint=fit_footprint(tables["vllm-startup"], models))
+    rows = tracked(tables["serving"] + tables["designs"], "Replaying runs", progress)
+    runs = [replayed(row, models, start) for row in rows]
+    calibration, skipped = fit_runs(start, runs, models, progress)
+    calibration = fit_memory(calibration, tables["memory"], models)
+    calibration = fit_training(calibration, tables["training"], models, progress)
     counts = {kind: len(rows) for kind, rows in tables.items()}
     return with_power_spread(calibration, timed), counts, skipped
 
 
+class Replayed(NamedTuple):
+    """What the replay of one row gave."""
+
+    row: Row
+    observations: list[Observation]
+    follows_speed: bool = False  # requests arrive regardless, so speed decides the batches
+    fault: str | None = None  # why it could not be replayed
+
+
+def replayed(row: Row, models: Models, calibration: Calibration) -> Replayed:
+    """Simulates a measured run, to count the steps that its figures are made of."""
+    try:
+        case = read_case(row, models)
+        return Replayed(row, observe(row, Replay(case, calibration)), case.load == "rate")
+    except InputError as error:
+        return Replayed(row, [], fault=f"{row.table.path}, line {row.line}: {error}")
+
+
 def fit_runs(
-    kernels: Calibration, tables: dict[str, list[Row]], models: Models, progress: Progress = silent
+    start: Calibration, runs: Sequence[Replayed], models: Models, progress: Progress = silent
 ) -> tuple[Calibration, list[str]]:
-    """Rounds of replaying the serving runs and solving for overheads; then memory."""
-    kernels = replace(kernels, footprint=fit_footprint(tables["vllm-startup"], models))
-    calibration = kernels
-    observations: list[Observation] = []
-    skipped: list[str] = []
-    for turn in range(1, ROUNDS + 1):
-        # Designs take long to replay, and the other runs are enough for a first guess.
-        is_guess = turn < ROUNDS and tables["serving"]
-        runs = tables["serving"] + ([] if is_guess else tables["designs"])
-        rows = tracked(runs, f"Replaying runs, round {turn} of {ROUNDS}", progress)
-        observations, skipped = observe_all(rows, models, calibration)
-        calibration = fit_serving(kernels, observations)
+    """Solves for overheads, replays the runs whose steps those may change, and solves again.
+
+    `runs` were replayed with `start`, which no serving run informs. Fits that leave different runs
+    out can therefore share them.
+    """
+    guess = fit_serving(start, gathered(runs)[0])
+    runs = [
+        replayed(run.row, models, guess) if _is_stale(run, start, guess) else run
+        for run in tracked(runs, "Replaying runs again", progress)
+    ]
+    observations, skipped = gathered(runs)
     progress("Measuring intervals", 0)
-    calibration = replace(calibration, spreads=kernels.spreads | fit_spreads(kernels, observations))
-    return fit_memory(calibration, tables["memory"], models), skipped
+    spreads = start.spreads | fit_spreads(start, observations)
+    return replace(fit_serving(start, observations), spreads=spreads), skipped
 
 
-def observe_all(
-    rows: Iterable[Row], models: Models, calibration: Calibration
-) -> tuple[list[Observation], list[str]]:
+def _is_stale(run: Replayed, before: Calibration, after: Calibration) -> bool:
+    """Whether a run may take other steps under new constants. Most only take longer over them."""
+    stepped = [each for each in run.observations if each.figure not in ("ttft", "power")]
+    if run.follows_speed or not stepped:
+        return run.follows_speed
+    stack = Stack(stepped)
+    moves = stack.errors(stack.constants(after)) - stack.errors(stack.constants(before))
+    return bool(np.abs(moves).max() > _FAR_MOVE)
+
+
+def gathered(runs: Iterable[Replayed]) -> tuple[list[Observation], list[str]]:
+    """The observations of all the runs, and the faults of those that were skipped."""
     observations, skipped = [], []
-    for row in rows:
-        try:
-            observations += observe(row, Replay(read_case(row, models), calibration))
-        except InputError as error:
-            skipped.append(f"{row.table.path}, line {row.line}: {error}")
+    for run in runs:
+        observations += run.observations
+        if run.fault:
+            skipped.append(run.fault)
     return observations, skipped

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..estimators.constants import device_key, training_pace
 from ..estimators.step_builder import Planner
 from ..estimators.step_plan import Role, StepPlan
 from ..estimators.tasks import spent_s, trainer, trainer_groups
@@ -33,7 +34,8 @@ from ..sim.training import roles
 from .cases import Models, read_design
 from .folds import balanced_weights, conformal_ends, deal
 from .jobs import read_job
-from .levels import NORMAL_TAILS, Level, fit_levels
+from .levels import NORMAL_TAILS, Level, Order, fit_levels
+from .orders import device_orders
 
 COLUMNS = ("step_s", "tokens_per_s_per_gpu")
 _ROUNDS = 3
@@ -170,25 +172,40 @@ def _values(runs: Sequence[_Measured], calibration: Calibration) -> Floats:
     return np.array([own(run.case.job.framework, run.case.device) for run in runs])
 
 
+def _devices(runs: Sequence[_Measured]) -> dict[Hashable, Device]:
+    return {device_key(run.case.device): run.case.device for run in runs}
+
+
 def _solve(
-    start: Calibration, runs: Sequence[_Measured], weights: Floats, spreads: dict[str, Floats]
+    start: Calibration,
+    runs: Sequence[_Measured],
+    weights: Floats,
+    spreads: dict[str, Floats],
+    orders: Sequence[Order] = (),
 ) -> Calibration:
-    groups = [trainer_groups(run.case.job.framework, run.case.device) for run in runs]
+    groups = [trainer_groups(start, run.case.job.framework, run.case.device) for run in runs]
     levels = [
         Level([own[name] for own in groups], spread, 4 if name == "framework" else NORMAL_TAILS)
         for name, spread in spreads.items()
     ]
     errors, values, training = _errors(runs), _values(runs, start), dict(start.training)
-    terms = fit_levels(lambda own: errors(values * own), weights, np.ones(len(_START)), levels)
+    ones = np.ones(len(_START))
+    terms = fit_levels(lambda own: errors(values * own), weights, ones, levels, orders)
+    devices = _devices(runs)
     for key, logs in terms.items():
         before = training.get(str(key), {})
+        if key in devices:  # one that was unmeasured goes on from its place in the order
+            paces = zip(Trainer._fields, training_pace(start, devices[key]).tolist(), strict=True)
+            before = {name: factor for name, factor in paces if factor != 1}
         factors = zip(Trainer._fields, np.exp(logs).tolist(), strict=True)
         training[str(key)] = before | {n: before.get(n, 1) * f for n, f in factors if f != 1}
     return replace(start, training=training)
 
 
 def _fit(start: Calibration, runs: Sequence[_Measured]) -> Calibration:
-    return _solve(start, runs, _ROW_WEIGHT * balanced_weights([r.source for r in runs]), _LEVELS)
+    weights = _ROW_WEIGHT * balanced_weights([run.source for run in runs])
+    orders = device_orders(_devices(runs), np.flatnonzero(_LEVELS["device"]).tolist())
+    return _solve(start, runs, weights, _LEVELS, orders)
 
 
 def fit_training(

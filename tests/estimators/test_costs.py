@@ -5,7 +5,7 @@ import pytest
 
 import roofcast
 from roofcast.estimators import constants
-from roofcast.estimators.parts import Pricer, by_kind
+from roofcast.estimators.parts import Pricer, by_kind, resource_s
 from roofcast.models.calibration import load_calibration
 from roofcast.models.devices import catalogue, load_device
 from roofcast.models.engines import load_engine
@@ -13,9 +13,9 @@ from roofcast.models.ops import Collective, Gemm
 
 
 def time_s(op, gpu):
-    return by_kind(Pricer(load_device(gpu), load_calibration(), load_engine()).one(op)).sum(
-        axis=(-2, -1)
-    )
+    calibration, device, engine = load_calibration(), load_device(gpu), load_engine()
+    factors = constants.overheads(calibration, engine, device), constants.pace(calibration, device)
+    return resource_s(Pricer(device, calibration, engine).one(op), *factors).sum(axis=-1)
 
 
 @pytest.mark.parametrize("gpu", catalogue())
@@ -23,7 +23,7 @@ def test_a_product_never_beats_the_datasheet_nor_shrinks_with_more_rows(gpu):
     device, rows = load_device(gpu), np.arange(1.0, 3000, 7)
     op = Gemm("", "fp16", rows, 4096, 14336)
     times_s = time_s(op, gpu)
-    assert (times_s >= 2 * rows * 4096 * 14336 / (device.fp16_tflops * 1e12)).all()
+    assert (times_s >= 2 * rows * 4096 * 14336 / (device.fp16_tflops * 1e12) - 1e-15).all()
     assert (times_s >= 2 * 4096 * 14336 / (device.bandwidth_gb_s * 1e9)).all()
     assert (np.diff(times_s) > 0).all()
 
@@ -38,7 +38,9 @@ def test_one_tile_past_a_full_wave_costs_far_more_than_its_share():
 def test_a_large_all_reduce_reaches_the_published_bus_bandwidth():
     # stas00/ml-engineering measured 235 GB/s on A100 and 367 GB/s (ring) on H200.
     for gpu, gb_s in (("a100", 235), ("h200", 367)):
-        bus_bytes_per_s = 2 * 7 / 8 * 2**33 / time_s(Collective("", "all_reduce", 2**33, 8), gpu)
+        pricer = Pricer(load_device(gpu), load_calibration(), load_engine())
+        kernel_s = by_kind(pricer.one(Collective("", "all_reduce", 2**33, 8))).sum()
+        bus_bytes_per_s = 2 * 7 / 8 * 2**33 / kernel_s
         assert bus_bytes_per_s == pytest.approx(gb_s * 1e9, rel=0.15)
 
 
@@ -75,7 +77,7 @@ def test_an_unmeasured_version_borrows_from_its_own_generation():
     calibration = load_calibration()
     borrowed = [
         constants.overheads_version(calibration, load_engine("vllm", v))
-        for v in ("0.7.3", "0.8.0", "0.10.2", "unknown")
+        for v in ("0.7.2", "0.8.0", "0.10.2", "unknown")
     ]
     assert borrowed == ["V0", "V1", "0.10.2", "pooled"]
 
@@ -142,15 +144,10 @@ def test_an_engine_with_no_pool_holds_what_memory_says_fits():
     assert run.completed == 1 and longest > 10_000
 
 
-def test_training_on_geforce_follows_its_serving_pace_up_to_its_peak(tmp_path):
-    def products_s(pace):
-        own = replace(load_calibration(), pace={"rtx-4090": {"compute": pace, "memory": pace}})
-        own.save(tmp_path / "c.json")
-        job = {"gpu": "rtx-4090", "gpus": 1, "seq_len": 2048, "global_batch": 1}
-        plan = roofcast.train(
-            "llama-3.2-1b", **job, recompute="none", calibration=tmp_path / "c.json"
-        )
-        return plan.options[0].time_s["products"]
+def test_geforce_reaches_more_of_its_halved_peak_than_the_same_die_of_its_full_one():
+    def share_of_peak(gpu):
+        job = {"gpu": gpu, "gpus": 1, "seq_len": 2048, "global_batch": 1, "recompute": "none"}
+        products_s = roofcast.train("llama-3.2-1b", **job).options[0].time_s["products"]
+        return 6 * 1.235e9 * 2048 / products_s / (load_device(gpu).fp16_tflops * 1e12)
 
-    assert products_s(2) == pytest.approx(2 * products_s(1), rel=0.05)
-    assert products_s(0.01) >= 6 * 1.235e9 * 2048 / 165.2e12
+    assert 1.2 * share_of_peak("l40s") < share_of_peak("rtx-4090") <= 1

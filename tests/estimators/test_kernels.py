@@ -109,6 +109,6 @@ def test_an_unmeasured_gpu_with_less_power_reaches_less_of_its_peak():
     device, calibration = load_device("a10"), load_calibration()
     full, less = (
         constants.kernel(calibration, "gemm/16bit", replace(device, tdp_w=watts)).compute
-        for watts in (235, 85)
+        for watts in (200, 25)
     )
-    assert less == pytest.approx(full / 2)  # a quarter of the power, beyond 35 W unclocked
+    assert less == pytest.approx(full / 2)  # power goes as the clock cubed

@@ -126,3 +126,28 @@ def test_predict_refuses_what_is_no_kind_or_no_file(arguments):
 def test_a_table_of_no_operators_is_refused(write):
     with pytest.raises(roofcast.InputError, match="no operator"):
         roofcast.bound(write("ops.csv", "op,m,n,k\n"), gpu="h100")
+
+
+EVERY_OPERATOR = [
+    {"op": "gemm", "dtype": "bf16", "m": 16, "n": 4096, "k": 4096},
+    {"op": "gemm", "dtype": "fp8", "m": 8192, "n": 8192, "k": 8192},
+    {"op": "moe", "m": 512, "n": 2048, "k": 4096, "experts": 8, "top_k": 2},
+    {"op": "attention_prefill", "batch": 4, "seq_len": 4096, "heads": 32, "head_dim": 128},
+    {"op": "attention_decode", "batch": 32, "seq_len": 2048, "heads": 32, "head_dim": 128},
+    {"op": "conv2d", "dtype": "fp32", "batch": 64, "image_size": 56, "k": 256, "n": 256}
+    | {"kernel_size": 3},
+    *({"op": op, "dtype": "fp32", "m": 1024, "n": 2048} for op in ("add", "gelu", "layernorm")),
+]
+
+
+@pytest.mark.parametrize("gpu", ["l40s", "l4", "rtx-4090", "rtx-5090", "h200", "b300", "mi300x"])
+def test_no_estimate_is_below_its_bound(gpu):
+    found = roofcast.bound(EVERY_OPERATOR, gpu=gpu)
+    assert all(each.bound_us <= each.estimated_us for each in found.operators)
+    assert found.fused_us <= found.unfused_us <= found.estimated_us_low <= found.estimated_us
+
+
+def test_an_add_that_would_fit_in_l2_is_estimated_as_cold_like_its_bound():
+    found = roofcast.bound([{"op": "add", "dtype": "fp32", "m": 1024, "n": 2048}], gpu="l40s")
+    assert found.unfused_us == pytest.approx(3 * 4 * 1024 * 2048 / 864e3)
+    assert 1.05 < found.estimated_us / found.unfused_us < 3

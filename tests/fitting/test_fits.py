@@ -15,6 +15,7 @@ from roofcast.estimators.roofline import cached_share, price
 from roofcast.estimators.work import work
 from roofcast.fitting.corrections import fit_corrections
 from roofcast.fitting.kernels import fit_kernels, read_timed
+from roofcast.fitting.levels import Level, Order, fit_levels
 from roofcast.models.calibration import Kernel, load_calibration
 from roofcast.models.devices import load_device
 from roofcast.models.measurements import read_cases
@@ -181,3 +182,39 @@ def test_a_run_whose_defaults_leave_no_pool_is_not_served_one_request_at_a_time(
     lines = [f"{HEADER},max_batched_tokens", f"usual,{run},8192", f"huge,{run},131072"]
     usual, huge = roofcast.predict("serving", write("cases.csv", "\n".join(lines)))
     assert huge["output_tokens_per_s"] == pytest.approx(usual["output_tokens_per_s"], rel=0.2)
+
+
+def test_only_a_column_that_states_a_spread_makes_lengths_vary(write):
+    run = "llama-3.1-8b,h100,offline,64,1000"
+    ends = ["200,,", "200.5,,", "200,0.9,", "200,,sharegpt"]
+    header = "model,gpu,load,requests,input_tokens,output_tokens,length_cv,dataset"
+    cases = write("cases.csv", "\n".join([header, *(f"{run},{end}" for end in ends)]))
+    whole, half, stated, named = (
+        answer["output_tokens_per_s"] for answer in roofcast.predict("serving", cases)
+    )
+    assert half == pytest.approx(whole, rel=0.01)
+    assert stated == named < 0.7 * whole
+
+
+def test_a_fit_pools_two_groups_whose_rows_break_their_order_and_leaves_the_third():
+    measured = np.repeat([1.1, 1.0, 1.5], 50)
+    level = Level(np.repeat(["best", "middle", "worst"], 50).tolist(), np.ones(1))
+    orders = [Order("best", "middle", [0]), Order("middle", "worst", [0])]
+    terms = fit_levels(
+        lambda own: np.log(own[:, 0] / measured), np.ones(150), np.ones(1), [level], orders
+    )
+    found = [np.exp(terms[name]).item() for name in ("best", "middle", "worst")]
+    assert found == pytest.approx([1.1**0.5, 1.1**0.5, 1.5], rel=0.005)
+
+
+def test_the_kernel_fit_keeps_a_better_gpu_ahead_though_its_rows_are_slower(write):
+    m, k, n = np.round(2 ** np.random.default_rng(0).uniform(3, 14, (3, 100)))
+    op, lines = Gemm("", "bf16", m, k, n), ["gpu,op,dtype,m,k,n,measured_time_us"]
+    for gpu, truth in (("h100", Kernel(4e-6, 0.8)), ("h200", Kernel(6e-6, 0.6))):
+        times_us = price(work(op, load_device(gpu)), truth).total_s * 1e6
+        shapes = zip(m, k, n, times_us, strict=True)
+        lines += [f"{gpu},gemm,bf16,{a},{b},{c},{t}" for a, b, c, t in shapes]
+    fitted = fit_kernels(read_timed(read_cases(write("k.csv", "\n".join(lines)), "kernels")))
+    worse, better = (fitted.kernels["gemm/16bit"][gpu] for gpu in ("h100-sxm", "h200-sxm"))
+    assert 4e-6 < better["launch_s"] <= worse["launch_s"] < 6e-6
+    assert 0.6 < worse["compute"] <= better["compute"] < 0.8
