@@ -8,18 +8,22 @@ import numpy as np
 
 from .errors import InputError
 from .ops import Floats
-from .tables import parse_number
+from .tables import column_words, parse_number
 from .timestamps import read_timestamps
 
-UNITS_S = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9, "days": 86400.0}
+UNITS_S = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9, "min": 60.0, "h": 3600.0, "days": 86400.0}
 
 _UNIT_WORDS = {
     "s": "s|secs?|seconds",
     "ms": "ms|msecs?|millis|milliseconds",
     "us": "us|µs|usecs?|micros|microseconds",
     "ns": "ns|nsecs?|nanos?|nanoseconds",
-    "days": "days",
+    "min": "mins?|minutes?",
+    "h": "h|hrs?|hours?",
+    "days": "days?",
 }
+_AFTER_A_UNIT = ("since", "from", "after", "elapsed", "offset")
+_WITHIN = re.compile(r" (of|in|into) (day|hour)$")  # `time_of_day` does not count days
 _EPOCH_RANGE_S = (1e9, 1e10)  # from the year 2001 on
 _SERIAL_RANGE_DAYS = (40_000, 55_000)  # a spreadsheet's dates from 2009 to 2050
 _LONGEST_EXPORT_DAYS = 400
@@ -30,9 +34,9 @@ _TICKS = {86400: "day", 3600: "hour", 60: "minute", 1: "second"}
 # 20260101120000, with or without its hours, minutes, seconds and their fraction.
 _COMPACT = re.compile(
     r"((?:19|20)\d\d(?:0[1-9]|1[0-2])(?:0[1-9]|[12]\d|3[01]))"
-    r"(?:([01]\d|2[0-3])(?:([0-5]\d)(?:([0-5]\d)(?:[.,](\d+)|(\d{3}))?)?)?)?"
+    r"(?:[ _]?([01]\d|2[0-3])(?:([0-5]\d)(?:([0-5]\d)(?:[.,_](\d+)|(\d{3}|\d{6}))?)?)?)?"
 )
-_ROUNDED = re.compile(r"\d[.,]\d{1,5}E\+\d\d")  # as a spreadsheet shows a long number
+_ROUNDED = re.compile(r"\d[.,]\d{1,6}[Ee]\+\d\d")  # as a spreadsheet shows a long number
 _DATE_LIKE = re.compile(r"[:/]|\d-\d|[a-z]{3}|\dT\d|^\d\d?\.\d\d?\.\d\d(\d\d)?$", re.IGNORECASE)
 
 
@@ -45,9 +49,11 @@ class Arrivals(NamedTuple):
 
 
 def stated_unit(column: str) -> str | None:
-    """The unit that ends a column's name, as in `offset_ms`, `startMillis` or `time (s)`."""
-    last_word = re.split(r"[\W_]+|(?<=[a-z])(?=[A-Z])", column.rstrip(" )]"))[-1].lower()
-    return next((u for u, words in _UNIT_WORDS.items() if re.fullmatch(words, last_word)), None)
+    """The unit in a column's name, as in `offset_ms`, `time (s)` or `millisSinceStart`."""
+    words = _WITHIN.sub("", column_words(column)).split() or [""]
+    is_leading = len(words) > 1 and words[1] in _AFTER_A_UNIT
+    word = words[0] if is_leading else words[-1]
+    return next((unit for unit, names in _UNIT_WORDS.items() if re.fullmatch(names, word)), None)
 
 
 class TimeColumn(NamedTuple):
@@ -76,11 +82,11 @@ def read_numbers(times: Floats, lines: Sequence[int], column: TimeColumn) -> Arr
     if not offsets.any():
         return Arrivals(offsets, False)
     epoch_unit_s = _epoch_unit_s(times)
-    if column.stated_unit == "days" or (not column.stated_unit and _are_serial_dates(times)):
-        return Arrivals(np.round(offsets * UNITS_S["days"], 3), True)  # good to a millisecond
     stated_s = UNITS_S.get(column.stated_unit or "", np.inf)
     if epoch_unit_s and epoch_unit_s <= stated_s:  # in a larger unit they would be centuries
         return Arrivals(offsets * epoch_unit_s, True)
+    if column.stated_unit == "days" or (not column.stated_unit and _are_serial_dates(times)):
+        return Arrivals(np.round(offsets * UNITS_S["days"], 3), True)  # good to a millisecond
     if column.stated_unit == "ms" and epoch_unit_s == 1:
         raise InputError(
             f"line {lines[0]}: the time '{times[0]:.16g}' is said to be milliseconds, but has the "
@@ -88,7 +94,7 @@ def read_numbers(times: Floats, lines: Sequence[int], column: TimeColumn) -> Arr
             "from the first request."
         )
     if column.stated_unit:
-        return Arrivals(offsets * stated_s, False)
+        return Arrivals(offsets * stated_s, stated_s > 1)  # whole minutes or hours were rounded
     _check_offsets(times, lines, column)
     unit = column.documented_unit or "s"
     times_s = offsets * UNITS_S[unit]
@@ -163,11 +169,11 @@ def _compact_dates(stamps: Sequence[str], unit: str | None) -> list[str]:
     dates = []
     for stamp in stamps:
         found = _COMPACT.fullmatch(stamp)
-        # Up to ten digits can also be a count in a stated unit.
-        if not found or (unit and len(stamp) <= 10):
+        # Up to ten digits can also be a count of seconds, or of a stated part of one.
+        if not found or (unit and UNITS_S[unit] <= 1 and len(stamp) <= 10):
             return []
-        day, hour, minute, second, fraction, milliseconds = found.groups("00")
-        dates.append(f"{day}T{hour}{minute}{second}.{milliseconds if found[6] else fraction}")
+        day, hour, minute, second, fraction, digits = found.groups("00")
+        dates.append(f"{day}T{hour}{minute}{second}.{digits if found[6] else fraction}")
     return dates
 
 
@@ -185,7 +191,7 @@ def _numbers(
             times[index] = parse_number(stamp, separator, is_whole)
         except ValueError as error:
             raise InputError(f"line {lines[index]}: the time is {stamp[:40]!r}, {error}") from None
-    if _epoch_unit_s(times) and _ROUNDED.fullmatch(stamps[0]):
+    if _epoch_unit_s(times) and all(map(_ROUNDED.fullmatch, stamps)):
         raise InputError(
             f"line {lines[0]}: the time {stamps[0]!r} has lost its last digits, as in a "
             "spreadsheet. Export it again with all of them."

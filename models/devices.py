@@ -9,7 +9,7 @@ from ..data import FOLDER
 from .dtypes import DTYPES
 from .errors import InputError, blame, nearest
 from .files import StrPath, check_format, path_text, read_toml
-from .gpu_names import MODULE, GpuName, agrees, parse_name, size_error, squeezed
+from .gpu_names import MODULE, GpuName, agrees, contradicts, parse_name, size_error, squeezed
 from .units import MIB
 from .validation import check_keys, validate
 
@@ -146,6 +146,7 @@ def _candidates(name: str) -> list[Device]:
         device
         for device in catalogue().values()
         if agrees(stated, _parsed_names(device), _form(device), device.memory_mib / 1024)
+        and not contradicts(name, device.vendor, device.architecture)
     ]
     # "H100 PCIe" is not the NVL card, though that is a PCIe card too.
     if stated.forms:
@@ -165,7 +166,7 @@ def _candidates(name: str) -> list[Device]:
 def known_device(name: str) -> Device | None:
     """The one GPU of the catalogue that a name can mean. A stated size or form must agree."""
     if device := _by_name().get(name.lower()) or _by_name().get(squeezed(name)):
-        return device
+        return None if contradicts(name, device.vendor, device.architecture) else device
     found = _candidates(name)
     return found[0] if len(found) == 1 else None
 

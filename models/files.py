@@ -121,7 +121,8 @@ def open_utf8(path: StrPath) -> Iterator[Any]:
             text = codecs.getreader("utf-16")(file)
             yield SimpleNamespace(read=lambda size=-1: text.read(size, size).encode())
             return
-        file.read(len(codecs.BOM_UTF8) * start.startswith(codecs.BOM_UTF8))
+        if start.startswith(codecs.BOM_UTF8):
+            file.read(len(codecs.BOM_UTF8))
         yield file
 
 
@@ -199,9 +200,19 @@ def check_format(document: Mapping[str, Any], newest: int) -> None:
 
 def check_writable(path: StrPath) -> None:
     """Fail before long work, not after it."""
-    target = Path(path_text(path)).expanduser()
-    if target.is_dir() or not target.parent.is_dir() or not os.access(target.parent, os.W_OK):
+    if _is_stream(path_text(path)):
+        return
+    target = _real(path)
+    folder = os.path.dirname(target)
+    is_replaceable = os.path.isfile(target) or not os.path.lexists(target)  # no folder, no loop
+    if not (is_replaceable and os.path.isdir(folder) and os.access(folder, os.W_OK)):
         raise InputError(f"{path}: cannot be written. Name a file in a folder that you can write.")
+
+
+def _is_stream(path: StrPath) -> bool:
+    """Whether it is a pipe or a terminal, which is written to and cannot be replaced."""
+    path = os.path.expanduser(path)
+    return os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path)
 
 
 def _real(path: StrPath) -> str:
@@ -237,11 +248,11 @@ def write_text(path: StrPath, text: str) -> None:
 def write_bytes(path: StrPath, data: bytes) -> None:
     """The file holds either its old data or all of the new, and keeps its permissions."""
     check_writable(path)
-    target = Path(path).expanduser().resolve()
+    target = Path(_real(path))
     draft = target.with_name(f".roofcast-{secrets.token_hex(8)}")
     try:
-        if target.exists() and not target.is_file():  # a pipe or a terminal cannot be replaced
-            target.write_bytes(data)
+        if _is_stream(path):
+            Path(path).expanduser().write_bytes(data)
             return
         is_new = not target.exists()
         # A draft that replaces a file is closed to others until it has that file's permissions.

@@ -10,6 +10,7 @@ _FILLER = re.compile(
     r"\b(intel|r|tm|gpu|graphics|tensor core|generation|edition|vram|mega|vf"
     r"|ampere|hopper|lovelace|blackwell|gddr\dx?)\b"
 )
+_ORIGIN = re.compile(r"\b(nvidia|amd|intel|apple|ampere|hopper|lovelace|blackwell)\b")
 _FORM = re.compile(r"(pci ?e|nvlink|nvl(?!\d)|sxm|hgx|oam)([2-7](?!\d| ?gi?b))?")
 _MEMORY = re.compile(r"\b([1-9]\d{0,2}) ?(?:gib|gb|g)\b")
 _MEMORY_KIND = re.compile(r"\bhbm ?(\d)e?\b")
@@ -45,6 +46,12 @@ def parse_name(name: str) -> GpuName:
         hbm_generations=frozenset(_MEMORY_KIND.findall(text)),
         sizes_gib=frozenset(map(int, _MEMORY.findall(text))),
     )
+
+
+def contradicts(name: str, vendor: str, architecture: str) -> bool:
+    """Whether a name gives another maker or architecture, as `Intel A40` does for NVIDIA's A40."""
+    own = f"{vendor} {architecture}".lower().replace("ada", "ada lovelace").split()
+    return any(word not in own for word in _ORIGIN.findall(re.sub(r"[\W_]+", " ", name.lower())))
 
 
 def size_error(stated: GpuName, memory_gib: float) -> float:

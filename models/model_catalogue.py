@@ -11,7 +11,7 @@ from .architecture import Architecture
 from .blocks import WHOLE
 from .dtypes import DTYPES
 from .errors import InputError, blame, nearest
-from .files import StrPath, change_stamp, located, read_json, read_toml
+from .files import StrPath, change_stamp, check_no_output, located, read_json, read_toml
 from .hf_reader import read_config
 from .hub import HUB_ID, QUANTISATION_FILE, download_config
 from .safetensors import folder_tensors, read_safetensors
@@ -43,6 +43,7 @@ def load_model(model: StrPath, cached: bool = True) -> Architecture:
         )
     if name and (os.path.exists(path) or path.suffix.lower() in _FILE_ENDINGS):
         file = path / "config.json" if path.is_dir() else path
+        check_no_output(file)  # a cached model's file is not opened again
         return (_read_file if cached else _read_file.__wrapped__)(file, _stamps(file))
     if hub_id := HUB_ID.fullmatch(name):
         return (_from_hub if cached else _from_hub.__wrapped__)(name, *hub_id.groups())

@@ -11,8 +11,9 @@ from .arrivals import UNITS_S
 from .errors import InputError, flag, nearest
 from .files import StrPath, lines_of
 from .tables import Table, column_key
-from .usage import count_column
+from .usage import count_column, may_count_requests
 
+ENDED_AT = "ended_at"  # the key of the column that ends each interval of a usage export
 _LENGTHS = ("input_tokens", "output_tokens")
 _TIMES = ("arrived_at", *(f"arrived_at_{unit}" for unit in UNITS_S))
 _OPTIONAL = ("requests", "adapter", "priority", "measured_ttft_ms", "measured_e2e_s")
@@ -61,9 +62,19 @@ def own_table(path: StrPath, text: str, columns: str) -> Table:
     """Under roofcast's names. A column that counts requests is read even if it is not named."""
     named = own_names(columns)
     if is_json_lines(text):
-        return Table(path, named, _as_csv(path, text, named), lines_above=-1)
-    table = Table(path, list(named.values()), text)
+        table = Table(path, list(named.values()), _as_csv(path, text, named), lines_above=-1)
+    else:
+        table = Table(path, list(named.values()), text)
+    if (end := _end_column(named)) and table.index(end) is not None:
+        named[ENDED_AT] = end
     return table.renamed(_with_count(path, named, table.columns))
+
+
+def _end_column(named: Mapping[str, str]) -> str | None:
+    """The name that pairs with the time's, as `end_time` does with `start_time`."""
+    start = next(named[role] for role in _TIMES if role in named)
+    end = start.replace("start", "end").replace("Start", "End").replace("START", "END")
+    return end if end != start else None
 
 
 def _with_count(path: StrPath, named: dict[str, str], columns: Iterable[str]) -> dict[str, str]:
@@ -75,9 +86,9 @@ def _with_count(path: StrPath, named: dict[str, str], columns: Iterable[str]) ->
 
 
 def _numeric_fields(record: Any, depth: int = 3) -> Iterator[str]:
-    """The dotted names of a record's numbers."""
+    """The dotted names of a record's numbers, which some logs put in quotes."""
     for name, value in record.items() if isinstance(record, dict) and depth else ():
-        if type(value) in (int, float):
+        if type(value) in (int, float) or (isinstance(value, str) and value.isdecimal()):
             yield name
         yield from (f"{name}.{inner}" for inner in _numeric_fields(value, depth - 1))
 
@@ -91,9 +102,10 @@ def _field(record: Any, name: str) -> Any:
 
 
 def _as_csv(path: StrPath, text: str, named: dict[str, str]) -> str:
-    """Line for line, under a header."""
+    """Line for line, under a header: the named fields, and those that may count requests."""
     writer = csv.writer(buffer := io.StringIO(), lineterminator="\n")
-    is_first = True
+    fields = {column_key(name): name for name in (*named.values(), _end_column(named)) if name}
+    has_seen_usage = False
     for number, line in enumerate(lines_of(text), 1):
         cells = []
         if not (line.isspace() or line.startswith(("#", "//", "```"))):
@@ -103,10 +115,12 @@ def _as_csv(path: StrPath, text: str, named: dict[str, str]) -> str:
                 raise InputError(
                     f"{path}, line {number}: is not JSON. Give one object a line."
                 ) from None
-            if is_first:
-                named = _with_count(path, named, _numeric_fields(record))
-                is_first = False
-            values = (_field(record, name) for name in named.values())
+            if not has_seen_usage:  # the first lines may be of other events
+                for name in filter(may_count_requests, _numeric_fields(record)):
+                    fields.setdefault(column_key(name), name)
+                has_seen_usage = _field(record, named["input_tokens"]) is not None
+            values = (_field(record, name) for name in fields.values())
             cells = ["" if value is None else " ".join(str(value).split()) for value in values]
         writer.writerow(cells)
-    return ",".join(named) + "\n" + buffer.getvalue()
+    csv.writer(header := io.StringIO(), lineterminator="\n").writerow(fields.values())
+    return header.getvalue() + buffer.getvalue()

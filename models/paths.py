@@ -30,12 +30,21 @@ def anchored(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     """`values`, whose paths count from `folder`, with paths that count from the working folder."""
 
     def anchor(path: str) -> str:
-        joined = Path(os.path.normpath(folder / path))
+        joined = _shortest(folder / path)
         if joined.is_relative_to(_DATA) and not os.path.isabs(path):
             return SHIPPED + joined.relative_to(_DATA).as_posix()
         return str(joined)
 
     return dict(_with_paths(values, folder, anchor))
+
+
+def _shortest(path: Path) -> Path:
+    """The path without its needless steps. A `..` after a link leaves the link's target."""
+    plain = Path(os.path.normpath(path))
+    real = os.path.realpath(path)
+    if os.path.realpath(plain) == real:
+        return plain
+    return Path(real if path.is_absolute() else os.path.relpath(real))
 
 
 def write_scenario(path: StrPath, text: str) -> None:
@@ -50,9 +59,14 @@ def write_scenario(path: StrPath, text: str) -> None:
     def relative(named: str) -> str:
         if os.path.isabs(named) and not Path(named).is_relative_to(folder):
             return named
-        return Path(os.path.relpath(named, folder)).as_posix()
+        return Path(os.path.relpath(_shortest(Path(named)), folder)).as_posix()
 
-    write_text(path, tomli_w.dumps(_with_paths(tomllib.loads(text), Path(), relative)))
+    document = _with_paths(tomllib.loads(text), Path(), relative)
+    for labels in (document.get(section, {}) for section in _LABEL_SECTIONS):
+        for key, label in labels.items():
+            if isinstance(label, str):
+                labels[key] = label.removeprefix(f"{folder}{os.sep}")
+    write_text(path, tomli_w.dumps(document))
 
 
 def names_file(key: str, value: str) -> bool:

@@ -30,6 +30,12 @@ def column_key(name: str) -> str:
     return re.sub(r"[\W_]", "", name.lower())
 
 
+def column_words(name: str) -> str:
+    """The words of a column's name in lower case, such as `open ai calls` for `OpenAICalls`."""
+    spaced = re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})", " ", name)
+    return spaced.lower().strip()
+
+
 @dataclass(frozen=True, slots=True)
 class Row:
     """Cells are looked up by column name. An empty or absent cell gives None."""

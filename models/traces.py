@@ -3,7 +3,7 @@
 import json
 import re
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,11 +20,11 @@ from .arrivals import (
 from .errors import InputError, blame
 from .files import StrPath, lines_of, read_text
 from .ops import Floats
-from .own_logs import is_json_lines, own_names, own_table
+from .own_logs import ENDED_AT, is_json_lines, own_names, own_table
 from .sharing import Blocks, Traits
-from .tables import NoHeaderError, Row, Table
+from .tables import NoHeaderError, Row, Table, column_words
 from .units import MOST_TOKENS
-from .usage import count_column, spread_usage
+from .usage import check_not_cumulative, check_single_requests, count_column, spread_usage
 
 MOST_REQUESTS = 10_000_000
 
@@ -37,7 +37,8 @@ _INPUTS = ("ContextTokens", "num_prefill_tokens", "input_tokens", "input_length"
 _OUTPUTS = ("GeneratedTokens", "num_decode_tokens", "output_tokens", "output_length")
 _OWN = ("arrived_at", "input_tokens", "output_tokens")
 _MOONCAKE = ("timestamp", "input_length")  # these count milliseconds, wherever they are saved
-_MEAN = re.compile(r"avg|average|mean", re.IGNORECASE)
+_MEAN = re.compile(r"avg|average|mean|per.?(req|call)", re.IGNORECASE)
+_QUANTILE = re.compile(r"\b(median|p\d\d|max|maximum|min|minimum)\b(?<!per min)")
 _NAME_THEM = "If yours have other names, add --trace-columns arrived_at=NAME,input_tokens=NAME,..."
 
 
@@ -143,13 +144,15 @@ def _csv(table: Table, named: Mapping[str, str]) -> Trace:
     time, prompt, answer = (_column(table, names) for names in (_TIMES, _INPUTS, _OUTPUTS))
     count = "requests" if named else count_column(path, table.columns)
     has_counts = count is not None and table.index(count) is not None
+    if has_counts:
+        _check_totals(path, (named.get(name, name) for name in (prompt, answer)))
     stamps: list[str] = []
     lines, counts, inputs, outputs = array("q"), array("q"), array("d"), array("d")
     marks, is_marked = _Marks(), any(table.index(name) is not None for name in _LABELS)
     has_hashes, failed = table.index("hash_ids") is not None, 0
     for row in table:
         try:
-            requests = _requests(row, count) if count and has_counts else 1
+            requests = _requests(row, count, (prompt, answer)) if count and has_counts else 1
             if named and requests and not (row.text(prompt) and row.text(answer)):
                 failed += 1
                 continue
@@ -174,14 +177,45 @@ def _csv(table: Table, named: Mapping[str, str]) -> Trace:
     times = TimeColumn(own_name, stated_unit(time) or stated_unit(own_name), documented_unit)
     with blame(path):
         arrivals = read_arrivals(stamps, lines, table.separator, times)
-        trace = _requests_of(arrivals, counts, inputs, outputs, marks.traits)
+        interval_s = None
+        if count and has_counts:
+            check_not_cumulative(named.get(count, count), arrivals.times_s, np.array(counts))
+            interval_s = _stated_interval_s(table, time, times)
+        else:
+            used = (time, prompt, answer, *named.values())
+            notes = check_single_requests(table, used, arrivals.times_s)
+            arrivals = arrivals._replace(notes=arrivals.notes + notes)
+        trace = _requests_of(arrivals, counts, inputs, outputs, marks.traits, interval_s)
     if failed:
         note = f"{failed:,} lines of the trace lack a token count, and are left out."
         return trace._replace(notes=(note, *trace.notes))
     return trace
 
 
-def _requests(row: Row, column: str) -> int:
+def _check_totals(path: StrPath, columns: Iterable[str]) -> None:
+    for name in columns:
+        if _QUANTILE.search(column_words(name)):
+            raise InputError(
+                f"{path}: the column {name[:60]} does not say how many tokens a row's requests "
+                "have in all. Name a column of totals or of means."
+            )
+
+
+def _stated_interval_s(table: Table, time: str, column: TimeColumn) -> float | None:
+    """How long a row of usage lasts, if the table says when each ends."""
+    if table.index(ENDED_AT) is None:
+        return None
+    rows = [row for row in table if row.text(time) and row.text(ENDED_AT)]
+    stamps = [row.text(name) or "" for row in rows for name in (time, ENDED_AT)]
+    lines = [row.line for row in rows for _ in range(2)]
+    times_s = read_arrivals(stamps, lines, table.separator, column).times_s
+    return float((times_s[1::2] - times_s[::2]).max(initial=0)) or None
+
+
+def _requests(row: Row, column: str, lengths: Sequence[str]) -> int:
+    """An export leaves the count and the lengths of an idle interval empty."""
+    if not any(map(row.text, (column, *lengths))):
+        return 0
     requests = row.count(column)
     if requests is None or not 0 <= requests <= MOST_REQUESTS:
         raise InputError(
@@ -210,6 +244,7 @@ def _requests_of(
     inputs: Sequence[float],
     outputs: Sequence[float],
     traits: Traits,
+    interval_s: float | None = None,
 ) -> Trace:
     """Single requests, from rows that may each count several."""
     lengths = np.array([inputs, outputs])
@@ -221,7 +256,9 @@ def _requests_of(
             f"its rows count {requests:,} requests. Give up to {MOST_REQUESTS:,}, "
             "such as those of the busiest day."
         )
-    rows, times_s, lengths, note = spread_usage(arrivals.times_s, np.array(counts), lengths)
+    rows, times_s, lengths, note = spread_usage(
+        arrivals.times_s, np.array(counts), lengths, interval_s
+    )
     return Trace(times_s, lengths[0], lengths[1], traits.take(rows), (note,))
 
 

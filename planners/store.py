@@ -66,7 +66,8 @@ class Store:
         self._digest = cache(self._read_digest)
         self._stamps: dict[Path, tuple[int, ...]] = {}  # of the files that the names stand for
         try:
-            self._folder.mkdir(parents=True, exist_ok=True)
+            # Points hold the user's prices and traffic, so only a folder that they name is shared.
+            self._folder.mkdir(0o777 if folder else 0o700, parents=True, exist_ok=True)
             if not os.access(self._folder, os.W_OK):
                 raise PermissionError(0, "Permission denied")
         except OSError as error:

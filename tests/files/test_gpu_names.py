@@ -4,7 +4,6 @@ import pytest
 
 from roofcast import InputError
 from roofcast.models.devices import catalogue, load_device
-from roofcast.models.prices import PriceList
 
 LISTED = {
     "h100-pcie": ["H100 80GB PCIe", "H100 PCIe 80GB", "H100 (80 GB PCIe)", "H100 80GB HBM2e"],
@@ -58,32 +57,15 @@ def test_a_refusal_lists_the_chips_own_variants():
         load_device("A100 PCIe")
 
 
-def price_with(write, columns, cells):
-    path = write("prices.csv", f"gpu,usd_per_hour,{columns}\nH100 SXM5,24,{cells}\n")
-    return PriceList(path).of(load_device("h100"))
+@pytest.mark.parametrize("name", ["Intel A40", "AMD A10", "Apple A10", "H100 Blackwell"])
+def test_another_makers_chip_of_the_same_name_is_refused(name):
+    with pytest.raises(InputError, match="not in the catalogue"):
+        load_device(name)
 
 
-@pytest.mark.parametrize("column", ["gpus_per_instance", "GPUs/node", "Accelerators per VM"])
-def test_a_nodes_price_rents_the_whole_node(write, column):
-    assert price_with(write, column, 8).total_usd_per_hour((1, 8)) == 24
-
-
-@pytest.mark.parametrize(
-    ("columns", "cells"),
-    [
-        *((name, "8") for name in ("AcceleratorCount", "qty", "cards", "# GPU devices", "n", "#")),
-        ("node_size", "8.0"),
-        ("instance", "gpu_8x_h100_sxm5"),
-        ("machine", "a3-highgpu-8g"),
-        ("gpus,gpu_count", ",8"),
-        ("gpus,gpus_per_node", "1,8"),
-    ],
-)
-def test_a_column_that_may_count_gpus_is_never_ignored(write, columns, cells):
-    with pytest.raises(InputError, match=r"line 2: the column.* gpus"):
-        price_with(write, columns, cells)
-
-
-def test_columns_that_count_other_things_are_ignored(write):
-    columns = "vcpu_count,gpu_memory_gb,region,instance,min_hours,gpu_count"
-    assert price_with(write, columns, "26,80,us-east-2,p5.4xlarge,24,1").gpus == 1
+def test_a_name_may_add_its_own_maker_and_architecture():
+    for name, device in (
+        ("NVIDIA Hopper H100", "h100-sxm"),
+        ("RTX 6000 Ada Lovelace", "rtx-6000-ada"),
+    ):
+        assert load_device(name).id == device

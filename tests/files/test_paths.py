@@ -11,7 +11,7 @@ import pytest
 import roofcast
 from roofcast.models import files
 from roofcast.models.model_catalogue import load_model
-from roofcast.models.paths import write_scenario
+from roofcast.models.paths import anchored, write_scenario
 from roofcast.models.scenario import read_scenario
 from roofcast.planners.points import Question
 from roofcast.planners.store import Store
@@ -76,6 +76,47 @@ def test_only_a_typed_path_outside_the_folder_stays_absolute(project, tmp_path):
         write_scenario(f"{folder}/p.toml", text)
         saved = files.read_toml(f"{folder}/p.toml")
         assert saved == {"trace": expected, "record": {"calibration": "shipped"}}
+
+
+def test_labels_do_not_show_the_scenarios_own_folder(project, tmp_path):
+    write_scenario("p.toml", f'[price]\nsource = "{tmp_path}/in/prices.csv"')
+    assert files.read_toml("p.toml") == {"price": {"source": "in/prices.csv"}}
+
+
+def test_a_step_up_from_a_link_leaves_its_target(project, write):
+    os.symlink("in/m", "link")
+    write("t.csv", "Another trace.")
+    write("typed.toml", SCENARIO.replace("t.csv", "link/../t.csv"))
+    write_scenario("saved.toml", 'trace = "link/../t.csv"')
+    assert files.read_toml("saved.toml") == {"trace": "in/t.csv"}
+    assert anchored(files.read_toml("typed.toml"), Path())["trace"] == "in/t.csv"
+
+
+@pytest.mark.parametrize("target", ["link", "nowhere/file"])
+def test_a_link_that_leads_nowhere_is_refused_before_any_work(project, target):
+    os.symlink(target, "link")
+    with pytest.raises(roofcast.InputError, match="link: cannot be written"):
+        files.check_writable("link")
+
+
+def test_an_output_may_be_a_pipe():
+    reading, writing = os.pipe()
+    with open(reading) as pipe:
+        with open(writing, "w"):
+            files.write_text(f"/dev/fd/{writing}", "rows")
+        assert pipe.read() == "rows"
+
+
+def test_a_model_that_was_read_before_is_not_written_over(project):
+    load_model("in/m")
+    with pytest.raises(roofcast.InputError, match="both read and to be written"):
+        roofcast.simulate("in/s.toml", per_request="in/m/config.json")
+
+
+def test_the_default_store_is_private(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    Store(None)
+    assert stat.S_IMODE((tmp_path / "roofcast" / "sweeps").stat().st_mode) == 0o700
 
 
 def test_a_folder_named_as_a_built_in_model_stays_a_folder(project):

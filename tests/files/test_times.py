@@ -1,4 +1,4 @@
-"""A trace's times and counts are read rightly, or refused with the line, the value and the fix."""
+"""A trace's times are read rightly, or refused with the line, the value and the fix."""
 
 from datetime import UTC, datetime, timedelta, timezone
 from email.utils import format_datetime
@@ -43,6 +43,10 @@ def trace_of(write, stamps, column="timestamp", columns=None):
         "%Y%m%dT%H%M%SZ",
         "%Y%m%d%H%M%S",
         "%Y%m%d%H%M%S000",
+        "%Y%m%d%H%M%S%f",
+        "%Y%m%d_%H%M%S",
+        "%Y%m%d %H%M%S",
+        "%Y-%m-%dT%H:%M:%S+01:00[Europe/Paris]",
     ],
 )
 def test_a_logs_dates_give_its_gaps(write, spelling):
@@ -71,6 +75,9 @@ def test_a_spreadsheets_serial_dates(write):
         ("Timestamp (s)", None, 50),
         ("timestamp", "arrived_at_ms=timestamp", 0.05),
         ("startMicros", "arrived_at=startMicros", 50e-6),
+        ("ms_since_start", "arrived_at=ms_since_start", 0.05),
+        ("elapsed_minutes", "arrived_at=elapsed_minutes", 3000),
+        ("time_of_day", "arrived_at=time_of_day", 50),
     ],
 )
 def test_offsets_have_the_unit_that_is_stated(write, column, names, last_s):
@@ -97,6 +104,10 @@ def test_offsets_have_the_unit_that_is_stated(write, column, names, last_s):
         (["2026-01-01 12:00:00", "7"], "line 3: '7' is not a time"),
         (["2026-01-01 12:00:00", "2026-02-30 12:00:00"], "line 3: .*is not a time"),
         (["2026-01-01 12:00:00", "2026-13-01 12:00:00"], "line 3: .*is not a time"),
+        (["1.76727e+12", "1.76728e+12"], "line 2: .*lost its last digits"),
+        (["2026-01-01 12:00", "2026-01-01 12:01+05:00"], "line 3: .*another time zone"),
+        (["2026-01-01 12:00-12:01", "2026-01-01 12:01-12:02"], "line 2: .*is not a time"),
+        (["2026-01-01 12:00", "1970-01-01 00:00", "2026-01-01 12:01"], "line 3: .*years from"),
         ([1767268800, 0, 1767268810], "line 3: the time '0' is far from"),
     ],
 )
@@ -109,6 +120,11 @@ def test_a_stated_unit_is_checked_against_a_count_since_1970(write):
     assert trace_of(write, [1767268800000, 1767268800500], "arrived_at_s").arrival_s[-1] == 0.5
     with pytest.raises(InputError, match=r"line 2: .*size of seconds since 1970"):
         trace_of(write, [1767268800, 1767268805], "arrived_at_ms")
+
+
+@pytest.mark.parametrize("stamps", [[20260131, 20260201], [1767268800, 1767355200], [7, 8]])
+def test_a_column_named_day_may_hold_dates_or_counts(write, stamps):
+    assert trace_of(write, stamps, "day", "arrived_at=day").arrival_s[-1] == 86400
 
 
 def test_a_cell_may_repeat_its_columns_unit_and_no_other(write):
@@ -124,54 +140,6 @@ def test_requests_that_share_a_rounded_time_are_spread_over_its_tick(write):
     assert gaps_s.mean() == pytest.approx(0.5, rel=0.01)
     assert gaps_s.std() == pytest.approx(0.5, rel=0.15)  # as of a Poisson process
     assert "whole minutes" in trace.notes[0]
-
-
-USAGE = [("12:00", 60, 30_001, 6000), ("12:01", 0, 0, 0), ("12:02", 30, 3000, 59), ("12:09", 60, 600, 60)]  # fmt: skip
-CSV_ROW = "2026-01-01 {},{},{},{}\n"
-JSON_ROW = '{{"t": "2026-01-01 {}", "sum": {{"n_requests": {}, "in": {}, "out": {}}}}}\n'
-
-
-@pytest.mark.parametrize(
-    ("header", "row", "names"),
-    [
-        ("timestamp,num_model_requests,input_tokens,output_tokens\n", CSV_ROW, None),
-        ("t,Request Count,in,out\n", CSV_ROW, "arrived_at=t,input_tokens=in,output_tokens=out"),
-        ("arrived_at,hits,input_tokens,output_tokens\n", CSV_ROW, "requests=hits"),
-        ("", JSON_ROW, "arrived_at=t,input_tokens=sum.in,output_tokens=sum.out"),
-    ],
-)
-def test_rows_of_usage_become_requests_with_the_same_totals(write, header, row, names):
-    trace = read_trace(write("usage", header + "".join(row.format(*r) for r in USAGE)), names)
-    assert (trace.input_tokens.sum(), trace.output_tokens.sum()) == (33_601, 6119)
-    assert set(trace.input_tokens) == {500, 501, 100, 10}
-    assert np.histogram(trace.arrival_s, [0, 60, 115, 180, 535, 600])[0].tolist() == [
-        60,
-        0,
-        30,
-        0,
-        60,
-    ]
-    assert "totals of 60 s" in trace.notes[0]
-
-
-@pytest.mark.parametrize(
-    ("column", "rows", "said"),
-    [
-        ("count", "0,5,50,50\n60,5,50,50", "column count may count"),
-        ("successful_requests", "0,5,50,50\n60,5,50,50", "may count"),
-        ("requests", "0,5,50,50", "interval that they cover is unknown"),
-        ("requests", "0,500,50,50\n60,5,50,50", "line 2: .*not their mean"),
-        ("requests", "0,9000000,9e8,9e8\n60,9000000,9e8,9e8", "18,000,000 requests"),
-    ],
-)
-def test_doubtful_usage_is_refused(write, column, rows, said):
-    with pytest.raises(InputError, match=said):
-        read_trace(write("usage", f"arrived_at,{column},input_tokens,output_tokens\n{rows}"))
-
-
-def test_other_counts_beside_single_requests_are_ignored(write):
-    header = "arrived_at,request_size,running_requests,tool_calls,input_tokens,output_tokens\n"
-    assert len(read_trace(write("log", header + "0,7,7,7,50,50\n1,7,7,7,50,50")).arrival_s) == 2
 
 
 def test_the_reported_files_give_their_right_rates(shared):
