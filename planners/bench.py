@@ -16,6 +16,7 @@ from .launch import command_line
 from .trials import whole_trial
 
 _BENCH_DURATION_S = 300
+_ENOUGH_REQUESTS = 3000  # for a 99th percentile, if they take less than that
 _BENCH_LIFETIMES = 4  # the least duration, in mean request times, so that the batch fills
 _REQUESTS_PER_CLIENT = 10
 _WIDEST_SPREAD = 0.9  # vLLM's range ratio must stay below 1
@@ -91,8 +92,8 @@ def _client(
         ramp_rate_per_s = _rounded(_RAMP * rate_per_s) if clients > 1 else None
         requests = max(_REQUESTS_PER_CLIENT * clients, 100)
     elif workload.rate_per_s:
-        duration_s = max(_BENCH_DURATION_S, _BENCH_LIFETIMES * (planned.e2e_s["mean"] or 0))
-        requests = max(round(rate_per_s * duration_s), 100)
+        filling = _BENCH_LIFETIMES * rate_per_s * (planned.e2e_s["mean"] or 0)
+        requests = round(max(min(rate_per_s * _BENCH_DURATION_S, _ENOUGH_REQUESTS), filling, 100))
     else:  # they are all sent at once
         requests = max(round(len(workload) * share), 1)
     sent = Traffic(

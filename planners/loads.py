@@ -16,7 +16,7 @@ from ..models.workloads import MOST_GENERATED, RequestSource, Traffic, Workload
 from ..sim.cluster import simulate
 from ..sim.design import Design
 from ..sim.run import Run
-from ..sim.steady import OPEN_SERVICE_TIMES, run_steady, warmed_like
+from ..sim.steady import WARM_UP_SERVICE_TIMES, run_steady, warmed_like
 from . import trials
 from .margins import doubtful_targets, surge_factor
 
@@ -122,7 +122,7 @@ class Load(ABC):
         """One sample for all designs whose requests take at most this long, and its traffic."""
         traffic = self.traffic
         if traffic.rate:
-            filling = round(OPEN_SERVICE_TIMES * traffic.rate * service_s)
+            filling = round(WARM_UP_SERVICE_TIMES * traffic.rate * service_s)
             warm_up = min(max(filling, self.workload.warm_up, 500), MOST_GENERATED)
             traffic = replace(traffic, warm_up=warm_up)
         if not traffic.trace:

@@ -21,11 +21,11 @@ from .design import Design
 from .run import Run
 
 # By Little's law, as many requests arrive in one mean service time as are running at once. The
-# warm-up lasts this many service times. A closed loop has its whole population from the start.
-OPEN_SERVICE_TIMES = 5
-_CLOSED_SERVICE_TIMES = 3
+# warm-up lasts this many service times.
+WARM_UP_SERVICE_TIMES = 5
 _USES_TO_WARM = 5  # of each prefix or adapter on each replica; it is then unseen once in 150 times
 _MOST_TO_WARM = 20_000  # requests
+_LONGEST = 1_000_000  # requests of warm-up; only a fleet that is still filling gets over 100,000
 _POINTS = 40  # at which the warm-up is sampled
 _FEWEST_FOR_A_TREND = 200  # requests
 _NOTABLE_DRIFT = 0.1  # between the last two quarters of the warm-up
@@ -109,10 +109,12 @@ class _Examiner:
     def _lengthened(self, run: Run) -> Traffic | None:
         warm_up, traffic = WarmUp(run), self._traffic
         shortfall = warm_up.shortfall(_requests_to_warm(self._design, traffic))
-        if shortfall > 1 and warm_up.requests < MOST_GENERATED:
+        most = min(max(MOST_GENERATED, round(WARM_UP_SERVICE_TIMES * warm_up.running)), _LONGEST)
+        if shortfall > 1 and warm_up.requests < most:
             # Doubling lets the trials of a search share their samples.
             factor = 2 ** math.ceil(math.log2(min(shortfall, 16)))
-            traffic = replace(traffic, warm_up=min(factor * warm_up.requests, MOST_GENERATED))
+            longest = _LONGEST if most > MOST_GENERATED else most
+            traffic = replace(traffic, warm_up=min(factor * warm_up.requests, longest))
         if self._requests_for and not warm_up.is_overloaded:
             requests = self._requests_for(warm_up.running)
             if requests > run.workload.measured_count:
@@ -159,8 +161,7 @@ class WarmUp:
         cold = requests_to_warm / max(self._admitted, 1)
         if self.is_overloaded:
             return cold
-        service_times = _CLOSED_SERVICE_TIMES if workload.concurrency else OPEN_SERVICE_TIMES
-        filling = service_times * self.running / self.requests
+        filling = WARM_UP_SERVICE_TIMES * self.running / self.requests
         # A trace has trends of its own, and a closed loop a population that cannot drift.
         can_drift = not (workload.is_periodic or workload.concurrency)
         is_drifting = can_drift and self.requests >= _FEWEST_FOR_A_TREND and self._is_drifting()
