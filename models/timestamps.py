@@ -1,7 +1,7 @@
 """A column of dates and times as seconds. The libraries parse; nothing is skipped or guessed."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime, timedelta
 from functools import cache
 from typing import Any
@@ -14,7 +14,6 @@ from .ops import Floats
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _LONGEST = 100  # characters
 _FIX = "Write dates like 2026-03-01 18:15:46.68"
-_OTHER_ZONE = "has another time zone than the lines above it"
 _SECONDS = re.compile(r"(?<![\d+-])(\d{1,2}:\d\d):([0-5]\d(?:[.,]\d+)?)(?![\d:])")
 _CLOCK = re.compile(r"\d:\d\d")
 # The punctuation of common logs, and what the parser expects in its place.
@@ -42,32 +41,24 @@ _NEARLY_A_YEAR_S = 360 * 86400
 _LONGEST_GAP_S = 10 * 365 * 86400
 _ZONE_OFFSETS = {timedelta(minutes=minutes) for minutes in range(-12 * 60, 14 * 60 + 1, 15)}
 
-
-class _Reader:
-    """Reads the lines of one column, in ISO 8601."""
-
-    def __init__(self) -> None:
-        self._offsets: set[timedelta | None] = set()
-
-    def __call__(self, text: str) -> float:
-        return self._since_epoch_s(datetime.fromisoformat(text.removesuffix(" UTC")))
-
-    def _since_epoch_s(self, moment: datetime) -> float:
-        """A time with no zone counts as UTC, unless other lines suggest that it is local."""
-        if (offset := moment.utcoffset()) not in self._offsets:
-            if offset and offset not in _ZONE_OFFSETS:
-                raise ValueError(f"{moment} may be a range, such as 12:00-12:01")
-            self._offsets.add(offset)
-            if None in self._offsets and any(self._offsets):
-                raise InputError(_OTHER_ZONE)
-        return (moment.replace(tzinfo=moment.tzinfo or UTC) - _EPOCH).total_seconds()
+Reader = Callable[[str], float]
 
 
-class _SpelledReader(_Reader):
+def _since_epoch_s(moment: datetime) -> float:
+    """A time with no zone counts as UTC."""
+    if (offset := moment.utcoffset()) and offset not in _ZONE_OFFSETS:
+        raise ValueError(f"{moment} is in no zone, and may be a range such as 12:00-12:01")
+    return (moment.replace(tzinfo=moment.tzinfo or UTC) - _EPOCH).total_seconds()
+
+
+def _read_iso(text: str) -> float:
+    return _since_epoch_s(datetime.fromisoformat(text.removesuffix(" UTC")))
+
+
+class _SpelledReader:
     """Reads any other spelling, with one order for a date that is all numbers."""
 
     def __init__(self, order: str, default: datetime) -> None:
-        super().__init__()
         self._order = order
         self._default = default
         self._zone_name: str | None = None
@@ -98,7 +89,7 @@ class _SpelledReader(_Reader):
             raise ValueError(f"{text} has no month or no day")
         if not _CLOCK.search(text) and (not has_year or first.time() != datetime.min.time()):
             raise ValueError(f"{text} is neither a whole date nor has a clock time")
-        return self._since_epoch_s(first if self._default is _DEFAULTS[0] else second)
+        return _since_epoch_s(first if self._default is _DEFAULTS[0] else second)
 
     def _as_iso_date(self, found: re.Match[str]) -> str:
         numbers = " ".join(found.groups())
@@ -108,7 +99,7 @@ class _SpelledReader(_Reader):
         """A zone's abbreviation fixes no offset, which is harmless if every line has the same."""
         zone_name = "" if offset_s is not None else name or ""
         if self._zone_name not in (None, zone_name):
-            raise InputError(_OTHER_ZONE)
+            raise InputError("has another time zone than the lines above it")
         self._zone_name = zone_name
         return offset_s
 
@@ -127,7 +118,7 @@ def read_timestamps(texts: Sequence[str], lines: Sequence[int]) -> Floats:
                 cause = str(error) if isinstance(error, InputError) else "is not a time"
             continue
         readings.append(np.round(np.array(times_s) - min(times_s), 6))
-        if not isinstance(reader, _SpelledReader):
+        if reader is _read_iso:
             break
     if not readings:
         raise InputError(
@@ -156,9 +147,9 @@ def read_timestamps(texts: Sequence[str], lines: Sequence[int]) -> Floats:
     return first
 
 
-def _readers(texts: Sequence[str]) -> Iterator[_Reader]:
+def _readers(texts: Sequence[str]) -> Iterator[Reader]:
     """ISO 8601 comes first, and then every other way in which the column could be meant."""
-    yield _Reader()
+    yield _read_iso
     if any(map(_NUMERIC_DATE.search, texts)):
         yield from (_SpelledReader(order, _DEFAULTS[0]) for order in _ORDERS)
     else:

@@ -105,7 +105,6 @@ def test_offsets_have_the_unit_that_is_stated(write, column, names, last_s):
         (["2026-01-01 12:00:00", "2026-02-30 12:00:00"], "line 3: .*is not a time"),
         (["2026-01-01 12:00:00", "2026-13-01 12:00:00"], "line 3: .*is not a time"),
         (["1.76727e+12", "1.76728e+12"], "line 2: .*lost its last digits"),
-        (["2026-01-01 12:00", "2026-01-01 12:01+05:00"], "line 3: .*another time zone"),
         (["2026-01-01 12:00-12:01", "2026-01-01 12:01-12:02"], "line 2: .*is not a time"),
         (["2026-01-01 12:00", "1970-01-01 00:00", "2026-01-01 12:01"], "line 3: .*years from"),
         ([1767268800, 0, 1767268810], "line 3: the time '0' is far from"),
