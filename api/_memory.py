@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Callable
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 from roofcast.models.calibration import load_calibration
@@ -77,6 +77,7 @@ def memory(
         return _traced(given)
     if example_inputs is not None:
         raise InputError("example_inputs goes with a torch module. Give batch and context instead.")
+    spelling = {key: alias for alias, key in ALIASES.items() if alias in given}
     for alias, key in ALIASES.items():
         if alias in given and key in given:
             raise InputError(f"{flag(alias)} and {flag(key)} mean the same. Drop one.")
@@ -86,7 +87,8 @@ def memory(
         raise InputError(f"{flag(min(stray))} is for training. Add --train full, lora or qlora.")
     if "train" in given and (stray := given.keys() & {*ENGINE_OPTIONS, *SIZING, "kv_dtype"}):
         raise InputError(f"{flag(min(stray))} is for inference. Drop it, or --train.")
-    return preflight(load_model(model), parse_options(given), load_calibration(calibration))
+    answer = preflight(load_model(model), parse_options(given), load_calibration(calibration))
+    return replace(answer, changes=[change.renamed(spelling) for change in answer.changes])
 
 
 def _traced(given: dict[str, Any]) -> Memory:

@@ -47,18 +47,25 @@ def start_fault(server: Server, calibration: Calibration, tokens: int | None = N
     paged_adapter_bytes = 0 if server.adapter_slots else server.adapter_bytes
     if pool.prefill_bytes(tokens) + paged_adapter_bytes > pool.size_bytes:
         return f"{weights} leave no room for a request of {tokens:,} tokens"
+    if fault := budget_fault(server, tokens):
+        return fault
+    if _lacks_state_blocks(server, pool):
+        return (
+            f"{server.engine.name} needs a block of recurrent state for each of its "
+            f"{server.limits.max_num_seqs:,} sequences, and the pool has "
+            f"{_state_blocks(server, pool):,}"
+        )
+    return ""
+
+
+def budget_fault(server: Server, tokens: int) -> str:
+    """Why the engine refuses its token budget for a request of `tokens`, or "" if it does not."""
     engine = server.engine
     budget = server.limits.max_batched_tokens
     if engine.checks_context and not engine.chunked and server.is_context_given and budget < tokens:
         return (
             f"{engine.name} {engine.version} runs each prompt whole, and a step of {budget:,} "
             f"tokens does not hold a request of {tokens:,}"
-        )
-    if _lacks_state_blocks(server, pool):
-        return (
-            f"{engine.name} needs a block of recurrent state for each of its "
-            f"{server.limits.max_num_seqs:,} sequences, and the pool has "
-            f"{_state_blocks(server, pool):,}"
         )
     return ""
 

@@ -6,14 +6,13 @@ from typing import NamedTuple
 from .devices import Device, load_device
 from .errors import InputError
 from .settings import Group, chosen, free, ranged, switch, text
-from .tiers import Tier, load_tier
+from .tiers import COHERENT_GB_S, Tier, load_tier
 from .training import OFFLOAD_TIERS
 from .units import GIB, count, number, size_bytes
 
 MOST_GPUS = 2**20
 _MOST_BYTES = 2**60
 _GPUS_PER_SOCKET = 4
-_COHERENT_GB_S = 256  # a GPU's half of a Grace CPU's memory, to which its link is faster still
 
 
 class Site(NamedTuple):
@@ -86,8 +85,8 @@ class Cluster(Group):
         usual_gb_s = host.bandwidth_gb_s * (
             1 if device.is_desktop else -(-node_gpus // _GPUS_PER_SOCKET)
         )
-        if device.host_link_gb_s > _COHERENT_GB_S:
-            usual_gb_s = node_gpus * _COHERENT_GB_S
+        if device.host_link_gb_s > COHERENT_GB_S:
+            usual_gb_s = node_gpus * COHERENT_GB_S
         host = replace(
             host,
             capacity_gib=(self.host_memory or 0) / GIB or host.capacity_gib,

@@ -14,6 +14,7 @@ from .validation import check_keys
 
 TIERS = ("peer", "host", "cxl", "remote", "nvme")  # a prefix is sought in this order
 REACHED = 0.8  # of a link's or a memory's peak; pinned copies get 12.4 of 16 GB/s, and 26 of 32
+COHERENT_GB_S = 256  # a GPU's half of a Grace CPU's memory, to which its link is faster still
 _NUMBERS = ("capacity_gib", "cache_gib", "link_gb_s", "bandwidth_gb_s", "latency_us")
 
 Edits = tuple[tuple[str, str, float], ...]  # a tier, one of its keys, and the value
@@ -75,9 +76,15 @@ def _shipped() -> dict[str, dict[str, Any]]:
     return read_toml(FOLDER / "tiers.toml")
 
 
+def _usual_host(device: Device) -> str:
+    if not device.is_desktop:
+        return "host"
+    return "superchip" if device.host_link_gb_s > COHERENT_GB_S else "desktop"
+
+
 def load_tier(name: str, device: Device, edits: Edits) -> Tier:
     own: dict[str, Any] = {key: value for tier, key, value in edits if tier == name}
-    usual = _shipped()["desktop" if name == "host" and device.is_desktop else name]
+    usual = _shipped()[_usual_host(device) if name == "host" else name]
     # A cache of a stated size shows that there is room for it.
     roomy = {"capacity_gib": max(usual["capacity_gib"], own.get("cache_gib", 0))}
     tier = Tier(name, **usual | roomy | own)

@@ -12,6 +12,7 @@ from .files import read_toml
 from .settings import Group, chosen, free, ranged, switch, text, word
 from .units import MOST_TOKENS, count, counts, number
 
+MOST_BATCH = 10**6  # sequences in one pass
 GENERIC = "generic"
 LORA_TARGETS = ("q", "k", "v", "o", "gate", "up", "down")
 OFFLOAD_PARTS = ("optimizer", "weights", "gradients", "activations")
@@ -188,7 +189,7 @@ class Training(Group):
         super().__post_init__()
         check_choice("train", self.train, ("full", "lora", "qlora", "dora"))
         check_choice("weight_dtype", self.weight_dtype, DTYPES)
-        check_range("batch", self.batch, 1, 10**6)
+        check_range("batch", self.batch, 1, MOST_BATCH)
         check_range("context", self.context, 1, MOST_TOKENS)
         for key in ("tp", "pp", "ep"):
             check_range(key, getattr(self, key), 1, 1024)

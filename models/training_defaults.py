@@ -5,7 +5,7 @@ from typing import Any
 
 from .devices import Device
 from .dtypes import DTYPES
-from .errors import check_choice
+from .errors import InputError, check_choice
 from .settings import build
 from .training import GENERIC, Framework, Training, frameworks, offload_tiers
 
@@ -20,6 +20,12 @@ def named_framework(options: Options) -> Framework:
     name = options.get("framework", GENERIC)
     check_choice("framework", name, frameworks())
     return frameworks()[name]
+
+
+def check_computes(device: Device, options: Options) -> None:
+    """Refuse a `dtype` that this GPU has no products for."""
+    if (dtype := options.get("dtype")) in DTYPES and not device.computes_in(dtype):
+        raise InputError(f"{device.id} does not compute in {dtype}. Drop --dtype.")
 
 
 def training_job(options: Options, device: Device | None = None) -> Training:

@@ -1,21 +1,19 @@
 """The smallest changes that would make a job fit."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
-from ..models.dtypes import DTYPES
-from ..models.errors import InputError, flag
+from ..models.errors import flag
+from .change_ladders import Ladder, Options, inference_ladders, training_ladders
 from .needs import Need, Needs
 
 _MOST_CHANGES = 5
-_MOST_GPUS = 1024
-_NODE_GPUS = 8
+_MOST_TOGETHER = 3  # kinds of change in one suggestion
 _USEFUL_CONTEXT = 1024
 _ALTERS_RESULTS = ("weight_dtype", "kv_dtype", "train", "optimizer")
 
-Options = Mapping[str, Any]
 Trial = Callable[[Options], Need | None]
 """What the job needs with these options changed, or None unless it then fits."""
 
@@ -27,42 +25,14 @@ class Change:
     peak_bytes: int
     alters_results: bool  # the model's output, or what it learns
 
+    def renamed(self, names: Mapping[str, str]) -> "Change":
+        """Return the change with some of its options under other names, such as the user's."""
+        options = {names.get(key, key): value for key, value in self.options.items()}
+        return replace(self, options=options, text=_flags(options))
 
-def _doublings(key: str, start: int) -> list[Options]:
-    return [{key: start * 2**power} for power in range(1, 11) if start * 2**power <= _MOST_GPUS]
 
-
-def _ladders(options: Options, needs: Needs) -> Iterator[list[Options]]:
-    """Each kind of change, from its mildest step up. The least disruptive kinds come first."""
-    if "train" in options:
-        dp, zero = options.get("dp", 1), options.get("zero", 0)
-        yield [{"attention": "fused"}] * (options.get("attention") == "eager")
-        yield [{"loss": "fused_linear"}]
-        yield [{"recompute": "full"}]
-        yield [{"zero": stage} for stage in range(zero + 1, 4) if dp > 1]
-        yield [{"offload": "optimizer"}] * ("offload" not in options)
-        yield [{**more, "zero": 3} for more in _doublings("dp", dp)]
-        if options["train"] == "full":
-            yield [{"optimizer": "adamw8bit"}] * (
-                options.get("optimizer", "adamw") in ("adam", "adamw")
-            )
-        methods = ("full", "dora", "lora", "qlora")
-        yield [
-            {"train": m}
-            for m in methods[methods.index(options["train"]) + 1 :]
-            if "weight_dtype" not in options and m != "dora"
-        ]
-        return
-    yield [{"memory_fraction": 0.9}] * (options.get("memory_fraction", 1) < 0.9)
-    tp = options.get("tp", 1)
-    wider = [step for step in _doublings("tp", tp) if step["tp"] <= _NODE_GPUS]
-    deeper = _doublings("pp", options.get("pp", 1))
-    yield wider + [{**width, **depth} for depth in deeper for width in [*wider[::-1], {}]]
-    yield [{"kv_dtype": "fp8"}]
-    bits = DTYPES[needs.weight_dtype].bits
-    yield [
-        {"weight_dtype": name} for name in ("bf16", "fp8", "int4") if DTYPES[name].bits < bits - 1
-    ]
+def _flags(options: Options) -> str:
+    return " ".join(f"{flag(key)} {value}" for key, value in options.items())
 
 
 def smallest_changes(
@@ -75,18 +45,33 @@ def smallest_changes(
     """
     shortest = min(_USEFUL_CONTEXT, needs.context // 2)  # any less is another job
     ladders = [[step] for step in smaller if step.get("context", shortest) >= shortest]
-    ladders += [steps for steps in _ladders(options, needs) if steps]
+    kinds = training_ladders if "train" in options else inference_ladders
+    ladders += filter(None, kinds(options, needs))
     if needs.batch > 1 and not any("batch" in step for step in smaller):
         ladders.insert(0, [{"batch": 1}])
+    changes = _combined(ladders, options, trial)
+    if needs.savers and not any(map(_keeps_the_job, changes)):
+        # All that costs only time is then taken together, and counts as no change.
+        lean = {**needs.savers, "batch": 1} if needs.batch > 1 else needs.savers
+        others = [ladder for ladder in ladders if ladder[0].keys().isdisjoint(lean)]
+        leaner = _combined(others, options, trial, lean)
+        changes = [*filter(_keeps_the_job, leaner), *changes] if changes else leaner
+    return sorted(changes, key=lambda change: change.alters_results)[:_MOST_CHANGES]
+
+
+def _combined(
+    ladders: list[Ladder], options: Options, trial: Trial, base: Options | None = None
+) -> list[Change]:
+    """Take a step from each of ever more ladders, beside the changes in `base`."""
     changes: list[Change] = []
-    for count in range(1, 4):
+    for count in range(1, _MOST_TOGETHER + 1):
         for chosen in itertools.combinations(ladders, count):
-            keys = {key for ladder in chosen for key in ladder[0]}
+            keys = {key for ladder in chosen for key in ladder[0]}.union(base or ())
             if any(change.options.keys() <= keys for change in changes):
                 continue  # a part of it is enough
             steps = (
-                {k: v for step in combo for k, v in step.items()}
-                for combo in itertools.product(*chosen)
+                {key: value for step in combo for key, value in step.items()}
+                for combo in itertools.product([base or {}], *chosen)
             )
             if change := next(filter(None, (_tried(step, options, trial) for step in steps)), None):
                 changes.append(change)
@@ -94,7 +79,7 @@ def smallest_changes(
                 break
         if any(map(_keeps_the_job, changes)):
             break
-    return sorted(changes, key=lambda change: change.alters_results)[:_MOST_CHANGES]
+    return changes
 
 
 def _keeps_the_job(change: Change) -> bool:
@@ -103,13 +88,8 @@ def _keeps_the_job(change: Change) -> bool:
 
 def _tried(step: Options, options: Options, trial: Trial) -> Change | None:
     changed = {key: value for key, value in step.items() if options.get(key) != value}
-    try:
-        need = trial(changed) if changed else None
-    except InputError:  # a layout that does not divide the model
-        return None
+    need = trial(changed) if changed else None
     if need is None:
         return None
-    text = " ".join(f"{flag(key)} {value}" for key, value in changed.items())
-    return Change(
-        changed, text, round(need.peak_bytes), not changed.keys().isdisjoint(_ALTERS_RESULTS)
-    )
+    alters_results = not changed.keys().isdisjoint(_ALTERS_RESULTS)
+    return Change(changed, _flags(changed), round(need.peak_bytes), alters_results)

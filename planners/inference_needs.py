@@ -12,8 +12,8 @@ from ..estimators.memory import (
     server_memory,
 )
 from ..estimators.startup import (
+    budget_fault,
     limit_warnings,
-    most_sequences,
     start_fault,
     state_blocks_bytes,
     with_starting_limit,
@@ -23,7 +23,7 @@ from ..models.architecture import Architecture
 from ..models.calibration import Calibration
 from ..models.deployment import Deployment, resolve
 from ..models.devices import Device
-from ..models.errors import check_range
+from ..models.errors import InputError, check_range
 from ..models.server import Server
 from ..models.settings import build
 from ..models.sizes import fullest
@@ -32,6 +32,7 @@ from .needs import USUAL_CONTEXT, Need, Needs, with_unseen
 _CHUNK_TOKENS = 8192  # long prompts are taken to run in chunks
 _LOGIT_BYTES = 6  # the last token's logits, and their 32-bit copy
 _ENGINE_DOUBT = 0.2  # of an engine's own memory; vLLM's logs all lie well within it
+_LEAST_USEFUL_LIMIT = 16  # on an engine's sequences; a lower one saves next to nothing
 ENGINE_OPTIONS = (
     "engine",
     "engine_version",
@@ -125,9 +126,11 @@ class ServingNeeds(InferenceNeeds):
         super().__init__(model, {**options, **vars(server.shard)}, calibration, server)
         self.engine = server.engine
         self.is_measured = server.engine.name == "vllm"
+        if fault := budget_fault(server, self.context):
+            raise InputError(f"{fault}. Raise --max-batched-tokens, or lower --context.")
         self._starts = not start_fault(server, calibration, self.context)
         self._server = started = with_starting_limit(server, calibration)
-        self.warnings = limit_warnings(server, started) or self._limit_needed(server, calibration)
+        self.warnings = limit_warnings(server, started)
         self._pool = pool = kv_pool(started, calibration)
         self._least_pool_bytes = state_blocks_bytes(server, pool) if server.given_num_seqs else 0
         self._memory = memory = server_memory(started, calibration)
@@ -143,11 +146,11 @@ class ServingNeeds(InferenceNeeds):
             own_bytes = memory.runtime + CUDA_CONTEXT_BYTES
         self._doubt_bytes = own_bytes * _ENGINE_DOUBT * (1 if self.is_measured else 3)
 
-    def _limit_needed(self, server: Server, calibration: Calibration) -> list[str]:
-        """A warning, where only a lower limit on sequences lets the engine start."""
-        if self._starts or not (sequences := most_sequences(server, calibration, self.context)):
-            return []
-        return [f"At this context, {server.engine.name} needs --max-num-seqs {sequences} or less."]
+    def lower_limits(self) -> list[int]:
+        limit = self._server.limits.max_num_seqs
+        least = max(self._sequences(self.batch), _LEAST_USEFUL_LIMIT)
+        halves = (limit >> power for power in range(1, limit.bit_length()))
+        return [each for each in halves if each >= least]
 
     def at(self, batch: int, context: int) -> Need:
         batch_bytes = self._pool.batch_bytes(self._sequences(batch), context)

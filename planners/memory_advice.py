@@ -8,20 +8,22 @@ from typing import Any, NamedTuple
 from ..models.architecture import Architecture
 from ..models.calibration import Calibration
 from ..models.devices import Device, catalogue
+from ..models.errors import InputError
 from ..models.options import parse_options
 from ..models.placement import Placement
 from ..models.prices import PriceList
 from ..models.settings import build
+from ..models.stages import divisors
 from ..models.tiers import load_tier
+from ..models.training import MOST_BATCH
 from ..models.units import GIB, MOST_TOKENS
-from .changes import Change, Options, smallest_changes
+from .change_ladders import Options
+from .changes import Change, smallest_changes
 from .inference_needs import inference_needs
 from .needs import Need, Needs
 from .search import first_passing
 from .tier_room import SIZE_OPTIONS, Shortage, shortages
 from .training_needs import TrainingNeeds
-
-_MOST_BATCH = 10**6
 
 
 def cheapest_gpu(fitting: Callable[[Device], Need | None], above: Device) -> list[Change]:
@@ -101,20 +103,37 @@ class Advisor:
     """Finds the largest batch and context that fit a GPU and its node, and changes that would."""
 
     def __init__(
-        self, model: Architecture, options: Options, calibration: Calibration, device: Device
+        self,
+        model: Architecture,
+        options: Options,
+        calibration: Calibration,
+        device: Device,
+        sized: Sized,
     ) -> None:
         self._model = model
         self._options = options
         self._calibration = calibration
         self._device = device
+        self._sized = sized
 
     def _changed(self, changed: Options, device: Device) -> Sized:
         options = {**self._options, **parse_options(changed)}
         return size_job(self._model, options, self._calibration, device)
 
     def _fitting(self, changed: Options, device: Device | None = None) -> Need | None:
+        """What the changed job needs, if it fits safely and can be set up as it was sized."""
         device = device or self._device
-        other = self._changed(changed, device)
+        try:
+            other = self._changed(changed, device)
+        except InputError:  # the model, the framework or the GPU does not take the change
+            return None
+        options = {**self._options, **changed}
+        sequences = other.needs.batch * options.get("dp", 1)
+        is_uneven = options.get("global_batch", sequences) % sequences
+        if is_uneven and changed.keys() & {"batch", "dp"}:
+            return None
+        if not set(other.needs.omissions) <= set(self._sized.needs.omissions):
+            return None
         need = other.need
         return need if need.most_bytes <= device.memory_bytes and not other.shortages else None
 
@@ -127,11 +146,11 @@ class Advisor:
         first_short = first_passing(is_short, 1, most // multiple, most // multiple)
         return most if first_short is None else (first_short - 1) * multiple
 
-    def largest(self, sized: Sized) -> dict[str, int]:
+    def largest(self) -> dict[str, int]:
         """Return the largest batch and context that fit safely, each with the other as given."""
-        needs = sized.needs
+        needs = self._sized.needs
         capacity_bytes = self._device.memory_bytes
-        most_batch = self._options.get("global_batch", _MOST_BATCH) // self._options.get("dp", 1)
+        most_batch = self._options.get("global_batch", MOST_BATCH) // self._options.get("dp", 1)
         most_context = max(self._model.context or MOST_TOKENS, needs.context)
         batch = _largest(
             lambda n: needs.at(n, needs.context).most_bytes, capacity_bytes, needs.batch, most_batch
@@ -143,14 +162,19 @@ class Advisor:
             most_context,
         )
         context -= context % needs.context_multiple
-        if sized.tier_bytes:
+        if self._sized.tier_bytes:
             batch = batch and self._within_tiers("batch", batch, 1)
             context = context and self._within_tiers("context", context, needs.context_multiple)
         return {"batch": batch, "context": context}
 
-    def changes(self, sized: Sized, largest: Mapping[str, int]) -> list[Change]:
+    def changes(self, largest: Mapping[str, int]) -> list[Change]:
         """Return the smallest changes with which the job fits."""
-        steps: list[Options] = [{key: size} for key, size in largest.items() if size]
+        sized = self._sized
+        sizes = dict(largest)
+        if sequences := self._options.get("global_batch"):  # a pass must divide a rank's part
+            batches = divisors(sequences // self._options.get("dp", 1))
+            sizes["batch"] = max((n for n in batches if n <= largest["batch"]), default=0)
+        steps: list[Options] = [{key: size} for key, size in sizes.items() if size]
         roomier = {
             SIZE_OPTIONS[short.tier]: f"{math.ceil(short.needed_bytes / GIB)}GiB"
             for short in sized.shortages

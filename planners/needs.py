@@ -1,7 +1,8 @@
 """What a job needs on its fullest GPU, as a quick function of its batch and context."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from ..estimators.training_memory import Parts
@@ -29,6 +30,12 @@ class Needs(ABC):
     warnings: Sequence[str] = ()
     context_multiple = 1  # of which the job's context must be one
     is_measured = False  # whether runs like this one stand behind its interval
+    savers: Mapping[str, str] = MappingProxyType({})  # unused options that cost at most time
+    omissions: Sequence[str] = ()  # what the job assumes and its framework has no setting for
+
+    def lower_limits(self) -> list[int]:
+        """Return limits on an engine's sequences that would free memory, from the highest."""
+        return []
 
     @abstractmethod
     def at(self, batch: int, context: int) -> Need: ...

@@ -15,7 +15,8 @@ from ..models.results import Record, Result, record
 from ..models.settings import settings
 from ..models.units import GIB, MIB, gib
 from ..profilers.nvml import visible_gpus
-from .changes import Change, Options
+from .change_ladders import Options
+from .changes import Change
 from .inference_needs import ENGINE_OPTIONS, ServingNeeds
 from .memory_advice import Advisor, size_job
 from .needs import Need
@@ -157,11 +158,11 @@ def preflight(model: Architecture, options: Options, calibration: Calibration) -
     if device is None and any(key in options for key in ENGINE_OPTIONS):
         warnings.append("An engine's pool depends on the GPU. Add --gpu.")
     if device:
-        advisor = Advisor(model, options, calibration, device)
-        largest = advisor.largest(sized)
+        advisor = Advisor(model, options, calibration, device, sized)
+        largest = advisor.largest()
         fields |= {f"max_{key}": size for key, size in largest.items()}
         if fields["verdict"] != FITS:
-            fields["changes"] = advisor.changes(sized, largest)
+            fields["changes"] = advisor.changes(largest)
     return Memory(
         model=model.name,
         counted_by="analytic",

@@ -2,9 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ..models.training import Training
+from ..models.devices import Device
+from ..models.tiers import load_tier
+from ..models.training import Training, offload_tiers
 from ..models.units import GIB, gib
 
 _PROCESS_BYTES = 4 * GIB  # assumed, for each rank of a job that offloads: runtime, pinned buffers
@@ -25,6 +27,12 @@ class Shortage(NamedTuple):
     def __str__(self) -> str:
         name = _NAMES.get(self.tier, f"{self.tier} memory")
         return f"{gib(self.needed_bytes)} of {name} on a node, which has {gib(self.capacity_bytes)}"
+
+
+def usual_tier_sizes(options: Mapping[str, Any], device: Device) -> dict[str, float]:
+    """Return the usual size, as its option, of a drive or CXL memory that `offload` names."""
+    tiers = set(offload_tiers(options.get("offload", "none")).values()) - {"host"}
+    return {SIZE_OPTIONS[tier]: load_tier(tier, device, ()).free_bytes for tier in tiers}
 
 
 def node_tier_bytes(

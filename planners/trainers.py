@@ -1,5 +1,6 @@
 """A training job in the settings of its framework, or the reason why that would not start it."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from .trainer_deepspeed import DEEPSPEED
@@ -14,6 +15,7 @@ _TOOLS = {
     "torchtitan": TORCHTITAN,
     "transformers": TRANSFORMERS,
 }
+_LEANER_LOSSES = ("fused_linear", "chunked", "fused")
 _GPU_RULES: Rows = {
     "--fp8-recipe mxfp8 needs a GPU with block-scaled products, such as Blackwell. Use "
     "tensorwise.": lambda r: (
@@ -61,6 +63,16 @@ def omissions(run: Run) -> list[str]:
     if tool is None:
         return []
     return list(dict.fromkeys(applying(OWN_CODE, run) + applying(tool.omissions, run)))
+
+
+def leaner_loss(run: Run) -> str | None:
+    """Return the leanest loss that the framework has a setting for, if it beats the job's own."""
+    for loss in _LEANER_LOSSES:
+        if loss == run.job.loss or run.job.is_contrastive:
+            break
+        if set(omissions(replace(run, job=replace(run.job, loss=loss)))) <= set(omissions(run)):
+            return loss
+    return None
 
 
 def framework_settings(run: Run) -> Settings:

@@ -14,9 +14,9 @@ from ..models.prices import PriceList
 from ..models.results import record
 from ..models.settings import build
 from ..models.stages import check_stages
-from ..models.training import Training
+from ..models.training import MOST_BATCH, Training
 from ..models.training_scenario import question_toml
-from ..models.units import duration
+from ..models.units import MOST_TOKENS, duration
 from .splits import Options, Split
 from .training_options import Remedy, TrainingPlan, describe_training
 from .training_refusals import refuse
@@ -34,6 +34,8 @@ def _check_question(values: Options, top: int) -> None:
             raise InputError(
                 f"{name} is not given. Add --gpu, --gpus, --seq-len and --global-batch."
             )
+    check_range("seq_len", values["context"], 1, MOST_TOKENS)
+    check_range("micro_batch", values.get("batch"), 1, MOST_BATCH)
     check_range("gpus", values["gpus"], 1, MOST_GPUS)
     check_range("virtual_stages", values.get("virtual_stages"), 1, 1024)
     check_range("top", top, 1, SIMULATED)

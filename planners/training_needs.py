@@ -10,12 +10,24 @@ from ..models.calibration import Calibration
 from ..models.devices import Device
 from ..models.errors import InputError
 from ..models.stages import check_stages, distinct_stages
-from ..models.training import frameworks
-from ..models.training_defaults import training_job
+from ..models.training import Training
+from ..models.training_defaults import check_computes, named_framework, training_job
 from .needs import USUAL_CONTEXT, Need, Needs, with_unseen
 from .tier_room import fullest_tiers, node_tier_bytes
 from .trainer_rows import Run
-from .trainers import refusals
+from .trainers import leaner_loss, omissions, refusals
+
+
+def _starting_job(
+    model: Architecture, options: Mapping[str, Any], device: Device | None
+) -> Training:
+    """Unless a ZeRO stage is given, the job has the lowest at which its framework starts it."""
+    job = training_job(options, device)
+    if "zero" in options or not refusals(Run(model, job)):
+        return job
+    stages = (stage for stage in named_framework(options).zeros if stage > job.zero)
+    jobs = (training_job({**options, "zero": stage}, device) for stage in stages)
+    return next((each for each in jobs if not refusals(Run(model, each))), job)
 
 
 class TrainingNeeds(Needs):
@@ -29,7 +41,9 @@ class TrainingNeeds(Needs):
         device: Device | None = None,
     ) -> None:
         context = min(model.context or USUAL_CONTEXT, USUAL_CONTEXT)
-        self._job = job = training_job({"context": context, **options}, device)
+        if device:
+            check_computes(device, options)
+        self._job = job = _starting_job(model, {"context": context, **options}, device)
         check_stages(model, job)
         model.check(job.shard)
         if job.global_batch and job.global_batch < job.batch * job.dp:
@@ -37,8 +51,12 @@ class TrainingNeeds(Needs):
                 f"--global-batch {job.global_batch} is less than --batch {job.batch} on each of "
                 f"--dp {job.dp} ranks. Raise it, or lower --batch."
             )
-        if messages := refusals(Run(model, job)):
+        run = Run(model, job)
+        if messages := refusals(run):
             raise InputError(messages[0])
+        self.omissions = omissions(run)
+        leanest = {"attention": "fused", "loss": leaner_loss(run) or job.loss, "recompute": "full"}
+        self.savers = {key: value for key, value in leanest.items() if getattr(job, key) != value}
         self._stages = [StageMemory(model, job, stage) for stage in distinct_stages(model, job)]
         self._unseen = Unseen(calibration, job.framework)
         self.batch = job.batch
@@ -46,7 +64,7 @@ class TrainingNeeds(Needs):
         self.gpus = job.gpus
         self.weight_dtype = self._stages[0].precision.weight_dtype
         self.is_measured = self._unseen.is_measured
-        if frameworks()[job.framework].has_rules and not job.patched:
+        if named_framework(options).has_rules and not job.patched:
             self.context_multiple = job.tp * job.cp * min(job.cp, 2)
 
     def _fullest(self, batch: int, context: int) -> tuple[Parts, StageMemory]:

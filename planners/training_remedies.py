@@ -5,12 +5,15 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
+from ..estimators.unseen import TIGHT
 from ..models.cluster import MOST_GPUS
 from ..models.errors import InputError
 from ..models.training_scenario import ALIASES
 from ..models.units import GIB, gib
 from .splits import Options, Split
 from .tier_room import SIZE_OPTIONS
+from .trainer_rows import Run
+from .trainers import omissions
 from .training_options import Remedy, Simulated
 from .training_search import SIMULATED, Search, flags
 
@@ -19,7 +22,6 @@ _MOST_DOUBLINGS = 10
 _FEW = 4  # layouts that are simulated for a remedy
 _WORTHWHILE_SPEED_UP = 1.1
 _SAVERS = ("batch", "recompute", "zero", "offload")
-_LEANER_LOSSES = ("fused_linear", "chunked", "fused")
 # Changes to what is learned, from the mildest.
 _LOSSY: tuple[Options, ...] = (
     {"optimizer": "adamw8bit", "master_weights": "none"},
@@ -45,7 +47,9 @@ def lossy_plans(search: Search) -> Iterator[tuple[Options, list[Simulated]]]:
     for options in _LOSSY:
         is_smaller = method == "full" or (options.get("train") == "qlora" and method != "qlora")
         is_open = options.keys().isdisjoint(search.own.keys() - {"train"})
-        if is_smaller and is_open and (found := _fastest(search.changed(options))):
+        found = _fastest(search.changed(options)) if is_smaller and is_open else []
+        # Adapters are no remedy in a framework that has none.
+        if found and options.get("train") not in omissions(Run(search.planner.model, found[0].job)):
             yield options, found
 
 
@@ -80,20 +84,14 @@ def _other_layouts(search: Search) -> Iterator[Remedy]:
             return
 
 
-def _leanest_loss(search: Search) -> Options:
-    """The leanest loss that the framework has a setting for, unless the user chose one."""
-    losses = [] if "loss" in search.own else [{"loss": loss} for loss in _LEANER_LOSSES]
-    return next((own for own in losses if search.changed(own).omitted <= search.omitted), {})
-
-
 def _leaner_loss(search: Search) -> Iterator[Remedy]:
-    if (loss := _leanest_loss(search)) and (found := search.changed(loss).fastest(_FEW)):
+    if (loss := search.leaner_loss) and (found := search.changed(loss).fastest(_FEW)):
         yield _remedy(loss, found[0])
 
 
 def _all_together(search: Search) -> Iterator[Remedy]:
     """Open the layout, take a leaner loss and ample host memory, and add GPUs until it fits."""
-    loss = _leanest_loss(search)
+    loss = search.leaner_loss
     freed = list(Split._fields)
     for power in range(1 if search.cluster.other_gpus else _MOST_DOUBLINGS + 1):
         gpus = min(search.values["gpus"] * 2**power, MOST_GPUS)
@@ -157,4 +155,10 @@ def shortfall(search: Search) -> str:
     lacks = list(map(str, own.shortages))
     if own.need.peak_bytes > own.capacity_bytes:
         lacks.insert(0, f"{gib(own.need.peak_bytes)} on a GPU of {gib(own.capacity_bytes)}")
-    return f"No layout fits. The nearest needs {', and '.join(lacks)}."
+    text = f"No layout fits. The nearest needs {', and '.join(lacks)}."
+    if own.verdict == TIGHT and not own.shortages:
+        text += (
+            f" It is tight: with no spare blocks in the allocator it may need only "
+            f"{gib(own.need.least_bytes)}, but most such jobs run out of memory."
+        )
+    return text

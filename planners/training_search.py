@@ -16,18 +16,18 @@ from ..estimators.step_builder import Planner
 from ..estimators.unseen import FITS
 from ..models.cluster import Cluster
 from ..models.devices import load_device
-from ..models.dtypes import DTYPES
 from ..models.errors import InputError, flag
 from ..models.hardware import Hardware
 from ..models.settings import build
 from ..models.stages import check_divides
 from ..models.training import Training, frameworks
-from ..models.training_defaults import training_job
+from ..models.training_defaults import check_computes, training_job
 from ..models.training_scenario import ALIASES
 from ..sim.training import roles, run_step, with_stages
 from .splits import Options, Ranker, Split, offloads_to_try, splits
+from .tier_room import usual_tier_sizes
 from .trainer_rows import Run
-from .trainers import omissions, refusals, tool_of
+from .trainers import leaner_loss, omissions, refusals, tool_of
 from .training_options import Room, Simulated, room
 
 SIMULATED = 24
@@ -48,8 +48,8 @@ class Search:
     def __init__(self, planner: Planner, values: Options, may_offload: bool | None = None) -> None:
         self.planner = planner
         self.values = values
-        self.cluster = build(Cluster, values)
         device = build(Hardware, values).edited(load_device(values["gpu"]))
+        self.cluster = build(Cluster, {**usual_tier_sizes(values, device), **values})
         self.sites = self.cluster.sites(device, values["gpus"])
         self.own = {key: value for key, value in values.items() if key in _FIELDS}
         # With these three fixed, the question is about one job, which `memory` would size too.
@@ -61,8 +61,7 @@ class Search:
         self._fixed = cache(self._fixed_options)
         self._ranker = cache(lambda name: Ranker(planner, self._fixed(name), self.sites[0]))
         for site in self.sites:
-            if (dtype := values.get("dtype")) in DTYPES and not site.device.computes_in(dtype):
-                raise InputError(f"{site.device.id} does not compute in {dtype}. Drop --dtype.")
+            check_computes(site.device, values)
 
     def changed(self, options: Options, freed: Collection[str] = ()) -> "Search":
         """Return the search with these options set, and with the `freed` ones left open."""
@@ -90,9 +89,11 @@ class Search:
         return names[-1:] if self.values["gpus"] == 1 else names
 
     @property
-    def omitted(self) -> int:
-        """How many of the user's choices the searched frameworks have no setting for."""
-        return len(omissions(self._outline(self.frameworks[0])))
+    def leaner_loss(self) -> Options:
+        """The leanest loss that the framework has a setting for, unless the user chose one."""
+        losses = [leaner_loss(self._outline(name)) for name in reversed(self.frameworks)]
+        loss = next(filter(None, losses), None)
+        return {"loss": loss} if loss and "loss" not in self.own else {}
 
     def _fixed_options(self, framework: str) -> Options:
         """The user's, and overlapped tensor parallelism wherever it starts: it costs nothing."""

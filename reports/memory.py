@@ -85,7 +85,9 @@ def verdict_text(memory: Memory) -> str:
     if memory.kv_pool_tokens is not None:
         words.append(f"The engine's KV pool holds {memory.kv_pool_tokens:,} tokens:")
         at_once = f"{plural(memory.max_concurrency or 0, 'such sequence')} at once."
-        words.append(at_once if memory.engine_starts else "it does not start with these settings.")
+        # If the job fits only with a lower limit on sequences, a warning names that limit.
+        runs = memory.engine_starts or memory.fits
+        words.append(at_once if runs else "it does not start with these settings.")
     if memory.max_batch:
         words.append(f"The largest batch that fits safely is {memory.max_batch:,}.")
     if memory.max_context:

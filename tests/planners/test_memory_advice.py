@@ -1,0 +1,98 @@
+"""What `memory` and `train` suggest works as it is printed, and the two take the same jobs."""
+
+import pytest
+
+import roofcast
+
+GIB = 2**30
+STEP = {"seq_len": 2048, "global_batch": 32}
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        "llama-3.1-8b --gpu h100 --method full --seq-len 8192 --micro-batch 2 --dp 8 --zero 3",
+        "qwen3-8b --gpu l4 --method lora --seq-len 4096 --micro-batch 4 --framework transformers",
+    ],
+)
+def test_a_change_can_be_added_to_a_command_that_uses_the_names_of_train(run, job):
+    changes = run("memory", job, "--json").json["changes"]
+    added = [change for change in changes if "gpu" not in change["options"]]
+    assert {"seq_len", "micro_batch", "method"} & {key for c in added for key in c["options"]}
+    for change in added:
+        answer = run("memory", job, change["text"], "--json").json
+        assert answer["verdict"] == "fits", change["text"]
+
+
+@pytest.mark.parametrize("framework", ["megatron", "deepspeed"])
+def test_a_job_that_needs_many_changes_gets_one_that_train_prints_in_full(framework):
+    job = {"gpu": "l4", "method": "full", "framework": framework, "micro_batch": 2, **STEP}
+    job |= {"seq_len": 8192, "recompute": "none", "attention": "eager"}
+    change = roofcast.memory("qwen3-32b", **job).changes[0]
+    assert not change.alters_results and len(change.options) > 3
+    changed = {"dp": 1, "tp": 1, "pp": 1, "cp": 1, **job, **change.options}
+    plan = roofcast.train("qwen3-32b", gpus=changed["dp"] * changed["tp"], **changed)
+    assert plan.options[0].verdict == "fits" and not plan.options[0].settings_omit
+
+
+def test_a_suggested_batch_divides_the_step():
+    job = {"gpu": "h100", "train": "lora", "recompute": "full", "batch": 32, **STEP}
+    answer = roofcast.memory("llama-3.1-8b", **job)
+    batches = [change.options["batch"] for change in answer.changes if "batch" in change.options]
+    assert 32 % answer.max_batch and batches == [2 ** (answer.max_batch.bit_length() - 1)]
+
+
+def test_megatron_is_not_told_to_train_adapters():
+    job = {"gpu": "l4", "framework": "megatron", "method": "full", "host_memory": "32GiB", **STEP}
+    changes = roofcast.memory("llama-3.1-8b", **job).changes
+    changes += roofcast.train("llama-3.1-8b", gpus=1, **job).changes
+    assert changes and not any("lora" in change.text for change in changes)
+
+
+def test_a_lower_limit_is_suggested_where_vllm_lacks_blocks_for_recurrent_state():
+    job = {"gpu": "h100", "context": 4096, "max_num_seqs": 1024}
+    change = roofcast.memory("qwen3.5-27b", **job).changes[0]
+    assert change.options == {"max_num_seqs": 256}
+    assert roofcast.memory("qwen3.5-27b", **job | change.options).engine_starts
+
+
+@pytest.mark.parametrize(
+    ("job", "message"),
+    [
+        ({"engine_version": "0.6.6", "context": "16k", "max_batched_tokens": 2048}, "prompt whole"),
+        ({"train": "lora", "dtype": "fp8"}, "does not compute in fp8"),
+    ],
+)
+def test_a_job_that_cannot_start_does_not_fit_for_having_room(job, message):
+    with pytest.raises(roofcast.InputError, match=message):
+        roofcast.require_fit("llama-3.1-8b", gpu="a100", **job)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"framework": "megatron", "optimizer_state": "bf16"},
+        {"framework": "deepspeed", "offload": "optimizer:nvme"},
+    ],
+)
+def test_both_commands_supply_the_stage_and_the_drive_that_an_option_needs(options):
+    job = {"gpu": "h100", "method": "full", "micro_batch": 1, "recompute": "full", "dp": 8, **STEP}
+    answer = roofcast.memory("llama-3.1-8b", **job, **options)
+    plan = roofcast.train("llama-3.1-8b", gpus=8, top=4, **job, **options)
+    assert answer.fits and answer.peak_bytes in [option.peak_bytes for option in plan.options]
+
+
+def test_a_gh200_has_the_memory_of_its_grace_cpu():
+    job = {"gpu": "gh200", "train": "full", "offload": "optimizer+gradients+weights"}
+    held = roofcast.memory("qwen3-14b", recompute="full", **job)
+    assert held.fits and 128 * GIB < held.host_bytes < 480e9
+    too_large = roofcast.memory("qwen3-32b", recompute="full", **job)
+    assert not too_large.fits and 480e9 < too_large.host_bytes < 1024 * GIB
+
+
+def test_train_says_so_when_the_nearest_layout_is_tight():
+    job = {"gpu": "h100", "framework": "deepspeed", "method": "full", "dp": 8, "zero": 3}
+    job |= {"seq_len": 8192, "global_batch": 64, "micro_batch": 1, "recompute": "none"}
+    plan = roofcast.train("llama-3.1-8b", gpus=8, **job)
+    assert roofcast.memory("llama-3.1-8b", **job).verdict == "tight"
+    assert not plan.options and "It is tight" in plan.message
