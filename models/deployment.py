@@ -157,7 +157,7 @@ def resolve(
         architecture,
         device,
         shard,
-        deployment.precision(architecture),
+        _precision(architecture, deployment, engine, device),
         engine,
         _limits(deployment, engine, engine.default_limits(device, offline)),
         deployment.context or architecture.context or _CONTEXT_WHERE_UNSTATED,
@@ -221,6 +221,17 @@ def _engine(
     if mechanisms.cache.kv_allocation == "virtual":  # any kernel can read a contiguous cache
         engine = replace(engine, ungrouped_on=(), copies_cache=False)
     return engine
+
+
+def _precision(
+    model: Architecture, deployment: Deployment, engine: Engine, device: Device
+) -> Precision:
+    """The deployment's types, widened for a model that has no 16-bit type on this GPU."""
+    chosen = deployment.precision(model)
+    lacks_bf16 = device.cuda_capability and not device.computes_in("bf16")
+    if engine.avoids_fp16 and lacks_bf16 and not (deployment.weight_dtype or chosen.quantised):
+        return replace(deployment, weight_dtype="fp32").precision(model)
+    return chosen
 
 
 def _limits(deployment: Deployment, engine: Engine, usual: Limits) -> Limits:

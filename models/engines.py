@@ -56,6 +56,7 @@ class Engine:
     prefetch_depth: int = 1
     compute_in_tier: str = "none"
     fp32_as: str = "fp32"
+    avoids_fp16: bool = False
     state_dtype: str | None = None
     mxfp4_padding: Sequence[int] = ()
     mxfp4_workspace: bool = True

@@ -24,8 +24,8 @@ class _MockFinder(MetaPathFinder, Loader):
 
 def mock_packages(*packages: str) -> None:
     """From now on, importing one of these packages or any module inside it gives a mock."""
-    import transformers.utils
+    from transformers.utils import import_utils
 
     # Transformers remembers this answer, and would otherwise take the mock for the real library.
-    transformers.utils.is_torchvision_available()
+    import_utils.is_torchvision_available()
     sys.meta_path.insert(0, _MockFinder(packages))

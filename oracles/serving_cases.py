@@ -51,7 +51,7 @@ PUBLISHED_MODELS = tuple(
 )
 # Layouts that roofcast leaves out of a plan. The engine should refuse them too.
 REFUSED: tuple[Case, ...] = (
-    {"model": "gemma-3-12b", "gpu": "t4", "tp": 4, "text_only": True},
+    {"model": "gemma-3-12b", "gpu": "t4", "tp": 4, "weight_dtype": "fp16", "text_only": True},
     {"model": "llama-3.2-1b", "gpu": "t4", "kv_dtype": "fp8"},
     {"model": "gpt-oss-20b", "gpu": "t4", "tp": 2},
     {"model": "gpt-oss-20b", "gpu": "a100", "kv_dtype": "fp8"},
@@ -110,7 +110,7 @@ def generated_cases(count: int, models: tuple[str, ...] = (), seed: int = 0) -> 
 
 def _draws(model: str, engine: str, random_source: random.Random) -> Iterator[Case]:
     for _ in range(60):
-        case = {"model": model, "engine": engine, "gpu": random_source.choice(GPUS)}
+        case: Case = {"model": model, "engine": engine, "gpu": random_source.choice(GPUS)}
         for option, (chance, values) in _CHOICES.items():
             if random_source.random() < chance:
                 case[option] = random_source.choice(values)

@@ -69,7 +69,7 @@ def build_layers(config: Any) -> None:
 
 
 def _on_meta_device() -> Any:
-    facts = {"device_type": "meta", "current_device": staticmethod(lambda: "meta")}
+    facts: dict[str, Any] = {"device_type": "meta", "current_device": staticmethod(lambda: "meta")}
     return mock.patch.multiple(type(current_platform), create=True, **facts)
 
 

@@ -94,6 +94,13 @@ def test_each_release_gets_its_own_options(options, ending):
     assert command(**options).endswith(ending)
 
 
+def test_gemma_is_sized_and_started_in_fp32_on_a_gpu_without_bf16():
+    narrow, wide = (replica("gemma-3-12b", gpu, tp=4)[0] for gpu in ("l4", "t4"))
+    assert wide.weights_bytes == 2 * narrow.weights_bytes
+    assert wide.state.token_bytes == 2 * narrow.state.token_bytes
+    assert command(model="gemma-3-12b", gpu="t4", tp=4).endswith("--dtype float32")
+
+
 def test_releases_without_a_serve_command_are_started_as_modules():
     assert command(engine_version="0.4.2").startswith("python -m vllm.entrypoints.openai.")
     assert command(engine="sglang", engine_version="0.4.6").startswith("python -m sglang.launch_")
@@ -161,7 +168,7 @@ def test_a_plan_for_a_gguf_file_says_what_works(tmp_path):
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"model": "gemma-3-12b", "gpu": "t4", "tp": 4}, "overflow in fp16"),
+        ({"model": "gemma-3-12b", "gpu": "t4", "engine": "sglang"}, "overflow in fp16"),
         ({"kv_offload_gib": 64, "engine_version": "0.10.0"}, "no option for a prefix cache in host"),
         ({"prefill_replicas": 1, "engine_version": "0.7.3"}, "no option for separate prefill"),
         ({"gpu": "t4", "engine_version": "0.9.2"}, "falls back to its V0 engine"),
