@@ -11,6 +11,7 @@ import pytest
 from hypothesis import settings
 
 from roofcast.cli.main import main
+from roofcast.models.workloads import Traffic, build_workload
 from roofcast.planners import loads
 
 os.environ["HF_HUB_OFFLINE"] = "1"
@@ -63,6 +64,21 @@ def shared_model(shared):
 @pytest.fixture(scope="session")
 def sample_text(root):
     return lambda sample: (root / "tests" / "samples" / sample).read_text()
+
+
+@pytest.fixture(scope="session")
+def trace_of(tmp_path_factory):
+    """Generated traffic as a trace. A plan for a trace leaves no room for chance, so it is exact."""
+
+    def write_trace(**traffic):
+        requests = build_workload(Traffic(**traffic), steady=False)
+        rows = zip(requests.arrival_s, requests.input_tokens, requests.output_tokens, strict=True)
+        path = tmp_path_factory.mktemp("trace") / "trace.csv"
+        lines = (f"{time_s:.6f},{inputs},{outputs}\n" for time_s, inputs, outputs in rows)
+        path.write_text("arrived_at,input_tokens,output_tokens\n" + "".join(lines))
+        return path
+
+    return write_trace
 
 
 @pytest.fixture

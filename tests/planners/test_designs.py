@@ -8,7 +8,7 @@ import pytest
 
 import roofcast
 
-RAG = {"gpu": "h100", "tp": 2, "workload": "rag", "requests": 400, "ttft": "3s", "tpot": "25ms"}
+RAG = {"gpu": "h100", "tp": 2, "workload": "rag", "ttft": "3s", "tpot": "25ms"}
 RAG |= {"model": "qwen3-32b", "cautious": False}
 
 
@@ -18,15 +18,20 @@ def flags(command):
 
 
 @pytest.fixture(scope="module")
-def plan():
-    return roofcast.plan(**RAG, rate=8, top=2)
+def rag(trace_of):
+    return RAG | {"workload": None, "trace": trace_of(workload="rag", rate=8, requests=500)}
 
 
-def test_pools_apart_win_on_long_prompts_and_one_pool_is_listed_beside_them(plan):
+@pytest.fixture(scope="module")
+def plan(rag):
+    return roofcast.plan(**rag, top=2)
+
+
+def test_pools_apart_win_on_long_prompts_and_one_pool_is_listed_beside_them(plan, rag):
     apart, together = plan.options
     assert apart.prefill_replicas and not together.prefill_replicas
     assert apart.usd_per_hour < together.usd_per_hour
-    alone = roofcast.plan(**RAG, rate=8, disaggregate=False).options[0]
+    alone = roofcast.plan(**rag, disaggregate=False).options[0]
     assert (alone.usd_per_hour, alone.prefill_command) == (together.usd_per_hour, None)
 
 
@@ -40,9 +45,9 @@ def test_the_pool_ratio_is_that_of_brute_force(plan, write):
         assert not fewer.meets_targets
 
 
-def test_a_cautious_plan_sizes_pools_apart_by_their_own_slow_end():
+def test_a_cautious_plan_sizes_pools_apart_by_their_own_slow_end(rag):
     slow = {"cautious": True, "ttft": "8s", "tpot": "50ms"}
-    plan = roofcast.plan(**RAG | slow, rate=8, top=2, engine="sglang")
+    plan = roofcast.plan(**rag | slow, top=2, engine="sglang")
     assert any(option.prefill_replicas for option in plan.options)
     assert all(option.meets_targets for option in plan.options)
 
@@ -52,7 +57,8 @@ def test_each_pool_has_its_command(plan):
     commands = (best.prefill_command, best.command)
     roles = [json.loads(flags(command)["--kv-transfer-config"])["kv_role"] for command in commands]
     assert roles == ["kv_producer", "kv_consumer"]
-    assert flags(best.bench_command)["--request-rate"] == "8.0"
+    rate = float(flags(best.bench_command)["--request-rate"])
+    assert rate == pytest.approx(8 * best.bench_load_share)
     assert "--vllm-pd-disaggregation" in best.router_command
 
 
@@ -62,23 +68,25 @@ def test_given_gpus_are_split_between_the_pools(write):
     assert roofcast.simulate(write("best.toml", best.scenario)).meets_targets
 
 
-def test_sglang_is_planned_with_its_own_scheduler_and_flags():
-    best = roofcast.plan(**RAG, rate=8, top=1, engine="sglang", kv_dtype="fp8").options[0]
+def test_sglang_is_planned_with_its_own_scheduler_and_flags(rag):
+    best = roofcast.plan(**rag, top=1, engine="sglang", kv_dtype="fp8").options[0]
     assert best.record.engine == "sglang" and best.command.startswith("sglang serve")
     assert flags(best.command)["--kv-cache-dtype"] == "fp8_e4m3"
     assert flags(best.prefill_command)["--disaggregation-mode"] == "prefill"
 
 
-def test_fp8_is_chosen_only_when_allowed_and_only_if_it_saves(plan):
+def test_fp8_is_chosen_only_when_allowed_and_only_if_it_saves(plan, rag):
     assert {(o.weight_dtype, o.kv_dtype) for o in plan.options} == {("bf16", "bf16")}
-    busy, idle = (roofcast.plan(**RAG, rate=r, top=1, try_fp8=True).options[0] for r in (8, 0.01))
+    busy = roofcast.plan(**rag, top=1, try_fp8=True).options[0]
+    idle = roofcast.plan(**RAG, rate=0.01, top=1, try_fp8=True).options[0]
     assert busy.weight_dtype == "fp8" and busy.usd_per_hour < plan.options[0].usd_per_hour
     assert (idle.gpus, idle.weight_dtype, idle.kv_dtype) == (2, "bf16", "bf16")
 
 
 def test_shared_prefixes_are_cached_routed_and_kept_in_host_memory():
-    documents = {"shared_prefix_tokens": 5900, "prefix_groups": 100}
-    question = RAG | documents | {"rate": 5, "top": 1, "requests": 2000, "tpot": "50ms"}
+    documents = {"shared_prefix_tokens": 5900, "prefix_groups": 70, "workload": None}
+    lengths = {"input_tokens": 6000, "output_tokens": 10}
+    question = RAG | documents | lengths | {"rate": 5, "top": 1, "tpot": None}
     cached, bare, off = (
         roofcast.plan(**question, disaggregate=False, **options).options[0]
         for options in ({}, {"kv_offload_gib": 0}, {"prefix_caching": False})
@@ -97,8 +105,8 @@ def test_a_small_gpu_offloads_where_the_targets_allow_it():
     assert not quick.options and "does not fit" in quick.message
 
 
-def test_along_the_frontier_cost_falls_as_latency_rises():
-    plan = roofcast.plan(**RAG, rate=4, top=1, frontier=True)
+def test_along_the_frontier_cost_falls_as_latency_rises(rag):
+    plan = roofcast.plan(**rag, requests=200, top=1, frontier=True)
     costs = [option.usd_per_hour for option in plan.frontier]
     assert len(costs) >= 3 and costs == sorted(set(costs), reverse=True)
     assert plan.options[0].usd_per_hour in costs

@@ -38,7 +38,7 @@ def test_a_plan_for_long_answers_holds_when_they_last(write):
 
 def test_the_size_of_a_sample_of_shared_prefixes_does_not_change_the_count():
     documents = {"input_tokens": 20_000, "shared_prefix_tokens": 19_000, "prefix_groups": 15}
-    question = ONE | documents | {"output_tokens": 20, "rate": 25, "ttft": 1.5, "cautious": False}
+    question = ONE | documents | {"output_tokens": 5, "rate": 10, "ttft": 1.5, "cautious": False}
     few, many = (roofcast.plan(**question, requests=n).options[0] for n in (100, 2000))
     assert few.replicas == many.replicas and few.prefix_hit_rate > 0.94
 

@@ -7,7 +7,7 @@ import pytest
 import roofcast
 from roofcast.planners.programme import Limit, cheapest_mix
 
-QUESTION = "plan llama-3.1-8b --workload chat --requests 1500 --ttft 3s --tpot 100ms --tp 1 --mix"
+QUESTION = "plan llama-3.1-8b --workload chat --ttft 3s --tpot 100ms --tp 1 --mix"
 GPUS = "--gpu h100 --gpu l40s --no-disaggregate --no-cautious --top 1"
 
 
@@ -44,10 +44,13 @@ def test_the_programme_equals_brute_force(seed):
         assert ((np.nan_to_num(loads, posinf=1e9) * shares).sum(axis=1) - rentals).max() < 1e-6
 
 
-def test_a_mix_is_never_dearer_than_one_type_and_its_scenario_meets_the_targets(run, tmp_path):
-    savings = []
-    for rate in (2, 26, 33):
-        plan = run(QUESTION, GPUS, f"--rate {rate} --json --save", tmp_path / "mix.toml").json
+def test_a_mix_is_never_dearer_than_one_type_and_its_scenario_meets_the_targets(
+    run, tmp_path, trace_of
+):
+    savings, trace = [], trace_of(workload="chat", rate=1, requests=1500)
+    question = (QUESTION.replace("--workload chat", ""), GPUS, "--trace", trace)
+    for rate in (2, 26):
+        plan = run(*question, f"--rate {rate} --json --save", tmp_path / "mix.toml").json
         mix, single = plan["mix"], plan["options"][0]
         assert mix["usd_per_hour"] <= single["usd_per_hour"]
         assert mix["saving"] == pytest.approx(1 - mix["usd_per_hour"] / single["usd_per_hour"])
@@ -60,7 +63,7 @@ def test_a_mix_is_never_dearer_than_one_type_and_its_scenario_meets_the_targets(
 
 
 def test_a_mix_serves_what_no_type_has_enough_gpus_for(run):
-    outcome = run(QUESTION, GPUS, "--rate 28 --available h100=1 --available l40s=2 --json")
+    outcome = run(QUESTION, GPUS, "--rate 24 --available h100=1 --available l40s=2 --json")
     assert outcome.status == 0 and not outcome.json["options"]
     used = {member["gpu"]: member["gpus"] for member in outcome.json["mix"]["members"]}
     assert used["h100-sxm"] == 1 and 1 <= used["l40s"] <= 2

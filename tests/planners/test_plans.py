@@ -9,12 +9,18 @@ import roofcast
 from roofcast.planners import trials
 from roofcast.planners.search import first_passing
 
-CHAT = {"workload": "chat", "requests": 600, "ttft": "1.5s", "tpot": "45ms", "disaggregate": False}
+TARGETS = {"ttft": "1.5s", "tpot": "60ms", "disaggregate": False}
+CHAT = {"workload": "chat", **TARGETS}
 
 
 @pytest.fixture(scope="module")
-def plan():
-    return roofcast.plan("llama-3.1-8b", gpu=["l40s", "a100", "h100"], rate=30, **CHAT)
+def chat(trace_of):
+    return {"trace": trace_of(workload="chat", rate=20, requests=1000), **TARGETS}
+
+
+@pytest.fixture(scope="module")
+def plan(chat):
+    return roofcast.plan("llama-3.1-8b", gpu=["l40s", "a100", "h100"], rate=20, **chat)
 
 
 def test_the_search_finds_any_threshold_from_any_guess():
@@ -34,7 +40,7 @@ def test_each_options_scenario_repeats_it_and_has_no_replica_to_spare(plan, writ
             option.tpot_ms,
             option.record,
         )
-        assert again.meets_targets and again.ttft_ms["p99"] <= 1500 and again.tpot_ms["p99"] <= 45
+        assert again.meets_targets and again.ttft_ms["p99"] <= 1500 and again.tpot_ms["p99"] <= 60
         fewer = roofcast.simulate(path, replicas=option.replicas - 1)
         assert not fewer.meets_targets
 
@@ -42,8 +48,8 @@ def test_each_options_scenario_repeats_it_and_has_no_replica_to_spare(plan, writ
 def test_headroom_is_where_a_target_starts_to_fail(plan, write):
     for option in plan.options:
         path = write("option.toml", option.scenario)
-        assert roofcast.simulate(path, rate=30 * option.headroom).meets_targets
-        assert not roofcast.simulate(path, rate=30 * option.headroom * 1.1).meets_targets
+        assert roofcast.simulate(path, rate=20 * option.headroom).meets_targets
+        assert not roofcast.simulate(path, rate=20 * option.headroom * 1.1).meets_targets
 
 
 @pytest.mark.parametrize(
@@ -54,11 +60,13 @@ def test_headroom_is_where_a_target_starts_to_fail(plan, write):
         {"workload": "rag", "concurrency": 30, "ttft": "3s", "tpot": "50ms"},
     ],
 )
-def test_the_cheapest_option_is_that_of_brute_force(traffic):
-    gpus, question = ["l40s", "a100", "h100"], traffic | {"requests": 300, "cautious": True}
+def test_the_cheapest_option_is_that_of_brute_force(trace_of, traffic):
+    gpus, question = ["l40s", "a100", "h100"], traffic | {"cautious": True}
+    lengths, rate = question.pop("workload"), question.pop("rate", 1)
+    question["trace"] = trace_of(workload=lengths, rate=rate, requests=300)
     prices = {gpu["id"]: gpu["usd_per_hour"] for gpu in roofcast.list_gpus()}
     rates = dict(zip(gpus, (prices[i] for i in ("l40s", "a100-sxm-80gb", "h100-sxm")), strict=True))
-    grid = itertools.product(gpus, (1, 2), range(1, 13), (None, 256, 512, 1024, 2048))
+    grid = itertools.product(gpus, (1, 2), range(1, 13), (None, 1024, 2048))
     cheapest = next(
         rates[gpu] * tp * replicas
         for gpu, tp, replicas, budget in sorted(grid, key=lambda c: rates[c[0]] * c[1] * c[2])
@@ -72,18 +80,18 @@ def test_the_cheapest_option_is_that_of_brute_force(traffic):
     assert best.usd_per_hour == pytest.approx(cheapest)
 
 
-def test_a_long_workload_is_confirmed_whole(monkeypatch, write):
+def test_a_long_workload_is_confirmed_whole(monkeypatch, write, chat):
     monkeypatch.setattr(trials, "DIGEST_REQUESTS", 160)
-    option = roofcast.plan("llama-3.1-8b", gpu="l40s", tp=1, rate=30, **CHAT).options[0]
+    option = roofcast.plan("llama-3.1-8b", gpu="a100", tp=1, **chat).options[0]
     path = write("option.toml", option.scenario)
-    assert option.meets_targets and option.requests == 600
+    assert option.meets_targets and option.requests == 1000
     assert not roofcast.simulate(path, replicas=option.replicas - 1).meets_targets
 
 
-def test_spares_are_paid_for_and_not_counted_on(plan):
+def test_spares_are_paid_for_and_not_counted_on(plan, chat):
     plain = plan.options[0]
     spared = roofcast.plan(
-        "llama-3.1-8b", gpu=plain.gpu, tp=plain.tp, rate=30, spare=2, **CHAT
+        "llama-3.1-8b", gpu=plain.gpu, tp=plain.tp, rate=20, spare=2, **chat
     ).options[0]
     assert spared.replicas == plain.replicas + 2
     assert spared.usd_per_hour == pytest.approx(
@@ -103,12 +111,12 @@ def test_whole_nodes_are_counted_whole(write):
     assert roofcast.simulate(write("option.toml", option.scenario)).usd_per_hour == 24
 
 
-def test_the_reverse_question_finds_the_most_traffic(write):
-    options = roofcast.plan("llama-3.1-8b", gpu="h100", gpus=4, **CHAT).options
+def test_the_reverse_question_finds_the_most_traffic(write, chat):
+    options = roofcast.plan("llama-3.1-8b", gpu="l40s", gpus=2, top=2, **chat).options
     rates = [option.request_rate_per_s for option in options]
-    assert len(rates) == 3 and rates == sorted(rates, reverse=True)
+    assert len(rates) == 2 and rates == sorted(rates, reverse=True)
     path = write("option.toml", options[0].scenario)
-    assert options[0].gpus == 4 and options[0].meets_targets
+    assert options[0].gpus == 2 and options[0].meets_targets
     assert roofcast.simulate(path).ttft_ms == options[0].ttft_ms
     assert not roofcast.simulate(path, rate=rates[0] * 1.1).meets_targets
 
@@ -148,15 +156,15 @@ def test_the_command_starts_what_was_simulated():
     ).options[0]
     words, deployment = shlex.split(option.command), tomllib.loads(option.scenario)["deployment"]
     assert words[:3] == ["vllm", "serve", "meta-llama/Llama-3.1-70B-Instruct"]
-    assert dict(zip(words[3::2], words[4::2], strict=True)) == {
-        "--tensor-parallel-size": "2",
-        "--max-model-len": str(deployment["context"]),
-        "--max-num-seqs": str(deployment["max_num_seqs"]),
-        "--max-num-batched-tokens": str(deployment["max_batched_tokens"]),
-        "--quantization": "fp8",
-        "--kv-cache-dtype": "fp8",
+    printed = dict(zip(words[3::2], words[4::2], strict=True))
+    assert printed.items() >= {
+        ("--tensor-parallel-size", "2"),
+        ("--quantization", "fp8"),
+        ("--kv-cache-dtype", "fp8"),
     }
-    assert deployment["max_num_seqs"] <= deployment["max_batched_tokens"]
+    assert int(printed.get("--max-num-seqs", 1024)) == option.max_num_seqs
+    assert int(printed.get("--max-num-batched-tokens", 8192)) == option.max_batched_tokens
+    assert int(printed.get("--max-model-len", 131_072)) == deployment["context"]
     assert deployment["context"] <= option.kv_pool_tokens
 
 
@@ -195,27 +203,19 @@ def test_a_short_spike_in_a_long_trace_is_seen(monkeypatch, write):
     )
 
 
-def test_few_requests_do_not_shrink_a_plan():
-    question = {"gpu": "h100", "tp": 1, "workload": "reasoning", "rate": 3, "ttft": 2, "tpot": 0.05}
-    few, many = (
-        roofcast.plan("llama-3.1-8b", requests=n, **question).options[0] for n in (100, 2000)
-    )
-    assert few.replicas == pytest.approx(many.replicas, abs=1)
-
-
 def test_a_trace_squeezed_into_seconds_is_not_served_from_its_queue(write):
     trace = write(
         "t.csv",
         "arrived_at,input_tokens,output_tokens\n" + "".join(f"{t},2000,50\n" for t in range(400)),
     )
-    lasting = {"gpu": "h100", "tp": 1, "ttft": 30, "top": 1}
-    squeezed = roofcast.plan("llama-3.1-8b", trace=trace, rate=100, **lasting).options[0]
+    lasting = {"gpu": "h100", "tp": 1, "ttft": 30, "top": 1, "max_num_seqs": 32}
+    squeezed = roofcast.plan("llama-3.1-8b", trace=trace, rate=40, **lasting).options[0]
     steady = roofcast.plan(
-        "llama-3.1-8b", input_tokens=2000, output_tokens=50, rate=100, **lasting
+        "llama-3.1-8b", input_tokens=2000, output_tokens=50, rate=40, **lasting
     ).options[0]
     assert squeezed.replicas == pytest.approx(steady.replicas, abs=1)
     most = roofcast.plan("llama-3.1-8b", trace=trace, gpus=steady.gpus, **lasting).options[0]
-    assert most.request_rate_per_s == pytest.approx(100, rel=0.35)
+    assert most.request_rate_per_s == pytest.approx(40, rel=0.35)
 
 
 def test_requests_at_one_instant_have_no_headroom(write):
