@@ -31,7 +31,7 @@ class Shortage(NamedTuple):
 
 def usual_tier_sizes(options: Mapping[str, Any], device: Device) -> dict[str, float]:
     """Return the usual size, as its option, of a drive or CXL memory that `offload` names."""
-    tiers = set(offload_tiers(options.get("offload", "none")).values()) - {"host"}
+    tiers = set(offload_tiers(options.get("offload", "none")).values()) & {"cxl", "nvme"}
     return {SIZE_OPTIONS[tier]: load_tier(tier, device, ()).free_bytes for tier in tiers}
 
 

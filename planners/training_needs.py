@@ -17,6 +17,8 @@ from .tier_room import fullest_tiers, node_tier_bytes
 from .trainer_rows import Run
 from .trainers import leaner_loss, omissions, refusals
 
+_NEED_HARDWARE = ("fp8", "nvfp4")  # PyTorch computes in the wider types on any GPU
+
 
 def _starting_job(
     model: Architecture, options: Mapping[str, Any], device: Device | None
@@ -41,7 +43,7 @@ class TrainingNeeds(Needs):
         device: Device | None = None,
     ) -> None:
         context = min(model.context or USUAL_CONTEXT, USUAL_CONTEXT)
-        if device:
+        if device and options.get("dtype") in _NEED_HARDWARE:
             check_computes(device, options)
         self._job = job = _starting_job(model, {"context": context, **options}, device)
         check_stages(model, job)

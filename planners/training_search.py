@@ -33,6 +33,8 @@ from .training_options import Room, Simulated, room
 SIMULATED = 24
 _NEAREST_TRIED = 20  # splits that are sized, though none can fit, to say by how much
 _SHORT_OF_HOST = 4  # splits that are kept, for each framework, to say what more host memory gives
+# Of a GPU's memory. Of the measured runs that are tight, only those above it ran out of memory.
+_TIGHT_SHARE = 0.95
 _FIELDS = {each.name for each in fields(Training)}
 
 
@@ -203,7 +205,11 @@ class Search:
             *safe.values(),
             *(self._simulated(c) for c in offloading if c.room.verdict == FITS),
         ]
-        found = found or list(map(self._simulated, plain[:most] + offloading[:most]))
+        if not found:
+            has_margin = any(map(_has_margin, plain + offloading))
+            for tight in (plain, offloading):
+                kept = [each for each in tight if _has_margin(each) or not has_margin]
+                found += map(self._simulated, kept[:most])
         return sorted(found, key=lambda each: each.slowest.step_s)
 
     @staticmethod
@@ -214,6 +220,10 @@ class Search:
         """Return the best of the layouts that `fastest` passed over only for their host memory."""
         found = map(self._simulated, self._short_of_host)
         return min(found, key=lambda each: each.slowest.step_s, default=None)
+
+
+def _has_margin(candidate: _Candidate) -> bool:
+    return candidate.room.need.peak_bytes <= _TIGHT_SHARE * candidate.room.capacity_bytes
 
 
 def _excess(own: Room) -> tuple[float, float]:

@@ -96,3 +96,21 @@ def test_train_says_so_when_the_nearest_layout_is_tight():
     plan = roofcast.train("llama-3.1-8b", gpus=8, **job)
     assert roofcast.memory("llama-3.1-8b", **job).verdict == "tight"
     assert not plan.options and "It is tight" in plan.message
+
+
+def test_an_unknown_tier_is_refused_by_name():
+    with pytest.raises(roofcast.InputError, match="'tape'"):
+        roofcast.train("llama-3.1-8b", gpu="h100", gpus=8, offload="optimizer:tape", **STEP)
+
+
+def test_of_tight_layouts_one_with_room_to_spare_is_preferred():
+    job = {"gpu": "h100", "framework": "deepspeed", "zero": 3, "recompute": "full"}
+    job |= {"offload": "none", "seq_len": 2048, "global_batch": 16}
+    sizes = {
+        batch: roofcast.memory("llama-3.1-8b", train="full", dp=8, batch=batch, **job)
+        for batch in (1, 2)
+    }
+    scale = 1.02 * sizes[2].peak_bytes / sizes[2].capacity_bytes
+    assert sizes[1].peak_bytes_high > scale * sizes[1].capacity_bytes  # so both are tight
+    best = roofcast.train("llama-3.1-8b", gpus=8, scale_memory=scale, **job).options[0]
+    assert (best.micro_batch, best.verdict) == (1, "tight")

@@ -143,7 +143,7 @@ def test_a_fixed_job_is_listed_only_if_its_middle_estimate_fits():
 
 
 def test_no_stage_of_an_expert_model_is_overlooked():
-    job = {"gpu": "h100", "seq_len": 4096, "global_batch": 1024, "top": 1}
+    job = {"gpu": "h200", "seq_len": 4096, "global_batch": 1024, "top": 1}
     layout = {"tp": 1, "pp": 16, "ep": 8, "micro_batch": 1, "zero": 1, "recompute": "full"}
     plan = roofcast.train("deepseek-v3", **job, **layout, gpus=256, offload="none")
     assert plan.options[0].peak_bytes > 671e9 * 16 / 256

@@ -136,7 +136,9 @@ def test_a_layout_over_capacity_is_a_no_with_changes_that_fit():
     job |= {"seq_len": 7168, "global_batch": 64, "zero": 1, "micro_batch": 1, "recompute": "none"}
     job |= {"offload": "none", "loss": "fused_linear", "fused_ops": True}
     plan = roofcast.train(**job)
-    assert not plan.options and "82.3 GiB" in plan.message
+    sized = roofcast.memory(**{key: job[key] for key in job.keys() - {"gpus"}}, train="full")
+    assert sized.verdict == "tight" and not sized.fits
+    assert not plan.options and f"{sized.peak_bytes / GIB:.1f} GiB" in plan.message
     assert {"recompute", "zero"} <= {key for each in plan.changes for key in each.options}
     for change in plan.changes:
         assert roofcast.train(**job | change.options).options, change.text
