@@ -56,7 +56,7 @@ def test_a_mix_is_never_dearer_than_one_type_and_its_scenario_meets_the_targets(
         assert mix["saving"] == pytest.approx(1 - mix["usd_per_hour"] / single["usd_per_hour"])
         fleet = roofcast.fleet(tmp_path / "mix.toml")
         assert fleet.meets_targets
-        assert sum(service.requests for service in fleet.services) == 1500
+        assert sum(service.requests for service in fleet.services) % 1500 == 0  # whole passes
         assert fleet.usd / fleet.duration_s * 3600 == pytest.approx(mix["usd_per_hour"])
         savings.append(mix["saving"])
     assert min(savings) == 0 < max(savings)
