@@ -64,9 +64,12 @@ def _tenant(
     whole = server = resolve(model, deployment, has_adapters=has_adapters)
     if share < 1:
         piece: Device = scaled(whole.device, {"memory_mib": share, "reserved_mib": share})
+        # The margin that an engine leaves free is the whole GPU's, so its tenants share it too.
+        engine = replace(whole.engine, margin_gib=whole.engine.margin_gib * share)
         if tenancy.share_by == "mig":
             piece, share = mig_instance(whole.device, share)
-        server = replace(whole, device=piece)
+            engine = whole.engine
+        server = replace(whole, device=piece, engine=engine)
     slowdown = slowdown_for(server, calibration, scenario.cautious)
     design = make_design(deployment, server, calibration, slowdown)
     if tenancy.sm_share < 1:
