@@ -91,7 +91,7 @@ class Traffic:
     @property
     def is_lasting(self) -> bool:
         """Whether it stands for a service that goes on, rather than for just these requests."""
-        return bool(self.rate or (self.concurrency and not self.trace))
+        return bool(self.rate or self.concurrency)
 
     def _exclude(self, key: str, *others: str) -> None:
         for other in others:
@@ -166,7 +166,7 @@ class Workload:
         if self.rate_per_s is None:
             raise InputError(
                 "The requests all arrive at once, so they have no rate to scale. "
-                "Drop --rate, or give more of them."
+                "Give more of them, or ask without --rate and --gpus."
             )
         return self.rate_per_s
 
@@ -183,13 +183,15 @@ class Workload:
         """
         passes, places = np.divmod(np.arange(start, stop), len(self))
         passes -= passes[0]
-        arrival_s = self.arrival_s[places] + passes * len(self) / self._known_rate_per_s()
+        pass_s = 0 if self.concurrency else len(self) / self._known_rate_per_s()
+        arrival_s = self.arrival_s[places] + passes * pass_s
         return Workload(
             arrival_s - arrival_s[0],
             self.input_tokens[places],
             self.output_tokens[places],
             slice(None),
-            notes=self.notes,
+            self.concurrency,
+            self.notes,
             traits=self.traits.take(places).apart_by(passes),
         )
 
@@ -276,8 +278,8 @@ class RequestSource:
         """The workload before its clock is scaled to the rate."""
         if not traffic.trace:
             workload = _generated(traffic, seed, steady)
-        elif steady and traffic.rate and traffic.warm_up != 0:
-            workload = _periodic(self._trace, traffic.warm_up)
+        elif steady and traffic.is_lasting and traffic.warm_up != 0:
+            workload = _periodic(self._trace, traffic.warm_up, traffic.concurrency)
         elif traffic.concurrency:
             at_once_s = np.zeros(len(self._trace))
             workload = replace(self._trace, arrival_s=at_once_s, concurrency=traffic.concurrency)
@@ -306,15 +308,25 @@ class RequestSource:
         )
 
 
-def _periodic(trace: Workload, warm_up: int | None) -> Workload:
+def _periodic(trace: Workload, warm_up: int | None, clients: int | None) -> Workload:
     """Whole passes of a trace, after the end of the pass before and up to the start of the next.
 
     The measured passes are at least as long as the warm-up, so they outlast their requests.
     """
-    before = warm_up or _FEWEST_REPLAYED // 2
+    before = max(warm_up or _FEWEST_REPLAYED // 2, 2 * (clients or 0))
     count = len(trace) * math.ceil(max(before, _FEWEST_REPLAYED) / len(trace))
-    workload = trace.repeated(-before, count + before // 2 + 1)
+    after = clients or before // 2
+    if clients:  # the trace gives only its lengths, in their order
+        trace = replace(trace, arrival_s=np.zeros(len(trace)), concurrency=clients)
+    workload = trace.repeated(-before, count + after + 1)
+    if clients:
+        _stagger(workload.output_tokens, clients)
     return replace(workload, measured=slice(before, before + count), is_periodic=True)
+
+
+def _stagger(output_tokens: Ints, clients: int) -> None:
+    """Cuts each client's first answer short, so that they do not go on in lockstep."""
+    output_tokens[:clients] = np.ceil(output_tokens[:clients] * (1 + _even(clients)) / 2)
 
 
 def _generated(traffic: Traffic, seed: int, steady: bool) -> Workload:
@@ -338,8 +350,7 @@ def _generated(traffic: Traffic, seed: int, steady: bool) -> Workload:
         arrival_s[1:] = gaps.gamma(traffic.burstiness or 1, size=total - 1).cumsum()
     output_tokens = _lengths(traffic, "output_tokens", total, outputs)
     if steady and (clients := traffic.concurrency):
-        # Each client's first answer is cut short, so that they do not go on in lockstep.
-        output_tokens[:clients] = np.ceil(output_tokens[:clients] * (1 + _even(clients)) / 2)
+        _stagger(output_tokens, clients)
     input_tokens = _lengths(traffic, "input_tokens", total, inputs)
     measured = slice(before, before + requests)
     return Workload(arrival_s, input_tokens, output_tokens, measured, traffic.concurrency)

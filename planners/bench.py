@@ -18,6 +18,7 @@ from .trials import whole_trial
 _BENCH_DURATION_S = 300
 _ENOUGH_REQUESTS = 3000  # for a 99th percentile, if they take less than that
 _BENCH_LIFETIMES = 4  # the least duration, in mean request times, so that the batch fills
+_FEWEST_REQUESTS = 100
 _REQUESTS_PER_CLIENT = 10
 _WIDEST_SPREAD = 0.9  # vLLM's range ratio must stay below 1
 _RAMP = 1.25  # a closed loop's requests are released this much faster than it finishes them
@@ -31,6 +32,7 @@ class Benchmark(NamedTuple):
     command: str
     expects: dict[str, float | None]
     load_share: float  # of the planned load on the replicas that it drives
+    meets_targets: bool  # with the step times that the plan was sized for
 
 
 class _Client(NamedTuple):
@@ -51,33 +53,50 @@ def plan_benchmark(
 
     One replica is checked alone, and pools that are apart are checked together. A lone replica
     gets bursts that a router would have spread over the others, and a benchmark starts cold. So
-    the load is the largest part of the replica's share at which the benchmark passes.
+    the load is the largest part of the replica's share at which the benchmark passes. A share so
+    light that it would take hours is raised, if the benchmark still passes.
     """
     sharers = 1 if sized.prefill else sized.replicas
     server, targets = sized.costs.server, scenario.targets
     checked = sized.sized(sized.replicas // sharers)
-    for load_share in _LOAD_SHARES:
-        client = _client(scenario.traffic, planned, workload, server, load_share / sharers)
+
+    def client_at(load_share: float) -> _Client:
+        return _client(scenario, planned, workload, server, load_share / sharers)
+
+    def passes(load_share: float) -> bool:
+        client = client_at(load_share)
         trials = (whole_trial(checked, client.workload(seed), targets) for seed in range(_SEEDS))
-        if not any(missed for missed, _ in trials):
-            break
+        return not any(missed for missed, _ in trials)
+
+    shares = list(_LOAD_SHARES)
+    if workload.rate_per_s:
+        quick = _FEWEST_REQUESTS / _BENCH_DURATION_S / (planned.request_rate_per_s / sharers)
+        shares[:0] = [round(quick / 2**step) for step in range(8) if quick / 2**step >= 2]
+    load_share = next(filter(passes, shares), None)
+    client = client_at(load_share or 1)
     run = simulate(middle.sized(checked.replicas), client.workload(0), record=False)
     rank = targets.percentile
     expects = {
         f"{name}_ms": distribution(run.latencies_s[name] * 1e3, rank)[f"p{rank:g}"]
         for name in ("ttft", "tpot")
     }
-    return Benchmark(_command(server, client, rank), expects, load_share)
+    return Benchmark(
+        _command(server, client, rank), expects, load_share or 1, load_share is not None
+    )
 
 
 def _client(
-    traffic: Traffic, planned: Simulation, workload: Workload, server: Server, share: float
+    scenario: Scenario, planned: Simulation, workload: Workload, server: Server, share: float
 ) -> _Client:
     """A share of the load, as near as `vllm bench serve` can make it: uniform random lengths,
     after one prefix that gives the same hit rate."""
-    served = workload.total_tokens <= server.context
-    lengths = [column[served] for column in (workload.input_tokens, workload.output_tokens)]
-    inputs, outputs = (max(1, int(column.mean())) for column in lengths)
+    served = workload.total_tokens[workload.measured] <= server.context
+    columns = (workload.input_tokens, workload.output_tokens)
+    lengths = [column[workload.measured][served] for column in columns]
+    # Below the tail, most prompts are shorter than the mean, and a target may count on that.
+    usual_prompt = min(lengths[0].mean(), np.percentile(lengths[0], scenario.targets.percentile))
+    inputs = max(1, round(usual_prompt))
+    outputs = max(1, min(round(lengths[1].mean()), server.context - inputs))
     prefix = min(int(planned.prefix_hit_rate * inputs), inputs - 1)
     spread = min(
         math.sqrt(3) * min(float(np.std(column) / column.mean()) for column in lengths),
@@ -85,15 +104,21 @@ def _client(
         (server.context - 2) / (inputs + outputs) - 1,
         1 - 1 / min(inputs - prefix, outputs),
     )
+    if (above_median := scenario.targets.percentile / 50 - 1) > 0:
+        # The benchmark's prompt at the target's percentile is no longer than the traffic's.
+        hard_prompt = float(np.percentile(lengths[0], scenario.targets.percentile))
+        spread = min(spread, (hard_prompt - inputs) / (inputs - prefix) / above_median)
     rate_per_s = planned.request_rate_per_s * share
     clients = ramp_rate_per_s = None
     if workload.concurrency:
         clients = max(round(workload.concurrency * share), 1)
         ramp_rate_per_s = _rounded(_RAMP * rate_per_s) if clients > 1 else None
-        requests = max(_REQUESTS_PER_CLIENT * clients, 100)
+        requests = max(_REQUESTS_PER_CLIENT * clients, _FEWEST_REQUESTS)
     elif workload.rate_per_s:
         filling = _BENCH_LIFETIMES * rate_per_s * (planned.e2e_s["mean"] or 0)
-        requests = round(max(min(rate_per_s * _BENCH_DURATION_S, _ENOUGH_REQUESTS), filling, 100))
+        requests = round(
+            max(min(rate_per_s * _BENCH_DURATION_S, _ENOUGH_REQUESTS), filling, _FEWEST_REQUESTS)
+        )
     else:  # they are all sent at once
         requests = max(round(len(workload) * share), 1)
     sent = Traffic(
@@ -102,7 +127,7 @@ def _client(
         length_spread=max(0, math.floor(spread * 100 + 0.01) / 100),
         rate=_rounded(rate_per_s) if workload.rate_per_s else None,
         concurrency=clients,
-        burstiness=traffic.burstiness,
+        burstiness=scenario.traffic.burstiness,
         requests=min(requests, 20_000),
         sharing=Sharing(shared_prefix_tokens=prefix or None),
     )

@@ -262,14 +262,19 @@ def _losses(layouts: list[Layout], contest: Contest, limits_s: dict[str, float])
 
 
 def _traffic_text(scenario: Scenario, workload: Workload, is_reverse: bool) -> str:
-    inputs, outputs = workload.input_tokens.mean(), workload.output_tokens.mean()
+    inputs = workload.input_tokens[workload.measured].mean()
+    outputs = workload.output_tokens[workload.measured].mean()
     load = ""
     if workload.concurrency:
-        load = f" from {workload.concurrency:,} clients"
+        load = f" from {_counted(workload.concurrency, 'client')}"
     elif workload.rate_per_s and not is_reverse:
         load = f" at {workload.rate_per_s:,.4g}/s"
     lengths = f"mean {inputs:,.0f} tokens in and {outputs:,.0f} out"
     if not scenario.traffic.trace:
         return f"lasting traffic{load}, {lengths}"
-    repeated = ", repeated" if scenario.traffic.rate else ""
-    return f"{workload.measured_count:,} requests{repeated}{load}, {lengths}"
+    repeated = ", repeated" if scenario.traffic.is_lasting else ""
+    return f"{_counted(workload.measured_count, 'request')}{repeated}{load}, {lengths}"
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"

@@ -102,8 +102,16 @@ class Contest(ABC):
             self.losses.setdefault((climb.layout.device.id, climb.layout.tp), loss)
         if any(climb.candidate.is_unchecked for climb in listed):
             self.best_checked = self._best_checked(climbs)
-        winners = sorted(listed, key=self._score)
-        return [self._finalist(climb) for climb in tracked(winners, "Confirming", progress)]
+        finalists = [
+            (climb, self._finalist(climb)) for climb in tracked(listed, "Confirming", progress)
+        ]
+
+        def rank(pair: tuple[Climb, Finalist]) -> tuple[float, tuple[int, int], float]:
+            """Of two that score alike, the plainer comes first, and then the roomier."""
+            climb, finalist = pair
+            return self._score(climb), climb.candidate.intricacy, -(finalist.headroom or 0)
+
+        return [finalist for _, finalist in sorted(finalists, key=rank)]
 
     def _best_checked(self, climbs: list[Climb]) -> str:
         left = [c for c in climbs if not c.candidate.is_unchecked and c.rung < c.rungs.stop]

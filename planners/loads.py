@@ -231,12 +231,12 @@ class GeneratedLoad(Load):
 
 
 class TraceLoad(Load):
-    """Recorded requests, which are their own truth. At a given rate they are repeated for ever."""
+    """Recorded requests, which are their own truth. Under a given load they repeat for ever."""
 
     _clock_factor = 1.0  # by which a trace that has no rate of its own is sped up
 
     def scaled(self, factor: float) -> Self:
-        if self.traffic.rate or self.traffic.concurrency:
+        if self.traffic.is_lasting:
             return super().scaled(factor)
         other = self._with(self.traffic)
         other._clock_factor *= factor
@@ -263,7 +263,7 @@ class TraceLoad(Load):
         return self._whole_trial(design, record)
 
     def _whole_trial(self, design: Design, record: bool = False) -> Trial:
-        if self.traffic.rate:
+        if self.traffic.is_lasting:
             return self._steady_trial(design, self.traffic, self._seed, record)
         return Trial(*trials.whole_trial(design, self.workload, self.targets, record), self.traffic)
 

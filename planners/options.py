@@ -35,6 +35,7 @@ class Option(Simulation):
     bench_command: str
     bench_expects: dict[str, float | None]
     bench_load_share: float  # of the planned load on the replicas that the benchmark drives
+    bench_meets_targets: bool
     scenario: str
 
 
@@ -144,5 +145,6 @@ def describe(finalist: Finalist, calibration: Calibration, progress: Progress) -
         bench_command=benchmark.command,
         bench_expects=benchmark.expects,
         bench_load_share=benchmark.load_share,
+        bench_meets_targets=benchmark.meets_targets,
         scenario=scenario.to_toml(asdict(simulation.record)),
     )

@@ -175,13 +175,21 @@ def _context_cap(best: Option) -> list[str]:
 
 
 def _check_text(best: Option, rank: str) -> str:
-    ttft, tpot = (milliseconds(best.bench_expects[key]) for key in ("ttft_ms", "tpot_ms"))
-    checked = "it through the router" if best.prefill_command else "one replica"
-    load = f", at {best.bench_load_share:.0%} of its load" if best.bench_load_share < 1 else ""
-    return (
-        f"Check {checked} with this{load}. It must meet the targets; expect a {rank} TTFT near "
-        f"{ttft} and TPOT near {tpot}:"
+    expected = " and ".join(
+        f"{name} near {milliseconds(best.bench_expects[key])}"
+        for name, key in (("TTFT", "ttft_ms"), ("TPOT", "tpot_ms"))
+        if best.bench_expects[key] is not None
     )
+    checked = "it through the router" if best.prefill_command else "one replica"
+    load = ""
+    if best.bench_load_share < 1:
+        load = f", at {best.bench_load_share:.0%} of its load"
+    elif best.bench_load_share > 1:
+        load = f", at {best.bench_load_share:,.0f} times its load to save time"
+    verdict = "It must meet the targets"
+    if not best.bench_meets_targets:
+        verdict = "Its cold start and its lengths are not your traffic's, so ignore the targets"
+    return f"Check {checked} with this{load}. {verdict}; expect a {rank} {expected}:"
 
 
 def _losses(plan: Plan) -> str:

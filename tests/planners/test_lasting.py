@@ -102,3 +102,19 @@ def test_a_hybrid_model_gets_no_more_sequences_than_it_has_blocks_of_state():
     best = roofcast.plan(**question).options[0]
     assert 100 < int(flags(best.command)["--max-num-seqs"]) < 420
     assert tomllib.loads(best.scenario)["deployment"]["text_only"]
+
+
+def test_a_closed_loop_over_a_trace_is_not_sized_for_the_instant_that_it_starts(trace_of):
+    question = ONE | {"concurrency": 256, "ttft": 1, "cautious": False}
+    replayed = roofcast.plan(**question, trace=trace_of(workload="chat", rate=1, requests=500))
+    generated = roofcast.plan(**question, workload="chat")
+    assert replayed.options[0].replicas == generated.options[0].replicas == 1
+
+
+def test_a_benchmark_of_a_light_load_is_quick_and_no_harder_than_the_traffic():
+    question = ONE | {"workload": "code", "rate": 0.002, "percentile": 50}
+    alone_s = roofcast.plan(**question, ttft=1).options[0].ttft_ms["p50"] / 1e3
+    best = roofcast.plan(**question, ttft=1.2 * alone_s).options[0]
+    printed = flags(best.bench_command)
+    assert best.bench_meets_targets and int(printed["--random-input-len"]) < 1800
+    assert int(printed["--num-prompts"]) / float(printed["--request-rate"]) < 1300
