@@ -24,6 +24,7 @@ _WIDEST_SPREAD = 0.9  # vLLM's range ratio must stay below 1
 _RAMP = 1.25  # a closed loop's requests are released this much faster than it finishes them
 _SEEDS = 3  # on which a benchmark must pass, since the real client draws its own requests
 _LOAD_SHARES = (1, 0.9, 0.8, 0.7, 0.6, 0.5, 0.35, 0.2, 0.1)  # tried in turn
+_LEAST_OPEN_SHARE = 0.7  # below it, a closed loop checks a fuller batch than a lighter rate does
 
 
 class Benchmark(NamedTuple):
@@ -60,33 +61,40 @@ def plan_benchmark(
     server, targets = sized.costs.server, scenario.targets
     checked = sized.sized(sized.replicas // sharers)
 
-    def client_at(load_share: float) -> _Client:
-        return _client(scenario, planned, workload, server, load_share / sharers)
+    def client_at(load_share: float, is_closed: bool) -> _Client:
+        return _client(scenario, planned, workload, server, load_share / sharers, is_closed)
 
-    def passes(load_share: float) -> bool:
-        client = client_at(load_share)
+    def passes(choice: tuple[float, bool]) -> bool:
+        client = client_at(*choice)
         trials = (whole_trial(checked, client.workload(seed), targets) for seed in range(_SEEDS))
         return not any(missed for missed, _ in trials)
 
-    shares = list(_LOAD_SHARES)
+    is_closed = bool(workload.concurrency)
+    choices = [(share, is_closed) for share in _LOAD_SHARES]
     if workload.rate_per_s:
         quick = _FEWEST_REQUESTS / _BENCH_DURATION_S / (planned.request_rate_per_s / sharers)
-        shares[:0] = [round(quick / 2**step) for step in range(8) if quick / 2**step >= 2]
-    load_share = next(filter(passes, shares), None)
-    client = client_at(load_share or 1)
+        raised = [(round(quick / 2**step), False) for step in range(8) if quick / 2**step >= 2]
+        near = [choice for choice in choices if choice[0] >= _LEAST_OPEN_SHARE]
+        choices = [*raised, *near, *((share, True) for share in _LOAD_SHARES)]
+    passing = next(filter(passes, choices), None)
+    load_share, is_closed = passing or (1, is_closed)
+    client = client_at(load_share, is_closed)
     run = simulate(middle.sized(checked.replicas), client.workload(0), record=False)
     rank = targets.percentile
     expects = {
         f"{name}_ms": distribution(run.latencies_s[name] * 1e3, rank)[f"p{rank:g}"]
         for name in ("ttft", "tpot")
     }
-    return Benchmark(
-        _command(server, client, rank), expects, load_share or 1, load_share is not None
-    )
+    return Benchmark(_command(server, client, rank), expects, load_share, passing is not None)
 
 
 def _client(
-    scenario: Scenario, planned: Simulation, workload: Workload, server: Server, share: float
+    scenario: Scenario,
+    planned: Simulation,
+    workload: Workload,
+    server: Server,
+    share: float,
+    is_closed: bool,
 ) -> _Client:
     """A share of the load, as near as `vllm bench serve` can make it: uniform random lengths,
     after one prefix that gives the same hit rate."""
@@ -110,8 +118,10 @@ def _client(
         spread = min(spread, (hard_prompt - inputs) / (inputs - prefix) / above_median)
     rate_per_s = planned.request_rate_per_s * share
     clients = ramp_rate_per_s = None
-    if workload.concurrency:
-        clients = max(round(workload.concurrency * share), 1)
+    if is_closed:
+        # By Little's law, so many requests are in the system at the planned rate.
+        population = planned.request_rate_per_s * (planned.e2e_s["mean"] or 0)
+        clients = max(round((workload.concurrency or population) * share), 1)
         ramp_rate_per_s = _rounded(_RAMP * rate_per_s) if clients > 1 else None
         requests = max(_REQUESTS_PER_CLIENT * clients, _FEWEST_REQUESTS)
     elif workload.rate_per_s:
@@ -125,9 +135,9 @@ def _client(
         input_tokens=inputs,
         output_tokens=outputs,
         length_spread=max(0, math.floor(spread * 100 + 0.01) / 100),
-        rate=_rounded(rate_per_s) if workload.rate_per_s else None,
+        rate=_rounded(rate_per_s) if workload.rate_per_s and not is_closed else None,
         concurrency=clients,
-        burstiness=scenario.traffic.burstiness,
+        burstiness=None if is_closed else scenario.traffic.burstiness,
         requests=min(requests, 20_000),
         sharing=Sharing(shared_prefix_tokens=prefix or None),
     )

@@ -67,6 +67,20 @@ class EngineSettings:
         )
         return self._with_graphs(self._with_state_blocks(self._with_adapter_slots(deployment)))
 
+    def without_idle_cache(self, deployment: Deployment) -> Deployment:
+        """For traffic that shares no prefixes: with the prefix cache off, if that frees slots.
+
+        SGLang's cache keeps several copies of each request's recurrent state.
+        """
+        cache = deployment.mechanisms.cache
+        if cache.prefix_caching is not None or cache.kv_offload_gib:
+            return deployment
+        bare = with_group(deployment, "cache", prefix_caching=False)
+        before, after = (
+            kv_pool(self.resolve(each), self._calibration).seats or 0 for each in (deployment, bare)
+        )
+        return bare if after > before else deployment
+
     def refusal(self, deployment: Deployment) -> str:
         """Why the engine would refuse one of its pools whatever the memory, or "" if neither."""
         refusals = (unsupported(server, self._traits) for server in self._servers(deployment))

@@ -144,6 +144,8 @@ class Explorer:
     def _replica(self, scenario: Scenario, tp: int) -> _Replica:
         settings = self._settings
         usual = settings.with_limits(replace(scenario.deployment, tp=tp), None, None)
+        if not self._has_hits:
+            usual = settings.without_idle_cache(usual)
         server = settings.resolve(usual)
         if fault := settings.refusal(usual):
             return _Replica(None, {}, fault)

@@ -18,10 +18,15 @@ def flags(command):
 
 
 @pytest.mark.parametrize(
-    "question", [{"workload": "code", "rate": 30}, {"workload": "code", "gpus": 2}], ids=str
+    "question",
+    [
+        {"workload": "code", "rate": 30, "ttft": 1},
+        {"workload": "code", "gpus": 2, "gpu": "l40s", "ttft": 3},
+    ],
+    ids=str,
 )
 def test_a_plan_holds_on_seeds_that_it_has_not_seen(write, full_samples, question):
-    best = roofcast.plan(**ONE, **question, ttft=1, requests=400).options[0]
+    best = roofcast.plan(**ONE | question, requests=400).options[0]
     path = write("p.toml", best.scenario)
     assert all(roofcast.simulate(path, seed=seed).meets_targets for seed in (1, 2, 3))
     assert not all(
@@ -37,8 +42,9 @@ def test_a_plan_for_long_answers_holds_when_they_last(write):
 
 
 def test_the_size_of_a_sample_of_shared_prefixes_does_not_change_the_count():
-    documents = {"input_tokens": 20_000, "shared_prefix_tokens": 19_000, "prefix_groups": 15}
-    question = ONE | documents | {"output_tokens": 5, "rate": 10, "ttft": 1.5, "cautious": False}
+    documents = {"input_tokens": 20_000, "shared_prefix_tokens": 19_000, "prefix_groups": 20}
+    question = ONE | documents | {"output_tokens": 5, "rate": 10, "ttft": 0.3, "cautious": False}
+    question["kv_offload_gib"] = 0
     few, many = (roofcast.plan(**question, requests=n).options[0] for n in (100, 2000))
     assert few.replicas == many.replicas and few.prefix_hit_rate > 0.94
 
@@ -118,3 +124,13 @@ def test_a_benchmark_of_a_light_load_is_quick_and_no_harder_than_the_traffic():
     printed = flags(best.bench_command)
     assert best.bench_meets_targets and int(printed["--random-input-len"]) < 1800
     assert int(printed["--num-prompts"]) / float(printed["--request-rate"]) < 1300
+
+
+def test_sglang_gives_a_hybrid_models_slots_to_requests_where_no_prefix_is_shared():
+    question = ONE | {"model": "qwen3.5-27b", "engine": "sglang", "rate": 0.5, "ttft": 5}
+    question |= {"input_tokens": 600, "output_tokens": 20}
+    alone, shared = (
+        roofcast.plan(**question, shared_prefix_tokens=tokens).options[0] for tokens in (None, 512)
+    )
+    assert "--disable-radix-cache" in alone.command and "radix" not in shared.command
+    assert alone.max_num_seqs > 3 * shared.max_num_seqs
