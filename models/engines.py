@@ -47,6 +47,7 @@ class Engine:
     loops_experts: bool = False
     splits_by_layer: bool = False
     host_embedding: bool = False
+    expands_weights: bool = False
     prefill_first: bool = False
     reserve_output: bool = False
     lookahead_steps: int = 0
