@@ -1,0 +1,93 @@
+"""Runs printed serving commands through vLLM, SGLang, their routers and vLLM's benchmark."""
+
+import multiprocessing
+from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+from answers import write_answers
+from checkpoints import PUBLISHED, among_checkpoints
+from serving_answers import Answer, answer_all
+from serving_cases import (
+    PUBLISHED_MODELS,
+    REFUSED,
+    Case,
+    generated_cases,
+    replicas,
+    router_of,
+)
+
+import roofcast
+from roofcast.models.devices import Device, load_device
+
+Question = tuple[str, Device]
+
+_CHAT = {"workload": "chat", "ttft": "5s", "disaggregate": False}
+_LONG = {"input_tokens": 40_000, "output_tokens": 200, "rate": 0.02, "ttft": "60s"}
+_APART = {"workload": "rag", "rate": 8, "ttft": "3s", "tpot": "25ms", "cautious": False}
+_PLANS: tuple[dict[str, Any], ...] = (
+    {"model": "llama-3.1-8b", "gpu": "h100", **_CHAT, "rate": 10, "tpot": "15ms"},
+    {"model": "llama-3.1-8b", "gpu": "rtx-4090", "engine": "sglang", **_CHAT, "rate": 0.5},
+    {"model": "llama-3.1-8b", "gpu": "h100", **_CHAT, "rate": 2, "adapters": 200},
+    {"model": "llama-3.1-8b", "gpu": "l40s", **_CHAT, "rate": 8, "shared_prefix_tokens": 600},
+    {"model": "llama-3.2-3b", "gpu": "t4", **_CHAT, "rate": 0.1, "ttft": "30s"},
+    {"model": "llama-3.1-8b", "gpu": "mi300x", **_CHAT, "rate": 0.3, "urgent_share": 0.2},
+    {"model": "qwen3.5-27b", "gpu": "h100", **_CHAT, "rate": 1, "tpot": "200ms"},
+    {"model": "qwen3.5-27b", "gpu": "h200", "engine": "sglang", **_CHAT, "rate": 1},
+    {"model": "gemma-3-27b", "gpu": "h100", **_CHAT, "rate": 2, "tpot": "80ms"},
+    {"model": "gpt-oss-120b", "gpu": "b200", **_CHAT, "rate": 5, "tpot": "15ms"},
+    {"model": "qwen2.5-72b", "gpu": "h200", "tp": 2, **_LONG, "context": 65536},
+    {"model": "qwen3-32b", "gpu": "h100", "tp": 2, **_APART},
+    {"model": "qwen3-32b", "gpu": "h100", "tp": 2, "engine": "sglang", **_APART},
+)
+
+
+def main() -> None:
+    """Write what the tools answer for generated deployments, whole plans and refused layouts."""
+    with among_checkpoints():
+        cases = generated_cases(258)
+        if PUBLISHED.is_dir():
+            cases += generated_cases(51, PUBLISHED_MODELS)
+        refused = [case for case in REFUSED if PUBLISHED.is_dir() or "/" not in case["model"]]
+        groups = {
+            "serving": [(case, _questions(case)) for case in cases],
+            "serving_plans": [_planned(options) for options in _PLANS],
+            "serving_refusals": [(case, _questions(case)) for case in refused],
+        }
+    answers = _ask([each for group in groups.values() for _, own in group for each in own])
+    for name, group in groups.items():
+        rows = [
+            {"case": case, "answers": [[each[0], answers[each]] for each in questions]}
+            for case, questions in group
+        ]
+        write_answers(name, rows)
+
+
+def _questions(case: Case) -> list[Question]:
+    questions = [(replica.command, replica.server.device) for replica in replicas(case)]
+    router = router_of(case)
+    return [*questions, (router, questions[0][1])] if router else questions
+
+
+def _planned(options: dict[str, Any]) -> tuple[Case, list[Question]]:
+    """A real plan's scenario, and every command that it printed."""
+    best = roofcast.plan(**{"tp": 1, "requests": 200, "top": 1, **options}).options[0]
+    commands = (best.command, best.prefill_command, best.router_command, best.bench_command)
+    device = load_device(options["gpu"])
+    return {"scenario": best.scenario}, [(command, device) for command in commands if command]
+
+
+def _ask(questions: list[Question]) -> dict[Question, Answer]:
+    """SGLang gets a process of its own, and so does vLLM for each vendor."""
+    batches: dict[str, list[Question]] = defaultdict(list)
+    for command, device in sorted(set(questions), key=lambda each: (each[1].id, each[0])):
+        batches["sglang" if "sglang" in command else device.vendor].append((command, device))
+    answers: dict[Question, Answer] = {}
+    for batch in batches.values():
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            answers |= zip(batch, process.submit(answer_all, batch).result(), strict=True)
+    return answers
+
+
+if __name__ == "__main__":
+    main()
