@@ -46,7 +46,11 @@ def scalings(name: str, device: Device) -> Floats:
     if variant in LINK_VARIANTS:
         return np.log(Kernel(launch, 1, 1, 1, 1, 1, 1))
     dtypes = [_PEAK_DTYPES[variant]] if variant in _PEAK_DTYPES else ["fp16", "bf16"]
-    compute = (device.tdp_w / min(map(device.flops_per_s, dtypes))) ** _POWER_EXPONENT
+    peak = min(map(device.flops_per_s, dtypes))
+    if variant == "fp32":  # vector units draw the most, so the power limit alone sets their clock
+        compute = math.sqrt(_clocked_w(device) / peak)
+    else:
+        compute = (device.tdp_w / peak) ** _POWER_EXPONENT
     clocks_per_byte = sm_clocks_per_s(device) / device.bytes_per_s
     streaming = clocks_per_byte**_STREAMING_EXPONENT
     cache = clocks_per_byte**0.5  # L2's speed follows the SMs; a kernel gains part of its lead
@@ -103,5 +107,9 @@ def _sustained_clock(device: Device) -> float:
     needed_w = per_ghz_w * sm_clocks_per_s(device) / 1e9
     if not device.boost_mhz or device.tdp_w >= needed_w:
         return 1.0
-    unclocked_w = min(_UNCLOCKED_W, device.tdp_w / 2)
-    return math.sqrt((device.tdp_w - unclocked_w) / (needed_w - unclocked_w))
+    return math.sqrt(_clocked_w(device) / (needed_w - device.tdp_w + _clocked_w(device)))
+
+
+def _clocked_w(device: Device) -> float:
+    """The part of the power limit that is left for what follows the clock."""
+    return device.tdp_w - min(_UNCLOCKED_W, device.tdp_w / 2)

@@ -4,6 +4,7 @@ After the times come three more entries: the kernels launched, and the seconds t
 the bytes would take at the datasheet's peaks, from which power follows.
 """
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -80,6 +81,9 @@ class Pricer:
         throttle: Throttle = UNTHROTTLED,
     ) -> None:
         self.device = device
+        self._used = device  # without the units that the engine's kernels leave idle
+        if engine.expands_weights:
+            self._used = replace(device, fp8_tflops=None, int8_tops=None, fp4_tflops=None)
         self._calibration, self._throttle = calibration, throttle
         self._power = constants.power(calibration, device)
         self._scales = scales(
@@ -88,7 +92,7 @@ class Pricer:
         self._kernels: dict[str, Kernel] = {}
 
     def one(self, op: Op) -> Floats:
-        demand = work(op, self.device)
+        demand = work(op, self._used)
         if demand.kernel not in self._kernels:
             found = constants.kernel(self._calibration, demand.kernel, self.device)
             self._kernels[demand.kernel] = found

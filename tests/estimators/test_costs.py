@@ -151,3 +151,12 @@ def test_geforce_reaches_more_of_its_halved_peak_than_the_same_die_of_its_full_o
         return 6 * 1.235e9 * 2048 / products_s / (load_device(gpu).fp16_tflops * 1e12)
 
     assert 1.2 * share_of_peak("l40s") < share_of_peak("rtx-4090") <= 1
+
+
+def test_an_engine_that_expands_its_weights_gains_nothing_from_fp4_units():
+    op, device = Gemm("", "mxfp4", 8192.0, 8192, 8192), load_device("rtx-5090")
+    expanded_s, native_s = (
+        by_kind(Pricer(device, load_calibration(), load_engine(name)).one(op)).sum()
+        for name in ("llama.cpp", "vllm")
+    )
+    assert native_s < 2 * 8192**3 / (device.fp16_tflops * 1e12) < expanded_s
