@@ -337,6 +337,7 @@ def _generated(traffic: Traffic, seed: int, steady: bool) -> Workload:
         )
     requests = sized(traffic).requests or 1
     before = after = 0
+    steady = steady and traffic.warm_up != 0
     if steady and traffic.concurrency:
         before = max(2 * traffic.concurrency, _filling(sized(traffic)), traffic.warm_up or 0)
         after = traffic.concurrency

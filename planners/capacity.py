@@ -264,15 +264,19 @@ def _losses(layouts: list[Layout], contest: Contest, limits_s: dict[str, float])
 def _traffic_text(scenario: Scenario, workload: Workload, is_reverse: bool) -> str:
     inputs = workload.input_tokens[workload.measured].mean()
     outputs = workload.output_tokens[workload.measured].mean()
+    traffic = scenario.traffic
+    if not traffic.trace:  # a sample's means differ a little from those that were asked for
+        outputs = traffic.mean("output_tokens")
+        inputs = inputs if traffic.shared.turns else traffic.mean("input_tokens")
     load = ""
     if workload.concurrency:
         load = f" from {_counted(workload.concurrency, 'client')}"
     elif workload.rate_per_s and not is_reverse:
         load = f" at {workload.rate_per_s:,.4g}/s"
     lengths = f"mean {inputs:,.0f} tokens in and {outputs:,.0f} out"
-    if not scenario.traffic.trace:
+    if not traffic.trace:
         return f"lasting traffic{load}, {lengths}"
-    repeated = ", repeated" if scenario.traffic.is_lasting else ""
+    repeated = ", repeated" if traffic.is_lasting else ""
     return f"{_counted(workload.measured_count, 'request')}{repeated}{load}, {lengths}"
 
 

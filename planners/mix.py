@@ -20,9 +20,10 @@ from ..models.progress import Progress
 from ..models.workloads import Workload
 from ..sim.fleet_summary import run_fleet
 from .fluid import Mix, capacity, repeated_tokens
-from .launch import serve_command
+from .launch import launch_notes, serve_command
 from .layouts import Candidate, Explorer
 from .loads import Load
+from .margins import doubtful_targets
 from .options import GpuMix, Member, Option
 from .programme import Limit, cheapest_mix
 from .search import first_passing
@@ -32,6 +33,7 @@ _QUANTILES = (0.25, 0.5, 0.7, 0.85, 0.95, 1)  # of the prompts' lengths, where c
 _LIGHTER = (0.95, 0.9, 0.84, 0.77, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1)  # loads tried after a miss
 _LEAST_RAISE = 1.03
 _MOST_ROUNDS = 60
+_ROUGH_REQUESTS = 2000
 _ALIKE = ("gpu", "tp", "replicas", "ttft_ms", "tpot_ms", "bound_by", "certainty")
 
 
@@ -151,19 +153,31 @@ class Mixer:
             for n, (k, own) in enumerate(zip(kinds, takes, strict=True))
         ]
 
-    def _passing(self, share: _Share, load: float) -> Candidate | None:
-        candidates = self._kinds[share.kind].candidates
-        surged = loaded(digest(share.workload), load * self._surge_factor)
+    def _passing(self, share: _Share, load: float, is_rough: bool = False) -> Candidate | None:
+        """A candidate that bears this part of the share's load. A rough trial is a short one."""
+        candidates, requests = self._kinds[share.kind].candidates, digest(share.workload)
+        is_generated = not self._traffic.trace
+        if is_rough and is_generated:
+            requests = requests.excerpt(0, requests.warm_up + _ROUGH_REQUESTS)
         for each in candidates:
-            design = each.design.sized(share.replicas)
-            if not trial(design, surged, each.scenario.targets)[0]:
-                candidates.insert(0, candidates.pop(candidates.index(each)))
-                return each
+            design, targets = each.design.sized(share.replicas), each.scenario.targets
+            if trial(design, loaded(requests, load * self._surge_factor), targets)[0]:
+                continue
+            if is_generated and not is_rough:
+                missed, run = trial(design, loaded(requests, load), targets)
+                if missed or doubtful_targets(run, targets):
+                    continue
+            candidates.insert(0, candidates.pop(candidates.index(each)))
+            return each
         return None
 
     def _learn(self, share: _Share) -> None:
         step = first_passing(
-            lambda n: bool(self._passing(share, _LIGHTER[n])), 0, len(_LIGHTER) - 1, 3, 2
+            lambda n: bool(self._passing(share, _LIGHTER[n], is_rough=True)),
+            0,
+            len(_LIGHTER) - 1,
+            3,
+            2,
         )
         if step is not None:
             self._raise(share, _LIGHTER[step])
@@ -192,9 +206,8 @@ class Mixer:
             if own.missed_targets and not run.meets_targets:
                 self._raise(share, 1)
             kind, server = self._kinds[share.kind], candidate.design.costs.server
-            command = serve_command(
-                server, candidate.scenario.deployment, self._workload.traits, None
-            )
+            own_deployment = replace(candidate.scenario.deployment, replicas=share.replicas)
+            command = serve_command(server, own_deployment, self._workload.traits, None)
             members.append(
                 Member(
                     **{key: getattr(own, key) for key in _ALIKE},
@@ -203,6 +216,9 @@ class Mixer:
                     request_share=own.requests / self._workload.measured_count,
                     takes=[list(pair) for pair in share.takes],
                     command=command,
+                    launch_notes=launch_notes(server, own_deployment),
+                    context=server.context,
+                    model_context=server.architecture.context,
                 )
             )
         if not run.meets_targets:
@@ -213,6 +229,7 @@ class Mixer:
 
 
 def _alone(single: Option) -> GpuMix:
-    own = {key: getattr(single, key) for key in (*_ALIKE, "gpus", "usd_per_hour", "command")}
+    launch = ("command", "launch_notes", "context", "model_context")
+    own = {key: getattr(single, key) for key in (*_ALIKE, *launch, "gpus", "usd_per_hour")}
     member = Member(**own, request_share=1, takes=[])
     return GpuMix(member.usd_per_hour, 0, [member], single.met_share, single.scenario)

@@ -72,6 +72,9 @@ class Member:
     bound_by: str
     certainty: Certainty
     command: str
+    launch_notes: list[str]
+    context: int
+    model_context: int | None
 
 
 @dataclass(frozen=True)

@@ -20,10 +20,15 @@ def explain_shortfall(
     fitting = [layout for layout in layouts if layout.alone_s is not None]
     if not fitting:
         roomiest = max(layouts, key=lambda layout: layout.tp * layout.device.memory_bytes)
-        return [], (
+        message = (
             f"The model cannot run on these GPUs. On {roomiest.tp or 1} x {roomiest.device.id}: "
-            f"{roomiest.fault}. Choose larger GPUs or a quantised model; or `simulate` it across "
-            "nodes, with --pp."
+            f"{roomiest.fault}."
+        )
+        if not roomiest.fault.startswith("does not fit"):
+            return [], f"{message} Choose other GPUs, or other options."
+        return [], (
+            f"{message} Raise --tp or lower --context if you gave them, choose larger GPUs or a "
+            "quantised model; or `simulate` it across nodes, with --pp."
         )
     viable = [layout for layout in fitting if layout.aggregated]
     if is_reverse or not viable:

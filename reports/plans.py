@@ -52,9 +52,11 @@ def _mix(mix: GpuMix, rank: str) -> list[str]:
             lines(
                 paragraph(f"The {m.gpu} replicas take {_taken(m)}. Start each with:"),
                 indented(m.command),
+                *_context_cap(m),
             )
             for m in mix.members
         ),
+        paragraph(" ".join(dict.fromkeys(note for m in mix.members for note in m.launch_notes))),
     ]
 
 
@@ -162,7 +164,7 @@ def _advice(best: Option, rank: str) -> list[str]:
     ]
 
 
-def _context_cap(best: Option) -> list[str]:
+def _context_cap(best: Option | Member) -> list[str]:
     if best.context >= (best.model_context or 0):
         return []
     return [

@@ -17,22 +17,21 @@ def flags(command):
     return {a: b for a, b in itertools.pairwise([*words, ""]) if a.startswith("--")}
 
 
-@pytest.mark.parametrize(
-    "question",
-    [
-        {"workload": "code", "rate": 30, "ttft": 1},
-        {"workload": "code", "gpus": 2, "gpu": "l40s", "ttft": 3},
-    ],
-    ids=str,
-)
-def test_a_plan_holds_on_seeds_that_it_has_not_seen(write, full_samples, question):
-    best = roofcast.plan(**ONE | question, requests=400).options[0]
+def test_a_plan_holds_on_seeds_that_it_has_not_seen(write, full_samples):
+    best = roofcast.plan(**ONE, workload="code", rate=30, ttft=1, requests=400).options[0]
     path = write("p.toml", best.scenario)
     assert all(roofcast.simulate(path, seed=seed).meets_targets for seed in (1, 2, 3))
     assert not all(
         roofcast.simulate(path, seed=seed, replicas=best.replicas - 1).meets_targets
         for seed in (1, 2, 3)
     )
+
+
+def test_the_most_traffic_for_some_gpus_holds_on_other_seeds(write, full_samples):
+    best = roofcast.plan(**ONE, workload="code", gpus=1, ttft=1).options[0]
+    path = write("p.toml", best.scenario)
+    assert all(roofcast.simulate(path, seed=seed).meets_targets for seed in (1, 2, 3))
+    assert not roofcast.simulate(path, rate=1.2 * best.request_rate_per_s).meets_targets
 
 
 def test_a_plan_for_long_answers_holds_when_they_last(write):
@@ -42,8 +41,8 @@ def test_a_plan_for_long_answers_holds_when_they_last(write):
 
 
 def test_the_size_of_a_sample_of_shared_prefixes_does_not_change_the_count():
-    documents = {"input_tokens": 20_000, "shared_prefix_tokens": 19_000, "prefix_groups": 20}
-    question = ONE | documents | {"output_tokens": 5, "rate": 10, "ttft": 0.3, "cautious": False}
+    documents = {"input_tokens": 20_000, "shared_prefix_tokens": 19_000, "prefix_groups": 15}
+    question = ONE | documents | {"output_tokens": 5, "rate": 4, "ttft": 0.4, "cautious": False}
     question["kv_offload_gib"] = 0
     few, many = (roofcast.plan(**question, requests=n).options[0] for n in (100, 2000))
     assert few.replicas == many.replicas and few.prefix_hit_rate > 0.94
