@@ -19,6 +19,7 @@ from .units import MOST_TOKENS
 _LONGEST_RUN_S = 1e9
 MOST_GENERATED = 100_000  # requests that are made unasked, for a warm-up or to be measured
 _FEWEST_REPLAYED = 1000  # requests that are measured of a repeated trace
+_LOCKSTEP_CV = 0.05  # answers that vary less than this share of their mean count as equally long
 _CONVERSATIONS_PER_CLIENT = 4
 _TURN_GAP_S = 30  # assumed: from one turn of a conversation to the next
 
@@ -256,15 +257,21 @@ def _filling(traffic: Traffic) -> int:
 
 
 def build_workload(traffic: Traffic, seed: int = 0, steady: bool = True) -> Workload:
-    """`steady` surrounds lasting traffic with a warm-up and a cool-down that do not count."""
-    return RequestSource(traffic).workload(traffic, seed, steady)
+    """One sample of the traffic. `steady` surrounds lasting traffic with a warm-up and a cool-down
+    that do not count. The clients of a closed loop are then out of step, whatever their answers."""
+    return RequestSource(traffic, allows_lockstep=False).workload(traffic, seed, steady)
 
 
 class RequestSource:
-    """Makes the requests of one traffic at any load, length and seed, reading a trace only once."""
+    """Makes the requests of one traffic at any load, length and seed, reading a trace only once.
 
-    def __init__(self, traffic: Traffic) -> None:
+    Clients whose answers are equally long finish together once their prompts have met in a step,
+    and never part again. With `allows_lockstep` they start in lockstep, which is where they end.
+    """
+
+    def __init__(self, traffic: Traffic, allows_lockstep: bool = True) -> None:
         self._traffic = traffic
+        self._allows_lockstep = allows_lockstep
         self._at_unit_rate = lru_cache(maxsize=8)(self.unscaled)
 
     def workload(self, traffic: Traffic, seed: int = 0, steady: bool = True) -> Workload:
@@ -285,6 +292,10 @@ class RequestSource:
             workload = replace(self._trace, arrival_s=at_once_s, concurrency=traffic.concurrency)
         else:
             workload = self._trace
+        if workload.concurrency and workload.is_steady:
+            outputs = workload.output_tokens
+            if not self._allows_lockstep or outputs.std() > _LOCKSTEP_CV * outputs.mean():
+                _stagger(outputs, workload.concurrency)
         lengths = (workload.input_tokens, workload.output_tokens)
         rng = np.random.default_rng([seed, 1])
         traits, inputs = with_sharing(workload.traits, sized(traffic).shared, *lengths, rng)
@@ -319,8 +330,6 @@ def _periodic(trace: Workload, warm_up: int | None, clients: int | None) -> Work
     if clients:  # the trace gives only its lengths, in their order
         trace = replace(trace, arrival_s=np.zeros(len(trace)), concurrency=clients)
     workload = trace.repeated(-before, count + after + 1)
-    if clients:
-        _stagger(workload.output_tokens, clients)
     return replace(workload, measured=slice(before, before + count), is_periodic=True)
 
 
@@ -350,8 +359,6 @@ def _generated(traffic: Traffic, seed: int, steady: bool) -> Workload:
     if traffic.rate:
         arrival_s[1:] = gaps.gamma(traffic.burstiness or 1, size=total - 1).cumsum()
     output_tokens = _lengths(traffic, "output_tokens", total, outputs)
-    if steady and (clients := traffic.concurrency):
-        _stagger(output_tokens, clients)
     input_tokens = _lengths(traffic, "input_tokens", total, inputs)
     measured = slice(before, before + requests)
     return Workload(arrival_s, input_tokens, output_tokens, measured, traffic.concurrency)

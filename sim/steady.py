@@ -162,7 +162,7 @@ class WarmUp:
         if self.is_overloaded:
             return cold
         filling = WARM_UP_SERVICE_TIMES * self.running / self.requests
-        # A trace has trends of its own, and a closed loop a population that cannot drift.
+        # A trace has trends of its own, and a closed loop has a fixed population.
         can_drift = not (workload.is_periodic or workload.concurrency)
         is_drifting = can_drift and self.requests >= _FEWEST_FOR_A_TREND and self._is_drifting()
         return max(cold, filling, 2 if is_drifting else 0)

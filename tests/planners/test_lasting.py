@@ -4,8 +4,6 @@ import itertools
 import shlex
 import tomllib
 
-import pytest
-
 import roofcast
 from roofcast.planners.layouts import SMALLEST_MEASURED_BUDGET
 

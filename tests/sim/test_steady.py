@@ -79,3 +79,11 @@ def test_a_fleet_settles_as_one_deployment_does(write):
     path = write("s.toml", text + "cautious = true\n")
     (service,) = roofcast.fleet(path).services
     assert service.tpot_ms == pytest.approx(roofcast.simulate(path).tpot_ms)
+
+
+def test_clients_with_equal_answers_do_not_slow_down_as_the_run_goes_on():
+    loop = {"input_tokens": 1000, "output_tokens": 100, "concurrency": 20, "cautious": True}
+    short, long = (
+        roofcast.simulate("llama-3.1-8b", gpu="h100", **loop, requests=n) for n in (200, 8000)
+    )
+    assert short.ttft_ms["mean"] == pytest.approx(long.ttft_ms["mean"], rel=0.1)
