@@ -48,6 +48,8 @@ def inference_ladders(options: Options, needs: Needs) -> Iterator[Ladder]:
     deeper = _doublings(options, "pp")
     yield wider + [{**width, **depth} for depth in deeper for width in [*wider[::-1], {}]]
     yield [{"kv_dtype": "fp8"}]
+    if needs.needs_fp32:
+        return
     bits = DTYPES[needs.weight_dtype].bits
     yield [
         {"weight_dtype": name} for name in ("bf16", "fp8", "int4") if DTYPES[name].bits < bits - 1

@@ -95,7 +95,7 @@ class Contest(ABC):
                 break
             if not (listed or found.candidate.is_unchecked):
                 climbs = [climb for climb in climbs if not climb.candidate.is_unchecked]
-            listed.append(self._plainest(found, outdone))
+            listed.append(self._plainest(found, [*outdone, *climbs]))
             self._has_winner = True
         for climb in sorted(climbs, key=self._score):  # a layout's most promising candidate speaks
             loss = (self._score(climb), self._standing(climb))
@@ -138,9 +138,15 @@ class Contest(ABC):
             return score
         return max(score * UNCHECKED_GAIN, score / UNCHECKED_GAIN)  # a score may be negative
 
-    def _plainest(self, best: Climb, outdone: list[Climb]) -> Climb:
-        """Of its layout's candidates that do as well as it does."""
-        for other in outdone:
+    def _plainest(self, best: Climb, others: list[Climb]) -> Climb:
+        """The candidate of its layout that does as well with the fewest changes to the defaults."""
+
+        def changes(climb: Climb) -> tuple[tuple[int, int], bool]:
+            return climb.candidate.intricacy, climb.candidate.is_paced
+
+        for other in sorted(others, key=changes):
+            if changes(other) >= changes(best):
+                break
             candidate = other.candidate
             is_alike = (
                 other.layout is best.layout and candidate.prefill_tp == best.candidate.prefill_tp

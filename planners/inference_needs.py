@@ -145,6 +145,8 @@ class ServingNeeds(InferenceNeeds):
         if server.engine.pool == "static":  # the other two come out of a reserve of known size
             own_bytes = memory.runtime + CUDA_CONTEXT_BYTES
         self._doubt_bytes = own_bytes * _ENGINE_DOUBT * (1 if self.is_measured else 3)
+        is_widened = server.precision.base == "fp32" and "weight_dtype" not in options
+        self.needs_fp32 = is_widened and server.engine.avoids_fp16
 
     def lower_limits(self) -> list[int]:
         limit = self._server.limits.max_num_seqs

@@ -41,6 +41,7 @@ class Candidate:
     capacity: Capacity
     prefill_capacity: Capacity | None = None
     is_outdone: bool = False  # by another of its layout with fewer bits, or with a host cache
+    is_paced: bool = False  # its limits were lowered for the sake of the TPOT target
     is_unchecked: bool = False  # the search gave it a token budget below the measured range
 
     @property
@@ -222,6 +223,7 @@ class Explorer:
             replace(
                 self._candidate(replace(roomy.scenario, deployment=limited), costs.tables),
                 is_outdone=own is not deployments[-1],
+                is_paced=limits != usual,
             )
             for own in deployments
             for limits in (*self._paced_limits(roomy), usual)

@@ -29,6 +29,7 @@ class Needs(ABC):
     weight_dtype: str
     warnings: Sequence[str] = ()
     context_multiple = 1  # of which the job's context must be one
+    needs_fp32 = False  # whether the engine runs this model in no narrower type on this GPU
     is_measured = False  # whether runs like this one stand behind its interval
     savers: Mapping[str, str] = MappingProxyType({})  # unused options that cost at most time
     omissions: Sequence[str] = ()  # what the job assumes and its framework has no setting for

@@ -131,3 +131,8 @@ def test_sglang_gives_a_hybrid_models_slots_to_requests_where_no_prefix_is_share
     )
     assert "--disable-radix-cache" in alone.command and "radix" not in shared.command
     assert alone.max_num_seqs > 3 * shared.max_num_seqs
+
+
+def test_limits_that_buy_nothing_are_not_printed():
+    best = roofcast.plan(**ONE, workload="chat", rate=1, ttft=2, tpot=0.05).options[0]
+    assert best.command == "vllm serve meta-llama/Llama-3.1-8B-Instruct"

@@ -114,3 +114,9 @@ def test_of_tight_layouts_one_with_room_to_spare_is_preferred():
     assert sizes[1].peak_bytes_high > scale * sizes[1].capacity_bytes  # so both are tight
     best = roofcast.train("llama-3.1-8b", gpus=8, scale_memory=scale, **job).options[0]
     assert (best.micro_batch, best.verdict) == (1, "tight")
+
+
+def test_no_narrower_type_is_advised_where_the_engine_refuses_it():
+    answer = roofcast.memory("gemma-3-12b", gpu="t4", tp=4, context=1024)
+    assert answer.weight_dtype == "fp32" and answer.changes
+    assert not any("weight_dtype" in change.options for change in answer.changes)

@@ -11,6 +11,7 @@ from roofcast.planners.experiments import predict, predictions
 from roofcast.planners.studies import judge
 
 each_study = pytest.mark.parametrize("name", shipped_studies())
+pytestmark = pytest.mark.usefixtures("full_samples")  # as the published page has them
 
 
 @cache
