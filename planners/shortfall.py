@@ -5,12 +5,13 @@ from dataclasses import replace
 from ..models.scenario import TARGET_NAMES, Targets
 from ..models.units import duration
 from ..sim.results import distribution
-from .contest import Contest
+from .contest import OPTIMISM, Contest
 from .layouts import Layout
 from .loads import Load
 from .options import OutOfReach
 
 _LAYOUTS_TRIED = 3
+_MANY_REPLICAS = 256  # are too slow to simulate only to show that they are overloaded
 
 
 def explain_shortfall(
@@ -93,6 +94,8 @@ def _loaded(layouts: list[Layout], contest: Contest, load: Load) -> tuple[list[O
     found, targets, is_overloaded = [], load.targets, True
     for layout in sorted(layouts, key=strength)[-_LAYOUTS_TRIED:]:
         replicas = contest.most_replicas(layout)
+        if replicas > _MANY_REPLICAS and OPTIMISM * strength(layout) < (load.traffic.rate or 0):
+            continue
         for candidate in (layout.aggregated[0], layout.aggregated[-1]):
             run = load.finished_run(replace(candidate.design, replicas=replicas))
             is_overloaded &= run.overloaded

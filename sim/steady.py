@@ -146,8 +146,8 @@ class WarmUp:
 
     @property
     def _has_backlog(self) -> bool:
-        """Whether requests waited all through the second half, and more than a step would hold."""
-        return bool(self._waiting[_POINTS // 2 :].min() > max(2, 0.1 * self.running))
+        """Whether more requests wait than run. Shorter queues are normal while a fleet fills."""
+        return bool(self._waiting[-_POINTS // 4 :].min() > max(self.running, 2))
 
     @property
     def is_overloaded(self) -> bool:
@@ -159,9 +159,9 @@ class WarmUp:
         """About how many times longer it should have been; at most 1 if the run has settled."""
         workload = self._run.workload
         cold = requests_to_warm / max(self._admitted, 1)
-        if self.is_overloaded:
-            return cold
         filling = WARM_UP_SERVICE_TIMES * self.running / self.requests
+        if self.is_overloaded:
+            return max(cold, filling)
         # A trace has trends of its own, and a closed loop has a fixed population.
         can_drift = not (workload.is_periodic or workload.concurrency)
         is_drifting = can_drift and self.requests >= _FEWEST_FOR_A_TREND and self._is_drifting()
@@ -172,6 +172,8 @@ class WarmUp:
         if self._has_backlog:
             return True
         series = [self._running + self._waiting]
+        if self._waiting[_POINTS // 2 :].min() > 2:  # a standing queue must have levelled off too
+            series.append(self._waiting)
         if self._run.workload.traits.blocks and self._admitted >= _POINTS:
             order = np.argsort(self._run.admitted_s[: self.requests], kind="stable")
             computed = self._run.workload.input_tokens - np.asarray(self._run.ledger.cached_tokens)

@@ -108,7 +108,7 @@ def test_names_cannot_reach_the_terminal_as_commands(run, write):
     assert "[red]x\\x1b[2J" in run("memory qwen3-8b --gpu", device).out
 
 
-def test_the_readme_shows_the_plan_that_make_plan_prints(root, run):
+def test_the_readme_shows_the_plan_that_make_plan_prints(root, run, full_samples):
     command = next(
         line for line in (root / "Makefile").read_text().splitlines() if "/roofcast plan" in line
     )

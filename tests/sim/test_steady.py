@@ -87,3 +87,10 @@ def test_clients_with_equal_answers_do_not_slow_down_as_the_run_goes_on():
         roofcast.simulate("llama-3.1-8b", gpu="h100", **loop, requests=n) for n in (200, 8000)
     )
     assert short.ttft_ms["mean"] == pytest.approx(long.ttft_ms["mean"], rel=0.1)
+
+
+def test_a_fleet_that_is_still_filling_is_not_taken_for_overloaded():
+    """Many replicas always have a few requests waiting, and that number grows as they fill."""
+    design = {"gpu": "h100", "replicas": 26, "cautious": True}
+    run = roofcast.simulate("llama-3.1-8b", workload="code", rate=320, **design)
+    assert run.output_tokens_per_s == pytest.approx(320 * 28, rel=0.08)
