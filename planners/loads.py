@@ -188,9 +188,9 @@ class GeneratedLoad(Load):
         traffic = self._surged(replace(self.traffic, requests=requests), _RETRIAL * self._requests)
         return self._steady_trial(design, traffic, self._seed)
 
-    def _requests_for(self, running: float) -> int:
+    def _requests_for(self, service_requests: float) -> int:
         """Enough that the run outlasts its own slow swings, in steps that trials can share."""
-        doublings = math.log2(max(_CONFIRMED_SERVICE_TIMES * running / self._requests, 1))
+        doublings = math.log2(max(_CONFIRMED_SERVICE_TIMES * service_requests / self._requests, 1))
         return min(self._requests * 2 ** math.ceil(doublings), max(self._requests, MOST_GENERATED))
 
     def _long_trial(self, design: Design, traffic: Traffic, record: bool = False) -> Trial:

@@ -20,9 +20,7 @@ from .cluster import Watch, simulate
 from .design import Design
 from .run import Run
 
-# By Little's law, as many requests arrive in one mean service time as are running at once. The
-# warm-up lasts this many service times.
-WARM_UP_SERVICE_TIMES = 5
+WARM_UP_SERVICE_TIMES = 5  # the least length of a warm-up
 _USES_TO_WARM = 5  # of each prefix or adapter on each replica; it is then unseen once in 150 times
 _MOST_TO_WARM = 20_000  # requests
 _LONGEST = 1_000_000  # requests of warm-up; only a fleet that is still filling gets over 100,000
@@ -50,7 +48,7 @@ def run_steady(
 ) -> SteadyRun:
     """Simulates the traffic, after a warm-up that is long enough if the traffic is lasting.
 
-    `requests_for` gives the fewest requests to measure, from the number that run at once.
+    `requests_for` gives the fewest requests to measure, from those that arrive in a service time.
     """
     while True:
         workload = source.workload(traffic, seed)
@@ -109,14 +107,16 @@ class _Examiner:
     def _lengthened(self, run: Run) -> Traffic | None:
         warm_up, traffic = WarmUp(run), self._traffic
         shortfall = warm_up.shortfall(_requests_to_warm(self._design, traffic))
-        most = min(max(MOST_GENERATED, round(WARM_UP_SERVICE_TIMES * warm_up.running)), _LONGEST)
+        most = min(
+            max(MOST_GENERATED, round(WARM_UP_SERVICE_TIMES * warm_up.service_requests)), _LONGEST
+        )
         if shortfall > 1 and warm_up.requests < most:
             # Doubling lets the trials of a search share their samples.
             factor = 2 ** math.ceil(math.log2(min(shortfall, 16)))
             longest = _LONGEST if most > MOST_GENERATED else most
             traffic = replace(traffic, warm_up=min(factor * warm_up.requests, longest))
         if self._requests_for and not warm_up.is_overloaded:
-            requests = self._requests_for(warm_up.running)
+            requests = self._requests_for(warm_up.service_requests)
             if requests > run.workload.measured_count:
                 traffic = replace(traffic, requests=requests)
         return None if traffic is self._traffic else traffic
@@ -145,6 +145,17 @@ class WarmUp:
         return float(self._running[-_POINTS // 4 :].mean())
 
     @property
+    def service_requests(self) -> float:
+        """The requests that arrive in one service time, which by Little's law is `running`.
+
+        A batch holds mostly long answers, so with a heavy tail the time that counts is the mean
+        residual one, which is (1 + cv^2) / 2 times the mean.
+        """
+        outputs = self._run.workload.output_tokens
+        cv = float(outputs.std() / outputs.mean())
+        return self.running * max(1, (1 + cv**2) / 2)
+
+    @property
     def _has_backlog(self) -> bool:
         """Whether more requests wait than run. Shorter queues are normal while a fleet fills."""
         return bool(self._waiting[-_POINTS // 4 :].min() > max(self.running, 2))
@@ -159,7 +170,7 @@ class WarmUp:
         """About how many times longer it should have been; at most 1 if the run has settled."""
         workload = self._run.workload
         cold = requests_to_warm / max(self._admitted, 1)
-        filling = WARM_UP_SERVICE_TIMES * self.running / self.requests
+        filling = WARM_UP_SERVICE_TIMES * self.service_requests / self.requests
         if self.is_overloaded:
             return max(cold, filling)
         # A trace has trends of its own, and a closed loop has a fixed population.

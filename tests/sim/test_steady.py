@@ -46,10 +46,9 @@ def test_shared_prefixes_are_measured_on_a_warm_cache(requests):
 @pytest.mark.parametrize(("load", "is_overloaded"), [(0.95, False), (1.02, True)])
 def test_a_repeated_trace_is_overloaded_just_past_capacity(write, load, is_overloaded):
     design = {"model": "llama-3.1-8b", "gpu": "h100", "max_num_seqs": 16}
-    lengths = {"input_tokens": 500, "output_tokens": 100}
-    capacity = roofcast.simulate(**design, **lengths, concurrency=64).request_rate_per_s
     rows = "".join(f"{second},500,100\n" for second in range(30))
     trace = write("t.csv", "arrived_at,input_tokens,output_tokens\n" + rows)
+    capacity = roofcast.simulate(**design, trace=trace, rate=30).output_tokens_per_s / 100
     run = roofcast.simulate(**design, trace=trace, rate=load * capacity)
     assert run.overloaded == is_overloaded
 
