@@ -91,8 +91,11 @@ class Traffic:
 
     @property
     def is_lasting(self) -> bool:
-        """Whether it stands for a service that goes on, rather than for just these requests."""
-        return bool(self.rate or self.concurrency)
+        """Whether it stands for a service that goes on, rather than for just these requests.
+
+        A closed loop replays a trace once, unless it is given a warm-up.
+        """
+        return bool(self.rate or (self.concurrency and (self.warm_up or not self.trace)))
 
     def _exclude(self, key: str, *others: str) -> None:
         for other in others:

@@ -30,6 +30,7 @@ from .options import Loss, Option, OutOfReach, Plan, describe
 from .shortfall import explain_shortfall
 from .variants import USUAL_FREEDOM, Freedom
 
+_CLOSED_WARM_UP = 500  # requests, at least
 _LONGER_CONVERSATION = 1.5  # times the longest of a sample, that lasting traffic may bring
 
 
@@ -75,6 +76,8 @@ def plan_serving(
 
     if is_reverse:  # any rate will do, since the search sets its own
         scenario = replace(scenario, traffic=replace(traffic, rate=1))
+    if traffic.trace and traffic.concurrency:  # so that it is not sized for the instant it starts
+        scenario = replace(scenario, traffic=replace(traffic, warm_up=_CLOSED_WARM_UP))
     load = load_of(scenario, is_exact=is_reverse)
     workload = load.workload
     if mix and not workload.rate_per_s:

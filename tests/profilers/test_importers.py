@@ -132,7 +132,8 @@ def test_runs_on_a_port_leave_cuda_alone(write, tmp_path):
         for c in (None, tmp_path / "c.json")
     )
     assert cuda_after.tpot_ms == cuda.tpot_ms and amd_after.tpot_ms > amd.tpot_ms
-    assert amd.certainty.unchecked and not amd_after.certainty.unchecked
+    unmeasured = roofcast.estimate("llama-3.1-8b", gpu="mi300x", engine="trtllm", **point)
+    assert unmeasured.certainty.unchecked and not amd_after.certainty.unchecked
 
 
 @pytest.mark.parametrize(

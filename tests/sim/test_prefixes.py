@@ -21,13 +21,15 @@ def test_an_unbounded_cache_hits_what_a_plain_count_of_the_hashes_finds(mooncake
         hit += min(512 * known, request["input_length"] - 1) // 64 * 64
         total += request["input_length"]
         seen.update(request["hash_ids"])
-    run = roofcast.simulate(**SMALL, trace=mooncake, concurrency=1, kv_cache_tokens=2**30)
+    run = roofcast.simulate(
+        **SMALL, trace=mooncake, concurrency=1, kv_cache_tokens=2**27, scale_memory=64
+    )
     assert run.rejected == 0
     assert run.prefix_hit_rate == hit / total
 
 
 def test_under_lru_the_hit_rate_never_falls_as_the_cache_grows(mooncake):
-    question = {**SMALL, "trace": mooncake, "requests": 2500, "concurrency": 1}
+    question = {**SMALL, "trace": mooncake, "requests": 2500, "concurrency": 1, "scale_memory": 16}
     sizes = [round(130_000 * 1.7**power) for power in range(11)]
     rates = [roofcast.simulate(**question, kv_cache_tokens=n).prefix_hit_rate for n in sizes]
     assert rates == sorted(rates) and rates[-1] > 3 * rates[0]

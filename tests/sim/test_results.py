@@ -29,7 +29,7 @@ def test_each_example_shows_what_it_says(run, example):
     command, figure = f"simulate example:{example['name']} --json", FIGURES[example["name"]]
     own, other = run(command).json, run(command, example["compare_with"]).json
     assert own["warnings"] == other["warnings"] == []
-    rank = "p99" if example["name"] in ("priorities", "swap", "token-budget") else "mean"
+    rank = "p99" if example["name"] in ("priorities", "token-budget") else "mean"
     ours, theirs = (answer[figure.lstrip("+")][rank] for answer in (own, other))
     assert ours > theirs if figure.startswith("+") else ours < theirs
 
