@@ -1,6 +1,6 @@
 """Scores `predict` on groups left out of the fit, and rewrites the figures of docs/accuracy.md.
 
-    python benchmarks/accuracy.py ../shared                  # all runs: about 2 CPU-hours
+    python benchmarks/accuracy.py ../shared                  # all runs
     python benchmarks/accuracy.py ../shared serving-model    # one; the page keeps the others
 
 The folder holds `score.py`, `measured/` and `models/`. Answers are stored in build/held_out/.

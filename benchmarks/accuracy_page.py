@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import NamedTuple
 
 from held_out import Row, Rows
+from matplotlib import colormaps
 from matplotlib.figure import Figure
 
 from roofcast.models.devices import load_device
@@ -227,6 +228,8 @@ def _plot(path: Path, name: str, run: Run) -> None:
     figure = Figure(figsize=(max(3.6 * len(columns), 5), 4.2), layout="constrained")
     for place, (column, unit) in enumerate(columns.items(), 1):
         axes = figure.add_subplot(1, len(columns), place)
+        colours = colormaps["tab20"].colors  # the dark ones first, since there are many sources
+        axes.set_prop_cycle(color=colours[::2] + colours[1::2])
         points = _points(zip(*run, strict=True), column)
         size = 1 if len(points) > 10_000 else 5
         for source in sorted({point[0] for point in points}):
@@ -237,7 +240,7 @@ def _plot(path: Path, name: str, run: Run) -> None:
         axes.set(xscale="log", yscale="log", xlabel=f"measured, {unit}", ylabel="predicted")
         axes.tick_params(which="minor", labelbottom=False, labelleft=False)
         axes.set_title(f"{_NAMES[column]}, each {name.split('-')[1]} left out", fontsize="medium")
-        axes.legend(fontsize="small", markerscale=6 / size**0.5, frameon=False)
+        axes.legend(loc="upper left", fontsize="x-small", markerscale=6 / size**0.5, frameon=False)
     figure.savefig(path, dpi=90, metadata={"Software": None})
 
 
