@@ -183,8 +183,9 @@ class _Tables:
         for by in ("model", "source", "calculon"):
             pairs, jobs = list(zip(*self._runs[f"training-{by}"], strict=True)), defaultdict(list)
             for row, answer in pairs:
-                times_s = (float(answer["step_s"]), float(row["measured_step_s"]))
-                jobs[tuple(row[key] for key in _JOB)].append(times_s)
+                if row["measured_step_s"]:  # a few sources give only a throughput
+                    times_s = (float(answer["step_s"]), float(row["measured_step_s"]))
+                    jobs[tuple(row[key] for key in _JOB)].append(times_s)
             good = [
                 min(own)[1] <= 1.05 * min(s for _, s in own) for own in jobs.values() if own[3:]
             ]
