@@ -1,8 +1,8 @@
-"""Reruns varied plans on new seeds, for longer, and with one replica fewer.
+"""Reruns varied plans on new seeds, for longer, with one replica fewer and with a larger sample.
 
     python benchmarks/plans_hold.py [FIRST [LAST]]
 
-The whole list takes about 20 CPU-minutes. Each line says how many reruns met the targets.
+The whole list takes about 15 CPU-minutes. Each line says how many reruns met the targets.
 """
 
 import sys
@@ -27,7 +27,7 @@ PLANS: list[tuple[str, str, int, dict[str, Any]]] = [
     ("qwen3-32b", "h100", 2, {**LONG, "rate": 4, "ttft": 3}),
     ("qwen3-32b", "h100", 2, {**LONG, "gpus": 8, "ttft": 3, "tpot": 0.06}),
     ("qwen3-8b", "a100", 1, {"workload": "assistant", "rate": 15, "ttft": 1.5, "tpot": 0.06}),
-    ("qwen3-8b", "h100", 1, {"workload": "reasoning", "concurrency": 400, "tpot": 0.04}),
+    ("qwen3-8b", "h100", 1, {"workload": "reasoning", "concurrency": 400, "ttft": 5}),
     ("qwen3-8b", "l4", 1, {"workload": "chat", "rate": 3, "ttft": 30}),
     ("llama-3.1-70b", "b200", 2, {"workload": "chat", "rate": 20, "ttft": 2, "tpot": 0.06}),
     ("llama-3.1-70b", "h100", 4, {"workload": "code", "gpus": 16, "ttft": 4}),
@@ -49,8 +49,10 @@ def check(model: str, gpu: str, tp: int, question: dict[str, Any], path: Path) -
     """The number of reruns on new seeds that met the targets, and a line about the plan."""
     question = {"disaggregate": False, "top": 1, **question}
     start_s = time.process_time()
-    best = roofcast.plan(model, gpu=gpu, tp=tp, save=path, **question).options[0]
+    best = roofcast.plan(model, gpu=gpu, tp=tp, requests=400, save=path, **question).options[0]
     plan_s = time.process_time() - start_s
+
+    other = roofcast.plan(model, gpu=gpu, tp=tp, requests=16_000, **question).options[0]
 
     def meets(**changed: Any) -> bool:
         return bool(roofcast.simulate(path, **changed).meets_targets)
@@ -62,12 +64,14 @@ def check(model: str, gpu: str, tp: int, question: dict[str, Any], path: Path) -
     return met, (
         f"{best.replicas:3} replicas at {best.request_rate_per_s:6.3g}/s on {best.requests:6} "
         f"requests in {plan_s:3.0f} CPU-s; seeds {met}/{len(SEEDS)}; ten times as long: {lasts}; "
-        f"one fewer fails: {is_least}"
+        f"one fewer fails: {is_least}; with 16,000 requests: {other.replicas} replicas"
     )
 
 
 def main() -> None:
-    chosen = list(enumerate(PLANS))[slice(*map(int, sys.argv[1:]), *[None] * (3 - len(sys.argv)))]
+    first = int(sys.argv[1]) if sys.argv[1:] else 0
+    last = int(sys.argv[2]) if sys.argv[2:] else len(PLANS) - 1
+    chosen = list(enumerate(PLANS))[first : last + 1]
     total = 0
     with tempfile.TemporaryDirectory() as folder:
         for number, plan in chosen:
