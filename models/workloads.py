@@ -204,6 +204,12 @@ class Workload:
         """Whether it stands for traffic that goes on for ever."""
         return self.measured_count < len(self)
 
+    @property
+    def has_equal_answers(self) -> bool:
+        """Whether the measured answers are so alike that clients stay in lockstep."""
+        outputs = self.output_tokens[self.measured]
+        return bool(outputs.std() <= _LOCKSTEP_CV * outputs.mean())
+
     def count(self, chosen: NDArray[np.bool_]) -> int:
         """How many requests these stand for, of the measured ones."""
         if self.weights is None:
@@ -295,10 +301,9 @@ class RequestSource:
             workload = replace(self._trace, arrival_s=at_once_s, concurrency=traffic.concurrency)
         else:
             workload = self._trace
-        if workload.concurrency and workload.is_steady:
-            outputs = workload.output_tokens
-            if not self._allows_lockstep or outputs.std() > _LOCKSTEP_CV * outputs.mean():
-                _stagger(outputs, workload.concurrency)
+        is_in_lockstep = self._allows_lockstep and workload.has_equal_answers
+        if workload.concurrency and workload.is_steady and not is_in_lockstep:
+            _stagger(workload.output_tokens, workload.concurrency)
         lengths = (workload.input_tokens, workload.output_tokens)
         rng = np.random.default_rng([seed, 1])
         traits, inputs = with_sharing(workload.traits, sized(traffic).shared, *lengths, rng)

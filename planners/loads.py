@@ -11,6 +11,8 @@ from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple, Self
 
+import numpy as np
+
 from ..models.scenario import Scenario
 from ..models.workloads import MOST_GENERATED, RequestSource, Traffic, Workload
 from ..sim.cluster import simulate
@@ -18,7 +20,7 @@ from ..sim.design import Design
 from ..sim.run import Run
 from ..sim.steady import WARM_UP_SERVICE_TIMES, run_steady, warmed_like
 from . import trials
-from .margins import doubtful_targets, surge_factor
+from .margins import REPLICATIONS, doubtful_across, doubtful_targets, surge_factor
 
 SCREENED_REQUESTS = 3000
 CONFIRMED_REQUESTS = 12_000  # at least
@@ -202,7 +204,8 @@ class GeneratedLoad(Load):
             return trial
         requests = trial.run.workload.measured_count
         longer = min(_RETRIAL * requests, MOST_GENERATED)
-        if self._is_exact or not retry or longer < 2 * requests:
+        is_decided_at_start = self.traffic.concurrency and trial.run.workload.has_equal_answers
+        if self._is_exact or is_decided_at_start or not retry or longer < 2 * requests:
             return trial._replace(missed=doubts)
         trial = self._long_trial(design, replace(trial.traffic, requests=longer), record)
         return trial._replace(missed=trial.missed or self._doubts(design, trial))
@@ -212,16 +215,34 @@ class GeneratedLoad(Load):
         if doubts := doubtful_targets(passed.run, self.targets):
             return doubts
         if not passed.traffic.rate:  # the clients of a closed loop cannot surge
-            return []
+            return self._doubts_of_start(design, passed)
         surged = self._surged(passed.traffic, passed.run.workload.measured_count)
         return self._steady_trial(design, surged, (self._seed + _SURGE_SEED) % 2**63).missed
+
+    def _doubts_of_start(self, design: Design, passed: Trial) -> list[str]:
+        """Clients in lockstep keep the groups that the start dealt them, so no run shows how
+        another seed would go, however long it is. Only further starts can."""
+        workload = passed.run.workload
+        if not (workload.concurrency and workload.has_equal_answers):
+            return []
+        traffic = replace(passed.traffic, requests=max(self._screened, 2 * workload.concurrency))
+        runs = []
+        for start in range(REPLICATIONS):
+            trial = self._steady_trial(design, traffic, (self._seed + _SURGE_SEED + start) % 2**63)
+            if trial.missed:
+                return trial.missed
+            runs.append(trial.run)
+            if len(runs) == 2 and np.array_equal(runs[0].ttft_s, runs[1].ttft_s):
+                return []  # the seed plays no part in this traffic
+        return doubtful_across(runs, self.targets)
 
     def headroom(self, design: Design, guess: float, most: float) -> tuple[float, list[str]]:
         def with_both_margins(load: Load) -> list[str]:
             """One run bears both margins, which is quicker than `confirm` and a little stricter."""
             traffic = self._surged(replace(load.traffic, requests=self._requests), self._requests)
             trial = self._long_trial(design, traffic)
-            return trial.missed or doubtful_targets(trial.run, self.targets)
+            missed = trial.missed or doubtful_targets(trial.run, self.targets)
+            return missed or self._doubts_of_start(design, trial)
 
         search = _HeadroomSearch(self)
         surge = self.surge_factor

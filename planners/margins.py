@@ -7,6 +7,7 @@ the surge, so a second sample is run at a slightly higher load.
 """
 
 import math
+from collections.abc import Sequence
 from statistics import NormalDist
 
 import numpy as np
@@ -18,6 +19,8 @@ _BATCHES = 20
 # A rerun misses with a chance of 5% at 1.65 standard errors. This sample and the rerun each have
 # that error, so their difference has the root of two times as much.
 STANDARD_ERRORS = 1.65 * math.sqrt(2)
+REPLICATIONS = 8
+_PREDICTION_DEVIATIONS = 2.0  # Student's one-sided 95% bound on a ninth value, given eight
 _LEAST_SURGE = 2.5  # standard errors of the rate; it keeps the queue stable at any percentile
 
 
@@ -35,6 +38,19 @@ def doubtful_targets(run: Run, targets: Targets) -> list[str]:
         error = np.std(batch_shares, ddof=1) / math.sqrt(_BATCHES)
         bound = (math.sqrt(share) + STANDARD_ERRORS * error / (2 * math.sqrt(share))) ** 2
         if bound * len(late) > targets.allowed_misses(population(run.workload, name)):
+            names.append(name)
+    return names
+
+
+def doubtful_across(runs: Sequence[Run], targets: Targets) -> list[str]:
+    """The targets that one more run might miss, judged by how `REPLICATIONS` runs differ."""
+    names = []
+    for name, limit_s in targets.limits_s().items():
+        latencies_s = [run.latencies_s[name] for run in runs]
+        if np.isnan(latencies_s[0]).all():  # answers of one token have no time per token
+            continue
+        logs = np.log([np.nanpercentile(own_s, targets.percentile) for own_s in latencies_s])
+        if logs.mean() + _PREDICTION_DEVIATIONS * logs.std(ddof=1) > math.log(limit_s):
             names.append(name)
     return names
 

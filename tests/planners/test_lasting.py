@@ -136,3 +136,10 @@ def test_sglang_gives_a_hybrid_models_slots_to_requests_where_no_prefix_is_share
 def test_limits_that_buy_nothing_are_not_printed():
     best = roofcast.plan(**ONE, workload="chat", rate=1, ttft=2, tpot=0.05).options[0]
     assert best.command == "vllm serve meta-llama/Llama-3.1-8B-Instruct"
+
+
+def test_clients_in_lockstep_are_sized_for_whatever_groups_their_start_deals(write):
+    prompts = {"input_tokens": 3000, "shared_prefix_tokens": 2500, "prefix_groups": 12}
+    best = roofcast.plan(**ONE, **prompts, output_tokens=100, concurrency=60, ttft=0.4).options[0]
+    path = write("p.toml", best.scenario)
+    assert sum(roofcast.simulate(path, seed=seed).meets_targets for seed in range(1, 7)) >= 5
