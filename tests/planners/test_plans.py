@@ -60,18 +60,24 @@ def test_headroom_is_where_a_target_starts_to_fail(plan, write):
         {"workload": "rag", "concurrency": 30, "ttft": "3s", "tpot": "50ms"},
     ],
 )
-def test_the_cheapest_option_is_that_of_brute_force(trace_of, traffic):
+def test_the_cheapest_option_is_that_of_brute_force(trace_of, write, traffic):
     gpus, question = ["l40s", "a100", "h100"], traffic | {"cautious": True}
     lengths, rate = question.pop("workload"), question.pop("rate", 1)
     question["trace"] = trace_of(workload=lengths, rate=rate, requests=300)
     prices = {gpu["id"]: gpu["usd_per_hour"] for gpu in roofcast.list_gpus()}
     rates = dict(zip(gpus, (prices[i] for i in ("l40s", "a100-sxm-80gb", "h100-sxm")), strict=True))
     grid = itertools.product(gpus, (1, 2), range(1, 13), (None, 1024, 2048))
+    # A plan warms a closed loop up, and `simulate` does so only if asked.
+    warm_up = 500 if "concurrency" in question else 0
+    scenario = write(
+        "s.toml", f'model = "llama-3.1-8b"\ntrace = "{question["trace"]}"\nwarm_up = {warm_up}\n'
+    )
+    rest = {key: value for key, value in question.items() if key != "trace"}
     cheapest = next(
         rates[gpu] * tp * replicas
         for gpu, tp, replicas, budget in sorted(grid, key=lambda c: rates[c[0]] * c[1] * c[2])
         if roofcast.simulate(
-            "llama-3.1-8b", gpu=gpu, tp=tp, replicas=replicas, max_batched_tokens=budget, **question
+            scenario, gpu=gpu, tp=tp, replicas=replicas, max_batched_tokens=budget, **rest
         ).meets_targets
     )
     best = roofcast.plan(
