@@ -13,7 +13,7 @@ from ..sim.design import Design, make_design
 from .contest import OPTIMISM, Climb, Contest
 from .fluid import Capacity
 from .layouts import Candidate, Layout
-from .loads import Load
+from .loads import Load, Trial
 from .options import Finalist
 from .search import first_passing
 from .trials import Failure, waits_for_prefill
@@ -85,11 +85,17 @@ class Cheapest(Contest):
         is_large = climb.passing is None and climb.rung + climb.prefill_replicas > _FEW_REPLICAS
         return is_large and self._score(climb) > _FAR * self._score(winner)
 
+    def _grow_prefill(self, climb: Climb, trial: Trial) -> bool:
+        """Enlarges the prefill pool if it caused this trial's miss, and says whether it did."""
+        if not trial.missed or "tpot" in trial.missed or not waits_for_prefill(trial.run):
+            return False
+        self._set_prefill(climb, climb.prefill_replicas + climb.prefill_replicas // 8 + 1)
+        return True
+
     def _advance(self, climb: Climb) -> None:
         if climb.prefill_replicas and climb.passing is None:
             trial = self._load.screen(climb.design(climb.next_trial))
-            if trial.missed and "tpot" not in trial.missed and waits_for_prefill(trial.run):
-                self._set_prefill(climb, climb.prefill_replicas + climb.prefill_replicas // 8 + 1)
+            if self._grow_prefill(climb, trial):
                 return
             climb.missed[climb.next_trial] = trial.missed
         super()._advance(climb)
@@ -112,8 +118,7 @@ class Cheapest(Contest):
         """A miss grows the pool that caused it. Once it passes, each pool sheds what it can."""
         count = climb.prefill_replicas
         trial = self._confirm(climb, climb.rung)
-        if trial.missed and "tpot" not in trial.missed and waits_for_prefill(trial.run):
-            self._set_prefill(climb, count + count // 8 + 1)
+        if self._grow_prefill(climb, trial):
             return
 
         def passes(replicas: int) -> bool:

@@ -1,13 +1,12 @@
 """The commands that start a planned deployment."""
 
-from ..models.architecture import Architecture
 from ..models.deployment import Deployment
 from ..models.server import Server
 from ..models.sharing import Traits
 from . import sglang_flags, vllm_flags
 from .flags import command_line, spelled, too_new
 from .launch_settings import LaunchSettings, common_settings
-from .refusals import TITLES, check_options, refusal
+from .refusals import TITLES, check_launchable, refusal
 
 __all__ = [
     "check_launchable",
@@ -31,11 +30,6 @@ _NEEDS = {  # the settings that an older release may have no option for
     "priorities": "priorities",
     "role": "separate prefill and decode pools",
 }
-
-
-def check_launchable(model: Architecture, deployment: Deployment) -> None:
-    """Raise an InputError if no GPU could be started with what the user asked for."""
-    check_options(model, deployment)
 
 
 def unsupported(server: Server, traits: Traits = _NO_TRAITS) -> str:

@@ -18,7 +18,7 @@ from ..models.workloads import MOST_GENERATED, RequestSource, Traffic, Workload
 from ..sim.cluster import simulate
 from ..sim.design import Design
 from ..sim.run import Run
-from ..sim.steady import WARM_UP_SERVICE_TIMES, run_steady, warmed_like
+from ..sim.steady import MOST_TO_WARM, USES_TO_WARM, WARM_UP_SERVICE_TIMES, run_steady, warmed_like
 from . import trials
 from .margins import REPLICATIONS, doubtful_across, doubtful_targets, surge_factor
 
@@ -27,7 +27,6 @@ CONFIRMED_REQUESTS = 12_000  # at least
 _CONFIRMED_PER_MISS = 0.01  # of those, the fewest that the percentile must allow to be late
 _CONFIRMED_SERVICE_TIMES = 25  # the least length of the run that confirms a design
 _RETRIAL = 4  # times as many requests settle a design that passed within the sampling error
-_USES_TO_WARM = 5  # of each prefix, before the closed forms count hits
 _SURGE_SEED = 2**31  # added to the seed, for a sample that the user is unlikely to ask for
 
 
@@ -171,7 +170,7 @@ class GeneratedLoad(Load):
         prefixes = (sharing.prefix_groups or 1) * max(sharing.adapters, 1)
         warm_up = None
         if sharing.prefix_groups and not sharing.turns:
-            warm_up = min(max(_USES_TO_WARM * prefixes, 1000), MOST_GENERATED // 5)
+            warm_up = min(max(USES_TO_WARM * prefixes, 1000), MOST_TO_WARM)
         traffic = replace(self.traffic, requests=CONFIRMED_REQUESTS, warm_up=warm_up)
         return self._source.workload(traffic, self._seed)
 

@@ -38,7 +38,7 @@ _ROW_PARALLEL = ("attention_output", "mixer_out", "mlp_down", "shared_experts_do
 _FINEST_GROUP = 32  # to which an engine can refine the scales of experts
 
 
-def check_options(model: Architecture, deployment: Deployment) -> None:
+def check_launchable(model: Architecture, deployment: Deployment) -> None:
     """Raise an InputError for a model or an option that the engine takes on no GPU."""
     name = engine_name(deployment.engine) or ""
     if name not in TITLES:

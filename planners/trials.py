@@ -96,7 +96,7 @@ def lost_early(run: Run, targets: Targets) -> list[str]:
     """
     workload = run.workload
     has_caches = workload.traits.blocks or workload.traits.adapters is not None
-    is_warming = workload.is_steady and np.isnan(run.queued_s[workload.warm_up :]).all()
+    is_warming = workload.is_steady and not run.is_measuring
     if has_caches or workload.concurrency or not is_warming:
         return []
     return lost_targets(replace(run, workload=replace(workload, measured=slice(None))), targets)

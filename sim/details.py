@@ -87,7 +87,7 @@ class Details:
         """Means over equal stretches of the whole run. `time_s` is where each starts."""
         run, usage = self.run, self.usage
         edges_s = np.linspace(0, float(np.nanmax(run.finished_s)), points + 1)
-        admitted_s = np.frombuffer(run.ledger.admitted_ps) / PS_PER_S
+        admitted_s = run.admitted_s
         served = ~run.rejected
 
         def rate(times_s: Floats) -> Floats:

@@ -47,6 +47,11 @@ class Run:
     def queued_s(self) -> Floats:
         return np.frombuffer(self.ledger.queued_ps) / PS_PER_S
 
+    @property
+    def is_measuring(self) -> bool:
+        """Whether a measured request has been sent, so that the warm-up is over."""
+        return not np.isnan(self.queued_s[self.workload.warm_up :]).all()
+
     @cached_property
     def admitted_s(self) -> Floats:
         return np.frombuffer(self.ledger.admitted_ps) / PS_PER_S

@@ -21,8 +21,8 @@ from .design import Design
 from .run import Run
 
 WARM_UP_SERVICE_TIMES = 5  # the least length of a warm-up
-_USES_TO_WARM = 5  # of each prefix or adapter on each replica; it is then unseen once in 150 times
-_MOST_TO_WARM = 20_000  # requests
+USES_TO_WARM = 5  # of each prefix or adapter on each replica; it is then unseen once in 150 times
+MOST_TO_WARM = 20_000  # requests
 _LONGEST = 1_000_000  # requests of warm-up; only a fleet that is still filling gets over 100,000
 _POINTS = 40  # at which the warm-up is sampled
 _FEWEST_FOR_A_TREND = 200  # requests
@@ -68,12 +68,10 @@ def warmed_like(traffic: Traffic, run: Run) -> Traffic:
 def settled_workload(design: Design, traffic: Traffic, seed: int) -> Workload:
     """The requests that `run_steady` would run, found by simulating only their warm-up."""
     source = RequestSource(traffic)
-    steady = run_steady(design, source, traffic, seed, record=False, watch=_is_measuring)
+    steady = run_steady(
+        design, source, traffic, seed, record=False, watch=lambda run, _: run.is_measuring
+    )
     return steady.run.workload
-
-
-def _is_measuring(run: Run, _: int = 0) -> bool:
-    return not np.isnan(run.queued_s[run.workload.warm_up :]).all()
 
 
 class _Examiner:
@@ -99,7 +97,7 @@ class _Examiner:
 
     def longer_traffic(self, run: Run) -> Traffic | None:
         """The traffic to run instead, or None if this run will do as far as it has gone."""
-        if not self._is_examined and run.workload.is_steady and _is_measuring(run):
+        if not self._is_examined and run.workload.is_steady and run.is_measuring:
             self._is_examined = True
             self._longer = self._lengthened(run)
         return self._longer
@@ -223,4 +221,4 @@ def _requests_to_warm(design: Design, traffic: Traffic) -> int:
         tier_tokens = tier_bytes / max(server.state.token_bytes * server.gpus, 1)
         kept = max(entrance.pool.tokens, tier_tokens) / prefix_tokens
         kinds = min((sharing.prefix_groups or 1) * max(kinds, 1), kept)
-    return min(round(_USES_TO_WARM * kinds * entrance.replicas), _MOST_TO_WARM)
+    return min(round(USES_TO_WARM * kinds * entrance.replicas), MOST_TO_WARM)
