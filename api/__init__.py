@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from roofcast._serving import estimate, plan, simulate
     from roofcast._studies import study
     from roofcast._training import train
-    from roofcast.models.errors import DoesNotFitError, InputError
+    from roofcast.models.base.errors import DoesNotFitError, InputError
 
 __all__ = [
     "DoesNotFitError",
@@ -55,13 +55,13 @@ _HOMES = {
     "_serving": ("estimate", "plan", "simulate"),
     "_studies": ("study",),
     "_training": ("train",),
-    "models.errors": ("DoesNotFitError", "InputError"),
+    "models.base.errors": ("DoesNotFitError", "InputError"),
 }
 
 
 def __getattr__(name: str) -> Any:
     if name == "__version__":
-        return import_module("roofcast.models.results").VERSION
+        return import_module("roofcast.models.records.results").VERSION
     for home, names in _HOMES.items():
         if name in names:
             globals()[name] = value = getattr(import_module(f"roofcast.{home}"), name)

@@ -3,13 +3,13 @@
 from dataclasses import asdict
 from typing import Any
 
-from roofcast.models.blocks import WHOLE
-from roofcast.models.devices import catalogue
-from roofcast.models.examples import describe_example, example_path, example_paths
-from roofcast.models.files import StrPath
-from roofcast.models.model_catalogue import load_model, shipped_models
-from roofcast.models.prices import PriceList
-from roofcast.models.sizes import fullest
+from roofcast.models.base.files import StrPath
+from roofcast.models.checkpoints.catalogue import load_model, shipped_models
+from roofcast.models.hardware.devices import catalogue
+from roofcast.models.hardware.prices import PriceList
+from roofcast.models.llm.blocks import WHOLE
+from roofcast.models.llm.sizes import fullest
+from roofcast.models.scenarios.examples import describe_example, example_path, example_paths
 
 
 def list_gpus(*, prices: StrPath | None = None) -> list[dict[str, Any]]:

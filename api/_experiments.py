@@ -12,10 +12,10 @@ from typing import Any
 import tomli_w
 
 import roofcast
-from roofcast.models.errors import InputError, nearest
-from roofcast.models.paths import anchored
-from roofcast.models.study import Options
-from roofcast.models.validation import check_keys, validate
+from roofcast.models.base.errors import InputError, nearest
+from roofcast.models.base.validation import check_keys, validate
+from roofcast.models.scenarios.paths import anchored
+from roofcast.models.scenarios.study import Options
 
 _IDEA = "idea:"
 _TAKE_FILES = ("simulate", "train", "fleet")
@@ -51,11 +51,12 @@ def _run_file(command: str, options: Options) -> Any:
 
 def _run_idea(command: str, options: Options) -> Any:
     """Only a shipped module is ever loaded, whatever the file names."""
-    modules = pkgutil.iter_modules(import_module("roofcast.ideas").__path__)
-    ideas = [_IDEA + module.name for module in modules if module.name[0] != "_"]
+    modules = pkgutil.walk_packages(import_module("roofcast.ideas").__path__, "roofcast.ideas.")
+    homes = {module.name.rpartition(".")[2]: module.name for module in modules if not module.ispkg}
+    ideas = {_IDEA + name: home for name, home in homes.items() if name[0] != "_"}
     if command not in ideas:
         known = nearest(command, [*_TAKE_FILES, *_TAKE_ARGUMENTS, *ideas])
         raise InputError(f"command {command[:60]!r} is not known. The nearest are {known}.")
-    idea = import_module(f"roofcast.ideas.{command.removeprefix(_IDEA)}")
+    idea = import_module(ideas[command])
     check_keys(options, [field.name for field in fields(idea.Setup)])
     return idea.run(validate(idea.Setup, options))

@@ -4,16 +4,16 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from roofcast.fitting.calibrate import Calibrated, calibrate_on, worsened
-from roofcast.fitting.predict import Answer, predict_table
-from roofcast.fitting.refit import Refit, refit_folder
-from roofcast.models.calibration import load_calibration
-from roofcast.models.errors import InputError
-from roofcast.models.files import StrPath, check_writable
-from roofcast.models.measurements import misspelt_columns
-from roofcast.models.options import parse_options
-from roofcast.models.results import record
-from roofcast.profilers.importers import read_any
+from roofcast.fitting.commands.calibrate import Calibrated, calibrate_on, worsened
+from roofcast.fitting.commands.predict import Answer, predict_table
+from roofcast.fitting.commands.refit import Refit, refit_folder
+from roofcast.models.base.errors import InputError
+from roofcast.models.base.files import StrPath, check_writable
+from roofcast.models.records.calibration import load_calibration
+from roofcast.models.records.measurements import misspelt_columns
+from roofcast.models.records.results import record
+from roofcast.models.scenarios.options import parse_options
+from roofcast.profilers.logs.importers import read_any
 from roofcast.reports.progress import progress_bar
 
 

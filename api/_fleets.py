@@ -8,22 +8,22 @@ from pathlib import Path
 from typing import Any
 
 from roofcast._reporting import reporting, writing
-from roofcast.models import units
-from roofcast.models.errors import InputError
-from roofcast.models.examples import scenario_path
-from roofcast.models.files import StrPath, path_text, read_toml, write_text
-from roofcast.models.fleet import read_fleet
-from roofcast.models.jobs import read_queue
-from roofcast.models.options import FLEET_GROUPS, FLEET_SETTINGS, TIME_KEYS, with_design
-from roofcast.models.settings import taking
-from roofcast.planners.fleets import judge_fleet
-from roofcast.planners.jobs import QueueRun, judge_queue
-from roofcast.planners.points import Question
-from roofcast.planners.sweep import Sweep, run_sweep
+from roofcast.models.base import units
+from roofcast.models.base.errors import InputError
+from roofcast.models.base.files import StrPath, path_text, read_toml, write_text
+from roofcast.models.base.settings import taking
+from roofcast.models.scenarios.examples import scenario_path
+from roofcast.models.scenarios.fleet import read_fleet
+from roofcast.models.scenarios.jobs import read_queue
+from roofcast.models.scenarios.options import FLEET_GROUPS, FLEET_SETTINGS, TIME_KEYS, with_design
+from roofcast.planners.analysis.fleets import judge_fleet
+from roofcast.planners.sweeps.points import Question
+from roofcast.planners.sweeps.sweep import Sweep, run_sweep
+from roofcast.planners.training.jobs import QueueRun, judge_queue
+from roofcast.reports.formatting import csv_text
 from roofcast.reports.progress import progress_bar
-from roofcast.reports.text import csv_text
-from roofcast.sim.fleet_results import FleetRun
-from roofcast.sim.views import Controller
+from roofcast.sim.fleet.results import FleetRun
+from roofcast.sim.fleet.views import Controller
 
 _NOT_STORED = ("scenario", "prices", "over_time", "controllers")
 

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from roofcast.estimators.graph import GraphRun, estimate_graph
-from roofcast.models.calibration import load_calibration
-from roofcast.models.devices import load_device
-from roofcast.models.files import StrPath
-from roofcast.models.graphs import GraphJob
-from roofcast.models.options import with_design
-from roofcast.models.settings import settings, taking, text
+from roofcast.estimators.graphs.estimate import GraphRun, estimate_graph
+from roofcast.models.base.files import StrPath
+from roofcast.models.base.settings import settings, taking, text
+from roofcast.models.graphs.catalogue import GraphJob
+from roofcast.models.hardware.devices import load_device
+from roofcast.models.records.calibration import load_calibration
+from roofcast.models.scenarios.options import with_design
 
 
 @taking(GraphJob)

@@ -6,20 +6,20 @@ from collections.abc import Callable
 from dataclasses import fields, replace
 from typing import Any
 
-from roofcast.models.calibration import load_calibration
-from roofcast.models.cluster import Cluster
-from roofcast.models.deployment import Deployment
-from roofcast.models.errors import DoesNotFitError, InputError, flag
-from roofcast.models.files import StrPath
-from roofcast.models.mechanisms import GROUPS, SIZING
-from roofcast.models.model_catalogue import load_model
-from roofcast.models.options import parse_options, with_design
-from roofcast.models.settings import settings, taking
-from roofcast.models.training import Training
-from roofcast.models.training_scenario import ALIASES
-from roofcast.planners.inference_needs import ENGINE_OPTIONS
-from roofcast.planners.preflight import Memory, find_target, preflight
-from roofcast.planners.tier_room import NODE_OPTIONS
+from roofcast.models.base.errors import DoesNotFitError, InputError, flag
+from roofcast.models.base.files import StrPath
+from roofcast.models.base.settings import settings, taking
+from roofcast.models.checkpoints.catalogue import load_model
+from roofcast.models.records.calibration import load_calibration
+from roofcast.models.scenarios.options import parse_options, with_design
+from roofcast.models.scenarios.training import ALIASES
+from roofcast.models.serving.deployment import Deployment
+from roofcast.models.serving.mechanisms import GROUPS, SIZING
+from roofcast.models.training.cluster import Cluster
+from roofcast.models.training.job import Training
+from roofcast.planners.memory.inference import ENGINE_OPTIONS
+from roofcast.planners.memory.preflight import Memory, find_target, preflight
+from roofcast.planners.memory.tier_room import NODE_OPTIONS
 
 _TRAINING_ONLY = (
     {f.name for f in fields(Training)} - {f.name for f in fields(Deployment)} - {"batch"}
@@ -102,8 +102,8 @@ def _traced(given: dict[str, Any]) -> Memory:
         )
     if not callable(given.get("loss", callable)):
         raise InputError("loss, for a module, is a function from its output to a number. Give one.")
-    from roofcast.planners.traced import traced_memory
-    from roofcast.profilers.lifetimes import trace_lifetimes
+    from roofcast.planners.memory.traced import traced_memory
+    from roofcast.profilers.live.lifetimes import trace_lifetimes
 
     target = find_target(os.fspath(given["gpu"]) if "gpu" in given else None)
     calibration = load_calibration(given.get("calibration"))
@@ -120,7 +120,7 @@ def require_fit(
 
     A tight job whose middle estimate fits only warns, unless `strict`.
     """
-    from roofcast.reports.memory import verdict_text
+    from roofcast.reports.text.memory import verdict_text
 
     answer = memory(model, example_inputs, **options)
     if answer.verdict is None:

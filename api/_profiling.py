@@ -9,25 +9,25 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from roofcast._reporting import reporting
-from roofcast.fitting.bounds import Bound, bound_of, chained_bytes, read_listed
-from roofcast.fitting.inspection import Inspection, inspect_file
-from roofcast.models import units
-from roofcast.models.calibration import load_calibration
-from roofcast.models.devices import load_device
-from roofcast.models.errors import InputError, check_positive, check_range
-from roofcast.models.examples import scenario_path
-from roofcast.models.files import StrPath, check_writable
-from roofcast.models.mechanisms import MOST_REPLICAS
-from roofcast.models.own_logs import column_names
-from roofcast.models.scenario import read_scenario
-from roofcast.models.tables import Table
-from roofcast.planners.comparison import Comparison, compare_run
-from roofcast.profilers.importers import as_rows
-from roofcast.profilers.sampler import Sampler, Samples
+from roofcast.fitting.commands.bounds import Bound, bound_of, chained_bytes, read_listed
+from roofcast.fitting.commands.inspection import Inspection, inspect_file
+from roofcast.models.base import units
+from roofcast.models.base.csv_tables import Table
+from roofcast.models.base.errors import InputError, check_positive, check_range
+from roofcast.models.base.files import StrPath, check_writable
+from roofcast.models.hardware.devices import load_device
+from roofcast.models.records.calibration import load_calibration
+from roofcast.models.scenarios.examples import scenario_path
+from roofcast.models.scenarios.serving import read_scenario
+from roofcast.models.serving.mechanisms import MOST_REPLICAS
+from roofcast.models.traffic.request_logs import column_names
+from roofcast.planners.analysis.comparison import Comparison, compare_run
+from roofcast.profilers.live.sampler import Sampler, Samples
+from roofcast.profilers.logs.importers import as_rows
 from roofcast.reports.progress import progress_bar
 
 if TYPE_CHECKING:  # it needs torch
-    from roofcast.profilers.machine import Profile
+    from roofcast.profilers.live.machine import Profile
 
 
 @reporting
@@ -50,7 +50,7 @@ def inspect(
     names = columns.split(",") if isinstance(columns, str) else columns
     found = inspect_file(file, device, load_calibration(calibration), top, names)
     if plot is not None:
-        from roofcast.reports.measured_plots import write_roofline
+        from roofcast.reports.plots.measured import write_roofline
 
         write_roofline(plot, found)
     return found
@@ -79,7 +79,7 @@ def bound(
     if hasattr(operators, "named_parameters"):
         if example_inputs is None:
             raise InputError("A module needs example_inputs: a tensor, a tuple or a dict of them.")
-        from roofcast.profilers.operators import trace_operators
+        from roofcast.profilers.live.operators import trace_operators
 
         calls, traced_bytes = trace_operators(operators, example_inputs)
         cells = [dict(shape) | {"calls": n, "library": "torch"} for (shape, _), n in calls.items()]
@@ -129,7 +129,7 @@ def profile(
             "torch is not installed, so no kernel can be timed. Install roofcast[torch]. Without "
             "it, `profile -- COMMAND`, `inspect` and `calibrate` still work."
         )
-    from roofcast.profilers.machine import profile_machine
+    from roofcast.profilers.live.machine import profile_machine
 
     with progress_bar() as progress:
         return profile_machine(Path(out).expanduser(), device, budget_s, progress)

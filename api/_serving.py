@@ -8,30 +8,30 @@ from functools import partial
 from typing import Any
 
 from roofcast._reporting import reporting
-from roofcast.estimators.point import Estimate, estimate_point
-from roofcast.models import units
-from roofcast.models.calibration import load_calibration
-from roofcast.models.deployment import Deployment, resolve
-from roofcast.models.errors import InputError, check_range
-from roofcast.models.examples import scenario_path
-from roofcast.models.files import StrPath, path_text, write_text
-from roofcast.models.mechanisms import GROUPS
-from roofcast.models.model_catalogue import load_model
-from roofcast.models.options import DESIGN_SETTINGS, parse_options, with_design
-from roofcast.models.paths import write_scenario
-from roofcast.models.scenario import from_options, read_scenario
-from roofcast.models.settings import build, settings, taking
-from roofcast.models.sharing import Sharing
-from roofcast.models.units import MOST_TOKENS
-from roofcast.planners.capacity import plan_serving
-from roofcast.planners.frontier import with_frontier
-from roofcast.planners.options import Plan
-from roofcast.planners.sensitivity import serving_sensitivity
-from roofcast.planners.variants import Freedom
+from roofcast.estimators.serving.point import Estimate, estimate_point
+from roofcast.models.base import units
+from roofcast.models.base.errors import InputError, check_range
+from roofcast.models.base.files import StrPath, path_text, write_text
+from roofcast.models.base.settings import build, settings, taking
+from roofcast.models.base.units import MOST_TOKENS
+from roofcast.models.checkpoints.catalogue import load_model
+from roofcast.models.records.calibration import load_calibration
+from roofcast.models.scenarios.examples import scenario_path
+from roofcast.models.scenarios.options import DESIGN_SETTINGS, parse_options, with_design
+from roofcast.models.scenarios.paths import write_scenario
+from roofcast.models.scenarios.serving import from_options, read_scenario
+from roofcast.models.serving.deployment import Deployment, resolve
+from roofcast.models.serving.mechanisms import GROUPS
+from roofcast.models.traffic.sharing import Sharing
+from roofcast.planners.analysis.sensitivity import serving_sensitivity
+from roofcast.planners.serving.capacity import plan_serving
+from roofcast.planners.serving.frontier import with_frontier
+from roofcast.planners.serving.options import Plan
+from roofcast.planners.space.variants import SearchSpace
 from roofcast.reports.progress import progress_bar
-from roofcast.sim.results import Simulation
-from roofcast.sim.routers import Router
-from roofcast.sim.summary import run_scenario
+from roofcast.sim.metrics.results import Simulation
+from roofcast.sim.metrics.summary import run_scenario
+from roofcast.sim.serving.routers import Router
 
 
 @taking(Sharing)
@@ -101,7 +101,7 @@ def plan(
         spare=units.count("spare", spare),
         available=_counts(available),
         prices=prices,
-        freedom=Freedom(disaggregate, try_fp8, choose_router=router is None),
+        freedom=SearchSpace(disaggregate, try_fp8, choose_router=router is None),
     )
     with progress_bar() as progress:
         answer = search(scenario, top=units.count("top", top), progress=progress, mix=mix)

@@ -5,15 +5,15 @@ from pathlib import Path
 
 from roofcast._experiments import run_command
 from roofcast._reporting import writing
-from roofcast.models.calibration import load_calibration
-from roofcast.models.devices import load_device
-from roofcast.models.errors import InputError, blame
-from roofcast.models.files import StrPath, path_text
-from roofcast.models.paths import write_scenario
-from roofcast.models.results import record
-from roofcast.models.study import read_study, shipped_studies, study_path, study_toml
-from roofcast.planners.experiments import predictions
-from roofcast.planners.studies import Findings, judge
+from roofcast.models.base.errors import InputError, blame
+from roofcast.models.base.files import StrPath, path_text
+from roofcast.models.hardware.devices import load_device
+from roofcast.models.records.calibration import load_calibration
+from roofcast.models.records.results import record
+from roofcast.models.scenarios.paths import write_scenario
+from roofcast.models.scenarios.study import read_study, shipped_studies, study_path, study_toml
+from roofcast.planners.analysis.experiments import predictions
+from roofcast.planners.analysis.studies import Findings, judge
 from roofcast.reports.progress import progress_bar
 
 

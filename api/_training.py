@@ -3,16 +3,16 @@
 from typing import Any
 
 from roofcast._reporting import reporting
-from roofcast.models import units
-from roofcast.models.examples import scenario_path
-from roofcast.models.files import StrPath, path_text
-from roofcast.models.options import TRAINING_GROUPS, TRAINING_SETTINGS, with_design
-from roofcast.models.paths import write_scenario
-from roofcast.models.settings import taking
-from roofcast.models.training_scenario import parse_question, read_question
-from roofcast.planners.sensitivity import training_sensitivity
-from roofcast.planners.training import plan_training
-from roofcast.planners.training_options import TrainingPlan
+from roofcast.models.base import units
+from roofcast.models.base.files import StrPath, path_text
+from roofcast.models.base.settings import taking
+from roofcast.models.scenarios.examples import scenario_path
+from roofcast.models.scenarios.options import TRAINING_GROUPS, TRAINING_SETTINGS, with_design
+from roofcast.models.scenarios.paths import write_scenario
+from roofcast.models.scenarios.training import parse_question, read_question
+from roofcast.planners.analysis.sensitivity import training_sensitivity
+from roofcast.planners.training.options import TrainingPlan
+from roofcast.planners.training.plan import plan_training
 from roofcast.reports.progress import progress_bar
 
 _NOT_STORED = ("try_lossy", "sensitivity", "top", "prices", "save")

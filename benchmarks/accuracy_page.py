@@ -12,8 +12,8 @@ from held_out import Row, Rows
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 
-from roofcast.models.devices import load_device
-from roofcast.models.dtypes import DTYPES
+from roofcast.models.base.dtypes import DTYPES
+from roofcast.models.hardware.devices import load_device
 
 _NAMES = {
     "tpot_ms": "time per output token",

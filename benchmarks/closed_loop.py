@@ -16,7 +16,7 @@ import torch
 import transformers
 
 import roofcast
-from roofcast.profilers.backend import Backend
+from roofcast.profilers.live.backend import Backend
 
 BATCHES = (1, 4, 8)
 ROUNDS = 3

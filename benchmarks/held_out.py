@@ -17,14 +17,26 @@ from types import ModuleType
 
 from replays import replay_errors
 
-from roofcast.fitting.folds import deal
-from roofcast.fitting.footprint import fit_footprint
-from roofcast.fitting.kernels import fit_kernels, read_timed
-from roofcast.fitting.refit import Replayed, fit_runs, models_beside, refit_folder, replayed
-from roofcast.fitting.training import fit_training
-from roofcast.models.calibration import POOLED, Calibration, Kernel, Overheads, load_calibration
-from roofcast.models.devices import catalogue
-from roofcast.models.measurements import read_folder
+from roofcast.fitting.commands.refit import (
+    Replayed,
+    fit_runs,
+    models_beside,
+    refit_folder,
+    replayed,
+)
+from roofcast.fitting.fits.footprint import fit_footprint
+from roofcast.fitting.fits.kernels import fit_kernels, read_timed
+from roofcast.fitting.fits.training import fit_training
+from roofcast.fitting.solvers.folds import deal
+from roofcast.models.hardware.devices import catalogue
+from roofcast.models.records.calibration import (
+    POOLED,
+    Calibration,
+    Kernel,
+    Overheads,
+    load_calibration,
+)
+from roofcast.models.records.measurements import read_folder
 
 ROOFCAST = str(Path(sys.executable).with_name("roofcast"))
 _REPLAYS = "replay/runs"

@@ -7,12 +7,12 @@ import time
 
 import numpy as np
 
-from roofcast.estimators.kernels import KernelTimer, Library
-from roofcast.estimators.parts import Pricer
-from roofcast.models.calibration import load_calibration
-from roofcast.models.devices import load_device
-from roofcast.models.engines import load_engine
-from roofcast.models.ops import Gemm
+from roofcast.estimators.kernel.kernels import KernelTimer, Library
+from roofcast.estimators.kernel.parts import Pricer
+from roofcast.models.base.ops import Gemm
+from roofcast.models.hardware.devices import load_device
+from roofcast.models.records.calibration import load_calibration
+from roofcast.models.serving.engines import load_engine
 
 
 def main() -> None:

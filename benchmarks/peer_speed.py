@@ -100,7 +100,7 @@ def time_here(name: str, few: str, whole: str) -> None:
 
 def write_traces(trace: Path, folder: Path) -> tuple[int, dict[str, list[str]]]:
     """The count of requests, and the few and the whole in each format. No prompts share a block."""
-    from roofcast.models.traces import read_trace
+    from roofcast.models.traffic.traces import read_trace
 
     blocks, lines, read = itertools.count(), [], read_trace(trace)
     for arrival_s, prompt, answer in zip(*read[:3], strict=True):

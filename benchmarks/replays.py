@@ -5,9 +5,9 @@ from pathlib import Path
 import pandas as pd
 
 import roofcast
-from roofcast.fitting.cases import read_deployment, read_design
-from roofcast.models.measurements import read_cases
-from roofcast.models.sharing import Sharing
+from roofcast.fitting.rows.serving import read_deployment, read_design
+from roofcast.models.records.measurements import read_cases
+from roofcast.models.traffic.sharing import Sharing
 
 
 def replay_errors(shared: Path, name: str, calibration: Path | None = None) -> dict[str, str]:

@@ -7,10 +7,10 @@ import time
 from pathlib import Path
 
 import roofcast
-from roofcast.planners.studies import BOUNDED_WITHIN
-from roofcast.reports import studies
-from roofcast.reports.drawing import write_image
-from roofcast.reports.plots import plots
+from roofcast.planners.analysis.studies import BOUNDED_WITHIN
+from roofcast.reports.plots.drawing import write_image
+from roofcast.reports.plots.registry import plots
+from roofcast.reports.text import studies
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 INTRODUCTION = """\

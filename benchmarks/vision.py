@@ -12,7 +12,7 @@ from typing import Any
 import pandas as pd
 
 import roofcast
-from roofcast.models.graphs import load_graph
+from roofcast.models.graphs.catalogue import load_graph
 
 TABLE = Path(__file__).resolve().parents[2] / "shared" / "measured" / "vision.csv"
 

@@ -10,23 +10,23 @@ from typer.core import TyperCommand
 
 import roofcast
 
-from ..models.errors import DoesNotFitError, InputError
-from .bound import bound
-from .calibrate import calibrate
+from ..models.base.errors import DoesNotFitError, InputError
 from .catalogues import examples, gpus, models
-from .compare import compare
-from .estimate import estimate
-from .fleet import fleet
 from .graph import graph
-from .inspect import inspect
+from .measure.bound import bound
+from .measure.calibrate import calibrate
+from .measure.compare import compare
+from .measure.inspect import inspect
+from .measure.predict import predict
+from .measure.profile import profile
+from .measure.refit import refit
 from .memory import memory
-from .plan import plan
-from .predict import predict
-from .profile import profile
-from .refit import refit
-from .simulate import simulate
+from .serving.estimate import estimate
+from .serving.fleet import fleet
+from .serving.plan import plan
+from .serving.simulate import simulate
+from .serving.sweep import sweep
 from .study import study
-from .sweep import sweep
 from .train import train
 
 
@@ -97,7 +97,7 @@ def run(arguments: list[str] | None) -> None:
     try:
         app(arguments, prog_name="roofcast")
     except InputError as error:
-        from ..reports.text import printable
+        from ..reports.formatting import printable
 
         print(printable(f"roofcast: {error}"), file=sys.stderr)
         sys.exit(1 if isinstance(error, DoesNotFitError) else 2)

@@ -4,8 +4,8 @@ from typing import Annotated, Any
 
 import typer
 
-from ..models.graphs import GraphJob
-from ..models.settings import taking
+from ..models.base.settings import taking
+from ..models.graphs.catalogue import GraphJob
 from . import options as o
 from .output import call, show
 
@@ -22,6 +22,6 @@ def graph(
 ) -> None:
     """One step of a vision or diffusion network, a search or a sort."""
     answer = call("graph", locals())
-    from ..reports.graphs import graph_text
+    from ..reports.text.graphs import graph_text
 
     show(answer, graph_text, as_json, is_yes=answer.fits)

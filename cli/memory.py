@@ -2,11 +2,11 @@
 
 from typing import Annotated
 
-from ..models.cluster import Cluster
-from ..models.mechanisms import GROUPS, SIZING
-from ..models.settings import settings, taking
-from ..models.training import Training
-from ..planners.tier_room import NODE_OPTIONS
+from ..models.base.settings import settings, taking
+from ..models.serving.mechanisms import GROUPS, SIZING
+from ..models.training.cluster import Cluster
+from ..models.training.job import Training
+from ..planners.memory.tier_room import NODE_OPTIONS
 from . import options as o
 from .output import call, show
 
@@ -46,6 +46,6 @@ def memory(
     Without --gpu, the free memory of the local GPU decides, if there is one.
     """
     answer = call("memory", locals())
-    from ..reports.memory import memory_text
+    from ..reports.text.memory import memory_text
 
     show(answer, memory_text, as_json, is_yes=answer.fits is not False)

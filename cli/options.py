@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ..models.settings import Setting
+from ..models.base.settings import Setting
 
 
 def _option(panel: str, metavar: str | None, text: str, *names: str) -> Any:

@@ -9,7 +9,7 @@ import typer
 
 import roofcast
 
-from ..models.errors import DoesNotFitError, InputError
+from ..models.base.errors import DoesNotFitError, InputError
 
 T = TypeVar("T")
 
@@ -28,7 +28,7 @@ def call(name: str, options: dict[str, Any]) -> Any:
 
 
 def show(answer: T, text: Callable[[T], str], as_json: bool, is_yes: bool = True) -> None:
-    from ..reports.text import printable
+    from ..reports.formatting import printable
 
     if as_json:
         shown = json.dumps(answer, indent=1, allow_nan=False, default=methodcaller("to_dict"))

@@ -23,6 +23,6 @@ def study(
 ) -> None:
     """A published system, predicted beside its published figure, or on your own setup."""
     answer = call("study", locals())
-    from ..reports.studies import findings_text
+    from ..reports.text.studies import findings_text
 
     show(answer, partial(findings_text, exported=export), as_json)

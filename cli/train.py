@@ -2,8 +2,8 @@
 
 from typing import Annotated
 
-from ..models.options import TRAINING_GROUPS
-from ..models.settings import taking
+from ..models.base.settings import taking
+from ..models.scenarios.options import TRAINING_GROUPS
 from . import options as o
 from .output import call, show
 
@@ -38,6 +38,6 @@ def train(
     example:NAME.
     """
     answer = call("train", locals())
-    from ..reports.training import training_text
+    from ..reports.text.training import training_text
 
     show(answer, training_text, as_json, is_yes=bool(answer.options))

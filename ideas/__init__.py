@@ -10,8 +10,8 @@ from typing import Any
 
 import roofcast
 
-from ..fitting.bounds import Bound
-from ..models.devices import Device, load_device
+from ..fitting.commands.bounds import Bound
+from ..models.hardware.devices import Device, load_device
 
 
 @dataclass(frozen=True, kw_only=True)

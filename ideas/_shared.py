@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ..models.devices import Device
-from ..models.errors import InputError
+from ..models.base.errors import InputError
+from ..models.hardware.devices import Device
 
 Row = dict[str, int | str]  # of a kernels table
 

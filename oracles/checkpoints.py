@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from roofcast.models.model_catalogue import shipped_models
+from roofcast.models.checkpoints.catalogue import shipped_models
 
 # A folder of published configs, each in a subfolder named ORGANISATION--MODEL. It is optional.
 PUBLISHED = Path(os.environ.get("PUBLISHED_CONFIGS") or "../shared/models").resolve()

@@ -23,8 +23,8 @@ import torch.utils.cpp_extension
 from trainer_cases import Case, Options
 from trainer_checks import DTYPE_NAMES, check
 
-from roofcast.models.holdings import Holdings
-from roofcast.models.model_catalogue import shipped_models
+from roofcast.models.checkpoints.catalogue import shipped_models
+from roofcast.models.training.rank_parameters import RankParameters
 
 _TINY = {
     **dict.fromkeys(("hidden_size", "intermediate_size", "moe_intermediate_size"), 32),
@@ -54,7 +54,7 @@ def _check_adapters(case: Case, adapters: Any) -> None:
     with torch.device("meta"):
         model = peft.get_peft_model(_model(case, {"num_hidden_layers": layers}), adapters)
     real = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
-    holdings = Holdings(case.run.model, case.run.job)
+    holdings = RankParameters(case.run.model, case.run.job)
     sized = sum(holdings.layer(layer).trained for layer in case.run.model.stack[:layers])
     assert abs(real / sized - 1) < _ADAPTER_TOLERANCE, f"{real:,} adapter weights, not {sized:,}"
 

@@ -23,8 +23,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from trainer_cases import Case, Options
 from trainer_checks import DTYPE_NAMES, check
 
-from roofcast.models.blocks import Attention, Experts, LatentAttention, Mlp
-from roofcast.planners.trainer_rows import Run
+from roofcast.models.llm.blocks import Attention, Experts, LatentAttention, Mlp
+from roofcast.planners.trainers.rows import Run
 
 # What a user adds, and the two fusions whose libraries need a GPU to be built.
 _RUN_FLAGS = (

@@ -10,17 +10,17 @@ from typing import Any, TypedDict, cast
 
 import numpy as np
 
-from roofcast.estimators.memory import KvPool
-from roofcast.estimators.step import FOR_EVER, PS_PER_S, Prompts, StepCosts
-from roofcast.models.deployment import resolve
-from roofcast.models.model_catalogue import load_model
-from roofcast.models.ops import Counts
-from roofcast.models.scenario import from_options
-from roofcast.models.server import Server
-from roofcast.models.sharing import Blocks, Traits
-from roofcast.models.workloads import Workload
-from roofcast.sim.cluster import simulate
-from roofcast.sim.design import Design
+from roofcast.estimators.serving.memory import KvPool
+from roofcast.estimators.serving.step import FOR_EVER, PS_PER_S, Prompts, StepCosts
+from roofcast.models.base.ops import Counts
+from roofcast.models.checkpoints.catalogue import load_model
+from roofcast.models.scenarios.serving import from_options
+from roofcast.models.serving.deployment import resolve
+from roofcast.models.serving.engine_config import EngineConfig
+from roofcast.models.traffic.sharing import Blocks, Traits
+from roofcast.models.traffic.workloads import Workload
+from roofcast.sim.serving.cluster import simulate
+from roofcast.sim.serving.design import Design
 
 MODEL = "meta-llama/Llama-3.1-8B-Instruct"
 CONTEXT_TOKENS = 8192
@@ -120,7 +120,7 @@ def in_runs(batches: list[list[int]]) -> list[list[int]]:
 class _StandInCosts:
     """As much of `StepCosts` as a plain replica uses."""
 
-    server: Server
+    server: EngineConfig
     streaming: None = None
 
     def front_end_s(self, input_tokens: Counts, streams: Counts) -> Counts:

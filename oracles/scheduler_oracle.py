@@ -25,7 +25,7 @@ from scheduler_cases import (
 )
 from vllm_stand_ins import vllm_config
 
-from roofcast.models.devices import load_device
+from roofcast.models.hardware.devices import load_device
 
 _CASES = 120
 _VOCABULARY = range(1000, 100_000)

@@ -13,7 +13,7 @@ from checkpoints import among_checkpoints
 from sglang_stand_ins import sglang_arguments
 from vllm_stand_ins import vllm_config
 
-from roofcast.models.devices import Device
+from roofcast.models.hardware.devices import Device
 
 Answer = dict[str, Any]
 

@@ -8,19 +8,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from roofcast.estimators.startup import start_fault
-from roofcast.estimators.static_share import static_fraction
-from roofcast.models.calibration import load_calibration
-from roofcast.models.cuda_graphs import captured_graphs
-from roofcast.models.deployment import resolve, resolve_prefill
-from roofcast.models.dtypes import DTYPES
-from roofcast.models.errors import InputError
-from roofcast.models.model_catalogue import load_model, shipped_models
-from roofcast.models.scenario import Scenario, from_options, from_values, serving_values
-from roofcast.models.server import Server
-from roofcast.models.sharing import Traits
-from roofcast.planners.launch import check_launchable, router_command, serve_command, unsupported
-from roofcast.planners.launch_settings import running_dtype
+from roofcast.estimators.serving.startup import start_fault
+from roofcast.estimators.serving.static_share import static_fraction
+from roofcast.models.base.dtypes import DTYPES
+from roofcast.models.base.errors import InputError
+from roofcast.models.checkpoints.catalogue import load_model, shipped_models
+from roofcast.models.records.calibration import load_calibration
+from roofcast.models.scenarios.serving import Scenario, from_options, from_values, serving_values
+from roofcast.models.serving.cuda_graphs import captured_graphs
+from roofcast.models.serving.deployment import resolve, resolve_prefill
+from roofcast.models.serving.engine_config import EngineConfig
+from roofcast.models.traffic.sharing import Traits
+from roofcast.planners.engines.launch import (
+    check_launchable,
+    router_command,
+    serve_command,
+    unsupported,
+)
+from roofcast.planners.engines.settings import running_dtype
 
 # A case is either roofcast's options, or {"scenario": the text that a plan saved}.
 Case = dict[str, Any]
@@ -91,7 +96,7 @@ class Replica(NamedTuple):
     """One printed command, and the replica that it should start."""
 
     command: str
-    server: Server
+    server: EngineConfig
     traits: Traits
 
 
@@ -171,7 +176,7 @@ def router_of(case: Case) -> str | None:
     return router_command(replicas(case)[0].server, scenario_of(case).deployment)
 
 
-def _yarn(server: Server) -> bool:
+def _yarn(server: EngineConfig) -> bool:
     return server.context > (server.architecture.context or server.context)
 
 

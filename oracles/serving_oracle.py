@@ -18,7 +18,7 @@ from serving_cases import (
 )
 
 import roofcast
-from roofcast.models.devices import Device, load_device
+from roofcast.models.hardware.devices import Device, load_device
 
 Question = tuple[str, Device]
 

@@ -11,7 +11,7 @@ from unittest import mock
 
 from absent import mock_packages
 
-from roofcast.models.devices import Device
+from roofcast.models.hardware.devices import Device
 
 _AMD_CAPABILITIES = {"gfx942": (9, 4), "gfx950": (9, 5)}
 

@@ -12,14 +12,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import roofcast
-from roofcast.models.devices import load_device
-from roofcast.models.errors import InputError
-from roofcast.models.model_catalogue import load_model
-from roofcast.models.stages import balanced_layers, check_divides, chunk_layers
-from roofcast.models.training_defaults import training_job
-from roofcast.models.training_scenario import parse_question
-from roofcast.planners.trainer_rows import Run
-from roofcast.planners.trainers import Settings, framework_settings, refusals
+from roofcast.models.base.errors import InputError
+from roofcast.models.checkpoints.catalogue import load_model
+from roofcast.models.hardware.devices import load_device
+from roofcast.models.scenarios.training import parse_question
+from roofcast.models.training.defaults import training_job
+from roofcast.models.training.stages import balanced_layers, check_divides, chunk_layers
+from roofcast.planners.trainers.launch import Settings, framework_settings, refusals
+from roofcast.planners.trainers.rows import Run
 
 Options = dict[str, Any]
 Grid = Mapping[str, Sequence[Any]]

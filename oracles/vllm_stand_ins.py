@@ -17,7 +17,7 @@ from unittest import mock
 
 from absent import mock_packages
 
-from roofcast.models.devices import Device, load_device
+from roofcast.models.hardware.devices import Device, load_device
 
 _KERNEL_LIBRARIES = (
     "vllm._C_stable_libtorch",

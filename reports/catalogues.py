@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ..models.units import GIB
-from .text import sections, table
+from ..models.base.units import GIB
+from .formatting import sections, table
 
 
 def _number(value: float | None, spec: str = ",.0f") -> str:

@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from ..models.results import Shown, cells
-from . import (
+from ..models.records.results import Shown, cells
+from .markup import fragment
+from .text import (
     fitting,
     fleets,
     graphs,
@@ -17,7 +18,6 @@ from . import (
     sweeps,
     training,
 )
-from .markup import fragment
 
 if TYPE_CHECKING:
     import pandas
@@ -75,6 +75,6 @@ def frame(result: Shown) -> "pandas.DataFrame":
 
 
 def plot(result: Shown, kind: str | None, ax: "Axes | None") -> "Axes":
-    from .plots import plot
+    from .plots.registry import plot
 
     return plot(result, kind, ax)

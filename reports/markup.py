@@ -2,7 +2,7 @@
 
 from html import escape
 
-from .text import Block, Paragraph, Parts, Table, printable
+from .formatting import Block, Paragraph, Parts, Table, printable
 
 # Scoped, and in the colours of its surroundings, since a notebook shows it among other things.
 STYLE = """

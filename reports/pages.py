@@ -3,25 +3,25 @@
 from base64 import b64encode
 from collections.abc import Iterator
 
-from ..estimators.confidence import least_certain
-from ..fitting.inspection import Inspection, TraceInspection
-from ..models.results import Result
-from ..models.scenario import missed_text
-from ..models.units import duration, gib
-from ..planners.jobs import QueueRun
-from ..planners.options import Plan
-from ..planners.training_options import TrainingPlan
-from ..sim.fleet_results import FleetRun
-from ..sim.results import Simulation
+from ..estimators.serving.confidence import least_certain
+from ..fitting.commands.inspection import Inspection, TraceInspection
+from ..models.base.units import duration, gib
+from ..models.records.results import Result
+from ..models.scenarios.serving import missed_text
+from ..planners.serving.options import Plan
+from ..planners.training.jobs import QueueRun
+from ..planners.training.options import TrainingPlan
+from ..sim.fleet.results import FleetRun
+from ..sim.metrics.results import Simulation
 from .display import text
-from .drawing import image
-from .fleets import span_text
-from .inspection import microseconds
+from .formatting import plural
 from .markup import STYLE, markup, safe
-from .plots import plots
-from .serving import LIMITS, certainty_text, dollars, gpus_text
-from .text import plural
-from .training import SPENT
+from .plots.drawing import image
+from .plots.registry import plots
+from .text.fleets import span_text
+from .text.inspection import microseconds
+from .text.serving import LIMITS, certainty_text, dollars, gpus_text
+from .text.training import SPENT
 
 _HOURS_A_MONTH = 730
 _PAGE_STYLE = """

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ..models.progress import Progress, silent
+from ..models.base.progress import Progress, silent
 
 
 @contextmanager

@@ -11,8 +11,8 @@ import pytest
 from hypothesis import settings
 
 from roofcast.cli.main import main
-from roofcast.models.workloads import Traffic, build_workload
-from roofcast.planners import loads
+from roofcast.models.traffic.workloads import Traffic, build_workload
+from roofcast.planners.serving import loads
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 if not os.environ.get("ROOFCAST_TEST_GPU"):
@@ -134,7 +134,7 @@ def fake_gpus(monkeypatch):
 @pytest.fixture
 def quick(monkeypatch):
     """The first round's kernels alone, and smaller copies."""
-    from roofcast.profilers import microbenchmarks, transfers
+    from roofcast.profilers.live import microbenchmarks, transfers
 
     monkeypatch.setattr(microbenchmarks, "_ROUNDS", 1)
     monkeypatch.setattr(transfers, "_BLOCK_BYTES", 2**22)

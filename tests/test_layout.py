@@ -1,51 +1,69 @@
 import ast
 import subprocess
 import sys
+from importlib.util import resolve_name
 
 import pytest
 
 import roofcast
 
-FOLDERS = [
-    "data",
-    "models",
-    "profilers",
-    "estimators",
-    "sim",
-    "fitting",
-    "planners",
-    "reports",
-    "api",
-    "ideas",
-    "cli",
-]
+# A folder imports only from those above it, and a part of a folder only from those to its left.
+# Modules that no part names come last in their folder.
+LAYERS = {
+    "data": "",
+    "models": "base hardware llm checkpoints traffic serving training graphs scenarios records",
+    "profilers": "traces logs live",
+    "estimators": "kernel serving memory training graphs",
+    "sim": "core engine serving metrics training fleet",
+    "fitting": "solvers rows fits commands",
+    "planners": "search engines trainers memory space serving training analysis sweeps",
+    "reports": "formatting text plots",
+    "api": "",
+    "ideas": "__init__ _shared kernels training systems",
+    "cli": "options output serving measure",
+}
+FOLDERS = list(LAYERS)
+MOST_MODULES = 12
 HEAVY = {"pandas", "sklearn", "scipy", "matplotlib", "networkx", "simpy", "torch"}
 
 
-def imported_folders(path):
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.ImportFrom) and node.level == 2:
-            yield node.module.split(".")[0]
-        elif isinstance(node, ast.Import | ast.ImportFrom):
-            names = (
-                [node.module or ""]
-                if isinstance(node, ast.ImportFrom)
-                else [a.name for a in node.names]
-            )
-            for package, _, rest in (name.partition(".") for name in names):
-                if package == "roofcast":
-                    yield next((f for f in FOLDERS if f == rest.split(".")[0]), "api")
+def rank(module):
+    _, folder, part, *_ = *module.split("."), "__init__", "__init__"
+    if folder not in LAYERS:
+        folder = "api"
+    parts = LAYERS[folder].split()
+    return FOLDERS.index(folder), parts.index(part) if part in parts else len(parts)
 
 
-def test_a_folder_imports_only_from_those_above_it(root):
-    edges = {
-        (folder, target)
-        for folder in FOLDERS
-        for path in (root / folder).glob("*.py")
-        for target in imported_folders(path)
-    }
-    assert ("sim", "estimators") in edges
-    assert [(a, b) for a, b in edges if FOLDERS.index(b) > FOLDERS.index(a)] == []
+def imports(root):
+    """Each module of the source, with each roofcast module that it imports."""
+    for path in (path for folder in FOLDERS for path in (root / folder).rglob("*.py")):
+        module = ".".join(["roofcast", *path.relative_to(root).with_suffix("").parts])
+        package = module.rpartition(".")[0]
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom):
+                home = resolve_name("." * node.level + (node.module or ""), package)
+                names = [f"{home}.{alias.name}" for alias in node.names]
+                if home in ("roofcast.ideas", "roofcast.data"):
+                    names = [home]
+            else:
+                names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+            yield from ((module, name) for name in names if name.split(".")[0] == "roofcast")
+
+
+def test_imports_run_one_way(root):
+    edges = set(imports(root))
+    assert any(a.startswith("roofcast.sim.engine") and ".estimators." in b for a, b in edges)
+    assert sorted((a, b) for a, b in edges if rank(b) > rank(a)) == []
+
+
+def test_every_package_is_small_and_has_its_place(root):
+    for folder in FOLDERS:
+        for package in {path.parent for path in (root / folder).rglob("*.py")}:
+            modules = [path for path in package.glob("*.py") if path.stem != "__init__"]
+            assert len(modules) <= MOST_MODULES, package
+            assert ast.get_docstring(ast.parse((package / "__init__.py").read_text())), package
+            assert package == root / folder or package.name in LAYERS[folder].split(), package
 
 
 def test_every_public_name_loads_and_none_is_a_folder():

@@ -10,12 +10,15 @@ import typer.main
 
 import roofcast
 from roofcast.cli.main import app
-from roofcast.fitting import inspection
-from roofcast.models import devices, jobs, options, study, training_scenario
-from roofcast.planners.studies import Finding
-from roofcast.profilers.machine import Profile
-from roofcast.profilers.sampler import Samples
-from roofcast.sim import eviction, routers, views
+from roofcast.fitting.commands import inspection
+from roofcast.models.hardware import devices
+from roofcast.models.scenarios import jobs, options, study, training
+from roofcast.planners.analysis.studies import Finding
+from roofcast.profilers.live.machine import Profile
+from roofcast.profilers.live.sampler import Samples
+from roofcast.sim.engine import eviction
+from roofcast.sim.fleet import views
+from roofcast.sim.serving import routers
 
 PINNED = Path(__file__).with_name("public.txt")
 # What a function's annotation does not name.
@@ -74,7 +77,7 @@ def surface():
         yield name, members(kind)
     yield "serving scenario", options.SERVING_PARSERS
     yield "fleet scenario", [*options.FLEET_SETTINGS, *jobs.QUEUE_KEYS]
-    yield "training scenario", training_scenario.KEYS
+    yield "training scenario", training.KEYS
     for name, kind in (
         ("device file", devices.Device),
         ("study file", study.Study),

@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import roofcast
-from roofcast.models import units
-from roofcast.models.results import cells
+from roofcast.models.base import units
+from roofcast.models.records.results import cells
 
 ODD = [
     *("", "0", "-1", "-0.5", "0.5", "1e-320", "1e308", "1e999", "9" * 25, "9" * 400, "nan", "NaN"),

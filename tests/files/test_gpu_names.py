@@ -3,7 +3,7 @@
 import pytest
 
 from roofcast import InputError
-from roofcast.models.devices import catalogue, load_device
+from roofcast.models.hardware.devices import catalogue, load_device
 
 LISTED = {
     "h100-pcie": ["H100 80GB PCIe", "H100 PCIe 80GB", "H100 (80 GB PCIe)", "H100 80GB HBM2e"],

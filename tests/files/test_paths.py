@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 
 import roofcast
-from roofcast.models import files
-from roofcast.models.model_catalogue import load_model
-from roofcast.models.paths import anchored, write_scenario
-from roofcast.models.scenario import read_scenario
-from roofcast.planners.points import Question
-from roofcast.planners.store import Store
+from roofcast.models.base import files
+from roofcast.models.checkpoints.catalogue import load_model
+from roofcast.models.scenarios.paths import anchored, write_scenario
+from roofcast.models.scenarios.serving import read_scenario
+from roofcast.planners.sweeps.points import Question
+from roofcast.planners.sweeps.store import Store
 
 TRACE = "arrived_at,input_tokens,output_tokens\n0,10,10\n1,10,10\n"
 SCENARIO = 'model = "m"\ngpu = "gpu.toml"\ntrace = "t.csv"\n'

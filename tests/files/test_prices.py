@@ -5,8 +5,8 @@ import csv
 import pytest
 
 from roofcast import InputError
-from roofcast.models.devices import load_device
-from roofcast.models.prices import PriceList
+from roofcast.models.hardware.devices import load_device
+from roofcast.models.hardware.prices import PriceList
 
 
 def price_with(write, columns, cells):

@@ -10,15 +10,17 @@ from pathlib import Path
 import pytest
 
 import roofcast
-from roofcast.models import calibration, devices, results, scenario, study, training_scenario
-from roofcast.models.results import cells
+from roofcast.models.hardware import devices
+from roofcast.models.records import calibration, results
+from roofcast.models.records.results import cells
+from roofcast.models.scenarios import serving, study, training
 
 STORED = Path(__file__).resolve().parents[1] / "samples" / "stored"
 # Each format's newest version, and the command that opens it.
 FORMATS = {
-    "serving": (scenario.FORMAT, "simulate"),
-    "fleet": (scenario.FORMAT, "fleet"),
-    "training": (training_scenario.FORMAT, "train"),
+    "serving": (serving.FORMAT, "simulate"),
+    "fleet": (serving.FORMAT, "fleet"),
+    "training": (training.FORMAT, "train"),
     "study": (study.FORMAT, "study"),
     "device": (devices.FORMAT, "memory qwen3-0.6b --context 99 --gpu"),
     "calibration": (calibration.FORMAT, "predict kernels ../my-kernels.csv --calibration"),
@@ -47,7 +49,7 @@ def test_each_version_opens_and_a_newer_one_is_refused(run, write, kind):
 
 def test_a_serving_scenario_loses_no_setting():
     stored = tomllib.loads(text_of(STORED / "serving-1.toml"))
-    again = tomllib.loads(scenario.read_scenario("serving-1.toml", {}).to_toml(stored["record"]))
+    again = tomllib.loads(serving.read_scenario("serving-1.toml", {}).to_toml(stored["record"]))
     assert dict(cells(stored)).items() <= dict(cells(again)).items()
 
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from roofcast import InputError
-from roofcast.models.tables import Table
-from roofcast.models.traces import read_trace
+from roofcast.models.base.csv_tables import Table
+from roofcast.models.traffic.traces import read_trace
 
 OFFSETS_S = [0, 10, 25, 3605, 7200]  # they cross midnight and the month's end
 MOMENTS = [datetime(2026, 1, 31, 23, 59, 40, tzinfo=UTC) + timedelta(seconds=s) for s in OFFSETS_S]

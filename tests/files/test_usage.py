@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from roofcast import InputError
-from roofcast.models.traces import read_trace
+from roofcast.models.traffic.traces import read_trace
 
 USAGE = [("12:00", 60, 30_001, 6000), ("12:01", 0, 0, 0), ("12:02", 30, 3000, 59), ("12:09", 60, 600, 60)]  # fmt: skip
 CSV_ROW = "2026-01-01 {},{},{},{}\n"

@@ -5,10 +5,10 @@ from functools import cache
 import pytest
 
 from roofcast._experiments import run_command
-from roofcast.models.results import Record
-from roofcast.models.study import changed, read_study, shipped_studies
-from roofcast.planners.experiments import predict, predictions
-from roofcast.planners.studies import judge
+from roofcast.models.records.results import Record
+from roofcast.models.scenarios.study import changed, read_study, shipped_studies
+from roofcast.planners.analysis.experiments import predict, predictions
+from roofcast.planners.analysis.studies import judge
 
 each_study = pytest.mark.parametrize("name", shipped_studies())
 pytestmark = pytest.mark.usefixtures("full_samples")  # as the published page has them

@@ -6,11 +6,11 @@ from hypothesis import strategies as st
 from matplotlib.figure import Figure
 
 import roofcast
-from roofcast.models.formula import Formula
-from roofcast.models.results import Record
-from roofcast.models.study import Claim, Experiment, Study
-from roofcast.planners.experiments import Prediction
-from roofcast.planners.studies import judge
+from roofcast.models.base.formula import Formula
+from roofcast.models.records.results import Record
+from roofcast.models.scenarios.study import Claim, Experiment, Study
+from roofcast.planners.analysis.experiments import Prediction
+from roofcast.planners.analysis.studies import judge
 
 MINE = """
 model = "llama-3.1-8b"

@@ -1,0 +1,1 @@
+"""The commands that size and simulate serving."""

@@ -1,0 +1,1 @@
+"""What PyTorch's allocator and runtime add to a count of tensors."""

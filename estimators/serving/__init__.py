@@ -1,0 +1,1 @@
+"""The time, power and memory of a serving step."""

@@ -1,0 +1,1 @@
+"""The work behind refit, calibrate, predict, bound and inspect."""

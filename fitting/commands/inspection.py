@@ -1,0 +1,186 @@
+"""What a tool's file shows, with roofcast's estimates beside it where shapes are known."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ...estimators.kernel.kernels import KernelTimer
+from ...models.base.errors import InputError
+from ...models.base.files import StrPath
+from ...models.hardware.devices import Device, catalogue, known_device, with_chip_of
+from ...models.records.calibration import Calibration
+from ...models.records.results import FORMAT, Result
+from ...profilers.logs import formats
+from ...profilers.logs.benchmark_logs import Cells
+from ...profilers.logs.importers import LOGS, TELEMETRY, as_rows, read_log, traced_operators
+from ...profilers.logs.telemetry import GpuLog, read_series, summarise
+from ...profilers.traces import nsight, timeline
+from ...profilers.traces.gpu_trace import GpuTrace
+from ...profilers.traces.kineto import read_kineto
+from ..rows.kernels import read_operator
+
+_HOST_BOUND_SHARE = 0.25  # of the span spent waiting for launches
+
+
+@dataclass(frozen=True)
+class Inspection(Result):
+    """`docs/profiling.md` explains the fields of each kind."""
+
+    format: str
+    warnings: list[str]
+
+    def to_dict(self) -> dict[str, Any]:
+        return super().to_dict() | {"result_format": FORMAT}
+
+
+@dataclass(frozen=True)
+class TimedOperator:
+    shape: dict[str, str | int]
+    calls: int
+    measured_us: float
+    flops: float
+    bytes_moved: float
+    estimated_us: float | None
+    estimated_us_low: float | None
+    estimated_us_high: float | None
+    bound_us: float | None
+
+
+@dataclass(frozen=True)
+class KernelTotals(Inspection):
+    kernels: int
+    kernel_us: float
+    top_kernels: list[timeline.RankedKernel]
+
+
+@dataclass(frozen=True)
+class TraceInspection(timeline.Usage, KernelTotals):
+    gpu: str | None
+    gpus: int
+    copies: int
+    bound_by: str | None
+    chains: list[timeline.Chain]
+    operators: list[TimedOperator]
+    _device: Device | None = field(repr=False, compare=False)
+
+
+@dataclass(frozen=True)
+class Counters(Inspection):
+    launches: list[nsight.CountedKernel]
+
+
+@dataclass(frozen=True)
+class Telemetry(Inspection):
+    logs: list[GpuLog]
+
+
+@dataclass(frozen=True)
+class Measurements(Inspection):
+    table: str
+    rows: list[Cells]
+
+
+def inspect_file(
+    path: StrPath, device: Device | None, calibration: Calibration, top: int, columns: Sequence[str]
+) -> Inspection:
+    kind = formats.recognise(path)
+    if kind in (formats.KINETO, formats.NSYS_TRACE):
+        trace = read_kineto(path) if kind == formats.KINETO else nsight.read_gpu_trace(path)
+        return _inspect_trace(kind, trace, _maker(path, trace.gpu_name, device), calibration, top)
+    if kind == formats.NSYS_SUMMARY:
+        totals = sorted(nsight.read_kernel_summary(path), key=lambda total: -total[2])
+        kernel_us = sum(time_us for *_, time_us in totals)
+        ranks = [timeline.ranked(*total, total[2] / (kernel_us or 1)) for total in totals[:top]]
+        note = "A summary has no idle time, so shares are of the kernels' time alone."
+        return KernelTotals(kind, [note], sum(n for _, n, _ in totals), kernel_us, ranks)
+    if kind == formats.NCU:
+        return Counters(kind, [], nsight.read_counters(path))
+    if kind and kind in TELEMETRY:
+        logs = [summarise(*pair) for pair in read_series(path, kind, columns).items()]
+        is_unnamed = any(name.startswith("column ") for name in logs[0].readings)
+        note = "The log has no header. Name its columns with --columns, as in --query-gpu."
+        return Telemetry(kind, [note] * is_unnamed, logs)
+    if kind and kind in LOGS:
+        table, rows, notes = read_log(path, kind)
+        return Measurements(kind, notes, table, rows)
+    raise InputError(
+        f"{path}: is in no format that roofcast knows. Give a PyTorch profiler trace, a CSV of "
+        "`nsys stats` or `ncu`, a log of `nvidia-smi` or `dcgmi dmon`, or the output of "
+        "nccl-tests, `vllm bench serve` or `llama-bench`."
+    )
+
+
+def _maker(path: StrPath, gpu_name: str | None, given: Device | None) -> Device | None:
+    """The GPU that made a trace. `given` may fill in for its name, but not contradict it."""
+    named = known_device(gpu_name or "")
+    possible = [named] if named else with_chip_of(gpu_name or "")
+    if not (possible and given) or given in possible:
+        return given or named
+    # A device file may describe the same chip, such as with other clocks.
+    if given not in catalogue().values() and any(
+        given.sms == each.sms and given.architecture in ("", each.architecture) for each in possible
+    ):
+        return given
+    raise InputError(
+        f"{path}: was recorded on {gpu_name}, but --gpu says {given.id}. That option names the GPU "
+        f"that made a trace, so give {' or '.join(each.id for each in possible)}, or leave it out."
+    )
+
+
+def _inspect_trace(
+    kind: str, trace: GpuTrace, device: Device | None, calibration: Calibration, top: int
+) -> TraceInspection:
+    used, rows, notes = timeline.usage(trace), traced_operators(trace).rows, []
+    if not trace.names:
+        notes.append("Nothing ran on a GPU. Profile with ProfilerActivity.CUDA.")
+    elif not rows and kind == formats.KINETO:
+        notes.append("No operator's shapes are recorded. Profile with record_shapes=True.")
+    elif rows and not device:
+        notes.append("The trace names no GPU of the catalogue. Add --gpu for estimates.")
+    named = known_device(trace.gpu_name or "")
+    label = named.id if named else trace.gpu_name or (device.id if device else None)
+    if device and device.id != label:
+        notes.append(f"The times were measured on {label}, and the estimates are for {device.id}.")
+    waiting_us = used.gpu_idle_us if used.host_wait_us is None else used.host_wait_us
+    bound_by = "host" if waiting_us > _HOST_BOUND_SHARE * used.span_us else "gpu"
+    rows = sorted(rows, key=lambda row: -row["calls"] * row["measured_time_us"])[:top]
+    return TraceInspection(
+        format=kind,
+        warnings=notes,
+        kernels=int(trace.is_kernel.sum()),
+        kernel_us=float(trace.duration_us[trace.is_kernel].sum()),
+        top_kernels=timeline.rank_kernels(trace, used.span_us)[:top],
+        **vars(used),
+        gpu=label,
+        gpus=len(set(trace.device.tolist())),
+        copies=int((~trace.is_kernel).sum()),
+        bound_by=bound_by if trace.names else None,
+        chains=timeline.chains(trace)[:top],
+        operators=_beside_estimates(rows, device, KernelTimer(calibration)),
+        _device=device,
+    )
+
+
+def _beside_estimates(
+    rows: list[Cells], device: Device | None, timer: KernelTimer
+) -> list[TimedOperator]:
+    operators = []
+    for cells, row in zip(rows, as_rows("the trace", rows), strict=True):
+        library, op = read_operator(row)
+        estimates_us: list[float | None] = [None] * 4
+        if device:
+            timing = timer.timing(op, device, library, warm=False)
+            estimates_us = [1e6 * float(np.max(each_s)) for each_s in timing]
+        shape = {
+            k: v
+            for k, v in cells.items()
+            if k not in ("gpu", "library", "cold", "calls", "measured_time_us")
+        }
+        flops, bytes_moved = (float(np.max(size)) for size in (op.flops, op.bytes_moved))
+        calls, measured_us = cells["calls"], cells["measured_time_us"]
+        operators.append(
+            TimedOperator(shape, calls, measured_us, flops, bytes_moved, *estimates_us)
+        )
+    return operators

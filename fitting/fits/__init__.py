@@ -1,0 +1,1 @@
+"""The fit of each family of constants."""

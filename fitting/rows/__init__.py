@@ -1,0 +1,1 @@
+"""Rows of measurement tables as the runs that they describe."""

@@ -1,0 +1,1 @@
+"""The fitter, and the folds that test it."""

@@ -1,0 +1,18 @@
+"""The constraints that keep a better GPU's fitted factors from making it slower."""
+
+import itertools
+from collections.abc import Hashable, Mapping, Sequence
+
+from ...estimators.kernel.relatives import is_at_least
+from ...models.hardware.devices import Device
+from ...models.hardware.edits import as_sold
+from .levels import Order
+
+
+def device_orders(devices: Mapping[Hashable, Device], constants: Sequence[int]) -> list[Order]:
+    """An order for each two of a fit's groups whose GPUs are ranked, on these factors on time."""
+    return [
+        Order(better, worse, constants)
+        for better, worse in itertools.permutations(devices, 2)
+        if is_at_least(as_sold(devices[better]), as_sold(devices[worse]))
+    ]

@@ -1,0 +1,1 @@
+"""Models of single kernels that only studies need."""

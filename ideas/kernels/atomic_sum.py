@@ -1,0 +1,29 @@
+"""A sum in which threads add to one address, which the L2 cache serves one at a time."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import PositiveFloat, PositiveInt
+
+from .. import OnGpu
+from .._shared import clock_hz, speed_of_light
+
+_VALUE_BYTES = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup(OnGpu):
+    values: PositiveInt
+    values_per_atomic: PositiveInt = 1  # summed first, within a warp or a block
+    clocks_per_atomic: PositiveFloat = 1.0
+
+
+def run(setup: Setup) -> dict[str, Any]:
+    device = setup.device
+    atomics = math.ceil(setup.values / setup.values_per_atomic)
+    roofs_s = {
+        "atomics": atomics * setup.clocks_per_atomic / clock_hz(device),
+        "memory": _VALUE_BYTES * setup.values / device.bytes_per_s,
+    }
+    return speed_of_light(roofs_s)

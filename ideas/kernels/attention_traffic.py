@@ -1,0 +1,57 @@
+"""The bytes that one head of unmasked attention moves between an SM's own memory and the rest."""
+
+import math
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from ...models.base.errors import InputError
+from .. import OnGpu
+
+_VALUE_BYTES = 2
+_SHARED_KIB = {"7.0": 96, "7.5": 64, "8.0": 164, "9.0": 228, "10.0": 228, "10.3": 228}
+_OTHER_NVIDIA_KIB, _OTHER_VENDORS_KIB = 100, 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup(OnGpu):
+    seq_len: PositiveInt
+    head_dim: PositiveInt
+    on_chip_kib: PositiveFloat | None = None  # by default an SM's shared memory
+    on_chip_share: Annotated[float, Field(gt=0, le=1)] = 1.0
+
+
+def streamed_values(length: int, width: int, held: int) -> float:
+    """A block of queries stays, with its outputs, maxima and sums, while keys and values pass."""
+    rows = (held - width) // (2 * width + 3)  # one passing row, and a score for each query
+    return 2 * length * width * (1 + math.ceil(length / rows)) if rows > 0 else math.inf
+
+
+def blocked_values(length: int, width: int, held: int) -> float:
+    """Two products in square blocks, with the scores stored between them."""
+    side = math.isqrt(held + 1) - 1  # a block of sums, and a row and a column of the factors
+
+    def product(m: int, k: int, n: int) -> int:
+        return m * k * math.ceil(n / side) + k * n * math.ceil(m / side) + m * n
+
+    return product(length, width, length) + product(length, length, width)
+
+
+def run(setup: Setup) -> dict[str, Any]:
+    device = setup.device
+    usual_kib = _OTHER_VENDORS_KIB
+    if device.vendor == "NVIDIA":
+        usual_kib = _SHARED_KIB.get(device.compute_capability, _OTHER_NVIDIA_KIB)
+    on_chip_bytes = 1024 * (setup.on_chip_kib or usual_kib) * setup.on_chip_share
+    if not 3 <= on_chip_bytes / _VALUE_BYTES < 2**50:
+        raise InputError("the on-chip memory must hold from 3 to 2^50 values. Mend on_chip_kib.")
+    sizes = setup.seq_len, setup.head_dim, int(on_chip_bytes // _VALUE_BYTES)
+    blocked = blocked_values(*sizes)
+    least = min(streamed_values(*sizes), blocked)
+    return {
+        "on_chip_bytes": on_chip_bytes,
+        "moved_bytes": _VALUE_BYTES * least,
+        "stored_scores_bytes": _VALUE_BYTES * blocked,
+        "uncached_us": 1e6 * _VALUE_BYTES * least / device.bytes_per_s,
+    }

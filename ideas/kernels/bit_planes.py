@@ -1,0 +1,44 @@
+"""An integer product as one 1-bit product for each pair of a weight's and an input's bits."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from pydantic import Field, PositiveInt
+
+from ...models.base.errors import InputError
+from .. import OnGpu
+from .._shared import speed_of_light
+
+Bits = Annotated[int, Field(ge=1, le=8)]
+_BINARY_OVER_INT8 = 8  # the A100's peaks are 4,992 and 624 TOP/s
+_INT4_OVER_INT8 = 2
+_SUM_BYTES = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup(OnGpu):
+    m: PositiveInt
+    k: PositiveInt
+    n: PositiveInt
+    weight_bits: Bits
+    input_bits: Bits
+
+
+def run(setup: Setup) -> dict[str, Any]:
+    device, (m, k, n) = setup.device, (setup.m, setup.k, setup.n)
+    if device.vendor != "NVIDIA" or not device.computes_in("int8"):
+        raise InputError(f"{device.id} has no 1-bit tensor cores. Try --gpu a100-sxm-80gb.")
+    row = {"op": "gemm", "dtype": "int8", "m": m, "k": k, "n": n}
+    int8 = setup.bound([row])
+    planes = setup.weight_bits * setup.input_bits
+    # The planes are shifted and summed on the chip, so only whole sums are stored.
+    moved_bytes = k * (m * setup.input_bits + n * setup.weight_bits) / 8 + _SUM_BYTES * m * n
+    roofs_s = {
+        "compute": planes * int8.flops / (_BINARY_OVER_INT8 * device.flops_per_s("int8")),
+        "memory": moved_bytes / device.bytes_per_s,
+    }
+    return {
+        "moved_bytes": moved_bytes,
+        **speed_of_light(roofs_s),
+        "library_int4_us": int8.estimated_us / _INT4_OVER_INT8,
+    }

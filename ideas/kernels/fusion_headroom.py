@@ -1,0 +1,74 @@
+"""How much faster than PyTorch any kernel could do each task of a suite."""
+
+import statistics
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, PositiveFloat
+
+from ...models.base.errors import InputError
+from .. import OnGpu
+
+_PRODUCTS = ("gemm", "conv2d")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    """A product, as a row of a kernels table, and the element-wise kernels on its output."""
+
+    product: dict[str, Any]
+    then: Annotated[list[Literal["relu", "gelu", "add", "mul"]], Field(max_length=32)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup(OnGpu):
+    tasks: Annotated[list[Task], Field(min_length=1, max_length=64)]
+    dtype: str = "fp32"
+    tuned_dtype: str = "tf32"  # in which the tuned kernel may multiply
+    fused: bool = True  # the tuned kernel does the element-wise work as it stores
+    compiled: bool = False  # the baseline does all of that in one further kernel
+    threshold: PositiveFloat = 1.0
+
+
+def _output_shape(product: dict[str, Any]) -> dict[str, int]:
+    size = {"batch": 1, "stride": 1, "padding": 0} | product
+    if size["op"] == "gemm":
+        return {"m": size["batch"] * size["m"], "n": size["n"]}
+    span = size["image_size"] + 2 * size["padding"] - size["kernel_size"]
+    return {"m": size["batch"] * size["n"], "n": (span // size["stride"] + 1) ** 2}
+
+
+def _priced(task: Task, setup: Setup) -> tuple[Any, float]:
+    """The baseline's estimate, and the tuned kernel's least time in microseconds."""
+
+    def bound(rows: list[dict[str, Any]], dtype: str) -> Any:
+        typed = [row | {"dtype": dtype, "library": "torch"} for row in rows]
+        return setup.bound(typed)
+
+    if task.product.get("op") not in _PRODUCTS:
+        raise InputError(f"a task's product needs an op. Use one of: {', '.join(_PRODUCTS)}.")
+    least_us = bound([task.product], setup.tuned_dtype).fused_us
+    if any(isinstance(value, str) for key, value in task.product.items() if key != "op"):
+        raise InputError("a task's product has text beside its op. Give only its sizes.")
+    passes = [{"op": op, **_output_shape(task.product)} for op in task.then]
+    if passes and not setup.fused:
+        least_us += bound(passes, setup.dtype).unfused_us
+    baseline = [task.product, *(passes[:1] if setup.compiled else passes)]
+    return bound(baseline, setup.dtype), least_us
+
+
+def run(setup: Setup) -> dict[str, Any]:
+    priced = [_priced(task, setup) for task in setup.tasks]
+    times_us = [(baseline.estimated_us, least_us) for baseline, least_us in priced]
+    speedups = [baseline_us / least_us for baseline_us, least_us in times_us]
+    return {
+        "mean_speedup": statistics.fmean(speedups),
+        "geometric_mean_speedup": statistics.geometric_mean(speedups),
+        "least_speedup": min(speedups),
+        "most_speedup": max(speedups),
+        "share_above_threshold": statistics.fmean(s > setup.threshold for s in speedups),
+        "baseline_us": sum(baseline_us for baseline_us, _ in times_us),
+        "baseline_moved_bytes": sum(baseline.bytes_moved for baseline, _ in priced),
+        "baseline_energy_j": sum(baseline.energy_j for baseline, _ in priced),
+        "bound_us": sum(least_us for _, least_us in times_us),
+    }

@@ -1,0 +1,82 @@
+"""4-bit weights that are expanded to 16 bits in memory before every product."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+import roofcast
+
+from ...models.base.dtypes import LAYER_ROLES
+from ...models.base.errors import InputError
+from ...models.checkpoints.catalogue import load_model
+from ...models.llm.blocks import WHOLE
+from .. import OnGpu
+
+Tokens = Annotated[int, Field(ge=1, le=2**20)]
+
+# The bytes that each kernel reads and writes, for one weight.
+_UNPACK = (0.5 + 4, 4 + 1, 1 + 1)  # shift to 32 bits, narrow to 8, mask
+PASSES = {
+    "none": (),
+    "one_kernel": (0.5 + 2,),
+    "broadcast": (*_UNPACK, 1 + 1, 1 + 2),  # subtract the zero point, scale
+    "gathered": (*_UNPACK, 1, 2, 2 + 1, 3 + 2),  # both are first written out for each weight
+}
+_BYTES_PER_RELU_VALUE = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup(OnGpu):
+    """With `expansion` "none", the weights are kept in 16 bits."""
+
+    model: str
+    expansion: Literal["none", "one_kernel", "broadcast", "gathered"]
+    input_tokens: Tokens
+    output_tokens: Tokens
+    batch: Annotated[int, Field(ge=1, le=4096)] = 1
+    engine: str = "transformers"
+
+
+def _passes(setup: Setup) -> list[dict[str, Any]]:
+    """Each is priced as an element-wise kernel that moves as many bytes."""
+    model = load_model(setup.model)
+    if model.experts:
+        raise InputError(f"{model.name} has experts, which are not priced here. Use a dense model.")
+    return [
+        {"op": "relu", "dtype": "fp16", "calls": layers, "m": matrix.inputs}
+        | {"n": max(round(matrix.outputs * moved_bytes / _BYTES_PER_RELU_VALUE), 1)}
+        for block, layers in model.blocks
+        for matrix in block.matrices(WHOLE)
+        if matrix.role in LAYER_ROLES
+        for moved_bytes in PASSES[setup.expansion]
+    ]
+
+
+def run(setup: Setup) -> dict[str, Any]:
+    """The expansion first fills the time in which the GPU waited for the host."""
+    plain = roofcast.estimate(
+        setup.model,
+        input_tokens=setup.input_tokens,
+        output_tokens=setup.output_tokens,
+        batch=setup.batch,
+        engine=setup.engine,
+        weight_dtype="fp16",
+        **setup.where,
+    )
+    passes = _passes(setup)
+    expansion_ms = setup.bound(passes).estimated_us / 1e3 if passes else 0.0
+    idle_ms = sum(o.time_ms for o in plain.operators if (o.phase, o.name) == ("decode", "host"))
+    held = roofcast.memory(
+        setup.model,
+        context=setup.input_tokens + setup.output_tokens,
+        batch=setup.batch,
+        weight_dtype="int4" if passes else "fp16",
+        **setup.where,
+    )
+    return {
+        "tpot_ms": plain.tpot_ms + max(expansion_ms - idle_ms, 0),
+        "expansion_ms": expansion_ms,
+        "peak_bytes": held.peak_bytes,
+        "bound_by": "memory" if expansion_ms > idle_ms else plain.bound_by,
+    }

@@ -1,0 +1,1 @@
+"""Models of systems and hardware that only studies need."""

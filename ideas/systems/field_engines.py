@@ -1,0 +1,57 @@
+"""Fixed-function engines beside a GPU answer a neural field's queries: a hash grid, then an MLP."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from ...estimators.graphs.kernels import COMPUTE, GraphPricer
+from ...estimators.kernel import constants
+from ...models.base.ops import Gemm
+from ...models.records.calibration import load_calibration
+from .. import OnGpu
+from .._shared import largest
+
+_QUERIES = 2**20  # in one kernel, enough to fill any GPU
+_SECTOR_BYTES = 32  # the least that a GPU reads at a random place
+_ENTRY_BYTES = 4  # two 16-bit features
+_NEURONS = 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup(OnGpu):
+    engines: PositiveInt
+    engine_mhz: PositiveFloat = 1000
+    dimensions: Annotated[int, Field(ge=1, le=4)] = 3
+    levels: PositiveInt = 16
+    table_entries: PositiveInt = 2**19
+    mlp_layers: PositiveInt
+    other_share: Annotated[float, Field(gt=0, lt=1)]  # of a frame on the plain GPU
+    other_speedup: PositiveFloat = 1
+
+
+def run(setup: Setup) -> dict[str, float | str]:
+    """Times are for one query. The GPU runs the other kernels while the engines work.
+
+    An engine reads one corner on every level in a cycle, and beside that computes one layer.
+    """
+    device, calibration = setup.device, load_calibration(setup.calibration)
+    corners, copy = 2**setup.dimensions, constants.kernel(calibration, "map/fp32", device)
+    hits = min(device.l2_bytes / (setup.table_entries * _ENTRY_BYTES), 1)  # a level at a time
+    sector_s = _SECTOR_BYTES / (device.bytes_per_s * copy.memory) * (1 - hits + hits / copy.cache)
+    encoding_s = setup.levels * corners * sector_s
+    # A fused MLP keeps its layers' outputs on the chip, as one product with a longer inner side.
+    layers = Gemm("mlp", "fp16", _QUERIES, _NEURONS * setup.mlp_layers, _NEURONS)
+    priced = GraphPricer(device, calibration)(layers)
+    mlp_s = max(float(priced[COMPUTE]), layers.flops / device.flops_per_s("fp16")) / _QUERIES
+    plain_s = float(encoding_s + mlp_s) / (1 - setup.other_share)
+    times_s = {
+        "engines": max(corners, setup.mlp_layers) / (setup.engines * setup.engine_mhz * 1e6),
+        "other kernels": plain_s * setup.other_share / setup.other_speedup,
+    }
+    return {
+        "plain_ns": 1e9 * plain_s,
+        "query_ns": 1e9 * max(times_s.values()),
+        "other_ns": 1e9 * times_s["other kernels"],
+        "bound_by": largest(times_s),
+    }

@@ -1,0 +1,49 @@
+"""An encoder of many-channel signals, which may first pool each moment's channels into a token."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from pydantic import Field
+
+from ...models.base.errors import InputError
+from ...models.checkpoints.catalogue import load_model
+from ...models.llm.blocks import WHOLE, Attention
+from ...models.llm.recurrent import Recurrent
+from .. import OnGpu
+from .._shared import Row, product
+
+Count = Annotated[int, Field(gt=0, le=10**5)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup(OnGpu):
+    model: str  # its layers alone are used, with attention in both directions
+    channels: Count
+    patches: Count  # of each channel
+    queries: Count | None = None  # that pool the channels; without them each patch is a token
+
+
+def _pooling(setup: Setup, queries: int, hidden: int) -> list[Row]:
+    """Cross-attention in each moment. The queries' outputs, side by side, are its token."""
+    width = -(-hidden // queries)
+    return [
+        product(setup.patches * setup.channels, width, 2 * width),
+        product(setup.patches * queries, width, width, calls=2),
+        product(queries, width, setup.channels, setup.patches),
+        product(queries, setup.channels, width, setup.patches),
+    ]
+
+
+def run(setup: Setup) -> dict[str, float | str]:
+    model = load_model(setup.model)
+    tokens = setup.patches * (1 if setup.queries else setup.channels)
+    rows = _pooling(setup, setup.queries, model.embedding.hidden) if setup.queries else []
+    if model.experts or not any(isinstance(b, Attention | Recurrent) for b, _ in model.blocks):
+        raise InputError(f"{model.name} has experts or latent attention. Name a plainer model.")
+    for block, count in model.blocks:
+        rows += [product(tokens, m.inputs, m.outputs, calls=count) for m in block.matrices(WHOLE)]
+        if isinstance(block, Attention):
+            rows.append(product(tokens, block.head_dim, tokens, block.heads, count))
+            rows.append(product(tokens, tokens, block.head_dim, block.heads, count))
+    found = setup.bound(rows)
+    return {"flops": found.flops, "time_ms": found.estimated_us / 1e3, "bound_by": found.bound_by}

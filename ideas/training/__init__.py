@@ -1,0 +1,1 @@
+"""Models of training techniques that only studies need."""

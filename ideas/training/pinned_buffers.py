@@ -1,0 +1,69 @@
+"""The host memory of a trainer that keeps its weights and optimizer state on drives.
+
+What stays is a flat buffer of 32-bit gradients, a pool for weights in transit, buffers for the
+state being updated, and the layers' inputs.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import PositiveInt
+
+import roofcast
+
+from ...estimators.training.activations import RESIDENT_LAYERS
+from ...models.base.units import GIB
+from ...models.checkpoints.catalogue import load_model
+from .. import OnGpu
+
+_PROCESS_BYTES = 4 * GIB  # as `train` assumes for a rank that offloads
+_STATE_BUFFERS = 4  # a tensor's master weights, two moments and gradient
+_CHECK_BYTES = 4 + 1  # a search for infinities makes each gradient's absolute value, and a mask
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup(OnGpu):
+    model: str
+    seq_len: PositiveInt
+    batch: PositiveInt
+    layers_in_transit: PositiveInt = 1
+    tensors_per_layer: PositiveInt = 7
+    fitted_pool: bool = True  # or each slot is as large as the largest tensor
+    exact_pinning: bool = True  # or each pinned buffer is rounded up to a power of two
+    fused_check: bool = True  # or the overflow check makes temporaries
+
+
+def run(setup: Setup) -> dict[str, Any]:
+    def pinned(size_bytes: int) -> int:
+        return size_bytes if setup.exact_pinning else 1 << (size_bytes - 1).bit_length()
+
+    model = load_model(setup.model)
+    table = model.embedding.vocabulary * model.embedding.hidden
+    layer = max(sum(block.parameters for block in own) for own in set(model.stack))
+    largest = max(table, layer // setup.tensors_per_layer)
+    slots = 2 + setup.layers_in_transit * setup.tensors_per_layer  # two for the ends' tables
+    pooled = 2 * table + setup.layers_in_transit * layer if setup.fitted_pool else slots * largest
+    inputs_bytes = roofcast.memory(
+        setup.model,
+        gpu=setup.gpu,
+        calibration=setup.calibration,
+        train="full",
+        seq_len=setup.seq_len,
+        batch=setup.batch,
+        recompute="full",
+        offload="activations",
+    ).to_dict()["offloaded_bytes"]
+    input_bytes = inputs_bytes // max(model.layers - RESIDENT_LAYERS, 1)  # here all are offloaded
+    parts = {
+        "gradients": pinned(4 * model.parameters),
+        "weight_pool": pinned(2 * int(pooled)),
+        "state_buffers": _STATE_BUFFERS * pinned(4 * int(largest)),
+        "layer_inputs": model.layers * pinned(input_bytes),
+        "overflow_check": _CHECK_BYTES * model.parameters * (not setup.fused_check),
+        "process": _PROCESS_BYTES,
+    }
+    return {
+        "host_bytes": sum(parts.values()),
+        "part_bytes": parts,
+        "bound_by": max(parts, key=parts.__getitem__),
+    }

@@ -1,0 +1,46 @@
+"""The memory to differentiate through some steps of SGD, with respect to their images."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated
+
+from pydantic import Field, PositiveInt
+
+import roofcast
+
+from ...models.graphs.builder import Block, total_bytes
+from ...models.graphs.catalogue import GraphJob, load_graph
+from ...models.graphs.passes import saved_bytes
+from .. import OnGpu
+
+_IMAGE_COPIES = 3  # the learned pixels, their gradient and its momentum
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup(OnGpu):
+    model: str
+    batch: int
+    images: PositiveInt
+    steps: Annotated[int, Field(ge=1, le=10**6)]
+    replays: bool = True  # each step's graph is built again when its gradient is wanted
+
+
+def graph_bytes(blocks: Sequence[Block]) -> float:
+    """What a gradient that can itself be differentiated keeps alive: the saved activations, and
+    the gradient that reached each product and norm."""
+    layers = [layer for block in blocks for layer in block.layers]
+    gradients = [layer.outputs[0] for layer in layers if layer.parameters and layer.saved]
+    return sum(saved_bytes(blocks).values()) + total_bytes(gradients)
+
+
+def run(setup: Setup) -> dict[str, float]:
+    step = roofcast.graph(setup.model, batch=setup.batch, dtype="fp32", train=True, **setup.where)
+    blocks = GraphJob(setup.batch, "fp32", train=True).blocks(load_graph(setup.model))
+    batch_bytes = blocks[0].layers[0].inputs[0].size_bytes
+    in_flight_bytes = step.activations_bytes - sum(saved_bytes(blocks).values())
+    sizes = {
+        "graphs_bytes": graph_bytes(blocks) * (1 if setup.replays else setup.steps),
+        "trajectory_bytes": setup.steps * (4 * step.parameters + batch_bytes),
+        "images_bytes": _IMAGE_COPIES * setup.images * batch_bytes / setup.batch,
+    }
+    return sizes | {"peak_bytes": sum(sizes.values()) + in_flight_bytes}

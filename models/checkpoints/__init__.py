@@ -1,0 +1,1 @@
+"""Readers that turn a model's name or files into an architecture."""

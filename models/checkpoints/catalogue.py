@@ -1,0 +1,139 @@
+"""Finds the model that a name, a Hugging Face id or a path means."""
+
+import os
+from dataclasses import replace
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import Any
+
+from ...data import FOLDER
+from ..base.dtypes import DTYPES
+from ..base.errors import InputError, blame, nearest
+from ..base.files import StrPath, change_stamp, check_no_output, located, read_json, read_toml
+from ..llm.architecture import Architecture
+from ..llm.blocks import WHOLE
+from ..llm.sizes import fullest
+from .hf_reader import read_config
+from .hub import HUB_ID, QUANTISATION_FILE, download_config
+from .safetensors import folder_tensors, read_safetensors
+from .tensors import main_dtype, weights_only, with_stored_sizes
+
+_FILE_ENDINGS = (".json", ".gguf", ".safetensors")
+_SAME_SIZE = 0.2  # as a share; files may keep some tensors in another type
+
+
+@cache
+def shipped_models() -> dict[str, dict[str, Any]]:
+    return read_toml(FOLDER / "models.toml")
+
+
+def load_model(model: StrPath, cached: bool = True) -> Architecture:
+    """A built-in model, a local one, or one on the Hub, whose id may end in `@REVISION`.
+
+    Without `cached`, its files are read again even if they seem unchanged.
+    """
+    name = os.fspath(model)
+    if found := _shipped(name):
+        return found
+    path = located(name)
+    if path.suffix.lower() == ".toml":
+        raise InputError(
+            f"{name}: is a scenario, and this takes a model. Name the model, or give the file to "
+            "`roofcast simulate`, `train` or `fleet`."
+        )
+    if name and (os.path.exists(path) or path.suffix.lower() in _FILE_ENDINGS):
+        file = path / "config.json" if path.is_dir() else path
+        check_no_output(file)  # a cached model's file is not opened again
+        return (_read_file if cached else _read_file.__wrapped__)(file, _stamps(file))
+    if hub_id := HUB_ID.fullmatch(name):
+        return (_from_hub if cached else _from_hub.__wrapped__)(name, *hub_id.groups())
+    raise InputError(
+        f"The model {name!r} is neither built in nor a file or folder. The nearest names are "
+        f"{nearest(name, shipped_models())}; `roofcast models` lists all."
+    )
+
+
+def hub_revision(model: Architecture) -> str | None:
+    """The branch, tag or commit that the model's id named, which an engine must load too."""
+    hub_id = HUB_ID.fullmatch(model.name)
+    return hub_id["revision"] if hub_id else None
+
+
+def is_shipped(model: str) -> bool:
+    """Whether the name is that of a built-in model, which comes before a folder of that name."""
+    return _shipped(model) is not None
+
+
+def is_local(model: str, folder: Path) -> bool:
+    """Whether the name is a path, which a stored scenario must keep pointing at."""
+    return not is_shipped(model) and os.path.exists(folder / model)
+
+
+@cache
+def _shipped(name: str) -> Architecture | None:
+    wanted = name.lower()
+    for key, shape in shipped_models().items():
+        ids = {hub_id.lower(): hub_id for hub_id in shape["ids"]}
+        if wanted == key or wanted in ids:
+            return read_config(shape, key, ids.get(wanted, shape["ids"][0]))
+    return None
+
+
+def _stamps(file: Path) -> tuple[tuple[int, ...], ...]:
+    """They change when the file does, or a file beside it that describes the same checkpoint."""
+    try:
+        beside = [file.with_name(name) for name in ("config.json", QUANTISATION_FILE)]
+        beside += sorted(file.parent.glob("*.safetensors*"))
+    except (OSError, ValueError):
+        return ()
+    return tuple(map(change_stamp, (file, file.parent, *beside)))
+
+
+def _as_source(path: Path) -> str:
+    """As it was typed, but starting with a dot if relative, so that it looks like no Hub id."""
+    return str(path) if path.is_absolute() or str(path).startswith(".") else f"./{path}"
+
+
+@lru_cache(maxsize=256)
+def _read_file(file: Path, stamps: object) -> Architecture:
+    config, folder = file.with_name("config.json"), file.parent
+    if file.suffix.lower() == ".gguf":
+        from .gguf_reader import read_gguf_model
+
+        return replace(read_gguf_model(file), source=_as_source(file))
+    if file.suffix.lower() == ".safetensors":
+        tensors = read_safetensors(file)
+        if not any(tensor.values for tensor in tensors):
+            raise InputError(f"{file}: holds no tensors. Check that it is the right file.")
+        if not (config.is_file() and file.name.startswith("model")):
+            return weights_only(file.name, tensors)
+        file = config
+    model = _read(file, folder.resolve().name if file == config else file.name, _as_source(folder))
+    if file != config or not (tensors := folder_tensors(folder)):
+        return model
+    if not model.precision.quantised and (dtype := main_dtype(tensors)) in DTYPES:
+        model = replace(model, precision=model.precision.overridden(dtype, None))
+    stored = with_stored_sizes(model, tensors)
+    implied, held = (fullest(m, WHOLE, m.precision).weights_bytes for m in (model, stored))
+    if model.caveats or abs(held / implied - 1) < _SAME_SIZE:
+        return stored
+    caveat = (
+        f"The weights in {folder} take {held:,.0f} bytes, but its config.json describes "
+        f"{implied:,.0f}. The files' size is used; check that they belong together."
+    )
+    return replace(stored, caveats=(caveat,))
+
+
+def _read(config: Path, name: str, source: str) -> Architecture:
+    document = read_json(config)
+    if (beside := config.with_name(QUANTISATION_FILE)).is_file():
+        document.setdefault("quantization_config", read_json(beside).get("quantization"))
+    with blame(name if name == source else config):
+        return read_config(document, name, source)
+
+
+@lru_cache(maxsize=256)
+def _from_hub(name: str, repository: str, revision: str | None) -> Architecture:
+    similar_names = nearest(Path(repository).name, shipped_models())
+    config = download_config(repository, revision, similar_names)
+    return replace(_read(config, name, name), source=repository)

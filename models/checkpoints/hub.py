@@ -1,0 +1,63 @@
+"""A model's config from the Hugging Face Hub, through the Hub's cache, token and offline mode."""
+
+import re
+from functools import partial
+from http import HTTPStatus
+from pathlib import Path
+
+from ..base.errors import InputError
+
+QUANTISATION_FILE = "hf_quant_config.json"  # where NVIDIA's ModelOpt describes a checkpoint
+HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>\w[\w./-]*))?")
+
+
+def download_config(repository: str, revision: str | None, similar_names: str) -> Path:
+    """The path of the model's config.json. No weights are fetched.
+
+    `similar_names` are the built-in models to suggest if the Hub has no such repository.
+    """
+    import huggingface_hub
+    from huggingface_hub import errors
+
+    download = partial(huggingface_hub.hf_hub_download, repository)
+    if revision:
+        download = partial(download, revision=revision)
+    try:
+        config = Path(download("config.json"))
+    except Exception as error:  # the Hub's client and its transport share no base class
+        raise InputError(_explained(error, repository, revision, similar_names)) from None
+    try:
+        download(QUANTISATION_FILE)  # lands beside the config
+    except (errors.EntryNotFoundError, OSError):
+        return config  # most repositories have none
+    return config
+
+
+def _explained(error: Exception, repository: str, revision: str | None, similar_names: str) -> str:
+    from huggingface_hub import constants, errors
+
+    causes = (error, error.__cause__)
+    statuses = {getattr(getattr(each, "response", None), "status_code", None) for each in causes}
+    if any(isinstance(cause, errors.GatedRepoError) for cause in causes):
+        return (
+            f"{repository} is a gated model. Accept its licence on huggingface.co and run "
+            "`hf auth login`, or give the path of its config.json."
+        )
+    if isinstance(error, errors.RevisionNotFoundError):
+        return f"{repository} has no revision {revision!r}. Name a branch, a tag or a commit of it."
+    if isinstance(error, errors.RepositoryNotFoundError) or HTTPStatus.UNAUTHORIZED in statuses:
+        return (
+            f"{repository} is no folder here, and on Hugging Face it is private or does not exist. "
+            "Check the id, and for a private model run `hf auth login`. The nearest built-in names "
+            f"are {similar_names}."
+        )
+    if constants.HF_HUB_OFFLINE:
+        return (
+            f"{repository}{f'@{revision}' if revision else ''} is not in the Hugging Face cache, "
+            "and HF_HUB_OFFLINE is set. Unset it, or give the path of the model's config.json."
+        )
+    return (
+        f"{repository} is no folder here, and its config.json could not be fetched from Hugging "
+        f"Face ({type(error).__name__}). Check the id and the network, or give the file's "
+        f"path. The nearest built-in names are {similar_names}."
+    )

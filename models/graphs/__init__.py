@@ -1,0 +1,1 @@
+"""Operator graphs of workloads that are not language models."""

@@ -1,0 +1,1 @@
+"""GPUs, the memories and links around them, and their prices."""

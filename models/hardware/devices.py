@@ -1,0 +1,221 @@
+"""Accelerators: the shipped catalogue, and the user's own in a TOML file."""
+
+import re
+from dataclasses import asdict, dataclass, fields
+from functools import cache, lru_cache
+from pathlib import Path
+
+from ...data import FOLDER
+from ..base.dtypes import DTYPES
+from ..base.errors import InputError, blame, nearest
+from ..base.files import StrPath, check_format, path_text, read_toml
+from ..base.units import MIB
+from ..base.validation import check_keys, validate
+from .gpu_names import MODULE, GpuName, agrees, contradicts, parse_name, size_error, squeezed
+
+FORMAT = 1
+LINKS = ("nvlink", "xgmi", "pcie", "none")
+_USUAL_RESERVE_MIB = 550  # the middle of the five GPUs whose reserve is on record
+_NUMBER_RANGE = (1e-3, 1e9)
+
+
+@dataclass(frozen=True)
+class Device:
+    """A datasheet. Its fields have the datasheet's units; the properties have base units."""
+
+    id: str
+    sms: int
+    memory_mib: int
+    bandwidth_gb_s: float
+    fp16_tflops: float
+    tdp_w: float
+    names: tuple[str, ...] = ()
+    vendor: str = ""
+    architecture: str = ""
+    compute_capability: str = ""
+    reserved_mib: int | None = None
+    l2_mib: float | None = None
+    fp32_tflops: float | None = None
+    tf32_tflops: float | None = None
+    bf16_tflops: float | None = None
+    fp8_tflops: float | None = None
+    int8_tops: float | None = None
+    fp4_tflops: float | None = None
+    link: str = "pcie"
+    link_gb_s: float | None = None
+    host_link_gb_s: float = 32
+    network_gb_s: float = 50
+    gpus_per_node: int = 8
+    link_domain_gpus: int | None = None
+    boost_mhz: float | None = None
+    mig_slices: int | None = None
+    plan_default: bool = False
+    usd_per_hour: float | None = None
+    sources: str = ""
+
+    def __post_init__(self) -> None:
+        if not self.id.strip():
+            raise InputError("id is empty. Give the device a name, or remove that line.")
+        if self.link not in LINKS:
+            raise InputError(f"link is {self.link!r}. Use one of: {', '.join(LINKS)}.")
+        if self.link in ("nvlink", "xgmi") and self.link_gb_s is None:
+            raise InputError(f"link {self.link!r} has no speed. Add link_gb_s, for one direction.")
+        low, high = _NUMBER_RANGE
+        for key, value in vars(self).items():
+            if type(value) in (int, float) and not low <= value <= high:
+                raise InputError(f"{key} is {value}. Give a value from {low} to {high:,.0f}.")
+
+    @property
+    def is_desktop(self) -> bool:
+        return self.gpus_per_node == 1 or self.is_geforce
+
+    @property
+    def is_geforce(self) -> bool:
+        return any("GeForce" in name for name in self.names)
+
+    @property
+    def memory_bytes(self) -> float:
+        """What CUDA reports, which is the driver's total less its own reserve."""
+        return (self.memory_mib - (self.reserved_mib or _USUAL_RESERVE_MIB)) * MIB
+
+    @property
+    def bytes_per_s(self) -> float:
+        return self.bandwidth_gb_s * 1e9
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.vendor == "CPU"
+
+    @property
+    def l2_bytes(self) -> float:
+        return (self.l2_mib or 0) * MIB
+
+    @property
+    def cuda_capability(self) -> float | None:
+        is_cuda = re.fullmatch(r"\d+\.\d", self.compute_capability)
+        return float(self.compute_capability) if is_cuda else None
+
+    def _tflops(self, dtype: str) -> float | None:
+        return {
+            "fp32": self.fp32_tflops,
+            "tf32": self.tf32_tflops or self.fp32_tflops,
+            "fp16": self.fp16_tflops,
+            "bf16": self.bf16_tflops,
+            "fp8": self.fp8_tflops,
+            "int8": self.int8_tops,
+            "fp4": self.fp4_tflops,
+        }.get(DTYPES[dtype].math or "")
+
+    def computes_in(self, dtype: str) -> bool:
+        return self._tflops(dtype) is not None
+
+    def flops_per_s(self, dtype: str) -> float:
+        """A type with no peak here is weight-only, and multiplies at 16 bits."""
+        return (self._tflops(dtype) or self.fp16_tflops) * 1e12
+
+
+@cache
+def catalogue() -> dict[str, Device]:
+    return {
+        name: Device(name, **entry | {"names": tuple(entry.get("names", ()))})
+        for name, entry in read_toml(FOLDER / "devices.toml").items()
+    }
+
+
+@cache
+def _by_name() -> dict[str, Device]:
+    """Each name as it stands, and without its brand. Of two that are then alike, the shorter."""
+    names = [(name, d) for d in catalogue().values() for name in (d.id, *d.names)]
+    names.sort(key=lambda pair: -len(pair[0]))
+    return {squeezed(name): d for name, d in names} | {name.lower(): d for name, d in names}
+
+
+@cache
+def _parsed_names(device: Device) -> list[GpuName]:
+    return [parse_name(name) for name in (device.id, *device.names)]
+
+
+def _form(device: Device) -> str:
+    return "pcie" if device.link == "pcie" else MODULE
+
+
+def _candidates(name: str) -> list[Device]:
+    """The GPUs of which all that the name states is true, less the unlikely ones."""
+    stated = parse_name(name)
+    found = [
+        device
+        for device in catalogue().values()
+        if agrees(stated, _parsed_names(device), _form(device), device.memory_mib / 1024)
+        and not contradicts(name, device.vendor, device.architecture)
+    ]
+    # "H100 PCIe" is not the NVL card, though that is a PCIe card too.
+    if stated.forms:
+        named = [d for d in found if any(n.forms == stated.forms for n in _parsed_names(d))]
+        found = named or found
+    errors = {device.id: size_error(stated, device.memory_mib / 1024) for device in found}
+    found = [device for device in found if errors[device.id] == min(errors.values())]
+    # On what it leaves open, a name means the same as the chip's name alone.
+    if usual := _by_name().get(stated.chip):
+        if usual in found:
+            return [usual]
+        return [device for device in found if _form(device) == _form(usual)] or found
+    return found
+
+
+@lru_cache(maxsize=1024)
+def known_device(name: str) -> Device | None:
+    """The one GPU of the catalogue that a name can mean. A stated size or form must agree."""
+    if device := _by_name().get(name.lower()) or _by_name().get(squeezed(name)):
+        return None if contradicts(name, device.vendor, device.architecture) else device
+    found = _candidates(name)
+    return found[0] if len(found) == 1 else None
+
+
+def with_chip_of(name: str) -> list[Device]:
+    """The GPUs whose chip a name or one of its words gives, as in NVIDIA A100-PG509-200."""
+    words = {parse_name(name).chip, *re.split(r"[\W_]+", name.lower())}
+    return [d for d in catalogue().values() if any(n.chip in words for n in _parsed_names(d))]
+
+
+def similar_devices(name: str) -> str:
+    """For a message: the GPUs with the same chip, or else those with the nearest names."""
+    if same_chip := with_chip_of(name):
+        listed = _candidates(name) or same_chip
+        return ", ".join(f"{d.id} ({d.memory_mib / 1024:.0f} GiB)" for d in listed)
+    series = {
+        key: device.id
+        for key, device in _by_name().items()
+        if key == squeezed(key) and ("rtx" in device.id or "rtx" not in name.lower())
+    }
+    spellings = nearest(parse_name(name).chip, series).split(", ")
+    return ", ".join(dict.fromkeys(series[spelling] for spelling in spellings))
+
+
+def is_device_file(name: str) -> bool:
+    return name.lower().endswith(".toml")
+
+
+def load_device(gpu: StrPath) -> Device:
+    name = path_text(gpu)
+    if is_device_file(name):
+        return _read_device(name)
+    if device := known_device(name):
+        return device
+    cause = "may mean several GPUs" if _candidates(name) else "is not in the catalogue"
+    raise InputError(
+        f"--gpu {name!r} {cause}. The nearest names are {similar_devices(name)}. "
+        "`roofcast gpus` lists all, or describe your own in a TOML file."
+    )
+
+
+def _read_device(path: str) -> Device:
+    document = read_toml(path)
+    with blame(path):
+        check_format(document, FORMAT)
+        check_keys(document, ["format", "like", *(field.name for field in fields(Device))])
+        inherited = {}
+        if like := document.get("like"):
+            if (model := known_device(str(like))) is None:
+                raise InputError(f"like = {like!r} is not in the catalogue. See `roofcast gpus`.")
+            inherited = asdict(model) | {"names": (), "sources": "", "plan_default": False}
+        return validate(Device, inherited | {"id": Path(path).stem} | document)

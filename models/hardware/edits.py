@@ -1,0 +1,130 @@
+"""Hardware that does not exist, as edits to a device that does."""
+
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any
+
+from ..base.errors import InputError
+from ..base.settings import Group, chosen, ranged
+from ..base.units import GIB, MIB, count, number, size_bytes
+from .devices import Device
+
+_PEAKS = tuple(f.name for f in fields(Device) if f.name.endswith(("_tflops", "_tops")))
+ROOFS = {
+    "scale_compute": _PEAKS,
+    "scale_bandwidth": ("bandwidth_gb_s",),
+    "scale_memory": ("memory_mib",),
+    "scale_links": ("link_gb_s",),
+    "scale_host_link": ("host_link_gb_s",),
+    "scale_network": ("network_gb_s",),
+}
+_ON_THE_DIE = (*_PEAKS, "sms", "tdp_w")
+_OF_THE_MEMORY = ("memory_mib", "bandwidth_gb_s", "l2_mib")
+_PORTS = ("link_gb_s", "host_link_gb_s", "network_gb_s")
+_WHOLE_NUMBERS = ("sms", "memory_mib", "reserved_mib", "gpus_per_node", "link_domain_gpus")
+# NVIDIA's MIG profiles, as shares of the SMs and of the memory, by a GPU's number of slices.
+_MIG_PROFILES = {
+    7: ((1 / 7, 1 / 8), (2 / 7, 2 / 8), (3 / 7, 4 / 8), (1, 1)),
+    4: ((1 / 4, 1 / 4), (2 / 4, 2 / 4), (1, 1)),
+}
+
+
+@dataclass(frozen=True)
+class Edited(Device):
+    """Its kernels reach the same shares of its peaks as those of `base`, whose price it has."""
+
+    base: Device = field(kw_only=True)
+    pieces: int = 1  # that one `base` makes
+
+
+@dataclass(frozen=True)
+class Roof:
+    """What raising one of a GPU's numbers by `factor` does to some figures, as shares of them."""
+
+    name: str
+    factor: float
+    changes: dict[str, float]
+
+
+def as_sold(device: Device) -> Device:
+    return device.base if isinstance(device, Edited) else device
+
+
+def scaled(device: Device, factors: dict[str, float], pieces: int = 1, **values: Any) -> Edited:
+    """`values` are set first."""
+    own: dict[str, Any] = asdict(device) | {"base": as_sold(device), "pieces": pieces} | values
+    for key, factor in factors.items():
+        if own[key] is not None:
+            own[key] *= factor
+    own |= {key: max(round(own[key]), 1) for key in _WHOLE_NUMBERS if own[key] is not None}
+    return Edited(**own)
+
+
+def _factor(what: str) -> Any:
+    return ranged(1, number, "X", 0.01, 100, f"Multiply {what} by this.")
+
+
+@dataclass(frozen=True)
+class Hardware(Group):
+    scale_compute: float = _factor("the GPU's peak FLOPs")
+    scale_bandwidth: float = _factor("its memory bandwidth")
+    scale_memory: float = _factor("its memory's size")
+    scale_links: float = _factor("the speed of the links between GPUs")
+    scale_host_link: float = _factor("the speed of the link to the host")
+    scale_network: float = _factor("the speed of the network")
+    split_gpu: int = ranged(1, count, "N", 1, 16, "Cut each GPU into N, with a share of each roof.")
+    unified_memory: float | None = ranged(
+        None, size_bytes, "SIZE", GIB, 2**48, "One memory of this size for the GPU and its host."
+    )
+    gpu_link: str | None = chosen(
+        None, ("nvlink", "xgmi", "pcie"), "Rewire: nvlink (a switch), xgmi (a mesh) or pcie."
+    )
+    gpu_link_gb_s: float | None = ranged(
+        None, number, "GB_S", 0.01, 10**6, "Its speed from one GPU, in one direction."
+    )
+    link_domain_gpus: int | None = ranged(None, count, "N", 1, 1024, "The GPUs that it joins.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.exclude("unified_memory", "scale_memory")
+
+    def edited(self, device: Device) -> Device:
+        if not self.given():
+            return device
+        factors = {key: getattr(self, roof) for roof, keys in ROOFS.items() for key in keys}
+        for key in (*_ON_THE_DIE, *_OF_THE_MEMORY, *_PORTS, "reserved_mib"):
+            factors[key] = factors.get(key, 1) / self.split_gpu
+        factors["gpus_per_node"] = factors["link_domain_gpus"] = self.split_gpu
+        values = self._wiring(device)
+        if self.unified_memory:  # what the host holds is then read at the memory's own speed
+            values["memory_mib"] = self.unified_memory / MIB
+            values["host_link_gb_s"] = device.bandwidth_gb_s * self.scale_bandwidth
+        return scaled(device, factors, self.split_gpu, **values)
+
+    def _wiring(self, device: Device) -> dict[str, Any]:
+        link = self.gpu_link or device.link
+        own_gb_s = device.link_gb_s if (link == "pcie") == (device.link == "pcie") else None
+        if link in ("nvlink", "xgmi") and not (self.gpu_link_gb_s or own_gb_s):
+            raise InputError(f"{device.id} has no such link to go by. Add --gpu-link-gb-s.")
+        values = {
+            "link": link,
+            "link_gb_s": self.gpu_link_gb_s or own_gb_s or device.host_link_gb_s,
+        }
+        if gpus := self.link_domain_gpus:
+            node_gpus = min(device.gpus_per_node * self.split_gpu, gpus) / self.split_gpu
+            values |= {"link_domain_gpus": gpus / self.split_gpu, "gpus_per_node": node_gpus}
+        return values
+
+
+def mig_instance(device: Device, most_share: float) -> tuple[Device, float]:
+    """The largest with at most this share of the memory, and the share of the GPU that it takes."""
+    if device.mig_slices not in _MIG_PROFILES:
+        raise InputError(f'{device.id} has no MIG. Use share_by = "mps", or another GPU.')
+    profiles = _MIG_PROFILES[device.mig_slices]
+    if most_share < profiles[0][1]:
+        raise InputError(
+            f"gpu_share {most_share:g} is less than the smallest MIG instance of {device.id}. "
+            f"Give {profiles[0][1]:g} or more."
+        )
+    sms, memory = max(profile for profile in profiles if profile[1] <= most_share)
+    factors = dict.fromkeys(_ON_THE_DIE, sms) | dict.fromkeys(_OF_THE_MEMORY, memory)
+    return scaled(device, factors), max(sms, memory)

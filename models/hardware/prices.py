@@ -1,0 +1,94 @@
+"""What GPUs cost to rent: the shipped list, overridden by the user's."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cache
+
+from ...data import FOLDER
+from ..base.csv_tables import Table
+from ..base.errors import InputError, blame
+from ..base.files import StrPath
+from .devices import Device, known_device, similar_devices
+from .edits import Edited
+from .rentals import check_not_an_instance, stated_gpus
+
+
+@dataclass(frozen=True)
+class Price:
+    """The price of one rental, which is a single GPU or a whole node."""
+
+    usd_per_hour: float
+    gpus: int = 1
+    date: str = "undated"
+    source: str = ""
+
+    def __post_init__(self) -> None:
+        if not 0 < self.usd_per_hour < 1e9:
+            raise InputError(f"usd_per_hour is {self.usd_per_hour:g}. Give a price above 0.")
+        if self.gpus < 1:
+            raise InputError(f"gpus is {self.gpus}. Give the GPUs that the price rents, 1 or more.")
+
+    def rented_gpus(self, *pools: tuple[int, int]) -> int:
+        """For pools of so many GPUs in so many replicas. A replica that fits in a node is never
+        split over two, and pools share nodes if their replicas divide one."""
+        if all(self.gpus % replica_gpus == 0 for replica_gpus, _ in pools):
+            return self._rented_gpus(1, sum(map(math.prod, pools)))
+        return sum(self._rented_gpus(*pool) for pool in pools)
+
+    def _rented_gpus(self, replica_gpus: int, replicas: int) -> int:
+        if replica_gpus >= self.gpus:
+            return replicas * math.ceil(replica_gpus / self.gpus) * self.gpus
+        return math.ceil(replicas / (self.gpus // replica_gpus)) * self.gpus
+
+    def total_usd_per_hour(self, *pools: tuple[int, int]) -> float:
+        return round(self.rented_gpus(*pools) / self.gpus * self.usd_per_hour, 6)
+
+
+class PriceList:
+    def __init__(self, path: StrPath | None = None, own_devices: tuple[str, ...] = ()) -> None:
+        self._own = {} if path is None else _read(path, own_devices, _shipped())
+
+    def of(self, device: Device, recorded: Price | None = None) -> Price | None:
+        """The user's list comes first, then a scenario's, the device file's and the shipped one."""
+        if isinstance(device, Edited):
+            whole = self.of(device.base, recorded)
+            return whole and replace(whole, gpus=whole.gpus * device.pieces)
+        if device.id in self._own:
+            return self._own[device.id]
+        if recorded:
+            return recorded
+        if device.usd_per_hour:
+            return Price(device.usd_per_hour, source="the device file")
+        return _shipped().get(device.id)
+
+
+@cache
+def _shipped() -> dict[str, Price]:
+    return _read(FOLDER / "prices.csv", (), {})
+
+
+def _read(path: StrPath, own_devices: tuple[str, ...], usual: dict[str, Price]) -> dict[str, Price]:
+    """`usual` has the prices of single GPUs, against which a whole instance's stands out."""
+    table = Table(path, ("gpu", "usd_per_hour"))
+    table.require("gpu", "usd_per_hour")
+    prices: dict[str, Price] = {}
+    for row in table:
+        with blame(f"{path}, line {row.line}"):
+            name, usd_per_hour = row.text("gpu") or "", row.number("usd_per_hour")
+            if name not in own_devices:
+                if (device := known_device(name)) is None:
+                    near = ", ".join([similar_devices(name), *own_devices])
+                    raise InputError(f"the GPU {name!r} is not known. The nearest are {near}.")
+                name = device.id
+            if usd_per_hour is None:
+                raise InputError(f"{name} has no usd_per_hour. Give one, or remove the line.")
+            if name in prices:
+                raise InputError(f"{name} has a price already. Keep one line for each GPU.")
+            date, source = row.text("date") or "undated", row.text("source") or str(path)
+            gpus = stated_gpus(row)
+            if gpus is None and name in usual:
+                check_not_an_instance(row, usd_per_hour / usual[name].usd_per_hour)
+            prices[name] = Price(usd_per_hour, 1 if gpus is None else gpus, date, source)
+    if not prices:
+        raise InputError(f"{path}: has no prices under its header. Add a line for each GPU.")
+    return prices

@@ -1,0 +1,1 @@
+"""A language model as layers of block kinds, with its operators and sizes."""

@@ -1,0 +1,1 @@
+"""What is stored or returned: calibrations, measurement tables and results."""

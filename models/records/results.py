@@ -1,0 +1,96 @@
+"""What all answers share: they turn into JSON, text, tables and plots, and say what made them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, is_dataclass
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from ..hardware.prices import Price
+from ..serving.engines import Engine
+from .calibration import Calibration
+
+if TYPE_CHECKING:
+    import pandas
+    from matplotlib.axes import Axes
+
+VERSION = "0.1.0"
+FORMAT = 1
+
+
+class Shown:
+    def to_frame(self) -> "pandas.DataFrame":
+        """A row for each option, operator, service or point; or else one row."""
+        return _display().frame(self)
+
+    def plot(self, kind: str | None = None, ax: "Axes | None" = None) -> "Axes":
+        """Draws on `ax`, or on a new figure. docs/notebooks.md lists each result's kinds."""
+        drawn: Axes = _display().plot(self, kind, ax)
+        return drawn
+
+    def __str__(self) -> str:
+        return str(_display().text(self))
+
+    def _repr_html_(self) -> str:
+        return str(_display().html(self))
+
+
+@dataclass(frozen=True)
+class Result(Shown):
+    def to_dict(self) -> dict[str, Any]:
+        """The document that `--json` prints."""
+        return {"format": FORMAT, **_plain(self)}
+
+
+def _display() -> Any:
+    """The one call from an early folder into a later one. It is made only when a user asks."""
+    return import_module("roofcast.reports.display")
+
+
+def _plain(value: Any) -> Any:
+    """As `dataclasses.asdict`, without private fields."""
+    if is_dataclass(value):
+        return {f.name: _plain(getattr(value, f.name)) for f in fields(value) if f.name[0] != "_"}
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    return list(map(_plain, value)) if isinstance(value, list) else value
+
+
+def cells(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """A document's values under dotted names. Of a search, only the best option counts."""
+    if isinstance(value, dict):
+        for key, item in value.items():
+            if key == "options" and isinstance(item, list):
+                yield from cells(item[0] if item else {}, path)
+            elif key != "format":
+                yield from cells(item, f"{path}.{key}" if path else key)
+    elif isinstance(value, list | tuple) and all(isinstance(item, str) for item in value):
+        yield path, "; ".join(value) or None
+    elif isinstance(value, list | tuple):
+        for place, item in enumerate(value):
+            named = item if isinstance(item, dict) else {}
+            name = next((named[k] for k in ("name", "role", "scope", "kind") if k in named), place)
+            yield from cells(item, f"{path}.{name}")
+    elif path == "error" or "\n" not in str(value):
+        yield path, value
+
+
+@dataclass(frozen=True)
+class Record:
+    """What it takes to get the same answer again. None where it played no part."""
+
+    version: str
+    calibration: str
+    engine: str | None = None
+    engine_version: str | None = None
+    price_date: str | None = None
+    seed: int | None = None
+
+
+def record(
+    calibration: Calibration,
+    engine: Engine | None = None,
+    price: Price | None = None,
+    seed: int | None = None,
+) -> Record:
+    name, version = (engine.name, engine.version) if engine else (None, None)
+    return Record(VERSION, calibration.name, name, version, price.date if price else None, seed)

@@ -1,0 +1,1 @@
+"""Scenario files, which hold a whole question as TOML."""

@@ -1,0 +1,91 @@
+"""The paths in a scenario.
+
+In a file they count from the file's folder. In memory, and so in every result, they count from
+the working folder, and are absolute only where the user typed them so.
+"""
+
+import os
+import tomllib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from ...data import FOLDER
+from ..base.files import SHIPPED, StrPath, located, write_text
+from ..checkpoints.catalogue import is_local, is_shipped
+from ..hardware.devices import is_device_file
+
+_DATA = FOLDER.resolve()
+_FILE_KEYS = ("trace", "calibration", "prices")
+_LABEL_SECTIONS = ("record", "price")  # they name files, but those are never opened
+
+
+def folder_of(path: StrPath) -> Path:
+    """The folder that a file's paths count from. It is relative if `path` is."""
+    folder = located(path).resolve().parent
+    return folder if located(path).is_absolute() else Path(os.path.relpath(folder))
+
+
+def anchored(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """`values`, whose paths count from `folder`, with paths that count from the working folder."""
+
+    def anchor(path: str) -> str:
+        joined = _shortest(folder / path)
+        if joined.is_relative_to(_DATA) and not os.path.isabs(path):
+            return SHIPPED + joined.relative_to(_DATA).as_posix()
+        return str(joined)
+
+    return dict(_with_paths(values, folder, anchor))
+
+
+def _shortest(path: Path) -> Path:
+    """The path without its needless steps. A `..` after a link leaves the link's target."""
+    plain = Path(os.path.normpath(path))
+    real = os.path.realpath(path)
+    if os.path.realpath(plain) == real:
+        return plain
+    return Path(real if path.is_absolute() else os.path.relpath(real))
+
+
+def write_scenario(path: StrPath, text: str) -> None:
+    """Save a scenario whose paths count from the working folder, so that they count from its own.
+
+    An absolute path stays absolute, unless it leads into the scenario's folder.
+    """
+    import tomli_w
+
+    folder = located(path).resolve().parent
+
+    def relative(named: str) -> str:
+        if os.path.isabs(named) and not Path(named).is_relative_to(folder):
+            return named
+        return Path(os.path.relpath(_shortest(Path(named)), folder)).as_posix()
+
+    document = _with_paths(tomllib.loads(text), Path(), relative)
+    for labels in (document.get(section, {}) for section in _LABEL_SECTIONS):
+        for key, label in labels.items():
+            if isinstance(label, str):
+                labels[key] = label.removeprefix(f"{folder}{os.sep}")
+    write_text(path, tomli_w.dumps(document))
+
+
+def names_file(key: str, value: str) -> bool:
+    """Whether a scenario's key has a file as its value. A model may be one too."""
+    return key in _FILE_KEYS or (key.endswith("gpu") and is_device_file(value))
+
+
+def _with_paths(value: Any, folder: Path, move: Callable[[str], str], key: str = "") -> Any:
+    """A document with `move` applied to its paths, at any depth. They count from `folder`."""
+    if isinstance(value, Mapping) and key not in _LABEL_SECTIONS:
+        return {name: _with_paths(item, folder, move, name) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_with_paths(item, folder, move, key) for item in value]
+    if not isinstance(value, str) or value.startswith(("~", SHIPPED)):
+        return value
+    if names_file(key, value):
+        return move(value)
+    if key.endswith("model") and is_local(value, folder):
+        moved = move(value)
+        # A folder may have the name of a built-in model, which would be taken in its place.
+        return f"./{moved}" if is_shipped(moved) else moved
+    return value

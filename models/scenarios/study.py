@@ -1,0 +1,184 @@
+"""A study file: a scenario, and under [study] what to compare it with and what was published."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from ...data import FOLDER
+from ..base.errors import InputError, blame, nearest
+from ..base.files import StrPath, check_format, read_toml
+from ..base.formula import Formula
+from ..base.validation import check_keys, validate
+from .paths import anchored, folder_of
+
+FORMAT = 1
+LEVELS = ("reproduced", "bounded", "limit", "cost")
+_MOST_SETUPS = 32
+
+Options = dict[str, Any]
+
+
+def changed(options: Options, changes: Mapping[str, Any]) -> Options:
+    """`without` lists the keys to drop."""
+    dropped = changes.get("without", [])
+    if not isinstance(dropped, list) or not all(isinstance(key, str) for key in dropped):
+        raise InputError('without is not a list of keys. Write it like without = ["kv_dtype"].')
+    kept = {key: value for key, value in options.items() if key not in dropped}
+    return kept | {key: value for key, value in changes.items() if key != "without"}
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """All that the prediction sees. The published figure is no part of it."""
+
+    command: str
+    figure: str
+    scenario: Options
+    baseline: Options | None = None
+    setups: list[Options] = field(default_factory=list)
+    shows: dict[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        names = [n for text in (self.figure, *self.shows.values()) for n in Formula(text).names]
+        if self.baseline is None and any(name.startswith("baseline.") for name in names):
+            raise InputError("a formula names the baseline, but there is no [study.baseline].")
+        if len(self.setups) > _MOST_SETUPS:
+            raise InputError(f"has over {_MOST_SETUPS} setups. Use `roofcast sweep` for a grid.")
+        if not all(isinstance(setup.get("baseline", {}), dict) for setup in self.setups):
+            raise InputError("a setup's baseline is not a table. Write baseline = {key = value}.")
+
+    def runs(self) -> list[tuple[Options, Options | None]]:
+        """The variant and the baseline of each setup, without repeats."""
+        pairs: list[tuple[Options, Options | None]] = []
+        for setup in self.setups or [{}]:
+            variant = changed(self.scenario, {k: v for k, v in setup.items() if k != "baseline"})
+            baseline = None
+            if self.baseline is not None:
+                baseline = changed(changed(variant, self.baseline), setup.get("baseline", {}))
+            if (variant, baseline) not in pairs:
+                pairs.append((variant, baseline))
+        return pairs
+
+    def moved(self, own: Mapping[str, str]) -> "Experiment":
+        """To the user's model or GPU. A baseline that names another keeps it."""
+
+        def move(options: Options) -> Options:
+            found = options | {key: own[key] for key in own.keys() & options.keys()}
+            inner = {key: options[key] for key in ("services", "jobs") if key in options}
+            return found | {key: list(map(move, tables)) for key, tables in inner.items()}
+
+        tables = [self.scenario, *self.scenario.get("services", []), *self.scenario.get("jobs", [])]
+        for key in own:
+            if not any(key in table for table in tables):
+                raise InputError(f"has no {key} to replace. Drop --{key}, or edit its --export.")
+        return replace(self, scenario=move(self.scenario), setups=list(map(move, self.setups)))
+
+
+@dataclass(frozen=True)
+class Claim:
+    """`value` is the figure, or one for each setup; with `high`, the low end of a range.
+
+    `above` or `below` is the claimed direction: the figure at which the idea does nothing.
+    """
+
+    text: str
+    source: str
+    value: float | list[float] | None = None
+    high: float | None = None
+    above: float | None = None
+    below: float | None = None
+
+    @property
+    def values(self) -> list[float]:
+        return self.value if isinstance(self.value, list) else [self.value] * bool(self.value)  # type: ignore[list-item]
+
+
+@dataclass(frozen=True)
+class Switch:
+    """Changes to the first setup's variant that undo its mechanism, and how the figure `moves`."""
+
+    moves: Literal["up", "down"]
+    changes: Options
+
+
+@dataclass(frozen=True)
+class Study:
+    id: str
+    name: str
+    idea: str
+    level: Literal["reproduced", "bounded", "limit", "cost"]
+    metric: str
+    experiment: Experiment
+    claim: Claim
+    switch: Switch | None = None
+    sources: list[str] = field(default_factory=list)
+    assumptions: list[str] = field(default_factory=list)
+    leaves_out: str = ""
+    in_fit: bool = False
+    cause: str = ""
+    edits: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        claim, setups = self.claim, max(len(self.experiment.setups), 1)
+        if self.level in ("reproduced", "limit") and len(claim.values) != setups:
+            raise InputError(f"a {self.level} study needs a claim's value for each of its setups.")
+        if self.level == "bounded" and (claim.value, claim.above, claim.below) == (None,) * 3:
+            raise InputError("a bounded study needs a value or a direction. Give its claim one.")
+        if self.level == "bounded" and isinstance(claim.value, list):
+            raise InputError("a bounded study has one value. For a range, add high.")
+
+
+def shipped_studies() -> dict[str, Path]:
+    return {path.stem: path for path in sorted((FOLDER / "studies").glob("*.toml"))}
+
+
+def study_path(name: StrPath) -> Path:
+    paths, name = shipped_studies(), os.fspath(name)
+    if name.lower().endswith(".toml"):
+        return Path(name).expanduser()
+    if name.lower() not in paths:
+        raise InputError(
+            f"No study is called {name[:60]!r}. The nearest are {nearest(name, paths)}; "
+            "`roofcast study --list` lists all."
+        )
+    return paths[name.lower()]
+
+
+def _keys(kind: type) -> set[str]:
+    return {each.name for each in fields(kind)}
+
+
+def read_study(path: Path) -> Study:
+    """Paths in the file count from its folder."""
+    document = read_toml(path)
+    with blame(path):
+        check_format(document, FORMAT)
+        if not isinstance(document.get("study"), dict):
+            raise InputError("has no [study]. Start from `roofcast study ID --export FILE`.")
+        scenario = anchored(document, folder_of(path))
+        scenario.pop("format", None)
+        given = scenario.pop("study")
+        check_keys(given, (_keys(Study) | _keys(Experiment)) - {"id", "experiment", "scenario"})
+        for key, kind in (("claim", Claim), ("switch", Switch)):
+            check_keys(given[key] if isinstance(given.get(key), dict) else (), _keys(kind))
+        for key in ("services", "jobs"):
+            validate(list[Options], scenario.get(key, []))
+        experiment = {key: given.pop(key) for key in _keys(Experiment) & given.keys()}
+        experiment["scenario"] = scenario
+        return validate(Study, given | {"id": path.stem, "experiment": experiment})
+
+
+def study_toml(path: Path, experiment: Experiment) -> str:
+    """The file with this experiment in it, and its first setup at the top."""
+    import tomli_w
+
+    given = anchored(read_toml(path)["study"], folder_of(path))
+    first = experiment.runs()[0][0]
+    for place, setup in enumerate(experiment.setups):
+        own = changed(experiment.scenario, setup)
+        kept = {key: value for key, value in own.items() if key in setup or value != first.get(key)}
+        dropped = sorted(first.keys() - own.keys())
+        given["setups"][place] = kept | ({"without": dropped} if dropped else {})
+    return tomli_w.dumps({"format": FORMAT, **first, "study": given})

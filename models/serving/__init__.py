@@ -1,0 +1,1 @@
+"""Serving engines, and the deployment that runs a model on one."""

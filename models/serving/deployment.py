@@ -1,0 +1,304 @@
+"""The serving design under test, as the user gives it, and how its defaults are filled in."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from ..base.dtypes import DTYPES, KV_DTYPES, Precision
+from ..base.errors import InputError, blame, check_choice, check_range, flag
+from ..base.units import MIB, MOST_TOKENS
+from ..checkpoints.catalogue import load_model
+from ..hardware.devices import Device, load_device
+from ..llm.architecture import Architecture
+from ..llm.blocks import WHOLE, ParallelConfig
+from .engine_config import EngineConfig, Throttle
+from .engines import DEFAULT_ENGINE, Engine, SchedulerConfig, load_engine
+from .mechanisms import MOST_BATCHED_TOKENS, MOST_REPLICAS, MOST_SEQUENCES, DisaggConfig, Mechanisms
+from .placement import OFFLOADS
+
+ROUTERS = ("least_loaded", "round_robin", "prefix_aware")
+ATTENTIONS = ("fused", "eager")
+_CONTEXT_WHERE_UNSTATED = 2048
+_LOWEST_SETTING = 0.25  # of the rated power or the boost clock
+_VIRTUAL_PAGE_BYTES = 2 * MIB  # the least that CUDA maps
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """None means the engine's or the checkpoint's default."""
+
+    gpu: str | None = None
+    tp: int = 1
+    pp: int = 1
+    ep: int = 1
+    replicas: int = 1
+    spare: int = 0  # replicas that are paid for, but taken to be down
+    router: str | Callable[..., int] = ROUTERS[0]
+    engine: str = DEFAULT_ENGINE
+    engine_version: str | None = None
+    weight_dtype: str | None = None
+    kv_dtype: str | None = None
+    context: int | None = None
+    max_num_seqs: int | None = None
+    max_batched_tokens: int | None = None
+    memory_fraction: float | None = None
+    kv_cache_tokens: int | None = None
+    cuda_graphs: bool = True
+    attention: str = ATTENTIONS[0]
+    power_limit_w: float | None = None  # of each GPU
+    clock_mhz: float | None = None  # at which the SMs are locked
+    mechanisms: Mechanisms = Mechanisms()
+    max_graph_tokens: int | None = None  # the largest CUDA graph; in SGLang, that of decodes
+    text_only: bool = False  # the engine is told to take no images
+
+    def __post_init__(self) -> None:
+        for key in ("tp", "pp", "ep"):
+            check_range(key, getattr(self, key), 1, 256)
+        check_range("replicas", self.replicas, 1, MOST_REPLICAS)
+        check_range("spare", self.spare, 0, self.replicas - 1)
+        if not callable(self.router):
+            check_choice("router", self.router, ROUTERS)
+        check_choice("attention", self.attention, ATTENTIONS)
+        check_choice("weight_dtype", self.weight_dtype, DTYPES)
+        check_choice("kv_dtype", self.kv_dtype, KV_DTYPES)
+        check_range("context", self.context, 1, 2 * MOST_TOKENS)
+        check_range("max_num_seqs", self.max_num_seqs, 1, MOST_SEQUENCES)
+        check_range("max_batched_tokens", self.max_batched_tokens, 1, MOST_BATCHED_TOKENS)
+        check_range("memory_fraction", self.memory_fraction, 0.01, 1)
+        check_range("kv_cache_tokens", self.kv_cache_tokens, 1, 2**40)
+        check_range("max_graph_tokens", self.max_graph_tokens, 1, MOST_SEQUENCES)
+        if self.max_graph_tokens and not self.cuda_graphs:
+            raise InputError(
+                "--max-graph-tokens and --no-cuda-graphs do not go together. Drop one."
+            )
+
+    @property
+    def shard(self) -> ParallelConfig:
+        return ParallelConfig(self.tp, self.pp, self.ep, self.mechanisms.parallelism.attention_dp)
+
+    @property
+    def prefill(self) -> "Deployment | None":
+        """The pool that only prefills, if there is one."""
+        phases, parallelism = self.mechanisms.phases, self.mechanisms.parallelism
+        if not phases.prefill_replicas:
+            return None
+        like = self.shard if phases.prefill_tp in (None, self.tp) else WHOLE
+        is_alike = like == self.shard and phases.prefill_gpu in (None, self.gpu)
+        parallelism = replace(parallelism, attention_dp=phases.prefill_attention_dp or like.dp)
+        return replace(
+            self,
+            gpu=phases.prefill_gpu or self.gpu,
+            tp=phases.prefill_tp or self.tp,
+            pp=phases.prefill_pp or like.pp,
+            ep=phases.prefill_ep or like.ep,
+            replicas=phases.prefill_replicas,
+            spare=0,
+            max_num_seqs=phases.prefill_max_num_seqs,
+            max_batched_tokens=phases.prefill_max_batched_tokens,
+            kv_cache_tokens=self.kv_cache_tokens if is_alike else None,
+            mechanisms=replace(self.mechanisms, phases=DisaggConfig(), parallelism=parallelism),
+        )
+
+    def throttle(self, device: Device) -> Throttle:
+        if self.clock_mhz is not None and not device.boost_mhz:
+            raise InputError(f"The boost clock of {device.id} is not known. Drop --clock-mhz.")
+        shares = []
+        for key, rated in (("power_limit_w", device.tdp_w), ("clock_mhz", device.boost_mhz or 1)):
+            value = getattr(self, key)
+            if value is not None and not _LOWEST_SETTING * rated <= value <= 2 * rated:
+                raise InputError(
+                    f"{flag(key)} {value:g} is too far from the {rated:g} of one {device.id}. "
+                    f"Give from {_LOWEST_SETTING * rated:g} to {2 * rated:g}."
+                )
+            shares.append(min((value or rated) / rated, 1))
+        return Throttle(*shares)
+
+    def precision(self, architecture: Architecture) -> Precision:
+        """The types in which the engine loads the model, and keeps its cache and state."""
+        engine = load_engine(self.engine, self.engine_version)
+        engine = engine.adapted(model_type=[architecture.model_type])
+        stored = architecture.precision
+        if stored.base == "fp32" and self.weight_dtype != "fp32":
+            kv = engine.fp32_as if stored.kv == "fp32" else stored.kv
+            stored = replace(stored, base=engine.fp32_as, kv=kv)
+        chosen = stored.overridden(self.weight_dtype, self.kv_dtype)
+        return replace(chosen, state=architecture.state_dtype or engine.state_dtype)
+
+
+def resolve(
+    architecture: Architecture,
+    deployment: Deployment,
+    offline: bool = False,
+    device: Device | None = None,
+    has_adapters: bool = False,
+    role: str | None = None,
+) -> EngineConfig:
+    """Fills in every default. `device` stands in for the deployment's GPU.
+
+    A deployment with a prefill pool has the `role` decode.
+    """
+    if device is None and deployment.gpu is None:
+        raise InputError("No GPU is given. Add --gpu; `roofcast gpus` lists the names.")
+    device = deployment.mechanisms.hardware.edited(device or load_device(deployment.gpu or ""))
+    architecture.require_decoder()
+    if deployment.mechanisms.phases.prefill_replicas:
+        role = "decode"
+    shard = deployment.shard
+    engine = _engine(architecture, deployment, device, role)
+    if shard.tp % shard.ep:
+        raise InputError(
+            f"--ep {shard.ep} spreads experts over the --tp {shard.tp} GPUs, so it must "
+            f"divide that number. Use --tp {shard.ep}."
+        )
+    if engine.splits_by_layer:
+        shard = ParallelConfig(pp=shard.tp * shard.pp)
+    architecture.check(shard)
+    server = EngineConfig(
+        architecture,
+        device,
+        shard,
+        _precision(architecture, deployment, engine, device),
+        engine,
+        _limits(deployment, engine, engine.default_limits(device, offline)),
+        deployment.context or architecture.context or _CONTEXT_WHERE_UNSTATED,
+        deployment.kv_cache_tokens,
+        offline,
+        deployment.throttle(device),
+        _with_engine_defaults(deployment.mechanisms, engine),
+        has_adapters=has_adapters,
+        role=role,
+        given_num_seqs=deployment.max_num_seqs,
+        max_graph_tokens=deployment.max_graph_tokens,
+        is_context_given=deployment.context is not None,
+        text_only=deployment.text_only,
+    )
+    engine = replace(engine, block_tokens=_block_tokens(server))
+    return replace(server, engine=engine, draft=_draft(server))
+
+
+def resolve_prefill(decode: EngineConfig, deployment: Deployment) -> EngineConfig | None:
+    if not (own := deployment.prefill):
+        return None
+    with blame("In the prefill pool"):
+        return resolve(
+            decode.architecture, own, decode.offline, None, decode.has_adapters, "prefill"
+        )
+
+
+def _engine(
+    model: Architecture, deployment: Deployment, device: Device, role: str | None
+) -> Engine:
+    """The engine's settings for this model and GPU, as the deployment's options change them."""
+    mechanisms = deployment.mechanisms
+    layout = {
+        "latent": model.has_latent_attention,
+        "pipeline": deployment.pp > 1,
+        "offload": not mechanisms.placement.given().keys().isdisjoint(OFFLOADS),
+        "prefix_cache": mechanisms.cache.prefix_caching is not False and role != "decode",
+        "host_cache": bool(mechanisms.cache.kv_offload_gib),
+        "prefill": role == "prefill",
+        "decode": role == "decode",
+    }
+    engine = load_engine(deployment.engine, deployment.engine_version, device.architecture).adapted(
+        gpu=[device.vendor, f"sm{int(device.cuda_capability or 0)}0"],
+        model_type=[model.model_type],
+        source=model.source,
+        latent_heads=[model.latent_heads // deployment.tp],
+        layout=[name for name, applies in layout.items() if applies],
+    )
+    if deployment.max_batched_tokens:  # it then stands for the size of a pass too
+        engine = replace(engine, pass_tokens=0)
+    if deployment.memory_fraction:
+        engine = replace(engine, memory_fraction=deployment.memory_fraction)
+    if not deployment.cuda_graphs:
+        engine = replace(engine, graph_tokens=0)
+    if deployment.attention == "eager":
+        engine = replace(engine, eager_attention=True)
+    if mechanisms.generation.batching != "continuous":
+        engine = replace(engine, prefill_first=True, reserve_output=True)
+    if mechanisms.cache.kv_allocation == "reserved" or mechanisms.phases.prefill_sm_share:
+        engine = replace(engine, reserve_output=True)
+    if mechanisms.cache.kv_allocation == "virtual":  # any kernel can read a contiguous cache
+        engine = replace(engine, ungrouped_on=(), copies_cache=False)
+    return engine
+
+
+def _precision(
+    model: Architecture, deployment: Deployment, engine: Engine, device: Device
+) -> Precision:
+    """The deployment's types, widened for a model that has no 16-bit type on this GPU."""
+    chosen = deployment.precision(model)
+    lacks_bf16 = device.cuda_capability and not device.computes_in("bf16")
+    if engine.avoids_fp16 and lacks_bf16 and not (deployment.weight_dtype or chosen.quantised):
+        return replace(deployment, weight_dtype="fp32").precision(model)
+    return chosen
+
+
+def _limits(deployment: Deployment, engine: Engine, usual: SchedulerConfig) -> SchedulerConfig:
+    tokens = deployment.max_batched_tokens or usual.max_batched_tokens
+    sequences = deployment.max_num_seqs or usual.max_num_seqs
+    generation = deployment.mechanisms.generation
+    if engine.checks_context and not engine.chunked and deployment.max_batched_tokens is None:
+        tokens = max(tokens, deployment.context or 0)
+    if engine.chunked and not engine.prefill_first:  # each decode takes tokens of the budget
+        each = 1 + generation.draft_tokens
+        if deployment.max_batched_tokens is None:
+            tokens = max(tokens, sequences * each)
+        elif tokens < (deployment.max_num_seqs or 0):
+            raise InputError(
+                f"--max-batched-tokens {tokens} is less than --max-num-seqs {sequences}, which "
+                f"{engine.name} refuses. Raise the first, or lower the second."
+            )
+        sequences = min(sequences, tokens // each)
+    if sequences < generation.samples:
+        raise InputError(
+            f"A step has room for {sequences} sequences, and a request has {generation.samples}. "
+            "Raise --max-num-seqs and --max-batched-tokens, or lower --samples or --draft-tokens."
+        )
+    return SchedulerConfig(sequences, tokens)
+
+
+def _with_engine_defaults(mechanisms: Mechanisms, engine: Engine) -> Mechanisms:
+    cache, placement = mechanisms.cache, mechanisms.placement
+    if cache.prefix_caching is None:
+        cache = replace(cache, prefix_caching=engine.prefix_caching)
+    if placement.prefetch_depth is None:
+        placement = replace(placement, prefetch_depth=engine.prefetch_depth)
+    if placement.compute_in_tier is None:
+        placement = replace(placement, compute_in_tier=engine.compute_in_tier)
+    return replace(mechanisms, cache=cache, placement=placement)
+
+
+def _block_tokens(server: EngineConfig) -> int:
+    """Virtual memory maps a page at a time, to each layer's keys and to its values."""
+    cache = server.mechanisms.cache
+    if cache.block_tokens or cache.kv_allocation != "virtual":
+        tokens = cache.block_tokens or server.engine.block_tokens
+        return server.layer_groups.block_tokens(tokens) if server.engine.groups_layers else tokens
+    tensor_bytes = server.stage.state.token_bytes / (2 * len(server.stage.layers))
+    return math.ceil(_VIRTUAL_PAGE_BYTES / tensor_bytes) if tensor_bytes else 1
+
+
+def _draft(server: EngineConfig) -> EngineConfig | None:
+    generation, model = server.mechanisms.generation, server.architecture
+    if not generation.draft_tokens or generation.draft_layers == 0:
+        return None
+    shard, precision = replace(server.shard, pp=1), server.precision
+    if generation.draft_model:
+        with blame("--draft-model"):
+            model = load_model(generation.draft_model)
+            model.require_decoder()
+        shard = ParallelConfig(shard.ranks) if model.splits_over(shard.ranks) else WHOLE
+        precision = Deployment(engine=server.engine.name).precision(model)
+    else:
+        stack = model.stack[-(generation.draft_layers or 1) :]
+        model = replace(model, stack=stack, outer=(), stored_parameters=None)
+    own = Mechanisms(retention=server.mechanisms.retention)
+    return replace(
+        server,
+        architecture=model,
+        shard=shard,
+        precision=precision,
+        mechanisms=own,
+        has_adapters=False,
+    )

@@ -1,0 +1,154 @@
+"""Serving engines as data, by version."""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any, NamedTuple
+
+from ...data import FOLDER
+from ..base.errors import InputError, check_choice
+from ..base.files import read_toml
+from ..base.units import GIB
+from ..hardware.devices import Device
+
+DEFAULT_ENGINE = "vllm"
+UNKNOWN_VERSION = "unknown"
+_SPELLINGS = {"tensorrt-llm": "trtllm", "llamacpp": "llama.cpp", "llama-cpp": "llama.cpp"}
+_CONDITIONS = ("gpu", "model_type", "source", "latent_heads", "layout")
+
+Grid = Sequence[Sequence[int]]  # rows of a largest size, and the stride up to it
+
+
+class SchedulerConfig(NamedTuple):
+    max_num_seqs: int
+    max_batched_tokens: int
+
+
+@dataclass(frozen=True)
+class Engine:
+    """`data/engines.toml` explains the fields."""
+
+    name: str
+    version: str
+    pool: str
+    memory_fraction: float  # 0 where the engine works it out
+    block_tokens: int
+    limits: list[list[int]]
+    chunked: bool
+    graph_tokens: int
+    generation: str = ""
+    only_one_on: tuple[str, ...] = ()
+    small_limits: tuple[str, ...] = ()
+    graphs_in_pool: bool = False
+    eager_attention: bool = False
+    ungrouped_on: tuple[str, ...] = ()
+    copies_cache: bool = False
+    loops_experts: bool = False
+    splits_by_layer: bool = False
+    host_embedding: bool = False
+    expands_weights: bool = False
+    prefill_first: bool = False
+    reserve_output: bool = False
+    lookahead_steps: int = 0
+    projects_peak: bool = False
+    pass_tokens: int = 0
+    prefix_caching: bool = False
+    prefetch_depth: int = 1
+    compute_in_tier: str = "none"
+    fp32_as: str = "fp32"
+    avoids_fp16: bool = False
+    state_dtype: str | None = None
+    mxfp4_padding: Sequence[int] = ()
+    mxfp4_workspace: bool = True
+    graphs_per_sequence: int = 0
+    graph_grid: Grid = ()
+    graph_prefill: bool = False
+    graph_prefill_images: bool = True
+    prefill_graph_grid: Grid = ()
+    decode_graph_grid: Grid = ()
+    graph_batches: Sequence[Sequence[int]] = ()
+    graphs_follow_limit: bool = False
+    margin_gib: float = 0
+    sorts_logits: bool = False
+    long_context_factor: float = 1
+    adapter_ranks: Sequence[int] = ()
+    checks_context: bool = False
+    steps_in_flight: int = 0
+    counts_requests: bool = False
+    groups_layers: bool = False
+    keeps_windows: bool = False
+    window_ratio: float = 0
+    state_ratio: float = 0
+    state_copies: int = 1
+    checks_states: bool = False
+    images: bool = True
+    skips_tower: bool = False
+    image_cache_mib: float = 0
+    where: tuple[Mapping[str, Any], ...] = ()
+
+    def adapted(self, source: str = "", **facts: Collection[object]) -> "Engine":
+        """The engine with the `where` tables applied that match a deployment.
+
+        `source` is its checkpoint's path or id, and `facts` has its values for the other lists.
+        """
+
+        def matches(key: str, values: list[Any]) -> bool:
+            if key == "source":
+                return any(part in source.lower() for part in values)
+            return not set(values).isdisjoint(facts.get(key, ()))
+
+        settings: dict[str, Any] = {}
+        for table in self.where:
+            conditions = table.keys() & _CONDITIONS
+            if all(matches(key, table[key]) for key in conditions):
+                settings |= {key: table[key] for key in table.keys() - conditions}
+        return replace(self, where=(), **settings)
+
+    def default_limits(self, device: Device, offline: bool = False) -> SchedulerConfig:
+        small = device.id.startswith(tuple(self.small_limits))
+        memory_gib = 0 if small else max(0, device.memory_bytes / GIB)
+        _, sequences, *tokens = next(row for row in self.limits if memory_gib >= row[0])
+        return SchedulerConfig(sequences, tokens[offline])
+
+
+@cache
+def _releases() -> dict[str, list[dict[str, Any]]]:
+    return read_toml(FOLDER / "engines.toml")
+
+
+def version_key(version: str) -> tuple[int, ...]:
+    """The release's numbers, without marks such as rc3. Empty where there are none."""
+    found = re.search(r"\d{1,9}(?:\.\d{1,9}){0,2}", version)
+    return tuple([*map(int, found[0].split(".")), 0, 0][:3]) if found else ()
+
+
+def engine_name(name: str) -> str | None:
+    """The catalogue's spelling, or None for an engine that it lacks."""
+    name = _SPELLINGS.get(name.lower(), name.lower())
+    return name if name in _releases() else None
+
+
+@cache
+def load_engine(
+    name: str = DEFAULT_ENGINE, version: str | None = None, architecture: str = ""
+) -> Engine:
+    """No version means the newest. An unknown one schedules as the newest does, and is of its
+    generation if no other runs on a GPU of this architecture."""
+    name = engine_name(name) or name
+    check_choice("engine", name, _releases())
+    first, *later = _releases()[name]
+    wanted = version_key(version or "")
+    if version and version != UNKNOWN_VERSION and not wanted:
+        raise InputError(f"--engine-version {version!r} is no version. Write it like 0.11.2.")
+    settings = dict(first)
+    tables = list(first.get("where", ()))
+    for release in later:
+        if not wanted or version_key(release["version"]) <= wanted:
+            settings |= release
+            tables += release.get("where", ())
+    settings["where"] = tuple(tables)
+    engine = Engine(name, **settings)
+    version = version or engine.version or UNKNOWN_VERSION
+    is_told = version != UNKNOWN_VERSION or architecture in engine.only_one_on
+    return replace(engine, version=version, generation=engine.generation * is_told)

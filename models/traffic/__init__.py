@@ -1,0 +1,1 @@
+"""Requests: generated workloads, and the readers of traces and logs."""

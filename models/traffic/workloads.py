@@ -1,0 +1,393 @@
+"""Traffic as the user describes it, and the requests that it stands for."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...data import FOLDER
+from ..base.errors import InputError, check_choice, check_positive, check_range, flag
+from ..base.files import read_toml
+from ..base.ops import Floats
+from ..base.units import MOST_TOKENS
+from .sharing import Ints, Sharing, Traits, with_sharing
+from .traces import MOST_REQUESTS, read_trace
+
+_LONGEST_RUN_S = 1e9
+MOST_GENERATED = 100_000  # requests that are made unasked, for a warm-up or to be measured
+_FEWEST_REPLAYED = 1000  # requests that are measured of a repeated trace
+_LOCKSTEP_CV = 0.05  # answers that vary less than this share of their mean count as equally long
+_CONVERSATIONS_PER_CLIENT = 4
+_TURN_GAP_S = 30  # assumed: from one turn of a conversation to the next
+
+
+@cache
+def presets() -> dict[str, dict[str, Any]]:
+    return read_toml(FOLDER / "workloads.toml")
+
+
+@dataclass(frozen=True)
+class Traffic:
+    trace: str | None = None
+    trace_columns: str | None = None
+    workload: str | None = None
+    input_tokens: float | None = None
+    output_tokens: float | None = None
+    length_spread: float | None = None  # lengths are uniform within this share of their mean
+    length_cv: float | None = None  # or log-normal, with this deviation over their mean
+    rate: float | None = None
+    concurrency: int | None = None
+    burstiness: float | None = None  # the gamma shape of the gaps: 1 is Poisson, less is bursty
+    requests: int | None = None
+    warm_up: int | None = None  # the fewest requests before the measured ones; 0 turns it off
+    sharing: Sharing = Sharing()
+
+    def __post_init__(self) -> None:
+        check_choice("workload", self.workload, presets())
+        check_positive("rate", self.rate)
+        check_range("rate", self.rate, 1e-6, 10**6)
+        check_range("input_tokens", self.input_tokens, 1, MOST_TOKENS)
+        check_range("output_tokens", self.output_tokens, 1, MOST_TOKENS)
+        check_range("length_spread", self.length_spread, 0, 1)
+        check_range("length_cv", self.length_cv, 0, 10)
+        check_range("concurrency", self.concurrency, 1, 100_000)
+        check_range("burstiness", self.burstiness, 0.01, 1000)
+        check_range("requests", self.requests, 1, MOST_REQUESTS)
+        check_range("warm_up", self.warm_up, 0, MOST_REQUESTS)
+        lengths = ("input_tokens", "output_tokens", "length_spread", "length_cv")
+        self._exclude("trace", "workload", "burstiness", *lengths)
+        self._exclude("workload", *lengths)
+        self._exclude("concurrency", "rate", "burstiness")
+        self._exclude("length_spread", "length_cv")
+        if not (self.trace or self.workload or (self.input_tokens and self.output_tokens)):
+            raise InputError(
+                f"No traffic is given. Add --trace FILE, --workload {'|'.join(presets())}, "
+                "or both --input-tokens N and --output-tokens N."
+            )
+        if self.trace_columns and not self.trace:
+            raise InputError("--trace-columns does nothing without --trace. Add that, or drop it.")
+        self._check_sharing()
+
+    def _check_sharing(self) -> None:
+        sharing = self.shared
+        sharing.require(("shared_prefix_tokens",), "prefix_groups")
+        sharing.require(("turns",), "conversations")
+        if self.trace and sharing.turns:
+            raise InputError("--turns makes up prompts, so it does not go with --trace. Drop one.")
+        if not self.trace and (sharing.shared_prefix_tokens or 0) > self.mean("input_tokens"):
+            raise InputError(
+                f"--shared-prefix-tokens {sharing.shared_prefix_tokens} exceeds the mean prompt of "
+                f"{self.mean('input_tokens'):,.0f} tokens, which includes it. Lower it."
+            )
+
+    @property
+    def shared(self) -> Sharing:
+        """The preset's, but for what is given."""
+        preset = presets().get(self.workload or "", {})
+        return Sharing(**preset.get("sharing", {}) | self.sharing.given())
+
+    @property
+    def is_lasting(self) -> bool:
+        """Whether it stands for a service that goes on, rather than for just these requests.
+
+        A closed loop replays a trace once, unless it is given a warm-up.
+        """
+        return bool(self.rate or (self.concurrency and (self.warm_up or not self.trace)))
+
+    def _exclude(self, key: str, *others: str) -> None:
+        for other in others:
+            if getattr(self, key) is not None and getattr(self, other) is not None:
+                raise InputError(f"{flag(key)} and {flag(other)} do not go together. Drop one.")
+
+    def mean(self, length: str) -> float:
+        preset = presets().get(self.workload or "")
+        return float(preset[length][0] if preset else getattr(self, length) or 0)
+
+    def longest(self, length: str) -> float:
+        """The most `input_tokens` or `output_tokens` that a generated first turn can have."""
+        if self.workload:
+            return float(presets()[self.workload][length][2])
+        if self.length_cv:
+            return min(self.mean(length) * (2 + 4 * self.length_cv), MOST_TOKENS)
+        return self.mean(length) * (1 + (self.length_spread or 0))
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Requests in order of arrival. With `concurrency`, each also waits for a free client.
+
+    Only the `measured` ones count; the others warm the system up, or keep it loaded to the end.
+    """
+
+    arrival_s: Floats
+    input_tokens: Ints
+    output_tokens: Ints
+    measured: slice
+    concurrency: int | None = None
+    notes: tuple[str, ...] = ()
+    weights: Floats | None = None  # in a sample, how many requests each stands for
+    traits: Traits = Traits()
+    is_periodic: bool = False  # a trace, repeated, of which whole passes are measured
+
+    def __post_init__(self) -> None:
+        if not self.arrival_s[-1] < _LONGEST_RUN_S:
+            raise InputError(
+                f"The traffic lasts {self.arrival_s[-1]:.3g} s, which is over 30 years. "
+                "Check the unit of the trace's times, or raise --rate."
+            )
+
+    def __len__(self) -> int:
+        return len(self.arrival_s)
+
+    @property
+    def measured_count(self) -> int:
+        return len(self.arrival_s[self.measured])
+
+    @property
+    def warm_up(self) -> int:
+        """The number of requests before the first measured one."""
+        return self.measured.indices(len(self))[0]
+
+    @property
+    def rate_per_s(self) -> float | None:
+        """The mean rate of arrivals, or None if they all come at once."""
+        count = self.measured_count if self.is_periodic else len(self) - 1
+        span_s = float(self.arrival_s[count] - self.arrival_s[0])
+        return count / span_s if span_s else None
+
+    @property
+    def total_tokens(self) -> Ints:
+        return self.input_tokens + self.output_tokens
+
+    def at_rate(self, rate_per_s: float) -> "Workload":
+        """The same requests, with their clock scaled to this mean rate."""
+        return replace(self, arrival_s=self.arrival_s * (self._known_rate_per_s() / rate_per_s))
+
+    def _known_rate_per_s(self) -> float:
+        if self.rate_per_s is None:
+            raise InputError(
+                "The requests all arrive at once, so they have no rate to scale. "
+                "Give more of them, or ask without --rate and --gpus."
+            )
+        return self.rate_per_s
+
+    def ramped(self, rate_per_s: float, seed: int = 0) -> "Workload":
+        """A closed loop whose requests are released at this rate, so that its clients do not
+        start together. `vllm bench serve` does this when it has both a rate and a concurrency."""
+        gaps_s = np.random.default_rng([seed, 3]).exponential(1 / rate_per_s, len(self))
+        return replace(self, arrival_s=gaps_s.cumsum() - gaps_s[0])
+
+    def repeated(self, start: int, stop: int) -> "Workload":
+        """The requests from `start` to `stop` of an endless repetition of these, which start at 0.
+
+        Each pass has prompts of its own, so a cache finds in it what it would in the first.
+        """
+        passes, places = np.divmod(np.arange(start, stop), len(self))
+        passes -= passes[0]
+        pass_s = 0 if self.concurrency else len(self) / self._known_rate_per_s()
+        arrival_s = self.arrival_s[places] + passes * pass_s
+        return Workload(
+            arrival_s - arrival_s[0],
+            self.input_tokens[places],
+            self.output_tokens[places],
+            slice(None),
+            self.concurrency,
+            self.notes,
+            traits=self.traits.take(places).apart_by(passes),
+        )
+
+    @property
+    def is_steady(self) -> bool:
+        """Whether it stands for traffic that goes on for ever."""
+        return self.measured_count < len(self)
+
+    @property
+    def has_equal_answers(self) -> bool:
+        """Whether the measured answers are so alike that clients stay in lockstep."""
+        outputs = self.output_tokens[self.measured]
+        return bool(outputs.std() <= _LOCKSTEP_CV * outputs.mean())
+
+    def count(self, chosen: NDArray[np.bool_]) -> int:
+        """How many requests these stand for, of the measured ones."""
+        if self.weights is None:
+            return int(np.count_nonzero(chosen))
+        return round(float(self.weights[self.measured] @ chosen))
+
+    def excerpt(self, start: int, stop: int) -> "Workload":
+        """These requests alone, on an empty system."""
+        first, last, _ = self.measured.indices(len(self))
+        return Workload(
+            self.arrival_s[start:stop] - self.arrival_s[start],
+            self.input_tokens[start:stop],
+            self.output_tokens[start:stop],
+            slice(max(first - start, 0), max(min(last, stop) - start, 0)),
+            self.concurrency,
+            weights=None if self.weights is None else self.weights[start:stop],
+            traits=self.traits.take(np.arange(len(self))[start:stop]),
+        )
+
+
+def sized(traffic: Traffic) -> Traffic:
+    """With the counts of generated traffic filled in, so that they stay when its rate changes.
+
+    They are a first guess, for tokens that take 30 ms. The simulator lengthens the warm-up until
+    the design under test has settled.
+    """
+    if traffic.trace:
+        return traffic
+    turns, clients = traffic.shared.turns or 1, traffic.concurrency
+    if turns > 1 and not traffic.sharing.conversations:
+        open_now = (
+            _CONVERSATIONS_PER_CLIENT * (clients or 0)
+            or math.ceil((traffic.rate or 0) * max(_TURN_GAP_S, traffic.mean("output_tokens") / 4))
+            or traffic.requests
+        )
+        open_now = min(open_now or 1, MOST_GENERATED // turns)
+        traffic = replace(traffic, sharing=replace(traffic.sharing, conversations=open_now))
+    if clients:
+        return replace(
+            traffic, requests=traffic.requests or clients * max(4, math.ceil(1000 / clients))
+        )
+    in_flight = (traffic.rate or 0) * (1 + 0.03 * traffic.mean("output_tokens"))
+    requests = traffic.requests or min(max(4000, 100 * round(0.05 * in_flight)), MOST_GENERATED)
+    filling = max(round(2 * in_flight), _filling(traffic))
+    warm_up = min(max(min(requests // 4, 1000), filling), MOST_GENERATED)
+    return replace(
+        traffic, requests=requests, warm_up=warm_up if traffic.warm_up is None else traffic.warm_up
+    )
+
+
+def _filling(traffic: Traffic) -> int:
+    """The requests before the first conversation reaches its last turn."""
+    return ((traffic.shared.turns or 1) - 1) * (traffic.shared.conversations or 0)
+
+
+def build_workload(traffic: Traffic, seed: int = 0, steady: bool = True) -> Workload:
+    """One sample of the traffic. `steady` surrounds lasting traffic with a warm-up and a cool-down
+    that do not count. The clients of a closed loop are then out of step, whatever their answers."""
+    return RequestSource(traffic, allows_lockstep=False).workload(traffic, seed, steady)
+
+
+class RequestSource:
+    """Makes the requests of one traffic at any load, length and seed, reading a trace only once.
+
+    Clients whose answers are equally long finish together once their prompts have met in a step,
+    and never part again. With `allows_lockstep` they start in lockstep, which is where they end.
+    """
+
+    def __init__(self, traffic: Traffic, allows_lockstep: bool = True) -> None:
+        self._traffic = traffic
+        self._allows_lockstep = allows_lockstep
+        self._at_unit_rate = lru_cache(maxsize=8)(self.unscaled)
+
+    def workload(self, traffic: Traffic, seed: int = 0, steady: bool = True) -> Workload:
+        """`traffic` differs from the source's own only in its load and its counts."""
+        if not traffic.rate:
+            return self._at_unit_rate(traffic, seed, steady)
+        workload = self._at_unit_rate(replace(sized(traffic), rate=1), seed, steady)
+        return workload.at_rate(traffic.rate) if traffic.trace or len(workload) > 1 else workload
+
+    def unscaled(self, traffic: Traffic, seed: int = 0, steady: bool = True) -> Workload:
+        """The workload before its clock is scaled to the rate."""
+        if not traffic.trace:
+            workload = _generated(traffic, seed, steady)
+        elif steady and traffic.is_lasting and traffic.warm_up != 0:
+            workload = _periodic(self._trace, traffic.warm_up, traffic.concurrency)
+        elif traffic.concurrency:
+            at_once_s = np.zeros(len(self._trace))
+            workload = replace(self._trace, arrival_s=at_once_s, concurrency=traffic.concurrency)
+        else:
+            workload = self._trace
+        is_in_lockstep = self._allows_lockstep and workload.has_equal_answers
+        if workload.concurrency and workload.is_steady and not is_in_lockstep:
+            _stagger(workload.output_tokens, workload.concurrency)
+        lengths = (workload.input_tokens, workload.output_tokens)
+        rng = np.random.default_rng([seed, 1])
+        traits, inputs = with_sharing(workload.traits, sized(traffic).shared, *lengths, rng)
+        notes = workload.notes
+        if workload.traits.blocks and traffic.sharing.shared_prefix_tokens:
+            notes += ("--shared-prefix-tokens replaces the trace's own hash_ids.",)
+        return replace(workload, input_tokens=inputs, traits=traits, notes=notes)
+
+    @cached_property
+    def _trace(self) -> Workload:
+        traffic = self._traffic
+        trace = read_trace(traffic.trace or "", traffic.trace_columns)
+        arrival_s, inputs, outputs = (column[: traffic.requests] for column in trace[:3])
+        return Workload(
+            arrival_s,
+            inputs.astype(np.int64),
+            outputs.astype(np.int64),
+            slice(None),
+            notes=trace.notes,
+            traits=trace.traits.take(np.arange(len(inputs))),
+        )
+
+
+def _periodic(trace: Workload, warm_up: int | None, clients: int | None) -> Workload:
+    """Whole passes of a trace, after the end of the pass before and up to the start of the next.
+
+    The measured passes are at least as long as the warm-up, so they outlast their requests.
+    """
+    before = max(warm_up or _FEWEST_REPLAYED // 2, 2 * (clients or 0))
+    count = len(trace) * math.ceil(max(before, _FEWEST_REPLAYED) / len(trace))
+    after = clients or before // 2
+    if clients:  # the trace gives only its lengths, in their order
+        trace = replace(trace, arrival_s=np.zeros(len(trace)), concurrency=clients)
+    workload = trace.repeated(-before, count + after + 1)
+    return replace(workload, measured=slice(before, before + count), is_periodic=True)
+
+
+def _stagger(output_tokens: Ints, clients: int) -> None:
+    """Cuts each client's first answer short, so that they do not go on in lockstep."""
+    output_tokens[:clients] = np.ceil(output_tokens[:clients] * (1 + _even(clients)) / 2)
+
+
+def _generated(traffic: Traffic, seed: int, steady: bool) -> Workload:
+    if not (traffic.rate or traffic.concurrency or traffic.requests):
+        raise InputError(
+            "The load is not given. Add --rate R, --concurrency N, or --requests N to queue "
+            "that many at once."
+        )
+    requests = sized(traffic).requests or 1
+    before = after = 0
+    steady = steady and traffic.warm_up != 0
+    if steady and traffic.concurrency:
+        before = max(2 * traffic.concurrency, _filling(sized(traffic)), traffic.warm_up or 0)
+        after = traffic.concurrency
+    elif steady and traffic.rate:
+        before = sized(traffic).warm_up or 0
+        after = before // 2
+    total = before + requests + after
+    gaps, inputs, outputs = np.random.default_rng(seed).spawn(3)
+    arrival_s = np.zeros(total)
+    if traffic.rate:
+        arrival_s[1:] = gaps.gamma(traffic.burstiness or 1, size=total - 1).cumsum()
+    output_tokens = _lengths(traffic, "output_tokens", total, outputs)
+    input_tokens = _lengths(traffic, "input_tokens", total, inputs)
+    measured = slice(before, before + requests)
+    return Workload(arrival_s, input_tokens, output_tokens, measured, traffic.concurrency)
+
+
+def _lengths(traffic: Traffic, key: str, count: int, rng: np.random.Generator) -> Ints:
+    """Only what follows a shared prefix varies."""
+    prefix = (traffic.shared.shared_prefix_tokens or 0) * (key == "input_tokens")
+    cv = presets()[traffic.workload][key][1] if traffic.workload else traffic.length_cv
+    mean, longest = traffic.mean(key) - prefix, traffic.longest(key) - prefix
+    if cv and mean:
+        lengths = rng.lognormal(0, math.sqrt(math.log1p(cv**2)), count)
+        for _ in range(4):  # cutting the tail lowers the mean, so scale again
+            lengths = np.minimum(lengths * mean / lengths.mean(), longest)
+    else:
+        offsets = rng.permutation(_even(count))
+        # Half a token either way keeps a whole mean, and mixes the two lengths beside any other.
+        lengths = mean + offsets * max(mean * (traffic.length_spread or 0), 0.5)
+    return np.maximum(np.rint(prefix + lengths), 1).astype(np.int64)
+
+
+def _even(count: int) -> Floats:
+    """Spread evenly from -1 to 1, so that even a few draws have the right mean."""
+    return (2.0 * np.arange(count) + 1) / count - 1

@@ -1,0 +1,1 @@
+"""A training job, its cluster and the work of each rank."""

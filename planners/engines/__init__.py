@@ -1,0 +1,1 @@
+"""The command lines of serving engines."""

@@ -1,0 +1,1 @@
+"""The pre-flight memory check and its advice."""

@@ -1,0 +1,180 @@
+"""Will it fit: the verdict, the largest batch and context that do, and what to change."""
+
+import os
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from ...estimators.memory.overhead import DOES_NOT_FIT, FITS, verdict
+from ...estimators.memory.timeline import Moment
+from ...models.base.errors import InputError, check_range
+from ...models.base.settings import settings
+from ...models.base.units import GIB, MIB, gib
+from ...models.hardware.devices import Device, catalogue, known_device, load_device
+from ...models.llm.architecture import Architecture
+from ...models.records.calibration import Calibration
+from ...models.records.results import Record, Result, record
+from ...models.training.cluster import Cluster
+from ...profilers.live.nvml import visible_gpus
+from .advice import Advisor, size_job
+from .change_ladders import Options
+from .changes import Change
+from .inference import ENGINE_OPTIONS, ServingNeeds
+from .model import Need
+from .tier_room import NODE_OPTIONS
+
+
+@dataclass(frozen=True)
+class Memory(Result):
+    """Bytes are for the fullest GPU. `docs/memory.md` explains the fields."""
+
+    model: str
+    counted_by: str  # analytic or traced
+    parameters: int
+    active_parameters: int
+    weights_bytes: int
+    peak_bytes: int
+    peak_bytes_low: int
+    peak_bytes_high: int
+    at_peak: dict[str, int]
+    bound_by: str
+    basis: str  # measured, or transferred from other kinds of job
+    warnings: list[str]
+    record: Record
+    kv_bytes: int = 0
+    offloaded_bytes: int = 0
+    host_bytes: int = 0  # for each node
+    shortages: list[str] = field(default_factory=list)  # the node's tiers that are too small
+    peak_allocated_bytes: int | None = None
+    peak_reserved_bytes: int | None = None
+    gpu: str | None = None
+    capacity_bytes: int | None = None
+    verdict: str | None = None
+    fits: bool | None = None
+    changes: list[Change] = field(default_factory=list)
+    batch: int | None = None
+    context: int | None = None
+    max_batch: int | None = None
+    max_context: int | None = None
+    weight_dtype: str | None = None
+    kv_dtype: str | None = None
+    weights_by_role: dict[str, int] | None = None
+    # With an engine:
+    kv_pool_bytes: int | None = None
+    kv_pool_tokens: int | None = None
+    engine_starts: bool | None = None
+    max_concurrency: int | None = None
+    # In training:
+    train: str | None = None
+    gradients_bytes: int | None = None
+    master_weights_bytes: int | None = None
+    optimizer_bytes: int | None = None
+    model_states_bytes: int | None = None
+    # From a trace:
+    peak_tensor_bytes: int | None = None
+    peak_phase: str | None = None
+    live_at_peak: list[dict[str, Any]] | None = field(default=None, repr=False)
+    timeline: list[Moment] | None = field(default=None, repr=False)
+
+
+class Target(NamedTuple):
+    device: Device | None
+    warnings: list[str]
+
+
+def find_target(gpu: str | None, gpus: int = 1) -> Target:
+    """The named GPU when empty; or else the least free of the local ones that the job would use."""
+    if gpu is not None:
+        return Target(load_device(gpu), [])
+    if not (local := visible_gpus()[:gpus]):
+        return Target(None, [])
+    if unread := next((each for each in local if each.free_bytes is None), None):
+        if device := known_device(unread.name):
+            warning = "The local GPU does not report its memory, so it counts as empty."
+            return Target(device, [warning])
+        raise InputError(
+            f"The local GPU, {unread.name}, does not report its memory. Name it with --gpu."
+        )
+    tightest = min(local, key=lambda each: each.free_bytes or 0)
+    free_bytes = tightest.free_bytes or 0
+    # Only its memory matters here, so an unknown GPU may borrow any other facts.
+    like = known_device(tightest.name) or catalogue()["l4"]
+    free_mib = max(free_bytes // MIB, 1)
+    device = replace(like, id=f"the local {tightest.name}", memory_mib=free_mib + 1, reserved_mib=1)
+    warnings = []
+    if len(local) < gpus:
+        warnings.append(f"The job needs {gpus} GPUs, and this machine shows {len(local)}.")
+    if (used_bytes := (tightest.total_bytes or 0) - free_bytes) > GIB:
+        warnings.append(f"{gib(used_bytes)} of the local GPU is in use, so only the rest counts.")
+    return Target(device, warnings)
+
+
+def _local_host_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def judged(need: Need, device: Device | None) -> dict[str, Any]:
+    """The fields of a result that follow from what a job needs and what the GPU has."""
+    parts = {name: round(size) for name, size in need.parts.items() if round(size)}
+    fields: dict[str, Any] = {
+        "peak_bytes": round(need.peak_bytes),
+        "peak_bytes_low": round(need.least_bytes),
+        "peak_bytes_high": round(need.most_bytes),
+        "peak_allocated_bytes": need.allocated_bytes and round(need.allocated_bytes),
+        "peak_reserved_bytes": need.reserved_bytes and round(need.reserved_bytes),
+        "at_peak": parts,
+        "bound_by": max(parts, key=parts.__getitem__),
+    }
+    if device is None:
+        return fields
+    said = verdict(need.least_bytes, need.most_bytes, device.memory_bytes)
+    fits = said != DOES_NOT_FIT and need.peak_bytes <= device.memory_bytes
+    return fields | {
+        "gpu": device.id,
+        "capacity_bytes": round(device.memory_bytes),
+        "verdict": said,
+        "fits": fits,
+    }
+
+
+def preflight(model: Architecture, options: Options, calibration: Calibration) -> Memory:
+    """Size a job, and judge it against its GPU and against the node that holds what it offloads."""
+    gpus = options.get("dp", 1) * options.get("cp", 1) * options.get("tp", 1) * options.get("pp", 1)
+    for key, setting in settings(Cluster).items():
+        if key in NODE_OPTIONS and setting.limits:
+            check_range(key, options.get(key), *setting.limits)
+    device, warnings = find_target(options.get("gpu"), max(gpus, 1))
+    if device and "gpu" not in options:
+        options = {"host_memory": _local_host_bytes(), **options}
+    sized = size_job(model, options, calibration, device)
+    needs = sized.needs
+    fields = judged(sized.need, device) | needs.facts()
+    if sized.shortages:
+        fields |= {"verdict": DOES_NOT_FIT, "fits": False}
+    warnings = [*model.caveats, *warnings, *needs.warnings]
+    if model.context and needs.context > model.context:
+        warnings.append(
+            f"{needs.context:,} tokens exceed the model's context of {model.context:,}."
+        )
+    if device is None and any(key in options for key in ENGINE_OPTIONS):
+        warnings.append("An engine's pool depends on the GPU. Add --gpu.")
+    if device:
+        advisor = Advisor(model, options, calibration, device, sized)
+        largest = advisor.largest()
+        fields |= {f"max_{key}": size for key, size in largest.items()}
+        if fields["verdict"] != FITS:
+            fields["changes"] = advisor.changes(largest)
+    return Memory(
+        model=model.name,
+        counted_by="analytic",
+        parameters=model.parameters,
+        active_parameters=model.active_parameters,
+        batch=needs.batch,
+        context=needs.context,
+        weight_dtype=needs.weight_dtype,
+        host_bytes=round(sized.tier_bytes.get("host", 0)),
+        shortages=list(map(str, sized.shortages)),
+        basis="measured" if needs.is_measured else "transferred",
+        warnings=warnings,
+        record=record(calibration, needs.engine if isinstance(needs, ServingNeeds) else None),
+        **fields,
+    )

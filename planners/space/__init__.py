@@ -1,0 +1,1 @@
+"""The serving designs that a plan considers."""

@@ -1,0 +1,1 @@
+"""Grids of scenarios, run in parallel and resumed."""

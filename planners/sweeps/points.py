@@ -1,0 +1,98 @@
+"""One point of a sweep: a scenario with some keys changed, and its answer."""
+
+import os
+from collections.abc import Collection, Mapping
+from contextlib import chdir
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ...models.base.errors import InputError, blame
+from ...models.base.files import StrPath, check_format, read_toml
+from ...models.base.validation import check_keys
+from ...models.records.results import Result
+from ...models.scenarios.examples import scenario_path
+from ...models.scenarios.fleet import read_fleet
+from ...models.scenarios.jobs import QUEUE_KEYS, read_queue
+from ...models.scenarios.options import FLEET_SETTINGS, SERVING_PARSERS
+from ...models.scenarios.serving import FORMAT, command_for, read_scenario
+from ...models.scenarios.training import KEYS, read_question
+from ...sim.metrics.summary import run_scenario
+from ..analysis.fleets import judge_fleet
+from ..training.jobs import judge_queue
+from ..training.plan import plan_training
+
+Answer = dict[str, Any]  # the command's JSON document, or only its `error`
+
+
+class Point(NamedTuple):
+    """Its paths are as the user gave them, and count from `folder`."""
+
+    folder: str
+    scenario: str  # an example, or a path
+    overrides: dict[str, Any]
+    prices: str | None
+
+    @property
+    def path(self) -> Path:
+        return scenario_path(self.scenario) or Path(self.scenario)
+
+
+class Question:
+    """A scenario file, which says what command answers it and which keys it has."""
+
+    def __init__(self, scenario: StrPath, prices: StrPath | None) -> None:
+        name = os.fspath(scenario)
+        self._base = Point(os.getcwd(), name, {}, os.fspath(prices) if prices else None)
+        self._document = document = read_toml(self._base.path)
+        with blame(name):
+            check_format(document, FORMAT)
+        self.command = command_for(document)
+        tables = document.get("services")
+        listed = enumerate(tables if isinstance(tables, list) else [], 1)
+        self._services = [t.get("name", f"service {n}") for n, t in listed if isinstance(t, dict)]
+
+    def _keys(self) -> Collection[str]:
+        if "jobs" in self._document:
+            return QUEUE_KEYS
+        if self.command == "train":
+            return KEYS
+        return [*SERVING_PARSERS, *(FLEET_SETTINGS if self.command == "fleet" else ())]
+
+    def point(self, given: Mapping[str, Any]) -> Point:
+        """A key may follow its section's name, or in a fleet its service's."""
+        overrides = {}
+        for target, value in given.items():
+            owner, _, key = target.rpartition(".")
+            key = key.lstrip("-").replace("-", "_")
+            with blame("--vary"):
+                check_keys([key], self._keys())
+                if owner and self._services and owner not in self._document:
+                    check_keys([owner], self._services)
+                name = f"{owner}.{key}" if owner in self._services else key
+                if name in overrides:
+                    raise InputError(f"{key} is given twice. Keep one.")
+            overrides[name] = os.fspath(value) if isinstance(value, os.PathLike) else value
+        return self._base._replace(overrides=overrides)
+
+
+def answer(point: Point) -> Answer:
+    try:
+        # A node of a Ray cluster may lack the folder, which a point with no files does not need.
+        with chdir(point.folder if os.path.isdir(point.folder) else os.curdir):
+            return _result(point).to_dict()
+    except InputError as error:
+        return {"error": str(error)}
+    except Exception as error:  # one point must not end the others
+        return {"error": f"{type(error).__name__}: {error}"}
+
+
+def _result(point: Point) -> Result:
+    path, overrides, prices = point.path, point.overrides, point.prices
+    command = command_for(document := read_toml(path))
+    if "jobs" in document:
+        return judge_queue(read_queue(path, overrides), prices)
+    if command == "fleet":
+        return judge_fleet(read_fleet(path, overrides), prices)
+    if command == "train":
+        return plan_training(read_question(path, overrides), 1, False, prices)
+    return run_scenario(read_scenario(path, overrides), prices=prices)

@@ -1,0 +1,1 @@
+"""The search for the fastest training layout that fits."""

@@ -1,0 +1,1 @@
+"""Measurements of this machine, and traces of torch modules."""

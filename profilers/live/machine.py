@@ -1,0 +1,135 @@
+"""Measures this machine into a kernels table, within a time budget."""
+
+import re
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+import tomli_w
+import torch
+
+from ...models.base.errors import InputError
+from ...models.base.files import write_text
+from ...models.base.progress import Progress
+from ...models.hardware.devices import FORMAT, known_device
+from ...models.records.measurements import read_cases
+from ...models.records.results import Result
+from ..logs.benchmark_logs import Cells
+from ..logs.importers import as_csv
+from . import transfers
+from .backend import Backend
+from .microbenchmarks import ColdWeights, cases, prepared
+from .nvml import visible_gpus
+from .sampler import Sampler, Samples
+
+_COLUMNS = [
+    *("id", "source", "gpu", "library", "library_version", "op", "dtype", "batch", "m", "n", "k"),
+    *("seq_len", "heads", "kv_heads", "head_dim", "image_size", "kernel_size", "stride", "padding"),
+    *("gpus", "bytes", "cold", "measured_time_us", "notes"),
+]
+_HEADROOM = 1.15  # a peak lies above the best that a kernel was seen to reach
+_ASSUMED_TDP_W = 300
+
+
+@dataclass(frozen=True)
+class Profile(Result):
+    """`docs/profiling.md` explains the fields."""
+
+    out: str
+    device: str
+    gpu: str
+    torch_version: str
+    rows: int
+    resumed_rows: int
+    rows_left: int
+    peaks: dict[str, float]
+    launch_us: float
+    copies_gb_s: dict[str, float]
+    drive_gb_s: float | None
+    samples: Samples | None
+    warnings: list[str]
+
+
+def _earlier_rows(out: Path, device_name: str) -> dict[str, Cells]:
+    if not out.exists():
+        return {}
+    rows = read_cases(out, "kernels")
+    if any(row.text("notes") != device_name for row in rows) or rows[0].table.columns != _COLUMNS:
+        raise InputError(
+            f"{out}: is not a profile of {device_name}, so cannot be resumed. Name another --out."
+        )
+    # A device file lies beside the table, which names it without its folder.
+    return {
+        row.text("id") or "": {key: row.text(key) for key in _COLUMNS}
+        | {"gpu": Path(row.text("gpu") or "").name}
+        for row in rows
+    }
+
+
+def _write_device(path: Path, backend: Backend, peaks: dict[str, float]) -> None:
+    """One that is there stays, since its owner may have mended it."""
+    if path.exists():
+        return
+    facts = {
+        "format": FORMAT,
+        "id": re.sub(r"\W+", "-", backend.name).strip("-").lower(),
+        **backend.facts,
+        **{key: float(f"{max(_HEADROOM * rate, 1e-3):.3g}") for key, rate in peaks.items()},
+        "tdp_w": _ASSUMED_TDP_W,
+        "sources": f"The peaks are {_HEADROOM} times the best measured rates. tdp_w is assumed.",
+    }
+    write_text(path, tomli_w.dumps(facts))
+
+
+def profile_machine(out: Path, device: str | None, budget_s: float, progress: Progress) -> Profile:
+    """Each row is saved as it is measured, and a later run adds those that are missing."""
+    start_s, backend = time.monotonic(), Backend(device)
+    rows, warnings = _earlier_rows(out, backend.name), []
+    resumed, known = len(rows), known_device(backend.name)
+    gpu = known.id if known else str(out.with_suffix(".toml"))
+    todo = {str(n): case for n, case in enumerate(cases(backend), 1) if str(n) not in rows}
+    common = {"source": "profile", "gpu": Path(gpu).name, "library": "torch", "notes": backend.name}
+    common["library_version"] = str(torch.__version__)
+    with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode())
+        stack.enter_context(torch.backends.cudnn.flags(enabled=True, allow_tf32=False))
+        sampler = (
+            stack.enter_context(Sampler(0.1)) if backend.kind == "cuda" and visible_gpus() else None
+        )
+        progress("Measuring peaks and copies", 0)
+        peaks, launch_us = transfers.peaks(backend), transfers.launch_us(backend)
+        copies, drive_gb_s = transfers.copies_gb_s(backend), transfers.drive_gb_s(out.parent)
+        if not known:
+            _write_device(Path(gpu), backend, peaks)
+        dealer = ColdWeights(backend.cache_bytes) if backend.kind == "cpu" else None
+        for done, (name, case) in enumerate(todo.items()):
+            used = (time.monotonic() - start_s) / budget_s
+            if used >= 1 and done:
+                break
+            progress("Timing kernels", min(max(used, done / len(todo)), 1))
+            flush = bool(case["cold"]) and not (dealer and case["op"] in dealer.OPS)
+            try:
+                time_s = backend.time_s(prepared(case, backend.device, dealer), flush)
+            except RuntimeError as error:  # it lacks the memory or the kernel
+                warnings.append(f"Row {name}, {case['op']}, did not run: {str(error)[:100]}")
+                continue
+            rows[name] = {"id": name, **common, **case, "measured_time_us": f"{time_s * 1e6:.5g}"}
+            write_text(out, as_csv(rows.values(), _COLUMNS))
+    if backend.kind == "cpu" and device is None:
+        warnings.append("torch finds no GPU or no driver, so this is the CPU's profile.")
+    return Profile(
+        out=str(out),
+        device=backend.name,
+        gpu=gpu,
+        torch_version=common["library_version"],
+        rows=len(rows),
+        resumed_rows=resumed,
+        rows_left=resumed + len(todo) - len(rows),
+        peaks=peaks,
+        launch_us=launch_us,
+        copies_gb_s=copies,
+        drive_gb_s=drive_gb_s,
+        samples=sampler.samples if sampler else None,
+        warnings=warnings,
+    )

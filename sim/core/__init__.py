@@ -1,0 +1,1 @@
+"""Timers, links and records that every simulation uses."""

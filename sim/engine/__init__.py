@@ -1,0 +1,1 @@
+"""One serving engine: its scheduler, KV cache and step loop."""

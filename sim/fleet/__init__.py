@@ -1,0 +1,1 @@
+"""Simulations of a cluster under autoscaling, power caps and failures."""

@@ -1,0 +1,136 @@
+"""What `simulate` answers. `docs/commands.md` explains the fields."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ...estimators.serving.confidence import Certainty
+from ...models.base.errors import check_range
+from ...models.base.files import StrPath, write_text
+from ...models.base.ops import Floats
+from ...models.hardware.edits import Roof
+from ...models.records.results import Record, Result
+from .details import Columns, Details
+from .timeline import timeline_json
+
+if TYPE_CHECKING:
+    import pandas
+
+Latency = dict[str, float | None]
+"""`mean`, `p50`, `p90`, `p99` and the target's percentile, over completed requests."""
+
+LATENCY_KEYS = {"ttft": ("ttft_ms", 1e3), "tpot": ("tpot_ms", 1e3), "e2e": ("e2e_s", 1.0)}
+
+
+@dataclass(frozen=True)
+class PoolSummary:
+    role: str  # both, prefill or decode
+    gpu: str
+    replicas: int
+    tp: int
+    pp: int
+    ep: int
+    attention_dp: int
+    busy_share: float
+    peak_kv_share: float
+    bound_by: str
+
+
+@dataclass(frozen=True)
+class LinkSummary:
+    name: str
+    busy_share: float  # of what it could carry over the run
+    moved_gib: float
+    peak_gb_s: float
+
+
+@dataclass(frozen=True)
+class Simulation(Result):
+    model: str
+    gpu: str
+    gpus: int
+    tp: int
+    pp: int
+    replicas: int
+    prefill_replicas: int
+    spare: int
+    max_num_seqs: int
+    max_batched_tokens: int
+    mechanisms: dict[str, object]
+    requests: int
+    completed: int
+    rejected: int
+    ttft_ms: Latency
+    tpot_ms: Latency
+    itl_ms: Latency
+    e2e_s: Latency
+    request_time_s: dict[str, float]
+    request_rate_per_s: float
+    goodput_per_s: float | None
+    met_share: float | None
+    output_tokens_per_s: float
+    power_w: float
+    energy_j_per_output_token: float
+    usd_per_hour: float | None
+    usd_per_million_tokens: float | None
+    usd_per_million_output_tokens: float | None
+    prefix_hit_rate: float
+    prefix_hit_tiers: dict[str, float]
+    kv_pool_tokens: int
+    peak_kv_share: float
+    preemptions: int
+    swaps: int
+    samples_cut: int
+    steps: int
+    leaps: int
+    pools: list[PoolSummary]
+    links: list[LinkSummary]
+    time_shares: dict[str, float]
+    bound_by: str
+    overloaded: bool
+    meets_targets: bool | None
+    missed_targets: list[str]
+    cautious: bool
+    certainty: Certainty
+    intervals: dict[str, dict[str, list[float | None]]] | None  # by latency and rank
+    sensitivity: list[Roof] | None
+    warnings: list[str]
+    record: Record
+    _details: Details = field(repr=False, compare=False)
+
+    def per_request(self) -> "pandas.DataFrame":
+        """A row for each measured request: its latencies, and where its time went."""
+        return frame(self._details.per_request())
+
+    def over_time(self, points: int = 200) -> "pandas.DataFrame":
+        """Load, queues, throughput and cache use, in so many equal stretches of the run."""
+        check_range("points", points, 1, 10**6)
+        return frame(self._details.over_time(points))
+
+    def save_timeline(self, path: StrPath) -> None:
+        """Steps, requests and transfers, in a JSON file that Perfetto opens."""
+        write_text(path, timeline_json(self._details))
+
+
+def frame(columns: Columns) -> "pandas.DataFrame":
+    import pandas
+
+    return pandas.DataFrame(columns)
+
+
+def distribution(values: Floats, percentile: float, counts: Floats | None = None) -> Latency:
+    """A percentile is the least value that so many do not exceed, as a target counts them."""
+    ranks = sorted({50, 90, 99, percentile})
+    keys = ["mean", *(f"p{rank:g}" for rank in ranks)]
+    known = ~np.isnan(values)
+    if not known.any():
+        return dict.fromkeys(keys)
+    order = np.argsort(values[known])
+    values = values[known][order]
+    counts = np.ones(len(values)) if counts is None else counts[known][order]
+    reached = counts.cumsum()
+    places = np.searchsorted(reached, np.array(ranks) / 100 * reached[-1] * (1 - 1e-12))
+    return dict(
+        zip(keys, [float(values @ counts / reached[-1]), *values[places].tolist()], strict=True)
+    )

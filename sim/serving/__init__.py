@@ -1,0 +1,1 @@
+"""Pools of replicas behind a router, fed by a workload."""

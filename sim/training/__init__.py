@@ -1,0 +1,1 @@
+"""Simulations of a training step and of a queue of jobs."""

@@ -1,0 +1,160 @@
+"""What each way of training adds to the peak, against sizes worked out by hand."""
+
+import json
+
+import pytest
+
+from roofcast.estimators.training.activations import layer_memory
+from roofcast.estimators.training.memory import StageMemory
+from roofcast.models.checkpoints.catalogue import load_model
+from roofcast.models.training.job import Training
+from roofcast.models.training.passes import pass_flops
+
+HIDDEN, WIDTH, LAYERS, VOCABULARY = 4096, 11008, 32, 32000  # of llama-2-7b
+MATRICES = [(HIDDEN, HIDDEN)] * 4 + [(HIDDEN, WIDTH)] * 3
+ENDS = 2 * VOCABULARY * HIDDEN + HIDDEN
+
+
+def stage(model="llama-2-7b", **options):
+    return StageMemory(load_model(model), Training(master_weights="none", **options), 0)
+
+
+def test_each_projection_has_factors_of_its_own():
+    layer = sum(8 * (m + n) for m, n in MATRICES) + 2 * HIDDEN
+    assert stage(factor_rank=8).states.weights == 2 * (LAYERS * layer + ENDS)
+
+
+def test_8_bit_moments_leave_their_projection_at_16():
+    wide, narrow = (
+        stage(optimizer=name, optimizer_rank=64).states.optimizer for name in ("adamw", "adamw8bit")
+    )
+    # Doubling the narrow state overcounts just the projections: one for each fused matrix.
+    assert 2 * narrow - wide == pytest.approx(LAYERS * 4 * 2 * 64 * HIDDEN)
+
+
+def test_unfused_dora_holds_an_identity_and_four_dense_matrices():
+    def buffers(is_fused):
+        memory = stage(train="dora", fused_ops=is_fused, loss="fused_linear")
+        return memory.at_peak(1, 2048)["buffers"]
+
+    assert buffers(False) - buffers(True) == 2 * (WIDTH**2 + 4 * WIDTH * HIDDEN)
+
+
+def test_forward_only_streaming_holds_three_layers_and_one_matrix_of_noise():
+    layer = sum(m * n for m, n in MATRICES) + 2 * HIDDEN
+    parts = stage(optimizer="forward_only", offload="weights").at_peak(1, 128)
+    assert parts["buffers"] == 2 * (ENDS + 3 * layer + 2 * HIDDEN * WIDTH)
+
+
+def test_a_ring_adds_six_copies_of_the_features():
+    def loss_bytes(ranks):
+        memory = stage(
+            loss="contrastive_tiled", optimizer="sgd", dp=ranks, global_batch=65536 * ranks
+        )
+        return memory.at_peak(1, 8)["logits"]
+
+    assert loss_bytes(4) - loss_bytes(1) == 6 * 4 * 65536 * HIDDEN
+
+
+def test_only_a_masked_lm_head_gives_an_encoder_logits(tmp_path):
+    found = {}
+    for head in ("BertModel", "BertForMaskedLM"):
+        config = {"model_type": "bert", "architectures": [head], "vocab_size": 30000}
+        config |= {"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
+        config |= {"max_position_embeddings": 512}
+        (path := tmp_path / f"{head}.json").write_text(json.dumps(config))
+        flops = pass_flops(load_model(path), Training(context=512))[0]
+        found[head] = stage(path).at_peak(8, 512)["logits"], flops
+    assert found["BertModel"][0] == 0
+    assert found["BertForMaskedLM"][0] == 3 * 4 * 8 * 512 * 30000
+    added = found["BertForMaskedLM"][1] - found["BertModel"][1]
+    assert added == pytest.approx(2 * 512 * 128 * 30000, rel=0.02)
+
+
+def activations(model, **options):
+    """What the last layer saves, for a token."""
+    job = Training(**options)
+    return layer_memory(load_model(model).stack[-1], job, 2).kept.at(job.context)
+
+
+@pytest.fixture
+def gpt(tmp_path):
+    config = {"model_type": "gpt2", "n_embd": 25600, "n_layer": 8, "n_head": 160}
+    config |= {"vocab_size": 51200, "n_positions": 2048}
+    (path := tmp_path / "config.json").write_text(json.dumps(config))
+    return path
+
+
+@pytest.mark.parametrize("is_split", [False, True])
+def test_dropout_gives_megatrons_published_count(gpt, is_split):
+    """Korthikanti and others, equations 2 and 4. Attention's output is counted once more here."""
+    job = {"framework": "megatron", "attention": "eager", "tp": 8, "sequence_parallel": is_split}
+    published = 25600 * (10 / (8 if is_split else 1) + 24 / 8) + 5 * 160 * 2048 / 8
+    assert activations(gpt, dropout=True, **job) == published + 2 * 25600 / 8
+    masks = 2 * 25600 / (8 if is_split else 1) + 3 * 160 * 2048 / 8
+    assert activations(gpt, dropout=False, **job) == published + 2 * 25600 / 8 - masks
+
+
+def test_megatron_saves_narrow_inputs_and_no_experts_output():
+    wide, narrow = (
+        activations("llama-2-7b", framework="megatron", dtype=d) for d in ("bf16", "fp8")
+    )
+    assert wide - narrow == 3 * HIDDEN + WIDTH
+    assert activations("llama-2-7b", fused_ops=True, dtype="fp8") == wide
+    early = activations("mixtral-8x7b", framework="megatron")
+    assert activations("mixtral-8x7b", fused_ops=True) - early == 2 * 2 * 4096
+
+
+def test_projected_inputs_give_projected_gradients():
+    layers = LAYERS * sum(m * n for m, n in MATRICES)
+    saved = stage().states.gradients - stage(saved_rank_share=0.25).states.gradients
+    assert saved == 2 * 0.75 * layers
+
+
+def test_streamed_ends_take_turns_with_the_layers():
+    layer = sum(m * n for m, n in MATRICES) + 2 * HIDDEN
+    job = {"offload": "optimizer+gradients+weights", "recompute": "full", "loss": "fused"}
+    parts = stage(**job).at_peak(1, 1)  # two layers, and their gradients
+    assert parts["buffers"] + parts["gradients"] == 2 * 4 * layer
+    parts = stage("llama-3.1-8b", **job).at_peak(1, 1)  # a layer, the output layer, its gradient
+    assert parts["buffers"] + parts["gradients"] == pytest.approx(
+        2 * (218_112_000 + 2 * 128256 * 4096), rel=1e-5
+    )
+
+
+def test_deepspeed_streams_a_huge_layer_by_matrices(gpt):
+    job = {"framework": "deepspeed", "zero": 3, "offload": "optimizer+gradients+weights"}
+    parts = stage(gpt, **job).at_peak(1, 1)
+    assert parts["buffers"] + parts["gradients"] == pytest.approx(2 * 4 * 25600 * 4 * 25600)
+
+
+def test_the_host_holds_what_deepspeed_documents():
+    """16 bytes a parameter, and 2 more for each of the 16-bit weights and gradients."""
+    model = load_model("llama-2-7b")
+
+    def each_bytes(offload, **more):
+        job = Training(framework="deepspeed", zero=3, offload=offload, **more)
+        return sum(StageMemory(model, job, 0).offloaded(1, 8).values()) / model.parameters
+
+    assert each_bytes("optimizer") == 16
+    assert each_bytes("optimizer+weights") == 18
+    assert each_bytes("optimizer+weights+gradients") == 20
+    early = each_bytes("optimizer+weights+gradients", optimizer_in_backward=True)
+    assert early == pytest.approx(14 + 2 * 2 * ENDS / model.parameters)
+
+
+@pytest.mark.parametrize("share", [0, 0.25, 1])
+def test_inputs_and_attentions_output_swap_whole_in_all_but_two_layers(share):
+    whole, saved = 2 * 2 * HIDDEN, activations("llama-2-7b")
+    away = stage(offload="activations", swapped_share=share).offloaded(1, 2048)["activations"]
+    assert away == pytest.approx(2048 * (LAYERS - 2) * (whole + share * (saved - whole)))
+    inputs = stage(offload="activations", swapped_share=share, recompute="full").offloaded(1, 2048)
+    assert inputs["activations"] == 2048 * (LAYERS - 2) * 2 * HIDDEN
+
+
+def test_a_loss_in_pieces_never_gathers_the_whole_sequence():
+    job = {"tp": 8, "sequence_parallel": True, "loss": "chunked"}
+    parts = stage("llama-3.1-8b", **job).at_peak(1, 2**20)
+    assert (
+        parts["activations"] / 2**20 == 32 * activations("llama-3.1-8b", **job) + 3 * 2 * 4096 / 8
+    )

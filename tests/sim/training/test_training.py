@@ -1,0 +1,161 @@
+import itertools
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from roofcast.estimators.training.step_builder import Planner
+from roofcast.estimators.training.step_plan import Chunk, CommOverlapConfig, Stage, StepPlan, Unit
+from roofcast.estimators.training.tasks import Ranks, TaskPricer, amount, spent_s
+from roofcast.models.checkpoints.catalogue import load_model
+from roofcast.models.checkpoints.hf_reader import read_config
+from roofcast.models.hardware.devices import load_device
+from roofcast.models.records.calibration import load_calibration
+from roofcast.models.training.cluster import Cluster
+from roofcast.models.training.job import Training
+from roofcast.models.training.passes import PassMaker, pass_flops
+from roofcast.sim.training.ranks import simulate_step
+from roofcast.sim.training.step import roles
+
+FORWARD, BACKWARD, GATHER, REDUCE = 1, 2, 3, 4
+
+
+def bare(stages, passes, chunks=1, schedule="1f1b", layers=1, habits=None):
+    """Tasks 1 and 2 are a layer's passes, 3 and 4 its gather and reduction."""
+    unit = Unit(FORWARD, BACKWARD, *(GATHER, REDUCE) * bool(habits))
+    stage = Stage((Chunk((unit,) * layers, 5, 6, 0),) * chunks, 0, 0, 0)
+    return StepPlan(
+        (stage,) * stages, passes, schedule, habits or CommOverlapConfig(), None, (), ()
+    )
+
+
+def durations(forward, backward, gather=0, reduce=0, layers=1):
+    return np.array(
+        [0, forward, backward, gather, reduce, layers * forward, layers * backward], float
+    )
+
+
+@pytest.mark.parametrize(
+    ("schedule", "chunks"), [("gpipe", 1), ("1f1b", 1), ("1f1b", 2), ("1f1b", 5)]
+)
+def test_bubbles_equal_their_closed_forms(schedule, chunks):
+    for stages, rounds in itertools.product((2, 3, 8), (1, 2, 5, 40)):
+        passes = stages * rounds + (chunks == 1)
+        outcome = simulate_step(bare(stages, passes, chunks, schedule), durations(1, 2) / chunks)
+        assert outcome.step_s == pytest.approx(3 * (passes + (stages - 1) / chunks))
+        bubbles = outcome.waited_s[:, 0] / (3 * passes)
+        assert bubbles == pytest.approx([(stages - 1) / (chunks * passes)] * stages)
+
+
+@pytest.mark.parametrize(("reduce_s", "exposed_s"), [(1, 1), (2, 2), (5, 10 * 5 - 9 * 2)])
+def test_gradient_buckets_hide_behind_the_backward_pass(reduce_s, exposed_s):
+    times_s = durations(1, 2, reduce=reduce_s, layers=10)
+    hidden, serial = (
+        simulate_step(bare(1, 4, layers=10, habits=CommOverlapConfig(overlaps)), times_s).step_s
+        for overlaps in (True, False)
+    )
+    assert (hidden, serial) == (120 + exposed_s, 120 + 10 * reduce_s)
+
+
+@pytest.mark.parametrize(("gather_s", "forward_s"), [(0.5, 10.5), (3, 31)])
+def test_prefetching_leaves_one_gather_or_one_layer_exposed(gather_s, forward_s):
+    plan = bare(1, 1, layers=10, habits=CommOverlapConfig(gathers_forward=True))
+    assert simulate_step(plan, durations(1, 2, gather_s, layers=10)).step_s == forward_s + 20
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {"dp": 8, "zero": 3},
+        {"dp": 2, "pp": 4, "zero": 1, "virtual_stages": 2, "framework": "megatron"},
+        {"dp": 2, "pp": 3, "tp": 2, "framework": "nanotron"},
+        {"offload": "optimizer:nvme+gradients+weights+activations", "recompute": "full"},
+    ],
+)
+def test_a_step_carried_on_from_short_ones_is_the_whole_one(layout):
+    job, calibration = Training(global_batch=480, **layout), load_calibration()
+    planner, cluster = Planner(load_model("llama-3.1-8b"), calibration), Cluster()
+    (role,) = roles(planner, job, cluster, cluster.sites(load_device("a100"), job.gpus))
+    plan = planner.plan(job, role)
+    times_s = spent_s(plan.tasks, plan.constants(calibration, job.framework)).sum(axis=1)
+    short, whole = (simulate_step(plan, times_s, whole) for whole in (False, True))
+    assert short.step_s == pytest.approx(whole.step_s, rel=2e-3)
+    assert whole.critical @ times_s == pytest.approx(whole.step_s)
+    assert np.allclose(whole.computed @ times_s + whole.waited_s.sum(axis=1), whole.step_s)
+
+
+@pytest.mark.parametrize(("stash_s", "step_s"), [(0.5, 96), (1, 96), (5, 96 + 30 * 4 + 30 * 3)])
+def test_all_but_the_last_two_layers_swap_beside_their_neighbours(stash_s, step_s):
+    job, cluster = Training(offload="activations"), Cluster()
+    planner = Planner(load_model("llama-3.1-8b"), load_calibration())
+    (role,) = roles(planner, job, cluster, cluster.sites(load_device("a100"), 1))
+    plan = planner.plan(job, role)
+    layer, times_s = plan.stages[0].chunks[0].units[1], np.zeros(len(plan.tasks))
+    times_s[[layer.forward, layer.backward, layer.stash]] = 1, 2, stash_s
+    assert simulate_step(plan, times_s).step_s == step_s
+
+
+def test_what_is_not_swapped_is_recomputed_but_for_attention():
+    model = load_model("llama-2-7b")
+
+    def flops(**options):
+        passes = PassMaker(model, Training(context=65536, **options)).layer(model.stack[0])
+        return sum(
+            float(item.op.flops) * item.times for item in passes.backward if "op" in item._fields
+        )
+
+    products = 2 * 65536 * (4 * 4096**2 + 3 * 4096 * 11008)
+    added = flops(offload="activations", swapped_share=0.25) - flops()
+    assert added == pytest.approx(0.75 * products, rel=0.01)
+
+
+def test_a_ring_across_nodes_uses_the_cards_of_its_members():
+    (site,) = Cluster(network_gb_s=5).sites(load_device("h100"), 64)
+    pricer = TaskPricer(site, load_calibration())
+    for ranks, cards in ((Ranks(64, 1), 8), (Ranks(16, 4), 2), (Ranks(8, 8), 1)):
+        network_s = amount(pricer.collective("all_reduce", 1e9, ranks), "network")
+        assert network_s == pytest.approx(2e9 * (1 - 1 / ranks.size) / (cards * 5e9))
+    assert amount(pricer.collective("all_reduce", 1e9, Ranks(8, 1)), "network") == 0
+
+
+SHAPE = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "vocab_size": 128}
+SHAPE |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        SHAPE | {"model_type": "llama"},
+        SHAPE | {"model_type": "qwen3", "tie_word_embeddings": True},
+        SHAPE | {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2},
+        {
+            "model_type": "gpt2",
+            "n_embd": 64,
+            "n_layer": 2,
+            "n_head": 4,
+            "n_positions": 32,
+            "vocab_size": 128,
+        },
+    ],
+    ids=lambda config: config["model_type"],
+)
+def test_flops_equal_torchs_count(config):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    from torch.utils.flop_counter import FlopCounterMode
+
+    module = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(**config),
+        attn_implementation="eager",
+        experts_implementation="eager",
+    )
+    tokens = torch.randint(128, (1, 32), generator=torch.Generator().manual_seed(0))
+    with FlopCounterMode(display=False) as forward:
+        loss = module(tokens, labels=tokens).loss
+    with FlopCounterMode(display=False) as backward:
+        loss.backward()
+    # Torch also counts the one small product that makes the table of rotations.
+    rotations = sum(sum(n.values()) for name, n in forward.flop_counts.items() if "rotary" in name)
+    counted = (forward.get_total_flops() - rotations, backward.get_total_flops())
+    job, model = Training(context=32, attention="eager"), read_config(config, "small", "")
+    assert pass_flops(model, job) == counted
+    assert pass_flops(model, replace(job, tp=2, recompute="full")) == counted
