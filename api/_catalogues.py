@@ -3,12 +3,12 @@
 from dataclasses import asdict
 from typing import Any
 
-from roofcast.models.base.files import StrPath
 from roofcast.models.checkpoints.catalogue import load_model, shipped_models
+from roofcast.models.files import StrPath
 from roofcast.models.hardware.devices import catalogue
 from roofcast.models.hardware.prices import PriceList
-from roofcast.models.llm.blocks import WHOLE
-from roofcast.models.llm.sizes import fullest
+from roofcast.models.llm.blocks import SINGLE_GPU
+from roofcast.models.llm.sizes import fullest_stage
 from roofcast.models.scenarios.examples import describe_example, example_path, example_paths
 
 
@@ -40,7 +40,7 @@ def list_models() -> list[dict[str, Any]]:
             "parameters": model.parameters,
             "active_parameters": model.active_parameters,
             "weight_dtype": model.precision.weight_dtype,
-            "weights_bytes": round(fullest(model, WHOLE, model.precision).weights_bytes),
+            "weights_bytes": round(fullest_stage(model, SINGLE_GPU, model.precision).weights_bytes),
             "context": model.context,
         }
         for model in map(load_model, shipped_models())

@@ -14,7 +14,7 @@ import tomli_w
 import roofcast
 from roofcast.models.base.errors import InputError, nearest
 from roofcast.models.base.validation import check_keys, validate
-from roofcast.models.scenarios.paths import anchored
+from roofcast.models.scenarios.paths import rebase_paths
 from roofcast.models.scenarios.study import Options
 
 _IDEA = "idea:"
@@ -42,7 +42,7 @@ def _run_function(command: str, options: Options) -> Any:
 def _run_file(command: str, options: Options) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "scenario.toml")
-        path.write_text(tomli_w.dumps(anchored(options, Path.cwd())), "utf-8")
+        path.write_text(tomli_w.dumps(rebase_paths(options, Path.cwd())), "utf-8")
         try:
             return getattr(roofcast, command)(path).to_dict()
         except InputError as error:

@@ -4,16 +4,16 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from roofcast.fitting.commands.calibrate import Calibrated, calibrate_on, worsened
+from roofcast.fitting.commands.calibrate import Calibrated, calibrate_on_tables, regression_warnings
 from roofcast.fitting.commands.predict import Answer, predict_table
 from roofcast.fitting.commands.refit import Refit, refit_folder
 from roofcast.models.base.errors import InputError
-from roofcast.models.base.files import StrPath, check_writable
+from roofcast.models.files import StrPath, check_writable
 from roofcast.models.records.calibration import load_calibration
 from roofcast.models.records.measurements import misspelt_columns
-from roofcast.models.records.results import record
+from roofcast.models.records.results import make_record
 from roofcast.models.scenarios.options import parse_options
-from roofcast.profilers.logs.importers import read_any
+from roofcast.profilers.logs.importers import import_measurements
 from roofcast.reports.progress import progress_bar
 
 
@@ -54,12 +54,14 @@ def calibrate(
     paths = [files] if isinstance(files, str | os.PathLike) else list(files)
     if any(Path(path).resolve() == Path(out).resolve() for path in paths):
         raise InputError(f"--out {out} is one of the measurement tables. Name another file.")
-    tables, notes = read_any(paths, conditions)
+    tables, notes = import_measurements(paths, conditions)
     with progress_bar() as progress:
-        fitted, errors = calibrate_on(load_calibration(calibration), tables, progress)
+        fitted, errors = calibrate_on_tables(load_calibration(calibration), tables, progress)
     notes += misspelt_columns(row for rows in tables.values() for row in rows)
     fitted.save(out)
-    return Calibrated(str(out), errors, notes + worsened(errors), record(load_calibration(out)))
+    return Calibrated(
+        str(out), errors, notes + regression_warnings(errors), make_record(load_calibration(out))
+    )
 
 
 def refit(folder: StrPath, *, out: StrPath, without: str | Sequence[str] = ()) -> Refit:
@@ -72,4 +74,4 @@ def refit(folder: StrPath, *, out: StrPath, without: str | Sequence[str] = ()) -
     with progress_bar() as progress:
         calibration, rows, skipped = refit_folder(folder, rules, progress)
     calibration.save(out)
-    return Refit(str(out), rows, rules, skipped, record(load_calibration(out)))
+    return Refit(str(out), rows, rules, skipped, make_record(load_calibration(out)))

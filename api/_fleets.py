@@ -10,16 +10,16 @@ from typing import Any
 from roofcast._reporting import reporting, writing
 from roofcast.models.base import units
 from roofcast.models.base.errors import InputError
-from roofcast.models.base.files import StrPath, path_text, read_toml, write_text
 from roofcast.models.base.settings import taking
+from roofcast.models.files import StrPath, path_text, read_toml, write_text
 from roofcast.models.scenarios.examples import scenario_path
 from roofcast.models.scenarios.fleet import read_fleet
 from roofcast.models.scenarios.jobs import read_queue
-from roofcast.models.scenarios.options import FLEET_GROUPS, FLEET_SETTINGS, TIME_KEYS, with_design
-from roofcast.planners.analysis.fleets import judge_fleet
-from roofcast.planners.sweeps.points import Question
+from roofcast.models.scenarios.options import FLEET_GROUPS, FLEET_OPTIONS, TIME_KEYS, with_design
+from roofcast.planners.analysis.fleets import evaluate_fleet
+from roofcast.planners.sweeps.points import SweptScenario
 from roofcast.planners.sweeps.sweep import Sweep, run_sweep
-from roofcast.planners.training.jobs import QueueRun, judge_queue
+from roofcast.planners.training.job_queue import QueueRun, simulate_queue
 from roofcast.reports.formatting import csv_text
 from roofcast.reports.progress import progress_bar
 from roofcast.sim.fleet.results import FleetRun
@@ -56,16 +56,16 @@ def fleet(
     after the built-in ones. `over_time` names a file for the result's table. A scenario of
     [[jobs]] gives how long their queue takes.
     """
-    given = with_design(locals(), FLEET_SETTINGS)
+    given = with_design(locals(), FLEET_OPTIONS)
     options = {k: v for k, v in given.items() if k not in _NOT_STORED and v is not None}
     if not isinstance(controllers, Sequence) or not all(map(callable, controllers)):
         raise InputError("controllers is not a list of functions. Write controllers=[mine].")
     if "jobs" in read_toml(path := _path(scenario)):
         if over_time or controllers:
             raise InputError(f"{path}: a queue of jobs has no --over-time or controllers. Drop it.")
-        return judge_queue(read_queue(path, options), prices)
+        return simulate_queue(read_queue(path, options), prices)
     with progress_bar() as progress:
-        run = judge_fleet(read_fleet(path, options), prices, controllers, progress)
+        run = evaluate_fleet(read_fleet(path, options), prices, controllers, progress)
     if over_time:
         table = run.over_time()
         write_text(over_time, csv_text(list(table), table.to_dict("records")) + "\n")
@@ -89,7 +89,7 @@ def sweep(
     point that fails has its cause in `error`. `out` names a CSV file for the table, and `ray` the
     address of a cluster.
     """
-    grid, question = _grid(vary), Question(scenario, prices)
+    grid, question = _grid(vary), SweptScenario(scenario, prices)
     count = None if workers is None else units.count("workers", workers)
     with progress_bar() as progress:
         answer = run_sweep(question, grid, store, count, ray, progress)

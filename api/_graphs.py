@@ -3,8 +3,8 @@
 from typing import Any
 
 from roofcast.estimators.graphs.estimate import GraphRun, estimate_graph
-from roofcast.models.base.files import StrPath
-from roofcast.models.base.settings import settings, taking, text
+from roofcast.models.base.settings import declared_options, taking, text
+from roofcast.models.files import StrPath
 from roofcast.models.graphs.catalogue import GraphJob
 from roofcast.models.hardware.devices import load_device
 from roofcast.models.records.calibration import load_calibration
@@ -19,7 +19,7 @@ def graph(
 
     `design` takes `batch`, `train` and the other options of docs/graphs.md.
     """
-    known = settings(GraphJob)
+    known = declared_options(GraphJob)
     given = with_design({"design": design}, known)
     values = {key: known[key].parse(key, each) for key, each in given.items() if each is not None}
     job, device = GraphJob(**values), load_device(text("gpu", gpu))  # type: ignore[arg-type]

@@ -7,19 +7,19 @@ from dataclasses import fields, replace
 from typing import Any
 
 from roofcast.models.base.errors import DoesNotFitError, InputError, flag
-from roofcast.models.base.files import StrPath
-from roofcast.models.base.settings import settings, taking
+from roofcast.models.base.settings import declared_options, taking
 from roofcast.models.checkpoints.catalogue import load_model
+from roofcast.models.files import StrPath
 from roofcast.models.records.calibration import load_calibration
 from roofcast.models.scenarios.options import parse_options, with_design
-from roofcast.models.scenarios.training import ALIASES
+from roofcast.models.scenarios.training import TRAINING_ALIASES
 from roofcast.models.serving.deployment import Deployment
 from roofcast.models.serving.mechanisms import GROUPS, SIZING
 from roofcast.models.training.cluster import Cluster
 from roofcast.models.training.job import Training
 from roofcast.planners.memory.inference import ENGINE_OPTIONS
+from roofcast.planners.memory.node_tiers import NODE_OPTIONS
 from roofcast.planners.memory.preflight import Memory, find_target, preflight
-from roofcast.planners.memory.tier_room import NODE_OPTIONS
 
 _TRAINING_ONLY = (
     {f.name for f in fields(Training)} - {f.name for f in fields(Deployment)} - {"batch"}
@@ -27,7 +27,7 @@ _TRAINING_ONLY = (
 _DESIGN = (
     *SIZING,
     *NODE_OPTIONS,
-    *(key for key in settings(Training) if key not in ("optimizer", "loss")),
+    *(key for key in declared_options(Training) if key not in ("optimizer", "loss")),
 )
 _TRACED = ("model", "example_inputs", "optimizer", "loss", "gpu", "calibration")
 
@@ -77,8 +77,8 @@ def memory(
         return _traced(given)
     if example_inputs is not None:
         raise InputError("example_inputs goes with a torch module. Give batch and context instead.")
-    spelling = {key: alias for alias, key in ALIASES.items() if alias in given}
-    for alias, key in ALIASES.items():
+    spelling = {key: alias for alias, key in TRAINING_ALIASES.items() if alias in given}
+    for alias, key in TRAINING_ALIASES.items():
         if alias in given and key in given:
             raise InputError(f"{flag(alias)} and {flag(key)} mean the same. Drop one.")
         if alias in given:

@@ -9,21 +9,26 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from roofcast._reporting import reporting
-from roofcast.fitting.commands.bounds import Bound, bound_of, chained_bytes, read_listed
+from roofcast.fitting.commands.bounds import (
+    Bound,
+    fused_traffic_bytes,
+    read_listed_operator,
+    speed_of_light,
+)
 from roofcast.fitting.commands.inspection import Inspection, inspect_file
 from roofcast.models.base import units
-from roofcast.models.base.csv_tables import Table
 from roofcast.models.base.errors import InputError, check_positive, check_range
-from roofcast.models.base.files import StrPath, check_writable
+from roofcast.models.files import StrPath, check_writable
+from roofcast.models.files.csv_tables import Table
 from roofcast.models.hardware.devices import load_device
 from roofcast.models.records.calibration import load_calibration
 from roofcast.models.scenarios.examples import scenario_path
 from roofcast.models.scenarios.serving import read_scenario
-from roofcast.models.serving.mechanisms import MOST_REPLICAS
-from roofcast.models.traffic.request_logs import column_names
+from roofcast.models.serving.mechanisms import MAX_REPLICAS
+from roofcast.models.traffic.request_logs import parse_trace_columns
 from roofcast.planners.analysis.comparison import Comparison, compare_run
 from roofcast.profilers.live.sampler import Sampler, Samples
-from roofcast.profilers.logs.importers import as_rows
+from roofcast.profilers.logs.importers import rows_from_dicts
 from roofcast.reports.progress import progress_bar
 
 if TYPE_CHECKING:  # it needs torch
@@ -84,19 +89,23 @@ def bound(
         calls, traced_bytes = trace_operators(operators, example_inputs)
         cells = [dict(shape) | {"calls": n, "library": "torch"} for (shape, _), n in calls.items()]
         listed = [
-            read_listed(row)._replace(bytes_moved=moved_bytes)
-            for row, (_, moved_bytes) in zip(as_rows("the module", cells), calls, strict=True)
+            read_listed_operator(row)._replace(bytes_moved=moved_bytes)
+            for row, (_, moved_bytes) in zip(
+                rows_from_dicts("the module", cells), calls, strict=True
+            )
         ]
         outside_bytes = float(traced_bytes)
     else:
         is_file = isinstance(operators, str | os.PathLike)
-        rows = Table(operators, ("op",)) if is_file else as_rows("operators", operators)
-        listed = list(map(read_listed, rows))
-        outside_bytes = chained_bytes(listed) if listed else 0.0
+        rows = Table(operators, ("op",)) if is_file else rows_from_dicts("operators", operators)
+        listed = list(map(read_listed_operator, rows))
+        outside_bytes = fused_traffic_bytes(listed) if listed else 0.0
     if not listed:
         raise InputError("There is no operator to bound. Give at least one.")
     threshold = units.number("threshold", threshold)
-    return bound_of(listed, outside_bytes, device, constants, (times_us[0], times_us[1]), threshold)
+    return speed_of_light(
+        listed, outside_bytes, device, constants, (times_us[0], times_us[1]), threshold
+    )
 
 
 def profile(
@@ -154,6 +163,6 @@ def compare(
     path = scenario_path(os.fspath(scenario)) or scenario
     deployed = read_scenario(path, {"calibration": calibration, "trace": result})
     count = None if replicas is None else units.count("replicas", replicas)
-    check_range("replicas", count, 1, MOST_REPLICAS)
-    columns = column_names("trace_columns", trace_columns) if trace_columns else None
+    check_range("replicas", count, 1, MAX_REPLICAS)
+    columns = parse_trace_columns("trace_columns", trace_columns) if trace_columns else None
     return compare_run(deployed, result, count, columns)

@@ -8,7 +8,7 @@ from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
 from roofcast.models.base.errors import InputError, flag
-from roofcast.models.base.files import about_to_write, path_text, read_text, write_text
+from roofcast.models.files import about_to_write, path_text, read_text, write_text
 from roofcast.models.records.results import Result
 from roofcast.models.scenarios.examples import scenario_path
 

@@ -11,23 +11,23 @@ from roofcast._reporting import reporting
 from roofcast.estimators.serving.point import Estimate, estimate_point
 from roofcast.models.base import units
 from roofcast.models.base.errors import InputError, check_range
-from roofcast.models.base.files import StrPath, path_text, write_text
-from roofcast.models.base.settings import build, settings, taking
+from roofcast.models.base.settings import build, declared_options, taking
 from roofcast.models.base.units import MOST_TOKENS
 from roofcast.models.checkpoints.catalogue import load_model
+from roofcast.models.files import StrPath, path_text, write_text
 from roofcast.models.records.calibration import load_calibration
 from roofcast.models.scenarios.examples import scenario_path
 from roofcast.models.scenarios.options import DESIGN_SETTINGS, parse_options, with_design
 from roofcast.models.scenarios.paths import write_scenario
-from roofcast.models.scenarios.serving import from_options, read_scenario
+from roofcast.models.scenarios.serving import read_scenario, scenario_from_options
 from roofcast.models.serving.deployment import Deployment, resolve
 from roofcast.models.serving.mechanisms import GROUPS
 from roofcast.models.traffic.sharing import Sharing
 from roofcast.planners.analysis.sensitivity import serving_sensitivity
-from roofcast.planners.serving.capacity import plan_serving
 from roofcast.planners.serving.frontier import with_frontier
-from roofcast.planners.serving.options import Plan
-from roofcast.planners.space.variants import SearchSpace
+from roofcast.planners.serving.plan import plan_serving
+from roofcast.planners.serving.results import Plan
+from roofcast.planners.space.search_space import SearchSpace
 from roofcast.reports.progress import progress_bar
 from roofcast.sim.metrics.results import Simulation
 from roofcast.sim.metrics.summary import run_scenario
@@ -90,9 +90,9 @@ def plan(
     types, and `available` limits each: {"h100": 8}. `save` writes the scenario of the mix, or of
     the first option, to a file. `design` says what requests share, as in docs/designs.md.
     """
-    options = with_design(locals(), settings(Sharing))
+    options = with_design(locals(), declared_options(Sharing))
     load_model(model)  # a fault in it is the first to report
-    scenario = from_options(options | dict.fromkeys(("gpu", "tp", "spare")))
+    scenario = scenario_from_options(options | dict.fromkeys(("gpu", "tp", "spare")))
     search = partial(
         plan_serving,
         gpu_names=list(map(path_text, _listed(gpu))),
@@ -101,7 +101,7 @@ def plan(
         spare=units.count("spare", spare),
         available=_counts(available),
         prices=prices,
-        freedom=SearchSpace(disaggregate, try_fp8, choose_router=router is None),
+        space=SearchSpace(disaggregate, try_fp8, choose_router=router is None),
     )
     with progress_bar() as progress:
         answer = search(scenario, top=units.count("top", top), progress=progress, mix=mix)
@@ -193,7 +193,7 @@ def simulate(
     if written := scenario_path(path_text(model)):
         scenario = read_scenario(written, options | {"model": None})
     else:
-        scenario = from_options(options)
+        scenario = scenario_from_options(options)
     with progress_bar() as progress:
         run = run_scenario(scenario, prices=prices, leap=leap, interval=interval, progress=progress)
         if sensitivity:

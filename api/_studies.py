@@ -5,15 +5,15 @@ from pathlib import Path
 
 from roofcast._experiments import run_command
 from roofcast._reporting import writing
-from roofcast.models.base.errors import InputError, blame
-from roofcast.models.base.files import StrPath, path_text
+from roofcast.models.base.errors import InputError, error_context
+from roofcast.models.files import StrPath, path_text
 from roofcast.models.hardware.devices import load_device
 from roofcast.models.records.calibration import load_calibration
-from roofcast.models.records.results import record
+from roofcast.models.records.results import make_record
 from roofcast.models.scenarios.paths import write_scenario
 from roofcast.models.scenarios.study import read_study, shipped_studies, study_path, study_toml
 from roofcast.planners.analysis.experiments import predictions
-from roofcast.planners.analysis.studies import Findings, judge
+from roofcast.planners.analysis.studies import Findings, judge_study
 from roofcast.reports.progress import progress_bar
 
 
@@ -46,7 +46,7 @@ def study(
             raise InputError(f"--export {export} is a scenario. End its name in .toml.")
     if gpu:
         load_device(gpu)
-    made_by, findings = record(load_calibration(calibration)), Findings()
+    made_by, findings = make_record(load_calibration(calibration)), Findings()
     extra = {} if calibration is None else {"calibration": path_text(calibration)}
     paths = [*shipped_studies().values()] if id is None else [study_path(id)]
     is_run = all or not (list or id is None or export)
@@ -54,7 +54,7 @@ def study(
         for done, path in enumerate(paths):
             each = read_study(path)
             progress(each.id, done / len(paths))
-            with blame(id or each.id):
+            with error_context(id or each.id):
                 experiment = each.experiment.moved(own)
                 setups = []
                 if is_run:
@@ -62,5 +62,5 @@ def study(
             if export is not None:
                 write_scenario(export, study_toml(path, experiment))
             shipped = shipped_studies().get(each.id)
-            findings.append(judge(each, setups, path == shipped and not own, made_by))
+            findings.append(judge_study(each, setups, path == shipped and not own, made_by))
     return findings

@@ -4,15 +4,15 @@ from typing import Any
 
 from roofcast._reporting import reporting
 from roofcast.models.base import units
-from roofcast.models.base.files import StrPath, path_text
 from roofcast.models.base.settings import taking
+from roofcast.models.files import StrPath, path_text
 from roofcast.models.scenarios.examples import scenario_path
 from roofcast.models.scenarios.options import TRAINING_GROUPS, TRAINING_SETTINGS, with_design
 from roofcast.models.scenarios.paths import write_scenario
-from roofcast.models.scenarios.training import parse_question, read_question
+from roofcast.models.scenarios.training import parse_training_options, read_training_scenario
 from roofcast.planners.analysis.sensitivity import training_sensitivity
-from roofcast.planners.training.options import TrainingPlan
 from roofcast.planners.training.plan import plan_training
+from roofcast.planners.training.results import TrainingPlan
 from roofcast.reports.progress import progress_bar
 
 _NOT_STORED = ("try_lossy", "sensitivity", "top", "prices", "save")
@@ -52,9 +52,9 @@ def train(
     given = with_design(locals(), TRAINING_SETTINGS)
     options = {key: value for key, value in given.items() if key not in _NOT_STORED}
     if path := scenario_path(path_text(model)):
-        values = read_question(path, options | {"model": None})
+        values = read_training_scenario(path, options | {"model": None})
     else:
-        values = parse_question(options)
+        values = parse_training_options(options)
     answer = plan_training(values, units.count("top", top), try_lossy, prices)
     if sensitivity:
         with progress_bar() as progress:

@@ -25,15 +25,15 @@ from roofcast.fitting.commands.refit import (
     replayed,
 )
 from roofcast.fitting.fits.footprint import fit_footprint
-from roofcast.fitting.fits.kernels import fit_kernels, read_timed
+from roofcast.fitting.fits.kernels import fit_kernels, read_timed_benchmarks
 from roofcast.fitting.fits.training import fit_training
-from roofcast.fitting.solvers.folds import deal
+from roofcast.fitting.solvers.folds import assign_folds
 from roofcast.models.hardware.devices import catalogue
 from roofcast.models.records.calibration import (
     POOLED,
     Calibration,
-    Kernel,
-    Overheads,
+    EngineOverheads,
+    KernelConstants,
     load_calibration,
 )
 from roofcast.models.records.measurements import read_folder
@@ -84,7 +84,7 @@ def _start(shared: Path) -> Calibration:
     It lacks the trees, which neither serving nor training uses.
     """
     tables, models = read_folder(shared / "measured"), models_beside(shared / "measured")
-    kernels = fit_kernels(read_timed(tables["kernels"]))
+    kernels = fit_kernels(read_timed_benchmarks(tables["kernels"]))
     return replace(kernels, footprint=fit_footprint(tables["vllm-startup"], models))
 
 
@@ -146,7 +146,7 @@ def held_out(
     scored = [kind, *("designs", _REPLAYS) * ((kind, by) == ("serving", "model"))]
     tables = {name: scorer.read(next(shared.glob(f"measured/{name}.csv*"))) for name in scored}
     keys = [group(row) for name in scored for row in tables[name]]
-    folds = [{True}] if by == "calculon" else deal(keys)
+    folds = [{True}] if by == "calculon" else assign_folds(keys)
     seen = [
         {n: [r for r in rows if group(r) not in f] for n, rows in tables.items()} for f in folds
     ]
@@ -167,8 +167,8 @@ def held_out(
 def plain_roofline(shared: Path, kind: str) -> tuple[Rows, Rows]:
     """The baseline: datasheet peaks, with no time for launches or the host, and nothing fitted."""
     scorer, instant_s = load_scorer(shared), 1e-12
-    ideal = Kernel(instant_s, 1, 1, 1, instant_s, overlap=50, cache=1)._asdict()
-    host = {name: instant_s if name.endswith("_s") else 1 for name in Overheads._fields}
+    ideal = KernelConstants(instant_s, 1, 1, 1, instant_s, overlap=50, cache=1)._asdict()
+    host = {name: instant_s if name.endswith("_s") else 1 for name in EngineOverheads._fields}
     names = [name for name in load_calibration().kernels if " in " not in name]
     kernels = {name: dict.fromkeys(catalogue(), ideal) for name in names}
     rows = scorer.read(next(shared.glob(f"measured/{kind}.csv*")))

@@ -7,8 +7,8 @@ import time
 
 import numpy as np
 
-from roofcast.estimators.kernel.kernels import KernelTimer, Library
 from roofcast.estimators.kernel.parts import Pricer
+from roofcast.estimators.kernel.timer import KernelTimer, Library
 from roofcast.models.base.ops import Gemm
 from roofcast.models.hardware.devices import load_device
 from roofcast.models.records.calibration import load_calibration

@@ -2,15 +2,15 @@
 
 from typing import Annotated
 
-from ..models.base.settings import settings, taking
+from ..models.base.settings import declared_options, taking
 from ..models.serving.mechanisms import GROUPS, SIZING
 from ..models.training.cluster import Cluster
 from ..models.training.job import Training
-from ..planners.memory.tier_room import NODE_OPTIONS
+from ..planners.memory.node_tiers import NODE_OPTIONS
 from . import options as o
 from .output import call, show
 
-_DESIGN = (*SIZING, *NODE_OPTIONS, *settings(Training))
+_DESIGN = (*SIZING, *NODE_OPTIONS, *declared_options(Training))
 
 
 @taking(*GROUPS, Training, Cluster, annotate=o.as_option, only=_DESIGN)

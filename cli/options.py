@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ..models.base.settings import Setting
+from ..models.base.settings import Option
 
 
 def _option(panel: str, metavar: str | None, text: str, *names: str) -> Any:
@@ -13,7 +13,7 @@ def _option(panel: str, metavar: str | None, text: str, *names: str) -> Any:
     )
 
 
-def as_option(group: type, setting: Setting) -> object:
+def as_option(group: type, setting: Option) -> object:
     """For `taking`. Each group has a panel of the help."""
     kind: Any = str | None if setting.metavar else bool | None
     return setting.help and Annotated[kind, _option(group.__name__, setting.metavar, setting.help)]

@@ -22,7 +22,7 @@ class OnGpu:
     calibration: str | None = None
 
     @property
-    def where(self) -> dict[str, Any]:
+    def gpu_options(self) -> dict[str, Any]:
         """The arguments to pass on to each public function."""
         return {"gpu": self.gpu, "calibration": self.calibration}
 
@@ -31,4 +31,4 @@ class OnGpu:
         return load_device(self.gpu)
 
     def bound(self, rows: Sequence[Mapping[str, object]]) -> Bound:
-        return roofcast.bound(rows, **self.where)
+        return roofcast.bound(rows, **self.gpu_options)

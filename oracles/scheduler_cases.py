@@ -11,13 +11,13 @@ from typing import Any, TypedDict, cast
 import numpy as np
 
 from roofcast.estimators.serving.memory import KvPool
-from roofcast.estimators.serving.step import FOR_EVER, PS_PER_S, Prompts, StepCosts
+from roofcast.estimators.serving.step import PS_PER_S, UNLIMITED, PromptTotals, StepCosts
 from roofcast.models.base.ops import Counts
 from roofcast.models.checkpoints.catalogue import load_model
-from roofcast.models.scenarios.serving import from_options
+from roofcast.models.scenarios.serving import scenario_from_options
 from roofcast.models.serving.deployment import resolve
 from roofcast.models.serving.engine_config import EngineConfig
-from roofcast.models.traffic.sharing import Blocks, Traits
+from roofcast.models.traffic.sharing import BlockRegistry, RequestTraits
 from roofcast.models.traffic.workloads import Workload
 from roofcast.sim.serving.cluster import simulate
 from roofcast.sim.serving.design import Design
@@ -66,7 +66,7 @@ def make_case(seed: int) -> Case:
     outputs = [rng.randint(1, 2 * mean_output) for _ in range(_REQUESTS)]
     gap_s = rng.choice([0, 0.03, 0.1, 0.4])
     arrival_s = np.cumsum([gap_s * rng.expovariate(1) for _ in range(_REQUESTS)])
-    traits = Traits()
+    traits = RequestTraits()
     if (sharing := _SHARING[seed // 2 % 3]) != "none":
         traits, inputs = _shared(rng, inputs, outputs, has_turns=sharing == "turns")
     if seed // 6 % 2:
@@ -87,9 +87,9 @@ def make_case(seed: int) -> Case:
 
 def _shared(
     rng: random.Random, messages: list[int], outputs: list[int], has_turns: bool
-) -> tuple[Traits, list[int]]:
+) -> tuple[RequestTraits, list[int]]:
     """Each prompt starts with one of three system prompts, or else with the turns before it."""
-    names = Blocks()
+    names = BlockRegistry()
     systems = [
         tuple(names.number((group, piece), rng.randint(30, 250)) for piece in range(3))
         for group in range(3)
@@ -106,8 +106,10 @@ def _shared(
         blocks.append((*history, names.number(("message", request), message)))
     inputs = [sum(names.tokens[block] for block in own) for own in blocks]
     if not has_turns:
-        return Traits([own[:-1] for own in blocks], block_tokens=names.tokens), inputs
-    traits = Traits(blocks, answers, turns, block_tokens=names.tokens, conversations=_CONVERSATIONS)
+        return RequestTraits([own[:-1] for own in blocks], block_tokens=names.tokens), inputs
+    traits = RequestTraits(
+        blocks, answers, turns, block_tokens=names.tokens, conversations=_CONVERSATIONS
+    )
     return traits, inputs
 
 
@@ -133,9 +135,14 @@ class _StandInCosts:
         return 0, 0
 
     def step_ps(
-        self, decodes: int, _decode_ps: int, _increase_ps: int, prompts: Prompts, _adapters: int
+        self,
+        decodes: int,
+        _decode_ps: int,
+        _increase_ps: int,
+        prompts: PromptTotals,
+        _adapters: int,
     ) -> tuple[int, int, int]:
-        return step_ps(decodes + prompts[3]), 0, FOR_EVER
+        return step_ps(decodes + prompts[3]), 0, UNLIMITED
 
 
 def _design(case: Case) -> Design:
@@ -150,7 +157,7 @@ def _design(case: Case) -> Design:
         "max_num_seqs": case.max_num_seqs,
         "max_batched_tokens": case.max_batched_tokens,
     }
-    server = resolve(load_model(MODEL), from_options(options).deployment)
+    server = resolve(load_model(MODEL), scenario_from_options(options).deployment)
     if not case.is_async:
         server = replace(server, engine=replace(server.engine, lookahead_steps=0))
     size_bytes = int(case.pool_blocks * case.block_tokens * server.state.token_bytes)
@@ -169,10 +176,10 @@ def roofcast_schedule(case: Case, leap: bool = True) -> Schedule:
             ends_ps.append(row["start"] + (step + 1) * row["step"])
     return Schedule(
         batches=in_runs(batches),
-        preemptions=run.ledger.preemptions,
-        cached_tokens=list(run.ledger.cached_tokens),
-        first_steps=np.searchsorted(ends_ps, run.ledger.first_token_ps).tolist(),
-        last_steps=np.searchsorted(ends_ps, run.ledger.finished_ps).tolist(),
+        preemptions=run.metrics.preemptions,
+        cached_tokens=list(run.metrics.cached_tokens),
+        first_steps=np.searchsorted(ends_ps, run.metrics.first_token_ps).tolist(),
+        last_steps=np.searchsorted(ends_ps, run.metrics.finished_ps).tolist(),
     )
 
 

@@ -93,8 +93,8 @@ def _texts(case: Case) -> tuple[list[list[int]], list[list[int]]]:
         prefix = [token for block in own for token in blocks[block]]
         rest = rng.choices(_VOCABULARY, k=workload.input_tokens[request] - len(prefix))
         prompts.append(prefix + rest)
-        if traits.answer_blocks is not None and traits.answer_blocks[request] >= 0:
-            answers.append(blocks[traits.answer_blocks[request]])
+        if traits.output_blocks is not None and traits.output_blocks[request] >= 0:
+            answers.append(blocks[traits.output_blocks[request]])
         else:
             answers.append(rng.choices(_VOCABULARY, k=workload.output_tokens[request]))
     return prompts, answers

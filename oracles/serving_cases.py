@@ -8,17 +8,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from roofcast.estimators.serving.startup import start_fault
-from roofcast.estimators.serving.static_share import static_fraction
+from roofcast.estimators.serving.memory_sglang import static_fraction
+from roofcast.estimators.serving.startup import startup_error
 from roofcast.models.base.dtypes import DTYPES
 from roofcast.models.base.errors import InputError
 from roofcast.models.checkpoints.catalogue import load_model, shipped_models
 from roofcast.models.records.calibration import load_calibration
-from roofcast.models.scenarios.serving import Scenario, from_options, from_values, serving_values
+from roofcast.models.scenarios.serving import (
+    Scenario,
+    scenario_from_options,
+    scenario_from_values,
+    serving_values,
+)
 from roofcast.models.serving.cuda_graphs import captured_graphs
 from roofcast.models.serving.deployment import resolve, resolve_prefill
 from roofcast.models.serving.engine_config import EngineConfig
-from roofcast.models.traffic.sharing import Traits
+from roofcast.models.traffic.sharing import RequestTraits
 from roofcast.planners.engines.launch import (
     check_launchable,
     router_command,
@@ -97,7 +102,7 @@ class Replica(NamedTuple):
 
     command: str
     server: EngineConfig
-    traits: Traits
+    traits: RequestTraits
 
 
 def generated_cases(count: int, models: tuple[str, ...] = (), seed: int = 0) -> list[Case]:
@@ -132,7 +137,7 @@ def could_be_printed(case: Case) -> bool:
     """Whether the case passes the checks that the planner makes on a layout."""
     try:
         return is_launchable(case) and not any(
-            start_fault(replica.server, load_calibration(None)) for replica in replicas(case)
+            startup_error(replica.server, load_calibration(None)) for replica in replicas(case)
         )
     except InputError:  # such as a degree of TP that does not divide the heads
         return False
@@ -151,15 +156,15 @@ def is_launchable(case: Case) -> bool:
 def scenario_of(case: Case) -> Scenario:
     """The case as roofcast reads it."""
     if "scenario" in case:
-        return from_values(serving_values(tomllib.loads(case["scenario"]), Path()))
-    return from_options(case | {"workload": "chat", "rate": 1})
+        return scenario_from_values(serving_values(tomllib.loads(case["scenario"]), Path()))
+    return scenario_from_options(case | {"workload": "chat", "rate": 1})
 
 
 def replicas(case: Case) -> list[Replica]:
     """The case's replica, and then its prefill replica if it has one."""
     scenario = scenario_of(case)
     sharing = scenario.traffic.sharing
-    traits = Traits(
+    traits = RequestTraits(
         adapters=np.arange(sharing.adapters) if sharing.adapters else None,
         priorities=np.arange(2) if sharing.urgent_share else None,
     )
@@ -187,7 +192,7 @@ def sized(replica: Replica) -> dict[str, Any]:
     graphs = captured_graphs(server)
     cache = server.mechanisms.cache
     assumed = {
-        "tp": server.shard.tp,
+        "tp": server.parallel.tp,
         "context": server.context,
         "budget": server.limits.max_batched_tokens,
         "block": server.engine.block_tokens,
@@ -205,7 +210,7 @@ def sized(replica: Replica) -> dict[str, Any]:
     if server.engine.name == "vllm":
         return assumed | {
             "sequences": server.limits.max_num_seqs,
-            "graph": graphs.most_tokens,
+            "graph": graphs.max_tokens,
             "pool": server.engine.pool,
             "fraction": server.engine.memory_fraction,
             "prefixes": cache.prefix_caching,
@@ -213,8 +218,8 @@ def sized(replica: Replica) -> dict[str, Any]:
         }
     return assumed | {
         "sequences": server.given_num_seqs,
-        "decode_graph": graphs.decode.most_tokens,
-        "prefill_graph": graphs.prefill.most_tokens,
+        "decode_graph": graphs.decode.max_tokens,
+        "prefill_graph": graphs.prefill.max_tokens,
         "fraction": round(static_fraction(server), 3),
         "prefixes": server.caches_prefixes,
         "host_cache": bool(cache.kv_offload_gib),

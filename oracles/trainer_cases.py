@@ -15,10 +15,10 @@ import roofcast
 from roofcast.models.base.errors import InputError
 from roofcast.models.checkpoints.catalogue import load_model
 from roofcast.models.hardware.devices import load_device
-from roofcast.models.scenarios.training import parse_question
+from roofcast.models.scenarios.training import parse_training_options
 from roofcast.models.training.defaults import training_job
 from roofcast.models.training.stages import balanced_layers, check_divides, chunk_layers
-from roofcast.planners.trainers.launch import Settings, framework_settings, refusals
+from roofcast.planners.trainers.launch import FrameworkSettings, framework_settings, refusals
 from roofcast.planners.trainers.rows import Run
 
 Options = dict[str, Any]
@@ -114,7 +114,7 @@ class Case(NamedTuple):
 
     options: Options
     run: Run
-    printed: Settings
+    printed: FrameworkSettings
 
     @property
     def digest(self) -> str:
@@ -131,7 +131,7 @@ def make_case(options: Options) -> Case:
     """Return the case of these options, or raise InputError if roofcast would not start it."""
     model = load_model(options["model"])
     device = load_device(options["gpu"])
-    values = parse_question(options)
+    values = parse_training_options(options)
     chunks = values.get("pp", 1) * values.get("virtual_stages", 1)
     if chunks > 1 and "stage_layers" not in values:
         values["stage_layers"] = balanced_layers(model, [1] * chunks, values.get("pp", 1))
@@ -203,7 +203,7 @@ def sized(run: Run) -> Options:
         "micro_batch": job.batch,
         "passes": job.passes,
         "zero": job.zero,
-        "shard_group": job.group if job.zero else 1,
+        "shard_group": job.zero_group_size if job.zero else 1,
         "sequence_parallel": job.sequence_parallel,
         "tp_overlap": job.tp_overlap,
         "recompute": "full" if job.recompute == "sqrt" else job.recompute,
@@ -220,7 +220,7 @@ def sized(run: Run) -> Options:
         "dropout": bool(job.dropout),
         "attention": job.attention,
         "loss": job.loss,
-        "fused_ops": job.is_fused,
+        "fused_ops": job.has_fused_ops,
         "method": "lora" if job.train == "qlora" else job.train,
     }
 

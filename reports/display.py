@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from ..models.records.results import Shown, cells
+from ..models.records.results import Displayable, flatten
 from .markup import fragment
 from .text import (
     fitting,
@@ -50,19 +50,19 @@ _KINDS: dict[str, tuple[Callable[[Any], str], str | None]] = {
 }
 
 
-def _kind(result: Shown) -> tuple[Callable[[Any], str], str | None]:
+def _kind(result: Displayable) -> tuple[Callable[[Any], str], str | None]:
     return next(_KINDS[own.__name__] for own in type(result).__mro__ if own.__name__ in _KINDS)
 
 
-def text(result: Shown) -> str:
+def text(result: Displayable) -> str:
     return _kind(result)[0](result)
 
 
-def html(result: Shown) -> str:
+def html(result: Displayable) -> str:
     return fragment(text(result))
 
 
-def frame(result: Shown) -> "pandas.DataFrame":
+def frame(result: Displayable) -> "pandas.DataFrame":
     import pandas
 
     rows = _kind(result)[1]
@@ -71,10 +71,10 @@ def frame(result: Shown) -> "pandas.DataFrame":
     items = items[0][rows] if rows else items
     if isinstance(items, dict):
         items = [{"part": part, "size_bytes": size} for part, size in items.items()]
-    return pandas.DataFrame([dict(cells(item)) for item in items])
+    return pandas.DataFrame([dict(flatten(item)) for item in items])
 
 
-def plot(result: Shown, kind: str | None, ax: "Axes | None") -> "Axes":
+def plot(result: Displayable, kind: str | None, ax: "Axes | None") -> "Axes":
     from .plots.registry import plot
 
     return plot(result, kind, ax)

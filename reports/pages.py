@@ -8,9 +8,9 @@ from ..fitting.commands.inspection import Inspection, TraceInspection
 from ..models.base.units import duration, gib
 from ..models.records.results import Result
 from ..models.scenarios.serving import missed_text
-from ..planners.serving.options import Plan
-from ..planners.training.jobs import QueueRun
-from ..planners.training.options import TrainingPlan
+from ..planners.serving.results import Plan
+from ..planners.training.job_queue import QueueRun
+from ..planners.training.results import TrainingPlan
 from ..sim.fleet.results import FleetRun
 from ..sim.metrics.results import Simulation
 from .display import text

@@ -4,13 +4,13 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ..models.base.progress import Progress, silent
+from ..models.base.progress import Progress, no_progress
 
 
 @contextmanager
 def progress_bar() -> Iterator[Progress]:
     if not (sys.stderr and sys.stderr.isatty()):
-        yield silent
+        yield no_progress
         return
     from rich import console, progress
 

@@ -11,9 +11,9 @@ import roofcast
 # Modules that no part names come last in their folder.
 LAYERS = {
     "data": "",
-    "models": "base hardware llm checkpoints traffic serving training graphs scenarios records",
+    "models": "base files hardware llm checkpoints traffic serving training graphs scenarios records",
     "profilers": "traces logs live",
-    "estimators": "kernel serving memory training graphs",
+    "estimators": "intervals kernel serving memory training graphs",
     "sim": "core engine serving metrics training fleet",
     "fitting": "solvers rows fits commands",
     "planners": "search engines trainers memory space serving training analysis sweeps",

@@ -75,9 +75,9 @@ def surface():
         yield f"roofcast {name}", [flag for flag in flags if flag.startswith("-")]
     for name, kind in POLICY_VIEWS.items():
         yield name, members(kind)
-    yield "serving scenario", options.SERVING_PARSERS
-    yield "fleet scenario", [*options.FLEET_SETTINGS, *jobs.QUEUE_KEYS]
-    yield "training scenario", training.KEYS
+    yield "serving scenario", options.SERVING_OPTIONS
+    yield "fleet scenario", [*options.FLEET_OPTIONS, *jobs.QUEUE_OPTIONS]
+    yield "training scenario", training.TRAINING_OPTIONS
     for name, kind in (
         ("device file", devices.Device),
         ("study file", study.Study),

@@ -8,11 +8,11 @@ from ...models.graphs.catalogue import Graph, GraphJob, load_graph
 from ...models.graphs.networks import Diffusion, Network
 from ...models.graphs.passes import forward_passes, training_passes
 from ...models.hardware.devices import Device, catalogue
-from ...models.records.calibration import UNSEEN_TERMS, Calibration
-from ...models.records.results import Record, Result, record
+from ...models.records.calibration import MEMORY_OVERHEAD_TERMS, Calibration
+from ...models.records.results import Record, Result, make_record
 from ..kernel import constants
 from ..kernel.constants import ASSUMED_SPREAD
-from ..kernel.relatives import architecture
+from ..kernel.relatives import base_architecture
 from ..serving.confidence import Certainty, measured_devices
 from .kernels import ENERGY, FLOPS, KERNELS, LEAST, TIMES
 from .step import graph_step
@@ -77,10 +77,10 @@ def estimate_graph(name: str, job: GraphJob, device: Device, calibration: Calibr
     low_s, high_s = (step_s * end for end in certainty.step_time_interval)
     if certainty.step_time_interval == ASSUMED_SPREAD:  # desktop GPUs were seen to run past it
         low_s = max(low_s, float(total[LEAST]))
-    idle_s = constants.power(calibration, device).idle * sum(step.waits_s.values())
+    idle_s = constants.power_shares(calibration, device).idle * sum(step.waits_s.values())
     energy_j = job.gpus * device.tdp_w * (float(total[ENERGY]) + idle_s)
     peak_bytes = step.state_bytes + step.activations_bytes
-    needed_bytes = peak_bytes + UNSEEN_TERMS["device"]["once"] * GIB
+    needed_bytes = peak_bytes + MEMORY_OVERHEAD_TERMS["device"]["once"] * GIB
     fits = needed_bytes <= device.memory_bytes
     too_large = (
         f"This does not fit: it takes {gib(needed_bytes)} with CUDA's own, and the GPU has "
@@ -107,7 +107,7 @@ def estimate_graph(name: str, job: GraphJob, device: Device, calibration: Calibr
         operators=sorted(operators, key=lambda each: -each.time_ms),
         certainty=certainty,
         warnings=[] if fits else [too_large],
-        record=record(calibration),
+        record=make_record(calibration),
     )
 
 
@@ -127,6 +127,8 @@ def _certainty(
     }
     unchecked = tuple(name for name, is_used in mechanisms.items() if is_used)
     measured = measured_devices(calibration) & set(catalogue())
-    is_known = architecture(device) in {architecture(catalogue()[name]) for name in measured}
+    is_known = base_architecture(device) in {
+        base_architecture(catalogue()[name]) for name in measured
+    }
     spread = _SPREAD if is_known and not unchecked else ASSUMED_SPREAD
     return Certainty("transferred" if is_known else "datasheet", spread, "PyTorch", unchecked)

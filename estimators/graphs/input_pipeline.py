@@ -3,9 +3,9 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from ...models.graphs.input_pipeline import LINE_BYTES, SECTOR_BYTES, Feed, Packing, Rows
+from ...models.graphs.input_pipeline import LINE_BYTES, SECTOR_BYTES, FeedConfig, Packing, Rows
 from ...models.hardware.devices import Device
-from ...models.hardware.tiers import REACHED, Edits, load_tier, port_bytes_per_s
+from ...models.hardware.tiers import BANDWIDTH_EFFICIENCY, TierEdits, load_tier, port_bytes_per_s
 from ...models.records.calibration import Calibration
 from ..kernel import constants
 from ..kernel.cpus import FRESH_BLOCK_BYTES
@@ -35,16 +35,18 @@ class Move(NamedTuple):
         return sum(self)
 
 
-def fetch(rows: Rows, table_bytes: float, feed: Feed, device: Device, edits: Edits = ()) -> Move:
+def fetch_time(
+    rows: Rows, table_bytes: float, feed: FeedConfig, device: Device, edits: TierEdits = ()
+) -> Move:
     """Through the GPUs' caches. A hit on the GPU itself is taken to be free."""
     missed = replace(rows, count=rows.count * (1 - feed.hit_share(table_bytes)))
     peer_s = rows.size_bytes * feed.peer_share(table_bytes) / port_bytes_per_s(device, "peer")
     return move(missed, feed, device, edits)._replace(peer_s=peer_s)
 
 
-def move(rows: Rows, feed: Feed, device: Device, edits: Edits = ()) -> Move:
+def move(rows: Rows, feed: FeedConfig, device: Device, edits: TierEdits = ()) -> Move:
     host = load_tier("host", device, edits)
-    call_s, host_bytes_per_s = host.latency_us * 1e-6, host.inside_bytes_per_s / feed.gpus
+    call_s, host_bytes_per_s = host.latency_us * 1e-6, host.internal_bytes_per_s / feed.gpus
     link_bytes_per_s = min(port_bytes_per_s(device, "host"), host_bytes_per_s)
     network_s = rows.size_bytes * feed.remote_share / port_bytes_per_s(device, "network")
     drive_s, cpu_s = _drives_s(rows, feed, device, edits), 0.0
@@ -63,7 +65,7 @@ def move(rows: Rows, feed: Feed, device: Device, edits: Edits = ()) -> Move:
     return Move(drive_s, cpu_s, network_s, call_s + link_s)
 
 
-def _gather_s(rows: Rows, feed: Feed, host_bytes_per_s: float) -> float:
+def _gather_s(rows: Rows, feed: FeedConfig, host_bytes_per_s: float) -> float:
     """The host reads whole lines, and reads each line of the buffer before it writes it."""
     work_s = rows.count * _THREAD_ROW_S + rows.size_bytes / _THREAD_BYTES_PER_S
     if feed.method == "pageable" and rows.size_bytes >= FRESH_BLOCK_BYTES:
@@ -81,19 +83,22 @@ def _requests_s(rows: Rows, is_aligned: bool, device: Device) -> float:
     return max(wire_s, count * _ROUND_TRIP_S / in_flight)
 
 
-def _drives_s(rows: Rows, feed: Feed, device: Device, edits: Edits) -> float:
+def _drives_s(rows: Rows, feed: FeedConfig, device: Device, edits: TierEdits) -> float:
     if not feed.drives:
         return 0
     drive = load_tier("nvme", device, edits)
     read_bytes = rows.blocks(_DRIVE_BLOCK_BYTES) * _DRIVE_BLOCK_BYTES
-    one_s = max(read_bytes / drive.link_bytes_per_s, rows.count / (REACHED * _DRIVE_READS_PER_S))
+    one_s = max(
+        read_bytes / drive.link_bytes_per_s,
+        rows.count / (BANDWIDTH_EFFICIENCY * _DRIVE_READS_PER_S),
+    )
     return drive.latency_us * 1e-6 + one_s * feed.gpus / feed.drives
 
 
 def pack_s(rows: Rows, packing: Packing, device: Device, calibration: Calibration) -> float:
     """Of strided rows in a GPU's memory: into a dense buffer there (`on_gpu`, `row_by_row`), or
     in host memory. The caller waits for it."""
-    kernel = constants.kernel(calibration, "elementwise/16bit", device)
+    kernel = constants.kernel_constants(calibration, "elementwise/16bit", device)
     call_s = load_tier("host", device, ()).latency_us * 1e-6
     moved_bytes = rows.blocks(SECTOR_BYTES) * SECTOR_BYTES + rows.size_bytes
     memory_s = moved_bytes / (kernel.memory * device.bytes_per_s)

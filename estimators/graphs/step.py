@@ -12,10 +12,10 @@ from ...models.graphs.catalogue import GraphJob
 from ...models.graphs.ops import stream
 from ...models.graphs.passes import Pass, activation_peak_bytes, saved_bytes
 from ...models.hardware.devices import Device
-from ...models.records.calibration import Calibration, Kernel, Trainer
+from ...models.records.calibration import Calibration, KernelConstants, TrainerConstants
 from ...models.training.cluster import Cluster
 from ...models.training.job import GENERIC
-from ..training.tasks import SPENT_ON, Ranks, TaskPricer, spent_s, trainer
+from ..training.tasks import SPENT_ON, RankGroup, TaskPricer, spent_s, trainer_constants
 from .kernels import KERNELS, TIMES, GraphPricer
 
 _TRAINING_COPIES = 3  # of each weight: itself, its gradient and its momentum
@@ -47,7 +47,10 @@ def _parameters(block: Block) -> int:
 def graph_step(
     passes: Sequence[Pass], job: GraphJob, device: Device, calibration: Calibration
 ) -> GraphStep:
-    pricer, values = GraphPricer(device, calibration), trainer(calibration, GENERIC, device)
+    pricer, values = (
+        GraphPricer(device, calibration),
+        trainer_constants(calibration, GENERIC, device),
+    )
     kernels: dict[str, Floats] = defaultdict(float)  # type: ignore[arg-type]
     passes_s = np.zeros(len(passes))
     for place, (block, is_backward) in enumerate(passes):
@@ -68,7 +71,7 @@ def graph_step(
     state_bytes = weights_bytes * (_TRAINING_COPIES if job.train else 1)
     activations_bytes = activation_peak_bytes(passes, job.offload)
     step = GraphStep(dict(kernels), waits_s, parameters, state_bytes, activations_bytes)
-    ends_s = step.time_s, step.total[KERNELS] * Trainer(*values).launch_s
+    ends_s = step.time_s, step.total[KERNELS] * TrainerConstants(*values).launch_s
     host_s = float(np.linalg.norm(ends_s, _HOST_OVERLAP)) - step.time_s
     return step._replace(waits_s=waits_s | {"host": host_s})
 
@@ -79,7 +82,7 @@ def _offload_wait_s(passes: Sequence[Pass], passes_s: Floats, device: Device) ->
     own = np.array([sizes[block] for block, _ in passes])
     is_backward = np.array([each.is_backward for each in passes])
     moved_bytes = np.where(is_backward, np.append(own[1:], 0), own)
-    copies_s = moved_bytes / (device.host_link_gb_s * 1e9 * Kernel().memory)
+    copies_s = moved_bytes / (device.host_link_gb_s * 1e9 * KernelConstants().memory)
     return float(np.maximum(copies_s - passes_s, 0).sum())
 
 
@@ -94,16 +97,16 @@ def _reduction_wait_s(
 
     That pass slows while they are, and all wait for the slowest GPU.
     """
-    pricer = TaskPricer(Cluster().sites(device, job.gpus)[0], calibration)
-    values = trainer(calibration, GENERIC, device)
+    pricer = TaskPricer(Cluster().node_groups(device, job.gpus)[0], calibration)
+    values = trainer_constants(calibration, GENERIC, device)
     bucket_bytes = free_s = busy_s = 0.0
     for each, ready_s in zip(passes, passes_s.cumsum(), strict=True):
         bucket_bytes += each.is_backward * _parameters(each.block) * job.mode.weight_bytes
         if bucket_bytes >= _BUCKET_BYTES or each is passes[-1]:
-            task = pricer.collective("all_reduce", bucket_bytes, Ranks(job.gpus, 1))
+            task = pricer.collective("all_reduce", bucket_bytes, RankGroup(job.gpus, 1))
             time_s = spent_s(task[None], values)[0, SPENT_ON.index("layer_collectives")]
             free_s, busy_s, bucket_bytes = max(free_s, ready_s) + time_s, busy_s + time_s, 0.0
-    own, compute_s = Trainer(*values), passes_s.sum()
+    own, compute_s = TrainerConstants(*values), passes_s.sum()
     exposed_s = free_s - compute_s
     lag_s = compute_s * own.lag * np.sqrt(2 * np.log(job.gpus))
     return float(exposed_s + (busy_s - exposed_s) * min(own.contention, 1) + lag_s)

@@ -11,13 +11,13 @@ import numpy as np
 
 from ...models.base.ops import Floats
 from ...models.hardware.devices import Device, catalogue
-from ...models.records.calibration import POOLED, Constants, Kernel
+from ...models.records.calibration import POOLED, Constants, KernelConstants
 from .relatives import boost_mhz, in_order, microarchitecture, reference
 
 # For each constant, 1 if a higher value makes a kernel slower, and -1 if it makes it faster.
-COST_SIGNS = np.array(Kernel(1, -1, -1, -1, 1, -1, -1))
-LOWEST = Kernel(5e-7, 0.005, 0.02, 0.02, 1e-9, 0.5, 1.0)
-HIGHEST = Kernel(2e-4, 1.0, 1.0, 4.0, 1e-4, 8.0, 8.0)
+COST_SIGNS = np.array(KernelConstants(1, -1, -1, -1, 1, -1, -1))
+LOWEST = KernelConstants(5e-7, 0.005, 0.02, 0.02, 1e-9, 0.5, 1.0)
+HIGHEST = KernelConstants(2e-4, 1.0, 1.0, 4.0, 1e-4, 8.0, 8.0)
 LINK_VARIANTS = ("nvlink", "xgmi", "network", "pcie", "host")
 # The power that an SM needs at full load, for each GHz. Narrow SMs on 4 nm need less.
 _FULL_LOAD_W = {POOLED: 2.2, "Ada": 1.5, "Blackwell": 1.5}
@@ -35,7 +35,7 @@ def sm_clocks_per_s(device: Device) -> float:
     return device.sms * boost_mhz(device) * 1e6
 
 
-def scalings(name: str, device: Device) -> Floats:
+def log_scalings(name: str, device: Device) -> Floats:
     """The logs of the factors by which a kernel's constants follow a GPU's figures.
 
     Only their differences between GPUs of one microarchitecture have a meaning. No exponent
@@ -44,7 +44,7 @@ def scalings(name: str, device: Device) -> Floats:
     variant = name.partition("/")[2]
     launch = boost_mhz(device) ** -0.5  # only part of a launch runs at the GPU's clock
     if variant in LINK_VARIANTS:
-        return np.log(Kernel(launch, 1, 1, 1, 1, 1, 1))
+        return np.log(KernelConstants(launch, 1, 1, 1, 1, 1, 1))
     dtypes = [_PEAK_DTYPES[variant]] if variant in _PEAK_DTYPES else ["fp16", "bf16"]
     peak = min(map(device.flops_per_s, dtypes))
     if variant == "fp32":  # vector units draw the most, so the power limit alone sets their clock
@@ -54,16 +54,18 @@ def scalings(name: str, device: Device) -> Floats:
     clocks_per_byte = sm_clocks_per_s(device) / device.bytes_per_s
     streaming = clocks_per_byte**_STREAMING_EXPONENT
     cache = clocks_per_byte**0.5  # L2's speed follows the SMs; a kernel gains part of its lead
-    return np.log(Kernel(launch, compute, streaming, streaming, 1, 1, cache))
+    return np.log(KernelConstants(launch, compute, streaming, streaming, 1, 1, cache))
 
 
-def borrowed(name: str, by_device: Mapping[str, Constants], device: Device) -> Kernel | None:
+def borrowed(
+    name: str, by_device: Mapping[str, Constants], device: Device
+) -> KernelConstants | None:
     """The constants of a GPU that has none of its own, or None if no GPU has any to lend."""
-    donors = {key: Kernel(**own) for key, own in by_device.items() if key in catalogue()}
+    donors = {key: KernelConstants(**own) for key, own in by_device.items() if key in catalogue()}
     if not donors:
         return None
     costs = {
-        key: COST_SIGNS * (np.log(own) - scalings(name, catalogue()[key]))
+        key: COST_SIGNS * (np.log(own) - log_scalings(name, catalogue()[key]))
         for key, own in donors.items()
         if microarchitecture(catalogue()[key]) == microarchitecture(device)
     }
@@ -71,19 +73,19 @@ def borrowed(name: str, by_device: Mapping[str, Constants], device: Device) -> K
         usual = np.mean(list(costs.values()), axis=0)
     else:
         stand_in = reference(device)
-        usual = COST_SIGNS * (np.log(_from_afar(donors, stand_in)) - scalings(name, stand_in))
-    logs = COST_SIGNS * in_order(usual, device, costs) + scalings(name, device)
-    return Kernel(*np.clip(np.exp(logs), LOWEST, HIGHEST).tolist())
+        usual = COST_SIGNS * (np.log(_from_afar(donors, stand_in)) - log_scalings(name, stand_in))
+    logs = COST_SIGNS * in_order(usual, device, costs) + log_scalings(name, device)
+    return KernelConstants(*np.clip(np.exp(logs), LOWEST, HIGHEST).tolist())
 
 
-def _from_afar(donors: Mapping[str, Kernel], device: Device) -> Kernel:
+def _from_afar(donors: Mapping[str, KernelConstants], device: Device) -> KernelConstants:
     """A geometric mean over other microarchitectures, which leans to the nearest of them."""
     devices = [catalogue()[key] for key in donors]
     distances = np.array([_distance(device, donor) for donor in devices])
     weights = np.exp(-_KIN_DECAY * (distances - distances.min()))
     mean = np.exp(np.average(np.log(list(donors.values())), axis=0, weights=weights))
     theirs = np.average([_traits(donor) for donor in devices], axis=0, weights=weights)
-    return Kernel(*np.clip(mean * _traits(device) / theirs, LOWEST, HIGHEST))
+    return KernelConstants(*np.clip(mean * _traits(device) / theirs, LOWEST, HIGHEST))
 
 
 def _distance(a: Device, b: Device) -> float:
@@ -94,11 +96,11 @@ def _distance(a: Device, b: Device) -> float:
     return abs(math.log(per_sm)) + abs(math.log(bandwidth)) + kin
 
 
-def _traits(device: Device) -> Kernel:
+def _traits(device: Device) -> KernelConstants:
     """What each constant is proportional to, from one microarchitecture to another."""
     launch = boost_mhz(device) ** -0.5
     cache = math.sqrt(sm_clocks_per_s(device) / device.bytes_per_s)
-    return Kernel(launch, _sustained_clock(device), 1, 1, 1, 1, cache)
+    return KernelConstants(launch, _sustained_clock(device), 1, 1, 1, 1, cache)
 
 
 def _sustained_clock(device: Device) -> float:

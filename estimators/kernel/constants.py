@@ -6,17 +6,17 @@ import numpy as np
 
 from ...models.base.ops import Floats
 from ...models.hardware.devices import Device, catalogue
-from ...models.hardware.edits import as_sold
+from ...models.hardware.edits import base_device
 from ...models.records.calibration import (
     POOLED,
     Calibration,
     Constants,
-    Kernel,
-    Overheads,
-    Pace,
-    Power,
-    Trainer,
-    in_library,
+    DeviceFactors,
+    EngineOverheads,
+    KernelConstants,
+    PowerShares,
+    TrainerConstants,
+    library_entry,
 )
 from ...models.serving.engines import Engine
 from .borrowing import borrowed
@@ -46,12 +46,14 @@ _NEXT_KIND = {
 
 def device_key(device: Device) -> str:
     """A user's device that only shares an id with a shipped one gets no credit for its rows."""
-    return device.id if catalogue().get(device.id) == as_sold(device) else f"own {device.id}"
+    return device.id if catalogue().get(device.id) == base_device(device) else f"own {device.id}"
 
 
-def kernel(calibration: Calibration, name: str, device: Device, library: str = "") -> Kernel:
+def kernel_constants(
+    calibration: Calibration, name: str, device: Device, library: str = ""
+) -> KernelConstants:
     """In this library, if it was measured anywhere; otherwise in the fastest."""
-    device = as_sold(device)
+    device = base_device(device)
     found = _kernel(calibration, name, device, library)
     kind, variant = name.split("/")
     if variant in _PCIE_VARIANTS and not _has_kin(calibration.kernels.get(name, {}), device):
@@ -69,9 +71,9 @@ def _has_kin(by_device: Mapping[str, Constants], device: Device) -> bool:
     return device_key(device) in by_device or microarchitecture(device) in kin
 
 
-def _kernel(calibration: Calibration, name: str, device: Device, library: str) -> Kernel:
+def _kernel(calibration: Calibration, name: str, device: Device, library: str) -> KernelConstants:
     kind, variant = name.split("/")
-    entries = [in_library(name, library)]
+    entries = [library_entry(name, library)]
     for stand_in in (kind, _NEXT_KIND.get(kind)):
         trial: str | None = variant
         while trial and f"{stand_in}/{trial}" not in calibration.kernels:
@@ -80,10 +82,10 @@ def _kernel(calibration: Calibration, name: str, device: Device, library: str) -
     for entry in entries:
         by_device = calibration.kernels.get(entry, {})
         if own := by_device.get(device_key(device)):
-            return Kernel(**own)
+            return KernelConstants(**own)
         if found := borrowed(entry.partition(" ")[0], by_device, device):
             return found
-    return Kernel()
+    return KernelConstants()
 
 
 def is_well_measured(calibration: Calibration, key: str, device: Device) -> bool:
@@ -111,18 +113,20 @@ def _ordered_factors(
     return in_order(values(usual), device, measured)
 
 
-def pace(calibration: Calibration, device: Device) -> Pace:
+def device_factors(calibration: Calibration, device: Device) -> DeviceFactors:
     usual = _of_device(calibration.pace, device)
-    return Pace(*_ordered_factors(calibration.pace, device, usual, Pace._fields).tolist())
+    return DeviceFactors(
+        *_ordered_factors(calibration.pace, device, usual, DeviceFactors._fields).tolist()
+    )
 
 
-def training_pace(calibration: Calibration, device: Device) -> Floats:
-    """The device's factor on each constant of `Trainer`, beside that of its architecture."""
-    return _ordered_factors(calibration.training, device, {}, Trainer._fields)
+def training_device_factors(calibration: Calibration, device: Device) -> Floats:
+    """The device's factor on each constant of `TrainerConstants`, beside that of its architecture."""
+    return _ordered_factors(calibration.training, device, {}, TrainerConstants._fields)
 
 
-def power(calibration: Calibration, device: Device) -> Power:
-    return Power(**_of_device(calibration.power, device))
+def power_shares(calibration: Calibration, device: Device) -> PowerShares:
+    return PowerShares(**_of_device(calibration.power, device))
 
 
 def overheads_version(calibration: Calibration, engine: Engine) -> str:
@@ -141,9 +145,9 @@ def port_key(engine: Engine, device: Device) -> str | None:
     return " ".join(filter(None, (engine.name, engine.generation, "on", device.vendor)))
 
 
-def overheads(calibration: Calibration, engine: Engine, device: Device) -> Overheads:
+def engine_overheads(calibration: Calibration, engine: Engine, device: Device) -> EngineOverheads:
     versions = calibration.overheads.get(engine.name) or calibration.overheads.get(POOLED, {})
-    own = Overheads(**versions.get(overheads_version(calibration, engine), {}))
+    own = EngineOverheads(**versions.get(overheads_version(calibration, engine), {}))
     port = calibration.ports.get(port_key(engine, device) or "") or _usual_port(calibration, device)
     return own._replace(**{key: getattr(own, key) * factor for key, factor in port.items()})
 
@@ -151,5 +155,5 @@ def overheads(calibration: Calibration, engine: Engine, device: Device) -> Overh
 def _usual_port(calibration: Calibration, device: Device) -> Constants:
     """One that nobody measured is assumed to lie halfway to the vendor's others."""
     kin = [port for key, port in calibration.ports.items() if key.endswith(f" on {device.vendor}")]
-    logs = np.log([[port.get(name, 1) for name in Overheads._fields] for port in kin])
-    return Overheads(*np.exp(logs.mean(axis=0) / 2).tolist())._asdict() if kin else {}
+    logs = np.log([[port.get(name, 1) for name in EngineOverheads._fields] for port in kin])
+    return EngineOverheads(*np.exp(logs.mean(axis=0) / 2).tolist())._asdict() if kin else {}

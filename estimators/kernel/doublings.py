@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ...models.base.ops import Attend, Collective, Conv, Counts, Floats, Gemm, Moe, Op
+from ...models.base.ops import AttentionOp, Collective, Conv, Counts, Floats, Gemm, Moe, Op
 
 _LONGEST_CACHE = 2**21  # tokens; under a window, no bound would end the doubling
 _MOST_SHAPES = 40_000  # in a level; tiny shapes have so many doubles that they go a few at a time
@@ -20,7 +20,7 @@ Places = NDArray[np.intp]
 
 def _sizes(op: Op) -> list[str]:
     match op:
-        case Attend():
+        case AttentionOp():
             return ["batch", "prefix" if op.decode else "new", "heads", "kv_heads"]
         case Collective():
             return ["size_bytes"]

@@ -11,16 +11,22 @@ import numpy as np
 
 from ...models.base.ops import Collective, Counts, Floats, Moe, Op
 from ...models.hardware.devices import Device
-from ...models.llm.architecture import Repeated
-from ...models.records.calibration import Calibration, Kernel, Overheads, Pace, Power
+from ...models.llm.architecture import CountedOps
+from ...models.records.calibration import (
+    Calibration,
+    DeviceFactors,
+    EngineOverheads,
+    KernelConstants,
+    PowerShares,
+)
 from ...models.serving.engine_config import UNTHROTTLED, Throttle
 from ...models.serving.engines import Engine
 from . import constants
-from .roofline import Cost, price
-from .work import Work, peak_flops_per_s, work
+from .roofline import Cost, roofline_cost
+from .work import Work, operator_work, peak_flops_per_s
 
-KINDS = Overheads._fields[Overheads._fields.index("gemm") :]
-RESOURCES = Pace._fields
+KINDS = EngineOverheads._fields[EngineOverheads._fields.index("gemm") :]
+RESOURCES = DeviceFactors._fields
 TIMES = len(KINDS) * len(RESOURCES)
 KERNELS, PEAK_COMPUTE, PEAK_MEMORY = range(TIMES, TIMES + 3)
 WIDTH = TIMES + 3
@@ -85,23 +91,26 @@ class Pricer:
         if engine.expands_weights:
             self._used = replace(device, fp8_tflops=None, int8_tops=None, fp4_tflops=None)
         self._calibration, self._throttle = calibration, throttle
-        self._power = constants.power(calibration, device)
+        self._power = constants.power_shares(calibration, device)
         self._scales = scales(
-            constants.overheads(calibration, engine, device), constants.pace(calibration, device)
+            constants.engine_overheads(calibration, engine, device),
+            constants.device_factors(calibration, device),
         )
-        self._kernels: dict[str, Kernel] = {}
+        self._kernels: dict[str, KernelConstants] = {}
 
     def one(self, op: Op) -> Floats:
-        demand = work(op, self._used)
+        demand = operator_work(op, self._used)
         if demand.kernel not in self._kernels:
-            found = constants.kernel(self._calibration, demand.kernel, self.device)
+            found = constants.kernel_constants(self._calibration, demand.kernel, self.device)
             self._kernels[demand.kernel] = found
         kernel, on_link = self._kernels[demand.kernel], isinstance(op, Collective)
         factors = self._body_factors(op, demand)
-        parts = as_parts(op, demand, price(demand, kernel, on_link, factors=factors), self.device)
+        parts = as_parts(
+            op, demand, roofline_cost(demand, kernel, on_link, factors=factors), self.device
+        )
         if self._throttle != UNTHROTTLED:
             clock = _throttled_clock(wanted_power(parts, self._power), self._power, self._throttle)
-            cost = price(demand, kernel, on_link, clock=clock, factors=factors)
+            cost = roofline_cost(demand, kernel, on_link, clock=clock, factors=factors)
             parts = as_parts(op, demand, cost, self.device)
         # No fitted factor may take it past the datasheet. How many experts are read is a guess.
         least_s = parts[..., PEAK_COMPUTE] if isinstance(op, Moe) else at_peaks_s(parts)
@@ -120,7 +129,7 @@ class Pricer:
         parts[..., :TIMES] *= stretch[..., None]
         return parts
 
-    def total(self, ops: Repeated) -> Floats:
+    def total(self, ops: CountedOps) -> Floats:
         return sum((count * self.one(op) for op, count in ops), np.zeros(WIDTH))
 
 
@@ -133,7 +142,7 @@ def by_kind(parts: Floats) -> Floats:
     return parts[..., :TIMES].reshape(*parts.shape[:-1], len(KINDS), len(RESOURCES))
 
 
-def _factors(overheads: Overheads, pace: Pace) -> tuple[Floats, Floats]:
+def _factors(overheads: EngineOverheads, pace: DeviceFactors) -> tuple[Floats, Floats]:
     """On each kind's time, and on each resource's, in this engine on this device.
 
     Engines tile their products more or less well, but all stream weights at the DRAM's pace. So
@@ -144,14 +153,14 @@ def _factors(overheads: Overheads, pace: Pace) -> tuple[Floats, Floats]:
     return kinds, np.stack(own, axis=-1)
 
 
-def scales(overheads: Overheads, pace: Pace) -> Floats:
+def scales(overheads: EngineOverheads, pace: DeviceFactors) -> Floats:
     """What each of the times is multiplied by."""
     factors = np.outer(*_factors(overheads, pace))
     factors[_PRODUCTS, _MEMORY] = pace.memory
     return factors.ravel()
 
 
-def resource_s(parts: Floats, overheads: Overheads, pace: Pace) -> Floats:
+def resource_s(parts: Floats, overheads: EngineOverheads, pace: DeviceFactors) -> Floats:
     """Seconds on each resource. The constants may be arrays, with a value for each row."""
     (kinds, resources), times_s = _factors(overheads, pace), by_kind(parts)
     scaled_s = (kinds[..., None, :] @ times_s)[..., 0, :]
@@ -160,7 +169,7 @@ def resource_s(parts: Floats, overheads: Overheads, pace: Pace) -> Floats:
     return np.asarray(scaled_s * resources)
 
 
-class Steps(NamedTuple):
+class StepClasses(NamedTuple):
     """Classes of steps, a row each: all that their time and energy depend on."""
 
     parts: Floats
@@ -187,7 +196,7 @@ class StepTime(NamedTuple):
 
 
 def host_s(
-    overheads: Overheads, sequences: Counts, overlapped: Counts, broadcasts: Counts
+    overheads: EngineOverheads, sequences: Counts, overlapped: Counts, broadcasts: Counts
 ) -> tuple[Counts, Counts]:
     """The host's time between two steps, and its time beside one."""
     batch_s = overheads.sequence_s * sequences
@@ -195,13 +204,15 @@ def host_s(
     return between_s + batch_s * (1 - overlapped), batch_s * overlapped
 
 
-def front_end_s(overheads: Overheads, requests: Counts, tokens: Counts, streams: Counts) -> Counts:
+def front_end_s(
+    overheads: EngineOverheads, requests: Counts, tokens: Counts, streams: Counts
+) -> Counts:
     """The front end is one event loop, so a new request takes turns with every open stream."""
     own_s = overheads.request_s * requests + overheads.prompt_token_s * tokens
     return own_s + overheads.stream_s * streams
 
 
-def step_time(steps: Steps, overheads: Overheads, pace: Pace) -> StepTime:
+def step_time(steps: StepClasses, overheads: EngineOverheads, pace: DeviceFactors) -> StepTime:
     gpu_s = resource_s(steps.parts, overheads, pace)
     between_s, beside_s = host_s(overheads, steps.sequences, steps.overlapped, steps.broadcasts)
     beside_s = beside_s + steps.eager * steps.parts[..., KERNELS] * overheads.eager_kernel_s
@@ -214,7 +225,7 @@ def step_time(steps: Steps, overheads: Overheads, pace: Pace) -> StepTime:
     return StepTime(gpu_s, idle_s, transit_s - hidden_s + tier_s)
 
 
-def _wanted_energy(parts: Floats, gpu_s: Floats, power: Power, clock: Counts = 1.0) -> Floats:
+def _wanted_energy(parts: Floats, gpu_s: Floats, power: PowerShares, clock: Counts = 1.0) -> Floats:
     """Above idle and with no limit, in seconds at the rated power. Power goes as clock squared."""
     by_time = gpu_s @ _ON_ANY * power.busy + gpu_s @ _ON_BODY * power.working
     by_time += parts @ _ATTENDING * power.attending + parts @ _UNPACKING * power.unpacking
@@ -222,13 +233,13 @@ def _wanted_energy(parts: Floats, gpu_s: Floats, power: Power, clock: Counts = 1
     return np.asarray(by_time * clock**2 + by_work + parts[..., PEAK_MEMORY] * power.memory)
 
 
-def wanted_power(parts: Floats, power: Power) -> Floats:
+def wanted_power(parts: Floats, power: PowerShares) -> Floats:
     """The share of the rated power that these kernels would draw, end to end and with no limit."""
     gpu_s = by_kind(parts).sum(axis=-2)
     return np.asarray(power.idle + _wanted_energy(parts, gpu_s, power) / gpu_s.sum(axis=-1))
 
 
-def _throttled_clock(wanted: Floats, power: Power, throttle: Throttle) -> Floats:
+def _throttled_clock(wanted: Floats, power: PowerShares, throttle: Throttle) -> Floats:
     """Over the clock that the rated power allows, at which the kernel's constants were measured."""
     rated, limited = (
         np.sqrt(np.clip((limit - power.idle) / (wanted - power.idle), _SLOWEST_CLOCK**2, 1))
@@ -237,7 +248,7 @@ def _throttled_clock(wanted: Floats, power: Power, throttle: Throttle) -> Floats
     return np.asarray(np.minimum(np.minimum(limited, throttle.clock) / rated, 1))
 
 
-def active_energy(steps: Steps, time: StepTime, power: Power) -> Floats:
+def active_energy(steps: StepClasses, time: StepTime, power: PowerShares) -> Floats:
     """Each step's energy above idle, in seconds at the rated power. It keeps within the limit."""
     wanted = _wanted_energy(steps.parts, time.gpu_s, power, steps.clock)
     return np.minimum(wanted, np.maximum(steps.power_limit - power.idle, 0) * time.total_s)

@@ -7,7 +7,7 @@ import numpy as np
 
 from ...models.base.ops import Floats
 from ...models.hardware.devices import Device, catalogue
-from ...models.hardware.edits import as_sold
+from ...models.hardware.edits import base_device
 
 # Graphics dies bear their architecture's name, but have other SMs than its data-centre die.
 _GRAPHICS_CAPABILITIES = ("8.6", "12.0")
@@ -19,21 +19,21 @@ _USUAL_BOOST_MHZ = 1900
 _RANKED_BY = ("sms", "bandwidth_gb_s", "fp16_tflops", "tdp_w")
 
 
-def architecture(device: Device) -> str:
+def base_architecture(device: Device) -> str:
     """The device's architecture, with a refresh such as Blackwell Ultra counted as its original."""
     return device.architecture.removesuffix(" Ultra")
 
 
 def architecture_key(table: Mapping[str, object], device: Device) -> str:
     """The entry of a calibration's table for this architecture. A refresh may have its own."""
-    return device.architecture if device.architecture in table else architecture(device)
+    return device.architecture if device.architecture in table else base_architecture(device)
 
 
 def microarchitecture(device: Device) -> str:
     """A name that is shared by the GPUs which are built from the same SM."""
     if device.compute_capability in _GRAPHICS_CAPABILITIES:
-        return f"{architecture(device)} {device.compute_capability}"
-    return architecture(device)
+        return f"{base_architecture(device)} {device.compute_capability}"
+    return base_architecture(device)
 
 
 @cache
@@ -45,7 +45,7 @@ def _members(name: str) -> list[Device]:
 def reference(device: Device) -> Device:
     """The GPU that stands for this one's microarchitecture, whatever this one's own figures are."""
     if device.is_cpu:
-        return as_sold(device)
+        return base_device(device)
     members = _members(microarchitecture(device))
     return members[0] if members else catalogue()[_USUAL_REFERENCE]
 
@@ -73,7 +73,7 @@ def in_order(usual: Floats, device: Device, measured: Mapping[str, Floats]) -> F
     They are the usual costs, but no higher than a lesser GPU's and no lower than a greater one's.
     Both limits can only fall as a GPU improves, so all GPUs are in order if the measured ones are.
     """
-    device = as_sold(device)
+    device = base_device(device)
     greater = [own for name, own in measured.items() if is_at_least(catalogue()[name], device)]
     lesser = [own for name, own in measured.items() if is_at_least(device, catalogue()[name])]
     raised = np.max([usual, *greater], axis=0)

@@ -6,14 +6,14 @@ import numpy as np
 
 from ...models.base.ops import Collective, Counts, Op
 from ...models.hardware.devices import Device
-from ...models.records.calibration import Kernel, Pace
+from ...models.records.calibration import DeviceFactors, KernelConstants
 from .work import Work
 
 CLOCK_TO_FILL_DRAM = 0.6  # assumed: below this share, the SMs ask for data too slowly
 
 
 class Cost(NamedTuple):
-    """Seconds by the resource that they wait for, in the order of `Pace`. They add up."""
+    """Seconds by the resource that they wait for, in the order of `DeviceFactors`. They add up."""
 
     compute_s: Counts
     memory_s: Counts
@@ -25,23 +25,23 @@ class Cost(NamedTuple):
         return self.compute_s + self.memory_s + self.link_s + self.launch_s
 
 
-def paced(cost: Cost, pace: Pace, least_s: Counts) -> Cost:
+def paced(cost: Cost, pace: DeviceFactors, least_s: Counts) -> Cost:
     """As products run inside a model on this device, but no faster than its datasheet."""
     compute_s, memory_s = cost.compute_s * pace.compute, cost.memory_s * pace.memory
     stretch = max(float(least_s / (compute_s + memory_s)), 1)
     return cost._replace(compute_s=compute_s * stretch, memory_s=memory_s * stretch)
 
 
-def cached_share(op: Op, device: Device) -> Counts:
+def l2_hit_share(op: Op, device: Device) -> Counts:
     """How much of a repeated kernel's data stays in L2. A model's weights never do."""
     if isinstance(op, Collective):
         return 0.0
     return np.clip(3 - 2.5 * op.bytes_moved / max(device.l2_bytes, 1), 0, 1)
 
 
-def price(
+def roofline_cost(
     work: Work,
-    kernel: Kernel,
+    kernel: KernelConstants,
     on_link: bool = False,
     cached: Counts = 0.0,
     clock: Counts = 1.0,

@@ -5,10 +5,20 @@ from typing import NamedTuple
 import numpy as np
 
 from ...models.base.dtypes import DTYPES
-from ...models.base.ops import Attend, Collective, Conv, Counts, Elementwise, Gemm, Moe, Op, Rowwise
+from ...models.base.ops import (
+    AttentionOp,
+    Collective,
+    Conv,
+    Counts,
+    Elementwise,
+    Gemm,
+    Moe,
+    Op,
+    Rowwise,
+)
 from ...models.hardware.devices import Device
-from ...models.hardware.edits import as_sold
-from ...models.hardware.topology import route
+from ...models.hardware.edits import base_device
+from ...models.hardware.topology import collective_route
 from .borrowing import sm_clocks_per_s
 from .relatives import reference
 
@@ -37,13 +47,13 @@ class Work(NamedTuple):
     launches: int = 1
 
 
-def work(op: Op, device: Device) -> Work:
+def operator_work(op: Op, device: Device) -> Work:
     match op:
         case Gemm():
             return _gemm(op, device)
         case Moe():
             return _moe(op, device)
-        case Attend():
+        case AttentionOp():
             return _attend(op, device)
         case Elementwise():
             return Work("elementwise/16bit", memory_s=op.bytes_moved / device.bytes_per_s)
@@ -57,7 +67,7 @@ def work(op: Op, device: Device) -> Work:
         case Conv():
             return _conv(op, device)
         case Collective():
-            link, bytes_per_s = route(device, op.gpus, op.kind == "all_to_all")
+            link, bytes_per_s = collective_route(device, op.gpus, op.kind == "all_to_all")
             if op.across_nodes:
                 link, bytes_per_s = "network", device.network_gb_s * 1e9
             kernel = f"{op.kind if op.nccl else 'engine_all_reduce'}/{link}"
@@ -99,7 +109,7 @@ def _wave_sms(device: Device) -> int:
     They are the reference GPU's, or a slice's share of them, so all GPUs of a microarchitecture
     waste the same share of their peak. With their own, more SMs could make a product slower.
     """
-    return max(round(reference(device).sms * device.sms / as_sold(device).sms), 1)
+    return max(round(reference(device).sms * device.sms / base_device(device).sms), 1)
 
 
 def _gemm(op: Gemm, device: Device) -> Work:
@@ -129,11 +139,11 @@ def _gemm(op: Gemm, device: Device) -> Work:
 
 
 def _conv(op: Conv, device: Device) -> Work:
-    product = _gemm(op.product, device)
+    as_gemm = _gemm(op.as_gemm, device)
     is_winograd = np.logical_and(np.equal(op.kernel_size, 3), np.equal(op.stride, 1))
-    return product._replace(
-        kernel=product.kernel.replace("gemm", "conv"),
-        tensor_s=product.tensor_s / np.where(is_winograd, WINOGRAD_SAVING, 1),
+    return as_gemm._replace(
+        kernel=as_gemm.kernel.replace("gemm", "conv"),
+        tensor_s=as_gemm.tensor_s / np.where(is_winograd, WINOGRAD_SAVING, 1),
         memory_s=op.bytes_moved / device.bytes_per_s,
     )
 
@@ -155,7 +165,7 @@ def _moe(op: Moe, device: Device) -> Work:
     )
 
 
-def _attend(op: Attend, device: Device) -> Work:
+def _attend(op: AttentionOp, device: Device) -> Work:
     widths = op.head_dim + op.value_dim
     if op.decode:
         query_tiles = op.kv_heads * np.ceil(op.heads / op.kv_heads / _DECODE_QUERY_TILE)

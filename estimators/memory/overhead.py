@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from ...models.base.units import GIB
-from ...models.records.calibration import POOLED, UNSEEN_TERMS, Calibration
+from ...models.records.calibration import MEMORY_OVERHEAD_TERMS, POOLED, Calibration
 
-LEVELS = tuple(UNSEEN_TERMS)
+LEVELS = tuple(MEMORY_OVERHEAD_TERMS)
 EXACT_PARTS = ("weights", "master_weights", "optimizer", "gradients", "kv_cache")
 _EXACT_DOUBT = 0.4  # how much of the exactly known bytes counts towards the scale of an error
 _TEN_OVER_FIVE_PER_CENT = 1.28 / 1.645  # of a normal distribution
@@ -25,12 +25,12 @@ class Usage(NamedTuple):
     high: dict[str, float]
 
     @property
-    def least_bytes(self) -> float:
+    def low_bytes(self) -> float:
         """Short of memory, the allocator gives its spare blocks back."""
         return self.low["allocated"] + self.middle["device"] - self.middle["reserved"]
 
 
-def terms(parts: Mapping[str, float], distributed: bool) -> dict[str, float]:
+def overhead_features(parts: Mapping[str, float], distributed: bool) -> dict[str, float]:
     exact = sum(parts.get(name, 0) for name in EXACT_PARTS)
     sizes = {name: parts.get(name, 0) for name in ("activations", "logits", "buffers")}
     return sizes | {"once": GIB, "distributed": distributed * GIB, "exact": exact}
@@ -46,7 +46,9 @@ class MemoryOverhead:
     def __init__(self, calibration: Calibration, framework: str = POOLED) -> None:
         self.is_measured = framework != POOLED and framework in calibration.unseen
         self._weights = (
-            calibration.unseen.get(framework) or calibration.unseen.get(POOLED) or UNSEEN_TERMS
+            calibration.unseen.get(framework)
+            or calibration.unseen.get(POOLED)
+            or MEMORY_OVERHEAD_TERMS
         )
         spreads = calibration.spreads.get(
             f"memory/{'model' if self.is_measured else 'framework'}", {}
@@ -70,7 +72,7 @@ class MemoryOverhead:
         self, parts: Mapping[str, float], distributed: bool, doubtful_bytes: float = 0
     ) -> Usage:
         """`doubtful_bytes` of the parts may not be there at all."""
-        sizes = terms(parts, distributed)
+        sizes = overhead_features(parts, distributed)
         return self.around(self.middle(parts, sizes), sizes["exact"], doubtful_bytes)
 
     def around(
@@ -90,7 +92,7 @@ class MemoryOverhead:
 FITS, TIGHT, DOES_NOT_FIT = "fits", "tight", "does not fit"
 
 
-def verdict(least_bytes: float, most_bytes: float, capacity_bytes: float) -> str:
-    if most_bytes <= capacity_bytes:
+def verdict(low_bytes: float, high_bytes: float, capacity_bytes: float) -> str:
+    if high_bytes <= capacity_bytes:
         return FITS
-    return TIGHT if least_bytes <= capacity_bytes else DOES_NOT_FIT
+    return TIGHT if low_bytes <= capacity_bytes else DOES_NOT_FIT

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ...models.training.lifetimes import Lifetime, Lifetimes
+from ...models.training.lifetimes import TensorLifetime, TracedStep
 from .allocator import Block, CachingAllocator
 
 
@@ -21,11 +21,11 @@ class Moment:
 class Timeline(NamedTuple):
     moments: list[Moment]
     peak: Moment  # of the tensors themselves
-    live_at_peak: list[Lifetime]  # largest first
+    live_at_peak: list[TensorLifetime]  # largest first
 
 
-def replay(lifetimes: Lifetimes, capacity_bytes: float = float("inf")) -> Timeline:
-    events: list[tuple[int, Lifetime | str]] = [*lifetimes.phases]
+def replay(lifetimes: TracedStep, capacity_bytes: float = float("inf")) -> Timeline:
+    events: list[tuple[int, TensorLifetime | str]] = [*lifetimes.phases]
     events += [
         (tick, t) for t in lifetimes.tensors for tick in (t.made, t.freed) if tick is not None
     ]

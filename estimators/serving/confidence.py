@@ -6,15 +6,15 @@ from dataclasses import dataclass, replace
 
 from ...models.base.dtypes import DTYPES
 from ...models.hardware.devices import Device, catalogue
-from ...models.hardware.edits import as_sold
-from ...models.hardware.topology import route
+from ...models.hardware.edits import base_device
+from ...models.hardware.topology import collective_route
 from ...models.llm.blocks import Experts, LatentAttention
 from ...models.llm.recurrent import Recurrent
 from ...models.records.calibration import ANY_KERNEL, Calibration
 from ...models.serving.engine_config import EngineConfig
 from ...models.serving.engines import UNKNOWN_VERSION
 from ..kernel.constants import ASSUMED_SPREAD, device_key, overheads_version, port_key
-from ..kernel.relatives import architecture, is_at_least, reference
+from ..kernel.relatives import base_architecture, is_at_least, reference
 from .streaming import is_streaming
 
 # Each names the group that was left out of the fit to measure the errors of such an estimate.
@@ -45,7 +45,7 @@ def least_certain(certainties: Sequence[Certainty]) -> Certainty:
     return replace(widest, unchecked=tuple(unchecked))
 
 
-def groups(server: EngineConfig, novelty: str) -> list[str]:
+def error_groups(server: EngineConfig, novelty: str) -> list[str]:
     """Ever narrower groups of deployments whose errors are alike, as keys of `spreads`.
 
     GPUs of one microarchitecture are in the same groups, so that the slow ends of their intervals
@@ -60,10 +60,15 @@ def groups(server: EngineConfig, novelty: str) -> list[str]:
     if any(isinstance(block, Experts) for block, _ in model.blocks):
         kind = "experts"
     else:
-        kind = "short steps" if pass_s * server.shard.pp < _SHORT_STEP_S else "long steps"
+        kind = "short steps" if pass_s * server.parallel.pp < _SHORT_STEP_S else "long steps"
     path = [novelty, kind]
     if novelty == NEW_VERSION:  # a release's faults tend to lie in one architecture's kernels
-        path = [novelty, f"{engine.name} {engine.generation}".strip(), kind, architecture(device)]
+        path = [
+            novelty,
+            f"{engine.name} {engine.generation}".strip(),
+            kind,
+            base_architecture(device),
+        ]
     return ["/".join(path[:depth]) for depth in range(1, len(path) + 1)]
 
 
@@ -74,7 +79,7 @@ def design_group(server: EngineConfig, novelty: str) -> str | None:
     return f"{novelty}, pools apart" if server.mechanisms.phases.prefill_replicas else None
 
 
-class Confidence:
+class ServingConfidence:
     def __init__(
         self, server: EngineConfig, calibration: Calibration, length_assumed: bool = False
     ) -> None:
@@ -120,7 +125,7 @@ class Confidence:
 def beats_one_of(measured: Iterable[str], device: Device) -> bool:
     """Whether a GPU is at least the equal of a measured one, whose slow end then holds for it."""
     known = [catalogue()[name] for name in measured if name in catalogue()]
-    return any(is_at_least(as_sold(device), other) for other in known)
+    return any(is_at_least(base_device(device), other) for other in known)
 
 
 def _no_slower(spreads: dict[str, tuple[float, float]]) -> dict[str, tuple[float, float]]:
@@ -134,7 +139,7 @@ def _spreads(
     server: EngineConfig, calibration: Calibration, novelty: str
 ) -> dict[str, tuple[float, float]]:
     """Those of the narrowest group that has them."""
-    keys = groups(server, novelty)
+    keys = error_groups(server, novelty)
     found = dict(ChainMap(*(calibration.spreads.get(key, {}) for key in reversed(keys))))
     if novelty == NEW_VERSION and keys[-2] in calibration.spreads:
         # Other architectures' faults are no guide to this one's beyond what any new GPU risks.
@@ -153,20 +158,20 @@ def _basis(server: EngineConfig, calibration: Calibration) -> str:
     device, measured = server.device, measured_devices(calibration)
     if device_key(device) in measured:
         return "measured"
-    kin = {architecture(catalogue()[name]) for name in measured if name in catalogue()}
-    return "transferred" if architecture(device) in kin else "datasheet"
+    kin = {base_architecture(catalogue()[name]) for name in measured if name in catalogue()}
+    return "transferred" if base_architecture(device) in kin else "datasheet"
 
 
 def _unchecked(server: EngineConfig, calibration: Calibration) -> tuple[str, ...]:
     blocks = [block for block, _ in server.architecture.blocks]
-    link = route(server.device, server.shard.tp).link
+    link = collective_route(server.device, server.parallel.tp).link
     port = port_key(server.engine, server.device)
     mechanisms = {
         str(port): port not in (None, *calibration.ports),
-        "collectives across nodes": link == "network" and server.shard.dp == 1,
+        "collectives across nodes": link == "network" and server.parallel.dp == 1,
         "recurrent layers": any(isinstance(block, Recurrent) for block in blocks),
         "sparse attention": any(isinstance(b, LatentAttention) and b.index_heads for b in blocks),
-        "expert parallelism over PCIe": link in ("pcie", "host") and server.shard.ep > 1,
+        "expert parallelism over PCIe": link in ("pcie", "host") and server.parallel.ep > 1,
         "a power cap": server.throttle.power_limit < _LOWEST_MEASURED_CAP,
         "a locked clock": server.throttle.clock < 1,
     } | _unchecked_designs(server)

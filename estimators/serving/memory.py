@@ -9,10 +9,10 @@ from ...models.base.units import GIB, MIB, gib
 from ...models.llm.architecture import Architecture
 from ...models.llm.blocks import Experts, ParallelConfig
 from ...models.llm.sizes import SequenceState
-from ...models.records.calibration import Calibration, Footprint
+from ...models.records.calibration import Calibration, EngineFootprint
 from ...models.serving.cuda_graphs import captured_graphs
 from ...models.serving.engine_config import EngineConfig
-from .static_share import state_pool, static_fraction
+from .memory_sglang import state_pool, static_fraction
 
 CUDA_CONTEXT_BYTES = 0.5 * GIB  # assumed; a pool sized from total memory does not see it
 _SORT_BYTES = 2 * (4 + 8)  # for each logit: a radix sort's two buffers of values and of indices
@@ -32,20 +32,20 @@ class EngineMemory(NamedTuple):
     tables: float  # of rotations and adapters' slots, less any weights that stay on the host
 
 
-def forward_bytes(model: Architecture, shard: ParallelConfig, precision: Precision) -> float:
+def forward_bytes(model: Architecture, parallel: ParallelConfig, precision: Precision) -> float:
     """For each token, the peak of a pass without gradients, which comes in the widest block."""
     widest = 0
     for block, _ in model.blocks:
-        if matrices := block.matrices(shard):
+        if matrices := block.matrices(parallel):
             copies = block.top_k if isinstance(block, Experts) else 1
             widest = max(widest, copies * (sum(m.outputs for m in matrices) + matrices[-1].inputs))
     return (widest + _LIVE_HIDDEN_STATES * model.embedding.hidden) * value_bytes(precision.base)
 
 
-def engine_memory(server: EngineConfig, footprint: Footprint) -> EngineMemory:
-    model, shard, precision, engine = (
+def engine_memory(server: EngineConfig, footprint: EngineFootprint) -> EngineMemory:
+    model, parallel, precision, engine = (
         server.architecture,
-        server.shard,
+        server.parallel,
         server.precision,
         server.engine,
     )
@@ -54,14 +54,14 @@ def engine_memory(server: EngineConfig, footprint: Footprint) -> EngineMemory:
     base_bytes = value_bytes(precision.base)
     # Expert kernels keep a workspace for a full step's rows, also while the sampler runs.
     experts = [block for block, _ in model.blocks if isinstance(block, Experts)]
-    rows = max((b.top_k * (b.matrices(shard)[1].outputs + b.hidden) for b in experts), default=0)
-    rows = rows * shard.dp // shard.ep if shard.dp > 1 else rows
+    rows = max((b.top_k * (b.matrices(parallel)[1].outputs + b.hidden) for b in experts), default=0)
+    rows = rows * parallel.dp // parallel.ep if parallel.dp > 1 else rows
     if precision.of("experts") == "mxfp4" and not engine.mxfp4_workspace:
         rows = 0
     if engine.pool == "none":  # it reserves nothing, so its limit on sequences costs no room
         sequences = 1
     elif engine.pool == "static":  # it warms up only the batches that it captures
-        sequences = min(sequences, max(captured_graphs(server).decode.most_tokens, 1))
+        sequences = min(sequences, max(captured_graphs(server).decode.max_tokens, 1))
     logit_bytes = footprint.logit_bytes + (_SORT_BYTES if engine.sorts_logits else 0)
     sampling_bytes = sequences * model.embedding.vocabulary * logit_bytes
     table_bytes = model.rotary_values * base_bytes
@@ -70,31 +70,31 @@ def engine_memory(server: EngineConfig, footprint: Footprint) -> EngineMemory:
     return EngineMemory(
         weights=server.weights_bytes + server.offloaded.buffer_bytes,
         activations=max(
-            tokens * forward_bytes(model, shard, precision),
+            tokens * forward_bytes(model, parallel, precision),
             sampling_bytes + tokens * rows * base_bytes,
         ),
-        runtime=footprint.runtime_bytes + footprint.collective_bytes * (shard.tp > 1),
+        runtime=footprint.runtime_bytes + footprint.collective_bytes * (parallel.tp > 1),
         graphs=_graph_bytes(server, footprint),
         tables=table_bytes + server.adapter_slots_bytes,
     )
 
 
-def _graph_bytes(server: EngineConfig, footprint: Footprint) -> float:
+def _graph_bytes(server: EngineConfig, footprint: EngineFootprint) -> float:
     """Each graph records every layer's kernels, and all share the largest one's activations."""
     graphs = captured_graphs(server)
-    if not graphs.most_tokens:
+    if not graphs.max_tokens:
         return 0
-    layers_bytes = footprint.graph_layer_bytes * server.architecture.layers / server.shard.pp
+    layers_bytes = footprint.graph_layer_bytes * server.architecture.layers / server.parallel.pp
     count = len(graphs.decode.sizes) + len(graphs.prefill.sizes)
     if not count:  # the engine does not say which sizes it captures
         return footprint.graph_bytes + layers_bytes
-    more_tokens = max(graphs.most_tokens - _USUAL_GRAPH_TOKENS, 0)
-    more_bytes = more_tokens * forward_bytes(server.architecture, server.shard, server.precision)
+    more_tokens = max(graphs.max_tokens - _USUAL_GRAPH_TOKENS, 0)
+    more_bytes = more_tokens * forward_bytes(server.architecture, server.parallel, server.precision)
     return footprint.graph_bytes + layers_bytes * count / _USUAL_GRAPHS + more_bytes
 
 
 def server_memory(server: EngineConfig, calibration: Calibration) -> EngineMemory:
-    return engine_memory(server, Footprint(**calibration.footprint))
+    return engine_memory(server, EngineFootprint(**calibration.footprint))
 
 
 def pool_bytes(server: EngineConfig, memory: EngineMemory) -> float:
@@ -126,7 +126,7 @@ class KvPool(NamedTuple):
     state_copies: int = 1  # of its recurrent state, that a request may hold at once
     # Where recurrent state has a pool of its own: its size, and the requests that it seats.
     state_pool_bytes: int = 0
-    seats: int | None = None
+    sequence_slots: int | None = None
 
     @property
     def tokens(self) -> int:
@@ -150,16 +150,16 @@ class KvPool(NamedTuple):
     def batch_bytes(self, batch: int, tokens: int) -> float:
         """The size at which the pool runs `batch` sequences, the last still in its prompt."""
         size_bytes = (batch - 1) * self.sequence_bytes(tokens) + self.prefill_bytes(tokens)
-        if self.seats is None or batch <= self.seats:
+        if self.sequence_slots is None or batch <= self.sequence_slots:
             return size_bytes
         # The two pools grow in proportion.
-        return max(size_bytes, abs(self.size_bytes) * (1 + batch) / (1 + self.seats))
+        return max(size_bytes, abs(self.size_bytes) * (1 + batch) / (1 + self.sequence_slots))
 
     def sequences(self, tokens: int) -> int:
         """How many sequences of this length it runs at once."""
         others = (self.size_bytes - self.prefill_bytes(tokens)) // self.sequence_bytes(tokens)
         most = max(int(others) + 1, 0)
-        return most if self.seats is None else min(most, self.seats)
+        return most if self.sequence_slots is None else min(most, self.sequence_slots)
 
 
 def kv_pool(
@@ -174,9 +174,9 @@ def kv_pool(
     whole_windows = tuple((window, math.ceil(each_bytes)) for window, each_bytes in windows)
     state = SequenceState(math.ceil(full), whole_windows, math.ceil(fixed))
     size_bytes = gpu_bytes or pool_bytes(server, server_memory(server, calibration))
-    states_bytes, seats = 0.0, None
+    states_bytes, sequence_slots = 0.0, None
     if engine.state_ratio and state.fixed_bytes and state.token_bytes:
-        states_bytes, seats = state_pool(server, size_bytes)
+        states_bytes, sequence_slots = state_pool(server, size_bytes)
         size_bytes -= states_bytes
         state = state._replace(fixed_bytes=0)
     if server.kv_cache_tokens:
@@ -184,7 +184,7 @@ def kv_pool(
     placement = server.mechanisms.placement
     if placement.kv_offload_share:
         size_bytes = min(
-            size_bytes / placement.kv_gpu_share(server.architecture, server.shard),
+            size_bytes / placement.kv_gpu_share(server.architecture, server.parallel),
             tier_room_bytes(server, sharers) / server.gpus / placement.kv_offload_share,
         )
     # A retention policy is taken to drop tokens as it goes, unlike the model's own windows.
@@ -196,7 +196,7 @@ def kv_pool(
         in_flight_tokens=steps * server.limits.max_batched_tokens,
         state_copies=engine.state_copies if server.mechanisms.cache.prefix_caching else 1,
         state_pool_bytes=int(states_bytes),
-        seats=seats,
+        sequence_slots=sequence_slots,
     )
 
 
@@ -238,7 +238,7 @@ def require_pool(
     pool = kv_pool(server, calibration, sharers)
     weights, *others = server_memory(server, calibration)
     # A pool whose size is given says nothing of the weights.
-    has_room = pool.sequence_bytes(tokens) <= pool.size_bytes and pool.seats != 0
+    has_room = pool.sequence_bytes(tokens) <= pool.size_bytes and pool.sequence_slots != 0
     if has_room and weights < server.device.memory_bytes:
         return pool
     cache = f", and {tokens:,} tokens of cache {gib(pool.sequence_bytes(tokens))}" * (tokens > 1)

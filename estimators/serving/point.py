@@ -7,9 +7,9 @@ import numpy as np
 
 from ...models.base.ops import Floats
 from ...models.base.units import gib
-from ...models.llm.architecture import Repeated
+from ...models.llm.architecture import CountedOps
 from ...models.records.calibration import Calibration
-from ...models.records.results import Record, Result, record
+from ...models.records.results import Record, Result, make_record
 from ...models.serving.cuda_graphs import captured_graphs
 from ...models.serving.engine_config import EngineConfig
 from ..kernel import constants
@@ -22,9 +22,9 @@ from ..kernel.parts import (
     resource_s,
     step_time,
 )
-from .confidence import Certainty, Confidence
+from .confidence import Certainty, ServingConfidence
 from .memory import require_pool
-from .startup import limit_warnings, with_starting_limit
+from .startup import limit_warnings, with_startable_limit
 from .step import padded, step_classes
 
 
@@ -73,7 +73,7 @@ class _Phase:
         self.name = "decode" if new is None else "prefill"
         tokens = np.array([float(batch * (new or 1))])
         decodes, prompts = np.array([[batch], [0.0]] if new is None else [[0.0], [batch]])
-        ops: Repeated = [
+        ops: CountedOps = [
             *server.token_operators(padded(tokens, prompts, captured_graphs(server)).item()),
             *server.attention_operators(batch, new, prefix),
             *server.sampling_operators(batch),
@@ -82,15 +82,15 @@ class _Phase:
         parts: dict[str, Floats | float] = defaultdict(float)
         for op, count in ops:
             parts[op.name] += count * pricer.one(op)
-        overheads = constants.overheads(calibration, server.engine, server.device)
-        pace = constants.pace(calibration, server.device)
+        overheads = constants.engine_overheads(calibration, server.engine, server.device)
+        pace = constants.device_factors(calibration, server.device)
         each = np.array(list(parts.values()))
         steps = step_classes(server, each.sum(axis=0)[None], tokens, decodes, prompts)
         time = step_time(steps, overheads, pace)
         self.least_s = at_peaks_s(steps.parts).item()
         self.time_s, waiting_s = time.total_s.item(), time.host_s.item()
         self.active_s = active_energy(
-            steps, time, constants.power(calibration, server.device)
+            steps, time, constants.power_shares(calibration, server.device)
         ).item()
         by_resource_s = resource_s(each, overheads, pace)
         self.operators = [
@@ -108,33 +108,33 @@ def estimate_point(
     output_tokens: int,
 ) -> Estimate:
     asked = server
-    server = with_starting_limit(asked, calibration)
+    server = with_startable_limit(asked, calibration)
     pool = require_pool(server, calibration)
     context = input_tokens + output_tokens
     prefill = _Phase(server, calibration, batch, input_tokens, 0)
     decode = _Phase(server, calibration, batch, None, input_tokens + max(output_tokens - 2, 0) / 2)
     overheads, steps = (
-        constants.overheads(calibration, server.engine, server.device),
+        constants.engine_overheads(calibration, server.engine, server.device),
         output_tokens - 1,
     )
     ttft_s = prefill.time_s + float(front_end_s(overheads, 1, input_tokens, batch - 1))
     whole_s = prefill.time_s + steps * decode.time_s
     active_share = (prefill.active_s + steps * decode.active_s) / whole_s
-    idle = constants.power(calibration, server.device).idle
-    power_w = server.device.tdp_w * (server.gpus * idle + server.shard.tp * active_share)
+    idle = constants.power_shares(calibration, server.device).idle
+    power_w = server.device.tdp_w * (server.gpus * idle + server.parallel.tp * active_share)
     power_w = min(power_w, server.power_limit_w)  # which rounding could pass
 
     warnings = [*server.architecture.caveats, *limit_warnings(asked, server)]
     if context > server.context:
         warnings.append(f"{context:,} tokens exceed the model's context of {server.context:,}.")
-    needed_bytes = pool.batch_bytes(-(-batch // server.shard.dp), context)
+    needed_bytes = pool.batch_bytes(-(-batch // server.parallel.dp), context)
     if needed_bytes > pool.size_bytes:
         warnings.append(
             f"This batch does not fit: its cache takes {gib(needed_bytes)} on each GPU, and the "
             f"pool has {gib(pool.size_bytes)}. The times assume that it did. Lower --batch to "
-            f"{pool.sequences(context) * server.shard.dp}, or raise --tp."
+            f"{pool.sequences(context) * server.parallel.dp}, or raise --tp."
         )
-    sure = Confidence(server, calibration)
+    sure = ServingConfidence(server, calibration)
     figures = {
         "ttft_ms": ttft_s * 1e3,
         "tpot_ms": decode.time_s * 1e3,
@@ -165,5 +165,5 @@ def estimate_point(
         operators=prefill.operators + decode.operators,
         certainty=sure.certainty,
         warnings=warnings,
-        record=record(calibration, server.engine),
+        record=make_record(calibration, server.engine),
     )

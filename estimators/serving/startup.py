@@ -15,14 +15,14 @@ from .memory import (
     logged_tokens,
     server_memory,
 )
-from .static_share import default_requests
+from .memory_sglang import default_requests
 
 # A limit that roofcast chooses counts on only this share of the blocks for recurrent state, since
 # the pool is an estimate. That costs nothing, as a running sequence takes two blocks or more.
 _SURE_BLOCKS_SHARE = 0.8
 
 
-def start_fault(server: EngineConfig, calibration: Calibration, tokens: int | None = None) -> str:
+def startup_error(server: EngineConfig, calibration: Calibration, tokens: int | None = None) -> str:
     """Why the engine would not start and serve a request of `tokens`, or "" if it would.
 
     `tokens` is by default the server's whole context. The reason is a clause with no full stop.
@@ -42,7 +42,7 @@ def start_fault(server: EngineConfig, calibration: Calibration, tokens: int | No
             f"--kv-cache-tokens {server.kv_cache_tokens} needs {gib(pool.size_bytes)} beside "
             f"{weights.rstrip(',')}; the largest pool that fits has {most:,} tokens"
         )
-    if pool.seats == 0:
+    if pool.sequence_slots == 0:
         return f"{weights} leave too little room for the recurrent state of one request"
     paged_adapter_bytes = 0 if server.adapter_slots else server.adapter_bytes
     if pool.prefill_bytes(tokens) + paged_adapter_bytes > pool.size_bytes:
@@ -70,7 +70,7 @@ def budget_fault(server: EngineConfig, tokens: int) -> str:
     return ""
 
 
-def most_sequences(
+def max_startable_sequences(
     server: EngineConfig, calibration: Calibration, tokens: int | None = None
 ) -> int:
     """The largest limit on sequences, up to the server's own, that it safely starts with.
@@ -80,12 +80,12 @@ def most_sequences(
 
     def refuses(trial: EngineConfig) -> bool:
         is_near = _lacks_state_blocks(trial, kv_pool(trial, calibration), _SURE_BLOCKS_SHARE)
-        return is_near or bool(start_fault(trial, calibration, tokens))
+        return is_near or bool(startup_error(trial, calibration, tokens))
 
     return _largest_limit(server, refuses)
 
 
-def with_starting_limit(server: EngineConfig, calibration: Calibration) -> EngineConfig:
+def with_startable_limit(server: EngineConfig, calibration: Calibration) -> EngineConfig:
     """The server with a lower limit on sequences, if none was given and the engine would refuse
     its own default for want of blocks of recurrent state."""
 
@@ -109,11 +109,11 @@ def limit_warnings(asked: EngineConfig, started: EngineConfig) -> list[str]:
     ]
 
 
-def running_limit(server: EngineConfig, pool: KvPool) -> int:
+def max_running_sequences(server: EngineConfig, pool: KvPool) -> int:
     """The most sequences that run at once. SGLang lowers its limit to suit its pools."""
     limits = [server.limits.max_num_seqs]
-    if pool.seats is not None:
-        limits.append(pool.seats)
+    if pool.sequence_slots is not None:
+        limits.append(pool.sequence_slots)
     if server.engine.pool == "static" and not server.given_num_seqs:
         limits.append(default_requests(server, logged_tokens(server, pool)))
     return min(limits)

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ...models.base.ops import Counts, Floats
-from ...models.records.calibration import Calibration, Pace
-from ...models.serving.cuda_graphs import Captured, captured_graphs
+from ...models.records.calibration import Calibration, DeviceFactors
+from ...models.serving.cuda_graphs import CapturedGraphs, captured_graphs
 from ...models.serving.engine_config import EngineConfig
 from ..kernel import constants
 from ..kernel.parts import (
@@ -16,7 +16,7 @@ from ..kernel.parts import (
     KINDS,
     RESOURCES,
     TIMES,
-    Steps,
+    StepClasses,
     StepTime,
     front_end_s,
     host_s,
@@ -27,20 +27,20 @@ from .streaming import Streaming, is_streaming
 from .tables import FEWEST_TOKENS_TO_SPLIT, SIZES, StepTables, at
 
 PS_PER_S = 10**12
-FOR_EVER = 2**62  # steps
+UNLIMITED = 2**62  # steps
 _L2_SAVING = 0.5  # assumed: a block that was just read comes from L2, at twice the speed
 
 # A step's prompts: their number, tokens and attention on the busiest rank; then over all ranks
 # their tokens, and how many of them end.
-Prompts = tuple[int, int, int, int, int]
+PromptTotals = tuple[int, int, int, int, int]
 NO_PROMPTS = (0, 0, 0, 0, 0)
 # A step's decodes and their attention, its prompts, its adapters, and the bytes that it streams.
-Batch = tuple[int, int, Prompts, int, tuple[float, float, float]]
+StepBatch = tuple[int, int, PromptTotals, int, tuple[float, float, float]]
 # For each of the server's knots: the decoding sequences' tokens below it, and how many are short.
-Below = Sequence[tuple[int, int]]
+TokensBelowKnots = Sequence[tuple[int, int]]
 
 
-class Batches(NamedTuple):
+class StepBatches(NamedTuple):
     """Steps that have run, a row each."""
 
     decodes: Floats
@@ -56,7 +56,7 @@ class Batches(NamedTuple):
     tier_cache_bytes: Floats
 
 
-def padded(tokens: Floats, prompts: Floats, graphs: Captured) -> Floats:
+def padded(tokens: Floats, prompts: Floats, graphs: CapturedGraphs) -> Floats:
     """The tokens that steps compute, once each is padded to a graph for its kind of step."""
     return np.where(prompts > 0, graphs.prefill.padded(tokens), graphs.decode.padded(tokens))
 
@@ -68,12 +68,12 @@ def _host_traits(server: EngineConfig) -> tuple[bool, bool]:
 
 def step_classes(
     server: EngineConfig, parts: Floats, tokens: Floats, decodes: Floats, prompts: Floats
-) -> Steps:
+) -> StepClasses:
     decode, prefill = captured_graphs(server)
-    most_tokens = np.where(prompts > 0, prefill.most_tokens, decode.most_tokens)
-    is_eager = (tokens > most_tokens).astype(np.float64)
+    max_tokens = np.where(prompts > 0, prefill.max_tokens, decode.max_tokens)
+    is_eager = (tokens > max_tokens).astype(np.float64)
     traits = (*_host_traits(server), *server.throttle, 0, 0, 0, 0)
-    return Steps(parts, decodes + prompts, is_eager, *np.outer(traits, np.ones_like(tokens)))
+    return StepClasses(parts, decodes + prompts, is_eager, *np.outer(traits, np.ones_like(tokens)))
 
 
 class StepCosts:
@@ -90,27 +90,29 @@ class StepCosts:
         calibration: Calibration,
         slowdown: float = 1.0,
         tables: StepTables | None = None,
-        crowding: Pace | None = None,
+        crowding: DeviceFactors | None = None,
     ) -> None:
         self.server, self.slowdown = server, slowdown
-        self.overheads = constants.overheads(calibration, server.engine, server.device)
-        self.pace = Pace(*np.multiply(constants.pace(calibration, server.device), crowding or 1))
-        self.power = constants.power(calibration, server.device)
+        self.overheads = constants.engine_overheads(calibration, server.engine, server.device)
+        self.pace = DeviceFactors(
+            *np.multiply(constants.device_factors(calibration, server.device), crowding or 1)
+        )
+        self.power = constants.power_shares(calibration, server.device)
         self.tables = tables = tables or StepTables(server, calibration)
         self.streaming = Streaming(server, self.overheads) if is_streaming(server) else None
         self._to_ps = scales(self.overheads, self.pace) * slowdown * PS_PER_S
-        engine, (most_sequences, most_tokens) = server.engine, server.limits
+        engine, (most_sequences, max_tokens) = server.engine, server.limits
         generation, self._knots = server.mechanisms.generation, server.knots
-        self._ranks, self._width = server.shard.dp, 1 + generation.draft_tokens
+        self._ranks, self._width = server.parallel.dp, 1 + generation.draft_tokens
         self._reread_saving = _L2_SAVING / generation.tokens_per_step / self._ranks
         self._splits = server.mechanisms.parallelism.nano_batches
         if not engine.chunked:
-            most_tokens = max(most_tokens, server.context)
-        tokens = np.arange(most_tokens + (most_sequences + 1.0) * self._width)
+            max_tokens = max(max_tokens, server.context)
+        tokens = np.arange(max_tokens + (most_sequences + 1.0) * self._width)
         sequences = np.arange(self._ranks * most_sequences + most_sequences + 2.0)
 
         self._graphs = graphs = captured_graphs(server)
-        self._pass_tokens = engine.pass_tokens or FOR_EVER
+        self._pass_tokens = engine.pass_tokens or UNLIMITED
         self._decode_tokens_ps = self._passes_ps(graphs.decode.padded(tokens))
         self._prefill_tokens_ps = self._passes_ps(graphs.prefill.padded(tokens))
         self._outputs_ps = self._lookup(
@@ -140,8 +142,8 @@ class StepCosts:
             )
         )
         self._pass_launching_ps = round(tables.by_tokens[0][KERNELS] * kernel_ps)
-        self._graph_tokens = graphs.decode.most_tokens
-        self._prefill_graph_tokens = graphs.prefill.most_tokens
+        self._graph_tokens = graphs.decode.max_tokens
+        self._prefill_graph_tokens = graphs.prefill.max_tokens
         self._waits_ps = [
             (self._curve(tables.by_tokens, name), self._curve(tables.by_all_tokens, name))
             for name in ("memory", "link")
@@ -192,7 +194,7 @@ class StepCosts:
         return time_ps
 
     def decode_ps(
-        self, decodes: int, cached: int, below: Below = (), reread: int = 0
+        self, decodes: int, cached: int, below: TokensBelowKnots = (), reread: int = 0
     ) -> tuple[int, int]:
         """Attention for one step of sequences that hold `cached` tokens, and how much longer
         each later step takes. `reread` of those are shared with another of the sequences."""
@@ -209,11 +211,16 @@ class StepCosts:
         return first_ps, increase_ps
 
     def step_ps(
-        self, decodes: int, decode_ps: int, increase_ps: int, prompts: Prompts, adapters: int = 0
+        self,
+        decodes: int,
+        decode_ps: int,
+        increase_ps: int,
+        prompts: PromptTotals,
+        adapters: int = 0,
     ) -> tuple[int, int, int]:
         """A step's time, how much longer each next one takes, and for how many that holds."""
         count, tokens, gpu_ps, all_tokens, ends = prompts
-        own, horizon = decodes, FOR_EVER
+        own, horizon = decodes, UNLIMITED
         all_tokens += decodes * self._width
         if (ranks := self._ranks) > 1:
             own, ends = -(-decodes // ranks), -(-ends // ranks)
@@ -249,7 +256,7 @@ class StepCosts:
         longest_ps = max(memory_ps, link_ps, gpu_ps - memory_ps - link_ps)
         time_ps = longest_ps + (gpu_ps - longest_ps) // self._splits
         if longest_ps == memory_ps:
-            return time_ps, increase_ps, FOR_EVER
+            return time_ps, increase_ps, UNLIMITED
         horizon = (longest_ps - memory_ps - 1) // (increase_ps or 1) + 1
         return time_ps, increase_ps // self._splits, horizon
 
@@ -265,11 +272,11 @@ class StepCosts:
         transit_ps = round(sent_bytes / streaming.transit_bytes_per_s * to_ps)
         transit_ps += transit_ps and round(streaming.latency_s * PS_PER_S)
         if busy_ps >= transit_ps:
-            return tier_ps + busy_ps + transit_ps // pieces, increase_ps, FOR_EVER
+            return tier_ps + busy_ps + transit_ps // pieces, increase_ps, UNLIMITED
         horizon = (transit_ps - busy_ps - 1) // (increase_ps or 1) + 1
         return tier_ps + transit_ps + busy_ps // pieces, increase_ps // pieces, horizon
 
-    def steps(self, batches: Batches) -> Steps:
+    def steps(self, batches: StepBatches) -> StepClasses:
         """The parts of steps that have run, to tell where their time and energy went."""
         tables, prompts = self.tables, batches.prompts
         own, ends = np.ceil(batches.decodes / self._ranks), np.ceil(batches.ends / self._ranks)
@@ -302,5 +309,5 @@ class StepCosts:
             exposed=np.full_like(tokens, streaming.exposed),
         )
 
-    def time(self, steps: Steps) -> StepTime:
+    def time(self, steps: StepClasses) -> StepTime:
         return StepTime(*(s * self.slowdown for s in step_time(steps, self.overheads, self.pace)))

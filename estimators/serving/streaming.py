@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from ...models.base.ops import Floats, Moe
-from ...models.hardware.tiers import REACHED, TIERS, port_bytes_per_s
-from ...models.records.calibration import OFFLOAD_FACTORS, Overheads
+from ...models.hardware.tiers import BANDWIDTH_EFFICIENCY, TIERS, port_bytes_per_s
+from ...models.records.calibration import OFFLOAD_FACTORS, EngineOverheads
 from ...models.serving.engine_config import EngineConfig
-from ...models.serving.placement import FEWEST_TOKENS_TO_FETCH
+from ...models.serving.placement import MIN_TOKENS_TO_FETCH
 from .tables import SIZES, attending
 
 _READ_BY_THE_CPU = ("host", "cxl")  # other tiers compute with a processor of their own
@@ -27,7 +27,7 @@ def _is_even(server: EngineConfig) -> bool:
         used.cache.preemption == "swap",
         used.phases.prefill_sm_share,
         server.has_adapters,
-        server.shard.pp > 1,
+        server.parallel.pp > 1,
         *(server.tier(name).cache_gib for name in TIERS),
     )
     return server.tier().port == "host" and not server.tier().pooled and not any(others)
@@ -36,19 +36,21 @@ def _is_even(server: EngineConfig) -> bool:
 class Streaming:
     """Bytes are those of a whole pass, over all its GPUs."""
 
-    def __init__(self, server: EngineConfig, overheads: Overheads) -> None:
-        placement, shard, tier = server.mechanisms.placement, server.shard, server.tier()
+    def __init__(self, server: EngineConfig, overheads: EngineOverheads) -> None:
+        placement, parallel, tier = server.mechanisms.placement, server.parallel, server.tier()
         self._server, self._placement = server, placement
-        port = shard.tp * port_bytes_per_s(server.device, tier.port)
+        port = parallel.tp * port_bytes_per_s(server.device, tier.port)
         self.transit_bytes_per_s = min(port, tier.link_bytes_per_s)
-        self.tier_bytes_per_s = tier.inside_bytes_per_s
+        self.tier_bytes_per_s = tier.internal_bytes_per_s
         # An engine that is slower than the link holds it for longer.
-        self.factors = [max(getattr(overheads, name), REACHED) for name in OFFLOAD_FACTORS]
+        self.factors = [
+            max(getattr(overheads, name), BANDWIDTH_EFFICIENCY) for name in OFFLOAD_FACTORS
+        ]
         self.in_tier_scales = [1.0, 1.0]  # on the engine's factors for weights and for the cache
         if tier.name not in _READ_BY_THE_CPU:  # those are of its CPU kernels
             self.in_tier_scales = [1 / getattr(overheads, name) for name in OFFLOAD_FACTORS[1:]]
             self.factors[1:] = [1.0, 1.0]
-        units = placement.kv_units(server.architecture, shard) * shard.pp
+        units = placement.kv_units(server.architecture, parallel) * parallel.pp
         if not placement.kv_offload_share:
             units = server.architecture.layers
         depth = placement.prefetch_depth
@@ -63,7 +65,7 @@ class Streaming:
     def _experts_read(self) -> Floats:
         """The share of them, by the tokens of a step."""
         server = self._server
-        ops = server.token_operators(SIZES) + server.pooled_operators(SIZES)
+        ops = server.token_operators(SIZES) + server.cross_dp_operators(SIZES)
         layers = [replace(op, ep=1) for op, _ in ops if isinstance(op, Moe)]
         return np.asarray(layers[0].experts_read / layers[0].experts if layers else 0 * SIZES)
 
@@ -72,7 +74,9 @@ class Streaming:
 
         def size_bytes(prefix: float) -> Floats:
             reads = server.offloaded_reads(prefix, decode)
-            return np.asarray(sum(op.bytes_moved * n for op, n in reads) * server.shard.ranks)
+            return np.asarray(
+                sum(op.bytes_moved * n for op, n in reads) * server.parallel.attention_tp
+            )
 
         return [max(float(slope), 0) for slope in attending(server, size_bytes).slopes]
 
@@ -93,7 +97,7 @@ class Streaming:
             _by_segment(self._prefill, [*(min(length, knot) for knot in knots), length])
             for length in prompts
         )
-        leaves_weights = placement.computes("weights") and tokens < FEWEST_TOKENS_TO_FETCH
+        leaves_weights = placement.computes("weights") and tokens < MIN_TOKENS_TO_FETCH
         inside = (weights_bytes * leaves_weights, cache_bytes * placement.computes("attention"))
         moved_bytes = max(weights_bytes + cache_bytes - sum(inside), 0) + prompt_bytes
         return moved_bytes / placement.transit_compression, *inside

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ...models.base.ops import Counts, Elementwise, Floats
-from ...models.llm.architecture import Repeated
+from ...models.llm.architecture import CountedOps
 from ...models.records.calibration import Calibration
 from ...models.serving.engine_config import EngineConfig
-from ...models.serving.placement import FEWEST_TOKENS_TO_FETCH
+from ...models.serving.placement import MIN_TOKENS_TO_FETCH
 from ..kernel.parts import KERNELS, RESOURCES, WIDTH, Pricer, at_peaks_s, by_kind
 
 # Dense where tiles and waves show, and sparse where time is linear.
@@ -59,17 +59,17 @@ class StepTables:
     def __init__(self, server: EngineConfig, calibration: Calibration) -> None:
         pricer = Pricer(server.device, calibration, server.engine, server.throttle)
 
-        def table(operators: Callable[[Counts], Repeated], ranks: int = 1) -> Floats:
+        def table(operators: Callable[[Counts], CountedOps], ranks: int = 1) -> Floats:
             """Each nano-batch reads the weights again."""
             splits = server.mechanisms.parallelism.nano_batches
             pieces = np.where(ranks * FEWEST_TOKENS_TO_SPLIT <= SIZES, splits, 1)
             return pricer.total(operators(SIZES / pieces)) * pieces[:, None]
 
         self.by_tokens = table(server.token_operators)
-        self.by_all_tokens = table(server.pooled_operators, server.shard.dp)
+        self.by_all_tokens = table(server.cross_dp_operators, server.parallel.dp)
         self.by_outputs = pricer.total(server.sampling_operators(SIZES))
         if server.mechanisms.placement.computes("weights"):
-            on_gpu = np.where(SIZES < FEWEST_TOKENS_TO_FETCH, 1 - server.offloaded.dense_share, 1)
+            on_gpu = np.where(SIZES < MIN_TOKENS_TO_FETCH, 1 - server.offloaded.dense_share, 1)
             self.by_tokens *= np.maximum(on_gpu, 1 / server.architecture.layers)[:, None]
 
         def attention(batch: Counts, new: Counts | None, reach: int = 0) -> AttentionCost:

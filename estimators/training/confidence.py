@@ -1,7 +1,7 @@
 """How sure a training step's time is."""
 
 from ...models.hardware.devices import Device
-from ...models.hardware.edits import Edited
+from ...models.hardware.edits import EditedDevice
 from ...models.llm.architecture import Architecture
 from ...models.records.calibration import Calibration
 from ...models.training.job import Training
@@ -45,7 +45,7 @@ class TrainingConfidence:
             "offloaded state": job.offloaded.keys() - {"activations"},
             "tiers other than the host": set(job.offloaded.values()) - {"host"},
             "two kinds of node": is_mixed,
-            "hierarchical sharding": job.group < job.dp * job.cp,
+            "hierarchical sharding": job.zero_group_size < job.dp * job.cp,
             "all-to-all context parallelism": job.cp > 1 and job.cp_exchange == "all_to_all",
             "GPipe": job.schedule == "gpipe",
             "sqrt recomputation": job.recompute == "sqrt",
@@ -53,7 +53,7 @@ class TrainingConfidence:
             "forward-only or local training": not job.has_backward or job.local_losses > 1,
             "DoRA": job.train == "dora",
             "a contrastive loss": job.is_contrastive,
-            "edited hardware": isinstance(self._device, Edited),
+            "edited hardware": isinstance(self._device, EditedDevice),
         }
         unchecked = tuple(name for name, is_used in mechanisms.items() if is_used)
         return Certainty(self._basis, self.spread, self._framework, unchecked)

@@ -26,7 +26,7 @@ _GATHERED_LAYERS = 2  # the one that runs, and the one being prefetched
 _FEATURE_COPIES, _RING_COPIES = 4, 6
 _MERGING_COPIES = 4  # for DoRA's norm: the adapter's product, scaled, the cast weight, and the sum
 
-Parts = dict[str, float]
+BytesByPart = dict[str, float]
 
 
 class States(NamedTuple):
@@ -40,7 +40,7 @@ class States(NamedTuple):
 
 def _merging_values(model: Architecture, job: Training) -> float:
     """Unfused DoRA forms each adapter's product by running an identity matrix through it."""
-    if job.train != "dora" or job.is_fused:
+    if job.train != "dora" or job.has_fused_ops:
         return 0
     sizes = (
         matrix.inputs * (matrix.inputs + _MERGING_COPIES * width)
@@ -81,16 +81,19 @@ class StageMemory:
         self._held_bytes = 0.0
         if framework.holds_inputs and job.zero == 3 and job.train != "full":
             self._held_bytes = 2 * counts.total() * self._hidden * residual_bytes
-        output, logit_bytes = model.embedding.matrices(job.shard)[0], _LOGIT_BYTES.get(job.loss, 0)
+        output, logit_bytes = (
+            model.embedding.matrices(job.parallel)[0],
+            _LOGIT_BYTES.get(job.loss, 0),
+        )
         logit_bytes += 2 * (framework.keeps_logits and job.loss == "plain")
         self._logit_bytes = is_last * model.has_logits * output.outputs * logit_bytes
         # A loss taken in pieces sums the output layer's gradient while the logits are still alive.
-        in_pieces = is_last and job.train == "full" and job.has_loss_in_pieces
+        in_pieces = is_last and job.train == "full" and job.has_chunked_loss
         self._piece_bytes = (
             in_pieces * job.has_backward * 2 * output.inputs * output.outputs * compute_bytes
         )
         self._final_bytes = 3 * self._hidden * residual_bytes
-        if job.sequence_parallel and job.has_loss_in_pieces:  # only a piece is gathered at a time
+        if job.sequence_parallel and job.has_chunked_loss:  # only a piece is gathered at a time
             self._final_bytes /= job.tp
 
     def _set_activations(self, counts: Counter[Layer], residual_bytes: float) -> None:
@@ -193,7 +196,7 @@ class StageMemory:
         if is_copied and job.has_backward:
             self._bucket_bytes = self._trained * widths.trained  # DDP copies them to reduce them
 
-    def doubtful_bytes(self, parts: Parts) -> float:
+    def doubtful_bytes(self, parts: BytesByPart) -> float:
         """A compiler may fuse a plain loss, and then keeps just the logits and their gradient."""
         is_compiled = self._job.compile and self._job.loss == "plain"
         return is_compiled * parts["logits"] * (1 - 4 / _LOGIT_BYTES["plain"])
@@ -222,12 +225,12 @@ class StageMemory:
         copies = _FEATURE_COPIES + _RING_COPIES * (job.dp > 1)
         return 4 * copies * own * self._hidden + min(own, _LOSS_TILE) ** 2 * _LOGIT_BYTES["plain"]
 
-    def offloaded(self, batch: int, context: int) -> Parts:
+    def offloaded(self, batch: int, context: int) -> BytesByPart:
         """The bytes of each part that lie outside the GPU."""
         tokens = batch * context / self._job.cp * self._in_flight(batch)
         return self._away | {"activations": tokens * self._swapped.at(context)}
 
-    def at_peak(self, batch: int, context: int) -> Parts:
+    def at_peak(self, batch: int, context: int) -> BytesByPart:
         job, states = self._job, self.states
         passes, in_flight = self._passes(batch), self._in_flight(batch)
         tokens = batch * context / job.cp

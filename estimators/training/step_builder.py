@@ -8,7 +8,7 @@ import numpy as np
 
 from ...models.base.dtypes import value_bytes
 from ...models.base.ops import Floats
-from ...models.hardware.tiers import REACHED, port_bytes_per_s
+from ...models.hardware.tiers import BANDWIDTH_EFFICIENCY, port_bytes_per_s
 from ...models.llm.architecture import Architecture, Layer
 from ...models.records.calibration import Calibration
 from ...models.training.cluster import NodeGroup
@@ -18,7 +18,7 @@ from ...models.training.rank_parameters import Holding, RankParameters
 from ...models.training.stages import chunk_layers
 from .activations import RESIDENT_LAYERS, layer_memory
 from .step_plan import NOTHING, Chunk, CommOverlapConfig, DataParallelGroup, Stage, StepPlan, Unit
-from .tasks import Ranks, TaskPricer, amounts, as_rival, with_lag
+from .tasks import RankGroup, TaskPricer, as_concurrent, task_amounts, with_stragglers
 
 _UNFUSED_UPDATE = 2.5  # times the traffic of a fused one
 CPU_UPDATE = 0.6  # assumed: the share of what a copy reaches in the host's memory
@@ -40,7 +40,7 @@ def habits(job: Training) -> CommOverlapConfig:
     )
 
 
-class Planner:
+class StepPlanner:
     """It keeps what it has priced, since a search asks for many layouts with the same layers."""
 
     def __init__(self, model: Architecture, calibration: Calibration) -> None:
@@ -84,14 +84,14 @@ def _with_last_layers_kept(chunks: list[Chunk]) -> tuple[Chunk, ...]:
 
 
 class _Builder:
-    def __init__(self, planner: Planner, job: Training, role: DataParallelGroup) -> None:
+    def __init__(self, planner: StepPlanner, job: Training, role: DataParallelGroup) -> None:
         self._planner, self._model, self._job, self._role = planner, planner.model, job, role
         self._holdings, self._framework = (
             RankParameters(planner.model, job),
             frameworks()[job.framework],
         )
-        self._sites, self._habits = tuple(dict.fromkeys(role.sites)), habits(job)
-        self._tasks, self._task_sites = [amounts()], [0]
+        self._sites, self._habits = tuple(dict.fromkeys(role.node_groups)), habits(job)
+        self._tasks, self._task_sites = [task_amounts()], [0]
         self._unit = cache(self._new_unit)
         self._holding = cache(self._holdings.layer)
 
@@ -112,8 +112,8 @@ class _Builder:
         return StepPlan(stages, *facts, self._sites, self._task_sites)
 
     def _stage(self, stage: int, ranges: list[tuple[int, range]]) -> Stage:
-        job, model, site = self._job, self._model, self._role.sites[stage]
-        last, chunks, update = job.pp * job.virtual_stages - 1, [], amounts(steps=1)
+        job, model, site = self._job, self._model, self._role.node_groups[stage]
+        last, chunks, update = job.pp * job.virtual_stages - 1, [], task_amounts(steps=1)
         handover = self._add(site, self._handover(stage))
         for place, layers in ranges:
             parts: list[Layer | str] = [*model.stack[layers.start : layers.stop]]
@@ -123,36 +123,36 @@ class _Builder:
             units = tuple(self._unit(site, part)[0] for part in parts)
             update = update + sum(self._unit(site, part)[1] for part in parts)
             forward, backward = (
-                self._add(site, sum((self._tasks[task] for task in own), amounts()))
+                self._add(site, sum((self._tasks[task] for task in own), task_amounts()))
                 for own in ([u.forward for u in units], [u.backward for u in units])
             )
             chunks.append(Chunk(units, forward, backward, handover))
-        tying, is_end = amounts(), job.pp > 1 and stage in (0, job.pp - 1)
+        tying, is_end = task_amounts(), job.pp > 1 and stage in (0, job.pp - 1)
         if is_end and model.embedding.tied and job.train == "full":
             size_bytes = self._holdings.ends(False, True).trained * self._reduced_bytes
             tying = self._between_stages("all_reduce", size_bytes, site, None)
-        others = (update, tying, amounts(passes=1))
+        others = (update, tying, task_amounts(passes=1))
         return Stage(_with_last_layers_kept(chunks), *(self._add(site, task) for task in others))
 
     def _between_stages(
         self, kind: str, size_bytes: float, site: NodeGroup, far: float | None
     ) -> Floats:
-        ranks = Ranks(2, self._job.gpus // self._job.pp, far)
+        ranks = RankGroup(2, self._job.gpus // self._job.pp, far)
         if self._job.gpus > site.domain_gpus:  # the slowest handover sets the pace
             ranks = ranks._replace(stride=site.domain_gpus)
         return self._planner.pricer(site).collective(kind, size_bytes, ranks)
 
     def _handover(self, stage: int) -> Floats:
-        job, sites = self._job, self._role.sites
+        job, node_groups = self._job, self._role.node_groups
         if job.pp == 1:
-            return amounts()
+            return task_amounts()
         values = job.batch * job.context / job.cp * self._model.embedding.hidden
         is_split = job.sequence_parallel or self._framework.scatters_handover
         size_bytes = values * self._holdings.widths.compute / (job.tp if is_split else 1)
-        is_border = len(set(sites[max(stage - 1, 0) : stage + 2])) > 1
+        is_border = len(set(node_groups[max(stage - 1, 0) : stage + 2])) > 1
         far = self._role.stage_bytes_per_s if is_border else None
-        sending = self._between_stages("all_gather", 2 * size_bytes, sites[stage], far)
-        return sending + amounts(handovers=1)
+        sending = self._between_stages("all_gather", 2 * size_bytes, node_groups[stage], far)
+        return sending + task_amounts(handovers=1)
 
     @property
     def _reduced_bytes(self) -> float:
@@ -173,9 +173,9 @@ class _Builder:
             holding = holdings.ends(part == "entrance", part == "exit")
         forward, backward = self._planner.passes(job, site, part)
         backward = backward + pricer.traffic("gradients", holding.gradients * self._summing_bytes)
-        forward, backward = (with_lag(task, job.dp * job.cp) for task in (forward, backward))
+        forward, backward = (with_stragglers(task, job.dp * job.cp) for task in (forward, backward))
         if job.pp > 1 and job.tp > 1:
-            forward, backward = (task + amounts(peers=job.tp) for task in (forward, backward))
+            forward, backward = (task + task_amounts(peers=job.tp) for task in (forward, backward))
         gather, reduce, combine = self._sharding(pricer, holding)
         if job.zero == 3:  # gathered weights are copied out of their buffer
             copying = pricer.traffic("gradients", 2 * self._gathered_bytes(holding))
@@ -183,12 +183,12 @@ class _Builder:
             backward = backward + copying * self._habits.gathers_backward
         offloads = self._offloads(site, holding, part)
         if "stash" in offloads and not job.overlaps_swaps:  # the copies run on the compute stream
-            swapping = amounts(offload=offloads.pop("stash"))
+            swapping = task_amounts(offload=offloads.pop("stash"))
             forward = forward + swapping
             backward = backward + swapping
         tasks = [self._add(site, task) for task in (forward, backward, gather, reduce, combine)]
-        rivalry = (self._add(site, as_rival(gather)), self._add(site, as_rival(reduce)))
-        moves = {name: self._add(site, amounts(offload=s)) for name, s in offloads.items()}
+        rivalry = (self._add(site, as_concurrent(gather)), self._add(site, as_concurrent(reduce)))
+        moves = {name: self._add(site, task_amounts(offload=s)) for name, s in offloads.items()}
         size_bytes = self._update_bytes(holding) * self._gpu_update_share
         size_bytes *= 1 if self._framework.fused_optimizer else _UNFUSED_UPDATE
         update = pricer.traffic("update", size_bytes, _KERNELS_PER_UPDATE * bool(size_bytes))
@@ -233,22 +233,22 @@ class _Builder:
 
     def _sharding(self, pricer: TaskPricer, holding: Holding) -> tuple[Floats, Floats, Floats]:
         job, bridge = self._job, self._role.data_bytes_per_s
-        gather, reduce, combine = amounts(), amounts(), amounts()
+        gather, reduce, combine = task_amounts(), task_amounts(), task_amounts()
         reduced_bytes = holding.gradients * self._reduced_bytes * job.has_backward
-        copies = job.dp * job.cp // job.group if job.zero else 1
+        copies = job.dp * job.cp // job.zero_group_size if job.zero else 1
         own_size = job.dp * job.cp // copies
         spread = max(job.ep // job.tp, 1)
         for share, size, stride in (
             (1 - holding.expert_share, own_size, job.tp),
             (holding.expert_share, max(own_size // spread, 1), job.tp * spread),
         ):
-            ranks = Ranks(size, stride, bridge if copies == 1 else None)
+            ranks = RankGroup(size, stride, bridge if copies == 1 else None)
             if not job.zero:
                 reduce += pricer.collective("all_reduce", share * reduced_bytes, ranks)
                 continue
             gather += pricer.collective("all_gather", share * self._gathered_bytes(holding), ranks)
             reduce += pricer.collective("reduce_scatter", share * reduced_bytes, ranks)
-            others = Ranks(copies, stride * size, bridge)
+            others = RankGroup(copies, stride * size, bridge)
             combine += pricer.collective("all_reduce", share * reduced_bytes / size, others)
         return gather, reduce, combine
 
@@ -292,7 +292,9 @@ class _Builder:
         )
         drive_bytes = 2 * state_bytes * is_on_drive
         drive_bytes += trained_bytes * owned * len(self._habits.on_drive & {"weights", "gradients"})
-        drive_bytes_per_s = REACHED * site.tier("nvme").bandwidth_gb_s * 1e9 / site.node_gpus
+        drive_bytes_per_s = (
+            BANDWIDTH_EFFICIENCY * site.tier("nvme").bandwidth_gb_s * 1e9 / site.node_gpus
+        )
         return {
             "spill": spilled * trained_bytes * self._owned(holding, 2) / speed("gradients"),
             "swap": drive_bytes / drive_bytes_per_s,

@@ -9,7 +9,7 @@ import numpy as np
 from ...models.base.ops import Floats
 from ...models.records.calibration import Calibration
 from ...models.training.cluster import NodeGroup
-from .tasks import trainer
+from .tasks import trainer_constants
 
 NOTHING = 0  # the task that takes no time
 
@@ -64,19 +64,19 @@ class StepPlan:
     schedule: str
     habits: CommOverlapConfig
     tasks: Floats  # [task, amount]
-    sites: tuple[NodeGroup, ...]
+    node_groups: tuple[NodeGroup, ...]
     task_sites: Sequence[int]
 
     def constants(self, calibration: Calibration, framework: str) -> Floats:
         """A `Trainer` for each task."""
-        rows = [trainer(calibration, framework, site.device) for site in self.sites]
+        rows = [trainer_constants(calibration, framework, site.device) for site in self.node_groups]
         return np.array(rows)[list(self.task_sites)]
 
 
 class DataParallelGroup(NamedTuple):
     """Data-parallel ranks that are alike."""
 
-    sites: tuple[NodeGroup, ...]  # by stage
+    node_groups: tuple[NodeGroup, ...]  # by stage
     passes: int
     state_share: float = 1
     data_bytes_per_s: float | None = None  # where their gradients cross to the other kind of node

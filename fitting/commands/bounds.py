@@ -7,19 +7,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...estimators.kernel.kernels import KernelTimer, Library, datasheet_s, least_compute_s
-from ...estimators.kernel.roofline import cached_share
-from ...models.base.csv_tables import Row
+from ...estimators.kernel.roofline import l2_hit_share
+from ...estimators.kernel.timer import KernelTimer, Library, datasheet_s, min_compute_s
 from ...models.base.dtypes import value_bytes
-from ...models.base.errors import blame, check_positive
-from ...models.base.ops import Attend, Collective, Conv, Gemm, Moe, Op, Rowwise
+from ...models.base.errors import check_positive, error_context
+from ...models.base.ops import AttentionOp, Collective, Conv, Gemm, Moe, Op, Rowwise
+from ...models.files.csv_tables import Row
 from ...models.hardware.devices import Device
 from ...models.records.calibration import Calibration
-from ...models.records.results import Record, Result, record
+from ...models.records.results import Record, Result, make_record
 from ..rows.kernels import read_operator
 
 
-class Listed(NamedTuple):
+class ListedOperator(NamedTuple):
     name: str
     op: Op
     library: Library
@@ -71,8 +71,8 @@ class Bound(Score, Result):
     record: Record
 
 
-def read_listed(row: Row) -> Listed:
-    with blame(f"{row.table.path}, line {row.line}"):
+def read_listed_operator(row: Row) -> ListedOperator:
+    with error_context(f"{row.table.path}, line {row.line}"):
         library, op = read_operator(row)
         numbers = {
             key: row.number(key) for key in ("calls", "measured_time_us", "baseline_time_us")
@@ -84,7 +84,7 @@ def read_listed(row: Row) -> Listed:
     calls, measured_us, baseline_us = numbers.values()
     sizes = (f"{key}={row.text(key)}" for key in _NAMED_BY if row.text(key))
     name = row.text("id") or " ".join([row.text("op") or "", *sizes])
-    return Listed(
+    return ListedOperator(
         name, op, library, calls or 1, _one(op.bytes_moved), warm, measured_us, baseline_us
     )
 
@@ -96,18 +96,18 @@ def _one(value: object) -> float:
     return float(np.asarray(value).item())
 
 
-def chained_bytes(listed: Sequence[Listed]) -> float:
+def fused_traffic_bytes(listed: Sequence[ListedOperator]) -> float:
     """What a list must move if each operator feeds the next: its weights and caches, once each,
     its first input and its last output."""
 
     def stored_bytes(op: Op) -> float:
         if isinstance(op, Conv):
-            op = op.product
+            op = op.as_gemm
         if isinstance(op, Gemm):  # a batched product's factors are both activations
             return _one((op.batch == 1) * op.k * op.n) * value_bytes(op.dtype)
         return (
             _one(op.bytes_moved)
-            if isinstance(op, Moe) or (isinstance(op, Attend) and op.decode)
+            if isinstance(op, Moe) or (isinstance(op, AttentionOp) and op.decode)
             else 0.0
         )
 
@@ -147,13 +147,13 @@ def _too_fast(name: str, bound_us: float, measured_us: float | None) -> list[str
 def _roofs_s(op: Op, bytes_moved: float, device: Device, warm: bool) -> dict[str, float]:
     if isinstance(op, Collective):
         return {"link": _one(datasheet_s(op, device))}
-    cold_share = 1 - _one(cached_share(op, device)) if warm else 1
+    cold_share = 1 - _one(l2_hit_share(op, device)) if warm else 1
     memory_s = cold_share * bytes_moved / device.bytes_per_s
-    return {"compute": _one(least_compute_s(op, device)), "memory": memory_s}
+    return {"compute": _one(min_compute_s(op, device)), "memory": memory_s}
 
 
-def bound_of(
-    listed: Sequence[Listed],
+def speed_of_light(
+    listed: Sequence[ListedOperator],
     outside_bytes: float,
     device: Device,
     calibration: Calibration,
@@ -222,5 +222,5 @@ def bound_of(
         else None,
         operators=sorted(operators, key=lambda each: -each.calls * each.estimated_us),
         warnings=_too_fast("The whole", fused_us, times_us[0]) + warnings,
-        record=record(calibration),
+        record=make_record(calibration),
     )

@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 
 from ...estimators.kernel.constants import device_key
 from ...estimators.serving.confidence import measured_devices
-from ...models.base.csv_tables import Row
 from ...models.base.errors import InputError
-from ...models.base.progress import Progress, silent
+from ...models.base.progress import Progress, no_progress
 from ...models.checkpoints.catalogue import load_model
+from ...models.files.csv_tables import Row
 from ...models.hardware.devices import load_device
 from ...models.records.calibration import ANY_KERNEL, Calibration
 from ...models.records.results import Record, Result
-from ..fits.kernels import adjust_kernels, read_timed
+from ..fits.kernels import adjust_kernels, read_timed_benchmarks
 from ..fits.memory import adjust_memory
 from ..fits.overheads import adjust_serving
 from ..fits.training import adjust_training
@@ -65,15 +65,15 @@ def _adjust_serving(calibration: Calibration, rows: Sequence[Row]) -> Calibratio
 
 # In this order, since engines are fitted on top of kernels.
 _ADJUSTERS: dict[str, Callable[[Calibration, Sequence[Row]], Calibration]] = {
-    "kernels": lambda calibration, rows: adjust_kernels(calibration, read_timed(rows)),
+    "kernels": lambda calibration, rows: adjust_kernels(calibration, read_timed_benchmarks(rows)),
     "serving": _adjust_serving,
     "training": lambda calibration, rows: adjust_training(calibration, rows, load_model),
     "memory": lambda calibration, rows: adjust_memory(calibration, rows, load_model),
 }
 
 
-def calibrate_on(
-    start: Calibration, tables: dict[str, list[Row]], progress: Progress = silent
+def calibrate_on_tables(
+    start: Calibration, tables: dict[str, list[Row]], progress: Progress = no_progress
 ) -> tuple[Calibration, list[FigureError]]:
     calibration, errors = start, []
     for kind, adjust in _ADJUSTERS.items():
@@ -109,7 +109,7 @@ def _check_unit(row: Row, figure: str, ratio: float) -> None:
         )
 
 
-def worsened(errors: Sequence[FigureError]) -> list[str]:
+def regression_warnings(errors: Sequence[FigureError]) -> list[str]:
     return [
         f"The error of {each.figure} rose on rows left out. Add rows, or check them."
         for each in errors
@@ -120,7 +120,7 @@ def worsened(errors: Sequence[FigureError]) -> list[str]:
 def _errors(kind: str, rows: Sequence[Row], calibration: Calibration) -> dict[str, list[float]]:
     """Each estimate over its measurement."""
     errors = defaultdict(list)
-    for row, figures in KINDS[kind][1](rows, calibration, silent):
+    for row, figures in KINDS[kind][1](rows, calibration, no_progress):
         if isinstance(figures, InputError):
             raise InputError(f"{row.table.path}, line {row.line}: {figures}")
         for figure, value in figures.items():

@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from ...estimators.kernel.kernels import KernelTimer
+from ...estimators.kernel.timer import KernelTimer
 from ...models.base.errors import InputError
-from ...models.base.files import StrPath
-from ...models.hardware.devices import Device, catalogue, known_device, with_chip_of
+from ...models.files import StrPath
+from ...models.hardware.devices import Device, catalogue, devices_with_chip, find_device
 from ...models.records.calibration import Calibration
-from ...models.records.results import FORMAT, Result
+from ...models.records.results import RESULT_FORMAT, Result
 from ...profilers.logs import formats
 from ...profilers.logs.benchmark_logs import Cells
-from ...profilers.logs.importers import LOGS, TELEMETRY, as_rows, read_log, traced_operators
-from ...profilers.logs.telemetry import GpuLog, read_series, summarise
+from ...profilers.logs.importers import LOGS, TELEMETRY, read_log, rows_from_dicts, traced_operators
+from ...profilers.logs.telemetry import GpuLog, read_telemetry, summarise
 from ...profilers.traces import nsight, timeline
 from ...profilers.traces.gpu_trace import GpuTrace
 from ...profilers.traces.kineto import read_kineto
@@ -32,7 +32,7 @@ class Inspection(Result):
     warnings: list[str]
 
     def to_dict(self) -> dict[str, Any]:
-        return super().to_dict() | {"result_format": FORMAT}
+        return super().to_dict() | {"result_format": RESULT_FORMAT}
 
 
 @dataclass(frozen=True)
@@ -56,12 +56,12 @@ class KernelTotals(Inspection):
 
 
 @dataclass(frozen=True)
-class TraceInspection(timeline.Usage, KernelTotals):
+class TraceInspection(timeline.GpuUsage, KernelTotals):
     gpu: str | None
     gpus: int
     copies: int
     bound_by: str | None
-    chains: list[timeline.Chain]
+    chains: list[timeline.FusionChain]
     operators: list[TimedOperator]
     _device: Device | None = field(repr=False, compare=False)
 
@@ -92,13 +92,15 @@ def inspect_file(
     if kind == formats.NSYS_SUMMARY:
         totals = sorted(nsight.read_kernel_summary(path), key=lambda total: -total[2])
         kernel_us = sum(time_us for *_, time_us in totals)
-        ranks = [timeline.ranked(*total, total[2] / (kernel_us or 1)) for total in totals[:top]]
+        ranks = [
+            timeline.ranked_kernel(*total, total[2] / (kernel_us or 1)) for total in totals[:top]
+        ]
         note = "A summary has no idle time, so shares are of the kernels' time alone."
         return KernelTotals(kind, [note], sum(n for _, n, _ in totals), kernel_us, ranks)
     if kind == formats.NCU:
         return Counters(kind, [], nsight.read_counters(path))
     if kind and kind in TELEMETRY:
-        logs = [summarise(*pair) for pair in read_series(path, kind, columns).items()]
+        logs = [summarise(*pair) for pair in read_telemetry(path, kind, columns).items()]
         is_unnamed = any(name.startswith("column ") for name in logs[0].readings)
         note = "The log has no header. Name its columns with --columns, as in --query-gpu."
         return Telemetry(kind, [note] * is_unnamed, logs)
@@ -114,8 +116,8 @@ def inspect_file(
 
 def _maker(path: StrPath, gpu_name: str | None, given: Device | None) -> Device | None:
     """The GPU that made a trace. `given` may fill in for its name, but not contradict it."""
-    named = known_device(gpu_name or "")
-    possible = [named] if named else with_chip_of(gpu_name or "")
+    named = find_device(gpu_name or "")
+    possible = [named] if named else devices_with_chip(gpu_name or "")
     if not (possible and given) or given in possible:
         return given or named
     # A device file may describe the same chip, such as with other clocks.
@@ -132,14 +134,14 @@ def _maker(path: StrPath, gpu_name: str | None, given: Device | None) -> Device 
 def _inspect_trace(
     kind: str, trace: GpuTrace, device: Device | None, calibration: Calibration, top: int
 ) -> TraceInspection:
-    used, rows, notes = timeline.usage(trace), traced_operators(trace).rows, []
+    used, rows, notes = timeline.gpu_usage(trace), traced_operators(trace).rows, []
     if not trace.names:
         notes.append("Nothing ran on a GPU. Profile with ProfilerActivity.CUDA.")
     elif not rows and kind == formats.KINETO:
         notes.append("No operator's shapes are recorded. Profile with record_shapes=True.")
     elif rows and not device:
         notes.append("The trace names no GPU of the catalogue. Add --gpu for estimates.")
-    named = known_device(trace.gpu_name or "")
+    named = find_device(trace.gpu_name or "")
     label = named.id if named else trace.gpu_name or (device.id if device else None)
     if device and device.id != label:
         notes.append(f"The times were measured on {label}, and the estimates are for {device.id}.")
@@ -157,7 +159,7 @@ def _inspect_trace(
         gpus=len(set(trace.device.tolist())),
         copies=int((~trace.is_kernel).sum()),
         bound_by=bound_by if trace.names else None,
-        chains=timeline.chains(trace)[:top],
+        chains=timeline.fusion_chains(trace)[:top],
         operators=_beside_estimates(rows, device, KernelTimer(calibration)),
         _device=device,
     )
@@ -167,7 +169,7 @@ def _beside_estimates(
     rows: list[Cells], device: Device | None, timer: KernelTimer
 ) -> list[TimedOperator]:
     operators = []
-    for cells, row in zip(rows, as_rows("the trace", rows), strict=True):
+    for cells, row in zip(rows, rows_from_dicts("the trace", rows), strict=True):
         library, op = read_operator(row)
         estimates_us: list[float | None] = [None] * 4
         if device:

@@ -7,19 +7,19 @@ from functools import cache
 
 import numpy as np
 
-from ...estimators.kernel.kernels import KernelTimer
-from ...estimators.serving.confidence import Confidence
-from ...models.base.csv_tables import Row
+from ...estimators.kernel.timer import KernelTimer
+from ...estimators.serving.confidence import ServingConfidence
 from ...models.base.errors import InputError
-from ...models.base.files import StrPath
-from ...models.base.progress import Progress, silent, tracked
+from ...models.base.progress import Progress, no_progress, with_progress
 from ...models.checkpoints.catalogue import load_model
+from ...models.files import StrPath
+from ...models.files.csv_tables import Row
 from ...models.records.calibration import Calibration
 from ...models.records.measurements import misspelt_columns, read_cases
 from ..fits import memory, training
 from ..rows.kernels import read_benchmarks
 from ..rows.replay import COLUMNS, TAILS, Replay
-from ..rows.serving import Case, read_case
+from ..rows.serving import ServingCase, read_case
 
 Answer = dict[str, str | float | None]
 Figures = Mapping[str, str | float | None]
@@ -38,7 +38,7 @@ def _row_by_row(answer: Callable[[Row, Calibration], Figures]) -> Answerer:
     def answer_rows(
         rows: Sequence[Row], calibration: Calibration, progress: Progress
     ) -> Iterator[tuple[Row, Figures | InputError]]:
-        for row in tracked(rows, "Predicting", progress):
+        for row in with_progress(rows, "Predicting", progress):
             try:
                 yield row, answer(row, calibration)
             except InputError as error:
@@ -52,7 +52,7 @@ def _answer_kernels(
 ) -> Iterator[tuple[Row, Figures | InputError]]:
     (benchmarks, faults), timer = read_benchmarks(rows), KernelTimer(calibration)
     yield from faults
-    for own, device, library, op, warm in tracked(benchmarks, "Predicting", progress):
+    for own, device, library, op, warm in with_progress(benchmarks, "Predicting", progress):
         times_s, low_s, high_s, _ = timer.timing(op, device, library, warm)
         times_us = 1e6 * np.array([times_s, low_s, high_s])
         watts = np.outer([1, *timer.power_spread], timer.power_w(op, device, times_s))
@@ -88,7 +88,7 @@ KINDS: dict[str, tuple[list[str], Answerer]] = {
 
 
 def predict_table(
-    kind: str, cases: StrPath, calibration: Calibration, progress: Progress = silent
+    kind: str, cases: StrPath, calibration: Calibration, progress: Progress = no_progress
 ) -> list[Answer]:
     if not isinstance(kind, str) or kind not in KINDS:
         raise InputError(f"predict {kind!r:.60} is not known. Use one of: {', '.join(KINDS)}.")
@@ -106,8 +106,8 @@ def predict_table(
     return list(answers.values())
 
 
-def _answer(case: Case, calibration: Calibration) -> Answer:
-    sure = Confidence(case.server, calibration, case.length_assumed)
+def _answer(case: ServingCase, calibration: Calibration) -> Answer:
+    sure = ServingConfidence(case.server, calibration, case.length_assumed)
     replay = Replay(case, calibration)
     middle, limits = replay.figures(), replay.limits()
     # Under arrivals that do not wait, slower steps can multiply a latency, so run both ends.

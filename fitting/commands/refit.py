@@ -8,25 +8,25 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...models.base.csv_tables import Row
 from ...models.base.errors import InputError
-from ...models.base.files import StrPath
-from ...models.base.progress import Progress, silent, tracked
+from ...models.base.progress import Progress, no_progress, with_progress
 from ...models.checkpoints.catalogue import load_model
+from ...models.files import StrPath
+from ...models.files.csv_tables import Row
 from ...models.llm.architecture import Architecture
 from ...models.records.calibration import Calibration
 from ...models.records.measurements import read_folder
 from ...models.records.results import Record, Result
 from ..fits.corrections import fit_corrections, with_power_spread
 from ..fits.footprint import fit_footprint
-from ..fits.kernels import fit_kernels, read_timed
+from ..fits.kernels import fit_kernels, read_timed_benchmarks
 from ..fits.memory import fit_memory
 from ..fits.overheads import fit_serving
 from ..fits.spreads import fit_spreads
 from ..fits.training import fit_training
 from ..rows.observations import Observation, Stack, observe
 from ..rows.replay import Replay
-from ..rows.serving import Models, read_case
+from ..rows.serving import ModelLoader, read_case
 
 _FAR_MOVE = 0.35  # in the log of a run's time, beyond which its first replay no longer serves
 
@@ -40,7 +40,7 @@ class Refit(Result):
     record: Record
 
 
-def models_beside(folder: StrPath) -> Models:
+def models_beside(folder: StrPath) -> ModelLoader:
     """Looks for `org/name` in `models/org--name`, inside the folder or beside it."""
 
     @cache
@@ -54,12 +54,12 @@ def models_beside(folder: StrPath) -> Models:
 
 
 def refit_folder(
-    folder: StrPath, without: Sequence[str] = (), progress: Progress = silent
+    folder: StrPath, without: Sequence[str] = (), progress: Progress = no_progress
 ) -> tuple[Calibration, dict[str, int], list[str]]:
     """Kernels first, and frozen. Then whole runs."""
     progress("Fitting kernels", 0)
     tables = read_folder(folder, without)
-    timed = read_timed(tables["kernels"])
+    timed = read_timed_benchmarks(tables["kernels"])
     kernels = replace(
         fit_corrections(fit_kernels(timed), timed, progress),
         sources={
@@ -69,7 +69,7 @@ def refit_folder(
     )
     models = models_beside(folder)
     start = replace(kernels, footprint=fit_footprint(tables["vllm-startup"], models))
-    rows = tracked(tables["serving"] + tables["designs"], "Replaying runs", progress)
+    rows = with_progress(tables["serving"] + tables["designs"], "Replaying runs", progress)
     runs = [replayed(row, models, start) for row in rows]
     calibration, skipped = fit_runs(start, runs, models, progress)
     calibration = fit_memory(calibration, tables["memory"], models)
@@ -87,7 +87,7 @@ class Replayed(NamedTuple):
     fault: str | None = None  # why it could not be replayed
 
 
-def replayed(row: Row, models: Models, calibration: Calibration) -> Replayed:
+def replayed(row: Row, models: ModelLoader, calibration: Calibration) -> Replayed:
     """Simulates a measured run, to count the steps that its figures are made of."""
     try:
         case = read_case(row, models)
@@ -97,7 +97,10 @@ def replayed(row: Row, models: Models, calibration: Calibration) -> Replayed:
 
 
 def fit_runs(
-    start: Calibration, runs: Sequence[Replayed], models: Models, progress: Progress = silent
+    start: Calibration,
+    runs: Sequence[Replayed],
+    models: ModelLoader,
+    progress: Progress = no_progress,
 ) -> tuple[Calibration, list[str]]:
     """Solves for overheads, replays the runs whose steps those may change, and solves again.
 
@@ -107,7 +110,7 @@ def fit_runs(
     guess = fit_serving(start, gathered(runs)[0])
     runs = [
         replayed(run.row, models, guess) if _is_stale(run, start, guess) else run
-        for run in tracked(runs, "Replaying runs again", progress)
+        for run in with_progress(runs, "Replaying runs again", progress)
     ]
     observations, skipped = gathered(runs)
     progress("Measuring intervals", 0)

@@ -9,12 +9,18 @@ import numpy as np
 
 from ...estimators.kernel import constants
 from ...estimators.kernel.forest import LEAVES, Forest, Trees
-from ...estimators.kernel.kernels import FEATURES, KernelTimer, family, features, roofline_s
-from ...estimators.kernel.work import work
+from ...estimators.kernel.timer import (
+    TREE_FEATURES,
+    KernelTimer,
+    kernel_family,
+    roofline_s,
+    tree_features,
+)
+from ...estimators.kernel.work import operator_work
 from ...models.base.ops import Floats
-from ...models.base.progress import Progress, silent, tracked
+from ...models.base.progress import Progress, no_progress, with_progress
 from ...models.records.calibration import Calibration
-from ..solvers.folds import conformal_ends
+from ..solvers.folds import conformal_interval
 from .kernels import Timed
 
 _FEWEST_ROWS = 300
@@ -25,13 +31,13 @@ _OUTLIER_ERROR = 0.3
 
 
 def fit_corrections(
-    calibration: Calibration, timed: Sequence[Timed], progress: Progress = silent
+    calibration: Calibration, timed: Sequence[Timed], progress: Progress = no_progress
 ) -> Calibration:
     families: dict[str, list[Timed]] = defaultdict(list)
     for each in timed:
-        families[family(each.benchmark.op)].append(each)
+        families[kernel_family(each.benchmark.op)].append(each)
     corrections, spreads = {}, dict(calibration.spreads)
-    for name in tracked(list(families), "Fitting corrections", progress):
+    for name in with_progress(list(families), "Fitting corrections", progress):
         examples = [_examples(calibration, each) for each in families[name]]
         rows, targets = map(np.concatenate, zip(*examples, strict=True))
         if len(rows) < _FEWEST_ROWS:
@@ -40,7 +46,7 @@ def fit_corrections(
             len(rows) // _KEPT_BACK, 100
         )
         corrections[name] = _fit(rows[~kept_back], targets[~kept_back])
-        missed = targets[kept_back] - Forest(corrections[name], FEATURES)(rows[kept_back])
+        missed = targets[kept_back] - Forest(corrections[name], TREE_FEATURES)(rows[kept_back])
         if len(rows) < _FEW_ROWS:
             corrections[name] = _fit(rows, targets)
         spreads[f"kernel/{name}"] = {
@@ -65,9 +71,9 @@ def with_power_spread(calibration: Calibration, timed: Sequence[Timed]) -> Calib
 def _examples(calibration: Calibration, timed: Timed) -> tuple[Floats, Floats]:
     """Features, and the log of the correction that each row needs."""
     _, device, library, op, warm = timed.benchmark
-    demand = work(op, device)
+    demand = operator_work(op, device)
     times_s = roofline_s(calibration, op, demand, device, library, warm)
-    return features(calibration, op, device, library, warm), np.log(timed.measured_s / times_s)
+    return tree_features(calibration, op, device, library, warm), np.log(timed.measured_s / times_s)
 
 
 def _ratios_on_new_devices(calibration: Calibration, timed: Sequence[Timed]) -> Floats:
@@ -81,13 +87,13 @@ def _ratios_on_new_devices(calibration: Calibration, timed: Sequence[Timed]) -> 
         }
         borrowed = Calibration(kernels={key: found for key, found in others.items() if found})
         ratios.append(
-            measured_s / roofline_s(borrowed, op, work(op, device), device, library, warm)
+            measured_s / roofline_s(borrowed, op, operator_work(op, device), device, library, warm)
         )
     return np.concatenate(ratios)
 
 
 def _ends(ratios: Floats) -> tuple[float, float]:
-    low, high = conformal_ends([("", ratio) for ratio in ratios.tolist()])
+    low, high = conformal_interval([("", ratio) for ratio in ratios.tolist()])
     return float(low), float(high)
 
 
@@ -107,10 +113,10 @@ def _fit(rows: Floats, targets: Floats) -> str:
             random_state=0,
         ).fit(rows, targets, sample_weight=weights)
         weights = 1 / (1 + ((model.predict(rows) - targets) / _OUTLIER_ERROR) ** 2)
-    return export(model).packed()
+    return export_trees(model).packed()
 
 
-def export(model: Any) -> Trees:
+def export_trees(model: Any) -> Trees:
     """scikit-learn has no public view of these trees; a test checks this one against `predict`."""
     shape = (len(model._predictors), LEAVES)
     trees = Trees(*(np.zeros(shape, kind) for kind in ("u1", "f4", "u1", "u1", "f4")))

@@ -9,18 +9,18 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from ...estimators.kernel import constants
-from ...estimators.kernel.borrowing import COST_SIGNS, HIGHEST, LOWEST, scalings
+from ...estimators.kernel.borrowing import COST_SIGNS, HIGHEST, LOWEST, log_scalings
 from ...estimators.kernel.constants import device_key
 from ...estimators.kernel.cpus import kernel_work
-from ...estimators.kernel.kernels import KernelTimer, library_key
 from ...estimators.kernel.relatives import is_at_least, microarchitecture
-from ...estimators.kernel.roofline import cached_share, price
+from ...estimators.kernel.roofline import l2_hit_share, roofline_cost
+from ...estimators.kernel.timer import KernelTimer, library_key
 from ...estimators.kernel.work import Work
-from ...models.base.csv_tables import Row
 from ...models.base.errors import InputError
 from ...models.base.ops import Collective, Floats
+from ...models.files.csv_tables import Row
 from ...models.hardware.devices import Device
-from ...models.records.calibration import Calibration, Constants, Kernel, in_library
+from ...models.records.calibration import Calibration, Constants, KernelConstants, library_entry
 from ..rows.kernels import Benchmark, read_benchmarks
 from ..solvers.folds import ROWS_TO_KNOW
 
@@ -35,7 +35,7 @@ class Timed(NamedTuple):
     measured_s: Floats
 
 
-def read_timed(rows: Sequence[Row]) -> list[Timed]:
+def read_timed_benchmarks(rows: Sequence[Row]) -> list[Timed]:
     benchmarks, faults = read_benchmarks(rows)
     for row, error in faults:
         raise InputError(f"{row.table.path}, line {row.line}: {error}")
@@ -59,24 +59,29 @@ class Timings(NamedTuple):
     cached: Floats
     measured_s: Floats
 
-    def errors(self, kernel: Kernel) -> Floats:
+    def errors(self, kernel: KernelConstants) -> Floats:
         """The log of predicted over measured time."""
-        return np.log(price(self.work, kernel, self.on_link, self.cached).total_s / self.measured_s)
+        return np.log(
+            roofline_cost(self.work, kernel, self.on_link, self.cached).total_s / self.measured_s
+        )
 
-    def adjusted(self, start: Kernel) -> Kernel:
+    def adjusted(self, start: KernelConstants) -> KernelConstants:
         """The constants nearest to `start` that these rows allow."""
         lowest, highest = np.log(LOWEST), np.log(HIGHEST)
         prior = np.clip(np.log(start), lowest, highest)
 
         def residuals(logs: Floats) -> Floats:
             return np.concatenate(
-                [self.errors(Kernel(*np.exp(logs))), _ADJUSTING_PRIOR_WEIGHT * (logs - prior)]
+                [
+                    self.errors(KernelConstants(*np.exp(logs))),
+                    _ADJUSTING_PRIOR_WEIGHT * (logs - prior),
+                ]
             )
 
         best = least_squares(
             residuals, prior, bounds=(lowest, highest), loss="soft_l1", f_scale=0.1
         )
-        return Kernel(*np.exp(best.x).tolist())
+        return KernelConstants(*np.exp(best.x).tolist())
 
 
 def gather(timed: Sequence[Timed]) -> dict[tuple[str, Device], dict[str, Timings]]:
@@ -84,7 +89,7 @@ def gather(timed: Sequence[Timed]) -> dict[tuple[str, Device], dict[str, Timings
     columns: dict[tuple[str, Device, str, bool], list[Floats]] = defaultdict(list)
     for (_, device, library, op, warm), measured_s in timed:
         name, *parts, _ = kernel_work(op, device)
-        stacked = np.broadcast_arrays(*parts, cached_share(op, device) * warm, measured_s)
+        stacked = np.broadcast_arrays(*parts, l2_hit_share(op, device) * warm, measured_s)
         columns[name, device, library_key(library, op), isinstance(op, Collective)].append(
             np.array(stacked)
         )
@@ -113,19 +118,21 @@ def fit_kernels(timed: Sequence[Timed]) -> Calibration:
         kernels = {key: _fit_in_order(name, own) for key, own in by_library.items()}
         everywhere = [timings for own in by_library.values() for timings in own.items()]
         fastest = min(kernels, key=lambda key: _mean_error(kernels[key], everywhere))
-        entries = {in_library(name, key): own for key, own in kernels.items()}
+        entries = {library_entry(name, key): own for key, own in kernels.items()}
         for entry, by_device in (entries | {name: kernels[fastest]}).items():
             fitted[entry] |= {device_key(d): kernel._asdict() for d, kernel in by_device.items()}
     return Calibration(kernels=dict(fitted))
 
 
-def _mean_error(kernels: dict[Device, Kernel], rows: Sequence[tuple[Device, Timings]]) -> float:
+def _mean_error(
+    kernels: dict[Device, KernelConstants], rows: Sequence[tuple[Device, Timings]]
+) -> float:
     """Of one library's constants on the rows of all libraries, on the GPUs that it has run on."""
     errors = [timings.errors(kernels[device]) for device, timings in rows if device in kernels]
     return float(np.concatenate(errors).mean())
 
 
-def _fit_in_order(name: str, timings: dict[Device, Timings]) -> dict[Device, Kernel]:
+def _fit_in_order(name: str, timings: dict[Device, Timings]) -> dict[Device, KernelConstants]:
     """Constants for GPUs of one microarchitecture, such that a better one is never slower.
 
     They share constants, which follow each GPU's figures. Beyond that, each GPU but the least may
@@ -134,16 +141,19 @@ def _fit_in_order(name: str, timings: dict[Device, Timings]) -> dict[Device, Ker
     devices = list(timings)
     gaining = [d for d in devices if not all(is_at_least(other, d) for other in devices)]
     inherits = np.array([[is_at_least(device, d) for d in gaining] for device in devices], float)
-    scaled = np.array([scalings(name, device) for device in devices])
+    scaled = np.array([log_scalings(name, device) for device in devices])
     scaled -= scaled[inherits.sum(axis=1).argmin()]
-    width = len(Kernel._fields)
+    width = len(KernelConstants._fields)
     no_gains = np.zeros(len(gaining) * width)
-    start = np.append(np.log(Kernel()), no_gains)
+    start = np.append(np.log(KernelConstants()), no_gains)
 
-    def kernels(unknowns: Floats) -> dict[Device, Kernel]:
+    def kernels(unknowns: Floats) -> dict[Device, KernelConstants]:
         gains = inherits @ unknowns[width:].reshape(-1, width)
         values = np.clip(np.exp(unknowns[:width] + scaled - COST_SIGNS * gains), LOWEST, HIGHEST)
-        return {device: Kernel(*own) for device, own in zip(devices, values.tolist(), strict=True)}
+        return {
+            device: KernelConstants(*own)
+            for device, own in zip(devices, values.tolist(), strict=True)
+        }
 
     def residuals(unknowns: Floats) -> Floats:
         errors = [timings[device].errors(kernel) for device, kernel in kernels(unknowns).items()]
@@ -169,9 +179,9 @@ def adjust_kernels(calibration: Calibration, timed: Sequence[Timed]) -> Calibrat
     for (name, device), libraries in gather(uncorrected).items():
         fastest = []
         for key, timings in libraries.items():
-            old = constants.kernel(calibration, name, device, key)
+            old = constants.kernel_constants(calibration, name, device, key)
             new = timings.adjusted(old)
-            entry = in_library(name, key)
+            entry = library_entry(name, key)
             kernels.setdefault(entry, {})[device_key(device)] = new._asdict()
             if len(timings.measured_s) >= ROWS_TO_KNOW:
                 barely[entry].discard(device_key(device))
@@ -179,7 +189,7 @@ def adjust_kernels(calibration: Calibration, timed: Sequence[Timed]) -> Calibrat
                 barely[entry].add(device_key(device))
             fastest.append((new.compute / old.compute, new.memory / old.memory))
         own, (compute, memory) = (
-            constants.kernel(calibration, name, device),
+            constants.kernel_constants(calibration, name, device),
             np.max(fastest, axis=0),
         )
         own = own._replace(

@@ -13,21 +13,21 @@ from ...estimators.memory.overhead import (
     TIGHT,
     MemoryOverhead,
     error_scale,
-    terms,
+    overhead_features,
     verdict,
 )
-from ...estimators.training.memory import Parts, StageMemory
-from ...models.base.csv_tables import Row
-from ...models.base.errors import blame, check_positive
+from ...estimators.training.memory import BytesByPart, StageMemory
+from ...models.base.errors import check_positive, error_context
 from ...models.base.units import GIB
+from ...models.files.csv_tables import Row
 from ...models.hardware.devices import Device, load_device
 from ...models.llm.architecture import Architecture
-from ...models.records.calibration import POOLED, UNSEEN_TERMS, Calibration
+from ...models.records.calibration import MEMORY_OVERHEAD_TERMS, POOLED, Calibration
 from ...models.training.job import GENERIC, Training
 from ...models.training.stages import distinct_stages
-from ..rows.serving import Models
+from ..rows.serving import ModelLoader
 from ..rows.training import read_job
-from ..solvers.folds import balanced_weights, conformal_ends, deal
+from ..solvers.folds import assign_folds, balanced_weights, conformal_interval
 
 COLUMNS = {level: f"peak_{level}_gib" for level in LEVELS}
 _FRAMEWORK_FREEDOM = 1.5
@@ -42,12 +42,12 @@ class MemoryCase(NamedTuple):
     model: Architecture
     device: Device
     job: Training
-    logged: Parts  # of the first stage, which is the rank that trainers log
-    fullest: Parts
+    logged: BytesByPart  # of the first stage, which is the rank that trainers log
+    fullest: BytesByPart
     doubtful_bytes: float
 
 
-def read_memory_case(row: Row, models: Models) -> MemoryCase:
+def read_memory_case(row: Row, models: ModelLoader) -> MemoryCase:
     model, job = read_job(row, models)
     stages = [StageMemory(model, job, stage) for stage in distinct_stages(model, job)]
     peaks = [stage.at_peak(job.batch, job.context) for stage in stages]
@@ -61,7 +61,7 @@ def answer_memory(case: MemoryCase, calibration: Calibration) -> dict[str, float
     usage = unseen.usage(case.logged, distributed, case.doubtful_bytes)
     fullest = unseen.usage(case.fullest, distributed, case.doubtful_bytes)
     capacity_bytes = case.device.memory_bytes
-    said = verdict(fullest.least_bytes, fullest.high["device"], capacity_bytes)
+    said = verdict(fullest.low_bytes, fullest.high["device"], capacity_bytes)
     answer = {}
     for level, column in COLUMNS.items():
         for end, sizes in (("", usage.middle), ("_low", usage.low), ("_high", usage.high)):
@@ -79,13 +79,13 @@ class _Peak(NamedTuple):
 
     @property
     def sizes(self) -> dict[str, float]:
-        return terms(self.case.logged, self.case.job.gpus > 1)
+        return overhead_features(self.case.logged, self.case.job.gpus > 1)
 
 
-def _read_peaks(rows: Sequence[Row], models: Models) -> list[_Peak]:
+def _read_peaks(rows: Sequence[Row], models: ModelLoader) -> list[_Peak]:
     peaks = []
     for row in rows:
-        with blame(f"{row.table.path}, line {row.line}"):
+        with error_context(f"{row.table.path}, line {row.line}"):
             case = read_memory_case(row, models)
             for level, column in COLUMNS.items():
                 gib = row.number(f"measured_{column}")
@@ -95,14 +95,16 @@ def _read_peaks(rows: Sequence[Row], models: Models) -> list[_Peak]:
     return peaks
 
 
-def adjust_memory(calibration: Calibration, rows: Sequence[Row], models: Models) -> Calibration:
+def adjust_memory(
+    calibration: Calibration, rows: Sequence[Row], models: ModelLoader
+) -> Calibration:
     return replace(
         calibration,
         unseen=_fit(_read_peaks(rows, models), calibration.unseen, _ADJUSTING_SHRINKAGE),
     )
 
 
-def fit_memory(calibration: Calibration, rows: Sequence[Row], models: Models) -> Calibration:
+def fit_memory(calibration: Calibration, rows: Sequence[Row], models: ModelLoader) -> Calibration:
     if len(peaks := _read_peaks(rows, models)) < _FEWEST_ROWS:
         return calibration
     groupings: dict[str, Callable[[_Peak], Hashable]] = {
@@ -116,7 +118,7 @@ def fit_memory(calibration: Calibration, rows: Sequence[Row], models: Models) ->
 def _fit(peaks: Sequence[_Peak], start: Weights, shrinkage: float = _SHRINKAGE) -> Weights:
     """Allocated memory first, so that the allocator's slack cannot pass for tensors."""
     groups = {POOLED, *start, *(peak.case.job.framework for peak in peaks)} - {GENERIC}
-    pooled = start.get(POOLED, UNSEEN_TERMS)
+    pooled = start.get(POOLED, MEMORY_OVERHEAD_TERMS)
     weights = {group: copy.deepcopy(start.get(group, pooled)) for group in groups}
     for levels in (LEVELS[:1], LEVELS[1:]):
         if own := [peak for peak in peaks if peak.level in levels]:
@@ -143,7 +145,7 @@ def _regress(
                 f"{group} {level} {name}": _freedom(group, name) * sizes[name] / peak.measured_bytes
                 for group in {POOLED, framework} - {GENERIC}
                 for level in levels[: levels.index(peak.level) + 1]
-                for name in UNSEEN_TERMS[level]
+                for name in MEMORY_OVERHEAD_TERMS[level]
             }
         )
         middle = MemoryOverhead(start, framework).middle(peak.case.logged, sizes)[peak.level]
@@ -170,7 +172,7 @@ def _spreads(
     """Errors with whole groups left out, as shares of `error_scale`."""
     keys = list(map(group, peaks))
     errors: dict[str, list[tuple[str, float]]] = defaultdict(list)
-    for fold in deal(keys):
+    for fold in assign_folds(keys):
         if not (seen := [peak for peak, key in zip(peaks, keys, strict=True) if key not in fold]):
             continue
         fitted = Calibration(unseen=_fit(seen, {}))
@@ -185,5 +187,7 @@ def _spreads(
             errors[peak.level].append(
                 (peak.source, 1 + miss_bytes / error_scale(middle, sizes["exact"]))
             )
-    ends = {level: conformal_ends(own) for level, own in errors.items() if len(own) >= _FEWEST_ROWS}
+    ends = {
+        level: conformal_interval(own) for level, own in errors.items() if len(own) >= _FEWEST_ROWS
+    }
     return {level: (max(float(low), 0.01), float(high)) for level, (low, high) in ends.items()}

@@ -11,16 +11,16 @@ from typing import NamedTuple
 import numpy as np
 
 from ...estimators.kernel.constants import device_key, port_key
-from ...estimators.kernel.relatives import architecture
+from ...estimators.kernel.relatives import base_architecture
 from ...models.base.ops import Floats
 from ...models.records.calibration import (
     OFFLOAD_FACTORS,
     POOLED,
     Calibration,
     Constants,
-    Overheads,
-    Pace,
-    Power,
+    DeviceFactors,
+    EngineOverheads,
+    PowerShares,
 )
 from ...models.serving.engine_config import EngineConfig
 from ...models.serving.engines import UNKNOWN_VERSION
@@ -52,10 +52,12 @@ class _Spread(NamedTuple):
             else self.unbenchmarked
             if name in _UNBENCHMARKED
             else self.kernel
-            for name in Overheads._fields
+            for name in EngineOverheads._fields
         ]
-        paces = [self.compute_pace if name == "compute" else self.pace for name in Pace._fields]
-        return np.array([*own, *paces, *[self.power] * len(Power._fields)])
+        paces = [
+            self.compute_pace if name == "compute" else self.pace for name in DeviceFactors._fields
+        ]
+        return np.array([*own, *paces, *[self.power] * len(PowerShares._fields)])
 
 
 # The levels, each from the widest to the narrowest.
@@ -85,7 +87,7 @@ def _groups(server: EngineConfig) -> dict[str, Hashable | None]:
         "version": (engine.name, engine.generation, engine.version),
         "port": port_key(engine, device),
         "devices": POOLED,
-        "architecture": architecture(device),
+        "architecture": base_architecture(device),
         "device": device_key(device),
     }
     return {level: (level, name) if name else None for level, name in names.items()}
@@ -124,7 +126,7 @@ def fit_serving(calibration: Calibration, observations: Sequence[Observation]) -
         if port := port_key(engine, device):
             ports[port] = split(np.exp(terms[own["port"]]))[0]
         for label, row in zip(
-            (POOLED, architecture(device), device_key(device)), hardware, strict=True
+            (POOLED, base_architecture(device), device_key(device)), hardware, strict=True
         ):
             _, pace[label], power[label] = split(row)
     return replace(calibration, overheads=dict(overheads), ports=ports, pace=pace, power=power)

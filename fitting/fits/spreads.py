@@ -12,12 +12,12 @@ from ...estimators.serving.confidence import (
     NEW_MODEL,
     NEW_VERSION,
     design_group,
-    groups,
+    error_groups,
 )
 from ...models.records.calibration import Calibration
 from ...models.serving.engines import UNKNOWN_VERSION
 from ..rows.observations import Observation, Stack
-from ..solvers.folds import ROWS_TO_KNOW, conformal_ends, deal
+from ..solvers.folds import ROWS_TO_KNOW, assign_folds, conformal_interval
 from .overheads import fit_serving
 
 _FEWEST_ERRORS = 40  # below this, a tail is one or two rows
@@ -34,7 +34,7 @@ def held_out_errors(
 ) -> Iterator[tuple[Observation, float]]:
     """Observations whose group is None always stay in the fit."""
     keys = [group(o) for o in observations]
-    for fold in deal([key for key in keys if key is not None]):
+    for fold in assign_folds([key for key in keys if key is not None]):
         seen = [o for o, key in zip(observations, keys, strict=True) if key not in fold]
         unseen = [o for o, key in zip(observations, keys, strict=True) if key in fold]
         if not seen:
@@ -81,7 +81,7 @@ def _misses(kernels: Calibration, observations: Sequence[Observation]) -> Iterat
             if o.figure == "power" and id(o.server) in token_errors:
                 log_ratios["energy"] = -error - token_errors[id(o.server)]
             for figure, log_ratio in log_ratios.items():
-                keys = [own] if own else groups(o.server, novelty)
+                keys = [own] if own else error_groups(o.server, novelty)
                 yield _Miss(keys, figure, o.source, o.shape, log_ratio)
 
 
@@ -95,7 +95,7 @@ def fit_spreads(kernels: Calibration, observations: Sequence[Observation]) -> Sp
     for (group, figure), own in members.items():  # a wider group comes before those inside it
         if len(own) < _FEWEST_ERRORS:
             continue
-        ends = conformal_ends(
+        ends = conformal_interval(
             [(miss.source, miss.log_ratio) for miss in own], alike_from=ROWS_TO_KNOW
         )
         if wider := group.rpartition("/")[0]:

@@ -13,27 +13,27 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...estimators.kernel.constants import device_key, training_pace
+from ...estimators.kernel.constants import device_key, training_device_factors
 from ...estimators.training.confidence import NEW_FRAMEWORK, NEW_JOB, TrainingConfidence, job_group
-from ...estimators.training.step_builder import Planner
+from ...estimators.training.step_builder import StepPlanner
 from ...estimators.training.step_plan import DataParallelGroup, StepPlan
-from ...estimators.training.tasks import spent_s, trainer, trainer_groups
-from ...models.base.csv_tables import Row
-from ...models.base.errors import InputError, blame, check_positive
+from ...estimators.training.tasks import spent_s, trainer_constants, trainer_groups
+from ...models.base.errors import InputError, check_positive, error_context
 from ...models.base.ops import Floats
-from ...models.base.progress import Progress, silent, tracked
+from ...models.base.progress import Progress, no_progress, with_progress
 from ...models.base.settings import build
+from ...models.files.csv_tables import Row
 from ...models.hardware.devices import Device, load_device
 from ...models.llm.architecture import Architecture
-from ...models.records.calibration import Calibration, Trainer
+from ...models.records.calibration import Calibration, TrainerConstants
 from ...models.scenarios.options import parse_options
 from ...models.training.cluster import Cluster
 from ...models.training.job import Training
+from ...sim.training.placement import data_parallel_groups
 from ...sim.training.ranks import simulate_step
-from ...sim.training.step import roles
-from ..rows.serving import Models, read_design
+from ..rows.serving import ModelLoader, read_design
 from ..rows.training import read_job
-from ..solvers.folds import balanced_weights, conformal_ends, deal
+from ..solvers.folds import assign_folds, balanced_weights, conformal_interval
 from ..solvers.levels import NORMAL_TAILS, Level, Order, fit_levels
 from ..solvers.orders import device_orders
 
@@ -44,13 +44,15 @@ _FEWEST_ERRORS = 40
 _FEWEST_OF_A_SOURCE = 5  # sources weigh alike, so a smaller one would set the ends alone
 _STALL = 2.5  # a run that is so much slower met a fault, which no interval is meant to cover
 _PARENT_ROWS = 30  # a wider group's ends weigh as so many rows of a narrower one
-_START = np.array(Trainer())
+_START = np.array(TrainerConstants())
 
 
 def _spread(rest: float = 0, times: float = 0, **named: float) -> Floats:
     """How far the log of each constant usually lies from its parent's."""
     own = {"compute": 0, "memory": 0} | named
-    return np.array([own.get(n, times if n.endswith("_s") else rest) for n in Trainer._fields])
+    return np.array(
+        [own.get(n, times if n.endswith("_s") else rest) for n in TrainerConstants._fields]
+    )
 
 
 _LOW = ("low_product", "scaled_product", "fp4_product")
@@ -93,13 +95,13 @@ class TrainingCase(NamedTuple):
         for plan in self.plans:
             times_s = spent_s(plan.tasks, plan.constants(calibration, self.job.framework))
             outcome = simulate_step(plan, times_s.sum(axis=1))
-            used = np.flatnonzero(outcome.critical)
-            found.append((float(outcome.step_s), plan.tasks[used], outcome.critical[used]))
+            used = np.flatnonzero(outcome.critical_path)
+            found.append((float(outcome.step_s), plan.tasks[used], outcome.critical_path[used]))
         return max(found, key=lambda each: each[0])
 
 
-def case_reader(models: Models, calibration: Calibration) -> Callable[[Row], TrainingCase]:
-    planners = cache(lambda model: Planner(model, calibration))
+def case_reader(models: ModelLoader, calibration: Calibration) -> Callable[[Row], TrainingCase]:
+    planners = cache(lambda model: StepPlanner(model, calibration))
 
     def read(row: Row) -> TrainingCase:
         (model, job), device = read_job(row, models), load_device(row.text("gpu") or "")
@@ -109,7 +111,9 @@ def case_reader(models: Models, calibration: Calibration) -> Callable[[Row], Tra
         if gbps := row.number("network_gbps_per_gpu"):
             options.setdefault("network_gb_s", gbps / 8)
         cluster, planner = build(Cluster, parse_options(options)), planners(model)
-        own: list[DataParallelGroup] = roles(planner, job, cluster, cluster.sites(device, job.gpus))
+        own: list[DataParallelGroup] = data_parallel_groups(
+            planner, job, cluster, cluster.node_groups(device, job.gpus)
+        )
         return TrainingCase(model, job, device, [planner.plan(job, role) for role in own])
 
     return read
@@ -135,14 +139,14 @@ class _Measured(NamedTuple):
     counts: Floats = _START[:0]
 
 
-def _read(rows: Sequence[Row], models: Models, calibration: Calibration) -> list[_Measured]:
+def _read(rows: Sequence[Row], models: ModelLoader, calibration: Calibration) -> list[_Measured]:
     read, found = case_reader(models, calibration), []
     for row in rows:
-        with blame(f"{row.table.path}, line {row.line}"):
+        with error_context(f"{row.table.path}, line {row.line}"):
             case, (step_s, rate) = read(row), (row.number(f"measured_{c}") for c in COLUMNS)
             for column, value in zip(COLUMNS, (step_s, rate), strict=True):
                 check_positive(f"measured_{column}", value)
-            if len(case.plans) > 1 or len(case.plans[0].sites) > 1:
+            if len(case.plans) > 1 or len(case.plans[0].node_groups) > 1:
                 raise InputError("has two kinds of node, which a fit cannot tell apart. Drop it.")
             if step_s := step_s or (rate and case.tokens / case.job.gpus / rate):
                 found.append(_Measured(case, row.text("source") or "", step_s))
@@ -168,7 +172,7 @@ def _errors(runs: Sequence[_Measured]) -> Callable[[Floats], Floats]:
 
 
 def _values(runs: Sequence[_Measured], calibration: Calibration) -> Floats:
-    own = cache(lambda framework, device: trainer(calibration, framework, device))
+    own = cache(lambda framework, device: trainer_constants(calibration, framework, device))
     return np.array([own(run.case.job.framework, run.case.device) for run in runs])
 
 
@@ -195,9 +199,13 @@ def _solve(
     for key, logs in terms.items():
         before = training.get(str(key), {})
         if key in devices:  # one that was unmeasured goes on from its place in the order
-            paces = zip(Trainer._fields, training_pace(start, devices[key]).tolist(), strict=True)
+            paces = zip(
+                TrainerConstants._fields,
+                training_device_factors(start, devices[key]).tolist(),
+                strict=True,
+            )
             before = {name: factor for name, factor in paces if factor != 1}
-        factors = zip(Trainer._fields, np.exp(logs).tolist(), strict=True)
+        factors = zip(TrainerConstants._fields, np.exp(logs).tolist(), strict=True)
         training[str(key)] = before | {n: before.get(n, 1) * f for n, f in factors if f != 1}
     return replace(start, training=training)
 
@@ -209,18 +217,18 @@ def _fit(start: Calibration, runs: Sequence[_Measured]) -> Calibration:
 
 
 def fit_training(
-    start: Calibration, rows: Sequence[Row], models: Models, progress: Progress = silent
+    start: Calibration, rows: Sequence[Row], models: ModelLoader, progress: Progress = no_progress
 ) -> Calibration:
     """The kernel constants stay as they are."""
     calibration = start = replace(start, training={})
     if not (runs := _read(rows, models, start)):
         return start
-    for _ in tracked(range(_ROUNDS), "Fitting training steps", progress):
+    for _ in with_progress(range(_ROUNDS), "Fitting training steps", progress):
         calibration = _fit(start, runs := _traced(runs, calibration))
     return replace(calibration, spreads=start.spreads | _spreads(start, runs))
 
 
-def adjust_training(start: Calibration, rows: Sequence[Row], models: Models) -> Calibration:
+def adjust_training(start: Calibration, rows: Sequence[Row], models: ModelLoader) -> Calibration:
     """Moves these runs' devices, and their frameworks on them, from where they stand."""
     calibration, runs = start, _read(rows, models, start)
     spreads = {"device": 2 * _LEVELS["device"], "port": _LEVELS["framework"]}
@@ -241,7 +249,7 @@ def _spreads(
     sizes = Counter(run.source for run in runs)
     for novelty, group in groupings.items():
         keys = list(map(group, runs))
-        for fold in deal(keys):
+        for fold in assign_folds(keys):
             seen = [run for run, key in zip(runs, keys, strict=True) if key not in fold]
             unseen = [run for run, key in zip(runs, keys, strict=True) if key in fold]
             if not seen:
@@ -255,8 +263,8 @@ def _spreads(
     ends = {}
     for name, own in misses.items():  # a wider group comes before those inside it
         if name in groupings and len(own) >= _FEWEST_ERRORS:
-            ends[name] = conformal_ends(own, alike_from=1)
+            ends[name] = conformal_interval(own, alike_from=1)
         elif (wider := name.rpartition("/")[0]) in ends:
             share = len(own) / (len(own) + _PARENT_ROWS)
-            ends[name] = share * conformal_ends(own) + (1 - share) * ends[wider]
+            ends[name] = share * conformal_interval(own) + (1 - share) * ends[wider]
     return {name: {"step": (math.exp(low), math.exp(high))} for name, (low, high) in ends.items()}

@@ -6,14 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...estimators.kernel.kernels import Library
-from ...models.base.csv_tables import Row
+from ...estimators.kernel.timer import Library
 from ...models.base.dtypes import DTYPES
 from ...models.base.errors import InputError, check_choice, check_range
 from ...models.base.ops import (
     COLLECTIVES,
     ROWWISE,
-    Attend,
+    AttentionOp,
     Collective,
     Conv,
     Floats,
@@ -22,6 +21,7 @@ from ...models.base.ops import (
     Op,
     Rowwise,
 )
+from ...models.files.csv_tables import Row
 from ...models.hardware.devices import Device, load_device
 from ...models.serving.engines import engine_name
 
@@ -153,7 +153,7 @@ def _operator(rows: Sequence[Row], library: Library, *sizes: Floats) -> Op:
         return Collective(kind, kind, sizes[0], gpus, is_nccl)
     batch, length, heads, kv_heads, head_dim, window = sizes
     decode, latent = kind != "attention_prefill", kind.startswith("latent")
-    return Attend(
+    return AttentionOp(
         kind,
         dtype,
         kv_dtype,

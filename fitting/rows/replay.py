@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...estimators.kernel.parts import PEAK_COMPUTE, Steps, at_peaks_s
+from ...estimators.kernel.parts import PEAK_COMPUTE, StepClasses, at_peaks_s
 from ...models.base.errors import DoesNotFitError
 from ...models.base.ops import Floats
 from ...models.records.calibration import Calibration
-from ...sim.metrics.activity import Usage
+from ...sim.metrics.activity import ClusterActivity
 from ...sim.metrics.results import distribution
 from ...sim.serving.cluster import simulate
-from .serving import Case
+from .serving import ServingCase
 
 # Each figure of a serving table: its name inside, and what one of its units is in base units.
 COLUMNS = {
@@ -35,7 +35,7 @@ _USUAL_WAVES = 10  # requests that each client sends, where a benchmark does not
 class Counted(NamedTuple):
     """A time as a sum of steps and of passes through the front end."""
 
-    steps: Steps
+    steps: StepClasses
     counts: Floats
     requests: float
     prompt_tokens: float
@@ -43,12 +43,12 @@ class Counted(NamedTuple):
 
 
 class Replay:
-    def __init__(self, case: Case, calibration: Calibration, slowdown: float = 1.0) -> None:
+    def __init__(self, case: ServingCase, calibration: Calibration, slowdown: float = 1.0) -> None:
         self.case, self._design = case, case.design(calibration, slowdown)
         self.run = simulate(self._design, case.workload)
         if self.run.rejected.any():
             raise DoesNotFitError(f"a request does not fit in the KV pool of {case.server}.")
-        self._usage = Usage(self._design, self.run)
+        self._usage = ClusterActivity(self._design, self.run)
 
     def _weights(self, name: str) -> Floats:
         """Each request's in a mean. A closed loop's clients start together, and a benchmark's
@@ -119,9 +119,9 @@ class Replay:
             return None
         passes = float(name in ("ttft", "e2e") and not self.case.server.offline)
         prompt_tokens = float(workload.input_tokens[workload.measured].mean())
-        streams = float(np.frombuffer(run.ledger.streams)[workload.measured].mean())
+        streams = float(np.frombuffer(run.metrics.streams)[workload.measured].mean())
         if name == "throughput":
-            leaps, target_s = activity.in_window, self._token_s
+            leaps, target_s = activity.steps_in_window, self._token_s
         else:
             starts_s = run.first_token_s if name == "tpot" else run.queued_s
             ends_s = run.first_token_s if name == "ttft" else run.finished_s
@@ -139,10 +139,10 @@ class Replay:
         return Counted(steps, counts, passes, passes * prompt_tokens, passes * streams)
 
 
-def _merged(steps: Steps, counts: Floats) -> tuple[Steps, Floats]:
+def _merged(steps: StepClasses, counts: Floats) -> tuple[StepClasses, Floats]:
     """A few classes. Time is not linear across the launch floor, nor power across its limit, so
     steps that differ much in work stay apart."""
     work = np.round(np.log2(steps.parts[:, PEAK_COMPUTE] + 1e-30) / 1.5) * 2 + steps.eager
     members = (work == np.unique(work[counts > 0])[:, None]) * counts
     totals = members.sum(axis=1)
-    return Steps(*(members / totals[:, None] @ column for column in steps)), totals
+    return StepClasses(*(members / totals[:, None] @ column for column in steps)), totals

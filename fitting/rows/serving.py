@@ -11,9 +11,9 @@ from ...estimators.serving.memory import (
     require_pool,
     server_memory,
 )
-from ...models.base.csv_tables import Row
 from ...models.base.errors import InputError
-from ...models.base.settings import build, settings
+from ...models.base.settings import build, declared_options
+from ...models.files.csv_tables import Row
 from ...models.llm.architecture import Architecture
 from ...models.records.calibration import Calibration
 from ...models.scenarios.options import parse_options
@@ -36,11 +36,11 @@ _FEWEST_WAVES, _FEWEST_REQUESTS = 4, 3000  # that are replayed of a closed loop
 _COUNTS = ("tp", "pp", "ep", "replicas", "max_num_seqs", "max_batched_tokens", "kv_cache_tokens")
 _NUMBERS = ("memory_fraction", "power_limit_w", "clock_mhz")
 
-Models = Callable[[str], Architecture]
+ModelLoader = Callable[[str], Architecture]
 
 
 @dataclass(frozen=True)
-class Case:
+class ServingCase:
     server: EngineConfig
     deployment: Deployment
     workload: Workload
@@ -55,8 +55,8 @@ class Case:
 def _pool(server: EngineConfig, calibration: Calibration, replicas: int) -> KvPool:
     """Where the engine's defaults leave no room, whoever ran the row raised its fraction."""
     pool = kv_pool(server, calibration, replicas)
-    needed_bytes = pool.sequence_bytes(server.context) * server.shard.pp
-    gpu_share = server.mechanisms.placement.kv_gpu_share(server.architecture, server.shard)
+    needed_bytes = pool.sequence_bytes(server.context) * server.parallel.pp
+    gpu_share = server.mechanisms.placement.kv_gpu_share(server.architecture, server.parallel)
     memory = server_memory(server, calibration)
     room_bytes = server.device.memory_bytes - CUDA_CONTEXT_BYTES - memory.weights - memory.tables
     if server.engine.pool == "none":  # nothing is set aside, and the batch is known to have run
@@ -65,7 +65,7 @@ def _pool(server: EngineConfig, calibration: Calibration, replicas: int) -> KvPo
     if pool.size_bytes < needed_bytes <= room_bytes / gpu_share:
         usual_bytes = _USUAL_FRACTION * server.device.memory_bytes - sum(memory)
         return kv_pool(server, calibration, replicas, max(needed_bytes * gpu_share, usual_bytes))
-    return require_pool(server, calibration, server.context * server.shard.pp, replicas)
+    return require_pool(server, calibration, server.context * server.parallel.pp, replicas)
 
 
 def read_design(row: Row, description: type) -> dict[str, Any]:
@@ -76,7 +76,7 @@ def read_design(row: Row, description: type) -> dict[str, Any]:
     }
     return {
         key: readers.get(setting.metavar, row.number)(key)
-        for key, setting in settings(description).items()
+        for key, setting in declared_options(description).items()
         if setting.help and row.text(key)
     }
 
@@ -103,7 +103,7 @@ def read_deployment(row: Row) -> dict[str, Any]:
     return options
 
 
-def read_case(row: Row, models: Models) -> Case:
+def read_case(row: Row, models: ModelLoader) -> ServingCase:
     if not (model := row.text("model")):
         raise InputError("model is empty. Fill it in.")
     architecture, load = models(model), _load(row)
@@ -133,7 +133,9 @@ def read_case(row: Row, models: Models) -> Case:
         server = replace(server, given_num_seqs=None)
     if not options["engine"]:
         server = replace(server, engine=replace(server.engine, name=row.text("engine") or ""))
-    return Case(server, deployment, workload, load, not row.number("input_tokens"), len(whole))
+    return ServingCase(
+        server, deployment, workload, load, not row.number("input_tokens"), len(whole)
+    )
 
 
 def _usual_router(options: dict[str, Any], workload: Workload) -> str | None:

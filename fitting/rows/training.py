@@ -4,20 +4,20 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from ...models.base.csv_tables import Row
 from ...models.base.errors import InputError
+from ...models.files.csv_tables import Row
 from ...models.hardware.devices import load_device
 from ...models.llm.architecture import Architecture
 from ...models.scenarios.options import parse_options
 from ...models.training.defaults import training_job
 from ...models.training.job import GENERIC, Training, frameworks
 from ...models.training.stages import check_stages
-from .serving import Models, read_design
+from .serving import ModelLoader, read_design
 
 _MOST_CHUNKS = 8  # on a stage, where a row leaves the interleaving unstated
 
 
-def read_job(row: Row, models: Models) -> tuple[Architecture, Training]:
+def read_job(row: Row, models: ModelLoader) -> tuple[Architecture, Training]:
     if not (name := row.text("model")):
         raise InputError("model is empty. Fill it in.")
     model = models(name)
@@ -47,6 +47,6 @@ def read_job(row: Row, models: Models) -> tuple[Architecture, Training]:
     if options["weight_dtype"]:  # a table records how the weights were stored, experts and all
         options.setdefault("quantised_experts", True)
     job = training_job(parse_options(options), load_device(row.text("gpu") or ""))
-    model.check(replace(job.shard, tp=1))
+    model.check_parallel(replace(job.parallel, tp=1))
     check_stages(model, job)
     return model, job

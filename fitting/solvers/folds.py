@@ -15,7 +15,7 @@ _TAIL = 0.05
 K = TypeVar("K", bound=Hashable)
 
 
-def deal(keys: Sequence[K]) -> list[set[K]]:
+def assign_folds(keys: Sequence[K]) -> list[set[K]]:
     """Whole groups into folds of about equal size, the largest first."""
     folds: list[set[K]] = [set() for _ in range(FOLDS)]
     rows = [0] * FOLDS
@@ -32,7 +32,9 @@ def balanced_weights(groups: Sequence[Hashable]) -> Floats:
     return np.array([sizes[group] ** -0.5 for group in groups])
 
 
-def conformal_ends(errors: Sequence[tuple[str, float]], alike_from: int | None = None) -> Floats:
+def conformal_interval(
+    errors: Sequence[tuple[str, float]], alike_from: int | None = None
+) -> Floats:
     """The 5% and 95% points of errors, each with its source, moved out for a small sample.
 
     Sources with `alike_from` rows or more weigh alike. A smaller one weighs by its rows, or it

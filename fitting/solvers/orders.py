@@ -5,7 +5,7 @@ from collections.abc import Hashable, Mapping, Sequence
 
 from ...estimators.kernel.relatives import is_at_least
 from ...models.hardware.devices import Device
-from ...models.hardware.edits import as_sold
+from ...models.hardware.edits import base_device
 from .levels import Order
 
 
@@ -14,5 +14,5 @@ def device_orders(devices: Mapping[Hashable, Device], constants: Sequence[int]) 
     return [
         Order(better, worse, constants)
         for better, worse in itertools.permutations(devices, 2)
-        if is_at_least(as_sold(devices[better]), as_sold(devices[worse]))
+        if is_at_least(base_device(devices[better]), base_device(devices[worse]))
     ]

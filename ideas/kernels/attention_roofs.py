@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import Field, PositiveInt
 
 from .. import OnGpu
-from .._shared import clock_hz, largest
+from .._shared import bottleneck, clock_hz
 
 _TILE = 128  # a matrix instruction's rows and columns
 _LANES = 128
@@ -54,7 +54,7 @@ def run(setup: Setup) -> dict[str, Any]:
     return {
         "flops": plain.flops,
         "bound_us": max(on_chip_us, plain.fused_us),
-        "bound_by": largest(clocks) if is_on_chip else "memory",
+        "bound_by": bottleneck(clocks) if is_on_chip else "memory",
         "library_us": plain.estimated_us,
         "clocks": clocks,
     }

@@ -7,7 +7,7 @@ from typing import Annotated
 from pydantic import Field
 
 from .. import OnGpu
-from .._shared import Row, product
+from .._shared import KernelRow, gemm_row
 
 Size = Annotated[int, Field(gt=0, le=4096)]
 _PAIR_SHRINK = 4  # the pair features that a head reads out are this much narrower
@@ -50,26 +50,30 @@ def _peak_bytes(setup: Setup, length: int) -> int:
     return length * token_bytes + 4 * length**2 * pair_values
 
 
-def _operators(setup: Setup, length: int) -> list[Row]:
+def _operators(setup: Setup, length: int) -> list[KernelRow]:
     heads, narrow = setup.heads, setup.pair_hidden // _PAIR_SHRINK
     pairs = 2 * setup.rank * length if setup.rank else length**2
     rows = [
-        product(length, setup.hidden, setup.projected),
-        product(pairs, setup.pair_hidden, heads + narrow),
-        product(length, heads * (setup.head_dim + 4 * setup.value_points + narrow), setup.hidden),
+        gemm_row(length, setup.hidden, setup.projected),
+        gemm_row(pairs, setup.pair_hidden, heads + narrow),
+        gemm_row(length, heads * (setup.head_dim + 4 * setup.value_points + narrow), setup.hidden),
     ]
     if setup.rank:  # seeing both ways is twice the work of the causal kernel
-        shape: Row = {"seq_len": length, "heads": heads, "head_dim": setup.folded_dim(setup.rank)}
+        shape: KernelRow = {
+            "seq_len": length,
+            "heads": heads,
+            "head_dim": setup.folded_dim(setup.rank),
+        }
         return [*rows, {"op": "attention_prefill", "dtype": "bf16", "batch": 2, **shape}]
-    each: Row = {"dtype": "fp32", "m": heads * length}
+    each: KernelRow = {"dtype": "fp32", "m": heads * length}
     return [
         *rows,
-        product(length, setup.head_dim, length, heads),
+        gemm_row(length, setup.head_dim, length, heads),
         each | {"op": "mul", "n": 3 * setup.key_points * length, "calls": 2},
         each | {"op": "softmax", "n": length},
-        product(length, length, setup.head_dim, heads),
+        gemm_row(length, length, setup.head_dim, heads),
         each | {"op": "mul", "n": 3 * setup.value_points * length},
-        product(heads, length, narrow, length),
+        gemm_row(heads, length, narrow, length),
     ]
 
 

@@ -10,7 +10,7 @@ import roofcast
 from ...models.base.dtypes import LAYER_ROLES
 from ...models.base.errors import InputError
 from ...models.checkpoints.catalogue import load_model
-from ...models.llm.blocks import WHOLE
+from ...models.llm.blocks import SINGLE_GPU
 from .. import OnGpu
 
 Tokens = Annotated[int, Field(ge=1, le=2**20)]
@@ -47,7 +47,7 @@ def _passes(setup: Setup) -> list[dict[str, Any]]:
         {"op": "relu", "dtype": "fp16", "calls": layers, "m": matrix.inputs}
         | {"n": max(round(matrix.outputs * moved_bytes / _BYTES_PER_RELU_VALUE), 1)}
         for block, layers in model.blocks
-        for matrix in block.matrices(WHOLE)
+        for matrix in block.matrices(SINGLE_GPU)
         if matrix.role in LAYER_ROLES
         for moved_bytes in PASSES[setup.expansion]
     ]
@@ -62,7 +62,7 @@ def run(setup: Setup) -> dict[str, Any]:
         batch=setup.batch,
         engine=setup.engine,
         weight_dtype="fp16",
-        **setup.where,
+        **setup.gpu_options,
     )
     passes = _passes(setup)
     expansion_ms = setup.bound(passes).estimated_us / 1e3 if passes else 0.0
@@ -72,7 +72,7 @@ def run(setup: Setup) -> dict[str, Any]:
         context=setup.input_tokens + setup.output_tokens,
         batch=setup.batch,
         weight_dtype="int4" if passes else "fp16",
-        **setup.where,
+        **setup.gpu_options,
     )
     return {
         "tpot_ms": plain.tpot_ms + max(expansion_ms - idle_ms, 0),

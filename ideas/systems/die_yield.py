@@ -50,7 +50,7 @@ def run(setup: Setup) -> dict[str, Any]:
         output_tokens=setup.output_tokens,
         concurrency=setup.concurrency,
         requests=_WAVES * setup.concurrency,
-        **setup.where,
+        **setup.gpu_options,
     )
     good = good_share(die_mm2, setup.defects_per_cm2)
     return {

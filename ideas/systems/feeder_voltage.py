@@ -70,7 +70,7 @@ def _operating_points(setup: Setup) -> dict[int, tuple[float, float]]:
             batch=batch,
             input_tokens=setup.input_tokens,
             output_tokens=setup.output_tokens,
-            **setup.where,
+            **setup.gpu_options,
         )
         if found.fits and found.tpot_ms <= setup.tpot_ms:
             points[batch] = (found.power_w, found.output_tokens_per_s)

@@ -10,7 +10,7 @@ from ...estimators.kernel import constants
 from ...models.base.ops import Gemm
 from ...models.records.calibration import load_calibration
 from .. import OnGpu
-from .._shared import largest
+from .._shared import bottleneck
 
 _QUERIES = 2**20  # in one kernel, enough to fill any GPU
 _SECTOR_BYTES = 32  # the least that a GPU reads at a random place
@@ -36,7 +36,7 @@ def run(setup: Setup) -> dict[str, float | str]:
     An engine reads one corner on every level in a cycle, and beside that computes one layer.
     """
     device, calibration = setup.device, load_calibration(setup.calibration)
-    corners, copy = 2**setup.dimensions, constants.kernel(calibration, "map/fp32", device)
+    corners, copy = 2**setup.dimensions, constants.kernel_constants(calibration, "map/fp32", device)
     hits = min(device.l2_bytes / (setup.table_entries * _ENTRY_BYTES), 1)  # a level at a time
     sector_s = _SECTOR_BYTES / (device.bytes_per_s * copy.memory) * (1 - hits + hits / copy.cache)
     encoding_s = setup.levels * corners * sector_s
@@ -53,5 +53,5 @@ def run(setup: Setup) -> dict[str, float | str]:
         "plain_ns": 1e9 * plain_s,
         "query_ns": 1e9 * max(times_s.values()),
         "other_ns": 1e9 * times_s["other kernels"],
-        "bound_by": largest(times_s),
+        "bound_by": bottleneck(times_s),
     }

@@ -7,7 +7,7 @@ from pydantic import Field
 
 import roofcast
 
-from ...models.hardware.tiers import REACHED
+from ...models.hardware.tiers import BANDWIDTH_EFFICIENCY
 from .. import OnGpu
 
 Tokens = Annotated[int, Field(ge=1, le=2**16)]
@@ -31,9 +31,11 @@ class Setup(OnGpu):
 
 def run(setup: Setup) -> dict[str, Any]:
     design: dict[str, Any] = {"max_num_seqs": 1, "requests": _BATCHES}
-    load_s = roofcast.memory(setup.model, **setup.where).weights_bytes / (setup.load_gb_s * 1e9)
+    load_s = roofcast.memory(setup.model, **setup.gpu_options).weights_bytes / (
+        setup.load_gb_s * 1e9
+    )
     if setup.delta_dtype:
-        load_s, peak_gb_s = 0, setup.load_gb_s / REACHED
+        load_s, peak_gb_s = 0, setup.load_gb_s / BANDWIDTH_EFFICIENCY
         design = {
             "max_num_seqs": setup.batch,
             "requests": _BATCHES * setup.batch,
@@ -50,7 +52,7 @@ def run(setup: Setup) -> dict[str, Any]:
         output_tokens=setup.output_tokens,
         batching="static",
         **design,
-        **setup.where,
+        **setup.gpu_options,
     )
     serving_s = setup.output_tokens / served.output_tokens_per_s
     return {

@@ -7,10 +7,10 @@ from pydantic import Field
 
 from ...models.base.errors import InputError
 from ...models.checkpoints.catalogue import load_model
-from ...models.llm.blocks import WHOLE, Attention
+from ...models.llm.blocks import SINGLE_GPU, Attention
 from ...models.llm.recurrent import Recurrent
 from .. import OnGpu
-from .._shared import Row, product
+from .._shared import KernelRow, gemm_row
 
 Count = Annotated[int, Field(gt=0, le=10**5)]
 
@@ -23,14 +23,14 @@ class Setup(OnGpu):
     queries: Count | None = None  # that pool the channels; without them each patch is a token
 
 
-def _pooling(setup: Setup, queries: int, hidden: int) -> list[Row]:
+def _pooling(setup: Setup, queries: int, hidden: int) -> list[KernelRow]:
     """Cross-attention in each moment. The queries' outputs, side by side, are its token."""
     width = -(-hidden // queries)
     return [
-        product(setup.patches * setup.channels, width, 2 * width),
-        product(setup.patches * queries, width, width, calls=2),
-        product(queries, width, setup.channels, setup.patches),
-        product(queries, setup.channels, width, setup.patches),
+        gemm_row(setup.patches * setup.channels, width, 2 * width),
+        gemm_row(setup.patches * queries, width, width, calls=2),
+        gemm_row(queries, width, setup.channels, setup.patches),
+        gemm_row(queries, setup.channels, width, setup.patches),
     ]
 
 
@@ -41,9 +41,11 @@ def run(setup: Setup) -> dict[str, float | str]:
     if model.experts or not any(isinstance(b, Attention | Recurrent) for b, _ in model.blocks):
         raise InputError(f"{model.name} has experts or latent attention. Name a plainer model.")
     for block, count in model.blocks:
-        rows += [product(tokens, m.inputs, m.outputs, calls=count) for m in block.matrices(WHOLE)]
+        rows += [
+            gemm_row(tokens, m.inputs, m.outputs, calls=count) for m in block.matrices(SINGLE_GPU)
+        ]
         if isinstance(block, Attention):
-            rows.append(product(tokens, block.head_dim, tokens, block.heads, count))
-            rows.append(product(tokens, tokens, block.head_dim, block.heads, count))
+            rows.append(gemm_row(tokens, block.head_dim, tokens, block.heads, count))
+            rows.append(gemm_row(tokens, tokens, block.head_dim, block.heads, count))
     found = setup.bound(rows)
     return {"flops": found.flops, "time_ms": found.estimated_us / 1e3, "bound_by": found.bound_by}

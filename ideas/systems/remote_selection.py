@@ -61,7 +61,7 @@ def run(setup: Setup) -> dict[str, Any]:
         setup.model,
         input_tokens=min(setup.budget_tokens, setup.context),
         output_tokens=2,
-        **setup.where,
+        **setup.gpu_options,
     )
     return {
         "tpot_ms": rest.tpot_ms + selection_ms,

@@ -25,12 +25,12 @@ class Setup(OnGpu):
 def _sizes(setup: Setup, frames: int) -> tuple[int, int]:
     """The peak and the GPU's room. The allocator keeps the encoder's blocks for the decoder."""
     seen = min(frames, setup.segment_frames or frames)
-    encoder = roofcast.memory(setup.encoder_model, batch=frames, **setup.where)
+    encoder = roofcast.memory(setup.encoder_model, batch=frames, **setup.gpu_options)
     decoder = roofcast.memory(
         setup.model,
         context=seen * setup.frame_tokens + setup.text_tokens,
         engine="transformers",
-        **setup.where,
+        **setup.gpu_options,
     )
     working_bytes = max(each.peak_bytes - each.weights_bytes for each in (encoder, decoder))
     peak_bytes = encoder.weights_bytes + decoder.weights_bytes + working_bytes

@@ -14,10 +14,10 @@ import roofcast
 
 from ...models.base.ops import ROUTING_SKEW
 from ...models.checkpoints.catalogue import load_model
-from ...models.hardware.tiers import REACHED
+from ...models.hardware.tiers import BANDWIDTH_EFFICIENCY
 from ...models.llm.blocks import Experts
 from .. import OnGpu
-from .._shared import largest
+from .._shared import bottleneck
 
 Die = tuple[int, int]
 Work = Counter[tuple[int, Die]]  # the tokens of an expert that a die computes
@@ -122,7 +122,9 @@ def _prices(setup: Setup, experts: Experts) -> Prices:
 
     size_bytes = matrices * experts.hidden * experts.width * _VALUE_BYTES
     return Prices(
-        expert_s(many) / many, expert_s(8), size_bytes / (REACHED * setup.link_gb_s * 1e9)
+        expert_s(many) / many,
+        expert_s(8),
+        size_bytes / (BANDWIDTH_EFFICIENCY * setup.link_gb_s * 1e9),
     )
 
 
@@ -147,5 +149,5 @@ def run(setup: Setup) -> dict[str, Any]:
     means_s = {name: fmean(layer[name] for layer in layers) for name in layers[0]}
     return {f"{name}_s": each_s for name, each_s in means_s.items()} | {
         "layer_s": geometric_mean([max(layer.values()) for layer in layers]),
-        "bound_by": largest(means_s),
+        "bound_by": bottleneck(means_s),
     }

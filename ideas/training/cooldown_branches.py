@@ -43,7 +43,7 @@ def run(setup: Setup) -> dict[str, float | str]:
         offload="none",
         tokens=max(round(tokens), 1),
         storage_gb_s=setup.storage_gb_s,
-        **setup.where,
+        **setup.gpu_options,
     )
     if not plan.options or not (whole := plan.options[0].run):
         raise InputError(plan.message or "No layout fits.")

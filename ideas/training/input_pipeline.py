@@ -9,11 +9,11 @@ from pydantic import Field
 
 import roofcast
 
-from ...estimators.graphs.input_pipeline import fetch
-from ...models.graphs.input_pipeline import Feed, Method, Rows
-from ...models.hardware.tiers import read_edits
+from ...estimators.graphs.input_pipeline import fetch_time
+from ...models.graphs.input_pipeline import FeedConfig, Method, Rows
+from ...models.hardware.tiers import parse_tier_edits
 from .. import OnGpu
-from .._shared import largest
+from .._shared import bottleneck
 
 _Size = Annotated[int, Field(gt=0, le=10**5)]
 _Speed = Annotated[float, Field(ge=0.01, le=10**5)]
@@ -75,11 +75,13 @@ def run(setup: Setup) -> dict[str, Any]:
         host_link_gb_s=setup.scale_host_link * device.host_link_gb_s,
         network_gb_s=setup.network_gb_s or device.network_gb_s,
     )
-    feed = Feed(**{each.name: getattr(setup, each.name) for each in fields(Feed)})
+    feed = FeedConfig(**{each.name: getattr(setup, each.name) for each in fields(FeedConfig)})
     counts = sampled_nodes(setup)
     rows = Rows(counts[-1], setup.features * _VALUE_BYTES)
     table_bytes = setup.nodes * rows.row_bytes
-    moved = fetch(rows, table_bytes, feed, device, read_edits("tiers", setup.tiers or {}))
+    moved = fetch_time(
+        rows, table_bytes, feed, device, parse_tier_edits("tiers", setup.tiers or {})
+    )
     stages_s = moved._asdict() | {"train_s": _kernels_s(setup, counts) + setup.host_ms / 1e3}
     both_s = (moved.total_s, stages_s["train_s"])
     step_s = max(both_s) if feed.overlap else sum(both_s)
@@ -89,5 +91,5 @@ def run(setup: Setup) -> dict[str, Any]:
         "samples_per_s": setup.hosts * setup.gpus * counts[0] / step_s,
         "fetched_bytes": rows.size_bytes,
         "hit_share": feed.hit_share(table_bytes),
-        "bound_by": largest(stages_s).removesuffix("_s"),
+        "bound_by": bottleneck(stages_s).removesuffix("_s"),
     }

@@ -54,7 +54,7 @@ def run(setup: Setup) -> dict[str, Any]:
         recompute="full",
         offload="none",
         tokens="1M",
-        **setup.where,
+        **setup.gpu_options,
     )
     if not plan.options:
         raise InputError(f"{plan.message} Raise pp, or lower batch.")

@@ -31,10 +31,10 @@ def run(setup: Setup) -> dict[str, float]:
         micro_batch=setup.micro_batch,
         optimizer_rank=setup.optimizer_rank,
         optimizer_in_backward=True,
-        **setup.where,
+        **setup.gpu_options,
     )
     stored = roofcast.memory(
-        setup.model, weight_dtype=setup.weight_dtype, context=setup.seq_len, **setup.where
+        setup.model, weight_dtype=setup.weight_dtype, context=setup.seq_len, **setup.gpu_options
     )
     expanded_bytes = 0
     if stored.weights_bytes < wide.weights_bytes:  # one matrix at a time, for its products

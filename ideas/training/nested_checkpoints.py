@@ -42,7 +42,7 @@ def kept_inputs(layers: int, every: int) -> int:
 
 def run(setup: Setup) -> dict[str, Any]:
     model, tokens = load_model(setup.model), setup.batch * setup.seq_len
-    job: dict[str, Any] = setup.where | {"seq_len": setup.seq_len}
+    job: dict[str, Any] = setup.gpu_options | {"seq_len": setup.seq_len}
     job |= {"micro_batch": setup.batch, "global_batch": setup.batch}
     job |= {"framework": "transformers", "loss": "chunked", "fused_ops": False, "zero": 0}
     job |= {"master_weights": "none", "optimizer_state": "fp32", "patched": True}

@@ -28,7 +28,10 @@ class Setup(OnGpu):
 def _generating(setup: Setup) -> tuple[float, float]:
     """A step's seconds and joules. Rollouts run in equal waves, as large as the cache allows."""
     room = roofcast.memory(
-        setup.model, engine="vllm", context=setup.input_tokens + setup.output_tokens, **setup.where
+        setup.model,
+        engine="vllm",
+        context=setup.input_tokens + setup.output_tokens,
+        **setup.gpu_options,
     ).max_concurrency
     if not room:
         raise InputError("No rollout fits on one generator. Use a larger GPU or a smaller model.")
@@ -40,7 +43,7 @@ def _generating(setup: Setup) -> tuple[float, float]:
         batch=math.ceil(each / waves),
         input_tokens=setup.input_tokens,
         output_tokens=setup.output_tokens,
-        **setup.where,
+        **setup.gpu_options,
     )
     time_s = waves / steps * (wave.ttft_ms + (setup.output_tokens - 1) * wave.tpot_ms) / 1e3
     return time_s, time_s * wave.power_w * setup.generators
@@ -60,7 +63,7 @@ def _training(setup: Setup) -> tuple[float, float]:
         shard_group=setup.trainers,
         recompute="full",
         offload="none",
-        **setup.where,
+        **setup.gpu_options,
     )
     if not plan.options:
         raise InputError(plan.message or "No layout fits the trainers.")

@@ -9,7 +9,7 @@ from typing import Annotated
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from .. import OnGpu
-from .._shared import largest
+from .._shared import bottleneck
 
 _PARAMETER_BYTES = 4 * 59  # place, scale, turn, opacity, and colour as harmonics of degree 3
 _PROJECTED_BYTES = 4 * 11  # centre, conic, opacity, colour, radius, depth
@@ -78,5 +78,5 @@ def run(setup: Setup) -> dict[str, float | str]:
         "step_s": sum(times_s.values()),
         "sent_bytes": sent_bytes * (gpus - 1) / gpus,
         "tensor_bytes": state_bytes + 2 * (sent_bytes + pairs * _PAIR_BYTES) + image_bytes,
-        "bound_by": largest(times_s),
+        "bound_by": bottleneck(times_s),
     }

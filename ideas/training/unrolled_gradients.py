@@ -34,7 +34,9 @@ def graph_bytes(blocks: Sequence[Block]) -> float:
 
 
 def run(setup: Setup) -> dict[str, float]:
-    step = roofcast.graph(setup.model, batch=setup.batch, dtype="fp32", train=True, **setup.where)
+    step = roofcast.graph(
+        setup.model, batch=setup.batch, dtype="fp32", train=True, **setup.gpu_options
+    )
     blocks = GraphJob(setup.batch, "fp32", train=True).blocks(load_graph(setup.model))
     batch_bytes = blocks[0].layers[0].inputs[0].size_bytes
     in_flight_bytes = step.activations_bytes - sum(saved_bytes(blocks).values())

@@ -1,1 +1,1 @@
-"""What every other package uses: errors, units, files, tables, option declarations and operators."""
+"""What every other package uses: errors, units, option declarations and operators."""

@@ -42,7 +42,7 @@ DTYPES = {
     "q8_0": Dtype(8.5, None, True),
 }
 KV_DTYPES = ("fp32", "fp16", "bf16", "fp8", "int8", "nvfp4", "int4", "int3", "int2", "q8_0", "q4_0")
-SPELLINGS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "half": "fp16"}
+DTYPE_ALIASES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "half": "fp16"}
 
 LAYER_ROLES = ("attention", "mlp", "experts", "shared_experts")
 OTHER_ROLES = "*"

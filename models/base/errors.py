@@ -53,7 +53,7 @@ def check_positive(key: str, value: float | None) -> None:
 
 
 @contextmanager
-def blame(where: object) -> Iterator[None]:
+def error_context(where: object) -> Iterator[None]:
     """Put the file or row that a fault came from in front of its message."""
     try:
         yield

@@ -95,7 +95,7 @@ class Moe:
 
 
 @dataclass(frozen=True)
-class Attend:
+class AttentionOp:
     """Causal attention of `batch` sequences, each adding `new` tokens to `prefix` cached ones.
 
     With `latent`, keys and values are one cached vector of `head_dim`.
@@ -199,7 +199,7 @@ class Conv:
     padding: Counts = 0
 
     @property
-    def product(self) -> Gemm:
+    def as_gemm(self) -> Gemm:
         """The same FLOPs, with a row for each output pixel."""
         side = (self.image_size + 2 * self.padding - self.kernel_size) // self.stride + 1
         return Gemm(
@@ -212,12 +212,12 @@ class Conv:
 
     @property
     def flops(self) -> Counts:
-        return self.product.flops
+        return self.as_gemm.flops
 
     @property
     def bytes_moved(self) -> Counts:
-        product, images = self.product, self.batch * self.image_size**2 * self.inputs
-        return (images + (product.m + product.k) * product.n) * value_bytes(self.dtype)
+        as_gemm, images = self.as_gemm, self.batch * self.image_size**2 * self.inputs
+        return (images + (as_gemm.m + as_gemm.k) * as_gemm.n) * value_bytes(self.dtype)
 
 
 @dataclass(frozen=True)
@@ -242,4 +242,4 @@ class Collective:
         return passes * self.size_bytes * (self.gpus - 1) / self.gpus
 
 
-Op: TypeAlias = Gemm | Moe | Attend | Elementwise | Rowwise | Conv | Collective
+Op: TypeAlias = Gemm | Moe | AttentionOp | Elementwise | Rowwise | Conv | Collective

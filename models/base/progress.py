@@ -9,11 +9,11 @@ Progress = Callable[[str, float], None]
 """Told what is being done, and the share of it that is finished."""
 
 
-def silent(task: str, share: float) -> None:
+def no_progress(task: str, share: float) -> None:
     """Reports nothing."""
 
 
-def tracked(items: Sequence[T], task: str, progress: Progress) -> Iterator[T]:
+def with_progress(items: Sequence[T], task: str, progress: Progress) -> Iterator[T]:
     for done, item in enumerate(items):
         progress(task, done / len(items))
         yield item

@@ -10,7 +10,7 @@ from dataclasses import Field, dataclass, field, fields, is_dataclass
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
-from .dtypes import SPELLINGS
+from .dtypes import DTYPE_ALIASES
 from .errors import InputError, check_choice, check_range, flag
 
 T = TypeVar("T")
@@ -26,7 +26,7 @@ def text(key: str, given: object) -> str:
 
 def word(key: str, given: object) -> str:
     found = text(key, given).lower().replace("-", "_")
-    return SPELLINGS.get(found, found)
+    return DTYPE_ALIASES.get(found, found)
 
 
 def policy(key: str, given: object) -> object:
@@ -40,7 +40,7 @@ def switch(key: str, given: object) -> bool:
     raise InputError(f"{key} is {given!r}. Give true or false.")
 
 
-class Setting(NamedTuple):
+class Option(NamedTuple):
     parse: Parser
     metavar: str | None  # None for a switch
     help: str  # empty for what only files and Python can give
@@ -48,28 +48,28 @@ class Setting(NamedTuple):
     choices: Collection[str] | None = None
 
 
-Annotate = Callable[[type, Setting], object]  # a parameter's annotation, or None to leave it out
+Annotate = Callable[[type, Option], object]  # a parameter's annotation, or None to leave it out
 
 
 def ranged(default: Any, parse: Parser, metavar: str, low: float, high: float, help: str) -> Any:
-    return field(default=default, metadata={"setting": Setting(parse, metavar, help, (low, high))})
+    return field(default=default, metadata={"setting": Option(parse, metavar, help, (low, high))})
 
 
 def chosen(default: Any, choices: Collection[str], help: str, parse: Parser = word) -> Any:
-    setting = Setting(parse, "NAME", help, choices=choices)
+    setting = Option(parse, "NAME", help, choices=choices)
     return field(default=default, metadata={"setting": setting})
 
 
-def free(default: Any, parse: Parser, metavar: str | None, help: str) -> Any:
-    return field(default=default, metadata={"setting": Setting(parse, metavar, help)})
+def freeform(default: Any, parse: Parser, metavar: str | None, help: str) -> Any:
+    return field(default=default, metadata={"setting": Option(parse, metavar, help)})
 
 
 @dataclass(frozen=True)
-class Group:
+class OptionGroup:
     """Settings of one mechanism. With their defaults it is off."""
 
     def __post_init__(self) -> None:
-        for key, setting in settings(type(self)).items():
+        for key, setting in declared_options(type(self)).items():
             value = getattr(self, key)
             if setting.limits:
                 check_range(key, value, *setting.limits)
@@ -99,24 +99,24 @@ class Group:
 _fields: Callable[[type], tuple[Field[Any], ...]] = cache(fields)
 
 
-def _settings(kind: type) -> dict[str, Setting]:
+def _settings(kind: type) -> dict[str, Option]:
     """Those of a description, and of the descriptions inside it."""
-    found: dict[str, Setting] = {}
+    found: dict[str, Option] = {}
     for each in _fields(kind):
         if "setting" in each.metadata:
             found[each.name] = each.metadata["setting"]
         elif is_dataclass(each.default):
-            found |= settings(type(each.default))
+            found |= declared_options(type(each.default))
     return found
 
 
-settings: Callable[[type], dict[str, Setting]] = cache(_settings)
+declared_options: Callable[[type], dict[str, Option]] = cache(_settings)
 
 
-def groups(description: object) -> Iterator[tuple[str, Group]]:
+def groups(description: object) -> Iterator[tuple[str, OptionGroup]]:
     """The groups at any depth inside a description, by name."""
     for each in _fields(type(description)):
-        if isinstance(value := getattr(description, each.name), Group):
+        if isinstance(value := getattr(description, each.name), OptionGroup):
             yield each.name, value
         elif is_dataclass(value):
             yield from groups(value)
@@ -128,7 +128,10 @@ def build(kind: type[T], values: Mapping[str, Any]) -> T:
     for each in _fields(kind):
         if each.name in values:
             own[each.name] = values[each.name]
-        elif is_dataclass(each.default) and settings(inner := type(each.default)).keys() & values:
+        elif (
+            is_dataclass(each.default)
+            and declared_options(inner := type(each.default)).keys() & values
+        ):
             own[each.name] = build(inner, values)
     return kind(**own)
 
@@ -148,7 +151,7 @@ def taking(
                 key, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
             )
             for kind in kinds
-            for key, setting in settings(kind).items()
+            for key, setting in declared_options(kind).items()
             if (only is None or key in only) and (annotation := annotate(kind, setting))
         ]
         function.__signature__ = signature.replace(parameters=own)  # type: ignore[attr-defined]

@@ -56,7 +56,7 @@ def counts(key: str, given: object) -> tuple[int, ...]:
     return found
 
 
-def large(key: str, given: object) -> float:
+def large_count(key: str, given: object) -> float:
     return _parse(key, given, _COUNT | {"b": 1e9, "t": 1e12}, "300B or 15T")
 
 

@@ -8,11 +8,11 @@ from typing import Any
 
 from ...data import FOLDER
 from ..base.dtypes import DTYPES
-from ..base.errors import InputError, blame, nearest
-from ..base.files import StrPath, change_stamp, check_no_output, located, read_json, read_toml
+from ..base.errors import InputError, error_context, nearest
+from ..files import StrPath, change_stamp, check_not_an_output, read_json, read_toml, resolve_path
 from ..llm.architecture import Architecture
-from ..llm.blocks import WHOLE
-from ..llm.sizes import fullest
+from ..llm.blocks import SINGLE_GPU
+from ..llm.sizes import fullest_stage
 from .hf_reader import read_config
 from .hub import HUB_ID, QUANTISATION_FILE, download_config
 from .safetensors import folder_tensors, read_safetensors
@@ -35,7 +35,7 @@ def load_model(model: StrPath, cached: bool = True) -> Architecture:
     name = os.fspath(model)
     if found := _shipped(name):
         return found
-    path = located(name)
+    path = resolve_path(name)
     if path.suffix.lower() == ".toml":
         raise InputError(
             f"{name}: is a scenario, and this takes a model. Name the model, or give the file to "
@@ -43,7 +43,7 @@ def load_model(model: StrPath, cached: bool = True) -> Architecture:
         )
     if name and (os.path.exists(path) or path.suffix.lower() in _FILE_ENDINGS):
         file = path / "config.json" if path.is_dir() else path
-        check_no_output(file)  # a cached model's file is not opened again
+        check_not_an_output(file)  # a cached model's file is not opened again
         return (_read_file if cached else _read_file.__wrapped__)(file, _stamps(file))
     if hub_id := HUB_ID.fullmatch(name):
         return (_from_hub if cached else _from_hub.__wrapped__)(name, *hub_id.groups())
@@ -114,7 +114,9 @@ def _read_file(file: Path, stamps: object) -> Architecture:
     if not model.precision.quantised and (dtype := main_dtype(tensors)) in DTYPES:
         model = replace(model, precision=model.precision.overridden(dtype, None))
     stored = with_stored_sizes(model, tensors)
-    implied, held = (fullest(m, WHOLE, m.precision).weights_bytes for m in (model, stored))
+    implied, held = (
+        fullest_stage(m, SINGLE_GPU, m.precision).weights_bytes for m in (model, stored)
+    )
     if model.caveats or abs(held / implied - 1) < _SAME_SIZE:
         return stored
     caveat = (
@@ -128,7 +130,7 @@ def _read(config: Path, name: str, source: str) -> Architecture:
     document = read_json(config)
     if (beside := config.with_name(QUANTISATION_FILE)).is_file():
         document.setdefault("quantization_config", read_json(beside).get("quantization"))
-    with blame(name if name == source else config):
+    with error_context(name if name == source else config):
         return read_config(document, name, source)
 
 

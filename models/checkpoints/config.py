@@ -6,7 +6,7 @@ from typing import Any
 
 from ...data import FOLDER
 from ..base.errors import InputError
-from ..base.files import read_toml
+from ..files import read_toml
 
 _LARGEST_DIMENSION = 2**27
 _NAMING_TRAITS = ("Encoder", "Recurrent")  # their text is a name, not a config key

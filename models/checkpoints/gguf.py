@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from ..base.errors import InputError
-from ..base.files import open_binary
+from ..files import open_binary
 from .tensors import Tensor
 
 # By ggml's type number: its name, and the values and the bytes of one block.

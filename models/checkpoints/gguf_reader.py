@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ..base.dtypes import DTYPES, Precision
-from ..base.errors import InputError, blame
+from ..base.errors import InputError, error_context
 from ..llm.architecture import Architecture
 from .config import families, whole_number
 from .gguf import read_gguf
@@ -56,7 +56,7 @@ _FILE_TYPES = {
 
 def read_gguf_model(path: Path) -> Architecture:
     metadata, tensors = read_gguf(path)
-    with blame(path):
+    with error_context(path):
         model = read_config(_config(metadata, tensors), path.name, str(path))
         tensors = loaded(tensors, model.layers)
     values = sum(tensor.values for tensor in tensors)

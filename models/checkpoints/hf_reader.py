@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ..base.dtypes import SPELLINGS
+from ..base.dtypes import DTYPE_ALIASES
 from ..base.errors import InputError
 from ..llm.architecture import Architecture, Layer, Vision
 from ..llm.blocks import Attention, Block, Embedding, LatentAttention, Tower
@@ -32,7 +32,7 @@ def read_config(document: Mapping[str, Any], name: str, source: str) -> Architec
         outer=(*[read_norm(config, hidden)] * norms, *parts),
         context=context,
         precision=stored_precision(config, stack),
-        generates=not config.has("Encoder"),
+        is_decoder=not config.has("Encoder"),
         rotary_values=(context or 0) * _rotary_width(config, stack),
         remote_code=config.has("RemoteCode"),
         caveats=tuple(f"The {part} of {name} is not counted." for part in caveats),
@@ -40,7 +40,7 @@ def read_config(document: Mapping[str, Any], name: str, source: str) -> Architec
         and any(str(own).endswith("ForMaskedLM") for own in config.items("architectures") or []),
         model_type=config.get("model_type").removesuffix("_text"),
         vision=_vision(document),
-        state_dtype=SPELLINGS.get(
+        state_dtype=DTYPE_ALIASES.get(
             str(config.get("mamba_ssm_dtype") or config.get("mamba_ssm_cache_dtype"))
         ),
         checkpoint=read_checkpoint(document),

@@ -4,10 +4,10 @@ import fnmatch
 from collections.abc import Mapping
 from typing import Any
 
-from ..base.dtypes import LAYER_ROLES, SPELLINGS, Precision
+from ..base.dtypes import DTYPE_ALIASES, LAYER_ROLES, Precision
 from ..base.errors import InputError
 from ..llm.architecture import Layer
-from ..llm.blocks import WHOLE
+from ..llm.blocks import SINGLE_GPU
 from .config import Config
 
 _SKIP_KEYS = (
@@ -49,7 +49,7 @@ _MODULES = {
 
 
 def stored_precision(config: Config, stack: tuple[Layer, ...]) -> Precision:
-    base = SPELLINGS.get(str(config.get("dtype")), config.family["Dtype"])
+    base = DTYPE_ALIASES.get(str(config.get("dtype")), config.family["Dtype"])
     scheme = config.get("quantization_config")
     if not scheme:
         return Precision(base, kv=base)
@@ -67,7 +67,7 @@ def stored_precision(config: Config, stack: tuple[Layer, ...]) -> Precision:
         (index, matrix.name): matrix.role
         for index, layer in enumerate(stack)
         for block in layer
-        for matrix in block.matrices(WHOLE)
+        for matrix in block.matrices(SINGLE_GPU)
         if matrix.role in LAYER_ROLES
     }
     spared = {

@@ -5,8 +5,8 @@ import math
 from pathlib import Path
 
 from ..base.errors import InputError
-from ..base.files import open_binary, read_json
 from ..base.units import MIB
+from ..files import open_binary, read_json
 from .tensors import Tensor
 
 _LONGEST_HEADER_BYTES = 100 * MIB  # the format's own limit

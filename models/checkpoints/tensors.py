@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from ..base.dtypes import OTHER_ROLES, Precision
 from ..llm.architecture import Architecture
-from ..llm.blocks import WHOLE, Embedding, Tower
-from ..llm.sizes import fullest
+from ..llm.blocks import SINGLE_GPU, Embedding, Tower
+from ..llm.sizes import fullest_stage
 
 _ROLES = {
     "embedding": re.compile(r"(^|\.)(embed_tokens|token_embd)\."),
@@ -49,7 +49,7 @@ def main_dtype(tensors: Sequence[Tensor]) -> str:
 
 def with_stored_sizes(model: Architecture, tensors: Sequence[Tensor]) -> Architecture:
     """Scaled so that its weights add up to the files' bytes, and split over GPUs as theirs do."""
-    computed = fullest(model, WHOLE, model.precision).weights_by_role
+    computed = fullest_stage(model, SINGLE_GPU, model.precision).weights_by_role
     own_roles = computed.keys() & _ROLES.keys()
     stored: Counter[str] = Counter()
     for tensor in loaded(tensors, model.layers):

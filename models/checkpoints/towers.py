@@ -8,7 +8,7 @@ from typing import Any
 
 from ...data import FOLDER
 from ..base.errors import InputError
-from ..base.files import read_toml
+from ..files import read_toml
 from .config import whole_number
 
 _COUNTED = ("id2label", "deepstack_visual_indexes")  # lists that stand for their length

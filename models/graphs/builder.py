@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from ..base.dtypes import value_bytes
 from ..base.ops import Gemm
-from .ops import FullAttend, GraphOp, GroupedConv, stream
+from .ops import BidirectionalAttention, GraphOp, GroupedConv, stream
 
 _WIDE_BYTES, _INDEX_BYTES = 4, 8
 
@@ -127,7 +127,7 @@ class GraphBuilder:
     def sum(self, x: Tensor, other: Tensor) -> Tensor:
         return self.map("add", [x, other], _promoted(x, other))
 
-    def product(self, x: Tensor, other: Tensor) -> Tensor:
+    def as_gemm(self, x: Tensor, other: Tensor) -> Tensor:
         return self.map("scale", [x, other], _promoted(x, other), [x, other])
 
     def learned(self, name: str, x: Tensor, parameters: int) -> Tensor:
@@ -177,8 +177,8 @@ class GraphBuilder:
         transposes = wants_nhwc and not (mode.channels_last or mode.compile)
         shape = x.batch, x.side, x.channels, channels, kernel_size, stride, padding
         op = GroupedConv(name, mode.dtype, *shape, groups, transposes)
-        y = x.like(positions=int(op.product.m) // x.batch, channels=channels)
-        y = self._multiplied(op, x, y, int(op.product.k) * channels)
+        y = x.like(positions=int(op.as_gemm.m) // x.batch, channels=channels)
+        y = self._multiplied(op, x, y, int(op.as_gemm.k) * channels)
         return self.map("bias", [y], y.like(), (), channels, in_place=True) if bias else y
 
     def linear(self, x: Tensor, channels: int, flattens: bool = False) -> Tensor:
@@ -195,7 +195,7 @@ class GraphBuilder:
         y, tokens = first.like(channels=first.channels // 3), sum(x.positions for x in packed)
         heads = y.channels / head_dim
         shape = first.batch, tokens, 0, heads, heads, head_dim, head_dim
-        op = FullAttend("attention", dtype, dtype, False, *shape)
+        op = BidirectionalAttention("attention", dtype, dtype, False, *shape)
         # The backward pass has five products to these two, since it makes the scores again.
         backward = [replace(op, batch=2.5 * first.batch)]
         return self.add(Layer("attention", packed, [y], [op], backward, [*packed, y]))

@@ -6,9 +6,9 @@ from typing import Any, TypeAlias
 
 from ...data import FOLDER
 from ..base.errors import InputError, flag
-from ..base.files import read_toml
-from ..base.settings import Group, chosen, free, ranged, switch
+from ..base.settings import OptionGroup, chosen, freeform, ranged, switch
 from ..base.units import count, number
+from ..files import read_toml
 from . import networks
 from .builder import Block, GraphBuilder, Mode
 from .fusion import fused
@@ -50,19 +50,19 @@ def load_graph(name: str) -> Graph:
 
 
 @dataclass(frozen=True)
-class GraphJob(Group):
+class GraphJob(OptionGroup):
     batch: int = ranged(1, count, "N", 1, 2**36, "Images, queries or keys on each GPU.")
     dtype: str = chosen("fp16", _DTYPES, "fp16 (the default), bf16, tf32 or fp32.")
-    autocast: bool = free(False, switch, None, "Keep weights and layer norms in fp32.")
-    compile: bool = free(False, switch, None, "Fuse the kernels between products.")
-    channels_last: bool = free(False, switch, None, "Store images as NHWC.")
+    autocast: bool = freeform(False, switch, None, "Keep weights and layer norms in fp32.")
+    compile: bool = freeform(False, switch, None, "Fuse the kernels between products.")
+    channels_last: bool = freeform(False, switch, None, "Store images as NHWC.")
     image_size: int | None = ranged(None, count, "N", 32, 8192, "Pixels along a side.")
     width: float = ranged(1, number, "X", 0.1, 16, "Multiply the channels by this.")
     depth: float = ranged(1, number, "X", 0.1, 16, "Multiply each stage's blocks by this.")
     steps: int = ranged(1, count, "N", 1, 10_000, "Passes of a diffusion transformer.")
-    train: bool = free(False, switch, None, "A step of SGD with momentum, not inference.")
-    recompute: bool = free(False, switch, None, "Keep only about sqrt(n) checkpoints.")
-    offload: bool = free(False, switch, None, "Keep saved activations in host memory.")
+    train: bool = freeform(False, switch, None, "A step of SGD with momentum, not inference.")
+    recompute: bool = freeform(False, switch, None, "Keep only about sqrt(n) checkpoints.")
+    offload: bool = freeform(False, switch, None, "Keep saved activations in host memory.")
     gpus: int = ranged(1, count, "N", 1, 2**16, "Data-parallel GPUs.")
 
     def __post_init__(self) -> None:

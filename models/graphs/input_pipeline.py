@@ -47,7 +47,7 @@ class Rows:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Feed:
+class FeedConfig:
     """How each of a host's `gpus` gets its rows. They share its threads, memory and drives."""
 
     method: Method = "staged"

@@ -58,7 +58,7 @@ def _joined(tape: GraphBuilder, y: Tensor, x: Tensor, stride: int) -> Tensor:
 
 def _gated(tape: GraphBuilder, x: Tensor, channels: int) -> Tensor:
     gate = tape.relu(tape.conv(tape.mean(x), max(channels, 1), bias=True))
-    return tape.product(x, tape.smooth(tape.conv(gate, x.channels, bias=True)))
+    return tape.as_gemm(x, tape.smooth(tape.conv(gate, x.channels, bias=True)))
 
 
 def _mlp(tape: GraphBuilder, x: Tensor, hidden: int) -> Tensor:
@@ -229,7 +229,7 @@ class Diffusion(Network):
         controls = [tape.linear(time, 6 * channels) for _ in streams]
 
         def steered(x: Tensor, control: Tensor) -> Tensor:
-            return tape.sum(tape.product(tape.layer_norm(x, learns=False), control), control)
+            return tape.sum(tape.as_gemm(tape.layer_norm(x, learns=False), control), control)
 
         pairs = list(zip(streams, controls, strict=True))
         packed = [tape.linear(steered(*pair), 3 * channels) for pair in pairs]
@@ -239,9 +239,9 @@ class Diffusion(Network):
         mixed = tape.attention(packed, self.head_dim)
         for x, control in pairs:
             own = mixed if x is streams[0] else tape.map("copy", [x], x.like())
-            y = tape.sum(x, tape.product(tape.linear(own, channels), control))
+            y = tape.sum(x, tape.as_gemm(tape.linear(own, channels), control))
             wide = _mlp(tape, steered(y, control), 4 * channels)
-            outputs.append(tape.sum(y, tape.product(wide, control)))
+            outputs.append(tape.sum(y, tape.as_gemm(wide, control)))
         return outputs
 
     def _decode(self, tape: GraphBuilder, x: Tensor) -> None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from ..base.dtypes import value_bytes
-from ..base.ops import Attend, Conv, Counts, Elementwise, Gemm
+from ..base.ops import AttentionOp, Conv, Counts, Elementwise, Gemm
 
 
 @dataclass(frozen=True)
@@ -15,8 +15,8 @@ class GroupedConv(Conv):
     transposes: bool = False  # its input and output, since tensor cores want channels last
 
     @property
-    def product(self) -> Gemm:
-        whole = super().product
+    def as_gemm(self) -> Gemm:
+        whole = super().as_gemm
         k, n = whole.k / self.groups, whole.n / self.groups
         return Gemm(self.name, self.dtype, whole.m, k, n, self.groups)
 
@@ -25,15 +25,15 @@ class GroupedConv(Conv):
         """A stride above the kernel's size skips rows of the input."""
         rows_read = min(float(self.kernel_size / self.stride), 1)
         inputs = self.batch * self.image_size**2 * self.inputs * rows_read
-        return (inputs + self.product.m * self.outputs) * value_bytes(self.dtype)
+        return (inputs + self.as_gemm.m * self.outputs) * value_bytes(self.dtype)
 
     @property
     def bytes_moved(self) -> Counts:
-        return self.image_bytes + self.product.k * self.outputs * value_bytes(self.dtype)
+        return self.image_bytes + self.as_gemm.k * self.outputs * value_bytes(self.dtype)
 
 
 @dataclass(frozen=True)
-class FullAttend(Attend):
+class BidirectionalAttention(AttentionOp):
     """Every token sees every other."""
 
     @property
@@ -46,7 +46,7 @@ class Reduction(Elementwise):
     """Its threads must pool what they read, as in a layer norm, and so it streams more slowly."""
 
 
-GraphOp: TypeAlias = Gemm | GroupedConv | FullAttend | Elementwise
+GraphOp: TypeAlias = Gemm | GroupedConv | BidirectionalAttention | Elementwise
 
 
 def stream(name: str, size_bytes: float, reduces: bool = False) -> Elementwise:

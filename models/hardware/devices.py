@@ -7,10 +7,10 @@ from pathlib import Path
 
 from ...data import FOLDER
 from ..base.dtypes import DTYPES
-from ..base.errors import InputError, blame, nearest
-from ..base.files import StrPath, check_format, path_text, read_toml
+from ..base.errors import InputError, error_context, nearest
 from ..base.units import MIB
 from ..base.validation import check_keys, validate
+from ..files import StrPath, check_format, path_text, read_toml
 from .gpu_names import MODULE, GpuName, agrees, contradicts, parse_name, size_error, squeezed
 
 FORMAT = 1
@@ -163,7 +163,7 @@ def _candidates(name: str) -> list[Device]:
 
 
 @lru_cache(maxsize=1024)
-def known_device(name: str) -> Device | None:
+def find_device(name: str) -> Device | None:
     """The one GPU of the catalogue that a name can mean. A stated size or form must agree."""
     if device := _by_name().get(name.lower()) or _by_name().get(squeezed(name)):
         return None if contradicts(name, device.vendor, device.architecture) else device
@@ -171,7 +171,7 @@ def known_device(name: str) -> Device | None:
     return found[0] if len(found) == 1 else None
 
 
-def with_chip_of(name: str) -> list[Device]:
+def devices_with_chip(name: str) -> list[Device]:
     """The GPUs whose chip a name or one of its words gives, as in NVIDIA A100-PG509-200."""
     words = {parse_name(name).chip, *re.split(r"[\W_]+", name.lower())}
     return [d for d in catalogue().values() if any(n.chip in words for n in _parsed_names(d))]
@@ -179,7 +179,7 @@ def with_chip_of(name: str) -> list[Device]:
 
 def similar_devices(name: str) -> str:
     """For a message: the GPUs with the same chip, or else those with the nearest names."""
-    if same_chip := with_chip_of(name):
+    if same_chip := devices_with_chip(name):
         listed = _candidates(name) or same_chip
         return ", ".join(f"{d.id} ({d.memory_mib / 1024:.0f} GiB)" for d in listed)
     series = {
@@ -199,7 +199,7 @@ def load_device(gpu: StrPath) -> Device:
     name = path_text(gpu)
     if is_device_file(name):
         return _read_device(name)
-    if device := known_device(name):
+    if device := find_device(name):
         return device
     cause = "may mean several GPUs" if _candidates(name) else "is not in the catalogue"
     raise InputError(
@@ -210,12 +210,12 @@ def load_device(gpu: StrPath) -> Device:
 
 def _read_device(path: str) -> Device:
     document = read_toml(path)
-    with blame(path):
+    with error_context(path):
         check_format(document, FORMAT)
         check_keys(document, ["format", "like", *(field.name for field in fields(Device))])
         inherited = {}
         if like := document.get("like"):
-            if (model := known_device(str(like))) is None:
+            if (model := find_device(str(like))) is None:
                 raise InputError(f"like = {like!r} is not in the catalogue. See `roofcast gpus`.")
             inherited = asdict(model) | {"names": (), "sources": "", "plan_default": False}
         return validate(Device, inherited | {"id": Path(path).stem} | document)

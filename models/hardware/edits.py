@@ -4,12 +4,12 @@ from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 from ..base.errors import InputError
-from ..base.settings import Group, chosen, ranged
+from ..base.settings import OptionGroup, chosen, ranged
 from ..base.units import GIB, MIB, count, number, size_bytes
 from .devices import Device
 
 _PEAKS = tuple(f.name for f in fields(Device) if f.name.endswith(("_tflops", "_tops")))
-ROOFS = {
+SCALED_FIELDS = {
     "scale_compute": _PEAKS,
     "scale_bandwidth": ("bandwidth_gb_s",),
     "scale_memory": ("memory_mib",),
@@ -29,7 +29,7 @@ _MIG_PROFILES = {
 
 
 @dataclass(frozen=True)
-class Edited(Device):
+class EditedDevice(Device):
     """Its kernels reach the same shares of its peaks as those of `base`, whose price it has."""
 
     base: Device = field(kw_only=True)
@@ -37,7 +37,7 @@ class Edited(Device):
 
 
 @dataclass(frozen=True)
-class Roof:
+class RoofSensitivity:
     """What raising one of a GPU's numbers by `factor` does to some figures, as shares of them."""
 
     name: str
@@ -45,18 +45,20 @@ class Roof:
     changes: dict[str, float]
 
 
-def as_sold(device: Device) -> Device:
-    return device.base if isinstance(device, Edited) else device
+def base_device(device: Device) -> Device:
+    return device.base if isinstance(device, EditedDevice) else device
 
 
-def scaled(device: Device, factors: dict[str, float], pieces: int = 1, **values: Any) -> Edited:
+def scaled_device(
+    device: Device, factors: dict[str, float], pieces: int = 1, **values: Any
+) -> EditedDevice:
     """`values` are set first."""
-    own: dict[str, Any] = asdict(device) | {"base": as_sold(device), "pieces": pieces} | values
+    own: dict[str, Any] = asdict(device) | {"base": base_device(device), "pieces": pieces} | values
     for key, factor in factors.items():
         if own[key] is not None:
             own[key] *= factor
     own |= {key: max(round(own[key]), 1) for key in _WHOLE_NUMBERS if own[key] is not None}
-    return Edited(**own)
+    return EditedDevice(**own)
 
 
 def _factor(what: str) -> Any:
@@ -64,7 +66,7 @@ def _factor(what: str) -> Any:
 
 
 @dataclass(frozen=True)
-class Hardware(Group):
+class Hardware(OptionGroup):
     scale_compute: float = _factor("the GPU's peak FLOPs")
     scale_bandwidth: float = _factor("its memory bandwidth")
     scale_memory: float = _factor("its memory's size")
@@ -90,7 +92,7 @@ class Hardware(Group):
     def edited(self, device: Device) -> Device:
         if not self.given():
             return device
-        factors = {key: getattr(self, roof) for roof, keys in ROOFS.items() for key in keys}
+        factors = {key: getattr(self, roof) for roof, keys in SCALED_FIELDS.items() for key in keys}
         for key in (*_ON_THE_DIE, *_OF_THE_MEMORY, *_PORTS, "reserved_mib"):
             factors[key] = factors.get(key, 1) / self.split_gpu
         factors["gpus_per_node"] = factors["link_domain_gpus"] = self.split_gpu
@@ -98,7 +100,7 @@ class Hardware(Group):
         if self.unified_memory:  # what the host holds is then read at the memory's own speed
             values["memory_mib"] = self.unified_memory / MIB
             values["host_link_gb_s"] = device.bandwidth_gb_s * self.scale_bandwidth
-        return scaled(device, factors, self.split_gpu, **values)
+        return scaled_device(device, factors, self.split_gpu, **values)
 
     def _wiring(self, device: Device) -> dict[str, Any]:
         link = self.gpu_link or device.link
@@ -127,4 +129,4 @@ def mig_instance(device: Device, most_share: float) -> tuple[Device, float]:
         )
     sms, memory = max(profile for profile in profiles if profile[1] <= most_share)
     factors = dict.fromkeys(_ON_THE_DIE, sms) | dict.fromkeys(_OF_THE_MEMORY, memory)
-    return scaled(device, factors), max(sms, memory)
+    return scaled_device(device, factors), max(sms, memory)

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from ...data import FOLDER
-from ..base.csv_tables import Table
-from ..base.errors import InputError, blame
-from ..base.files import StrPath
-from .devices import Device, known_device, similar_devices
-from .edits import Edited
+from ..base.errors import InputError, error_context
+from ..files import StrPath
+from ..files.csv_tables import Table
+from .devices import Device, find_device, similar_devices
+from .edits import EditedDevice
 from .rentals import check_not_an_instance, stated_gpus
 
 
@@ -50,7 +50,7 @@ class PriceList:
 
     def of(self, device: Device, recorded: Price | None = None) -> Price | None:
         """The user's list comes first, then a scenario's, the device file's and the shipped one."""
-        if isinstance(device, Edited):
+        if isinstance(device, EditedDevice):
             whole = self.of(device.base, recorded)
             return whole and replace(whole, gpus=whole.gpus * device.pieces)
         if device.id in self._own:
@@ -73,10 +73,10 @@ def _read(path: StrPath, own_devices: tuple[str, ...], usual: dict[str, Price]) 
     table.require("gpu", "usd_per_hour")
     prices: dict[str, Price] = {}
     for row in table:
-        with blame(f"{path}, line {row.line}"):
+        with error_context(f"{path}, line {row.line}"):
             name, usd_per_hour = row.text("gpu") or "", row.number("usd_per_hour")
             if name not in own_devices:
-                if (device := known_device(name)) is None:
+                if (device := find_device(name)) is None:
                     near = ", ".join([similar_devices(name), *own_devices])
                     raise InputError(f"the GPU {name!r} is not known. The nearest are {near}.")
                 name = device.id

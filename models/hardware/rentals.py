@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator
 
-from ..base.csv_tables import Row, column_key, column_words
 from ..base.errors import InputError
+from ..files.csv_tables import Row, column_key, column_words
 
 _KNOWN_COLUMNS = ("gpu", "usdperhour", "date", "source")
 _MACHINE = "(instance|node|vm|machine|server|host|pod|rental)"

@@ -6,18 +6,20 @@ from functools import cache
 from typing import Any
 
 from ...data import FOLDER
-from ..base.errors import InputError, blame, check_range
-from ..base.files import read_toml
+from ..base.errors import InputError, check_range, error_context
 from ..base.units import GIB, number
 from ..base.validation import check_keys
+from ..files import read_toml
 from .devices import Device
 
 TIERS = ("peer", "host", "cxl", "remote", "nvme")  # a prefix is sought in this order
-REACHED = 0.8  # of a link's or a memory's peak; pinned copies get 12.4 of 16 GB/s, and 26 of 32
+BANDWIDTH_EFFICIENCY = (
+    0.8  # of a link's or a memory's peak; pinned copies get 12.4 of 16 GB/s, and 26 of 32
+)
 COHERENT_GB_S = 256  # a GPU's half of a Grace CPU's memory, to which its link is faster still
 _NUMBERS = ("capacity_gib", "cache_gib", "link_gb_s", "bandwidth_gb_s", "latency_us")
 
-Edits = tuple[tuple[str, str, float], ...]  # a tier, one of its keys, and the value
+TierEdits = tuple[tuple[str, str, float], ...]  # a tier, one of its keys, and the value
 
 
 @dataclass(frozen=True)
@@ -40,12 +42,15 @@ class Tier:
         return (self.capacity_gib - self.cache_gib) * GIB
 
     @property
-    def inside_bytes_per_s(self) -> float:
-        return REACHED * self.bandwidth_gb_s * 1e9
+    def internal_bytes_per_s(self) -> float:
+        return BANDWIDTH_EFFICIENCY * self.bandwidth_gb_s * 1e9
 
     @property
     def link_bytes_per_s(self) -> float:
-        return min(REACHED * (self.link_gb_s or self.bandwidth_gb_s) * 1e9, self.inside_bytes_per_s)
+        return min(
+            BANDWIDTH_EFFICIENCY * (self.link_gb_s or self.bandwidth_gb_s) * 1e9,
+            self.internal_bytes_per_s,
+        )
 
 
 def port_bytes_per_s(device: Device, port: str) -> float:
@@ -54,16 +59,16 @@ def port_bytes_per_s(device: Device, port: str) -> float:
     if device.link == "xgmi":
         peer_gb_s /= max(device.gpus_per_node - 1, 1)
     speeds = {"host": device.host_link_gb_s, "peer": peer_gb_s, "network": device.network_gb_s}
-    return REACHED * speeds[port] * 1e9
+    return BANDWIDTH_EFFICIENCY * speeds[port] * 1e9
 
 
-def read_edits(key: str, given: object) -> Edits:
+def parse_tier_edits(key: str, given: object) -> TierEdits:
     if not isinstance(given, Mapping) or not all(isinstance(t, Mapping) for t in given.values()):
         raise InputError(f"{key} is not a table of tiers. Write a section like [tiers.nvme].")
     check_keys(given, TIERS)
     edits = []
     for tier, table in given.items():
-        with blame(f"tiers.{tier}"):
+        with error_context(f"tiers.{tier}"):
             check_keys(table, _NUMBERS)
             for name, value in table.items():
                 edits.append((tier, name, found := number(name, value)))
@@ -82,7 +87,7 @@ def _usual_host(device: Device) -> str:
     return "superchip" if device.host_link_gb_s > COHERENT_GB_S else "desktop"
 
 
-def load_tier(name: str, device: Device, edits: Edits) -> Tier:
+def load_tier(name: str, device: Device, edits: TierEdits) -> Tier:
     own: dict[str, Any] = {key: value for tier, key, value in edits if tier == name}
     usual = _shipped()[_usual_host(device) if name == "host" else name]
     # A cache of a stated size shows that there is room for it.

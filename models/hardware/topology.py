@@ -92,5 +92,5 @@ class Topology:
 
 
 @lru_cache(maxsize=1024)
-def route(device: Device, gpus: int, all_to_all: bool = False) -> Route:
+def collective_route(device: Device, gpus: int, all_to_all: bool = False) -> Route:
     return Topology(device, gpus).route(all_to_all) if gpus > 1 else Route("none", math.inf)

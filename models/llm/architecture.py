@@ -9,7 +9,7 @@ from ..base.dtypes import Precision
 from ..base.errors import InputError
 from ..base.ops import Counts, Op
 from .blocks import (
-    WHOLE,
+    SINGLE_GPU,
     Attention,
     Block,
     Embedding,
@@ -23,7 +23,7 @@ from .checkpoint import Checkpoint
 from .recurrent import Recurrent
 
 Layer = tuple[Block, ...]
-Repeated = list[tuple[Op, float]]  # each operator with the number of layers that run it
+CountedOps = list[tuple[Op, float]]  # each operator with the number of layers that run it
 
 
 class Vision(NamedTuple):
@@ -44,7 +44,7 @@ class Architecture:
     outer: tuple[Block, ...]  # norms and heads around the stack, and towers beside it
     context: int | None
     precision: Precision  # as the checkpoint stores it
-    generates: bool = True  # it is a decoder, which a serving engine can run
+    is_decoder: bool = True  # it is a decoder, which a serving engine can run
     rotary_values: int = 0  # in the table of rotations that engines build for the whole context
     stored_parameters: int | None = None  # where a file's own tensors were counted
     remote_code: bool = False  # engines load it only with the repository's own code
@@ -77,7 +77,7 @@ class Architecture:
 
     @property
     def has_logits(self) -> bool:
-        return self.generates or self.fills_masks
+        return self.is_decoder or self.fills_masks
 
     @property
     def layers(self) -> int:
@@ -111,7 +111,7 @@ class Architecture:
         """Equal for models whose layers have the same matrices."""
         counts: Counter[tuple[Matrix, ...]] = Counter()
         for block, count in self.blocks:
-            counts[tuple(block.matrices(WHOLE))] += count
+            counts[tuple(block.matrices(SINGLE_GPU))] += count
         return frozenset(counts.items())
 
     @cached_property
@@ -135,66 +135,70 @@ class Architecture:
             max(heads, tp) % min(heads, tp) == 0 for heads in kv_heads
         )
 
-    def check(self, shard: ParallelConfig) -> None:
-        if shard.dp > 1 and not self.experts:
+    def check_parallel(self, parallel: ParallelConfig) -> None:
+        if parallel.dp > 1 and not self.experts:
             raise InputError(
                 f"--attention-dp is for expert models, and {self.name} has no experts. "
                 "Use --replicas."
             )
-        if shard.tp % shard.dp:
+        if parallel.tp % parallel.dp:
             raise InputError(
-                f"--attention-dp {shard.dp} splits the --tp {shard.tp} GPUs, so it must divide "
-                f"that number. Use --tp {shard.dp}."
+                f"--attention-dp {parallel.dp} splits the --tp {parallel.tp} GPUs, so it must divide "
+                f"that number. Use --tp {parallel.dp}."
             )
-        if shard.ranks > 1 and not self.splits_over(shard.ranks):
-            usable = (n * shard.dp for n in range(1, 257) if self.splits_over(n))
-            near = sorted(sorted(usable, key=lambda tp: abs(tp - shard.tp))[:2])
+        if parallel.attention_tp > 1 and not self.splits_over(parallel.attention_tp):
+            usable = (n * parallel.dp for n in range(1, 257) if self.splits_over(n))
+            near = sorted(sorted(usable, key=lambda tp: abs(tp - parallel.tp))[:2])
             raise InputError(
-                f"--tp {shard.tp} does not divide the {self._mixers[0].heads} heads of "
+                f"--tp {parallel.tp} does not divide the {self._mixers[0].heads} heads of "
                 f"{self.name}, or their KV heads. Use {' or '.join(map(str, near))}."
             )
-        if shard.pp > max(self.layers, 1):
-            raise InputError(f"--pp {shard.pp} exceeds the {self.layers} layers. Use fewer stages.")
-        if shard.ep > max(self.experts, 1):
+        if parallel.pp > max(self.layers, 1):
+            raise InputError(
+                f"--pp {parallel.pp} exceeds the {self.layers} layers. Use fewer stages."
+            )
+        if parallel.ep > max(self.experts, 1):
             has = f"only {self.experts}" if self.experts else "no"
-            raise InputError(f"--ep {shard.ep}: {self.name} has {has} experts. Lower or drop it.")
+            raise InputError(
+                f"--ep {parallel.ep}: {self.name} has {has} experts. Lower or drop it."
+            )
 
     def require_decoder(self) -> None:
-        if not self.generates:
+        if not self.is_decoder:
             raise InputError(
                 f"{self.name} is not a decoder-only language model, so roofcast can size it "
                 "with `memory`, without --engine, but cannot time it. Name a decoder."
             )
 
     def token_operators(
-        self, tokens: Counts, shard: ParallelConfig, precision: Precision
-    ) -> Repeated:
+        self, tokens: Counts, parallel: ParallelConfig, precision: Precision
+    ) -> CountedOps:
         return [
             (op, count)
             for block, count in self._all_blocks
-            for op in block.operators(tokens, shard, precision)
+            for op in block.operators(tokens, parallel, precision)
         ]
 
-    def pooled_operators(
-        self, tokens: Counts, shard: ParallelConfig, precision: Precision
-    ) -> Repeated:
-        return [(op, n) for b, n in self.blocks for op in b.pooled(tokens, shard, precision)]
+    def cross_dp_operators(
+        self, tokens: Counts, parallel: ParallelConfig, precision: Precision
+    ) -> CountedOps:
+        return [(op, n) for b, n in self.blocks for op in b.pooled(tokens, parallel, precision)]
 
     def sampling_operators(
-        self, sequences: Counts, shard: ParallelConfig, precision: Precision
-    ) -> Repeated:
-        return [(op, 1) for op in self.embedding.sampling(sequences, shard, precision)]
+        self, sequences: Counts, parallel: ParallelConfig, precision: Precision
+    ) -> CountedOps:
+        return [(op, 1) for op in self.embedding.sampling(sequences, parallel, precision)]
 
     def attention_operators(
         self,
         batch: Counts,
         new: Counts | None,
         prefix: Counts,
-        shard: ParallelConfig,
+        parallel: ParallelConfig,
         precision: Precision,
-    ) -> Repeated:
+    ) -> CountedOps:
         return [
             (op, count)
             for block, count in self.blocks
-            for op in block.attention(batch, new, prefix, shard, precision)
+            for op in block.attention(batch, new, prefix, parallel, precision)
         ]

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..base.dtypes import Matrix as Matrix
 from ..base.dtypes import Precision, value_bytes
-from ..base.ops import Attend, Collective, Counts, Elementwise, Gemm, Moe, Op
+from ..base.ops import AttentionOp, Collective, Counts, Elementwise, Gemm, Moe, Op
 
 VOCABULARY_PADDING = 64
 
@@ -26,19 +26,19 @@ class ParallelConfig:
     dp: int = 1
 
     @property
-    def ranks(self) -> int:
+    def attention_tp(self) -> int:
         """The GPUs that split attention."""
         return self.tp // self.dp
 
-    def part(self, size: int) -> int:
+    def per_rank(self, size: int) -> int:
         """One rank's share. What does not divide is padded or, like a KV head, copied."""
         return -(-size * self.dp // self.tp)
 
 
-WHOLE = ParallelConfig()
+SINGLE_GPU = ParallelConfig()
 
 
-class State(NamedTuple):
+class BlockState(NamedTuple):
     """The values that a sequence keeps in one block on one GPU."""
 
     per_token: int = 0
@@ -53,12 +53,12 @@ class State(NamedTuple):
         return self.matrix * matrix_bytes + (self.fixed - self.matrix) * plain_bytes
 
 
-class Saved(NamedTuple):
+class SavedActivations(NamedTuple):
     """The values that one token leaves for backward on one GPU, beside its products' inputs."""
 
     inner: int = 0
     unfused: int = 0  # more, unless kernels are fused or compiled
-    scored_heads: int = 0  # eager attention also keeps a row of scores for each
+    score_heads: int = 0  # eager attention also keeps a row of scores for each
 
 
 @dataclass(frozen=True)
@@ -66,24 +66,24 @@ class Block:
     hidden: int
     vector_role: ClassVar[str] = "norms"
 
-    def matrices(self, shard: ParallelConfig) -> list[Matrix]:
+    def matrices(self, parallel: ParallelConfig) -> list[Matrix]:
         return []
 
-    def saved(self, shard: ParallelConfig) -> Saved:
-        return Saved()
+    def saved_activations(self, parallel: ParallelConfig) -> SavedActivations:
+        return SavedActivations()
 
-    def vector_values(self, shard: ParallelConfig) -> int:
+    def vector_parameters(self, parallel: ParallelConfig) -> int:
         """Parameters outside the matrices and their biases."""
         return 0
 
-    def state(self, shard: ParallelConfig) -> State:
-        return State()
+    def state(self, parallel: ParallelConfig) -> BlockState:
+        return BlockState()
 
-    def operators(self, tokens: Counts, shard: ParallelConfig, precision: Precision) -> list[Op]:
+    def operators(self, tokens: Counts, parallel: ParallelConfig, precision: Precision) -> list[Op]:
         """The work that depends only on the number of tokens in a step."""
-        return [_product(matrix, tokens, precision) for matrix in self.matrices(shard)]
+        return [_product(matrix, tokens, precision) for matrix in self.matrices(parallel)]
 
-    def pooled(self, tokens: Counts, shard: ParallelConfig, precision: Precision) -> list[Op]:
+    def pooled(self, tokens: Counts, parallel: ParallelConfig, precision: Precision) -> list[Op]:
         """The work that data-parallel ranks do together, on the tokens of them all."""
         return []
 
@@ -92,7 +92,7 @@ class Block:
         batch: Counts,
         new: Counts | None,
         prefix: Counts,
-        shard: ParallelConfig,
+        parallel: ParallelConfig,
         precision: Precision,
     ) -> list[Op]:
         """The work that depends on each sequence's length. `new` is None for a decode step."""
@@ -100,16 +100,20 @@ class Block:
 
     @property
     def parameters(self) -> int:
-        matrices = sum(m.copies * (m.inputs + m.bias) * m.outputs for m in self.matrices(WHOLE))
-        return matrices + self.vector_values(WHOLE)
+        matrices = sum(
+            m.copies * (m.inputs + m.bias) * m.outputs for m in self.matrices(SINGLE_GPU)
+        )
+        return matrices + self.vector_parameters(SINGLE_GPU)
 
     @property
     def active_parameters(self) -> int:
         return self.parameters
 
-    def _all_reduce(self, tokens: Counts, shard: ParallelConfig) -> list[Op]:
-        size_bytes, ranks = 2.0 * tokens * self.hidden, shard.ranks
-        return [Collective("all_reduce", "all_reduce", size_bytes, ranks, False)] * (ranks > 1)
+    def _all_reduce(self, tokens: Counts, parallel: ParallelConfig) -> list[Op]:
+        size_bytes, attention_tp = 2.0 * tokens * self.hidden, parallel.attention_tp
+        return [Collective("all_reduce", "all_reduce", size_bytes, attention_tp, False)] * (
+            attention_tp > 1
+        )
 
 
 def _product(matrix: Matrix, tokens: Counts, precision: Precision) -> Gemm:
@@ -120,10 +124,10 @@ def _product(matrix: Matrix, tokens: Counts, precision: Precision) -> Gemm:
 class Norm(Block):
     vectors: int = 1  # a weight, and for LayerNorm a bias
 
-    def vector_values(self, shard: ParallelConfig) -> int:
+    def vector_parameters(self, parallel: ParallelConfig) -> int:
         return self.vectors * self.hidden
 
-    def operators(self, tokens: Counts, shard: ParallelConfig, precision: Precision) -> list[Op]:
+    def operators(self, tokens: Counts, parallel: ParallelConfig, precision: Precision) -> list[Op]:
         """Fused with the residual sum, so two tensors come in and two go out."""
         return [Elementwise("norm", precision.base, 4.0 * tokens * self.hidden)]
 
@@ -135,8 +139,8 @@ class Tower(Block):
     vector_role: ClassVar[str] = "towers"
     values: int
 
-    def vector_values(self, shard: ParallelConfig) -> int:
-        return shard.part(self.values)
+    def vector_parameters(self, parallel: ParallelConfig) -> int:
+        return parallel.per_rank(self.values)
 
 
 @dataclass(frozen=True)
@@ -155,35 +159,37 @@ class Attention(Block):
     keys_are_values: bool = False  # one projection gives both, which are still cached apart
     cached: bool = True
 
-    def matrices(self, shard: ParallelConfig) -> list[Matrix]:
-        queries = shard.part(self.heads) * self.head_dim
-        keys = shard.part(self.kv_heads) * self.head_dim
+    def matrices(self, parallel: ParallelConfig) -> list[Matrix]:
+        queries = parallel.per_rank(self.heads) * self.head_dim
+        keys = parallel.per_rank(self.kv_heads) * self.head_dim
         projected = (1 + self.gated) * queries + (2 - self.keys_are_values) * keys
         return [
             Matrix("qkv", "attention", self.hidden, projected, self.qkv_bias),
             Matrix("attention_output", "attention", queries, self.hidden, self.output_bias),
         ]
 
-    def vector_values(self, shard: ParallelConfig) -> int:
-        return self.qk_norm_values + self.sinks * shard.part(self.heads)
+    def vector_parameters(self, parallel: ParallelConfig) -> int:
+        return self.qk_norm_values + self.sinks * parallel.per_rank(self.heads)
 
-    def state(self, shard: ParallelConfig) -> State:
-        values = 2 * shard.part(self.kv_heads) * self.head_dim
-        return State(values * self.cached, self.window is not None)
+    def state(self, parallel: ParallelConfig) -> BlockState:
+        values = 2 * parallel.per_rank(self.kv_heads) * self.head_dim
+        return BlockState(values * self.cached, self.window is not None)
 
-    def saved(self, shard: ParallelConfig) -> Saved:
+    def saved_activations(self, parallel: ParallelConfig) -> SavedActivations:
         """Queries, keys, values and the output. A norm on the first two keeps their inputs."""
-        qkv, output = self.matrices(shard)
+        qkv, output = self.matrices(parallel)
         normed = qkv.outputs * bool(self.qk_norm_values)
-        return Saved(qkv.outputs + output.inputs + normed, 2 * normed, shard.part(self.heads))
+        return SavedActivations(
+            qkv.outputs + output.inputs + normed, 2 * normed, parallel.per_rank(self.heads)
+        )
 
-    def operators(self, tokens: Counts, shard: ParallelConfig, precision: Precision) -> list[Op]:
-        values = 2.0 * tokens * self.matrices(shard)[0].outputs
+    def operators(self, tokens: Counts, parallel: ParallelConfig, precision: Precision) -> list[Op]:
+        values = 2.0 * tokens * self.matrices(parallel)[0].outputs
         passes = ["rotary", "qk_norm"] if self.qk_norm_values else ["rotary"]
         return [
-            *super().operators(tokens, shard, precision),
+            *super().operators(tokens, parallel, precision),
             *(Elementwise(name, precision.base, values) for name in passes),
-            *self._all_reduce(tokens, shard),
+            *self._all_reduce(tokens, parallel),
         ]
 
     def attention(
@@ -191,11 +197,11 @@ class Attention(Block):
         batch: Counts,
         new: Counts | None,
         prefix: Counts,
-        shard: ParallelConfig,
+        parallel: ParallelConfig,
         precision: Precision,
     ) -> list[Op]:
         return [
-            Attend(
+            AttentionOp(
                 "window_attention" if self.window else "attention",
                 precision.base,
                 precision.kv,
@@ -203,8 +209,8 @@ class Attention(Block):
                 batch=batch,
                 new=1 if new is None else new,
                 prefix=prefix,
-                heads=shard.part(self.heads),
-                kv_heads=shard.part(self.kv_heads),
+                heads=parallel.per_rank(self.heads),
+                kv_heads=parallel.per_rank(self.kv_heads),
                 head_dim=self.head_dim,
                 value_dim=self.head_dim,
                 window=self.window or np.inf,
@@ -230,8 +236,8 @@ class LatentAttention(Block):
     window: int | None = None
     bias: bool = False  # on the products to and from the hidden state
 
-    def matrices(self, shard: ParallelConfig) -> list[Matrix]:
-        heads, query_rank = shard.part(self.heads), self.query_rank or 0
+    def matrices(self, parallel: ParallelConfig) -> list[Matrix]:
+        heads, query_rank = parallel.per_rank(self.heads), self.query_rank or 0
         query_inputs = query_rank or self.hidden
         sizes = {
             "latent_down": (self.hidden, query_rank + self.latent_rank + self.rotary_dim),
@@ -247,24 +253,24 @@ class LatentAttention(Block):
             Matrix(name, "attention", *size, bias=name in biased) for name, size in sizes.items()
         ]
 
-    def vector_values(self, shard: ParallelConfig) -> int:
+    def vector_parameters(self, parallel: ParallelConfig) -> int:
         return (self.query_rank or 0) + self.latent_rank + 2 * self.index_dim
 
-    def state(self, shard: ParallelConfig) -> State:
-        return State(self.latent_rank + self.rotary_dim + self.index_dim)
+    def state(self, parallel: ParallelConfig) -> BlockState:
+        return BlockState(self.latent_rank + self.rotary_dim + self.index_dim)
 
-    def saved(self, shard: ParallelConfig) -> Saved:
-        heads = shard.part(self.heads)
+    def saved_activations(self, parallel: ParallelConfig) -> SavedActivations:
+        heads = parallel.per_rank(self.heads)
         values = 2 * heads * (self.key_dim + self.rotary_dim + self.value_dim)
-        return Saved(values + self.matrices(shard)[0].outputs, 0, heads)
+        return SavedActivations(values + self.matrices(parallel)[0].outputs, 0, heads)
 
-    def operators(self, tokens: Counts, shard: ParallelConfig, precision: Precision) -> list[Op]:
-        down, up = self.matrices(shard)[:2]
+    def operators(self, tokens: Counts, parallel: ParallelConfig, precision: Precision) -> list[Op]:
+        down, up = self.matrices(parallel)[:2]
         return [
-            *super().operators(tokens, shard, precision),
+            *super().operators(tokens, parallel, precision),
             Elementwise("latent_norm", precision.base, 2.0 * tokens * down.outputs),
             Elementwise("rotary", precision.base, 2.0 * tokens * up.outputs),
-            *self._all_reduce(tokens, shard),
+            *self._all_reduce(tokens, parallel),
         ]
 
     def attention(
@@ -272,19 +278,19 @@ class LatentAttention(Block):
         batch: Counts,
         new: Counts | None,
         prefix: Counts,
-        shard: ParallelConfig,
+        parallel: ParallelConfig,
         precision: Precision,
     ) -> list[Op]:
         """Decode attends to the latent itself; prefill first expands it for each head."""
-        heads, decode = shard.part(self.heads), new is None
+        heads, decode = parallel.per_rank(self.heads), new is None
         common = (precision.base, precision.kv, decode, batch, 1 if new is None else new, prefix)
         if decode:
             shape = (heads, 1, self.latent_rank + self.rotary_dim, self.latent_rank)
         else:
             shape = (heads, heads, self.key_dim + self.rotary_dim, self.value_dim)
-        ops: list[Op] = [Attend("attention", *common, *shape, self.window or np.inf, decode)]
+        ops: list[Op] = [AttentionOp("attention", *common, *shape, self.window or np.inf, decode)]
         if self.index_heads:
-            ops.append(Attend("indexer", *common, self.index_heads, 1, self.index_dim, 0))
+            ops.append(AttentionOp("indexer", *common, self.index_heads, 1, self.index_dim, 0))
         return ops
 
 
@@ -295,26 +301,26 @@ class Mlp(Block):
     bias: bool = False
     role: str = "mlp"
 
-    def matrices(self, shard: ParallelConfig) -> list[Matrix]:
+    def matrices(self, parallel: ParallelConfig) -> list[Matrix]:
         """Engines fuse the gate and the up projection into one product."""
-        width = shard.part(self.width)
+        width = parallel.per_rank(self.width)
         return [
             Matrix(f"{self.role}_up", self.role, self.hidden, (1 + self.gated) * width, self.bias),
             Matrix(f"{self.role}_down", self.role, width, self.hidden, self.bias),
         ]
 
-    def saved(self, shard: ParallelConfig) -> Saved:
+    def saved_activations(self, parallel: ParallelConfig) -> SavedActivations:
         """What went into the activation; unfused, also what came out, to be gated."""
-        width = shard.part(self.width)
-        return Saved((1 + self.gated) * width, self.gated * width)
+        width = parallel.per_rank(self.width)
+        return SavedActivations((1 + self.gated) * width, self.gated * width)
 
-    def operators(self, tokens: Counts, shard: ParallelConfig, precision: Precision) -> list[Op]:
-        values = (2.0 + self.gated) * tokens * shard.part(self.width)
+    def operators(self, tokens: Counts, parallel: ParallelConfig, precision: Precision) -> list[Op]:
+        values = (2.0 + self.gated) * tokens * parallel.per_rank(self.width)
         return [
-            *super().operators(tokens, shard, precision),
+            *super().operators(tokens, parallel, precision),
             Elementwise("activation", precision.base, values),
             # A shared expert's output joins the routed experts' all-reduce.
-            *(self._all_reduce(tokens, shard) if self.role == "mlp" else []),
+            *(self._all_reduce(tokens, parallel) if self.role == "mlp" else []),
         ]
 
 
@@ -328,9 +334,9 @@ class Experts(Block):
     shared_gate: bool = False  # one more router output, which weighs the shared expert
     scaled: bool = False  # a learned scale for each expert
 
-    def matrices(self, shard: ParallelConfig) -> list[Matrix]:
-        width = math.ceil(self.width / max(1, shard.tp // shard.ep))
-        local = math.ceil(self.experts / shard.ep)
+    def matrices(self, parallel: ParallelConfig) -> list[Matrix]:
+        width = math.ceil(self.width / max(1, parallel.tp // parallel.ep))
+        local = math.ceil(self.experts / parallel.ep)
         up_width = (1 + self.gated) * width
         return [
             Matrix("router", "router", self.hidden, self.experts + self.shared_gate, self.bias),
@@ -338,41 +344,41 @@ class Experts(Block):
             Matrix("experts_down", "experts", width, self.hidden, self.bias, local),
         ]
 
-    def vector_values(self, shard: ParallelConfig) -> int:
+    def vector_parameters(self, parallel: ParallelConfig) -> int:
         return self.scaled * self.experts
 
-    def saved(self, shard: ParallelConfig) -> Saved:
+    def saved_activations(self, parallel: ParallelConfig) -> SavedActivations:
         """As an MLP for each chosen expert, whose output is kept to be weighted."""
-        width = shard.part(self.width)
-        return Saved(
+        width = parallel.per_rank(self.width)
+        return SavedActivations(
             self.top_k * ((1 + self.gated) * width + self.hidden), self.top_k * self.gated * width
         )
 
     @property
     def active_parameters(self) -> int:
-        one_expert = sum((m.inputs + m.bias) * m.outputs for m in self.matrices(WHOLE)[1:])
+        one_expert = sum((m.inputs + m.bias) * m.outputs for m in self.matrices(SINGLE_GPU)[1:])
         return self.parameters - (self.experts - self.top_k) * one_expert
 
-    def operators(self, tokens: Counts, shard: ParallelConfig, precision: Precision) -> list[Op]:
+    def operators(self, tokens: Counts, parallel: ParallelConfig, precision: Precision) -> list[Op]:
         return [
-            _product(self.matrices(shard)[0], tokens, precision),
-            *([self._experts(tokens, shard, precision)] if shard.dp == 1 else []),
-            *self._all_reduce(tokens, shard),
+            _product(self.matrices(parallel)[0], tokens, precision),
+            *([self._experts(tokens, parallel, precision)] if parallel.dp == 1 else []),
+            *self._all_reduce(tokens, parallel),
         ]
 
-    def pooled(self, tokens: Counts, shard: ParallelConfig, precision: Precision) -> list[Op]:
+    def pooled(self, tokens: Counts, parallel: ParallelConfig, precision: Precision) -> list[Op]:
         """Tokens go to their own experts' GPUs, or to all GPUs where those are no more."""
-        if shard.dp == 1:
+        if parallel.dp == 1:
             return []
         size_bytes, kinds = 2.0 * tokens * self.hidden, ("all_gather", "reduce_scatter")
-        if shard.ep > self.top_k:
-            size_bytes, kinds = size_bytes * self.top_k / shard.ep, ("all_to_all", "all_to_all")
-        exchanges = [Collective("dispatch", kind, size_bytes, shard.tp) for kind in kinds]
-        return [self._experts(tokens, shard, precision), *exchanges]
+        if parallel.ep > self.top_k:
+            size_bytes, kinds = size_bytes * self.top_k / parallel.ep, ("all_to_all", "all_to_all")
+        exchanges = [Collective("dispatch", kind, size_bytes, parallel.tp) for kind in kinds]
+        return [self._experts(tokens, parallel, precision), *exchanges]
 
-    def _experts(self, tokens: Counts, shard: ParallelConfig, precision: Precision) -> Op:
-        shape = (tokens, self.hidden, self.matrices(shard)[2].inputs, self.experts, self.top_k)
-        return Moe("experts", precision.of("experts"), *shape, shard.ep, 2 + self.gated)
+    def _experts(self, tokens: Counts, parallel: ParallelConfig, precision: Precision) -> Op:
+        shape = (tokens, self.hidden, self.matrices(parallel)[2].inputs, self.experts, self.top_k)
+        return Moe("experts", precision.of("experts"), *shape, parallel.ep, 2 + self.gated)
 
 
 @dataclass(frozen=True)
@@ -384,28 +390,30 @@ class Embedding(Block):
     output_bias: bool = False
     positions: int = 0
 
-    def _rows(self, shard: ParallelConfig) -> int:
-        padding = VOCABULARY_PADDING if shard.ranks > 1 else 1
-        return shard.part(math.ceil(self.vocabulary / padding) * padding)
+    def _rows(self, parallel: ParallelConfig) -> int:
+        padding = VOCABULARY_PADDING if parallel.attention_tp > 1 else 1
+        return parallel.per_rank(math.ceil(self.vocabulary / padding) * padding)
 
-    def matrices(self, shard: ParallelConfig) -> list[Matrix]:
-        rows = self._rows(shard)
+    def matrices(self, parallel: ParallelConfig) -> list[Matrix]:
+        rows = self._rows(parallel)
         output = Matrix("output", "output", self.hidden, rows, self.output_bias)
         return [output] if self.tied else [output, Matrix("table", "embedding", rows, self.hidden)]
 
-    def vector_values(self, shard: ParallelConfig) -> int:
+    def vector_parameters(self, parallel: ParallelConfig) -> int:
         return self.positions * self.hidden
 
-    def operators(self, tokens: Counts, shard: ParallelConfig, precision: Precision) -> list[Op]:
+    def operators(self, tokens: Counts, parallel: ParallelConfig, precision: Precision) -> list[Op]:
         lookup = Elementwise("embedding", precision.base, 2.0 * tokens * self.hidden)
-        return [lookup, *self._all_reduce(tokens, shard)]
+        return [lookup, *self._all_reduce(tokens, parallel)]
 
-    def sampling(self, sequences: Counts, shard: ParallelConfig, precision: Precision) -> list[Op]:
+    def sampling(
+        self, sequences: Counts, parallel: ParallelConfig, precision: Precision
+    ) -> list[Op]:
         """Only each sequence's last token needs logits. They are cast, normalised and drawn."""
         logits = 1.0 * sequences * self.vocabulary
-        gather = Collective("gather_logits", "all_gather", 2 * logits, shard.ranks)
+        gather = Collective("gather_logits", "all_gather", 2 * logits, parallel.attention_tp)
         return [
-            _product(self.matrices(shard)[0], sequences, precision),
-            *([gather] if shard.ranks > 1 else []),
+            _product(self.matrices(parallel)[0], sequences, precision),
+            *([gather] if parallel.attention_tp > 1 else []),
             Elementwise("sampling", "fp32", 4 * logits),
         ]

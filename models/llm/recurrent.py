@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ..base.dtypes import Precision, value_bytes
 from ..base.ops import Counts, Elementwise, Op
-from .blocks import Block, Matrix, ParallelConfig, Saved, State
+from .blocks import Block, BlockState, Matrix, ParallelConfig, SavedActivations
 
 
 @dataclass(frozen=True)
@@ -22,10 +22,12 @@ class Recurrent(Block):
     step_rank: int = 0  # Mamba gets its step size, and B and C, through two more products
     step_outputs: int = 0
 
-    def matrices(self, shard: ParallelConfig) -> list[Matrix]:
-        inner = shard.part(self.inner)
+    def matrices(self, parallel: ParallelConfig) -> list[Matrix]:
+        inner = parallel.per_rank(self.inner)
         matrices = [
-            Matrix("mixer_in", "attention", self.hidden, shard.part(self.projected), self.bias),
+            Matrix(
+                "mixer_in", "attention", self.hidden, parallel.per_rank(self.projected), self.bias
+            ),
             Matrix("mixer_out", "attention", inner, self.hidden, self.bias),
         ]
         if self.step_rank:
@@ -33,25 +35,27 @@ class Recurrent(Block):
             matrices.insert(2, Matrix("mixer_step", "mixer", self.step_rank, inner, True))
         return matrices
 
-    def vector_values(self, shard: ParallelConfig) -> int:
-        return shard.part(self.conv_channels * self.conv_kernel + self.other_values)
+    def vector_parameters(self, parallel: ParallelConfig) -> int:
+        return parallel.per_rank(self.conv_channels * self.conv_kernel + self.other_values)
 
-    def state(self, shard: ParallelConfig) -> State:
+    def state(self, parallel: ParallelConfig) -> BlockState:
         values = self.state_values + self.conv_channels * (self.conv_kernel - 1)
-        return State(fixed=shard.part(values), matrix=shard.part(self.state_values))
+        return BlockState(
+            fixed=parallel.per_rank(values), matrix=parallel.per_rank(self.state_values)
+        )
 
-    def saved(self, shard: ParallelConfig) -> Saved:
-        return Saved(shard.part(self.projected + self.conv_channels + self.inner))
+    def saved_activations(self, parallel: ParallelConfig) -> SavedActivations:
+        return SavedActivations(parallel.per_rank(self.projected + self.conv_channels + self.inner))
 
-    def operators(self, tokens: Counts, shard: ParallelConfig, precision: Precision) -> list[Op]:
+    def operators(self, tokens: Counts, parallel: ParallelConfig, precision: Precision) -> list[Op]:
         passes = {"convolution": 2 * self.conv_channels, "gated_norm": 3 * self.inner}
         return [
-            *super().operators(tokens, shard, precision),
+            *super().operators(tokens, parallel, precision),
             *(
-                Elementwise(name, precision.base, 1.0 * tokens * shard.part(values))
+                Elementwise(name, precision.base, 1.0 * tokens * parallel.per_rank(values))
                 for name, values in passes.items()
             ),
-            *self._all_reduce(tokens, shard),
+            *self._all_reduce(tokens, parallel),
         ]
 
     def attention(
@@ -59,12 +63,12 @@ class Recurrent(Block):
         batch: Counts,
         new: Counts | None,
         prefix: Counts,
-        shard: ParallelConfig,
+        parallel: ParallelConfig,
         precision: Precision,
     ) -> list[Op]:
         """The state is read and written once for each token decoded, or each chunk of a prompt."""
         chunks = 1.0 if new is None else 1 + new / _SCAN_CHUNK_TOKENS
-        state = self.state(shard)
+        state = self.state(parallel)
         widening = value_bytes(precision.state or precision.base) / value_bytes(precision.base)
         values = state.fixed + (widening - 1) * state.matrix
         return [Elementwise("scan", precision.base, 2.0 * batch * chunks * values)]

@@ -52,24 +52,26 @@ def stage_layers(layers: int, pp: int) -> list[range]:
     return [range(sum(counts[:stage]), sum(counts[: stage + 1])) for stage in range(pp)]
 
 
-def stages(model: Architecture, shard: ParallelConfig, precision: Precision) -> tuple[Stage, ...]:
+def stages(
+    model: Architecture, parallel: ParallelConfig, precision: Precision
+) -> tuple[Stage, ...]:
     return tuple(
-        _stage(model, shard, precision, layers, index == 0, index == shard.pp - 1)
-        for index, layers in enumerate(stage_layers(model.layers, shard.pp))
+        _stage(model, parallel, precision, layers, index == 0, index == parallel.pp - 1)
+        for index, layers in enumerate(stage_layers(model.layers, parallel.pp))
     )
 
 
 @lru_cache(maxsize=1024)
-def fullest(model: Architecture, shard: ParallelConfig, precision: Precision) -> Stage:
+def fullest_stage(model: Architecture, parallel: ParallelConfig, precision: Precision) -> Stage:
     """The most weights and the most state that any stage has, which is what must fit."""
-    each = stages(model, shard, precision)
+    each = stages(model, parallel, precision)
     state = max((stage.state for stage in each), key=lambda state: state.size_bytes(2**14))
     return max(each, key=lambda stage: stage.weights_bytes)._replace(state=state)
 
 
 def _stage(
     model: Architecture,
-    shard: ParallelConfig,
+    parallel: ParallelConfig,
     precision: Precision,
     layers: range,
     first: bool,
@@ -83,33 +85,33 @@ def _stage(
     base_bytes = value_bytes(precision.base)
     outer = [block for block in model.outer if (first if isinstance(block, Tower) else last)]
     for block, count in (*blocks.items(), *((block, 1) for block in outer)):
-        sizes[block.vector_role] += count * block.vector_values(shard) * base_bytes
-        for matrix in block.matrices(shard):
+        sizes[block.vector_role] += count * block.vector_parameters(parallel) * base_bytes
+        for matrix in block.matrices(parallel):
             sizes[matrix.role] += count * precision.matrix_bytes(matrix)
     plain = Precision(precision.base)
     for index, name in precision.spared:
         if index in layers:
             for matrix in (
-                m for b in model.stack[index] for m in b.matrices(shard) if m.name == name
+                m for b in model.stack[index] for m in b.matrices(parallel) if m.name == name
             ):
                 sizes[matrix.role] += plain.matrix_bytes(matrix) - precision.matrix_bytes(matrix)
     # A tied matrix is kept at both ends of a pipeline.
-    output, table = (model.embedding.matrices(shard) * 2)[:2]
+    output, table = (model.embedding.matrices(parallel) * 2)[:2]
     for matrix in {*[output] * last, *[table] * first}:
         sizes[matrix.role] += precision.matrix_bytes(matrix)
-    sizes["embedding"] += first * model.embedding.vector_values(shard) * base_bytes
+    sizes["embedding"] += first * model.embedding.vector_parameters(parallel) * base_bytes
     by_role = {role: size * precision.stored_factor(role) for role, size in sizes.items() if size}
-    state = _state(blocks, shard, precision, model.window)
+    state = _state(blocks, parallel, precision, model.window)
     return Stage(layers, tuple(blocks.items()), by_role, sum(by_role.values()), state)
 
 
 def _state(
-    blocks: Mapping[Block, int], shard: ParallelConfig, precision: Precision, window: int | None
+    blocks: Mapping[Block, int], parallel: ParallelConfig, precision: Precision, window: int | None
 ) -> SequenceState:
     values = {False: 0, True: 0}
     fixed_bytes = 0.0
     for block, count in blocks.items():
-        state = block.state(shard)
+        state = block.state(parallel)
         values[state.windowed] += count * state.per_token
         fixed_bytes += count * state.fixed_bytes(precision)
     each_bytes = value_bytes(precision.kv)

@@ -9,9 +9,9 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from ...data import FOLDER
-from ..base.errors import InputError, blame
-from ..base.files import StrPath, check_format, read_json, write_text
+from ..base.errors import InputError, error_context
 from ..base.validation import validate
+from ..files import StrPath, check_format, read_json, write_text
 
 FORMAT = 1
 POOLED = "pooled"  # the entry of a table that stands for all that it lacks
@@ -20,12 +20,12 @@ ANY_KERNEL = "any"
 Constants = dict[str, float]
 
 
-def in_library(kernel: str, library: str) -> str:
+def library_entry(kernel: str, library: str) -> str:
     """The entry of `Calibration.kernels` for one library's kernel."""
     return f"{kernel} in {library}"
 
 
-class Kernel(NamedTuple):
+class KernelConstants(NamedTuple):
     """One kind of kernel on one device. The defaults are where the fit starts."""
 
     launch_s: float = 4e-6
@@ -37,7 +37,7 @@ class Kernel(NamedTuple):
     cache: float = 2.0  # how much faster L2 is than DRAM
 
 
-class Overheads(NamedTuple):
+class EngineOverheads(NamedTuple):
     """What one engine version adds: host times, and factors on the best benchmarked kernels."""
 
     step_s: float = 3e-4
@@ -72,7 +72,7 @@ class Overheads(NamedTuple):
 OFFLOAD_FACTORS = ("transit", "tier_weights", "tier_attention")
 
 
-class Pace(NamedTuple):
+class DeviceFactors(NamedTuple):
     """A device's time on each resource inside a model, over what its kernel constants give."""
 
     compute: float = 1.0
@@ -81,7 +81,7 @@ class Pace(NamedTuple):
     launch: float = 1.0
 
 
-class Power(NamedTuple):
+class PowerShares(NamedTuple):
     """Shares of the power limit, which add up."""
 
     idle: float = 0.18
@@ -93,7 +93,7 @@ class Power(NamedTuple):
     memory: float = 0.1
 
 
-class Trainer(NamedTuple):
+class TrainerConstants(NamedTuple):
     """What a training framework and its machines add to the best benchmarked kernels."""
 
     product: float = 1.0  # factors on each kind of kernel
@@ -127,7 +127,7 @@ class Trainer(NamedTuple):
     memory: float = 1.0  # on all other kernels
 
 
-class Footprint(NamedTuple):
+class EngineFootprint(NamedTuple):
     """The memory that an engine takes beside weights and cache."""
 
     logit_bytes: float = 12.0  # while sampling, for each sequence and vocabulary entry
@@ -139,7 +139,7 @@ class Footprint(NamedTuple):
 
 # What a count of tensors misses at each level of memory, and where the fit starts: a share of each
 # counted size, or for `once` and `distributed` a number of GiB.
-UNSEEN_TERMS = {
+MEMORY_OVERHEAD_TERMS = {
     "allocated": {"once": 0.05, "activations": 0.0, "logits": 0.0, "buffers": 0.0},
     "reserved": {"once": 0.1, "activations": 0.1, "logits": 0.1, "buffers": 0.1, "exact": 0.02},
     "device": {"once": 0.6, "distributed": 1.0},
@@ -161,7 +161,7 @@ class Calibration:
     # New, and known from too few rows: the devices of an entry of `kernels` or of `ANY_KERNEL`,
     # and the versions of an engine.
     barely_measured: dict[str, list[str]] = field(default_factory=dict)
-    # Factors on `Trainer` that multiply: pooled, by framework, by GPU, and by both.
+    # Factors on `TrainerConstants` that multiply: pooled, by framework, by GPU, and by both.
     training: dict[str, Constants] = field(default_factory=dict)
     footprint: Constants = field(default_factory=dict)
     unseen: dict[str, dict[str, Constants]] = field(default_factory=dict)  # framework, level
@@ -169,19 +169,19 @@ class Calibration:
     name: str = "unsaved"
 
     def _tables(self) -> Iterator[tuple[Constants, tuple[str, ...]]]:
-        for outer, kind in ((self.kernels, Kernel), (self.overheads, Overheads)):
+        for outer, kind in ((self.kernels, KernelConstants), (self.overheads, EngineOverheads)):
             yield from ((c, kind._fields) for inner in outer.values() for c in inner.values())
-        yield from ((constants, Overheads._fields) for constants in self.ports.values())
-        yield from ((constants, Pace._fields) for constants in self.pace.values())
-        yield from ((constants, Power._fields) for constants in self.power.values())
-        yield from ((constants, Trainer._fields) for constants in self.training.values())
-        yield self.footprint, Footprint._fields
+        yield from ((constants, EngineOverheads._fields) for constants in self.ports.values())
+        yield from ((constants, DeviceFactors._fields) for constants in self.pace.values())
+        yield from ((constants, PowerShares._fields) for constants in self.power.values())
+        yield from ((constants, TrainerConstants._fields) for constants in self.training.values())
+        yield self.footprint, EngineFootprint._fields
         for spread in (ends for table in self.spreads.values() for ends in table.values()):
             yield dict(zip(("low", "high"), spread, strict=True)), ("low", "high")
 
     def check(self) -> None:
         for levels in self.unseen.values():
-            for level, terms in UNSEEN_TERMS.items():
+            for level, terms in MEMORY_OVERHEAD_TERMS.items():
                 weights = levels.get(level, {})
                 if weights.keys() != terms.keys() or not all(
                     abs(w) < 1e3 for w in weights.values()
@@ -223,7 +223,7 @@ def load_calibration(path: StrPath | None = None) -> Calibration:
     if path is None:
         return _shipped()
     document = read_json(path)
-    with blame(path):
+    with error_context(path):
         check_format(document, FORMAT)
         if not {"format", "kernels", "overheads"} <= document.keys():
             raise InputError("is not a calibration. Make one with `roofcast refit`.")

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from ..base.csv_tables import Row, Table, column_key
 from ..base.errors import InputError, nearest
-from ..base.files import StrPath
+from ..files import StrPath
+from ..files.csv_tables import Row, Table, column_key
 from ..hardware.devices import is_device_file
 from ..scenarios.paths import folder_of
 
@@ -46,7 +46,7 @@ def read_cases(path: StrPath, kind: str) -> list[Row]:
     return rows
 
 
-def read_measured(paths: Iterable[StrPath]) -> dict[str, list[Row]]:
+def read_measured_tables(paths: Iterable[StrPath]) -> dict[str, list[Row]]:
     """The rows of these files by table, each known by its measured columns."""
     tables: dict[str, list[Row]] = {}
     for path in paths:

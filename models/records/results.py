@@ -14,10 +14,10 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 VERSION = "0.1.0"
-FORMAT = 1
+RESULT_FORMAT = 1
 
 
-class Shown:
+class Displayable:
     def to_frame(self) -> "pandas.DataFrame":
         """A row for each option, operator, service or point; or else one row."""
         return _display().frame(self)
@@ -35,10 +35,10 @@ class Shown:
 
 
 @dataclass(frozen=True)
-class Result(Shown):
+class Result(Displayable):
     def to_dict(self) -> dict[str, Any]:
         """The document that `--json` prints."""
-        return {"format": FORMAT, **_plain(self)}
+        return {"format": RESULT_FORMAT, **_plain(self)}
 
 
 def _display() -> Any:
@@ -55,21 +55,21 @@ def _plain(value: Any) -> Any:
     return list(map(_plain, value)) if isinstance(value, list) else value
 
 
-def cells(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+def flatten(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     """A document's values under dotted names. Of a search, only the best option counts."""
     if isinstance(value, dict):
         for key, item in value.items():
             if key == "options" and isinstance(item, list):
-                yield from cells(item[0] if item else {}, path)
+                yield from flatten(item[0] if item else {}, path)
             elif key != "format":
-                yield from cells(item, f"{path}.{key}" if path else key)
+                yield from flatten(item, f"{path}.{key}" if path else key)
     elif isinstance(value, list | tuple) and all(isinstance(item, str) for item in value):
         yield path, "; ".join(value) or None
     elif isinstance(value, list | tuple):
         for place, item in enumerate(value):
             named = item if isinstance(item, dict) else {}
             name = next((named[k] for k in ("name", "role", "scope", "kind") if k in named), place)
-            yield from cells(item, f"{path}.{name}")
+            yield from flatten(item, f"{path}.{name}")
     elif path == "error" or "\n" not in str(value):
         yield path, value
 
@@ -86,7 +86,7 @@ class Record:
     seed: int | None = None
 
 
-def record(
+def make_record(
     calibration: Calibration,
     engine: Engine | None = None,
     price: Price | None = None,

@@ -6,19 +6,32 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..base import units
-from ..base.errors import InputError, blame, flag
-from ..base.files import StrPath, check_format, read_toml
-from ..base.settings import build, settings
+from ..base.errors import InputError, error_context, flag
+from ..base.settings import build, declared_options
 from ..base.validation import check_keys
-from .control import Admission, Day, Failures, Racks, Scaling, Tenancy
-from .options import FLEET_SETTINGS, parse_options
+from ..files import StrPath, check_format, read_toml
+from .fleet_options import (
+    AdmissionConfig,
+    AutoscaleConfig,
+    FailureConfig,
+    LoadProfile,
+    RackConfig,
+    TenancyConfig,
+)
+from .options import FLEET_OPTIONS, parse_options
 from .paths import folder_of
-from .serving import FORMAT, Scenario, from_values, overridden, serving_values
+from .serving import SCENARIO_FORMAT, Scenario, overridden, scenario_from_values, serving_values
 
-_SHARED = (*settings(Day), *settings(Racks), *settings(Failures), "share_by", "calibration")
+_SHARED = (
+    *declared_options(LoadProfile),
+    *declared_options(RackConfig),
+    *declared_options(FailureConfig),
+    "share_by",
+    "calibration",
+)
 _MOST_SERVICES = 1000
 
-Takes = tuple[tuple[int, float], ...]  # of prompts up to so many tokens, this share
+TrafficShares = tuple[tuple[int, float], ...]  # of prompts up to so many tokens, this share
 
 
 @dataclass(frozen=True)
@@ -27,23 +40,23 @@ class Service:
 
     name: str
     scenario: Scenario
-    scaling: Scaling = Scaling()
-    tenancy: Tenancy = Tenancy()
-    takes: Takes = ()
+    scaling: AutoscaleConfig = AutoscaleConfig()
+    tenancy: TenancyConfig = TenancyConfig()
+    takes: TrafficShares = ()
 
 
 @dataclass(frozen=True)
 class Fleet:
     services: tuple[Service, ...]
-    day: Day = Day()
-    racks: Racks = Racks()
-    failures: Failures = Failures()
+    day: LoadProfile = LoadProfile()
+    racks: RackConfig = RackConfig()
+    failures: FailureConfig = FailureConfig()
 
     def __post_init__(self) -> None:
         if len({service.name for service in self.services}) < len(self.services):
             raise InputError("two services have one name. Change either.")
         for service in self.services:
-            with blame(service.name):
+            with error_context(service.name):
                 self._check(service)
         self._check_takes()
 
@@ -100,7 +113,7 @@ class Fleet:
         )
 
 
-def _takes(given: object) -> Takes:
+def _takes(given: object) -> TrafficShares:
     if isinstance(given, list) and all(isinstance(row, list) and len(row) == 2 for row in given):
         takes = tuple((units.tokens("takes", n), units.number("takes", part)) for n, part in given)
         if list(takes) == sorted(takes) and all(share >= 0 for _, share in takes):
@@ -123,24 +136,24 @@ def read_tables(document: dict[str, Any], key: str) -> list[dict[str, Any]]:
 def read_fleet(path: StrPath, overrides: Mapping[str, Any]) -> Fleet:
     """An override holds for every service, or as `NAME.key` for that one."""
     document, folder = read_toml(path), folder_of(path)
-    with blame(path):
-        check_format(document, FORMAT)
+    with error_context(path):
+        check_format(document, SCENARIO_FORMAT)
         tables = read_tables(document, "services")
-        common = serving_values(document, folder, FLEET_SETTINGS)
+        common = serving_values(document, folder, FLEET_OPTIONS)
         names = [str(t.pop("name", "") or f"service {n}") for n, t in enumerate(tables, 1)]
         edits: dict[str, dict[str, Any]] = {name: {} for name in ("", *names)}
         for target, value in overrides.items():
             name, _, key = target.rpartition(".")
             check_keys([name], edits)
             edits[name][key] = value
-        if stray := [key for key in settings(Admission) if key in common | edits[""]]:
+        if stray := [key for key in declared_options(AdmissionConfig) if key in common | edits[""]]:
             raise InputError(f"{flag(stray[0])} does nothing without [[jobs]]. Drop it.")
         common, services = overridden(common, given := parse_options(edits[""])), []
         for name, table in zip(names, tables, strict=True):
-            with blame(name):
+            with error_context(name):
                 takes = _takes(table.pop("takes")) if "takes" in table else ()
                 own = overridden(
-                    serving_values(table, folder, FLEET_SETTINGS),
+                    serving_values(table, folder, FLEET_OPTIONS),
                     edit := parse_options(edits[name]),
                 )
                 if stray := [key for key in own if key in _SHARED]:
@@ -150,20 +163,23 @@ def read_fleet(path: StrPath, overrides: Mapping[str, Any]) -> Fleet:
                 values = overridden(overridden(overridden(common, own), given), edit)
                 services.append(_service(name, values, takes))
         return Fleet(
-            tuple(services), build(Day, common), build(Racks, common), build(Failures, common)
+            tuple(services),
+            build(LoadProfile, common),
+            build(RackConfig, common),
+            build(FailureConfig, common),
         )
 
 
-def _service(name: str, values: dict[str, Any], takes: Takes) -> Service:
+def _service(name: str, values: dict[str, Any], takes: TrafficShares) -> Service:
     if "model" not in values:
         raise InputError('has no model. Add a line like model = "llama-3.1-8b".')
-    scenario, scaling = from_values(values), build(Scaling, values)
+    scenario, scaling = scenario_from_values(values), build(AutoscaleConfig, values)
     if scaling.min_replicas > (most := scenario.deployment.replicas - scenario.deployment.spare):
         raise InputError(
             f"--min-replicas {scaling.min_replicas} exceeds the {most} that may run, which is "
             "--replicas less any spares. Lower it, or raise --replicas."
         )
-    return Service(name, scenario, scaling, build(Tenancy, values), takes)
+    return Service(name, scenario, scaling, build(TenancyConfig, values), takes)
 
 
 def fleet_toml(fleet: Fleet, record: Mapping[str, Any]) -> str:

@@ -5,18 +5,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..base import units
-from ..base.errors import InputError, blame, check_range
-from ..base.files import StrPath, check_format, read_toml
-from ..base.settings import build, settings
+from ..base.errors import InputError, check_range, error_context
+from ..base.settings import build, declared_options
 from ..base.validation import check_keys
-from .control import Admission
+from ..files import StrPath, check_format, read_toml
 from .fleet import read_tables
+from .fleet_options import AdmissionConfig
 from .options import parse_options, require_units
-from .paths import anchored, folder_of
-from .serving import FORMAT, flattened
-from .training import KEYS, parse_question
+from .paths import folder_of, rebase_paths
+from .serving import SCENARIO_FORMAT, flattened
+from .training import TRAINING_OPTIONS, parse_training_options
 
-QUEUE_KEYS = ("gpu", "gpus", "calibration", *settings(Admission))
+QUEUE_OPTIONS = ("gpu", "gpus", "calibration", *declared_options(AdmissionConfig))
 _OWN = ("name", "steps", "count", "at", "every")
 _MOST_JOBS = 10_000
 
@@ -34,33 +34,35 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Queue:
+class JobQueue:
     gpus: int
-    admission: Admission
+    admission: AdmissionConfig
     jobs: tuple[Job, ...]
 
 
-def read_queue(path: StrPath, overrides: Mapping[str, Any]) -> Queue:
+def read_queue(path: StrPath, overrides: Mapping[str, Any]) -> JobQueue:
     document, folder = read_toml(path), folder_of(path)
-    with blame(path):
-        check_format(document, FORMAT)
+    with error_context(path):
+        check_format(document, SCENARIO_FORMAT)
         tables = read_tables(document, "jobs")
         given = {key: value for key, value in overrides.items() if value is not None}
-        check_keys(given, QUEUE_KEYS)
-        values = parse_options({**anchored(flattened(document, QUEUE_KEYS, ()), folder), **given})
+        check_keys(given, QUEUE_OPTIONS)
+        values = parse_options(
+            {**rebase_paths(flattened(document, QUEUE_OPTIONS, ()), folder), **given}
+        )
         check_range("gpus", gpus := values.get("gpus", 1), 1, _MOST_JOBS)
         common = {key: value for key, value in values.items() if key in ("gpu", "calibration")}
         jobs = []
         for number, table in enumerate(tables, 1):
-            with blame(name := str(table.get("name", f"job {number}"))):
-                jobs.append(_job(name, anchored(table, folder), common))
+            with error_context(name := str(table.get("name", f"job {number}"))):
+                jobs.append(_job(name, rebase_paths(table, folder), common))
         if sum(job.count for job in jobs) > _MOST_JOBS:
             raise InputError(f"has over {_MOST_JOBS:,} jobs. Lower their counts.")
-        return Queue(gpus, build(Admission, values), tuple(jobs))
+        return JobQueue(gpus, build(AdmissionConfig, values), tuple(jobs))
 
 
 def _job(name: str, table: dict[str, Any], common: dict[str, Any]) -> Job:
-    check_keys(table, [*_OWN, *(key for key in KEYS if key not in QUEUE_KEYS)])
+    check_keys(table, [*_OWN, *(key for key in TRAINING_OPTIONS if key not in QUEUE_OPTIONS)])
     require_units(table)
     if missing := [key for key in ("model", "steps") if key not in table]:
         raise InputError(f"{missing[0]} is missing. Add it.")
@@ -70,5 +72,5 @@ def _job(name: str, table: dict[str, Any], common: dict[str, Any]) -> Job:
     check_range("count", count, 1, _MOST_JOBS)
     check_range("at", at_s, 0, 10**9)
     check_range("every", every_s, 0, 10**9)
-    values = parse_question({key: value for key, value in table.items() if key not in _OWN})
+    values = parse_training_options({key: value for key, value in table.items() if key not in _OWN})
     return Job(name, values | common | {"gpus": 1}, steps, count, at_s, every_s)

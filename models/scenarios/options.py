@@ -5,19 +5,26 @@ from typing import Any
 
 from ..base import units
 from ..base.errors import InputError
-from ..base.settings import Parser, policy, settings, switch, text, word
+from ..base.settings import Parser, declared_options, policy, switch, text, word
 from ..base.validation import check_keys
 from ..hardware.edits import Hardware
 from ..serving.mechanisms import Mechanisms
-from ..traffic.request_logs import column_names
+from ..traffic.request_logs import parse_trace_columns
 from ..traffic.sharing import Sharing
 from ..training.campaign import Campaign
 from ..training.cluster import Cluster
 from ..training.job import Training
-from .control import Admission, Day, Failures, Racks, Scaling, Tenancy
+from .fleet_options import (
+    AdmissionConfig,
+    AutoscaleConfig,
+    FailureConfig,
+    LoadProfile,
+    RackConfig,
+    TenancyConfig,
+)
 
-DESIGN_SETTINGS = settings(Sharing) | settings(Mechanisms)
-SERVING_PARSERS: dict[str, Parser] = {
+DESIGN_SETTINGS = declared_options(Sharing) | declared_options(Mechanisms)
+SERVING_OPTIONS: dict[str, Parser] = {
     **dict.fromkeys(("model", "gpu", "trace", "calibration", "engine", "engine_version"), text),
     **dict.fromkeys(("workload", "attention", "weight_dtype", "kv_dtype"), word),
     **dict.fromkeys(("tp", "pp", "ep", "replicas", "spare", "max_num_seqs"), units.count),
@@ -30,23 +37,32 @@ SERVING_PARSERS: dict[str, Parser] = {
     **dict.fromkeys(("ttft", "tpot"), units.seconds),
     **dict.fromkeys(("cautious", "cuda_graphs", "text_only"), switch),
     "router": policy,
-    "trace_columns": column_names,
+    "trace_columns": parse_trace_columns,
     "rate": units.per_second,
     "power_limit_w": units.watts,
     "clock_mhz": units.megahertz,
     **{key: setting.parse for key, setting in DESIGN_SETTINGS.items()},
 }
 TRAINING_GROUPS = (Training, Cluster, Campaign, Hardware)
-TRAINING_SETTINGS = {key: own for kind in TRAINING_GROUPS for key, own in settings(kind).items()}
+TRAINING_SETTINGS = {
+    key: own for kind in TRAINING_GROUPS for key, own in declared_options(kind).items()
+}
 _TRAINING_PARSERS: dict[str, Parser] = {
     "batch": units.count,
     "gpus": units.count,
     "train": word,
     **{key: setting.parse for key, setting in TRAINING_SETTINGS.items()},
 }
-FLEET_GROUPS = (Day, Scaling, Racks, Failures, Tenancy, Admission)
-FLEET_SETTINGS = {key: own for kind in FLEET_GROUPS for key, own in settings(kind).items()}
-_PARSERS = SERVING_PARSERS | _TRAINING_PARSERS | {k: own.parse for k, own in FLEET_SETTINGS.items()}
+FLEET_GROUPS = (
+    LoadProfile,
+    AutoscaleConfig,
+    RackConfig,
+    FailureConfig,
+    TenancyConfig,
+    AdmissionConfig,
+)
+FLEET_OPTIONS = {key: own for kind in FLEET_GROUPS for key, own in declared_options(kind).items()}
+_PARSERS = SERVING_OPTIONS | _TRAINING_PARSERS | {k: own.parse for k, own in FLEET_OPTIONS.items()}
 TIME_KEYS = {"at", "every", *(key for key, parse in _PARSERS.items() if parse is units.seconds)}
 
 

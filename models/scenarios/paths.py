@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from ...data import FOLDER
-from ..base.files import SHIPPED, StrPath, located, write_text
 from ..checkpoints.catalogue import is_local, is_shipped
+from ..files import SHIPPED_PREFIX, StrPath, resolve_path, write_text
 from ..hardware.devices import is_device_file
 
 _DATA = FOLDER.resolve()
@@ -22,17 +22,17 @@ _LABEL_SECTIONS = ("record", "price")  # they name files, but those are never op
 
 def folder_of(path: StrPath) -> Path:
     """The folder that a file's paths count from. It is relative if `path` is."""
-    folder = located(path).resolve().parent
-    return folder if located(path).is_absolute() else Path(os.path.relpath(folder))
+    folder = resolve_path(path).resolve().parent
+    return folder if resolve_path(path).is_absolute() else Path(os.path.relpath(folder))
 
 
-def anchored(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+def rebase_paths(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     """`values`, whose paths count from `folder`, with paths that count from the working folder."""
 
     def anchor(path: str) -> str:
         joined = _shortest(folder / path)
         if joined.is_relative_to(_DATA) and not os.path.isabs(path):
-            return SHIPPED + joined.relative_to(_DATA).as_posix()
+            return SHIPPED_PREFIX + joined.relative_to(_DATA).as_posix()
         return str(joined)
 
     return dict(_with_paths(values, folder, anchor))
@@ -54,7 +54,7 @@ def write_scenario(path: StrPath, text: str) -> None:
     """
     import tomli_w
 
-    folder = located(path).resolve().parent
+    folder = resolve_path(path).resolve().parent
 
     def relative(named: str) -> str:
         if os.path.isabs(named) and not Path(named).is_relative_to(folder):
@@ -80,7 +80,7 @@ def _with_paths(value: Any, folder: Path, move: Callable[[str], str], key: str =
         return {name: _with_paths(item, folder, move, name) for name, item in value.items()}
     if isinstance(value, list):
         return [_with_paths(item, folder, move, key) for item in value]
-    if not isinstance(value, str) or value.startswith(("~", SHIPPED)):
+    if not isinstance(value, str) or value.startswith(("~", SHIPPED_PREFIX)):
         return value
     if names_file(key, value):
         return move(value)

@@ -6,19 +6,19 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from ..base.errors import InputError, blame, check_positive, check_range
-from ..base.files import StrPath, check_format, read_toml
-from ..base.settings import build, groups, settings
+from ..base.errors import InputError, check_positive, check_range, error_context
+from ..base.settings import build, declared_options, groups
 from ..base.validation import check_keys, validate
+from ..files import StrPath, check_format, read_toml
 from ..hardware.devices import load_device
 from ..hardware.prices import Price
 from ..serving.deployment import Deployment
 from ..serving.mechanisms import DisaggConfig, Mechanisms
 from ..traffic.workloads import Traffic
-from .options import FLEET_SETTINGS, SERVING_PARSERS, parse_options, require_units
-from .paths import anchored, folder_of
+from .options import FLEET_OPTIONS, SERVING_OPTIONS, parse_options, require_units
+from .paths import folder_of, rebase_paths
 
-FORMAT = 1
+SCENARIO_FORMAT = 1
 
 
 TARGET_NAMES = {"ttft": "TTFT", "tpot": "TPOT", "throughput": "the request rate"}
@@ -69,7 +69,11 @@ class Scenario:
         """
         import tomli_w
 
-        document: dict[str, Any] = {"format": FORMAT, **asdict(self), "record": dict(record)}
+        document: dict[str, Any] = {
+            "format": SCENARIO_FORMAT,
+            **asdict(self),
+            "record": dict(record),
+        }
         document["targets"] |= {k: f"{s * 1e3:.12g}ms" for k, s in self.targets.limits_s().items()}
         del document["deployment"]["mechanisms"], document["traffic"]["sharing"]
         document |= {name: given for name, group in groups(self) if (given := group.given())}
@@ -98,7 +102,7 @@ _DISPLACES = {
 }
 # And one that turns a mechanism off, those that only refine it.
 _REFINEMENTS = {
-    ("prefill_replicas", 0): tuple(settings(DisaggConfig)),
+    ("prefill_replicas", 0): tuple(declared_options(DisaggConfig)),
     ("draft_tokens", 0): ("acceptance", "draft_model", "draft_layers"),
     ("samples", 1): ("cut_after_tokens", "cut_when_full"),
     ("adapters", 0): ("adapter_skew", "adapter_rank", "delta_dtype"),
@@ -106,25 +110,25 @@ _REFINEMENTS = {
 }
 
 
-def from_options(options: Mapping[str, Any]) -> Scenario:
-    return from_values(parse_options(options))
+def scenario_from_options(options: Mapping[str, Any]) -> Scenario:
+    return scenario_from_values(parse_options(options))
 
 
-def from_values(values: dict[str, Any]) -> Scenario:
+def scenario_from_values(values: dict[str, Any]) -> Scenario:
     return build(Scenario, values | {name: build(kind, values) for name, kind in _PARTS.items()})
 
 
 def read_scenario(path: StrPath, overrides: Mapping[str, Any]) -> Scenario:
     """Paths in the file count from its folder."""
     document = read_toml(path)
-    with blame(path):
-        check_format(document, FORMAT)
+    with error_context(path):
+        check_format(document, SCENARIO_FORMAT)
         if command_for(document) == "fleet":
             raise InputError("describes a fleet. Run it with `roofcast fleet`.")
         values = serving_values(document, folder_of(path))
         if "model" not in values:
             raise InputError('has no model. Add a line like model = "llama-3.1-8b" at the top.')
-        return from_values(overridden(values, parse_options(overrides)))
+        return scenario_from_values(overridden(values, parse_options(overrides)))
 
 
 def overridden(values: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
@@ -156,7 +160,7 @@ def flattened(
 
 
 def command_for(document: Mapping[str, Any]) -> str:
-    if document.keys() & {*_FLEET_SECTIONS, *FLEET_SETTINGS, "services", "jobs"}:
+    if document.keys() & {*_FLEET_SECTIONS, *FLEET_OPTIONS, "services", "jobs"}:
         return "fleet"
     is_training = document.keys() & {"training", "seq_len", "global_batch"}
     return "train" if is_training else "simulate"
@@ -168,10 +172,10 @@ def serving_values(
     """Parsed. `keys` are those of a fleet, if it is one."""
     if "training" in document:
         raise InputError("describes training. Run it with `roofcast train`.")
-    values = flattened(document, [*SERVING_PARSERS, "price", *keys], _SECTIONS + _FLEET_SECTIONS)
+    values = flattened(document, [*SERVING_OPTIONS, "price", *keys], _SECTIONS + _FLEET_SECTIONS)
     if not isinstance(price := values.pop("price", {}), dict):
         raise InputError("price is not a section. Start it with a line [price].")
     if price:
         check_keys(price, [f.name for f in fields(Price)])
         values["price"] = validate(Price, price | {"date": str(price.get("date", "undated"))})
-    return parse_options(anchored(values, folder))
+    return parse_options(rebase_paths(values, folder))

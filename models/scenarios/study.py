@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ...data import FOLDER
-from ..base.errors import InputError, blame, nearest
-from ..base.files import StrPath, check_format, read_toml
+from ..base.errors import InputError, error_context, nearest
 from ..base.formula import Formula
 from ..base.validation import check_keys, validate
-from .paths import anchored, folder_of
+from ..files import StrPath, check_format, read_toml
+from .paths import folder_of, rebase_paths
 
 FORMAT = 1
 LEVELS = ("reproduced", "bounded", "limit", "cost")
@@ -20,7 +20,7 @@ _MOST_SETUPS = 32
 Options = dict[str, Any]
 
 
-def changed(options: Options, changes: Mapping[str, Any]) -> Options:
+def apply_changes(options: Options, changes: Mapping[str, Any]) -> Options:
     """`without` lists the keys to drop."""
     dropped = changes.get("without", [])
     if not isinstance(dropped, list) or not all(isinstance(key, str) for key in dropped):
@@ -53,10 +53,14 @@ class Experiment:
         """The variant and the baseline of each setup, without repeats."""
         pairs: list[tuple[Options, Options | None]] = []
         for setup in self.setups or [{}]:
-            variant = changed(self.scenario, {k: v for k, v in setup.items() if k != "baseline"})
+            variant = apply_changes(
+                self.scenario, {k: v for k, v in setup.items() if k != "baseline"}
+            )
             baseline = None
             if self.baseline is not None:
-                baseline = changed(changed(variant, self.baseline), setup.get("baseline", {}))
+                baseline = apply_changes(
+                    apply_changes(variant, self.baseline), setup.get("baseline", {})
+                )
             if (variant, baseline) not in pairs:
                 pairs.append((variant, baseline))
         return pairs
@@ -153,11 +157,11 @@ def _keys(kind: type) -> set[str]:
 def read_study(path: Path) -> Study:
     """Paths in the file count from its folder."""
     document = read_toml(path)
-    with blame(path):
+    with error_context(path):
         check_format(document, FORMAT)
         if not isinstance(document.get("study"), dict):
             raise InputError("has no [study]. Start from `roofcast study ID --export FILE`.")
-        scenario = anchored(document, folder_of(path))
+        scenario = rebase_paths(document, folder_of(path))
         scenario.pop("format", None)
         given = scenario.pop("study")
         check_keys(given, (_keys(Study) | _keys(Experiment)) - {"id", "experiment", "scenario"})
@@ -174,10 +178,10 @@ def study_toml(path: Path, experiment: Experiment) -> str:
     """The file with this experiment in it, and its first setup at the top."""
     import tomli_w
 
-    given = anchored(read_toml(path)["study"], folder_of(path))
+    given = rebase_paths(read_toml(path)["study"], folder_of(path))
     first = experiment.runs()[0][0]
     for place, setup in enumerate(experiment.setups):
-        own = changed(experiment.scenario, setup)
+        own = apply_changes(experiment.scenario, setup)
         kept = {key: value for key, value in own.items() if key in setup or value != first.get(key)}
         dropped = sorted(first.keys() - own.keys())
         given["setups"][place] = kept | ({"without": dropped} if dropped else {})

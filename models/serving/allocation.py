@@ -15,7 +15,7 @@ def _round_up(size: int, multiple: int) -> int:
 
 
 def with_padded_experts(
-    stage: Stage, shard: ParallelConfig, precision: Precision, padding: Sequence[int]
+    stage: Stage, parallel: ParallelConfig, precision: Precision, padding: Sequence[int]
 ) -> Stage:
     """The stage with its MXFP4 experts padded for their kernel, by an engine's `mxfp4_padding`."""
     if not padding or precision.of("experts") != "mxfp4":
@@ -25,7 +25,7 @@ def with_padded_experts(
     for block, count in stage.blocks:
         if not isinstance(block, Experts):
             continue
-        _, up, down = block.matrices(shard)
+        _, up, down = block.matrices(parallel)
         width = _round_up(down.inputs, width_multiple)
         hidden = _round_up(block.hidden, hidden_multiple)
         up_width = width * (up.outputs // down.inputs)
@@ -43,12 +43,12 @@ def with_padded_experts(
 
 
 def adapter_slot_bytes(
-    stage: Stage, shard: ParallelConfig, precision: Precision, rank: int
+    stage: Stage, parallel: ParallelConfig, precision: Precision, rank: int
 ) -> float:
     """The room on one GPU for a LoRA adapter on every projection, each expert's included."""
     values = 0
     for block, count in stage.blocks:
-        for matrix in block.matrices(shard):
+        for matrix in block.matrices(parallel):
             if matrix.role not in LAYER_ROLES:
                 continue
             # Each projection of a fused matrix has a first factor of its own.
@@ -85,12 +85,12 @@ class LayerGroups:
     recurrent layer's state is padded to the page of an attention layer.
     """
 
-    def __init__(self, model: Architecture, shard: ParallelConfig, precision: Precision) -> None:
+    def __init__(self, model: Architecture, parallel: ParallelConfig, precision: Precision) -> None:
         self._layers: Counter[str] = Counter()
         self._token_bytes = 0.0  # in one attention layer
         self._state_bytes = 0.0  # of one recurrent layer
         for block, count in model.blocks:
-            state = block.state(shard)
+            state = block.state(parallel)
             if state.fixed:
                 self._layers["recurrent"] += count
                 self._state_bytes = state.fixed_bytes(precision)

@@ -5,15 +5,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from ..base.dtypes import DTYPES, KV_DTYPES, Precision
-from ..base.errors import InputError, blame, check_choice, check_range, flag
+from ..base.errors import InputError, check_choice, check_range, error_context, flag
 from ..base.units import MIB, MOST_TOKENS
 from ..checkpoints.catalogue import load_model
 from ..hardware.devices import Device, load_device
 from ..llm.architecture import Architecture
-from ..llm.blocks import WHOLE, ParallelConfig
+from ..llm.blocks import SINGLE_GPU, ParallelConfig
 from .engine_config import EngineConfig, Throttle
 from .engines import DEFAULT_ENGINE, Engine, SchedulerConfig, load_engine
-from .mechanisms import MOST_BATCHED_TOKENS, MOST_REPLICAS, MOST_SEQUENCES, DisaggConfig, Mechanisms
+from .mechanisms import MAX_REPLICAS, MOST_BATCHED_TOKENS, MOST_SEQUENCES, DisaggConfig, Mechanisms
 from .placement import OFFLOADS
 
 ROUTERS = ("least_loaded", "round_robin", "prefix_aware")
@@ -54,7 +54,7 @@ class Deployment:
     def __post_init__(self) -> None:
         for key in ("tp", "pp", "ep"):
             check_range(key, getattr(self, key), 1, 256)
-        check_range("replicas", self.replicas, 1, MOST_REPLICAS)
+        check_range("replicas", self.replicas, 1, MAX_REPLICAS)
         check_range("spare", self.spare, 0, self.replicas - 1)
         if not callable(self.router):
             check_choice("router", self.router, ROUTERS)
@@ -73,7 +73,7 @@ class Deployment:
             )
 
     @property
-    def shard(self) -> ParallelConfig:
+    def parallel(self) -> ParallelConfig:
         return ParallelConfig(self.tp, self.pp, self.ep, self.mechanisms.parallelism.attention_dp)
 
     @property
@@ -82,8 +82,8 @@ class Deployment:
         phases, parallelism = self.mechanisms.phases, self.mechanisms.parallelism
         if not phases.prefill_replicas:
             return None
-        like = self.shard if phases.prefill_tp in (None, self.tp) else WHOLE
-        is_alike = like == self.shard and phases.prefill_gpu in (None, self.gpu)
+        like = self.parallel if phases.prefill_tp in (None, self.tp) else SINGLE_GPU
+        is_alike = like == self.parallel and phases.prefill_gpu in (None, self.gpu)
         parallelism = replace(parallelism, attention_dp=phases.prefill_attention_dp or like.dp)
         return replace(
             self,
@@ -143,20 +143,20 @@ def resolve(
     architecture.require_decoder()
     if deployment.mechanisms.phases.prefill_replicas:
         role = "decode"
-    shard = deployment.shard
+    parallel = deployment.parallel
     engine = _engine(architecture, deployment, device, role)
-    if shard.tp % shard.ep:
+    if parallel.tp % parallel.ep:
         raise InputError(
-            f"--ep {shard.ep} spreads experts over the --tp {shard.tp} GPUs, so it must "
-            f"divide that number. Use --tp {shard.ep}."
+            f"--ep {parallel.ep} spreads experts over the --tp {parallel.tp} GPUs, so it must "
+            f"divide that number. Use --tp {parallel.ep}."
         )
     if engine.splits_by_layer:
-        shard = ParallelConfig(pp=shard.tp * shard.pp)
-    architecture.check(shard)
+        parallel = ParallelConfig(pp=parallel.tp * parallel.pp)
+    architecture.check_parallel(parallel)
     server = EngineConfig(
         architecture,
         device,
-        shard,
+        parallel,
         _precision(architecture, deployment, engine, device),
         engine,
         _limits(deployment, engine, engine.default_limits(device, offline)),
@@ -179,7 +179,7 @@ def resolve(
 def resolve_prefill(decode: EngineConfig, deployment: Deployment) -> EngineConfig | None:
     if not (own := deployment.prefill):
         return None
-    with blame("In the prefill pool"):
+    with error_context("In the prefill pool"):
         return resolve(
             decode.architecture, own, decode.offline, None, decode.has_adapters, "prefill"
         )
@@ -283,12 +283,16 @@ def _draft(server: EngineConfig) -> EngineConfig | None:
     generation, model = server.mechanisms.generation, server.architecture
     if not generation.draft_tokens or generation.draft_layers == 0:
         return None
-    shard, precision = replace(server.shard, pp=1), server.precision
+    parallel, precision = replace(server.parallel, pp=1), server.precision
     if generation.draft_model:
-        with blame("--draft-model"):
+        with error_context("--draft-model"):
             model = load_model(generation.draft_model)
             model.require_decoder()
-        shard = ParallelConfig(shard.ranks) if model.splits_over(shard.ranks) else WHOLE
+        parallel = (
+            ParallelConfig(parallel.attention_tp)
+            if model.splits_over(parallel.attention_tp)
+            else SINGLE_GPU
+        )
         precision = Deployment(engine=server.engine.name).precision(model)
     else:
         stack = model.stack[-(generation.draft_layers or 1) :]
@@ -297,7 +301,7 @@ def _draft(server: EngineConfig) -> EngineConfig | None:
     return replace(
         server,
         architecture=model,
-        shard=shard,
+        parallel=parallel,
         precision=precision,
         mechanisms=own,
         has_adapters=False,

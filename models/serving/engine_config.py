@@ -6,12 +6,12 @@ from functools import cached_property
 from typing import NamedTuple
 
 from ..base.dtypes import LAYER_ROLES, Precision
-from ..base.ops import Attend, Collective, Counts, Gemm, Moe, Op
+from ..base.ops import AttentionOp, Collective, Counts, Gemm, Moe, Op
 from ..hardware.devices import Device
 from ..hardware.tiers import Tier, load_tier
-from ..llm.architecture import Architecture, Repeated
+from ..llm.architecture import Architecture, CountedOps
 from ..llm.blocks import ParallelConfig
-from ..llm.sizes import SequenceState, Stage, fullest
+from ..llm.sizes import SequenceState, Stage, fullest_stage
 from .allocation import (
     LayerGroups,
     adapter_slot_bytes,
@@ -41,7 +41,7 @@ class EngineConfig:
 
     architecture: Architecture
     device: Device
-    shard: ParallelConfig
+    parallel: ParallelConfig
     precision: Precision
     engine: Engine
     limits: SchedulerConfig
@@ -61,7 +61,7 @@ class EngineConfig:
 
     @property
     def gpus(self) -> int:
-        return self.shard.tp * self.shard.pp
+        return self.parallel.tp * self.parallel.pp
 
     @property
     def power_limit_w(self) -> float:
@@ -89,8 +89,8 @@ class EngineConfig:
         model = self.architecture
         if model.takes_images and not self.takes_images and self.engine.skips_tower:
             model = model.without_towers
-        stage = fullest(model, self.shard, self.precision)
-        return with_padded_experts(stage, self.shard, self.precision, self.engine.mxfp4_padding)
+        stage = fullest_stage(model, self.parallel, self.precision)
+        return with_padded_experts(stage, self.parallel, self.precision, self.engine.mxfp4_padding)
 
     @cached_property
     def offloaded(self) -> OffloadedWeights:
@@ -110,7 +110,7 @@ class EngineConfig:
     @cached_property
     def layer_groups(self) -> LayerGroups:
         """How an engine that groups layers lays out this model's cache."""
-        return LayerGroups(self.architecture, self.shard, self.precision)
+        return LayerGroups(self.architecture, self.parallel, self.precision)
 
     @cached_property
     def stored_state(self) -> SequenceState:
@@ -148,23 +148,23 @@ class EngineConfig:
         given = tuple((tier, key, value) for tier, key, value in shorthands if value is not None)
         return load_tier(name or placement.offload_tier, self.device, placement.tiers + given)
 
-    def token_operators(self, tokens: Counts) -> Repeated:
+    def token_operators(self, tokens: Counts) -> CountedOps:
         """The work that depends only on the tokens of one attention rank."""
-        ops = self.architecture.token_operators(tokens, self.shard, self.precision)
+        ops = self.architecture.token_operators(tokens, self.parallel, self.precision)
         ops = [(self._as_run(op), count) for op, count in ops]
         ops += self._adapter_operators(tokens) + self._stage_transfers(tokens)
         return ops + (self.draft.token_operators(tokens) if self.draft else [])
 
-    def pooled_operators(self, tokens: Counts) -> Repeated:
+    def cross_dp_operators(self, tokens: Counts) -> CountedOps:
         """The work that data-parallel ranks do together, on the tokens of them all."""
-        ops = self.architecture.pooled_operators(tokens, self.shard, self.precision)
+        ops = self.architecture.cross_dp_operators(tokens, self.parallel, self.precision)
         ops = [(self._as_run(op), count) for op, count in ops]
-        return ops + (self.draft.pooled_operators(tokens) if self.draft else [])
+        return ops + (self.draft.cross_dp_operators(tokens) if self.draft else [])
 
-    def sampling_operators(self, sequences: Counts) -> Repeated:
-        return self.architecture.sampling_operators(sequences, self.shard, self.precision)
+    def sampling_operators(self, sequences: Counts) -> CountedOps:
+        return self.architecture.sampling_operators(sequences, self.parallel, self.precision)
 
-    def attention_operators(self, batch: Counts, new: Counts | None, prefix: Counts) -> Repeated:
+    def attention_operators(self, batch: Counts, new: Counts | None, prefix: Counts) -> CountedOps:
         """The work of each sequence. `new` is None for a decode step."""
         if new is not None:
             ops = self._attention(batch, new, prefix, self.mechanisms.retention.kept_views())
@@ -176,13 +176,13 @@ class EngineConfig:
             views = _weighed(retention.kept_views(), 1 - share) + _weighed(views, fetched)
         return self._attention(batch, None, prefix, views) + self._drafting(batch, prefix)
 
-    def offloaded_reads(self, prefix: Counts, decode: bool) -> Repeated:
+    def offloaded_reads(self, prefix: Counts, decode: bool) -> CountedOps:
         """One sequence's attention to the part of its cache that lies in a tier."""
         retention = self.mechanisms.retention
         views = retention.read_views() if decode else retention.kept_views()
         share = self.mechanisms.placement.kv_offload_share
         ops = self._attention(1, None, prefix, _weighed(views, share))
-        return [(op, count) for op, count in ops if isinstance(op, Attend)]
+        return [(op, count) for op, count in ops if isinstance(op, AttentionOp)]
 
     @cached_property
     def knots(self) -> tuple[int, ...]:
@@ -195,37 +195,37 @@ class EngineConfig:
 
     def _attention(
         self, batch: Counts, new: Counts | None, prefix: Counts, views: list[View]
-    ) -> Repeated:
-        ops: Repeated = []
-        layout = (self.shard, self.precision)
+    ) -> CountedOps:
+        ops: CountedOps = []
+        layout = (self.parallel, self.precision)
         queries = 1 + self.mechanisms.generation.draft_tokens * (new is None)
         for op, count in self.architecture.attention_operators(batch, new, prefix, *layout):
-            if not isinstance(op := self._as_run(op), Attend):
+            if not isinstance(op := self._as_run(op), AttentionOp):
                 ops.append((op, count))
                 continue
             # Draft tokens are checked as more query heads, since they read the same cache.
-            for weight, share, most_tokens in views:
-                window = min(float(op.window), most_tokens)
+            for weight, share, max_tokens in views:
+                window = min(float(op.window), max_tokens)
                 seen = replace(op, heads=op.heads * queries, prefix=prefix * share, window=window)
                 ops.append((seen, count * weight))
         return ops
 
-    def _drafting(self, batch: Counts, prefix: Counts) -> Repeated:
+    def _drafting(self, batch: Counts, prefix: Counts) -> CountedOps:
         """The draft's first pass takes in the step's tokens, and so counts with those."""
         if not (draft := self.draft):
             return []
         passes = self.mechanisms.generation.draft_tokens
         every = draft.attention_operators(batch, None, prefix) + draft.sampling_operators(batch)
-        later = draft.token_operators(batch) + draft.pooled_operators(batch * draft.shard.dp)
+        later = draft.token_operators(batch) + draft.cross_dp_operators(batch * draft.parallel.dp)
         return [(op, n * passes) for op, n in every] + [(op, n * (passes - 1)) for op, n in later]
 
-    def _adapter_operators(self, tokens: Counts) -> Repeated:
+    def _adapter_operators(self, tokens: Counts) -> CountedOps:
         """As if the whole batch had one adapter. Each further one adds only its bytes."""
         if not self.has_adapters:
             return []
-        variants, base, ops = self.mechanisms.variants, self.precision.base, Repeated()
+        variants, base, ops = self.mechanisms.variants, self.precision.base, CountedOps()
         for block, count in self.architecture.blocks:
-            for _, role, inputs, outputs, _, copies in block.matrices(self.shard):
+            for _, role, inputs, outputs, _, copies in block.matrices(self.parallel):
                 if role not in LAYER_ROLES or copies > 1:  # routed experts are left as they are
                     continue
                 rank, delta = variants.adapter_rank, variants.delta_dtype
@@ -250,15 +250,17 @@ class EngineConfig:
             return 0
         rank = self.mechanisms.variants.adapter_rank
         rank = min((each for each in self.engine.adapter_ranks if each >= rank), default=rank)
-        return self.adapter_slots * adapter_slot_bytes(self.stage, self.shard, self.precision, rank)
+        return self.adapter_slots * adapter_slot_bytes(
+            self.stage, self.parallel, self.precision, rank
+        )
 
-    def _stage_transfers(self, tokens: Counts) -> Repeated:
+    def _stage_transfers(self, tokens: Counts) -> CountedOps:
         """Each GPU sends its share of the hidden state on, which is a gather between two."""
-        size_bytes = 4.0 * tokens * self.architecture.embedding.hidden / self.shard.ranks
-        node_gpus = max(self.device.link_domain_gpus or self.device.gpus_per_node, self.shard.tp)
+        size_bytes = 4.0 * tokens * self.architecture.embedding.hidden / self.parallel.attention_tp
+        node_gpus = max(self.device.link_domain_gpus or self.device.gpus_per_node, self.parallel.tp)
         in_one_host = self.device.gpus_per_node == 1  # such cards are put side by side
-        crossings = 0 if in_one_host else min((self.gpus - 1) // node_gpus, self.shard.pp - 1)
-        counts = {False: self.shard.pp - 1 - crossings, True: crossings}
+        crossings = 0 if in_one_host else min((self.gpus - 1) // node_gpus, self.parallel.pp - 1)
+        counts = {False: self.parallel.pp - 1 - crossings, True: crossings}
         return [
             (Collective("stage_transfer", "all_gather", size_bytes, 2, across_nodes=far), count)
             for far, count in counts.items()
@@ -270,7 +272,7 @@ class EngineConfig:
         if isinstance(op, Moe):
             skew = self.mechanisms.parallelism.expert_skew or op.skew
             return replace(op, looped=engine.loops_experts, skew=skew)
-        if not isinstance(op, Attend):
+        if not isinstance(op, AttentionOp):
             return op
         is_ungrouped = op.decode and not op.latent and self.device.vendor in engine.ungrouped_on
         kv_heads = op.heads if is_ungrouped else op.kv_heads

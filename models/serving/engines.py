@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from ...data import FOLDER
 from ..base.errors import InputError, check_choice
-from ..base.files import read_toml
 from ..base.units import GIB
+from ..files import read_toml
 from ..hardware.devices import Device
 
 DEFAULT_ENGINE = "vllm"

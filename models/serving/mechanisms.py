@@ -6,24 +6,24 @@ from typing import Any
 
 from ..base.dtypes import DTYPES
 from ..base.errors import InputError
-from ..base.settings import Group, chosen, free, policy, ranged, switch, text
+from ..base.settings import OptionGroup, chosen, freeform, policy, ranged, switch, text
 from ..base.units import count, number, tokens
 from ..hardware.edits import Hardware
 from .placement import OFFLOADS, Placement
 from .retention import Retention
 
-MOST_REPLICAS = 10_000
+MAX_REPLICAS = 10_000
 MOST_SEQUENCES = 2**16
 MOST_BATCHED_TOKENS = 2**20
 
 
 @dataclass(frozen=True)
-class Cache(Group):
+class CacheConfig(OptionGroup):
     kv_allocation: str = chosen(
         "paged", ("paged", "reserved", "virtual"), "paged, reserved (a whole context) or virtual."
     )
     block_tokens: int | None = ranged(None, tokens, "N", 1, 2**14, "The tokens of one page.")
-    prefix_caching: bool | None = free(
+    prefix_caching: bool | None = freeform(
         None, switch, None, "Reuse shared prefixes. By default as the engine does."
     )
     eviction: str | Callable[[Any], float] = chosen(
@@ -38,13 +38,13 @@ class Cache(Group):
 
 
 @dataclass(frozen=True)
-class DisaggConfig(Group):
+class DisaggConfig(OptionGroup):
     """Prefill apart from decode: on GPUs of its own, or on its own share of each GPU."""
 
     prefill_replicas: int = ranged(
-        0, count, "N", 0, MOST_REPLICAS, "Replicas that only prefill; the others then decode."
+        0, count, "N", 0, MAX_REPLICAS, "Replicas that only prefill; the others then decode."
     )
-    prefill_gpu: str | None = free(None, text, "NAME", "Their GPU; by default --gpu.")
+    prefill_gpu: str | None = freeform(None, text, "NAME", "Their GPU; by default --gpu.")
     prefill_tp: int | None = ranged(None, count, "N", 1, 256, "Their GPUs; by default --tp.")
     prefill_pp: int | None = ranged(None, count, "N", 1, 256, "Their pipeline stages.")
     prefill_ep: int | None = ranged(None, count, "N", 1, 256, "Their --ep.")
@@ -70,7 +70,7 @@ class DisaggConfig(Group):
 
 
 @dataclass(frozen=True)
-class Parallelism(Group):
+class Parallelism(OptionGroup):
     attention_dp: int = ranged(
         1, count, "N", 1, 256, "Data-parallel attention ranks among the --tp GPUs."
     )
@@ -88,7 +88,7 @@ class Parallelism(Group):
 
 
 @dataclass(frozen=True)
-class Generation(Group):
+class GenerationConfig(OptionGroup):
     batching: str = chosen(
         "continuous", ("continuous", "static", "padded"), "continuous, static or padded."
     )
@@ -96,7 +96,7 @@ class Generation(Group):
     acceptance: float | None = ranged(
         None, number, "SHARE", 0, 1, "The chance that a draft token is accepted."
     )
-    draft_model: str | None = free(None, text, "MODEL", "The model that drafts.")
+    draft_model: str | None = freeform(None, text, "MODEL", "The model that drafts.")
     draft_layers: int | None = ranged(
         None, count, "N", 0, 16, "Or a head of this many of the model's layers: 1. 0 is a lookup."
     )
@@ -104,7 +104,7 @@ class Generation(Group):
     cut_after_tokens: int | None = ranged(
         None, tokens, "N", 1, 2**24, "Keep one sample after this many tokens."
     )
-    cut_when_full: bool = free(False, switch, None, "Drop a sample instead of preempting.")
+    cut_when_full: bool = freeform(False, switch, None, "Drop a sample instead of preempting.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -120,7 +120,7 @@ class Generation(Group):
 
 
 @dataclass(frozen=True)
-class LoRAConfig(Group):
+class LoRAConfig(OptionGroup):
     """What each of the traffic's adapters is."""
 
     adapter_rank: int = ranged(16, count, "N", 1, 1024, "The LoRA rank of each adapter: 16.")
@@ -139,12 +139,12 @@ class LoRAConfig(Group):
 
 @dataclass(frozen=True)
 class Mechanisms:
-    cache: Cache = Cache()
+    cache: CacheConfig = CacheConfig()
     retention: Retention = Retention()
     placement: Placement = Placement()
     phases: DisaggConfig = DisaggConfig()
     parallelism: Parallelism = Parallelism()
-    generation: Generation = Generation()
+    generation: GenerationConfig = GenerationConfig()
     variants: LoRAConfig = LoRAConfig()
     hardware: Hardware = Hardware()
 

@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..base.settings import Group, chosen, free, ranged
+from ..base.settings import OptionGroup, chosen, freeform, ranged
 from ..base.units import GIB, count, number
-from ..hardware.tiers import TIERS, Edits, read_edits
+from ..hardware.tiers import TIERS, TierEdits, parse_tier_edits
 from ..llm.architecture import Architecture
 from ..llm.blocks import Attention, ParallelConfig
 from ..llm.sizes import Stage
 
-FEWEST_TOKENS_TO_FETCH = 32  # a larger step computes on the GPU wherever its weights lie
+MIN_TOKENS_TO_FETCH = 32  # a larger step computes on the GPU wherever its weights lie
 _BLOCKS_PER_HEAD = 16  # assumed: a head's cache moves in this many pieces
 OFFLOADS = (
     "weights_offload_share",
@@ -32,7 +32,7 @@ class OffloadedWeights(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Placement(Group):
+class Placement(OptionGroup):
     offload_tier: str = chosen("host", TIERS, "host, peer, cxl, nvme or remote.")
     weights_offload_share: float = ranged(
         0, number, "SHARE", 0, 1, "The share of the weights kept there."
@@ -64,7 +64,7 @@ class Placement(Group):
     host_bandwidth_gb_s: float | None = ranged(
         None, number, "GB_S", 0.1, 10**5, "The peak of the host's memory."
     )
-    tiers: Edits = free((), read_edits, None, "")
+    tiers: TierEdits = freeform((), parse_tier_edits, None, "")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -99,17 +99,17 @@ class Placement(Group):
         sizes = (dense_bytes, expert_bytes, moved_bytes + table_bytes, buffer_bytes)
         return OffloadedWeights(dense_bytes / max(dense, 1), *sizes)
 
-    def kv_units(self, model: Architecture, shard: ParallelConfig) -> int:
+    def kv_units(self, model: Architecture, parallel: ParallelConfig) -> int:
         """How many pieces one GPU's cache moves in."""
-        heads = [shard.part(b.kv_heads) for b, _ in model.blocks if isinstance(b, Attention)]
+        heads = [parallel.per_rank(b.kv_heads) for b, _ in model.blocks if isinstance(b, Attention)]
         each = {"layer": 1, "head": min(heads, default=1)}
         each["block"] = each["head"] * _BLOCKS_PER_HEAD
-        return max(model.layers // shard.pp, 1) * each[self.offload_unit]
+        return max(model.layers // parallel.pp, 1) * each[self.offload_unit]
 
-    def kv_gpu_share(self, model: Architecture, shard: ParallelConfig) -> float:
+    def kv_gpu_share(self, model: Architecture, parallel: ParallelConfig) -> float:
         """Of a running request's cache: what stays, and the units in transit."""
         if not self.kv_offload_share:
             return 1
         units = 1 if self.computes("attention") else self.units_on_gpu  # the one being written
-        in_transit = units / self.kv_units(model, shard)
+        in_transit = units / self.kv_units(model, parallel)
         return min(1 - self.kv_offload_share + in_transit, 1)

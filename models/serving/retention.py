@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..base.settings import Group, ranged
+from ..base.settings import OptionGroup, ranged
 from ..base.units import MOST_TOKENS, number, tokens
 from ..llm.sizes import SequenceState
 
@@ -17,16 +17,16 @@ class View(NamedTuple):
 
     weight: float = 1
     share: float = 1
-    most_tokens: float = math.inf
+    max_tokens: float = math.inf
 
     def knot(self, window: float) -> float:
         """The length from which it sees no more, in layers with this window of their own."""
-        most = min(window, self.most_tokens)
+        most = min(window, self.max_tokens)
         return math.ceil(most / self.share) if most < math.inf else most
 
 
 @dataclass(frozen=True)
-class Retention(Group):
+class Retention(OptionGroup):
     kv_budget_tokens: int | None = ranged(
         None, tokens, "N", 1, MOST_TOKENS, "Each layer keeps this many tokens."
     )
@@ -58,15 +58,15 @@ class Retention(Group):
             factor = (1 - slope * depth) / (1 - slope / 2)
             share = min(self.kv_budget_share * factor, 1) if self.kv_budget_share else 1
             budget = self.kv_budget_tokens and math.ceil(self.kv_budget_tokens * factor)
-            most_tokens = min(budget or math.inf, self.kv_window or math.inf)
-            views.append(View(1 / len(depths), share, most_tokens))
+            max_tokens = min(budget or math.inf, self.kv_window or math.inf)
+            views.append(View(1 / len(depths), share, max_tokens))
         return views
 
     def read_views(self) -> list[View]:
         read, most = self.kv_read_share, self.kv_read_tokens or math.inf
         return [
-            View(weight, share * read, min(max(most_tokens * read, 1), most))
-            for weight, share, most_tokens in self.kept_views()
+            View(weight, share * read, min(max(max_tokens * read, 1), most))
+            for weight, share, max_tokens in self.kept_views()
         ]
 
     def kept(self, state: SequenceState) -> SequenceState:

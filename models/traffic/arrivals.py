@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..base.csv_tables import column_words, parse_number
 from ..base.errors import InputError
 from ..base.ops import Floats
-from ..base.timestamps import read_timestamps
+from ..files.csv_tables import column_words, parse_number
+from ..files.timestamps import read_timestamps
 
 UNITS_S = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9, "min": 60.0, "h": 3600.0, "days": 86400.0}
 

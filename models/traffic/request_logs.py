@@ -7,9 +7,9 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from ..base.csv_tables import Table, column_key
 from ..base.errors import InputError, flag, nearest
-from ..base.files import StrPath, lines_of
+from ..files import StrPath, lines_of
+from ..files.csv_tables import Table, column_key
 from .arrivals import UNITS_S
 from .usage import count_column, may_count_requests
 
@@ -20,7 +20,7 @@ _OPTIONAL = ("requests", "adapter", "priority", "measured_ttft_ms", "measured_e2
 _ROLES = (*_TIMES, *_LENGTHS, *_OPTIONAL)
 
 
-def column_names(key: str, given: object) -> str:
+def parse_trace_columns(key: str, given: object) -> str:
     """As text, whether it was given so or as a table."""
     if isinstance(given, Mapping):
         given = ",".join(f"{role}={name}" for role, name in given.items())

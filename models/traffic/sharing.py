@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ..base.settings import Group, ranged
+from ..base.settings import OptionGroup, ranged
 from ..base.units import MOST_TOKENS, count, number, tokens
 
 Ints: TypeAlias = NDArray[np.int64]
@@ -17,7 +17,7 @@ _SHORTEST_PIECE = 64
 
 
 @dataclass(frozen=True)
-class Sharing(Group):
+class Sharing(OptionGroup):
     shared_prefix_tokens: int | None = ranged(
         None, tokens, "N", 0, MOST_TOKENS, "Each prompt starts with a prefix of this length."
     )
@@ -40,32 +40,32 @@ class Sharing(Group):
 
 
 @dataclass(frozen=True)
-class Traits:
+class RequestTraits:
     """Each request's, or None where no request has any.
 
     A prompt starts with blocks. Requests that name the same block share it and all before it.
     """
 
     blocks: Sequence[tuple[int, ...]] | None = None
-    answer_blocks: Ints | None = None  # that a later turn's prompt holds, or -1
+    output_blocks: Ints | None = None  # that a later turn's prompt holds, or -1
     turns: Ints | None = None  # from 0; each follows the request `conversations` places before it
     adapters: Ints | None = None  # -1 for the base model
     priorities: Ints | None = None  # the lowest goes first
     block_tokens: Sequence[int] = ()  # by block
     conversations: int = 0
 
-    def take(self, places: Ints) -> "Traits":
+    def take(self, places: Ints) -> "RequestTraits":
         columns: dict[str, Any] = {
             k: v[places] for k, v in vars(self).items() if isinstance(v, np.ndarray)
         }
         blocks = self.blocks and [self.blocks[place] for place in places.tolist()]
         return replace(self, blocks=blocks, **columns)
 
-    def apart_by(self, owners: Ints | None) -> "Traits":
+    def apart_by(self, owners: Ints | None) -> "RequestTraits":
         """The same traits, but requests with different `owners` share no block."""
         if self.blocks is None or owners is None:
             return self
-        numbers, sizes = Blocks(), self.block_tokens
+        numbers, sizes = BlockRegistry(), self.block_tokens
         blocks = [
             tuple(numbers.number((owner, block), sizes[block]) for block in own)
             for owner, own in zip(owners.tolist(), self.blocks, strict=True)
@@ -73,7 +73,7 @@ class Traits:
         return replace(self, blocks=blocks, block_tokens=numbers.tokens)
 
 
-class Blocks:
+class BlockRegistry:
     """Numbers the blocks as they first appear."""
 
     def __init__(self) -> None:
@@ -88,8 +88,8 @@ class Blocks:
 
 
 def with_sharing(
-    traits: Traits, sharing: Sharing, inputs: Ints, outputs: Ints, rng: np.random.Generator
-) -> tuple[Traits, Ints]:
+    traits: RequestTraits, sharing: Sharing, inputs: Ints, outputs: Ints, rng: np.random.Generator
+) -> tuple[RequestTraits, Ints]:
     """The traits that the options add to a trace's own, and the prompts' lengths with them."""
     count, added = len(inputs), dict[str, Any]()
     urgent, adapter, group = rng.spawn(3)
@@ -107,9 +107,9 @@ def with_sharing(
 
 
 def _with_prefixes(
-    traits: Traits, sharing: Sharing, groups: Ints, inputs: Ints, outputs: Ints
-) -> tuple[Traits, Ints]:
-    count, prefix, numbers = len(inputs), sharing.shared_prefix_tokens or 0, Blocks()
+    traits: RequestTraits, sharing: Sharing, groups: Ints, inputs: Ints, outputs: Ints
+) -> tuple[RequestTraits, Ints]:
+    count, prefix, numbers = len(inputs), sharing.shared_prefix_tokens or 0, BlockRegistry()
     pieces = min(_PREFIX_PIECES, -(-prefix // _SHORTEST_PIECE))
     ends = np.arange(1, pieces + 1) * prefix // max(pieces, 1)
     sizes, held = np.diff(ends, prepend=0).tolist(), np.searchsorted(ends, inputs, "right")
@@ -128,8 +128,8 @@ def _with_prefixes(
 
 
 def _in_conversations(
-    traits: Traits, sharing: Sharing, numbers: Blocks, messages: Ints, outputs: Ints
-) -> tuple[Traits, Ints]:
+    traits: RequestTraits, sharing: Sharing, numbers: BlockRegistry, messages: Ints, outputs: Ints
+) -> tuple[RequestTraits, Ints]:
     """Conversations take turns. The first ones are cut short, so that they do not go in step."""
     count, gap, length = len(messages), sharing.conversations or 1, sharing.turns or 1
     places = np.arange(count)
@@ -143,5 +143,5 @@ def _in_conversations(
         blocks[place] += (numbers.number(("message", place), size),)
     inputs = np.array([sum(map(numbers.tokens.__getitem__, own)) for own in blocks])
     opening = traits.take(places - turns * gap)  # a conversation keeps its adapter and priority
-    talks = replace(opening, blocks=blocks, answer_blocks=answers, turns=turns, conversations=gap)
+    talks = replace(opening, blocks=blocks, output_blocks=answers, turns=turns, conversations=gap)
     return talks, inputs

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..base.csv_tables import NoHeaderError, Row, Table, column_words
-from ..base.errors import InputError, blame
-from ..base.files import StrPath, lines_of, read_text
+from ..base.errors import InputError, error_context
 from ..base.ops import Floats
 from ..base.units import MOST_TOKENS
+from ..files import StrPath, lines_of, read_text
+from ..files.csv_tables import NoHeaderError, Row, Table, column_words
 from .arrivals import (
     UNITS_S,
     Arrivals,
@@ -23,7 +23,7 @@ from .arrivals import (
     stated_unit,
 )
 from .request_logs import ENDED_AT, is_json_lines, own_names, own_table
-from .sharing import Blocks, Traits
+from .sharing import BlockRegistry, RequestTraits
 from .usage import check_not_cumulative, check_single_requests, count_column, spread_usage
 
 MOST_REQUESTS = 10_000_000
@@ -46,7 +46,7 @@ class Trace(NamedTuple):
     arrival_s: Floats
     input_tokens: Floats
     output_tokens: Floats
-    traits: Traits
+    traits: RequestTraits
     notes: tuple[str, ...] = ()
 
 
@@ -86,7 +86,7 @@ class _Marks:
     """What a trace may say of a request beside its time and lengths."""
 
     def __init__(self) -> None:
-        self._numbers, self._names = Blocks(), dict[str, int]()
+        self._numbers, self._names = BlockRegistry(), dict[str, int]()
         self._blocks: list[tuple[int, ...]] = []
         self._adapters, self._priorities = array("q"), array("q")
 
@@ -111,8 +111,8 @@ class _Marks:
         self._blocks.append(tuple(dict.fromkeys(map(self._numbers.number, names, sizes))))
 
     @property
-    def traits(self) -> Traits:
-        return Traits(
+    def traits(self) -> RequestTraits:
+        return RequestTraits(
             blocks=self._blocks if self._numbers.tokens else None,
             block_tokens=self._numbers.tokens,
             adapters=np.array(self._adapters) if self._names else None,
@@ -175,7 +175,7 @@ def _csv(table: Table, named: Mapping[str, str]) -> Trace:
     own_name = named.get(time, time)
     documented_unit = "ms" if (time, prompt) == _MOONCAKE else "s" if time == "arrived_at" else None
     times = TimeColumn(own_name, stated_unit(time) or stated_unit(own_name), documented_unit)
-    with blame(path):
+    with error_context(path):
         arrivals = read_arrivals(stamps, lines, table.separator, times)
         interval_s = None
         if count and has_counts:
@@ -243,7 +243,7 @@ def _requests_of(
     counts: Sequence[int],
     inputs: Sequence[float],
     outputs: Sequence[float],
-    traits: Traits,
+    traits: RequestTraits,
     interval_s: float | None = None,
 ) -> Trace:
     """Single requests, from rows that may each count several."""
@@ -305,6 +305,6 @@ def _json_lines(path: StrPath, text: str) -> Trace:
                 "timestamp in milliseconds, input_length and output_length. " + _NAME_THEM
             ) from None
         lines.append(number)
-    with blame(path):
+    with error_context(path):
         arrivals = read_numbers(np.array(times_ms), lines, TimeColumn("timestamp", None, "ms"))
     return _requests_of(arrivals, (), inputs, outputs, marks.traits)

@@ -6,10 +6,10 @@ from collections.abc import Collection, Iterable
 import numpy as np
 from numpy.typing import NDArray
 
-from ..base.csv_tables import Table, column_key, column_words
 from ..base.errors import InputError
-from ..base.files import StrPath
 from ..base.ops import Floats
+from ..files import StrPath
+from ..files.csv_tables import Table, column_key, column_words
 
 Places = NDArray[np.int64]
 

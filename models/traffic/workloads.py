@@ -10,14 +10,14 @@ from numpy.typing import NDArray
 
 from ...data import FOLDER
 from ..base.errors import InputError, check_choice, check_positive, check_range, flag
-from ..base.files import read_toml
 from ..base.ops import Floats
 from ..base.units import MOST_TOKENS
-from .sharing import Ints, Sharing, Traits, with_sharing
+from ..files import read_toml
+from .sharing import Ints, RequestTraits, Sharing, with_sharing
 from .traces import MOST_REQUESTS, read_trace
 
 _LONGEST_RUN_S = 1e9
-MOST_GENERATED = 100_000  # requests that are made unasked, for a warm-up or to be measured
+MAX_GENERATED_REQUESTS = 100_000  # requests that are made unasked, for a warm-up or to be measured
 _FEWEST_REPLAYED = 1000  # requests that are measured of a repeated trace
 _LOCKSTEP_CV = 0.05  # answers that vary less than this share of their mean count as equally long
 _CONVERSATIONS_PER_CLIENT = 4
@@ -90,7 +90,7 @@ class Traffic:
         return Sharing(**preset.get("sharing", {}) | self.sharing.given())
 
     @property
-    def is_lasting(self) -> bool:
+    def is_open_ended(self) -> bool:
         """Whether it stands for a service that goes on, rather than for just these requests.
 
         A closed loop replays a trace once, unless it is given a warm-up.
@@ -129,7 +129,7 @@ class Workload:
     concurrency: int | None = None
     notes: tuple[str, ...] = ()
     weights: Floats | None = None  # in a sample, how many requests each stands for
-    traits: Traits = Traits()
+    traits: RequestTraits = RequestTraits()
     is_periodic: bool = False  # a trace, repeated, of which whole passes are measured
 
     def __post_init__(self) -> None:
@@ -205,7 +205,7 @@ class Workload:
         return self.measured_count < len(self)
 
     @property
-    def has_equal_answers(self) -> bool:
+    def has_equal_outputs(self) -> bool:
         """Whether the measured answers are so alike that clients stay in lockstep."""
         outputs = self.output_tokens[self.measured]
         return bool(outputs.std() <= _LOCKSTEP_CV * outputs.mean())
@@ -245,16 +245,18 @@ def sized(traffic: Traffic) -> Traffic:
             or math.ceil((traffic.rate or 0) * max(_TURN_GAP_S, traffic.mean("output_tokens") / 4))
             or traffic.requests
         )
-        open_now = min(open_now or 1, MOST_GENERATED // turns)
+        open_now = min(open_now or 1, MAX_GENERATED_REQUESTS // turns)
         traffic = replace(traffic, sharing=replace(traffic.sharing, conversations=open_now))
     if clients:
         return replace(
             traffic, requests=traffic.requests or clients * max(4, math.ceil(1000 / clients))
         )
     in_flight = (traffic.rate or 0) * (1 + 0.03 * traffic.mean("output_tokens"))
-    requests = traffic.requests or min(max(4000, 100 * round(0.05 * in_flight)), MOST_GENERATED)
+    requests = traffic.requests or min(
+        max(4000, 100 * round(0.05 * in_flight)), MAX_GENERATED_REQUESTS
+    )
     filling = max(round(2 * in_flight), _filling(traffic))
-    warm_up = min(max(min(requests // 4, 1000), filling), MOST_GENERATED)
+    warm_up = min(max(min(requests // 4, 1000), filling), MAX_GENERATED_REQUESTS)
     return replace(
         traffic, requests=requests, warm_up=warm_up if traffic.warm_up is None else traffic.warm_up
     )
@@ -294,14 +296,14 @@ class RequestSource:
         """The workload before its clock is scaled to the rate."""
         if not traffic.trace:
             workload = _generated(traffic, seed, steady)
-        elif steady and traffic.is_lasting and traffic.warm_up != 0:
+        elif steady and traffic.is_open_ended and traffic.warm_up != 0:
             workload = _periodic(self._trace, traffic.warm_up, traffic.concurrency)
         elif traffic.concurrency:
             at_once_s = np.zeros(len(self._trace))
             workload = replace(self._trace, arrival_s=at_once_s, concurrency=traffic.concurrency)
         else:
             workload = self._trace
-        is_in_lockstep = self._allows_lockstep and workload.has_equal_answers
+        is_in_lockstep = self._allows_lockstep and workload.has_equal_outputs
         if workload.concurrency and workload.is_steady and not is_in_lockstep:
             _stagger(workload.output_tokens, workload.concurrency)
         lengths = (workload.input_tokens, workload.output_tokens)

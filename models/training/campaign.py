@@ -2,15 +2,20 @@
 
 from dataclasses import dataclass
 
-from ..base.settings import Group, chosen, ranged
-from ..base.units import large, number, seconds
+from ..base.settings import OptionGroup, chosen, ranged
+from ..base.units import large_count, number, seconds
 
 
 @dataclass(frozen=True)
-class Campaign(Group):
-    tokens: float | None = ranged(None, large, "N", 1, 1e18, "To train on, like 15T.")
+class Campaign(OptionGroup):
+    tokens: float | None = ranged(None, large_count, "N", 1, 1e18, "To train on, like 15T.")
     budget_usd: float | None = ranged(
-        None, large, "USD", 1, 1e13, "Or as many as this buys; also finds the best model size."
+        None,
+        large_count,
+        "USD",
+        1,
+        1e13,
+        "Or as many as this buys; also finds the best model size.",
     )
     checkpointing: str = chosen(
         "async", ("async", "blocking"), "async stops only to copy to the host; or blocking."

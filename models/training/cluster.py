@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ..base.errors import InputError
-from ..base.settings import Group, chosen, free, ranged, switch, text
+from ..base.settings import OptionGroup, chosen, freeform, ranged, switch, text
 from ..base.units import GIB, count, number, size_bytes
 from ..hardware.devices import Device, load_device
 from ..hardware.tiers import COHERENT_GB_S, Tier, load_tier
@@ -30,7 +30,7 @@ class NodeGroup(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Cluster(Group):
+class Cluster(OptionGroup):
     gpus_per_node: int | None = ranged(None, count, "N", 1, 1024, "By default as they are sold.")
     network_gb_s: float | None = ranged(
         None, number, "GB_S", 1e-3, 10**5, "Each GPU's network, in one direction: 50."
@@ -47,7 +47,7 @@ class Cluster(Group):
     other_gpus: int = ranged(
         0, count, "N", 0, MOST_GPUS, "So many of --gpus are in nodes of another kind."
     )
-    other_gpu: str | None = free(None, text, "NAME", "Their GPU; by default --gpu.")
+    other_gpu: str | None = freeform(None, text, "NAME", "Their GPU; by default --gpu.")
     other_network_gb_s: float | None = ranged(None, number, "GB_S", 1e-3, 10**5, "Their network.")
     bridge_gb_s: float | None = ranged(
         None, number, "GB_S", 1e-3, 10**5, "Each GPU's link to the other kind."
@@ -55,7 +55,7 @@ class Cluster(Group):
     split_by: str = chosen(
         "data", ("data", "stages"), "The other kind holds data-parallel ranks, or the last stages."
     )
-    even_split: bool = free(False, switch, None, "Give both kinds equal work and state.")
+    even_split: bool = freeform(False, switch, None, "Give both kinds equal work and state.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -63,7 +63,7 @@ class Cluster(Group):
         self.require(("other_gpus",), *kinds)
         self.require(("drive",), "drive_gb_s")
 
-    def sites(self, device: Device, gpus: int) -> tuple[NodeGroup, ...]:
+    def node_groups(self, device: Device, gpus: int) -> tuple[NodeGroup, ...]:
         if self.other_gpus >= gpus:
             raise InputError(f"--other-gpus {self.other_gpus} leaves none of --gpus. Lower it.")
         first = self._site(device, gpus - self.other_gpus, self.network_gb_s)
@@ -73,8 +73,10 @@ class Cluster(Group):
         network_gb_s = self.other_network_gb_s or self.network_gb_s
         return first, self._site(other, self.other_gpus, network_gb_s)
 
-    def bridge_bytes_per_s(self, sites: tuple[NodeGroup, ...]) -> float:
-        return (self.bridge_gb_s or 0) * 1e9 or min(site.network_bytes_per_s for site in sites)
+    def bridge_bytes_per_s(self, node_groups: tuple[NodeGroup, ...]) -> float:
+        return (self.bridge_gb_s or 0) * 1e9 or min(
+            site.network_bytes_per_s for site in node_groups
+        )
 
     def _site(self, device: Device, gpus: int, network_gb_s: float | None) -> NodeGroup:
         node_gpus = min(self.gpus_per_node or device.gpus_per_node, gpus)

@@ -22,7 +22,7 @@ def named_framework(options: Options) -> Framework:
     return frameworks()[name]
 
 
-def check_computes(device: Device, options: Options) -> None:
+def check_dtype_supported(device: Device, options: Options) -> None:
     """Refuse a `dtype` that this GPU has no products for."""
     if (dtype := options.get("dtype")) in DTYPES and not device.computes_in(dtype):
         raise InputError(f"{device.id} does not compute in {dtype}. Drop --dtype.")

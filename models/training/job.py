@@ -7,12 +7,12 @@ from typing import NamedTuple
 from ...data import FOLDER
 from ..base.dtypes import DTYPES, LAYER_ROLES
 from ..base.errors import InputError, check_choice, check_range
-from ..base.files import read_toml
-from ..base.settings import Group, chosen, free, ranged, switch, text, word
+from ..base.settings import OptionGroup, chosen, freeform, ranged, switch, text, word
 from ..base.units import MOST_TOKENS, count, counts, number
+from ..files import read_toml
 from ..llm.blocks import Block, Matrix, ParallelConfig
 
-MOST_BATCH = 10**6  # sequences in one pass
+MAX_MICRO_BATCH = 10**6  # sequences in one pass
 GENERIC = "generic"
 LORA_TARGETS = ("q", "k", "v", "o", "gate", "up", "down")
 OFFLOAD_PARTS = ("optimizer", "weights", "gradients", "activations")
@@ -85,7 +85,7 @@ def _lower(key: str, given: object) -> str:
 
 
 @dataclass(frozen=True)
-class Training(Group):
+class Training(OptionGroup):
     """`batch` is the sequences of one pass on one data-parallel rank. None means the default.
 
     Make a user's job with `training_job`, which adds its framework's defaults.
@@ -104,7 +104,7 @@ class Training(Group):
     framework: str = chosen(
         GENERIC, frameworks(), "megatron, torchtitan, deepspeed, transformers and others.", _lower
     )
-    patched: bool = free(
+    patched: bool = freeform(
         False, switch, None, "The framework is modified or older, so its limits do not apply."
     )
     dp: int = ranged(1, count, "N", 1, 10**6, "Data-parallel ranks.")
@@ -112,13 +112,15 @@ class Training(Group):
     cp_exchange: str = chosen("ring", ("ring", "all_to_all"), "ring or all_to_all.")
     virtual_stages: int = ranged(1, count, "N", 1, 1024, "Interleaved chunks on each stage.")
     schedule: str = chosen("1f1b", ("1f1b", "gpipe"), "1f1b or gpipe.")
-    stage_layers: tuple[int, ...] = free((), counts, "LIST", "Each chunk's layers, like 7,8,8,7.")
+    stage_layers: tuple[int, ...] = freeform(
+        (), counts, "LIST", "Each chunk's layers, like 7,8,8,7."
+    )
     zero: int = ranged(0, count, "STAGE", 0, 3, "0 to 3; FSDP's full sharding is 3.")
     shard_group: int | None = ranged(
         None, count, "N", 1, 10**6, "GPUs that share the states, if fewer than --dp."
     )
-    sequence_parallel: bool = free(False, switch, None, "Split norms over the --tp GPUs too.")
-    tp_overlap: bool = free(False, switch, None, "Overlap their collectives with products.")
+    sequence_parallel: bool = freeform(False, switch, None, "Split norms over the --tp GPUs too.")
+    tp_overlap: bool = freeform(False, switch, None, "Overlap their collectives with products.")
     expert_imbalance: float = ranged(
         1, number, "RATIO", 1, 100, "The busiest rank's tokens over the mean, under --ep: 1."
     )
@@ -132,7 +134,7 @@ class Training(Group):
     master_weights: str | None = chosen(
         None, (*_FLOATS, "none"), "fp32, bf16, fp16, or none for pure 16-bit training."
     )
-    quantised_experts: bool = free(
+    quantised_experts: bool = freeform(
         False, switch, None, "The trainer quantises experts too, which bitsandbytes does not."
     )
     grad_dtype: str | None = chosen(None, _FLOATS, "Of the summed gradients.")
@@ -148,11 +150,11 @@ class Training(Group):
     trained_share: float = ranged(
         1, number, "SHARE", 1e-6, 1, "Only this share has gradients and state at a time."
     )
-    optimizer_in_backward: bool = free(
+    optimizer_in_backward: bool = freeform(
         False, switch, None, "Update each layer as its gradient arrives."
     )
     lora_rank: int = ranged(16, count, "N", 1, 10**6, "By default 16.")
-    lora_targets: str = free(
+    lora_targets: str = freeform(
         "+".join(LORA_TARGETS), word, "LIST", "Like q+v; by default all products."
     )
     adapter_sharing: float = ranged(
@@ -171,11 +173,13 @@ class Training(Group):
         1, count, "N", 1, 1024, "Cut the layers into so many blocks, each with its own loss."
     )
     attention: str = chosen("fused", ("fused", "eager"), "fused or eager.")
-    dropout: bool | None = free(None, switch, None, "Layers use dropout, and save its masks.")
+    dropout: bool | None = freeform(None, switch, None, "Layers use dropout, and save its masks.")
     loss: str = chosen("plain", _LOSSES, f"{', '.join(_LOSSES)}.")
-    fused_ops: bool | None = free(None, switch, None, "Norms and activations are fused kernels.")
-    compile: bool = free(False, switch, None, "The model is compiled.")
-    offload: str = free(
+    fused_ops: bool | None = freeform(
+        None, switch, None, "Norms and activations are fused kernels."
+    )
+    compile: bool = freeform(False, switch, None, "The model is compiled.")
+    offload: str = freeform(
         "none", word, "PARTS", "Like optimizer:nvme+weights+gradients+activations:cxl."
     )
     swapped_share: float = ranged(
@@ -189,11 +193,11 @@ class Training(Group):
         super().__post_init__()
         check_choice("train", self.train, ("full", "lora", "qlora", "dora"))
         check_choice("weight_dtype", self.weight_dtype, DTYPES)
-        check_range("batch", self.batch, 1, MOST_BATCH)
+        check_range("batch", self.batch, 1, MAX_MICRO_BATCH)
         check_range("context", self.context, 1, MOST_TOKENS)
         for key in ("tp", "pp", "ep"):
             check_range(key, getattr(self, key), 1, 1024)
-        for target in self.targets:
+        for target in self.lora_modules:
             check_choice("lora_targets", target, LORA_TARGETS)
         for part, tier in self.offloaded.items():
             check_choice("offload", part, OFFLOAD_PARTS)
@@ -211,7 +215,8 @@ class Training(Group):
             "--factor-rank and --optimizer-rank are for full training": not is_whole
             and (self.factor_rank or self.optimizer_rank),
             "--adapter-sharing, --lora-rank and --lora-targets are for adapters": is_whole
-            and (self.adapter_sharing, self.lora_rank, self.targets) != (1, 16, [*LORA_TARGETS]),
+            and (self.adapter_sharing, self.lora_rank, self.lora_modules)
+            != (1, 16, [*LORA_TARGETS]),
             "--swapped-share needs activations in --offload": self.swapped_share < 1
             and "activations" not in offloaded,
             "--gpu-update-share needs optimizer in --offload": self.gpu_update_share
@@ -227,7 +232,7 @@ class Training(Group):
             raise InputError(f"{fault}. Change one, or drop it.")
 
     @property
-    def shard(self) -> ParallelConfig:
+    def parallel(self) -> ParallelConfig:
         return ParallelConfig(self.tp, self.pp, self.ep)
 
     @property
@@ -240,7 +245,7 @@ class Training(Group):
         return max(1, self.global_batch // (self.batch * self.dp)) if self.global_batch else self.pp
 
     @property
-    def group(self) -> int:
+    def zero_group_size(self) -> int:
         """The GPUs that ZeRO shards over."""
         return self.shard_group or self.dp * self.cp
 
@@ -253,7 +258,7 @@ class Training(Group):
         return self.loss.startswith("contrastive")
 
     @property
-    def has_loss_in_pieces(self) -> bool:
+    def has_chunked_loss(self) -> bool:
         return self.loss in ("chunked", "fused_linear")
 
     @property
@@ -262,12 +267,12 @@ class Training(Group):
         return self.dtype == "fp8" and self.fp8_recipe == "tensorwise"
 
     @property
-    def is_fused(self) -> bool:
+    def has_fused_ops(self) -> bool:
         usual = frameworks()[self.framework].fused_ops
         return self.compile or (usual if self.fused_ops is None else self.fused_ops)
 
     @property
-    def targets(self) -> list[str]:
+    def lora_modules(self) -> list[str]:
         words = self.lora_targets.replace(",", "+").split("+")
         return [name.removesuffix("_proj") for name in words]
 
@@ -290,7 +295,7 @@ class Training(Group):
     def matrices(self, block: Block) -> list[Matrix]:
         """One GPU's, as they are trained."""
         found, rank = [], self.factor_rank
-        for own in block.matrices(self.shard):
+        for own in block.matrices(self.parallel):
             if rank and own.role in LAYER_ROLES and rank < min(own.inputs, own.outputs) / 2:
                 is_gated = own.name.endswith("_up") and getattr(block, "gated", False)
                 fused = 3 if own.name == "qkv" else 1 + is_gated  # each has factors of its own

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 
 @dataclass
-class Lifetime:
+class TensorLifetime:
     name: str
     kind: str  # weights, gradients, optimizer, activations or buffers
     shape: tuple[int, ...]
@@ -15,9 +15,9 @@ class Lifetime:
 
 
 @dataclass(frozen=True)
-class Lifetimes:
+class TracedStep:
     module: str
     parameters: int
-    tensors: list[Lifetime]
+    tensors: list[TensorLifetime]
     phases: list[tuple[int, str]]  # the tick at which each starts
     caveats: Sequence[str] = ()

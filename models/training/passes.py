@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ..base.dtypes import DTYPES, LAYER_ROLES, Precision, value_bytes
-from ..base.ops import Attend, Collective, Elementwise, Gemm, Op
+from ..base.ops import AttentionOp, Collective, Elementwise, Gemm, Op
 from ..llm.architecture import Architecture, Layer
 from ..llm.blocks import Block, Experts, Matrix, Norm
 from .job import Training, frameworks
@@ -27,7 +27,7 @@ class Kernels(NamedTuple):
     launches: float = 1
 
 
-class Exchange(NamedTuple):
+class LayerCollective(NamedTuple):
     """A collective inside a layer, among the ranks of `axis`: tp, cp or ep."""
 
     axis: str
@@ -36,19 +36,19 @@ class Exchange(NamedTuple):
     is_overlapped: bool = False
 
 
-Item = Kernels | Exchange
+PassOp = Kernels | LayerCollective
 
 
 class Passes(NamedTuple):
-    forward: list[Item]
-    backward: list[Item]
+    forward: list[PassOp]
+    backward: list[PassOp]
 
 
 def _traffic(kind: str, size_bytes: float, launches: float = 1) -> Kernels:
     return Kernels(kind, Elementwise(kind, "int8", size_bytes / launches), launches)
 
 
-def _scaled(items: list[Item], share: float) -> list[Item]:
+def _scaled(items: list[PassOp], share: float) -> list[PassOp]:
     return [
         item._replace(times=item.times * share)
         if isinstance(item, Kernels)
@@ -59,7 +59,7 @@ def _scaled(items: list[Item], share: float) -> list[Item]:
 
 class PassMaker:
     def __init__(self, model: Architecture, job: Training) -> None:
-        self._model, self._job, self._shard = model, job, job.shard
+        self._model, self._job, self._parallel = model, job, job.parallel
         self._stored, self._tokens = (
             training_precision(model, job),
             job.batch * job.context / job.cp,
@@ -72,7 +72,7 @@ class PassMaker:
         )
 
     def layer(self, layer: Layer) -> Passes:
-        job, own, attention = self._job, Passes([], []), list[Item]()
+        job, own, attention = self._job, Passes([], []), list[PassOp]()
         for block in layer:
             for matrix in job.matrices(block):
                 self._product(block, matrix, own)
@@ -80,12 +80,12 @@ class PassMaker:
             attention += self._attention(block, own)
             if isinstance(block, Experts):
                 self._routing(block, own)
-        redone: list[Item] = []
+        redone: list[PassOp] = []
         if job.recompute in ("full", "sqrt"):
             redone = own.forward
         elif job.recompute == "selective" and frameworks()[job.framework].selective == "alternate":
             for item in own.forward:
-                is_halved = isinstance(item, Exchange) or isinstance(item.op, Gemm)
+                is_halved = isinstance(item, LayerCollective) or isinstance(item.op, Gemm)
                 redone += [] if item in attention else _scaled([item], 0.5 if is_halved else 1)
         elif job.recompute == "selective" and job.attention == "eager":
             redone = attention
@@ -97,7 +97,9 @@ class PassMaker:
                 item
                 for item in own.forward
                 if job.attention == "eager"
-                or not (item in attention or (isinstance(item, Exchange) and item.axis == "cp"))
+                or not (
+                    item in attention or (isinstance(item, LayerCollective) and item.axis == "cp")
+                )
             ]
             redone = _scaled(redone, job.swapped_share) + _scaled(rest, 1 - job.swapped_share)
         return self._as_run(Passes(own.forward, own.backward + redone))
@@ -140,17 +142,19 @@ class PassMaker:
             own.forward.append(product(rows, inputs, max(inputs * job.saved_rank_share, 1)))
         for width in adapted_outputs(block, matrix, job):
             rank = job.lora_rank
-            items: list[Item] = [product(rows, inputs, rank), product(rows, rank, width)]
-            if not job.is_fused:
+            items: list[PassOp] = [product(rows, inputs, rank), product(rows, rank, width)]
+            if not job.has_fused_ops:
                 size_bytes = copies * rows * (3 * inputs + 5 * width) * self._bytes
                 items.append(_traffic("elementwise", size_bytes, _ADAPTER_KERNELS))
             own.forward.extend(items)
             own.backward.extend(items * 2)
             if job.train == "dora":  # the norm of each merged row, from the factors if fused
                 merging = (
-                    product(width, inputs, rank) if job.is_fused else product(width, rank, inputs)
+                    product(width, inputs, rank)
+                    if job.has_fused_ops
+                    else product(width, rank, inputs)
                 )
-                passes = 1 if job.is_fused else 5
+                passes = 1 if job.has_fused_ops else 5
                 own.forward.append(merging)
                 own.forward.append(
                     _traffic("elementwise", passes * width * inputs * self._bytes, 4)
@@ -163,22 +167,22 @@ class PassMaker:
         return self._tokens * block.top_k / min(job.tp, job.ep) * imbalance
 
     def _routing(self, block: Experts, own: Passes) -> None:
-        rows, width = self._routed_rows(block), block.matrices(self._shard)[2].inputs
+        rows, width = self._routed_rows(block), block.matrices(self._parallel)[2].inputs
         size_bytes = rows * block.hidden * self._bytes
         moving = _traffic("elementwise", 4 * size_bytes + 3 * rows * width * self._bytes, 12)
-        dispatch = [Exchange("ep", "all_to_all", size_bytes)] * 2 * (self._job.ep > 1)
+        dispatch = [LayerCollective("ep", "all_to_all", size_bytes)] * 2 * (self._job.ep > 1)
         own.forward.extend([moving, *dispatch])
         own.backward.extend([moving._replace(times=1.5 * moving.times), *dispatch])
 
     def _between_products(self, block: Block, own: Passes) -> None:
         job = self._job
-        for op in block.operators(self._tokens, self._shard, self._precision):
+        for op in block.operators(self._tokens, self._parallel, self._precision):
             if isinstance(op, Collective):
                 self._tensor_exchange(float(op.size_bytes) * self._bytes / 2, own)
             elif isinstance(op, Elementwise) and (op.name != "rotary" or self._model.rotary_values):
                 is_norm = isinstance(block, Norm)
                 ratio, launches = _UNFUSED.get(op.name, (1, 1))
-                if job.is_fused or (isinstance(block, Norm) and block.vectors > 1):
+                if job.has_fused_ops or (isinstance(block, Norm) and block.vectors > 1):
                     ratio, launches = _SEPARATE_SUM if is_norm and not job.compile else (1, 1)
                 size_bytes = ratio * float(op.bytes_moved)
                 size_bytes /= job.tp if is_norm and job.sequence_parallel else 1
@@ -191,35 +195,35 @@ class PassMaker:
         if job.sequence_parallel:
             gathered_bytes = size_bytes / (1 + job.has_narrow_gathers)
             for items in own:
-                items.append(Exchange("tp", "all_gather", gathered_bytes, job.tp_overlap))
+                items.append(LayerCollective("tp", "all_gather", gathered_bytes, job.tp_overlap))
         summing = "reduce_scatter" if job.sequence_parallel else "all_reduce"
-        own.forward.append(Exchange("tp", summing, size_bytes, job.tp_overlap))
-        own.backward.append(Exchange("tp", summing, size_bytes, is_hidden))
+        own.forward.append(LayerCollective("tp", summing, size_bytes, job.tp_overlap))
+        own.backward.append(LayerCollective("tp", summing, size_bytes, is_hidden))
 
-    def _attention(self, block: Block, own: Passes) -> list[Item]:
+    def _attention(self, block: Block, own: Passes) -> list[PassOp]:
         """Returns its forward kernels."""
-        job, found = self._job, list[Item]()
-        for op in block.attention(job.batch, job.context, 0, self._shard, self._precision):
-            if not isinstance(op, Attend):
-                forward: list[Item] = [Kernels("attention", op, 1 / job.cp)]
+        job, found = self._job, list[PassOp]()
+        for op in block.attention(job.batch, job.context, 0, self._parallel, self._precision):
+            if not isinstance(op, AttentionOp):
+                forward: list[PassOp] = [Kernels("attention", op, 1 / job.cp)]
                 backward = _scaled(forward, _ATTENTION_BACKWARD)
             elif job.attention == "eager":
                 forward, backward = self._eager_attention(op)
             else:  # an encoder's tokens see both ways
-                forward = [Kernels("attention", op, (2 - self._model.generates) / job.cp)]
+                forward = [Kernels("attention", op, (2 - self._model.is_decoder) / job.cp)]
                 backward = _scaled(forward, _ATTENTION_BACKWARD)
             found += forward
             own.forward.extend(forward)
             own.backward.extend(backward)
-            if job.cp > 1 and isinstance(op, Attend):
+            if job.cp > 1 and isinstance(op, AttentionOp):
                 self._context_exchange(op, own)
         return found
 
-    def _eager_attention(self, op: Attend) -> Passes:
+    def _eager_attention(self, op: AttentionOp) -> Passes:
         """Every score is computed and stored, the masked ones too."""
         job, queries = self._job, self._job.context / self._job.cp
         heads = job.batch * float(op.heads)
-        products: list[Item] = [
+        products: list[PassOp] = [
             Kernels(
                 "scores", Gemm("scores", self._dtype, queries, op.head_dim, job.context, heads)
             ),
@@ -227,25 +231,25 @@ class PassMaker:
                 "scores", Gemm("values", self._dtype, queries, job.context, op.value_dim, heads)
             ),
         ]
-        size_bytes = _SCORE_BYTES[job.is_fused] * heads * queries * job.context
-        softmax = _traffic("scores", size_bytes, 2 if job.is_fused else 6)
+        size_bytes = _SCORE_BYTES[job.has_fused_ops] * heads * queries * job.context
+        softmax = _traffic("scores", size_bytes, 2 if job.has_fused_ops else 6)
         return Passes([*products, softmax], [*products, *products, *_scaled([softmax], 1.25)])
 
-    def _context_exchange(self, op: Attend, own: Passes) -> None:
+    def _context_exchange(self, op: AttentionOp, own: Passes) -> None:
         job, each_bytes = self._job, (op.head_dim + op.value_dim) * self._bytes
         cache_bytes = float(job.batch * job.context * op.kv_heads * each_bytes)
         if job.cp_exchange == "ring":  # going back, their gradients go round too
-            own.forward.append(Exchange("cp", "all_gather", cache_bytes, True))
-            own.backward.extend([Exchange("cp", "all_gather", cache_bytes, True)] * 2)
+            own.forward.append(LayerCollective("cp", "all_gather", cache_bytes, True))
+            own.backward.extend([LayerCollective("cp", "all_gather", cache_bytes, True)] * 2)
             return
         size_bytes = (cache_bytes + float(job.batch * job.context * op.heads * each_bytes)) / job.cp
         for items in own:
-            items.extend([Exchange("cp", "all_to_all", size_bytes / 2)] * 2)
+            items.extend([LayerCollective("cp", "all_to_all", size_bytes / 2)] * 2)
 
     def entrance(self) -> Passes:
         own = Passes([], [])
         self._between_products(self._model.embedding, own)
-        exchanges = [item for item in own.forward if isinstance(item, Exchange)]
+        exchanges = [item for item in own.forward if isinstance(item, LayerCollective)]
         kernels = [item for item in own.backward if isinstance(item, Kernels)]
         return self._as_run(Passes(own.forward, [*kernels, *exchanges[1:]]))
 
@@ -261,20 +265,22 @@ class PassMaker:
             own.forward.append(Kernels("product", scoring))
             own.backward.append(Kernels("product", scoring, 2 + again))
         elif model.has_logits:
-            output = model.embedding.matrices(self._shard)[0]
+            output = model.embedding.matrices(self._parallel)[0]
             self._product(model.embedding, output, own)
-            is_fused = job.compile or job.loss in ("fused", "fused_linear")
-            half = _traffic("loss", _LOGIT_BYTES[is_fused] / 2 * self._tokens * output.outputs, 4)
+            has_fused_ops = job.compile or job.loss in ("fused", "fused_linear")
+            half = _traffic(
+                "loss", _LOGIT_BYTES[has_fused_ops] / 2 * self._tokens * output.outputs, 4
+            )
             own.forward.append(half)
             own.backward.append(half)
-            if job.has_loss_in_pieces and job.train == "full":
+            if job.has_chunked_loss and job.train == "full":
                 pieces = min(output.outputs / output.inputs, 8 if job.loss == "chunked" else 64)
                 size_bytes = 3 * pieces * output.inputs * output.outputs * self._bytes
                 own.backward.append(_traffic("gradients", size_bytes, max(pieces, 1)))
         return self._as_run(own)
 
 
-def pass_flops(model: Architecture, job: Training) -> tuple[float, float]:
+def sequence_flops(model: Architecture, job: Training) -> tuple[float, float]:
     """Of one sequence, forward and backward, over all GPUs and with nothing computed twice."""
     plain = Training(job.train, job.context, attention=job.attention)
     plain = replace(plain, lora_rank=job.lora_rank, lora_targets=job.lora_targets)
@@ -285,10 +291,10 @@ def pass_flops(model: Architecture, job: Training) -> tuple[float, float]:
         *((maker.layer(la), model.stack.count(la)) for la in set(model.stack)),
     ]
 
-    def flops(item: Item, is_backward: bool) -> float:
-        if isinstance(item, Exchange):
+    def flops(item: PassOp, is_backward: bool) -> float:
+        if isinstance(item, LayerCollective):
             return 0
-        is_repeating = is_backward and isinstance(item.op, Attend)
+        is_repeating = is_backward and isinstance(item.op, AttentionOp)
         return float(item.op.flops) * item.times * (2 / _ATTENTION_BACKWARD if is_repeating else 1)
 
     forward, backward = (

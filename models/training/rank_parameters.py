@@ -57,9 +57,9 @@ def adapted_outputs(block: Block, matrix: Matrix, job: Training) -> list[float]:
         names = ("down",)
     widths = [matrix.outputs / max(len(names), 1)] * len(names)
     if isinstance(block, Attention) and matrix.name == "qkv":
-        keys = job.shard.part(block.kv_heads) * block.head_dim
+        keys = job.parallel.per_rank(block.kv_heads) * block.head_dim
         widths = [matrix.outputs - (2 - block.keys_are_values) * keys, keys, keys]
-    return [width for name, width in zip(names, widths, strict=True) if name in job.targets]
+    return [width for name, width in zip(names, widths, strict=True) if name in job.lora_modules]
 
 
 class Holding(NamedTuple):
@@ -130,14 +130,16 @@ class RankParameters:
             for block, matrix in pairs
             for width in adapted_outputs(block, matrix, job)
         )
-        vectors = sum(block.vector_values(job.shard) for block in layer)
+        vectors = sum(block.vector_parameters(job.parallel) for block in layer)
         return self._holding([m for _, m in pairs], vectors, adapters / job.adapter_sharing)
 
     def ends(self, is_first: bool, is_last: bool) -> Holding:
         """The token table and the output layer. A tied one is kept at both ends of a pipeline."""
-        model, shard = self._model, self._job.shard
-        output, table = (model.embedding.matrices(shard) * 2)[:2]
-        vectors = sum(b.vector_values(shard) for b in (model.embedding, *model.outer)) * is_first
+        model, parallel = self._model, self._job.parallel
+        output, table = (model.embedding.matrices(parallel) * 2)[:2]
+        vectors = (
+            sum(b.vector_parameters(parallel) for b in (model.embedding, *model.outer)) * is_first
+        )
         return self._holding(list({*[output] * is_last, *[table] * is_first}), vectors, 0)
 
     def _holding(self, matrices: list[Matrix], vectors: float, adapters: float) -> Holding:
@@ -164,14 +166,14 @@ class RankParameters:
     def expert_group(self) -> float:
         """Experts spread over data-parallel ranks have fewer copies left to shard over."""
         job = self._job
-        return max(1, job.group * job.tp / max(job.ep, job.tp))
+        return max(1, job.zero_group_size * job.tp / max(job.ep, job.tp))
 
     def share(self, holding: Holding, from_zero: int) -> float:
         """One GPU's, of a state that ZeRO shards from this stage on."""
         if self._job.zero < from_zero:
             return 1
         experts = holding.expert_share
-        return experts / self.expert_group + (1 - experts) / self._job.group
+        return experts / self.expert_group + (1 - experts) / self._job.zero_group_size
 
     def weights_bytes(self, holding: Holding) -> float:
         return (

@@ -12,7 +12,7 @@ from .job import Training, frameworks
 def output_layers(model: Architecture) -> float:
     """The FLOPs of the output layer, in layers."""
     each = sum(count * block.active_parameters for block, count in model.blocks) / model.layers
-    return model.generates * model.embedding.vocabulary * model.embedding.hidden / each
+    return model.is_decoder * model.embedding.vocabulary * model.embedding.hidden / each
 
 
 def balanced_layers(model: Architecture, speeds: Sequence[float], pp: int) -> tuple[int, ...]:
@@ -93,14 +93,14 @@ def check_stages(model: Architecture, job: Training) -> None:
 
 def check_divides(model: Architecture, job: Training) -> None:
     """Refuses a layout that a framework would, with the nearest values that it would take."""
-    model.check(job.shard)
+    model.check_parallel(job.parallel)
     check_stages(model, job)
     sequences, ranks = job.global_batch or job.batch * job.dp * job.pp, job.dp * job.cp
     rules = [
         ("ep", job.ep, model.experts or 1, "experts"),
         ("ep", job.ep, ranks * job.tp, "GPUs of a stage"),
         ("cp", job.cp, job.context, "tokens of a sequence"),
-        ("shard_group", job.group, ranks, "data-parallel ranks"),
+        ("shard_group", job.zero_group_size, ranks, "data-parallel ranks"),
         ("dp", job.dp, sequences, "sequences of a step"),
         ("micro_batch", job.batch, sequences // job.dp, "sequences of a rank"),
     ]

@@ -5,21 +5,21 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ...estimators.serving.confidence import Confidence
+from ...estimators.serving.confidence import ServingConfidence
 from ...estimators.serving.memory import logged_tokens, require_pool, server_memory
 from ...fitting.rows.serving import read_workload
 from ...models.base.errors import InputError, flag
-from ...models.base.files import StrPath
 from ...models.base.units import GIB
 from ...models.checkpoints.catalogue import load_model
+from ...models.files import StrPath
 from ...models.records.calibration import Calibration, load_calibration
-from ...models.records.results import Record, Result, record
+from ...models.records.results import Record, Result, make_record
 from ...models.scenarios.serving import Scenario
 from ...models.serving.deployment import resolve
 from ...models.serving.engine_config import EngineConfig
 from ...models.traffic.workloads import Traffic, build_workload
 from ...profilers.logs import formats
-from ...profilers.logs.importers import as_rows, read_log
+from ...profilers.logs.importers import read_log, rows_from_dicts
 from ...profilers.logs.server_logs import read_latencies_s
 from ...sim.metrics.results import LATENCY_KEYS, Simulation, distribution
 from ...sim.metrics.summary import run_scenario
@@ -94,7 +94,7 @@ def compare_run(
         if not rows:
             raise InputError(f"{path}: holds no finished run. {' '.join(notes)}")
         notes += ["Of several runs, this is the last."] * (len(rows) > 1)
-        workload = read_workload(as_rows(path, rows)[-1], scenario.traffic.sharing)
+        workload = read_workload(rows_from_dicts(path, rows)[-1], scenario.traffic.sharing)
         measured = {
             k.removeprefix("measured_"): v for k, v in rows[-1].items() if k.startswith("measured_")
         }
@@ -122,7 +122,7 @@ def compare_run(
     run = run_scenario(
         replace(scenario, deployment=running, cautious=False), workload, interval=True
     )
-    figures = _latencies(run, measured, Confidence(server, calibration))
+    figures = _latencies(run, measured, ServingConfidence(server, calibration))
     agrees = all(figure.verdict == "inside" for figure in figures)
     causes = _causes(figures, run)
     can_fit = running.replicas == 1 and not running.prefill and _PREFIX_HITS not in causes
@@ -136,7 +136,7 @@ def _key(name: str, rank: str) -> str:
 
 
 def _latencies(
-    run: Simulation, measured: dict[str, float | None], sure: Confidence
+    run: Simulation, measured: dict[str, float | None], sure: ServingConfidence
 ) -> list[Figure]:
     """An interval spans the figure's own, and the runs at both ends of the step costs'."""
     figures = []
@@ -204,7 +204,9 @@ def _compare_memory(
         "kv_pool_tokens": "The pool's tokens differ: check kv_dtype, or set kv_cache_tokens.",
     }
     causes = [reasons[figure.name] for figure in figures if figure.verdict != "inside"][:1]
-    return Comparison(figures, not causes, causes, None, notes, record(calibration, server.engine))
+    return Comparison(
+        figures, not causes, causes, None, notes, make_record(calibration, server.engine)
+    )
 
 
 def _calibrate_command(scenario: Scenario, server: EngineConfig, path: StrPath) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 from ...models.base.errors import InputError, nearest
 from ...models.base.formula import Formula
-from ...models.records.results import cells
+from ...models.records.results import flatten
 from ...models.scenarios.study import Experiment, Options
 
 Run = Callable[[str, Options], Mapping[str, Any]]  # a command and its options, to its document
@@ -35,7 +35,7 @@ def predict(
     found: dict[str, Any] = {}
     for path, options in (("", variant), ("baseline", baseline)):
         if options is not None:
-            found.update(cells({**run(experiment.command, options), "given": options}, path))
+            found.update(flatten({**run(experiment.command, options), "given": options}, path))
 
     def figure(name: str) -> float:
         if isinstance(value := found.get(name), int | float):

@@ -6,23 +6,23 @@ from dataclasses import replace
 from functools import cache
 
 from ...models.base.errors import InputError
-from ...models.base.files import StrPath
-from ...models.base.progress import Progress, silent
+from ...models.base.progress import Progress, no_progress
+from ...models.files import StrPath
 from ...models.scenarios.fleet import Fleet, Service
 from ...sim.fleet.results import FixedFleet, FleetRun, Oversubscription
-from ...sim.fleet.summary import allowed_over_s, run_fleet
+from ...sim.fleet.summary import allowed_over_budget_s, run_fleet
 from ...sim.fleet.views import Controller
 from ..search import first_passing
-from ..space.variants import with_group
+from ..space.search_space import with_group
 
 _MOST_OVERSUBSCRIPTION = 3
 
 
-def judge_fleet(
+def evaluate_fleet(
     fleet: Fleet,
     prices: StrPath | None = None,
     controllers: Sequence[Controller] = (),
-    progress: Progress = silent,
+    progress: Progress = no_progress,
 ) -> FleetRun:
     is_searched = any(service.tenancy.latency_cost is not None for service in fleet.services)
     if is_searched and (controllers or not all(s.scenario.traffic.rate for s in fleet.services)):
@@ -87,7 +87,7 @@ def _oversubscription(
     def is_too_many(replicas: int) -> bool:
         limits = {s.name: s.tenancy.latency_cost for s in fleet.services}
         return any(
-            b.longest_over_s > allowed_over_s(fleet) for b in run_at(replicas).budgets
+            b.longest_over_s > allowed_over_budget_s(fleet) for b in run_at(replicas).budgets
         ) or any(
             (limit := limits[name]) is not None and cost > limit
             for name, cost in costs(replicas).items()

@@ -3,18 +3,18 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from ...models.base.files import StrPath
-from ...models.base.progress import Progress, tracked
+from ...models.base.progress import Progress, with_progress
 from ...models.base.settings import build
-from ...models.hardware.edits import ROOFS, Hardware, Roof
+from ...models.files import StrPath
+from ...models.hardware.edits import SCALED_FIELDS, Hardware, RoofSensitivity
 from ...models.scenarios.serving import Scenario
 from ...sim.metrics.results import Simulation
 from ...sim.metrics.summary import run_scenario
-from ...sim.serving.steady import warmed_like
-from ..space.variants import with_group
-from ..training.options import TrainingPlan
+from ...sim.serving.steady import with_warm_up_of
+from ..space.search_space import with_group
+from ..training.layouts import Options
 from ..training.plan import plan_training
-from ..training.splits import Options
+from ..training.results import TrainingPlan
 
 _RAISE = 1.25
 
@@ -23,15 +23,15 @@ Figures = dict[str, float | None]
 
 def _ranked(
     hardware: Hardware, own: Figures, rerun: Callable[[dict[str, float]], Figures], bar: Progress
-) -> list[Roof]:
+) -> list[RoofSensitivity]:
     """By the change in the first figure."""
     roofs = []
-    for roof in tracked(list(ROOFS), "Raising each roof", bar):
+    for roof in with_progress(list(SCALED_FIELDS), "Raising each roof", bar):
         is_unified = roof == "scale_memory" and hardware.unified_memory
         key = "unified_memory" if is_unified else roof
         other = rerun({key: getattr(hardware, key) * _RAISE})
         changes = {k: (other[k] or before) / before - 1 for k, before in own.items() if before}
-        roofs.append(Roof(roof.removeprefix("scale_"), _RAISE, changes))
+        roofs.append(RoofSensitivity(roof.removeprefix("scale_"), _RAISE, changes))
     return sorted(roofs, key=lambda roof: next(iter(roof.changes.values())))
 
 
@@ -42,7 +42,7 @@ def serving_sensitivity(
         means = {key: getattr(each, key)["mean"] for key in ("e2e_s", "ttft_ms", "tpot_ms")}
         return means | {"output_tokens_per_s": each.output_tokens_per_s}
 
-    traffic = warmed_like(
+    traffic = with_warm_up_of(
         scenario.traffic, run._details.run
     )  # the same requests, where they settle
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ...models.records.results import Record, Result, Shown
+from ...models.records.results import Displayable, Record, Result
 from ...models.scenarios.study import Claim, Study
 from .experiments import Prediction
 
@@ -43,7 +43,7 @@ class Finding(Result):
     record: Record
 
 
-class Findings(list[Finding], Shown):
+class Findings(list[Finding], Displayable):
     """A list that also prints, tabulates and plots."""
 
 
@@ -71,7 +71,9 @@ def _bounded_misses(claim: Claim, predicted: Sequence[float]) -> list[str]:
     return misses
 
 
-def judge(study: Study, setups: list[Prediction], as_published: bool, made_by: Record) -> Finding:
+def judge_study(
+    study: Study, setups: list[Prediction], as_published: bool, made_by: Record
+) -> Finding:
     """A claim is judged only on its own setup. With no `setups`, the study is just described."""
     claim, predicted = study.claim, [setup.predicted for setup in setups]
     is_judged = as_published and bool(setups)

@@ -2,7 +2,7 @@
 
 from ...models.serving.deployment import Deployment
 from ...models.serving.engine_config import EngineConfig
-from ...models.traffic.sharing import Traits
+from ...models.traffic.sharing import RequestTraits
 from . import sglang_flags, vllm_flags
 from .flags import command_line, spelled, too_new
 from .refusals import TITLES, check_launchable, refusal
@@ -18,7 +18,7 @@ __all__ = [
 ]
 
 _SPELLINGS = {"vllm": vllm_flags, "sglang": sglang_flags}
-_NO_TRAITS = Traits()
+_NO_TRAITS = RequestTraits()
 _NEEDS = {  # the settings that an older release may have no option for
     "yarn": "a context beyond the model's own",
     "max_graph_tokens": "the largest CUDA graph",
@@ -32,7 +32,7 @@ _NEEDS = {  # the settings that an older release may have no option for
 }
 
 
-def unsupported(server: EngineConfig, traits: Traits = _NO_TRAITS) -> str:
+def unsupported(server: EngineConfig, traits: RequestTraits = _NO_TRAITS) -> str:
     """Why the engine would not start this replica, whatever its memory, or "" if it would."""
     engine = server.engine
     settings = _settings(server, Deployment(), traits, server.role)
@@ -45,7 +45,7 @@ def unsupported(server: EngineConfig, traits: Traits = _NO_TRAITS) -> str:
 
 
 def serve_command(
-    server: EngineConfig, deployment: Deployment, traits: Traits, role: str | None
+    server: EngineConfig, deployment: Deployment, traits: RequestTraits, role: str | None
 ) -> str:
     """The shell command that starts one replica. `role` is prefill or decode, in separate pools."""
     spelling, version = _SPELLINGS[server.engine.name], server.engine.version
@@ -56,7 +56,7 @@ def serve_command(
 
 
 def _settings(
-    server: EngineConfig, deployment: Deployment, traits: Traits, role: str | None
+    server: EngineConfig, deployment: Deployment, traits: RequestTraits, role: str | None
 ) -> LaunchSettings:
     common = common_settings(server, deployment, traits, role)
     settings: LaunchSettings = _SPELLINGS[server.engine.name].own_settings(server, common)

@@ -225,16 +225,16 @@ def _splits_groups(server: EngineConfig) -> str:
     """Tensor parallelism must not cut through the weights that share a scale."""
     model, precision = server.architecture, server.precision
     group = model.checkpoint.group_size
-    if server.shard.tp == 1:
+    if server.parallel.tp == 1:
         return ""
     for block, _ in model.blocks:
-        for matrix in block.matrices(server.shard):
+        for matrix in block.matrices(server.parallel):
             if matrix.name not in _ROW_PARALLEL or matrix.role not in precision.roles:
                 continue
             is_refined = matrix.role == "experts" and _refines_experts(server)
             if matrix.inputs % (min(group, _FINEST_GROUP) if is_refined else group):
                 return (
-                    f"TP {server.shard.tp} leaves a matrix {matrix.inputs:,} inputs on each GPU, "
+                    f"TP {server.parallel.tp} leaves a matrix {matrix.inputs:,} inputs on each GPU, "
                     f"which splits the checkpoint's quantisation groups of {group}"
                 )
     return ""

@@ -8,7 +8,7 @@ from ...models.llm.architecture import Architecture
 from ...models.llm.blocks import LatentAttention
 from ...models.serving.deployment import Deployment
 from ...models.serving.engine_config import EngineConfig
-from ...models.traffic.sharing import Traits
+from ...models.traffic.sharing import RequestTraits
 
 TORCH_NAMES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 # The model types whose publisher supports a longer context by YaRN, and by how much at most.
@@ -63,7 +63,7 @@ class LaunchSettings:
 
 
 def common_settings(
-    server: EngineConfig, deployment: Deployment, traits: Traits, role: str | None
+    server: EngineConfig, deployment: Deployment, traits: RequestTraits, role: str | None
 ) -> LaunchSettings:
     """The settings whose defaults follow the same rules in vLLM and SGLang."""
     model = server.architecture
@@ -74,7 +74,7 @@ def common_settings(
     caches_prefixes = server.mechanisms.cache.prefix_caching
     return LaunchSettings(
         revision=hub_revision(model),
-        tp=unless(server.shard.tp, 1),
+        tp=unless(server.parallel.tp, 1),
         context=None if is_own_context else server.context,
         yarn=_yarn(server),
         max_num_seqs=server.given_num_seqs,

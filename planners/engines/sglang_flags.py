@@ -4,7 +4,7 @@ import math
 import operator
 from dataclasses import asdict, replace
 
-from ...estimators.serving.static_share import static_fraction
+from ...estimators.serving.memory_sglang import static_fraction
 from ...models.base.units import GIB
 from ...models.serving.engine_config import EngineConfig
 from .flags import Flag, compact_json, is_between

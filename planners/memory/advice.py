@@ -15,18 +15,18 @@ from ...models.llm.architecture import Architecture
 from ...models.records.calibration import Calibration
 from ...models.scenarios.options import parse_options
 from ...models.serving.placement import Placement
-from ...models.training.job import MOST_BATCH
+from ...models.training.job import MAX_MICRO_BATCH
 from ...models.training.stages import divisors
 from ..search import first_passing
 from .change_ladders import Options
 from .changes import Change, smallest_changes
 from .inference import inference_needs
-from .model import MemoryModel, Need
-from .tier_room import SIZE_OPTIONS, Shortage, shortages
+from .model import MemoryModel, PeakMemory
+from .node_tiers import TIER_SIZE_OPTIONS, Shortage, shortages
 from .training import TrainingNeeds
 
 
-def cheapest_gpu(fitting: Callable[[Device], Need | None], above: Device) -> list[Change]:
+def cheapest_gpu(fitting: Callable[[Device], PeakMemory | None], above: Device) -> list[Change]:
     """The cheapest larger GPU, of those that `plan` considers, on which the job fits.
 
     `fitting` gives what the job needs on a GPU, or None unless it fits there safely.
@@ -41,16 +41,16 @@ def cheapest_gpu(fitting: Callable[[Device], Need | None], above: Device) -> lis
 
 
 def _largest(
-    most_bytes: Callable[[int], float], capacity_bytes: float, start: int, limit: int
+    high_bytes: Callable[[int], float], capacity_bytes: float, start: int, limit: int
 ) -> int:
     """The largest size that fits, or 0. Memory is nearly linear, so secants land beside it."""
-    (a, at_a), (b, at_b) = (start, most_bytes(start)), (2 * start, most_bytes(2 * start))
+    (a, at_a), (b, at_b) = (start, high_bytes(start)), (2 * start, high_bytes(2 * start))
     for _ in range(4):
         if at_a == at_b:
             break
         guess = min(max(int(b + (capacity_bytes - at_b) * (b - a) / (at_b - at_a)), 1), limit)
-        (a, at_a), (b, at_b) = (b, at_b), (guess, most_bytes(guess))
-    too_large = first_passing(lambda size: most_bytes(size) > capacity_bytes, 1, limit, b + 1)
+        (a, at_a), (b, at_b) = (b, at_b), (guess, high_bytes(guess))
+    too_large = first_passing(lambda size: high_bytes(size) > capacity_bytes, 1, limit, b + 1)
     return limit if too_large is None else too_large - 1
 
 
@@ -71,7 +71,7 @@ class Sized(NamedTuple):
     shortages: list[Shortage]
 
     @property
-    def need(self) -> Need:
+    def need(self) -> PeakMemory:
         """What each GPU needs at the job's own batch and context."""
         return self.needs.at(self.needs.batch, self.needs.context)
 
@@ -92,7 +92,7 @@ def size_job(
     if device is None:
         return Sized(needs, needed, [])
     capacities = {
-        tier: options.get(SIZE_OPTIONS.get(tier, ""))
+        tier: options.get(TIER_SIZE_OPTIONS.get(tier, ""))
         or load_tier(tier, device, placement.tiers).free_bytes
         for tier in needed
     }
@@ -120,7 +120,7 @@ class Advisor:
         options = {**self._options, **parse_options(changed)}
         return size_job(self._model, options, self._calibration, device)
 
-    def _fitting(self, changed: Options, device: Device | None = None) -> Need | None:
+    def _fitting(self, changed: Options, device: Device | None = None) -> PeakMemory | None:
         """What the changed job needs, if it fits safely and can be set up as it was sized."""
         device = device or self._device
         try:
@@ -135,7 +135,7 @@ class Advisor:
         if not set(other.needs.omissions) <= set(self._sized.needs.omissions):
             return None
         need = other.need
-        return need if need.most_bytes <= device.memory_bytes and not other.shortages else None
+        return need if need.high_bytes <= device.memory_bytes and not other.shortages else None
 
     def _within_tiers(self, key: str, most: int, multiple: int) -> int:
         """Lower a size that the GPU holds until its node holds what it offloads."""
@@ -150,13 +150,15 @@ class Advisor:
         """Return the largest batch and context that fit safely, each with the other as given."""
         needs = self._sized.needs
         capacity_bytes = self._device.memory_bytes
-        most_batch = self._options.get("global_batch", MOST_BATCH) // self._options.get("dp", 1)
+        most_batch = self._options.get("global_batch", MAX_MICRO_BATCH) // self._options.get(
+            "dp", 1
+        )
         most_context = max(self._model.context or MOST_TOKENS, needs.context)
         batch = _largest(
-            lambda n: needs.at(n, needs.context).most_bytes, capacity_bytes, needs.batch, most_batch
+            lambda n: needs.at(n, needs.context).high_bytes, capacity_bytes, needs.batch, most_batch
         )
         context = _largest(
-            lambda n: needs.at(needs.batch, n).most_bytes,
+            lambda n: needs.at(needs.batch, n).high_bytes,
             capacity_bytes,
             needs.context,
             most_context,
@@ -176,9 +178,9 @@ class Advisor:
             sizes["batch"] = max((n for n in batches if n <= largest["batch"]), default=0)
         steps: list[Options] = [{key: size} for key, size in sizes.items() if size]
         roomier = {
-            SIZE_OPTIONS[short.tier]: f"{math.ceil(short.needed_bytes / GIB)}GiB"
+            TIER_SIZE_OPTIONS[short.tier]: f"{math.ceil(short.needed_bytes / GIB)}GiB"
             for short in sized.shortages
-            if short.tier in SIZE_OPTIONS
+            if short.tier in TIER_SIZE_OPTIONS
         }
         if roomier:
             steps.insert(0, roomier)

@@ -7,14 +7,14 @@ from typing import Any
 
 from ...models.base.errors import flag
 from .change_ladders import Ladder, Options, inference_ladders, training_ladders
-from .model import MemoryModel, Need
+from .model import MemoryModel, PeakMemory
 
 _MOST_CHANGES = 5
 _MOST_TOGETHER = 3  # kinds of change in one suggestion
 _USEFUL_CONTEXT = 1024
 _ALTERS_RESULTS = ("weight_dtype", "kv_dtype", "train", "optimizer")
 
-Trial = Callable[[Options], Need | None]
+Trial = Callable[[Options], PeakMemory | None]
 """What the job needs with these options changed, or None unless it then fits."""
 
 

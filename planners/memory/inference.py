@@ -15,19 +15,19 @@ from ...estimators.serving.memory import (
 from ...estimators.serving.startup import (
     budget_fault,
     limit_warnings,
-    start_fault,
+    startup_error,
     state_blocks_bytes,
-    with_starting_limit,
+    with_startable_limit,
 )
 from ...models.base.errors import InputError, check_range
 from ...models.base.settings import build
 from ...models.hardware.devices import Device
 from ...models.llm.architecture import Architecture
-from ...models.llm.sizes import fullest
+from ...models.llm.sizes import fullest_stage
 from ...models.records.calibration import Calibration
 from ...models.serving.deployment import Deployment, resolve
 from ...models.serving.engine_config import EngineConfig
-from .model import USUAL_CONTEXT, MemoryModel, Need, with_unseen
+from .model import USUAL_CONTEXT, MemoryModel, PeakMemory, with_overhead
 
 _CHUNK_TOKENS = 8192  # long prompts are taken to run in chunks
 _LOGIT_BYTES = 6  # the last token's logits, and their 32-bit copy
@@ -55,36 +55,38 @@ class InferenceNeeds(MemoryModel):
         server: EngineConfig | None = None,
     ) -> None:
         deployment = build(Deployment, options)
-        self._chunked = model.generates and (not server or server.engine.chunked)
+        self._chunked = model.is_decoder and (not server or server.engine.chunked)
         self.batch, self.context = (
             options.get("batch", 1),
             deployment.context or model.context or USUAL_CONTEXT,
         )
         check_range("batch", self.batch, 1, 10**6)
         self._model = model
-        self._shard = deployment.shard
+        self._parallel = deployment.parallel
         self._precision = model.precision.overridden(deployment.weight_dtype, deployment.kv_dtype)
         if server:
             self._precision = server.precision
-        model.check(self._shard)
+        model.check_parallel(self._parallel)
         self.gpus = max(deployment.tp, deployment.ep) * deployment.pp
         self.weight_dtype = self._precision.weight_dtype
-        self._stage = server.stage if server else fullest(model, self._shard, self._precision)
-        self._token_bytes = forward_bytes(model, self._shard, self._precision)
+        self._stage = (
+            server.stage if server else fullest_stage(model, self._parallel, self._precision)
+        )
+        self._token_bytes = forward_bytes(model, self._parallel, self._precision)
         self._unseen = MemoryOverhead(calibration)
         placement = server.mechanisms.placement if server else deployment.mechanisms.placement
         state = server.stored_state if server else self._stage.state
         self._state = deployment.mechanisms.retention.kept(state)
-        self._gpu_share = placement.kv_gpu_share(model, self._shard)
+        self._gpu_share = placement.kv_gpu_share(model, self._parallel)
         self._offloaded, self._placement = placement.weights(self._stage, model.layers), placement
         self._weights_bytes = self._stage.weights_bytes - self._offloaded.stored_bytes
         self._weights_bytes += self._offloaded.buffer_bytes
 
     def _sequences(self, batch: int) -> int:
         """On the fullest attention rank."""
-        return -(-batch // self._shard.dp)
+        return -(-batch // self._parallel.dp)
 
-    def at(self, batch: int, context: int) -> Need:
+    def at(self, batch: int, context: int) -> PeakMemory:
         model, batch = self._model, self._sequences(batch)
         tokens = batch * context
         parts = {
@@ -92,12 +94,12 @@ class InferenceNeeds(MemoryModel):
             "kv_cache": batch * self._state.size_bytes(context) * self._gpu_share,
             "activations": self._token_bytes
             * (min(tokens, _CHUNK_TOKENS) if self._chunked else tokens),
-            "logits": model.generates * batch * model.embedding.vocabulary * _LOGIT_BYTES,
+            "logits": model.is_decoder * batch * model.embedding.vocabulary * _LOGIT_BYTES,
         }
         # Weights are loaded once and never freed, so unlike training's states they leave no gaps.
-        need = with_unseen(parts | {"weights": 0}, self._unseen, self.gpus > 1)
+        need = with_overhead(parts | {"weights": 0}, self._unseen, self.gpus > 1)
         sizes = [(size or 0) + parts["weights"] for size in need[1:]]
-        return Need(need.parts | {"weights": parts["weights"]}, *sizes)
+        return PeakMemory(need.parts | {"weights": parts["weights"]}, *sizes)
 
     def facts(self) -> dict[str, Any]:
         cache_bytes = self._sequences(self.batch) * self._state.size_bytes(self.context)
@@ -123,13 +125,13 @@ class ServingNeeds(InferenceNeeds):
         calibration: Calibration,
         server: EngineConfig,
     ) -> None:
-        super().__init__(model, {**options, **vars(server.shard)}, calibration, server)
+        super().__init__(model, {**options, **vars(server.parallel)}, calibration, server)
         self.engine = server.engine
         self.is_measured = server.engine.name == "vllm"
         if fault := budget_fault(server, self.context):
             raise InputError(f"{fault}. Raise --max-batched-tokens, or lower --context.")
-        self._starts = not start_fault(server, calibration, self.context)
-        self._server = started = with_starting_limit(server, calibration)
+        self._starts = not startup_error(server, calibration, self.context)
+        self._server = started = with_startable_limit(server, calibration)
         self.warnings = limit_warnings(server, started)
         self._pool = pool = kv_pool(started, calibration)
         self._least_pool_bytes = state_blocks_bytes(server, pool) if server.given_num_seqs else 0
@@ -154,7 +156,7 @@ class ServingNeeds(InferenceNeeds):
         halves = (limit >> power for power in range(1, limit.bit_length()))
         return [each for each in halves if each >= least]
 
-    def at(self, batch: int, context: int) -> Need:
+    def at(self, batch: int, context: int) -> PeakMemory:
         batch_bytes = self._pool.batch_bytes(self._sequences(batch), context)
         cache_bytes = max(batch_bytes, self._least_pool_bytes) * self._gpu_share
         cache_bytes += self._pool.state_pool_bytes
@@ -162,11 +164,11 @@ class ServingNeeds(InferenceNeeds):
         peak_bytes = sum(parts.values())
         memory = self._memory
         allocated_bytes = memory.weights + memory.tables + memory.activations + cache_bytes
-        return Need(
+        return PeakMemory(
             parts,
-            least_bytes=peak_bytes - self._doubt_bytes,
+            low_bytes=peak_bytes - self._doubt_bytes,
             peak_bytes=peak_bytes,
-            most_bytes=peak_bytes + self._doubt_bytes,
+            high_bytes=peak_bytes + self._doubt_bytes,
             allocated_bytes=allocated_bytes,
             reserved_bytes=allocated_bytes + memory.graphs,
         )
@@ -177,7 +179,7 @@ class ServingNeeds(InferenceNeeds):
             "kv_pool_bytes": max(0, pool.size_bytes + pool.state_pool_bytes),
             "kv_pool_tokens": logged_tokens(self._server, pool),
             "engine_starts": self._starts,
-            "max_concurrency": pool.sequences(self.context) * self._shard.dp,
+            "max_concurrency": pool.sequences(self.context) * self._parallel.dp,
         }
 
 
@@ -185,7 +187,7 @@ def _default_engine_runs(model: Architecture, deployment: Deployment) -> bool:
     """vLLM loads no GGUF file, spreads experts only over its TP group, and attends only to a cache
     that is on the GPU."""
     return (
-        model.generates
+        model.is_decoder
         and not model.source.lower().endswith(".gguf")
         and deployment.tp % deployment.ep == 0
         and not deployment.mechanisms.placement.kv_offload_share

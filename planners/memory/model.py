@@ -6,18 +6,18 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from ...estimators.memory.overhead import MemoryOverhead
-from ...estimators.training.memory import Parts
+from ...estimators.training.memory import BytesByPart
 
 USUAL_CONTEXT = 2048
 
 
-class Need(NamedTuple):
+class PeakMemory(NamedTuple):
     """The parts add up to `peak_bytes`. The job may just run in `least_bytes`."""
 
-    parts: Parts
-    least_bytes: float
+    parts: BytesByPart
+    low_bytes: float
     peak_bytes: float
-    most_bytes: float
+    high_bytes: float
     allocated_bytes: float | None = None
     reserved_bytes: float | None = None
 
@@ -39,19 +39,19 @@ class MemoryModel(ABC):
         return []
 
     @abstractmethod
-    def at(self, batch: int, context: int) -> Need: ...
+    def at(self, batch: int, context: int) -> PeakMemory: ...
 
     @abstractmethod
     def facts(self) -> dict[str, Any]:
         """Fields of the result that only this kind of job has."""
 
 
-def with_unseen(
-    parts: Parts, unseen: MemoryOverhead, distributed: bool, doubtful_bytes: float = 0
-) -> Need:
+def with_overhead(
+    parts: BytesByPart, unseen: MemoryOverhead, distributed: bool, doubtful_bytes: float = 0
+) -> PeakMemory:
     usage = unseen.usage(parts, distributed, doubtful_bytes)
     allocated_bytes, reserved_bytes, peak_bytes = usage.middle.values()
     parts = parts | {"overhead": peak_bytes - sum(parts.values())}
-    return Need(
-        parts, usage.least_bytes, peak_bytes, usage.high["device"], allocated_bytes, reserved_bytes
+    return PeakMemory(
+        parts, usage.low_bytes, peak_bytes, usage.high["device"], allocated_bytes, reserved_bytes
     )

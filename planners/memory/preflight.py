@@ -7,20 +7,20 @@ from typing import Any, NamedTuple
 from ...estimators.memory.overhead import DOES_NOT_FIT, FITS, verdict
 from ...estimators.memory.timeline import Moment
 from ...models.base.errors import InputError, check_range
-from ...models.base.settings import settings
+from ...models.base.settings import declared_options
 from ...models.base.units import GIB, MIB, gib
-from ...models.hardware.devices import Device, catalogue, known_device, load_device
+from ...models.hardware.devices import Device, catalogue, find_device, load_device
 from ...models.llm.architecture import Architecture
 from ...models.records.calibration import Calibration
-from ...models.records.results import Record, Result, record
+from ...models.records.results import Record, Result, make_record
 from ...models.training.cluster import Cluster
 from ...profilers.live.nvml import visible_gpus
 from .advice import Advisor, size_job
 from .change_ladders import Options
 from .changes import Change
 from .inference import ENGINE_OPTIONS, ServingNeeds
-from .model import Need
-from .tier_room import NODE_OPTIONS
+from .model import PeakMemory
+from .node_tiers import NODE_OPTIONS
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ def find_target(gpu: str | None, gpus: int = 1) -> Target:
     if not (local := visible_gpus()[:gpus]):
         return Target(None, [])
     if unread := next((each for each in local if each.free_bytes is None), None):
-        if device := known_device(unread.name):
+        if device := find_device(unread.name):
             warning = "The local GPU does not report its memory, so it counts as empty."
             return Target(device, [warning])
         raise InputError(
@@ -97,7 +97,7 @@ def find_target(gpu: str | None, gpus: int = 1) -> Target:
     tightest = min(local, key=lambda each: each.free_bytes or 0)
     free_bytes = tightest.free_bytes or 0
     # Only its memory matters here, so an unknown GPU may borrow any other facts.
-    like = known_device(tightest.name) or catalogue()["l4"]
+    like = find_device(tightest.name) or catalogue()["l4"]
     free_mib = max(free_bytes // MIB, 1)
     device = replace(like, id=f"the local {tightest.name}", memory_mib=free_mib + 1, reserved_mib=1)
     warnings = []
@@ -112,13 +112,13 @@ def _local_host_bytes() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
-def judged(need: Need, device: Device | None) -> dict[str, Any]:
+def judged(need: PeakMemory, device: Device | None) -> dict[str, Any]:
     """The fields of a result that follow from what a job needs and what the GPU has."""
     parts = {name: round(size) for name, size in need.parts.items() if round(size)}
     fields: dict[str, Any] = {
         "peak_bytes": round(need.peak_bytes),
-        "peak_bytes_low": round(need.least_bytes),
-        "peak_bytes_high": round(need.most_bytes),
+        "peak_bytes_low": round(need.low_bytes),
+        "peak_bytes_high": round(need.high_bytes),
         "peak_allocated_bytes": need.allocated_bytes and round(need.allocated_bytes),
         "peak_reserved_bytes": need.reserved_bytes and round(need.reserved_bytes),
         "at_peak": parts,
@@ -126,7 +126,7 @@ def judged(need: Need, device: Device | None) -> dict[str, Any]:
     }
     if device is None:
         return fields
-    said = verdict(need.least_bytes, need.most_bytes, device.memory_bytes)
+    said = verdict(need.low_bytes, need.high_bytes, device.memory_bytes)
     fits = said != DOES_NOT_FIT and need.peak_bytes <= device.memory_bytes
     return fields | {
         "gpu": device.id,
@@ -139,7 +139,7 @@ def judged(need: Need, device: Device | None) -> dict[str, Any]:
 def preflight(model: Architecture, options: Options, calibration: Calibration) -> Memory:
     """Size a job, and judge it against its GPU and against the node that holds what it offloads."""
     gpus = options.get("dp", 1) * options.get("cp", 1) * options.get("tp", 1) * options.get("pp", 1)
-    for key, setting in settings(Cluster).items():
+    for key, setting in declared_options(Cluster).items():
         if key in NODE_OPTIONS and setting.limits:
             check_range(key, options.get(key), *setting.limits)
     device, warnings = find_target(options.get("gpu"), max(gpus, 1))
@@ -175,6 +175,6 @@ def preflight(model: Architecture, options: Options, calibration: Calibration) -
         shortages=list(map(str, sized.shortages)),
         basis="measured" if needs.is_measured else "transferred",
         warnings=warnings,
-        record=record(calibration, needs.engine if isinstance(needs, ServingNeeds) else None),
+        record=make_record(calibration, needs.engine if isinstance(needs, ServingNeeds) else None),
         **fields,
     )

@@ -6,14 +6,14 @@ from dataclasses import asdict
 from ...estimators.memory.overhead import FITS, MemoryOverhead
 from ...estimators.memory.timeline import replay
 from ...models.records.calibration import Calibration
-from ...models.records.results import record
-from ...models.training.lifetimes import Lifetimes
+from ...models.records.results import make_record
+from ...models.training.lifetimes import TracedStep
 from .advice import cheapest_gpu
-from .model import Need
+from .model import PeakMemory
 from .preflight import Memory, Target, judged
 
 
-def traced_memory(lifetimes: Lifetimes, target: Target, calibration: Calibration) -> Memory:
+def traced_memory(lifetimes: TracedStep, target: Target, calibration: Calibration) -> Memory:
     """The allocator's peaks are replayed; only the context and the interval are learned."""
     unseen, device = MemoryOverhead(calibration), target.device
     timeline = replay(
@@ -28,13 +28,13 @@ def traced_memory(lifetimes: Lifetimes, target: Target, calibration: Calibration
     levels = {"allocated": allocated_bytes, "reserved": reserved_bytes, "device": peak_bytes}
     usage = unseen.around(levels, exact_bytes=timeline.peak.tensor_bytes)
     parts = {**kinds, "overhead": peak_bytes - kinds.total()}
-    need = Need(
-        parts, usage.least_bytes, peak_bytes, usage.high["device"], allocated_bytes, reserved_bytes
+    need = PeakMemory(
+        parts, usage.low_bytes, peak_bytes, usage.high["device"], allocated_bytes, reserved_bytes
     )
     fields = judged(need, device)
     if device and fields["verdict"] != FITS:
         fields["changes"] = cheapest_gpu(
-            lambda on: need if need.most_bytes <= on.memory_bytes else None, device
+            lambda on: need if need.high_bytes <= on.memory_bytes else None, device
         )
     return Memory(
         model=lifetimes.module,
@@ -51,6 +51,6 @@ def traced_memory(lifetimes: Lifetimes, target: Target, calibration: Calibration
         ],
         timeline=timeline.moments,
         warnings=[*lifetimes.caveats, *target.warnings],
-        record=record(calibration),
+        record=make_record(calibration),
         **fields,
     )

@@ -4,18 +4,18 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...estimators.memory.overhead import MemoryOverhead
-from ...estimators.training.memory import Parts, StageMemory
+from ...estimators.training.memory import BytesByPart, StageMemory
 from ...models.base.errors import InputError
 from ...models.hardware.devices import Device
 from ...models.llm.architecture import Architecture
 from ...models.records.calibration import Calibration
-from ...models.training.defaults import check_computes, named_framework, training_job
+from ...models.training.defaults import check_dtype_supported, named_framework, training_job
 from ...models.training.job import Training
 from ...models.training.stages import check_stages, distinct_stages
 from ..trainers.launch import leaner_loss, omissions, refusals
 from ..trainers.rows import Run
-from .model import USUAL_CONTEXT, MemoryModel, Need, with_unseen
-from .tier_room import fullest_tiers, node_tier_bytes
+from .model import USUAL_CONTEXT, MemoryModel, PeakMemory, with_overhead
+from .node_tiers import fullest_tiers, node_tier_bytes
 
 _NEED_HARDWARE = ("fp8", "nvfp4")  # PyTorch computes in the wider types on any GPU
 
@@ -44,10 +44,10 @@ class TrainingNeeds(MemoryModel):
     ) -> None:
         context = min(model.context or USUAL_CONTEXT, USUAL_CONTEXT)
         if device and options.get("dtype") in _NEED_HARDWARE:
-            check_computes(device, options)
+            check_dtype_supported(device, options)
         self._job = job = _starting_job(model, {"context": context, **options}, device)
         check_stages(model, job)
-        model.check(job.shard)
+        model.check_parallel(job.parallel)
         if job.global_batch and job.global_batch < job.batch * job.dp:
             raise InputError(
                 f"--global-batch {job.global_batch} is less than --batch {job.batch} on each of "
@@ -69,13 +69,13 @@ class TrainingNeeds(MemoryModel):
         if named_framework(options).has_rules and not job.patched:
             self.context_multiple = job.tp * job.cp * min(job.cp, 2)
 
-    def _fullest(self, batch: int, context: int) -> tuple[Parts, StageMemory]:
+    def _fullest(self, batch: int, context: int) -> tuple[BytesByPart, StageMemory]:
         peaks = [(stage.at_peak(batch, context), stage) for stage in self._stages]
         return max(peaks, key=lambda peak: sum(peak[0].values()))
 
-    def at(self, batch: int, context: int) -> Need:
+    def at(self, batch: int, context: int) -> PeakMemory:
         parts, stage = self._fullest(batch, context)
-        return with_unseen(parts, self._unseen, self.gpus > 1, stage.doubtful_bytes(parts))
+        return with_overhead(parts, self._unseen, self.gpus > 1, stage.doubtful_bytes(parts))
 
     def tier_bytes(self, node_gpus: int) -> dict[str, float]:
         """Return what the fullest node of so many GPUs needs in each tier."""

@@ -6,16 +6,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from ...models.base.progress import Progress, tracked
+from ...models.base.progress import Progress, with_progress
 from ...models.records.calibration import Calibration
 from ...models.scenarios.serving import Scenario
-from ...models.serving.mechanisms import MOST_REPLICAS
+from ...models.serving.mechanisms import MAX_REPLICAS
 from ...sim.serving.design import Design
 from ..search import first_passing
 from ..space.layouts import Candidate, Layout
-from ..space.variants import with_group
+from ..space.search_space import with_group
 from .loads import Load, Trial
-from .options import Finalist
+from .results import Finalist
 
 OPTIMISM = 1.15  # on the closed form, before it may rule a design out unsimulated
 UNCHECKED_GAIN = 2  # times better, that a token budget below the measured range must be to win
@@ -78,73 +78,83 @@ class BestFirstSearch(ABC):
         """The best `top`, spread over as many GPU types as there are. If all but one have their
         pools apart, the last is the best that has not, so that the two can be compared."""
         per_gpu = math.ceil(top / max(1, len({layout.device.id for layout in layouts})))
-        climbs = [self._climb(layout, each) for layout in layouts for each in layout.candidates]
-        climbs.sort(key=lambda climb: climb.candidate.intricacy)
-        outdone = [climb for climb in climbs if climb.candidate.is_outdone]
-        climbs, listed = [c for c in climbs if not c.candidate.is_outdone], list[CandidateBracket]()
+        brackets = [self._bracket(layout, each) for layout in layouts for each in layout.candidates]
+        brackets.sort(key=lambda bracket: bracket.candidate.complexity)
+        dominated = [bracket for bracket in brackets if bracket.candidate.is_dominated]
+        brackets, listed = (
+            [c for c in brackets if not c.candidate.is_dominated],
+            list[CandidateBracket](),
+        )
 
-        def is_different(climb: CandidateBracket) -> bool:
-            kin = [own.layout.tp for own in listed if own.layout.device == climb.layout.device]
-            return len(kin) < per_gpu and climb.layout.tp not in kin
+        def is_different(bracket: CandidateBracket) -> bool:
+            kin = [own.layout.tp for own in listed if own.layout.device == bracket.layout.device]
+            return len(kin) < per_gpu and bracket.layout.tp not in kin
 
         while len(listed) < top:
             progress("Searching", len(listed) / top)
             is_owed = len(listed) == top - 1 > 0 and all(own.prefill_replicas for own in listed)
-            found = is_owed and self._best([c for c in climbs if not c.prefill_replicas], listed)
-            if not (found := found or self._best(list(filter(is_different, climbs)), listed)):
+            found = is_owed and self._best([c for c in brackets if not c.prefill_replicas], listed)
+            if not (found := found or self._best(list(filter(is_different, brackets)), listed)):
                 break
             if not (listed or found.candidate.is_unchecked):
-                climbs = [climb for climb in climbs if not climb.candidate.is_unchecked]
-            listed.append(self._plainest(found, [*outdone, *climbs]))
+                brackets = [bracket for bracket in brackets if not bracket.candidate.is_unchecked]
+            listed.append(self._plainest(found, [*dominated, *brackets]))
             self._has_winner = True
-        for climb in sorted(climbs, key=self._score):  # a layout's most promising candidate speaks
-            loss = (self._score(climb), self._standing(climb))
-            self.losses.setdefault((climb.layout.device.id, climb.layout.tp), loss)
-        if any(climb.candidate.is_unchecked for climb in listed):
-            self.best_checked = self._best_checked(climbs)
+        for bracket in sorted(
+            brackets, key=self._score
+        ):  # a layout's most promising candidate speaks
+            loss = (self._score(bracket), self._standing(bracket))
+            self.losses.setdefault((bracket.layout.device.id, bracket.layout.tp), loss)
+        if any(bracket.candidate.is_unchecked for bracket in listed):
+            self.best_checked = self._best_checked(brackets)
         finalists = [
-            (climb, self._finalist(climb)) for climb in tracked(listed, "Confirming", progress)
+            (bracket, self._finalist(bracket))
+            for bracket in with_progress(listed, "Confirming", progress)
         ]
 
         def rank(pair: tuple[CandidateBracket, Finalist]) -> tuple[float, tuple[int, int], float]:
             """Of two that score alike, the plainer comes first, and then the roomier."""
-            climb, finalist = pair
-            return self._score(climb), climb.candidate.intricacy, -(finalist.headroom or 0)
+            bracket, finalist = pair
+            return self._score(bracket), bracket.candidate.complexity, -(finalist.headroom or 0)
 
         return [finalist for _, finalist in sorted(finalists, key=rank)]
 
-    def _best_checked(self, climbs: list[CandidateBracket]) -> str:
-        left = [c for c in climbs if not c.candidate.is_unchecked and c.rung < c.rungs.stop]
+    def _best_checked(self, brackets: list[CandidateBracket]) -> str:
+        left = [c for c in brackets if not c.candidate.is_unchecked and c.rung < c.rungs.stop]
         if not left:
             return "no layout meets the targets"
         best = min(left, key=self._score)
         return f"the best is {best.layout.device.id}, which {self._standing(best)}"
 
     def _best(
-        self, climbs: list[CandidateBracket], listed: list[CandidateBracket]
+        self, brackets: list[CandidateBracket], listed: list[CandidateBracket]
     ) -> CandidateBracket | None:
-        queue = sorted((self._priority(climb, listed), place) for place, climb in enumerate(climbs))
+        queue = sorted(
+            (self._priority(bracket, listed), place) for place, bracket in enumerate(brackets)
+        )
         while queue:
-            climb = climbs[place := heapq.heappop(queue)[1]]
-            if climb.settled:
-                return climb
-            if climb.rung < climb.rungs.stop and not (listed and self._is_far(climb, listed[0])):
-                self._advance(climb)
-                heapq.heappush(queue, (self._priority(climb, listed), place))
+            bracket = brackets[place := heapq.heappop(queue)[1]]
+            if bracket.settled:
+                return bracket
+            if bracket.rung < bracket.rungs.stop and not (
+                listed and self._is_far(bracket, listed[0])
+            ):
+                self._advance(bracket)
+                heapq.heappush(queue, (self._priority(bracket, listed), place))
         return None
 
-    def _priority(self, climb: CandidateBracket, listed: list[CandidateBracket]) -> float:
+    def _priority(self, bracket: CandidateBracket, listed: list[CandidateBracket]) -> float:
         """The score, but a design that no measurement covers comes first only if far better."""
-        score = self._score(climb)
-        if listed or not climb.candidate.is_unchecked:
+        score = self._score(bracket)
+        if listed or not bracket.candidate.is_unchecked:
             return score
         return max(score * UNCHECKED_GAIN, score / UNCHECKED_GAIN)  # a score may be negative
 
     def _plainest(self, best: CandidateBracket, others: list[CandidateBracket]) -> CandidateBracket:
         """The candidate of its layout that does as well with the fewest changes to the defaults."""
 
-        def changes(climb: CandidateBracket) -> tuple[tuple[int, int], bool]:
-            return climb.candidate.intricacy, climb.candidate.is_paced
+        def changes(bracket: CandidateBracket) -> tuple[tuple[int, int], bool]:
+            return bracket.candidate.complexity, bracket.candidate.is_paced
 
         for other in sorted(others, key=changes):
             if changes(other) >= changes(best):
@@ -155,102 +165,102 @@ class BestFirstSearch(ABC):
             )
             is_alike &= candidate.is_unchecked <= best.candidate.is_unchecked
             if is_alike and best.rung in range(other.rungs.start, other.rungs.stop):
-                climb = replace(best, candidate=candidate, missed={}, proof=None, screened=None)
-                climb.unconfirmed = best.rung - 1
-                if not self._missed_when_screened(climb, climb.rung):
-                    self._settle(climb)
-                    if climb.settled and self._score(climb) <= self._score(best):
-                        return climb
+                bracket = replace(best, candidate=candidate, missed={}, proof=None, screened=None)
+                bracket.unconfirmed = best.rung - 1
+                if not self._missed_when_screened(bracket, bracket.rung):
+                    self._settle(bracket)
+                    if bracket.settled and self._score(bracket) <= self._score(best):
+                        return bracket
         return best
 
-    def _advance(self, climb: CandidateBracket) -> None:
-        if climb.passing == climb.rung:
-            self._settle(climb)
-        elif self._missed_when_screened(climb, trial := climb.next_trial):
-            climb.rung = trial + 1
+    def _advance(self, bracket: CandidateBracket) -> None:
+        if bracket.passing == bracket.rung:
+            self._settle(bracket)
+        elif self._missed_when_screened(bracket, trial := bracket.next_trial):
+            bracket.rung = trial + 1
         else:
-            climb.passing = trial
+            bracket.passing = trial
 
-    def _missed_when_screened(self, climb: CandidateBracket, rung: int) -> list[str]:
-        if rung not in climb.missed:
-            climb.missed[rung] = self._screen(climb, rung)
-        return climb.missed[rung]
+    def _missed_when_screened(self, bracket: CandidateBracket, rung: int) -> list[str]:
+        if rung not in bracket.missed:
+            bracket.missed[rung] = self._screen(bracket, rung)
+        return bracket.missed[rung]
 
-    def _screen(self, climb: CandidateBracket, rung: int) -> list[str]:
-        design, load = self._at(climb, rung)
+    def _screen(self, bracket: CandidateBracket, rung: int) -> list[str]:
+        design, load = self._at(bracket, rung)
         trial = load.screen(design)
         if load.is_screened_whole and not trial.missed:
-            climb.screened = trial
+            bracket.screened = trial
         return trial.missed
 
-    def _settle(self, climb: CandidateBracket) -> None:
+    def _settle(self, bracket: CandidateBracket) -> None:
         """Confirms it at its rung, or at a lower one. If it fails, it moves up a rung or more."""
         proofs: dict[int, Trial] = {}
 
         def passes(rung: int) -> bool:
-            if self._load.is_screened_whole and self._missed_when_screened(climb, rung):
+            if self._load.is_screened_whole and self._missed_when_screened(bracket, rung):
                 return False
             # Each rung that passes is below the one before, so the last screened trial is its own.
-            trial = climb.screened or self._confirm(climb, rung)
-            climb.missed[rung] = trial.missed
+            trial = bracket.screened or self._confirm(bracket, rung)
+            bracket.missed[rung] = trial.missed
             if not trial.missed:
                 proofs[rung] = trial
             return not trial.missed
 
-        lowest = max(self._lowest(climb), climb.unconfirmed + 1)
-        found = first_passing(passes, lowest, climb.rung, climb.rung)
+        lowest = max(self._lowest(bracket), bracket.unconfirmed + 1)
+        found = first_passing(passes, lowest, bracket.rung, bracket.rung)
         if found is None:
             # Each further failure doubles its stride, in case screening was far too kind to it.
-            climb.unconfirmed = climb.rung
-            top = max(climb.rungs.stop - 1, climb.rung + 1)
-            climb.rung = climb.passing = min(climb.rung + climb.stride, top)
-            climb.stride *= 2
+            bracket.unconfirmed = bracket.rung
+            top = max(bracket.rungs.stop - 1, bracket.rung + 1)
+            bracket.rung = bracket.passing = min(bracket.rung + bracket.stride, top)
+            bracket.stride *= 2
         else:
-            climb.rung, climb.proof = found, proofs[found]
+            bracket.rung, bracket.proof = found, proofs[found]
 
-    def _confirm(self, climb: CandidateBracket, rung: int) -> Trial:
+    def _confirm(self, bracket: CandidateBracket, rung: int) -> Trial:
         """The last trial is kept, since settling two pools asks for it twice."""
-        key = (climb.candidate.design.costs, rung, climb.prefill_replicas)
+        key = (bracket.candidate.design.costs, rung, bracket.prefill_replicas)
         if self._last_confirmed is None or self._last_confirmed[0] != key:
-            design, load = self._at(climb, rung)
+            design, load = self._at(bracket, rung)
             self._last_confirmed = (key, load.confirm(design, retry=not self._has_winner))
         return self._last_confirmed[1]
 
     def most_replicas(self, layout: Layout) -> int:
         """That may run, spares apart."""
         gpus = min(self._gpus or 2**30, layout.most_gpus or 2**30)
-        return min(MOST_REPLICAS, gpus // layout.tp) - self._spare
+        return min(MAX_REPLICAS, gpus // layout.tp) - self._spare
 
-    def _scenario(self, climb: CandidateBracket, replicas: int) -> Scenario:
-        scenario = climb.candidate.scenario
+    def _scenario(self, bracket: CandidateBracket, replicas: int) -> Scenario:
+        scenario = bracket.candidate.scenario
         deployment = replace(scenario.deployment, replicas=replicas + self._spare)
-        if climb.prefill_replicas:
-            deployment = with_group(deployment, "phases", prefill_replicas=climb.prefill_replicas)
-        assert climb.proof is not None
-        return replace(scenario, deployment=deployment, traffic=climb.proof.traffic)
+        if bracket.prefill_replicas:
+            deployment = with_group(deployment, "phases", prefill_replicas=bracket.prefill_replicas)
+        assert bracket.proof is not None
+        return replace(scenario, deployment=deployment, traffic=bracket.proof.traffic)
 
-    def _lowest(self, climb: CandidateBracket) -> int:
+    def _lowest(self, bracket: CandidateBracket) -> int:
         """The lowest rung that the simulator may prove, whatever the closed form says."""
-        return climb.rungs.start
+        return bracket.rungs.start
 
-    def _is_far(self, climb: CandidateBracket, winner: CandidateBracket) -> bool:
+    def _is_far(self, bracket: CandidateBracket, winner: CandidateBracket) -> bool:
         """Whether it is so far behind that it is not worth finding out how far."""
         return False
 
     @abstractmethod
-    def _climb(self, layout: Layout, candidate: Candidate) -> CandidateBracket: ...
+    def _bracket(self, layout: Layout, candidate: Candidate) -> CandidateBracket: ...
 
     @abstractmethod
-    def _score(self, climb: CandidateBracket) -> float:
+    def _score(self, bracket: CandidateBracket) -> float:
         """At its present rung. Lower is better."""
 
     @abstractmethod
-    def _at(self, climb: CandidateBracket, rung: int) -> tuple[Design, Load]:
+    def _at(self, bracket: CandidateBracket, rung: int) -> tuple[Design, Load]:
         """The design and the load that a rung stands for."""
 
     @abstractmethod
-    def _standing(self, climb: CandidateBracket) -> str:
+    def _standing(self, bracket: CandidateBracket) -> str:
         """What is known of a candidate that is not listed."""
 
     @abstractmethod
-    def _finalist(self, climb: CandidateBracket) -> Finalist: ...
+    def _finalist(self, bracket: CandidateBracket) -> Finalist: ...

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from ...models.base.progress import Progress, tracked
+from ...models.base.progress import Progress, with_progress
 from ...models.scenarios.serving import Scenario
-from .options import Option, Plan
+from .results import Plan, PlanOption
 
 _SCALES = (1 / 4, 1 / 3, 1 / 2, 3 / 4, 1, 3 / 2, 2, 4)  # of both targets
 
@@ -15,11 +15,11 @@ def with_frontier(
 ) -> Plan:
     """From the tightest targets to the loosest, each option that does better than all before."""
 
-    def score(option: Option) -> float:
+    def score(option: PlanOption) -> float:
         return -option.request_rate_per_s if plan.ranked_by == "rate" else option.usd_per_hour or 0
 
-    limits_s, frontier = scenario.targets.limits_s(), list[Option]()
-    for scale in tracked(_SCALES, "Tracing the frontier", progress):
+    limits_s, frontier = scenario.targets.limits_s(), list[PlanOption]()
+    for scale in with_progress(_SCALES, "Tracing the frontier", progress):
         targets = replace(scenario.targets, **{name: s * scale for name, s in limits_s.items()})
         found = plan if scale == 1 else best_of(replace(scenario, targets=targets))
         frontier += [o for o in found.options[:1] if not frontier or score(o) < score(frontier[-1])]

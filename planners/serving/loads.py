@@ -14,16 +14,16 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from ...models.scenarios.serving import Scenario
-from ...models.traffic.workloads import MOST_GENERATED, RequestSource, Traffic, Workload
+from ...models.traffic.workloads import MAX_GENERATED_REQUESTS, RequestSource, Traffic, Workload
 from ...sim.serving.cluster import simulate
 from ...sim.serving.design import Design
 from ...sim.serving.run import Run
 from ...sim.serving.steady import (
-    MOST_TO_WARM,
+    MAX_REQUESTS_TO_WARM,
     USES_TO_WARM,
     WARM_UP_SERVICE_TIMES,
     run_steady,
-    warmed_like,
+    with_warm_up_of,
 )
 from ..space.margins import REPLICATIONS, doubtful_across, doubtful_targets, surge_factor
 from . import trials
@@ -69,7 +69,7 @@ class Load(ABC):
 
     def warmed_like(self, run: Run) -> Self:
         """The same traffic, whose trials start with the warm-up that this run needed."""
-        return self._with(warmed_like(self.traffic, run))
+        return self._with(with_warm_up_of(self.traffic, run))
 
     def scaled(self, factor: float) -> Self:
         """The same traffic with its rate, or its number of clients, multiplied."""
@@ -122,7 +122,7 @@ class Load(ABC):
         if not traffic.trace:
             traffic = replace(traffic, requests=SCREENED_REQUESTS)
         elif not self.is_screened_whole:
-            return simulate(design, trials.digest(self.workload), record=False)
+            return simulate(design, trials.stratified_sample(self.workload), record=False)
         return run_steady(design, self._source, traffic, self._seed, record=False).run
 
     def fixed_sample(self, service_s: float) -> tuple[Traffic, Workload]:
@@ -130,7 +130,7 @@ class Load(ABC):
         traffic = self.traffic
         if traffic.rate:
             filling = round(WARM_UP_SERVICE_TIMES * traffic.rate * service_s)
-            warm_up = min(max(filling, self.workload.warm_up, 500), MOST_GENERATED)
+            warm_up = min(max(filling, self.workload.warm_up, 500), MAX_GENERATED_REQUESTS)
             traffic = replace(traffic, warm_up=warm_up)
         if not traffic.trace:
             traffic = replace(traffic, requests=max(traffic.requests or 0, CONFIRMED_REQUESTS))
@@ -167,7 +167,9 @@ class GeneratedLoad(Load):
         self._is_exact = is_exact
         allowed_share = max(1 - scenario.targets.percentile / 100, 1e-9)
         scale = max(1, _CONFIRMED_PER_MISS / allowed_share)
-        fewest = min(round(CONFIRMED_REQUESTS * scale * (2 if is_exact else 1)), MOST_GENERATED)
+        fewest = min(
+            round(CONFIRMED_REQUESTS * scale * (2 if is_exact else 1)), MAX_GENERATED_REQUESTS
+        )
         self._requests = max(fewest, scenario.traffic.requests or 0)
         self._screened = round(SCREENED_REQUESTS * min(scale, _RETRIAL))
 
@@ -176,7 +178,7 @@ class GeneratedLoad(Load):
         prefixes = (sharing.prefix_groups or 1) * max(sharing.adapters, 1)
         warm_up = None
         if sharing.prefix_groups and not sharing.turns:
-            warm_up = min(max(USES_TO_WARM * prefixes, 1000), MOST_TO_WARM)
+            warm_up = min(max(USES_TO_WARM * prefixes, 1000), MAX_REQUESTS_TO_WARM)
         traffic = replace(self.traffic, requests=CONFIRMED_REQUESTS, warm_up=warm_up)
         return self._source.workload(traffic, self._seed)
 
@@ -198,7 +200,9 @@ class GeneratedLoad(Load):
     def _requests_for(self, service_requests: float) -> int:
         """Enough that the run outlasts its own slow swings, in steps that trials can share."""
         doublings = math.log2(max(_CONFIRMED_SERVICE_TIMES * service_requests / self._requests, 1))
-        return min(self._requests * 2 ** math.ceil(doublings), max(self._requests, MOST_GENERATED))
+        return min(
+            self._requests * 2 ** math.ceil(doublings), max(self._requests, MAX_GENERATED_REQUESTS)
+        )
 
     def _long_trial(self, design: Design, traffic: Traffic, record: bool = False) -> Trial:
         return self._steady_trial(design, traffic, self._seed, record, self._requests_for)
@@ -208,8 +212,8 @@ class GeneratedLoad(Load):
         if trial.missed or not (doubts := self._doubts(design, trial)):
             return trial
         requests = trial.run.workload.measured_count
-        longer = min(_RETRIAL * requests, MOST_GENERATED)
-        is_decided_at_start = self.traffic.concurrency and trial.run.workload.has_equal_answers
+        longer = min(_RETRIAL * requests, MAX_GENERATED_REQUESTS)
+        is_decided_at_start = self.traffic.concurrency and trial.run.workload.has_equal_outputs
         if self._is_exact or is_decided_at_start or not retry or longer < 2 * requests:
             return trial._replace(missed=doubts)
         trial = self._long_trial(design, replace(trial.traffic, requests=longer), record)
@@ -228,7 +232,7 @@ class GeneratedLoad(Load):
         """Clients in lockstep keep the groups that the start dealt them, so no run shows how
         another seed would go, however long it is. Only further starts can."""
         workload = passed.run.workload
-        if not (workload.concurrency and workload.has_equal_answers):
+        if not (workload.concurrency and workload.has_equal_outputs):
             return []
         traffic = replace(passed.traffic, requests=max(self._screened, 2 * workload.concurrency))
         runs = []
@@ -262,7 +266,7 @@ class TraceLoad(Load):
     _clock_factor = 1.0  # by which a trace that has no rate of its own is sped up
 
     def scaled(self, factor: float) -> Self:
-        if self.traffic.is_lasting:
+        if self.traffic.is_open_ended:
             return super().scaled(factor)
         other = self._with(self.traffic)
         other._clock_factor *= factor
@@ -274,13 +278,14 @@ class TraceLoad(Load):
 
     @property
     def is_screened_whole(self) -> bool:
-        return len(self.workload) <= trials.DIGEST_REQUESTS
+        return len(self.workload) <= trials.STRATIFIED_REQUESTS
 
     def screen(self, design: Design) -> Trial:
         if self.is_screened_whole:
             return self.confirm(design)
         return Trial(
-            *trials.trial(design, trials.digest(self.workload), self.targets), self.traffic
+            *trials.trial(design, trials.stratified_sample(self.workload), self.targets),
+            self.traffic,
         )
 
     def confirm(self, design: Design, record: bool = True, retry: bool = False) -> Trial:
@@ -289,13 +294,15 @@ class TraceLoad(Load):
         return self._whole_trial(design, record)
 
     def _whole_trial(self, design: Design, record: bool = False) -> Trial:
-        if self.traffic.is_lasting:
+        if self.traffic.is_open_ended:
             return self._steady_trial(design, self.traffic, self._seed, record)
         return Trial(*trials.whole_trial(design, self.workload, self.targets, record), self.traffic)
 
     def headroom(self, design: Design, guess: float, most: float) -> tuple[float, list[str]]:
         def at_peak(load: Load) -> list[str]:
-            return trials.missed_at_peak(design, trials.digest(load.workload), self.targets)
+            return trials.missed_at_peak(
+                design, trials.stratified_sample(load.workload), self.targets
+            )
 
         def on_whole(load: Load) -> list[str]:
             assert isinstance(load, TraceLoad)

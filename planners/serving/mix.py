@@ -15,19 +15,19 @@ from ...models.base.ops import Floats
 from ...models.base.progress import Progress
 from ...models.hardware.devices import Device
 from ...models.hardware.prices import Price
-from ...models.scenarios.fleet import Fleet, Service, Takes, fleet_toml
-from ...models.scenarios.loads import part, split
+from ...models.scenarios.fleet import Fleet, Service, TrafficShares, fleet_toml
+from ...models.scenarios.fleet_traffic import assign_services, select_requests
 from ...models.traffic.workloads import Workload
 from ...sim.fleet.summary import run_fleet
 from ..engines.launch import launch_notes, serve_command
 from ..search import first_passing
-from ..space.fluid import Mix, capacity, repeated_tokens
-from ..space.layouts import Candidate, Explorer
+from ..space.fluid import MeanRequest, capacity, repeated_tokens
+from ..space.layouts import Candidate, LayoutEnumerator
 from ..space.margins import doubtful_targets
 from .loads import Load
-from .mix_ilp import Limit, cheapest_mix
-from .options import GpuMix, Member, Option
-from .trials import digest, loaded, trial
+from .mix_ilp import GpuLimit, cheapest_mix
+from .results import GpuMix, MixMember, PlanOption
+from .trials import loaded, stratified_sample, trial
 
 _QUANTILES = (0.25, 0.5, 0.7, 0.85, 0.95, 1)  # of the prompts' lengths, where classes end
 _LIGHTER = (0.95, 0.9, 0.84, 0.77, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1)  # loads tried after a miss
@@ -37,7 +37,7 @@ _ROUGH_REQUESTS = 2000
 _ALIKE = ("gpu", "tp", "replicas", "ttft_ms", "tpot_ms", "bound_by", "certainty")
 
 
-class Offer(NamedTuple):
+class GpuOffer(NamedTuple):
     """A GPU type, as the plan may use it."""
 
     name: str
@@ -50,7 +50,7 @@ class Offer(NamedTuple):
 class _Kind(NamedTuple):
     """A layout, and what one rental of it is."""
 
-    offer: Offer
+    offer: GpuOffer
     candidates: list[Candidate]  # which differ in their batch limits
     tp: int
     replicas: int
@@ -60,51 +60,51 @@ class _Kind(NamedTuple):
 class _Share(NamedTuple):
     kind: int
     replicas: int
-    takes: Takes
+    takes: TrafficShares
     workload: Workload
 
 
-class Mixer:
+class MixSearch:
     def __init__(
         self,
-        explorer_for: Callable[[Workload], Explorer],
+        enumerator_for: Callable[[Workload], LayoutEnumerator],
         load: Load,
-        offers: Sequence[Offer],
+        offers: Sequence[GpuOffer],
         gpus: int | None,
     ) -> None:
         workload, lengths = load.workload, load.workload.input_tokens
         ends = np.quantile(lengths[workload.measured], _QUANTILES, method="lower")
         self._ends: list[int] = np.unique(ends).tolist()
-        self._kinds, self._loads = self._explored(explorer_for, workload, offers)
+        self._kinds, self._loads = self._explored(enumerator_for, workload, offers)
         # By Little's law, a request takes as long as a full batch takes to turn over.
         capacities = [kind.candidates[-1].capacity for kind in self._kinds]
         service_s = max((own.decodes / own.rate_per_s for own in capacities), default=0)
         self._traffic, self._workload = load.fixed_sample(service_s)
         self._surge_factor = load.surge_factor
         sizes = [kind.tp * kind.replicas for kind in self._kinds]
-        self._limits = [Limit(sizes, gpus)] if gpus else []
+        self._limits = [GpuLimit(sizes, gpus)] if gpus else []
         for offer in offers:
             own = [n * (kind.offer is offer) for n, kind in zip(sizes, self._kinds, strict=True)]
-            self._limits += [Limit(own, offer.most_gpus)] if offer.most_gpus else []
+            self._limits += [GpuLimit(own, offer.most_gpus)] if offer.most_gpus else []
 
     def _explored(
         self,
-        explorer_for: Callable[[Workload], Explorer],
+        enumerator_for: Callable[[Workload], LayoutEnumerator],
         workload: Workload,
-        offers: Sequence[Offer],
+        offers: Sequence[GpuOffer],
     ) -> tuple[list[_Kind], Floats]:
         """A layout too small or too slow for the longest prompts is tried on the shorter ones."""
         count, kinds, loads = len(self._ends), [], []
         classes = np.searchsorted(self._ends[:-1], workload.input_tokens)
-        parts = [part(workload, classes == n) for n in range(count)]
-        mixes = [Mix.of(own, 2**62, repeated_tokens(own)) for own in parts]
+        parts = [select_requests(workload, classes == n) for n in range(count)]
+        mixes = [MeanRequest.of(own, 2**62, repeated_tokens(own)) for own in parts]
         rates = [(workload.rate_per_s or 0) * len(own) / len(workload) for own in parts]
         left = [(offer, offer.price, tp) for offer in offers if offer.price for tp in offer.degrees]
         for reach in range(count, 0, -1):
-            explorer = explorer_for(part(workload, classes < reach))
+            enumerator = enumerator_for(select_requests(workload, classes < reach))
             for offer, price, tp in list(left):
-                (layout,) = explorer.layouts(offer.name, offer.device, [tp], price)
-                found = [c for c in layout.aggregated if not (c.is_outdone or c.is_unchecked)]
+                (layout,) = enumerator.layouts(offer.name, offer.device, [tp], price)
+                found = [c for c in layout.aggregated if not (c.is_dominated or c.is_unchecked)]
                 if not found:
                     continue
                 left.remove((offer, price, tp))
@@ -116,7 +116,7 @@ class Mixer:
                 loads.append([*own, *[math.inf] * (count - reach)])
         return kinds, np.array(loads)
 
-    def run(self, single: Option | None, progress: Progress) -> GpuMix | None:
+    def run(self, single: PlanOption | None, progress: Progress) -> GpuMix | None:
         """Or the best single type, if no mix is cheaper."""
         prices = [kind.usd_per_hour for kind in self._kinds]
         beaten = (single and single.usd_per_hour) or math.inf
@@ -142,20 +142,25 @@ class Mixer:
         seed = self._kinds[0].candidates[0].scenario.seed
         while True:
             takes = [tuple(zip(self._ends, rounded[k].tolist(), strict=True)) for k in kinds]
-            owners = split(self._workload, takes, seed)
+            owners = assign_services(self._workload, takes, seed)
             counts = np.bincount(owners[self._workload.measured], minlength=len(kinds))
             if counts.all():
                 break
             idle = kinds.pop(int(counts.argmin()))  # its neighbour in the draw takes its share
             rounded[kinds[max(int(counts.argmin()) - 1, 0)]] += rounded[idle]
         return [
-            _Share(k, rentals[k] * self._kinds[k].replicas, own, part(self._workload, owners == n))
+            _Share(
+                k,
+                rentals[k] * self._kinds[k].replicas,
+                own,
+                select_requests(self._workload, owners == n),
+            )
             for n, (k, own) in enumerate(zip(kinds, takes, strict=True))
         ]
 
     def _passing(self, share: _Share, load: float, is_rough: bool = False) -> Candidate | None:
         """A candidate that bears this part of the share's load. A rough trial is a short one."""
-        candidates, requests = self._kinds[share.kind].candidates, digest(share.workload)
+        candidates, requests = self._kinds[share.kind].candidates, stratified_sample(share.workload)
         is_generated = not self._traffic.trace
         if is_rough and is_generated:
             requests = requests.excerpt(0, requests.warm_up + _ROUGH_REQUESTS)
@@ -209,7 +214,7 @@ class Mixer:
             own_deployment = replace(candidate.scenario.deployment, replicas=share.replicas)
             command = serve_command(server, own_deployment, self._workload.traits, None)
             members.append(
-                Member(
+                MixMember(
                     **{key: getattr(own, key) for key in _ALIKE},
                     gpus=own.tp * own.replicas,
                     usd_per_hour=round(kind.usd_per_hour * share.replicas / kind.replicas, 6),
@@ -228,8 +233,8 @@ class Mixer:
         return GpuMix(usd_per_hour, None, members, run.met_share, scenario_text)
 
 
-def _alone(single: Option) -> GpuMix:
+def _alone(single: PlanOption) -> GpuMix:
     launch = ("command", "launch_notes", "context", "model_context")
     own = {key: getattr(single, key) for key in (*_ALIKE, *launch, "gpus", "usd_per_hour")}
-    member = Member(**own, request_share=1, takes=[])
+    member = MixMember(**own, request_share=1, takes=[])
     return GpuMix(member.usd_per_hour, 0, [member], single.met_share, single.scenario)

@@ -9,7 +9,7 @@ from ...models.base.ops import Floats
 from ...models.traffic.sharing import Ints
 
 
-class Limit(NamedTuple):
+class GpuLimit(NamedTuple):
     """Of GPUs. `each` says how many of them one rental of each kind uses."""
 
     each: Sequence[int]
@@ -17,7 +17,7 @@ class Limit(NamedTuple):
 
 
 def cheapest_mix(
-    loads: Floats, prices: Sequence[float], limits: Sequence[Limit]
+    loads: Floats, prices: Sequence[float], limits: Sequence[GpuLimit]
 ) -> tuple[list[int], Floats] | None:
     """The rentals of each kind, and its share of each class of requests. None if nothing serves.
 

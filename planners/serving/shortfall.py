@@ -8,17 +8,17 @@ from ...sim.metrics.results import distribution
 from ..space.layouts import Layout
 from .best_first import OPTIMISM, BestFirstSearch
 from .loads import Load
-from .options import OutOfReach
+from .results import OutOfReach
 
 _LAYOUTS_TRIED = 3
 _MANY_REPLICAS = 256  # are too slow to simulate only to show that they are overloaded
 
 
 def explain_shortfall(
-    layouts: list[Layout], contest: BestFirstSearch, load: Load, is_reverse: bool
+    layouts: list[Layout], search: BestFirstSearch, load: Load, finds_max_rate: bool
 ) -> tuple[list[OutOfReach], str]:
     targets = load.targets
-    fitting = [layout for layout in layouts if layout.alone_s is not None]
+    fitting = [layout for layout in layouts if layout.unloaded_s is not None]
     if not fitting:
         roomiest = max(layouts, key=lambda layout: layout.tp * layout.device.memory_bytes)
         message = (
@@ -32,10 +32,10 @@ def explain_shortfall(
             "quantised model; or `simulate` it across nodes, with --pp."
         )
     viable = [layout for layout in fitting if layout.aggregated]
-    if is_reverse or not viable:
+    if finds_max_rate or not viable:
         found, is_overloaded = _alone(fitting, targets), False
     else:
-        found, is_overloaded = _loaded(viable, contest, load)
+        found, is_overloaded = _loaded(viable, search, load)
     best = [
         min((f for f in found if f.target == name), key=lambda f: f.best_ms)
         for name in {f.target for f in found}
@@ -78,24 +78,26 @@ def _sentence(found: OutOfReach, targets: Targets) -> str:
 
 def _alone(layouts: list[Layout], targets: Targets) -> list[OutOfReach]:
     return [
-        OutOfReach(name, targets.limits_s()[name] * 1e3, alone_s * 1e3, la.device.id, la.tp, None)
+        OutOfReach(
+            name, targets.limits_s()[name] * 1e3, unloaded_s * 1e3, la.device.id, la.tp, None
+        )
         for la in layouts
-        for name, alone_s in (la.alone_s or {}).items()
+        for name, unloaded_s in (la.unloaded_s or {}).items()
     ]
 
 
 def _loaded(
-    layouts: list[Layout], contest: BestFirstSearch, load: Load
+    layouts: list[Layout], search: BestFirstSearch, load: Load
 ) -> tuple[list[OutOfReach], bool]:
     """The latencies of the strongest layouts, each with all the replicas that it is allowed, and
     whether all of them are overloaded."""
 
     def strength(layout: Layout) -> float:
-        return contest.most_replicas(layout) * max(c.capacity.rate_per_s for c in layout.aggregated)
+        return search.most_replicas(layout) * max(c.capacity.rate_per_s for c in layout.aggregated)
 
     found, targets, is_overloaded = [], load.targets, True
     for layout in sorted(layouts, key=strength)[-_LAYOUTS_TRIED:]:
-        replicas = contest.most_replicas(layout)
+        replicas = search.most_replicas(layout)
         if replicas > _MANY_REPLICAS and OPTIMISM * strength(layout) < (load.traffic.rate or 0):
             continue
         for candidate in (layout.aggregated[0], layout.aggregated[-1]):

@@ -13,7 +13,7 @@ from ...models.serving.engines import SchedulerConfig
 from ...models.traffic.workloads import Workload
 from ...sim.serving.cluster import simulate
 from ...sim.serving.design import Design
-from ...sim.serving.run import Run, population
+from ...sim.serving.run import Run, judged_requests
 from ..search import first_passing
 
 _PEAK_SHARE = 0.15
@@ -21,7 +21,7 @@ _FEWEST_FOR_A_PEAK = 8000  # requests; a shorter workload is quick enough whole
 _PEAK_MARGIN = 1.25  # a peak run alone differs a little from the same requests in their place
 _PEAK_MISSES = 0.9  # of those allowed; the rest of the workload has some too
 _LOAD_STEP = 1.02
-DIGEST_REQUESTS = 32_000
+STRATIFIED_REQUESTS = 32_000
 _STRETCHES, _PEAK_STRETCHES = 16, 6
 
 
@@ -84,8 +84,8 @@ def lost_targets(
     default is the run's own workload. The run need not be finished."""
     return [
         name
-        for name, count in run.misses(targets).items()
-        if count > margin * targets.allowed_misses(population(whole or run.workload, name))
+        for name, count in run.miss_counts(targets).items()
+        if count > margin * targets.allowed_misses(judged_requests(whole or run.workload, name))
     ]
 
 
@@ -121,7 +121,7 @@ def waits_for_prefill(run: Run) -> bool:
     """Whether the latest first tokens lost more time in the prefill pool than after it."""
     sent = ~np.isnan(run.queued_s)
     first_s = np.fmin(run.first_token_s, run.now_s)[sent]
-    prefilled_s = np.fmin(np.frombuffer(run.ledger.prefilled_ps)[sent] / PS_PER_S, first_s)
+    prefilled_s = np.fmin(np.frombuffer(run.metrics.prefilled_ps)[sent] / PS_PER_S, first_s)
     waits_s = first_s - run.queued_s[sent]
     latest = waits_s >= np.quantile(waits_s, 0.98)
     return bool(2 * (first_s - prefilled_s)[latest].sum() < waits_s[latest].sum())
@@ -136,13 +136,13 @@ def _peak(workload: Workload) -> Workload:
     return workload.excerpt(start, start + size)
 
 
-def digest(workload: Workload) -> Workload:
+def stratified_sample(workload: Workload) -> Workload:
     """Stretches of a long workload, joined end to end, each weighted by how many it stands for.
 
     The busiest stretches stand for themselves; the others are spread evenly by how busy they are.
     """
-    size = DIGEST_REQUESTS // _STRETCHES
-    if len(workload) <= DIGEST_REQUESTS:
+    size = STRATIFIED_REQUESTS // _STRETCHES
+    if len(workload) <= STRATIFIED_REQUESTS:
         return workload
     starts = np.minimum(np.arange(0, len(workload), size), len(workload) - size)
     tokens, arrival_s = workload.total_tokens.cumsum(), workload.arrival_s

@@ -4,17 +4,17 @@ import math
 from dataclasses import replace
 
 from ...estimators.serving.memory import kv_pool
-from ...estimators.serving.startup import most_sequences, start_fault
+from ...estimators.serving.startup import max_startable_sequences, startup_error
 from ...models.base.units import GIB
 from ...models.llm.architecture import Architecture
 from ...models.records.calibration import Calibration
 from ...models.serving.cuda_graphs import captured_graphs
 from ...models.serving.deployment import Deployment, resolve, resolve_prefill
 from ...models.serving.engine_config import EngineConfig
-from ...models.traffic.sharing import Traits
+from ...models.traffic.sharing import RequestTraits
 from ..engines.launch import unsupported
 from ..search import first_passing
-from .variants import with_group
+from .search_space import with_group
 
 CONTEXT_GRAIN = 1024
 # An engine refuses to start unless its pool holds one request of the full context, and the pool is
@@ -37,7 +37,7 @@ class EngineSettings:
         calibration: Calibration,
         fixed: Deployment,
         context: int,
-        traits: Traits,
+        traits: RequestTraits,
     ) -> None:
         self._model = model
         self._calibration = calibration
@@ -77,7 +77,8 @@ class EngineSettings:
             return deployment
         bare = with_group(deployment, "cache", prefix_caching=False)
         before, after = (
-            kv_pool(self.resolve(each), self._calibration).seats or 0 for each in (deployment, bare)
+            kv_pool(self.resolve(each), self._calibration).sequence_slots or 0
+            for each in (deployment, bare)
         )
         return bare if after > before else deployment
 
@@ -123,7 +124,7 @@ class EngineSettings:
         return [server, sender] if sender else [server]
 
     def _fault(self, server: EngineConfig, spare_bytes: float, spare_share: float = 0) -> str:
-        if fault := start_fault(server, self._calibration):
+        if fault := startup_error(server, self._calibration):
             return fault
         pool = kv_pool(server, self._calibration)
         left_bytes = pool.size_bytes - pool.prefill_bytes(server.context)
@@ -151,7 +152,7 @@ class EngineSettings:
             server.state.fixed_bytes and server.engine.checks_states
         ):
             return deployment
-        sequences = most_sequences(server, self._calibration)
+        sequences = max_startable_sequences(server, self._calibration)
         if 0 < sequences < server.limits.max_num_seqs:
             return replace(deployment, max_num_seqs=sequences)
         return deployment
@@ -160,8 +161,8 @@ class EngineSettings:
         """A low limit on sequences also shrinks vLLM's CUDA graphs. This keeps their usual size."""
         server = self.resolve(deployment)
         usual = self.resolve(replace(deployment, max_num_seqs=None))
-        tokens = captured_graphs(usual).prefill.most_tokens
+        tokens = captured_graphs(usual).prefill.max_tokens
         widened = replace(deployment, max_graph_tokens=tokens or None)
-        if captured_graphs(server).prefill.most_tokens < tokens and not self.refusal(widened):
+        if captured_graphs(server).prefill.max_tokens < tokens and not self.refusal(widened):
             return widened
         return deployment

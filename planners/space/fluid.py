@@ -17,12 +17,12 @@ def repeated_tokens(workload: Workload) -> Ints:
     for request, blocks in enumerate(traits.blocks or ()):
         counts[request] = sum([traits.block_tokens[block] for block in blocks if block in seen])
         seen.update(blocks)
-        if traits.answer_blocks is not None:
-            seen.add(int(traits.answer_blocks[request]))
+        if traits.output_blocks is not None:
+            seen.add(int(traits.output_blocks[request]))
     return np.minimum(counts, workload.input_tokens - 1)
 
 
-class Mix(NamedTuple):
+class MeanRequest(NamedTuple):
     """The mean request. The cached lengths are what an average token of each phase meets."""
 
     inputs: float  # that are computed
@@ -32,7 +32,7 @@ class Mix(NamedTuple):
     repeated: float  # tokens that it may share with other requests
 
     @classmethod
-    def of(cls, workload: Workload, context: int, repeated: Ints) -> "Mix":
+    def of(cls, workload: Workload, context: int, repeated: Ints) -> "MeanRequest":
         served = np.zeros(len(workload), dtype=bool)
         served[workload.measured] = workload.total_tokens[workload.measured] <= context
         inputs, decodes = 1.0 * workload.input_tokens[served], workload.output_tokens[served] - 1.0
@@ -43,7 +43,7 @@ class Mix(NamedTuple):
         return cls(*map(float, means))
 
 
-def step_s(costs: StepCosts, mix: Mix, decodes: int, prompt_tokens: int) -> float:
+def step_s(costs: StepCosts, mix: MeanRequest, decodes: int, prompt_tokens: int) -> float:
     cached = round(mix.decode_cached)
     below = [(decodes * min(cached, knot), 0) for knot in costs.server.knots]
     decode_ps, prefill_ps = costs.decode_ps(decodes, decodes * cached, below)[0], 0
@@ -59,9 +59,9 @@ def step_s(costs: StepCosts, mix: Mix, decodes: int, prompt_tokens: int) -> floa
     return time_s
 
 
-def most_decodes(design: Design, mix: Mix) -> int:
+def most_decodes(design: Design, mix: MeanRequest) -> int:
     own_tokens = max(1, round(mix.decode_cached - mix.repeated))
-    room = design.pool.size_bytes / design.pool.state.size_bytes(own_tokens)
+    room = design.kv_pool.size_bytes / design.kv_pool.state.size_bytes(own_tokens)
     return max(1, min(design.costs.server.limits.max_num_seqs, int(room)))
 
 
@@ -70,7 +70,7 @@ class Capacity(NamedTuple):
     decodes: int  # the batch at that rate
 
 
-def capacity(design: Design, mix: Mix, tpot_s: float | None) -> Capacity:
+def capacity(design: Design, mix: MeanRequest, tpot_s: float | None) -> Capacity:
     """With perfectly even traffic, every step holds prompts and decodes in the mix's ratio."""
     each_tokens, budget = mix.inputs + mix.decodes, design.costs.server.limits.max_batched_tokens
     most = most_decodes(design, mix)

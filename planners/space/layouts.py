@@ -19,10 +19,10 @@ from ...models.serving.engines import SchedulerConfig
 from ...models.traffic.sharing import Ints
 from ...models.traffic.workloads import Workload
 from ...sim.serving.cluster import simulate
-from ...sim.serving.design import Design, make_design, slowdown_for
-from . import variants
+from ...sim.serving.design import Design, make_design, step_slowdown
+from . import search_space
 from .engine_settings import EngineSettings
-from .fluid import Capacity, Mix, capacity, most_decodes, repeated_tokens, step_s
+from .fluid import Capacity, MeanRequest, capacity, most_decodes, repeated_tokens, step_s
 from .margins import STANDARD_ERRORS
 
 _BUDGETS = (256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 6144, 8192)
@@ -40,7 +40,7 @@ class Candidate:
     design: Design
     capacity: Capacity
     prefill_capacity: Capacity | None = None
-    is_outdone: bool = False  # by another of its layout with fewer bits, or with a host cache
+    is_dominated: bool = False  # by another of its layout with fewer bits, or with a host cache
     is_paced: bool = False  # its limits were lowered for the sake of the TPOT target
     is_unchecked: bool = False  # the search gave it a token budget below the measured range
 
@@ -60,7 +60,7 @@ class Candidate:
         return self.design.prefill.costs.server.gpus if self.design.prefill else 0
 
     @property
-    def intricacy(self) -> tuple[int, int]:
+    def complexity(self) -> tuple[int, int]:
         """Of two at one price, the plainer is listed."""
         deployment = self.scenario.deployment
         lossy = (deployment.weight_dtype == "fp8") + (deployment.kv_dtype == "fp8")
@@ -76,7 +76,7 @@ class Layout:
     price: Price | None
     candidates: tuple[Candidate, ...] = ()
     fault: str = ""  # why there are no candidates
-    alone_s: dict[str, float] | None = None  # the targets' latencies with nothing else running
+    unloaded_s: dict[str, float] | None = None  # the targets' latencies with nothing else running
     most_gpus: int | None = None  # that are available
 
     @property
@@ -88,11 +88,11 @@ class _Replica(NamedTuple):
     """With the largest limits that fit. Without `roomy` it cannot run."""
 
     roomy: Candidate | None
-    alone_s: dict[str, float]
+    unloaded_s: dict[str, float]
     fault: str
 
 
-class Explorer:
+class LayoutEnumerator:
     def __init__(
         self,
         model: Architecture,
@@ -100,21 +100,21 @@ class Explorer:
         scenario: Scenario,
         workload: Workload,
         context: int,
-        freedom: variants.SearchSpace,
+        space: search_space.SearchSpace,
     ) -> None:
         deployment, self._limits_s = scenario.deployment, scenario.targets.limits_s()
         self._settings = EngineSettings(model, calibration, deployment, context, workload.traits)
         repeated = repeated_tokens(workload) * (deployment.mechanisms.cache.prefix_caching != 0)
-        self._has_hits = repeated.sum() > variants.NOTABLE_HITS * workload.input_tokens.sum()
-        if self._has_hits and freedom.choose_router:
+        self._has_hits = repeated.sum() > search_space.NOTABLE_HITS * workload.input_tokens.sum()
+        if self._has_hits and space.choose_router:
             deployment = replace(deployment, router="prefix_aware")
         self._calibration, self._scenario = calibration, scenario
-        self._precisions = variants.precisions(deployment, model, freedom)
-        self._mix = Mix.of(workload, context, repeated)
+        self._precisions = search_space.precisions(deployment, model, space)
+        self._mix = MeanRequest.of(workload, context, repeated)
         self._hard_requests = _hard_requests(workload, scenario, context, repeated)
         # Pools apart only spare decodes from prompts. Spares would have to stand in for either,
         # and vLLM's host cache takes the place of the connector between them.
-        wants_apart = freedom.disaggregate and "tpot" in self._limits_s and self._mix.decodes
+        wants_apart = space.disaggregate and "tpot" in self._limits_s and self._mix.decodes
         self._tries_apart = wants_apart and not (
             deployment.spare or deployment.mechanisms.cache.kv_offload_gib
         )
@@ -130,15 +130,15 @@ class Explorer:
             for tp, replica in replicas.items():
                 own = [*self._aggregated(replica), *self._apart(replica, prefill)]
                 before = found[tp].candidates
-                if not own and found[tp].alone_s is not None and (before or not replica.roomy):
+                if not own and found[tp].unloaded_s is not None and (before or not replica.roomy):
                     continue  # with fewer bits it got less far
                 if device.computes_in("fp8"):
-                    before = tuple(replace(candidate, is_outdone=True) for candidate in before)
+                    before = tuple(replace(candidate, is_dominated=True) for candidate in before)
                 found[tp] = replace(
                     found[tp],
                     candidates=(*before, *own),
                     fault=replica.fault,
-                    alone_s=replica.alone_s if replica.roomy else None,
+                    unloaded_s=replica.unloaded_s if replica.roomy else None,
                 )
         return list(found.values())
 
@@ -159,11 +159,11 @@ class Explorer:
         if not (fault := settings.fault(small)):
             return self._alone(replace(scenario, deployment=small))
         longest_step_s = min(self._limits_s.values())
-        size_gib = variants.offloaded_gib(
+        size_gib = search_space.offloaded_gib(
             settings.resolve(small), self._calibration, longest_step_s
         )
         if size_gib:
-            offloaded = variants.with_group(small, "placement", weights_offload_gib=size_gib)
+            offloaded = search_space.with_group(small, "placement", weights_offload_gib=size_gib)
             if self._settings.starts(offloaded):
                 replica = self._alone(replace(scenario, deployment=offloaded))
                 if not replica.fault:
@@ -174,13 +174,13 @@ class Explorer:
         """Times the hardest requests on a replica that starts, with nothing else running."""
         roomy = self._candidate(scenario, None)
         alone = simulate(roomy.design, self._hard_requests, record=False).latencies_s
-        alone_s = {n: float(np.nan_to_num(alone[n][int(n == "tpot")])) for n in self._limits_s}
+        unloaded_s = {n: float(np.nan_to_num(alone[n][int(n == "tpot")])) for n in self._limits_s}
         faults = (
-            f"{TARGET_NAMES[name]} is {duration(alone_s[name])} even with no other request"
+            f"{TARGET_NAMES[name]} is {duration(unloaded_s[name])} even with no other request"
             for name, limit_s in self._limits_s.items()
-            if alone_s[name] > limit_s
+            if unloaded_s[name] > limit_s
         )
-        return _Replica(roomy, alone_s, next(faults, ""))
+        return _Replica(roomy, unloaded_s, next(faults, ""))
 
     def _candidate(self, scenario: Scenario, tables: StepTables | None) -> Candidate:
         """`tables` are those of another candidate of its layout, if there is one."""
@@ -189,7 +189,7 @@ class Explorer:
             replace(scenario, deployment=deployment),
             self._settings.resolve(deployment),
         )
-        slowdown = slowdown_for(server, self._calibration, scenario.cautious)
+        slowdown = step_slowdown(server, self._calibration, scenario.cautious)
         own_tables = tables or StepTables(server, self._calibration)
         design = make_design(deployment, server, self._calibration, slowdown, lambda *_: own_tables)
         is_chosen = self._scenario.deployment.max_batched_tokens is None
@@ -219,12 +219,12 @@ class Explorer:
         deployments, usual = [deployment], costs.server.limits
         is_open = deployment.mechanisms.cache.kv_offload_gib is None and not costs.streaming
         if self._has_hits and is_open:
-            cached = variants.with_host_cache(deployment, costs.server.device)
+            cached = search_space.with_host_cache(deployment, costs.server.device)
             deployments += [cached] if self._limited(cached, usual, usual) else []
         return [
             replace(
                 self._candidate(replace(roomy.scenario, deployment=limited), costs.tables),
-                is_outdone=own is not deployments[-1],
+                is_dominated=own is not deployments[-1],
                 is_paced=limits != usual,
             )
             for own in deployments
@@ -267,8 +267,8 @@ class Explorer:
         """The one that gets most prompts out of a GPU, of those that are quick enough."""
         limit_s, prompts = self._limits_s.get("ttft", np.inf), self._mix._replace(decodes=0)
         ranked = []
-        for roomy, alone_s, _ in replicas:
-            ttft_s = alone_s.get("ttft", 0)
+        for roomy, unloaded_s, _ in replicas:
+            ttft_s = unloaded_s.get("ttft", 0)
             if roomy and not roomy.design.costs.streaming and ttft_s <= limit_s:
                 own = capacity(roomy.design, prompts, None)
                 rank = (max(ttft_s / limit_s, _PROMPT_SHARE), roomy.scenario.deployment.tp / own[0])
@@ -280,7 +280,7 @@ class Explorer:
         if not (decode and prefill) or decode.design.costs.streaming:
             return []
         sender, receiver = prefill.design.costs, decode.design.costs
-        deployment = variants.with_group(
+        deployment = search_space.with_group(
             decode.scenario.deployment,
             "phases",
             prefill_replicas=1,
@@ -298,8 +298,8 @@ class Explorer:
         tables = {costs.server.gpus: costs.tables for costs in (sender, receiver)}
         server = self._settings.resolve(deployment)
         # Pools apart have an interval of their own.
-        slowdown = slowdown_for(server, self._calibration, self._scenario.cautious)
-        if replica.alone_s["tpot"] * slowdown / receiver.slowdown > tpot_s:
+        slowdown = step_slowdown(server, self._calibration, self._scenario.cautious)
+        if replica.unloaded_s["tpot"] * slowdown / receiver.slowdown > tpot_s:
             return []
         design = make_design(
             deployment, server, self._calibration, slowdown, lambda own, _: tables[own.gpus]

@@ -13,7 +13,7 @@ from statistics import NormalDist
 import numpy as np
 
 from ...models.scenarios.serving import Targets
-from ...sim.serving.run import Run, population
+from ...sim.serving.run import Run, judged_requests
 
 _BATCHES = 20
 # A rerun misses with a chance of 5% at 1.65 standard errors. This sample and the rerun each have
@@ -37,7 +37,7 @@ def doubtful_targets(run: Run, targets: Targets) -> list[str]:
         batch_shares = [batch.mean() for batch in np.array_split(late, _BATCHES)]
         error = np.std(batch_shares, ddof=1) / math.sqrt(_BATCHES)
         bound = (math.sqrt(share) + STANDARD_ERRORS * error / (2 * math.sqrt(share))) ** 2
-        if bound * len(late) > targets.allowed_misses(population(run.workload, name)):
+        if bound * len(late) > targets.allowed_misses(judged_requests(run.workload, name)):
             names.append(name)
     return names
 

@@ -6,19 +6,19 @@ from contextlib import chdir
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...models.base.errors import InputError, blame
-from ...models.base.files import StrPath, check_format, read_toml
+from ...models.base.errors import InputError, error_context
 from ...models.base.validation import check_keys
+from ...models.files import StrPath, check_format, read_toml
 from ...models.records.results import Result
 from ...models.scenarios.examples import scenario_path
 from ...models.scenarios.fleet import read_fleet
-from ...models.scenarios.jobs import QUEUE_KEYS, read_queue
-from ...models.scenarios.options import FLEET_SETTINGS, SERVING_PARSERS
-from ...models.scenarios.serving import FORMAT, command_for, read_scenario
-from ...models.scenarios.training import KEYS, read_question
+from ...models.scenarios.jobs import QUEUE_OPTIONS, read_queue
+from ...models.scenarios.options import FLEET_OPTIONS, SERVING_OPTIONS
+from ...models.scenarios.serving import SCENARIO_FORMAT, command_for, read_scenario
+from ...models.scenarios.training import TRAINING_OPTIONS, read_training_scenario
 from ...sim.metrics.summary import run_scenario
-from ..analysis.fleets import judge_fleet
-from ..training.jobs import judge_queue
+from ..analysis.fleets import evaluate_fleet
+from ..training.job_queue import simulate_queue
 from ..training.plan import plan_training
 
 Answer = dict[str, Any]  # the command's JSON document, or only its `error`
@@ -37,15 +37,15 @@ class Point(NamedTuple):
         return scenario_path(self.scenario) or Path(self.scenario)
 
 
-class Question:
+class SweptScenario:
     """A scenario file, which says what command answers it and which keys it has."""
 
     def __init__(self, scenario: StrPath, prices: StrPath | None) -> None:
         name = os.fspath(scenario)
         self._base = Point(os.getcwd(), name, {}, os.fspath(prices) if prices else None)
         self._document = document = read_toml(self._base.path)
-        with blame(name):
-            check_format(document, FORMAT)
+        with error_context(name):
+            check_format(document, SCENARIO_FORMAT)
         self.command = command_for(document)
         tables = document.get("services")
         listed = enumerate(tables if isinstance(tables, list) else [], 1)
@@ -53,10 +53,10 @@ class Question:
 
     def _keys(self) -> Collection[str]:
         if "jobs" in self._document:
-            return QUEUE_KEYS
+            return QUEUE_OPTIONS
         if self.command == "train":
-            return KEYS
-        return [*SERVING_PARSERS, *(FLEET_SETTINGS if self.command == "fleet" else ())]
+            return TRAINING_OPTIONS
+        return [*SERVING_OPTIONS, *(FLEET_OPTIONS if self.command == "fleet" else ())]
 
     def point(self, given: Mapping[str, Any]) -> Point:
         """A key may follow its section's name, or in a fleet its service's."""
@@ -64,7 +64,7 @@ class Question:
         for target, value in given.items():
             owner, _, key = target.rpartition(".")
             key = key.lstrip("-").replace("-", "_")
-            with blame("--vary"):
+            with error_context("--vary"):
                 check_keys([key], self._keys())
                 if owner and self._services and owner not in self._document:
                     check_keys([owner], self._services)
@@ -90,9 +90,9 @@ def _result(point: Point) -> Result:
     path, overrides, prices = point.path, point.overrides, point.prices
     command = command_for(document := read_toml(path))
     if "jobs" in document:
-        return judge_queue(read_queue(path, overrides), prices)
+        return simulate_queue(read_queue(path, overrides), prices)
     if command == "fleet":
-        return judge_fleet(read_fleet(path, overrides), prices)
+        return evaluate_fleet(read_fleet(path, overrides), prices)
     if command == "train":
-        return plan_training(read_question(path, overrides), 1, False, prices)
+        return plan_training(read_training_scenario(path, overrides), 1, False, prices)
     return run_scenario(read_scenario(path, overrides), prices=prices)

@@ -12,20 +12,20 @@ from typing import Any
 
 from ...data import FOLDER
 from ...models.base.errors import InputError
-from ...models.base.files import (
+from ...models.base.units import MIB
+from ...models.checkpoints.catalogue import load_model
+from ...models.files import (
     StrPath,
     change_stamp,
-    check_no_output,
-    located,
+    check_not_an_output,
     open_binary,
     read_json,
     read_toml,
+    resolve_path,
     watching_reads,
     write_text,
 )
-from ...models.base.units import MIB
-from ...models.checkpoints.catalogue import load_model
-from ...models.scenarios.paths import anchored, folder_of, names_file
+from ...models.scenarios.paths import folder_of, names_file, rebase_paths
 from .points import Answer, Point
 
 # The folders of roofcast that a point's answer can come from, and the libraries that compute it.
@@ -84,8 +84,8 @@ class Store:
         return hashlib.sha256(facts.encode()).hexdigest()[:32]
 
     def _read_document(self, path: Path) -> dict[str, Any]:
-        self._stamps[located(path)] = change_stamp(located(path))
-        document = anchored(read_toml(path), folder_of(path))
+        self._stamps[resolve_path(path)] = change_stamp(resolve_path(path))
+        document = rebase_paths(read_toml(path), folder_of(path))
         document.pop("record", None)
         return document
 
@@ -110,7 +110,7 @@ class Store:
                     while file.read(MIB):
                         pass
         for path in filter(os.path.exists, (name, os.path.join(name, "config.json"))):
-            check_no_output(path)  # the workers that read it know of no outputs
+            check_not_an_output(path)  # the workers that read it know of no outputs
         return digest.hexdigest()
 
     def read(self, name: str) -> Answer | None:

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...models.base.errors import InputError, check_range
-from ...models.base.files import StrPath
-from ...models.base.progress import Progress, silent
-from ...models.records.results import Result, cells
-from .points import Point, Question
+from ...models.base.progress import Progress, no_progress
+from ...models.files import StrPath
+from ...models.records.results import Result, flatten
+from .points import Point, SweptScenario
 from .store import Store
 from .workers import on_processes, on_ray
 
@@ -31,12 +31,12 @@ class Sweep(Result):
 
 
 def run_sweep(
-    question: Question,
+    question: SweptScenario,
     vary: Mapping[str, Sequence[Any]],
     store: StrPath | None,
     workers: int | None,
     ray: str | None,
-    progress: Progress = silent,
+    progress: Progress = no_progress,
 ) -> Sweep:
     check_range("workers", workers, 1, 4096)
     if ray and workers:
@@ -60,7 +60,7 @@ def run_sweep(
                 answers[name] = answer
                 progress("Sweeping", len(answers) / count)
     rows = [
-        {**given, **dict(cells(answers[name])), **given}
+        {**given, **dict(flatten(answers[name])), **given}
         for given, name in zip(grid, names, strict=True)
     ]
     columns = [*dict.fromkeys(key for row in rows for key in row if key != "error"), "error"]

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from ...models.llm.blocks import WHOLE
+from ...models.llm.blocks import SINGLE_GPU
 from . import model_code
 from .model_code import TORCH_DTYPES, Code, call
 from .rows import Rows, Run, Tool, filled, nested
@@ -45,7 +45,7 @@ def _offload_rows(part: str, section: str) -> Rows:
 def _buffer_values(run: Run) -> int | None:
     """Each rank's part of the largest parameter must fit in one buffer."""
     blocks = [run.model.embedding, *(block for block, _ in run.model.blocks)]
-    largest = max(m.copies * m.inputs * m.outputs for b in blocks for m in b.matrices(WHOLE))
+    largest = max(m.copies * m.inputs * m.outputs for b in blocks for m in b.matrices(SINGLE_GPU))
     values = -(-largest // run.job.dp)
     return values if _device(run, "weights") == "nvme" and values > _USUAL_BUFFER_VALUES else None
 

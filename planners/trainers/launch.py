@@ -27,7 +27,7 @@ _GPU_RULES: Rows = {
 }
 
 
-class Settings(NamedTuple):
+class FrameworkSettings(NamedTuple):
     """`docs/training.md` explains the fields. All are empty where roofcast prints no settings."""
 
     settings: str
@@ -75,12 +75,12 @@ def leaner_loss(run: Run) -> str | None:
     return None
 
 
-def framework_settings(run: Run) -> Settings:
+def framework_settings(run: Run) -> FrameworkSettings:
     """Return the settings that start this job as it was sized."""
     tool = tool_of(run)
     if tool is None or run.job.patched:
-        return Settings("", "", "", "", {}, "", [])
-    return Settings(
+        return FrameworkSettings("", "", "", "", {}, "", [])
+    return FrameworkSettings(
         settings=tool.settings(run),
         settings_for=tool.name,
         settings_version=tool.version,

@@ -167,7 +167,7 @@ RULES: Rows = {
     "--ep {job.ep} and --tp {job.tp} leave part of a group of experts. Make one a multiple of "
     "the other.": lambda r: max(r.job.ep, r.job.tp) % min(r.job.ep, r.job.tp),
     "--ep {job.ep} does not divide the GPUs of one --shard-group. Raise the group, or lower "
-    "--ep.": lambda r: r.job.zero and r.job.group * r.job.tp % r.job.ep,
+    "--ep.": lambda r: r.job.zero and r.job.zero_group_size * r.job.tp % r.job.ep,
     "With --cp-exchange all_to_all, --tp times --cp must divide the KV heads of {model.name}. "
     "Lower one, or use --cp-exchange ring.": lambda r: (
         r.exchanges_heads and not r.divides_kv_heads(r.job.tp * r.job.cp)
@@ -220,7 +220,7 @@ OMISSIONS: Rows = {
     "{job.train}": lambda r: r.job.train != "full",
     "{job.optimizer}": lambda r: r.job.optimizer not in _OPTIMIZERS,
     "int8 moments": lambda r: r.job.optimizer_state == "int8",
-    "the {job.loss} loss": lambda r: r.job.has_loss_in_pieces,
+    "the {job.loss} loss": lambda r: r.job.has_chunked_loss,
     "offloaded weights": lambda r: "weights" in r.job.offloaded,
     "offloaded gradients": lambda r: "gradients" in r.job.offloaded,
     "offload to a drive": lambda r: "nvme" in r.job.offloaded.values(),

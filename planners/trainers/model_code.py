@@ -65,12 +65,12 @@ def _attention(run: Run) -> str | None:
 
 
 def _target_modules(run: Run) -> str | list[str]:
-    if set(run.job.targets) == set(LORA_TARGETS):
+    if set(run.job.lora_modules) == set(LORA_TARGETS):
         return "all-linear"
     is_latent = run.blocks(LatentAttention) and not run.blocks(Attention)
     names = [
         module
-        for target in run.job.targets
+        for target in run.job.lora_modules
         if target not in _EXPERT_PARAMETERS or run.blocks(Mlp)
         for module in (is_latent and _LATENT_MODULES.get(target)) or [f"{target}_proj"]
     ]
@@ -79,7 +79,9 @@ def _target_modules(run: Run) -> str | list[str]:
 
 def _target_parameters(run: Run) -> list[str] | None:
     """Experts are parameters of one module, not linear layers."""
-    names = {_EXPERT_PARAMETERS[name] for name in run.job.targets if name in _EXPERT_PARAMETERS}
+    names = {
+        _EXPERT_PARAMETERS[name] for name in run.job.lora_modules if name in _EXPERT_PARAMETERS
+    }
     return [f"experts.{name}" for name in sorted(names)] if names and run.model.experts else None
 
 
@@ -146,7 +148,7 @@ def imports(run: Run) -> list[str]:
 
 def loading_lines(run: Run) -> list[str]:
     """Return statements that leave the model, with any adapters, in the variable `model`."""
-    kind = "AutoModelForCausalLM" if run.model.generates else "AutoModel"
+    kind = "AutoModelForCausalLM" if run.model.is_decoder else "AutoModel"
     if run.model.fills_masks:
         kind = "AutoModelForMaskedLM"
     loading = call(f"transformers.{kind}.from_pretrained", filled(_LOADING, run), run.model.source)

@@ -63,7 +63,7 @@ class Run:
     @property
     def replicas(self) -> int:
         """How many groups of ranks each hold a whole copy of the sharded state."""
-        return self.job.dp * self.job.cp // self.job.group
+        return self.job.dp * self.job.cp // self.job.zero_group_size
 
     @property
     def recomputed_layers(self) -> int:

@@ -6,8 +6,8 @@ from functools import cache
 from typing import NamedTuple
 
 from ...data import FOLDER
-from ...models.base.files import read_toml
 from ...models.checkpoints.catalogue import load_model
+from ...models.files import read_toml
 from ...models.llm.architecture import Architecture
 from ...models.llm.blocks import Attention, LatentAttention, Mlp, Tower
 from ...models.llm.recurrent import Recurrent
@@ -69,7 +69,7 @@ def _longest_context(run: Run) -> float:
 
 def _shard_degree(run: Run) -> int:
     """Context-parallel ranks always share the weights, and do not count in this degree."""
-    return run.job.group // run.job.cp if run.job.zero else 1
+    return run.job.zero_group_size // run.job.cp if run.job.zero else 1
 
 
 def _schedule(run: Run) -> str | None:
@@ -159,7 +159,7 @@ def _lora(run: Run) -> Code:
     is_latent = run.blocks(LatentAttention)
     modules = [
         module
-        for target in run.job.targets
+        for target in run.job.lora_modules
         for module in (is_latent and _LATENT_LORA_MODULES.get(target))
         or [_LORA_MODULES.get(target, "w2")]
     ]
@@ -261,7 +261,7 @@ RULES: Rows = {
     ),
     "TorchTitan always shards the weights over the context-parallel ranks. Use --zero 3, with a "
     "--shard-group that is a multiple of --cp {job.cp}.": lambda r: (
-        r.job.cp > 1 and (r.job.zero == 0 or r.job.group % r.job.cp)
+        r.job.cp > 1 and (r.job.zero == 0 or r.job.zero_group_size % r.job.cp)
     ),
     "TorchTitan has no pipeline for a model with tied embeddings, such as {model.name}. Use "
     "--pp 1.": lambda r: r.job.pp > 1 and r.model.embedding.tied,

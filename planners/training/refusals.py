@@ -23,7 +23,7 @@ def refuse(search: Search) -> NoReturn:
     used = math.prod(own.get(key, 1) for key in ("tp", "pp", "cp"))
     usual = {"dp": gpus // used or 1, **own}
     job = Training(**{**usual, "virtual_stages": 1, "stage_layers": ()})
-    model.check(job.shard)
+    model.check_parallel(job.parallel)
     check_stages(model, job)
     if "stage_layers" in own and "pp" in own:
         check_stages(model, Training(**usual))

@@ -8,14 +8,14 @@ from typing import Any
 from ...estimators.memory.overhead import TIGHT
 from ...models.base.errors import InputError
 from ...models.base.units import GIB, gib
-from ...models.scenarios.training import ALIASES
+from ...models.scenarios.training import TRAINING_ALIASES
 from ...models.training.cluster import MOST_GPUS
-from ..memory.tier_room import SIZE_OPTIONS
+from ..memory.node_tiers import TIER_SIZE_OPTIONS
 from ..trainers.launch import omissions
 from ..trainers.rows import Run
-from .options import Remedy, Simulated
+from .layouts import Options, Split
+from .results import Remedy, Simulated
 from .search import SIMULATED, Search, flags
-from .splits import Options, Split
 
 _AMPLE_BYTES = 2**60
 _MOST_DOUBLINGS = 10
@@ -32,13 +32,13 @@ _LOSSY: tuple[Options, ...] = (
 
 
 def _remedy(options: Options, found: Simulated, alters_results: bool = False) -> Remedy:
-    names = {own: alias for alias, own in ALIASES.items()}
+    names = {own: alias for alias, own in TRAINING_ALIASES.items()}
     named = {names.get(key, key): value for key, value in options.items()}
     return Remedy(named, flags(options), found.slowest.step_s, alters_results)
 
 
 def _tier_size(found: Simulated, tier: str) -> Options:
-    return {SIZE_OPTIONS[tier]: f"{math.ceil(found.room.tier_bytes[tier] / GIB)}GiB"}
+    return {TIER_SIZE_OPTIONS[tier]: f"{math.ceil(found.room.tier_bytes[tier] / GIB)}GiB"}
 
 
 def lossy_plans(search: Search) -> Iterator[tuple[Options, list[Simulated]]]:
@@ -64,7 +64,7 @@ def _fastest(search: Search, most: int = SIMULATED) -> list[Simulated]:
 def _layout_changes(search: Search, found: Simulated, keys: list[str]) -> dict[str, Any]:
     """Of these options, those in which a layout differs from what the user asked for."""
     given = {"offload": "none", **search.own}
-    values = vars(found.job) | {"shard_group": found.job.group}
+    values = vars(found.job) | {"shard_group": found.job.zero_group_size}
     return {key: values[key] for key in keys if key in given and values[key] != given[key]}
 
 
@@ -101,7 +101,7 @@ def _all_together(search: Search) -> Iterator[Remedy]:
             options = {**_layout_changes(search, best, freed), **loss}
             if gpus != search.values["gpus"]:
                 options["gpus"] = gpus
-            if best.room.tier_bytes["host"] > search.sites[0].tier("host").free_bytes:
+            if best.room.tier_bytes["host"] > search.node_groups[0].tier("host").free_bytes:
                 options |= _tier_size(best, "host")
             yield _remedy(options, best)
             return
@@ -111,7 +111,7 @@ def _larger_tiers(search: Search) -> Iterator[Remedy]:
     for tier in ("host", "nvme", "cxl"):
         if tier == "cxl" and not (search.nearest and tier in search.nearest.short_tiers):
             continue
-        found = search.changed({SIZE_OPTIONS[tier]: _AMPLE_BYTES}).fastest()
+        found = search.changed({TIER_SIZE_OPTIONS[tier]: _AMPLE_BYTES}).fastest()
         if using := [each for each in found if each.room.tier_bytes[tier]]:
             least = min(using, key=lambda each: each.room.tier_bytes[tier])
             yield _remedy(_tier_size(least, tier), least)
@@ -159,6 +159,6 @@ def shortfall(search: Search) -> str:
     if own.verdict == TIGHT and not own.shortages:
         text += (
             f" It is tight: with no spare blocks in the allocator it may need only "
-            f"{gib(own.need.least_bytes)}, but most such jobs run out of memory."
+            f"{gib(own.need.low_bytes)}, but most such jobs run out of memory."
         )
     return text

@@ -13,22 +13,22 @@ from itertools import islice
 from typing import NamedTuple
 
 from ...estimators.memory.overhead import FITS
-from ...estimators.training.step_builder import Planner
+from ...estimators.training.step_builder import StepPlanner
 from ...models.base.errors import InputError, flag
 from ...models.base.settings import build
 from ...models.hardware.devices import load_device
 from ...models.hardware.edits import Hardware
-from ...models.scenarios.training import ALIASES
+from ...models.scenarios.training import TRAINING_ALIASES
 from ...models.training.cluster import Cluster
-from ...models.training.defaults import check_computes, training_job
+from ...models.training.defaults import check_dtype_supported, training_job
 from ...models.training.job import Training, frameworks
 from ...models.training.stages import check_divides
-from ...sim.training.step import roles, run_step, with_stages
-from ..memory.tier_room import usual_tier_sizes
+from ...sim.training.placement import data_parallel_groups, run_step, with_stages
+from ..memory.node_tiers import usual_tier_sizes
 from ..trainers.launch import leaner_loss, omissions, refusals, tool_of
 from ..trainers.rows import Run
-from .options import Room, Simulated, room
-from .splits import Options, Ranker, Split, offloads_to_try, splits
+from .layouts import Options, Ranker, Split, offloads_to_try, splits
+from .results import Room, Simulated, room
 
 SIMULATED = 24
 _NEAREST_TRIED = 20  # splits that are sized, though none can fit, to say by how much
@@ -47,12 +47,14 @@ class _Candidate(NamedTuple):
 class Search:
     """The search for one question. `own` has the job's options that the user fixed."""
 
-    def __init__(self, planner: Planner, values: Options, may_offload: bool | None = None) -> None:
+    def __init__(
+        self, planner: StepPlanner, values: Options, may_offload: bool | None = None
+    ) -> None:
         self.planner = planner
         self.values = values
         device = build(Hardware, values).edited(load_device(values["gpu"]))
         self.cluster = build(Cluster, {**usual_tier_sizes(values, device), **values})
-        self.sites = self.cluster.sites(device, values["gpus"])
+        self.node_groups = self.cluster.node_groups(device, values["gpus"])
         self.own = {key: value for key, value in values.items() if key in _FIELDS}
         # With these three fixed, the question is about one job, which `memory` would size too.
         is_one_job = self.own.keys() >= {"batch", "recompute", "zero"}
@@ -61,9 +63,9 @@ class Search:
         self.refused = Counter[str]()  # how many splits each of the framework's rules has refused
         self._short_of_host: list[_Candidate] = []
         self._fixed = cache(self._fixed_options)
-        self._ranker = cache(lambda name: Ranker(planner, self._fixed(name), self.sites[0]))
-        for site in self.sites:
-            check_computes(site.device, values)
+        self._ranker = cache(lambda name: Ranker(planner, self._fixed(name), self.node_groups[0]))
+        for site in self.node_groups:
+            check_dtype_supported(site.device, values)
 
     def changed(self, options: Options, freed: Collection[str] = ()) -> "Search":
         """Return the search with these options set, and with the `freed` ones left open."""
@@ -73,7 +75,7 @@ class Search:
     def _outline(self, framework: str) -> Run:
         """The job before it is split, which shows what the framework can do for it."""
         unsplit = {"framework": framework, "recompute": "full", **self.own, "virtual_stages": 1}
-        return Run(self.planner.model, training_job(unsplit), self.sites[0].device)
+        return Run(self.planner.model, training_job(unsplit), self.node_groups[0].device)
 
     @cached_property
     def frameworks(self) -> list[str]:
@@ -100,11 +102,13 @@ class Search:
     def _fixed_options(self, framework: str) -> Options:
         """The user's, and overlapped tensor parallelism wherever it starts: it costs nothing."""
         fixed = {"framework": framework, **self.own}
-        if not all(site.device.computes_in("bf16") for site in self.sites):
+        if not all(site.device.computes_in("bf16") for site in self.node_groups):
             fixed.setdefault("dtype", "fp16")
         run = self._outline(framework)
         if (tool := tool_of(run)) and fixed.get("sequence_parallel", True):
-            overlaps = (tool.overlaps_tp(replace(run, device=site.device)) for site in self.sites)
+            overlaps = (
+                tool.overlaps_tp(replace(run, device=site.device)) for site in self.node_groups
+            )
             fixed.setdefault("tp_overlap", all(overlaps))
         return fixed
 
@@ -113,12 +117,12 @@ class Search:
         offloads = [fixed.get("offload", "none")]
         if offloading:
             offloads = offloads_to_try(frameworks()[framework], self.cluster)
-        return splits(self.planner.model, fixed, self.sites[0], self.values["gpus"], offloads)
+        return splits(self.planner.model, fixed, self.node_groups[0], self.values["gpus"], offloads)
 
     def placed(self, job: Training) -> Training:
         """Return the job with its stages cut, or refuse one that the nodes cannot hold."""
-        job = with_stages(self.planner, job, self.cluster, self.sites)
-        roles(self.planner, job, self.cluster, self.sites)
+        job = with_stages(self.planner, job, self.cluster, self.node_groups)
+        data_parallel_groups(self.planner, job, self.cluster, self.node_groups)
         return job
 
     def _starting(self, framework: str, found: Iterable[Split]) -> Iterator[tuple[Split, Training]]:
@@ -127,7 +131,7 @@ class Search:
             try:
                 job = training_job({**self._fixed(framework), **split._asdict()})
                 check_divides(model, job)
-                runs = (Run(model, job, site.device) for site in self.sites)
+                runs = (Run(model, job, site.device) for site in self.node_groups)
                 messages = [message for run in runs for message in refusals(run)]
                 self.refused.update(messages)
                 if not messages:
@@ -148,8 +152,8 @@ class Search:
     ) -> Iterator[tuple[Split, Training]]:
         ranker = self._ranker(framework)
         found = list(self._splits(framework, offloading))
-        most_bytes = max(site.device.memory_bytes for site in self.sites)
-        small = [split for split in found if ranker.least_bytes(split) <= most_bytes]
+        high_bytes = max(site.device.memory_bytes for site in self.node_groups)
+        small = [split for split in found if ranker.least_bytes(split) <= high_bytes]
         hopeful = [split for split in small if ranker.passes_s(split) < slowest_s]
         is_empty = True
         for pair in self._starting(framework, sorted(hopeful, key=ranker.step_s)):
@@ -165,7 +169,11 @@ class Search:
         """Up to the `most`-th that fits safely."""
         short_of_host = 0
         for split, job in self._ranked(framework, offloading, slowest_s):
-            own = room(self.planner, job, roles(self.planner, job, self.cluster, self.sites))
+            own = room(
+                self.planner,
+                job,
+                data_parallel_groups(self.planner, job, self.cluster, self.node_groups),
+            )
             if own.fits:
                 yield _Candidate(split, job, own)
                 most -= own.verdict == FITS
@@ -181,7 +189,7 @@ class Search:
 
     def _simulated(self, candidate: _Candidate) -> Simulated:
         job = candidate.job
-        own_roles = roles(self.planner, job, self.cluster, self.sites)
+        own_roles = data_parallel_groups(self.planner, job, self.cluster, self.node_groups)
         steps = [run_step(self.planner, job, role) for role in own_roles]
         return Simulated(job, candidate.room, steps)
 
@@ -227,10 +235,10 @@ def _has_margin(candidate: _Candidate) -> bool:
 
 
 def _excess(own: Room) -> tuple[float, float]:
-    return max(own.need.most_bytes / own.capacity_bytes, 1), sum(own.tier_bytes.values())
+    return max(own.need.high_bytes / own.capacity_bytes, 1), sum(own.tier_bytes.values())
 
 
 def flags(options: Options) -> str:
     """Return these options as they are typed after `roofcast train`."""
-    names = {own: alias for alias, own in ALIASES.items()}
+    names = {own: alias for alias, own in TRAINING_ALIASES.items()}
     return " ".join(f"{flag(names.get(key, key))} {value}" for key, value in options.items())

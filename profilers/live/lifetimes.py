@@ -20,7 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ...models.base.errors import InputError, check_choice
-from ...models.training.lifetimes import Lifetime, Lifetimes
+from ...models.training.lifetimes import TensorLifetime, TracedStep
 
 _OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "adamw": torch.optim.AdamW,
@@ -50,11 +50,11 @@ class _Recorder(TorchDispatchMode):
     def __init__(self, mode: fake_tensor.FakeTensorMode, watch: Watch | None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._mode, self._watch = mode, watch
-        self.tensors: list[Lifetime] = []
+        self.tensors: list[TensorLifetime] = []
         self.phases: list[tuple[int, str]] = []
         self.scopes = [""]
         self._clock = itertools.count()
-        self._alive: dict[int, Lifetime] = {}
+        self._alive: dict[int, TensorLifetime] = {}
 
     def begin(self, phase: str) -> None:
         self.phases.append((next(self._clock), phase))
@@ -65,7 +65,9 @@ class _Recorder(TorchDispatchMode):
             if rename:
                 known.name, known.kind = name, kind
         elif storage.nbytes():
-            made = Lifetime(name, kind, tuple(tensor.shape), storage.nbytes(), next(self._clock))
+            made = TensorLifetime(
+                name, kind, tuple(tensor.shape), storage.nbytes(), next(self._clock)
+            )
             self._alive[id(storage)] = made
             self.tensors.append(made)
             weakref.finalize(storage, self._freed, id(storage))
@@ -158,7 +160,7 @@ def trace_lifetimes(
     loss: Callable[[Any], torch.Tensor] | None = None,
     as_cuda: bool = False,
     watch: Watch | None = None,
-) -> Lifetimes:
+) -> TracedStep:
     """Training steps with an optimizer; without one, a forward pass that keeps no gradients."""
     mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
     recorder = _Recorder(mode, watch)
@@ -181,7 +183,7 @@ def trace_lifetimes(
     parameters = sum(parameter.numel() for parameter in twin.parameters())
     is_recurrent = any(isinstance(part, torch.nn.RNNBase) for part in twin.modules())
     caveats = [_RECURRENT_CAVEAT] * is_recurrent
-    return Lifetimes(type(module).__name__, parameters, tensors, recorder.phases, caveats)
+    return TracedStep(type(module).__name__, parameters, tensors, recorder.phases, caveats)
 
 
 def _plain(inputs: Any) -> Any:

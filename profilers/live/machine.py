@@ -10,9 +10,9 @@ import tomli_w
 import torch
 
 from ...models.base.errors import InputError
-from ...models.base.files import write_text
 from ...models.base.progress import Progress
-from ...models.hardware.devices import FORMAT, known_device
+from ...models.files import write_text
+from ...models.hardware.devices import FORMAT, find_device
 from ...models.records.measurements import read_cases
 from ...models.records.results import Result
 from ..logs.benchmark_logs import Cells
@@ -86,7 +86,7 @@ def profile_machine(out: Path, device: str | None, budget_s: float, progress: Pr
     """Each row is saved as it is measured, and a later run adds those that are missing."""
     start_s, backend = time.monotonic(), Backend(device)
     rows, warnings = _earlier_rows(out, backend.name), []
-    resumed, known = len(rows), known_device(backend.name)
+    resumed, known = len(rows), find_device(backend.name)
     gpu = known.id if known else str(out.with_suffix(".toml"))
     todo = {str(n): case for n, case in enumerate(cases(backend), 1) if str(n) not in rows}
     common = {"source": "profile", "gpu": Path(gpu).name, "library": "torch", "notes": backend.name}

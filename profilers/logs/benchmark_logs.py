@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ...models.base.dtypes import DTYPES
-from ...models.base.files import StrPath, read_text
+from ...models.files import StrPath, read_text
 
 Cells = dict[str, Any]
 

@@ -2,7 +2,7 @@
 
 import re
 
-from ...models.base.files import StrPath, read_start
+from ...models.files import StrPath, read_start
 
 KINETO, NSYS_TRACE, NSYS_SUMMARY = "pytorch-profiler", "nsys-gpu-trace", "nsys-kernel-summary"
 NCU, SMI_QUERY, SMI_DMON, DCGM = "ncu", "nvidia-smi-query", "nvidia-smi-dmon", "dcgm-dmon"

@@ -6,18 +6,18 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
-from ...models.base.csv_tables import Row, Table
 from ...models.base.errors import InputError, flag
-from ...models.base.files import StrPath
-from ...models.hardware.devices import known_device
-from ...models.records.measurements import read_measured
+from ...models.files import StrPath
+from ...models.files.csv_tables import Row, Table
+from ...models.hardware.devices import find_device
+from ...models.records.measurements import read_measured_tables
 from ..traces.gpu_trace import GpuTrace
 from ..traces.kineto import read_kineto
 from ..traces.timeline import operator_times_us
 from . import formats
 from .benchmark_logs import Cells, Imported, read_llama_bench, read_nccl, read_vllm_bench
 from .server_logs import read_request_log, read_startup
-from .telemetry import loaded_power_w, read_series
+from .telemetry import loaded_power_w, read_telemetry
 
 LOGS = {
     formats.NCCL: read_nccl,
@@ -68,7 +68,7 @@ def as_csv(rows: Iterable[Cells], columns: Sequence[str]) -> str:
     return text.getvalue()
 
 
-def as_rows(path: StrPath, rows: Sequence[Cells]) -> list[Row]:
+def rows_from_dicts(path: StrPath, rows: Sequence[Cells]) -> list[Row]:
     """Their lines count from 1."""
     if not rows:
         return []
@@ -92,7 +92,7 @@ def _completed(path: StrPath, imported: Imported, conditions: Mapping[str, objec
             raise InputError(
                 f"{path}: does not say what was run, or on what. Add {' and '.join(missing)}."
             )
-        if "gpu" not in given and not known_device(str(row["gpu"])):
+        if "gpu" not in given and not find_device(str(row["gpu"])):
             raise InputError(
                 f"{path}: its GPU, {row['gpu']!r}, is not in the catalogue. Add --gpu with a name "
                 "from `roofcast gpus`, or with your own TOML file."
@@ -107,7 +107,7 @@ def _add_power(path: StrPath, kind: str, runs: list[Cells]) -> None:
             f"{path}: a power log does not say what ran. Give it with one `vllm bench` or "
             "`llama-bench` run, logged at the same time."
         )
-    powers_w = sorted(filter(None, map(loaded_power_w, read_series(path, kind).values())))
+    powers_w = sorted(filter(None, map(loaded_power_w, read_telemetry(path, kind).values())))
     gpus = int(runs[0].get("tp") or 1) * int(runs[0].get("pp") or 1)
     if len(powers_w) < gpus:
         raise InputError(
@@ -117,12 +117,14 @@ def _add_power(path: StrPath, kind: str, runs: list[Cells]) -> None:
     runs[0]["measured_power_w"] = sum(powers_w[-gpus:])
 
 
-def read_any(
+def import_measurements(
     paths: Iterable[StrPath], conditions: Mapping[str, object]
 ) -> tuple[dict[str, list[Row]], list[str]]:
     """Rows by table, and notes. `conditions` hold for the tools' files, and not for tables."""
     kinds = {path: formats.recognise(path) for path in paths}
-    tables = defaultdict(list, read_measured(path for path, kind in kinds.items() if not kind))
+    tables = defaultdict(
+        list, read_measured_tables(path for path, kind in kinds.items() if not kind)
+    )
     if conditions and not any(kinds.values()):
         raise InputError(
             f"{flag(min(conditions))} is for tools' files. In a table, fill in its column."
@@ -146,6 +148,6 @@ def read_any(
         if kind and kind in TELEMETRY:
             _add_power(path, kind, runs)
     for path, each in found.items():
-        tables[each.table] += as_rows(path, each.rows)
+        tables[each.table] += rows_from_dicts(path, each.rows)
     notes = [f"{path}: {note}" for path, each in found.items() for note in each.notes]
     return dict(tables), notes

@@ -4,10 +4,10 @@ import re
 
 import numpy as np
 
-from ...models.base.csv_tables import Table
-from ...models.base.errors import InputError, blame, check_positive
-from ...models.base.files import StrPath, read_text
+from ...models.base.errors import InputError, check_positive, error_context
 from ...models.base.ops import Floats
+from ...models.files import StrPath, read_text
+from ...models.files.csv_tables import Table
 from ...models.traffic.request_logs import own_table
 from ...models.traffic.traces import read_trace
 from .benchmark_logs import Imported
@@ -43,7 +43,7 @@ def read_latencies_s(path: StrPath, own_columns: str | None = None) -> dict[str,
     table = own_table(path, read_text(path), own_columns) if own_columns else Table(path, columns)
     table.require(*columns)
     for row in table:
-        with blame(f"{path}, line {row.line}"):
+        with error_context(f"{path}, line {row.line}"):
             rows.append([row.number(column) for column in columns])
             check_positive("measured_ttft_ms", rows[-1][0])
             if (rows[-1][1] or np.inf) * 1e3 < 0.99 * (rows[-1][0] or 0):

@@ -8,10 +8,10 @@ from datetime import datetime
 
 import numpy as np
 
-from ...models.base.errors import InputError, blame
-from ...models.base.files import StrPath, read_text
+from ...models.base.errors import InputError, error_context
 from ...models.base.ops import Floats
-from ...models.base.timestamps import read_timestamps
+from ...models.files import StrPath, read_text
+from ...models.files.timestamps import read_timestamps
 from .formats import SMI_QUERY
 
 TIME, POWER, ENERGY = "time_s", "power_w", "energy_mj"
@@ -110,7 +110,7 @@ def _places_in_bursts(times_s: Floats) -> list[str]:
     return [str(place % gpus) for size in sizes.tolist() for place in range(size)]
 
 
-def read_series(path: StrPath, kind: str, columns: Sequence[str] = ()) -> dict[str, Series]:
+def read_telemetry(path: StrPath, kind: str, columns: Sequence[str] = ()) -> dict[str, Series]:
     """By GPU."""
     text = read_text(path)
     lines = [line for line in text.split("\n") if line.strip(" ,;\t")]
@@ -118,7 +118,7 @@ def read_series(path: StrPath, kind: str, columns: Sequence[str] = ()) -> dict[s
         samples = list(_queried(path, lines, columns) if kind == SMI_QUERY else _monitored(lines))
     except csv.Error as error:
         raise InputError(f"{path}: {error}. Check its quotes.") from None
-    with blame(path):
+    with error_context(path):
         times_s = _times_s(samples, text)
     key = next((name for name in _IDENTIFIERS if samples and name in samples[0]), None)
     gpus = (

@@ -11,7 +11,7 @@ import ijson
 import numpy as np
 
 from ...models.base.errors import InputError
-from ...models.base.files import StrPath, open_utf8, read_start
+from ...models.files import StrPath, open_utf8, read_start
 from .aten import shape_of
 from .gpu_trace import GpuTrace, Ids, Numbering, Shape, TraceBuilder
 

@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ...models.base.csv_tables import Row, Table, parse_number
-from ...models.base.errors import InputError, blame
-from ...models.base.files import StrPath, read_text
+from ...models.base.errors import InputError, error_context
+from ...models.files import StrPath, read_text
+from ...models.files.csv_tables import Row, Table, parse_number
 from .gpu_trace import GpuTrace, TraceBuilder
 
 _MICROSECONDS = {
@@ -88,7 +88,7 @@ def _timed_rows(table: Table, *names: str) -> Iterator[tuple[Row, list[float]]]:
             raise InputError(f"{table.path}: has no column {name} (ns). Export it again.")
         columns.append((header[0], _MICROSECONDS[header[1][0].lower()]))
     for row in table:
-        with blame(f"{table.path}, line {row.line}"):
+        with error_context(f"{table.path}, line {row.line}"):
             times = [(_number(row.text(c) or "", table.separator), unit) for c, unit in columns]
             if any(time is None for time, _ in times) or not row.text("Name"):
                 raise InputError("its time or name is missing. Export it again, or drop the line.")
@@ -111,7 +111,7 @@ def read_kernel_summary(path: StrPath) -> list[tuple[str, int, float]]:
     """Each kernel's name, launches and total microseconds."""
     table, totals = _from_header(path, "Instances", "Instances", "Name"), []
     for row, (time_us,) in _timed_rows(table, "Total Time"):
-        with blame(f"{path}, line {row.line}"):
+        with error_context(f"{path}, line {row.line}"):
             totals.append((row.text("Name") or "", row.count("Instances") or 0, time_us))
     return totals
 
@@ -159,7 +159,7 @@ def read_counters(path: StrPath) -> list[CountedKernel]:
             figure = _FIGURES.get(metric or "", "")
             if not figure or (figure.endswith("percent") and unit not in ("%", None)):
                 continue  # Memory Throughput comes in bytes a second too
-            with blame(f"{path}, line {row.line}"):
+            with error_context(f"{path}, line {row.line}"):
                 if (value := _number(text or "", table.separator)) is not None:
                     scale = _MICROSECONDS.get((unit or "ns")[0], 1) if figure == "time_us" else 1
                     figures[figure] = value * scale

@@ -23,7 +23,7 @@ _LONGEST_CHAIN = 8
 
 
 @dataclass(frozen=True)
-class Usage:
+class GpuUsage:
     """Microseconds, summed over GPUs. Each GPU's span runs from its first work to its last."""
 
     span_us: float
@@ -46,7 +46,7 @@ class RankedKernel:
 
 
 @dataclass(frozen=True)
-class Chain:
+class FusionChain:
     """Kernels that follow each other again and again, and could be one."""
 
     kernels: list[str]
@@ -75,7 +75,7 @@ def _busy_us(trace: GpuTrace, chosen: np.ndarray) -> float:
     return sum(span_us - float(gaps_us.sum()) for _, gaps_us, span_us in each)
 
 
-def usage(trace: GpuTrace) -> Usage:
+def gpu_usage(trace: GpuTrace) -> GpuUsage:
     span_us = idle_us = host_wait_us = 0.0
     delays_us = trace.start_us - trace.launched_us
     for device in np.unique(trace.device):
@@ -88,7 +88,7 @@ def usage(trace: GpuTrace) -> Usage:
         for chosen in (communicates, trace.is_kernel & ~communicates, trace.is_kernel)
     )
     has_launches = not np.isnan(delays_us).all()
-    return Usage(
+    return GpuUsage(
         span_us=span_us,
         gpu_busy_us=span_us - idle_us,
         gpu_idle_us=idle_us,
@@ -100,7 +100,7 @@ def usage(trace: GpuTrace) -> Usage:
     )
 
 
-def ranked(name: str, launches: int, time_us: float, share: float) -> RankedKernel:
+def ranked_kernel(name: str, launches: int, time_us: float, share: float) -> RankedKernel:
     limit = 1 / (1 - share) if share < 1 - 1e-9 else None
     return RankedKernel(name, launches, time_us, share, 1 / (1 - share / 2), limit)
 
@@ -120,7 +120,9 @@ def rank_kernels(trace: GpuTrace, span_us: float) -> list[RankedKernel]:
         for values in (1.0, trace.duration_us, alone_us / (span_us or 1))
     ]
     kernels = [
-        ranked(name, int(n), *rest) for name, n, *rest in zip(trace.names, *sums, strict=True) if n
+        ranked_kernel(name, int(n), *rest)
+        for name, n, *rest in zip(trace.names, *sums, strict=True)
+        if n
     ]
     return sorted(kernels, key=lambda kernel: (-kernel.share, -kernel.time_us))
 
@@ -131,7 +133,7 @@ def _output_bytes(shape: Shape) -> int:
     return int(np.prod([float(size) for size in sizes]) * value_bytes(str(cells["dtype"])))
 
 
-def chains(trace: GpuTrace) -> list[Chain]:
+def fusion_chains(trace: GpuTrace) -> list[FusionChain]:
     """A chain is a kernel and the light ones that follow it on its stream."""
     order = np.lexsort((trace.start_us, trace.stream))
     is_apart = (_matching(trace, _COMMUNICATES) | ~trace.is_kernel)[order]
@@ -148,7 +150,7 @@ def chains(trace: GpuTrace) -> list[Chain]:
             for call in set(calls[first : stop - 1]) - {-1, calls[stop - 1]}:
                 saved_bytes[chain] += 2 * output_bytes[trace.shapes[call]]  # written, and read
     found = [
-        Chain(
+        FusionChain(
             [trace.names[name] for name in chain],
             n,
             n * (len(chain) - 1),

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from ...models.base.errors import InputError
-from ...models.base.files import StrPath, write_bytes
+from ...models.files import StrPath, write_bytes
 from ..formatting import printable
 
 # Of Okabe and Ito. Lines also differ in their dashes, and points in their shapes.

@@ -10,7 +10,7 @@ from ...estimators.serving.point import Estimate
 from ...fitting.commands.calibrate import Calibrated
 from ...fitting.commands.inspection import Inspection, KernelTotals, TimedOperator, TraceInspection
 from ...models.base.errors import InputError
-from ...models.base.files import StrPath
+from ...models.files import StrPath
 from ...models.hardware.devices import Device
 from ...planners.analysis.comparison import Comparison
 from ...planners.analysis.studies import REPRODUCED_WITHIN, Finding

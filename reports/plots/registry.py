@@ -11,13 +11,13 @@ from ...estimators.serving.point import Estimate
 from ...fitting.commands.calibrate import Calibrated
 from ...fitting.commands.inspection import KernelTotals, TraceInspection
 from ...models.base.errors import InputError, nearest
-from ...models.records.results import Shown
+from ...models.records.results import Displayable
 from ...planners.analysis.comparison import Comparison
 from ...planners.analysis.studies import Finding, Findings
 from ...planners.memory.preflight import Memory
-from ...planners.serving.options import Plan
+from ...planners.serving.results import Plan
 from ...planners.sweeps.sweep import Sweep
-from ...planners.training.options import TrainingPlan
+from ...planners.training.results import TrainingPlan
 from ...sim.fleet.results import FleetRun
 from ...sim.metrics.results import Simulation
 from ..text.sweeps import main_figures
@@ -31,12 +31,12 @@ class Plot(NamedTuple):
     drawing: Drawing
 
 
-def plots(result: Shown) -> list[Plot]:
+def plots(result: Displayable) -> list[Plot]:
     """The first is the default."""
     return [Plot(kind, text, partial(how, *what)) for kind, text, how, *what in _listed(result)]
 
 
-def _listed(result: Shown) -> Iterator[tuple[Any, ...]]:
+def _listed(result: Displayable) -> Iterator[tuple[Any, ...]]:
     """A kind, a caption, a function and its arguments but the axes."""
     match result:
         case Plan(options=[best, *_]):
@@ -102,7 +102,7 @@ def _listed(result: Shown) -> Iterator[tuple[Any, ...]]:
                 yield column, column, serving.swept, result, column
 
 
-def plot(result: Shown, kind: str | None, ax: Axes | None) -> Axes:
+def plot(result: Displayable, kind: str | None, ax: Axes | None) -> Axes:
     known = {each.kind: each.drawing for each in plots(result)}
     if not known:
         raise InputError("This result has nothing to plot. Print it, or call to_frame().")

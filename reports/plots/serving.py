@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 
 from ...models.base.ops import Floats
 from ...models.scenarios.serving import TARGET_NAMES
-from ...planners.serving.options import Plan
+from ...planners.serving.results import Plan
 from ...planners.sweeps.sweep import Sweep
 from ...sim.fleet.results import FleetRun
 from ...sim.metrics.results import LATENCY_KEYS, Simulation

@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 
 from ...estimators.memory.timeline import Moment
 from ...models.base.units import GIB, MIB
-from ...planners.training.options import TrainingOption
+from ...planners.training.results import TrainingOption
 from ...sim.training.ranks import pipeline_passes
 from ..text.memory import PART_LABELS
 from ..text.training import SPENT

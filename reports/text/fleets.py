@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ...models.base.units import duration, gib
 from ...models.scenarios.serving import missed_text
-from ...planners.training.jobs import QueueRun
+from ...planners.training.job_queue import QueueRun
 from ...sim.fleet.results import FixedFleet, FleetRun, ServiceSummary
 from ..formatting import footer, paragraph, plural, sections, table, warnings
 from .serving import LIMITS, certainty_text, dollars, milliseconds

@@ -1,11 +1,11 @@
 """How to start a planned deployment, as text."""
 
 from ...planners.engines.refusals import TITLES
-from ...planners.serving.options import Option
+from ...planners.serving.results import PlanOption
 from ..formatting import indented, lines, paragraph, plural
 
 
-def launch_sections(best: Option) -> list[str]:
+def launch_sections(best: PlanOption) -> list[str]:
     """Each command under a title that names the release it is for, and then the notes on them."""
     found = [lines(f"{title}:", indented(command)) for title, command in _commands(best) if command]
     if best.launch_notes:
@@ -13,7 +13,7 @@ def launch_sections(best: Option) -> list[str]:
     return found
 
 
-def _commands(best: Option) -> list[tuple[str, str | None]]:
+def _commands(best: PlanOption) -> list[tuple[str, str | None]]:
     release = f"{TITLES[best.record.engine or '']} {best.record.engine_version}"
     router = "Start the router, with the replicas' addresses in the variable"
     if best.prefill_command:

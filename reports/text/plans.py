@@ -5,7 +5,7 @@ from typing import cast
 
 from ...estimators.serving.confidence import least_certain
 from ...models.scenarios.serving import TARGET_NAMES
-from ...planners.serving.options import GpuMix, Member, Option, Plan
+from ...planners.serving.results import GpuMix, MixMember, Plan, PlanOption
 from ..formatting import footer, indented, lines, paragraph, plural, sections, table, warnings
 from .launch import launch_sections
 from .serving import LIMITS, certainty_text, dollars, milliseconds
@@ -60,7 +60,7 @@ def _mix(mix: GpuMix, rank: str) -> list[str]:
     ]
 
 
-def _taken(member: Member) -> str:
+def _taken(member: MixMember) -> str:
     """Neighbouring lengths with one share are joined."""
     spans, start = [], 1.0
     for share, own in groupby(member.takes, key=lambda pair: pair[1]):
@@ -74,7 +74,7 @@ def _taken(member: Member) -> str:
     return ", and ".join(spans)
 
 
-def _options_table(plan: Plan, options: list[Option], rank: str) -> str:
+def _options_table(plan: Plan, options: list[PlanOption], rank: str) -> str:
     by_rate = plan.ranked_by == "rate"
     header = ["GPUs", "TP", "replicas", "$/hour", "$/M out", f"{rank} TTFT", f"{rank} TPOT"]
     header += ["requests/s" if by_rate else "headroom", "binds"]
@@ -103,13 +103,13 @@ def _options_table(plan: Plan, options: list[Option], rank: str) -> str:
     return lines(table(header, rows, left=(0, 8, 9)), "P replicas prefill, D decode." * is_apart)
 
 
-def _replicas(option: Option) -> str:
+def _replicas(option: PlanOption) -> str:
     if option.prefill_replicas:
         return f"{option.prefill_replicas}P/{option.replicas}D"
     return f"{option.replicas - option.spare}" + f" + {option.spare}" * bool(option.spare)
 
 
-def _extras(option: Option) -> str:
+def _extras(option: PlanOption) -> str:
     has = {
         "fp8 weights": "--quantization" in option.command,
         "fp8 cache": option.kv_dtype == "fp8",
@@ -119,14 +119,14 @@ def _extras(option: Option) -> str:
     return ", ".join(name for name, is_used in has.items() if is_used)
 
 
-def _binding(option: Option) -> str:
+def _binding(option: PlanOption) -> str:
     first = "+".join(name.upper() if name != "throughput" else "rate" for name in option.limited_by)
     return ", ".join(
         filter(None, [first, {"memory": "bandwidth"}.get(option.bound_by, option.bound_by)])
     )
 
 
-def _advice(best: Option, rank: str) -> list[str]:
+def _advice(best: PlanOption, rank: str) -> list[str]:
     notes = [
         f"The first option is bound by {LIMITS[best.bound_by]}, and draws {best.power_w:,.0f} W."
     ]
@@ -164,7 +164,7 @@ def _advice(best: Option, rank: str) -> list[str]:
     ]
 
 
-def _context_cap(best: Option | Member) -> list[str]:
+def _context_cap(best: PlanOption | MixMember) -> list[str]:
     if best.context >= (best.model_context or 0):
         return []
     return [
@@ -176,7 +176,7 @@ def _context_cap(best: Option | Member) -> list[str]:
     ]
 
 
-def _check_text(best: Option, rank: str) -> str:
+def _check_text(best: PlanOption, rank: str) -> str:
     expected = " and ".join(
         f"{name} near {milliseconds(best.bench_expects[key])}"
         for name, key in (("TTFT", "ttft_ms"), ("TPOT", "tpot_ms"))

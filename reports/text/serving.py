@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from ...estimators.serving.confidence import Certainty
 from ...estimators.serving.point import Estimate
 from ...models.base.units import duration
-from ...models.hardware.edits import Roof
+from ...models.hardware.edits import RoofSensitivity
 from ...models.scenarios.serving import missed_text
 from ...sim.metrics.results import Latency, Simulation
 from ..formatting import footer, lines, paragraph, plural, sections, table, warnings
@@ -63,7 +63,7 @@ def certainty_text(certainty: Certainty) -> str:
     )
 
 
-def sensitivity_text(roofs: list[Roof] | None) -> str | None:
+def sensitivity_text(roofs: list[RoofSensitivity] | None) -> str | None:
     if not roofs:
         return None
     header = [f"{roofs[0].factor:g} times the", *(_FIGURES[key] for key in roofs[0].changes)]

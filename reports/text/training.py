@@ -2,7 +2,7 @@
 
 from ...estimators.training.campaign import WholeRun
 from ...models.base.units import duration, gib
-from ...planners.training.options import TrainingOption, TrainingPlan
+from ...planners.training.results import TrainingOption, TrainingPlan
 from ..formatting import footer, indented, lines, paragraph, plural, sections, table, warnings
 from .memory import PART_LABELS, remedies
 from .serving import certainty_text, dollars, sensitivity_text

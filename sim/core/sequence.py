@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ...models.serving.mechanisms import Generation
+from ...models.serving.mechanisms import GenerationConfig
 from ...models.traffic.workloads import Workload
 from .links import Path
 
@@ -52,7 +52,7 @@ class Sequence:
         self.preempted_ps: int | None = None
 
 
-def sequence_maker(workload: Workload, generation: Generation) -> Callable[[int], Sequence]:
+def sequence_maker(workload: Workload, generation: GenerationConfig) -> Callable[[int], Sequence]:
     inputs, each = workload.input_tokens, generation.tokens_per_step
     starts = np.ceil(inputs / each).astype(np.int64)
     lasts = starts + np.ceil((workload.output_tokens - 1) / each).astype(np.int64)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import simpy
 
-from ...models.hardware.tiers import REACHED, Tier, port_bytes_per_s
+from ...models.hardware.tiers import BANDWIDTH_EFFICIENCY, Tier, port_bytes_per_s
 from ...models.serving.engine_config import EngineConfig
 from .links import Link, Path, Transfer
 
@@ -65,8 +65,8 @@ class Wiring:
 
     def tier(self, place: Place, server: EngineConfig, tier: Tier) -> TierPaths:
         owner, latency_s = self.owner(place, tier), tier.latency_us * 1e-6
-        port_speed = server.shard.tp * port_bytes_per_s(server.device, tier.port)
-        inside = self._link(f"{owner} memory", tier.inside_bytes_per_s)
+        port_speed = server.parallel.tp * port_bytes_per_s(server.device, tier.port)
+        inside = self._link(f"{owner} memory", tier.internal_bytes_per_s)
         reading, writing = (
             self._path(
                 latency_s,
@@ -92,11 +92,11 @@ class Wiring:
         links = []
         for place, server, way in ((source, sender, "out"), (target, receiver, "in")):
             speed = (
-                REACHED * stated_gb_s * 1e9
+                BANDWIDTH_EFFICIENCY * stated_gb_s * 1e9
                 if stated_gb_s
                 else port_bytes_per_s(server.device, port)
             )
-            links.append(self._link(f"{place} {port} port {way}", server.shard.tp * speed))
+            links.append(self._link(f"{place} {port} port {way}", server.parallel.tp * speed))
         return self._path(_HANDOVER_LATENCY_S, *links, *shared)
 
 

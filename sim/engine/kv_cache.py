@@ -3,7 +3,7 @@
 import math
 
 from ...estimators.serving.memory import KvPool
-from ...estimators.serving.step import Below
+from ...estimators.serving.step import TokensBelowKnots
 from ...models.serving.engine_config import EngineConfig
 from ..core.sequence import Sequence
 from .prefixes import Fetch, SharedBlocks
@@ -52,7 +52,7 @@ class KVCacheManager:
         cache: SharedBlocks | None = None,
     ) -> None:
         self.size_bytes = self.free_bytes = kv.size_bytes
-        self.free_seats = server.limits.max_num_seqs * server.shard.dp
+        self.free_seats = server.limits.max_num_seqs * server.parallel.dp
         self.cache = cache
         self.shared = cache if cache and cache.has_sharing else None
         self._admissions = 0
@@ -168,7 +168,7 @@ class KVCacheManager:
             for short in self.short[sequence.knot :]:
                 short.change(sequence.offset, by)
 
-    def below(self, clock: int) -> Below:
+    def below(self, clock: int) -> TokensBelowKnots:
         decodes = self.decoding.count
         return [
             (short.offsets + short.count * clock + (decodes - short.count) * knot, short.count)

@@ -16,13 +16,13 @@ class KVConnector:
     """A request holds its seat and its room while it waits for what it fetches."""
 
     def __init__(
-        self, server: EngineConfig, pool: KVCacheManager, swap: TierPaths, swap_room_bytes: float
+        self, server: EngineConfig, kv_pool: KVCacheManager, swap: TierPaths, swap_room_bytes: float
     ) -> None:
         self.arrived: list[Sequence] = []
         self.on_arrival: Callable[[], object] = lambda: None
         self._swap, self.swap_room_bytes = swap, swap_room_bytes
         self.swapping_bytes = 0.0  # that the next step must first write out
-        self._pool, self._gpus = pool, server.shard.ranks * server.shard.pp
+        self._pool, self._gpus = kv_pool, server.parallel.attention_tp * server.parallel.pp
         self._compression = server.mechanisms.placement.transit_compression
         # A recurrent state moves with its cache, even where it has a pool of its own.
         self._state_bytes = int(server.state.fixed_bytes) if server.engine.state_ratio else 0
@@ -39,10 +39,10 @@ class KVConnector:
     def margin_bytes(self, sequence: Sequence) -> int:
         """Room for a first step of each cache that is moved in. Without it, two could take turns
         to push each other out for ever."""
-        pool = self._pool
-        if not sequence.source or pool.free_bytes == pool.size_bytes:
+        kv_pool = self._pool
+        if not sequence.source or kv_pool.free_bytes == kv_pool.size_bytes:
             return 0
-        return (len(self._left) + 1) * sequence.width * pool.block_bytes
+        return (len(self._left) + 1) * sequence.width * kv_pool.block_bytes
 
     def _moved_bytes(self, sequence: Sequence, length: int) -> int:
         state_bytes = self._state_bytes * sequence.width

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import simpy
 
 from ...models.serving.engine_config import EngineConfig
-from ...models.traffic.sharing import Traits
+from ...models.traffic.sharing import RequestTraits
 from ..core.links import Path
 from ..core.request_metrics import RequestMetrics
 from ..core.sequence import Sequence
@@ -32,7 +32,7 @@ class TierCache(NamedTuple):
     paths: TierPaths
 
 
-def in_whole_pages(traits: Traits, page_tokens: int) -> Traits:
+def in_whole_pages(traits: RequestTraits, page_tokens: int) -> RequestTraits:
     """An engine shares only whole pages, so a page belongs to the block in which it ends."""
     if not traits.blocks or page_tokens == 1:
         return traits
@@ -56,8 +56,8 @@ class SharedBlocks:
     def __init__(
         self,
         server: EngineConfig,
-        traits: Traits,
-        ledger: RequestMetrics,
+        traits: RequestTraits,
+        metrics: RequestMetrics,
         idle: Store,
         tiers: list[TierCache],
         adapter_path: Path,
@@ -67,11 +67,11 @@ class SharedBlocks:
         self._decoding: dict[int, int] = {}  # the requests of each adapter
         self._readers: dict[int, int] = {}  # and those of each block
         self.reread_tokens = 0  # that a decode step reads for a further sequence
-        self._traits, self._ledger, self._tiers = traits, ledger, tiers
+        self._traits, self._ledger, self._tiers = traits, metrics, tiers
         self._blocks = traits.blocks if keeps_prefixes else None
         self._adapters = None if traits.adapters is None else traits.adapters.tolist()
         self._adapter_path, self._page = adapter_path, server.engine.block_tokens
-        self._fetched_adapter_bytes = server.adapter_bytes // server.shard.pp
+        self._fetched_adapter_bytes = server.adapter_bytes // server.parallel.pp
         # Adapters live in the pool, or else in slots that were set aside at start-up.
         self._adapter_bytes = 0 if server.adapter_slots else self._fetched_adapter_bytes
         self._has_slots = server.adapter_slots > 0
@@ -82,7 +82,7 @@ class SharedBlocks:
         self._kept_bytes = int(server.state.token_bytes)
         self._state_bytes = int(server.state.fixed_bytes)
         self._state_ratio = server.engine.state_ratio
-        self._gpus = server.shard.ranks * server.shard.pp
+        self._gpus = server.parallel.attention_tp * server.parallel.pp
         self._compression = server.mechanisms.placement.transit_compression
         self._keeps_prefixes = keeps_prefixes
         # Full attention can resume after any page. Windowed and recurrent layers have dropped what
@@ -257,7 +257,7 @@ class SharedBlocks:
             sizes = self._traits.block_tokens
             end = sum([sizes[block] for block in blocks])
             if tokens > end:  # an engine keeps the rest too, not knowing whether it is of use
-                answers = self._traits.answer_blocks
+                answers = self._traits.output_blocks
                 answer = int(answers[request]) if is_answered and answers is not None else -1
                 if answer not in users or answer < 0:
                     rest = answer if answer >= 0 else self._own_block(request)

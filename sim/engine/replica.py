@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator
 import simpy
 from simpy.events import EventPriority
 
-from ...estimators.serving.step import NO_PROMPTS, PS_PER_S, Batch, Prompts, StepCosts
+from ...estimators.serving.step import NO_PROMPTS, PS_PER_S, PromptTotals, StepBatch, StepCosts
 from ...estimators.serving.streaming import Streaming
 from ..core.links import Path
 from ..core.sequence import Sequence
@@ -17,7 +17,7 @@ from .scheduler import Scheduler
 
 _NOTHING_MOVED = (0.0, 0.0, 0.0)
 
-OnStep = Callable[[int, Batch | None], None]  # a leap's first step and its time; None once idle
+OnStep = Callable[[int, StepBatch | None], None]  # a leap's first step and its time; None once idle
 
 
 class Replica:
@@ -43,7 +43,7 @@ class Replica:
         self._priority = EventPriority(-index)
         self._lookahead_steps, self._ranks = (
             costs.server.engine.lookahead_steps,
-            costs.server.shard.dp,
+            costs.server.parallel.dp,
         )
         self._alarm: TimerEvent | None = None  # None while idle
         self._start_ps = self._steps = self._step_ps = self._increase_ps = 0
@@ -117,7 +117,7 @@ class Replica:
             self._alarm = None
             return
         scheduler, costs = self.scheduler, self.costs
-        steps, pool = scheduler.schedule(now_ps), scheduler.pool
+        steps, kv_pool = scheduler.schedule(now_ps), scheduler.kv_pool
         if self.on_busy and bool(steps) != bool(self._steps):
             self.on_busy(bool(steps))
         if not steps:
@@ -128,13 +128,13 @@ class Replica:
         decodes, chunks = scheduler.decodes, scheduler.chunks
         decode_ps = increase_ps = adapters = 0
         if decodes:
-            cached = pool.decoding.offsets + decodes * scheduler.clock
-            below = pool.below(scheduler.clock) if pool.knots else ()
-            reread = pool.reread_tokens + (pool.shared.reread_tokens if pool.shared else 0)
+            cached = kv_pool.decoding.offsets + decodes * scheduler.clock
+            below = kv_pool.below(scheduler.clock) if kv_pool.knots else ()
+            reread = kv_pool.reread_tokens + (kv_pool.shared.reread_tokens if kv_pool.shared else 0)
             decode_ps, increase_ps = costs.decode_ps(decodes, cached, below, reread)
         prompts = self._prompts() if chunks else NO_PROMPTS
-        if pool.shared:
-            adapters = pool.shared.adapters(decodes > 0, (chunk[0].request for chunk in chunks))
+        if kv_pool.shared:
+            adapters = kv_pool.shared.adapters(decodes > 0, (chunk[0].request for chunk in chunks))
         step_ps, increase_ps, horizon = costs.step_ps(
             decodes, decode_ps, increase_ps, prompts, adapters
         )
@@ -158,12 +158,12 @@ class Replica:
             self._stretch = 1.0
             self.on_step(step_ps, (decodes, decode_ps, prompts, adapters, moved))
         if self._record:
-            held = pool.decoding.count if scheduler.decoding else 0
-            free_bytes = pool.free_bytes if pool.free_bytes > 0 else 0
+            held = kv_pool.decoding.count if scheduler.decoding else 0
+            free_bytes = kv_pool.free_bytes if kv_pool.free_bytes > 0 else 0
             batch = (self._index, increase_ps, decodes, decode_ps, *prompts, adapters)
             self._row = (*batch, held, scheduler.blocked, free_bytes, *moved)
 
-    def _prompts(self) -> Prompts:
+    def _prompts(self) -> PromptTotals:
         chunk_ps, chunks, ranks = self.costs.chunk_ps, self.scheduler.chunks, self._ranks
         if len(chunks) == 1:  # by far the most common
             sequence, new, _ = chunks[0]
@@ -185,8 +185,11 @@ class Replica:
         self, streaming: Streaming, prompt_tokens: int
     ) -> tuple[float, float, float]:
         scheduler = self.scheduler
-        pool, decodes, clock = scheduler.pool, scheduler.decodes, scheduler.clock
-        reached = [*(n for n, _ in pool.below(clock)), pool.decoding.offsets + decodes * clock]
+        kv_pool, decodes, clock = scheduler.kv_pool, scheduler.decodes, scheduler.clock
+        reached = [
+            *(n for n, _ in kv_pool.below(clock)),
+            kv_pool.decoding.offsets + decodes * clock,
+        ]
         lengths = [sequence.done + new for sequence, new, _ in scheduler.chunks]
         decoded = reached if decodes else [0] * len(reached)
         return streaming.step_bytes(decodes, prompt_tokens, decoded, lengths)

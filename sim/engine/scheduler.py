@@ -39,13 +39,13 @@ class Scheduler:
     def __init__(
         self,
         server: EngineConfig,
-        pool: KVCacheManager,
-        ledger: RequestMetrics,
+        kv_pool: KVCacheManager,
+        metrics: RequestMetrics,
         mover: KVConnector,
         has_priorities: bool = False,
         hand_over: Callable[[Sequence], None] | None = None,
     ) -> None:
-        self.pool, self.mover = pool, mover
+        self.kv_pool, self.mover = kv_pool, mover
         self.arriving: deque[Sequence] = deque()  # too late for the steps chosen so far
         self.waiting: deque[Sequence] = deque()
         self.decoding: dict[int, Sequence] = {}  # by request, oldest first
@@ -55,8 +55,8 @@ class Scheduler:
         self.decodes = 0
         self.chunks: list[Chunk] = []
         self.blocked = NOT_BLOCKED
-        self._ledger, self._has_priorities, self._hand_over = ledger, has_priorities, hand_over
-        generation, self._ranks = server.mechanisms.generation, server.shard.dp
+        self._ledger, self._has_priorities, self._hand_over = metrics, has_priorities, hand_over
+        generation, self._ranks = server.mechanisms.generation, server.parallel.dp
         self._most_tokens, self._context = server.limits.max_batched_tokens, server.context
         self._chunked, self._prefill_first = server.engine.chunked, server.engine.prefill_first
         self._width, self._tokens_each = 1 + generation.draft_tokens, generation.tokens_per_step
@@ -64,7 +64,7 @@ class Scheduler:
         self._cut_when_full = generation.cut_when_full
         self._started: list[Sequence] = []  # admitted, with some of the prompt to go
         self._finished: list[Sequence] = []  # that still hold their seats and their room
-        self._slots = pool.shared if server.adapter_slots else None
+        self._slots = kv_pool.shared if server.adapter_slots else None
         self._may_overtake = has_priorities or server.adapter_slots > 0
         self._looks_ahead = server.engine.lookahead_steps > 0
         self._growth_bytes = 0  # that the batch's decodes take in their first step
@@ -95,10 +95,10 @@ class Scheduler:
             self._take_in(now_ps)
         if self._finished and not self._looks_ahead:
             self._release_finished(0)
-        is_lasting = self._choose(now_ps)
+        is_open_ended = self._choose(now_ps)
         if not (self.decodes or self.chunks):
             if not (self._finished or arriving):
-                return 0 if is_lasting else 1
+                return 0 if is_open_ended else 1
             # With no step to run, the engine catches up on all that has happened and chooses again.
             self._release_finished(0)
             for sequence in arriving:
@@ -108,16 +108,16 @@ class Scheduler:
             self._release_finished(self._growth_bytes)
             if self.waiting:
                 return 1
-        if not is_lasting:
+        if not is_open_ended:
             return 1
         steps = (self._events[0] >> _TICK_SHIFT) - self.clock
         if arriving and (self._may_overtake or not self.waiting):
             steps = min(steps, arriving[0].ready_step - self.step)
-        return steps if steps == 1 else self.pool.steps_with_room(self.clock, steps)
+        return steps if steps == 1 else self.kv_pool.steps_with_room(self.clock, steps)
 
     def _choose(self, now_ps: int) -> bool:
         """Returns whether the batch only decodes, with nobody preempted for it."""
-        pool, waiting, started = self.pool, self.waiting, self._started
+        kv_pool, waiting, started = self.kv_pool, self.waiting, self._started
         self.chunks = []
         self.blocked = NOT_BLOCKED
         self.decodes = self._growth_bytes = 0
@@ -126,9 +126,9 @@ class Scheduler:
             if self.chunks:
                 return False
         if self.decoding:
-            self.decodes = pool.decoding.count
-            self._growth_bytes = pool.growth_bytes(self.clock, 1)
-        if self._growth_bytes > pool.free_bytes and (self.decodes or started):
+            self.decodes = kv_pool.decoding.count
+            self._growth_bytes = kv_pool.growth_bytes(self.clock, 1)
+        if self._growth_bytes > kv_pool.free_bytes and (self.decodes or started):
             self._choose_in_full_pool(now_ps)
             return False
         if self._prefill_first or not (waiting or started):
@@ -160,16 +160,16 @@ class Scheduler:
                 if owner is sequence:
                     done += tokens
             if done < sequence.tokens:
-                size_bytes += self.pool.unwritten_bytes(sequence, done)
+                size_bytes += self.kv_pool.unwritten_bytes(sequence, done)
         return size_bytes
 
     def _release(self, sequence: Sequence, is_answered: bool, growth_bytes: int) -> None:
         """Frees its seat and its room, after the next step's decodes have taken `growth_bytes`."""
-        pool = self.pool
-        if self._started and pool.cache and pool.cache.idle.size_bytes:
+        kv_pool = self.kv_pool
+        if self._started and kv_pool.cache and kv_pool.cache.idle.size_bytes:
             growth_bytes -= self._unwritten_bytes()
-        pool.release(sequence, is_answered, growth_bytes)
-        pool.free_seats += sequence.width
+        kv_pool.release(sequence, is_answered, growth_bytes)
+        kv_pool.free_seats += sequence.width
 
     def _release_finished(self, growth_bytes: int) -> None:
         finished = self._finished
@@ -205,7 +205,7 @@ class Scheduler:
         place = 0  # those before it wait for a slot for their adapters, and let others pass
         while place < len(waiting):
             sequence = waiting[place]
-            if sequence.width > self.pool.free_seats:
+            if sequence.width > self.kv_pool.free_seats:
                 self.blocked = BY_SEQUENCES
                 return
             if not (sequence.source or self._has_budget(sequence, budgets, budget)):
@@ -231,7 +231,7 @@ class Scheduler:
     def _admit(self, sequence: Sequence) -> list[Fetch] | None:
         """What it must fetch first, or None if there is no room."""
         margin_bytes = self.mover.margin_bytes(sequence) if sequence.source else 0
-        return self.pool.admit(sequence, self._growth_bytes + margin_bytes)
+        return self.kv_pool.admit(sequence, self._growth_bytes + margin_bytes)
 
     def _has_budget(self, sequence: Sequence, budgets: list[int], whole: int) -> bool:
         """Without chunking, an engine sizes its budget so that any one prompt fits."""
@@ -247,9 +247,9 @@ class Scheduler:
 
     def _make_room(self, now_ps: int) -> None:
         """Cuts samples or preempts requests until the batch fits."""
-        pool, running = self.pool, self.decoding.values()
+        kv_pool, running = self.kv_pool, self.decoding.values()
         while (running or self.chunks) and (
-            self._growth_bytes > pool.free_bytes + self._unwritten_bytes()
+            self._growth_bytes > kv_pool.free_bytes + self._unwritten_bytes()
         ):
             widest = (
                 max(running, key=attrgetter("width")) if self._cut_when_full and running else None
@@ -258,8 +258,8 @@ class Scheduler:
                 self._narrow(widest, widest.width - 1)
             else:
                 self._preempt(self._victim(), now_ps)
-            self.decodes = pool.decoding.count if running else 0
-            self._growth_bytes = pool.growth_bytes(self.clock, 1) if running else 0
+            self.decodes = kv_pool.decoding.count if running else 0
+            self._growth_bytes = kv_pool.growth_bytes(self.clock, 1) if running else 0
 
     def _victim(self) -> Sequence:
         """The newest request of the least urgent. It may be one that has just finished."""
@@ -301,12 +301,12 @@ class Scheduler:
 
     def _narrow(self, sequence: Sequence, width: int) -> None:
         self._ledger.samples_cut += sequence.width - width
-        self.pool.narrow(sequence, sequence.offset + self.clock, width)
+        self.kv_pool.narrow(sequence, sequence.offset + self.clock, width)
 
     def _stop_decoding(self, sequence: Sequence) -> None:
         """Takes it out of the batch, and brings its length and its computed tokens up to date."""
         del self.decoding[sequence.request]
-        self.pool.count(sequence, -sequence.width)
+        self.kv_pool.count(sequence, -sequence.width)
         length = sequence.offset + self.clock
         sequence.done += round((length - sequence.length) * self._tokens_each)
         sequence.length = length
@@ -316,9 +316,9 @@ class Scheduler:
         finished: list[int] = []
         self.step += steps
         if self.decodes:
-            pool = self.pool
-            pool.free_bytes -= (
-                self._growth_bytes if steps == 1 else pool.growth_bytes(self.clock, steps)
+            kv_pool = self.kv_pool
+            kv_pool.free_bytes -= (
+                self._growth_bytes if steps == 1 else kv_pool.growth_bytes(self.clock, steps)
             )
             self.clock += steps
             events, due = self._events, (self.clock + 1) << _TICK_SHIFT
@@ -334,14 +334,14 @@ class Scheduler:
         return finished
 
     def _look_at(self, sequence: Sequence, finished: list[int]) -> None:
-        length, knots = sequence.offset + self.clock, self.pool.knots
+        length, knots = sequence.offset + self.clock, self.kv_pool.knots
         if length == sequence.last:
             self._stop_decoding(sequence)
             self._finished.append(sequence)
             finished.append(sequence.request)
             return
         while sequence.knot < len(knots) and knots[sequence.knot] <= length:
-            self.pool.short[sequence.knot].change(sequence.offset, -sequence.width)
+            self.kv_pool.short[sequence.knot].change(sequence.offset, -sequence.width)
             sequence.knot += 1
         if sequence.width > 1 and 0 < self._cut_after <= length + 1 - sequence.start:
             self._narrow(sequence, 1)
@@ -349,7 +349,7 @@ class Scheduler:
     def _end_prompt(self, sequence: Sequence, now_ps: int, finished: list[int]) -> None:
         """The step that ends a prompt also gives a token."""
         self._started.remove(sequence)
-        if shared := self.pool.shared:
+        if shared := self.kv_pool.shared:
             shared.write_through(sequence.request)
         if sequence.length == sequence.last:
             self._note_token(sequence, now_ps)
@@ -374,7 +374,7 @@ class Scheduler:
         sequence.offset = offset = length - self.clock
         heappush(events, (sequence.last - offset) << _TICK_SHIFT | request)
         sequence.knot = 0
-        for knot in self.pool.knots:
+        for knot in self.kv_pool.knots:
             if knot <= length:
                 sequence.knot += 1
             elif knot < sequence.last:
@@ -382,4 +382,4 @@ class Scheduler:
         if sequence.width > 1 and self._cut_after:
             cut = max(sequence.start + self._cut_after - 1, length + 1)
             heappush(events, (min(cut, sequence.last) - offset) << _TICK_SHIFT | request)
-        self.pool.count(sequence, sequence.width)
+        self.kv_pool.count(sequence, sequence.width)

@@ -74,7 +74,7 @@ class ProjectingScheduler(Scheduler):
             return None
         course = self._course(sequence)
         self._projection.add(course)
-        fits = self._projection.fits(self.pool.free_bytes - course.start_bytes, self.clock)
+        fits = self._projection.fits(self.kv_pool.free_bytes - course.start_bytes, self.clock)
         fetches = super()._admit(sequence) if fits else None
         if fetches is None:
             self._projection.remove(sequence.request)
@@ -82,11 +82,11 @@ class ProjectingScheduler(Scheduler):
         return fetches
 
     def _course(self, sequence: Sequence) -> _Course:
-        pool, steps = self.pool, sequence.last + 1 - sequence.length
-        size_bytes = pool.held_bytes(sequence, sequence.length)
-        growth_bytes = max(pool.needed_bytes(sequence, sequence.last + 1) - size_bytes, 0)
-        if pool.shared:
-            size_bytes -= pool.shared.in_use_bytes(sequence.request)
+        kv_pool, steps = self.kv_pool, sequence.last + 1 - sequence.length
+        size_bytes = kv_pool.held_bytes(sequence, sequence.length)
+        growth_bytes = max(kv_pool.needed_bytes(sequence, sequence.last + 1) - size_bytes, 0)
+        if kv_pool.shared:
+            size_bytes -= kv_pool.shared.in_use_bytes(sequence.request)
         bytes_per_step = -(-growth_bytes // steps)
         return _Course(self.clock + steps, sequence.request, self.clock, size_bytes, bytes_per_step)
 

@@ -32,13 +32,13 @@ class StaticScheduler(Scheduler):
 
     def _form_batch(self) -> None:
         """As many as fit together, and at least one."""
-        pool, first = self.pool, self._lobby[0]
-        seats, count = max(pool.free_seats // first.width, 1), 1
+        kv_pool, first = self.kv_pool, self._lobby[0]
+        seats, count = max(kv_pool.free_seats // first.width, 1), 1
         batch = list(islice(self._lobby, seats))
         too_many = len(batch) + 1
         while too_many - count > 1:
             middle = (count + too_many) // 2
-            if self._size_bytes(batch[:middle]) <= pool.free_bytes:
+            if self._size_bytes(batch[:middle]) <= kv_pool.free_bytes:
                 count = middle
             else:
                 too_many = middle
@@ -47,7 +47,7 @@ class StaticScheduler(Scheduler):
             self.waiting.append(self._lobby.popleft())
 
     def _size_bytes(self, batch: list[Sequence]) -> int:
-        return sum(self.pool.held_bytes(sequence, sequence.length) for sequence in batch)
+        return sum(self.kv_pool.held_bytes(sequence, sequence.length) for sequence in batch)
 
     def _shape(self, batch: list[Sequence]) -> None:
         """Each request keeps its own lengths."""
@@ -64,8 +64,8 @@ class PaddedScheduler(StaticScheduler):
         return Sequence(request, tokens, start, start + answer, first.width, 0)
 
     def _size_bytes(self, batch: list[Sequence]) -> int:
-        longest, pool = self._longest(batch), self.pool
-        return len(batch) * pool.held_bytes(longest, longest.length)
+        longest, kv_pool = self._longest(batch), self.kv_pool
+        return len(batch) * kv_pool.held_bytes(longest, longest.length)
 
     def _shape(self, batch: list[Sequence]) -> None:
         longest = self._longest(batch)

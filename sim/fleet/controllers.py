@@ -4,7 +4,7 @@ import math
 from collections import deque
 from collections.abc import Callable
 
-from ...models.scenarios.control import Racks, Scaling
+from ...models.scenarios.fleet_options import AutoscaleConfig, RackConfig
 from .views import CAPS, FleetView, PoolView, RackView
 
 _USUAL_BUSY_SHARE = 0.7
@@ -33,7 +33,7 @@ class Autoscaler:
     """Of one service. Like Kubernetes' own, it asks for the signal over its target, at once if
     that is more, and for less only when less has been enough for a while."""
 
-    def __init__(self, service: str, scaling: Scaling) -> None:
+    def __init__(self, service: str, scaling: AutoscaleConfig) -> None:
         self._service, self._scaling = service, scaling
         self._signals = [_Window(scaling.scale_window) for _ in range(2)]
         self._asked = [_Window(scaling.scale_down_after) for _ in range(2)]
@@ -64,7 +64,7 @@ class _Budget:
     """Near it, the lowest priorities are capped as far as the present draw needs. Past it, as far
     as it takes for no load to exceed it. Caps rise again only by what is sure to fit."""
 
-    def __init__(self, budget_w: float, racks: Racks) -> None:
+    def __init__(self, budget_w: float, racks: RackConfig) -> None:
         self.caps: dict[int, float] = {}  # by priority
         self._budget_w, self._goal_w = budget_w, racks.cap_at * budget_w
         self._delay_s, self._changed_s = racks.cap_delay, -math.inf
@@ -103,7 +103,7 @@ class _Budget:
 class Capper:
     """Keeps the row's budget and each rack's. A replica gets the lower of their two caps."""
 
-    def __init__(self, racks: Racks) -> None:
+    def __init__(self, racks: RackConfig) -> None:
         self._racks = racks
         self._budgets: dict[int | None, _Budget] = {}  # by rack; None is the row
 

@@ -9,7 +9,7 @@ import simpy
 from ...estimators.serving.step import PS_PER_S
 from ...models.hardware.devices import Device
 from ...models.hardware.prices import Price
-from ...models.scenarios.control import Racks
+from ...models.scenarios.fleet_options import RackConfig
 
 
 class TimeWeightedValue:
@@ -65,7 +65,7 @@ class Gpu:
     tenants: int = 0
 
 
-def place(needs: list[Need], racks: Racks) -> list[list[list[Gpu]]]:
+def place(needs: list[Need], racks: RackConfig) -> list[list[list[Gpu]]]:
     """The GPUs of each pool's replicas. One that fits in a node is never split over two."""
     order = [(pool, n) for pool, need in enumerate(needs) for n in range(need.replicas)]
     if racks.packing == "together":

@@ -5,8 +5,8 @@ from functools import lru_cache
 
 import simpy
 
-from ...estimators.serving.power import Reading, StepPowerModel, stretches
-from ...estimators.serving.step import Batch
+from ...estimators.serving.power import StepPower, StepPowerModel, mva_slowdowns
+from ...estimators.serving.step import StepBatch
 from ..engine.replica import Replica
 from .floor import Kind, TimeWeightedValue
 
@@ -16,7 +16,7 @@ _CONTENDED = {
 }
 _GRAIN = 50  # shares of a step are rounded to one in so many, so that few cases are ever solved
 
-_stretches = lru_cache(maxsize=2**16)(stretches)
+_stretches = lru_cache(maxsize=2**16)(mva_slowdowns)
 
 
 class Section:
@@ -40,11 +40,11 @@ class Meter:
 
     def __init__(self, replica: Replica, work: Work, section: Section) -> None:
         self.replica, self.section, self._work = replica, section, work
-        self.reading: Reading | None = None
+        self.reading: StepPower | None = None
         self.on_change: Callable[[], None] | None = None  # if it has neighbours
         self._since_ps = self._decodes = self._clock = 0
 
-    def __call__(self, step_ps: int, batch: Batch | None) -> None:
+    def __call__(self, step_ps: int, batch: StepBatch | None) -> None:
         work, before, clock = self._work, self.reading, self.replica.scheduler.clock
         self.reading = reading = self.section.gauge.read(step_ps, batch) if batch else None
         now_ps = int(work.env.now)
@@ -68,11 +68,11 @@ class Neighbours:
     def __init__(self, kind: Kind, share_by: str, meters: list[Meter], sm_shares: float) -> None:
         self._resources = _CONTENDED[share_by][share_by == "mps" and sm_shares < 1 + 1e-9 :]
         self._meters, self._most_w, self._active_w = meters, kind.device.tdp_w - kind.idle_w, 0.0
-        self._demands: dict[Reading, tuple[float, ...]] = {}
+        self._demands: dict[StepPower, tuple[float, ...]] = {}
         for meter in meters:
             meter.on_change = self._change
 
-    def _demand(self, reading: Reading) -> tuple[float, ...]:
+    def _demand(self, reading: StepPower) -> tuple[float, ...]:
         if reading not in self._demands:
             shares = (sum(reading.shares[name] for name in names) for names in self._resources)
             self._demands[reading] = tuple(round(share * _GRAIN) / _GRAIN for share in shares)

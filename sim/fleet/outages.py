@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...estimators.serving.step import PS_PER_S
-from ...models.scenarios.control import Failures
+from ...models.scenarios.fleet_options import FailureConfig
 from .floor import Gpu
 from .slots import Site, Slot, Slots, State
 
@@ -28,7 +28,7 @@ class Outages:
     def __init__(
         self,
         site: Site,
-        failures: Failures,
+        failures: FailureConfig,
         pools: list[Slots],
         resend: Callable[[Slots, list[int]], None],
         seed: int,

@@ -9,7 +9,7 @@ import simpy
 
 from ...estimators.serving.step import PS_PER_S
 from ...models.base.progress import Progress
-from ...models.hardware.tiers import REACHED
+from ...models.hardware.tiers import BANDWIDTH_EFFICIENCY
 from ...models.records.calibration import Calibration
 from ...models.scenarios.fleet import Fleet, Service
 from ...models.traffic.workloads import Workload
@@ -56,7 +56,7 @@ class FleetSimulator:
         self.pools: list[Slots] = []
         placed = place([need for tenant in tenants for need in tenant.needs], fleet.racks)
         self.racks = 1 + max(gpu.rack for pool in placed for gpus in pool for gpu in gpus)
-        speed = REACHED * (fleet.racks.rack_uplink_gb_s or 0) * 1e9
+        speed = BANDWIDTH_EFFICIENCY * (fleet.racks.rack_uplink_gb_s or 0) * 1e9
         self._uplinks = [
             (Link(f"rack {rack} out", speed), Link(f"rack {rack} in", speed))
             for rack in range(self.racks if speed else 0)

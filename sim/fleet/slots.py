@@ -10,8 +10,8 @@ import simpy
 from ...estimators.serving.power import StepPowerModel
 from ...estimators.serving.step import PS_PER_S, StepCosts
 from ...models.records.calibration import Calibration
-from ...models.scenarios.control import Racks
 from ...models.scenarios.fleet import Service
+from ...models.scenarios.fleet_options import RackConfig
 from ..core.timer import TimerEvent
 from ..serving.replica_pool import ReplicaPool
 from ..serving.routers import CLOSED
@@ -53,7 +53,7 @@ class Site(NamedTuple):
 
     env: simpy.Environment
     bill: Bill
-    racks: Racks
+    racks: RackConfig
     calibration: Calibration
 
     def after(self, delay_s: float, act: Callable[[], object]) -> None:
@@ -76,7 +76,7 @@ class Slots:
         self._site, self._resend, server = site, resend, engines.server
         self._spare = service.scenario.deployment.spare * (role != "prefill")
         self.wanted = self.most = len(gpus) - self._spare
-        self.lanes, self.serving = server.shard.pp, 0
+        self.lanes, self.serving = server.parallel.pp, 0
         self.gauges = {1.0: StepPowerModel(engines.replicas[0].costs)}  # by cap
         weights_bytes, scaling = server.weights_bytes * server.gpus, service.scaling
         self.startup_s = scaling.startup + weights_bytes / (scaling.weights_gb_s * 1e9)

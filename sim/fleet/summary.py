@@ -6,18 +6,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...estimators.serving.confidence import Confidence, least_certain
+from ...estimators.serving.confidence import ServingConfidence, least_certain
 from ...estimators.serving.step import PS_PER_S
-from ...models.base.files import StrPath
 from ...models.base.ops import Floats
-from ...models.base.progress import Progress, silent
+from ...models.base.progress import Progress, no_progress
 from ...models.base.units import duration
+from ...models.files import StrPath
 from ...models.records.calibration import load_calibration
-from ...models.records.results import record
+from ...models.records.results import make_record
 from ...models.scenarios.fleet import Fleet
 from ..metrics.details import Columns
 from ..metrics.summary import latencies, length_warnings
-from ..serving.run import Run, population
+from ..serving.run import Run, judged_requests
 from .results import BudgetSummary, FleetRun, OutageSummary, ServiceSummary
 from .simulation import FleetSimulator, Tenant, column_prefix
 from .tenants import blame_service, make_tenants
@@ -28,7 +28,7 @@ def run_fleet(
     fleet: Fleet,
     prices: StrPath | None = None,
     controllers: Sequence[Controller] = (),
-    progress: Progress = silent,
+    progress: Progress = no_progress,
     task: str = "Simulating",
 ) -> FleetRun:
     first = fleet.services[0].scenario
@@ -85,7 +85,9 @@ def run_fleet(
         cautious=all(service.scenario.cautious for service in fleet.services),
         certainty=least_certain([service.certainty for service in services]),
         warnings=warnings + _budget_warnings(fleet, budgets),
-        record=record(calibration, tenants[0].design.costs.server.engine, found[0], first.seed),
+        record=make_record(
+            calibration, tenants[0].design.costs.server.engine, found[0], first.seed
+        ),
         _columns=columns,
     )
 
@@ -140,7 +142,7 @@ def _service(
     counted = range(len(workload))[measured]
     losses = [n for request, n in simulator.losses[service.name].items() if request in counted]
     failed = sum(count > fleet.failures.retries for count in losses)
-    certainty = Confidence(server, simulator.site.calibration).certainty
+    certainty = ServingConfidence(server, simulator.site.calibration).certainty
     capped_share = float(np.mean(np.fmin(column("cap"), column("cap", pools[-1].role)) < 1))
     shared = ("a shared GPU",) * (service.tenancy.gpu_share * service.tenancy.sm_share < 1)
     return ServiceSummary(
@@ -179,8 +181,8 @@ def _missed(tenants: list[Tenant], runs: list[Run], services: list[ServiceSummar
             missed += summary.missed_targets
             continue
         targets = tenant.service.scenario.targets
-        late.update(misses := run.misses(targets))
-        counted.update({name: population(run.workload, name) for name in misses})
+        late.update(miss_counts := run.miss_counts(targets))
+        counted.update({name: judged_requests(run.workload, name) for name in miss_counts})
         missed += ["throughput"] * ("throughput" in summary.missed_targets)
     missed += [name for name, n in late.items() if n > targets.allowed_misses(counted[name])]
     return list(dict.fromkeys(missed))
@@ -199,7 +201,7 @@ def _budgets(simulator: FleetSimulator) -> Iterator[BudgetSummary]:
             yield BudgetSummary(scope, budget_w, max(map(max, traces)), over_s, longest_s)
 
 
-def allowed_over_s(fleet: Fleet) -> float:
+def allowed_over_budget_s(fleet: Fleet) -> float:
     """A tick to see it, the cap's delay, and a tick for the running steps to end."""
     return fleet.racks.cap_delay + 2 * fleet.day.tick if fleet.racks.capping else 0
 
@@ -209,7 +211,7 @@ def _budget_warnings(fleet: Fleet, budgets: list[BudgetSummary]) -> list[str]:
     return [
         f"The {each.scope} is over its budget for {duration(each.longest_over_s)} on end. {fix}."
         for each in budgets
-        if each.longest_over_s > allowed_over_s(fleet)
+        if each.longest_over_s > allowed_over_budget_s(fleet)
     ]
 
 

@@ -4,8 +4,8 @@ from functools import cached_property
 
 import numpy as np
 
-from ...estimators.kernel.parts import RESOURCES, Steps, active_energy
-from ...estimators.serving.step import PS_PER_S, Batches
+from ...estimators.kernel.parts import RESOURCES, StepClasses, active_energy
+from ...estimators.serving.step import PS_PER_S, StepBatches
 from ...models.base.ops import Floats
 from ..core.step_log import Log
 from ..engine.scheduler import BY_MEMORY, BY_SEQUENCES
@@ -18,7 +18,7 @@ _SHAPE = ("decodes", "prompts", "prompt_tokens", "all_prompt_tokens", "ends")
 _AMOUNTS = ("adapters", "transit_bytes", "tier_weights_bytes", "tier_cache_bytes")
 
 
-class Activity:
+class PoolActivity:
     """Of the engines of one pool."""
 
     def __init__(self, design: Design, run: Run, log: Log) -> None:
@@ -27,7 +27,9 @@ class Activity:
         self.length_s = log["steps"] * (log["step"] + self._later_ps) / PS_PER_S
         first_s, last_s = run.window_s
         self.duration_s = last_s - first_s
-        self.in_window = self.steps_within(np.array([first_s]), np.array([last_s]), np.ones(1))
+        self.steps_in_window = self.steps_within(
+            np.array([first_s]), np.array([last_s]), np.ones(1)
+        )
 
     @property
     def _later_ps(self) -> Floats:
@@ -46,7 +48,7 @@ class Activity:
         return np.asarray(self.log["steps"] * np.maximum(after - before, 0) / self.length_s)
 
     @cached_property
-    def classes(self) -> tuple[Steps, np.ndarray]:
+    def classes(self) -> tuple[StepClasses, np.ndarray]:
         """Steps of one shape as one class, with its mean attention; and each leap's class."""
         log = self.log
         key = np.zeros(len(log), dtype=np.int64)
@@ -61,7 +63,7 @@ class Activity:
         def mean(values: Floats) -> Floats:
             return np.bincount(key, np.multiply(log["steps"], values, dtype=float)) / steps
 
-        batches = Batches(
+        batches = StepBatches(
             **{name: log[name][first].astype(float) for name in _SHAPE},
             **{name: mean(log[name]) for name in _AMOUNTS},
             decode_ps=mean(log["decode"] + self._later_ps),
@@ -71,11 +73,11 @@ class Activity:
 
     @cached_property
     def _class_counts(self) -> Floats:
-        return np.bincount(self.classes[1], self.in_window).astype(float)
+        return np.bincount(self.classes[1], self.steps_in_window).astype(float)
 
     @cached_property
     def _busy_s(self) -> Floats:
-        return np.asarray(self.in_window / self.log["steps"] * self.length_s)
+        return np.asarray(self.steps_in_window / self.log["steps"] * self.length_s)
 
     @property
     def busy_share(self) -> float:
@@ -88,7 +90,7 @@ class Activity:
         """The mean over the window, above idle."""
         costs, steps = self.design.costs, self.classes[0]
         active_s = float(self._class_counts @ active_energy(steps, costs.time(steps), costs.power))
-        return costs.server.shard.tp * costs.server.device.tdp_w * active_s / self.duration_s
+        return costs.server.parallel.tp * costs.server.device.tdp_w * active_s / self.duration_s
 
     @cached_property
     def spent_s(self) -> dict[str, float]:
@@ -117,7 +119,7 @@ class Activity:
     def token_gaps(self) -> tuple[Floats, Floats]:
         """Single gaps between tokens in seconds, and how many there were of each."""
         log, decoded = self.log, self.log["decodes"] > 0
-        share, steps = (self.in_window / log["steps"])[decoded], log["steps"][decoded]
+        share, steps = (self.steps_in_window / log["steps"])[decoded], log["steps"][decoded]
         step_ps, increase_ps = log["step"][decoded], log["increase"][decoded]
         decodes = log["decodes"][decoded]
         # Requests that sat out prefill-only steps wait for those too, before a leap's first token.
@@ -127,7 +129,9 @@ class Activity:
         stalled = np.minimum(log["held"][origin], decodes) * (origin < index[decoded])
         stall_s = self.start_s[decoded] - self.start_s[origin]
         first, last, _ = self._run.workload.measured.indices(len(self._run.workload))
-        resumed_ps = [gap for request, gap in self._run.ledger.stalls_ps if first <= request < last]
+        resumed_ps = [
+            gap for request, gap in self._run.metrics.stalls_ps if first <= request < last
+        ]
         long = steps > 1
         later_ps = step_ps[long, None] + (increase_ps * steps)[long, None] * _GAP_SAMPLES
         later = np.repeat(
@@ -139,13 +143,15 @@ class Activity:
         return gaps_s[weights > 0], weights[weights > 0]
 
 
-class Usage:
+class ClusterActivity:
     """Of all the pools. `decode` is the only one, unless prefill runs apart."""
 
     def __init__(self, design: Design, run: Run) -> None:
         self._design, self._run = design, run
         designs = [design, design.prefill or design]
-        self.pools = [Activity(own, run, log) for own, log in zip(designs, run.logs, strict=False)]
+        self.pools = [
+            PoolActivity(own, run, log) for own, log in zip(designs, run.logs, strict=False)
+        ]
         self.decode, self.duration_s = self.pools[0], self.pools[0].duration_s
 
     @cached_property
@@ -156,7 +162,9 @@ class Usage:
 
     @property
     def output_tokens(self) -> float:
-        return self.useful_share * sum(float(p.in_window @ outputs(p.log)) for p in self.pools)
+        return self.useful_share * sum(
+            float(p.steps_in_window @ outputs(p.log)) for p in self.pools
+        )
 
     @property
     def power_w(self) -> float:

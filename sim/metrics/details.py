@@ -9,26 +9,26 @@ from ...estimators.serving.step import PS_PER_S
 from ...models.base.ops import Floats
 from ...models.scenarios.serving import Targets
 from ..serving.run import Run
-from .activity import Activity, Usage, outputs
+from .activity import ClusterActivity, PoolActivity, outputs
 
 Columns = dict[str, NDArray[np.generic]]
 
 
 class Details:
-    def __init__(self, run: Run, usage: Usage, targets: Targets) -> None:
+    def __init__(self, run: Run, usage: ClusterActivity, targets: Targets) -> None:
         self.run, self.usage, self.targets = run, usage, targets
 
     @cached_property
     def phases_s(self) -> dict[str, Floats]:
         """Where each request's time went. They add up to its whole time."""
-        run, ledger = self.run, self.run.ledger
+        run, metrics = self.run, self.run.metrics
         admitted_s, prefilled_s, fetch_s = (
             np.frombuffer(times_ps) / PS_PER_S
-            for times_ps in (ledger.admitted_ps, ledger.prefilled_ps, ledger.fetching_ps)
+            for times_ps in (metrics.admitted_ps, metrics.prefilled_ps, metrics.fetching_ps)
         )
         prefilled_s = np.fmin(prefilled_s, run.first_token_s)
         preempted_s = np.zeros(len(run.workload))
-        for request, stall_ps in ledger.stalls_ps:
+        for request, stall_ps in metrics.stalls_ps:
             preempted_s[request] += stall_ps / PS_PER_S
         running_s = run.finished_s - run.first_token_s - preempted_s
         behind_s = np.minimum(self._behind_prompts_s(), running_s)
@@ -51,7 +51,7 @@ class Details:
         # Engines are laid end to end on one axis, so that one lookup serves them all.
         span_s, spent_s = run.now_s + 1, pool.length_s * (pool.log["prompts"] > 0)
         starts_s = pool.start_s + span_s * pool.log["engine"]
-        before_s, shift_s = spent_s.cumsum() - spent_s, span_s * np.asarray(run.ledger.engines)
+        before_s, shift_s = spent_s.cumsum() - spent_s, span_s * np.asarray(run.metrics.engines)
 
         def until(times_s: Floats) -> Floats:
             at_s = np.nan_to_num(times_s) + shift_s
@@ -68,9 +68,9 @@ class Details:
             "arrived_at": np.where(run.rejected, workload.arrival_s, run.queued_s),
             "input_tokens": workload.input_tokens,
             "output_tokens": workload.output_tokens,
-            "cached_tokens": np.asarray(run.ledger.cached_tokens),
+            "cached_tokens": np.asarray(run.metrics.cached_tokens),
             **{name: column for name, column in own.items() if column is not None},
-            "engine": np.array([*run.engines, ""], dtype=object)[np.asarray(run.ledger.engines)],
+            "engine": np.array([*run.engines, ""], dtype=object)[np.asarray(run.metrics.engines)],
             "rejected": run.rejected,
         }
         latencies_s = run.latencies_s
@@ -96,7 +96,7 @@ class Details:
         def present(starts_s: Floats, ends_s: Floats) -> Floats:
             return _mean_level(edges_s, starts_s[served], ends_s[served], np.ones(served.sum()))
 
-        def level(pool: Activity, values: Floats) -> Floats:
+        def level(pool: PoolActivity, values: Floats) -> Floats:
             return _mean_level(edges_s, pool.start_s, pool.start_s + pool.length_s, values)
 
         given = sum(level(p, p.log["steps"] * outputs(p.log) / p.length_s) for p in usage.pools)

@@ -7,9 +7,9 @@ import numpy as np
 
 from ...estimators.serving.confidence import Certainty
 from ...models.base.errors import check_range
-from ...models.base.files import StrPath, write_text
 from ...models.base.ops import Floats
-from ...models.hardware.edits import Roof
+from ...models.files import StrPath, write_text
+from ...models.hardware.edits import RoofSensitivity
 from ...models.records.results import Record, Result
 from .details import Columns, Details
 from .timeline import timeline_json
@@ -94,7 +94,7 @@ class Simulation(Result):
     cautious: bool
     certainty: Certainty
     intervals: dict[str, dict[str, list[float | None]]] | None  # by latency and rank
-    sensitivity: list[Roof] | None
+    sensitivity: list[RoofSensitivity] | None
     warnings: list[str]
     record: Record
     _details: Details = field(repr=False, compare=False)

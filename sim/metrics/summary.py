@@ -4,28 +4,28 @@ from collections import Counter
 
 import numpy as np
 
-from ...estimators.serving.confidence import Confidence
+from ...estimators.serving.confidence import ServingConfidence
 from ...estimators.serving.startup import limit_warnings
 from ...models.base.errors import DoesNotFitError, InputError
-from ...models.base.files import StrPath
-from ...models.base.progress import Progress, silent
+from ...models.base.progress import Progress, no_progress
 from ...models.base.settings import groups
 from ...models.base.units import GIB, gib
 from ...models.checkpoints.catalogue import load_model
+from ...models.files import StrPath
 from ...models.hardware.devices import Device
 from ...models.hardware.prices import Price, PriceList
 from ...models.llm.architecture import Architecture
 from ...models.records.calibration import load_calibration
-from ...models.records.results import record
+from ...models.records.results import make_record
 from ...models.scenarios.serving import Scenario
 from ...models.serving.deployment import resolve
 from ...models.traffic.workloads import RequestSource, Traffic, Workload
 from ..core.links import Link
 from ..serving.cluster import simulate
-from ..serving.design import Design, make_design, slowdown_for
+from ..serving.design import Design, make_design, step_slowdown
 from ..serving.run import Run
-from ..serving.steady import run_steady, warmed_like
-from .activity import Usage
+from ..serving.steady import run_steady, with_warm_up_of
+from .activity import ClusterActivity
 from .details import Details
 from .results import LATENCY_KEYS, Latency, LinkSummary, PoolSummary, Simulation, distribution
 
@@ -39,7 +39,7 @@ def run_scenario(
     prices: StrPath | None = None,
     leap: bool = True,
     interval: bool = False,
-    progress: Progress = silent,
+    progress: Progress = no_progress,
     run: Run | None = None,
 ) -> Simulation:
     """With `interval`, it runs twice more, with step costs at each end of theirs. A recorded `run`
@@ -49,7 +49,7 @@ def run_scenario(
     source = RequestSource(scenario.traffic)
     requests = run.workload if run else workload or source.workload(scenario.traffic, scenario.seed)
     server = resolve(model, deployment, has_adapters=requests.traits.adapters is not None)
-    slowdown = slowdown_for(server, calibration, scenario.cautious)
+    slowdown = step_slowdown(server, calibration, scenario.cautious)
     design = make_design(deployment, server, calibration, slowdown)
     price, usd_per_hour = _cost(scenario, design, prices)
     started = design.costs.server
@@ -68,12 +68,17 @@ def run_scenario(
     requests = run.workload
     warnings = [*model.caveats, *requests.notes, *length_warnings(design, requests)]
     warnings += limit_warnings(server, started)
-    usage, certainty = Usage(design, run), Confidence(server, calibration).certainty
+    usage, certainty = (
+        ClusterActivity(design, run),
+        ServingConfidence(server, calibration).certainty,
+    )
     percentile, intervals = targets.percentile, None
     if interval:
         low, high = (
             latencies(
-                run_with(other, warmed_like(scenario.traffic, run), f"Simulating the {end} end"),
+                run_with(
+                    other, with_warm_up_of(scenario.traffic, run), f"Simulating the {end} end"
+                ),
                 percentile,
             )
             for end, slowdown in zip(("low", "high"), certainty.step_time_interval, strict=True)
@@ -84,7 +89,7 @@ def run_scenario(
     served = ~run.rejected[requests.measured]
     inputs, outputs, cached = (
         np.asarray(column)[requests.measured][served]
-        for column in (requests.input_tokens, requests.output_tokens, run.ledger.cached_tokens)
+        for column in (requests.input_tokens, requests.output_tokens, run.metrics.cached_tokens)
     )
     tokens_per_s, power_w = usage.output_tokens / usage.duration_s, usage.power_w
     per_output = usd_per_hour and usd_per_hour / (tokens_per_s * 3600) * 1e6
@@ -94,12 +99,12 @@ def run_scenario(
     completed_per_s = tokens_per_s / float(outputs.mean())
     gaps_s, gap_counts = usage.decode.token_gaps()
     details, pools, links = Details(run, usage, targets), _pools(usage), _links(run)
-    hit_rate, hits = float(cached.sum() / inputs.sum()), +run.ledger.hit_tokens
+    hit_rate, hits = float(cached.sum() / inputs.sum()), +run.metrics.hit_tokens
     return Simulation(
         model=model.name,
         gpu=server.device.id,
         gpus=server.gpus * deployment.spare
-        + sum(pool.replicas * pool.costs.server.gpus for pool in design.pools),
+        + sum(kv_pool.replicas * kv_pool.costs.server.gpus for kv_pool in design.pools),
         tp=deployment.tp,
         pp=deployment.pp,
         replicas=deployment.replicas,
@@ -129,11 +134,11 @@ def run_scenario(
         usd_per_million_output_tokens=per_output,
         prefix_hit_rate=hit_rate,
         prefix_hit_tiers={tier: tokens / hits.total() for tier, tokens in hits.items()},
-        kv_pool_tokens=design.pool.tokens,
-        peak_kv_share=max(pool.peak_kv_share for pool in pools),
-        preemptions=run.ledger.preemptions,
-        swaps=run.ledger.swaps,
-        samples_cut=run.ledger.samples_cut,
+        kv_pool_tokens=design.kv_pool.tokens,
+        peak_kv_share=max(kv_pool.peak_kv_share for kv_pool in pools),
+        preemptions=run.metrics.preemptions,
+        swaps=run.metrics.swaps,
+        samples_cut=run.metrics.samples_cut,
         steps=sum(int(log["steps"].sum()) for log in run.logs),
         leaps=sum(map(len, run.logs)),
         pools=pools,
@@ -148,7 +153,7 @@ def run_scenario(
         intervals=intervals,
         sensitivity=None,
         warnings=warnings + _idle_warnings(scenario, model, requests),
-        record=record(calibration, server.engine, price, scenario.seed),
+        record=make_record(calibration, server.engine, price, scenario.seed),
         _details=details,
     )
 
@@ -159,8 +164,10 @@ def _cost(
     """The decoding GPU's price, and the whole's for an hour."""
     counts = (scenario.deployment.replicas, scenario.deployment.mechanisms.phases.prefill_replicas)
     pools: dict[Device, list[tuple[int, int]]] = {}
-    for pool, replicas in zip(design.pools, counts, strict=False):
-        pools.setdefault(pool.costs.server.device, []).append((pool.costs.server.gpus, replicas))
+    for kv_pool, replicas in zip(design.pools, counts, strict=False):
+        pools.setdefault(kv_pool.costs.server.device, []).append(
+            (kv_pool.costs.server.gpus, replicas)
+        )
     listed, (first, *others) = PriceList(prices, tuple(device.id for device in pools)), pools
     found = [listed.of(first, scenario.price), *map(listed.of, others)]
     each = [p.total_usd_per_hour(*own) for p, own in zip(found, pools.values(), strict=True) if p]
@@ -175,22 +182,22 @@ def _mechanisms(scenario: Scenario) -> dict[str, object]:
     return {key: "own" if callable(value) else value for key, value in given.items()}
 
 
-def _pools(usage: Usage) -> list[PoolSummary]:
+def _pools(usage: ClusterActivity) -> list[PoolSummary]:
     roles, pools = ("decode", "prefill") if usage.pools[1:] else ("both",), []
-    for role, pool in zip(roles, usage.pools, strict=True):
-        server = pool.design.costs.server
-        layout = (server.shard.tp, server.shard.pp, server.shard.ep, server.shard.dp)
-        use = (pool.busy_share, float(pool.kv_shares.max(initial=0)), pool.bound_by)
-        pools.append(PoolSummary(role, server.device.id, pool.design.replicas, *layout, *use))
+    for role, kv_pool in zip(roles, usage.pools, strict=True):
+        server = kv_pool.design.costs.server
+        layout = (server.parallel.tp, server.parallel.pp, server.parallel.ep, server.parallel.dp)
+        use = (kv_pool.busy_share, float(kv_pool.kv_shares.max(initial=0)), kv_pool.bound_by)
+        pools.append(PoolSummary(role, server.device.id, kv_pool.design.replicas, *layout, *use))
     return pools
 
 
-def _bound_by(usage: Usage, pools: list[PoolSummary], links: list[LinkSummary]) -> str:
+def _bound_by(usage: ClusterActivity, pools: list[PoolSummary], links: list[LinkSummary]) -> str:
     shares = usage.time_shares
     longest = max(shares, key=shares.__getitem__)
     if longest != "offload" and links and links[0].busy_share > _SATURATED:
         return "transfers"
-    return next((pool.bound_by for pool in pools if pool.bound_by not in shares), longest)
+    return next((kv_pool.bound_by for kv_pool in pools if kv_pool.bound_by not in shares), longest)
 
 
 def _links(run: Run) -> list[LinkSummary]:
@@ -230,7 +237,7 @@ def _idle_warnings(scenario: Scenario, model: Architecture, workload: Workload) 
     return found
 
 
-def too_long(workload: Workload, limit_tokens: int) -> tuple[int, str]:
+def describe_too_long(workload: Workload, limit_tokens: int) -> tuple[int, str]:
     """How many measured requests exceed a limit, and the start of a message about them."""
     lengths = workload.total_tokens[workload.measured]
     count = int(np.count_nonzero(lengths > limit_tokens))
@@ -247,7 +254,7 @@ def context_message(workload: Workload, model: str, context: int, most: int | No
     if most is None or longest <= most:
         advice += f", or raise it with --context {longest}"
     return (
-        f"{too_long(workload, context)[1]} the context of {context:,} tokens for {model}, and are "
+        f"{describe_too_long(workload, context)[1]} the context of {context:,} tokens for {model}, and are "
         f"rejected. {advice}."
     )
 

@@ -93,7 +93,7 @@ def _requests(details: Details, end_s: float) -> Iterator[Event]:
         facts = {
             "input_tokens": int(run.workload.input_tokens[request]),
             "output_tokens": int(run.workload.output_tokens[request]),
-            "engine": run.engines[run.ledger.engines[request]],
+            "engine": run.engines[run.metrics.engines[request]],
         }
         yield _span(f"request {request}", start_s, finished_s, place, **facts)
         for name in (*_BEFORE_DECODING, "decode"):

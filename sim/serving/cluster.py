@@ -38,7 +38,7 @@ def simulate(
     cluster.start()
     cluster.stop.callbacks.append(simpy.core.StopSimulation.callback)
     env.run()
-    return cluster.so_far([unpack([r.log for r in pool.replicas]) for pool in cluster.pools])
+    return cluster.so_far([unpack([r.log for r in kv_pool.replicas]) for kv_pool in cluster.pools])
 
 
 class Cluster:
@@ -53,9 +53,9 @@ class Cluster:
         uplinks: Uplinks | None = None,
     ) -> None:
         self._env, self._design, self._workload, self._watch = env, design, workload, watch
-        self._ledger = ledger = RequestMetrics(len(workload))
+        self._ledger = metrics = RequestMetrics(len(workload))
         self._world = world = SimContext(
-            env, workload, ledger, Wiring(env, record), {}, leap, record
+            env, workload, metrics, Wiring(env, record), {}, leap, record
         )
         self._sequence = sequence_maker(workload, design.costs.server.mechanisms.generation)
         if design.prefill or design.crowded:
@@ -69,7 +69,7 @@ class Cluster:
         self._entrances = self.pools[-1].replicas
         self._rejected = design.rejects(workload)
         self._sendable = np.count_nonzero(~self._rejected)
-        self._streams = np.frombuffer(ledger.streams)
+        self._streams = np.frombuffer(metrics.streams)
         # Requests that have times of their own may never keep all the clients busy.
         self._is_paced = not workload.concurrency or bool(workload.rate_per_s)
         if clients := workload.concurrency:
@@ -106,7 +106,7 @@ class Cluster:
         self._ledger.first_token_ps[request] = self._ledger.finished_ps[request] = np.nan
 
     def so_far(self, logs: list[Log]) -> Run:
-        names = [str(place) for pool in self.pools for place in pool.places] if logs else []
+        names = [str(place) for kv_pool in self.pools for place in kv_pool.places] if logs else []
         facts = (self._workload, self._ledger, self._rejected, self._front_end_s())
         return Run(*facts, logs, names, self._world.wiring.transfers, self._env.now / PS_PER_S)
 
@@ -124,15 +124,15 @@ class Cluster:
             self._send(request)
 
     def _send(self, request: int, _: simpy.Event | None = None) -> None:
-        traits, ledger = self._workload.traits, self._ledger
+        traits, metrics = self._workload.traits, self._ledger
         if traits.turns is not None:  # it waits for a turn, or for the conversation, before it
             before = request - traits.conversations
-            if before >= 0 and ledger.engines[before] < 0 and not self._rejected[before]:
+            if before >= 0 and metrics.engines[before] < 0 and not self._rejected[before]:
                 self._next_turns[before] = request
                 return
         if self._is_paced:
-            ledger.streams[request] = (self._sent - self._finished) / self.serving
-        ledger.queued_ps[request] = self._env.now
+            metrics.streams[request] = (self._sent - self._finished) / self.serving
+        metrics.queued_ps[request] = self._env.now
         self._entrances[self._route(request)].submit(self._sequence(request))
         self._sent += 1
         if self._sent % self._watch_every or not self._watch or self.stop.triggered:

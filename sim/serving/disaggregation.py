@@ -41,7 +41,7 @@ class Disaggregated:
             first_index=len(decode.replicas),
         )
         self.route = self.prefill.route
-        gpus = sum(pool.replicas * pool.costs.server.gpus for pool in design.pools)
+        gpus = sum(kv_pool.replicas * kv_pool.costs.server.gpus for kv_pool in design.pools)
         self._port = handover_port(self.prefill.server, decode.server, gpus)
         self._path = cache(self._new_path)
 
@@ -54,7 +54,7 @@ class Disaggregated:
     def _hand_over(self, source: int, prefilled: Sequence) -> None:
         self.prefill.count(source, -1)
         holder = self.prefill.replicas[source]
-        holder.scheduler.pool.free_seats += prefilled.width
+        holder.scheduler.kv_pool.free_seats += prefilled.width
         TimerEvent(self._world.env, 0, partial(self._queue, source, holder, prefilled))
 
     def _queue(self, source: int, holder: Replica, prefilled: Sequence, _: simpy.Event) -> None:
@@ -69,7 +69,7 @@ class Disaggregated:
 
     @staticmethod
     def _free(replica: Replica, prefilled: Sequence) -> None:
-        replica.scheduler.pool.release(prefilled)
+        replica.scheduler.kv_pool.release(prefilled)
         if replica.scheduler.waiting:
             replica.interrupt()
 
@@ -80,7 +80,7 @@ class SmPartitioned:
 
     def __init__(self, world: SimContext, design: Design, on_finish: OnFinish) -> None:
         assert design.crowded
-        self._env, self._ledger, self._on_finish = world.env, world.ledger, on_finish
+        self._env, self._ledger, self._on_finish = world.env, world.metrics, on_finish
         self.decode = decode = ReplicaPool(world, "decode", design, design.router, self._finish)
         self.prefill = ReplicaPool(
             world,

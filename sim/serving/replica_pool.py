@@ -35,7 +35,7 @@ class SimContext(NamedTuple):
 
     env: simpy.Environment
     workload: Workload
-    ledger: RequestMetrics
+    metrics: RequestMetrics
     wiring: Wiring
     stores: dict[Hashable, Store]  # of tiers' prefix caches, by owner
     leap: bool
@@ -80,12 +80,12 @@ class ReplicaPool:
         self._hand_over = hand_over
         self.replicas: list[Replica] = []
         for index, place in enumerate(beside.places if beside else self.places):
-            pool = (
-                beside.replicas[index].scheduler.pool
+            kv_pool = (
+                beside.replicas[index].scheduler.kv_pool
                 if beside
                 else self._pool(place, not hand_over)
             )
-            self.replicas.append(self._replica(index, place, pool))
+            self.replicas.append(self._replica(index, place, kv_pool))
 
     def wipe(self, index: int) -> list[Sequence]:
         """Puts an empty, halted engine in this one's place. Returns what the old one held."""
@@ -102,7 +102,7 @@ class ReplicaPool:
     def _cache_tokens(self) -> float:
         """That one replica's caches hold."""
         server, design = self.server, self._design
-        token_bytes = max(server.state.token_bytes * server.shard.ranks * design.lanes, 1)
+        token_bytes = max(server.state.token_bytes * server.parallel.attention_tp * design.lanes, 1)
         lower_bytes = max(server.tier(name).cache_gib * GIB for name in TIERS)
         return max(design.lane_pool.tokens * design.lanes, lower_bytes / token_bytes)
 
@@ -123,11 +123,11 @@ class ReplicaPool:
             ]
             adapters = world.wiring.tier(place, server, server.tier()).reading
             shared = SharedBlocks(
-                server, traits, world.ledger, make_store(), tiers, adapters, keeps_prefixes
+                server, traits, world.metrics, make_store(), tiers, adapters, keeps_prefixes
             )
         return KVCacheManager(self._design.lane_pool, server, decodes, shared)
 
-    def _replica(self, index: int, place: Place, pool: KVCacheManager) -> Replica:
+    def _replica(self, index: int, place: Place, kv_pool: KVCacheManager) -> Replica:
         server, world, hand_over = self.server, self._world, self._hand_over
         paths = world.wiring.tier(place, server, server.tier())
         kind = _SCHEDULERS[server.mechanisms.generation.batching]
@@ -137,9 +137,9 @@ class ReplicaPool:
             kind = ProjectingScheduler
         scheduler = kind(
             server,
-            pool,
-            world.ledger,
-            KVConnector(server, pool, paths, _swap_room_bytes(server, self._design)),
+            kv_pool,
+            world.metrics,
+            KVConnector(server, kv_pool, paths, _swap_room_bytes(server, self._design)),
             world.workload.traits.priorities is not None,
             hand_over and partial(hand_over, index),
         )
@@ -164,7 +164,7 @@ class ReplicaPool:
     def _finish(self, number: int, requests: list[int]) -> None:
         self.count(number - self._first_index, -len(requests))
         for request in requests:
-            self._world.ledger.engines[request] = number
+            self._world.metrics.engines[request] = number
         self._on_finish(requests)
 
 
@@ -172,5 +172,7 @@ def _swap_room_bytes(server: EngineConfig, design: Design) -> float:
     """For one engine: what an offloaded cache leaves of the tier."""
     if server.mechanisms.cache.preemption != "swap":
         return 0
-    live_bytes = server.mechanisms.placement.kv_offload_share * design.pool.size_bytes * server.gpus
+    live_bytes = (
+        server.mechanisms.placement.kv_offload_share * design.kv_pool.size_bytes * server.gpus
+    )
     return (tier_room_bytes(server, design.replicas) - live_bytes) / design.lanes

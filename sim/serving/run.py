@@ -22,7 +22,7 @@ _CHANCE_GROWTH = 1.5  # over the root of the requests: what a stable queue may g
 _FEWEST_FOR_A_TREND = 100
 
 
-def population(workload: Workload, latency: str) -> int:
+def judged_requests(workload: Workload, latency: str) -> int:
     """The requests that a target on this latency speaks of."""
     return workload.count(workload.output_tokens[workload.measured] > (latency == "tpot"))
 
@@ -35,7 +35,7 @@ class Run:
     """
 
     workload: Workload
-    ledger: RequestMetrics
+    metrics: RequestMetrics
     rejected: NDArray[np.bool_]
     front_end_s: Floats
     logs: list[Log]  # of the engines that decode, and of any that only prefill
@@ -45,7 +45,7 @@ class Run:
 
     @cached_property
     def queued_s(self) -> Floats:
-        return np.frombuffer(self.ledger.queued_ps) / PS_PER_S
+        return np.frombuffer(self.metrics.queued_ps) / PS_PER_S
 
     @property
     def is_measuring(self) -> bool:
@@ -54,15 +54,15 @@ class Run:
 
     @cached_property
     def admitted_s(self) -> Floats:
-        return np.frombuffer(self.ledger.admitted_ps) / PS_PER_S
+        return np.frombuffer(self.metrics.admitted_ps) / PS_PER_S
 
     @cached_property
     def first_token_s(self) -> Floats:
-        return np.frombuffer(self.ledger.first_token_ps) / PS_PER_S
+        return np.frombuffer(self.metrics.first_token_ps) / PS_PER_S
 
     @cached_property
     def finished_s(self) -> Floats:
-        return np.frombuffer(self.ledger.finished_ps) / PS_PER_S
+        return np.frombuffer(self.metrics.finished_ps) / PS_PER_S
 
     @cached_property
     def ttft_s(self) -> Floats:
@@ -80,7 +80,7 @@ class Run:
         }
         return {name: values[self.workload.measured] for name, values in every.items()}
 
-    def misses(self, targets: Targets) -> dict[str, int]:
+    def miss_counts(self, targets: Targets) -> dict[str, int]:
         """For each target, how many requests are already known to miss it."""
         return {name: self.workload.count(late) for name, late in self.late(targets).items()}
 
@@ -104,8 +104,8 @@ class Run:
         """The targets that a finished run fails. A queue that would grow for ever fails too."""
         names = [
             name
-            for name, count in self.misses(targets).items()
-            if count > targets.allowed_misses(population(self.workload, name))
+            for name, count in self.miss_counts(targets).items()
+            if count > targets.allowed_misses(judged_requests(self.workload, name))
         ]
         # A trace is its own truth, unless it is so short that the target hides a growing queue.
         hidden = (targets.ttft or np.inf) > _OVERLOAD_GROWTH * self.workload.arrival_s[-1]

@@ -15,14 +15,14 @@ import numpy as np
 from ...models.base.ops import Floats
 from ...models.base.units import GIB
 from ...models.hardware.tiers import TIERS
-from ...models.traffic.workloads import MOST_GENERATED, RequestSource, Traffic, Workload
+from ...models.traffic.workloads import MAX_GENERATED_REQUESTS, RequestSource, Traffic, Workload
 from .cluster import Watch, simulate
 from .design import Design
 from .run import Run
 
 WARM_UP_SERVICE_TIMES = 5  # the least length of a warm-up
 USES_TO_WARM = 5  # of each prefix or adapter on each replica; it is then unseen once in 150 times
-MOST_TO_WARM = 20_000  # requests
+MAX_REQUESTS_TO_WARM = 20_000  # requests
 _LONGEST = 1_000_000  # requests of warm-up; only a fleet that is still filling gets over 100,000
 _POINTS = 40  # at which the warm-up is sampled
 _FEWEST_FOR_A_TREND = 200  # requests
@@ -56,11 +56,11 @@ def run_steady(
         run = simulate(design, workload, leap, record, examiner.stops)
         longer = examiner.longer_traffic(run)
         if longer is None:
-            return SteadyRun(warmed_like(traffic, run), run)
+            return SteadyRun(with_warm_up_of(traffic, run), run)
         traffic = longer
 
 
-def warmed_like(traffic: Traffic, run: Run) -> Traffic:
+def with_warm_up_of(traffic: Traffic, run: Run) -> Traffic:
     """The traffic with this run's warm-up, so that designs that settle as soon get its requests."""
     return replace(traffic, warm_up=run.workload.warm_up) if run.workload.is_steady else traffic
 
@@ -106,12 +106,13 @@ class _Examiner:
         warm_up, traffic = WarmUp(run), self._traffic
         shortfall = warm_up.shortfall(_requests_to_warm(self._design, traffic))
         most = min(
-            max(MOST_GENERATED, round(WARM_UP_SERVICE_TIMES * warm_up.service_requests)), _LONGEST
+            max(MAX_GENERATED_REQUESTS, round(WARM_UP_SERVICE_TIMES * warm_up.service_requests)),
+            _LONGEST,
         )
         if shortfall > 1 and warm_up.requests < most:
             # Doubling lets the trials of a search share their samples.
             factor = 2 ** math.ceil(math.log2(min(shortfall, 16)))
-            longest = _LONGEST if most > MOST_GENERATED else most
+            longest = _LONGEST if most > MAX_GENERATED_REQUESTS else most
             traffic = replace(traffic, warm_up=min(factor * warm_up.requests, longest))
         if self._requests_for and not warm_up.is_overloaded:
             requests = self._requests_for(warm_up.service_requests)
@@ -185,7 +186,7 @@ class WarmUp:
             series.append(self._waiting)
         if self._run.workload.traits.blocks and self._admitted >= _POINTS:
             order = np.argsort(self._run.admitted_s[: self.requests], kind="stable")
-            computed = self._run.workload.input_tokens - np.asarray(self._run.ledger.cached_tokens)
+            computed = self._run.workload.input_tokens - np.asarray(self._run.metrics.cached_tokens)
             batches = np.array_split(computed[order[: self._admitted]], _POINTS)
             series.append(np.array([batch.mean() for batch in batches]))
         return any(
@@ -219,6 +220,6 @@ def _requests_to_warm(design: Design, traffic: Traffic) -> int:
     if prefix_tokens and server.mechanisms.cache.prefix_caching:
         tier_bytes = max(server.tier(name).cache_gib for name in TIERS) * GIB
         tier_tokens = tier_bytes / max(server.state.token_bytes * server.gpus, 1)
-        kept = max(entrance.pool.tokens, tier_tokens) / prefix_tokens
+        kept = max(entrance.kv_pool.tokens, tier_tokens) / prefix_tokens
         kinds = min((sharing.prefix_groups or 1) * max(kinds, 1), kept)
-    return min(round(USES_TO_WARM * kinds * entrance.replicas), MOST_TO_WARM)
+    return min(round(USES_TO_WARM * kinds * entrance.replicas), MAX_REQUESTS_TO_WARM)

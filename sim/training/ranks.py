@@ -25,7 +25,7 @@ class Outcome(NamedTuple):
     """Linear in the micro-batches, once a pipeline has filled."""
 
     step_s: Floats
-    critical: Floats  # how often each task lies on the longest path
+    critical_path: Floats  # how often each task lies on the longest path
     computed: Floats  # [stage, task], how often the stage's GPU ran it
     waited_s: Floats  # [stage, cause], by `WAITS`
 
@@ -66,15 +66,17 @@ def _run(plan: StepPlan, times_s: list[float], passes: int) -> Outcome:
     ranks = _ranks(plan, times_s, passes)
     summed = max((rank.compute.mark for rank in ranks), key=_time)  # all need the gradients' norm
     ends = [rank.update(summed) for rank in ranks]
-    end, critical = max(ends, key=_time), Counter[int]()
+    end, critical_path = max(ends, key=_time), Counter[int]()
     for rank in ranks:
         rank.wait("bubble", end)
     mark: Mark | None = end
     while mark:
-        critical[mark[1]] += 1
+        critical_path[mark[1]] += 1
         mark = mark[2]
     counts = np.zeros((1 + len(ranks), len(times_s)))
-    for row, counter in zip(counts, (critical, *(rank.computed for rank in ranks)), strict=True):
+    for row, counter in zip(
+        counts, (critical_path, *(rank.computed for rank in ranks)), strict=True
+    ):
         row[list(counter)] = list(counter.values())
     waited_s = np.array([[rank.waited_s[cause] for cause in WAITS] for rank in ranks])
     return Outcome(np.array(end[0]), counts[0], counts[1:], waited_s)

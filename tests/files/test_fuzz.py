@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import roofcast
 from roofcast.models.base import units
-from roofcast.models.records.results import cells
+from roofcast.models.records.results import flatten
 
 ODD = [
     *("", "0", "-1", "-0.5", "0.5", "1e-320", "1e308", "1e999", "9" * 25, "9" * 400, "nan", "NaN"),
@@ -24,7 +24,7 @@ UNSIGNED = re.compile(r"_(s|ms|us|w|j|bytes|gib)(_low|_high)?(\.\w+)?$")
 
 def check_sound(document):
     json.dumps(document, allow_nan=False)
-    for name, value in cells({"answer": document}):
+    for name, value in flatten({"answer": document}):
         assert not (isinstance(value, float | int) and value < 0 and UNSIGNED.search(name)), name
 
 
@@ -99,7 +99,14 @@ def test_a_damaged_checkpoint(tmp_path_factory, name, whole, headers):
 @pytest.mark.parametrize(
     "parse",
     [
-        *(units.seconds, units.tokens, units.count, units.large, units.size_bytes, units.number),
+        *(
+            units.seconds,
+            units.tokens,
+            units.count,
+            units.large_count,
+            units.size_bytes,
+            units.number,
+        ),
         *(units.per_second, units.watts, units.megahertz),
     ],
 )

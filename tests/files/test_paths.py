@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 
 import roofcast
-from roofcast.models.base import files
+from roofcast.models import files
 from roofcast.models.checkpoints.catalogue import load_model
-from roofcast.models.scenarios.paths import anchored, write_scenario
+from roofcast.models.scenarios.paths import rebase_paths, write_scenario
 from roofcast.models.scenarios.serving import read_scenario
-from roofcast.planners.sweeps.points import Question
+from roofcast.planners.sweeps.points import SweptScenario
 from roofcast.planners.sweeps.store import Store
 
 TRACE = "arrived_at,input_tokens,output_tokens\n0,10,10\n1,10,10\n"
@@ -89,7 +89,7 @@ def test_a_step_up_from_a_link_leaves_its_target(project, write):
     write("typed.toml", SCENARIO.replace("t.csv", "link/../t.csv"))
     write_scenario("saved.toml", 'trace = "link/../t.csv"')
     assert files.read_toml("saved.toml") == {"trace": "in/t.csv"}
-    assert anchored(files.read_toml("typed.toml"), Path())["trace"] == "in/t.csv"
+    assert rebase_paths(files.read_toml("typed.toml"), Path())["trace"] == "in/t.csv"
 
 
 @pytest.mark.parametrize("target", ["link", "nowhere/file"])
@@ -147,7 +147,7 @@ def edit_unseen(path, old, new):
 
 
 def point_name():
-    return Store("store").name(Question("in/s.toml", "in/prices.csv").point({"tp": 1}))
+    return Store("store").name(SweptScenario("in/s.toml", "in/prices.csv").point({"tp": 1}))
 
 
 def write_weights(dtype):
@@ -178,7 +178,7 @@ def test_a_points_name_follows_the_content_of_all_that_it_reads(project):
 
 def test_an_answer_is_not_kept_if_a_file_changed_during_the_sweep(project):
     store = Store("store")
-    name = store.name(Question("in/s.toml", None).point({}))
+    name = store.name(SweptScenario("in/s.toml", None).point({}))
     Path("in/t.csv").write_text(TRACE + "2,10,10\n")
     store.write(name, {"format": 1})
     assert store.read(name) is None

@@ -12,14 +12,14 @@ import pytest
 import roofcast
 from roofcast.models.hardware import devices
 from roofcast.models.records import calibration, results
-from roofcast.models.records.results import cells
+from roofcast.models.records.results import flatten
 from roofcast.models.scenarios import serving, study, training
 
 STORED = Path(__file__).resolve().parents[1] / "samples" / "stored"
 # Each format's newest version, and the command that opens it.
 FORMATS = {
-    "serving": (serving.FORMAT, "simulate"),
-    "fleet": (serving.FORMAT, "fleet"),
+    "serving": (serving.SCENARIO_FORMAT, "simulate"),
+    "fleet": (serving.SCENARIO_FORMAT, "fleet"),
     "training": (training.FORMAT, "train"),
     "study": (study.FORMAT, "study"),
     "device": (devices.FORMAT, "memory qwen3-0.6b --context 99 --gpu"),
@@ -50,7 +50,7 @@ def test_each_version_opens_and_a_newer_one_is_refused(run, write, kind):
 def test_a_serving_scenario_loses_no_setting():
     stored = tomllib.loads(text_of(STORED / "serving-1.toml"))
     again = tomllib.loads(serving.read_scenario("serving-1.toml", {}).to_toml(stored["record"]))
-    assert dict(cells(stored)).items() <= dict(cells(again)).items()
+    assert dict(flatten(stored)).items() <= dict(flatten(again)).items()
 
 
 def test_a_training_scenario_keeps_its_layout():
@@ -76,9 +76,9 @@ def test_a_profiles_table_still_calibrates(tmp_path):
 
 
 def test_a_result_keeps_its_keys():
-    stored = json.loads(text_of(STORED / f"result-{results.FORMAT}.json"))
+    stored = json.loads(text_of(STORED / f"result-{results.RESULT_FORMAT}.json"))
     today = roofcast.simulate("../service.toml").to_dict()
-    assert dict(cells(stored)).keys() <= dict(cells(today)).keys()
+    assert dict(flatten(stored)).keys() <= dict(flatten(today)).keys()
 
 
 def test_a_failed_write_leaves_the_old_file(run, write, monkeypatch):

@@ -6,9 +6,9 @@ import pytest
 
 from roofcast._experiments import run_command
 from roofcast.models.records.results import Record
-from roofcast.models.scenarios.study import changed, read_study, shipped_studies
+from roofcast.models.scenarios.study import apply_changes, read_study, shipped_studies
 from roofcast.planners.analysis.experiments import predict, predictions
-from roofcast.planners.analysis.studies import judge
+from roofcast.planners.analysis.studies import judge_study
 
 each_study = pytest.mark.parametrize("name", shipped_studies())
 pytestmark = pytest.mark.usefixtures("full_samples")  # as the published page has them
@@ -26,14 +26,16 @@ def run_once(command, options):
 @cache
 def finding(name):
     study = read_study(shipped_studies()[name])
-    return judge(study, predictions(study.experiment, run_once), True, Record("", ""))
+    return judge_study(study, predictions(study.experiment, run_once), True, Record("", ""))
 
 
 @each_study
 def test_its_switch_moves_the_prediction_the_stated_way(name):
     study = read_study(shipped_studies()[name])
     variant, baseline = study.experiment.runs()[0]
-    switched = predict(study.experiment, changed(variant, study.switch.changes), baseline, run_once)
+    switched = predict(
+        study.experiment, apply_changes(variant, study.switch.changes), baseline, run_once
+    )
     before = finding(name).predicted
     rise = (switched.predicted - before) / abs(before)
     assert rise > 0.01 if study.switch.moves == "up" else rise < -0.01

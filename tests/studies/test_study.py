@@ -10,7 +10,7 @@ from roofcast.models.base.formula import Formula
 from roofcast.models.records.results import Record
 from roofcast.models.scenarios.study import Claim, Experiment, Study
 from roofcast.planners.analysis.experiments import Prediction
-from roofcast.planners.analysis.studies import judge
+from roofcast.planners.analysis.studies import judge_study
 
 MINE = """
 model = "llama-3.1-8b"
@@ -96,7 +96,7 @@ def test_each_level_has_its_rule(level, claim, predicted, holds):
     experiment = Experiment("memory", "x", {}, setups=[{"n": n} for n in predicted])
     study = Study("a", "A", "", level, "", experiment, Claim("", "", **claim))
     setups = [Prediction({}, value, {}, None, None, [], []) for value in predicted]
-    found = judge(study, setups, True, Record("", ""))
+    found = judge_study(study, setups, True, Record("", ""))
     assert found.holds is holds
     assert (found.share_of_limit, found.beats_limit) == (
         (1.25, True) if level == "limit" else (None, None)

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from roofcast.estimators.graphs.input_pipeline import fetch, move, pack_s
-from roofcast.models.graphs.input_pipeline import Feed, Rows
+from roofcast.estimators.graphs.input_pipeline import fetch_time, move, pack_s
+from roofcast.models.graphs.input_pipeline import FeedConfig, Rows
 from roofcast.models.hardware.devices import load_device
 from roofcast.models.records.calibration import load_calibration
 
@@ -10,7 +10,7 @@ A100 = load_device("a100")
 
 
 def move_s(count, row_bytes, method, device):
-    return move(Rows(count, row_bytes), Feed(method=method), device).total_s
+    return move(Rows(count, row_bytes), FeedConfig(method=method), device).total_s
 
 
 @pytest.mark.parametrize("is_aligned", [False, True])
@@ -34,20 +34,20 @@ def test_whole_lines_go_as_fast_as_a_bulk_copy_and_nothing_goes_faster():
 
 def test_the_hit_share_is_that_of_zipfs_most_popular_rows():
     popularity = np.arange(1, 2**20 + 1) ** -0.5
-    feed = Feed(cache_gib=1, skew=0.5, gpus=4, pooled=True)
+    feed = FeedConfig(cache_gib=1, skew=0.5, gpus=4, pooled=True)
     assert feed.hit_share(2**36) == pytest.approx(
         popularity[: 2**16].sum() / popularity.sum(), 0.01
     )
 
 
 def test_a_pool_that_holds_the_table_reads_only_from_peers():
-    moved = fetch(Rows(10**6, 1000), 2**32, Feed(cache_gib=1, gpus=4, pooled=True), A100)
+    moved = fetch_time(Rows(10**6, 1000), 2**32, FeedConfig(cache_gib=1, gpus=4, pooled=True), A100)
     assert moved.total_s == pytest.approx(0.75e9 / (0.8 * 300e9), rel=0.01)
 
 
 @pytest.mark.parametrize(("row_bytes", "one_s"), [(8192, 8192 / 5.6e9), (512, 1 / 1.2e6)])
 def test_drives_are_bound_by_their_links_or_their_reads(row_bytes, one_s):
-    moved = move(Rows(10**6, row_bytes), Feed(method="aligned", gpus=4, drives=2), A100)
+    moved = move(Rows(10**6, row_bytes), FeedConfig(method="aligned", gpus=4, drives=2), A100)
     assert moved.total_s == pytest.approx(2 * 10**6 * one_s, rel=0.001)
 
 

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 import roofcast
-from roofcast.estimators.kernel.kernels import KernelTimer, Library
-from roofcast.estimators.serving.confidence import Confidence
+from roofcast.estimators.kernel.timer import KernelTimer, Library
+from roofcast.estimators.serving.confidence import ServingConfidence
 from roofcast.estimators.serving.step import NO_PROMPTS, StepCosts
 from roofcast.fitting.fits.training import answer_training, case_reader
-from roofcast.models.base.ops import Attend, Collective, Conv, Gemm, Moe, Rowwise
+from roofcast.models.base.ops import AttentionOp, Collective, Conv, Gemm, Moe, Rowwise
 from roofcast.models.base.settings import build
 from roofcast.models.checkpoints.catalogue import load_model
 from roofcast.models.hardware.devices import catalogue, load_device
@@ -20,7 +20,7 @@ from roofcast.models.hardware.edits import Hardware
 from roofcast.models.records.calibration import load_calibration
 from roofcast.models.scenarios.options import parse_options
 from roofcast.models.serving.deployment import Deployment, resolve
-from roofcast.profilers.logs.importers import as_rows
+from roofcast.profilers.logs.importers import rows_from_dicts
 
 PEAKS = ("fp32_tflops", "tf32_tflops", "fp16_tflops", "bf16_tflops", "fp8_tflops", "fp4_tflops")
 FIGURES = (*PEAKS, "sms", "boost_mhz", "bandwidth_gb_s", "l2_mib", "tdp_w")
@@ -83,8 +83,8 @@ def kernels():
         (Gemm("", "int4", m, k, 16 * n), trtllm),
         (Gemm("", "fp32", m, k, n, few), torch),
         (Moe("", "bf16", m, k, n, 64.0, 4.0), vllm),
-        (Attend("", "bf16", "bf16", True, few, 1, m, *heads), vllm),
-        (Attend("", "bf16", "fp8", False, few, m, 0, *heads), trtllm),
+        (AttentionOp("", "bf16", "bf16", True, few, 1, m, *heads), vllm),
+        (AttentionOp("", "bf16", "fp8", False, few, m, 0, *heads), trtllm),
         (Rowwise("softmax", "fp32", m, n), torch),
         (Conv("", "fp32", few, 56.0, 64.0, n, 1.0), torch),
     ]
@@ -139,7 +139,7 @@ def test_serving_steps_in_the_middle_and_at_the_slow_end(model, options):
         for tokens, prefix in itertools.product((30, 200, 400, 1000, 4096), (0, 3000, 128000)):
             prompts = (1, tokens, costs.chunk_ps(tokens, prefix), tokens, 1)
             found.append(costs.step_ps(0, 0, 0, prompts)[0])
-        return np.outer([1, Confidence(own, calibration).spread("step")[1]], found)
+        return np.outer([1, ServingConfidence(own, calibration).spread("step")[1]], found)
 
     assert_in_order(times_ps, pairs(FIGURES + LINKS) if "tp" in options else pairs() + improved())
 
@@ -173,7 +173,7 @@ def test_training_steps_in_the_middle_and_at_the_slow_end(job):
     read = case_reader(cache(load_model), calibration)
 
     def times_s(device):
-        (row,) = as_rows("job", [job | {"gpu": device.id, "micro_batch": 2}])
+        (row,) = rows_from_dicts("job", [job | {"gpu": device.id, "micro_batch": 2}])
         answer = answer_training(read(row), calibration)
         return answer["step_s"], answer["step_s_high"]
 

@@ -8,9 +8,9 @@ from roofcast import InputError
 from roofcast.estimators.kernel import constants
 from roofcast.estimators.kernel.doublings import fastest_of_doublings
 from roofcast.estimators.kernel.forest import Forest
-from roofcast.estimators.kernel.kernels import KernelTimer, Library
-from roofcast.fitting.fits.corrections import export
-from roofcast.models.base.ops import Attend, Collective, Conv, Gemm, Moe, Rowwise
+from roofcast.estimators.kernel.timer import KernelTimer, Library
+from roofcast.fitting.fits.corrections import export_trees
+from roofcast.models.base.ops import AttentionOp, Collective, Conv, Gemm, Moe, Rowwise
 from roofcast.models.hardware.devices import load_device
 from roofcast.models.records.calibration import load_calibration
 
@@ -39,11 +39,11 @@ def operators():
         (Gemm("gemm", "fp32", m, k, n, few), torch, ["m", "batch"]),
         (Moe("moe", "bf16", m, k, n, 64.0, 4.0), vllm, ["m", "n", "k"]),
         (
-            Attend("", "bf16", "bf16", True, few, 1, m, *heads),
+            AttentionOp("", "bf16", "bf16", True, few, 1, m, *heads),
             vllm,
             ["batch", "prefix", "heads", "kv_heads"],
         ),
-        (Attend("", "bf16", "fp8", False, few, m, 0, *heads), vllm, ["batch", "new", "heads"]),
+        (AttentionOp("", "bf16", "fp8", False, few, m, 0, *heads), vllm, ["batch", "new", "heads"]),
         (Rowwise("softmax", "fp32", m, n), torch, ["m", "n"]),
         (Conv("conv2d", "fp32", few, 56.0, 64.0, n, 1.0), torch, ["batch", "inputs", "outputs"]),
         (Collective("", "all_gather", m * k, 4), Library("nccl"), ["size_bytes"]),
@@ -97,7 +97,7 @@ def test_packed_trees_predict_what_scikit_learn_does():
     rows = np.random.default_rng(0).normal(size=(3000, 4)).astype(np.float32).astype(float)
     targets = np.sin(3 * rows[:, 0]) * rows[:, 1] + (rows[:, 2] > 0.3)
     model = HistGradientBoostingRegressor(max_iter=30, max_leaf_nodes=64, min_samples_leaf=3)
-    packed = export(model.fit(rows[:2000], targets[:2000])).packed()
+    packed = export_trees(model.fit(rows[:2000], targets[:2000])).packed()
     rows[:, 3] = 0.5
     assert Forest(packed, 4)(rows) == pytest.approx(model.predict(rows), abs=1e-3)
     for damaged in (packed[:200], "", "not trees"):
@@ -108,7 +108,7 @@ def test_packed_trees_predict_what_scikit_learn_does():
 def test_an_unmeasured_gpu_with_less_power_reaches_less_of_its_peak():
     device, calibration = load_device("a10"), load_calibration()
     full, less = (
-        constants.kernel(calibration, "gemm/16bit", replace(device, tdp_w=watts)).compute
+        constants.kernel_constants(calibration, "gemm/16bit", replace(device, tdp_w=watts)).compute
         for watts in (200, 25)
     )
     assert less == pytest.approx(full / 2)  # power goes as the clock cubed

@@ -14,7 +14,10 @@ from roofcast.models.serving.engines import load_engine
 
 def time_s(op, gpu):
     calibration, device, engine = load_calibration(), load_device(gpu), load_engine()
-    factors = constants.overheads(calibration, engine, device), constants.pace(calibration, device)
+    factors = (
+        constants.engine_overheads(calibration, engine, device),
+        constants.device_factors(calibration, device),
+    )
     return resource_s(Pricer(device, calibration, engine).one(op), *factors).sum(axis=-1)
 
 
@@ -117,7 +120,7 @@ def test_an_unmeasured_port_lies_between_cuda_and_the_vendors_others():
 
     def ratio(engine):
         amd, cuda = (
-            constants.overheads(calibration, load_engine(engine), load_device(gpu))
+            constants.engine_overheads(calibration, load_engine(engine), load_device(gpu))
             for gpu in ("mi300x", "h100")
         )
         return amd.compute / cuda.compute

@@ -8,7 +8,7 @@ from roofcast.estimators.training.activations import layer_memory
 from roofcast.estimators.training.memory import StageMemory
 from roofcast.models.checkpoints.catalogue import load_model
 from roofcast.models.training.job import Training
-from roofcast.models.training.passes import pass_flops
+from roofcast.models.training.passes import sequence_flops
 
 HIDDEN, WIDTH, LAYERS, VOCABULARY = 4096, 11008, 32, 32000  # of llama-2-7b
 MATRICES = [(HIDDEN, HIDDEN)] * 4 + [(HIDDEN, WIDTH)] * 3
@@ -63,7 +63,7 @@ def test_only_a_masked_lm_head_gives_an_encoder_logits(tmp_path):
         config |= {"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
         config |= {"max_position_embeddings": 512}
         (path := tmp_path / f"{head}.json").write_text(json.dumps(config))
-        flops = pass_flops(load_model(path), Training(context=512))[0]
+        flops = sequence_flops(load_model(path), Training(context=512))[0]
         found[head] = stage(path).at_peak(8, 512)["logits"], flops
     assert found["BertModel"][0] == 0
     assert found["BertForMaskedLM"][0] == 3 * 4 * 8 * 512 * 30000

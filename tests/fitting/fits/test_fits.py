@@ -10,29 +10,34 @@ import numpy as np
 import pytest
 
 import roofcast
-from roofcast.estimators.kernel.kernels import KernelTimer
-from roofcast.estimators.kernel.roofline import cached_share, price
-from roofcast.estimators.kernel.work import work
+from roofcast.estimators.kernel.roofline import l2_hit_share, roofline_cost
+from roofcast.estimators.kernel.timer import KernelTimer
+from roofcast.estimators.kernel.work import operator_work
 from roofcast.fitting.fits.corrections import fit_corrections
-from roofcast.fitting.fits.kernels import fit_kernels, read_timed
+from roofcast.fitting.fits.kernels import fit_kernels, read_timed_benchmarks
 from roofcast.fitting.solvers.levels import Level, Order, fit_levels
 from roofcast.models.base.ops import Gemm
 from roofcast.models.hardware.devices import load_device
-from roofcast.models.records.calibration import Kernel, load_calibration
+from roofcast.models.records.calibration import KernelConstants, load_calibration
 from roofcast.models.records.measurements import read_cases
 
 HEADER = "id,model,gpu,engine,engine_version,load,concurrency,requests,input_tokens,output_tokens"
 
 
 def test_the_kernel_fit_recovers_known_constants_despite_outliers(write):
-    truth, device = Kernel(6e-6, 0.6, 0.7, overlap=3), load_device("h100")
+    truth, device = KernelConstants(6e-6, 0.6, 0.7, overlap=3), load_device("h100")
     m, k, n = np.round(2 ** np.random.default_rng(0).uniform(3, 14, (3, 400)))
     op = Gemm("", "bf16", m, k, n)
-    times_us = price(work(op, device), truth, cached=cached_share(op, device)).total_s * 1e6
+    times_us = (
+        roofline_cost(operator_work(op, device), truth, cached=l2_hit_share(op, device)).total_s
+        * 1e6
+    )
     times_us[::40] *= 5
     rows = [f"h100,gemm,bf16,{a},{b},{c},{t}" for a, b, c, t in zip(m, k, n, times_us, strict=True)]
     table = write("kernels.csv", "\n".join(["gpu,op,dtype,m,k,n,measured_time_us", *rows]))
-    fitted = fit_kernels(read_timed(read_cases(table, "kernels"))).kernels["gemm/16bit"]["h100-sxm"]
+    fitted = fit_kernels(read_timed_benchmarks(read_cases(table, "kernels"))).kernels["gemm/16bit"][
+        "h100-sxm"
+    ]
     assert [fitted[key] for key in ("launch_s", "compute", "memory")] == pytest.approx(
         truth[:3], rel=0.06
     )
@@ -156,12 +161,17 @@ def test_the_shipped_calibration_still_fits_real_runs(shared):
 def test_trees_halve_the_error_on_kernel_rows_that_they_never_saw(shared):
     rows = read_cases(shared / "measured/kernels.csv.gz", "kernels")
     rows = [r for r in rows if r.text("op") == "latent_attention_decode"]
-    seen, unseen = read_timed([r for r in rows if r.line % 7]), [r for r in rows if not r.line % 7]
+    seen, unseen = (
+        read_timed_benchmarks([r for r in rows if r.line % 7]),
+        [r for r in rows if not r.line % 7],
+    )
     analytic = fit_kernels(seen)
 
     def error(calibration):
         timer = KernelTimer(calibration)
-        ratios = [timer.time_s(b.op, b.device, b.library) / s for b, s in read_timed(unseen)]
+        ratios = [
+            timer.time_s(b.op, b.device, b.library) / s for b, s in read_timed_benchmarks(unseen)
+        ]
         return np.median(abs(np.concatenate(ratios) - 1))
 
     assert error(fit_corrections(analytic, seen)) < min(0.06, error(analytic) / 2)
@@ -210,11 +220,13 @@ def test_a_fit_pools_two_groups_whose_rows_break_their_order_and_leaves_the_thir
 def test_the_kernel_fit_keeps_a_better_gpu_ahead_though_its_rows_are_slower(write):
     m, k, n = np.round(2 ** np.random.default_rng(0).uniform(3, 14, (3, 100)))
     op, lines = Gemm("", "bf16", m, k, n), ["gpu,op,dtype,m,k,n,measured_time_us"]
-    for gpu, truth in (("h100", Kernel(4e-6, 0.8)), ("h200", Kernel(6e-6, 0.6))):
-        times_us = price(work(op, load_device(gpu)), truth).total_s * 1e6
+    for gpu, truth in (("h100", KernelConstants(4e-6, 0.8)), ("h200", KernelConstants(6e-6, 0.6))):
+        times_us = roofline_cost(operator_work(op, load_device(gpu)), truth).total_s * 1e6
         shapes = zip(m, k, n, times_us, strict=True)
         lines += [f"{gpu},gemm,bf16,{a},{b},{c},{t}" for a, b, c, t in shapes]
-    fitted = fit_kernels(read_timed(read_cases(write("k.csv", "\n".join(lines)), "kernels")))
+    fitted = fit_kernels(
+        read_timed_benchmarks(read_cases(write("k.csv", "\n".join(lines)), "kernels"))
+    )
     worse, better = (fitted.kernels["gemm/16bit"][gpu] for gpu in ("h100-sxm", "h200-sxm"))
     assert 4e-6 < better["launch_s"] <= worse["launch_s"] < 6e-6
     assert 0.6 < worse["compute"] <= better["compute"] < 0.8

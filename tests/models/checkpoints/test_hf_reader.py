@@ -7,8 +7,8 @@ from roofcast.models.base.dtypes import Precision
 from roofcast.models.checkpoints.catalogue import load_model, shipped_models
 from roofcast.models.checkpoints.config import families
 from roofcast.models.checkpoints.hf_reader import read_config
-from roofcast.models.llm.blocks import WHOLE, ParallelConfig
-from roofcast.models.llm.sizes import fullest
+from roofcast.models.llm.blocks import SINGLE_GPU, ParallelConfig
+from roofcast.models.llm.sizes import fullest_stage
 
 LLAMA = {
     "model_type": "llama",
@@ -36,7 +36,9 @@ def test_parameters_and_state_equal_the_truth(shared_rows, shared_model):
         assert model.parameters == int(row["parameters"]), row["model"]
         for tokens in (4096, 131072):
             if expected := row[f"state_bytes_at_{tokens}"]:
-                assert fullest(model, WHOLE, Precision()).state.size_bytes(tokens) == int(expected)
+                assert fullest_stage(model, SINGLE_GPU, Precision()).state.size_bytes(
+                    tokens
+                ) == int(expected)
 
 
 def built(config):
@@ -160,7 +162,7 @@ def test_state_equals_the_cache_that_a_forward_pass_leaves(document):
                 ):  # Transformers keeps one more convolution input than it needs
                     values += (tensor[..., 1:] if name == "conv_states" else tensor).numel()
     model = read_config(config.to_dict(), "", "")
-    assert fullest(model, WHOLE, Precision()).state.size_bytes(11) == 2 * values
+    assert fullest_stage(model, SINGLE_GPU, Precision()).state.size_bytes(11) == 2 * values
 
 
 def test_shipped_shapes_equal_the_publishers_configs(shared_model):
@@ -206,7 +208,7 @@ def test_operators_have_the_flops_that_torch_counts():
     )
     with FlopCounterMode(display=False) as counter:
         module(torch.zeros(2, 50, dtype=torch.long), logits_to_keep=1)
-    model, layout = read_config(LLAMA, "", ""), (WHOLE, Precision())
+    model, layout = read_config(LLAMA, "", ""), (SINGLE_GPU, Precision())
     ops = model.token_operators(100, *layout) + model.sampling_operators(2, *layout)
     assert (
         sum(n * op.flops for op, n in ops) == counter.get_flop_counts()["Global"][torch.ops.aten.mm]
@@ -216,7 +218,8 @@ def test_operators_have_the_flops_that_torch_counts():
 def test_kv_heads_that_do_not_divide_are_copied():
     model = read_config(LLAMA, "", "")
     sizes = [
-        fullest(model, ParallelConfig(tp), Precision()).state.size_bytes(1) for tp in (1, 2, 4, 8)
+        fullest_stage(model, ParallelConfig(tp), Precision()).state.size_bytes(1)
+        for tp in (1, 2, 4, 8)
     ]
     assert sizes == [768, 384, 384, 384]
 

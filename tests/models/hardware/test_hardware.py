@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 
 from roofcast import InputError
-from roofcast.models.base.ops import Attend, Moe
+from roofcast.models.base.ops import AttentionOp, Moe
 from roofcast.models.hardware.devices import catalogue, load_device
 from roofcast.models.hardware.prices import Price, PriceList
-from roofcast.models.hardware.topology import route
+from roofcast.models.hardware.topology import collective_route
 from roofcast.models.serving.engines import load_engine
 
 
@@ -82,7 +82,7 @@ def test_a_users_prices_override_and_may_rent_whole_nodes(write):
     ],
 )
 def test_ring_bandwidth_follows_the_wiring(gpu, gpus, link, gb_s):
-    assert route(load_device(gpu), gpus) == (link, pytest.approx(gb_s * 1e9))
+    assert collective_route(load_device(gpu), gpus) == (link, pytest.approx(gb_s * 1e9))
 
 
 def test_engine_defaults_follow_the_version_and_the_gpu():
@@ -101,7 +101,7 @@ def test_engine_defaults_follow_the_version_and_the_gpu():
     ("prefix", "new", "window"), [(0, 9, np.inf), (5, 9, 8), (20, 3, 8), (7, 1, 8)]
 )
 def test_attention_pairs_equal_a_plain_count(prefix, new, window):
-    op = Attend("", "bf16", "bf16", False, 1, new, prefix, 1, 1, 64, 64, window)
+    op = AttentionOp("", "bf16", "bf16", False, 1, new, prefix, 1, 1, 64, 64, window)
     assert op.pairs == sum(min(position + 1, window) for position in range(prefix, prefix + new))
 
 

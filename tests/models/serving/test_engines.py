@@ -10,8 +10,8 @@ import pytest
 
 import roofcast
 from roofcast.estimators.serving.memory import kv_pool
-from roofcast.estimators.serving.startup import most_sequences, start_fault
-from roofcast.estimators.serving.static_share import static_fraction
+from roofcast.estimators.serving.memory_sglang import static_fraction
+from roofcast.estimators.serving.startup import max_startable_sequences, startup_error
 from roofcast.estimators.serving.step import StepCosts
 from roofcast.models.base.settings import build
 from roofcast.models.base.units import GIB, MIB
@@ -161,8 +161,8 @@ def test_vllm_s_block_holds_a_recurrent_layer_s_state():
 
 def test_vllm_refuses_more_sequences_than_it_has_blocks_of_state():
     calibration = load_calibration()
-    assert "recurrent state" in start_fault(server(HYBRID, context=8192), calibration)
-    most = most_sequences(server(HYBRID, context=8192), calibration)
+    assert "recurrent state" in startup_error(server(HYBRID, context=8192), calibration)
+    most = max_startable_sequences(server(HYBRID, context=8192), calibration)
     blocks = pool_gib(HYBRID, max_num_seqs=most) * GIB / (16 * 832 * 4096)
     assert blocks / 2 < most < blocks
     job = {"model": HYBRID, "gpu": "h100", "context": 8192}

@@ -10,9 +10,9 @@ import pytest
 import roofcast
 from roofcast.models.base.errors import InputError
 from roofcast.models.checkpoints.catalogue import load_model
-from roofcast.models.scenarios.serving import from_options
+from roofcast.models.scenarios.serving import scenario_from_options
 from roofcast.models.serving.deployment import resolve
-from roofcast.models.traffic.sharing import Traits
+from roofcast.models.traffic.sharing import RequestTraits
 from roofcast.planners.engines.launch import (
     check_launchable,
     launch_notes,
@@ -22,12 +22,12 @@ from roofcast.planners.engines.launch import (
 )
 
 LLAMA = "meta-llama/Llama-3.1-8B-Instruct"
-URGENT = Traits(priorities=np.arange(2))
+URGENT = RequestTraits(priorities=np.arange(2))
 
 
 def replica(model="llama-3.1-8b", gpu="h100", **options):
     given = {"model": str(model), "gpu": gpu, "workload": "chat", "rate": 1, **options}
-    deployment = from_options(given).deployment
+    deployment = scenario_from_options(given).deployment
     architecture = load_model(model)
     check_launchable(architecture, deployment)
     return resolve(architecture, deployment, has_adapters="adapter_slots" in options), deployment
@@ -36,7 +36,7 @@ def replica(model="llama-3.1-8b", gpu="h100", **options):
 def command(**options):
     server, deployment = replica(**options)
     assert unsupported(server) == ""
-    return serve_command(server, deployment, Traits(), server.role)
+    return serve_command(server, deployment, RequestTraits(), server.role)
 
 
 def shell_words(text, **variables):

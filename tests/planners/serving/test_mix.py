@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import roofcast
-from roofcast.planners.serving.mix_ilp import Limit, cheapest_mix
+from roofcast.planners.serving.mix_ilp import GpuLimit, cheapest_mix
 
 QUESTION = "plan llama-3.1-8b --workload chat --ttft 3s --tpot 100ms --tp 1 --mix"
 GPUS = "--gpu h100 --gpu l40s --no-disaggregate --no-cautious --top 1"
@@ -28,8 +28,8 @@ def test_the_programme_equals_brute_force(seed):
     if seed % 3 == 0:
         loads[0, 1] = math.inf  # too slow for long prompts
     most = rng.integers(1, 9, 3).tolist()
-    limits = [Limit(np.eye(3, dtype=int)[kind], most[kind]) for kind in range(3)]
-    limits.append(Limit([1, 2, 4], 14))
+    limits = [GpuLimit(np.eye(3, dtype=int)[kind], most[kind]) for kind in range(3)]
+    limits.append(GpuLimit([1, 2, 4], 14))
     costs = [
         np.dot(rentals, prices)
         for rentals in itertools.product(*(range(count + 1) for count in most))

@@ -3,7 +3,7 @@ import json
 import pytest
 
 import roofcast
-from roofcast.profilers.logs.importers import read_any
+from roofcast.profilers.logs.importers import import_measurements
 
 BENCH = {
     "model_id": "llama-3.1-8b",
@@ -107,7 +107,7 @@ def test_calibrating_on_a_tools_file_lowers_the_error(shared, tmp_path, name, co
 
 def test_a_power_log_gives_its_run_the_power_under_load(write, tmp_path):
     files = [write("b.json", BENCH), write("p.csv", POWER_LOG)]
-    (row,) = read_any(files, {"gpu": "h100"})[0]["serving"]
+    (row,) = import_measurements(files, {"gpu": "h100"})[0]["serving"]
     assert (row.number("measured_power_w"), row.number("length_spread")) == (400, 0)
     roofcast.calibrate(files, gpu="h100", engine_version="0.35.0", out=tmp_path / "c.json")
     point = {"gpu": "h100", "batch": 8, "input_tokens": 512, "output_tokens": 128}

@@ -96,9 +96,9 @@ def test_one_step_ends_when_a_leap_of_one_would(simulate, monkeypatch):
 
 def test_the_pool_grows_step_by_step_as_it_does_in_a_leap(simulate, after):
     def check(scheduler, *_):
-        pool, clock, steps = scheduler.pool, scheduler.clock, 2 + scheduler.step % 40
-        singly = sum(pool.growth_bytes(clock + step, 1) for step in range(steps))
-        assert singly == pool.growth_bytes(clock, steps)
+        kv_pool, clock, steps = scheduler.kv_pool, scheduler.clock, 2 + scheduler.step % 40
+        singly = sum(kv_pool.growth_bytes(clock + step, 1) for step in range(steps))
+        assert singly == kv_pool.growth_bytes(clock, steps)
         return singly
 
     after(Scheduler, "schedule", check)

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import roofcast
-from roofcast.estimators.serving.power import stretches
-from roofcast.models.scenarios.control import Admission, Day
-from roofcast.models.scenarios.loads import day_workload
+from roofcast.estimators.serving.power import mva_slowdowns
+from roofcast.models.scenarios.fleet_options import AdmissionConfig, LoadProfile
+from roofcast.models.scenarios.fleet_traffic import profiled_workload
 from roofcast.models.traffic.workloads import Traffic
-from roofcast.sim.training.jobs import Demand, run_queue
+from roofcast.sim.training.job_queue import QueuedJob, run_queue
 
 SMALL = 'format = 1\nmodel = "llama-3.1-8b"\ngpu = "h100"\nworkload = "chat"\nttft = "2s"\n'
 HALF = 'share_by = "mps"\ngpu_share = 0.5\n'
@@ -37,8 +37,8 @@ def test_with_no_control_a_fleet_is_a_simulation(write, extra):
 
 
 def test_arrivals_follow_the_load():
-    day = Day(duration=4000, load=(0.0, 2.0))
-    arrival_s = day_workload(Traffic(workload="chat", rate=10), day, 0).arrival_s
+    day = LoadProfile(duration=4000, load=(0.0, 2.0))
+    arrival_s = profiled_workload(Traffic(workload="chat", rate=10), day, 0).arrival_s
     counts = np.histogram(arrival_s, 4, (0, 4000))[0]
     assert counts == pytest.approx([1250, 3750, 6250, 8750], rel=0.07)
 
@@ -142,11 +142,11 @@ def test_the_mixed_example_needs_its_fast_gpu(run):
 
 
 def test_contention_has_its_closed_forms():
-    assert stretches([[0.4, 0.3]]) == pytest.approx([1])
-    assert stretches([[1.0]] * 3) == pytest.approx([3] * 3)
-    assert stretches([[1.0, 0], [0, 1.0]]) == pytest.approx([1, 1])
+    assert mva_slowdowns([[0.4, 0.3]]) == pytest.approx([1])
+    assert mva_slowdowns([[1.0]] * 3) == pytest.approx([3] * 3)
+    assert mva_slowdowns([[1.0, 0], [0, 1.0]]) == pytest.approx([1, 1])
     # Two alike that are busy half the time: p = d(1 + p) / (1 + dp) gives p = 0.618.
-    assert stretches([[0.5]] * 2) == pytest.approx([1.309] * 2, abs=1e-3)
+    assert mva_slowdowns([[0.5]] * 2) == pytest.approx([1.309] * 2, abs=1e-3)
 
 
 def test_neighbours_slow_each_other_and_most_in_time_slices(run, write):
@@ -181,8 +181,8 @@ def test_a_mig_instance_is_not_slowed_by_its_neighbour(small):
     ],
 )
 def test_admission_by_hand(admission, peak, ends_s):
-    jobs = [Demand(0, 10, 1.0, peak)] * 2
-    assert run_queue(jobs, 1, 10, Admission(admission=admission))[1] == pytest.approx(ends_s)
+    jobs = [QueuedJob(0, 10, 1.0, peak)] * 2
+    assert run_queue(jobs, 1, 10, AdmissionConfig(admission=admission))[1] == pytest.approx(ends_s)
 
 
 def test_the_example_queue_ends_sooner_when_jobs_share(run):

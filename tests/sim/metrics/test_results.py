@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import roofcast
-from roofcast.models.scenarios.serving import from_options, read_scenario
+from roofcast.models.scenarios.serving import read_scenario, scenario_from_options
 
 # The figure that each example's own design improves on its comparison, or `+` if it raises it.
 CLAIMS = {
@@ -62,7 +62,7 @@ def test_every_kind_of_setting_survives_a_scenario_file(write):
     options |= {"tp": 2, "attention_dp": 2, "turns": 2, "prefix_caching": False, "kv_window": "4k"}
     options |= {"tiers": {"nvme": {"link_gb_s": 14}}, "prefill_replicas": 2, "prefill_gpu": "a100"}
     options |= {"draft_tokens": 2, "acceptance": 0.5, "adapters": 3, "delta_dtype": "int4"}
-    scenario = from_options(options)
+    scenario = scenario_from_options(options)
     assert read_scenario(write("all.toml", scenario.to_toml({})), {}) == scenario
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import roofcast
-from roofcast.models.scenarios.serving import from_options
+from roofcast.models.scenarios.serving import scenario_from_options
 from roofcast.sim.engine import kv_cache, scheduler
 from roofcast.sim.metrics.summary import run_scenario
 
@@ -117,7 +117,7 @@ def audit(monkeypatch):
         release(self, sequence, *rest, **named)
 
     def advanced(self, steps, now_ps):
-        finished, own = advance(self, steps, now_ps), self.pool
+        finished, own = advance(self, steps, now_ps), self.kv_pool
         ends.extend(finished)
         decoding[own][self] = {r: s.offset + self.clock for r, s in self.decoding.items()}
         lengths = {r: n for each in decoding[own].values() for r, n in each.items()}
@@ -160,7 +160,7 @@ def assert_links_keep_to_their_bandwidth(transfers):
 @pytest.mark.parametrize("seed", range(150))
 def test_any_mix_ends_every_request_once_within_its_limits_and_leaps_exactly(seed, models, audit):
     model, options = random_mix(seed)
-    scenario, (held, ends) = from_options({"model": models[model], **options}), audit
+    scenario, (held, ends) = scenario_from_options({"model": models[model], **options}), audit
     leaping = run_scenario(scenario)
     run = leaping._details.run
     assert sorted(ends) == np.flatnonzero(~run.rejected).tolist()

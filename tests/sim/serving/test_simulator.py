@@ -12,9 +12,9 @@ from roofcast.estimators.serving.step import StepCosts
 from roofcast.models.checkpoints.hf_reader import read_config
 from roofcast.models.records.calibration import load_calibration
 from roofcast.models.serving.deployment import Deployment, resolve
-from roofcast.models.serving.mechanisms import Cache, Mechanisms
+from roofcast.models.serving.mechanisms import CacheConfig, Mechanisms
 from roofcast.models.traffic.workloads import Traffic, Workload, build_workload
-from roofcast.sim.metrics.activity import Usage
+from roofcast.sim.metrics.activity import ClusterActivity
 from roofcast.sim.serving.cluster import simulate
 from roofcast.sim.serving.design import Design
 
@@ -58,7 +58,7 @@ def times(run):
 def test_leaps_equal_single_steps_under_preemption(model, engine):
     small = design(model, engine, replicas=2, kv_cache_tokens=1600, max_batched_tokens=128)
     leaping, stepping = (simulate(small, busy(1, rate=300), leap) for leap in (True, False))
-    assert leaping.ledger.preemptions == stepping.ledger.preemptions > 0
+    assert leaping.metrics.preemptions == stepping.metrics.preemptions > 0
     assert np.array_equal(times(leaping), times(stepping))
     assert len(leaping.logs[0]) < len(stepping.logs[0]) / 2
 
@@ -69,16 +69,16 @@ def test_leaps_equal_single_steps_under_preemption(model, engine):
     engine=st.sampled_from(ENGINES),
     replicas=st.integers(1, 3),
     router=st.sampled_from(["least_loaded", "round_robin"]),
-    pool=st.sampled_from([600, 1600, 5000]),
+    kv_pool=st.sampled_from([600, 1600, 5000]),
     limits=st.sampled_from([(4, 32), (16, 256), (64, 2048)]),
     graphs=st.booleans(),
     load=st.sampled_from([{"rate": 5}, {"rate": 80, "burstiness": 0.1}, {"concurrency": 9}, {}]),
     seed=st.integers(0, 1000),
 )
 def test_leaps_equal_single_steps_and_every_request_ends_once(
-    model, engine, replicas, router, pool, limits, graphs, load, seed
+    model, engine, replicas, router, kv_pool, limits, graphs, load, seed
 ):
-    sizes = {"kv_cache_tokens": pool, "max_num_seqs": limits[0], "max_batched_tokens": limits[1]}
+    sizes = {"kv_cache_tokens": kv_pool, "max_num_seqs": limits[0], "max_batched_tokens": limits[1]}
     chosen, workload = (
         design(model, engine, replicas, router, cuda_graphs=graphs, **sizes),
         busy(seed, 40, **load),
@@ -86,7 +86,7 @@ def test_leaps_equal_single_steps_and_every_request_ends_once(
     leaping, stepping = (simulate(chosen, workload, leap) for leap in (True, False))
     assert np.array_equal(times(leaping), times(stepping), equal_nan=True)
     assert np.array_equal(np.isnan(leaping.finished_s), leaping.rejected)
-    assert Usage(chosen, leaping).useful_share == 1
+    assert ClusterActivity(chosen, leaping).useful_share == 1
     assert stepping.logs[0]["free_bytes"].min() >= 0
     assert leaping.logs[0]["held"].max() <= limits[0]
 
@@ -110,16 +110,19 @@ def naive(chosen, workload):
     waiting, running, now_ps, first_ps, last_ps = [], [], 0, {}, {}
 
     def needed_bytes(requests):
-        return sum(chosen.pool.sequence_bytes(max(r.target, r.cached + 1)) for r in requests)
+        return sum(chosen.kv_pool.sequence_bytes(max(r.target, r.cached + 1)) for r in requests)
 
     def is_short(chunks):
         """Full layers take a prompt's pages only as its chunks reach them."""
-        pool, unreached = chosen.pool, 0
+        kv_pool, unreached = chosen.kv_pool, 0
         for request in running:
             reached = request.cached + sum(new for r, new in chunks if r is request)
-            pages = [-(-tokens // pool.block_tokens) for tokens in (request.target, reached)]
-            unreached += max(pages[0] - pages[1], 0) * pool.block_tokens
-        return needed_bytes(running) - unreached * pool.state.full_bytes_per_token > pool.size_bytes
+            pages = [-(-tokens // kv_pool.block_tokens) for tokens in (request.target, reached)]
+            unreached += max(pages[0] - pages[1], 0) * kv_pool.block_tokens
+        return (
+            needed_bytes(running) - unreached * kv_pool.state.full_bytes_per_token
+            > kv_pool.size_bytes
+        )
 
     def next_chunks():
         budget = most_tokens - sum(r.cached >= r.target for r in running)
@@ -141,7 +144,7 @@ def naive(chosen, workload):
         while budget > 0 and not preempted and waiting and len(running) < most_sequences:
             request = waiting[0]
             request.target = request.prompt + request.generated
-            if needed_bytes([*running, request]) > chosen.pool.size_bytes:
+            if needed_bytes([*running, request]) > chosen.kv_pool.size_bytes:
                 break
             running.append(waiting.pop(0))
             chunks.append((request, min(budget, request.target - request.cached)))
@@ -171,11 +174,11 @@ def naive(chosen, workload):
 @pytest.mark.parametrize("rate", [8, 200])
 def test_the_scheduler_equals_a_naive_twin(model, rate):
     limits = {"kv_cache_tokens": 1300, "max_num_seqs": 12, "max_batched_tokens": 96}
-    uncached = Mechanisms(cache=Cache(prefix_caching=False))
+    uncached = Mechanisms(cache=CacheConfig(prefix_caching=False))
     chosen = design(model, ("vllm", "0.11.1"), mechanisms=uncached, **limits)
     workload = busy(3, rate=rate)
     run = simulate(chosen, workload)
-    assert run.ledger.preemptions > 0 or rate < 100
+    assert run.metrics.preemptions > 0 or rate < 100
     assert times(run)[1:].tolist() == naive(chosen, workload)
 
 
@@ -184,7 +187,7 @@ def test_sglang_admits_a_request_only_if_the_coming_peak_fits(pool_tokens, is_to
     """When the shorter answer ends, each holds 400 tokens. Their ends add up to 1,000."""
     workload = Workload(np.zeros(2), np.array([100, 100]), np.array([300, 500]), slice(None))
     run = simulate(design(engine=("sglang", "1.0.1"), kv_cache_tokens=pool_tokens), workload)
-    assert run.ledger.preemptions == 0
+    assert run.metrics.preemptions == 0
     assert run.first_token_s[1] == run.first_token_s[0] or not is_together
     assert (run.first_token_s[1] > run.finished_s[0]) != is_together
 
@@ -195,7 +198,7 @@ def test_in_a_tight_pool_sglang_queues_requests_where_vllm_preempts_them(model):
         simulate(design(model, engine, kv_cache_tokens=1600), busy(1, rate=300))
         for engine in (("vllm", "0.35.0"), ("sglang", "1.0.1"))
     )
-    assert sglang.ledger.preemptions < vllm.ledger.preemptions / 5
+    assert sglang.metrics.preemptions < vllm.metrics.preemptions / 5
     assert sglang.logs[0]["free_bytes"].min() < 0.05 * sglang.logs[0]["free_bytes"].max()
 
 
@@ -224,7 +227,7 @@ def test_a_closed_loop_obeys_littles_law():
 def test_token_gaps_add_up_to_the_time_spent_decoding(engine):
     chosen, workload = design(engine=engine, kv_cache_tokens=4000), busy(2, rate=60)
     run = simulate(chosen, workload)
-    gaps_s, counts = Usage(chosen, run).decode.token_gaps()
+    gaps_s, counts = ClusterActivity(chosen, run).decode.token_gaps()
     assert counts.sum() == pytest.approx((workload.output_tokens - 1).sum())
     assert gaps_s @ counts == pytest.approx((run.finished_s - run.first_token_s).sum(), rel=0.02)
 

@@ -4,18 +4,18 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from roofcast.estimators.training.step_builder import Planner
+from roofcast.estimators.training.step_builder import StepPlanner
 from roofcast.estimators.training.step_plan import Chunk, CommOverlapConfig, Stage, StepPlan, Unit
-from roofcast.estimators.training.tasks import Ranks, TaskPricer, amount, spent_s
+from roofcast.estimators.training.tasks import RankGroup, TaskPricer, amount, spent_s
 from roofcast.models.checkpoints.catalogue import load_model
 from roofcast.models.checkpoints.hf_reader import read_config
 from roofcast.models.hardware.devices import load_device
 from roofcast.models.records.calibration import load_calibration
 from roofcast.models.training.cluster import Cluster
 from roofcast.models.training.job import Training
-from roofcast.models.training.passes import PassMaker, pass_flops
+from roofcast.models.training.passes import PassMaker, sequence_flops
+from roofcast.sim.training.placement import data_parallel_groups
 from roofcast.sim.training.ranks import simulate_step
-from roofcast.sim.training.step import roles
 
 FORWARD, BACKWARD, GATHER, REDUCE = 1, 2, 3, 4
 
@@ -74,21 +74,25 @@ def test_prefetching_leaves_one_gather_or_one_layer_exposed(gather_s, forward_s)
 )
 def test_a_step_carried_on_from_short_ones_is_the_whole_one(layout):
     job, calibration = Training(global_batch=480, **layout), load_calibration()
-    planner, cluster = Planner(load_model("llama-3.1-8b"), calibration), Cluster()
-    (role,) = roles(planner, job, cluster, cluster.sites(load_device("a100"), job.gpus))
+    planner, cluster = StepPlanner(load_model("llama-3.1-8b"), calibration), Cluster()
+    (role,) = data_parallel_groups(
+        planner, job, cluster, cluster.node_groups(load_device("a100"), job.gpus)
+    )
     plan = planner.plan(job, role)
     times_s = spent_s(plan.tasks, plan.constants(calibration, job.framework)).sum(axis=1)
     short, whole = (simulate_step(plan, times_s, whole) for whole in (False, True))
     assert short.step_s == pytest.approx(whole.step_s, rel=2e-3)
-    assert whole.critical @ times_s == pytest.approx(whole.step_s)
+    assert whole.critical_path @ times_s == pytest.approx(whole.step_s)
     assert np.allclose(whole.computed @ times_s + whole.waited_s.sum(axis=1), whole.step_s)
 
 
 @pytest.mark.parametrize(("stash_s", "step_s"), [(0.5, 96), (1, 96), (5, 96 + 30 * 4 + 30 * 3)])
 def test_all_but_the_last_two_layers_swap_beside_their_neighbours(stash_s, step_s):
     job, cluster = Training(offload="activations"), Cluster()
-    planner = Planner(load_model("llama-3.1-8b"), load_calibration())
-    (role,) = roles(planner, job, cluster, cluster.sites(load_device("a100"), 1))
+    planner = StepPlanner(load_model("llama-3.1-8b"), load_calibration())
+    (role,) = data_parallel_groups(
+        planner, job, cluster, cluster.node_groups(load_device("a100"), 1)
+    )
     plan = planner.plan(job, role)
     layer, times_s = plan.stages[0].chunks[0].units[1], np.zeros(len(plan.tasks))
     times_s[[layer.forward, layer.backward, layer.stash]] = 1, 2, stash_s
@@ -110,12 +114,12 @@ def test_what_is_not_swapped_is_recomputed_but_for_attention():
 
 
 def test_a_ring_across_nodes_uses_the_cards_of_its_members():
-    (site,) = Cluster(network_gb_s=5).sites(load_device("h100"), 64)
+    (site,) = Cluster(network_gb_s=5).node_groups(load_device("h100"), 64)
     pricer = TaskPricer(site, load_calibration())
-    for ranks, cards in ((Ranks(64, 1), 8), (Ranks(16, 4), 2), (Ranks(8, 8), 1)):
+    for ranks, cards in ((RankGroup(64, 1), 8), (RankGroup(16, 4), 2), (RankGroup(8, 8), 1)):
         network_s = amount(pricer.collective("all_reduce", 1e9, ranks), "network")
         assert network_s == pytest.approx(2e9 * (1 - 1 / ranks.size) / (cards * 5e9))
-    assert amount(pricer.collective("all_reduce", 1e9, Ranks(8, 1)), "network") == 0
+    assert amount(pricer.collective("all_reduce", 1e9, RankGroup(8, 1)), "network") == 0
 
 
 SHAPE = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "vocab_size": 128}
@@ -157,5 +161,5 @@ def test_flops_equal_torchs_count(config):
     rotations = sum(sum(n.values()) for name, n in forward.flop_counts.items() if "rotary" in name)
     counted = (forward.get_total_flops() - rotations, backward.get_total_flops())
     job, model = Training(context=32, attention="eager"), read_config(config, "small", "")
-    assert pass_flops(model, job) == counted
-    assert pass_flops(model, replace(job, tp=2, recompute="full")) == counted
+    assert sequence_flops(model, job) == counted
+    assert sequence_flops(model, replace(job, tp=2, recompute="full")) == counted

@@ -5,29 +5,29 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ...models.base.errors import InputError, check_range
-from ...models.base.files import StrPath
-from ...models.base.progress import Progress, silent
+from ...models.base.progress import Progress, no_progress
 from ...models.checkpoints.catalogue import load_model
+from ...models.files import StrPath
 from ...models.hardware.devices import Device, catalogue, load_device
 from ...models.hardware.prices import Price, PriceList
 from ...models.llm.architecture import Architecture
 from ...models.records.calibration import load_calibration
-from ...models.records.results import record
+from ...models.records.results import make_record
 from ...models.scenarios.serving import Scenario
 from ...models.serving.engines import load_engine
 from ...models.traffic.workloads import Traffic, Workload
-from ...sim.metrics.summary import context_message, too_long
+from ...sim.metrics.summary import context_message, describe_too_long
 from ..engines.launch import check_launchable
 from ..engines.settings import longest_context
 from ..space.engine_settings import CONTEXT_GRAIN
-from ..space.layouts import SMALLEST_MEASURED_BUDGET, Explorer, Layout
-from ..space.variants import USUAL_FREEDOM, SearchSpace
+from ..space.layouts import SMALLEST_MEASURED_BUDGET, Layout, LayoutEnumerator
+from ..space.search_space import DEFAULT_SPACE, SearchSpace
 from .best_first import BestFirstSearch
-from .busiest import Busiest
-from .cheapest import Cheapest
 from .loads import load_of
-from .mix import Mixer, Offer
-from .options import Loss, Option, OutOfReach, Plan, describe
+from .max_rate import MaxRateSearch
+from .min_cost import MinCostSearch
+from .mix import GpuOffer, MixSearch
+from .results import OutOfReach, Plan, PlanOption, Rejection, report_option
 from .shortfall import explain_shortfall
 
 _CLOSED_WARM_UP = 500  # requests, at least
@@ -42,8 +42,8 @@ def plan_serving(
     spare: int = 0,
     prices: StrPath | None = None,
     top: int = 3,
-    freedom: SearchSpace = USUAL_FREEDOM,
-    progress: Progress = silent,
+    space: SearchSpace = DEFAULT_SPACE,
+    progress: Progress = no_progress,
     available: Mapping[str, int] | None = None,
     mix: bool = False,
 ) -> Plan:
@@ -56,12 +56,12 @@ def plan_serving(
         raise InputError("router is a function, which no command could start. Use `simulate`.")
     if not targets.limits_s():
         raise InputError("No target is given. Add --ttft 2s, --tpot 50ms or both.")
-    is_reverse = gpus is not None and not (traffic.rate or traffic.concurrency)
-    if not (is_reverse or traffic.trace or traffic.rate or traffic.concurrency):
+    finds_max_rate = gpus is not None and not (traffic.rate or traffic.concurrency)
+    if not (finds_max_rate or traffic.trace or traffic.rate or traffic.concurrency):
         raise InputError(
             "The load is not given. Add --rate R, or --gpus N to ask what N GPUs take."
         )
-    if mix and (is_reverse or traffic.concurrency or spare):
+    if mix and (finds_max_rate or traffic.concurrency or spare):
         raise InputError(
             "--mix splits a rate among GPU types, with no spares. Give --rate, and drop "
             "--concurrency and --spare."
@@ -74,11 +74,11 @@ def plan_serving(
     most_gpus = _available(available or {}, devices)
     price_list = PriceList(prices, tuple(device.id for device in devices.values()))
 
-    if is_reverse:  # any rate will do, since the search sets its own
+    if finds_max_rate:  # any rate will do, since the search sets its own
         scenario = replace(scenario, traffic=replace(traffic, rate=1))
     if traffic.trace and traffic.concurrency:  # so that it is not sized for the instant it starts
         scenario = replace(scenario, traffic=replace(traffic, warm_up=_CLOSED_WARM_UP))
-    load = load_of(scenario, is_exact=is_reverse)
+    load = load_of(scenario, is_exact=finds_max_rate)
     workload = load.workload
     if mix and not workload.rate_per_s:
         raise InputError("--mix needs a rate, and these requests all arrive at once. Drop it.")
@@ -87,14 +87,14 @@ def plan_serving(
     engine = load_engine(deployment.engine, deployment.engine_version)
     scenario = replace(scenario, deployment=replace(deployment, engine_version=engine.version))
 
-    explorer = Explorer(model, calibration, scenario, workload, context, freedom)
+    enumerator = LayoutEnumerator(model, calibration, scenario, workload, context, space)
     layouts, offers = [], []
     for name, device in devices.items():
         price, most = price_list.of(device), most_gpus.get(device.id)
         if most is not None and most <= spare:
             layouts.append(Layout(device, 0, None, fault=f"has only {most} available"))
             continue
-        if price is None and not is_reverse:
+        if price is None and not finds_max_rate:
             if len(devices) == 1:
                 raise InputError(
                     f"{device.id} has no price. Give one in a CSV file, with --prices."
@@ -104,8 +104,8 @@ def plan_serving(
         degrees = _degrees(
             model, scenario, device, price, tps, min(filter(None, (gpus, most)), default=None)
         )
-        offers.append(Offer(name, device, degrees, price, most))
-        found = explorer.layouts(name, device, degrees, price)
+        offers.append(GpuOffer(name, device, degrees, price, most))
+        found = enumerator.layouts(name, device, degrees, price)
         layouts += [replace(layout, most_gpus=most) for layout in found]
     if not layouts:
         most = max(device.gpus_per_node for device in devices.values())
@@ -113,50 +113,53 @@ def plan_serving(
             f"--tp {min(tps)} exceeds --gpus, or a node, which has at most {most} GPUs. Lower it."
         )
     viable = [layout for layout in layouts if layout.candidates]
-    contest = (Busiest if is_reverse else Cheapest)(scenario, calibration, load, gpus)
-    options = [describe(f, calibration, progress) for f in contest.run(viable, top, progress)]
+    search = (MaxRateSearch if finds_max_rate else MinCostSearch)(scenario, calibration, load, gpus)
+    options = [report_option(f, calibration, progress) for f in search.run(viable, top, progress)]
 
-    def explorer_for(requests: Workload) -> Explorer:
+    def enumerator_for(requests: Workload) -> LayoutEnumerator:
         own = context
         if requests.input_tokens.max() < workload.input_tokens.max():  # it takes short prompts only
             outputs = max(requests.output_tokens.max(), traffic.longest("output_tokens"))
             own = min(context, _rounded_up(requests.input_tokens.max() + outputs))
-        together = replace(freedom, disaggregate=False)
-        return Explorer(model, calibration, scenario, requests, own, together)
+        together = replace(space, disaggregate=False)
+        return LayoutEnumerator(model, calibration, scenario, requests, own, together)
 
     mixed = None
     if mix:
-        mixed = Mixer(explorer_for, load, offers, gpus).run(next(iter(options), None), progress)
+        mixed = MixSearch(enumerator_for, load, offers, gpus).run(
+            next(iter(options), None), progress
+        )
     out_of_reach: list[OutOfReach] = []
     message = None
     if not options:
-        out_of_reach, message = explain_shortfall(layouts, contest, load, is_reverse)
+        out_of_reach, message = explain_shortfall(layouts, search, load, finds_max_rate)
         message += " No mix of GPU types was found to meet the targets either." * (
             mix and not mixed
         )
-    warnings += _budget_warnings(options, contest)
+    warnings += _budget_warnings(options, search)
     chosen = {(option.gpu, option.tp) for option in options}
     dates = sorted({o.record.price_date for o in options if o.record.price_date})
     return Plan(
         model=model.name,
-        traffic=_traffic_text(scenario, workload, is_reverse),
+        traffic=_traffic_text(scenario, workload, finds_max_rate),
         targets_ms={name: limit_s * 1e3 for name, limit_s in targets.limits_s().items()},
         percentile=targets.percentile,
         cautious=scenario.cautious,
-        ranked_by="rate" if is_reverse else "cost",
+        ranked_by="rate" if finds_max_rate else "cost",
         options=options,
         frontier=None,
         mix=mixed,
         rejected=_losses(
             [la for la in layouts if (la.device.id, la.tp) not in chosen],
-            contest,
+            search,
             targets.limits_s(),
         ),
         out_of_reach=out_of_reach,
         message=message,
         warnings=[*model.caveats, *workload.notes, *warnings],
         record=replace(
-            record(calibration, engine, seed=scenario.seed), price_date=", ".join(dates) or None
+            make_record(calibration, engine, seed=scenario.seed),
+            price_date=", ".join(dates) or None,
         ),
     )
 
@@ -205,7 +208,7 @@ def _needed_context(
     """The context that a layout must have room for, and a warning if it rejects some requests."""
     rounded = _rounded_up(_longest_request(scenario.traffic, workload))
     context = scenario.deployment.context or min(rounded, model.context or rounded)
-    count, _ = too_long(workload, context)
+    count, _ = describe_too_long(workload, context)
     if not count:
         return context, []
     message = context_message(workload, model.name, context, longest_context(model))
@@ -231,12 +234,12 @@ def _degrees(
         )
     for tp in asked:
         check_range("tp", tp, 1, 256)
-        model.check(replace(scenario.deployment.shard, tp=tp))
+        model.check_parallel(replace(scenario.deployment.parallel, tp=tp))
     usable = asked or [2**power for power in range(9) if model.splits_over(2**power)]
     return [tp for tp in dict.fromkeys(usable) if tp <= min(node, each)]
 
 
-def _budget_warnings(options: list[Option], contest: BestFirstSearch) -> list[str]:
+def _budget_warnings(options: list[PlanOption], search: BestFirstSearch) -> list[str]:
     """Says so if an option's token budget is smaller than any measured run's, and what it buys."""
     budget = min((option.max_batched_tokens for option in options), default=math.inf)
     if budget >= SMALLEST_MEASURED_BUDGET:
@@ -245,28 +248,28 @@ def _budget_warnings(options: list[Option], contest: BestFirstSearch) -> list[st
         f"No measured run has a token budget below {SMALLEST_MEASURED_BUDGET:,}, so the budget of "
         f"{budget} is unchecked."
     )
-    if contest.best_checked:
-        warning += f" With {SMALLEST_MEASURED_BUDGET:,} or more, {contest.best_checked}."
+    if search.best_checked:
+        warning += f" With {SMALLEST_MEASURED_BUDGET:,} or more, {search.best_checked}."
     return [warning]
 
 
 def _losses(
-    layouts: list[Layout], contest: BestFirstSearch, limits_s: dict[str, float]
-) -> list[Loss]:
+    layouts: list[Layout], search: BestFirstSearch, limits_s: dict[str, float]
+) -> list[Rejection]:
     """Nearest misses first: those that ran, those too slow even alone, those too small."""
 
     def slowness(layout: Layout) -> float:
-        alone_s = layout.alone_s or {}
-        return max((alone_s[name] / limits_s[name] for name in alone_s), default=math.inf)
+        unloaded_s = layout.unloaded_s or {}
+        return max((unloaded_s[name] / limits_s[name] for name in unloaded_s), default=math.inf)
 
     def standing(layout: Layout) -> tuple[float, str]:
-        return contest.losses.get((layout.device.id, layout.tp), (math.inf, layout.fault))
+        return search.losses.get((layout.device.id, layout.tp), (math.inf, layout.fault))
 
     ordered = sorted(layouts, key=lambda la: (standing(la)[0], slowness(la), -la.tp))
-    return [Loss(la.device.id, la.tp or None, standing(la)[1]) for la in ordered]
+    return [Rejection(la.device.id, la.tp or None, standing(la)[1]) for la in ordered]
 
 
-def _traffic_text(scenario: Scenario, workload: Workload, is_reverse: bool) -> str:
+def _traffic_text(scenario: Scenario, workload: Workload, finds_max_rate: bool) -> str:
     inputs = workload.input_tokens[workload.measured].mean()
     outputs = workload.output_tokens[workload.measured].mean()
     traffic = scenario.traffic
@@ -276,12 +279,12 @@ def _traffic_text(scenario: Scenario, workload: Workload, is_reverse: bool) -> s
     load = ""
     if workload.concurrency:
         load = f" from {_counted(workload.concurrency, 'client')}"
-    elif workload.rate_per_s and not is_reverse:
+    elif workload.rate_per_s and not finds_max_rate:
         load = f" at {workload.rate_per_s:,.4g}/s"
     lengths = f"mean {inputs:,.0f} tokens in and {outputs:,.0f} out"
     if not traffic.trace:
         return f"lasting traffic{load}, {lengths}"
-    repeated = ", repeated" if traffic.is_lasting else ""
+    repeated = ", repeated" if traffic.is_open_ended else ""
     return f"{_counted(workload.measured_count, 'request')}{repeated}{load}, {lengths}"
 
 

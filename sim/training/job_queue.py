@@ -4,11 +4,11 @@ import math
 from collections import deque
 from typing import NamedTuple
 
-from ...estimators.serving.power import stretches
-from ...models.scenarios.control import Admission
+from ...estimators.serving.power import mva_slowdowns
+from ...models.scenarios.fleet_options import AdmissionConfig
 
 
-class Demand(NamedTuple):
+class QueuedJob(NamedTuple):
     """Of a job that has a GPU to itself."""
 
     at_s: float
@@ -18,7 +18,7 @@ class Demand(NamedTuple):
 
 
 def run_queue(
-    jobs: list[Demand], gpus: int, memory_bytes: float, rule: Admission
+    jobs: list[QueuedJob], gpus: int, memory_bytes: float, rule: AdmissionConfig
 ) -> tuple[list[float], list[float]]:
     """Each job's start and end. They start in order of arrival, on the least busy GPU."""
     starts_s, ends_s = [0.0] * len(jobs), [0.0] * len(jobs)
@@ -29,14 +29,16 @@ def run_queue(
     def busy(gpu: dict[int, float]) -> float:
         return sum(jobs[index].busy_share for index in gpu)
 
-    def admits(gpu: dict[int, float], job: Demand) -> bool:
+    def admits(gpu: dict[int, float], job: QueuedJob) -> bool:
         if not gpu or rule.admission == "exclusive":
             return not gpu
         fits = job.peak_bytes + sum(jobs[index].peak_bytes for index in gpu) <= memory_bytes
         return fits and (rule.admission == "memory" or busy(gpu) + job.busy_share <= rule.most_busy)
 
     def share(gpu: dict[int, float]) -> None:
-        for index, factor in zip(gpu, stretches([[jobs[i].busy_share] for i in gpu]), strict=True):
+        for index, factor in zip(
+            gpu, mva_slowdowns([[jobs[i].busy_share] for i in gpu]), strict=True
+        ):
             paces[index] = 1 / factor
 
     while queue or any(running):

@@ -5,11 +5,11 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from ..base.errors import InputError, blame
+from ..base.errors import InputError, error_context
 from ..traffic.traces import MOST_REQUESTS
 from ..traffic.workloads import RequestSource, Traffic, Workload, build_workload
-from .control import Day
-from .fleet import Fleet, Takes
+from .fleet import Fleet, TrafficShares
+from .fleet_options import LoadProfile
 
 _STEPS_BETWEEN_LEVELS = 64
 
@@ -19,23 +19,23 @@ def fleet_workloads(fleet: Fleet) -> list[Workload]:
     parts: dict[str, Workload] = {}
     if takers:
         scenario = takers[0].scenario
-        whole = day_workload(scenario.traffic, fleet.day, scenario.seed)
-        owners = split(whole, [service.takes for service in takers], scenario.seed)
+        whole = profiled_workload(scenario.traffic, fleet.day, scenario.seed)
+        owners = assign_services(whole, [service.takes for service in takers], scenario.seed)
         for index, service in enumerate(takers):
             if not (owners[whole.measured] == index).any():
                 raise InputError(f"{service.name} takes none of the requests. Remove it.")
-            parts[service.name] = part(whole, owners == index)
+            parts[service.name] = select_requests(whole, owners == index)
     for index, service in enumerate(fleet.services):
         if not service.takes:
-            with blame(service.name):
+            with error_context(service.name):
                 scenario = service.scenario
-                parts[service.name] = day_workload(
+                parts[service.name] = profiled_workload(
                     scenario.traffic, fleet.day, scenario.seed + index
                 )
     return [parts[service.name] for service in fleet.services]
 
 
-def split(workload: Workload, takes: list[Takes], seed: int) -> NDArray[np.intp]:
+def assign_services(workload: Workload, takes: list[TrafficShares], seed: int) -> NDArray[np.intp]:
     """Each request's service. The last length stands for all longer ones too."""
     classes = np.searchsorted([tokens for tokens, _ in takes[0]][:-1], workload.input_tokens)
     reached = np.cumsum([[share for _, share in own] for own in takes], axis=0)
@@ -43,7 +43,7 @@ def split(workload: Workload, takes: list[Takes], seed: int) -> NDArray[np.intp]
     return np.asarray(sum(draws >= row[classes] for row in reached[:-1]) + 0 * classes)
 
 
-def part(workload: Workload, chosen: NDArray[np.bool_]) -> Workload:
+def select_requests(workload: Workload, chosen: NDArray[np.bool_]) -> Workload:
     """A turn no longer waits for the one before it, which may have gone elsewhere."""
     places = np.flatnonzero(chosen)
     first, last = np.searchsorted(places, workload.measured.indices(len(workload))[:2]).tolist()
@@ -58,7 +58,7 @@ def part(workload: Workload, chosen: NDArray[np.bool_]) -> Workload:
     )
 
 
-def day_workload(traffic: Traffic, day: Day, seed: int) -> Workload:
+def profiled_workload(traffic: Traffic, day: LoadProfile, seed: int) -> Workload:
     """The clock runs faster as the load rises, so bursts keep their shape. A trace is repeated."""
     if not day.duration:
         return build_workload(traffic, seed)

@@ -24,14 +24,14 @@ def static_fraction(server: EngineConfig) -> float:
 def _reserve_mib(server: EngineConfig) -> float:
     """The room that it keeps for activations, graphs and communication."""
     decode, prefill = captured_graphs(server)
-    graph_batch = decode.most_tokens // server.decode_width
+    graph_batch = decode.max_tokens // server.decode_width
     tokens = server.limits.max_batched_tokens
     if server.role == "decode":
         tokens = (server.given_num_seqs or graph_batch) * server.decode_width
     reserve_mib = 512 + 1.5 * max(tokens, _FEWEST_ACTIVATION_TOKENS) + 128 * server.gpus
     reserve_mib += 2 * graph_batch
-    if server.shard.dp > 1:
-        reserve_mib += graph_batch * server.shard.dp * (4.5 if graph_batch > 300 else 3)
+    if server.parallel.dp > 1:
+        reserve_mib += graph_batch * server.parallel.dp * (4.5 if graph_batch > 300 else 3)
     if prefill.sizes:
         reserve_mib += 1536 if server.architecture.has_latent_attention else 8 * len(prefill.sizes)
     is_large = server.device.memory_mib > 60 * 1024
@@ -58,8 +58,8 @@ def state_pool(server: EngineConfig, room_bytes: float) -> tuple[float, int]:
     else:
         share = engine.state_ratio / (1 + engine.state_ratio)
         slots = max(int(share * room_bytes // state_bytes) - 1, 0)
-    seats = slots // engine.state_copies if server.caches_prefixes else slots
-    return (slots + 1) * state_bytes, seats  # one more slot pads batches
+    sequence_slots = slots // engine.state_copies if server.caches_prefixes else slots
+    return (slots + 1) * state_bytes, sequence_slots  # one more slot pads batches
 
 
 def default_requests(server: EngineConfig, pool_tokens: int) -> int:

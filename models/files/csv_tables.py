@@ -9,8 +9,8 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from .errors import InputError, nearest
-from .files import StrPath, lines_of, read_text
+from ..base.errors import InputError, nearest
+from . import StrPath, lines_of, read_text
 
 _TITLE_LINES = 30  # how far down a header is looked for
 _LARGEST = 1e20  # above any time since 1970 in nanoseconds

@@ -6,9 +6,9 @@ from functools import cached_property
 
 import numpy as np
 
-from ...estimators.training.step_builder import Planner
+from ...estimators.training.step_builder import StepPlanner
 from ...estimators.training.step_plan import DataParallelGroup, StepPlan
-from ...estimators.training.tasks import SPENT_ON, amount, spent_s, trainer
+from ...estimators.training.tasks import SPENT_ON, amount, spent_s, trainer_constants
 from ...models.base.errors import InputError
 from ...models.base.ops import Floats
 from ...models.training.cluster import Cluster, NodeGroup
@@ -17,9 +17,12 @@ from ...models.training.stages import balanced_layers, nearest_values
 from .ranks import WAITS, Outcome, simulate_step
 
 
-def layer_s(planner: Planner, job: Training, site: NodeGroup) -> float:
+def layer_s(planner: StepPlanner, job: Training, site: NodeGroup) -> float:
     """The mean layer's forward and backward pass, with nothing else running."""
-    model, values = planner.model, trainer(planner.calibration, job.framework, site.device)
+    model, values = (
+        planner.model,
+        trainer_constants(planner.calibration, job.framework, site.device),
+    )
     counts = {layer: model.stack.count(layer) for layer in set(model.stack)}
     tasks = np.array(
         [n * task for la, n in counts.items() for task in planner.passes(job, site, la)]
@@ -28,12 +31,12 @@ def layer_s(planner: Planner, job: Training, site: NodeGroup) -> float:
 
 
 def stage_sites(
-    job: Training, cluster: Cluster, sites: tuple[NodeGroup, ...]
+    job: Training, cluster: Cluster, node_groups: tuple[NodeGroup, ...]
 ) -> tuple[NodeGroup, ...]:
-    if len(sites) == 1 or cluster.split_by == "data":
-        return sites[:1] * job.pp
+    if len(node_groups) == 1 or cluster.split_by == "data":
+        return node_groups[:1] * job.pp
     others = _whole_parts(cluster, job.gpus // job.pp, job.gpus, "a pipeline stage")
-    return sites[:1] * (job.pp - others) + sites[1:] * others
+    return node_groups[:1] * (job.pp - others) + node_groups[1:] * others
 
 
 def _whole_parts(cluster: Cluster, size: int, gpus: int, what: str) -> int:
@@ -47,27 +50,27 @@ def _whole_parts(cluster: Cluster, size: int, gpus: int, what: str) -> int:
 
 
 def with_stages(
-    planner: Planner, job: Training, cluster: Cluster, sites: tuple[NodeGroup, ...]
+    planner: StepPlanner, job: Training, cluster: Cluster, node_groups: tuple[NodeGroup, ...]
 ) -> Training:
     """With its layers dealt out by the stages' speeds, unless it says how."""
     if job.pp == 1 or job.stage_layers:
         return job
-    own = stage_sites(job, cluster, sites)
+    own = stage_sites(job, cluster, node_groups)
     is_even = cluster.even_split or len(set(own)) == 1
     times_s = {site: 1 if is_even else layer_s(planner, job, site) for site in set(own)}
     speeds = [1 / times_s[site] for site in own] * job.virtual_stages
     return replace(job, stage_layers=balanced_layers(planner.model, speeds, job.pp))
 
 
-def roles(
-    planner: Planner, job: Training, cluster: Cluster, sites: tuple[NodeGroup, ...]
+def data_parallel_groups(
+    planner: StepPlanner, job: Training, cluster: Cluster, node_groups: tuple[NodeGroup, ...]
 ) -> list[DataParallelGroup]:
     """Faster ranks take more micro-batches, and larger ones more of the sharded state."""
-    bridge = cluster.bridge_bytes_per_s(sites)
-    if len(sites) == 1 or cluster.split_by == "stages":
+    bridge = cluster.bridge_bytes_per_s(node_groups)
+    if len(node_groups) == 1 or cluster.split_by == "stages":
         return [
             DataParallelGroup(
-                stage_sites(job, cluster, sites), job.passes, stage_bytes_per_s=bridge
+                stage_sites(job, cluster, node_groups), job.passes, stage_bytes_per_s=bridge
             )
         ]
     others = _whole_parts(cluster, job.gpus // job.dp, job.gpus, "a data-parallel rank")
@@ -75,9 +78,9 @@ def roles(
         raise InputError(f"--ep {job.ep} would spread experts over both kinds of node. Lower it.")
     ranks, passes, shares = np.array([job.dp - others, others]), [job.passes] * 2, np.ones(2)
     if not cluster.even_split:
-        memories = np.array([site.device.memory_bytes for site in sites])
+        memories = np.array([site.device.memory_bytes for site in node_groups])
         shares = memories / (memories @ ranks / job.dp)
-        times_s = [layer_s(planner, job, site) for site in sites]
+        times_s = [layer_s(planner, job, site) for site in node_groups]
         grain = job.pp if job.virtual_stages > 1 else 1
         total = job.passes * job.dp // grain
         ideal = total / (ranks[0] + ranks[1] * times_s[0] / times_s[1])
@@ -88,7 +91,7 @@ def roles(
         passes = min([passes, *splits], key=lambda split: np.multiply(split, times_s).max())
     return [
         DataParallelGroup((site,) * job.pp, own, float(share), data_bytes_per_s=bridge)
-        for site, own, share in zip(sites, passes, shares, strict=True)
+        for site, own, share in zip(node_groups, passes, shares, strict=True)
     ]
 
 
@@ -123,7 +126,7 @@ class Step:
 
 
 def run_step(
-    planner: Planner, job: Training, role: DataParallelGroup, plan: StepPlan | None = None
+    planner: StepPlanner, job: Training, role: DataParallelGroup, plan: StepPlan | None = None
 ) -> Step:
     plan = plan or planner.plan(job, role)
     times_s = spent_s(plan.tasks, plan.constants(planner.calibration, job.framework))

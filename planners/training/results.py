@@ -9,10 +9,10 @@ from ...estimators.serving.confidence import Certainty
 from ...estimators.training.campaign import Pace, WholeRun, whole_run
 from ...estimators.training.confidence import TrainingConfidence
 from ...estimators.training.memory import StageMemory
-from ...estimators.training.step_builder import Planner
+from ...estimators.training.step_builder import StepPlanner
 from ...estimators.training.step_plan import DataParallelGroup
 from ...estimators.training.tasks import SPENT_ON
-from ...models.hardware.edits import Roof
+from ...models.hardware.edits import RoofSensitivity
 from ...models.hardware.prices import Price
 from ...models.hardware.tiers import port_bytes_per_s
 from ...models.llm.architecture import Architecture
@@ -20,20 +20,20 @@ from ...models.records.results import Record, Result
 from ...models.training.campaign import Campaign
 from ...models.training.cluster import NodeGroup
 from ...models.training.job import OFFLOAD_TIERS, Training
-from ...models.training.passes import pass_flops
+from ...models.training.passes import sequence_flops
 from ...models.training.rank_parameters import RankParameters
 from ...models.training.stages import chunk_layers, distinct_stages
-from ...sim.training.step import Step
-from ..memory.model import Need, with_unseen
-from ..memory.tier_room import Shortage, fullest_tiers, node_tier_bytes, shortages
-from ..trainers.launch import Settings, framework_settings
+from ...sim.training.placement import Step
+from ..memory.model import PeakMemory, with_overhead
+from ..memory.node_tiers import Shortage, fullest_tiers, node_tier_bytes, shortages
+from ..trainers.launch import FrameworkSettings, framework_settings
 from ..trainers.rows import Run
 
 
 class Room(NamedTuple):
     """What the fullest GPU needs, and the fullest node in each tier."""
 
-    need: Need
+    need: PeakMemory
     capacity_bytes: float
     tier_bytes: dict[str, float]
     shortages: list[Shortage]
@@ -46,7 +46,7 @@ class Room(NamedTuple):
     @property
     def verdict(self) -> str:
         """That of the GPU's own memory."""
-        return verdict(self.need.least_bytes, self.need.most_bytes, self.capacity_bytes)
+        return verdict(self.need.low_bytes, self.need.high_bytes, self.capacity_bytes)
 
     @property
     def fits(self) -> bool:
@@ -54,7 +54,7 @@ class Room(NamedTuple):
         return self.need.peak_bytes <= self.capacity_bytes and not self.shortages
 
 
-def room(planner: Planner, job: Training, roles: list[DataParallelGroup]) -> Room:
+def room(planner: StepPlanner, job: Training, roles: list[DataParallelGroup]) -> Room:
     """Size every distinct stage of a job, on each kind of node that runs it."""
     model = planner.model
     unseen = MemoryOverhead(planner.calibration, job.framework)
@@ -62,11 +62,11 @@ def room(planner: Planner, job: Training, roles: list[DataParallelGroup]) -> Roo
     nodes = [dict.fromkeys(OFFLOAD_TIERS, 0.0)]
     short: list[Shortage] = []
     for role in roles:
-        for stage in distinct_stages(model, job, role.sites):
-            site = role.sites[stage]
+        for stage in distinct_stages(model, job, role.node_groups):
+            site = role.node_groups[stage]
             memory = StageMemory(model, job, stage, role.state_share)
             parts = memory.at_peak(job.batch, job.context)
-            need = with_unseen(parts, unseen, job.gpus > 1, memory.doubtful_bytes(parts))
+            need = with_overhead(parts, unseen, job.gpus > 1, memory.doubtful_bytes(parts))
             needs.append((need, site.device.memory_bytes))
             offloaded = memory.offloaded(job.batch, job.context)
             nodes.append(node_tier_bytes(job, offloaded, site.node_gpus))
@@ -145,7 +145,7 @@ class TrainingPlan(Result):
     learning_changed_by: str | None
     message: str | None  # why there is no option
     changes: list[Remedy]
-    sensitivity: list[Roof] | None
+    sensitivity: list[RoofSensitivity] | None
     warnings: list[str]
     record: Record
 
@@ -160,17 +160,19 @@ class Simulated(NamedTuple):
         return max(self.steps, key=lambda step: step.step_s)
 
 
-def _power_w(planner: Planner, found: Simulated, sites: tuple[NodeGroup, ...]) -> float:
+def _power_w(planner: StepPlanner, found: Simulated, node_groups: tuple[NodeGroup, ...]) -> float:
     """With each device's constants from serving runs, which hold it to its limit."""
     step_s, shares = found.slowest.step_s, dict[NodeGroup, list[float]]()
     for step in found.steps:
         busy = step.stage_spent_s[:, : SPENT_ON.index("layer_collectives")].sum(axis=1) / step_s
         peaks = step.peak_shares * step.step_s / step_s
-        for site, working, peak in zip(step.role.sites, busy, peaks, strict=True):
-            power = constants.power(planner.calibration, site.device)
+        for site, working, peak in zip(step.role.node_groups, busy, peaks, strict=True):
+            power = constants.power_shares(planner.calibration, site.device)
             wanted = power.busy + power.working + power.compute * peak / max(working, 1e-9)
             shares.setdefault(site, []).append(power.idle + working * min(wanted, 1 - power.idle))
-    return float(sum(s.gpus * s.device.tdp_w * sum(shares[s]) / len(shares[s]) for s in sites))
+    return float(
+        sum(s.gpus * s.device.tdp_w * sum(shares[s]) / len(shares[s]) for s in node_groups)
+    )
 
 
 def _checkpoint_bytes(model: Architecture, job: Training) -> float:
@@ -181,7 +183,7 @@ def _checkpoint_bytes(model: Architecture, job: Training) -> float:
     return sum(holdings.state_bytes(own) + own.trained * each_bytes for own in held)
 
 
-def _settings(run: Run, steps: list[Step]) -> Settings:
+def _settings(run: Run, steps: list[Step]) -> FrameworkSettings:
     """No framework has a setting that gives two kinds of rank unequal work or state."""
     printed = framework_settings(run)
     shares = {(step.role.passes, step.role.state_share) for step in steps}
@@ -192,29 +194,29 @@ def _settings(run: Run, steps: list[Step]) -> Settings:
 
 
 def describe_training(
-    planner: Planner,
+    planner: StepPlanner,
     found: Simulated,
-    sites: tuple[NodeGroup, ...],
+    node_groups: tuple[NodeGroup, ...],
     campaign: Campaign,
     prices: list[Price | None],
     scenario: str,
 ) -> TrainingOption:
     model, job, step = planner.model, found.job, found.slowest
-    sure = TrainingConfidence(model, job, sites[0].device, planner.calibration)
+    sure = TrainingConfidence(model, job, node_groups[0].device, planner.calibration)
     sequences_per_s = (job.global_batch or 0) / step.step_s
-    forward, backward = pass_flops(model, job)
+    forward, backward = sequence_flops(model, job)
     flops_per_s = sequences_per_s * (forward + (backward if job.has_backward else forward))
-    peak = sum(site.gpus * site.device.flops_per_s("bf16") for site in sites)
-    usd = [p.total_usd_per_hour((1, s.gpus)) for p, s in zip(prices, sites, strict=True) if p]
+    peak = sum(site.gpus * site.device.flops_per_s("bf16") for site in node_groups)
+    usd = [p.total_usd_per_hour((1, s.gpus)) for p, s in zip(prices, node_groups, strict=True) if p]
     pace = Pace(
         job.gpus,
-        sum(-(-site.gpus // site.node_gpus) for site in sites),
+        sum(-(-site.gpus // site.node_gpus) for site in node_groups),
         sequences_per_s * job.context,
         flops_per_s,
-        _power_w(planner, found, sites),
+        _power_w(planner, found, node_groups),
         sum(usd) if all(prices) else None,
         _checkpoint_bytes(model, job),
-        sum(site.gpus * port_bytes_per_s(site.device, "host") for site in sites),
+        sum(site.gpus * port_bytes_per_s(site.device, "host") for site in node_groups),
     )
     need, tiers = found.room.need, found.room.tier_bytes
     return TrainingOption(
@@ -224,7 +226,7 @@ def describe_training(
         micro_batch=job.batch,
         micro_batches=[own.role.passes for own in found.steps],
         stage_layers=list(map(len, chunk_layers(model, job))),
-        shard_group=job.group,
+        shard_group=job.zero_group_size,
         method=job.train,
         step_s=step.step_s,
         step_s_low=step.step_s * sure.spread[0],
@@ -242,8 +244,8 @@ def describe_training(
         power_w=pace.power_w,
         usd_per_hour=pace.usd_per_hour,
         run=whole_run(campaign, pace) if campaign.tokens or campaign.budget_usd else None,
-        certainty=sure.certainty(is_mixed=len(sites) > 1),
-        **_settings(Run(model, job, sites[0].device), found.steps)._asdict(),
+        certainty=sure.certainty(is_mixed=len(node_groups) > 1),
+        **_settings(Run(model, job, node_groups[0].device), found.steps)._asdict(),
         scenario=scenario,
         _step=step,
     )

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from roofcast import InputError
-from roofcast.models.base.csv_tables import Table
+from roofcast.models.files.csv_tables import Table
 from roofcast.models.traffic.traces import read_trace
 
 OFFSETS_S = [0, 10, 25, 3605, 7200]  # they cross midnight and the month's end

@@ -9,7 +9,7 @@ from ...models.base.dtypes import DTYPES
 from ...models.base.ops import (
     COLLECTIVES,
     ROWWISE,
-    Attend,
+    AttentionOp,
     Collective,
     Conv,
     Counts,
@@ -20,7 +20,7 @@ from ...models.base.ops import (
     Rowwise,
 )
 from ...models.hardware.devices import Device
-from ...models.records.calibration import Calibration, in_library
+from ...models.records.calibration import Calibration, library_entry
 from ...models.serving.engines import version_key
 from . import constants
 from .constants import ASSUMED_SPREAD
@@ -29,11 +29,11 @@ from .doublings import fastest_of_doublings
 from .forest import Forest
 from .parts import as_parts, wanted_power
 from .relatives import reference
-from .roofline import Cost, cached_share, price
-from .work import WINOGRAD_SAVING, Work, peak_flops_per_s, work
+from .roofline import Cost, l2_hit_share, roofline_cost
+from .work import WINOGRAD_SAVING, Work, operator_work, peak_flops_per_s
 
 _SIZES, _SETTINGS = 7, 4
-FEATURES = _SIZES + _SETTINGS + 16
+TREE_FEATURES = _SIZES + _SETTINGS + 16
 _LIBRARIES = ("vllm", "trtllm", "nccl", "torch")
 _LARGEST_CORRECTION = math.log(8)
 
@@ -43,7 +43,7 @@ class Library(NamedTuple):
     version: str = ""
 
 
-def family(op: Op) -> str:
+def kernel_family(op: Op) -> str:
     """The kernels that share one forest."""
     return "collective" if isinstance(op, Collective) else op.kind
 
@@ -67,14 +67,14 @@ def _shape(op: Op) -> tuple[list[Counts], list[Counts]]:
         case Moe():
             sizes = [op.m, op.n, op.k, op.experts, op.top_k, op.rows, op.experts_read]
             return sizes, [np.asarray(op.balanced, float), op.rows / op.experts_read, op.n * op.k]
-        case Attend():
+        case AttentionOp():
             length = op.prefix + op.new
             sizes = [op.batch, length, op.heads, op.kv_heads, op.head_dim, op.batch * op.kv_heads]
             settings = [1.0 * np.isfinite(op.window), DTYPES[op.kv_dtype].bits]
             settings += [op.heads / op.kv_heads, op.batch * length]
             return [*sizes, np.minimum(length, op.window)], settings
         case Conv():
-            sizes = [op.batch, op.image_size, op.inputs, op.outputs, op.product.m, op.product.k]
+            sizes = [op.batch, op.image_size, op.inputs, op.outputs, op.as_gemm.m, op.as_gemm.k]
             settings = [
                 op.kernel_size,
                 op.stride,
@@ -89,7 +89,7 @@ def _shape(op: Op) -> tuple[list[Counts], list[Counts]]:
     return [], []
 
 
-def features(
+def tree_features(
     calibration: Calibration, op: Op, device: Device, library: Library, warm: bool
 ) -> Floats:
     """What the trees see, as [row, feature].
@@ -98,7 +98,7 @@ def features(
     get one correction and stay in the order of their rooflines.
     """
     device = reference(device)
-    demand = work(op, device)
+    demand = operator_work(op, device)
     time_s = roofline_s(calibration, op, demand, device, library, warm)
     sizes, settings = _shape(op)
     shares = [part_s / time_s for part_s in (demand.tensor_s, demand.memory_s, demand.side_s)]
@@ -134,9 +134,11 @@ def library_key(library: Library, op: Op) -> str:
 def roofline_s(
     calibration: Calibration, op: Op, demand: Work, device: Device, library: Library, warm: bool
 ) -> Counts:
-    kernel = constants.kernel(calibration, demand.kernel, device, library_key(library, op))
-    cached = cached_share(op, device) if warm else 0.0
-    return price(demand, kernel, isinstance(op, Collective), cached).total_s
+    kernel = constants.kernel_constants(
+        calibration, demand.kernel, device, library_key(library, op)
+    )
+    cached = l2_hit_share(op, device) if warm else 0.0
+    return roofline_cost(demand, kernel, isinstance(op, Collective), cached).total_s
 
 
 class Timing(NamedTuple):
@@ -168,17 +170,17 @@ class KernelTimer:
 
     def spread(self, op: Op, device: Device, library: Library) -> tuple[float, float]:
         """The factors on a time between which 90% of measurements lie."""
-        key = in_library(work(op, device).kernel, library_key(library, op))
+        key = library_entry(operator_work(op, device).kernel, library_key(library, op))
         is_known = constants.is_well_measured(self._calibration, key, device)
-        return self._ends(family(op), "shape" if is_known else "device")
+        return self._ends(kernel_family(op), "shape" if is_known else "device")
 
     def power_w(self, op: Op, device: Device, times_s: Floats) -> Floats:
         """While the kernel repeats."""
-        demand = work(op, device)
-        kernel = constants.kernel(self._calibration, demand.kernel, device)
-        cost = price(demand, kernel, isinstance(op, Collective))
+        demand = operator_work(op, device)
+        kernel = constants.kernel_constants(self._calibration, demand.kernel, device)
+        cost = roofline_cost(demand, kernel, isinstance(op, Collective))
         stretched = Cost(*(part_s * times_s / cost.total_s for part_s in cost))
-        power = constants.power(self._calibration, device)
+        power = constants.power_shares(self._calibration, device)
         return (
             np.minimum(wanted_power(as_parts(op, demand, stretched, device), power), 1)
             * device.tdp_w
@@ -195,18 +197,18 @@ class KernelTimer:
         return min(low, 1.0), max(high, 1.0)
 
     def _corrected_s(self, op: Op, device: Device, library: Library, warm: bool) -> Floats:
-        demand, name = kernel_work(op, device), family(op)
+        demand, name = kernel_work(op, device), kernel_family(op)
         times_s = np.atleast_1d(roofline_s(self._calibration, op, demand, device, library, warm))
         packed = self._calibration.corrections.get(name)
         if packed and not device.is_cpu:  # the trees know only GPUs' libraries
             if name not in self._forests:
-                self._forests[name] = Forest(packed, FEATURES)
-            logs = self._forests[name](features(self._calibration, op, device, library, warm))
+                self._forests[name] = Forest(packed, TREE_FEATURES)
+            logs = self._forests[name](tree_features(self._calibration, op, device, library, warm))
             times_s = times_s * np.exp(np.clip(logs, -_LARGEST_CORRECTION, _LARGEST_CORRECTION))
         return np.asarray(np.maximum(times_s, datasheet_s(op, device, warm)))
 
 
-def least_compute_s(op: Op, device: Device) -> Counts:
+def min_compute_s(op: Op, device: Device) -> Counts:
     if isinstance(op, Collective):
         return 0.0
     saving = WINOGRAD_SAVING if isinstance(op, Conv) else 1
@@ -220,6 +222,6 @@ def datasheet_s(op: Op, device: Device, warm: bool = False) -> Counts:
     network, and CDNA multiplies fp32 on its matrix units.
     """
     if isinstance(op, Collective):
-        return work(op, device).memory_s / (1 + (op.kind == "all_reduce"))
-    cold_share = 1 - cached_share(op, device) if warm else 1
-    return np.maximum(least_compute_s(op, device), cold_share * op.bytes_moved / device.bytes_per_s)
+        return operator_work(op, device).memory_s / (1 + (op.kind == "all_reduce"))
+    cold_share = 1 - l2_hit_share(op, device) if warm else 1
+    return np.maximum(min_compute_s(op, device), cold_share * op.bytes_moved / device.bytes_per_s)

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ..base.errors import InputError, blame, check_choice, check_range, flag
-from ..base.settings import Group, chosen, free, ranged, switch
+from ..base.errors import InputError, check_choice, check_range, error_context, flag
+from ..base.settings import OptionGroup, chosen, freeform, ranged, switch
 from ..base.units import count, number, seconds, watts
 from ..base.validation import check_keys
-from ..serving.mechanisms import MOST_REPLICAS
+from ..serving.mechanisms import MAX_REPLICAS
 
 DAY_S = 86_400
 LOSSES = ("gpu", "node", "spot")
@@ -35,7 +35,7 @@ def _outages(key: str, given: object) -> tuple[tuple[float, str], ...]:
     if not isinstance(given, list | tuple) or not all(isinstance(each, dict) for each in given):
         raise InputError(f'{key} is not a list. Write it like [{{at = "10min", of = "node"}}].')
     found = []
-    with blame(key):
+    with error_context(key):
         for each in given:
             check_keys(each, ("at", "of"))
             found.append((seconds("at", each.get("at")), str(each.get("of", "gpu"))))
@@ -49,9 +49,9 @@ def _time(default: float | None, least_s: float, help: str, most_s: float = DAY_
 
 
 @dataclass(frozen=True)
-class Day(Group):
+class LoadProfile(OptionGroup):
     duration: float | None = _time(None, 1, "How long the traffic lasts, like 24h.", 31 * DAY_S)
-    load: tuple[float, ...] = free(
+    load: tuple[float, ...] = freeform(
         (1.0,), _levels, "LEVELS", "day, or evenly spaced levels like 0.2,1,0.5. --rate is the top."
     )
     tick: float = _time(5, 0.1, "How often controllers act, and power is read: 5s.", 3600)
@@ -64,7 +64,7 @@ class Day(Group):
 
 
 @dataclass(frozen=True)
-class Scaling(Group):
+class AutoscaleConfig(OptionGroup):
     autoscale: str = chosen(
         "none",
         ("none", "utilisation", "queue", "decode_tokens"),
@@ -73,8 +73,8 @@ class Scaling(Group):
     scale_target: float | None = ranged(
         None, number, "X", 1e-3, 10**7, "A replica's busy share (0.7), requests or tokens a second."
     )
-    scale_together: bool = free(True, switch, None, "Keep the two pools in their ratio: yes.")
-    min_replicas: int = ranged(1, count, "N", 1, MOST_REPLICAS, "The fewest that decode: 1.")
+    scale_together: bool = freeform(True, switch, None, "Keep the two pools in their ratio: yes.")
+    min_replicas: int = ranged(1, count, "N", 1, MAX_REPLICAS, "The fewest that decode: 1.")
     scale_window: float = _time(60, 0.1, "The signal is a mean over this long: 60s.")
     scale_down_after: float = _time(300, 0, "Fewer must have been enough for this long: 5min.")
     startup: float = _time(90, 0, "A new replica's start, apart from its weights: 90s.")
@@ -93,7 +93,7 @@ class Scaling(Group):
 
 
 @dataclass(frozen=True)
-class Racks(Group):
+class RackConfig(OptionGroup):
     nodes_per_rack: int = ranged(4, count, "N", 1, 10**5, "Servers in a rack: 4.")
     packing: str = chosen(
         "together", ("together", "by_pool"), "Pools share each rack (together), or not (by_pool)."
@@ -106,21 +106,21 @@ class Racks(Group):
     host_w: float | None = ranged(
         None, watts, "W", 0, 10**5, "A server's own power, for each GPU: half the GPU's rating."
     )
-    capping: bool = free(True, switch, None, "Cap GPUs to keep the budgets: yes.")
+    capping: bool = freeform(True, switch, None, "Cap GPUs to keep the budgets: yes.")
     cap_at: float = ranged(0.95, number, "SHARE", 0.1, 1, "Start at this share of a budget: 0.95.")
     cap_delay: float = _time(40, 0, "From ordering a cap until it acts: 40s.", 3600)
     usd_per_kwh: float = ranged(0.1, number, "USD", 0, 100, "The price of energy: 0.10.")
 
 
 @dataclass(frozen=True)
-class Failures(Group):
+class FailureConfig(OptionGroup):
     gpu_mtbf: float | None = _time(None, 60, "One GPU's mean time between failures.", 1e12)
     node_mtbf: float | None = _time(None, 60, "The same for a whole node.", 1e12)
     spot_mtbf: float | None = _time(None, 60, "A spot node's mean time until it is taken.", 1e12)
     spot_notice: float = _time(120, 0, "The warning before that: 2min.")
     repair: float = _time(3600, 0, "Until lost GPUs are back, and start again: 1h.", 31 * DAY_S)
     retries: int = ranged(2, count, "N", 0, 100, "How often a lost request is sent again: 2.")
-    outages: tuple[tuple[float, str], ...] = free((), _outages, None, "")
+    outages: tuple[tuple[float, str], ...] = freeform((), _outages, None, "")
 
     @property
     def mtbfs_s(self) -> dict[str, float]:
@@ -128,7 +128,7 @@ class Failures(Group):
 
 
 @dataclass(frozen=True)
-class Tenancy(Group):
+class TenancyConfig(OptionGroup):
     """A service's standing among the others."""
 
     priority: int = ranged(0, count, "N", 0, 1000, "Higher numbers are capped first.")
@@ -151,7 +151,7 @@ class Tenancy(Group):
 
 
 @dataclass(frozen=True)
-class Admission(Group):
+class AdmissionConfig(OptionGroup):
     """Of queued jobs."""
 
     admission: str = chosen(

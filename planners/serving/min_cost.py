@@ -15,7 +15,7 @@ from ..space.fluid import Capacity
 from ..space.layouts import Candidate, Layout
 from .best_first import OPTIMISM, BestFirstSearch, CandidateBracket
 from .loads import Load, Trial
-from .options import Finalist
+from .results import Finalist
 from .trials import Failure, waits_for_prefill
 
 _FEWEST_TO_INFER = 3000  # requests; with fewer, chance decides a tail as much as the limits do
@@ -24,7 +24,7 @@ _FAR = 3  # times the winner's cost, where the search for a runner-up gives up
 _FEW_REPLICAS = 8  # are always tried
 
 
-class Cheapest(BestFirstSearch):
+class MinCostSearch(BestFirstSearch):
     """A rung is a number of running replicas, and the score is dollars an hour.
 
     With the pools apart the rung counts the decoders, and a miss grows the pool that caused it.
@@ -34,11 +34,11 @@ class Cheapest(BestFirstSearch):
     def _failures(self) -> dict[tuple[Deployment, str], list[Failure]]:
         return defaultdict(list)
 
-    def _usd_per_hour(self, climb: CandidateBracket, replicas: int) -> float:
-        price = climb.layout.price
+    def _usd_per_hour(self, bracket: CandidateBracket, replicas: int) -> float:
+        price = bracket.layout.price
         assert price is not None
-        prefill = (climb.candidate.prefill_tp or 1, climb.prefill_replicas)
-        return price.total_usd_per_hour((climb.layout.tp, replicas + self._spare), prefill)
+        prefill = (bracket.candidate.prefill_tp or 1, bracket.prefill_replicas)
+        return price.total_usd_per_hour((bracket.layout.tp, replicas + self._spare), prefill)
 
     def _even_replicas(self, capacity: Capacity) -> float:
         """What perfectly even traffic would need. A trace that ends may leave work for its end."""
@@ -64,102 +64,102 @@ class Cheapest(BestFirstSearch):
             return 1
         return math.ceil(self._even_replicas(capacity) / OPTIMISM)
 
-    def _climb(self, layout: Layout, candidate: Candidate) -> CandidateBracket:
+    def _bracket(self, layout: Layout, candidate: Candidate) -> CandidateBracket:
         fewest, prefill = self._fewest(candidate.capacity), candidate.prefill_capacity
-        climb = CandidateBracket(layout, candidate, range(fewest, 0, max(1, fewest // 8)), fewest)
-        self._set_prefill(climb, self._fewest(prefill) if prefill else 0)
-        return climb
+        bracket = CandidateBracket(layout, candidate, range(fewest, 0, max(1, fewest // 8)), fewest)
+        self._set_prefill(bracket, self._fewest(prefill) if prefill else 0)
+        return bracket
 
-    def _set_prefill(self, climb: CandidateBracket, replicas: int) -> None:
-        climb.prefill_replicas, rungs = replicas, climb.rungs
-        most = self.most_replicas(climb.layout) - climb.prefill_room
-        climb.rungs = range(rungs.start, most + 1, rungs.step)
+    def _set_prefill(self, bracket: CandidateBracket, replicas: int) -> None:
+        bracket.prefill_replicas, rungs = replicas, bracket.rungs
+        most = self.most_replicas(bracket.layout) - bracket.prefill_room
+        bracket.rungs = range(rungs.start, most + 1, rungs.step)
 
-    def _lowest(self, climb: CandidateBracket) -> int:
+    def _lowest(self, bracket: CandidateBracket) -> int:
         return 1
 
-    def _score(self, climb: CandidateBracket) -> float:
-        return self._usd_per_hour(climb, climb.rung)
+    def _score(self, bracket: CandidateBracket) -> float:
+        return self._usd_per_hour(bracket, bracket.rung)
 
-    def _is_far(self, climb: CandidateBracket, winner: CandidateBracket) -> bool:
-        is_large = climb.passing is None and climb.rung + climb.prefill_replicas > _FEW_REPLICAS
-        return is_large and self._score(climb) > _FAR * self._score(winner)
+    def _is_far(self, bracket: CandidateBracket, winner: CandidateBracket) -> bool:
+        is_large = (
+            bracket.passing is None and bracket.rung + bracket.prefill_replicas > _FEW_REPLICAS
+        )
+        return is_large and self._score(bracket) > _FAR * self._score(winner)
 
-    def _grow_prefill(self, climb: CandidateBracket, trial: Trial) -> bool:
+    def _grow_prefill(self, bracket: CandidateBracket, trial: Trial) -> bool:
         """Enlarges the prefill pool if it caused this trial's miss, and says whether it did."""
         if not trial.missed or "tpot" in trial.missed or not waits_for_prefill(trial.run):
             return False
-        self._set_prefill(climb, climb.prefill_replicas + climb.prefill_replicas // 8 + 1)
+        self._set_prefill(bracket, bracket.prefill_replicas + bracket.prefill_replicas // 8 + 1)
         return True
 
-    def _advance(self, climb: CandidateBracket) -> None:
-        if climb.prefill_replicas and climb.passing is None:
-            trial = self._load.screen(climb.design(climb.next_trial))
-            if self._grow_prefill(climb, trial):
+    def _advance(self, bracket: CandidateBracket) -> None:
+        if bracket.prefill_replicas and bracket.passing is None:
+            trial = self._load.screen(bracket.design(bracket.next_trial))
+            if self._grow_prefill(bracket, trial):
                 return
-            climb.missed[climb.next_trial] = trial.missed
-        super()._advance(climb)
+            bracket.missed[bracket.next_trial] = trial.missed
+        super()._advance(bracket)
 
-    def _settle(self, climb: CandidateBracket) -> None:
-        if climb.prefill_replicas:
-            self._settle_apart(climb)
+    def _settle(self, bracket: CandidateBracket) -> None:
+        if bracket.prefill_replicas:
+            self._settle_apart(bracket)
             return
-        limits, rung = climb.candidate.design.costs.server.limits, climb.rung
-        failures = self._failures[climb.candidate.family, "confirmed"]
+        limits, rung = bracket.candidate.design.costs.server.limits, bracket.rung
+        failures = self._failures[bracket.candidate.family, "confirmed"]
         if known := next(filter(None, (f.implies(rung, limits) for f in failures)), None):
-            climb.missed[rung], climb.unconfirmed = known, rung
-            climb.rung = climb.passing = rung + 1
+            bracket.missed[rung], bracket.unconfirmed = known, rung
+            bracket.rung = bracket.passing = rung + 1
             return
-        super()._settle(climb)
-        if not climb.settled:
-            failures.append(Failure(rung, limits, climb.missed[rung]))
+        super()._settle(bracket)
+        if not bracket.settled:
+            failures.append(Failure(rung, limits, bracket.missed[rung]))
 
-    def _settle_apart(self, climb: CandidateBracket) -> None:
+    def _settle_apart(self, bracket: CandidateBracket) -> None:
         """A miss grows the pool that caused it. Once it passes, each pool sheds what it can."""
-        count = climb.prefill_replicas
-        trial = self._confirm(climb, climb.rung)
-        if self._grow_prefill(climb, trial):
+        count = bracket.prefill_replicas
+        trial = self._confirm(bracket, bracket.rung)
+        if self._grow_prefill(bracket, trial):
             return
 
         def passes(replicas: int) -> bool:
-            design = climb.design(1).sized(climb.rung, replicas)
+            design = bracket.design(1).sized(bracket.rung, replicas)
             return replicas == count or not self._load.confirm(design, record=False).missed
 
         if not trial.missed and (fewest := first_passing(passes, 1, count, count) or count) < count:
-            self._set_prefill(climb, fewest)
-            climb.missed = {}
-        climb.screened = None
-        super()._settle(climb)
+            self._set_prefill(bracket, fewest)
+            bracket.missed = {}
+        bracket.screened = None
+        super()._settle(bracket)
 
-    def _at(self, climb: CandidateBracket, rung: int) -> tuple[Design, Load]:
-        return climb.design(rung), self._load
+    def _at(self, bracket: CandidateBracket, rung: int) -> tuple[Design, Load]:
+        return bracket.design(rung), self._load
 
-    def _screen(self, climb: CandidateBracket, rung: int) -> list[str]:
-        if climb.prefill_replicas:
-            return super()._screen(climb, rung)
-        limits = climb.candidate.design.costs.server.limits
-        failures = self._failures[climb.candidate.family, "screened"]
+    def _screen(self, bracket: CandidateBracket, rung: int) -> list[str]:
+        if bracket.prefill_replicas:
+            return super()._screen(bracket, rung)
+        limits = bracket.candidate.design.costs.server.limits
+        failures = self._failures[bracket.candidate.family, "screened"]
         if known := next(filter(None, (f.implies(rung, limits) for f in failures)), None):
             return known
-        missed = super()._screen(climb, rung)
+        missed = super()._screen(bracket, rung)
         if missed and len(self._load.workload) >= _FEWEST_TO_INFER:
             failures.append(Failure(rung, limits, missed))
         return missed
 
-    def _size(self, climb: CandidateBracket, replicas: int) -> str:
-        gpus = (replicas + self._spare) * climb.layout.tp
-        gpus += climb.prefill_replicas * climb.candidate.prefill_tp
-        apart = " in two pools" * bool(climb.prefill_replicas)
-        return (
-            f"{gpus:,} GPU{'s' * (gpus > 1)}{apart}, ${self._usd_per_hour(climb, replicas):,.2f}/h"
-        )
+    def _size(self, bracket: CandidateBracket, replicas: int) -> str:
+        gpus = (replicas + self._spare) * bracket.layout.tp
+        gpus += bracket.prefill_replicas * bracket.candidate.prefill_tp
+        apart = " in two pools" * bool(bracket.prefill_replicas)
+        return f"{gpus:,} GPU{'s' * (gpus > 1)}{apart}, ${self._usd_per_hour(bracket, replicas):,.2f}/h"
 
-    def _standing(self, climb: CandidateBracket) -> str:
-        if climb.settled:
-            return f"meets the targets with {self._size(climb, climb.rung)}"
-        if missed := climb.missed.get(climb.rung - 1):
-            return f"misses {missed_text(missed)} with {self._size(climb, climb.rung - 1)}"
-        return f"needs at least {self._size(climb, climb.rung)}"
+    def _standing(self, bracket: CandidateBracket) -> str:
+        if bracket.settled:
+            return f"meets the targets with {self._size(bracket, bracket.rung)}"
+        if missed := bracket.missed.get(bracket.rung - 1):
+            return f"misses {missed_text(missed)} with {self._size(bracket, bracket.rung - 1)}"
+        return f"needs at least {self._size(bracket, bracket.rung)}"
 
     def run(self, layouts: Sequence[Layout], top: int, progress: Progress) -> list[Finalist]:
         """The winner of a cautious search also says what the middle estimate would need."""
@@ -192,16 +192,16 @@ class Cheapest(BestFirstSearch):
         )
         return [best, *others]
 
-    def _finalist(self, climb: CandidateBracket) -> Finalist:
-        assert climb.proof is not None
-        design, replicas, workload = climb.design(climb.rung), climb.rung, self._load.workload
-        finalist = Finalist(self._scenario(climb, replicas), design, climb.proof.run, None, [])
+    def _finalist(self, bracket: CandidateBracket) -> Finalist:
+        assert bracket.proof is not None
+        design, replicas, workload = bracket.design(bracket.rung), bracket.rung, self._load.workload
+        finalist = Finalist(self._scenario(bracket, replicas), design, bracket.proof.run, None, [])
         if workload.concurrency:
-            most = len(climb.proof.run.workload) / workload.concurrency
+            most = len(bracket.proof.run.workload) / workload.concurrency
         elif workload.rate_per_s:  # a short run could pass at a rate that cannot last
-            most = climb.candidate.capacity.rate_per_s * replicas * OPTIMISM / workload.rate_per_s
+            most = bracket.candidate.capacity.rate_per_s * replicas * OPTIMISM / workload.rate_per_s
         else:
             return finalist
-        load = self._load.warmed_like(climb.proof.run)
+        load = self._load.warmed_like(bracket.proof.run)
         found, limited_by = load.headroom(design, 1 + 0.5 / replicas, most)
         return replace(finalist, headroom=found, limited_by=limited_by)

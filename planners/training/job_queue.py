@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ...estimators.serving.confidence import Certainty, least_certain
-from ...models.base.errors import DoesNotFitError, blame
-from ...models.base.files import StrPath
+from ...models.base.errors import DoesNotFitError, error_context
+from ...models.files import StrPath
 from ...models.hardware.devices import load_device
 from ...models.hardware.prices import PriceList
 from ...models.records.results import Record, Result
-from ...models.scenarios.jobs import Queue
-from ...sim.training.jobs import Demand, run_queue
+from ...models.scenarios.jobs import JobQueue
+from ...sim.training.job_queue import QueuedJob, run_queue
 from .plan import plan_training
 
 
@@ -45,16 +45,16 @@ class QueueRun(Result):
     record: Record
 
 
-def judge_queue(queue: Queue, prices: StrPath | None) -> QueueRun:
+def simulate_queue(queue: JobQueue, prices: StrPath | None) -> QueueRun:
     plans, demands = [], []
     for job in queue.jobs:
-        with blame(job.name):
+        with error_context(job.name):
             plans.append(plan := plan_training(job.values, 1, False, prices))
             if not plan.options:
                 raise DoesNotFitError(f"{plan.message} `roofcast train` says what would fit.")
         best = plan.options[0]
         alone = (job.steps * best.step_s, 1 - best.time_s["host"] / best.step_s, best.peak_bytes)
-        demands += [Demand(job.at_s + n * job.every_s, *alone) for n in range(job.count)]
+        demands += [QueuedJob(job.at_s + n * job.every_s, *alone) for n in range(job.count)]
     device, rule = load_device(queue.jobs[0].values["gpu"]), queue.admission
     room_bytes = device.memory_bytes * (1 - rule.memory_margin)
     starts_s, ends_s = map(np.array, run_queue(demands, queue.gpus, room_bytes, rule))

@@ -19,12 +19,12 @@ from types import SimpleNamespace
 from typing import Any
 
 from ...data import FOLDER
-from .errors import InputError
-from .units import MIB
+from ..base.errors import InputError
+from ..base.units import MIB
 
 StrPath = str | os.PathLike[str]
 
-SHIPPED = "roofcast:"  # starts the path of a file in the installed package's data folder
+SHIPPED_PREFIX = "roofcast:"  # starts the path of a file in the installed package's data folder
 TABLE_LIMIT_BYTES = 512 * MIB
 DOCUMENT_LIMIT_BYTES = 32 * MIB
 _TOO_DEEP = "is nested too deeply. Check that it is the right file."
@@ -42,11 +42,11 @@ def path_text(path: object) -> str:
     return str(os.fspath(path))
 
 
-def located(path: StrPath) -> Path:
+def resolve_path(path: StrPath) -> Path:
     """Where a path leads, if it starts with `~` or names a file that ships with roofcast."""
     text = path_text(path)
-    if text.startswith(SHIPPED):
-        return FOLDER / text.removeprefix(SHIPPED)
+    if text.startswith(SHIPPED_PREFIX):
+        return FOLDER / text.removeprefix(SHIPPED_PREFIX)
     return Path(os.path.expanduser(text))
 
 
@@ -90,8 +90,8 @@ def open_binary(path: StrPath) -> Iterator[tuple[io.BufferedReader, int]]:
     """The file and its size in bytes."""
     path = path_text(path)
     try:
-        check_no_output(path)
-        file = _Reader(located(path))
+        check_not_an_output(path)
+        file = _Reader(resolve_path(path))
     except InputError:
         raise
     except FileNotFoundError:
@@ -219,7 +219,7 @@ def _real(path: StrPath) -> str:
     return os.path.realpath(os.path.expanduser(path))
 
 
-def check_no_output(path: StrPath) -> None:
+def check_not_an_output(path: StrPath) -> None:
     """Of an input."""
     if _OUTPUTS.get() and _real(path) in _OUTPUTS.get():
         raise InputError(f"{path}: is both read and to be written. Name another output file.")

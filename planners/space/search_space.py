@@ -25,7 +25,7 @@ class SearchSpace:
     choose_router: bool = True
 
 
-USUAL_FREEDOM = SearchSpace()
+DEFAULT_SPACE = SearchSpace()
 
 
 def with_group(deployment: Deployment, group: str, **values: Any) -> Deployment:
@@ -33,14 +33,12 @@ def with_group(deployment: Deployment, group: str, **values: Any) -> Deployment:
     return replace(deployment, mechanisms=replace(deployment.mechanisms, **changed))
 
 
-def precisions(
-    deployment: Deployment, model: Architecture, freedom: SearchSpace
-) -> list[Deployment]:
+def precisions(deployment: Deployment, model: Architecture, space: SearchSpace) -> list[Deployment]:
     """From the one that changes the model's output least. What the user has fixed stays."""
     found, stored = [deployment], model.precision
-    if freedom.try_fp8 and not (deployment.weight_dtype or stored.quantised):
+    if space.try_fp8 and not (deployment.weight_dtype or stored.quantised):
         found.append(replace(deployment, weight_dtype="fp8"))
-    if freedom.try_fp8 and not deployment.kv_dtype and stored.kv != "fp8":
+    if space.try_fp8 and not deployment.kv_dtype and stored.kv != "fp8":
         found.append(replace(found[-1], kv_dtype="fp8"))
     return found
 

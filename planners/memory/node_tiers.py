@@ -12,8 +12,11 @@ from ...models.training.job import Training, offload_tiers
 _PROCESS_BYTES = 4 * GIB  # assumed, for each rank of a job that offloads: runtime, pinned buffers
 _HOST_SHARE = 0.95  # that the system leaves
 # The option that gives each tier's size.
-SIZE_OPTIONS = {"host": "host_memory", "cxl": "cxl_memory", "nvme": "drive"}
-NODE_OPTIONS = (*SIZE_OPTIONS.values(), "gpus_per_node")  # those of a cluster that `memory` takes
+TIER_SIZE_OPTIONS = {"host": "host_memory", "cxl": "cxl_memory", "nvme": "drive"}
+NODE_OPTIONS = (
+    *TIER_SIZE_OPTIONS.values(),
+    "gpus_per_node",
+)  # those of a cluster that `memory` takes
 _NAMES = {"host": "host memory", "cxl": "CXL memory", "nvme": "drive"}
 
 
@@ -32,7 +35,7 @@ class Shortage(NamedTuple):
 def usual_tier_sizes(options: Mapping[str, Any], device: Device) -> dict[str, float]:
     """Return the usual size, as its option, of a drive or CXL memory that `offload` names."""
     tiers = set(offload_tiers(options.get("offload", "none")).values()) & {"cxl", "nvme"}
-    return {SIZE_OPTIONS[tier]: load_tier(tier, device, ()).free_bytes for tier in tiers}
+    return {TIER_SIZE_OPTIONS[tier]: load_tier(tier, device, ()).free_bytes for tier in tiers}
 
 
 def node_tier_bytes(

@@ -7,8 +7,8 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 from ...estimators.training.activations import layer_memory
-from ...estimators.training.step_builder import CPU_UPDATE, Planner
-from ...estimators.training.tasks import Ranks, spent_s, trainer
+from ...estimators.training.step_builder import CPU_UPDATE, StepPlanner
+from ...estimators.training.tasks import RankGroup, spent_s, trainer_constants
 from ...models.hardware.tiers import port_bytes_per_s
 from ...models.llm.architecture import Architecture
 from ...models.training.cluster import Cluster, NodeGroup
@@ -16,7 +16,7 @@ from ...models.training.defaults import least_zero, training_job, whole_offload
 from ...models.training.job import Framework, Training, frameworks
 from ...models.training.rank_parameters import RankParameters
 from ...models.training.stages import divisors, output_layers
-from ...sim.training.step import layer_s
+from ...sim.training.placement import layer_s
 
 _MOST_TP, _MOST_CP = 16, 64
 _FEWEST_CP_TOKENS = 2048  # on a rank
@@ -145,10 +145,10 @@ def _spread_out(sizes: list[int]) -> list[int]:
 class Ranker:
     """It prices one mean layer for all the splits that share it."""
 
-    def __init__(self, planner: Planner, fixed: Options, site: NodeGroup) -> None:
+    def __init__(self, planner: StepPlanner, fixed: Options, site: NodeGroup) -> None:
         self._planner, self._model, self._site = planner, planner.model, site
         self._fixed = {k: v for k, v in fixed.items() if k not in (*Split._fields, "stage_layers")}
-        self._values = trainer(planner.calibration, fixed["framework"], site.device)
+        self._values = trainer_constants(planner.calibration, fixed["framework"], site.device)
         self._head = output_layers(self._model)
         self._layer_s, self._holding = cache(self._price_layer), cache(self._size_layer)
         self._sharing_s = cache(self._price_sharing)
@@ -194,7 +194,7 @@ class Ranker:
 
     def _price_sharing(self, size_bytes: float, ranks: int, stride: int) -> float:
         task = self._planner.pricer(self._site).collective(
-            "all_gather", size_bytes, Ranks(ranks, stride)
+            "all_gather", size_bytes, RankGroup(ranks, stride)
         )
         return float(spent_s(task[None], self._values).sum())
 

@@ -16,7 +16,7 @@ from .bench import plan_benchmark
 
 
 @dataclass(frozen=True)
-class Option(Simulation):
+class PlanOption(Simulation):
     """A deployment that met the targets: its simulation, and what it takes to run and check it."""
 
     rented_gpus: int
@@ -40,7 +40,7 @@ class Option(Simulation):
 
 
 @dataclass(frozen=True)
-class Loss:
+class Rejection:
     gpu: str
     tp: int | None
     reason: str
@@ -57,7 +57,7 @@ class OutOfReach:
 
 
 @dataclass(frozen=True)
-class Member:
+class MixMember:
     """The replicas of one layout in a mix."""
 
     gpu: str
@@ -81,7 +81,7 @@ class Member:
 class GpuMix:
     usd_per_hour: float
     saving: float | None  # over the best single type, if there is one
-    members: list[Member]
+    members: list[MixMember]
     met_share: float | None
     scenario: str
 
@@ -96,10 +96,10 @@ class Plan(Result):
     percentile: float
     cautious: bool
     ranked_by: str  # cost or rate
-    options: list[Option]
-    frontier: list[Option] | None  # the best option for tighter and for looser targets
+    options: list[PlanOption]
+    frontier: list[PlanOption] | None  # the best option for tighter and for looser targets
     mix: GpuMix | None
-    rejected: list[Loss]
+    rejected: list[Rejection]
     out_of_reach: list[OutOfReach]
     message: str | None  # why there is no option
     warnings: list[str]
@@ -117,7 +117,7 @@ class Finalist:
     middle_prefill_replicas: int | None = None
 
 
-def describe(finalist: Finalist, calibration: Calibration, progress: Progress) -> Option:
+def report_option(finalist: Finalist, calibration: Calibration, progress: Progress) -> PlanOption:
     """Its figures come from its own scenario, just as `simulate` would get them."""
     scenario, server = finalist.scenario, finalist.design.costs.server
     deployment, workload = scenario.deployment, finalist.run.workload
@@ -128,7 +128,7 @@ def describe(finalist: Finalist, calibration: Calibration, progress: Progress) -
     pools = [(server.gpus, deployment.replicas)]
     pools += [(sender.costs.server.gpus, sender.replicas)] if sender else []
     price = scenario.price
-    return Option(
+    return PlanOption(
         **vars(simulation),
         rented_gpus=price.rented_gpus(*pools) if price else simulation.gpus,
         headroom=finalist.headroom,
