@@ -89,3 +89,27 @@ def framework_settings(run: Run) -> FrameworkSettings:
         settings_code=tool.code(run),
         settings_omit=omissions(run),
     )
+
+
+class Trainer(Run):
+    """A job on a model, as its framework would run it."""
+
+    def refusals(self) -> list[str]:
+        return refusals(self)
+
+    def omissions(self) -> list[str]:
+        return omissions(self)
+
+    def leaner_loss(self) -> str | None:
+        return leaner_loss(self)
+
+    def settings(self) -> FrameworkSettings:
+        return framework_settings(self)
+
+    @property
+    def overlaps_tp(self) -> bool:
+        tool = tool_of(self)
+        return tool is not None and tool.overlaps_tp(self)
+
+
+trainer_for = Trainer
