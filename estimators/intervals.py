@@ -1,0 +1,80 @@
+"""The 90% interval around an estimate, for kernels, serving, training, graphs and memory alike.
+
+An estimator names the groups of measurements that its estimate resembles. `measured_spreads` looks
+up how far such estimates missed when they were held out of the fit, `widest` joins the spreads that
+apply, and `Spread.around` turns the result into an interval. No other estimator reads
+`Calibration.spreads`, so a different model of error replaces the lookup here.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from ..models.records.calibration import Calibration
+
+
+class Spread(NamedTuple):
+    """The two factors on an estimate between which 90% of measurements lie."""
+
+    low: float
+    high: float
+
+    def widened(self, exponent: float) -> "Spread":
+        """Stretch both ends on a log scale, for an estimate that is less sure than its group's."""
+        return Spread(self.low**exponent, self.high**exponent)
+
+    def around(
+        self, estimate: float, floor: float = 0, ceiling: float = math.inf
+    ) -> tuple[float, float]:
+        """Return the interval of an estimate, cut off at its physical limits."""
+        return max(estimate * self.low, floor), min(estimate * self.high, ceiling)
+
+    def margins(self, uncertain: float) -> tuple[float, float]:
+        """Return how far an interval reaches below and above an estimate.
+
+        This suits a sum, such as a peak of memory, of which only the amount `uncertain` can be off.
+        """
+        return (1 - self.low) * uncertain, (self.high - 1) * uncertain
+
+
+ASSUMED_SPREAD = Spread(0.5, 2.0)  # It stands in where too few rows were measured.
+
+
+def measured_spreads(calibration: Calibration, *groups: str) -> dict[str, Spread]:
+    """Return the spread of each figure, such as `ttft`, from the narrowest group that has one.
+
+    The groups are keys of `Calibration.spreads`, from the widest to the narrowest.
+    """
+    return {
+        figure: Spread(*ends)
+        for group in groups
+        for figure, ends in calibration.spreads.get(group, {}).items()
+    }
+
+
+def widest(*spreads: Spread | None) -> Spread:
+    """Return the spread that covers all of these, and the estimate itself.
+
+    None stands for a spread that was not measured. If none was, the assumed spread is returned.
+    """
+    measured = list(filter(None, spreads))
+    lows, highs = zip(*measured or [ASSUMED_SPREAD], strict=True)
+    return Spread(min(1.0, *lows), max(1.0, *highs))
+
+
+@dataclass(frozen=True)
+class Certainty:
+    """What a result says about how sure it is."""
+
+    basis: str  # The GPU's constants are "measured", "transferred" from its kin, or "datasheet".
+    step_time_interval: tuple[float, float]  # The factors on the estimated time of a step.
+    overheads_from: str  # The engine version or framework whose constants were used.
+    unchecked: tuple[str, ...]  # The mechanisms in use that no measurement covers.
+
+
+def least_certain(certainties: Sequence[Certainty]) -> Certainty:
+    """Return the certainty of a whole: that of its widest part, with all that is unchecked."""
+    widest_part = max(certainties, key=lambda part: part.step_time_interval[1])
+    unchecked = dict.fromkeys(name for part in certainties for name in part.unchecked)
+    return replace(widest_part, unchecked=tuple(unchecked))
