@@ -1,7 +1,11 @@
 """What a GPU workload will need and do, before you rent the GPUs.
 
 Each function is the twin of a command, with the same names. Only those in `__all__` are public.
-They load on first use, so that importing roofcast is quick.
+Quantities are numbers in base units, or text with a unit: "50ms", "128k".
+
+To read the source, start at `plan` in `_serving.py`. A function reads its options, calls a planner
+or the simulator, and writes any files. `_command.py` says how its options are declared. Modules
+load on first use, and import the heavy ones inside their functions, so `--help` stays quick.
 """
 
 from importlib import import_module

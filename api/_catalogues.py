@@ -1,10 +1,11 @@
 """The shipped GPUs, models and examples."""
 
 from dataclasses import asdict
-from typing import Any
+from typing import Annotated, Any
 
+from roofcast._command import Prices, command
+from roofcast.models.base.settings import Option
 from roofcast.models.checkpoints.catalogue import load_model, shipped_models
-from roofcast.models.files import StrPath
 from roofcast.models.hardware.devices import catalogue
 from roofcast.models.hardware.prices import PriceList
 from roofcast.models.llm.blocks import SINGLE_GPU
@@ -12,9 +13,11 @@ from roofcast.models.llm.sizes import fullest_stage
 from roofcast.models.scenarios.examples import describe_example, example_path, example_paths
 
 
-def list_gpus(*, prices: StrPath | None = None) -> list[dict[str, Any]]:
-    """Each GPU's datasheet, and its price for one GPU. `prices` is your own list, as CSV."""
-    price_list, gpus = PriceList(prices), []
+@command()
+def list_gpus(*, prices: Prices = None) -> list[dict[str, Any]]:
+    """The GPUs in the catalogue, with their datasheets and prices."""
+    price_list = PriceList(prices)
+    gpus = []
     for device in catalogue().values():
         price = price_list.of(device)
         rent = {
@@ -26,13 +29,19 @@ def list_gpus(*, prices: StrPath | None = None) -> list[dict[str, Any]]:
     return gpus
 
 
-def list_examples(name: str | None = None) -> list[dict[str, Any]]:
-    """The example scenarios, or the named one. Its `command` runs "example:NAME"."""
+@command()
+def list_examples(
+    name: Annotated[
+        str | None, Option("[NAME]", "Only this example, with its text to edit.")
+    ] = None,
+) -> list[dict[str, str]]:
+    """A scenario for each mechanism. Its command runs it as example:NAME."""
     return list(map(describe_example, [example_path(name)] if name else example_paths().values()))
 
 
+@command()
 def list_models() -> list[dict[str, Any]]:
-    """The models that need no network."""
+    """The built-in models, which need no network."""
     return [
         {
             "name": model.name,

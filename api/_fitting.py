@@ -1,55 +1,74 @@
-"""Predicting measured runs, and fitting to them."""
+"""Predicting measured runs, and fitting the calibration to them."""
 
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Unpack
 
-from roofcast.fitting.commands.calibrate import Calibrated, calibrate_on_tables, regression_warnings
-from roofcast.fitting.commands.predict import Answer, predict_table
-from roofcast.fitting.commands.refit import Refit, refit_folder
+from roofcast._command import CalibrationFile, command
+from roofcast._option_types import CalibrateOptions
 from roofcast.models.base.errors import InputError
+from roofcast.models.base.settings import Option, options_for
 from roofcast.models.files import StrPath, check_writable
 from roofcast.models.records.calibration import load_calibration
 from roofcast.models.records.measurements import misspelt_columns
 from roofcast.models.records.results import make_record
 from roofcast.models.scenarios.options import parse_options
-from roofcast.profilers.logs.importers import import_measurements
+from roofcast.models.serving.deployment import Deployment
 from roofcast.reports.progress import progress_bar
 
+if TYPE_CHECKING:
+    from roofcast.fitting.commands.calibrate import Calibrated
+    from roofcast.fitting.commands.predict import Answer
+    from roofcast.fitting.commands.refit import Refit
 
-def predict(kind: str, cases: StrPath, *, calibration: StrPath | None = None) -> list[Answer]:
-    """A row of figures and 90% intervals for each row of the CSV table `cases`.
+_Out = Annotated[StrPath, Option("FILE", "Where to write the calibration.")]
 
-    A row that cannot be answered has its cause in `error`. A misspelt column gives a warning.
+
+@command()
+def predict(
+    kind: Annotated[str, Option("KIND", "kernels, serving, training or memory.")],
+    cases: Annotated[StrPath, Option("CASES", "A CSV table, with one case in each row.")],
+    *,
+    calibration: CalibrationFile = None,
+) -> "list[Answer]":
+    """Many cases at once: a row of figures and 90% intervals for each row of a table.
+
+    A row that cannot be answered has its cause in the column `error`. A misspelt column gives a
+    warning.
     """
+    from roofcast.fitting.commands.predict import predict_table
+
     with progress_bar() as progress:
         return predict_table(kind, cases, load_calibration(calibration), progress)
 
 
+@command(options_for("calibrate", Deployment), common=("out", "calibration", "model", "gpu"))
 def calibrate(
-    files: StrPath | Sequence[StrPath],
+    files: Annotated[
+        StrPath | Sequence[StrPath],
+        Option("FILE...", "Measurement tables, or benchmark tools' output.", is_repeated=True),
+    ],
     *,
-    out: StrPath,
-    calibration: StrPath | None = None,
-    model: StrPath | None = None,
-    gpu: StrPath | None = None,
-    tp: int | None = None,
-    pp: int | None = None,
-    ep: int | None = None,
-    engine: str | None = None,
-    engine_version: str | None = None,
-    weight_dtype: str | None = None,
-    kv_dtype: str | None = None,
-    max_num_seqs: int | None = None,
-    max_batched_tokens: int | str | None = None,
-    op: str | None = None,
-) -> Calibrated:
-    """Move the constants that these measurements inform, and write all of them to `out`.
+    out: _Out,
+    calibration: CalibrationFile = None,
+    model: Annotated[StrPath | None, Option("MODEL", "The model that a tool measured.")] = None,
+    op: Annotated[str | None, Option("NAME", "The collective, if nccl-tests omits it.")] = None,
+    **options: Unpack[CalibrateOptions],
+) -> "Calibrated":
+    """Fit the constants that your own measurements inform. Three rows are enough.
 
-    It starts from `calibration`, or the shipped one. Three rows are enough. A file is a
-    measurement table, or a tool's output, whose conditions the arguments from `model` on give.
+    It starts from --calibration, or from the shipped one. A tool's output does not say what it
+    ran on, so --model, --gpu and the deployment's options do.
     """
-    conditions = parse_options(locals() | dict.fromkeys(("files", "out", "calibration")))
+    from roofcast.fitting.commands.calibrate import (
+        Calibrated,
+        calibrate_on_tables,
+        regression_warnings,
+    )
+    from roofcast.profilers.logs.importers import import_measurements
+
+    conditions = parse_options({"model": model, **options, "op": op})
     check_writable(out)
     paths = [files] if isinstance(files, str | os.PathLike) else list(files)
     if any(Path(path).resolve() == Path(out).resolve() for path in paths):
@@ -64,11 +83,19 @@ def calibrate(
     )
 
 
-def refit(folder: StrPath, *, out: StrPath, without: str | Sequence[str] = ()) -> Refit:
-    """Fit every constant afresh on a folder of measurement tables, and write them to `out`.
+@command()
+def refit(
+    folder: Annotated[StrPath, Option("DIR", "A folder of measurement tables.")],
+    *,
+    out: _Out,
+    without: Annotated[
+        str | Sequence[str],
+        Option("TABLE.COLUMN=A,B", "Leave out the rows that match. Repeat it.", is_repeated=True),
+    ] = (),
+) -> "Refit":
+    """Fit every constant afresh, from a folder of measurement tables."""
+    from roofcast.fitting.commands.refit import Refit, refit_folder
 
-    Each of `without`, like "serving.gpu=l4,a10g", leaves the matching rows out.
-    """
     check_writable(out)
     rules = [without] if isinstance(without, str) else list(without)
     with progress_bar() as progress:

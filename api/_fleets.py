@@ -1,66 +1,64 @@
-"""Fleets, and grids of scenarios."""
+"""Fleets, and sweeps over a grid of scenarios."""
 
 import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Annotated, Unpack
 
-from roofcast._reporting import reporting, writing
-from roofcast.models.base import units
+from roofcast._command import Prices, Report, ScenarioFile, command, output_file
+from roofcast._option_types import FleetOptions
 from roofcast.models.base.errors import InputError
-from roofcast.models.base.settings import taking
+from roofcast.models.base.settings import Option, options_for
+from roofcast.models.base.units import count
 from roofcast.models.files import StrPath, path_text, read_toml, write_text
+from roofcast.models.scenarios.documents import is_time
 from roofcast.models.scenarios.examples import scenario_path
 from roofcast.models.scenarios.fleet import read_fleet
+from roofcast.models.scenarios.fleet_options import FLEET_OPTIONS
 from roofcast.models.scenarios.jobs import read_queue
-from roofcast.models.scenarios.options import FLEET_GROUPS, FLEET_OPTIONS, TIME_KEYS, with_design
-from roofcast.planners.analysis.fleets import evaluate_fleet
-from roofcast.planners.sweeps.points import SweptScenario
-from roofcast.planners.sweeps.sweep import Sweep, run_sweep
-from roofcast.planners.training.job_queue import QueueRun, simulate_queue
+from roofcast.models.scenarios.options import ALL_OPTIONS
+from roofcast.models.scenarios.serving import Scenario
 from roofcast.reports.formatting import csv_text
 from roofcast.reports.progress import progress_bar
-from roofcast.sim.fleet.results import FleetRun
-from roofcast.sim.fleet.views import Controller
 
-_NOT_STORED = ("scenario", "prices", "over_time", "controllers")
+if TYPE_CHECKING:
+    from roofcast.planners.sweeps.sweep import Sweep
+    from roofcast.planners.training.job_queue import QueueRun
+    from roofcast.sim.fleet.results import FleetRun
+    from roofcast.sim.fleet.views import Controller
+
+_Grid = Mapping[str, Iterable[object]] | Sequence[str] | str
 
 
-def _path(scenario: StrPath) -> Path:
-    return scenario_path(path_text(scenario)) or Path(scenario)
-
-
-@taking(*FLEET_GROUPS)
-@reporting
+@command(
+    options_for("fleet", Scenario) | FLEET_OPTIONS,
+    common=("gpu", "replicas", "spare", "rate", "duration", "autoscale", "over_time"),
+)
 def fleet(
-    scenario: StrPath,
+    scenario: ScenarioFile,
     *,
-    gpu: StrPath | None = None,
-    replicas: int | None = None,
-    spare: int | None = None,
-    rate: float | str | None = None,
-    prices: StrPath | None = None,
-    cautious: bool | None = None,
-    seed: int | None = None,
-    calibration: StrPath | None = None,
-    over_time: StrPath | None = None,
-    controllers: Sequence[Controller] = (),
-    report: StrPath | None = None,
-    **design: Any,
-) -> FleetRun | QueueRun:
-    """A cluster over time: a scenario file or "example:NAME", which the other arguments override.
+    prices: Prices = None,
+    over_time: Annotated[StrPath | None, output_file("Write each tick's state, as CSV.")] = None,
+    controllers: "Sequence[Controller]" = (),
+    report: Report = None,
+    **options: Unpack[FleetOptions],
+) -> "FleetRun | QueueRun":
+    """A cluster over time: autoscaling, power budgets, shared GPUs and failures.
 
-    `design` takes the options of docs/fleets.md. `controllers` are your own, called at every tick
-    after the built-in ones. `over_time` names a file for the result's table. A scenario of
-    [[jobs]] gives how long their queue takes.
+    The options override the scenario, for every service. A scenario of training jobs gives how
+    long their queue takes.
+
+    In Python, `controllers` are your own, called at every tick after the built-in ones.
     """
-    given = with_design(locals(), FLEET_OPTIONS)
-    options = {k: v for k, v in given.items() if k not in _NOT_STORED and v is not None}
+    from roofcast.planners.analysis.fleets import evaluate_fleet
+    from roofcast.planners.training.job_queue import simulate_queue
+
     if not isinstance(controllers, Sequence) or not all(map(callable, controllers)):
         raise InputError("controllers is not a list of functions. Write controllers=[mine].")
-    if "jobs" in read_toml(path := _path(scenario)):
+    path = scenario_path(path_text(scenario)) or Path(scenario)
+    if "jobs" in read_toml(path):
         if over_time or controllers:
             raise InputError(f"{path}: a queue of jobs has no --over-time or controllers. Drop it.")
         return simulate_queue(read_queue(path, options), prices)
@@ -72,46 +70,60 @@ def fleet(
     return run
 
 
-@writing
+@command()
 def sweep(
-    scenario: StrPath,
+    scenario: ScenarioFile,
     *,
-    vary: Mapping[str, Iterable[Any]] | Sequence[str] | str,
-    out: StrPath | None = None,
-    store: StrPath | None = None,
-    workers: int | None = None,
-    ray: str | None = None,
-    prices: StrPath | None = None,
-) -> Sweep:
-    """A scenario at every combination of the values in `vary`: {"tp": [1, 2]} or ["tp=1,2"].
+    vary: Annotated[
+        _Grid,
+        Option("KEY=A,B,C", "A key and its values. Repeat it for a grid.", is_repeated=True),
+    ],
+    out: Annotated[StrPath | None, output_file("Write every column, as CSV.")] = None,
+    store: Annotated[
+        StrPath | None,
+        Option("FOLDER", "Where finished points are kept. Default: ~/.cache/roofcast/sweeps."),
+    ] = None,
+    workers: Annotated[
+        int | None, Option("N", "Local processes. Default: one for each core.", count)
+    ] = None,
+    ray: Annotated[str | None, Option("ADDRESS", "Run on this Ray cluster, or auto.")] = None,
+    prices: Prices = None,
+) -> "Sweep":
+    """A grid of serving, training or fleet scenarios, as a table. Run it again to resume.
 
-    Each finished point is kept in the folder `store`, so a second call runs only what is left. A
-    point that fails has its cause in `error`. `out` names a CSV file for the table, and `ray` the
-    address of a cluster.
+    A point that fails has its cause in the column `error`.
+
+    In Python, `vary` is like {"tp": [1, 2]} or ["tp=1,2"].
     """
-    grid, question = _grid(vary), SweptScenario(scenario, prices)
-    count = None if workers is None else units.count("workers", workers)
+    from roofcast.planners.sweeps.points import SweptScenario
+    from roofcast.planners.sweeps.sweep import run_sweep
+
+    grid = _parse_grid(vary)
     with progress_bar() as progress:
-        answer = run_sweep(question, grid, store, count, ray, progress)
+        answer = run_sweep(SweptScenario(scenario, prices), grid, store, workers, ray, progress)
     if out:
         write_text(out, csv_text(list(answer.rows[0]), answer.rows) + "\n")
     return answer
 
 
-def _grid(vary: Mapping[str, Iterable[Any]] | Sequence[str] | str) -> dict[str, list[Any]]:
-    pairs: Iterable[tuple[str, Any]]
+def _parse_grid(vary: _Grid) -> dict[str, list[object]]:
+    """Return each varied key with its values, as plain data that can be stored."""
+    pairs: Iterable[tuple[str, object]]
     if isinstance(vary, Mapping):
         pairs = vary.items()
     else:
-        pairs = (str(t).partition("=")[::2] for t in ([vary] if isinstance(vary, str) else vary))
-    grid: dict[str, list[Any]] = {}
-    for key, given in pairs:
+        texts = [vary] if isinstance(vary, str) else vary
+        pairs = (str(text).partition("=")[::2] for text in texts)
+    grid: dict[str, list[object]] = {}
+    for written_key, given in pairs:
+        key = str(written_key).strip()
         if isinstance(given, str):
             words = [word.strip() for word in given.split(",") if word.strip()]
-            is_time = str(key).rpartition(".")[2].strip().replace("-", "_") in TIME_KEYS
-            given = words if is_time else list(map(_typed, words))
-        values = list(map(_plain, given if isinstance(given, Iterable) else [given]))
-        if not values or (key := str(key).strip()) in grid:
+            # A time stays text, so that its parser can ask for a missing unit.
+            keeps_text = is_time(key.rpartition(".")[2].replace("-", "_"), ALL_OPTIONS)
+            given = words if keeps_text else list(map(_as_number, words))
+        values = list(map(_storable, given if isinstance(given, Iterable) else [given]))
+        if not values or key in grid:
             raise InputError(f"--vary {key} needs values, once. Write it like --vary tp=1,2,4.")
         grid[key] = values
     if not grid:
@@ -119,8 +131,8 @@ def _grid(vary: Mapping[str, Iterable[Any]] | Sequence[str] | str) -> dict[str, 
     return grid
 
 
-def _typed(word: str) -> object:
-    """A number, if it would be written the same way again: the version 0.10 stays text."""
+def _as_number(word: str) -> object:
+    """Return a number only if it prints as the same word, so that the version 0.10 stays text."""
     for kind in (int, float):
         with suppress(ValueError):
             if str(number := kind(word)) == word and abs(number) < math.inf:
@@ -128,8 +140,8 @@ def _typed(word: str) -> object:
     return word
 
 
-def _plain(value: Any) -> Any:
-    """Of numpy's numbers and of paths too, so that it can be stored."""
+def _storable(value: object) -> object:
+    """Return a path or a numpy number as the plain value that JSON can hold."""
     if callable(value):
         raise InputError("--vary holds a function, which cannot be stored. Call `simulate`.")
     if isinstance(value, os.PathLike):

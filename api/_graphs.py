@@ -1,26 +1,31 @@
 """Estimating an operator graph."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Annotated, Unpack
 
-from roofcast.estimators.graphs.estimate import GraphRun, estimate_graph
-from roofcast.models.base.settings import declared_options, taking, text
-from roofcast.models.files import StrPath
+from roofcast._command import CalibrationFile, Gpu, command
+from roofcast._option_types import GraphOptions
+from roofcast.models.base.settings import Option, build, declared_options, parse, text
 from roofcast.models.graphs.catalogue import GraphJob
 from roofcast.models.hardware.devices import load_device
 from roofcast.models.records.calibration import load_calibration
-from roofcast.models.scenarios.options import with_design
+
+if TYPE_CHECKING:
+    from roofcast.estimators.graphs.estimate import GraphRun
+
+_OPTIONS = declared_options(GraphJob)
+_NAME_HELP = "Such as resnet50, vit_base_patch16_224, qwen_image, knn_sift1m or radix_sort32."
 
 
-@taking(GraphJob)
+@command(_OPTIONS, common=("gpu", "batch", "dtype", "train"))
 def graph(
-    model: str, *, gpu: StrPath, calibration: StrPath | None = None, **design: Any
-) -> GraphRun:
-    """One step of a vision or diffusion network, a search or a sort, operator by operator.
+    model: Annotated[str, Option("NAME", _NAME_HELP, text)],
+    *,
+    gpu: Gpu,
+    calibration: CalibrationFile = None,
+    **options: Unpack[GraphOptions],
+) -> "GraphRun":
+    """One step of a vision or diffusion network, a search or a sort, operator by operator."""
+    from roofcast.estimators.graphs.estimate import estimate_graph
 
-    `design` takes `batch`, `train` and the other options of docs/graphs.md.
-    """
-    known = declared_options(GraphJob)
-    given = with_design({"design": design}, known)
-    values = {key: known[key].parse(key, each) for key, each in given.items() if each is not None}
-    job, device = GraphJob(**values), load_device(text("gpu", gpu))  # type: ignore[arg-type]
-    return estimate_graph(text("model", model), job, device, load_calibration(calibration))
+    job = build(GraphJob, parse(options, _OPTIONS))
+    return estimate_graph(model, job, load_device(gpu), load_calibration(calibration))

@@ -1,4 +1,4 @@
-"""Measuring this machine, reading what other tools wrote, and bounding it."""
+"""Measuring this machine, reading what other tools wrote, and bounding a list of operators."""
 
 import os
 import subprocess
@@ -6,84 +6,99 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated
 
-from roofcast._reporting import reporting
-from roofcast.fitting.commands.bounds import (
-    Bound,
-    fused_traffic_bytes,
-    read_listed_operator,
-    speed_of_light,
-)
-from roofcast.fitting.commands.inspection import Inspection, inspect_file
-from roofcast.models.base import units
+from roofcast._command import CalibrationFile, Gpu, Report, command, is_module, output_file
 from roofcast.models.base.errors import InputError, check_positive, check_range
+from roofcast.models.base.settings import Option
+from roofcast.models.base.units import count, number, seconds
 from roofcast.models.files import StrPath, check_writable
 from roofcast.models.files.csv_tables import Table
 from roofcast.models.hardware.devices import load_device
 from roofcast.models.records.calibration import load_calibration
 from roofcast.models.scenarios.examples import scenario_path
+from roofcast.models.scenarios.options import SERVING_OPTIONS
 from roofcast.models.scenarios.serving import read_scenario
-from roofcast.models.serving.mechanisms import MAX_REPLICAS
-from roofcast.models.traffic.request_logs import parse_trace_columns
-from roofcast.planners.analysis.comparison import Comparison, compare_run
 from roofcast.profilers.live.sampler import Sampler, Samples
-from roofcast.profilers.logs.importers import rows_from_dicts
 from roofcast.reports.progress import progress_bar
 
-if TYPE_CHECKING:  # it needs torch
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch.nn import Module
+
+    from roofcast.fitting.commands.bounds import Bound
+    from roofcast.fitting.commands.inspection import Inspection
+    from roofcast.planners.analysis.comparison import Comparison
     from roofcast.profilers.live.machine import Profile
 
 
-@reporting
+@command()
 def inspect(
-    file: StrPath,
+    file: Annotated[StrPath, Option("FILE", "A trace, a log or a benchmark's result.")],
     *,
-    gpu: StrPath | None = None,
-    top: int = 10,
-    columns: str | Sequence[str] = (),
-    plot: StrPath | None = None,
-    report: StrPath | None = None,
-    calibration: StrPath | None = None,
-) -> Inspection:
-    """What a trace, a log or a benchmark's result shows. Its format is told from its content.
+    gpu: Annotated[
+        StrPath | None, Option("NAME", "The GPU that ran the trace, if the trace does not say.")
+    ] = None,
+    top: Annotated[
+        int, Option("N", "How many kernels and operators to list. Default: 10.", count, (1, 10_000))
+    ] = 10,
+    columns: Annotated[
+        str | Sequence[str], Option("A,B", "The columns of an nvidia-smi log that has no header.")
+    ] = (),
+    plot: Annotated[StrPath | None, output_file("Write a trace's roofline, as an image.")] = None,
+    calibration: CalibrationFile = None,
+    report: Report = None,
+) -> "Inspection":
+    """What a profiler's trace, a GPU log or a benchmark's result shows.
 
-    `columns` names those of an `nvidia-smi` log with no header. `plot` writes a trace's roofline.
+    The file's format is told from its content.
     """
-    check_range("top", top := units.count("top", top), 1, 10_000)
+    from roofcast.fitting.commands.inspection import inspect_file
+
     device = None if gpu is None else load_device(gpu)
     names = columns.split(",") if isinstance(columns, str) else columns
     found = inspect_file(file, device, load_calibration(calibration), top, names)
-    if plot is not None:
+    if plot:
         from roofcast.reports.plots.measured import write_roofline
 
         write_roofline(plot, found)
     return found
 
 
+@command()
 def bound(
-    operators: Any,
-    example_inputs: Any = None,
+    operators: Annotated[
+        "StrPath | Sequence[Mapping[str, object]] | Module", Option("FILE", "A table of kernels.")
+    ],
+    example_inputs: "Tensor | tuple[object, ...] | dict[str, object] | None" = None,
     *,
-    gpu: StrPath,
-    measured: float | str | None = None,
-    baseline: float | str | None = None,
-    threshold: float = 1.0,
-    calibration: StrPath | None = None,
-) -> Bound:
-    """The least time that some work can take on a GPU, fused and unfused, and an estimate of it.
+    gpu: Gpu,
+    measured: Annotated[
+        float | str | None, Option("TIME", "The measured time of the whole, like 3ms.")
+    ] = None,
+    baseline: Annotated[
+        float | str | None, Option("TIME", "The time of the whole before your change.")
+    ] = None,
+    threshold: Annotated[
+        float, Option("X", "Count the speed-ups above this factor. Default: 1.", number)
+    ] = 1.0,
+    calibration: CalibrationFile = None,
+) -> "Bound":
+    """The speed of light of a list of operators, fused and unfused, beside measured times.
 
-    `operators` is a kernels table, a list of its rows as dicts, or a `torch.nn.Module`, whose
-    forward pass on `example_inputs` is traced. `measured` and `baseline` are times of the whole.
+    In Python, `operators` may also be a list of the table's rows as dicts, or a `torch.nn.Module`,
+    whose forward pass on `example_inputs` is traced.
     """
-    times_us = []
-    for key, given in (("measured", measured), ("baseline", baseline)):
-        times_us.append(None if given is None else 1e6 * units.seconds(key, given))
-        check_positive(key, times_us[-1])
-    device, constants = load_device(gpu), load_calibration(calibration)
-    if hasattr(operators, "named_parameters"):
-        if example_inputs is None:
-            raise InputError("A module needs example_inputs: a tensor, a tuple or a dict of them.")
+    from roofcast.fitting.commands.bounds import (
+        fused_traffic_bytes,
+        read_listed_operator,
+        speed_of_light,
+    )
+    from roofcast.profilers.logs.importers import rows_from_dicts
+
+    times_us = (_microseconds("measured", measured), _microseconds("baseline", baseline))
+    device = load_device(gpu)
+    if is_module(operators, example_inputs):
         from roofcast.profilers.live.operators import trace_operators
 
         calls, traced_bytes = trace_operators(operators, example_inputs)
@@ -97,40 +112,51 @@ def bound(
         outside_bytes = float(traced_bytes)
     else:
         is_file = isinstance(operators, str | os.PathLike)
-        rows = Table(operators, ("op",)) if is_file else rows_from_dicts("operators", operators)
+        rows = Table(operators, ("op",)) if is_file else rows_from_dicts("operators", operators)  # type: ignore[arg-type]
         listed = list(map(read_listed_operator, rows))
         outside_bytes = fused_traffic_bytes(listed) if listed else 0.0
     if not listed:
         raise InputError("There is no operator to bound. Give at least one.")
-    threshold = units.number("threshold", threshold)
-    return speed_of_light(
-        listed, outside_bytes, device, constants, (times_us[0], times_us[1]), threshold
-    )
+    constants = load_calibration(calibration)
+    return speed_of_light(listed, outside_bytes, device, constants, times_us, threshold)
 
 
+def _microseconds(key: str, given: float | str | None) -> float | None:
+    time_us = None if given is None else 1e6 * seconds(key, given)
+    check_positive(key, time_us)
+    return time_us
+
+
+@command()
 def profile(
-    command: Sequence[str] = (),
+    command: Annotated[
+        Sequence[str], Option("[-- COMMAND...]", "A command to run and sample.", is_repeated=True)
+    ] = (),
     *,
-    out: StrPath | None = None,
-    device: str | None = None,
-    budget: float | str = "5min",
-    interval: float | str = "100ms",
+    out: Annotated[
+        StrPath | None, Option("FILE", "The table of kernels to write, or to resume.")
+    ] = None,
+    device: Annotated[str | None, Option("NAME", "cuda, cuda:N, mps or cpu.")] = None,
+    budget: Annotated[
+        float | str, Option("TIME", "Stop timing kernels after this long. Default: 5min.")
+    ] = "5min",
+    interval: Annotated[
+        float | str, Option("TIME", "The time between a command's samples. Default: 100ms.")
+    ] = "100ms",
 ) -> "Profile | Samples":
-    """Time kernels on this machine into the table `out`, or sample its GPUs while `command` runs.
-
-    A profile stops after `budget`, and resumes from an `out` that exists.
-    """
+    """Time kernels on this machine, or sample its GPUs while a command runs."""
     if bool(command) == (out is not None) or isinstance(command, str):
         raise InputError("Give either --out FILE, to time kernels, or a command's words after --.")
     if out is None:
         with sample_gpus(interval) as sampler:
-            try:  # its output goes to stderr, since stdout is the result's
+            try:  # the command's output goes to stderr, since stdout is for the result
                 status = subprocess.run(command, stdout=2, check=False).returncode
             except OSError as error:
                 raise InputError(f"{command[0]}: {error.strerror}. Check the command.") from None
         return replace(sampler.samples, exit_status=status)
     check_writable(out)
-    check_positive("budget", budget_s := units.seconds("budget", budget))
+    budget_s = seconds("budget", budget)
+    check_positive("budget", budget_s)
     if not os.fspath(out).lower().endswith(".csv"):
         raise InputError(f"--out {out} is to be a table. End its name in .csv.")
     if not find_spec("torch"):
@@ -146,23 +172,30 @@ def profile(
 
 def sample_gpus(interval: float | str = "100ms") -> Sampler:
     """A context manager that samples the visible NVIDIA GPUs. Afterwards, read its `samples`."""
-    check_range("interval", interval_s := units.seconds("interval", interval), 0.001, 3600)
+    interval_s = seconds("interval", interval)
+    check_range("interval", interval_s, 0.001, 3600)
     return Sampler(interval_s)
 
 
+@command()
 def compare(
-    scenario: StrPath,
-    result: StrPath,
+    scenario: Annotated[StrPath, Option("SCENARIO.toml", "The deployment that was run.")],
+    result: Annotated[
+        StrPath, Option("RESULT", "A `vllm bench` result, a request log or vLLM's start-up log.")
+    ],
     *,
-    replicas: int | None = None,
-    trace_columns: str | Mapping[str, str] | None = None,
-    calibration: StrPath | None = None,
-) -> Comparison:
-    """A `vllm bench` result, a log of requests or vLLM's start-up log, beside its prediction."""
-    # The run brings its own traffic, so the scenario need have none.
+    replicas: Annotated[
+        int | None, SERVING_OPTIONS["replicas"]._replace(help="How many replicas served the run.")
+    ] = None,
+    trace_columns: Annotated[
+        str | Mapping[str, str] | None, SERVING_OPTIONS["trace_columns"]
+    ] = None,
+    calibration: CalibrationFile = None,
+) -> "Comparison":
+    """A real run beside its prediction."""
+    from roofcast.planners.analysis.comparison import compare_run
+
     path = scenario_path(os.fspath(scenario)) or scenario
+    # The run brings its own traffic, so the scenario need have none.
     deployed = read_scenario(path, {"calibration": calibration, "trace": result})
-    count = None if replicas is None else units.count("replicas", replicas)
-    check_range("replicas", count, 1, MAX_REPLICAS)
-    columns = parse_trace_columns("trace_columns", trace_columns) if trace_columns else None
-    return compare_run(deployed, result, count, columns)
+    return compare_run(deployed, result, replicas, str(trace_columns) if trace_columns else None)

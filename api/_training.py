@@ -1,64 +1,60 @@
 """Planning a training job."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Annotated, Unpack
 
-from roofcast._reporting import reporting
-from roofcast.models.base import units
-from roofcast.models.base.settings import taking
+from roofcast._command import Model, Prices, Report, Sensitivity, command, output_file
+from roofcast._option_types import TrainOptions
+from roofcast.models.base.settings import Option
+from roofcast.models.base.units import count
 from roofcast.models.files import StrPath, path_text
 from roofcast.models.scenarios.examples import scenario_path
-from roofcast.models.scenarios.options import TRAINING_GROUPS, TRAINING_SETTINGS, with_design
 from roofcast.models.scenarios.paths import write_scenario
-from roofcast.models.scenarios.training import parse_training_options, read_training_scenario
-from roofcast.planners.analysis.sensitivity import training_sensitivity
-from roofcast.planners.training.plan import plan_training
-from roofcast.planners.training.results import TrainingPlan
+from roofcast.models.scenarios.training import (
+    TRAINING_OPTIONS,
+    parse_training_options,
+    read_training_scenario,
+)
 from roofcast.reports.progress import progress_bar
 
-_NOT_STORED = ("try_lossy", "sensitivity", "top", "prices", "save")
+if TYPE_CHECKING:
+    from roofcast.planners.training.results import TrainingPlan
 
 
-@taking(*TRAINING_GROUPS)
-@reporting
+@command(
+    TRAINING_OPTIONS,
+    common=("gpu", "gpus", "seq_len", "global_batch", "method", "framework", "tokens", "save"),
+)
 def train(
-    model: StrPath,
+    model: Model,
     *,
-    gpu: StrPath | None = None,
-    gpus: int | str | None = None,
-    seq_len: int | str | None = None,
-    micro_batch: int | None = None,
-    method: str | None = None,
-    tp: int | None = None,
-    pp: int | None = None,
-    ep: int | None = None,
-    weight_dtype: str | None = None,
-    try_lossy: bool = False,
-    sensitivity: bool = False,
-    top: int = 3,
-    prices: StrPath | None = None,
-    calibration: StrPath | None = None,
-    save: StrPath | None = None,
-    report: StrPath | None = None,
-    **design: Any,
-) -> TrainingPlan:
-    """The fastest layouts that fit, each simulated. What you give is fixed, and the rest searched.
+    try_lossy: Annotated[
+        bool, Option(None, "If nothing else fits, try methods that change what is learned.")
+    ] = False,
+    sensitivity: Sensitivity = False,
+    top: Annotated[int, Option("N", "How many layouts to list. Default: 3.", count)] = 3,
+    prices: Prices = None,
+    save: Annotated[StrPath | None, output_file("Write the best layout's scenario.")] = None,
+    report: Report = None,
+    **options: Unpack[TrainOptions],
+) -> "TrainingPlan":
+    """The fastest training layouts that fit. What you give is fixed, and the rest is searched.
 
-    `model` may be a scenario file or "example:NAME", which the other arguments override. `design`
-    takes `global_batch` and the other options of docs/training.md. `options` is empty when nothing
-    fits, and `changes` then says what would. `try_lossy` lets it change what is learned, if only
-    that fits. `sensitivity` searches again with each of the GPU's roofs raised. `save` writes the
-    first option's scenario to a file.
+    It needs --gpu, --gpus, --seq-len and --global-batch. MODEL may be a scenario file or
+    example:NAME, which the options override.
+
+    In Python, the result's `options` is empty when nothing fits, and its `changes` say what would.
     """
-    given = with_design(locals(), TRAINING_SETTINGS)
-    options = {key: value for key, value in given.items() if key not in _NOT_STORED}
+    from roofcast.planners.analysis.sensitivity import training_sensitivity
+    from roofcast.planners.training.plan import plan_training
+
     if path := scenario_path(path_text(model)):
-        values = read_training_scenario(path, options | {"model": None})
+        values = read_training_scenario(path, options)
     else:
-        values = parse_training_options(options)
-    answer = plan_training(values, units.count("top", top), try_lossy, prices)
+        values = parse_training_options({"model": model, **options})
+    answer = plan_training(values, top, try_lossy, prices)
     if sensitivity:
         with progress_bar() as progress:
             answer = training_sensitivity(answer, values, try_lossy, progress)
-    if save is not None and answer.options:
+    if save and answer.options:
         write_scenario(save, answer.options[0].scenario)
     return answer

@@ -1,8 +1,10 @@
 """The commands. Each exits with 0 for an answer, 1 for a no, and 2 for bad input."""
 
+import inspect
 import io
 import sys
 from collections import Counter
+from collections.abc import Iterable
 from typing import Annotated, Any
 
 import typer
@@ -11,38 +13,28 @@ from typer.core import TyperCommand
 import roofcast
 
 from ..models.base.errors import DoesNotFitError, InputError
-from .catalogues import examples, gpus, models
-from .graph import graph
-from .measure.bound import bound
-from .measure.calibrate import calibrate
-from .measure.compare import compare
-from .measure.inspect import inspect
-from .measure.predict import predict
-from .measure.profile import profile
-from .measure.refit import refit
-from .memory import memory
-from .serving.estimate import estimate
-from .serving.fleet import fleet
-from .serving.plan import plan
-from .serving.simulate import simulate
-from .serving.sweep import sweep
-from .study import study
-from .train import train
+from .output import answer, complain
+from .parameters import command_help, command_parameters
+
+# In the order of --help. Each is the public function of that name, or else `list_NAME`.
+COMMANDS = (
+    *("plan", "simulate", "estimate", "memory", "train", "graph", "fleet", "sweep"),
+    *("profile", "inspect", "bound", "compare", "study", "predict", "calibrate", "refit"),
+    *("gpus", "models", "examples"),
+)
 
 
 class _Command(TyperCommand):
-    """Refuses a repeat of an option that takes one value here, but several in another command.
+    """Refuses a second --gpu or --tp where only one counts.
 
-    Who repeats `--gpu` expects a comparison, as in `plan`. Of any other option the last value
+    Whoever repeats those expects a comparison, as in `plan`. Of any other option the last value
     counts, so that a suggested change can be added to the end of a command.
     """
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         *_, given = self.make_parser(ctx).parse_args(list(args))
-        commands = ctx.find_root().command.commands.values()
-        repeatable = {each.name for other in commands for each in other.params if each.multiple}
         for option, times in Counter[Any](given).items():
-            if times > 1 and option.name in repeatable and not option.multiple:
+            if times > 1 and option.name in ("gpu", "tp") and not option.multiple:
                 raise InputError(
                     f"{option.opts[0]} is given {times} times, but `roofcast {self.name}` takes "
                     "one value for it. Keep one, or run the command once for each."
@@ -50,29 +42,23 @@ class _Command(TyperCommand):
         return super().parse_args(ctx, args)
 
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (
-    plan,
-    simulate,
-    estimate,
-    memory,
-    train,
-    graph,
-    fleet,
-    sweep,
-    profile,
-    inspect,
-    bound,
-    compare,
-    study,
-    predict,
-    calibrate,
-    refit,
-    gpus,
-    models,
-    examples,
-):
-    app.command(cls=_Command)(command)
+def build_app(names: Iterable[str] = COMMANDS) -> typer.Typer:
+    """Return the Typer application with these commands."""
+    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+    app.callback()(_root)
+    for name in names:
+        _add_command(app, name)
+    return app
+
+
+def _add_command(app: typer.Typer, name: str) -> None:
+    function = getattr(roofcast, name if name in roofcast.__all__ else f"list_{name}")
+
+    def invoke(as_json: bool, **options: object) -> None:
+        answer(name, function, options, as_json)
+
+    vars(invoke)["__signature__"] = inspect.Signature(command_parameters(function))
+    app.command(name, cls=_Command, help=command_help(function))(invoke)
 
 
 def _print_version(asked: bool) -> None:
@@ -81,7 +67,6 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _root(
     version: Annotated[
         bool, typer.Option("--version", help="Print the version.", callback=_print_version)
@@ -90,21 +75,20 @@ def _root(
     """What a GPU workload will need and do, before you rent the GPUs."""
 
 
-def run(arguments: list[str] | None) -> None:
+def run(arguments: list[str]) -> None:
     """Run the command that `arguments` name, and turn a fault in its input into a message."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    # Building a command imports its module, so the others are left out.
+    invoked = [name for name in arguments[:1] if name in COMMANDS]
     try:
-        app(arguments, prog_name="roofcast")
+        build_app(invoked or COMMANDS)(arguments, prog_name="roofcast")
     except InputError as error:
-        from ..reports.formatting import printable
-
-        print(printable(f"roofcast: {error}"), file=sys.stderr)
+        complain(error)
         sys.exit(1 if isinstance(error, DoesNotFitError) else 2)
     except MemoryError:
-        print(
-            "roofcast: this machine's memory ran out. Give fewer requests, a shorter duration or "
-            "a part of the file.",
-            file=sys.stderr,
+        complain(
+            "this machine's memory ran out. Give fewer requests, a shorter duration or a part of "
+            "the file."
         )
         sys.exit(2)

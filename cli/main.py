@@ -14,9 +14,9 @@ def __getattr__(name: str) -> object:
     """The Typer application, `app`, loads on first use."""
     if name != "app":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from .app import app
+    from .app import build_app
 
-    return app
+    return build_app()
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -28,8 +28,10 @@ def main(arguments: list[str] | None = None) -> None:
         signal.signal(signal.SIGINT, _exit_at_once)
     from .app import run
 
+    words = sys.argv[1:] if arguments is None else arguments
+
     if not is_handling:
-        return run(arguments)
+        return run(words)
     interrupts: list[int] = []
 
     def unwind(number: int, _: object) -> None:
@@ -45,7 +47,7 @@ def main(arguments: list[str] | None = None) -> None:
     sys.unraisablehook = report
     try:
         signal.signal(signal.SIGINT, unwind)
-        run(None)
+        run(words)
     finally:
         signal.signal(signal.SIGINT, signal.SIG_IGN if interrupts else _exit_at_once)
         if interrupts:  # a library that was loading may have turned it into another error

@@ -1,7 +1,9 @@
 """The public surface is pinned in public.txt. To add to it: python tests/test_public.py"""
 
+import ast
 import dataclasses
 import inspect
+import sys
 import textwrap
 import typing
 from pathlib import Path
@@ -9,10 +11,10 @@ from pathlib import Path
 import typer.main
 
 import roofcast
-from roofcast.cli.main import app
+from roofcast.cli.app import build_app
 from roofcast.fitting.commands import inspection
 from roofcast.models.hardware import devices
-from roofcast.models.scenarios import jobs, options, study, training
+from roofcast.models.scenarios import fleet_options, jobs, options, study, training
 from roofcast.planners.analysis.studies import Finding
 from roofcast.profilers.live.machine import Profile
 from roofcast.profilers.live.sampler import Samples
@@ -57,6 +59,16 @@ def keys(kind, path):
         yield from keys(inner, path)
 
 
+def return_type(function):
+    """Resolved with the imports that the function's module makes only for type checkers."""
+    module = sys.modules[function.__module__]
+    names = dict(vars(module))
+    for node in ast.parse(inspect.getsource(module)).body:
+        if isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING":
+            exec("\n".join(map(ast.unparse, node.body)), names)
+    return typing.get_type_hints(inspect.unwrap(function), names)["return"]
+
+
 def surface():
     yield "roofcast", roofcast.__all__
     for name in roofcast.__all__:
@@ -69,14 +81,14 @@ def surface():
                 f"{name}() takes",
                 [*signature.parameters, *(f"{n}:{p}" for n, p in enumerate(placed))],
             )
-            yield from keys(RETURNS.get(name, signature.return_annotation), f"{name}()")
-    for name, command in typer.main.get_command(app).commands.items():
+            yield from keys(RETURNS.get(name) or return_type(function), f"{name}()")
+    for name, command in typer.main.get_command(build_app()).commands.items():
         flags = [flag for p in command.params for flag in (*p.opts, *p.secondary_opts)]
         yield f"roofcast {name}", [flag for flag in flags if flag.startswith("-")]
     for name, kind in POLICY_VIEWS.items():
         yield name, members(kind)
     yield "serving scenario", options.SERVING_OPTIONS
-    yield "fleet scenario", [*options.FLEET_OPTIONS, *jobs.QUEUE_OPTIONS]
+    yield "fleet scenario", [*fleet_options.FLEET_OPTIONS, *jobs.QUEUE_OPTIONS]
     yield "training scenario", training.TRAINING_OPTIONS
     for name, kind in (
         ("device file", devices.Device),

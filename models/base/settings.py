@@ -1,161 +1,249 @@
-"""Fields that declare an option once: its parser, its limits and its help.
+"""Options, each declared once, as a field of the description that it sets.
 
-The command line, the API and scenario files all take these fields under their flat names.
+    @dataclass(frozen=True)
+    class CacheConfig(OptionGroup):
+        title = "KV cache"
+        block_tokens: int | None = ranged(None, tokens, "N", 1, 2**14, "Tokens in a KV block.")
+
+That field gives `--block-tokens` and its help, the Python keyword `block_tokens=`, the key of a
+scenario file and the column of a measurement table. Groups nest, but users see one flat set of
+names. After adding or removing an option, run `python tools/generate_option_types.py`.
+If an engine has a flag for it, `planners/engines/__init__.py` says where that goes.
 """
 
-import inspect
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import Field, dataclass, field, fields, is_dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import MISSING, dataclass, field, fields, replace
 from functools import cache
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar, cast
 
 from .dtypes import DTYPE_ALIASES
 from .errors import InputError, check_choice, check_range, flag
 
-T = TypeVar("T")
-F = TypeVar("F", bound=Callable[..., Any])
 Parser = Callable[[str, object], object]
+"""Turns what a user gave into a value in base units. It takes the option's name, for messages."""
+
+
+def unparsed(key: str, given: object) -> object:
+    """Leave a value for the code that uses it to read."""
+    return given
 
 
 def text(key: str, given: object) -> str:
+    """Parse a name, keeping its spelling."""
     if isinstance(given, str | os.PathLike) and (found := os.fspath(given)):
         return str(found)
     raise InputError(f"{flag(key)} is {given!r}. Give a name, in quotes if it is in a file.")
 
 
+def path(key: str, given: object) -> str:
+    """Parse a name that may be a file's, so that Python types the option as `StrPath`."""
+    return text(key, given)
+
+
 def word(key: str, given: object) -> str:
+    """Parse one of roofcast's own words, in any case or usual spelling: "BFloat16" is "bf16"."""
     found = text(key, given).lower().replace("-", "_")
     return DTYPE_ALIASES.get(found, found)
 
 
 def policy(key: str, given: object) -> object:
-    """A built-in one's name, or from Python a function."""
+    """Parse the name of a built-in policy, or pass on the user's own function."""
     return given if callable(given) else word(key, given)
 
 
 def switch(key: str, given: object) -> bool:
+    """Parse true or false."""
     if isinstance(given, bool):
         return given
     raise InputError(f"{key} is {given!r}. Give true or false.")
 
 
 class Option(NamedTuple):
-    parse: Parser
-    metavar: str | None  # None for a switch
-    help: str  # empty for what only files and Python can give
-    limits: tuple[float, float] | None = None
+    """The declaration of one option. Its name is that of the field or parameter that holds it."""
+
+    metavar: str | None  # stands for the value in --help; None for a switch
+    help: str  # empty for an option that only files and Python can give
+    parse: Parser = unparsed
+    limits: tuple[float, float] | None = None  # in base units, both included
     choices: Collection[str] | None = None
+    also: tuple[str, ...] = ()  # the commands that take this option, but not its whole group
+    is_repeated: bool = False  # the command line takes it any number of times
+    # These two are filled in from the group and the field that declare the option.
+    panel: str = "More options"
+    field_type: object = None
+
+    def check(self, key: str, value: Any) -> None:
+        """Refuse a parsed value that is out of range, or none of the choices."""
+        if self.limits:
+            check_range(key, value, *self.limits)
+        elif self.choices and not callable(value):
+            check_choice(key, value, self.choices)
 
 
-Annotate = Callable[[type, Option], object]  # a parameter's annotation, or None to leave it out
+Options = Mapping[str, Option]
+"""Declarations by their flat names."""
 
 
-def ranged(default: Any, parse: Parser, metavar: str, low: float, high: float, help: str) -> Any:
-    return field(default=default, metadata={"setting": Option(parse, metavar, help, (low, high))})
+def _declare(default: object, option: Option) -> Any:
+    return field(default=default, metadata={"option": option})
 
 
-def chosen(default: Any, choices: Collection[str], help: str, parse: Parser = word) -> Any:
-    setting = Option(parse, "NAME", help, choices=choices)
-    return field(default=default, metadata={"setting": setting})
+def ranged(
+    default: float | None,
+    parse: Parser,
+    metavar: str,
+    low: float,
+    high: float,
+    help: str,
+    also: tuple[str, ...] = (),
+) -> Any:
+    """Declare a number from `low` to `high`, in base units."""
+    return _declare(default, Option(metavar, help, parse, (low, high), also=also))
 
 
-def freeform(default: Any, parse: Parser, metavar: str | None, help: str) -> Any:
-    return field(default=default, metadata={"setting": Option(parse, metavar, help)})
+def chosen(
+    default: str | None,
+    choices: Collection[str],
+    help: str,
+    parse: Parser = word,
+    also: tuple[str, ...] = (),
+) -> Any:
+    """Declare a choice among names."""
+    return _declare(default, Option("NAME", help, parse, choices=choices, also=also))
+
+
+def freeform(
+    default: object, parse: Parser, metavar: str | None, help: str, also: tuple[str, ...] = ()
+) -> Any:
+    """Declare a value that its parser, or the code that uses it, has to check."""
+    return _declare(default, Option(metavar, help, parse, also=also))
+
+
+def toggle(default: bool | None, help: str, also: tuple[str, ...] = ()) -> Any:
+    """Declare a switch, which the command line spells --name and --no-name."""
+    return freeform(default, switch, None, help, also)
 
 
 @dataclass(frozen=True)
 class OptionGroup:
-    """Settings of one mechanism. With their defaults it is off."""
+    """A frozen description whose fields are options or further groups. It checks itself."""
+
+    title: ClassVar[str] = "More options"  # of its panel in --help
 
     def __post_init__(self) -> None:
-        for key, setting in declared_options(type(self)).items():
-            value = getattr(self, key)
-            if setting.limits:
-                check_range(key, value, *setting.limits)
-            elif setting.choices and not callable(value):
-                check_choice(key, value, setting.choices)
+        for key, option in _own_options(type(self)).items():
+            option.check(key, getattr(self, key))
+
+    def option_values(self) -> dict[str, Any]:
+        """Return the value of every option, at any depth, by flat name."""
+        values = {key: getattr(self, key) for key in _own_options(type(self))}
+        for name in _inner_groups(type(self)):
+            values |= getattr(self, name).option_values()
+        return values
 
     def given(self) -> dict[str, Any]:
-        """Those that differ from their defaults."""
-        values = ((each, getattr(self, each.name)) for each in fields(self))
-        return {each.name: value for each, value in values if value != each.default}
+        """Return the values that differ from their defaults, at any depth, by flat name."""
+        found: dict[str, Any] = {}
+        for each in fields(self):
+            value = getattr(self, each.name)
+            if isinstance(value, OptionGroup):
+                found |= value.given()
+            elif value != each.default:
+                found[each.name] = value
+        return found
 
     def exclude(self, *keys: str) -> None:
-        first, *others = [key for key in keys if key in self.given()] or [""]
-        if others:
-            raise InputError(f"{flag(first)} and {flag(others[0])} do not go together. Drop one.")
+        """Refuse any two of these options together."""
+        given = self._given_among(keys)
+        if len(given) > 1:
+            raise InputError(f"{flag(given[0])} and {flag(given[1])} do not go together. Drop one.")
 
     def require(self, needed: tuple[str, ...], *keys: str) -> None:
-        """Refuses any of `keys` without one of `needed`, since it would silently do nothing."""
-        given = self.given()
-        if given.keys().isdisjoint(needed) and (stray := [key for key in keys if key in given]):
+        """Refuse any of `keys` without one of `needed`, since it would silently do nothing."""
+        if not self._given_among(needed) and (stray := self._given_among(keys)):
             raise InputError(
                 f"{flag(stray[0])} does nothing without {' or '.join(map(flag, needed))}. "
                 "Add that, or drop it."
             )
 
+    def _given_among(self, keys: tuple[str, ...]) -> list[str]:
+        # A dataclass keeps each default as an attribute of the class.
+        return [key for key in keys if getattr(self, key) != getattr(type(self), key)]
 
-_fields: Callable[[type], tuple[Field[Any], ...]] = cache(fields)
+
+G = TypeVar("G", bound=OptionGroup)
+F = TypeVar("F", bound=Callable[..., object])
 
 
-def _settings(kind: type) -> dict[str, Option]:
-    """Those of a description, and of the descriptions inside it."""
+def _cached(function: F) -> F:
+    """`functools.cache`, keeping the types: mypy takes a dataclass's class to be unhashable."""
+    return cast(F, cache(function))
+
+
+@_cached
+def _own_options(group: type[OptionGroup]) -> dict[str, Option]:
+    return {
+        each.name: each.metadata["option"]._replace(panel=group.title, field_type=each.type)
+        for each in fields(group)
+        if each.metadata
+    }
+
+
+@_cached
+def _inner_groups(group: type[OptionGroup]) -> dict[str, type[OptionGroup]]:
+    return {
+        each.name: each.type
+        for each in fields(group)
+        if isinstance(each.type, type) and issubclass(each.type, OptionGroup)
+    }
+
+
+@_cached
+def declared_options(*groups: type[OptionGroup]) -> dict[str, Option]:
+    """Return the options of these groups, and of the groups inside them."""
     found: dict[str, Option] = {}
-    for each in _fields(kind):
-        if "setting" in each.metadata:
-            found[each.name] = each.metadata["setting"]
-        elif is_dataclass(each.default):
-            found |= declared_options(type(each.default))
+    for group in groups:
+        found |= _own_options(group) | declared_options(*_inner_groups(group).values())
     return found
 
 
-declared_options: Callable[[type], dict[str, Option]] = cache(_settings)
+def options_for(command: str, *groups: type[OptionGroup]) -> dict[str, Option]:
+    """Return those options of these groups that name `command` in their `also`."""
+    return {key: each for key, each in declared_options(*groups).items() if command in each.also}
 
 
-def groups(description: object) -> Iterator[tuple[str, OptionGroup]]:
-    """The groups at any depth inside a description, by name."""
-    for each in _fields(type(description)):
-        if isinstance(value := getattr(description, each.name), OptionGroup):
-            yield each.name, value
-        elif is_dataclass(value):
-            yield from groups(value)
+def parse(given: Mapping[str, object], options: Options) -> dict[str, Any]:
+    """Return the given values in base units. None is dropped, and an undeclared key is kept."""
+    return {
+        key: options[key].parse(key, value) if key in options else value
+        for key, value in given.items()
+        if value is not None
+    }
 
 
-def build(kind: type[T], values: Mapping[str, Any]) -> T:
-    """The description that these parsed options have fields for."""
+def build(group: type[G], values: Mapping[str, Any]) -> G:
+    """Make a description from parsed values by flat name. Those of other groups are ignored."""
+    inner_groups = _inner_groups(group)
     own = {}
-    for each in _fields(kind):
+    for each in fields(group):
+        inner = inner_groups.get(each.name)
         if each.name in values:
             own[each.name] = values[each.name]
-        elif (
-            is_dataclass(each.default)
-            and declared_options(inner := type(each.default)).keys() & values
-        ):
+        elif inner and (each.default is MISSING or declared_options(inner).keys() & values):
             own[each.name] = build(inner, values)
-    return kind(**own)
+    return group(**own)
 
 
-def taking(
-    *kinds: type, annotate: Annotate = lambda *_: Any, only: Collection[str] | None = None
-) -> Callable[[F], F]:
-    """Shows a function's `**design` as the settings of these groups, in help and in completion."""
+def with_options(description: G, **values: Any) -> G:
+    """Return a copy with these parsed values, by flat name, in whichever groups declare them."""
+    for name, inner in _inner_groups(type(description)).items():
+        if keys := declared_options(inner).keys() & values:
+            changes = {key: values.pop(key) for key in keys}
+            values[name] = with_options(getattr(description, name), **changes)
+    return replace(description, **values)
 
-    def sign(function: F) -> F:
-        signature = inspect.signature(function)
-        own = [
-            parameter for parameter in signature.parameters.values() if parameter.name != "design"
-        ]
-        own += [
-            inspect.Parameter(
-                key, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
-            )
-            for kind in kinds
-            for key, setting in declared_options(kind).items()
-            if (only is None or key in only) and (annotation := annotate(kind, setting))
-        ]
-        function.__signature__ = signature.replace(parameters=own)  # type: ignore[attr-defined]
-        function.__annotations__ |= {parameter.name: parameter.annotation for parameter in own}
-        return function
 
-    return sign
+def groups(scenario: Any) -> Any:
+    """Kept until its caller uses `Scenario.mechanism_groups`."""
+    return scenario.mechanism_groups().items()

@@ -1,7 +1,7 @@
-"""A user's document into a frozen description. pydantic loads only when one is read."""
+"""Checks of a user's document: its keys, and its values against a description's types."""
 
 from collections.abc import Collection, Iterable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from .errors import InputError, nearest
 
@@ -9,13 +9,15 @@ T = TypeVar("T")
 
 
 def check_keys(keys: Iterable[str], known: Collection[str]) -> None:
+    """Refuse a key that is not known, and suggest the nearest ones."""
     for key in keys:
         if key not in known:
             raise InputError(f"{key!r} is not a known key. The nearest are {nearest(key, known)}.")
 
 
-def validate(kind: type[T], values: Any) -> T:
-    import pydantic
+def validate(kind: type[T], values: object) -> T:
+    """Make a `kind` from plain values, or raise an InputError that names the first bad key."""
+    import pydantic  # slow to load, and most commands read no such document
 
     try:
         return pydantic.TypeAdapter(kind).validate_python(values)

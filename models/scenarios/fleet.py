@@ -1,4 +1,4 @@
-"""A fleet as a TOML file: a serving scenario, with its control and any number of services."""
+"""A fleet as a TOML file: a serving scenario, its fleet options, and any number of services."""
 
 import tomllib
 from collections.abc import Mapping
@@ -7,10 +7,12 @@ from typing import Any
 
 from ..base import units
 from ..base.errors import InputError, error_context, flag
-from ..base.settings import build, declared_options
+from ..base.settings import build, declared_options, parse, with_options
 from ..base.validation import check_keys
-from ..files import StrPath, check_format, read_toml
+from ..files import StrPath
+from .documents import open_scenario, pop_tables
 from .fleet_options import (
+    FLEET_OPTIONS,
     AdmissionConfig,
     AutoscaleConfig,
     FailureConfig,
@@ -18,25 +20,19 @@ from .fleet_options import (
     RackConfig,
     TenancyConfig,
 )
-from .options import FLEET_OPTIONS, parse_options
 from .paths import folder_of
-from .serving import SCENARIO_FORMAT, Scenario, overridden, scenario_from_values, serving_values
+from .serving import Scenario, overridden, scenario_from_values, serving_values
 
-_SHARED = (
-    *declared_options(LoadProfile),
-    *declared_options(RackConfig),
-    *declared_options(FailureConfig),
-    "share_by",
-    "calibration",
-)
-_MOST_SERVICES = 1000
+_OPTIONS = declared_options(Scenario) | FLEET_OPTIONS
+_FLEET_WIDE = (*declared_options(LoadProfile, RackConfig, FailureConfig), "share_by", "calibration")
 
-TrafficShares = tuple[tuple[int, float], ...]  # of prompts up to so many tokens, this share
+TrafficShares = tuple[tuple[int, float], ...]
+"""Classes of prompts by length: each one's longest prompt, and a service's share of the class."""
 
 
 @dataclass(frozen=True)
 class Service:
-    """Those with `takes` split one traffic among them, and are judged together."""
+    """One deployment of a fleet. Those with `takes` split one traffic, and are judged together."""
 
     name: str
     scenario: Scenario
@@ -47,6 +43,8 @@ class Service:
 
 @dataclass(frozen=True)
 class Fleet:
+    """Services that run over the same time, in the same racks, and suffer the same failures."""
+
     services: tuple[Service, ...]
     day: LoadProfile = LoadProfile()
     racks: RackConfig = RackConfig()
@@ -57,111 +55,99 @@ class Fleet:
             raise InputError("two services have one name. Change either.")
         for service in self.services:
             with error_context(service.name):
-                self._check(service)
-        self._check_takes()
+                self._check_service(service)
+        if splitting := [service for service in self.services if service.takes]:
+            _check_split(splitting)
 
     @property
     def share_by(self) -> str:
+        """How replicas share a GPU, which is the same for every service."""
         return self.services[0].tenancy.share_by
 
     @property
     def is_scaled(self) -> bool:
+        """Whether any service autoscales."""
         return any(service.scaling.autoscale != "none" for service in self.services)
 
-    def _check(self, service: Service) -> None:
-        deployment, racks = service.scenario.deployment, self.racks
+    def fixed(self) -> "Fleet":
+        """Return the same fleet without autoscaling, so that all of its replicas always run."""
+        services = (
+            replace(service, scaling=with_options(service.scaling, autoscale="none"))
+            for service in self.services
+        )
+        return replace(self, services=tuple(services))
+
+    def _check_service(self, service: Service) -> None:
+        deployment = service.scenario.deployment
         if deployment.mechanisms.phases.prefill_sm_share:
             raise InputError("a fleet cannot use --prefill-sm-share. Drop it, or use `simulate`.")
         if service.scenario.traffic.concurrency and (self.day.duration or service.takes):
             raise InputError("duration and takes need a rate. Give --rate for --concurrency.")
-        if service.tenancy.latency_cost is not None and not racks.row_budget_w:
+        if service.tenancy.latency_cost is not None and not self.racks.row_budget_w:
             raise InputError("--latency-cost does nothing without --row-budget-w. Add that.")
-        if self.share_by != "none" and (deployment.tp * deployment.pp > 1 or deployment.prefill):
+        if self.share_by == "none":
+            return
+        if deployment.tp * deployment.pp > 1 or deployment.prefill:
             raise InputError(
                 "only whole replicas of one GPU can share it. Drop --tp, --pp and "
                 "--prefill-replicas, or --share-by."
             )
-        if self.share_by != "none" and (racks.row_budget_w or racks.rack_budget_w):
+        if self.racks.row_budget_w or self.racks.rack_budget_w:
             raise InputError("a shared GPU cannot be capped for one tenant. Drop the power budget.")
 
-    def _check_takes(self) -> None:
-        if not (takers := [service for service in self.services if service.takes]):
-            return
-        first, *others = takers
-        for service in others:
-            own, theirs = (
-                (s.scenario.traffic, s.scenario.targets, s.scenario.seed, [n for n, _ in s.takes])
-                for s in (service, first)
+
+def _check_split(services: list[Service]) -> None:
+    """Check that these services describe one traffic, and between them take all of it."""
+
+    def traffic_of(service: Service) -> tuple[object, ...]:
+        scenario = service.scenario
+        return scenario.traffic, scenario.targets, scenario.seed, [n for n, _ in service.takes]
+
+    first = services[0]
+    for service in services:
+        if traffic_of(service) != traffic_of(first):
+            raise InputError(
+                f"{first.name} and {service.name} split one traffic, so they need the same "
+                "traffic, targets, seed and lengths in takes. Move these to the top."
             )
-            if own != theirs:
-                raise InputError(
-                    f"{first.name} and {service.name} split one traffic, so they need the same "
-                    "traffic, targets, seed and lengths in takes. Move these to the top."
-                )
-        for place, (tokens, _) in enumerate(first.takes):
-            if abs((whole := sum(s.takes[place][1] for s in (first, *others))) - 1) > 1e-3:
-                raise InputError(
-                    f"the shares of prompts up to {tokens:,} tokens add up to {whole:g}. Make it 1."
-                )
-
-    def fixed(self) -> "Fleet":
-        return replace(
-            self,
-            services=tuple(
-                replace(s, scaling=replace(s.scaling, autoscale="none")) for s in self.services
-            ),
-        )
+    for index, (tokens, _) in enumerate(first.takes):
+        total = sum(service.takes[index][1] for service in services)
+        if abs(total - 1) > 1e-3:
+            raise InputError(
+                f"the shares of prompts up to {tokens:,} tokens add up to {total:g}. Make it 1."
+            )
 
 
-def _takes(given: object) -> TrafficShares:
-    if isinstance(given, list) and all(isinstance(row, list) and len(row) == 2 for row in given):
-        takes = tuple((units.tokens("takes", n), units.number("takes", part)) for n, part in given)
-        if list(takes) == sorted(takes) and all(share >= 0 for _, share in takes):
-            return takes
-    raise InputError("takes is not understood. Write it like [[512, 1.0], [8192, 0.25]].")
+def read_fleet(path: StrPath, overrides: Mapping[str, object]) -> Fleet:
+    """Read a fleet. An override holds for every service, or as `NAME.key` for that one.
 
-
-def read_tables(document: dict[str, Any], key: str) -> list[dict[str, Any]]:
-    """Takes a list of tables out of the document."""
-    if (singular := key.removesuffix("s")) in document:
-        raise InputError(f"{singular!r} is not a known key. Write [[{key}]].")
-    tables = document.pop(key, [{}])
-    if not (isinstance(tables, list) and tables and all(isinstance(t, dict) for t in tables)):
-        raise InputError(f"{key} is not a list of tables. Start each with a line [[{key}]].")
-    if len(tables) > _MOST_SERVICES:
-        raise InputError(f"has over {_MOST_SERVICES:,} {key}. Merge some.")
-    return tables
-
-
-def read_fleet(path: StrPath, overrides: Mapping[str, Any]) -> Fleet:
-    """An override holds for every service, or as `NAME.key` for that one."""
-    document, folder = read_toml(path), folder_of(path)
-    with error_context(path):
-        check_format(document, SCENARIO_FORMAT)
-        tables = read_tables(document, "services")
-        common = serving_values(document, folder, FLEET_OPTIONS)
+    From weakest to strongest, a service's values are the top of the file, its own table, the
+    overrides for all, and its own overrides.
+    """
+    folder = folder_of(path)
+    with open_scenario(path) as document:
+        tables = pop_tables(document, "services")
         names = [str(t.pop("name", "") or f"service {n}") for n, t in enumerate(tables, 1)]
-        edits: dict[str, dict[str, Any]] = {name: {} for name in ("", *names)}
+        by_service: dict[str, dict[str, object]] = {name: {} for name in ("", *names)}
         for target, value in overrides.items():
             name, _, key = target.rpartition(".")
-            check_keys([name], edits)
-            edits[name][key] = value
-        if stray := [key for key in declared_options(AdmissionConfig) if key in common | edits[""]]:
+            check_keys([name], by_service)
+            by_service[name][key] = value
+        for_all = parse(by_service[""], _OPTIONS)
+        common = overridden(serving_values(document, folder, _OPTIONS), for_all)
+        if stray := [key for key in declared_options(AdmissionConfig) if key in common]:
             raise InputError(f"{flag(stray[0])} does nothing without [[jobs]]. Drop it.")
-        common, services = overridden(common, given := parse_options(edits[""])), []
+        services = []
         for name, table in zip(names, tables, strict=True):
             with error_context(name):
-                takes = _takes(table.pop("takes")) if "takes" in table else ()
-                own = overridden(
-                    serving_values(table, folder, FLEET_OPTIONS),
-                    edit := parse_options(edits[name]),
-                )
-                if stray := [key for key in own if key in _SHARED]:
+                takes = _parse_takes(table.pop("takes")) if "takes" in table else ()
+                for_this = parse(by_service[name], _OPTIONS)
+                own = overridden(serving_values(table, folder, _OPTIONS), for_this)
+                if stray := [key for key in own if key in _FLEET_WIDE]:
                     raise InputError(
                         f"{flag(stray[0])} holds for the whole fleet. Move it to the top."
                     )
-                values = overridden(overridden(overridden(common, own), given), edit)
-                services.append(_service(name, values, takes))
+                services.append(_service(name, overridden(common, own, for_all, for_this), takes))
         return Fleet(
             tuple(services),
             build(LoadProfile, common),
@@ -170,27 +156,39 @@ def read_fleet(path: StrPath, overrides: Mapping[str, Any]) -> Fleet:
         )
 
 
+def _parse_takes(given: object) -> TrafficShares:
+    if isinstance(given, list) and all(isinstance(row, list) and len(row) == 2 for row in given):
+        takes = tuple((units.tokens("takes", n), units.number("takes", part)) for n, part in given)
+        if list(takes) == sorted(takes) and all(share >= 0 for _, share in takes):
+            return takes
+    raise InputError("takes is not understood. Write it like [[512, 1.0], [8192, 0.25]].")
+
+
 def _service(name: str, values: dict[str, Any], takes: TrafficShares) -> Service:
-    if "model" not in values:
-        raise InputError('has no model. Add a line like model = "llama-3.1-8b".')
-    scenario, scaling = scenario_from_values(values), build(AutoscaleConfig, values)
-    if scaling.min_replicas > (most := scenario.deployment.replicas - scenario.deployment.spare):
+    scenario = scenario_from_values(values)
+    scaling = build(AutoscaleConfig, values)
+    max_replicas = scenario.deployment.replicas - scenario.deployment.spare
+    if scaling.min_replicas > max_replicas:
         raise InputError(
-            f"--min-replicas {scaling.min_replicas} exceeds the {most} that may run, which is "
-            "--replicas less any spares. Lower it, or raise --replicas."
+            f"--min-replicas {scaling.min_replicas} exceeds the {max_replicas} that may run, which "
+            "is --replicas less any spares. Lower it, or raise --replicas."
         )
     return Service(name, scenario, scaling, build(TenancyConfig, values), takes)
 
 
-def fleet_toml(fleet: Fleet, record: Mapping[str, Any]) -> str:
-    """Of services under no control. What they all have alike stands at the top."""
+def fleet_toml(fleet: Fleet, record: Mapping[str, object]) -> str:
+    """Return a fleet that has no fleet options as TOML. What its services share is at the top."""
     import tomli_w
 
-    own = [tomllib.loads(service.scenario.to_toml(record)) for service in fleet.services]
-    common = {k: v for k, v in own[0].items() if all(each.get(k) == v for each in own)}
+    documents = [tomllib.loads(service.scenario.to_toml(record)) for service in fleet.services]
+    common = {
+        key: value
+        for key, value in documents[0].items()
+        if all(document.get(key) == value for document in documents)
+    }
     tables = [
         {"name": service.name, "takes": service.takes}
         | {key: value for key, value in document.items() if key not in common}
-        for service, document in zip(fleet.services, own, strict=True)
+        for service, document in zip(fleet.services, documents, strict=True)
     ]
     return tomli_w.dumps(common | {"services": tables})

@@ -1,91 +1,52 @@
-"""The flat names that the command line, the API and scenario files share, read into base units."""
+"""All declared options under their flat names, and how a table's row gives them."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from ..base import units
-from ..base.errors import InputError
-from ..base.settings import Parser, declared_options, policy, switch, text, word
-from ..base.validation import check_keys
-from ..hardware.edits import Hardware
-from ..serving.mechanisms import Mechanisms
-from ..traffic.request_logs import parse_trace_columns
-from ..traffic.sharing import Sharing
-from ..training.campaign import Campaign
-from ..training.cluster import Cluster
-from ..training.job import Training
-from .fleet_options import (
-    AdmissionConfig,
-    AutoscaleConfig,
-    FailureConfig,
-    LoadProfile,
-    RackConfig,
-    TenancyConfig,
+from ..base.settings import OptionGroup, declared_options, parse
+from ..files.csv_tables import Row
+from .fleet_options import FLEET_OPTIONS as FLEET_OPTIONS
+from .serving import Scenario
+from .training import TRAINING_OPTIONS, UNALIASED_OPTIONS
+
+SERVING_OPTIONS = declared_options(Scenario)
+# A name that several of these share, such as `tp`, has the same parser in each.
+ALL_OPTIONS = UNALIASED_OPTIONS | TRAINING_OPTIONS | SERVING_OPTIONS | FLEET_OPTIONS
+
+_WHOLE_NUMBER_PARSERS = (units.count, units.tokens)
+_NUMBER_PARSERS = (
+    units.number,
+    units.large_count,
+    units.seconds,
+    units.per_second,
+    units.watts,
+    units.megahertz,
 )
 
-DESIGN_SETTINGS = declared_options(Sharing) | declared_options(Mechanisms)
-SERVING_OPTIONS: dict[str, Parser] = {
-    **dict.fromkeys(("model", "gpu", "trace", "calibration", "engine", "engine_version"), text),
-    **dict.fromkeys(("workload", "attention", "weight_dtype", "kv_dtype"), word),
-    **dict.fromkeys(("tp", "pp", "ep", "replicas", "spare", "max_num_seqs"), units.count),
-    **dict.fromkeys(("concurrency", "requests", "warm_up", "seed"), units.count),
-    **dict.fromkeys(("context", "max_batched_tokens", "kv_cache_tokens"), units.tokens),
-    "max_graph_tokens": units.tokens,
-    **dict.fromkeys(("input_tokens", "output_tokens"), units.tokens),
-    **dict.fromkeys(("memory_fraction", "length_spread", "length_cv"), units.number),
-    **dict.fromkeys(("burstiness", "percentile"), units.number),
-    **dict.fromkeys(("ttft", "tpot"), units.seconds),
-    **dict.fromkeys(("cautious", "cuda_graphs", "text_only"), switch),
-    "router": policy,
-    "trace_columns": parse_trace_columns,
-    "rate": units.per_second,
-    "power_limit_w": units.watts,
-    "clock_mhz": units.megahertz,
-    **{key: setting.parse for key, setting in DESIGN_SETTINGS.items()},
-}
-TRAINING_GROUPS = (Training, Cluster, Campaign, Hardware)
-TRAINING_SETTINGS = {
-    key: own for kind in TRAINING_GROUPS for key, own in declared_options(kind).items()
-}
-_TRAINING_PARSERS: dict[str, Parser] = {
-    "batch": units.count,
-    "gpus": units.count,
-    "train": word,
-    **{key: setting.parse for key, setting in TRAINING_SETTINGS.items()},
-}
-FLEET_GROUPS = (
-    LoadProfile,
-    AutoscaleConfig,
-    RackConfig,
-    FailureConfig,
-    TenancyConfig,
-    AdmissionConfig,
-)
-FLEET_OPTIONS = {key: own for kind in FLEET_GROUPS for key, own in declared_options(kind).items()}
-_PARSERS = SERVING_OPTIONS | _TRAINING_PARSERS | {k: own.parse for k, own in FLEET_OPTIONS.items()}
-TIME_KEYS = {"at", "every", *(key for key, parse in _PARSERS.items() if parse is units.seconds)}
+
+def parse_options(options: Mapping[str, object]) -> dict[str, Any]:
+    """Return the given options of any command in base units, without those that are None."""
+    return parse(options, ALL_OPTIONS)
 
 
-def require_units(table: Mapping[str, Any]) -> None:
-    """Of a file's times, at any depth: `ttft = 200` may mean either unit."""
-    for key, value in table.items():
-        if key in TIME_KEYS and isinstance(value, int | float) and value:
-            raise InputError(
-                f'{key} = {value} has no unit. Write it like "{value}s" or "{value}ms".'
-            )
-        for inner in value if isinstance(value, list) else [value]:
-            if isinstance(inner, dict) and key not in ("study", "record"):
-                require_units(inner)
+def read_columns(row: Row, group: type[OptionGroup], skip: Collection[str] = ()) -> dict[str, Any]:
+    """Return the group's options that a measurement table's row fills in, parsed.
 
-
-def parse_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    """The given options, in base units."""
-    given = ((key, value) for key, value in options.items() if value is not None)
-    return {key: _PARSERS[key](key, value) if key in _PARSERS else value for key, value in given}
-
-
-def with_design(arguments: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
-    """A function's arguments, with those that it gathered as `design` checked and among them."""
-    named = {key: value for key, value in arguments.items() if key != "design"}
-    check_keys(arguments["design"], [*known, *named])
-    return {**named, **arguments["design"]}
+    The row reads the numbers, since only it knows whether its table has decimal commas. A switch
+    is 0 or 1, and a time is in seconds.
+    """
+    options = declared_options(group)
+    cells: dict[str, object] = {}
+    for key, option in options.items():
+        if key in skip or not option.help or not row.text(key):
+            continue
+        if option.metavar is None:
+            cells[key] = row.number(key) != 0
+        elif option.parse in _WHOLE_NUMBER_PARSERS:
+            cells[key] = row.count(key)
+        elif option.parse in _NUMBER_PARSERS:
+            cells[key] = row.number(key)
+        else:
+            cells[key] = row.text(key)
+    return parse(cells, options)

@@ -1,181 +1,207 @@
-"""One run, whole: a model, a design, traffic and targets. It round-trips through TOML."""
+"""One serving run, whole: a model, a deployment, traffic and targets. It round-trips as TOML."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping
-from dataclasses import asdict, dataclass, field, fields
+from collections.abc import Iterable, Mapping
+from dataclasses import MISSING, asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from ..base.errors import InputError, check_positive, check_range, error_context
-from ..base.settings import build, declared_options, groups
+from ..base.errors import InputError, check_positive
+from ..base.settings import (
+    OptionGroup,
+    Options,
+    build,
+    declared_options,
+    freeform,
+    parse,
+    path,
+    ranged,
+    toggle,
+)
+from ..base.units import count, number, seconds
 from ..base.validation import check_keys, validate
-from ..files import StrPath, check_format, read_toml
+from ..files import StrPath
 from ..hardware.devices import load_device
 from ..hardware.prices import Price
 from ..serving.deployment import Deployment
 from ..serving.mechanisms import DisaggConfig, Mechanisms
-from ..traffic.workloads import Traffic
-from .options import FLEET_OPTIONS, SERVING_OPTIONS, parse_options, require_units
+from ..traffic.workloads import LENGTH_OPTIONS, Traffic
+from .documents import SCENARIO_FORMAT as SCENARIO_FORMAT
+from .documents import Document, flatten, open_scenario, require_model
+from .fleet_options import FLEET_OPTIONS, FLEET_SECTIONS
 from .paths import folder_of, rebase_paths
-
-SCENARIO_FORMAT = 1
-
 
 TARGET_NAMES = {"ttft": "TTFT", "tpot": "TPOT", "throughput": "the request rate"}
 
 
 def missed_text(names: Iterable[str]) -> str:
+    """Name these targets in a sentence: "TTFT and TPOT"."""
     return " and ".join(TARGET_NAMES[name] for name in names)
 
 
 @dataclass(frozen=True)
-class Targets:
-    """Latencies in seconds that `percentile` per cent of the requests must each meet."""
+class Targets(OptionGroup):
+    """The latency SLOs, in seconds. Each must be met by `percentile` per cent of the requests."""
 
-    ttft: float | None = None
-    tpot: float | None = None
-    percentile: float = 99
+    title = "Latency targets"
+
+    ttft: float | None = freeform(None, seconds, "TIME", "Time to first token, like 2s.")
+    tpot: float | None = freeform(None, seconds, "TIME", "Time per output token, like 50ms.")
+    percentile: float = ranged(
+        99.0, number, "P", 1, 100, "The percentile at which each target must hold. Default: 99."
+    )
 
     def __post_init__(self) -> None:
         check_positive("ttft", self.ttft)
         check_positive("tpot", self.tpot)
-        check_range("percentile", self.percentile, 1, 100)
+        super().__post_init__()
 
     def limits_s(self) -> dict[str, float]:
-        return {name: s for name, s in (("ttft", self.ttft), ("tpot", self.tpot)) if s}
+        """Return the targets that are set, by name."""
+        limits_s = {"ttft": self.ttft, "tpot": self.tpot}
+        return {name: limit_s for name, limit_s in limits_s.items() if limit_s}
 
     def allowed_misses(self, requests: int) -> int:
+        """Return how many of so many requests may miss a target that is still met."""
         return math.floor(requests * (100 - self.percentile) / 100 + 1e-9)
 
 
 @dataclass(frozen=True)
-class Scenario:
-    model: str
-    deployment: Deployment
-    traffic: Traffic
-    targets: Targets = field(default_factory=Targets)
-    seed: int = 0
-    cautious: bool = False
-    calibration: str | None = None
-    price: Price | None = None
+class Scenario(OptionGroup):
+    """All that the simulator needs for one run. Its options are those of `simulate`."""
 
-    def __post_init__(self) -> None:
-        check_range("seed", self.seed, 0, 2**63 - 1)
+    model: str = freeform(
+        MISSING,
+        path,
+        "MODEL",
+        "A name from `roofcast models`, a Hugging Face id, a folder, a config.json or a GGUF file.",
+    )
+    deployment: Deployment  # type: ignore[misc]
+    traffic: Traffic  # type: ignore[misc]
+    targets: Targets = Targets()
+    seed: int = ranged(
+        0, count, "N", 0, 2**63 - 1, "The seed of generated traffic.", also=("plan", "fleet")
+    )
+    cautious: bool = toggle(False, "Use the slow end of the step times' interval.", also=("fleet",))
+    calibration: str | None = freeform(
+        None,
+        path,
+        "FILE",
+        "A calibration to use instead of the shipped one.",
+        also=("plan", "memory", "fleet"),
+    )
+    price: Price | None = None  # that a saved plan used
 
-    def to_toml(self, record: Mapping[str, Any]) -> str:
-        """Its paths count from the working folder, so save it with `write_scenario`.
+    def mechanism_groups(self) -> dict[str, OptionGroup]:
+        """Return the groups that are off by default, by the names of their sections."""
+        return vars(self.deployment.mechanisms) | {"sharing": self.traffic.sharing}
+
+    def to_toml(self, record: Mapping[str, object]) -> str:
+        """Return the scenario as TOML, to be saved with `write_scenario`, which mends its paths.
 
         `record` says what made the file, and is never read back.
         """
         import tomli_w
 
-        document: dict[str, Any] = {
-            "format": SCENARIO_FORMAT,
-            **asdict(self),
-            "record": dict(record),
-        }
-        document["targets"] |= {k: f"{s * 1e3:.12g}ms" for k, s in self.targets.limits_s().items()}
+        document: Document = {"format": SCENARIO_FORMAT, **asdict(self)}
+        for name, limit_s in self.targets.limits_s().items():
+            document["targets"][name] = f"{limit_s * 1e3:.12g}ms"
         del document["deployment"]["mechanisms"], document["traffic"]["sharing"]
-        document |= {name: given for name, group in groups(self) if (given := group.given())}
-        for tier, key, value in document.get("placement", {}).pop("tiers", ()):
+        for name, group in self.mechanism_groups().items():
+            document[name] = group.given() or None
+        for tier, key, value in (document["placement"] or {}).pop("tiers", ()):
             document.setdefault("tiers", {}).setdefault(tier, {})[key] = value
-        document["record"] = document.pop("record")
-        return tomli_w.dumps(_without_none(document))
+        return tomli_w.dumps(_without_none(document | {"record": dict(record)}))
 
 
-def _without_none(table: Mapping[str, Any]) -> dict[str, Any]:
-    given = {key: value for key, value in table.items() if value is not None}
-    return {k: _without_none(v) if isinstance(v, dict) else v for k, v in given.items()}
+def _without_none(table: Document) -> Document:
+    return {
+        key: _without_none(value) if isinstance(value, dict) else value
+        for key, value in table.items()
+        if value is not None
+    }
 
 
-_PARTS = {"deployment": Deployment, "traffic": Traffic, "targets": Targets}
-_SECTIONS = (*_PARTS, "sharing", *(each.name for each in fields(Mechanisms)))
-_FLEET_SECTIONS = ("day", "scaling", "racks", "failures", "tenancy")
-# An option replaces the keys of a file that it could not stand beside.
-_LENGTHS = ("input_tokens", "output_tokens", "length_spread", "length_cv")
+_OPTIONS = declared_options(Scenario)
+_SECTIONS = (
+    *("deployment", "traffic", "targets", "sharing"),
+    *(each.name for each in fields(Mechanisms)),
+    *FLEET_SECTIONS,
+)
+# An option that overrides a file drops those of the file's keys that it could not stand beside.
 _DISPLACES = {
-    "trace": ("workload", "burstiness", "requests", "warm_up", "turns", "conversations", *_LENGTHS),
-    "workload": ("trace", "trace_columns", *_LENGTHS),
+    "trace": (
+        *("workload", "burstiness", "requests", "warm_up", "turns", "conversations"),
+        *LENGTH_OPTIONS,
+    ),
+    "workload": ("trace", "trace_columns", *LENGTH_OPTIONS),
     "input_tokens": ("trace", "trace_columns", "workload"),
     "rate": ("concurrency",),
     "concurrency": ("rate", "burstiness"),
 }
-# And one that turns a mechanism off, those that only refine it.
-_REFINEMENTS = {
-    ("prefill_replicas", 0): tuple(declared_options(DisaggConfig)),
-    ("draft_tokens", 0): ("acceptance", "draft_model", "draft_layers"),
-    ("samples", 1): ("cut_after_tokens", "cut_when_full"),
-    ("adapters", 0): ("adapter_skew", "adapter_rank", "delta_dtype"),
-    ("prefix_caching", False): ("kv_offload_gib", "eviction"),
+# A value that turns a mechanism off also drops the keys that only refine that mechanism.
+_TURNS_OFF = {
+    "prefill_replicas": (0, declared_options(DisaggConfig)),
+    "draft_tokens": (0, ("acceptance", "draft_model", "draft_layers")),
+    "samples": (1, ("cut_after_tokens", "cut_when_full")),
+    "adapters": (0, ("adapter_skew", "adapter_rank", "delta_dtype")),
+    "prefix_caching": (False, ("kv_offload_gib", "eviction")),
 }
 
 
-def scenario_from_options(options: Mapping[str, Any]) -> Scenario:
-    return scenario_from_values(parse_options(options))
+def scenario_from_options(options: Mapping[str, object]) -> Scenario:
+    """Make a scenario from flat options, as a user gives them."""
+    return scenario_from_values(parse(options, _OPTIONS))
 
 
-def scenario_from_values(values: dict[str, Any]) -> Scenario:
-    return build(Scenario, values | {name: build(kind, values) for name, kind in _PARTS.items()})
+def scenario_from_values(values: Mapping[str, object]) -> Scenario:
+    """Make a scenario from flat options that are already parsed."""
+    require_model(values)
+    return build(Scenario, values)
 
 
-def read_scenario(path: StrPath, overrides: Mapping[str, Any]) -> Scenario:
-    """Paths in the file count from its folder."""
-    document = read_toml(path)
-    with error_context(path):
-        check_format(document, SCENARIO_FORMAT)
+def read_scenario(path: StrPath, overrides: Mapping[str, object]) -> Scenario:
+    """Read a serving scenario, and apply the options that override it."""
+    with open_scenario(path) as document:
         if command_for(document) == "fleet":
             raise InputError("describes a fleet. Run it with `roofcast fleet`.")
         values = serving_values(document, folder_of(path))
-        if "model" not in values:
-            raise InputError('has no model. Add a line like model = "llama-3.1-8b" at the top.')
-        return scenario_from_values(overridden(values, parse_options(overrides)))
+        return scenario_from_values(overridden(values, parse(overrides, _OPTIONS)))
 
 
-def overridden(values: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+def overridden(values: Mapping[str, Any], *overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Apply each set of parsed overrides in turn, dropping the values that they displace."""
     kept = dict(values)
-    if "gpu" in given and load_device(given["gpu"]) != load_device(kept.get("gpu", given["gpu"])):
-        kept.pop("price", None)
-    for key, value in given.items():
-        refinements = (keys for off, keys in _REFINEMENTS.items() if off == (key, value))
-        for displaced in (*_DISPLACES.get(key, ()), *next(refinements, ())):
-            kept.pop(displaced, None)
-    return {**kept, **given}
+    for given in overrides:
+        gpu = given.get("gpu")
+        if gpu and load_device(gpu) != load_device(kept.get("gpu", gpu)):
+            kept.pop("price", None)
+        displaced = [old for key in given for old in _DISPLACES.get(key, ())]
+        for key, (off, refinements) in _TURNS_OFF.items():
+            if given.get(key) == off:
+                displaced += refinements
+        kept = {key: value for key, value in kept.items() if key not in displaced} | dict(given)
+    return kept
 
 
-def flattened(
-    document: Mapping[str, Any], keys: Collection[str], sections: Collection[str]
-) -> dict[str, Any]:
-    """Sections only group keys for the reader, so a key may stand in any of them."""
-    check_keys(document, [*keys, *sections, "format", "record", "study"])
-    require_units(document)
-    values = {key: value for key, value in document.items() if key in keys}
-    for name in sections:
-        if not isinstance(section := document.get(name, {}), dict):
-            raise InputError(f"{name} is not a section. Start it with a line [{name}].")
-        check_keys(section, keys)
-        if twice := values.keys() & section.keys():
-            raise InputError(f"{min(twice)} is given twice. Keep one.")
-        values |= section
-    return values
-
-
-def command_for(document: Mapping[str, Any]) -> str:
-    if document.keys() & {*_FLEET_SECTIONS, *FLEET_OPTIONS, "services", "jobs"}:
+def command_for(document: Mapping[str, object]) -> str:
+    """Return the command that runs a scenario file, told by its keys: simulate, train or fleet."""
+    if document.keys() & {*FLEET_SECTIONS, *FLEET_OPTIONS, "services", "jobs"}:
         return "fleet"
     is_training = document.keys() & {"training", "seq_len", "global_batch"}
     return "train" if is_training else "simulate"
 
 
 def serving_values(
-    document: Mapping[str, Any], folder: Path, keys: Iterable[str] = ()
+    document: Mapping[str, object], folder: Path, options: Options = _OPTIONS
 ) -> dict[str, Any]:
-    """Parsed. `keys` are those of a fleet, if it is one."""
+    """Return the parsed values of a document whose paths count from `folder`."""
     if "training" in document:
         raise InputError("describes training. Run it with `roofcast train`.")
-    values = flattened(document, [*SERVING_OPTIONS, "price", *keys], _SECTIONS + _FLEET_SECTIONS)
+    values = flatten(document, options, _SECTIONS, other_keys=["price"])
     if not isinstance(price := values.pop("price", {}), dict):
         raise InputError("price is not a section. Start it with a line [price].")
     if price:
-        check_keys(price, [f.name for f in fields(Price)])
+        check_keys(price, [each.name for each in fields(Price)])
         values["price"] = validate(Price, price | {"date": str(price.get("date", "undated"))})
-    return parse_options(rebase_paths(values, folder))
+    return parse(rebase_paths(values, folder), options)

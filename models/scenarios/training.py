@@ -1,25 +1,41 @@
-"""A training question as a TOML file. What it leaves out is searched."""
+"""A training job as a TOML file or as flat options. `train` searches what they leave out."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from ..base.errors import InputError, error_context
-from ..base.settings import declared_options
-from ..files import StrPath, check_format, read_toml
+from ..base import units
+from ..base.errors import InputError
+from ..base.settings import Option, declared_options, parse
+from ..files import StrPath
 from ..hardware.edits import Hardware
 from ..training.campaign import Campaign
 from ..training.cluster import Cluster
-from .options import TIME_KEYS, TRAINING_SETTINGS, parse_options
+from ..training.job import Training
+from .documents import SCENARIO_FORMAT, Document, flatten, is_time, open_scenario, require_model
 from .paths import folder_of, rebase_paths
-from .serving import flattened
+from .serving import Scenario
 
-FORMAT = 1
-# The names that files, commands and measurement tables use, for those of `Training`.
+# The names that `train`, its files and measurement tables use for three fields of `Training`.
 TRAINING_ALIASES = {"seq_len": "context", "micro_batch": "batch", "method": "train"}
-_TOP = ("model", "gpu", "gpus", "calibration")
-TRAINING_OPTIONS = (*_TOP, *TRAINING_ALIASES, "tp", "pp", "ep", "weight_dtype", *TRAINING_SETTINGS)
-_SECTIONS = {"training": None, "cluster": Cluster, "campaign": Campaign, "hardware": Hardware}
-# An option replaces the keys of a file that it could not stand beside.
+_ALIAS_OF = {name: alias for alias, name in TRAINING_ALIASES.items()}
+_SECTIONS = {"training": Training, "cluster": Cluster, "campaign": Campaign, "hardware": Hardware}
+
+_SERVING = declared_options(Scenario)
+# The options under the names of their fields. The first four stand at the top of a file.
+UNALIASED_OPTIONS = {
+    "model": _SERVING["model"],
+    "gpu": _SERVING["gpu"],
+    "gpus": Option("N", "How many GPUs the job has.", units.count),
+    "calibration": _SERVING["calibration"],
+    "context": _SERVING["context"],
+    "batch": Option("N", "Sequences in a micro-batch.", units.count),
+    "train": Option("NAME", "full, lora, qlora or dora.", _SERVING["kv_dtype"].parse),
+    **{key: _SERVING[key] for key in ("tp", "pp", "ep", "weight_dtype")},
+    **declared_options(*_SECTIONS.values()),
+}
+TRAINING_OPTIONS = {_ALIAS_OF.get(key, key): each for key, each in UNALIASED_OPTIONS.items()}
+
+# An option that overrides a file drops those of the file's keys that it could not stand beside.
 _DISPLACES = {
     "tokens": ("budget_usd",),
     "budget_usd": ("tokens",),
@@ -30,37 +46,37 @@ _DISPLACES = {
 }
 
 
-def parse_training_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    return parse_options({TRAINING_ALIASES.get(key, key): value for key, value in options.items()})
+def parse_training_options(options: Mapping[str, object]) -> dict[str, Any]:
+    """Return `train`'s options in base units, under the names of the fields that they set."""
+    values = parse(options, TRAINING_OPTIONS)
+    return {TRAINING_ALIASES.get(key, key): value for key, value in values.items()}
 
 
-def read_training_scenario(path: StrPath, overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """Paths in the file count from its folder."""
-    document, given = read_toml(path), parse_training_options(overrides)
-    with error_context(path):
-        check_format(document, FORMAT)
+def read_training_scenario(path: StrPath, overrides: Mapping[str, object]) -> dict[str, Any]:
+    """Return the parsed options of a training scenario, with those that override it."""
+    given = parse_training_options(overrides)
+    with open_scenario(path) as document:
         if "traffic" in document:
             raise InputError("describes serving. Run it with `roofcast simulate`.")
-        written = flattened(document, TRAINING_OPTIONS, _SECTIONS)
+        written = flatten(document, TRAINING_OPTIONS, _SECTIONS)
         values = parse_training_options(rebase_paths(written, folder_of(path)))
-        if "model" not in values:
-            raise InputError('has no model. Add a line like model = "llama-3.1-8b" at the top.')
+        require_model(values)
     displaced = {old for key in given for old in _DISPLACES.get(key, ())}
     return {key: value for key, value in values.items() if key not in displaced} | given
 
 
-def training_toml(values: Mapping[str, Any], record: Mapping[str, Any]) -> str:
-    """Return a scenario whose paths count from the working folder; `write_scenario` saves it.
+def training_toml(values: Mapping[str, object], record: Mapping[str, object]) -> str:
+    """Return parsed options as TOML, to be saved with `write_scenario`, which mends its paths.
 
     `record` says what made the file, and is never read back.
     """
     import tomli_w
 
-    names = {own: alias for alias, own in TRAINING_ALIASES.items()}
-    document: dict[str, Any] = {"format": FORMAT}
+    sections = {key: name for name, group in _SECTIONS.items() for key in declared_options(group)}
+    document: Document = {"format": SCENARIO_FORMAT}
     for key, value in values.items():
-        homes = (name for name, kind in _SECTIONS.items() if kind and key in declared_options(kind))
-        table = document if key in _TOP else document.setdefault(next(homes, "training"), {})
-        table[names.get(key, key)] = f"{value!r}s" if key in TIME_KEYS else value
+        is_top = key in ("model", "gpu", "gpus", "calibration")
+        table = document if is_top else document.setdefault(sections.get(key, "training"), {})
+        table[_ALIAS_OF.get(key, key)] = f"{value!r}s" if is_time(key, TRAINING_OPTIONS) else value
     document["record"] = {key: value for key, value in record.items() if value is not None}
     return tomli_w.dumps(document)

@@ -5,68 +5,151 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from ..base.dtypes import DTYPES, KV_DTYPES, Precision
-from ..base.errors import InputError, check_choice, check_range, error_context, flag
-from ..base.units import MIB, MOST_TOKENS
+from ..base.errors import InputError, check_range, error_context, flag
+from ..base.settings import OptionGroup, chosen, freeform, path, policy, ranged, text, toggle
+from ..base.units import MIB, MOST_TOKENS, count, megahertz, number, tokens, watts
 from ..checkpoints.catalogue import load_model
 from ..hardware.devices import Device, load_device
 from ..llm.architecture import Architecture
 from ..llm.blocks import SINGLE_GPU, ParallelConfig
 from .engine_config import EngineConfig, Throttle
 from .engines import DEFAULT_ENGINE, Engine, SchedulerConfig, load_engine
-from .mechanisms import MAX_REPLICAS, MOST_BATCHED_TOKENS, MOST_SEQUENCES, DisaggConfig, Mechanisms
+from .mechanisms import (
+    MAX_BATCHED_TOKENS,
+    MAX_DEGREE,
+    MAX_REPLICAS,
+    MAX_SEQUENCES,
+    DisaggConfig,
+    Mechanisms,
+)
 from .placement import OFFLOADS
 
 ROUTERS = ("least_loaded", "round_robin", "prefix_aware")
-ATTENTIONS = ("fused", "eager")
 _CONTEXT_WHERE_UNSTATED = 2048
 _LOWEST_SETTING = 0.25  # of the rated power or the boost clock
 _VIRTUAL_PAGE_BYTES = 2 * MIB  # the least that CUDA maps
 
 
-@dataclass(frozen=True)
-class Deployment:
-    """None means the engine's or the checkpoint's default."""
+# `simulate` takes every option below. These are the other commands that take some of them.
+_EVERYWHERE = ("plan", "estimate", "memory", "calibrate")
+_ONE_LAYOUT = ("estimate", "memory", "calibrate")  # `plan` searches for the layout
+_SCHEDULING = ("plan", "memory", "calibrate")  # `estimate` has no scheduler
 
-    gpu: str | None = None
-    tp: int = 1
-    pp: int = 1
-    ep: int = 1
-    replicas: int = 1
-    spare: int = 0  # replicas that are paid for, but taken to be down
-    router: str | Callable[..., int] = ROUTERS[0]
-    engine: str = DEFAULT_ENGINE
-    engine_version: str | None = None
-    weight_dtype: str | None = None
-    kv_dtype: str | None = None
-    context: int | None = None
-    max_num_seqs: int | None = None
-    max_batched_tokens: int | None = None
-    memory_fraction: float | None = None
-    kv_cache_tokens: int | None = None
-    cuda_graphs: bool = True
-    attention: str = ATTENTIONS[0]
-    power_limit_w: float | None = None  # of each GPU
-    clock_mhz: float | None = None  # at which the SMs are locked
+
+@dataclass(frozen=True)
+class Deployment(OptionGroup):
+    """The GPUs, the engine and its options. None means the engine's or the checkpoint's default."""
+
+    title = "Deployment"
+
+    gpu: str | None = freeform(
+        None,
+        path,
+        "NAME",
+        "A name from `roofcast gpus`, or your own TOML file.",
+        also=(*_ONE_LAYOUT, "fleet"),
+    )
+    tp: int = ranged(
+        1, count, "N", 1, MAX_DEGREE, "Tensor-parallel GPUs, which split each layer.", _ONE_LAYOUT
+    )
+    pp: int = ranged(1, count, "N", 1, MAX_DEGREE, "Pipeline-parallel stages.", _ONE_LAYOUT)
+    ep: int = ranged(
+        1, count, "N", 1, MAX_DEGREE, "Expert-parallel GPUs, among those of --tp.", _ONE_LAYOUT
+    )
+    replicas: int = ranged(
+        1,
+        count,
+        "N",
+        1,
+        MAX_REPLICAS,
+        "Copies of the model behind the router, spares included. A fleet may run fewer.",
+        also=("fleet",),
+    )
+    spare: int = freeform(
+        0,
+        count,
+        "N",
+        "Replicas that are paid for, but take no traffic. In a fleet they stand by, loaded.",
+        also=("fleet",),
+    )
+    router: str | Callable[..., int] = chosen(
+        ROUTERS[0],
+        ROUTERS,
+        "Load balancing: least_loaded (the default), round_robin or prefix_aware.",
+        policy,
+        also=("plan",),
+    )
+    engine: str = freeform(
+        DEFAULT_ENGINE,
+        text,
+        "NAME",
+        "vllm (the default) or sglang; outside `plan` also trtllm, llama.cpp, transformers, "
+        "deepspeed or flexgen.",
+        _EVERYWHERE,
+    )
+    engine_version: str | None = freeform(
+        None, text, "V", "The engine's version. Default: the newest known.", _EVERYWHERE
+    )
+    weight_dtype: str | None = chosen(
+        None, DTYPES, "The weights' dtype, like bf16 or fp8. Default: as stored.", also=_EVERYWHERE
+    )
+    kv_dtype: str | None = chosen(
+        None, KV_DTYPES, "The KV cache's dtype, like fp8.", also=_EVERYWHERE
+    )
+    context: int | None = ranged(
+        None,
+        tokens,
+        "N",
+        1,
+        2 * MOST_TOKENS,
+        "Context length: the most tokens in a sequence, like 128k.",
+        also=("plan", "memory"),
+    )
+    max_num_seqs: int | None = ranged(
+        None, count, "N", 1, MAX_SEQUENCES, "The most sequences in a batch.", _SCHEDULING
+    )
+    max_batched_tokens: int | None = ranged(
+        None, tokens, "N", 1, MAX_BATCHED_TOKENS, "The token budget of a batch.", _SCHEDULING
+    )
+    memory_fraction: float | None = ranged(
+        None,
+        number,
+        "SHARE",
+        0.01,
+        1,
+        "The share of GPU memory for the engine, as vLLM's --gpu-memory-utilization.",
+        also=("plan", "memory"),
+    )
+    kv_cache_tokens: int | None = ranged(
+        None, tokens, "N", 1, 2**40, "The size of a replica's KV pool in tokens, if you know it."
+    )
+    cuda_graphs: bool = toggle(True, "Run small batches from CUDA graphs.", also=("estimate",))
+    attention: str = chosen(
+        "fused", ("fused", "eager"), "The attention kernel: fused (the default) or eager."
+    )
+    power_limit_w: float | None = freeform(
+        None, watts, "W", "Each GPU's power cap, like 400W.", also=("estimate",)
+    )
+    clock_mhz: float | None = freeform(
+        None, megahertz, "MHZ", "Lock the SM clock at this frequency.", also=("estimate",)
+    )
     mechanisms: Mechanisms = Mechanisms()
-    max_graph_tokens: int | None = None  # the largest CUDA graph; in SGLang, that of decodes
-    text_only: bool = False  # the engine is told to take no images
+    max_graph_tokens: int | None = ranged(
+        None,
+        tokens,
+        "N",
+        1,
+        MAX_SEQUENCES,
+        "The largest CUDA graph; in SGLang, the largest for decode. Default: the engine's rule.",
+        also=("memory",),
+    )
+    text_only: bool = toggle(
+        False, "Serve a vision-language model with image input off.", also=("memory",)
+    )
 
     def __post_init__(self) -> None:
-        for key in ("tp", "pp", "ep"):
-            check_range(key, getattr(self, key), 1, 256)
-        check_range("replicas", self.replicas, 1, MAX_REPLICAS)
+        super().__post_init__()
         check_range("spare", self.spare, 0, self.replicas - 1)
-        if not callable(self.router):
-            check_choice("router", self.router, ROUTERS)
-        check_choice("attention", self.attention, ATTENTIONS)
-        check_choice("weight_dtype", self.weight_dtype, DTYPES)
-        check_choice("kv_dtype", self.kv_dtype, KV_DTYPES)
-        check_range("context", self.context, 1, 2 * MOST_TOKENS)
-        check_range("max_num_seqs", self.max_num_seqs, 1, MOST_SEQUENCES)
-        check_range("max_batched_tokens", self.max_batched_tokens, 1, MOST_BATCHED_TOKENS)
-        check_range("memory_fraction", self.memory_fraction, 0.01, 1)
-        check_range("kv_cache_tokens", self.kv_cache_tokens, 1, 2**40)
-        check_range("max_graph_tokens", self.max_graph_tokens, 1, MOST_SEQUENCES)
         if self.max_graph_tokens and not self.cuda_graphs:
             raise InputError(
                 "--max-graph-tokens and --no-cuda-graphs do not go together. Drop one."
@@ -98,6 +181,13 @@ class Deployment:
             kv_cache_tokens=self.kv_cache_tokens if is_alike else None,
             mechanisms=replace(self.mechanisms, phases=DisaggConfig(), parallelism=parallelism),
         )
+
+    def admitting(self, requests: int) -> "Deployment":
+        """Return a deployment that runs so many requests as one batch, unless it has a limit."""
+        if self.max_num_seqs:
+            return self
+        sequences = requests * self.mechanisms.generation.samples
+        return replace(self, max_num_seqs=min(sequences, self.max_batched_tokens or MAX_SEQUENCES))
 
     def throttle(self, device: Device) -> Throttle:
         if self.clock_mhz is not None and not device.boost_mhz:

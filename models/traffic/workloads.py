@@ -9,13 +9,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...data import FOLDER
-from ..base.errors import InputError, check_choice, check_positive, check_range, flag
+from ..base.errors import InputError, check_positive
 from ..base.ops import Floats
-from ..base.units import MOST_TOKENS
+from ..base.settings import OptionGroup, chosen, freeform, path, ranged
+from ..base.units import MOST_TOKENS, count, number, per_second, tokens
 from ..files import read_toml
+from .request_logs import parse_trace_columns
 from .sharing import Ints, RequestTraits, Sharing, with_sharing
 from .traces import MOST_REQUESTS, read_trace
 
+LENGTH_OPTIONS = ("input_tokens", "output_tokens", "length_spread", "length_cv")
 _LONGEST_RUN_S = 1e9
 MAX_GENERATED_REQUESTS = 100_000  # requests that are made unasked, for a warm-up or to be measured
 _FEWEST_REPLAYED = 1000  # requests that are measured of a repeated trace
@@ -30,45 +33,69 @@ def presets() -> dict[str, dict[str, Any]]:
 
 
 @dataclass(frozen=True)
-class Traffic:
-    trace: str | None = None
-    trace_columns: str | None = None
-    workload: str | None = None
-    input_tokens: float | None = None
-    output_tokens: float | None = None
-    length_spread: float | None = None  # lengths are uniform within this share of their mean
-    length_cv: float | None = None  # or log-normal, with this deviation over their mean
-    rate: float | None = None
-    concurrency: int | None = None
-    burstiness: float | None = None  # the gamma shape of the gaps: 1 is Poisson, less is bursty
-    requests: int | None = None
-    warm_up: int | None = None  # the fewest requests before the measured ones; 0 turns it off
+class Traffic(OptionGroup):
+    """One source of request lengths (a trace, a preset or given means), and one load."""
+
+    title = "Traffic"
+
+    trace: str | None = freeform(
+        None, path, "FILE", "A request trace: Azure's, Vidur's, Mooncake's or your own log."
+    )
+    trace_columns: str | None = freeform(
+        None,
+        parse_trace_columns,
+        "KEY=NAME,...",
+        "Your log's names for the columns arrived_at, input_tokens and output_tokens.",
+    )
+    workload: str | None = chosen(
+        None, presets(), f"A preset of request lengths: {', '.join(presets())}."
+    )
+    input_tokens: float | None = ranged(None, tokens, "N", 1, MOST_TOKENS, "Prompt length.")
+    output_tokens: float | None = ranged(None, tokens, "N", 1, MOST_TOKENS, "Output length.")
+    length_spread: float | None = ranged(
+        None, number, "SHARE", 0, 1, "Make lengths uniform, within this share of their mean."
+    )
+    length_cv: float | None = ranged(
+        None, number, "CV", 0, 10, "Make lengths log-normal, with this coefficient of variation."
+    )
+    rate: float | None = ranged(
+        None,
+        per_second,
+        "R",
+        1e-6,
+        10**6,
+        "Requests a second, or like 600/min. A trace's clock is scaled to it.",
+        also=("fleet",),
+    )
+    concurrency: int | None = ranged(
+        None, count, "N", 1, 100_000, "Run a closed loop of this many clients, instead of --rate."
+    )
+    burstiness: float | None = ranged(
+        None, number, "SHAPE", 0.01, 1000, "Gamma shape of arrivals: 1 is Poisson, less is bursty."
+    )
+    requests: int | None = ranged(
+        None, count, "N", 1, MOST_REQUESTS, "How many requests to measure."
+    )
+    warm_up: int | None = ranged(
+        None, count, "N", 0, MOST_REQUESTS, "The fewest requests of warm-up; 0 turns it off."
+    )
     sharing: Sharing = Sharing()
 
     def __post_init__(self) -> None:
-        check_choice("workload", self.workload, presets())
         check_positive("rate", self.rate)
-        check_range("rate", self.rate, 1e-6, 10**6)
-        check_range("input_tokens", self.input_tokens, 1, MOST_TOKENS)
-        check_range("output_tokens", self.output_tokens, 1, MOST_TOKENS)
-        check_range("length_spread", self.length_spread, 0, 1)
-        check_range("length_cv", self.length_cv, 0, 10)
-        check_range("concurrency", self.concurrency, 1, 100_000)
-        check_range("burstiness", self.burstiness, 0.01, 1000)
-        check_range("requests", self.requests, 1, MOST_REQUESTS)
-        check_range("warm_up", self.warm_up, 0, MOST_REQUESTS)
-        lengths = ("input_tokens", "output_tokens", "length_spread", "length_cv")
-        self._exclude("trace", "workload", "burstiness", *lengths)
-        self._exclude("workload", *lengths)
-        self._exclude("concurrency", "rate", "burstiness")
-        self._exclude("length_spread", "length_cv")
+        super().__post_init__()
+        for length in LENGTH_OPTIONS:
+            self.exclude("trace", "workload", length)
+        self.exclude("trace", "burstiness")
+        self.exclude("concurrency", "rate")
+        self.exclude("concurrency", "burstiness")
+        self.exclude("length_spread", "length_cv")
         if not (self.trace or self.workload or (self.input_tokens and self.output_tokens)):
             raise InputError(
                 f"No traffic is given. Add --trace FILE, --workload {'|'.join(presets())}, "
                 "or both --input-tokens N and --output-tokens N."
             )
-        if self.trace_columns and not self.trace:
-            raise InputError("--trace-columns does nothing without --trace. Add that, or drop it.")
+        self.require(("trace",), "trace_columns")
         self._check_sharing()
 
     def _check_sharing(self) -> None:
@@ -96,11 +123,6 @@ class Traffic:
         A closed loop replays a trace once, unless it is given a warm-up.
         """
         return bool(self.rate or (self.concurrency and (self.warm_up or not self.trace)))
-
-    def _exclude(self, key: str, *others: str) -> None:
-        for other in others:
-            if getattr(self, key) is not None and getattr(self, other) is not None:
-                raise InputError(f"{flag(key)} and {flag(other)} do not go together. Drop one.")
 
     def mean(self, length: str) -> float:
         preset = presets().get(self.workload or "")

@@ -2,9 +2,10 @@ import inspect
 import shlex
 
 import pytest
+import typer.main
 
 import roofcast
-from roofcast.cli.main import app
+from roofcast.cli.app import build_app
 
 PLAN = "plan llama-3.1-8b --ttft 2s --tpot 50ms --gpu h100"
 SIMULATE = "simulate llama-3.1-8b --gpu h100 --workload chat --rate 5 --requests 200"
@@ -32,12 +33,11 @@ def test_the_catalogues_print(run):
 
 
 def test_every_command_has_an_api_twin_with_the_same_names():
-    for command in app.registered_commands:
-        name = command.callback.__name__
+    for name, command in typer.main.get_command(build_app()).commands.items():
         twin = getattr(roofcast, name if name in roofcast.__all__ else f"list_{name}")
-        assert set(inspect.signature(command.callback).parameters) - {"as_json"} == set(
-            inspect.signature(twin).parameters
-        ) - {"example_inputs", "tiers", "outages", "controllers"}
+        python_only = {"example_inputs", "tiers", "outages", "controllers"}
+        on_the_command_line = {parameter.name for parameter in command.params} - {"as_json"}
+        assert on_the_command_line == inspect.signature(twin).parameters.keys() - python_only
 
 
 @pytest.mark.parametrize(

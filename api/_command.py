@@ -1,0 +1,173 @@
+"""What makes a public function a command: its options, their checks, and its `report` page.
+
+A command's options come from two places. Those that set a description are declared on its fields,
+and arrive as `**options`. Those of the command alone are parameters, annotated with an `Option`.
+A parameter with no `Option` is for Python only. The command line is built from the same table.
+"""
+
+import inspect
+import os
+import shlex
+from collections.abc import Callable, Iterator, Mapping
+from functools import wraps
+from typing import TYPE_CHECKING, Annotated, Any, ParamSpec, TypeGuard, TypeVar, get_args
+
+from roofcast.models.base.errors import InputError, flag
+from roofcast.models.base.settings import Option, Options
+from roofcast.models.base.validation import check_keys
+from roofcast.models.files import StrPath, about_to_write, path_text, read_text, write_text
+from roofcast.models.scenarios.examples import scenario_path
+from roofcast.models.scenarios.options import SERVING_OPTIONS
+
+if TYPE_CHECKING:
+    from torch.nn import Module
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+COMMON_PANEL = "Options"  # the first panel of --help
+COMMAND_OPTIONS: dict[str, Options] = {}
+"""Every option of each function that has been imported, in the order of --help."""
+
+
+def _output_path(key: str, given: object) -> str:
+    return path_text(given)
+
+
+def output_file(help: str) -> Option:
+    """Declare a file to write. It is checked before any work, and cannot also be an input."""
+    return Option("FILE", help, _output_path)
+
+
+# The parameters that several commands share.
+Model = Annotated[StrPath, SERVING_OPTIONS["model"]]
+ScenarioFile = Annotated[StrPath, Option("SCENARIO", "A TOML file, or example:NAME.")]
+Gpu = Annotated[StrPath, SERVING_OPTIONS["gpu"]]
+CalibrationFile = Annotated[StrPath | None, SERVING_OPTIONS["calibration"]]
+Prices = Annotated[
+    StrPath | None, Option("FILE", "Your own prices: a CSV of gpu, usd_per_hour and gpus.")
+]
+Sensitivity = Annotated[
+    bool, Option(None, "Also run with each of the GPU's peaks raised, to rank the bottlenecks.")
+]
+Report = Annotated[StrPath | None, output_file("Write one HTML page with the answer and plots.")]
+
+
+def is_module(given: object, example_inputs: object) -> TypeGuard["Module"]:
+    """Whether a torch module is given, which then needs inputs. This does not import torch."""
+    if not hasattr(given, "named_parameters"):
+        return False
+    if example_inputs is None:
+        raise InputError("A module needs example_inputs: a tensor, a tuple or a dict of them.")
+    return True
+
+
+def command(
+    declared: Options | None = None, common: tuple[str, ...] = ()
+) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """Make a function a command, whose `**options` are the `declared` ones.
+
+    `common` names the options that --help shows first; by default it shows all together. The
+    function gets its own parameters parsed and checked, and `**options` as they were given, for
+    it to merge with a scenario file. A keyword that is None counts as not given.
+    """
+
+    def decorate(function: Callable[P, R]) -> Callable[P, R]:
+        signature = inspect.signature(function)
+        own = {
+            name: parameter.annotation.__metadata__[0]
+            for name, parameter in signature.parameters.items()
+            if hasattr(parameter.annotation, "__metadata__")
+        }
+        gathered = {key: option for key, option in (declared or {}).items() if key not in own}
+        options = own | gathered
+        first = {key: options[key]._replace(panel=COMMON_PANEL) for key in common or options}
+        COMMAND_OPTIONS[function.__name__] = first | options | first
+        shown = _spelled_out(signature, gathered)
+
+        @wraps(function)
+        def call(*arguments: P.args, **keywords: P.kwargs) -> R:
+            check_keys(keywords, shown.parameters)
+            return _run(function, _given(shown.bind(*arguments, **keywords)), own)
+
+        vars(call)["__signature__"] = shown
+        helps = (f"\n    {key}: {option.help}" for key, option in options.items() if option.help)
+        call.__doc__ = f"{inspect.getdoc(function)}\n\nOptions:{''.join(helps)}"
+        return call
+
+    return decorate
+
+
+def _spelled_out(signature: inspect.Signature, gathered: Options) -> inspect.Signature:
+    """Return the signature that `help` and notebooks show, with every name and its plain type."""
+    parameters = []
+    for parameter in signature.parameters.values():
+        if parameter.kind is parameter.VAR_KEYWORD:
+            types = get_args(parameter.annotation)[0].__annotations__  # of Unpack[SomeOptions]
+            parameters += [
+                inspect.Parameter(
+                    key, parameter.KEYWORD_ONLY, default=None, annotation=_plain(types.get(key))
+                )
+                for key in gathered
+            ]
+        else:
+            parameters.append(parameter.replace(annotation=_plain(parameter.annotation)))
+    return signature.replace(parameters=parameters)
+
+
+def _plain(annotation: Any) -> object:
+    """Return a type without its `Option`. One that is imported only to check types stays text."""
+    if hasattr(annotation, "__metadata__"):
+        annotation = annotation.__origin__
+    return getattr(annotation, "__forward_arg__", annotation)
+
+
+def _given(bound: inspect.BoundArguments) -> dict[str, Any]:
+    """Return the arguments in the signature's order, less those that leave the default."""
+    given = {}
+    for name, value in bound.arguments.items():
+        default = bound.signature.parameters[name].default
+        if default is inspect.Parameter.empty or not (value is None or value is default):
+            given[name] = value
+    return given
+
+
+def _run(function: Callable[..., R], given: dict[str, Any], own: Options) -> R:
+    """Check the function's own arguments, call it, and write its report if one is asked for."""
+    parsed = {key: option.parse(key, given[key]) for key, option in own.items() if key in given}
+    for key, value in parsed.items():
+        own[key].check(key, value)
+    report = given.pop("report", None)
+    if report is not None and not os.fspath(report).lower().endswith((".html", ".htm")):
+        raise InputError(f"--report {report} is a web page. End its name in .html.")
+    with about_to_write(str(parsed[key]) for key in parsed if own[key].parse is _output_path):
+        result = function(**given | parsed)
+        if report is not None:
+            write_text(report, _report_page(function.__name__, given, result))
+    return result
+
+
+def _report_page(name: str, given: dict[str, Any], result: Any) -> str:
+    """Return the result's HTML page, with the command line and the scenario that repeat it."""
+    from roofcast.reports.pages import page
+
+    (subject_key, subject), *keywords = given.items()
+    words = ["roofcast", name, os.fspath(subject)]
+    for key, value in keywords:
+        option = COMMAND_OPTIONS[name].get(key)
+        words += _command_words(key, value, bool(option and option.is_repeated))
+    scenario = None if subject_key == "file" else scenario_path(os.fspath(subject))
+    return page(result, shlex.join(words), read_text(scenario) if scenario else None)
+
+
+def _command_words(key: str, value: object, is_repeated: bool) -> Iterator[str]:
+    """Spell an argument for the command line. A function has no spelling, so its name stands in."""
+    if isinstance(value, bool):
+        yield flag(key if value else f"no_{key}")
+        return
+    if isinstance(value, Mapping):
+        value = [f"{name}={each}" for name, each in value.items()]
+    items = value if isinstance(value, list | tuple) else [value]
+    texts = [str(getattr(item, "__name__", item)) for item in items]
+    for text in texts if is_repeated else [",".join(texts)]:
+        yield from (flag(key), text)

@@ -1,1 +1,0 @@
-"""The commands that size and simulate serving."""
