@@ -150,6 +150,7 @@ class StageMemory:
         }
         if job.optimizer_in_backward and job.passes == 1:  # one is updated as the next arrives
             each = max(own.gradients * holdings.share(own, 2) for own, _ in held) * widths.gradient
+            each *= state_share if job.zero >= 2 else 1
             self._away["gradients"] = min(away.gradients, _GATHERED_LAYERS * each)
         elif job.optimizer != "paged_adamw" and not (away.gradients and widths.gradient >= 4):
             # The CPU updates master weights from a copy of the gradients that is as wide.

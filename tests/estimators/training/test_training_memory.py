@@ -158,3 +158,13 @@ def test_a_loss_in_pieces_never_gathers_the_whole_sequence():
     assert (
         parts["activations"] / 2**20 == 32 * activations("llama-3.1-8b", **job) + 3 * 2 * 4096 / 8
     )
+
+
+@pytest.mark.parametrize("is_early", [False, True])
+def test_a_rank_with_twice_the_state_offloads_twice_the_gradients(is_early):
+    job = Training(dp=4, zero=3, offload="optimizer+gradients", optimizer_in_backward=is_early)
+    even, doubled = (
+        StageMemory(load_model("llama-2-7b"), job, 0, state_share).offloaded(1, 8)["gradients"]
+        for state_share in (1, 2)
+    )
+    assert doubled == 2 * even
