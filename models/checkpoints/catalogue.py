@@ -19,11 +19,12 @@ from .safetensors import folder_tensors, read_safetensors
 from .tensors import main_dtype, weights_only, with_stored_sizes
 
 _FILE_ENDINGS = (".json", ".gguf", ".safetensors")
-_SAME_SIZE = 0.2  # as a share; files may keep some tensors in another type
+_SIZE_TOLERANCE = 0.2  # files may keep some tensors in another type than their config says
 
 
 @cache
 def shipped_models() -> dict[str, dict[str, Any]]:
+    """The config of each built-in model, by its short name, with the Hub `ids` that it has."""
     return read_toml(FOLDER / "models.toml")
 
 
@@ -71,16 +72,17 @@ def is_local(model: str, folder: Path) -> bool:
 
 @cache
 def _shipped(name: str) -> Architecture | None:
+    """The built-in model with this short name or Hub id, in any case."""
     wanted = name.lower()
-    for key, shape in shipped_models().items():
-        ids = {hub_id.lower(): hub_id for hub_id in shape["ids"]}
+    for key, config in shipped_models().items():
+        ids = {hub_id.lower(): hub_id for hub_id in config["ids"]}
         if wanted == key or wanted in ids:
-            return read_config(shape, key, ids.get(wanted, shape["ids"][0]))
+            return read_config(config, key, source=ids.get(wanted, config["ids"][0]))
     return None
 
 
 def _stamps(file: Path) -> tuple[tuple[int, ...], ...]:
-    """They change when the file does, or a file beside it that describes the same checkpoint."""
+    """A cache key that changes with the file, or with another one of the same checkpoint."""
     try:
         beside = [file.with_name(name) for name in ("config.json", QUANTISATION_FILE)]
         beside += sorted(file.parent.glob("*.safetensors*"))
@@ -90,46 +92,54 @@ def _stamps(file: Path) -> tuple[tuple[int, ...], ...]:
 
 
 def _as_source(path: Path) -> str:
-    """As it was typed, but starting with a dot if relative, so that it looks like no Hub id."""
+    """The path as an engine is given it. A relative one starts with a dot, unlike any Hub id."""
     return str(path) if path.is_absolute() or str(path).startswith(".") else f"./{path}"
 
 
 @lru_cache(maxsize=256)
 def _read_file(file: Path, stamps: object) -> Architecture:
-    config, folder = file.with_name("config.json"), file.parent
+    """The model in a GGUF, safetensors or config file. `stamps` serves only as the cache's key."""
     if file.suffix.lower() == ".gguf":
         from .gguf_reader import read_gguf_model
 
-        return replace(read_gguf_model(file), source=_as_source(file))
+        return read_gguf_model(file, _as_source(file))
+    config = file.with_name("config.json")
     if file.suffix.lower() == ".safetensors":
         tensors = read_safetensors(file)
         if not any(tensor.values for tensor in tensors):
             raise InputError(f"{file}: holds no tensors. Check that it is the right file.")
         if not (config.is_file() and file.name.startswith("model")):
             return weights_only(file.name, tensors)
-        file = config
-    model = _read(file, folder.resolve().name if file == config else file.name, _as_source(folder))
-    if file != config or not (tensors := folder_tensors(folder)):
+    elif file != config:
+        return _read_config_file(file, file.name, _as_source(file.parent))
+    return _read_folder(file.parent)
+
+
+def _read_folder(folder: Path) -> Architecture:
+    """The model that a folder's config describes, at the size of any weights that lie beside it."""
+    model = _read_config_file(folder / "config.json", folder.resolve().name, _as_source(folder))
+    if not (tensors := folder_tensors(folder)):
         return model
     if not model.precision.quantised and (dtype := main_dtype(tensors)) in DTYPES:
         model = replace(model, precision=model.precision.overridden(dtype, None))
     stored = with_stored_sizes(model, tensors)
-    implied, held = (
-        fullest_stage(m, SINGLE_GPU, m.precision).weights_bytes for m in (model, stored)
+    implied_bytes, stored_bytes = (
+        fullest_stage(each, SINGLE_GPU, each.precision).weights_bytes for each in (model, stored)
     )
-    if model.caveats or abs(held / implied - 1) < _SAME_SIZE:
+    if model.caveats or abs(stored_bytes / implied_bytes - 1) < _SIZE_TOLERANCE:
         return stored
     caveat = (
-        f"The weights in {folder} take {held:,.0f} bytes, but its config.json describes "
-        f"{implied:,.0f}. The files' size is used; check that they belong together."
+        f"The weights in {folder} take {stored_bytes:,.0f} bytes, but its config.json describes "
+        f"{implied_bytes:,.0f}. The files' size is used; check that they belong together."
     )
     return replace(stored, caveats=(caveat,))
 
 
-def _read(config: Path, name: str, source: str) -> Architecture:
+def _read_config_file(config: Path, name: str, source: str) -> Architecture:
     document = read_json(config)
     if (beside := config.with_name(QUANTISATION_FILE)).is_file():
         document.setdefault("quantization_config", read_json(beside).get("quantization"))
+    # A Hub model's config lies deep in a cache, so an error names the id instead.
     with error_context(name if name == source else config):
         return read_config(document, name, source)
 
@@ -138,4 +148,4 @@ def _read(config: Path, name: str, source: str) -> Architecture:
 def _from_hub(name: str, repository: str, revision: str | None) -> Architecture:
     similar_names = nearest(Path(repository).name, shipped_models())
     config = download_config(repository, revision, similar_names)
-    return replace(_read(config, name, name), source=repository)
+    return replace(_read_config_file(config, name, name), source=repository)

@@ -1,6 +1,7 @@
 """A model's config from the Hugging Face Hub, through the Hub's cache, token and offline mode."""
 
 import re
+from contextlib import suppress
 from functools import partial
 from http import HTTPStatus
 from pathlib import Path
@@ -26,14 +27,13 @@ def download_config(repository: str, revision: str | None, similar_names: str) -
         config = Path(download("config.json"))
     except Exception as error:  # the Hub's client and its transport share no base class
         raise InputError(_explained(error, repository, revision, similar_names)) from None
-    try:
-        download(QUANTISATION_FILE)  # lands beside the config
-    except (errors.EntryNotFoundError, OSError):
-        return config  # most repositories have none
+    with suppress(errors.EntryNotFoundError, OSError):  # most repositories have none
+        download(QUANTISATION_FILE)  # it lands beside the config
     return config
 
 
 def _explained(error: Exception, repository: str, revision: str | None, similar_names: str) -> str:
+    """The message for a failed download, with its likeliest cause and the cure."""
     from huggingface_hub import constants, errors
 
     causes = (error, error.__cause__)

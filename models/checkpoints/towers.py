@@ -1,23 +1,38 @@
-"""Counts the parts of `data/towers.toml`. Its formulas are shipped; configs supply only numbers."""
+"""Counts the parameters of image towers and encoders' heads, by the sums in `data/towers.toml`."""
 
 import ast
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
 from ...data import FOLDER
 from ..base.errors import InputError
 from ..files import read_toml
-from .config import whole_number
+from .config import Config, whole_number
 
 _COUNTED = ("id2label", "deepstack_visual_indexes")  # lists that stand for their length
-_OPERATORS: dict[type, Callable[[int, int], int]] = {
+_OPERATORS: dict[type, Any] = {
     ast.Add: operator.add,
     ast.Mult: operator.mul,
     ast.FloorDiv: operator.floordiv,
     ast.Pow: operator.pow,
 }
+
+
+def tower_parameters(
+    config: Config, document: Mapping[str, Any], hidden: int
+) -> dict[str, int | None]:
+    """The parameters of each part beside the layers, or None for one that is not described."""
+    counts: dict[str, int | None] = {}
+    if isinstance(vision := document.get("vision_config"), dict):
+        counts["vision tower"] = _count(str(document.get("model_type")), {"text": hidden} | vision)
+    if document.get("audio_config"):
+        counts["audio tower"] = None
+    if not config.is_decoder:
+        classes = config.items("architectures") or [config.family["Encoder"]]
+        counts["head"] = _count(str(classes[0]).removeprefix("XLM"), config.values)
+    return counts
 
 
 @cache
@@ -26,28 +41,25 @@ def _parts() -> dict[str, dict[str, Any]]:
     return {name: part for key, part in written.items() for name in (key, *part.get("also", ()))}
 
 
-def part_parameters(name: str, values: Mapping[str, Any], text: int = 0) -> int | None:
-    """None for a part that is not described."""
+def _count(name: str, values: Mapping[str, Any]) -> int | None:
+    """The formula is shipped, and the part's config supplies only its numbers."""
     if (part := _parts().get(name)) is None:
         return None
-    known = (
-        {"text": text}
-        | part.get("defaults", {})
-        | {k: v for k, v in values.items() if v is not None}
-    )
+
+    def size(key: str) -> int:
+        if (value := values.get(key)) is None:
+            value = part.get("defaults", {}).get(key)
+        if isinstance(value, bool):
+            return value
+        if isinstance(value, list | dict) and key in _COUNTED:
+            return len(value)
+        if not value:
+            raise InputError(f"{key} of the {name} part is missing or 0. Add it.")
+        return whole_number(key, value)
 
     def evaluate(node: ast.expr) -> int:
         if isinstance(node, ast.BinOp):
-            return _OPERATORS[type(node.op)](evaluate(node.left), evaluate(node.right))
-        if not isinstance(node, ast.Name):
-            return int(ast.literal_eval(node))
-        value = known.get(node.id)
-        if isinstance(value, bool):
-            return int(value)
-        if isinstance(value, list | dict) and node.id in _COUNTED:
-            return len(value)
-        if not value:
-            raise InputError(f"{node.id} of the {name} part is missing or 0. Add it.")
-        return whole_number(node.id, value)
+            return int(_OPERATORS[type(node.op)](evaluate(node.left), evaluate(node.right)))
+        return size(node.id) if isinstance(node, ast.Name) else int(ast.literal_eval(node))
 
     return evaluate(ast.parse(f"({part['parameters']})", mode="eval").body)

@@ -1,1 +1,21 @@
-"""A language model as layers of block kinds, with its operators and sizes."""
+"""A language model as layers of blocks, with the weights, operators and state of each on one GPU.
+
+Nothing here knows a GPU, an engine or a model's name. Read `blocks.py` first, then
+`architecture.py`, which stacks blocks into a model, and `sizes.py`, which adds up their bytes.
+
+To add a block kind:
+
+1. Subclass `Block` as a frozen dataclass in `blocks.py`, or in a module of its own as
+   `recurrent.py` does. Override what applies to it; each method gives one GPU's share.
+   - `matrices` and `vector_parameters` give its weights. Its parameter count, its bytes in any
+     precision and its GEMMs follow from them.
+   - `operators` gives the work for a step's tokens, and `sequence_operators` the work that
+     grows with each sequence's length.
+   - `state` gives what a sequence keeps between steps: KV cache or recurrent state.
+   - `saved_activations` gives what training keeps for the backward pass.
+2. If tensor parallelism splits its heads, add it to `Mixer` in `architecture.py`.
+3. Build it from a config.json in `models/checkpoints/layers.py`, switch it on with a trait in
+   `data/families.toml`, and name its matrices' modules in `data/checkpoints.toml`.
+
+`tests/models/checkpoints/test_hf_reader.py` then checks its parameters against Transformers.
+"""

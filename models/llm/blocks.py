@@ -1,143 +1,173 @@
-"""Block kinds. Each gives one GPU's weights, operators and state, and knows no device."""
+"""The block kinds that a layer is made of: attention, MLPs, experts, norms and the embedding.
+
+A block gives one GPU's share of its weights, operators and state under a `ParallelConfig`. Sizes
+are counts of values, which a `Precision` turns into bytes. Token counts may be arrays, so that one
+call describes steps of many sizes.
+"""
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar, NamedTuple
-
-import numpy as np
 
 from ..base.dtypes import Matrix as Matrix
 from ..base.dtypes import Precision, value_bytes
 from ..base.ops import AttentionOp, Collective, Counts, Elementwise, Gemm, Moe, Op
 
-VOCABULARY_PADDING = 64
+_VOCABULARY_PADDING = 64  # vLLM pads the vocabulary to a multiple of this before it splits it
 
 
 @dataclass(frozen=True)
 class ParallelConfig:
-    """How a replica splits the model. `ep` spreads experts over the `tp` GPUs.
+    """How one replica splits the model over its `tp * pp` GPUs."""
 
-    `dp` splits those same GPUs into groups that each run all but the experts on their own tokens.
-    """
-
-    tp: int = 1
-    pp: int = 1
-    ep: int = 1
-    dp: int = 1
+    tp: int = 1  # the GPUs of each pipeline stage, which split its matrices
+    pp: int = 1  # pipeline stages
+    ep: int = 1  # the groups of those `tp` GPUs over which whole experts are spread
+    dp: int = 1  # the groups of those `tp` GPUs that run all but the experts on their own tokens
 
     @property
     def attention_tp(self) -> int:
-        """The GPUs that split attention."""
+        """The GPUs of one data-parallel group, which split attention and dense MLPs."""
         return self.tp // self.dp
 
     def per_rank(self, size: int) -> int:
-        """One rank's share. What does not divide is padded or, like a KV head, copied."""
+        """One GPU's share of a dimension. What does not divide is padded or, as KV heads are,
+        copied."""
         return -(-size * self.dp // self.tp)
 
 
 SINGLE_GPU = ParallelConfig()
 
 
-class BlockState(NamedTuple):
-    """The values that a sequence keeps in one block on one GPU."""
+class Sequences(NamedTuple):
+    """`batch` sequences that each add `new` tokens to `prefix` cached ones in one step."""
 
-    per_token: int = 0
-    windowed: bool = False
-    fixed: int = 0
-    matrix: int = 0  # of the fixed values, those of a recurrent layer's state matrix
+    batch: Counts
+    prefix: Counts
+    new: Counts = 1
+    decode: bool = False  # the step generates a token, and so runs the decode kernels
+
+
+class BlockState(NamedTuple):
+    """The values that one sequence keeps between steps, in one block on one GPU."""
+
+    per_token: int = 0  # the KV cache of each token
+    windowed: bool = False  # that cache covers only the tokens of a sliding window
+    fixed: int = 0  # recurrent state, which does not grow with the sequence
+    matrix: int = 0  # the part of `fixed` that is the state matrix, not the convolution's inputs
 
     def fixed_bytes(self, precision: Precision) -> float:
-        """Engines do not quantise recurrent state, and may keep its matrix in a wider type."""
+        """The bytes of recurrent state. Engines never quantise it, and may widen its matrix."""
         plain_bytes = max(value_bytes(precision.kv), 2)
         matrix_bytes = value_bytes(precision.state) if precision.state else plain_bytes
         return self.matrix * matrix_bytes + (self.fixed - self.matrix) * plain_bytes
 
 
 class SavedActivations(NamedTuple):
-    """The values that one token leaves for backward on one GPU, beside its products' inputs."""
+    """The values that one token leaves on one GPU for the backward pass, beside GEMM inputs."""
 
-    inner: int = 0
-    unfused: int = 0  # more, unless kernels are fused or compiled
-    score_heads: int = 0  # eager attention also keeps a row of scores for each
+    inner: int = 0  # those that any implementation keeps
+    unfused: int = 0  # more that are kept unless kernels are fused or compiled
+    score_heads: int = 0  # the heads for which eager attention keeps a row of scores
 
 
 @dataclass(frozen=True)
 class Block:
-    hidden: int
-    vector_role: ClassVar[str] = "norms"
+    """A part of a layer. By default it has no weights, does no work and keeps no state."""
+
+    hidden: int  # the width of the residual stream
+    vector_role: ClassVar[str] = "norms"  # the role under which its vector parameters are reported
 
     def matrices(self, parallel: ParallelConfig) -> list[Matrix]:
+        """One GPU's weight matrices, in the order in which a token meets them."""
         return []
 
-    def saved_activations(self, parallel: ParallelConfig) -> SavedActivations:
-        return SavedActivations()
-
     def vector_parameters(self, parallel: ParallelConfig) -> int:
-        """Parameters outside the matrices and their biases."""
+        """One GPU's parameters outside the matrices and their biases."""
         return 0
 
     def state(self, parallel: ParallelConfig) -> BlockState:
+        """What each sequence keeps on one GPU between steps."""
         return BlockState()
 
-    def operators(self, tokens: Counts, parallel: ParallelConfig, precision: Precision) -> list[Op]:
-        """The work that depends only on the number of tokens in a step."""
-        return [_product(matrix, tokens, precision) for matrix in self.matrices(parallel)]
+    def saved_activations(self, parallel: ParallelConfig) -> SavedActivations:
+        """What each token leaves on one GPU for the backward pass."""
+        return SavedActivations()
 
-    def pooled(self, tokens: Counts, parallel: ParallelConfig, precision: Precision) -> list[Op]:
-        """The work that data-parallel ranks do together, on the tokens of them all."""
+    def operators(self, tokens: Counts, parallel: ParallelConfig, precision: Precision) -> list[Op]:
+        """The work that depends only on a step's tokens: by default, a GEMM for each matrix."""
+        return [_gemm(matrix, tokens, precision) for matrix in self.matrices(parallel)]
+
+    def cross_dp_operators(
+        self, tokens: Counts, parallel: ParallelConfig, precision: Precision
+    ) -> list[Op]:
+        """The work that data-parallel attention groups do together, on the tokens of them all."""
+        return []
+
+    def sequence_operators(
+        self, sequences: Sequences, parallel: ParallelConfig, precision: Precision
+    ) -> list[Op]:
+        """The work that depends on each sequence's length or state, such as attention."""
         return []
 
     def attention(
         self,
         batch: Counts,
-        new: Counts | None,
+        new: Counts,
         prefix: Counts,
         parallel: ParallelConfig,
         precision: Precision,
     ) -> list[Op]:
-        """The work that depends on each sequence's length. `new` is None for a decode step."""
-        return []
+        """`sequence_operators` for a prefill."""
+        return self.sequence_operators(Sequences(batch, prefix, new), parallel, precision)
 
     @property
     def parameters(self) -> int:
-        matrices = sum(
-            m.copies * (m.inputs + m.bias) * m.outputs for m in self.matrices(SINGLE_GPU)
-        )
-        return matrices + self.vector_parameters(SINGLE_GPU)
+        """The parameters of the whole block, before it is split over GPUs."""
+        matrices = self.matrices(SINGLE_GPU)
+        in_matrices = sum(m.copies * (m.inputs + m.bias) * m.outputs for m in matrices)
+        return in_matrices + self.vector_parameters(SINGLE_GPU)
 
     @property
     def active_parameters(self) -> int:
+        """The parameters that one token uses."""
         return self.parameters
 
     def _all_reduce(self, tokens: Counts, parallel: ParallelConfig) -> list[Op]:
-        size_bytes, attention_tp = 2.0 * tokens * self.hidden, parallel.attention_tp
-        return [Collective("all_reduce", "all_reduce", size_bytes, attention_tp, False)] * (
-            attention_tp > 1
-        )
+        """The sum of the tensor-parallel ranks' 16-bit outputs, by the engine's own kernel."""
+        if parallel.attention_tp <= 1:
+            return []
+        size_bytes = 2.0 * tokens * self.hidden
+        return [
+            Collective("all_reduce", "all_reduce", size_bytes, parallel.attention_tp, nccl=False)
+        ]
 
 
-def _product(matrix: Matrix, tokens: Counts, precision: Precision) -> Gemm:
+def _gemm(matrix: Matrix, tokens: Counts, precision: Precision) -> Gemm:
     return Gemm(matrix.name, precision.of(matrix.role), tokens, matrix.inputs, matrix.outputs)
 
 
 @dataclass(frozen=True)
 class Norm(Block):
+    """RMSNorm or LayerNorm, which every GPU runs whole."""
+
     vectors: int = 1  # a weight, and for LayerNorm a bias
 
     def vector_parameters(self, parallel: ParallelConfig) -> int:
         return self.vectors * self.hidden
 
     def operators(self, tokens: Counts, parallel: ParallelConfig, precision: Precision) -> list[Op]:
-        """Fused with the residual sum, so two tensors come in and two go out."""
+        """The norm is fused with the residual sum, so it reads two tensors and writes two."""
         return [Elementwise("norm", precision.base, 4.0 * tokens * self.hidden)]
 
 
 @dataclass(frozen=True)
 class Tower(Block):
-    """An image encoder or a task's head: sized, but never timed."""
+    """An image encoder or a task's head. Its weights are counted, but its work is not timed."""
 
     vector_role: ClassVar[str] = "towers"
-    values: int
+    values: int  # all of its parameters
 
     def vector_parameters(self, parallel: ParallelConfig) -> int:
         return parallel.per_rank(self.values)
@@ -145,21 +175,22 @@ class Tower(Block):
 
 @dataclass(frozen=True)
 class Attention(Block):
-    """Multi-head, grouped-query or multi-query attention, over all tokens or a window."""
+    """Multi-head, grouped-query or multi-query attention, over all tokens or a sliding window."""
 
     heads: int
     kv_heads: int
     head_dim: int
-    window: int | None = None
+    window: int | None = None  # in tokens
     qkv_bias: bool = False
     output_bias: bool = False
-    qk_norm_values: int = 0
-    sinks: bool = False
+    qk_norm_values: int = 0  # the parameters of the norms on queries and keys
+    sinks: bool = False  # each head has a learned attention sink
     gated: bool = False  # the query projection also gives a gate on the output
     keys_are_values: bool = False  # one projection gives both, which are still cached apart
-    cached: bool = True
+    cached: bool = True  # an encoder keeps no KV cache
 
     def matrices(self, parallel: ParallelConfig) -> list[Matrix]:
+        """Engines fuse the query, key and value projections into one GEMM."""
         queries = parallel.per_rank(self.heads) * self.head_dim
         keys = parallel.per_rank(self.kv_heads) * self.head_dim
         projected = (1 + self.gated) * queries + (2 - self.keys_are_values) * keys
@@ -173,136 +204,144 @@ class Attention(Block):
 
     def state(self, parallel: ParallelConfig) -> BlockState:
         values = 2 * parallel.per_rank(self.kv_heads) * self.head_dim
-        return BlockState(values * self.cached, self.window is not None)
+        return BlockState(values * self.cached, windowed=self.window is not None)
 
     def saved_activations(self, parallel: ParallelConfig) -> SavedActivations:
-        """Queries, keys, values and the output. A norm on the first two keeps their inputs."""
+        """It saves queries, keys, values and the output. A QK norm saves its inputs too."""
         qkv, output = self.matrices(parallel)
-        normed = qkv.outputs * bool(self.qk_norm_values)
-        return SavedActivations(
-            qkv.outputs + output.inputs + normed, 2 * normed, parallel.per_rank(self.heads)
-        )
+        normed = qkv.outputs if self.qk_norm_values else 0
+        inner = qkv.outputs + output.inputs + normed
+        return SavedActivations(inner, 2 * normed, parallel.per_rank(self.heads))
 
     def operators(self, tokens: Counts, parallel: ParallelConfig, precision: Precision) -> list[Op]:
+        """The rotary embedding and the QK norm each read and write the projected values."""
         values = 2.0 * tokens * self.matrices(parallel)[0].outputs
-        passes = ["rotary", "qk_norm"] if self.qk_norm_values else ["rotary"]
+        kernels = ["rotary", "qk_norm"] if self.qk_norm_values else ["rotary"]
         return [
             *super().operators(tokens, parallel, precision),
-            *(Elementwise(name, precision.base, values) for name in passes),
+            *(Elementwise(name, precision.base, values) for name in kernels),
             *self._all_reduce(tokens, parallel),
         ]
 
-    def attention(
-        self,
-        batch: Counts,
-        new: Counts | None,
-        prefix: Counts,
-        parallel: ParallelConfig,
-        precision: Precision,
+    def sequence_operators(
+        self, sequences: Sequences, parallel: ParallelConfig, precision: Precision
     ) -> list[Op]:
         return [
             AttentionOp(
                 "window_attention" if self.window else "attention",
                 precision.base,
                 precision.kv,
-                decode=new is None,
-                batch=batch,
-                new=1 if new is None else new,
-                prefix=prefix,
+                **sequences._asdict(),
                 heads=parallel.per_rank(self.heads),
                 kv_heads=parallel.per_rank(self.kv_heads),
                 head_dim=self.head_dim,
                 value_dim=self.head_dim,
-                window=self.window or np.inf,
+                window=self.window or math.inf,
             )
         ]
 
 
 @dataclass(frozen=True)
 class LatentAttention(Block):
-    """Keys and values cached as one low-rank vector, which every GPU holds whole.
+    """Multi-head latent attention (MLA), as in DeepSeek-V2 and V3.
 
-    With `index_heads`, a light indexer scores all tokens and attention reads the best `window`.
+    A token's keys and values are cached as one low-rank vector, which every GPU holds whole. With
+    `index_heads`, a light indexer scores all tokens and attention reads the best `window` of them.
     """
 
     heads: int
-    query_rank: int | None
+    query_rank: int  # 0 where queries are projected from the hidden state directly
     latent_rank: int
-    key_dim: int
-    rotary_dim: int
+    key_dim: int  # the part of a head's key that has no rotary embedding
+    rotary_dim: int  # the part that has one, which all heads share
     value_dim: int
     index_heads: int = 0
     index_dim: int = 0
     window: int | None = None
-    bias: bool = False  # on the products to and from the hidden state
+    bias: bool = False  # on the GEMMs from and to the hidden state
 
     def matrices(self, parallel: ParallelConfig) -> list[Matrix]:
-        heads, query_rank = parallel.per_rank(self.heads), self.query_rank or 0
-        query_inputs = query_rank or self.hidden
-        sizes = {
-            "latent_down": (self.hidden, query_rank + self.latent_rank + self.rotary_dim),
+        heads = parallel.per_rank(self.heads)
+        query_inputs = self.query_rank or self.hidden
+        shapes = {
+            "latent_down": (self.hidden, self.query_rank + self.latent_rank + self.rotary_dim),
             "query_up": (query_inputs, heads * (self.key_dim + self.rotary_dim)),
             "latent_up": (self.latent_rank, heads * (self.key_dim + self.value_dim)),
             "attention_output": (heads * self.value_dim, self.hidden),
         }
         if self.index_heads:
-            sizes["index_query"] = (query_inputs, self.index_heads * self.index_dim)
-            sizes["index_key"] = (self.hidden, self.index_dim + self.index_heads)
+            shapes["index_query"] = (query_inputs, self.index_heads * self.index_dim)
+            shapes["index_key"] = (self.hidden, self.index_dim + self.index_heads)
         biased = ("latent_down", "attention_output") if self.bias else ()
         return [
-            Matrix(name, "attention", *size, bias=name in biased) for name, size in sizes.items()
+            Matrix(name, "attention", *shape, bias=name in biased) for name, shape in shapes.items()
         ]
 
     def vector_parameters(self, parallel: ParallelConfig) -> int:
-        return (self.query_rank or 0) + self.latent_rank + 2 * self.index_dim
+        """Both low-rank vectors have an RMSNorm, and the indexer's key has a LayerNorm."""
+        return self.query_rank + self.latent_rank + 2 * self.index_dim
 
     def state(self, parallel: ParallelConfig) -> BlockState:
         return BlockState(self.latent_rank + self.rotary_dim + self.index_dim)
 
     def saved_activations(self, parallel: ParallelConfig) -> SavedActivations:
+        """It saves the low-rank vectors, and each head's query, key, value and output."""
         heads = parallel.per_rank(self.heads)
         values = 2 * heads * (self.key_dim + self.rotary_dim + self.value_dim)
-        return SavedActivations(values + self.matrices(parallel)[0].outputs, 0, heads)
+        return SavedActivations(values + self.matrices(parallel)[0].outputs, score_heads=heads)
 
     def operators(self, tokens: Counts, parallel: ParallelConfig, precision: Precision) -> list[Op]:
-        down, up = self.matrices(parallel)[:2]
+        latent, query, *_ = self.matrices(parallel)
         return [
             *super().operators(tokens, parallel, precision),
-            Elementwise("latent_norm", precision.base, 2.0 * tokens * down.outputs),
-            Elementwise("rotary", precision.base, 2.0 * tokens * up.outputs),
+            Elementwise("latent_norm", precision.base, 2.0 * tokens * latent.outputs),
+            Elementwise("rotary", precision.base, 2.0 * tokens * query.outputs),
             *self._all_reduce(tokens, parallel),
         ]
 
-    def attention(
-        self,
-        batch: Counts,
-        new: Counts | None,
-        prefix: Counts,
-        parallel: ParallelConfig,
-        precision: Precision,
+    def sequence_operators(
+        self, sequences: Sequences, parallel: ParallelConfig, precision: Precision
     ) -> list[Op]:
-        """Decode attends to the latent itself; prefill first expands it for each head."""
-        heads, decode = parallel.per_rank(self.heads), new is None
-        common = (precision.base, precision.kv, decode, batch, 1 if new is None else new, prefix)
-        if decode:
-            shape = (heads, 1, self.latent_rank + self.rotary_dim, self.latent_rank)
-        else:
-            shape = (heads, heads, self.key_dim + self.rotary_dim, self.value_dim)
-        ops: list[Op] = [AttentionOp("attention", *common, *shape, self.window or np.inf, decode)]
-        if self.index_heads:
-            ops.append(AttentionOp("indexer", *common, self.index_heads, 1, self.index_dim, 0))
-        return ops
+        """Decode attends to the latent as one KV head; prefill first expands it for each head."""
+        attend = partial(
+            AttentionOp, dtype=precision.base, kv_dtype=precision.kv, **sequences._asdict()
+        )
+        heads = parallel.per_rank(self.heads)
+        decode = sequences.decode
+        attention = attend(
+            name="attention",
+            heads=heads,
+            kv_heads=1 if decode else heads,
+            head_dim=(self.latent_rank if decode else self.key_dim) + self.rotary_dim,
+            value_dim=self.latent_rank if decode else self.value_dim,
+            window=self.window or math.inf,
+            latent=decode,
+        )
+        if not self.index_heads:
+            return [attention]
+        return [
+            attention,
+            attend(
+                name="indexer",
+                heads=self.index_heads,
+                kv_heads=1,
+                head_dim=self.index_dim,
+                value_dim=0,
+            ),
+        ]
 
 
 @dataclass(frozen=True)
 class Mlp(Block):
-    width: int
-    gated: bool = True
+    """A dense feed-forward block, or the shared expert that runs beside routed ones."""
+
+    width: int  # the intermediate size
+    gated: bool = True  # it has a gate projection, as SwiGLU does
     bias: bool = False
-    role: str = "mlp"
+    role: str = "mlp"  # or "shared_experts"
 
     def matrices(self, parallel: ParallelConfig) -> list[Matrix]:
-        """Engines fuse the gate and the up projection into one product."""
+        """Engines fuse the gate and up projections into one GEMM."""
         width = parallel.per_rank(self.width)
         return [
             Matrix(f"{self.role}_up", self.role, self.hidden, (1 + self.gated) * width, self.bias),
@@ -310,7 +349,7 @@ class Mlp(Block):
         ]
 
     def saved_activations(self, parallel: ParallelConfig) -> SavedActivations:
-        """What went into the activation; unfused, also what came out, to be gated."""
+        """It saves the activation's inputs. An unfused gate saves the activation's output too."""
         width = parallel.per_rank(self.width)
         return SavedActivations((1 + self.gated) * width, self.gated * width)
 
@@ -326,33 +365,35 @@ class Mlp(Block):
 
 @dataclass(frozen=True)
 class Experts(Block):
-    width: int
+    """A mixture of experts: a router sends each token to `top_k` of `experts` MLPs."""
+
+    width: int  # the intermediate size of one expert
     experts: int
     top_k: int
     gated: bool = True
     bias: bool = False
-    shared_gate: bool = False  # one more router output, which weighs the shared expert
-    scaled: bool = False  # a learned scale for each expert
+    shared_gate: bool = False  # the router has one more output, which weighs the shared expert
+    scaled: bool = False  # each expert has a learned scale
 
     def matrices(self, parallel: ParallelConfig) -> list[Matrix]:
+        """Expert parallelism deals out whole experts. The `tp // ep` GPUs of a group split each."""
         width = math.ceil(self.width / max(1, parallel.tp // parallel.ep))
-        local = math.ceil(self.experts / parallel.ep)
+        local_experts = math.ceil(self.experts / parallel.ep)
         up_width = (1 + self.gated) * width
         return [
             Matrix("router", "router", self.hidden, self.experts + self.shared_gate, self.bias),
-            Matrix("experts_up", "experts", self.hidden, up_width, self.bias, local),
-            Matrix("experts_down", "experts", width, self.hidden, self.bias, local),
+            Matrix("experts_up", "experts", self.hidden, up_width, self.bias, local_experts),
+            Matrix("experts_down", "experts", width, self.hidden, self.bias, local_experts),
         ]
 
     def vector_parameters(self, parallel: ParallelConfig) -> int:
         return self.scaled * self.experts
 
     def saved_activations(self, parallel: ParallelConfig) -> SavedActivations:
-        """As an MLP for each chosen expert, whose output is kept to be weighted."""
+        """Each chosen expert saves what an MLP does, and its output, which the router weighs."""
         width = parallel.per_rank(self.width)
-        return SavedActivations(
-            self.top_k * ((1 + self.gated) * width + self.hidden), self.top_k * self.gated * width
-        )
+        inner = (1 + self.gated) * width + self.hidden
+        return SavedActivations(self.top_k * inner, self.top_k * self.gated * width)
 
     @property
     def active_parameters(self) -> int:
@@ -360,42 +401,56 @@ class Experts(Block):
         return self.parameters - (self.experts - self.top_k) * one_expert
 
     def operators(self, tokens: Counts, parallel: ParallelConfig, precision: Precision) -> list[Op]:
+        """Under data-parallel attention, the experts run in `cross_dp_operators` instead."""
         return [
-            _product(self.matrices(parallel)[0], tokens, precision),
-            *([self._experts(tokens, parallel, precision)] if parallel.dp == 1 else []),
+            _gemm(self.matrices(parallel)[0], tokens, precision),
+            *([self._moe(tokens, parallel, precision)] if parallel.dp == 1 else []),
             *self._all_reduce(tokens, parallel),
         ]
 
-    def pooled(self, tokens: Counts, parallel: ParallelConfig, precision: Precision) -> list[Op]:
-        """Tokens go to their own experts' GPUs, or to all GPUs where those are no more."""
+    def cross_dp_operators(
+        self, tokens: Counts, parallel: ParallelConfig, precision: Precision
+    ) -> list[Op]:
+        """Tokens are sent to the experts and back: to every GPU, or by all-to-all to just their own
+        experts' GPUs where those are fewer."""
         if parallel.dp == 1:
             return []
-        size_bytes, kinds = 2.0 * tokens * self.hidden, ("all_gather", "reduce_scatter")
+        size_bytes = 2.0 * tokens * self.hidden
+        kinds = ("all_gather", "reduce_scatter")
         if parallel.ep > self.top_k:
-            size_bytes, kinds = size_bytes * self.top_k / parallel.ep, ("all_to_all", "all_to_all")
+            size_bytes = size_bytes * self.top_k / parallel.ep
+            kinds = ("all_to_all", "all_to_all")
         exchanges = [Collective("dispatch", kind, size_bytes, parallel.tp) for kind in kinds]
-        return [self._experts(tokens, parallel, precision), *exchanges]
+        return [self._moe(tokens, parallel, precision), *exchanges]
 
-    def _experts(self, tokens: Counts, parallel: ParallelConfig, precision: Precision) -> Op:
-        shape = (tokens, self.hidden, self.matrices(parallel)[2].inputs, self.experts, self.top_k)
-        return Moe("experts", precision.of("experts"), *shape, parallel.ep, 2 + self.gated)
+    def _moe(self, tokens: Counts, parallel: ParallelConfig, precision: Precision) -> Moe:
+        """The grouped GEMMs of all the experts, as one operator."""
+        return Moe(
+            "experts",
+            precision.of("experts"),
+            m=tokens,
+            k=self.hidden,
+            n=self.matrices(parallel)[2].inputs,
+            experts=self.experts,
+            top_k=self.top_k,
+            ep=parallel.ep,
+            matrices=2 + self.gated,
+        )
 
 
 @dataclass(frozen=True)
 class Embedding(Block):
-    """The token table at the start and the output layer at the end, which may be one matrix."""
+    """The token table at the model's start and the output layer (LM head) at its end."""
 
     vocabulary: int
-    tied: bool = False
+    tied: bool = False  # the two are one matrix
     output_bias: bool = False
-    positions: int = 0
-
-    def _rows(self, parallel: ParallelConfig) -> int:
-        padding = VOCABULARY_PADDING if parallel.attention_tp > 1 else 1
-        return parallel.per_rank(math.ceil(self.vocabulary / padding) * padding)
+    positions: int = 0  # the rows of a learned position table
 
     def matrices(self, parallel: ParallelConfig) -> list[Matrix]:
-        rows = self._rows(parallel)
+        """The output layer comes first, then the table unless it is tied. Both split by rows."""
+        padding = _VOCABULARY_PADDING if parallel.attention_tp > 1 else 1
+        rows = parallel.per_rank(math.ceil(self.vocabulary / padding) * padding)
         output = Matrix("output", "output", self.hidden, rows, self.output_bias)
         return [output] if self.tied else [output, Matrix("table", "embedding", rows, self.hidden)]
 
@@ -403,17 +458,19 @@ class Embedding(Block):
         return self.positions * self.hidden
 
     def operators(self, tokens: Counts, parallel: ParallelConfig, precision: Precision) -> list[Op]:
+        """Every token is looked up. The output layer runs in `sampling_operators`."""
         lookup = Elementwise("embedding", precision.base, 2.0 * tokens * self.hidden)
         return [lookup, *self._all_reduce(tokens, parallel)]
 
-    def sampling(
-        self, sequences: Counts, parallel: ParallelConfig, precision: Precision
+    def sampling_operators(
+        self, batch: Counts, parallel: ParallelConfig, precision: Precision
     ) -> list[Op]:
-        """Only each sequence's last token needs logits. They are cast, normalised and drawn."""
-        logits = 1.0 * sequences * self.vocabulary
+        """Only the last token of each of `batch` sequences needs logits. They are gathered from the
+        ranks, cast, normalised and drawn from."""
+        logits = 1.0 * batch * self.vocabulary
         gather = Collective("gather_logits", "all_gather", 2 * logits, parallel.attention_tp)
         return [
-            _product(self.matrices(parallel)[0], sequences, precision),
+            _gemm(self.matrices(parallel)[0], batch, precision),
             *([gather] if parallel.attention_tp > 1 else []),
             Elementwise("sampling", "fp32", 4 * logits),
         ]

@@ -1,34 +1,45 @@
-"""The bytes of weights and of sequence state on each GPU of a layout."""
+"""The bytes of weights, KV cache and recurrent state on one GPU, before an engine pads them."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping
 from functools import lru_cache
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from ..base.dtypes import Precision, value_bytes
-from .architecture import Architecture
-from .blocks import Block, ParallelConfig, Tower
+from .architecture import Architecture, CountedBlocks, count_blocks
+from .blocks import ParallelConfig, Tower
+
+_TYPICAL_TOKENS = 2**14  # the length at which the stages' KV caches are compared
+
+
+def round_up(size: int, multiple: int) -> int:
+    """The least multiple of `multiple` that is not below `size`."""
+    return -(-size // multiple) * multiple
 
 
 class SequenceState(NamedTuple):
-    """The bytes that one sequence keeps on one GPU."""
+    """The bytes that one sequence keeps on one GPU, as a function of its length."""
 
-    full_bytes_per_token: float
-    windows: tuple[tuple[int, float], ...] = ()  # a length, and more bytes for each token up to it
+    full_bytes_per_token: float  # the KV cache of the layers that keep every token
+    # For the other layers: each window's length in tokens, and the bytes for each token up to it.
+    windows: tuple[tuple[int, float], ...] = ()
     fixed_bytes: float = 0  # recurrent state
 
     @property
     def token_bytes(self) -> float:
+        """The KV cache of one token, in a sequence that is shorter than every window."""
         return self.full_bytes_per_token + sum(each_bytes for _, each_bytes in self.windows)
 
     def size_bytes(self, tokens: int, block_tokens: int = 1) -> float:
-        """In whole blocks."""
+        """All that a sequence of `tokens` keeps, with its KV cache rounded up to whole blocks."""
         size_bytes = -(-tokens // block_tokens) * self.full_bytes_per_token
         for window, each_bytes in self.windows:
             size_bytes += -(-min(tokens, window) // block_tokens) * each_bytes
         return block_tokens * size_bytes + self.fixed_bytes
 
     def plus(self, other: "SequenceState") -> "SequenceState":
+        """The state of a sequence that runs in two models, such as a target and its draft."""
         return SequenceState(
             self.full_bytes_per_token + other.full_bytes_per_token,
             self.windows + other.windows,
@@ -37,83 +48,84 @@ class SequenceState(NamedTuple):
 
 
 class Stage(NamedTuple):
-    """One GPU of one pipeline stage."""
+    """What one GPU of one pipeline stage holds."""
 
     layers: range
-    blocks: tuple[tuple[Block, int], ...]  # of those layers, with counts
-    weights_by_role: Mapping[str, float]
-    weights_bytes: float
+    blocks: CountedBlocks  # of those layers
+    weights_by_role: Mapping[str, float]  # in bytes
     state: SequenceState
 
-
-def stage_layers(layers: int, pp: int) -> list[range]:
-    """As vLLM deals them: spare layers go to the stages before the last, which has the output."""
-    counts = [layers // pp + (2 <= pp - stage <= layers % pp + 1) for stage in range(pp)]
-    return [range(sum(counts[:stage]), sum(counts[: stage + 1])) for stage in range(pp)]
-
-
-def stages(
-    model: Architecture, parallel: ParallelConfig, precision: Precision
-) -> tuple[Stage, ...]:
-    return tuple(
-        _stage(model, parallel, precision, layers, index == 0, index == parallel.pp - 1)
-        for index, layers in enumerate(stage_layers(model.layers, parallel.pp))
-    )
+    @property
+    def weights_bytes(self) -> float:
+        """The weights of every role together."""
+        return sum(self.weights_by_role.values())
 
 
 @lru_cache(maxsize=1024)
-def fullest_stage(model: Architecture, parallel: ParallelConfig, precision: Precision) -> Stage:
-    """The most weights and the most state that any stage has, which is what must fit."""
-    each = stages(model, parallel, precision)
-    state = max((stage.state for stage in each), key=lambda state: state.size_bytes(2**14))
-    return max(each, key=lambda stage: stage.weights_bytes)._replace(state=state)
+def fullest_stage(
+    model: Architecture, parallel: ParallelConfig, precision: Precision, towers: bool = True
+) -> Stage:
+    """The most weights and the most state that any stage has, which is what each GPU must fit.
+
+    Without `towers`, the language model is loaded alone.
+    """
+    stages = [
+        _stage(model, parallel, precision, layers, towers)
+        for layers in _stage_layers(model.layers, parallel.pp)
+    ]
+    state = max((s.state for s in stages), key=lambda state: state.size_bytes(_TYPICAL_TOKENS))
+    return max(stages, key=lambda stage: stage.weights_bytes)._replace(state=state)
+
+
+def _stage_layers(layers: int, pp: int) -> list[range]:
+    """Deal layers as vLLM does: spare ones go to the stages just before the last, since that one
+    has the output layer."""
+    counts = (layers // pp + (2 <= pp - stage <= layers % pp + 1) for stage in range(pp))
+    return [range(*ends) for ends in pairwise(accumulate(counts, initial=0))]
 
 
 def _stage(
-    model: Architecture,
-    parallel: ParallelConfig,
-    precision: Precision,
-    layers: range,
-    first: bool,
-    last: bool,
+    model: Architecture, parallel: ParallelConfig, precision: Precision, layers: range, towers: bool
 ) -> Stage:
-    blocks: Counter[Block] = Counter()
-    for layer, repeats in Counter(model.stack[layers.start : layers.stop]).items():
-        for block in layer:
-            blocks[block] += repeats
+    is_first = layers.start == 0
+    is_last = layers.stop == model.layers
+    blocks = count_blocks(model.stack[index] for index in layers)
+    outer = [
+        (b, 1) for b in model.outer if (is_first and towers if isinstance(b, Tower) else is_last)
+    ]
     sizes: dict[str, float] = defaultdict(float)
     base_bytes = value_bytes(precision.base)
-    outer = [block for block in model.outer if (first if isinstance(block, Tower) else last)]
-    for block, count in (*blocks.items(), *((block, 1) for block in outer)):
+    for block, count in (*blocks, *outer):
         sizes[block.vector_role] += count * block.vector_parameters(parallel) * base_bytes
         for matrix in block.matrices(parallel):
             sizes[matrix.role] += count * precision.matrix_bytes(matrix)
+
+    # A quantised checkpoint may leave some matrices of some layers in the base type.
     plain = Precision(precision.base)
     for index, name in precision.spared:
         if index in layers:
-            for matrix in (
-                m for b in model.stack[index] for m in b.matrices(parallel) if m.name == name
-            ):
+            matrices = (m for block in model.stack[index] for m in block.matrices(parallel))
+            for matrix in (m for m in matrices if m.name == name):
                 sizes[matrix.role] += plain.matrix_bytes(matrix) - precision.matrix_bytes(matrix)
-    # A tied matrix is kept at both ends of a pipeline.
-    output, table = (model.embedding.matrices(parallel) * 2)[:2]
-    for matrix in {*[output] * last, *[table] * first}:
+
+    # A tied embedding is one matrix: a single stage holds it once, and a pipeline at both ends.
+    ends = model.embedding.matrices(parallel)
+    for matrix in {end for end, is_held in ((ends[0], is_last), (ends[-1], is_first)) if is_held}:
         sizes[matrix.role] += precision.matrix_bytes(matrix)
-    sizes["embedding"] += first * model.embedding.vector_parameters(parallel) * base_bytes
+    sizes["embedding"] += is_first * model.embedding.vector_parameters(parallel) * base_bytes
     by_role = {role: size * precision.stored_factor(role) for role, size in sizes.items() if size}
-    state = _state(blocks, parallel, precision, model.window)
-    return Stage(layers, tuple(blocks.items()), by_role, sum(by_role.values()), state)
+    return Stage(layers, blocks, by_role, _state(blocks, parallel, precision, model.window))
 
 
 def _state(
-    blocks: Mapping[Block, int], parallel: ParallelConfig, precision: Precision, window: int | None
+    blocks: CountedBlocks, parallel: ParallelConfig, precision: Precision, window: int | None
 ) -> SequenceState:
-    values = {False: 0, True: 0}
-    fixed_bytes = 0.0
-    for block, count in blocks.items():
-        state = block.state(parallel)
-        values[state.windowed] += count * state.per_token
-        fixed_bytes += count * state.fixed_bytes(precision)
-    each_bytes = value_bytes(precision.kv)
-    windows = ((window, values[True] * each_bytes),) if window and values[True] else ()
-    return SequenceState(values[False] * each_bytes, windows, fixed_bytes)
+    states = [(block.state(parallel), count) for block, count in blocks]
+    kv_bytes = value_bytes(precision.kv)
+    full_bytes = kv_bytes * sum(n * state.per_token for state, n in states if not state.windowed)
+    window_bytes = kv_bytes * sum(n * state.per_token for state, n in states if state.windowed)
+    return SequenceState(
+        full_bytes,
+        windows=((window, window_bytes),) if window and window_bytes else (),
+        fixed_bytes=sum(n * state.fixed_bytes(precision) for state, n in states),
+    )

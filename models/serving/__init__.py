@@ -1,1 +1,11 @@
-"""Serving engines, and the deployment that runs a model on one."""
+"""Serving engines, and the settings with which one of them runs a model.
+
+A `Deployment` (`deployment.py`) holds the options as the user gives them. `resolve` fills in the
+defaults of the engine's version (`engines.py`) and returns an `EngineConfig` (`engine_config.py`),
+which is all that the estimators and the simulator see of a replica. Start reading there, and go on
+to `operators.py`, which lists the work of one step.
+
+A fact about an engine is a key in `data/engines.toml` and a field of `Engine`. A user's option is a
+field of `Deployment`, or of a group in `mechanisms.py`; its spelling on an engine's command line
+goes in `planners/engines`.
+"""

@@ -1,4 +1,4 @@
-"""The CUDA graphs that an engine captures as it starts, which its limits decide."""
+"""The CUDA graphs that an engine captures as it starts. `docs/engines.md` gives the rules."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from .engines import Grid
 
 
 class Graphs(NamedTuple):
-    """The graphs for one kind of step. A step of more than `most_tokens` runs without one."""
+    """The graphs for one kind of step. A step of more than `max_tokens` runs without one."""
 
     max_tokens: int = 0
     sizes: tuple[int, ...] = ()  # in tokens, rising; empty where steps are not padded
@@ -38,84 +38,69 @@ class CapturedGraphs(NamedTuple):
 
 
 def captured_graphs(server: EngineConfig) -> CapturedGraphs:
-    """What the server's engine captures under its limits. `docs/engines.md` gives the rules."""
+    """The graphs that the engine captures under this replica's limits."""
     engine = server.engine
     if not engine.graph_tokens:
         return CapturedGraphs()
-    if engine.graph_batches:
-        captured = _by_gpu_memory(server)
+    prefill_tokens = min(server.limits.max_batched_tokens, engine.graph_tokens)
+    if engine.graph_batches:  # SGLang covers prompts up to its chunk size
+        decode = (
+            Graphs() if server.role == "prefill" else _decode_graphs(server, _sglang_batch(server))
+        )
+        prefill = _graphs(engine.prefill_graph_grid, prefill_tokens)
     elif engine.decode_graph_grid and not server.max_graph_tokens:
-        captured = _up_to_limits(server)
+        # On B200 and B300, vLLM covers each kind of step up to its own limit.
+        batch = min(_vllm_batch(server), engine.graph_tokens // server.decode_width)
+        decode = _decode_graphs(server, batch)
+        prefill = _graphs(engine.prefill_graph_grid, prefill_tokens, ends_exactly=True)
     else:
-        shared = _shared(server)
-        captured = CapturedGraphs(shared, shared)
-    if engine.graph_prefill and (engine.graph_prefill_images or not server.takes_images):
-        return captured
-    return CapturedGraphs(captured.decode)
+        decode = prefill = _shared_graphs(server)
+    has_prefill = engine.graph_prefill and (engine.graph_prefill_images or not server.takes_images)
+    return CapturedGraphs(decode, prefill if has_prefill else Graphs())
 
 
-def _shared(server: EngineConfig) -> Graphs:
+def _shared_graphs(server: EngineConfig) -> Graphs:
     """One set of sizes serves both kinds of step, as in vLLM on most GPUs."""
     engine = server.engine
     max_tokens = server.max_graph_tokens or engine.graph_tokens
     if not engine.graph_grid:
         return Graphs(max_tokens)
     if engine.graphs_per_sequence and not server.max_graph_tokens:
-        decode_tokens = _sequences(server) * server.decode_width
+        decode_tokens = _vllm_batch(server) * server.decode_width
         max_tokens = min(max_tokens, engine.graphs_per_sequence * decode_tokens)
     budget = server.limits.max_batched_tokens
-    if budget <= max_tokens:
-        return _graphs([*_sizes(engine.graph_grid, budget), budget])
-    return _graphs(_sizes(engine.graph_grid, max_tokens))
+    return _graphs(engine.graph_grid, min(budget, max_tokens), ends_exactly=budget <= max_tokens)
 
 
-def _up_to_limits(server: EngineConfig) -> CapturedGraphs:
-    """Each kind of step is covered up to its own limit, as in vLLM on B200 and B300."""
-    engine = server.engine
-    sequences = min(_sequences(server), engine.graph_tokens // server.decode_width)
-    tokens = min(server.limits.max_batched_tokens, engine.graph_tokens)
-    prefill = _graphs([*_sizes(engine.prefill_graph_grid, tokens), tokens])
-    return CapturedGraphs(_decode_graphs(server, sequences), prefill)
+def _vllm_batch(server: EngineConfig) -> int:
+    """The limit on sequences that vLLM is started with."""
+    usual_sequences, _ = server.engine.default_limits(server.device, server.offline)
+    return server.given_num_seqs or min(usual_sequences, server.limits.max_batched_tokens)
 
 
-def _by_gpu_memory(server: EngineConfig) -> CapturedGraphs:
-    """SGLang covers prompts up to its chunk, and by default decodes up to a batch for the GPU."""
-    engine = server.engine
-    tokens = min(server.limits.max_batched_tokens, engine.graph_tokens)
-    prefill = _graphs(_sizes(engine.prefill_graph_grid, tokens))
-    if server.role == "prefill":
-        return CapturedGraphs(prefill=prefill)
+def _sglang_batch(server: EngineConfig) -> int:
+    """The sequences of SGLang's largest decode graph, which by default the GPU's memory decides."""
     if server.max_graph_tokens:
-        sequences = max(server.max_graph_tokens // server.decode_width, 1)
-    elif server.given_num_seqs and engine.graphs_follow_limit:
-        sequences = server.given_num_seqs
-    else:
-        memory_gib = server.device.memory_mib / 1024
-        _, narrow, wide = next(row for row in engine.graph_batches if memory_gib >= row[0])
-        sequences = narrow if server.parallel.tp < 4 else wide
-    return CapturedGraphs(_decode_graphs(server, sequences), prefill)
+        return max(server.max_graph_tokens // server.decode_width, 1)
+    if server.given_num_seqs and server.engine.graphs_follow_limit:
+        return server.given_num_seqs
+    memory_gib = server.device.memory_mib / 1024
+    _, narrow, wide = next(row for row in server.engine.graph_batches if memory_gib >= row[0])
+    return narrow if server.parallel.tp < 4 else wide
 
 
-def _sequences(server: EngineConfig) -> int:
-    """The limit on sequences that the engine is started with."""
-    usual = server.engine.default_limits(server.device, server.offline).max_num_seqs
-    return server.given_num_seqs or min(usual, server.limits.max_batched_tokens)
+def _decode_graphs(server: EngineConfig, batch: int) -> Graphs:
+    """The decode grid counts sequences, each of which brings its draft tokens."""
+    batches = _graphs(server.engine.decode_graph_grid, batch, ends_exactly=True).sizes
+    return Graphs(batch * server.decode_width, tuple(n * server.decode_width for n in batches))
 
 
-def _decode_graphs(server: EngineConfig, sequences: int) -> Graphs:
-    batches = [*_sizes(server.engine.decode_graph_grid, sequences), sequences]
-    return _graphs([batch * server.decode_width for batch in batches])
-
-
-def _sizes(grid: Grid, most: int) -> list[int]:
-    """The grid's sizes up to `most`. Its last stride goes on past its last row."""
-    sizes: list[int] = []
+def _graphs(grid: Grid, limit: int, ends_exactly: bool = False) -> Graphs:
+    """The grid's sizes up to `limit`, and with `ends_exactly` that size too. The grid's last stride
+    goes on past its last row."""
+    sizes = {limit} if ends_exactly else set()
     start = 0
-    for end, stride in (*grid, (most, grid[-1][1])):
-        sizes += range((start // stride + 1) * stride, min(end, most) + 1, stride)
+    for end, stride in (*grid, (limit, grid[-1][1])):
+        sizes.update(range((start // stride + 1) * stride, min(end, limit) + 1, stride))
         start = end
-    return sizes
-
-
-def _graphs(sizes: list[int]) -> Graphs:
-    return Graphs(max(sizes, default=0), tuple(sorted(set(sizes))))
+    return Graphs(max(sizes, default=0), tuple(sorted(sizes)))

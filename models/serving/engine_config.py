@@ -1,32 +1,26 @@
-"""One replica with nothing left to default, and the operators and bytes that follow from it."""
+"""One replica of a serving engine with every default filled in, and the bytes that it loads."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple
 
-from ..base.dtypes import LAYER_ROLES, Precision
-from ..base.ops import AttentionOp, Collective, Counts, Gemm, Moe, Op
+from ..base.dtypes import LAYER_ROLES, Precision, value_bytes
+from ..base.ops import Counts, Gemm
 from ..hardware.devices import Device
 from ..hardware.tiers import Tier, load_tier
 from ..llm.architecture import Architecture, CountedOps
 from ..llm.blocks import ParallelConfig
 from ..llm.sizes import SequenceState, Stage, fullest_stage
-from .allocation import (
-    LayerGroups,
-    adapter_slot_bytes,
-    in_split_pools,
-    with_padded_experts,
-    without_windows,
-)
+from . import allocation
 from .engines import Engine, SchedulerConfig
 from .mechanisms import Mechanisms
 from .placement import OffloadedWeights
-from .retention import View
 
 
 class Throttle(NamedTuple):
-    """Shares of a GPU's rated power, and of its boost clock."""
+    """The shares of its rated power and of its boost clock to which a GPU is held."""
 
     power_limit: float = 1.0
     clock: float = 1.0
@@ -37,23 +31,26 @@ UNTHROTTLED = Throttle()
 
 @dataclass(frozen=True)
 class EngineConfig:
-    """Operators and bytes are those of one GPU, and `limits` those of one attention rank."""
+    """A model, a GPU type, an engine and its settings. `resolve` makes one from a `Deployment`.
+
+    Bytes are those of one GPU of the fullest pipeline stage, unless a docstring says otherwise.
+    """
 
     architecture: Architecture
     device: Device
     parallel: ParallelConfig
-    precision: Precision
+    precision: Precision  # as the engine loads the model
     engine: Engine
-    limits: SchedulerConfig
-    context: int
-    kv_cache_tokens: int | None = None
-    offline: bool = False  # called as a library: it has other limits, and no front end
+    limits: SchedulerConfig  # of each data-parallel attention group
+    context: int  # the longest request in tokens, which vLLM calls max_model_len
+    kv_cache_tokens: int | None = None  # the KV pool's size, where the user fixes it
+    offline: bool = False  # the engine runs as a library, with other limits and no HTTP front end
     throttle: Throttle = UNTHROTTLED
     mechanisms: Mechanisms = Mechanisms()
-    draft: "EngineConfig | None" = None
-    has_adapters: bool = False
-    role: str | None = None  # prefill or decode, where the two have pools of their own
-    # What the engine is told as it starts. Some of its rules turn on whether a flag is given.
+    draft: "EngineConfig | None" = None  # the model or head that drafts speculative tokens
+    has_adapters: bool = False  # requests name LoRA adapters
+    role: str | None = None  # prefill or decode, where the two are disaggregated
+    # What the user gave, since some of an engine's rules turn on whether a flag is set at all.
     given_num_seqs: int | None = None
     max_graph_tokens: int | None = None
     is_context_given: bool = False
@@ -61,16 +58,17 @@ class EngineConfig:
 
     @property
     def gpus(self) -> int:
+        """The GPUs of the replica."""
         return self.parallel.tp * self.parallel.pp
 
     @property
     def power_limit_w(self) -> float:
-        """Of all its GPUs."""
+        """The power limit of all its GPUs together."""
         return self.gpus * self.device.tdp_w * self.throttle.power_limit
 
     @property
     def decode_width(self) -> int:
-        """The tokens that each decoding sequence puts in a step."""
+        """The tokens that each decoding sequence puts in a step: its own, and any draft tokens."""
         return 1 + self.mechanisms.generation.draft_tokens
 
     @property
@@ -80,66 +78,11 @@ class EngineConfig:
 
     @property
     def caches_prefixes(self) -> bool:
-        """Whether the pool is laid out for a prefix cache. One that only decodes is not."""
+        """Whether the KV pool is laid out for a prefix cache. A decode-only replica's is not."""
         return bool(self.mechanisms.cache.prefix_caching) and self.role != "decode"
 
-    @cached_property
-    def stage(self) -> Stage:
-        """The fullest pipeline stage, with its weights as the engine loads them."""
-        model = self.architecture
-        if model.takes_images and not self.takes_images and self.engine.skips_tower:
-            model = model.without_towers
-        stage = fullest_stage(model, self.parallel, self.precision)
-        return with_padded_experts(stage, self.parallel, self.precision, self.engine.mxfp4_padding)
-
-    @cached_property
-    def offloaded(self) -> OffloadedWeights:
-        return self.mechanisms.placement.weights(self.stage, self.architecture.layers)
-
-    @property
-    def weights_bytes(self) -> float:
-        """That stay on the GPU."""
-        own_bytes = self.stage.weights_bytes - self.offloaded.stored_bytes
-        if not self.draft:
-            return own_bytes
-        is_head = self.mechanisms.generation.draft_model is None  # it borrows both ends
-        roles = self.draft.stage.weights_by_role
-        lent_bytes = is_head * (roles.get("embedding", 0) + roles.get("output", 0))
-        return own_bytes + self.draft.stage.weights_bytes - lent_bytes
-
-    @cached_property
-    def layer_groups(self) -> LayerGroups:
-        """How an engine that groups layers lays out this model's cache."""
-        return LayerGroups(self.architecture, self.parallel, self.precision)
-
-    @cached_property
-    def stored_state(self) -> SequenceState:
-        """What a sequence stores in this engine, before any padding or retention policy."""
-        state = self.stage.state
-        # A pool for windowed layers exists only beside one for full layers.
-        lacks_window_pool = self.engine.window_ratio and not state.full_bytes_per_token
-        return without_windows(state) if self.engine.keeps_windows or lacks_window_pool else state
-
-    @property
-    def splits_pool(self) -> bool:
-        """Whether windowed layers get a fixed share of the pool. With a given limit on sequences
-        and no prefix cache, SGLang gives them just what they need."""
-        is_by_need = self.given_num_seqs and not self.caches_prefixes
-        return bool(self.engine.window_ratio and self.stored_state.windows and not is_by_need)
-
-    @cached_property
-    def state(self) -> SequenceState:
-        """What a sequence takes from the engine's pools."""
-        state = self.stored_state
-        if self.engine.groups_layers:
-            state = self.layer_groups.padded(state, self.engine.block_tokens)
-        if self.splits_pool:
-            state = in_split_pools(state, self.engine.window_ratio)
-        state = self.mechanisms.retention.kept(state)
-        return state.plus(self.draft.state) if self.draft else state
-
     def tier(self, name: str | None = None) -> Tier:
-        """By default the one that takes whatever is offloaded."""
+        """A memory tier beside the GPU: by default, the one that takes whatever is offloaded."""
         placement = self.mechanisms.placement
         shorthands = (
             (placement.offload_tier, "cache_gib", self.mechanisms.cache.kv_offload_gib),
@@ -148,95 +91,113 @@ class EngineConfig:
         given = tuple((tier, key, value) for tier, key, value in shorthands if value is not None)
         return load_tier(name or placement.offload_tier, self.device, placement.tiers + given)
 
-    def token_operators(self, tokens: Counts) -> CountedOps:
-        """The work that depends only on the tokens of one attention rank."""
-        ops = self.architecture.token_operators(tokens, self.parallel, self.precision)
-        ops = [(self._as_run(op), count) for op, count in ops]
-        ops += self._adapter_operators(tokens) + self._stage_transfers(tokens)
-        return ops + (self.draft.token_operators(tokens) if self.draft else [])
+    # Weights
 
-    def cross_dp_operators(self, tokens: Counts) -> CountedOps:
-        """The work that data-parallel ranks do together, on the tokens of them all."""
-        ops = self.architecture.cross_dp_operators(tokens, self.parallel, self.precision)
-        ops = [(self._as_run(op), count) for op, count in ops]
-        return ops + (self.draft.cross_dp_operators(tokens) if self.draft else [])
+    @cached_property
+    def stage(self) -> Stage:
+        """The fullest pipeline stage, with its weights as the engine loads them."""
+        model = self.architecture
+        skips_tower = model.takes_images and not self.takes_images and self.engine.skips_tower
+        stage = fullest_stage(model, self.parallel, self.precision, towers=not skips_tower)
+        padding = self.engine.mxfp4_padding
+        return allocation.with_padded_experts(stage, self.parallel, self.precision, padding)
 
-    def sampling_operators(self, sequences: Counts) -> CountedOps:
-        return self.architecture.sampling_operators(sequences, self.parallel, self.precision)
+    @cached_property
+    def offloaded(self) -> OffloadedWeights:
+        """The part of the stage's weights that lies in the offload tier."""
+        return self.mechanisms.placement.weights(self.stage, self.architecture.layers)
 
-    def attention_operators(self, batch: Counts, new: Counts | None, prefix: Counts) -> CountedOps:
-        """The work of each sequence. `new` is None for a decode step."""
-        if new is not None:
-            ops = self._attention(batch, new, prefix, self.mechanisms.retention.kept_views())
-            return ops + (self.draft.attention_operators(batch, new, prefix) if self.draft else [])
-        placement, retention = self.mechanisms.placement, self.mechanisms.retention
-        views = retention.read_views()
-        if share := placement.kv_offload_share:  # reads are then sparse only in the tier
-            fetched = 0 if placement.computes("attention") else share
-            views = _weighed(retention.kept_views(), 1 - share) + _weighed(views, fetched)
-        return self._attention(batch, None, prefix, views) + self._drafting(batch, prefix)
+    @property
+    def weights_bytes(self) -> float:
+        """The weights that stay on the GPU, the draft's included."""
+        own_bytes = self.stage.weights_bytes - self.offloaded.stored_bytes
+        if not self.draft:
+            return own_bytes
+        # A draft head, unlike a draft model, borrows the target's embedding and output layer.
+        is_head = self.mechanisms.generation.draft_model is None
+        roles = self.draft.stage.weights_by_role
+        borrowed_bytes = is_head * (roles.get("embedding", 0) + roles.get("output", 0))
+        return own_bytes + self.draft.stage.weights_bytes - borrowed_bytes
 
-    def offloaded_reads(self, prefix: Counts, decode: bool) -> CountedOps:
-        """One sequence's attention to the part of its cache that lies in a tier."""
-        retention = self.mechanisms.retention
-        views = retention.read_views() if decode else retention.kept_views()
-        share = self.mechanisms.placement.kv_offload_share
-        ops = self._attention(1, None, prefix, _weighed(views, share))
-        return [(op, count) for op, count in ops if isinstance(op, AttentionOp)]
+    # KV cache and recurrent state
+
+    @cached_property
+    def stored_state(self) -> SequenceState:
+        """What a sequence stores in this engine, before any padding or KV cache budget."""
+        state = self.stage.state
+        # SGLang has a pool for windowed layers only beside one for full layers.
+        lacks_window_pool = self.engine.window_ratio and not state.full_bytes_per_token
+        if self.engine.keeps_windows or lacks_window_pool:
+            return SequenceState(state.token_bytes, fixed_bytes=state.fixed_bytes)
+        return state
+
+    @cached_property
+    def state(self) -> SequenceState:
+        """What a sequence takes from the engine's pools: padded, budgeted, and with the draft's."""
+        state = self.stored_state
+        if self.engine.groups_layers:
+            state = self.layer_groups.padded(state, self.engine.block_tokens)
+        if self.splits_pool:
+            state = allocation.in_split_pools(state, self.engine.window_ratio)
+        state = self.mechanisms.retention.kept(state)
+        return state.plus(self.draft.state) if self.draft else state
+
+    @cached_property
+    def layer_groups(self) -> allocation.LayerGroups:
+        """How vLLM's hybrid KV cache manager lays out this model's layers."""
+        return allocation.LayerGroups(self.architecture, self.parallel, self.precision)
+
+    @property
+    def splits_pool(self) -> bool:
+        """Whether windowed layers get a fixed share of the pool, as they do in SGLang.
+
+        With a given limit on sequences and no prefix cache, it gives them just what they need.
+        """
+        is_by_need = self.given_num_seqs and not self.caches_prefixes
+        return bool(self.engine.window_ratio and self.stored_state.windows and not is_by_need)
+
+    @cached_property
+    def kv_gpu_share(self) -> float:
+        """The share of a running request's KV cache that is on the GPU."""
+        return self.mechanisms.placement.kv_gpu_share(self.architecture, self.parallel)
 
     @cached_property
     def knots(self) -> tuple[int, ...]:
-        """The lengths at which a sequence's cache, or what a step reads of it, stops growing."""
+        """The lengths in tokens at which a sequence's cache, or what a step reads of it, stops
+        growing in some layers. Bytes and times are linear in the length between these knots."""
         retention = self.mechanisms.retention
-        views = (*retention.kept_views(), *retention.read_views())
-        found = {v.knot(w) for v in views for w in (self.architecture.window or math.inf, math.inf)}
-        found.update(self.draft.knots if self.draft else ())
-        return tuple(sorted(int(knot) for knot in found - {math.inf}))
+        views = retention.kept_views() + retention.read_views()
+        windows = (self.architecture.window or math.inf, math.inf)
+        knots = {view.knot(window) for view in views for window in windows}
+        knots.update(self.draft.knots if self.draft else ())
+        return tuple(sorted(map(int, knots - {math.inf})))
 
-    def _attention(
-        self, batch: Counts, new: Counts | None, prefix: Counts, views: list[View]
-    ) -> CountedOps:
-        ops: CountedOps = []
-        layout = (self.parallel, self.precision)
-        queries = 1 + self.mechanisms.generation.draft_tokens * (new is None)
-        for op, count in self.architecture.attention_operators(batch, new, prefix, *layout):
-            if not isinstance(op := self._as_run(op), AttentionOp):
-                ops.append((op, count))
-                continue
-            # Draft tokens are checked as more query heads, since they read the same cache.
-            for weight, share, max_tokens in views:
-                window = min(float(op.window), max_tokens)
-                seen = replace(op, heads=op.heads * queries, prefix=prefix * share, window=window)
-                ops.append((seen, count * weight))
-        return ops
+    # LoRA adapters
 
-    def _drafting(self, batch: Counts, prefix: Counts) -> CountedOps:
-        """The draft's first pass takes in the step's tokens, and so counts with those."""
-        if not (draft := self.draft):
-            return []
-        passes = self.mechanisms.generation.draft_tokens
-        every = draft.attention_operators(batch, None, prefix) + draft.sampling_operators(batch)
-        later = draft.token_operators(batch) + draft.cross_dp_operators(batch * draft.parallel.dp)
-        return [(op, n * passes) for op, n in every] + [(op, n * (passes - 1)) for op, n in later]
+    def adapter_operators(self, tokens: Counts) -> CountedOps:
+        """The GEMMs of one adapter on `tokens`, or none where requests name no adapter.
 
-    def _adapter_operators(self, tokens: Counts) -> CountedOps:
-        """As if the whole batch had one adapter. Each further one adds only its bytes."""
+        A step is timed as if its whole batch had one adapter. Each further one adds only its bytes.
+        """
         if not self.has_adapters:
             return []
-        variants, base, ops = self.mechanisms.variants, self.precision.base, CountedOps()
+        rank = self.mechanisms.variants.adapter_rank
+        delta_dtype = self.mechanisms.variants.delta_dtype
+        dtype = delta_dtype or self.precision.base
+        ops: CountedOps = []
         for block, count in self.architecture.blocks:
-            for _, role, inputs, outputs, _, copies in block.matrices(self.parallel):
-                if role not in LAYER_ROLES or copies > 1:  # routed experts are left as they are
-                    continue
-                rank, delta = variants.adapter_rank, variants.delta_dtype
-                shapes = [(inputs, outputs)] if delta else [(inputs, rank), (rank, outputs)]
-                ops += [(Gemm("adapter", delta or base, tokens, *each), count) for each in shapes]
+            for m in block.matrices(self.parallel):
+                if m.role in LAYER_ROLES and m.copies == 1:  # routed experts are left as they are
+                    widths = (m.inputs, m.outputs) if delta_dtype else (m.inputs, rank, m.outputs)
+                    ops += [
+                        (Gemm("adapter", dtype, tokens, k, n), count) for k, n in pairwise(widths)
+                    ]
         return ops
 
     @cached_property
     def adapter_bytes(self) -> int:
-        """Of one adapter, in all the stages."""
-        return round(sum(float(op.bytes_moved) * n for op, n in self._adapter_operators(0)))
+        """One adapter's weights, summed over one GPU of each stage."""
+        return round(sum(float(op.bytes_moved) * count for op, count in self.adapter_operators(0)))
 
     @property
     def adapter_slots(self) -> int:
@@ -245,45 +206,41 @@ class EngineConfig:
 
     @property
     def adapter_slots_bytes(self) -> float:
-        """The room that those slots take on one GPU."""
+        """The room that those slots take, at the next rank that the engine supports."""
         if not self.adapter_slots:
             return 0
         rank = self.mechanisms.variants.adapter_rank
         rank = min((each for each in self.engine.adapter_ranks if each >= rank), default=rank)
-        return self.adapter_slots * adapter_slot_bytes(
-            self.stage, self.parallel, self.precision, rank
-        )
+        values = rank * allocation.adapter_slot_values(self.stage, self.parallel)
+        return self.adapter_slots * values * value_bytes(self.precision.base)
 
-    def _stage_transfers(self, tokens: Counts) -> CountedOps:
-        """Each GPU sends its share of the hidden state on, which is a gather between two."""
-        size_bytes = 4.0 * tokens * self.architecture.embedding.hidden / self.parallel.attention_tp
-        node_gpus = max(self.device.link_domain_gpus or self.device.gpus_per_node, self.parallel.tp)
-        in_one_host = self.device.gpus_per_node == 1  # such cards are put side by side
-        crossings = 0 if in_one_host else min((self.gpus - 1) // node_gpus, self.parallel.pp - 1)
-        counts = {False: self.parallel.pp - 1 - crossings, True: crossings}
-        return [
-            (Collective("stage_transfer", "all_gather", size_bytes, 2, across_nodes=far), count)
-            for far, count in counts.items()
-            if count
-        ]
+    # Step operators
 
-    def _as_run(self, op: Op) -> Op:
-        engine = self.engine
-        if isinstance(op, Moe):
-            skew = self.mechanisms.parallelism.expert_skew or op.skew
-            return replace(op, looped=engine.loops_experts, skew=skew)
-        if not isinstance(op, AttentionOp):
-            return op
-        is_ungrouped = op.decode and not op.latent and self.device.vendor in engine.ungrouped_on
-        kv_heads = op.heads if is_ungrouped else op.kv_heads
-        return replace(
-            op, eager=engine.eager_attention, copied=engine.copies_cache, kv_heads=kv_heads
-        )
+    def token_operators(self, tokens: Counts) -> CountedOps:
+        from . import operators
+
+        return operators.token_operators(self, tokens)
+
+    def cross_dp_operators(self, tokens: Counts) -> CountedOps:
+        from . import operators
+
+        return operators.cross_dp_operators(self, tokens)
+
+    def sampling_operators(self, batch: Counts) -> CountedOps:
+        from . import operators
+
+        return operators.sampling_operators(self, batch)
+
+    def attention_operators(self, batch: Counts, new: Counts | None, prefix: Counts) -> CountedOps:
+        from . import operators
+
+        return operators.attention_operators(self, batch, new, prefix)
+
+    def offloaded_reads(self, prefix: Counts, decode: bool) -> CountedOps:
+        from . import operators
+
+        return operators.offloaded_reads(self, prefix, decode)
 
     def __str__(self) -> str:
         weights = f"{self.architecture.name} ({self.precision.weight_dtype})"
         return f"{weights} on {self.gpus} x {self.device.id}"
-
-
-def _weighed(views: list[View], weight: float) -> list[View]:
-    return [view._replace(weight=view.weight * weight) for view in views if weight]

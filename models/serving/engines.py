@@ -1,4 +1,4 @@
-"""Serving engines as data, by version."""
+"""The defaults and rules of each serving engine, by version, from `data/engines.toml`."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -17,50 +17,54 @@ UNKNOWN_VERSION = "unknown"
 _SPELLINGS = {"tensorrt-llm": "trtllm", "llamacpp": "llama.cpp", "llama-cpp": "llama.cpp"}
 _CONDITIONS = ("gpu", "model_type", "source", "latent_heads", "layout")
 
-Grid = Sequence[Sequence[int]]  # rows of a largest size, and the stride up to it
+Grid = Sequence[Sequence[int]]  # each row has a largest size, and the stride up to it
 
 
 class SchedulerConfig(NamedTuple):
+    """The most sequences and the most tokens that one step may have."""
+
     max_num_seqs: int
     max_batched_tokens: int
 
 
 @dataclass(frozen=True)
 class Engine:
-    """`data/engines.toml` explains the fields."""
+    """One version of one engine. The head of `data/engines.toml` explains every field."""
 
     name: str
     version: str
-    pool: str
-    memory_fraction: float  # 0 where the engine works it out
-    block_tokens: int
-    limits: list[list[int]]
-    chunked: bool
-    graph_tokens: int
     generation: str = ""
     only_one_on: tuple[str, ...] = ()
+    where: tuple[Mapping[str, Any], ...] = ()
+
+    # Scheduling
+    limits: Sequence[Sequence[int]] = ()
     small_limits: tuple[str, ...] = ()
-    graphs_in_pool: bool = False
+    splits_by_layer: bool = False
+    pass_tokens: int = 0
+    chunked: bool = False
+    prefill_first: bool = False
+    reserve_output: bool = False
+    projects_peak: bool = False
+    lookahead_steps: int = 0
+    prefix_caching: bool = False
+    prefetch_depth: int = 1
+    compute_in_tier: str = "none"
+
+    # Kernels
     eager_attention: bool = False
     ungrouped_on: tuple[str, ...] = ()
     copies_cache: bool = False
     loops_experts: bool = False
-    splits_by_layer: bool = False
-    host_embedding: bool = False
     expands_weights: bool = False
-    prefill_first: bool = False
-    reserve_output: bool = False
-    lookahead_steps: int = 0
-    projects_peak: bool = False
-    pass_tokens: int = 0
-    prefix_caching: bool = False
-    prefetch_depth: int = 1
-    compute_in_tier: str = "none"
     fp32_as: str = "fp32"
     avoids_fp16: bool = False
     state_dtype: str | None = None
     mxfp4_padding: Sequence[int] = ()
     mxfp4_workspace: bool = True
+
+    # CUDA graphs
+    graph_tokens: int = 0
     graphs_per_sequence: int = 0
     graph_grid: Grid = ()
     graph_prefill: bool = False
@@ -69,7 +73,14 @@ class Engine:
     decode_graph_grid: Grid = ()
     graph_batches: Sequence[Sequence[int]] = ()
     graphs_follow_limit: bool = False
+
+    # Memory
+    pool: str = "none"
+    memory_fraction: float = 1.0  # 0 where the engine works it out
+    block_tokens: int = 1
     margin_gib: float = 0
+    graphs_in_pool: bool = False
+    host_embedding: bool = False
     sorts_logits: bool = False
     long_context_factor: float = 1
     adapter_ranks: Sequence[int] = ()
@@ -85,7 +96,6 @@ class Engine:
     images: bool = True
     skips_tower: bool = False
     image_cache_mib: float = 0
-    where: tuple[Mapping[str, Any], ...] = ()
 
     def adapted(self, source: str = "", **facts: Collection[object]) -> "Engine":
         """The engine with the `where` tables applied that match a deployment.
@@ -96,7 +106,7 @@ class Engine:
         def matches(key: str, values: list[Any]) -> bool:
             if key == "source":
                 return any(part in source.lower() for part in values)
-            return not set(values).isdisjoint(facts.get(key, ()))
+            return any(fact in values for fact in facts.get(key, ()))
 
         settings: dict[str, Any] = {}
         for table in self.where:
@@ -106,8 +116,9 @@ class Engine:
         return replace(self, where=(), **settings)
 
     def default_limits(self, device: Device, offline: bool = False) -> SchedulerConfig:
-        small = device.id.startswith(tuple(self.small_limits))
-        memory_gib = 0 if small else max(0, device.memory_bytes / GIB)
+        """The limits that the engine chooses on this GPU, as a server or `offline` as a library."""
+        is_small = device.id.startswith(tuple(self.small_limits))
+        memory_gib = 0 if is_small else max(0, device.memory_bytes / GIB)
         _, sequences, *tokens = next(row for row in self.limits if memory_gib >= row[0])
         return SchedulerConfig(sequences, tokens[offline])
 
@@ -118,13 +129,13 @@ def _releases() -> dict[str, list[dict[str, Any]]]:
 
 
 def version_key(version: str) -> tuple[int, ...]:
-    """The release's numbers, without marks such as rc3. Empty where there are none."""
+    """A release's three numbers, without marks such as rc3. It is empty where there are none."""
     found = re.search(r"\d{1,9}(?:\.\d{1,9}){0,2}", version)
-    return tuple([*map(int, found[0].split(".")), 0, 0][:3]) if found else ()
+    return (*map(int, found[0].split(".")), 0, 0)[:3] if found else ()
 
 
 def engine_name(name: str) -> str | None:
-    """The catalogue's spelling, or None for an engine that it lacks."""
+    """The catalogue's spelling of an engine's name, or None for an engine that it lacks."""
     name = _SPELLINGS.get(name.lower(), name.lower())
     return name if name in _releases() else None
 
@@ -133,22 +144,21 @@ def engine_name(name: str) -> str | None:
 def load_engine(
     name: str = DEFAULT_ENGINE, version: str | None = None, architecture: str = ""
 ) -> Engine:
-    """No version means the newest. An unknown one schedules as the newest does, and is of its
-    generation if no other runs on a GPU of this architecture."""
+    """An engine with the settings of every release up to `version`, by default the newest.
+
+    The version "unknown" schedules as the newest does. It counts as of the newest generation only
+    if no older one runs on a GPU of this `architecture`.
+    """
     name = engine_name(name) or name
     check_choice("engine", name, _releases())
-    first, *later = _releases()[name]
     wanted = version_key(version or "")
     if version and version != UNKNOWN_VERSION and not wanted:
         raise InputError(f"--engine-version {version!r} is no version. Write it like 0.11.2.")
-    settings = dict(first)
-    tables = list(first.get("where", ()))
-    for release in later:
-        if not wanted or version_key(release["version"]) <= wanted:
-            settings |= release
-            tables += release.get("where", ())
-    settings["where"] = tuple(tables)
+    settings: dict[str, Any] = {"where": ()}
+    for index, release in enumerate(_releases()[name]):
+        if index == 0 or not wanted or version_key(release["version"]) <= wanted:
+            settings |= release | {"where": (*settings["where"], *release.get("where", ()))}
     engine = Engine(name, **settings)
     version = version or engine.version or UNKNOWN_VERSION
-    is_told = version != UNKNOWN_VERSION or architecture in engine.only_one_on
-    return replace(engine, version=version, generation=engine.generation * is_told)
+    is_known = version != UNKNOWN_VERSION or architecture in engine.only_one_on
+    return replace(engine, version=version, generation=engine.generation if is_known else "")

@@ -1,4 +1,4 @@
-"""Which tensors lie outside the GPU while it runs, and how they reach it."""
+"""Offload: which weights and KV cache lie outside the GPU while it runs, and how they reach it."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from ..llm.architecture import Architecture
 from ..llm.blocks import Attention, ParallelConfig
 from ..llm.sizes import Stage
 
-MIN_TOKENS_TO_FETCH = 32  # a larger step computes on the GPU wherever its weights lie
+MIN_TOKENS_TO_FETCH = 32  # a step of this many tokens computes on the GPU, wherever its weights lie
 _BLOCKS_PER_HEAD = 16  # assumed: a head's cache moves in this many pieces
 OFFLOADS = (
     "weights_offload_share",
@@ -22,47 +22,55 @@ OFFLOADS = (
 
 
 class OffloadedWeights(NamedTuple):
-    """Bytes of one GPU."""
+    """The weights of one GPU that lie in the offload tier."""
 
-    dense_share: float  # of what every step reads
-    dense_bytes: float
-    expert_bytes: float
-    stored_bytes: float  # those, and the token table's share
-    buffer_bytes: float  # on the GPU, for the layers in transit
+    dense_share: float  # the offloaded share of the weights that every step reads
+    dense_bytes: float  # the size of that share
+    expert_bytes: float  # of routed experts, which a step reads only as its tokens need them
+    stored_bytes: float  # both of those, and the offloaded part of the token table
+    buffer_bytes: float  # the room on the GPU for the layers in transit
 
 
 @dataclass(frozen=True)
 class Placement(OptionGroup):
-    offload_tier: str = chosen("host", TIERS, "host, peer, cxl, nvme or remote.")
-    weights_offload_share: float = ranged(
-        0, number, "SHARE", 0, 1, "The share of the weights kept there."
+    """The options that move weights or running requests' KV cache to another memory tier."""
+
+    title = "Offload"
+
+    offload_tier: str = chosen(
+        "host", TIERS, "The tier that takes what is offloaded: host, peer, cxl, nvme or remote."
     )
-    weights_offload_gib: float = ranged(0, number, "GIB", 0, 10**6, "Or so much of each GPU's.")
+    weights_offload_share: float = ranged(
+        0, number, "SHARE", 0, 1, "The share of the weights that is offloaded."
+    )
+    weights_offload_gib: float = ranged(
+        0, number, "GIB", 0, 10**6, "The weights that each GPU offloads."
+    )
     gpu_layers: int | None = ranged(
-        None, count, "N", 0, 10**4, "Or all but these layers, as llama.cpp's -ngl."
+        None, count, "N", 0, 10**4, "Offload all but this many layers, as llama.cpp's -ngl does."
     )
     experts_offload_share: float = ranged(
-        0, number, "SHARE", 0, 1, "The share of the experts kept there."
+        0, number, "SHARE", 0, 1, "The share of the experts that is offloaded."
     )
     kv_offload_share: float = ranged(
-        0, number, "SHARE", 0, 1, "The share of running requests' cache kept there."
+        0, number, "SHARE", 0, 1, "The share of running requests' KV cache that is offloaded."
     )
     offload_unit: str = chosen(
-        "layer", ("layer", "head", "block"), "The cache moves by layer, head or block."
+        "layer", ("layer", "head", "block"), "The KV cache moves by layer, head or block."
     )
     prefetch_depth: int | None = ranged(
-        None, count, "N", 0, 1024, "Units fetched ahead; with 0, nothing overlaps."
+        None, count, "N", 0, 1024, "The units that are fetched ahead. With 0, nothing overlaps."
     )
     transit_compression: float = ranged(
-        1, number, "RATIO", 1, 100, "Weights and cache shrink this much on links."
+        1, number, "RATIO", 1, 100, "Weights and KV cache shrink by this ratio on links."
     )
     compute_in_tier: str | None = chosen(
         None,
         ("none", "attention", "weights", "both"),
-        "Compute attention, weights or both where they lie, or none.",
+        "What is computed in the offload tier: attention, weights, both or none.",
     )
     host_bandwidth_gb_s: float | None = ranged(
-        None, number, "GB_S", 0.1, 10**5, "The peak of the host's memory."
+        None, number, "GB_S", 0.1, 10**5, "The peak bandwidth of the host's memory."
     )
     tiers: TierEdits = freeform((), parse_tier_edits, None, "")
 
@@ -71,45 +79,54 @@ class Placement(OptionGroup):
         self.exclude(*OFFLOADS[:3])
 
     def computes(self, what: str) -> bool:
+        """Whether the tier's own processor works on offloaded "attention", or on "weights"."""
         return self.compute_in_tier in (what, "both")
 
     @property
     def units_on_gpu(self) -> int:
-        """The one in use, and those fetched ahead."""
+        """The layers or pieces of cache that need a buffer: one in use, and those fetched ahead."""
         return 2 if self.prefetch_depth is None else self.prefetch_depth + 1
 
-    def weights(self, stage: Stage, layers: int) -> OffloadedWeights:
-        """`layers` are those of the whole model."""
+    def weights(self, stage: Stage, model_layers: int) -> OffloadedWeights:
+        """What one GPU of this stage offloads."""
         roles = stage.weights_by_role
-        experts, output = roles.get("experts", 0), roles.get("output", 0)
-        dense = stage.weights_bytes - experts - roles.get("embedding", 0)
-        share = self.weights_offload_share or min(
-            self.weights_offload_gib * GIB / max(stage.weights_bytes, 1), 1
-        )
-        dense_bytes, table_bytes = share * dense, share * roles.get("embedding", 0)
-        if self.gpu_layers is not None and self.gpu_layers <= layers:
-            share = 1 - self.gpu_layers / layers
-            dense_bytes = share * (dense - output) + output
-        expert_bytes = max(share, self.experts_offload_share) * experts
-        layer_bytes = (dense * bool(share) + experts * bool(expert_bytes)) / (
-            len(stage.layers) or 1
-        )
+        all_experts_bytes = roles.get("experts", 0)
+        output_bytes = roles.get("output", 0)
+        table_bytes = roles.get("embedding", 0)
+        all_dense_bytes = stage.weights_bytes - all_experts_bytes - table_bytes
+        if self.gpu_layers is not None and self.gpu_layers <= model_layers:
+            # llama.cpp counts the output layer as one more, after all the others.
+            share = 1 - self.gpu_layers / model_layers
+            dense_bytes = share * (all_dense_bytes - output_bytes) + output_bytes
+            table_bytes = 0
+        else:
+            gib_share = min(self.weights_offload_gib * GIB / max(stage.weights_bytes, 1), 1)
+            share = self.weights_offload_share or gib_share
+            dense_bytes = share * all_dense_bytes
+        expert_bytes = max(share, self.experts_offload_share) * all_experts_bytes
         moved_bytes = dense_bytes + expert_bytes
-        buffer_bytes = min(self.units_on_gpu * layer_bytes, moved_bytes)
-        sizes = (dense_bytes, expert_bytes, moved_bytes + table_bytes, buffer_bytes)
-        return OffloadedWeights(dense_bytes / max(dense, 1), *sizes)
+        # A buffer takes a whole layer of each kind of weight that is offloaded at all.
+        buffered_bytes = all_dense_bytes * bool(share) + all_experts_bytes * bool(expert_bytes)
+        layer_bytes = buffered_bytes / (len(stage.layers) or 1)
+        return OffloadedWeights(
+            dense_bytes / max(all_dense_bytes, 1),
+            dense_bytes,
+            expert_bytes,
+            stored_bytes=moved_bytes + share * table_bytes,
+            buffer_bytes=min(self.units_on_gpu * layer_bytes, moved_bytes),
+        )
 
     def kv_units(self, model: Architecture, parallel: ParallelConfig) -> int:
-        """How many pieces one GPU's cache moves in."""
-        heads = [parallel.per_rank(b.kv_heads) for b, _ in model.blocks if isinstance(b, Attention)]
-        each = {"layer": 1, "head": min(heads, default=1)}
-        each["block"] = each["head"] * _BLOCKS_PER_HEAD
-        return max(model.layers // parallel.pp, 1) * each[self.offload_unit]
+        """The number of pieces in which one GPU's KV cache moves."""
+        attentions = (block for block, _ in model.blocks if isinstance(block, Attention))
+        heads = min((parallel.per_rank(block.kv_heads) for block in attentions), default=1)
+        per_layer = {"layer": 1, "head": heads, "block": heads * _BLOCKS_PER_HEAD}
+        return max(model.layers // parallel.pp, 1) * per_layer[self.offload_unit]
 
     def kv_gpu_share(self, model: Architecture, parallel: ParallelConfig) -> float:
-        """Of a running request's cache: what stays, and the units in transit."""
+        """The share of a running request's KV cache on the GPU, the units in transit included."""
         if not self.kv_offload_share:
             return 1
-        units = 1 if self.computes("attention") else self.units_on_gpu  # the one being written
-        in_transit = units / self.kv_units(model, parallel)
-        return min(1 - self.kv_offload_share + in_transit, 1)
+        # Where the tier computes attention, the GPU holds only the unit that it is writing.
+        units = 1 if self.computes("attention") else self.units_on_gpu
+        return min(1 - self.kv_offload_share + units / self.kv_units(model, parallel), 1)

@@ -153,10 +153,10 @@ def test_a_gguf_files_kv_heads_override_its_familys_one(gguf_file):
 
 def test_ggml_block_sizes_equal_llama_cpps():
     gguf = pytest.importorskip("gguf")
-    from roofcast.models.checkpoints.gguf import _TENSOR_TYPES
+    from roofcast.models.checkpoints.gguf import gguf_tables
 
-    for number, (name, *sizes) in _TENSOR_TYPES.items():
-        assert tuple(sizes) == gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType(number)], name
+    for number, (name, *sizes) in gguf_tables()["tensor_types"].items():
+        assert tuple(sizes) == gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType(int(number))], name
 
 
 def test_a_gguf_file_cut_or_damaged_anywhere_gets_a_message(gguf_file, write):

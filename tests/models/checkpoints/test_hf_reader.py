@@ -209,7 +209,8 @@ def test_operators_have_the_flops_that_torch_counts():
     with FlopCounterMode(display=False) as counter:
         module(torch.zeros(2, 50, dtype=torch.long), logits_to_keep=1)
     model, layout = read_config(LLAMA, "", ""), (SINGLE_GPU, Precision())
-    ops = model.token_operators(100, *layout) + model.sampling_operators(2, *layout)
+    ops = [(op, n) for block, n in model.all_blocks for op in block.operators(100, *layout)]
+    ops += [(op, 1) for op in model.embedding.sampling_operators(2, *layout)]
     assert (
         sum(n * op.flops for op, n in ops) == counter.get_flop_counts()["Global"][torch.ops.aten.mm]
     )
