@@ -1,13 +1,17 @@
-"""What an engine keeps on each GPU, and the KV pool that remains."""
+"""The one model of inference memory: what an engine keeps on each GPU, and its KV pool.
+
+`server_memory` counts what an engine takes for itself, `kv_pool` turns the rest into a pool, and
+`batch_memory` says what a given batch needs. An engine may have no pool and allocate each batch as
+it comes, as Transformers does. A model with no engine at all is sized as such an engine.
+"""
 
 import math
 from typing import NamedTuple
 
-from ...models.base.dtypes import Precision, value_bytes
+from ...models.base.dtypes import value_bytes
 from ...models.base.errors import DoesNotFitError
 from ...models.base.units import GIB, MIB, gib
-from ...models.llm.architecture import Architecture
-from ...models.llm.blocks import Experts, ParallelConfig
+from ...models.llm.blocks import Experts
 from ...models.llm.sizes import SequenceState
 from ...models.records.calibration import Calibration, EngineFootprint
 from ...models.serving.cuda_graphs import captured_graphs
@@ -15,68 +19,85 @@ from ...models.serving.engine_config import EngineConfig
 from .memory_sglang import state_pool, static_fraction
 
 CUDA_CONTEXT_BYTES = 0.5 * GIB  # assumed; a pool sized from total memory does not see it
+_LIVE_HIDDEN_STATES = 6  # the residual, its norm, the projections, and the block's output
+_PLAIN_LOGIT_BYTES = 6  # with no engine's sampler: a 16-bit logit, and its 32-bit copy
 _SORT_BYTES = 2 * (4 + 8)  # for each logit: a radix sort's two buffers of values and of indices
 # The calibration's graph memory is that of vLLM's usual graphs: 51 sizes for each kind of step.
 _USUAL_GRAPHS = 102
 _USUAL_GRAPH_TOKENS = 512
-_LIVE_HIDDEN_STATES = 6  # the residual, its norm, the projections, and the block's output
 
 
 class EngineMemory(NamedTuple):
-    """Bytes on each GPU."""
+    """The bytes that an engine takes on each GPU beside its KV pool, as vLLM's log lists them."""
 
-    weights: float
-    activations: float
-    runtime: float
-    graphs: float
-    tables: float  # of rotations and adapters' slots, less any weights that stay on the host
+    weights: float  # with the buffers for offloaded layers
+    activations: float  # at the peak of the largest step, which is the one that engines profile
+    runtime: float  # memory outside PyTorch's allocator, such as NCCL's buffers
+    graphs: float  # CUDA graphs
+    tables: float  # the rotary table and LoRA slots, less any weights that stay on the host
 
 
-def forward_bytes(model: Architecture, parallel: ParallelConfig, precision: Precision) -> float:
-    """For each token, the peak of a pass without gradients, which comes in the widest block."""
-    widest = 0
-    for block, _ in model.blocks:
-        if matrices := block.matrices(parallel):
-            copies = block.top_k if isinstance(block, Experts) else 1
-            widest = max(widest, copies * (sum(m.outputs for m in matrices) + matrices[-1].inputs))
-    return (widest + _LIVE_HIDDEN_STATES * model.embedding.hidden) * value_bytes(precision.base)
+def server_memory(server: EngineConfig, calibration: Calibration) -> EngineMemory:
+    """What the engine takes for itself, with the calibration's constants."""
+    return engine_memory(server, EngineFootprint(**calibration.footprint))
 
 
 def engine_memory(server: EngineConfig, footprint: EngineFootprint) -> EngineMemory:
-    model, parallel, precision, engine = (
-        server.architecture,
-        server.parallel,
-        server.precision,
-        server.engine,
-    )
-    stage, (sequences, tokens) = server.stage, server.limits
-    tokens = min(tokens, engine.pass_tokens or tokens)
-    base_bytes = value_bytes(precision.base)
-    # Expert kernels keep a workspace for a full step's rows, also while the sampler runs.
-    experts = [block for block, _ in model.blocks if isinstance(block, Experts)]
-    rows = max((b.top_k * (b.matrices(parallel)[1].outputs + b.hidden) for b in experts), default=0)
-    rows = rows * parallel.dp // parallel.ep if parallel.dp > 1 else rows
-    if precision.of("experts") == "mxfp4" and not engine.mxfp4_workspace:
-        rows = 0
+    """What the engine takes for itself, with these constants, which `refit` varies."""
+    engine = server.engine
+    model = server.architecture
+    sequences, tokens = server.limits
     if engine.pool == "none":  # it reserves nothing, so its limit on sequences costs no room
         sequences = 1
     elif engine.pool == "static":  # it warms up only the batches that it captures
         sequences = min(sequences, max(captured_graphs(server).decode.max_tokens, 1))
     logit_bytes = footprint.logit_bytes + (_SORT_BYTES if engine.sorts_logits else 0)
-    sampling_bytes = sequences * model.embedding.vocabulary * logit_bytes
-    table_bytes = model.rotary_values * base_bytes
+    sampler_bytes = sequences * model.embedding.vocabulary * logit_bytes
+    tokens = _pass_tokens(server, tokens)
+    table_bytes = model.rotary_values * value_bytes(server.precision.base)
     if engine.host_embedding:  # llama.cpp, which also computes rotations as it goes
-        table_bytes = -stage.weights_by_role.get("embedding", 0)
+        table_bytes = -server.stage.weights_by_role.get("embedding", 0)
     return EngineMemory(
         weights=server.weights_bytes + server.offloaded.buffer_bytes,
         activations=max(
-            tokens * forward_bytes(model, parallel, precision),
-            sampling_bytes + tokens * rows * base_bytes,
+            tokens * _forward_bytes(server),
+            sampler_bytes + tokens * _expert_workspace_bytes(server),
         ),
-        runtime=footprint.runtime_bytes + footprint.collective_bytes * (parallel.tp > 1),
+        runtime=footprint.runtime_bytes + footprint.collective_bytes * (server.parallel.tp > 1),
         graphs=_graph_bytes(server, footprint),
         tables=table_bytes + server.adapter_slots_bytes,
     )
+
+
+def _pass_tokens(server: EngineConfig, step_tokens: int) -> int:
+    """The tokens of a step that go through the model at once."""
+    return min(step_tokens, server.engine.pass_tokens or step_tokens)
+
+
+def _forward_bytes(server: EngineConfig) -> float:
+    """One token's activations at the peak of a forward pass, which comes in the widest block."""
+    model = server.architecture
+    widest = 0
+    for block, _ in model.blocks:
+        if matrices := block.matrices(server.parallel):
+            copies = block.top_k if isinstance(block, Experts) else 1
+            widest = max(widest, copies * (sum(m.outputs for m in matrices) + matrices[-1].inputs))
+    values = widest + _LIVE_HIDDEN_STATES * model.embedding.hidden
+    return values * value_bytes(server.precision.base)
+
+
+def _expert_workspace_bytes(server: EngineConfig) -> float:
+    """One token's part of the expert kernels' workspace, which stays while the sampler runs."""
+    parallel = server.parallel
+    if server.precision.of("experts") == "mxfp4" and not server.engine.mxfp4_workspace:
+        return 0
+    experts = (block for block, _ in server.architecture.blocks if isinstance(block, Experts))
+    values = max(
+        (b.top_k * (b.matrices(parallel)[1].outputs + b.hidden) for b in experts), default=0
+    )
+    if parallel.dp > 1:  # a GPU gets every group's tokens, but only those for its own experts
+        values = values * parallel.dp // parallel.ep
+    return values * value_bytes(server.precision.base)
 
 
 def _graph_bytes(server: EngineConfig, footprint: EngineFootprint) -> float:
@@ -88,63 +109,70 @@ def _graph_bytes(server: EngineConfig, footprint: EngineFootprint) -> float:
     count = len(graphs.decode.sizes) + len(graphs.prefill.sizes)
     if not count:  # the engine does not say which sizes it captures
         return footprint.graph_bytes + layers_bytes
-    more_tokens = max(graphs.max_tokens - _USUAL_GRAPH_TOKENS, 0)
-    more_bytes = more_tokens * forward_bytes(server.architecture, server.parallel, server.precision)
+    more_bytes = max(graphs.max_tokens - _USUAL_GRAPH_TOKENS, 0) * _forward_bytes(server)
     return footprint.graph_bytes + layers_bytes * count / _USUAL_GRAPHS + more_bytes
 
 
-def server_memory(server: EngineConfig, calibration: Calibration) -> EngineMemory:
-    return engine_memory(server, EngineFootprint(**calibration.footprint))
+def free_bytes(server: EngineConfig, memory: EngineMemory) -> float:
+    """What is left of a GPU once the engine has loaded and warmed up."""
+    return server.device.memory_bytes - sum(memory) - CUDA_CONTEXT_BYTES
 
 
-def pool_bytes(server: EngineConfig, memory: EngineMemory) -> float:
-    """Negative where the engine cannot start. `data/engines.toml` names the rules."""
-    engine, total = server.engine, server.device.memory_bytes
-    loaded = memory.weights + memory.tables + memory.runtime
-    if engine.pool == "total":
-        taken = loaded + memory.activations + memory.graphs * engine.graphs_in_pool
-        return engine.memory_fraction * total - taken
-    if engine.pool == "static":
-        static_bytes = static_fraction(server) * (total - memory.runtime - CUDA_CONTEXT_BYTES)
-        image_bytes = engine.image_cache_mib * MIB if server.takes_images else 0
-        return static_bytes - memory.weights - memory.tables - image_bytes
-    free_bytes = total - sum(memory) - CUDA_CONTEXT_BYTES
-    if engine.pool in ("free", "none"):
-        return engine.memory_fraction * free_bytes - engine.margin_gib * GIB
-    # The margin guards the device, so it takes nothing from a fraction that leaves as much free.
-    margin_bytes = max(engine.margin_gib * GIB, 0.75 * memory.activations)
-    return min(engine.memory_fraction * total - sum(memory), free_bytes - margin_bytes)
+def _pool_bytes(server: EngineConfig, memory: EngineMemory) -> float:
+    """The GPU memory that the engine gives its pools, which is negative where it cannot start.
+
+    `data/engines.toml` explains each rule, under `pool`.
+    """
+    engine = server.engine
+    total_bytes = server.device.memory_bytes
+    match engine.pool:
+        case "total":
+            taken_bytes = memory.weights + memory.tables + memory.runtime + memory.activations
+            taken_bytes += memory.graphs * engine.graphs_in_pool
+            return engine.memory_fraction * total_bytes - taken_bytes
+        case "static":
+            static_bytes = static_fraction(server) * (
+                total_bytes - memory.runtime - CUDA_CONTEXT_BYTES
+            )
+            image_bytes = engine.image_cache_mib * MIB * server.takes_images
+            return static_bytes - memory.weights - memory.tables - image_bytes
+        case "extensible":
+            # The margin guards the device, so a fraction that leaves as much free loses nothing.
+            margin_bytes = max(engine.margin_gib * GIB, 0.75 * memory.activations)
+            fraction_bytes = engine.memory_fraction * total_bytes - sum(memory)
+            return min(fraction_bytes, free_bytes(server, memory) - margin_bytes)
+    return engine.memory_fraction * free_bytes(server, memory) - engine.margin_gib * GIB
 
 
 class KvPool(NamedTuple):
-    """The cache on one GPU, and what a sequence takes from it."""
+    """The KV cache of one GPU, and what a sequence takes from it."""
 
     size_bytes: int
     block_tokens: int
     state: SequenceState
     in_flight_tokens: int = 0  # of a prompt, which windowed layers hold beside their window
-    state_copies: int = 1  # of its recurrent state, that a request may hold at once
-    # Where recurrent state has a pool of its own: its size, and the requests that it seats.
+    state_copies: int = 1  # of its recurrent state, which a request may hold at once
+    # Where recurrent state has a pool of its own: its size, and the requests that it has slots for.
     state_pool_bytes: int = 0
     sequence_slots: int | None = None
+    min_bytes: float = 0  # the size below which the engine refuses to start, whatever the batch
 
     @property
     def tokens(self) -> int:
-        """How many it holds, in sequences shorter than any window. 0 if none is ever cached."""
+        """The tokens that it holds of sequences shorter than any window, or 0 with no KV cache."""
         block_bytes = self.state.token_bytes * self.block_tokens
-        return max(0, int(block_bytes and self.size_bytes // block_bytes)) * self.block_tokens
+        blocks = int(self.size_bytes // block_bytes) if block_bytes else 0
+        return max(blocks, 0) * self.block_tokens
 
     def sequence_bytes(self, tokens: int) -> float:
+        """What a sequence of `tokens` holds while it decodes."""
         return self.state.size_bytes(tokens, self.block_tokens)
 
     def prefill_bytes(self, tokens: int) -> float:
-        """The most that a sequence holds, which is while its prompt runs."""
-        windows = tuple(
-            (window + self.in_flight_tokens, size) for window, size in self.state.windows
-        )
-        state = SequenceState(
-            self.state.full_bytes_per_token, windows, self.state.fixed_bytes * self.state_copies
-        )
+        """The most that a sequence of `tokens` holds, which is while its prompt runs."""
+        full_bytes, windows, fixed_bytes = self.state
+        windows = tuple((window + self.in_flight_tokens, size) for window, size in windows)
+        state = SequenceState(full_bytes, windows, fixed_bytes * self.state_copies)
         return state.size_bytes(tokens, self.block_tokens)
 
     def batch_bytes(self, batch: int, tokens: int) -> float:
@@ -152,7 +180,7 @@ class KvPool(NamedTuple):
         size_bytes = (batch - 1) * self.sequence_bytes(tokens) + self.prefill_bytes(tokens)
         if self.sequence_slots is None or batch <= self.sequence_slots:
             return size_bytes
-        # The two pools grow in proportion.
+        # More slots need a larger pool of recurrent state, and the two pools grow in proportion.
         return max(size_bytes, abs(self.size_bytes) * (1 + batch) / (1 + self.sequence_slots))
 
     def sequences(self, tokens: int) -> int:
@@ -165,29 +193,28 @@ class KvPool(NamedTuple):
 def kv_pool(
     server: EngineConfig, calibration: Calibration, sharers: int = 1, gpu_bytes: float | None = None
 ) -> KvPool:
-    """With an offloaded cache, the size counts both parts. `sharers` replicas pool one tier.
+    """The pool that the engine makes, whose size may be negative. `require_pool` checks it.
 
-    `gpu_bytes` replaces what the engine would leave.
+    With an offloaded cache, the size counts both parts, and `sharers` replicas may share the tier.
+    `gpu_bytes` replaces the GPU memory that the engine would give to its pools.
     """
     engine = server.engine
-    full, windows, fixed = server.state
-    whole_windows = tuple((window, math.ceil(each_bytes)) for window, each_bytes in windows)
-    state = SequenceState(math.ceil(full), whole_windows, math.ceil(fixed))
-    size_bytes = gpu_bytes or pool_bytes(server, server_memory(server, calibration))
-    states_bytes, sequence_slots = 0.0, None
+    full_bytes, windows, fixed_bytes = server.state
+    windows = tuple((window, math.ceil(size)) for window, size in windows)
+    state = SequenceState(math.ceil(full_bytes), windows, math.ceil(fixed_bytes))
+    size_bytes = gpu_bytes or _pool_bytes(server, server_memory(server, calibration))
+    state_pool_bytes = 0.0
+    sequence_slots = None
     if engine.state_ratio and state.fixed_bytes and state.token_bytes:
-        states_bytes, sequence_slots = state_pool(server, size_bytes)
-        size_bytes -= states_bytes
+        state_pool_bytes, sequence_slots = state_pool(server, size_bytes)
+        size_bytes -= state_pool_bytes
         state = state._replace(fixed_bytes=0)
     if server.kv_cache_tokens:
         size_bytes = server.kv_cache_tokens * counted_token_bytes(server, state)
-    placement = server.mechanisms.placement
-    if placement.kv_offload_share:
-        size_bytes = min(
-            size_bytes / placement.kv_gpu_share(server.architecture, server.parallel),
-            tier_room_bytes(server, sharers) / server.gpus / placement.kv_offload_share,
-        )
-    # A retention policy is taken to drop tokens as it goes, unlike the model's own windows.
+    if offload_share := server.mechanisms.placement.kv_offload_share:
+        tier_bytes = tier_room_bytes(server, sharers) / server.gpus
+        size_bytes = min(size_bytes / server.kv_gpu_share, tier_bytes / offload_share)
+    # A KV cache budget is taken to drop tokens as it goes, unlike the model's own windows.
     steps = 0 if server.mechanisms.retention.given() else engine.steps_in_flight
     return KvPool(
         int(size_bytes),
@@ -195,9 +222,57 @@ def kv_pool(
         state,
         in_flight_tokens=steps * server.limits.max_batched_tokens,
         state_copies=engine.state_copies if server.mechanisms.cache.prefix_caching else 1,
-        state_pool_bytes=int(states_bytes),
+        state_pool_bytes=int(state_pool_bytes),
         sequence_slots=sequence_slots,
     )
+
+
+def require_pool(
+    server: EngineConfig, calibration: Calibration, tokens: int = 1, sharers: int = 1
+) -> KvPool:
+    """The pool if it holds a sequence of `tokens`, or else a DoesNotFitError."""
+    tier_room_bytes(server)  # raises unless the offloaded weights fit their tier
+    pool = kv_pool(server, calibration, sharers)
+    weights_bytes, *others = server_memory(server, calibration)
+    sequence_bytes = pool.sequence_bytes(tokens)
+    has_room = sequence_bytes <= pool.size_bytes and pool.sequence_slots != 0
+    # A pool whose size the user gave says nothing of whether the weights fit.
+    if has_room and weights_bytes < server.device.memory_bytes:
+        return pool
+    cache = f", and {tokens:,} tokens of cache {gib(sequence_bytes)}" if tokens > 1 else ""
+    raise DoesNotFitError(
+        f"{server} does not fit: each GPU has {gib(server.device.memory_bytes)}; its weights take "
+        f"{gib(weights_bytes)}, the engine {gib(sum(others))} and a margin{cache}. "
+        "Raise --tp, choose a larger GPU, quantise with --weight-dtype, or offload."
+    )
+
+
+def batch_memory(
+    server: EngineConfig, memory: EngineMemory, pool: KvPool | None, batch: int, context: int
+) -> dict[str, float]:
+    """The bytes of each part that one GPU needs for `batch` sequences of `context` tokens.
+
+    An engine with a `pool` takes its own memory whatever the batch, so the parts add up to the GPU
+    on which its pool would just hold the batch. One with none holds only this batch's tensors, and
+    the caller adds what PyTorch's allocator and runtime take.
+    """
+    if pool is None:
+        model = server.architecture
+        return {
+            "weights": memory.weights,
+            "kv_cache": batch * server.state.size_bytes(context) * server.kv_gpu_share,
+            "activations": _pass_tokens(server, batch * context) * _forward_bytes(server),
+            "logits": model.is_decoder * batch * model.embedding.vocabulary * _PLAIN_LOGIT_BYTES,
+        }
+    parts = {
+        "weights": memory.weights,
+        "activations": memory.activations,
+        "overhead": memory.runtime + memory.graphs + memory.tables + CUDA_CONTEXT_BYTES,
+    }
+    outside_pool_bytes = server.device.memory_bytes - _pool_bytes(server, memory)
+    parts["margin"] = max(outside_pool_bytes - sum(parts.values()), 0)
+    cache_bytes = max(pool.batch_bytes(batch, context), pool.min_bytes) * server.kv_gpu_share
+    return parts | {"kv_cache": cache_bytes + pool.state_pool_bytes}
 
 
 def counted_token_bytes(server: EngineConfig, state: SequenceState) -> float:
@@ -212,15 +287,16 @@ def logged_tokens(server: EngineConfig, pool: KvPool) -> int:
     state = pool.state
     if not state.token_bytes:
         return pool.sequences(server.context) * server.context
-    if server.engine.counts_requests:
-        requests = max(pool.size_bytes, 0) / pool.prefill_bytes(server.context)
-        return int(requests * server.context) if state.windows or state.fixed_bytes else pool.tokens
+    if server.engine.counts_requests and (state.windows or state.fixed_bytes):
+        return int(max(pool.size_bytes, 0) / pool.prefill_bytes(server.context) * server.context)
     return pool._replace(state=SequenceState(counted_token_bytes(server, state))).tokens
 
 
 def tier_room_bytes(server: EngineConfig, sharers: int = 1) -> float:
-    """What one replica's weights leave of its offload tier. A pooled tier holds them once."""
-    tier, weights_bytes = server.tier(), server.offloaded.stored_bytes * server.gpus
+    """What one replica's weights leave of its offload tier, or a DoesNotFitError if they overfill
+    it. A pooled tier holds them once, and its `sharers` divide the rest."""
+    tier = server.tier()
+    weights_bytes = server.offloaded.stored_bytes * server.gpus
     if weights_bytes > tier.free_bytes:
         raise DoesNotFitError(
             f"{server} offloads {gib(weights_bytes)} of weights, and the {tier.name} tier has room "
@@ -228,22 +304,3 @@ def tier_room_bytes(server: EngineConfig, sharers: int = 1) -> float:
             f"[tiers.{tier.name}] in a scenario."
         )
     return (tier.free_bytes - weights_bytes) / (sharers if tier.pooled else 1)
-
-
-def require_pool(
-    server: EngineConfig, calibration: Calibration, tokens: int = 1, sharers: int = 1
-) -> KvPool:
-    """The pool, if it holds a sequence of `tokens`."""
-    tier_room_bytes(server)
-    pool = kv_pool(server, calibration, sharers)
-    weights, *others = server_memory(server, calibration)
-    # A pool whose size is given says nothing of the weights.
-    has_room = pool.sequence_bytes(tokens) <= pool.size_bytes and pool.sequence_slots != 0
-    if has_room and weights < server.device.memory_bytes:
-        return pool
-    cache = f", and {tokens:,} tokens of cache {gib(pool.sequence_bytes(tokens))}" * (tokens > 1)
-    raise DoesNotFitError(
-        f"{server} does not fit: each GPU has {gib(server.device.memory_bytes)}; its weights take "
-        f"{gib(weights)}, the engine {gib(sum(others))} and a margin{cache}. "
-        "Raise --tp, choose a larger GPU, quantise with --weight-dtype, or offload."
-    )

@@ -11,11 +11,15 @@ from .memory import (
     CUDA_CONTEXT_BYTES,
     KvPool,
     counted_token_bytes,
+    free_bytes,
     kv_pool,
     logged_tokens,
+    require_pool,
     server_memory,
 )
 from .memory_sglang import default_requests
+
+USUAL_MEMORY_FRACTION = 0.9  # what people give an engine where they set its share of a GPU
 
 # A limit that roofcast chooses counts on only this share of the blocks for recurrent state, since
 # the pool is an estimate. That costs nothing, as a running sequence takes two blocks or more.
@@ -29,17 +33,16 @@ def startup_error(server: EngineConfig, calibration: Calibration, tokens: int | 
     """
     tokens = tokens or server.context
     pool = kv_pool(server, calibration)
-    memory = server_memory(server, calibration)
-    weights = f"{gib(memory.weights)} of weights on each GPU of {gib(server.device.memory_bytes)}"
+    weights_bytes = server_memory(server, calibration).weights
+    weights = f"{gib(weights_bytes)} of weights on each GPU of {gib(server.device.memory_bytes)}"
     if server.adapter_slots:
         weights += f", and {gib(server.adapter_slots_bytes)} of slots for adapters,"
-    if pool.size_bytes <= 0 or memory.weights >= server.device.memory_bytes:
+    if pool.size_bytes <= 0 or weights_bytes >= server.device.memory_bytes:
         return f"{weights} leave no room for a KV cache"
-    if server.kv_cache_tokens and server.kv_cache_tokens > (
-        most := _most_tokens(server, calibration)
-    ):
+    given_tokens = server.kv_cache_tokens
+    if given_tokens and given_tokens > (most := _max_pool_tokens(server, calibration)):
         return (
-            f"--kv-cache-tokens {server.kv_cache_tokens} needs {gib(pool.size_bytes)} beside "
+            f"--kv-cache-tokens {given_tokens} needs {gib(pool.size_bytes)} beside "
             f"{weights.rstrip(',')}; the largest pool that fits has {most:,} tokens"
         )
     if pool.sequence_slots == 0:
@@ -47,18 +50,18 @@ def startup_error(server: EngineConfig, calibration: Calibration, tokens: int | 
     paged_adapter_bytes = 0 if server.adapter_slots else server.adapter_bytes
     if pool.prefill_bytes(tokens) + paged_adapter_bytes > pool.size_bytes:
         return f"{weights} leave no room for a request of {tokens:,} tokens"
-    if fault := budget_fault(server, tokens):
-        return fault
-    if _lacks_state_blocks(server, pool):
+    if error := token_budget_error(server, tokens):
+        return error
+    if (needed_bytes := state_blocks_bytes(server, pool)) > pool.size_bytes:
+        sequences = server.limits.max_num_seqs
         return (
-            f"{server.engine.name} needs a block of recurrent state for each of its "
-            f"{server.limits.max_num_seqs:,} sequences, and the pool has "
-            f"{_state_blocks(server, pool):,}"
+            f"{server.engine.name} needs a block of recurrent state for each of its {sequences:,} "
+            f"sequences, and the pool has {int(sequences * pool.size_bytes / needed_bytes):,}"
         )
     return ""
 
 
-def budget_fault(server: EngineConfig, tokens: int) -> str:
+def token_budget_error(server: EngineConfig, tokens: int) -> str:
     """Why the engine refuses its token budget for a request of `tokens`, or "" if it does not."""
     engine = server.engine
     budget = server.limits.max_batched_tokens
@@ -68,55 +71,6 @@ def budget_fault(server: EngineConfig, tokens: int) -> str:
             f"tokens does not hold a request of {tokens:,}"
         )
     return ""
-
-
-def max_startable_sequences(
-    server: EngineConfig, calibration: Calibration, tokens: int | None = None
-) -> int:
-    """The largest limit on sequences, up to the server's own, that it safely starts with.
-
-    It is 0 if no limit cures the server's `start_fault`.
-    """
-
-    def refuses(trial: EngineConfig) -> bool:
-        is_near = _lacks_state_blocks(trial, kv_pool(trial, calibration), _SURE_BLOCKS_SHARE)
-        return is_near or bool(startup_error(trial, calibration, tokens))
-
-    return _largest_limit(server, refuses)
-
-
-def with_startable_limit(server: EngineConfig, calibration: Calibration) -> EngineConfig:
-    """The server with a lower limit on sequences, if none was given and the engine would refuse
-    its own default for want of blocks of recurrent state."""
-
-    def refuses(trial: EngineConfig, share: float = 1) -> bool:
-        return _lacks_state_blocks(trial, kv_pool(trial, calibration), share)
-
-    if server.given_num_seqs or not server.state.fixed_bytes or not refuses(server):
-        return server
-    sequences = _largest_limit(server, lambda trial: refuses(trial, _SURE_BLOCKS_SHARE))
-    return _given_limit(server, sequences) if sequences else server
-
-
-def limit_warnings(asked: EngineConfig, started: EngineConfig) -> list[str]:
-    """Tells the user of a limit that `with_starting_limit` had to choose."""
-    if started.given_num_seqs == asked.given_num_seqs:
-        return []
-    return [
-        f"{asked.engine.name} does not start with its default of {asked.limits.max_num_seqs:,} "
-        "sequences, as each needs a block of recurrent state. This answer is for "
-        f"--max-num-seqs {started.given_num_seqs}, with which it starts."
-    ]
-
-
-def max_running_sequences(server: EngineConfig, pool: KvPool) -> int:
-    """The most sequences that run at once. SGLang lowers its limit to suit its pools."""
-    limits = [server.limits.max_num_seqs]
-    if pool.sequence_slots is not None:
-        limits.append(pool.sequence_slots)
-    if server.engine.pool == "static" and not server.given_num_seqs:
-        limits.append(default_requests(server, logged_tokens(server, pool)))
-    return min(limits)
 
 
 def state_blocks_bytes(server: EngineConfig, pool: KvPool) -> float:
@@ -131,7 +85,76 @@ def state_blocks_bytes(server: EngineConfig, pool: KvPool) -> float:
     return server.limits.max_num_seqs * block_bytes
 
 
-def _given_limit(server: EngineConfig, sequences: int) -> EngineConfig:
+def max_startable_sequences(
+    server: EngineConfig, calibration: Calibration, tokens: int | None = None
+) -> int:
+    """The largest limit on sequences, up to the server's own, that it safely starts with.
+
+    It is 0 if no limit cures the server's `startup_error`.
+    """
+
+    def refuses(trial: EngineConfig) -> bool:
+        is_near = _lacks_state_blocks(trial, calibration)
+        return is_near or bool(startup_error(trial, calibration, tokens))
+
+    return _largest_limit(server, refuses)
+
+
+def with_startable_limit(server: EngineConfig, calibration: Calibration) -> EngineConfig:
+    """The server with a lower limit on sequences, if none was given and the engine would refuse
+    its own default for want of blocks of recurrent state."""
+    is_at_risk = server.state.fixed_bytes and not server.given_num_seqs
+    if not (is_at_risk and _lacks_state_blocks(server, calibration, share=1)):
+        return server
+    sequences = _largest_limit(server, lambda trial: _lacks_state_blocks(trial, calibration))
+    return _with_given_limit(server, sequences) if sequences else server
+
+
+def limit_warnings(asked: EngineConfig, started: EngineConfig) -> list[str]:
+    """Tell the user of a limit that `with_startable_limit` had to choose."""
+    if started.given_num_seqs == asked.given_num_seqs:
+        return []
+    return [
+        f"{asked.engine.name} does not start with its default of {asked.limits.max_num_seqs:,} "
+        "sequences, as each needs a block of recurrent state. This answer is for "
+        f"--max-num-seqs {started.given_num_seqs}, with which it starts."
+    ]
+
+
+def max_running_sequences(server: EngineConfig, pool: KvPool) -> int:
+    """The most sequences that run at once. SGLang lowers its limit to suit its pools."""
+    sequences = server.limits.max_num_seqs
+    if pool.sequence_slots is not None:
+        sequences = min(sequences, pool.sequence_slots)
+    if server.engine.pool == "static" and not server.given_num_seqs:
+        sequences = min(sequences, default_requests(server, logged_tokens(server, pool)))
+    return sequences
+
+
+def with_running_limit(server: EngineConfig, pool: KvPool) -> EngineConfig:
+    """The server with the limit on sequences that it really runs with."""
+    limits = server.limits._replace(max_num_seqs=max_running_sequences(server, pool))
+    return server if limits == server.limits else replace(server, limits=limits)
+
+
+def measured_run_pool(server: EngineConfig, calibration: Calibration, replicas: int) -> KvPool:
+    """The pool of a run that is known to have started. Where the engine's defaults leave no room,
+    whoever ran it must have raised the memory fraction."""
+    pool = kv_pool(server, calibration, replicas)
+    memory = server_memory(server, calibration)
+    total_bytes = server.device.memory_bytes
+    gpu_share = server.kv_gpu_share
+    room_bytes = (total_bytes - CUDA_CONTEXT_BYTES - memory.weights - memory.tables) / gpu_share
+    needed_bytes = pool.sequence_bytes(server.context) * server.parallel.pp
+    if server.engine.pool == "none":  # nothing is set aside, and the whole batch ran
+        needed_bytes = max(needed_bytes, min(needed_bytes * server.limits.max_num_seqs, room_bytes))
+    if pool.size_bytes < needed_bytes <= room_bytes:
+        usual_bytes = USUAL_MEMORY_FRACTION * total_bytes - sum(memory)
+        return kv_pool(server, calibration, replicas, max(needed_bytes * gpu_share, usual_bytes))
+    return require_pool(server, calibration, server.context * server.parallel.pp, replicas)
+
+
+def _with_given_limit(server: EngineConfig, sequences: int) -> EngineConfig:
     limits = server.limits._replace(max_num_seqs=sequences)
     return replace(server, limits=limits, given_num_seqs=sequences)
 
@@ -139,26 +162,24 @@ def _given_limit(server: EngineConfig, sequences: int) -> EngineConfig:
 def _largest_limit(server: EngineConfig, refuses: Callable[[EngineConfig], bool]) -> int:
     """A lower limit never needs more memory, so bisection finds the last that passes."""
     limits = range(1, server.limits.max_num_seqs + 1)
-    return bisect_left(limits, True, key=lambda limit: refuses(_given_limit(server, limit)))
+    return bisect_left(limits, True, key=lambda limit: refuses(_with_given_limit(server, limit)))
 
 
-def _state_blocks(server: EngineConfig, pool: KvPool) -> int:
-    return int(server.limits.max_num_seqs * pool.size_bytes / state_blocks_bytes(server, pool))
-
-
-def _lacks_state_blocks(server: EngineConfig, pool: KvPool, share: float = 1) -> bool:
+def _lacks_state_blocks(
+    server: EngineConfig, calibration: Calibration, share: float = _SURE_BLOCKS_SHARE
+) -> bool:
+    """Whether `share` of the pool is too little for a block of state for each sequence."""
+    pool = kv_pool(server, calibration)
     return state_blocks_bytes(server, pool) > share * max(pool.size_bytes, 0)
 
 
-def _most_tokens(server: EngineConfig, calibration: Calibration) -> int:
-    """The largest pool that may be given, which takes the engine's margin too."""
+def _max_pool_tokens(server: EngineConfig, calibration: Calibration) -> int:
+    """The largest pool that the user may ask for, which may take the engine's margin too."""
     usual = replace(server, kv_cache_tokens=None)
-    free_bytes = server.device.memory_bytes - sum(server_memory(usual, calibration))
-    pools = [
-        kv_pool(usual, calibration),
-        kv_pool(usual, calibration, gpu_bytes=free_bytes - CUDA_CONTEXT_BYTES),
-    ]
-    token_bytes = counted_token_bytes(server, pools[0].state)
-    if not token_bytes:
-        return 0
-    return max(int(max(pool.size_bytes for pool in pools) // token_bytes), 0)
+    pool = kv_pool(usual, calibration)
+    all_free_bytes = free_bytes(usual, server_memory(usual, calibration))
+    size_bytes = max(
+        pool.size_bytes, kv_pool(usual, calibration, gpu_bytes=all_free_bytes).size_bytes
+    )
+    token_bytes = counted_token_bytes(server, pool.state)
+    return max(int(size_bytes // token_bytes), 0) if token_bytes else 0

@@ -1,1 +1,6 @@
-"""The pre-flight memory check and its advice."""
+"""`roofcast memory`: whether a job fits its GPU and its node, and what to change if it does not.
+
+Start at `preflight.py`, which builds the answer. `model.py` says what it needs to know of a job,
+and `inference.py` and `training.py` supply that from the estimators. `advice.py` and `changes.py`
+search for sizes and options that fit. `traced.py` answers for a PyTorch module instead of a name.
+"""

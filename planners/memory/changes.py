@@ -1,32 +1,39 @@
-"""The smallest changes that would make a job fit."""
+"""The search for the fewest and mildest changes of options that make a job fit."""
 
-import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from itertools import combinations, product
 from typing import Any
 
 from ...models.base.errors import flag
-from .change_ladders import Ladder, Options, inference_ladders, training_ladders
-from .model import MemoryModel, PeakMemory
+from .model import Ladder, MemoryModel, Options, PeakMemory
 
-_MOST_CHANGES = 5
-_MOST_TOGETHER = 3  # kinds of change in one suggestion
-_USEFUL_CONTEXT = 1024
+_MAX_CHANGES = 5
+_MAX_KINDS_TOGETHER = 3  # in one suggestion
+_USEFUL_CONTEXT = 1024  # in tokens
 _ALTERS_RESULTS = ("weight_dtype", "kv_dtype", "train", "optimizer")
 
 Trial = Callable[[Options], PeakMemory | None]
-"""What the job needs with these options changed, or None unless it then fits."""
+"""Gives the job's peak with these options changed, or None unless it then fits."""
 
 
 @dataclass(frozen=True)
 class Change:
+    """New values of some options, with which the job fits."""
+
     options: dict[str, Any]  # arguments of `memory`
-    text: str
-    peak_bytes: int
-    alters_results: bool  # the model's output, or what it learns
+    text: str  # the same, as flags
+    peak_bytes: int  # of the changed job
+    alters_results: bool  # it changes the model's output, or what the model learns
+
+    @classmethod
+    def of(cls, options: dict[str, Any], peak: PeakMemory) -> "Change":
+        """The change to these options, after which the job has this peak."""
+        alters_results = not options.keys().isdisjoint(_ALTERS_RESULTS)
+        return cls(options, _flags(options), round(peak.peak_bytes), alters_results)
 
     def renamed(self, names: Mapping[str, str]) -> "Change":
-        """Return the change with some of its options under other names, such as the user's."""
+        """The change with some of its options under other names, such as those the user typed."""
         options = {names.get(key, key): value for key, value in self.options.items()}
         return replace(self, options=options, text=_flags(options))
 
@@ -35,61 +42,55 @@ def _flags(options: Options) -> str:
     return " ".join(f"{flag(key)} {value}" for key, value in options.items())
 
 
-def smallest_changes(
-    options: Options, needs: MemoryModel, trial: Trial, smaller: list[Options]
-) -> list[Change]:
-    """Single changes, and then the fewest together, until one leaves the job's results alone.
+def _keeps_the_job(change: Change) -> bool:
+    return not change.alters_results and "context" not in change.options
 
-    `smaller` has the steps that the caller found: larger tiers, and the largest batch and context
-    that fit as they are.
+
+def smallest_changes(job: MemoryModel, trial: Trial, steps: list[Options]) -> list[Change]:
+    """Try single changes, and then the fewest together, until one leaves the job's results alone.
+
+    `steps` come before the job's own ladders: larger tiers, and the largest batch and context that
+    fit as the job is.
     """
-    shortest = min(_USEFUL_CONTEXT, needs.context // 2)  # any less is another job
-    ladders = [[step] for step in smaller if step.get("context", shortest) >= shortest]
-    kinds = training_ladders if "train" in options else inference_ladders
-    ladders += filter(None, kinds(options, needs))
-    if needs.batch > 1 and not any("batch" in step for step in smaller):
+    shortest = min(_USEFUL_CONTEXT, job.context // 2)  # any less would be another job
+    ladders = [[step] for step in steps if step.get("context", shortest) >= shortest]
+    ladders += filter(None, job.ladders())
+    if job.batch > 1 and not any("batch" in step for step in steps):
         ladders.insert(0, [{"batch": 1}])
-    changes = _combined(ladders, options, trial)
-    if needs.savers and not any(map(_keeps_the_job, changes)):
-        # All that costs only time is then taken together, and counts as no change.
-        lean = {**needs.savers, "batch": 1} if needs.batch > 1 else needs.savers
+    changes = _combined(job, trial, ladders, base={})
+    if job.savers and not any(map(_keeps_the_job, changes)):
+        # All that costs only time is then taken together, and does not count among the kinds.
+        lean = {**job.savers, "batch": 1} if job.batch > 1 else job.savers
         others = [ladder for ladder in ladders if ladder[0].keys().isdisjoint(lean)]
-        leaner = _combined(others, options, trial, lean)
+        leaner = _combined(job, trial, others, base=lean)
         changes = [*filter(_keeps_the_job, leaner), *changes] if changes else leaner
-    return sorted(changes, key=lambda change: change.alters_results)[:_MOST_CHANGES]
+    return sorted(changes, key=lambda change: change.alters_results)[:_MAX_CHANGES]
 
 
-def _combined(
-    ladders: list[Ladder], options: Options, trial: Trial, base: Options | None = None
-) -> list[Change]:
+def _combined(job: MemoryModel, trial: Trial, ladders: list[Ladder], base: Options) -> list[Change]:
     """Take a step from each of ever more ladders, beside the changes in `base`."""
     changes: list[Change] = []
-    for count in range(1, _MOST_TOGETHER + 1):
-        for chosen in itertools.combinations(ladders, count):
-            keys = {key for ladder in chosen for key in ladder[0]}.union(base or ())
+    for count in range(1, _MAX_KINDS_TOGETHER + 1):
+        for chosen in combinations(ladders, count):
+            keys = set(base).union(*(ladder[0] for ladder in chosen))
             if any(change.options.keys() <= keys for change in changes):
-                continue  # a part of it is enough
-            steps = (
-                {key: value for step in combo for key, value in step.items()}
-                for combo in itertools.product([base or {}], *chosen)
-            )
-            if change := next(filter(None, (_tried(step, options, trial) for step in steps)), None):
+                continue  # fewer of these kinds are enough
+            if change := _mildest(job, trial, [[base], *chosen]):
                 changes.append(change)
-            if len(changes) >= _MOST_CHANGES and any(map(_keeps_the_job, changes)):
+            if len(changes) >= _MAX_CHANGES and any(map(_keeps_the_job, changes)):
                 break
         if any(map(_keeps_the_job, changes)):
             break
     return changes
 
 
-def _keeps_the_job(change: Change) -> bool:
-    return not change.alters_results and "context" not in change.options
-
-
-def _tried(step: Options, options: Options, trial: Trial) -> Change | None:
-    changed = {key: value for key, value in step.items() if options.get(key) != value}
-    need = trial(changed) if changed else None
-    if need is None:
-        return None
-    alters_results = not changed.keys().isdisjoint(_ALTERS_RESULTS)
-    return Change(changed, _flags(changed), round(need.peak_bytes), alters_results)
+def _mildest(job: MemoryModel, trial: Trial, ladders: list[Ladder]) -> Change | None:
+    """The first choice of one step from each ladder with which the job fits."""
+    for steps in product(*ladders):
+        wanted = {key: value for step in steps for key, value in step.items()}
+        changed = {
+            key: value for key, value in wanted.items() if job.query.options.get(key) != value
+        }
+        if changed and (peak := trial(changed)):
+            return Change.of(changed, peak)
+    return None

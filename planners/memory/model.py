@@ -1,57 +1,130 @@
-"""What a job needs on its fullest GPU, as a quick function of its batch and context."""
+"""What the pre-flight check knows of any job: its peak memory by batch and context, what it
+offloads, and which options would lower the peak."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from ...estimators.memory.overhead import MemoryOverhead
-from ...estimators.training.memory import BytesByPart
+from ...estimators.memory.overhead import MemoryOverhead, Usage
+from ...models.base.settings import build
+from ...models.hardware.devices import Device
+from ...models.hardware.tiers import load_tier
+from ...models.llm.architecture import Architecture
+from ...models.records.calibration import Calibration
+from ...models.serving.engines import Engine
+from ...models.serving.placement import Placement
+from .node_tiers import TIER_SIZE_OPTIONS, Shortage, shortages
 
-USUAL_CONTEXT = 2048
+USUAL_CONTEXT = 2048  # in tokens, where neither the user nor the model gives one
+_MAX_DEGREE = 1024  # the largest parallel degree that is suggested
+_MAX_TP = 8  # tensor parallelism stays within a node
+
+Options = Mapping[str, Any]  # arguments of `memory`, by name
+Ladder = list[Options]  # the steps of one kind of change, from the mildest up
+
+
+class Query(NamedTuple):
+    """A job to size. Without a `device` it gets sizes but no verdict."""
+
+    model: Architecture
+    options: Options
+    calibration: Calibration
+    device: Device | None
 
 
 class PeakMemory(NamedTuple):
-    """The parts add up to `peak_bytes`. The job may just run in `least_bytes`."""
+    """The peak on a job's fullest GPU as the driver would report it, with its 90% interval."""
 
-    parts: BytesByPart
+    parts: dict[str, float]  # in bytes, which add up to `peak_bytes`
     low_bytes: float
     peak_bytes: float
     high_bytes: float
-    allocated_bytes: float | None = None
-    reserved_bytes: float | None = None
+    allocated_bytes: float  # as PyTorch would report it
+    reserved_bytes: float
 
 
-class MemoryModel(ABC):
-    batch: int
-    context: int
-    gpus: int
-    weight_dtype: str
-    warnings: Sequence[str] = ()
-    context_multiple = 1  # of which the job's context must be one
-    needs_fp32 = False  # whether the engine runs this model in no narrower type on this GPU
-    is_measured = False  # whether runs like this one stand behind its interval
-    savers: Mapping[str, str] = MappingProxyType({})  # unused options that cost at most time
-    omissions: Sequence[str] = ()  # what the job assumes and its framework has no setting for
-
-    def lower_limits(self) -> list[int]:
-        """Return limits on an engine's sequences that would free memory, from the highest."""
-        return []
-
-    @abstractmethod
-    def at(self, batch: int, context: int) -> PeakMemory: ...
-
-    @abstractmethod
-    def facts(self) -> dict[str, Any]:
-        """Fields of the result that only this kind of job has."""
-
-
-def with_overhead(
-    parts: BytesByPart, unseen: MemoryOverhead, distributed: bool, doubtful_bytes: float = 0
-) -> PeakMemory:
-    usage = unseen.usage(parts, distributed, doubtful_bytes)
+def peak_memory(parts: Mapping[str, float], usage: Usage) -> PeakMemory:
+    """The peak of the counted `parts`, with all that `usage` adds to them as one more part."""
     allocated_bytes, reserved_bytes, peak_bytes = usage.middle.values()
-    parts = parts | {"overhead": peak_bytes - sum(parts.values())}
+    parts = {**parts, "overhead": peak_bytes - sum(parts.values())}
     return PeakMemory(
         parts, usage.low_bytes, peak_bytes, usage.high["device"], allocated_bytes, reserved_bytes
     )
+
+
+def with_overhead(
+    parts: Mapping[str, float],
+    overhead: MemoryOverhead,
+    distributed: bool,
+    doubtful_bytes: float = 0,
+) -> PeakMemory:
+    """The peak of the counted `parts` with the overhead that was learned for such sizes."""
+    return peak_memory(parts, overhead.usage(parts, distributed, doubtful_bytes))
+
+
+class MemoryModel(ABC):
+    """One job on one kind of GPU. Building it checks the options, after which `at` is quick."""
+
+    query: Query
+    batch: int  # in sequences
+    context: int  # in tokens
+    gpus: int
+    weight_dtype: str
+    is_measured = False  # runs like this one stand behind its interval
+    engine: Engine | None = None  # the engine whose pool is part of the answer
+    warnings: Sequence[str] = ()
+    context_multiple = 1  # the job's context must be a multiple of this
+    omissions: Sequence[str] = ()  # what the job assumes and its framework has no setting for
+    savers: Options = MappingProxyType({})  # unused options that save memory at a cost in time only
+
+    @abstractmethod
+    def at(self, batch: int, context: int) -> PeakMemory:
+        """The peak if the job had this batch and context."""
+
+    @abstractmethod
+    def result_fields(self) -> dict[str, Any]:
+        """The fields of the `Memory` result that only this kind of job has."""
+
+    @abstractmethod
+    def ladders(self) -> Iterator[Ladder]:
+        """The kinds of change that lower the peak, from the least disruptive."""
+
+    @abstractmethod
+    def _offloaded(self, node_gpus: int) -> dict[str, float]:
+        """The bytes that a node with this many of the job's GPUs holds in each tier."""
+
+    @property
+    def peak(self) -> PeakMemory:
+        """The peak at the job's own batch and context."""
+        return self.at(self.batch, self.context)
+
+    @cached_property
+    def tier_bytes(self) -> dict[str, float]:
+        """What the job's fullest node holds in each memory tier."""
+        _, options, _, device = self.query
+        node_gpus = options.get("gpus_per_node") or (device or Device).gpus_per_node
+        return self._offloaded(min(self.gpus, node_gpus))
+
+    @cached_property
+    def shortages(self) -> list[Shortage]:
+        """The node's tiers that are too small. A tier of no stated size has the usual one."""
+        _, options, _, device = self.query
+        if device is None:
+            return []
+        edits = build(Placement, options).tiers
+        capacities = {
+            tier: options.get(TIER_SIZE_OPTIONS.get(tier, ""))
+            or load_tier(tier, device, edits).free_bytes
+            for tier in self.tier_bytes
+        }
+        return shortages(self.tier_bytes, capacities)
+
+    def _doublings(self, degree: str) -> Ladder:
+        """Ever larger values of a parallel degree, such as "tp"."""
+        most = _MAX_TP if degree == "tp" else _MAX_DEGREE
+        sizes = (
+            self.query.options.get(degree, 1) << power for power in range(1, most.bit_length())
+        )
+        return [{degree: size} for size in sizes if size <= most]

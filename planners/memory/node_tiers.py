@@ -10,7 +10,7 @@ from ...models.hardware.tiers import load_tier
 from ...models.training.job import Training, offload_tiers
 
 _PROCESS_BYTES = 4 * GIB  # assumed, for each rank of a job that offloads: runtime, pinned buffers
-_HOST_SHARE = 0.95  # that the system leaves
+_HOST_SHARE = 0.95  # of the host's memory, which the operating system leaves to the job
 # The option that gives each tier's size.
 TIER_SIZE_OPTIONS = {"host": "host_memory", "cxl": "cxl_memory", "nvme": "drive"}
 NODE_OPTIONS = (
@@ -51,9 +51,9 @@ def node_tier_bytes(
     return dict(sizes)
 
 
-def fullest_tiers(each: list[dict[str, float]]) -> dict[str, float]:
+def fullest_tiers(nodes: list[dict[str, float]]) -> dict[str, float]:
     """Return the most that any of these nodes needs in each tier."""
-    return {tier: max(own.get(tier, 0) for own in each) for sizes in each for tier in sizes}
+    return {tier: max(node.get(tier, 0) for node in nodes) for sizes in nodes for tier in sizes}
 
 
 def shortages(needed: Mapping[str, float], capacities: Mapping[str, float]) -> list[Shortage]:

@@ -1,5 +1,6 @@
-"""Will it fit: the verdict, the largest batch and context that do, and what to change."""
+"""Whether a job fits: the verdict, the largest batch and context that do, and what to change."""
 
+import math
 import os
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -15,17 +16,16 @@ from ...models.records.calibration import Calibration
 from ...models.records.results import Record, Result, make_record
 from ...models.training.cluster import Cluster
 from ...profilers.live.nvml import visible_gpus
-from .advice import Advisor, size_job
-from .change_ladders import Options
+from .advice import advise, largest_sizes, size_job
 from .changes import Change
-from .inference import ENGINE_OPTIONS, ServingNeeds
-from .model import PeakMemory
+from .inference import ENGINE_OPTIONS
+from .model import Options, PeakMemory, Query
 from .node_tiers import NODE_OPTIONS
 
 
 @dataclass(frozen=True)
 class Memory(Result):
-    """Bytes are for the fullest GPU. `docs/memory.md` explains the fields."""
+    """The answer of `memory`. Bytes are for the fullest GPU. `docs/memory.md` has the fields."""
 
     model: str
     counted_by: str  # analytic or traced
@@ -77,12 +77,15 @@ class Memory(Result):
 
 
 class Target(NamedTuple):
+    """The GPU that a job is judged against, if there is one, and warnings about that choice."""
+
     device: Device | None
     warnings: list[str]
 
 
 def find_target(gpu: str | None, gpus: int = 1) -> Target:
-    """The named GPU when empty; or else the least free of the local ones that the job would use."""
+    """The named GPU, taken to be empty. Without a name, the free memory of whichever has the least
+    among the first `gpus` local ones."""
     if gpu is not None:
         return Target(load_device(gpu), [])
     if not (local := visible_gpus()[:gpus]):
@@ -108,73 +111,65 @@ def find_target(gpu: str | None, gpus: int = 1) -> Target:
     return Target(device, warnings)
 
 
-def _local_host_bytes() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-
-
-def judged(need: PeakMemory, device: Device | None) -> dict[str, Any]:
-    """The fields of a result that follow from what a job needs and what the GPU has."""
-    parts = {name: round(size) for name, size in need.parts.items() if round(size)}
+def peak_fields(peak: PeakMemory, device: Device | None) -> dict[str, Any]:
+    """The fields of a result that follow from a job's peak and from the GPU's capacity."""
+    parts = {name: round(size) for name, size in peak.parts.items() if round(size)}
     fields: dict[str, Any] = {
-        "peak_bytes": round(need.peak_bytes),
-        "peak_bytes_low": round(need.low_bytes),
-        "peak_bytes_high": round(need.high_bytes),
-        "peak_allocated_bytes": need.allocated_bytes and round(need.allocated_bytes),
-        "peak_reserved_bytes": need.reserved_bytes and round(need.reserved_bytes),
+        "peak_bytes": round(peak.peak_bytes),
+        "peak_bytes_low": round(peak.low_bytes),
+        "peak_bytes_high": round(peak.high_bytes),
+        "peak_allocated_bytes": round(peak.allocated_bytes),
+        "peak_reserved_bytes": round(peak.reserved_bytes),
         "at_peak": parts,
         "bound_by": max(parts, key=parts.__getitem__),
     }
     if device is None:
         return fields
-    said = verdict(need.low_bytes, need.high_bytes, device.memory_bytes)
-    fits = said != DOES_NOT_FIT and need.peak_bytes <= device.memory_bytes
+    said = verdict(peak.low_bytes, peak.high_bytes, device.memory_bytes)
     return fields | {
         "gpu": device.id,
         "capacity_bytes": round(device.memory_bytes),
         "verdict": said,
-        "fits": fits,
+        "fits": said != DOES_NOT_FIT and peak.peak_bytes <= device.memory_bytes,
     }
 
 
 def preflight(model: Architecture, options: Options, calibration: Calibration) -> Memory:
     """Size a job, and judge it against its GPU and against the node that holds what it offloads."""
-    gpus = options.get("dp", 1) * options.get("cp", 1) * options.get("tp", 1) * options.get("pp", 1)
+    gpus = math.prod(options.get(degree, 1) for degree in ("dp", "cp", "tp", "pp"))
     for key, setting in declared_options(Cluster).items():
         if key in NODE_OPTIONS and setting.limits:
             check_range(key, options.get(key), *setting.limits)
     device, warnings = find_target(options.get("gpu"), max(gpus, 1))
-    if device and "gpu" not in options:
-        options = {"host_memory": _local_host_bytes(), **options}
-    sized = size_job(model, options, calibration, device)
-    needs = sized.needs
-    fields = judged(sized.need, device) | needs.facts()
-    if sized.shortages:
+    if device and "gpu" not in options:  # the local GPU decides, and so does this machine's memory
+        host_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        options = {"host_memory": host_bytes, **options}
+    job = size_job(Query(model, options, calibration, device))
+    fields = peak_fields(job.peak, device) | job.result_fields()
+    if job.shortages:
         fields |= {"verdict": DOES_NOT_FIT, "fits": False}
-    warnings = [*model.caveats, *warnings, *needs.warnings]
-    if model.context and needs.context > model.context:
-        warnings.append(
-            f"{needs.context:,} tokens exceed the model's context of {model.context:,}."
-        )
-    if device is None and any(key in options for key in ENGINE_OPTIONS):
-        warnings.append("An engine's pool depends on the GPU. Add --gpu.")
+    warnings = [*model.caveats, *warnings, *job.warnings]
+    if model.context and job.context > model.context:
+        warnings.append(f"{job.context:,} tokens exceed the model's context of {model.context:,}.")
     if device:
-        advisor = Advisor(model, options, calibration, device, sized)
-        largest = advisor.largest()
+        largest = largest_sizes(job, device)
         fields |= {f"max_{key}": size for key, size in largest.items()}
         if fields["verdict"] != FITS:
-            fields["changes"] = advisor.changes(largest)
+            fields["changes"] = advise(job, device, largest)
+    elif options.keys() & ENGINE_OPTIONS:
+        warnings.append("An engine's pool depends on the GPU. Add --gpu.")
     return Memory(
         model=model.name,
         counted_by="analytic",
         parameters=model.parameters,
         active_parameters=model.active_parameters,
-        batch=needs.batch,
-        context=needs.context,
-        weight_dtype=needs.weight_dtype,
-        host_bytes=round(sized.tier_bytes.get("host", 0)),
-        shortages=list(map(str, sized.shortages)),
-        basis="measured" if needs.is_measured else "transferred",
+        batch=job.batch,
+        context=job.context,
+        weight_dtype=job.weight_dtype,
+        host_bytes=round(job.tier_bytes.get("host", 0)),
+        shortages=list(map(str, job.shortages)),
+        basis="measured" if job.is_measured else "transferred",
         warnings=warnings,
-        record=make_record(calibration, needs.engine if isinstance(needs, ServingNeeds) else None),
+        record=make_record(calibration, job.engine),
         **fields,
     )

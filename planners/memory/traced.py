@@ -1,7 +1,7 @@
-"""The verdict on a traced module."""
+"""The pre-flight check of a PyTorch module, from the tensors of a traced step."""
 
+import math
 from collections import Counter
-from dataclasses import asdict
 
 from ...estimators.memory.overhead import FITS, MemoryOverhead
 from ...estimators.memory.timeline import replay
@@ -9,48 +9,45 @@ from ...models.records.calibration import Calibration
 from ...models.records.results import make_record
 from ...models.training.lifetimes import TracedStep
 from .advice import cheapest_gpu
-from .model import PeakMemory
-from .preflight import Memory, Target, judged
+from .model import peak_memory
+from .preflight import Memory, Target, peak_fields
 
 
-def traced_memory(lifetimes: TracedStep, target: Target, calibration: Calibration) -> Memory:
-    """The allocator's peaks are replayed; only the context and the interval are learned."""
-    unseen, device = MemoryOverhead(calibration), target.device
-    timeline = replay(
-        lifetimes, device.memory_bytes - unseen.context_bytes if device else float("inf")
-    )
-    kinds: Counter[str] = Counter()
+def traced_memory(step: TracedStep, target: Target, calibration: Calibration) -> Memory:
+    """The allocator's peaks are replayed; only the CUDA context and the interval are learned."""
+    overhead = MemoryOverhead(calibration)
+    device = target.device
+    timeline = replay(step, device.memory_bytes - overhead.context_bytes if device else math.inf)
+    parts: Counter[str] = Counter()
     for tensor in timeline.live_at_peak:
-        kinds[tensor.kind] += tensor.size_bytes
-    allocated_bytes = max((moment.allocated_bytes for moment in timeline.moments), default=0)
+        parts[tensor.kind] += tensor.size_bytes
     reserved_bytes = max((moment.reserved_bytes for moment in timeline.moments), default=0)
-    peak_bytes = reserved_bytes + unseen.context_bytes
-    levels = {"allocated": allocated_bytes, "reserved": reserved_bytes, "device": peak_bytes}
-    usage = unseen.around(levels, exact_bytes=timeline.peak.tensor_bytes)
-    parts = {**kinds, "overhead": peak_bytes - kinds.total()}
-    need = PeakMemory(
-        parts, usage.low_bytes, peak_bytes, usage.high["device"], allocated_bytes, reserved_bytes
-    )
-    fields = judged(need, device)
+    levels = {
+        "allocated": max((moment.allocated_bytes for moment in timeline.moments), default=0),
+        "reserved": reserved_bytes,
+        "device": reserved_bytes + overhead.context_bytes,
+    }
+    peak = peak_memory(parts, overhead.around(levels, exact_bytes=timeline.peak.tensor_bytes))
+    fields = peak_fields(peak, device)
     if device and fields["verdict"] != FITS:
         fields["changes"] = cheapest_gpu(
-            lambda on: need if need.high_bytes <= on.memory_bytes else None, device
+            lambda other: peak if peak.high_bytes <= other.memory_bytes else None, device
         )
     return Memory(
-        model=lifetimes.module,
+        model=step.module,
         counted_by="traced",
-        parameters=lifetimes.parameters,
-        active_parameters=lifetimes.parameters,
-        weights_bytes=kinds["weights"],
+        parameters=step.parameters,
+        active_parameters=step.parameters,
+        weights_bytes=parts["weights"],
         basis="transferred",
         peak_tensor_bytes=timeline.peak.tensor_bytes,
         peak_phase=timeline.peak.phase,
         live_at_peak=[
-            {key: value for key, value in asdict(tensor).items() if key not in ("made", "freed")}
+            {key: getattr(tensor, key) for key in ("name", "kind", "shape", "size_bytes")}
             for tensor in timeline.live_at_peak
         ],
         timeline=timeline.moments,
-        warnings=[*lifetimes.caveats, *target.warnings],
+        warnings=[*step.caveats, *target.warnings],
         record=make_record(calibration),
         **fields,
     )

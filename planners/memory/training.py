@@ -1,51 +1,45 @@
-"""The memory that a training job needs on its fullest GPU."""
+"""A training job's peak memory, from the model in `estimators/training/memory.py`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from ...estimators.memory.overhead import MemoryOverhead
 from ...estimators.training.memory import BytesByPart, StageMemory
 from ...models.base.errors import InputError
-from ...models.hardware.devices import Device
-from ...models.llm.architecture import Architecture
-from ...models.records.calibration import Calibration
 from ...models.training.defaults import check_dtype_supported, named_framework, training_job
 from ...models.training.job import Training
 from ...models.training.stages import check_stages, distinct_stages
-from ..trainers.launch import leaner_loss, omissions, refusals
-from ..trainers.rows import Run
-from .model import USUAL_CONTEXT, MemoryModel, PeakMemory, with_overhead
+from ..trainers.launch import trainer_for
+from .model import USUAL_CONTEXT, Ladder, MemoryModel, PeakMemory, Query, with_overhead
 from .node_tiers import fullest_tiers, node_tier_bytes
 
 _NEED_HARDWARE = ("fp8", "nvfp4")  # PyTorch computes in the wider types on any GPU
+_OFFLOADS = ("optimizer", "optimizer+gradients+weights+activations")
+_SMALLER_METHODS = {"full": ("lora", "qlora"), "dora": ("lora", "qlora"), "lora": ("qlora",)}
 
 
-def _starting_job(
-    model: Architecture, options: Mapping[str, Any], device: Device | None
-) -> Training:
-    """Unless a ZeRO stage is given, the job has the lowest at which its framework starts it."""
+def _job(query: Query) -> Training:
+    """The job with its framework's defaults. Unless a ZeRO stage is given, it has the lowest at
+    which that framework starts it."""
+    model, options, _, device = query
+    if device and options.get("dtype") in _NEED_HARDWARE:
+        check_dtype_supported(device, options)
+    options = {"context": min(model.context or USUAL_CONTEXT, USUAL_CONTEXT), **options}
     job = training_job(options, device)
-    if "zero" in options or not refusals(Run(model, job)):
+    if "zero" in options or not trainer_for(model, job).refusals():
         return job
     stages = (stage for stage in named_framework(options).zeros if stage > job.zero)
     jobs = (training_job({**options, "zero": stage}, device) for stage in stages)
-    return next((each for each in jobs if not refusals(Run(model, each))), job)
+    return next((each for each in jobs if not trainer_for(model, each).refusals()), job)
 
 
-class TrainingNeeds(MemoryModel):
-    """One layout of a training job, with its framework's defaults."""
+class TrainingMemory(MemoryModel):
+    """One layout of a training job. A job that its framework would refuse raises InputError."""
 
-    def __init__(
-        self,
-        model: Architecture,
-        options: Mapping[str, Any],
-        calibration: Calibration,
-        device: Device | None = None,
-    ) -> None:
-        context = min(model.context or USUAL_CONTEXT, USUAL_CONTEXT)
-        if device and options.get("dtype") in _NEED_HARDWARE:
-            check_dtype_supported(device, options)
-        self._job = job = _starting_job(model, {"context": context, **options}, device)
+    def __init__(self, query: Query) -> None:
+        model = query.model
+        self.query = query
+        self._job = job = _job(query)
         check_stages(model, job)
         model.check_parallel(job.parallel)
         if job.global_batch and job.global_batch < job.batch * job.dp:
@@ -53,38 +47,61 @@ class TrainingNeeds(MemoryModel):
                 f"--global-batch {job.global_batch} is less than --batch {job.batch} on each of "
                 f"--dp {job.dp} ranks. Raise it, or lower --batch."
             )
-        run = Run(model, job)
-        if messages := refusals(run):
-            raise InputError(messages[0])
-        self.omissions = omissions(run)
-        leanest = {"attention": "fused", "loss": leaner_loss(run) or job.loss, "recompute": "full"}
+        trainer = trainer_for(model, job)
+        if refusals := trainer.refusals():
+            raise InputError(refusals[0])
+        self.omissions = trainer.omissions()
+        leanest = {
+            "attention": "fused",
+            "loss": trainer.leaner_loss() or job.loss,
+            "recompute": "full",
+        }
         self.savers = {key: value for key, value in leanest.items() if getattr(job, key) != value}
         self._stages = [StageMemory(model, job, stage) for stage in distinct_stages(model, job)]
-        self._unseen = MemoryOverhead(calibration, job.framework)
+        self._overhead = MemoryOverhead(query.calibration, job.framework)
         self.batch = job.batch
         self.context = job.context
         self.gpus = job.gpus
         self.weight_dtype = self._stages[0].precision.weight_dtype
-        self.is_measured = self._unseen.is_measured
-        if named_framework(options).has_rules and not job.patched:
+        self.is_measured = self._overhead.is_measured
+        if named_framework(query.options).has_rules and not job.patched:
+            # A sequence splits evenly over the TP ranks, and into two chunks for each CP rank.
             self.context_multiple = job.tp * job.cp * min(job.cp, 2)
 
     def _fullest(self, batch: int, context: int) -> tuple[BytesByPart, StageMemory]:
+        """The pipeline stage with the highest peak, and the parts of that peak."""
         peaks = [(stage.at_peak(batch, context), stage) for stage in self._stages]
         return max(peaks, key=lambda peak: sum(peak[0].values()))
 
     def at(self, batch: int, context: int) -> PeakMemory:
         parts, stage = self._fullest(batch, context)
-        return with_overhead(parts, self._unseen, self.gpus > 1, stage.doubtful_bytes(parts))
+        return with_overhead(parts, self._overhead, self.gpus > 1, stage.doubtful_bytes(parts))
 
-    def tier_bytes(self, node_gpus: int) -> dict[str, float]:
-        """Return what the fullest node of so many GPUs needs in each tier."""
+    def _offloaded(self, node_gpus: int) -> dict[str, float]:
         offloads = (stage.offloaded(self.batch, self.context) for stage in self._stages)
-        return fullest_tiers([node_tier_bytes(self._job, own, node_gpus) for own in offloads])
+        return fullest_tiers([node_tier_bytes(self._job, parts, node_gpus) for parts in offloads])
 
-    def facts(self) -> dict[str, Any]:
-        stage = self._fullest(self.batch, self.context)[1]
-        states, away = stage.states, stage.offloaded(self.batch, self.context)
-        sizes = {f"{name}_bytes": round(size) for name, size in states._asdict().items()}
-        sizes["offloaded_bytes"] = round(sum(away.values()))
-        return sizes | {"train": self._job.train, "model_states_bytes": round(sum(states))}
+    def result_fields(self) -> dict[str, Any]:
+        _, stage = self._fullest(self.batch, self.context)
+        return {
+            **{f"{name}_bytes": round(size) for name, size in stage.states._asdict().items()},
+            "model_states_bytes": round(sum(stage.states)),
+            "offloaded_bytes": round(sum(stage.offloaded(self.batch, self.context).values())),
+            "train": self._job.train,
+        }
+
+    def ladders(self) -> Iterator[Ladder]:
+        options = self.query.options
+        for key, value in self.savers.items():
+            yield [{key: value}]
+        if options.get("dp", 1) > 1:
+            yield [{"zero": stage} for stage in range(options.get("zero", 0) + 1, 4)]
+        if "offload" not in options:
+            yield [{"offload": parts} for parts in _OFFLOADS]
+        yield [{**step, "zero": 3} for step in self._doublings("dp")]
+        if "tp" in named_framework(options).splits:
+            yield self._doublings("tp")
+        if options["train"] == "full" and options.get("optimizer", "adamw") in ("adam", "adamw"):
+            yield [{"optimizer": "adamw8bit"}]
+        if "weight_dtype" not in options:
+            yield [{"train": method} for method in _SMALLER_METHODS.get(options["train"], ())]
