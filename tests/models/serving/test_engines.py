@@ -65,7 +65,7 @@ def prompt_step_s(own, tokens):
 )
 def test_the_largest_graphs_follow_the_limits(options, decode, prefill):
     graphs = captured_graphs(server(**options))
-    assert (graphs.decode.most_tokens, graphs.prefill.most_tokens) == (decode, prefill)
+    assert (graphs.decode.max_tokens, graphs.prefill.max_tokens) == (decode, prefill)
 
 
 def test_a_step_is_padded_to_the_next_graph_and_not_past_the_last():
@@ -142,7 +142,7 @@ def test_recurrent_state_has_the_type_that_the_engine_gives_it(model, engine, st
     assert state.fixed_bytes / MIB == pytest.approx(state_mib, abs=0.1)
 
 
-def test_sglang_seats_a_request_for_every_five_states():
+def test_sglang_runs_one_request_for_every_five_states():
     answer = roofcast.memory(HYBRID, gpu="h100", context=1024, **SGLANG)
     states = answer.kv_pool_bytes * 0.9 / 1.9 // (146.8125 * MIB) - 1
     assert answer.max_concurrency == states // 5 > 0
