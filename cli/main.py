@@ -32,6 +32,7 @@ def main(arguments: list[str] | None = None) -> None:
 
     if not is_handling:
         return run(words)
+    # From here, Ctrl-C unwinds the stack, so that workers end and unfinished files are removed.
     interrupts: list[int] = []
 
     def unwind(number: int, _: object) -> None:

@@ -15,62 +15,72 @@ _STEPS_BETWEEN_LEVELS = 64
 
 
 def fleet_workloads(fleet: Fleet) -> list[Workload]:
-    takers = [service for service in fleet.services if service.takes]
-    parts: dict[str, Workload] = {}
-    if takers:
-        scenario = takers[0].scenario
+    """Return the requests of each service, in the fleet's order."""
+    splitting = [service for service in fleet.services if service.takes]
+    workloads: dict[str, Workload] = {}
+    if splitting:
+        scenario = splitting[0].scenario
         whole = profiled_workload(scenario.traffic, fleet.day, scenario.seed)
-        owners = assign_services(whole, [service.takes for service in takers], scenario.seed)
-        for index, service in enumerate(takers):
-            if not (owners[whole.measured] == index).any():
+        owners = assign_services(whole, [service.takes for service in splitting], scenario.seed)
+        for index, service in enumerate(splitting):
+            if index not in owners[whole.measured]:
                 raise InputError(f"{service.name} takes none of the requests. Remove it.")
-            parts[service.name] = select_requests(whole, owners == index)
+            workloads[service.name] = select_requests(whole, owners == index)
     for index, service in enumerate(fleet.services):
         if not service.takes:
             with error_context(service.name):
-                scenario = service.scenario
-                parts[service.name] = profiled_workload(
-                    scenario.traffic, fleet.day, scenario.seed + index
+                workloads[service.name] = profiled_workload(
+                    service.scenario.traffic, fleet.day, service.scenario.seed + index
                 )
-    return [parts[service.name] for service in fleet.services]
+    return [workloads[service.name] for service in fleet.services]
 
 
 def assign_services(workload: Workload, takes: list[TrafficShares], seed: int) -> NDArray[np.intp]:
-    """Each request's service. The last length stands for all longer ones too."""
+    """Draw the index of each request's service, by the shares of its prompt's length class.
+
+    The last class also holds all longer prompts.
+    """
     classes = np.searchsorted([tokens for tokens, _ in takes[0]][:-1], workload.input_tokens)
-    reached = np.cumsum([[share for _, share in own] for own in takes], axis=0)
-    draws = np.random.default_rng([seed, 2]).random(len(workload)) * reached[-1][classes]
-    return np.asarray(sum(draws >= row[classes] for row in reached[:-1]) + 0 * classes)
+    shares = [[share for _, share in service] for service in takes]
+    cumulative = np.cumsum(shares, axis=0)[:, classes]  # by service and request
+    draws = np.random.default_rng([seed, 2]).random(len(workload)) * cumulative[-1]
+    return np.asarray((draws >= cumulative[:-1]).sum(axis=0))
 
 
 def select_requests(workload: Workload, chosen: NDArray[np.bool_]) -> Workload:
-    """A turn no longer waits for the one before it, which may have gone elsewhere."""
-    places = np.flatnonzero(chosen)
-    first, last = np.searchsorted(places, workload.measured.indices(len(workload))[:2]).tolist()
+    """Return the chosen requests. A turn does not wait for the last, which may be elsewhere."""
+    indices = np.flatnonzero(chosen)
+    first, last = np.searchsorted(indices, workload.measured.indices(len(workload))[:2]).tolist()
     return replace(
         workload,
         measured=slice(first, last),
         is_periodic=False,
-        arrival_s=workload.arrival_s[places],
-        input_tokens=workload.input_tokens[places],
-        output_tokens=workload.output_tokens[places],
-        traits=replace(workload.traits.take(places), turns=None),
+        arrival_s=workload.arrival_s[indices],
+        input_tokens=workload.input_tokens[indices],
+        output_tokens=workload.output_tokens[indices],
+        traits=replace(workload.traits.take(indices), turns=None),
     )
 
 
-def profiled_workload(traffic: Traffic, day: LoadProfile, seed: int) -> Workload:
-    """The clock runs faster as the load rises, so bursts keep their shape. A trace is repeated."""
-    if not day.duration:
+def profiled_workload(traffic: Traffic, profile: LoadProfile, seed: int) -> Workload:
+    """Return requests whose rate follows the load profile. A trace is repeated to fill it.
+
+    Their clock is warped, running faster as the load rises, so bursts keep their shape.
+    """
+    if not profile.duration:
         return build_workload(traffic, seed)
     source = RequestSource(traffic)
     trace = source.unscaled(traffic, seed, steady=False) if traffic.trace else None
-    if not (rate := traffic.rate or (trace and trace.rate_per_s)):
+    peak_per_s = traffic.rate or (trace and trace.rate_per_s)
+    if not peak_per_s:
         raise InputError("The load is not given. Add --rate R, for the top of the day.")
-    knots = np.linspace(0, day.duration, len(day.load))
-    times_s = np.linspace(0, day.duration, _STEPS_BETWEEN_LEVELS * len(knots) + 1)
-    levels = np.interp((times_s[1:] + times_s[:-1]) / 2, knots, day.load) / max(day.load)
-    sent = np.concatenate([[0], levels.cumsum()]) * rate * times_s[1]
-    if not 2 <= (count := round(sent[-1])) <= MOST_REQUESTS:
+    knots_s = np.linspace(0, profile.duration, len(profile.load))
+    times_s = np.linspace(0, profile.duration, _STEPS_BETWEEN_LEVELS * len(knots_s) + 1)
+    midpoints_s = (times_s[1:] + times_s[:-1]) / 2
+    levels = np.interp(midpoints_s, knots_s, profile.load) / max(profile.load)
+    sent = np.concatenate([[0], levels.cumsum()]) * peak_per_s * times_s[1]  # by each time
+    count = round(sent[-1])
+    if not 2 <= count <= MOST_REQUESTS:
         raise InputError(
             f"--rate and --duration make {count:,} requests. Make it from 2 to {MOST_REQUESTS:,}."
         )
@@ -78,14 +88,14 @@ def profiled_workload(traffic: Traffic, day: LoadProfile, seed: int) -> Workload
         workload = _repeated(trace, count)
     else:
         workload = source.unscaled(replace(traffic, requests=count), seed, steady=False)
-    reached = workload.arrival_s * (sent[-1] / workload.arrival_s[-1])
-    return replace(workload, arrival_s=np.interp(reached, sent, times_s))
+    sent_before = workload.arrival_s * (sent[-1] / workload.arrival_s[-1])
+    return replace(workload, arrival_s=np.interp(sent_before, sent, times_s))
 
 
 def _repeated(trace: Workload, count: int) -> Workload:
-    """Requests that all came at once, or `count` that did, are spaced evenly."""
-    if not trace.arrival_s[min(count, len(trace)) - 1]:
-        trace = replace(trace, arrival_s=np.arange(1.0 * len(trace)))
+    """Repeat a trace to `count` requests. If those all arrive at once, space them evenly."""
     if len(trace) == 1:
         raise InputError("A trace of one request has no rate. Give more of them.")
+    if not trace.arrival_s[min(count, len(trace)) - 1]:
+        trace = replace(trace, arrival_s=np.arange(len(trace), dtype=float))
     return trace.repeated(0, count)

@@ -21,13 +21,13 @@ _LABEL_SECTIONS = ("record", "price")  # they name files, but those are never op
 
 
 def folder_of(path: StrPath) -> Path:
-    """The folder that a file's paths count from. It is relative if `path` is."""
+    """Return the folder that a file's paths count from. It is relative if `path` is."""
     folder = resolve_path(path).resolve().parent
     return folder if resolve_path(path).is_absolute() else Path(os.path.relpath(folder))
 
 
 def rebase_paths(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    """`values`, whose paths count from `folder`, with paths that count from the working folder."""
+    """Return `values` with their paths, which count from `folder`, from the working folder."""
 
     def anchor(path: str) -> str:
         joined = _shortest(folder / path)
@@ -39,7 +39,7 @@ def rebase_paths(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
 
 
 def _shortest(path: Path) -> Path:
-    """The path without its needless steps. A `..` after a link leaves the link's target."""
+    """Drop a path's needless steps, minding that `..` after a link leaves the link's target."""
     plain = Path(os.path.normpath(path))
     real = os.path.realpath(path)
     if os.path.realpath(plain) == real:
@@ -70,12 +70,12 @@ def write_scenario(path: StrPath, text: str) -> None:
 
 
 def names_file(key: str, value: str) -> bool:
-    """Whether a scenario's key has a file as its value. A model may be one too."""
+    """Whether a scenario's key has a file as its value. It does not judge a model's name."""
     return key in _FILE_KEYS or (key.endswith("gpu") and is_device_file(value))
 
 
 def _with_paths(value: Any, folder: Path, move: Callable[[str], str], key: str = "") -> Any:
-    """A document with `move` applied to its paths, at any depth. They count from `folder`."""
+    """Apply `move` to a document's paths, at any depth. They count from `folder`."""
     if isinstance(value, Mapping) and key not in _LABEL_SECTIONS:
         return {name: _with_paths(item, folder, move, name) for name, item in value.items()}
     if isinstance(value, list):

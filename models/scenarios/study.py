@@ -7,21 +7,22 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ...data import FOLDER
-from ..base.errors import InputError, error_context, nearest
+from ..base.errors import InputError, nearest
 from ..base.formula import Formula
 from ..base.validation import check_keys, validate
-from ..files import StrPath, check_format, read_toml
+from ..files import StrPath, read_toml
+from .documents import SCENARIO_FORMAT, open_scenario
 from .paths import folder_of, rebase_paths
 
-FORMAT = 1
 LEVELS = ("reproduced", "bounded", "limit", "cost")
-_MOST_SETUPS = 32
+_MAX_SETUPS = 32
 
 Options = dict[str, Any]
+"""The options of one run, unparsed, as a study's file has them."""
 
 
 def apply_changes(options: Options, changes: Mapping[str, Any]) -> Options:
-    """`without` lists the keys to drop."""
+    """Return `options` with these changes, in which `without` lists the keys to drop."""
     dropped = changes.get("without", [])
     if not isinstance(dropped, list) or not all(isinstance(key, str) for key in dropped):
         raise InputError('without is not a list of keys. Write it like without = ["kv_dtype"].')
@@ -31,26 +32,26 @@ def apply_changes(options: Options, changes: Mapping[str, Any]) -> Options:
 
 @dataclass(frozen=True)
 class Experiment:
-    """All that the prediction sees. The published figure is no part of it."""
+    """The runs of a study, and the figure to take from them. The published one is no part of it."""
 
-    command: str
-    figure: str
-    scenario: Options
-    baseline: Options | None = None
-    setups: list[Options] = field(default_factory=list)
-    shows: dict[str, str] = field(default_factory=dict)
+    command: str  # a public function, or idea:NAME
+    figure: str  # a formula over the keys of the results
+    scenario: Options  # the variant: the system that is studied
+    baseline: Options | None = None  # the changes that turn the variant into its baseline
+    setups: list[Options] = field(default_factory=list)  # changes, each giving one figure
+    shows: dict[str, str] = field(default_factory=dict)  # further formulas to print, by label
 
     def __post_init__(self) -> None:
         names = [n for text in (self.figure, *self.shows.values()) for n in Formula(text).names]
         if self.baseline is None and any(name.startswith("baseline.") for name in names):
             raise InputError("a formula names the baseline, but there is no [study.baseline].")
-        if len(self.setups) > _MOST_SETUPS:
-            raise InputError(f"has over {_MOST_SETUPS} setups. Use `roofcast sweep` for a grid.")
+        if len(self.setups) > _MAX_SETUPS:
+            raise InputError(f"has over {_MAX_SETUPS} setups. Use `roofcast sweep` for a grid.")
         if not all(isinstance(setup.get("baseline", {}), dict) for setup in self.setups):
             raise InputError("a setup's baseline is not a table. Write baseline = {key = value}.")
 
     def runs(self) -> list[tuple[Options, Options | None]]:
-        """The variant and the baseline of each setup, without repeats."""
+        """Return the variant and the baseline of each setup, without repeats."""
         pairs: list[tuple[Options, Options | None]] = []
         for setup in self.setups or [{}]:
             variant = apply_changes(
@@ -66,7 +67,7 @@ class Experiment:
         return pairs
 
     def moved(self, own: Mapping[str, str]) -> "Experiment":
-        """To the user's model or GPU. A baseline that names another keeps it."""
+        """Return the experiment on the user's model or GPU. A baseline keeps one that it names."""
 
         def move(options: Options) -> Options:
             found = options | {key: own[key] for key in own.keys() & options.keys()}
@@ -82,8 +83,9 @@ class Experiment:
 
 @dataclass(frozen=True)
 class Claim:
-    """`value` is the figure, or one for each setup; with `high`, the low end of a range.
+    """What the source published.
 
+    `value` is the figure, or one for each setup; with `high`, it is the low end of a range.
     `above` or `below` is the claimed direction: the figure at which the idea does nothing.
     """
 
@@ -96,7 +98,10 @@ class Claim:
 
     @property
     def values(self) -> list[float]:
-        return self.value if isinstance(self.value, list) else [self.value] * bool(self.value)  # type: ignore[list-item]
+        """The published figures as a list, which is empty if only a direction is claimed."""
+        if isinstance(self.value, list):
+            return self.value
+        return [self.value] if self.value else []
 
 
 @dataclass(frozen=True)
@@ -109,6 +114,8 @@ class Switch:
 
 @dataclass(frozen=True)
 class Study:
+    """A published system, its experiment and its claim. `docs/using-studies.md` has the keys."""
+
     id: str
     name: str
     idea: str
@@ -125,7 +132,8 @@ class Study:
     edits: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        claim, setups = self.claim, max(len(self.experiment.setups), 1)
+        claim = self.claim
+        setups = max(len(self.experiment.setups), 1)
         if self.level in ("reproduced", "limit") and len(claim.values) != setups:
             raise InputError(f"a {self.level} study needs a claim's value for each of its setups.")
         if self.level == "bounded" and (claim.value, claim.above, claim.below) == (None,) * 3:
@@ -135,11 +143,14 @@ class Study:
 
 
 def shipped_studies() -> dict[str, Path]:
+    """Return every shipped study's file by its id."""
     return {path.stem: path for path in sorted((FOLDER / "studies").glob("*.toml"))}
 
 
 def study_path(name: StrPath) -> Path:
-    paths, name = shipped_studies(), os.fspath(name)
+    """Return the file of a shipped study's id, or the user's own .toml file."""
+    paths = shipped_studies()
+    name = os.fspath(name)
     if name.lower().endswith(".toml"):
         return Path(name).expanduser()
     if name.lower() not in paths:
@@ -155,10 +166,8 @@ def _keys(kind: type) -> set[str]:
 
 
 def read_study(path: Path) -> Study:
-    """Paths in the file count from its folder."""
-    document = read_toml(path)
-    with error_context(path):
-        check_format(document, FORMAT)
+    """Read a study, whose id is the file's name."""
+    with open_scenario(path) as document:
         if not isinstance(document.get("study"), dict):
             raise InputError("has no [study]. Start from `roofcast study ID --export FILE`.")
         scenario = rebase_paths(document, folder_of(path))
@@ -175,14 +184,14 @@ def read_study(path: Path) -> Study:
 
 
 def study_toml(path: Path, experiment: Experiment) -> str:
-    """The file with this experiment in it, and its first setup at the top."""
+    """Return a study's file for export: with this experiment, and its first setup at the top."""
     import tomli_w
 
     given = rebase_paths(read_toml(path)["study"], folder_of(path))
     first = experiment.runs()[0][0]
-    for place, setup in enumerate(experiment.setups):
+    for index, setup in enumerate(experiment.setups):
         own = apply_changes(experiment.scenario, setup)
         kept = {key: value for key, value in own.items() if key in setup or value != first.get(key)}
         dropped = sorted(first.keys() - own.keys())
-        given["setups"][place] = kept | ({"without": dropped} if dropped else {})
-    return tomli_w.dumps({"format": FORMAT, **first, "study": given})
+        given["setups"][index] = kept | ({"without": dropped} if dropped else {})
+    return tomli_w.dumps({"format": SCENARIO_FORMAT, **first, "study": given})

@@ -1,7 +1,9 @@
 """What requests have in common: prefixes, conversations, adapters and priorities."""
 
+import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,26 +14,34 @@ from ..base.units import MOST_TOKENS, count, number, tokens
 
 Ints: TypeAlias = NDArray[np.int64]
 
-_PREFIX_PIECES = 8  # in which a shared prefix is cached and evicted
-_SHORTEST_PIECE = 64
+_MAX_PREFIX_BLOCKS = 8  # a shared prefix is cached and evicted in at most this many blocks
+_MIN_BLOCK_TOKENS = 64
 
 
 @dataclass(frozen=True)
 class Sharing(OptionGroup):
+    """The options that make requests share prefixes or adapters, or differ in priority."""
+
+    title = "Shared prefixes, conversations and adapters"
+
     shared_prefix_tokens: int | None = ranged(
-        None, tokens, "N", 0, MOST_TOKENS, "Each prompt starts with a prefix of this length."
+        None, tokens, "N", 0, MOST_TOKENS, "Each prompt starts with a shared prefix of this length."
     )
-    prefix_groups: int | None = ranged(None, count, "N", 1, 10**6, "Different prefixes: 1.")
+    prefix_groups: int | None = ranged(
+        None, count, "N", 1, 10**6, "How many different prefixes there are. Default: 1."
+    )
     turns: int | None = ranged(
-        None, count, "N", 1, 100, "Turns in a conversation; each prompt holds those before."
+        None, count, "N", 1, 100, "Turns in a conversation. Each prompt holds the earlier turns."
     )
     conversations: int | None = ranged(
-        None, count, "N", 1, 10**6, "Open at once; by default a turn every 30 s."
+        None, count, "N", 1, 10**6, "Conversations open at once. Default: for a turn every 30 s."
     )
-    adapters: int = ranged(0, count, "N", 0, 10**6, "Each request uses one of so many adapters.")
-    adapter_skew: float = ranged(1, number, "X", 0, 10, "The Zipf exponent of their popularity: 1.")
+    adapters: int = ranged(0, count, "N", 0, 10**6, "Each request uses one of N LoRA adapters.")
+    adapter_skew: float = ranged(
+        1, number, "X", 0, 10, "The Zipf exponent of the adapters' popularity. Default: 1."
+    )
     urgent_share: float = ranged(
-        0, number, "SHARE", 0, 1, "The share of requests that go ahead of the others."
+        0, number, "SHARE", 0, 1, "The share of requests that have high priority."
     )
 
     def __post_init__(self) -> None:
@@ -41,107 +51,145 @@ class Sharing(OptionGroup):
 
 @dataclass(frozen=True)
 class RequestTraits:
-    """Each request's, or None where no request has any.
+    """What each request of a workload shares, as columns. A column is None if none of them does.
 
-    A prompt starts with blocks. Requests that name the same block share it and all before it.
+    A prompt starts with a chain of blocks, as in Mooncake's `hash_ids`. Two requests that name the
+    same block share it and all the blocks before it. A block here may span many KV pages.
     """
 
     blocks: Sequence[tuple[int, ...]] | None = None
-    output_blocks: Ints | None = None  # that a later turn's prompt holds, or -1
-    turns: Ints | None = None  # from 0; each follows the request `conversations` places before it
+    output_blocks: Ints | None = None  # the block that its output is in a later turn, or -1
+    turns: Ints | None = None  # from 0; a turn follows the request `conversations` before it
     adapters: Ints | None = None  # -1 for the base model
     priorities: Ints | None = None  # the lowest goes first
-    block_tokens: Sequence[int] = ()  # by block
-    conversations: int = 0
+    block_tokens: Sequence[int] = ()  # the length of each block, by its number
+    conversations: int = 0  # how many are open at once
 
-    def take(self, places: Ints) -> "RequestTraits":
+    def take(self, indices: Ints) -> "RequestTraits":
+        """Return the traits of the requests at these indices."""
         columns: dict[str, Any] = {
-            k: v[places] for k, v in vars(self).items() if isinstance(v, np.ndarray)
+            name: column[indices]
+            for name, column in vars(self).items()
+            if isinstance(column, np.ndarray)
         }
-        blocks = self.blocks and [self.blocks[place] for place in places.tolist()]
+        blocks = self.blocks and [self.blocks[index] for index in indices.tolist()]
         return replace(self, blocks=blocks, **columns)
 
-    def apart_by(self, owners: Ints | None) -> "RequestTraits":
-        """The same traits, but requests with different `owners` share no block."""
-        if self.blocks is None or owners is None:
+    def salted(self, salts: Ints | None) -> "RequestTraits":
+        """Return the same traits, except that requests with different salts share no block."""
+        if self.blocks is None or salts is None:
             return self
-        numbers, sizes = BlockRegistry(), self.block_tokens
+        registry = BlockRegistry()
         blocks = [
-            tuple(numbers.number((owner, block), sizes[block]) for block in own)
-            for owner, own in zip(owners.tolist(), self.blocks, strict=True)
+            tuple(registry.number((salt, block), self.block_tokens[block]) for block in chain)
+            for salt, chain in zip(salts.tolist(), self.blocks, strict=True)
         ]
-        return replace(self, blocks=blocks, block_tokens=numbers.tokens)
+        return replace(self, blocks=blocks, block_tokens=registry.tokens)
 
 
 class BlockRegistry:
-    """Numbers the blocks as they first appear."""
+    """Numbers blocks from 0 as they first appear. `tokens` has the length of each."""
 
     def __init__(self) -> None:
         self.tokens: list[int] = []
         self._numbers: dict[Hashable, int] = {}
 
-    def number(self, name: Hashable, size: int) -> int:
+    def number(self, name: Hashable, tokens: int) -> int:
+        """Return the number of the block with this name, registering it if it is new."""
         found = self._numbers.setdefault(name, len(self.tokens))
         if found == len(self.tokens):
-            self.tokens.append(size)
+            self.tokens.append(tokens)
         return found
 
 
 def with_sharing(
-    traits: RequestTraits, sharing: Sharing, inputs: Ints, outputs: Ints, rng: np.random.Generator
+    traits: RequestTraits,
+    sharing: Sharing,
+    input_tokens: Ints,
+    output_tokens: Ints,
+    rng: np.random.Generator,
 ) -> tuple[RequestTraits, Ints]:
-    """The traits that the options add to a trace's own, and the prompts' lengths with them."""
-    count, added = len(inputs), dict[str, Any]()
-    urgent, adapter, group = rng.spawn(3)
+    """Add what the options ask for to a trace's own traits.
+
+    Also return the prompts' lengths, which grow in a conversation.
+    """
+    requests = len(input_tokens)
+    priority_rng, adapter_rng, prefix_rng = rng.spawn(3)
     if sharing.urgent_share:
-        added["priorities"] = (urgent.random(count) >= sharing.urgent_share).astype(np.int64)
+        is_ordinary = priority_rng.random(requests) >= sharing.urgent_share
+        traits = replace(traits, priorities=is_ordinary.astype(np.int64))
     if sharing.adapters:
-        weights = np.arange(1.0, sharing.adapters + 1) ** -sharing.adapter_skew
-        added["adapters"] = adapter.choice(sharing.adapters, count, p=weights / weights.sum())
-    traits = replace(traits, **added)
-    if sharing.shared_prefix_tokens or (sharing.turns or 1) > 1:
-        groups = group.permutation(np.arange(count) % (sharing.prefix_groups or 1))
-        return _with_prefixes(traits, sharing, groups, inputs, outputs)
-    # The same text has another cache under another adapter.
-    return traits.apart_by(traits.adapters), inputs
+        zipf = np.arange(1.0, sharing.adapters + 1) ** -sharing.adapter_skew
+        adapters = adapter_rng.choice(sharing.adapters, requests, p=zipf / zipf.sum())
+        traits = replace(traits, adapters=adapters)
+    has_turns = (sharing.turns or 1) > 1
+    if not (sharing.shared_prefix_tokens or has_turns):
+        # The same text has a different KV cache under a different adapter.
+        return traits.salted(traits.adapters), input_tokens
+    groups = prefix_rng.permutation(np.arange(requests) % (sharing.prefix_groups or 1))
+    registry = BlockRegistry()
+    blocks, prefix_tokens = _prefix_blocks(
+        registry, sharing.shared_prefix_tokens or 0, groups, traits.adapters, input_tokens
+    )
+    traits = replace(traits, blocks=blocks, block_tokens=registry.tokens)
+    if not has_turns:
+        return traits, input_tokens
+    message_tokens = np.maximum(input_tokens - prefix_tokens, 1)
+    return _in_conversations(traits, sharing, registry, message_tokens, output_tokens)
 
 
-def _with_prefixes(
-    traits: RequestTraits, sharing: Sharing, groups: Ints, inputs: Ints, outputs: Ints
-) -> tuple[RequestTraits, Ints]:
-    count, prefix, numbers = len(inputs), sharing.shared_prefix_tokens or 0, BlockRegistry()
-    pieces = min(_PREFIX_PIECES, -(-prefix // _SHORTEST_PIECE))
-    ends = np.arange(1, pieces + 1) * prefix // max(pieces, 1)
-    sizes, held = np.diff(ends, prepend=0).tolist(), np.searchsorted(ends, inputs, "right")
-    adapters = np.zeros(count, dtype=np.int64) if traits.adapters is None else traits.adapters
-    names = list(zip(groups.tolist(), adapters.tolist(), held.tolist(), strict=True))
-    prefixes = {
-        name: tuple(numbers.number((*name[:2], i), sizes[i]) for i in range(name[2]))
-        for name in dict.fromkeys(names)
-    }
-    blocks = [prefixes[name] for name in names]
-    traits = replace(traits, blocks=blocks, block_tokens=numbers.tokens)
-    if (sharing.turns or 1) == 1:
-        return traits, inputs
-    messages = np.maximum(inputs - np.append(0, ends)[held], 1)
-    return _in_conversations(traits, sharing, numbers, messages, outputs)
+def _prefix_blocks(
+    registry: BlockRegistry,
+    prefix_tokens: int,
+    groups: Ints,
+    adapters: Ints | None,
+    input_tokens: Ints,
+) -> tuple[list[tuple[int, ...]], Ints]:
+    """Return the blocks of its group's prefix that fit in each prompt, and their total tokens."""
+    block_count = min(_MAX_PREFIX_BLOCKS, math.ceil(prefix_tokens / _MIN_BLOCK_TOKENS))
+    edges = np.arange(block_count + 1) * prefix_tokens // max(block_count, 1)
+    sizes = np.diff(edges).tolist()
+    fitting = np.searchsorted(edges[1:], input_tokens, "right")
+
+    @cache
+    def chain(group: int, adapter: int, blocks: int) -> tuple[int, ...]:
+        return tuple(registry.number((group, adapter, i), sizes[i]) for i in range(blocks))
+
+    adapters = np.zeros_like(groups) if adapters is None else adapters
+    return list(map(chain, groups.tolist(), adapters.tolist(), fitting.tolist())), edges[fitting]
 
 
 def _in_conversations(
-    traits: RequestTraits, sharing: Sharing, numbers: BlockRegistry, messages: Ints, outputs: Ints
+    traits: RequestTraits,
+    sharing: Sharing,
+    registry: BlockRegistry,
+    message_tokens: Ints,
+    output_tokens: Ints,
 ) -> tuple[RequestTraits, Ints]:
-    """Conversations take turns. The first ones are cut short, so that they do not go in step."""
-    count, gap, length = len(messages), sharing.conversations or 1, sharing.turns or 1
-    places = np.arange(count)
-    turns = np.minimum((places // gap + places % gap) % length, places // gap)
-    blocks, answers = list(traits.blocks or ()), np.full(count, -1)
-    for place, (turn, size) in enumerate(zip(turns.tolist(), messages.tolist(), strict=True)):
+    """Deal the requests to the open conversations in turn; return their traits and prompt lengths.
+
+    The first conversations are cut short, so that they are not all at the same turn.
+    """
+    open_count = sharing.conversations or 1
+    indices = np.arange(len(message_tokens))
+    rounds, conversations = np.divmod(indices, open_count)
+    turns = np.minimum((rounds + conversations) % (sharing.turns or 1), rounds)
+    blocks = list(traits.blocks or ())
+    output_blocks = np.full_like(indices, -1)
+    for index, (turn, size) in enumerate(zip(turns.tolist(), message_tokens.tolist(), strict=True)):
         if turn:
-            before = place - gap
-            answers[before] = answer = numbers.number(("answer", before), int(outputs[before]))
-            blocks[place] = (*blocks[before], answer)
-        blocks[place] += (numbers.number(("message", place), size),)
-    inputs = np.array([sum(map(numbers.tokens.__getitem__, own)) for own in blocks])
-    opening = traits.take(places - turns * gap)  # a conversation keeps its adapter and priority
-    talks = replace(opening, blocks=blocks, output_blocks=answers, turns=turns, conversations=gap)
-    return talks, inputs
+            previous = index - open_count
+            output = registry.number(("output", previous), int(output_tokens[previous]))
+            output_blocks[previous] = output
+            blocks[index] = (*blocks[previous], output)
+        blocks[index] += (registry.number(("message", index), size),)
+    input_tokens = np.array([sum(registry.tokens[block] for block in chain) for chain in blocks])
+    # A conversation keeps the adapter and the priority of its first turn.
+    traits = replace(
+        traits.take(indices - turns * open_count),
+        blocks=blocks,
+        output_blocks=output_blocks,
+        turns=turns,
+        conversations=open_count,
+    )
+    return traits, input_tokens

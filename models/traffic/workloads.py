@@ -1,4 +1,8 @@
-"""Traffic as the user describes it, and the requests that it stands for."""
+"""Traffic as the user describes it, and the requests that it stands for.
+
+`Traffic` holds the options, a `Workload` is one sample of requests as arrays, and `RequestSource`
+makes the second from the first.
+"""
 
 import math
 from dataclasses import dataclass, replace
@@ -11,7 +15,7 @@ from numpy.typing import NDArray
 from ...data import FOLDER
 from ..base.errors import InputError, check_positive
 from ..base.ops import Floats
-from ..base.settings import OptionGroup, chosen, freeform, path, ranged
+from ..base.settings import OptionGroup, chosen, freeform, path, ranged, with_options
 from ..base.units import MOST_TOKENS, count, number, per_second, tokens
 from ..files import read_toml
 from .request_logs import parse_trace_columns
@@ -20,15 +24,16 @@ from .traces import MOST_REQUESTS, read_trace
 
 LENGTH_OPTIONS = ("input_tokens", "output_tokens", "length_spread", "length_cv")
 _LONGEST_RUN_S = 1e9
-MAX_GENERATED_REQUESTS = 100_000  # requests that are made unasked, for a warm-up or to be measured
-_FEWEST_REPLAYED = 1000  # requests that are measured of a repeated trace
-_LOCKSTEP_CV = 0.05  # answers that vary less than this share of their mean count as equally long
+MAX_GENERATED_REQUESTS = 100_000  # the limit of any count that the user has not given
+_MIN_REPLAYED = 1000  # a trace is repeated until this many requests are measured
+_LOCKSTEP_CV = 0.05  # outputs with a smaller coefficient of variation count as equally long
 _CONVERSATIONS_PER_CLIENT = 4
 _TURN_GAP_S = 30  # assumed: from one turn of a conversation to the next
 
 
 @cache
 def presets() -> dict[str, dict[str, Any]]:
+    """Return the presets by name. Each length is [mean, coefficient of variation, longest]."""
     return read_toml(FOLDER / "workloads.toml")
 
 
@@ -112,24 +117,25 @@ class Traffic(OptionGroup):
 
     @property
     def shared(self) -> Sharing:
-        """The preset's, but for what is given."""
+        """What the requests share: the preset's options, overridden by those that are given."""
         preset = presets().get(self.workload or "", {})
         return Sharing(**preset.get("sharing", {}) | self.sharing.given())
 
     @property
     def is_open_ended(self) -> bool:
-        """Whether it stands for a service that goes on, rather than for just these requests.
+        """Whether the traffic stands for a service that goes on, rather than for just these requests.
 
         A closed loop replays a trace once, unless it is given a warm-up.
         """
         return bool(self.rate or (self.concurrency and (self.warm_up or not self.trace)))
 
     def mean(self, length: str) -> float:
+        """Return the mean "input_tokens" or "output_tokens", which for a trace is 0."""
         preset = presets().get(self.workload or "")
         return float(preset[length][0] if preset else getattr(self, length) or 0)
 
     def longest(self, length: str) -> float:
-        """The most `input_tokens` or `output_tokens` that a generated first turn can have."""
+        """Return the most "input_tokens" or "output_tokens" of a generated first turn."""
         if self.workload:
             return float(presets()[self.workload][length][2])
         if self.length_cv:
@@ -149,10 +155,10 @@ class Workload:
     output_tokens: Ints
     measured: slice
     concurrency: int | None = None
-    notes: tuple[str, ...] = ()
-    weights: Floats | None = None  # in a sample, how many requests each stands for
+    notes: tuple[str, ...] = ()  # for the user, on how a trace was read
+    weights: Floats | None = None  # in a stratified sample, how many requests each stands for
     traits: RequestTraits = RequestTraits()
-    is_periodic: bool = False  # a trace, repeated, of which whole passes are measured
+    is_periodic: bool = False  # whether it measures whole passes of a repeated trace
 
     def __post_init__(self) -> None:
         if not self.arrival_s[-1] < _LONGEST_RUN_S:
@@ -166,6 +172,7 @@ class Workload:
 
     @property
     def measured_count(self) -> int:
+        """The number of requests that are measured."""
         return len(self.arrival_s[self.measured])
 
     @property
@@ -182,10 +189,11 @@ class Workload:
 
     @property
     def total_tokens(self) -> Ints:
+        """Each request's final length, prompt and output together."""
         return self.input_tokens + self.output_tokens
 
     def at_rate(self, rate_per_s: float) -> "Workload":
-        """The same requests, with their clock scaled to this mean rate."""
+        """Return the same requests, with their clock scaled to this mean rate."""
         return replace(self, arrival_s=self.arrival_s * (self._known_rate_per_s() / rate_per_s))
 
     def _known_rate_per_s(self) -> float:
@@ -197,49 +205,51 @@ class Workload:
         return self.rate_per_s
 
     def ramped(self, rate_per_s: float, seed: int = 0) -> "Workload":
-        """A closed loop whose requests are released at this rate, so that its clients do not
-        start together. `vllm bench serve` does this when it has both a rate and a concurrency."""
+        """Return a closed loop whose requests are released at this rate, so clients start apart.
+
+        `vllm bench serve` does this when it has both a rate and a concurrency.
+        """
         gaps_s = np.random.default_rng([seed, 3]).exponential(1 / rate_per_s, len(self))
         return replace(self, arrival_s=gaps_s.cumsum() - gaps_s[0])
 
     def repeated(self, start: int, stop: int) -> "Workload":
-        """The requests from `start` to `stop` of an endless repetition of these, which start at 0.
+        """Return the requests from `start` to `stop` of an endless repetition of this workload.
 
         Each pass has prompts of its own, so a cache finds in it what it would in the first.
         """
-        passes, places = np.divmod(np.arange(start, stop), len(self))
+        passes, indices = np.divmod(np.arange(start, stop), len(self))
         passes -= passes[0]
         pass_s = 0 if self.concurrency else len(self) / self._known_rate_per_s()
-        arrival_s = self.arrival_s[places] + passes * pass_s
+        arrival_s = self.arrival_s[indices] + passes * pass_s
         return Workload(
             arrival_s - arrival_s[0],
-            self.input_tokens[places],
-            self.output_tokens[places],
+            self.input_tokens[indices],
+            self.output_tokens[indices],
             slice(None),
             self.concurrency,
             self.notes,
-            traits=self.traits.take(places).apart_by(passes),
+            traits=self.traits.take(indices).salted(passes),
         )
 
     @property
     def is_steady(self) -> bool:
-        """Whether it stands for traffic that goes on for ever."""
+        """Whether unmeasured requests surround the measured ones, to show the steady state."""
         return self.measured_count < len(self)
 
     @property
     def has_equal_outputs(self) -> bool:
-        """Whether the measured answers are so alike that clients stay in lockstep."""
+        """Whether the measured outputs are so alike that clients stay in lockstep."""
         outputs = self.output_tokens[self.measured]
         return bool(outputs.std() <= _LOCKSTEP_CV * outputs.mean())
 
     def count(self, chosen: NDArray[np.bool_]) -> int:
-        """How many requests these stand for, of the measured ones."""
+        """Return how many real requests the `chosen` ones, among the measured, stand for."""
         if self.weights is None:
             return int(np.count_nonzero(chosen))
         return round(float(self.weights[self.measured] @ chosen))
 
     def excerpt(self, start: int, stop: int) -> "Workload":
-        """These requests alone, on an empty system."""
+        """Return only the requests from `start` to `stop`, which then meet an empty system."""
         first, last, _ = self.measured.indices(len(self))
         return Workload(
             self.arrival_s[start:stop] - self.arrival_s[start],
@@ -252,53 +262,56 @@ class Workload:
         )
 
 
-def sized(traffic: Traffic) -> Traffic:
-    """With the counts of generated traffic filled in, so that they stay when its rate changes.
+def _with_counts(traffic: Traffic) -> Traffic:
+    """Fill in the counts of generated traffic, so that they stay the same when its rate changes.
 
-    They are a first guess, for tokens that take 30 ms. The simulator lengthens the warm-up until
-    the design under test has settled.
+    They are a first guess. The simulator lengthens the warm-up until the design has settled.
     """
     if traffic.trace:
         return traffic
-    turns, clients = traffic.shared.turns or 1, traffic.concurrency
+    turns = traffic.shared.turns or 1
+    clients = traffic.concurrency or 0
+    rate_per_s = traffic.rate or 0
+    output_tokens = traffic.mean("output_tokens")
     if turns > 1 and not traffic.sharing.conversations:
-        open_now = (
-            _CONVERSATIONS_PER_CLIENT * (clients or 0)
-            or math.ceil((traffic.rate or 0) * max(_TURN_GAP_S, traffic.mean("output_tokens") / 4))
-            or traffic.requests
-        )
-        open_now = min(open_now or 1, MAX_GENERATED_REQUESTS // turns)
-        traffic = replace(traffic, sharing=replace(traffic.sharing, conversations=open_now))
+        turn_gap_s = max(_TURN_GAP_S, output_tokens / 4)
+        open_count = _CONVERSATIONS_PER_CLIENT * clients or math.ceil(rate_per_s * turn_gap_s)
+        open_count = min(open_count or traffic.requests or 1, MAX_GENERATED_REQUESTS // turns)
+        traffic = with_options(traffic, conversations=open_count)
     if clients:
-        return replace(
-            traffic, requests=traffic.requests or clients * max(4, math.ceil(1000 / clients))
+        waves = max(4, math.ceil(1000 / clients))
+        return replace(traffic, requests=traffic.requests or clients * waves)
+    # Little's law, for a first token after 1 s and further ones 30 ms apart.
+    in_flight = rate_per_s * (1 + 0.03 * output_tokens)
+    usual_requests = min(max(4000, 100 * round(0.05 * in_flight)), MAX_GENERATED_REQUESTS)
+    requests = traffic.requests or usual_requests
+    warm_up = traffic.warm_up
+    if warm_up is None:
+        warm_up = max(
+            min(requests // 4, 1000), round(2 * in_flight), _requests_to_last_turn(traffic)
         )
-    in_flight = (traffic.rate or 0) * (1 + 0.03 * traffic.mean("output_tokens"))
-    requests = traffic.requests or min(
-        max(4000, 100 * round(0.05 * in_flight)), MAX_GENERATED_REQUESTS
-    )
-    filling = max(round(2 * in_flight), _filling(traffic))
-    warm_up = min(max(min(requests // 4, 1000), filling), MAX_GENERATED_REQUESTS)
-    return replace(
-        traffic, requests=requests, warm_up=warm_up if traffic.warm_up is None else traffic.warm_up
-    )
+        warm_up = min(warm_up, MAX_GENERATED_REQUESTS)
+    return replace(traffic, requests=requests, warm_up=warm_up)
 
 
-def _filling(traffic: Traffic) -> int:
-    """The requests before the first conversation reaches its last turn."""
+def _requests_to_last_turn(traffic: Traffic) -> int:
+    """Return how many requests come before the first conversation reaches its last turn."""
     return ((traffic.shared.turns or 1) - 1) * (traffic.shared.conversations or 0)
 
 
 def build_workload(traffic: Traffic, seed: int = 0, steady: bool = True) -> Workload:
-    """One sample of the traffic. `steady` surrounds lasting traffic with a warm-up and a cool-down
-    that do not count. The clients of a closed loop are then out of step, whatever their answers."""
+    """Return one sample of the traffic.
+
+    `steady` surrounds open-ended traffic with a warm-up and a cool-down that are not measured. The
+    clients of a closed loop are then out of step, whatever their outputs.
+    """
     return RequestSource(traffic, allows_lockstep=False).workload(traffic, seed, steady)
 
 
 class RequestSource:
     """Makes the requests of one traffic at any load, length and seed, reading a trace only once.
 
-    Clients whose answers are equally long finish together once their prompts have met in a step,
+    Clients whose outputs are equally long finish together once their prompts have met in a step,
     and never part again. With `allows_lockstep` they start in lockstep, which is where they end.
     """
 
@@ -308,14 +321,14 @@ class RequestSource:
         self._at_unit_rate = lru_cache(maxsize=8)(self.unscaled)
 
     def workload(self, traffic: Traffic, seed: int = 0, steady: bool = True) -> Workload:
-        """`traffic` differs from the source's own only in its load and its counts."""
+        """Return one sample. `traffic` differs from the source's only in its load and counts."""
         if not traffic.rate:
             return self._at_unit_rate(traffic, seed, steady)
-        workload = self._at_unit_rate(replace(sized(traffic), rate=1), seed, steady)
+        workload = self._at_unit_rate(replace(_with_counts(traffic), rate=1), seed, steady)
         return workload.at_rate(traffic.rate) if traffic.trace or len(workload) > 1 else workload
 
     def unscaled(self, traffic: Traffic, seed: int = 0, steady: bool = True) -> Workload:
-        """The workload before its clock is scaled to the rate."""
+        """Return the workload before its clock is scaled to the rate."""
         if not traffic.trace:
             workload = _generated(traffic, seed, steady)
         elif steady and traffic.is_open_ended and traffic.warm_up != 0:
@@ -328,12 +341,17 @@ class RequestSource:
         is_in_lockstep = self._allows_lockstep and workload.has_equal_outputs
         if workload.concurrency and workload.is_steady and not is_in_lockstep:
             _stagger(workload.output_tokens, workload.concurrency)
-        lengths = (workload.input_tokens, workload.output_tokens)
         rng = np.random.default_rng([seed, 1])
-        traits, inputs = with_sharing(workload.traits, sized(traffic).shared, *lengths, rng)
+        traits, inputs = with_sharing(
+            workload.traits,
+            _with_counts(traffic).shared,
+            workload.input_tokens,
+            workload.output_tokens,
+            rng,
+        )
         notes = workload.notes
         if workload.traits.blocks and traffic.sharing.shared_prefix_tokens:
-            notes += ("--shared-prefix-tokens replaces the trace's own hash_ids.",)
+            notes += ("--shared-prefix-tokens reindices the trace's own hash_ids.",)
         return replace(workload, input_tokens=inputs, traits=traits, notes=notes)
 
     @cached_property
@@ -352,12 +370,12 @@ class RequestSource:
 
 
 def _periodic(trace: Workload, warm_up: int | None, clients: int | None) -> Workload:
-    """Whole passes of a trace, after the end of the pass before and up to the start of the next.
+    """Repeat a trace: whole measured passes, between a warm-up and a cool-down cut from others.
 
     The measured passes are at least as long as the warm-up, so they outlast their requests.
     """
-    before = max(warm_up or _FEWEST_REPLAYED // 2, 2 * (clients or 0))
-    count = len(trace) * math.ceil(max(before, _FEWEST_REPLAYED) / len(trace))
+    before = max(warm_up or _MIN_REPLAYED // 2, 2 * (clients or 0))
+    count = len(trace) * math.ceil(max(before, _MIN_REPLAYED) / len(trace))
     after = clients or before // 2
     if clients:  # the trace gives only its lengths, in their order
         trace = replace(trace, arrival_s=np.zeros(len(trace)), concurrency=clients)
@@ -366,52 +384,55 @@ def _periodic(trace: Workload, warm_up: int | None, clients: int | None) -> Work
 
 
 def _stagger(output_tokens: Ints, clients: int) -> None:
-    """Cuts each client's first answer short, so that they do not go on in lockstep."""
-    output_tokens[:clients] = np.ceil(output_tokens[:clients] * (1 + _even(clients)) / 2)
+    """Cut each client's first output short, so that they do not go on in lockstep."""
+    output_tokens[:clients] = np.ceil(output_tokens[:clients] * (1 + _evenly_spaced(clients)) / 2)
 
 
 def _generated(traffic: Traffic, seed: int, steady: bool) -> Workload:
+    """Draw requests, whose gaps are gamma-distributed as in `vllm bench`, at any mean rate."""
     if not (traffic.rate or traffic.concurrency or traffic.requests):
         raise InputError(
             "The load is not given. Add --rate R, --concurrency N, or --requests N to queue "
             "that many at once."
         )
-    requests = sized(traffic).requests or 1
+    counted = _with_counts(traffic)
+    requests = counted.requests or 1
     before = after = 0
     steady = steady and traffic.warm_up != 0
     if steady and traffic.concurrency:
-        before = max(2 * traffic.concurrency, _filling(sized(traffic)), traffic.warm_up or 0)
+        before = max(2 * traffic.concurrency, _requests_to_last_turn(counted), traffic.warm_up or 0)
         after = traffic.concurrency
     elif steady and traffic.rate:
-        before = sized(traffic).warm_up or 0
+        before = counted.warm_up or 0
         after = before // 2
     total = before + requests + after
-    gaps, inputs, outputs = np.random.default_rng(seed).spawn(3)
+    gap_rng, input_rng, output_rng = np.random.default_rng(seed).spawn(3)
     arrival_s = np.zeros(total)
     if traffic.rate:
-        arrival_s[1:] = gaps.gamma(traffic.burstiness or 1, size=total - 1).cumsum()
-    output_tokens = _lengths(traffic, "output_tokens", total, outputs)
-    input_tokens = _lengths(traffic, "input_tokens", total, inputs)
+        arrival_s[1:] = gap_rng.gamma(traffic.burstiness or 1, size=total - 1).cumsum()
+    output_tokens = _lengths(traffic, "output_tokens", total, output_rng)
+    input_tokens = _lengths(traffic, "input_tokens", total, input_rng)
     measured = slice(before, before + requests)
     return Workload(arrival_s, input_tokens, output_tokens, measured, traffic.concurrency)
 
 
 def _lengths(traffic: Traffic, key: str, count: int, rng: np.random.Generator) -> Ints:
-    """Only what follows a shared prefix varies."""
+    """Draw "input_tokens" or "output_tokens". Only the part after a shared prefix varies."""
     prefix = (traffic.shared.shared_prefix_tokens or 0) * (key == "input_tokens")
     cv = presets()[traffic.workload][key][1] if traffic.workload else traffic.length_cv
-    mean, longest = traffic.mean(key) - prefix, traffic.longest(key) - prefix
+    mean = traffic.mean(key) - prefix
+    longest = traffic.longest(key) - prefix
     if cv and mean:
         lengths = rng.lognormal(0, math.sqrt(math.log1p(cv**2)), count)
         for _ in range(4):  # cutting the tail lowers the mean, so scale again
             lengths = np.minimum(lengths * mean / lengths.mean(), longest)
     else:
-        offsets = rng.permutation(_even(count))
+        offsets = rng.permutation(_evenly_spaced(count))
         # Half a token either way keeps a whole mean, and mixes the two lengths beside any other.
         lengths = mean + offsets * max(mean * (traffic.length_spread or 0), 0.5)
     return np.maximum(np.rint(prefix + lengths), 1).astype(np.int64)
 
 
-def _even(count: int) -> Floats:
-    """Spread evenly from -1 to 1, so that even a few draws have the right mean."""
+def _evenly_spaced(count: int) -> Floats:
+    """Return values spread evenly from -1 to 1, so that even a few draws have the right mean."""
     return (2.0 * np.arange(count) + 1) / count - 1
