@@ -10,7 +10,7 @@ from ..base.settings import Options
 from ..base.validation import check_keys
 from ..files import StrPath, check_format, read_toml
 
-SCENARIO_FORMAT = 1
+SCENARIO_FORMAT = 1  # the version of serving and fleet files
 _MAX_TABLES = 1000
 
 Document = dict[str, Any]
@@ -18,11 +18,11 @@ Document = dict[str, Any]
 
 
 @contextmanager
-def open_scenario(path: StrPath) -> Iterator[Document]:
+def open_scenario(path: StrPath, newest_format: int = SCENARIO_FORMAT) -> Iterator[Document]:
     """Read a scenario file. Any InputError that is raised inside then names the file."""
     document = read_toml(path)
     with error_context(path):
-        check_format(document, SCENARIO_FORMAT)
+        check_format(document, newest_format)
         yield document
 
 

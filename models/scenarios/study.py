@@ -11,9 +11,10 @@ from ..base.errors import InputError, nearest
 from ..base.formula import Formula
 from ..base.validation import check_keys, validate
 from ..files import StrPath, read_toml
-from .documents import SCENARIO_FORMAT, open_scenario
+from .documents import open_scenario
 from .paths import folder_of, rebase_paths
 
+FORMAT = 1  # the version of study files
 LEVELS = ("reproduced", "bounded", "limit", "cost")
 _MAX_SETUPS = 32
 
@@ -167,7 +168,7 @@ def _keys(kind: type) -> set[str]:
 
 def read_study(path: Path) -> Study:
     """Read a study, whose id is the file's name."""
-    with open_scenario(path) as document:
+    with open_scenario(path, FORMAT) as document:
         if not isinstance(document.get("study"), dict):
             raise InputError("has no [study]. Start from `roofcast study ID --export FILE`.")
         scenario = rebase_paths(document, folder_of(path))
@@ -194,4 +195,4 @@ def study_toml(path: Path, experiment: Experiment) -> str:
         kept = {key: value for key, value in own.items() if key in setup or value != first.get(key)}
         dropped = sorted(first.keys() - own.keys())
         given["setups"][index] = kept | ({"without": dropped} if dropped else {})
-    return tomli_w.dumps({"format": SCENARIO_FORMAT, **first, "study": given})
+    return tomli_w.dumps({"format": FORMAT, **first, "study": given})

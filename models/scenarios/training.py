@@ -11,10 +11,11 @@ from ..hardware.edits import Hardware
 from ..training.campaign import Campaign
 from ..training.cluster import Cluster
 from ..training.job import Training
-from .documents import SCENARIO_FORMAT, Document, flatten, is_time, open_scenario, require_model
+from .documents import Document, flatten, is_time, open_scenario, require_model
 from .paths import folder_of, rebase_paths
 from .serving import Scenario
 
+FORMAT = 1  # the version of training files
 # The names that `train`, its files and measurement tables use for three fields of `Training`.
 TRAINING_ALIASES = {"seq_len": "context", "micro_batch": "batch", "method": "train"}
 _ALIAS_OF = {name: alias for alias, name in TRAINING_ALIASES.items()}
@@ -55,7 +56,7 @@ def parse_training_options(options: Mapping[str, object]) -> dict[str, Any]:
 def read_training_scenario(path: StrPath, overrides: Mapping[str, object]) -> dict[str, Any]:
     """Return the parsed options of a training scenario, with those that override it."""
     given = parse_training_options(overrides)
-    with open_scenario(path) as document:
+    with open_scenario(path, FORMAT) as document:
         if "traffic" in document:
             raise InputError("describes serving. Run it with `roofcast simulate`.")
         written = flatten(document, TRAINING_OPTIONS, _SECTIONS)
@@ -73,7 +74,7 @@ def training_toml(values: Mapping[str, object], record: Mapping[str, object]) ->
     import tomli_w
 
     sections = {key: name for name, group in _SECTIONS.items() for key in declared_options(group)}
-    document: Document = {"format": SCENARIO_FORMAT}
+    document: Document = {"format": FORMAT}
     for key, value in values.items():
         is_top = key in ("model", "gpu", "gpus", "calibration")
         table = document if is_top else document.setdefault(sections.get(key, "training"), {})
