@@ -41,25 +41,46 @@ class Placement(OptionGroup):
         "host", TIERS, "The tier that takes what is offloaded: host, peer, cxl, nvme or remote."
     )
     weights_offload_share: float = ranged(
-        0, number, "SHARE", 0, 1, "The share of the weights that is offloaded."
+        0, number, "SHARE", 0, 1, "The share of the weights that is offloaded.", also=("memory",)
     )
     weights_offload_gib: float = ranged(
-        0, number, "GIB", 0, 10**6, "The weights that each GPU offloads."
+        0, number, "GIB", 0, 10**6, "The weights that each GPU offloads.", also=("memory",)
     )
     gpu_layers: int | None = ranged(
-        None, count, "N", 0, 10**4, "Offload all but this many layers, as llama.cpp's -ngl does."
+        None,
+        count,
+        "N",
+        0,
+        10**4,
+        "Offload all but this many layers, as llama.cpp's -ngl does.",
+        also=("memory",),
     )
     experts_offload_share: float = ranged(
-        0, number, "SHARE", 0, 1, "The share of the experts that is offloaded."
+        0, number, "SHARE", 0, 1, "The share of the experts that is offloaded.", also=("memory",)
     )
     kv_offload_share: float = ranged(
-        0, number, "SHARE", 0, 1, "The share of running requests' KV cache that is offloaded."
+        0,
+        number,
+        "SHARE",
+        0,
+        1,
+        "The share of running requests' KV cache that is offloaded.",
+        also=("memory",),
     )
     offload_unit: str = chosen(
-        "layer", ("layer", "head", "block"), "The KV cache moves by layer, head or block."
+        "layer",
+        ("layer", "head", "block"),
+        "The KV cache moves by layer, head or block.",
+        also=("memory",),
     )
     prefetch_depth: int | None = ranged(
-        None, count, "N", 0, 1024, "The units that are fetched ahead. With 0, nothing overlaps."
+        None,
+        count,
+        "N",
+        0,
+        1024,
+        "The units that are fetched ahead. With 0, nothing overlaps.",
+        also=("memory",),
     )
     transit_compression: float = ranged(
         1, number, "RATIO", 1, 100, "Weights and KV cache shrink by this ratio on links."

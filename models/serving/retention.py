@@ -32,16 +32,40 @@ class Retention(OptionGroup):
     title = "KV cache budgets"
 
     kv_budget_tokens: int | None = ranged(
-        None, tokens, "N", 1, MOST_TOKENS, "Each layer keeps this many of a sequence's tokens."
+        None,
+        tokens,
+        "N",
+        1,
+        MOST_TOKENS,
+        "Each layer keeps this many of a sequence's tokens.",
+        also=("memory",),
     )
     kv_budget_share: float | None = ranged(
-        None, number, "SHARE", 1e-3, 1, "Each layer keeps this share of a sequence's tokens."
+        None,
+        number,
+        "SHARE",
+        1e-3,
+        1,
+        "Each layer keeps this share of a sequence's tokens.",
+        also=("memory",),
     )
     kv_pyramid: float = ranged(
-        1, number, "RATIO", 0, 1, "The last layer's budget over the first's; the mean stays."
+        1,
+        number,
+        "RATIO",
+        0,
+        1,
+        "The last layer's budget over the first's; the mean stays.",
+        also=("memory",),
     )
     kv_window: int | None = ranged(
-        None, tokens, "N", 1, MOST_TOKENS, "No layer keeps more tokens, whatever its budget."
+        None,
+        tokens,
+        "N",
+        1,
+        MOST_TOKENS,
+        "No layer keeps more tokens, whatever its budget.",
+        also=("memory",),
     )
     kv_read_share: float = ranged(
         1, number, "SHARE", 1e-4, 1, "A decode step reads this share of the tokens that are kept."
