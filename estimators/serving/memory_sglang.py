@@ -1,6 +1,6 @@
 """SGLang's own arithmetic: its share of memory for weights and cache, and how it divides that.
 
-The constants are those of SGLang's source. `docs/engines.md` says how they are checked against it.
+The constants are those of SGLang's source. `docs/oracles.md` says how they are checked against it.
 """
 
 from ...models.serving.cuda_graphs import captured_graphs

@@ -4,8 +4,8 @@ A job fits safely when the high end of its interval does, and its node holds wha
 """
 
 import math
-from bisect import bisect_right
 from collections.abc import Callable
+from functools import partial
 
 from ...models.base.errors import InputError
 from ...models.base.units import GIB, MOST_TOKENS
@@ -31,23 +31,51 @@ def largest_sizes(job: MemoryModel, device: Device) -> dict[str, int]:
     """The largest batch and context that fit safely, each with the other as given, or else 0."""
     model, options, *_ = job.query
 
-    def largest(key: str, sizes: range, peak: Callable[[int], PeakMemory]) -> int:
-        fitting = bisect_right(sizes, device.memory_bytes, key=lambda n: peak(n).high_bytes)
-        if fitting and job.tier_bytes:
-            # Checking the node means sizing the job anew, so the search starts from the top.
-            def is_short(count: int) -> bool:
-                return bool(_changed(job, {key: count * sizes.step}, device).shortages)
+    def largest(key: str, limit: int, multiple: int, peak: Callable[[int], PeakMemory]) -> int:
+        """The search counts in steps of `multiple`."""
 
-            fitting = (first_passing(is_short, 1, fitting, fitting) or fitting + 1) - 1
-        return fitting * sizes.step
+        def spare_bytes(count: int) -> float:
+            return device.memory_bytes - peak(count * multiple).high_bytes
+
+        def node_is_short(count: int) -> bool:
+            return bool(_changed(job, {key: count * multiple}, device).shortages)
+
+        most = limit // multiple
+        most = _last_before(
+            lambda count: spare_bytes(count) < 0, most, _secant_root(spare_bytes, most)
+        )
+        if job.tier_bytes:
+            most = _last_before(node_is_short, most, guess=most)
+        return most * multiple
 
     max_batch = options.get("global_batch", MAX_MICRO_BATCH) // options.get("dp", 1)
     max_context = max(model.context or MOST_TOKENS, job.context)
-    contexts = range(job.context_multiple, max_context + 1, job.context_multiple)
     return {
-        "batch": largest("batch", range(1, max_batch + 1), lambda n: job.at(n, job.context)),
-        "context": largest("context", contexts, lambda n: job.at(job.batch, n)),
+        "batch": largest("batch", max_batch, 1, lambda n: job.at(n, job.context)),
+        "context": largest(
+            "context", max_context, job.context_multiple, partial(job.at, job.batch)
+        ),
     }
+
+
+def _last_before(fails: Callable[[int], bool], limit: int, guess: int) -> int:
+    """The largest count up to `limit` that does not fail, or 0."""
+    first_failing = first_passing(fails, 1, limit, guess)
+    return limit if first_failing is None else first_failing - 1
+
+
+def _secant_root(spare_bytes: Callable[[int], float], limit: int) -> int:
+    """A guess at the count that leaves nothing spare. Memory is nearly linear in it, so a few
+    secants land beside that count, and save most of a bisection's steps."""
+    last, count = 1, limit
+    last_bytes = spare_bytes(last)
+    for _ in range(4):
+        if (size_bytes := spare_bytes(count)) == last_bytes:
+            break
+        root = count - size_bytes * (count - last) / (size_bytes - last_bytes)
+        last, last_bytes = count, size_bytes
+        count = min(max(int(root), 1), limit)
+    return count
 
 
 def advise(job: MemoryModel, device: Device, largest: dict[str, int]) -> list[Change]:

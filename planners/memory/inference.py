@@ -79,13 +79,13 @@ class InferenceMemory(MemoryModel):
     def __init__(self, query: Query) -> None:
         calibration = query.calibration
         self.query = query
-        self._server = asked = _server(query)
+        self._asked = asked = _server(query)
+        self._server = asked  # as it starts, which may be with a lower limit on sequences
         self.batch = query.options.get("batch", 1)
         check_range("batch", self.batch, 1, 10**6)
         self.context = asked.context
         self.gpus = max(asked.parallel.tp, asked.parallel.ep) * asked.parallel.pp
         self.weight_dtype = asked.precision.weight_dtype
-        self._asked = asked
         self._pool: KvPool | None = None
         if asked.engine.pool != "none":
             if error := startup.token_budget_error(asked, self.context):
@@ -97,6 +97,7 @@ class InferenceMemory(MemoryModel):
             pool = kv_pool(self._server, calibration)
             min_bytes = startup.state_blocks_bytes(asked, pool) if asked.given_num_seqs else 0
             self._pool = pool._replace(min_bytes=min_bytes)
+        self._overhead = MemoryOverhead(calibration)
         self._memory = server_memory(self._server, calibration)
 
     def _rank_batch(self, batch: int) -> int:
@@ -112,8 +113,7 @@ class InferenceMemory(MemoryModel):
     def _with_allocator(self, parts: dict[str, float]) -> PeakMemory:
         """Add the overhead that was learned from training runs. Weights are left out of that: they
         are loaded once and never freed, so unlike training's states they leave no gaps."""
-        overhead = MemoryOverhead(self.query.calibration)
-        others, *sizes = with_overhead(parts | {"weights": 0}, overhead, self.gpus > 1)
+        others, *sizes = with_overhead(parts | {"weights": 0}, self._overhead, self.gpus > 1)
         return PeakMemory(others | parts, *(size + parts["weights"] for size in sizes))
 
     def _with_engine_error(self, parts: dict[str, float]) -> PeakMemory:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ...estimators.memory.overhead import DOES_NOT_FIT, FITS, verdict
 from ...estimators.memory.timeline import Moment
-from ...models.base.errors import InputError, check_range
+from ...models.base.errors import InputError
 from ...models.base.settings import declared_options
 from ...models.base.units import GIB, MIB, gib
 from ...models.hardware.devices import Device, catalogue, find_device, load_device
@@ -137,9 +137,8 @@ def peak_fields(peak: PeakMemory, device: Device | None) -> dict[str, Any]:
 def preflight(model: Architecture, options: Options, calibration: Calibration) -> Memory:
     """Size a job, and judge it against its GPU and against the node that holds what it offloads."""
     gpus = math.prod(options.get(degree, 1) for degree in ("dp", "cp", "tp", "pp"))
-    for key, setting in declared_options(Cluster).items():
-        if key in NODE_OPTIONS and setting.limits:
-            check_range(key, options.get(key), *setting.limits)
+    for key in NODE_OPTIONS:
+        declared_options(Cluster)[key].check(key, options.get(key))
     device, warnings = find_target(options.get("gpu"), max(gpus, 1))
     if device and "gpu" not in options:  # the local GPU decides, and so does this machine's memory
         host_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

@@ -32,6 +32,14 @@ def test_only_whole_segments_go_back_and_only_when_memory_is_short():
         assert allocator.reserved_bytes == reserved * MIB
 
 
+def test_free_blocks_of_two_segments_never_merge():
+    allocator = CachingAllocator()
+    for block in [allocator.allocate(40 * MIB), allocator.allocate(40 * MIB)]:
+        allocator.free(block)
+    allocator.allocate(80 * MIB)
+    assert allocator.reserved_bytes == 160 * MIB
+
+
 @given(st.lists(st.tuples(st.integers(1, 30 * MIB), st.booleans()), max_size=60))
 def test_blocks_never_overlap_and_freed_ones_merge_again(requests):
     allocator, live = CachingAllocator(capacity_bytes=0), []

@@ -258,6 +258,18 @@ def test_an_engine_without_a_pool_needs_only_the_batch():
     assert with_engine.peak_bytes < roofcast.memory(**job).peak_bytes
 
 
+def test_no_engine_is_an_engine_without_a_pool_that_chunks_long_prompts():
+    def sized(context, **engine):
+        return roofcast.memory("llama-3.1-8b", batch=2, context=context, **engine).at_peak
+
+    transformers = {"engine": "transformers", "gpu": "h100"}
+    assert sized(4096) == sized(4096, **transformers)
+    chunked, whole = sized(16_384), sized(16_384, **transformers)
+    # 32 layers keep a key and a value for 8 heads of 128, at 2 bytes each.
+    assert chunked["kv_cache"] == whole["kv_cache"] == 2 * 16_384 * 32 * 2 * 8 * 128 * 2
+    assert whole["activations"] == 4 * chunked["activations"] == 4 * sized(4096)["activations"]
+
+
 def test_no_part_is_negative_when_the_weights_alone_do_not_fit():
     answer = roofcast.memory("llama-3.1-70b", gpu="l4", engine="trtllm")
     assert min(answer.at_peak.values()) > 0
