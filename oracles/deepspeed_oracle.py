@@ -40,7 +40,7 @@ _ADAPTER_TOLERANCE = 0.3
 def _model(case: Case, changes: Options, dtype: str = "bfloat16") -> torch.nn.Module:
     import transformers
 
-    shape = shipped_models()[case.run.model.name]
+    shape = shipped_models()[case.trainer.model.name]
     values = {key: value for key, value in shape.items() if key not in _NOT_SHAPES} | changes
     config = transformers.AutoConfig.for_model(**values)
     model: torch.nn.Module = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
@@ -54,15 +54,15 @@ def _check_adapters(case: Case, adapters: Any) -> None:
     with torch.device("meta"):
         model = peft.get_peft_model(_model(case, {"num_hidden_layers": layers}), adapters)
     real = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
-    holdings = RankParameters(case.run.model, case.run.job)
-    sized = sum(holdings.layer(layer).trained for layer in case.run.model.stack[:layers])
+    holdings = RankParameters(case.trainer.model, case.trainer.job)
+    sized = sum(holdings.layer(layer).trained for layer in case.trainer.model.stack[:layers])
     assert abs(real / sized - 1) < _ADAPTER_TOLERANCE, f"{real:,} adapter weights, not {sized:,}"
 
 
 def _parsed(case: Case, config: Options) -> Options:
     from deepspeed.runtime.config import DeepSpeedConfig
 
-    ranks = SimpleNamespace(get_data_parallel_world_size=lambda: case.run.job.gpus)
+    ranks = SimpleNamespace(get_data_parallel_world_size=lambda: case.trainer.job.gpus)
     parsed = DeepSpeedConfig(config, mpu=ranks)
     zero = parsed.zero_config
     offloads = {
@@ -98,7 +98,7 @@ def _run_code(case: Case) -> tuple[Options, Options, Options | None]:
     import transformers
 
     def load(source: str, **options: Any) -> torch.nn.Module:
-        assert source == case.run.model.source
+        assert source == case.trainer.model.source
         return _model(case, _TINY, options["dtype"])
 
     variables: Options = {}
@@ -191,7 +191,7 @@ def _resolve(case: Case) -> Options:
             resolved["zero"] = (3 if resharded else 2) if args.fsdp else 0
             trained = next(weight for weight in model.parameters() if weight.requires_grad)
             resolved["updated"] = DTYPE_NAMES[str(trained.dtype)]
-    if engine and case.run.job.optimizer in ("adam", "adamw"):
+    if engine and case.trainer.job.optimizer in ("adam", "adamw"):
         resolved |= _states(engine)
     if swaps:
         resolved["offload"].insert(0, "activations")

@@ -24,7 +24,7 @@ from trainer_cases import Case, Options
 from trainer_checks import DTYPE_NAMES, check
 
 from roofcast.models.llm.blocks import Attention, Experts, LatentAttention, Mlp
-from roofcast.planners.trainers.rows import Run
+from roofcast.planners.trainers.trainer import Trainer
 
 # What a user adds, and the two fusions whose libraries need a GPU to be built.
 _RUN_FLAGS = (
@@ -36,31 +36,31 @@ _ROCM_CAPABILITY = 9  # what PyTorch reports for AMD's Instinct GPUs
 _ZERO_STAGES = {"optim_grads": 2, "optim_grads_params": 3}
 
 
-def _shape_flags(run: Run) -> list[str]:
-    model = run.model
+def _shape_flags(trainer: Trainer) -> list[str]:
+    model = trainer.model
     flags: dict[str, object] = {
         "--num-layers": model.layers,
         "--hidden-size": model.embedding.hidden,
         "--vocab-size": model.embedding.vocabulary,
-        "--max-position-embeddings": run.job.context,
+        "--max-position-embeddings": trainer.job.context,
         "--untie-embeddings-and-output-weights": not model.embedding.tied,
-        "--disable-bias-linear": not any(block.bias for block in run.blocks(Experts)),
+        "--disable-bias-linear": not any(block.bias for block in trainer.blocks(Experts)),
     }
-    for attention in run.blocks(Attention):
+    for attention in trainer.blocks(Attention):
         flags["--num-attention-heads"] = attention.heads
         flags["--group-query-attention"] = True
         flags["--num-query-groups"] = attention.kv_heads
         flags["--kv-channels"] = attention.head_dim
-    for latent in run.blocks(LatentAttention):
+    for latent in trainer.blocks(LatentAttention):
         flags["--num-attention-heads"] = latent.heads
         flags["--multi-latent-attention"] = True
         flags["--kv-lora-rank"] = latent.latent_rank
-    for mlp in run.blocks(Mlp):
+    for mlp in trainer.blocks(Mlp):
         is_shared = mlp.role == "shared_experts"
         flags["--moe-shared-expert-intermediate-size" if is_shared else "--ffn-hidden-size"] = (
             mlp.width
         )
-    for experts in run.blocks(Experts):
+    for experts in trainer.blocks(Experts):
         flags["--num-experts"] = experts.experts
         flags["--moe-ffn-hidden-size"] = experts.width
         flags["--moe-router-topk"] = experts.top_k
@@ -68,9 +68,9 @@ def _shape_flags(run: Run) -> list[str]:
     return [word for pair in words for word in pair]
 
 
-def _gpu_stand_ins(run: Run) -> contextlib.ExitStack:
+def _gpu_stand_ins(trainer: Trainer) -> contextlib.ExitStack:
     """Report the job's GPU, and a Transformer Engine that is new enough for every option."""
-    major = int(run.capability) or _ROCM_CAPABILITY
+    major = int(trainer.capability) or _ROCM_CAPABILITY
     stack = contextlib.ExitStack()
     stack.enter_context(mock.patch("torch.cuda.get_device_capability", return_value=(major, 0)))
     properties = SimpleNamespace(major=major, minor=0)
@@ -179,10 +179,14 @@ def resolve(case: Case) -> Options:
     """Return what Megatron makes of a case's flags, in the environment that was printed."""
     from megatron.training import arguments
 
-    words = [*_shape_flags(case.run), *_RUN_FLAGS.split(), *shlex.split(case.printed.settings)]
-    environment = {"WORLD_SIZE": str(case.run.job.gpus), "RANK": "0", **case.printed.settings_env}
+    words = [*_shape_flags(case.trainer), *_RUN_FLAGS.split(), *shlex.split(case.printed.settings)]
+    environment = {
+        "WORLD_SIZE": str(case.trainer.job.gpus),
+        "RANK": "0",
+        **case.printed.settings_env,
+    }
     with (
-        _gpu_stand_ins(case.run),
+        _gpu_stand_ins(case.trainer),
         mock.patch.dict(os.environ, environment),
         mock.patch("sys.argv", ["pretrain_gpt.py", *words]),
         contextlib.redirect_stdout(io.StringIO()),

@@ -32,14 +32,14 @@ def _load(case: Case) -> Any:
     from torchtitan.config.loader import ConfigLoader
 
     def has_capability(major: int, minor: int) -> bool:
-        return case.run.capability >= major + minor / 10
+        return case.trainer.capability >= major + minor / 10
 
     recipe = sys.modules["recipe"] = ModuleType("recipe")
     with (
         mock.patch("torchtitan.config.transform.quantization.has_cuda_capability", has_capability),
         mock.patch(
             "torchtitan.distributed.cuda_graph.cuda_graphs_supported",
-            return_value=case.run.capability > 0,
+            return_value=case.trainer.capability > 0,
         ),
     ):
         exec(case.printed.settings, vars(recipe))
@@ -137,9 +137,9 @@ def resolve(case: Case) -> Options:
     from torchtitan.distributed.parallelism_context import ParallelismContext
 
     config = _load(case)
-    assert len(config.model.layers) == case.run.model.layers
-    assert config.model.dim == case.run.model.embedding.hidden
-    gpus = case.run.job.gpus
+    assert len(config.model.layers) == case.trainer.model.layers
+    assert config.model.dim == case.trainer.model.embedding.hidden
+    gpus = case.trainer.job.gpus
     topology = SimpleNamespace(world_size=gpus, real_pp_group_for_fake_spmd=None)
     torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=gpus)
     try:

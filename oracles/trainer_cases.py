@@ -18,8 +18,8 @@ from roofcast.models.hardware.devices import load_device
 from roofcast.models.scenarios.training import parse_training_options
 from roofcast.models.training.defaults import training_job
 from roofcast.models.training.stages import balanced_layers, check_divides, chunk_layers
-from roofcast.planners.trainers.launch import FrameworkSettings, framework_settings, refusals
-from roofcast.planners.trainers.rows import Run
+from roofcast.planners.trainers.launch import trainer_for
+from roofcast.planners.trainers.trainer import FrameworkSettings, Trainer
 
 Options = dict[str, Any]
 Grid = Mapping[str, Sequence[Any]]
@@ -113,7 +113,7 @@ class Case(NamedTuple):
     """A job, and what roofcast prints for it."""
 
     options: Options
-    run: Run
+    trainer: Trainer
     printed: FrameworkSettings
 
     @property
@@ -137,12 +137,12 @@ def make_case(options: Options) -> Case:
         values["stage_layers"] = balanced_layers(model, [1] * chunks, values.get("pp", 1))
     job = training_job(values, device)
     check_divides(model, job)
-    run = Run(model, job, device)
+    trainer = trainer_for(model, job, device)
     if not device.computes_in(job.dtype):
         raise InputError(f"{device.id} does not compute in {job.dtype}.")
-    if messages := refusals(run):
+    if messages := trainer.refusals():
         raise InputError(messages[0])
-    return Case(options, run, framework_settings(run))
+    return Case(options, trainer, trainer.settings())
 
 
 def _draw(framework: str, rng: random.Random) -> Options:
@@ -187,9 +187,9 @@ def cases(framework: str) -> list[Case]:
     return [*_drawn(framework), *_searched(framework)]
 
 
-def sized(run: Run) -> Options:
+def sized(trainer: Trainer) -> Options:
     """Return what roofcast assumed, under the names that the oracles give to what tools resolve."""
-    job = run.job
+    job = trainer.job
     is_adam = job.optimizer in ("adam", "adamw")
     return {
         "dp": job.dp,
@@ -198,7 +198,7 @@ def sized(run: Run) -> Options:
         "cp": job.cp,
         "ep": job.ep,
         "expert_tp": max(job.tp // job.ep, 1),
-        "stage_layers": [len(chunk) for chunk in chunk_layers(run.model, job)],
+        "stage_layers": [len(chunk) for chunk in chunk_layers(trainer.model, job)],
         "seq_len": job.context,
         "micro_batch": job.batch,
         "passes": job.passes,
@@ -212,11 +212,13 @@ def sized(run: Run) -> Options:
         ),
         "gpu_update_share": job.gpu_update_share,
         "dtype": job.dtype,
-        "weights": run.precision.weight_dtype,
-        "gradients": run.dtypes.gradient,
-        "master": run.dtypes.master,
-        "moments": run.dtypes.moment if is_adam else None,
-        "updated": run.dtypes.trained if run.dtypes.master == "none" else run.dtypes.master,
+        "weights": trainer.precision.weight_dtype,
+        "gradients": trainer.dtypes.gradient,
+        "master": trainer.dtypes.master,
+        "moments": trainer.dtypes.moment if is_adam else None,
+        "updated": trainer.dtypes.trained
+        if trainer.dtypes.master == "none"
+        else trainer.dtypes.master,
         "dropout": bool(job.dropout),
         "attention": job.attention,
         "loss": job.loss,
@@ -225,7 +227,7 @@ def sized(run: Run) -> Options:
     }
 
 
-def differences(run: Run, resolved: Options) -> Options:
+def differences(trainer: Trainer, resolved: Options) -> Options:
     """Return the facts that a tool resolved to something other than what was sized."""
-    assumed = sized(run)
+    assumed = sized(trainer)
     return {key: (own, assumed[key]) for key, own in resolved.items() if own != assumed[key]}

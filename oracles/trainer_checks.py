@@ -31,7 +31,7 @@ def _failures(framework: str, resolve: Callable[[Case], Options]) -> int:
             fault = traceback.format_exc(limit=-2)
         else:
             answers.append(case.answer(resolved))
-            different = differences(case.run, resolved)
+            different = differences(case.trainer, resolved)
             fault = f"Resolved and sized differ: {different}" if different else ""
         if fault:
             failures += 1

@@ -1,122 +1,120 @@
-"""The commands that start a planned deployment."""
+"""The commands that start a planned deployment, and the options that such a command gives."""
 
+import itertools
+import re
+from typing import Any, NamedTuple
+
+from ...models.base.errors import InputError
+from ...models.checkpoints.catalogue import load_model
 from ...models.serving.deployment import Deployment
 from ...models.serving.engine_config import EngineConfig
 from ...models.traffic.sharing import RequestTraits
-from . import sglang_flags, vllm_flags
-from .flags import command_line, spelled, too_new
-from .refusals import TITLES, check_launchable, refusal
-from .settings import LaunchSettings, common_settings
+from .refusals import ENGINES, check_launchable, engine_title
+from .settings import launch_values, replica_facts
+from .sglang import GB_PER_GIB, sglang_values
+from .syntax import command_line, read_flags, shell_words
+from .table import is_between, load_table
+from .vllm import vllm_values
 
-__all__ = [
-    "check_launchable",
-    "command_line",
-    "launch_notes",
-    "router_command",
-    "serve_command",
-    "unsupported",
-]
+__all__ = ["check_launchable", "command_line"]
 
-_SPELLINGS = {"vllm": vllm_flags, "sglang": sglang_flags}
 _NO_TRAITS = RequestTraits()
-_NEEDS = {  # the settings that an older release may have no option for
-    "yarn": "a context beyond the model's own",
-    "max_graph_tokens": "the largest CUDA graph",
-    "quantisation": "quantising weights as they load",
-    "weights_offload_gib": "weights in host memory",
-    "text_only": "turning images off",
-    "adapters": "adapters that are loaded later",
-    "host_cache": "a prefix cache in host memory",
-    "priorities": "priorities",
-    "role": "separate prefill and decode pools",
-}
+
+
+class ParsedCommand(NamedTuple):
+    """What one replica's command says. `ParsedSettings` explains the first two fields."""
+
+    options: dict[str, Any]
+    unmodelled: dict[str, Any]
+    role: str | None  # prefill or decode, for a replica of separate pools
+
+
+def _values(
+    server: EngineConfig,
+    deployment: Deployment,
+    traits: RequestTraits = _NO_TRAITS,
+    role: str | None = None,
+) -> dict[str, Any]:
+    """Return all that a row may name: the options as given, then what sizing made of them."""
+    values = {
+        **dict.fromkeys(deployment.option_values()),
+        **deployment.given(),
+        **launch_values(server),
+        **replica_facts(server),
+        "role": role,
+        "has_priorities": traits.priorities is not None,
+        "has_peers": deployment.replicas > 1 or deployment.prefill,
+    }
+    is_vllm = server.engine.name == "vllm"
+    return values | (vllm_values(server) if is_vllm else sglang_values(server, values))
 
 
 def unsupported(server: EngineConfig, traits: RequestTraits = _NO_TRAITS) -> str:
-    """Why the engine would not start this replica, whatever its memory, or "" if it would."""
+    """Return why the engine would not start this replica, whatever its memory, or else ""."""
     engine = server.engine
-    settings = _settings(server, Deployment(), traits, server.role)
-    if flag := too_new(settings, _SPELLINGS[engine.name].FLAGS, engine.version):
-        return (
-            f"{TITLES[engine.name]} {engine.version} has no option for {_NEEDS[flag.setting]}; "
-            f"{flag.since} has"
-        )
-    return refusal(server, settings)
+    table = load_table(engine.name)
+    values = _values(server, Deployment(), traits, server.role)
+    for row in table.rows("settings"):
+        is_too_new = row.provides and not is_between(engine.version, since=row.since)
+        if is_too_new and row.written(values) is not None:
+            release = f"{engine_title(engine.name)} {engine.version}"
+            return f"{release} has no option for {row.provides}; {row.since} has"
+    return next(iter(table.texts("refusals", values, engine.version)), "")
 
 
 def serve_command(
     server: EngineConfig, deployment: Deployment, traits: RequestTraits, role: str | None
 ) -> str:
-    """The shell command that starts one replica. `role` is prefill or decode, in separate pools."""
-    spelling, version = _SPELLINGS[server.engine.name], server.engine.version
-    settings = _settings(server, deployment, traits, role)
-    start = [*spelling.start(version), server.architecture.source]
-    command = command_line(start, spelled(settings, spelling.FLAGS, version))
-    return " ".join([*spelling.environment(server, settings), command])
-
-
-def _settings(
-    server: EngineConfig, deployment: Deployment, traits: RequestTraits, role: str | None
-) -> LaunchSettings:
-    common = common_settings(server, deployment, traits, role)
-    settings: LaunchSettings = _SPELLINGS[server.engine.name].own_settings(server, common)
-    return settings
+    """Return the shell command of one replica. `role` is prefill or decode, in separate pools."""
+    table = load_table(server.engine.name)
+    version = server.engine.version
+    values = _values(server, deployment, traits, role)
+    (start,) = table.texts("start", values, version)
+    command = command_line(start.split(), table.write("settings", values, version))
+    return " ".join([*table.texts("environment", values, version), command])
 
 
 def router_command(server: EngineConfig, deployment: Deployment) -> str | None:
-    """For what no plain load balancer does. The shell variables stand for replicas' addresses."""
-    has_prefill_pool = deployment.mechanisms.phases.prefill_replicas > 0
-    is_by_prefix = deployment.router == "prefix_aware"
-    if not has_prefill_pool and not (is_by_prefix and deployment.replicas > 1):
+    """Return the command of the engine's router, or None if a plain load balancer will do."""
+    routes_by_prefix = deployment.router == "prefix_aware" and deployment.replicas > 1
+    if not (deployment.prefill or routes_by_prefix):
         return None
-    if server.engine.name == "vllm":
-        start = "vllm-router --host 0.0.0.0 --port 8000"
-        separate = "--vllm-pd-disaggregation"
-        prefill = "$(printf -- '--prefill %s ' $PREFILL_URLS)"
-    else:
-        start = "python -m sglang_router.launch_router --port 8000"
-        separate = "--pd-disaggregation"
-        # A comma in an address puts the replica's bootstrap port in a word of its own.
-        prefill = "$(printf -- '--prefill %s ' $PREFILL_URLS | tr , ' ')"
-    if not has_prefill_pool:
-        return f"{start} --policy cache_aware --worker-urls $REPLICA_URLS"
-    policy = "round_robin" if deployment.router == "round_robin" else "power_of_two"
-    words = [start, separate, "--policy", policy]
-    if is_by_prefix:
-        words += ["--prefill-policy", "cache_aware"]
-    return " ".join([*words, prefill, "$(printf -- '--decode %s ' $DECODE_URLS)"])
+    return " ".join(load_table(server.engine.name).texts("router", _values(server, deployment)))
 
 
 def launch_notes(server: EngineConfig, deployment: Deployment) -> list[str]:
-    """What the commands hold for, and what the user must add to them, in whole sentences."""
-    model = server.architecture
-    is_vllm = server.engine.name == "vllm"
-    has_prefill_pool = deployment.mechanisms.phases.prefill_replicas > 0
-    notes = []
-    if model.takes_images:
-        notes.append(
-            f"{model.name} can take images, but this plan holds for text alone, and its command "
-            "serves only text."
-        )
-    if model.context and server.context > model.context:
-        notes.append(
-            f"The command stretches the model's {model.context:,} tokens with YaRN, which may "
-            "make answers to short prompts slightly worse."
-        )
-    if server.has_adapters:
-        option = "--lora-modules" if is_vllm else "--lora-paths"
-        notes.append(f"Name your adapters with {option} NAME=PATH.")
-    if has_prefill_pool or deployment.replicas > 1:
-        vendor = "HIP" if server.device.vendor == "AMD" else "CUDA"
-        notes.append(
-            f"Replicas on one node each need their own {vendor}_VISIBLE_DEVICES, and a --port "
-            "that no other replica or router there has."
-        )
-    if has_prefill_pool and is_vllm:
-        notes.append("Give each its own VLLM_NIXL_SIDE_CHANNEL_PORT too, and install nixl.")
-    elif has_prefill_pool:
-        notes.append(
-            "Give each prefill replica its own --disaggregation-bootstrap-port too, and put it "
-            "after its address in PREFILL_URLS, as in http://node:8001,8998."
-        )
-    return notes
+    """Return what the commands hold for, and what the user must add to them, in sentences."""
+    return load_table(server.engine.name).texts("notes", _values(server, deployment))
+
+
+def read_command(command: str, version: str | None = None) -> ParsedCommand:
+    """Invert `serve_command`. With no `version`, the flags of every release are understood.
+
+    The shell's assignments before the command are returned as unmodelled.
+    """
+    words = shell_words(command)
+    assignments = list(itertools.takewhile(re.compile(r"\w+=").match, words))
+    engine, arguments = _engine_and_arguments(words[len(assignments) :])
+    options, unmodelled = load_table(engine).read("settings", read_flags(arguments), version)
+    options["engine"] = engine
+    if version:
+        options["engine_version"] = version
+    if rank_cache_gb := options.pop("rank_host_cache_gb", None):
+        options["kv_offload_gib"] = rank_cache_gb * options["tp"] / GB_PER_GIB
+    # An engine converts only a plain checkpoint. A quantised one keeps the types that it stores.
+    cast_to = options.pop("cast_to", None)
+    dtype = options.pop("quantise_to", cast_to)
+    if dtype and not ("model" in options and load_model(str(options["model"])).precision.quantised):
+        options["weight_dtype"] = dtype
+    role = options.pop("role", None)
+    environment = dict(assignment.split("=", 1) for assignment in assignments)
+    return ParsedCommand(options, environment | unmodelled, role)
+
+
+def _engine_and_arguments(words: list[str]) -> tuple[str, list[str]]:
+    starts = {row.text: engine for engine in ENGINES for row in load_table(engine).rows("start")}
+    for start, engine in starts.items():
+        length = len(start.split())
+        if words[:length] == start.split():
+            return engine, words[length:]
+    raise InputError(f"The command starts no known engine. Begin it with: {'; '.join(starts)}.")

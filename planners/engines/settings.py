@@ -1,117 +1,99 @@
-"""What an engine must be told so that it runs a sized replica, in no one engine's spelling."""
+"""A sized replica as the named values that the rows of an engine's table look up."""
 
 import math
-from dataclasses import dataclass
+from typing import Any
 
 from ...models.checkpoints.catalogue import hub_revision
 from ...models.llm.architecture import Architecture
-from ...models.llm.blocks import LatentAttention
-from ...models.serving.deployment import Deployment
+from ...models.llm.blocks import Attention, LatentAttention
 from ...models.serving.engine_config import EngineConfig
-from ...models.traffic.sharing import RequestTraits
+from ...models.serving.engines import SchedulerConfig
+from .table import load_table
 
-TORCH_NAMES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 # The model types whose publisher supports a longer context by YaRN, and by how much at most.
 _YARN_TYPES = ("qwen2", "qwen3", "qwen3_moe")
 _MOST_YARN_FACTOR = 4
+# The matrices whose inputs tensor parallelism splits.
+_ROW_PARALLEL = ("attention_output", "mixer_out", "mlp_down", "shared_experts_down", "experts_down")
+_FINEST_GROUP = 32  # weights to a scale, to which an engine can refine the groups of experts
 
 
-@dataclass(frozen=True)
-class Yarn:
-    """Rotary scaling that stretches a model's context, under the keys of a config.json."""
-
-    factor: float
-    original_max_position_embeddings: int
-    rope_theta: float | None
-    rope_type: str = "yarn"
-
-    @property
-    def context(self) -> int:
-        """The tokens that the stretched model takes."""
-        return int(self.factor * self.original_max_position_embeddings)
-
-
-@dataclass(frozen=True)
-class LaunchSettings:
-    """None or False stands for whatever the engine does when it is not told."""
-
-    revision: str | None = None
-    host: str | None = None
-    port: int | None = None
-    tp: int | None = None
-    context: int | None = None
-    yarn: Yarn | None = None
-    max_num_seqs: int | None = None
-    max_batched_tokens: int | None = None
-    whole_prompts: bool = False
-    max_graph_tokens: int | None = None
-    memory_fraction: float | None = None
-    dtype: str | None = None
-    quantisation: str | None = None
-    deprecated_format: bool = False
-    kv_dtype: str | None = None
-    weights_offload_gib: int | None = None
-    remote_code: bool = False
-    text_only: bool = False
-    adapters: bool = False
-    adapter_rank: int | None = None
-    adapter_slots: int | None = None
-    prefix_caching: bool | None = None
-    host_cache: float | None = None  # in the unit that the engine's option takes
-    priorities: bool = False
-    role: str | None = None
-
-
-def common_settings(
-    server: EngineConfig, deployment: Deployment, traits: RequestTraits, role: str | None
-) -> LaunchSettings:
-    """The settings whose defaults follow the same rules in vLLM and SGLang."""
+def launch_values(server: EngineConfig) -> dict[str, Any]:
+    """Return what the engine must be told. None stands for what it would choose by itself."""
     model = server.architecture
     precision = server.precision
     is_own_context = server.context == model.context and model.checkpoint.has_plain_context
-    is_converted = precision.quantised != model.precision.quantised
-    usual_budget = server.engine.default_limits(server.device).max_batched_tokens
-    caches_prefixes = server.mechanisms.cache.prefix_caching
-    return LaunchSettings(
-        revision=hub_revision(model),
-        tp=unless(server.parallel.tp, 1),
-        context=None if is_own_context else server.context,
-        yarn=_yarn(server),
-        max_num_seqs=server.given_num_seqs,
-        max_batched_tokens=unless(server.limits.max_batched_tokens, usual_budget),
-        max_graph_tokens=server.max_graph_tokens,
-        memory_fraction=deployment.memory_fraction,
-        dtype=_dtype(server),
-        quantisation=precision.quantised if is_converted else None,
-        kv_dtype=_kv_dtype(server),
-        weights_offload_gib=round(server.mechanisms.placement.weights_offload_gib) or None,
-        remote_code=model.remote_code,
-        text_only=server.text_only and model.takes_images and server.engine.images,
-        adapters=server.has_adapters,
-        adapter_rank=_adapter_rank(server),
-        adapter_slots=server.adapter_slots or None,
-        prefix_caching=None if caches_prefixes == server.engine.prefix_caching else caches_prefixes,
-        priorities=traits.priorities is not None,
-        role=role,
-    )
+    uncast_dtype = server.engine.fp32_as if model.precision.base == "fp32" else model.precision.base
+    return {
+        "model": model.source,
+        "revision": hub_revision(model),
+        "tp": server.parallel.tp,
+        "context": None if is_own_context else server.context,
+        "max_graph_tokens": server.max_graph_tokens,
+        "cast_to": None if running_dtype(server) == uncast_dtype else running_dtype(server),
+        "quantise_to": None if precision.quantised == model.precision.quantised else "fp8",
+        "kv_dtype": _kv_dtype(server),
+        "weights_offload_gib": round(server.mechanisms.placement.weights_offload_gib) or None,
+        "text_only": server.text_only and model.takes_images and server.engine.images,
+        "adapter_rank": _adapter_rank(server),
+        "adapter_slots": server.adapter_slots or None,
+        "prefix_caching": server.mechanisms.cache.prefix_caching,
+    }
 
 
-def unless(value: int | None, default: int) -> int | None:
-    """The value, or None if it is the engine's default."""
-    return None if value == default else value
+def replica_facts(server: EngineConfig) -> dict[str, Any]:
+    """Return the facts about the model, the GPU and the engine that rows test or quote."""
+    model = server.architecture
+    device = server.device
+    engine = server.engine
+    capability = device.cuda_capability or math.nan  # no comparison holds for another vendor
+    facts = {
+        "model_name": model.name,
+        "model_type": model.model_type,
+        "model_context": model.context,
+        "remote_code": model.remote_code,
+        "takes_images": model.takes_images,
+        "quant_method": model.checkpoint.quant_method,
+        "group_size": model.checkpoint.group_size,
+        "has_sparse_attention": _has_sparse_attention(model),
+        "has_plain_attention": _has_plain_attention(model),
+        "has_recurrent_state": server.stage.state.fixed_bytes > 0,
+        "is_hybrid": model.window or server.stage.state.fixed_bytes,
+        "quantised": server.precision.quantised,
+        "running_dtype": running_dtype(server),
+        "served_context": server.context,
+        "has_adapters": server.has_adapters,
+        "vendor": device.vendor,
+        "runtime": "HIP" if device.vendor == "AMD" else "CUDA",
+        "gpu_target": device.compute_capability,
+        "capability": capability,
+        "cuda_major": capability // 1,
+        "is_before_ada": capability < 8.9,
+        "way_to_bf16": "--weight-dtype bf16"
+        if device.computes_in("bf16")
+        else "a GPU that has bf16",
+        "version": engine.version,
+        "generation": engine.generation,
+        "chunks_prompts": engine.chunked,
+        "caches_prefixes_by_default": engine.prefix_caching,
+    }
+    refines = load_table(engine.name).applies("refines_expert_scales", facts, engine.version)
+    return facts | {"misaligned_inputs": _misaligned_inputs(server, refines)}
+
+
+def limits_to_give(server: EngineConfig, default: SchedulerConfig) -> dict[str, int | None]:
+    """Return the scheduler's limits by name, with None for those that equal the `default`."""
+    return {
+        name: None if limit == getattr(default, name) else limit
+        for name, limit in server.limits._asdict().items()
+    }
 
 
 def running_dtype(server: EngineConfig) -> str:
-    """The type of the unquantised tensors. An NVIDIA GPU that lacks bf16 runs them in fp16."""
+    """Return the type of the unquantised tensors. An NVIDIA GPU that lacks bf16 uses fp16."""
     base = server.precision.base
     lacks_it = server.device.cuda_capability and not server.device.computes_in(base)
     return "fp16" if base == "bf16" and lacks_it else base
-
-
-def _dtype(server: EngineConfig) -> str | None:
-    stored = server.architecture.precision.base
-    usual = server.engine.fp32_as if stored == "fp32" else stored
-    return None if running_dtype(server) == usual else running_dtype(server)
 
 
 def _kv_dtype(server: EngineConfig) -> str | None:
@@ -120,26 +102,49 @@ def _kv_dtype(server: EngineConfig) -> str | None:
     if server.precision.kv == "fp8":
         return "fp8"
     model = server.architecture
-    may_choose_fp8 = model.precision.kv == "fp8" or has_sparse_attention(model)
+    may_choose_fp8 = model.precision.kv == "fp8" or _has_sparse_attention(model)
     return running_dtype(server) if may_choose_fp8 else None
 
 
 def _adapter_rank(server: EngineConfig) -> int | None:
+    """The engine takes only certain ranks, so the adapters' own is rounded up to one."""
     if not server.has_adapters:
         return None
     rank = server.mechanisms.variants.adapter_rank
     return min((each for each in server.engine.adapter_ranks if each >= rank), default=rank)
 
 
-def has_sparse_attention(model: Architecture) -> bool:
+def _has_sparse_attention(model: Architecture) -> bool:
     """Whether an indexer chooses the tokens that attention reads, as in DeepSeek V3.2."""
     return any(
         isinstance(block, LatentAttention) and block.index_heads for block, _ in model.blocks
     )
 
 
+def _has_plain_attention(model: Architecture) -> bool:
+    """Whether FlashInfer can run every layer: no latent attention, sinks or very wide heads."""
+    return not model.has_latent_attention and not any(
+        isinstance(block, Attention) and (block.sinks or block.head_dim > 256)
+        for block, _ in model.blocks
+    )
+
+
+def _misaligned_inputs(server: EngineConfig, refines_experts: bool) -> int | None:
+    """Return a matrix's inputs on one GPU, if TP cuts through weights that share a scale."""
+    if server.parallel.tp == 1:
+        return None
+    group = server.architecture.checkpoint.group_size
+    expert_group = min(group, _FINEST_GROUP) if refines_experts else group
+    for block, _ in server.architecture.blocks:
+        for matrix in block.matrices(server.parallel):
+            is_split = matrix.name in _ROW_PARALLEL and matrix.role in server.precision.roles
+            if is_split and matrix.inputs % (expert_group if matrix.role == "experts" else group):
+                return matrix.inputs
+    return None
+
+
 def longest_context(model: Architecture) -> int | None:
-    """The most tokens that an engine can serve the model with, by YaRN if it takes that."""
+    """Return the most tokens that an engine can serve the model with, by YaRN if it takes that."""
     checkpoint = model.checkpoint
     takes_yarn = model.model_type in _YARN_TYPES and checkpoint.rope_theta
     if model.context and takes_yarn and not checkpoint.rope_type:
@@ -152,9 +157,20 @@ def _trained_context(context: int) -> int:
     return 1 << (context.bit_length() - 1)
 
 
-def _yarn(server: EngineConfig) -> Yarn | None:
+def yarn_overrides(server: EngineConfig, key: str, has_theta: bool) -> dict[str, Any] | None:
+    """Return the changes to config.json that stretch the model's context, if it is too short.
+
+    The rotary scaling goes under `key`, and includes the base frequency if `has_theta`.
+    """
     model = server.architecture
     if not model.context or server.context <= model.context:
         return None
     trained = _trained_context(model.context)
-    return Yarn(float(math.ceil(server.context / trained)), trained, model.checkpoint.rope_theta)
+    factor = math.ceil(server.context / trained)
+    scaling = {
+        "factor": float(factor),
+        "original_max_position_embeddings": trained,
+        **({"rope_theta": model.checkpoint.rope_theta} if has_theta else {}),
+        "rope_type": "yarn",
+    }
+    return {"max_position_embeddings": factor * trained, key: scaling}

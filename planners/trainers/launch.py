@@ -1,115 +1,81 @@
-"""A training job in the settings of its framework, or the reason why that would not start it."""
+"""The trainer of each framework, and the options that a trainer's settings give."""
 
-from dataclasses import replace
-from typing import NamedTuple
+from ...models.base.errors import InputError, check_choice
+from ...models.hardware.devices import Device
+from ...models.llm.architecture import Architecture
+from ...models.training.job import OFFLOAD_PARTS, Training
+from ..engines.table import ParsedSettings
+from .huggingface import DeepSpeed, Transformers
+from .megatron import Megatron
+from .torchtitan import TorchTitan
+from .trainer import FrameworkSettings, Trainer
 
-from .deepspeed import DEEPSPEED
-from .megatron import MEGATRON
-from .rows import OWN_CODE, Rows, Run, Tool, applying, filled
-from .torchtitan import TORCHTITAN
-from .transformers import TRANSFORMERS, TRANSFORMERS_WITH_DEEPSPEED, uses_deepspeed
+__all__ = ["FrameworkSettings", "Trainer", "read_settings", "trainer_for"]
 
-_TOOLS = {
-    "megatron": MEGATRON,
-    "deepspeed": DEEPSPEED,
-    "torchtitan": TORCHTITAN,
-    "transformers": TRANSFORMERS,
+_TRAINERS: dict[str, type[Trainer]] = {
+    "megatron": Megatron,
+    "deepspeed": DeepSpeed,
+    "torchtitan": TorchTitan,
+    "transformers": Transformers,
 }
-_LEANER_LOSSES = ("fused_linear", "chunked", "fused")
-_GPU_RULES: Rows = {
-    "--fp8-recipe mxfp8 needs a GPU with block-scaled products, such as Blackwell. Use "
-    "tensorwise.": lambda r: (
-        r.job.dtype == "fp8"
-        and r.job.fp8_recipe == "mxfp8"
-        and r.device
-        and not r.device.computes_in("mxfp4")
-    ),
+# The facts that rows read, and that are an option under another name.
+_OPTION_OF_FACT = {
+    "model.source": "model",
+    "dtypes.gradient": "grad_dtype",
+    "dtypes.master": "master_weights",
+    "dtypes.moment": "optimizer_state",
 }
 
 
-class FrameworkSettings(NamedTuple):
-    """`docs/training.md` explains the fields. All are empty where roofcast prints no settings."""
-
-    settings: str
-    settings_for: str
-    settings_version: str
-    settings_usage: str
-    settings_env: dict[str, str]
-    settings_code: str
-    settings_omit: list[str]  # what was sized, and must be set up in another way
+def trainer_for(model: Architecture, job: Training, device: Device | None = None) -> Trainer:
+    """Return the job as its framework would run it, on this GPU if one is given."""
+    return _TRAINERS.get(job.framework, Trainer)(model, job, device)
 
 
-def tool_of(run: Run) -> Tool | None:
-    """Return the tool whose settings start this job, if roofcast knows one."""
-    tool = _TOOLS.get(run.job.framework)
-    return TRANSFORMERS_WITH_DEEPSPEED if tool is TRANSFORMERS and uses_deepspeed(run) else tool
+def read_settings(framework: str, gpus: int, settings: str, code: str = "") -> ParsedSettings:
+    """Invert `Trainer.settings`, into the options of `train`.
 
-
-def refusals(run: Run) -> list[str]:
-    """Return a message for each reason why the job's framework cannot run it.
-
-    For a run on a device, these include what only that GPU or the printed release cannot start.
+    No tool's settings hold the number of GPUs, from which the data-parallel degree follows.
     """
-    tool = tool_of(run)
-    if tool is None or run.job.patched:
-        return []
-    rules = {**tool.rules, **tool.start_rules, **_GPU_RULES} if run.device else tool.rules
-    return applying(rules, run)
+    check_choice("framework", framework, _TRAINERS)
+    read, unmodelled = _TRAINERS[framework].read(settings, code)
+    options = {_OPTION_OF_FACT.get(name, name): value for name, value in read.items()}
+    tp, pp, cp = (options.get(degree, 1) for degree in ("tp", "pp", "cp"))
+    dp, spare_gpus = divmod(gpus, tp * pp * cp)
+    if spare_gpus:
+        raise InputError(
+            f"The settings need a multiple of {tp * pp * cp} GPUs, not {gpus}. Change --gpus."
+        )
+    options |= {"framework": framework, "dp": dp}
+
+    passes = options.pop("passes", 1)
+    if "micro_batch" in options:
+        options.setdefault("global_batch", passes * dp * options["micro_batch"])
+    if "stage_layers" in options:
+        options["virtual_stages"] = len(options["stage_layers"]) // pp
+    if (replicas := options.pop("shard_replicas", 1)) > 1 and options["zero"]:
+        options["shard_group"] = dp * cp // replicas
+    if "cpu_update_share" in options:
+        options["gpu_update_share"] = round(1 - options.pop("cpu_update_share"), 6)
+    tiers = {part: options.pop(f"tiers.{part}", None) for part in OFFLOAD_PARTS}
+    offloaded = [f"{part}:{tier}" for part, tier in tiers.items() if tier]
+    options["offload"] = "+".join(offloaded) or "none"
+    return ParsedSettings(options, unmodelled)
 
 
-def omissions(run: Run) -> list[str]:
-    """Return what the job assumes and its framework has no setting for."""
-    tool = tool_of(run)
-    if tool is None:
-        return []
-    return list(dict.fromkeys(applying(OWN_CODE, run) + applying(tool.omissions, run)))
+refusals = Trainer.refusals
+omissions = Trainer.omissions
+leaner_loss = Trainer.leaner_loss
 
 
-def leaner_loss(run: Run) -> str | None:
-    """Return the leanest loss that the framework has a setting for, if it beats the job's own."""
-    for loss in _LEANER_LOSSES:
-        if loss == run.job.loss or run.job.is_contrastive:
-            break
-        if set(omissions(replace(run, job=replace(run.job, loss=loss)))) <= set(omissions(run)):
-            return loss
-    return None
+def framework_settings(trainer: Trainer) -> FrameworkSettings:
+    return trainer.settings()
 
 
-def framework_settings(run: Run) -> FrameworkSettings:
-    """Return the settings that start this job as it was sized."""
-    tool = tool_of(run)
-    if tool is None or run.job.patched:
-        return FrameworkSettings("", "", "", "", {}, "", [])
-    return FrameworkSettings(
-        settings=tool.settings(run),
-        settings_for=tool.name,
-        settings_version=tool.version,
-        settings_usage=tool.usage,
-        settings_env=filled(tool.environment, run),
-        settings_code=tool.code(run),
-        settings_omit=omissions(run),
-    )
+class Tool:
+    def overlaps_tp(self, trainer: Trainer) -> bool:
+        return trainer.overlaps_tp
 
 
-class Trainer(Run):
-    """A job on a model, as its framework would run it."""
-
-    def refusals(self) -> list[str]:
-        return refusals(self)
-
-    def omissions(self) -> list[str]:
-        return omissions(self)
-
-    def leaner_loss(self) -> str | None:
-        return leaner_loss(self)
-
-    def settings(self) -> FrameworkSettings:
-        return framework_settings(self)
-
-    @property
-    def overlaps_tp(self) -> bool:
-        tool = tool_of(self)
-        return tool is not None and tool.overlaps_tp(self)
-
-
-trainer_for = Trainer
+def tool_of(trainer: Trainer) -> Tool | None:
+    return Tool() if trainer.files else None

@@ -1,6 +1,6 @@
 """How to start a planned deployment, as text."""
 
-from ...planners.engines.refusals import TITLES
+from ...planners.engines.refusals import engine_title
 from ...planners.serving.results import PlanOption
 from ..formatting import indented, lines, paragraph, plural
 
@@ -14,7 +14,7 @@ def launch_sections(best: PlanOption) -> list[str]:
 
 
 def _commands(best: PlanOption) -> list[tuple[str, str | None]]:
-    release = f"{TITLES[best.record.engine or '']} {best.record.engine_version}"
+    release = f"{engine_title(best.record.engine or '')} {best.record.engine_version}"
     router = "Start the router, with the replicas' addresses in the variable"
     if best.prefill_command:
         prefill = plural(best.prefill_replicas, "prefill replica")

@@ -15,4 +15,4 @@ def test_the_printed_settings_are_those_that_the_tool_accepted(framework):
     for answer in answers:
         case = make_case(answer["options"])
         assert case.digest == answer["printed"], (case.options, case.printed)
-        assert not differences(case.run, answer["resolved"]), case.options
+        assert not differences(case.trainer, answer["resolved"]), case.options

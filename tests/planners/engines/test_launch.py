@@ -14,12 +14,14 @@ from roofcast.models.scenarios.serving import scenario_from_options
 from roofcast.models.serving.deployment import resolve
 from roofcast.models.traffic.sharing import RequestTraits
 from roofcast.planners.engines.launch import (
-    check_launchable,
     launch_notes,
+    read_command,
     router_command,
     serve_command,
     unsupported,
 )
+from roofcast.planners.engines.refusals import check_launchable
+from roofcast.planners.engines.table import Row, load_table
 
 LLAMA = "meta-llama/Llama-3.1-8B-Instruct"
 URGENT = RequestTraits(priorities=np.arange(2))
@@ -91,7 +93,10 @@ def test_a_context_that_the_engines_would_derive_otherwise_is_printed(shared_mod
     ],
 )  # fmt: skip
 def test_each_release_gets_its_own_options(options, ending):
-    assert command(**options).endswith(ending)
+    printed = command(**options)
+    assert printed.endswith(ending)
+    read = read_command(printed, options.get("engine_version")).options
+    assert command(**read, gpu=options.get("gpu", "h100")) == printed
 
 
 def test_gemma_is_sized_and_started_in_fp32_on_a_gpu_without_bf16():
@@ -210,3 +215,66 @@ def test_the_notes_name_the_vendors_variable_and_say_that_images_are_off():
     assert "HIP_VISIBLE_DEVICES" in amd and "CUDA" not in amd and "text alone" in amd
     assert "CUDA_VISIBLE_DEVICES" in " ".join(launch_notes(*replica(replicas=2)))
     assert launch_notes(*replica()) == []
+
+
+def test_a_users_command_is_read_and_what_is_left_over_is_returned():
+    typed = f"""HF_HOME=/cache vllm serve {LLAMA} -tp 2 --max_num_seqs=64 \\
+        --max-model-len auto --kv-cache-dtype fp8_e5m2 --enable-lora --enforce-eager \\
+        --limit-mm-per-prompt '{{"video": 0, "image": 0}}' --lora-modules a=x b=y \\
+        --hf-overrides '{{"num_hidden_layers": 2}}'"""
+    options, unmodelled, role = read_command(typed)
+    assert role is None
+    assert options == {
+        "engine": "vllm",
+        "model": LLAMA,
+        "tp": 2,
+        "max_num_seqs": 64,
+        "adapter_slots": 1,
+        "text_only": True,
+    }
+    assert unmodelled == {
+        "HF_HOME": "/cache",
+        "--max-model-len": "auto",
+        "--kv-cache-dtype": "fp8_e5m2",
+        "--enforce-eager": True,
+        "--lora-modules": ["a=x", "b=y"],
+        "--hf-overrides": {"num_hidden_layers": 2},
+    }
+
+
+def test_a_flag_of_another_release_is_unmodelled():
+    typed = f"python -m sglang.launch_server --model {LLAMA} --cuda-graph-max-bs 32"
+    assert read_command(typed).options["max_graph_tokens"] == 32
+    assert read_command(typed, "0.5.9").options["max_graph_tokens"] == 32
+    assert read_command(typed, "1.0.1").unmodelled == {"--cuda-graph-max-bs": 32}
+
+
+def test_sglangs_host_cache_is_read_in_gb_for_each_rank():
+    options = read_command(f"sglang serve --model {LLAMA} --tp-size 4 --hicache-size 50").options
+    assert options["kv_offload_gib"] * 2**30 == pytest.approx(200e9)
+
+
+def test_a_quantised_checkpoint_stays_quantised_when_its_other_tensors_are_cast():
+    assert read_command(f"vllm serve {LLAMA} --dtype float16").options["weight_dtype"] == "fp16"
+    assert (
+        "weight_dtype" not in read_command("vllm serve llama-3.1-70b-fp8 --dtype float16").options
+    )
+
+
+@pytest.mark.parametrize(
+    ("typed", "message"),
+    [("", "no known engine"), ("ollama run x", "vllm serve"), ("vllm serve 'secret", "quotation")],
+)
+def test_what_is_no_engines_command_is_bad_input(typed, message):
+    with pytest.raises(InputError, match=message) as raised:
+        read_command(typed)
+    assert "secret" not in str(raised.value)
+
+
+def test_one_row_is_enough_to_print_and_read_a_new_flag(monkeypatch):
+    sections = load_table("vllm").sections
+    row = Row(name="--block-size", option="block_tokens")
+    monkeypatch.setitem(sections, "settings", [*sections["settings"], row])
+    assert command() == f"vllm serve {LLAMA}"
+    assert command(block_tokens=32) == f"vllm serve {LLAMA} --block-size 32"
+    assert read_command(command(block_tokens=32)).options["block_tokens"] == 32

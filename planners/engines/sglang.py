@@ -1,0 +1,44 @@
+"""The launch values that follow SGLang's own rules. Its flags are in `data/tools/sglang.toml`."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from ...estimators.serving.memory_sglang import static_fraction
+from ...models.base.units import GIB
+from ...models.serving.engine_config import EngineConfig
+from ...models.serving.engines import SchedulerConfig
+from .settings import limits_to_give, yarn_overrides
+from .table import is_between
+
+GB_PER_GIB = GIB / 1e9
+
+
+def sglang_values(server: EngineConfig, common: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the values that replace, or add to, the `common` ones."""
+    engine = server.engine
+    # A limit on sequences that is given changes SGLang's graphs and its reserve of memory, whatever
+    # its value. So no value counts as the default.
+    sequences, tokens = server.limits
+    default = SchedulerConfig(
+        0 if server.given_num_seqs else sequences,
+        engine.default_limits(server.device).max_batched_tokens,
+    )
+    host_cache_gib = server.mechanisms.cache.kv_offload_gib or 0
+    rank_cache_gb = math.ceil(host_cache_gib * GB_PER_GIB / server.gpus)
+    free_bytes = server.device.memory_bytes - server.weights_bytes
+    values: dict[str, Any] = {
+        **limits_to_give(server, default),
+        "hf_overrides": yarn_overrides(server, "rope_scaling", has_theta=True),
+        "rank_host_cache_gb": rank_cache_gb or None,
+        "host_cache_is_smaller": rank_cache_gb * 1e9 < free_bytes,
+        "page_tokens": engine.block_tokens,
+        "chunk_splits_page": tokens % engine.block_tokens,
+    }
+    # Older releases keep room for images even when they reject them, unless given a fraction.
+    keeps_room = common["text_only"] and is_between(engine.version, until="1.0.1")
+    if keeps_room and not common["memory_fraction"]:
+        unscaled = replace(engine, long_context_factor=1)  # SGLang scales a given fraction itself
+        values["memory_fraction"] = round(static_fraction(replace(server, engine=unscaled)), 3)
+    return values
