@@ -1,6 +1,6 @@
-"""Lets the tests import the modules of oracles/ that generate cases and read answers."""
+"""Lets the tests import the package oracles/, which generates cases and reads answers."""
 
 import sys
 from pathlib import Path
 
-sys.path.append(str(Path(__file__).resolve().parents[2] / "oracles"))
+sys.path.append(str(Path(__file__).resolve().parents[2]))

@@ -1,8 +1,9 @@
 """roofcast's scheduler takes the steps that vLLM's own took for the same traffic."""
 
 import pytest
-from answers import read_answers
-from scheduler_cases import STORED_CASES, make_case, roofcast_schedule
+
+from oracles.answers import read_answers
+from oracles.engines.scheduler_cases import STORED_CASES, make_case, roofcast_schedule
 
 
 @pytest.fixture(scope="module")

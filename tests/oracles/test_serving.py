@@ -1,8 +1,9 @@
 """Today's commands and sizes against what the engines answered. `make oracles` asks them again."""
 
 import pytest
-from answers import read_answers
-from serving_cases import is_launchable, replicas, router_of, sized
+
+from oracles.answers import read_answers
+from oracles.engines.serving_cases import is_launchable, replicas, router_of, sized
 
 
 @pytest.fixture(params=["catalogue", "published"])

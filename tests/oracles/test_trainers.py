@@ -4,8 +4,9 @@ After a change to the settings, run `make oracles` to store the trainers' new an
 """
 
 import pytest
-from answers import read_answers
-from trainer_cases import GRIDS, differences, make_case
+
+from oracles.answers import read_answers
+from oracles.trainers.cases import GRIDS, differences, make_case
 
 
 @pytest.mark.parametrize("framework", GRIDS)

@@ -9,8 +9,7 @@ from functools import cache
 from typing import Any
 from unittest import mock
 
-from absent import mock_packages
-
+from oracles.mocks import mock_packages
 from roofcast.models.hardware.devices import Device
 
 _AMD_CAPABILITIES = {"gfx942": (9, 4), "gfx950": (9, 5)}

@@ -9,9 +9,9 @@ import sys
 from collections import deque
 from typing import Any, NamedTuple
 
-from answers import write_answers
-from checkpoints import among_checkpoints
-from scheduler_cases import (
+from oracles.answers import write_answers
+from oracles.engines.checkpoints import among_checkpoints
+from oracles.engines.scheduler_cases import (
     CONTEXT_TOKENS,
     MODEL,
     STORED_CASES,
@@ -23,8 +23,7 @@ from scheduler_cases import (
     roofcast_schedule,
     step_ps,
 )
-from vllm_stand_ins import vllm_config
-
+from oracles.engines.vllm_stand_ins import vllm_config
 from roofcast.models.hardware.devices import load_device
 
 _CASES = 120

@@ -15,8 +15,7 @@ from functools import cache, partial
 from typing import Any
 from unittest import mock
 
-from absent import mock_packages
-
+from oracles.mocks import mock_packages
 from roofcast.models.hardware.devices import Device, load_device
 
 _KERNEL_LIBRARIES = (

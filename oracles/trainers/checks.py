@@ -4,8 +4,8 @@ import sys
 import traceback
 from collections.abc import Callable, Iterable
 
-from answers import write_answers
-from trainer_cases import Case, Options, cases, differences
+from oracles.answers import write_answers
+from oracles.trainers.cases import Case, Options, cases, differences
 
 DTYPE_NAMES = {
     "torch.float32": "fp32",

@@ -9,10 +9,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from checkpoints import among_checkpoints
-from sglang_stand_ins import sglang_arguments
-from vllm_stand_ins import vllm_config
-
+from oracles.engines.checkpoints import among_checkpoints
+from oracles.engines.sglang_stand_ins import sglang_arguments
+from oracles.engines.vllm_stand_ins import vllm_config
 from roofcast.models.hardware.devices import Device
 
 Answer = dict[str, Any]
@@ -67,7 +66,7 @@ def _is_stretched(config: Any, words: list[str]) -> bool:
 
 def _vllm(words: list[str], device: Device) -> Answer:
     config = vllm_config(words, device)
-    from vllm_layers import build_layers
+    from oracles.engines.vllm_layers import build_layers
 
     build_layers(config)
     model, cache, scheduler = config.model_config, config.cache_config, config.scheduler_config

@@ -20,9 +20,9 @@ from unittest import mock
 
 import torch
 import torch.utils.cpp_extension
-from trainer_cases import Case, Options
-from trainer_checks import DTYPE_NAMES, check
 
+from oracles.trainers.cases import Case, Options
+from oracles.trainers.checks import DTYPE_NAMES, check
 from roofcast.models.checkpoints.catalogue import shipped_models
 from roofcast.models.training.rank_parameters import RankParameters
 

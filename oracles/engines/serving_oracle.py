@@ -5,10 +5,11 @@ from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
-from answers import write_answers
-from checkpoints import PUBLISHED, among_checkpoints
-from serving_answers import Answer, answer_all
-from serving_cases import (
+import roofcast
+from oracles.answers import write_answers
+from oracles.engines.checkpoints import PUBLISHED, among_checkpoints
+from oracles.engines.serving_answers import Answer, answer_all
+from oracles.engines.serving_cases import (
     PUBLISHED_MODELS,
     REFUSED,
     Case,
@@ -16,8 +17,6 @@ from serving_cases import (
     replicas,
     router_of,
 )
-
-import roofcast
 from roofcast.models.hardware.devices import Device, load_device
 
 Question = tuple[str, Device]

@@ -160,8 +160,11 @@ def scenario_of(case: Case) -> Scenario:
     return scenario_from_options(case | {"workload": "chat", "rate": 1})
 
 
-def replicas(case: Case) -> list[Replica]:
-    """The case's replica, and then its prefill replica if it has one."""
+def replicas(case: Case, role: str | None = None) -> list[Replica]:
+    """The case's replica, and then its prefill replica if it has one.
+
+    A `role` makes the case stand for one pool of a deployment that has two.
+    """
     scenario = scenario_of(case)
     sharing = scenario.traffic.sharing
     traits = RequestTraits(
@@ -169,7 +172,8 @@ def replicas(case: Case) -> list[Replica]:
         priorities=np.arange(2) if sharing.urgent_share else None,
     )
     deployment = scenario.deployment
-    first = resolve(load_model(scenario.model), deployment, has_adapters=sharing.adapters > 0)
+    model = load_model(scenario.model)
+    first = resolve(model, deployment, has_adapters=sharing.adapters > 0, role=role)
     return [
         Replica(serve_command(server, deployment, traits, server.role), server, traits)
         for server in filter(None, (first, resolve_prefill(first, deployment)))

@@ -14,10 +14,11 @@ from unittest import mock
 
 import torch
 import torch.distributed.pipelining
-from absent import mock_packages
 from torch.testing._internal.distributed.fake_pg import FakeStore
-from trainer_cases import Case, Options
-from trainer_checks import DTYPE_NAMES, check
+
+from oracles.mocks import mock_packages
+from oracles.trainers.cases import Case, Options
+from oracles.trainers.checks import DTYPE_NAMES, check
 
 _KEPT_LAYERS = 4
 _DTYPES = {"float32": "fp32", "bfloat16": "bf16"}

@@ -20,9 +20,9 @@ from unittest import mock
 import torch
 import typing_extensions
 from torch.testing._internal.distributed.fake_pg import FakeStore
-from trainer_cases import Case, Options
-from trainer_checks import DTYPE_NAMES, check
 
+from oracles.trainers.cases import Case, Options
+from oracles.trainers.checks import DTYPE_NAMES, check
 from roofcast.models.llm.blocks import Attention, Experts, LatentAttention, Mlp
 from roofcast.planners.trainers.trainer import Trainer
 

@@ -1,0 +1,1 @@
+"""The oracles of vLLM and SGLang: their parsers, their routers, and the scheduler of vLLM."""

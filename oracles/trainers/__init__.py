@@ -1,0 +1,1 @@
+"""The oracles of Megatron-LM, TorchTitan, DeepSpeed and Transformers. Start with `cases.py`."""
