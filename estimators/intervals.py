@@ -7,7 +7,7 @@ apply, and `Spread.around` turns the result into an interval. No other estimator
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -71,6 +71,14 @@ class Certainty:
     step_time_interval: tuple[float, float]  # The factors on the estimated time of a step.
     overheads_from: str  # The engine version or framework whose constants were used.
     unchecked: tuple[str, ...]  # The mechanisms in use that no measurement covers.
+
+    @classmethod
+    def of(
+        cls, basis: str, spread: Spread, overheads_from: str, uses: Mapping[str, object]
+    ) -> "Certainty":
+        """Build one. `uses` says of each unmeasured mechanism whether the estimate relies on it."""
+        unchecked = tuple(name for name, is_used in uses.items() if is_used)
+        return cls(basis, (spread.low, spread.high), overheads_from, unchecked)
 
 
 def least_certain(certainties: Sequence[Certainty]) -> Certainty:

@@ -1,4 +1,4 @@
-"""The answer for an operator graph."""
+"""The answer of `graph`: the time, power and memory of one step of an operator graph."""
 
 from dataclasses import dataclass
 
@@ -7,32 +7,33 @@ from ...models.base.units import GIB, gib
 from ...models.graphs.catalogue import Graph, GraphJob, load_graph
 from ...models.graphs.networks import Diffusion, Network
 from ...models.graphs.passes import forward_passes, training_passes
-from ...models.hardware.devices import Device, catalogue
+from ...models.hardware.devices import Device
 from ...models.records.calibration import MEMORY_OVERHEAD_TERMS, Calibration
 from ...models.records.results import Record, Result, make_record
-from ..kernel import constants
-from ..kernel.constants import ASSUMED_SPREAD
-from ..kernel.relatives import base_architecture
-from ..serving.confidence import Certainty, measured_devices
-from .kernels import ENERGY, FLOPS, KERNELS, LEAST, TIMES
+from ..intervals import ASSUMED_SPREAD, Certainty, Spread
+from ..kernel.constants import is_architecture_measured, power_shares
+from .kernels import DATASHEET, ENERGY, FLOPS, KERNELS, TIMES
 from .step import graph_step
 
 _RESOURCES = ("compute", "memory", "launch")
-_SPREAD = (0.79, 1.33)  # holds 90% of the measured steps on two GPUs; see docs/graphs.md
-_LONG_KERNELS = 0.1  # the most time that measured runs lose to the host and to launches
+# It holds 90% of the measured steps on two GPUs, as `docs/graphs.md` says. No fit produces it.
+_MEASURED_SPREAD = Spread(0.79, 1.33)
+_MAX_MEASURED_OVERHEAD = 0.1  # No measured run loses more of its time to the host and to launches.
 
 
 @dataclass(frozen=True)
 class GraphOperator:
+    """All the kernels of one name in a step, or one of the GPU's waits."""
+
     name: str
     kernels: int
-    time_ms: float  # of all of them
+    time_ms: float
     bound_by: str
 
 
 @dataclass(frozen=True)
 class GraphRun(Result):
-    """`docs/graphs.md` explains the fields."""
+    """One step of an operator graph. `docs/graphs.md` explains the fields."""
 
     model: str
     gpu: str
@@ -58,27 +59,34 @@ class GraphRun(Result):
 
 
 def estimate_graph(name: str, job: GraphJob, device: Device, calibration: Calibration) -> GraphRun:
+    """Estimate one step of the catalogue's graph of this name."""
     graph = load_graph(name)
     if not device.computes_in(job.dtype):
         raise InputError(f"{device.id} cannot compute in {job.dtype}. Use --dtype fp16.")
     blocks = job.blocks(graph)
     passes = training_passes(blocks, job.recompute) if job.train else forward_passes(blocks)
     step = graph_step(passes, job, device, calibration)
-    total, step_s, items = step.total, step.time_s, job.batch * job.gpus
-    spent_s = dict(zip(_RESOURCES, total[TIMES].tolist(), strict=True)) | step.waits_s
+    total = step.total.tolist()
+    step_s = step.time_s
+    spent_s = dict(zip(_RESOURCES, total[TIMES], strict=True)) | step.waits_s
     operators = [
         GraphOperator(
             label, int(own[KERNELS]), 1e3 * float(own[TIMES].sum()), _RESOURCES[own[TIMES].argmax()]
         )
         for label, own in step.kernels.items()
     ] + [GraphOperator(wait, 0, 1e3 * wait_s, wait) for wait, wait_s in step.waits_s.items()]
-    is_short = spent_s["launch"] + spent_s["host"] > _LONG_KERNELS * step_s
-    certainty = _certainty(graph, job, device, calibration, is_short)
-    low_s, high_s = (step_s * end for end in certainty.step_time_interval)
-    if certainty.step_time_interval == ASSUMED_SPREAD:  # desktop GPUs were seen to run past it
-        low_s = max(low_s, float(total[LEAST]))
-    idle_s = constants.power_shares(calibration, device).idle * sum(step.waits_s.values())
-    energy_j = job.gpus * device.tdp_w * (float(total[ENERGY]) + idle_s)
+
+    has_short_kernels = spent_s["launch"] + spent_s["host"] > _MAX_MEASURED_OVERHEAD * step_s
+    uses = _unmeasured_mechanisms(graph, job, device, has_short_kernels)
+    has_kin = is_architecture_measured(calibration, device)
+    if has_kin and not any(uses.values()):
+        spread, floor_s = _MEASURED_SPREAD, 0  # Desktop GPUs were seen to beat their datasheet.
+    else:
+        spread, floor_s = ASSUMED_SPREAD, total[DATASHEET]
+    low_s, high_s = spread.around(step_s, floor_s)
+
+    idle_energy = power_shares(calibration, device).idle * sum(step.waits_s.values())
+    energy_j = job.gpus * device.tdp_w * (total[ENERGY] + idle_energy)
     peak_bytes = step.state_bytes + step.activations_bytes
     needed_bytes = peak_bytes + MEMORY_OVERHEAD_TERMS["device"]["once"] * GIB
     fits = needed_bytes <= device.memory_bytes
@@ -86,6 +94,7 @@ def estimate_graph(name: str, job: GraphJob, device: Device, calibration: Calibr
         f"This does not fit: it takes {gib(needed_bytes)} with CUDA's own, and the GPU has "
         f"{gib(device.memory_bytes)}. The times assume that it did. Lower --batch."
     )
+    items = job.batch * job.gpus
     return GraphRun(
         model=name,
         gpu=device.id,
@@ -94,41 +103,35 @@ def estimate_graph(name: str, job: GraphJob, device: Device, calibration: Calibr
         step_s=step_s,
         items_per_s=items / step_s,
         intervals={"step_s": (low_s, high_s), "items_per_s": (items / high_s, items / low_s)},
-        bound_s=float(total[LEAST]),
+        bound_s=total[DATASHEET],
         power_w=energy_j / step_s,
         energy_j=energy_j,
         parameters=step.parameters,
-        flops=float(total[FLOPS]),
-        share_of_peak=float(total[FLOPS]) / step_s / device.flops_per_s(job.dtype),
+        flops=total[FLOPS],
+        share_of_peak=total[FLOPS] / step_s / device.flops_per_s(job.dtype),
         activations_bytes=step.activations_bytes,
         peak_bytes=peak_bytes,
         fits=fits,
         bound_by=max(spent_s, key=spent_s.__getitem__),
         operators=sorted(operators, key=lambda each: -each.time_ms),
-        certainty=certainty,
+        certainty=Certainty.of("transferred" if has_kin else "datasheet", spread, "PyTorch", uses),
         warnings=[] if fits else [too_large],
         record=make_record(calibration),
     )
 
 
-def _certainty(
-    graph: Graph, job: GraphJob, device: Device, calibration: Calibration, is_short: bool
-) -> Certainty:
-    mechanisms = {
+def _unmeasured_mechanisms(
+    graph: Graph, job: GraphJob, device: Device, has_short_kernels: bool
+) -> dict[str, bool]:
+    """Name each mechanism that no measurement covers, with whether this job uses it."""
+    return {
         "diffusion": isinstance(graph, Diffusion),
         "search and sorting": not isinstance(graph, Network),
         "32-bit graphs": job.dtype in ("fp32", "tf32"),
-        "short kernels": is_short,
+        "short kernels": has_short_kernels,
         "compiled training": job.train and job.compile,
         "recomputation": job.recompute,
         "offloaded activations": job.offload,
         "data parallelism": job.gpus > 1,
         "graphs on other vendors' devices": device.vendor not in ("NVIDIA", ""),
     }
-    unchecked = tuple(name for name, is_used in mechanisms.items() if is_used)
-    measured = measured_devices(calibration) & set(catalogue())
-    is_known = base_architecture(device) in {
-        base_architecture(catalogue()[name]) for name in measured
-    }
-    spread = _SPREAD if is_known and not unchecked else ASSUMED_SPREAD
-    return Certainty("transferred" if is_known else "datasheet", spread, "PyTorch", unchecked)

@@ -8,7 +8,7 @@ from ...models.hardware.devices import Device
 from ...models.hardware.tiers import BANDWIDTH_EFFICIENCY, TierEdits, load_tier, port_bytes_per_s
 from ...models.records.calibration import Calibration
 from ..kernel import constants
-from ..kernel.cpus import FRESH_BLOCK_BYTES
+from ..kernel.work import FRESH_BLOCK_BYTES
 
 _HEADER_BYTES = 24  # of a PCIe packet, with its framing
 _ROUND_TRIP_S = 1.5e-6

@@ -1,13 +1,12 @@
 """One run of an operator graph: its kernels, and what the GPU waits for besides."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from ...models.base.ops import Floats
-from ...models.graphs.builder import Block
+from ...models.base.units import MIB
 from ...models.graphs.catalogue import GraphJob
 from ...models.graphs.ops import stream
 from ...models.graphs.passes import Pass, activation_peak_bytes, saved_bytes
@@ -15,24 +14,26 @@ from ...models.hardware.devices import Device
 from ...models.records.calibration import Calibration, KernelConstants, TrainerConstants
 from ...models.training.cluster import Cluster
 from ...models.training.job import GENERIC
-from ..training.tasks import SPENT_ON, RankGroup, TaskPricer, spent_s, trainer_constants
+from ..training import tasks
 from .kernels import KERNELS, TIMES, GraphPricer
 
-_TRAINING_COPIES = 3  # of each weight: itself, its gradient and its momentum
-_UPDATE_PASSES = 8  # over a weight's size, to scale and add the momentum and then apply it
-_BUCKET_BYTES = 25 * 2**20  # of gradients that PyTorch reduces together
-_HOST_OVERLAP = 4  # the p-norm of the host's time and the GPU's, as in a training step
+_TRAINING_COPIES = 3  # Training keeps each weight, its gradient and its momentum.
+_UPDATE_PASSES = 8  # SGD moves a weight's size this often, to update the momentum and apply it.
+_BUCKET_BYTES = 25 * MIB  # PyTorch's DDP reduces this much of the gradients together.
 
 
 class GraphStep(NamedTuple):
-    kernels: dict[str, Floats]  # what `GraphPricer` gives, summed by name
-    waits_s: dict[str, float]  # for the host, the offload or the link
+    """The time and memory of one step, on one GPU."""
+
+    kernels: dict[str, Floats]  # What `GraphPricer` returns, summed by the operators' names.
+    waits_s: dict[str, float]  # The GPU's waits for the "host", the "offload" or the "link".
     parameters: int
-    state_bytes: float
+    state_bytes: float  # The weights, and in training their gradients and momentum.
     activations_bytes: float
 
     @property
     def total(self) -> Floats:
+        """The sum over all kernels."""
         return np.asarray(sum(self.kernels.values()))
 
     @property
@@ -40,73 +41,74 @@ class GraphStep(NamedTuple):
         return float(self.total[TIMES].sum()) + sum(self.waits_s.values())
 
 
-def _parameters(block: Block) -> int:
-    return sum(layer.parameters for layer in block.layers)
-
-
 def graph_step(
     passes: Sequence[Pass], job: GraphJob, device: Device, calibration: Calibration
 ) -> GraphStep:
-    pricer, values = (
-        GraphPricer(device, calibration),
-        trainer_constants(calibration, GENERIC, device),
-    )
-    kernels: dict[str, Floats] = defaultdict(float)  # type: ignore[arg-type]
+    """Price these passes in turn, and in training the update of the weights."""
+    pricer = GraphPricer(device, calibration)
+    kernels: dict[str, Floats] = {}
     passes_s = np.zeros(len(passes))
     for place, (block, is_backward) in enumerate(passes):
         for layer in block.layers:
             for op in layer.backward if is_backward else layer.forward:
                 priced = block.repeats * pricer(op)
-                kernels[op.name] += priced
+                kernels[op.name] = kernels.get(op.name, 0) + priced
                 passes_s[place] += priced[TIMES].sum()
-    parameters = sum(map(_parameters, {block for block, _ in passes}))
-    weights_bytes = parameters * job.mode.weight_bytes
+    parameters = sum(block.parameters for block in {block for block, _ in passes})
+    state_bytes = parameters * job.mode.weight_bytes
     if job.train:
-        kernels["update"] = pricer(stream("update", _UPDATE_PASSES * weights_bytes))
+        kernels["update"] = pricer(stream("update", _UPDATE_PASSES * state_bytes))
+        state_bytes *= _TRAINING_COPIES
+
+    fitted = TrainerConstants(*tasks.trainer_constants(calibration, GENERIC, device))
     waits_s = {}
     if job.offload:
         waits_s["offload"] = _offload_wait_s(passes, passes_s, device)
     if job.gpus > 1:
-        waits_s["link"] = _reduction_wait_s(passes, passes_s, job, device, calibration)
-    state_bytes = weights_bytes * (_TRAINING_COPIES if job.train else 1)
+        task_pricer = tasks.TaskPricer(Cluster().node_groups(device, job.gpus)[0], calibration)
+        waits_s["link"] = _all_reduce_wait_s(passes, passes_s, job, task_pricer, fitted)
     activations_bytes = activation_peak_bytes(passes, job.offload)
-    step = GraphStep(dict(kernels), waits_s, parameters, state_bytes, activations_bytes)
-    ends_s = step.time_s, step.total[KERNELS] * TrainerConstants(*values).launch_s
-    host_s = float(np.linalg.norm(ends_s, _HOST_OVERLAP)) - step.time_s
-    return step._replace(waits_s=waits_s | {"host": host_s})
+    step = GraphStep(kernels, waits_s, parameters, state_bytes, activations_bytes)
+    host_s = tasks.launch_wait_s(step.time_s, step.total[KERNELS] * fitted.launch_s)
+    return step._replace(waits_s=waits_s | {"host": float(host_s)})
 
 
 def _offload_wait_s(passes: Sequence[Pass], passes_s: Floats, device: Device) -> float:
-    """A pass ends when its copy does: of what its block saves, or of what the next one needs."""
-    sizes = saved_bytes([block for block, is_backward in passes if not is_backward])
-    own = np.array([sizes[block] for block, _ in passes])
-    is_backward = np.array([each.is_backward for each in passes])
-    moved_bytes = np.where(is_backward, np.append(own[1:], 0), own)
+    """Return the seconds by which copies outlast the passes that they run beside.
+
+    A forward pass copies out what its block saves. A backward pass fetches what the next one needs.
+    """
+    by_block = saved_bytes([block for block, is_backward in passes if not is_backward])
+    sizes_bytes = np.array([by_block[block] for block, _ in passes])
+    is_backward = [each.is_backward for each in passes]
+    moved_bytes = np.where(is_backward, np.append(sizes_bytes[1:], 0), sizes_bytes)
     copies_s = moved_bytes / (device.host_link_gb_s * 1e9 * KernelConstants().memory)
     return float(np.maximum(copies_s - passes_s, 0).sum())
 
 
-def _reduction_wait_s(
+def _all_reduce_wait_s(
     passes: Sequence[Pass],
     passes_s: Floats,
     job: GraphJob,
-    device: Device,
-    calibration: Calibration,
+    pricer: tasks.TaskPricer,
+    fitted: TrainerConstants,
 ) -> float:
-    """Buckets of gradients are reduced in turn, beside the rest of the backward pass.
+    """Return the seconds that data parallelism adds to a step.
 
-    That pass slows while they are, and all wait for the slowest GPU.
+    Buckets of gradients are reduced in turn, beside the rest of the backward pass. That pass slows
+    while they are, and all GPUs wait for the slowest.
     """
-    pricer = TaskPricer(Cluster().node_groups(device, job.gpus)[0], calibration)
-    values = trainer_constants(calibration, GENERIC, device)
-    bucket_bytes = free_s = busy_s = 0.0
+    bucket_bytes = link_free_s = link_busy_s = 0.0
     for each, ready_s in zip(passes, passes_s.cumsum(), strict=True):
-        bucket_bytes += each.is_backward * _parameters(each.block) * job.mode.weight_bytes
+        bucket_bytes += each.is_backward * each.block.parameters * job.mode.weight_bytes
         if bucket_bytes >= _BUCKET_BYTES or each is passes[-1]:
-            task = pricer.collective("all_reduce", bucket_bytes, RankGroup(job.gpus, 1))
-            time_s = spent_s(task[None], values)[0, SPENT_ON.index("layer_collectives")]
-            free_s, busy_s, bucket_bytes = max(free_s, ready_s) + time_s, busy_s + time_s, 0.0
-    own, compute_s = TrainerConstants(*values), passes_s.sum()
-    exposed_s = free_s - compute_s
-    lag_s = compute_s * own.lag * np.sqrt(2 * np.log(job.gpus))
-    return float(exposed_s + (busy_s - exposed_s) * min(own.contention, 1) + lag_s)
+            task = pricer.collective("all_reduce", bucket_bytes, tasks.RankGroup(job.gpus, 1))
+            (spent_s,) = tasks.spent_s(task[None], np.array(fitted))
+            time_s = spent_s[tasks.SPENT_ON.index("layer_collectives")]
+            link_free_s = max(link_free_s, ready_s) + time_s
+            link_busy_s += time_s
+            bucket_bytes = 0.0
+    compute_s = passes_s.sum()
+    exposed_s = link_free_s - compute_s
+    lag_s = compute_s * fitted.lag * tasks.straggler_deviations(job.gpus)
+    return float(exposed_s + (link_busy_s - exposed_s) * min(fitted.contention, 1) + lag_s)

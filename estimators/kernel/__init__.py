@@ -1,1 +1,10 @@
-"""The time of one operator on one device."""
+"""The time of one operator on one device.
+
+Start with `pricer`, which chains three steps: `work` counts what an operator asks of the hardware,
+`constants` finds how efficiently that kind of kernel runs there, and `roofline` joins the two into
+a time. `parts` splits the time into a vector that steps add up. `timer` answers for single
+benchmarked kernels, with the learned correction of `features`, `forest` and `doublings`.
+`relatives` and `borrowing` cover GPUs that nobody measured.
+
+A new kind of operator needs a class in `models/base/ops.py` and a case in `work.operator_work`.
+"""

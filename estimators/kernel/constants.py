@@ -1,13 +1,15 @@
-"""Picks a calibration's constants for a device and an engine, borrowing where it has none."""
+"""Picks a calibration's constants for a device and an engine, and borrows where it has none."""
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from ...models.base.ops import Floats
+from ...models.base.ops import Collective, Floats, Op
 from ...models.hardware.devices import Device, catalogue
 from ...models.hardware.edits import base_device
 from ...models.records.calibration import (
+    ANY_KERNEL,
     POOLED,
     Calibration,
     Constants,
@@ -19,10 +21,8 @@ from ...models.records.calibration import (
     library_entry,
 )
 from ...models.serving.engines import Engine
-from .borrowing import borrowed
-from .relatives import architecture_key, in_order, microarchitecture
-
-ASSUMED_SPREAD = (0.5, 2.0)  # where a calibration has too few rows to measure one
+from .borrowing import borrowed_constants
+from .relatives import architecture_key, base_architecture, catalogued, in_order, microarchitecture
 
 # Where nobody measured a variant or a kind of kernel, the one most like it stands in.
 _NEXT_VARIANT = {
@@ -34,7 +34,6 @@ _NEXT_VARIANT = {
     "network": "nvlink",
     "host": "pcie",
 }
-_PCIE_VARIANTS = ("pcie", "host")
 _NEXT_KIND = {
     "elementwise": "gemm",
     "map": "gemm",
@@ -44,21 +43,39 @@ _NEXT_KIND = {
 }
 
 
+class Library(NamedTuple):
+    """A library of kernels, such as vllm, trtllm, nccl or torch."""
+
+    name: str = ""
+    version: str = ""
+
+
+def library_key(library: Library, op: Op) -> str:
+    """Return the name under which a library's constants for an operator are stored."""
+    return library.name if isinstance(op, Collective) else f"{library.name} {op.dtype}"
+
+
 def device_key(device: Device) -> str:
-    """A user's device that only shares an id with a shipped one gets no credit for its rows."""
+    """Return the name under which a device's constants are stored.
+
+    A user's device that only shares its id with a shipped one gets no credit for that one's rows.
+    """
     return device.id if catalogue().get(device.id) == base_device(device) else f"own {device.id}"
 
 
 def kernel_constants(
     calibration: Calibration, name: str, device: Device, library: str = ""
 ) -> KernelConstants:
-    """In this library, if it was measured anywhere; otherwise in the fastest."""
+    """Return the constants of the kernel `name`, such as "gemm/fp8", on a device.
+
+    They are those of `library` if it was measured on any GPU, and otherwise those of the fastest.
+    """
     device = base_device(device)
-    found = _kernel(calibration, name, device, library)
     kind, variant = name.split("/")
-    if variant in _PCIE_VARIANTS and not _has_kin(calibration.kernels.get(name, {}), device):
+    found = _nearest_constants(calibration, kind, variant, device, library)
+    if variant in ("pcie", "host") and not _has_kin(calibration.kernels.get(name, {}), device):
         # Another architecture's PCIe latency is no reason to beat this one's own NVLink.
-        nvlink = _kernel(calibration, f"{kind}/nvlink", device, library)
+        nvlink = _nearest_constants(calibration, kind, "nvlink", device, library)
         return found._replace(
             launch_s=max(found.launch_s, nvlink.launch_s), wave_s=max(found.wave_s, nvlink.wave_s)
         )
@@ -66,14 +83,16 @@ def kernel_constants(
 
 
 def _has_kin(by_device: Mapping[str, Constants], device: Device) -> bool:
-    """Whether this device, or another of its microarchitecture, has constants in a table."""
-    kin = {microarchitecture(catalogue()[key]) for key in by_device if key in catalogue()}
-    return device_key(device) in by_device or microarchitecture(device) in kin
+    """Tell whether this device, or another of its microarchitecture, has constants in a table."""
+    measured = map(microarchitecture, catalogued(by_device))
+    return device_key(device) in by_device or microarchitecture(device) in measured
 
 
-def _kernel(calibration: Calibration, name: str, device: Device, library: str) -> KernelConstants:
-    kind, variant = name.split("/")
-    entries = [library_entry(name, library)]
+def _nearest_constants(
+    calibration: Calibration, kind: str, variant: str, device: Device, library: str
+) -> KernelConstants:
+    """Try ever less similar kernels, until one was measured on this or any other GPU."""
+    entries = [library_entry(f"{kind}/{variant}", library)]
     for stand_in in (kind, _NEXT_KIND.get(kind)):
         trial: str | None = variant
         while trial and f"{stand_in}/{trial}" not in calibration.kernels:
@@ -83,18 +102,32 @@ def _kernel(calibration: Calibration, name: str, device: Device, library: str) -
         by_device = calibration.kernels.get(entry, {})
         if own := by_device.get(device_key(device)):
             return KernelConstants(**own)
-        if found := borrowed(entry.partition(" ")[0], by_device, device):
-            return found
+        if donors := {gpu: KernelConstants(**by_device[gpu.id]) for gpu in catalogued(by_device)}:
+            return borrowed_constants(entry.partition(" ")[0], donors, device)
     return KernelConstants()
 
 
-def is_well_measured(calibration: Calibration, key: str, device: Device) -> bool:
-    """Whether this entry of `kernels` rests on enough rows from the device itself."""
-    own, by_device = device_key(device), calibration.kernels.get(key, {})
-    return own in by_device and own not in calibration.barely_measured.get(key, ())
+def is_well_measured(calibration: Calibration, entry: str, device: Device) -> bool:
+    """Tell whether an entry of `Calibration.kernels` rests on enough rows from this device."""
+    key = device_key(device)
+    is_barely_measured = key in calibration.barely_measured.get(entry, ())
+    return key in calibration.kernels.get(entry, {}) and not is_barely_measured
 
 
-def _of_device(by_device: Mapping[str, Constants], device: Device) -> Constants:
+def measured_devices(calibration: Calibration) -> set[str]:
+    """Return the keys of the devices with enough rows of kernels or of serving."""
+    named = set(calibration.pace).union(*calibration.kernels.values())
+    return named.difference(calibration.barely_measured.get(ANY_KERNEL, ()))
+
+
+def is_architecture_measured(calibration: Calibration, device: Device) -> bool:
+    """Tell whether one of `measured_devices` is a shipped GPU of this device's architecture."""
+    measured = catalogued(measured_devices(calibration))
+    return base_architecture(device) in map(base_architecture, measured)
+
+
+def _narrowest(by_device: Mapping[str, Constants], device: Device) -> Constants:
+    """Return a table's entry for the device, or else its architecture's, or else the pooled one."""
     own = by_device.get(device_key(device))
     return own or by_device.get(architecture_key(by_device, device)) or by_device.get(POOLED, {})
 
@@ -102,35 +135,36 @@ def _of_device(by_device: Mapping[str, Constants], device: Device) -> Constants:
 def _ordered_factors(
     by_device: Mapping[str, Constants], device: Device, usual: Constants, names: Sequence[str]
 ) -> Floats:
-    """A device's own factors on time, or else the usual ones, in order with measured GPUs'."""
+    """Return a device's own factors on time, or the usual ones held between measured GPUs'."""
 
     def values(factors: Constants) -> Floats:
         return np.array([factors.get(name, 1.0) for name in names])
 
     if own := by_device.get(device_key(device)):
         return values(own)
-    measured = {key: values(own) for key, own in by_device.items() if key in catalogue()}
+    measured = {gpu: values(by_device[gpu.id]) for gpu in catalogued(by_device)}
     return in_order(values(usual), device, measured)
 
 
 def device_factors(calibration: Calibration, device: Device) -> DeviceFactors:
-    usual = _of_device(calibration.pace, device)
-    return DeviceFactors(
-        *_ordered_factors(calibration.pace, device, usual, DeviceFactors._fields).tolist()
-    )
+    """Return how much longer each resource takes inside a model than in kernel benchmarks."""
+    usual = _narrowest(calibration.pace, device)
+    factors = _ordered_factors(calibration.pace, device, usual, DeviceFactors._fields)
+    return DeviceFactors(*factors.tolist())
 
 
 def training_device_factors(calibration: Calibration, device: Device) -> Floats:
-    """The device's factor on each constant of `TrainerConstants`, beside that of its architecture."""
+    """Return the device's factor on each of `TrainerConstants`, beyond its architecture's."""
     return _ordered_factors(calibration.training, device, {}, TrainerConstants._fields)
 
 
 def power_shares(calibration: Calibration, device: Device) -> PowerShares:
-    return PowerShares(**_of_device(calibration.power, device))
+    """Return the shares of its rated power that a device draws for each activity."""
+    return PowerShares(**_narrowest(calibration.power, device))
 
 
 def overheads_version(calibration: Calibration, engine: Engine) -> str:
-    """Whose overheads stand for this version's: its own, its generation's, or the engine's.
+    """Return whose overheads stand for a version's: its own, its generation's, or the engine's.
 
     A neighbouring version predicts worse than the generation, as it may have a fault of its own.
     """
@@ -139,13 +173,17 @@ def overheads_version(calibration: Calibration, engine: Engine) -> str:
 
 
 def port_key(engine: Engine, device: Device) -> str | None:
-    """Off CUDA an engine runs other kernels, whose faults are not the device's."""
+    """Name an engine's port to another vendor, such as "sglang on AMD", or return None on CUDA.
+
+    A port runs other kernels, whose faults are not the device's.
+    """
     if device.vendor in ("NVIDIA", ""):
         return None
     return " ".join(filter(None, (engine.name, engine.generation, "on", device.vendor)))
 
 
 def engine_overheads(calibration: Calibration, engine: Engine, device: Device) -> EngineOverheads:
+    """Return the overheads of an engine's version, times the factors of its port."""
     versions = calibration.overheads.get(engine.name) or calibration.overheads.get(POOLED, {})
     own = EngineOverheads(**versions.get(overheads_version(calibration, engine), {}))
     port = calibration.ports.get(port_key(engine, device) or "") or _usual_port(calibration, device)
@@ -153,7 +191,7 @@ def engine_overheads(calibration: Calibration, engine: Engine, device: Device) -
 
 
 def _usual_port(calibration: Calibration, device: Device) -> Constants:
-    """One that nobody measured is assumed to lie halfway to the vendor's others."""
+    """Assume that an unmeasured port lies halfway from CUDA to the vendor's other ports."""
     kin = [port for key, port in calibration.ports.items() if key.endswith(f" on {device.vendor}")]
     logs = np.log([[port.get(name, 1) for name in EngineOverheads._fields] for port in kin])
     return EngineOverheads(*np.exp(logs.mean(axis=0) / 2).tolist())._asdict() if kin else {}

@@ -2,105 +2,115 @@
 
 A shape's time is the least of its own and of all that doubling leads to. Real kernels have slow
 spots rather than fast ones, so this bends fewer times than raising the larger shapes would.
+
+The search is a branch and bound. It goes up one level of doublings at a time, so that a shape that
+several others lead to is timed once, and then hands the least times back down.
 """
 
 from collections.abc import Callable
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ...models.base.ops import AttentionOp, Collective, Conv, Counts, Floats, Gemm, Moe, Op
+from ...models.base.ops import Collective, Counts, Floats, Op
 
-_LONGEST_CACHE = 2**21  # tokens; under a window, no bound would end the doubling
-_MOST_SHAPES = 40_000  # in a level; tiny shapes have so many doubles that they go a few at a time
-Places = NDArray[np.intp]
-
-
-def _sizes(op: Op) -> list[str]:
-    match op:
-        case AttentionOp():
-            return ["batch", "prefix" if op.decode else "new", "heads", "kv_heads"]
-        case Collective():
-            return ["size_bytes"]
-        case Conv():
-            return ["batch", "image_size", "inputs", "outputs"]
-        case Gemm():
-            return ["m", "n", "k", "batch"]
-        case Moe():
-            return ["m", "n", "k"]
-    return ["m", "n"]
+_MAX_PREFIX = 2**21  # Under a sliding window, no bound would end the doubling of cached tokens.
+_MAX_SHAPES = 40_000  # Tiny shapes have so many doubles in a level that they go a few at a time.
+_DECODE_SIZES = ["batch", "prefix", "heads", "kv_heads"]
+# The fields that may double, by the kind of operator.
+_SIZES = {
+    "gemm": ["m", "n", "k", "batch"],
+    "moe": ["m", "n", "k"],
+    "attention_prefill": ["batch", "new", "heads", "kv_heads"],
+    "attention_decode": _DECODE_SIZES,
+    "latent_attention_decode": _DECODE_SIZES,
+    "conv": ["batch", "image_size", "inputs", "outputs"],
+    "rowwise": ["m", "n"],
+}
+Indices = NDArray[np.intp]
 
 
 class _Level(NamedTuple):
     """The distinct shapes that lie equally many doublings from the smallest."""
 
     times_s: Floats
-    asked: Places  # the caller's rows here
-    places: Places  # of those rows, and then of the doubles that came from the level below
-    halves: Places  # of each of those doubles, in the level below
+    asked: Indices  # The caller's rows that lie on this level.
+    places: Indices  # Where in `times_s` those rows lie, and then the doubles of the level below.
+    halves: Indices  # Where in the level below each of those doubles came from.
 
 
 def fastest_of_doublings(
-    op: Op, timer: Callable[[Op], Floats], least: Callable[[Op], Counts]
+    op: Op, timer: Callable[[Op], Floats], bound: Callable[[Op], Counts]
 ) -> Floats:
-    """`least` bounds the timer from below and never falls, and so ends the search."""
-    sizes = _sizes(op)
-    arrays = [f.name for f in fields(op) if isinstance(getattr(op, f.name), np.ndarray)]
-    names = sizes + [name for name in arrays if name not in sizes]
-    columns = np.broadcast_arrays(*(np.atleast_1d(getattr(op, name)) for name in names))
-    asked = np.stack(columns, axis=1).astype(float)
-    is_cache = np.array(sizes) == "prefix"  # which doubles with its new token
-    depths = np.frexp(asked[:, : len(sizes)] + is_cache)[1].sum(axis=1)
+    """Return for each of an operator's shapes the least time of any shape that doubling leads to.
+
+    `bound` must lie below `timer` and never fall as a size doubles, so that it ends the search.
+    """
+    sizes = ["size_bytes"] if isinstance(op, Collective) else _SIZES[op.kind]
+    arrays = [name for name, value in vars(op).items() if isinstance(value, np.ndarray)]
+    names = list(dict.fromkeys(sizes + arrays))
+    asked = np.column_stack(np.broadcast_arrays(*(getattr(op, name) for name in names)))
+    asked = asked.astype(float)
+    is_prefix = np.array(sizes) == "prefix"  # It doubles together with its one new token.
+    depths = np.frexp(asked[:, : len(sizes)] + is_prefix)[1].sum(axis=1)
 
     def shaped(shapes: Floats) -> Op:
         return replace(op, **dict(zip(names, shapes.T, strict=True)))
 
     levels: list[_Level] = []
-    depth, doubles, halves, to_beat_s = depths.min(), asked[:0], np.zeros(0, np.intp), np.zeros(0)
+    depth = depths.min()
+    # The doubles that the last level led to, where each came from, and the time that it must beat.
+    doubles, halves, to_beat_s = asked[:0], np.zeros(0, np.intp), np.zeros(0)
     while len(doubles) or depth <= depths.max():
         rows = np.flatnonzero(depths == depth)
         depth += 1
         if not len(rows) + len(doubles):
             continue
         shapes, places = _distinct(np.concatenate([asked[rows], doubles]))
-        if len(shapes) > _MOST_SHAPES + len(asked) > _MOST_SHAPES + 1:
+        if len(asked) > 1 and len(shapes) > _MAX_SHAPES + len(asked):
             levels.clear()
             pieces = np.array_split(asked, min(len(asked), 8))
             return np.concatenate(
-                [fastest_of_doublings(shaped(each), timer, least) for each in pieces]
+                [fastest_of_doublings(shaped(piece), timer, bound) for piece in pieces]
             )
-        levels.append(_Level(timer(shaped(shapes)), rows, places, halves))
-        wanted_s = np.zeros(len(shapes))  # a time above this changes no answer
-        np.maximum.at(wanted_s, places, np.append(np.full(len(rows), np.inf), to_beat_s))
+        times_s = timer(shaped(shapes))
+        levels.append(_Level(times_s, rows, places, halves))
+        useful_below_s = np.zeros(len(shapes))  # A time above this changes no answer.
+        np.maximum.at(useful_below_s, places, np.append(np.full(len(rows), np.inf), to_beat_s))
         doubles, halves = _doubled(shapes, sizes)
-        to_beat_s = np.minimum(wanted_s, levels[-1].times_s)[halves]
-        could = least(shaped(doubles)) < to_beat_s
-        doubles, halves, to_beat_s = doubles[could], halves[could], to_beat_s[could]
+        to_beat_s = np.minimum(useful_below_s, times_s)[halves]
+        may_win = bound(shaped(doubles)) < to_beat_s
+        doubles, halves, to_beat_s = doubles[may_win], halves[may_win], to_beat_s[may_win]
 
     answers_s = np.empty(len(asked))
-    for level, below in zip(levels[::-1], [*levels[-2::-1], levels[0]], strict=True):
-        own_s, doubles_s = np.split(level.times_s[level.places], [len(level.asked)])
-        answers_s[level.asked] = own_s
-        np.minimum.at(below.times_s, level.halves, doubles_s)
+    while levels:
+        level = levels.pop()
+        answers_s[level.asked], doubles_s = np.split(
+            level.times_s[level.places], [len(level.asked)]
+        )
+        if levels:
+            np.minimum.at(levels[-1].times_s, level.halves, doubles_s)
     return answers_s
 
 
-def _doubled(shapes: Floats, sizes: list[str]) -> tuple[Floats, Places]:
-    """Each shape with each size doubled in turn, and the row that each came from."""
-    doubles, halves = [], []
+def _doubled(shapes: Floats, sizes: list[str]) -> tuple[Floats, Indices]:
+    """Return each shape with each size doubled in turn, and the row that each came from."""
+    doubles = []
+    halves = []
     for column, name in enumerate(sizes):
         double = shapes.copy()
         double[:, column] = 2 * shapes[:, column] + (name == "prefix")
-        most: dict[str, Counts] = {"prefix": _LONGEST_CACHE, "kv_heads": shapes[:, column - 1]}
-        halves.append(np.flatnonzero(double[:, column] <= most.get(name, np.inf)))
+        # KV heads cannot outnumber the query heads, which are in the column before.
+        limits: dict[str, Counts] = {"prefix": _MAX_PREFIX, "kv_heads": shapes[:, column - 1]}
+        halves.append(np.flatnonzero(double[:, column] <= limits.get(name, np.inf)))
         doubles.append(double[halves[-1]])
     return np.concatenate(doubles), np.concatenate(halves)
 
 
-def _distinct(shapes: Floats) -> tuple[Floats, Places]:
-    """Each shape once, and where each row's lies among them."""
-    as_bytes = shapes.view(f"V{shapes.strides[0]}").ravel()  # far quicker than rows to sort
+def _distinct(shapes: Floats) -> tuple[Floats, Indices]:
+    """Return each shape once, and where each row lies among them."""
+    as_bytes = shapes.view(f"V{shapes.strides[0]}").ravel()  # Bytes sort far quicker than rows.
     _, firsts, places = np.unique(as_bytes, return_index=True, return_inverse=True)
     return shapes[firsts], places

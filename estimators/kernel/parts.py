@@ -1,204 +1,171 @@
-"""Time split by kernel kind and resource, as one vector that sums and interpolates.
+"""The parts of a time: one vector that says where the time goes, and that sums and interpolates.
 
-After the times come three more entries: the kernels launched, and the seconds that the FLOPs and
-the bytes would take at the datasheet's peaks, from which power follows.
+An engine is faster or slower at some kinds of kernel, and a device on some resources. So a time is
+kept as seconds for each pair of `KINDS` and `RESOURCES`, before any such factor. The fit can then
+try new factors on a whole step with one dot product, and never price its operators again.
+
+Three more entries follow the times: the kernels launched, and the seconds that the FLOPs and the
+bytes would take at the datasheet's peaks. Power follows from the same vector.
 """
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from ...models.base.ops import Collective, Counts, Floats, Moe, Op
-from ...models.hardware.devices import Device
-from ...models.llm.architecture import CountedOps
-from ...models.records.calibration import (
-    Calibration,
-    DeviceFactors,
-    EngineOverheads,
-    KernelConstants,
-    PowerShares,
-)
-from ...models.serving.engine_config import UNTHROTTLED, Throttle
-from ...models.serving.engines import Engine
-from . import constants
-from .roofline import Cost, roofline_cost
-from .work import Work, operator_work, peak_flops_per_s
+from ...models.base.ops import Collective, Counts, Floats
+from ...models.records.calibration import DeviceFactors, EngineOverheads, PowerShares
+from .pricer import Kernel
+from .roofline import Cost
+from .work import peak_flops_per_s
 
 KINDS = EngineOverheads._fields[EngineOverheads._fields.index("gemm") :]
-RESOURCES = DeviceFactors._fields
-TIMES = len(KINDS) * len(RESOURCES)
-KERNELS, PEAK_COMPUTE, PEAK_MEMORY = range(TIMES, TIMES + 3)
-WIDTH = TIMES + 3
-_BODY = slice(2)  # compute and memory, of the resources
-_SLOWEST_CLOCK = 0.15  # of the boost clock, below which a driver does not go
-_PRODUCTS = slice(KINDS.index("attention_decode"))  # the dense and the expert ones come first
+RESOURCES = DeviceFactors._fields  # They are compute, memory, link and launch.
+_TIME_ENTRIES = len(KINDS) * len(RESOURCES)
+TIMES = slice(_TIME_ENTRIES)
+WIDTH = _TIME_ENTRIES + 3
+LAUNCHES, PEAK_COMPUTE, PEAK_MEMORY = range(_TIME_ENTRIES, WIDTH)
+_GEMM_KINDS = slice(KINDS.index("attention_decode"))  # The dense and expert GEMMs come first.
 _MEMORY = RESOURCES.index("memory")
-_ON_ANY = np.ones(len(RESOURCES))
-_ON_BODY = np.isin(RESOURCES, RESOURCES[_BODY]).astype(float)
+# A dot product with these weights sums over resources, which is quicker than `sum` on a short axis.
+ALL_RESOURCES = np.ones(len(RESOURCES))
+_WORKING = np.isin(RESOURCES, ("compute", "memory")).astype(float)
 
 
-def _bodies_of(suffix: str) -> Floats:
-    """The weights on parts that sum the compute and memory time of the kinds so named."""
-    times = np.outer([kind.endswith(suffix) for kind in KINDS], _ON_BODY).ravel()
-    return np.pad(times, (0, WIDTH - TIMES))
+def _working_weights(suffix: str) -> Floats:
+    """Return the weights on parts that sum the compute and memory time of the kinds so named."""
+    weights = np.outer([kind.endswith(suffix) for kind in KINDS], _WORKING).ravel()
+    return np.pad(weights, (0, WIDTH - _TIME_ENTRIES))
 
 
-_ATTENDING = _bodies_of("attention_decode")
-_UNPACKING = _bodies_of("weight_only")
+_DECODE_ATTENTION = _working_weights("attention_decode")
+_DEQUANTISING = _working_weights("weight_only")
 
 
-def _kind(op: Op, demand: Work) -> str:
-    """Which of an engine's kernels does this work."""
-    variant = demand.kernel.partition("/")[2]
-    if op.name == "dispatch":
-        return "dispatch"
+def kind_of(kernel: Kernel) -> str:
+    """Return the entry of `KINDS`, and so the engine's factor, that applies to a kernel."""
+    op = kernel.op
+    variant = kernel.work.kernel.partition("/")[2]
+    if op.name in ("dispatch", "sampling"):
+        return op.name
     if isinstance(op, Collective):
         return "collective_through_host" if variant == "host" else "collective"
-    if op.name == "sampling":
-        return "sampling"
     if op.kind in ("gemm", "moe") and variant not in ("16bit", "fp32", "tf32"):
         low_bit = "4bit" if variant == "fp4" else "8bit"
         return f"{op.kind}_{'weight_only' if variant.startswith('weights') else low_bit}"
     return {"conv": "gemm", "rowwise": "elementwise"}.get(op.kind, op.kind.removeprefix("latent_"))
 
 
-def as_parts(op: Op, demand: Work, cost: Cost, device: Device) -> Floats:
+def as_parts(kernel: Kernel, cost: Cost) -> Floats:
+    """Return a kernel's cost as parts, with a row for each of its shapes."""
+    op = kernel.op
     parts = np.zeros((*np.shape(cost.total_s), WIDTH))
-    parts[..., KERNELS] = demand.launches
+    parts[..., LAUNCHES] = kernel.work.launches
     if not isinstance(op, Collective):
-        parts[..., PEAK_COMPUTE] = op.flops / peak_flops_per_s(op.dtype, device)
-        parts[..., PEAK_MEMORY] = op.bytes_moved / device.bytes_per_s
-    if op.kind == "attention_decode":  # with so little to compute, its SMs only wait for loads
+        parts[..., PEAK_COMPUTE] = op.flops / peak_flops_per_s(op.dtype, kernel.device)
+        parts[..., PEAK_MEMORY] = op.bytes_moved / kernel.device.bytes_per_s
+    if op.kind == "attention_decode":  # With so little to compute, its SMs only wait for loads.
         cost = cost._replace(compute_s=0.0, memory_s=cost.memory_s + cost.compute_s)
-    for index, time_s in enumerate(cost, KINDS.index(_kind(op, demand)) * len(RESOURCES)):
+    for index, time_s in enumerate(cost, KINDS.index(kind_of(kernel)) * len(RESOURCES)):
         parts[..., index] = time_s
     return parts
 
 
-class Pricer:
-    """Operators into parts, for one engine on one device."""
-
-    def __init__(
-        self,
-        device: Device,
-        calibration: Calibration,
-        engine: Engine,
-        throttle: Throttle = UNTHROTTLED,
-    ) -> None:
-        self.device = device
-        self._used = device  # without the units that the engine's kernels leave idle
-        if engine.expands_weights:
-            self._used = replace(device, fp8_tflops=None, int8_tops=None, fp4_tflops=None)
-        self._calibration, self._throttle = calibration, throttle
-        self._power = constants.power_shares(calibration, device)
-        self._scales = scales(
-            constants.engine_overheads(calibration, engine, device),
-            constants.device_factors(calibration, device),
-        )
-        self._kernels: dict[str, KernelConstants] = {}
-
-    def one(self, op: Op) -> Floats:
-        demand = operator_work(op, self._used)
-        if demand.kernel not in self._kernels:
-            found = constants.kernel_constants(self._calibration, demand.kernel, self.device)
-            self._kernels[demand.kernel] = found
-        kernel, on_link = self._kernels[demand.kernel], isinstance(op, Collective)
-        factors = self._body_factors(op, demand)
-        parts = as_parts(
-            op, demand, roofline_cost(demand, kernel, on_link, factors=factors), self.device
-        )
-        if self._throttle != UNTHROTTLED:
-            clock = _throttled_clock(wanted_power(parts, self._power), self._power, self._throttle)
-            cost = roofline_cost(demand, kernel, on_link, clock=clock, factors=factors)
-            parts = as_parts(op, demand, cost, self.device)
-        # No fitted factor may take it past the datasheet. How many experts are read is a guess.
-        least_s = parts[..., PEAK_COMPUTE] if isinstance(op, Moe) else at_peaks_s(parts)
-        return self.at_least(parts, least_s)
-
-    def _body_factors(self, op: Op, demand: Work) -> tuple[float, float]:
-        """What this engine and device multiply the operator's compute and memory times by."""
-        if isinstance(op, Collective) or op.kind == "attention_decode":  # all on one resource
-            return 1.0, 1.0
-        on_compute, on_memory = by_kind(self._scales)[KINDS.index(_kind(op, demand)), _BODY]
-        return on_compute, on_memory
-
-    def at_least(self, parts: Floats, least_s: Floats) -> Floats:
-        time_s = parts[..., :TIMES] @ self._scales
-        stretch = np.maximum(least_s / np.where(time_s > 0, time_s, np.inf), 1)
-        parts[..., :TIMES] *= stretch[..., None]
-        return parts
-
-    def total(self, ops: CountedOps) -> Floats:
-        return sum((count * self.one(op) for op, count in ops), np.zeros(WIDTH))
+def by_kind(parts: Floats) -> Floats:
+    """Return a view of the times, as [..., kind, resource]."""
+    return parts[..., TIMES].reshape(*parts.shape[:-1], len(KINDS), len(RESOURCES))
 
 
 def at_peaks_s(parts: Floats) -> Floats:
-    return np.asarray(np.maximum(parts[..., PEAK_COMPUTE], parts[..., PEAK_MEMORY]))
+    """Return the seconds that the plain roofline gives for all the FLOPs and bytes together."""
+    return np.maximum(parts[..., PEAK_COMPUTE], parts[..., PEAK_MEMORY])
 
 
-def by_kind(parts: Floats) -> Floats:
-    """The times, as [..., kind, resource]."""
-    return parts[..., :TIMES].reshape(*parts.shape[:-1], len(KINDS), len(RESOURCES))
+def _factors(overheads: EngineOverheads, device: DeviceFactors) -> tuple[Floats, Floats]:
+    """Return the factors on each kind's time, and those on each resource's."""
+    kinds = [getattr(overheads, kind) for kind in KINDS]
+    resources = device._replace(
+        compute=device.compute * overheads.compute, launch=device.launch * overheads.launch
+    )
+    return np.stack(kinds, axis=-1), np.stack(resources, axis=-1)
 
 
-def _factors(overheads: EngineOverheads, pace: DeviceFactors) -> tuple[Floats, Floats]:
-    """On each kind's time, and on each resource's, in this engine on this device.
+def time_factors(overheads: EngineOverheads, device: DeviceFactors) -> Floats:
+    """Return what each of the `TIMES` is multiplied by, in one engine on one device.
 
-    Engines tile their products more or less well, but all stream weights at the DRAM's pace. So
-    the first leaves out the memory time of `_PRODUCTS`.
+    Engines tile their GEMMs more or less well, but all stream weights as fast as the DRAM allows.
+    So an engine's factor on a GEMM spares its memory time.
     """
-    kinds = np.stack([getattr(overheads, kind) for kind in KINDS], axis=-1)
-    own = (pace.compute * overheads.compute, pace.memory, pace.link, pace.launch * overheads.launch)
-    return kinds, np.stack(own, axis=-1)
-
-
-def scales(overheads: EngineOverheads, pace: DeviceFactors) -> Floats:
-    """What each of the times is multiplied by."""
-    factors = np.outer(*_factors(overheads, pace))
-    factors[_PRODUCTS, _MEMORY] = pace.memory
+    factors = np.outer(*_factors(overheads, device))
+    factors[_GEMM_KINDS, _MEMORY] = device.memory
     return factors.ravel()
 
 
-def resource_s(parts: Floats, overheads: EngineOverheads, pace: DeviceFactors) -> Floats:
-    """Seconds on each resource. The constants may be arrays, with a value for each row."""
-    (kinds, resources), times_s = _factors(overheads, pace), by_kind(parts)
+def resource_s(parts: Floats, overheads: EngineOverheads, device: DeviceFactors) -> Floats:
+    """Return the seconds on each resource under `time_factors`, as [..., resource].
+
+    Each constant may be an array with a value for each row. That is the fit's inner loop, so the
+    factors of every row are never written out.
+    """
+    kinds, resources = _factors(overheads, device)
+    times_s = by_kind(parts)
     scaled_s = (kinds[..., None, :] @ times_s)[..., 0, :]
-    excess = kinds[..., _PRODUCTS] - 1
-    scaled_s[..., _MEMORY] -= np.einsum("...k,...k", times_s[..., _PRODUCTS, _MEMORY], excess)
+    spared = kinds[..., _GEMM_KINDS] - 1
+    scaled_s[..., _MEMORY] -= np.einsum("...k,...k", times_s[..., _GEMM_KINDS, _MEMORY], spared)
     return np.asarray(scaled_s * resources)
 
 
-class StepClasses(NamedTuple):
-    """Classes of steps, a row each: all that their time and energy depend on."""
+def uncapped_energy(
+    parts: Floats, gpu_s: Floats, power: PowerShares, clock: Counts = 1.0
+) -> Floats:
+    """Return the energy above idle under no power limit, in seconds at the rated power.
 
-    parts: Floats
+    `gpu_s` is the time on each resource. Power goes as the square of the `clock`, which is a share
+    of the usual one, so the energy of a FLOP goes as the clock.
+    """
+    by_time = gpu_s @ ALL_RESOURCES * power.busy + gpu_s @ _WORKING * power.working
+    by_time += parts @ _DECODE_ATTENTION * power.attending + parts @ _DEQUANTISING * power.unpacking
+    by_flops = parts[..., PEAK_COMPUTE] * power.compute * clock
+    return np.asarray(by_time * clock**2 + by_flops + parts[..., PEAK_MEMORY] * power.memory)
+
+
+def uncapped_power(parts: Floats, power: PowerShares) -> Floats:
+    """Return the share of the rated power that these kernels would draw under no power limit."""
+    gpu_s = by_kind(parts).sum(axis=-2)
+    return np.asarray(power.idle + uncapped_energy(parts, gpu_s, power) / gpu_s.sum(axis=-1))
+
+
+class StepClasses(NamedTuple):
+    """Classes of like steps, a row each, with all that their time and energy depend on."""
+
+    parts: Floats  # The sum over the step's kernels, laid out as in `kernel.parts`.
     sequences: Floats
-    eager: Floats  # 1 where the host launches each kernel, for want of a CUDA graph
-    overlapped: Floats  # 1 where the host prepares a step while the one before it runs
-    broadcasts: Floats  # 1 where other ranks must be told of the step
-    power_limit: Floats  # as in `Throttle`
-    clock: Floats
-    transit_s: Floats  # to stream what is offloaded, with the link to itself
-    tier_weights_s: Floats  # to read what is computed inside the tier
-    tier_cache_s: Floats
-    exposed: Floats  # the share of the shorter of compute and transit that the longer does not hide
+    eager: Floats  # It is 1 where the host launches each kernel, for want of a CUDA graph.
+    overlapped: Floats  # It is 1 where the host prepares a step while the one before it runs.
+    broadcasts: Floats  # It is 1 where other ranks must be told of the step.
+    power_limit: Floats  # A share of the rated power.
+    clock: Floats  # A share of the boost clock.
+    transit_s: Floats  # The time to stream what is offloaded, with the link to itself.
+    tier_weights_s: Floats  # The time to read the weights that are multiplied inside the tier.
+    tier_cache_s: Floats  # The time to read the KV cache that is attended to inside the tier.
+    exposed: Floats  # The share of the shorter of compute and transit that is not hidden.
 
 
 class StepTime(NamedTuple):
-    gpu_s: Floats  # on each resource
-    host_s: Floats  # the GPU waits
-    offload_s: Floats  # the same, for a tier
+    """The seconds of each step. The three add up."""
+
+    gpu_s: Floats  # Kernels run. It is [step, resource].
+    host_s: Floats  # The GPU waits for the host.
+    offload_s: Floats  # The GPU waits for a memory tier.
 
     @property
     def total_s(self) -> Floats:
-        return np.asarray(self.gpu_s @ _ON_ANY + self.host_s + self.offload_s)
+        return np.asarray(self.gpu_s @ ALL_RESOURCES + self.host_s + self.offload_s)
 
 
 def host_s(
     overheads: EngineOverheads, sequences: Counts, overlapped: Counts, broadcasts: Counts
 ) -> tuple[Counts, Counts]:
-    """The host's time between two steps, and its time beside one."""
+    """Return the host's seconds between two steps, and its seconds beside a running one."""
     batch_s = overheads.sequence_s * sequences
     between_s = overheads.step_s + overheads.broadcast_s * broadcasts
     return between_s + batch_s * (1 - overlapped), batch_s * overlapped
@@ -207,17 +174,25 @@ def host_s(
 def front_end_s(
     overheads: EngineOverheads, requests: Counts, tokens: Counts, streams: Counts
 ) -> Counts:
-    """The front end is one event loop, so a new request takes turns with every open stream."""
+    """Return the seconds that requests with so many prompt tokens spend in the API server.
+
+    That server is one event loop, so a new request takes turns with each of the open `streams`.
+    """
     own_s = overheads.request_s * requests + overheads.prompt_token_s * tokens
     return own_s + overheads.stream_s * streams
 
 
-def step_time(steps: StepClasses, overheads: EngineOverheads, pace: DeviceFactors) -> StepTime:
-    gpu_s = resource_s(steps.parts, overheads, pace)
+def step_time(steps: StepClasses, overheads: EngineOverheads, device: DeviceFactors) -> StepTime:
+    """Return the time of each step, in an engine with these overheads on such a device."""
+    gpu_s = resource_s(steps.parts, overheads, device)
+    busy_s = gpu_s @ ALL_RESOURCES
+
+    # The host's work beside a step shows only where it outlasts the kernels.
     between_s, beside_s = host_s(overheads, steps.sequences, steps.overlapped, steps.broadcasts)
-    beside_s = beside_s + steps.eager * steps.parts[..., KERNELS] * overheads.eager_kernel_s
-    busy_s = gpu_s @ _ON_ANY
+    beside_s = beside_s + steps.eager * steps.parts[..., LAUNCHES] * overheads.eager_kernel_s
     idle_s = between_s + np.maximum(beside_s - busy_s, 0)
+
+    # Prefetching hides transfers behind the step, but work inside a tier is not hidden.
     transit_s = steps.transit_s * overheads.transit
     hidden_s = np.minimum(transit_s, busy_s + idle_s) * (1 - steps.exposed)
     tier_s = steps.tier_weights_s * overheads.tier_weights
@@ -225,30 +200,7 @@ def step_time(steps: StepClasses, overheads: EngineOverheads, pace: DeviceFactor
     return StepTime(gpu_s, idle_s, transit_s - hidden_s + tier_s)
 
 
-def _wanted_energy(parts: Floats, gpu_s: Floats, power: PowerShares, clock: Counts = 1.0) -> Floats:
-    """Above idle and with no limit, in seconds at the rated power. Power goes as clock squared."""
-    by_time = gpu_s @ _ON_ANY * power.busy + gpu_s @ _ON_BODY * power.working
-    by_time += parts @ _ATTENDING * power.attending + parts @ _UNPACKING * power.unpacking
-    by_work = parts[..., PEAK_COMPUTE] * power.compute * clock
-    return np.asarray(by_time * clock**2 + by_work + parts[..., PEAK_MEMORY] * power.memory)
-
-
-def wanted_power(parts: Floats, power: PowerShares) -> Floats:
-    """The share of the rated power that these kernels would draw, end to end and with no limit."""
-    gpu_s = by_kind(parts).sum(axis=-2)
-    return np.asarray(power.idle + _wanted_energy(parts, gpu_s, power) / gpu_s.sum(axis=-1))
-
-
-def _throttled_clock(wanted: Floats, power: PowerShares, throttle: Throttle) -> Floats:
-    """Over the clock that the rated power allows, at which the kernel's constants were measured."""
-    rated, limited = (
-        np.sqrt(np.clip((limit - power.idle) / (wanted - power.idle), _SLOWEST_CLOCK**2, 1))
-        for limit in (1, throttle.power_limit)
-    )
-    return np.asarray(np.minimum(np.minimum(limited, throttle.clock) / rated, 1))
-
-
 def active_energy(steps: StepClasses, time: StepTime, power: PowerShares) -> Floats:
-    """Each step's energy above idle, in seconds at the rated power. It keeps within the limit."""
-    wanted = _wanted_energy(steps.parts, time.gpu_s, power, steps.clock)
-    return np.minimum(wanted, np.maximum(steps.power_limit - power.idle, 0) * time.total_s)
+    """Return each step's energy above idle, in seconds at the rated power, within its limit."""
+    uncapped = uncapped_energy(steps.parts, time.gpu_s, power, steps.clock)
+    return np.minimum(uncapped, np.maximum(steps.power_limit - power.idle, 0) * time.total_s)

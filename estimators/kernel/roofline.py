@@ -1,19 +1,26 @@
-"""The time of one operator: a launch, then compute and memory overlapped as far as they do."""
+"""The roofline model: a kernel takes a launch, and then its compute and memory time overlapped.
+
+The plain roofline takes the longer of the two times at the datasheet's peaks, and is a bound. The
+calibrated one divides each by the share of the peak that such kernels reach, and overlaps them by
+a p-norm, since real kernels hide the shorter time only in part.
+"""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from ...models.base.ops import Collective, Counts, Op
+from ...models.base.ops import Collective, Conv, Counts, Op
 from ...models.hardware.devices import Device
-from ...models.records.calibration import DeviceFactors, KernelConstants
-from .work import Work
+from ...models.records.calibration import KernelConstants
+from .work import WINOGRAD_SAVING, Work, operator_work, peak_flops_per_s
 
-CLOCK_TO_FILL_DRAM = 0.6  # assumed: below this share, the SMs ask for data too slowly
+# Below this share of their usual clock, the SMs are assumed to be too slow to saturate the DRAM.
+CLOCK_TO_FILL_DRAM = 0.6
+_TINY = 1e-30  # It keeps a kernel with no work from dividing by zero.
 
 
 class Cost(NamedTuple):
-    """Seconds by the resource that they wait for, in the order of `DeviceFactors`. They add up."""
+    """A kernel's seconds, split by the resource that it waits for, in `DeviceFactors`' order."""
 
     compute_s: Counts
     memory_s: Counts
@@ -22,18 +29,14 @@ class Cost(NamedTuple):
 
     @property
     def total_s(self) -> Counts:
-        return self.compute_s + self.memory_s + self.link_s + self.launch_s
-
-
-def paced(cost: Cost, pace: DeviceFactors, least_s: Counts) -> Cost:
-    """As products run inside a model on this device, but no faster than its datasheet."""
-    compute_s, memory_s = cost.compute_s * pace.compute, cost.memory_s * pace.memory
-    stretch = max(float(least_s / (compute_s + memory_s)), 1)
-    return cost._replace(compute_s=compute_s * stretch, memory_s=memory_s * stretch)
+        return sum(self)
 
 
 def l2_hit_share(op: Op, device: Device) -> Counts:
-    """How much of a repeated kernel's data stays in L2. A model's weights never do."""
+    """Return the share of its data that a repeated kernel finds in L2.
+
+    It is all up to 0.8 times the size of L2, and none from 1.2 times.
+    """
     if isinstance(op, Collective):
         return 0.0
     return np.clip(3 - 2.5 * op.bytes_moved / max(device.l2_bytes, 1), 0, 1)
@@ -41,32 +44,64 @@ def l2_hit_share(op: Op, device: Device) -> Counts:
 
 def roofline_cost(
     work: Work,
-    kernel: KernelConstants,
+    constants: KernelConstants,
     on_link: bool = False,
-    cached: Counts = 0.0,
+    l2_hits: Counts = 0.0,
     clock: Counts = 1.0,
     factors: tuple[float, float] = (1.0, 1.0),
 ) -> Cost:
-    """`clock` is the SMs', as a share of their usual one.
+    """Return the time of some work under the calibrated roofline.
 
-    `factors` are what the caller will multiply the compute and the memory time by. They decide how
-    far the two overlap. Applied only afterwards, they could make faster memory cost time.
+    `on_link` charges the whole time to the link, as for a collective. `l2_hits` is the share of the
+    data that comes from L2, and `clock` the SMs' clock as a share of their usual one.
+
+    `factors` are what the caller will multiply the compute and the memory time by. The result
+    leaves them out, but they decide how far the two overlap. If they were applied only afterwards,
+    faster memory could cost time.
     """
-    launch_s, starved = kernel.launch_s / clock, np.maximum(CLOCK_TO_FILL_DRAM / clock, 1)
-    on_compute, on_memory = factors
-    compute_s = (work.tensor_s / kernel.compute + work.waves * kernel.wave_s) / clock * on_compute
-    memory_s = work.memory_s / kernel.memory * (1 - cached + cached / kernel.cache) * starved
-    memory_s = memory_s * on_memory
-    longer_s = np.maximum(np.maximum(compute_s, memory_s), 1e-30)
-    compute, memory = (
-        (compute_s / longer_s) ** kernel.overlap,
-        (memory_s / longer_s) ** kernel.overlap,
-    )
-    both = np.maximum(compute + memory, 1e-30)
-    body_s = longer_s * both ** (1 / kernel.overlap)
-    nothing = np.zeros_like(body_s)
+    compute_factor, memory_factor = factors
+    launch_s = constants.launch_s / clock
+    dram_slowdown = np.maximum(CLOCK_TO_FILL_DRAM / clock, 1)
+    compute_s = work.tensor_s / constants.compute + work.waves * constants.wave_s
+    compute_s = compute_s / clock * compute_factor
+    memory_s = work.memory_s / constants.memory * (1 - l2_hits + l2_hits / constants.cache)
+    memory_s = memory_s * dram_slowdown * memory_factor
+
+    # The p-norm is taken relative to the longer time, so that a high power cannot underflow.
+    longer_s = np.maximum(np.maximum(compute_s, memory_s), _TINY)
+    compute_weight = (compute_s / longer_s) ** constants.overlap
+    memory_weight = (memory_s / longer_s) ** constants.overlap
+    weights = np.maximum(compute_weight + memory_weight, _TINY)
+    body_s = longer_s * weights ** (1 / constants.overlap)
+    zero = np.zeros_like(body_s)
     if on_link:
-        return Cost(nothing, nothing, body_s + launch_s, nothing)
-    # Each side's share is how much the time would follow a small change in it.
-    memory_s = body_s * memory / both / on_memory + work.side_s / kernel.side_passes * starved
-    return Cost(body_s * compute / both / on_compute, memory_s, nothing, nothing + launch_s)
+        return Cost(zero, zero, body_s + launch_s, zero)
+
+    # Each resource is charged by how much the time would follow a small change in it.
+    side_s = work.side_s / constants.side_passes * dram_slowdown
+    return Cost(
+        compute_s=body_s * compute_weight / weights / compute_factor,
+        memory_s=body_s * memory_weight / weights / memory_factor + side_s,
+        link_s=zero,
+        launch_s=zero + launch_s,
+    )
+
+
+def min_compute_s(op: Op, device: Device) -> Counts:
+    """Return the seconds of an operator's FLOPs at the peak, less those that Winograd skips."""
+    if isinstance(op, Collective):
+        return 0.0
+    saving = WINOGRAD_SAVING if isinstance(op, Conv) else 1
+    return op.flops / peak_flops_per_s(op.dtype, device) / saving
+
+
+def datasheet_s(op: Op, device: Device, warm: bool = False) -> Counts:
+    """Return the seconds under the plain roofline, which no estimate may beat.
+
+    It allows for what hardware is known to save: a repeated (`warm`) kernel reads from L2, and a
+    switch that reduces in the network halves an all-reduce.
+    """
+    if isinstance(op, Collective):
+        return operator_work(op, device).memory_s / (1 + (op.kind == "all_reduce"))
+    cold_share = 1 - l2_hit_share(op, device) if warm else 1
+    return np.maximum(min_compute_s(op, device), cold_share * op.bytes_moved / device.bytes_per_s)

@@ -1,172 +1,144 @@
-"""How sure an estimate is: its basis, its 90% interval, and what no measurement covers."""
-
-from collections import ChainMap
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+"""How sure a serving estimate is: which measured errors apply, and what no measurement covers."""
 
 from ...models.base.dtypes import DTYPES
-from ...models.hardware.devices import Device, catalogue
-from ...models.hardware.edits import base_device
 from ...models.hardware.topology import collective_route
 from ...models.llm.blocks import Experts, LatentAttention
 from ...models.llm.recurrent import Recurrent
-from ...models.records.calibration import ANY_KERNEL, Calibration
+from ...models.records.calibration import Calibration
 from ...models.serving.engine_config import EngineConfig
 from ...models.serving.engines import UNKNOWN_VERSION
-from ..kernel.constants import ASSUMED_SPREAD, device_key, overheads_version, port_key
-from ..kernel.relatives import base_architecture, is_at_least, reference
+from ..intervals import Certainty, Spread, least_certain, measured_spreads, widest
+from ..kernel import constants
+from ..kernel.constants import measured_devices
+from ..kernel.relatives import base_architecture, beats_one_of, reference
 from .streaming import is_streaming
 
-# Each names the group that was left out of the fit to measure the errors of such an estimate.
-NEW_MODEL, NEW_VERSION, NEW_DEVICE = "model", "version", "device"
-# Exponents on an interval's ends, by assumption.
-_GUESS_WIDENING = 1.5  # for a device or an engine like none measured
-_LENGTH_WIDENING = 1.1  # for a prompt length that is not given
-_TTFT_LENGTH_WIDENING = 3.0  # the first token follows that length
-_LOWEST_MEASURED_CAP = 0.88  # of the rated power
-_TIMES = ("step", "ttft", "tpot", "e2e")
-_SHORT_STEP_S = 0.005  # below this the host, which varies most between machines, weighs much
-
-
-@dataclass(frozen=True)
-class Certainty:
-    """What a result says of how sure it is."""
-
-    basis: str  # measured, transferred or datasheet
-    step_time_interval: tuple[float, float]  # factors on the middle estimate
-    overheads_from: str
-    unchecked: tuple[str, ...]  # with any, the interval is an assumed range
-
-
-def least_certain(certainties: Sequence[Certainty]) -> Certainty:
-    """Of a whole: its widest part's, with all that any part leaves unchecked."""
-    widest = max(certainties, key=lambda each: each.step_time_interval[1])
-    unchecked = dict.fromkeys(name for each in certainties for name in each.unchecked)
-    return replace(widest, unchecked=tuple(unchecked))
+# The ways in which an estimate can be new. Each names what was left out of the fit to measure the
+# errors of such an estimate.
+NEW_MODEL = "model"
+NEW_VERSION = "version"
+NEW_DEVICE = "device"
+# These exponents on an interval's ends are assumed.
+_GUESS_WIDENING = 1.5  # The device or the engine is like none that was measured.
+_LENGTH_WIDENING = 1.1  # The length of the prompts is not given.
+_TTFT_LENGTH_WIDENING = 3.0  # The time to the first token follows that length.
+_LOWEST_MEASURED_CAP = 0.88  # No measured run had a lower share of its rated power.
+_SHORT_STEP_S = 0.005  # Below this the host, which varies most between machines, weighs much.
 
 
 def error_groups(server: EngineConfig, novelty: str) -> list[str]:
-    """Ever narrower groups of deployments whose errors are alike, as keys of `spreads`.
+    """Return ever narrower groups of deployments whose errors are alike, as keys of `spreads`.
 
     GPUs of one microarchitecture are in the same groups, so that the slow ends of their intervals
     keep the order of their estimates.
     """
-    model, engine, device = server.architecture, server.engine, server.device
     if novelty == NEW_DEVICE:
-        return [novelty, f"{novelty}/{device.vendor}"]
-    weights_bytes = server.stage.weights_bytes
-    read_bytes = weights_bytes * model.active_parameters / model.parameters
-    pass_s = read_bytes / reference(device).bytes_per_s
+        path = [novelty, server.device.vendor]
+    elif novelty == NEW_MODEL:
+        path = [novelty, _model_kind(server)]
+    else:  # A release's faults tend to lie in one architecture's kernels.
+        generation = f"{server.engine.name} {server.engine.generation}".strip()
+        path = [novelty, generation, _model_kind(server), base_architecture(server.device)]
+    return ["/".join(path[: depth + 1]) for depth in range(len(path))]
+
+
+def _model_kind(server: EngineConfig) -> str:
+    """Class a model by whether it has experts, and if not by the time to read its weights."""
+    model = server.architecture
     if any(isinstance(block, Experts) for block, _ in model.blocks):
-        kind = "experts"
-    else:
-        kind = "short steps" if pass_s * server.parallel.pp < _SHORT_STEP_S else "long steps"
-    path = [novelty, kind]
-    if novelty == NEW_VERSION:  # a release's faults tend to lie in one architecture's kernels
-        path = [
-            novelty,
-            f"{engine.name} {engine.generation}".strip(),
-            kind,
-            base_architecture(device),
-        ]
-    return ["/".join(path[:depth]) for depth in range(1, len(path) + 1)]
+        return "experts"
+    read_bytes = server.stage.weights_bytes * model.active_parameters / model.parameters
+    pass_s = read_bytes / reference(server.device).bytes_per_s * server.parallel.pp
+    return "short steps" if pass_s < _SHORT_STEP_S else "long steps"
 
 
 def design_group(server: EngineConfig, novelty: str) -> str | None:
-    """Its errors are unlike those of an ordinary deployment, and are kept apart from them."""
+    """Return the separate group of a design whose errors are unlike an ordinary deployment's."""
     if is_streaming(server):
         return f"{novelty}, offloaded"
     return f"{novelty}, pools apart" if server.mechanisms.phases.prefill_replicas else None
 
 
 class ServingConfidence:
+    """The spreads of one deployment's figures: the widest of all the ways in which it is new.
+
+    `length_assumed` says that the length of the prompts is a guess.
+    """
+
     def __init__(
         self, server: EngineConfig, calibration: Calibration, length_assumed: bool = False
     ) -> None:
-        self._server, engine = server, server.engine
-        self._basis = _basis(server, calibration)
-        self._version = overheads_version(calibration, engine)
-        self._unchecked = _unchecked(server, calibration)
-        novelties = {
-            NEW_MODEL: True,
-            NEW_VERSION: engine.version not in (self._version, UNKNOWN_VERSION)
-            or engine.version in calibration.barely_measured.get(engine.name, ()),
-            NEW_DEVICE: self._basis != "measured",
-        }
-        self._spreads = {
-            novelty: _spreads(server, calibration, novelty)
-            for novelty, is_new in novelties.items()
-            if is_new
-        }
-        if NEW_DEVICE in self._spreads and beats_one_of(
-            measured_devices(calibration), server.device
-        ):
-            self._spreads[NEW_DEVICE] = _no_slower(self._spreads[NEW_DEVICE])
+        self._server = server
+        self._calibration = calibration
         self._length_assumed = length_assumed
-        guessed = self._basis == "datasheet" or engine.name not in calibration.overheads
-        self._widening = _GUESS_WIDENING if guessed else 1.0
+        engine = server.engine
+        self._version = constants.overheads_version(calibration, engine)
+        measured = constants.measured_devices(calibration)
+        self._spreads = [self._spreads_if_new(NEW_MODEL)]
 
-    def spread(self, figure: str) -> tuple[float, float]:
-        """The factors on an estimate between which 90% of measurements lie."""
-        tables = self._spreads.values()
-        ends = [table[figure] for table in tables if figure in table] or [ASSUMED_SPREAD]
-        low, high = min(1.0, *(low for low, _ in ends)), max(1.0, *(high for _, high in ends))
+        is_borrowed = engine.version not in (self._version, UNKNOWN_VERSION)
+        if is_borrowed or engine.version in calibration.barely_measured.get(engine.name, ()):
+            self._spreads.append(self._spreads_if_new(NEW_VERSION))
+
+        self._basis = "measured"
+        if constants.device_key(server.device) not in measured:
+            has_kin = constants.is_architecture_measured(calibration, server.device)
+            self._basis = "transferred" if has_kin else "datasheet"
+            spreads = self._spreads_if_new(NEW_DEVICE)
+            is_no_slower = beats_one_of(measured, server.device)
+            self._spreads.append(_without_slow_ends(spreads) if is_no_slower else spreads)
+
+        is_guess = self._basis == "datasheet" or engine.name not in calibration.overheads
+        self._widening = _GUESS_WIDENING if is_guess else 1.0
+
+    def spread(self, figure: str) -> Spread:
+        """Return the spread of step, ttft, tpot, e2e, throughput, power or energy."""
         widening = self._widening
         if self._length_assumed:
             widening *= _TTFT_LENGTH_WIDENING if figure == "ttft" else _LENGTH_WIDENING
-        return low**widening, high**widening
+        return widest(*(spreads.get(figure) for spreads in self._spreads)).widened(widening)
 
     @property
     def certainty(self) -> Certainty:
+        """What a result reports of this."""
         overheads_from = f"{self._server.engine.name} {self._version}"
-        return Certainty(self._basis, self.spread("step"), overheads_from, self._unchecked)
+        uses = _unmeasured_mechanisms(self._server, self._calibration)
+        return Certainty.of(self._basis, self.spread("step"), overheads_from, uses)
+
+    def _spreads_if_new(self, novelty: str) -> dict[str, Spread]:
+        """Return the spreads of the deployments like this one that were new in this way."""
+        calibration = self._calibration
+        groups = error_groups(self._server, novelty)
+        spreads = measured_spreads(calibration, *groups)
+        if novelty == NEW_VERSION and measured_spreads(calibration, groups[-2]):
+            # Where this architecture has no rows, the faults of others are no guide to its own
+            # beyond what any new GPU risks.
+            own = measured_spreads(calibration, groups[-1])
+            for figure, limit in self._spreads_if_new(NEW_DEVICE).items():
+                if figure in spreads and figure not in own:
+                    low, high = spreads[figure]
+                    spreads[figure] = Spread(max(low, limit.low), min(high, limit.high))
+        return spreads | measured_spreads(calibration, design_group(self._server, novelty) or "")
 
 
-def beats_one_of(measured: Iterable[str], device: Device) -> bool:
-    """Whether a GPU is at least the equal of a measured one, whose slow end then holds for it."""
-    known = [catalogue()[name] for name in measured if name in catalogue()]
-    return any(is_at_least(base_device(device), other) for other in known)
+def _without_slow_ends(spreads: dict[str, Spread]) -> dict[str, Spread]:
+    """Cut off the high end of each time, and the low end of the throughput."""
+    slow_ends = dict.fromkeys(("step", "ttft", "tpot", "e2e"), "high") | {"throughput": "low"}
+    return {
+        figure: spread._replace(**{slow_ends[figure]: 1.0}) if figure in slow_ends else spread
+        for figure, spread in spreads.items()
+    }
 
 
-def _no_slower(spreads: dict[str, tuple[float, float]]) -> dict[str, tuple[float, float]]:
-    """The same spreads, without their slow ends."""
-    times = {name: (low, 1.0) for name, (low, _) in spreads.items() if name in _TIMES}
-    rates = {name: (1.0, high) for name, (_, high) in spreads.items() if name == "throughput"}
-    return spreads | times | rates
-
-
-def _spreads(
-    server: EngineConfig, calibration: Calibration, novelty: str
-) -> dict[str, tuple[float, float]]:
-    """Those of the narrowest group that has them."""
-    keys = error_groups(server, novelty)
-    found = dict(ChainMap(*(calibration.spreads.get(key, {}) for key in reversed(keys))))
-    if novelty == NEW_VERSION and keys[-2] in calibration.spreads:
-        # Other architectures' faults are no guide to this one's beyond what any new GPU risks.
-        for figure, (low, high) in _spreads(server, calibration, NEW_DEVICE).items():
-            if figure in found and figure not in calibration.spreads.get(keys[-1], {}):
-                found[figure] = (max(found[figure][0], low), min(found[figure][1], high))
-    return found | calibration.spreads.get(design_group(server, novelty) or "", {})
-
-
-def measured_devices(calibration: Calibration) -> set[str]:
-    named = {*calibration.pace, *(name for by in calibration.kernels.values() for name in by)}
-    return named - set(calibration.barely_measured.get(ANY_KERNEL, ()))
-
-
-def _basis(server: EngineConfig, calibration: Calibration) -> str:
-    device, measured = server.device, measured_devices(calibration)
-    if device_key(device) in measured:
-        return "measured"
-    kin = {base_architecture(catalogue()[name]) for name in measured if name in catalogue()}
-    return "transferred" if base_architecture(device) in kin else "datasheet"
-
-
-def _unchecked(server: EngineConfig, calibration: Calibration) -> tuple[str, ...]:
+def _unmeasured_mechanisms(server: EngineConfig, calibration: Calibration) -> dict[str, object]:
+    """Name each mechanism that no measurement covers, with whether this deployment uses it."""
+    used = server.mechanisms
+    placement = used.placement
     blocks = [block for block, _ in server.architecture.blocks]
     link = collective_route(server.device, server.parallel.tp).link
-    port = port_key(server.engine, server.device)
-    mechanisms = {
+    port = constants.port_key(server.engine, server.device)
+    tiers = {placement.offload_tier, *(tier for tier, _, _ in placement.tiers)}
+    return {
         str(port): port not in (None, *calibration.ports),
         "collectives across nodes": link == "network" and server.parallel.dp == 1,
         "recurrent layers": any(isinstance(block, Recurrent) for block in blocks),
@@ -174,27 +146,21 @@ def _unchecked(server: EngineConfig, calibration: Calibration) -> tuple[str, ...
         "expert parallelism over PCIe": link in ("pcie", "host") and server.parallel.ep > 1,
         "a power cap": server.throttle.power_limit < _LOWEST_MEASURED_CAP,
         "a locked clock": server.throttle.clock < 1,
-    } | _unchecked_designs(server)
-    return tuple(name for name, used in mechanisms.items() if used)
-
-
-def _unchecked_designs(server: EngineConfig) -> dict[str, bool]:
-    used = server.mechanisms
-    placement, generation = used.placement, used.generation
-    tiers = {placement.offload_tier, *(tier for tier, _, _ in placement.tiers)}
-    return {
         f"{used.cache.kv_allocation} allocation": used.cache.kv_allocation != "paged",
         "swapping": used.cache.preemption == "swap",
-        "a cut or sparsely read cache": bool(used.retention.given()),
+        "a cut or sparsely read cache": used.retention.given(),
         "a cache below 8 bits": DTYPES[server.precision.kv].bits < 8,
         "tiers other than the host": tiers != {"host"},
-        "offloaded experts": placement.experts_offload_share > 0,
-        "a streamed cache": placement.kv_offload_share > 0 and not placement.computes("attention"),
+        "offloaded experts": placement.experts_offload_share,
+        "a streamed cache": placement.kv_offload_share and not placement.computes("attention"),
         "compression in transit": placement.transit_compression > 1,
-        "shared SMs": used.phases.prefill_sm_share > 0,
+        "shared SMs": used.phases.prefill_sm_share,
         "nano-batches": used.parallelism.nano_batches > 1,
-        "speculation": generation.draft_tokens > 0,
-        "several samples": generation.samples > 1,
+        "speculation": used.generation.draft_tokens,
+        "several samples": used.generation.samples > 1,
         "adapters": server.has_adapters,
-        "edited hardware": bool(used.hardware.given()),
+        "edited hardware": used.hardware.given(),
     }
+
+
+__all__ = ["Certainty", "least_certain", "measured_devices"]

@@ -1,44 +1,41 @@
-"""One operating point, operator by operator: a batch's prefill, and a decode step midway."""
+"""The answer of `estimate`: one batch's prefill and its middle decode step, by operator."""
 
 from collections import defaultdict
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from ...models.base.ops import Floats
+from ...models.base.ops import Counts
 from ...models.base.units import gib
-from ...models.llm.architecture import CountedOps
 from ...models.records.calibration import Calibration
 from ...models.records.results import Record, Result, make_record
+from ...models.serving import operators
 from ...models.serving.cuda_graphs import captured_graphs
 from ...models.serving.engine_config import EngineConfig
-from ..kernel import constants
-from ..kernel.parts import (
-    RESOURCES,
-    Pricer,
-    active_energy,
-    at_peaks_s,
-    front_end_s,
-    resource_s,
-    step_time,
-)
-from .confidence import Certainty, ServingConfidence
+from ..intervals import Certainty
+from ..kernel.parts import RESOURCES, at_peaks_s, resource_s
+from .confidence import ServingConfidence
 from .memory import require_pool
+from .pricing import EnginePricer
 from .startup import limit_warnings, with_startable_limit
-from .step import padded, step_classes
+from .step import padded_tokens, step_classes
+from .step_time import active_energy, front_end_s, step_time
 
 
 @dataclass(frozen=True)
 class OperatorTime:
+    """The time of the operators of one name in one step, over all layers."""
+
     phase: str
     name: str
-    time_ms: float  # over all layers
+    time_ms: float
     bound_by: str
 
 
 @dataclass(frozen=True)
 class Estimate(Result):
-    """`docs/commands.md` explains the fields."""
+    """The latency, throughput and power of one batch. `docs/commands.md` explains the fields."""
 
     model: str
     gpu: str
@@ -59,71 +56,93 @@ class Estimate(Result):
     record: Record
 
 
-class _Phase:
-    """One step that runs these operators."""
+class _Step(NamedTuple):
+    time_s: float
+    floor_s: float  # Its time at the datasheet's peaks.
+    active_energy: float  # Above idle, in seconds at the rated power.
+    bound_by: str
+    operator_times: list[OperatorTime]
 
-    def __init__(
-        self,
-        server: EngineConfig,
-        calibration: Calibration,
-        batch: int,
-        new: int | None,
-        prefix: float,
-    ) -> None:
-        self.name = "decode" if new is None else "prefill"
-        tokens = np.array([float(batch * (new or 1))])
-        decodes, prompts = np.array([[batch], [0.0]] if new is None else [[0.0], [batch]])
-        ops: CountedOps = [
-            *server.token_operators(padded(tokens, prompts, captured_graphs(server)).item()),
-            *server.attention_operators(batch, new, prefix),
-            *server.sampling_operators(batch),
-        ]
-        pricer = Pricer(server.device, calibration, server.engine, server.throttle)
-        parts: dict[str, Floats | float] = defaultdict(float)
-        for op, count in ops:
-            parts[op.name] += count * pricer.one(op)
-        overheads = constants.engine_overheads(calibration, server.engine, server.device)
-        pace = constants.device_factors(calibration, server.device)
-        each = np.array(list(parts.values()))
-        steps = step_classes(server, each.sum(axis=0)[None], tokens, decodes, prompts)
-        time = step_time(steps, overheads, pace)
-        self.least_s = at_peaks_s(steps.parts).item()
-        self.time_s, waiting_s = time.total_s.item(), time.host_s.item()
-        self.active_s = active_energy(
-            steps, time, constants.power_shares(calibration, server.device)
-        ).item()
-        by_resource_s = resource_s(each, overheads, pace)
-        self.operators = [
-            OperatorTime(self.name, name, float(row.sum()) * 1e3, RESOURCES[row.argmax()])
-            for name, row in zip(parts, by_resource_s, strict=True)
-        ] + [OperatorTime(self.name, "host", waiting_s * 1e3, "host")]
-        self.bound_by = (*RESOURCES, "host")[np.argmax([*by_resource_s.sum(axis=0), waiting_s])]
+
+def _price_step(
+    server: EngineConfig, pricer: EnginePricer, batch: int, new: int | None, prefix: float
+) -> _Step:
+    """Price a step in which each sequence prefills `new` tokens, or decodes if that is None."""
+    phase = "decode" if new is None else "prefill"
+    tokens = np.array([float(batch * (new or 1))])
+    prompts = np.array([0.0 if new is None else batch])
+    by_name: dict[str, Counts] = defaultdict(float)
+    for op, count in (
+        *operators.token_operators(
+            server, padded_tokens(tokens, prompts, captured_graphs(server)).item()
+        ),
+        *operators.attention_operators(server, batch, new, prefix),
+        *operators.sampling_operators(server, batch),
+    ):
+        by_name[op.name] += count * pricer.one(op)
+    parts = np.array(list(by_name.values()))
+    steps = step_classes(server, parts.sum(axis=0)[None], tokens, batch - prompts, prompts)
+    time = step_time(steps, pricer.overheads, pricer.device_factors)
+    host_s = time.host_s.item()
+    operators_s = resource_s(parts, pricer.overheads, pricer.device_factors)
+    operator_times = [
+        OperatorTime(phase, name, float(times_s.sum()) * 1e3, RESOURCES[times_s.argmax()])
+        for name, times_s in zip(by_name, operators_s, strict=True)
+    ]
+    return _Step(
+        time.total_s.item(),
+        at_peaks_s(steps.parts).item(),
+        active_energy(steps, time, pricer.power).item(),
+        (*RESOURCES, "host")[np.argmax([*time.gpu_s[0], host_s])],
+        [*operator_times, OperatorTime(phase, "host", host_s * 1e3, "host")],
+    )
 
 
 def estimate_point(
-    server: EngineConfig,
+    asked: EngineConfig,
     calibration: Calibration,
     batch: int,
     input_tokens: int,
     output_tokens: int,
 ) -> Estimate:
-    asked = server
+    """Estimate a batch of equal requests that start together, with no queue."""
     server = with_startable_limit(asked, calibration)
     pool = require_pool(server, calibration)
-    context = input_tokens + output_tokens
-    prefill = _Phase(server, calibration, batch, input_tokens, 0)
-    decode = _Phase(server, calibration, batch, None, input_tokens + max(output_tokens - 2, 0) / 2)
-    overheads, steps = (
-        constants.engine_overheads(calibration, server.engine, server.device),
-        output_tokens - 1,
-    )
-    ttft_s = prefill.time_s + float(front_end_s(overheads, 1, input_tokens, batch - 1))
-    whole_s = prefill.time_s + steps * decode.time_s
-    active_share = (prefill.active_s + steps * decode.active_s) / whole_s
-    idle = constants.power_shares(calibration, server.device).idle
-    power_w = server.device.tdp_w * (server.gpus * idle + server.parallel.tp * active_share)
-    power_w = min(power_w, server.power_limit_w)  # which rounding could pass
+    pricer = EnginePricer(server.device, calibration, server.engine, server.throttle)
+    prefill = _price_step(server, pricer, batch, input_tokens, 0)
+    decode = _price_step(server, pricer, batch, None, input_tokens + max(output_tokens - 2, 0) / 2)
 
+    decode_steps = output_tokens - 1  # The prefill gives the first token.
+    tokens = batch * output_tokens
+    whole_s = prefill.time_s + decode_steps * decode.time_s
+    floor_s = prefill.floor_s + decode_steps * decode.floor_s
+    ttft_s = prefill.time_s + float(front_end_s(pricer.overheads, 1, input_tokens, batch - 1))
+    active_share = (prefill.active_energy + decode_steps * decode.active_energy) / whole_s
+    # Only one stage of a pipeline is active at a time.
+    power_share = server.gpus * pricer.power.idle + server.parallel.tp * active_share
+    power_w = min(server.device.tdp_w * power_share, server.power_limit_w)
+    figures = {
+        "ttft_ms": ttft_s * 1e3,
+        "tpot_ms": decode.time_s * 1e3,
+        "output_tokens_per_s": tokens / whole_s,
+        "power_w": power_w,
+        "energy_j_per_output_token": power_w * whole_s / tokens,
+    }
+    confidence = ServingConfidence(server, calibration)
+    # Each of the figures has a spread of this name, a floor and a ceiling.
+    limits = [
+        ("ttft", prefill.floor_s * 1e3, np.inf),
+        ("tpot", decode.floor_s * 1e3, np.inf),
+        ("throughput", 0, tokens / floor_s),
+        ("power", 0, server.power_limit_w),
+        ("energy", 0, np.inf),
+    ]
+    intervals = {
+        key: confidence.spread(name).around(figures[key], floor, ceiling)
+        for key, (name, floor, ceiling) in zip(figures, limits, strict=True)
+    }
+
+    context = input_tokens + output_tokens
     warnings = [*server.architecture.caveats, *limit_warnings(asked, server)]
     if context > server.context:
         warnings.append(f"{context:,} tokens exceed the model's context of {server.context:,}.")
@@ -134,24 +153,6 @@ def estimate_point(
             f"pool has {gib(pool.size_bytes)}. The times assume that it did. Lower --batch to "
             f"{pool.sequences(context) * server.parallel.dp}, or raise --tp."
         )
-    sure = ServingConfidence(server, calibration)
-    figures = {
-        "ttft_ms": ttft_s * 1e3,
-        "tpot_ms": decode.time_s * 1e3,
-        "output_tokens_per_s": batch * output_tokens / whole_s,
-        "power_w": power_w,
-        "energy_j_per_output_token": power_w * whole_s / (batch * output_tokens),
-    }
-    floors = {"ttft_ms": prefill.least_s * 1e3, "tpot_ms": decode.least_s * 1e3}
-    intervals, ceilings = {}, {"power_w": server.power_limit_w}
-    least_s = prefill.least_s + steps * decode.least_s
-    ceilings["output_tokens_per_s"] = batch * output_tokens / least_s
-    for key, value in figures.items():
-        low, high = sure.spread("throughput" if key.startswith("output") else key.partition("_")[0])
-        intervals[key] = (
-            max(value * low, floors.get(key, 0)),
-            min(value * high, ceilings.get(key, np.inf)),
-        )
     return Estimate(
         model=server.architecture.name,
         gpu=server.device.id,
@@ -159,11 +160,11 @@ def estimate_point(
         batch=batch,
         **figures,
         intervals=intervals,
-        bound_by=(decode if steps * decode.time_s > prefill.time_s else prefill).bound_by,
+        bound_by=(decode if decode_steps * decode.time_s > prefill.time_s else prefill).bound_by,
         prefill_bound_by=prefill.bound_by,
         fits=needed_bytes <= pool.size_bytes,
-        operators=prefill.operators + decode.operators,
-        certainty=sure.certainty,
+        operators=prefill.operator_times + decode.operator_times,
+        certainty=confidence.certainty,
         warnings=warnings,
         record=make_record(calibration, server.engine),
     )

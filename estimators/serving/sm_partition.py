@@ -3,35 +3,35 @@
 import numpy as np
 
 from ...models.records.calibration import Calibration, DeviceFactors
-from ..kernel.parts import PEAK_MEMORY, TIMES, scales
+from ..kernel.parts import PEAK_MEMORY, TIMES, time_factors
 from ..kernel.roofline import CLOCK_TO_FILL_DRAM
 from .step import StepCosts
-from .tables import at
+from .tables import interpolate
 
-_MOST_TAKEN = 0.5  # of the DRAM's bandwidth, by one of two that both want it all
+_FAIR_SHARE = 0.5  # Of two phases that both want all of the DRAM's bandwidth, each gets this.
 
 
-def sm_share_factors(sm_share: float, taken: float = 0) -> DeviceFactors:
-    """While a neighbour takes this share of the bandwidth."""
-    return DeviceFactors(
-        compute=1 / sm_share, memory=max(CLOCK_TO_FILL_DRAM / sm_share, 1 / (1 - taken))
-    )
+def sm_share_factors(sm_share: float, bandwidth_taken: float = 0) -> DeviceFactors:
+    """Return the slowdown on a share of the SMs, while a neighbour takes a share of the DRAM."""
+    memory = max(CLOCK_TO_FILL_DRAM / sm_share, 1 / (1 - bandwidth_taken))
+    return DeviceFactors(compute=1 / sm_share, memory=memory)
 
 
 def partitioned_costs(
     alone: StepCosts, calibration: Calibration
 ) -> tuple[StepCosts, StepCosts] | None:
-    """Of each phase while the other runs. Both also lose bandwidth that the other draws."""
+    """Return the costs of prefill and of decode while the other runs, if the SMs are split."""
     server = alone.server
     if not (share := server.mechanisms.phases.prefill_sm_share):
         return None
     share = max(share, 1 / server.device.sms)
 
-    full_step = at(alone.tables.by_tokens, np.array([1.0 * server.limits.max_batched_tokens]))[0]
-    pace = DeviceFactors(*np.multiply(alone.pace, sm_share_factors(share)))
-    drawn = full_step[PEAK_MEMORY] / (full_step[:TIMES] @ scales(alone.overheads, pace))
-    prefill, decode = (
-        StepCosts(server, calibration, alone.slowdown, alone.tables, sm_share_factors(*each))
-        for each in ((share, _MOST_TAKEN), (1 - share, min(drawn, _MOST_TAKEN)))
-    )
-    return prefill, decode
+    def costs(sm_share: float, bandwidth_taken: float) -> StepCosts:
+        crowding = sm_share_factors(sm_share, bandwidth_taken)
+        return StepCosts(server, calibration, alone.slowdown, alone.tables, crowding)
+
+    # Decode always wants all of the bandwidth. Prefill takes what a full step of it draws.
+    full_step = interpolate(alone.tables.by_tokens, server.limits.max_batched_tokens)
+    factors = DeviceFactors(*np.multiply(alone.device_factors, sm_share_factors(share)))
+    drawn = full_step[PEAK_MEMORY] / (full_step[TIMES] @ time_factors(alone.overheads, factors))
+    return costs(share, _FAIR_SHARE), costs(1 - share, min(drawn, _FAIR_SHARE))

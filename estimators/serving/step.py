@@ -1,4 +1,12 @@
-"""The cost of one serving step, in whole picoseconds, from tables that are built before a run."""
+"""The cost of one serving step, in whole picoseconds, from lookups that are built before a run.
+
+While a batch keeps its members, each step reads one more cached token for each of them, and so
+takes a fixed amount longer than the last. The simulator sums such a run of steps in closed form.
+Times are integers so that this sum is exactly that of the single steps.
+
+`chunk_ps`, `decode_ps`, `step_ps` and `streamed_ps` are the simulator's inner loop. For speed they
+take and return plain tuples, and use no numpy.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -11,37 +19,31 @@ from ...models.records.calibration import Calibration, DeviceFactors
 from ...models.serving.cuda_graphs import CapturedGraphs, captured_graphs
 from ...models.serving.engine_config import EngineConfig
 from ..kernel import constants
-from ..kernel.parts import (
-    KERNELS,
-    KINDS,
-    RESOURCES,
-    TIMES,
-    StepClasses,
-    StepTime,
-    front_end_s,
-    host_s,
-    scales,
-    step_time,
-)
+from ..kernel.parts import KINDS, LAUNCHES, RESOURCES, TIMES, time_factors
+from .step_time import StepClasses, StepTime, front_end_s, host_s, step_time
 from .streaming import Streaming, is_streaming
-from .tables import FEWEST_TOKENS_TO_SPLIT, SIZES, StepTables, at
+from .tables import MIN_TOKENS_TO_SPLIT, SIZES, StepTables, interpolate
 
 PS_PER_S = 10**12
-UNLIMITED = 2**62  # steps
-_L2_SAVING = 0.5  # assumed: a block that was just read comes from L2, at twice the speed
+UNLIMITED = 2**62  # A count of steps or tokens that is never reached.
+_L2_SAVING = 0.5  # A KV block that was just read is assumed to come from L2, at twice the speed.
 
-# A step's prompts: their number, tokens and attention on the busiest rank; then over all ranks
-# their tokens, and how many of them end.
+# The prompt chunks of a step. On the busiest data-parallel rank: their number, their tokens and
+# their attention in picoseconds. Then over all ranks: their tokens, and how many end a prompt.
 PromptTotals = tuple[int, int, int, int, int]
 NO_PROMPTS = (0, 0, 0, 0, 0)
-# A step's decodes and their attention, its prompts, its adapters, and the bytes that it streams.
+# A step's decoding sequences, their attention in picoseconds, its prompts, its adapters, and what
+# `Streaming.step_bytes` returns for it.
 StepBatch = tuple[int, int, PromptTotals, int, tuple[float, float, float]]
-# For each of the server's knots: the decoding sequences' tokens below it, and how many are short.
+# For each of `EngineConfig.knots`: the decoding sequences' cached tokens that lie below it, and
+# how many of the sequences have not reached it.
 TokensBelowKnots = Sequence[tuple[int, int]]
+# The picoseconds of a step, how many more each next step takes, and for how many steps that holds.
+StepRun = tuple[int, int, int]
 
 
 class StepBatches(NamedTuple):
-    """Steps that have run, a row each."""
+    """Steps that have run, a row each. The fields are those of `StepBatch`, spread out."""
 
     decodes: Floats
     prompts: Floats
@@ -56,32 +58,41 @@ class StepBatches(NamedTuple):
     tier_cache_bytes: Floats
 
 
-def padded(tokens: Floats, prompts: Floats, graphs: CapturedGraphs) -> Floats:
-    """The tokens that steps compute, once each is padded to a graph for its kind of step."""
+def padded_tokens(tokens: Floats, prompts: Floats, graphs: CapturedGraphs) -> Floats:
+    """Return the tokens that steps compute, once each is padded to a CUDA graph of its kind."""
     return np.where(prompts > 0, graphs.prefill.padded(tokens), graphs.decode.padded(tokens))
 
 
 def _host_traits(server: EngineConfig) -> tuple[bool, bool]:
-    """Whether the host's work overlaps the GPU's, and whether it has other ranks to tell."""
+    """Tell whether the host's work overlaps the GPU's, and whether it has other ranks to tell."""
     return server.engine.lookahead_steps > 0, server.gpus > 1
 
 
 def step_classes(
     server: EngineConfig, parts: Floats, tokens: Floats, decodes: Floats, prompts: Floats
 ) -> StepClasses:
-    decode, prefill = captured_graphs(server)
-    max_tokens = np.where(prompts > 0, prefill.max_tokens, decode.max_tokens)
-    is_eager = (tokens > max_tokens).astype(np.float64)
-    traits = (*_host_traits(server), *server.throttle, 0, 0, 0, 0)
-    return StepClasses(parts, decodes + prompts, is_eager, *np.outer(traits, np.ones_like(tokens)))
+    """Describe steps with these parts and sizes, which stream nothing."""
+    graphs = captured_graphs(server)
+    is_eager = tokens > np.where(prompts > 0, graphs.prefill.max_tokens, graphs.decode.max_tokens)
+    no_streaming = (0, 0, 0, 0)
+    shared = np.outer(
+        (*_host_traits(server), *server.throttle, *no_streaming), np.ones_like(tokens)
+    )
+    return StepClasses(parts, decodes + prompts, is_eager.astype(float), *shared)
+
+
+def _whole_ps(times_ps: Counts) -> Sequence[int]:
+    """Round times into a memoryview, which gives Python's own integers when it is indexed."""
+    return np.rint(times_ps).astype(np.int64).data
 
 
 class StepCosts:
-    """The tables for one engine, so that a run needs only lookups.
+    """The time of any step of one engine, as a sum of lookups.
 
-    `slowdown` stretches every time, to reach the ends of an interval, and `crowding` the time on
-    each resource that a neighbour also uses. Where drafts are checked, a decoding sequence's length
-    counts in steps, each of `tokens_per_step`. Data-parallel ranks share the decodes evenly.
+    `slowdown` stretches every time, to reach the ends of an interval. `crowding` stretches the time
+    on each resource that a neighbour on the GPU also uses. Data-parallel ranks share the decodes
+    evenly. Under speculative decoding, a decoding sequence's length is counted in steps, each of
+    which adds `tokens_per_step` tokens.
     """
 
     def __init__(
@@ -92,101 +103,105 @@ class StepCosts:
         tables: StepTables | None = None,
         crowding: DeviceFactors | None = None,
     ) -> None:
-        self.server, self.slowdown = server, slowdown
+        self.server = server
+        self.slowdown = slowdown
         self.overheads = constants.engine_overheads(calibration, server.engine, server.device)
-        self.pace = DeviceFactors(
-            *np.multiply(constants.device_factors(calibration, server.device), crowding or 1)
-        )
+        uncrowded = constants.device_factors(calibration, server.device)
+        self.device_factors = DeviceFactors(*np.multiply(uncrowded, crowding or 1))
         self.power = constants.power_shares(calibration, server.device)
         self.tables = tables = tables or StepTables(server, calibration)
         self.streaming = Streaming(server, self.overheads) if is_streaming(server) else None
-        self._to_ps = scales(self.overheads, self.pace) * slowdown * PS_PER_S
-        engine, (most_sequences, max_tokens) = server.engine, server.limits
-        generation, self._knots = server.mechanisms.generation, server.knots
-        self._ranks, self._width = server.parallel.dp, 1 + generation.draft_tokens
-        self._reread_saving = _L2_SAVING / generation.tokens_per_step / self._ranks
-        self._splits = server.mechanisms.parallelism.nano_batches
-        if not engine.chunked:
-            max_tokens = max(max_tokens, server.context)
-        tokens = np.arange(max_tokens + (most_sequences + 1.0) * self._width)
-        sequences = np.arange(self._ranks * most_sequences + most_sequences + 2.0)
+        self._parts_to_ps = time_factors(self.overheads, self.device_factors) * slowdown * PS_PER_S
 
+        generation = server.mechanisms.generation
+        self._knots = server.knots
+        self._ranks = server.parallel.dp
+        self._tokens_per_decode = 1 + generation.draft_tokens
+        self._reread_saving = _L2_SAVING / generation.tokens_per_step / self._ranks
+        self._nano_batches = server.mechanisms.parallelism.nano_batches
+        self._pass_tokens = server.engine.pass_tokens or UNLIMITED
         self._graphs = graphs = captured_graphs(server)
-        self._pass_tokens = engine.pass_tokens or UNLIMITED
-        self._decode_tokens_ps = self._passes_ps(graphs.decode.padded(tokens))
-        self._prefill_tokens_ps = self._passes_ps(graphs.prefill.padded(tokens))
-        self._outputs_ps = self._lookup(
-            tables.by_outputs, np.arange(1.0 * len(sequences) * self._width)
-        )
-        self._pooled_ps = self._curve(tables.by_all_tokens)
-        own = np.ceil(sequences / self._ranks)
-        each = generation.tokens_per_step * own / np.maximum(sequences, 1)
-        self._decode_base_ps = self._lookup(tables.decode.base, own)
-        grain = self._splits * (self.streaming.pieces if self.streaming else 1)  # that divide them
-        self._decode_ps = [self._lookup(t, own, each, grain) for t in tables.decode.slopes]
-        self._prefill_base_ps = self._lookup(tables.prefill.base, tokens)
-        self._prefill_ps = [self._lookup(table, tokens) for table in tables.prefill.slopes]
-        self._prefill_launch_ps = round(self._ps(tables.prefill_launch).item())
-        self._adapter_ps = round(self._ps(tables.adapter).item())
-        self._between_ps, self._beside_ps = (
-            self._whole_ps(np.asarray(time_s) * slowdown * PS_PER_S)
-            for time_s in host_s(self.overheads, sequences, *_host_traits(server))
-        )
-        kernel_ps = self.overheads.eager_kernel_s * slowdown * PS_PER_S
-        self._launching_ps, self._decode_launching_ps, self._prefill_launching_ps = (
-            round(parts[KERNELS] * kernel_ps)
-            for parts in (
-                tables.by_tokens[0] + tables.by_all_tokens[0] + tables.by_outputs[0],
-                tables.decode.base[0],
-                tables.prefill_launch,
-            )
-        )
-        self._pass_launching_ps = round(tables.by_tokens[0][KERNELS] * kernel_ps)
-        self._graph_tokens = graphs.decode.max_tokens
+        self._decode_graph_tokens = graphs.decode.max_tokens
         self._prefill_graph_tokens = graphs.prefill.max_tokens
+
+        # The lookups are indexed by these: every count that a step can have under the limits.
+        max_sequences, max_tokens = server.limits
+        if not server.engine.chunked:
+            max_tokens = max(max_tokens, server.context)
+        tokens = np.arange(max_tokens + (max_sequences + 1.0) * self._tokens_per_decode)
+        sequences = np.arange((self._ranks + 1) * max_sequences + 2.0)
+        outputs = np.arange(1.0 * len(sequences) * self._tokens_per_decode)
+
+        # The kernels other than attention.
+        self._decode_tokens_ps = self._forward_ps(graphs.decode.padded(tokens))
+        self._prefill_tokens_ps = self._forward_ps(graphs.prefill.padded(tokens))
+        self._outputs_ps = self._lookup(tables.by_outputs, outputs)
+        self._cross_dp_ps = self._lazy_lookup(tables.by_all_tokens)
+        self._adapter_ps = round(self._ps(tables.adapter).item())
         self._waits_ps = [
-            (self._curve(tables.by_tokens, name), self._curve(tables.by_all_tokens, name))
+            (
+                self._lazy_lookup(tables.by_tokens, name),
+                self._lazy_lookup(tables.by_all_tokens, name),
+            )
             for name in ("memory", "link")
         ]
 
+        # Attention. A decode's slope is for a token cached on any rank, of which one rank reads
+        # its share. Slopes are multiples of `grain`, so that overlapping divides them exactly.
+        rank_decodes = np.ceil(sequences / self._ranks)
+        read_share = generation.tokens_per_step * rank_decodes / np.maximum(sequences, 1)
+        grain = self._nano_batches * (self.streaming.pieces if self.streaming else 1)
+        self._decode_base_ps = self._lookup(tables.decode.base, rank_decodes)
+        self._decode_slopes_ps = [
+            _whole_ps(np.rint(self._ps_at(slope, rank_decodes) * read_share / grain) * grain)
+            for slope in tables.decode.slopes
+        ]
+        self._prefill_base_ps = self._lookup(tables.prefill.base, tokens)
+        self._prefill_slopes_ps = [self._lookup(slope, tokens) for slope in tables.prefill.slopes]
+        self._prefill_launch_ps = round(self._ps(tables.prefill_launch).item())
+
+        # The host's own work, and its time to launch the kernels of a step without a CUDA graph.
+        self._between_ps, self._beside_ps = (
+            _whole_ps(time_s * slowdown * PS_PER_S)
+            for time_s in host_s(self.overheads, sequences, *_host_traits(server))
+        )
+        launch_ps = self.overheads.eager_kernel_s * slowdown * PS_PER_S
+        every_step = tables.by_tokens[0] + tables.by_all_tokens[0] + tables.by_outputs[0]
+        self._eager_ps = round(every_step[LAUNCHES] * launch_ps)
+        self._eager_decode_ps = round(tables.decode.base[0, LAUNCHES] * launch_ps)
+        self._eager_prefill_ps = round(tables.prefill_launch[LAUNCHES] * launch_ps)
+        self._eager_pass_ps = round(tables.by_tokens[0, LAUNCHES] * launch_ps)
+
     def _ps(self, parts: Floats) -> Floats:
-        return parts[..., :TIMES] @ self._to_ps
+        return parts[..., TIMES] @ self._parts_to_ps
 
-    def _lookup(
-        self, table: Floats, sizes: Floats, factor: Counts = 1, grain: int = 1
-    ) -> Sequence[int]:
-        times_ps = np.interp(sizes, SIZES, np.maximum(self._ps(table), 0), left=0) * factor
-        return self._whole_ps(np.rint(times_ps / grain) * grain)
+    def _ps_at(self, table: Floats, sizes: Counts) -> Counts:
+        return np.interp(sizes, SIZES, np.maximum(self._ps(table), 0), left=0)
 
-    def _passes(self, tokens: Floats) -> tuple[Floats, Floats]:
-        """The full passes through the model that steps take, and the tokens left for a last."""
-        return np.divmod(tokens, float(self._pass_tokens))
+    def _lookup(self, table: Floats, sizes: Counts) -> Sequence[int]:
+        return _whole_ps(self._ps_at(table, sizes))
 
-    def _passes_ps(self, tokens: Floats) -> Sequence[int]:
-        """The time of the work that depends only on a step's tokens, over all its passes."""
-        passes, rest = self._passes(tokens)
-        times_ps = np.maximum(self._ps(self.tables.by_tokens), 0)
-        pass_ps = np.interp(self._pass_tokens, SIZES, times_ps)
-        return self._whole_ps(passes * pass_ps + np.interp(rest, SIZES, times_ps, left=0))
+    def _forward_ps(self, tokens: Floats) -> Sequence[int]:
+        """Tabulate `by_tokens`. An engine may cut a step into forward passes of `pass_tokens`."""
+        table = self.tables.by_tokens
+        full_passes, rest = np.divmod(tokens, self._pass_tokens)
+        pass_ps = self._ps_at(table, self._pass_tokens)
+        return _whole_ps(full_passes * pass_ps + self._ps_at(table, rest))
 
-    def _curve(self, table: Floats, resource: str | None = None) -> Callable[[int], int]:
-        """A lookup that is filled as it is read."""
-        wanted = np.tile([resource in (None, name) for name in RESOURCES], len(KINDS))
-        times_ps = table[:, :TIMES] @ (self._to_ps * wanted)
+    def _lazy_lookup(self, table: Floats, resource: str | None = None) -> Callable[[int], int]:
+        """Return a lookup that is filled as it is read, of the time on one resource or on all."""
+        is_counted = np.tile([resource in (None, name) for name in RESOURCES], len(KINDS))
+        times_ps = table[:, TIMES] @ (self._parts_to_ps * is_counted)
         return cache(lambda size: round(float(np.interp(size, SIZES, times_ps, left=0))))
 
-    @staticmethod
-    def _whole_ps(times_ps: Floats) -> Sequence[int]:
-        return np.rint(times_ps).astype(np.int64).data
-
     def front_end_s(self, input_tokens: Counts, streams: Counts) -> Counts:
-        """Time outside the engine's loop: HTTP, tokenising, streaming back."""
+        """Return a request's seconds outside the engine's loop: HTTP, tokenising and streaming."""
         own_s = front_end_s(self.overheads, 1, input_tokens, streams)
         return own_s * self.slowdown * (not self.server.offline)
 
     def chunk_ps(self, tokens: int, prefix: int) -> int:
-        """Attention for `tokens` of a prompt, of which `prefix` are already cached."""
-        slopes = self._prefill_ps
+        """Return the time of attention for `tokens` of a prompt, after `prefix` cached ones."""
+        slopes = self._prefill_slopes_ps
         time_ps = self._prefill_base_ps[tokens] + slopes[-1][tokens] * prefix
         if prefix and self._knots:
             for place, knot in enumerate(self._knots):
@@ -196,18 +211,22 @@ class StepCosts:
     def decode_ps(
         self, decodes: int, cached: int, below: TokensBelowKnots = (), reread: int = 0
     ) -> tuple[int, int]:
-        """Attention for one step of sequences that hold `cached` tokens, and how much longer
-        each later step takes. `reread` of those are shared with another of the sequences."""
-        slope_ps = self._decode_ps[-1][decodes]
+        """Return the time of attention for a step's decodes, and its increase in each next step.
+
+        The sequences hold `cached` tokens in all, of which `reread` are a prefix that another of
+        them also reads.
+        """
+        slopes = self._decode_slopes_ps
+        slope_ps = slopes[-1][decodes]
         if reread:
             cached -= int(reread * self._reread_saving)
         first_ps = self._decode_base_ps[decodes] + slope_ps * cached
         increase_ps = slope_ps * decodes
         if below:
-            for place, (tokens, short) in enumerate(below):
-                extra_ps = self._decode_ps[place][decodes] - self._decode_ps[place + 1][decodes]
+            for place, (tokens, short_sequences) in enumerate(below):
+                extra_ps = slopes[place][decodes] - slopes[place + 1][decodes]
                 first_ps += extra_ps * tokens
-                increase_ps += extra_ps * short
+                increase_ps += extra_ps * short_sequences
         return first_ps, increase_ps
 
     def step_ps(
@@ -217,88 +236,116 @@ class StepCosts:
         increase_ps: int,
         prompts: PromptTotals,
         adapters: int = 0,
-    ) -> tuple[int, int, int]:
-        """A step's time, how much longer each next one takes, and for how many that holds."""
-        count, tokens, gpu_ps, all_tokens, ends = prompts
-        own, horizon = decodes, UNLIMITED
-        all_tokens += decodes * self._width
-        if (ranks := self._ranks) > 1:
-            own, ends = -(-decodes // ranks), -(-ends // ranks)
-            gpu_ps += self._pooled_ps(all_tokens)
-        checked, sequences = own * self._width, own + count
-        tokens += checked
-        tokens_ps = self._prefill_tokens_ps if count else self._decode_tokens_ps
-        gpu_ps += tokens_ps[tokens] + self._outputs_ps[checked + ends] + decode_ps
-        if adapters > 1:
-            gpu_ps += (adapters - 1) * self._adapter_ps
-        graph_tokens, beside_ps = self._graph_tokens, self._beside_ps[sequences]
-        if count:
-            gpu_ps += self._prefill_launch_ps
+    ) -> StepRun:
+        """Return the time of a whole step, given what `decode_ps` and `chunk_ps` said of it."""
+        chunks, tokens, gpu_ps, all_tokens, ends = prompts
+        all_tokens += decodes * self._tokens_per_decode
+        if (ranks := self._ranks) > 1:  # All ranks wait for the one with the largest share.
+            decodes = -(-decodes // ranks)
+            ends = -(-ends // ranks)
+            gpu_ps += self._cross_dp_ps(all_tokens)
+        decode_tokens = decodes * self._tokens_per_decode
+        tokens += decode_tokens
+        sequences = decodes + chunks
+
+        gpu_ps += decode_ps + self._outputs_ps[decode_tokens + ends]
+        if chunks:
+            gpu_ps += self._prefill_tokens_ps[tokens] + self._prefill_launch_ps
             graph_tokens = self._prefill_graph_tokens
-        if self._splits > 1 and tokens >= FEWEST_TOKENS_TO_SPLIT:
-            sizes = (tokens, all_tokens)
-            gpu_ps, increase_ps, horizon = self._overlapped(gpu_ps, decode_ps, increase_ps, *sizes)
-        if tokens > graph_tokens:
-            beside_ps += self._launching_ps + (decodes and self._decode_launching_ps)
-            beside_ps += count and self._prefill_launching_ps
-            beside_ps += (tokens - 1) // self._pass_tokens * self._pass_launching_ps
-        if gpu_ps < beside_ps:  # steps take the same time until attention has used up the slack
+        else:
+            gpu_ps += self._decode_tokens_ps[tokens]
+            graph_tokens = self._decode_graph_tokens
+        if adapters > 1:  # The first adapter is among the model's own operators.
+            gpu_ps += (adapters - 1) * self._adapter_ps
+        horizon = UNLIMITED
+        if self._nano_batches > 1 and tokens >= MIN_TOKENS_TO_SPLIT:
+            gpu_ps, increase_ps, horizon = self._overlapped(
+                gpu_ps, decode_ps, increase_ps, tokens, all_tokens
+            )
+
+        beside_ps = self._beside_ps[sequences]
+        if tokens > graph_tokens:  # No CUDA graph fits, so the host launches each kernel.
+            beside_ps += self._eager_ps + (decodes and self._eager_decode_ps)
+            beside_ps += chunks and self._eager_prefill_ps
+            beside_ps += (tokens - 1) // self._pass_tokens * self._eager_pass_ps
+        if gpu_ps < beside_ps:  # The host sets the time, until attention has used up the slack.
             horizon = min(horizon, (beside_ps - gpu_ps) // (increase_ps or 1) + 1)
             return beside_ps + self._between_ps[sequences], 0, horizon
         return gpu_ps + self._between_ps[sequences], increase_ps, horizon
 
     def _overlapped(
         self, gpu_ps: int, decode_ps: int, increase_ps: int, tokens: int, all_tokens: int
-    ) -> tuple[int, int, int]:
-        """Nano-batches pass through compute, memory and links as through a pipeline."""
-        memory_ps, link_ps = (own(tokens) + pooled(all_tokens) for own, pooled in self._waits_ps)
+    ) -> StepRun:
+        """Pipeline a step's nano-batches through compute, memory and links.
+
+        The busiest resource counts in full, and the others for one nano-batch. Growing attention
+        counts as memory time, so in the end memory is the busiest.
+        """
+        memory_ps, link_ps = (own(tokens) + shared(all_tokens) for own, shared in self._waits_ps)
         memory_ps += decode_ps
         longest_ps = max(memory_ps, link_ps, gpu_ps - memory_ps - link_ps)
-        time_ps = longest_ps + (gpu_ps - longest_ps) // self._splits
+        time_ps = longest_ps + (gpu_ps - longest_ps) // self._nano_batches
         if longest_ps == memory_ps:
             return time_ps, increase_ps, UNLIMITED
         horizon = (longest_ps - memory_ps - 1) // (increase_ps or 1) + 1
-        return time_ps, increase_ps // self._splits, horizon
+        return time_ps, increase_ps // self._nano_batches, horizon
 
-    def streamed_ps(
-        self, busy_ps: int, increase_ps: int, moved: Sequence[float]
-    ) -> tuple[int, int, int]:
-        """As `step_ps`, once a step's bytes have been streamed with the link to themselves."""
+    def streamed_ps(self, busy_ps: int, increase_ps: int, moved: Sequence[float]) -> StepRun:
+        """Add to a step the time to stream its bytes, over a link that nothing else uses.
+
+        `moved` comes from `Streaming.step_bytes`. Transfers and compute form a pipeline, in which
+        the longer counts in full and the shorter for one piece.
+        """
         streaming = self.streaming
         assert streaming
-        sent_bytes, *inside = (n * f for n, f in zip(moved, streaming.factors, strict=True))
-        to_ps, pieces = self.slowdown * PS_PER_S, streaming.pieces
-        tier_ps = round(sum(inside) / streaming.tier_bytes_per_s * to_ps)
+        sent_bytes, *tier_bytes = (
+            size * factor for size, factor in zip(moved, streaming.factors, strict=True)
+        )
+        to_ps = self.slowdown * PS_PER_S
+        tier_ps = round(sum(tier_bytes) / streaming.tier_bytes_per_s * to_ps)
         transit_ps = round(sent_bytes / streaming.transit_bytes_per_s * to_ps)
-        transit_ps += transit_ps and round(streaming.latency_s * PS_PER_S)
+        if transit_ps:
+            transit_ps += round(streaming.latency_s * PS_PER_S)
+        pieces = streaming.pieces
         if busy_ps >= transit_ps:
             return tier_ps + busy_ps + transit_ps // pieces, increase_ps, UNLIMITED
         horizon = (transit_ps - busy_ps - 1) // (increase_ps or 1) + 1
         return tier_ps + transit_ps + busy_ps // pieces, increase_ps // pieces, horizon
 
     def steps(self, batches: StepBatches) -> StepClasses:
-        """The parts of steps that have run, to tell where their time and energy went."""
-        tables, prompts = self.tables, batches.prompts
-        own, ends = np.ceil(batches.decodes / self._ranks), np.ceil(batches.ends / self._ranks)
-        tokens = own * self._width + batches.prompt_tokens
-        base, near = at(tables.decode.base, own), at(tables.decode.slopes[0], own)
-        read_tokens = (batches.decode_ps - self._ps(base)) / np.maximum(self._ps(near), 1e-9)
-        each = np.maximum(batches.prompt_tokens / np.maximum(prompts, 1), 1)
-        chunk = at(tables.prefill.base, each)
+        """Rebuild the parts of steps that have run, to tell where their time and energy went."""
+        tables = self.tables
+        prompts = batches.prompts
+        decodes = np.ceil(batches.decodes / self._ranks)
+        decode_tokens = decodes * self._tokens_per_decode
+        tokens = decode_tokens + batches.prompt_tokens
+        outputs = decode_tokens + np.ceil(batches.ends / self._ranks)
+
+        # Of attention only the time was kept. It is turned back into the cached tokens, and the
+        # chunks of the mean size, that would take as long.
+        decode_base = interpolate(tables.decode.base, decodes)
+        cached_token = interpolate(tables.decode.slopes[0], decodes)
+        reading_ps = batches.decode_ps - self._ps(decode_base)
+        cached_tokens = reading_ps / np.maximum(self._ps(cached_token), 1e-9)
+        chunk_tokens = np.maximum(batches.prompt_tokens / np.maximum(prompts, 1), 1)
+        chunk = interpolate(tables.prefill.base, chunk_tokens)
         chunks = batches.prefill_ps / np.maximum(self._ps(chunk), 1e-9)
-        passes, rest = self._passes(padded(tokens, prompts, self._graphs))
-        parts = at(tables.by_tokens, rest)
-        if passes.any():
-            parts += passes[:, None] * at(tables.by_tokens, np.array([1.0 * self._pass_tokens]))
-        parts += at(tables.by_outputs, own * self._width + ends) + base
-        parts += near * read_tokens[:, None] + chunk * chunks[:, None]
+
+        computed_tokens = padded_tokens(tokens, prompts, self._graphs)
+        full_passes, rest = np.divmod(computed_tokens, self._pass_tokens)
+        parts = interpolate(tables.by_tokens, rest)
+        if full_passes.any():
+            parts += np.outer(full_passes, interpolate(tables.by_tokens, self._pass_tokens))
+        parts += interpolate(tables.by_outputs, outputs) + decode_base
+        parts += cached_token * cached_tokens[:, None] + chunk * chunks[:, None]
         parts += np.outer(prompts > 0, tables.prefill_launch)
         if self._ranks > 1:
-            all_tokens = batches.decodes * self._width + batches.all_prompt_tokens
-            parts += at(tables.by_all_tokens, all_tokens)
+            all_tokens = batches.decodes * self._tokens_per_decode + batches.all_prompt_tokens
+            parts += interpolate(tables.by_all_tokens, all_tokens)
         if self._adapter_ps:
             parts += np.outer(np.maximum(batches.adapters - 1, 0), tables.adapter)
-        steps = step_classes(self.server, parts, tokens, own, prompts)
+
+        steps = step_classes(self.server, parts, tokens, decodes, prompts)
         if not (streaming := self.streaming):
             return steps
         weights_scale, cache_scale = streaming.in_tier_scales
@@ -310,4 +357,6 @@ class StepCosts:
         )
 
     def time(self, steps: StepClasses) -> StepTime:
-        return StepTime(*(s * self.slowdown for s in step_time(steps, self.overheads, self.pace)))
+        """Return the seconds of what `steps` returned, by what the GPU runs or waits for."""
+        times_s = step_time(steps, self.overheads, self.device_factors)
+        return StepTime(*(time_s * self.slowdown for time_s in times_s))

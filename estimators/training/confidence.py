@@ -1,48 +1,56 @@
-"""How sure a training step's time is."""
+"""How sure a training step's time is: which measured errors apply, and what none covers."""
 
 from ...models.hardware.devices import Device
 from ...models.hardware.edits import EditedDevice
 from ...models.llm.architecture import Architecture
 from ...models.records.calibration import Calibration
 from ...models.training.job import Training
-from ..kernel.constants import ASSUMED_SPREAD, device_key
-from ..kernel.relatives import architecture_key
-from ..serving.confidence import Certainty, beats_one_of
+from ..intervals import Certainty, Spread, measured_spreads, widest
+from ..kernel.constants import device_key
+from ..kernel.relatives import architecture_key, beats_one_of
 
 # Each names what was left out of the fit to measure the errors of such an estimate.
-NEW_JOB, NEW_FRAMEWORK = "training/model", "training/framework"
-_NEW_DEVICE_WIDENING = {"measured": 1.0, "transferred": 1.2, "datasheet": 1.6}  # assumed exponents
-_ASSUMED_OFFLOAD = 1.5  # the least factor either way, since no run checks the host's speed
+NEW_JOB = "training/model"
+NEW_FRAMEWORK = "training/framework"
+_WIDENING_BY_BASIS = {"measured": 1.0, "transferred": 1.2, "datasheet": 1.6}  # These are assumed.
+_OFFLOAD_SPREAD = Spread(1 / 1.5, 1.5)  # It is assumed, since no run checks the host's speed.
 
 
 def job_group(model: Architecture, job: Training, novelty: str) -> str:
-    """Jobs whose errors are alike."""
+    """Return the group of jobs whose errors are like this one's, as a key of `spreads`."""
     if model.experts:
         return f"{novelty}/experts"
     return f"{novelty}/{job.framework if novelty == NEW_JOB else 'dense'}"
 
 
 class TrainingConfidence:
+    """The `spread` of one job's step time on one device, and what it rests on."""
+
     def __init__(
         self, model: Architecture, job: Training, device: Device, calibration: Calibration
     ) -> None:
-        fitted, self._job, self._device = calibration.training, job, device
+        self._job = job
+        self._device = device
+        fitted = calibration.training
         self._framework = job.framework if job.framework in fitted else "all measured frameworks"
+        self._offloads_state = job.offloaded.keys() - {"activations"}
         self._basis = "transferred" if architecture_key(fitted, device) in fitted else "datasheet"
         if device_key(device) in fitted:
             self._basis = "measured"
+
         novelty = NEW_JOB if job.framework in fitted else NEW_FRAMEWORK
-        tables = [calibration.spreads.get(key) for key in (job_group(model, job, novelty), novelty)]
-        low, high = next((table["step"] for table in tables if table), ASSUMED_SPREAD)
-        widening = _NEW_DEVICE_WIDENING[self._basis]
-        slow_widening = 1 if beats_one_of(fitted, device) else widening
-        least = _ASSUMED_OFFLOAD if job.offloaded.keys() - {"activations"} else 1
-        self.spread = (min(low**widening, 1 / least), max(high**slow_widening, least))
+        spreads = measured_spreads(calibration, novelty, job_group(model, job, novelty))
+        measured = widest(spreads.get("step"))
+        widened = measured.widened(_WIDENING_BY_BASIS[self._basis])
+        if beats_one_of(fitted, device):
+            widened = widened._replace(high=measured.high)
+        self.spread = widest(widened, _OFFLOAD_SPREAD) if self._offloads_state else widened
 
     def certainty(self, is_mixed: bool = False) -> Certainty:
+        """Return what a result reports. `is_mixed` says that the job spans two kinds of node."""
         job = self._job
-        mechanisms = {
-            "offloaded state": job.offloaded.keys() - {"activations"},
+        uses = {
+            "offloaded state": self._offloads_state,
             "tiers other than the host": set(job.offloaded.values()) - {"host"},
             "two kinds of node": is_mixed,
             "hierarchical sharding": job.zero_group_size < job.dp * job.cp,
@@ -55,5 +63,4 @@ class TrainingConfidence:
             "a contrastive loss": job.is_contrastive,
             "edited hardware": isinstance(self._device, EditedDevice),
         }
-        unchecked = tuple(name for name, is_used in mechanisms.items() if is_used)
-        return Certainty(self._basis, self.spread, self._framework, unchecked)
+        return Certainty.of(self._basis, self.spread, self._framework, uses)

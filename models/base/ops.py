@@ -1,4 +1,9 @@
-"""Operators: the FLOPs and bytes of one kernel on one GPU. Shapes may be arrays."""
+"""Operators, which state the FLOPs and the DRAM traffic of one kernel on one GPU.
+
+Every operator has `flops`, `bytes_moved`, a `kind` that selects its fitted constants, and a `name`
+under which reports list it. It knows nothing of the device. Any size may be an array, so that one
+operator stands for a whole sweep of shapes.
+"""
 
 import math
 from dataclasses import dataclass
@@ -9,26 +14,33 @@ from numpy.typing import NDArray
 
 from .dtypes import DTYPES, value_bytes
 
-Floats: TypeAlias = NDArray[np.float64]  # the FLOPs of a long run overflow int64
+Floats: TypeAlias = NDArray[np.float64]  # The FLOPs of a long run overflow int64.
 Counts: TypeAlias = Floats | float
 
-# The variance of experts' popularity over its squared mean. Trained routers are uneven.
+# The variance of the experts' popularity over its squared mean. Trained routers are uneven.
 ROUTING_SKEW = 1.0
 ROWWISE = ("add", "mul", "relu", "gelu", "softmax", "layernorm")
 COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
 
 
-def _activation_bytes(dtype: str) -> int:
-    return 4 if DTYPES[dtype].bits == 32 else 2
+@dataclass(frozen=True)
+class _LocalOp:
+    """An operator that runs on one GPU. Where it has weights, `dtype` is their type."""
+
+    name: str
+    dtype: str
+
+    @property
+    def _activation_bytes(self) -> int:
+        """The size of one activation, which keeps 16 bits beside quantised weights."""
+        return 4 if DTYPES[self.dtype].bits == 32 else 2
 
 
 @dataclass(frozen=True)
-class Gemm:
+class Gemm(_LocalOp):
     """An `m` x `k` input times a `k` x `n` weight, `batch` times."""
 
     kind: ClassVar[str] = "gemm"
-    name: str
-    dtype: str
     m: Counts
     k: Counts
     n: Counts
@@ -40,43 +52,48 @@ class Gemm:
 
     @property
     def bytes_moved(self) -> Counts:
-        activations = self.m * (self.k + self.n) * _activation_bytes(self.dtype)
-        return self.batch * (self.k * self.n * value_bytes(self.dtype) + activations)
+        activations_bytes = self.m * (self.k + self.n) * self._activation_bytes
+        return self.batch * (self.k * self.n * value_bytes(self.dtype) + activations_bytes)
 
 
 @dataclass(frozen=True)
-class Moe:
-    """Routed experts of width `n` on hidden size `k`. This GPU holds `experts / ep` of them."""
+class Moe(_LocalOp):
+    """A layer of routed experts of width `n`, for `m` tokens of hidden size `k`.
+
+    Each of `ep` GPUs holds an equal share of the experts. The figures are those of the busiest
+    GPU, since all others wait for it.
+    """
 
     kind: ClassVar[str] = "moe"
-    name: str
-    dtype: str
     m: Counts
     k: Counts
     n: Counts
     experts: Counts
     top_k: Counts
     ep: int = 1
-    matrices: int = 3
-    balanced: bool | NDArray[np.bool_] = False  # tokens dealt out in turn, as in a benchmark
-    looped: bool = False  # the host visits every expert in turn
+    matrices: int = 3  # A gated MLP has three, and a plain one two.
+    balanced: bool | NDArray[np.bool_] = False  # Tokens are routed round-robin, as in a benchmark.
+    looped: bool = False  # The host loops over the experts, in place of a grouped GEMM.
     skew: float = ROUTING_SKEW
 
     @property
     def rows(self) -> Counts:
-        """Token-expert pairs on the busiest GPU."""
+        """The token-expert pairs that the GPU computes."""
         pairs = self.m * self.top_k
         # Ranks differ by chance, and by the popularity of the experts that they hold.
         variance = pairs / self.ep + self.skew * pairs**2 / (self.experts * self.ep)
         return np.minimum(pairs / self.ep + self._excess(variance), pairs)
 
     def _excess(self, variance: Counts) -> Counts:
-        """How far the busiest rank, which all others wait for, lies above the mean."""
+        """Return how far the busiest rank lies above the mean of a count with this variance."""
         return np.sqrt(variance * (1 - 1 / self.ep) * math.log(self.ep))
 
     @property
     def experts_read(self) -> Counts:
-        """The expected number that get a token, with gamma-distributed popularity."""
+        """The expected number of the GPU's experts that get a token, and so have to be read.
+
+        With gamma-distributed popularity, an expert's tokens follow a negative binomial.
+        """
         share = self.top_k / self.experts
         later_tokens = np.maximum(self.m - 1, 0) * share / np.maximum(1 - share, 1e-9)
         unused = (1 - share) * (1 + self.skew * later_tokens) ** (-1 / self.skew)
@@ -90,19 +107,14 @@ class Moe:
 
     @property
     def bytes_moved(self) -> Counts:
-        weights = self.experts_read * self.matrices * self.k * self.n * value_bytes(self.dtype)
-        return weights + 2 * self.m * self.k * _activation_bytes(self.dtype)
+        weights = self.experts_read * self.matrices * self.k * self.n
+        return weights * value_bytes(self.dtype) + 2 * self.m * self.k * self._activation_bytes
 
 
 @dataclass(frozen=True)
-class AttentionOp:
-    """Causal attention of `batch` sequences, each adding `new` tokens to `prefix` cached ones.
+class AttentionOp(_LocalOp):
+    """Causal attention of `batch` sequences, each of which adds `new` tokens to `prefix` cached."""
 
-    With `latent`, keys and values are one cached vector of `head_dim`.
-    """
-
-    name: str
-    dtype: str
     kv_dtype: str
     decode: bool
     batch: Counts
@@ -112,10 +124,10 @@ class AttentionOp:
     kv_heads: Counts
     head_dim: Counts
     value_dim: Counts
-    window: Counts = np.inf
-    latent: bool = False
-    eager: bool = False  # separate products and softmax, not one fused kernel
-    copied: bool = False  # the cache is first written anew
+    window: Counts = np.inf  # A query sees at most this many keys.
+    latent: bool = False  # As in MLA, one cached vector of `head_dim` is both key and value.
+    eager: bool = False  # The GEMMs and the softmax are separate kernels.
+    copied: bool = False  # The step first copies the whole KV cache.
 
     @property
     def kind(self) -> str:
@@ -125,10 +137,9 @@ class AttentionOp:
 
     @property
     def pairs(self) -> Counts:
-        """Query-key pairs of one head of one sequence."""
-        growing: Counts = np.clip(
-            self.window - self.prefix, 0, self.new
-        )  # queries that see every key
+        """The query-key pairs of one head of one sequence."""
+        # The first queries see every earlier key, and the rest see a full window.
+        growing: Counts = np.clip(self.window - self.prefix, 0, self.new)
         seen: Counts = np.minimum(self.window, self.prefix + self.new)
         return growing * (self.prefix + (growing + 1) / 2) + (self.new - growing) * seen
 
@@ -140,23 +151,18 @@ class AttentionOp:
     def bytes_moved(self) -> Counts:
         keys: Counts = np.minimum(self.prefix, self.window - 1) + self.new
         entry = self.head_dim if self.latent else self.head_dim + self.value_dim
-        cache = keys * self.kv_heads * entry * value_bytes(self.kv_dtype)
-        queries = self.new * self.heads * (self.head_dim + self.value_dim) * 2
-        return self.batch * (cache + queries)
+        cache_bytes = keys * self.kv_heads * entry * value_bytes(self.kv_dtype)
+        query_and_output_bytes = self.new * self.heads * (self.head_dim + self.value_dim) * 2
+        return self.batch * (cache_bytes + query_and_output_bytes)
 
 
 @dataclass(frozen=True)
-class Elementwise:
-    """A norm, an activation or a copy: `values` read and written in all."""
+class Elementwise(_LocalOp):
+    """A norm, an activation or a copy, which reads and writes so many `values` in all."""
 
     kind: ClassVar[str] = "elementwise"
-    name: str
-    dtype: str
+    flops: ClassVar[float] = 0.0
     values: Counts
-
-    @property
-    def flops(self) -> Counts:
-        return 0.0 * self.values
 
     @property
     def bytes_moved(self) -> Counts:
@@ -164,12 +170,10 @@ class Elementwise:
 
 
 @dataclass(frozen=True)
-class Rowwise:
-    """One of PyTorch's own kernels, such as `add` or `softmax`, with `m` rows of `n` outputs."""
+class Rowwise(_LocalOp):
+    """One of PyTorch's own kernels, named in `ROWWISE`, with `m` rows of `n` outputs."""
 
     kind: ClassVar[str] = "rowwise"
-    name: str
-    dtype: str
     m: Counts
     n: Counts
 
@@ -184,12 +188,10 @@ class Rowwise:
 
 
 @dataclass(frozen=True)
-class Conv:
-    """Square images and kernels, from `inputs` channels to `outputs`."""
+class Conv(_LocalOp):
+    """A convolution of square images with square kernels, from `inputs` channels to `outputs`."""
 
     kind: ClassVar[str] = "conv"
-    name: str
-    dtype: str
     batch: Counts
     image_size: Counts
     inputs: Counts
@@ -199,16 +201,15 @@ class Conv:
     padding: Counts = 0
 
     @property
+    def input_values(self) -> Counts:
+        return self.batch * self.image_size**2 * self.inputs
+
+    @property
     def as_gemm(self) -> Gemm:
-        """The same FLOPs, with a row for each output pixel."""
+        """The implicit GEMM with the same FLOPs, which has a row for each output pixel."""
         side = (self.image_size + 2 * self.padding - self.kernel_size) // self.stride + 1
-        return Gemm(
-            self.name,
-            self.dtype,
-            self.batch * side**2,
-            self.inputs * self.kernel_size**2,
-            self.outputs,
-        )
+        patch = self.inputs * self.kernel_size**2
+        return Gemm(self.name, self.dtype, self.batch * side**2, patch, self.outputs)
 
     @property
     def flops(self) -> Counts:
@@ -216,28 +217,25 @@ class Conv:
 
     @property
     def bytes_moved(self) -> Counts:
-        as_gemm, images = self.as_gemm, self.batch * self.image_size**2 * self.inputs
-        return (images + (as_gemm.m + as_gemm.k) * as_gemm.n) * value_bytes(self.dtype)
+        gemm = self.as_gemm
+        return (self.input_values + (gemm.m + gemm.k) * gemm.n) * value_bytes(self.dtype)
 
 
 @dataclass(frozen=True)
 class Collective:
-    """`size_bytes` is the whole buffer, as nccl-tests counts it."""
+    """A collective among `gpus`. `size_bytes` is the whole buffer, as nccl-tests counts it."""
 
+    flops: ClassVar[float] = 0.0
     name: str
-    kind: str  # one of COLLECTIVES
+    kind: str  # It is one of `COLLECTIVES`.
     size_bytes: Counts
     gpus: int
-    nccl: bool = True  # engines bring an all-reduce of their own, with less latency
-    across_nodes: bool = False  # however few the GPUs
-
-    @property
-    def flops(self) -> Counts:
-        return 0.0 * self.size_bytes
+    nccl: bool = True  # Engines bring a custom all-reduce, which has less latency than NCCL's.
+    across_nodes: bool = False  # It crosses the network even if its GPUs would fit in a node.
 
     @property
     def bytes_moved(self) -> Counts:
-        """What each GPU sends."""
+        """The bytes that each GPU sends around a ring."""
         passes = 2 if self.kind == "all_reduce" else 1
         return passes * self.size_bytes * (self.gpus - 1) / self.gpus
 

@@ -58,6 +58,10 @@ class Block:
     layers: list[Layer] = field(default_factory=list)
     repeats: int = 1
 
+    @property
+    def parameters(self) -> int:
+        return sum(layer.parameters for layer in self.layers)
+
 
 @dataclass(frozen=True)
 class Mode:

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import roofcast
-from roofcast.estimators.kernel.timer import KernelTimer, Library
+from roofcast.estimators.kernel.constants import Library
+from roofcast.estimators.kernel.pricer import Pricer
 from roofcast.estimators.serving.confidence import ServingConfidence
 from roofcast.estimators.serving.step import NO_PROMPTS, StepCosts
 from roofcast.fitting.fits.training import answer_training, case_reader
@@ -90,13 +91,12 @@ def kernels():
     ]
 
 
-@pytest.fixture(scope="module")
-def corrected_s():
+def corrected_s(op, device, library, warm):
     """Before the search over doublings, which takes long and only picks the least of these."""
-    return KernelTimer(load_calibration())._corrected_s
+    return Pricer(device, load_calibration(), library, trees=True).time_s(op, warm)
 
 
-def test_kernels(corrected_s):
+def test_kernels():
     asked = kernels()
 
     def times_s(device):
@@ -105,7 +105,7 @@ def test_kernels(corrected_s):
     assert_in_order(times_s, pairs() + improved())
 
 
-def test_collectives(corrected_s):
+def test_collectives():
     kinds = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
     ops = [Collective("", kind, 2.0 ** np.arange(10, 31), n) for kind in kinds for n in (2, 4)]
 

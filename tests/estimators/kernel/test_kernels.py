@@ -6,9 +6,10 @@ import pytest
 
 from roofcast import InputError
 from roofcast.estimators.kernel import constants
+from roofcast.estimators.kernel.constants import Library
 from roofcast.estimators.kernel.doublings import fastest_of_doublings
 from roofcast.estimators.kernel.forest import Forest
-from roofcast.estimators.kernel.timer import KernelTimer, Library
+from roofcast.estimators.kernel.timer import KernelTimer
 from roofcast.fitting.fits.corrections import export_trees
 from roofcast.models.base.ops import AttentionOp, Collective, Conv, Gemm, Moe, Rowwise
 from roofcast.models.hardware.devices import load_device

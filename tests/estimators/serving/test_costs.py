@@ -5,7 +5,8 @@ import pytest
 
 import roofcast
 from roofcast.estimators.kernel import constants
-from roofcast.estimators.kernel.parts import Pricer, by_kind, resource_s
+from roofcast.estimators.kernel.parts import by_kind, resource_s
+from roofcast.estimators.serving.pricing import EnginePricer
 from roofcast.models.base.ops import Collective, Gemm
 from roofcast.models.hardware.devices import catalogue, load_device
 from roofcast.models.records.calibration import load_calibration
@@ -18,11 +19,11 @@ def time_s(op, gpu):
         constants.engine_overheads(calibration, engine, device),
         constants.device_factors(calibration, device),
     )
-    return resource_s(Pricer(device, calibration, engine).one(op), *factors).sum(axis=-1)
+    return resource_s(EnginePricer(device, calibration, engine).one(op), *factors).sum(axis=-1)
 
 
 @pytest.mark.parametrize("gpu", catalogue())
-def test_a_product_never_beats_the_datasheet_nor_shrinks_with_more_rows(gpu):
+def test_a_gemm_never_beats_the_datasheet_nor_shrinks_with_more_rows(gpu):
     device, rows = load_device(gpu), np.arange(1.0, 3000, 7)
     op = Gemm("", "fp16", rows, 4096, 14336)
     times_s = time_s(op, gpu)
@@ -41,7 +42,7 @@ def test_one_tile_past_a_full_wave_costs_far_more_than_its_share():
 def test_a_large_all_reduce_reaches_the_published_bus_bandwidth():
     # stas00/ml-engineering measured 235 GB/s on A100 and 367 GB/s (ring) on H200.
     for gpu, gb_s in (("a100", 235), ("h200", 367)):
-        pricer = Pricer(load_device(gpu), load_calibration(), load_engine())
+        pricer = EnginePricer(load_device(gpu), load_calibration(), load_engine())
         kernel_s = by_kind(pricer.one(Collective("", "all_reduce", 2**33, 8))).sum()
         bus_bytes_per_s = 2 * 7 / 8 * 2**33 / kernel_s
         assert bus_bytes_per_s == pytest.approx(gb_s * 1e9, rel=0.15)
@@ -130,7 +131,7 @@ def test_an_unmeasured_port_lies_between_cuda_and_the_vendors_others():
 
 @pytest.mark.parametrize("gpu", ["h100", "a10g", "rtx-4080"])
 @pytest.mark.parametrize("engine", ["vllm", "sglang", "trtllm"])
-def test_no_fitted_factor_takes_a_steps_product_past_the_datasheet(gpu, engine):
+def test_no_fitted_factor_takes_a_steps_gemm_past_the_datasheet(gpu, engine):
     answer = roofcast.estimate(
         "llama-3.2-3b", gpu=gpu, engine=engine, input_tokens=8192, output_tokens=1
     )
@@ -159,7 +160,7 @@ def test_geforce_reaches_more_of_its_halved_peak_than_the_same_die_of_its_full_o
 def test_an_engine_that_expands_its_weights_gains_nothing_from_fp4_units():
     op, device = Gemm("", "mxfp4", 8192.0, 8192, 8192), load_device("rtx-5090")
     expanded_s, native_s = (
-        by_kind(Pricer(device, load_calibration(), load_engine(name)).one(op)).sum()
+        by_kind(EnginePricer(device, load_calibration(), load_engine(name)).one(op)).sum()
         for name in ("llama.cpp", "vllm")
     )
     assert native_s < 2 * 8192**3 / (device.fp16_tflops * 1e12) < expanded_s

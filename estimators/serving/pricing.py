@@ -1,0 +1,87 @@
+"""Prices operators as one engine runs them, into the parts that a step adds up."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from ...models.base.ops import Collective, Floats, Moe, Op
+from ...models.hardware.devices import Device
+from ...models.llm.architecture import CountedOps
+from ...models.records.calibration import Calibration
+from ...models.serving.engine_config import UNTHROTTLED, Throttle
+from ...models.serving.engines import Engine
+from ..kernel import constants, parts
+from ..kernel.pricer import Kernel, Pricer
+from ..kernel.work import operator_work
+
+_SLOWEST_CLOCK = 0.15  # A driver does not go below this share of the boost clock.
+
+
+class EnginePricer:
+    """Turns operators into parts, for one engine on one device.
+
+    It uses the fastest library's constants on cold data. The engine's fitted factors take the place
+    of the learned trees. The parts leave those factors out, so that the fit can vary them.
+    """
+
+    def __init__(
+        self,
+        device: Device,
+        calibration: Calibration,
+        engine: Engine,
+        throttle: Throttle = UNTHROTTLED,
+    ) -> None:
+        self.overheads = constants.engine_overheads(calibration, engine, device)
+        self.device_factors = constants.device_factors(calibration, device)
+        self.power = constants.power_shares(calibration, device)
+        self._time_factors = parts.time_factors(self.overheads, self.device_factors)
+        self._throttle = throttle
+        used = device
+        if engine.expands_weights:  # Its kernels leave the low-bit tensor cores idle.
+            used = replace(device, fp8_tflops=None, int8_tops=None, fp4_tflops=None)
+        self._pricer = Pricer(device, calibration, count_work=lambda op, _: operator_work(op, used))
+
+    def one(self, op: Op) -> Floats:
+        """Return the parts of one call of an operator, with a row for each of its shapes."""
+        kernel = self._pricer.kernel(op)
+        factors = self._overlap_factors(kernel)
+        priced = parts.as_parts(kernel, kernel.cost(factors=factors))
+        if self._throttle != UNTHROTTLED:
+            priced = parts.as_parts(kernel, kernel.cost(self._throttled_clock(priced), factors))
+        # No fitted factor may take it past the datasheet. The experts read are only a guess,
+        # so their bytes set no floor.
+        is_moe = isinstance(op, Moe)
+        floor_s = priced[..., parts.PEAK_COMPUTE] if is_moe else parts.at_peaks_s(priced)
+        self.raise_to(priced, floor_s)
+        return priced
+
+    def total(self, ops: CountedOps) -> Floats:
+        """Return the parts of all calls of these operators together."""
+        return sum((count * self.one(op) for op, count in ops), np.zeros(parts.WIDTH))
+
+    def raise_to(self, priced: Floats, floor_s: Floats) -> None:
+        """Stretch parts in place, so that with the engine's factors they take at least so long."""
+        time_s = priced[..., parts.TIMES] @ self._time_factors
+        stretch = np.maximum(floor_s / np.where(time_s > 0, time_s, np.inf), 1)
+        priced[..., parts.TIMES] *= stretch[..., None]
+
+    def _overlap_factors(self, kernel: Kernel) -> tuple[float, float]:
+        """Return what a kernel's compute and memory times will be multiplied by."""
+        if isinstance(kernel.op, Collective) or kernel.op.kind == "attention_decode":
+            return 1.0, 1.0  # All of its time is charged to one resource.
+        kind = parts.KINDS.index(parts.kind_of(kernel))
+        compute, memory, *_ = parts.by_kind(self._time_factors)[kind]
+        return compute, memory
+
+    def _throttled_clock(self, priced: Floats) -> Floats:
+        """Return a kernel's clock under the throttle, as a share of its clock at the rated power.
+
+        Its constants were measured at the rated power. Power above idle goes as the clock squared.
+        """
+        idle = self.power.idle
+        wanted = parts.uncapped_power(priced, self.power) - idle
+        rated, limited = (
+            np.sqrt(np.clip((limit - idle) / wanted, _SLOWEST_CLOCK**2, 1))
+            for limit in (1, self._throttle.power_limit)
+        )
+        return np.asarray(np.minimum(np.minimum(limited, self._throttle.clock) / rated, 1))
