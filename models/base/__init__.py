@@ -1,1 +1,6 @@
-"""What every other package uses: errors, units, option declarations and operators."""
+"""What every other package builds on.
+
+`errors` has the one exception that users see, `units` parses quantities as people type them, and
+`settings` declares options. `dtypes` and `ops` describe the number formats and the operators in
+which all work is counted. Inside roofcast, everything is in seconds, bytes, FLOPs and watts.
+"""

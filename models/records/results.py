@@ -1,4 +1,4 @@
-"""What all answers share: they turn into JSON, text, tables and plots, and say what made them."""
+"""The base classes of all results, which turn them into JSON, text, tables and plots."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, is_dataclass
@@ -14,16 +14,18 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 VERSION = "0.1.0"
-RESULT_FORMAT = 1
+RESULT_FORMAT = 1  # the version of the JSON documents
 
 
 class Displayable:
+    """A value that prints itself in a terminal or a notebook. `reports/` does the work."""
+
     def to_frame(self) -> "pandas.DataFrame":
-        """A row for each option, operator, service or point; or else one row."""
+        """Return a table with a row for each option, operator, service or point, or one row."""
         return _display().frame(self)
 
     def plot(self, kind: str | None = None, ax: "Axes | None" = None) -> "Axes":
-        """Draws on `ax`, or on a new figure. docs/notebooks.md lists each result's kinds."""
+        """Draw on `ax`, or on a new figure. docs/notebooks.md lists each result's kinds."""
         drawn: Axes = _display().plot(self, kind, ax)
         return drawn
 
@@ -36,18 +38,20 @@ class Displayable:
 
 @dataclass(frozen=True)
 class Result(Displayable):
+    """An answer of the public API. Its public fields are the keys of its JSON document."""
+
     def to_dict(self) -> dict[str, Any]:
-        """The document that `--json` prints."""
+        """Return the document that `--json` prints."""
         return {"format": RESULT_FORMAT, **_plain(self)}
 
 
 def _display() -> Any:
-    """The one call from an early folder into a later one. It is made only when a user asks."""
+    """Import `reports.display`, which is in a later layer, only when a result is shown."""
     return import_module("roofcast.reports.display")
 
 
 def _plain(value: Any) -> Any:
-    """As `dataclasses.asdict`, without private fields."""
+    """Convert as `dataclasses.asdict` does, but leave out private fields."""
     if is_dataclass(value):
         return {f.name: _plain(getattr(value, f.name)) for f in fields(value) if f.name[0] != "_"}
     if isinstance(value, dict):
@@ -56,7 +60,11 @@ def _plain(value: Any) -> Any:
 
 
 def flatten(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """A document's values under dotted names. Of a search, only the best option counts."""
+    """Yield each value of a result's document under its dotted name.
+
+    Of a search's options, only the best is included. A list's items go by their names, or else by
+    their indices. Text of several lines is left out, unless it is an error.
+    """
     if isinstance(value, dict):
         for key, item in value.items():
             if key == "options" and isinstance(item, list):
@@ -76,10 +84,10 @@ def flatten(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
 
 @dataclass(frozen=True)
 class Record:
-    """What it takes to get the same answer again. None where it played no part."""
+    """What it takes to get the same result again. A field that played no part is None."""
 
-    version: str
-    calibration: str
+    version: str  # roofcast's
+    calibration: str  # its name
     engine: str | None = None
     engine_version: str | None = None
     price_date: str | None = None
@@ -92,5 +100,6 @@ def make_record(
     price: Price | None = None,
     seed: int | None = None,
 ) -> Record:
+    """Build the record of a result from the inputs that it used."""
     name, version = (engine.name, engine.version) if engine else (None, None)
     return Record(VERSION, calibration.name, name, version, price.date if price else None, seed)
