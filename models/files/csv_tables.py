@@ -1,23 +1,30 @@
-"""CSV tables as people and spreadsheets save them."""
+"""CSV tables as people and spreadsheets save them, and the numbers in their cells.
+
+The `csv` module tells the separator and splits the cells. What is added here is that a table is
+known by the names of its columns, so that it may stand under a title and have them in any order.
+"""
 
 import csv
+import io
 import itertools
 import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from ..base.errors import InputError, nearest
-from . import StrPath, lines_of, read_text
+from .paths import StrPath
+from .reading import lines_of, read_text
 
-_TITLE_LINES = 30  # how far down a header is looked for
-_LARGEST = 1e20  # above any time since 1970 in nanoseconds
-_SEPARATORS = ",;\t|"
-_EMPTY = {"", "na", "n/a", "nan", "null", "none", "-"}
+_MOST_TITLE_LINES = 30  # how far down a header is looked for
+_LARGEST_NUMBER = 1e20  # above any time since 1970 in nanoseconds
+_SEPARATORS = "\t;|,"  # in order of preference, since a column's name may well hold a comma
+_EMPTY_CELLS = {"", "na", "n/a", "nan", "null", "none", "-"}
 _UNITS = ("s", "ms", "us", "w", "mhz", "gib", "tokens")
 _DECIMAL_COMMA = re.compile(r"(?:^|;) ?-?\d+,\d+ ?(?:;|$)", re.MULTILINE)
+# A number that may be in groups of thousands, such as 1,234 or 1.234.567,8. Group 1 is the mark.
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([,.])\d{3}(?:\1\d{3})*(?:(?!\1)[,.]\d+)?")
 
 
@@ -26,86 +33,104 @@ class NoHeaderError(InputError):
 
 
 def column_key(name: str) -> str:
-    """`Context Tokens`, `context_tokens` and `ContextTokens` are one column."""
+    """Reduce a name, so that `Context Tokens`, `context_tokens` and `ContextTokens` are equal."""
     return re.sub(r"[\W_]", "", name.lower())
 
 
 def column_words(name: str) -> str:
-    """The words of a column's name in lower case, such as `open ai calls` for `OpenAICalls`."""
+    """Split a name into words in lower case, such as `open ai calls` for `OpenAICalls`."""
     spaced = re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})", " ", name)
     return spaced.lower().strip()
 
 
+def separator_of(header: str) -> str:
+    """Return the character between the cells of a table's first line."""
+    sniffer = csv.Sniffer()
+    sniffer.preferred = list(_SEPARATORS)
+    try:
+        return sniffer.sniff(header, _SEPARATORS).delimiter
+    except csv.Error:  # the table has one column
+        return ","
+
+
+def parse_number(name: str, text: str, separator: str, has_thousands: bool = False) -> float:
+    """Read a cell of a table with this separator. `name` stands for the cell in a message.
+
+    A single mark before three digits, as in 1,234, groups thousands only if `has_thousands`. The
+    thousands mark is a point in a table with semicolons, and otherwise a comma.
+    """
+
+    def refusal(reason: str) -> InputError:
+        return InputError(f"{name} is {text[:40]!r}, {reason}")
+
+    plain = re.sub(r"[\s'$]", "", unicodedata.normalize("NFKC", text))
+    if grouped := _GROUPED.fullmatch(plain):
+        mark = grouped[1]
+        may_group = mark == ("." if separator == ";" else ",")
+        if sum(map(plain.count, ",.")) > 1 or (may_group and has_thousands):
+            plain = plain.replace(mark, "")
+        elif may_group and mark == ",":
+            raise refusal("whose comma may be a decimal or a thousands mark. Leave it out.")
+    try:
+        value = float(plain.replace(",", "."))
+    except ValueError:
+        value = math.nan
+    if not math.isfinite(value):
+        raise refusal("which is not a number. Mend that cell.")
+    if abs(value) > _LARGEST_NUMBER:
+        raise refusal(f"which is over {_LARGEST_NUMBER:g}. Check its unit.")
+    return value
+
+
 @dataclass(frozen=True, slots=True)
 class Row:
-    """Cells are looked up by column name. An empty or absent cell gives None."""
+    """One row, whose cells are read by column name. An empty or absent cell gives None."""
 
-    line: int
+    line: int  # in the file, counted from 1
     cells: Sequence[str]
     table: "Table"
 
+    @property
+    def location(self) -> str:
+        """The file and the line, for the start of a message."""
+        return f"{self.table.path}, line {self.line}"
+
     def text(self, column: str) -> str | None:
+        """Return a cell without the space around it."""
         index = self.table.index(column)
         if index is None or index >= len(self.cells):
             return None
         return self.cells[index].strip() or None
 
     def number(self, column: str, whole: bool = False) -> float | None:
+        """Return a cell as a number. It may repeat its column's unit, as `41.5 ms` in `ttft_ms`."""
         text = self.text(column)
-        if text is None or text.lower() in _EMPTY:
+        if text is None or text.lower() in _EMPTY_CELLS:
             return None
-        if not text[-1].isdigit():  # a cell may repeat its column's unit: 41.5 ms under ttft_ms
-            unit = column.rpartition("_")[2]
-            if unit in _UNITS and "_per_" not in column:
-                text = re.sub(rf"(?<=\d)\s*{unit}$", "", text, flags=re.IGNORECASE)
-        try:
-            if self.table.has_decimal_commas and _GROUPED.fullmatch(text) and "," not in text:
-                text = text.replace(".", "")
-            value = parse_number(text, self.table.separator, whole)
-        except ValueError as error:
-            raise InputError(f"{column} is {text[:40]!r}, {error}") from None
+        if text.isdecimal() and len(text) < 20:  # most cells of a large trace are of this kind
+            return float(text)
+        unit = column.rpartition("_")[2]
+        if unit in _UNITS and "_per_" not in column:
+            text = re.sub(rf"(?<=\d)\s*{unit}$", "", text, flags=re.IGNORECASE)
+        table = self.table
+        heading = table.heading(column)
+        value = parse_number(heading, text, table.separator, whole or table.has_decimal_commas)
+        if whole and not value.is_integer():
+            raise InputError(f"{heading} is {text!r}, which is not a whole number. Mend that cell.")
         return value
 
     def count(self, column: str) -> int | None:
+        """Return a cell as a whole number."""
         value = self.number(column, whole=True)
         return None if value is None else int(value)
 
 
-def parse_number(text: str, separator: str = ",", whole: bool = False) -> float:
-    """A cell's value. Raises ValueError with the end of a sentence about the cell."""
-    if not text.isdecimal():
-        text = _plain(re.sub(r"[\s'$]", "", unicodedata.normalize("NFKC", text)), separator, whole)
-    try:
-        value = float(text)
-    except ValueError:
-        value = math.nan
-    if not math.isfinite(value):
-        raise ValueError("which is not a number. Mend that cell.")
-    if abs(value) > _LARGEST:
-        raise ValueError(f"which is over {_LARGEST:g}. Check its unit.")
-    if whole and not value.is_integer():
-        raise ValueError("which is not a whole number. Mend that cell.")
-    return value
-
-
-def _plain(text: str, separator: str, whole: bool) -> str:
-    """Without thousands marks, and with a decimal point."""
-    grouped = _GROUPED.fullmatch(text)
-    if grouped:
-        mark = grouped[1]
-        if sum(map(text.count, ",.")) > 1:
-            return text.replace(mark, "").replace(",", ".")
-        # One mark before three digits: 1,234. Semicolons come with decimal commas.
-        decimal_mark = "," if separator == ";" else "."
-        if whole and mark != decimal_mark:
-            return text.replace(mark, "")
-        if not whole and mark == "," and separator != ";":
-            raise ValueError("whose comma may be a decimal or a thousands mark. Leave it out.")
-    return text.replace(",", ".")
-
-
 class Table:
-    """The rows under the first line that names one of the `expected` columns."""
+    """The rows under the line that names the most of the `expected` columns.
+
+    `text` is read in place of the file, if it is given. `lines_above` is then added to its line
+    numbers, so that messages point into the file.
+    """
 
     def __init__(
         self,
@@ -114,62 +139,77 @@ class Table:
         text: str | None = None,
         lines_above: int = 0,
     ) -> None:
-        """`text` stands in for the file's, of which it leaves out `lines_above`."""
-        self.path, self._lines_above = path, lines_above
+        self.path = path
         self._text = read_text(path) if text is None else text
-        self._header_line, self.separator, self.columns = self._find_header(expected)
-        keys = [column_key(name) for name in self.columns]
+        self._lines_above = lines_above
+        self._header_line, header = self._find_header(expected)
+        self.separator = separator_of(header)
+        self.columns = next(csv.reader([header], delimiter=self.separator, skipinitialspace=True))
+        keys = list(map(column_key, self.columns))
         if twice := next((key for key, n in Counter(keys).items() if key and n > 1), None):
             raise InputError(f"{path}: has two columns named {twice}. Remove one.")
-        self._by_key = {key: index for index, key in enumerate(keys)}
-        self._by_name: dict[str, int | None] = {}
+        self._index_by_key = {key: index for index, key in enumerate(keys)}
+        self._index_by_name: dict[str, int | None] = {}  # of each name that has been looked up
         self.has_decimal_commas = self.separator == ";" and bool(_DECIMAL_COMMA.search(self._text))
 
-    def _find_header(self, expected: Collection[str]) -> tuple[int, str, list[str]]:
+    def _find_header(self, expected: Collection[str]) -> tuple[int, str]:
+        """Return the header's line number and its text."""
         wanted = set(map(column_key, expected))
-        lines = self._text[:100_000].split("\n")[:_TITLE_LINES]
-        readings = [
-            (number, separator, next(csv.reader([line], delimiter=separator), []))
-            for number, line in enumerate(lines, 1)
-            for separator in _SEPARATORS
-        ]
-        best = max(readings, key=lambda r: len(wanted.intersection(map(column_key, r[2]))))
-        if wanted.isdisjoint(map(column_key, best[2])):
+
+        def matches(line: str) -> int:
+            return len(wanted.intersection(map(column_key, re.split(f"[{_SEPARATORS}]", line))))
+
+        lines = self._text[:100_000].split("\n")[:_MOST_TITLE_LINES]
+        header = max(lines, key=matches)
+        if not matches(header):
             names = ", ".join(itertools.islice(expected, 6))
             raise NoHeaderError(f"{self.path}: has no header row. Add one that names {names}.")
-        return best
-
-    def renamed(self, own_names: Mapping[str, str]) -> "Table":
-        """From now on it has only these columns, each under its key."""
-        for name in own_names.values():
-            if self.index(name) is None:
-                raise InputError(
-                    f"{self.path}: has no column {name[:60]!r}. "
-                    f"The nearest are {nearest(name, self.columns)}."
-                )
-        self._by_key = {
-            column_key(key): self._by_key[column_key(name)] for key, name in own_names.items()
-        }
-        self._by_name = {}
-        return self
+        return lines.index(header) + 1, header
 
     def index(self, column: str) -> int | None:
-        if column not in self._by_name:
-            self._by_name[column] = self._by_key.get(column_key(column))
-        return self._by_name[column]
+        """Return a column's place in a row, or None if the table lacks it."""
+        if column not in self._index_by_name:
+            self._index_by_name[column] = self._index_by_key.get(column_key(column))
+        return self._index_by_name[column]
+
+    def has(self, column: str) -> bool:
+        """Tell whether the table has this column, in any spelling."""
+        return self.index(column) is not None
+
+    def heading(self, column: str) -> str:
+        """Return a column's name as the file spells it."""
+        index = self.index(column)
+        return column if index is None else self.columns[index].strip()
 
     def asked_for(self) -> list[str]:
-        """The columns looked up so far, whether or not the table has them."""
-        return list(self._by_name)
+        """List the columns that have been looked up so far, whether or not the table has them."""
+        return list(self._index_by_name)
 
     def require(self, *columns: str) -> None:
-        if missing := [name for name in columns if self.index(name) is None]:
+        """Refuse a table that lacks any of these columns."""
+        if missing := [name for name in columns if not self.has(name)]:
             raise InputError(f"{self.path}: has no column {', '.join(missing)}. Add it.")
 
+    def select(self, headings: Mapping[str, str]) -> None:
+        """From now on, look up only these columns. Each key is a new name for its value's."""
+        for heading in headings.values():
+            if not self.has(heading):
+                raise InputError(
+                    f"{self.path}: has no column {heading[:60]!r}. "
+                    f"The nearest are {nearest(heading, self.columns)}."
+                )
+        self._index_by_key = {
+            column_key(name): self._index_by_key[column_key(heading)]
+            for name, heading in headings.items()
+        }
+        self._index_by_name = {}
+
     def __iter__(self) -> Iterator[Row]:
+        """Yield the rows, less empty ones, repeated headers and the end of a Markdown fence."""
         body = itertools.islice(lines_of(self._text), self._header_line, None)
         reader = csv.reader(body, delimiter=self.separator, skipinitialspace=True, strict=True)
-        width, above = len(self.columns), self._lines_above + self._header_line
+        width = len(self.columns)
+        above = self._lines_above + self._header_line
         try:
             for cells in reader:
                 if not any(map(str.strip, cells)) or cells in (self.columns, ["```"]):
@@ -180,3 +220,10 @@ class Table:
         except csv.Error as error:
             line = above + reader.line_num
             raise InputError(f"{self.path}, line {line}: {error}. Check its quotes.") from None
+
+
+def as_csv(rows: Iterable[Iterable[object]]) -> str:
+    """Write rows of cells as CSV text. None becomes an empty cell."""
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(rows)
+    return text.getvalue()

@@ -1,156 +1,134 @@
-"""A column of dates and times as seconds. The libraries parse; nothing is skipped or guessed."""
+"""Reads a column of dates and times as seconds.
+
+`datetime` does the parsing, and strictly: one format must fit every line. Parsers that work out
+each line on its own take 01/02 and 13/02 in different orders, and say nothing.
+"""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from datetime import UTC, datetime, timedelta
-from functools import cache
-from typing import Any
+from contextlib import suppress
+from datetime import UTC, datetime
+from functools import lru_cache, partial
+from itertools import product
 
 import numpy as np
 
 from ..base.errors import InputError
 from ..base.ops import Floats
 
+# The formats for `strptime`, with a space in place of any punctuation. A new spelling goes here.
+_DATES = (
+    *("%Y %m %d", "%d %m %Y", "%m %d %Y", "%d %m %y", "%m %d %y", "%y %m %d"),
+    *("%d %b %Y", "%d %b %y", "%b %d %Y", "%b %d %y", "%Y %b %d", "%d %B %Y", "%B %d %Y"),
+)
+_CLOCKS = (" %H:%M:%S", " %H:%M", " %I:%M:%S %p", " %I:%M %p")
+_OFFSETS = ("", "%z", " %z")
+_FORMATS = (
+    *map("".join, product(_DATES, _CLOCKS, _OFFSETS)),
+    *_DATES,
+    "%b %d %H:%M:%S %Y",  # C's ctime, and the date command
+    "%b %d %H:%M:%S %z %Y",
+)
+_WITHOUT_YEAR = "%b %d %H:%M:%S"  # syslog's format, which is read in a leap year and in another
+# What stands between the parts of a timestamp, or says nothing that the other parts do not.
+_PUNCTUATION = re.compile(
+    r"""(?: (?<=[\dZ])\[[\w/+-]+\]$                  # a zone's name after its offset, in Java,
+          | \([\w ]+\)$                              # in JavaScript
+          | (?<=[+-]\d{4})\ [A-Z]{3,5}$              # and in Go
+          | \b(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*  # the day of the week
+          | (?<=\d)(?:st|nd|rd|th)\b
+          | GMT | UTC
+          | \bat\b | (?<=\d)T(?=\d) | (?<=/\d{4}):   # between date and time; the last is Apache's
+          | (?<!:\d\d)(?<![\sTC])-                   # a hyphen, unless it is an offset's sign
+          | (?<=\d)(?=[AP]M)
+          | [\s/.,@_\[\]]
+    )+""",
+    re.VERBOSE | re.IGNORECASE,
+)
+_FRACTION = re.compile(r"(?<=:\d\d:\d\d)[.,](\d+)")  # of a second, which only some lines may have
+_ZONE_NAME = re.compile(r"(?<=\d:\d\d)(?: [AP]M)?( [A-Z]{3,5})\b(?![+-])")
+_ZONE_OFFSETS_S = range(-12 * 3600, 14 * 3600 + 1, 900)
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_LONGEST = 100  # characters
-_FIX = "Write dates like 2026-03-01 18:15:46.68"
-_SECONDS = re.compile(r"(?<![\d+-])(\d{1,2}:\d\d):([0-5]\d(?:[.,]\d+)?)(?![\d:])")
-_CLOCK = re.compile(r"\d:\d\d")
-# The punctuation of common logs, and what the parser expects in its place.
-_PUNCTUATION = (
-    (re.compile(r"^\[(.*)\]$"), r"\1"),
-    (re.compile(r"(?<=/\d{4}):| @ "), " "),  # Apache's and Kibana's mark before the time
-    (re.compile(r"(?:GMT|UTC)(?=[+-]\d)"), ""),  # the parser would reverse this offset's sign
-    (re.compile(r"([+-]\d{4}) (?:\([\w ]+\)|[A-Z]{3,5})$"), r"\1"),  # a zone's name after it
-    (re.compile(r"(?<=[\dZ])\[[\w/+-]+\]$"), ""),  # and the same as Java writes it
-    (re.compile(r"\s+"), " "),
-)
-_NUMERIC_DATE = re.compile(
-    r"(?<![\d:./-])(?<!\d )(\d\d?)[-/. ] ?(\d\d?)[-/. ] ?(\d{4}|\d\d)(?![\d:])"
-)
-# The parser would guess the order of a date that neither names its month nor starts with its year.
-_IN_CLEAR_ORDER = re.compile(
-    r"jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
-    r"|(?<![\d:])(19|20)\d\d([-/. ]+\d\d?[-/. ]+\d|\d{4})",
-    re.IGNORECASE,
-)
-_ORDERS = ("%d %m %Y", "%m %d %Y", "%d %m %y", "%m %d %y", "%y %m %d")
-# A part that a date leaves out is taken from each of these in turn, and must make no difference.
-_DEFAULTS = (datetime(2024, 1, 1), datetime(2025, 3, 3))
 _NEARLY_A_YEAR_S = 360 * 86400
 _LONGEST_GAP_S = 10 * 365 * 86400
-_ZONE_OFFSETS = {timedelta(minutes=minutes) for minutes in range(-12 * 60, 14 * 60 + 1, 15)}
+_FIX = "Write dates like 2026-03-01 18:15:46.68+01:00, the same way on every line."
 
 Reader = Callable[[str], float]
+"""Gives a timestamp's seconds since 1970, or raises ValueError."""
 
 
-def _since_epoch_s(moment: datetime) -> float:
+def read_timestamps(texts: Sequence[str], lines: Sequence[int]) -> Floats:
+    """Return seconds from the earliest timestamp. `lines` has their line numbers, for messages.
+
+    If several formats fit the whole column, they must give the same gaps.
+    """
+
+    def refusal(index: int | np.intp, cause: str) -> InputError:
+        return InputError(f"line {lines[int(index)]}: {texts[int(index)][:40]!r} {cause}")
+
+    readings: list[Floats] = []
+    most_read = 0
+    for reader in _readers(texts[0]):
+        times_s: list[float] = []
+        with suppress(ValueError, OverflowError):
+            times_s.extend(map(reader, texts))  # it keeps what it has read before a failure
+        most_read = max(most_read, len(times_s))
+        if len(times_s) == len(texts):
+            readings.append(np.round(np.array(times_s) - min(times_s), 6))
+            if reader is _read_iso:
+                break
+    if not readings:
+        unlike = ", or has another time zone or format than the lines above it" if most_read else ""
+        raise refusal(most_read, f"is not a time{unlike}. {_FIX}")
+    # 14/03/26 and 15/03/26 are a day apart, and not the same day of two years.
+    likely = [each for each in readings if _longest_gap_s(each) <= _NEARLY_A_YEAR_S]
+    if not likely and not re.search(r"\d{4}", texts[0]):
+        raise refusal(0, f"does not make its year clear. {_FIX}")
+    first, *others = likely or readings
+    for other in others:
+        if (other != first).any():
+            has_month_name = texts[0][0].isalpha()
+            doubt = "has no year" if has_month_name else "may have the day or the month first"
+            raise refusal(np.argmax(other != first), f"{doubt}. {_FIX}")
+    if _longest_gap_s(first) > _LONGEST_GAP_S:  # as where a missing time became 1970
+        stray = np.argmax(abs(first - np.median(first)))
+        raise refusal(stray, "is years from the others. Mend or remove that line.")
+    return first
+
+
+def _readers(first: str) -> Iterator[Reader]:
+    """Yield a reader for ISO 8601 and for each other format. `first` is the column's first cell."""
+    yield _read_iso
+    # A name such as PST fixes no offset, which is harmless as long as every line has the same.
+    zone = _ZONE_NAME.search(first)
+    read = partial(_read_in_format, zone[1] if zone else "")
+    yield from (partial(read, each, "") for each in _FORMATS)
+    yield from (partial(read, f"{_WITHOUT_YEAR} %Y", year) for year in (" 2024", " 2025"))
+
+
+def _read_iso(text: str) -> float:
+    return _since_1970_s(datetime.fromisoformat(text.removesuffix(" UTC")))
+
+
+def _read_in_format(zone_name: str, date_format: str, year: str, text: str) -> float:
+    fraction = _FRACTION.search(text)
+    whole = _FRACTION.sub("", text)
+    whole_s = _whole_seconds(whole.replace(zone_name, "") + year, date_format)
+    return whole_s + (float(f"0.{fraction[1]}") if fraction else 0)
+
+
+@lru_cache(maxsize=4096)
+def _whole_seconds(text: str, date_format: str) -> float:
+    """Parse a timestamp that has no fraction. In a busy log, many lines share one."""
+    return _since_1970_s(datetime.strptime(_PUNCTUATION.sub(" ", text).strip(), date_format))
+
+
+def _since_1970_s(moment: datetime) -> float:
     """A time with no zone counts as UTC."""
-    if (offset := moment.utcoffset()) and offset not in _ZONE_OFFSETS:
+    if (offset := moment.utcoffset()) and int(offset.total_seconds()) not in _ZONE_OFFSETS_S:
         raise ValueError(f"{moment} is in no zone, and may be a range such as 12:00-12:01")
     return (moment.replace(tzinfo=moment.tzinfo or UTC) - _EPOCH).total_seconds()
 
 
-def _read_iso(text: str) -> float:
-    return _since_epoch_s(datetime.fromisoformat(text.removesuffix(" UTC")))
-
-
-class _SpelledReader:
-    """Reads any other spelling, with one order for a date that is all numbers."""
-
-    def __init__(self, order: str, default: datetime) -> None:
-        self._order = order
-        self._default = default
-        self._zone_name: str | None = None
-        # The parser is slow, so it sees each minute once.
-        self._minute_s = cache(self._read_minute)
-
-    def __call__(self, text: str) -> float:
-        if len(text) > _LONGEST:
-            raise ValueError(text)
-        if not (clock := _SECONDS.search(text)):
-            return self._minute_s(text)
-        minute = f"{text[: clock.end(1)]}:00{text[clock.end() :]}"
-        return self._minute_s(minute) + float(clock[2].replace(",", "."))
-
-    def _read_minute(self, text: str) -> float:
-        from dateutil import parser
-
-        for pattern, replacement in _PUNCTUATION:
-            text = pattern.sub(replacement, text)
-        text = _NUMERIC_DATE.sub(self._as_iso_date, text)
-        if not _IN_CLEAR_ORDER.search(text):
-            raise ValueError(f"{text} has no date")
-        first, second = (
-            parser.parse(text, default=default, tzinfos=self._offset_s) for default in _DEFAULTS
-        )
-        has_year = first.year == second.year
-        if (first.month, first.day) != (second.month, second.day):
-            raise ValueError(f"{text} has no month or no day")
-        if not _CLOCK.search(text) and (not has_year or first.time() != datetime.min.time()):
-            raise ValueError(f"{text} is neither a whole date nor has a clock time")
-        return _since_epoch_s(first if self._default is _DEFAULTS[0] else second)
-
-    def _as_iso_date(self, found: re.Match[str]) -> str:
-        numbers = " ".join(found.groups())
-        return datetime.strptime(numbers, self._order).date().isoformat()
-
-    def _offset_s(self, name: str | None, offset_s: int | None) -> Any:
-        """A zone's abbreviation fixes no offset, which is harmless if every line has the same."""
-        zone_name = "" if offset_s is not None else name or ""
-        if self._zone_name not in (None, zone_name):
-            raise InputError("has another time zone than the lines above it")
-        self._zone_name = zone_name
-        return offset_s
-
-
-def read_timestamps(texts: Sequence[str], lines: Sequence[int]) -> Floats:
-    """Seconds from the earliest. If the column can be read in several ways, they must agree."""
-    readings: list[Floats] = []
-    furthest, cause = 0, "is not a time"
-    for reader in _readers(texts):
-        times_s: list[float] = []
-        try:
-            times_s.extend(map(reader, texts))
-        except (ValueError, ArithmeticError) as error:
-            if len(times_s) >= furthest:
-                furthest = len(times_s)
-                cause = str(error) if isinstance(error, InputError) else "is not a time"
-            continue
-        readings.append(np.round(np.array(times_s) - min(times_s), 6))
-        if reader is _read_iso:
-            break
-    if not readings:
-        raise InputError(
-            f"line {lines[furthest]}: {texts[furthest][:40]!r} {cause}. "
-            f"{_FIX}+01:00, the same way on every line."
-        )
-    # 14/03/26 and 15/03/26 are a day apart, and not the same day of two years.
-    likely = [each for each in readings if not (np.diff(np.sort(each)) > _NEARLY_A_YEAR_S).any()]
-    if not likely and not re.search(r"\d{4}", texts[0]):
-        raise InputError(f"line {lines[0]}: the year of {texts[0]!r} is not clear. {_FIX}.")
-    first, *others = likely or readings
-    for other in others:
-        if (differs := np.flatnonzero(other != first)).size:
-            text = texts[differs[0]]
-            doubt = "may have the day or the month first"
-            raise InputError(
-                f"line {lines[differs[0]]}: {text!r} "
-                f"{doubt if _NUMERIC_DATE.search(text) else 'has no year'}. {_FIX}."
-            )
-    if (np.diff(np.sort(first)) > _LONGEST_GAP_S).any():  # as where a missing time became 1970
-        stray = int(np.argmax(abs(first - np.median(first))))
-        raise InputError(
-            f"line {lines[stray]}: {texts[stray]!r} is years from the others. "
-            "Mend or remove that line."
-        )
-    return first
-
-
-def _readers(texts: Sequence[str]) -> Iterator[Reader]:
-    """ISO 8601 comes first, and then every other way in which the column could be meant."""
-    yield _read_iso
-    if any(map(_NUMERIC_DATE.search, texts)):
-        yield from (_SpelledReader(order, _DEFAULTS[0]) for order in _ORDERS)
-    else:
-        yield from (_SpelledReader(_ORDERS[0], default) for default in _DEFAULTS)
+def _longest_gap_s(times_s: Floats) -> float:
+    return float(np.diff(np.sort(times_s)).max(initial=0))

@@ -1,4 +1,9 @@
-"""A trace's column of times, as seconds: dates, counts since 1970, or offsets in some unit."""
+"""Reads a trace's column of times as seconds.
+
+The column may hold dates, Unix times, a spreadsheet's serial dates or offsets in some unit.
+docs/files.md has the rules by which they are told apart. A column that could be either of two is
+refused.
+"""
 
 import re
 from collections.abc import Sequence
@@ -22,14 +27,14 @@ _UNIT_WORDS = {
     "h": "h|hrs?|hours?",
     "days": "days?",
 }
-_AFTER_A_UNIT = ("since", "from", "after", "elapsed", "offset")
+_AFTER_A_UNIT = ("since", "from", "after", "elapsed", "offset")  # as in `ms_since_start`
 _WITHIN = re.compile(r" (of|in|into) (day|hour)$")  # `time_of_day` does not count days
-_EPOCH_RANGE_S = (1e9, 1e10)  # from the year 2001 on
+_EPOCH_RANGE_S = (1e9, 1e10)  # Unix times from the year 2001 on
 _SERIAL_RANGE_DAYS = (40_000, 55_000)  # a spreadsheet's dates from 2009 to 2050
 _LONGEST_EXPORT_DAYS = 400
 _LONGEST_OFFSET_S = 1e8  # three years
-_USUAL_RATES = (0.1, 5000)  # requests a second
-_FEWEST_TO_JUDGE = 20
+_USUAL_RATES_PER_S = (0.1, 5000)  # outside these, the unit of the times may well be wrong
+_FEWEST_TO_JUDGE = 20  # requests, below which neither their rate nor their ties say much
 _TICKS = {86400: "day", 3600: "hour", 60: "minute", 1: "second"}
 # 20260101120000, with or without its hours, minutes, seconds and their fraction.
 _COMPACT = re.compile(
@@ -41,15 +46,15 @@ _DATE_LIKE = re.compile(r"[:/]|\d-\d|[a-z]{3}|\dT\d|^\d\d?\.\d\d?\.\d\d(\d\d)?$"
 
 
 class Arrivals(NamedTuple):
-    """Seconds from the earliest. `is_clock` says that they were dates, which may be rounded."""
+    """The times of a trace's rows."""
 
-    times_s: Floats
-    is_clock: bool
-    notes: tuple[str, ...] = ()
+    times_s: Floats  # from the earliest
+    is_clock: bool  # whether they were read off a clock, which may have rounded them
+    notes: tuple[str, ...] = ()  # what was assumed, for the user
 
 
 def stated_unit(column: str) -> str | None:
-    """The unit in a column's name, as in `offset_ms`, `time (s)` or `millisSinceStart`."""
+    """Return the unit in a column's name, such as `offset_ms`, `time (s)` or `millisSinceStart`."""
     words = _WITHIN.sub("", column_words(column)).split() or [""]
     is_leading = len(words) > 1 and words[1] in _AFTER_A_UNIT
     word = words[0] if is_leading else words[-1]
@@ -60,24 +65,24 @@ class TimeColumn(NamedTuple):
     """What is known of a column of times before its values are seen."""
 
     name: str
-    stated_unit: str | None  # by its name, or by the user
-    documented_unit: str | None  # of the format that has a column of this name
+    stated_unit: str | None  # the key of `UNITS_S` that its name or the user gives
+    documented_unit: str | None  # the unit that the trace's format has for a column of this name
 
 
 def read_arrivals(
-    stamps: Sequence[str], lines: Sequence[int], separator: str, column: TimeColumn
+    cells: Sequence[str], lines: Sequence[int], separator: str, column: TimeColumn
 ) -> Arrivals:
-    """Read cells that are all dates or all numbers."""
-    if stamps and _DATE_LIKE.search(stamps[0][:100]):
-        return Arrivals(read_timestamps(stamps, lines), True)
-    if dates := _compact_dates(stamps, column.stated_unit):
+    """Read cells that are all dates or all numbers. `lines` has their line numbers."""
+    if cells and _DATE_LIKE.search(cells[0][:100]):
+        return Arrivals(read_timestamps(cells, lines), True)
+    if dates := _compact_dates(cells, column.stated_unit):
         return Arrivals(read_timestamps(dates, lines), True)
     unit = column.stated_unit or column.documented_unit
-    return read_numbers(_numbers(stamps, lines, separator, unit), lines, column)
+    return _in_seconds(_numbers(cells, lines, separator, unit), lines, column)
 
 
-def read_numbers(times: Floats, lines: Sequence[int], column: TimeColumn) -> Arrivals:
-    """Numbers whose unit is stated, shown by their size, or documented. Others are refused."""
+def _in_seconds(times: Floats, lines: Sequence[int], column: TimeColumn) -> Arrivals:
+    """Convert numbers whose unit is stated, shown by their size, or documented. Refuse others."""
     offsets = times - float(times.min(initial=np.inf))
     if not offsets.any():
         return Arrivals(offsets, False)
@@ -99,22 +104,22 @@ def read_numbers(times: Floats, lines: Sequence[int], column: TimeColumn) -> Arr
     unit = column.documented_unit or "s"
     times_s = offsets * UNITS_S[unit]
     is_usual = len(times) < _FEWEST_TO_JUDGE or (
-        _USUAL_RATES[0] <= len(times) / times_s.max() <= _USUAL_RATES[1]
+        _USUAL_RATES_PER_S[0] <= len(times) / times_s.max() <= _USUAL_RATES_PER_S[1]
     )
-    if is_usual and not (unit == "ms" and (times % 1).any()):  # Mooncake's own are whole
+    if is_usual and not (unit == "ms" and (times % 1).any()):  # Mooncake's own times are whole
         return Arrivals(times_s, False)
     note = (
         f"The trace's times state no unit and are read as {_UNIT_WORDS[unit].split('|')[-1]}, so "
-        f"its {len(times):,} requests span {times_s.max():,.6g} s. {_state_it(column, 'ms')}"
+        f"its {len(times):,} requests span {times_s.max():,.6g} s. {_how_to_state(column, 'ms')}"
     )
     return Arrivals(times_s, False, (note,))
 
 
 def _check_offsets(times: Floats, lines: Sequence[int], column: TimeColumn) -> None:
-    """Refuse numbers with no stated unit that could well be something other than it assumes."""
+    """Refuse numbers with no stated unit that could well be in another than the assumed one."""
 
-    def where(place: np.intp) -> str:
-        return f"line {lines[int(place)]}: the time '{times[place]:.16g}'"
+    def where(index: np.intp) -> str:
+        return f"line {lines[int(index)]}: the time '{times[index]:.16g}'"
 
     middle = np.median(times, keepdims=True)
     if _epoch_unit_s(middle):
@@ -122,55 +127,58 @@ def _check_offsets(times: Floats, lines: Sequence[int], column: TimeColumn) -> N
             f"{where(np.argmax(abs(times - middle)))} is far from the others, which count from "
             "1970. Mend or remove that line."
         )
-    largest, unit_s = np.argmax(abs(times)), UNITS_S[column.documented_unit or "s"]
+    largest = np.argmax(abs(times))
+    unit_s = UNITS_S[column.documented_unit or "s"]
     if unit_s == 1 and _in_serial_range(times) and np.ptp(times) < _LONGEST_EXPORT_DAYS:
-        raise InputError(
-            f"{where(largest)} may be seconds or a spreadsheet's date. {_state_it(column, 'days')}"
-        )
+        fix = _how_to_state(column, "days")
+        raise InputError(f"{where(largest)} may be seconds or a spreadsheet's date. {fix}")
     is_unitless = not column.documented_unit and not (times % 1).any()
     if is_unitless or abs(times[largest]) * unit_s > _LONGEST_OFFSET_S:
-        raise InputError(f"{where(largest)} has no unit. {_state_it(column, 'ms')}")
+        raise InputError(f"{where(largest)} has no unit. {_how_to_state(column, 'ms')}")
 
 
-def spread_ties(arrivals: Arrivals, lengths: Floats) -> Arrivals:
-    """Spread requests over the tick of a clock that is so coarse that most of them share one."""
+def spread_ties(arrivals: Arrivals, lengths: Floats) -> tuple[Floats, list[str]]:
+    """Spread requests over the tick of a clock that is so coarse that most of them share one.
+
+    Returns the new times, and a note on what was assumed, if anything was.
+    """
     times_s = arrivals.times_s
     distinct_s = np.unique(times_s)
     if len(times_s) < _FEWEST_TO_JUDGE or not 1 < len(distinct_s) <= len(times_s) / 2:
-        return arrivals
+        return times_s, []
     tick_s = next((tick for tick in _TICKS if not (distinct_s % tick).any()), None)
     if tick_s is None or (tick_s == 1 and not arrivals.is_clock):
-        return arrivals
+        return times_s, []
     if not arrivals.is_clock:
         note = (
             f"The trace's offsets are whole {_TICKS[tick_s]}s, and requests that share one are "
             "taken as a burst. If they were rounded, give them as dates, which are spread out."
         )
-        return arrivals._replace(notes=(*arrivals.notes, note))
+        return times_s, [note]
     shares = np.empty(len(times_s))
-    # Drawn in a fixed order, so that the order of the rows never matters.
+    # The shares are dealt in a fixed order, so that the order of the rows never matters.
     shares[np.lexsort((*lengths, times_s))] = np.random.default_rng(0).random(len(times_s))
     note = (
         f"The trace's times are rounded to whole {_TICKS[tick_s]}s, so requests that share one "
         f"are taken to arrive at random within that {_TICKS[tick_s]}."
     )
-    return Arrivals(times_s + tick_s * shares, True, (*arrivals.notes, note))
+    return times_s + tick_s * shares, [note]
 
 
-def _state_it(column: TimeColumn, other_unit: str) -> str:
+def _how_to_state(column: TimeColumn, other_unit: str) -> str:
     return (
         f"To give the unit, rename the column arrived_at_s or arrived_at_{other_unit}, or add the "
         f"like of --trace-columns arrived_at_{other_unit}={column.name}."
     )
 
 
-def _compact_dates(stamps: Sequence[str], unit: str | None) -> list[str]:
-    """In ISO 8601, if the column is of dates that are written as one run of digits."""
+def _compact_dates(cells: Sequence[str], unit: str | None) -> list[str]:
+    """Rewrite dates that are one run of digits in ISO 8601. Return none if any cell is not one."""
     dates = []
-    for stamp in stamps:
-        found = _COMPACT.fullmatch(stamp)
+    for cell in cells:
+        found = _COMPACT.fullmatch(cell)
         # Up to ten digits can also be a count of seconds, or of a stated part of one.
-        if not found or (unit and UNITS_S[unit] <= 1 and len(stamp) <= 10):
+        if not found or (unit and UNITS_S[unit] <= 1 and len(cell) <= 10):
             return []
         day, hour, minute, second, fraction, digits = found.groups("00")
         dates.append(f"{day}T{hour}{minute}{second}.{digits if found[6] else fraction}")
@@ -178,29 +186,29 @@ def _compact_dates(stamps: Sequence[str], unit: str | None) -> list[str]:
 
 
 def _numbers(
-    stamps: Sequence[str], lines: Sequence[int], separator: str, unit: str | None
+    cells: Sequence[str], lines: Sequence[int], separator: str, unit: str | None
 ) -> Floats:
-    # 3.000 counts thousands if all the column is written so, and is in ms or has 1.234.567.
+    # 3.000 means three thousand if the whole column is written so, and is in a small unit or also
+    # has the like of 1.234.567.
     mark = "." if separator == ";" else ","
-    is_whole = all(map(re.compile(rf"\d{{1,3}}([{mark}]\d{{3}})*").fullmatch, stamps)) and (
-        UNITS_S[unit or "s"] < 1 or any(stamp.count(mark) > 1 for stamp in stamps)
+    has_thousands = all(map(re.compile(rf"\d{{1,3}}([{mark}]\d{{3}})*").fullmatch, cells)) and (
+        UNITS_S[unit or "s"] < 1 or any(cell.count(mark) > 1 for cell in cells)
     )
-    times = np.empty(len(stamps))
-    for index, stamp in enumerate(stamps):
-        try:
-            times[index] = parse_number(stamp, separator, is_whole)
-        except ValueError as error:
-            raise InputError(f"line {lines[index]}: the time is {stamp[:40]!r}, {error}") from None
-    if _epoch_unit_s(times) and all(map(_ROUNDED.fullmatch, stamps)):
+    numbers = (
+        parse_number(f"line {line}: the time", cell, separator, has_thousands)
+        for line, cell in zip(lines, cells, strict=True)
+    )
+    times = np.fromiter(numbers, float)
+    if _epoch_unit_s(times) and all(map(_ROUNDED.fullmatch, cells)):
         raise InputError(
-            f"line {lines[0]}: the time {stamps[0]!r} has lost its last digits, as in a "
+            f"line {lines[0]}: the time {cells[0]!r} has lost its last digits, as in a "
             "spreadsheet. Export it again with all of them."
         )
     return times
 
 
 def _epoch_unit_s(times: Floats) -> float | None:
-    """A count since 1970 shows its unit by its size, from seconds to nanoseconds."""
+    """Return the unit of Unix times, from seconds to nanoseconds, or None if they are not such."""
     low, high = _EPOCH_RANGE_S
     units_s = (1, 1e-3, 1e-6, 1e-9) if times.size else ()
     return next((u for u in units_s if low <= times.min() * u and times.max() * u <= high), None)
@@ -211,7 +219,7 @@ def _in_serial_range(times: Floats) -> bool:
 
 
 def _are_serial_dates(times: Floats) -> bool:
-    """Whether they count days: seconds would not all be multiples of 1/86,400 unless round."""
+    """Tell whether numbers count days, by all being multiples of 1/86,400 but not round."""
     if not _in_serial_range(times) or np.allclose(times, np.round(times, 4), rtol=0, atol=1e-9):
         return False
     seconds = times * UNITS_S["days"]

@@ -1,126 +1,183 @@
-"""A user's own log of requests, whose columns they name: `arrived_at=created,input_tokens=...`."""
+"""Opens a log of requests, in CSV or JSON lines, as a table with standard column names.
 
-import csv
-import io
+The standard names are `arrived_at`, `input_tokens`, `output_tokens` and a few optional ones. The
+published traces' own names are known, and a user gives those of any other log with
+`--trace-columns arrived_at=created,input_tokens=...`.
+"""
+
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import NamedTuple
 
-from ..base.errors import InputError, flag, nearest
-from ..files import StrPath, lines_of
-from ..files.csv_tables import Table, column_key
-from .arrivals import UNITS_S
+from ..base.errors import InputError, error_context, flag, nearest
+from ..files.csv_tables import NoHeaderError, Table, as_csv, column_key
+from ..files.paths import StrPath
+from ..files.reading import lines_of
+from .arrivals import UNITS_S, TimeColumn, stated_unit
 from .usage import count_column, may_count_requests
 
-ENDED_AT = "ended_at"  # the key of the column that ends each interval of a usage export
-_LENGTHS = ("input_tokens", "output_tokens")
-_TIMES = ("arrived_at", *(f"arrived_at_{unit}" for unit in UNITS_S))
-_OPTIONAL = ("requests", "adapter", "priority", "measured_ttft_ms", "measured_e2e_s")
-_ROLES = (*_TIMES, *_LENGTHS, *_OPTIONAL)
+_PLAIN_TIMES = ("timestamp", "arrived_at")
+# The names of the three required columns in Azure's, Vidur's, roofcast's and Mooncake's traces.
+_KNOWN_HEADINGS = {
+    "arrived_at": (*_PLAIN_TIMES, *(f"{name}_{unit}" for name in _PLAIN_TIMES for unit in UNITS_S)),
+    "input_tokens": ("ContextTokens", "num_prefill_tokens", "input_tokens", "input_length"),
+    "output_tokens": ("GeneratedTokens", "num_decode_tokens", "output_tokens", "output_length"),
+}
+_OPTIONAL = ("adapter", "priority", "measured_ttft_ms", "measured_e2e_s")
+_MOONCAKE = ("timestamp", "input_length", "output_length")
+_TIME_KEYS = ("arrived_at", *(f"arrived_at_{unit}" for unit in UNITS_S))
+_TRACE_COLUMNS_KEYS = (*_TIME_KEYS, "input_tokens", "output_tokens", "requests", *_OPTIONAL)
+_NAME_THEM = "If yours have other names, add --trace-columns arrived_at=NAME,input_tokens=NAME,..."
+
+
+class RequestLog(NamedTuple):
+    """A log whose `table` has only the columns that are read, under their standard names."""
+
+    table: Table
+    headings: dict[str, str]  # the file's own name for each of those columns
+    time: TimeColumn
 
 
 def parse_trace_columns(key: str, given: object) -> str:
-    """As text, whether it was given so or as a table."""
+    """Check the option's value, which is text or a TOML table, and return it as text."""
     if isinstance(given, Mapping):
-        given = ",".join(f"{role}={name}" for role, name in given.items())
+        given = ",".join(f"{name}={heading}" for name, heading in given.items())
     pairs = _pairs(str(given))
-    if not pairs or not all(name for _, name in pairs) or len(dict(pairs)) < len(pairs):
+    if not all(heading for _, heading in pairs) or len(dict(pairs)) < len(pairs):
         raise InputError(
             f"{flag(key)} {str(given)[:60]!r} is not understood. Write it like "
             "arrived_at=created,input_tokens=prompt,output_tokens=completion."
         )
-    for role, _ in pairs:
-        if role not in _ROLES:
+    for name, _ in pairs:
+        if name not in _TRACE_COLUMNS_KEYS:
             raise InputError(
-                f"{flag(key)} names {role[:40]!r}, which is no column of a trace. "
-                f"The nearest are {nearest(role, _ROLES)}."
+                f"{flag(key)} names {name[:40]!r}, which is no column of a trace. "
+                f"The nearest are {nearest(name, _TRACE_COLUMNS_KEYS)}."
             )
     return ",".join(map("=".join, pairs))
 
 
 def _pairs(text: str) -> list[tuple[str, str]]:
-    """A name may hold a comma."""
+    """Split `a=x,b=y` into standard names and headings. A heading may hold a comma."""
     parts = (part.partition("=") for part in re.split(r",(?=\s*\w+\s*=)", text))
-    return [(role.strip().lower(), name.strip()) for role, _, name in parts]
+    return [(name.strip().lower(), heading.strip()) for name, _, heading in parts]
 
 
-def is_json_lines(text: str) -> bool:
+def open_request_log(path: StrPath, text: str, trace_columns: str | None) -> RequestLog:
+    """Find the columns in `text`, which is the content of the file `path`."""
+    if text[:4096].lstrip().startswith(("[{", "[\n")):
+        raise InputError(f"{path}: is a JSON array. Write one object a line, as `jq -c .[]` does.")
+    log = _named_log(path, text, trace_columns) if trace_columns else _known_log(path, text)
+    # A column that counts each row's requests is read even if the user did not name it.
+    with error_context(path):
+        if "requests" not in log.headings and (count := count_column(unread_columns(log))):
+            log.headings["requests"] = count
+    log.table.select(log.headings)
+    return log
+
+
+def unread_columns(log: RequestLog) -> list[str]:
+    """List the file's columns that have no standard name."""
+    read = set(map(column_key, log.headings.values()))
+    return [name for name in log.table.columns if column_key(name) not in read]
+
+
+def _known_log(path: StrPath, text: str) -> RequestLog:
+    """Open a log that has the column names of a published trace, or the standard ones."""
+    optional = (*_OPTIONAL, "hash_ids", "ended_at")
+    if _is_json_lines(text):
+        if '"parent_chat_id"' in text[:4096]:
+            raise InputError(
+                f"{path}: is a Bailian trace, whose times are seconds where Mooncake's are "
+                "milliseconds. Add --trace-columns arrived_at_s=timestamp,input_tokens="
+                "input_length,output_tokens=output_length, which reads all but its shared prefixes."
+            )
+        table = _json_table(path, text, (*_MOONCAKE, *optional), "input_length", _MOONCAKE)
+    else:
+        try:
+            table = Table(path, sum(_KNOWN_HEADINGS.values(), ()), text)
+        except NoHeaderError:
+            raise InputError(
+                f"{path}: has no header row with {', '.join(_KNOWN_HEADINGS)}. Add one. "
+                + _NAME_THEM
+            ) from None
+    headings = {name: name for name in filter(table.has, optional)}
+    for name, known in _KNOWN_HEADINGS.items():
+        if not (heading := next(filter(table.has, known), None)):
+            raise InputError(f"{path}: has no column {' or '.join(known[:4])}. {_NAME_THEM}")
+        headings[name] = heading
+    time = headings["arrived_at"]
+    is_mooncake = (time, headings["input_tokens"]) == _MOONCAKE[:2]
+    documented_unit = "ms" if is_mooncake else "s" if time == "arrived_at" else None
+    return RequestLog(table, headings, TimeColumn(time, stated_unit(time), documented_unit))
+
+
+def _named_log(path: StrPath, text: str, trace_columns: str) -> RequestLog:
+    """Open a log whose columns the user has named. A required one may keep its standard name."""
+    named = dict(_pairs(trace_columns))
+    time_key, *others = [key for key in _TIME_KEYS if key in named] or ["arrived_at"]
+    if others:
+        raise InputError(f"--trace-columns names both {time_key} and {others[0]}. Keep one.")
+    time = named.pop(time_key, time_key)
+    headings = {name: name for name in _KNOWN_HEADINGS} | named | {"arrived_at": time}
+    # A usage export may say when each row's interval ends, as `end_time` beside `start_time`.
+    end = time.replace("start", "end").replace("Start", "End").replace("START", "END")
+    wanted = (*headings.values(), end)
+    if _is_json_lines(text):
+        table = _json_table(path, text, wanted, headings["input_tokens"])
+    else:
+        table = Table(path, wanted, text)
+    if end != time and table.has(end):
+        headings["ended_at"] = end
+    unit = stated_unit(time_key) or stated_unit(time)
+    return RequestLog(table, headings, TimeColumn(time, unit, "s"))
+
+
+def _is_json_lines(text: str) -> bool:
     return bool(re.search(r"^\s*\{", text[:4096], re.MULTILINE))
 
 
-def own_names(columns: str) -> dict[str, str]:
-    """The log's name for each of roofcast's. A length that is not named has that name already."""
-    named = dict(_pairs(columns))
-    times = [role for role in _TIMES if role in named]
-    if len(times) > 1:
-        raise InputError(f"--trace-columns names both {' and '.join(times)}. Keep one.")
-    return {role: role for role in (*(times or _TIMES[:1]), *_LENGTHS)} | named
+def _json_table(
+    path: StrPath, text: str, wanted: Iterable[str], prompt: str, required: Collection[str] = ()
+) -> Table:
+    """Turn JSON lines into a table of the `wanted` fields, and of any that may count requests.
 
+    The latter are looked for down to the first line that has the field `prompt`, since a log may
+    start with other events. Every line must have the `required` fields.
+    """
+    fields = {column_key(name): name for name in wanted}
 
-def own_table(path: StrPath, text: str, columns: str) -> Table:
-    """Under roofcast's names. A column that counts requests is read even if it is not named."""
-    named = own_names(columns)
-    if is_json_lines(text):
-        table = Table(path, list(named.values()), _as_csv(path, text, named), lines_above=-1)
-    else:
-        table = Table(path, list(named.values()), text)
-    if (end := _end_column(named)) and table.index(end) is not None:
-        named[ENDED_AT] = end
-    return table.renamed(_with_count(path, named, table.columns))
-
-
-def _end_column(named: Mapping[str, str]) -> str | None:
-    """The name that pairs with the time's, as `end_time` does with `start_time`."""
-    start = next(named[role] for role in _TIMES if role in named)
-    end = start.replace("start", "end").replace("Start", "End").replace("START", "END")
-    return end if end != start else None
-
-
-def _with_count(path: StrPath, named: dict[str, str], columns: Iterable[str]) -> dict[str, str]:
-    taken = set(map(column_key, named.values()))
-    others = (name for name in columns if column_key(name) not in taken)
-    if "requests" not in named and (count := count_column(path, others)):
-        return named | {"requests": count}
-    return named
-
-
-def _numeric_fields(record: Any, depth: int = 3) -> Iterator[str]:
-    """The dotted names of a record's numbers, which some logs put in quotes."""
-    for name, value in record.items() if isinstance(record, dict) and depth else ():
-        if type(value) in (int, float) or (isinstance(value, str) and value.isdecimal()):
-            yield name
-        yield from (f"{name}.{inner}" for inner in _numeric_fields(value, depth - 1))
-
-
-def _field(record: Any, name: str) -> Any:
-    """`usage.prompt_tokens` looks inside `usage`."""
-    if not isinstance(record, dict):
-        return None
-    outer, _, inner = name.partition(".")
-    return record.get(name) if name in record or not inner else _field(record.get(outer), inner)
-
-
-def _as_csv(path: StrPath, text: str, named: dict[str, str]) -> str:
-    """Line for line, under a header: the named fields, and those that may count requests."""
-    writer = csv.writer(buffer := io.StringIO(), lineterminator="\n")
-    fields = {column_key(name): name for name in (*named.values(), _end_column(named)) if name}
-    has_seen_usage = False
-    for number, line in enumerate(lines_of(text), 1):
-        cells = []
-        if not (line.isspace() or line.startswith(("#", "//", "```"))):
+    def rows() -> Iterator[list[str]]:
+        has_seen_request = False
+        for number, line in enumerate(lines_of(text), 1):
+            if line.isspace() or line.startswith(("#", "//", "```")):
+                yield []  # so that the table's line numbers are the file's
+                continue
             try:
-                record = json.loads(line)
+                values = dict(_flattened(json.loads(line)))
+                if not values.keys() >= set(required):
+                    raise ValueError
             except (ValueError, RecursionError):
                 raise InputError(
-                    f"{path}, line {number}: is not JSON. Give one object a line."
+                    f"{path}, line {number}: is not a request. Give one JSON object a line"
+                    + (f", with {', '.join(required)}. {_NAME_THEM}" if required else ".")
                 ) from None
-            if not has_seen_usage:  # the first lines may be of other events
-                for name in filter(may_count_requests, _numeric_fields(record)):
-                    fields.setdefault(column_key(name), name)
-                has_seen_usage = _field(record, named["input_tokens"]) is not None
-            values = (_field(record, name) for name in fields.values())
-            cells = ["" if value is None else " ".join(str(value).split()) for value in values]
-        writer.writerow(cells)
-    csv.writer(header := io.StringIO(), lineterminator="\n").writerow(fields.values())
-    return header.getvalue() + buffer.getvalue()
+            if not has_seen_request:
+                for name in filter(may_count_requests, values):
+                    if re.fullmatch(r"[\d.]+", str(values[name])):
+                        fields.setdefault(column_key(name), name)
+                has_seen_request = prompt in values
+            yield [" ".join(str(values.get(name, "")).split()) for name in fields.values()]
+
+    body = as_csv(rows())
+    return Table(path, fields.values(), as_csv([fields.values()]) + body, lines_above=-1)
+
+
+def _flattened(record: object, prefix: str = "") -> Iterator[tuple[str, object]]:
+    """Yield each value that is not null under its dotted name, such as `usage.prompt_tokens`."""
+    for name, value in record.items() if isinstance(record, dict) else ():
+        if isinstance(value, dict):
+            yield from _flattened(value, f"{prefix}{name}.")
+        elif value is not None:
+            yield prefix + name, value

@@ -12,11 +12,11 @@ import torch
 from ...models.base.errors import InputError
 from ...models.base.progress import Progress
 from ...models.files import write_text
+from ...models.files.csv_tables import as_csv
 from ...models.hardware.devices import FORMAT, find_device
 from ...models.records.measurements import read_cases
 from ...models.records.results import Result
-from ..logs.benchmark_logs import Cells
-from ..logs.importers import as_csv
+from ..logs.imported import Cells
 from . import transfers
 from .backend import Backend
 from .microbenchmarks import ColdWeights, cases, prepared
@@ -115,7 +115,7 @@ def profile_machine(out: Path, device: str | None, budget_s: float, progress: Pr
                 warnings.append(f"Row {name}, {case['op']}, did not run: {str(error)[:100]}")
                 continue
             rows[name] = {"id": name, **common, **case, "measured_time_us": f"{time_s * 1e6:.5g}"}
-            write_text(out, as_csv(rows.values(), _COLUMNS))
+            write_text(out, as_csv([_COLUMNS, *(map(row.get, _COLUMNS) for row in rows.values())]))
     if backend.kind == "cpu" and device is None:
         warnings.append("torch finds no GPU or no driver, so this is the CPU's profile.")
     return Profile(

@@ -10,7 +10,7 @@ import torch
 from torch.cuda import nccl
 from torch.nn import functional
 
-from ..logs.benchmark_logs import Cells
+from ..logs.imported import Cells
 from .backend import Backend
 
 _TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

@@ -1,24 +1,16 @@
-"""Results of nccl-tests, `vllm bench serve` and `llama-bench`, as rows of measurement tables."""
+"""Reads the results of nccl-tests, `vllm bench serve` and `llama-bench` as measurement rows."""
 
 import json
 import math
 import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from ...models.base.dtypes import DTYPES
 from ...models.files import StrPath, read_text
+from .imported import Cells, Imported, checked
 
-Cells = dict[str, Any]
-
-
-class Imported(NamedTuple):
-    table: str  # kernels or serving
-    rows: list[Cells]  # None for a condition that the file leaves out
-    notes: list[str]
-
-
-_NCCL_NAMES = {"alltoall": "all_to_all"}
+# The labels of `vllm bench serve` on the console, and the keys of the same figures in its JSON.
 _VLLM_LABELS = {
     "Successful requests": "completed",
     "Failed requests": "failed",
@@ -34,156 +26,165 @@ _VLLM_LABELS = {
         for figure in ("TTFT", "TPOT", "E2EL")
     },
 }
+# The same for the columns of `llama-bench`, which leaves out those that have their defaults.
 _LLAMA_COLUMNS = {"fa": "flash_attn", "ngl": "n_gpu_layers", "model": "model_type"}
 _LLAMA_DEFAULTS: Cells = {"n_ubatch": 512, "type_k": "f16"}
 
 
 def read_nccl(path: StrPath) -> Imported:
-    """Out-of-place times. A file may hold several runs, each under its own list of ranks."""
-    rows, notes = [], []
-    for run in re.split(
-        r"^(?=# nccl-tests version)|^(?<=#\n)(?=# nThread)", read_text(path), flags=re.MULTILINE
-    ):
-        ranks = re.findall(
-            r"^#\s+Rank\s+\d+ .* on +(\S+) device .*?\] (.+?)\s*$", run, re.MULTILINE
-        )
-        header = re.search(r"^#\s+(size\s+count\s.*)", run, re.MULTILINE)
-        if not header:
+    """Read the out-of-place times of nccl-tests. A file may hold several runs."""
+    rows = []
+    notes = []
+    for run in re.split(r"(?m)^(?=# nccl-tests version)|^(?<=#\n)(?=# nThread)", read_text(path)):
+        ranks = re.findall(r"(?m)^#\s+Rank\s+\d+ .* on +(\S+) device .*?\] (.+?)\s*$", run)
+        if not (lines := _nccl_lines(run)):
             continue
-        names = header[1].split()
-        lines = [
-            cells
-            for line in run.split("\n")
-            if len(cells := line.split()) == len(names) and cells[0].isdecimal()
-        ]
-        timed = [
-            dict(zip(names[::-1], cells[::-1], strict=True)) for cells in lines if int(cells[0])
-        ]
         if len({host for host, _ in ranks}) > 1:
             notes.append("A run across nodes is left out: the table holds collectives in one node.")
-        elif timed:
-            named = re.search(r"starting: (\w+)_perf", run)
-            op = (
-                _NCCL_NAMES.get(named[1], named[1]) if named else _collective(timed[-1], len(ranks))
-            )
-            gpu = ranks[0][1] if ranks else None
-            common = {
-                "gpu": gpu,
+            continue
+        named = re.search(r"starting: (\w+)_perf", run)
+        op = (
+            named[1].replace("alltoall", "all_to_all")
+            if named
+            else _reduction(lines[-1], len(ranks))
+        )
+        rows += [
+            {
+                "gpu": ranks[0][1] if ranks else None,
                 "library": "nccl",
                 "op": op,
                 "dtype": "fp16",
                 "gpus": len(ranks) or None,
+                "bytes": int(line["size"]),
+                "measured_time_us": float(line["time"]),
             }
-            rows += [
-                common | {"bytes": int(c["size"]), "measured_time_us": float(c["time"])}
-                for c in timed
-            ]
-    return Imported("kernels", rows, notes)
+            for line in lines
+        ]
+    return checked("kernels", rows, notes)
 
 
-def _collective(cells: dict[str, str], gpus: int) -> str | None:
-    """Old releases do not name it, but the two reductions differ in their bus bandwidth."""
+def _nccl_lines(run: str) -> list[dict[str, str]]:
+    """Return the cells of each line that times a message of one byte or more."""
+    header = re.search(r"(?m)^#\s+(size\s+count\s.*)", run)
+    names = header[1].split() if header else []
+    # The names repeat for the in-place times. In reverse, the out-of-place ones win.
+    return [
+        dict(zip(names[::-1], cells[::-1], strict=True))
+        for cells in map(str.split, run.split("\n"))
+        if cells and len(cells) == len(names) and cells[0].isdecimal() and int(cells[0])
+    ]
+
+
+def _reduction(cells: dict[str, str], gpus: int) -> str | None:
+    """Name the collective of an old release, which does not print its name.
+
+    On n GPUs, nccl-tests' bus bandwidth is the algorithm's times (n - 1) / n for a reduce-scatter,
+    and twice that for an all-reduce. The collectives that reduce nothing cannot be told apart.
+    """
     if cells.get("redop", "none") == "none" or gpus < 2 or not float(cells["algbw"]):
         return None
     passes = float(cells["busbw"]) / float(cells["algbw"]) * gpus / (gpus - 1)
     return {1.0: "reduce_scatter", 2.0: "all_reduce"}.get(round(passes, 1))
 
 
-def _documents(text: str) -> Iterator[Any]:
-    """One after another, as tools append them; those of a list one by one."""
-    decoder, place = json.JSONDecoder(), 0
-    starts = re.compile(r"^\s*(?=\{|\[\s*\{)|(?<=[}\]])\s*(?=[{\[])", re.MULTILINE)
-    while start := starts.search(text, place):
-        document, place = decoder.raw_decode(text, start.end())
+def _json_results(text: str) -> Iterator[Any]:
+    """Yield the JSON objects that a tool has appended to a file, alone or in lists."""
+    starts = re.compile(r"(?m)^\s*(?=\{|\[\s*\{)|(?<=[}\]])\s*(?=[{\[])")
+    end = 0
+    while start := starts.search(text, end):
+        document, end = json.JSONDecoder().raw_decode(text, start.end())
         yield from document if isinstance(document, list) else [document]
 
 
+def read_vllm_bench(path: StrPath) -> Imported:
+    """Read the runs of `vllm bench serve`, or of SGLang's copy of it, from JSON or the console."""
+    text = read_text(path)
+    read_results = _console_results if "= Serving Benchmark Result =" in text else _json_results
+    notes: list[str] = []
+    rows = [row for result in read_results(text) if (row := _vllm_row(result, notes))]
+    return checked("serving", rows, notes)
+
+
 def _console_results(text: str) -> Iterator[Cells]:
-    for run in re.findall(
-        r"(?s).*?= Serving Benchmark Result =.*?(?:^={40,}|\Z)", text, re.MULTILINE
-    ):
-        result: Cells = dict(
-            re.findall(r"\b(model|random_range_ratio|dataset_name)='?([^,')]*)", run)
-        )
+    """Yield each run that `vllm bench serve` printed, under the keys of its JSON."""
+    for run in re.findall(r"(?ms).*?= Serving Benchmark Result =.*?(?:^={40,}|\Z)", text):
+        result = dict(re.findall(r"\b(model|random_range_ratio|dataset_name)='?([^,')]*)", run))
         for label, key in _VLLM_LABELS.items():
             if found := re.findall(rf"{re.escape(label)}:\s+([\d.]+|inf)", run):
                 result[key] = found[-1]
         yield result | {"model_id": result.get("model")}
 
 
-def read_vllm_bench(path: StrPath) -> Imported:
-    text, rows, notes = read_text(path), [], []
-    for result in (
-        _console_results(text) if "= Serving Benchmark Result =" in text else _documents(text)
-    ):
+def _vllm_row(result: Cells, notes: list[str]) -> Cells | None:
+    """Make a serving row of one run, and add to `notes` what that leaves out."""
 
-        def number(key: str, scale: float = 1, result: Cells = result) -> float | None:
-            value = float(result.get(key) or 0) * scale
-            return value if 0 < value < math.inf else None
+    def number(key: str, scale: float = 1) -> float | None:
+        value = float(result.get(key) or 0) * scale
+        return value if 0 < value < math.inf else None
 
-        completed, rate, clients = map(number, ("completed", "request_rate", "max_concurrency"))
-        if not completed or number("failed"):
-            notes.append("A run in which requests failed is left out.")
-            continue
-        if rate and number("burstiness") not in (None, 1):
-            notes.append("A bursty rate is taken as plain Poisson arrivals.")
-        # Tokenising shifts random prompts' lengths a little, but answers stay equal.
-        outputs = number("total_output_tokens", 1 / completed)
-        is_random = result.get("dataset_name") == "random" or not round(outputs or 0, 6) % 1
-        rows.append(
-            {
-                "model": result.get("model_id"),
-                "gpu": None,
-                "engine": "sglang" if "sglang" in str(result.get("backend")) else "vllm",
-                "load": "concurrency" if clients else "rate" if rate else "offline",
-                "request_rate_per_s": rate,
-                "concurrency": clients,
-                "requests": completed,
-                "input_tokens": number("total_input_tokens", 1 / completed),
-                "output_tokens": outputs and round(outputs, 6),
-                "length_spread": (number("random_range_ratio") or 0) if is_random else None,
-                "measured_ttft_ms": number("mean_ttft_ms"),
-                "measured_tpot_ms": number("mean_tpot_ms"),
-                "measured_e2e_s": number("mean_e2el_ms", 1e-3),
-                "measured_output_tokens_per_s": number("output_throughput"),
-                "measured_ttft_p99_ms": number("p99_ttft_ms"),
-                "measured_tpot_p99_ms": number("p99_tpot_ms"),
-            }
-        )
-    return Imported("serving", rows, notes)
+    completed, rate, clients = map(number, ("completed", "request_rate", "max_concurrency"))
+    if not completed or number("failed"):
+        notes.append("A run in which requests failed is left out.")
+        return None
+    if rate and number("burstiness") not in (None, 1):
+        notes.append("A bursty rate is taken as plain Poisson arrivals.")
+    output_tokens = round(number("total_output_tokens", 1 / completed) or 0, 6)
+    # Tokenising shifts the lengths of random prompts a little, but their answers stay equal.
+    is_random = result.get("dataset_name") == "random" or not output_tokens % 1
+    return {
+        "model": result.get("model_id"),
+        "gpu": None,
+        "engine": "sglang" if "sglang" in str(result.get("backend")) else "vllm",
+        "load": "concurrency" if clients else "rate" if rate else "offline",
+        "request_rate_per_s": rate,
+        "concurrency": clients,
+        "requests": completed,
+        "input_tokens": number("total_input_tokens", 1 / completed),
+        "output_tokens": output_tokens or None,
+        "length_spread": (number("random_range_ratio") or 0) if is_random else None,
+        "measured_ttft_ms": number("mean_ttft_ms"),
+        "measured_tpot_ms": number("mean_tpot_ms"),
+        "measured_e2e_s": number("mean_e2el_ms", 1e-3),
+        "measured_output_tokens_per_s": number("output_throughput"),
+        "measured_ttft_p99_ms": number("p99_ttft_ms"),
+        "measured_tpot_p99_ms": number("p99_tpot_ms"),
+    }
 
 
 def _markdown_results(text: str) -> Iterator[Cells]:
-    """In the keys of the JSON output."""
-    build = re.search(r"^build: \w+ \((\d+)\)", text, re.MULTILINE)
-    gpus = dict(re.findall(r"^\s*Device (\d+): ([^,]+)", text, re.MULTILINE))
+    """Yield each line of llama-bench's Markdown table, under the keys of its JSON."""
+    build = re.search(r"(?m)^build: \w+ \((\d+)\)", text)
+    gpus = dict(re.findall(r"(?m)^\s*Device (\d+): ([^,]+)", text))
     common = {"build_number": build and build[1], "gpu_info": ", ".join(gpus.values())}
     names: list[str] = []
-    for line in re.findall(r"^\|(.*)\|\s*$", text, re.MULTILINE):
+    for line in re.findall(r"(?m)^\|(.*)\|\s*$", text):
         cells = [cell.strip() for cell in line.split("|")]
         if "t/s" in cells:
             names = [_LLAMA_COLUMNS.get(cell, cell) for cell in cells]
         elif len(cells) == len(names) and not cells[0].startswith("-"):
             result: Cells = common | dict(zip(names, cells, strict=True))
             sizes = dict(re.findall(r"(pp|tg|d) ?(\d+)", result["test"]))
-            counts = {
+            yield result | {
                 "n_prompt": sizes.get("pp"),
                 "n_gen": sizes.get("tg"),
                 "n_depth": sizes.get("d"),
+                "avg_ts": result["t/s"].split()[0],
             }
-            yield result | counts | {"avg_ts": result["t/s"].split()[0]}
 
 
 def _gguf_dtype(text: str) -> str | None:
-    """`llama 8B Q4_K - Medium` is q4_k_m."""
+    """Return the type that ends llama.cpp's description, as q4_k_m for `llama 8B Q4_K - Medium`."""
     found = re.search(r"(B?F\d\d|Q\d_\w)(?: - (\w))?\w*$", text, re.IGNORECASE)
     name = "_".join(filter(None, found.groups())).lower() if found else ""
     return next((dtype for dtype in (name, name.replace("f", "fp")) if dtype in DTYPES), None)
 
 
 def read_llama_bench(path: StrPath) -> Imported:
-    text, rows, notes = read_text(path), [], []
-    for given in _documents(text) if '"avg_ts"' in text else _markdown_results(text):
+    """Read each test of `llama-bench`, from JSON or Markdown, as a static batch of one request."""
+    text = read_text(path)
+    rows = []
+    notes = []
+    for given in _json_results(text) if '"avg_ts"' in text else _markdown_results(text):
         result = _LLAMA_DEFAULTS | given
         prompt, generated, depth = (
             int(result.get(k) or 0) for k in ("n_prompt", "n_gen", "n_depth")
@@ -191,7 +192,8 @@ def read_llama_bench(path: StrPath) -> Imported:
         if prompt and depth:
             notes.append("A prompt on top of a cached context is left out: no column describes it.")
             continue
-        gpus, token_s = str(result.get("gpu_info") or "").split(", "), 1 / float(result["avg_ts"])
+        gpus = str(result.get("gpu_info") or "").split(", ")
+        token_s = 1 / float(result["avg_ts"])
         if prompt and generated:
             measured = {"measured_e2e_s": (prompt + generated) * token_s}
         elif prompt:
@@ -216,4 +218,4 @@ def read_llama_bench(path: StrPath) -> Imported:
             "output_tokens": generated or 1,
         }
         rows.append(conditions | measured)
-    return Imported("serving", rows, notes)
+    return checked("serving", rows, notes)

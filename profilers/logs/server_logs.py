@@ -1,4 +1,4 @@
-"""What a running server leaves: vLLM's start-up log, and a log of single requests."""
+"""Reads what a running server leaves: vLLM's start-up log, and a log of single requests."""
 
 import re
 
@@ -7,14 +7,12 @@ import numpy as np
 from ...models.base.errors import InputError, check_positive, error_context
 from ...models.base.ops import Floats
 from ...models.files import StrPath, read_text
-from ...models.files.csv_tables import Table
-from ...models.traffic.request_logs import own_table
+from ...models.traffic.request_logs import open_request_log
 from ...models.traffic.traces import read_trace
-from .benchmark_logs import Imported
-from .formats import VLLM_STARTUP
+from .imported import Imported, checked
 
-_V0_BLOCK_TOKENS = 16
-# Each figure's line, and the factor to its unit. The later line in the log has the final value.
+_V0_BLOCK_TOKENS = 16  # vLLM's V0 engine logs its KV cache in blocks of this size
+# Each figure, the line that gives it, and the factor from the logged unit to the figure's.
 _STARTUP_LINES = (
     ("weights_gib", r"(?:Model loading|Loading model weights) took ([\d.]+) ?Gi?B", 1),
     ("kv_pool_gib", r"Available KV cache memory: ([\d.]+) GiB", 1),
@@ -26,48 +24,47 @@ _STARTUP_LINES = (
 
 
 def read_startup(path: StrPath) -> Imported:
-    """Of several starts, the last."""
+    """Read the sizes of the weights and the KV cache. Of a figure that repeats, the last counts."""
     text = read_text(path)
     figures = sorted(
         (found.start(), name, float(found[1].replace(",", "")) * factor)
         for name, line, factor in _STARTUP_LINES
         for found in re.finditer(line, text)
     )
-    row = {name: value for _, name, value in figures}
-    return Imported(VLLM_STARTUP, [row], [])
+    return checked("vllm-startup", [{name: value for _, name, value in figures}], [])
 
 
-def read_latencies_s(path: StrPath, own_columns: str | None = None) -> dict[str, Floats]:
-    """Each request's, by name. NaN where it has none."""
-    columns, rows = ("measured_ttft_ms", "measured_e2e_s", "output_tokens"), []
-    table = own_table(path, read_text(path), own_columns) if own_columns else Table(path, columns)
+def read_latencies_s(path: StrPath, trace_columns: str | None = None) -> dict[str, Floats]:
+    """Read each request's `ttft`, `tpot` and `e2e` in seconds, with NaN where it has none."""
+    columns = ("measured_ttft_ms", "measured_e2e_s", "output_tokens")
+    table = open_request_log(path, read_text(path), trace_columns).table
     table.require(*columns)
+    rows = []
     for row in table:
-        with error_context(f"{path}, line {row.line}"):
-            rows.append([row.number(column) for column in columns])
-            check_positive("measured_ttft_ms", rows[-1][0])
-            if (rows[-1][1] or np.inf) * 1e3 < 0.99 * (rows[-1][0] or 0):
+        with error_context(row.location):
+            first_ms, whole_s, tokens = map(row.number, columns)
+            check_positive("measured_ttft_ms", first_ms)
+            if first_ms and whole_s and whole_s * 1e3 < 0.99 * first_ms:
                 raise InputError("it ends before its first token. Check the times' units.")
-    ttft_ms, e2e_s, outputs = np.array(rows, float).reshape(-1, 3).T
+        rows.append((first_ms, whole_s, tokens))
+    ttft_ms, e2e_s, output_tokens = np.array(rows, float).reshape(-1, 3).T
     if np.isnan(ttft_ms + e2e_s).all():
         raise InputError(f"{path}: no request has both of its times. Fill them in.")
-    gaps = np.where(outputs > 1, outputs - 1, np.nan)
-    return {
-        "ttft": ttft_ms / 1e3,
-        "tpot": np.maximum(e2e_s - ttft_ms / 1e3, 0) / gaps,
-        "e2e": e2e_s,
-    }
+    ttft_s = ttft_ms / 1e3
+    decode_steps = np.where(output_tokens > 1, output_tokens - 1, np.nan)
+    return {"ttft": ttft_s, "tpot": np.maximum(e2e_s - ttft_s, 0) / decode_steps, "e2e": e2e_s}
 
 
 def read_request_log(path: StrPath) -> Imported:
-    """As one run at its mean rate and lengths."""
-    trace, latencies_s = read_trace(path), read_latencies_s(path)
-    means = {
-        name: float(np.nanmean(each))
-        for name, each in latencies_s.items()
-        if not np.isnan(each).all()
+    """Read a log of requests as one serving run, at its mean rate and lengths."""
+    trace = read_trace(path)
+    means_s = {
+        name: float(np.nanmean(each_s))
+        for name, each_s in read_latencies_s(path).items()
+        if not np.isnan(each_s).all()
     }
-    span_s, requests = float(trace.arrival_s[-1]), len(trace.arrival_s)
+    span_s = float(trace.arrival_s[-1])
+    requests = len(trace.arrival_s)
     row = {
         "model": None,
         "gpu": None,
@@ -76,8 +73,8 @@ def read_request_log(path: StrPath) -> Imported:
         "requests": requests,
         "input_tokens": float(trace.input_tokens.mean()),
         "output_tokens": float(trace.output_tokens.mean()),
-        "measured_ttft_ms": means["ttft"] * 1e3,
-        "measured_tpot_ms": means["tpot"] * 1e3 if "tpot" in means else None,
-        "measured_e2e_s": means["e2e"],
+        "measured_ttft_ms": means_s["ttft"] * 1e3,
+        "measured_tpot_ms": means_s["tpot"] * 1e3 if "tpot" in means_s else None,
+        "measured_e2e_s": means_s["e2e"],
     }
-    return Imported("serving", [row], [])
+    return checked("serving", [row], [])

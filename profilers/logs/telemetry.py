@@ -1,22 +1,23 @@
-"""Logs of `nvidia-smi` and `dcgmi dmon`: what each GPU's sensors read over time."""
+"""Reads logs of `nvidia-smi` and `dcgmi dmon`: what each GPU's sensors showed over time."""
 
 import csv
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import datetime
 
 import numpy as np
 
 from ...models.base.errors import InputError, error_context
 from ...models.base.ops import Floats
 from ...models.files import StrPath, read_text
+from ...models.files.csv_tables import separator_of
 from ...models.files.timestamps import read_timestamps
-from .formats import SMI_QUERY
 
-TIME, POWER, ENERGY = "time_s", "power_w", "energy_mj"
-# The names that the three tools give to one reading.
-_FIELDS = {
+TIME = "time_s"
+POWER = "power_w"
+ENERGY = "energy_mj"  # a counter, in millijoules
+# Each reading, with the names that the three tools give to it.
+_TOOL_NAMES = {
     POWER: ("power.draw", "power.draw.average", "power.draw.instant", "pwr", "power"),
     ENERGY: ("totec",),
     "utilisation_percent": ("utilization.gpu", "sm", "gputl"),
@@ -25,16 +26,20 @@ _FIELDS = {
     "clock_mhz": ("clocks.sm", "clocks.current.sm", "pclk", "smclk"),
     "temperature_c": ("temperature.gpu", "gtemp", "tmptr"),
 }
-_USUAL_NAMES = {name: field for field, names in _FIELDS.items() for name in names}
-_IDENTIFIERS = ("index", "gpu", "entity", "uuid", "pci.bus_id")
-_READING = re.compile(r"(\d{1,30}(?:[.,]\d+)?)(?: ?[A-Za-z%]{1,3})?")
+_READING_NAMES = {name: reading for reading, names in _TOOL_NAMES.items() for name in names}
+_GPU_COLUMNS = ("index", "gpu", "entity", "uuid", "pci.bus_id")  # these tell GPUs apart
+_NUMBER_AND_UNIT = re.compile(r"(\d{1,30}(?:[.,]\d+)?)(?: ?[A-Za-z%]{1,3})?")
 
-Sample = dict[str, str]
-Series = dict[str, Floats]  # NaN where a sample lacks the reading
+_Samples = dict[int, dict[str, str]]
+"""By line number, the cells of each line that holds one GPU's readings."""
+Series = dict[str, Floats]
+"""One GPU's readings over time, by name. A sample that lacks a reading has NaN."""
 
 
 @dataclass(frozen=True)
 class Reading:
+    """One sensor's values over a log, in the unit that its name gives."""
+
     mean: float
     peak: float
     samples: int
@@ -42,115 +47,140 @@ class Reading:
 
 @dataclass(frozen=True)
 class GpuLog:
+    """The summary of one GPU's readings."""
+
     gpu: str
     duration_s: float | None
-    energy_j: float | None  # from the counter, or else the power over the timestamps
+    energy_j: float | None  # from the energy counter, or else the integral of the power
     readings: dict[str, Reading]
 
 
-def _queried(path: StrPath, lines: list[str], columns: Sequence[str]) -> Iterator[Sample]:
-    """Without a header or `columns`, only the timestamp can be told."""
-    separator = max(";\t,", key=lines[len(lines) // 2].count) if ";" not in lines[-1] else ";"
-    names = [name.strip().lower() for name in columns]
-    for cells in csv.reader(lines, delimiter=separator, skipinitialspace=True):
-        headings = [cell.partition("[")[0].strip().lower() for cell in cells]
-        if any(name in _USUAL_NAMES or name == "timestamp" for name in headings):
-            names = headings
-        elif not names and _seconds(cells[0]) is not None:
-            names = ["timestamp", *(f"column {place}" for place in range(2, len(cells) + 1))]
-        if len(cells) == len(names) and names is not headings:
-            yield dict(zip(names, map(str.strip, cells), strict=True))
-    if columns and len(columns) != lines[0].count(separator) + 1:
-        raise InputError(
-            f"--columns names {len(columns)} columns, which {path} has not. "
-            "Name each, as in --query-gpu."
-        )
+@dataclass(frozen=True)
+class SensorLog:
+    """A log's samples. Without a header, its columns are `timestamp`, `column 2` and so on."""
+
+    path: StrPath
+    samples: _Samples
+
+    def series(self, columns: Sequence[str] = ()) -> dict[str, Series]:
+        """Return each GPU's readings in order of time. `columns` stands in for a missing header."""
+        with error_context(self.path):
+            samples = {line: _named(each, columns) for line, each in self.samples.items()}
+            times_s = _times_s(samples)
+        rows = list(samples.values())
+        names = dict.fromkeys(name for row in rows for name in row)
+        readings = {TIME: times_s}
+        for name in names:
+            values = np.array([_number(row.get(name, "")) for row in rows])
+            if name not in (*_GPU_COLUMNS, "date") and not np.isnan(values).all():
+                readings.setdefault(_READING_NAMES.get(name, name), values)
+        if len(readings) == 1:
+            raise InputError(
+                f"{self.path}: holds no reading. Log for longer, or query other fields."
+            )
+        if key := next((name for name in _GPU_COLUMNS if name in names), None):
+            gpus = [row.get(key, "0").removeprefix("GPU_") for row in rows]
+        else:
+            gpus = _gpus_by_poll_order(times_s)
+        order = np.argsort(times_s, kind="stable")
+        owners = np.array(gpus)[order]
+        return {
+            gpu: {name: values[order[owners == gpu]] for name, values in readings.items()}
+            for gpu in dict.fromkeys(gpus)
+        }
 
 
-def _monitored(lines: list[str]) -> Iterator[Sample]:
-    """Headers repeat, each with a line of units. A log stopped mid-line has a short last row."""
+def read_query(path: StrPath) -> SensorLog:
+    """Read the output of `nvidia-smi --query-gpu ... --format=csv`, whose header may repeat."""
+    lines = read_text(path).split("\n")
     names: list[str] = []
-    for line in lines:
+    samples = {}
+    filled = list(filter(str.strip, lines))
+    separator = separator_of(filled[len(filled) // 2])  # a line that is no title, and is whole
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    try:
+        for cells in filter(any, reader):
+            headings = [cell.partition("[")[0].strip().lower() for cell in cells]
+            if any(name in _READING_NAMES or name == "timestamp" for name in headings):
+                names = headings
+                continue
+            if not names and re.match(r"\d{4}[-/]\d\d[-/]\d\d", cells[0]):
+                names = ["timestamp", *(f"column {n}" for n in range(2, len(cells) + 1))]
+            if len(cells) == len(names):  # a log that was stopped mid-line has a short last row
+                samples[reader.line_num] = dict(zip(names, map(str.strip, cells), strict=True))
+    except csv.Error as error:
+        raise InputError(f"{path}: {error}. Check its quotes.") from None
+    return SensorLog(path, samples)
+
+
+def read_dmon(path: StrPath) -> SensorLog:
+    """Read the output of `nvidia-smi dmon` or `dcgmi dmon`, whose first comment is the header."""
+    names: list[str] = []
+    samples = {}
+    for number, line in enumerate(read_text(path).split("\n"), 1):
         cells = re.sub(r"^\s*(GPU(?:-C?I)?) (\d+)", r"\1_\2", line).lstrip("#").split()
         if line.startswith("#"):
             names = names or [cell.lower() for cell in cells]
-        elif len(cells) == len(names):
-            yield dict(zip(names, cells, strict=True))
+        elif cells and len(cells) == len(names):
+            samples[number] = dict(zip(names, cells, strict=True))
+    return SensorLog(path, samples)
 
 
-def _seconds(text: str) -> float | None:
-    try:
-        moment = datetime.fromisoformat(text.strip().replace("/", "-"))
-    except ValueError:
-        return None
-    return (moment.replace(tzinfo=None) - datetime(2000, 1, 1)).total_seconds()
+def _named(sample: dict[str, str], columns: Sequence[str]) -> dict[str, str]:
+    """Put the user's names in place of the numbered ones."""
+    if columns and len(columns) != len(sample):
+        raise InputError(
+            f"--columns names {len(columns)} columns, and the log has {len(sample)}. "
+            "Name each, as in --query-gpu."
+        )
+    if not columns or "column 2" not in sample:
+        return sample
+    return dict(zip((name.strip().lower() for name in columns), sample.values(), strict=True))
 
 
-def _times_s(samples: list[Sample], text: str) -> Floats:
-    """The tools' own spelling is read line by line; a spreadsheet's needs the whole column."""
-    stamps = [s.get("timestamp") or f"{s.get('date', '20000101')} {s.get('time')}" for s in samples]
-    times_s = np.array([_seconds(stamp) for stamp in stamps], float)
-    if not (samples and "timestamp" in samples[0] and np.isnan(times_s).all()):
-        return times_s
-    numbered = enumerate(text.split("\n"), 1)
-    lines = [next((n for n, line in numbered if stamp in line), 0) for stamp in stamps]
-    return read_timestamps(stamps, lines)
+def _number(cell: str) -> float:
+    """Read a cell such as `410.25 W`. One such as `[N/A]` gives NaN."""
+    found = _NUMBER_AND_UNIT.fullmatch(cell)
+    return float(found[1].replace(",", ".")) if found else np.nan
 
 
-def _places_in_bursts(times_s: Floats) -> list[str]:
-    """With no index column, one poll of several GPUs shows as lines that come close together."""
+def _times_s(samples: _Samples) -> Floats:
+    """Return each sample's seconds from the earliest, or NaN in a log that has no times."""
+    if not samples or not all("timestamp" in s or "time" in s for s in samples.values()):
+        return np.full(len(samples), np.nan)
+    texts = [
+        s.get("timestamp", f"{s.get('date', '20000101')} {s.get('time')}") for s in samples.values()
+    ]
+    return read_timestamps(texts, list(samples))
+
+
+def _gpus_by_poll_order(times_s: Floats) -> list[str]:
+    """Number the GPUs of a log that does not name them.
+
+    One poll of several GPUs shows as a burst of lines that come close together, in a fixed order.
+    """
     gaps_s = np.diff(times_s)
     if len(gaps_s) < 2 or np.isnan(gaps_s).any():
         return ["0"] * len(times_s)
-    firsts = np.append(
-        0, np.flatnonzero(gaps_s > np.quantile(gaps_s, 0.95, method="higher") / 4) + 1
-    )
-    sizes = np.diff(firsts, append=len(times_s))
+    poll_interval_s = np.quantile(gaps_s, 0.95, method="higher")
+    starts = np.flatnonzero(gaps_s > poll_interval_s / 4) + 1
+    sizes = np.diff(starts, prepend=0, append=len(times_s))
     gpus = int(np.median(sizes)) if np.mean(sizes == np.median(sizes)) > 0.9 else 1
-    return [str(place % gpus) for size in sizes.tolist() for place in range(size)]
-
-
-def read_telemetry(path: StrPath, kind: str, columns: Sequence[str] = ()) -> dict[str, Series]:
-    """By GPU."""
-    text = read_text(path)
-    lines = [line for line in text.split("\n") if line.strip(" ,;\t")]
-    try:
-        samples = list(_queried(path, lines, columns) if kind == SMI_QUERY else _monitored(lines))
-    except csv.Error as error:
-        raise InputError(f"{path}: {error}. Check its quotes.") from None
-    with error_context(path):
-        times_s = _times_s(samples, text)
-    key = next((name for name in _IDENTIFIERS if samples and name in samples[0]), None)
-    gpus = (
-        [s.get(key, "0").removeprefix("GPU_") for s in samples]
-        if key
-        else _places_in_bursts(times_s)
-    )
-    every = {TIME: times_s}
-    for name in dict.fromkeys(name for sample in samples for name in sample):
-        found = (_READING.fullmatch(sample.get(name, "")) for sample in samples)
-        values = np.array([float(f[1].replace(",", ".")) if f else np.nan for f in found])
-        if name not in (*_IDENTIFIERS, "date") and not np.isnan(values).all():
-            every.setdefault(_USUAL_NAMES.get(name, name), values)
-    if len(every) == 1:
-        raise InputError(f"{path}: holds no reading. Log for longer, or query other fields.")
-    series, owners = {}, np.array(gpus)
-    for gpu in dict.fromkeys(gpus):
-        own = np.flatnonzero(owners == gpu)
-        own = own[np.argsort(times_s[own], kind="stable")]
-        series[gpu] = {name: values[own] for name, values in every.items()}
-    return series
+    return [str(rank % gpus) for size in sizes.tolist() for rank in range(size)]
 
 
 def summarise(gpu: str, series: Series) -> GpuLog:
-    known = {name: values[~np.isnan(values)] for name, values in series.items()}
-    known = {name: values for name, values in known.items() if len(values)}
+    """Reduce one GPU's series to its duration, its energy, and each reading's mean and peak."""
+    known = {
+        name: each[~np.isnan(each)] for name, each in series.items() if not np.isnan(each).all()
+    }
     energy_j = None
     if ENERGY in known:
-        energy_j = float(np.maximum(np.diff(known[ENERGY]), 0).sum()) / 1e3  # a reload resets it
+        # A reload of the driver resets the counter, so only its rises count.
+        energy_j = float(np.maximum(np.diff(known[ENERGY]), 0).sum()) / 1e3
     elif POWER in known and TIME in known:
-        both = ~np.isnan(series[POWER] + series[TIME])
-        energy_j = float(np.trapezoid(series[POWER][both], series[TIME][both]))
+        has_power = ~np.isnan(series[POWER])
+        energy_j = float(np.trapezoid(known[POWER], series[TIME][has_power]))
     readings = {
         name: Reading(float(values.mean()), float(values.max()), len(values))
         for name, values in known.items()
@@ -160,7 +190,10 @@ def summarise(gpu: str, series: Series) -> GpuLog:
 
 
 def loaded_power_w(series: Series) -> float | None:
-    """The mean from the first reading in the upper half of its range to the last."""
+    """Return the mean power under load, without the idle time before and after a run.
+
+    The load lasts from the first reading in the upper half of the power's range to the last.
+    """
     power_w = series.get(POWER, np.zeros(0))
     power_w = power_w[~np.isnan(power_w)]
     if not len(power_w):

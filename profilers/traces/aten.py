@@ -1,4 +1,4 @@
-"""PyTorch's operators, with the shapes that its profiler records, as rows of a kernels table."""
+"""Maps PyTorch's ATen operators, as its profiler records them, to rows of a kernels table."""
 
 import math
 import re
@@ -7,8 +7,9 @@ from typing import Any
 from .gpu_trace import Shape
 
 _DTYPES = {"float": "fp32", "c10::Half": "fp16", "c10::BFloat16": "bf16"}
-_PRODUCTS = {"aten::mm": 0, "aten::bmm": 0, "aten::addmm": 1, "aten::baddbmm": 1}  # first factor
-_SHORT_ROW = 512
+# The GEMMs, each with the index of its first matrix among its arguments. A bias may come before.
+_GEMMS = {"aten::mm": 0, "aten::bmm": 0, "aten::addmm": 1, "aten::baddbmm": 1}
+_SHORTEST_ROW = 512  # in values; an element-wise kernel's shorter rows are merged
 _ROWWISE = {
     "aten::add": "add",
     "aten::add_": "add",
@@ -23,15 +24,16 @@ _ROWWISE = {
 
 
 def shape_of(name: str, args: dict[str, Any]) -> Shape | None:
-    """None for an operator that the table has no row for, or whose shapes were not recorded."""
+    """Return the row for an operator event with these `args`.
+
+    It is None if the table has no such operator, or if the shapes were not recorded.
+    """
     dims = args.get("Input Dims") or args.get("Input dims")
     if not dims:
         return None
     try:
-        cells, dtype = (
-            _cells(name, dims, args.get("Concrete Inputs", [])),
-            _DTYPES[args["Input type"][0]],
-        )
+        cells = _cells(name, dims, args.get("Concrete Inputs", []))
+        dtype = _DTYPES[args["Input type"][0]]
     except (IndexError, KeyError, TypeError, ValueError):
         return None
     sizes = (size for key, size in cells.items() if key not in ("op", "padding"))
@@ -40,32 +42,36 @@ def shape_of(name: str, args: dict[str, Any]) -> Shape | None:
 
 
 def _cells(name: str, dims: list[Any], settings: list[str]) -> dict[str, str | int]:
-    if name in _PRODUCTS:
-        (*batch, m, k), (*_, n) = dims[_PRODUCTS[name] :][:2]
+    """Work out a row from the shapes of the tensor arguments and the text of the others."""
+    if name in _GEMMS:
+        (*batch, m, k), (*_, n) = dims[_GEMMS[name] :][:2]
         return {"op": "gemm", "batch": math.prod(batch), "m": m, "n": n, "k": k}
     if op := _ROWWISE.get(name):
-        if op in ("add", "mul") and dims[0] != dims[1]:  # a scalar or a broadcast moves less
+        if op in ("add", "mul") and dims[0] != dims[1]:  # a broadcast moves fewer bytes
             return {}
         *outer, n = dims[0]
-        while outer and n < _SHORT_ROW and op not in ("softmax", "layernorm"):
-            n *= outer.pop()  # an element-wise kernel knows no rows
+        while outer and n < _SHORTEST_ROW and op not in ("softmax", "layernorm"):
+            n *= outer.pop()  # an element-wise kernel sees one flat array
         return {"op": op, "m": math.prod(outer), "n": n}
     if name == "aten::convolution":
         (batch, inputs, height, width), (outputs, grouped, side, other) = dims[:2]
         stride, padding, dilation = (int(re.split(r"\D+", text)[1]) for text in settings[3:6])
+        # The table has only square convolutions that are not grouped, dilated or transposed.
         if (height, side, inputs, dilation, settings[6]) == (width, other, grouped, 1, "False"):
-            sizes = {"batch": batch, "image_size": height, "k": inputs, "n": outputs}
             return {
                 "op": "conv2d",
-                **sizes,
+                "batch": batch,
+                "image_size": height,
+                "k": inputs,
+                "n": outputs,
                 "kernel_size": side,
                 "stride": stride,
                 "padding": padding,
             }
     if name == "aten::_scaled_dot_product_flash_attention":
-        (batch, heads, new, head_dim), (_, kv_heads, length, _) = dims[:2]
-        if new == 1 or (new == length and settings[4] == "True"):  # causal
-            op = "attention_decode" if new == 1 else "attention_prefill"
+        (batch, heads, queries, head_dim), (_, kv_heads, length, _) = dims[:2]
+        if queries == 1 or (queries == length and settings[4] == "True"):  # that is is_causal
+            op = "attention_decode" if queries == 1 else "attention_prefill"
             sizes = {"batch": batch, "seq_len": length, "heads": heads, "kv_heads": kv_heads}
             return {"op": op, **sizes, "head_dim": head_dim}
     return {}

@@ -1,9 +1,8 @@
-"""Traces of the PyTorch profiler, streamed."""
+"""Reads traces of the PyTorch profiler, whose library is called Kineto."""
 
 import itertools
 import re
 from array import array
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -11,96 +10,114 @@ import ijson
 import numpy as np
 
 from ...models.base.errors import InputError
-from ...models.files import StrPath, open_utf8, read_start
+from ...models.base.ops import Floats
+from ...models.files import StrPath
+from ...models.files.reading import read_start, stream_text
 from .aten import shape_of
 from .gpu_trace import GpuTrace, Ids, Numbering, Shape, TraceBuilder
 
-# Older releases name the categories otherwise.
+# The categories of events that are read, under the names of new and old releases.
 _ON_GPU = {"kernel", "gpu_memcpy", "gpu_memset", "memcpy", "memset"}
-_CALLS = {"cuda_runtime", "cuda_driver", "runtime", "xpu_runtime"}
-_OPERATORS = {"cpu_op", "operator"}
-_DEEPEST = 1000
+_LAUNCHES = {"cuda_runtime", "cuda_driver", "runtime", "xpu_runtime"}
+_CATEGORIES = {*_ON_GPU, *_LAUNCHES, "cpu_op", "operator"}
+_DEEPEST_NESTING = 1000  # the parser's time grows with the square of the depth
 _LONGEST_US = 1e18
 _GPU_NAME = re.compile(r'"deviceProperties"\s*:\s*\[\s*\{[^}]*?"name"\s*:\s*"([^"]*)"')
 
 
-def _events(path: StrPath, is_bare: bool) -> Iterator[Any]:
-    with open_utf8(path) as file:
-        try:
-            yield from ijson.items(file, "item" if is_bare else "traceEvents.item", use_float=True)
-        except (ijson.JSONError, UnicodeError):
-            raise InputError(
-                f"{path}: its JSON is cut short or damaged. Export it again."
-            ) from None
+def read_kineto(path: StrPath) -> GpuTrace:
+    """Read a trace of `export_chrome_trace`, which may be larger than memory."""
+    start = read_start(path)
+    steps = (1 if mark in "[{" else -1 for mark in re.findall(r"[][{}]", start))
+    if max(itertools.accumulate(steps), default=0) > _DEEPEST_NESTING:
+        raise InputError(f"{path}: is nested too deeply. Check that it is the right file.")
+    file = ijson.from_iter(map(str.encode, stream_text(path)))
+    prefix = "item" if start.lstrip().startswith("[") else "traceEvents.item"
+    events = _Events()
+    try:
+        for number, event in enumerate(ijson.items(file, prefix, use_float=True), 1):
+            try:
+                events.add(event)
+            except (AttributeError, KeyError, OverflowError, TypeError, ValueError):
+                raise InputError(
+                    f"{path}: event {number:,} lacks a sound name, ts or dur. Export it again."
+                ) from None
+    except ijson.JSONError:
+        raise InputError(f"{path}: its JSON is cut short or damaged. Export it again.") from None
+    named = _GPU_NAME.search(start)
+    return events.build(named[1] if named else None)
 
 
-class _Reader:
+class _Events:
+    """Gathers three kinds of event: work on a GPU, the host's launch calls, and its operators.
+
+    A correlation id links GPU work to its launch. A launch belongs to the operator that was
+    running on its thread.
+    """
+
     def __init__(self) -> None:
-        self.builder, self.correlations = TraceBuilder(), array("q")
-        self.launches = array("d")  # each a correlation, a thread and a start
-        self.operators = array("d")  # each a thread, a start and an end
-        self.shapes: list[Shape] = []
-        self._threads, self._shared = Numbering(), dict[Shape, Shape]()
-        self._origin_us: float | None = None  # times since 1970 are too large for a float
+        self._builder = TraceBuilder()
+        self._correlations = array("q")  # of each entry of the builder
+        self._launches = array("d")  # a correlation id, a thread and a start for each
+        self._operators = array("d")  # a thread, a start and an end for each
+        self._shapes: list[Shape] = []  # of each operator
+        self._interned: dict[Shape, Shape] = {}  # so that equal shapes share their memory
+        self._threads = Numbering()
+        self._origin_us: float | None = None  # times since 1970 would lose digits as floats
 
-    def read(self, event: dict[str, Any]) -> None:
+    def add(self, event: dict[str, Any]) -> None:
         category = str(event.get("cat")).lower()
-        if event.get("ph") != "X" or not (
-            category in _ON_GPU or category in _CALLS or category in _OPERATORS
-        ):
+        if event.get("ph") != "X" or category not in _CATEGORIES:  # X marks an event with an end
             return
         if self._origin_us is None:
             self._origin_us = event["ts"]
-        args, start_us = event.get("args") or {}, event["ts"] - self._origin_us
-        if not (0 <= (duration_us := event["dur"]) < _LONGEST_US and abs(start_us) < _LONGEST_US):
+        args = event.get("args") or {}
+        start_us = event["ts"] - self._origin_us
+        duration_us = event["dur"]
+        if not (0 <= duration_us < _LONGEST_US and abs(start_us) < _LONGEST_US):
             raise ValueError
         if category in _ON_GPU:
-            place = (args.get("device", event.get("pid")), args.get("stream", event.get("tid")))
-            self.builder.add(event["name"], category == "kernel", place, (start_us, duration_us))
-            self.correlations.append(args.get("correlation", -1))
+            device = args.get("device", event.get("pid"))
+            stream = args.get("stream", event.get("tid"))
+            is_kernel = category == "kernel"
+            self._builder.add(event["name"], is_kernel, device, stream, start_us, duration_us)
+            self._correlations.append(args.get("correlation", -1))
             return
         thread = self._threads[event.get("pid"), event.get("tid")]
-        if category in _CALLS:
+        if category in _LAUNCHES:
             if "correlation" in args:
-                self.launches.extend((args["correlation"], thread, start_us))
+                self._launches.extend((args["correlation"], thread, start_us))
         elif shape := shape_of(event["name"], args):
-            self.operators.extend((thread, start_us, start_us + duration_us))
-            self.shapes.append(self._shared.setdefault(shape, shape))
+            self._operators.extend((thread, start_us, start_us + duration_us))
+            self._shapes.append(self._interned.setdefault(shape, shape))
+
+    def build(self, gpu_name: str | None) -> GpuTrace:
+        # A last row stands for the launches that were not recorded.
+        ids, threads, starts_us = np.append(self._launches, [-2, -1, np.nan]).reshape(-1, 3).T
+        order = np.argsort(ids, kind="stable")
+        closest = order[np.searchsorted(ids[order], self._correlations).clip(max=len(ids) - 1)]
+        launch = np.where(ids[closest] == self._correlations, closest, -1)
+        operators = np.array(self._operators).reshape(-1, 3)
+        return replace(
+            self._builder.build(gpu_name),
+            launched_us=starts_us[launch],
+            call=_enclosing(operators, threads[launch], starts_us[launch]),
+            shapes=self._shapes,
+        )
 
 
-def read_kineto(path: StrPath) -> GpuTrace:
-    start, reader = read_start(path), _Reader()
-    levels = (1 if mark in "[{" else -1 for mark in re.findall(r"[][{}]", start))
-    if max(itertools.accumulate(levels), default=0) > _DEEPEST:  # the parser's cost is its square
-        raise InputError(f"{path}: is nested too deeply. Check that it is the right file.")
-    for number, event in enumerate(_events(path, start.lstrip().startswith("[")), 1):
-        try:
-            reader.read(event)
-        except (AttributeError, KeyError, OverflowError, RecursionError, TypeError, ValueError):
-            raise InputError(
-                f"{path}: event {number:,} lacks a sound name, ts or dur. Export the trace again."
-            ) from None
-    named = _GPU_NAME.search(start)
-    trace = reader.builder.build(named[1] if named else None)
-    # A last row stands for launches that were not recorded.
-    launches = np.append(reader.launches, [-2, -1, np.nan]).reshape(-1, 3)
-    order = np.argsort(launches[:, 0], kind="stable")
-    found = order[np.searchsorted(launches[order, 0], reader.correlations).clip(max=len(order) - 1)]
-    _, thread, launched_us = launches[
-        np.where(launches[found, 0] == reader.correlations, found, -1)
-    ].T
-    operators = np.array(reader.operators).reshape(-1, 3)
-    call = _enclosing(operators, thread, launched_us)
-    return replace(trace, launched_us=launched_us, call=call, shapes=reader.shapes)
+def _enclosing(operators: Floats, thread: Floats, time_us: Floats) -> Ids:
+    """Find the operator that was running at each time on each thread, or -1.
 
-
-def _enclosing(operators: np.ndarray, thread: np.ndarray, time_us: np.ndarray) -> Ids:
-    """The operator last begun on each thread, if it still ran. Old traces' ids link nothing."""
+    Times are matched because the ids in old traces do not link launches to operators.
+    """
+    threads, starts_us, ends_us = operators.T
     found = np.full(len(thread), -1)
-    for each in np.unique(operators[:, 0]):
-        own, asked = np.flatnonzero(operators[:, 0] == each), thread == each
-        own = own[np.argsort(operators[own, 1], kind="stable")]
-        place = np.searchsorted(operators[own, 1], time_us[asked], side="right") - 1
-        is_inside = (place >= 0) & (time_us[asked] <= operators[own[place], 2])
-        found[asked] = np.where(is_inside, own[place], -1)
+    for each in np.unique(threads):
+        own = np.flatnonzero(threads == each)
+        own = own[np.argsort(starts_us[own], kind="stable")]
+        asked = thread == each
+        latest = np.searchsorted(starts_us[own], time_us[asked], side="right") - 1
+        is_inside = (latest >= 0) & (time_us[asked] <= ends_us[own[latest]])
+        found[asked] = np.where(is_inside, own[latest], -1)
     return found

@@ -1,4 +1,4 @@
-"""Where the time of a GPU trace went."""
+"""Works out where the time of a GPU trace went."""
 
 import itertools
 import re
@@ -11,6 +11,7 @@ from ...models.base.dtypes import value_bytes
 from ...models.base.ops import Floats
 from .gpu_trace import GpuTrace, Ids, Shape
 
+# Kernels are told apart by their names.
 _COMMUNICATES = re.compile(
     r"^(?:void )?[nr]ccl|cross_device_reduce|all_?reduce|deep_ep", re.IGNORECASE
 )
@@ -19,74 +20,83 @@ _HEAVY = re.compile(
     r"gem[mv]|conv|cudnn|cutlass|xmma|nvjet|cijk|flash|fmha|attention|sort|fft", re.IGNORECASE
 )
 _TF32 = re.compile(r"tf32|s1688gemm", re.IGNORECASE)
-_LONGEST_CHAIN = 8
+_LONGEST_CHAIN = 8  # kernels
 
 
 @dataclass(frozen=True)
 class GpuUsage:
-    """Microseconds, summed over GPUs. Each GPU's span runs from its first work to its last."""
+    """How a trace's time divides, summed over its GPUs.
+
+    Each GPU's span runs from the start of its first work to the end of its last.
+    """
 
     span_us: float
-    gpu_busy_us: float  # a kernel or a copy runs
+    gpu_busy_us: float  # while a kernel or a copy runs
     gpu_idle_us: float
-    host_wait_us: float | None  # idle, with the next work not yet launched
-    communication_us: float
-    overlapped_us: float  # communication while another kernel runs
-    tklqt_us: float | None  # from each launch call's start to its kernel's
+    host_wait_us: float | None  # idle time in which the next work had not yet been launched
+    communication_us: float  # while a collective runs
+    overlapped_us: float  # the part of that in which another kernel runs too
+    tklqt_us: float | None  # total kernel launch and queue time, from each launch call to its start
 
 
 @dataclass(frozen=True)
 class RankedKernel:
+    """All launches of one kernel, and what making it faster would gain."""
+
     name: str
     launches: int
     time_us: float
-    share: float  # of the span, in which nothing else runs
-    speedup_if_halved: float  # of the whole, by Amdahl's law
-    speedup_limit: float | None
+    share: float  # the share of the span in which it runs and nothing else does
+    speedup_if_halved: float  # of the whole trace, by Amdahl's law
+    speedup_limit: float | None  # the same if it took no time; None if nothing else takes any
 
 
 @dataclass(frozen=True)
 class FusionChain:
-    """Kernels that follow each other again and again, and could be one."""
+    """Kernels that follow each other again and again, and could be fused into one."""
 
     kernels: list[str]
     repeats: int
     launches_saved: int
-    saved_bytes: int | None  # between those of them whose shapes are recorded
+    saved_bytes: int | None  # of the tensors between them, as far as their shapes are recorded
 
 
 def _matching(trace: GpuTrace, pattern: re.Pattern[str]) -> np.ndarray:
+    """Mark the entries in whose names the pattern is found."""
     return np.array([bool(pattern.search(name)) for name in trace.names], bool)[trace.name]
 
 
 def _gaps(trace: GpuTrace, chosen: np.ndarray) -> tuple[Ids, Floats, float]:
-    """One GPU's entries in order, the idle time before each, and their span."""
+    """Return one GPU's chosen entries in order, the idle time before each, and their span."""
     order = np.flatnonzero(chosen)
     order = order[np.argsort(trace.start_us[order], kind="stable")]
     if not len(order):
         return order, np.zeros(0), 0.0
-    starts_us, reached_us = trace.start_us[order], np.maximum.accumulate(trace.end_us[order])
+    starts_us = trace.start_us[order]
+    reached_us = np.maximum.accumulate(trace.end_us[order])
     gaps_us = np.maximum(starts_us - np.append(starts_us[0], reached_us[:-1]), 0)
     return order, gaps_us, float(reached_us[-1] - starts_us[0])
 
 
 def _busy_us(trace: GpuTrace, chosen: np.ndarray) -> float:
+    """Return the time in which any of the chosen entries runs, summed over GPUs."""
     each = (_gaps(trace, chosen & (trace.device == d)) for d in np.unique(trace.device))
     return sum(span_us - float(gaps_us.sum()) for _, gaps_us, span_us in each)
 
 
 def gpu_usage(trace: GpuTrace) -> GpuUsage:
+    """Divide a trace's time into busy, idle and communicating."""
     span_us = idle_us = host_wait_us = 0.0
     delays_us = trace.start_us - trace.launched_us
     for device in np.unique(trace.device):
         order, gaps_us, own_us = _gaps(trace, trace.device == device)
-        span_us, idle_us = span_us + own_us, idle_us + float(gaps_us.sum())
+        span_us += own_us
+        idle_us += float(gaps_us.sum())
         host_wait_us += float(gaps_us[delays_us[order] < gaps_us].sum())
     communicates = _matching(trace, _COMMUNICATES) & trace.is_kernel
-    sending_us, computing_us, either_us = (
-        _busy_us(trace, chosen)
-        for chosen in (communicates, trace.is_kernel & ~communicates, trace.is_kernel)
-    )
+    sending_us = _busy_us(trace, communicates)
+    computing_us = _busy_us(trace, trace.is_kernel & ~communicates)
+    either_us = _busy_us(trace, trace.is_kernel)
     has_launches = not np.isnan(delays_us).all()
     return GpuUsage(
         span_us=span_us,
@@ -95,26 +105,31 @@ def gpu_usage(trace: GpuTrace) -> GpuUsage:
         host_wait_us=host_wait_us if has_launches else None,
         communication_us=sending_us,
         overlapped_us=max(sending_us + computing_us - either_us, 0) if sending_us else 0.0,
-        # The host's clock and the GPU's may disagree.
+        # The sum can be negative where the host's clock and the GPU's disagree.
         tklqt_us=max(float(np.nansum(delays_us[trace.is_kernel])), 0.0) if has_launches else None,
     )
 
 
 def ranked_kernel(name: str, launches: int, time_us: float, share: float) -> RankedKernel:
+    """Apply Amdahl's law to a kernel that takes `share` of the whole time."""
     limit = 1 / (1 - share) if share < 1 - 1e-9 else None
     return RankedKernel(name, launches, time_us, share, 1 / (1 - share / 2), limit)
 
 
 def rank_kernels(trace: GpuTrace, span_us: float) -> list[RankedKernel]:
-    """Time that is hidden behind another stream gains nothing by shrinking."""
+    """Rank kernels by the time in which they run alone.
+
+    Time that is hidden behind another stream gains nothing by shrinking.
+    """
     alone_us = np.zeros(len(trace.name))
     for device in np.unique(trace.device):
         own = trace.device == device
-        ends_us = (trace.start_us[own], trace.end_us[own])
-        times_us, places = np.unique(np.concatenate(ends_us), return_inverse=True)
-        running = np.bincount(places, np.repeat([1, -1], own.sum())).cumsum()
+        # Sweep over every start and end, and sum the time in which exactly one entry runs.
+        edges_us = np.append(trace.start_us[own], trace.end_us[own])
+        times_us, edges = np.unique(edges_us, return_inverse=True)
+        running = np.bincount(edges, np.repeat([1, -1], own.sum())).cumsum()
         so_far_us = np.append(0, ((running[:-1] == 1) * np.diff(times_us)).cumsum())
-        alone_us[own] = np.diff(so_far_us[places].reshape(2, -1), axis=0)[0]
+        alone_us[own] = np.diff(so_far_us[edges].reshape(2, -1), axis=0)[0]
     sums = [
         np.bincount(trace.name, values * trace.is_kernel, len(trace.names)).tolist()
         for values in (1.0, trace.duration_us, alone_us / (span_us or 1))
@@ -129,26 +144,29 @@ def rank_kernels(trace: GpuTrace, span_us: float) -> list[RankedKernel]:
 
 def _output_bytes(shape: Shape) -> int:
     cells = dict(shape)
-    sizes = (cells.get(key, default) for key, default in (("batch", 1), ("m", 0), ("n", 0)))
-    return int(np.prod([float(size) for size in sizes]) * value_bytes(str(cells["dtype"])))
+    values = float(cells.get("batch", 1)) * float(cells.get("m", 0)) * float(cells.get("n", 0))
+    return int(values * value_bytes(str(cells["dtype"])))
 
 
 def fusion_chains(trace: GpuTrace) -> list[FusionChain]:
-    """A chain is a kernel and the light ones that follow it on its stream."""
+    """Find the chains that repeat, each a kernel and the light ones after it on its stream."""
     order = np.lexsort((trace.start_us, trace.stream))
     is_apart = (_matching(trace, _COMMUNICATES) | ~trace.is_kernel)[order]
     begins = _matching(trace, _HEAVY)[order] | is_apart
     begins[1:] |= is_apart[:-1] | (np.diff(trace.stream[order]) != 0)
-    names, calls = trace.name[order].tolist(), trace.call[order].tolist()
+    names = trace.name[order].tolist()
+    calls = trace.call[order].tolist()
     output_bytes = {shape: _output_bytes(shape) for shape in set(trace.shapes)}
-    repeats, saved_bytes = Counter[tuple[int, ...]](), Counter[tuple[int, ...]]()
+    repeats = Counter[tuple[int, ...]]()
+    saved_bytes = Counter[tuple[int, ...]]()
     bounds = [0, *np.flatnonzero(begins).tolist(), len(order)]
     for begin, end in itertools.pairwise(bounds):
         for first in range(begin, end - 1, _LONGEST_CHAIN):
             stop = min(first + _LONGEST_CHAIN, end)
             repeats[chain := tuple(names[first:stop])] += 1
+            # Each operator's output but the last is written once and read once.
             for call in set(calls[first : stop - 1]) - {-1, calls[stop - 1]}:
-                saved_bytes[chain] += 2 * output_bytes[trace.shapes[call]]  # written, and read
+                saved_bytes[chain] += 2 * output_bytes[trace.shapes[call]]
     found = [
         FusionChain(
             [trace.names[name] for name in chain],
@@ -163,15 +181,13 @@ def fusion_chains(trace: GpuTrace) -> list[FusionChain]:
 
 
 def operator_times_us(trace: GpuTrace) -> dict[Shape, list[float]]:
-    """For each recorded shape, the time of the kernels of each call."""
+    """Return, for each recorded operator shape, the time of the kernels of each of its calls."""
     own = (trace.call >= 0) & trace.is_kernel
-    totals_us, tf32_us = (
-        np.bincount(trace.call[own], times_us[own], len(trace.shapes)).tolist()
-        for times_us in (trace.duration_us, trace.duration_us * _matching(trace, _TF32))
-    )
+    totals_us = np.bincount(trace.call[own], trace.duration_us[own], len(trace.shapes))
+    tf32_calls = set(trace.call[own & _matching(trace, _TF32)].tolist())
     times_us = defaultdict(list)
-    for shape, time_us, in_tf32_us in zip(trace.shapes, totals_us, tf32_us, strict=True):
-        if in_tf32_us and ("dtype", "fp32") in shape:  # only the kernel's name tells
+    for call, (shape, time_us) in enumerate(zip(trace.shapes, totals_us.tolist(), strict=True)):
+        if call in tf32_calls and ("dtype", "fp32") in shape:  # only a kernel's name shows TF32
             shape = tuple((dict(shape) | {"dtype": "tf32"}).items())
         if time_us > 0:
             times_us[shape].append(time_us)

@@ -11,7 +11,7 @@ import psutil
 import pytest
 import typer
 
-from roofcast.cli.main import app
+from roofcast.cli.app import build_app
 
 MAIN = "from roofcast.cli.main import main; main()"
 # Interrupts itself as a module starts to load. A library may turn that into another error.
@@ -30,7 +30,7 @@ sys.meta_path.insert(0, Finder())
 
 
 def test_a_repeated_gpu_is_refused_wherever_it_is_not_compared(run):
-    commands = typer.main.get_command(app).commands
+    commands = typer.main.get_command(build_app()).commands
     single = [
         (name, option.name)
         for name, command in commands.items()

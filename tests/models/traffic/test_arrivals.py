@@ -95,7 +95,7 @@ def test_offsets_have_the_unit_that_is_stated(write, column, names, last_s):
         (["13/01/2026 10:00", "01/14/2026 10:00"], "line 3: '01/14/2026 10:00' is not a time"),
         (["Nov 1 2026 01:59:00 PDT", "Nov 1 2026 01:00:00 PST"], "line 3: .*another time zone"),
         (["Feb 28 23:59:00", "Mar 1 00:01:00"], "line 3: .*has no year"),
-        (["Dec 31 23:59:00", "Jan 1 00:01:00"], "line 2: the year .* is not clear"),
+        (["Dec 31 23:59:00", "Jan 1 00:01:00"], "line 2: .* does not make its year clear"),
         (["010226 12:00", "020226 12:00"], "line 2: .*is not a time"),
         (["12:00:00", "12:00:10"], "line 2: '12:00:00' is not a time"),
         (["Monday 12:00", "Tuesday 12:00"], "line 2: .*is not a time"),

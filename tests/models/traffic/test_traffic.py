@@ -176,7 +176,7 @@ def test_named_columns_are_saved_with_a_plan_and_serve_compare(write, run, tmp_p
         ("json", None, "add --trace-columns"),
         ("csv", OWN_NAMES.replace("=created", "=creatd"), "nearest are created"),
         ("json", OWN_NAMES.replace("usage.in", "usage.out"), "no line has both token counts"),
-        ("json", OWN_NAMES.replace("usage.in", "created"), "line 1: input_tokens is '2026"),
+        ("json", OWN_NAMES.replace("usage.in", "created"), "line 1: created is '2026"),
         ("csv", OWN_NAMES.replace("arrived_at", "arrived"), "nearest are arrived_at"),
         ("csv", "arrived_at", "Write it like"),
     ],
