@@ -13,12 +13,11 @@ from ...models.hardware.devices import Device, catalogue, devices_with_chip, fin
 from ...models.records.calibration import Calibration
 from ...models.records.results import RESULT_FORMAT, Result
 from ...profilers.logs import formats
-from ...profilers.logs.benchmark_logs import Cells
-from ...profilers.logs.importers import LOGS, TELEMETRY, read_log, rows_from_dicts, traced_operators
-from ...profilers.logs.telemetry import GpuLog, read_telemetry, summarise
+from ...profilers.logs.imported import Cells, Imported
+from ...profilers.logs.importers import rows_from_dicts, traced_operators
+from ...profilers.logs.telemetry import GpuLog, SensorLog, summarise
 from ...profilers.traces import nsight, timeline
 from ...profilers.traces.gpu_trace import GpuTrace
-from ...profilers.traces.kineto import read_kineto
 from ..rows.kernels import read_operator
 
 _HOST_BOUND_SHARE = 0.25  # of the span spent waiting for launches
@@ -85,33 +84,35 @@ class Measurements(Inspection):
 def inspect_file(
     path: StrPath, device: Device | None, calibration: Calibration, top: int, columns: Sequence[str]
 ) -> Inspection:
-    kind = formats.recognise(path)
-    if kind in (formats.KINETO, formats.NSYS_TRACE):
-        trace = read_kineto(path) if kind == formats.KINETO else nsight.read_gpu_trace(path)
-        return _inspect_trace(kind, trace, _maker(path, trace.gpu_name, device), calibration, top)
-    if kind == formats.NSYS_SUMMARY:
-        totals = sorted(nsight.read_kernel_summary(path), key=lambda total: -total[2])
-        kernel_us = sum(time_us for *_, time_us in totals)
-        ranks = [
-            timeline.ranked_kernel(*total, total[2] / (kernel_us or 1)) for total in totals[:top]
-        ]
-        note = "A summary has no idle time, so shares are of the kernels' time alone."
-        return KernelTotals(kind, [note], sum(n for _, n, _ in totals), kernel_us, ranks)
-    if kind == formats.NCU:
-        return Counters(kind, [], nsight.read_counters(path))
-    if kind and kind in TELEMETRY:
-        logs = [summarise(*pair) for pair in read_telemetry(path, kind, columns).items()]
-        is_unnamed = any(name.startswith("column ") for name in logs[0].readings)
-        note = "The log has no header. Name its columns with --columns, as in --query-gpu."
-        return Telemetry(kind, [note] * is_unnamed, logs)
-    if kind and kind in LOGS:
-        table, rows, notes = read_log(path, kind)
-        return Measurements(kind, notes, table, rows)
-    raise InputError(
-        f"{path}: is in no format that roofcast knows. Give a PyTorch profiler trace, a CSV of "
-        "`nsys stats` or `ncu`, a log of `nvidia-smi` or `dcgmi dmon`, or the output of "
-        "nccl-tests, `vllm bench serve` or `llama-bench`."
-    )
+    file_format = formats.recognise(path)
+    if not file_format:
+        raise InputError(
+            f"{path}: is in no format that roofcast knows. Give the output of one of these: "
+            f"{', '.join(each.name for each in formats.FORMATS)}."
+        )
+    kind = file_format.name
+    match file_format.read(path):
+        case GpuTrace() as trace:
+            maker = _maker(path, trace.gpu_name, device)
+            return _inspect_trace(kind, trace, maker, calibration, top)
+        case nsight.KernelSummary(totals):
+            totals = sorted(totals, key=lambda total: -total[2])
+            kernel_us = sum(time_us for *_, time_us in totals)
+            ranks = [
+                timeline.ranked_kernel(*total, total[2] / (kernel_us or 1))
+                for total in totals[:top]
+            ]
+            note = "A summary has no idle time, so shares are of the kernels' time alone."
+            return KernelTotals(kind, [note], sum(n for _, n, _ in totals), kernel_us, ranks)
+        case nsight.KernelCounters(launches):
+            return Counters(kind, [], launches)
+        case SensorLog() as log:
+            logs = [summarise(*pair) for pair in log.series(columns).items()]
+            is_unnamed = any(name.startswith("column ") for name in logs[0].readings)
+            note = "The log has no header. Name its columns with --columns, as in --query-gpu."
+            return Telemetry(kind, [note] * is_unnamed, logs)
+        case Imported(table, rows, notes):
+            return Measurements(kind, notes, table, rows)
 
 
 def _maker(path: StrPath, gpu_name: str | None, given: Device | None) -> Device | None:
@@ -137,7 +138,7 @@ def _inspect_trace(
     used, rows, notes = timeline.gpu_usage(trace), traced_operators(trace).rows, []
     if not trace.names:
         notes.append("Nothing ran on a GPU. Profile with ProfilerActivity.CUDA.")
-    elif not rows and kind == formats.KINETO:
+    elif not rows and kind == formats.KINETO.name:
         notes.append("No operator's shapes are recorded. Profile with record_shapes=True.")
     elif rows and not device:
         notes.append("The trace names no GPU of the catalogue. Add --gpu for estimates.")

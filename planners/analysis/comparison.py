@@ -19,7 +19,7 @@ from ...models.serving.deployment import resolve
 from ...models.serving.engine_config import EngineConfig
 from ...models.traffic.workloads import Traffic, build_workload
 from ...profilers.logs import formats
-from ...profilers.logs.importers import read_log, rows_from_dicts
+from ...profilers.logs.importers import rows_from_dicts
 from ...profilers.logs.server_logs import read_latencies_s
 from ...sim.metrics.results import LATENCY_KEYS, Simulation, distribution
 from ...sim.metrics.summary import run_scenario
@@ -88,9 +88,9 @@ def compare_run(
         scenario.deployment,
     )
     if kind == formats.VLLM_STARTUP:
-        return _compare_memory(server, calibration, read_log(path, kind).rows[0])
+        return _compare_memory(server, calibration, formats.VLLM_STARTUP.read(path).rows[0])
     if kind == formats.VLLM_BENCH:
-        _, rows, notes = read_log(path, kind)
+        _, rows, notes = formats.VLLM_BENCH.read(path)
         if not rows:
             raise InputError(f"{path}: holds no finished run. {' '.join(notes)}")
         notes += ["Of several runs, this is the last."] * (len(rows) > 1)
