@@ -1,4 +1,4 @@
-"""The first whole number at which a costly test starts to pass."""
+"""Exponential search for the first integer at which an expensive test passes."""
 
 from collections.abc import Callable
 
@@ -6,11 +6,14 @@ from collections.abc import Callable
 def first_passing(
     passes: Callable[[int], bool], lowest: int, highest: int, guess: int, stride: int = 1
 ) -> int | None:
-    """Strides out from the guess, doubling, and then bisects. None if `highest` fails.
+    """Returns the smallest integer from `lowest` to `highest` that passes, or None if none does.
 
-    The answer has always been seen to pass and, unless it is `lowest`, the one below it to fail.
+    The search moves away from `guess` in strides that double, and then bisects. A simulation is
+    not perfectly monotone, so the guarantee is only this: the answer was seen to pass and, unless
+    it is `lowest`, the integer below it was seen to fail.
     """
-    failing, passing = lowest - 1, highest + 1
+    failing = lowest - 1
+    passing = highest + 1
     trial = min(max(guess, lowest), highest)
     while passing - failing > 1:
         if passes(trial):

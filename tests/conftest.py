@@ -12,7 +12,7 @@ from hypothesis import settings
 
 from roofcast.cli.main import main
 from roofcast.models.traffic.workloads import Traffic, build_workload
-from roofcast.planners.serving import loads
+from roofcast.planners.trials import loads
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 if not os.environ.get("ROOFCAST_TEST_GPU"):

@@ -16,7 +16,7 @@ LAYERS = {
     "estimators": "intervals kernel serving memory training graphs",
     "sim": "core engine serving metrics training fleet",
     "fitting": "solvers rows fits commands",
-    "planners": "search engines trainers memory space serving training analysis sweeps",
+    "planners": "search engines trainers memory trials space serving training analysis sweeps",
     "reports": "formatting text plots",
     "api": "",
     "ideas": "__init__ _shared kernels training systems",

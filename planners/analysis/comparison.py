@@ -1,4 +1,4 @@
-"""A real run beside the prediction for its scenario, and why they may differ."""
+"""Answers `roofcast compare`: a real run beside its prediction, and why the two may differ."""
 
 import shlex
 from dataclasses import dataclass, replace
@@ -9,13 +9,14 @@ from ...estimators.serving.confidence import ServingConfidence
 from ...estimators.serving.memory import logged_tokens, require_pool, server_memory
 from ...fitting.rows.serving import read_workload
 from ...models.base.errors import InputError, flag
+from ...models.base.settings import options_for, with_options
 from ...models.base.units import GIB
 from ...models.checkpoints.catalogue import load_model
 from ...models.files import StrPath
 from ...models.records.calibration import Calibration, load_calibration
 from ...models.records.results import Record, Result, make_record
 from ...models.scenarios.serving import Scenario
-from ...models.serving.deployment import resolve
+from ...models.serving.deployment import Deployment, resolve
 from ...models.serving.engine_config import EngineConfig
 from ...models.traffic.workloads import Traffic, build_workload
 from ...profilers.logs import formats
@@ -24,18 +25,8 @@ from ...profilers.logs.server_logs import read_latencies_s
 from ...sim.metrics.results import LATENCY_KEYS, Simulation, distribution
 from ...sim.metrics.summary import run_scenario
 
-_MEMORY_TOLERANCE = 0.05
-_RANKS = ("mean", "p50", "p90", "p99")
-_CONDITIONS = (
-    "gpu",
-    "tp",
-    "pp",
-    "ep",
-    "weight_dtype",
-    "kv_dtype",
-    "max_num_seqs",
-    "max_batched_tokens",
-)
+_MEMORY_TOLERANCE = 0.05  # A logged size agrees if it is within this share of the prediction.
+_STATISTICS = ("mean", "p50", "p90", "p99")
 _PREFIX_HITS = (
     "First tokens come early: prompts probably hit the prefix cache. State what they share with "
     "shared_prefix_tokens in the scenario, or run again with --no-enable-prefix-caching."
@@ -51,17 +42,19 @@ _SLOW_STEPS = {
 
 @dataclass(frozen=True)
 class Figure:
+    """One measured figure, with its prediction and the prediction's 90% interval."""
+
     name: str
     measured: float
     predicted: float
     low: float
     high: float
-    verdict: str  # below, inside or above the interval
+    verdict: str  # The measurement is "below", "inside" or "above" the interval.
 
 
 @dataclass(frozen=True)
 class Comparison(Result):
-    """`docs/profiling.md` explains the fields."""
+    """The answer of `roofcast compare`. `docs/profiling.md` explains the fields."""
 
     figures: list[Figure]
     agrees: bool
@@ -71,8 +64,10 @@ class Comparison(Result):
     record: Record
 
 
-def _figure(name: str, measured: float, predicted: float, *reach: float) -> Figure:
-    low, high = min(predicted, *reach), max(predicted, *reach)
+def _figure(name: str, measured: float, predicted: float, *ends: float) -> Figure:
+    """Judges a measurement against the interval that spans the prediction and all `ends`."""
+    low = min(predicted, *ends)
+    high = max(predicted, *ends)
     verdict = "below" if measured < low else "above" if measured > high else "inside"
     return Figure(name, measured, predicted, low, high, verdict)
 
@@ -80,83 +75,84 @@ def _figure(name: str, measured: float, predicted: float, *reach: float) -> Figu
 def compare_run(
     scenario: Scenario, path: StrPath, replicas: int | None, columns: str | None
 ) -> Comparison:
-    """The run's own traffic, on the scenario's deployment, at the middle estimate."""
+    """Replays the traffic of the run in `path` on the scenario's deployment, and compares them."""
     kind = formats.REQUEST_LOG if columns else formats.recognise(path)
     calibration = load_calibration(scenario.calibration)
-    server, deployment = (
-        resolve(load_model(scenario.model), scenario.deployment),
-        scenario.deployment,
-    )
+    deployment = scenario.deployment
+    server = resolve(load_model(scenario.model), deployment)
+    running = deployment.replicas - deployment.spare
     if kind == formats.VLLM_STARTUP:
         return _compare_memory(server, calibration, formats.VLLM_STARTUP.read(path).rows[0])
     if kind == formats.VLLM_BENCH:
         _, rows, notes = formats.VLLM_BENCH.read(path)
         if not rows:
             raise InputError(f"{path}: holds no finished run. {' '.join(notes)}")
-        notes += ["Of several runs, this is the last."] * (len(rows) > 1)
+        if len(rows) > 1:
+            notes.append("Of several runs, this is the last.")
         workload = read_workload(rows_from_dicts(path, rows)[-1], scenario.traffic.sharing)
         measured = {
             k.removeprefix("measured_"): v for k, v in rows[-1].items() if k.startswith("measured_")
         }
-        if deployment.prefill:  # such pools are benchmarked together
-            replicas = replicas or deployment.replicas - deployment.spare
-        if not replicas and deployment.replicas > 1:
+        # Disaggregated pools are benchmarked together.
+        if not (replicas or deployment.prefill) and deployment.replicas > 1:
             notes.append("The benchmark is taken to be of one replica; --replicas says otherwise.")
-        replicas = replicas or 1
+            running = 1
     elif kind == formats.REQUEST_LOG:
         sharing = replace(scenario.traffic.sharing, turns=None, conversations=None)
         workload = build_workload(Traffic(str(path), columns, sharing=sharing))
-        notes, measured = [], {}
+        notes = []
+        measured = {}
         for name, values_s in read_latencies_s(path, columns).items():
             found = distribution(values_s * LATENCY_KEYS[name][1], 99)
-            measured |= {_key(name, rank): found[rank] for rank in _RANKS}
+            measured |= {_key(name, statistic): found[statistic] for statistic in _STATISTICS}
     else:
         raise InputError(
             f"{path}: is not a result of `vllm bench serve`, vLLM's start-up log, or a CSV of "
             "arrived_at, input_tokens, output_tokens, measured_ttft_ms and measured_e2e_s. "
             "Give one, or name your log's columns with --trace-columns."
         )
-    running = replace(
-        deployment, spare=0, replicas=replicas or deployment.replicas - deployment.spare
-    )
-    run = run_scenario(
-        replace(scenario, deployment=running, cautious=False), workload, interval=True
-    )
+    running = replicas or running
+    middle = with_options(scenario, replicas=running, spare=0, cautious=False)
+    run = run_scenario(middle, workload, interval=True)
     figures = _latencies(run, measured, ServingConfidence(server, calibration))
     agrees = all(figure.verdict == "inside" for figure in figures)
     causes = _causes(figures, run)
-    can_fit = running.replicas == 1 and not running.prefill and _PREFIX_HITS not in causes
+    can_fit = running == 1 and not deployment.prefill and _PREFIX_HITS not in causes
     command = _calibrate_command(scenario, server, path) if can_fit and not columns else None
     return Comparison(figures, agrees, causes, command, notes + run.warnings, run.record)
 
 
-def _key(name: str, rank: str) -> str:
-    """As in a measurement table: ttft_ms is the mean, and ttft_p99_ms a percentile."""
-    return LATENCY_KEYS[name][0].replace("_", "_" if rank == "mean" else f"_{rank}_")
+def _key(name: str, statistic: str) -> str:
+    """Names a figure as measurement tables do: ttft_ms is the mean, and ttft_p99_ms a tail."""
+    return LATENCY_KEYS[name][0].replace("_", "_" if statistic == "mean" else f"_{statistic}_")
 
 
 def _latencies(
-    run: Simulation, measured: dict[str, float | None], sure: ServingConfidence
+    run: Simulation, measured: dict[str, float | None], confidence: ServingConfidence
 ) -> list[Figure]:
-    """An interval spans the figure's own, and the runs at both ends of the step costs'."""
+    """An interval spans the figure's own spread, and runs with the fastest and slowest steps."""
     figures = []
     for name, (field, _) in LATENCY_KEYS.items():
-        for rank in _RANKS:
-            real, predicted = measured.get(_key(name, rank)), getattr(run, field)[rank]
+        for statistic in _STATISTICS:
+            real = measured.get(_key(name, statistic))
+            predicted = getattr(run, field)[statistic]
             if real and predicted:
-                ends = [end or predicted for end in (run.intervals or {})[field][rank]]
-                own = np.multiply(predicted, sure.spread(name)).tolist()
-                figures.append(_figure(_key(name, rank), real, predicted, *own, *ends))
+                ends = [end or predicted for end in (run.intervals or {})[field][statistic]]
+                own = np.multiply(predicted, confidence.spread(name)).tolist()
+                figures.append(_figure(_key(name, statistic), real, predicted, *own, *ends))
     if real := measured.get("output_tokens_per_s"):
-        own = np.multiply(run.output_tokens_per_s, sure.spread("throughput")).tolist()
+        own = np.multiply(run.output_tokens_per_s, confidence.spread("throughput")).tolist()
         figures.append(_figure("output_tokens_per_s", real, run.output_tokens_per_s, *own))
     return figures
 
 
 def _causes(figures: list[Figure], run: Simulation) -> list[str]:
+    """Lists the likely causes of a disagreement, from which figures are off and which way."""
     verdicts = {figure.name: figure.verdict for figure in figures}
     ratios = {figure.name: figure.measured / figure.predicted for figure in figures}
-    ttft, tpot, causes = verdicts.get("ttft_ms"), verdicts.get("tpot_ms"), []
+    ttft = verdicts.get("ttft_ms")
+    tpot = verdicts.get("tpot_ms")
+    causes = []
     if ratios.get("ttft_ms", 1) < 2 / 3 * ratios.get("tpot_ms", 1) or ttft == "below":
         causes.append(_PREFIX_HITS)
     if tpot == "above":
@@ -177,6 +173,7 @@ def _causes(figures: list[Figure], run: Simulation) -> list[str]:
 def _compare_memory(
     server: EngineConfig, calibration: Calibration, logged: dict[str, float]
 ) -> Comparison:
+    """Compares the sizes in vLLM's start-up log with the predicted ones."""
     pool = require_pool(server, calibration)
     predicted = {
         "weights_gib": server_memory(server, calibration).weights / GIB,
@@ -189,13 +186,9 @@ def _compare_memory(
         notes.append(
             "The logged tokens are left out: vLLM's count gives windowed layers no credit."
         )
+    ends = np.array([1 - _MEMORY_TOLERANCE, 1 + _MEMORY_TOLERANCE])
     figures = [
-        _figure(
-            name,
-            real,
-            predicted[name],
-            *(predicted[name] * (1 + side * _MEMORY_TOLERANCE) for side in (-1, 1)),
-        )
+        _figure(name, real, predicted[name], *(predicted[name] * ends).tolist())
         for name, real in logged.items()
     ]
     reasons = {
@@ -210,17 +203,13 @@ def _compare_memory(
 
 
 def _calibrate_command(scenario: Scenario, server: EngineConfig, path: StrPath) -> str:
-    options = {key: getattr(scenario.deployment, key) for key in _CONDITIONS}
-    options |= {
-        "model": scenario.model,
-        "engine": server.engine.name,
-        "engine_version": server.engine.version,
-    }
-    options |= {"calibration": scenario.calibration, "out": "calibration.json"}
-    given = [
-        word
-        for key, value in options.items()
-        if value not in (None, 1)
-        for word in (flag(key), str(value))
-    ]
-    return shlex.join(["roofcast", "calibrate", str(path), *given])
+    """Returns the command that would fit a calibration to this run."""
+    values = scenario.deployment.option_values()
+    values |= {"engine": server.engine.name, "engine_version": server.engine.version}
+    options = {key: values[key] for key in options_for("calibrate", Deployment)}
+    options |= {"model": scenario.model, "calibration": scenario.calibration}
+    words = ["roofcast", "calibrate", str(path)]
+    for key, value in options.items():
+        if value not in (None, 1):
+            words += [flag(key), str(value)]
+    return shlex.join([*words, "--out", "calibration.json"])

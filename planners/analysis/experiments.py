@@ -9,12 +9,13 @@ from ...models.base.formula import Formula
 from ...models.records.results import flatten
 from ...models.scenarios.study import Experiment, Options
 
-Run = Callable[[str, Options], Mapping[str, Any]]  # a command and its options, to its document
+RunCommand = Callable[[str, Options], Mapping[str, Any]]
+"""Runs a command with some options, and returns the JSON document of its result."""
 
 
 @dataclass(frozen=True)
 class Prediction:
-    """Of one setup. `figures` are what the metric is made of, and what the study shows besides."""
+    """A study's metric for one setup. `figures` has its ingredients, and whatever else it shows."""
 
     setup: Options
     predicted: float
@@ -25,13 +26,15 @@ class Prediction:
     warnings: list[str]
 
 
-def predictions(experiment: Experiment, run: Run) -> list[Prediction]:
+def predictions(experiment: Experiment, run: RunCommand) -> list[Prediction]:
+    """Predicts the metric for each setup of an experiment."""
     return [predict(experiment, *pair, run) for pair in experiment.runs()]
 
 
 def predict(
-    experiment: Experiment, variant: Options, baseline: Options | None, run: Run
+    experiment: Experiment, variant: Options, baseline: Options | None, run: RunCommand
 ) -> Prediction:
+    """Runs a variant and its baseline, and evaluates the metric's formula on their results."""
     found: dict[str, Any] = {}
     for path, options in (("", variant), ("baseline", baseline)):
         if options is not None:
@@ -40,7 +43,7 @@ def predict(
     def figure(name: str) -> float:
         if isinstance(value := found.get(name), int | float):
             return float(value)
-        side = "baseline." * name.startswith("baseline.")
+        side = "baseline." if name.startswith("baseline.") else ""
         if cause := found.get(f"{side}message"):
             raise InputError(f"the {'baseline' if side else 'variant'} has no answer. {cause}")
         numbers = [key for key, value in found.items() if isinstance(value, int | float)]
@@ -52,6 +55,9 @@ def predict(
     figures = {name: figure(name) for name in metric.names if "given." not in name}
     figures |= {label: Formula(text).value(figure) for label, text in experiment.shows.items()}
     unchecked = (found.get(f"{side}certainty.unchecked") or "" for side in ("", "baseline."))
+    warnings = [found["warnings"]] if found.get("warnings") else []
+    if found.get("fits") is False:
+        warnings.append("It does not fit on this GPU.")
     return Prediction(
         setup={
             key: variant[key]
@@ -64,6 +70,5 @@ def predict(
         bound_by=found.get("bound_by"),
         basis=found.get("certainty.basis"),
         unchecked=sorted({name for names in unchecked for name in names.split("; ") if name}),
-        warnings=[*filter(None, [found.get("warnings")])]
-        + ["It does not fit on this GPU."] * (found.get("fits") is False),
+        warnings=warnings,
     )

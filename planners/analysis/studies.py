@@ -1,4 +1,4 @@
-"""Sets a study's predictions beside its claim."""
+"""Judges a study's predictions against its published claim, by the rule of the study's level."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,14 +7,14 @@ from ...models.records.results import Displayable, Record, Result
 from ...models.scenarios.study import Claim, Study
 from .experiments import Prediction
 
-REPRODUCED_WITHIN = 0.20
-BOUNDED_WITHIN = 0.25
-WIDEST_SPAN = 3.0
+REPRODUCED_WITHIN = 0.20  # A reproduced figure is within this share of the published one.
+BOUNDED_WITHIN = 0.25  # A bounded range of predictions comes within this share of it.
+WIDEST_SPAN = 3.0  # That range's ends differ by at most this factor.
 
 
 @dataclass(frozen=True)
 class Finding(Result):
-    """`docs/using-studies.md` explains the fields."""
+    """The answer of `roofcast study`. `docs/using-studies.md` explains the fields."""
 
     id: str
     level: str
@@ -44,17 +44,19 @@ class Finding(Result):
 
 
 class Findings(list[Finding], Displayable):
-    """A list that also prints, tabulates and plots."""
+    """The findings of several studies, as a list that also prints, tabulates and plots."""
 
 
 def _reproduced_misses(claim: Claim, predicted: Sequence[float]) -> list[str]:
     errors = [ours / theirs - 1 for ours, theirs in zip(predicted, claim.values, strict=False)]
     worst = max(errors, key=abs)
-    return [f"is {worst:+.0%} off"] * (abs(worst) > REPRODUCED_WITHIN)
+    return [f"is {worst:+.0%} off"] if abs(worst) > REPRODUCED_WITHIN else []
 
 
 def _bounded_misses(claim: Claim, predicted: Sequence[float]) -> list[str]:
-    low, high, misses = min(predicted), max(predicted), []
+    low = min(predicted)
+    high = max(predicted)
+    misses = []
     if claim.above is not None and low <= claim.above:
         misses.append(f"is not always above {claim.above:g}")
     if claim.below is not None and high >= claim.below:
@@ -74,8 +76,9 @@ def _bounded_misses(claim: Claim, predicted: Sequence[float]) -> list[str]:
 def judge_study(
     study: Study, setups: list[Prediction], as_published: bool, made_by: Record
 ) -> Finding:
-    """A claim is judged only on its own setup. With no `setups`, the study is just described."""
-    claim, predicted = study.claim, [setup.predicted for setup in setups]
+    """Judges the claim, but only on its published setup. With no `setups`, it only describes it."""
+    claim = study.claim
+    predicted = [setup.predicted for setup in setups]
     is_judged = as_published and bool(setups)
     rule = {"reproduced": _reproduced_misses, "bounded": _bounded_misses}.get(study.level)
     misses = rule(claim, predicted) if rule and is_judged else []

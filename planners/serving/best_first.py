@@ -1,4 +1,10 @@
-"""A best-first search over candidates. `cheapest` and `busiest` say what is scored."""
+"""A best-first search over candidates, which simulates only those that could still win.
+
+Each candidate has one free integer, its level. A higher level meets the targets more easily but
+scores worse: it is a replica count in `min_cost.py`, and a lighter load in `max_rate.py`. The
+search brackets each candidate's lowest passing level, and always narrows the bracket whose lower
+bound scores best.
+"""
 
 import heapq
 import math
@@ -7,151 +13,165 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from ...models.base.progress import Progress, with_progress
+from ...models.base.settings import with_options
 from ...models.records.calibration import Calibration
 from ...models.scenarios.serving import Scenario
 from ...models.serving.mechanisms import MAX_REPLICAS
 from ...sim.serving.design import Design
 from ..search import first_passing
-from ..space.layouts import Candidate, Layout
-from ..space.search_space import with_group
-from .loads import Load, Trial
+from ..space.candidates import Candidate, Layout
+from ..trials.loads import Load
+from ..trials.trial import SteadyTrial, Trial
 from .results import Finalist
 
-OPTIMISM = 1.15  # on the closed form, before it may rule a design out unsimulated
-UNCHECKED_GAIN = 2  # times better, that a token budget below the measured range must be to win
+OPTIMISM = 1.15  # The fluid model's capacity is raised by this factor before it prunes a design.
+UNCHECKED_GAIN = 2  # A token budget below the measured range must be this many times better to win.
 
 
 @dataclass
 class CandidateBracket:
-    """A candidate on a ladder whose higher rungs score worse, and meet the targets more easily."""
+    """What the search knows of the lowest level at which one candidate meets the targets."""
 
     layout: Layout
     candidate: Candidate
-    rungs: range  # from the best that the closed form allows, in the search's first strides
-    rung: int  # the lowest that is not known to fail
-    prefill_replicas: int = 0  # beside those of the rung, where the pools are apart
-    passing: int | None = None  # the lowest that is known to pass
-    proof: Trial | None = None  # the trial that confirmed it at its rung
-    missed: dict[int, list[str]] = field(default_factory=dict)  # by rung
-    unconfirmed: int = -(2**31)  # the highest rung that passed screening but was not confirmed
-    stride: int = 1  # from that rung to the next to be confirmed
-    screened: Trial | None = None  # the last that passed, where screening is confirming
+    levels: range  # It starts at the fluid model's bound, and its step is the first stride.
+    level: int  # This is the lowest level that is not known to fail.
+    prefill_replicas: int = 0  # This is the size of a disaggregated candidate's prefill pool.
+    passing: int | None = None  # This is the lowest level that has passed screening.
+    proof: Trial | None = None  # This trial confirmed `level`, and so closed the bracket.
+    missed: dict[int, list[str]] = field(default_factory=dict)  # The targets missed, by level.
+    floor: int = -(2**31)  # Confirmation has failed below this level.
+    stride: int = 1  # The level moves up by this much if confirmation fails again.
+    long_trials: dict[tuple[int, int], Trial] = field(default_factory=dict)
+    """The latest long trial that passed, under its level and the size of its prefill pool."""
 
     @property
-    def settled(self) -> bool:
-        return self.proof is not None
-
-    @property
-    def next_trial(self) -> int:
+    def next_level(self) -> int:
+        """The level to screen next. It strides upwards until one passes, and then bisects."""
         if self.passing is not None:
-            return (self.rung + self.passing) // 2
-        stride = max(self.rungs.step, (self.rung - self.rungs.start) // 3)
-        return min(self.rung + stride, self.rungs.stop) - 1
+            return (self.level + self.passing) // 2
+        stride = max(self.levels.step, (self.level - self.levels.start) // 3)
+        return min(self.level + stride, self.levels.stop) - 1
 
-    def design(self, replicas: int) -> Design:
-        return self.candidate.design.sized(replicas, self.prefill_replicas)
+    @property
+    def is_exhausted(self) -> bool:
+        """Whether it has failed at every level that is allowed."""
+        return self.level >= self.levels.stop
 
     @property
     def prefill_room(self) -> int:
-        """The prefill pool's GPUs, counted in the other replicas."""
+        """The number of decode replicas whose GPUs the prefill pool takes."""
         return math.ceil(self.prefill_replicas * self.candidate.prefill_tp / self.layout.tp)
+
+    def refute(self) -> None:
+        """Moves up from a level that failed confirmation.
+
+        Each further failure doubles the stride, in case screening was far too optimistic.
+        """
+        self.floor = self.level + 1
+        self.level = min(self.level + self.stride, max(self.levels.stop - 1, self.floor))
+        self.passing = self.level
+        self.stride *= 2
+
+    def design(self, replicas: int) -> Design:
+        """Returns the candidate with this many replicas beside its prefill pool."""
+        return self.candidate.design.sized(replicas, self.prefill_replicas)
 
 
 class BestFirstSearch(ABC):
-    """The candidate that could still score best has the next trial.
+    """Finds the best few candidates. A subclass says what a level and a score are.
 
-    A trial that fails ends early, and so a candidate that loses costs little. Candidates are
-    screened on a short run; whatever would make the list is then confirmed on a long one.
+    A failing trial ends early, so a losing candidate costs little. Levels are screened on a short
+    run, and only a candidate that would make the list is confirmed on a long one.
     """
 
     def __init__(
         self, scenario: Scenario, calibration: Calibration, load: Load, gpus: int | None
     ) -> None:
-        self.losses: dict[tuple[str, int], tuple[float, str]] = {}  # a bound, and the reason
-        self.best_checked = ""  # if an unchecked design won, what is known of the best other one
-        self._has_winner = False
-        self._last_confirmed: tuple[object, Trial] | None = None
-        self._calibration, self._load, self._gpus = calibration, load, gpus
-        self._targets, self._spare = scenario.targets, scenario.deployment.spare
+        self.standings: dict[tuple[str, int], tuple[float, str]] = {}
+        """For each GPU type and TP, the bound on its best candidate's score, and that in words."""
+        self.best_checked = ""
+        """If a design with an unchecked token budget won, what is known of the best other one."""
+        self.load = load
+        self._calibration = calibration
+        self._gpus = gpus
+        self._spare = scenario.deployment.spare
+        self._listed: list[CandidateBracket] = []
 
     def run(self, layouts: Sequence[Layout], top: int, progress: Progress) -> list[Finalist]:
-        """The best `top`, spread over as many GPU types as there are. If all but one have their
-        pools apart, the last is the best that has not, so that the two can be compared."""
-        per_gpu = math.ceil(top / max(1, len({layout.device.id for layout in layouts})))
-        brackets = [self._bracket(layout, each) for layout in layouts for each in layout.candidates]
-        brackets.sort(key=lambda bracket: bracket.candidate.complexity)
-        dominated = [bracket for bracket in brackets if bracket.candidate.is_dominated]
-        brackets, listed = (
-            [c for c in brackets if not c.candidate.is_dominated],
-            list[CandidateBracket](),
-        )
+        """Returns the best `top` designs, spread over the GPU types, with the best first.
 
-        def is_different(bracket: CandidateBracket) -> bool:
-            kin = [own.layout.tp for own in listed if own.layout.device == bracket.layout.device]
-            return len(kin) < per_gpu and bracket.layout.tp not in kin
+        If all the others are disaggregated, the last is the best that is not, for comparison.
+        """
+        per_gpu = math.ceil(top / max(1, len({layout.offer.device.id for layout in layouts})))
+        everything = sorted(
+            (self._bracket(layout, each) for layout in layouts for each in layout.candidates),
+            key=lambda bracket: bracket.candidate.complexity,
+        )
+        dominated = [bracket for bracket in everything if bracket.candidate.is_dominated]
+        brackets = [bracket for bracket in everything if not bracket.candidate.is_dominated]
+        checked = [bracket for bracket in brackets if not bracket.candidate.is_unchecked]
+        listed = self._listed
+
+        def adds_variety(bracket: CandidateBracket) -> bool:
+            tps = [each.layout.tp for each in listed if each.layout.offer is bracket.layout.offer]
+            return len(tps) < per_gpu and bracket.layout.tp not in tps
 
         while len(listed) < top:
             progress("Searching", len(listed) / top)
-            is_owed = len(listed) == top - 1 > 0 and all(own.prefill_replicas for own in listed)
-            found = is_owed and self._best([c for c in brackets if not c.prefill_replicas], listed)
-            if not (found := found or self._best(list(filter(is_different, brackets)), listed)):
+            best = None
+            if len(listed) == top - 1 > 0 and all(each.prefill_replicas for each in listed):
+                best = self._best([each for each in brackets if not each.prefill_replicas])
+            if not (best := best or self._best(list(filter(adds_variety, brackets)))):
                 break
-            if not (listed or found.candidate.is_unchecked):
-                brackets = [bracket for bracket in brackets if not bracket.candidate.is_unchecked]
-            listed.append(self._plainest(found, [*dominated, *brackets]))
-            self._has_winner = True
-        for bracket in sorted(
-            brackets, key=self._score
-        ):  # a layout's most promising candidate speaks
-            loss = (self._score(bracket), self._standing(bracket))
-            self.losses.setdefault((bracket.layout.device.id, bracket.layout.tp), loss)
+            if not listed and not best.candidate.is_unchecked:
+                brackets = checked
+            listed.append(self._simplest(best, dominated + brackets))
+        for bracket in sorted(brackets, key=self._score):
+            standing = self._score(bracket), self._standing(bracket)
+            self.standings.setdefault(bracket.layout.key, standing)
         if any(bracket.candidate.is_unchecked for bracket in listed):
-            self.best_checked = self._best_checked(brackets)
-        finalists = [
-            (bracket, self._finalist(bracket))
+            self.best_checked = "no layout meets the targets"
+            if left := [bracket for bracket in checked if not bracket.is_exhausted]:
+                best = min(left, key=self._score)
+                self.best_checked = (
+                    f"the best is {best.layout.offer.device.id}, which {self._standing(best)}"
+                )
+        # Of two that score alike, the simpler comes first, and then the one with more headroom.
+        ranked = [
+            (self._score(bracket), bracket.candidate.complexity, self._finalist(bracket))
             for bracket in with_progress(listed, "Confirming", progress)
         ]
+        ranked.sort(key=lambda entry: (*entry[:2], -(entry[2].headroom or 0)))
+        return [finalist for *_, finalist in ranked]
 
-        def rank(pair: tuple[CandidateBracket, Finalist]) -> tuple[float, tuple[int, int], float]:
-            """Of two that score alike, the plainer comes first, and then the roomier."""
-            bracket, finalist = pair
-            return self._score(bracket), bracket.candidate.complexity, -(finalist.headroom or 0)
+    def max_replicas(self, layout: Layout) -> int:
+        """Returns how many replicas of a layout may run, not counting spares."""
+        gpus = min(self._gpus or 2**30, layout.offer.available_gpus or 2**30)
+        return min(MAX_REPLICAS, gpus // layout.tp) - self._spare
 
-        return [finalist for _, finalist in sorted(finalists, key=rank)]
-
-    def _best_checked(self, brackets: list[CandidateBracket]) -> str:
-        left = [c for c in brackets if not c.candidate.is_unchecked and c.rung < c.rungs.stop]
-        if not left:
-            return "no layout meets the targets"
-        best = min(left, key=self._score)
-        return f"the best is {best.layout.device.id}, which {self._standing(best)}"
-
-    def _best(
-        self, brackets: list[CandidateBracket], listed: list[CandidateBracket]
-    ) -> CandidateBracket | None:
-        queue = sorted(
-            (self._priority(bracket, listed), place) for place, bracket in enumerate(brackets)
-        )
+    def _best(self, brackets: list[CandidateBracket]) -> CandidateBracket | None:
+        """Narrows the most promising bracket until one that is confirmed leads all the others."""
+        queue = sorted((self._priority(bracket), place) for place, bracket in enumerate(brackets))
         while queue:
-            bracket = brackets[place := heapq.heappop(queue)[1]]
-            if bracket.settled:
+            _, place = heapq.heappop(queue)
+            bracket = brackets[place]
+            if bracket.proof:
                 return bracket
-            if bracket.rung < bracket.rungs.stop and not (
-                listed and self._is_far(bracket, listed[0])
-            ):
-                self._advance(bracket)
-                heapq.heappush(queue, (self._priority(bracket, listed), place))
+            if not (bracket.is_exhausted or self._is_hopeless(bracket)):
+                self._narrow(bracket)
+                heapq.heappush(queue, (self._priority(bracket), place))
         return None
 
-    def _priority(self, bracket: CandidateBracket, listed: list[CandidateBracket]) -> float:
-        """The score, but a design that no measurement covers comes first only if far better."""
+    def _priority(self, bracket: CandidateBracket) -> float:
+        """Returns the score, handicapped for first place if no measurement covers the design."""
         score = self._score(bracket)
-        if listed or not bracket.candidate.is_unchecked:
+        if self._listed or not bracket.candidate.is_unchecked:
             return score
-        return max(score * UNCHECKED_GAIN, score / UNCHECKED_GAIN)  # a score may be negative
+        return max(score * UNCHECKED_GAIN, score / UNCHECKED_GAIN)  # A score may be negative.
 
-    def _plainest(self, best: CandidateBracket, others: list[CandidateBracket]) -> CandidateBracket:
-        """The candidate of its layout that does as well with the fewest changes to the defaults."""
+    def _simplest(self, best: CandidateBracket, others: list[CandidateBracket]) -> CandidateBracket:
+        """Returns the candidate of the same layout that does as well with the fewest changes."""
 
         def changes(bracket: CandidateBracket) -> tuple[tuple[int, int], bool]:
             return bracket.candidate.complexity, bracket.candidate.is_paced
@@ -159,108 +179,109 @@ class BestFirstSearch(ABC):
         for other in sorted(others, key=changes):
             if changes(other) >= changes(best):
                 break
-            candidate = other.candidate
-            is_alike = (
-                other.layout is best.layout and candidate.prefill_tp == best.candidate.prefill_tp
-            )
-            is_alike &= candidate.is_unchecked <= best.candidate.is_unchecked
-            if is_alike and best.rung in range(other.rungs.start, other.rungs.stop):
-                bracket = replace(best, candidate=candidate, missed={}, proof=None, screened=None)
-                bracket.unconfirmed = best.rung - 1
-                if not self._missed_when_screened(bracket, bracket.rung):
-                    self._settle(bracket)
-                    if bracket.settled and self._score(bracket) <= self._score(best):
-                        return bracket
+            if (
+                other.layout is best.layout
+                and other.candidate.prefill_tp == best.candidate.prefill_tp
+                and other.candidate.is_unchecked <= best.candidate.is_unchecked
+                and other.levels.start <= best.level < other.levels.stop
+            ):
+                simpler = replace(
+                    best,
+                    candidate=other.candidate,
+                    floor=best.level,
+                    proof=None,
+                    missed={},
+                    long_trials={},
+                )
+                if self._passes_screening(simpler, best.level):
+                    self._confirm(simpler)
+                    if simpler.proof and self._score(simpler) <= self._score(best):
+                        return simpler
         return best
 
-    def _advance(self, bracket: CandidateBracket) -> None:
-        if bracket.passing == bracket.rung:
-            self._settle(bracket)
-        elif self._missed_when_screened(bracket, trial := bracket.next_trial):
-            bracket.rung = trial + 1
+    def _narrow(self, bracket: CandidateBracket) -> None:
+        """Screens one more level, or confirms the bracket if screening has closed it."""
+        if bracket.passing == bracket.level:
+            self._confirm(bracket)
+        elif self._passes_screening(bracket, level := bracket.next_level):
+            bracket.passing = level
         else:
-            bracket.passing = trial
+            bracket.level = level + 1
 
-    def _missed_when_screened(self, bracket: CandidateBracket, rung: int) -> list[str]:
-        if rung not in bracket.missed:
-            bracket.missed[rung] = self._screen(bracket, rung)
-        return bracket.missed[rung]
+    def _passes_screening(self, bracket: CandidateBracket, level: int) -> bool:
+        if level not in bracket.missed:
+            bracket.missed[level] = self._screen(bracket, level)
+        return not bracket.missed[level]
 
-    def _screen(self, bracket: CandidateBracket, rung: int) -> list[str]:
-        design, load = self._at(bracket, rung)
-        trial = load.screen(design)
-        if load.is_screened_whole and not trial.missed:
-            bracket.screened = trial
-        return trial.missed
+    def _screen(self, bracket: CandidateBracket, level: int) -> list[str]:
+        """Returns the targets that a short trial at this level misses."""
+        if self.load.is_screened_whole:
+            return self._long_trial(bracket, level).missed
+        design, load = self._at(bracket, level)
+        return load.screen(design).missed
 
-    def _settle(self, bracket: CandidateBracket) -> None:
-        """Confirms it at its rung, or at a lower one. If it fails, it moves up a rung or more."""
-        proofs: dict[int, Trial] = {}
+    def _long_trial(self, bracket: CandidateBracket, level: int) -> Trial:
+        """Runs the deciding trial at a level. Only first place is worth a longer retrial."""
+        key = level, bracket.prefill_replicas
+        trials = bracket.long_trials
+        if key not in trials:
+            design, load = self._at(bracket, level)
+            trial = load.confirm(design, retry=not self._listed)
+            if trial.missed:
+                return trial
+            trials.clear()
+            trials[key] = trial
+        return trials[key]
 
-        def passes(rung: int) -> bool:
-            if self._load.is_screened_whole and self._missed_when_screened(bracket, rung):
+    def _confirm(self, bracket: CandidateBracket) -> None:
+        """Confirms the bracket at its level or a lower one. If that fails, its level moves up."""
+
+        def passes(level: int) -> bool:
+            if self.load.is_screened_whole and not self._passes_screening(bracket, level):
                 return False
-            # Each rung that passes is below the one before, so the last screened trial is its own.
-            trial = bracket.screened or self._confirm(bracket, rung)
-            bracket.missed[rung] = trial.missed
-            if not trial.missed:
-                proofs[rung] = trial
-            return not trial.missed
+            bracket.missed[level] = self._long_trial(bracket, level).missed
+            return not bracket.missed[level]
 
-        lowest = max(self._lowest(bracket), bracket.unconfirmed + 1)
-        found = first_passing(passes, lowest, bracket.rung, bracket.rung)
-        if found is None:
-            # Each further failure doubles its stride, in case screening was far too kind to it.
-            bracket.unconfirmed = bracket.rung
-            top = max(bracket.rungs.stop - 1, bracket.rung + 1)
-            bracket.rung = bracket.passing = min(bracket.rung + bracket.stride, top)
-            bracket.stride *= 2
+        lowest = max(self._lowest_level(bracket), bracket.floor)
+        if (level := first_passing(passes, lowest, bracket.level, bracket.level)) is not None:
+            bracket.level = level
+            bracket.proof = self._long_trial(bracket, level)
         else:
-            bracket.rung, bracket.proof = found, proofs[found]
+            bracket.refute()
 
-    def _confirm(self, bracket: CandidateBracket, rung: int) -> Trial:
-        """The last trial is kept, since settling two pools asks for it twice."""
-        key = (bracket.candidate.design.costs, rung, bracket.prefill_replicas)
-        if self._last_confirmed is None or self._last_confirmed[0] != key:
-            design, load = self._at(bracket, rung)
-            self._last_confirmed = (key, load.confirm(design, retry=not self._has_winner))
-        return self._last_confirmed[1]
+    def _finalist(self, bracket: CandidateBracket) -> Finalist:
+        """Returns the confirmed design, with the scenario that reproduces its trial."""
+        assert bracket.proof
+        design, _ = self._at(bracket, bracket.level)
+        scenario = with_options(
+            bracket.candidate.scenario,
+            replicas=design.replicas + self._spare,
+            prefill_replicas=bracket.prefill_replicas,
+        )
+        if isinstance(bracket.proof, SteadyTrial):
+            scenario = replace(scenario, traffic=bracket.proof.traffic)
+        return Finalist(scenario, design, bracket.proof.run)
 
-    def most_replicas(self, layout: Layout) -> int:
-        """That may run, spares apart."""
-        gpus = min(self._gpus or 2**30, layout.most_gpus or 2**30)
-        return min(MAX_REPLICAS, gpus // layout.tp) - self._spare
+    def _lowest_level(self, bracket: CandidateBracket) -> int:
+        """Returns the lowest level that a simulation may confirm, whatever the fluid model says."""
+        return bracket.levels.start
 
-    def _scenario(self, bracket: CandidateBracket, replicas: int) -> Scenario:
-        scenario = bracket.candidate.scenario
-        deployment = replace(scenario.deployment, replicas=replicas + self._spare)
-        if bracket.prefill_replicas:
-            deployment = with_group(deployment, "phases", prefill_replicas=bracket.prefill_replicas)
-        assert bracket.proof is not None
-        return replace(scenario, deployment=deployment, traffic=bracket.proof.traffic)
-
-    def _lowest(self, bracket: CandidateBracket) -> int:
-        """The lowest rung that the simulator may prove, whatever the closed form says."""
-        return bracket.rungs.start
-
-    def _is_far(self, bracket: CandidateBracket, winner: CandidateBracket) -> bool:
-        """Whether it is so far behind that it is not worth finding out how far."""
+    def _is_hopeless(self, bracket: CandidateBracket) -> bool:
+        """Whether it is so far behind the winner that it is not worth finding out how far."""
         return False
 
     @abstractmethod
-    def _bracket(self, layout: Layout, candidate: Candidate) -> CandidateBracket: ...
+    def _bracket(self, layout: Layout, candidate: Candidate) -> CandidateBracket:
+        """Opens a candidate's bracket at the bound that the fluid model gives."""
 
     @abstractmethod
     def _score(self, bracket: CandidateBracket) -> float:
-        """At its present rung. Lower is better."""
+        """Returns the score at the bracket's present level. Lower is better."""
 
     @abstractmethod
-    def _at(self, bracket: CandidateBracket, rung: int) -> tuple[Design, Load]:
-        """The design and the load that a rung stands for."""
+    def _at(self, bracket: CandidateBracket, level: int) -> tuple[Design, Load]:
+        """Returns the design and the load that a level stands for."""
 
     @abstractmethod
     def _standing(self, bracket: CandidateBracket) -> str:
-        """What is known of a candidate that is not listed."""
-
-    @abstractmethod
-    def _finalist(self, bracket: CandidateBracket) -> Finalist: ...
+        """Says what is known of a candidate, as a phrase that follows its GPU's name."""

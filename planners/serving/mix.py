@@ -1,240 +1,248 @@
-"""The cheapest mix of GPU types, each taking the prompt lengths that suit it.
+"""Finds the cheapest mix of GPU types, each of which takes the prompt lengths that suit it.
 
-The programme starts from what perfectly even traffic would need. Each member that it chooses is
-simulated on its share; one that misses has its loads raised to what it was seen to bear.
+Requests fall into classes by prompt length. An integer program starts from the load that the fluid
+model gives for each class on each layout. Each member that it chooses is simulated on its share of
+the requests. If one misses, its loads are raised to match what it was seen to bear, and the program
+is solved again.
 """
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, replace
-from typing import NamedTuple
+from dataclasses import asdict, fields, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...models.base.ops import Floats
 from ...models.base.progress import Progress
-from ...models.hardware.devices import Device
-from ...models.hardware.prices import Price
+from ...models.base.settings import with_options
 from ...models.scenarios.fleet import Fleet, Service, TrafficShares, fleet_toml
 from ...models.scenarios.fleet_traffic import assign_services, select_requests
 from ...models.traffic.workloads import Workload
 from ...sim.fleet.summary import run_fleet
 from ..engines.launch import launch_notes, serve_command
 from ..search import first_passing
-from ..space.fluid import MeanRequest, capacity, repeated_tokens
-from ..space.layouts import Candidate, LayoutEnumerator
-from ..space.margins import doubtful_targets
-from .loads import Load
+from ..space.candidates import Candidate
+from ..space.fluid import MeanRequest, cacheable_tokens, capacity
+from ..space.layouts import LayoutEnumerator
+from ..space.offers import GpuOffer
+from ..trials.loads import Load
+from ..trials.margins import marginal_targets
+from ..trials.sampling import scale_load, stratified_sample
+from ..trials.trial import quick_trial
 from .mix_ilp import GpuLimit, cheapest_mix
 from .results import GpuMix, MixMember, PlanOption
-from .trials import loaded, stratified_sample, trial
 
-_QUANTILES = (0.25, 0.5, 0.7, 0.85, 0.95, 1)  # of the prompts' lengths, where classes end
-_LIGHTER = (0.95, 0.9, 0.84, 0.77, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1)  # loads tried after a miss
-_LEAST_RAISE = 1.03
-_MOST_ROUNDS = 60
+_CLASS_QUANTILES = (0.25, 0.5, 0.7, 0.85, 0.95, 1)  # Classes end at these prompt lengths.
+_LIGHTER_LOADS = (0.95, 0.9, 0.84, 0.77, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1)
+_MIN_RAISE = 1.03  # A miss raises a layout's loads by at least this factor, so that rounds end.
+_MAX_ROUNDS = 60
 _ROUGH_REQUESTS = 2000
-_ALIKE = ("gpu", "tp", "replicas", "ttft_ms", "tpot_ms", "bound_by", "certainty")
 
 
-class GpuOffer(NamedTuple):
-    """A GPU type, as the plan may use it."""
-
-    name: str
-    device: Device
-    degrees: list[int]
-    price: Price | None
-    most_gpus: int | None
-
-
-class _Kind(NamedTuple):
-    """A layout, and what one rental of it is."""
+class _Rental(NamedTuple):
+    """The smallest unit in which a layout is rented: an instance, or else one replica."""
 
     offer: GpuOffer
-    candidates: list[Candidate]  # which differ in their batch limits
+    candidates: list[Candidate]  # They differ in their batch limits.
     tp: int
     replicas: int
     usd_per_hour: float
 
 
-class _Share(NamedTuple):
-    kind: int
+class _Assignment(NamedTuple):
+    """The replicas that the program gave one layout, and the requests that they take."""
+
+    row: int  # This is the layout's place in the program.
     replicas: int
     takes: TrafficShares
     workload: Workload
 
 
 class MixSearch:
+    """Searches the mixes of `shapes`, each of which is a GPU type and a tensor-parallel size."""
+
     def __init__(
         self,
         enumerator_for: Callable[[Workload], LayoutEnumerator],
         load: Load,
-        offers: Sequence[GpuOffer],
+        shapes: Sequence[tuple[GpuOffer, int]],
         gpus: int | None,
     ) -> None:
-        workload, lengths = load.workload, load.workload.input_tokens
-        ends = np.quantile(lengths[workload.measured], _QUANTILES, method="lower")
-        self._ends: list[int] = np.unique(ends).tolist()
-        self._kinds, self._loads = self._explored(enumerator_for, workload, offers)
+        prompts = load.workload.input_tokens[load.workload.measured]
+        ends = np.quantile(prompts, _CLASS_QUANTILES, method="lower")
+        self._class_ends: list[int] = np.unique(ends).tolist()
+        self._rentals, self._loads = self._fluid_loads(enumerator_for, load.workload, shapes)
         # By Little's law, a request takes as long as a full batch takes to turn over.
-        capacities = [kind.candidates[-1].capacity for kind in self._kinds]
-        service_s = max((own.decodes / own.rate_per_s for own in capacities), default=0)
+        capacities = [rental.candidates[-1].capacity for rental in self._rentals]
+        service_s = max((batch / rate_per_s for rate_per_s, batch in capacities), default=0)
         self._traffic, self._workload = load.fixed_sample(service_s)
         self._surge_factor = load.surge_factor
-        sizes = [kind.tp * kind.replicas for kind in self._kinds]
+        sizes = [rental.tp * rental.replicas for rental in self._rentals]
         self._limits = [GpuLimit(sizes, gpus)] if gpus else []
-        for offer in offers:
-            own = [n * (kind.offer is offer) for n, kind in zip(sizes, self._kinds, strict=True)]
-            self._limits += [GpuLimit(own, offer.most_gpus)] if offer.most_gpus else []
+        for offer in {offer.name: offer for offer, _ in shapes}.values():
+            if offer.available_gpus:
+                uses = [each.tp * each.replicas * (each.offer is offer) for each in self._rentals]
+                self._limits.append(GpuLimit(uses, offer.available_gpus))
 
-    def _explored(
+    def _fluid_loads(
         self,
         enumerator_for: Callable[[Workload], LayoutEnumerator],
         workload: Workload,
-        offers: Sequence[GpuOffer],
-    ) -> tuple[list[_Kind], Floats]:
-        """A layout too small or too slow for the longest prompts is tried on the shorter ones."""
-        count, kinds, loads = len(self._ends), [], []
-        classes = np.searchsorted(self._ends[:-1], workload.input_tokens)
-        parts = [select_requests(workload, classes == n) for n in range(count)]
-        mixes = [MeanRequest.of(own, 2**62, repeated_tokens(own)) for own in parts]
-        rates = [(workload.rate_per_s or 0) * len(own) / len(workload) for own in parts]
-        left = [(offer, offer.price, tp) for offer in offers if offer.price for tp in offer.degrees]
-        for reach in range(count, 0, -1):
-            enumerator = enumerator_for(select_requests(workload, classes < reach))
-            for offer, price, tp in list(left):
-                (layout,) = enumerator.layouts(offer.name, offer.device, [tp], price)
+        shapes: Sequence[tuple[GpuOffer, int]],
+    ) -> tuple[list[_Rental], Floats]:
+        """Returns the layouts that can serve some class, and each class's load on each of them.
+
+        A layout that is too small or too slow for the longest prompts is tried on shorter ones.
+        """
+        count = len(self._class_ends)
+        classes = np.searchsorted(self._class_ends[:-1], workload.input_tokens)
+        parts = [select_requests(workload, classes == each) for each in range(count)]
+        means = [MeanRequest.of(part, 2**62, cacheable_tokens(part)) for part in parts]
+        rates_per_s = [(workload.rate_per_s or 0) * len(part) / len(workload) for part in parts]
+        rentals = []
+        loads = []
+        unplaced = list(shapes)
+        for served in range(count, 0, -1):
+            enumerator = enumerator_for(select_requests(workload, classes < served))
+            for offer, tp in list(unplaced):
+                (layout,) = enumerator.layouts(offer, [tp])
                 found = [c for c in layout.aggregated if not (c.is_dominated or c.is_unchecked)]
-                if not found:
+                if not (found and offer.price):
                     continue
-                left.remove((offer, price, tp))
-                replicas, tpot_s = max(price.gpus // tp, 1), found[0].scenario.targets.tpot
-                usd_per_hour = price.total_usd_per_hour((tp, replicas))
-                kinds.append(_Kind(offer, found, tp, replicas, usd_per_hour))
-                each = [capacity(found[-1].design, mix, tpot_s).rate_per_s for mix in mixes[:reach]]
-                own = np.divide(rates[:reach], each) / replicas
-                loads.append([*own, *[math.inf] * (count - reach)])
-        return kinds, np.array(loads)
+                unplaced.remove((offer, tp))
+                replicas = max(offer.price.gpus // tp, 1)
+                usd_per_hour = offer.price.total_usd_per_hour((tp, replicas))
+                rentals.append(_Rental(offer, found, tp, replicas, usd_per_hour))
+                tpot_s = found[-1].scenario.targets.tpot
+                most = [capacity(found[-1].design, mean, tpot_s)[0] for mean in means[:served]]
+                busy = np.divide(rates_per_s[:served], most) / replicas
+                loads.append([*busy, *[math.inf] * (count - served)])
+        return rentals, np.array(loads)
 
     def run(self, single: PlanOption | None, progress: Progress) -> GpuMix | None:
-        """Or the best single type, if no mix is cheaper."""
-        prices = [kind.usd_per_hour for kind in self._kinds]
-        beaten = (single and single.usd_per_hour) or math.inf
-        for done in range(_MOST_ROUNDS if prices else 0):
-            progress("Mixing GPU types", done / _MOST_ROUNDS)
+        """Returns the cheapest mix that holds, or the best `single` type if none is cheaper."""
+        prices = [rental.usd_per_hour for rental in self._rentals]
+        to_beat = (single and single.usd_per_hour) or math.inf
+        for done in range(_MAX_ROUNDS if prices else 0):
+            progress("Mixing GPU types", done / _MAX_ROUNDS)
             solved = cheapest_mix(self._loads, prices, self._limits)
-            if not solved or np.dot(solved[0], prices) > beaten - 1e-6:
+            if not solved or np.dot(solved[0], prices) > to_beat - 1e-6:
                 break
-            shares = self._shares(*solved)
-            chosen = [self._passing(share, 1) for share in shares]
-            for share, candidate in zip(shares, chosen, strict=True):
-                if not candidate:
-                    self._learn(share)
-            if all(chosen) and (mix := self._confirmed(shares, list(filter(None, chosen)))):
-                return replace(mix, saving=1 - mix.usd_per_hour / beaten if single else None)
-        return _alone(single) if single else None
+            assignments = self._assign(*solved)
+            failing = [each for each in assignments if not self._passes(each, 1)]
+            for assignment in failing:
+                self._learn_from_miss(assignment)
+            if not failing and (mix := self._confirm(assignments)):
+                return replace(mix, saving=1 - mix.usd_per_hour / to_beat if single else None)
+        if not single:
+            return None
+        member = _member(single, request_share=1, takes=[])
+        return GpuMix(member.usd_per_hour, 0, [member], single.met_share, single.scenario)
 
-    def _shares(self, rentals: list[int], shares: Floats) -> list[_Share]:
-        """Shares are whole hundredths, so that what is printed is what was simulated."""
-        reached = np.round(shares.cumsum(axis=0) / shares.sum(axis=0), 2)
-        rounded = np.diff(reached, axis=0, prepend=0).round(2) + 0.0  # never -0.0
-        kinds = np.flatnonzero(rounded.any(axis=1)).tolist()
-        seed = self._kinds[0].candidates[0].scenario.seed
+    def _assign(self, counts: list[int], shares: Floats) -> list[_Assignment]:
+        """Deals out the requests. Shares are whole hundredths, as they are printed."""
+        cumulative = np.round(shares.cumsum(axis=0) / shares.sum(axis=0), 2)
+        rounded = np.diff(cumulative, axis=0, prepend=0).round(2) + 0.0  # Adding 0 removes -0.0.
+        rows = np.flatnonzero(rounded.any(axis=1)).tolist()
+        seed = self._rentals[0].candidates[0].scenario.seed
         while True:
-            takes = [tuple(zip(self._ends, rounded[k].tolist(), strict=True)) for k in kinds]
+            takes = [tuple(zip(self._class_ends, rounded[r].tolist(), strict=True)) for r in rows]
             owners = assign_services(self._workload, takes, seed)
-            counts = np.bincount(owners[self._workload.measured], minlength=len(kinds))
-            if counts.all():
+            requests = np.bincount(owners[self._workload.measured], minlength=len(rows))
+            if requests.all():
                 break
-            idle = kinds.pop(int(counts.argmin()))  # its neighbour in the draw takes its share
-            rounded[kinds[max(int(counts.argmin()) - 1, 0)]] += rounded[idle]
+            idle = int(requests.argmin())  # A member with no request gives its share to another.
+            share = rounded[rows.pop(idle)]
+            rounded[rows[max(idle - 1, 0)]] += share
         return [
-            _Share(
-                k,
-                rentals[k] * self._kinds[k].replicas,
-                own,
-                select_requests(self._workload, owners == n),
+            _Assignment(
+                row,
+                counts[row] * self._rentals[row].replicas,
+                takes[place],
+                select_requests(self._workload, owners == place),
             )
-            for n, (k, own) in enumerate(zip(kinds, takes, strict=True))
+            for place, row in enumerate(rows)
         ]
 
-    def _passing(self, share: _Share, load: float, is_rough: bool = False) -> Candidate | None:
-        """A candidate that bears this part of the share's load. A rough trial is a short one."""
-        candidates, requests = self._kinds[share.kind].candidates, stratified_sample(share.workload)
+    def _passes(self, assignment: _Assignment, load: float, is_rough: bool = False) -> bool:
+        """Whether some candidate bears `load` times its requests. That one moves to the front."""
+        candidates = self._rentals[assignment.row].candidates
+        requests = stratified_sample(assignment.workload)
         is_generated = not self._traffic.trace
         if is_rough and is_generated:
             requests = requests.excerpt(0, requests.warm_up + _ROUGH_REQUESTS)
-        for each in candidates:
-            design, targets = each.design.sized(share.replicas), each.scenario.targets
-            if trial(design, loaded(requests, load * self._surge_factor), targets)[0]:
+        for place, candidate in enumerate(candidates):
+            design = candidate.design.sized(assignment.replicas)
+            targets = candidate.scenario.targets
+            if quick_trial(design, scale_load(requests, load * self._surge_factor), targets).missed:
                 continue
             if is_generated and not is_rough:
-                missed, run = trial(design, loaded(requests, load), targets)
-                if missed or doubtful_targets(run, targets):
+                trial = quick_trial(design, scale_load(requests, load), targets)
+                if trial.missed or marginal_targets(trial.run, targets):
                     continue
-            candidates.insert(0, candidates.pop(candidates.index(each)))
-            return each
-        return None
+            candidates.insert(0, candidates.pop(place))
+            return True
+        return False
 
-    def _learn(self, share: _Share) -> None:
-        step = first_passing(
-            lambda n: bool(self._passing(share, _LIGHTER[n], is_rough=True)),
-            0,
-            len(_LIGHTER) - 1,
-            3,
-            2,
-        )
-        if step is not None:
-            self._raise(share, _LIGHTER[step])
-        else:  # then it is its longest prompts that are too slow, whatever the load
-            longest = max(n for n, (_, taken) in enumerate(share.takes) if taken)
-            self._loads[share.kind, longest:] = math.inf
+    def _learn_from_miss(self, assignment: _Assignment) -> None:
+        """Finds how much of its load a member bears, and corrects the program's loads."""
 
-    def _raise(self, share: _Share, borne: float) -> None:
-        """All its classes alike, since the slack that queues need is mostly the layout's."""
-        loads, taken = self._loads[share.kind], np.array([each for _, each in share.takes])
-        rentals = share.replicas / self._kinds[share.kind].replicas
-        loads *= max(rentals / borne / (loads[taken > 0] @ taken[taken > 0]), _LEAST_RAISE)
+        def passes(place: int) -> bool:
+            return self._passes(assignment, _LIGHTER_LOADS[place], is_rough=True)
 
-    def _confirmed(self, shares: list[_Share], chosen: list[Candidate]) -> GpuMix | None:
-        """As `fleet` runs its scenario."""
+        place = first_passing(passes, 0, len(_LIGHTER_LOADS) - 1, guess=3, stride=2)
+        if place is not None:
+            self._raise_loads(assignment, _LIGHTER_LOADS[place])
+        else:  # Its longest prompts are too slow, whatever the load.
+            longest = max(n for n, (_, share) in enumerate(assignment.takes) if share)
+            self._loads[assignment.row, longest:] = math.inf
+
+    def _raise_loads(self, assignment: _Assignment, borne: float) -> None:
+        """Raises all classes alike, since the slack that queues need depends on the layout."""
+        loads = self._loads[assignment.row]
+        taken = np.array([share for _, share in assignment.takes])
+        count = assignment.replicas / self._rentals[assignment.row].replicas
+        loads *= max(count / borne / (loads[taken > 0] @ taken[taken > 0]), _MIN_RAISE)
+
+    def _confirm(self, assignments: list[_Assignment]) -> GpuMix | None:
+        """Runs all members together, as `roofcast fleet` would run the saved scenario."""
         services = []
-        for share, candidate in zip(shares, chosen, strict=True):
-            kind = self._kinds[share.kind]
-            deployment = replace(candidate.scenario.deployment, replicas=share.replicas)
-            scenario = replace(candidate.scenario, deployment=deployment, traffic=self._traffic)
-            name = f"{kind.offer.device.id}-tp{kind.tp}"
-            services.append(Service(name, scenario, takes=share.takes))
-        run = run_fleet(fleet := Fleet(tuple(services)))
+        for row, replicas, takes, _ in assignments:
+            rental = self._rentals[row]
+            scenario = replace(rental.candidates[0].scenario, traffic=self._traffic)
+            name = f"{rental.offer.device.id}-tp{rental.tp}"
+            services.append(Service(name, with_options(scenario, replicas=replicas), takes=takes))
+        fleet = Fleet(tuple(services))
+        run = run_fleet(fleet)
         members = []
-        for share, candidate, own in zip(shares, chosen, run.services, strict=True):
-            if own.missed_targets and not run.meets_targets:
-                self._raise(share, 1)
-            kind, server = self._kinds[share.kind], candidate.design.costs.server
-            own_deployment = replace(candidate.scenario.deployment, replicas=share.replicas)
-            command = serve_command(server, own_deployment, self._workload.traits, None)
-            members.append(
-                MixMember(
-                    **{key: getattr(own, key) for key in _ALIKE},
-                    gpus=own.tp * own.replicas,
-                    usd_per_hour=round(kind.usd_per_hour * share.replicas / kind.replicas, 6),
-                    request_share=own.requests / self._workload.measured_count,
-                    takes=[list(pair) for pair in share.takes],
-                    command=command,
-                    launch_notes=launch_notes(server, own_deployment),
-                    context=server.context,
-                    model_context=server.architecture.context,
-                )
+        for assignment, service, result in zip(assignments, services, run.services, strict=True):
+            if result.missed_targets and not run.meets_targets:
+                self._raise_loads(assignment, 1)
+            rental = self._rentals[assignment.row]
+            config = rental.candidates[0].design.costs.server
+            deployment = service.scenario.deployment
+            member = _member(
+                result,
+                gpus=result.tp * result.replicas,
+                usd_per_hour=round(rental.usd_per_hour * assignment.replicas / rental.replicas, 6),
+                request_share=result.requests / self._workload.measured_count,
+                takes=list(map(list, assignment.takes)),
+                command=serve_command(config, deployment, self._workload.traits, None),
+                launch_notes=launch_notes(config, deployment),
+                context=config.context,
+                model_context=config.architecture.context,
             )
+            members.append(member)
         if not run.meets_targets:
             return None
         usd_per_hour = round(sum(member.usd_per_hour for member in members), 6)
-        scenario_text = fleet_toml(fleet, asdict(run.record))
-        return GpuMix(usd_per_hour, None, members, run.met_share, scenario_text)
+        return GpuMix(
+            usd_per_hour, None, members, run.met_share, fleet_toml(fleet, asdict(run.record))
+        )
 
 
-def _alone(single: PlanOption) -> GpuMix:
-    launch = ("command", "launch_notes", "context", "model_context")
-    own = {key: getattr(single, key) for key in (*_ALIKE, *launch, "gpus", "usd_per_hour")}
-    member = MixMember(**own, request_share=1, takes=[])
-    return GpuMix(member.usd_per_hour, 0, [member], single.met_share, single.scenario)
+def _member(result: object, **given: Any) -> MixMember:
+    """Makes a member from `given`, and takes its other fields from a simulation's result."""
+    values = vars(result) | given
+    return MixMember(**{field.name: values[field.name] for field in fields(MixMember)})

@@ -1,5 +1,9 @@
-"""What a plan reports: the options that won, and why the others lost."""
+"""What a plan reports: the options that won, and why the others lost.
 
+`docs/commands.md` explains the fields, which are also the keys of the JSON document.
+"""
+
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
 from ...estimators.serving.confidence import Certainty
@@ -12,35 +16,37 @@ from ...sim.metrics.summary import run_scenario
 from ...sim.serving.design import Design, make_design
 from ...sim.serving.run import Run
 from ..engines.launch import launch_notes, router_command, serve_command
-from .bench import plan_benchmark
+from ..trials.benchmark import plan_benchmark
 
 
 @dataclass(frozen=True)
 class PlanOption(Simulation):
-    """A deployment that met the targets: its simulation, and what it takes to run and check it."""
+    """A deployment that met the targets: its simulation, and how to start it and check it."""
 
     rented_gpus: int
-    headroom: float | None  # None for requests that all arrive at once
-    limited_by: list[str]  # the targets that fail first as the load grows
-    middle_replicas: int | None  # what the middle estimate would need, in a cautious plan
+    headroom: float | None  # The load may grow by this factor. It is None for a single burst.
+    limited_by: list[str]  # These targets fail first as the load grows.
+    middle_replicas: int | None  # In a cautious plan, the middle estimate would need this many.
     middle_prefill_replicas: int | None
     weight_dtype: str
     kv_dtype: str
-    context: int  # the longest request that the command accepts
+    context: int  # The command accepts requests of up to this many tokens.
     model_context: int | None
-    command: str  # of the decoders, where the pools are apart
+    command: str  # In a disaggregated deployment, this starts a decode replica.
     prefill_command: str | None
     router_command: str | None
-    launch_notes: list[str]  # what the commands hold for, and what to add to them
+    launch_notes: list[str]  # These say what the commands hold for, and what to add to them.
     bench_command: str
     bench_expects: dict[str, float | None]
-    bench_load_share: float  # of the planned load on the replicas that the benchmark drives
+    bench_load_share: float  # The benchmark puts this share of the planned load on its replicas.
     bench_meets_targets: bool
-    scenario: str
+    scenario: str  # This is the text of a scenario file.
 
 
 @dataclass(frozen=True)
 class Rejection:
+    """A layout that is not among the options, and why."""
+
     gpu: str
     tp: int | None
     reason: str
@@ -48,17 +54,19 @@ class Rejection:
 
 @dataclass(frozen=True)
 class OutOfReach:
+    """A latency target, and the best that one layout reached."""
+
     target: str
     target_ms: float
     best_ms: float
     gpu: str
     tp: int
-    replicas: int | None  # None where that is the latency with no other request
+    replicas: int | None  # It is None if `best_ms` is the latency on an idle replica.
 
 
 @dataclass(frozen=True)
 class MixMember:
-    """The replicas of one layout in a mix."""
+    """The replicas of one layout in a mix of GPU types."""
 
     gpu: str
     gpus: int
@@ -66,7 +74,7 @@ class MixMember:
     replicas: int
     usd_per_hour: float
     request_share: float
-    takes: list[list[float]]  # of prompts up to so many tokens, this share; empty if it takes all
+    takes: list[list[float]]  # Each pair is a longest prompt and a share. With none, it takes all.
     ttft_ms: Latency
     tpot_ms: Latency
     bound_by: str
@@ -79,8 +87,10 @@ class MixMember:
 
 @dataclass(frozen=True)
 class GpuMix:
+    """The cheapest way found to split the traffic among GPU types."""
+
     usd_per_hour: float
-    saving: float | None  # over the best single type, if there is one
+    saving: float | None  # This is a share of the best single type's cost, if there is one.
     members: list[MixMember]
     met_share: float | None
     scenario: str
@@ -88,66 +98,68 @@ class GpuMix:
 
 @dataclass(frozen=True)
 class Plan(Result):
-    """`docs/commands.md` explains the fields."""
+    """The answer of `roofcast plan`."""
 
     model: str
     traffic: str
     targets_ms: dict[str, float]
     percentile: float
     cautious: bool
-    ranked_by: str  # cost or rate
+    ranked_by: str  # It is "cost" or "rate".
     options: list[PlanOption]
-    frontier: list[PlanOption] | None  # the best option for tighter and for looser targets
+    frontier: list[PlanOption] | None  # These are the best options for other targets.
     mix: GpuMix | None
     rejected: list[Rejection]
     out_of_reach: list[OutOfReach]
-    message: str | None  # why there is no option
+    message: str | None  # This says why there is no option.
     warnings: list[str]
     record: Record
 
 
 @dataclass(frozen=True)
 class Finalist:
+    """A design that the search has confirmed, with the recorded run that confirmed it."""
+
     scenario: Scenario
     design: Design
-    run: Run  # the recorded one that confirmed it
-    headroom: float | None
-    limited_by: list[str]
+    run: Run
+    headroom: float | None = None
+    limited_by: Sequence[str] = ()
     middle_replicas: int | None = None
     middle_prefill_replicas: int | None = None
 
 
 def report_option(finalist: Finalist, calibration: Calibration, progress: Progress) -> PlanOption:
-    """Its figures come from its own scenario, just as `simulate` would get them."""
-    scenario, server = finalist.scenario, finalist.design.costs.server
-    deployment, workload = scenario.deployment, finalist.run.workload
+    """Summarises a finalist's run as `simulate` would, and adds its commands and its benchmark."""
+    scenario = finalist.scenario
+    deployment = scenario.deployment
+    config = finalist.design.costs.server
+    workload = finalist.run.workload
     simulation = run_scenario(scenario, progress=progress, run=finalist.run)
-    middle, traits = make_design(deployment, server, calibration), workload.traits
+    middle = make_design(deployment, config, calibration)
     benchmark = plan_benchmark(scenario, simulation, workload, finalist.design, middle)
-    sender = middle.prefill
-    pools = [(server.gpus, deployment.replicas)]
-    pools += [(sender.costs.server.gpus, sender.replicas)] if sender else []
-    price = scenario.price
+    pools = [(config.gpus, deployment.replicas)]
+    prefill_command = None
+    if prefill := middle.prefill:
+        pools.append((prefill.costs.server.gpus, prefill.replicas))
+        prefill_command = serve_command(
+            prefill.costs.server, deployment, workload.traits, "prefill"
+        )
     return PlanOption(
         **vars(simulation),
-        rented_gpus=price.rented_gpus(*pools) if price else simulation.gpus,
+        **{f"bench_{name}": value for name, value in benchmark._asdict().items()},
+        rented_gpus=scenario.price.rented_gpus(*pools) if scenario.price else simulation.gpus,
         headroom=finalist.headroom,
-        limited_by=finalist.limited_by,
+        limited_by=list(finalist.limited_by),
         middle_replicas=finalist.middle_replicas,
         middle_prefill_replicas=finalist.middle_prefill_replicas,
-        weight_dtype=server.precision.weight_dtype,
-        kv_dtype=server.precision.kv,
-        context=server.context,
-        model_context=server.architecture.context,
-        command=serve_command(server, deployment, traits, "decode" if sender else None),
-        prefill_command=serve_command(sender.costs.server, deployment, traits, "prefill")
-        if sender
-        else None,
-        router_command=router_command(server, deployment),
-        launch_notes=launch_notes(server, deployment),
-        bench_command=benchmark.command,
-        bench_expects=benchmark.expects,
-        bench_load_share=benchmark.load_share,
-        bench_meets_targets=benchmark.meets_targets,
+        weight_dtype=config.precision.weight_dtype,
+        kv_dtype=config.precision.kv,
+        context=config.context,
+        model_context=config.architecture.context,
+        command=serve_command(config, deployment, workload.traits, "decode" if prefill else None),
+        prefill_command=prefill_command,
+        router_command=router_command(config, deployment),
+        launch_notes=launch_notes(config, deployment),
         scenario=scenario.to_toml(asdict(simulation.record)),
     )

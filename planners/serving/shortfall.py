@@ -1,74 +1,82 @@
-"""When nothing meets the targets: which is out of reach, and the best value found."""
+"""Explains a search that found nothing: which target is out of reach, and by how much."""
 
 from dataclasses import replace
 
-from ...models.base.units import duration
+from ...models.base.units import duration, plural
 from ...models.scenarios.serving import TARGET_NAMES, Targets
 from ...sim.metrics.results import distribution
-from ..space.layouts import Layout
+from ..space.candidates import Layout
 from .best_first import OPTIMISM, BestFirstSearch
-from .loads import Load
 from .results import OutOfReach
 
 _LAYOUTS_TRIED = 3
-_MANY_REPLICAS = 256  # are too slow to simulate only to show that they are overloaded
+_MANY_REPLICAS = 256  # More than these are too slow to simulate only to show their overload.
 
 
 def explain_shortfall(
-    layouts: list[Layout], search: BestFirstSearch, load: Load, finds_max_rate: bool
+    layouts: list[Layout], search: BestFirstSearch, finds_max_rate: bool
 ) -> tuple[list[OutOfReach], str]:
-    targets = load.targets
-    fitting = [layout for layout in layouts if layout.unloaded_s is not None]
-    if not fitting:
-        roomiest = max(layouts, key=lambda layout: layout.tp * layout.device.memory_bytes)
-        message = (
-            f"The model cannot run on these GPUs. On {roomiest.tp or 1} x {roomiest.device.id}: "
-            f"{roomiest.fault}."
+    """Returns the targets that are out of reach, and a message that says what to change."""
+    targets = search.load.targets
+    if all(layout.unloaded_s is None for layout in layouts):
+        return [], _cannot_run(
+            max(layouts, key=lambda each: each.tp * each.offer.device.memory_bytes)
         )
-        if not roomiest.fault.startswith("does not fit"):
-            return [], f"{message} Choose other GPUs, or other options."
-        return [], (
-            f"{message} Raise --tp or lower --context if you gave them, choose larger GPUs or a "
-            "quantised model; or `simulate` it across nodes, with --pp."
-        )
-    viable = [layout for layout in fitting if layout.aggregated]
-    if finds_max_rate or not viable:
-        found, is_overloaded = _alone(fitting, targets), False
+    viable = [layout for layout in layouts if layout.aggregated]
+    if viable and not finds_max_rate:
+        reached, is_overloaded = _loaded_latencies(viable, search)
     else:
-        found, is_overloaded = _loaded(viable, search, load)
-    best = [
-        min((f for f in found if f.target == name), key=lambda f: f.best_ms)
-        for name in {f.target for f in found}
-    ]
-    beyond = sorted((f for f in best if f.best_ms > f.target_ms), key=lambda f: f.target)
-    if beyond:
+        is_overloaded = False
+        reached = [
+            _reached(layout, None, name, unloaded_s * 1e3, targets)
+            for layout in layouts
+            for name, unloaded_s in (layout.unloaded_s or {}).items()
+        ]
+    best: dict[str, OutOfReach] = {}
+    for each in sorted(reached, key=lambda each: (each.target, each.best_ms)):
+        best.setdefault(each.target, each)
+    if beyond := [each for each in best.values() if each.best_ms > each.target_ms]:
         advice = (
             "Allow more GPUs, lower the load, or relax it."
             if beyond[0].replicas
             else "Relax it, or try a smaller or quantised model."
         )
-        return beyond, " ".join([*(_sentence(f, targets) for f in beyond), advice])
-    # Each target is met somewhere. Name the miss that came nearest.
-    misses = [f for f in found if f.best_ms > f.target_ms]
-    if not misses and not is_overloaded:
-        return [], (
-            "The targets are met only within the sampling error, so other requests of the same "
-            "traffic would miss them. Relax them a little, or allow more GPUs."
-        )
-    if not misses:
+        return beyond, " ".join([*(_sentence(each, targets) for each in beyond), advice])
+    # Each target is met on some layout, so the message names the miss that came nearest.
+    if misses := [each for each in reached if each.best_ms > each.target_ms]:
+        nearest = min(misses, key=lambda each: each.best_ms / each.target_ms)
+        message = f"No layout meets the targets together. {_sentence(nearest, targets)} Relax one."
+        return [nearest], message
+    if is_overloaded:
         return [], "The queue grows without end on every layout. Allow more GPUs, or lower --rate."
-    nearest = min(misses, key=lambda f: f.best_ms / f.target_ms)
-    return [
-        nearest
-    ], f"No layout meets the targets together. {_sentence(nearest, targets)} Relax one."
+    return [], (
+        "The targets are met only within the sampling error, so other requests of the same "
+        "traffic would miss them. Relax them a little, or allow more GPUs."
+    )
+
+
+def _cannot_run(largest: Layout) -> str:
+    advice = "Choose other GPUs, or other options."
+    if largest.fault.startswith("does not fit"):
+        advice = (
+            "Raise --tp or lower --context if you gave them, choose larger GPUs or a "
+            "quantised model; or `simulate` it across nodes, with --pp."
+        )
+    return (
+        f"The model cannot run on these GPUs. On {largest.tp or 1} x {largest.offer.device.id}: "
+        f"{largest.fault}. {advice}"
+    )
+
+
+def _reached(
+    layout: Layout, replicas: int | None, target: str, latency_ms: float, targets: Targets
+) -> OutOfReach:
+    target_ms = targets.limits_s()[target] * 1e3
+    return OutOfReach(target, target_ms, latency_ms, *layout.key, replicas)
 
 
 def _sentence(found: OutOfReach, targets: Targets) -> str:
-    load = (
-        f"{found.replicas:,} replica{'s' * (found.replicas > 1)}"
-        if found.replicas
-        else "no other request"
-    )
+    load = plural(found.replicas, "replica") if found.replicas else "no other request"
     return (
         f"{TARGET_NAMES[found.target]} of {duration(found.target_ms / 1e3)} is out of reach: "
         f"the best p{targets.percentile:g} found is {duration(found.best_ms / 1e3)}, on "
@@ -76,39 +84,33 @@ def _sentence(found: OutOfReach, targets: Targets) -> str:
     )
 
 
-def _alone(layouts: list[Layout], targets: Targets) -> list[OutOfReach]:
-    return [
-        OutOfReach(
-            name, targets.limits_s()[name] * 1e3, unloaded_s * 1e3, la.device.id, la.tp, None
-        )
-        for la in layouts
-        for name, unloaded_s in (la.unloaded_s or {}).items()
-    ]
-
-
-def _loaded(
-    layouts: list[Layout], search: BestFirstSearch, load: Load
+def _loaded_latencies(
+    layouts: list[Layout], search: BestFirstSearch
 ) -> tuple[list[OutOfReach], bool]:
-    """The latencies of the strongest layouts, each with all the replicas that it is allowed, and
-    whether all of them are overloaded."""
+    """Simulates the layouts with the most throughput, each with all the replicas it may have.
 
-    def strength(layout: Layout) -> float:
-        return search.most_replicas(layout) * max(c.capacity.rate_per_s for c in layout.aggregated)
+    It returns their latencies, and whether all of them are overloaded.
+    """
 
-    found, targets, is_overloaded = [], load.targets, True
-    for layout in sorted(layouts, key=strength)[-_LAYOUTS_TRIED:]:
-        replicas = search.most_replicas(layout)
-        if replicas > _MANY_REPLICAS and OPTIMISM * strength(layout) < (load.traffic.rate or 0):
+    def fluid_rate_per_s(layout: Layout) -> float:
+        each_per_s = max(candidate.capacity.rate_per_s for candidate in layout.aggregated)
+        return search.max_replicas(layout) * each_per_s
+
+    load = search.load
+    percentile = load.targets.percentile
+    reached = []
+    is_overloaded = True
+    for layout in sorted(layouts, key=fluid_rate_per_s)[-_LAYOUTS_TRIED:]:
+        replicas = search.max_replicas(layout)
+        is_too_small = OPTIMISM * fluid_rate_per_s(layout) < (load.traffic.rate or 0)
+        if is_too_small and replicas > _MANY_REPLICAS:
             continue
         for candidate in (layout.aggregated[0], layout.aggregated[-1]):
             run = load.finished_run(replace(candidate.design, replicas=replicas))
             is_overloaded &= run.overloaded
-            for name, limit_s in targets.limits_s().items():
-                if name == "tpot" and run.overloaded:  # its queue hides the load from its steps
+            for name in load.targets.limits_s():
+                if name == "tpot" and run.overloaded:  # The queue hides the load from the steps.
                     continue
-                latency = distribution(run.latencies_s[name] * 1e3, targets.percentile)
-                best_ms = latency[f"p{targets.percentile:g}"] or 0
-                found.append(
-                    OutOfReach(name, limit_s * 1e3, best_ms, layout.device.id, layout.tp, replicas)
-                )
-    return found, is_overloaded
+                latency = distribution(run.latencies_s[name] * 1e3, percentile)[f"p{percentile:g}"]
+                reached.append(_reached(layout, replicas, name, latency or 0, load.targets))
+    return reached, is_overloaded

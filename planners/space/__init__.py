@@ -1,1 +1,6 @@
-"""The serving designs that a plan considers."""
+"""Lists the serving designs that a plan considers, and prices them in closed form.
+
+Start with `layouts.py`. For each GPU type and degree of tensor parallelism, it makes the candidates
+of `candidates.py`, which differ in batch limits, precision, host cache and disaggregation.
+`engine_settings.py` makes sure that each would start, and `fluid.py` bounds its throughput.
+"""

@@ -1,16 +1,16 @@
-"""The designs worth trying on a GPU, and why the rest are not."""
+"""Lists the candidates worth simulating on a GPU type, and says why other layouts have none."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ...estimators.serving.tables import StepTables
+from ...models.base.settings import with_options
 from ...models.base.units import duration
-from ...models.hardware.devices import Device
-from ...models.hardware.prices import Price
 from ...models.llm.architecture import Architecture
 from ...models.records.calibration import Calibration
 from ...models.scenarios.serving import TARGET_NAMES, Scenario
@@ -19,80 +19,35 @@ from ...models.serving.engines import SchedulerConfig
 from ...models.traffic.sharing import Ints
 from ...models.traffic.workloads import Workload
 from ...sim.serving.cluster import simulate
-from ...sim.serving.design import Design, make_design, step_slowdown
-from . import search_space
+from ...sim.serving.design import make_design, step_slowdown
+from ..trials.margins import STANDARD_ERRORS
+from .candidates import SMALLEST_MEASURED_BUDGET, Candidate, Layout
 from .engine_settings import EngineSettings
-from .fluid import Capacity, MeanRequest, capacity, most_decodes, repeated_tokens, step_s
-from .margins import STANDARD_ERRORS
+from .fluid import MeanRequest, cacheable_tokens, capacity, max_batch_size, step_s
+from .offers import GpuOffer
+from .search_space import SearchSpace, precisions, weights_to_offload_gib, with_host_cache
 
-_BUDGETS = (256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 6144, 8192)
-_SEQUENCES = (4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768)
-SMALLEST_MEASURED_BUDGET = 1024  # tokens a step, of the runs that the calibration was fitted on
-_SMALL_LIMITS = SchedulerConfig(64, 1024)  # which leave more room for the KV cache than any default
-_PROMPT_SHARE = 0.7  # of the TTFT target, that a lone prompt may take and leave time to queue
-
-
-@dataclass(frozen=True)
-class Candidate:
-    """One replica with its batch limits, or one of each pool."""
-
-    scenario: Scenario
-    design: Design
-    capacity: Capacity
-    prefill_capacity: Capacity | None = None
-    is_dominated: bool = False  # by another of its layout with fewer bits, or with a host cache
-    is_paced: bool = False  # its limits were lowered for the sake of the TPOT target
-    is_unchecked: bool = False  # the search gave it a token budget below the measured range
-
-    @property
-    def family(self) -> Deployment:
-        """What it has in common with the candidates that differ from it only in their limits."""
-        return replace(
-            self.scenario.deployment,
-            max_num_seqs=None,
-            max_batched_tokens=None,
-            max_graph_tokens=None,
-            context=None,
-        )
-
-    @property
-    def prefill_tp(self) -> int:
-        return self.design.prefill.costs.server.gpus if self.design.prefill else 0
-
-    @property
-    def complexity(self) -> tuple[int, int]:
-        """Of two at one price, the plainer is listed."""
-        deployment = self.scenario.deployment
-        lossy = (deployment.weight_dtype == "fp8") + (deployment.kv_dtype == "fp8")
-        return lossy, 2 * bool(self.prefill_tp) + bool(deployment.mechanisms.cache.kv_offload_gib)
+_TOKEN_BUDGETS = (256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 6144, 8192)
+_SEQUENCE_LIMITS = (4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768)
+_SMALL_LIMITS = SchedulerConfig(64, 1024)  # These leave more KV cache than any engine's defaults.
+_PREFILL_SHARE = 0.7  # A prefill that takes this share of the TTFT target leaves time to queue.
+_NOTABLE_HIT_RATE = 0.02  # Below this prefix cache hit rate, no design is built around prefixes.
 
 
-@dataclass(frozen=True)
-class Layout:
-    """A GPU type and a degree of tensor parallelism, which is the decoders' if pools are apart."""
+class _Baseline(NamedTuple):
+    """A layout's candidate with the largest batch limits that fit, and its latencies when idle.
 
-    device: Device
-    tp: int
-    price: Price | None
-    candidates: tuple[Candidate, ...] = ()
-    fault: str = ""  # why there are no candidates
-    unloaded_s: dict[str, float] | None = None  # the targets' latencies with nothing else running
-    most_gpus: int | None = None  # that are available
+    `fault` says why it cannot run, in which case it has no candidate, or why it is too slow.
+    """
 
-    @property
-    def aggregated(self) -> list[Candidate]:
-        return [candidate for candidate in self.candidates if not candidate.prefill_tp]
-
-
-class _Replica(NamedTuple):
-    """With the largest limits that fit. Without `roomy` it cannot run."""
-
-    roomy: Candidate | None
-    unloaded_s: dict[str, float]
-    fault: str
+    candidate: Candidate | None = None
+    unloaded_s: dict[str, float] | None = None
+    fault: str = ""
 
 
 class LayoutEnumerator:
+    """Makes the layouts of each GPU type for one model, workload and set of targets."""
+
     def __init__(
         self,
         model: Architecture,
@@ -100,235 +55,239 @@ class LayoutEnumerator:
         scenario: Scenario,
         workload: Workload,
         context: int,
-        space: search_space.SearchSpace,
+        space: SearchSpace,
     ) -> None:
-        deployment, self._limits_s = scenario.deployment, scenario.targets.limits_s()
+        deployment = scenario.deployment
+        cache = deployment.mechanisms.cache
+        self._calibration = calibration
+        self._scenario = scenario
+        self._limits_s = scenario.targets.limits_s()
         self._settings = EngineSettings(model, calibration, deployment, context, workload.traits)
-        repeated = repeated_tokens(workload) * (deployment.mechanisms.cache.prefix_caching != 0)
-        self._has_hits = repeated.sum() > search_space.NOTABLE_HITS * workload.input_tokens.sum()
+        cached = cacheable_tokens(workload) * (cache.prefix_caching is not False)
+        self._has_hits = cached.sum() > _NOTABLE_HIT_RATE * workload.input_tokens.sum()
         if self._has_hits and space.choose_router:
             deployment = replace(deployment, router="prefix_aware")
-        self._calibration, self._scenario = calibration, scenario
-        self._precisions = search_space.precisions(deployment, model, space)
-        self._mix = MeanRequest.of(workload, context, repeated)
-        self._hard_requests = _hard_requests(workload, scenario, context, repeated)
-        # Pools apart only spare decodes from prompts. Spares would have to stand in for either,
-        # and vLLM's host cache takes the place of the connector between them.
-        wants_apart = space.disaggregate and "tpot" in self._limits_s and self._mix.decodes
-        self._tries_apart = wants_apart and not (
-            deployment.spare or deployment.mechanisms.cache.kv_offload_gib
-        )
+        self._precisions = precisions(deployment, model, space)
+        self._request = MeanRequest.of(workload, context, cached)
+        self._tail_requests = _tail_requests(workload, scenario, context, cached)
+        # Disaggregation only keeps prefills out of decode steps, so it needs a TPOT target. A spare
+        # would have to stand in for either pool, and vLLM's host cache replaces the KV connector.
+        could_help = space.disaggregate and scenario.targets.tpot and self._request.decode_tokens
+        self._disaggregates = could_help and not (deployment.spare or cache.kv_offload_gib)
 
-    def layouts(
-        self, gpu: str, device: Device, tps: Sequence[int], price: Price | None
-    ) -> list[Layout]:
-        found = {tp: Layout(device, tp, price) for tp in tps}
+    def layouts(self, offer: GpuOffer, tps: Sequence[int]) -> list[Layout]:
+        """Returns one layout for each of `tps`."""
+        found = {tp: Layout(offer, tp) for tp in tps}
+        scenario = replace(self._scenario, price=offer.price)
         for deployment in self._precisions:
-            scenario = replace(self._scenario, deployment=replace(deployment, gpu=gpu), price=price)
-            replicas = {tp: self._replica(scenario, tp) for tp in tps}
-            prefill = self._for_prefill(list(replicas.values())) if self._tries_apart else None
-            for tp, replica in replicas.items():
-                own = [*self._aggregated(replica), *self._apart(replica, prefill)]
-                before = found[tp].candidates
-                if not own and found[tp].unloaded_s is not None and (before or not replica.roomy):
-                    continue  # with fewer bits it got less far
-                if device.computes_in("fp8"):
-                    before = tuple(replace(candidate, is_dominated=True) for candidate in before)
-                found[tp] = replace(
-                    found[tp],
-                    candidates=(*before, *own),
-                    fault=replica.fault,
-                    unloaded_s=replica.unloaded_s if replica.roomy else None,
-                )
+            baselines = {
+                tp: self._baseline(scenario, replace(deployment, gpu=offer.name, tp=tp))
+                for tp in tps
+            }
+            prefill = self._best_prefill(list(baselines.values())) if self._disaggregates else None
+            for tp, baseline in baselines.items():
+                new = (*self._aggregated(baseline), *self._disaggregated(baseline, prefill))
+                old = found[tp].candidates
+                if not new and found[tp].unloaded_s is not None and (old or not baseline.candidate):
+                    continue  # The precision with more bits got further.
+                if offer.device.computes_in("fp8"):
+                    old = tuple(replace(candidate, is_dominated=True) for candidate in old)
+                found[tp] = Layout(offer, tp, old + new, baseline.fault, baseline.unloaded_s)
         return list(found.values())
 
-    def _replica(self, scenario: Scenario, tp: int) -> _Replica:
+    def _baseline(self, scenario: Scenario, deployment: Deployment) -> _Baseline:
+        """Tries the engine's default limits, then small limits, and last offloaded weights."""
         settings = self._settings
-        usual = settings.with_limits(replace(scenario.deployment, tp=tp), None, None)
+        default = settings.with_limits(deployment, None, None)
         if not self._has_hits:
-            usual = settings.without_idle_cache(usual)
-        server = settings.resolve(usual)
-        if fault := settings.refusal(usual):
-            return _Replica(None, {}, fault)
-        if not settings.fault(usual):
-            return self._alone(replace(scenario, deployment=usual))
-        # Smaller limits free memory, so the smallest decide whether it can run at all.
-        sequences, tokens = map(min, _SMALL_LIMITS, server.limits)
-        tokens = max(tokens, scenario.deployment.max_num_seqs or 0)
-        small = settings.with_limits(usual, sequences, tokens if server.engine.chunked else None)
-        if not (fault := settings.fault(small)):
-            return self._alone(replace(scenario, deployment=small))
-        longest_step_s = min(self._limits_s.values())
-        size_gib = search_space.offloaded_gib(
-            settings.resolve(small), self._calibration, longest_step_s
-        )
-        if size_gib:
-            offloaded = search_space.with_group(small, "placement", weights_offload_gib=size_gib)
-            if self._settings.starts(offloaded):
-                replica = self._alone(replace(scenario, deployment=offloaded))
-                if not replica.fault:
-                    return replica
-        return _Replica(None, {}, f"does not fit: {fault}")
+            default = settings.without_idle_cache(default)
+        if refusal := settings.refusal(default):
+            return _Baseline(fault=refusal)
+        if not settings.memory_error(default):
+            return self._timed(scenario, default)
+        config = settings.resolve(default)
+        sequences, tokens = map(min, _SMALL_LIMITS, config.limits)
+        tokens = max(tokens, deployment.max_num_seqs or 0)
+        small = settings.with_limits(default, sequences, tokens if config.engine.chunked else None)
+        if not (error := settings.memory_error(small)):
+            return self._timed(scenario, small)
+        step_limit_s = min(self._limits_s.values())
+        if gib := weights_to_offload_gib(settings.resolve(small), self._calibration, step_limit_s):
+            offloaded = with_options(small, weights_offload_gib=gib)
+            if settings.starts(offloaded) and not (found := self._timed(scenario, offloaded)).fault:
+                return found
+        return _Baseline(fault=f"does not fit: {error}")
 
-    def _alone(self, scenario: Scenario) -> _Replica:
-        """Times the hardest requests on a replica that starts, with nothing else running."""
-        roomy = self._candidate(scenario, None)
-        alone = simulate(roomy.design, self._hard_requests, record=False).latencies_s
-        unloaded_s = {n: float(np.nan_to_num(alone[n][int(n == "tpot")])) for n in self._limits_s}
+    def _timed(self, scenario: Scenario, deployment: Deployment) -> _Baseline:
+        """Simulates the tail requests on an idle replica, which bounds the latencies from below."""
+        candidate = self._candidate(scenario, deployment)
+        latencies_s = simulate(candidate.design, self._tail_requests, record=False).latencies_s
+        unloaded_s = {
+            name: float(np.nan_to_num(latencies_s[name][int(name == "tpot")]))
+            for name in self._limits_s
+        }
         faults = (
             f"{TARGET_NAMES[name]} is {duration(unloaded_s[name])} even with no other request"
             for name, limit_s in self._limits_s.items()
             if unloaded_s[name] > limit_s
         )
-        return _Replica(roomy, unloaded_s, next(faults, ""))
+        return _Baseline(candidate, unloaded_s, next(faults, ""))
 
-    def _candidate(self, scenario: Scenario, tables: StepTables | None) -> Candidate:
-        """`tables` are those of another candidate of its layout, if there is one."""
-        deployment = self._settings.with_longest_context(scenario.deployment)
-        scenario, server = (
-            replace(scenario, deployment=deployment),
-            self._settings.resolve(deployment),
+    def _candidate(
+        self, scenario: Scenario, deployment: Deployment, *relatives: Candidate
+    ) -> Candidate:
+        """Prices a deployment. It reuses the step tables of `relatives` with as many GPUs."""
+        deployment = self._settings.with_longest_context(deployment)
+        config = self._settings.resolve(deployment)
+        tables = {each.design.costs.server.gpus: each.design.costs.tables for each in relatives}
+        design = make_design(
+            deployment,
+            config,
+            self._calibration,
+            step_slowdown(config, self._calibration, scenario.cautious),
+            lambda pool, _: tables.get(pool.gpus) or StepTables(config, self._calibration),
         )
-        slowdown = step_slowdown(server, self._calibration, scenario.cautious)
-        own_tables = tables or StepTables(server, self._calibration)
-        design = make_design(deployment, server, self._calibration, slowdown, lambda *_: own_tables)
+        scenario = replace(scenario, deployment=deployment)
+        request = self._request
+        if design.prefill:
+            decode_only = request._replace(prefill_tokens=0, shared_tokens=0)
+            return Candidate(
+                scenario,
+                design,
+                capacity(design, decode_only, scenario.targets.tpot),
+                capacity(design.prefill, request._replace(decode_tokens=0), None),
+            )
         is_chosen = self._scenario.deployment.max_batched_tokens is None
         return Candidate(
             scenario,
             design,
-            capacity(design, self._mix, scenario.targets.tpot),
-            is_unchecked=is_chosen and server.limits.max_batched_tokens < SMALLEST_MEASURED_BUDGET,
+            capacity(design, request, scenario.targets.tpot),
+            is_unchecked=is_chosen and config.limits.max_batched_tokens < SMALLEST_MEASURED_BUDGET,
         )
 
-    def _limited(
-        self, deployment: Deployment, usual: SchedulerConfig, limits: SchedulerConfig
+    def _with_limits(
+        self, deployment: Deployment, default: SchedulerConfig, limits: SchedulerConfig
     ) -> Deployment | None:
-        """With those of the limits that differ from its `usual` ones, if it then starts."""
-        sequences, tokens = deployment.max_num_seqs, deployment.max_batched_tokens
-        if limits.max_num_seqs != usual.max_num_seqs:
+        """Sets those of `limits` that differ from `default`. Returns None if it would not start."""
+        sequences = deployment.max_num_seqs
+        tokens = deployment.max_batched_tokens
+        if limits.max_num_seqs != default.max_num_seqs:
             sequences = limits.max_num_seqs
-        if limits.max_batched_tokens != usual.max_batched_tokens:
+        if limits.max_batched_tokens != default.max_batched_tokens:
             tokens = limits.max_batched_tokens
         limited = self._settings.with_limits(deployment, sequences, tokens)
         return limited if self._settings.starts(limited) else None
 
-    def _aggregated(self, replica: _Replica) -> list[Candidate]:
-        if not (roomy := replica.roomy) or replica.fault:
+    def _aggregated(self, baseline: _Baseline) -> list[Candidate]:
+        """Varies the baseline's batch limits, with and without a prefix cache on the host."""
+        base = baseline.candidate
+        if not base or baseline.fault:
             return []
-        costs, deployment = roomy.design.costs, roomy.scenario.deployment
-        deployments, usual = [deployment], costs.server.limits
-        is_open = deployment.mechanisms.cache.kv_offload_gib is None and not costs.streaming
-        if self._has_hits and is_open:
-            cached = search_space.with_host_cache(deployment, costs.server.device)
-            deployments += [cached] if self._limited(cached, usual, usual) else []
+        costs = base.design.costs
+        deployments = [base.scenario.deployment]
+        is_free = deployments[0].mechanisms.cache.kv_offload_gib is None and not costs.streaming
+        if self._has_hits and is_free:
+            cached = with_host_cache(deployments[0], costs.server.device)
+            if self._with_limits(cached, base.limits, base.limits):
+                deployments.append(cached)
         return [
             replace(
-                self._candidate(replace(roomy.scenario, deployment=limited), costs.tables),
-                is_dominated=own is not deployments[-1],
-                is_paced=limits != usual,
+                self._candidate(base.scenario, limited, base),
+                is_dominated=deployment is not deployments[-1],
+                is_paced=limits != base.limits,
             )
-            for own in deployments
-            for limits in (*self._paced_limits(roomy), usual)
-            if (limited := self._limited(own, usual, limits))
+            for deployment in deployments
+            for limits in (*self._paced_limits(base), base.limits)
+            if (limited := self._with_limits(deployment, base.limits, limits))
         ]
 
-    def _paced_limits(self, roomy: Candidate) -> list[SchedulerConfig]:
-        """Limits around those at which even a full step meets the TPOT target.
+    def _paced_limits(self, base: Candidate) -> list[SchedulerConfig]:
+        """Lists batch limits near those at which even a full step meets the TPOT target.
 
-        They trade a longer wait for the first token against even gaps after it.
+        Lower limits trade a longer wait for the first token against even gaps after it.
         """
-        tpot_s, fixed = self._scenario.targets.tpot, self._scenario.deployment
-        costs, usual = roomy.design.costs, roomy.design.costs.server.limits
-        if tpot_s is None or not self._mix.decodes:
+        tpot_s = self._scenario.targets.tpot
+        fixed = self._scenario.deployment
+        costs = base.design.costs
+        request = self._request
+        if tpot_s is None or not request.decode_tokens:
             return []
-        sequences = usual.max_num_seqs
-        largest = most_decodes(roomy.design, self._mix)
-        if fixed.max_num_seqs is None and step_s(costs, self._mix, largest, 0) > tpot_s:
-            smaller = [n for n in _SEQUENCES if n < largest]
-            fast = [n for n in smaller if step_s(costs, self._mix, n, 0) <= 0.9 * tpot_s]
+        sequences, budget = base.limits
+        largest = max_batch_size(base.design, request)
+        if fixed.max_num_seqs is None and step_s(costs, request, largest, 0) > tpot_s:
+            smaller = (limit for limit in _SEQUENCE_LIMITS if limit < largest)
+            fast = (limit for limit in smaller if step_s(costs, request, limit, 0) <= 0.9 * tpot_s)
             sequences = max(fast, default=sequences)
-        if costs.server.engine.prefill_first:  # decodes wait for a whole prompt, however it is cut
-            return [usual._replace(max_num_seqs=sequences)] * (sequences != usual.max_num_seqs)
-        budgets = [usual.max_batched_tokens]
-        if fixed.max_batched_tokens is None and costs.server.engine.chunked:
-            ladder = [b for b in _BUDGETS if (fixed.max_num_seqs or 0) <= b < budgets[0]]
-            decodes = min(roomy.capacity.decodes, sequences, _BUDGETS[0])
-            paced = sum(step_s(costs, self._mix, decodes, b - decodes) <= tpot_s for b in ladder)
-            # The likeliest winner first, since it then wins a tie.
-            rungs = [max(paced - 1, 0) + offset for offset in (1, 0, -1, 2, 3)]
-            near = [ladder[rung] for rung in rungs if 0 <= rung < len(ladder)]
-            if SMALLEST_MEASURED_BUDGET in ladder and max(near) < SMALLEST_MEASURED_BUDGET:
-                near.append(SMALLEST_MEASURED_BUDGET)
-            budgets = near + budgets
-        choices = [SchedulerConfig(min(sequences, budget), budget) for budget in budgets]
-        return [limits for limits in choices if limits != usual]
+        engine = costs.server.engine
+        if engine.prefill_first:  # Decodes wait for a whole prompt, however it is chunked.
+            choices = [SchedulerConfig(sequences, budget)]
+        else:
+            budgets = []
+            if fixed.max_batched_tokens is None and engine.chunked:
+                lower = [b for b in _TOKEN_BUDGETS if (fixed.max_num_seqs or 0) <= b < budget]
+                decodes = min(base.capacity.batch_size, sequences, _TOKEN_BUDGETS[0])
+                passing = sum(step_s(costs, request, decodes, b - decodes) <= tpot_s for b in lower)
+                # The likeliest winner comes first, because the first of equals is kept.
+                places = [max(passing - 1, 0) + offset for offset in (1, 0, -1, 2, 3)]
+                budgets = [lower[place] for place in places if 0 <= place < len(lower)]
+                if SMALLEST_MEASURED_BUDGET in lower and max(budgets) < SMALLEST_MEASURED_BUDGET:
+                    budgets.append(SMALLEST_MEASURED_BUDGET)
+            choices = [SchedulerConfig(min(sequences, b), b) for b in (*budgets, budget)]
+        return [limits for limits in choices if limits != base.limits]
 
-    def _for_prefill(self, replicas: list[_Replica]) -> Candidate | None:
-        """The one that gets most prompts out of a GPU, of those that are quick enough."""
-        limit_s, prompts = self._limits_s.get("ttft", np.inf), self._mix._replace(decodes=0)
+    def _best_prefill(self, baselines: list[_Baseline]) -> Candidate | None:
+        """Picks the layout that prefills most prompts a GPU, among those that are quick enough."""
+        limit_s = self._limits_s.get("ttft", math.inf)
         ranked = []
-        for roomy, unloaded_s, _ in replicas:
-            ttft_s = unloaded_s.get("ttft", 0)
-            if roomy and not roomy.design.costs.streaming and ttft_s <= limit_s:
-                own = capacity(roomy.design, prompts, None)
-                rank = (max(ttft_s / limit_s, _PROMPT_SHARE), roomy.scenario.deployment.tp / own[0])
-                ranked.append((rank, replace(roomy, capacity=own)))
-        return min(ranked, key=lambda pair: pair[0])[1] if ranked else None
+        for base, unloaded_s, _ in baselines:
+            ttft_s = (unloaded_s or {}).get("ttft", 0)
+            if base and not base.design.costs.streaming and ttft_s <= limit_s:
+                prefills = capacity(base.design, self._request._replace(decode_tokens=0), None)
+                gpu_s = base.scenario.deployment.tp / prefills.rate_per_s
+                ranked.append((max(ttft_s / limit_s, _PREFILL_SHARE), gpu_s, base))
+        return min(ranked, key=lambda entry: entry[:2])[2] if ranked else None
 
-    def _apart(self, replica: _Replica, prefill: Candidate | None) -> list[Candidate]:
-        decode, tpot_s = replica.roomy, self._scenario.targets.tpot or np.inf
-        if not (decode and prefill) or decode.design.costs.streaming:
+    def _disaggregated(self, baseline: _Baseline, prefill: Candidate | None) -> list[Candidate]:
+        """Pairs the baseline, as the decode pool, with a prefill pool, if that could work."""
+        decode, unloaded_s, _ = baseline
+        if not (decode and unloaded_s and prefill) or decode.design.costs.streaming:
             return []
-        sender, receiver = prefill.design.costs, decode.design.costs
-        deployment = search_space.with_group(
+        deployment = with_options(
             decode.scenario.deployment,
-            "phases",
             prefill_replicas=1,
-            prefill_tp=sender.server.gpus,
+            prefill_tp=prefill.design.costs.server.gpus,
             prefill_max_num_seqs=prefill.scenario.deployment.max_num_seqs,
             prefill_max_batched_tokens=prefill.scenario.deployment.max_batched_tokens,
         )
-        # A connector between the pools changes what the engine leaves for its cache.
-        deployment = self._settings.with_limits(
-            deployment, deployment.max_num_seqs, deployment.max_batched_tokens
-        )
-        if not self._settings.starts(deployment):
+        # A KV connector between the pools changes how much memory the engine leaves for its cache.
+        if not (connected := self._with_limits(deployment, decode.limits, decode.limits)):
             return []
-        deployment = self._settings.with_longest_context(deployment)
-        tables = {costs.server.gpus: costs.tables for costs in (sender, receiver)}
-        server = self._settings.resolve(deployment)
-        # Pools apart have an interval of their own.
-        slowdown = step_slowdown(server, self._calibration, self._scenario.cautious)
-        if replica.unloaded_s["tpot"] * slowdown / receiver.slowdown > tpot_s:
-            return []
-        design = make_design(
-            deployment, server, self._calibration, slowdown, lambda own, _: tables[own.gpus]
-        )
-        own = capacity(design, self._mix._replace(inputs=0, repeated=0), tpot_s)
-        scenario = replace(decode.scenario, deployment=deployment)
-        prompts = capacity(design.pools[1], self._mix._replace(decodes=0), None)
-        return [Candidate(scenario, design, own, prompts)]
+        candidate = self._candidate(decode.scenario, connected, prefill, decode)
+        # Disaggregated runs have an interval of their own, and so another slow end.
+        tpot_s = unloaded_s["tpot"] * candidate.design.costs.slowdown / decode.design.costs.slowdown
+        return [candidate] if tpot_s <= self._limits_s["tpot"] else []
 
 
-def _hard_requests(
-    workload: Workload, scenario: Scenario, context: int, repeated: Ints
-) -> Workload:
-    """One after the other: the requests at the target's percentile of TTFT, and of TPOT.
+def _tail_requests(workload: Workload, scenario: Scenario, context: int, cached: Ints) -> Workload:
+    """Returns two requests, sent in turn: those at the targets' percentile of TTFT and of TPOT.
 
-    Alone on a replica, the first grows with what no cache could hold of its prompt, and the second
-    with the mean context.
+    On an idle replica, TTFT grows with the uncached prompt, and TPOT with the mean context.
     """
     served = (workload.total_tokens <= context)[workload.measured]
     inputs, outputs, cached = (
         column[workload.measured][served]
-        for column in (workload.input_tokens, workload.output_tokens, repeated)
+        for column in (workload.input_tokens, workload.output_tokens, cached)
     )
-    new, picks = np.maximum(inputs - cached, 1), []
-    for hardness, counted in ((1.0 * new, outputs > 0), (inputs + outputs / 2, outputs > 1)):
-        pool = np.flatnonzero(counted) if counted.any() else np.arange(len(inputs))
-        allowed = min(scenario.targets.allowed_misses(len(pool)), len(pool) - 1)
-        if not scenario.traffic.trace:  # another sample may have more hard requests
-            allowed = max(allowed - math.ceil(STANDARD_ERRORS * math.sqrt(allowed)), 0)
-        picks.append(pool[np.argsort(hardness[pool], kind="stable")[-1 - allowed]])
-    prompts = np.array([new[picks[0]], inputs[picks[1]]])
-    return Workload(np.zeros(2), prompts, outputs[picks], slice(None), concurrency=1)
+    uncached = np.maximum(inputs - cached, 1)
+
+    def at_percentile(tokens: NDArray[np.float64], judged: NDArray[np.bool_]) -> int:
+        requests = np.flatnonzero(judged) if judged.any() else np.arange(len(inputs))
+        late = min(scenario.targets.allowed_misses(len(requests)), len(requests) - 1)
+        if not scenario.traffic.trace:  # Another sample may have more long requests.
+            late = max(late - math.ceil(STANDARD_ERRORS * math.sqrt(late)), 0)
+        return int(requests[np.argsort(tokens[requests], kind="stable")[-1 - late]])
+
+    first = at_percentile(1.0 * uncached, outputs > 0)
+    second = at_percentile(inputs + outputs / 2, outputs > 1)
+    prompts = np.array([uncached[first], inputs[second]])
+    return Workload(np.zeros(2), prompts, outputs[[first, second]], slice(None), concurrency=1)

@@ -8,44 +8,47 @@ from typing import Any, NamedTuple
 
 from ...models.base.errors import InputError, error_context
 from ...models.base.validation import check_keys
-from ...models.files import StrPath, check_format, read_toml
+from ...models.files import StrPath, read_toml
 from ...models.records.results import Result
+from ...models.scenarios.documents import open_scenario
 from ...models.scenarios.examples import scenario_path
 from ...models.scenarios.fleet import read_fleet
+from ...models.scenarios.fleet_options import FLEET_OPTIONS
 from ...models.scenarios.jobs import QUEUE_OPTIONS, read_queue
-from ...models.scenarios.options import FLEET_OPTIONS, SERVING_OPTIONS
-from ...models.scenarios.serving import SCENARIO_FORMAT, command_for, read_scenario
+from ...models.scenarios.options import SERVING_OPTIONS
+from ...models.scenarios.serving import command_for, read_scenario
 from ...models.scenarios.training import TRAINING_OPTIONS, read_training_scenario
 from ...sim.metrics.summary import run_scenario
 from ..analysis.fleets import evaluate_fleet
 from ..training.job_queue import simulate_queue
 from ..training.plan import plan_training
 
-Answer = dict[str, Any]  # the command's JSON document, or only its `error`
+Answer = dict[str, Any]
+"""The JSON document of a point's result, or a document that has only the key `error`."""
 
 
 class Point(NamedTuple):
-    """Its paths are as the user gave them, and count from `folder`."""
+    """A scenario and its changed keys. Its paths are as the user gave them, from `folder`."""
 
     folder: str
-    scenario: str  # an example, or a path
+    scenario: str  # This is a path, or the name of an example.
     overrides: dict[str, Any]
     prices: str | None
 
     @property
     def path(self) -> Path:
+        """The scenario's file."""
         return scenario_path(self.scenario) or Path(self.scenario)
 
 
 class SweptScenario:
-    """A scenario file, which says what command answers it and which keys it has."""
+    """The scenario file of a sweep. It decides the command to run, and the keys that may vary."""
 
     def __init__(self, scenario: StrPath, prices: StrPath | None) -> None:
         name = os.fspath(scenario)
         self._base = Point(os.getcwd(), name, {}, os.fspath(prices) if prices else None)
-        self._document = document = read_toml(self._base.path)
-        with error_context(name):
-            check_format(document, SCENARIO_FORMAT)
+        with open_scenario(self._base.path) as document:
+            self._document = document
         self.command = command_for(document)
         tables = document.get("services")
         listed = enumerate(tables if isinstance(tables, list) else [], 1)
@@ -59,7 +62,7 @@ class SweptScenario:
         return [*SERVING_OPTIONS, *(FLEET_OPTIONS if self.command == "fleet" else ())]
 
     def point(self, given: Mapping[str, Any]) -> Point:
-        """A key may follow its section's name, or in a fleet its service's."""
+        """Checks one grid point's keys. Each may follow the name of its section or its service."""
         overrides = {}
         for target, value in given.items():
             owner, _, key = target.rpartition(".")
@@ -76,19 +79,22 @@ class SweptScenario:
 
 
 def answer(point: Point) -> Answer:
+    """Runs one point, in whichever process or node calls it."""
     try:
         # A node of a Ray cluster may lack the folder, which a point with no files does not need.
         with chdir(point.folder if os.path.isdir(point.folder) else os.curdir):
             return _result(point).to_dict()
     except InputError as error:
         return {"error": str(error)}
-    except Exception as error:  # one point must not end the others
+    except Exception as error:  # A fault in one point must not end the others.
         return {"error": f"{type(error).__name__}: {error}"}
 
 
 def _result(point: Point) -> Result:
-    path, overrides, prices = point.path, point.overrides, point.prices
-    command = command_for(document := read_toml(path))
+    path = point.path
+    _, _, overrides, prices = point
+    document = read_toml(path)
+    command = command_for(document)
     if "jobs" in document:
         return simulate_queue(read_queue(path, overrides), prices)
     if command == "fleet":

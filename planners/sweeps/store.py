@@ -1,4 +1,4 @@
-"""A sweep's finished points, one file each, named by everything that decides them."""
+"""Stores a sweep's finished points, each in a file that is named by a hash of all its inputs."""
 
 import hashlib
 import json
@@ -35,7 +35,7 @@ _LIBRARIES = ("numpy", "scipy", "simpy")
 
 @cache
 def _program_digest() -> str:
-    """Of the code, the calibration, the catalogues and the libraries' versions."""
+    """Hashes the code, the calibration, the catalogues and the libraries' versions."""
     digest = hashlib.sha256(" ".join(map(metadata.version, _LIBRARIES)).encode())
     for name in _DECIDING:
         for path in sorted((FOLDER.parent / name).rglob("*")):
@@ -45,7 +45,7 @@ def _program_digest() -> str:
 
 
 def _inputs(value: Any, key: str = "") -> Iterator[tuple[str, bool]]:
-    """Each model and file that a document names, and whether it is a model."""
+    """Yields each model and file that a document names, and whether it is a model."""
     if isinstance(value, Mapping):
         for name, item in value.items():
             yield from _inputs(item, name.rpartition(".")[2])
@@ -64,7 +64,7 @@ class Store:
         self._folder = Path(folder or usual).expanduser()
         self._document = cache(self._read_document)
         self._digest = cache(self._read_digest)
-        self._stamps: dict[Path, tuple[int, ...]] = {}  # of the files that the names stand for
+        self._stamps: dict[Path, tuple[int, ...]] = {}  # These detect a change to an input file.
         try:
             # Points hold the user's prices and traffic, so only a folder that they name is shared.
             self._folder.mkdir(0o777 if folder else 0o700, parents=True, exist_ok=True)
@@ -77,7 +77,7 @@ class Store:
             ) from None
 
     def name(self, point: Point) -> str:
-        """It changes with the content of any file that the point reads."""
+        """Returns the point's hash, which changes with the content of any file that it reads."""
         asked = [self._document(point.path), point.overrides, {"prices": point.prices}]
         digests = [self._digest(*each) for each in _inputs(asked)]
         facts = json.dumps([_program_digest(), asked, digests], sort_keys=True, default=str)
@@ -90,12 +90,12 @@ class Store:
         return document
 
     def _read_digest(self, name: str, is_model: bool) -> str:
-        """Of a whole file, or of all that a model's reader takes: its configs and headers."""
+        """Hashes a whole file or, for a model, the configs and headers that its reader takes."""
         digest = hashlib.sha256()
 
         def add(path: Path, block: bytes) -> None:
             if path.is_relative_to(FOLDER):
-                return  # the program's digest covers it, and a catalogue is read only once
+                return  # The program's hash covers it, and a catalogue is read only once.
             if not block:
                 self._stamps.setdefault(path, change_stamp(path))
                 digest.update(f"{path.name} {path.stat().st_size}".encode())
@@ -110,11 +110,11 @@ class Store:
                     while file.read(MIB):
                         pass
         for path in filter(os.path.exists, (name, os.path.join(name, "config.json"))):
-            check_not_an_output(path)  # the workers that read it know of no outputs
+            check_not_an_output(path)  # The workers that read it know of no outputs.
         return digest.hexdigest()
 
     def read(self, name: str) -> Answer | None:
-        """None also for a file that something else has damaged."""
+        """Returns a stored answer, or None if it is missing or damaged."""
         try:
             found = read_json(self._folder / f"{name}.json")
         except InputError:
@@ -122,6 +122,6 @@ class Store:
         return found if "format" in found else None
 
     def write(self, name: str, answer: Answer) -> None:
-        """Keep an answer, unless a file has changed since the point was named after it."""
+        """Keeps an answer, unless a file has changed since the point was named after it."""
         if all(change_stamp(path) == stamp for path, stamp in self._stamps.items()):
             write_text(self._folder / f"{name}.json", json.dumps(answer, indent=1))

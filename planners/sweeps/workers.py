@@ -1,4 +1,4 @@
-"""Where a sweep's points run: on local processes, or on Ray. Both outlive a worker."""
+"""Runs a sweep's points on local processes or on Ray. Both survive the death of a worker."""
 
 import logging
 import os
@@ -20,12 +20,12 @@ Answers = Generator[tuple[str, Answer], None, None]
 
 _TRIES = 3
 _DIED = {"error": f"Its worker died {_TRIES} times. It may need more memory: use fewer workers."}
-_IN_FLIGHT = 1000
+_IN_FLIGHT = 1000  # Ray is given at most this many tasks at once.
 _CONNECT_S = 5
 
 
 def _end_with(parent: int) -> None:
-    """A worker would otherwise wait for ever once the sweep is killed."""
+    """Ends this worker when its parent dies, since it would otherwise wait for ever."""
 
     def watch() -> None:
         while os.getppid() == parent:
@@ -36,7 +36,10 @@ def _end_with(parent: int) -> None:
 
 
 def on_processes(points: Mapping[str, Point], workers: int) -> Answers:
-    """Each worker is a pool of its own, so that a death is laid to the right point."""
+    """Yields each point's name and answer as it finishes.
+
+    Each worker is a pool of its own, so that a death is blamed on the right point.
+    """
     import loky
 
     def start() -> Any:
@@ -45,20 +48,21 @@ def on_processes(points: Mapping[str, Point], workers: int) -> Answers:
             1, initializer=_end_with, initargs=(os.getpid(),), env=threads
         )
 
-    left, deaths = list(reversed(list(points))), Counter[str]()
+    left = list(points)[::-1]
+    deaths = Counter[str]()
     idle: list[Any] = []
     running: dict[Future[Answer], tuple[str, Any]] = {}
     if os.name == "posix":
-        resource_tracker.ensure_running()  # starting it later would unblock Ctrl-C for a worker
+        resource_tracker.ensure_running()  # Starting it later would unblock Ctrl-C for a worker.
     try:
         while left or running:
             while left and len(running) < workers:
-                with uninterrupted():  # a pool starts its process with its first point
+                with uninterrupted():  # A pool starts its process with its first point.
                     name = left.pop()
                     pool = idle.pop() if idle else start()
                     try:
                         running[pool.submit(answer, points[name])] = name, pool
-                    except BrokenExecutor:  # its worker died between two points
+                    except BrokenExecutor:  # Its worker died between two points.
                         left.append(name)
             for future in wait(running, return_when=FIRST_COMPLETED).done:
                 name, pool = running[future]
@@ -78,7 +82,7 @@ def on_processes(points: Mapping[str, Point], workers: int) -> Answers:
 
 
 def _check_reachable(address: str) -> None:
-    """Ray itself would try for many minutes."""
+    """Fails quickly if nothing listens at the address, where Ray would try for many minutes."""
     try:
         parts = urlsplit(address if "://" in address else f"//{address}")
         if not (parts.hostname and parts.port):
@@ -92,6 +96,7 @@ def _check_reachable(address: str) -> None:
 
 
 def on_ray(points: Mapping[str, Point], address: str) -> Answers:
+    """Yields each point's name and answer as it finishes on the Ray cluster at `address`."""
     try:
         import ray
         from ray.exceptions import RayError, WorkerCrashedError
@@ -105,7 +110,8 @@ def on_ray(points: Mapping[str, Point], address: str) -> Answers:
         except (ConnectionError, RuntimeError) as error:
             raise InputError(f"--ray {address}: {error}") from None
     task = ray.remote(max_retries=_TRIES - 1)(answer)
-    left, running = list(reversed(list(points))), dict[Any, str]()
+    left = list(points)[::-1]
+    running: dict[Any, str] = {}
     try:
         while left or running:
             while left and len(running) < _IN_FLIGHT:

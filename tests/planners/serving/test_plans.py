@@ -7,7 +7,7 @@ import pytest
 
 import roofcast
 from roofcast.planners.search import first_passing
-from roofcast.planners.serving import trials
+from roofcast.planners.trials import sampling
 
 TARGETS = {"ttft": "1.5s", "tpot": "60ms", "disaggregate": False}
 CHAT = {"workload": "chat", **TARGETS}
@@ -87,7 +87,7 @@ def test_the_cheapest_option_is_that_of_brute_force(trace_of, write, traffic):
 
 
 def test_a_long_workload_is_confirmed_whole(monkeypatch, write, chat):
-    monkeypatch.setattr(trials, "DIGEST_REQUESTS", 160)
+    monkeypatch.setattr(sampling, "STRATIFIED_REQUESTS", 160)
     option = roofcast.plan("llama-3.1-8b", gpu="a100", tp=1, **chat).options[0]
     path = write("option.toml", option.scenario)
     assert option.meets_targets and option.requests == 1000
@@ -200,10 +200,10 @@ def test_a_short_spike_in_a_long_trace_is_seen(monkeypatch, write):
     )
     question = {"trace": trace, "gpu": ["a40", "a100", "h100"], "tp": 1, "ttft": 1, "top": 1}
     whole = roofcast.plan("llama-3.1-8b", **question).options[0]
-    monkeypatch.setattr(trials, "DIGEST_REQUESTS", 800)
-    digested = roofcast.plan("llama-3.1-8b", **question).options[0]
+    monkeypatch.setattr(sampling, "STRATIFIED_REQUESTS", 800)
+    sampled = roofcast.plan("llama-3.1-8b", **question).options[0]
     assert whole.replicas > 1
-    assert (digested.usd_per_hour, digested.middle_replicas) == (
+    assert (sampled.usd_per_hour, sampled.middle_replicas) == (
         whole.usd_per_hour,
         whole.middle_replicas,
     )

@@ -1,0 +1,84 @@
+"""One simulation of a design against latency targets, which stops as soon as it has failed."""
+
+from dataclasses import dataclass, replace
+
+from ...models.scenarios.serving import Targets
+from ...models.traffic.workloads import Traffic, Workload
+from ...sim.serving.cluster import simulate
+from ...sim.serving.design import Design
+from ...sim.serving.run import Run, judged_requests
+from .sampling import peak_window
+
+# A peak that runs alone differs a little from the same requests within the trace, so it rules a
+# design out only if it has this many times the late requests that the whole trace may have.
+_PEAK_MARGIN = 1.25
+
+
+@dataclass(frozen=True)
+class Trial:
+    """The names of the targets that a design missed, and the run that shows it."""
+
+    missed: list[str]
+    run: Run
+
+
+@dataclass(frozen=True)
+class SteadyTrial(Trial):
+    """A steady-state trial. `traffic` has the warm-up and the length that reproduce its run."""
+
+    traffic: Traffic
+
+
+def run_trial(design: Design, workload: Workload, targets: Targets, record: bool = False) -> Trial:
+    """Simulates the whole workload, unless too many requests are late before its end."""
+    run = simulate(design, workload, record=record, watch=lambda run, _: bool(failed(run, targets)))
+    return Trial(failed(run, targets) or run.missed(targets), run)
+
+
+def failure_at_peak(
+    design: Design, workload: Workload, targets: Targets, margin: float = _PEAK_MARGIN
+) -> Trial | None:
+    """Returns a trial of a long trace's peak if that alone fails the whole trace, or else None.
+
+    Most designs that fail do so at the peak, which takes a fraction of the time to simulate.
+    """
+    if (peak := peak_window(workload)) is None:
+        return None
+
+    def missed(run: Run) -> list[str]:
+        return failed(run, targets, workload, margin)
+
+    run = simulate(design, peak, record=False, watch=lambda run, _: bool(missed(run)))
+    return Trial(missed(run), run) if missed(run) else None
+
+
+def quick_trial(design: Design, workload: Workload, targets: Targets) -> Trial:
+    """Tries the peak first, and the whole workload only if the peak does not decide."""
+    return failure_at_peak(design, workload, targets) or run_trial(design, workload, targets)
+
+
+def failed(
+    run: Run, targets: Targets, whole: Workload | None = None, margin: float = 1
+) -> list[str]:
+    """Names the targets that a run, which need not be finished, can no longer meet.
+
+    A target has failed once `margin` times as many requests are late as its percentile allows in
+    `whole`, which is the run's own workload by default.
+    """
+    return [
+        name
+        for name, count in run.miss_counts(targets).items()
+        if count > margin * targets.allowed_misses(judged_requests(whole or run.workload, name))
+    ]
+
+
+def failed_in_warm_up(run: Run, targets: Targets) -> list[str]:
+    """Names the targets that a steady-state run has already failed during its warm-up.
+
+    An open system that starts empty only gets busier, unless it has caches to warm.
+    """
+    workload = run.workload
+    has_caches = workload.traits.blocks or workload.traits.adapters is not None
+    if has_caches or workload.concurrency or not workload.is_steady or run.is_measuring:
+        return []
+    return failed(replace(run, workload=replace(workload, measured=slice(None))), targets)
