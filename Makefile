@@ -4,7 +4,7 @@ BIN := .venv/bin
 FOLDERS := data models profilers estimators sim fitting planners reports ideas cli
 ORACLE_ENV ?= .oracle-env
 ORACLE_PIP := $(ORACLE_ENV)/bin/pip install --quiet --disable-pip-version-check --no-compile
-ORACLES ?= $(wildcard oracles/*_oracle.py)
+ORACLES ?= $(wildcard oracles/*/*_oracle.py)
 
 .PHONY: plan test lint oracles
 
@@ -33,7 +33,7 @@ lint: .venv/installed-lint
 
 # The outside tools get an environment of their own. docs/oracles.md says what they check.
 oracles: $(ORACLE_ENV)/installed
-	set -e; for oracle in $(ORACLES); do OMP_NUM_THREADS=1 $(ORACLE_ENV)/bin/python $$oracle; done
+	set -e; for oracle in $(ORACLES); do OMP_NUM_THREADS=1 PYTHONPATH="$(CURDIR)" $(ORACLE_ENV)/bin/python $$oracle; done
 
 # SGLang has no wheel for Python 3.11, but its Python code runs there.
 $(ORACLE_ENV)/installed: oracles/requirements.txt oracles/tools.txt

@@ -7,8 +7,9 @@ import time
 
 import numpy as np
 
-from roofcast.estimators.kernel.parts import Pricer
-from roofcast.estimators.kernel.timer import KernelTimer, Library
+from roofcast.estimators.kernel.constants import Library
+from roofcast.estimators.kernel.timer import KernelTimer
+from roofcast.estimators.serving.pricing import EnginePricer
 from roofcast.models.base.ops import Gemm
 from roofcast.models.hardware.devices import load_device
 from roofcast.models.records.calibration import load_calibration
@@ -23,7 +24,7 @@ def main() -> None:
     )
     timer = KernelTimer(calibration)
     for name, price in {
-        "analytic": Pricer(device, calibration, load_engine()).one,
+        "analytic": EnginePricer(device, calibration, load_engine()).one,
         "corrected": lambda op: timer.time_s(op, device, Library("vllm", "0.24.0")),
     }.items():
         start_s = time.process_time()

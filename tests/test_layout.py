@@ -20,7 +20,7 @@ LAYERS = {
     "reports": "formatting text plots",
     "api": "",
     "ideas": "__init__ _shared kernels training systems",
-    "cli": "options output serving measure",
+    "cli": "",
 }
 FOLDERS = list(LAYERS)
 MOST_MODULES = 12

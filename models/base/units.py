@@ -114,8 +114,3 @@ def duration(time_s: float) -> str:
     if time_s >= 1:
         return f"{time_s:,.2f} s" if time_s < 100 else f"{time_s:,.0f} s"
     return f"{time_s * 1e3:.3g} ms" if time_s < 0.1 else f"{time_s * 1e3:.0f} ms"
-
-
-def plural(count: int, noun: str) -> str:
-    """Format a count with its noun, such as `1 GPU` or `1,024 GPUs`."""
-    return f"{count:,} {noun}{'s' * (count != 1)}"

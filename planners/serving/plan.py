@@ -15,7 +15,7 @@ from ...models.records.results import make_record
 from ...models.scenarios.serving import Scenario
 from ...models.serving.engines import load_engine
 from ...models.traffic.workloads import Traffic, Workload
-from ..engines.launch import check_launchable
+from ..engines.refusals import check_launchable
 from ..space.candidates import SMALLEST_MEASURED_BUDGET, Layout
 from ..space.context import needed_context, round_up_context
 from ..space.layouts import LayoutEnumerator

@@ -6,7 +6,7 @@
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
-from ...estimators.serving.confidence import Certainty
+from ...estimators.intervals import Certainty
 from ...models.base.progress import Progress
 from ...models.records.calibration import Calibration
 from ...models.records.results import Record, Result

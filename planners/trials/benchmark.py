@@ -12,7 +12,7 @@ from ...models.traffic.workloads import Traffic, Workload, build_workload
 from ...sim.metrics.results import Simulation, distribution
 from ...sim.serving.cluster import simulate
 from ...sim.serving.design import Design
-from ..engines.launch import command_line
+from ..engines.syntax import command_line
 from .trial import run_trial
 
 _DURATION_S = 300
