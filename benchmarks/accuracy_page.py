@@ -1,8 +1,8 @@
-"""The tables and the plot of the accuracy page. Its prose stays as it is."""
+"""Writes the tables and the plots of the accuracy page, and leaves its prose as it is."""
 
 import re
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from types import ModuleType
@@ -76,6 +76,8 @@ _MECHANISMS: dict[str, Callable[[Row], bool]] = {
 
 
 class Run(NamedTuple):
+    """A table's measured rows, and the held-out answer to each."""
+
     rows: Rows
     answers: Rows
 
@@ -86,7 +88,7 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 
 class _NotRunError(Exception):
-    pass
+    """A table needs a run whose answers are not stored, so the page keeps the old one."""
 
 
 class _ByRun(dict):
@@ -95,8 +97,11 @@ class _ByRun(dict):
 
 
 class _Tables:
+    """Each method returns one kind of table, as Markdown."""
+
     def __init__(self, runs: dict[str, Run], scorer: ModuleType) -> None:
-        self._runs, self._scorer = _ByRun(runs), scorer
+        self._runs = _ByRun(runs)
+        self._scorer = scorer
         self._scores = _ByRun({name: scorer.score(*run) for name, run in runs.items()})
 
     def summary(self, *names: str) -> str:
@@ -141,6 +146,16 @@ class _Tables:
         labels = sorted({label for label, _ in cells})
         rows = [[label, *(cells.get((label, f), "") for f in figures)] for label in labels]
         return _table([column, *map(_NAMES.__getitem__, figures)], rows)
+
+    def refusals(self, name: str) -> str:
+        """Counts the rows without an answer by source, and by the first clause of their cause."""
+        causes = Counter(
+            (row["source"], re.split(r"[.,] ", answer["error"])[0].rpartition(": ")[2])
+            for row, answer in zip(*self._runs[name], strict=True)
+            if answer["error"]
+        )
+        rows = [[source, count, cause] for (source, cause), count in sorted(causes.items())]
+        return _table(["source", "rows refused", "cause"], rows)
 
     def mean_over_gpus(self) -> str:
         score = self._scorer.score(*self._runs["kernels-gpu"], "gpu")["time_us"]
@@ -247,14 +262,20 @@ def _plot(path: Path, name: str, run: Run) -> None:
 
 def write_page(path: Path, runs: dict[str, Run], scorer: ModuleType) -> None:
     """Fills each `<!-- name -->` ... `<!-- end -->` of the page whose runs are there."""
-    tables, serving = (
-        _Tables(runs, scorer),
-        ("tpot_ms", "ttft_ms", "output_tokens_per_s", "power_w"),
-    )
+    if field := runs.get("field-source"):
+        answered = [pair for pair in zip(*field, strict=True) if not pair[1]["error"]]
+        runs = runs | {"answered-source": Run(*map(list, zip(*answered, strict=True)))}
+    tables = _Tables(runs, scorer)
+    serving = ("tpot_ms", "ttft_ms", "output_tokens_per_s", "power_w")
     designs = ("tpot_ms", "ttft_p99_ms", "e2e_p99_s", "output_tokens_per_s")
     memory = ("peak_allocated_gib", "peak_reserved_gib", "peak_device_gib")
     parts: dict[str, Callable[[], str]] = {
-        "serving": lambda: tables.summary("serving-model", "serving-source"),
+        "serving": lambda: tables.summary("serving-model"),
+        "serving on new sources": lambda: tables.summary("serving-source"),
+        "field": lambda: tables.summary("field-source"),
+        "field answered": lambda: tables.summary("answered-source"),
+        "field by source": lambda: tables.groups("answered-source", "source", *serving),
+        "field refusals": lambda: tables.refusals("field-source"),
         "serving by source": lambda: tables.groups("serving-model", "source", *serving),
         "serving by engine": lambda: tables.groups("serving-model", "engine", *serving),
         "designs": lambda: tables.summary("designs-model"),

@@ -10,24 +10,21 @@ from collections.abc import Callable, Hashable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import cache, partial
-from itertools import chain
+from itertools import chain, zip_longest
 from multiprocessing import get_context
 from pathlib import Path
 from types import ModuleType
 
 from replays import replay_errors
 
-from roofcast.fitting.commands.refit import (
-    Replayed,
-    fit_runs,
-    models_beside,
-    refit_folder,
-    replayed,
-)
+from roofcast import InputError
+from roofcast.fitting.commands.refit import fit_runs, models_beside, refit_folder
 from roofcast.fitting.fits.footprint import fit_footprint
 from roofcast.fitting.fits.kernels import fit_kernels, read_timed_benchmarks
 from roofcast.fitting.fits.training import fit_training
+from roofcast.fitting.rows.observations import ObservedRun, observe
 from roofcast.fitting.solvers.folds import assign_folds
+from roofcast.models.files.csv_tables import Row as TableRow
 from roofcast.models.hardware.devices import catalogue
 from roofcast.models.records.calibration import (
     POOLED,
@@ -40,7 +37,10 @@ from roofcast.models.records.measurements import read_folder
 
 ROOFCAST = str(Path(sys.executable).with_name("roofcast"))
 _REPLAYS = "replay/runs"
-_SAME_AUTHORS = re.compile(r"^(dstack|llmq|ms-swift|inferencex)-.*")
+_SAME_AUTHORS = re.compile(r"^(dstack|llmq|ms-swift|inferencex)-.*|^(llamacpp)-(spark|m2-ultra)$")
+# The tables that a serving run scores beside `serving`. Designs share their sources' machines under
+# other names, so they are only in the fits that leave models out.
+_MORE_TABLES = {"model": ("designs", _REPLAYS, "field"), "source": ("field",)}
 _NOT_SHAPE = ("id", "source", "gpu", "library", "library_version", "dtype", "kv_dtype")
 
 Row = dict[str, str]
@@ -48,6 +48,7 @@ Rows = list[Row]
 
 
 def load_scorer(shared: Path) -> ModuleType:
+    """Imports the `score.py` that comes with the measurements."""
     spec = importlib.util.spec_from_file_location("score", shared / "score.py")
     assert spec and spec.loader
     scorer = importlib.util.module_from_spec(spec)
@@ -56,9 +57,17 @@ def load_scorer(shared: Path) -> ModuleType:
 
 
 def _grouping(shared: Path, by: str) -> Callable[[Row], Hashable]:
+    """Returns the function that gives each row's group. A group is left out whole."""
     models = models_beside(shared / "measured")
+
+    def layer_shapes(row: Row) -> Hashable:
+        try:
+            return models(row["model"]).shape
+        except InputError:  # the row will be refused, but it is still scored
+            return row["model"]
+
     if by == "model":
-        return lambda row: models(row["model"]).shape
+        return layer_shapes
     if by == "calculon":  # the runs that it validates on are Megatron's without data parallelism
         return lambda row: (row["source"], row["dp"]) == ("megatron", "1")
     if by == "shape":  # on every GPU and in every type at once
@@ -66,11 +75,21 @@ def _grouping(shared: Path, by: str) -> Callable[[Row], Hashable]:
             value for key, value in row.items() if key not in _NOT_SHAPE and "measured" not in key
         )
     if by == "source":
-        return lambda row: _SAME_AUTHORS.sub(r"\1", row["source"])
+        return lambda row: _SAME_AUTHORS.sub(r"\1\2", row["source"])
     return lambda row: row.get(by)
 
 
+def _folds(tables: dict[str, Rows], group: Callable[[Row], Hashable]) -> list[set[Hashable]]:
+    """Deals the groups that only `field` has apart, so that it moves no other group's fold."""
+    keys = [group(row) for name, rows in tables.items() if name != "field" for row in rows]
+    dealt = set(keys)
+    others = [key for key in map(group, tables.get("field", [])) if key not in dealt]
+    pairs = zip_longest(assign_folds(keys), reversed(assign_folds(others)), fillvalue=set())
+    return [first | second for first, second in pairs]
+
+
 def write_rows(path: Path, rows: Rows) -> None:
+    """Writes rows as a CSV table."""
     with path.open("w", newline="") as file:
         writer = csv.DictWriter(file, list(rows[0]))
         writer.writeheader()
@@ -78,25 +97,31 @@ def write_rows(path: Path, rows: Rows) -> None:
 
 
 @cache
+def _tables(shared: Path) -> dict[str, list[TableRow]]:
+    return read_folder(shared / "measured")
+
+
+@cache
 def _start(shared: Path) -> Calibration:
-    """What stays in when runs are left out: kernel constants, and the footprint of start-up logs.
+    """Fits what stays in when runs are left out: kernel constants, and the engine's footprint.
 
     It lacks the trees, which neither serving nor training uses.
     """
-    tables, models = read_folder(shared / "measured"), models_beside(shared / "measured")
+    tables = _tables(shared)
+    models = models_beside(shared / "measured")
     kernels = fit_kernels(read_timed_benchmarks(tables["kernels"]))
     return replace(kernels, footprint=fit_footprint(tables["vllm-startup"], models))
 
 
 @cache
-def _first_replays(shared: Path, table: str) -> dict[str | None, Replayed]:
-    """By the row's id. No run informs `_start`, so every fold can use the same ones."""
-    rows, models = read_folder(shared / "measured")[table], models_beside(shared / "measured")
-    return {row.text("id"): replayed(row, models, _start(shared)) for row in rows}
+def _first_replays(shared: Path, table: str) -> dict[str | None, ObservedRun]:
+    """Replays a table's rows, by id. No run informs `_start`, so all folds share these."""
+    models = models_beside(shared / "measured")
+    return {row.text("id"): observe(row, models, _start(shared)) for row in _tables(shared)[table]}
 
 
 def fit_serving_rows(shared: Path, seen: dict[str, Rows]) -> Calibration:
-    """As `refit` does with these rows of the serving and the designs table."""
+    """Fits as `refit` would on these rows of each serving table."""
     runs = [_first_replays(shared, name)[row["id"]] for name, rows in seen.items() for row in rows]
     return fit_runs(_start(shared), runs, models_beside(shared / "measured"))[0]
 
@@ -137,16 +162,15 @@ def _stored_answer(
 def held_out(
     shared: Path, kind: str, by: str, jobs: int, store: Path
 ) -> dict[str, tuple[Rows, Rows]]:
-    """For each scored table its rows, and the installed command's answers.
+    """Returns each scored table's rows, and the installed command's answers to them.
 
-    Designs share their sources' machines under other names, so they are only in the fits that
-    leave models out. A fold found in `store` is not run again.
+    All the tables share their folds. A fold found in `store` is not run again.
     """
-    scorer, group = load_scorer(shared), _grouping(shared, by)
-    scored = [kind, *("designs", _REPLAYS) * ((kind, by) == ("serving", "model"))]
+    scorer = load_scorer(shared)
+    group = _grouping(shared, by)
+    scored = [kind, *(_MORE_TABLES[by] if kind == "serving" else ())]
     tables = {name: scorer.read(next(shared.glob(f"measured/{name}.csv*"))) for name in scored}
-    keys = [group(row) for name in scored for row in tables[name]]
-    folds = [{True}] if by == "calculon" else assign_folds(keys)
+    folds = [{True}] if by == "calculon" else _folds(tables, group)
     seen = [
         {n: [r for r in rows if group(r) not in f] for n, rows in tables.items()} for f in folds
     ]
@@ -165,8 +189,9 @@ def held_out(
 
 
 def plain_roofline(shared: Path, kind: str) -> tuple[Rows, Rows]:
-    """The baseline: datasheet peaks, with no time for launches or the host, and nothing fitted."""
-    scorer, instant_s = load_scorer(shared), 1e-12
+    """Answers with datasheet peaks, no time for launches or the host, and nothing fitted."""
+    scorer = load_scorer(shared)
+    instant_s = 1e-12
     ideal = KernelConstants(instant_s, 1, 1, 1, instant_s, overlap=50, cache=1)._asdict()
     host = {name: instant_s if name.endswith("_s") else 1 for name in EngineOverheads._fields}
     names = [name for name in load_calibration().kernels if " in " not in name]

@@ -1,12 +1,11 @@
-"""A user's few measurements move a calibration, as far as they insist."""
+"""Moves a calibration towards a user's few measurements, as far as they insist."""
 
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from ...estimators.kernel.constants import device_key
-from ...estimators.serving.confidence import measured_devices
+from ...estimators.kernel.constants import device_key, measured_devices
 from ...models.base.errors import InputError
 from ...models.base.progress import Progress, no_progress
 from ...models.checkpoints.catalogue import load_model
@@ -18,28 +17,32 @@ from ..fits.kernels import adjust_kernels, read_timed_benchmarks
 from ..fits.memory import adjust_memory
 from ..fits.overheads import adjust_serving
 from ..fits.training import adjust_training
+from ..rows.observations import observations_of, observe
+from ..rows.typed import location
 from ..solvers.folds import FOLDS, ROWS_TO_KNOW
-from .predict import KINDS
-from .refit import gathered, replayed
+from .predict import predict_rows
 
-_ROUNDS = 2  # of replaying the runs and solving
-_WRONG_UNIT = 200  # times off; a slow CPU can be tens of times from its first estimate
-_NOTICEABLE = 0.02
+_ROUNDS = 2  # of replaying the serving runs and solving
+# A figure that is so many times off is in the wrong unit. A slow CPU can be tens of times off.
+_WRONG_UNIT = 200
+_NOTICEABLE = 0.02  # a rise in the relative error that deserves a warning
 
 
 @dataclass(frozen=True)
 class FigureError:
-    """Median shares. `after` is from fits that left each row out, and None for a single row."""
+    """The median relative error of one measured figure."""
 
     table: str
     figure: str
     rows: int
     before: float
-    after: float | None
+    after: float | None  # from fits that left each row out, so None for a single row
 
 
 @dataclass(frozen=True)
 class Calibrated(Result):
+    """Where `calibrate` wrote the calibration, and how much it helps."""
+
     out: str
     errors: list[FigureError]
     warnings: list[str]
@@ -47,23 +50,24 @@ class Calibrated(Result):
 
 
 def _adjust_serving(calibration: Calibration, rows: Sequence[Row]) -> Calibration:
+    """Also lists the new engine versions that have too few runs to narrow their intervals."""
     adjusted = calibration
     for _ in range(_ROUNDS):
-        observations, skipped = gathered(replayed(row, load_model, adjusted) for row in rows)
-        if skipped:
-            raise InputError(skipped[0])
-        adjusted = adjust_serving(calibration, observations)
-    servers = {id(o.server): o.server for o in observations}.values()
-    runs = Counter((server.engine.name, server.engine.version) for server in servers)
+        runs = [observe(row, load_model, adjusted) for row in rows]
+        if faults := [run.fault for run in runs if run.fault]:
+            raise InputError(faults[0])
+        adjusted = adjust_serving(calibration, observations_of(runs))
+    engines = [run.observations[0].server.engine for run in runs if run.observations]
+    counts = Counter((engine.name, engine.version) for engine in engines)
     barely = dict(calibration.barely_measured)
     for name, versions in adjusted.overheads.items():
         new = {*versions} - {*calibration.overheads.get(name, ())} | {*barely.pop(name, ())}
-        if few := sorted(version for version in new if runs[name, version] < ROWS_TO_KNOW):
+        if few := sorted(version for version in new if counts[name, version] < ROWS_TO_KNOW):
             barely[name] = few
     return replace(adjusted, barely_measured=barely)
 
 
-# In this order, since engines are fitted on top of kernels.
+# Kernels come first, since engines and frameworks are fitted on top of them.
 _ADJUSTERS: dict[str, Callable[[Calibration, Sequence[Row]], Calibration]] = {
     "kernels": lambda calibration, rows: adjust_kernels(calibration, read_timed_benchmarks(rows)),
     "serving": _adjust_serving,
@@ -75,26 +79,40 @@ _ADJUSTERS: dict[str, Callable[[Calibration, Sequence[Row]], Calibration]] = {
 def calibrate_on_tables(
     start: Calibration, tables: dict[str, list[Row]], progress: Progress = no_progress
 ) -> tuple[Calibration, list[FigureError]]:
-    calibration, errors = start, []
+    """Adjusts `start` to the rows of each kind of table, and cross-validates the gain."""
+    calibration = start
+    errors = []
     for kind, adjust in _ADJUSTERS.items():
         if not (rows := tables.get(kind)):
             continue
-        adjusted, befores = adjust(calibration, rows), _errors(kind, rows, start)
-        for figure, before in befores.items():
-            _check_unit(rows[0], figure, statistics.median(before))
+        adjusted = adjust(calibration, rows)
+        before = _ratios(kind, rows, start)
+        for figure, ratios in before.items():
+            _check_unit(rows[0], figure, statistics.median(ratios))
         after: dict[str, list[float]] = defaultdict(list)
         for fold in range(min(FOLDS, len(rows)) if len(rows) > 1 else 0):
             progress(f"Leaving {kind} rows out", fold / FOLDS)
-            seen = [row for place, row in enumerate(rows) if place % FOLDS != fold]
-            for figure, own in _errors(kind, rows[fold::FOLDS], adjust(calibration, seen)).items():
-                after[figure] += own
-        for figure, before in befores.items():
+            seen = [row for index, row in enumerate(rows) if index % FOLDS != fold]
+            for figure, ratios in _ratios(
+                kind, rows[fold::FOLDS], adjust(calibration, seen)
+            ).items():
+                after[figure] += ratios
+        for figure, ratios in before.items():
             held_out = _median_error(after[figure]) if after[figure] else None
-            errors.append(FigureError(kind, figure, len(before), _median_error(before), held_out))
+            errors.append(FigureError(kind, figure, len(ratios), _median_error(ratios), held_out))
         calibration = adjusted
     if not errors:
         raise InputError("No row has a measured figure. Fill in a measured_ column.")
-    return _with_sources(calibration, start, tables), errors
+    return _with_provenance(calibration, start, tables), errors
+
+
+def regression_warnings(errors: Sequence[FigureError]) -> list[str]:
+    """Warns of each figure that calibrating made worse."""
+    return [
+        f"The error of {each.figure} rose on rows left out. Add rows, or check them."
+        for each in errors
+        if (each.after or 0) > each.before + _NOTICEABLE
+    ]
 
 
 def _median_error(ratios: Sequence[float]) -> float:
@@ -109,34 +127,27 @@ def _check_unit(row: Row, figure: str, ratio: float) -> None:
         )
 
 
-def regression_warnings(errors: Sequence[FigureError]) -> list[str]:
-    return [
-        f"The error of {each.figure} rose on rows left out. Add rows, or check them."
-        for each in errors
-        if (each.after or 0) > each.before + _NOTICEABLE
-    ]
-
-
-def _errors(kind: str, rows: Sequence[Row], calibration: Calibration) -> dict[str, list[float]]:
-    """Each estimate over its measurement."""
-    errors = defaultdict(list)
-    for row, figures in KINDS[kind][1](rows, calibration, no_progress):
+def _ratios(kind: str, rows: Sequence[Row], calibration: Calibration) -> dict[str, list[float]]:
+    """Returns each estimate over its measurement, by figure."""
+    ratios = defaultdict(list)
+    for row, figures in predict_rows(kind, rows, calibration):
         if isinstance(figures, InputError):
-            raise InputError(f"{row.table.path}, line {row.line}: {figures}")
+            raise InputError(f"{location(row)}: {figures}")
         for figure, value in figures.items():
             if figure != "oom" and value and (measured := row.number(f"measured_{figure}")):
-                errors[figure].append(float(value) / measured)
-    return errors
+                ratios[figure].append(value / measured)
+    return ratios
 
 
-def _with_sources(
+def _with_provenance(
     calibration: Calibration, start: Calibration, tables: dict[str, list[Row]]
 ) -> Calibration:
+    """Adds the rows' sources, and lists the new GPUs that have too few rows to count as known."""
     sources = dict(start.sources)
     for kind, rows in tables.items():
         sources[kind] = sorted({*sources.get(kind, []), *(r.text("source") or "own" for r in rows)})
     names = Counter(
-        row.text("gpu") or "" for k in ("kernels", "serving") for row in tables.get(k, [])
+        row.text("gpu") or "" for kind in ("kernels", "serving") for row in tables.get(kind, [])
     )
     counts: Counter[str] = Counter()
     for name, count in names.items():

@@ -1,4 +1,4 @@
-"""What a tool's file shows, with roofcast's estimates beside it where shapes are known."""
+"""Summarises another tool's output, with roofcast's estimates beside it where shapes are known."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -20,22 +20,26 @@ from ...profilers.traces import nsight, timeline
 from ...profilers.traces.gpu_trace import GpuTrace
 from ..rows.kernels import read_operator
 
-_HOST_BOUND_SHARE = 0.25  # of the span spent waiting for launches
+_HOST_BOUND_SHARE = 0.25  # a trace whose GPU waits for launches longer than this is host-bound
+_NOT_SHAPE = ("gpu", "library", "cold", "calls", "measured_time_us")
 
 
 @dataclass(frozen=True)
 class Inspection(Result):
-    """`docs/profiling.md` explains the fields of each kind."""
+    """What `inspect` found in a file. `docs/profiling.md` explains the fields of each kind."""
 
     format: str
     warnings: list[str]
 
     def to_dict(self) -> dict[str, Any]:
+        """Adds the result's version as `result_format`, since `format` names the file's."""
         return super().to_dict() | {"result_format": RESULT_FORMAT}
 
 
 @dataclass(frozen=True)
 class TimedOperator:
+    """One call of a traced operator. It has estimates only where the GPU is known."""
+
     shape: dict[str, str | int]
     calls: int
     measured_us: float
@@ -49,6 +53,8 @@ class TimedOperator:
 
 @dataclass(frozen=True)
 class KernelTotals(Inspection):
+    """The kernels that took the most time, from a trace or from a summary of one."""
+
     kernels: int
     kernel_us: float
     top_kernels: list[timeline.RankedKernel]
@@ -56,6 +62,8 @@ class KernelTotals(Inspection):
 
 @dataclass(frozen=True)
 class TraceInspection(timeline.GpuUsage, KernelTotals):
+    """A timeline of kernels, from PyTorch's profiler or Nsight Systems."""
+
     gpu: str | None
     gpus: int
     copies: int
@@ -67,16 +75,22 @@ class TraceInspection(timeline.GpuUsage, KernelTotals):
 
 @dataclass(frozen=True)
 class Counters(Inspection):
+    """The hardware counters of each kernel launch, from Nsight Compute."""
+
     launches: list[nsight.CountedKernel]
 
 
 @dataclass(frozen=True)
 class Telemetry(Inspection):
+    """Each GPU's readings over time, from `nvidia-smi` or DCGM."""
+
     logs: list[GpuLog]
 
 
 @dataclass(frozen=True)
 class Measurements(Inspection):
+    """A benchmark's output, as rows of the measurement table named `table`."""
+
     table: str
     rows: list[Cells]
 
@@ -84,6 +98,10 @@ class Measurements(Inspection):
 def inspect_file(
     path: StrPath, device: Device | None, calibration: Calibration, top: int, columns: Sequence[str]
 ) -> Inspection:
+    """Recognises a file's format and summarises it.
+
+    Lists are cut to their `top` entries. `columns` names those of a log that has no header.
+    """
     file_format = formats.recognise(path)
     if not file_format:
         raise InputError(
@@ -93,8 +111,8 @@ def inspect_file(
     kind = file_format.name
     match file_format.read(path):
         case GpuTrace() as trace:
-            maker = _maker(path, trace.gpu_name, device)
-            return _inspect_trace(kind, trace, maker, calibration, top)
+            device = _tracing_gpu(path, trace.gpu_name, device)
+            return _inspect_trace(kind, trace, device, calibration, top)
         case nsight.KernelSummary(totals):
             totals = sorted(totals, key=lambda total: -total[2])
             kernel_us = sum(time_us for *_, time_us in totals)
@@ -115,8 +133,8 @@ def inspect_file(
             return Measurements(kind, notes, table, rows)
 
 
-def _maker(path: StrPath, gpu_name: str | None, given: Device | None) -> Device | None:
-    """The GPU that made a trace. `given` may fill in for its name, but not contradict it."""
+def _tracing_gpu(path: StrPath, gpu_name: str | None, given: Device | None) -> Device | None:
+    """Returns the GPU that made a trace. `given` may stand in for it, but not contradict it."""
     named = find_device(gpu_name or "")
     possible = [named] if named else devices_with_chip(gpu_name or "")
     if not (possible and given) or given in possible:
@@ -135,7 +153,9 @@ def _maker(path: StrPath, gpu_name: str | None, given: Device | None) -> Device 
 def _inspect_trace(
     kind: str, trace: GpuTrace, device: Device | None, calibration: Calibration, top: int
 ) -> TraceInspection:
-    used, rows, notes = timeline.gpu_usage(trace), traced_operators(trace).rows, []
+    used = timeline.gpu_usage(trace)
+    rows = traced_operators(trace).rows
+    notes = []
     if not trace.names:
         notes.append("Nothing ran on a GPU. Profile with ProfilerActivity.CUDA.")
     elif not rows and kind == formats.KINETO.name:
@@ -176,14 +196,14 @@ def _beside_estimates(
         if device:
             timing = timer.timing(op, device, library, warm=False)
             estimates_us = [1e6 * float(np.max(each_s)) for each_s in timing]
-        shape = {
-            k: v
-            for k, v in cells.items()
-            if k not in ("gpu", "library", "cold", "calls", "measured_time_us")
-        }
-        flops, bytes_moved = (float(np.max(size)) for size in (op.flops, op.bytes_moved))
-        calls, measured_us = cells["calls"], cells["measured_time_us"]
         operators.append(
-            TimedOperator(shape, calls, measured_us, flops, bytes_moved, *estimates_us)
+            TimedOperator(
+                {key: value for key, value in cells.items() if key not in _NOT_SHAPE},
+                cells["calls"],
+                cells["measured_time_us"],
+                float(np.max(op.flops)),
+                float(np.max(op.bytes_moved)),
+                *estimates_us,
+            )
         )
     return operators

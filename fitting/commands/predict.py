@@ -1,126 +1,156 @@
-"""Answers to every row of a table of cases, with intervals."""
+"""Answers every row of a table of cases, with a 90% interval around each figure."""
 
 import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 
 import numpy as np
 
 from ...estimators.kernel.timer import KernelTimer
+from ...estimators.memory.overhead import DOES_NOT_FIT, TIGHT, MemoryOverhead, verdict
 from ...estimators.serving.confidence import ServingConfidence
+from ...estimators.training.confidence import TrainingConfidence
 from ...models.base.errors import InputError
 from ...models.base.progress import Progress, no_progress, with_progress
+from ...models.base.units import GIB
 from ...models.checkpoints.catalogue import load_model
 from ...models.files import StrPath
 from ...models.files.csv_tables import Row
 from ...models.records.calibration import Calibration
 from ...models.records.measurements import misspelt_columns, read_cases
-from ..fits import memory, training
 from ..rows.kernels import read_benchmarks
-from ..rows.replay import COLUMNS, TAILS, Replay
-from ..rows.serving import ServingCase, read_case
+from ..rows.replay import COLUMNS, TAIL_COLUMNS, Replay
+from ..rows.serving import read_case
+from ..rows.training import PEAK_COLUMNS, STEP_COLUMNS, TrainingCase, case_reader, read_memory_case
 
-Answer = dict[str, str | float | None]
-Figures = Mapping[str, str | float | None]
-Answerer = Callable[
-    [Sequence[Row], Calibration, Progress], Iterable[tuple[Row, Figures | InputError]]
-]
+Answer = dict[str, str | float | None]  # a row of the output: `id`, the figures and `error`
+Figures = dict[str, float]
+Outcomes = Iterator[tuple[Row, Figures | InputError]]
 
-_FIGURES = COLUMNS | TAILS
+_SERVING_COLUMNS = COLUMNS | TAIL_COLUMNS
 
 
-def _with_ends(columns: Iterable[str]) -> list[str]:
+def _with_ends(*columns: str) -> list[str]:
     return [column + end for column in columns for end in ("", "_low", "_high")]
 
 
-def _row_by_row(answer: Callable[[Row, Calibration], Figures]) -> Answerer:
-    def answer_rows(
-        rows: Sequence[Row], calibration: Calibration, progress: Progress
-    ) -> Iterator[tuple[Row, Figures | InputError]]:
-        for row in with_progress(rows, "Predicting", progress):
-            try:
-                yield row, answer(row, calibration)
-            except InputError as error:
-                yield row, error
-
-    return answer_rows
+def _cells(column: str, values: Iterable[float]) -> Figures:
+    """Names and rounds a figure's estimate, its low end and its high end."""
+    pairs = zip(_with_ends(column), values, strict=True)
+    return {name: float(f"{value:.6g}") for name, value in pairs}
 
 
-def _answer_kernels(
-    rows: Sequence[Row], calibration: Calibration, progress: Progress
-) -> Iterator[tuple[Row, Figures | InputError]]:
-    (benchmarks, faults), timer = read_benchmarks(rows), KernelTimer(calibration)
+def _kernel_outcomes(rows: Sequence[Row], calibration: Calibration, progress: Progress) -> Outcomes:
+    benchmarks, faults = read_benchmarks(rows)
     yield from faults
-    for own, device, library, op, warm in with_progress(benchmarks, "Predicting", progress):
+    timer = KernelTimer(calibration)
+    for alike, device, library, op, warm in with_progress(benchmarks, "Predicting", progress):
         times_s, low_s, high_s, _ = timer.timing(op, device, library, warm)
-        times_us = 1e6 * np.array([times_s, low_s, high_s])
-        watts = np.outer([1, *timer.power_spread], timer.power_w(op, device, times_s))
-        figures = np.vstack([times_us, np.minimum(watts, device.tdp_w)]).T.tolist()
-        for row, values in zip(own, figures, strict=True):
-            yield row, {c: float(f"{v:.6g}") for c, v in zip(_KERNEL_COLUMNS, values, strict=True)}
+        times_us = 1e6 * np.transpose([times_s, low_s, high_s])
+        watts = np.outer(timer.power_w(op, device, times_s), [1, *timer.power_spread])
+        for row, time_us, power_w in zip(
+            alike, times_us, watts.clip(max=device.tdp_w), strict=True
+        ):
+            yield row, _cells("time_us", time_us) | _cells("power_w", power_w)
 
 
-def _answer_training(
-    rows: Sequence[Row], calibration: Calibration, progress: Progress
-) -> Iterable[tuple[Row, Figures | InputError]]:
-    read = training.case_reader(cache(load_model), calibration)
-    answer = _row_by_row(lambda row, own: training.answer_training(read(row), own))
-    return answer(rows, calibration, progress)
+def _answer_serving(row: Row, calibration: Calibration) -> Figures:
+    case = read_case(row, load_model)
+    confidence = ServingConfidence(case.server, calibration, case.length_assumed)
+    replay = Replay(case, calibration)
+    estimates = replay.figures()
+    limits = replay.limits()
+    # Under arrivals that do not wait, slower steps can multiply a latency, so run both ends.
+    slowdowns = confidence.spread("step") if case.load == "rate" else ()
+    ends = [Replay(case, calibration, slowdown).figures() for slowdown in slowdowns]
+    answer: Figures = {}
+    for column, (figure, unit) in _SERVING_COLUMNS.items():
+        if math.isnan(value := estimates[figure]):
+            continue
+        reach = [*confidence.spread(figure.removesuffix("_p99")).around(value)]
+        reach += [figures[figure] for figures in ends]
+        least, most = limits.get(figure, (0, math.inf))
+        low = max(min(reach), min(least, value))
+        high = min(max(reach), max(most, value))
+        answer |= _cells(column, np.array([value, low, high]) / unit)
+    return answer
 
 
-_KERNEL_COLUMNS = _with_ends(["time_us", "power_w"])
-# For each kind of table, its answers' columns and how to get them.
-KINDS: dict[str, tuple[list[str], Answerer]] = {
-    "kernels": (_KERNEL_COLUMNS, _answer_kernels),
-    "serving": (
-        _with_ends(_FIGURES),
-        _row_by_row(lambda row, c: _answer(read_case(row, load_model), c)),
-    ),
-    "training": (_with_ends(training.COLUMNS), _answer_training),
-    "memory": (
-        [*_with_ends(memory.COLUMNS.values()), "oom"],
-        _row_by_row(
-            lambda row, c: memory.answer_memory(memory.read_memory_case(row, load_model), c)
-        ),
-    ),
+def answer_training(case: TrainingCase, calibration: Calibration) -> Figures:
+    """Returns a job's step time and its throughput, each with its interval."""
+    step_s = case.critical_path(calibration).step_s
+    low, high = TrainingConfidence(case.model, case.job, case.device, calibration).spread
+    times_s = step_s * np.array([1, low, high])
+    rates = case.tokens_per_gpu / times_s[[0, 2, 1]]  # the longest time gives the lowest rate
+    return _cells("step_s", times_s) | _cells("tokens_per_s_per_gpu", rates)
+
+
+def _answer_memory(row: Row, calibration: Calibration) -> Figures:
+    case = read_memory_case(row, load_model)
+    overhead = MemoryOverhead(calibration, case.job.framework)
+    logged, fullest = (
+        overhead.usage(parts, case.job.gpus > 1, case.doubtful_bytes)
+        for parts in (case.logged, case.fullest)
+    )
+    capacity_bytes = case.device.memory_bytes
+    said = verdict(fullest.low_bytes, fullest.high["device"], capacity_bytes)
+    # A run that fits stays under the GPU's size, since its allocator then keeps less.
+    ceiling_bytes = math.inf if said == DOES_NOT_FIT else capacity_bytes
+    answer = {"oom": {DOES_NOT_FIT: 1, TIGHT: 0.5}.get(said, 0)}
+    for level, column in PEAK_COLUMNS.items():
+        sizes = [logged.middle[level], logged.low[level], logged.high[level]]
+        answer |= _cells(column, np.minimum(sizes, ceiling_bytes) / GIB)
+    return answer
+
+
+# The columns of the answers to each kind of table.
+_ANSWER_COLUMNS = {
+    "kernels": _with_ends("time_us", "power_w"),
+    "serving": _with_ends(*_SERVING_COLUMNS),
+    "training": _with_ends(*STEP_COLUMNS),
+    "memory": [*_with_ends(*PEAK_COLUMNS.values()), "oom"],
 }
+
+
+def predict_rows(
+    kind: str, rows: Sequence[Row], calibration: Calibration, progress: Progress = no_progress
+) -> Outcomes:
+    """Yields each row with its figures, or with the reason why it has none, in any order."""
+    if kind == "kernels":
+        yield from _kernel_outcomes(rows, calibration, progress)
+        return
+    read_training = case_reader(cache(load_model), calibration)
+    for row in with_progress(rows, "Predicting", progress):
+        try:
+            if kind == "serving":
+                yield row, _answer_serving(row, calibration)
+            elif kind == "memory":
+                yield row, _answer_memory(row, calibration)
+            else:
+                yield row, answer_training(read_training(row), calibration)
+        except InputError as error:
+            yield row, error
 
 
 def predict_table(
     kind: str, cases: StrPath, calibration: Calibration, progress: Progress = no_progress
 ) -> list[Answer]:
-    if not isinstance(kind, str) or kind not in KINDS:
-        raise InputError(f"predict {kind!r:.60} is not known. Use one of: {', '.join(KINDS)}.")
-    (columns, answer_rows), rows = KINDS[kind], read_cases(cases, kind)
+    """Returns an answer for each row of the file `cases`, in its order."""
+    if not isinstance(kind, str) or kind not in _ANSWER_COLUMNS:
+        raise InputError(
+            f"predict {kind!r:.60} is not known. Use one of: {', '.join(_ANSWER_COLUMNS)}."
+        )
+    rows = read_cases(cases, kind)
+    empty = dict.fromkeys([*_ANSWER_COLUMNS[kind], "error"])
     answers: dict[int, Answer] = {
-        row.line: {"id": row.text("id") or str(number), **dict.fromkeys([*columns, "error"])}
+        row.line: {"id": row.text("id") or str(number), **empty}
         for number, row in enumerate(rows, 1)
     }
-    for row, found in answer_rows(rows, calibration, progress):
+    for row, found in predict_rows(kind, rows, calibration, progress):
         answers[row.line] |= (
             {"error": f"line {row.line}: {found}"} if isinstance(found, InputError) else found
         )
     for note in misspelt_columns(rows):
-        warnings.warn(note, stacklevel=3)
+        warnings.warn(note, stacklevel=5)  # the line that called `roofcast.predict`
     return list(answers.values())
-
-
-def _answer(case: ServingCase, calibration: Calibration) -> Answer:
-    sure = ServingConfidence(case.server, calibration, case.length_assumed)
-    replay = Replay(case, calibration)
-    middle, limits = replay.figures(), replay.limits()
-    # Under arrivals that do not wait, slower steps can multiply a latency, so run both ends.
-    slowdowns = sure.spread("step") if case.load == "rate" else ()
-    ends = [Replay(case, calibration, slowdown).figures() for slowdown in slowdowns]
-    answer: Answer = {}
-    for column, (figure, unit) in _FIGURES.items():
-        if math.isnan(value := middle[figure]):
-            continue
-        reach = [value * factor for factor in sure.spread(figure.removesuffix("_p99"))]
-        reach += [figures[figure] for figures in ends]
-        least, most = limits.get(figure, (0, math.inf))
-        low, high = max(min(reach), min(least, value)), min(max(reach), max(most, value))
-        for end, found in (("", value), ("_low", low), ("_high", high)):
-            answer[column + end] = float(f"{found / unit:.6g}")
-    return answer

@@ -1,21 +1,18 @@
-"""Every constant afresh, from a folder of measurement tables."""
+"""Fits every constant afresh, from a folder of measurement tables."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
-from ...models.base.errors import InputError
 from ...models.base.progress import Progress, no_progress, with_progress
 from ...models.checkpoints.catalogue import load_model
 from ...models.files import StrPath
-from ...models.files.csv_tables import Row
 from ...models.llm.architecture import Architecture
 from ...models.records.calibration import Calibration
-from ...models.records.measurements import read_folder
+from ...models.records.measurements import SERVING_TABLES, read_folder
 from ...models.records.results import Record, Result
 from ..fits.corrections import fit_corrections, with_power_spread
 from ..fits.footprint import fit_footprint
@@ -24,30 +21,31 @@ from ..fits.memory import fit_memory
 from ..fits.overheads import fit_serving
 from ..fits.spreads import fit_spreads
 from ..fits.training import fit_training
-from ..rows.observations import Observation, Stack, observe
-from ..rows.replay import Replay
-from ..rows.serving import ModelLoader, read_case
+from ..rows.observations import ObservationArrays, ObservedRun, observations_of, observe
+from ..rows.typed import ModelLoader
 
-_FAR_MOVE = 0.35  # in the log of a run's time, beyond which its first replay no longer serves
+_FAR_MOVE = 0.35  # in the log of a run's time; beyond it, the run is replayed again
 
 
 @dataclass(frozen=True)
 class Refit(Result):
+    """What `refit` read, and where it wrote the calibration."""
+
     out: str
-    rows: dict[str, int]
-    left_out: list[str]
-    skipped: list[str]  # rows that could not be replayed, each with its cause
+    rows: dict[str, int]  # by table, the skipped ones included
+    left_out: list[str]  # the rules of `--without`
+    skipped: list[str]  # the serving rows that could not be replayed, each with its cause
     record: Record
 
 
 def models_beside(folder: StrPath) -> ModelLoader:
-    """Looks for `org/name` in `models/org--name`, inside the folder or beside it."""
+    """Returns a loader that looks for `org/name` in `models/org--name`, in or beside the folder."""
 
     @cache
     def find(name: str) -> Architecture:
         for parent in (Path(folder), Path(folder).resolve().parent):
-            if (own := parent / "models" / name.replace("/", "--")).is_dir():
-                return load_model(own)
+            if (config := parent / "models" / name.replace("/", "--")).is_dir():
+                return load_model(config)
         return load_model(name)
 
     return find
@@ -56,21 +54,26 @@ def models_beside(folder: StrPath) -> ModelLoader:
 def refit_folder(
     folder: StrPath, without: Sequence[str] = (), progress: Progress = no_progress
 ) -> tuple[Calibration, dict[str, int], list[str]]:
-    """Kernels first, and frozen. Then whole runs."""
+    """Fits kernels first, and then whole runs on top of them.
+
+    Returns the calibration, and the `rows` and `skipped` of a `Refit`.
+    """
     progress("Fitting kernels", 0)
     tables = read_folder(folder, without)
+    models = models_beside(folder)
     timed = read_timed_benchmarks(tables["kernels"])
-    kernels = replace(
+    start = replace(
         fit_corrections(fit_kernels(timed), timed, progress),
+        footprint=fit_footprint(tables["vllm-startup"], models),
         sources={
             kind: sorted({r.text("source") or kind for r in rows}) for kind, rows in tables.items()
         },
         left_out=list(without),
     )
-    models = models_beside(folder)
-    start = replace(kernels, footprint=fit_footprint(tables["vllm-startup"], models))
-    rows = with_progress(tables["serving"] + tables["designs"], "Replaying runs", progress)
-    runs = [replayed(row, models, start) for row in rows]
+    serving = [row for kind in SERVING_TABLES for row in tables[kind]]
+    runs = [
+        observe(row, models, start) for row in with_progress(serving, "Replaying runs", progress)
+    ]
     calibration, skipped = fit_runs(start, runs, models, progress)
     calibration = fit_memory(calibration, tables["memory"], models)
     calibration = fit_training(calibration, tables["training"], models, progress)
@@ -78,61 +81,33 @@ def refit_folder(
     return with_power_spread(calibration, timed), counts, skipped
 
 
-class Replayed(NamedTuple):
-    """What the replay of one row gave."""
-
-    row: Row
-    observations: list[Observation]
-    follows_speed: bool = False  # requests arrive regardless, so speed decides the batches
-    fault: str | None = None  # why it could not be replayed
-
-
-def replayed(row: Row, models: ModelLoader, calibration: Calibration) -> Replayed:
-    """Simulates a measured run, to count the steps that its figures are made of."""
-    try:
-        case = read_case(row, models)
-        return Replayed(row, observe(row, Replay(case, calibration)), case.load == "rate")
-    except InputError as error:
-        return Replayed(row, [], fault=f"{row.table.path}, line {row.line}: {error}")
-
-
 def fit_runs(
     start: Calibration,
-    runs: Sequence[Replayed],
+    runs: Sequence[ObservedRun],
     models: ModelLoader,
     progress: Progress = no_progress,
 ) -> tuple[Calibration, list[str]]:
     """Solves for overheads, replays the runs whose steps those may change, and solves again.
 
     `runs` were replayed with `start`, which no serving run informs. Fits that leave different runs
-    out can therefore share them.
+    out can therefore share them. Returns the calibration, and the faults of the refused rows.
     """
-    guess = fit_serving(start, gathered(runs)[0])
+    guess = fit_serving(start, observations_of(runs))
     runs = [
-        replayed(run.row, models, guess) if _is_stale(run, start, guess) else run
+        observe(run.row, models, guess) if _is_stale(run, start, guess) else run
         for run in with_progress(runs, "Replaying runs again", progress)
     ]
-    observations, skipped = gathered(runs)
+    observations = observations_of(runs)
     progress("Measuring intervals", 0)
     spreads = start.spreads | fit_spreads(start, observations)
+    skipped = [run.fault for run in runs if run.fault]
     return replace(fit_serving(start, observations), spreads=spreads), skipped
 
 
-def _is_stale(run: Replayed, before: Calibration, after: Calibration) -> bool:
-    """Whether a run may take other steps under new constants. Most only take longer over them."""
+def _is_stale(run: ObservedRun, before: Calibration, after: Calibration) -> bool:
+    """Says whether a run may take other steps under new constants. Most only take longer."""
     stepped = [each for each in run.observations if each.figure not in ("ttft", "power")]
-    if run.follows_speed or not stepped:
-        return run.follows_speed
-    stack = Stack(stepped)
-    moves = stack.errors(stack.constants(after)) - stack.errors(stack.constants(before))
-    return bool(np.abs(moves).max() > _FAR_MOVE)
-
-
-def gathered(runs: Iterable[Replayed]) -> tuple[list[Observation], list[str]]:
-    """The observations of all the runs, and the faults of those that were skipped."""
-    observations, skipped = [], []
-    for run in runs:
-        observations += run.observations
-        if run.fault:
-            skipped.append(run.fault)
-    return observations, skipped
+    if run.is_open_loop or not stepped:
+        return run.is_open_loop
+    arrays = ObservationArrays(stepped)
+    return bool(np.abs(arrays.errors_with(after) - arrays.errors_with(before)).max() > _FAR_MOVE)

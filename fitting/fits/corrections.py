@@ -1,107 +1,109 @@
-"""The trees that polish each family of kernels, and the intervals around them."""
+"""Fits boosted trees to what the roofline misses of kernel times, and measures their intervals."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ...estimators.kernel import constants
+from ...estimators.kernel.features import TREE_FEATURES, kernel_family
 from ...estimators.kernel.forest import LEAVES, Forest, Trees
-from ...estimators.kernel.timer import (
-    TREE_FEATURES,
-    KernelTimer,
-    kernel_family,
-    roofline_s,
-    tree_features,
-)
-from ...estimators.kernel.work import operator_work
+from ...estimators.kernel.pricer import Pricer
+from ...estimators.kernel.timer import KernelTimer
 from ...models.base.ops import Floats
 from ...models.base.progress import Progress, no_progress, with_progress
+from ...models.hardware.devices import Device
 from ...models.records.calibration import Calibration
 from ..solvers.folds import conformal_interval
-from .kernels import Timed
+from .kernels import TimedBenchmark
 
 _FEWEST_ROWS = 300
-_FEW_ROWS = 5000  # a family with fewer misses the rows kept back, and is fitted again with them
-_FEWEST_TREES, _MOST_TREES = 200, 500
-_KEPT_BACK = 25  # one row in so many is not shown to the trees, and measures their errors
-_OUTLIER_ERROR = 0.3
+_FEW_ROWS = 5000  # a family with fewer needs its test rows too, and is fitted again with them
+_FEWEST_TREES = 200
+_MOST_TREES = 500
+_ROWS_PER_TREE = 30  # between those two
+_ROWS_PER_TEST_ROW = 25  # test rows are hidden from the trees, and measure their errors
+_FEWEST_TEST_ROWS = 100
+_OUTLIER_ERROR = 0.3  # the log error at which a row's weight is halved
 
 
 def fit_corrections(
-    calibration: Calibration, timed: Sequence[Timed], progress: Progress = no_progress
+    calibration: Calibration, timed: Sequence[TimedBenchmark], progress: Progress = no_progress
 ) -> Calibration:
-    families: dict[str, list[Timed]] = defaultdict(list)
+    """Adds trees for each family of kernels, with intervals for a new shape and for a new GPU."""
+    families = defaultdict(list)
     for each in timed:
         families[kernel_family(each.benchmark.op)].append(each)
-    corrections, spreads = {}, dict(calibration.spreads)
-    for name in with_progress(list(families), "Fitting corrections", progress):
-        examples = [_examples(calibration, each) for each in families[name]]
-        rows, targets = map(np.concatenate, zip(*examples, strict=True))
-        if len(rows) < _FEWEST_ROWS:
+    corrections = {}
+    spreads = dict(calibration.spreads)
+    for name, members in with_progress(list(families.items()), "Fitting corrections", progress):
+        targets = np.log(np.concatenate([_over_roofline(calibration, each) for each in members]))
+        if len(targets) < _FEWEST_ROWS:
             continue
-        kept_back = np.random.default_rng(0).permutation(len(rows)) < max(
-            len(rows) // _KEPT_BACK, 100
+        features = np.concatenate(
+            [
+                Pricer(device, calibration, library).tree_features(op, warm)
+                for (_, device, library, op, warm), _ in members
+            ]
         )
-        corrections[name] = _fit(rows[~kept_back], targets[~kept_back])
-        missed = targets[kept_back] - Forest(corrections[name], TREE_FEATURES)(rows[kept_back])
-        if len(rows) < _FEW_ROWS:
-            corrections[name] = _fit(rows, targets)
+        test_rows = max(len(targets) // _ROWS_PER_TEST_ROW, _FEWEST_TEST_ROWS)
+        is_test = np.random.default_rng(0).permutation(len(targets)) < test_rows
+        trees = _fit_trees(features[~is_test], targets[~is_test])
+        missed = targets[is_test] - Forest(trees, TREE_FEATURES)(features[is_test])
+        corrections[name] = _fit_trees(features, targets) if len(targets) < _FEW_ROWS else trees
+        # The trees have seen every GPU, so only the roofline can be tested on a new one.
+        on_new_gpus = [
+            _over_roofline(_without_device(calibration, each.benchmark.device), each)
+            for each in members
+        ]
         spreads[f"kernel/{name}"] = {
-            "shape": _ends(np.exp(missed)),
-            "device": _ends(_ratios_on_new_devices(calibration, families[name])),
+            "shape": _interval(np.exp(missed)),
+            "device": _interval(np.concatenate(on_new_gpus)),
         }
     return replace(calibration, corrections=corrections, spreads=spreads)
 
 
-def with_power_spread(calibration: Calibration, timed: Sequence[Timed]) -> Calibration:
-    """Power constants come from serving runs alone, so every kernel's power is new to them."""
-    timer, ratios = KernelTimer(calibration), []
+def with_power_spread(calibration: Calibration, timed: Sequence[TimedBenchmark]) -> Calibration:
+    """Adds the interval of a kernel's power, whose constants come from serving runs alone."""
+    timer = KernelTimer(calibration)
+    ratios = []
     for (rows, device, _, op, _), measured_s in timed:
         measured_w = np.array([row.number("measured_power_w") or 0.0 for row in rows])
         ratios += (measured_w / timer.power_w(op, device, measured_s))[measured_w > 0].tolist()
     if len(ratios) < _FEWEST_ROWS:
         return calibration
-    spread = {"kernel/power": {"shape": _ends(np.array(ratios))}}
+    spread = {"kernel/power": {"shape": _interval(ratios)}}
     return replace(calibration, spreads=calibration.spreads | spread)
 
 
-def _examples(calibration: Calibration, timed: Timed) -> tuple[Floats, Floats]:
-    """Features, and the log of the correction that each row needs."""
+def _over_roofline(calibration: Calibration, timed: TimedBenchmark) -> Floats:
+    """Returns each measured time over the roofline's, which is the correction that it needs."""
     _, device, library, op, warm = timed.benchmark
-    demand = operator_work(op, device)
-    times_s = roofline_s(calibration, op, demand, device, library, warm)
-    return tree_features(calibration, op, device, library, warm), np.log(timed.measured_s / times_s)
+    return timed.measured_s / Pricer(device, calibration, library).roofline_s(op, warm)
 
 
-def _ratios_on_new_devices(calibration: Calibration, timed: Sequence[Timed]) -> Floats:
-    """With each device's constants left out, and no trees, since those have seen it."""
-    ratios = []
-    for (_, device, library, op, warm), measured_s in timed:
-        own = constants.device_key(device)
-        others = {
-            key: {name: each for name, each in by_device.items() if name != own}
-            for key, by_device in calibration.kernels.items()
-        }
-        borrowed = Calibration(kernels={key: found for key, found in others.items() if found})
-        ratios.append(
-            measured_s / roofline_s(borrowed, op, operator_work(op, device), device, library, warm)
-        )
-    return np.concatenate(ratios)
+def _without_device(calibration: Calibration, device: Device) -> Calibration:
+    """Keeps only the other GPUs' kernel constants, so that this GPU has to borrow from them."""
+    left_out = constants.device_key(device)
+    others = {
+        entry: {gpu: kernel for gpu, kernel in by_device.items() if gpu != left_out}
+        for entry, by_device in calibration.kernels.items()
+    }
+    return Calibration(kernels={entry: found for entry, found in others.items() if found})
 
 
-def _ends(ratios: Floats) -> tuple[float, float]:
-    low, high = conformal_interval([("", ratio) for ratio in ratios.tolist()])
-    return float(low), float(high)
+def _interval(ratios: Iterable[float]) -> tuple[float, float]:
+    return tuple(conformal_interval([("", ratio) for ratio in ratios]))
 
 
-def _fit(rows: Floats, targets: Floats) -> str:
-    """A short first fit finds the rows to weigh down."""
+def _fit_trees(features: Floats, targets: Floats) -> str:
+    """Returns packed trees. A short first fit finds the outliers, which then weigh less."""
     from sklearn.ensemble import HistGradientBoostingRegressor
 
-    weights, most = np.ones(len(rows)), min(_MOST_TREES, _FEWEST_TREES + len(rows) // 30)
+    weights = np.ones(len(targets))
+    most = min(_MOST_TREES, _FEWEST_TREES + len(targets) // _ROWS_PER_TREE)
     for trees in (most // 5, most):
         model = HistGradientBoostingRegressor(
             max_iter=trees,
@@ -111,34 +113,33 @@ def _fit(rows: Floats, targets: Floats) -> str:
             max_features=0.5,
             early_stopping=False,
             random_state=0,
-        ).fit(rows, targets, sample_weight=weights)
-        weights = 1 / (1 + ((model.predict(rows) - targets) / _OUTLIER_ERROR) ** 2)
+        ).fit(features, targets, sample_weight=weights)
+        weights = 1 / (1 + ((model.predict(features) - targets) / _OUTLIER_ERROR) ** 2)
     return export_trees(model).packed()
 
 
 def export_trees(model: Any) -> Trees:
-    """scikit-learn has no public view of these trees; a test checks this one against `predict`."""
+    """Converts a fitted `HistGradientBoostingRegressor` into plain arrays.
+
+    scikit-learn has no public view of its trees, so a test checks the result against `predict`.
+    """
     shape = (len(model._predictors), LEAVES)
     trees = Trees(*(np.zeros(shape, kind) for kind in ("u1", "f4", "u1", "u1", "f4")))
     for tree, (predictor,) in enumerate(model._predictors):
-        _walk(predictor.nodes.tolist(), predictor.nodes.dtype.names, 0, 0, tree, trees)
+        nodes = predictor.nodes  # each comes before its left subtree, and that before its right
+        is_leaf = nodes["is_leaf"] == 1
+        trees.values[tree, : is_leaf.sum()] = nodes["value"][is_leaf]
+        first_leaves = np.cumsum(is_leaf) - is_leaf
+        splits = nodes[~is_leaf]
+        left = first_leaves[~is_leaf]
+        right = first_leaves[splits["right"]]
+        tests = (tree, right - 1)  # each test lies between two neighbouring leaves
+        trees.features[tests] = splits["feature_idx"]
+        trees.firsts[tests] = left
+        trees.counts[tests] = right - left
+        # Thresholds are rounded down, so that no 32-bit feature changes its side.
+        exact = splits["num_threshold"]
+        rounded = exact.astype(np.float32)
+        trees.thresholds[tests] = np.where(rounded > exact, np.nextafter(rounded, -np.inf), rounded)
     trees.values[0] += model._baseline_prediction.item()
     return trees
-
-
-def _walk(
-    nodes: list[Any], names: Sequence[str], index: int, first: int, tree: int, trees: Trees
-) -> int:
-    """Returns the number of leaves under this node, whose leftmost is `first`."""
-    node = dict(zip(names, nodes[index], strict=True))
-    if node["is_leaf"]:
-        trees.values[tree, first] = node["value"]
-        return 1
-    left = _walk(nodes, names, node["left"], first, tree, trees)
-    test = (tree, first + left - 1)  # each test lies between two neighbouring leaves
-    threshold = np.float32(node["num_threshold"])
-    if threshold > np.float64(node["num_threshold"]):
-        threshold = np.nextafter(threshold, np.float32(-np.inf))
-    trees.features[test], trees.thresholds[test] = node["feature_idx"], threshold
-    trees.firsts[test], trees.counts[test] = first, left
-    return left + _walk(nodes, names, node["right"], first + left, tree, trees)

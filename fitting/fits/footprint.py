@@ -1,9 +1,8 @@
-"""The memory that an engine takes for itself, from vLLM's start-up logs."""
+"""Fits the memory that an engine takes for itself, on what vLLM logs as it starts."""
 
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.optimize import least_squares
 
 from ...estimators.serving.memory import engine_memory
 from ...models.base.errors import error_context
@@ -11,36 +10,47 @@ from ...models.base.ops import Floats
 from ...models.base.settings import build
 from ...models.base.units import GIB
 from ...models.files.csv_tables import Row
-from ...models.records.calibration import Constants, EngineFootprint
-from ...models.scenarios.options import parse_options
+from ...models.records.calibration import POOLED, Constants, EngineFootprint
+from ...models.scenarios.options import read_columns
 from ...models.serving.deployment import Deployment, resolve
-from ...models.serving.engine_config import EngineConfig
-from ..rows.serving import ModelLoader
+from ..rows.typed import ModelLoader, location
+from ..solvers.levels import Level, fit_levels, soft_l1
 
-_LOGGED = ("activations_gib", "non_torch_gib", "cuda_graphs_gib")
-_PRIOR_WEIGHT = 0.01
-
-
-def startup_server(row: Row, models: ModelLoader) -> EngineConfig:
-    names = ("gpu", "engine", "engine_version", "weight_dtype", "kv_dtype")
-    numbers = ("tp", "pp", "context", "memory_fraction")
-    options = {n: row.text(n) for n in names} | {n: row.number(n) for n in numbers}
-    return resolve(models(row.text("model") or ""), build(Deployment, parse_options(options)))
+# Each logged column, with the field of `EngineMemory` that estimates it.
+_LOGGED = {
+    "activations_gib": "activations",
+    "non_torch_gib": "runtime",
+    "cuda_graphs_gib": "graphs",
+}
+_NOISE_GIB = 0.05
+_SPREAD = 5.0  # of the constants' logarithms; it holds only those that no row informs
 
 
 def fit_footprint(rows: Sequence[Row], models: ModelLoader) -> Constants:
-    runs = []
+    """Returns the `EngineFootprint` that best explains the rows of a start-up table."""
+    logged = []
     for row in rows:
-        with error_context(f"{row.table.path}, line {row.line}"):
-            runs.append((startup_server(row, models), [row.number(name) for name in _LOGGED]))
-    start = np.log(EngineFootprint())
+        with error_context(location(row)):
+            deployment = build(Deployment, read_columns(row, Deployment))
+            server = resolve(models(row.text("model") or ""), deployment)
+            logged += [
+                (server, part, gib)
+                for column, part in _LOGGED.items()
+                if (gib := row.number(column))
+            ]
+    if not logged:
+        return EngineFootprint()._asdict()
 
-    def residuals_gib(logs: Floats) -> Floats:
-        footprint, errors = EngineFootprint(*np.exp(logs)), list(_PRIOR_WEIGHT * (logs - start))
-        for s, logged in runs:
-            _, *sizes, _ = engine_memory(s, footprint)
-            errors += [size / GIB - gib for size, gib in zip(sizes, logged, strict=True) if gib]
-        return np.array(errors)
+    def errors_gib(constants: Floats) -> Floats:
+        footprint = EngineFootprint(*constants[0])
+        return np.array(
+            [
+                getattr(engine_memory(server, footprint), part) / GIB - gib
+                for server, part, gib in logged
+            ]
+        )
 
-    best = least_squares(residuals_gib, start, loss="soft_l1", f_scale=0.05)
-    return EngineFootprint(*np.exp(best.x).tolist())._asdict()
+    start = np.array(EngineFootprint())
+    level = Level([POOLED] * len(logged), np.full(len(start), _SPREAD))
+    fit = fit_levels(errors_gib, 1, start, [level], loss=soft_l1(_NOISE_GIB), iterations=50)
+    return EngineFootprint(*fit.constants[0].tolist())._asdict()

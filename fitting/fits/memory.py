@@ -1,193 +1,155 @@
-"""Rows of a memory table: their analytic sizes, the fit of what those miss, and `predict`."""
+"""Fits the memory that a count of a training job's tensors misses, on measured peaks."""
 
 import copy
-import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from ...estimators.memory.overhead import (
-    DOES_NOT_FIT,
-    LEVELS,
-    TIGHT,
-    MemoryOverhead,
-    error_scale,
-    overhead_features,
-    verdict,
-)
-from ...estimators.training.memory import BytesByPart, StageMemory
-from ...models.base.errors import check_positive, error_context
+import numpy as np
+
+from ...estimators.memory.overhead import LEVELS, MemoryOverhead, error_scale, overhead_features
+from ...models.base.errors import error_context
+from ...models.base.ops import Floats
 from ...models.base.units import GIB
 from ...models.files.csv_tables import Row
-from ...models.hardware.devices import Device, load_device
-from ...models.llm.architecture import Architecture
-from ...models.records.calibration import MEMORY_OVERHEAD_TERMS, POOLED, Calibration
-from ...models.training.job import GENERIC, Training
-from ...models.training.stages import distinct_stages
-from ..rows.serving import ModelLoader
-from ..rows.training import read_job
-from ..solvers.folds import assign_folds, balanced_weights, conformal_interval
+from ...models.records.calibration import (
+    MEMORY_OVERHEAD_TERMS,
+    POOLED,
+    Calibration,
+    Intervals,
+    OverheadWeights,
+)
+from ...models.training.job import GENERIC
+from ..rows.training import PEAK_COLUMNS, MemoryCase, read_memory_case
+from ..rows.typed import ModelLoader, location, positive_number
+from ..solvers.folds import balanced_weights, conformal_interval, held_out_splits
+from ..solvers.levels import Level, fit_levels, soft_l1
 
-COLUMNS = {level: f"peak_{level}_gib" for level in LEVELS}
-_FRAMEWORK_FREEDOM = 1.5
-_SHRINKAGE = 30.0
-_ADJUSTING_SHRINKAGE = 0.5  # a user's few rows describe the very jobs that they will ask about
+_TERMS = [(level, name) for level, names in MEMORY_OVERHEAD_TERMS.items() for name in names]
+_LOSS = soft_l1(0.015)  # on the relative error of a peak
+# How far each shared weight usually lies from its start: a share of a counted size, or some GiB.
+_SPREADS = np.array([0.12 if name in ("once", "distributed") else 0.024 for _, name in _TERMS])
+_FRAMEWORK_WIDENING = 1.5  # a framework's own weights move this much more freely
+_ADJUSTING_WIDENING = 8  # a user's few rows describe the very jobs that they will ask about
+_ITERATIONS = 50  # so sharp a loss converges slowly
 _FEWEST_ROWS = 20
-
-Weights = dict[str, dict[str, dict[str, float]]]
-
-
-class MemoryCase(NamedTuple):
-    model: Architecture
-    device: Device
-    job: Training
-    logged: BytesByPart  # of the first stage, which is the rank that trainers log
-    fullest: BytesByPart
-    doubtful_bytes: float
-
-
-def read_memory_case(row: Row, models: ModelLoader) -> MemoryCase:
-    model, job = read_job(row, models)
-    stages = [StageMemory(model, job, stage) for stage in distinct_stages(model, job)]
-    peaks = [stage.at_peak(job.batch, job.context) for stage in stages]
-    fullest = max(peaks, key=lambda parts: sum(parts.values()))
-    device = load_device(row.text("gpu") or "")
-    return MemoryCase(model, device, job, peaks[0], fullest, stages[0].doubtful_bytes(peaks[0]))
-
-
-def answer_memory(case: MemoryCase, calibration: Calibration) -> dict[str, float]:
-    unseen, distributed = MemoryOverhead(calibration, case.job.framework), case.job.gpus > 1
-    usage = unseen.usage(case.logged, distributed, case.doubtful_bytes)
-    fullest = unseen.usage(case.fullest, distributed, case.doubtful_bytes)
-    capacity_bytes = case.device.memory_bytes
-    said = verdict(fullest.low_bytes, fullest.high["device"], capacity_bytes)
-    answer = {}
-    for level, column in COLUMNS.items():
-        for end, sizes in (("", usage.middle), ("_low", usage.low), ("_high", usage.high)):
-            # A run that fits stays under the GPU's size, since its allocator then keeps less.
-            most_bytes = math.inf if said == DOES_NOT_FIT else capacity_bytes
-            answer[column + end] = float(f"{min(sizes[level], most_bytes) / GIB:.6g}")
-    return answer | {"oom": {DOES_NOT_FIT: 1, TIGHT: 0.5}.get(said, 0)}
 
 
 class _Peak(NamedTuple):
+    """One measured peak: allocated, reserved, or on the device."""
+
     case: MemoryCase
     source: str
     level: str
     measured_bytes: float
+    sizes: dict[str, float]  # the bytes that each weight multiplies
 
-    @property
-    def sizes(self) -> dict[str, float]:
-        return overhead_features(self.case.logged, self.case.job.gpus > 1)
+    def estimate_bytes(self, weights: dict[str, OverheadWeights]) -> float:
+        """Estimates this peak with these weights."""
+        overhead = MemoryOverhead(Calibration(unseen=weights), self.case.job.framework)
+        return overhead.middle(self.case.logged, self.sizes)[self.level]
 
 
 def _read_peaks(rows: Sequence[Row], models: ModelLoader) -> list[_Peak]:
     peaks = []
     for row in rows:
-        with error_context(f"{row.table.path}, line {row.line}"):
+        with error_context(location(row)):
             case = read_memory_case(row, models)
-            for level, column in COLUMNS.items():
-                gib = row.number(f"measured_{column}")
-                check_positive(f"measured_{column}", gib)
-                if gib:
-                    peaks.append(_Peak(case, row.text("source") or "", level, gib * GIB))
+            sizes = overhead_features(case.logged, case.job.gpus > 1)
+            for level, column in PEAK_COLUMNS.items():
+                if gib := positive_number(row, f"measured_{column}"):
+                    peaks.append(_Peak(case, row.text("source") or "", level, gib * GIB, sizes))
     return peaks
+
+
+def fit_memory(calibration: Calibration, rows: Sequence[Row], models: ModelLoader) -> Calibration:
+    """Fits the weights afresh, with intervals for a new model and for a new framework."""
+    if len(peaks := _read_peaks(rows, models)) < _FEWEST_ROWS:
+        return calibration
+    spreads = {
+        "memory/model": _intervals(peaks, lambda peak: peak.case.model.shape),
+        "memory/framework": _intervals(peaks, lambda peak: peak.case.job.framework),
+    }
+    return replace(calibration, unseen=_fit(peaks, {}), spreads=calibration.spreads | spreads)
 
 
 def adjust_memory(
     calibration: Calibration, rows: Sequence[Row], models: ModelLoader
 ) -> Calibration:
-    return replace(
-        calibration,
-        unseen=_fit(_read_peaks(rows, models), calibration.unseen, _ADJUSTING_SHRINKAGE),
-    )
+    """Moves the weights from where they stand towards a user's rows."""
+    peaks = _read_peaks(rows, models)
+    return replace(calibration, unseen=_fit(peaks, calibration.unseen, _ADJUSTING_WIDENING))
 
 
-def fit_memory(calibration: Calibration, rows: Sequence[Row], models: ModelLoader) -> Calibration:
-    if len(peaks := _read_peaks(rows, models)) < _FEWEST_ROWS:
-        return calibration
-    groupings: dict[str, Callable[[_Peak], Hashable]] = {
-        "model": lambda peak: peak.case.model.shape,
-        "framework": lambda peak: peak.case.job.framework,
-    }
-    spreads = {f"memory/{name}": _spreads(peaks, group) for name, group in groupings.items()}
-    return replace(calibration, unseen=_fit(peaks, {}), spreads=calibration.spreads | spreads)
-
-
-def _fit(peaks: Sequence[_Peak], start: Weights, shrinkage: float = _SHRINKAGE) -> Weights:
-    """Allocated memory first, so that the allocator's slack cannot pass for tensors."""
+def _fit(
+    peaks: Sequence[_Peak], start: dict[str, OverheadWeights], widening: float = 1
+) -> dict[str, OverheadWeights]:
+    """Fits allocated memory first, so that the allocator's slack cannot pass for tensors."""
     groups = {POOLED, *start, *(peak.case.job.framework for peak in peaks)} - {GENERIC}
     pooled = start.get(POOLED, MEMORY_OVERHEAD_TERMS)
     weights = {group: copy.deepcopy(start.get(group, pooled)) for group in groups}
     for levels in (LEVELS[:1], LEVELS[1:]):
-        if own := [peak for peak in peaks if peak.level in levels]:
-            for (group, level, name), move in _regress(
-                own, levels, Calibration(unseen=weights), shrinkage
-            ):
-                for moved in groups if group == POOLED else [group]:
-                    weights[moved][level][name] += move
+        if measured := [peak for peak in peaks if peak.level in levels]:
+            moves = _moves(measured, levels, weights, widening)
+            for group in groups:
+                total = sum(moves.get(key, 0) for key in {POOLED, group})
+                for (level, name), move in zip(_TERMS, np.ravel(total).tolist(), strict=True):
+                    weights[group][level][name] += move
     return weights
 
 
-def _regress(
-    peaks: Sequence[_Peak], levels: Sequence[str], start: Calibration, shrinkage: float
-) -> Iterator[tuple[list[str], float]]:
-    """A robust ridge regression on relative errors. Yields each term's group, level and name."""
-    from sklearn.feature_extraction import DictVectorizer
-    from sklearn.linear_model import HuberRegressor
-
-    features, gaps = [], []
-    for peak in peaks:
-        sizes, framework = peak.sizes, peak.case.job.framework
-        features.append(
-            {
-                f"{group} {level} {name}": _freedom(group, name) * sizes[name] / peak.measured_bytes
-                for group in {POOLED, framework} - {GENERIC}
-                for level in levels[: levels.index(peak.level) + 1]
-                for name in MEMORY_OVERHEAD_TERMS[level]
-            }
-        )
-        middle = MemoryOverhead(start, framework).middle(peak.case.logged, sizes)[peak.level]
-        gaps.append(1 - middle / peak.measured_bytes)
-    vectorizer = DictVectorizer(sparse=False)
-    regression = HuberRegressor(epsilon=1.1, alpha=shrinkage, fit_intercept=False, max_iter=5000)
-    weights = balanced_weights([(peak.source, peak.level) for peak in peaks])
-    regression.fit(vectorizer.fit_transform(features), gaps, weights)
-    for feature, coefficient in zip(vectorizer.feature_names_, regression.coef_, strict=True):
-        group, _, name = key = feature.split()
-        yield key, _freedom(group, name) * float(coefficient)
-
-
-def _freedom(group: str, name: str) -> float:
-    """A framework's own term moves more freely than the shared one, and GiB more than shares."""
-    return (1 if group == POOLED else _FRAMEWORK_FREEDOM) * (
-        5 if name in ("once", "distributed") else 1
+def _moves(
+    peaks: Sequence[_Peak],
+    levels: Sequence[str],
+    start: dict[str, OverheadWeights],
+    widening: float,
+) -> dict[Hashable, Floats]:
+    """Returns how the weights of `levels` should move, for all frameworks and for each."""
+    measured_bytes = np.array([peak.measured_bytes for peak in peaks])
+    start_bytes = np.array([peak.estimate_bytes(start) for peak in peaks])
+    # Each level includes those before it, so their weights act on its peaks too.
+    sizes = np.array(
+        [
+            [
+                peak.sizes[name] * (level in levels[: levels.index(peak.level) + 1])
+                for level, name in _TERMS
+            ]
+            for peak in peaks
+        ]
     )
+    frameworks = [peak.case.job.framework for peak in peaks]
+    hierarchy = [
+        Level([POOLED] * len(peaks), widening * _SPREADS),
+        Level(
+            [None if name == GENERIC else name for name in frameworks],
+            widening * _FRAMEWORK_WIDENING * _SPREADS,
+        ),
+    ]
+    return fit_levels(
+        lambda moves: (start_bytes + (sizes * moves).sum(axis=1)) / measured_bytes - 1,
+        balanced_weights([(peak.source, peak.level) for peak in peaks]),
+        np.zeros(len(_TERMS)),
+        hierarchy,
+        loss=_LOSS,
+        signed=True,
+        iterations=_ITERATIONS,
+    ).terms
 
 
-def _spreads(
-    peaks: Sequence[_Peak], group: Callable[[_Peak], Hashable]
-) -> dict[str, tuple[float, float]]:
-    """Errors with whole groups left out, as shares of `error_scale`."""
-    keys = list(map(group, peaks))
-    errors: dict[str, list[tuple[str, float]]] = defaultdict(list)
-    for fold in assign_folds(keys):
-        if not (seen := [peak for peak, key in zip(peaks, keys, strict=True) if key not in fold]):
-            continue
-        fitted = Calibration(unseen=_fit(seen, {}))
-        for peak in (peak for peak, key in zip(peaks, keys, strict=True) if key in fold):
-            sizes = peak.sizes
-            middle = MemoryOverhead(fitted, peak.case.job.framework).middle(
-                peak.case.logged, sizes
-            )[peak.level]
-            miss_bytes = peak.measured_bytes - min(middle, peak.case.device.memory_bytes)
+def _intervals(peaks: Sequence[_Peak], group: Callable[[_Peak], Hashable]) -> Intervals:
+    """Measures errors with whole groups left out, as 1 plus a share of `error_scale`."""
+    errors = defaultdict(list)
+    for seen, unseen in held_out_splits(peaks, group):
+        weights = _fit(seen, {})
+        for peak in unseen:
+            estimate_bytes = peak.estimate_bytes(weights)
+            miss_bytes = peak.measured_bytes - min(estimate_bytes, peak.case.device.memory_bytes)
             if miss_bytes < -peak.case.doubtful_bytes / 2:  # the interval allows for that case
                 miss_bytes += peak.case.doubtful_bytes
-            errors[peak.level].append(
-                (peak.source, 1 + miss_bytes / error_scale(middle, sizes["exact"]))
-            )
+            scale_bytes = error_scale(estimate_bytes, peak.sizes["exact"])
+            errors[peak.level].append((peak.source, 1 + miss_bytes / scale_bytes))
     ends = {
         level: conformal_interval(own) for level, own in errors.items() if len(own) >= _FEWEST_ROWS
     }
-    return {level: (max(float(low), 0.01), float(high)) for level, (low, high) in ends.items()}
+    return {level: (max(low, 0.01), high) for level, (low, high) in ends.items()}

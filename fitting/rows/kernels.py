@@ -1,4 +1,4 @@
-"""Rows of a kernels table as operators, with alike rows gathered into arrays."""
+"""Reads the rows of a kernels table as operators, with alike rows gathered into arrays."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...estimators.kernel.timer import Library
+from ...estimators.kernel.constants import Library
 from ...models.base.dtypes import DTYPES
 from ...models.base.errors import InputError, check_choice, check_range
 from ...models.base.ops import (
@@ -25,135 +25,125 @@ from ...models.files.csv_tables import Row
 from ...models.hardware.devices import Device, load_device
 from ...models.serving.engines import engine_name
 
-_ATTENTION = ("attention_prefill", "attention_decode", "latent_attention_decode")
-_ROTARY_DIM = 64  # of a latent entry, which the table defines; the rest is also the value
+_ROTARY_DIM = 64  # of a latent entry, as the table defines it; the rest also serves as the value
 _LARGEST_SIZE = 2**44
+# Rows that agree in these columns differ only in their shapes.
 _LABELS = ("gpu", "op", "dtype", "kv_dtype", "library", "library_version", "gpus", "cold")
-# Each operator's numbers, with their defaults; None for one that must be given.
-_SIZES: dict[str, dict[str, float | None]] = {
-    "gemm": {"m": None, "k": None, "n": None, "batch": 1},
-    "moe": dict.fromkeys(("m", "k", "n", "experts", "top_k")),
-    "conv2d": {
-        "batch": 1,
-        "image_size": None,
-        "k": None,
-        "n": None,
-        "kernel_size": None,
-        "stride": 1,
-        "padding": 0,
-    },
-    **{
-        op: {
-            "batch": 1,
-            "seq_len": None,
-            "heads": None,
-            "kv_heads": 0,
-            "head_dim": None,
-            "window": np.inf,
-        }
-        for op in _ATTENTION
-    },
-    **{op: dict.fromkeys(("m", "n")) for op in ROWWISE},
-    **{op: dict.fromkeys(("bytes", "gpus")) for op in COLLECTIVES},
+# The columns of each operator's shape, in the order that `_operator` takes them.
+_SHAPES = {
+    "gemm": ("m", "k", "n", "batch"),
+    "moe": ("m", "k", "n", "experts", "top_k"),
+    "conv2d": ("batch", "image_size", "k", "n", "kernel_size", "stride", "padding"),
+    **dict.fromkeys(
+        ("attention_prefill", "attention_decode", "latent_attention_decode"),
+        ("batch", "seq_len", "heads", "kv_heads", "head_dim", "window"),
+    ),
+    **dict.fromkeys(ROWWISE, ("m", "n")),
+    **dict.fromkeys(COLLECTIVES, ("bytes", "gpus")),
 }
+# A column that is not here must be filled in. No `kv_heads` means as many as `heads`.
+_DEFAULT_SIZES = {"batch": 1, "stride": 1, "padding": 0, "kv_heads": 0, "window": np.inf}
 
 
 class Benchmark(NamedTuple):
-    """Rows that differ only in their shapes."""
+    """Rows that differ only in their shapes, as one operator whose sizes are arrays."""
 
     rows: list[Row]
     device: Device
     library: Library
     op: Op
-    warm: bool  # it was repeated, and its data may have stayed in cache
+    warm: bool  # the kernel was repeated, so its data may have stayed in L2
 
 
 def read_benchmarks(rows: Sequence[Row]) -> tuple[list[Benchmark], list[tuple[Row, InputError]]]:
-    """The benchmarks, and the rows that could not be read."""
-    alike: dict[tuple[str | None, ...], list[tuple[Row, list[float]]]] = defaultdict(list)
+    """Returns the benchmarks, and each row that could not be read with its fault."""
+    alike = defaultdict(list)
     faults = []
     for row in rows:
         try:
-            sizes = _sizes(row)
-            alike[tuple(map(row.text, _LABELS))].append((row, sizes))
+            shape = _shape(row)
+            alike[tuple(map(row.text, _LABELS))].append((row, shape))
         except InputError as error:
             faults.append((row, error))
     benchmarks = []
     for group in alike.values():
-        own, first = [row for row, _ in group], group[0][0]
-        library = _library(first)
+        members = [row for row, _ in group]
+        first = members[0]
         try:
-            op = _operator(own, library, *np.array([sizes for _, sizes in group]).T)
-            benchmarks.append(
-                Benchmark(
-                    own, load_device(first.text("gpu") or ""), library, op, not first.number("cold")
-                )
-            )
+            library, op = _operator(members, *np.array([shape for _, shape in group]).T)
+            device = load_device(first.text("gpu") or "")
+            benchmarks.append(Benchmark(members, device, library, op, not first.number("cold")))
         except InputError as error:
-            faults += [(row, error) for row in own]
+            faults += [(row, error) for row in members]
     return benchmarks, faults
 
 
 def read_operator(row: Row) -> tuple[Library, Op]:
-    """One row, whatever its GPU."""
-    library = _library(row)
-    return library, _operator([row], library, *np.array([_sizes(row)], float).T)
+    """Reads one row's library and operator, whatever its GPU."""
+    return _operator([row], *np.array([_shape(row)], float).T)
 
 
-def _library(row: Row) -> Library:
-    return Library(_library_name(row), row.text("library_version") or "")
+def _word(row: Row, column: str) -> str:
+    return (row.text(column) or "").lower()
 
 
 def _library_name(row: Row) -> str:
-    """Where none is named, the one in which such a kernel usually runs."""
-    if named := (row.text("library") or "").lower():
+    """Returns the row's library, or else the one in which such a kernel usually runs."""
+    if named := _word(row, "library"):
         return engine_name(named) or named.removeprefix("py")
-    if (row.text("op") or "").lower() in COLLECTIVES:
+    if _word(row, "op") in COLLECTIVES:
         return "nccl"
-    return "torch" if (row.text("dtype") or "").lower() == "fp32" else "vllm"
+    return "torch" if _word(row, "dtype") == "fp32" else "vllm"
 
 
-def _sizes(row: Row) -> list[float]:
-    kind = (row.text("op") or "").lower()
-    if kind not in _SIZES:
-        raise InputError(f"op is {kind[:40]!r}. Use one of: {', '.join(_SIZES)}.")
+def _shape(row: Row) -> list[float]:
+    kind = _word(row, "op")
+    if kind not in _SHAPES:
+        raise InputError(f"op is {kind[:40]!r}. Use one of: {', '.join(_SHAPES)}.")
     sizes = {}
-    for name, default in _SIZES[kind].items():
+    for name in _SHAPES[kind]:
         given = row.number(name, whole=True)
-        if (value := given or default) is None or not 0 <= (given or 0) <= _LARGEST_SIZE:
+        value = given or _DEFAULT_SIZES.get(name)
+        if value is None or not 0 <= (given or 0) <= _LARGEST_SIZE:
             raise InputError(f"{kind} needs {name}, as a count above 0. Fill it in.")
         sizes[name] = value
-    if sizes.get("top_k", 0) > sizes.get("experts", 0):
-        raise InputError("top_k exceeds experts. Mend either.")
-    if sizes.get("kv_heads", 0) > sizes.get("heads", 0):
-        raise InputError("kv_heads exceeds heads. Mend either.")
-    if sizes.get("kernel_size", 0) > sizes.get("image_size", 0) + 2 * sizes.get("padding", 0):
+    for few, many in (("top_k", "experts"), ("kv_heads", "heads")):
+        if few in sizes and sizes[few] > sizes[many]:
+            raise InputError(f"{few} exceeds {many}. Mend either.")
+    if kind == "conv2d" and sizes["kernel_size"] > sizes["image_size"] + 2 * sizes["padding"]:
         raise InputError("kernel_size exceeds the padded image. Mend either.")
     return list(sizes.values())
 
 
-def _operator(rows: Sequence[Row], library: Library, *sizes: Floats) -> Op:
-    kind, dtype = (rows[0].text("op") or "").lower(), (rows[0].text("dtype") or "bf16").lower()
-    kv_dtype = (rows[0].text("kv_dtype") or dtype).lower()
+def _operator(rows: Sequence[Row], *sizes: Floats) -> tuple[Library, Op]:
+    """Builds the operator of alike rows from an array for each column of their shape."""
+    first = rows[0]
+    library = Library(_library_name(first), first.text("library_version") or "")
+    kind = _word(first, "op")
+    dtype = _word(first, "dtype") or "bf16"
+    kv_dtype = _word(first, "kv_dtype") or dtype
     check_choice("dtype", dtype, DTYPES)
     check_choice("kv_dtype", kv_dtype, DTYPES)
     if kind == "gemm":
-        return Gemm(kind, dtype, *sizes)
+        return library, Gemm(kind, dtype, *sizes)
     if kind == "conv2d":
-        return Conv(kind, dtype, *sizes)
+        return library, Conv(kind, dtype, *sizes)
     if kind in ROWWISE:
-        return Rowwise(kind, dtype, *sizes)
+        return library, Rowwise(kind, dtype, *sizes)
     if kind == "moe":
         m, k, n, experts, top_k = sizes
-        balanced = np.array([(row.text("routing") or "").lower() == "balanced" for row in rows])
-        return Moe(kind, dtype, m, k, n, experts, top_k, balanced=balanced)
+        balanced = np.array([_word(row, "routing") == "balanced" for row in rows])
+        return library, Moe(kind, dtype, m, k, n, experts, top_k, balanced=balanced)
     if kind in COLLECTIVES:
-        check_range("gpus", gpus := int(sizes[1][0]), 2, 256)
+        gpus = int(sizes[1][0])
+        check_range("gpus", gpus, 2, 256)
+        # The engines bring an all-reduce of their own, and leave other collectives to NCCL.
         is_nccl = library.name not in ("vllm", "trtllm", "sglang") or kind != "all_reduce"
-        return Collective(kind, kind, sizes[0], gpus, is_nccl)
+        return library, Collective(kind, kind, sizes[0], gpus, is_nccl)
     batch, length, heads, kv_heads, head_dim, window = sizes
-    decode, latent = kind != "attention_prefill", kind.startswith("latent")
-    return AttentionOp(
+    decode = kind != "attention_prefill"
+    latent = kind.startswith("latent")
+    return library, AttentionOp(
         kind,
         dtype,
         kv_dtype,

@@ -1,4 +1,8 @@
-"""Measured figures of serving runs, each beside the steps that it is made of."""
+"""The measured figures of serving runs, each beside the engine steps that it is made of.
+
+A simulation is too slow to repeat inside a fit. So each run is simulated once to count its steps,
+and the fit prices those same steps again with each set of constants that it tries.
+"""
 
 import math
 from collections.abc import Hashable, Sequence
@@ -7,56 +11,66 @@ from typing import NamedTuple
 import numpy as np
 
 from ...estimators.kernel import constants
-from ...estimators.kernel.parts import StepClasses, StepTime, active_energy, front_end_s, step_time
-from ...models.base.errors import check_positive
+from ...estimators.serving.step_time import (
+    StepClasses,
+    StepTime,
+    active_energy,
+    front_end_s,
+    step_time,
+)
+from ...models.base.errors import InputError
 from ...models.base.ops import Floats
 from ...models.files.csv_tables import Row
-from ...models.records.calibration import (
-    Calibration,
-    Constants,
-    DeviceFactors,
-    EngineOverheads,
-    PowerShares,
-)
+from ...models.records.calibration import Calibration, DeviceFactors, EngineOverheads, PowerShares
 from ...models.serving.engine_config import EngineConfig
-from .replay import COLUMNS, Counted, Replay
+from .replay import COLUMNS, Replay, TimeBreakdown
+from .serving import read_case
+from .typed import ModelLoader, location, positive_number
 
-# A row of all the constants that a run depends on, and where each group of them lies in it.
+# The vector of all the constants that a run depends on, and where each group lies in it.
 START = np.array([*EngineOverheads(), *DeviceFactors(), *PowerShares()])
 OVERHEADS = slice(0, len(EngineOverheads._fields))
-PACE = slice(OVERHEADS.stop, OVERHEADS.stop + len(DeviceFactors._fields))
-POWER = slice(PACE.stop, None)
-
-
-def split(row: Floats) -> tuple[Constants, Constants, Constants]:
-    """A row's overheads, pace and power, as a calibration holds them."""
-    values = row.tolist()
-    return (
-        EngineOverheads(*values[OVERHEADS])._asdict(),
-        DeviceFactors(*values[PACE])._asdict(),
-        PowerShares(*values[POWER])._asdict(),
-    )
+FACTORS = slice(OVERHEADS.stop, OVERHEADS.stop + len(DeviceFactors._fields))
+POWER = slice(FACTORS.stop, None)
 
 
 class Observation(NamedTuple):
+    """One measured figure of one run."""
+
     source: str
     server: EngineConfig
     figure: str
-    measured: float  # a time in seconds, or for power a share of the limit
-    counted: Counted
-    shares_prefixes: bool = False
-
-    @property
-    def shape(self) -> Hashable:
-        """Models with the same layers count as one."""
-        return self.server.architecture.shape
+    measured: float  # seconds, for throughput per token; for power, a share of the rated power
+    breakdown: TimeBreakdown
+    shares_prefixes: bool
 
 
-def observe(row: Row, replay: Replay) -> list[Observation]:
-    case, simulated, found = replay.case, replay.figures(), []
+class ObservedRun(NamedTuple):
+    """What the replay of one row gave."""
+
+    row: Row
+    observations: list[Observation]
+    is_open_loop: bool = False  # requests arrive regardless, so speed decides the batch sizes
+    fault: str | None = None  # why the row was refused
+
+
+def observe(row: Row, models: ModelLoader, calibration: Calibration) -> ObservedRun:
+    """Simulates a measured run, to count the steps that each of its figures is made of."""
+    try:
+        replay = Replay(read_case(row, models), calibration)
+        return ObservedRun(row, _observations(row, replay), replay.case.load == "rate")
+    except InputError as error:
+        return ObservedRun(row, [], fault=f"{location(row)}: {error}")
+
+
+def _observations(row: Row, replay: Replay) -> list[Observation]:
+    case = replay.case
+    simulated = replay.figures()
+    source = row.text("source") or ""
+    shares_prefixes = bool(case.workload.traits.blocks)
+    found = []
     for column, (figure, unit) in COLUMNS.items():
-        value = row.number(f"measured_{column}")
-        check_positive(f"measured_{column}", value)
+        value = positive_number(row, f"measured_{column}")
         if value is None or figure == "energy" or math.isnan(simulated[figure]):
             continue
         if case.load == "rate" and figure in ("throughput", "power"):
@@ -66,54 +80,65 @@ def observe(row: Row, replay: Replay) -> list[Observation]:
             value = 1 / value
         elif figure == "power":
             value /= case.deployment.replicas * case.server.gpus * case.server.device.tdp_w
-        if counted := replay.counted("throughput" if figure == "power" else figure):
-            facts = (case.server, figure, value, counted, bool(case.workload.traits.blocks))
-            found.append(Observation(row.text("source") or "", *facts))
+        if breakdown := replay.breakdown("throughput" if figure == "power" else figure):
+            found.append(
+                Observation(source, case.server, figure, value, breakdown, shares_prefixes)
+            )
     return found
 
 
-class Stack:
-    """Observations in arrays, to price them all at once with any constants."""
+def observations_of(runs: Sequence[ObservedRun]) -> list[Observation]:
+    """Lists the observations of all these runs."""
+    return [observation for run in runs for observation in run.observations]
+
+
+class ObservationArrays:
+    """Observations stacked into arrays, so that one call prices them all with any constants."""
 
     def __init__(self, observations: Sequence[Observation]) -> None:
-        self._servers = [o.server for o in observations]
-        self._measured = np.array([o.measured for o in observations])
-        self._is_power = np.array([o.figure == "power" for o in observations])
-        counted = [o.counted for o in observations]
-        self._steps = StepClasses(
-            *map(np.concatenate, zip(*(c.steps for c in counted), strict=True))
-        )
-        self._counts = np.concatenate([c.counts for c in counted])
-        self._owner = np.repeat(np.arange(len(counted)), [len(c.counts) for c in counted])
-        self._front_end = np.array([c[2:] for c in counted]).T
+        self._servers = [each.server for each in observations]
+        self._measured = np.array([each.measured for each in observations])
+        self._is_power = np.array([each.figure == "power" for each in observations])
+        steps, counts, front_end = zip(*(each.breakdown for each in observations), strict=True)
+        self._steps = StepClasses(*map(np.concatenate, zip(*steps, strict=True)))
+        self._counts = np.concatenate(counts)
+        self._front_end = np.transpose(front_end)
+        # For each class of step, the index of its observation.
+        self._owner = np.repeat(np.arange(len(counts)), list(map(len, counts)))
+        # The classes whose observation is a power.
         self._metered = np.flatnonzero(self._is_power[self._owner])
         self._metered_steps = StepClasses(*(column[self._metered] for column in self._steps))
 
     def constants(self, calibration: Calibration) -> Floats:
-        """A row like `START` for each observation, as `predict` would pick them."""
-        rows: dict[Hashable, list[float]] = {}
+        """Returns a vector like `START` for each observation, as `predict` would pick it."""
+        vectors: dict[Hashable, list[float]] = {}
         keys = [
             (s.engine.name, s.engine.version, constants.device_key(s.device)) for s in self._servers
         ]
         for key, server in dict(zip(keys, self._servers, strict=True)).items():
-            rows[key] = [
+            vectors[key] = [
                 *constants.engine_overheads(calibration, server.engine, server.device),
                 *constants.device_factors(calibration, server.device),
                 *constants.power_shares(calibration, server.device),
             ]
-        return np.array([rows[key] for key in keys])
+        return np.array([vectors[key] for key in keys])
 
-    def errors(self, rows: Floats) -> Floats:
-        """The log of each prediction over its measurement."""
-        each = rows[:, : POWER.start].take(self._owner, axis=0).T
-        time = step_time(self._steps, EngineOverheads(*each[OVERHEADS]), DeviceFactors(*each[PACE]))
+    def errors(self, vectors: Floats) -> Floats:
+        """Returns the log of each prediction over its measurement, given each one's constants."""
+        by_class = vectors[:, : POWER.start].take(self._owner, axis=0).T
+        overheads = EngineOverheads(*by_class[OVERHEADS])
+        time = step_time(self._steps, overheads, DeviceFactors(*by_class[FACTORS]))
         steps_s = np.bincount(self._owner, self._counts * time.total_s)
-        metered, owners = self._metered, self._owner[self._metered]
-        metered_time = StepTime(*(part_s[metered] for part_s in time))
-        energy = active_energy(
-            self._metered_steps, metered_time, PowerShares(*rows[owners, POWER].T)
-        )
-        active_s = np.bincount(owners, self._counts[metered] * energy, len(rows))
-        times_s = steps_s + front_end_s(EngineOverheads(*rows.T[OVERHEADS]), *self._front_end)
-        power_shares = PowerShares(*rows.T[POWER]).idle + active_s / steps_s
-        return np.asarray(np.log(np.where(self._is_power, power_shares, times_s) / self._measured))
+        times_s = steps_s + front_end_s(EngineOverheads(*vectors.T[OVERHEADS]), *self._front_end)
+
+        owners = self._owner[self._metered]
+        metered_time = StepTime(*(part_s[self._metered] for part_s in time))
+        shares = PowerShares(*vectors[owners, POWER].T)
+        energy = active_energy(self._metered_steps, metered_time, shares)
+        active_s = np.bincount(owners, self._counts[self._metered] * energy, len(vectors))
+        power = PowerShares(*vectors.T[POWER]).idle + active_s / steps_s
+        return np.asarray(np.log(np.where(self._is_power, power, times_s) / self._measured))
+
+    def errors_with(self, calibration: Calibration) -> Floats:
+        """Returns the log errors of a calibration's own constants."""
+        return self.errors(self.constants(calibration))

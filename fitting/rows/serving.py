@@ -1,209 +1,179 @@
-"""A row of a serving table as the deployment and the traffic that it describes."""
+"""Reads a row of a serving table as the deployment and the traffic that it describes.
 
-from collections.abc import Callable
+A row is refused if one of its columns has an effect that the simulator lacks. Replaying it anyway
+would give a wrong answer, and a fit would blame the difference on the GPU or the engine.
+"""
+
 from dataclasses import dataclass, replace
-from typing import Any
 
-from ...estimators.serving.memory import (
-    CUDA_CONTEXT_BYTES,
-    KvPool,
-    kv_pool,
-    require_pool,
-    server_memory,
-)
+from scipy.optimize import brentq
+
+from ...estimators.serving.startup import USUAL_MEMORY_FRACTION, measured_run_pool
 from ...models.base.errors import InputError
-from ...models.base.settings import build, declared_options
+from ...models.base.settings import build, with_options
+from ...models.base.units import GIB
 from ...models.files.csv_tables import Row
-from ...models.llm.architecture import Architecture
+from ...models.llm.blocks import SINGLE_GPU
 from ...models.records.calibration import Calibration
-from ...models.scenarios.options import parse_options
+from ...models.scenarios.options import read_columns
 from ...models.serving.deployment import Deployment, resolve
 from ...models.serving.engine_config import EngineConfig
 from ...models.serving.engines import DEFAULT_ENGINE, UNKNOWN_VERSION, engine_name, version_key
-from ...models.serving.mechanisms import Mechanisms
+from ...models.serving.mechanisms import GenerationConfig
 from ...models.serving.placement import OFFLOADS
-from ...models.traffic.sharing import Sharing
-from ...models.traffic.workloads import Traffic, Workload, build_workload
+from ...models.traffic.workloads import Workload
 from ...sim.serving.design import Design, make_design
+from .traffic import TrafficRow, read_sharing
+from .typed import ModelLoader, read_row
 
-LOADS = ("static", "concurrency", "rate", "offline")
-ASSUMED_INPUT_TOKENS = 256  # where a row does not say: a short chat prompt
-_DATASET_LENGTH_CVS = {"sharegpt": 0.9}  # the deviation of lengths, over their mean
-_USUAL_FRACTION = 0.9
-_REQUESTS_PER_CLIENT = 3
-_USUAL_OPEN_REQUESTS = 1000
-_FEWEST_WAVES, _FEWEST_REQUESTS = 4, 3000  # that are replayed of a closed loop
-_COUNTS = ("tp", "pp", "ep", "replicas", "max_num_seqs", "max_batched_tokens", "kv_cache_tokens")
-_NUMBERS = ("memory_fraction", "power_limit_w", "clock_mhz")
+# A long closed loop is replayed for at least this many waves, and this many requests.
+_FEWEST_WAVES = 4
+_FEWEST_REQUESTS = 3000
+# The layers of the head that drafts, by speculation method. A lookup of n-grams needs none.
+_DRAFT_LAYERS = {"eagle": 1, "eagle3": 1, "mtp": 1, "ngram": 0}
+# The back end of llama.cpp that the constants of each vendor's GPUs stand for.
+_BACKENDS = {"NVIDIA": "cuda", "AMD": "rocm", "Apple": "metal", "Intel": "sycl"}
+_FILE_SIZE_TOLERANCE = 0.02  # a file whose tensors have the stated types is well within this
 
-ModelLoader = Callable[[str], Architecture]
+
+@dataclass(frozen=True)
+class ServingRow:
+    """The columns that are neither traffic nor plain options. `docs/files.md` explains them."""
+
+    model: str
+    gpus: int | None = None  # of the whole deployment
+    engine: str = DEFAULT_ENGINE  # unlike the option, it may be one that roofcast does not know
+    engine_version: str = ""
+    speculation_method: str | None = None
+    acceptance_length: float | None = None  # mean tokens a step, the model's own one included
+    repeated_prompt_share: float = 0
+    backend: str | None = None
+    weights_file_gib: float | None = None
 
 
 @dataclass(frozen=True)
 class ServingCase:
+    """A run that is ready to be simulated."""
+
     server: EngineConfig
     deployment: Deployment
     workload: Workload
-    load: str
-    length_assumed: bool
-    requests: int  # of the real run, of which the workload may be the first
+    load: str  # as `TrafficRow.kind`
+    length_assumed: bool  # the row gives no prompt length
+    requests: int  # in the real run; the workload may hold only the first of them
 
     def design(self, calibration: Calibration, slowdown: float = 1.0) -> Design:
-        return make_design(self.deployment, self.server, calibration, slowdown, pool_of=_pool)
+        """Prices the deployment's steps, each `slowdown` times as long as estimated."""
+        return make_design(
+            self.deployment, self.server, calibration, slowdown, pool_of=measured_run_pool
+        )
 
 
-def _pool(server: EngineConfig, calibration: Calibration, replicas: int) -> KvPool:
-    """Where the engine's defaults leave no room, whoever ran the row raised its fraction."""
-    pool = kv_pool(server, calibration, replicas)
-    needed_bytes = pool.sequence_bytes(server.context) * server.parallel.pp
-    gpu_share = server.mechanisms.placement.kv_gpu_share(server.architecture, server.parallel)
-    memory = server_memory(server, calibration)
-    room_bytes = server.device.memory_bytes - CUDA_CONTEXT_BYTES - memory.weights - memory.tables
-    if server.engine.pool == "none":  # nothing is set aside, and the batch is known to have run
-        batch_bytes = needed_bytes * server.limits.max_num_seqs
-        needed_bytes = max(needed_bytes, min(batch_bytes, room_bytes / gpu_share))
-    if pool.size_bytes < needed_bytes <= room_bytes / gpu_share:
-        usual_bytes = _USUAL_FRACTION * server.device.memory_bytes - sum(memory)
-        return kv_pool(server, calibration, replicas, max(needed_bytes * gpu_share, usual_bytes))
-    return require_pool(server, calibration, server.context * server.parallel.pp, replicas)
-
-
-def read_design(row: Row, description: type) -> dict[str, Any]:
-    """The row's cells that are settings of this description."""
-    readers: dict[str | None, Callable[[str], object]] = {
-        None: lambda key: row.number(key) != 0,
-        **dict.fromkeys(("NAME", "MODEL", "LIST", "PARTS", "SIZE"), row.text),
-    }
-    return {
-        key: readers.get(setting.metavar, row.number)(key)
-        for key, setting in declared_options(description).items()
-        if setting.help and row.text(key)
-    }
-
-
-def read_deployment(row: Row) -> dict[str, Any]:
-    """Its options, but for the context and the limits that its traffic implies."""
-    engine, version = row.text("engine") or DEFAULT_ENGINE, row.text("engine_version") or ""
-    known = engine_name(engine)
-    options = {
-        **{key: row.count(key) for key in _COUNTS},
-        **{
-            key: row.text(key) for key in ("gpu", "weight_dtype", "kv_dtype", "attention", "router")
-        },
-        **{key: row.number(key) for key in _NUMBERS},
-        **read_design(row, Mechanisms),
-        "cuda_graphs": row.number("cuda_graphs") != 0,
-        "engine": known,
-        "engine_version": version if known and version_key(version) else UNKNOWN_VERSION,
-    }
-    if options["tp"] is None and (gpus := row.count("gpus")):
-        options["tp"] = gpus // ((row.count("pp") or 1) * (row.count("replicas") or 1))
+def read_deployment(row: Row) -> Deployment:
+    """Reads the deployment as the row states it, without what its traffic implies."""
+    columns = read_row(ServingRow, row)
+    options = read_columns(row, Deployment, skip=("context", "engine", "engine_version"))
+    engine = engine_name(columns.engine)
+    is_version_known = engine and version_key(columns.engine_version)
+    options["engine"] = engine or DEFAULT_ENGINE
+    options["engine_version"] = columns.engine_version if is_version_known else UNKNOWN_VERSION
+    if columns.gpus:
+        options.setdefault(
+            "tp", columns.gpus // (options.get("pp", 1) * options.get("replicas", 1) or 1)
+        )
     if "prefill_tp" in options:
         options.setdefault("prefill_replicas", 1)
-    return options
+    if method := (columns.speculation_method or "").lower():
+        if method not in _DRAFT_LAYERS:
+            raise InputError(
+                f"speculation_method {method[:40]!r} is not modelled. Use one of: "
+                f"{', '.join(_DRAFT_LAYERS)}. For a whole draft_model, leave it empty."
+            )
+        options.pop("draft_model", None)  # it names the head's checkpoint, which is no model
+        options.setdefault("draft_layers", _DRAFT_LAYERS[method])
+    if columns.acceptance_length is not None:
+        draft_tokens = options.get("draft_tokens", 0)
+        options.setdefault("acceptance", _acceptance(columns.acceptance_length, draft_tokens))
+    return build(Deployment, options)
+
+
+def _acceptance(tokens_per_step: float, draft_tokens: int) -> float:
+    """Solves for the chance of accepting a draft token that gives so many tokens a step."""
+    if not draft_tokens or not 1 <= tokens_per_step <= draft_tokens + 1:
+        raise InputError("acceptance_length must be from 1 to draft_tokens + 1. Mend either.")
+
+    def surplus(chance: float) -> float:
+        drafting = GenerationConfig(draft_tokens=draft_tokens, acceptance=chance)
+        return drafting.tokens_per_step - tokens_per_step
+
+    return float(brentq(surplus, 0, 1))
 
 
 def read_case(row: Row, models: ModelLoader) -> ServingCase:
-    if not (model := row.text("model")):
-        raise InputError("model is empty. Fill it in.")
-    architecture, load = models(model), _load(row)
-    whole = read_workload(row)
-    workload, options = _shortened(whole), read_deployment(row)
-    options["context"] = int(workload.total_tokens.max())
-    has_implied_seats = load == "static" and options["max_num_seqs"] is None
-    if has_implied_seats:
-        options["max_num_seqs"] = min(
-            len(workload) * options.get("samples", 1), row.count("max_batched_tokens") or 2**16
-        )
-    options["router"] = options["router"] or _usual_router(options, workload)
+    """Reads a whole row, and fills in the settings that the run must have had."""
+    columns = read_row(ServingRow, row)
+    architecture = models(columns.model)
+    traffic = read_row(TrafficRow, row)
+    whole_run = traffic.workload(read_sharing(row))
+    workload = _shortened(whole_run)
+    stated = replace(read_deployment(row), context=int(workload.total_tokens.max()))
+    if not row.text("router"):
+        stated = _with_usual_router(stated, workload)
+    deployment = stated.admitting(len(workload)) if traffic.kind == "static" else stated
+    has_implied_slots = deployment != stated
 
-    def resolved() -> tuple[EngineConfig, Deployment]:
-        deployment = build(Deployment, parse_options(options))
+    def resolved() -> EngineConfig:
+        is_offline = traffic.kind in ("static", "offline")
         has_adapters = workload.traits.adapters is not None
-        is_offline = load in ("static", "offline")
-        return resolve(architecture, deployment, is_offline, None, has_adapters), deployment
+        return resolve(architecture, deployment, is_offline, None, has_adapters)
 
-    server, deployment = resolved()
-    # A row about offload that is silent on weights which exceed the GPU had them offloaded.
-    is_silent = options.keys().isdisjoint(OFFLOADS[:4]) and "kv_offload_share" in options
-    if is_silent and server.weights_bytes > _USUAL_FRACTION * server.device.memory_bytes:
-        options["weights_offload_share"] = 1
-        server, deployment = resolved()
-    if has_implied_seats:  # nobody passed that flag, so what follows from it keeps its default
+    server = resolved()
+    # A row that offloads the KV cache, and is silent on weights that exceed the GPU, offloaded too.
+    is_silent = list(filter(row.text, OFFLOADS)) == ["kv_offload_share"]
+    if is_silent and server.weights_bytes > USUAL_MEMORY_FRACTION * server.device.memory_bytes:
+        deployment = with_options(deployment, weights_offload_share=1)
+        server = resolved()
+    if has_implied_slots:  # nobody passed that flag, so what follows from it keeps its default
         server = replace(server, given_num_seqs=None)
-    if not options["engine"]:
-        server = replace(server, engine=replace(server.engine, name=row.text("engine") or ""))
-    return ServingCase(
-        server, deployment, workload, load, not row.number("input_tokens"), len(whole)
-    )
+    if not engine_name(columns.engine):  # it is scheduled as the default one, with pooled overheads
+        server = replace(server, engine=replace(server.engine, name=columns.engine))
+    _refuse_unmodelled(columns, server)
+    length_assumed = not traffic.input_tokens
+    return ServingCase(server, deployment, workload, traffic.kind, length_assumed, len(whole_run))
 
 
-def _usual_router(options: dict[str, Any], workload: Workload) -> str | None:
-    """Whoever shares prefixes over replicas routes by them. The proxies of separate pools take
-    their workers in turn."""
-    if options.get("prefill_replicas"):
-        return "round_robin"
-    return "prefix_aware" if workload.traits.blocks else None
+def _refuse_unmodelled(columns: ServingRow, server: EngineConfig) -> None:
+    if columns.repeated_prompt_share and server.mechanisms.cache.prefix_caching:
+        raise InputError(
+            "repeated_prompt_share is above 0, and prompts that were cached before the run are "
+            "not modelled. Measure again with new prompts."
+        )
+    usual_backend = _BACKENDS.get(server.device.vendor)
+    if columns.backend and usual_backend and columns.backend.lower() != usual_backend:
+        raise InputError(
+            f"backend {columns.backend[:40]!r} is not modelled. Measure with {usual_backend}."
+        )
+    if columns.weights_file_gib:
+        weights_gib = replace(server, parallel=SINGLE_GPU).stage.weights_bytes / GIB
+        if abs(weights_gib / columns.weights_file_gib - 1) > _FILE_SIZE_TOLERANCE:
+            raise InputError(
+                f"weights_file_gib is {columns.weights_file_gib:g}, but these weights take "
+                f"{weights_gib:.2f} GiB in weight_dtype, so the file's mix of types is not "
+                "modelled. Give the file itself as model."
+            )
+
+
+def _with_usual_router(deployment: Deployment, workload: Workload) -> Deployment:
+    """The proxies of separate pools take their workers in turn. Elsewhere, whoever shares prefixes
+    over replicas routes by them."""
+    if deployment.prefill:
+        return replace(deployment, router="round_robin")
+    return replace(deployment, router="prefix_aware") if workload.traits.blocks else deployment
 
 
 def _shortened(workload: Workload) -> Workload:
-    """A long closed loop soon repeats itself, so its first waves stand for it."""
+    """A long closed loop soon repeats itself, so its first waves of requests stand for it."""
     if not workload.concurrency or workload.is_steady:
         return workload
     waves = max(_FEWEST_WAVES, -(-_FEWEST_REQUESTS // workload.concurrency))
     return workload.excerpt(0, waves * workload.concurrency)
-
-
-def _load(row: Row) -> str:
-    needs = {"concurrency": "concurrency", "rate": "request_rate_per_s", "offline": "requests"}
-    load = (
-        row.text("load") or next((k for k, c in needs.items() if row.number(c)), "static")
-    ).lower()
-    if load not in LOADS:
-        raise InputError(f"load is {load[:40]!r}. Use one of: {', '.join(LOADS)}.")
-    if load in needs and row.number(needs[load]) is None:
-        raise InputError(f"load {load} needs {needs[load]}. Fill it in.")
-    return load
-
-
-def _length_cv(row: Row) -> float | None:
-    """The row's own, or else that of its data set, unless it states a uniform spread."""
-    stated = row.number("length_cv")
-    if stated is not None or row.number("length_spread") is not None:
-        return stated
-    return _DATASET_LENGTH_CVS.get((row.text("dataset") or "").lower())
-
-
-def read_workload(row: Row, sharing: Sharing | None = None) -> Workload:
-    load = _load(row)
-    inputs, outputs = row.number("input_tokens"), row.number("output_tokens")
-    if outputs is None:
-        raise InputError("output_tokens is empty. Fill it in.")
-    inputs = ASSUMED_INPUT_TOKENS if inputs is None else inputs
-    spread, requests, clients = (
-        row.number("length_spread"),
-        row.count("requests"),
-        row.count("concurrency"),
-    )
-    sharing = sharing or build(Sharing, parse_options(read_design(row, Sharing)))
-    if not sharing.shared_prefix_tokens:
-        sharing = replace(sharing, prefix_groups=None)
-    steady = requests is None  # a run of unstated length is taken to be long
-    if load == "static":
-        requests = clients if clients is not None else requests or 1
-    elif requests is None and load == "concurrency":
-        requests = (clients or 1) * max(_REQUESTS_PER_CLIENT, 200 // (clients or 1))
-    traffic = Traffic(
-        input_tokens=inputs,
-        output_tokens=outputs,
-        length_spread=spread,
-        length_cv=_length_cv(row),
-        rate=row.number("request_rate_per_s") if load == "rate" else None,
-        concurrency=clients if load == "concurrency" else None,
-        requests=_USUAL_OPEN_REQUESTS if requests is None else requests,
-        sharing=sharing,
-    )
-    workload = build_workload(traffic, steady=steady)
-    if load == "concurrency" and (ramp_per_s := row.number("request_rate_per_s")):
-        return workload.ramped(ramp_per_s)
-    return workload

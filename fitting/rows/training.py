@@ -1,52 +1,171 @@
-"""A row of a training or a memory table as the job that it describes."""
+"""Reads a row of a training or a memory table as the job that it describes."""
 
-import math
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import NamedTuple
 
-from ...models.base.errors import InputError
+import numpy as np
+
+from ...estimators.training.memory import BytesByPart, StageMemory
+from ...estimators.training.step_builder import StepPlanner
+from ...estimators.training.step_plan import StepPlan
+from ...estimators.training.tasks import spent_s
+from ...models.base.ops import Floats
+from ...models.base.settings import build
 from ...models.files.csv_tables import Row
-from ...models.hardware.devices import load_device
+from ...models.hardware.devices import Device, load_device
 from ...models.llm.architecture import Architecture
-from ...models.scenarios.options import parse_options
+from ...models.records.calibration import Calibration
+from ...models.scenarios.options import parse_options, read_columns
+from ...models.training.cluster import Cluster
 from ...models.training.defaults import training_job
 from ...models.training.job import GENERIC, Training, frameworks
-from ...models.training.stages import check_stages
-from .serving import ModelLoader, read_design
+from ...models.training.stages import check_stages, distinct_stages
+from ...sim.training.placement import data_parallel_groups
+from ...sim.training.ranks import simulate_step
+from .typed import ModelLoader, read_row
 
-_MOST_CHUNKS = 8  # on a stage, where a row leaves the interleaving unstated
+# The figures of each table. A measurement's column has the prefix `measured_`.
+STEP_COLUMNS = ("step_s", "tokens_per_s_per_gpu")
+PEAK_COLUMNS = {level: f"peak_{level}_gib" for level in ("allocated", "reserved", "device")}
+_MOST_VIRTUAL_STAGES = 8  # that are assumed, where a row leaves the interleaving unstated
 
 
-def read_job(row: Row, models: ModelLoader) -> tuple[Architecture, Training]:
-    if not (name := row.text("model")):
-        raise InputError("model is empty. Fill it in.")
-    model = models(name)
-    options: dict[str, Any] = {
-        **read_design(row, Training),
-        **{key: row.count(key) for key in ("tp", "pp", "ep")},
-        "train": row.text("method"),
-        "weight_dtype": row.text("weight_dtype"),
-        "context": row.count("seq_len"),
-        "batch": row.count("micro_batch"),
-    }
-    if str(options.get("framework")).lower() not in frameworks():
-        options["framework"] = GENERIC
-    if (options["train"] or "full").lower() == "full":
+@dataclass(frozen=True)
+class JobRow:
+    """The columns that are not plain options, and those from which unstated options follow."""
+
+    model: str
+    gpu: str
+    gpus: int | None = None
+    framework: str = GENERIC
+    method: str = "full"
+    weight_dtype: str | None = None
+    seq_len: int | None = None
+    micro_batch: int | None = None
+    global_batch: int | None = None
+    dp: int | None = None
+    tp: int = 1
+    pp: int = 1
+    cp: int = 1
+    ep: int = 1
+    virtual_stages: int | None = None
+
+    def options(self, layers: int) -> dict[str, object]:
+        """Returns these columns as options for a model of so many layers. None is the default."""
+        dp = self.dp
+        if dp is None and self.gpus:
+            dp = self.gpus // max(self.tp * self.pp * self.cp, 1)
+        batch = self.micro_batch
+        virtual_stages = self.virtual_stages if self.pp > 1 else None
+        if batch is None and self.global_batch:
+            rank_batch = max(self.global_batch // max(dp or 1, 1), 1)
+            batch = max(rank_batch // max(self.pp, 1), 1)  # one micro-batch for each stage
+            if self.pp > 1 and virtual_stages is None:  # an unstated schedule is taken to be tuned
+                batch = 1
+                if rank_batch % self.pp == 0:
+                    virtual_stages = min(max(layers // self.pp // 2, 1), _MOST_VIRTUAL_STAGES)
+        return {
+            "framework": self.framework if self.framework.lower() in frameworks() else GENERIC,
+            "train": self.method,
+            "weight_dtype": self.weight_dtype,
+            "context": self.seq_len,
+            "batch": batch,
+            "dp": dp,
+            "tp": self.tp,
+            "pp": self.pp,
+            "ep": self.ep,
+            "virtual_stages": virtual_stages,
+        }
+
+
+def read_job(row: Row, models: ModelLoader) -> tuple[Architecture, Training, Device]:
+    """Reads a row's model, job and GPU, and checks that they go together."""
+    columns = read_row(JobRow, row)
+    model = models(columns.model)
+    device = load_device(columns.gpu)
+    implied = columns.options(model.layers)
+    options = read_columns(row, Training, skip=implied) | parse_options(implied)
+    if options["train"] == "full":
         options = {key: value for key, value in options.items() if not key.startswith("lora_")}
-    if "dp" not in options and (gpus := row.count("gpus")):
-        options["dp"] = gpus // max(1, math.prod(row.count(key) or 1 for key in ("tp", "pp", "cp")))
-    if (pp := options["pp"] or 1) == 1:
-        options.pop("virtual_stages", None)
-    if options["batch"] is None and (sequences := row.count("global_batch")):
-        own = int(max(sequences // max(options.get("dp", 1), 1), 1))
-        options["batch"] = max(1, own // pp)  # one micro-batch for each stage
-        if pp > 1 and "virtual_stages" not in options:  # wholly unstated, so taken to be tuned
-            options["batch"] = 1
-            if own % pp == 0:
-                options["virtual_stages"] = min(max(model.layers // pp // 2, 1), _MOST_CHUNKS)
-    if options["weight_dtype"]:  # a table records how the weights were stored, experts and all
+    if columns.weight_dtype:  # a table records how all the weights were stored, experts included
         options.setdefault("quantised_experts", True)
-    job = training_job(parse_options(options), load_device(row.text("gpu") or ""))
+    job = training_job(options, device)
     model.check_parallel(replace(job.parallel, tp=1))
     check_stages(model, job)
-    return model, job
+    return model, job, device
+
+
+class MemoryCase(NamedTuple):
+    """A job's counted tensors at their peak, in bytes on one GPU."""
+
+    model: Architecture
+    job: Training
+    device: Device
+    logged: BytesByPart  # on the first pipeline stage, which is the rank that trainers log
+    fullest: BytesByPart  # on the stage that needs the most
+    doubtful_bytes: float  # of those, what this framework may not hold at all
+
+
+def read_memory_case(row: Row, models: ModelLoader) -> MemoryCase:
+    """Reads a row of a memory table, and counts its job's tensors."""
+    model, job, device = read_job(row, models)
+    stages = [StageMemory(model, job, stage) for stage in distinct_stages(model, job)]
+    peaks = [stage.at_peak(job.batch, job.context) for stage in stages]
+    fullest = max(peaks, key=lambda parts: sum(parts.values()))
+    return MemoryCase(model, job, device, peaks[0], fullest, stages[0].doubtful_bytes(peaks[0]))
+
+
+class CriticalPath(NamedTuple):
+    """The longest chain of tasks in a step, whose times add up to the step's."""
+
+    step_s: float
+    tasks: Floats  # rows of `StepPlan.tasks`
+    counts: Floats  # how often each of them is on the path
+
+
+class TrainingCase(NamedTuple):
+    """A job whose step is planned, so that it can be timed with any constants."""
+
+    model: Architecture
+    job: Training
+    device: Device
+    plans: list[StepPlan]  # one for each kind of data-parallel group
+
+    @property
+    def tokens_per_gpu(self) -> float:
+        """The tokens of one step, divided by the job's GPUs."""
+        job = self.job
+        return (job.global_batch or job.batch * job.dp * job.passes) * job.context / job.gpus
+
+    def critical_path(self, calibration: Calibration) -> CriticalPath:
+        """Simulates a step of each data-parallel group, and returns the slowest one's path."""
+        paths = []
+        for plan in self.plans:
+            times_s = spent_s(plan.tasks, plan.constants(calibration, self.job.framework))
+            outcome = simulate_step(plan, times_s.sum(axis=1))
+            used = np.flatnonzero(outcome.critical_path)
+            paths.append(
+                CriticalPath(float(outcome.step_s), plan.tasks[used], outcome.critical_path[used])
+            )
+        return max(paths, key=lambda path: path.step_s)
+
+
+def case_reader(models: ModelLoader, calibration: Calibration) -> Callable[[Row], TrainingCase]:
+    """Returns a reader of a training table's rows, which prices each model's kernels only once."""
+    planners = cache(lambda model: StepPlanner(model, calibration))
+
+    def read(row: Row) -> TrainingCase:
+        model, job, device = read_job(row, models)
+        if job.passes % job.pp:  # interleaving needs whole rounds of micro-batches
+            job = replace(job, virtual_stages=1)
+        options = read_columns(row, Cluster)
+        if gigabits_per_s := row.number("network_gbps_per_gpu"):
+            options.setdefault("network_gb_s", gigabits_per_s / 8)
+        cluster = build(Cluster, options)
+        planner = planners(model)
+        groups = data_parallel_groups(planner, job, cluster, cluster.node_groups(device, job.gpus))
+        return TrainingCase(model, job, device, [planner.plan(job, group) for group in groups])
+
+    return read

@@ -1,7 +1,7 @@
-"""Leaving groups out, and reading intervals off the errors."""
+"""Cross-validation that leaves whole groups out, and intervals from the errors that it finds."""
 
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -9,14 +9,16 @@ import numpy as np
 from ...models.base.ops import Floats
 
 FOLDS = 5
-ROWS_TO_KNOW = 30  # a user's rows; with fewer, an interval stays as wide as with none
-_TAIL = 0.05
+# With fewer of a user's rows, a new GPU or engine version keeps the interval of an unmeasured one.
+ROWS_TO_KNOW = 30
+_TAIL = 0.05  # the share of errors beyond each end of a 90% interval
 
 K = TypeVar("K", bound=Hashable)
+T = TypeVar("T")
 
 
-def assign_folds(keys: Sequence[K]) -> list[set[K]]:
-    """Whole groups into folds of about equal size, the largest first."""
+def assign_folds(keys: Iterable[K]) -> list[set[K]]:
+    """Deals the rows' groups, the largest first, into folds with about equally many rows."""
     folds: list[set[K]] = [set() for _ in range(FOLDS)]
     rows = [0] * FOLDS
     for key, count in Counter(keys).most_common():
@@ -26,8 +28,24 @@ def assign_folds(keys: Sequence[K]) -> list[set[K]]:
     return [fold for fold in folds if fold]
 
 
+def held_out_splits(
+    rows: Sequence[T], group: Callable[[T], Hashable | None]
+) -> Iterator[tuple[list[T], list[T]]]:
+    """Yields the rows to fit on and the rows to test on, for each fold.
+
+    A row whose group is None is never left out.
+    """
+    keyed = [(row, group(row)) for row in rows]
+    for fold in assign_folds(key for _, key in keyed if key is not None):
+        if seen := [row for row, key in keyed if key not in fold]:
+            yield seen, [row for row, key in keyed if key in fold]
+
+
 def balanced_weights(groups: Sequence[Hashable]) -> Floats:
-    """Rows of one source share its quirks, so many of them say less than their number."""
+    """Weighs each row so that n rows of one group count as the square root of n.
+
+    Rows of one source share its quirks, so many of them say less than their number.
+    """
     sizes = Counter(groups)
     return np.array([sizes[group] ** -0.5 for group in groups])
 
@@ -35,13 +53,14 @@ def balanced_weights(groups: Sequence[Hashable]) -> Floats:
 def conformal_interval(
     errors: Sequence[tuple[str, float]], alike_from: int | None = None
 ) -> Floats:
-    """The 5% and 95% points of errors, each with its source, moved out for a small sample.
+    """Returns the 5% and 95% quantiles of held-out errors, moved outwards for a small sample.
 
-    Sources with `alike_from` rows or more weigh alike. A smaller one weighs by its rows, or it
-    would set the tails alone.
+    Each error comes with its source. Sources with `alike_from` rows or more weigh alike. A smaller
+    one weighs by its rows, or it would set the tails alone.
     """
     sources, values = zip(*errors, strict=True)
-    tail, weights = max(0, _TAIL - 1 / (len(errors) + 1)), balanced_weights(sources)
+    tail = max(0, _TAIL - 1 / (len(errors) + 1))
+    weights = balanced_weights(sources)
     if alike_from:
         weights = np.minimum(weights**2, 1 / alike_from)
     return np.quantile(values, [tail, 1 - tail], weights=weights, method="inverted_cdf")

@@ -10,7 +10,10 @@ from .levels import Order
 
 
 def device_orders(devices: Mapping[Hashable, Device], constants: Sequence[int]) -> list[Order]:
-    """An order for each two of a fit's groups whose GPUs are ranked, on these factors on time."""
+    """Returns a constraint for each pair of groups of which one's GPU is at least the other's.
+
+    `constants` are the indices of those constants for which a higher value means a longer time.
+    """
     return [
         Order(better, worse, constants)
         for better, worse in itertools.permutations(devices, 2)

@@ -1,4 +1,4 @@
-"""Measurement tables: where they lie, and which of their rows a fit may see."""
+"""Finds and opens measurement tables, and leaves out the rows that a fit may not see."""
 
 import difflib
 import os
@@ -12,27 +12,28 @@ from ..files.csv_tables import Row, Table, column_key
 from ..hardware.devices import is_device_file
 from ..scenarios.paths import folder_of
 
-# Each table, with columns that its header must have.
+SERVING_TABLES = ("serving", "designs", "field")  # all hold serving runs, and are fitted together
+# Each table of a measurement folder, with the columns that its header must have.
 TABLES = {
     "kernels": ("gpu", "op", "dtype"),
-    "serving": ("model", "gpu"),
-    "designs": ("model", "gpu"),  # more serving runs
+    **dict.fromkeys(SERVING_TABLES, ("model", "gpu")),
     "memory": ("model", "gpu", "seq_len"),
     "training": ("model", "gpu", "seq_len"),
     "vllm-startup": ("model", "gpu", "activations_gib"),
 }
+# The measured figures by which a table's kind is recognised.
 _FIGURES = {
     "kernels": ("time_us",),
     "serving": ("tpot_ms", "ttft_ms", "e2e_s", "output_tokens_per_s", "power_w"),
     "training": ("step_s", "tokens_per_s_per_gpu"),
     "memory": ("peak_allocated_gib", "peak_reserved_gib", "peak_device_gib"),
 }
-# Tables of a measurement folder that no constant is fitted on, so that they can be left out too.
+# No constant is fitted on these tables, but `--without` may name them.
 _UNFITTED = ("vision",)
 
 
 def read_cases(path: StrPath, kind: str) -> list[Row]:
-    """The rows of one table of this kind."""
+    """Returns the rows of a table of this kind, with the paths of device files resolved."""
     table = Table(path, TABLES[kind])
     table.require(*TABLES[kind])
     if not (rows := list(table)):
@@ -47,13 +48,13 @@ def read_cases(path: StrPath, kind: str) -> list[Row]:
 
 
 def read_measured_tables(paths: Iterable[StrPath]) -> dict[str, list[Row]]:
-    """The rows of these files by table, each known by its measured columns."""
+    """Returns the rows of these files by kind of table, which their measured columns tell."""
     tables: dict[str, list[Row]] = {}
     for path in paths:
         table = Table(path, ("gpu", "input_tokens"))
         kinds = [
-            k
-            for k, names in _FIGURES.items()
+            kind
+            for kind, names in _FIGURES.items()
             if any(table.index(f"measured_{n}") is not None for n in names)
         ]
         if not kinds:
@@ -64,7 +65,10 @@ def read_measured_tables(paths: Iterable[StrPath]) -> dict[str, list[Row]]:
 
 
 def misspelt_columns(rows: Iterable[Row]) -> list[str]:
-    """Notes on columns that are nearly a known one. Ask once the rows have been read."""
+    """Warns of columns whose names are nearly known ones.
+
+    Call it after the rows have been read, since a known column is one that a reader asked for.
+    """
     figures = [f"measured_{name}" for names in _FIGURES.values() for name in names]
     notes = []
     for table in dict.fromkeys(row.table for row in rows):
@@ -83,7 +87,7 @@ def misspelt_columns(rows: Iterable[Row]) -> list[str]:
 
 
 def read_folder(folder: StrPath, without: Iterable[str] = ()) -> dict[str, list[Row]]:
-    """The rows of each table, less those that a `TABLE.COLUMN=A,B` of `without` names."""
+    """Returns each table's rows, less those that a `TABLE.COLUMN=A,B` of `without` names."""
     if not Path(folder).is_dir():
         raise InputError(f"{folder}: no such folder. Name one that holds measurement tables.")
     tables: dict[str, list[Row]] = {}
@@ -100,7 +104,10 @@ def read_folder(folder: StrPath, without: Iterable[str] = ()) -> dict[str, list[
 
 
 def _rule(text: str, tables: dict[str, list[Row]]) -> tuple[str, str, set[str]] | None:
-    """A rule that leaves nothing out is a typing slip, which would flatter a held-out score."""
+    """Parses one `--without` into its table, column and values. An absent table gives None.
+
+    A rule that matches no row is refused: it is a typing slip, and would flatter a held-out score.
+    """
     target, equals, listed = text.partition("=")
     kind, _, column = target.partition(".")
     if not (equals and column) or kind not in (*TABLES, *_UNFITTED):

@@ -7,8 +7,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import roofcast
-from roofcast.estimators.kernel.cpus import kernel_work
-from roofcast.estimators.kernel.work import operator_work
+from roofcast.estimators.kernel.work import benchmark_work, operator_work
 from roofcast.models.base.ops import Conv
 from roofcast.models.hardware.devices import load_device
 
@@ -103,8 +102,8 @@ def test_a_cpus_page_faults_are_fitted_and_charged_only_to_large_outputs(write, 
 def test_only_a_gpu_convolves_by_winograds_method():
     gpu, conv = load_device("h100"), Conv("conv", "fp32", 64, 56, 256, 256, 3, 1, 1)
     cpu = replace(gpu, vendor="CPU")
-    assert kernel_work(conv, gpu) == operator_work(conv, gpu)
-    assert kernel_work(conv, cpu).tensor_s == pytest.approx(conv.flops / cpu.flops_per_s("fp32"))
+    assert benchmark_work(conv, gpu) == operator_work(conv, gpu)
+    assert benchmark_work(conv, cpu).tensor_s == pytest.approx(conv.flops / cpu.flops_per_s("fp32"))
 
 
 def test_a_cold_row_has_the_time_and_power_that_predict_gives(write):

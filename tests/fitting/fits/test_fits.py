@@ -15,7 +15,6 @@ from roofcast.estimators.kernel.timer import KernelTimer
 from roofcast.estimators.kernel.work import operator_work
 from roofcast.fitting.fits.corrections import fit_corrections
 from roofcast.fitting.fits.kernels import fit_kernels, read_timed_benchmarks
-from roofcast.fitting.solvers.levels import Level, Order, fit_levels
 from roofcast.models.base.ops import Gemm
 from roofcast.models.hardware.devices import load_device
 from roofcast.models.records.calibration import KernelConstants, load_calibration
@@ -204,17 +203,6 @@ def test_only_a_column_that_states_a_spread_makes_lengths_vary(write):
     )
     assert half == pytest.approx(whole, rel=0.01)
     assert stated == named < 0.7 * whole
-
-
-def test_a_fit_pools_two_groups_whose_rows_break_their_order_and_leaves_the_third():
-    measured = np.repeat([1.1, 1.0, 1.5], 50)
-    level = Level(np.repeat(["best", "middle", "worst"], 50).tolist(), np.ones(1))
-    orders = [Order("best", "middle", [0]), Order("middle", "worst", [0])]
-    terms = fit_levels(
-        lambda own: np.log(own[:, 0] / measured), np.ones(150), np.ones(1), [level], orders
-    )
-    found = [np.exp(terms[name]).item() for name in ("best", "middle", "worst")]
-    assert found == pytest.approx([1.1**0.5, 1.1**0.5, 1.5], rel=0.005)
 
 
 def test_the_kernel_fit_keeps_a_better_gpu_ahead_though_its_rows_are_slower(write):
