@@ -5,9 +5,9 @@ from pathlib import Path
 import pandas as pd
 
 import roofcast
-from roofcast.fitting.rows.serving import read_deployment, read_design
+from roofcast.fitting.rows.serving import read_deployment
+from roofcast.fitting.rows.traffic import read_sharing
 from roofcast.models.records.measurements import read_cases
-from roofcast.models.traffic.sharing import Sharing
 
 
 def replay_errors(shared: Path, name: str, calibration: Path | None = None) -> dict[str, str]:
@@ -19,8 +19,8 @@ def replay_errors(shared: Path, name: str, calibration: Path | None = None) -> d
         shared / "models" / (row.text("model") or "").replace("/", "--"),
         trace=trace,
         calibration=calibration,
-        **{key: value for key, value in read_deployment(row).items() if value is not None},
-        **read_design(row, Sharing),
+        **read_deployment(row).given(),
+        **read_sharing(row).given(),
     )
     simulated = run.per_request()
     order = ["arrived_at", "input_tokens", "output_tokens"]  # as a trace is read

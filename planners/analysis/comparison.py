@@ -7,7 +7,7 @@ import numpy as np
 
 from ...estimators.serving.confidence import ServingConfidence
 from ...estimators.serving.memory import logged_tokens, require_pool, server_memory
-from ...fitting.rows.serving import read_workload
+from ...fitting.rows.traffic import read_workload
 from ...models.base.errors import InputError, flag
 from ...models.base.settings import options_for, with_options
 from ...models.base.units import GIB

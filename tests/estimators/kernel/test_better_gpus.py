@@ -12,7 +12,8 @@ from roofcast.estimators.kernel.constants import Library
 from roofcast.estimators.kernel.pricer import Pricer
 from roofcast.estimators.serving.confidence import ServingConfidence
 from roofcast.estimators.serving.step import NO_PROMPTS, StepCosts
-from roofcast.fitting.fits.training import answer_training, case_reader
+from roofcast.fitting.commands.predict import answer_training
+from roofcast.fitting.rows.training import case_reader
 from roofcast.models.base.ops import AttentionOp, Collective, Conv, Gemm, Moe, Rowwise
 from roofcast.models.base.settings import build
 from roofcast.models.checkpoints.catalogue import load_model
