@@ -15,7 +15,6 @@ from roofcast.models.records.calibration import load_calibration
 from roofcast.models.scenarios.options import ALL_OPTIONS, SERVING_OPTIONS, parse_options
 from roofcast.models.scenarios.serving import Scenario
 from roofcast.models.scenarios.training import TRAINING_ALIASES
-from roofcast.models.serving.mechanisms import SIZING
 from roofcast.models.training.job import Training
 from roofcast.planners.memory.node_tiers import NODE_OPTIONS
 from roofcast.planners.memory.preflight import Memory, find_target, preflight
@@ -24,7 +23,7 @@ if TYPE_CHECKING:
     from torch import Tensor
     from torch.nn import Module
 
-_SERVING = options_for("memory", Scenario) | {key: ALL_OPTIONS[key] for key in SIZING}
+_SERVING = options_for("memory", Scenario)
 _TRAINING = declared_options(Training) | {
     "batch": ALL_OPTIONS["batch"]._replace(help="Sequences at once; in training, a micro-batch."),
     "train": ALL_OPTIONS["train"]._replace(help="Size training: full, lora, qlora or dora."),

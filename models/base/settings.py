@@ -240,7 +240,7 @@ def with_options(description: G, **values: Any) -> G:
     for name, inner in _inner_groups(type(description)).items():
         if keys := declared_options(inner).keys() & values:
             changes = {key: values.pop(key) for key in keys}
-            values[name] = with_options(getattr(description, name), **changes)
+            values[name] = with_options(values.get(name, getattr(description, name)), **changes)
     return replace(description, **values)
 
 

@@ -6,7 +6,17 @@ from dataclasses import dataclass, replace
 
 from ..base.dtypes import DTYPES, KV_DTYPES, Precision
 from ..base.errors import InputError, check_range, error_context, flag
-from ..base.settings import OptionGroup, chosen, freeform, path, policy, ranged, text, toggle
+from ..base.settings import (
+    OptionGroup,
+    chosen,
+    freeform,
+    path,
+    policy,
+    ranged,
+    text,
+    toggle,
+    with_options,
+)
 from ..base.units import MIB, MOST_TOKENS, count, megahertz, number, tokens, watts
 from ..checkpoints.catalogue import load_model
 from ..hardware.devices import Device, load_device
@@ -157,18 +167,19 @@ class Deployment(OptionGroup):
 
     @property
     def parallel(self) -> ParallelConfig:
+        """The degrees of parallelism of one replica."""
         return ParallelConfig(self.tp, self.pp, self.ep, self.mechanisms.parallelism.attention_dp)
 
     @property
     def prefill(self) -> "Deployment | None":
-        """The pool that only prefills, if there is one."""
-        phases, parallelism = self.mechanisms.phases, self.mechanisms.parallelism
+        """The pool that only prefills, if there is one, as a deployment of its own."""
+        phases = self.mechanisms.phases
         if not phases.prefill_replicas:
             return None
+        # With a tp of its own, the pool takes none of the decode pool's other degrees.
         like = self.parallel if phases.prefill_tp in (None, self.tp) else SINGLE_GPU
         is_alike = like == self.parallel and phases.prefill_gpu in (None, self.gpu)
-        parallelism = replace(parallelism, attention_dp=phases.prefill_attention_dp or like.dp)
-        return replace(
+        return with_options(
             self,
             gpu=phases.prefill_gpu or self.gpu,
             tp=phases.prefill_tp or self.tp,
@@ -179,7 +190,8 @@ class Deployment(OptionGroup):
             max_num_seqs=phases.prefill_max_num_seqs,
             max_batched_tokens=phases.prefill_max_batched_tokens,
             kv_cache_tokens=self.kv_cache_tokens if is_alike else None,
-            mechanisms=replace(self.mechanisms, phases=DisaggConfig(), parallelism=parallelism),
+            attention_dp=phases.prefill_attention_dp or like.dp,
+            mechanisms=replace(self.mechanisms, phases=DisaggConfig()),
         )
 
     def admitting(self, requests: int) -> "Deployment":
@@ -204,7 +216,7 @@ class Deployment(OptionGroup):
         return Throttle(*shares)
 
     def precision(self, architecture: Architecture) -> Precision:
-        """The types in which the engine loads the model, and keeps its cache and state."""
+        """Return the dtypes in which the engine loads the model, and keeps its KV cache."""
         engine = load_engine(self.engine, self.engine_version)
         engine = engine.adapted(model_type=[architecture.model_type])
         stored = architecture.precision
@@ -223,9 +235,10 @@ def resolve(
     has_adapters: bool = False,
     role: str | None = None,
 ) -> EngineConfig:
-    """Fills in every default. `device` stands in for the deployment's GPU.
+    """Return the config of one replica: the deployment's options, over its engine's defaults.
 
-    A deployment with a prefill pool has the `role` decode.
+    `device` stands in for the deployment's GPU, and `EngineConfig` explains the other arguments.
+    A deployment with a prefill pool gives its decode replica, and `resolve_prefill` the other.
     """
     if device is None and deployment.gpu is None:
         raise InputError("No GPU is given. Add --gpu; `roofcast gpus` lists the names.")
@@ -267,6 +280,7 @@ def resolve(
 
 
 def resolve_prefill(decode: EngineConfig, deployment: Deployment) -> EngineConfig | None:
+    """Return the config of a prefill replica, if the deployment has a pool of them."""
     if not (own := deployment.prefill):
         return None
     with error_context("In the prefill pool"):
@@ -278,7 +292,7 @@ def resolve_prefill(decode: EngineConfig, deployment: Deployment) -> EngineConfi
 def _engine(
     model: Architecture, deployment: Deployment, device: Device, role: str | None
 ) -> Engine:
-    """The engine's settings for this model and GPU, as the deployment's options change them."""
+    """Return the engine's settings for this model and GPU, as the deployment's options change them."""
     mechanisms = deployment.mechanisms
     layout = {
         "latent": model.has_latent_attention,
@@ -296,7 +310,7 @@ def _engine(
         latent_heads=[model.latent_heads // deployment.tp],
         layout=[name for name, applies in layout.items() if applies],
     )
-    if deployment.max_batched_tokens:  # it then stands for the size of a pass too
+    if deployment.max_batched_tokens:  # it then also limits one forward pass
         engine = replace(engine, pass_tokens=0)
     if deployment.memory_fraction:
         engine = replace(engine, memory_fraction=deployment.memory_fraction)
@@ -316,7 +330,7 @@ def _engine(
 def _precision(
     model: Architecture, deployment: Deployment, engine: Engine, device: Device
 ) -> Precision:
-    """The deployment's types, widened for a model that has no 16-bit type on this GPU."""
+    """Return the deployment's dtypes, widened for a model that has no 16-bit type on this GPU."""
     chosen = deployment.precision(model)
     lacks_bf16 = device.cuda_capability and not device.computes_in("bf16")
     if engine.avoids_fp16 and lacks_bf16 and not (deployment.weight_dtype or chosen.quantised):
@@ -349,31 +363,31 @@ def _limits(deployment: Deployment, engine: Engine, usual: SchedulerConfig) -> S
 
 
 def _with_engine_defaults(mechanisms: Mechanisms, engine: Engine) -> Mechanisms:
-    cache, placement = mechanisms.cache, mechanisms.placement
-    if cache.prefix_caching is None:
-        cache = replace(cache, prefix_caching=engine.prefix_caching)
-    if placement.prefetch_depth is None:
-        placement = replace(placement, prefetch_depth=engine.prefetch_depth)
-    if placement.compute_in_tier is None:
-        placement = replace(placement, compute_in_tier=engine.compute_in_tier)
-    return replace(mechanisms, cache=cache, placement=placement)
+    """Fill in the options that an engine has a default for, under the same name."""
+    values = mechanisms.option_values()
+    keys = ("prefix_caching", "prefetch_depth", "compute_in_tier")
+    return with_options(mechanisms, **{k: getattr(engine, k) for k in keys if values[k] is None})
 
 
 def _block_tokens(server: EngineConfig) -> int:
-    """Virtual memory maps a page at a time, to each layer's keys and to its values."""
+    """Return the tokens of a KV block."""
     cache = server.mechanisms.cache
     if cache.block_tokens or cache.kv_allocation != "virtual":
         tokens = cache.block_tokens or server.engine.block_tokens
         return server.layer_groups.block_tokens(tokens) if server.engine.groups_layers else tokens
+    # Virtual memory maps a page at a time, to each layer's keys and to its values.
     tensor_bytes = server.stage.state.token_bytes / (2 * len(server.stage.layers))
     return math.ceil(_VIRTUAL_PAGE_BYTES / tensor_bytes) if tensor_bytes else 1
 
 
 def _draft(server: EngineConfig) -> EngineConfig | None:
-    generation, model = server.mechanisms.generation, server.architecture
+    """Return the config of what drafts tokens: another model, or a head like the last layers."""
+    generation = server.mechanisms.generation
     if not generation.draft_tokens or generation.draft_layers == 0:
         return None
-    parallel, precision = replace(server.parallel, pp=1), server.precision
+    model = server.architecture
+    parallel = replace(server.parallel, pp=1)
+    precision = server.precision
     if generation.draft_model:
         with error_context("--draft-model"):
             model = load_model(generation.draft_model)
@@ -387,12 +401,11 @@ def _draft(server: EngineConfig) -> EngineConfig | None:
     else:
         stack = model.stack[-(generation.draft_layers or 1) :]
         model = replace(model, stack=stack, outer=(), stored_parameters=None)
-    own = Mechanisms(retention=server.mechanisms.retention)
     return replace(
         server,
         architecture=model,
         parallel=parallel,
         precision=precision,
-        mechanisms=own,
+        mechanisms=Mechanisms(retention=server.mechanisms.retention),
         has_adapters=False,
     )

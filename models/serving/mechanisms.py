@@ -11,7 +11,7 @@ from ..base.errors import InputError
 from ..base.settings import OptionGroup, chosen, freeform, path, policy, ranged, toggle
 from ..base.units import MOST_TOKENS, count, number, tokens
 from ..hardware.edits import Hardware
-from .placement import OFFLOADS, Placement
+from .placement import Placement
 from .retention import Retention
 
 MAX_REPLICAS = 10_000
@@ -194,10 +194,3 @@ class Mechanisms(OptionGroup):
             raise InputError(
                 "--prefill-sm-share needs continuous batching. Drop it, or --batching."
             )
-
-
-# The settings that change what a GPU holds for a given batch.
-SIZING = (
-    *("kv_budget_tokens", "kv_budget_share", "kv_pyramid", "kv_window"),
-    *(*OFFLOADS, "offload_unit", "prefetch_depth", "attention_dp"),
-)
