@@ -21,7 +21,7 @@ from ...models.hardware.devices import Device
 from ...models.records.calibration import Calibration
 from ...models.records.results import Record, Result, make_record
 from ..rows.kernels import read_operator
-from ..rows.typed import location, positive_number
+from ..rows.typed import positive_number
 
 # The columns that name an operator whose row has no `id`.
 _NAMED_BY = ("batch", "m", "n", "k", "seq_len", "heads", "image_size", "kernel_size", "bytes")
@@ -85,7 +85,7 @@ class Bound(Score, Result):
 
 def read_listed_operator(row: Row) -> ListedOperator:
     """Reads a row of a kernels table, which may also give its calls and two times."""
-    with error_context(location(row)):
+    with error_context(row.location):
         library, op = read_operator(row)
         sizes = (f"{key}={row.text(key)}" for key in _NAMED_BY if row.text(key))
         return ListedOperator(

@@ -18,7 +18,6 @@ from ..fits.memory import adjust_memory
 from ..fits.overheads import adjust_serving
 from ..fits.training import adjust_training
 from ..rows.observations import observations_of, observe
-from ..rows.typed import location
 from ..solvers.folds import FOLDS, ROWS_TO_KNOW
 from .predict import predict_rows
 
@@ -132,7 +131,7 @@ def _ratios(kind: str, rows: Sequence[Row], calibration: Calibration) -> dict[st
     ratios = defaultdict(list)
     for row, figures in predict_rows(kind, rows, calibration):
         if isinstance(figures, InputError):
-            raise InputError(f"{location(row)}: {figures}")
+            raise InputError(f"{row.location}: {figures}")
         for figure, value in figures.items():
             if figure != "oom" and value and (measured := row.number(f"measured_{figure}")):
                 ratios[figure].append(value / measured)

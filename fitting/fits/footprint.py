@@ -13,7 +13,7 @@ from ...models.files.csv_tables import Row
 from ...models.records.calibration import POOLED, Constants, EngineFootprint
 from ...models.scenarios.options import read_columns
 from ...models.serving.deployment import Deployment, resolve
-from ..rows.typed import ModelLoader, location
+from ..rows.typed import ModelLoader
 from ..solvers.levels import Level, fit_levels, soft_l1
 
 # Each logged column, with the field of `EngineMemory` that estimates it.
@@ -30,7 +30,7 @@ def fit_footprint(rows: Sequence[Row], models: ModelLoader) -> Constants:
     """Returns the `EngineFootprint` that best explains the rows of a start-up table."""
     logged = []
     for row in rows:
-        with error_context(location(row)):
+        with error_context(row.location):
             deployment = build(Deployment, read_columns(row, Deployment))
             server = resolve(models(row.text("model") or ""), deployment)
             logged += [

@@ -26,7 +26,6 @@ from ...models.records.calibration import (
     library_entry,
 )
 from ..rows.kernels import Benchmark, read_benchmarks
-from ..rows.typed import location
 from ..solvers.folds import ROWS_TO_KNOW
 from ..solvers.levels import Level, Order, fit_levels, soft_l1
 from ..solvers.orders import device_orders
@@ -52,12 +51,12 @@ def read_timed_benchmarks(rows: Sequence[Row]) -> list[TimedBenchmark]:
     """Reads the rows of a kernels table, all of which must be sound and have a time."""
     benchmarks, faults = read_benchmarks(rows)
     for row, error in faults:
-        raise InputError(f"{location(row)}: {error}")
+        raise InputError(f"{row.location}: {error}")
     return [TimedBenchmark(each, np.array([*map(_measured_s, each.rows)])) for each in benchmarks]
 
 
 def _measured_s(row: Row) -> float:
-    with error_context(location(row)):
+    with error_context(row.location):
         if (time_us := row.number("measured_time_us") or 0) <= 0:
             raise InputError("measured_time_us is missing, or not above 0. Fill it in.")
     return time_us / 1e6

@@ -22,7 +22,7 @@ from ...models.records.calibration import (
 )
 from ...models.training.job import GENERIC
 from ..rows.training import PEAK_COLUMNS, MemoryCase, read_memory_case
-from ..rows.typed import ModelLoader, location, positive_number
+from ..rows.typed import ModelLoader, positive_number
 from ..solvers.folds import balanced_weights, conformal_interval, held_out_splits
 from ..solvers.levels import Level, fit_levels, soft_l1
 
@@ -54,7 +54,7 @@ class _Peak(NamedTuple):
 def _read_peaks(rows: Sequence[Row], models: ModelLoader) -> list[_Peak]:
     peaks = []
     for row in rows:
-        with error_context(location(row)):
+        with error_context(row.location):
             case = read_memory_case(row, models)
             sizes = overhead_features(case.logged, case.job.gpus > 1)
             for level, column in PEAK_COLUMNS.items():

@@ -23,7 +23,7 @@ from ...models.files.csv_tables import Row
 from ...models.hardware.devices import Device
 from ...models.records.calibration import Calibration, Intervals, TrainerConstants
 from ..rows.training import STEP_COLUMNS, CriticalPath, TrainingCase, case_reader
-from ..rows.typed import ModelLoader, location, positive_number
+from ..rows.typed import ModelLoader, positive_number
 from ..solvers.folds import balanced_weights, conformal_interval, held_out_splits
 from ..solvers.levels import NORMAL_TAILS, Level, Order, fit_levels
 from ..solvers.orders import device_orders
@@ -85,7 +85,7 @@ def _read_runs(rows: Sequence[Row], models: ModelLoader, calibration: Calibratio
     read = case_reader(models, calibration)
     runs = []
     for row in rows:
-        with error_context(location(row)):
+        with error_context(row.location):
             case = read(row)
             step_s, rate = (positive_number(row, f"measured_{name}") for name in STEP_COLUMNS)
             if len(case.plans) > 1 or len(case.plans[0].node_groups) > 1:

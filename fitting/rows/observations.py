@@ -25,7 +25,7 @@ from ...models.records.calibration import Calibration, DeviceFactors, EngineOver
 from ...models.serving.engine_config import EngineConfig
 from .replay import COLUMNS, Replay, TimeBreakdown
 from .serving import read_case
-from .typed import ModelLoader, location, positive_number
+from .typed import ModelLoader, positive_number
 
 # The vector of all the constants that a run depends on, and where each group lies in it.
 START = np.array([*EngineOverheads(), *DeviceFactors(), *PowerShares()])
@@ -60,7 +60,7 @@ def observe(row: Row, models: ModelLoader, calibration: Calibration) -> Observed
         replay = Replay(read_case(row, models), calibration)
         return ObservedRun(row, _observations(row, replay), replay.case.load == "rate")
     except InputError as error:
-        return ObservedRun(row, [], fault=f"{location(row)}: {error}")
+        return ObservedRun(row, [], fault=f"{row.location}: {error}")
 
 
 def _observations(row: Row, replay: Replay) -> list[Observation]:

@@ -44,7 +44,7 @@ class ServingRow:
     gpus: int | None = None  # of the whole deployment
     engine: str = DEFAULT_ENGINE  # unlike the option, it may be one that roofcast does not know
     engine_version: str = ""
-    speculation_method: str | None = None
+    speculation_method: str = "none"
     acceptance_length: float | None = None  # mean tokens a step, the model's own one included
     repeated_prompt_share: float = 0
     backend: str | None = None
@@ -77,13 +77,11 @@ def read_deployment(row: Row) -> Deployment:
     is_version_known = engine and version_key(columns.engine_version)
     options["engine"] = engine or DEFAULT_ENGINE
     options["engine_version"] = columns.engine_version if is_version_known else UNKNOWN_VERSION
-    if columns.gpus:
-        options.setdefault(
-            "tp", columns.gpus // (options.get("pp", 1) * options.get("replicas", 1) or 1)
-        )
+    if columns.gpus and "tp" not in options:
+        options["tp"] = columns.gpus // max(options.get("pp", 1) * options.get("replicas", 1), 1)
     if "prefill_tp" in options:
         options.setdefault("prefill_replicas", 1)
-    if method := (columns.speculation_method or "").lower():
+    if (method := columns.speculation_method.lower()) != "none":
         if method not in _DRAFT_LAYERS:
             raise InputError(
                 f"speculation_method {method[:40]!r} is not modelled. Use one of: "
@@ -159,13 +157,15 @@ def _refuse_unmodelled(columns: ServingRow, server: EngineConfig) -> None:
             raise InputError(
                 f"weights_file_gib is {columns.weights_file_gib:g}, but these weights take "
                 f"{weights_gib:.2f} GiB in weight_dtype, so the file's mix of types is not "
-                "modelled. Give the file itself as model."
+                "modelled. Give the GGUF file as model, with no weight_dtype."
             )
 
 
 def _with_usual_router(deployment: Deployment, workload: Workload) -> Deployment:
-    """The proxies of separate pools take their workers in turn. Elsewhere, whoever shares prefixes
-    over replicas routes by them."""
+    """Assumes that the proxy of separate pools takes its workers in turn.
+
+    Without such pools, whoever shares prefixes over replicas is assumed to route by them.
+    """
     if deployment.prefill:
         return replace(deployment, router="round_robin")
     return replace(deployment, router="prefix_aware") if workload.traits.blocks else deployment

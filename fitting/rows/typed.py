@@ -37,8 +37,3 @@ def positive_number(row: Row, column: str) -> float | None:
     value = row.number(column)
     check_positive(column, value)
     return value
-
-
-def location(row: Row) -> str:
-    """Names a row's file and line, for the start of an error message."""
-    return f"{row.table.path}, line {row.line}"

@@ -55,7 +55,7 @@ def read_measured_tables(paths: Iterable[StrPath]) -> dict[str, list[Row]]:
         kinds = [
             kind
             for kind, names in _FIGURES.items()
-            if any(table.index(f"measured_{n}") is not None for n in names)
+            if any(table.has(f"measured_{n}") for n in names)
         ]
         if not kinds:
             usual = ", ".join(f"measured_{names[0]}" for names in _FIGURES.values())
@@ -73,7 +73,7 @@ def misspelt_columns(rows: Iterable[Row]) -> list[str]:
     notes = []
     for table in dict.fromkeys(row.table for row in rows):
         known = {column_key(name): name for name in (*figures, *table.asked_for())}
-        missing = [key for key, name in known.items() if table.index(name) is None]
+        missing = [key for key, name in known.items() if not table.has(name)]
         for name in table.columns:
             key = column_key(name)[:60]
             # All figures start alike, so theirs must be closer.
@@ -117,7 +117,7 @@ def _rule(text: str, tables: dict[str, list[Row]]) -> tuple[str, str, set[str]] 
         )
     if not (rows := tables.get(kind)):
         return None
-    if rows[0].table.index(column) is None:
+    if not rows[0].table.has(column):
         near = nearest(column, rows[0].table.columns)
         raise InputError(f"--without {text!r}: {kind} has no such column. The nearest are {near}.")
     values = {value.strip() for value in listed.split(",")}
