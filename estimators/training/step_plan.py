@@ -1,4 +1,9 @@
-"""All that one rank of each pipeline stage does in a training step, as tasks with no order yet."""
+"""All that one rank of each pipeline stage does in a training step, as tasks with no order yet.
+
+A task is a row of `StepPlan.tasks`, and everything else refers to it by its number. Layers that are
+alike share their tasks. A plan holds amounts of work and not times, so that a fit can price the
+same plan with many sets of constants.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,73 +16,85 @@ from ...models.records.calibration import Calibration
 from ...models.training.cluster import NodeGroup
 from .tasks import trainer_constants
 
-NOTHING = 0  # the task that takes no time
+NOTHING = 0  # the number of the task that takes no time
 
 
 class Unit(NamedTuple):
-    """A layer, or an end of the model. Each field is a task's number."""
+    """The tasks of a layer, the embedding or the output head, for one micro-batch or one step."""
 
     forward: int
     backward: int
-    gather: int = NOTHING  # its weights, from the other ranks
-    reduce: int = NOTHING  # its gradients, to their owners
-    combine: int = NOTHING  # those, with the other groups that shard them, once a step
-    rivalry: tuple[int, int] = (NOTHING, NOTHING)  # what a gather, and a reduction, cost compute
-    load: int = NOTHING  # its weights, from their tier
-    spill: int = NOTHING  # its gradients, to the host
-    stash: int = NOTHING  # its activations, to their tier or back
-    swap: int = NOTHING  # its optimizer state, off the drive and on again
-    host_update: int = NOTHING
-    upload: int = NOTHING  # new weights, and any state that the GPU updates
+    all_gather: int = NOTHING  # of its weights
+    reduce: int = NOTHING  # the reduce-scatter of its gradients, or without ZeRO their all-reduce
+    replica_reduce: int = NOTHING  # the all-reduce between ZeRO groups, once a step
+    all_gather_contention: int = NOTHING  # the compute that is lost while that collective runs
+    reduce_contention: int = NOTHING
+    load_weights: int = NOTHING  # from where they are offloaded
+    copy_activations: int = NOTHING  # to where they are offloaded, or back
+    offload_gradients: int = NOTHING
+    swap_optimizer: int = NOTHING  # its state, off the drive and on again
+    cpu_update: int = NOTHING
+    upload: int = NOTHING  # of new weights, and of any optimizer state that the GPU updates
 
 
 class Chunk(NamedTuple):
+    """Consecutive units on one stage. An interleaved stage has several chunks."""
+
     units: tuple[Unit, ...]
-    forward: int  # all the units at once
+    forward: int  # of all the units as one task, for a pass with nothing between them
     backward: int
-    handover: int
+    send: int  # of activations or their gradients, to the neighbouring stage
 
 
 class Stage(NamedTuple):
+    """The tasks of one pipeline stage."""
+
     chunks: tuple[Chunk, ...]
-    update: int
-    tying: int  # of the two copies of a tied embedding
-    start: int  # of each micro-batch
+    update: int  # the optimizer step on the GPU
+    embedding_reduce: int  # the all-reduce between the two copies of a tied embedding
+    start_micro_batch: int  # the host's overhead, which only the first stage waits for
 
 
 class CommOverlapConfig(NamedTuple):
-    """When a framework moves weights and gradients."""
+    """When a job moves its weights and gradients."""
 
-    overlaps: bool = True
-    gathers_forward: bool = False  # in every pass, not once a step
+    overlaps: bool = True  # collectives and pipeline sends run beside compute
+    gathers_forward: bool = False  # it all-gathers in every forward pass, not once a step
     gathers_backward: bool = False
-    reduces_always: bool = False
-    spills_always: bool = False  # gradients are summed on the host
-    updates_early: bool = False
-    on_drive: frozenset[str] = frozenset()  # the parts that share it
+    reduces_always: bool = False  # it reduces every micro-batch's gradients, not just the last's
+    offloads_always: bool = False  # gradients accumulate on the host
+    updates_in_backward: bool = False
+    on_drive: frozenset[str] = frozenset()  # the offloaded parts that share the NVMe drive
 
 
 @dataclass(frozen=True)
 class StepPlan:
+    """The step of one pipeline."""
+
     stages: tuple[Stage, ...]
-    passes: int
+    micro_batches: int
     schedule: str
-    habits: CommOverlapConfig
+    comm: CommOverlapConfig
     tasks: Floats  # [task, amount]
     node_groups: tuple[NodeGroup, ...]
-    task_sites: Sequence[int]
+    task_nodes: Sequence[int]  # for each task, the index of the node group that runs it
+
+    @property
+    def passes(self) -> int:
+        return self.micro_batches
 
     def constants(self, calibration: Calibration, framework: str) -> Floats:
-        """A `Trainer` for each task."""
-        rows = [trainer_constants(calibration, framework, site.device) for site in self.node_groups]
-        return np.array(rows)[list(self.task_sites)]
+        """Return a row of `TrainerConstants` for each task."""
+        rows = [trainer_constants(calibration, framework, each.device) for each in self.node_groups]
+        return np.array(rows)[list(self.task_nodes)]
 
 
 class DataParallelGroup(NamedTuple):
-    """Data-parallel ranks that are alike."""
+    """The data-parallel ranks that run on the same kinds of node, so that one stands for all."""
 
-    node_groups: tuple[NodeGroup, ...]  # by stage
-    passes: int
-    state_share: float = 1
-    data_bytes_per_s: float | None = None  # where their gradients cross to the other kind of node
-    stage_bytes_per_s: float | None = None  # or their activations do
+    stage_nodes: tuple[NodeGroup, ...]  # the nodes of each pipeline stage
+    micro_batches: int
+    state_share: float = 1  # a rank's part of what ZeRO shards, as a multiple of an even part
+    # The bandwidth to the other kind of node, if gradients cross to it, or if activations do.
+    dp_bridge_bytes_per_s: float | None = None
+    pp_bridge_bytes_per_s: float | None = None

@@ -7,12 +7,10 @@ from ..base.dtypes import DTYPES
 from ..base.errors import InputError, check_choice
 from ..base.settings import build
 from ..hardware.devices import Device
-from .job import GENERIC, Framework, Training, frameworks, offload_tiers
+from .job import GENERIC, SHARDED_FROM, Framework, Training, frameworks, offload_tiers
 
 Options = Mapping[str, Any]
-
-# The ZeRO stage from which each part is sharded. A framework offloads only what it shards.
-SHARDED_FROM = {"optimizer": 1, "gradients": 2, "weights": 3}
+"""The options that the user gave, parsed, by the names of their fields."""
 
 
 def named_framework(options: Options) -> Framework:
@@ -23,13 +21,13 @@ def named_framework(options: Options) -> Framework:
 
 
 def check_dtype_supported(device: Device, options: Options) -> None:
-    """Refuse a `dtype` that this GPU has no products for."""
+    """Refuse a `dtype` that this GPU has no GEMMs for."""
     if (dtype := options.get("dtype")) in DTYPES and not device.computes_in(dtype):
         raise InputError(f"{device.id} does not compute in {dtype}. Drop --dtype.")
 
 
 def training_job(options: Options, device: Device | None = None) -> Training:
-    """Return the job that the framework runs when it is given these parsed options."""
+    """Return the job that the framework runs when it is given these options."""
     framework = named_framework(options)
     values = {**framework.defaults, **options}
     if device and not device.computes_in("bf16"):
@@ -37,47 +35,44 @@ def training_job(options: Options, device: Device | None = None) -> Training:
     if values.get("tp", 1) == 1:
         values |= {"sequence_parallel": False, "tp_overlap": False}
     if framework.shards_master:
-        values |= _sharded_master(values)
+        # FSDP stores fp32 weights and casts them to compute, or else keeps no master copy at all.
+        stored = DTYPES.get(values.get("weight_dtype", ""))
+        master = values.get("master_weights")
+        if stored is None and master in (None, "fp32") and values.get("train") != "qlora":
+            values["weight_dtype"] = "fp32"
+        elif stored and stored.bits == 16 and master is None:
+            values["master_weights"] = "none"
     if framework.has_rules and not values.get("patched"):
         offload = values.get("offload", "none")
-        values.setdefault("zero", max(framework.zeros[0], least_zero(offload)))
-        values["offload"] = whole_offload(framework, offload, values["zero"])
+        zero = values.setdefault("zero", max(framework.zeros[0], min_zero_stage(offload)))
+        values["offload"] = with_implied_offloads(framework, offload, zero)
         values["master_weights"] = _master_weights(framework, values)
     return build(Training, values)
 
 
-def least_zero(offload: str) -> int:
-    """Return the lowest ZeRO stage that can offload these parts. A drive needs the highest."""
-    tiers = offload_tiers(offload)
-    stages = [
-        3 if tiers[part] == "nvme" else stage
-        for part, stage in SHARDED_FROM.items()
-        if part in tiers
-    ]
+def min_zero_stage(offload: str) -> int:
+    """Return the lowest ZeRO stage that can offload these parts.
+
+    A framework offloads only what it shards, and to NVMe only at stage 3.
+    """
+    stages = (
+        3 if tier == "nvme" else SHARDED_FROM[part]
+        for part, tier in offload_tiers(offload).items()
+        if part in SHARDED_FROM
+    )
     return max(stages, default=0)
 
 
-def whole_offload(framework: Framework, offload: str, zero: int) -> str:
+def with_implied_offloads(framework: Framework, offload: str, zero: int) -> str:
     """Add the parts that the framework always offloads together with the named ones."""
-    tiers = offload_tiers(offload)
-    others = [
+    named = offload_tiers(offload)
+    implied = [
         other
-        for part in tiers
+        for part in named
         for other in framework.offloads_with.get(part, ())
-        if other not in tiers and zero >= SHARDED_FROM[other]
+        if other not in named and zero >= SHARDED_FROM[other]
     ]
-    return "+".join([offload, *dict.fromkeys(others)])
-
-
-def _sharded_master(values: Options) -> dict[str, str]:
-    """FSDP stores fp32 weights and casts them to compute, or else keeps no master copy at all."""
-    stored = DTYPES.get(values.get("weight_dtype", ""))
-    master = values.get("master_weights")
-    if stored is None and master in (None, "fp32") and values.get("train") != "qlora":
-        return {"weight_dtype": "fp32"}
-    if stored and stored.bits == 16 and master is None:
-        return {"master_weights": "none"}
-    return {}
+    return "+".join([offload, *dict.fromkeys(implied)])
 
 
 def _master_weights(framework: Framework, values: Options) -> str | None:
@@ -88,13 +83,12 @@ def _master_weights(framework: Framework, values: Options) -> str | None:
     which it does when the job asks for no copy and offloads no state.
     """
     stated: str | None = values.get("master_weights")
+    zero = values["zero"]
     is_usually_pure = framework.master_weights == "none" and values.get("train", "full") == "full"
-    if stated is None and is_usually_pure and values.get("dtype") == "fp16":
+    is_pure = is_usually_pure if stated is None else stated == "none"
+    if stated is None and is_pure and values.get("dtype") == "fp16":
         return "fp32"  # the loss scaling that fp16 needs works only on fp32 master weights
-    is_pure = stated == "none" or (stated is None and is_usually_pure)
-    if not is_pure or values["zero"] == 0 or framework.least_master == "none":
-        return stated
-    takes_fsdp = stated and is_usually_pure and values["zero"] >= 2
-    if takes_fsdp and not least_zero(values["offload"]):
-        return stated
-    return framework.least_master
+    uses_fsdp = stated and is_usually_pure and zero >= 2 and not min_zero_stage(values["offload"])
+    if is_pure and zero and not uses_fsdp:
+        return framework.sharded_master_dtype or stated
+    return stated

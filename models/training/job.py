@@ -1,4 +1,4 @@
-"""A training job: what is learned, how it is split, and what it does to save memory."""
+"""A training job: what is learned, how it is parallelised, and what it does to save memory."""
 
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -6,78 +6,84 @@ from typing import NamedTuple
 
 from ...data import FOLDER
 from ..base.dtypes import DTYPES, LAYER_ROLES
-from ..base.errors import InputError, check_choice, check_range
-from ..base.settings import OptionGroup, chosen, freeform, ranged, switch, text, word
-from ..base.units import MOST_TOKENS, count, counts, number
+from ..base.errors import InputError, check_choice
+from ..base.settings import OptionGroup, chosen, freeform, ranged, text, toggle, word
+from ..base.units import MOST_TOKENS, count, counts, number, tokens
 from ..files import read_toml
 from ..llm.blocks import Block, Matrix, ParallelConfig
 
-MAX_MICRO_BATCH = 10**6  # sequences in one pass
-GENERIC = "generic"
+MAX_MICRO_BATCH = 10**6  # sequences
+GENERIC = "generic"  # the framework that stands for plain PyTorch
 LORA_TARGETS = ("q", "k", "v", "o", "gate", "up", "down")
+# The ZeRO stage from which each part of the model's state is sharded (Rajbhandari et al., 2020).
+SHARDED_FROM = {"optimizer": 1, "gradients": 2, "weights": 3}
 OFFLOAD_PARTS = ("optimizer", "weights", "gradients", "activations")
 OFFLOAD_TIERS = ("host", "cxl", "nvme")
-# Values of state for each trained parameter, and their type where the optimizer fixes it.
-OPTIMIZERS: dict[str, tuple[float, str | None]] = {
-    "adamw": (2, None),
-    "adam": (2, None),
-    "adamw8bit": (2, "int8"),
-    "paged_adamw": (2, None),  # its state lies on the host, and is updated on the GPU
-    "lion": (1, None),
-    "sgd_momentum": (1, None),
-    "sgd": (0, None),
-    "adafactor": (0, None),  # its factored moments are a row and a column of each matrix
-    "forward_only": (0, None),  # two passes with perturbed weights estimate the gradient
+# The moments that an optimizer keeps for each trained parameter.
+OPTIMIZER_MOMENTS = {
+    "adamw": 2,
+    "adam": 2,
+    "adamw8bit": 2,
+    "paged_adamw": 2,  # its state lies on the host, and is updated on the GPU
+    "lion": 1,
+    "sgd_momentum": 1,
+    "sgd": 0,
+    "adafactor": 0,  # its factored moments are just a row and a column of each matrix
+    "forward_only": 0,  # two forward passes with perturbed weights estimate the gradient
 }
 _FLOATS = ("fp32", "bf16", "fp16")
 _LOSSES = ("plain", "fused", "chunked", "fused_linear", "contrastive", "contrastive_tiled")
 
 
 class Framework(NamedTuple):
-    """`data/frameworks.toml` explains the fields."""
+    """How one training framework behaves. `data/frameworks.toml` explains each field."""
 
-    name: str
     fused_ops: bool
     fused_optimizer: bool
-    gradient_buffer: bool
-    narrow_gradients: bool
-    narrow_inputs: bool
-    weighs_early: bool
-    bucket_values: float
+    older_attention: bool
     selective: str
     keeps_logits: bool
-    holds_inputs: bool
-    balances_output: bool
+    holds_layer_inputs: bool
+    saves_low_bit_inputs: bool
+    applies_routing_early: bool
     master_weights: str
-    regathers: bool
-    older_attention: bool
-    overlaps: str
-    reduces_wide: bool
-    hides_input_gradient: bool
-    scatters_handover: bool
-    splits: list[str]
-    zeros: list[int]
-    widens_gradients: bool
-    overlaps_swaps: bool
     shards_master: bool
-    least_master: str
+    sharded_master_dtype: str
+    gradient_buffer: bool
+    keeps_16_bit_gradients: bool
+    upcasts_gradients: bool
+    overlaps: str
+    zero2_regathers: bool
+    reduces_in_fp32: bool
+    bucket_values: float
+    overlaps_input_gradient: bool
+    scatters_stage_outputs: bool
+    balances_output: bool
+    overlaps_swaps: bool
     offloads_with: dict[str, list[str]]
     offloads: list[str]
     offloads_beyond_host: bool
+    splits: list[str]
+    zeros: list[int]
     has_rules: bool
     defaults: dict[str, object]
 
 
 @cache
 def frameworks() -> dict[str, Framework]:
-    written = read_toml(FOLDER / "frameworks.toml")
-    return {name: Framework(name, **written[GENERIC] | own) for name, own in written.items()}
+    """Return the shipped frameworks by name."""
+    tables = read_toml(FOLDER / "frameworks.toml")
+    return {name: Framework(**tables[GENERIC] | table) for name, table in tables.items()}
+
+
+def _words(joined: str) -> list[str]:
+    return joined.replace(",", "+").split("+")
 
 
 def offload_tiers(offload: str) -> dict[str, str]:
     """Return the tier of each part that an `--offload` value names."""
-    words = [name.partition(":") for name in offload.replace(",", "+").split("+")]
-    return {part: tier or "host" for part, _, tier in words if part != "none"}
+    pairs = (name.partition(":") for name in _words(offload))
+    return {part: tier or "host" for part, _, tier in pairs if part != "none"}
 
 
 def _lower(key: str, given: object) -> str:
@@ -86,137 +92,132 @@ def _lower(key: str, given: object) -> str:
 
 @dataclass(frozen=True)
 class Training(OptionGroup):
-    """`batch` is the sequences of one pass on one data-parallel rank. None means the default.
+    """The options of one training job. None leaves a choice to the framework.
 
     Make a user's job with `training_job`, which adds its framework's defaults.
     """
 
-    train: str = "full"
-    context: int = 2048
-    batch: int = 1
-    tp: int = 1
-    pp: int = 1
-    ep: int = 1
-    weight_dtype: str | None = None
+    title = "Training job"
+
+    train: str = chosen(
+        "full", ("full", "lora", "qlora", "dora"), "What is trained: full, lora, qlora or dora."
+    )
+    context: int = ranged(2048, tokens, "N", 1, MOST_TOKENS, "Tokens in a sequence.")
+    batch: int = ranged(1, count, "N", 1, MAX_MICRO_BATCH, "Sequences in a micro-batch.")
+    tp: int = ranged(1, count, "N", 1, 1024, "Tensor-parallel ranks.")
+    pp: int = ranged(1, count, "N", 1, 1024, "Pipeline-parallel stages.")
+    ep: int = ranged(1, count, "N", 1, 1024, "Expert-parallel ranks, among those of a stage.")
+    weight_dtype: str | None = chosen(None, DTYPES, "The type in which weights are stored.")
     global_batch: int | None = ranged(
-        None, count, "N", 1, 10**8, "Sequences in a step, over all ranks and passes."
+        None, count, "N", 1, 10**8, "Sequences in a step, over all ranks and micro-batches."
     )
     framework: str = chosen(
         GENERIC, frameworks(), "megatron, torchtitan, deepspeed, transformers and others.", _lower
     )
-    patched: bool = freeform(
-        False, switch, None, "The framework is modified or older, so its limits do not apply."
-    )
+    patched: bool = toggle(False, "The framework is modified or older, so its limits do not apply.")
     dp: int = ranged(1, count, "N", 1, 10**6, "Data-parallel ranks.")
     cp: int = ranged(1, count, "N", 1, 1024, "Context-parallel ranks.")
-    cp_exchange: str = chosen("ring", ("ring", "all_to_all"), "ring or all_to_all.")
-    virtual_stages: int = ranged(1, count, "N", 1, 1024, "Interleaved chunks on each stage.")
-    schedule: str = chosen("1f1b", ("1f1b", "gpipe"), "1f1b or gpipe.")
+    cp_exchange: str = chosen(
+        "ring", ("ring", "all_to_all"), "How --cp ranks communicate: ring or all_to_all."
+    )
+    virtual_stages: int = ranged(
+        1, count, "N", 1, 1024, "Interleaved model chunks on each pipeline stage."
+    )
+    schedule: str = chosen("1f1b", ("1f1b", "gpipe"), "The pipeline schedule: 1f1b or gpipe.")
     stage_layers: tuple[int, ...] = freeform(
-        (), counts, "LIST", "Each chunk's layers, like 7,8,8,7."
+        (), counts, "LIST", "The layers of each pipeline chunk, like 7,8,8,7."
     )
-    zero: int = ranged(0, count, "STAGE", 0, 3, "0 to 3; FSDP's full sharding is 3.")
+    zero: int = ranged(0, count, "STAGE", 0, 3, "The ZeRO stage; FSDP's full sharding is 3.")
     shard_group: int | None = ranged(
-        None, count, "N", 1, 10**6, "GPUs that share the states, if fewer than --dp."
+        None, count, "N", 1, 10**6, "Ranks that ZeRO shards over, if fewer than --dp."
     )
-    sequence_parallel: bool = freeform(False, switch, None, "Split norms over the --tp GPUs too.")
-    tp_overlap: bool = freeform(False, switch, None, "Overlap their collectives with products.")
+    sequence_parallel: bool = toggle(False, "Split norms over the --tp GPUs too.")
+    tp_overlap: bool = toggle(False, "Overlap the --tp collectives with GEMMs.")
     expert_imbalance: float = ranged(
         1, number, "RATIO", 1, 100, "The busiest rank's tokens over the mean, under --ep: 1."
     )
     dtype: str = chosen("bf16", (*_FLOATS, "tf32", "fp8", "nvfp4"), "The compute type: bf16.")
     fp8_recipe: str = chosen(
-        "tensorwise", ("tensorwise", "rowwise", "mxfp8"), "tensorwise, rowwise or mxfp8."
+        "tensorwise", ("tensorwise", "rowwise", "mxfp8"), "Scaling: tensorwise, rowwise or mxfp8."
     )
     unquantised_dtype: str | None = chosen(
-        None, _FLOATS, "Of the layers that QLoRA leaves as they are."
+        None, _FLOATS, "The type of the layers that QLoRA does not quantise."
     )
     master_weights: str | None = chosen(
-        None, (*_FLOATS, "none"), "fp32, bf16, fp16, or none for pure 16-bit training."
+        None, (*_FLOATS, "none"), "The master copy: fp32, bf16, fp16, or none for pure 16-bit."
     )
-    quantised_experts: bool = freeform(
-        False, switch, None, "The trainer quantises experts too, which bitsandbytes does not."
+    quantised_experts: bool = toggle(
+        False, "The trainer quantises experts too, which bitsandbytes does not."
     )
-    grad_dtype: str | None = chosen(None, _FLOATS, "Of the summed gradients.")
+    grad_dtype: str | None = chosen(None, _FLOATS, "The type in which gradients accumulate.")
     optimizer: str = chosen(
-        "adamw", OPTIMIZERS, "adamw, adamw8bit, paged_adamw, lion, sgd, forward_only and others."
+        "adamw", OPTIMIZER_MOMENTS, "adamw, adamw8bit, paged_adamw, lion, sgd, forward_only, ..."
     )
     optimizer_state: str | None = chosen(
-        None, (*_FLOATS, "int8", "fp8"), "The type of its moments."
+        None, (*_FLOATS, "int8", "fp8"), "The type of the optimizer's moments."
     )
     optimizer_rank: int | None = ranged(
         None, count, "N", 1, 2**16, "Keep each matrix's moments at this rank."
     )
     trained_share: float = ranged(
-        1, number, "SHARE", 1e-6, 1, "Only this share has gradients and state at a time."
+        1, number, "SHARE", 1e-6, 1, "The share of the weights that has gradients and state."
     )
-    optimizer_in_backward: bool = freeform(
-        False, switch, None, "Update each layer as its gradient arrives."
-    )
-    lora_rank: int = ranged(16, count, "N", 1, 10**6, "By default 16.")
+    optimizer_in_backward: bool = toggle(False, "Update each layer as its gradient arrives.")
+    lora_rank: int = ranged(16, count, "N", 1, 10**6, "The adapters' rank: 16.")
     lora_targets: str = freeform(
-        "+".join(LORA_TARGETS), word, "LIST", "Like q+v; by default all products."
+        "+".join(LORA_TARGETS), word, "LIST", "Projections with adapters, like q+v; by default all."
     )
     adapter_sharing: float = ranged(
-        1, number, "N", 1, 10**4, "So many layers draw on the same adapter weights."
+        1, number, "N", 1, 10**4, "How many layers share the same adapter weights."
     )
     factor_rank: int | None = ranged(
         None, count, "N", 1, 2**16, "Keep each layer's matrices as two factors of this rank."
     )
     recompute: str = chosen(
-        "none", ("none", "selective", "full", "sqrt"), "none, selective, full or sqrt."
+        "none",
+        ("none", "selective", "full", "sqrt"),
+        "Activation recomputation: none, selective, full or sqrt.",
     )
     saved_rank_share: float = ranged(
-        1, number, "SHARE", 1e-3, 1, "Products' inputs are saved at this share of their width."
+        1, number, "SHARE", 1e-3, 1, "Save the inputs of GEMMs at this share of their width."
     )
     local_losses: int = ranged(
         1, count, "N", 1, 1024, "Cut the layers into so many blocks, each with its own loss."
     )
-    attention: str = chosen("fused", ("fused", "eager"), "fused or eager.")
-    dropout: bool | None = freeform(None, switch, None, "Layers use dropout, and save its masks.")
-    loss: str = chosen("plain", _LOSSES, f"{', '.join(_LOSSES)}.")
-    fused_ops: bool | None = freeform(
-        None, switch, None, "Norms and activations are fused kernels."
-    )
-    compile: bool = freeform(False, switch, None, "The model is compiled.")
+    attention: str = chosen("fused", ("fused", "eager"), "The attention kernel: fused or eager.")
+    dropout: bool | None = toggle(None, "Layers use dropout, and save its masks.")
+    loss: str = chosen("plain", _LOSSES, f"The loss kernel: {', '.join(_LOSSES)}.")
+    fused_ops: bool | None = toggle(None, "Norms and activations are fused kernels.")
+    compile: bool = toggle(False, "The model runs under torch.compile.")
     offload: str = freeform(
-        "none", word, "PARTS", "Like optimizer:nvme+weights+gradients+activations:cxl."
+        "none", word, "PARTS", "What leaves the GPU, like optimizer:nvme+weights+activations:cxl."
     )
     swapped_share: float = ranged(
-        1, number, "SHARE", 0, 1, "Of offloaded activations; the rest is recomputed."
+        1, number, "SHARE", 0, 1, "The share of activations to offload; the rest is recomputed."
     )
     gpu_update_share: float = ranged(
-        0, number, "SHARE", 0, 1, "Of an offloaded optimizer, the share that the GPU updates."
+        0, number, "SHARE", 0, 1, "The share of an offloaded optimizer that the GPU updates."
     )
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_choice("train", self.train, ("full", "lora", "qlora", "dora"))
-        check_choice("weight_dtype", self.weight_dtype, DTYPES)
-        check_range("batch", self.batch, 1, MAX_MICRO_BATCH)
-        check_range("context", self.context, 1, MOST_TOKENS)
-        for key in ("tp", "pp", "ep"):
-            check_range(key, getattr(self, key), 1, 1024)
-        for target in self.lora_modules:
-            check_choice("lora_targets", target, LORA_TARGETS)
+        for module in self.lora_modules:
+            check_choice("lora_targets", module, LORA_TARGETS)
         for part, tier in self.offloaded.items():
             check_choice("offload", part, OFFLOAD_PARTS)
             check_choice("offload", tier, OFFLOAD_TIERS)
-        if self.train == "full" and DTYPES[self.weight_dtype or "bf16"].bits < 16:
+        if self.is_full and DTYPES[self.weight_dtype or "bf16"].bits < 16:
             raise InputError(
                 f"Full training cannot update weights stored as {self.weight_dtype}. "
                 "Train with qlora, or use --dtype fp8 for low-bit compute."
             )
-        self._check_pairs()
-
-    def _check_pairs(self) -> None:
-        offloaded, is_whole = self.offloaded, self.train == "full"
-        faults = {
-            "--factor-rank and --optimizer-rank are for full training": not is_whole
+        offloaded = self.offloaded
+        adapters = (self.adapter_sharing, self.lora_rank, *self.lora_modules)
+        conflicts = {
+            "--factor-rank and --optimizer-rank are for full training": not self.is_full
             and (self.factor_rank or self.optimizer_rank),
-            "--adapter-sharing, --lora-rank and --lora-targets are for adapters": is_whole
-            and (self.adapter_sharing, self.lora_rank, self.lora_modules)
-            != (1, 16, [*LORA_TARGETS]),
+            "--adapter-sharing, --lora-rank and --lora-targets are for adapters": self.is_full
+            and adapters != (1, 16, *LORA_TARGETS),
             "--swapped-share needs activations in --offload": self.swapped_share < 1
             and "activations" not in offloaded,
             "--gpu-update-share needs optimizer in --offload": self.gpu_update_share
@@ -228,53 +229,90 @@ class Training(OptionGroup):
             "--local-losses, forward_only and contrastive losses need --pp 1": self.pp > 1
             and (self.local_losses > 1 or not self.has_backward or self.is_contrastive),
         }
-        if fault := next((words for words, is_wrong in faults.items() if is_wrong), None):
-            raise InputError(f"{fault}. Change one, or drop it.")
+        for message, is_conflict in conflicts.items():
+            if is_conflict:
+                raise InputError(f"{message}. Change one, or drop it.")
+
+    @property
+    def traits(self) -> Framework:
+        """How the job's framework behaves."""
+        return frameworks()[self.framework]
 
     @property
     def parallel(self) -> ParallelConfig:
+        """How the model's weights are split."""
         return ParallelConfig(self.tp, self.pp, self.ep)
 
     @property
     def gpus(self) -> int:
+        """The world size."""
         return self.dp * self.tp * self.pp * self.cp
 
     @property
-    def passes(self) -> int:
-        """Micro-batches in a step, on each pipeline."""
-        return max(1, self.global_batch // (self.batch * self.dp)) if self.global_batch else self.pp
+    def micro_batches(self) -> int:
+        """The micro-batches of a step on each data-parallel rank: its gradient accumulation."""
+        return self.micro_batches_of(self.batch)
+
+    passes = micro_batches
+
+    def micro_batches_of(self, batch: int) -> int:
+        """Return `micro_batches` if each had `batch` sequences. By default they fill a pipeline."""
+        return max(1, self.global_batch // (batch * self.dp)) if self.global_batch else self.pp
+
+    @property
+    def micro_batch_tokens(self) -> float:
+        """The tokens of a micro-batch on one GPU."""
+        return self.batch * self.context / self.cp
 
     @property
     def zero_group_size(self) -> int:
-        """The GPUs that ZeRO shards over."""
+        """The ranks that ZeRO shards over. Context-parallel ranks hold the same weights too."""
         return self.shard_group or self.dp * self.cp
 
     @property
+    def sequence_shards(self) -> int:
+        """The ranks over which sequence parallelism splits the residual stream."""
+        return self.tp if self.sequence_parallel else 1
+
+    @property
+    def compute_bytes(self) -> int:
+        """The bytes of a value in the passes. Low-bit training casts only the GEMMs' operands."""
+        return 4 if self.dtype in ("fp32", "tf32") else 2
+
+    @property
+    def is_full(self) -> bool:
+        """Whether the model's own weights are trained, and not adapters."""
+        return self.train == "full"
+
+    @property
     def has_backward(self) -> bool:
+        """Whether gradients come from backpropagation."""
         return self.optimizer != "forward_only"
 
     @property
     def is_contrastive(self) -> bool:
+        """Whether the loss compares each sequence with all the others of the step."""
         return self.loss.startswith("contrastive")
 
     @property
     def has_chunked_loss(self) -> bool:
+        """Whether the loss is computed in chunks, so that the whole logits never exist."""
         return self.loss in ("chunked", "fused_linear")
 
     @property
-    def has_narrow_gathers(self) -> bool:
-        """With one scale for a whole tensor, it can be cast before it is gathered."""
+    def gathers_in_fp8(self) -> bool:
+        """Whether a tensor is cast to fp8 before its all-gather, which needs a single scale."""
         return self.dtype == "fp8" and self.fp8_recipe == "tensorwise"
 
     @property
     def has_fused_ops(self) -> bool:
-        usual = frameworks()[self.framework].fused_ops
-        return self.compile or (usual if self.fused_ops is None else self.fused_ops)
+        """Whether norms and activation functions run as fused kernels."""
+        return self.compile or (self.traits.fused_ops if self.fused_ops is None else self.fused_ops)
 
     @property
     def lora_modules(self) -> list[str]:
-        words = self.lora_targets.replace(",", "+").split("+")
-        return [name.removesuffix("_proj") for name in words]
+        """The projections that have adapters, named as in `LORA_TARGETS`."""
+        return [name.removesuffix("_proj") for name in _words(self.lora_targets)]
 
     @cached_property
     def offloaded(self) -> dict[str, str]:
@@ -287,19 +325,18 @@ class Training(OptionGroup):
         """Whether the optimizer is offloaded with its update. A paged one updates on the GPU."""
         return "optimizer" in self.offloaded and self.optimizer != "paged_adamw"
 
-    @property
-    def overlaps_swaps(self) -> bool:
-        """Whether offloaded activations move while the GPU computes."""
-        return self.patched or frameworks()[self.framework].overlaps_swaps
-
     def matrices(self, block: Block) -> list[Matrix]:
-        """One GPU's, as they are trained."""
-        found, rank = [], self.factor_rank
-        for own in block.matrices(self.parallel):
-            if rank and own.role in LAYER_ROLES and rank < min(own.inputs, own.outputs) / 2:
-                is_gated = own.name.endswith("_up") and getattr(block, "gated", False)
-                fused = 3 if own.name == "qkv" else 1 + is_gated  # each has factors of its own
-                found += [own._replace(outputs=fused * rank, bias=False), own._replace(inputs=rank)]
+        """Return one GPU's matrices of a block, where `factor_rank` makes each of them two."""
+        rank = self.factor_rank
+        matrices = []
+        for matrix in block.matrices(self.parallel):
+            short_side = min(matrix.inputs, matrix.outputs)
+            if rank and rank < short_side / 2 and matrix.role in LAYER_ROLES:
+                # Each of the projections that are fused in this matrix has factors of its own.
+                is_gated = matrix.name.endswith("_up") and getattr(block, "gated", False)
+                projections = 3 if matrix.name == "qkv" else 1 + is_gated
+                matrices.append(matrix._replace(outputs=projections * rank, bias=False))
+                matrices.append(matrix._replace(inputs=rank))
             else:
-                found.append(own)
-        return found
+                matrices.append(matrix)
+        return matrices

@@ -1,303 +1,339 @@
-"""The operators of one micro-batch through a layer on one GPU, forward and backward."""
+"""The kernels and collectives of one micro-batch on one GPU, in its forward and backward pass."""
 
-from dataclasses import replace
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Literal, NamedTuple
 
 from ..base.dtypes import DTYPES, LAYER_ROLES, Precision, value_bytes
 from ..base.ops import AttentionOp, Collective, Elementwise, Gemm, Op
 from ..llm.architecture import Architecture, Layer
-from ..llm.blocks import Block, Experts, Matrix, Norm
-from .job import Training, frameworks
-from .rank_parameters import adapted_outputs, training_precision
+from ..llm.blocks import Block, Experts, Matrix, Norm, Sequences
+from .job import Training
+from .rank_parameters import adapter_widths, training_precision
 
-# Plain PyTorch's traffic over that of one fused kernel, and its kernels.
+# An operator's memory traffic in plain PyTorch over that of a fused kernel, and its launches.
 _UNFUSED = {"norm": (5, 8), "rotary": (4, 10), "qk_norm": (5, 16), "activation": (1.67, 2)}
-_SEPARATE_SUM = (1.25, 2)  # a fused norm, and the residual sum in a kernel of its own
-_ATTENTION_BACKWARD = 2.5  # a fused kernel computes the scores again
-# Bytes moved for each score outside the two products: mask, softmax and dropout.
-_SCORE_BYTES = {True: 9, False: 20}
-_LOGIT_BYTES = {True: 10, False: 40}  # forward and backward; the second with passes at 32 bits
-_ADAPTER_KERNELS = 4  # beside its products: cast, dropout, scale, sum
+_FUSED_NORM = (1.25, 2)  # the residual add is still a kernel of its own, unless compiled
+_ATTENTION_BACKWARD = 2.5  # times the forward FLOPs, as a fused kernel computes the scores again
+# These two give bytes of traffic, by whether the kernels are fused.
+_SCORE_BYTES = {True: 9, False: 20}  # for the mask, softmax and dropout of an eager score
+_LOGIT_BYTES = {True: 10, False: 40}  # for a logit, forward and backward; unfused is at 32 bits
+_ADAPTER_LAUNCHES = 4  # beside an adapter's GEMMs: cast, dropout, scale and add
+_ATTENTION_KINDS = ("attention", "scores")
+
+ModelUnit = Layer | Literal["embedding", "head"]
+"""A layer or an end of the model. Like an FSDP unit, it is gathered and reduced as a whole."""
 
 
 class Kernels(NamedTuple):
-    kind: str  # which of a framework's factors applies
+    """An operator that runs `times` times, which may be a fraction."""
+
+    kind: str  # the field of `TrainerConstants` that scales its time
     op: Op
     times: float = 1
     launches: float = 1
 
 
 class LayerCollective(NamedTuple):
-    """A collective inside a layer, among the ranks of `axis`: tp, cp or ep."""
+    """A collective inside a layer, among the ranks of one parallel axis."""
 
-    axis: str
+    axis: str  # tp, cp or ep
     collective: str
     size_bytes: float
-    is_overlapped: bool = False
+    is_overlapped: bool = False  # with the layer's own kernels
 
 
 PassOp = Kernels | LayerCollective
 
 
 class Passes(NamedTuple):
+    """What runs in the forward pass, and what runs in the backward pass."""
+
     forward: list[PassOp]
     backward: list[PassOp]
 
 
-def _traffic(kind: str, size_bytes: float, launches: float = 1) -> Kernels:
+def _joined(pieces: Iterable[Passes]) -> Passes:
+    joined = Passes([], [])
+    for forward, backward in pieces:
+        joined.forward.extend(forward)
+        joined.backward.extend(backward)
+    return joined
+
+
+def _both_ways(*ops: PassOp) -> Passes:
+    return Passes([*ops], [*ops])
+
+
+def _traffic(size_bytes: float, launches: float = 1, kind: str = "elementwise") -> Kernels:
+    """Return memory-bound kernels that together move so many bytes."""
     return Kernels(kind, Elementwise(kind, "int8", size_bytes / launches), launches)
 
 
-def _scaled(items: list[PassOp], share: float) -> list[PassOp]:
-    return [
-        item._replace(times=item.times * share)
-        if isinstance(item, Kernels)
-        else item._replace(size_bytes=item.size_bytes * share)
-        for item in items
-    ]
+def _scaled(op: PassOp, factor: float) -> PassOp:
+    if isinstance(op, Kernels):
+        return op._replace(times=op.times * factor)
+    return op._replace(size_bytes=op.size_bytes * factor)
 
 
-class PassMaker:
+def _kind(op: PassOp) -> str:
+    return op.kind if isinstance(op, Kernels) else op.axis
+
+
+def unit_passes(model: Architecture, job: Training, unit: ModelUnit) -> Passes:
+    """Return all that one GPU runs for a micro-batch in a unit, recomputation included."""
+    builder = _PassBuilder(model, job)
+    if unit == "embedding":
+        forward, backward = _joined(builder.between_gemms(model.embedding))
+        # A lookup has no input gradient to reduce. Only sequence parallelism gathers going back.
+        backward = [op for op in backward if isinstance(op, Kernels)]
+        backward += [op for op in forward if isinstance(op, LayerCollective)][1:]
+    elif unit == "head":
+        forward, backward = _joined(builder.head())
+    else:
+        forward, backward = _joined(builder.layer(unit))
+        backward += _recomputed(forward, job)
+    if not job.has_backward:
+        return Passes(2 * forward, [])
+    if job.is_contrastive and job.micro_batches > 1:
+        # The loss needs all the step's embeddings, so each micro-batch first runs without it.
+        forward *= 2
+    return Passes(forward, backward)
+
+
+def _recomputed(forward: list[PassOp], job: Training) -> list[PassOp]:
+    """Return the part of a layer's forward pass that runs again before its backward pass."""
+    is_eager = job.attention == "eager"
+    if job.recompute in ("full", "sqrt"):
+        return forward
+    if job.recompute == "none":
+        again = []
+    elif job.traits.selective == "alternate":  # every other GEMM's output is saved
+        again = [
+            _scaled(op, 0.5) if isinstance(op, LayerCollective) or isinstance(op.op, Gemm) else op
+            for op in forward
+            if _kind(op) not in _ATTENTION_KINDS
+        ]
+    else:
+        kinds = _ATTENTION_KINDS if is_eager else ("elementwise",)
+        again = [op for op in forward if _kind(op) in kinds]
+    if job.swapped_share == 1:
+        return again
+    # What is not offloaded is recomputed. The output of fused attention is always offloaded, as it
+    # is small and slow to compute.
+    rest = [op for op in forward if is_eager or _kind(op) not in (*_ATTENTION_KINDS, "cp")]
+    again = [_scaled(op, job.swapped_share) for op in again]
+    return again + [_scaled(op, 1 - job.swapped_share) for op in rest]
+
+
+class _PassBuilder:
+    """Yields the pieces of a unit's passes, each with its forward and its backward work."""
+
     def __init__(self, model: Architecture, job: Training) -> None:
-        self._model, self._job, self._parallel = model, job, job.parallel
-        self._stored, self._tokens = (
-            training_precision(model, job),
-            job.batch * job.context / job.cp,
-        )
-        self._is_low = DTYPES[job.dtype].bits < 16
-        self._dtype = "bf16" if self._is_low else job.dtype
-        self._precision, self._bytes = (
-            Precision(self._dtype, kv=self._dtype),
-            value_bytes(self._dtype),
-        )
+        self._model = model
+        self._job = job
+        self._stored = training_precision(model, job)
+        self._tokens = job.micro_batch_tokens
+        self._is_low_bit = DTYPES[job.dtype].bits < 16
+        self._dtype = "bf16" if self._is_low_bit else job.dtype  # of all but the layers' GEMMs
+        self._precision = Precision(self._dtype, kv=self._dtype)
+        self._bytes = value_bytes(self._dtype)
 
-    def layer(self, layer: Layer) -> Passes:
-        job, own, attention = self._job, Passes([], []), list[PassOp]()
+    def layer(self, layer: Layer) -> Iterator[Passes]:
         for block in layer:
-            for matrix in job.matrices(block):
-                self._product(block, matrix, own)
-            self._between_products(block, own)
-            attention += self._attention(block, own)
+            for matrix in self._job.matrices(block):
+                yield from self._linear(block, matrix)
+            yield from self.between_gemms(block)
+            yield from self._attention(block)
             if isinstance(block, Experts):
-                self._routing(block, own)
-        redone: list[PassOp] = []
-        if job.recompute in ("full", "sqrt"):
-            redone = own.forward
-        elif job.recompute == "selective" and frameworks()[job.framework].selective == "alternate":
-            for item in own.forward:
-                is_halved = isinstance(item, LayerCollective) or isinstance(item.op, Gemm)
-                redone += [] if item in attention else _scaled([item], 0.5 if is_halved else 1)
-        elif job.recompute == "selective" and job.attention == "eager":
-            redone = attention
-        elif job.recompute == "selective":
-            redone = [i for i in own.forward if isinstance(i, Kernels) and i.kind == "elementwise"]
-        if job.swapped_share < 1 and job.recompute in ("none", "selective"):
-            # Fused attention's output is swapped whole, as it is small and slow to compute again.
-            rest = [
-                item
-                for item in own.forward
-                if job.attention == "eager"
-                or not (
-                    item in attention or (isinstance(item, LayerCollective) and item.axis == "cp")
-                )
-            ]
-            redone = _scaled(redone, job.swapped_share) + _scaled(rest, 1 - job.swapped_share)
-        return self._as_run(Passes(own.forward, own.backward + redone))
+                yield from self._routing(block)
 
-    def _as_run(self, own: Passes) -> Passes:
+    def head(self) -> Iterator[Passes]:
+        """Yield the final norm, the output layer and the loss."""
         job = self._job
-        if not job.has_backward:
-            return Passes(own.forward * 2, [])
-        # A contrastive loss needs all the step's embeddings, so sub-batches first run without it.
-        return Passes(own.forward * (1 + (job.is_contrastive and job.passes > 1)), own.backward)
+        model = self._model
+        for block in model.outer:
+            yield from self.between_gemms(block)
+        if job.is_contrastive:  # a micro-batch is scored against every sequence of the step
+            columns = job.batch * job.micro_batches * job.dp
+            scoring = Gemm("loss", self._dtype, job.batch, model.embedding.hidden, columns)
+            backward_gemms = 3 if job.loss == "contrastive_tiled" else 2  # tiles are scored again
+            yield Passes(
+                [Kernels("product", scoring)], [Kernels("product", scoring, backward_gemms)]
+            )
+        elif model.has_logits:
+            output = model.embedding.matrices(job.parallel)[0]
+            yield from self._linear(model.embedding, output)
+            each_bytes = _LOGIT_BYTES[job.compile or job.loss in ("fused", "fused_linear")]
+            yield _both_ways(_traffic(each_bytes / 2 * self._tokens * output.outputs, 4, "loss"))
+            if job.has_chunked_loss and job.is_full:  # each chunk adds to the weight's gradient
+                chunks = min(output.outputs / output.inputs, 8 if job.loss == "chunked" else 64)
+                size_bytes = 3 * chunks * output.inputs * output.outputs * self._bytes
+                yield Passes([], [_traffic(size_bytes, max(chunks, 1), "gradients")])
 
-    def _product(self, block: Block, matrix: Matrix, own: Passes) -> None:
-        job, rows, copies, kind = self._job, self._tokens, 1, "product"
+    def _linear(self, block: Block, matrix: Matrix) -> Iterator[Passes]:
+        """Yield a linear layer's GEMMs, with its casts, its dequantisation and its adapters."""
+        job = self._job
+        inputs, outputs = matrix.inputs, matrix.outputs
+        rows = self._tokens
+        copies = 1
+        kind = "product"
+        dtype = self._dtype
         if matrix.role == "experts" and isinstance(block, Experts):
-            copies, kind = matrix.copies, "experts"
+            copies = matrix.copies
+            kind = "experts"
             rows = max(self._routed_rows(block) / copies, 1)
-        inputs, outputs, dtype = matrix.inputs, matrix.outputs, self._dtype
-        if self._is_low and matrix.role in LAYER_ROLES:
-            kind, dtype = f"low_{kind}", job.dtype
-            if kind == "low_product" and not job.has_narrow_gathers:
+        if self._is_low_bit and matrix.role in LAYER_ROLES:
+            kind = f"low_{kind}"
+            dtype = job.dtype
+            if kind == "low_product" and not job.gathers_in_fp8:
                 kind = "scaled_product" if dtype == "fp8" else "fp4_product"
-            # Each operand is read at 16 bits, and written narrow for both of its products.
-            passes = 6 if job.fp8_recipe == "rowwise" else 4
-            own.forward.append(_traffic("casting", passes * copies * rows * inputs))
-            own.backward.append(_traffic("casting", passes * copies * rows * outputs))
+            # Each operand is read at 16 bits, and written narrow for both of the GEMMs that use it.
+            column_bytes = (6 if job.fp8_recipe == "rowwise" else 4) * copies * rows
+            yield Passes(
+                [_traffic(column_bytes * inputs, kind="casting")],
+                [_traffic(column_bytes * outputs, kind="casting")],
+            )
 
-        def product(m: float, k: float, n: float, times: float = 1) -> Kernels:
-            return Kernels(kind, Gemm(matrix.name, dtype, m, k, n, copies), times)
+        def gemm(m: float, k: float, n: float) -> Kernels:
+            return Kernels(kind, Gemm(matrix.name, dtype, m, k, n, copies))
 
-        own.forward.append(product(rows, inputs, outputs))
-        own.backward.append(product(rows, outputs, inputs))
-        if job.train == "full":
-            share = job.saved_rank_share if matrix.role in LAYER_ROLES else 1
-            own.backward.append(product(outputs, rows, max(inputs * share, 1)))
-        if self._stored.of(matrix.role) == self._stored.quantised:
-            expanding = _traffic("unpacking", copies * inputs * outputs * (0.5 + self._bytes), 3)
-            own.forward.append(expanding)
-            own.backward.append(expanding)
-        if job.saved_rank_share < 1:
-            own.forward.append(product(rows, inputs, max(inputs * job.saved_rank_share, 1)))
-        for width in adapted_outputs(block, matrix, job):
-            rank = job.lora_rank
-            items: list[PassOp] = [product(rows, inputs, rank), product(rows, rank, width)]
+        saved_inputs = max(inputs * job.saved_rank_share, 1)
+        yield Passes([gemm(rows, inputs, outputs)], [gemm(rows, outputs, inputs)])
+        if job.is_full:  # the weight's gradient
+            width = saved_inputs if matrix.role in LAYER_ROLES else inputs
+            yield Passes([], [gemm(outputs, rows, width)])
+        if self._stored.of(matrix.role) == self._stored.quantised:  # 4 bits in, a whole value out
+            size_bytes = copies * inputs * outputs * (0.5 + self._bytes)
+            yield _both_ways(_traffic(size_bytes, 3, "unpacking"))
+        if job.saved_rank_share < 1:  # the input is projected before it is saved
+            yield Passes([gemm(rows, inputs, saved_inputs)], [])
+        rank = job.lora_rank
+        for width in adapter_widths(block, matrix, job):
+            adapter: list[PassOp] = [gemm(rows, inputs, rank), gemm(rows, rank, width)]
             if not job.has_fused_ops:
                 size_bytes = copies * rows * (3 * inputs + 5 * width) * self._bytes
-                items.append(_traffic("elementwise", size_bytes, _ADAPTER_KERNELS))
-            own.forward.extend(items)
-            own.backward.extend(items * 2)
-            if job.train == "dora":  # the norm of each merged row, from the factors if fused
-                merging = (
-                    product(width, inputs, rank)
-                    if job.has_fused_ops
-                    else product(width, rank, inputs)
-                )
-                passes = 1 if job.has_fused_ops else 5
-                own.forward.append(merging)
-                own.forward.append(
-                    _traffic("elementwise", passes * width * inputs * self._bytes, 4)
-                )
+                adapter.append(_traffic(size_bytes, _ADAPTER_LAUNCHES))
+            yield Passes(adapter, 2 * adapter)
+            if job.train == "dora":
+                # DoRA needs the norm of each row of W + BA. A fused kernel finds it from the
+                # factors, and PEFT forms the dense matrix.
+                weight_bytes = width * inputs * self._bytes
+                if job.has_fused_ops:
+                    yield Passes([gemm(width, inputs, rank), _traffic(weight_bytes, 4)], [])
+                else:
+                    yield Passes([gemm(width, rank, inputs), _traffic(5 * weight_bytes, 4)], [])
 
     def _routed_rows(self, block: Experts) -> float:
-        """Ranks that split each expert's width see the same tokens; the others deal them out."""
+        """Return the tokens that the busiest rank's experts get, counted once for each expert."""
         job = self._job
         imbalance = job.expert_imbalance if job.ep > 1 else 1
+        # Ranks that split each expert's width see the same tokens. The others deal them out.
         return self._tokens * block.top_k / min(job.tp, job.ep) * imbalance
 
-    def _routing(self, block: Experts, own: Passes) -> None:
-        rows, width = self._routed_rows(block), block.matrices(self._parallel)[2].inputs
+    def _routing(self, block: Experts) -> Iterator[Passes]:
+        """Yield the permutes and activation of routed tokens, and their dispatch and combine."""
+        rows = self._routed_rows(block)
+        width = block.matrices(self._job.parallel)[2].inputs  # of the down projection
         size_bytes = rows * block.hidden * self._bytes
-        moving = _traffic("elementwise", 4 * size_bytes + 3 * rows * width * self._bytes, 12)
-        dispatch = [LayerCollective("ep", "all_to_all", size_bytes)] * 2 * (self._job.ep > 1)
-        own.forward.extend([moving, *dispatch])
-        own.backward.extend([moving._replace(times=1.5 * moving.times), *dispatch])
+        permutes = _traffic(4 * size_bytes + 3 * rows * width * self._bytes, 12)
+        yield Passes([permutes], [_scaled(permutes, 1.5)])
+        if self._job.ep > 1:
+            all_to_all = LayerCollective("ep", "all_to_all", size_bytes)
+            yield _both_ways(all_to_all, all_to_all)
 
-    def _between_products(self, block: Block, own: Passes) -> None:
+    def between_gemms(self, block: Block) -> Iterator[Passes]:
+        """Yield a block's element-wise kernels and its tensor-parallel collectives."""
         job = self._job
-        for op in block.operators(self._tokens, self._parallel, self._precision):
-            if isinstance(op, Collective):
-                self._tensor_exchange(float(op.size_bytes) * self._bytes / 2, own)
+        is_norm = isinstance(block, Norm)
+        is_layer_norm = isinstance(block, Norm) and block.vectors > 1  # one kernel even in PyTorch
+        for op in block.operators(self._tokens, job.parallel, self._precision):
+            if isinstance(op, Collective):  # a block sizes it for 16-bit values
+                yield from self._tensor_parallel(float(op.size_bytes) * self._bytes / 2)
             elif isinstance(op, Elementwise) and (op.name != "rotary" or self._model.rotary_values):
-                is_norm = isinstance(block, Norm)
                 ratio, launches = _UNFUSED.get(op.name, (1, 1))
-                if job.has_fused_ops or (isinstance(block, Norm) and block.vectors > 1):
-                    ratio, launches = _SEPARATE_SUM if is_norm and not job.compile else (1, 1)
-                size_bytes = ratio * float(op.bytes_moved)
-                size_bytes /= job.tp if is_norm and job.sequence_parallel else 1
-                own.forward.append(_traffic("elementwise", size_bytes, launches))
-                own.backward.append(_traffic("elementwise", 1.75 * size_bytes, 2 * launches))
+                if job.has_fused_ops or is_layer_norm:
+                    ratio, launches = _FUSED_NORM if is_norm and not job.compile else (1, 1)
+                size_bytes = ratio * float(op.bytes_moved) / (job.sequence_shards if is_norm else 1)
+                yield Passes(
+                    [_traffic(size_bytes, launches)], [_traffic(1.75 * size_bytes, 2 * launches)]
+                )
 
-    def _tensor_exchange(self, size_bytes: float, own: Passes) -> None:
+    def _tensor_parallel(self, size_bytes: float) -> Iterator[Passes]:
+        """Yield an all-reduce. Sequence parallelism makes it an all-gather and a reduce-scatter."""
         job = self._job
-        is_hidden = job.tp_overlap or frameworks()[job.framework].hides_input_gradient
+        reduction = LayerCollective("tp", "all_reduce", size_bytes, job.tp_overlap)
         if job.sequence_parallel:
-            gathered_bytes = size_bytes / (1 + job.has_narrow_gathers)
-            for items in own:
-                items.append(LayerCollective("tp", "all_gather", gathered_bytes, job.tp_overlap))
-        summing = "reduce_scatter" if job.sequence_parallel else "all_reduce"
-        own.forward.append(LayerCollective("tp", summing, size_bytes, job.tp_overlap))
-        own.backward.append(LayerCollective("tp", summing, size_bytes, is_hidden))
+            gathered_bytes = size_bytes / 2 if job.gathers_in_fp8 else size_bytes
+            yield _both_ways(LayerCollective("tp", "all_gather", gathered_bytes, job.tp_overlap))
+            reduction = reduction._replace(collective="reduce_scatter")
+        is_overlapped = job.tp_overlap or job.traits.overlaps_input_gradient
+        yield Passes([reduction], [reduction._replace(is_overlapped=is_overlapped)])
 
-    def _attention(self, block: Block, own: Passes) -> list[PassOp]:
-        """Returns its forward kernels."""
-        job, found = self._job, list[PassOp]()
-        for op in block.attention(job.batch, job.context, 0, self._parallel, self._precision):
-            if not isinstance(op, AttentionOp):
-                forward: list[PassOp] = [Kernels("attention", op, 1 / job.cp)]
-                backward = _scaled(forward, _ATTENTION_BACKWARD)
-            elif job.attention == "eager":
-                forward, backward = self._eager_attention(op)
-            else:  # an encoder's tokens see both ways
-                forward = [Kernels("attention", op, (2 - self._model.is_decoder) / job.cp)]
-                backward = _scaled(forward, _ATTENTION_BACKWARD)
-            found += forward
-            own.forward.extend(forward)
-            own.backward.extend(backward)
-            if job.cp > 1 and isinstance(op, AttentionOp):
-                self._context_exchange(op, own)
-        return found
+    def _attention(self, block: Block) -> Iterator[Passes]:
+        """Yield the kernels that mix tokens, and their context-parallel collectives."""
+        job = self._job
+        sequences = Sequences(job.batch, prefix=0, new=job.context)
+        for op in block.sequence_operators(sequences, job.parallel, self._precision):
+            if isinstance(op, AttentionOp) and job.attention == "eager":
+                yield self._eager_attention(op)
+            else:  # the operator is causal, and an encoder's attention does twice its work
+                is_bidirectional = isinstance(op, AttentionOp) and not self._model.is_decoder
+                kernels = Kernels("attention", op, (1 + is_bidirectional) / job.cp)
+                yield Passes([kernels], [_scaled(kernels, _ATTENTION_BACKWARD)])
+            if isinstance(op, AttentionOp) and job.cp > 1:
+                yield self._context_parallel(op)
 
     def _eager_attention(self, op: AttentionOp) -> Passes:
-        """Every score is computed and stored, the masked ones too."""
-        job, queries = self._job, self._job.context / self._job.cp
+        """Return attention as two GEMMs and a softmax, which compute even the masked scores."""
+        job = self._job
+        keys = job.context
+        queries = keys / job.cp
         heads = job.batch * float(op.heads)
-        products: list[PassOp] = [
-            Kernels(
-                "scores", Gemm("scores", self._dtype, queries, op.head_dim, job.context, heads)
-            ),
-            Kernels(
-                "scores", Gemm("values", self._dtype, queries, job.context, op.value_dim, heads)
-            ),
+        gemms = [
+            Kernels("scores", Gemm("scores", self._dtype, queries, op.head_dim, keys, heads)),
+            Kernels("scores", Gemm("values", self._dtype, queries, keys, op.value_dim, heads)),
         ]
-        size_bytes = _SCORE_BYTES[job.has_fused_ops] * heads * queries * job.context
-        softmax = _traffic("scores", size_bytes, 2 if job.has_fused_ops else 6)
-        return Passes([*products, softmax], [*products, *products, *_scaled([softmax], 1.25)])
+        size_bytes = _SCORE_BYTES[job.has_fused_ops] * heads * queries * keys
+        softmax = _traffic(size_bytes, 2 if job.has_fused_ops else 6, "scores")
+        return Passes([*gemms, softmax], [*gemms, *gemms, _scaled(softmax, 1.25)])
 
-    def _context_exchange(self, op: AttentionOp, own: Passes) -> None:
-        job, each_bytes = self._job, (op.head_dim + op.value_dim) * self._bytes
-        cache_bytes = float(job.batch * job.context * op.kv_heads * each_bytes)
+    def _context_parallel(self, op: AttentionOp) -> Passes:
+        """Return the ring of keys and values, or the all-to-alls that deal out the heads."""
+        job = self._job
+        head_bytes = job.batch * job.context * (op.head_dim + op.value_dim) * self._bytes
         if job.cp_exchange == "ring":  # going back, their gradients go round too
-            own.forward.append(LayerCollective("cp", "all_gather", cache_bytes, True))
-            own.backward.extend([LayerCollective("cp", "all_gather", cache_bytes, True)] * 2)
-            return
-        size_bytes = (cache_bytes + float(job.batch * job.context * op.heads * each_bytes)) / job.cp
-        for items in own:
-            items.extend([LayerCollective("cp", "all_to_all", size_bytes / 2)] * 2)
-
-    def entrance(self) -> Passes:
-        own = Passes([], [])
-        self._between_products(self._model.embedding, own)
-        exchanges = [item for item in own.forward if isinstance(item, LayerCollective)]
-        kernels = [item for item in own.backward if isinstance(item, Kernels)]
-        return self._as_run(Passes(own.forward, [*kernels, *exchanges[1:]]))
-
-    def exit(self) -> Passes:
-        """The last norm, the output layer and the loss."""
-        job, model, own = self._job, self._model, Passes([], [])
-        for block in model.outer:
-            self._between_products(block, own)
-        if job.is_contrastive:  # a pass's share of the step's similarities
-            columns = job.batch * job.passes * job.dp
-            scoring = Gemm("loss", self._dtype, job.batch, model.embedding.hidden, columns)
-            again = job.loss == "contrastive_tiled"
-            own.forward.append(Kernels("product", scoring))
-            own.backward.append(Kernels("product", scoring, 2 + again))
-        elif model.has_logits:
-            output = model.embedding.matrices(self._parallel)[0]
-            self._product(model.embedding, output, own)
-            has_fused_ops = job.compile or job.loss in ("fused", "fused_linear")
-            half = _traffic(
-                "loss", _LOGIT_BYTES[has_fused_ops] / 2 * self._tokens * output.outputs, 4
-            )
-            own.forward.append(half)
-            own.backward.append(half)
-            if job.has_chunked_loss and job.train == "full":
-                pieces = min(output.outputs / output.inputs, 8 if job.loss == "chunked" else 64)
-                size_bytes = 3 * pieces * output.inputs * output.outputs * self._bytes
-                own.backward.append(_traffic("gradients", size_bytes, max(pieces, 1)))
-        return self._as_run(own)
+            ring = LayerCollective("cp", "all_gather", float(op.kv_heads * head_bytes), True)
+            return Passes([ring], [ring, ring])
+        size_bytes = float((op.kv_heads + op.heads) * head_bytes) / job.cp
+        all_to_all = LayerCollective("cp", "all_to_all", size_bytes / 2)
+        return _both_ways(all_to_all, all_to_all)
 
 
 def sequence_flops(model: Architecture, job: Training) -> tuple[float, float]:
-    """Of one sequence, forward and backward, over all GPUs and with nothing computed twice."""
-    plain = Training(job.train, job.context, attention=job.attention)
-    plain = replace(plain, lora_rank=job.lora_rank, lora_targets=job.lora_targets)
-    plain = replace(plain, factor_rank=job.factor_rank)
-    maker = PassMaker(model, plain)
-    units = [
-        (maker.exit(), 1),
-        *((maker.layer(la), model.stack.count(la)) for la in set(model.stack)),
-    ]
+    """Return one sequence's forward and backward FLOPs over all GPUs, as MFU counts them.
 
-    def flops(item: PassOp, is_backward: bool) -> float:
-        if isinstance(item, LayerCollective):
-            return 0
-        is_repeating = is_backward and isinstance(item.op, AttentionOp)
-        return float(item.op.flops) * item.times * (2 / _ATTENTION_BACKWARD if is_repeating else 1)
-
-    forward, backward = (
-        sum(n * flops(item, bool(way)) for own, n in units for item in own[way]) for way in range(2)
+    Nothing counts twice: neither recomputation, nor the scores that fused attention repeats.
+    """
+    plain = Training(
+        job.train,
+        job.context,
+        attention=job.attention,
+        lora_rank=job.lora_rank,
+        lora_targets=job.lora_targets,
+        factor_rank=job.factor_rank,
     )
-    return forward, backward
+    forward_flops = backward_flops = 0.0
+    for unit, count in Counter[ModelUnit](["head", *model.stack]).items():
+        forward, backward = unit_passes(model, plain, unit)
+        forward_flops += count * _flops(forward, 1)
+        backward_flops += count * _flops(backward, 2 / _ATTENTION_BACKWARD)
+    return forward_flops, backward_flops
+
+
+def _flops(ops: list[PassOp], attention_share: float) -> float:
+    return sum(
+        float(op.op.flops) * op.times * (attention_share if isinstance(op.op, AttentionOp) else 1)
+        for op in ops
+        if isinstance(op, Kernels)
+    )

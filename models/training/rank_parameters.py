@@ -1,4 +1,4 @@
-"""What one GPU holds of a trained model, layer by layer, before ZeRO shards it."""
+"""The parameters, gradients and optimizer state that one rank holds, and ZeRO's share of them."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -6,9 +6,10 @@ from typing import NamedTuple
 from ..base.dtypes import DTYPES, LAYER_ROLES, Precision, value_bytes
 from ..llm.architecture import Architecture, Layer
 from ..llm.blocks import Attention, Block, Matrix
-from .job import OPTIMIZERS, Training, frameworks
+from .job import OPTIMIZER_MOMENTS, SHARDED_FROM, Training
 
-_TARGETS = {
+# The LoRA targets that are fused in each matrix of a token mixer.
+_FUSED_TARGETS = {
     "qkv": ("q", "k", "v"),
     "query_up": ("q",),
     "latent_up": ("k", "v"),
@@ -29,52 +30,60 @@ def training_precision(model: Architecture, job: Training) -> Precision:
     """
     stored = model.precision.quantised
     default = job.dtype if DTYPES[job.dtype].bits >= 16 else "bf16"
-    if job.train != "full" and stored in TRAINABLE_DTYPES:
+    if not job.is_full and stored in TRAINABLE_DTYPES:
         default = stored
     elif job.train == "qlora" and not stored:
         default = "nf4"
     precision = model.precision.overridden(job.weight_dtype or default, None)
-    is_quantised_on_load = (
-        precision.quantised in BITSANDBYTES_DTYPES and precision.quantised != stored
-    )
-    if is_quantised_on_load and not job.quantised_experts:
+    quantised = precision.quantised
+    if quantised in BITSANDBYTES_DTYPES and quantised != stored and not job.quantised_experts:
         precision = replace(precision, roles=precision.roles - {"experts"})
-    if precision.quantised and job.unquantised_dtype and job.zero < 3:
-        return Precision(
-            job.unquantised_dtype, precision.quantised, precision.roles, bits=precision.bits
-        )
+    if quantised and job.unquantised_dtype and job.zero < 3:
+        return Precision(job.unquantised_dtype, quantised, precision.roles, bits=precision.bits)
     return precision
 
 
-def adapted_outputs(block: Block, matrix: Matrix, job: Training) -> list[float]:
-    """The width of each adapter on this matrix. Fused projections have one each."""
-    if job.train == "full":
+def adapter_widths(block: Block, matrix: Matrix, job: Training) -> list[float]:
+    """Return the output width of each adapter on a matrix. Fused projections have one each."""
+    if job.is_full:
         return []
-    names = _TARGETS.get(matrix.name, ())
+    names = _FUSED_TARGETS.get(matrix.name, ())
     if matrix.name.endswith("_up") and not names:
         names = ("gate", "up") if getattr(block, "gated", False) else ("up",)
     elif matrix.name.endswith("_down") and matrix.role != "attention":
         names = ("down",)
-    widths = [matrix.outputs / max(len(names), 1)] * len(names)
+    widths = [matrix.outputs / len(names) for _ in names]
     if isinstance(block, Attention) and matrix.name == "qkv":
         keys = job.parallel.per_rank(block.kv_heads) * block.head_dim
         widths = [matrix.outputs - (2 - block.keys_are_values) * keys, keys, keys]
     return [width for name, width in zip(names, widths, strict=True) if name in job.lora_modules]
 
 
-class Holding(NamedTuple):
-    """Counts of values, but for `size_bytes`, which is that of the model's own weights."""
+def zero_share(expert_share: float, group_size: int, tp: int, ep: int) -> float:
+    """Return one rank's share of a layer's state that ZeRO shards over `group_size` ranks.
 
-    parameters: float
-    size_bytes: float
-    trained: float  # with a gradient
-    gradients: float  # fewer, where products save projected inputs
+    Expert parallelism beyond `tp` takes data-parallel ranks, so experts have fewer to shard over.
+    """
+    expert_group_size = max(1, group_size * tp / max(ep, tp))
+    return expert_share / expert_group_size + (1 - expert_share) / group_size
+
+
+class LayerState(NamedTuple):
+    """One rank's part of a layer, after tensor and expert parallelism and before ZeRO.
+
+    The first four fields count values.
+    """
+
+    parameters: float  # of the model itself
+    trained: float  # those or the adapters' parameters, as far as they are trained at a time
+    gradients: float  # fewer than that if GEMMs save projected inputs
     moments: float
-    expert_share: float
+    base_bytes: float  # the size of the model's own weights, without adapters
+    expert_share: float  # the share of `parameters` that is in routed experts
 
 
 class StateDtypes(NamedTuple):
-    """The types of what is trained, its summed gradients, its master copy and its moments."""
+    """The types of what is trained, its accumulated gradients, its master copy and its moments."""
 
     trained: str
     gradient: str
@@ -82,104 +91,127 @@ class StateDtypes(NamedTuple):
     moment: str
 
 
-class Widths(NamedTuple):
-    """Bytes for each value."""
-
-    trained: float
-    gradient: float
-    master: float
-    moment: float
-    compute: float
-
-
 class RankParameters:
-    def __init__(self, model: Architecture, job: Training) -> None:
-        self._model, self._job = model, job
+    """Counts and sizes the model state on one rank of a job.
+
+    `state_share` is this rank's part of what ZeRO shards, as a multiple of an even part.
+    """
+
+    def __init__(self, model: Architecture, job: Training, state_share: float = 1) -> None:
+        self._model = model
+        self.job = job
+        self._state_share = state_share
         self.precision = training_precision(model, job)
-        framework, base = frameworks()[job.framework], self.precision.base
-        if job.train == "full":
-            master = job.master_weights or framework.master_weights
-            own = base
+        if job.is_full:
+            master = job.master_weights or job.traits.master_weights
+            trained = self.precision.base
         else:  # adapters are kept in fp32, unless the job is pure 16-bit
             master = job.master_weights or "fp32"
-            narrow = "fp16" if job.dtype == "fp16" else "bf16"
-            own = "fp32" if master == "fp32" else narrow
-        if DTYPES[own].bits == 32 or not job.has_backward:
+            half = "fp16" if job.dtype == "fp16" else "bf16"
+            trained = "fp32" if master == "fp32" else half
+        if DTYPES[trained].bits == 32 or not job.has_backward:
             master = "none"
-        usual_moment = "fp32" if master == "fp32" else own
-        moment = OPTIMIZERS[job.optimizer][1] or job.optimizer_state or usual_moment
-        self.dtypes = StateDtypes(own, job.grad_dtype or own, master, moment)
-        own_bytes = value_bytes(own)
-        gradient_bytes = value_bytes(self.dtypes.gradient)
-        if framework.narrow_gradients and gradient_bytes > own_bytes:
-            gradient_bytes += own_bytes
-        self.widths = Widths(
-            own_bytes,
-            gradient_bytes * job.has_backward,
-            0 if master == "none" else value_bytes(master),
-            value_bytes(moment),
-            4 if job.dtype in ("fp32", "tf32") else 2,
-        )
+        moment = job.optimizer_state or ("fp32" if master == "fp32" else trained)
+        if job.optimizer == "adamw8bit":
+            moment = "int8"
+        self.dtypes = StateDtypes(trained, job.grad_dtype or trained, master, moment)
 
-    def layer(self, layer: Layer) -> Holding:
-        job = self._job
-        pairs = [(block, matrix) for block in layer for matrix in job.matrices(block)]
-        adapters = sum(
-            matrix.copies
-            * (job.lora_rank * (matrix.inputs + width) + (job.train == "dora") * width)
-            for block, matrix in pairs
-            for width in adapted_outputs(block, matrix, job)
-        )
+        # The bytes of one value of each kind.
+        self.trained_bytes = value_bytes(trained)
+        self.master_bytes = 0 if master == "none" else value_bytes(master)
+        self.moment_bytes = value_bytes(moment)
+        self.gradient_bytes = value_bytes(self.dtypes.gradient) * job.has_backward
+        if job.traits.keeps_16_bit_gradients and self.gradient_bytes > self.trained_bytes:
+            self.gradient_bytes += self.trained_bytes
+
+    def layer(self, layer: Layer) -> LayerState:
+        """Return the state of one layer."""
+        job = self.job
+        matrices = []
+        adapters = 0.0
+        for block in layer:
+            for matrix in job.matrices(block):
+                matrices.append(matrix)
+                for width in adapter_widths(block, matrix, job):
+                    magnitudes = width * (job.train == "dora")
+                    adapters += matrix.copies * (
+                        job.lora_rank * (matrix.inputs + width) + magnitudes
+                    )
         vectors = sum(block.vector_parameters(job.parallel) for block in layer)
-        return self._holding([m for _, m in pairs], vectors, adapters / job.adapter_sharing)
+        return self._state(matrices, vectors, adapters / job.adapter_sharing)
 
-    def ends(self, is_first: bool, is_last: bool) -> Holding:
-        """The token table and the output layer. A tied one is kept at both ends of a pipeline."""
-        model, parallel = self._model, self._job.parallel
-        output, table = (model.embedding.matrices(parallel) * 2)[:2]
-        vectors = (
-            sum(b.vector_parameters(parallel) for b in (model.embedding, *model.outer)) * is_first
+    def ends(self, has_embedding: bool, has_head: bool) -> LayerState:
+        """Return the state outside the layers: the embedding, the output head, or both.
+
+        A tied matrix counts once on a rank that has both, and at each end of a pipeline.
+        """
+        model = self._model
+        parallel = self.job.parallel
+        head, embedding = (model.embedding.matrices(parallel) * 2)[:2]  # a tied one is listed once
+        matrices = {*[head] * has_head, *[embedding] * has_embedding}
+        vectors = sum(
+            block.vector_parameters(parallel) for block in (model.embedding, *model.outer)
         )
-        return self._holding(list({*[output] * is_last, *[table] * is_first}), vectors, 0)
+        return self._state(list(matrices), vectors * has_embedding, 0)
 
-    def _holding(self, matrices: list[Matrix], vectors: float, adapters: float) -> Holding:
-        job, precision = self._job, self.precision
-        counts = [m.copies * (m.inputs + m.bias) * m.outputs for m in matrices]
-        experts = sum(n for n, m in zip(counts, matrices, strict=True) if m.role == "experts")
-        size_bytes = sum(map(precision.matrix_bytes, matrices))
-        size_bytes += vectors * value_bytes(precision.base)
-        parameters, each = sum(counts) + vectors, OPTIMIZERS[job.optimizer][0]
-        moments = each * (trained := parameters if job.train == "full" else adapters)
-        for matrix in matrices if job.optimizer_rank and each else ():
-            short, long = sorted((matrix.inputs, matrix.outputs))
-            if matrix.role in LAYER_ROLES:  # the moments of a projection, and the projection
-                basis = short * max(2 / self.widths.moment, 1)  # never under 16 bits
-                projected = (job.optimizer_rank or 0) * (each * long + basis)
-                moments -= matrix.copies * max(each * short * long - projected, 0)
-        weights = sum(m.copies * m.inputs * m.outputs for m in matrices if m.role in LAYER_ROLES)
-        gradients = trained - (job.train == "full") * (1 - job.saved_rank_share) * weights
-        share = job.trained_share
-        kept = (share * trained, share * gradients, share * moments)
-        return Holding(parameters, size_bytes, *kept, experts / max(parameters, 1))
+    def _state(self, matrices: list[Matrix], vectors: float, adapters: float) -> LayerState:
+        job = self.job
+        parameters = vectors + _parameters(matrices)
+        trained = gradients = parameters if job.is_full else adapters
+        moments_each = OPTIMIZER_MOMENTS[job.optimizer]
+        moments = moments_each * trained
+        in_layer = [matrix for matrix in matrices if matrix.role in LAYER_ROLES]
+        if job.optimizer_rank:
+            # As in GaLore, the short side is projected, by a basis that has at least 16 bits.
+            for matrix in in_layer:
+                short, long = sorted((matrix.inputs, matrix.outputs))
+                basis = short * max(2 / self.moment_bytes, 1)
+                projected = job.optimizer_rank * (moments_each * long + basis)
+                moments -= matrix.copies * max(moments_each * short * long - projected, 0)
+        if job.is_full:
+            weights = sum(matrix.copies * matrix.inputs * matrix.outputs for matrix in in_layer)
+            gradients -= (1 - job.saved_rank_share) * weights
+        experts = [matrix for matrix in matrices if matrix.role == "experts"]
+        return LayerState(
+            parameters,
+            job.trained_share * trained,
+            job.trained_share * gradients,
+            job.trained_share * moments,
+            sum(map(self.precision.matrix_bytes, matrices))
+            + vectors * value_bytes(self.precision.base),
+            _parameters(experts) / max(parameters, 1),
+        )
 
-    @property
-    def expert_group(self) -> float:
-        """Experts spread over data-parallel ranks have fewer copies left to shard over."""
-        job = self._job
-        return max(1, job.zero_group_size * job.tp / max(job.ep, job.tp))
-
-    def share(self, holding: Holding, from_zero: int) -> float:
-        """One GPU's, of a state that ZeRO shards from this stage on."""
-        if self._job.zero < from_zero:
+    def share(self, state: LayerState, part: str) -> float:
+        """Return this rank's share of a layer's `optimizer` state, `gradients` or `weights`."""
+        job = self.job
+        if job.zero < SHARDED_FROM[part]:
             return 1
-        experts = holding.expert_share
-        return experts / self.expert_group + (1 - experts) / self._job.zero_group_size
+        even_share = zero_share(state.expert_share, job.zero_group_size, job.tp, job.ep)
+        return even_share * self._state_share
 
-    def weights_bytes(self, holding: Holding) -> float:
-        return (
-            holding.size_bytes + (self._job.train != "full") * holding.trained * self.widths.trained
-        )
+    def weights_bytes(self, state: LayerState) -> float:
+        """Return the bytes of a layer's weights and adapters, before ZeRO."""
+        return state.base_bytes + (not self.job.is_full) * state.trained * self.trained_bytes
 
-    def state_bytes(self, holding: Holding) -> float:
-        """Master weights and moments."""
-        return holding.trained * self.widths.master + holding.moments * self.widths.moment
+    def optimizer_bytes(self, state: LayerState) -> float:
+        """Return the bytes of a layer's master weights and moments, before ZeRO."""
+        return state.trained * self.master_bytes + state.moments * self.moment_bytes
+
+    def update_traffic_bytes(self, state: LayerState) -> float:
+        """Return the bytes that a fused optimizer step moves for this rank's shard of a layer.
+
+        It reads and writes the weights and the optimizer state. Gradients make three trips, as
+        they are read for their norm too.
+        """
+        each_bytes = 2 * self.trained_bytes + 3 * min(self.gradient_bytes, 4)
+        if not self.job.has_backward:
+            each_bytes *= 4  # three perturbations, and the step
+        size_bytes = 2 * self.optimizer_bytes(state) + state.trained * each_bytes
+        return size_bytes * self.share(state, "optimizer")
+
+
+def _parameters(matrices: list[Matrix]) -> int:
+    return sum(
+        matrix.copies * (matrix.inputs + matrix.bias) * matrix.outputs for matrix in matrices
+    )

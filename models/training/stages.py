@@ -1,83 +1,117 @@
-"""Which layers each stage of a training pipeline runs, and whether a layout divides its job."""
+"""Which layers each stage of a training pipeline runs, and whether a layout divides its job.
 
-import itertools
+With interleaving, a stage has `virtual_stages` chunks of the model. Chunks are numbered in the
+model's order, and chunk `c` runs on stage `c % pp`.
+"""
+
+import math
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
+from itertools import accumulate, pairwise, starmap
 
 from ..base.errors import InputError, flag
-from ..llm.architecture import Architecture
-from .job import Training, frameworks
+from ..llm.architecture import Architecture, Layer
+from .job import Training
 
 
-def output_layers(model: Architecture) -> float:
-    """The FLOPs of the output layer, in layers."""
-    each = sum(count * block.active_parameters for block, count in model.blocks) / model.layers
-    return model.is_decoder * model.embedding.vocabulary * model.embedding.hidden / each
+def head_in_layers(model: Architecture) -> float:
+    """Return the FLOPs of the output head, as a multiple of the mean layer's."""
+    layer = sum(count * block.active_parameters for block, count in model.blocks) / model.layers
+    return model.is_decoder * model.embedding.vocabulary * model.embedding.hidden / layer
 
 
 def balanced_layers(model: Architecture, speeds: Sequence[float], pp: int) -> tuple[int, ...]:
-    """For each chunk, so that the slowest stage is as quick as it can be.
+    """Return each chunk's layer count, such that the slowest stage is as fast as it can be.
 
-    The last stage also has the loss. Of equals the first gets fewer, as it holds the token table
-    and the most activations.
+    `speeds` has a relative speed for each chunk. The last chunk also has the output head. In a tie
+    the later stage gets the layer, since the first holds the embedding and the most activations.
     """
-    chunks, head = len(speeds), output_layers(model)
-    counts, loads = [1] * (chunks - 1) + [0], [0.0] * pp
-    counts[0] -= chunks - 1 > model.layers
-    for chunk, size in enumerate([*counts[:-1], head]):
-        loads[chunk % pp] += size
+    chunks = len(speeds)
+    counts = [1] * (chunks - 1) + [0]
+    if chunks - 1 > model.layers:  # the first chunk has only the embedding
+        counts[0] = 0
+    head = head_in_layers(model)
+    chunk_loads = [*counts[:-1], head]
+    stage_loads = [sum(chunk_loads[stage::pp]) for stage in range(pp)]
     for _ in range(model.layers - sum(counts)):
-        stage = min(range(pp), key=lambda s: ((loads[s] + 1) / speeds[s], -s))
-        own = range(stage, chunks, pp)
-        chunk = min(own, key=lambda c: (counts[c] + head * (c == chunks - 1), -c))
+        stage = min(range(pp), key=lambda s: ((stage_loads[s] + 1) / speeds[s], -s))
+        chunk = min(range(stage, chunks, pp), key=lambda c: (chunk_loads[c], -c))
         counts[chunk] += 1
-        loads[stage] += 1
+        chunk_loads[chunk] += 1
+        stage_loads[stage] += 1
     return tuple(counts)
 
 
 def chunk_layers(model: Architecture, job: Training) -> list[range]:
-    """In the model's order. Chunk `c` runs on stage `c % pp`."""
-    chunks, counts = job.pp * job.virtual_stages, job.stage_layers
-    if not counts and frameworks()[job.framework].balances_output:
-        units = model.layers + output_layers(model)
-        ends = [min(int(units * n / chunks) + 1, model.layers) for n in range(1, chunks)]
-        return list(itertools.starmap(range, itertools.pairwise([0, *ends, model.layers])))
-    if not counts and model.layers % chunks:
-        counts = balanced_layers(model, [1] * chunks, job.pp)
-    ends = list(itertools.accumulate(counts or [model.layers // chunks] * chunks, initial=0))
-    return list(itertools.starmap(range, itertools.pairwise(ends)))
+    """Return the numbers of the layers in each chunk."""
+    chunks = job.pp * job.virtual_stages
+    counts = job.stage_layers
+    if not counts and job.traits.balances_output:
+        load = model.layers + head_in_layers(model)
+        cuts = [min(int(load * n / chunks) + 1, model.layers) for n in range(1, chunks)]
+    else:
+        if not counts and model.layers % chunks:
+            counts = balanced_layers(model, [1] * chunks, job.pp)
+        cuts = list(accumulate(counts or [model.layers // chunks] * chunks))[:-1]
+    return list(starmap(range, pairwise([0, *cuts, model.layers])))
+
+
+def count_layers(model: Architecture, chunks: list[range]) -> Counter[Layer]:
+    """Return how many layers of each kind these chunks have."""
+    return Counter(model.stack[n] for chunk in chunks for n in chunk)
 
 
 def distinct_stages(
-    model: Architecture, job: Training, kinds: Sequence[Hashable] = ()
+    model: Architecture, job: Training, node_groups: Sequence[Hashable] = ()
 ) -> list[int]:
-    """Any may be the fullest. Of those with the same layers, on the same one of `kinds` of node,
-    the first holds the most micro-batches."""
-    chunks, firsts = chunk_layers(model, job), dict[Hashable, int]()
+    """Return the stages that could need the most memory. `node_groups` has each stage's nodes.
+
+    Among stages with the same layers and nodes, the first has the most micro-batches in flight.
+    """
+    chunks = chunk_layers(model, job)
+    firsts: dict[Hashable, int] = {}
     for stage in range(job.pp):
-        layers = Counter(model.stack[n] for chunk in chunks[stage :: job.pp] for n in chunk)
+        layers = count_layers(model, chunks[stage :: job.pp])
         ends = (stage == 0, stage == job.pp - 1)
-        firsts.setdefault((frozenset(layers.items()), ends, kinds and kinds[stage]), stage)
+        kind = (frozenset(layers.items()), ends, node_groups and node_groups[stage])
+        firsts.setdefault(kind, stage)
     return list(firsts.values())
 
 
+def warmup_passes(schedule: str, stage: int, pp: int, chunks: int, micro_batches: int) -> int:
+    """Return the forward passes that a stage runs before forward and backward passes alternate.
+
+    A pass takes one micro-batch through one of the stage's `chunks`. GPipe runs all forward passes
+    first. The counts for 1F1B and interleaved 1F1B are Megatron-LM's (Narayanan et al., 2021).
+    """
+    forward_passes = chunks * micro_batches
+    if schedule == "gpipe" and pp > 1:
+        return forward_passes
+    later_stages = pp - stage - 1
+    warmup = later_stages if chunks == 1 else 2 * later_stages + (chunks - 1) * pp
+    return min(warmup, forward_passes)
+
+
 def divisors(size: int) -> list[int]:
-    low = [n for n in range(1, int(size**0.5) + 1) if size % n == 0]
-    return sorted({*low, *(size // n for n in low)})
+    """Return all divisors of a number, from the smallest."""
+    small = [n for n in range(1, math.isqrt(size) + 1) if size % n == 0]
+    return sorted({*small, *(size // n for n in small)})
 
 
 def nearest_values(value: int, usable: Iterable[int]) -> str:
-    """The next below and the next above."""
+    """Return the usable values just below and just above `value`, as text like "2 or 4"."""
     values = sorted(usable)
-    near = [*[n for n in values if n < value][-1:], *[n for n in values if n > value][:1]]
+    near = [n for n in values if n < value][-1:] + [n for n in values if n > value][:1]
     return " or ".join(map(str, near))
 
 
 def check_stages(model: Architecture, job: Training) -> None:
+    """Refuse a job whose pipeline chunks or local losses do not match the model's layers."""
     if not model.stack:
         raise InputError(f"{model.name} has no config.json beside it. Add one to size training.")
-    chunks, counts = job.pp * job.virtual_stages, job.stage_layers
-    if chunks > model.layers + 2:  # either end may be a chunk of its own
+    chunks = job.pp * job.virtual_stages
+    counts = job.stage_layers
+    if chunks > model.layers + 2:  # the embedding and the head may each be a chunk of their own
         raise InputError(
             f"--pp {job.pp} with --virtual-stages {job.virtual_stages} makes more stages than "
             f"the {model.layers} layers of {model.name}. Lower either."
@@ -92,10 +126,11 @@ def check_stages(model: Architecture, job: Training) -> None:
 
 
 def check_divides(model: Architecture, job: Training) -> None:
-    """Refuses a layout that a framework would, with the nearest values that it would take."""
+    """Refuse a layout that does not divide the model or the batch, and name values that would."""
     model.check_parallel(job.parallel)
     check_stages(model, job)
-    sequences, ranks = job.global_batch or job.batch * job.dp * job.pp, job.dp * job.cp
+    sequences = job.global_batch or job.batch * job.dp * job.pp
+    ranks = job.dp * job.cp
     rules = [
         ("ep", job.ep, model.experts or 1, "experts"),
         ("ep", job.ep, ranks * job.tp, "GPUs of a stage"),
@@ -116,14 +151,15 @@ def check_divides(model: Architecture, job: Training) -> None:
             f"--cp {job.cp} with all_to_all does not divide the heads that --tp {job.tp} leaves. "
             f"Use {nearest_values(job.cp, usable)}, or --cp-exchange ring."
         )
-    if job.optimizer_in_backward and job.passes > 1 and "gradients" not in job.offloaded:
+    if job.optimizer_in_backward and job.micro_batches > 1 and "gradients" not in job.offloaded:
         raise InputError(
-            "--optimizer-in-backward keeps no gradients to sum, so a rank must run its "
-            f"{sequences // job.dp:,} sequences in one pass. Use that --micro-batch, or drop it."
+            "--optimizer-in-backward cannot accumulate gradients, so a rank must run its "
+            f"{sequences // job.dp:,} sequences at once. Use that --micro-batch, or drop it."
         )
-    if job.virtual_stages > 1 and job.passes % job.pp:
-        each = job.pp * job.batch * job.dp
+    if job.virtual_stages > 1 and job.micro_batches % job.pp:
+        multiple = job.pp * job.batch * job.dp
         raise InputError(
-            f"Interleaving needs the {job.passes} micro-batches to be a multiple of --pp {job.pp}. "
-            f"Use --virtual-stages 1, or --global-batch {-(-sequences // each) * each}."
+            f"Interleaving needs the {job.micro_batches} micro-batches to be a multiple of "
+            f"--pp {job.pp}. Use --virtual-stages 1, or "
+            f"--global-batch {math.ceil(sequences / multiple) * multiple}."
         )

@@ -1,9 +1,9 @@
-"""How to train a model on these GPUs; or else what must change."""
+"""How to train a model on these GPUs, or else what must change."""
 
 from dataclasses import asdict
 
 from ...estimators.training.step_builder import StepPlanner
-from ...models.base.errors import InputError, check_range
+from ...models.base.errors import InputError, check_range, flag
 from ...models.base.settings import build
 from ...models.base.units import MOST_TOKENS, duration
 from ...models.checkpoints.catalogue import load_model
@@ -15,30 +15,31 @@ from ...models.records.results import make_record
 from ...models.scenarios.training import training_toml
 from ...models.training.campaign import Campaign
 from ...models.training.cluster import MOST_GPUS
+from ...models.training.defaults import Options
 from ...models.training.job import MAX_MICRO_BATCH, Training
 from ...models.training.stages import check_stages
-from .layouts import Options, Split
+from .layouts import Layout
 from .refusals import refuse
 from .remedies import lossy_plans, more_host_memory, remedies, shortfall
-from .results import Remedy, TrainingPlan, describe_training
-from .search import SIMULATED, Search, flags
+from .results import TrainingPlan, describe
+from .search import MAX_SIMULATED, Search, as_arguments, as_flags, step_s
 
 _DISTINCT = ("tp", "pp", "cp", "ep", "zero", "offload")  # listed options differ in one of these
-_MOST_USUAL_STEP_TOKENS = 2**28
+_MAX_USUAL_STEP_TOKENS = 2**28  # beyond this, --global-batch was probably given in tokens
 
 
-def _check_question(values: Options, top: int) -> None:
-    for key in ("gpu", "gpus", "context", "global_batch"):
-        if key not in values:
-            name = flags({key: ""}).strip()
+def _check_question(values: Options) -> None:
+    """Refuse a question that lacks a size, or has one on which the search would not end."""
+    arguments = as_arguments(values)
+    for key in ("gpu", "gpus", "seq_len", "global_batch"):
+        if key not in arguments:
             raise InputError(
-                f"{name} is not given. Add --gpu, --gpus, --seq-len and --global-batch."
+                f"{flag(key)} is not given. Add --gpu, --gpus, --seq-len and --global-batch."
             )
     check_range("seq_len", values["context"], 1, MOST_TOKENS)
     check_range("micro_batch", values.get("batch"), 1, MAX_MICRO_BATCH)
     check_range("gpus", values["gpus"], 1, MOST_GPUS)
     check_range("virtual_stages", values.get("virtual_stages"), 1, 1024)
-    check_range("top", top, 1, SIMULATED)
 
 
 def _warnings(model: Architecture, values: Options) -> list[str]:
@@ -46,69 +47,68 @@ def _warnings(model: Architecture, values: Options) -> list[str]:
     context = values["context"]
     if model.context and context > model.context:
         warnings.append(f"{context:,} tokens exceed the model's context of {model.context:,}.")
-    if (step_tokens := values["global_batch"] * context) > _MOST_USUAL_STEP_TOKENS:
+    if (step_tokens := values["global_batch"] * context) > _MAX_USUAL_STEP_TOKENS:
         warnings.append(f"--global-batch counts sequences, so a step has {step_tokens:,} tokens.")
     if "expert_imbalance" in values and not model.experts:
         warnings.append(f"{model.name} has no experts, so --expert-imbalance does nothing.")
     return warnings
 
 
-def _faster_text(faster: Remedy, step_s: float) -> str:
-    return (
-        f"More host memory would make a step {step_s / faster.step_s:,.1f} times as fast: with "
-        f"{faster.text}, a layout that offloads takes {duration(faster.step_s)}."
-    )
-
-
 def plan_training(
     values: Options, top: int, try_lossy: bool, prices: StrPath | None
 ) -> TrainingPlan:
-    """Return the `top` fastest layouts that start and fit, or what would make one fit."""
-    _check_question(values, top)
+    """Return the `top` fastest layouts that start and fit, or what would make one fit.
+
+    With `try_lossy`, a job that does not fit may be changed in what it learns, as by QLoRA.
+    """
+    _check_question(values)
+    check_range("top", top, 1, MAX_SIMULATED)
     model = load_model(values["model"])
     campaign = build(Campaign, values)
-    search = Search(StepPlanner(model, load_calibration(values.get("calibration"))), values)
-    check_stages(model, Training(**{**search.own, "virtual_stages": 1, "stage_layers": ()}))
-    if not search.starts:
+    calibration = load_calibration(values.get("calibration"))
+    search = Search(StepPlanner(model, calibration), values)
+    check_stages(model, build(Training, {**values, "virtual_stages": 1, "stage_layers": ()}))
+    if not search.starts():
         refuse(search)
     found = search.fastest()
     warnings = _warnings(model, values)
     changes = []
     if found and (faster := more_host_memory(search, found[0])):
         changes.append(faster)
-        warnings.append(_faster_text(faster, found[0].slowest.step_s))
-    changed: Options = {}
+        warnings.append(
+            f"More host memory would make a step {found[0].step_s / faster.step_s:,.1f} times as "
+            f"fast: with {faster.text}, a layout that offloads takes {duration(faster.step_s)}."
+        )
+    lossy: Options = {}
     if not found and try_lossy:
-        changed, found = next(lossy_plans(search), ({}, []))
-    listed = PriceList(prices, tuple(site.device.id for site in search.node_groups))
-    own_prices = [listed.of(site.device) for site in search.node_groups]
-    made = make_record(search.planner.calibration, price=own_prices[0])
-    layouts = {tuple(getattr(f.job, k) for k in _DISTINCT): f for f in reversed(found)}
-    best = sorted(layouts.values(), key=lambda each: each.slowest.step_s)[:top]
+        lossy, found = next(lossy_plans(search), ({}, []))
 
-    def scenario(job: Training) -> str:
-        chosen = {key: getattr(job, key) for key in (*Split._fields, "framework")}
+    devices = [nodes.device for nodes in search.node_groups]
+    price_list = PriceList(prices, tuple(device.id for device in devices))
+    node_prices = list(map(price_list.of, devices))
+    record = make_record(calibration, price=node_prices[0])
+    # Later entries replace earlier ones, so the fastest of each kind stays.
+    distinct = {tuple(getattr(each.job, key) for key in _DISTINCT): each for each in found[::-1]}
+    options = []
+    for candidate in sorted(distinct.values(), key=step_s)[:top]:
+        job = candidate.job
+        chosen = {key: getattr(job, key) for key in (*Layout._fields, "framework")}
         settled = {**values, **job.given(), **chosen, "shard_group": job.zero_group_size}
-        return training_toml(settled, asdict(made))
-
+        scenario = training_toml(settled, asdict(record))
+        options.append(describe(candidate, search.node_groups, node_prices, campaign, scenario))
     return TrainingPlan(
         model=model.name,
-        gpu=search.node_groups[0].device.id,
-        gpus=values["gpus"],
-        other_gpu=search.node_groups[1].device.id if search.node_groups[1:] else None,
+        gpu=devices[0].id,
+        gpus=search.gpus,
+        other_gpu=devices[1].id if devices[1:] else None,
         other_gpus=search.cluster.other_gpus,
         seq_len=values["context"],
         global_batch=values["global_batch"],
-        options=[
-            describe_training(
-                search.planner, f, search.node_groups, campaign, own_prices, scenario(f.job)
-            )
-            for f in best
-        ],
-        learning_changed_by=flags(changed) or None,
+        options=options,
+        learning_changed_by=as_flags(lossy) or None,
         message=None if found else shortfall(search),
         changes=changes if found else remedies(search),
         sensitivity=None,
         warnings=warnings,
-        record=made,
+        record=record,
     )

@@ -1,16 +1,13 @@
-"""One layout of a training job, sized and simulated, as `train` reports it."""
+"""The answer of `train`, and how a simulated layout is described in it."""
 
+import math
+from collections import defaultdict
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 
-from ...estimators.kernel import constants
-from ...estimators.memory.overhead import MemoryOverhead, verdict
-from ...estimators.serving.confidence import Certainty
-from ...estimators.training.campaign import Pace, WholeRun, whole_run
+from ...estimators.intervals import Certainty
+from ...estimators.kernel.constants import power_shares
+from ...estimators.training.campaign import SteadyState, WholeRun, whole_run
 from ...estimators.training.confidence import TrainingConfidence
-from ...estimators.training.memory import StageMemory
-from ...estimators.training.step_builder import StepPlanner
-from ...estimators.training.step_plan import DataParallelGroup
 from ...estimators.training.tasks import SPENT_ON
 from ...models.hardware.edits import RoofSensitivity
 from ...models.hardware.prices import Price
@@ -19,66 +16,21 @@ from ...models.llm.architecture import Architecture
 from ...models.records.results import Record, Result
 from ...models.training.campaign import Campaign
 from ...models.training.cluster import NodeGroup
-from ...models.training.job import OFFLOAD_TIERS, Training
+from ...models.training.job import Training
 from ...models.training.passes import sequence_flops
 from ...models.training.rank_parameters import RankParameters
-from ...models.training.stages import chunk_layers, distinct_stages
-from ...sim.training.placement import Step
-from ..memory.model import PeakMemory, with_overhead
-from ..memory.node_tiers import Shortage, fullest_tiers, node_tier_bytes, shortages
-from ..trainers.launch import FrameworkSettings, framework_settings
-from ..trainers.rows import Run
-
-
-class Room(NamedTuple):
-    """What the fullest GPU needs, and the fullest node in each tier."""
-
-    need: PeakMemory
-    capacity_bytes: float
-    tier_bytes: dict[str, float]
-    shortages: list[Shortage]
-
-    @property
-    def short_tiers(self) -> list[str]:
-        """The names of the tiers that are too small."""
-        return [shortage.tier for shortage in self.shortages]
-
-    @property
-    def verdict(self) -> str:
-        """That of the GPU's own memory."""
-        return verdict(self.need.low_bytes, self.need.high_bytes, self.capacity_bytes)
-
-    @property
-    def fits(self) -> bool:
-        """Whether the middle estimate fits the GPU, and every tier holds its part."""
-        return self.need.peak_bytes <= self.capacity_bytes and not self.shortages
-
-
-def room(planner: StepPlanner, job: Training, roles: list[DataParallelGroup]) -> Room:
-    """Size every distinct stage of a job, on each kind of node that runs it."""
-    model = planner.model
-    unseen = MemoryOverhead(planner.calibration, job.framework)
-    needs = []
-    nodes = [dict.fromkeys(OFFLOAD_TIERS, 0.0)]
-    short: list[Shortage] = []
-    for role in roles:
-        for stage in distinct_stages(model, job, role.node_groups):
-            site = role.node_groups[stage]
-            memory = StageMemory(model, job, stage, role.state_share)
-            parts = memory.at_peak(job.batch, job.context)
-            need = with_overhead(parts, unseen, job.gpus > 1, memory.doubtful_bytes(parts))
-            needs.append((need, site.device.memory_bytes))
-            offloaded = memory.offloaded(job.batch, job.context)
-            nodes.append(node_tier_bytes(job, offloaded, site.node_gpus))
-            short += shortages(nodes[-1], {tier: site.tier(tier).free_bytes for tier in nodes[-1]})
-    need, capacity_bytes = max(needs, key=lambda pair: pair[0].peak_bytes / pair[1])
-    worst = {shortage.tier: shortage for shortage in sorted(short)}
-    return Room(need, capacity_bytes, fullest_tiers(nodes), list(worst.values()))
+from ...models.training.stages import chunk_layers
+from ...sim.training.step import Step
+from ..trainers.launch import trainer_for
+from .candidate import Candidate
 
 
 @dataclass(frozen=True)
 class TrainingOption:
-    """`docs/training.md` explains the fields."""
+    """One layout that fits, with its step time, its memory and its framework's settings.
+
+    `docs/training.md` explains each field.
+    """
 
     dp: int
     tp: int
@@ -86,7 +38,7 @@ class TrainingOption:
     cp: int
     ep: int
     micro_batch: int
-    micro_batches: list[int]
+    micro_batches: list[int]  # in a step, for each kind of data-parallel rank
     virtual_stages: int
     stage_layers: list[int]
     zero: int
@@ -101,10 +53,10 @@ class TrainingOption:
     step_s_high: float
     tokens_per_s_per_gpu: float
     mfu: float
-    time_s: dict[str, float]
+    time_s: dict[str, float]  # where the step's time goes
     bound_by: str
     peak_bytes: int
-    at_peak: dict[str, int]
+    at_peak: dict[str, int]  # the bytes of each part
     verdict: str
     host_bytes: int
     cxl_bytes: int
@@ -121,19 +73,23 @@ class TrainingOption:
     settings_code: str
     settings_omit: list[str]
     scenario: str
-    _step: Step = field(repr=False, compare=False)
+    _step: Step = field(repr=False, compare=False)  # for the plot of the pipeline
 
 
 @dataclass(frozen=True)
 class Remedy:
-    options: dict[str, object]  # arguments of `train`
-    text: str
+    """A change to the question with which a layout fits, or is much faster."""
+
+    options: dict[str, object]  # as arguments of `train`
+    text: str  # the same, as command-line flags
     step_s: float
-    alters_results: bool
+    alters_results: bool  # whether it changes what is learned
 
 
 @dataclass(frozen=True)
 class TrainingPlan(Result):
+    """The fastest layouts of a training job, or what would make one fit."""
+
     model: str
     gpu: str
     gpus: int
@@ -142,7 +98,7 @@ class TrainingPlan(Result):
     seq_len: int
     global_batch: int
     options: list[TrainingOption]
-    learning_changed_by: str | None
+    learning_changed_by: str | None  # the flags that `try_lossy` added
     message: str | None  # why there is no option
     changes: list[Remedy]
     sensitivity: list[RoofSensitivity] | None
@@ -150,102 +106,99 @@ class TrainingPlan(Result):
     record: Record
 
 
-class Simulated(NamedTuple):
-    job: Training
-    room: Room
-    steps: list[Step]  # of each role
-
-    @property
-    def slowest(self) -> Step:
-        return max(self.steps, key=lambda step: step.step_s)
-
-
-def _power_w(planner: StepPlanner, found: Simulated, node_groups: tuple[NodeGroup, ...]) -> float:
-    """With each device's constants from serving runs, which hold it to its limit."""
-    step_s, shares = found.slowest.step_s, dict[NodeGroup, list[float]]()
-    for step in found.steps:
-        busy = step.stage_spent_s[:, : SPENT_ON.index("layer_collectives")].sum(axis=1) / step_s
-        peaks = step.peak_shares * step.step_s / step_s
-        for site, working, peak in zip(step.role.node_groups, busy, peaks, strict=True):
-            power = constants.power_shares(planner.calibration, site.device)
-            wanted = power.busy + power.working + power.compute * peak / max(working, 1e-9)
-            shares.setdefault(site, []).append(power.idle + working * min(wanted, 1 - power.idle))
+def _power_w(candidate: Candidate, node_groups: tuple[NodeGroup, ...]) -> float:
+    """Return the mean power of all the GPUs, from the constants that serving runs have fitted."""
+    step_s = candidate.step_s
+    tdp_shares = defaultdict(list)  # of each stage, by its nodes
+    for step in candidate.steps:
+        kernels_s = step.stage_spent_s[:, : SPENT_ON.index("layer_collectives")].sum(axis=1)
+        peak_shares = step.peak_shares * step.step_s / step_s
+        stages = zip(step.group.stage_nodes, kernels_s / step_s, peak_shares, strict=True)
+        for nodes, busy_share, peak_share in stages:
+            power = power_shares(candidate.planner.calibration, nodes.device)
+            wanted = power.busy + power.working + power.compute * peak_share / max(busy_share, 1e-9)
+            tdp_shares[nodes].append(power.idle + busy_share * min(wanted, 1 - power.idle))
     return float(
-        sum(s.gpus * s.device.tdp_w * sum(shares[s]) / len(shares[s]) for s in node_groups)
+        sum(n.gpus * n.device.tdp_w * sum(tdp_shares[n]) / len(tdp_shares[n]) for n in node_groups)
     )
 
 
 def _checkpoint_bytes(model: Architecture, job: Training) -> float:
-    """What is trained, and its optimizer's state."""
-    holdings = RankParameters(model, replace(job, tp=1, ep=1))
-    held = [holdings.ends(True, True), *map(holdings.layer, model.stack)]
-    each_bytes = 0 if holdings.widths.master else holdings.widths.trained
-    return sum(holdings.state_bytes(own) + own.trained * each_bytes for own in held)
+    """Return the size of the optimizer's state, and of the trained weights if it has no copy."""
+    whole = RankParameters(model, replace(job, tp=1, ep=1))
+    each_bytes = 0 if whole.master_bytes else whole.trained_bytes
+    states = [whole.ends(True, True), *map(whole.layer, model.stack)]
+    return sum(whole.optimizer_bytes(state) + state.trained * each_bytes for state in states)
 
 
-def _settings(run: Run, steps: list[Step]) -> FrameworkSettings:
-    """No framework has a setting that gives two kinds of rank unequal work or state."""
-    printed = framework_settings(run)
-    shares = {(step.role.passes, step.role.state_share) for step in steps}
-    if printed.settings and len(shares) > 1:
-        uneven = "the uneven split between the two kinds of GPU"
-        return printed._replace(settings_omit=[*printed.settings_omit, uneven])
-    return printed
-
-
-def describe_training(
-    planner: StepPlanner,
-    found: Simulated,
+def describe(
+    candidate: Candidate,
     node_groups: tuple[NodeGroup, ...],
-    campaign: Campaign,
     prices: list[Price | None],
+    campaign: Campaign,
     scenario: str,
 ) -> TrainingOption:
-    model, job, step = planner.model, found.job, found.slowest
-    sure = TrainingConfidence(model, job, node_groups[0].device, planner.calibration)
+    """Return a layout as `train` reports it. `prices` has an entry for each kind of node."""
+    job = candidate.job
+    model = candidate.planner.model
+    device = node_groups[0].device
+    step = max(candidate.steps, key=lambda step: step.step_s)
+    time_s = step.breakdown_s()
+    confidence = TrainingConfidence(model, job, device, candidate.planner.calibration)
+    low_s, high_s = confidence.spread.around(step.step_s)
+
     sequences_per_s = (job.global_batch or 0) / step.step_s
     forward, backward = sequence_flops(model, job)
-    flops_per_s = sequences_per_s * (forward + (backward if job.has_backward else forward))
-    peak = sum(site.gpus * site.device.flops_per_s("bf16") for site in node_groups)
-    usd = [p.total_usd_per_hour((1, s.gpus)) for p, s in zip(prices, node_groups, strict=True) if p]
-    pace = Pace(
-        job.gpus,
-        sum(-(-site.gpus // site.node_gpus) for site in node_groups),
-        sequences_per_s * job.context,
-        flops_per_s,
-        _power_w(planner, found, node_groups),
-        sum(usd) if all(prices) else None,
-        _checkpoint_bytes(model, job),
-        sum(site.gpus * port_bytes_per_s(site.device, "host") for site in node_groups),
+    costs = [
+        price.total_usd_per_hour((1, nodes.gpus))
+        for price, nodes in zip(prices, node_groups, strict=True)
+        if price
+    ]
+    steady = SteadyState(
+        gpus=job.gpus,
+        nodes=sum(math.ceil(nodes.gpus / nodes.node_gpus) for nodes in node_groups),
+        tokens_per_s=sequences_per_s * job.context,
+        flops_per_s=sequences_per_s * (forward + (backward if job.has_backward else forward)),
+        power_w=_power_w(candidate, node_groups),
+        usd_per_hour=sum(costs) if all(prices) else None,
+        checkpoint_bytes=_checkpoint_bytes(model, job),
+        host_bytes_per_s=sum(n.gpus * port_bytes_per_s(n.device, "host") for n in node_groups),
     )
-    need, tiers = found.room.need, found.room.tier_bytes
+    peak_flops_per_s = sum(nodes.gpus * nodes.device.flops_per_s("bf16") for nodes in node_groups)
+
+    settings = trainer_for(model, job, device).settings()
+    shares = {(each.group.micro_batches, each.group.state_share) for each in candidate.steps}
+    if settings.settings and len(shares) > 1:  # no framework has a setting for this
+        settings.settings_omit.append("the uneven split between the two kinds of GPU")
+
+    same_names = ("dp", "tp", "pp", "cp", "ep", "virtual_stages", "zero", "recompute", "offload")
     return TrainingOption(
-        **{key: getattr(job, key) for key in ("dp", "tp", "pp", "cp", "ep", "virtual_stages")},
-        **{key: getattr(job, key) for key in ("zero", "recompute", "offload", "framework")},
+        **{name: getattr(job, name) for name in same_names},
         sequence_parallel=job.sequence_parallel,
+        framework=job.framework,
         micro_batch=job.batch,
-        micro_batches=[own.role.passes for own in found.steps],
+        micro_batches=[each.group.micro_batches for each in candidate.steps],
         stage_layers=list(map(len, chunk_layers(model, job))),
         shard_group=job.zero_group_size,
         method=job.train,
         step_s=step.step_s,
-        step_s_low=step.step_s * sure.spread[0],
-        step_s_high=step.step_s * sure.spread[1],
-        tokens_per_s_per_gpu=pace.tokens_per_s / job.gpus,
-        mfu=flops_per_s / peak,
-        time_s=step.time_s,
-        bound_by=max(step.time_s, key=step.time_s.__getitem__),
-        peak_bytes=round(need.peak_bytes),
-        at_peak={name: round(size) for name, size in need.parts.items() if round(size)},
-        verdict=found.room.verdict,
-        host_bytes=round(tiers["host"]),
-        cxl_bytes=round(tiers["cxl"]),
-        drive_bytes=round(tiers["nvme"]),
-        power_w=pace.power_w,
-        usd_per_hour=pace.usd_per_hour,
-        run=whole_run(campaign, pace) if campaign.tokens or campaign.budget_usd else None,
-        certainty=sure.certainty(is_mixed=len(node_groups) > 1),
-        **_settings(Run(model, job, node_groups[0].device), found.steps)._asdict(),
+        step_s_low=low_s,
+        step_s_high=high_s,
+        tokens_per_s_per_gpu=steady.tokens_per_s / job.gpus,
+        mfu=steady.flops_per_s / peak_flops_per_s,
+        time_s=time_s,
+        bound_by=max(time_s, key=time_s.__getitem__),
+        peak_bytes=round(candidate.peak.peak_bytes),
+        at_peak={name: round(size) for name, size in candidate.peak.parts.items() if round(size)},
+        verdict=candidate.verdict,
+        host_bytes=round(candidate.tier_bytes["host"]),
+        cxl_bytes=round(candidate.tier_bytes["cxl"]),
+        drive_bytes=round(candidate.tier_bytes["nvme"]),
+        power_w=steady.power_w,
+        usd_per_hour=steady.usd_per_hour,
+        run=whole_run(campaign, steady) if campaign.given() else None,
+        certainty=confidence.certainty(is_mixed=len(node_groups) > 1),
+        **settings._asdict(),
         scenario=scenario,
         _step=step,
     )

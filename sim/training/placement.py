@@ -1,47 +1,36 @@
-"""A training job on a cluster: how its kinds of node share the work, and its simulated step."""
+"""How a job's stages and data-parallel ranks are placed on one or two kinds of node."""
 
 import math
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 
 from ...estimators.training.step_builder import StepPlanner
-from ...estimators.training.step_plan import DataParallelGroup, StepPlan
-from ...estimators.training.tasks import SPENT_ON, amount, spent_s, trainer_constants
+from ...estimators.training.step_plan import DataParallelGroup
+from ...estimators.training.tasks import spent_s, trainer_constants
 from ...models.base.errors import InputError
-from ...models.base.ops import Floats
 from ...models.training.cluster import Cluster, NodeGroup
 from ...models.training.job import Training
 from ...models.training.stages import balanced_layers, nearest_values
-from .ranks import WAITS, Outcome, simulate_step
 
 
-def layer_s(planner: StepPlanner, job: Training, site: NodeGroup) -> float:
-    """The mean layer's forward and backward pass, with nothing else running."""
-    model, values = (
-        planner.model,
-        trainer_constants(planner.calibration, job.framework, site.device),
-    )
-    counts = {layer: model.stack.count(layer) for layer in set(model.stack)}
-    tasks = np.array(
-        [n * task for la, n in counts.items() for task in planner.passes(job, site, la)]
-    )
-    return float(spent_s(tasks, values).sum()) / model.layers
+def layer_s(planner: StepPlanner, job: Training, nodes: NodeGroup) -> float:
+    """Return the mean layer's forward and backward time, with nothing else running."""
+    tasks = [
+        count * task
+        for layer, count in Counter(planner.model.stack).items()
+        for task in planner.passes(job, nodes, layer)
+    ]
+    constants = trainer_constants(planner.calibration, job.framework, nodes.device)
+    return float(spent_s(np.array(tasks), constants).sum()) / planner.model.layers
 
 
-def stage_sites(
-    job: Training, cluster: Cluster, node_groups: tuple[NodeGroup, ...]
-) -> tuple[NodeGroup, ...]:
-    if len(node_groups) == 1 or cluster.split_by == "data":
-        return node_groups[:1] * job.pp
-    others = _whole_parts(cluster, job.gpus // job.pp, job.gpus, "a pipeline stage")
-    return node_groups[:1] * (job.pp - others) + node_groups[1:] * others
-
-
-def _whole_parts(cluster: Cluster, size: int, gpus: int, what: str) -> int:
+def _parts_on_other_nodes(cluster: Cluster, job: Training, parts: int, what: str) -> int:
+    """Return how many of a job's equal `parts` lie on the second kind of node."""
+    size = job.gpus // parts
     if cluster.other_gpus % size:
-        near = nearest_values(cluster.other_gpus, range(size, gpus, size))
+        near = nearest_values(cluster.other_gpus, range(size, job.gpus, size))
         raise InputError(
             f"--other-gpus {cluster.other_gpus} is no multiple of the {size} GPUs of {what}. "
             f"{f'Use {near}, or change' if near else 'Change'} the layout or --split-by."
@@ -49,85 +38,61 @@ def _whole_parts(cluster: Cluster, size: int, gpus: int, what: str) -> int:
     return cluster.other_gpus // size
 
 
+def _stage_nodes(
+    job: Training, cluster: Cluster, node_groups: tuple[NodeGroup, ...]
+) -> tuple[NodeGroup, ...]:
+    """Return the nodes of each stage of the first pipeline."""
+    others = 0
+    if cluster.split_by == "stages":
+        others = _parts_on_other_nodes(cluster, job, job.pp, "a pipeline stage")
+    return node_groups[:1] * (job.pp - others) + node_groups[1:] * others
+
+
 def with_stages(
     planner: StepPlanner, job: Training, cluster: Cluster, node_groups: tuple[NodeGroup, ...]
 ) -> Training:
-    """With its layers dealt out by the stages' speeds, unless it says how."""
+    """Return the job with its layers dealt out by the stages' speeds, unless it says how."""
     if job.pp == 1 or job.stage_layers:
         return job
-    own = stage_sites(job, cluster, node_groups)
-    is_even = cluster.even_split or len(set(own)) == 1
-    times_s = {site: 1 if is_even else layer_s(planner, job, site) for site in set(own)}
-    speeds = [1 / times_s[site] for site in own] * job.virtual_stages
-    return replace(job, stage_layers=balanced_layers(planner.model, speeds, job.pp))
+    stage_nodes = _stage_nodes(job, cluster, node_groups)
+    is_even = cluster.even_split or len(set(stage_nodes)) == 1
+    speeds = [1 if is_even else 1 / layer_s(planner, job, nodes) for nodes in stage_nodes]
+    layers = balanced_layers(planner.model, speeds * job.virtual_stages, job.pp)
+    return replace(job, stage_layers=layers)
 
 
 def data_parallel_groups(
     planner: StepPlanner, job: Training, cluster: Cluster, node_groups: tuple[NodeGroup, ...]
 ) -> list[DataParallelGroup]:
-    """Faster ranks take more micro-batches, and larger ones more of the sharded state."""
-    bridge = cluster.bridge_bytes_per_s(node_groups)
+    """Return the job's kinds of data-parallel rank, or refuse a job that the nodes cannot hold.
+
+    Faster ranks take more micro-batches, and ranks with more memory take more of the ZeRO state.
+    """
+    slowest_network = min(nodes.network_bytes_per_s for nodes in node_groups)
+    bridge = (cluster.bridge_gb_s or 0) * 1e9 or slowest_network
     if len(node_groups) == 1 or cluster.split_by == "stages":
-        return [
-            DataParallelGroup(
-                stage_sites(job, cluster, node_groups), job.passes, stage_bytes_per_s=bridge
-            )
-        ]
-    others = _whole_parts(cluster, job.gpus // job.dp, job.gpus, "a data-parallel rank")
-    if cluster.other_gpus // job.pp % job.ep or (job.gpus - cluster.other_gpus) // job.pp % job.ep:
+        stage_nodes = _stage_nodes(job, cluster, node_groups)
+        return [DataParallelGroup(stage_nodes, job.micro_batches, pp_bridge_bytes_per_s=bridge)]
+    others = _parts_on_other_nodes(cluster, job, job.dp, "a data-parallel rank")
+    if any(nodes.gpus // job.pp % job.ep for nodes in node_groups):
         raise InputError(f"--ep {job.ep} would spread experts over both kinds of node. Lower it.")
-    ranks, passes, shares = np.array([job.dp - others, others]), [job.passes] * 2, np.ones(2)
+    firsts = job.dp - others
+    micro_batches = [job.micro_batches] * 2
+    state_shares = np.ones(2)
     if not cluster.even_split:
-        memories = np.array([site.device.memory_bytes for site in node_groups])
-        shares = memories / (memories @ ranks / job.dp)
-        times_s = [layer_s(planner, job, site) for site in node_groups]
-        grain = job.pp if job.virtual_stages > 1 else 1
-        total = job.passes * job.dp // grain
-        ideal = total / (ranks[0] + ranks[1] * times_s[0] / times_s[1])
+        memory_bytes = np.array([nodes.device.memory_bytes for nodes in node_groups])
+        state_shares = memory_bytes / (memory_bytes @ [firsts, others] / job.dp)
+        times_s = [layer_s(planner, job, nodes) for nodes in node_groups]
+        multiple = job.pp if job.virtual_stages > 1 else 1  # as interleaving needs
+        total = job.micro_batches * job.dp // multiple
+        # The first kind's share at which both would finish together is rounded each way.
+        ideal = total / (firsts + others * times_s[0] / times_s[1])
         splits = [
-            [grain * first, grain * max(math.ceil((total - first * ranks[0]) / ranks[1]), 1)]
+            [multiple * first, multiple * max(math.ceil((total - first * firsts) / others), 1)]
             for first in (max(math.floor(ideal), 1), math.ceil(ideal))
         ]
-        passes = min([passes, *splits], key=lambda split: np.multiply(split, times_s).max())
+        micro_batches = min(micro_batches, *splits, key=lambda n: np.multiply(n, times_s).max())
     return [
-        DataParallelGroup((site,) * job.pp, own, float(share), data_bytes_per_s=bridge)
-        for site, own, share in zip(node_groups, passes, shares, strict=True)
+        DataParallelGroup((nodes,) * job.pp, count, float(share), bridge)
+        for nodes, count, share in zip(node_groups, micro_batches, state_shares, strict=True)
     ]
-
-
-@dataclass(frozen=True)
-class Step:
-    """Of one role."""
-
-    role: DataParallelGroup
-    plan: StepPlan
-    spent_s: Floats  # [task, `SPENT_ON`]
-    outcome: Outcome
-
-    @property
-    def step_s(self) -> float:
-        return float(self.outcome.step_s)
-
-    @cached_property
-    def stage_spent_s(self) -> Floats:
-        """[stage, `SPENT_ON` and then `WAITS`]."""
-        return np.hstack([self.outcome.computed @ self.spent_s, self.outcome.waited_s])
-
-    @property
-    def time_s(self) -> dict[str, float]:
-        """Where the step goes on the stage that has least bubble."""
-        own = min(self.stage_spent_s, key=lambda row: row[len(SPENT_ON)])
-        return dict(zip((*SPENT_ON, *WAITS), np.maximum(own, 0).tolist(), strict=True))
-
-    @property
-    def peak_shares(self) -> Floats:
-        """Of each stage: its products' time at the datasheet's peak, over the step's."""
-        return np.asarray(self.outcome.computed @ amount(self.plan.tasks, "peak") / self.step_s)
-
-
-def run_step(
-    planner: StepPlanner, job: Training, role: DataParallelGroup, plan: StepPlan | None = None
-) -> Step:
-    plan = plan or planner.plan(job, role)
-    times_s = spent_s(plan.tasks, plan.constants(planner.calibration, job.framework))
-    return Step(role, plan, times_s, simulate_step(plan, times_s.sum(axis=1)))

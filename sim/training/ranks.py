@@ -1,231 +1,282 @@
 """One training step on SimPy, with one rank for each pipeline stage.
 
-A rank's compute, links, host and drive each run their tasks in the order in which they were issued.
+A rank has a stream for compute, and one for each resource that works beside it. Like a CUDA
+stream, each runs its tasks in the order in which they were issued, and waits on events of others.
+Those events carry their own times, so SimPy only has to resume a stage when its input arrives.
 """
 
-from collections import Counter, defaultdict, deque
-from collections.abc import Generator, Sequence
-from typing import Any, NamedTuple
+from collections import defaultdict, deque
+from collections.abc import Generator
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import simpy
 
 from ...estimators.training.step_plan import NOTHING, Chunk, StepPlan, Unit
 from ...models.base.ops import Floats
-from .schedules import Turn, turns
+from .schedules import Action, actions
 
-WAITS = ("bubble", "data_collectives", "offload")
-_SETTLING_ROUNDS = 3  # of a micro-batch for each stage, after which every further round is alike
+# What the compute stream can wait for.
+WAITS = BUBBLE, COLLECTIVES, OFFLOAD = ("bubble", "data_collectives", "offload")
+# A round is a micro-batch for each stage. After so many rounds, every further round is alike.
+_SETTLING_ROUNDS = 3
 
-Mark = tuple[float, int, Any]  # a time, the task that ended then, and the mark that it waited for
-_START: Mark = (0.0, NOTHING, None)
+
+@dataclass(slots=True)
+class _Event:
+    """The end of a task. From the step's last event, `after` leads back along the critical path."""
+
+    time_s: float
+    task: int
+    after: "_Event | None"
+
+
+_START = _Event(0.0, NOTHING, None)
+# What arrives at a chunk, by the direction, the chunk's number in the model and the micro-batch.
+_Inboxes = dict[tuple[bool, int, int], simpy.Event]
 
 
 class Outcome(NamedTuple):
-    """Linear in the micro-batches, once a pipeline has filled."""
+    """A simulated step. Each field is linear in the micro-batches, once the pipeline has filled."""
 
     step_s: Floats
-    critical_path: Floats  # how often each task lies on the longest path
-    computed: Floats  # [stage, task], how often the stage's GPU ran it
-    waited_s: Floats  # [stage, cause], by `WAITS`
+    critical_path: Floats  # how often each task lies on it
+    computed: Floats  # [stage, task], how often the stage's compute stream ran it
+    waited_s: Floats  # [stage, cause], in the order of `WAITS`
 
 
 class Pass(NamedTuple):
+    """When one pass ran, in seconds from the start of the step."""
+
     is_backward: bool
     start_s: float
     end_s: float
 
 
 def simulate_step(plan: StepPlan, durations_s: Floats, whole: bool = False) -> Outcome:
-    """Unless `whole`, a long step is carried on from two shorter ones."""
-    stages, times_s = len(plan.stages), durations_s.tolist()
-    fewest = _SETTLING_ROUNDS * stages + plan.passes % stages
-    if whole or plan.passes <= 2 * fewest + stages:
-        return _run(plan, times_s, plan.passes)
-    short, longer = (_run(plan, times_s, passes) for passes in (fewest, fewest + stages))
-    rounds = (plan.passes - fewest) // stages
+    """Simulate a step whose tasks take `durations_s`.
+
+    Unless `whole` is set, a step of many micro-batches is extrapolated from two shorter ones.
+    """
+    pp = len(plan.stages)
+    fewest = _SETTLING_ROUNDS * pp + plan.micro_batches % pp
+    if whole or plan.micro_batches <= 2 * fewest + pp:
+        return _run_step(plan, durations_s, plan.micro_batches)
+    short = _run_step(plan, durations_s, fewest)
+    longer = _run_step(plan, durations_s, fewest + pp)
+    rounds = (plan.micro_batches - fewest) // pp
     return Outcome(*(a + (b - a) * rounds for a, b in zip(short, longer, strict=True)))
 
 
-def pipeline_passes(plan: StepPlan, durations_s: Floats, passes: int) -> list[list[Pass]]:
-    """Of each stage, in a step of so many micro-batches."""
-    return [
-        [Pass(*each) for each in rank.passed] for rank in _ranks(plan, durations_s.tolist(), passes)
-    ]
+def pipeline_passes(plan: StepPlan, durations_s: Floats, micro_batches: int) -> list[list[Pass]]:
+    """Return each stage's timeline, in a step of so many micro-batches."""
+    return [rank.timeline for rank in _run_passes(plan, durations_s, micro_batches)]
 
 
-def _ranks(plan: StepPlan, times_s: list[float], passes: int) -> list["_Rank"]:
+def _run_passes(plan: StepPlan, durations_s: Floats, micro_batches: int) -> list["_Rank"]:
+    """Return the ranks when all their passes are done and their gradients are reduced."""
     env = simpy.Environment()
-    inboxes = defaultdict[tuple[bool, int, int], simpy.Event](env.event)
-    ranks = [_Rank(plan, stage, times_s, passes) for stage in range(len(plan.stages))]
-    env.run(env.all_of([env.process(rank.run(env, inboxes)) for rank in ranks]))
+    inboxes: _Inboxes = defaultdict(env.event)
+    times_s = durations_s.tolist()
+    ranks = [_Rank(plan, stage, times_s, micro_batches) for stage in range(len(plan.stages))]
+    env.run(env.all_of([env.process(rank.run(inboxes)) for rank in ranks]))
     return ranks
 
 
-def _run(plan: StepPlan, times_s: list[float], passes: int) -> Outcome:
-    ranks = _ranks(plan, times_s, passes)
-    summed = max((rank.compute.mark for rank in ranks), key=_time)  # all need the gradients' norm
-    ends = [rank.update(summed) for rank in ranks]
-    end, critical_path = max(ends, key=_time), Counter[int]()
+def _run_step(plan: StepPlan, durations_s: Floats, micro_batches: int) -> Outcome:
+    ranks = _run_passes(plan, durations_s, micro_batches)
+    # Gradient clipping needs the norm over all stages, so no stage updates before the last is done.
+    reduced = _latest(*(rank.compute for rank in ranks))
     for rank in ranks:
-        rank.wait("bubble", end)
-    mark: Mark | None = end
-    while mark:
-        critical_path[mark[1]] += 1
-        mark = mark[2]
-    counts = np.zeros((1 + len(ranks), len(times_s)))
-    for row, counter in zip(
-        counts, (critical_path, *(rank.computed for rank in ranks)), strict=True
-    ):
-        row[list(counter)] = list(counter.values())
-    waited_s = np.array([[rank.waited_s[cause] for cause in WAITS] for rank in ranks])
-    return Outcome(np.array(end[0]), counts[0], counts[1:], waited_s)
-
-
-def _time(mark: Mark) -> float:
-    return mark[0]
+        rank.wait(BUBBLE, reduced)
+        rank.optimizer_step()
+    end = _latest(*(rank.compute for rank in ranks))
+    for rank in ranks:
+        rank.wait(BUBBLE, end)
+    path = []
+    event: _Event | None = end
+    while event:
+        path.append(event.task)
+        event = event.after
+    counts = np.array(
+        [
+            np.bincount(tasks, minlength=len(durations_s))
+            for tasks in (path, *(rank.computed for rank in ranks))
+        ],
+        float,
+    )
+    waited_s = np.array([list(rank.waited_s.values()) for rank in ranks])
+    return Outcome(np.array(end.time_s), counts[0], counts[1:], waited_s)
 
 
 class _Stream:
-    def __init__(self, times_s: list[float]) -> None:
-        self.mark, self._times_s = _START, times_s
+    """A resource that runs one task at a time. `last` is the end of its latest task."""
 
-    def run(self, task: int, after: Mark) -> Mark:
+    def __init__(self, durations_s: list[float]) -> None:
+        self.last = _START
+        self._durations_s = durations_s
+
+    def run(self, task: int, after: _Event) -> _Event:
+        """Issue a task that may start after an event, and return its end."""
         if not task:
             return after
-        start = after if after[0] >= self.mark[0] else self.mark
-        self.mark = (start[0] + self._times_s[task], task, start)
-        return self.mark
+        start = after if after.time_s >= self.last.time_s else self.last
+        self.last = _Event(start.time_s + self._durations_s[task], task, start)
+        return self.last
+
+
+def _latest(*streams: _Stream) -> _Event:
+    return max((stream.last for stream in streams), key=lambda event: event.time_s)
 
 
 class _Rank:
-    def __init__(self, plan: StepPlan, stage: int, times_s: list[float], passes: int) -> None:
-        self._plan, self._index, self._passes = plan, stage, passes
-        self._stage, self._habits = plan.stages[stage], plan.habits
-        self.compute, self._link, self._handovers, self._cpu, self._drive, self._up, self._down = (
-            _Stream(times_s) for _ in range(7)
+    """One GPU of a pipeline stage. A task that is multiplied by False is `NOTHING`."""
+
+    def __init__(
+        self, plan: StepPlan, stage: int, durations_s: list[float], micro_batches: int
+    ) -> None:
+        self._plan = plan
+        self._index = stage
+        self._micro_batches = micro_batches
+        self._stage = plan.stages[stage]
+        self._comm = plan.comm
+        self.compute, self._nccl, self._p2p, self._cpu, self._drive, self._h2d, self._d2h = (
+            _Stream(durations_s) for _ in range(7)
         )
-        self.computed, self.waited_s = Counter[int](), dict.fromkeys(WAITS, 0.0)
+        self.computed: list[int] = []  # the tasks that the compute stream has run
+        self.waited_s = dict.fromkeys(WAITS, 0.0)
+        self.timeline: list[Pass] = []
         self._units = [unit for chunk in self._stage.chunks for unit in chunk.units]
-        self._is_offloading = any(unit.load or unit.stash or unit.spill for unit in self._units)
-        self._stashed = _START
-        self.passed: list[tuple[bool, float, float]] = []
-        # Weights that are gathered once a step all set out as it starts, in the order of their use.
-        is_once = plan.habits.overlaps and not plan.habits.gathers_forward
-        self._gathered = deque(self._link.run(u.gather, _START) for u in self._units * is_once)
+        self._is_offloading = any(
+            unit.load_weights or unit.copy_activations or unit.offload_gradients
+            for unit in self._units
+        )
+        self._activations_copied = _START
+        # All-gathers that run once a step are all issued at its start, in the order of their use.
+        self._all_gathers = deque[_Event]()
+        if plan.comm.overlaps and not plan.comm.gathers_forward:
+            self._all_gathers.extend(
+                self._nccl.run(unit.all_gather, _START) for unit in self._units
+            )
 
-    def _compute(self, task: int) -> Mark:
-        self.computed[task] += 1
-        return self.compute.run(task, self.compute.mark)
+    def _issue(self, stream: _Stream, task: int) -> _Event:
+        """Issue a task that starts once the compute so far is done, and return its end."""
+        return stream.run(task, self.compute.last)
 
-    def wait(self, cause: str, mark: Mark) -> None:
-        if (waited_s := mark[0] - self.compute.mark[0]) > 0:
+    def _compute(self, task: int) -> _Event:
+        self.computed.append(task)
+        return self.compute.run(task, self.compute.last)
+
+    def wait(self, cause: str, event: _Event) -> None:
+        """Stall the compute stream until an event, and charge the time to one of `WAITS`."""
+        if (waited_s := event.time_s - self.compute.last.time_s) > 0:
             self.waited_s[cause] += waited_s
-            self.compute.mark = mark
+            self.compute.last = event
 
-    def _way(self, part: str, usual: _Stream) -> _Stream:
-        return self._drive if part in self._habits.on_drive else usual
+    def _copy_stream(self, part: str, usual: _Stream) -> _Stream:
+        """Return the stream that copies an offloaded part. A drive serves both directions."""
+        return self._drive if part in self._comm.on_drive else usual
 
-    def run(
-        self, env: simpy.Environment, inboxes: dict[tuple[bool, int, int], simpy.Event]
-    ) -> Generator[simpy.Event, Mark, None]:
-        plan, stage, stages = self._plan, self._stage, len(self._plan.stages)
-        last = stages * len(stage.chunks) - 1
-        for turn in turns(plan.schedule, self._index, stages, len(stage.chunks), self._passes):
-            is_backward, own, micro_batch = turn
-            chunk, place = stage.chunks[own], own * stages + self._index
-            if place != (last if is_backward else 0):
-                self.wait("bubble", (yield inboxes[is_backward, place, micro_batch]))
+    def run(self, inboxes: _Inboxes) -> Generator[simpy.Event, _Event, None]:
+        """Run the stage's schedule as a SimPy process, until its gradients are reduced."""
+        stage = self._stage
+        comm = self._comm
+        pp = len(self._plan.stages)
+        chunks = len(stage.chunks)
+        for action in actions(self._plan.schedule, self._index, pp, chunks, self._micro_batches):
+            is_backward, own_chunk, micro_batch = action
+            chunk = stage.chunks[own_chunk]
+            place = own_chunk * pp + self._index  # among all the model's chunks
+            direction = -1 if is_backward else 1
+            if 0 <= place - direction < pp * chunks:
+                self.wait(BUBBLE, (yield inboxes[is_backward, place, micro_batch]))
             elif not is_backward:
-                self._compute(stage.start)
-            start_s = self.compute.mark[0]
-            self._pass(chunk, turn)
-            self.passed.append((is_backward, start_s, self.compute.mark[0]))
-            if 0 <= (target := place + (-1 if is_backward else 1)) <= last:
-                if self._habits.overlaps and len(stage.chunks) > 1:
-                    sent = self._handovers.run(chunk.handover, self.compute.mark)
+                self._compute(stage.start_micro_batch)
+            start_s = self.compute.last.time_s
+            self._run_chunk(chunk, action)
+            self.timeline.append(Pass(is_backward, start_s, self.compute.last.time_s))
+            if 0 <= place + direction < pp * chunks:
+                if comm.overlaps and chunks > 1:  # only interleaving has other work meanwhile
+                    sent = self._issue(self._p2p, chunk.send)
                 else:
-                    sent = self._compute(chunk.handover)
-                inboxes[is_backward, target, micro_batch].succeed(sent)
-            yield env.timeout(max(self.compute.mark[0] - env.now, 0))
-        if not self._habits.overlaps and not self._habits.reduces_always:
+                    sent = self._compute(chunk.send)
+                inboxes[is_backward, place + direction, micro_batch].succeed(sent)
+        if not comm.overlaps and not comm.reduces_always:
             for unit in self._units:
-                self._send_gradients(unit, True, True)
-        self.wait("data_collectives", self._link.mark)
-        self.wait("data_collectives", self._link.run(stage.tying, self.compute.mark))
+                self._send_gradients(unit, reduces=True, is_last=True)
+        self.wait(COLLECTIVES, self._nccl.last)
+        self.wait(COLLECTIVES, self._issue(self._nccl, stage.embedding_reduce))
 
-    def _pass(self, chunk: Chunk, turn: Turn) -> None:
-        habits, is_last = self._habits, turn.micro_batch == self._passes - 1
-        if turn.is_backward:
-            gathers = habits.gathers_backward
-            reduces = habits.reduces_always or (is_last and habits.overlaps)
-        else:
-            gathers, reduces = habits.gathers_forward, False
-        if not (chunk.backward if turn.is_backward else chunk.forward):
+    def _run_chunk(self, chunk: Chunk, action: Action) -> None:
+        """Run one pass. Each unit's inputs are prefetched while the unit before it computes."""
+        comm = self._comm
+        is_backward = action.is_backward
+        is_last = action.micro_batch == self._micro_batches - 1
+        gathers = comm.gathers_backward if is_backward else comm.gathers_forward
+        reduces = is_backward and (comm.reduces_always or (is_last and comm.overlaps))
+        whole_pass = chunk.backward if is_backward else chunk.forward
+        if not whole_pass:
             return
-        if gathers or reduces or self._is_offloading or (self._gathered and not turn.micro_batch):
-            self._by_unit(chunk.units[:: -1 if turn.is_backward else 1], turn, gathers, reduces)
-        else:
-            self._compute(chunk.backward if turn.is_backward else chunk.forward)
+        awaits_weights = self._all_gathers and action.micro_batch == 0
+        if not (gathers or reduces or self._is_offloading or awaits_weights):
+            self._compute(whole_pass)  # a shortcut for speed, as nothing runs between the units
+            return
 
-    def _fetch(self, unit: Unit, gathers: bool, turn: Turn) -> list[tuple[str, Mark]]:
-        now, is_backward, is_first = self.compute.mark, turn.is_backward, turn.micro_batch == 0
-        loaded = self._way("weights", self._up).run(unit.load, now)
-        waits = [
-            ("offload", loaded),
-            ("data_collectives", self._link.run(unit.gather * gathers, loaded)),
-        ]
-        if self._gathered and is_first:
-            waits.append(("data_collectives", self._gathered.popleft()))
-        if is_backward:
-            waits.append(("offload", self._way("activations", self._up).run(unit.stash, now)))
-        return waits
-
-    def _by_unit(self, units: Sequence[Unit], turn: Turn, gathers: bool, reduces: bool) -> None:
-        """Each unit's inputs are fetched while the one before it runs."""
-        is_backward, is_last = turn.is_backward, turn.micro_batch == self._passes - 1
-        waits = self._fetch(units[0], gathers, turn)
+        units = chunk.units[::-1] if is_backward else chunk.units
+        arrivals = self._prefetch(units[0], gathers, action)
         for unit, following in zip(units, [*units[1:], None], strict=True):
-            for cause, mark in waits:
-                self.wait(cause, mark)
+            for cause, event in arrivals:
+                self.wait(cause, event)
             if following:
-                waits = self._fetch(following, gathers, turn)
-                self._compute(following.rivalry[0] * gathers)
-            self._compute(unit.backward if is_backward else unit.forward)
+                arrivals = self._prefetch(following, gathers, action)
+                self._compute(following.all_gather_contention * gathers)
             if is_backward:
-                self._compute(unit.rivalry[1] * (reduces and following is not None))
-                if reduces or self._habits.overlaps or not is_last:
+                self._compute(unit.backward)
+                self._compute(unit.reduce_contention * (reduces and following is not None))
+                if reduces or comm.overlaps or not is_last:
                     self._send_gradients(unit, reduces, is_last)
-            else:  # two buffers take turns
-                self.wait("offload", self._stashed)
-                self._stashed = self._way("activations", self._down).run(
-                    unit.stash, self.compute.mark
-                )
+            else:
+                self._compute(unit.forward)
+                self.wait(OFFLOAD, self._activations_copied)  # two buffers take turns
+                stream = self._copy_stream("activations", self._d2h)
+                self._activations_copied = self._issue(stream, unit.copy_activations)
+
+    def _prefetch(self, unit: Unit, gathers: bool, action: Action) -> list[tuple[str, _Event]]:
+        """Start to fetch a unit's weights and activations, and return what it must wait for."""
+        loaded = self._issue(self._copy_stream("weights", self._h2d), unit.load_weights)
+        gathered = self._nccl.run(unit.all_gather * gathers, loaded)
+        arrivals = [(OFFLOAD, loaded), (COLLECTIVES, gathered)]
+        if self._all_gathers and action.micro_batch == 0:
+            arrivals.append((COLLECTIVES, self._all_gathers.popleft()))
+        if action.is_backward:
+            stream = self._copy_stream("activations", self._h2d)
+            arrivals.append((OFFLOAD, self._issue(stream, unit.copy_activations)))
+        return arrivals
 
     def _send_gradients(self, unit: Unit, reduces: bool, is_last: bool) -> None:
-        """A layer is a bucket."""
-        mark = self._link.run(unit.reduce * reduces, self.compute.mark)
-        mark = self._link.run(unit.combine * is_last, mark)
-        if unit.spill and (is_last or self._habits.spills_always):
-            way = self._way("gradients", self._down)
-            self.wait("offload", way.mark)
-            mark = way.run(unit.spill, mark)
-        if is_last and self._habits.updates_early:
-            self._update_on_host(unit, mark)
+        """Reduce and offload a unit's gradients as one bucket. `is_last` is of the micro-batch."""
+        done = self._issue(self._nccl, unit.reduce * reduces)
+        done = self._nccl.run(unit.replica_reduce * is_last, done)
+        if unit.offload_gradients and (is_last or self._comm.offloads_always):
+            stream = self._copy_stream("gradients", self._d2h)
+            self.wait(OFFLOAD, stream.last)  # the buffer of the previous copy must be free
+            done = stream.run(unit.offload_gradients, done)
+        if is_last and self._comm.updates_in_backward:
+            self._update_on_cpu(unit, done)
 
-    def _update_on_host(self, unit: Unit, after: Mark) -> None:
-        mark = self._cpu.run(unit.host_update, self._drive.run(unit.swap, after))
-        self._up.run(unit.upload, mark)
+    def _update_on_cpu(self, unit: Unit, after: _Event) -> None:
+        swapped = self._drive.run(unit.swap_optimizer, after)
+        self._h2d.run(unit.upload, self._cpu.run(unit.cpu_update, swapped))
 
-    def update(self, summed: Mark) -> Mark:
-        self.wait("bubble", summed)
-        self.wait("offload", max(self._down.mark, self._drive.mark, key=_time))
-        if not self._habits.updates_early:
+    def optimizer_step(self) -> None:
+        """Update the weights, and all-gather them if the next step will not do that as it runs."""
+        self.wait(OFFLOAD, _latest(self._d2h, self._drive))
+        if not self._comm.updates_in_backward:
             for unit in self._units:
-                self._update_on_host(unit, self.compute.mark)
+                self._update_on_cpu(unit, self.compute.last)
         self._compute(self._stage.update)
-        self.wait("offload", max(self._cpu.mark, self._up.mark, self._drive.mark, key=_time))
-        if not self._habits.overlaps and not self._habits.gathers_forward:
+        self.wait(OFFLOAD, _latest(self._cpu, self._h2d, self._drive))
+        if not self._comm.overlaps and not self._comm.gathers_forward:
             for unit in self._units:
-                self.wait("data_collectives", self._link.run(unit.gather, self.compute.mark))
-        return self.compute.mark
+                self.wait(COLLECTIVES, self._issue(self._nccl, unit.all_gather))

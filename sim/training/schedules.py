@@ -1,24 +1,28 @@
-"""The order in which a pipeline stage runs its passes."""
+"""The order in which a pipeline stage runs its passes: GPipe, 1F1B or interleaved 1F1B."""
 
 from typing import NamedTuple
 
+from ...models.training.stages import warmup_passes
 
-class Turn(NamedTuple):
+
+class Action(NamedTuple):
+    """One forward or backward pass of a micro-batch through one of a stage's chunks."""
+
     is_backward: bool
-    chunk: int  # of this stage
+    chunk: int
     micro_batch: int
 
 
-def turns(schedule: str, stage: int, stages: int, chunks: int, passes: int) -> list[Turn]:
-    """With several chunks, micro-batches go through each in groups of one for each stage."""
-    groups = [range(first, min(first + stages, passes)) for first in range(0, passes, stages)]
-    forward, backward = (
-        [Turn(is_backward, chunk, each) for group in groups for chunk in order for each in group]
-        for is_backward, order in ((False, range(chunks)), (True, range(chunks)[::-1]))
-    )
-    if schedule == "gpipe" and stages > 1:
-        return forward + backward
-    later = stages - stage - 1
-    ahead = min(later if chunks == 1 else 2 * later + (chunks - 1) * stages, len(forward))
-    steady = [turn for pair in zip(forward[ahead:], backward, strict=False) for turn in pair]
-    return forward[:ahead] + steady + backward[len(forward) - ahead :]
+def actions(schedule: str, stage: int, pp: int, chunks: int, micro_batches: int) -> list[Action]:
+    """Return a stage's passes in order: the warm-up, the steady 1F1B phase and the cool-down.
+
+    With several chunks, `pp` micro-batches go through one chunk before they go on to the next.
+    """
+    forward = []
+    for first in range(0, micro_batches, pp):
+        group = range(first, min(first + pp, micro_batches))
+        forward += [Action(False, chunk, each) for chunk in range(chunks) for each in group]
+    backward = [Action(True, chunks - 1 - chunk, each) for _, chunk, each in forward]
+    warmup = warmup_passes(schedule, stage, pp, chunks, micro_batches)
+    steady = [action for pair in zip(forward[warmup:], backward, strict=False) for action in pair]
+    return forward[:warmup] + steady + backward[len(forward) - warmup :]

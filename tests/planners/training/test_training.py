@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import roofcast
-from roofcast.estimators.training.campaign import Pace, best_interval_s, whole_run
+from roofcast.estimators.training.campaign import SteadyState, best_interval_s, whole_run
 from roofcast.models.training.campaign import Campaign
 
 GIB = 2**30
@@ -182,9 +182,9 @@ def test_the_best_interval_is_youngs_when_failures_are_rare():
 
 
 def test_a_runs_length_is_that_of_drawn_failures():
-    pace = Pace(1000, 125, 1e6, 1e17, 5e5, 2000, 1e12, 1e13)
+    steady = SteadyState(1000, 125, 1e6, 1e17, 5e5, 2000, 1e12, 1e13)
     settings = {"checkpointing": "blocking", "storage_gb_s": 10, "gpu_mtbf": 2000 * 3600}
-    run = whole_run(Campaign(tokens=2e13, **settings), pace)
+    run = whole_run(Campaign(tokens=2e13, **settings), steady)
     rng, wall_s = np.random.default_rng(0), 0.0
     for _ in range(round(2e7 / run.checkpoint_every_s)):
         needed_s = segment_s = run.checkpoint_every_s + run.checkpoint_stall_s
@@ -195,8 +195,8 @@ def test_a_runs_length_is_that_of_drawn_failures():
     assert run.usd == pytest.approx(run.gpu_hours * 2)
     for factor in (0.5, 2):
         every = {"checkpoint_every": factor * run.checkpoint_every_s}
-        assert whole_run(Campaign(tokens=2e13, **settings, **every), pace).days > run.days
-    bought = whole_run(Campaign(budget_usd=run.usd, **settings), pace)
+        assert whole_run(Campaign(tokens=2e13, **settings, **every), steady).days > run.days
+    bought = whole_run(Campaign(budget_usd=run.usd, **settings), steady)
     assert bought.tokens == pytest.approx(2e13)
     assert 6 * bought.optimal_parameters * bought.optimal_tokens == pytest.approx(2e7 * 1e17)
 

@@ -13,20 +13,18 @@ from roofcast.models.hardware.devices import load_device
 from roofcast.models.records.calibration import load_calibration
 from roofcast.models.training.cluster import Cluster
 from roofcast.models.training.job import Training
-from roofcast.models.training.passes import PassMaker, sequence_flops
+from roofcast.models.training.passes import sequence_flops, unit_passes
 from roofcast.sim.training.placement import data_parallel_groups
 from roofcast.sim.training.ranks import simulate_step
 
 FORWARD, BACKWARD, GATHER, REDUCE = 1, 2, 3, 4
 
 
-def bare(stages, passes, chunks=1, schedule="1f1b", layers=1, habits=None):
+def bare(stages, passes, chunks=1, schedule="1f1b", layers=1, comm=None):
     """Tasks 1 and 2 are a layer's passes, 3 and 4 its gather and reduction."""
-    unit = Unit(FORWARD, BACKWARD, *(GATHER, REDUCE) * bool(habits))
+    unit = Unit(FORWARD, BACKWARD, *(GATHER, REDUCE) * bool(comm))
     stage = Stage((Chunk((unit,) * layers, 5, 6, 0),) * chunks, 0, 0, 0)
-    return StepPlan(
-        (stage,) * stages, passes, schedule, habits or CommOverlapConfig(), None, (), ()
-    )
+    return StepPlan((stage,) * stages, passes, schedule, comm or CommOverlapConfig(), None, (), ())
 
 
 def durations(forward, backward, gather=0, reduce=0, layers=1):
@@ -51,7 +49,7 @@ def test_bubbles_equal_their_closed_forms(schedule, chunks):
 def test_gradient_buckets_hide_behind_the_backward_pass(reduce_s, exposed_s):
     times_s = durations(1, 2, reduce=reduce_s, layers=10)
     hidden, serial = (
-        simulate_step(bare(1, 4, layers=10, habits=CommOverlapConfig(overlaps)), times_s).step_s
+        simulate_step(bare(1, 4, layers=10, comm=CommOverlapConfig(overlaps)), times_s).step_s
         for overlaps in (True, False)
     )
     assert (hidden, serial) == (120 + exposed_s, 120 + 10 * reduce_s)
@@ -59,7 +57,7 @@ def test_gradient_buckets_hide_behind_the_backward_pass(reduce_s, exposed_s):
 
 @pytest.mark.parametrize(("gather_s", "forward_s"), [(0.5, 10.5), (3, 31)])
 def test_prefetching_leaves_one_gather_or_one_layer_exposed(gather_s, forward_s):
-    plan = bare(1, 1, layers=10, habits=CommOverlapConfig(gathers_forward=True))
+    plan = bare(1, 1, layers=10, comm=CommOverlapConfig(gathers_forward=True))
     assert simulate_step(plan, durations(1, 2, gather_s, layers=10)).step_s == forward_s + 20
 
 
@@ -75,10 +73,10 @@ def test_prefetching_leaves_one_gather_or_one_layer_exposed(gather_s, forward_s)
 def test_a_step_carried_on_from_short_ones_is_the_whole_one(layout):
     job, calibration = Training(global_batch=480, **layout), load_calibration()
     planner, cluster = StepPlanner(load_model("llama-3.1-8b"), calibration), Cluster()
-    (role,) = data_parallel_groups(
+    (group,) = data_parallel_groups(
         planner, job, cluster, cluster.node_groups(load_device("a100"), job.gpus)
     )
-    plan = planner.plan(job, role)
+    plan = planner.plan(job, group)
     times_s = spent_s(plan.tasks, plan.constants(calibration, job.framework)).sum(axis=1)
     short, whole = (simulate_step(plan, times_s, whole) for whole in (False, True))
     assert short.step_s == pytest.approx(whole.step_s, rel=2e-3)
@@ -86,16 +84,16 @@ def test_a_step_carried_on_from_short_ones_is_the_whole_one(layout):
     assert np.allclose(whole.computed @ times_s + whole.waited_s.sum(axis=1), whole.step_s)
 
 
-@pytest.mark.parametrize(("stash_s", "step_s"), [(0.5, 96), (1, 96), (5, 96 + 30 * 4 + 30 * 3)])
-def test_all_but_the_last_two_layers_swap_beside_their_neighbours(stash_s, step_s):
+@pytest.mark.parametrize(("copy_s", "step_s"), [(0.5, 96), (1, 96), (5, 96 + 30 * 4 + 30 * 3)])
+def test_all_but_the_last_two_layers_swap_beside_their_neighbours(copy_s, step_s):
     job, cluster = Training(offload="activations"), Cluster()
     planner = StepPlanner(load_model("llama-3.1-8b"), load_calibration())
-    (role,) = data_parallel_groups(
+    (group,) = data_parallel_groups(
         planner, job, cluster, cluster.node_groups(load_device("a100"), 1)
     )
-    plan = planner.plan(job, role)
+    plan = planner.plan(job, group)
     layer, times_s = plan.stages[0].chunks[0].units[1], np.zeros(len(plan.tasks))
-    times_s[[layer.forward, layer.backward, layer.stash]] = 1, 2, stash_s
+    times_s[[layer.forward, layer.backward, layer.copy_activations]] = 1, 2, copy_s
     assert simulate_step(plan, times_s).step_s == step_s
 
 
@@ -103,7 +101,7 @@ def test_what_is_not_swapped_is_recomputed_but_for_attention():
     model = load_model("llama-2-7b")
 
     def flops(**options):
-        passes = PassMaker(model, Training(context=65536, **options)).layer(model.stack[0])
+        passes = unit_passes(model, Training(context=65536, **options), model.stack[0])
         return sum(
             float(item.op.flops) * item.times for item in passes.backward if "op" in item._fields
         )

@@ -1,0 +1,56 @@
+"""One layout of a job on its nodes: the memory that it needs, and its simulated step."""
+
+from functools import cached_property
+
+from ...estimators.memory.overhead import MemoryOverhead, verdict
+from ...estimators.training.memory import StageMemory
+from ...estimators.training.step_builder import StepPlanner
+from ...estimators.training.step_plan import DataParallelGroup
+from ...models.training.job import OFFLOAD_TIERS, Training
+from ...models.training.stages import distinct_stages
+from ...sim.training.step import Step
+from ..memory.model import with_overhead
+from ..memory.node_tiers import fullest_tiers, node_tier_bytes, shortages
+from .layouts import Layout
+
+
+class Candidate:
+    """A layout that its framework starts. It is sized at once, and simulated on demand."""
+
+    def __init__(
+        self, planner: StepPlanner, layout: Layout, job: Training, groups: list[DataParallelGroup]
+    ) -> None:
+        self.planner = planner
+        self.layout = layout
+        self.job = job
+        self._groups = groups
+        overhead = MemoryOverhead(planner.calibration, job.framework)
+        peaks = []
+        tier_needs = [dict.fromkeys(OFFLOAD_TIERS, 0.0)]
+        lacks = []
+        for group in groups:
+            for stage in distinct_stages(planner.model, job, group.stage_nodes):
+                nodes = group.stage_nodes[stage]
+                memory = StageMemory(planner.model, job, stage, group.state_share)
+                parts = memory.at_peak(job.batch, job.context)
+                peak = with_overhead(parts, overhead, job.gpus > 1, memory.doubtful_bytes(parts))
+                peaks.append((peak, nodes.device.memory_bytes))
+                offloaded = memory.offloaded(job.batch, job.context)
+                needs = node_tier_bytes(job, offloaded, nodes.node_gpus)
+                tier_needs.append(needs)
+                lacks += shortages(needs, {tier: nodes.tier(tier).free_bytes for tier in needs})
+        # The peak and the capacity of the fullest GPU, and the verdict on those alone.
+        self.peak, self.capacity_bytes = max(peaks, key=lambda pair: pair[0].peak_bytes / pair[1])
+        self.verdict = verdict(self.peak.low_bytes, self.peak.high_bytes, self.capacity_bytes)
+        self.tier_bytes = fullest_tiers(tier_needs)  # the most that a node needs in each tier
+        self.shortages = {lack.tier: lack for lack in sorted(lacks)}  # the worst in each tier
+
+    @cached_property
+    def steps(self) -> list[Step]:
+        """The step of each kind of data-parallel rank."""
+        return [Step(self.planner, self.job, group) for group in self._groups]
+
+    @property
+    def step_s(self) -> float:
+        """The time of a step, which waits for the slowest kind of rank."""
+        return max(step.step_s for step in self.steps)

@@ -1,0 +1,146 @@
+"""A closed form for a layout's memory and step time, which decides what is worth simulating.
+
+A search has thousands of layouts, and sizing and simulating one takes milliseconds. This form takes
+one layer's costs from the same estimators, and replaces the schedule with arithmetic.
+"""
+
+import math
+from functools import cache
+from typing import NamedTuple
+
+from ...estimators.training.activations import layer_memory
+from ...estimators.training.offload import cpu_update_bytes_per_s
+from ...estimators.training.step_builder import StepPlanner
+from ...estimators.training.tasks import RankGroup, spent_s, trainer_constants
+from ...models.hardware.tiers import port_bytes_per_s
+from ...models.training.cluster import NodeGroup
+from ...models.training.defaults import Options, training_job
+from ...models.training.job import SHARDED_FROM, Training
+from ...models.training.rank_parameters import RankParameters, zero_share
+from ...models.training.stages import head_in_layers
+from ...sim.training.placement import layer_s
+from .layouts import Layout
+
+_SEND_S = 5e-4  # from one pipeline stage to the next
+_CONTENTION = 0.15  # the compute that is lost for each second of a collective beside it
+_MEMORY_MARGIN = 0.8  # keeps the bound on memory below the full estimate
+
+
+class _LayerBytes(NamedTuple):
+    """What the model's last layer takes on one rank, before ZeRO."""
+
+    weights: float
+    gradients: float
+    optimizer: float
+    token_activations: float
+    expert_share: float  # of its parameters
+
+
+class Ranker:
+    """Estimates the layouts of a job with these `fixed` options. Most share one layer's costs."""
+
+    def __init__(self, planner: StepPlanner, fixed: Options, nodes: NodeGroup) -> None:
+        self._planner = planner
+        self._model = planner.model
+        self._nodes = nodes
+        self._fixed = {k: v for k, v in fixed.items() if k not in (*Layout._fields, "stage_layers")}
+        self._constants = trainer_constants(planner.calibration, fixed["framework"], nodes.device)
+        self._head_layers = head_in_layers(planner.model)
+        self._layer_s = cache(lambda **options: layer_s(planner, self._job(options), nodes))
+        self._layer_bytes = cache(self._size_layer)
+        self._all_gather_s = cache(self._price_all_gather)
+        self.passes_s = cache(self._price_passes)
+
+    def _job(self, options: Options) -> Training:
+        return training_job({**self._fixed, **options})
+
+    def _size_layer(self, **options: object) -> _LayerBytes:
+        job = self._job(options)
+        layer = self._model.stack[-1]
+        rank = RankParameters(self._model, job)
+        state = rank.layer(layer)
+        keeps_every_layer = job.recompute != "sqrt" and job.local_losses == 1 and job.has_backward
+        return _LayerBytes(
+            rank.weights_bytes(state),
+            0 if job.optimizer_in_backward else state.gradients * rank.gradient_bytes,
+            rank.optimizer_bytes(state),
+            layer_memory(layer, job, 2).kept.at(job.context) * keeps_every_layer,
+            state.expert_share,
+        )
+
+    def _layer(self, layout: Layout) -> _LayerBytes:
+        return self._layer_bytes(
+            tp=layout.tp, ep=layout.ep, recompute=layout.recompute, offload=layout.offload
+        )
+
+    def _price_all_gather(self, size_bytes: float, ranks: int, stride: int) -> float:
+        pricer = self._planner.pricer(self._nodes)
+        task = pricer.collective("all_gather", size_bytes, RankGroup(ranks, stride))
+        return float(spent_s(task[None], self._constants).sum())
+
+    def min_bytes(self, layout: Layout) -> float:
+        """Return a little less than the layout's fullest GPU needs."""
+        layer = self._layer(layout)
+        group_size = layout.shard_group or layout.dp * layout.cp
+        share = zero_share(layer.expert_share, group_size, layout.tp, layout.ep)
+        size_bytes = 0.0
+        if self._fixed.get("optimizer") != "paged_adamw":
+            size_bytes = sum(
+                getattr(layer, part) * (share if layout.zero >= stage else 1)
+                for part, stage in SHARDED_FROM.items()
+                if part not in layout.offload
+            )
+        if "activations" not in layout.offload:  # the first stage holds `pp` micro-batches
+            sequences = min(self._fixed["global_batch"] // layout.dp, layout.batch * layout.pp)
+            size_bytes += layer.token_activations * (sequences * self._fixed["context"] / layout.cp)
+        return _MEMORY_MARGIN * size_bytes * self._model.layers / layout.pp
+
+    def step_s(self, layout: Layout) -> float:
+        """Return a rough time for a step, with any optimizer step on the CPU."""
+        if "optimizer" not in layout.offload:
+            return self.passes_s(layout)
+        layer = self._layer(layout)
+        ranks = (layout.shard_group or layout.dp * layout.cp) * layout.pp
+        traffic_bytes = 2 * (layer.optimizer + layer.weights) + 3 * layer.gradients
+        rank_bytes = traffic_bytes * self._model.layers / ranks
+        return self.passes_s(layout) + rank_bytes / cpu_update_bytes_per_s(self._nodes)
+
+    def _price_passes(self, layout: Layout) -> float:
+        """Return a rough time for a step without the CPU's update, part of which may be hidden."""
+        tp, cp, pp, dp, ep, batch, chunks, zero, shard_group, recompute, offload = layout
+        layer = self._layer(layout)
+        # Offload changes a layer's kernels only if a share of its activations is recomputed.
+        has_share = self._fixed.keys() & {"swapped_share", "gpu_update_share"}
+        priced = offload if has_share else "none"
+        each_s = self._layer_s(
+            tp=tp, cp=cp, ep=ep, batch=batch, recompute=recompute, offload=priced
+        )
+        layers = self._model.layers + self._head_layers
+        stage_layers = math.ceil(layers / pp) if pp > 1 else layers
+
+        # A layer's all-gather. Its reduce-scatter takes as long.
+        ranks = shard_group or dp * cp
+        spread = max(ep // tp, 1)
+        size_bytes = layer.weights if zero == 3 else min(layer.weights, layer.gradients)
+        gather_s = self._all_gather_s(size_bytes * (1 - layer.expert_share), ranks, tp)
+        expert_bytes = size_bytes * layer.expert_share
+        gather_s += self._all_gather_s(expert_bytes, max(ranks // spread, 1), tp * spread)
+        if pp == 1 and zero >= 2:  # each micro-batch has two such collectives, or in ZeRO 3 three
+            each_s = max(each_s, zero * gather_s) + _CONTENTION * zero * gather_s
+            once_s = 0.0
+        else:  # two in a step. They show beyond a layer's compute, and in the one layer at each end
+            once_s = max(2 * gather_s - each_s, 0) + 2 * gather_s / stage_layers
+        if shard_group:  # the all-reduce between the groups
+            once_s += 2 * self._all_gather_s(size_bytes / ranks, dp * cp // ranks, tp * ranks)
+
+        # Offloaded tensors cross the host link beside compute.
+        state_bytes = 2 * layer.weights * ("weights" in offload)
+        state_bytes += layer.gradients * ("gradients" in offload)
+        activation_bytes = 2 * layer.token_activations * batch * self._fixed["context"] / cp
+        copied_bytes = max(state_bytes, activation_bytes * ("activations" in offload))
+        each_s = max(each_s, copied_bytes / port_bytes_per_s(self._nodes.device, "host"))
+
+        micro_batch_s = stage_layers * each_s + 2 * chunks * _SEND_S * (pp > 1)
+        micro_batches = self._fixed["global_batch"] // dp // batch
+        bubble = (pp - 1) / chunks  # in micro-batches (Narayanan et al., 2021)
+        return float((micro_batches + bubble) * micro_batch_s + stage_layers * once_s)
