@@ -14,12 +14,15 @@ _VALUE_BYTES = 4
 
 @dataclass(frozen=True, kw_only=True)
 class Setup(OnGpu):
+    """A sum of 32-bit values."""
+
     values: PositiveInt
-    values_per_atomic: PositiveInt = 1  # summed first, within a warp or a block
+    values_per_atomic: PositiveInt = 1  # A warp or a block first sums this many.
     clocks_per_atomic: PositiveFloat = 1.0
 
 
 def run(setup: Setup) -> dict[str, Any]:
+    """Return the longer of the atomics' time and the time to read the values."""
     device = setup.device
     atomics = math.ceil(setup.values / setup.values_per_atomic)
     roofs_s = {

@@ -10,35 +10,43 @@ from ...models.base.errors import InputError
 from .. import OnGpu
 
 _VALUE_BYTES = 2
+# An SM's shared memory, by compute capability.
 _SHARED_KIB = {"7.0": 96, "7.5": 64, "8.0": 164, "9.0": 228, "10.0": 228, "10.3": 228}
-_OTHER_NVIDIA_KIB, _OTHER_VENDORS_KIB = 100, 64
+_OTHER_NVIDIA_KIB = 100
+_OTHER_VENDORS_KIB = 64
 
 
 @dataclass(frozen=True, kw_only=True)
 class Setup(OnGpu):
+    """One head in 16 bits, and the on-chip memory that it may use."""
+
     seq_len: PositiveInt
     head_dim: PositiveInt
-    on_chip_kib: PositiveFloat | None = None  # by default an SM's shared memory
+    on_chip_kib: PositiveFloat | None = None  # By default it is an SM's shared memory.
     on_chip_share: Annotated[float, Field(gt=0, le=1)] = 1.0
 
 
 def streamed_values(length: int, width: int, held: int) -> float:
-    """A block of queries stays, with its outputs, maxima and sums, while keys and values pass."""
-    rows = (held - width) // (2 * width + 3)  # one passing row, and a score for each query
+    """Return the values that fused attention moves, if `held` values fit on the chip.
+
+    A block of queries stays there, with its outputs, maxima and sums, while keys and values pass.
+    """
+    rows = (held - width) // (2 * width + 3)  # One passing row and its scores take the rest.
     return 2 * length * width * (1 + math.ceil(length / rows)) if rows > 0 else math.inf
 
 
 def blocked_values(length: int, width: int, held: int) -> float:
-    """Two products in square blocks, with the scores stored between them."""
-    side = math.isqrt(held + 1) - 1  # a block of sums, and a row and a column of the factors
+    """Return the values that two GEMMs in square blocks move, with the scores stored between."""
+    side = math.isqrt(held + 1) - 1  # A block of sums fits, with a row and a column of the factors.
 
-    def product(m: int, k: int, n: int) -> int:
+    def gemm(m: int, k: int, n: int) -> int:
         return m * k * math.ceil(n / side) + k * n * math.ceil(m / side) + m * n
 
-    return product(length, width, length) + product(length, length, width)
+    return gemm(length, width, length) + gemm(length, length, width)
 
 
 def run(setup: Setup) -> dict[str, Any]:
+    """Return the traffic of the better of fused attention and two blocked GEMMs."""
     device = setup.device
     usual_kib = _OTHER_VENDORS_KIB
     if device.vendor == "NVIDIA":

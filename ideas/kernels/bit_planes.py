@@ -1,4 +1,4 @@
-"""An integer product as one 1-bit product for each pair of a weight's and an input's bits."""
+"""An integer GEMM as one 1-bit GEMM for each pair of a weight's and an input's bits."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -10,13 +10,15 @@ from .. import OnGpu
 from .._shared import speed_of_light
 
 Bits = Annotated[int, Field(ge=1, le=8)]
-_BINARY_OVER_INT8 = 8  # the A100's peaks are 4,992 and 624 TOP/s
+_BINARY_OVER_INT8 = 8  # The A100's peaks are 4,992 and 624 TOP/s.
 _INT4_OVER_INT8 = 2
 _SUM_BYTES = 4
 
 
 @dataclass(frozen=True, kw_only=True)
 class Setup(OnGpu):
+    """An `m` x `k` input times a `k` x `n` weight, each at its own number of bits."""
+
     m: PositiveInt
     k: PositiveInt
     n: PositiveInt
@@ -25,7 +27,9 @@ class Setup(OnGpu):
 
 
 def run(setup: Setup) -> dict[str, Any]:
-    device, (m, k, n) = setup.device, (setup.m, setup.k, setup.n)
+    """Return the bound on 1-bit tensor cores, beside a library's assumed time in int4."""
+    device = setup.device
+    m, k, n = setup.m, setup.k, setup.n
     if device.vendor != "NVIDIA" or not device.computes_in("int8"):
         raise InputError(f"{device.id} has no 1-bit tensor cores. Try --gpu a100-sxm-80gb.")
     row = {"op": "gemm", "dtype": "int8", "m": m, "k": k, "n": n}

@@ -1,4 +1,4 @@
-"""A kernel on cold data is classed by the peak of which it reaches a set share, if of any."""
+"""Classes a kernel on cold data as bound by compute, by memory or by latency."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
@@ -12,17 +12,22 @@ Size = Annotated[int, Field(gt=0, le=2**40)]
 
 @dataclass(frozen=True, kw_only=True)
 class Setup(OnGpu):
+    """One kernel, as in a row of a kernels table."""
+
     op: Literal["gemm", "add", "mul", "relu", "gelu", "softmax", "layernorm"]
     m: Size
     n: Size
     k: Size = 1
     dtype: str = "fp32"
-    busy_share: Annotated[float, Field(gt=0, lt=1)] = 0.3  # of a peak, for it to be the bottleneck
+    # A resource is the bottleneck if the kernel reaches this share of its peak.
+    busy_share: Annotated[float, Field(gt=0, lt=1)] = 0.3
 
 
 def run(setup: Setup) -> dict[str, Any]:
+    """Return the kernel's shares of both peaks, and whether it is bound by one or by latency."""
     row = {key: getattr(setup, key) for key in ("op", "dtype", "m", "n", "k")}
-    found, device = setup.bound([row | {"cold": 1}]), setup.device
+    found = setup.bound([row | {"cold": 1}])
+    device = setup.device
     shares = {
         "compute": 1e6 * found.flops / device.flops_per_s(setup.dtype) / found.estimated_us,
         "memory": 1e6 * found.bytes_moved / device.bytes_per_s / found.estimated_us,

@@ -10,7 +10,7 @@ from .. import OnGpu
 from .._shared import KernelRow, gemm_row
 
 Size = Annotated[int, Field(gt=0, le=4096)]
-_PAIR_SHRINK = 4  # the pair features that a head reads out are this much narrower
+_PAIR_SHRINK = 4  # The pair features that a head reads out are this many times narrower.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,7 +18,7 @@ class Setup(OnGpu):
     """One layer's forward pass on one sequence, in fp32 but for fused attention."""
 
     length: Annotated[int, Field(ge=2, le=10**5)]
-    rank: Size | None = None  # of the pair features' factors; without it, every pair is stored
+    rank: Size | None = None  # The pair features are factored at this rank, or else stored whole.
     hidden: Size = 256
     pair_hidden: Annotated[int, Field(ge=_PAIR_SHRINK, le=4096)] = 128
     heads: Size = 8
@@ -28,11 +28,14 @@ class Setup(OnGpu):
 
     @property
     def projected(self) -> int:
-        """Queries, keys and values, and their points in space."""
+        """The width of a token's queries, keys and values, with their points in space."""
         return self.heads * 3 * (self.head_dim + 2 * self.key_points + self.value_points)
 
     def folded_dim(self, rank: int) -> int:
-        """A squared distance is a product of two points, each with its norm and a constant."""
+        """Return the size of a head into which the bias and the distances are folded.
+
+        A squared distance is a dot product of two points, each with its norm and a constant.
+        """
         keys = 5 * self.key_points + rank
         values = 3 * self.value_points + rank * self.pair_hidden // _PAIR_SHRINK
         return self.head_dim + max(keys, values)
@@ -40,7 +43,7 @@ class Setup(OnGpu):
 
 def _peak_bytes(setup: Setup, length: int) -> int:
     token_bytes = 4 * (setup.hidden + setup.projected)
-    if setup.rank:  # queries, keys and values are joined, cast to 16 bits, and give an output
+    if setup.rank:  # Queries, keys and values are joined, cast to 16 bits, and give an output.
         folded_bytes = setup.heads * setup.folded_dim(setup.rank) * (3 * 4 + 3 * 2 + 2)
         return length * (token_bytes + 4 * 2 * setup.rank * setup.pair_hidden + folded_bytes)
     # Bias, scores and the points' offsets last. With them come either the offsets' squares and two
@@ -51,14 +54,15 @@ def _peak_bytes(setup: Setup, length: int) -> int:
 
 
 def _operators(setup: Setup, length: int) -> list[KernelRow]:
-    heads, narrow = setup.heads, setup.pair_hidden // _PAIR_SHRINK
+    heads = setup.heads
+    narrow = setup.pair_hidden // _PAIR_SHRINK
     pairs = 2 * setup.rank * length if setup.rank else length**2
     rows = [
         gemm_row(length, setup.hidden, setup.projected),
         gemm_row(pairs, setup.pair_hidden, heads + narrow),
         gemm_row(length, heads * (setup.head_dim + 4 * setup.value_points + narrow), setup.hidden),
     ]
-    if setup.rank:  # seeing both ways is twice the work of the causal kernel
+    if setup.rank:  # Unmasked attention is twice the work of the causal kernel.
         shape: KernelRow = {
             "seq_len": length,
             "heads": heads,
@@ -78,7 +82,7 @@ def _operators(setup: Setup, length: int) -> list[KernelRow]:
 
 
 def run(setup: Setup) -> dict[str, float | str]:
-    """The exponents are those between half the length and the whole."""
+    """Return the time and memory, and the powers of the length that they grow with from half."""
     lengths = (setup.length // 2, setup.length)
     half, whole = (setup.bound(_operators(setup, n)) for n in lengths)
     half_bytes, peak_bytes = (_peak_bytes(setup, n) for n in lengths)

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveFloat
 
+from ...fitting.commands.bounds import Bound
 from ...models.base.errors import InputError
 from .. import OnGpu
 
@@ -14,7 +15,7 @@ _PRODUCTS = ("gemm", "conv2d")
 
 @dataclass(frozen=True, kw_only=True)
 class Task:
-    """A product, as a row of a kernels table, and the element-wise kernels on its output."""
+    """A GEMM or convolution, as a row of a kernels table, and the element-wise kernels after it."""
 
     product: dict[str, Any]
     then: Annotated[list[Literal["relu", "gelu", "add", "mul"]], Field(max_length=32)]
@@ -22,12 +23,14 @@ class Task:
 
 @dataclass(frozen=True, kw_only=True)
 class Setup(OnGpu):
+    """A suite of tasks, and what the baseline and the tuned kernel may each do."""
+
     tasks: Annotated[list[Task], Field(min_length=1, max_length=64)]
     dtype: str = "fp32"
-    tuned_dtype: str = "tf32"  # in which the tuned kernel may multiply
-    fused: bool = True  # the tuned kernel does the element-wise work as it stores
-    compiled: bool = False  # the baseline does all of that in one further kernel
-    threshold: PositiveFloat = 1.0
+    tuned_dtype: str = "tf32"  # The tuned kernel may multiply in this type.
+    fused: bool = True  # The tuned kernel does the element-wise work in its epilogue.
+    compiled: bool = False  # The baseline does all of that in one further kernel.
+    threshold: PositiveFloat = 1.0  # Speedups above this are counted.
 
 
 def _output_shape(product: dict[str, Any]) -> dict[str, int]:
@@ -38,12 +41,11 @@ def _output_shape(product: dict[str, Any]) -> dict[str, int]:
     return {"m": size["batch"] * size["n"], "n": (span // size["stride"] + 1) ** 2}
 
 
-def _priced(task: Task, setup: Setup) -> tuple[Any, float]:
-    """The baseline's estimate, and the tuned kernel's least time in microseconds."""
+def _priced(task: Task, setup: Setup) -> tuple[Bound, float]:
+    """Return the baseline's estimate, and the tuned kernel's least time in microseconds."""
 
-    def bound(rows: list[dict[str, Any]], dtype: str) -> Any:
-        typed = [row | {"dtype": dtype, "library": "torch"} for row in rows]
-        return setup.bound(typed)
+    def bound(rows: list[dict[str, Any]], dtype: str) -> Bound:
+        return setup.bound([row | {"dtype": dtype, "library": "torch"} for row in rows])
 
     if task.product.get("op") not in _PRODUCTS:
         raise InputError(f"a task's product needs an op. Use one of: {', '.join(_PRODUCTS)}.")
@@ -58,17 +60,18 @@ def _priced(task: Task, setup: Setup) -> tuple[Any, float]:
 
 
 def run(setup: Setup) -> dict[str, Any]:
+    """Return the suite's speedups, if every tuned kernel reached its datasheet bound."""
     priced = [_priced(task, setup) for task in setup.tasks]
-    times_us = [(baseline.estimated_us, least_us) for baseline, least_us in priced]
-    speedups = [baseline_us / least_us for baseline_us, least_us in times_us]
+    baselines, bounds_us = zip(*priced, strict=True)
+    speedups = [baseline.estimated_us / least_us for baseline, least_us in priced]
     return {
         "mean_speedup": statistics.fmean(speedups),
         "geometric_mean_speedup": statistics.geometric_mean(speedups),
         "least_speedup": min(speedups),
         "most_speedup": max(speedups),
         "share_above_threshold": statistics.fmean(s > setup.threshold for s in speedups),
-        "baseline_us": sum(baseline_us for baseline_us, _ in times_us),
-        "baseline_moved_bytes": sum(baseline.bytes_moved for baseline, _ in priced),
-        "baseline_energy_j": sum(baseline.energy_j for baseline, _ in priced),
-        "bound_us": sum(least_us for _, least_us in times_us),
+        "baseline_us": sum(baseline.estimated_us for baseline in baselines),
+        "baseline_moved_bytes": sum(baseline.bytes_moved for baseline in baselines),
+        "baseline_energy_j": sum(baseline.energy_j for baseline in baselines),
+        "bound_us": sum(bounds_us),
     }

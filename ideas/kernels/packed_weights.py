@@ -1,4 +1,4 @@
-"""The speed of light of a 16-bit product whose weights are packed at any number of bits."""
+"""The speed of light of a 16-bit GEMM whose weights are packed at any number of bits."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -12,20 +12,24 @@ from .._shared import speed_of_light
 
 @dataclass(frozen=True, kw_only=True)
 class Setup(OnGpu):
+    """An `m` x `k` input in fp16 times a `k` x `n` weight of `weight_bits`."""
+
     m: PositiveInt
     k: PositiveInt
     n: PositiveInt
     weight_bits: Annotated[int, Field(ge=1, le=16)]
-    group: PositiveInt | None = None  # weights that share a 16-bit scale; by default a column's
+    group: PositiveInt | None = None  # This many weights share a 16-bit scale, or else a column.
 
 
 def run(setup: Setup) -> dict[str, Any]:
-    device, wide = setup.device, Gemm("product", "fp16", setup.m, setup.k, setup.n)
+    """Return the size of the packed weights, and the GEMM's datasheet bound."""
+    device = setup.device
+    unpacked = Gemm("gemm", "fp16", setup.m, setup.k, setup.n)
     weights = setup.k * setup.n
     weight_bytes = weights * (setup.weight_bits + 16 / (setup.group or setup.k)) / 8
-    moved_bytes = float(wide.bytes_moved) - 2 * weights + weight_bytes
+    moved_bytes = float(unpacked.bytes_moved) - 2 * weights + weight_bytes
     roofs_s = {
-        "compute": float(wide.flops) / device.flops_per_s("fp16"),
+        "compute": float(unpacked.flops) / device.flops_per_s("fp16"),
         "memory": moved_bytes / device.bytes_per_s,
     }
     return {"weight_bytes": weight_bytes, **speed_of_light(roofs_s)}

@@ -16,6 +16,8 @@ _Bytes = Annotated[int, Field(gt=0, le=2**40)]
 
 @dataclass(frozen=True, kw_only=True)
 class Setup(OnGpu):
+    """A message made of blocks that start `pitch_bytes` apart."""
+
     message_bytes: _Bytes
     block_bytes: _Bytes
     pitch_bytes: _Bytes
@@ -23,9 +25,11 @@ class Setup(OnGpu):
 
 
 def run(setup: Setup) -> dict[str, float]:
+    """Return the seconds of every way of packing, and the speed of the chosen one."""
     if setup.block_bytes > min(setup.pitch_bytes, setup.message_bytes):
         raise InputError("block_bytes exceeds pitch_bytes or message_bytes. Lower it.")
     rows = Rows(setup.message_bytes / setup.block_bytes, setup.block_bytes, setup.pitch_bytes)
-    device, calibration = setup.device, load_calibration(setup.calibration)
+    device = setup.device
+    calibration = load_calibration(setup.calibration)
     times_s = {f"{each}_s": pack_s(rows, each, device, calibration) for each in get_args(Packing)}
     return times_s | {"bytes_per_s": setup.message_bytes / times_s[f"{setup.packing}_s"]}

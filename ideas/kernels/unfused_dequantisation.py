@@ -1,4 +1,4 @@
-"""4-bit weights that are expanded to 16 bits in memory before every product."""
+"""4-bit weights that are expanded to 16 bits in memory before every GEMM."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
@@ -16,19 +16,19 @@ from .. import OnGpu
 Tokens = Annotated[int, Field(ge=1, le=2**20)]
 
 # The bytes that each kernel reads and writes, for one weight.
-_UNPACK = (0.5 + 4, 4 + 1, 1 + 1)  # shift to 32 bits, narrow to 8, mask
+_UNPACK = (0.5 + 4, 4 + 1, 1 + 1)  # These shift to 32 bits, narrow to 8, and mask.
 PASSES = {
     "none": (),
     "one_kernel": (0.5 + 2,),
-    "broadcast": (*_UNPACK, 1 + 1, 1 + 2),  # subtract the zero point, scale
-    "gathered": (*_UNPACK, 1, 2, 2 + 1, 3 + 2),  # both are first written out for each weight
+    "broadcast": (*_UNPACK, 1 + 1, 1 + 2),  # Then it subtracts the zero point, and scales.
+    "gathered": (*_UNPACK, 1, 2, 2 + 1, 3 + 2),  # Both are first gathered for each weight.
 }
 _BYTES_PER_RELU_VALUE = 4
 
 
 @dataclass(frozen=True, kw_only=True)
 class Setup(OnGpu):
-    """With `expansion` "none", the weights are kept in 16 bits."""
+    """One batch of a dense model. With `expansion` "none", its weights are kept in 16 bits."""
 
     model: str
     expansion: Literal["none", "one_kernel", "broadcast", "gathered"]
@@ -39,7 +39,7 @@ class Setup(OnGpu):
 
 
 def _passes(setup: Setup) -> list[dict[str, Any]]:
-    """Each is priced as an element-wise kernel that moves as many bytes."""
+    """List the expansion's kernels, each as a ReLU that moves as many bytes."""
     model = load_model(setup.model)
     if model.experts:
         raise InputError(f"{model.name} has experts, which are not priced here. Use a dense model.")
@@ -54,7 +54,7 @@ def _passes(setup: Setup) -> list[dict[str, Any]]:
 
 
 def run(setup: Setup) -> dict[str, Any]:
-    """The expansion first fills the time in which the GPU waited for the host."""
+    """Return the time of a decode step. The expansion first fills the GPU's wait for the host."""
     plain = roofcast.estimate(
         setup.model,
         input_tokens=setup.input_tokens,

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 from ...data import FOLDER
 from ..base.errors import InputError, flag
-from ..base.settings import OptionGroup, chosen, freeform, ranged, switch
+from ..base.settings import OptionGroup, chosen, ranged, toggle
 from ..base.units import count, number
 from ..files import read_toml
 from . import networks
@@ -29,11 +29,12 @@ _FAMILIES: dict[str, type[Graph]] = {
     "sort": Sort,
 }
 _DTYPES = ("fp16", "bf16", "tf32", "fp32")
-_OF_NETWORKS = ("train", "autocast", "channels_last", "image_size", "width", "depth")
+_NETWORK_OPTIONS = ("train", "autocast", "channels_last", "image_size", "width", "depth")
 
 
 @cache
 def graph_catalogue() -> dict[str, Graph]:
+    """Return the graphs of `data/graphs.toml`, by name."""
     entries: dict[str, dict[str, Any]] = {}
     for name, entry in read_toml(FOLDER / "graphs.toml").items():
         entries[name] = entries.get(entry.pop("like", ""), {}) | entry
@@ -41,6 +42,7 @@ def graph_catalogue() -> dict[str, Graph]:
 
 
 def load_graph(name: str) -> Graph:
+    """Return the catalogue's graph of this name, in any case and with dashes or underscores."""
     if found := graph_catalogue().get(name.lower().replace("-", "_")):
         return found
     raise InputError(
@@ -51,18 +53,21 @@ def load_graph(name: str) -> Graph:
 
 @dataclass(frozen=True)
 class GraphJob(OptionGroup):
+    """How an operator graph is sized and run."""
+
+    title = "Network and step"
     batch: int = ranged(1, count, "N", 1, 2**36, "Images, queries or keys on each GPU.")
-    dtype: str = chosen("fp16", _DTYPES, "fp16 (the default), bf16, tf32 or fp32.")
-    autocast: bool = freeform(False, switch, None, "Keep weights and layer norms in fp32.")
-    compile: bool = freeform(False, switch, None, "Fuse the kernels between products.")
-    channels_last: bool = freeform(False, switch, None, "Store images as NHWC.")
-    image_size: int | None = ranged(None, count, "N", 32, 8192, "Pixels along a side.")
+    dtype: str = chosen("fp16", _DTYPES, "Compute in fp16 (the default), bf16, tf32 or fp32.")
+    autocast: bool = toggle(False, "Keep weights and layer norms in fp32, as torch.autocast does.")
+    compile: bool = toggle(False, "Fuse the kernels between GEMMs, as torch.compile does.")
+    channels_last: bool = toggle(False, "Store images as NHWC.")
+    image_size: int | None = ranged(None, count, "N", 32, 8192, "Pixels along an image's side.")
     width: float = ranged(1, number, "X", 0.1, 16, "Multiply the channels by this.")
     depth: float = ranged(1, number, "X", 0.1, 16, "Multiply each stage's blocks by this.")
-    steps: int = ranged(1, count, "N", 1, 10_000, "Passes of a diffusion transformer.")
-    train: bool = freeform(False, switch, None, "A step of SGD with momentum, not inference.")
-    recompute: bool = freeform(False, switch, None, "Keep only about sqrt(n) checkpoints.")
-    offload: bool = freeform(False, switch, None, "Keep saved activations in host memory.")
+    steps: int = ranged(1, count, "N", 1, 10_000, "Denoising steps of a diffusion transformer.")
+    train: bool = toggle(False, "Estimate a step of SGD with momentum, in place of inference.")
+    recompute: bool = toggle(False, "Keep about sqrt(n) checkpoints, and recompute between them.")
+    offload: bool = toggle(False, "Keep saved activations in host memory.")
     gpus: int = ranged(1, count, "N", 1, 2**16, "Data-parallel GPUs.")
 
     def __post_init__(self) -> None:
@@ -73,11 +78,13 @@ class GraphJob(OptionGroup):
 
     @property
     def mode(self) -> Mode:
+        """The settings that decide which kernels PyTorch runs."""
         return Mode(self.dtype, self.train, self.autocast, self.compile, self.channels_last)
 
     def sized(self, graph: Graph) -> Graph:
+        """Apply the job's sizes to a graph, and refuse options that mean nothing for it."""
         unused = [] if isinstance(graph, Diffusion) else ["steps"]
-        unused += [] if isinstance(graph, Network) else _OF_NETWORKS
+        unused += [] if isinstance(graph, Network) else _NETWORK_OPTIONS
         unused += ["dtype"] if isinstance(graph, Sort) else []
         if stray := [key for key in unused if key in self.given()]:
             raise InputError(f"{flag(stray[0])} does not apply to this graph. Drop it.")
@@ -85,12 +92,16 @@ class GraphJob(OptionGroup):
             graph = replace(graph, steps=self.steps)
         if not isinstance(graph, Network):
             return graph
-        width, depth = graph.width * self.width, graph.depth * self.depth
-        size = self.image_size or graph.image_size
-        return replace(graph, width=width, depth=depth, image_size=size)
+        return replace(
+            graph,
+            width=graph.width * self.width,
+            depth=graph.depth * self.depth,
+            image_size=self.image_size or graph.image_size,
+        )
 
     def blocks(self, graph: Graph) -> list[Block]:
-        tape = GraphBuilder(self.mode, self.batch)
-        self.sized(graph).build(tape)
-        blocks = [block for block in tape.blocks if block.layers]
+        """Record the graph's blocks as this job runs them."""
+        builder = GraphBuilder(self.mode, self.batch)
+        self.sized(graph).build(builder)
+        blocks = [block for block in builder.blocks if block.layers]
         return fused(blocks) if self.compile else blocks

@@ -2,25 +2,20 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from ..base.units import GIB
 
-SECTOR_BYTES = 32  # the least that a GPU reads
-LINE_BYTES = 128  # the most that one request asks for, and what a warp reads of 4-byte values
+SECTOR_BYTES = 32  # A GPU reads no less than a sector.
+LINE_BYTES = 128  # A request asks for at most a line, which is a warp's read of 4-byte values.
 
 Method = Literal["pageable", "staged", "zero_copy", "aligned", "row_by_row"]
 Packing = Literal["on_gpu", "staged", "zero_copy", "row_by_row"]
 
 
-class Requests(NamedTuple):
-    packets: float
-    payload_bytes: float
-
-
 @dataclass(frozen=True)
 class Rows:
-    """They start at multiples of `pitch_bytes`, which in a dense table is their own size."""
+    """Rows of a table that start at multiples of `pitch_bytes`, by default their own size."""
 
     count: float
     row_bytes: int
@@ -31,19 +26,22 @@ class Rows:
         return self.count * self.row_bytes
 
     def blocks(self, block_bytes: int) -> float:
-        """How many aligned blocks of this size they touch, each row on its own."""
+        """Return how many aligned blocks of this size the rows touch, each row on its own."""
         step = math.gcd(self.pitch_bytes or self.row_bytes, block_bytes)
         return self.count * (1 + (math.ceil(self.row_bytes / step) - 1) * step / block_bytes)
 
-    def requests(self, is_aligned: bool) -> Requests:
-        """A request ends with its line. Unless the kernel aligns its warps to the table, it also
-        ends where a warp's part of the dense output does, and both warps read that sector."""
+    def requests(self, is_aligned: bool) -> tuple[float, float]:
+        """Return the PCIe requests with which a kernel reads the rows, and their payload in bytes.
+
+        A request ends with its line. Unless the kernel aligns its warps to the table, it also ends
+        where a warp's part of the dense output does, and both warps then read that sector.
+        """
         dense = Rows(self.count, self.row_bytes)
         cuts = 0 if is_aligned else dense.blocks(LINE_BYTES) - self.count
         step = math.gcd(self.pitch_bytes or 0, self.row_bytes, LINE_BYTES)
         sectors = self.blocks(SECTOR_BYTES) + cuts * max(1 - step / SECTOR_BYTES, 0)
         count = self.blocks(LINE_BYTES) + cuts * (1 - step / LINE_BYTES)
-        return Requests(count, sectors * SECTOR_BYTES)
+        return count, sectors * SECTOR_BYTES
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,18 +51,18 @@ class FeedConfig:
     method: Method = "staged"
     gpus: int = 1
     threads: int = 16
-    drives: int = 0  # that hold the table; with none, it lies in host memory
-    remote_share: float = 0  # of the rows, which other hosts hold
-    cache_gib: float = 0  # on each GPU
-    pooled: bool = False
-    skew: float = 0  # Zipf's exponent of the rows' popularity, below 1
-    overlap: bool = False
+    drives: int = 0  # These hold the table. With none, it lies in host memory.
+    remote_share: float = 0  # Other hosts hold this share of the rows.
+    cache_gib: float = 0  # Each GPU caches this much of the table.
+    pooled: bool = False  # The GPUs' caches form one pool.
+    skew: float = 0  # It is Zipf's exponent of the rows' popularity, below 1.
+    overlap: bool = False  # The next batch is fetched during the step.
 
     def hit_share(self, table_bytes: float) -> float:
-        """Of a cache that holds the most popular rows."""
+        """Return the share of reads that hit a cache of the most popular rows."""
         held_bytes = self.cache_gib * GIB * (self.gpus if self.pooled else 1)
         return math.pow(min(held_bytes / table_bytes, 1), 1 - self.skew)
 
     def peer_share(self, table_bytes: float) -> float:
-        """A pool holds each row once, so most of its hits lie on another GPU."""
+        """Return the share of reads that hit another GPU's cache. A pool holds each row once."""
         return self.hit_share(table_bytes) * (1 - 1 / self.gpus) * self.pooled

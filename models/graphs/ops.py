@@ -1,6 +1,6 @@
-"""The operators that only graphs have, as variants of the others."""
+"""The operators that only graphs have, as variants of the common ones."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from ..base.dtypes import value_bytes
@@ -9,46 +9,43 @@ from ..base.ops import AttentionOp, Conv, Counts, Elementwise, Gemm
 
 @dataclass(frozen=True)
 class GroupedConv(Conv):
-    """Each of `groups` sees only its own channels. With one channel in each, it is depthwise."""
+    """A convolution whose `groups` each see only their own channels. With one, it is depthwise."""
 
     groups: int = 1
-    transposes: bool = False  # its input and output, since tensor cores want channels last
+    transposes: bool = False  # It transposes its input and output, as tensor cores want NHWC.
 
     @property
     def as_gemm(self) -> Gemm:
+        """A batch of implicit GEMMs, one for each group."""
         whole = super().as_gemm
-        k, n = whole.k / self.groups, whole.n / self.groups
-        return Gemm(self.name, self.dtype, whole.m, k, n, self.groups)
+        return replace(whole, k=whole.k / self.groups, n=whole.n / self.groups, batch=self.groups)
 
     @property
     def image_bytes(self) -> Counts:
-        """A stride above the kernel's size skips rows of the input."""
-        rows_read = min(float(self.kernel_size / self.stride), 1)
-        inputs = self.batch * self.image_size**2 * self.inputs * rows_read
-        return (inputs + self.as_gemm.m * self.outputs) * value_bytes(self.dtype)
+        """The input that is read, and the output. A stride above the kernel's size skips rows."""
+        read_values = self.input_values * min(float(self.kernel_size / self.stride), 1)
+        return (read_values + self.as_gemm.m * self.outputs) * value_bytes(self.dtype)
 
     @property
     def bytes_moved(self) -> Counts:
         return self.image_bytes + self.as_gemm.k * self.outputs * value_bytes(self.dtype)
 
 
-@dataclass(frozen=True)
 class BidirectionalAttention(AttentionOp):
-    """Every token sees every other."""
+    """Attention with no mask, in which every token sees every other."""
 
     @property
     def pairs(self) -> Counts:
         return self.new**2
 
 
-@dataclass(frozen=True)
 class Reduction(Elementwise):
-    """Its threads must pool what they read, as in a layer norm, and so it streams more slowly."""
+    """A kernel whose threads must pool what they read, as in a layer norm. It streams slowly."""
 
 
 GraphOp: TypeAlias = Gemm | GroupedConv | BidirectionalAttention | Elementwise
 
 
 def stream(name: str, size_bytes: float, reduces: bool = False) -> Elementwise:
-    """A kernel that reads and writes so many bytes in all, of whatever types."""
+    """Return a memory-bound kernel that reads and writes so many bytes in all, of any types."""
     return (Reduction if reduces else Elementwise)(name, "fp32", size_bytes / 4)

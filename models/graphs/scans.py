@@ -7,53 +7,57 @@ from ..base.ops import Gemm
 from .builder import GraphBuilder, Layer, Tensor
 from .ops import stream
 
-_TILE_QUERIES, _TILE_VECTORS = 1024, 2**17  # whose distances take 512 MiB
-_RESULT_BYTES = 12  # a distance and an index
+# A tile of this many queries and vectors has 512 MiB of distances.
+_TILE_QUERIES = 1024
+_TILE_VECTORS = 2**17
+_NEIGHBOUR_BYTES = 12  # A neighbour has a distance and an index.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Search:
-    """A tile's distances are one product plus the vectors' norms. Then the nearest are selected.
+    """A brute-force search for each query's nearest `neighbours` among stored `vectors`.
 
-    Compiled, the selection adds the norms as it reads.
+    A tile's distances are one GEMM plus the vectors' norms, and then the nearest are selected. When
+    it is compiled, the selection adds the norms as it reads.
     """
 
     vectors: int
     dimensions: int
     neighbours: int
 
-    def build(self, tape: GraphBuilder) -> None:
-        rows = math.ceil(tape.batch / _TILE_QUERIES)
+    def build(self, builder: GraphBuilder) -> None:
+        """Record one tile, as a block that repeats for all of them."""
+        rows = math.ceil(builder.batch / _TILE_QUERIES)
         columns = math.ceil(self.vectors / _TILE_VECTORS)
-        tape.block(rows * columns)
-        queries = replace(tape.input(1, self.dimensions), batch=math.ceil(tape.batch / rows))
+        builder.block(rows * columns)
+        queries = replace(builder.input(1, self.dimensions), batch=math.ceil(builder.batch / rows))
         tile = queries.like(channels=math.ceil(self.vectors / columns))
-        product = Gemm("distances", tape.mode.dtype, tile.batch, self.dimensions, tile.channels)
-        stored = self.vectors * self.dimensions
-        tape.add(Layer(product.name, [queries], [tile], [product], parameters=stored))
-        if not tape.mode.compile:
-            tile = tape.map("add", [tile], tile.like(), in_place=True)
-        nearest = tile.like(channels=self.neighbours, value_bytes=_RESULT_BYTES)
+        gemm = Gemm("distances", builder.mode.dtype, tile.batch, self.dimensions, tile.channels)
+        builder.add(Layer([queries], [tile], [gemm], parameters=self.vectors * self.dimensions))
+        if not builder.mode.compile:
+            tile = tile.map("add", tile.like(), in_place=True)
+        nearest = tile.like(channels=self.neighbours, value_bytes=_NEIGHBOUR_BYTES)
         select = stream("select", tile.size_bytes + nearest.size_bytes, reduces=True)
-        tape.add(Layer(select.name, [tile], [nearest], [select]))
+        builder.add(Layer([tile], [nearest], [select]))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sort:
-    """For each digit, one pass counts the keys and another moves them to their bins.
+    """A radix sort. For each digit, one pass counts the keys and another moves them to their bins.
 
-    Compiled, one pass at the start counts all digits.
+    When it is compiled, one pass at the start counts all digits.
     """
 
     key_bits: int
     digit_bits: int
 
-    def build(self, tape: GraphBuilder) -> None:
-        keys = Tensor(tape.batch, 1, 1, self.key_bits / 8)
+    def build(self, builder: GraphBuilder) -> None:
+        """Record a block for each digit."""
+        keys = Tensor(builder, builder.batch, 1, 1, self.key_bits / 8)
         for digit in range(math.ceil(self.key_bits / self.digit_bits)):
-            tape.block()
-            if not (digit and tape.mode.compile):
-                counts = Tensor(1, 1, 2**self.digit_bits, 4)
-                tape.add(Layer("count", [keys], [counts], [stream("count", keys.size_bytes)]))
+            builder.block()
+            if not (digit and builder.mode.compile):
+                counts = Tensor(builder, 1, 1, 2**self.digit_bits, 4)
+                builder.add(Layer([keys], [counts], [stream("count", keys.size_bytes)]))
             scatter = stream("scatter", 2 * keys.size_bytes, reduces=True)
-            keys = tape.add(Layer(scatter.name, [keys], [keys.like()], [scatter]))
+            keys = builder.add(Layer([keys], [keys.like()], [scatter]))

@@ -55,13 +55,13 @@ def test_training_saves_and_computes_what_torch_does():
 
 
 def test_a_chain_holds_n_tensors_and_with_checkpoints_twice_the_root():
-    tape = GraphBuilder(Mode("fp32", train=True), batch=1)
-    x = tape.input(1, 250)
+    builder = GraphBuilder(Mode("fp32", train=True), batch=1)
+    x = builder.input(1, 250)
     for _ in range(400):
-        tape.block()
-        x = tape.linear(x, 250)
+        builder.block()
+        x = x.linear(250)
     plain, lean, offloaded = (
-        activation_peak_bytes(training_passes(tape.blocks, recompute), offload) / 1000
+        activation_peak_bytes(training_passes(builder.blocks, recompute), offload) / 1000
         for recompute, offload in ((False, False), (True, False), (False, True))
     )
     assert (plain, lean, offloaded) == pytest.approx((400, 2 * 20, 2), abs=2)

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from roofcast.estimators.graphs.input_pipeline import fetch_time, move, pack_s
+from roofcast.estimators.graphs.input_pipeline import fetch_time, pack_s, uncached_time
 from roofcast.models.graphs.input_pipeline import FeedConfig, Rows
 from roofcast.models.hardware.devices import load_device
 from roofcast.models.records.calibration import load_calibration
@@ -10,7 +10,7 @@ A100 = load_device("a100")
 
 
 def move_s(count, row_bytes, method, device):
-    return move(Rows(count, row_bytes), FeedConfig(method=method), device).total_s
+    return uncached_time(Rows(count, row_bytes), FeedConfig(method=method), device).total_s
 
 
 @pytest.mark.parametrize("is_aligned", [False, True])
