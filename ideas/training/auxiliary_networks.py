@@ -39,12 +39,12 @@ def local_passes(network: ResNet, job: GraphJob, setup: Setup) -> list[Pass]:
     for place, stage in enumerate(stages):
         if place:
             tape.block()
-            x = network.residual(tape, x, stage, 1 + (stage > stages[place - 1]))
+            x = network.residual(x, stage, 1 + (stage > stages[place - 1]))
         y, halvings = x, stage
         for later in sampled(place, len(stages), setup):
             halves = stages[later] > halvings
-            y, halvings = network.residual(tape, y, stages[later], 1 + halves), halvings + halves
-        tape.linear(tape.mean(y), network.classes)
+            y, halvings = network.residual(y, stages[later], 1 + halves), halvings + halves
+        y.mean().linear(network.classes)
         passes += training_passes(tape.blocks[-1:])
         x = replace(x, is_input=True)  # no gradient crosses to the next block
     return passes
