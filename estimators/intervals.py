@@ -72,13 +72,13 @@ class Certainty:
     overheads_from: str  # The engine version or framework whose constants were used.
     unchecked: tuple[str, ...]  # The mechanisms in use that no measurement covers.
 
-    @classmethod
-    def of(
-        cls, basis: str, spread: Spread, overheads_from: str, uses: Mapping[str, object]
-    ) -> "Certainty":
-        """Build one. `uses` says of each unmeasured mechanism whether the estimate relies on it."""
-        unchecked = tuple(name for name, is_used in uses.items() if is_used)
-        return cls(basis, (spread.low, spread.high), overheads_from, unchecked)
+
+def make_certainty(
+    basis: str, spread: Spread, overheads_from: str, uses: Mapping[str, object]
+) -> Certainty:
+    """Describe an estimate. `uses` says of each unmeasured mechanism whether it relies on it."""
+    unchecked = tuple(name for name, is_used in uses.items() if is_used)
+    return Certainty(basis, (spread.low, spread.high), overheads_from, unchecked)
 
 
 def least_certain(certainties: Sequence[Certainty]) -> Certainty:

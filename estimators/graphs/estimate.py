@@ -10,7 +10,7 @@ from ...models.graphs.passes import forward_passes, training_passes
 from ...models.hardware.devices import Device
 from ...models.records.calibration import MEMORY_OVERHEAD_TERMS, Calibration
 from ...models.records.results import Record, Result, make_record
-from ..intervals import ASSUMED_SPREAD, Certainty, Spread
+from ..intervals import ASSUMED_SPREAD, Certainty, Spread, make_certainty
 from ..kernel.constants import is_architecture_measured, power_shares
 from .kernels import DATASHEET, ENERGY, FLOPS, KERNELS, TIMES
 from .step import graph_step
@@ -114,7 +114,9 @@ def estimate_graph(name: str, job: GraphJob, device: Device, calibration: Calibr
         fits=fits,
         bound_by=max(spent_s, key=spent_s.__getitem__),
         operators=sorted(operators, key=lambda each: -each.time_ms),
-        certainty=Certainty.of("transferred" if has_kin else "datasheet", spread, "PyTorch", uses),
+        certainty=make_certainty(
+            "transferred" if has_kin else "datasheet", spread, "PyTorch", uses
+        ),
         warnings=[] if fits else [too_large],
         record=make_record(calibration),
     )

@@ -7,7 +7,7 @@ from ...models.llm.recurrent import Recurrent
 from ...models.records.calibration import Calibration
 from ...models.serving.engine_config import EngineConfig
 from ...models.serving.engines import UNKNOWN_VERSION
-from ..intervals import Certainty, Spread, least_certain, measured_spreads, widest
+from ..intervals import Certainty, Spread, least_certain, make_certainty, measured_spreads, widest
 from ..kernel import constants
 from ..kernel.constants import measured_devices
 from ..kernel.relatives import base_architecture, beats_one_of, reference
@@ -103,7 +103,7 @@ class ServingConfidence:
         """What a result reports of this."""
         overheads_from = f"{self._server.engine.name} {self._version}"
         uses = _unmeasured_mechanisms(self._server, self._calibration)
-        return Certainty.of(self._basis, self.spread("step"), overheads_from, uses)
+        return make_certainty(self._basis, self.spread("step"), overheads_from, uses)
 
     def _spreads_if_new(self, novelty: str) -> dict[str, Spread]:
         """Return the spreads of the deployments like this one that were new in this way."""

@@ -5,7 +5,7 @@ from ...models.hardware.edits import EditedDevice
 from ...models.llm.architecture import Architecture
 from ...models.records.calibration import Calibration
 from ...models.training.job import Training
-from ..intervals import Certainty, Spread, measured_spreads, widest
+from ..intervals import Certainty, Spread, make_certainty, measured_spreads, widest
 from ..kernel.constants import device_key
 from ..kernel.relatives import architecture_key, beats_one_of
 
@@ -63,4 +63,4 @@ class TrainingConfidence:
             "a contrastive loss": job.is_contrastive,
             "edited hardware": isinstance(self._device, EditedDevice),
         }
-        return Certainty.of(self._basis, self.spread, self._framework, uses)
+        return make_certainty(self._basis, self.spread, self._framework, uses)

@@ -13,7 +13,7 @@ from ...models.base.ops import Collective, Counts, Floats, Op
 from ...models.hardware.devices import Device
 from ...models.records.calibration import POOLED, Calibration, KernelConstants, TrainerConstants
 from ...models.training.cluster import NodeGroup
-from ...models.training.job import GENERIC, Training, frameworks
+from ...models.training.job import GENERIC, Training
 from ...models.training.passes import LayerCollective, PassOp
 from ..kernel import constants
 from ..kernel.pricer import Pricer
@@ -168,7 +168,7 @@ class TaskPricer:
         """Return the task that runs these kernels and collectives one after the other."""
         device = self._nodes.device
         has_async_mma = (device.cuda_capability or 0) >= _ASYNC_MMA_CAPABILITY
-        is_older = has_async_mma and frameworks()[job.framework].older_attention
+        is_older = has_async_mma and job.traits.older_attention
         task = task_amounts()
         for item in items:
             if isinstance(item, LayerCollective):
@@ -178,7 +178,7 @@ class TaskPricer:
                 continue
             kind = "older_attention" if is_older and item.kind == "attention" else item.kind
             task[_PLACES[kind]] += self._time_s(item.op) * item.times
-            task[_PLACES["launches"]] += item.launches * item.times
+            task[_PLACES["launches"]] += item.times
             if kind.endswith(("product", "experts")):
                 peak = peak_flops_per_s(getattr(item.op, "dtype", "bf16"), device)
                 task[_PLACES["peak"]] += item.op.flops / peak * item.times

@@ -47,7 +47,9 @@ def test_a_pool_that_holds_the_table_reads_only_from_peers():
 
 @pytest.mark.parametrize(("row_bytes", "one_s"), [(8192, 8192 / 5.6e9), (512, 1 / 1.2e6)])
 def test_drives_are_bound_by_their_links_or_their_reads(row_bytes, one_s):
-    moved = move(Rows(10**6, row_bytes), FeedConfig(method="aligned", gpus=4, drives=2), A100)
+    moved = uncached_time(
+        Rows(10**6, row_bytes), FeedConfig(method="aligned", gpus=4, drives=2), A100
+    )
     assert moved.total_s == pytest.approx(2 * 10**6 * one_s, rel=0.001)
 
 
