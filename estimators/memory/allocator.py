@@ -8,8 +8,7 @@ import math
 from bisect import bisect_left, insort
 from typing import NamedTuple
 
-from ...models.base.units import MIB
-from ...models.llm.sizes import round_up
+from ...models.base.units import MIB, round_up
 
 _BLOCK_GRAIN_BYTES = 512
 _SEGMENT_GRAIN_BYTES = 2 * MIB

@@ -1,23 +1,16 @@
 """Counts the parameters of image towers and encoders' heads, by the sums in `data/towers.toml`."""
 
-import ast
-import operator
 from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
 from ...data import FOLDER
 from ..base.errors import InputError
+from ..base.formula import Formula
 from ..files import read_toml
 from .config import Config, whole_number
 
 _COUNTED = ("id2label", "deepstack_visual_indexes")  # lists that stand for their length
-_OPERATORS: dict[type, Any] = {
-    ast.Add: operator.add,
-    ast.Mult: operator.mul,
-    ast.FloorDiv: operator.floordiv,
-    ast.Pow: operator.pow,
-}
 
 
 def tower_parameters(
@@ -57,9 +50,4 @@ def _count(name: str, values: Mapping[str, Any]) -> int | None:
             raise InputError(f"{key} of the {name} part is missing or 0. Add it.")
         return whole_number(key, value)
 
-    def evaluate(node: ast.expr) -> int:
-        if isinstance(node, ast.BinOp):
-            return int(_OPERATORS[type(node.op)](evaluate(node.left), evaluate(node.right)))
-        return size(node.id) if isinstance(node, ast.Name) else int(ast.literal_eval(node))
-
-    return evaluate(ast.parse(f"({part['parameters']})", mode="eval").body)
+    return round(Formula(f"({part['parameters']})").value(size))

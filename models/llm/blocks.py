@@ -13,6 +13,7 @@ from typing import ClassVar, NamedTuple
 from ..base.dtypes import Matrix as Matrix
 from ..base.dtypes import Precision, value_bytes
 from ..base.ops import AttentionOp, Collective, Counts, Elementwise, Gemm, Moe, Op
+from ..base.units import round_up
 
 _VOCABULARY_PADDING = 64  # vLLM pads the vocabulary to a multiple of this before it splits it
 
@@ -450,7 +451,7 @@ class Embedding(Block):
     def matrices(self, parallel: ParallelConfig) -> list[Matrix]:
         """The output layer comes first, then the table unless it is tied. Both split by rows."""
         padding = _VOCABULARY_PADDING if parallel.attention_tp > 1 else 1
-        rows = parallel.per_rank(math.ceil(self.vocabulary / padding) * padding)
+        rows = parallel.per_rank(round_up(self.vocabulary, padding))
         output = Matrix("output", "output", self.hidden, rows, self.output_bias)
         return [output] if self.tied else [output, Matrix("table", "embedding", rows, self.hidden)]
 

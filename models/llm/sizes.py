@@ -7,15 +7,11 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from ..base.dtypes import Precision, value_bytes
+from ..base.units import round_up
 from .architecture import Architecture, CountedBlocks, count_blocks
 from .blocks import ParallelConfig, Tower
 
 _TYPICAL_TOKENS = 2**14  # the length at which the stages' KV caches are compared
-
-
-def round_up(size: int, multiple: int) -> int:
-    """The least multiple of `multiple` that is not below `size`."""
-    return -(-size // multiple) * multiple
 
 
 class SequenceState(NamedTuple):
@@ -33,10 +29,10 @@ class SequenceState(NamedTuple):
 
     def size_bytes(self, tokens: int, block_tokens: int = 1) -> float:
         """All that a sequence of `tokens` keeps, with its KV cache rounded up to whole blocks."""
-        size_bytes = -(-tokens // block_tokens) * self.full_bytes_per_token
+        size_bytes = round_up(tokens, block_tokens) * self.full_bytes_per_token
         for window, each_bytes in self.windows:
-            size_bytes += -(-min(tokens, window) // block_tokens) * each_bytes
-        return block_tokens * size_bytes + self.fixed_bytes
+            size_bytes += round_up(min(tokens, window), block_tokens) * each_bytes
+        return size_bytes + self.fixed_bytes
 
     def plus(self, other: "SequenceState") -> "SequenceState":
         """The state of a sequence that runs in two models, such as a target and its draft."""

@@ -5,9 +5,10 @@ from collections import Counter
 from collections.abc import Sequence
 
 from ..base.dtypes import LAYER_ROLES, Precision, value_bytes
+from ..base.units import round_up
 from ..llm.architecture import Architecture
 from ..llm.blocks import Experts, ParallelConfig
-from ..llm.sizes import SequenceState, Stage, round_up
+from ..llm.sizes import SequenceState, Stage
 
 
 def with_padded_experts(

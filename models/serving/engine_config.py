@@ -214,33 +214,6 @@ class EngineConfig:
         values = rank * allocation.adapter_slot_values(self.stage, self.parallel)
         return self.adapter_slots * values * value_bytes(self.precision.base)
 
-    # Step operators
-
-    def token_operators(self, tokens: Counts) -> CountedOps:
-        from . import operators
-
-        return operators.token_operators(self, tokens)
-
-    def cross_dp_operators(self, tokens: Counts) -> CountedOps:
-        from . import operators
-
-        return operators.cross_dp_operators(self, tokens)
-
-    def sampling_operators(self, batch: Counts) -> CountedOps:
-        from . import operators
-
-        return operators.sampling_operators(self, batch)
-
-    def attention_operators(self, batch: Counts, new: Counts | None, prefix: Counts) -> CountedOps:
-        from . import operators
-
-        return operators.attention_operators(self, batch, new, prefix)
-
-    def offloaded_reads(self, prefix: Counts, decode: bool) -> CountedOps:
-        from . import operators
-
-        return operators.offloaded_reads(self, prefix, decode)
-
     def __str__(self) -> str:
         weights = f"{self.architecture.name} ({self.precision.weight_dtype})"
         return f"{weights} on {self.gpus} x {self.device.id}"

@@ -13,10 +13,8 @@ _PROCESS_BYTES = 4 * GIB  # assumed, for each rank of a job that offloads: runti
 _HOST_SHARE = 0.95  # of the host's memory, which the operating system leaves to the job
 # The option that gives each tier's size.
 TIER_SIZE_OPTIONS = {"host": "host_memory", "cxl": "cxl_memory", "nvme": "drive"}
-NODE_OPTIONS = (
-    *TIER_SIZE_OPTIONS.values(),
-    "gpus_per_node",
-)  # those of a cluster that `memory` takes
+# The options of a cluster that `memory` takes.
+NODE_OPTIONS = (*TIER_SIZE_OPTIONS.values(), "gpus_per_node")
 _NAMES = {"host": "host memory", "cxl": "CXL memory", "nvme": "drive"}
 
 
