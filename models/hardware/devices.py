@@ -1,4 +1,4 @@
-"""Accelerators: the shipped catalogue, and the user's own in a TOML file."""
+"""GPUs and other devices: the shipped catalogue, and a user's own in a TOML file."""
 
 import re
 from dataclasses import asdict, dataclass, fields
@@ -13,27 +13,27 @@ from ..base.validation import check_keys, validate
 from ..files import StrPath, check_format, path_text, read_toml
 from .gpu_names import MODULE, GpuName, agrees, contradicts, parse_name, size_error, squeezed
 
-FORMAT = 1
+FORMAT = 1  # the version of device files
 LINKS = ("nvlink", "xgmi", "pcie", "none")
-_USUAL_RESERVE_MIB = 550  # the middle of the five GPUs whose reserve is on record
+_USUAL_RESERVE_MIB = 550  # the middle value of the five GPUs whose reserve is on record
 _NUMBER_RANGE = (1e-3, 1e9)
 
 
 @dataclass(frozen=True)
 class Device:
-    """A datasheet. Its fields have the datasheet's units; the properties have base units."""
+    """A GPU's datasheet. The fields have a datasheet's units, and the properties base units."""
 
     id: str
-    sms: int
-    memory_mib: int
-    bandwidth_gb_s: float
-    fp16_tflops: float
+    sms: int  # streaming multiprocessors, AMD's compute units, or a CPU's threads
+    memory_mib: int  # the driver's total, as nvidia-smi shows it
+    bandwidth_gb_s: float  # of its memory
+    fp16_tflops: float  # like every peak here it is dense, and so half of the sparse figure
     tdp_w: float
-    names: tuple[str, ...] = ()
+    names: tuple[str, ...] = ()  # other names for it, such as the driver's
     vendor: str = ""
     architecture: str = ""
     compute_capability: str = ""
-    reserved_mib: int | None = None
+    reserved_mib: int | None = None  # the memory that the driver hides from CUDA
     l2_mib: float | None = None
     fp32_tflops: float | None = None
     tf32_tflops: float | None = None
@@ -41,15 +41,16 @@ class Device:
     fp8_tflops: float | None = None
     int8_tops: float | None = None
     fp4_tflops: float | None = None
-    link: str = "pcie"
+    link: str = "pcie"  # one of `LINKS`, which joins the GPUs of a node
+    # The speeds of the three links are per GPU and in one direction.
     link_gb_s: float | None = None
     host_link_gb_s: float = 32
     network_gb_s: float = 50
     gpus_per_node: int = 8
-    link_domain_gpus: int | None = None
+    link_domain_gpus: int | None = None  # the GPUs that NVLink joins, where it spans nodes
     boost_mhz: float | None = None
-    mig_slices: int | None = None
-    plan_default: bool = False
+    mig_slices: int | None = None  # 7 or 4, if it has MIG
+    plan_default: bool = False  # whether `plan` considers it when no GPU is named
     usd_per_hour: float | None = None
     sources: str = ""
 
@@ -67,31 +68,32 @@ class Device:
 
     @property
     def is_desktop(self) -> bool:
-        return self.gpus_per_node == 1 or self.is_geforce
-
-    @property
-    def is_geforce(self) -> bool:
-        return any("GeForce" in name for name in self.names)
+        """Whether it is sold for desktops, whose hosts have less memory than servers."""
+        return self.gpus_per_node == 1 or any("GeForce" in name for name in self.names)
 
     @property
     def memory_bytes(self) -> float:
-        """What CUDA reports, which is the driver's total less its own reserve."""
+        """The memory that CUDA reports, which is the driver's total less its own reserve."""
         return (self.memory_mib - (self.reserved_mib or _USUAL_RESERVE_MIB)) * MIB
 
     @property
     def bytes_per_s(self) -> float:
+        """The peak bandwidth of its memory."""
         return self.bandwidth_gb_s * 1e9
 
     @property
     def is_cpu(self) -> bool:
+        """Whether it is a CPU that `profile` has described."""
         return self.vendor == "CPU"
 
     @property
     def l2_bytes(self) -> float:
+        """The size of its L2 cache, or 0 if that is unknown."""
         return (self.l2_mib or 0) * MIB
 
     @property
     def cuda_capability(self) -> float | None:
+        """The compute capability as a number, such as 9.0, or None if it is no CUDA GPU."""
         is_cuda = re.fullmatch(r"\d+\.\d", self.compute_capability)
         return float(self.compute_capability) if is_cuda else None
 
@@ -107,15 +109,17 @@ class Device:
         }.get(DTYPES[dtype].math or "")
 
     def computes_in(self, dtype: str) -> bool:
+        """Tell whether it has a peak for this type, and so multiplies in it natively."""
         return self._tflops(dtype) is not None
 
     def flops_per_s(self, dtype: str) -> float:
-        """A type with no peak here is weight-only, and multiplies at 16 bits."""
+        """Return the peak for a type. One that has none is weight-only, and multiplies in fp16."""
         return (self._tflops(dtype) or self.fp16_tflops) * 1e12
 
 
 @cache
 def catalogue() -> dict[str, Device]:
+    """Return the shipped GPUs by id."""
     return {
         name: Device(name, **entry | {"names": tuple(entry.get("names", ()))})
         for name, entry in read_toml(FOLDER / "devices.toml").items()
@@ -124,7 +128,10 @@ def catalogue() -> dict[str, Device]:
 
 @cache
 def _by_name() -> dict[str, Device]:
-    """Each name as it stands, and without its brand. Of two that are then alike, the shorter."""
+    """Index the catalogue by each name, in lower case and also without brand and punctuation.
+
+    Where that makes two names alike, the GPU with the shorter one wins.
+    """
     names = [(name, d) for d in catalogue().values() for name in (d.id, *d.names)]
     names.sort(key=lambda pair: -len(pair[0]))
     return {squeezed(name): d for name, d in names} | {name.lower(): d for name, d in names}
@@ -136,11 +143,12 @@ def _parsed_names(device: Device) -> list[GpuName]:
 
 
 def _form(device: Device) -> str:
+    """Return the form factor, which the link implies."""
     return "pcie" if device.link == "pcie" else MODULE
 
 
 def _candidates(name: str) -> list[Device]:
-    """The GPUs of which all that the name states is true, less the unlikely ones."""
+    """List the GPUs that agree with all that a name states, and of those the likeliest."""
     stated = parse_name(name)
     found = [
         device
@@ -152,9 +160,9 @@ def _candidates(name: str) -> list[Device]:
     if stated.forms:
         named = [d for d in found if any(n.forms == stated.forms for n in _parsed_names(d))]
         found = named or found
-    errors = {device.id: size_error(stated, device.memory_mib / 1024) for device in found}
-    found = [device for device in found if errors[device.id] == min(errors.values())]
-    # On what it leaves open, a name means the same as the chip's name alone.
+    errors = {device: size_error(stated, device.memory_mib / 1024) for device in found}
+    found = [device for device in found if errors[device] == min(errors.values())]
+    # In whatever it leaves open, a name means the same GPU as the chip's name alone does.
     if usual := _by_name().get(stated.chip):
         if usual in found:
             return [usual]
@@ -164,7 +172,7 @@ def _candidates(name: str) -> list[Device]:
 
 @lru_cache(maxsize=1024)
 def find_device(name: str) -> Device | None:
-    """The one GPU of the catalogue that a name can mean. A stated size or form must agree."""
+    """Return the one GPU of the catalogue that a name can mean, or None."""
     if device := _by_name().get(name.lower()) or _by_name().get(squeezed(name)):
         return None if contradicts(name, device.vendor, device.architecture) else device
     found = _candidates(name)
@@ -172,16 +180,17 @@ def find_device(name: str) -> Device | None:
 
 
 def devices_with_chip(name: str) -> list[Device]:
-    """The GPUs whose chip a name or one of its words gives, as in NVIDIA A100-PG509-200."""
+    """List the GPUs whose chip is the name or one of its words, as in NVIDIA A100-PG509-200."""
     words = {parse_name(name).chip, *re.split(r"[\W_]+", name.lower())}
     return [d for d in catalogue().values() if any(n.chip in words for n in _parsed_names(d))]
 
 
 def similar_devices(name: str) -> str:
-    """For a message: the GPUs with the same chip, or else those with the nearest names."""
+    """For a message, list the GPUs with the same chip, or else those with the nearest names."""
     if same_chip := devices_with_chip(name):
         listed = _candidates(name) or same_chip
         return ", ".join(f"{d.id} ({d.memory_mib / 1024:.0f} GiB)" for d in listed)
+    # A name without RTX is compared with all GPUs, and one with it only with RTX cards.
     series = {
         key: device.id
         for key, device in _by_name().items()
@@ -192,10 +201,12 @@ def similar_devices(name: str) -> str:
 
 
 def is_device_file(name: str) -> bool:
+    """Tell whether a value of --gpu is a file's path, and not a name."""
     return name.lower().endswith(".toml")
 
 
 def load_device(gpu: StrPath) -> Device:
+    """Load the device that --gpu gives, from the catalogue or from a TOML file."""
     name = path_text(gpu)
     if is_device_file(name):
         return _read_device(name)

@@ -1,4 +1,4 @@
-"""Hardware that does not exist, as edits to a device that does."""
+"""Hypothetical GPUs and MIG instances, as edits to a real device."""
 
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
@@ -9,6 +9,7 @@ from ..base.units import GIB, MIB, count, number, size_bytes
 from .devices import Device
 
 _PEAKS = tuple(f.name for f in fields(Device) if f.name.endswith(("_tflops", "_tops")))
+# Each option that scales a GPU, with the fields of `Device` that it multiplies.
 SCALED_FIELDS = {
     "scale_compute": _PEAKS,
     "scale_bandwidth": ("bandwidth_gb_s",),
@@ -17,6 +18,7 @@ SCALED_FIELDS = {
     "scale_host_link": ("host_link_gb_s",),
     "scale_network": ("network_gb_s",),
 }
+# A part of a GPU gets a share of these fields.
 _ON_THE_DIE = (*_PEAKS, "sms", "tdp_w")
 _OF_THE_MEMORY = ("memory_mib", "bandwidth_gb_s", "l2_mib")
 _PORTS = ("link_gb_s", "host_link_gb_s", "network_gb_s")
@@ -30,29 +32,30 @@ _MIG_PROFILES = {
 
 @dataclass(frozen=True)
 class EditedDevice(Device):
-    """Its kernels reach the same shares of its peaks as those of `base`, whose price it has."""
+    """A device derived from the real GPU `base`, whose kernel efficiencies and price it keeps."""
 
     base: Device = field(kw_only=True)
-    pieces: int = 1  # that one `base` makes
+    pieces: int = 1  # how many of these one `base` is cut into
 
 
 @dataclass(frozen=True)
 class RoofSensitivity:
-    """What raising one of a GPU's numbers by `factor` does to some figures, as shares of them."""
+    """What multiplying one of a GPU's limits, such as its bandwidth, does to a result."""
 
     name: str
     factor: float
-    changes: dict[str, float]
+    changes: dict[str, float]  # each figure's relative change
 
 
 def base_device(device: Device) -> Device:
+    """Return the real GPU behind a device, which is the device itself unless it was edited."""
     return device.base if isinstance(device, EditedDevice) else device
 
 
 def scaled_device(
     device: Device, factors: dict[str, float], pieces: int = 1, **values: Any
 ) -> EditedDevice:
-    """`values` are set first."""
+    """Copy a device with the fields in `values` set, and then those in `factors` multiplied."""
     own: dict[str, Any] = asdict(device) | {"base": base_device(device), "pieces": pieces} | values
     for key, factor in factors.items():
         if own[key] is not None:
@@ -67,32 +70,46 @@ def _factor(what: str) -> Any:
 
 @dataclass(frozen=True)
 class Hardware(OptionGroup):
+    """The options that ask what a GPU would do if it were built otherwise."""
+
+    title = "Hardware what-ifs"
+
     scale_compute: float = _factor("the GPU's peak FLOPs")
-    scale_bandwidth: float = _factor("its memory bandwidth")
-    scale_memory: float = _factor("its memory's size")
+    scale_bandwidth: float = _factor("the GPU's memory bandwidth")
+    scale_memory: float = _factor("the GPU's memory size")
     scale_links: float = _factor("the speed of the links between GPUs")
     scale_host_link: float = _factor("the speed of the link to the host")
     scale_network: float = _factor("the speed of the network")
-    split_gpu: int = ranged(1, count, "N", 1, 16, "Cut each GPU into N, with a share of each roof.")
+    split_gpu: int = ranged(1, count, "N", 1, 16, "Cut each GPU into N equal, smaller GPUs.")
     unified_memory: float | None = ranged(
-        None, size_bytes, "SIZE", GIB, 2**48, "One memory of this size for the GPU and its host."
+        None, size_bytes, "SIZE", GIB, 2**48, "Give the GPU and its host one memory of this size."
     )
     gpu_link: str | None = chosen(
-        None, ("nvlink", "xgmi", "pcie"), "Rewire: nvlink (a switch), xgmi (a mesh) or pcie."
+        None,
+        ("nvlink", "xgmi", "pcie"),
+        "Join the GPUs by nvlink (a switch), xgmi (a mesh) or pcie.",
     )
     gpu_link_gb_s: float | None = ranged(
-        None, number, "GB_S", 0.01, 10**6, "Its speed from one GPU, in one direction."
+        None,
+        number,
+        "GB_S",
+        0.01,
+        10**6,
+        "The speed of the link between GPUs, per GPU and direction.",
     )
-    link_domain_gpus: int | None = ranged(None, count, "N", 1, 1024, "The GPUs that it joins.")
+    link_domain_gpus: int | None = ranged(
+        None, count, "N", 1, 1024, "How many GPUs the link between GPUs joins."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.exclude("unified_memory", "scale_memory")
 
     def edited(self, device: Device) -> Device:
+        """Apply the edits. With none given, return the device itself."""
         if not self.given():
             return device
-        factors = {key: getattr(self, roof) for roof, keys in SCALED_FIELDS.items() for key in keys}
+        factors = {key: getattr(self, name) for name, keys in SCALED_FIELDS.items() for key in keys}
         for key in (*_ON_THE_DIE, *_OF_THE_MEMORY, *_PORTS, "reserved_mib"):
             factors[key] = factors.get(key, 1) / self.split_gpu
         factors["gpus_per_node"] = factors["link_domain_gpus"] = self.split_gpu
@@ -103,7 +120,9 @@ class Hardware(OptionGroup):
         return scaled_device(device, factors, self.split_gpu, **values)
 
     def _wiring(self, device: Device) -> dict[str, Any]:
+        """Return the fields of `Device` that describe the link between GPUs."""
         link = self.gpu_link or device.link
+        # NVLink and xGMI may keep each other's speed, but PCIe's is no guide to either.
         own_gb_s = device.link_gb_s if (link == "pcie") == (device.link == "pcie") else None
         if link in ("nvlink", "xgmi") and not (self.gpu_link_gb_s or own_gb_s):
             raise InputError(f"{device.id} has no such link to go by. Add --gpu-link-gb-s.")
@@ -111,14 +130,17 @@ class Hardware(OptionGroup):
             "link": link,
             "link_gb_s": self.gpu_link_gb_s or own_gb_s or device.host_link_gb_s,
         }
-        if gpus := self.link_domain_gpus:
+        if gpus := self.link_domain_gpus:  # `edited` multiplies these two by `split_gpu` again
             node_gpus = min(device.gpus_per_node * self.split_gpu, gpus) / self.split_gpu
             values |= {"link_domain_gpus": gpus / self.split_gpu, "gpus_per_node": node_gpus}
         return values
 
 
 def mig_instance(device: Device, most_share: float) -> tuple[Device, float]:
-    """The largest with at most this share of the memory, and the share of the GPU that it takes."""
+    """Return the largest MIG instance with at most this share of the GPU's memory.
+
+    The second value is the share of the whole GPU that the instance takes up.
+    """
     if device.mig_slices not in _MIG_PROFILES:
         raise InputError(f'{device.id} has no MIG. Use share_by = "mps", or another GPU.')
     profiles = _MIG_PROFILES[device.mig_slices]

@@ -1,4 +1,4 @@
-"""GPU names as clouds, drivers and people write them: a chip, and perhaps a size and a form."""
+"""Parses GPU names as clouds, drivers and people write them, such as `H100 SXM5 80GB`."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -10,6 +10,7 @@ _FILLER = re.compile(
     r"\b(intel|r|tm|gpu|graphics|tensor core|generation|edition|vram|mega|vf"
     r"|ampere|hopper|lovelace|blackwell|gddr\dx?)\b"
 )
+# Words that name a maker or an architecture, and so must be true of the GPU.
 _ORIGIN = re.compile(r"\b(nvidia|amd|intel|apple|ampere|hopper|lovelace|blackwell)\b")
 _FORM = re.compile(r"(pci ?e|nvlink|nvl(?!\d)|sxm|hgx|oam)([2-7](?!\d| ?gi?b))?")
 _MEMORY = re.compile(r"\b([1-9]\d{0,2}) ?(?:gib|gb|g)\b")
@@ -20,22 +21,22 @@ _USABLE_SHARES = (0.93, 1.03)
 
 
 class GpuName(NamedTuple):
-    """What a name states. An empty set means that it is silent on that point."""
+    """What a name states about a GPU. An empty set means that it is silent on that point."""
 
-    chip: str
-    forms: frozenset[str]
-    sxm_generations: frozenset[str]
-    hbm_generations: frozenset[str]
+    chip: str  # such as h100
+    forms: frozenset[str]  # the form factors: pcie, nvl or `MODULE`
+    sxm_generations: frozenset[str]  # the 5 of SXM5
+    hbm_generations: frozenset[str]  # the 3 of HBM3e
     sizes_gib: frozenset[int]
 
 
 def squeezed(name: str) -> str:
-    """A name without its brand, its punctuation and its letter case."""
+    """Return a name in lower case, without its brand and its punctuation."""
     return re.sub(rf"{_BRANDS}|[\W_]", "", name.lower())
 
 
 def parse_name(name: str) -> GpuName:
-    """Take a name apart. A word that is not understood stays in `chip`, which then matches none."""
+    """Take a name apart. An unknown word stays in `chip`, which then matches no GPU."""
     text = re.sub(r"[\W_]+", " ", name.lower()[:200])
     forms = [(word.replace(" ", ""), number) for word, number in _FORM.findall(text)]
     text = _FORM.sub(" ", text)
@@ -49,18 +50,18 @@ def parse_name(name: str) -> GpuName:
 
 
 def contradicts(name: str, vendor: str, architecture: str) -> bool:
-    """Whether a name gives another maker or architecture, as `Intel A40` does for NVIDIA's A40."""
+    """Tell whether a name gives another maker or architecture, as `Intel A40` does."""
     own = f"{vendor} {architecture}".lower().replace("ada", "ada lovelace").split()
     return any(word not in own for word in _ORIGIN.findall(re.sub(r"[\W_]+", " ", name.lower())))
 
 
 def size_error(stated: GpuName, memory_gib: float) -> float:
-    """How far the stated memory is from a GPU's, as a share. It is 0 if none is stated."""
+    """Return the relative error of the stated memory size, or 0 if the name states none."""
     return max((abs(memory_gib / size - 1) for size in stated.sizes_gib), default=0)
 
 
 def agrees(stated: GpuName, own: Sequence[GpuName], form: str, memory_gib: float) -> bool:
-    """Whether all that a name states is true of a GPU with the names `own`."""
+    """Tell whether all that a name states is true of the GPU whose names are `own`."""
     low, high = _USABLE_SHARES
     return (
         any(stated.chip == name.chip for name in own)
@@ -72,5 +73,6 @@ def agrees(stated: GpuName, own: Sequence[GpuName], form: str, memory_gib: float
 
 
 def _allows(known: Iterable[frozenset[str]], stated: frozenset[str]) -> bool:
+    """Tell whether a stated generation is among those that a GPU's names give, if any do."""
     own = frozenset[str]().union(*known)
     return not own or stated <= own

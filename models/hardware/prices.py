@@ -12,13 +12,15 @@ from .devices import Device, find_device, similar_devices
 from .edits import EditedDevice
 from .rentals import check_not_an_instance, stated_gpus
 
+_REQUIRED_COLUMNS = ("gpu", "usd_per_hour")
+
 
 @dataclass(frozen=True)
 class Price:
     """The price of one rental, which is a single GPU or a whole node."""
 
     usd_per_hour: float
-    gpus: int = 1
+    gpus: int = 1  # that the rental has
     date: str = "undated"
     source: str = ""
 
@@ -29,8 +31,11 @@ class Price:
             raise InputError(f"gpus is {self.gpus}. Give the GPUs that the price rents, 1 or more.")
 
     def rented_gpus(self, *pools: tuple[int, int]) -> int:
-        """For pools of so many GPUs in so many replicas. A replica that fits in a node is never
-        split over two, and pools share nodes if their replicas divide one."""
+        """Count the GPUs to rent for pools, each given as its GPUs per replica and its replicas.
+
+        A replica that fits in a node is never split over two. Pools share nodes if the size of
+        every replica divides a node's.
+        """
         if all(self.gpus % replica_gpus == 0 for replica_gpus, _ in pools):
             return self._rented_gpus(1, sum(map(math.prod, pools)))
         return sum(self._rented_gpus(*pool) for pool in pools)
@@ -41,15 +46,25 @@ class Price:
         return math.ceil(replicas / (self.gpus // replica_gpus)) * self.gpus
 
     def total_usd_per_hour(self, *pools: tuple[int, int]) -> float:
+        """Return the price of all the rentals that these pools need, given as for `rented_gpus`."""
         return round(self.rented_gpus(*pools) / self.gpus * self.usd_per_hour, 6)
 
 
 class PriceList:
+    """The shipped prices, and over them the user's list at `path`.
+
+    `own_devices` has the ids of the user's device files, which that list may price too.
+    """
+
     def __init__(self, path: StrPath | None = None, own_devices: tuple[str, ...] = ()) -> None:
         self._own = {} if path is None else _read(path, own_devices, _shipped())
 
     def of(self, device: Device, recorded: Price | None = None) -> Price | None:
-        """The user's list comes first, then a scenario's, the device file's and the shipped one."""
+        """Return a device's price, or None if nothing gives one.
+
+        The user's list comes first, then the price `recorded` in a scenario, then the device
+        file's, and last the shipped one.
+        """
         if isinstance(device, EditedDevice):
             whole = self.of(device.base, recorded)
             return whole and replace(whole, gpus=whole.gpus * device.pieces)
@@ -68,27 +83,36 @@ def _shipped() -> dict[str, Price]:
 
 
 def _read(path: StrPath, own_devices: tuple[str, ...], usual: dict[str, Price]) -> dict[str, Price]:
-    """`usual` has the prices of single GPUs, against which a whole instance's stands out."""
-    table = Table(path, ("gpu", "usd_per_hour"))
-    table.require("gpu", "usd_per_hour")
+    """Read a price list. Against the `usual` price of one GPU, a whole instance's stands out."""
+    table = Table(path, _REQUIRED_COLUMNS)
+    table.require(*_REQUIRED_COLUMNS)
     prices: dict[str, Price] = {}
     for row in table:
-        with error_context(f"{path}, line {row.line}"):
-            name, usd_per_hour = row.text("gpu") or "", row.number("usd_per_hour")
-            if name not in own_devices:
-                if (device := find_device(name)) is None:
-                    near = ", ".join([similar_devices(name), *own_devices])
-                    raise InputError(f"the GPU {name!r} is not known. The nearest are {near}.")
-                name = device.id
+        with error_context(row.location):
+            name = _device_id(row.text("gpu") or "", own_devices)
+            usd_per_hour = row.number("usd_per_hour")
             if usd_per_hour is None:
                 raise InputError(f"{name} has no usd_per_hour. Give one, or remove the line.")
             if name in prices:
                 raise InputError(f"{name} has a price already. Keep one line for each GPU.")
-            date, source = row.text("date") or "undated", row.text("source") or str(path)
             gpus = stated_gpus(row)
             if gpus is None and name in usual:
                 check_not_an_instance(row, usd_per_hour / usual[name].usd_per_hour)
-            prices[name] = Price(usd_per_hour, 1 if gpus is None else gpus, date, source)
+            prices[name] = Price(
+                usd_per_hour,
+                1 if gpus is None else gpus,
+                row.text("date") or "undated",
+                row.text("source") or str(path),
+            )
     if not prices:
         raise InputError(f"{path}: has no prices under its header. Add a line for each GPU.")
     return prices
+
+
+def _device_id(name: str, own_devices: tuple[str, ...]) -> str:
+    if name in own_devices:
+        return name
+    if device := find_device(name):
+        return device.id
+    near = ", ".join([similar_devices(name), *own_devices])
+    raise InputError(f"the GPU {name!r} is not known. The nearest are {near}.")

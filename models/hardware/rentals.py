@@ -1,4 +1,8 @@
-"""How many GPUs a row of a price list rents. No column that may say so is passed over."""
+"""Works out how many GPUs a row of a price list rents.
+
+A node's price that was taken for one GPU's would make every cost several times too high. So a row
+is refused if any column that roofcast does not read may hold such a count.
+"""
 
 import re
 from collections.abc import Iterator
@@ -10,8 +14,9 @@ _KNOWN_COLUMNS = ("gpu", "usdperhour", "date", "source")
 _MACHINE = "(instance|node|vm|machine|server|host|pod|rental)"
 # The columns that say how many GPUs one rental has.
 _GPUS_RENTED = re.compile(rf"gpus|(gpu|accelerator)s?(per)?{_MACHINE}")
-# These count GPUs, whatever else their name says.
+# Columns that count GPUs, whatever else their name says.
 _OF_GPUS = re.compile(r"\b(n?gpus|n ?gpu|num gpu|(gpu|accelerator) (count|qty|quantity))\b")
+# Columns that count something, which may be GPUs unless `_OF_OTHER_THINGS` matches too.
 _COUNTING = re.compile(
     rf"gpu|accel|card|device|chip|count|qty|quantity|num|unit|size|amount|per{_MACHINE}|^n?x?$"
 )
@@ -24,6 +29,7 @@ _NO_COUNT = re.compile(
     r"\b(id|index|row|rank|unnamed|zone|tier|priority|version|gen|generation|cuda|term|days?|weeks?"
     r"|tb|gbps|percent|pct|score|rating)\b"
 )
+# The next patterns are for cells: a count other than 1, a 1, and a description of a whole node.
 _SEVERAL = r"(?:[2-9]|[1-9]\d{1,2})"
 _A_COUNT = re.compile(rf"x? ?{_SEVERAL}([.,]0+)?(?![\d.,]).*|0[.,]\d+|1/\d", re.IGNORECASE)
 _ONE = re.compile(r"x? ?1([.,]0+)? ?x?", re.IGNORECASE)
@@ -36,13 +42,14 @@ _SAYS_SEVERAL = re.compile(
     rf"|\bper[ -]{_MACHINE}\b",
     re.IGNORECASE,
 )
+# Columns that say what a price is per, and columns that name an instance type.
 _SAYS_THE_UNIT = re.compile(r"\b(unit|per|basis|billing)\b")
 _NAMES_AN_INSTANCE = re.compile(rf"({_MACHINE}|sku|shape|flavou?r)(type|name|size)?")
 _DEAREST_GPU = 3.5  # times the shipped price; the large clouds ask about three times as much
 
 
 def stated_gpus(row: Row) -> int | None:
-    """The GPUs that a row's price rents, if it says. A cell that only may say so is refused."""
+    """Return the GPUs that a row rents, or None if it does not say. Refuse a doubtful cell."""
     columns = [name for name in row.table.columns if _GPUS_RENTED.fullmatch(column_key(name))]
     stated = {count for count in map(row.count, columns) if count is not None}
     if len(stated) > 1:
@@ -69,14 +76,15 @@ def check_not_an_instance(row: Row, times_usual_price: float) -> None:
 
 
 def _other_cells(row: Row) -> Iterator[tuple[str, str]]:
-    """The filled cells of the columns that roofcast does not read, each with its column's name."""
+    """Yield the name and the cell of each filled column that roofcast does not read."""
     for name in row.table.columns:
         if name.strip() and column_key(name) not in _KNOWN_COLUMNS and (cell := row.text(name)):
             yield name, cell[:200]
 
 
 def _may_count_gpus(column: str, cell: str) -> bool:
-    key, words = column_key(column), column_words(column)
+    key = column_key(column)
+    words = column_words(column)
     if _SAYS_SEVERAL.search(cell):
         return True
     if _SAYS_THE_UNIT.search(words) and re.match(rf"{_MACHINE}\b", cell.lower()):

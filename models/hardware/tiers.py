@@ -1,4 +1,4 @@
-"""Memories beside a GPU's own, and the ports that reach them."""
+"""The memory tiers beyond a GPU's own, such as host memory and NVMe, and the links to them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,19 +12,21 @@ from ..base.validation import check_keys
 from ..files import read_toml
 from .devices import Device
 
-TIERS = ("peer", "host", "cxl", "remote", "nvme")  # a prefix is sought in this order
-BANDWIDTH_EFFICIENCY = (
-    0.8  # of a link's or a memory's peak; pinned copies get 12.4 of 16 GB/s, and 26 of 32
-)
-COHERENT_GB_S = 256  # a GPU's half of a Grace CPU's memory, to which its link is faster still
+TIERS = ("peer", "host", "cxl", "remote", "nvme")  # a cached prefix is sought in this order
+# The share of a link's or a memory's peak that transfers reach. Copies from pinned memory get
+# 12.4 of 16 GB/s, and 26 of 32.
+BANDWIDTH_EFFICIENCY = 0.8
+# One GPU's half of a Grace CPU's memory bandwidth. A faster link to the host marks a superchip.
+COHERENT_GB_S = 256
 _NUMBERS = ("capacity_gib", "cache_gib", "link_gb_s", "bandwidth_gb_s", "latency_us")
 
-TierEdits = tuple[tuple[str, str, float], ...]  # a tier, one of its keys, and the value
+TierEdits = tuple[tuple[str, str, float], ...]
+"""A scenario's changes to the shipped tiers, each as a tier, one of its keys and the value."""
 
 
 @dataclass(frozen=True)
 class Tier:
-    """`data/tiers.toml` explains the fields."""
+    """One memory that tensors can be offloaded to. data/tiers.toml explains the fields."""
 
     name: str
     port: str
@@ -38,15 +40,17 @@ class Tier:
 
     @property
     def free_bytes(self) -> float:
-        """What its prefix cache leaves."""
+        """The room for weights and live KV cache, beside the tier's prefix cache."""
         return (self.capacity_gib - self.cache_gib) * GIB
 
     @property
     def internal_bytes_per_s(self) -> float:
+        """The bandwidth that work done inside the tier reaches."""
         return BANDWIDTH_EFFICIENCY * self.bandwidth_gb_s * 1e9
 
     @property
     def link_bytes_per_s(self) -> float:
+        """The bandwidth that transfers out of the tier reach, in one direction."""
         return min(
             BANDWIDTH_EFFICIENCY * (self.link_gb_s or self.bandwidth_gb_s) * 1e9,
             self.internal_bytes_per_s,
@@ -54,7 +58,10 @@ class Tier:
 
 
 def port_bytes_per_s(device: Device, port: str) -> float:
-    """Of one GPU, in one direction. In a mesh, one neighbour has only its own link."""
+    """Return what one GPU reaches in one direction on its `host`, `peer` or `network` link.
+
+    In an xGMI mesh, one peer is reached over only its share of the links.
+    """
     peer_gb_s = device.link_gb_s or device.host_link_gb_s
     if device.link == "xgmi":
         peer_gb_s /= max(device.gpus_per_node - 1, 1)
@@ -63,6 +70,7 @@ def port_bytes_per_s(device: Device, port: str) -> float:
 
 
 def parse_tier_edits(key: str, given: object) -> TierEdits:
+    """Parse and check a scenario's `[tiers.NAME]` sections."""
     if not isinstance(given, Mapping) or not all(isinstance(t, Mapping) for t in given.values()):
         raise InputError(f"{key} is not a table of tiers. Write a section like [tiers.nvme].")
     check_keys(given, TIERS)
@@ -70,9 +78,10 @@ def parse_tier_edits(key: str, given: object) -> TierEdits:
     for tier, table in given.items():
         with error_context(f"tiers.{tier}"):
             check_keys(table, _NUMBERS)
-            for name, value in table.items():
-                edits.append((tier, name, found := number(name, value)))
-                check_range(name, found, 1e-3 * name.endswith("gb_s"), 10**9)
+            for name, text in table.items():
+                value = number(name, text)
+                check_range(name, value, 1e-3 if name.endswith("gb_s") else 0.0, 10**9)
+                edits.append((tier, name, value))
     return tuple(sorted(edits))
 
 
@@ -82,12 +91,14 @@ def _shipped() -> dict[str, dict[str, Any]]:
 
 
 def _usual_host(device: Device) -> str:
+    """Name the shipped tier that describes the host in which this GPU is usually found."""
     if not device.is_desktop:
         return "host"
     return "superchip" if device.host_link_gb_s > COHERENT_GB_S else "desktop"
 
 
 def load_tier(name: str, device: Device, edits: TierEdits) -> Tier:
+    """Return the shipped tier of this name beside this GPU, with the user's edits applied."""
     own: dict[str, Any] = {key: value for tier, key, value in edits if tier == name}
     usual = _shipped()[_usual_host(device) if name == "host" else name]
     # A cache of a stated size shows that there is room for it.

@@ -1,4 +1,4 @@
-"""How GPUs are wired, as a graph whose edges are one direction of a link."""
+"""The speed of a collective, from a graph of the GPUs' links with an edge for each direction."""
 
 import itertools
 import math
@@ -11,15 +11,16 @@ import networkx as nx
 from .devices import Device
 
 Node: TypeAlias = tuple[str, int]
+"""A vertex of the graph, such as a GPU or a switch, as its kind and its number."""
 
 _GPUS_PER_PCIE_SWITCH = 2
 
 
 class Route(NamedTuple):
-    """What a collective's traffic meets, at nominal speeds."""
+    """The bottleneck of a collective's traffic, at the links' nominal speeds."""
 
-    link: str  # the kind of the edge that limits it
-    bytes_per_s: float  # that each GPU can send while all do
+    link: str  # the kind of link that limits it
+    bytes_per_s: float  # what each GPU can send while all of them send
 
 
 class Topology:
@@ -33,13 +34,13 @@ class Topology:
         self.graph: nx.DiGraph[Node] = nx.DiGraph()
         self.gpus: list[Node] = [("gpu", index) for index in range(gpus)]
         self.graph.add_nodes_from(self.gpus)
-        node_gpus = device.link_domain_gpus or device.gpus_per_node
-        for node, first in enumerate(range(0, gpus, node_gpus)):
-            self._wire_node(device, node, self.gpus[first : first + node_gpus])
-        if gpus > node_gpus:
-            for gpu in self.gpus:
+        size = device.link_domain_gpus or device.gpus_per_node
+        self._nodes = [self.gpus[first : first + size] for first in range(0, gpus, size)]
+        for number, node in enumerate(self._nodes):
+            self._wire_node(device, number, node)
+        if gpus > size:
+            for gpu in self.gpus:  # with so many hops, no traffic within a node takes the network
                 self._connect(gpu, ("network", 0), "network", device.network_gb_s, hops=10)
-        self._node_gpus = node_gpus
 
     def _connect(self, a: Node, b: Node, link: str, gb_s: float, hops: int = 1) -> None:
         self.graph.add_edges_from([(a, b), (b, a)], link=link, bytes_per_s=gb_s * 1e9, hops=hops)
@@ -62,9 +63,14 @@ class Topology:
                 self.graph.add_edges_from(uplinks, **host)
 
     def route(self, all_to_all: bool = False) -> Route:
-        """The busiest edge decides. Reductions run in rings, unless a mesh links every pair."""
+        """Find the busiest link, by sending every flow of a collective along its shortest path.
+
+        Reductions run in rings, unless a mesh links every pair of GPUs.
+        """
         is_mesh = all(self.graph.has_edge(self.gpus[0], gpu) for gpu in self.gpus[1:])
-        flows = self._every_pair() if all_to_all or is_mesh else self._rings()
+        flows = (
+            list(itertools.permutations(self.gpus, 2)) if all_to_all or is_mesh else self._rings()
+        )
         loads: Counter[tuple[Node, Node]] = Counter()
         for source, target in flows:
             path = nx.shortest_path(self.graph, source, target, weight="hops")
@@ -77,15 +83,11 @@ class Topology:
         ]
         return min(routes, key=lambda route: (route.bytes_per_s, route.link))
 
-    def _every_pair(self) -> list[tuple[Node, Node]]:
-        return [(a, b) for a, b in itertools.permutations(self.gpus, 2)]
-
     def _rings(self) -> list[tuple[Node, Node]]:
-        """Across nodes, each ring leaves by another GPU's network card."""
-        size = self._node_gpus
-        nodes = [self.gpus[first : first + size] for first in range(0, len(self.gpus), size)]
+        """List each ring's flows. Across nodes, each ring leaves by another GPU's network card."""
+        nodes = self._nodes
         flows: list[tuple[Node, Node]] = []
-        for turn in range(size if len(nodes) > 1 else 1):
+        for turn in range(len(nodes[0]) if len(nodes) > 1 else 1):
             ring = [node[(i + turn) % len(node)] for node in nodes for i in range(len(node))]
             flows += itertools.pairwise([*ring, ring[0]])
         return flows
@@ -93,4 +95,5 @@ class Topology:
 
 @lru_cache(maxsize=1024)
 def collective_route(device: Device, gpus: int, all_to_all: bool = False) -> Route:
+    """Return the bottleneck of a reduction, or of an all-to-all, among so many such GPUs."""
     return Topology(device, gpus).route(all_to_all) if gpus > 1 else Route("none", math.inf)
