@@ -1,4 +1,4 @@
-"""One of torch's devices: what it is, and how long a call takes on it."""
+"""Describes one of torch's devices, and times calls on it."""
 
 import os
 import platform
@@ -15,8 +15,9 @@ from ...models.base.errors import InputError
 from ...models.base.units import MIB
 
 _USUAL_CACHE_BYTES = 32 * MIB
-_REPEATS = (3, 30)  # the fewest and the most
-_STABLE = 0.03  # the median's standard error, as a share of it
+_FEWEST_REPEATS = 3
+_MOST_REPEATS = 30
+_STABLE_ERROR = 0.03  # a timing ends once its standard error is this share of its median
 
 
 def _cpu_name() -> str:
@@ -31,7 +32,10 @@ def _cpu_cache_bytes() -> int:
 
 
 class Backend:
-    """`facts` are the keys of a device file that torch or the system can tell."""
+    """The device `name`, or by default the first of CUDA, an Apple GPU and the CPU.
+
+    `facts` has those keys of a device file that torch or the system can tell.
+    """
 
     def __init__(self, name: str | None) -> None:
         has_gpu = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
@@ -39,7 +43,8 @@ class Backend:
         if not re.fullmatch(r"cpu|mps|cuda(:\d{1,2})?", name):
             raise InputError(f"--device {name!r} is not known. Use cpu, mps, cuda or cuda:N.")
         self.device = torch.device(name)
-        self.kind, self.index = self.device.type, self.device.index or 0
+        self.kind = self.device.type
+        self.index = self.device.index or 0
         if not has_gpu.get(self.kind, True) or self.index >= max(torch.cuda.device_count(), 1):
             raise InputError(
                 f"--device {name}: torch finds no such GPU, or no driver for it. "
@@ -47,9 +52,11 @@ class Backend:
             )
         self.name, self.facts = self._describe()
         self.cache_bytes = int(self.facts.get("l2_mib", 0) * MIB) or _USUAL_CACHE_BYTES
-        self._junk = torch.zeros(self.cache_bytes // 2, device=self.device)  # twice the cache
+        # Writing these fp32 values, which take twice the cache, flushes it.
+        self._flush_buffer = torch.zeros(self.cache_bytes // 2, device=self.device)
 
     def _describe(self) -> tuple[str, dict[str, Any]]:
+        """Return the device's name and its facts."""
         if self.kind == "cuda":
             torch.cuda.set_device(self.index)
             found = torch.cuda.get_device_properties(self.device)
@@ -70,22 +77,24 @@ class Backend:
             facts = {"vendor": "Apple", "sms": torch.backends.mps.get_core_count()}
             memory_mib = torch.mps.recommended_max_memory() // MIB
             return torch.backends.mps.get_name(), facts | {"memory_mib": memory_mib}
-        threads, has_sizes = torch.get_num_threads(), hasattr(os, "sysconf")
+        threads = torch.get_num_threads()
+        has_sizes = hasattr(os, "sysconf")  # Windows has none
         memory_bytes = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if has_sizes else 0
         facts = {"vendor": "CPU", "sms": threads, "memory_mib": memory_bytes // MIB or 8192}
         cache_mib = (_cpu_cache_bytes() or _USUAL_CACHE_BYTES) / MIB
         return f"{_cpu_name()}, {threads} threads", facts | {"l2_mib": cache_mib}
 
     def wait(self) -> None:
+        """Wait until the device has finished all work that is queued on it."""
         if self.kind != "cpu":
             getattr(torch, self.kind).synchronize()  # `_describe` selected the GPU
 
     def _once_s(self, call: Callable[[], object], cold: bool) -> float:
         if cold:
-            self._junk.add_(1)
+            self._flush_buffer.add_(1)
         if self.kind == "cuda":
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
-            # Keeps the GPU busy, so that the launch is queued before the timer starts.
+            # This keeps the GPU busy, so that the launch is queued before the timer starts.
             torch.cuda._sleep(200_000)  # type: ignore[no-untyped-call]
             start.record()
             call()
@@ -99,13 +108,16 @@ class Backend:
         return time.perf_counter() - start_s
 
     def time_s(self, call: Callable[[], object], cold: bool = False, most_s: float = 0.25) -> float:
-        """The median after a warm-up, of repeats until it is stable or `most_s` have passed."""
+        """Return a call's median time, over repeats until it is stable or `most_s` have passed.
+
+        One call warms up first. With `cold`, the cache is flushed before each repeat.
+        """
         self._once_s(call, False)
-        times_s, deadline_s = list[float](), time.monotonic() + most_s
-        while len(times_s) < _REPEATS[1]:
+        deadline_s = time.monotonic() + most_s
+        times_s = [self._once_s(call, cold) for _ in range(_FEWEST_REPEATS)]
+        while len(times_s) < _MOST_REPEATS and time.monotonic() < deadline_s:
+            error_s = statistics.stdev(times_s) / len(times_s) ** 0.5
+            if error_s < _STABLE_ERROR * statistics.median(times_s):
+                break
             times_s.append(self._once_s(call, cold))
-            if len(times_s) >= _REPEATS[0]:
-                error = statistics.stdev(times_s) / len(times_s) ** 0.5
-                if error < _STABLE * statistics.median(times_s) or time.monotonic() > deadline_s:
-                    break
         return max(statistics.median(times_s), 1e-9)

@@ -1,4 +1,4 @@
-"""When each tensor of a PyTorch step is made and freed, found on fake tensors.
+"""Finds when each tensor of a PyTorch step is allocated and freed, by running it on fakes.
 
 Fake tensors have shapes but no data, so nothing is computed and nothing large is allocated.
 """
@@ -9,7 +9,7 @@ import itertools
 import logging
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -38,18 +38,20 @@ _RECURRENT_CAVEAT = (
     "Recurrent layers keep their gates in a workspace that a trace cannot see, "
     "so the real peak may be several times this one."
 )
-_LARGEST_REAL_BYTES = 2**22
-_STEPS = 2  # the second has the optimizer's state from its start
+_LARGEST_REAL_BYTES = 2**22  # of a mask or an index that keeps its values
+_STEPS = 2  # the second step holds the optimizer's state from its start
 
-Watch = Callable[[Any, Any, Any, Any], None]  # sees each operator, its arguments and its outputs
+Watch = Callable[[Any, Any, Any, Any], None]
+"""Is called with each operator, its arguments, its keyword arguments and its outputs."""
 
 
 class _Recorder(TorchDispatchMode):
-    """Sees each operator's outputs, and watches their storages die."""
+    """Records the storage of each operator's outputs, and the moment at which it is freed."""
 
     def __init__(self, mode: fake_tensor.FakeTensorMode, watch: Watch | None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._mode, self._watch = mode, watch
+        self._mode = mode
+        self._watch = watch
         self.tensors: list[TensorLifetime] = []
         self.phases: list[tuple[int, str]] = []
         self.scopes = [""]
@@ -60,6 +62,7 @@ class _Recorder(TorchDispatchMode):
         self.phases.append((next(self._clock), phase))
 
     def see(self, tensor: torch.Tensor, name: str, kind: str, rename: bool = True) -> None:
+        """Record a tensor's storage. With `rename`, one that is known gets this name and kind."""
         storage = tensor.untyped_storage()
         if known := self._alive.get(id(storage)):
             if rename:
@@ -77,7 +80,7 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self.phases[-1][1] == "optimizer" and _is_norm_read(func, args):
-            return 1.0  # an update's scale decides no shape
+            return 1.0  # a fake has no value to read, and an update's scale decides no shape
         outputs = self._run(func, args, kwargs or {})
         if self._watch:
             self._watch(func, args, kwargs or {}, outputs)
@@ -85,7 +88,7 @@ class _Recorder(TorchDispatchMode):
             any(result.alias_info for result in func._schema.returns)
             and "lift" not in func.__name__
         ):
-            return outputs  # a view, or its own input
+            return outputs  # a view or an in-place result allocates nothing
         phase = self.phases[-1][1]
         name = f"{self.scopes[-1] or phase}: {func.__name__.partition('.')[0]}"
         for output in tree_leaves(outputs):
@@ -94,7 +97,7 @@ class _Recorder(TorchDispatchMode):
         return outputs
 
     def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """For real only where real inputs give a small mask or index."""
+        """Run an operator on fakes, or for real where real inputs give a small mask or index."""
         inputs = tree_leaves((args, kwargs))
         is_real = not any(isinstance(value, fake_tensor.FakeTensor) for value in inputs)
         try:
@@ -112,44 +115,82 @@ class _Recorder(TorchDispatchMode):
 
 
 def _is_norm_read(func: Any, args: Any) -> bool:
+    """Tell whether an operator reads a float out of a tensor, as Adafactor does with norms."""
     return func is torch.ops.aten._local_scalar_dense.default and args[0].is_floating_point()
 
 
 def _stays_real(tensor: torch.Tensor) -> bool:
-    """Models choose their kernels by token ids, positions and masks, so those keep their values."""
+    """Tell whether a tensor keeps its values, as token ids, positions and masks must.
+
+    Models choose their kernels by those.
+    """
     is_number = tensor.is_floating_point() or tensor.is_complex()
     return not is_number and tensor.nbytes <= _LARGEST_REAL_BYTES and tensor.device.type == "cpu"
 
 
-class _OnTwins(TorchFunctionMode):
-    """A closure, as in a wrapped `forward` or a loss, still holds the user's own parameters."""
+class _Fakes(TorchFunctionMode):
+    """Makes a fake of each real tensor. While it is entered, it swaps real parameters for theirs.
 
-    def __init__(self, mode: fake_tensor.FakeTensorMode, fakes: dict[int, Any]) -> None:
+    That swap is needed because a closure, as in a wrapped `forward` or a loss, still holds the
+    user's own parameters.
+    """
+
+    def __init__(self) -> None:
         super().__init__()
-        self._mode, self._fakes = mode, fakes
+        self.mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
+        self.by_id: dict[int, torch.Tensor] = {}  # by the real tensor's, so tied weights stay tied
 
-    def _twin(self, tensor: torch.Tensor) -> Any:
-        is_real = not isinstance(tensor, fake_tensor.FakeTensor)
-        return _fake(tensor, self._mode, self._fakes) if is_real else tensor
+    def of(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Return a tensor's fake, which is on the CPU wherever the real one is."""
+        if id(tensor) not in self.by_id:
+            self.by_id[id(tensor)] = self._make(tensor)
+        return self.by_id[id(tensor)]
+
+    def _make(self, tensor: torch.Tensor) -> torch.Tensor:
+        if _stays_real(tensor) and type(tensor) is torch.Tensor:
+            return tensor.clone()
+        with self.mode:
+            fake = torch.empty_strided(
+                tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu"
+            )
+            if isinstance(tensor, torch.nn.Parameter):
+                fake = torch.nn.Parameter(fake, tensor.requires_grad)
+            return fake.requires_grad_(tensor.requires_grad)
+
+    def module(self, module: torch.nn.Module) -> torch.nn.Module:
+        """Copy a module, with fakes in place of all its tensors."""
+        attributes = (value for part in module.modules() for value in vars(part).values())
+        for tensor in (
+            *module.parameters(),
+            *module.buffers(),
+            *filter(torch.is_tensor, attributes),
+        ):
+            self.of(tensor)
+        return copy.deepcopy(module, dict(self.by_id))
+
+    def _unless_fake(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor if isinstance(tensor, fake_tensor.FakeTensor) else self.of(tensor)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = tree_map_only(torch.nn.Parameter, self._twin, (args, kwargs or {}))
+        args, kwargs = tree_map_only(torch.nn.Parameter, self._unless_fake, (args, kwargs or {}))
         return func(*args, **kwargs)
 
 
 class _AsOnCuda(TorchFunctionMode):
-    """Where the CPU's kernels keep more than CUDA's, ask for the ones that keep the same."""
+    """Replaces the CPU kernels that save more for the backward pass than CUDA's do."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
         if func is torch.nn.functional.dropout and kwargs["training"] and 0 < kwargs["p"] < 1:
-            return torch.native_dropout(args[0], kwargs["p"], True)[0]  # a mask of one byte
+            # CUDA's fused dropout saves a mask of one byte a value.
+            return torch.native_dropout(args[0], kwargs["p"], True)[0]
         if func is torch.nn.functional.scaled_dot_product_attention:
             # CUDA's fused attention drops out without storing scores; the CPU's cannot.
             kwargs.pop("dropout_p", None)
             args = (*args[:4], 0.0, *args[5:]) if len(args) > 4 else args
         if func is torch.nn.functional.multi_head_attention_forward and not kwargs["need_weights"]:
-            args = (*args[:10], 0.0, *args[11:])  # the same, called where this mode does not reach
+            # This calls the same attention, but where this mode does not reach.
+            args = (*args[:10], 0.0, *args[11:])
         return func(*args, **kwargs)
 
 
@@ -161,65 +202,40 @@ def trace_lifetimes(
     as_cuda: bool = False,
     watch: Watch | None = None,
 ) -> TracedStep:
-    """Training steps with an optimizer; without one, a forward pass that keeps no gradients."""
-    mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
-    recorder = _Recorder(mode, watch)
-    with ExitStack() as stack:
-        stack.enter_context(_explained(recorder))
-        stack.enter_context(torch.random.fork_rng(devices=[]))
-        fakes: dict[int, Any] = {}
-        twin = _fake_twin(module, mode, fakes)
-        inputs = tree_map_only(torch.Tensor, lambda t: _fake(t, mode, fakes), _plain(inputs))
-        stepper = None if optimizer is None else _stepper(optimizer, twin, fakes, as_cuda)
-        _watch(twin, inputs, recorder)
-        stack.enter_context(recorder)
-        stack.enter_context(torch.set_grad_enabled(stepper is not None))
-        stack.enter_context(_OnTwins(mode, fakes))
-        if as_cuda:
-            stack.enter_context(_AsOnCuda())
-        for _ in range(_STEPS if stepper else 1):
-            _step(twin, inputs, stepper, loss or _default_loss, recorder)
-        tensors = [copy.copy(tensor) for tensor in recorder.tensors]
-    parameters = sum(parameter.numel() for parameter in twin.parameters())
-    is_recurrent = any(isinstance(part, torch.nn.RNNBase) for part in twin.modules())
-    caveats = [_RECURRENT_CAVEAT] * is_recurrent
+    """Trace training steps with an optimizer, or without one a forward pass with no gradients.
+
+    `optimizer` is a name, an instance, or a function of the parameters. `as_cuda` picks the kernels
+    and defaults that a CUDA GPU would use. The user's module and optimizer are left unchanged.
+    """
+    fakes = _Fakes()
+    recorder = _Recorder(fakes.mode, watch)
+    with _explain_failures(recorder), torch.random.fork_rng(devices=[]):
+        fake_module = fakes.module(module)
+        inputs = tree_map_only(torch.Tensor, fakes.of, _as_dict(inputs))
+        if optimizer is not None:
+            optimizer = _fake_optimizer(optimizer, fake_module, fakes.by_id, as_cuda)
+        _name_tensors(fake_module, inputs, recorder)
+        kernels = _AsOnCuda() if as_cuda else nullcontext()
+        with recorder, torch.set_grad_enabled(bool(optimizer)), fakes, kernels:
+            for _ in range(_STEPS if optimizer else 1):
+                _step(fake_module, inputs, optimizer, loss or _default_loss, recorder)
+            tensors = list(map(copy.copy, recorder.tensors))
+    parameters = sum(parameter.numel() for parameter in fake_module.parameters())
+    is_recurrent = any(isinstance(part, torch.nn.RNNBase) for part in fake_module.modules())
+    caveats = [_RECURRENT_CAVEAT] if is_recurrent else []
     return TracedStep(type(module).__name__, parameters, tensors, recorder.phases, caveats)
 
 
-def _plain(inputs: Any) -> Any:
-    """A tokenizer's batch is a mapping of its own kind, which trees do not look into."""
+def _as_dict(inputs: Any) -> Any:
+    """Turn a mapping such as a tokenizer's batch into a dict, which torch's pytrees look into."""
     return dict(inputs) if isinstance(inputs, Mapping) else inputs
 
 
-def _fake(tensor: torch.Tensor, mode: fake_tensor.FakeTensorMode, fakes: dict[int, Any]) -> Any:
-    """On the CPU, wherever the real one is. Tensors that were one stay one."""
-    if id(tensor) not in fakes and _stays_real(tensor) and type(tensor) is torch.Tensor:
-        fakes[id(tensor)] = tensor.clone()
-    elif id(tensor) not in fakes:
-        with mode:
-            fake = torch.empty_strided(
-                tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu"
-            )
-            if isinstance(tensor, torch.nn.Parameter):
-                fake = torch.nn.Parameter(fake, tensor.requires_grad)
-            fakes[id(tensor)] = fake.requires_grad_(tensor.requires_grad)
-    return fakes[id(tensor)]
-
-
-def _fake_twin(
-    module: torch.nn.Module, mode: fake_tensor.FakeTensorMode, fakes: dict[int, Any]
-) -> torch.nn.Module:
-    """A copy that shares no tensor with the user's module, and copies none."""
-    attributes = [v for part in module.modules() for v in vars(part).values() if torch.is_tensor(v)]
-    for tensor in (*module.parameters(), *module.buffers(), *attributes):
-        _fake(tensor, mode, fakes)
-    return copy.deepcopy(module, dict(fakes))
-
-
-def _stepper(
-    optimizer: Any, twin: torch.nn.Module, fakes: dict[int, Any], as_cuda: bool
+def _fake_optimizer(
+    optimizer: Any, module: torch.nn.Module, fakes: dict[int, Any], as_cuda: bool
 ) -> torch.optim.Optimizer:
-    trained = [parameter for parameter in twin.parameters() if parameter.requires_grad]
+    """Build the same optimizer on the fake module. `fakes` has each real tensor's, by its id."""
+    trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
     if not trained:
         raise InputError("The module has no parameter to train. Drop optimizer, or unfreeze some.")
     if isinstance(optimizer, str):
@@ -232,45 +248,45 @@ def _stepper(
             g | {"params": [fakes[id(p)] for p in g["params"]]} for g in optimizer.param_groups
         ]
         accepted = inspect.signature(type(optimizer)).parameters
-        stepper = type(optimizer)(
+        fake = type(optimizer)(
             groups, **{k: v for k, v in optimizer.defaults.items() if k in accepted}
         )
     else:
-        stepper = optimizer(trained)
-    for group in stepper.param_groups:
+        fake = optimizer(trained)
+    for group in fake.param_groups:
         if as_cuda and group.get("foreach", False) is None and not group.get("fused"):
             group["foreach"] = True  # PyTorch's default on CUDA, which needs more at once
-    return stepper
+    return fake
 
 
-def _watch(twin: torch.nn.Module, inputs: Any, recorder: _Recorder) -> None:
-    """Name what is there from the start, and have each submodule name what it makes."""
+def _name_tensors(module: torch.nn.Module, inputs: Any, recorder: _Recorder) -> None:
+    """Name the tensors that exist from the start, and have each submodule name those it makes."""
     recorder.begin("setup")
-    for name, tensor in itertools.chain(twin.named_parameters(), twin.named_buffers()):
+    for name, tensor in itertools.chain(module.named_parameters(), module.named_buffers()):
         recorder.see(tensor, name, "weights")
     for tensor in filter(torch.is_tensor, tree_leaves(inputs)):
         recorder.see(tensor, "input", "activations")
-    for name, part in twin.named_modules():
+    for name, part in module.named_modules():
         part.register_forward_pre_hook(lambda *_, name=name: recorder.scopes.append(name))
         part.register_forward_hook(lambda *_: recorder.scopes.__delitem__(-1))
 
 
 def _step(
-    twin: torch.nn.Module,
+    module: torch.nn.Module,
     inputs: Any,
-    stepper: torch.optim.Optimizer | None,
+    optimizer: torch.optim.Optimizer | None,
     loss: Callable[[Any], torch.Tensor],
     recorder: _Recorder,
 ) -> None:
-    """As `loss(module(inputs)).backward(); optimizer.step(); optimizer.zero_grad()`."""
+    """Run `loss(module(inputs)).backward(); optimizer.step(); optimizer.zero_grad()`."""
 
     def forward() -> Any:
         if isinstance(inputs, dict):
-            return twin(**inputs)
-        return twin(*inputs) if isinstance(inputs, tuple | list) else twin(inputs)
+            return module(**inputs)
+        return module(*inputs) if isinstance(inputs, tuple | list) else module(inputs)
 
     recorder.begin("forward")
-    if stepper is None:
+    if optimizer is None:
         forward()
         return
     total = loss(forward())
@@ -278,29 +294,31 @@ def _step(
     total.backward()  # type: ignore[no-untyped-call]
     del recorder.scopes[1:]  # a recomputed forward pass stops midway
     recorder.begin("optimizer")
-    stepper.step()
-    for name, parameter in twin.named_parameters():
+    optimizer.step()
+    for name, parameter in module.named_parameters():
         if parameter.grad is not None:
             recorder.see(parameter.grad, f"{name}.grad", "gradients")
-        for key, state in stepper.state.get(parameter, {}).items():
+        for key, state in optimizer.state.get(parameter, {}).items():
             if torch.is_tensor(state):
                 recorder.see(state, f"{name}.{key}", "optimizer")
-    stepper.zero_grad()
+    optimizer.zero_grad()
 
 
 def _default_loss(output: Any) -> torch.Tensor:
-    """The output's own loss if it has one, and otherwise the sum of its first tensor."""
+    """Return the output's own loss if it has one, and otherwise the sum of its first tensor."""
     own = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
-    for leaf in (own, *tree_leaves(_plain(output))):
+    for leaf in (own, *tree_leaves(_as_dict(output))):
         if isinstance(leaf, torch.Tensor) and leaf.requires_grad:
             return leaf.sum() if leaf.ndim else leaf
     raise InputError("The module returns no tensor with a gradient. Pass loss=, or drop optimizer.")
 
 
 @contextmanager
-def _explained(recorder: _Recorder) -> Iterator[None]:
+def _explain_failures(recorder: _Recorder) -> Iterator[None]:
+    """Turn any failure of the user's module into a message that names the submodule."""
     logger = logging.getLogger(fake_tensor.__name__)  # it prints a traceback for each bad shape
-    was_disabled, logger.disabled = logger.disabled, True
+    was_disabled = logger.disabled
+    logger.disabled = True
     try:
         yield
     except InputError:

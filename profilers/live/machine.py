@@ -1,8 +1,8 @@
-"""Measures this machine into a kernels table, within a time budget."""
+"""The `profile` command, which times kernels on this machine into a kernels table."""
 
 import re
 import time
-from contextlib import ExitStack
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -34,7 +34,7 @@ _ASSUMED_TDP_W = 300
 
 @dataclass(frozen=True)
 class Profile(Result):
-    """`docs/profiling.md` explains the fields."""
+    """What a profile measured beside its table. docs/profiling.md explains the fields."""
 
     out: str
     device: str
@@ -52,6 +52,7 @@ class Profile(Result):
 
 
 def _earlier_rows(out: Path, device_name: str) -> dict[str, Cells]:
+    """Return by id the rows that an earlier profile of this device left in the table."""
     if not out.exists():
         return {}
     rows = read_cases(out, "kernels")
@@ -68,9 +69,7 @@ def _earlier_rows(out: Path, device_name: str) -> dict[str, Cells]:
 
 
 def _write_device(path: Path, backend: Backend, peaks: dict[str, float]) -> None:
-    """One that is there stays, since its owner may have mended it."""
-    if path.exists():
-        return
+    """Write a device file for a device that the catalogue lacks."""
     facts = {
         "format": FORMAT,
         "id": re.sub(r"\W+", "-", backend.name).strip("-").lower(),
@@ -83,35 +82,45 @@ def _write_device(path: Path, backend: Backend, peaks: dict[str, float]) -> None
 
 
 def profile_machine(out: Path, device: str | None, budget_s: float, progress: Progress) -> Profile:
-    """Each row is saved as it is measured, and a later run adds those that are missing."""
-    start_s, backend = time.monotonic(), Backend(device)
-    rows, warnings = _earlier_rows(out, backend.name), []
-    resumed, known = len(rows), find_device(backend.name)
+    """Time the kernels that the table `out` still lacks, for about `budget_s` at most.
+
+    Each row is saved as it is measured, so that a later run can go on from there.
+    """
+    start_s = time.monotonic()
+    backend = Backend(device)
+    rows = _earlier_rows(out, backend.name)
+    resumed_rows = len(rows)
+    warnings = []
+    known = find_device(backend.name)
     gpu = known.id if known else str(out.with_suffix(".toml"))
     todo = {str(n): case for n, case in enumerate(cases(backend), 1) if str(n) not in rows}
-    common = {"source": "profile", "gpu": Path(gpu).name, "library": "torch", "notes": backend.name}
-    common["library_version"] = str(torch.__version__)
-    with ExitStack() as stack:
-        stack.enter_context(torch.inference_mode())
-        stack.enter_context(torch.backends.cudnn.flags(enabled=True, allow_tf32=False))
-        sampler = (
-            stack.enter_context(Sampler(0.1)) if backend.kind == "cuda" and visible_gpus() else None
-        )
+    common = {
+        "source": "profile",
+        "gpu": Path(gpu).name,
+        "library": "torch",
+        "library_version": str(torch.__version__),
+        "notes": backend.name,
+    }
+    sampler = Sampler(0.1) if backend.kind == "cuda" and visible_gpus() else None
+    without_tf32 = torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
+    with torch.inference_mode(), without_tf32, sampler or nullcontext():
         progress("Measuring peaks and copies", 0)
-        peaks, launch_us = transfers.peaks(backend), transfers.launch_us(backend)
-        copies, drive_gb_s = transfers.copies_gb_s(backend), transfers.drive_gb_s(out.parent)
-        if not known:
+        peaks = transfers.peaks(backend)
+        launch_us = transfers.launch_us(backend)
+        copies_gb_s = transfers.copies_gb_s(backend)
+        drive_gb_s = transfers.drive_gb_s(out.parent)
+        if not known and not Path(gpu).exists():  # its owner may have mended one that is there
             _write_device(Path(gpu), backend, peaks)
-        dealer = ColdWeights(backend.cache_bytes) if backend.kind == "cpu" else None
+        weights = ColdWeights(backend.cache_bytes) if backend.kind == "cpu" else None
         for done, (name, case) in enumerate(todo.items()):
-            used = (time.monotonic() - start_s) / budget_s
-            if used >= 1 and done:
+            spent_share = (time.monotonic() - start_s) / budget_s
+            if spent_share >= 1 and done:
                 break
-            progress("Timing kernels", min(max(used, done / len(todo)), 1))
-            flush = bool(case["cold"]) and not (dealer and case["op"] in dealer.OPS)
+            progress("Timing kernels", min(max(spent_share, done / len(todo)), 1))
+            flush = bool(case["cold"]) and not (weights and case["op"] in weights.OPS)
             try:
-                time_s = backend.time_s(prepared(case, backend.device, dealer), flush)
-            except RuntimeError as error:  # it lacks the memory or the kernel
+                time_s = backend.time_s(prepared(case, backend.device, weights), flush)
+            except RuntimeError as error:  # the device lacks the memory or the kernel
                 warnings.append(f"Row {name}, {case['op']}, did not run: {str(error)[:100]}")
                 continue
             rows[name] = {"id": name, **common, **case, "measured_time_us": f"{time_s * 1e6:.5g}"}
@@ -124,11 +133,11 @@ def profile_machine(out: Path, device: str | None, budget_s: float, progress: Pr
         gpu=gpu,
         torch_version=common["library_version"],
         rows=len(rows),
-        resumed_rows=resumed,
-        rows_left=resumed + len(todo) - len(rows),
+        resumed_rows=resumed_rows,
+        rows_left=resumed_rows + len(todo) - len(rows),
         peaks=peaks,
         launch_us=launch_us,
-        copies_gb_s=copies,
+        copies_gb_s=copies_gb_s,
         drive_gb_s=drive_gb_s,
         samples=sampler.samples if sampler else None,
         warnings=warnings,

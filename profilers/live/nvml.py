@@ -1,4 +1,4 @@
-"""The GPUs of this machine, through NVIDIA's management library."""
+"""Finds the GPUs of this machine through NVML, NVIDIA's management library."""
 
 import os
 from contextlib import suppress
@@ -15,10 +15,10 @@ class LocalGpu(NamedTuple):
 
 
 def visible_gpus() -> list[LocalGpu]:
-    """In the order of CUDA_VISIBLE_DEVICES. Empty without a GPU or a driver.
+    """List the GPUs in the order of CUDA_VISIBLE_DEVICES, or none without a GPU or a driver.
 
-    Its numbers are taken in NVML's order, which is CUDA's too unless a machine mixes GPU types.
-    For a GPU in MIG mode, a number means its first instance.
+    That variable's numbers are taken in NVML's order, which is CUDA's too unless a machine mixes
+    GPU types. For a GPU in MIG mode, a number means its first instance.
     """
     import pynvml
 
@@ -48,7 +48,10 @@ def visible_gpus() -> list[LocalGpu]:
 
 
 def _card(index: int) -> dict[str, LocalGpu]:
-    """What CUDA can use of one GPU, by each name that selects it. Empty if it cannot be reached."""
+    """Return what CUDA can use of one GPU, under each name that selects it.
+
+    The result is empty for a GPU that cannot be reached.
+    """
     import pynvml
 
     try:
@@ -59,9 +62,9 @@ def _card(index: int) -> dict[str, LocalGpu]:
     names = {}
     # Neither a GPU without MIG nor an older binding answers these calls.
     with suppress(pynvml.NVMLError, AttributeError):
-        for place in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
-            with suppress(pynvml.NVMLError):  # most places hold no instance
-                own = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, place)
+        for slot in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
+            with suppress(pynvml.NVMLError):  # most indices hold no instance
+                own = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, slot)
                 instance = _described(own)
                 names[instance.uuid] = instance
                 # Drivers before release 470 name an instance by its GPU and its two numbers.

@@ -1,4 +1,4 @@
-"""Readings of this machine's GPUs while something runs, through NVML."""
+"""Reads the sensors of this machine's GPUs through NVML while something runs."""
 
 import threading
 import time
@@ -15,9 +15,11 @@ from ...models.base.errors import InputError
 from ...models.base.units import MIB
 from ...models.records.results import Result
 from ..logs.telemetry import ENERGY, POWER, TIME, GpuLog, summarise
-from .nvml import visible_gpus
+from .nvml import LocalGpu, visible_gpus
 
-_INSTANT_POWER = 186  # the field; the plain reading is a mean over a second on Ampere and later
+# NVML's field for instant power. On Ampere and later, the plain reading is a mean over a second.
+_INSTANT_POWER = 186
+# The bits of NVML's reasons for lowering the clock.
 _THROTTLES = {
     0x2: "application clocks",
     0x4: "power cap",
@@ -38,7 +40,7 @@ def _power_w(handle: Any) -> float:
 
 
 def _used_mib(handle: Any) -> float:
-    """Version 1 of the call counts the driver's own reserve as used."""
+    """Prefer version 2 of the call, since version 1 counts the driver's own reserve as used."""
     with suppress(pynvml.NVMLError):
         return float(pynvml.nvmlDeviceGetMemoryInfo(handle, pynvml.nvmlMemory_v2).used) / MIB
     return float(pynvml.nvmlDeviceGetMemoryInfo(handle).used) / MIB
@@ -65,22 +67,56 @@ _READERS: dict[str, Callable[[Any], float]] = {
 
 @dataclass(frozen=True)
 class SampledGpu(GpuLog):
-    throttled: dict[str, float]  # the share of samples, by reason
+    """One GPU's readings, with what only NVML tells."""
+
+    throttled: dict[str, float]  # for each reason, the share of samples that it held in
     unsupported: list[str]  # readings that this GPU, or its MIG mode, does not give
 
 
 @dataclass(frozen=True)
 class Samples(Result):
+    """The result of sampling, with the driver's version."""
+
     driver: str
     gpus: list[SampledGpu]
-    exit_status: int | None = None
+    exit_status: int | None = None  # of the command that was sampled
+
+
+class _Recording:
+    """The readings of one GPU so far."""
+
+    def __init__(self, gpu: LocalGpu) -> None:
+        self._name = gpu.name
+        self._handle = pynvml.nvmlDeviceGetHandleByUUID(gpu.uuid)
+        self._series: dict[str, list[float]] = defaultdict(list)
+        self._throttles = Counter[str]()
+
+    def sample(self) -> None:
+        for name, read in _READERS.items():
+            try:
+                self._series[name].append(read(self._handle))
+            except pynvml.NVMLError:
+                self._series[name].append(np.nan)
+        self._series[TIME].append(time.monotonic())
+        with suppress(pynvml.NVMLError):
+            bits = _throttle_bits(self._handle)
+            self._throttles.update(name for bit, name in _THROTTLES.items() if bits & bit)
+
+    def summary(self) -> SampledGpu:
+        series = {name: np.array(each, float) for name, each in self._series.items()}
+        return SampledGpu(
+            **vars(summarise(self._name, series)),
+            throttled={name: n / len(series[TIME]) for name, n in self._throttles.items()},
+            unsupported=[name for name in _READERS if np.isnan(series[name]).all()],
+        )
 
 
 class Sampler:
     """Samples the visible GPUs inside a `with` block. Afterwards `samples` has the result."""
 
     def __init__(self, interval_s: float) -> None:
-        self._interval_s, self._stop = interval_s, threading.Event()
+        self._interval_s = interval_s
+        self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._gpus = visible_gpus()
         if not self._gpus:
@@ -89,13 +125,11 @@ class Sampler:
                 "`roofcast profile --out FILE` still times kernels, and `roofcast inspect` reads "
                 "logs from other machines."
             )
-        self._series: list[dict[str, list[float]]] = [defaultdict(list) for _ in self._gpus]
-        self._throttles: list[Counter[str]] = [Counter() for _ in self._gpus]
 
     def __enter__(self) -> Self:
         pynvml.nvmlInit()
         self._driver = str(pynvml.nvmlSystemGetDriverVersion())
-        self._handles = [pynvml.nvmlDeviceGetHandleByUUID(gpu.uuid) for gpu in self._gpus]
+        self._recordings = list(map(_Recording, self._gpus))
         self._sample()
         self._thread.start()
         return self
@@ -111,29 +145,12 @@ class Sampler:
             self._sample()
 
     def _sample(self) -> None:
-        for handle, series, throttles in zip(
-            self._handles, self._series, self._throttles, strict=True
-        ):
-            for name, read in _READERS.items():
-                try:
-                    series[name].append(read(handle))
-                except pynvml.NVMLError:
-                    series[name].append(np.nan)
-            series[TIME].append(time.monotonic())
-            with suppress(pynvml.NVMLError):
-                bits = _throttle_bits(handle)
-                throttles.update(name for bit, name in _THROTTLES.items() if bits & bit)
+        for recording in self._recordings:
+            recording.sample()
 
     @property
     def samples(self) -> Samples:
+        """The summary of each GPU's readings, once the `with` block has ended."""
         if not self._stop.is_set():
             raise InputError("The samples are not complete. Read them after the `with` block.")
-        gpus = []
-        for gpu, series, throttles in zip(self._gpus, self._series, self._throttles, strict=True):
-            log = summarise(
-                gpu.name, {name: np.array(each, float) for name, each in series.items()}
-            )
-            shares = {name: count / len(series[TIME]) for name, count in throttles.items()}
-            lacking = [name for name in _READERS if np.isnan(series[name]).all()]
-            gpus.append(SampledGpu(**vars(log), throttled=shares, unsupported=lacking))
-        return Samples(self._driver, gpus)
+        return Samples(self._driver, [each.summary() for each in self._recordings])

@@ -1,4 +1,4 @@
-"""A device's peaks, and how fast data reaches it."""
+"""Measures a device's peaks, its launch overhead, and how fast data reaches it."""
 
 import os
 import tempfile
@@ -17,9 +17,10 @@ _PEAK_TRIES = 8
 
 
 def peaks(backend: Backend) -> dict[str, float]:
-    """The best that large, easy kernels reach in some tries, in the keys of a device file.
+    """Return the best rates that large, easy kernels reach, under the keys of a device file.
 
-    No estimate can beat a peak, so one taken while the machine is busy would spoil them all.
+    Each is the best of several tries. No estimate can beat a peak, so one that was taken while the
+    machine was busy would spoil them all.
     """
     tries = [_rates(backend) for _ in range(_PEAK_TRIES)]
     return {key: max(rates[key] for rates in tries) for key in tries[0]}
@@ -27,21 +28,27 @@ def peaks(backend: Backend) -> dict[str, float]:
 
 def _rates(backend: Backend) -> dict[str, float]:
     side = 1024 if backend.kind == "cpu" else 4096
-    types = {"fp32_tflops": torch.float32, "fp16_tflops": torch.float32}  # few CPUs gain by 16 bits
-    if backend.kind != "cpu":
-        types["fp16_tflops"] = torch.float16
-    rates = {}
-    for dtype in set(types.values()):
+
+    def tflops(dtype: torch.dtype) -> float:
         square = torch.rand(side, side, dtype=dtype, device=backend.device)
-        rates[dtype] = 2 * side**3 / backend.time_s(partial(torch.mm, square, square)) / 1e12
+        return 2 * side**3 / backend.time_s(partial(torch.mm, square, square)) / 1e12
+
+    fp32_tflops = tflops(torch.float32)
+    # Few CPUs are any faster in 16 bits.
+    fp16_tflops = fp32_tflops if backend.kind == "cpu" else tflops(torch.float16)
     source, target = (torch.ones(_BLOCK_BYTES // 2, device=backend.device) for _ in range(2))
-    copy_s, sum_s = backend.time_s(partial(target.copy_, source)), backend.time_s(source.sum)
+    copy_s = backend.time_s(partial(target.copy_, source))  # it reads and writes each byte
+    sum_s = backend.time_s(source.sum)
     bandwidth_gb_s = source.nbytes * max(2 / copy_s, 1 / sum_s) / 1e9
-    return {key: rates[dtype] for key, dtype in types.items()} | {"bandwidth_gb_s": bandwidth_gb_s}
+    return {
+        "fp32_tflops": fp32_tflops,
+        "fp16_tflops": fp16_tflops,
+        "bandwidth_gb_s": bandwidth_gb_s,
+    }
 
 
 def launch_us(backend: Backend) -> float:
-    """The host's time for each of many tiny kernels."""
+    """Return the host's time to launch a kernel, as the mean over many tiny ones."""
     tiny = torch.zeros(1, device=backend.device).add_(1)
     backend.wait()
     start_s = time.perf_counter()
@@ -52,7 +59,7 @@ def launch_us(backend: Backend) -> float:
 
 
 def copies_gb_s(backend: Backend) -> dict[str, float]:
-    """To a GPU. The CPU has none."""
+    """Return the speed of a copy to the GPU from each kind of source. A CPU has none."""
     if backend.kind == "cpu":
         return {}
     values = _BLOCK_BYTES // 4
@@ -69,7 +76,10 @@ def copies_gb_s(backend: Backend) -> dict[str, float]:
 
 
 def drive_gb_s(folder: Path) -> float | None:
-    """A sequential read. None without room, or a way to drop the file from the cache."""
+    """Return the speed of a sequential read from the drive that holds `folder`.
+
+    It is None without room for a test file, or without a way to drop that from the page cache.
+    """
     if not hasattr(os, "posix_fadvise"):
         return None
     try:
@@ -78,7 +88,8 @@ def drive_gb_s(folder: Path) -> float | None:
             os.fsync(file.fileno())
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
             file.seek(0)
-            block, start_s = bytearray(4 * MIB), time.perf_counter()
+            block = bytearray(4 * MIB)
+            start_s = time.perf_counter()
             while file.readinto(block):
                 pass
             return size_bytes / (time.perf_counter() - start_s) / 1e9
