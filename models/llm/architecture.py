@@ -46,7 +46,7 @@ class Checkpoint(NamedTuple):
 
 
 def count_blocks(layers: Iterable[Layer]) -> CountedBlocks:
-    """OptionGroup equal blocks, so that each is sized and priced once however many layers have it."""
+    """Group equal blocks, so that each is sized and priced once however many layers have it."""
     return tuple(Counter(chain.from_iterable(layers)).items())
 
 

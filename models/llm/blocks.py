@@ -112,17 +112,6 @@ class Block:
         """The work that depends on each sequence's length or state, such as attention."""
         return []
 
-    def attention(
-        self,
-        batch: Counts,
-        new: Counts,
-        prefix: Counts,
-        parallel: ParallelConfig,
-        precision: Precision,
-    ) -> list[Op]:
-        """`sequence_operators` for a prefill."""
-        return self.sequence_operators(Sequences(batch, prefix, new), parallel, precision)
-
     @property
     def parameters(self) -> int:
         """The parameters of the whole block, before it is split over GPUs."""
