@@ -1,1 +1,1 @@
-"""Models of systems and hardware that only studies need."""
+"""Ideas about serving systems, hardware and the data centre. Each module stands alone."""

@@ -1,28 +1,27 @@
-"""Smaller dies yield better, but must talk to each other: tokens for each dollar of silicon."""
+"""Lite-GPU (study `lite-gpu`): several small dies in place of each large GPU.
+
+Smaller dies yield better, but need more tensor parallelism. The cost of silicon comes from the
+usual dies-per-wafer formula and Murphy's yield model, and the throughput from `simulate`.
+"""
 
 import math
-from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
 import roofcast
 
-from .. import OnGpu
+from .. import Figures, ServingSetup
 
-_WAFER_MM = 300
-_WAVES = 3  # of requests
+_WAFER_MM = 300  # in diameter
+_WAVES = 3  # the requests that each client sends
 
 
-@dataclass(frozen=True, kw_only=True)
-class Setup(OnGpu):
-    """`die_mm2` and `tp` are of whole GPUs, each of which is cut into `split_gpu`."""
+class Setup(ServingSetup):
+    """`tp` and `die_mm2` describe whole GPUs, each of which is cut into `split_gpu` dies."""
 
-    model: str
     tp: PositiveInt
     split_gpu: PositiveInt
-    input_tokens: PositiveInt
-    output_tokens: PositiveInt
     concurrency: Annotated[int, Field(gt=0, le=4096)]
     die_mm2: Annotated[float, Field(ge=1, le=2000)]
     defects_per_cm2: Annotated[float, Field(gt=0, le=10)]
@@ -30,27 +29,26 @@ class Setup(OnGpu):
 
 
 def dies_per_wafer(die_mm2: float) -> float:
-    """Its area's worth, less those that the edge cuts."""
+    """Return the dies that a wafer's area holds, less those that its edge cuts."""
     return math.pi * _WAFER_MM * (_WAFER_MM / 4 / die_mm2 - 1 / math.sqrt(2 * die_mm2))
 
 
 def good_share(die_mm2: float, defects_per_cm2: float) -> float:
-    """Murphy's model, in which the density of defects varies as a triangle around its mean."""
+    """Return the yield by Murphy's model, in which defect density has a triangular distribution."""
     defects = die_mm2 / 100 * defects_per_cm2
     return (math.expm1(-defects) / defects) ** 2
 
 
-def run(setup: Setup) -> dict[str, Any]:
-    dies, die_mm2 = setup.tp * setup.split_gpu, setup.die_mm2 / setup.split_gpu
+def run(setup: Setup) -> Figures:
+    """Return the yield, and the silicon cost and the throughput of one replica."""
+    dies = setup.tp * setup.split_gpu
+    die_mm2 = setup.die_mm2 / setup.split_gpu
     served = roofcast.simulate(
-        setup.model,
         tp=dies,
         split_gpu=setup.split_gpu,
-        input_tokens=setup.input_tokens,
-        output_tokens=setup.output_tokens,
         concurrency=setup.concurrency,
         requests=_WAVES * setup.concurrency,
-        **setup.gpu_options,
+        **setup.request_options,
     )
     good = good_share(die_mm2, setup.defects_per_cm2)
     return {

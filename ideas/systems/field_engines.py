@@ -1,6 +1,10 @@
-"""Fixed-function engines beside a GPU answer a neural field's queries: a hash grid, then an MLP."""
+"""The neural graphics processing cluster (study `ngpc`): fixed-function engines beside a GPU.
 
-from dataclasses import dataclass
+A query of a neural field looks up a multi-resolution hash grid, and then runs a small MLP. The
+default sizes are those of tiny-cuda-nn's hash configuration. By Amdahl's law, the kernels that stay
+on the GPU bound the gain.
+"""
+
 from typing import Annotated
 
 from pydantic import Field, PositiveFloat, PositiveInt
@@ -9,7 +13,7 @@ from ...estimators.graphs.kernels import COMPUTE, GraphPricer
 from ...estimators.kernel import constants
 from ...models.base.ops import Gemm
 from ...models.records.calibration import load_calibration
-from .. import OnGpu
+from .. import Figures, GpuSetup
 from .._shared import bottleneck
 
 _QUERIES = 2**20  # in one kernel, enough to fill any GPU
@@ -18,29 +22,32 @@ _ENTRY_BYTES = 4  # two 16-bit features
 _NEURONS = 64
 
 
-@dataclass(frozen=True, kw_only=True)
-class Setup(OnGpu):
+class Setup(GpuSetup):
+    """The engines, the neural field, and the other kernels of a frame."""
+
     engines: PositiveInt
     engine_mhz: PositiveFloat = 1000
     dimensions: Annotated[int, Field(ge=1, le=4)] = 3
-    levels: PositiveInt = 16
+    levels: PositiveInt = 16  # of the hash grid, each with a table of its own
     table_entries: PositiveInt = 2**19
     mlp_layers: PositiveInt
-    other_share: Annotated[float, Field(gt=0, lt=1)]  # of a frame on the plain GPU
+    other_share: Annotated[float, Field(gt=0, lt=1)]  # of a frame's time on the plain GPU
     other_speedup: PositiveFloat = 1
 
 
-def run(setup: Setup) -> dict[str, float | str]:
-    """Times are for one query. The GPU runs the other kernels while the engines work.
+def run(setup: Setup) -> Figures:
+    """Return the times of one query. The GPU runs the other kernels while the engines work.
 
     An engine reads one corner on every level in a cycle, and beside that computes one layer.
     """
-    device, calibration = setup.device, load_calibration(setup.calibration)
-    corners, copy = 2**setup.dimensions, constants.kernel_constants(calibration, "map/fp32", device)
-    hits = min(device.l2_bytes / (setup.table_entries * _ENTRY_BYTES), 1)  # a level at a time
+    device = setup.device
+    calibration = load_calibration(setup.calibration)
+    corners = 2**setup.dimensions  # of a grid cell, which a query interpolates
+    copy = constants.kernel_constants(calibration, "map/fp32", device)
+    hits = min(device.l2_bytes / (setup.table_entries * _ENTRY_BYTES), 1)  # in L2, level by level
     sector_s = _SECTOR_BYTES / (device.bytes_per_s * copy.memory) * (1 - hits + hits / copy.cache)
     encoding_s = setup.levels * corners * sector_s
-    # A fused MLP keeps its layers' outputs on the chip, as one product with a longer inner side.
+    # A fused MLP keeps its layers' outputs on the chip, so it is like one GEMM with a longer k.
     layers = Gemm("mlp", "fp16", _QUERIES, _NEURONS * setup.mlp_layers, _NEURONS)
     priced = GraphPricer(device, calibration)(layers)
     mlp_s = max(float(priced[COMPUTE]), layers.flops / device.flops_per_s("fp16")) / _QUERIES

@@ -1,6 +1,9 @@
-"""Each request wants another fine-tune: loaded whole, or as a difference from the base model."""
+"""DeltaZip (study `deltazip`): each request wants another fine-tune of the same base model.
 
-from dataclasses import dataclass
+The baseline loads a whole model for each request. DeltaZip loads only a compressed difference from
+the base, which `simulate` treats as an adapter on a drive, so that requests can share a batch.
+"""
+
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -8,19 +11,17 @@ from pydantic import Field
 import roofcast
 
 from ...models.hardware.tiers import BANDWIDTH_EFFICIENCY
-from .. import OnGpu
+from .. import Figures, ServingSetup
 
 Tokens = Annotated[int, Field(ge=1, le=2**16)]
 
 _FINE_TUNES = 10_000  # so many that none is still on the GPU when it is next wanted
-_BATCHES = 4
+_BATCHES = 4  # that are simulated
 
 
-@dataclass(frozen=True, kw_only=True)
-class Setup(OnGpu):
-    """Without `delta_dtype`, one whole model is loaded for each request, and `batch` is unused."""
+class Setup(ServingSetup):
+    """Without `delta_dtype`, a whole model is loaded for each request, and `batch` is unused."""
 
-    model: str
     input_tokens: Tokens
     output_tokens: Tokens
     load_gb_s: Annotated[float, Field(ge=0.01, le=1000)]  # as reached, from storage to the GPU
@@ -29,16 +30,16 @@ class Setup(OnGpu):
     engine: str = "transformers"
 
 
-def run(setup: Setup) -> dict[str, Any]:
-    design: dict[str, Any] = {"max_num_seqs": 1, "requests": _BATCHES}
-    load_s = roofcast.memory(setup.model, **setup.gpu_options).weights_bytes / (
-        setup.load_gb_s * 1e9
-    )
+def run(setup: Setup) -> Figures:
+    """Return the requests that one GPU serves in a second, loading included."""
+    batch = 1
+    deltas: dict[str, Any] = {}
+    load_s = roofcast.memory(**setup.options).weights_bytes / (setup.load_gb_s * 1e9)
     if setup.delta_dtype:
-        load_s, peak_gb_s = 0, setup.load_gb_s / BANDWIDTH_EFFICIENCY
-        design = {
-            "max_num_seqs": setup.batch,
-            "requests": _BATCHES * setup.batch,
+        batch = setup.batch
+        load_s = 0  # the simulation loads the deltas itself
+        peak_gb_s = setup.load_gb_s / BANDWIDTH_EFFICIENCY
+        deltas = {
             "adapters": _FINE_TUNES,
             "adapter_skew": 0,
             "delta_dtype": setup.delta_dtype,
@@ -46,13 +47,12 @@ def run(setup: Setup) -> dict[str, Any]:
             "tiers": {"nvme": {"link_gb_s": peak_gb_s, "bandwidth_gb_s": peak_gb_s}},
         }
     served = roofcast.simulate(
-        setup.model,
         engine=setup.engine,
-        input_tokens=setup.input_tokens,
-        output_tokens=setup.output_tokens,
         batching="static",
-        **design,
-        **setup.gpu_options,
+        max_num_seqs=batch,
+        requests=_BATCHES * batch,
+        **deltas,
+        **setup.request_options,
     )
     serving_s = setup.output_tokens / served.output_tokens_per_s
     return {

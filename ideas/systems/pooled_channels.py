@@ -1,30 +1,32 @@
-"""An encoder of many-channel signals, which may first pool each moment's channels into a token."""
+"""LuMamba (study `lumamba`): an encoder of many-channel signals, such as an EEG.
 
-from dataclasses import dataclass
+A plain encoder makes a token of each patch of each channel. LuMamba first pools the channels of
+each moment into one token, with a few learned queries. Both are counted as GEMMs.
+"""
+
 from typing import Annotated
 
 from pydantic import Field
 
 from ...models.base.errors import InputError
-from ...models.checkpoints.catalogue import load_model
 from ...models.llm.blocks import SINGLE_GPU, Attention
 from ...models.llm.recurrent import Recurrent
-from .. import OnGpu
+from .. import Figures, ModelSetup
 from .._shared import KernelRow, gemm_row
 
 Count = Annotated[int, Field(gt=0, le=10**5)]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Setup(OnGpu):
-    model: str  # its layers alone are used, with attention in both directions
+class Setup(ModelSetup):
+    """Only the model's layers are used, with attention in both directions."""
+
     channels: Count
     patches: Count  # of each channel
     queries: Count | None = None  # that pool the channels; without them each patch is a token
 
 
 def _pooling(setup: Setup, queries: int, hidden: int) -> list[KernelRow]:
-    """Cross-attention in each moment. The queries' outputs, side by side, are its token."""
+    """Return the cross-attention of each moment, whose token is the queries' outputs joined."""
     width = -(-hidden // queries)
     return [
         gemm_row(setup.patches * setup.channels, width, 2 * width),
@@ -34,8 +36,9 @@ def _pooling(setup: Setup, queries: int, hidden: int) -> list[KernelRow]:
     ]
 
 
-def run(setup: Setup) -> dict[str, float | str]:
-    model = load_model(setup.model)
+def run(setup: Setup) -> Figures:
+    """Return the FLOPs and the time of one forward pass."""
+    model = setup.architecture
     tokens = setup.patches * (1 if setup.queries else setup.channels)
     rows = _pooling(setup, setup.queries, model.embedding.hidden) if setup.queries else []
     if model.experts or not any(isinstance(b, Attention | Recurrent) for b, _ in model.blocks):

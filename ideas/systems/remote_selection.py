@@ -1,38 +1,41 @@
-"""Sparse attention whose blocks are scored and chosen on the GPU, or on a second device."""
+"""The memory processing pipeline (study `memory-pipeline`): sparse attention with an FPGA's help.
 
-from dataclasses import dataclass
-from typing import Annotated, Any
+For each decoded token, an index with one key for each KV block and head is scored, and attention
+reads only the best blocks. The GPU's scoring comes from `bound`. The second device's comes from its
+clock and its width, as in the indexer kernel of the paper's code.
+"""
+
+from typing import Annotated
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 
 import roofcast
 
 from ...models.base.errors import InputError
-from ...models.checkpoints.catalogue import load_model
 from ...models.llm.blocks import Attention
-from .. import OnGpu
+from .. import Figures, ModelSetup
 
 Tokens = Annotated[int, Field(ge=1, le=2**24)]
 
 _TOP_K_PASSES = 4  # a radix selection on 32-bit scores, a byte at a time
 
 
-@dataclass(frozen=True, kw_only=True)
-class Setup(OnGpu):
-    """One sequence. The index has a key for each block and KV head."""
+class Setup(ModelSetup):
+    """One sequence of `context` tokens, of which attention reads `budget_tokens`."""
 
-    model: str
     context: Tokens
     block_tokens: Tokens
     budget_tokens: Tokens
     on_second_device: bool
-    clock_mhz: PositiveFloat  # from here on, of that device, which has the index on its chip
-    products_per_cycle: PositiveFloat
+    # The rest describe that device, which holds the index on its chip.
+    clock_mhz: PositiveFloat
+    products_per_cycle: PositiveFloat  # scalar multiplications
     scores_per_cycle: PositiveFloat
     round_trip_us: NonNegativeFloat
 
 
 def _on_gpu_us(setup: Setup, block: Attention, keys: int) -> float:
+    """Return the time of one layer's scoring, softmax and top-k on the GPU."""
     heads = block.kv_heads
     scores = {"dtype": "fp32", "m": heads, "n": keys}
     kernels = [
@@ -44,13 +47,14 @@ def _on_gpu_us(setup: Setup, block: Attention, keys: int) -> float:
 
 
 def _on_second_device_us(setup: Setup, block: Attention, keys: int) -> float:
-    """Scores stream into the selection, so the slower of the two sets the pace."""
+    """Return one layer's time. Scores stream into the top-k, so the slower of the two bounds it."""
     each_cycles = max(block.head_dim / setup.products_per_cycle, 1 / setup.scores_per_cycle)
     return setup.round_trip_us + block.kv_heads * keys * each_cycles / setup.clock_mhz
 
 
-def run(setup: Setup) -> dict[str, Any]:
-    model = load_model(setup.model)
+def run(setup: Setup) -> Figures:
+    """Return the time for each output token, and the selection's part of it."""
+    model = setup.architecture
     layers = [(block, n) for block, n in model.blocks if isinstance(block, Attention)]
     if not layers:
         raise InputError(f"{model.name} has no keys for each head to index. Use another model.")
@@ -58,10 +62,7 @@ def run(setup: Setup) -> dict[str, Any]:
     select_us = _on_second_device_us if setup.on_second_device else _on_gpu_us
     selection_ms = sum(n * select_us(setup, block, keys) for block, n in layers) / 1e3
     rest = roofcast.estimate(
-        setup.model,
-        input_tokens=min(setup.budget_tokens, setup.context),
-        output_tokens=2,
-        **setup.gpu_options,
+        input_tokens=min(setup.budget_tokens, setup.context), output_tokens=2, **setup.options
     )
     return {
         "tpot_ms": rest.tpot_ms + selection_ms,

@@ -1,20 +1,23 @@
-"""A video read in segments. A recurrent memory carries the past, so the decoder sees the last."""
+"""VideoLLaMB (study `videollamb`): a video that is read in segments.
 
-from dataclasses import dataclass
+A recurrent memory carries the past, so the language model sees only the last segment. The peaks of
+the image encoder and of the language model both come from `memory`.
+"""
+
 from typing import Annotated
 
 from pydantic import Field
 
 import roofcast
 
-from .. import OnGpu
+from .. import Figures, ModelSetup
 
 Count = Annotated[int, Field(gt=0, le=10**4)]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Setup(OnGpu):
-    model: str
+class Setup(ModelSetup):
+    """A video, its image encoder and its language model."""
+
     encoder_model: str
     frames: Count
     frame_tokens: Count  # that the decoder gets of each frame
@@ -23,21 +26,21 @@ class Setup(OnGpu):
 
 
 def _sizes(setup: Setup, frames: int) -> tuple[int, int]:
-    """The peak and the GPU's room. The allocator keeps the encoder's blocks for the decoder."""
+    """Return the peak and the GPU's capacity. The decoder reuses the encoder's working memory."""
     seen = min(frames, setup.segment_frames or frames)
     encoder = roofcast.memory(setup.encoder_model, batch=frames, **setup.gpu_options)
     decoder = roofcast.memory(
-        setup.model,
         context=seen * setup.frame_tokens + setup.text_tokens,
         engine="transformers",
-        **setup.gpu_options,
+        **setup.options,
     )
     working_bytes = max(each.peak_bytes - each.weights_bytes for each in (encoder, decoder))
     peak_bytes = encoder.weights_bytes + decoder.weights_bytes + working_bytes
     return peak_bytes, decoder.capacity_bytes or 0
 
 
-def run(setup: Setup) -> dict[str, float]:
+def run(setup: Setup) -> Figures:
+    """Return the peak memory, and what one more frame would add to it."""
     peak_bytes, capacity_bytes = _sizes(setup, setup.frames)
     return {
         "peak_bytes": peak_bytes,

@@ -1,11 +1,15 @@
-"""One layer of experts on a mesh of dies, with its work placed by where the weights lie or not."""
+"""MoE on a wafer (study `moe-movement`): one layer of experts on a 2D mesh of GPU dies.
+
+The baseline deals tokens out evenly, so weights cross the mesh. The variant computes an expert on
+or beside the die that holds it, after the allocation algorithm of arXiv 2510.05497. An expert's
+GEMMs are priced by `bound`, and popularity is drawn from a Dirichlet distribution.
+"""
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import product
 from statistics import fmean, geometric_mean
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 import numpy as np
 from pydantic import Field, PositiveFloat
@@ -13,65 +17,68 @@ from pydantic import Field, PositiveFloat
 import roofcast
 
 from ...models.base.ops import ROUTING_SKEW
-from ...models.checkpoints.catalogue import load_model
 from ...models.hardware.tiers import BANDWIDTH_EFFICIENCY
 from ...models.llm.blocks import Experts
-from .. import OnGpu
-from .._shared import bottleneck
+from .. import Figures, ModelSetup
+from .._shared import bottleneck, gemm_row
 
-Die = tuple[int, int]
+Die = tuple[int, int]  # its column and its row
 Work = Counter[tuple[int, Die]]  # the tokens of an expert that a die computes
 _Side = Annotated[int, Field(gt=0, le=16)]
 _VALUE_BYTES = 2
+_PRICED_EXPERTS = 16
+_MANY_TOKENS = 4096
+_FEW_TOKENS = 8
 
 
-@dataclass(frozen=True, kw_only=True)
-class Setup(OnGpu):
-    """`layer_s` is a geometric mean over `meshes` and `batches`, which count alike."""
+class Setup(ModelSetup):
+    """The meshes, as columns and rows, and the batch sizes to run on each."""
 
-    model: str
     meshes: Annotated[list[tuple[_Side, _Side]], Field(min_length=1, max_length=4)]
     batches: Annotated[
         list[Annotated[int, Field(gt=0, le=2**16)]], Field(min_length=1, max_length=8)
     ]
     link_gb_s: PositiveFloat
-    placed: bool = True
-    block_tokens: Annotated[int, Field(ge=8)] = 50
+    placed: bool = True  # or else tokens are dealt out evenly
+    block_tokens: Annotated[int, Field(ge=8)] = 50  # that move to another die at a time
     expert_skew: Annotated[float, Field(ge=0.01, le=100)] = ROUTING_SKEW
     layers: Annotated[int, Field(gt=0, le=16)] = 4  # that are drawn
 
 
-class Prices(NamedTuple):
-    token_s: float  # in one expert
-    read_s: float  # of one expert's weights
-    hop_s: float  # of those, on one link
+class UnitCosts(NamedTuple):
+    """The seconds that each resource of a die takes for a unit of work."""
+
+    token_s: float  # to compute one token in one expert
+    read_s: float  # to read one expert's weights
+    hop_s: float  # to send them over one link
 
 
 def route(start: Die, end: Die) -> Iterator[tuple[Die, Die]]:
-    """First along x, then along y."""
-    while start != end:
-        x, y = start
-        step = (
-            (x + (1 if end[0] > x else -1), y)
-            if x != end[0]
-            else (x, y + (1 if end[1] > y else -1))
-        )
-        yield start, step
-        start = step
+    """Yield the links between two dies under dimension-order routing: first x, and then y."""
+    x, y = start
+    while (x, y) != end:
+        here = x, y
+        if x != end[0]:
+            x += 1 if end[0] > x else -1
+        else:
+            y += 1 if end[1] > y else -1
+        yield here, (x, y)
 
 
 def dealt_evenly(tokens: list[int], dies: list[Die]) -> Work:
-    """Each die takes an equal run of the experts' tokens, wherever their weights lie."""
-    owners = np.arange(sum(tokens)) * len(dies) // sum(tokens)
-    pairs = np.bincount(np.repeat(np.arange(len(tokens)), tokens) * len(dies) + owners)
+    """Give each die an equal run of the experts' `tokens`, wherever their weights lie."""
+    experts = np.repeat(np.arange(len(tokens)), tokens).tolist()
     return Counter(
-        {(int(n) // len(dies), dies[n % len(dies)]): int(pairs[n]) for n in np.flatnonzero(pairs)}
+        (expert, dies[n * len(dies) // len(experts)]) for n, expert in enumerate(experts)
     )
 
 
-def placed_near(tokens: list[int], homes: list[Die], prices: Prices, block: int) -> Work:
-    """Work starts with its weights. The slowest die hands blocks to the neighbours of an expert's
-    home, which keep a copy, for as long as that helps."""
+def placed_near(tokens: list[int], homes: list[Die], costs: UnitCosts, block: int) -> Work:
+    """Start each expert's work on its home die, and then balance it.
+
+    The slowest die hands `block` tokens at a time to a neighbour of the expert's home, which keeps
+    a copy of the weights, for as long as that helps.
+    """
     held: dict[Die, Counter[int]] = {die: Counter() for die in homes}
     for expert, count in enumerate(tokens):
         held[homes[expert]] += Counter({expert: count})
@@ -79,8 +86,8 @@ def placed_near(tokens: list[int], homes: list[Die], prices: Prices, block: int)
 
     def time_s(die: Die, more_tokens: int = 0, more_experts: int = 0) -> float:
         own = held[die]
-        compute_s = (own.total() + more_tokens) * prices.token_s
-        return max(compute_s, (len(own) + more_experts) * prices.read_s)
+        compute_s = (own.total() + more_tokens) * costs.token_s
+        return max(compute_s, (len(own) + more_experts) * costs.read_s)
 
     while True:
         slowest = max(held, key=time_s)
@@ -97,9 +104,11 @@ def placed_near(tokens: list[int], homes: list[Die], prices: Prices, block: int)
         held[slowest] -= moved
 
 
-def busiest_s(work: Work, homes: list[Die] | None, prices: Prices) -> dict[str, float]:
-    """Of each resource, which all run at once. Without `homes`, every die has its own copy."""
-    tokens, reads, hops = Counter[Die](), Counter[Die](), Counter[tuple[Die, Die]]()
+def busiest_s(work: Work, homes: list[Die] | None, costs: UnitCosts) -> dict[str, float]:
+    """Return the time of each resource's busiest unit. Without `homes`, all weights are local."""
+    tokens = Counter[Die]()
+    reads = Counter[Die]()
+    hops = Counter[tuple[Die, Die]]()
     for (expert, die), count in work.items():
         home = homes[expert] if homes else die
         tokens[die] += count
@@ -107,33 +116,30 @@ def busiest_s(work: Work, homes: list[Die] | None, prices: Prices) -> dict[str, 
         hops.update(route(home, die))
     most = (max(each.values(), default=0) for each in (tokens, reads, hops))
     names = ("compute", "memory", "link")
-    return {name: n * each_s for name, n, each_s in zip(names, most, prices, strict=True)}
+    return {name: n * each_s for name, n, each_s in zip(names, most, costs, strict=True)}
 
 
-def _prices(setup: Setup, experts: Experts) -> Prices:
-    """From the estimates for many experts' products at once, with many tokens and with few."""
-    matrices, batch, many = 2 + experts.gated, 16, 4096
+def _unit_costs(setup: Setup, experts: Experts) -> UnitCosts:
+    """Price the GEMMs of many experts at once: compute-bound with many tokens, and not with few."""
+    columns = (2 + experts.gated) * experts.width  # of all an expert's matrices, side by side
 
-    def expert_s(m: int) -> float:
-        row = {"op": "gemm", "dtype": "bf16", "m": m, "k": experts.hidden}
-        table = [row | {"n": batch * matrices * experts.width}]
-        bound = setup.bound(table)
-        return bound.estimated_us * 1e-6 / batch
+    def expert_s(tokens: int) -> float:
+        row = gemm_row(tokens, experts.hidden, _PRICED_EXPERTS * columns) | {"dtype": "bf16"}
+        return setup.bound([row]).estimated_us * 1e-6 / _PRICED_EXPERTS
 
-    size_bytes = matrices * experts.hidden * experts.width * _VALUE_BYTES
-    return Prices(
-        expert_s(many) / many,
-        expert_s(8),
-        size_bytes / (BANDWIDTH_EFFICIENCY * setup.link_gb_s * 1e9),
-    )
+    size_bytes = experts.hidden * columns * _VALUE_BYTES
+    hop_s = size_bytes / (BANDWIDTH_EFFICIENCY * setup.link_gb_s * 1e9)
+    return UnitCosts(expert_s(_MANY_TOKENS) / _MANY_TOKENS, expert_s(_FEW_TOKENS), hop_s)
 
 
-def run(setup: Setup) -> dict[str, Any]:
-    model = load_model(setup.model)
+def run(setup: Setup) -> Figures:
+    """Return the layer's time, as a geometric mean over the meshes, batches and draws."""
+    model = setup.architecture
     experts = next((block for block, _ in model.blocks if isinstance(block, Experts)), None)
     if experts is None:
         raise roofcast.InputError(f"{model.name} has no experts. Name one such as qwen3-30b-a3b.")
-    prices, random = _prices(setup, experts), np.random.default_rng(0)
+    costs = _unit_costs(setup, experts)
+    random = np.random.default_rng(0)
     layers = []
     for (columns, rows), batch, _ in product(setup.meshes, setup.batches, range(setup.layers)):
         dies = list(product(range(columns), range(rows)))
@@ -141,11 +147,10 @@ def run(setup: Setup) -> dict[str, Any]:
         popularity = random.dirichlet(np.full(experts.experts, 1 / setup.expert_skew))
         tokens = random.multinomial(batch * experts.top_k, popularity).clip(max=batch).tolist()
         if setup.placed:
-            layers.append(
-                busiest_s(placed_near(tokens, homes, prices, setup.block_tokens), None, prices)
-            )
+            work = placed_near(tokens, homes, costs, setup.block_tokens)
+            layers.append(busiest_s(work, None, costs))
         else:
-            layers.append(busiest_s(dealt_evenly(tokens, dies), homes, prices))
+            layers.append(busiest_s(dealt_evenly(tokens, dies), homes, costs))
     means_s = {name: fmean(layer[name] for layer in layers) for name in layers[0]}
     return {f"{name}_s": each_s for name, each_s in means_s.items()} | {
         "layer_s": geometric_mean([max(layer.values()) for layer in layers]),

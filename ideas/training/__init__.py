@@ -1,1 +1,1 @@
-"""Models of training techniques that only studies need."""
+"""Ideas about training that are no option of `roofcast train`. Each module stands alone."""

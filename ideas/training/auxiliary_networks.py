@@ -1,6 +1,11 @@
-"""Each block of a residual network learns from a loss of its own, through a few sampled blocks."""
+"""AugLocal (study `auglocal`): each block of a ResNet learns from a loss of its own.
 
-from dataclasses import dataclass, replace
+That loss is computed through an auxiliary network, which is shaped like a few of the later blocks.
+A block's activations are then freed before the next one runs. The sampling of those blocks
+follows the paper's code.
+"""
+
+from dataclasses import replace
 from typing import Annotated
 
 from pydantic import Field
@@ -12,12 +17,12 @@ from ...models.graphs.catalogue import GraphJob, load_graph
 from ...models.graphs.networks import ResNet
 from ...models.graphs.passes import Pass, training_passes
 from ...models.records.calibration import load_calibration
-from .. import OnGpu
+from .. import Figures, ModelSetup
 
 
-@dataclass(frozen=True, kw_only=True)
-class Setup(OnGpu):
-    model: str
+class Setup(ModelSetup):
+    """The network, and the size of its auxiliary networks."""
+
     batch: int
     dtype: str = "tf32"
     local: bool = True  # or else one loss at the end
@@ -26,32 +31,39 @@ class Setup(OnGpu):
 
 
 def sampled(place: int, blocks: int, setup: Setup) -> list[int]:
-    """The later blocks whose shapes its auxiliary network has: evenly spaced, up to the last."""
-    shrink, later = setup.taper * place / (blocks - 2), blocks - 1 - place
+    """Return the blocks that the auxiliary network at `place` copies, evenly spaced to the last."""
+    shrink = setup.taper * place / (blocks - 2)
+    later = blocks - 1 - place
     count = min(round(setup.auxiliary_blocks * (1 - shrink) + shrink), later)
     return [round(place + later / count * step) for step in range(1, count + 1)]
 
 
 def local_passes(network: ResNet, job: GraphJob, setup: Setup) -> list[Pass]:
-    tape, passes = GraphBuilder(job.mode, job.batch), []
+    """Return the forward and backward passes of each block with its auxiliary network, in turn."""
+    builder = GraphBuilder(job.mode, job.batch)
+    passes = []
     stages = [0] + [stage for stage, _ in network.blocks(GraphBuilder(job.mode, job.batch))]
-    x = network.stem(tape)
+    x = network.stem(builder)
     for place, stage in enumerate(stages):
         if place:
-            tape.block()
+            builder.block()
             x = network.residual(x, stage, 1 + (stage > stages[place - 1]))
-        y, halvings = x, stage
+        y = x
+        halvings = stage  # of the resolution, which each stage halves
         for later in sampled(place, len(stages), setup):
             halves = stages[later] > halvings
-            y, halvings = network.residual(y, stages[later], 1 + halves), halvings + halves
+            y = network.residual(y, stages[later], 1 + halves)
+            halvings += halves
         y.mean().linear(network.classes)
-        passes += training_passes(tape.blocks[-1:])
+        passes += training_passes(builder.blocks[-1:])
         x = replace(x, is_input=True)  # no gradient crosses to the next block
     return passes
 
 
-def run(setup: Setup) -> dict[str, float]:
-    network, job = load_graph(setup.model), GraphJob(setup.batch, setup.dtype, train=True)
+def run(setup: Setup) -> Figures:
+    """Return the memory and the time of a training step."""
+    network = load_graph(setup.model)
+    job = GraphJob(setup.batch, setup.dtype, train=True)
     if not isinstance(network, ResNet):
         raise InputError(f"{setup.model} is no residual network. Use one such as resnet50.")
     passes = (

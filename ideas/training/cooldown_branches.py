@@ -1,22 +1,19 @@
-"""One run at a constant learning rate, with a short cooldown branching off for each length."""
+"""Cooldowns for scaling studies (study `wsd-scaling`): one run serves every training length.
 
-from dataclasses import dataclass
+The trunk trains at a constant learning rate, and a short cooldown branches off it for each length.
+The total tokens follow from that tree, and their cost comes from `train`.
+"""
+
 from typing import Annotated
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-import roofcast
-
-from ...models.base.errors import InputError
-from ...models.checkpoints.catalogue import load_model
-from .. import OnGpu
+from .. import Figures, ModelSetup
 
 
-@dataclass(frozen=True, kw_only=True)
-class Setup(OnGpu):
+class Setup(ModelSetup):
     """With a `cooldown_share` of 1, each length is trained from scratch."""
 
-    model: str
     gpus: PositiveInt
     seq_len: PositiveInt
     global_batch: PositiveInt
@@ -26,11 +23,12 @@ class Setup(OnGpu):
     storage_gb_s: PositiveFloat = 1
 
 
-def run(setup: Setup) -> dict[str, float | str]:
-    lengths = [ratio * load_model(setup.model).parameters for ratio in setup.tokens_per_parameter]
+def run(setup: Setup) -> Figures:
+    """Return the tokens, GPU-hours and energy that all the lengths take together."""
+    lengths = [ratio * setup.architecture.parameters for ratio in setup.tokens_per_parameter]
     tokens = (1 - setup.cooldown_share) * max(lengths) + setup.cooldown_share * sum(lengths)
-    plan = roofcast.train(
-        setup.model,
+    best = setup.train(
+        "Raise gpus, or lower micro_batch.",
         gpus=setup.gpus,
         seq_len=setup.seq_len,
         global_batch=setup.global_batch,
@@ -43,10 +41,9 @@ def run(setup: Setup) -> dict[str, float | str]:
         offload="none",
         tokens=max(round(tokens), 1),
         storage_gb_s=setup.storage_gb_s,
-        **setup.gpu_options,
     )
-    if not plan.options or not (whole := plan.options[0].run):
-        raise InputError(plan.message or "No layout fits.")
+    whole = best.run
+    assert whole  # since `tokens` is given
     # The trunk stores its state for each shorter branch, which reads it back.
     branches = (len(lengths) - 1) * (setup.cooldown_share < 1)
     forking_s = 2 * branches * whole.checkpoint_bytes / (setup.storage_gb_s * 1e9)
@@ -55,5 +52,5 @@ def run(setup: Setup) -> dict[str, float | str]:
         "gpu_hours": whole.gpu_hours + setup.gpus * forking_s / 3600,
         "energy_kwh": whole.energy_kwh,
         "stored_bytes": branches * whole.checkpoint_bytes,
-        "bound_by": plan.options[0].bound_by,
+        "bound_by": best.bound_by,
     }

@@ -1,7 +1,11 @@
-"""A graph network's training step, with the features of its sampled nodes fetched for it."""
+"""A GraphSAGE training step, with the features of its sampled nodes fetched from outside the GPU.
+
+The studies `pytorch-direct`, `gcn-zero-copy`, `data-efficient-training` and `lsm-gnn` differ in how
+they fetch. The fetch is timed by `estimators/graphs/input_pipeline.py`, and the kernels by `bound`.
+"""
 
 import math
-from dataclasses import dataclass, fields, replace
+from dataclasses import fields, replace
 from itertools import pairwise
 from typing import Annotated, Any
 
@@ -12,17 +16,16 @@ import roofcast
 from ...estimators.graphs.input_pipeline import fetch_time
 from ...models.graphs.input_pipeline import FeedConfig, Method, Rows
 from ...models.hardware.tiers import parse_tier_edits
-from .. import OnGpu
-from .._shared import bottleneck
+from .. import Figures, GpuSetup
+from .._shared import KernelRow, bottleneck, gemm_row
 
 _Size = Annotated[int, Field(gt=0, le=10**5)]
 _Speed = Annotated[float, Field(ge=0.01, le=10**5)]
 _VALUE_BYTES = 4
 
 
-@dataclass(frozen=True, kw_only=True)
-class Setup(OnGpu):
-    """`docs/input-pipelines.md` explains the keys."""
+class Setup(GpuSetup):
+    """The graph, the network and the host. `docs/input-pipelines.md` explains each key."""
 
     nodes: Annotated[int, Field(gt=0, le=10**12)]
     features: _Size
@@ -46,7 +49,7 @@ class Setup(OnGpu):
 
 
 def sampled_nodes(setup: Setup) -> list[float]:
-    """The distinct nodes after each hop from the batch, if neighbours are drawn evenly."""
+    """Return the expected distinct nodes after each hop, if neighbours are drawn uniformly."""
     counts = [float(min(setup.batch, setup.nodes))]
     for fanout in setup.fanouts:
         reached = -math.expm1(-counts[-1] * fanout / setup.nodes)
@@ -55,18 +58,18 @@ def sampled_nodes(setup: Setup) -> list[float]:
 
 
 def _kernels_s(setup: Setup, counts: list[float]) -> float:
-    """Each layer sums its neighbours and has two products. Backward takes twice that again."""
-    operators: list[dict[str, Any]] = []
+    """Return the time of each layer's aggregation and two GEMMs. Backward takes twice that."""
+    rows: list[KernelRow] = []
     for fanout, (targets, sources) in zip(setup.fanouts, pairwise(counts), strict=True):
-        m, width = round(targets), setup.features if sources == counts[-1] else setup.hidden
-        operators.append({"op": "add", "m": m * fanout, "n": width, "calls": 3})
-        operators.append({"op": "gemm", "m": m, "k": width, "n": setup.hidden, "calls": 6})
-    table = [each | {"dtype": "fp32"} for each in operators]
-    bound = setup.bound(table)
-    return bound.estimated_us * 1e-6
+        nodes = round(targets)
+        width = setup.features if sources == counts[-1] else setup.hidden
+        rows.append({"op": "add", "dtype": "fp32", "m": nodes * fanout, "n": width, "calls": 3})
+        rows.append(gemm_row(nodes, width, setup.hidden, calls=6))
+    return setup.bound(rows).estimated_us * 1e-6
 
 
-def run(setup: Setup) -> dict[str, Any]:
+def run(setup: Setup) -> Figures:
+    """Return the time of a step, and of each stage of its fetch."""
     device = setup.device
     if setup.cache_gib * 2**30 > device.memory_bytes:
         raise roofcast.InputError(f"cache_gib exceeds the memory of {device.id}. Lower it.")

@@ -1,25 +1,19 @@
-"""A checkpoint is copied to the host during the next step's passes, which leave the state alone.
+"""DataStates-LLM (study `datastates`): a checkpoint is copied out during the next step's passes.
 
-The host writes it out while it arrives, and has room for one.
+Those passes leave the state alone, so only the optimizer step waits for the copy. The host writes a
+checkpoint out while it arrives, and has room for one. The step's time and the checkpoint's size
+come from `train`.
 """
-
-from dataclasses import dataclass
-from typing import Any
 
 from pydantic import PositiveFloat, PositiveInt
 
-import roofcast
-
-from ...models.base.errors import InputError
 from ...models.hardware.tiers import port_bytes_per_s
-from .. import OnGpu
+from .. import Figures, ModelSetup
 
 
-@dataclass(frozen=True, kw_only=True)
-class Setup(OnGpu):
+class Setup(ModelSetup):
     """Each pipeline stage is a node of `tp` GPUs."""
 
-    model: str
     tp: PositiveInt
     pp: PositiveInt
     seq_len: PositiveInt
@@ -27,21 +21,22 @@ class Setup(OnGpu):
     checkpoint_every_steps: PositiveInt
     node_storage_gb_s: PositiveFloat
     network_gb_s: PositiveFloat
-    lazy: bool = True
+    lazy: bool = True  # or else training stops until the checkpoint is stored
 
 
 def period_s(step_s: float, steps: int, copy_s: float, write_s: float, lazy: bool) -> float:
-    """From one checkpoint to the next. The update, at a step's very end, waits for the copy."""
+    """Return the time from one checkpoint to the next, which is `steps` steps later."""
     stored_s = max(copy_s, write_s)
     if not lazy:
         return steps * step_s + stored_s
     return max((steps - 1) * step_s + max(step_s, copy_s), stored_s)
 
 
-def run(setup: Setup) -> dict[str, Any]:
+def run(setup: Setup) -> Figures:
+    """Return the mean time of a step, and the stall that each checkpoint causes."""
     gpus = setup.tp * setup.pp
-    plan = roofcast.train(
-        setup.model,
+    best = setup.train(
+        "Raise pp, or lower batch.",
         gpus=gpus,
         gpus_per_node=setup.tp,
         network_gb_s=setup.network_gb_s,
@@ -54,21 +49,19 @@ def run(setup: Setup) -> dict[str, Any]:
         recompute="full",
         offload="none",
         tokens="1M",
-        **setup.gpu_options,
     )
-    if not plan.options:
-        raise InputError(f"{plan.message} Raise pp, or lower batch.")
-    best = plan.to_dict()["options"][0]
-    size_bytes, steps = best["run"]["checkpoint_bytes"], setup.checkpoint_every_steps
+    assert best.run  # since `tokens` is given
+    size_bytes = best.run.checkpoint_bytes
+    steps = setup.checkpoint_every_steps
     copy_s = size_bytes / gpus / port_bytes_per_s(setup.device, "host")
     write_s = size_bytes / (setup.pp * setup.node_storage_gb_s * 1e9)
-    whole_s = period_s(best["step_s"], steps, copy_s, write_s, setup.lazy)
+    whole_s = period_s(best.step_s, steps, copy_s, write_s, setup.lazy)
     return {
         "step_s": whole_s / steps,
-        "stall_s": whole_s - steps * best["step_s"],
+        "stall_s": whole_s - steps * best.step_s,
         "copy_s": copy_s,
         "write_s": write_s,
         "checkpoint_bytes": size_bytes,
-        "bound_by": "storage" if write_s >= whole_s else best["bound_by"],
-        "certainty": {"basis": best["certainty"]["basis"], "unchecked": ["checkpoints"]},
+        "bound_by": "storage" if write_s >= whole_s else best.bound_by,
+        "certainty": {"basis": best.certainty.basis, "unchecked": ["checkpoints"]},
     }

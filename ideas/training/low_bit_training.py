@@ -1,45 +1,45 @@
-"""Full training of weights that are stored in a few bits, and rounded back after each update."""
+"""APOLLO (study `apollo`): full training of weights that are stored in a few bits.
 
-from dataclasses import dataclass
+The weights are rounded back after each update. The peak is that of pure 16-bit training from
+`memory`, with the optimizer in the backward pass, and with the weights' own bytes exchanged.
+"""
 
 from pydantic import PositiveInt
 
 import roofcast
 
 from ...models.base.dtypes import LAYER_ROLES
-from ...models.checkpoints.catalogue import load_model
-from ...models.training.job import Training
-from .. import OnGpu
+from ...models.llm.blocks import SINGLE_GPU
+from .. import Figures, ModelSetup
 
 
-@dataclass(frozen=True, kw_only=True)
-class Setup(OnGpu):
-    model: str
+class Setup(ModelSetup):
+    """`optimizer_rank` is the rank of the projection whose moments are kept."""
+
     weight_dtype: str
     seq_len: PositiveInt
     micro_batch: PositiveInt = 1
     optimizer_rank: PositiveInt | None = None
 
 
-def run(setup: Setup) -> dict[str, float]:
-    """Pure 16-bit training that updates in the backward pass, but for the weights' own bytes."""
+def run(setup: Setup) -> Figures:
+    """Return the peak memory, and the weights' and the optimizer's part of it."""
     wide = roofcast.memory(
-        setup.model,
         train="full",
         framework="transformers",
         seq_len=setup.seq_len,
         micro_batch=setup.micro_batch,
         optimizer_rank=setup.optimizer_rank,
         optimizer_in_backward=True,
-        **setup.gpu_options,
+        **setup.options,
     )
     stored = roofcast.memory(
-        setup.model, weight_dtype=setup.weight_dtype, context=setup.seq_len, **setup.gpu_options
+        weight_dtype=setup.weight_dtype, context=setup.seq_len, **setup.options
     )
     expanded_bytes = 0
-    if stored.weights_bytes < wide.weights_bytes:  # one matrix at a time, for its products
-        blocks = load_model(setup.model).blocks
-        matrices = [m for block, _ in blocks for m in Training().matrices(block)]
+    if stored.weights_bytes < wide.weights_bytes:  # one matrix at a time is dequantised
+        blocks = setup.architecture.blocks
+        matrices = [m for block, _ in blocks for m in block.matrices(SINGLE_GPU)]
         expanded_bytes = 2 * max(m.inputs * m.outputs for m in matrices if m.role in LAYER_ROLES)
     return {
         "peak_bytes": wide.peak_bytes - wide.weights_bytes + stored.weights_bytes + expanded_bytes,

@@ -1,11 +1,8 @@
-"""The host memory of a trainer that keeps its weights and optimizer state on drives.
+"""MemAscend (study `memascend`): the host memory of a trainer whose state lies on drives.
 
-What stays is a flat buffer of 32-bit gradients, a pool for weights in transit, buffers for the
-state being updated, and the layers' inputs.
+What stays on the host is a flat buffer of 32-bit gradients, a pool for weights in transit, buffers
+for the state being updated, and the layers' inputs. The pool follows DeepSpeed's parameter swapper.
 """
-
-from dataclasses import dataclass
-from typing import Any
 
 from pydantic import PositiveInt
 
@@ -13,17 +10,17 @@ import roofcast
 
 from ...estimators.training.activations import RESIDENT_LAYERS
 from ...models.base.units import GIB
-from ...models.checkpoints.catalogue import load_model
-from .. import OnGpu
+from .. import Figures, ModelSetup
+from .._shared import bottleneck
 
 _PROCESS_BYTES = 4 * GIB  # as `train` assumes for a rank that offloads
 _STATE_BUFFERS = 4  # a tensor's master weights, two moments and gradient
 _CHECK_BYTES = 4 + 1  # a search for infinities makes each gradient's absolute value, and a mask
 
 
-@dataclass(frozen=True, kw_only=True)
-class Setup(OnGpu):
-    model: str
+class Setup(ModelSetup):
+    """The last three keys are MemAscend's savings, and its baseline has them all off."""
+
     seq_len: PositiveInt
     batch: PositiveInt
     layers_in_transit: PositiveInt = 1
@@ -33,25 +30,26 @@ class Setup(OnGpu):
     fused_check: bool = True  # or the overflow check makes temporaries
 
 
-def run(setup: Setup) -> dict[str, Any]:
+def run(setup: Setup) -> Figures:
+    """Return the host memory, in all and by part."""
+
     def pinned(size_bytes: int) -> int:
         return size_bytes if setup.exact_pinning else 1 << (size_bytes - 1).bit_length()
 
-    model = load_model(setup.model)
+    model = setup.architecture
+    # These count parameters.
     table = model.embedding.vocabulary * model.embedding.hidden
     layer = max(sum(block.parameters for block in own) for own in set(model.stack))
     largest = max(table, layer // setup.tensors_per_layer)
-    slots = 2 + setup.layers_in_transit * setup.tensors_per_layer  # two for the ends' tables
+    slots = 2 + setup.layers_in_transit * setup.tensors_per_layer  # two for the embedding and head
     pooled = 2 * table + setup.layers_in_transit * layer if setup.fitted_pool else slots * largest
     inputs_bytes = roofcast.memory(
-        setup.model,
-        gpu=setup.gpu,
-        calibration=setup.calibration,
         train="full",
         seq_len=setup.seq_len,
         batch=setup.batch,
         recompute="full",
         offload="activations",
+        **setup.options,
     ).to_dict()["offloaded_bytes"]
     input_bytes = inputs_bytes // max(model.layers - RESIDENT_LAYERS, 1)  # here all are offloaded
     parts = {
@@ -65,5 +63,5 @@ def run(setup: Setup) -> dict[str, Any]:
     return {
         "host_bytes": sum(parts.values()),
         "part_bytes": parts,
-        "bound_by": max(parts, key=parts.__getitem__),
+        "bound_by": bottleneck(parts),
     }

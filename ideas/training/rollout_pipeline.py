@@ -1,57 +1,49 @@
-"""Reinforcement learning on two pools: one writes rollouts, and the other trains on them."""
+"""ScaleRL (study `scalerl`): reinforcement learning on two pools of GPUs.
+
+Generators write rollouts, with a replica on each GPU, and trainers learn from them. The first are
+timed by `estimate`, and the second by `train`.
+"""
 
 import math
-from dataclasses import dataclass
 
 from pydantic import NonNegativeInt, PositiveInt
 
 import roofcast
 
 from ...models.base.errors import InputError
-from .. import OnGpu
+from .. import Figures, ServingSetup
 
 
-@dataclass(frozen=True, kw_only=True)
-class Setup(OnGpu):
-    """Generators hold a replica each, and may be `steps_ahead` of the trainers; at 0 they wait."""
+class Setup(ServingSetup):
+    """Generators may be `steps_ahead` of the trainers. At 0, the two pools take turns."""
 
-    model: str
     generators: PositiveInt
     trainers: PositiveInt
     steps: PositiveInt
     rollouts: PositiveInt  # in a step
-    input_tokens: PositiveInt
-    output_tokens: PositiveInt
     steps_ahead: NonNegativeInt = 0
 
 
 def _generating(setup: Setup) -> tuple[float, float]:
-    """A step's seconds and joules. Rollouts run in equal waves, as large as the cache allows."""
-    room = roofcast.memory(
-        setup.model,
-        engine="vllm",
-        context=setup.input_tokens + setup.output_tokens,
-        **setup.gpu_options,
+    """Return a step's seconds and joules. Rollouts run in equal waves that fill the KV cache."""
+    most_sequences = roofcast.memory(
+        engine="vllm", context=setup.input_tokens + setup.output_tokens, **setup.options
     ).max_concurrency
-    if not room:
+    if not most_sequences:
         raise InputError("No rollout fits on one generator. Use a larger GPU or a smaller model.")
     steps = max(setup.steps_ahead, 1)
     each = math.ceil(steps * setup.rollouts / setup.generators)
-    waves = math.ceil(each / room)
-    wave = roofcast.estimate(
-        setup.model,
-        batch=math.ceil(each / waves),
-        input_tokens=setup.input_tokens,
-        output_tokens=setup.output_tokens,
-        **setup.gpu_options,
-    )
+    waves = math.ceil(each / most_sequences)
+    wave = roofcast.estimate(batch=math.ceil(each / waves), **setup.request_options)
     time_s = waves / steps * (wave.ttft_ms + (setup.output_tokens - 1) * wave.tpot_ms) / 1e3
     return time_s, time_s * wave.power_w * setup.generators
 
 
-def _training(setup: Setup) -> tuple[float, float]:
-    plan = roofcast.train(
-        setup.model,
+def run(setup: Setup) -> Figures:
+    """Return the time of a step, and the GPU-hours and energy of the whole run."""
+    generating_s, generating_j = _generating(setup)
+    trainer = setup.train(
+        "Raise trainers.",
         gpus=setup.trainers,
         seq_len=setup.input_tokens + setup.output_tokens,
         global_batch=setup.rollouts,
@@ -63,22 +55,14 @@ def _training(setup: Setup) -> tuple[float, float]:
         shard_group=setup.trainers,
         recompute="full",
         offload="none",
-        **setup.gpu_options,
     )
-    if not plan.options:
-        raise InputError(plan.message or "No layout fits the trainers.")
-    best = plan.options[0]
-    return best.step_s, best.step_s * best.power_w
-
-
-def run(setup: Setup) -> dict[str, float | str]:
-    (generating_s, generating_j), (training_s, training_j) = _generating(setup), _training(setup)
+    training_s = trainer.step_s
     step_s = max(generating_s, training_s) if setup.steps_ahead else generating_s + training_s
     return {
         "generating_s": generating_s,
         "training_s": training_s,
         "step_s": step_s,
         "gpu_hours": setup.steps * step_s * (setup.generators + setup.trainers) / 3600,
-        "working_energy_kwh": setup.steps * (generating_j + training_j) / 3.6e6,
+        "working_energy_kwh": setup.steps * (generating_j + training_s * trainer.power_w) / 3.6e6,
         "bound_by": "generators" if generating_s > training_s else "trainers",
     }

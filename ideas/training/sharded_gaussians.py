@@ -1,17 +1,18 @@
-"""Gaussian splatting over GPUs, each with a share of the Gaussians and a strip of the image.
+"""Grendel (study `grendel`): 3D Gaussian splatting over several GPUs.
 
-A GPU projects its own Gaussians, and sends each to the strips that it touches.
+Each GPU has a share of the Gaussians and a strip of the image. It projects its own Gaussians, and
+sends each to the strips that it touches. The bytes of each stage of a step are counted here, and
+`bound` prices them.
 """
 
-from dataclasses import dataclass
 from typing import Annotated
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from .. import OnGpu
+from .. import Figures, GpuSetup
 from .._shared import bottleneck
 
-_PARAMETER_BYTES = 4 * 59  # place, scale, turn, opacity, and colour as harmonics of degree 3
+_PARAMETER_BYTES = 4 * 59  # position, scale, rotation, opacity, and harmonics of degree 3
 _PROJECTED_BYTES = 4 * 11  # centre, conic, opacity, colour, radius, depth
 _UPDATE_PASSES = 7  # Adam reads a weight, its gradient and two moments, and writes three
 _TILE_PIXELS = 16  # on a side
@@ -20,12 +21,11 @@ _SORT_PASSES = 6  # of eight bits
 _BLEND_FLOPS = 80  # assumed, for a Gaussian at a pixel, forward and backward
 _PIXEL_BYTES = 12
 _LOSS_IMAGES = 20  # assumed: the blurs and ratios that a structural loss keeps
-_ROW = 1024
+_ROW = 1024  # values in a row of a streamed tensor
 
 
-@dataclass(frozen=True, kw_only=True)
-class Setup(OnGpu):
-    """Without `sparse`, every GPU receives every Gaussian."""
+class Setup(GpuSetup):
+    """A scene and its image. Without `sparse`, every GPU receives every Gaussian."""
 
     gpus: Annotated[int, Field(ge=1, le=1024)]
     gaussians: PositiveInt
@@ -37,27 +37,28 @@ class Setup(OnGpu):
 
 
 def cells_touched(radius: float, cell: float) -> float:
-    """Along one axis, on average over where the centre falls."""
+    """Return the mean number of cells that a Gaussian touches along one axis."""
     return 1 + 2 * radius / cell
 
 
 def _time_s(setup: Setup, **row: object) -> float:
-    found = setup.bound([row])
-    return found.estimated_us / 1e6
+    return setup.bound([row]).estimated_us / 1e6
 
 
 def _streaming_s(setup: Setup, size_bytes: float) -> float:
-    """As a sum of two 32-bit tensors that moves as many bytes."""
+    """Return the time to move so many bytes, as an add of fp32 tensors, which moves 12 a value."""
     return _time_s(setup, op="add", dtype="fp32", m=max(round(size_bytes / 12 / _ROW), 1), n=_ROW)
 
 
-def run(setup: Setup) -> dict[str, float | str]:
-    device, gpus = setup.device, setup.gpus
-    own, pixels = setup.gaussians / gpus, setup.width_pixels * setup.height_pixels / gpus
+def run(setup: Setup) -> Figures:
+    """Return one GPU's time for each stage of a step, its traffic and its memory."""
+    gpus = setup.gpus
+    own = setup.gaussians / gpus
+    pixels = setup.width_pixels * setup.height_pixels / gpus
     visible = own * setup.visible_share
     strips = min(cells_touched(setup.radius_pixels, setup.height_pixels / gpus), gpus)
     received = visible * strips if setup.sparse else setup.gaussians
-    pairs = visible * cells_touched(setup.radius_pixels, _TILE_PIXELS) ** 2
+    pairs = visible * cells_touched(setup.radius_pixels, _TILE_PIXELS) ** 2  # Gaussian and tile
     sent_bytes = received * _PROJECTED_BYTES
     exchange_s = 0.0
     if gpus > 1:  # and their gradients come back
@@ -68,7 +69,7 @@ def run(setup: Setup) -> dict[str, float | str]:
         "projecting": _streaming_s(setup, own * (3 * _PARAMETER_BYTES + 2 * _PROJECTED_BYTES)),
         "exchange": exchange_s,
         "sorting": _streaming_s(setup, 2 * (sent_bytes + pairs * _PAIR_BYTES * _SORT_PASSES)),
-        "blending": pairs * _TILE_PIXELS**2 * _BLEND_FLOPS / device.flops_per_s("fp32"),
+        "blending": pairs * _TILE_PIXELS**2 * _BLEND_FLOPS / setup.device.flops_per_s("fp32"),
         "loss": _streaming_s(setup, 6 * image_bytes),  # two reads and a write, each way
         "update": _streaming_s(setup, own * _PARAMETER_BYTES * _UPDATE_PASSES),
     }

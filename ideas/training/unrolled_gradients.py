@@ -1,7 +1,11 @@
-"""The memory to differentiate through some steps of SGD, with respect to their images."""
+"""TESLA (study `tesla`): the memory of dataset distillation, which differentiates through SGD.
+
+The gradient with respect to the synthetic images needs the graph of every unrolled step. TESLA
+builds each graph again when it is needed, and so keeps only one. The sizes come from the network's
+operator graph.
+"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Annotated
 
 from pydantic import Field, PositiveInt
@@ -11,14 +15,14 @@ import roofcast
 from ...models.graphs.builder import Block, total_bytes
 from ...models.graphs.catalogue import GraphJob, load_graph
 from ...models.graphs.passes import saved_bytes
-from .. import OnGpu
+from .. import Figures, ModelSetup
 
 _IMAGE_COPIES = 3  # the learned pixels, their gradient and its momentum
 
 
-@dataclass(frozen=True, kw_only=True)
-class Setup(OnGpu):
-    model: str
+class Setup(ModelSetup):
+    """`steps` of SGD are unrolled, on batches drawn from `images` synthetic images."""
+
     batch: int
     images: PositiveInt
     steps: Annotated[int, Field(ge=1, le=10**6)]
@@ -26,17 +30,18 @@ class Setup(OnGpu):
 
 
 def graph_bytes(blocks: Sequence[Block]) -> float:
-    """What a gradient that can itself be differentiated keeps alive: the saved activations, and
-    the gradient that reached each product and norm."""
+    """Return what a backward pass with `create_graph=True` keeps alive.
+
+    That is the saved activations, and the gradient that reached each GEMM, convolution and norm.
+    """
     layers = [layer for block in blocks for layer in block.layers]
     gradients = [layer.outputs[0] for layer in layers if layer.parameters and layer.saved]
     return sum(saved_bytes(blocks).values()) + total_bytes(gradients)
 
 
-def run(setup: Setup) -> dict[str, float]:
-    step = roofcast.graph(
-        setup.model, batch=setup.batch, dtype="fp32", train=True, **setup.gpu_options
-    )
+def run(setup: Setup) -> Figures:
+    """Return the peak memory, in all and by part."""
+    step = roofcast.graph(batch=setup.batch, dtype="fp32", train=True, **setup.options)
     blocks = GraphJob(setup.batch, "fp32", train=True).blocks(load_graph(setup.model))
     batch_bytes = blocks[0].layers[0].inputs[0].size_bytes
     in_flight_bytes = step.activations_bytes - sum(saved_bytes(blocks).values())
