@@ -31,7 +31,6 @@ class Kernels(NamedTuple):
     kind: str  # the field of `TrainerConstants` that scales its time
     op: Op
     times: float = 1
-    launches: float = 1
 
 
 class LayerCollective(NamedTuple):

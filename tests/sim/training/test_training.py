@@ -4,6 +4,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from roofcast.estimators.training.memory import StageMemory
 from roofcast.estimators.training.step_builder import StepPlanner
 from roofcast.estimators.training.step_plan import Chunk, CommOverlapConfig, Stage, StepPlan, Unit
 from roofcast.estimators.training.tasks import RankGroup, TaskPricer, amount, spent_s
@@ -16,6 +17,7 @@ from roofcast.models.training.job import Training
 from roofcast.models.training.passes import sequence_flops, unit_passes
 from roofcast.sim.training.placement import data_parallel_groups
 from roofcast.sim.training.ranks import simulate_step
+from roofcast.sim.training.schedules import actions
 
 FORWARD, BACKWARD, GATHER, REDUCE = 1, 2, 3, 4
 
@@ -43,6 +45,22 @@ def test_bubbles_equal_their_closed_forms(schedule, chunks):
         assert outcome.step_s == pytest.approx(3 * (passes + (stages - 1) / chunks))
         bubbles = outcome.waited_s[:, 0] / (3 * passes)
         assert bubbles == pytest.approx([(stages - 1) / (chunks * passes)] * stages)
+
+
+@pytest.mark.parametrize(("schedule", "chunks"), [("gpipe", 1), ("1f1b", 1), ("1f1b", 2)])
+@pytest.mark.parametrize("micro_batches", [4, 16])
+def test_a_stage_is_sized_for_the_most_passes_that_its_schedule_leaves_open(
+    schedule, chunks, micro_batches
+):
+    model = load_model("llama-2-7b")
+    job = Training(pp=4, virtual_stages=chunks, schedule=schedule, global_batch=micro_batches)
+    job = replace(job, recompute="full", offload="activations")
+    inputs_bytes = (8 - 2) * 2 * 4096  # of one token, in all but two of a stage's layers
+    for stage in range(4):
+        order = actions(schedule, stage, 4, chunks, micro_batches)
+        most = np.cumsum([-1 if action.is_backward else 1 for action in order]).max()
+        sized_bytes = StageMemory(model, job, stage).offloaded(1, 1)["activations"]
+        assert sized_bytes == most / chunks * inputs_bytes
 
 
 @pytest.mark.parametrize(("reduce_s", "exposed_s"), [(1, 1), (2, 2), (5, 10 * 5 - 9 * 2)])
