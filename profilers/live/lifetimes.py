@@ -53,10 +53,10 @@ class _Recorder(TorchDispatchMode):
         self._mode = mode
         self._watch = watch
         self.tensors: list[TensorLifetime] = []
-        self.phases: list[tuple[int, str]] = []
-        self.scopes = [""]
-        self._clock = itertools.count()
-        self._alive: dict[int, TensorLifetime] = {}
+        self.phases: list[tuple[int, str]] = []  # the tick at which each began, and its name
+        self.scopes = [""]  # the names of the submodules that are running, the innermost last
+        self._clock = itertools.count()  # it ticks at each allocation, free and new phase
+        self._alive: dict[int, TensorLifetime] = {}  # by the id of the storage
 
     def begin(self, phase: str) -> None:
         self.phases.append((next(self._clock), phase))

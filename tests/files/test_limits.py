@@ -66,10 +66,10 @@ def test_input_past_a_limit_is_refused_in_one_line(write):
 
 
 def test_running_out_of_memory_gets_a_message(run, monkeypatch):
-    def exhausted(**_):
+    def exhausted(*_):
         raise MemoryError
 
-    monkeypatch.setattr("roofcast.simulate", exhausted)
+    monkeypatch.setattr("roofcast._serving.scenario_from_options", exhausted)
     done = run(SIMULATE)
     assert done.status == 2 and "fewer requests" in done.err
 

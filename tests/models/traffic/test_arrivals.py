@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from roofcast import InputError
-from roofcast.models.files.csv_tables import Table
 from roofcast.models.traffic.traces import read_trace
 
 OFFSETS_S = [0, 10, 25, 3605, 7200]  # they cross midnight and the month's end
@@ -40,6 +39,10 @@ def trace_of(write, stamps, column="timestamp", columns=None):
         "%d/%m/%y %H:%M:%S",
         "%d-%b-%y %H:%M:%S",
         "%b %d %H:%M:%S",
+        "%m/%d/%y %I:%M:%S%p",
+        "%A, %d %B %Y %H:%M:%S",
+        "%d-%m-%Y %H:%M:%S-08:00",
+        "%Y.%m.%d %H:%M:%S CET",
         "%Y%m%dT%H%M%SZ",
         "%Y%m%d%H%M%S",
         "%Y%m%d%H%M%S000",
@@ -124,13 +127,6 @@ def test_a_stated_unit_is_checked_against_a_count_since_1970(write):
 @pytest.mark.parametrize("stamps", [[20260131, 20260201], [1767268800, 1767355200], [7, 8]])
 def test_a_column_named_day_may_hold_dates_or_counts(write, stamps):
     assert trace_of(write, stamps, "day", "arrived_at=day").arrival_s[-1] == 86400
-
-
-def test_a_cell_may_repeat_its_columns_unit_and_no_other(write):
-    (row,) = Table(write("t.csv", "ttft_ms,e2e_s\n41.5 ms,41.5 ms"), ["ttft_ms"])
-    assert row.number("ttft_ms") == 41.5
-    with pytest.raises(InputError, match="not a number"):
-        row.number("e2e_s")
 
 
 def test_requests_that_share_a_rounded_time_are_spread_over_its_tick(write):

@@ -3,6 +3,9 @@ import json
 import pytest
 
 import roofcast
+from roofcast import InputError
+from roofcast.profilers.logs import formats
+from roofcast.profilers.logs.imported import checked
 from roofcast.profilers.logs.importers import import_measurements
 
 BENCH = {
@@ -153,3 +156,78 @@ def test_runs_on_a_port_leave_cuda_alone(write, tmp_path):
 def test_what_cannot_be_fitted_says_why(write, run, tmp_path, content, options, message):
     done = run("calibrate", write("f", content), options, "--out", tmp_path / "c.json")
     assert done.status == 2 and message in done.err and not (tmp_path / "c.json").exists()
+
+
+SET_ASIDE = "INFO Available KV cache memory: 61.2 GiB\n"
+
+
+WARMED_UP = (
+    "INFO Memory after warmup: 60.1 GiB free, 0.5 GiB committed to the KV cache, 1.0 GiB kept for "
+    "transient activations (0.9 GiB allocated at peak, 1.0 GiB of torch reservation growth); 30000 "
+    "KV cache blocks (58.59 GiB) fit within the requested 79.1 GiB.\n"
+)
+
+
+TOKENS = "INFO GPU KV cache size: 480,000 tokens\n"
+
+
+@pytest.mark.parametrize(
+    ("log", "pool_gib"),
+    [(SET_ASIDE + WARMED_UP + TOKENS, 58.59), (WARMED_UP + TOKENS + SET_ASIDE + TOKENS, 61.2)],
+)
+def test_the_pool_is_the_final_one_of_the_last_start(write, log, pool_gib):
+    (row,) = roofcast.inspect(write("vllm.log", log)).rows
+    assert row == {"kv_pool_gib": pool_gib, "kv_pool_tokens": 480_000}
+
+
+@pytest.mark.parametrize(
+    ("metric", "bound_by"),
+    [("gpu__dram_throughput", "cache"), ("dram__throughput", "cache"), ("other", "memory")],
+)
+def test_dram_is_blamed_only_if_its_counter_is_high(write, metric, bound_by):
+    names = ("sm__throughput", "gpu__compute_memory_throughput", metric)
+    header = ",".join(f"{name}.avg.pct_of_peak_sustained_elapsed" for name in names)
+    page = f"ID,Process ID,Kernel Name,{header}\n,,,%,%,%\n0,1,k,10,85,5\n"
+    assert roofcast.inspect(write("ncu.csv", page)).launches[0].bound_by == bound_by
+
+
+def trace_from(write, sample_text, gpu_name):
+    properties = {"deviceProperties": [{"id": 0, "name": gpu_name}]}
+    return write("trace.json", properties | json.loads(sample_text("trace.json")))
+
+
+@pytest.mark.parametrize("gpu_name", ["NVIDIA A100-SXM4-40GB", "NVIDIA A100-PG509-200"])
+def test_another_gpu_than_the_traces_is_refused(write, sample_text, gpu_name):
+    path = trace_from(write, sample_text, gpu_name)
+    for gpu in ("h200", write("mine.toml", 'like = "h200"')):
+        with pytest.raises(InputError, match=f"recorded on {gpu_name}.*a100-sxm-40gb"):
+            roofcast.inspect(path, gpu=gpu)
+    assert roofcast.inspect(path, gpu="a100-40gb").operators[0].estimated_us
+
+
+def test_a_gpu_outside_the_catalogue_keeps_its_name(write, sample_text):
+    found = roofcast.inspect(trace_from(write, sample_text, "NVIDIA PG509-210"), gpu="a100")
+    assert found.gpu == "NVIDIA PG509-210" and "estimates are for a100" in found.warnings[0]
+
+
+def test_a_new_format_needs_only_its_row_in_the_table(write, monkeypatch):
+    def read_timer(path):
+        size, time_us = path.read_text().split()[1:]
+        shape = {"op": "gemm", "dtype": "bf16", **dict.fromkeys("mnk", int(size))}
+        return checked(
+            "kernels", [{"gpu": "h100", **shape, "measured_time_us": float(time_us)}], []
+        )
+
+    timer = formats.Format("gemm-timer", "^GEMM-TIMER", read_timer)
+    monkeypatch.setattr(formats, "FORMATS", (*formats.FORMATS, timer))
+    path = write("timer.txt", "GEMM-TIMER 4096 201.5")
+    assert roofcast.inspect(path).format == "gemm-timer"
+    (row,) = import_measurements([path], {})[0]["kernels"]
+    assert (row.count("k"), row.number("measured_time_us")) == (4096, 201.5)
+    with pytest.raises(InputError, match="is gemm-timer output, but cut short"):
+        roofcast.inspect(write("timer.txt", "GEMM-TIMER 4096"))
+
+
+def test_the_docs_list_every_format(root):
+    page = (root / "docs" / "profiling.md").read_text()
+    assert [each.name for each in formats.FORMATS if f"`{each.name}`" not in page] == []

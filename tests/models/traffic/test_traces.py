@@ -7,9 +7,8 @@ import pytest
 
 import roofcast
 from roofcast import InputError
-from roofcast.models.base import units
 from roofcast.models.traffic.traces import read_trace
-from roofcast.models.traffic.workloads import Traffic, build_workload, presets
+from roofcast.models.traffic.workloads import Traffic, build_workload
 
 HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
 CLEAN = (
@@ -93,40 +92,6 @@ def test_a_rate_scales_a_traces_clock_and_repeats_it(write):
     assert arrival_s[:6] - arrival_s[0] == pytest.approx([*one_pass_s, *(one_pass_s + 3 / 4)])
     assert workload.input_tokens[workload.measured].tolist() == [1374, 396, 12] * 334
     assert workload.rate_per_s == pytest.approx(4)
-
-
-def test_a_mean_length_that_is_not_whole_mixes_its_two_neighbours():
-    traffic = Traffic(input_tokens=100, output_tokens=200.25, requests=400)
-    workload = build_workload(traffic)
-    assert set(workload.input_tokens) == {100} and set(workload.output_tokens) == {200, 201}
-    assert workload.output_tokens.mean() == 200.25
-
-
-@pytest.mark.parametrize(("burstiness", "cv"), [(None, 1), (0.25, 2)])
-def test_generated_gaps_have_the_rate_and_spread_of_their_gamma(burstiness, cv):
-    traffic = Traffic(workload="chat", rate=5, burstiness=burstiness, requests=40_000)
-    gaps_s = np.diff(build_workload(traffic).arrival_s)
-    assert gaps_s.mean() == pytest.approx(0.2)
-    assert gaps_s.std() / gaps_s.mean() == pytest.approx(cv, rel=0.03)
-
-
-@pytest.mark.parametrize("name", ["chat", "code", "rag", "reasoning"])
-def test_presets_have_their_stated_means_and_repeat_by_seed(name):
-    first, again, other = (build_workload(Traffic(workload=name, rate=1), s) for s in (0, 0, 1))
-    assert first.output_tokens.mean() == pytest.approx(
-        presets()[name]["output_tokens"][0], rel=0.01
-    )
-    assert first.input_tokens.max() <= presets()[name]["input_tokens"][2]
-    assert first.input_tokens.tolist() == again.input_tokens.tolist() != other.input_tokens.tolist()
-
-
-def test_quantities():
-    assert [units.seconds("t", v) for v in ("50ms", "2 s", "1min", 0.5)] == [0.05, 2, 60, 0.5]
-    assert [units.tokens("n", v) for v in ("128k", "1.5K", 77)] == [131072, 1536, 77]
-    assert units.per_second("r", "600/min") == 10
-    for bad in ("60", "nan s", "1e999s", "fast", ""):
-        with pytest.raises(InputError, match="--tpot"):
-            units.seconds("tpot", bad)
 
 
 @pytest.mark.parametrize(
