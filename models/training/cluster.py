@@ -11,7 +11,7 @@ from ..hardware.devices import Device, load_device
 from ..hardware.tiers import COHERENT_GB_S, Tier, load_tier
 from .job import OFFLOAD_TIERS
 
-MOST_GPUS = 2**20
+MAX_GPUS = 2**20
 MAX_TIER_BYTES = 2**60
 _GPUS_PER_SOCKET = 4
 _IN_MEMORY = ("memory",)  # that command takes the options that say whether offloaded state fits
@@ -66,7 +66,7 @@ class Cluster(OptionGroup):
         0, size_bytes, "SIZE", 0, MAX_TIER_BYTES, "A node's CXL memory.", _IN_MEMORY
     )
     other_gpus: int = ranged(
-        0, count, "N", 0, MOST_GPUS, "How many of --gpus are in nodes of a second kind."
+        0, count, "N", 0, MAX_GPUS, "How many of --gpus are in nodes of a second kind."
     )
     other_gpu: str | None = freeform(None, path, "NAME", "The second kind's GPU; by default --gpu.")
     other_network_gb_s: float | None = ranged(

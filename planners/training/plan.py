@@ -14,7 +14,7 @@ from ...models.records.calibration import load_calibration
 from ...models.records.results import make_record
 from ...models.scenarios.training import training_toml
 from ...models.training.campaign import Campaign
-from ...models.training.cluster import MOST_GPUS
+from ...models.training.cluster import MAX_GPUS
 from ...models.training.defaults import Options
 from ...models.training.job import MAX_MICRO_BATCH, Training
 from ...models.training.stages import check_stages
@@ -38,7 +38,7 @@ def _check_question(values: Options) -> None:
             )
     check_range("seq_len", values["context"], 1, MOST_TOKENS)
     check_range("micro_batch", values.get("batch"), 1, MAX_MICRO_BATCH)
-    check_range("gpus", values["gpus"], 1, MOST_GPUS)
+    check_range("gpus", values["gpus"], 1, MAX_GPUS)
     check_range("virtual_stages", values.get("virtual_stages"), 1, 1024)
 
 

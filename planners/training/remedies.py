@@ -10,7 +10,7 @@ from itertools import islice
 from ...estimators.memory.overhead import TIGHT
 from ...models.base.errors import InputError
 from ...models.base.units import GIB, gib
-from ...models.training.cluster import MAX_TIER_BYTES, MOST_GPUS
+from ...models.training.cluster import MAX_GPUS, MAX_TIER_BYTES
 from ...models.training.defaults import Options
 from ..memory.node_tiers import TIER_SIZE_OPTIONS
 from ..trainers.launch import trainer_for
@@ -104,14 +104,14 @@ def _doublings(search: Search) -> list[int]:
 def _more_gpus(search: Search) -> Iterator[Remedy]:
     for factor in _doublings(search):
         more = {key: search.values[key] * factor for key in ("gpus", "dp") if key in search.values}
-        if more["gpus"] <= MOST_GPUS and (found := _fitting(search, more, most=_FEW_SIMULATED)):
+        if more["gpus"] <= MAX_GPUS and (found := _fitting(search, more, most=_FEW_SIMULATED)):
             yield _remedy(more, found[0])
 
 
 def _all_together(search: Search, loss: Options) -> Iterator[Remedy]:
     """Free the layout, take the leaner loss and ample host memory, and add GPUs until it fits."""
     for factor in (1, *_doublings(search)):
-        gpus = min(search.gpus * factor, MOST_GPUS)
+        gpus = min(search.gpus * factor, MAX_GPUS)
         ample = {**loss, "gpus": gpus, "host_memory": MAX_TIER_BYTES}
         for best in _fitting(search, ample, Layout._fields, _FEW_SIMULATED):
             options = {**_layout_changes(search, best, Layout._fields), **loss}
