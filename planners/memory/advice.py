@@ -19,12 +19,15 @@ from .changes import Change, smallest_changes
 from .inference import InferenceMemory
 from .model import MemoryModel, Options, PeakMemory, Query
 from .node_tiers import TIER_SIZE_OPTIONS
-from .training import TrainingMemory
 
 
 def size_job(query: Query) -> MemoryModel:
     """The memory model of the training or inference job that the options describe."""
-    return TrainingMemory(query) if "train" in query.options else InferenceMemory(query)
+    if "train" not in query.options:
+        return InferenceMemory(query)
+    from .training import TrainingMemory  # it loads every trainer, which would slow a cold start
+
+    return TrainingMemory(query)
 
 
 def largest_sizes(job: MemoryModel, device: Device) -> dict[str, int]:
