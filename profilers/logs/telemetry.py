@@ -145,13 +145,16 @@ def _number(cell: str) -> float:
 
 
 def _times_s(samples: _Samples) -> Floats:
-    """Return each sample's seconds from the earliest, or NaN in a log that has no times."""
+    """Return each sample's time in seconds, or NaN in a log that has no times."""
     if not samples or not all("timestamp" in s or "time" in s for s in samples.values()):
         return np.full(len(samples), np.nan)
     texts = [
         s.get("timestamp", f"{s.get('date', '20000101')} {s.get('time')}") for s in samples.values()
     ]
-    return read_timestamps(texts, list(samples))
+    times_s = read_timestamps(texts, list(samples))
+    has_dates = any("timestamp" in s or "date" in s for s in samples.values())
+    # The clock of `dmon -o T` has no date, and starts again at midnight.
+    return times_s if has_dates else np.unwrap(times_s, period=86400)
 
 
 def _gpus_by_poll_order(times_s: Floats) -> list[str]:

@@ -231,3 +231,9 @@ def test_a_new_format_needs_only_its_row_in_the_table(write, monkeypatch):
 def test_the_docs_list_every_format(root):
     page = (root / "docs" / "profiling.md").read_text()
     assert [each.name for each in formats.FORMATS if f"`{each.name}`" not in page] == []
+
+
+def test_a_log_with_no_dates_may_pass_midnight(write):
+    lines = [f"{clock} 0 400" for clock in ("23:59:58", "23:59:59", "00:00:00", "00:00:01")]
+    (log,) = roofcast.inspect(write("dmon.txt", "\n".join(["#Time gpu pwr", *lines]))).logs
+    assert (log.duration_s, log.energy_j) == (3, 1200)
