@@ -25,7 +25,7 @@ _STARTUP_LINES = (
 
 def read_startup(path: StrPath) -> Imported:
     """Read the sizes of the weights and the KV cache. Of a figure that repeats, the last counts."""
-    text = read_text(path)
+    text = read_text(path).replace("\N{NO-BREAK SPACE}", " ")  # as in a log copied from a web page
     figures = sorted(
         (found.start(), name, float(found[1].replace(",", "")) * factor)
         for name, line, factor in _STARTUP_LINES

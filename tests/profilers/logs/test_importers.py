@@ -237,3 +237,8 @@ def test_a_log_with_no_dates_may_pass_midnight(write):
     lines = [f"{clock} 0 400" for clock in ("23:59:58", "23:59:59", "00:00:00", "00:00:01")]
     (log,) = roofcast.inspect(write("dmon.txt", "\n".join(["#Time gpu pwr", *lines]))).logs
     assert (log.duration_s, log.energy_j) == (3, 1200)
+
+
+def test_a_start_up_log_may_be_copied_from_a_web_page(write):
+    log = "INFO Model loading took 15.0\N{NO-BREAK SPACE}GiB\n" + TOKENS
+    assert roofcast.inspect(write("vllm.log", log)).rows[0]["weights_gib"] == 15
