@@ -107,7 +107,7 @@ def _in_range(row: Row, column: str, count: int | None, most: int) -> int:
     """Return a count that was read from this cell, unless it is missing or out of range."""
     if count is None or not 0 <= count <= most:
         raise InputError(
-            f"{row.table.heading(column)} is {row.text(column) or 'missing'}. "
+            f"{row.table.heading(column)} is {'missing' if count is None else row.text(column)}. "
             f"Give a count from 0 to {most:,}."
         )
     return count
