@@ -57,7 +57,8 @@ class Formula:
             case ast.Constant(value=int() | float() as number):
                 return lambda _: float(number)
             case ast.BinOp(left=left, op=op, right=right) if type(op) in _OPERATORS:
-                function, operands = _OPERATORS[type(op)], [left, right]
+                function = _OPERATORS[type(op)]
+                operands = [left, right]
             case ast.Call(func=ast.Name(id=word), args=operands, keywords=[]) if word in _FUNCTIONS:
                 function = _FUNCTIONS[word]
             case _:

@@ -66,7 +66,8 @@ class _Recorder(TorchDispatchMode):
         storage = tensor.untyped_storage()
         if known := self._alive.get(id(storage)):
             if rename:
-                known.name, known.kind = name, kind
+                known.name = name
+                known.kind = kind
         elif storage.nbytes():
             made = TensorLifetime(
                 name, kind, tuple(tensor.shape), storage.nbytes(), next(self._clock)

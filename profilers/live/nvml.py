@@ -77,7 +77,8 @@ def _card(index: int) -> dict[str, LocalGpu]:
 def _described(handle: Any) -> LocalGpu:
     import pynvml
 
-    name, uuid = pynvml.nvmlDeviceGetName(handle), pynvml.nvmlDeviceGetUUID(handle)
+    name = pynvml.nvmlDeviceGetName(handle)
+    uuid = pynvml.nvmlDeviceGetUUID(handle)
     try:
         memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
     except pynvml.NVMLError:  # as on DGX Spark, and for a MIG parent inside a container

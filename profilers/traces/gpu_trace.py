@@ -31,6 +31,7 @@ class GpuTrace:
 
     @property
     def end_us(self) -> Floats:
+        """When each entry finished."""
         return self.start_us + self.duration_us
 
 
