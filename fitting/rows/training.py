@@ -137,7 +137,7 @@ class TrainingCase(NamedTuple):
     def tokens_per_gpu(self) -> float:
         """The tokens of one step, divided by the job's GPUs."""
         job = self.job
-        return (job.global_batch or job.batch * job.dp * job.passes) * job.context / job.gpus
+        return (job.global_batch or job.batch * job.dp * job.micro_batches) * job.context / job.gpus
 
     def critical_path(self, calibration: Calibration) -> CriticalPath:
         """Simulates a step of each data-parallel group, and returns the slowest one's path."""
@@ -158,7 +158,7 @@ def case_reader(models: ModelLoader, calibration: Calibration) -> Callable[[Row]
 
     def read(row: Row) -> TrainingCase:
         model, job, device = read_job(row, models)
-        if job.passes % job.pp:  # interleaving needs whole rounds of micro-batches
+        if job.micro_batches % job.pp:  # interleaving needs whole rounds of micro-batches
             job = replace(job, virtual_stages=1)
         options = read_columns(row, Cluster)
         if gigabits_per_s := row.number("network_gbps_per_gpu"):
