@@ -25,11 +25,11 @@ from roofcast.models.serving.deployment import resolve, resolve_prefill
 from roofcast.models.serving.engine_config import EngineConfig
 from roofcast.models.traffic.sharing import RequestTraits
 from roofcast.planners.engines.launch import (
-    check_launchable,
     router_command,
     serve_command,
     unsupported,
 )
+from roofcast.planners.engines.refusals import check_launchable
 from roofcast.planners.engines.settings import running_dtype
 
 # A case is either roofcast's options, or {"scenario": the text that a plan saved}.

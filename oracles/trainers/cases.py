@@ -201,7 +201,7 @@ def sized(trainer: Trainer) -> Options:
         "stage_layers": [len(chunk) for chunk in chunk_layers(trainer.model, job)],
         "seq_len": job.context,
         "micro_batch": job.batch,
-        "passes": job.passes,
+        "passes": job.micro_batches,
         "zero": job.zero,
         "shard_group": job.zero_group_size if job.zero else 1,
         "sequence_parallel": job.sequence_parallel,

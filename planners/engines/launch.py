@@ -9,14 +9,12 @@ from ...models.checkpoints.catalogue import load_model
 from ...models.serving.deployment import Deployment
 from ...models.serving.engine_config import EngineConfig
 from ...models.traffic.sharing import RequestTraits
-from .refusals import ENGINES, check_launchable, engine_title
+from .refusals import ENGINES, engine_title
 from .settings import launch_values, replica_facts
 from .sglang import GB_PER_GIB, sglang_values
 from .syntax import command_line, read_flags, shell_words
 from .table import is_between, load_table
 from .vllm import vllm_values
-
-__all__ = ["check_launchable", "command_line"]
 
 _NO_TRAITS = RequestTraits()
 

@@ -173,7 +173,7 @@ class Transformers(DeepSpeed):
     def uses_fsdp(self) -> bool:
         """Whether only FSDP runs the job as it was sized: sharded, with no master copy."""
         job = self.job
-        has_no_copy = job.master_weights == "none" or (self.autocasts and job.train == "full")
+        has_no_copy = job.master_weights == "none" or (self.autocasts and job.is_full)
         return job.zero >= 2 and has_no_copy and not (job.updates_on_cpu or self.tiers.weights)
 
     @property

@@ -48,9 +48,9 @@ def read_settings(framework: str, gpus: int, settings: str, code: str = "") -> P
         )
     options |= {"framework": framework, "dp": dp}
 
-    passes = options.pop("passes", 1)
+    micro_batches = options.pop("micro_batches", 1)
     if "micro_batch" in options:
-        options.setdefault("global_batch", passes * dp * options["micro_batch"])
+        options.setdefault("global_batch", micro_batches * dp * options["micro_batch"])
     if "stage_layers" in options:
         options["virtual_stages"] = len(options["stage_layers"]) // pp
     if (replicas := options.pop("shard_replicas", 1)) > 1 and options["zero"]:
@@ -61,21 +61,3 @@ def read_settings(framework: str, gpus: int, settings: str, code: str = "") -> P
     offloaded = [f"{part}:{tier}" for part, tier in tiers.items() if tier]
     options["offload"] = "+".join(offloaded) or "none"
     return ParsedSettings(options, unmodelled)
-
-
-refusals = Trainer.refusals
-omissions = Trainer.omissions
-leaner_loss = Trainer.leaner_loss
-
-
-def framework_settings(trainer: Trainer) -> FrameworkSettings:
-    return trainer.settings()
-
-
-class Tool:
-    def overlaps_tp(self, trainer: Trainer) -> bool:
-        return trainer.overlaps_tp
-
-
-def tool_of(trainer: Trainer) -> Tool | None:
-    return Tool() if trainer.files else None

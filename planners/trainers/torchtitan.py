@@ -71,7 +71,7 @@ class TorchTitan(Trainer):
             options["zero"] = 0
         if ends := options.pop("stage_ends", None):
             options["stage_layers"] = [end - start for start, end in itertools.pairwise(ends)]
-        for batch, name in (("micro_batch", "micro_batch_tokens"), ("global_batch", "step_tokens")):
+        for batch, name in (("micro_batch", "packed_tokens"), ("global_batch", "step_tokens")):
             if name in options:
                 options[batch] = options.pop(name) // options["seq_len"]
         return parsed
@@ -92,19 +92,19 @@ class TorchTitan(Trainer):
         return f"./assets/hf/{self.model.source.rpartition('/')[2]}"
 
     @property
-    def micro_batch_tokens(self) -> int:
-        """The tokens of one micro-batch, on one data-parallel rank."""
+    def packed_tokens(self) -> int:
+        """The tokens of one micro-batch on one data-parallel rank, packed into a single row."""
         return self.job.batch * self.job.context
 
     @property
     def step_tokens(self) -> int:
         """The tokens of one optimizer step, over all ranks."""
-        return self.job.passes * self.job.dp * self.micro_batch_tokens
+        return self.job.micro_batches * self.job.dp * self.packed_tokens
 
     @property
     def ranks_leave_tokens(self) -> int:
         """The tokens left over when sequence parallelism splits a micro-batch, which is packed."""
-        return self.micro_batch_tokens % self.attention_ranks
+        return self.packed_tokens % self.attention_ranks
 
     @property
     def stage_ends(self) -> list[int]:
@@ -114,7 +114,7 @@ class TorchTitan(Trainer):
     @property
     def fills_pipeline(self) -> bool:
         """Whether there is a micro-batch for each stage."""
-        return self.job.passes >= self.job.pp
+        return self.job.micro_batches >= self.job.pp
 
     @property
     def shard_degree(self) -> int:
