@@ -1,66 +1,57 @@
-"""The catalogues as text."""
+"""The catalogues of GPUs, models and examples as text."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..models.base.units import GIB
-from .formatting import sections, table
+from .formatting import listing, number, sections, table
+
+Entries = Sequence[Mapping[str, Any]]  # as `--json` prints them
 
 
-def _number(value: float | None, spec: str = ",.0f") -> str:
-    return "-" if value is None else format(value, spec)
-
-
-def examples_text(examples: list[dict[str, Any]]) -> str:
+def examples_text(examples: Entries) -> str:
+    """List the examples, or print the scenario if there is just one."""
     if len(examples) == 1:
         return str(examples[0]["scenario"]).rstrip()
     return sections(
-        table([], [(each["name"], each["summary"]) for each in examples], left=(0, 1)),
+        listing((each["name"], each["summary"]) for each in examples),
         "Run one with `roofcast simulate example:NAME`, `roofcast train example:train-NAME` or\n"
         "`roofcast fleet example:fleet-NAME`. `roofcast examples NAME` prints it.",
     )
 
 
-def gpus_text(gpus: list[dict[str, Any]]) -> str:
-    header = [
-        "GPU",
-        "GiB",
-        "GB/s",
-        "FP16 TFLOPS",
-        "FP8 TFLOPS",
-        "link",
-        "W",
-        "$/hour",
-        "priced",
-        "plan",
-    ]
-    rows = [
-        [
-            gpu["id"],
-            _number(gpu["memory_mib"] / 1024),
-            *(_number(gpu[key]) for key in ("bandwidth_gb_s", "fp16_tflops", "fp8_tflops")),
-            gpu["link"],
-            _number(gpu["tdp_w"]),
-            _number(gpu["usd_per_hour"], ".2f"),
-            gpu["price_date"] or "",
-            "default" * gpu["plan_default"],
-        ]
+def gpus_text(gpus: Entries) -> str:
+    """List the GPUs, with their datasheet figures and prices."""
+    rows = (
+        {
+            "GPU": gpu["id"],
+            "GiB": number(gpu["memory_mib"] / 1024),
+            "GB/s": number(gpu["bandwidth_gb_s"]),
+            "FP16 TFLOPS": number(gpu["fp16_tflops"]),
+            "FP8 TFLOPS": number(gpu["fp8_tflops"]),
+            "link": gpu["link"],
+            "W": number(gpu["tdp_w"]),
+            "$/hour": number(gpu["usd_per_hour"], ".2f"),
+            "priced": gpu["price_date"] or "",
+            "plan": "default" if gpu["plan_default"] else "",
+        }
         for gpu in gpus
-    ]
+    )
     note = "`plan` considers those marked default. Name others with --gpu, or all with --gpu all."
-    return sections(table(header, rows, left=(0, 5, 8, 9)), note)
+    return sections(table(rows), note)
 
 
-def models_text(models: list[dict[str, Any]]) -> str:
-    header = ["model", "parameters", "active", "stored as", "GiB", "context", "Hugging Face id"]
-    rows = [
-        [
-            model["name"],
-            *(f"{model[key] / 1e9:,.1f}B" for key in ("parameters", "active_parameters")),
-            model["weight_dtype"],
-            _number(model["weights_bytes"] / GIB),
-            _number(model["context"]),
-            model["ids"][0],
-        ]
+def models_text(models: Entries) -> str:
+    """List the built-in models."""
+    return table(
+        {
+            "model": model["name"],
+            "parameters": f"{model['parameters'] / 1e9:,.1f}B",
+            "active": f"{model['active_parameters'] / 1e9:,.1f}B",
+            "stored as": model["weight_dtype"],
+            "GiB": number(model["weights_bytes"] / GIB),
+            "context": number(model["context"]),
+            "Hugging Face id": model["ids"][0],
+        }
         for model in models
-    ]
-    return table(header, rows, left=(0, 3, 6))
+    )

@@ -1,80 +1,106 @@
-"""Any result as text, as HTML, as a table or as a plot. `Result`'s methods call these."""
+"""Any result as text, as HTML, as a data frame or as a plot. A result's own methods call these."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..models.records.results import Displayable, flatten
 from .markup import fragment
-from .text import (
-    fitting,
-    fleets,
-    graphs,
-    inspection,
-    memory,
-    plans,
-    profiling,
-    serving,
-    studies,
-    sweeps,
-    training,
-)
 
 if TYPE_CHECKING:
     import pandas
     from matplotlib.axes import Axes
 
-# By the name of a result's class, since importing some of them needs torch. With each, the field
-# whose items are the rows of its table.
-_KINDS: dict[str, tuple[Callable[[Any], str], str | None]] = {
-    "Plan": (plans.plan_text, "options"),
-    "Simulation": (serving.simulation_text, None),
-    "Estimate": (serving.estimate_text, "operators"),
-    "GraphRun": (graphs.graph_text, "operators"),
-    "TrainingPlan": (training.training_text, "options"),
-    "FleetRun": (fleets.fleet_text, "services"),
-    "QueueRun": (fleets.fleet_text, "jobs"),
-    "Sweep": (sweeps.sweep_text, "rows"),
-    "Memory": (memory.memory_text, "at_peak"),
-    "KernelTotals": (inspection.inspection_text, "top_kernels"),
-    "Counters": (inspection.inspection_text, "launches"),
-    "Telemetry": (inspection.inspection_text, "logs"),
-    "Measurements": (inspection.inspection_text, "rows"),
-    "Bound": (profiling.bound_text, "operators"),
-    "Comparison": (profiling.comparison_text, "figures"),
-    "Profile": (profiling.profile_text, None),
-    "Samples": (profiling.samples_text, "gpus"),
-    "Calibrated": (fitting.calibrated_text, "errors"),
-    "Finding": (studies.finding_text, "setups"),
-    "Findings": (studies.findings_text, None),
-    "Refit": (fitting.refit_text, None),
+    from .plots.drawing import Plot
+
+
+class View(NamedTuple):
+    """How one kind of result is shown.
+
+    Classes and functions are given by name, so that showing a result imports only what it needs.
+    `roofcast memory` must start without SciPy or matplotlib, and everything must run without torch.
+    """
+
+    text: str  # a function in text/
+    rows: str | None = None  # the field whose items are the frame's rows; else the result is one
+    plots: str | None = None  # a function in plots/
+    headline: str | None = None  # a function in headlines.py, for a result that has a page
+
+
+# By the name of the result's class, or of its nearest base class.
+VIEWS = {
+    "Plan": View("plans.plan_text", "options", "serving.plan_plots", "plan"),
+    "Simulation": View("serving.simulation_text", None, "serving.simulation_plots", "simulation"),
+    "FleetRun": View("fleets.fleet_text", "services", "serving.fleet_plots", "fleet"),
+    "QueueRun": View("fleets.queue_text", "jobs", None, "queue"),
+    "Sweep": View("sweeps.sweep_text", "rows", "serving.sweep_plots"),
+    "TrainingPlan": View("training.training_text", "options", "training.plan_plots", "training"),
+    "Memory": View("memory.memory_text", "at_peak", "training.memory_plots"),
+    "Estimate": View("estimates.estimate_text", "operators", "measured.estimate_plots"),
+    "GraphRun": View("estimates.graph_text", "operators", "measured.graph_plots"),
+    "TraceInspection": View(
+        "inspection.trace_text", "top_kernels", "measured.trace_plots", "trace"
+    ),
+    "KernelTotals": View("inspection.totals_text", "top_kernels", "measured.kernel_plots", "file"),
+    "Counters": View("inspection.counters_text", "launches", None, "file"),
+    "Telemetry": View("inspection.telemetry_text", "logs", None, "file"),
+    "Measurements": View("inspection.measurements_text", "rows", None, "file"),
+    "Bound": View("profiling.bound_text", "operators"),
+    "Comparison": View("profiling.comparison_text", "figures", "measured.comparison_plots"),
+    "Profile": View("profiling.profile_text"),
+    "Samples": View("profiling.samples_text", "gpus"),
+    "Calibrated": View("fitting.calibrated_text", "errors", "measured.calibration_plots"),
+    "Refit": View("fitting.refit_text"),
+    "Finding": View("studies.finding_text", "setups", "studies.finding_plots"),
+    "Findings": View("studies.findings_text", None, "studies.findings_plots"),
 }
 
 
-def _kind(result: Displayable) -> tuple[Callable[[Any], str], str | None]:
-    return next(_KINDS[own.__name__] for own in type(result).__mro__ if own.__name__ in _KINDS)
+def _view(result: Displayable) -> View:
+    return next(VIEWS[kind.__name__] for kind in type(result).__mro__ if kind.__name__ in VIEWS)
+
+
+def _function(path: str) -> Any:
+    module, _, name = path.rpartition(".")
+    return getattr(import_module(f".{module}", __package__), name)
 
 
 def text(result: Displayable) -> str:
-    return _kind(result)[0](result)
+    """Return what the result's command prints."""
+    shown: str = _function(f"text.{_view(result).text}")(result)
+    return shown
 
 
 def html(result: Displayable) -> str:
+    """Return the same text as HTML, for a notebook."""
     return fragment(text(result))
 
 
+def headline(result: Displayable) -> list[str]:
+    """Return the title of the result's page, and then sentences on its limit and its certainty."""
+    return list(_function(f"headlines.{_view(result).headline}")(result))
+
+
 def frame(result: Displayable) -> "pandas.DataFrame":
+    """Return the result's rows, with nested values in columns under dotted names."""
     import pandas
 
-    rows = _kind(result)[1]
+    rows = _view(result).rows
     results: list[Any] = result if isinstance(result, list) else [result]
     items = [each.to_dict() for each in results]
     items = items[0][rows] if rows else items
-    if isinstance(items, dict):
+    if isinstance(items, dict):  # memory by part
         items = [{"part": part, "size_bytes": size} for part, size in items.items()]
     return pandas.DataFrame([dict(flatten(item)) for item in items])
 
 
-def plot(result: Displayable, kind: str | None, ax: "Axes | None") -> "Axes":
-    from .plots.registry import plot
+def plots(result: Displayable) -> list["Plot"]:
+    """Return the plots that the result has. The first is its default."""
+    lister = _view(result).plots
+    return list(_function(f"plots.{lister}")(result)) if lister else []
 
-    return plot(result, kind, ax)
+
+def plot(result: Displayable, kind: str | None, ax: "Axes | None") -> "Axes":
+    """Draw one kind of the result's plots on `ax`, or on a new figure."""
+    from .plots.drawing import draw_chosen
+
+    return draw_chosen(plots(result), kind, ax)

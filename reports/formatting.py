@@ -1,27 +1,74 @@
-"""Plain text for a terminal. Nothing here is markup, so users' names stay as they are.
+"""Numbers, tables and paragraphs as plain text, in which users' names stay as they are.
 
-A piece of text remembers what it was made of, so that `markup.py` can set it as HTML.
+Each piece of text is a string that remembers what it was made of, so that `markup.py` can set it
+as HTML.
 """
 
-import csv
-import io
+import re
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Protocol
 
+from ..models.base.units import duration
+from ..models.files.csv_tables import as_csv
 from ..models.records.results import Record
 
-WIDTH = 100
+WIDTH = 100  # characters
+_FIGURE = re.compile(r"[-+\d]")  # how a number starts, or the dash that stands for a missing one
+_BARE_NUMBER = re.compile(r"[\d,.]+$")  # in a first column, where "8 x h100" is a name
+
+
+def number(value: float | None, spec: str = ",.0f") -> str:
+    """Format a number that may be missing."""
+    return "-" if value is None else format(value, spec)
+
+
+def significant(value: float, digits: int = 3) -> str:
+    """Round to so many significant digits, but keep the whole part of a large number."""
+    return f"{value:,.0f}" if abs(value) >= 10 ** (digits - 1) else f"{value:.{digits}g}"
+
+
+def dollars(usd: float | None) -> str:
+    """Format a price without its sign. One under ten cents keeps two significant digits."""
+    return number(usd, ",.2f" if usd and usd >= 0.1 else ".2g")
+
+
+def microseconds(time_us: float | None) -> str:
+    """Format a kernel's time, in the unit that suits it."""
+    if time_us is None:
+        return "-"
+    unit, size_us = ("s", 1e6) if time_us >= 1e6 else ("ms", 1e3) if time_us >= 1e3 else ("us", 1)
+    return f"{time_us / size_us:,.4g} {unit}"
+
+
+def milliseconds(time_ms: float | None) -> str:
+    """Format a latency, in the unit that suits it."""
+    return "-" if time_ms is None else duration(time_ms / 1e3)
+
+
+def long_duration(time_s: float) -> str:
+    """Format a time that may last for hours."""
+    if time_s < 600:
+        return duration(time_s)
+    return f"{time_s / 60:,.0f} min" if time_s < 7200 else f"{time_s / 3600:,.1f} h"
+
+
+def shares_text(shares: Mapping[str, float]) -> str:
+    """Return named shares, such as "compute 70%, memory 30%"."""
+    return ", ".join(f"{name} {share:.0%}" for name, share in shares.items())
 
 
 class Table(str):
-    """Columns are aligned right, but for those in `left`."""
+    """Aligned columns. `is_left` says for each whether it is aligned left."""
 
     header: list[str]
     rows: list[list[str]]
-    left: Sequence[int]
+    is_left: list[bool]
 
 
 class Paragraph(str):
+    """Text that is wrapped to the terminal's width."""
+
     unwrapped: str
 
 
@@ -32,57 +79,83 @@ class Block(str):
 
 
 class Parts(str):
+    """Pieces that follow one another."""
+
     parts: list[str]
 
 
-def table(
-    header: Sequence[str], rows: Iterable[Sequence[object]], left: Sequence[int] = (0,)
-) -> str:
-    cells = [list(map(str, row)) for row in (header, *rows) if row]
+def table(rows: Iterable[Mapping[str, object]]) -> str:
+    """Return a table whose header is the keys of its rows, or "" if it has none."""
+    listed = list(rows)
+    return _aligned(list(listed[0]), [row.values() for row in listed]) if listed else ""
+
+
+def listing(rows: Iterable[Iterable[object]]) -> str:
+    """Return a table with no header, such as labels and their values, or "" if it has no rows."""
+    listed = list(rows)
+    return _aligned([], listed) if listed else ""
+
+
+def _aligned(header: list[str], rows: Iterable[Iterable[object]]) -> Table:
+    """Under a header, a column that is mostly figures is aligned right."""
+    body = [list(map(str, row)) for row in rows]
+    is_left = [
+        not (header and _holds_figures(column, _FIGURE if index else _BARE_NUMBER))
+        for index, column in enumerate(zip(*body, strict=True))
+    ]
+    cells = [header, *body] if header else body
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    aligns = ["<" if index in left else ">" for index in range(len(widths))]
+    aligns = ["<" if left else ">" for left in is_left]
     padded = ("  ".join(map("{:{}{}}".format, row, aligns, widths)) for row in cells)
     made = Table("\n".join(line.rstrip() for line in padded))
-    made.header, made.rows, made.left = list(header), cells[bool(header) :], left
+    made.header = header
+    made.rows = body
+    made.is_left = is_left
     return made
 
 
-def paragraph(text: str) -> str:
+def _holds_figures(column: Sequence[str], figure: re.Pattern[str]) -> bool:
+    starts = [bool(figure.match(cell)) for cell in column if cell]
+    return 2 * sum(starts) >= len(starts)
+
+
+def paragraph(*sentences: str | None) -> str:
+    """Join the sentences that are given, and wrap them."""
+    text = " ".join(filter(None, sentences))
     made = Paragraph(textwrap.fill(text, WIDTH, break_long_words=False, break_on_hyphens=False))
     made.unwrapped = text
     return made
 
 
-def indented(text: str) -> str:
-    made = Block(textwrap.indent(text, "  "))
-    made.inner = text
-    return made
+def titled(title: str, text: str | None) -> str:
+    """Return a command, settings or a table indented under its title, or "" if there is none."""
+    if not text:
+        return ""
+    block = Block(textwrap.indent(text, "  "))
+    block.inner = text
+    return lines(paragraph(title), block)
 
 
 def lines(*parts: str | None, between: str = "\n") -> str:
-    made = Parts(between.join(kept := list(filter(None, parts))))
+    """Join the parts that are not empty."""
+    kept = list(filter(None, parts))
+    made = Parts(between.join(kept))
     made.parts = kept
     return made
 
 
 def sections(*parts: str | None) -> str:
+    """Join the parts that are not empty, with blank lines between them."""
     return lines(*parts, between="\n\n")
 
 
-def printable(text: str) -> str:
-    """Control characters in a name would reach the terminal as commands."""
-    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
 def warnings(messages: Iterable[str]) -> str:
+    """Return a paragraph for each warning."""
     return lines(*(paragraph(f"Warning: {message}") for message in messages))
 
 
 def footer(record: Record) -> str:
+    """Return the line that says what it takes to get the same answer again."""
     parts = {
         "roofcast": record.version,
         "calibration": record.calibration,
@@ -93,17 +166,35 @@ def footer(record: Record) -> str:
     return ", ".join(f"{label} {value}" for label, value in parts.items() if value is not None)
 
 
+class Answer(Protocol):
+    """A result that carries its warnings and what made it."""
+
+    @property
+    def warnings(self) -> Sequence[str]: ...
+
+    @property
+    def record(self) -> Record: ...
+
+
+def report(result: Answer, *parts: str | None) -> str:
+    """Return a result's sections, followed by its warnings and its footer."""
+    return sections(*parts, warnings(result.warnings), footer(result.record))
+
+
+def printable(text: str) -> str:
+    """Escape control characters, which in a name would reach the terminal as commands."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
 def csv_text(columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> str:
-    buffer = io.StringIO()
-    writer = csv.writer(buffer, lineterminator="\n")
-    writer.writerow(map(_inert, columns))
-    writer.writerows([_inert(row[column]) for column in columns] for row in rows)
-    return buffer.getvalue().removesuffix("\n")
+    """Return these columns of the rows as CSV that is safe to open in a spreadsheet."""
+    cells = [columns, *([row[column] for column in columns] for row in rows)]
+    return as_csv(map(_inert, row) for row in cells).removesuffix("\n")
 
 
 def _inert(cell: object) -> object:
-    """A spreadsheet would run text that starts like a formula."""
+    """A spreadsheet would run text that starts like a formula, unless a quote goes before it."""
     if not isinstance(cell, str):
         return cell
     is_formula = cell.lstrip().startswith(("=", "+", "-", "@")) and not cell[1:].isdecimal()
-    return "'" * is_formula + printable(cell)
+    return f"'{printable(cell)}" if is_formula else printable(cell)

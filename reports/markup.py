@@ -1,5 +1,6 @@
 """A result's text as HTML, so that both say the same. Everything in it is escaped."""
 
+from functools import partial
 from html import escape
 
 from .formatting import Block, Paragraph, Parts, Table, printable
@@ -21,25 +22,28 @@ _LONG_CELL = 24  # characters, from which a cell may wrap
 
 
 def safe(text: str) -> str:
+    """Escape text for HTML, control characters included."""
     return escape(printable(text))
 
 
 def _cell(tag: str, text: str, is_left: bool) -> str:
-    classes = " ".join(["left"] * is_left + ["long"] * (len(text) > _LONG_CELL))
+    classes = "left" if is_left else "right"
+    if len(text) > _LONG_CELL:
+        classes += " long"
     return f'<{tag} class="{classes}">{safe(text)}</{tag}>'
 
 
 def _table(table: Table) -> str:
     def row(tag: str, cells: list[str]) -> str:
-        own = (_cell(tag, text, index in table.left) for index, text in enumerate(cells))
-        return f"<tr>{''.join(own)}</tr>"
+        return f"<tr>{''.join(map(partial(_cell, tag), cells, table.is_left))}</tr>"
 
-    head = f"<thead>{row('th', table.header)}</thead>" * bool(table.header)
+    head = f"<thead>{row('th', table.header)}</thead>" if table.header else ""
     body = "\n".join(row("td", cells) for cells in table.rows)
     return f'<div class="rows"><table>{head}<tbody>{body}</tbody></table></div>'
 
 
 def markup(part: str) -> str:
+    """Return a piece of text from `formatting.py` as the HTML elements that suit it."""
     match part:
         case Parts():
             return "\n".join(map(markup, part.parts))
@@ -55,6 +59,6 @@ def markup(part: str) -> str:
 
 
 def fragment(text: str) -> str:
-    """The classes keep Jupyter from reading two dollar signs as a formula."""
+    """Return styled HTML. Its classes keep Jupyter from reading two dollar signs as a formula."""
     classes = "roofcast tex2jax_ignore mathjax_ignore"
     return f'<style>{STYLE}</style><div class="{classes}">{markup(text)}</div>'

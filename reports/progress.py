@@ -9,6 +9,7 @@ from ..models.base.progress import Progress, no_progress
 
 @contextmanager
 def progress_bar() -> Iterator[Progress]:
+    """Yield a callback that takes a task's label and the share of it that is done."""
     if not (sys.stderr and sys.stderr.isatty()):
         yield no_progress
         return

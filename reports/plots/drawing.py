@@ -1,49 +1,60 @@
 """What all plots share: colours that survive colour blindness, plain numbers and plain names."""
 
 import io
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from ...models.base.errors import InputError
+from ...models.base.errors import InputError, nearest
 from ...models.files import StrPath, write_bytes
-from ..formatting import printable
+from ..formatting import printable, significant
 
-# Of Okabe and Ito. Lines also differ in their dashes, and points in their shapes.
+# The palette of Okabe and Ito. Lines also differ in their dashes, and points in their shapes.
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9", "#555555")
 _DASHES = ("-", "--", "-.", ":")
 _MARKERS = "os^Dv<>PX"
-_LEGEND_CHARACTERS = 72  # across
-SIZE_INCHES = (6.2, 3.8)
+_LEGEND_WIDTH = 72  # characters
+_SIZE_INCHES = (6.2, 3.8)
+_KINDS_LISTED = 10  # a result with more kinds of plot, such as a sweep, suggests the nearest
 
 Drawing = Callable[[Axes], object]
 
 
+class Plot(NamedTuple):
+    """One of a result's plots. `kind` is the name that `result.plot(kind)` takes."""
+
+    kind: str
+    caption: str
+    drawing: Drawing
+
+
 def literal(name: object) -> str:
-    """Between two dollar signs, matplotlib would read a name as a formula."""
+    """Escape a user's name, which between two dollar signs matplotlib would read as a formula."""
     return printable(str(name)).replace("$", r"\$")
 
 
-def line(index: int) -> dict[str, Any]:
+def line_style(index: int) -> dict[str, Any]:
+    """Return the style of a plot's n-th line."""
     return {"color": COLOURS[index % len(COLOURS)], "linestyle": _DASHES[index % len(_DASHES)]}
 
 
-def point(index: int) -> dict[str, Any]:
+def point_style(index: int) -> dict[str, Any]:
+    """Return the style of a plot's n-th set of points."""
     return {"color": COLOURS[index % len(COLOURS)], "marker": _MARKERS[index % len(_MARKERS)]}
 
 
-def limit(label: str, index: int = 0) -> dict[str, Any]:
-    """The style of a target, a budget or a roof."""
+def limit_style(label: str, index: int = 0) -> dict[str, Any]:
+    """Return the style of a target, a budget or a roof. The first is dotted."""
     dashes = (":", "--", "-.", "-")[index % 4]
     return {"color": "black", "linestyle": dashes, "linewidth": 1, "label": literal(label)}
 
 
 def logarithmic(ax: Axes, which: str) -> None:
-    """Call it after drawing: a short span also gets ticks at 2 and 5."""
+    """Make the axes "x", "y" or "xy" logarithmic, after drawing. A short span gets more ticks."""
     for name in which:
         ax.set(**{f"{name}scale": "log"})
         axis = ax.xaxis if name == "x" else ax.yaxis
@@ -54,33 +65,50 @@ def logarithmic(ax: Axes, which: str) -> None:
         axis.set_minor_formatter(NullFormatter())
 
 
-def bars(ax: Axes, sizes: Mapping[str, float], unit: str) -> None:
-    """From the top down, each with its number."""
+def bars(sizes: Mapping[str, float], unit: str, ax: Axes) -> None:
+    """Draw a labelled bar for each size, from the top down."""
     drawn = ax.barh(range(len(sizes)), list(sizes.values()), color=COLOURS[0])
-    numbers = [f"{size:,.0f}" if size >= 100 else f"{size:.3g}" for size in sizes.values()]
-    ax.bar_label(drawn, numbers, padding=3)
+    ax.bar_label(drawn, list(map(significant, sizes.values())), padding=3)
     ax.set_yticks(range(len(sizes)), list(map(literal, sizes)))
     ax.set(xlabel=unit, ylim=(len(sizes) - 0.4, -0.6))
     ax.margins(x=0.15)
 
 
-def draw(drawing: Drawing, ax: Axes) -> Axes:
+def _draw(drawing: Drawing, ax: Axes) -> Axes:
     drawing(ax)
     ax.spines[["top", "right"]].set_visible(False)
     if labels := ax.get_legend_handles_labels()[1]:  # above the data, so that it hides none
-        columns = max(_LEGEND_CHARACTERS // (max(map(len, labels)) + 6), 1)
+        columns = max(_LEGEND_WIDTH // (max(map(len, labels)) + 6), 1)
         ax.legend(frameon=False, loc="lower left", bbox_to_anchor=(0, 1), ncols=columns, fontsize=9)
     return ax
 
 
-def image(drawing: Drawing, kind: str) -> bytes:
-    figure, buffer = Figure(figsize=SIZE_INCHES, layout="constrained"), io.BytesIO()
-    draw(drawing, figure.subplots())
-    figure.savefig(buffer, format=kind, dpi=140)
+def draw_chosen(plots: Sequence[Plot], kind: str | None, ax: Axes | None) -> Axes:
+    """Draw the plot of this kind, or the first, on `ax` or on a new figure."""
+    known = {plot.kind: plot.drawing for plot in plots}
+    if not known:
+        raise InputError("This result has nothing to plot. Print it, or call to_frame().")
+    if kind is not None and kind not in known:
+        choices = nearest(str(kind), known) if len(known) > _KINDS_LISTED else ", ".join(known)
+        raise InputError(f"This result has no plot {kind!r}. Use one of: {choices}.")
+    if ax is None:
+        from matplotlib import pyplot
+
+        ax = pyplot.subplots(figsize=_SIZE_INCHES, layout="constrained")[1]
+    return _draw(known[kind or plots[0].kind], ax)
+
+
+def image(drawing: Drawing, file_type: str) -> bytes:
+    """Return the drawing as a png, svg or pdf file."""
+    figure = Figure(figsize=_SIZE_INCHES, layout="constrained")
+    _draw(drawing, figure.subplots())
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format=file_type, dpi=140)
     return buffer.getvalue()
 
 
 def write_image(path: StrPath, drawing: Drawing) -> None:
+    """Save the drawing, as the type of image that the path's suffix names."""
     if (suffix := Path(path).suffix[1:].lower()) not in ("png", "svg", "pdf"):
         raise InputError(f"--plot {path} has no image type. End it in .png, .svg or .pdf.")
     write_bytes(path, image(drawing, suffix))

@@ -1,6 +1,9 @@
 """Plots of plans, simulations, fleets and sweeps."""
 
-from itertools import groupby
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -11,108 +14,148 @@ from ...planners.serving.results import Plan
 from ...planners.sweeps.sweep import Sweep
 from ...sim.fleet.results import FleetRun
 from ...sim.metrics.results import LATENCY_KEYS, Simulation
-from ..text.serving import PHASES
-from .drawing import bars, limit, line, literal, logarithmic, point
+from ..text.sweeps import main_figures
+from ..text.terms import REQUEST_PHASES
+from .drawing import Plot, bars, limit_style, line_style, literal, logarithmic, point_style
 
-_SHARES = np.linspace(0, 100, 1001)
-_MOST_POINTS = 120
+_PERCENTILES = np.linspace(0, 100, 1001)
+_MOST_POINTS = 120  # on a fleet's line over time
 
 
-def latency(run: Simulation, ax: Axes) -> None:
-    requests, targets = run.per_request(), run._details.targets
+def plan_plots(plan: Plan) -> Iterator[Plot]:
+    """A plan has its options' costs, if all have a price, and the plots of its first option."""
+    if not plan.options:
+        return
+    if all(option.usd_per_million_output_tokens for option in plan.options):
+        yield Plot("frontier", "Each option's cost and latency", partial(_frontier, plan))
+    for plot in simulation_plots(plan.options[0]):
+        yield plot._replace(caption=f"{plot.caption}, in the first option")
+
+
+def _frontier(plan: Plan, ax: Axes) -> None:
+    """Draw cost against TPOT, or against TTFT if only that has a target."""
+    name = "tpot" if "tpot" in plan.targets_ms else "ttft"
+    rank = f"p{plan.percentile:g}"
+    options = [*plan.options, *(plan.frontier or [])]
+    for index, gpu in enumerate(sorted({option.gpu for option in options})):
+        own = [option for option in options if option.gpu == gpu]
+        times_ms = [getattr(option, f"{name}_ms")[rank] or 0 for option in own]
+        costs_usd = [option.usd_per_million_output_tokens or 0 for option in own]
+        ax.scatter(times_ms, costs_usd, s=50, label=literal(gpu), **point_style(index))
+    if name in plan.targets_ms:
+        ax.axvline(plan.targets_ms[name], **limit_style("target"))
+    ax.set(xlabel=f"{rank} {TARGET_NAMES[name]}, ms", ylabel="USD per million output tokens")
+    ax.set(xlim=(0, 1.05 * ax.get_xlim()[1]), ylim=(0, 1.1 * ax.get_ylim()[1]))
+
+
+def simulation_plots(run: Simulation) -> Iterator[Plot]:
+    """A simulation has plots if any request completed."""
+    if not run.completed:
+        return
+    yield Plot("latency", "The latencies of all requests", partial(_latency, run))
+    least_s = 1e-3 * sum(run.request_time_s.values())
+    spent_s = {REQUEST_PHASES[name]: s for name, s in run.request_time_s.items() if s > least_s}
+    yield Plot(
+        "time", "Where a request's time goes", partial(bars, spent_s, "a request's mean time, s")
+    )
+    yield Plot("load", "Requests in the system", partial(_load, run))
+
+
+def _latency(run: Simulation, ax: Axes) -> None:
+    """Draw the cumulative distributions of TTFT and TPOT, with their targets."""
+    requests = run.per_request()
     for index, name in enumerate(("ttft", "tpot")):
+        label = TARGET_NAMES[name]
         if len(times_ms := requests[LATENCY_KEYS[name][0]].dropna()):
-            ax.plot(
-                np.percentile(times_ms, _SHARES), _SHARES, label=TARGET_NAMES[name], **line(index)
-            )
-        if target_s := getattr(targets, name):
-            ax.axvline(target_s * 1e3, **limit(f"{TARGET_NAMES[name]} target", index))
+            quantiles_ms = np.percentile(times_ms, _PERCENTILES)
+            ax.plot(quantiles_ms, _PERCENTILES, label=label, **line_style(index))
+        if target_s := getattr(run._details.targets, name):
+            ax.axvline(target_s * 1e3, **limit_style(f"{label} target", index))
     ax.set(xlabel="latency, ms", ylabel="requests at or below it, %", ylim=(0, 101))
     logarithmic(ax, "x")
 
 
-def request_time(run: Simulation, ax: Axes) -> None:
-    least_s = 1e-3 * sum(run.request_time_s.values())
-    spent_s = {PHASES[name]: s for name, s in run.request_time_s.items() if s > least_s}
-    bars(ax, spent_s, "a request's mean time, s")
-
-
-def _clock(ax: Axes, times_s: Floats) -> Floats:
+def _time_axis(ax: Axes, times_s: Floats) -> Floats:
+    """Label the x axis with a unit that suits the run's length, and return the times in it."""
     end_s = times_s[-1]
     unit, size_s = ("hours", 3600) if end_s > 7200 else ("minutes", 60) if end_s > 600 else ("s", 1)
     ax.set_xlabel(f"time, {unit}")
     return times_s / size_s
 
 
-def load(run: Simulation, ax: Axes) -> None:
+def _load(run: Simulation, ax: Axes) -> None:
     table = run.over_time()
-    times = _clock(ax, table.time_s.to_numpy())
+    times = _time_axis(ax, table.time_s.to_numpy())
     for index, name in enumerate(("running", "waiting")):
-        ax.plot(times, table[name], label=name, **line(index))
+        ax.plot(times, table[name], label=name, **line_style(index))
     ax.set(ylabel="requests", ylim=(0, None))
 
 
-def frontier(plan: Plan, ax: Axes) -> None:
-    """Against the time per token, unless only the first token has a target."""
-    name, rank = "tpot" if "tpot" in plan.targets_ms else "ttft", f"p{plan.percentile:g}"
-    options = sorted([*plan.options, *(plan.frontier or [])], key=lambda option: option.gpu)
-    for index, (gpu, own) in enumerate(groupby(options, key=lambda option: option.gpu)):
-        same = list(own)
-        times_ms = [getattr(option, f"{name}_ms")[rank] or 0 for option in same]
-        costs_usd = [option.usd_per_million_output_tokens or 0 for option in same]
-        ax.scatter(times_ms, costs_usd, s=50, label=literal(gpu), **point(index))
-    if name in plan.targets_ms:
-        ax.axvline(plan.targets_ms[name], **limit("target"))
-    ax.set(xlabel=f"{rank} {TARGET_NAMES[name]}, ms", ylabel="USD per million output tokens")
-    ax.set(xlim=(0, 1.05 * ax.get_xlim()[1]), ylim=(0, 1.1 * ax.get_ylim()[1]))
+def fleet_plots(run: FleetRun) -> Iterator[Plot]:
+    """A fleet has its power and its traffic over time, and its GPUs if their number changes."""
+    if run.over_time().gpus.nunique() > 1:
+        yield Plot("gpus", "The GPUs in use", partial(_fleet_gpus, run))
+    yield Plot("power", "The fleet's power", partial(_fleet_power, run))
+    yield Plot("traffic", "The fleet's traffic", partial(_fleet_traffic, run))
 
 
-def _over_the_day(run: FleetRun, ax: Axes, columns: dict[str, str], scale: float = 1) -> None:
-    """Ticks are joined into means. Power also shows its range, since its peaks matter."""
+def _over_time(run: FleetRun, ax: Axes, labels: dict[str, str], scale: float = 1) -> None:
+    """Draw these columns, averaged over runs of ticks. Power's peaks show as a band."""
     table = run.over_time()
-    joined = table.groupby(table.index // -(-len(table) // _MOST_POINTS))
-    times = _clock(ax, joined.time_s.mean().to_numpy())
-    for index, (column, label) in enumerate(columns.items()):
-        style, own = line(index), joined[column]
-        ax.plot(times, own.mean() * scale, label=literal(label), **style)
+    joined = table.groupby(table.index // math.ceil(len(table) / _MOST_POINTS))
+    times = _time_axis(ax, joined.time_s.mean().to_numpy())
+    for index, (column, label) in enumerate(labels.items()):
+        style = line_style(index)
+        ticks = joined[column]
+        ax.plot(times, ticks.mean() * scale, label=literal(label), **style)
         if column == "power_w" and len(joined) < len(table):
-            ends = (own.min() * scale, own.max() * scale)
+            ends = (ticks.min() * scale, ticks.max() * scale)
             ax.fill_between(times, *ends, color=style["color"], alpha=0.25, lw=0, label="its range")
 
 
-def fleet_gpus(run: FleetRun, ax: Axes) -> None:
-    _over_the_day(run, ax, {"gpus": "paid for"})
-    ax.axhline(run.gpus, **limit("the whole fleet"))
+def _fleet_gpus(run: FleetRun, ax: Axes) -> None:
+    _over_time(run, ax, {"gpus": "paid for"})
+    ax.axhline(run.gpus, **limit_style("the whole fleet"))
     ax.set(ylabel="GPUs", ylim=(0, 1.05 * run.gpus))
 
 
-def fleet_power(run: FleetRun, ax: Axes) -> None:
-    _over_the_day(run, ax, {"power_w": "drawn"}, 1e-3)
-    ax.axhline(run.nameplate_w / 1e3, **limit("nameplates"))
-    for budget in (each for each in run.budgets if each.scope == "row"):
-        ax.axhline(budget.budget_w / 1e3, **limit("the row's budget", 1))
+def _fleet_power(run: FleetRun, ax: Axes) -> None:
+    _over_time(run, ax, {"power_w": "drawn"}, 1e-3)
+    ax.axhline(run.nameplate_w / 1e3, **limit_style("nameplates"))
+    for budget in run.budgets:
+        if budget.scope == "row":
+            ax.axhline(budget.budget_w / 1e3, **limit_style("the row's budget", 1))
     ax.set(ylabel="power with the hosts, kW", ylim=(0, 1.05 * ax.get_ylim()[1]))
 
 
-def fleet_traffic(run: FleetRun, ax: Axes) -> None:
-    columns = {
+def _fleet_traffic(run: FleetRun, ax: Axes) -> None:
+    """With several services, each column's name starts with its service's."""
+    labels = {
         column: f"{column.removesuffix(ending).rstrip('._')} {label}".strip()
         for ending, label in (("arrivals_per_s", "arriving"), ("misses_per_s", "missing a target"))
         for column in run.over_time()
         if column.endswith(ending)
     }
-    _over_the_day(run, ax, columns)
+    _over_time(run, ax, labels)
     ax.set(ylabel="requests a second", ylim=(0, None))
 
 
-def swept(sweep: Sweep, column: str, ax: Axes) -> None:
-    """Against the first varied key, with a line for each combination of the others."""
+def sweep_plots(sweep: Sweep) -> Iterator[Plot]:
+    """Every column of numbers is a kind of plot, with the main figures first."""
+    numeric = (key for row in sweep.rows for key, cell in row.items() if type(cell) in (int, float))
+    for column in dict.fromkeys([*main_figures(sweep), *numeric]):
+        yield Plot(column, column, partial(_swept, sweep, column))
+
+
+def _swept(sweep: Sweep, column: str, ax: Axes) -> None:
+    """Draw a column against the first varied option, with a line for each setting of the others."""
     first, *others = sweep.varied
-    lines: dict[str, list[tuple[object, float]]] = {}
-    for row in (row for row in sweep.rows if row[column] is not None):
-        value = row[first] if isinstance(row[first], int | float) else literal(row[first])
-        label = ", ".join(f"{key}={row[key]}" for key in others)
-        lines.setdefault(label, []).append((value, row[column]))
-    for index, (label, spots) in enumerate(lines.items()):
-        ax.plot(*zip(*spots, strict=True), label=literal(label), **line(index) | point(index))
+    lines: dict[str, list[tuple[object, float]]] = defaultdict(list)
+    for row in sweep.rows:
+        if row[column] is not None:
+            value = row[first] if isinstance(row[first], int | float) else literal(row[first])
+            lines[", ".join(f"{key}={row[key]}" for key in others)].append((value, row[column]))
+    for index, (label, points) in enumerate(lines.items()):
+        style = line_style(index) | point_style(index)
+        ax.plot(*zip(*points, strict=True), label=literal(label), **style)
     ax.set(xlabel=literal(first), ylabel=literal(column))

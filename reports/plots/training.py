@@ -1,38 +1,63 @@
 """Plots of memory, and of a training step."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from itertools import groupby
 
 from matplotlib.axes import Axes
 
 from ...estimators.memory.timeline import Moment
 from ...models.base.units import GIB, MIB
-from ...planners.training.results import TrainingOption
+from ...planners.memory.preflight import Memory
+from ...planners.training.results import TrainingOption, TrainingPlan
 from ...sim.training.ranks import pipeline_passes
-from ..text.memory import PART_LABELS
-from ..text.training import SPENT
-from .drawing import COLOURS, bars, limit, line
+from ..text.terms import MEMORY_PARTS
+from ..text.training import step_parts_s
+from .drawing import COLOURS, Plot, bars, limit_style, line_style
 
-_MOST_PASSES = 32  # forward, on a stage; more could not be told apart
+_MOST_PASSES = 32  # forward passes on a stage; more could not be told apart
+_MOST_STAGE_LABELS = 16
+
+
+def plan_plots(plan: TrainingPlan) -> Iterator[Plot]:
+    """A training plan has the plots of its first option."""
+    for best in plan.options[:1]:
+        yield Plot(
+            "time", "Where a step goes", partial(bars, step_parts_s(best), "time of a step, s")
+        )
+        yield Plot("memory", "Memory by part", partial(_memory_parts, best.at_peak, None))
+        yield Plot("pipeline", "Each stage's passes; gaps are waits", partial(_pipeline, best))
+
+
+def memory_plots(memory: Memory) -> Iterator[Plot]:
+    """A traced module also has its memory over time."""
+    parts = partial(_memory_parts, memory.at_peak, memory.capacity_bytes)
+    yield Plot("memory", "Memory by part", parts)
+    if memory.timeline:
+        yield Plot("timeline", "Memory over time", partial(_memory_over_time, memory.timeline))
 
 
 def _unit(size_bytes: float) -> tuple[str, float]:
     return ("GiB", GIB) if size_bytes >= GIB else ("MiB", MIB)
 
 
-def memory_parts(at_peak: Mapping[str, int], capacity_bytes: int | None, ax: Axes) -> None:
-    unit, unit_bytes = _unit(total_bytes := sum(at_peak.values()))
-    sizes = {PART_LABELS.get(part, part): size / unit_bytes for part, size in at_peak.items()}
-    bars(ax, sizes | {"total": total_bytes / unit_bytes}, f"on each GPU at the peak, {unit}")
+def _memory_parts(at_peak: Mapping[str, int], capacity_bytes: int | None, ax: Axes) -> None:
+    """The GPU's capacity is left out where it would dwarf the bars."""
+    total_bytes = sum(at_peak.values())
+    unit, unit_bytes = _unit(total_bytes)
+    sizes = {MEMORY_PARTS.get(part, part): size / unit_bytes for part, size in at_peak.items()}
+    bars(sizes | {"total": total_bytes / unit_bytes}, f"on each GPU at the peak, {unit}", ax)
     if capacity_bytes and capacity_bytes < 10 * total_bytes:
-        ax.axvline(capacity_bytes / unit_bytes, **limit("the GPU's memory"))
+        ax.axvline(capacity_bytes / unit_bytes, **limit_style("the GPU's memory"))
 
 
-def memory_over_time(moments: Sequence[Moment], ax: Axes) -> None:
+def _memory_over_time(moments: Sequence[Moment], ax: Axes) -> None:
+    """Every other phase is shaded, and each is named if it is wide enough."""
     unit, unit_bytes = _unit(max(moment.reserved_bytes for moment in moments))
     for index, name in enumerate(("allocated", "reserved")):
         sizes = [getattr(moment, f"{name}_bytes") / unit_bytes for moment in moments]
-        ax.plot(sizes, label=name, **line(index))
+        ax.plot(sizes, label=name, **line_style(index))
     start = 0
     for index, (phase, own) in enumerate(groupby(moment.phase for moment in moments)):
         end = start + len(list(own))
@@ -44,25 +69,24 @@ def memory_over_time(moments: Sequence[Moment], ax: Axes) -> None:
     ax.set(xlabel="tensors made so far", ylabel=f"memory, {unit}", xlim=(0, start), ylim=(0, None))
 
 
-def step_time(option: TrainingOption, ax: Axes) -> None:
-    spent_s = {SPENT[name]: s for name, s in option.time_s.items() if s > 5e-4 * option.step_s}
-    bars(ax, spent_s, "time of a step, s")
-
-
-def pipeline(option: TrainingOption, ax: Axes) -> None:
+def _pipeline(option: TrainingOption, ax: Axes) -> None:
+    """Draw each stage's forward and backward passes, in a step cut to a few micro-batches."""
     plan = option._step.plan
     rounds = max(_MOST_PASSES // (option.pp * option.virtual_stages), 2)
-    shown = min(plan.passes, rounds * option.pp)
+    shown = min(plan.micro_batches, rounds * option.pp)
     for stage, passes in enumerate(pipeline_passes(plan, option._step.spent_s.sum(axis=1), shown)):
         for is_backward, name in enumerate(("forward", "backward")):
+            own = [each for each in passes if each.is_backward == is_backward]
             ax.broken_barh(
-                [(p.start_s, p.end_s - p.start_s) for p in passes if p.is_backward == is_backward],
+                [(each.start_s, each.end_s - each.start_s) for each in own],
                 (stage - 0.4, 0.8),
                 facecolor=COLOURS[is_backward],
                 edgecolor="white",
                 linewidth=0.3,
-                label=name * (stage == 0),
+                label=None if stage else name,
             )
-    cut = f", with {shown:,} of its {plan.passes:,} micro-batches" * (shown < plan.passes)
+    cut = ""
+    if shown < plan.micro_batches:
+        cut = f", with {shown:,} of its {plan.micro_batches:,} micro-batches"
     ax.set(xlabel=f"time in a step{cut}, s", ylabel="pipeline stage", ylim=(option.pp - 0.5, -0.5))
-    ax.set_yticks(range(0, option.pp, -(-option.pp // 16)))
+    ax.set_yticks(range(0, option.pp, math.ceil(option.pp / _MOST_STAGE_LABELS)))

@@ -1,41 +1,44 @@
-"""What a fit used, as text."""
+"""What `refit` and `calibrate` did, as text."""
 
 from ...fitting.commands.calibrate import Calibrated
 from ...fitting.commands.refit import Refit
-from ..formatting import footer, paragraph, plural, sections, table, warnings
+from ...models.base.units import plural
+from ..formatting import footer, number, paragraph, report, sections, table, titled
 
 _SKIPPED_SHOWN = 10
 
 
 def refit_text(refit: Refit) -> str:
-    heading = [f"{plural(len(refit.skipped), 'row')} could not be replayed:"] * bool(refit.skipped)
+    """Show the rows that the fit used, and those that it left out or could not replay."""
     return sections(
         f"Wrote {refit.out}.",
-        table(["table", "rows"], [(kind, f"{count:,}") for kind, count in refit.rows.items()]),
+        table({"table": kind, "rows": number(count)} for kind, count in refit.rows.items()),
         "\n".join(f"Left out: {rule}" for rule in refit.left_out),
-        "\n".join(heading + refit.skipped[:_SKIPPED_SHOWN]),
+        titled(
+            f"{plural(len(refit.skipped), 'row')} could not be replayed:",
+            "\n".join(refit.skipped[:_SKIPPED_SHOWN]),
+        ),
         footer(refit.record),
     )
 
 
-def calibrated_text(done: Calibrated) -> str:
-    rows = [
-        (
-            e.table,
-            e.figure,
-            f"{e.rows:,}",
-            f"{e.before:.1%}",
-            "-" if e.after is None else f"{e.after:.1%}",
-        )
-        for e in done.errors
-    ]
-    return sections(
-        f"Wrote {done.out}. Give it to any command as --calibration.",
-        table(["table", "figure", "rows", "error before", "error after"], rows),
+def calibrated_text(calibrated: Calibrated) -> str:
+    """Show the error on the user's own runs, before and after the fit."""
+    return report(
+        calibrated,
+        f"Wrote {calibrated.out}. Give it to any command as --calibration.",
+        table(
+            {
+                "table": error.table,
+                "figure": error.figure,
+                "rows": number(error.rows),
+                "error before": f"{error.before:.1%}",
+                "error after": number(error.after, ".1%"),
+            }
+            for error in calibrated.errors
+        ),
         paragraph(
             "Errors are medians. The error after is on rows left out of the fit in turn, so it "
             "needs at least two."
         ),
-        warnings(done.warnings),
-        footer(done.record),
     )

@@ -1,107 +1,119 @@
-"""Fleets and queues of jobs as text."""
+"""A fleet of services, or a queue of training jobs, as text."""
 
 from collections.abc import Iterator
 
-from ...models.base.units import duration, gib
+from ...models.base.units import duration, gib, plural
 from ...models.scenarios.serving import missed_text
 from ...planners.training.job_queue import QueueRun
-from ...sim.fleet.results import FixedFleet, FleetRun, ServiceSummary
-from ..formatting import footer, paragraph, plural, sections, table, warnings
-from .serving import LIMITS, certainty_text, dollars, milliseconds
+from ...sim.fleet.results import FleetRun, ServiceSummary
+from ..formatting import (
+    dollars,
+    listing,
+    long_duration,
+    milliseconds,
+    number,
+    paragraph,
+    report,
+    table,
+)
+from .serving import targets_text
+from .terms import bottleneck, certainty_text, cost_clause
 
-_LOSSES = {"gpu": "GPU failure", "node": "node failure", "spot": "spot loss"}
+_OUTAGES = {"gpu": "GPU failure", "node": "Node failure", "spot": "Spot loss"}
+_USUAL_RANKS = ("mean", "p50", "p90", "p99")
 
 
-def span_text(time_s: float) -> str:
-    if time_s < 600:
-        return duration(time_s)
-    return f"{time_s / 60:,.0f} min" if time_s < 7200 else f"{time_s / 3600:,.1f} h"
+def fleet_text(run: FleetRun) -> str:
+    """Show the fleet's totals beside those of one that never scales, and then each service."""
+    totals = table(
+        {
+            "": name,
+            "GPU-hours": f"{fleet.gpu_hours:,.1f}",
+            "$": dollars(fleet.usd),
+            "kWh": f"{fleet.energy_kwh:,.1f}",
+            "met every target": number(fleet.met_share, ".2%"),
+            "misses": missed_text(fleet.missed_targets) or "-",
+        }
+        for name, fleet in (("this fleet", run), ("fixed in size", run.fixed))
+        if fleet
+    )
+    size = f"{plural(run.gpus, 'GPU')} in {plural(run.racks, 'rack')}"
+    return report(
+        run,
+        f"{size}, over {long_duration(run.duration_s)}",
+        totals,
+        _services_table(run.services),
+        listing(_facts(run)),
+        paragraph(targets_text(run), *_savings(run)),
+        paragraph(certainty_text(run.certainty, run.cautious)),
+    )
 
 
-def _kw(power_w: float) -> str:
-    return f"{power_w / 1e3:,.{1 + (power_w < 1e4)}f} kW"
-
-
-def _share(share: float | None) -> str:
-    return "-" if share is None else f"{share:.2%}"
+def _services_table(services: list[ServiceSummary]) -> str:
+    """Each service has a column. A row that is empty for all of them is left out."""
+    rank = next((key for key in services[0].ttft_ms if key not in _USUAL_RANKS), "p99")
+    has_prefill = any(service.prefill_replicas for service in services)
+    replicas = "replicas + prefill" if has_prefill else "replicas"
+    columns = {
+        each.name: {
+            "model": each.model.rpartition("/")[2],
+            "GPUs of a replica": f"{each.tp} x {each.gpu}",
+            replicas: _replicas(each, each.replicas, each.prefill_replicas),
+            "serving, on average": _replicas(each, each.mean_replicas, each.mean_prefill_replicas),
+            "requests": number(each.requests),
+            "rejected": number(each.rejected or None),
+            "retried": number(each.retried or None),
+            "failed": number(each.failed or None),
+            f"TTFT {rank}": milliseconds(each.ttft_ms.get(rank)),
+            f"TPOT {rank}": milliseconds(each.tpot_ms.get(rank)),
+            "end to end, mean": duration(each.e2e_s["mean"] or 0),
+            "met every target": number(each.met_share, ".2%"),
+            "output, tokens/s": number(each.output_tokens_per_s),
+            "busy": f"{each.busy_share:.0%}",
+            "time under a power cap": number(each.capped_share or None, ".1%"),
+            "bound by": bottleneck(each.bound_by),
+        }
+        for each in services
+    }
+    return table(
+        {" ": label} | {name: column[label] for name, column in columns.items()}
+        for label in columns[services[0].name]
+        if any(column[label] != "-" for column in columns.values())
+    )
 
 
 def _replicas(service: ServiceSummary, decode: float, prefill: float) -> str:
-    return f"{round(decode, 1):g}" + f" + {round(prefill, 1):g}" * bool(service.prefill_replicas)
+    text = f"{round(decode, 1):g}"
+    return f"{text} + {round(prefill, 1):g}" if service.prefill_replicas else text
 
 
-def services_table(services: list[ServiceSummary]) -> str:
-    """A column for each. Replicas that only prefill follow the plus."""
-    rank = next(
-        (key for key in services[0].ttft_ms if key not in ("mean", "p50", "p90", "p99")), "p99"
-    )
-    columns = [
-        {
-            "model": s.model.rpartition("/")[2],
-            "GPUs of a replica": f"{s.tp} x {s.gpu}",
-            "replicas" + " + prefill" * any(o.prefill_replicas for o in services): _replicas(
-                s, s.replicas, s.prefill_replicas
-            ),
-            "serving, on average": _replicas(s, s.mean_replicas, s.mean_prefill_replicas),
-            "requests": f"{s.requests:,}",
-            "rejected": s.rejected and f"{s.rejected:,}",
-            "sent again": s.retried and f"{s.retried:,}",
-            "failed": s.failed and f"{s.failed:,}",
-            f"TTFT {rank}": milliseconds(s.ttft_ms.get(rank)),
-            f"TPOT {rank}": milliseconds(s.tpot_ms.get(rank)),
-            "end to end, mean": duration(s.e2e_s["mean"] or 0),
-            "met every target": 0 if s.met_share is None else _share(s.met_share),
-            "output, tokens/s": f"{s.output_tokens_per_s:,.0f}",
-            "busy": f"{s.busy_share:.0%}",
-            "time under a cap": s.capped_share and f"{s.capped_share:.1%}",
-            "bound by": LIMITS[s.bound_by],
-        }
-        for s in services
-    ]
-    rows = [(key, *(column[key] or "-" for column in columns)) for key in columns[0]]
-    return table(["", *(s.name for s in services)], [r for r in rows if set(r[1:]) != {"-"}])
-
-
-def _totals(run: FleetRun) -> str:
-    def row(name: str, own: FleetRun | FixedFleet) -> tuple[str, ...]:
-        spent = (f"{own.gpu_hours:,.1f}", dollars(own.usd), f"{own.energy_kwh:,.1f}")
-        return name, *spent, _share(own.met_share), missed_text(own.missed_targets) or "-"
-
-    rows = [row("this fleet", run), *([row("fixed in size", run.fixed)] if run.fixed else [])]
-    return table(["", "GPU-hours", "$", "kWh", "met every target", "misses"], rows)
+def _kw(power_w: float) -> str:
+    return f"{power_w / 1e3:,.{2 if power_w < 1e4 else 1}f} kW"
 
 
 def _facts(run: FleetRun) -> Iterator[tuple[str, str]]:
     drawn = f"{_kw(run.mean_power_w)} on average, {_kw(run.peak_power_w)} at the peak"
     yield "Power", f"{drawn}, of {_kw(run.nameplate_w)} on the nameplates"
-    yield "Energy", f"${dollars(run.energy_usd)}, which rented GPUs' prices already hold"
+    yield "Energy", f"${dollars(run.energy_usd)}, which rented GPUs' prices already include"
     if run.usd_per_million_output_tokens:
         yield "Cost", f"${dollars(run.usd_per_million_output_tokens)} per million output tokens"
-    for each in run.budgets:
-        over, longest = span_text(each.over_s), span_text(each.longest_over_s)
-        kept = f"over it for {over}, at most {longest} on end" if each.over_s else "never over it"
-        yield (
-            f"{each.scope.title()} budget",
-            f"{_kw(each.budget_w)}: peak {_kw(each.peak_w)}, {kept}",
-        )
-    for own in run.outages:
-        worst = f"up to {plural(own.most_gpus, 'GPU')} and {own.most_serving_share:.0%} of a pool"
-        lost = f"{plural(own.requests_lost, 'request')} in flight lost"
-        yield (
-            _LOSSES[own.kind].capitalize().replace("Gpu", "GPU"),
-            f"{own.count:,}: {worst} at once, {lost}",
-        )
+    for budget in run.budgets:
+        kept = "never over it"
+        if budget.over_s:
+            longest = long_duration(budget.longest_over_s)
+            kept = f"over it for {long_duration(budget.over_s)}, at most {longest} at a stretch"
+        drawn = f"{_kw(budget.budget_w)}: peak {_kw(budget.peak_w)}"
+        yield f"{budget.scope.title()} budget", f"{drawn}, {kept}"
+    for outage in run.outages:
+        worst = f"{plural(outage.most_gpus, 'GPU')} and {outage.most_serving_share:.0%} of a pool"
+        lost = f"{plural(outage.requests_lost, 'request')} lost in flight"
+        yield _OUTAGES[outage.kind], f"{outage.count:,}: up to {worst} at once, {lost}"
 
 
-def _verdicts(run: FleetRun) -> Iterator[str]:
-    if run.meets_targets is not None:
-        yield (
-            "Meets the targets."
-            if run.meets_targets
-            else f"Misses {missed_text(run.missed_targets)}."
-        )
+def _savings(run: FleetRun) -> Iterator[str]:
+    """Say what autoscaling and oversubscribing the row's power gain."""
     if run.fixed:
-        startup = span_text(max(service.startup_s for service in run.services))
+        startup = long_duration(max(service.startup_s for service in run.services))
         saved = 1 - run.gpu_hours / run.fixed.gpu_hours
         yield f"Scaling saves {saved:.0%} of the GPU-hours; a replica starts in {startup}."
     if room := run.oversubscription:
@@ -113,39 +125,26 @@ def _verdicts(run: FleetRun) -> Iterator[str]:
         )
 
 
-def fleet_text(run: FleetRun | QueueRun) -> str:
-    if isinstance(run, QueueRun):
-        return _queue_text(run)
-    end = "slow end" if run.cautious else "middle"
-    size = f"{plural(run.gpus, 'GPU')} in {plural(run.racks, 'rack')}"
-    return sections(
-        f"{size}, over {span_text(run.duration_s)}",
-        _totals(run),
-        services_table(run.services),
-        table([], _facts(run), left=(0, 1)),
-        paragraph(" ".join(_verdicts(run))),
-        paragraph(f"{certainty_text(run.certainty)} These figures are for the {end}."),
-        warnings(run.warnings),
-        footer(run.record),
-    )
-
-
-def _queue_text(run: QueueRun) -> str:
-    rows = [
-        (
-            *(job.name, f"{job.count:,}", gib(job.peak_bytes), f"{job.busy_share:.0%}"),
-            *map(span_text, (job.alone_s, job.mean_run_s, job.mean_wait_s)),
-        )
+def queue_text(run: QueueRun) -> str:
+    """Show each kind of job, and what sharing GPUs gains over one job on each."""
+    jobs = table(
+        {
+            "job": job.name,
+            "count": number(job.count),
+            "memory": gib(job.peak_bytes),
+            "GPU busy": f"{job.busy_share:.0%}",
+            "alone": long_duration(job.alone_s),
+            "runs for": long_duration(job.mean_run_s),
+            "waits": long_duration(job.mean_wait_s),
+        }
         for job in run.jobs
-    ]
+    )
     count = plural(sum(job.count for job in run.jobs), "job")
-    cost = f", for ${dollars(run.usd)}" * bool(run.usd)
-    return sections(
+    return report(
+        run,
         f"{count} on {run.gpus} x {run.gpu}, with {run.admission} admission",
-        table(["job", "count", "memory", "GPU busy", "alone", "runs for", "waits"], rows),
-        f"All are done after {span_text(run.duration_s)}{cost}. "
-        f"With one job on a GPU, after {span_text(run.exclusive_duration_s)}.",
+        jobs,
+        f"All are done after {long_duration(run.duration_s)}{cost_clause(run.usd)}. "
+        f"With one job on a GPU, after {long_duration(run.exclusive_duration_s)}.",
         paragraph(certainty_text(run.certainty)),
-        warnings(run.warnings),
-        footer(run.record),
     )

@@ -1,7 +1,7 @@
-"""What a tool's file shows, as text."""
+"""What a profiler's or a benchmark's file shows, as text."""
 
 import re
-from functools import singledispatch
+from collections.abc import Iterator
 
 from ...fitting.commands.inspection import (
     Counters,
@@ -11,10 +11,21 @@ from ...fitting.commands.inspection import (
     Telemetry,
     TraceInspection,
 )
+from ...models.base.units import plural
 from ...profilers.logs.telemetry import GpuLog
-from ..formatting import indented, lines, paragraph, plural, sections, table
+from ..formatting import (
+    lines,
+    listing,
+    microseconds,
+    number,
+    paragraph,
+    sections,
+    table,
+    titled,
+)
 
-_NAME_WIDTH = 56
+_NAME_WIDTH = 56  # characters
+_CHAINS_SHOWN = 3
 _NAMESPACES = re.compile(
     r"^void |\b(?:at|c10|native|std|cutlass|internal)::|\(anonymous namespace\)::|<unnamed>::"
 )
@@ -22,158 +33,133 @@ _RETURN_TYPE = re.compile(r"^enable_if<.*?>::type ")
 _FUNCTOR = re.compile(r"\w*(?:Functor\w*|_kernel_cuda|_kernel_impl|_kernel)\b")
 
 
-def short(name: str, width: int = _NAME_WIDTH) -> str:
-    """PyTorch's element-wise kernels differ only deep inside their templates."""
-    name = _RETURN_TYPE.sub("", _NAMESPACES.sub("", name))
+def short_name(kernel: str, width: int = _NAME_WIDTH) -> str:
+    """Shorten a kernel's name. PyTorch's element-wise ones differ only deep in their templates."""
+    name = _RETURN_TYPE.sub("", _NAMESPACES.sub("", kernel))
     if "elementwise_kernel<" in name and (inner := _FUNCTOR.findall(name.partition("<")[2])):
         name = f"elementwise {inner[-1]}"
     return name if len(name) <= width else name[: width - 3] + "..."
 
 
-def microseconds(time_us: float | None) -> str:
-    if time_us is None:
-        return "-"
-    unit, size_us = ("s", 1e6) if time_us >= 1e6 else ("ms", 1e3) if time_us >= 1e3 else ("us", 1)
-    return f"{time_us / size_us:,.4g} {unit}"
+def _text(found: Inspection, *parts: str) -> str:
+    return sections(f"Format: {found.format}", *parts, *map(paragraph, found.warnings))
 
 
-def _figure(value: object) -> str:
-    return "-" if value is None else f"{value:,.6g}" if isinstance(value, float) else str(value)
+def totals_text(found: KernelTotals) -> str:
+    """Show a summary of kernels, which has no timeline."""
+    total = f"{plural(found.kernels, 'kernel')} took {microseconds(found.kernel_us)}."
+    return _text(found, total, _kernels_table(found))
 
 
-def inspection_text(found: Inspection) -> str:
-    return sections(f"Format: {found.format}", *_parts(found), *map(paragraph, found.warnings))
+def _kernels_table(found: KernelTotals) -> str:
+    return table(
+        {
+            "kernel": short_name(kernel.name),
+            "launches": number(kernel.launches),
+            "time": microseconds(kernel.time_us),
+            "share": f"{kernel.share:.1%}",
+            "gain if halved": f"{kernel.speedup_if_halved:.3f}x",
+        }
+        for kernel in found.top_kernels
+    )
 
 
-@singledispatch
-def _parts(found: Inspection) -> list[str]:
-    raise NotImplementedError
-
-
-def _ranking(found: KernelTotals) -> str:
-    rows = [
-        (
-            short(k.name),
-            f"{k.launches:,}",
-            microseconds(k.time_us),
-            f"{k.share:.1%}",
-            f"{k.speedup_if_halved:.3f}x",
-        )
-        for k in found.top_kernels
-    ]
-    return table(["kernel", "launches", "time", "share", "if halved"], rows) if rows else ""
-
-
-@_parts.register
-def _totals(found: KernelTotals) -> list[str]:
-    return [
-        f"{plural(found.kernels, 'kernel')} took {microseconds(found.kernel_us)}.",
-        _ranking(found),
-    ]
-
-
-@_parts.register
-def _trace(found: TraceInspection) -> list[str]:
+def trace_text(found: TraceInspection) -> str:
+    """Show how busy the GPU was, its kernels, what fusion would save, and its operators."""
     if not found.span_us:
-        return []
+        return _text(found)
+    chains = []
+    for chain in found.chains[:_CHAINS_SHOWN]:
+        title = f"{chain.repeats:,} times; fused, {chain.launches_saved:,} launches fewer"
+        if chain.saved_bytes:
+            title += f", and {chain.saved_bytes / 1e6:,.4g} MB less moved"
+        chains.append(titled(f"{title}:", "\n".join(map(short_name, chain.kernels))))
+    operators = table(
+        {
+            "operator": " ".join(
+                str(value) if key in ("op", "dtype") else f"{key}={value}"
+                for key, value in operator.shape.items()
+            ),
+            "calls": number(operator.calls),
+            "measured": microseconds(operator.measured_us),
+            "estimate": microseconds(operator.estimated_us),
+            "speed of light": microseconds(operator.bound_us),
+        }
+        for operator in found.operators
+    )
+    fusions = lines("Repeated chains:", *chains) if chains else ""
+    return _text(found, listing(_trace_facts(found)), _kernels_table(found), fusions, operators)
 
-    def share(time_us: float | None) -> str:
-        return (
-            "not recorded"
-            if time_us is None
-            else f"{microseconds(time_us)}, {time_us / found.span_us:.0%}"
-        )
 
-    facts = [
-        (
-            "Work",
-            f"{plural(found.kernels, 'kernel')} and {found.copies:,} copies, "
-            f"on {found.gpus} x {found.gpu or 'an unnamed GPU'}",
-        ),
-        ("Busy", share(found.gpu_busy_us)),
-        ("Idle", share(found.gpu_idle_us)),
-        ("Waiting for the host", share(found.host_wait_us)),
-        ("Launch and queue (TKLQT)", microseconds(found.tklqt_us)),
-        ("Bound by", "the host's CPU" if found.bound_by == "host" else "the GPU"),
-    ]
+def _trace_facts(found: TraceInspection) -> Iterator[tuple[str, str]]:
+    def with_share(time_us: float | None) -> str:
+        if time_us is None:
+            return "not recorded"
+        return f"{microseconds(time_us)}, {time_us / found.span_us:.0%}"
+
+    work = f"{plural(found.kernels, 'kernel')} and {found.copies:,} copies"
+    yield "Work", f"{work}, on {found.gpus} x {found.gpu or 'an unnamed GPU'}"
+    yield "Busy", with_share(found.gpu_busy_us)
+    yield "Idle", with_share(found.gpu_idle_us)
     if found.communication_us:
         hidden = f"{found.overlapped_us / found.communication_us:.0%} of it beside compute"
-        facts.insert(3, ("Communication", f"{share(found.communication_us)}; {hidden}"))
-    chains = [
-        lines(
-            f"{c.repeats:,} times; fused, {c.launches_saved:,} launches fewer"
-            + (f", and {c.saved_bytes / 1e6:,.4g} MB less moved" if c.saved_bytes else "")
-            + ":",
-            indented("\n".join(map(short, c.kernels))),
-        )
-        for c in found.chains[:3]
-    ]
-    operators = [
-        (
-            " ".join(str(v) if k in ("op", "dtype") else f"{k}={v}" for k, v in o.shape.items()),
-            f"{o.calls:,}",
-            *map(microseconds, (o.measured_us, o.estimated_us, o.bound_us)),
-        )
-        for o in found.operators
-    ]
-    return [
-        table([], facts, left=(0, 1)),
-        _ranking(found),
-        lines("Repeated chains:", *chains) if chains else "",
-        table(["operator", "calls", "measured", "estimate", "speed of light"], operators)
-        if operators
-        else "",
-    ]
+        yield "Communication", f"{with_share(found.communication_us)}; {hidden}"
+    yield "Waiting for the host", with_share(found.host_wait_us)
+    yield "Launch and queue (TKLQT)", microseconds(found.tklqt_us)
+    yield "Bound by", "the host's CPU" if found.bound_by == "host" else "the GPU"
 
 
-@_parts.register
-def _counters(found: Counters) -> list[str]:
-    rows = [
-        (
-            short(k.name, 40),
-            microseconds(k.time_us),
-            *(
-                "-" if p is None else f"{p:.0f}%"
-                for p in (k.compute_percent, k.memory_percent, k.dram_percent, k.occupancy_percent)
-            ),
-            k.bound_by,
-        )
-        for k in found.launches
-    ]
-    return [
-        table(
-            ["kernel", "time", "compute", "memory", "DRAM", "occupancy", "bound by"],
-            rows,
-            left=(0, 6),
-        )
-    ]
-
-
-def log_text(log: GpuLog) -> str:
-    sums = ((log.duration_s, "s"), (log.energy_j, "J"))
-    title = ", ".join([f"GPU {log.gpu}", *(f"{x:,.1f} {unit}" for x, unit in sums if x)])
-    rows = [
-        (name, _figure(r.mean), _figure(r.peak), f"{r.samples:,}")
-        for name, r in log.readings.items()
-    ]
-    return table([title, "mean", "peak", "samples"], rows)
-
-
-@_parts.register
-def _telemetry(found: Telemetry) -> list[str]:
-    return list(map(log_text, found.logs))
-
-
-@_parts.register
-def _measurements(found: Measurements) -> list[str]:
-    columns = dict.fromkeys(
-        key for row in found.rows for key, value in row.items() if value is not None
+def counters_text(found: Counters) -> str:
+    """Show Nsight Compute's counters for each launch, in percent of the peak."""
+    launches = table(
+        {
+            "kernel": short_name(launch.name, 40),
+            "time": microseconds(launch.time_us),
+            "compute, %": number(launch.compute_percent),
+            "memory, %": number(launch.memory_percent),
+            "DRAM, %": number(launch.dram_percent),
+            "occupancy, %": number(launch.occupancy_percent),
+            "bound by": launch.bound_by,
+        }
+        for launch in found.launches
     )
-    varied = [key for key in columns if len({row.get(key) for row in found.rows}) > 1]
-    common = [(key, _figure(found.rows[0][key])) for key in columns if key not in varied]
-    rows = [[_figure(row.get(key)) for key in varied] for row in found.rows]
-    return [
-        f"{plural(len(found.rows), 'row')} of a {found.table} table.",
-        table([], common, left=(0, 1)) if common else "",
-        table(varied, rows, left=()) if varied else "",
-    ]
+    return _text(found, launches)
+
+
+def telemetry_text(found: Telemetry) -> str:
+    """Show the readings of each GPU in a log."""
+    return _text(found, *map(readings_table, found.logs))
+
+
+def readings_table(log: GpuLog) -> str:
+    """Show the mean and the peak of each of one GPU's readings."""
+    totals = {"s": log.duration_s, "J": log.energy_j}
+    parts = [f"{total:,.1f} {unit}" for unit, total in totals.items() if total]
+    title = ", ".join([f"GPU {log.gpu}", *parts])
+    readings = table(
+        {
+            title: name,
+            "mean": _cell(own.mean),
+            "peak": _cell(own.peak),
+            "samples": number(own.samples),
+        }
+        for name, own in log.readings.items()
+    )
+    return readings or title
+
+
+def measurements_text(found: Measurements) -> str:
+    """Show the columns that all rows share once, and then a table of those that vary."""
+    rows = found.rows
+    columns = dict.fromkeys(key for row in rows for key, value in row.items() if value is not None)
+    varied = [key for key in columns if len({row.get(key) for row in rows}) > 1]
+    return _text(
+        found,
+        f"{plural(len(rows), 'row')} of a {found.table} table.",
+        listing((key, _cell(rows[0][key])) for key in columns if key not in varied),
+        table({key: _cell(row.get(key)) for key in varied} for row in rows if varied),
+    )
+
+
+def _cell(value: object) -> str:
+    return number(value, ",.6g") if isinstance(value, float | None) else str(value)

@@ -1,14 +1,27 @@
-"""Profiles, samples, bounds and comparisons as text."""
+"""The results of `profile`, `bound` and `compare` as text."""
 
 import shlex
 from typing import TYPE_CHECKING
 
 from ...fitting.commands.bounds import Bound, Score
+from ...models.base.units import plural
 from ...planners.analysis.comparison import Comparison
 from ...profilers.live.sampler import Samples
-from ..formatting import footer, indented, lines, paragraph, plural, sections, table, warnings
-from .inspection import log_text, microseconds
-from .serving import LIMITS
+from ..formatting import (
+    lines,
+    listing,
+    microseconds,
+    paragraph,
+    report,
+    sections,
+    shares_text,
+    significant,
+    table,
+    titled,
+    warnings,
+)
+from .inspection import readings_table
+from .terms import bottleneck
 
 if TYPE_CHECKING:  # it needs torch
     from ...profilers.live.machine import Profile
@@ -17,99 +30,104 @@ _OPERATORS_SHOWN = 15
 
 
 def samples_text(samples: Samples) -> str:
+    """Show what each GPU did while a command ran."""
     parts = []
     for gpu in samples.gpus:
-        throttled = ", ".join(f"{name} {share:.0%}" for name, share in gpu.throttled.items())
-        parts += [log_text(gpu), f"Throttled by: {throttled or 'nothing'}."]
-        parts += [f"Not given by this GPU: {', '.join(gpu.unsupported)}."] * bool(gpu.unsupported)
-    status = f" The command's exit status was {samples.exit_status}." * bool(samples.exit_status)
-    return sections(*parts, f"Driver {samples.driver}.{status}")
+        parts += [readings_table(gpu), f"Throttled by: {shares_text(gpu.throttled) or 'nothing'}."]
+        if gpu.unsupported:
+            parts.append(f"Not given by this GPU: {', '.join(gpu.unsupported)}.")
+    status = f"The command's exit status was {samples.exit_status}." if samples.exit_status else ""
+    return sections(*parts, paragraph(f"Driver {samples.driver}.", status))
 
 
 def profile_text(profile: "Profile") -> str:
-    rates = profile.peaks | {f"{name}_copy_gb_s": x for name, x in profile.copies_gb_s.items()}
-    rates |= {"launch_us": profile.launch_us, "drive_gb_s": profile.drive_gb_s or 0}
-    left = f" Run it again for {profile.rows_left:,} more." * bool(profile.rows_left)
+    """Show the peak rates that this machine reached, and how to calibrate with its kernels."""
+    rates = {
+        **profile.peaks,
+        **{f"{name}_copy_gb_s": rate for name, rate in profile.copies_gb_s.items()},
+        "launch_us": profile.launch_us,
+        "drive_gb_s": profile.drive_gb_s,
+    }
+    left = f" Run it again for {profile.rows_left:,} more." if profile.rows_left else ""
     return sections(
         f"{profile.device}, with torch {profile.torch_version}",
-        table([], [(name, f"{rate:,.3g}") for name, rate in rates.items() if rate]),
+        listing((name, significant(rate)) for name, rate in rates.items() if rate),
         samples_text(profile.samples) if profile.samples else "",
         lines(
-            f"{profile.out} has {plural(profile.rows, 'row')}.{left} Fit them with:",
-            indented(f"roofcast calibrate {shlex.quote(profile.out)} --out calibration.json"),
+            titled(
+                f"{profile.out} has {plural(profile.rows, 'row')}.{left} Fit them with:",
+                f"roofcast calibrate {shlex.quote(profile.out)} --out calibration.json",
+            ),
             f"and then give --gpu {shlex.quote(profile.gpu)} --calibration calibration.json.",
         ),
         warnings(profile.warnings),
     )
 
 
-def _scores(score: Score) -> dict[str, str]:
-    forms = {"of the bound": "{:.0%}", "speed-up": "{:.2f}x", "SOL score": "{:.2f}"}
-    values = (score.share_of_bound, score.speedup, score.sol_score)
-    return {
-        name: form.format(x) for (name, form), x in zip(forms.items(), values, strict=True) if x
-    }
-
-
 def bound_text(bound: Bound) -> str:
-    interval = " to ".join(map(microseconds, (bound.estimated_us_low, bound.estimated_us_high)))
-    facts = [
-        ("bound, fused", f"{microseconds(bound.fused_us)}, by {LIMITS[bound.bound_by]}"),
-        ("bound, unfused", microseconds(bound.unfused_us)),
-        ("estimate", f"{microseconds(bound.estimated_us)} ({interval})"),
-        ("power", f"{bound.power_w:,.0f} W, {bound.energy_j:.3g} J in all"),
-        *_scores(bound).items(),
-    ]
+    """Show the speed of light of some operators, and how near any measured time comes to it."""
+    interval = f"{microseconds(bound.estimated_us_low)} to {microseconds(bound.estimated_us_high)}"
+    facts = {
+        "bound, fused": f"{microseconds(bound.fused_us)}, by {bottleneck(bound.bound_by)}",
+        "bound, unfused": microseconds(bound.unfused_us),
+        "estimate": f"{microseconds(bound.estimated_us)} ({interval})",
+        "power": f"{bound.power_w:,.0f} W, {bound.energy_j:.3g} J in all",
+        **_scores(bound),
+    }
     if bound.geometric_mean_speedup:
         above = f"{bound.share_above_threshold:.0%} are above {bound.threshold:g}x"
-        facts.append(("mean speed-up", f"{bound.geometric_mean_speedup:.2f}x, geometric; {above}"))
+        facts["mean speed-up"] = f"{bound.geometric_mean_speedup:.2f}x, geometric; {above}"
     shown = bound.operators[:_OPERATORS_SHOWN]
-    scored = list(dict.fromkeys(name for each in shown for name in _scores(each)))
-    rows = [
-        (
-            o.name,
-            f"{o.calls:,g}",
-            microseconds(o.bound_us),
-            o.bound_by,
-            microseconds(o.estimated_us),
-            *(_scores(o).get(name, "-") for name in scored),
-        )
-        for o in shown
-    ]
+    unscored = {name: "-" for operator in shown for name in _scores(operator)}
+    operators = table(
+        {
+            "operator": operator.name,
+            "calls": f"{operator.calls:,g}",
+            "bound": microseconds(operator.bound_us),
+            "by": operator.bound_by,
+            "estimate": microseconds(operator.estimated_us),
+            **unscored,
+            **_scores(operator),
+        }
+        for operator in shown
+    )
     hidden = len(bound.operators) - len(shown)
-    return sections(
+    return report(
+        bound,
         f"{bound.flops:.3g} FLOPs and {bound.bytes_moved:.3g} bytes on {bound.gpu}",
-        table([], facts, left=(0, 1)),
-        table(["operator", "calls", "bound", "by", "estimate", *scored], rows, left=(0, 3)),
-        paragraph(f"--json lists {hidden:,} more.") * bool(hidden),
-        warnings(bound.warnings),
-        footer(bound.record),
+        listing(facts.items()),
+        operators,
+        f"--json lists {hidden:,} more." if hidden else "",
     )
 
 
-def comparison_text(found: Comparison) -> str:
-    def number(value: float) -> str:
-        return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
-
-    rows = [
-        (
-            f.name,
-            number(f.measured),
-            number(f.predicted),
-            f"{number(f.low)} to {number(f.high)}",
-            f"{f.measured / f.predicted:.2f}x" if f.predicted else "-",
-            f.verdict,
-        )
-        for f in found.figures
-    ]
-    offer = found.calibrate_command and lines(
-        "Fit to this run with:", indented(found.calibrate_command)
+def _scores(score: Score) -> dict[str, str]:
+    """Only a measured time has scores, and only one with a baseline has the last two."""
+    scores = (
+        ("of the bound", "{:.0%}", score.share_of_bound),
+        ("speed-up", "{:.2f}x", score.speedup),
+        ("SOL score", "{:.2f}", score.sol_score),
     )
-    return sections(
-        table(["", "measured", "predicted", "interval", "ratio", ""], rows, left=(0, 5)),
-        "Every figure lies inside its interval." * found.agrees,
-        *map(paragraph, found.causes),
-        offer,
-        warnings(found.warnings),
-        footer(found.record),
+    return {name: form.format(value) for name, form, value in scores if value}
+
+
+def comparison_text(comparison: Comparison) -> str:
+    """Show a measured run beside its prediction, and the likely causes of any gap."""
+    figures = table(
+        {
+            "": figure.name,
+            "measured": significant(figure.measured),
+            "predicted": significant(figure.predicted),
+            "interval": f"{significant(figure.low)} to {significant(figure.high)}",
+            "ratio": f"{figure.measured / figure.predicted:.2f}x" if figure.predicted else "-",
+            "verdict": figure.verdict,
+        }
+        for figure in comparison.figures
+    )
+    return report(
+        comparison,
+        figures,
+        "Every figure lies inside its interval." if comparison.agrees else "",
+        *map(paragraph, comparison.causes),
+        titled("Fit to this run with:", comparison.calibrate_command),
     )

@@ -7,20 +7,20 @@ from pathlib import Path
 from ...models.scenarios.study import LEVELS
 from ...planners.analysis.experiments import Prediction
 from ...planners.analysis.studies import Finding
-from ..formatting import footer, lines, paragraph, sections, table, warnings
+from ..formatting import footer, lines, listing, paragraph, sections, significant, table, warnings
 
 
-def number(value: float) -> str:
-    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.{3 + (abs(value) >= 100)}g}"
+def _figure(value: float) -> str:
+    return significant(value, 4 if abs(value) >= 100 else 3)
 
 
 def _span(low: float | None, high: float | None) -> str:
-    ends = dict.fromkeys(number(end) for end in (low, high) if end is not None)
+    ends = dict.fromkeys(_figure(end) for end in (low, high) if end is not None)
     return " to ".join(ends) or "-"
 
 
 def _furthest(finding: Finding) -> tuple[float, float]:
-    """Of several published figures, the one that decides the verdict, and its prediction."""
+    """Return the published figure that decides the verdict, and its prediction."""
     pairs = zip(finding.published_each, (setup.predicted for setup in finding.setups), strict=True)
     if finding.level == "limit":
         return max(pairs, key=lambda pair: pair[0] / pair[1])
@@ -28,9 +28,9 @@ def _furthest(finding: Finding) -> tuple[float, float]:
 
 
 def figures_text(finding: Finding) -> list[str]:
-    """The published and the predicted one."""
+    """Return the published figure and the predicted one. Either may be a range."""
     if len(finding.published_each) > 1 and finding.as_published:
-        return list(map(number, _furthest(finding)))
+        return list(map(_figure, _furthest(finding)))
     return [
         _span(finding.published, finding.published_high),
         _span(finding.predicted_low, finding.predicted_high),
@@ -38,6 +38,7 @@ def figures_text(finding: Finding) -> list[str]:
 
 
 def verdict(finding: Finding) -> str:
+    """Say in a few words whether the claim holds, or how near it comes to the speed of light."""
     if finding.share_of_limit is not None:
         share = f"{finding.share_of_limit:.0%} of the limit"
         return f"beats the limit: {finding.share_of_limit:.0%}" if finding.beats_limit else share
@@ -45,7 +46,7 @@ def verdict(finding: Finding) -> str:
 
 
 def counts(findings: Sequence[Finding]) -> list[list[str]]:
-    """A row for each level: its studies, those that hold, and the same in and outside the fit."""
+    """Return a row of `COUNT_COLUMNS` for each level of study."""
 
     def held(some: list[Finding]) -> str:
         judged = [each.holds for each in some if each.holds is not None]
@@ -63,18 +64,28 @@ COUNT_COLUMNS = ("level", "studies", "hold", "outside the fit", "in the fit")
 
 
 def findings_text(findings: Sequence[Finding], exported: str | None = None) -> str:
+    """Show one study in full, or a table of several, or say where one was `exported` to."""
     if exported:
         return f"Wrote {exported}. Edit it, and run: roofcast study {shlex.quote(exported)}"
     if len(findings) == 1:
         return finding_text(findings[0])
     if not any(each.setups for each in findings):
-        rows = [[each.id, each.level, each.metric] for each in findings]
+        rows = ({"id": each.id, "level": each.level, "metric": each.metric} for each in findings)
         hint = "Run one with `roofcast study ID`, or every one with --all."
-        return sections(table(["id", "level", "metric"], rows, left=(0, 1, 2)), hint)
-    rows = [[f.id, f.level, *figures_text(f), verdict(f)] for f in findings]
+        return sections(table(rows), hint)
     return sections(
-        table(["id", "level", "published", "predicted", ""], rows, left=(0, 1, 4)),
-        table(COUNT_COLUMNS, counts(findings)),
+        table(
+            {
+                "id": each.id,
+                "level": each.level,
+                "published": published,
+                "predicted": predicted,
+                "verdict": verdict(each),
+            }
+            for each in findings
+            for published, predicted in [figures_text(each)]
+        ),
+        table(dict(zip(COUNT_COLUMNS, row, strict=True)) for row in counts(findings)),
         paragraph(
             "Of several figures, the furthest off is shown. `roofcast study ID` gives them all, "
             "with the metric, the assumptions and the cause of a miss."
@@ -106,51 +117,48 @@ def _listed(title: str, items: Sequence[str]) -> str | None:
     return lines(f"{title}:", *(paragraph(f"- {item}") for item in items)) if items else None
 
 
-def _result(finding: Finding) -> list[str | None]:
-    first, ours = finding.setups[0], "speed of light" if finding.level == "limit" else "predicted"
-    has_each = len(finding.published_each) > 1 and finding.as_published
-    setups = [
-        [
-            _setup_text(each) or place + 1,
-            *map(number, [*finding.published_each[place : place + has_each], each.predicted]),
-            each.bound_by or "-",
-        ]
-        for place, each in enumerate(finding.setups)
-    ]
-    columns = ["setup", *["published"] * has_each, ours, "bound by"]
-    unchecked = sorted({name for each in finding.setups for name in each.unchecked})
-    notes = [
-        first.bound_by and f"Bound by: {first.bound_by}.",
-        first.basis and f"Basis: {first.basis}.",
-        unchecked and f"No measurement checks: {', '.join(unchecked)}.",
-        finding.in_fit and "The fit saw this system's measurements.",
-    ]
-    return [
+def _result(finding: Finding) -> str:
+    has_figure_for_each = len(finding.published_each) > 1 and finding.as_published
+    predicted = "speed of light" if finding.level == "limit" else "predicted"
+    setups = []
+    for index, setup in enumerate(finding.setups):
+        row = {"setup": _setup_text(setup) or index + 1}
+        if has_figure_for_each:
+            row["published"] = _figure(finding.published_each[index])
+        setups.append(
+            row | {predicted: _figure(setup.predicted), "bound by": setup.bound_by or "-"}
+        )
+    overall = listing(zip(("published", predicted), figures_text(finding), strict=True))
+    first = finding.setups[0]
+    title = "of the first setup" if setups[1:] else "figure"
+    unchecked = sorted({name for setup in finding.setups for name in setup.unchecked})
+    return sections(
         lines(
             paragraph(finding.metric[:1].upper() + finding.metric[1:]),
-            None
-            if has_each
-            else table([], zip(("published", ours), figures_text(finding), strict=True)),
+            "" if has_figure_for_each else overall,
             paragraph(_answer(finding)),
             finding.cause and paragraph(f"Likely cause: {finding.cause}"),
         ),
-        table(columns, setups, left=(0, len(columns) - 1)) if len(setups) > 1 else None,
-        table(
-            ["of the first setup" if len(setups) > 1 else "figure", ""],
-            [[name, number(value)] for name, value in first.figures.items()],
+        table(setups) if setups[1:] else "",
+        table({title: name, "": _figure(value)} for name, value in first.figures.items()),
+        paragraph(
+            first.bound_by and f"Bound by: {first.bound_by}.",
+            first.basis and f"Basis: {first.basis}.",
+            f"No measurement checks: {', '.join(unchecked)}." if unchecked else "",
+            "The fit saw this system's measurements." if finding.in_fit else "",
         ),
-        paragraph(" ".join(note for note in notes if isinstance(note, str))),
-        warnings(dict.fromkeys(text for each in finding.setups for text in each.warnings)),
-    ]
+        warnings(dict.fromkeys(text for setup in finding.setups for text in setup.warnings)),
+    )
 
 
 def finding_text(finding: Finding) -> str:
+    """Show a study's claim, its prediction if it was run, its assumptions and its sources."""
     return sections(
         lines(
             paragraph(f"{finding.name} ({finding.level}). {finding.idea}"),
             paragraph(f"Claim: {finding.claim}"),
         ),
-        *(_result(finding) if finding.setups else []),
+        _result(finding) if finding.setups else "",
         _listed("Assumed", finding.assumptions),
         finding.leaves_out and paragraph(f"Left out: {finding.leaves_out}"),
         _listed("Edited after its first run", finding.edits),

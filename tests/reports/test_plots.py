@@ -7,7 +7,7 @@ import torch
 from matplotlib.figure import Figure
 
 import roofcast
-from roofcast.reports.plots.registry import plots
+from roofcast.reports.display import plots
 
 LOAD = {"gpu": "h100", "workload": "chat", "rate": 5, "requests": 300, "ttft": "2s"}
 
