@@ -8,8 +8,8 @@ from pathlib import Path
 
 import roofcast
 from roofcast.planners.analysis.studies import BOUNDED_WITHIN
+from roofcast.reports.display import plots
 from roofcast.reports.plots.drawing import write_image
-from roofcast.reports.plots.registry import plots
 from roofcast.reports.text import studies
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
