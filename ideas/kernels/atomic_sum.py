@@ -1,19 +1,19 @@
-"""A sum in which threads add to one address, which the L2 cache serves one at a time."""
+"""A sum in which threads add to one address, which the L2 cache serves one at a time.
+
+The study `fsr` uses it.
+"""
 
 import math
-from dataclasses import dataclass
-from typing import Any
 
 from pydantic import PositiveFloat, PositiveInt
 
-from .. import OnGpu
+from .. import Figures, GpuSetup
 from .._shared import clock_hz, speed_of_light
 
 _VALUE_BYTES = 4
 
 
-@dataclass(frozen=True, kw_only=True)
-class Setup(OnGpu):
+class Setup(GpuSetup):
     """A sum of 32-bit values."""
 
     values: PositiveInt
@@ -21,7 +21,7 @@ class Setup(OnGpu):
     clocks_per_atomic: PositiveFloat = 1.0
 
 
-def run(setup: Setup) -> dict[str, Any]:
+def run(setup: Setup) -> Figures:
     """Return the longer of the atomics' time and the time to read the values."""
     device = setup.device
     atomics = math.ceil(setup.values / setup.values_per_atomic)

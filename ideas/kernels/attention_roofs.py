@@ -1,12 +1,14 @@
-"""Attention's forward pass under the roofs inside an SM, in clocks for a tile of scores."""
+"""Attention's forward pass under the roofs inside an SM, in clocks for a tile of scores.
+
+The study `flashattention-4` uses it.
+"""
 
 import math
-from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import Field, PositiveInt
 
-from .. import OnGpu
+from .. import Figures, GpuSetup
 from .._shared import bottleneck, clock_hz
 
 _TILE = 128  # A matrix instruction has this many rows and columns.
@@ -15,8 +17,7 @@ _SOFTMAX_OPS = 3  # Each score takes a maximum, a scaling and a sum.
 _POLYNOMIAL_OPS = 6  # Three split off the exponent and put it back, and three are a cubic.
 
 
-@dataclass(frozen=True, kw_only=True)
-class Setup(OnGpu):
+class Setup(GpuSetup):
     """One causal attention layer in bf16, and the rates of an SM's units."""
 
     batch: PositiveInt = 1
@@ -43,7 +44,7 @@ def tile_clocks(setup: Setup, flops_per_clock: float) -> dict[str, float]:
     }
 
 
-def run(setup: Setup) -> dict[str, Any]:
+def run(setup: Setup) -> Figures:
     """Return the bound that the busiest unit sets, beside the library's estimated time."""
     device = setup.device
     row = {key: getattr(setup, key) for key in ("batch", "seq_len", "heads", "head_dim")}

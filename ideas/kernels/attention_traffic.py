@@ -1,13 +1,15 @@
-"""The bytes that one head of unmasked attention moves between an SM's own memory and the rest."""
+"""The bytes that one head of unmasked attention moves between an SM's own memory and the rest.
+
+The study `attention-io` uses it.
+"""
 
 import math
-from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from ...models.base.errors import InputError
-from .. import OnGpu
+from .. import Figures, GpuSetup
 
 _VALUE_BYTES = 2
 # An SM's shared memory, by compute capability.
@@ -16,8 +18,7 @@ _OTHER_NVIDIA_KIB = 100
 _OTHER_VENDORS_KIB = 64
 
 
-@dataclass(frozen=True, kw_only=True)
-class Setup(OnGpu):
+class Setup(GpuSetup):
     """One head in 16 bits, and the on-chip memory that it may use."""
 
     seq_len: PositiveInt
@@ -45,7 +46,7 @@ def blocked_values(length: int, width: int, held: int) -> float:
     return gemm(length, width, length) + gemm(length, length, width)
 
 
-def run(setup: Setup) -> dict[str, Any]:
+def run(setup: Setup) -> Figures:
     """Return the traffic of the better of fused attention and two blocked GEMMs."""
     device = setup.device
     usual_kib = _OTHER_VENDORS_KIB

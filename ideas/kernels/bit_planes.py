@@ -1,12 +1,14 @@
-"""An integer GEMM as one 1-bit GEMM for each pair of a weight's and an input's bits."""
+"""An integer GEMM as one 1-bit GEMM for each pair of a weight's and an input's bits.
 
-from dataclasses import dataclass
-from typing import Annotated, Any
+The study `arbitrary-precision` uses it.
+"""
+
+from typing import Annotated
 
 from pydantic import Field, PositiveInt
 
 from ...models.base.errors import InputError
-from .. import OnGpu
+from .. import Figures, GpuSetup
 from .._shared import speed_of_light
 
 Bits = Annotated[int, Field(ge=1, le=8)]
@@ -15,8 +17,7 @@ _INT4_OVER_INT8 = 2
 _SUM_BYTES = 4
 
 
-@dataclass(frozen=True, kw_only=True)
-class Setup(OnGpu):
+class Setup(GpuSetup):
     """An `m` x `k` input times a `k` x `n` weight, each at its own number of bits."""
 
     m: PositiveInt
@@ -26,7 +27,7 @@ class Setup(OnGpu):
     input_bits: Bits
 
 
-def run(setup: Setup) -> dict[str, Any]:
+def run(setup: Setup) -> Figures:
     """Return the bound on 1-bit tensor cores, beside a library's assumed time in int4."""
     device = setup.device
     m, k, n = setup.m, setup.k, setup.n

@@ -1,17 +1,18 @@
-"""Classes a kernel on cold data as bound by compute, by memory or by latency."""
+"""Classes a kernel on cold data as bound by compute, by memory or by latency.
 
-from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+The study `cudamaster` uses it.
+"""
+
+from typing import Annotated, Literal
 
 from pydantic import Field
 
-from .. import OnGpu
+from .. import Figures, GpuSetup
 
 Size = Annotated[int, Field(gt=0, le=2**40)]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Setup(OnGpu):
+class Setup(GpuSetup):
     """One kernel, as in a row of a kernels table."""
 
     op: Literal["gemm", "add", "mul", "relu", "gelu", "softmax", "layernorm"]
@@ -23,7 +24,7 @@ class Setup(OnGpu):
     busy_share: Annotated[float, Field(gt=0, lt=1)] = 0.3
 
 
-def run(setup: Setup) -> dict[str, Any]:
+def run(setup: Setup) -> Figures:
     """Return the kernel's shares of both peaks, and whether it is bound by one or by latency."""
     row = {key: getattr(setup, key) for key in ("op", "dtype", "m", "n", "k")}
     found = setup.bound([row | {"cold": 1}])

@@ -1,20 +1,21 @@
-"""Attention with a bias and a distance for each pair: stored whole, or folded into its heads."""
+"""Attention with a bias and a distance for each pair: stored whole, or folded into its heads.
+
+The study `flash-ipa` uses it.
+"""
 
 import math
-from dataclasses import dataclass
 from typing import Annotated
 
 from pydantic import Field
 
-from .. import OnGpu
+from .. import Figures, GpuSetup
 from .._shared import KernelRow, gemm_row
 
 Size = Annotated[int, Field(gt=0, le=4096)]
 _PAIR_SHRINK = 4  # The pair features that a head reads out are this many times narrower.
 
 
-@dataclass(frozen=True, kw_only=True)
-class Setup(OnGpu):
+class Setup(GpuSetup):
     """One layer's forward pass on one sequence, in fp32 but for fused attention."""
 
     length: Annotated[int, Field(ge=2, le=10**5)]
@@ -81,7 +82,7 @@ def _operators(setup: Setup, length: int) -> list[KernelRow]:
     ]
 
 
-def run(setup: Setup) -> dict[str, float | str]:
+def run(setup: Setup) -> Figures:
     """Return the time and memory, and the powers of the length that they grow with from half."""
     lengths = (setup.length // 2, setup.length)
     half, whole = (setup.bound(_operators(setup, n)) for n in lengths)

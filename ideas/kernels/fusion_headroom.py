@@ -1,4 +1,7 @@
-"""How much faster than PyTorch any kernel could do each task of a suite."""
+"""How much faster than PyTorch any kernel could do each task of a suite.
+
+The studies `concur` and `kernel-agents` and `makora` and `mtmc` use it.
+"""
 
 import statistics
 from dataclasses import dataclass
@@ -8,7 +11,7 @@ from pydantic import Field, PositiveFloat
 
 from ...fitting.commands.bounds import Bound
 from ...models.base.errors import InputError
-from .. import OnGpu
+from .. import Figures, GpuSetup
 
 _PRODUCTS = ("gemm", "conv2d")
 
@@ -21,8 +24,7 @@ class Task:
     then: Annotated[list[Literal["relu", "gelu", "add", "mul"]], Field(max_length=32)]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Setup(OnGpu):
+class Setup(GpuSetup):
     """A suite of tasks, and what the baseline and the tuned kernel may each do."""
 
     tasks: Annotated[list[Task], Field(min_length=1, max_length=64)]
@@ -59,7 +61,7 @@ def _priced(task: Task, setup: Setup) -> tuple[Bound, float]:
     return bound(baseline, setup.dtype), least_us
 
 
-def run(setup: Setup) -> dict[str, Any]:
+def run(setup: Setup) -> Figures:
     """Return the suite's speedups, if every tuned kernel reached its datasheet bound."""
     priced = [_priced(task, setup) for task in setup.tasks]
     baselines, bounds_us = zip(*priced, strict=True)

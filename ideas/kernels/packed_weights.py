@@ -1,17 +1,18 @@
-"""The speed of light of a 16-bit GEMM whose weights are packed at any number of bits."""
+"""The speed of light of a 16-bit GEMM whose weights are packed at any number of bits.
 
-from dataclasses import dataclass
-from typing import Annotated, Any
+The study `tilus` uses it.
+"""
+
+from typing import Annotated
 
 from pydantic import Field, PositiveInt
 
 from ...models.base.ops import Gemm
-from .. import OnGpu
+from .. import Figures, GpuSetup
 from .._shared import speed_of_light
 
 
-@dataclass(frozen=True, kw_only=True)
-class Setup(OnGpu):
+class Setup(GpuSetup):
     """An `m` x `k` input in fp16 times a `k` x `n` weight of `weight_bits`."""
 
     m: PositiveInt
@@ -21,7 +22,7 @@ class Setup(OnGpu):
     group: PositiveInt | None = None  # This many weights share a 16-bit scale, or else a column.
 
 
-def run(setup: Setup) -> dict[str, Any]:
+def run(setup: Setup) -> Figures:
     """Return the size of the packed weights, and the GEMM's datasheet bound."""
     device = setup.device
     unpacked = Gemm("gemm", "fp16", setup.m, setup.k, setup.n)

@@ -1,6 +1,8 @@
-"""Strided blocks in a GPU's memory, packed into one dense message."""
+"""Strided blocks in a GPU's memory, packed into one dense message.
 
-from dataclasses import dataclass
+The study `tempi` uses it.
+"""
+
 from typing import Annotated, get_args
 
 from pydantic import Field
@@ -9,13 +11,12 @@ from ...estimators.graphs.input_pipeline import pack_s
 from ...models.base.errors import InputError
 from ...models.graphs.input_pipeline import Packing, Rows
 from ...models.records.calibration import load_calibration
-from .. import OnGpu
+from .. import Figures, GpuSetup
 
 _Bytes = Annotated[int, Field(gt=0, le=2**40)]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Setup(OnGpu):
+class Setup(GpuSetup):
     """A message made of blocks that start `pitch_bytes` apart."""
 
     message_bytes: _Bytes
@@ -24,7 +25,7 @@ class Setup(OnGpu):
     packing: Packing = "on_gpu"
 
 
-def run(setup: Setup) -> dict[str, float]:
+def run(setup: Setup) -> Figures:
     """Return the seconds of every way of packing, and the speed of the chosen one."""
     if setup.block_bytes > min(setup.pitch_bytes, setup.message_bytes):
         raise InputError("block_bytes exceeds pitch_bytes or message_bytes. Lower it.")

@@ -1,6 +1,8 @@
-"""4-bit weights that are expanded to 16 bits in memory before every GEMM."""
+"""4-bit weights that are expanded to 16 bits in memory before every GEMM.
 
-from dataclasses import dataclass
+The study `quantisation-t4` uses it.
+"""
+
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -9,9 +11,8 @@ import roofcast
 
 from ...models.base.dtypes import LAYER_ROLES
 from ...models.base.errors import InputError
-from ...models.checkpoints.catalogue import load_model
 from ...models.llm.blocks import SINGLE_GPU
-from .. import OnGpu
+from .. import Figures, ServingSetup
 
 Tokens = Annotated[int, Field(ge=1, le=2**20)]
 
@@ -26,11 +27,9 @@ PASSES = {
 _BYTES_PER_RELU_VALUE = 4
 
 
-@dataclass(frozen=True, kw_only=True)
-class Setup(OnGpu):
+class Setup(ServingSetup):
     """One batch of a dense model. With `expansion` "none", its weights are kept in 16 bits."""
 
-    model: str
     expansion: Literal["none", "one_kernel", "broadcast", "gathered"]
     input_tokens: Tokens
     output_tokens: Tokens
@@ -40,7 +39,7 @@ class Setup(OnGpu):
 
 def _passes(setup: Setup) -> list[dict[str, Any]]:
     """List the expansion's kernels, each as a ReLU that moves as many bytes."""
-    model = load_model(setup.model)
+    model = setup.architecture
     if model.experts:
         raise InputError(f"{model.name} has experts, which are not priced here. Use a dense model.")
     return [
@@ -53,26 +52,19 @@ def _passes(setup: Setup) -> list[dict[str, Any]]:
     ]
 
 
-def run(setup: Setup) -> dict[str, Any]:
+def run(setup: Setup) -> Figures:
     """Return the time of a decode step. The expansion first fills the GPU's wait for the host."""
     plain = roofcast.estimate(
-        setup.model,
-        input_tokens=setup.input_tokens,
-        output_tokens=setup.output_tokens,
-        batch=setup.batch,
-        engine=setup.engine,
-        weight_dtype="fp16",
-        **setup.gpu_options,
+        **setup.request_options, batch=setup.batch, engine=setup.engine, weight_dtype="fp16"
     )
     passes = _passes(setup)
     expansion_ms = setup.bound(passes).estimated_us / 1e3 if passes else 0.0
     idle_ms = sum(o.time_ms for o in plain.operators if (o.phase, o.name) == ("decode", "host"))
     held = roofcast.memory(
-        setup.model,
+        **setup.options,
         context=setup.input_tokens + setup.output_tokens,
         batch=setup.batch,
         weight_dtype="int4" if passes else "fp16",
-        **setup.gpu_options,
     )
     return {
         "tpot_ms": plain.tpot_ms + max(expansion_ms - idle_ms, 0),
