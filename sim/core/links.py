@@ -1,27 +1,29 @@
-"""Links share their bandwidth evenly among the transfers that cross them."""
+"""Links whose bandwidth is split evenly among the transfers that cross them (processor sharing)."""
 
 import itertools
 import math
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from heapq import heappop, heappush
 from typing import NamedTuple
 
-import simpy
-
 from ...estimators.serving.step import PS_PER_S
-from .timer import TimerEvent
+from .events import Environment, Timer
 
 
+@dataclass(eq=False)
 class Link:
     """One direction of a wire, or the bandwidth of a memory."""
 
-    def __init__(self, name: str, bytes_per_s: float) -> None:
-        self.name, self.bytes_per_s = name, bytes_per_s
-        self.transfers = 0
-        self.paths: dict[Path, None] = {}  # those in use, in a fixed order
+    name: str
+    bytes_per_s: float
+    num_transfers: int = 0  # that are crossing it
+    paths: dict["Path", None] = field(default_factory=dict)  # those in use, as an ordered set
 
 
 class Transfer(NamedTuple):
+    """The record of a finished transfer. `what` labels it in the timeline."""
+
     what: str
     links: tuple[Link, ...]
     start_ps: int
@@ -29,72 +31,81 @@ class Transfer(NamedTuple):
     size_bytes: float
 
 
+@dataclass(eq=False)
 class Path:
-    """Each transfer moves at its share of the most crowded link.
+    """A route over some links. A transfer moves at its share of the most crowded one.
 
-    All on one path move alike, so one count of the bytes that each has got stands for them all.
+    All the transfers on a path move at the same rate, so one counter of the bytes that each has
+    received serves them all. A transfer ends when the counter has grown by its size.
     """
 
-    def __init__(
-        self,
-        env: simpy.Environment,
-        links: tuple[Link, ...],
-        latency_s: float,
-        log: list[Transfer] | None,
-    ) -> None:
-        self._env, self._links, self._log = env, links, log
-        self._latency_ps = round(latency_s * PS_PER_S)
-        self._moved_bytes = self._bytes_per_ps = 0.0
-        self._since_ps = 0
-        self._open: list[tuple[float, int, str, int, float, Callable[..., None]]] = []
+    env: Environment
+    links: tuple[Link, ...]
+    latency_s: float
+    log: list[Transfer] | None  # None keeps no record
+
+    def __post_init__(self) -> None:
+        self._counter_bytes = self._bytes_per_ps = 0.0
+        self._counted_until_ps = 0
+        # A heap by the counter's value at a transfer's end, and then by the order of sending.
+        self._in_flight: list[tuple[float, int, str, float, int, Callable[[], object]]] = []
         self._order = itertools.count()
-        self._alarm: simpy.Event | None = None
 
-    def send(self, what: str, size_bytes: float, done: Callable[[simpy.Event], None]) -> None:
-        self._catch_up()
-        goal_bytes = self._moved_bytes + size_bytes
-        entry = (goal_bytes, next(self._order), what, self._since_ps, size_bytes, done)
-        heappush(self._open, entry)
-        self._share(1)
+    def send(self, what: str, size_bytes: float, on_arrival: Callable[[], object]) -> None:
+        """Starts a transfer. `on_arrival` is called one latency after its last byte has left."""
+        self._update_counter()
+        end_bytes = self._counter_bytes + size_bytes
+        entry = (end_bytes, next(self._order), what, size_bytes, self.env.now, on_arrival)
+        heappush(self._in_flight, entry)
+        self._share_links(1)
 
-    def note(self, what: str, size_bytes: float, start_ps: int) -> None:
-        """Logs bytes that have crossed since then, with the links to themselves."""
-        if self._log is not None and size_bytes:
-            self._log.append(Transfer(what, self._links, start_ps, int(self._env.now), size_bytes))
+    def record(self, what: str, size_bytes: float, start_ps: int) -> None:
+        """Logs that these bytes have crossed between `start_ps` and the present."""
+        if self.log is not None and size_bytes:
+            self.log.append(Transfer(what, self.links, start_ps, self.env.now, size_bytes))
 
-    def _catch_up(self) -> None:
-        now_ps = int(self._env.now)
-        self._moved_bytes += self._bytes_per_ps * (now_ps - self._since_ps)
-        self._since_ps = now_ps
+    def _update_counter(self) -> None:
+        now_ps = self.env.now
+        self._counter_bytes += self._bytes_per_ps * (now_ps - self._counted_until_ps)
+        self._counted_until_ps = now_ps
 
-    def _share(self, change: int) -> None:
+    def _share_links(self, change: int) -> None:
+        """Adds a transfer to the links, or takes one off, and gives their paths new rates."""
         affected = {self: None}
-        for link in self._links:
-            link.transfers += change
-            if self._open:
+        for link in self.links:
+            link.num_transfers += change
+            if self._in_flight:
                 link.paths[self] = None
             else:
                 del link.paths[self]
             affected |= link.paths
         for path in affected:
-            path._set_pace()
+            path._update_rate()
 
-    def _set_pace(self) -> None:
-        self._catch_up()
-        if not self._open:
-            self._moved_bytes = self._bytes_per_ps = 0
+    def _update_rate(self) -> None:
+        """Sets a timer for the end of the next transfer, at the present share of the links."""
+        self._update_counter()
+        if not self._in_flight:
+            self._counter_bytes = self._bytes_per_ps = 0
             return
-        share = min([link.bytes_per_s / link.transfers for link in self._links])
-        self._bytes_per_ps = share / PS_PER_S
-        left_bytes = max(self._open[0][0] - self._moved_bytes, 0)
-        self._alarm = TimerEvent(self._env, math.ceil(left_bytes / self._bytes_per_ps), self._end)
+        bytes_per_s = min([link.bytes_per_s / link.num_transfers for link in self.links])
+        self._bytes_per_ps = bytes_per_s / PS_PER_S
+        left_bytes = max(self._in_flight[0][0] - self._counter_bytes, 0)
+        self._timer = Timer(self.env, math.ceil(left_bytes / self._bytes_per_ps), self._end)
 
-    def _end(self, alarm: simpy.Event) -> None:
-        if alarm is not self._alarm:  # the pace has changed since
+    def _end(self, timer: object) -> None:
+        if timer is not self._timer:  # the rate has changed since this timer was set
             return
-        _, _, what, start_ps, size_bytes, done = heappop(self._open)
-        self._share(-1)
-        if self._log is not None:
-            self._log.append(Transfer(what, self._links, start_ps, self._since_ps, size_bytes))
+        _, _, what, size_bytes, start_ps, on_arrival = heappop(self._in_flight)
+        self._share_links(-1)
+        self.record(what, size_bytes, start_ps)
         # Bytes in flight do not hold up the next sender.
-        TimerEvent(self._env, self._latency_ps, done)
+        self.env.call_later(self.latency_s, on_arrival)
+
+
+class Fetch(NamedTuple):
+    """Bytes that must cross a path before a sequence, or a step, can go on."""
+
+    what: str
+    path: Path
+    size_bytes: float

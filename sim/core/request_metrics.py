@@ -1,22 +1,26 @@
-"""What happens to every request, by its index in the workload."""
+"""The record of what happens to each request."""
 
-import math
-from array import array
 from collections import Counter
+
+import numpy as np
+
+from ...models.base.ops import Floats
 
 
 class RequestMetrics:
-    """Times are picoseconds, and NaN until they happen."""
+    """Arrays by request id, and totals over the run. A time is NaN until it has happened."""
 
     def __init__(self, count: int) -> None:
-        self.queued_ps, self.admitted_ps, self.prefilled_ps = (
-            array("d", [math.nan]) * count for _ in range(3)
-        )
-        self.first_token_ps, self.finished_ps = (array("d", [math.nan]) * count for _ in range(2))
-        self.fetching_ps = array("d", [0]) * count  # its prefix or adapter, before its prompt ran
-        self.streams = array("d", [0]) * count  # other requests on its replica when it came
-        self.engines = array("i", [-1]) * count  # the one on which it finished
-        self.cached_tokens = array("i", [0]) * count
-        self.hit_tokens = Counter[str]()  # by tier
-        self.stalls_ps: list[tuple[int, int]] = []  # each preempted request's gap between tokens
+        self.queued_ps: Floats = np.full(count, np.nan)  # it reached an engine's queue
+        self.admitted_ps: Floats = np.full(count, np.nan)  # it was first given a slot and KV blocks
+        self.prefilled_ps = np.full(count, np.nan)  # a prefill-only engine handed it over
+        self.first_token_ps: Floats = np.full(count, np.nan)
+        self.finished_ps: Floats = np.full(count, np.nan)
+        self.fetching_ps = np.zeros(count)  # how long it waited for its prefix or its adapter
+        self.streams = np.zeros(count)  # the other open requests per replica when it arrived
+        self.engines = np.full(count, -1)  # the number of the engine on which it finished
+        self.cached_tokens = np.zeros(count, np.int32)  # of its prompt, that were not computed
+        self.hit_tokens = Counter[str]()  # prefix cache hits, by the tier that held them
+        # For each preemption of a decoding request: its id, and the gap between its two tokens.
+        self.stalls_ps: list[tuple[int, int]] = []
         self.preemptions = self.swaps = self.samples_cut = 0

@@ -1,6 +1,8 @@
-"""A request inside an engine."""
+"""A request as an engine sees it."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,57 +10,86 @@ from ...models.serving.mechanisms import GenerationConfig
 from ...models.traffic.workloads import Workload
 from .links import Path
 
-# Where a request's cache waits: the way from there, and what frees that room once it has come.
-Source = tuple[Path, Callable[[], None]]
+NO_ADAPTER = -1
 
 
+class RemoteKV(NamedTuple):
+    """Where a sequence's KV cache waits outside its engine: in swap space or a prefill replica."""
+
+    path: Path  # from there to the engine
+    free: Callable[[], None]  # gives that room back, once the cache has arrived
+
+
+@dataclass(slots=True, eq=False)
 class Sequence:
-    """Lengths count tokens. Where drafts are checked, those of decoding count steps instead."""
+    """The state of one request, with all its parallel samples. It has counts, and no token ids.
 
-    __slots__ = (
-        "admission",
-        "done",
-        "is_new",
-        "knot",
-        "last",
-        "length",
-        "offset",
-        "preempted_ps",
-        "priority",
-        "ready_step",
-        "request",
-        "since_ps",
-        "source",
-        "start",
-        "tokens",
-        "width",
-    )
+    A sequence is prefilled in chunks until `num_computed_tokens` reaches `num_prefill_tokens`,
+    which gives its first token. Then each decode step adds one to its `length`, until that is
+    `final_length`. The simulator knows an answer's length in advance, which lets it leap.
 
-    def __init__(
-        self, request: int, tokens: int, start: int, last: int, width: int, priority: int
-    ) -> None:
-        self.request, self.priority = request, priority
-        self.tokens, self.done = tokens, 0  # to prefill, and those of them that are cached
-        self.start = self.length = start  # the prompt's length, and that at which it next decodes
-        self.last = last  # the length at which its last token is out
-        self.width = width  # its samples
-        self.offset = 0  # while it decodes: its length, less its engine's decode clock
-        self.knot = 0  # and the knots that it has passed
-        self.ready_step = 0  # the first step of its engine that it can join
-        self.admission = 0  # how many its pool had admitted before it
-        self.is_new = True  # it has never been admitted
-        self.source: Source | None = None
-        self.since_ps = 0  # when its present fetch began
-        self.preempted_ps: int | None = None
+    A length counts the tokens in the KV cache. Under speculative decoding a step gives several
+    tokens, so the three lengths count in units of `tokens_per_step`, and still grow by one a step.
+    """
+
+    request_id: int  # its index in the workload
+    num_prefill_tokens: int  # the prompt; after a preemption, with the output to recompute
+    prompt_length: int
+    length: int  # at which it next starts to decode; see `clock_offset` while it does
+    final_length: int  # at which its last token is out
+    num_samples: int  # answers that share its prompt, as vLLM's `n`; each takes a sequence slot
+    priority: int  # the lowest goes first
+    prefix_blocks: tuple[int, ...]  # the ids of the shareable pieces that its prompt starts with
+    adapter: int  # its LoRA adapter, or NO_ADAPTER
+
+    num_computed_tokens: int = 0  # whose KV is in the cache; not updated while it decodes
+    is_new: bool = True  # it has never been admitted
+    ready_step: int = 0  # the first step of its engine that it can join
+    admission_order: int = 0  # how many sequences its KV cache had admitted before it
+    remote_kv: RemoteKV | None = None
+    fetch_start_ps: int = 0
+    preempted_ps: int | None = None  # when it was last preempted while decoding
+
+    # While it decodes, `DecodeBatch` does not touch it at every step, and keeps these instead.
+    clock_offset: int = 0  # its true length, less the decode clock
+    knots_passed: int = 0
+
+    def moved(self, remote_kv: RemoteKV) -> "Sequence":
+        """A copy of a prefilled sequence for another engine, which fetches its KV from there."""
+        return Sequence(
+            self.request_id,
+            self.num_prefill_tokens,
+            self.prompt_length,
+            self.length,
+            self.final_length,
+            self.num_samples,
+            self.priority,
+            self.prefix_blocks,
+            self.adapter,
+            is_new=False,
+            remote_kv=remote_kv,
+        )
 
 
 def sequence_maker(workload: Workload, generation: GenerationConfig) -> Callable[[int], Sequence]:
-    inputs, each = workload.input_tokens, generation.tokens_per_step
-    starts = np.ceil(inputs / each).astype(np.int64)
-    lasts = starts + np.ceil((workload.output_tokens - 1) / each).astype(np.int64)
-    ranks = 0 * inputs if workload.traits.priorities is None else workload.traits.priorities
-    tokens, start, last, priority = (
-        np.ascontiguousarray(c).data for c in (inputs, starts, lasts, ranks)
+    """Returns a function that makes a fresh sequence for a request id of the workload."""
+    traits = workload.traits
+    count = len(workload)
+    prompt_lengths = np.ceil(workload.input_tokens / generation.tokens_per_step)
+    decode_steps = np.ceil((workload.output_tokens - 1) / generation.tokens_per_step)
+    # A memoryview gives plain ints, which are much faster to compute with than NumPy's.
+    tokens, starts, ends, priorities, adapters = (
+        np.full(count, column, np.int64).data
+        for column in (
+            workload.input_tokens,
+            prompt_lengths,
+            prompt_lengths + decode_steps,
+            0 if traits.priorities is None else traits.priorities,
+            NO_ADAPTER if traits.adapters is None else traits.adapters,
+        )
     )
-    width = generation.samples
-    return lambda i: Sequence(i, tokens[i], start[i], last[i], width, priority[i])
+    blocks = traits.blocks or [()] * count
+    samples = generation.samples
+    return lambda i: Sequence(
+        i, tokens[i], starts[i], starts[i], ends[i], samples, priorities[i], blocks[i], adapters[i]
+    )

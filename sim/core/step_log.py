@@ -1,41 +1,42 @@
-"""An engine's record of its leaps, packed, since a long run has millions."""
+"""An engine's record of its leaps. Rows are packed into bytes, since a long run has millions."""
 
 import struct
 
 import numpy as np
 from numpy.typing import NDArray
 
-# Times are picoseconds; those of a step are the first's of its leap.
+# Each column with its `struct` type. What describes a step describes the leap's first.
 _COLUMNS = {
-    "start": "d",
+    "start_ps": "d",
     "steps": "i",
-    "step": "d",
+    "step_ps": "d",
+    "increase_ps": "f",  # how much longer each step takes than the one before
     "engine": "i",
-    "increase": "f",
+    "decoding": "i",  # sequences that have begun to decode, even if this batch leaves them out
+    "blocked": "b",  # why the head of the waiting queue was not admitted; see `scheduler.py`
+    "free_bytes": "f",  # of the KV cache
+    # The rest are the fields of `StepBatches`, which price the step.
     "decodes": "i",
-    "decode": "f",  # attention
-    "prompts": "i",  # these five as in `Prompts`
+    "decode_ps": "f",
+    "prompts": "i",
     "prompt_tokens": "i",
-    "prefill": "f",
+    "prefill_ps": "f",
     "all_prompt_tokens": "i",
     "ends": "i",
     "adapters": "i",
-    "held": "i",  # decoding sequences, whether or not they are in the batch
-    "blocked": "b",
-    "free_bytes": "f",
     "transit_bytes": "f",
     "tier_weights_bytes": "f",
     "tier_cache_bytes": "f",
 }
-Log = NDArray[np.void]
+StepLog = NDArray[np.void]  # a structured array with those columns
 
-pack = struct.Struct("=" + "".join(_COLUMNS.values())).pack
+pack_row = struct.Struct("=" + "".join(_COLUMNS.values())).pack
 
 
-def unpack(rows: list[bytearray]) -> Log:
-    """Each engine's rows are emptied as they are joined."""
+def join_logs(packed_logs: list[bytearray]) -> StepLog:
+    """Joins the rows of several engines. Each one's bytes are emptied, to save memory."""
     joined = bytearray()
-    for own in rows:
-        joined += own
-        own.clear()
+    for packed in packed_logs:
+        joined += packed
+        packed.clear()
     return np.frombuffer(joined, list(_COLUMNS.items()))

@@ -1,107 +1,58 @@
-"""The links and tiers of a deployment, made when they are first used."""
+"""The links of a deployment. Each is made when first named, and shared by all who name it."""
 
-from collections.abc import Hashable
 from functools import cache
 from typing import NamedTuple
 
-import simpy
-
-from ...models.hardware.tiers import BANDWIDTH_EFFICIENCY, Tier, port_bytes_per_s
+from ...models.hardware.tiers import Tier, port_bytes_per_s
 from ...models.serving.engine_config import EngineConfig
+from .events import Environment
 from .links import Link, Path, Transfer
 
-_HANDOVER_LATENCY_S = 1e-3  # assumed: the two engines tell each other where the blocks lie
-_MOST_IMBALANCE, _SLACK = 1.5, 4
 
-
-class Place(NamedTuple):
-    """One engine: a replica, or one of the batches in its pipeline."""
+class EngineId(NamedTuple):
+    """Names one engine. A replica with P pipeline stages has P virtual engines, and others one."""
 
     pool: str
     replica: int
-    lane: int
+    virtual_engine: int = 0
 
     def __str__(self) -> str:
-        return f"{self.pool} {self.replica}" + f".{self.lane}" * bool(self.lane)
+        return f"{self.pool} {self.replica}" + f".{self.virtual_engine}" * bool(self.virtual_engine)
+
+    def tier_name(self, tier: Tier) -> str:
+        """Engines that get the same name share the tier's capacity and its bandwidth."""
+        return f"pooled {tier.name}" if tier.pooled else f"{self.pool} {self.replica} {tier.name}"
 
 
 class TierPaths(NamedTuple):
+    """The paths between an engine and a memory tier, such as the host's memory or a drive."""
+
     reading: Path
     writing: Path
-    inside: Path
-
-
-class Uplinks(NamedTuple):
-    """The racks of two pools' replicas, and each rack's links out and in."""
-
-    sender_racks: list[int]
-    receiver_racks: list[int]
-    links: list[tuple[Link, Link]]
-
-    def crossed(self, sender: int, receiver: int) -> tuple[Link, ...]:
-        source, target = self.sender_racks[sender], self.receiver_racks[receiver]
-        return () if source == target else (self.links[source][0], self.links[target][1])
-
-    def near(self, sender: int, loads: list[int]) -> int | None:
-        """The least loaded receiver in the sender's rack, unless it is much busier than others."""
-        rack, most = self.sender_racks[sender], _MOST_IMBALANCE * min(loads) + _SLACK
-        own = (i for i, each in enumerate(self.receiver_racks) if each == rack and loads[i] <= most)
-        return min(own, key=loads.__getitem__, default=None)
+    internal: Path  # for work that is computed in the tier, and so crosses no link
 
 
 class Wiring:
-    def __init__(self, env: simpy.Environment, record: bool) -> None:
+    """Makes links and paths. With `record`, `transfers` gets all that crosses them."""
+
+    def __init__(self, env: Environment, record: bool) -> None:
         self.transfers: list[Transfer] = []
-        self._env, self._log = env, self.transfers if record else None
-        self._link, self._path = cache(Link), cache(self._new_path)
+        log = self.transfers if record else None
+        self.link = cache(Link)
+        self.path = cache(lambda latency_s, *links: Path(env, links, latency_s, log))
 
-    def _new_path(self, latency_s: float, *links: Link) -> Path:
-        return Path(self._env, links, latency_s, self._log)
-
-    @staticmethod
-    def owner(place: Place, tier: Tier) -> Hashable:
-        """Those who name the same owner share a tier's room and its bandwidth."""
-        return f"pooled {tier.name}" if tier.pooled else f"{place._replace(lane=0)} {tier.name}"
-
-    def tier(self, place: Place, server: EngineConfig, tier: Tier) -> TierPaths:
-        owner, latency_s = self.owner(place, tier), tier.latency_us * 1e-6
-        port_speed = server.parallel.tp * port_bytes_per_s(server.device, tier.port)
-        inside = self._link(f"{owner} memory", tier.internal_bytes_per_s)
+    def tier_paths(self, engine: EngineId, config: EngineConfig, tier: Tier) -> TierPaths:
+        """A transfer crosses the GPUs' ports, the tier's own link and the tier's memory."""
+        name = engine.tier_name(tier)
+        ports_bytes_per_s = config.parallel.tp * port_bytes_per_s(config.device, tier.port)
+        memory = self.link(f"{name} memory", tier.internal_bytes_per_s)
         reading, writing = (
-            self._path(
-                latency_s,
-                self._link(f"{place} {tier.port} port {ours}", port_speed),
-                self._link(f"{owner} {theirs}", tier.link_bytes_per_s),
-                inside,
+            self.path(
+                tier.latency_us * 1e-6,
+                self.link(f"{engine} {tier.port} port {gpu_side}", ports_bytes_per_s),
+                self.link(f"{name} {tier_side}", tier.link_bytes_per_s),
+                memory,
             )
-            for ours, theirs in (("in", "out"), ("out", "in"))
+            for gpu_side, tier_side in (("in", "out"), ("out", "in"))
         )
-        return TierPaths(reading, writing, self._path(0, inside))
-
-    def between(
-        self,
-        source: Place,
-        sender: EngineConfig,
-        target: Place,
-        receiver: EngineConfig,
-        port: str,
-        shared: tuple[Link, ...] = (),
-    ) -> Path:
-        """Every GPU of a replica sends, or receives, its own part of a cache."""
-        stated_gb_s = receiver.mechanisms.phases.transfer_gb_s
-        links = []
-        for place, server, way in ((source, sender, "out"), (target, receiver, "in")):
-            speed = (
-                BANDWIDTH_EFFICIENCY * stated_gb_s * 1e9
-                if stated_gb_s
-                else port_bytes_per_s(server.device, port)
-            )
-            links.append(self._link(f"{place} {port} port {way}", server.parallel.tp * speed))
-        return self._path(_HANDOVER_LATENCY_S, *links, *shared)
-
-
-def handover_port(sender: EngineConfig, receiver: EngineConfig, gpus: int) -> str:
-    """Pools talk over the GPUs' own links only if all their `gpus` fit in one node."""
-    device = receiver.device
-    is_near = sender.device == device and gpus <= (device.link_domain_gpus or device.gpus_per_node)
-    return "peer" if is_near else "network"
+        return TierPaths(reading, writing, self.path(0, memory))

@@ -1,19 +1,19 @@
-"""The order in which cached blocks that nobody uses give up their room."""
+"""Stores of cached blocks that no sequence uses, and the order in which they are evicted."""
 
 import itertools
 import math
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from heapq import heappop, heappush
 from typing import NamedTuple, Protocol
 
-import simpy
-
-from ...estimators.serving.step import PS_PER_S
 from ...models.base.errors import InputError
+from ..core.events import Environment
 
 
 class CachedBlock(NamedTuple):
+    """What a user's eviction rule sees of a block."""
+
     depth: int  # how many blocks come before it in its prompt
     tokens: int
     uses: int  # by requests so far, in this cache
@@ -21,60 +21,72 @@ class CachedBlock(NamedTuple):
 
 
 class Eviction(Protocol):
+    """An eviction rule. Any function with this signature is one."""
+
     def __call__(self, block: CachedBlock, /) -> float:
         """A block's worth when a request lets go of it. The lowest goes first, then the oldest."""
 
 
-def least_used(block: CachedBlock) -> float:
-    return block.uses
+class BlockStore:
+    """Cached blocks by id, with their sizes. The least recently used is evicted first.
 
+    If the store `is_divisible`, a block can lose its end and still be of use.
+    """
 
-class Store:
-    """Blocks with their sizes. The least recently used goes first."""
-
-    def __init__(self) -> None:
+    def __init__(self, is_divisible: bool = False) -> None:
+        self.is_divisible = is_divisible
         self.size_bytes = 0
         self.blocks: OrderedDict[int, int] = OrderedDict()
 
-    def put(self, block: int, size_bytes: int, depth: int) -> None:
+    def put(self, block: int, size_bytes: int, depth: int = 0) -> None:
+        """Adds a block, or marks it as just used. Nothing is evicted until `evict_to` is called."""
         self.size_bytes += size_bytes - self.blocks.pop(block, 0)
         self.blocks[block] = size_bytes
 
     def take(self, block: int) -> int:
-        """Removes a block. Returns the bytes of it that were still there."""
+        """Removes a block, and returns how many of its bytes were still there."""
         size_bytes = self.blocks.pop(block, 0)
         self.size_bytes -= size_bytes
         return size_bytes
 
-    def trim(self, room_bytes: float, in_part: bool = False) -> None:
-        """Evicts until the rest fits. With `in_part`, the last block to go loses only its end."""
+    def evict_to(self, room_bytes: float) -> None:
+        """Evicts blocks until the rest fit in `room_bytes`."""
         blocks = self.blocks
         while self.size_bytes > room_bytes and blocks:
-            block = self._next_to_go()
+            block = self._victim()
             excess_bytes = math.ceil(self.size_bytes - room_bytes)
-            if in_part and excess_bytes < blocks[block]:
+            if self.is_divisible and excess_bytes < blocks[block]:
                 blocks[block] -= excess_bytes
                 self.size_bytes -= excess_bytes
             else:
                 self.size_bytes -= blocks.pop(block)
 
-    def _next_to_go(self) -> int:
+    def _victim(self) -> int:
         return next(iter(self.blocks))
 
 
-class _RankedStore(Store):
-    def __init__(self, worth: Eviction, env: simpy.Environment, tokens: Sequence[int]) -> None:
-        super().__init__()
-        self._worth, self._env, self._tokens = worth, env, tokens
-        self._heap: list[tuple[float, int, int]] = []  # outdated entries stay, and are ignored
-        self._latest: dict[int, int] = {}
-        self._uses, self._order = Counter[int](), itertools.count()
+class _RankedStore(BlockStore):
+    """A store that evicts the block to which a rule gives the lowest worth."""
 
-    def put(self, block: int, size_bytes: int, depth: int) -> None:
-        super().put(block, size_bytes, depth)
+    def __init__(
+        self, is_divisible: bool, rule: Eviction, env: Environment, block_tokens: Sequence[int]
+    ) -> None:
+        super().__init__(is_divisible)
+        self._rule = rule
+        self._env = env
+        self._block_tokens = block_tokens
+        self._uses = Counter[int]()
+        self._order = itertools.count()
+        # The heap has a worth, an order and a block. Only a block's latest entry counts.
+        self._heap: list[tuple[float, int, int]] = []
+        self._latest: dict[int, int] = {}
+
+    def put(self, block: int, size_bytes: int, depth: int = 0) -> None:
+        super().put(block, size_bytes)
         self._uses[block] += 1
-        tokens = self._tokens[block] if 0 <= block < len(self._tokens) else 0
-        worth = self._worth(CachedBlock(depth, tokens, self._uses[block], self._env.now / PS_PER_S))
+        # Adapters and the private ends of sequences have ids outside the shared blocks' range.
+        tokens = self._block_tokens[block] if 0 <= block < len(self._block_tokens) else 0
+        worth = self._rule(CachedBlock(depth, tokens, self._uses[block], self._env.now_s))
         try:
             worth = float(worth)
         except (TypeError, ValueError):
@@ -82,7 +94,7 @@ class _RankedStore(Store):
         self._latest[block] = order = next(self._order)
         heappush(self._heap, (worth, order, block))
 
-    def _next_to_go(self) -> int:
+    def _victim(self) -> int:
         while True:
             _, order, block = self._heap[0]
             if block in self.blocks and self._latest[block] == order:
@@ -90,10 +102,11 @@ class _RankedStore(Store):
             heappop(self._heap)
 
 
-def store_maker(
-    eviction: str | Eviction, env: simpy.Environment, block_tokens: Sequence[int]
-) -> Callable[[], Store]:
+def make_store(
+    eviction: str | Eviction, env: Environment, block_tokens: Sequence[int], is_divisible: bool
+) -> BlockStore:
+    """An empty store that evicts by `lru`, by `lfu`, or by a user's rule."""
     if eviction == "lru":
-        return Store
-    worth = least_used if isinstance(eviction, str) else eviction
-    return lambda: _RankedStore(worth, env, block_tokens)
+        return BlockStore(is_divisible)
+    rule = (lambda block: block.uses) if isinstance(eviction, str) else eviction
+    return _RankedStore(is_divisible, rule, env, block_tokens)

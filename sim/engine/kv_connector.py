@@ -1,86 +1,91 @@
-"""Caches and adapters on their way into an engine, and swapped out of it."""
+"""Moves KV blocks and adapters into an engine, and swaps preempted sequences out of it."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 
-import simpy
-
-from ...models.serving.engine_config import EngineConfig
-from ..core.sequence import Sequence
+from ..core.links import Fetch
+from ..core.sequence import RemoteKV, Sequence
 from ..core.wiring import TierPaths
 from .kv_cache import KVCacheManager
-from .prefixes import Fetch
 
 
+@dataclass(eq=False)
 class KVConnector:
-    """A request holds its seat and its room while it waits for what it fetches."""
+    """The transfers that one engine's sequences wait for.
 
-    def __init__(
-        self, server: EngineConfig, kv_pool: KVCacheManager, swap: TierPaths, swap_room_bytes: float
-    ) -> None:
-        self.arrived: list[Sequence] = []
+    As in vLLM's state `WAITING_FOR_REMOTE_KVS`, a sequence is admitted first. It holds its slots
+    and its KV blocks, but joins no batch until its transfers have arrived.
+    """
+
+    kv_cache: KVCacheManager
+    tier: TierPaths  # to the offload tier
+    swap_room_bytes: float  # that is free there; 0 if preempted sequences are recomputed
+
+    def __post_init__(self) -> None:
+        self.fetching: dict[Sequence, int] = {}  # with how many transfers each still waits for
+        self.arrived: list[Sequence] = []  # ready to run, until the scheduler collects them
         self.on_arrival: Callable[[], object] = lambda: None
-        self._swap, self.swap_room_bytes = swap, swap_room_bytes
         self.swapping_bytes = 0.0  # that the next step must first write out
-        self._pool, self._gpus = kv_pool, server.parallel.attention_tp * server.parallel.pp
-        self._compression = server.mechanisms.placement.transit_compression
-        # A recurrent state moves with its cache, even where it has a pool of its own.
-        self._state_bytes = int(server.state.fixed_bytes) if server.engine.state_ratio else 0
-        self._left: dict[Sequence, int] = {}  # transfers
-
-    @property
-    def open(self) -> int:
-        return len(self._left)
-
-    @property
-    def fetching(self) -> list[Sequence]:
-        return list(self._left)
+        self._compression = self.kv_cache.config.mechanisms.placement.transit_compression
 
     def margin_bytes(self, sequence: Sequence) -> int:
-        """Room for a first step of each cache that is moved in. Without it, two could take turns
-        to push each other out for ever."""
-        kv_pool = self._pool
-        if not sequence.source or kv_pool.free_bytes == kv_pool.size_bytes:
+        """The further room that admitting a sequence with a remote cache needs: a block for the
+        first step of each one in transit. Without it, two could swap each other out for ever."""
+        kv_cache = self.kv_cache
+        if kv_cache.free_bytes == kv_cache.pool.size_bytes:
             return 0
-        return (len(self._left) + 1) * sequence.width * kv_pool.block_bytes
+        return (len(self.fetching) + 1) * sequence.num_samples * kv_cache.block_bytes
 
-    def _moved_bytes(self, sequence: Sequence, length: int) -> int:
-        state_bytes = self._state_bytes * sequence.width
-        return (self._pool.cache_bytes(sequence, length) + state_bytes) * self._gpus
-
-    def fetch(self, sequence: Sequence, fetches: list[Fetch], now_ps: int) -> None:
-        if sequence.source:
-            cache_bytes = self._moved_bytes(sequence, sequence.length)
-            fetches.append(("cache", sequence.source[0], cache_bytes / self._compression))
-        sequence.since_ps, self._left[sequence] = now_ps, len(fetches)
+    def fetch(self, sequence: Sequence, fetches: list[Fetch]) -> None:
+        """Starts these transfers for an admitted sequence, and that of its remote cache."""
+        if remote := sequence.remote_kv:
+            size_bytes = self._cache_bytes(sequence) / self._compression
+            fetches.append(Fetch("cache", remote.path, size_bytes))
+        self.fetching[sequence] = len(fetches)
         for what, path, size_bytes in fetches:
-            path.send(what, size_bytes, partial(self._arrive, sequence))
+            path.send(what, size_bytes, partial(self._end_transfer, sequence))
 
-    def _arrive(self, sequence: Sequence, _: simpy.Event) -> None:
-        self._left[sequence] -= 1
-        if self._left[sequence]:
-            return
-        if source := sequence.source:
-            source[1]()
-            sequence.source, sequence.done = None, sequence.tokens
+    def deliver(self, sequence: Sequence) -> None:
+        """Tells the engine of a sequence that has all that it needs in this KV cache."""
         self.arrived.append(sequence)
         self.on_arrival()
 
     def collect(self) -> list[Sequence]:
+        """Returns the sequences that have arrived, and forgets them."""
         arrived, self.arrived = self.arrived, []
         for sequence in arrived:
-            self._left.pop(sequence, None)  # one that is handed over in place never left
+            self.fetching.pop(sequence, None)  # one that was delivered in place fetched nothing
         return arrived
 
-    def swap_out(self, sequence: Sequence, length: int) -> bool:
-        """False if it must be computed again instead."""
-        size_bytes = self._moved_bytes(sequence, length)
+    def swap_out(self, sequence: Sequence) -> bool:
+        """Moves a preempted sequence's KV to the offload tier. Returns False if it does not fit."""
+        size_bytes = self._cache_bytes(sequence)
         if size_bytes >= self.swap_room_bytes:
             return False
+
+        def free() -> None:
+            self.swap_room_bytes += size_bytes
+
         self.swap_room_bytes -= size_bytes
         self.swapping_bytes += size_bytes / self._compression
-        sequence.source = (self._swap.reading, partial(self._free, size_bytes))
+        sequence.remote_kv = RemoteKV(self.tier.reading, free)
         return True
 
-    def _free(self, size_bytes: float) -> None:
-        self.swap_room_bytes += size_bytes
+    def _end_transfer(self, sequence: Sequence) -> None:
+        self.fetching[sequence] -= 1
+        if self.fetching[sequence]:
+            return
+        if sequence.remote_kv:
+            sequence.remote_kv.free()
+            sequence.remote_kv = None
+            sequence.num_computed_tokens = sequence.num_prefill_tokens
+        self.deliver(sequence)
+
+    def _cache_bytes(self, sequence: Sequence) -> int:
+        """A sequence's KV on all the GPUs of its attention rank."""
+        config = self.kv_cache.config
+        size_bytes = self.kv_cache.kv_bytes(sequence, sequence.length)
+        if config.engine.state_ratio:  # recurrent state has a pool of its own, but moves too
+            size_bytes += int(config.state.fixed_bytes) * sequence.num_samples
+        return size_bytes * config.parallel.attention_tp * config.parallel.pp

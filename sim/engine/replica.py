@@ -1,229 +1,277 @@
-"""One engine's loop: schedule a batch, then advance it many steps at once, in closed form."""
+"""An engine's step loop: schedule a batch, price it, wait that long, and apply it.
+
+Most steps only decode, and the scheduler would choose the same batch many times over. A *leap* runs
+all those steps as one event. Each step reads one more token of every sequence's KV cache, so each
+takes a fixed `increase` longer than the last, and n of them take the arithmetic series
+
+    n * step + n * (n - 1) / 2 * increase.
+
+The scheduler says how long the batch stays the same, and `StepCosts` how long that line holds. If a
+request arrives in the meantime, `interrupt` cuts the leap short at the end of a step. All times are
+whole picoseconds, so every request gets exactly the times that it gets without leaps (`--no-leap`).
+A step with a prompt in it, or one that waits for a shared link, is a leap of one.
+"""
 
 import math
+import operator
 from collections.abc import Callable, Generator
+from dataclasses import dataclass
 
 import simpy
-from simpy.events import EventPriority
 
 from ...estimators.serving.step import NO_PROMPTS, PS_PER_S, PromptTotals, StepBatch, StepCosts
 from ...estimators.serving.streaming import Streaming
-from ..core.links import Path
-from ..core.sequence import Sequence
-from ..core.step_log import pack
-from ..core.timer import WAKING, TimerEvent
-from ..core.wiring import TierPaths
+from ..core.events import WAKING, Timer
+from ..core.links import Fetch
+from ..core.sequence import NO_ADAPTER, Sequence
+from ..core.step_log import pack_row
 from .scheduler import Scheduler
 
-_NOTHING_MOVED = (0.0, 0.0, 0.0)
-
-OnStep = Callable[[int, StepBatch | None], None]  # a leap's first step and its time; None once idle
+_NOTHING_STREAMED = (0.0, 0.0, 0.0)
 
 
+@dataclass(eq=False)
 class Replica:
-    """It acts in event callbacks, since interrupting a SimPy process costs more than a step."""
+    """One engine, which alternates between `_start_leap` and `_end_leap` while it has work.
 
-    def __init__(
-        self,
-        env: simpy.Environment,
-        index: int,
-        scheduler: Scheduler,
-        costs: StepCosts,
-        on_finish: Callable[[int, list[int]], None],
-        tier: TierPaths,
-        leap: bool = True,
-        record: bool = True,
-    ) -> None:
-        self.log, self.scheduler, self.costs = bytearray(), scheduler, costs
+    These are timer callbacks and not a SimPy process, since interrupting a process costs more than
+    a step does. A replica with P pipeline stages is P of these; see `Design`.
+    """
+
+    number: int  # among all the deployment's engines; it orders steps that end at the same instant
+    scheduler: Scheduler
+    costs: StepCosts  # may be replaced between leaps, as by a power cap
+    on_finish: Callable[[int, list[Sequence]], None]  # gets `number`, and the sequences that ended
+
+    def __post_init__(self) -> None:
+        self.log = bytearray()  # the rows of a `StepLog`
+        self.is_halted = False
+        # Observers. One is told when the engine turns busy or idle. The other is told the time
+        # and the batch of each leap's first step, and gets None for the batch when it turns idle.
         self.on_busy: Callable[[bool], None] | None = None
-        self.on_step: OnStep | None = None
-        self.is_halted, self._stretch = False, 1.0
-        self._env, self._index, self._tier = env, index, tier
-        self._on_finish, self._leap, self._record = on_finish, leap, record
-        self._priority = EventPriority(-index)
-        self._lookahead_steps, self._ranks = (
-            costs.server.engine.lookahead_steps,
-            costs.server.parallel.dp,
-        )
-        self._alarm: TimerEvent | None = None  # None while idle
+        self.on_leap: Callable[[int, StepBatch | None], None] | None = None
+        self._context = self.scheduler.context
+        self._env = self._context.env
+        self.scheduler.connector.on_arrival = self.interrupt
+
+        # The present leap, which has no steps while the engine is idle.
         self._start_ps = self._steps = self._step_ps = self._increase_ps = 0
-        self._moved = _NOTHING_MOVED
-        self._row: tuple[float, ...] = ()
-        scheduler.mover.on_arrival = self.interrupt
+        self._timer: Timer | None = None
+        self._slowdown = 1.0
+        self._streamed_bytes = _NOTHING_STREAMED
+        self._log_row: tuple[float, ...] = ()
 
     def submit(self, sequence: Sequence) -> None:
-        # Behind other waiting requests it changes nothing, so the leap goes on.
-        is_next = self.scheduler.enqueue(sequence)
-        sequence.ready_step = self.interrupt(self._lookahead_steps, is_next)
+        """Takes a new sequence. Behind other waiting ones it changes nothing, so a leap goes on."""
+        is_next = self.scheduler.add(sequence)
+        sequence.ready_step = self.interrupt(self.scheduler.config.engine.lookahead_steps, is_next)
 
-    def interrupt(self, after_steps: int = 0, cuts: bool = True) -> int:
-        """Has it schedule again, `after_steps` past the present one. Returns that step's number."""
+    def interrupt(self, after_steps: int = 0, cuts_leap: bool = True) -> int:
+        """Has the engine schedule again, `after_steps` after the step that is running, or at once
+        if it is idle. Returns the number of the step that it will then choose."""
         if not self._steps:
-            if self._alarm is None:
-                self._alarm = TimerEvent(self._env, 0, self._wake, WAKING)
+            self._timer = self._timer or Timer(self._env, 0, self._start_leap, WAKING)
             return self.scheduler.step
-        now_ps = int(self._env.now)
-        steps = self._steps_done(now_ps - self._start_ps) + 1 + after_steps
-        if steps < self._steps and cuts:
-            self._run_for(steps, now_ps)
+        steps = self._steps_done() + 1 + after_steps
+        if cuts_leap and steps < self._steps:
+            self._end_after(steps)
         return self.scheduler.step + steps
 
     def halt(self) -> None:
-        """Its present step never ends, and it starts no other."""
-        self.is_halted, self._steps, self._alarm = True, 0, None
+        """Stops the engine, as a failure does. The running step never ends."""
+        self.is_halted = True
+        self._steps = 0
+        self._timer = None
 
-    def stretch(self, factor: float) -> None:
-        """From now on its steps take this many times their time alone. It must not leap."""
-        before, self._stretch, now_ps = self._stretch, factor, int(self._env.now)
-        if self._steps and self._alarm and factor != before:
-            done_ps = now_ps - self._start_ps
-            self._step_ps = done_ps + round((self._step_ps - done_ps) * factor / before)
-            self._run_for(1, now_ps)
+    def slow_down(self, factor: float) -> None:
+        """Makes the rest of the running step take `factor` times as long as it would with the GPU
+        to itself. Only an engine that does not leap can be slowed."""
+        if self._steps and self._timer and factor != self._slowdown:
+            done_ps = self._env.now - self._start_ps
+            self._step_ps = done_ps + round((self._step_ps - done_ps) * factor / self._slowdown)
+            self._end_after(1)
+        self._slowdown = factor
 
-    def _steps_done(self, elapsed_ps: int) -> int:
-        """The largest n with n * step + n * (n - 1) / 2 * increase <= elapsed."""
-        if self._steps == 1:
-            return 0
-        if not self._increase_ps:
-            return elapsed_ps // self._step_ps
-        b = 2 * self._step_ps - self._increase_ps
-        return (math.isqrt(b * b + 8 * self._increase_ps * elapsed_ps) - b) // (
-            2 * self._increase_ps
-        )
-
-    def _run_for(self, steps: int, now_ps: int) -> None:
-        self._steps = steps
-        length_ps = steps * self._step_ps + steps * (steps - 1) // 2 * self._increase_ps
-        delay_ps = self._start_ps + length_ps - now_ps
-        self._alarm = TimerEvent(self._env, delay_ps, self._end, self._priority)
-
-    def _end(self, alarm: simpy.Event) -> None:
-        if alarm is not self._alarm:  # the leap was cut short
-            return
-        if self._record:
-            self.log += pack(self._start_ps, self._steps, self._step_ps, *self._row)
-            if self.costs.streaming and self.costs.streaming.is_even:
-                for what, path, size_bytes in self._stages():
-                    path.note(what, size_bytes * self._steps, self._start_ps)
-        if finished := self.scheduler.advance(self._steps, now_ps := int(self._env.now)):
-            self._on_finish(self._index, finished)
-        self._begin(now_ps)
-
-    def _wake(self, _: simpy.Event) -> None:
-        self._begin(int(self._env.now))
-
-    def _begin(self, now_ps: int) -> None:
+    def _start_leap(self, _: object = None) -> None:
+        """Schedules a batch, and sets a timer for the end of the last step that repeats it."""
+        self._timer = None
         if self.is_halted:
-            self._alarm = None
             return
-        scheduler, costs = self.scheduler, self.costs
-        steps, kv_pool = scheduler.schedule(now_ps), scheduler.kv_pool
+        scheduler = self.scheduler
+        steps = scheduler.schedule()
         if self.on_busy and bool(steps) != bool(self._steps):
             self.on_busy(bool(steps))
         if not steps:
-            self._steps, self._alarm = 0, None
-            if self.on_step:
-                self.on_step(0, None)
+            self._steps = 0
+            if self.on_leap:
+                self.on_leap(0, None)
             return
-        decodes, chunks = scheduler.decodes, scheduler.chunks
-        decode_ps = increase_ps = adapters = 0
+
+        # Price the first step, and the increase. They hold for `horizon` steps, after which
+        # another resource, such as the host or a link, would bound the step.
+        costs = self.costs
+        decoding = scheduler.decoding
+        kv_cache = scheduler.kv_cache
+        decodes = scheduler.num_decodes
+        decode_ps = increase_ps = 0
         if decodes:
-            cached = kv_pool.decoding.offsets + decodes * scheduler.clock
-            below = kv_pool.below(scheduler.clock) if kv_pool.knots else ()
-            reread = kv_pool.reread_tokens + (kv_pool.shared.reread_tokens if kv_pool.shared else 0)
-            decode_ps, increase_ps = costs.decode_ps(decodes, cached, below, reread)
-        prompts = self._prompts() if chunks else NO_PROMPTS
-        if kv_pool.shared:
-            adapters = kv_pool.shared.adapters(decodes > 0, (chunk[0].request for chunk in chunks))
+            below = decoding.below_knots() if kv_cache.knots else ()
+            decode_ps, increase_ps = costs.decode_ps(
+                decodes, decoding.total_length(), below, decoding.reread_tokens
+            )
+        prompts = self._prompt_totals() if scheduler.chunks else NO_PROMPTS
+        adapters = self._count_adapters() if kv_cache.adapters else 0
         step_ps, increase_ps, horizon = costs.step_ps(
             decodes, decode_ps, increase_ps, prompts, adapters
         )
-        moved, is_known = _NOTHING_MOVED, not scheduler.mover.swapping_bytes
+        waits_for_links = scheduler.connector.swapping_bytes > 0
+        streamed = _NOTHING_STREAMED
         if streaming := costs.streaming:
-            self._moved = moved = self._streamed_bytes(streaming, prompts[3])
-            if is_known := streaming.is_even:
-                step_ps, increase_ps, crossing = costs.streamed_ps(step_ps, increase_ps, moved)
+            self._streamed_bytes = streamed = self._count_streamed_bytes(streaming)
+            waits_for_links = not streaming.is_even
+            if streaming.is_even:  # it has its link to itself, so the time is known in advance
+                step_ps, increase_ps, crossing = costs.streamed_ps(step_ps, increase_ps, streamed)
                 horizon = min(horizon, crossing)
-        self._start_ps, self._step_ps, self._increase_ps = now_ps, step_ps, increase_ps
-        if is_known and (steps == 1 or not self._leap):
-            self._steps, self._alarm = 1, TimerEvent(self._env, step_ps, self._end, self._priority)
-        elif is_known:
-            self._run_for(min(steps, horizon), now_ps)
-        else:
-            self._steps, self._alarm = 1, None
-            swap = ("swap", self._tier.writing, scheduler.mover.swapping_bytes)
-            scheduler.mover.swapping_bytes = 0
-            self._env.process(self._waiting_step([swap, *self._stages()]))
-        if self.on_step:
-            self._stretch = 1.0
-            self.on_step(step_ps, (decodes, decode_ps, prompts, adapters, moved))
-        if self._record:
-            held = kv_pool.decoding.count if scheduler.decoding else 0
-            free_bytes = kv_pool.free_bytes if kv_pool.free_bytes > 0 else 0
-            batch = (self._index, increase_ps, decodes, decode_ps, *prompts, adapters)
-            self._row = (*batch, held, scheduler.blocked, free_bytes, *moved)
 
-    def _prompts(self) -> PromptTotals:
-        chunk_ps, chunks, ranks = self.costs.chunk_ps, self.scheduler.chunks, self._ranks
-        if len(chunks) == 1:  # by far the most common
-            sequence, new, _ = chunks[0]
-            return (
-                1,
-                new,
-                chunk_ps(new, sequence.done),
-                new,
-                int(sequence.done + new == sequence.tokens),
+        self._start_ps = self._env.now
+        self._step_ps = step_ps
+        self._increase_ps = increase_ps
+        if waits_for_links:
+            self._steps = 1
+            self._env.process(self._step_with_transfers(self._take_transfers()))
+        elif steps > 1 and self._context.leap:
+            self._end_after(min(steps, horizon))
+        else:  # a shortcut for `_end_after(1)`
+            self._steps = 1
+            self._timer = Timer(self._env, step_ps, self._end_leap, -self.number)
+
+        if self.on_leap:
+            self._slowdown = 1.0
+            self.on_leap(step_ps, (decodes, decode_ps, prompts, adapters, streamed))
+        if self._context.record:
+            self._log_row = (
+                increase_ps,
+                self.number,
+                decoding.all.count,
+                scheduler.blocked,
+                kv_cache.free_bytes if kv_cache.free_bytes > 0 else 0,
+                decodes,
+                decode_ps,
+                *prompts,
+                adapters,
+                *streamed,
             )
-        tokens, attention_ps, ends = [0] * ranks, [0] * ranks, 0
-        for sequence, new, rank in chunks:
-            tokens[rank] += new
-            attention_ps[rank] += chunk_ps(new, sequence.done)
-            ends += sequence.done + new == sequence.tokens
+
+    def _end_after(self, steps: int) -> None:
+        """Sets the leap's length in steps, and a timer for its end in place of any earlier one."""
+        self._steps = steps
+        length_ps = steps * self._step_ps + steps * (steps - 1) // 2 * self._increase_ps
+        delay_ps = self._start_ps + length_ps - self._env.now
+        self._timer = Timer(self._env, delay_ps, self._end_leap, -self.number)
+
+    def _end_leap(self, timer: object) -> None:
+        if timer is not self._timer:  # the leap was cut short, or the engine halted
+            return
+        if self._context.record:
+            self.log += pack_row(self._start_ps, self._steps, self._step_ps, *self._log_row)
+            if (streaming := self.costs.streaming) and streaming.is_even:
+                for what, path, size_bytes in self._tier_reads(streaming):
+                    path.record(what, size_bytes * self._steps, self._start_ps)
+        if finished := self.scheduler.update(self._steps):
+            self.on_finish(self.number, finished)
+        self._start_leap()
+
+    def _steps_done(self) -> int:
+        """How many steps of the present leap have ended: its series, solved for n."""
+        if self._steps == 1:
+            return 0
+        elapsed_ps = self._env.now - self._start_ps
+        increase_ps = self._increase_ps
+        if not increase_ps:
+            return elapsed_ps // self._step_ps
+        b = 2 * self._step_ps - increase_ps
+        return (math.isqrt(b * b + 8 * increase_ps * elapsed_ps) - b) // (2 * increase_ps)
+
+    def _prompt_totals(self) -> PromptTotals:
+        """Sums up the batch's chunks. Data-parallel ranks step together, so the busiest counts."""
+        chunks = self.scheduler.chunks
+        if len(chunks) == 1:  # a shortcut for by far the most common case
+            sequence, new_tokens, _ = chunks[0]
+            computed = sequence.num_computed_tokens
+            ends = int(computed + new_tokens == sequence.num_prefill_tokens)
+            return 1, new_tokens, self.costs.chunk_ps(new_tokens, computed), new_tokens, ends
+        ranks = self.scheduler.config.parallel.dp
+        tokens = [0] * ranks
+        attention_ps = [0] * ranks
+        ends = 0
+        for sequence, new_tokens, rank in chunks:
+            tokens[rank] += new_tokens
+            attention_ps[rank] += self.costs.chunk_ps(new_tokens, sequence.num_computed_tokens)
+            ends += sequence.num_computed_tokens + new_tokens == sequence.num_prefill_tokens
         return -(-len(chunks) // ranks), max(tokens), max(attention_ps), sum(tokens), ends
 
-    def _streamed_bytes(
-        self, streaming: Streaming, prompt_tokens: int
-    ) -> tuple[float, float, float]:
+    def _count_adapters(self) -> int:
+        """How many different adapters the batch reads."""
         scheduler = self.scheduler
-        kv_pool, decodes, clock = scheduler.kv_pool, scheduler.decodes, scheduler.clock
-        reached = [
-            *(n for n, _ in kv_pool.below(clock)),
-            kv_pool.decoding.offsets + decodes * clock,
-        ]
-        lengths = [sequence.done + new for sequence, new, _ in scheduler.chunks]
-        decoded = reached if decodes else [0] * len(reached)
-        return streaming.step_bytes(decodes, prompt_tokens, decoded, lengths)
+        decoding = scheduler.decoding.adapters if scheduler.num_decodes else {}
+        prefilling = {sequence.adapter for sequence, _, _ in scheduler.chunks}
+        return len(decoding) + len(prefilling.difference(decoding, [NO_ADAPTER]))
 
-    def _stages(self) -> list[tuple[str, Path, float]]:
-        """What the present step reads from the tier."""
-        if not (streaming := self.costs.streaming):
-            return []
-        transit, *inside = (n * f for n, f in zip(self._moved, streaming.factors, strict=True))
+    # The rest is for engines that offload weights or KV, or that swap.
+
+    def _count_streamed_bytes(self, streaming: Streaming) -> tuple[float, float, float]:
+        """The offloaded bytes that the batch moves over the link, and that it reads in the tier of
+        weights and of KV."""
+        scheduler = self.scheduler
+        decoding = scheduler.decoding
+        lengths = [*(length for length, _ in decoding.below_knots()), decoding.total_length()]
+        return streaming.step_bytes(
+            scheduler.num_decodes,
+            sum(tokens for _, tokens, _ in scheduler.chunks),
+            lengths if scheduler.num_decodes else [0] * len(lengths),
+            [sequence.num_computed_tokens + tokens for sequence, tokens, _ in scheduler.chunks],
+        )
+
+    def _tier_reads(self, streaming: Streaming) -> list[Fetch]:
+        """What one step computes in the offload tier, and what it streams from there."""
+        tier = self.scheduler.connector.tier
+        transit_bytes, *in_tier = map(operator.mul, self._streamed_bytes, streaming.factors)
         return [
-            ("compute", self._tier.inside, sum(inside)),
-            ("stream", self._tier.reading, transit),
+            Fetch("compute", tier.internal, sum(in_tier)),
+            Fetch("stream", tier.reading, transit_bytes),
         ]
 
-    def _waiting_step(
-        self, stages: list[tuple[str, Path, float]]
-    ) -> Generator[simpy.Event, None, None]:
-        """Others may change the pace of its links, so it cannot leap. Only the stream overlaps the
-        GPU's work."""
-        env, streaming, busy_ps = self._env, self.costs.streaming, self._step_ps
-        left_ps = busy_ps
-        for what, path, size_bytes in stages:
+    def _take_transfers(self) -> list[Fetch]:
+        """The transfers of the step that starts, in order. First it swaps out what it preempted."""
+        connector = self.scheduler.connector
+        swap = Fetch("swap", connector.tier.writing, connector.swapping_bytes)
+        connector.swapping_bytes = 0
+        return [swap, *self._tier_reads(self.costs.streaming)] if self.costs.streaming else [swap]
+
+    def _step_with_transfers(self, transfers: list[Fetch]) -> Generator[simpy.Event, None, None]:
+        """Runs a step whose time is not known in advance, since others may share its links.
+
+        The transfers run one after another, and the GPU's work follows. Only the stream overlaps
+        that work: of the shorter of the two, just the share `streaming.exposed` adds to the step.
+        """
+        env = self._env
+        streaming = self.costs.streaming
+        gpu_ps = left_ps = self._step_ps
+        for what, path, size_bytes in transfers:
             if not size_bytes:
                 continue
-            start_ps, done = env.now, env.event()
-            path.send(what, size_bytes, done.trigger)
-            yield done
-            slow_ps = (env.now - start_ps) * (self.costs.slowdown - 1)
+            start_ps = env.now
+            arrival = env.event()
+            path.send(what, size_bytes, arrival.succeed)
+            yield arrival
+            waited_ps = env.now - start_ps
+            # A cautious run slows every time down, and the links know nothing of that.
+            extra_ps = waited_ps * (self.costs.slowdown - 1)
             if streaming and what == "stream":
-                transit_ps = env.now - start_ps + slow_ps + streaming.latency_s * PS_PER_S
-                both_ps = max(transit_ps, busy_ps) + min(transit_ps, busy_ps) * streaming.exposed
-                left_ps += round(both_ps - busy_ps - (env.now - start_ps))
-            else:
-                left_ps += round(slow_ps)
+                transit_ps = waited_ps + extra_ps + streaming.latency_s * PS_PER_S
+                both_ps = max(transit_ps, gpu_ps) + min(transit_ps, gpu_ps) * streaming.exposed
+                extra_ps = both_ps - gpu_ps - waited_ps
+            left_ps += round(extra_ps)
         if not self.is_halted:
-            self._step_ps = int(env.now) - self._start_ps + max(left_ps, 0)
-            self._run_for(1, int(env.now))
+            self._step_ps = env.now - self._start_ps + max(left_ps, 0)
+            self._end_after(1)

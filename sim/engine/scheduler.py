@@ -1,385 +1,386 @@
-"""Continuous batching: which requests run in the next step, and for how long that holds.
+"""Continuous batching, as vLLM's V1 scheduler does it: which sequences run in the next step.
 
-Running requests go first, then waiting ones by priority and arrival, under each rank's token
-budget. A full pool preempts the newest request, and that step admits nobody.
+A sequence passes through these queues, of which the last three are vLLM's `running`:
 
-An engine that schedules a step ahead has chosen the next batch before it learns that a request has
-finished. So that request keeps its seat and its room for one more step.
+    arriving -> waiting -> prefilling -> decoding -> finished
+                   ^------- preempted -------'
+
+Each step has a token budget. Every decoding sequence takes its token first. Prompts that are under
+way get chunks of what is left. Then waiting sequences are admitted in order of priority and
+arrival, for as long as there are tokens, sequence slots and KV blocks for the first in line. An
+engine with `prefill_first`, such as SGLang, runs prompts in steps of their own instead.
+
+If the decodes need more KV blocks than are free, the newest running sequence is *preempted*, and
+that step admits nobody. The victim frees its blocks and returns to the front of `waiting`. Later it
+recomputes its prompt and its output so far, less what the prefix cache still has. With swapping,
+it fetches them back from the offload tier instead.
+
+With *asynchronous scheduling*, an engine chooses a batch while the step before it still runs. So a
+new request misses the step that is already chosen, and spends that time in `arriving`. And the
+engine learns late that a sequence has ended, so one in `finished` holds its slots and its blocks
+for one more step.
 """
 
 from bisect import insort_left, insort_right
 from collections import deque
 from collections.abc import Callable
-from heapq import heappop, heappush
+from dataclasses import dataclass
 from operator import attrgetter
 
-from ...models.serving.engine_config import EngineConfig
-from ..core.request_metrics import RequestMetrics
+from ...estimators.serving.step import UNLIMITED
+from ..core.links import Fetch
 from ..core.sequence import Sequence
+from .context import SimContext
+from .decode_batch import DecodeBatch
 from .kv_cache import KVCacheManager
 from .kv_connector import KVConnector
-from .prefixes import Fetch
 
-# Why the head of the queue was not admitted.
-NOT_BLOCKED, BY_TOKENS, BY_SEQUENCES, BY_MEMORY, BY_ADAPTERS = range(5)
+# Why the first waiting sequence was not admitted. They are plain ints, which the step log packs.
+NOT_BLOCKED, BY_TOKEN_BUDGET, BY_SEQUENCE_SLOTS, BY_KV_CACHE, BY_ADAPTER_SLOTS = range(5)
 
-Chunk = tuple[Sequence, int, int]  # a prompt, its tokens in this step, and its rank
+Chunk = tuple[Sequence, int, int]  # a prompt, its tokens in this step, and its data-parallel rank
 
-# An event is one integer, which sorts by tick: the tick, and then the request.
-_TICK_SHIFT = 32
-_REQUEST_MASK = (1 << _TICK_SHIFT) - 1
 _PRIORITY = attrgetter("priority")
-_ADMISSION = attrgetter("admission")
-_PRIORITY_AND_ADMISSION = attrgetter("priority", "admission")
+_ADMISSION = attrgetter("admission_order")
 
 
+@dataclass(eq=False)
 class Scheduler:
-    """With `hand_over`, it only prefills, and passes on each request with its seat and its room."""
+    """The queues of one engine. `Replica` calls `schedule`, lets time pass, and calls `update`."""
 
-    def __init__(
-        self,
-        server: EngineConfig,
-        kv_pool: KVCacheManager,
-        metrics: RequestMetrics,
-        mover: KVConnector,
-        has_priorities: bool = False,
-        hand_over: Callable[[Sequence], None] | None = None,
-    ) -> None:
-        self.kv_pool, self.mover = kv_pool, mover
-        self.arriving: deque[Sequence] = deque()  # too late for the steps chosen so far
+    context: SimContext
+    kv_cache: KVCacheManager
+    connector: KVConnector
+    # An engine that only prefills passes each prefilled sequence to this, with its slots and KV.
+    hand_over: Callable[[Sequence], None] | None = None
+
+    def __post_init__(self) -> None:
+        self.config = config = self.kv_cache.config
+        self.metrics = self.context.metrics
+        self.arriving: deque[Sequence] = deque()
         self.waiting: deque[Sequence] = deque()
-        self.decoding: dict[int, Sequence] = {}  # by request, oldest first
-        self.step = 0
-        self.clock = 0  # steps that decoded
-        # The batch that `schedule` chose.
-        self.decodes = 0
+        self.prefilling: list[Sequence] = []
+        self.decoding = DecodeBatch(self.kv_cache, self.metrics)
+        self.finished: list[Sequence] = []
+        self.step = 0  # how many steps have run
+
+        # The batch that `schedule` chose. It has either all the decoding samples or none.
+        self.num_decodes = 0
         self.chunks: list[Chunk] = []
         self.blocked = NOT_BLOCKED
-        self._ledger, self._has_priorities, self._hand_over = metrics, has_priorities, hand_over
-        generation, self._ranks = server.mechanisms.generation, server.parallel.dp
-        self._most_tokens, self._context = server.limits.max_batched_tokens, server.context
-        self._chunked, self._prefill_first = server.engine.chunked, server.engine.prefill_first
-        self._width, self._tokens_each = 1 + generation.draft_tokens, generation.tokens_per_step
-        self._cut_after = -int(-(generation.cut_after_tokens or 0) // self._tokens_each)
-        self._cut_when_full = generation.cut_when_full
-        self._started: list[Sequence] = []  # admitted, with some of the prompt to go
-        self._finished: list[Sequence] = []  # that still hold their seats and their room
-        self._slots = kv_pool.shared if server.adapter_slots else None
-        self._may_overtake = has_priorities or server.adapter_slots > 0
-        self._looks_ahead = server.engine.lookahead_steps > 0
-        self._growth_bytes = 0  # that the batch's decodes take in their first step
-        self._events: list[int] = []  # a heap; those of preempted requests stay and do nothing
+        self._growth_bytes = 0  # the KV blocks that its decodes allocate in one step
 
-    def enqueue(self, sequence: Sequence) -> bool:
-        """Returns whether it may be the next to be admitted."""
+        self._ranks = config.parallel.dp
+        self._max_batched_tokens = config.limits.max_batched_tokens
+        self._decode_width = config.decode_width
+        self._prefill_first = config.engine.prefill_first
+        self._is_chunked = config.engine.chunked
+        self._is_async = config.engine.lookahead_steps > 0
+        self._has_priorities = self.context.workload.traits.priorities is not None
+        self._can_overtake = self._has_priorities or config.adapter_slots > 0
+
+    def add(self, sequence: Sequence) -> bool:
+        """Queues a new sequence. Returns whether it may be next in line, and so change a batch."""
         self.arriving.append(sequence)
-        return self._may_overtake or not self.waiting
+        return self._can_overtake or not self.waiting
 
-    def sequences(self) -> list[Sequence]:
-        """All that it has been given and has not finished, oldest first."""
-        own = {*self.decoding.values(), *self._started, *self.mover.fetching, *self.waiting}
-        return sorted(own.union(self.arriving), key=attrgetter("request"))
+    def unfinished(self) -> list[Sequence]:
+        """Every sequence that this engine has still to finish, oldest first."""
+        admitted = {*self.decoding.sequences.values(), *self.prefilling, *self.connector.fetching}
+        return sorted(admitted.union(self.waiting, self.arriving), key=attrgetter("request_id"))
 
-    def _join(self, queue: deque[Sequence], sequence: Sequence) -> None:
-        if self._has_priorities:
-            insort_right(queue, sequence, key=_PRIORITY)
-        else:
-            queue.append(sequence)
+    def schedule(self) -> int:
+        """Chooses the next batch, and returns for how many steps it would be chosen again.
 
-    def schedule(self, now_ps: int) -> int:
-        """Choose a batch. Returns for how many steps it would be chosen again; 0 when idle."""
+        That is 0 if there is nothing to run. It is more than 1 only for a batch that just decodes,
+        which repeats until a sequence finishes, the KV cache fills or an arrival becomes ready.
+        """
         arriving = self.arriving
         while arriving and arriving[0].ready_step <= self.step:
-            self._join(self.waiting, arriving.popleft())
-        if self.mover.arrived:
-            self._take_in(now_ps)
-        if self._finished and not self._looks_ahead:
-            self._release_finished(0)
-        is_open_ended = self._choose(now_ps)
-        if not (self.decodes or self.chunks):
-            if not (self._finished or arriving):
-                return 0 if is_open_ended else 1
-            # With no step to run, the engine catches up on all that has happened and chooses again.
-            self._release_finished(0)
+            self._enqueue(self.waiting, arriving.popleft())
+        if self.connector.arrived:
+            for sequence in self.connector.collect():
+                self._resume(sequence)
+        if self.finished and not self._is_async:
+            self._free_finished(0)
+
+        repeats = self._choose_batch()
+        if not (self.num_decodes or self.chunks):
+            if not (self.finished or arriving):
+                return 0 if repeats else 1  # a step that preempted everybody still passes
+            # With no step to run ahead of, the engine catches up on the news and chooses again.
+            self._free_finished(0)
             for sequence in arriving:
                 sequence.ready_step = 0
-            return self.schedule(now_ps)
-        if self._finished:
-            self._release_finished(self._growth_bytes)
-            if self.waiting:
+            return self.schedule()
+        if self.finished:
+            self._free_finished(self._growth_bytes)
+            if self.waiting:  # the next step may admit it into the room just freed
                 return 1
-        if not is_open_ended:
+        if not repeats:
             return 1
-        steps = (self._events[0] >> _TICK_SHIFT) - self.clock
-        if arriving and (self._may_overtake or not self.waiting):
-            steps = min(steps, arriving[0].ready_step - self.step)
-        return steps if steps == 1 else self.kv_pool.steps_with_room(self.clock, steps)
+        if arriving and (self._can_overtake or not self.waiting):
+            return self.decoding.steps_unchanged(arriving[0].ready_step - self.step)
+        return self.decoding.steps_unchanged(UNLIMITED)
 
-    def _choose(self, now_ps: int) -> bool:
-        """Returns whether the batch only decodes, with nobody preempted for it."""
-        kv_pool, waiting, started = self.kv_pool, self.waiting, self._started
-        self.chunks = []
+    def update(self, steps: int) -> list[Sequence]:
+        """Applies the batch, which has run this many times. Returns the sequences that finished."""
+        self.step += steps
+        finished = []
+        if self.num_decodes:
+            grown_bytes = self._growth_bytes if steps == 1 else self.decoding.growth_bytes(steps)
+            self.kv_cache.free_bytes -= grown_bytes
+            finished = self.decoding.advance(steps)
+        if self.chunks:
+            for sequence, tokens, _ in self.chunks:
+                sequence.num_computed_tokens += tokens
+                if sequence.num_computed_tokens == sequence.num_prefill_tokens:
+                    self._end_prefill(sequence, finished)
+            self.chunks = []
+        self.finished += finished
+        return finished
+
+    # Choosing a batch.
+
+    def _choose_batch(self) -> bool:
+        """Sets `num_decodes` and `chunks`. Returns whether the next step could repeat them."""
         self.blocked = NOT_BLOCKED
-        self.decodes = self._growth_bytes = 0
-        if self._prefill_first and (waiting or started):
-            self._add_prompts(self._most_tokens, now_ps)
+        self.num_decodes = self._growth_bytes = 0
+        prefill_first = self._prefill_first
+        has_prompts = self.waiting or self.prefilling
+        if prefill_first and has_prompts:
+            self._schedule_prompts()
             if self.chunks:
                 return False
-        if self.decoding:
-            self.decodes = kv_pool.decoding.count
-            self._growth_bytes = kv_pool.growth_bytes(self.clock, 1)
-        if self._growth_bytes > kv_pool.free_bytes and (self.decodes or started):
-            self._choose_in_full_pool(now_ps)
+
+        if self.decoding.sequences:
+            self._schedule_decodes()
+        if self._growth_bytes > self.kv_cache.free_bytes and (self.num_decodes or self.prefilling):
+            # Make room for the decodes, and then for the chunks of the prompts under way.
+            self._preempt_until_batch_fits()
+            if not prefill_first:
+                self._schedule_prefilling([self._token_budget()] * self._ranks)
+                self._preempt_until_batch_fits()
+            self.blocked = BY_KV_CACHE
             return False
-        if self._prefill_first or not (waiting or started):
-            return True
-        budget = self._most_tokens + -self.decodes // self._ranks * self._width
-        # The commonest case, which `_add_prompts` would also handle: one prompt goes on.
-        if not waiting and len(started) == 1 and self._chunked and budget > 0:
-            left = started[0].tokens - started[0].done
-            self.chunks.append((started[0], left if left < budget else budget, 0))
-            return False
-        self._add_prompts(budget, now_ps)
+
+        if has_prompts and not prefill_first:
+            self._schedule_prompts()
         return not self.chunks
 
-    def _choose_in_full_pool(self, now_ps: int) -> None:
-        """Makes room for the decodes, and then for the next chunks of the prompts under way."""
-        self._make_room(now_ps)
-        if not self._prefill_first:
-            budget = self._most_tokens + -self.decodes // self._ranks * self._width
-            self._continue_prompts([budget] * self._ranks)
-            self._make_room(now_ps)
-        self.blocked = BY_MEMORY
+    def _schedule_decodes(self) -> None:
+        self.num_decodes = self.decoding.all.count
+        self._growth_bytes = self.decoding.next_growth_bytes()
 
-    def _unwritten_bytes(self) -> int:
-        """The room of admitted prompts that the chunks chosen so far do not reach."""
-        size_bytes = 0
-        for sequence in self._started:
-            done = sequence.done
-            for owner, tokens, _ in self.chunks:
-                if owner is sequence:
-                    done += tokens
-            if done < sequence.tokens:
-                size_bytes += self.kv_pool.unwritten_bytes(sequence, done)
-        return size_bytes
+    def _token_budget(self) -> int:
+        """The tokens that each data-parallel rank has for prompts, after its decodes."""
+        decodes_per_rank = -(-self.num_decodes // self._ranks)
+        return self._max_batched_tokens - decodes_per_rank * self._decode_width
 
-    def _release(self, sequence: Sequence, is_answered: bool, growth_bytes: int) -> None:
-        """Frees its seat and its room, after the next step's decodes have taken `growth_bytes`."""
-        kv_pool = self.kv_pool
-        if self._started and kv_pool.cache and kv_pool.cache.idle.size_bytes:
-            growth_bytes -= self._unwritten_bytes()
-        kv_pool.release(sequence, is_answered, growth_bytes)
-        kv_pool.free_seats += sequence.width
+    def _schedule_prompts(self) -> None:
+        budget = self._token_budget()
+        if len(self.prefilling) == 1 and not self.waiting and self._is_chunked and budget > 0:
+            # A shortcut for the commonest case: one long prompt goes on.
+            sequence = self.prefilling[0]
+            tokens = sequence.num_prefill_tokens - sequence.num_computed_tokens
+            self.chunks.append((sequence, tokens if tokens < budget else budget, 0))
+            return
+        budgets = [budget] * self._ranks
+        if self.prefilling and not self._schedule_prefilling(budgets):
+            self.blocked = BY_TOKEN_BUDGET
+        elif self.waiting:
+            self.blocked = self._schedule_waiting(budgets)
 
-    def _release_finished(self, growth_bytes: int) -> None:
-        finished = self._finished
-        if len(finished) > 1:
-            finished.sort(key=_ADMISSION)
-        for sequence in finished:
-            self._release(sequence, True, growth_bytes)
-        finished.clear()
-
-    def _take_in(self, now_ps: int) -> None:
-        for sequence in self.mover.collect():
-            if sequence.done < sequence.tokens:
-                self._started.append(sequence)
-                if sequence.preempted_ps is None:
-                    self._ledger.fetching_ps[sequence.request] += now_ps - sequence.since_ps
-            else:
-                self._start_decoding(sequence, now_ps)
-
-    def _continue_prompts(self, budgets: list[int]) -> bool:
-        """Returns whether the budgets held a chunk of every prompt that is under way."""
-        whole = budgets[0]
-        for sequence in self._started:
-            if not self._has_budget(sequence, budgets, whole):
+    def _schedule_prefilling(self, budgets: list[int]) -> bool:
+        """Gives each prompt that is under way a chunk. Returns False if the budgets ran out."""
+        for sequence in self.prefilling:
+            if not (left := self._tokens_left(sequence, budgets)):
                 return False
-            self._add_chunk(sequence, budgets)
+            self._add_chunk(sequence, budgets, left)
         return True
 
-    def _add_prompts(self, budget: int, now_ps: int) -> None:
-        waiting, budgets = self.waiting, [budget] * self._ranks
-        if self._started and not self._continue_prompts(budgets):
-            self.blocked = BY_TOKENS
-            return
-        place = 0  # those before it wait for a slot for their adapters, and let others pass
-        while place < len(waiting):
-            sequence = waiting[place]
-            if sequence.width > self.kv_pool.free_seats:
-                self.blocked = BY_SEQUENCES
-                return
-            if not (sequence.source or self._has_budget(sequence, budgets, budget)):
-                self.blocked = BY_TOKENS
-                return
-            if self._slots and not self._slots.has_slot(sequence.request):
-                self.blocked = BY_ADAPTERS
-                place += 1
+    def _schedule_waiting(self, budgets: list[int]) -> int:
+        """Admits waiting sequences in order, until one does not fit. Returns what blocked it."""
+        waiting = self.waiting
+        adapters = self.kv_cache.adapters
+        skipped = 0  # sequences that wait for an adapter slot let those behind them pass
+        while skipped < len(waiting):
+            sequence = waiting[skipped]
+            if sequence.num_samples > self.kv_cache.free_slots:
+                return BY_SEQUENCE_SLOTS
+            left = self._tokens_left(sequence, budgets)
+            if not (left or sequence.remote_kv):
+                return BY_TOKEN_BUDGET
+            if adapters and adapters.lacks_slot(sequence.adapter):
+                skipped += 1
                 continue
-            fetches = self._admit(sequence)
+            fetches = self._allocate(sequence)
             if fetches is None:
-                self.blocked = BY_MEMORY
-                return
-            del waiting[place]
+                return BY_KV_CACHE
+            del waiting[skipped]
             if sequence.is_new:
-                sequence.is_new, self._ledger.admitted_ps[sequence.request] = False, now_ps
-            if fetches or sequence.source:
-                self.mover.fetch(sequence, fetches, now_ps)
+                sequence.is_new = False
+                self.metrics.admitted_ps[sequence.request_id] = self.context.env.now
+            if fetches or sequence.remote_kv:
+                sequence.fetch_start_ps = self.context.env.now
+                self.connector.fetch(sequence, fetches)
             else:
-                self._started.append(sequence)
-                self._add_chunk(sequence, budgets)
+                self.prefilling.append(sequence)
+                self._add_chunk(sequence, budgets, left)
+        return BY_ADAPTER_SLOTS if skipped else NOT_BLOCKED
 
-    def _admit(self, sequence: Sequence) -> list[Fetch] | None:
-        """What it must fetch first, or None if there is no room."""
-        margin_bytes = self.mover.margin_bytes(sequence) if sequence.source else 0
-        return self.kv_pool.admit(sequence, self._growth_bytes + margin_bytes)
+    def _allocate(self, sequence: Sequence) -> list[Fetch] | None:
+        """As `KVCacheManager.allocate`. A subclass may refuse more."""
+        margin_bytes = self.connector.margin_bytes(sequence) if sequence.remote_kv else 0
+        return self.kv_cache.allocate(sequence, self._growth_bytes + margin_bytes)
 
-    def _has_budget(self, sequence: Sequence, budgets: list[int], whole: int) -> bool:
-        """Without chunking, an engine sizes its budget so that any one prompt fits."""
+    def _tokens_left(self, sequence: Sequence, budgets: list[int]) -> int:
+        """The largest of the ranks' budgets, or 0 if this prompt cannot use it.
+
+        Without chunked prefill a prompt must fit whole. A rank's first one always does, since such
+        an engine sizes its budget for the longest.
+        """
         left = max(budgets)
-        return left > 0 and (self._chunked or left == whole or sequence.tokens <= left)
+        fits = (
+            self._is_chunked
+            or len(self.chunks) < len(budgets)
+            or sequence.num_prefill_tokens <= left
+        )
+        return left if fits and left > 0 else 0
 
-    def _add_chunk(self, sequence: Sequence, budgets: list[int]) -> None:
-        rank, tokens = budgets.index(left := max(budgets)), sequence.tokens - sequence.done
-        if tokens > left and self._chunked:
+    def _add_chunk(self, sequence: Sequence, budgets: list[int], left: int) -> None:
+        """Puts as much of a prompt as fits on the rank that has this many tokens left."""
+        rank = budgets.index(left)
+        tokens = sequence.num_prefill_tokens - sequence.num_computed_tokens
+        if tokens > left and self._is_chunked:
             tokens = left
         budgets[rank] -= tokens
         self.chunks.append((sequence, tokens, rank))
 
-    def _make_room(self, now_ps: int) -> None:
-        """Cuts samples or preempts requests until the batch fits."""
-        kv_pool, running = self.kv_pool, self.decoding.values()
-        while (running or self.chunks) and (
-            self._growth_bytes > kv_pool.free_bytes + self._unwritten_bytes()
+    # Preemption.
+
+    def _preempt_until_batch_fits(self) -> None:
+        """With `cut_when_full`, it drops parallel samples before it preempts any sequence."""
+        decoding = self.decoding.sequences.values()
+        cuts_samples = self.config.mechanisms.generation.cut_when_full
+        while (decoding or self.chunks) and (
+            self._growth_bytes > self.kv_cache.free_bytes + self._unwritten_bytes()
         ):
-            widest = (
-                max(running, key=attrgetter("width")) if self._cut_when_full and running else None
-            )
-            if widest and widest.width > 1:
-                self._narrow(widest, widest.width - 1)
+            if cuts_samples and self.num_decodes > len(decoding):
+                widest = max(decoding, key=attrgetter("num_samples"))
+                self.decoding.cut_samples(widest, widest.num_samples - 1)
             else:
-                self._preempt(self._victim(), now_ps)
-            self.decodes = kv_pool.decoding.count if running else 0
-            self._growth_bytes = kv_pool.growth_bytes(self.clock, 1) if running else 0
+                self._preempt(self._victim())
+            self._schedule_decodes()
+
+    def _unwritten_bytes(self) -> int:
+        """The room that prompts were charged for, but that no chunk so far has reached."""
+        scheduled = {sequence: tokens for sequence, tokens, _ in self.chunks}
+        return sum(
+            self.kv_cache.unwritten_bytes(each, each.num_computed_tokens + scheduled.get(each, 0))
+            for each in self.prefilling
+        )
 
     def _victim(self) -> Sequence:
-        """The newest request of the least urgent. It may be one that has just finished."""
-        running = self.decoding.values()
+        """The last admitted of the least urgent sequences. It may be one that has just finished."""
+        decoding = self.decoding.sequences.values()
         if self._has_priorities:
-            return max([*running, *self._started, *self._finished], key=_PRIORITY_AND_ADMISSION)
-        newest = self._started[-1] if self._started else next(reversed(running))
-        return max([newest, *self._finished], key=_ADMISSION)
+            running = [*decoding, *self.prefilling, *self.finished]
+            return max(running, key=attrgetter("priority", "admission_order"))
+        newest = next(reversed(self.prefilling or decoding))
+        return max([newest, *self.finished], key=_ADMISSION)
 
-    def _preempt(self, sequence: Sequence, now_ps: int) -> None:
-        if sequence in self._finished:
-            self._finished.remove(sequence)
-            self._release(sequence, True, self._growth_bytes)
+    def _preempt(self, sequence: Sequence) -> None:
+        """Frees a running sequence, and puts it first in line among those of its priority."""
+        if sequence in self.finished:
+            self.finished.remove(sequence)
+            self._free(sequence, True, self._growth_bytes)
             return
-        if sequence.request in self.decoding:
-            has_decoded = sequence.offset + self.clock > sequence.length
-            self._stop_decoding(sequence)
-            if has_decoded and self._looks_ahead:
-                sequence.done -= 1  # a page is cached only once the engine has seen all its tokens
-            self._release(sequence, False, self._growth_bytes)
-            sequence.preempted_ps = now_ps
-            if self.mover.swap_out(sequence, sequence.length):
-                self._ledger.swaps += 1
-            else:  # computing it all again also gives its next token
-                sequence.length += 1
-                answered = round((sequence.length - sequence.start) * self._tokens_each)
-                prompt = round(sequence.start * self._tokens_each)
-                sequence.tokens = min(prompt + answered * sequence.width, self._context)
-        else:
+        if sequence in self.prefilling:
             self.chunks = [chunk for chunk in self.chunks if chunk[0] is not sequence]
-            self._release(sequence, False, self._growth_bytes)
-            self._started.remove(sequence)
-        self._ledger.preemptions += 1
-        sequence.done = 0
+            self._free(sequence, False, self._growth_bytes)
+            self.prefilling.remove(sequence)
+        else:
+            self._preempt_decoding(sequence)
+        self.metrics.preemptions += 1
+        sequence.num_computed_tokens = 0
         if self._has_priorities:
             insort_left(self.waiting, sequence, key=_PRIORITY)
         else:
             self.waiting.appendleft(sequence)
 
-    def _narrow(self, sequence: Sequence, width: int) -> None:
-        self._ledger.samples_cut += sequence.width - width
-        self.kv_pool.narrow(sequence, sequence.offset + self.clock, width)
-
-    def _stop_decoding(self, sequence: Sequence) -> None:
-        """Takes it out of the batch, and brings its length and its computed tokens up to date."""
-        del self.decoding[sequence.request]
-        self.kv_pool.count(sequence, -sequence.width)
-        length = sequence.offset + self.clock
-        sequence.done += round((length - sequence.length) * self._tokens_each)
-        sequence.length = length
-
-    def advance(self, steps: int, now_ps: int) -> list[int]:
-        """The batch has run `steps` times. Returns the requests that finished."""
-        finished: list[int] = []
-        self.step += steps
-        if self.decodes:
-            kv_pool = self.kv_pool
-            kv_pool.free_bytes -= (
-                self._growth_bytes if steps == 1 else kv_pool.growth_bytes(self.clock, steps)
-            )
-            self.clock += steps
-            events, due = self._events, (self.clock + 1) << _TICK_SHIFT
-            while events and events[0] < due:
-                if sequence := self.decoding.get(heappop(events) & _REQUEST_MASK):
-                    self._look_at(sequence, finished)
-        if chunks := self.chunks:
-            self.chunks = []
-            for sequence, tokens, _ in chunks:
-                sequence.done += tokens
-                if sequence.done == sequence.tokens:
-                    self._end_prompt(sequence, now_ps, finished)
-        return finished
-
-    def _look_at(self, sequence: Sequence, finished: list[int]) -> None:
-        length, knots = sequence.offset + self.clock, self.kv_pool.knots
-        if length == sequence.last:
-            self._stop_decoding(sequence)
-            self._finished.append(sequence)
-            finished.append(sequence.request)
+    def _preempt_decoding(self, sequence: Sequence) -> None:
+        """Swaps a sequence's KV out if there is room for it, or else marks it to be recomputed."""
+        start_length = sequence.length
+        self.decoding.remove(sequence)
+        if self._is_async and sequence.length > start_length:
+            # A block is cached only once the engine has seen all its tokens, and it is one behind.
+            sequence.num_computed_tokens -= 1
+        self._free(sequence, False, self._growth_bytes)
+        sequence.preempted_ps = self.context.env.now
+        if self.connector.swap_out(sequence):
+            self.metrics.swaps += 1
             return
-        while sequence.knot < len(knots) and knots[sequence.knot] <= length:
-            self.kv_pool.short[sequence.knot].change(sequence.offset, -sequence.width)
-            sequence.knot += 1
-        if sequence.width > 1 and 0 < self._cut_after <= length + 1 - sequence.start:
-            self._narrow(sequence, 1)
+        sequence.length += 1  # the prefill that recomputes it also gives its next token
+        unit = self.config.mechanisms.generation.tokens_per_step
+        output_tokens = round((sequence.length - sequence.prompt_length) * unit)
+        tokens = round(sequence.prompt_length * unit) + output_tokens * sequence.num_samples
+        sequence.num_prefill_tokens = min(tokens, self.config.context)
 
-    def _end_prompt(self, sequence: Sequence, now_ps: int, finished: list[int]) -> None:
-        """The step that ends a prompt also gives a token."""
-        self._started.remove(sequence)
-        if shared := self.kv_pool.shared:
-            shared.write_through(sequence.request)
-        if sequence.length == sequence.last:
-            self._note_token(sequence, now_ps)
-            self._finished.append(sequence)
-            finished.append(sequence.request)
-        elif self._hand_over:
-            self._ledger.prefilled_ps[sequence.request] = now_ps
-            self._hand_over(sequence)
+    # Moving sequences between the queues.
+
+    def _enqueue(self, queue: deque[Sequence], sequence: Sequence) -> None:
+        """Puts a sequence last in line among those of its priority."""
+        if self._has_priorities:
+            insort_right(queue, sequence, key=_PRIORITY)
         else:
-            self._start_decoding(sequence, now_ps)
+            queue.append(sequence)
 
-    def _note_token(self, sequence: Sequence, now_ps: int) -> None:
+    def _resume(self, sequence: Sequence) -> None:
+        """Lets an admitted sequence run, once its transfers have arrived."""
+        if sequence.num_computed_tokens >= sequence.num_prefill_tokens:
+            self._record_token(sequence)
+            self.decoding.add(sequence)
+            return
+        self.prefilling.append(sequence)
         if sequence.preempted_ps is None:
-            self._ledger.first_token_ps[sequence.request] = now_ps
-        else:
-            self._ledger.stalls_ps.append((sequence.request, now_ps - sequence.preempted_ps))
+            waited_ps = self.context.env.now - sequence.fetch_start_ps
+            self.metrics.fetching_ps[sequence.request_id] += waited_ps
 
-    def _start_decoding(self, sequence: Sequence, now_ps: int) -> None:
-        self._note_token(sequence, now_ps)
-        length, request, events = sequence.length, sequence.request, self._events
-        self.decoding[request] = sequence
-        sequence.offset = offset = length - self.clock
-        heappush(events, (sequence.last - offset) << _TICK_SHIFT | request)
-        sequence.knot = 0
-        for knot in self.kv_pool.knots:
-            if knot <= length:
-                sequence.knot += 1
-            elif knot < sequence.last:
-                heappush(events, (knot - offset) << _TICK_SHIFT | request)
-        if sequence.width > 1 and self._cut_after:
-            cut = max(sequence.start + self._cut_after - 1, length + 1)
-            heappush(events, (min(cut, sequence.last) - offset) << _TICK_SHIFT | request)
-        self.kv_pool.count(sequence, sequence.width)
+    def _end_prefill(self, sequence: Sequence, finished: list[Sequence]) -> None:
+        """The step that ends a prompt also gives a token, which may be the sequence's last."""
+        self.prefilling.remove(sequence)
+        if sequence.prefix_blocks and self.kv_cache.prefixes:
+            self.kv_cache.prefixes.write_through(sequence.prefix_blocks)
+        if sequence.length == sequence.final_length:
+            self._record_token(sequence)
+            finished.append(sequence)
+        elif self.hand_over:
+            self.metrics.prefilled_ps[sequence.request_id] = self.context.env.now
+            self.hand_over(sequence)
+        else:
+            self._record_token(sequence)
+            self.decoding.add(sequence)
+
+    def _record_token(self, sequence: Sequence) -> None:
+        """Records a sequence's first token, or its first since it was preempted."""
+        now_ps = self.context.env.now
+        if sequence.preempted_ps is None:
+            self.metrics.first_token_ps[sequence.request_id] = now_ps
+        else:
+            self.metrics.stalls_ps.append((sequence.request_id, now_ps - sequence.preempted_ps))
+
+    def _free_finished(self, promised_bytes: int) -> None:
+        if len(self.finished) > 1:
+            self.finished.sort(key=_ADMISSION)
+        for sequence in self.finished:
+            self._free(sequence, True, promised_bytes)
+        self.finished.clear()
+
+    def _free(self, sequence: Sequence, is_finished: bool, promised_bytes: int) -> None:
+        """Frees a sequence's slots and room, after this step has taken `promised_bytes`."""
+        kv_cache = self.kv_cache
+        if self.prefilling and kv_cache.evictable.size_bytes:
+            promised_bytes -= self._unwritten_bytes()  # unwritten blocks have evicted nothing yet
+        kv_cache.free(sequence, is_finished, promised_bytes)
+        kv_cache.free_slots += sequence.num_samples

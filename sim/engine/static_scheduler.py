@@ -1,74 +1,71 @@
-"""Batches that start together, as servers ran before continuous batching."""
+"""Static batching, as servers ran before continuous batching: a whole batch starts together."""
 
+from bisect import bisect_right
 from collections import deque
-from functools import cached_property
+from dataclasses import replace
 from itertools import islice
 
 from ..core.sequence import Sequence
-from .scheduler import BY_SEQUENCES, Scheduler
+from .scheduler import BY_SEQUENCE_SLOTS, Scheduler
 
 
 class StaticScheduler(Scheduler):
-    """The next batch is formed when the last request of the one before has ended."""
+    """Holds new sequences back, and forms a batch of them when the last batch has ended."""
 
-    @cached_property
-    def _lobby(self) -> deque[Sequence]:
-        return deque()
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._held_back: deque[Sequence] = deque()
 
-    def enqueue(self, sequence: Sequence) -> bool:
-        self._join(self._lobby, sequence)
+    def add(self, sequence: Sequence) -> bool:
+        self._enqueue(self._held_back, sequence)
         return False
 
-    def sequences(self) -> list[Sequence]:
-        return [*super().sequences(), *self._lobby]
+    def unfinished(self) -> list[Sequence]:
+        return [*super().unfinished(), *self._held_back]
 
-    def schedule(self, now_ps: int) -> int:
-        if self._lobby and not (self.waiting or self._started or self.decoding or self.mover.open):
-            self._release_finished(0)
+    def schedule(self) -> int:
+        if self._held_back and not (
+            self.waiting or self.prefilling or self.decoding.sequences or self.connector.fetching
+        ):
+            self._free_finished(0)
             self._form_batch()
-        steps = super().schedule(now_ps)
-        self.blocked = self.blocked or BY_SEQUENCES * bool(self._lobby)
+        steps = super().schedule()
+        if self._held_back and not self.blocked:
+            self.blocked = BY_SEQUENCE_SLOTS
         return steps
 
     def _form_batch(self) -> None:
-        """As many as fit together, and at least one."""
-        kv_pool, first = self.kv_pool, self._lobby[0]
-        seats, count = max(kv_pool.free_seats // first.width, 1), 1
-        batch = list(islice(self._lobby, seats))
-        too_many = len(batch) + 1
-        while too_many - count > 1:
-            middle = (count + too_many) // 2
-            if self._size_bytes(batch[:middle]) <= kv_pool.free_bytes:
-                count = middle
-            else:
-                too_many = middle
-        self._shape(batch[:count])
-        for _ in range(count):
-            self.waiting.append(self._lobby.popleft())
+        """Moves as many sequences to `waiting` as fit together, and at least one."""
+        slots = self.kv_cache.free_slots // self._held_back[0].num_samples
+        candidates = list(islice(self._held_back, slots))
+        count = 1 + bisect_right(
+            range(2, len(candidates) + 1),
+            self.kv_cache.free_bytes,
+            key=lambda count: self._size_bytes(candidates[:count]),
+        )
+        self.waiting.extend(self._held_back.popleft() for _ in range(count))
 
     def _size_bytes(self, batch: list[Sequence]) -> int:
-        return sum(self.kv_pool.held_bytes(sequence, sequence.length) for sequence in batch)
-
-    def _shape(self, batch: list[Sequence]) -> None:
-        """Each request keeps its own lengths."""
+        return sum(self.kv_cache.held_bytes(sequence, sequence.length) for sequence in batch)
 
 
 class PaddedScheduler(StaticScheduler):
-    """Every request takes as long as its batch's longest prompt and longest answer."""
+    """Pads every sequence to the longest prompt and the longest answer of its batch."""
 
-    @staticmethod
-    def _longest(batch: list[Sequence]) -> Sequence:
-        start, answer = max(s.start for s in batch), max(s.last - s.start for s in batch)
-        tokens, first = max(s.tokens for s in batch), batch[0]
-        request = max(batch, key=lambda sequence: sequence.request).request
-        return Sequence(request, tokens, start, start + answer, first.width, 0)
+    def _form_batch(self) -> None:
+        super()._form_batch()
+        padded = _padded(list(self.waiting))
+        for sequence in self.waiting:
+            sequence.num_prefill_tokens = padded.num_prefill_tokens
+            sequence.prompt_length = sequence.length = padded.length
+            sequence.final_length = padded.final_length
 
     def _size_bytes(self, batch: list[Sequence]) -> int:
-        longest, kv_pool = self._longest(batch), self.kv_pool
-        return len(batch) * kv_pool.held_bytes(longest, longest.length)
+        return len(batch) * super()._size_bytes([_padded(batch)])
 
-    def _shape(self, batch: list[Sequence]) -> None:
-        longest = self._longest(batch)
-        for sequence in batch:
-            sequence.tokens, sequence.last = longest.tokens, longest.last
-            sequence.start = sequence.length = longest.start
+
+def _padded(batch: list[Sequence]) -> Sequence:
+    """A stand-in for each sequence of a batch, once it is padded."""
+    longest = max(batch, key=lambda each: each.num_prefill_tokens)
+    decode_steps = max(each.final_length - each.length for each in batch)
+    return replace(longest, final_length=longest.length + decode_steps)

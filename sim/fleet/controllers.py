@@ -1,28 +1,31 @@
-"""The built-in controllers. They use only what a user's own can."""
+"""The built-in autoscaler and power capper. They use only what a user's controller can."""
 
 import math
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 
 from ...models.scenarios.fleet_options import AutoscaleConfig, RackConfig
-from .views import CAPS, FleetView, PoolView, RackView
+from .views import CAPS, FleetView, RackView
 
-_USUAL_BUSY_SHARE = 0.7
+_DEFAULT_BUSY_SHARE = 0.7
 _CALM_S = 60  # after a cap has acted, before any is raised
-_SIGNALS: dict[str, Callable[[PoolView], float]] = {
-    "utilisation": lambda pool: pool.busy_replicas,
-    "queue": lambda pool: pool.requests,
-    "decode_tokens": lambda pool: pool.decode_tokens_per_s,
+# For each choice of `autoscale`, what it reads of a `PoolView`.
+_SIGNALS = {
+    "utilisation": "busy_replicas",
+    "queue": "requests",
+    "decode_tokens": "decode_tokens_per_s",
 }
 
 
-class _Window:
-    """The values of the last so many seconds."""
+class _SlidingWindow:
+    """The values of the last `length_s` seconds, and always the latest."""
 
     def __init__(self, length_s: float) -> None:
-        self._length_s, self._rows = length_s, deque[tuple[float, float]]()
+        self._length_s = length_s
+        self._rows = deque[tuple[float, float]]()
 
     def add(self, time_s: float, value: float) -> list[float]:
+        """Adds a value, and returns all that are in the window."""
         self._rows.append((time_s, value))
         while len(self._rows) > 1 and self._rows[0][0] <= time_s - self._length_s:
             self._rows.popleft()
@@ -30,94 +33,115 @@ class _Window:
 
 
 class Autoscaler:
-    """Of one service. Like Kubernetes' own, it asks for the signal over its target, at once if
-    that is more, and for less only when less has been enough for a while."""
+    """Scales one service as Kubernetes' horizontal autoscaler does.
+
+    It asks for as many replicas as the mean signal over its target. It grows at once, and shrinks
+    only to the most that it has needed within `scale_down_after`.
+    """
 
     def __init__(self, service: str, scaling: AutoscaleConfig) -> None:
-        self._service, self._scaling = service, scaling
-        self._signals = [_Window(scaling.scale_window) for _ in range(2)]
-        self._asked = [_Window(scaling.scale_down_after) for _ in range(2)]
+        self._service = service
+        self._scaling = scaling
+        # Each has a window for the pool that decodes, and one for any that prefills.
+        self._signals = [_SlidingWindow(scaling.scale_window) for _ in range(2)]
+        self._needs = [_SlidingWindow(scaling.scale_down_after) for _ in range(2)]
 
     def __call__(self, fleet: FleetView) -> None:
-        scaling, now_s = self._scaling, fleet.time_s
+        scaling = self._scaling
         pools = [pool for pool in fleet.pools if pool.service == self._service]
-        target, shares = scaling.scale_target or _USUAL_BUSY_SHARE, []
+        target = scaling.scale_target or _DEFAULT_BUSY_SHARE
+        shares = []  # that each pool needs of its most replicas
         for pool, window in zip(pools, self._signals, strict=False):
-            signals = window.add(now_s, _SIGNALS[scaling.autoscale](pool))
+            signals = window.add(fleet.time_s, getattr(pool, _SIGNALS[scaling.autoscale]))
             shares.append(sum(signals) / len(signals) / target / pool.most_replicas)
         if scaling.scale_together:
             shares = [max(shares)] * len(pools)
-        elif scaling.autoscale == "decode_tokens":  # which says nothing of the prefill pool
-            shares[1:] = [1] * len(shares[1:])
-        for pool, share, window in zip(pools, shares, self._asked, strict=False):
+        elif scaling.autoscale == "decode_tokens":  # which says nothing of a prefill pool
+            shares = [shares[0], 1]
+        for pool, share, window in zip(pools, shares, self._needs, strict=False):
             least = scaling.min_replicas * pool.most_replicas / pools[0].most_replicas
             needed = math.ceil(max(share * pool.most_replicas, least) - 1e-9)
-            if now_s < scaling.scale_window:  # the fleet is still filling
+            if fleet.time_s < scaling.scale_window:  # the fleet is still filling
                 needed = pool.most_replicas
-            pool.scale(round(max(window.add(now_s, needed))))
+            pool.scale(round(max(window.add(fleet.time_s, needed))))
 
 
-_Part = tuple[int, RackView]  # a priority, and those of its replicas in one rack
+_Consumer = tuple[int, RackView]  # a pool's priority, and its replicas in one rack
 
 
 class _Budget:
-    """Near it, the lowest priorities are capped as far as the present draw needs. Past it, as far
-    as it takes for no load to exceed it. Caps rise again only by what is sure to fit."""
+    """Chooses a cap for each priority, so that some consumers keep one power budget.
+
+    Near the budget, the least urgent are capped as far as the present draw needs. Past it, they are
+    capped so far that no load could exceed it. Caps rise again only by what is sure to fit.
+    """
 
     def __init__(self, budget_w: float, racks: RackConfig) -> None:
-        self.caps: dict[int, float] = {}  # by priority
-        self._budget_w, self._goal_w = budget_w, racks.cap_at * budget_w
-        self._delay_s, self._changed_s = racks.cap_delay, -math.inf
-        self._recent = _Window(_CALM_S)
+        self.caps: dict[int, float] = {}  # by priority; one that is absent has no cap
+        self._budget_w = budget_w
+        self._goal_w = racks.cap_at * budget_w
+        self._delay_s = racks.cap_delay
+        self._changed_s = -math.inf
+        self._recent_w = _SlidingWindow(_CALM_S)
 
-    def update(self, time_s: float, parts: list[_Part]) -> None:
-        power_w, before = sum(rack.power_w for _, rack in parts), dict(self.caps)
-        peak_w, waited_s = max(self._recent.add(time_s, power_w)), time_s - self._changed_s
+    def update(self, time_s: float, consumers: list[_Consumer]) -> None:
+        before = dict(self.caps)
+        power_w = sum(rack.power_w for _, rack in consumers)
+        peak_w = max(self._recent_w.add(time_s, power_w))
+        waited_s = time_s - self._changed_s
         if power_w > self._budget_w:
-            self._lower(parts, lambda rack: rack.rated_w, self._budget_w)
+            self._lower(consumers, lambda rack: rack.rated_w, self._budget_w)
         elif power_w > self._goal_w and waited_s > self._delay_s + 1:
-            self._lower(parts, lambda rack: rack.power_w - rack.host_w, self._goal_w)
+            self._lower(consumers, lambda rack: rack.power_w - rack.host_w, self._goal_w)
         elif self.caps and waited_s > self._delay_s + _CALM_S:
-            self._raise(parts, self._goal_w - peak_w)
+            self._raise(consumers, self._goal_w - peak_w)
         if self.caps != before:
             self._changed_s = time_s
 
     def _lower(
-        self, parts: list[_Part], wanted_w: Callable[[RackView], float], goal_w: float
+        self, consumers: list[_Consumer], demand_w: Callable[[RackView], float], goal_w: float
     ) -> None:
-        for priority in sorted({priority for priority, _ in parts}, reverse=True):
-            for cap in reversed(CAPS[: CAPS.index(self.caps.get(priority, 1)) + 1]):
+        """Lowers caps a notch at a time, until GPUs that want `demand_w` would meet the goal."""
+        hosts_w = sum(rack.host_w for _, rack in consumers)
+        for priority in sorted({priority for priority, _ in consumers}, reverse=True):
+            for cap in CAPS[CAPS.index(self.caps.get(priority, 1)) :: -1]:
                 if cap < 1:
                     self.caps[priority] = cap
-                drawn_w = (min(wanted_w(r), self.caps.get(p, 1) * r.rated_w) for p, r in parts)
-                if sum(drawn_w) + sum(rack.host_w for _, rack in parts) <= goal_w:
+                gpus_w = sum(
+                    min(demand_w(r), self.caps.get(p, 1) * r.rated_w) for p, r in consumers
+                )
+                if gpus_w + hosts_w <= goal_w:
                     return
 
-    def _raise(self, parts: list[_Part], room_w: float) -> None:
+    def _raise(self, consumers: list[_Consumer], room_w: float) -> None:
+        """Raises the most urgent priority's cap, by as much as fits even if it uses all of that."""
         priority = min(self.caps)
-        rated_w, own = sum(r.rated_w for p, r in parts if p == priority), self.caps.pop(priority)
-        if (cap := max([own, *(c for c in CAPS if (c - own) * rated_w <= room_w)])) < 1:
+        present = self.caps.pop(priority)
+        rated_w = sum(rack.rated_w for own, rack in consumers if own == priority)
+        cap = max([present, *(cap for cap in CAPS if (cap - present) * rated_w <= room_w)])
+        if cap < 1:
             self.caps[priority] = cap
 
 
-class Capper:
+class PowerCapper:
     """Keeps the row's budget and each rack's. A replica gets the lower of their two caps."""
 
     def __init__(self, racks: RackConfig) -> None:
-        self._racks = racks
-        self._budgets: dict[int | None, _Budget] = {}  # by rack; None is the row
+        # A budget that is not given is never reached.
+        self._row = _Budget(racks.row_budget_w or math.inf, racks)
+        self._racks: dict[int, _Budget] = defaultdict(
+            lambda: _Budget(racks.rack_budget_w or math.inf, racks)
+        )
 
     def __call__(self, fleet: FleetView) -> None:
-        parts = [(pool.priority, rack) for pool in fleet.pools for rack in pool.racks]
-        scopes: dict[int | None, list[_Part]] = {None: parts} if self._racks.row_budget_w else {}
-        for part in parts if self._racks.rack_budget_w else ():
-            scopes.setdefault(part[1].rack, []).append(part)
-        for scope, own in scopes.items():
-            if scope not in self._budgets:
-                budget_w = self._racks.row_budget_w if scope is None else self._racks.rack_budget_w
-                self._budgets[scope] = _Budget(budget_w or 0, self._racks)
-            self._budgets[scope].update(fleet.time_s, own)
-        for priority, rack in parts:
-            budgets = filter(None, map(self._budgets.get, (None, rack.rack)))
-            if (cap := min(budget.caps.get(priority, 1) for budget in budgets)) != rack.cap:
+        consumers = [(pool.priority, rack) for pool in fleet.pools for rack in pool.racks]
+        self._row.update(fleet.time_s, consumers)
+        by_rack = defaultdict(list)
+        for priority, rack in consumers:
+            by_rack[rack.rack].append((priority, rack))
+        for number, own in by_rack.items():
+            self._racks[number].update(fleet.time_s, own)
+        for priority, rack in consumers:
+            cap = min(self._row.caps.get(priority, 1), self._racks[rack.rack].caps.get(priority, 1))
+            if cap != rack.cap:
                 rack.set_cap(cap)

@@ -1,99 +1,90 @@
 """GPUs and nodes that fail, or that the spot market takes back."""
 
-from collections.abc import Callable
-from functools import partial
-from typing import NamedTuple
-
 import numpy as np
 
-from ...estimators.serving.step import PS_PER_S
-from ...models.scenarios.fleet_options import FailureConfig
-from .floor import Gpu
-from .slots import Site, Slot, Slots, State
+from .managed_pool import FleetContext, ManagedPool, ManagedReplica, State
+from .placement import Gpu
+from .results import OutageSummary
 
-_Victims = dict[Slots, list[Slot]]
-
-
-class Outage(NamedTuple):
-    time_s: float
-    kind: str
-    gpus: int  # of the replicas that it stopped, with those that did not themselves fail
-    serving_share: float  # the most that it took of any pool's serving replicas
-    requests: int  # that were in flight there
+_Victims = dict[ManagedPool, list[ManagedReplica]]  # the replicas that stand on one GPU or node
 
 
 class Outages:
-    """Each GPU and node fails at a constant rate. What is switched off does not fail."""
+    """Each GPU and node fails as a Poisson process until `until_s`, and at any scripted times.
 
-    def __init__(
-        self,
-        site: Site,
-        failures: FailureConfig,
-        pools: list[Slots],
-        resend: Callable[[Slots, list[int]], None],
-        seed: int,
-        until_s: float,
-    ) -> None:
-        self.log: list[Outage] = []
-        self._site, self._failures, self._resend, self._until_s = site, failures, resend, until_s
-        self._rng = np.random.default_rng([seed, 3])
-        by_gpu, by_node = dict[Gpu, _Victims](), dict[int, _Victims]()
+    What is switched off does not fail.
+    """
+
+    def __init__(self, context: FleetContext, pools: list[ManagedPool], until_s: float) -> None:
+        self.summaries: dict[str, OutageSummary] = {}  # by kind
+        self._env = context.env
+        self._failures = context.fleet.failures
+        self._until_s = until_s
+        self._rng = np.random.default_rng([context.fleet.services[0].scenario.seed, 3])
+        by_gpu: dict[Gpu, _Victims] = {}
+        by_node: dict[int, _Victims] = {}
         for pool in pools:
-            for slot in pool.slots:
-                for gpu in slot.gpus:
-                    by_gpu.setdefault(gpu, {}).setdefault(pool, []).append(slot)
-                for node in dict.fromkeys(gpu.node for gpu in slot.gpus):
-                    by_node.setdefault(node, {}).setdefault(pool, []).append(slot)
+            for replica in pool.replicas:
+                for gpu in replica.gpus:
+                    by_gpu.setdefault(gpu, {}).setdefault(pool, []).append(replica)
+                for node in dict.fromkeys(gpu.node for gpu in replica.gpus):
+                    by_node.setdefault(node, {}).setdefault(pool, []).append(replica)
         nodes = list(by_node.values())
         self._parts = {"gpu": list(by_gpu.values()), "node": nodes, "spot": nodes}
-        for kind, mtbf_s in failures.mtbfs_s.items():
-            self._draw(kind, mtbf_s)
-        for time_s, kind in failures.outages:
-            site.after(time_s, partial(self._scripted, kind))
+        for kind in self._failures.mtbfs_s:
+            self._schedule_random(kind)
+        for time_s, kind in self._failures.outages:
+            self._env.call_later(time_s, self._strike_first_serving, kind)
 
-    def _draw(self, kind: str, mtbf_s: float) -> None:
+    def _schedule_random(self, kind: str) -> None:
+        """Of n parts, one fails n times as often as each does."""
+        mean_gap_s = self._failures.mtbfs_s[kind] / len(self._parts[kind])
+        self._env.call_later(self._rng.exponential(mean_gap_s), self._strike_random, kind)
+
+    def _strike_random(self, kind: str) -> None:
         parts = self._parts[kind]
+        self._announce(kind, parts[self._rng.integers(len(parts))])
+        if self._env.now_s < self._until_s:
+            self._schedule_random(kind)
 
-        def strike() -> None:
-            self._begin(kind, parts[self._rng.integers(len(parts))])
-            if self._site.env.now < self._until_s * PS_PER_S:
-                self._draw(kind, mtbf_s)
+    def _strike_first_serving(self, kind: str) -> None:
+        serving = (part for part in self._parts[kind] if any(map(_serving, part.values())))
+        self._announce(kind, next(serving, {}))
 
-        self._site.after(self._rng.exponential(mtbf_s / len(parts)), strike)
-
-    def _scripted(self, kind: str) -> None:
-        """It strikes the first that serves."""
-        serving = (
-            v for v in self._parts[kind] if any(_count(s, State.SERVING) for s in v.values())
-        )
-        self._begin(kind, next(serving, {}))
-
-    def _begin(self, kind: str, victims: _Victims) -> None:
-        failures, after = self._failures, self._site.after
-        running = [
-            slot
-            for slots in victims.values()
-            for slot in slots
-            if slot.state is not State.OFF and not slot.outages
-        ]
-        if not running:
+    def _announce(self, kind: str, victims: _Victims) -> None:
+        """A spot node is lost after its notice, and anything else at once."""
+        gpus = {
+            gpu
+            for replicas in victims.values()
+            for replica in replicas
+            if replica.state is not State.OFF and not replica.outages
+            for gpu in replica.gpus
+        }
+        if not gpus:
             return
-        gpus = len({gpu for slot in running for gpu in slot.gpus})
-        share = max(_count(s, State.SERVING) / max(pool.serving, 1) for pool, s in victims.items())
-        for pool, slots in victims.items():
-            pool.announce(slots)
+        share = max(_serving(own) / max(pool.serving, 1) for pool, own in victims.items())
+        for pool, replicas in victims.items():
+            pool.announce_outage(replicas)
+        notice_s = self._failures.spot_notice if kind == "spot" else 0
+        self._env.call_later(notice_s, self._lose, kind, victims, len(gpus), share)
 
-        def lose() -> None:
-            state = State.OFF if kind == "spot" else State.BROKEN
-            lost = {pool: pool.lose(slots, state) for pool, slots in victims.items()}
-            time_s = self._site.env.now / PS_PER_S
-            self.log.append(Outage(time_s, kind, gpus, share, sum(map(len, lost.values()))))
-            for pool, slots in victims.items():
-                self._resend(pool, lost[pool])
-                after(failures.repair, partial(pool.restore, slots))
+    def _lose(self, kind: str, victims: _Victims, gpus: int, serving_share: float) -> None:
+        """Stops all the victims before it retries their requests, so that none goes to another."""
+        state = State.OFF if kind == "spot" else State.BROKEN
+        lost = {pool: pool.begin_outage(replicas, state) for pool, replicas in victims.items()}
+        for pool, replicas in victims.items():
+            for request in lost[pool]:
+                pool.cluster.retry(request, self._failures.retries)
+            self._env.call_later(self._failures.repair, pool.end_outage, replicas)
+        before = self.summaries.get(kind, OutageSummary(kind))
+        self.summaries[kind] = OutageSummary(
+            kind,
+            before.count + 1,
+            max(before.most_gpus, gpus),
+            max(before.most_serving_share, serving_share),
+            before.requests_lost + sum(map(len, lost.values())),
+        )
 
-        after(failures.spot_notice * (kind == "spot"), lose)
 
-
-def _count(slots: list[Slot], state: State) -> int:
-    return sum(slot.state is state for slot in slots)
+def _serving(replicas: list[ManagedReplica]) -> int:
+    return sum(replica.state is State.SERVING for replica in replicas)

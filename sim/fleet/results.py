@@ -1,9 +1,9 @@
-"""What `fleet` answers. `docs/fleets.md` explains the fields."""
+"""The answer of `roofcast fleet`. `docs/fleets.md` explains the fields."""
 
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from ...estimators.serving.confidence import Certainty
+from ...estimators.intervals import Certainty
 from ...models.records.results import Record, Result
 from ..metrics.details import Columns
 from ..metrics.results import Latency, frame
@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class ServiceSummary:
+    """How one service fared over the whole run."""
+
     name: str
     model: str
     gpu: str
@@ -44,7 +46,7 @@ class ServiceSummary:
 
 @dataclass(frozen=True)
 class BudgetSummary:
-    """Of the row, or of the rack that was over its budget for longest."""
+    """How well a power budget was kept: the row's, or that of the worst rack."""
 
     scope: str  # row or rack
     budget_w: float
@@ -55,15 +57,19 @@ class BudgetSummary:
 
 @dataclass(frozen=True)
 class OutageSummary:
-    kind: str
-    count: int
-    most_gpus: int
-    most_serving_share: float
-    requests_lost: int
+    """The outages of one kind, and the blast radius of the worst."""
+
+    kind: str  # gpu, node or spot
+    count: int = 0
+    most_gpus: int = 0  # of the replicas that one stopped, with GPUs that did not themselves fail
+    most_serving_share: float = 0.0  # that one took of any pool's serving replicas
+    requests_lost: int = 0
 
 
 @dataclass(frozen=True)
 class FixedFleet:
+    """The same fleet without autoscaling, for comparison."""
+
     gpu_hours: float
     busy_share: float
     usd: float | None
@@ -74,6 +80,8 @@ class FixedFleet:
 
 @dataclass(frozen=True)
 class Oversubscription:
+    """The largest fleet that power capping fits in the budgets, beside what nameplates allow."""
+
     nameplate_gpus: int
     gpus: int
     replicas: dict[str, int]
@@ -82,6 +90,8 @@ class Oversubscription:
 
 @dataclass(frozen=True)
 class FleetRun(Result):
+    """The cost, power and service quality of a fleet over a run."""
+
     duration_s: float
     gpus: int
     racks: int

@@ -1,16 +1,17 @@
-"""A fleet's services, resolved into designs and the GPUs that they need."""
+"""Resolves a fleet's services into designs, workloads and the GPUs that they need."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import NamedTuple
 
-from ...estimators.kernel import constants
+from ...estimators.kernel.constants import power_shares
 from ...estimators.serving.sm_partition import sm_share_factors
 from ...estimators.serving.step import StepCosts
 from ...models.base.errors import DoesNotFitError, error_context
 from ...models.checkpoints.catalogue import load_model
 from ...models.files import StrPath
-from ...models.hardware.devices import Device, load_device
+from ...models.hardware.devices import load_device
 from ...models.hardware.edits import mig_instance, scaled_device
 from ...models.hardware.prices import PriceList
 from ...models.records.calibration import Calibration
@@ -18,15 +19,24 @@ from ...models.scenarios.fleet import Fleet, Service
 from ...models.scenarios.fleet_traffic import fleet_workloads
 from ...models.serving.deployment import resolve
 from ...models.traffic.workloads import Workload
-from ..serving.design import make_design, step_slowdown
+from ..serving.design import Design, make_design, step_slowdown
 from ..serving.steady import settled_workload
-from .floor import Kind, Need
-from .simulation import Tenant
+from .placement import GpuType, PoolDemand
+
+
+class Tenant(NamedTuple):
+    """A service that is ready to run."""
+
+    service: Service
+    design: Design  # whose replicas include the spares
+    workload: Workload
+    demands: list[PoolDemand]  # one for each of `design.pools`
 
 
 @contextmanager
-def blame_service(service: Service) -> Iterator[None]:
-    """On a shared GPU, the usual advice is no help, since only replicas of one GPU can share."""
+def service_errors(service: Service) -> Iterator[None]:
+    """Puts the service's name before errors. On a shared GPU it also replaces the advice to raise
+    `--tp`, since only replicas of one GPU can share."""
     with error_context(service.name):
         try:
             yield
@@ -40,46 +50,51 @@ def blame_service(service: Service) -> Iterator[None]:
 
 
 def make_tenants(fleet: Fleet, calibration: Calibration, prices: StrPath | None) -> list[Tenant]:
+    """Resolves each service. Steady traffic gets the warm-up that it needs on its own design."""
     deployments = [service.scenario.deployment for service in fleet.services]
     names = {name for d in deployments for name in (d.gpu, d.mechanisms.phases.prefill_gpu) if name}
-    listed, tenants = PriceList(prices, tuple(load_device(name).id for name in names)), []
-    workloads = fleet_workloads(fleet)
-    for index, service in enumerate(fleet.services):
-        with blame_service(service):
-            tenant = _tenant(service, workloads[index], calibration, listed)
-        is_served = not tenant.design.rejects(tenant.workload).all()
-        if tenant.workload.is_steady and is_served and not service.takes:
-            traffic, seed = service.scenario.traffic, service.scenario.seed + index
-            tenant = tenant._replace(workload=settled_workload(tenant.design, traffic, seed))
-        tenants.append(tenant)
+    price_list = PriceList(prices, tuple(load_device(name).id for name in names))
+    tenants = []
+    for index, workload in enumerate(fleet_workloads(fleet)):
+        service = fleet.services[index]
+        with service_errors(service):
+            design, demands = _design(service, workload, calibration, price_list)
+        if workload.is_steady and not service.takes and not design.rejects(workload).all():
+            scenario = service.scenario
+            workload = settled_workload(design, scenario.traffic, scenario.seed + index)
+        tenants.append(Tenant(service, design, workload, demands))
     return tenants
 
 
-def _tenant(
-    service: Service, workload: Workload, calibration: Calibration, listed: PriceList
-) -> Tenant:
-    scenario, tenancy = service.scenario, service.tenancy
-    model, has_adapters = load_model(scenario.model), workload.traits.adapters is not None
-    deployment, share = replace(scenario.deployment, spare=0), tenancy.gpu_share
-    whole = server = resolve(model, deployment, has_adapters=has_adapters)
-    if share < 1:
-        piece: Device = scaled_device(whole.device, {"memory_mib": share, "reserved_mib": share})
+def _design(
+    service: Service, workload: Workload, calibration: Calibration, price_list: PriceList
+) -> tuple[Design, list[PoolDemand]]:
+    """A replica on part of a GPU runs on a smaller device, but the whole one is rented."""
+    scenario = service.scenario
+    tenancy = service.tenancy
+    deployment = replace(scenario.deployment, spare=0)
+    has_adapters = workload.traits.adapters is not None
+    config = resolve(load_model(scenario.model), deployment, has_adapters=has_adapters)
+    whole_gpu = config.device
+    share = tenancy.gpu_share
+    if share < 1 and tenancy.share_by == "mig":
+        instance, share = mig_instance(whole_gpu, share)
+        config = replace(config, device=instance)
+    elif share < 1:
+        part = scaled_device(whole_gpu, {"memory_mib": share, "reserved_mib": share})
         # The margin that an engine leaves free is the whole GPU's, so its tenants share it too.
-        engine = replace(whole.engine, margin_gib=whole.engine.margin_gib * share)
-        if tenancy.share_by == "mig":
-            piece, share = mig_instance(whole.device, share)
-            engine = whole.engine
-        server = replace(whole, device=piece, engine=engine)
-    slowdown = step_slowdown(server, calibration, scenario.cautious)
-    design = make_design(deployment, server, calibration, slowdown)
+        engine = replace(config.engine, margin_gib=config.engine.margin_gib * share)
+        config = replace(config, device=part, engine=engine)
+    slowdown = step_slowdown(config, calibration, scenario.cautious)
+    design = make_design(deployment, config, calibration, slowdown)
     if tenancy.sm_share < 1:
-        crowding = sm_share_factors(tenancy.sm_share)
-        costs = StepCosts(server, calibration, slowdown, design.costs.tables, crowding)
+        factors = sm_share_factors(tenancy.sm_share)
+        costs = StepCosts(config, calibration, slowdown, design.costs.tables, factors)
         design = replace(design, costs=costs)
-    needs = []
+    demands = []
     for pool in design.pools:
-        device = whole.device if pool is design else pool.costs.server.device
-        price = listed.of(device, scenario.price if device == whole.device else None)
-        kind = Kind(device, price, device.tdp_w * constants.power_shares(calibration, device).idle)
-        needs.append(Need(kind, pool.replicas, pool.costs.server.gpus, share))
-    return Tenant(service, design, workload, needs)
+        device = whole_gpu if pool is design else pool.config.device
+        price = price_list.of(device, scenario.price if device == whole_gpu else None)
+        gpu_type = GpuType(device, price, device.tdp_w * power_shares(calibration, device).idle)
+        demands.append(PoolDemand(gpu_type, pool.replicas, pool.config.gpus, share))
+    return design, demands

@@ -1,186 +1,190 @@
-"""What engines did over a run, read from their logs: throughput, time, energy, token gaps."""
+"""What engines did over a run, read from their step logs: throughput, time, energy, token gaps."""
 
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 
-from ...estimators.kernel.parts import RESOURCES, StepClasses, active_energy
+from ...estimators.kernel.parts import RESOURCES
 from ...estimators.serving.step import PS_PER_S, StepBatches
+from ...estimators.serving.step_time import StepClasses, active_energy
 from ...models.base.ops import Floats
-from ..core.step_log import Log
-from ..engine.scheduler import BY_MEMORY, BY_SEQUENCES
+from ..core.step_log import StepLog
 from ..serving.design import Design
 from ..serving.run import Run
 
 _GAP_SAMPLES = np.array([0.125, 0.375, 0.625, 0.875])  # places in a leap that stand for its steps
-_NOTABLE_SHARE = 0.05  # of busy time with the queue blocked, above which that limit binds
+# Steps that agree in these columns form a class, which takes the mean of the others.
 _SHAPE = ("decodes", "prompts", "prompt_tokens", "all_prompt_tokens", "ends")
-_AMOUNTS = ("adapters", "transit_bytes", "tier_weights_bytes", "tier_cache_bytes")
+_AMOUNTS = ("prefill_ps", "adapters", "transit_bytes", "tier_weights_bytes", "tier_cache_bytes")
+
+
+def integral(starts_s: Floats, ends_s: Floats, levels: Floats, until_s: Floats) -> Floats:
+    """The area up to each of `until_s` under a sum of pulses, each on from its start to its end."""
+    times_s = np.concatenate([[0], starts_s, ends_s])
+    order = np.argsort(times_s, kind="stable")
+    sums = np.concatenate([[0], levels, -levels])[order].cumsum()
+    areas = np.concatenate([[0], (sums[:-1] * np.diff(times_s[order])).cumsum()])
+    return np.asarray(np.interp(until_s, times_s[order], areas))
 
 
 class PoolActivity:
-    """Of the engines of one pool."""
+    """What the engines of one pool did. Arrays are by leap, and means are over `Run.window_s`."""
 
-    def __init__(self, design: Design, run: Run, log: Log) -> None:
-        self.design, self._run, self.log = design, run, log
-        self.start_s = log["start"] / PS_PER_S
-        self.length_s = log["steps"] * (log["step"] + self._later_ps) / PS_PER_S
+    def __init__(self, design: Design, run: Run, log: StepLog) -> None:
+        self.design = design
+        self.log = log
+        self._run = run
+        self.num_engines = design.replicas * design.config.parallel.pp
+        self._mean_increase_ps = (log["steps"] - 1) / 2 * log["increase_ps"]  # over the first step
+        self.start_s = log["start_ps"] / PS_PER_S
+        self.length_s = log["steps"] * (log["step_ps"] + self._mean_increase_ps) / PS_PER_S
+        self.end_s = self.start_s + self.length_s
+        self.tokens_per_step = (log["decodes"] + log["ends"]).astype(float)
         first_s, last_s = run.window_s
         self.duration_s = last_s - first_s
         self.steps_in_window = self.steps_within(
             np.array([first_s]), np.array([last_s]), np.ones(1)
         )
-
-    @property
-    def _later_ps(self) -> Floats:
-        """A leap's mean step, less its first."""
-        return np.asarray((self.log["steps"] - 1) / 2 * self.log["increase"])
+        self.busy_s = self.steps_in_window / log["steps"] * self.length_s
 
     def steps_within(self, starts_s: Floats, ends_s: Floats, weights: Floats) -> Floats:
         """For each leap, the weighted number of its steps that lie inside these intervals."""
-        times_s = np.concatenate([starts_s, ends_s])
-        order = np.argsort(times_s, kind="stable")
-        times_s, open_weight = times_s[order], np.concatenate([weights, -weights])[order].cumsum()
-        covered_s = np.concatenate([[0], (open_weight[:-1] * np.diff(times_s)).cumsum()])
-        before, after = (
-            np.interp(t, times_s, covered_s) for t in (self.start_s, self.start_s + self.length_s)
-        )
+        before, after = integral(starts_s, ends_s, weights, np.stack([self.start_s, self.end_s]))
         return np.asarray(self.log["steps"] * np.maximum(after - before, 0) / self.length_s)
 
     @cached_property
-    def classes(self) -> tuple[StepClasses, np.ndarray]:
-        """Steps of one shape as one class, with its mean attention; and each leap's class."""
+    def classes(self) -> tuple[StepClasses, NDArray[np.intp]]:
+        """The classes of steps with the same shape, priced once each; and each leap's class."""
         log = self.log
-        key = np.zeros(len(log), dtype=np.int64)
+        # The shape's columns are packed into one integer, which sorts far faster than rows do.
+        keys = np.zeros(len(log), dtype=np.int64)
         for name in _SHAPE:
             size = int(log[name].max(initial=0)) + 1
-            if int(key.max(initial=0)) * size > 2**62:
-                key = np.unique(key, return_inverse=True)[1]
-            key = key * size + log[name]
-        _, first, key = np.unique(key, return_index=True, return_inverse=True)
-        steps = np.bincount(key, log["steps"])
+            if int(keys.max(initial=0)) * size > 2**62:
+                keys = np.unique(keys, return_inverse=True)[1]
+            keys = keys * size + log[name]
+        _, first, classes = np.unique(keys, return_index=True, return_inverse=True)
+        steps = np.bincount(classes, log["steps"])
 
         def mean(values: Floats) -> Floats:
-            return np.bincount(key, np.multiply(log["steps"], values, dtype=float)) / steps
+            return np.bincount(classes, np.multiply(log["steps"], values, dtype=float)) / steps
 
         batches = StepBatches(
             **{name: log[name][first].astype(float) for name in _SHAPE},
             **{name: mean(log[name]) for name in _AMOUNTS},
-            decode_ps=mean(log["decode"] + self._later_ps),
-            prefill_ps=mean(log["prefill"]),
+            decode_ps=mean(log["decode_ps"] + self._mean_increase_ps),
         )
-        return self.design.costs.steps(batches), key
+        return self.design.costs.steps(batches), classes
 
     @cached_property
     def _class_counts(self) -> Floats:
         return np.bincount(self.classes[1], self.steps_in_window).astype(float)
 
-    @cached_property
-    def _busy_s(self) -> Floats:
-        return np.asarray(self.steps_in_window / self.log["steps"] * self.length_s)
-
     @property
     def busy_share(self) -> float:
-        return (
-            float(self._busy_s.sum()) / self.duration_s / self.design.replicas / self.design.lanes
-        )
+        """The share of the time in which an engine ran a step."""
+        replica_s = float(self.busy_s.sum()) / self.duration_s / self.design.replicas
+        return replica_s / self.design.config.parallel.pp
 
     @property
     def active_w(self) -> float:
-        """The mean over the window, above idle."""
-        costs, steps = self.design.costs, self.classes[0]
+        """The mean power of the pool's GPUs, above what they draw when idle."""
+        costs = self.design.costs
+        steps = self.classes[0]
         active_s = float(self._class_counts @ active_energy(steps, costs.time(steps), costs.power))
         return costs.server.parallel.tp * costs.server.device.tdp_w * active_s / self.duration_s
 
     @cached_property
     def spent_s(self) -> dict[str, float]:
-        """The time in steps, by what was waited for."""
-        time, counts = self.design.costs.time(self.classes[0]), self._class_counts
-        spent_s = dict(zip(RESOURCES, (counts @ time.gpu_s).tolist(), strict=True))
-        spent_s["host"] = float(counts @ time.host_s)
-        if self.design.costs.streaming:  # with what its links' other users cost it
-            spent_s["offload"] = max(float(self._busy_s.sum()) - sum(spent_s.values()), 0)
+        """The time in steps, by the resource that bounded it."""
+        time = self.design.costs.time(self.classes[0])
+        spent_s = dict(zip(RESOURCES, (self._class_counts @ time.gpu_s).tolist(), strict=True))
+        spent_s["host"] = float(self._class_counts @ time.host_s)
+        if self.design.costs.streaming:  # the rest, which includes the waits for shared links
+            spent_s["offload"] = max(float(self.busy_s.sum()) - sum(spent_s.values()), 0)
         return spent_s
 
     @property
-    def bound_by(self) -> str:
-        busy_s = self._busy_s
-        for reason, name in ((BY_MEMORY, "kv_cache"), (BY_SEQUENCES, "max_num_seqs")):
-            if busy_s @ (self.log["blocked"] == reason) > _NOTABLE_SHARE * busy_s.sum():
-                return name
-        return max(self.spent_s, key=self.spent_s.__getitem__)
-
-    @property
     def kv_shares(self) -> Floats:
-        """In use at the start of each leap."""
-        free = self.log["free_bytes"].astype(float) / self.design.lane_pool.size_bytes
+        """The share of its engine's KV cache that was in use at the start of each leap."""
+        free = self.log["free_bytes"].astype(float) / self.design.engine_pool.size_bytes
         return np.asarray(np.clip(1 - free, 0, 1))
 
     def token_gaps(self) -> tuple[Floats, Floats]:
-        """Single gaps between tokens in seconds, and how many there were of each."""
-        log, decoded = self.log, self.log["decodes"] > 0
-        share, steps = (self.steps_in_window / log["steps"])[decoded], log["steps"][decoded]
-        step_ps, increase_ps = log["step"][decoded], log["increase"][decoded]
-        decodes = log["decodes"][decoded]
-        # Requests that sat out prefill-only steps wait for those too, before a leap's first token.
-        index = np.arange(len(decoded))
-        stall_start = np.maximum.accumulate(np.where(decoded | (log["held"] == 0), index + 1, 0))
-        origin = np.concatenate([[0], stall_start[:-1]])[decoded]
-        stalled = np.minimum(log["held"][origin], decodes) * (origin < index[decoded])
-        stall_s = self.start_s[decoded] - self.start_s[origin]
-        first, last, _ = self._run.workload.measured.indices(len(self._run.workload))
-        resumed_ps = [
-            gap for request, gap in self._run.metrics.stalls_ps if first <= request < last
-        ]
-        long = steps > 1
-        later_ps = step_ps[long, None] + (increase_ps * steps)[long, None] * _GAP_SAMPLES
-        later = np.repeat(
-            (share * decodes * (steps - 1))[long] / len(_GAP_SAMPLES), len(_GAP_SAMPLES)
+        """Inter-token latencies in seconds, and how many gaps between tokens each stands for."""
+        has_decodes = self.log["decodes"] > 0
+        steps, step_ps, increase_ps, decodes = (
+            self.log[name][has_decodes] for name in ("steps", "step_ps", "increase_ps", "decodes")
         )
-        gaps_ps = [step_ps, step_ps + stall_s * PS_PER_S, later_ps.ravel(), np.array(resumed_ps)]
-        counts = [share * (decodes - stalled), share * stalled, later, np.ones(len(resumed_ps))]
-        gaps_s, weights = np.concatenate(gaps_ps) / PS_PER_S, np.concatenate(counts)
-        return gaps_s[weights > 0], weights[weights > 0]
+        share = self.steps_in_window[has_decodes] / steps  # of each leap, in the window
+
+        # A leap's first token comes after one step. Sequences that sat out prefill-only steps just
+        # before it have waited since the first of those, which is the leap at `origin`.
+        index = np.arange(len(self.log))
+        stalls_nobody = has_decodes | (self.log["decoding"] == 0)
+        next_origin = np.maximum.accumulate(np.where(stalls_nobody, index + 1, 0))
+        origin = np.concatenate([[0], next_origin[:-1]])[has_decodes]
+        stalled = np.minimum(self.log["decoding"][origin], decodes)
+        stalled *= origin < index[has_decodes]
+        stall_ps = (self.start_s[has_decodes] - self.start_s[origin]) * PS_PER_S
+
+        # The later steps of a leap are sampled at a few places.
+        is_long = steps > 1
+        rise_ps = (increase_ps * steps)[is_long, None]
+        later_ps = step_ps[is_long, None] + rise_ps * _GAP_SAMPLES
+        later = (share * decodes * (steps - 1))[is_long] / len(_GAP_SAMPLES)
+
+        measured = range(len(self._run.workload))[self._run.workload.measured]
+        preempted_ps = [gap for request, gap in self._run.metrics.stalls_ps if request in measured]
+        gaps_ps, counts = np.hstack(
+            [
+                (step_ps, share * (decodes - stalled)),
+                (step_ps + stall_ps, share * stalled),
+                (later_ps.ravel(), later.repeat(len(_GAP_SAMPLES))),
+                (np.array(preempted_ps), np.ones(len(preempted_ps))),
+            ]
+        )
+        return gaps_ps[counts > 0] / PS_PER_S, counts[counts > 0]
 
 
 class ClusterActivity:
-    """Of all the pools. `decode` is the only one, unless prefill runs apart."""
+    """What all the pools did. `decode` is the only pool, unless prefill has engines of its own."""
 
     def __init__(self, design: Design, run: Run) -> None:
-        self._design, self._run = design, run
+        self._design = design
+        self._run = run
         designs = [design, design.prefill or design]
         self.pools = [
             PoolActivity(own, run, log) for own, log in zip(designs, run.logs, strict=False)
         ]
-        self.decode, self.duration_s = self.pools[0], self.pools[0].duration_s
+        self.decode = self.pools[0]
+        self.duration_s = self.decode.duration_s
 
     @cached_property
     def useful_share(self) -> float:
-        """Answers' tokens for each one that a step gave. Drafts add to it; padding takes away."""
-        given = sum(float(p.log["steps"] @ outputs(p.log)) for p in self.pools)
-        return float(self._run.workload.output_tokens[~self._run.rejected].sum()) / given
+        """Output tokens for each token that the log counts. Drafts raise it; padding lowers it."""
+        logged = sum(float(pool.log["steps"] @ pool.tokens_per_step) for pool in self.pools)
+        return float(self._run.workload.output_tokens[~self._run.rejected].sum()) / logged
 
     @property
     def output_tokens(self) -> float:
-        return self.useful_share * sum(
-            float(p.steps_in_window @ outputs(p.log)) for p in self.pools
-        )
+        """The output tokens in the window."""
+        logged = sum(float(pool.steps_in_window @ pool.tokens_per_step) for pool in self.pools)
+        return self.useful_share * logged
 
     @property
     def power_w(self) -> float:
-        """The mean over the window, for all running GPUs."""
+        """The mean power of all the running GPUs."""
         idle_w = limit_w = 0.0
         for pool in self._design.pools:
-            server = pool.costs.server
-            idle_w += pool.replicas * server.gpus * server.device.tdp_w * pool.costs.power.idle
-            limit_w += pool.replicas * server.power_limit_w
+            config = pool.config
+            idle_w += pool.replicas * config.gpus * config.device.tdp_w * pool.costs.power.idle
+            limit_w += pool.replicas * config.power_limit_w
         return min(idle_w + sum(pool.active_w for pool in self.pools), max(limit_w, idle_w))
 
     @property
     def time_shares(self) -> dict[str, float]:
+        """The share of all step time that each resource bounded."""
         spent_s = {k: sum(p.spent_s.get(k, 0) for p in self.pools) for k in self.decode.spent_s}
         return {name: time_s / sum(spent_s.values()) for name, time_s in spent_s.items()}
-
-
-def outputs(log: Log) -> Floats:
-    return np.asarray(log["decodes"] + log["ends"], dtype=float)

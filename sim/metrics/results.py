@@ -1,16 +1,17 @@
-"""What `simulate` answers. `docs/commands.md` explains the fields."""
+"""The answer of `roofcast simulate`. `docs/commands.md` explains the fields."""
 
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ...estimators.serving.confidence import Certainty
+from ...estimators.intervals import Certainty
 from ...models.base.errors import check_range
 from ...models.base.ops import Floats
 from ...models.files import StrPath, write_text
 from ...models.hardware.edits import RoofSensitivity
 from ...models.records.results import Record, Result
+from ..engine.scheduler import BY_KV_CACHE, BY_SEQUENCE_SLOTS
 from .details import Columns, Details
 from .timeline import timeline_json
 
@@ -20,11 +21,16 @@ if TYPE_CHECKING:
 Latency = dict[str, float | None]
 """`mean`, `p50`, `p90`, `p99` and the target's percentile, over completed requests."""
 
+# For each latency of a `Run`: its key in a result, and that key's units in a second.
 LATENCY_KEYS = {"ttft": ("ttft_ms", 1e3), "tpot": ("tpot_ms", 1e3), "e2e": ("e2e_s", 1.0)}
+# The values of `bound_by` for a pool whose queue waits for room, in the order of precedence.
+ADMISSION_LIMITS = {BY_KV_CACHE: "kv_cache", BY_SEQUENCE_SLOTS: "max_num_seqs"}
 
 
 @dataclass(frozen=True)
 class PoolSummary:
+    """The layout of one pool of replicas, and how hard it worked."""
+
     role: str  # both, prefill or decode
     gpu: str
     replicas: int
@@ -39,6 +45,8 @@ class PoolSummary:
 
 @dataclass(frozen=True)
 class LinkSummary:
+    """The use of one link, or of one memory's bandwidth."""
+
     name: str
     busy_share: float  # of what it could carry over the run
     moved_gib: float
@@ -47,6 +55,8 @@ class LinkSummary:
 
 @dataclass(frozen=True)
 class Simulation(Result):
+    """The latencies, throughput, power and cost of one deployment under one workload."""
+
     model: str
     gpu: str
     gpus: int
@@ -104,7 +114,7 @@ class Simulation(Result):
         return frame(self._details.per_request())
 
     def over_time(self, points: int = 200) -> "pandas.DataFrame":
-        """Load, queues, throughput and cache use, in so many equal stretches of the run."""
+        """Load, queues, throughput and cache use, in this many equal intervals of the run."""
         check_range("points", points, 1, 10**6)
         return frame(self._details.over_time(points))
 
@@ -114,13 +124,17 @@ class Simulation(Result):
 
 
 def frame(columns: Columns) -> "pandas.DataFrame":
+    """Columns as a DataFrame. pandas is slow to import, so it is loaded only here."""
     import pandas
 
     return pandas.DataFrame(columns)
 
 
 def distribution(values: Floats, percentile: float, counts: Floats | None = None) -> Latency:
-    """A percentile is the least value that so many do not exceed, as a target counts them."""
+    """The mean and the percentiles of the values that are not NaN, each weighted by its count.
+
+    A percentile is the least value that this share of them do not exceed, as a target counts them.
+    """
     ranks = sorted({50, 90, 99, percentile})
     keys = ["mean", *(f"p{rank:g}" for rank in ranks)]
     known = ~np.isnan(values)
@@ -130,7 +144,7 @@ def distribution(values: Floats, percentile: float, counts: Floats | None = None
     values = values[known][order]
     counts = np.ones(len(values)) if counts is None else counts[known][order]
     reached = counts.cumsum()
+    # The factor keeps a rank that falls exactly on a value from rounding up to the next.
     places = np.searchsorted(reached, np.array(ranks) / 100 * reached[-1] * (1 - 1e-12))
-    return dict(
-        zip(keys, [float(values @ counts / reached[-1]), *values[places].tolist()], strict=True)
-    )
+    mean = float(values @ counts / reached[-1])
+    return dict(zip(keys, [mean, *values[places].tolist()], strict=True))

@@ -1,23 +1,19 @@
-"""A scenario, simulated and summed up."""
+"""Runs a serving scenario, and sums the run up as a `Simulation`."""
 
 from collections import Counter
-
-import numpy as np
+from typing import Any
 
 from ...estimators.serving.confidence import ServingConfidence
 from ...estimators.serving.startup import limit_warnings
-from ...models.base.errors import DoesNotFitError, InputError
 from ...models.base.progress import Progress, no_progress
-from ...models.base.settings import groups
-from ...models.base.units import GIB, gib
+from ...models.base.units import GIB
 from ...models.checkpoints.catalogue import load_model
 from ...models.files import StrPath
 from ...models.hardware.devices import Device
 from ...models.hardware.prices import Price, PriceList
-from ...models.llm.architecture import Architecture
 from ...models.records.calibration import load_calibration
 from ...models.records.results import make_record
-from ...models.scenarios.serving import Scenario
+from ...models.scenarios.serving import Scenario, Targets
 from ...models.serving.deployment import resolve
 from ...models.traffic.workloads import RequestSource, Traffic, Workload
 from ..core.links import Link
@@ -25,12 +21,22 @@ from ..serving.cluster import simulate
 from ..serving.design import Design, make_design, step_slowdown
 from ..serving.run import Run
 from ..serving.steady import run_steady, with_warm_up_of
-from .activity import ClusterActivity
+from .activity import ClusterActivity, PoolActivity
 from .details import Details
-from .results import LATENCY_KEYS, Latency, LinkSummary, PoolSummary, Simulation, distribution
+from .results import (
+    ADMISSION_LIMITS,
+    LATENCY_KEYS,
+    Latency,
+    LinkSummary,
+    PoolSummary,
+    Simulation,
+    distribution,
+)
+from .scenario_warnings import idle_option_warnings, length_warnings
 
 _LINKS_LISTED = 3
-_SATURATED = 0.9  # a link that carries this share of what it could is the limit
+_SATURATED_SHARE = 0.9  # a link that carries this share of what it could is the limit
+_BLOCKED_SHARE = 0.05  # a limit binds if it blocks the queue for this share of the busy time
 
 
 def run_scenario(
@@ -42,17 +48,21 @@ def run_scenario(
     progress: Progress = no_progress,
     run: Run | None = None,
 ) -> Simulation:
-    """With `interval`, it runs twice more, with step costs at each end of theirs. A recorded `run`
-    of the scenario is not repeated, and a `workload` replaces the scenario's traffic."""
-    calibration, deployment = load_calibration(scenario.calibration), scenario.deployment
-    model, targets = load_model(scenario.model), scenario.targets
+    """Simulates a scenario in its steady state.
+
+    A `workload` replaces the scenario's traffic. A recorded `run` of the scenario is summed up, and
+    not repeated. With `interval` it runs twice more, with step times at each end of their interval.
+    """
+    deployment = scenario.deployment
+    targets = scenario.targets
+    calibration = load_calibration(scenario.calibration)
+    model = load_model(scenario.model)
     source = RequestSource(scenario.traffic)
     requests = run.workload if run else workload or source.workload(scenario.traffic, scenario.seed)
-    server = resolve(model, deployment, has_adapters=requests.traits.adapters is not None)
-    slowdown = step_slowdown(server, calibration, scenario.cautious)
-    design = make_design(deployment, server, calibration, slowdown)
+    config = resolve(model, deployment, has_adapters=requests.traits.adapters is not None)
+    slowdown = step_slowdown(config, calibration, scenario.cautious)
+    design = make_design(deployment, config, calibration, slowdown)
     price, usd_per_hour = _cost(scenario, design, prices)
-    started = design.costs.server
     length_warnings(design, requests)  # refuses at once if no request could be served
 
     def run_with(design: Design, traffic: Traffic, task: str) -> Run:
@@ -66,76 +76,74 @@ def run_scenario(
 
     run = run or run_with(design, scenario.traffic, "Simulating")
     requests = run.workload
-    warnings = [*model.caveats, *requests.notes, *length_warnings(design, requests)]
-    warnings += limit_warnings(server, started)
-    usage, certainty = (
-        ClusterActivity(design, run),
-        ServingConfidence(server, calibration).certainty,
-    )
-    percentile, intervals = targets.percentile, None
+    warnings = [
+        *model.caveats,
+        *requests.notes,
+        *length_warnings(design, requests),
+        *limit_warnings(config, design.config),
+        *idle_option_warnings(deployment, model, requests),
+    ]
+    certainty = ServingConfidence(config, calibration).certainty
+    intervals = None
     if interval:
-        low, high = (
-            latencies(
-                run_with(
-                    other, with_warm_up_of(scenario.traffic, run), f"Simulating the {end} end"
-                ),
-                percentile,
-            )
-            for end, slowdown in zip(("low", "high"), certainty.step_time_interval, strict=True)
-            for other in [make_design(deployment, server, calibration, slowdown)]
-        )
+        traffic = with_warm_up_of(scenario.traffic, run)
+        ends = []
+        for end, slowdown in zip(("low", "high"), certainty.step_time_interval, strict=True):
+            other = make_design(deployment, config, calibration, slowdown)
+            ends.append(latencies(run_with(other, traffic, f"Simulating the {end} end"), targets))
+        low, high = ends
         intervals = {k: {rank: [low[k][rank], high[k][rank]] for rank in low[k]} for k in low}
 
-    served = ~run.rejected[requests.measured]
+    activity = ClusterActivity(design, run)
+    details = Details(run, activity, targets)
+    is_served = ~run.rejected[requests.measured]
     inputs, outputs, cached = (
-        np.asarray(column)[requests.measured][served]
+        column[requests.measured][is_served]
         for column in (requests.input_tokens, requests.output_tokens, run.metrics.cached_tokens)
     )
-    tokens_per_s, power_w = usage.output_tokens / usage.duration_s, usage.power_w
-    per_output = usd_per_hour and usd_per_hour / (tokens_per_s * 3600) * 1e6
-    has_targets = bool(targets.limits_s())
-    missed = run.missed(targets) if has_targets else []
-    met_share = float(run.met(targets).mean()) if has_targets else None
+    tokens_per_s = activity.output_tokens / activity.duration_s
     completed_per_s = tokens_per_s / float(outputs.mean())
-    gaps_s, gap_counts = usage.decode.token_gaps()
-    details, pools, links = Details(run, usage, targets), _pools(usage), _links(run)
-    hit_rate, hits = float(cached.sum() / inputs.sum()), +run.metrics.hit_tokens
+    power_w = activity.power_w
+    usd_per_million = usd_per_hour and usd_per_hour / (tokens_per_s * 3600) * 1e6  # output tokens
+    tokens_per_output = 1 + float(inputs.sum() / outputs.sum())
+    met_share, missed = judge(run, targets)
+    gaps_s, gap_counts = activity.decode.token_gaps()
+    hits = +run.metrics.hit_tokens  # without the tiers that had none
+    pools = list(map(_pool_summary, design.roles, activity.pools))
+    links = _busiest_links(run)
+    limits_and_latencies: dict[str, Any] = design.config.limits._asdict() | latencies(run, targets)
     return Simulation(
         model=model.name,
-        gpu=server.device.id,
-        gpus=server.gpus * deployment.spare
-        + sum(kv_pool.replicas * kv_pool.costs.server.gpus for kv_pool in design.pools),
+        gpu=config.device.id,
+        gpus=config.gpus * deployment.spare + design.gpus,
         tp=deployment.tp,
         pp=deployment.pp,
         replicas=deployment.replicas,
         prefill_replicas=deployment.mechanisms.phases.prefill_replicas,
         spare=deployment.spare,
-        max_num_seqs=started.limits.max_num_seqs,
-        max_batched_tokens=server.limits.max_batched_tokens,
         mechanisms=_mechanisms(scenario),
         requests=requests.measured_count,
-        completed=int(np.count_nonzero(~np.isnan(run.latencies_s["e2e"]))),
-        rejected=int(np.count_nonzero(~served)),
-        **latencies(run, percentile),
-        itl_ms=distribution(gaps_s * 1e3, percentile, gap_counts),
+        completed=run.completed,
+        rejected=requests.measured_count - len(outputs),
+        **limits_and_latencies,
+        itl_ms=distribution(gaps_s * 1e3, targets.percentile, gap_counts),
         request_time_s={
-            name: max(float(times_s[requests.measured][served].mean()), 0)
+            name: max(float(times_s[requests.measured][is_served].mean()), 0)
             for name, times_s in details.phases_s.items()
         },
         request_rate_per_s=(not requests.concurrency and requests.rate_per_s) or completed_per_s,
-        goodput_per_s=met_share and completed_per_s * met_share / float(served.mean()),
+        goodput_per_s=met_share and completed_per_s * met_share / float(is_served.mean()),
         met_share=met_share,
         output_tokens_per_s=tokens_per_s,
         power_w=power_w,
         energy_j_per_output_token=power_w / tokens_per_s,
         usd_per_hour=usd_per_hour,
-        usd_per_million_tokens=per_output
-        and per_output / (1 + float(inputs.sum() / outputs.sum())),
-        usd_per_million_output_tokens=per_output,
-        prefix_hit_rate=hit_rate,
+        usd_per_million_tokens=usd_per_million and usd_per_million / tokens_per_output,
+        usd_per_million_output_tokens=usd_per_million,
+        prefix_hit_rate=float(cached.sum() / inputs.sum()),
         prefix_hit_tiers={tier: tokens / hits.total() for tier, tokens in hits.items()},
         kv_pool_tokens=design.kv_pool.tokens,
-        peak_kv_share=max(kv_pool.peak_kv_share for kv_pool in pools),
+        peak_kv_share=max(pool.peak_kv_share for pool in pools),
         preemptions=run.metrics.preemptions,
         swaps=run.metrics.swaps,
         samples_cut=run.metrics.samples_cut,
@@ -143,142 +151,99 @@ def run_scenario(
         leaps=sum(map(len, run.logs)),
         pools=pools,
         links=links,
-        time_shares=usage.time_shares,
-        bound_by=_bound_by(usage, pools, links),
+        time_shares=activity.time_shares,
+        bound_by=_bound_by(activity.time_shares, pools, links),
         overloaded=run.overloaded,
-        meets_targets=not missed if has_targets else None,
+        meets_targets=None if met_share is None else not missed,
         missed_targets=missed,
         cautious=scenario.cautious,
         certainty=certainty,
         intervals=intervals,
         sensitivity=None,
-        warnings=warnings + _idle_warnings(scenario, model, requests),
-        record=make_record(calibration, server.engine, price, scenario.seed),
+        warnings=warnings,
+        record=make_record(calibration, config.engine, price, scenario.seed),
         _details=details,
     )
+
+
+def latencies(run: Run, targets: Targets) -> dict[str, Latency]:
+    """The distribution of each latency, under its key in a result."""
+    return {
+        key: distribution(run.latencies_s[name] * per_s, targets.percentile)
+        for name, (key, per_s) in LATENCY_KEYS.items()
+    }
+
+
+def judge(run: Run, targets: Targets) -> tuple[float | None, list[str]]:
+    """The share of requests that met every target, or None if none is set; and those missed."""
+    if not targets.limits_s():
+        return None, []
+    return float(run.met(targets).mean()), run.missed(targets)
 
 
 def _cost(
     scenario: Scenario, design: Design, prices: StrPath | None
 ) -> tuple[Price | None, float | None]:
-    """The decoding GPU's price, and the whole's for an hour."""
-    counts = (scenario.deployment.replicas, scenario.deployment.mechanisms.phases.prefill_replicas)
-    pools: dict[Device, list[tuple[int, int]]] = {}
-    for kv_pool, replicas in zip(design.pools, counts, strict=False):
-        pools.setdefault(kv_pool.costs.server.device, []).append(
-            (kv_pool.costs.server.gpus, replicas)
-        )
-    listed, (first, *others) = PriceList(prices, tuple(device.id for device in pools)), pools
-    found = [listed.of(first, scenario.price), *map(listed.of, others)]
+    """The price of the GPU that decodes, and the dollars an hour of the whole, with its spares."""
+    deployment = scenario.deployment
+    counts = (deployment.replicas, deployment.mechanisms.phases.prefill_replicas)
+    pools: dict[Device, list[tuple[int, int]]] = {}  # pools of one GPU type may share rented nodes
+    for pool, replicas in zip(design.pools, counts, strict=False):
+        pools.setdefault(pool.config.device, []).append((pool.config.gpus, replicas))
+    price_list = PriceList(prices, tuple(device.id for device in pools))
+    first, *others = pools
+    found = [price_list.of(first, scenario.price), *map(price_list.of, others)]
     each = [p.total_usd_per_hour(*own) for p, own in zip(found, pools.values(), strict=True) if p]
     return found[0], round(sum(each), 6) if all(found) else None
 
 
 def _mechanisms(scenario: Scenario) -> dict[str, object]:
-    given = {k: v for _, group in groups(scenario) for k, v in group.given().items()}
+    """The mechanisms' options that the scenario sets. A user's function is shown as `own`."""
+    groups = scenario.mechanism_groups().values()
+    given = {key: value for group in groups for key, value in group.given().items()}
     if scenario.deployment.router != "least_loaded":
         given["router"] = scenario.deployment.router
     given |= {f"tiers.{tier}.{key}": value for tier, key, value in given.pop("tiers", ())}
     return {key: "own" if callable(value) else value for key, value in given.items()}
 
 
-def _pools(usage: ClusterActivity) -> list[PoolSummary]:
-    roles, pools = ("decode", "prefill") if usage.pools[1:] else ("both",), []
-    for role, kv_pool in zip(roles, usage.pools, strict=True):
-        server = kv_pool.design.costs.server
-        layout = (server.parallel.tp, server.parallel.pp, server.parallel.ep, server.parallel.dp)
-        use = (kv_pool.busy_share, float(kv_pool.kv_shares.max(initial=0)), kv_pool.bound_by)
-        pools.append(PoolSummary(role, server.device.id, kv_pool.design.replicas, *layout, *use))
-    return pools
+def _pool_summary(role: str, pool: PoolActivity) -> PoolSummary:
+    """A pool is bound by what often blocks its queue, or else by what its steps wait for most."""
+    config = pool.design.config
+    limits = (
+        name
+        for reason, name in ADMISSION_LIMITS.items()
+        if pool.busy_s @ (pool.log["blocked"] == reason) > _BLOCKED_SHARE * pool.busy_s.sum()
+    )
+    return PoolSummary(
+        role,
+        config.device.id,
+        pool.design.replicas,
+        config.parallel.tp,
+        config.parallel.pp,
+        config.parallel.ep,
+        config.parallel.dp,
+        pool.busy_share,
+        float(pool.kv_shares.max(initial=0)),
+        next(limits, None) or max(pool.spent_s, key=pool.spent_s.__getitem__),
+    )
 
 
-def _bound_by(usage: ClusterActivity, pools: list[PoolSummary], links: list[LinkSummary]) -> str:
-    shares = usage.time_shares
-    longest = max(shares, key=shares.__getitem__)
-    if longest != "offload" and links and links[0].busy_share > _SATURATED:
+def _bound_by(shares: dict[str, float], pools: list[PoolSummary], links: list[LinkSummary]) -> str:
+    """A saturated link, or else a limit that blocks a queue, or else the largest share of time."""
+    largest = max(shares, key=shares.__getitem__)
+    if largest != "offload" and links and links[0].busy_share > _SATURATED_SHARE:
         return "transfers"
-    return next((kv_pool.bound_by for kv_pool in pools if kv_pool.bound_by not in shares), longest)
+    return next((pool.bound_by for pool in pools if pool.bound_by not in shares), largest)
 
 
-def _links(run: Run) -> list[LinkSummary]:
-    moved = Counter[Link]()
+def _busiest_links(run: Run) -> list[LinkSummary]:
+    moved_bytes = Counter[Link]()
     for transfer in run.transfers:
         for link in transfer.links:
-            moved[link] += round(transfer.size_bytes)
+            moved_bytes[link] += round(transfer.size_bytes)
     links = [
         LinkSummary(link.name, n / link.bytes_per_s / run.now_s, n / GIB, link.bytes_per_s / 1e9)
-        for link, n in moved.items()
+        for link, n in moved_bytes.items()
     ]
     return sorted(links, key=lambda link: -link.busy_share)[:_LINKS_LISTED]
-
-
-def latencies(run: Run, percentile: float) -> dict[str, Latency]:
-    return {
-        key: distribution(run.latencies_s[n] * per_s, percentile)
-        for n, (key, per_s) in LATENCY_KEYS.items()
-    }
-
-
-def _idle_warnings(scenario: Scenario, model: Architecture, workload: Workload) -> list[str]:
-    """Of options that this model or this traffic gives nothing to do."""
-    mechanisms, traits = scenario.deployment.mechanisms, workload.traits
-    cache, found = mechanisms.cache, []
-    wants_prefixes = cache.prefix_caching or cache.kv_offload_gib or cache.eviction != "lru"
-    if not traits.blocks and (wants_prefixes or scenario.deployment.router == "prefix_aware"):
-        found.append(
-            "This traffic shares no prefixes, so no cache can hit. Add --shared-prefix-tokens or "
-            "--turns, or use a trace with hash_ids."
-        )
-    if traits.adapters is None and mechanisms.variants.given():
-        found.append("This traffic uses no adapters. Add --adapters N.")
-    skew, away = mechanisms.parallelism.expert_skew, mechanisms.placement.experts_offload_share
-    if (skew or away) and not model.experts:
-        found.append(f"{model.name} has no experts to skew or to offload.")
-    return found
-
-
-def describe_too_long(workload: Workload, limit_tokens: int) -> tuple[int, str]:
-    """How many measured requests exceed a limit, and the start of a message about them."""
-    lengths = workload.total_tokens[workload.measured]
-    count = int(np.count_nonzero(lengths > limit_tokens))
-    return (
-        count,
-        f"{count:,} of {len(lengths):,} requests, of up to {lengths.max():,} tokens, exceed",
-    )
-
-
-def context_message(workload: Workload, model: str, context: int, most: int | None = None) -> str:
-    """Says which requests are too long. `most` is the longest context that could be asked for."""
-    longest = workload.total_tokens[workload.measured].max()
-    advice = "Use a model with a longer context"
-    if most is None or longest <= most:
-        advice += f", or raise it with --context {longest}"
-    return (
-        f"{describe_too_long(workload, context)[1]} the context of {context:,} tokens for {model}, and are "
-        f"rejected. {advice}."
-    )
-
-
-def length_warnings(design: Design, workload: Workload) -> list[str]:
-    server, rejected = design.costs.server, design.rejects(workload)[workload.measured]
-    lengths, faults = workload.total_tokens[workload.measured], list[InputError]()
-    if (lengths > server.context).any():
-        faults.append(
-            InputError(context_message(workload, server.architecture.name, server.context))
-        )
-    if (large := lengths[rejected & (lengths <= server.context)]).size:
-        adapter = f"An adapter takes {gib(server.adapter_bytes)} of it. "
-        is_reserved = server.mechanisms.cache.kv_allocation == "reserved"
-        faults.append(
-            DoesNotFitError(
-                f"{large.size:,} of {len(lengths):,} requests, of up to {large.max():,} tokens, "
-                f"exceed what the KV pool of {server} holds ({design.rank_pool.tokens:,} tokens"
-                f"{', less in the prefill pool' * bool(design.prefill)}), and are rejected. "
-                f"{adapter * (server.adapter_bytes > design.rank_pool.size_bytes / 10)}"
-                f"{'Lower --context, which each reserves. ' * is_reserved}"
-                "Raise --tp, choose a larger GPU, or use --kv-dtype fp8."
-            )
-        )
-    if rejected.all():
-        raise faults[-1]
-    return list(map(str, faults))

@@ -1,132 +1,140 @@
-"""A run in the Trace Event format, which Perfetto opens."""
+"""A run in Chrome's Trace Event format, which Perfetto opens."""
 
-import heapq
 import json
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
+from heapq import heappop, heappush
 
 import numpy as np
 
 from ...estimators.serving.step import PS_PER_S
 from .details import Details
 
-MOST_REQUESTS = 20_000  # the timeline ends with the arrival after these, so that it still opens
-_ENGINES, _REQUESTS, _LINKS, _LOAD = range(1, 5)  # processes
-_BEFORE_DECODING = ("queue", "fetch", "prefill", "handover")
-_POINTS = 500
+MAX_REQUESTS = 20_000  # the timeline ends with the arrival after these, so that it still opens
+_ENGINES, _REQUESTS, _LINKS, _LOAD = range(1, 5)  # the ids of the trace's processes
+_LOAD_POINTS = 500
 
-Event = dict[str, Any]
+Event = dict[str, object]
 
 
 def timeline_json(details: Details) -> str:
-    run = details.run
-    end_s = np.sort(np.nan_to_num(run.queued_s, nan=np.inf))[MOST_REQUESTS:].min(initial=np.inf)
+    """The trace: a track for each engine, then the requests, the transfers and the load."""
+    end_s = np.sort(np.nan_to_num(details.run.queued_s, nan=np.inf))[MAX_REQUESTS:].min(
+        initial=np.inf
+    )
     names = {_ENGINES: "engines", _REQUESTS: "requests", _LINKS: "transfers", _LOAD: "load"}
-    events = [_name("process", name, process) for process, name in names.items()]
+    events = [_label("process", name, _track(process, 0)) for process, name in names.items()]
     for source in (_steps, _requests, _transfers, _load):
         events += source(details, end_s)
     return json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}, separators=(",", ":"))
 
 
-def _name(what: str, name: str, process: int, track: int = 0) -> Event:
-    return {"ph": "M", "name": f"{what}_name", **_place(process, track), "args": {"name": name}}
+def _track(process: int, number: int) -> Event:
+    """The keys that put an event on a track. A thread's id must be unique over all processes."""
+    return {"pid": process, "tid": process * 10**7 + number}
 
 
-def _place(process: int, track: int) -> Event:
-    """Perfetto wants a thread's number to be unique over all processes."""
-    return {"pid": process, "tid": process * 10**7 + track}
+def _label(what: str, name: str, track: Event) -> Event:
+    """The event that names a `process` or a `thread`."""
+    return {"ph": "M", "name": f"{what}_name", **track, "args": {"name": name}}
 
 
-def _span(name: str, start_s: float, end_s: float, place: Event, **facts: object) -> Event:
-    """In whole microseconds, so that no rounding makes neighbours overlap."""
-    start_us, end_us = round(start_s * 1e6), round(end_s * 1e6)
-    return {
-        "ph": "X",
-        "name": name,
-        "ts": start_us,
-        "dur": end_us - start_us,
-        **place,
-        "args": facts,
-    }
+def _span(name: str, start_s: float, end_s: float, track: Event, **args: object) -> Event:
+    """A complete event. Its ends are rounded to microseconds, so that neighbours never overlap."""
+    start_us = round(start_s * 1e6)
+    duration_us = round(end_s * 1e6) - start_us
+    return {"ph": "X", "name": name, "ts": start_us, "dur": duration_us, **track, "args": args}
 
 
-class _Tracks:
-    """Gives each span, in order of their starts, the first track that is free."""
+class _TrackAllocator:
+    """Gives each span, in order of their starts, the lowest track that is free."""
 
     def __init__(self) -> None:
-        self._busy: list[tuple[float, int]] = []
+        self._busy: list[tuple[float, int]] = []  # a heap by the end of each track's span
         self._free: list[int] = []
 
     def take(self, start_s: float, end_s: float) -> int:
         while self._busy and self._busy[0][0] <= start_s:
-            heapq.heappush(self._free, heapq.heappop(self._busy)[1])
-        track = heapq.heappop(self._free) if self._free else len(self._busy)
-        heapq.heappush(self._busy, (end_s, track))
-        return track
+            heappush(self._free, heappop(self._busy)[1])
+        number = heappop(self._free) if self._free else len(self._busy)
+        heappush(self._busy, (end_s, number))
+        return number
 
 
 def _steps(details: Details, end_s: float) -> Iterator[Event]:
+    """A span for each leap."""
     for engine, name in enumerate(details.run.engines):
-        yield _name("thread", name, _ENGINES, engine)
-    for pool in details.usage.pools:
+        yield _label("thread", name, _track(_ENGINES, engine))
+    for pool in details.activity.pools:
         shown = pool.start_s < end_s
-        log, starts_s = pool.log[shown], pool.start_s[shown]
-        ends_s = starts_s + pool.length_s[shown]
-        follows = log["engine"][1:] == log["engine"][:-1]
-        ends_s[:-1] = np.where(follows, np.minimum(ends_s[:-1], starts_s[1:]), ends_s[:-1])
-        columns = (log[name] for name in ("engine", "steps", "decodes", "all_prompt_tokens"))
-        for start_s, stop_s, engine, steps, decodes, prompt_tokens in zip(
-            *(column.tolist() for column in (starts_s, ends_s, *columns)), strict=True
+        log = pool.log[shown]
+        starts_s = pool.start_s[shown]
+        stops_s = pool.end_s[shown]
+        # The log rounds a leap's increase, so its end may pass the start of the engine's next leap.
+        has_next = log["engine"][1:] == log["engine"][:-1]
+        np.minimum(stops_s[:-1], starts_s[1:], out=stops_s[:-1], where=has_next)
+        rows = log[["engine", "steps", "decodes", "all_prompt_tokens"]].tolist()
+        for start_s, stop_s, (engine, steps, decodes, tokens) in zip(
+            starts_s.tolist(), stops_s.tolist(), rows, strict=True
         ):
-            name = "+".join(["prefill"] * bool(prompt_tokens) + ["decode"] * bool(decodes))
-            facts = {"steps": steps, "decodes": decodes, "prompt_tokens": prompt_tokens}
-            yield _span(name or "swap", start_s, stop_s, _place(_ENGINES, engine), **facts)
+            name = "+".join(["prefill"] * bool(tokens) + ["decode"] * bool(decodes)) or "swap"
+            track = _track(_ENGINES, engine)
+            yield _span(
+                name, start_s, stop_s, track, steps=steps, decodes=decodes, prompt_tokens=tokens
+            )
 
 
 def _requests(details: Details, end_s: float) -> Iterator[Event]:
-    run, tracks = details.run, _Tracks()
+    """A span for each request, with one inside it for each phase."""
+    run = details.run
+    tracks = _TrackAllocator()
     shown = np.flatnonzero(run.queued_s < end_s)
     for request in shown[np.argsort(run.queued_s[shown], kind="stable")].tolist():
-        start_s, finished_s = float(run.queued_s[request]), float(run.finished_s[request])
-        place = _place(_REQUESTS, tracks.take(start_s, finished_s))
-        facts = {
-            "input_tokens": int(run.workload.input_tokens[request]),
-            "output_tokens": int(run.workload.output_tokens[request]),
-            "engine": run.engines[run.metrics.engines[request]],
-        }
-        yield _span(f"request {request}", start_s, finished_s, place, **facts)
-        for name in (*_BEFORE_DECODING, "decode"):
-            stop_s = min(start_s + float(details.phases_s[name][request]), finished_s)
-            if (stop_s := finished_s if name == "decode" else stop_s) > start_s + 1e-6:
-                yield _span(name, start_s, stop_s, place)
+        start_s = run.queued_s[request]
+        finished_s = run.finished_s[request]
+        track = _track(_REQUESTS, tracks.take(start_s, finished_s))
+        yield _span(
+            f"request {request}",
+            start_s,
+            finished_s,
+            track,
+            input_tokens=int(run.workload.input_tokens[request]),
+            output_tokens=int(run.workload.output_tokens[request]),
+            engine=run.engines[run.metrics.engines[request]],
+        )
+        for name in ("queue", "fetch", "prefill", "handover", "decode"):
+            # Preemptions and others' prompts are scattered through the last span, and so lie in it.
+            length_s = np.inf if name == "decode" else details.phases_s[name][request]
+            if (stop_s := min(start_s + length_s, finished_s)) > start_s + 1e-6:
+                yield _span(name, start_s, stop_s, track)
                 start_s = stop_s
 
 
 def _transfers(details: Details, end_s: float) -> Iterator[Event]:
-    tracks, numbers = defaultdict[str, _Tracks](_Tracks), dict[tuple[str, int], int]()
+    """A span for each transfer, on one of the tracks of its first link."""
+    tracks = defaultdict[str, _TrackAllocator](_TrackAllocator)
+    numbers: dict[tuple[str, int], int] = {}  # by link, and its own track
     for what, links, start_ps, end_ps, size_bytes in sorted(
         details.run.transfers, key=lambda transfer: transfer.start_ps
     ):
         if (start_s := start_ps / PS_PER_S) >= end_s:
             return
-        stop_s, name = end_ps / PS_PER_S, links[0].name
-        if (key := (name, tracks[name].take(start_s, stop_s))) not in numbers:
-            yield _name("thread", name, _LINKS, numbers.setdefault(key, len(numbers)))
-        yield _span(what, start_s, stop_s, _place(_LINKS, numbers[key]), bytes=round(size_bytes))
+        stop_s = end_ps / PS_PER_S
+        name = links[0].name
+        key = (name, tracks[name].take(start_s, stop_s))
+        is_new = key not in numbers
+        track = _track(_LINKS, numbers.setdefault(key, len(numbers)))
+        if is_new:
+            yield _label("thread", name, track)
+        yield _span(what, start_s, stop_s, track, bytes=round(size_bytes))
 
 
 def _load(details: Details, end_s: float) -> Iterator[Event]:
-    columns = details.over_time(_POINTS)
+    """A counter for each column of `over_time`."""
+    columns = details.over_time(_LOAD_POINTS)
     times_s = columns.pop("time_s").tolist()
     for name, values in columns.items():
-        for time_s, value in zip(times_s, values.tolist(), strict=True):
+        for time_s, mean in zip(times_s, values.tolist(), strict=True):
             if time_s < end_s:
                 time_us = round(time_s * 1e6)
-                yield {
-                    "ph": "C",
-                    "name": name,
-                    "ts": time_us,
-                    "pid": _LOAD,
-                    "args": {"mean": value},
-                }
+                yield {"ph": "C", "name": name, "ts": time_us, "pid": _LOAD, "args": {"mean": mean}}

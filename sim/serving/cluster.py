@@ -1,25 +1,35 @@
-"""Pools of replicas, fed by a workload."""
+"""Sends a workload's requests to a design's engines, and collects their times.
 
-from collections.abc import Callable, Generator
-from functools import partial
+In an *open loop*, requests arrive at their own times, however slow the service is. In a *closed
+loop*, a fixed number of clients each send a request when their last one has finished. In both, a
+later turn of a conversation also waits for the answer to the turn before it.
+
+A request goes to the router of the entrance pool, which submits it to a `Replica`. From there the
+engines drive themselves with timers, and report back through `Cluster._finish`.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
-import simpy
+from simpy.core import StopSimulation
+from simpy.events import URGENT
 
 from ...estimators.serving.step import PS_PER_S
 from ...models.base.ops import Floats
 from ...models.traffic.workloads import Workload
-from ..core.request_metrics import RequestMetrics
+from ..core.events import Environment, Timer
 from ..core.sequence import sequence_maker
-from ..core.step_log import Log, unpack
-from ..core.timer import TimerEvent
-from ..core.wiring import Uplinks, Wiring
+from ..core.step_log import StepLog, join_logs
+from ..engine.context import SimContext
 from .design import Design
-from .disaggregation import Disaggregated, SmPartitioned
-from .replica_pool import ReplicaPool, SimContext
+from .disaggregation import Disaggregated, SmPartitioned, Uplinks
+from .replica_pool import ReplicaPool
 from .run import Run
 
-_WATCH_EVERY = 128  # requests; at least, since a watcher may read all of them
+_MIN_WATCH_INTERVAL = 128  # requests; longer runs are watched less often, as a watcher reads all
 
 Watch = Callable[[Run, int], bool]
 """Sees the run so far and the number of requests sent. Returning True stops the run."""
@@ -32,131 +42,152 @@ def simulate(
     record: bool = True,
     watch: Watch | None = None,
 ) -> Run:
-    """Without `leap`, every step is an event. Without `record`, only requests' times are kept."""
-    env = simpy.Environment(0)
-    cluster = Cluster(env, design, workload, leap, record, watch)
+    """Serves a workload to its end, or until `watch` stops it.
+
+    Without `leap`, every step is an event of its own, which gives the same times more slowly.
+    Without `record`, no steps or transfers are logged, but only the requests' times.
+    """
+    env = Environment()
+    cluster = Cluster(SimContext(env, workload, leap, record), design, watch)
     cluster.start()
-    cluster.stop.callbacks.append(simpy.core.StopSimulation.callback)
     env.run()
-    return cluster.so_far([unpack([r.log for r in kv_pool.replicas]) for kv_pool in cluster.pools])
+    return cluster.so_far([join_logs([e.log for e in pool.engines]) for pool in cluster.pools])
 
 
+@dataclass(eq=False)
 class Cluster:
-    def __init__(
-        self,
-        env: simpy.Environment,
-        design: Design,
-        workload: Workload,
-        leap: bool,
-        record: bool,
-        watch: Watch | None = None,
-        uplinks: Uplinks | None = None,
-    ) -> None:
-        self._env, self._design, self._workload, self._watch = env, design, workload, watch
-        self._ledger = metrics = RequestMetrics(len(workload))
-        self._world = world = SimContext(
-            env, workload, metrics, Wiring(env, record), {}, leap, record
-        )
-        self._sequence = sequence_maker(workload, design.costs.server.mechanisms.generation)
-        if design.prefill or design.crowded:
-            kind = partial(Disaggregated, uplinks=uplinks) if design.prefill else SmPartitioned
-            phases = kind(world, design, self._finish)
-            self.pools, self._route = [phases.decode, phases.prefill], phases.route
+    """The clients and the pools of one deployment. A fleet runs several in one environment."""
+
+    context: SimContext
+    design: Design
+    watch: Watch | None = None
+    uplinks: Uplinks | None = None
+
+    def __post_init__(self) -> None:
+        context = self.context
+        design = self.design
+        self._env = context.env
+        self._metrics = context.metrics
+        self._workload = workload = context.workload
+        # The pool that decodes comes first, and the one that takes new requests last.
+        if design.prefill:
+            self.pools = Disaggregated(context, design, self._finish, self.uplinks).pools
+        elif design.partitioned_costs:
+            self.pools = SmPartitioned(context, design, self._finish).pools
         else:
-            self.pools = [ReplicaPool(world, "replica", design, design.router, self._finish)]
-            self._route = self.pools[0].route
-        self.serving = design.replicas  # among which the open streams are shared
-        self._entrances = self.pools[-1].replicas
+            self.pools = [ReplicaPool(context, "replica", design, self._finish)]
+        self.serving_replicas = design.replicas  # among which the open streams are shared
+        self.losses = Counter[int]()  # how often failures have lost each request
+        self._new_sequence = sequence_maker(workload, design.config.mechanisms.generation)
+
         self._rejected = design.rejects(workload)
-        self._sendable = np.count_nonzero(~self._rejected)
-        self._streams = np.frombuffer(metrics.streams)
-        # Requests that have times of their own may never keep all the clients busy.
-        self._is_paced = not workload.concurrency or bool(workload.rate_per_s)
+        accepted = np.flatnonzero(~self._rejected)
+        self._unsent = iter(accepted.data)
+        self._num_accepted = len(accepted)
+        self._num_sent = self._num_finished = 0
+        self._next_turns: dict[int, int] = {}  # the turn that waits for each of these requests
+        self._watch_interval = max(_MIN_WATCH_INTERVAL, len(workload) // 200)
+        self._stop = self._env.event()
+        self._stop.callbacks.append(StopSimulation.callback)
+
+        # Requests that have arrival times may never keep all of a closed loop's clients busy.
+        self._counts_streams = not workload.concurrency or bool(workload.rate_per_s)
         if clients := workload.concurrency:
-            self._streams[:] = max(min(clients, len(workload)) / design.replicas - 1, 0)
+            self._metrics.streams[:] = max(min(clients, len(workload)) / design.replicas - 1, 0)
             # An event loop's delays vary. Equal ones would herd a closed loop's clients into waves.
             jitter = np.random.default_rng(0).exponential(size=len(workload))
             self._client_delay_s = self._front_end_s() * jitter
-        self._unsent = iter(np.flatnonzero(~self._rejected).data)
-        self._next_turns: dict[int, int] = {}  # that wait for these requests' answers
-        self._sent = self._finished = 0
-        self._watch_every = max(_WATCH_EVERY, len(workload) // 200)
-        self.stop = env.event()
 
     def start(self) -> None:
+        """Starts the traffic. The caller then runs the environment."""
         if self._workload.concurrency:
-            for _ in range(self._workload.concurrency):
-                if (request := next(self._unsent, None)) is not None:
-                    self._send_when_released(0, request)
+            for request in islice(self._unsent, self._workload.concurrency):
+                if delay_s := self._workload.arrival_s[request]:
+                    self._env.call_later(delay_s, self._send, request)
+                else:
+                    self._send(request)
         else:
-            self._env.process(self._arrivals())
+            self._arrival_ps = np.rint(self._workload.arrival_s * PS_PER_S).data
+            self._next = next(self._unsent, None)
+            Timer(self._env, 0, self._send_arrivals, URGENT)
 
     @property
     def is_done(self) -> bool:
-        return self._finished == self._sendable
+        """Whether every request has finished or was rejected."""
+        return self._num_finished == self._num_accepted
 
-    def send_again(self, request: int) -> None:
-        """From the start, for it was lost. Its times still count from when it first came."""
-        self._entrances[self._route(request)].submit(self._sequence(request))
+    def submit(self, request: int) -> None:
+        """Routes a request to an engine. If one that was lost is submitted again, it starts over,
+        but its times still count from when it was first sent."""
+        sequence = self._new_sequence(request)
+        entrance = self.pools[-1]
+        entrance.engines[entrance.route(sequence)].submit(sequence)
 
-    def give_up(self, request: int) -> None:
-        """It then counts as rejected."""
+    def retry(self, request: int, max_retries: int) -> None:
+        """Submits a request that a failure has lost. One lost too often counts as rejected."""
+        self.losses[request] += 1
+        if self.losses[request] <= max_retries:
+            self.submit(request)
+            return
         self._rejected[request] = True
         self._finish([request])
-        self._ledger.first_token_ps[request] = self._ledger.finished_ps[request] = np.nan
+        self._metrics.first_token_ps[request] = self._metrics.finished_ps[request] = np.nan
 
-    def so_far(self, logs: list[Log]) -> Run:
-        names = [str(place) for kv_pool in self.pools for place in kv_pool.places] if logs else []
-        facts = (self._workload, self._ledger, self._rejected, self._front_end_s())
-        return Run(*facts, logs, names, self._world.wiring.transfers, self._env.now / PS_PER_S)
-
-    def _front_end_s(self) -> Floats:
-        return np.asarray(
-            self._design.costs.front_end_s(self._workload.input_tokens.astype(float), self._streams)
+    def so_far(self, logs: list[StepLog]) -> Run:
+        """The run up to the present, with each pool's step log if those are given."""
+        return Run(
+            self._workload,
+            self._metrics,
+            self._rejected,
+            self._front_end_s(),
+            logs,
+            [str(engine) for pool in self.pools for engine in pool.ids] if logs else [],
+            self.context.wiring.transfers,
+            self._env.now_s,
         )
 
-    def _arrivals(self) -> Generator[simpy.Event, None, None]:
-        arrival_ps, now_ps = np.rint(self._workload.arrival_s * PS_PER_S).data, 0
-        for request in self._unsent:
-            if (gap_ps := int(arrival_ps[request]) - now_ps) > 0:
-                yield self._env.timeout(gap_ps)
-                now_ps += gap_ps
-            self._send(request)
+    def _front_end_s(self) -> Floats:
+        """Each request's time in the HTTP server and the tokenizer, outside any engine's loop."""
+        input_tokens = self._workload.input_tokens.astype(float)
+        return np.asarray(self.design.costs.front_end_s(input_tokens, self._metrics.streams))
 
-    def _send(self, request: int, _: simpy.Event | None = None) -> None:
-        traits, metrics = self._workload.traits, self._ledger
-        if traits.turns is not None:  # it waits for a turn, or for the conversation, before it
-            before = request - traits.conversations
+    def _send_arrivals(self, _: object) -> None:
+        """Sends an open loop's requests that are due, and sets a timer for the next one."""
+        while self._next is not None:
+            if (gap_ps := int(self._arrival_ps[self._next]) - self._env.now) > 0:
+                Timer(self._env, gap_ps, self._send_arrivals)
+                return
+            self._send(self._next)
+            self._next = next(self._unsent, None)
+
+    def _send(self, request: int) -> None:
+        """Sends a request that is due, unless it must wait for its conversation."""
+        traits = self._workload.traits
+        metrics = self._metrics
+        if traits.turns is not None:
+            before = request - traits.conversations  # the turn, or the conversation, before it
             if before >= 0 and metrics.engines[before] < 0 and not self._rejected[before]:
                 self._next_turns[before] = request
                 return
-        if self._is_paced:
-            metrics.streams[request] = (self._sent - self._finished) / self.serving
+        if self._counts_streams:
+            metrics.streams[request] = (self._num_sent - self._num_finished) / self.serving_replicas
         metrics.queued_ps[request] = self._env.now
-        self._entrances[self._route(request)].submit(self._sequence(request))
-        self._sent += 1
-        if self._sent % self._watch_every or not self._watch or self.stop.triggered:
+        self.submit(request)
+        self._num_sent += 1
+        if self._num_sent % self._watch_interval or not self.watch or self._stop.triggered:
             return
-        if self._watch(self.so_far([]), self._sent):
-            self.stop.succeed()
+        if self.watch(self.so_far([]), self._num_sent):
+            self._stop.succeed()
 
     def _finish(self, requests: list[int]) -> None:
-        self._finished += len(requests)
+        """Records that these requests have ended, and sends whatever waited for them."""
+        env = self._env
+        self._num_finished += len(requests)
         for request in requests:
-            self._ledger.finished_ps[request] = self._env.now
+            self._metrics.finished_ps[request] = env.now
             if request in self._next_turns:
-                self._send_after(0, self._next_turns.pop(request))
-            # In a closed loop the client now sends another, which first passes the front end.
+                env.call_later(0, self._send, self._next_turns.pop(request))
             if self._workload.concurrency and (following := next(self._unsent, None)) is not None:
-                self._send_when_released(self._client_delay_s[following], following)
-
-    def _send_when_released(self, delay_s: float, request: int) -> None:
-        """A client sends its request after this delay, but not before the request's arrival."""
-        delay_s = max(delay_s, self._workload.arrival_s[request] - self._env.now / PS_PER_S)
-        if delay_s or self._finished:
-            self._send_after(delay_s, request)
-        else:
-            self._send(request)
-
-    def _send_after(self, delay_s: float, request: int) -> None:
-        TimerEvent(self._env, round(delay_s * PS_PER_S), partial(self._send, request))
+                # The client's next request first passes the front end, and is never early.
+                early_s = self._workload.arrival_s[following] - env.now_s
+                env.call_later(max(self._client_delay_s[following], early_s), self._send, following)

@@ -1,4 +1,4 @@
-"""All that the simulator needs to know of a deployment."""
+"""A deployment, resolved into what the simulator needs: step costs, KV cache size and counts."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -10,9 +10,9 @@ from ...estimators.serving.confidence import ServingConfidence
 from ...estimators.serving.memory import KvPool, require_pool
 from ...estimators.serving.sm_partition import partitioned_costs
 from ...estimators.serving.startup import (
-    max_running_sequences,
     max_startable_sequences,
     startup_error,
+    with_running_limit,
     with_startable_limit,
 )
 from ...estimators.serving.step import StepCosts
@@ -23,102 +23,128 @@ from ...models.serving.deployment import Deployment, resolve_prefill
 from ...models.serving.engine_config import EngineConfig
 from ...models.traffic.workloads import Workload
 from ..core.sequence import sequence_maker
+from ..engine.eviction import BlockStore
 from ..engine.kv_cache import KVCacheManager
 from .routers import Router
-
-PoolOf = Callable[[EngineConfig, Calibration, int], KvPool]  # the last is the number of replicas
 
 
 @dataclass(frozen=True)
 class Design:
+    """A pool of equal replicas, and perhaps a second pool that prefills for it.
+
+    A pipeline of P stages keeps P batches in flight. Each batch is simulated as a *virtual engine*
+    with a P-th of the KV cache, whose steps take as long as a pass through all the stages.
+    """
+
     costs: StepCosts
-    kv_pool: KvPool
-    replicas: int = 1
+    kv_pool: KvPool  # on one GPU
+    replicas: int = 1  # that serve; spares are not counted
     router: str | Router = "least_loaded"
-    prefill: "Design | None" = None  # a pool of its own; these replicas then decode
-    crowded: tuple[StepCosts, StepCosts] | None = None  # prefill and decode, on the same GPUs
+    prefill: "Design | None" = None  # a pool that only prefills; these replicas then decode
+    # Where prefill and decode split each GPU's SMs: the costs of each while the other runs.
+    partitioned_costs: tuple[StepCosts, StepCosts] | None = None
+
+    @property
+    def config(self) -> EngineConfig:
+        """The settings of each replica."""
+        return self.costs.server
 
     @property
     def pools(self) -> list["Design"]:
+        """This pool, followed by its prefill pool if it has one."""
         return [self, self.prefill] if self.prefill else [self]
 
     @property
-    def lanes(self) -> int:
-        """A pipeline keeps one batch in each stage. Each runs as an engine with its share of the
-        cache, whose steps take as long as a pass through all stages."""
-        return self.costs.server.parallel.pp
+    def roles(self) -> tuple[str, ...]:
+        """The role of each pool of engines. With SM partitioning, two such pools share GPUs."""
+        return ("decode", "prefill") if self.prefill or self.partitioned_costs else ("both",)
+
+    @property
+    def gpus(self) -> int:
+        """The GPUs of all the pools."""
+        return sum(pool.replicas * pool.config.gpus for pool in self.pools)
 
     @property
     def rank_pool(self) -> KvPool:
-        """Of one lane and one attention rank, which must hold a request whole."""
-        return self.kv_pool._replace(size_bytes=self.kv_pool.size_bytes // self.lanes)
+        """The KV cache of one attention rank in one virtual engine. A request must fit in it."""
+        return self.kv_pool._replace(size_bytes=self.kv_pool.size_bytes // self.config.parallel.pp)
 
     @property
-    def lane_pool(self) -> KvPool:
-        """Attention ranks are taken to fill evenly."""
-        size_bytes = self.rank_pool.size_bytes * self.costs.server.parallel.dp
-        return self.kv_pool._replace(size_bytes=size_bytes)
+    def engine_pool(self) -> KvPool:
+        """The KV cache of one virtual engine. Its attention ranks are taken to fill evenly."""
+        return self.kv_pool._replace(size_bytes=self.rank_pool.size_bytes * self.config.parallel.dp)
 
     def rejects(self, workload: Workload, decodes: bool = True) -> NDArray[np.bool_]:
-        """The requests that exceed the context, or would not fit even alone."""
-        server, kv, lengths = self.costs.server, self.rank_pool, workload.total_tokens
-        generation, kv_pool = server.mechanisms.generation, KVCacheManager(kv, server, decodes)
-        room_bytes = kv.size_bytes
-        if not server.adapter_slots:
-            room_bytes -= server.adapter_bytes // self.lanes
-        make, rejected = sequence_maker(workload, generation), lengths > server.context
-        # A long prompt is the cheaper case, since samples share it. So try the longest as answers.
-        worst = make(int(lengths.argmax()))
-        worst.start, worst.last = 0, worst.last + 2
-        if kv_pool.held_bytes(worst, worst.last + 1) > room_bytes:
+        """For each request, whether it exceeds the context or would not fit even alone."""
+        config = self.config
+        kv_cache = KVCacheManager(self.rank_pool, config, decodes, BlockStore())
+        room_bytes = kv_cache.free_bytes
+        if not config.adapter_slots:
+            room_bytes -= config.adapter_bytes // config.parallel.pp
+        new_sequence = sequence_maker(workload, config.mechanisms.generation)
+        rejected = workload.total_tokens > config.context
+        # Usually all fit, which one request shows: the longest, taken as all output, since samples
+        # share a prompt. Two more steps cover the rounding of speculative lengths.
+        worst = new_sequence(int(workload.total_tokens.argmax()))
+        worst.prompt_length = 0
+        worst.final_length += 2
+        if kv_cache.held_bytes(worst, worst.final_length + 1) > room_bytes:
             for request in np.flatnonzero(~rejected).tolist():
-                sequence = make(request)
-                length = sequence.last + 1 if decodes else sequence.start
-                rejected[request] = kv_pool.needed_bytes(sequence, length) > room_bytes
+                sequence = new_sequence(request)
+                length = sequence.final_length + 1 if decodes else sequence.prompt_length
+                rejected[request] = kv_cache.min_bytes_to_reach(sequence, length) > room_bytes
         return rejected | self.prefill.rejects(workload, False) if self.prefill else rejected
 
     def sized(self, replicas: int, prefill_replicas: int = 0) -> "Design":
+        """The same design with these counts. With 0, a prefill pool keeps its size."""
         prefill = self.prefill and self.prefill.sized(prefill_replicas or self.prefill.replicas)
         return replace(self, replicas=replicas, prefill=prefill)
 
 
-def _required_pool(server: EngineConfig, calibration: Calibration, replicas: int) -> KvPool:
-    """The pool, if the engine starts. A context that was not given is taken to be cut to fit."""
-    kv_pool = require_pool(server, calibration, sharers=replicas)
-    is_checked = server.engine.checks_context and server.is_context_given
-    tokens = server.context if is_checked and not server.kv_cache_tokens else 1
-    if not (fault := startup_error(server, calibration, tokens)):
-        return kv_pool
-    if server.kv_cache_tokens:
+def _required_pool(config: EngineConfig, calibration: Calibration, replicas: int) -> KvPool:
+    """The KV pool, if the engine starts. A context that was not given is taken to be cut to fit."""
+    pool = require_pool(config, calibration, sharers=replicas)
+    is_checked = config.engine.checks_context and config.is_context_given
+    tokens = config.context if is_checked and not config.kv_cache_tokens else 1
+    if not (fault := startup_error(config, calibration, tokens)):
+        return pool
+    if config.kv_cache_tokens:
         cure = "Change or drop --kv-cache-tokens."
-    elif sequences := max_startable_sequences(server, calibration, tokens):
+    elif sequences := max_startable_sequences(config, calibration, tokens):
         cure = f"It starts with --max-num-seqs {sequences} or less."
     else:
         cure = "Lower --context, or give the engine more room."
-    raise DoesNotFitError(f"{server} does not fit: {fault}. {cure}")
+    raise DoesNotFitError(f"{config} does not fit: {fault}. {cure}")
 
 
-def step_slowdown(server: EngineConfig, calibration: Calibration, cautious: bool) -> float:
-    """The factor on step times: the slow end of their interval, or the middle."""
-    return ServingConfidence(server, calibration).spread("step")[1] if cautious else 1.0
+def step_slowdown(config: EngineConfig, calibration: Calibration, cautious: bool) -> float:
+    """The factor on step times: the slow end of their interval if `cautious`, and else 1."""
+    return ServingConfidence(config, calibration).spread("step").high if cautious else 1.0
 
 
 def make_design(
     deployment: Deployment,
-    server: EngineConfig,
+    config: EngineConfig,
     calibration: Calibration,
     slowdown: float = 1.0,
     tables: Callable[[EngineConfig, Calibration], StepTables] = StepTables,
-    pool_of: PoolOf = _required_pool,
+    pool_of: Callable[[EngineConfig, Calibration, int], KvPool] = _required_pool,
 ) -> Design:
-    running = deployment.replicas - deployment.spare
-    server = with_startable_limit(server, calibration)
-    kv_pool = pool_of(server, calibration, running + deployment.mechanisms.phases.prefill_replicas)
-    if (sequences := max_running_sequences(server, kv_pool)) < server.limits.max_num_seqs:
-        server = replace(server, limits=server.limits._replace(max_num_seqs=sequences))
-    costs, prefill = StepCosts(server, calibration, slowdown, tables(server, calibration)), None
-    if (own := deployment.prefill) and (sender := resolve_prefill(server, deployment)):
+    """Sizes the KV cache and builds the cost tables, with the limits that the engine would run at.
+
+    A search passes cached `tables`. A replay passes a `pool_of` that trusts the measured run to
+    have fitted; its last argument is the number of replicas that share the memory tiers.
+    """
+    replicas = deployment.replicas - deployment.spare
+    config = with_startable_limit(config, calibration)
+    pool = pool_of(config, calibration, replicas + deployment.mechanisms.phases.prefill_replicas)
+    config = with_running_limit(config, pool)
+    costs = StepCosts(config, calibration, slowdown, tables(config, calibration))
+    prefill = None
+    if deployment.prefill and (sender := resolve_prefill(config, deployment)):
         with error_context("In the prefill pool"):
-            prefill = make_design(own, sender, calibration, slowdown, tables, pool_of)
-    crowded = partitioned_costs(costs, calibration)
-    return Design(costs, kv_pool, running, deployment.router, prefill, crowded)
+            prefill = make_design(
+                deployment.prefill, sender, calibration, slowdown, tables, pool_of
+            )
+    partitioned = partitioned_costs(costs, calibration)
+    return Design(costs, pool, replicas, deployment.router, prefill, partitioned)

@@ -1,125 +1,147 @@
-"""Prefill and decode in engines of their own, and how a request passes from one to the other."""
+"""Prefill and decode in engines of their own, and how a sequence passes from one to the other."""
 
-from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
+from typing import NamedTuple
 
-import simpy
-
-from ..core.links import Path
-from ..core.sequence import Sequence
-from ..core.timer import TimerEvent
-from ..core.wiring import Uplinks, handover_port
+from ...estimators.serving.step import StepCosts
+from ...models.hardware.tiers import BANDWIDTH_EFFICIENCY, port_bytes_per_s
+from ..core.links import Link, Path
+from ..core.sequence import RemoteKV, Sequence
+from ..engine.context import SimContext
 from ..engine.replica import Replica
 from .design import Design
-from .replica_pool import ReplicaPool, SimContext
+from .replica_pool import OnFinish, ReplicaPool
 
-OnFinish = Callable[[list[int]], None]
+_HANDOVER_LATENCY_S = 1e-3  # assumed: the two engines tell each other where the blocks lie
+# A cache stays in its rack while a decoder there has at most this many times the least load, and a
+# few requests more.
+_MAX_IMBALANCE = 1.5
+_SLACK_REQUESTS = 4
+
+
+class Uplinks(NamedTuple):
+    """Which rack each replica stands in, and the links that all traffic between racks shares."""
+
+    decode_racks: list[int]
+    prefill_racks: list[int]
+    links: list[tuple[Link, Link]]  # out of each rack, and into it
+
+    def crossed(self, prefill_replica: int, decode_replica: int) -> tuple[Link, ...]:
+        """The uplinks between two replicas."""
+        source = self.prefill_racks[prefill_replica]
+        target = self.decode_racks[decode_replica]
+        return () if source == target else (self.links[source][0], self.links[target][1])
+
+    def nearby_decoder(self, prefill_replica: int, loads: list[int]) -> int | None:
+        """The least loaded decoder in a prefill replica's rack, unless that is too busy."""
+        rack = self.prefill_racks[prefill_replica]
+        max_load = _MAX_IMBALANCE * min(loads) + _SLACK_REQUESTS
+        near = (
+            i for i, own in enumerate(self.decode_racks) if own == rack and loads[i] <= max_load
+        )
+        return min(near, key=loads.__getitem__, default=None)
 
 
 class Disaggregated:
-    """A decode replica makes room for a request and then pulls its cache, which the prefill
-    replica holds until then. The first token is sent from there.
+    """A prefill pool and a decode pool, on GPUs of their own.
 
-    With `uplinks`, a cache stays in its rack unless the decoders there are much busier.
+    A prefilled sequence queues at a decoder. That admits it and then pulls its KV cache, which the
+    prefill replica holds until then. The decoder sends the first token.
     """
 
     def __init__(
-        self, world: SimContext, design: Design, on_finish: OnFinish, uplinks: Uplinks | None = None
+        self, context: SimContext, design: Design, on_finish: OnFinish, uplinks: Uplinks | None
     ) -> None:
         assert design.prefill
-        self._world, self._uplinks = world, uplinks
-        # Prefixes lie in the prefill pool, so only a blind router is of use for decoding.
+        self._context = context
+        self._uplinks = uplinks
+        # Prefixes lie in the prefill pool, so decoders are chosen without regard to them.
         router = design.router if design.router == "round_robin" else "least_loaded"
-        self.decode = decode = ReplicaPool(world, "decode", design, router, on_finish)
-        self.prefill = ReplicaPool(
-            world,
-            "prefill",
-            design.prefill,
-            design.router,
-            on_finish,
-            self._hand_over,
-            first_index=len(decode.replicas),
+        self._decode = ReplicaPool(context, "decode", replace(design, router=router), on_finish)
+        prefill = replace(design.prefill, router=design.router)
+        self._prefill = ReplicaPool(
+            context, "prefill", prefill, on_finish, self._decode, self._hand_over
         )
-        self.route = self.prefill.route
-        gpus = sum(kv_pool.replicas * kv_pool.costs.server.gpus for kv_pool in design.pools)
-        self._port = handover_port(self.prefill.server, decode.server, gpus)
+        self.pools = [self._decode, self._prefill]
+        # The pools talk over the GPUs' own links only if they all fit in one node.
+        device = design.config.device
+        fits_in_node = design.gpus <= (device.link_domain_gpus or device.gpus_per_node)
+        self._port = "peer" if fits_in_node and prefill.config.device == device else "network"
         self._path = cache(self._new_path)
 
     def _new_path(self, source: int, target: int) -> Path:
-        prefill, decode = self.prefill, self.decode
-        ends = (prefill.places[source], prefill.server, decode.places[target], decode.server)
-        shared = self._uplinks.crossed(ends[0].replica, ends[2].replica) if self._uplinks else ()
-        return self._world.wiring.between(*ends, self._port, shared)
+        """The path between two engines. Each GPU of a replica moves its own part of a cache."""
+        wiring = self._context.wiring
+        sender = self._prefill.ids[source]
+        receiver = self._decode.ids[target]
+        given_gb_s = self._decode.config.mechanisms.phases.transfer_gb_s or 0
+        links = []
+        for engine, pool, way in ((sender, self._prefill, "out"), (receiver, self._decode, "in")):
+            usual_bytes_per_s = port_bytes_per_s(pool.config.device, self._port)
+            bytes_per_s = BANDWIDTH_EFFICIENCY * given_gb_s * 1e9 or usual_bytes_per_s
+            name = f"{engine} {self._port} port {way}"
+            links.append(wiring.link(name, pool.config.parallel.tp * bytes_per_s))
+        if self._uplinks:
+            links += self._uplinks.crossed(sender.replica, receiver.replica)
+        return wiring.path(_HANDOVER_LATENCY_S, *links)
 
     def _hand_over(self, source: int, prefilled: Sequence) -> None:
-        self.prefill.count(source, -1)
-        holder = self.prefill.replicas[source]
-        holder.scheduler.kv_pool.free_seats += prefilled.width
-        TimerEvent(self._world.env, 0, partial(self._queue, source, holder, prefilled))
+        """A prefilled sequence gives up its slots at once, and its KV when that has been pulled."""
+        self._prefill.add_load(source, -1)
+        holder = self._prefill.engines[source]
+        holder.scheduler.kv_cache.free_slots += prefilled.num_samples
+        self._context.env.call_later(0, self._queue_at_decoder, source, holder, prefilled)
 
-    def _queue(self, source: int, holder: Replica, prefilled: Sequence, _: simpy.Event) -> None:
-        decode, p, near = self.decode, prefilled, None
+    def _queue_at_decoder(self, source: int, holder: Replica, prefilled: Sequence) -> None:
+        def free() -> None:
+            holder.scheduler.kv_cache.free(prefilled)
+            if holder.scheduler.waiting:
+                holder.interrupt()
+
+        nearby = None
         if self._uplinks:
-            near = self._uplinks.near(self.prefill.places[source].replica, decode.loads)
-        target = decode.route(p.request, near)
-        sequence = Sequence(p.request, p.tokens, p.start, p.last, p.width, p.priority)
-        path = self._path(source, target)
-        sequence.is_new, sequence.source = False, (path, partial(self._free, holder, prefilled))
-        decode.replicas[target].submit(sequence)
-
-    @staticmethod
-    def _free(replica: Replica, prefilled: Sequence) -> None:
-        replica.scheduler.kv_pool.release(prefilled)
-        if replica.scheduler.waiting:
-            replica.interrupt()
+            nearby = self._uplinks.nearby_decoder(
+                self._prefill.ids[source].replica, self._decode.loads
+            )
+        target = self._decode.route(prefilled, nearby)
+        sequence = prefilled.moved(RemoteKV(self._path(source, target), free))
+        self._decode.engines[target].submit(sequence)
 
 
 class SmPartitioned:
-    """Both engines of a replica use one pool, so no cache moves. Each has the whole GPU while the
-    other is idle."""
+    """A prefill engine and a decode engine on each replica's GPUs, each with a share of the SMs.
 
-    def __init__(self, world: SimContext, design: Design, on_finish: OnFinish) -> None:
-        assert design.crowded
-        self._env, self._ledger, self._on_finish = world.env, world.metrics, on_finish
-        self.decode = decode = ReplicaPool(world, "decode", design, design.router, self._finish)
-        self.prefill = ReplicaPool(
-            world,
-            "prefill",
-            design,
-            "least_loaded",
-            self._finish,
-            self._hand_over,
-            beside=decode,
-            first_index=len(decode.replicas),
+    The two use one KV cache, so nothing moves. Each has the whole GPU while the other is idle.
+    """
+
+    def __init__(self, context: SimContext, design: Design, on_finish: OnFinish) -> None:
+        assert design.partitioned_costs
+        self._context = context
+        self._on_finish = on_finish
+        self._costs_alone = design.costs
+        self._decode = ReplicaPool(context, "decode", design, self._finish)
+        self._prefill = ReplicaPool(
+            context, "prefill", design, self._finish, self._decode, self._hand_over
         )
-        self.route = decode.route
-        self._costs = design.costs, design.crowded
-        for index, pair in enumerate(zip(decode.replicas, self.prefill.replicas, strict=True)):
-            for other, replica in enumerate(pair):  # `other` is its neighbour's place in `crowded`
-                replica.on_busy = partial(self._crowd, index, other)
+        self.pools = [self._decode, self._prefill]
+        prefill_costs, decode_costs = design.partitioned_costs
+        for decoder, prefiller in zip(self._decode.engines, self._prefill.engines, strict=True):
+            tell = partial(context.env.call_later, 0, self._neighbour_changed)
+            decoder.on_busy = partial(tell, prefiller, prefill_costs)
+            prefiller.on_busy = partial(tell, decoder, decode_costs)
 
-    def _crowd(self, index: int, phase: int, is_busy: bool) -> None:
-        replica, (alone, crowded) = (self.prefill, self.decode)[phase].replicas[index], self._costs
-
-        def change(_: simpy.Event) -> None:
-            replica.costs = crowded[phase] if is_busy else alone
-            replica.interrupt()
-
-        TimerEvent(self._env, 0, change)
+    def _neighbour_changed(self, engine: Replica, shared_costs: StepCosts, is_busy: bool) -> None:
+        """An engine's neighbour has turned busy or idle, which changes its next step's cost."""
+        engine.costs = shared_costs if is_busy else self._costs_alone
+        engine.interrupt()
 
     def _hand_over(self, index: int, sequence: Sequence) -> None:
-        replica = self.decode.replicas[index]
-
-        def join(_: simpy.Event) -> None:
-            replica.scheduler.mover.arrived.append(sequence)
-            replica.interrupt()
-
-        TimerEvent(self._env, 0, join)
+        connector = self._decode.engines[index].scheduler.connector
+        self._context.env.call_later(0, connector.deliver, sequence)
 
     def _finish(self, requests: list[int]) -> None:
-        is_prefill, index = divmod(self._ledger.engines[requests[0]], len(self.decode.replicas))
-        if is_prefill:  # an answer of one token; its load was counted with the decoders
-            self.decode.count(index, -len(requests))
-        waiter = self.prefill.replicas[index]  # for room, perhaps
-        TimerEvent(self._env, 0, lambda _: waiter.interrupt())
+        """The replica's prefill engine may be waiting for the room that these requests free."""
+        index = self._context.metrics.engines[requests[0]] % len(self._prefill.engines)
+        self._context.env.call_later(0, self._prefill.engines[index].interrupt)
         self._on_finish(requests)

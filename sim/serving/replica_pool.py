@@ -1,178 +1,177 @@
-"""One pool of replicas: each engine with its memory and its links, and the router before them."""
+"""One pool of equal replicas: it builds their engines, and routes sequences among them."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
-
-import simpy
 
 from ...estimators.serving.memory import tier_room_bytes
 from ...models.base.units import GIB
 from ...models.hardware.tiers import TIERS
-from ...models.serving.engine_config import EngineConfig
-from ...models.traffic.workloads import Workload
-from ..core.request_metrics import RequestMetrics
+from ..core.links import Path
 from ..core.sequence import Sequence
-from ..core.wiring import Place, Wiring
-from ..engine.eviction import Store, store_maker
+from ..core.wiring import EngineId
+from ..engine.adapters import AdapterCache
+from ..engine.context import SimContext
+from ..engine.eviction import make_store
 from ..engine.kv_cache import KVCacheManager
 from ..engine.kv_connector import KVConnector
-from ..engine.prefixes import SharedBlocks, TierCache, in_whole_pages
+from ..engine.prefix_cache import PrefixCache, TierCache, in_whole_pages
 from ..engine.replica import Replica
 from ..engine.scheduler import Scheduler
 from ..engine.sglang_scheduler import ProjectingScheduler
 from ..engine.static_scheduler import PaddedScheduler, StaticScheduler
 from .design import Design
-from .routers import Router, make_router
+from .routers import make_router
 
+# By the option `batching`.
 _SCHEDULERS = {"continuous": Scheduler, "static": StaticScheduler, "padded": PaddedScheduler}
 
-HandOver = Callable[[int, Sequence], None]  # from an engine of the pool
+OnFinish = Callable[[list[int]], None]  # gets the ids of requests that have finished
 
 
-class SimContext(NamedTuple):
-    """What all the engines of a run have in common."""
-
-    env: simpy.Environment
-    workload: Workload
-    metrics: RequestMetrics
-    wiring: Wiring
-    stores: dict[Hashable, Store]  # of tiers' prefix caches, by owner
-    leap: bool
-    record: bool
-
-
+@dataclass(eq=False)
 class ReplicaPool:
-    """With `hand_over` they only prefill. With `beside` they run on those engines' GPUs, and use
-    their memory. `first_index` makes every engine's number its own, to order simultaneous events.
-    """
+    """`engines` has one engine for each replica, or with P pipeline stages P in a row."""
 
-    def __init__(
-        self,
-        world: SimContext,
-        name: str,
-        design: Design,
-        router: str | Router,
-        on_finish: Callable[[list[int]], None],
-        hand_over: HandOver | None = None,
-        beside: "ReplicaPool | None" = None,
-        first_index: int = 0,
-    ) -> None:
-        self.server, self._world, self._design = design.costs.server, world, design
-        self.places = [
-            Place(name, replica, lane)
+    context: SimContext
+    name: str
+    design: Design
+    on_finish: OnFinish
+    # A pool that only prefills has the pool that decodes for it, and a function that takes each
+    # prefilled sequence, after the index of its engine.
+    decode_pool: "ReplicaPool | None" = None
+    hand_over: Callable[[int, Sequence], None] | None = None
+
+    def __post_init__(self) -> None:
+        design = self.design
+        traits = self.context.workload.traits
+        self.config = config = design.config
+        self._stages = config.parallel.pp
+        self.ids = [
+            EngineId(self.name, replica, virtual_engine)
             for replica in range(design.replicas)
-            for lane in range(design.lanes)
+            for virtual_engine in range(self._stages)
         ]
-        self.loads = [0] * design.replicas
-        self._lanes, self._first_index, self._on_finish = design.lanes, first_index, on_finish
-        self._lane_loads = [[0] * design.lanes for _ in self.loads]
-        caches = self.server.mechanisms.cache.prefix_caching and self.server.state.token_bytes
-        self._keeps_prefixes = bool(caches) and not design.prefill
-        self._traits = world.workload.traits
-        if self._keeps_prefixes:
-            self._traits = in_whole_pages(self._traits, self.server.engine.block_tokens)
-        self._router = make_router(router, world.workload, design.replicas, self._cache_tokens())
-        self._lane_routers = [
-            make_router("prefix_aware", world.workload, design.lanes, design.lane_pool.tokens)
-            for _ in self.loads
+        # Engines are numbered over the whole deployment, decoders first.
+        self._first_number = len(self.decode_pool.ids) if self.decode_pool else 0
+
+        # The unfinished requests of each replica, and of each engine.
+        self.loads: list[int] = [0] * design.replicas
+        self._engine_loads: list[int] = [0] * len(self.ids)
+        # Under SM partitioning, this pool runs on the decode pool's replicas and in its KV caches.
+        self._host_pool = self.decode_pool if design.partitioned_costs else None
+        if self._host_pool:
+            self.loads = self._host_pool.loads
+            self._engine_loads = self._host_pool._engine_loads
+
+        # A router guesses what each replica has cached, up to the size of its largest cache.
+        engine_tokens = design.engine_pool.tokens
+        token_bytes = max(config.state.token_bytes * config.parallel.attention_tp * self._stages, 1)
+        tier_bytes = max(config.tier(name).cache_gib * GIB for name in TIERS)
+        cache_tokens = max(engine_tokens * self._stages, tier_bytes / token_bytes)
+        self._router = make_router(design.router, traits, design.replicas, cache_tokens)
+        # A replica's virtual engines have separate caches here, so a prefix should keep to one.
+        self._engine_routers = [
+            make_router("prefix_aware", traits, self._stages, engine_tokens) for _ in self.loads
         ]
-        self._hand_over = hand_over
-        self.replicas: list[Replica] = []
-        for index, place in enumerate(beside.places if beside else self.places):
-            kv_pool = (
-                beside.replicas[index].scheduler.kv_pool
-                if beside
-                else self._pool(place, not hand_over)
-            )
-            self.replicas.append(self._replica(index, place, kv_pool))
+
+        self._caches_prefixes = (
+            config.mechanisms.cache.prefix_caching
+            and config.state.token_bytes
+            and not design.prefill
+        )
+        self._block_tokens = (
+            in_whole_pages(traits, config.engine.block_tokens) if self._caches_prefixes else []
+        )
+        self.engines: list[Replica] = list(map(self._new_engine, range(len(self.ids))))
+
+    def route(self, sequence: Sequence, replica: int | None = None) -> int:
+        """Chooses an engine, of this replica if one is given, and adds the sequence to its load."""
+        if replica is None:
+            replica = self._router(sequence, self.loads)
+        index = replica * self._stages
+        if self._stages > 1:
+            loads = self._engine_loads[index : index + self._stages]
+            index += self._engine_routers[replica](sequence, loads)
+        self.add_load(index, 1)
+        return index
+
+    def add_load(self, index: int, requests: int) -> None:
+        """Changes the count of an engine's unfinished requests, and its replica's."""
+        self.loads[index // self._stages] += requests
+        self._engine_loads[index] += requests
 
     def wipe(self, index: int) -> list[Sequence]:
-        """Puts an empty, halted engine in this one's place. Returns what the old one held."""
-        old, place = self.replicas[index], self.places[index]
+        """Puts an empty, halted engine in this one's place. Returns the sequences that are lost."""
+        old = self.engines[index]
         old.halt()
-        self.replicas[index] = self._replica(index, place, self._pool(place, not self._hand_over))
-        self.replicas[index].halt()
-        self.count(index, -len(lost := old.scheduler.sequences()))
+        self.engines[index] = self._new_engine(index)
+        self.engines[index].halt()
+        lost = old.scheduler.unfinished()
+        self.add_load(index, -len(lost))
         for sequence in (*old.scheduler.waiting, *old.scheduler.arriving):
-            if sequence.source:  # nobody will now fetch its cache
-                sequence.source[1]()
+            if sequence.remote_kv:  # nobody will fetch it
+                sequence.remote_kv.free()
         return lost
 
-    def _cache_tokens(self) -> float:
-        """That one replica's caches hold."""
-        server, design = self.server, self._design
-        token_bytes = max(server.state.token_bytes * server.parallel.attention_tp * design.lanes, 1)
-        lower_bytes = max(server.tier(name).cache_gib * GIB for name in TIERS)
-        return max(design.lane_pool.tokens * design.lanes, lower_bytes / token_bytes)
+    def _new_engine(self, index: int) -> Replica:
+        config = self.config
+        engine_id = (self._host_pool or self).ids[index]
+        tier = self.context.wiring.tier_paths(engine_id, config, config.tier())
+        if self._host_pool:
+            kv_cache = self._host_pool.engines[index].scheduler.kv_cache
+        else:
+            kv_cache = self._new_kv_cache(engine_id, tier.reading)
+        kind = _SCHEDULERS[config.mechanisms.generation.batching]
+        # To project the peak, one scheduler must see every sequence in the cache to its end.
+        sees_all = not (self.hand_over or self.design.partitioned_costs)
+        if kind is Scheduler and config.engine.projects_peak and sees_all:
+            kind = ProjectingScheduler
+        connector = KVConnector(kv_cache, tier, self._swap_room_bytes())
+        hand_over = self.hand_over and partial(self.hand_over, index)
+        scheduler = kind(self.context, kv_cache, connector, hand_over)
+        return Replica(self._first_number + index, scheduler, self.design.costs, self._finish)
 
-    def _pool(self, place: Place, decodes: bool) -> KVCacheManager:
-        server, world, shared = self.server, self._world, None
-        traits, cache, keeps_prefixes = self._traits, server.mechanisms.cache, self._keeps_prefixes
-        if keeps_prefixes or server.has_adapters:
-            make_store = store_maker(cache.eviction, world.env, traits.block_tokens)
+    def _new_kv_cache(self, engine_id: EngineId, adapter_path: Path) -> KVCacheManager:
+        config = self.config
+        context = self.context
+        new_store = partial(
+            make_store, config.mechanisms.cache.eviction, context.env, self._block_tokens
+        )
+        # Full attention can resume after any page. Windowed and recurrent layers have dropped what
+        # they would need in the middle of a prefix block.
+        evictable = new_store(not (config.state.windows or config.state.fixed_bytes))
+        prefixes = None
+        if self._caches_prefixes:
             tiers = [
                 TierCache(
                     tier.name,
-                    world.stores.setdefault(world.wiring.owner(place, tier), make_store()),
+                    context.tier_stores.setdefault(engine_id.tier_name(tier), new_store(False)),
                     tier.cache_gib * GIB,
-                    world.wiring.tier(place, server, tier),
+                    context.wiring.tier_paths(engine_id, config, tier),
                 )
-                for tier in map(server.tier, TIERS)
-                if tier.cache_gib and traits.blocks
+                for tier in map(config.tier, TIERS)
+                if tier.cache_gib
             ]
-            adapters = world.wiring.tier(place, server, server.tier()).reading
-            shared = SharedBlocks(
-                server, traits, world.metrics, make_store(), tiers, adapters, keeps_prefixes
-            )
-        return KVCacheManager(self._design.lane_pool, server, decodes, shared)
-
-    def _replica(self, index: int, place: Place, kv_pool: KVCacheManager) -> Replica:
-        server, world, hand_over = self.server, self._world, self._hand_over
-        paths = world.wiring.tier(place, server, server.tier())
-        kind = _SCHEDULERS[server.mechanisms.generation.batching]
-        # To project the peak, one scheduler must see every request in the pool through to its end.
-        is_alone = not (hand_over or self._design.crowded)
-        if kind is Scheduler and server.engine.projects_peak and is_alone:
-            kind = ProjectingScheduler
-        scheduler = kind(
-            server,
-            kv_pool,
-            world.metrics,
-            KVConnector(server, kv_pool, paths, _swap_room_bytes(server, self._design)),
-            world.workload.traits.priorities is not None,
-            hand_over and partial(hand_over, index),
-        )
-        number, costs = self._first_index + index, self._design.costs
-        return Replica(
-            world.env, number, scheduler, costs, self._finish, paths, world.leap, world.record
+            prefixes = PrefixCache(context, config, self._block_tokens, evictable, tiers)
+        adapters = AdapterCache(config, evictable, adapter_path) if config.has_adapters else None
+        return KVCacheManager(
+            self.design.engine_pool, config, not self.hand_over, evictable, prefixes, adapters
         )
 
-    def route(self, request: int, chosen: int | None = None) -> int:
-        """The engine that takes it, of the `chosen` replica if there is one."""
-        replica, lane = self._router(request, self.loads) if chosen is None else chosen, 0
-        if self._lanes > 1:
-            lane = self._lane_routers[replica](request, self._lane_loads[replica])
-        self.count(index := replica * self._lanes + lane, 1)
-        return index
+    def _swap_room_bytes(self) -> float:
+        """One engine's share of what offloaded weights and KV leave of the offload tier."""
+        config = self.config
+        if config.mechanisms.cache.preemption != "swap":
+            return 0
+        share = config.mechanisms.placement.kv_offload_share
+        offloaded_bytes = share * self.design.kv_pool.size_bytes * config.gpus
+        return (tier_room_bytes(config, self.design.replicas) - offloaded_bytes) / self._stages
 
-    def count(self, index: int, by: int) -> None:
-        replica, lane = divmod(index, self._lanes)
-        self.loads[replica] += by
-        self._lane_loads[replica][lane] += by
-
-    def _finish(self, number: int, requests: list[int]) -> None:
-        self.count(number - self._first_index, -len(requests))
-        for request in requests:
-            self._world.metrics.engines[request] = number
-        self._on_finish(requests)
-
-
-def _swap_room_bytes(server: EngineConfig, design: Design) -> float:
-    """For one engine: what an offloaded cache leaves of the tier."""
-    if server.mechanisms.cache.preemption != "swap":
-        return 0
-    live_bytes = (
-        server.mechanisms.placement.kv_offload_share * design.kv_pool.size_bytes * server.gpus
-    )
-    return (tier_room_bytes(server, design.replicas) - live_bytes) / design.lanes
+    def _finish(self, number: int, sequences: list[Sequence]) -> None:
+        self.add_load(number - self._first_number, -len(sequences))
+        requests = []
+        for sequence in sequences:
+            self.context.metrics.engines[sequence.request_id] = number
+            requests.append(sequence.request_id)
+        self.on_finish(requests)

@@ -1,22 +1,30 @@
-"""Which replica takes the next request."""
+"""Routing policies: which replica takes the next request.
+
+A replica's *load* is the number of its unfinished requests. A new built-in policy is a function of
+the type `Choose`, a case in `make_router`, and a further choice of the option `router`.
+"""
 
 import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections import abc
 from typing import NamedTuple, Protocol
 
 from ...models.base.errors import InputError
-from ...models.traffic.workloads import Workload
-from ..engine.eviction import Store
+from ...models.traffic.sharing import RequestTraits
+from ..core.sequence import NO_ADAPTER, Sequence
+from ..engine.eviction import BlockStore
 
 # A replica may take a request for its prefix up to this many times the mean load, and a few more.
-_MOST_IMBALANCE, _SLACK = 1.25, 2
-CLOSED = 2**29  # added to the load of a replica that should get no requests
+_MAX_IMBALANCE = 1.25
+_SLACK_REQUESTS = 2
+CLOSED = 2**29  # a fleet adds this to the load of a replica that should get no requests
 
-Choose = Callable[[int, list[int]], int]  # a request's index and the loads, to a replica
+Choose = abc.Callable[[Sequence, list[int]], int]  # from a sequence and the loads, to an index
 
 
 class Arrival(NamedTuple):
+    """What a user's router sees of a request."""
+
     request: int
     input_tokens: int
     blocks: tuple[int, ...]  # requests that name the same block share their prompts up to its end
@@ -25,11 +33,13 @@ class Arrival(NamedTuple):
 
 
 class Router(Protocol):
-    def __call__(self, arrival: Arrival, loads: Sequence[int], /) -> int:
+    """A user's router. Any function with this signature is one."""
+
+    def __call__(self, arrival: Arrival, loads: abc.Sequence[int], /) -> int:
         """The index of a replica, given the unfinished requests of each."""
 
 
-def least_loaded(_: int, loads: list[int]) -> int:
+def _least_loaded(_: Sequence, loads: list[int]) -> int:
     """Ties go to the lowest index, so that runs repeat."""
     return loads.index(min(loads))
 
@@ -37,8 +47,8 @@ def least_loaded(_: int, loads: list[int]) -> int:
 def _round_robin() -> Choose:
     turns = itertools.count()
 
-    def choose(_: int, loads: list[int]) -> int:
-        for _ in loads:
+    def choose(_: Sequence, loads: list[int]) -> int:
+        for _load in loads:
             if loads[index := next(turns) % len(loads)] < CLOSED:
                 break
         return index
@@ -46,39 +56,41 @@ def _round_robin() -> Choose:
     return choose
 
 
-def _prefix_aware(workload: Workload, replicas: int, cache_tokens: float) -> Choose:
-    """Like real routers, it knows only what it has sent to each, as far as a cache could hold."""
-    traits, sent = workload.traits, [Store() for _ in range(replicas)]
-    prompts, sizes = traits.blocks or (), traits.block_tokens
+def _prefix_aware(traits: RequestTraits, replicas: int, cache_tokens: float) -> Choose:
+    """Chooses the replica with the longest matching prefix, among those that are not too busy.
 
-    def choose(request: int, loads: list[int]) -> int:
+    Like real routers, it cannot look into the caches. It remembers what it has sent to each, for
+    as many tokens as a cache could hold.
+    """
+    sent = [BlockStore() for _ in range(replicas)]
+
+    def choose(sequence: Sequence, loads: list[int]) -> int:
         open_loads = [load for load in loads if load < CLOSED] or loads
-        most = _MOST_IMBALANCE * sum(open_loads) / len(open_loads) + _SLACK
-        best = [index for index, load in enumerate(loads) if load <= most]
-        for block in prompts[request]:
+        max_load = _MAX_IMBALANCE * sum(open_loads) / len(open_loads) + _SLACK_REQUESTS
+        best = [index for index, load in enumerate(loads) if load <= max_load]
+        for block in sequence.prefix_blocks:
             if not (holders := [index for index in best if block in sent[index].blocks]):
                 break
             best = holders
         index = min(best, key=loads.__getitem__)
-        for block in reversed(prompts[request]):
-            sent[index].put(block, sizes[block], 0)
-        sent[index].trim(cache_tokens)
+        for block in reversed(sequence.prefix_blocks):
+            sent[index].put(block, traits.block_tokens[block])
+        sent[index].evict_to(cache_tokens)
         return index
 
-    return choose if prompts else least_loaded
+    return choose
 
 
-def _users_own(router: Router, workload: Workload) -> Choose:
-    traits = workload.traits
+def _users_router(router: Router) -> Choose:
+    """Shows a user's router only copies, and checks its answer."""
 
-    def choose(request: int, loads: list[int]) -> int:
-        adapter = -1 if traits.adapters is None else int(traits.adapters[request])
+    def choose(sequence: Sequence, loads: list[int]) -> int:
         arrival = Arrival(
-            request,
-            int(workload.input_tokens[request]),
-            traits.blocks[request] if traits.blocks else (),
-            adapter if adapter >= 0 else None,
-            0 if traits.priorities is None else int(traits.priorities[request]),
+            sequence.request_id,
+            sequence.num_prefill_tokens,
+            sequence.prefix_blocks,
+            None if sequence.adapter == NO_ADAPTER else sequence.adapter,
+            sequence.priority,
         )
         chosen = router(arrival, tuple(loads))
         if not hasattr(chosen, "__index__") or not 0 <= chosen < len(loads):
@@ -91,10 +103,11 @@ def _users_own(router: Router, workload: Workload) -> Choose:
 
 
 def make_router(
-    router: str | Router, workload: Workload, replicas: int, cache_tokens: float
+    router: str | Router, traits: RequestTraits, replicas: int, cache_tokens: float
 ) -> Choose:
+    """A fresh router for one run. `cache_tokens` is how much each replica can cache."""
     if not isinstance(router, str):
-        return _users_own(router, workload)
-    if router == "prefix_aware" and replicas > 1:
-        return _prefix_aware(workload, replicas, cache_tokens)
-    return _round_robin() if router == "round_robin" else least_loaded
+        return _users_router(router)
+    if router == "prefix_aware" and replicas > 1 and traits.blocks:
+        return _prefix_aware(traits, replicas, cache_tokens)
+    return _round_robin() if router == "round_robin" else _least_loaded

@@ -1,4 +1,4 @@
-"""What happened to each request in a run."""
+"""The outcome of a run, request by request: latencies, missed targets and overload."""
 
 import math
 from dataclasses import dataclass
@@ -13,39 +13,56 @@ from ...models.scenarios.serving import Targets
 from ...models.traffic.workloads import Workload
 from ..core.links import Transfer
 from ..core.request_metrics import RequestMetrics
-from ..core.step_log import Log
+from ..core.step_log import StepLog
 
-# A queue is taken to grow for ever once this share of the work that was offered goes unserved.
+# A queue is taken to grow for ever once this share of the offered work goes unserved.
 _OVERLOAD_GROWTH = 0.02
-_PERIODIC_GROWTH = 0.003  # where each pass offers the same work, so that chance plays no part
+_PERIODIC_GROWTH = 0.003  # for a repeated trace, whose passes are equal, so chance plays no part
 _CHANCE_GROWTH = 1.5  # over the root of the requests: what a stable queue may gain by chance
-_FEWEST_FOR_A_TREND = 100
+_MIN_REQUESTS_FOR_A_TREND = 100
 
 
 def judged_requests(workload: Workload, latency: str) -> int:
-    """The requests that a target on this latency speaks of."""
+    """How many measured requests have this latency. An answer of one token has no `tpot`."""
     return workload.count(workload.output_tokens[workload.measured] > (latency == "tpot"))
 
 
 @dataclass(frozen=True)
 class Run:
-    """Times are seconds on the engines' clock, and NaN for what has not happened.
+    """A run that has finished, or one that is being watched. Arrays are by request id.
 
-    The front end delays a request without holding an engine up, so its time is added afterwards.
+    Times are seconds on the engines' clock, and NaN for what has not happened. The front end delays
+    a request without holding an engine up, so its time is added to the latencies afterwards.
     """
 
     workload: Workload
     metrics: RequestMetrics
-    rejected: NDArray[np.bool_]
+    rejected: NDArray[np.bool_]  # too long for the context or the KV cache, and so never sent
     front_end_s: Floats
-    logs: list[Log]  # of the engines that decode, and of any that only prefill
+    logs: list[StepLog]  # of the pool that decodes, and then of any that only prefills
     engines: list[str]  # their names, by number
     transfers: list[Transfer]
     now_s: float
 
     @cached_property
     def queued_s(self) -> Floats:
-        return np.frombuffer(self.metrics.queued_ps) / PS_PER_S
+        """When each request reached an engine's queue."""
+        return self.metrics.queued_ps / PS_PER_S
+
+    @cached_property
+    def admitted_s(self) -> Floats:
+        """When each request was first given a slot and KV blocks."""
+        return self.metrics.admitted_ps / PS_PER_S
+
+    @cached_property
+    def first_token_s(self) -> Floats:
+        """When each request's first token left its engine."""
+        return self.metrics.first_token_ps / PS_PER_S
+
+    @cached_property
+    def finished_s(self) -> Floats:
+        """When each request's last token left its engine."""
+        return self.metrics.finished_ps / PS_PER_S
 
     @property
     def is_measuring(self) -> bool:
@@ -53,24 +70,13 @@ class Run:
         return not np.isnan(self.queued_s[self.workload.warm_up :]).all()
 
     @cached_property
-    def admitted_s(self) -> Floats:
-        return np.frombuffer(self.metrics.admitted_ps) / PS_PER_S
-
-    @cached_property
-    def first_token_s(self) -> Floats:
-        return np.frombuffer(self.metrics.first_token_ps) / PS_PER_S
-
-    @cached_property
-    def finished_s(self) -> Floats:
-        return np.frombuffer(self.metrics.finished_ps) / PS_PER_S
-
-    @cached_property
     def ttft_s(self) -> Floats:
+        """The time to first token of every request, including those of the warm-up."""
         return self.first_token_s - self.queued_s + self.front_end_s
 
     @cached_property
     def latencies_s(self) -> dict[str, Floats]:
-        """Of the measured requests. An answer of one token has no time per token."""
+        """The measured requests' time to first token, time per output token and end-to-end time."""
         outputs = self.workload.output_tokens
         gaps = np.where(outputs > 1, outputs - 1, np.nan)
         every = {
@@ -80,38 +86,43 @@ class Run:
         }
         return {name: values[self.workload.measured] for name, values in every.items()}
 
-    def miss_counts(self, targets: Targets) -> dict[str, int]:
-        """For each target, how many requests are already known to miss it."""
-        return {name: self.workload.count(late) for name, late in self.late(targets).items()}
+    @property
+    def completed(self) -> int:
+        """How many of the measured requests have finished."""
+        return int(np.count_nonzero(~np.isnan(self.latencies_s["e2e"])))
 
     def late(self, targets: Targets) -> dict[str, NDArray[np.bool_]]:
         """For each target, which measured requests are known to miss it. Rejected ones miss all."""
-        measured, found = self.workload.measured, {}
+        measured = self.workload.measured
+        late = {}
         for name, limit_s in targets.limits_s().items():
-            late = (self.latencies_s[name] > limit_s) | self.rejected[measured]
-            if name == "ttft":
-                overdue = self.now_s - self.queued_s[measured] > limit_s
-                late |= overdue & np.isnan(self.first_token_s[measured])
-            found[name] = late
-        return found
+            late[name] = (self.latencies_s[name] > limit_s) | self.rejected[measured]
+            if name == "ttft":  # a request that still waits may be late already
+                is_overdue = self.now_s - self.queued_s[measured] > limit_s
+                late[name] |= is_overdue & np.isnan(self.first_token_s[measured])
+        return late
+
+    def miss_counts(self, targets: Targets) -> dict[str, int]:
+        """For each target, how many requests are known to miss it."""
+        return {name: self.workload.count(late) for name, late in self.late(targets).items()}
 
     def met(self, targets: Targets) -> NDArray[np.bool_]:
         """For each measured request of a finished run, whether it met every target."""
-        late = [self.latencies_s[name] > limit_s for name, limit_s in targets.limits_s().items()]
-        return np.asarray(~np.any([self.rejected[self.workload.measured], *late], axis=0))
+        failed = [self.rejected[self.workload.measured], *self.late(targets).values()]
+        return np.asarray(~np.any(failed, axis=0))
 
     def missed(self, targets: Targets) -> list[str]:
-        """The targets that a finished run fails. A queue that would grow for ever fails too."""
+        """The targets that a finished run fails, with `throughput` if it is overloaded."""
         names = [
             name
             for name, count in self.miss_counts(targets).items()
             if count > targets.allowed_misses(judged_requests(self.workload, name))
         ]
         # A trace is its own truth, unless it is so short that the target hides a growing queue.
-        hidden = (targets.ttft or np.inf) > _OVERLOAD_GROWTH * self.workload.arrival_s[-1]
-        return names + ["throughput"] * bool(
-            (self.workload.is_steady or hidden) and self.overloaded
-        )
+        is_hidden = (targets.ttft or np.inf) > _OVERLOAD_GROWTH * self.workload.arrival_s[-1]
+        if (self.workload.is_steady or is_hidden) and self.overloaded:
+            names.append("throughput")
+        return names
 
     @cached_property
     def overloaded(self) -> bool:
@@ -119,27 +130,32 @@ class Run:
 
         The growth of the wait for a first token, in seconds a second, is the share of the work
         that went unserved. Each early request is compared with a late one, which in a repeated
-        trace is the same request in a later pass.
+        trace is the same request in a later pass. Three quarters of the pairs must show growth.
         """
         workload = self.workload
         start = workload.warm_up // 2
-        arrival_s = workload.arrival_s[start:]
-        waits_s = self.first_token_s[start:] - arrival_s
-        if workload.concurrency or not workload.rate_per_s or len(waits_s) < _FEWEST_FOR_A_TREND:
+        waits_s = self.first_token_s[start:] - workload.arrival_s[start:]
+        if (
+            workload.concurrency
+            or not workload.rate_per_s
+            or len(waits_s) < _MIN_REQUESTS_FOR_A_TREND
+        ):
             return False
         if workload.is_periodic:
-            lag, most_growth = workload.measured_count, _PERIODIC_GROWTH
+            lag = workload.measured_count
+            max_growth = _PERIODIC_GROWTH
         else:
             lag = len(waits_s) * 9 // 10
-            most_growth = min(_OVERLOAD_GROWTH, _CHANCE_GROWTH / math.sqrt(lag))
+            max_growth = min(_OVERLOAD_GROWTH, _CHANCE_GROWTH / math.sqrt(lag))
         gains_s = waits_s[lag:] - waits_s[:-lag]
         if np.isnan(gains_s).all():
             return False
-        return bool(np.nanquantile(gains_s, 0.25) > most_growth * lag / workload.rate_per_s)
+        return bool(np.nanquantile(gains_s, 0.25) > max_growth * lag / workload.rate_per_s)
 
     @cached_property
     def window_s(self) -> tuple[float, float]:
-        """The time over which rates are taken: the steady part, or else the whole run."""
+        """The start and end of the time over which rates are taken. That is the steady part, from
+        the end of the warm-up to the last arrival, or else the whole run."""
         sent_s = self.queued_s[self.workload.warm_up :]
         if self.workload.is_periodic:  # whole passes, so that no part of the trace counts twice
             sent_s = sent_s[: self.workload.measured_count + 1]

@@ -1,8 +1,17 @@
-"""Runs of lasting traffic in its steady state.
+"""The steady state of traffic that goes on for ever.
 
-How long a design takes to settle depends on the design, so the run itself decides. When its first
-measured request arrives, the warm-up is examined. If the batches were still filling, a cache was
-still cold or a backlog was still draining, the run starts again with a longer warm-up.
+A simulation starts empty, so its first requests see an idle system with cold caches. They are a
+*warm-up*, and are not measured. How long that must be depends on the design, so the run decides.
+When its first measured request arrives, the warm-up must pass three tests:
+
+1. The batches have filled: it lasted five mean service times. By Little's law, that is five times
+   as many requests as run at once.
+2. The caches are warm: each replica has seen each prefix and adapter that it can keep five times.
+3. Nothing drifts: no backlog is draining, and the requests in the system, a standing queue and the
+   prompt tokens computed have all levelled off, by the MSER rule or to within a tenth.
+
+If one fails, the run starts again with a warm-up at least twice as long. A backlog that grows needs
+only the first two, since more time cannot help it; `Run.overloaded` then reports it.
 """
 
 import math
@@ -22,10 +31,10 @@ from .run import Run
 
 WARM_UP_SERVICE_TIMES = 5  # the least length of a warm-up
 USES_TO_WARM = 5  # of each prefix or adapter on each replica; it is then unseen once in 150 times
-MAX_REQUESTS_TO_WARM = 20_000  # requests
-_LONGEST = 1_000_000  # requests of warm-up; only a fleet that is still filling gets over 100,000
+MAX_REQUESTS_TO_WARM = 20_000  # the most that cold caches can ask for
+_MAX_WARM_UP = 1_000_000  # requests; only a fleet that is still filling gets over 100,000
 _POINTS = 40  # at which the warm-up is sampled
-_FEWEST_FOR_A_TREND = 200  # requests
+_MIN_REQUESTS_FOR_A_TREND = 200
 _NOTABLE_DRIFT = 0.1  # between the last two quarters of the warm-up
 
 
@@ -46,18 +55,27 @@ def run_steady(
     watch: Watch | None = None,
     requests_for: Callable[[float], int] | None = None,
 ) -> SteadyRun:
-    """Simulates the traffic, after a warm-up that is long enough if the traffic is lasting.
+    """As `simulate`, but open-ended traffic is run again until its warm-up is long enough.
 
     `requests_for` gives the fewest requests to measure, from those that arrive in a service time.
     """
-    while True:
-        workload = source.workload(traffic, seed)
-        examiner = _Examiner(design, traffic, watch, requests_for)
-        run = simulate(design, workload, leap, record, examiner.stops)
-        longer = examiner.longer_traffic(run)
-        if longer is None:
-            return SteadyRun(with_warm_up_of(traffic, run), run)
-        traffic = longer
+    is_examined = traffic.warm_up == 0  # which turns the tests off
+    longer = traffic
+
+    def must_restart(run: Run) -> bool:
+        nonlocal is_examined, longer
+        if not is_examined and run.workload.is_steady and run.is_measuring:
+            is_examined = True
+            longer = _lengthened(design, traffic, run, requests_for)
+        return longer is not traffic
+
+    def stops(run: Run, sent: int) -> bool:
+        return must_restart(run) or bool(watch and watch(run, sent))
+
+    run = simulate(design, source.workload(traffic, seed), leap, record, stops)
+    if not must_restart(run):  # a short run may end before it is ever watched
+        return SteadyRun(with_warm_up_of(traffic, run), run)
+    return run_steady(design, source, longer, seed, leap, record, watch, requests_for)
 
 
 def with_warm_up_of(traffic: Traffic, run: Run) -> Traffic:
@@ -74,119 +92,76 @@ def settled_workload(design: Design, traffic: Traffic, seed: int) -> Workload:
     return steady.run.workload
 
 
-class _Examiner:
-    """Watches one run, and examines its warm-up as soon as that is over."""
-
-    def __init__(
-        self,
-        design: Design,
-        traffic: Traffic,
-        watch: Watch | None,
-        requests_for: Callable[[float], int] | None,
-    ) -> None:
-        self._design = design
-        self._traffic = traffic
-        self._watch = watch
-        self._requests_for = requests_for
-        self._is_examined = traffic.warm_up == 0
-        self._longer: Traffic | None = None
-
-    def stops(self, run: Run, sent: int) -> bool:
-        """Whether the run should stop, to start again or because its own watcher says so."""
-        return bool(self.longer_traffic(run) or (self._watch and self._watch(run, sent)))
-
-    def longer_traffic(self, run: Run) -> Traffic | None:
-        """The traffic to run instead, or None if this run will do as far as it has gone."""
-        if not self._is_examined and run.workload.is_steady and run.is_measuring:
-            self._is_examined = True
-            self._longer = self._lengthened(run)
-        return self._longer
-
-    def _lengthened(self, run: Run) -> Traffic | None:
-        warm_up, traffic = WarmUp(run), self._traffic
-        shortfall = warm_up.shortfall(_requests_to_warm(self._design, traffic))
-        most = min(
-            max(MAX_GENERATED_REQUESTS, round(WARM_UP_SERVICE_TIMES * warm_up.service_requests)),
-            _LONGEST,
-        )
-        if shortfall > 1 and warm_up.requests < most:
-            # Doubling lets the trials of a search share their samples.
-            factor = 2 ** math.ceil(math.log2(min(shortfall, 16)))
-            longest = _LONGEST if most > MAX_GENERATED_REQUESTS else most
-            traffic = replace(traffic, warm_up=min(factor * warm_up.requests, longest))
-        if self._requests_for and not warm_up.is_overloaded:
-            requests = self._requests_for(warm_up.service_requests)
-            if requests > run.workload.measured_count:
-                traffic = replace(traffic, requests=requests)
-        return None if traffic is self._traffic else traffic
+def _lengthened(
+    design: Design, traffic: Traffic, run: Run, requests_for: Callable[[float], int] | None
+) -> Traffic:
+    """The traffic to run instead, or the same object if this run is long enough."""
+    warm_up = _WarmUp(run)
+    shortfall = warm_up.shortfall(_requests_to_warm(design, traffic))
+    to_fill = round(WARM_UP_SERVICE_TIMES * warm_up.service_requests)
+    enough = min(max(MAX_GENERATED_REQUESTS, to_fill), _MAX_WARM_UP)
+    if shortfall > 1 and warm_up.requests < enough:
+        # Doubling lets the trials of a search share their samples.
+        factor = 2 ** math.ceil(math.log2(min(shortfall, 16)))
+        longest = _MAX_WARM_UP if enough > MAX_GENERATED_REQUESTS else enough
+        traffic = replace(traffic, warm_up=min(factor * warm_up.requests, longest))
+    if requests_for and not warm_up.is_overloaded:
+        requests = requests_for(warm_up.service_requests)
+        if requests > run.workload.measured_count:
+            traffic = replace(traffic, requests=requests)
+    return traffic
 
 
-class WarmUp:
+class _WarmUp:
     """What a run shows up to the arrival of its first measured request."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
         self.requests = run.workload.warm_up
-        end_s = float(np.nanmin(run.queued_s[self.requests :]))
+        end_s = np.nanmin(run.queued_s[self.requests :])
         times_s = np.linspace(0, end_s, _POINTS + 1)[1:]
-
-        def counted(events_s: Floats) -> Floats:
-            return np.searchsorted(np.sort(events_s[: self.requests]), times_s).astype(float)
-
-        admitted = counted(run.admitted_s)
+        queued, admitted, finished = (
+            np.searchsorted(np.sort(events_s[: self.requests]), times_s).astype(float)
+            for events_s in (run.queued_s, run.admitted_s, run.finished_s)
+        )
         self._admitted = int(admitted[-1])
-        self._waiting = counted(run.queued_s) - admitted
-        self._running = admitted - counted(run.finished_s)
+        self._waiting = queued - admitted
+        self._running = admitted - finished
 
-    @property
-    def running(self) -> float:
-        """The mean number of admitted and unfinished requests, in the last quarter."""
-        return float(self._running[-_POINTS // 4 :].mean())
-
-    @property
-    def service_requests(self) -> float:
-        """The requests that arrive in one service time, which by Little's law is `running`.
-
-        A batch holds mostly long answers, so with a heavy tail the time that counts is the mean
-        residual one, which is (1 + cv^2) / 2 times the mean.
-        """
-        outputs = self._run.workload.output_tokens
+        last_quarter = slice(-_POINTS // 4, None)
+        running = float(self._running[last_quarter].mean())
+        # By Little's law, `running` requests arrive in one service time. A batch holds mostly long
+        # answers, so with a heavy tail the time that counts is the mean residual one, which is
+        # (1 + cv^2) / 2 times the mean.
+        outputs = run.workload.output_tokens
         cv = float(outputs.std() / outputs.mean())
-        return self.running * max(1, (1 + cv**2) / 2)
-
-    @property
-    def _has_backlog(self) -> bool:
-        """Whether more requests wait than run. Shorter queues are normal while a fleet fills."""
-        return bool(self._waiting[-_POINTS // 4 :].min() > max(self.running, 2))
-
-    @property
-    def is_overloaded(self) -> bool:
-        """Whether a backlog is growing. Once the caches are warm, more time cannot help it."""
-        is_open = not self._run.workload.concurrency
-        return is_open and self._has_backlog and _drift(self._waiting) > 0
+        self.service_requests = running * max(1, (1 + cv**2) / 2)
+        # A backlog is more requests waiting than running. A shorter queue is normal while it fills.
+        self._has_backlog = self._waiting[last_quarter].min() > max(running, 2)
+        is_open_loop = not run.workload.concurrency
+        self.is_overloaded = is_open_loop and self._has_backlog and _drift(self._waiting) > 0
 
     def shortfall(self, requests_to_warm: int) -> float:
-        """About how many times longer it should have been; at most 1 if the run has settled."""
+        """About how many times longer it should have been; at most 1 if it passes the tests."""
         workload = self._run.workload
-        cold = requests_to_warm / max(self._admitted, 1)
         filling = WARM_UP_SERVICE_TIMES * self.service_requests / self.requests
-        if self.is_overloaded:
-            return max(cold, filling)
+        cold = requests_to_warm / max(self._admitted, 1)
         # A trace has trends of its own, and a closed loop has a fixed population.
-        can_drift = not (workload.is_periodic or workload.concurrency)
-        is_drifting = can_drift and self.requests >= _FEWEST_FOR_A_TREND and self._is_drifting()
-        return max(cold, filling, 2 if is_drifting else 0)
+        can_settle = not (self.is_overloaded or workload.is_periodic or workload.concurrency)
+        is_drifting = can_settle and self.requests >= _MIN_REQUESTS_FOR_A_TREND and self._drifts()
+        return max(filling, cold, 2 if is_drifting else 0)
 
-    def _is_drifting(self) -> bool:
+    def _drifts(self) -> bool:
         """Whether a backlog is draining, or the population or the cache's misses still move."""
         if self._has_backlog:
             return True
+        run = self._run
         series = [self._running + self._waiting]
         if self._waiting[_POINTS // 2 :].min() > 2:  # a standing queue must have levelled off too
             series.append(self._waiting)
-        if self._run.workload.traits.blocks and self._admitted >= _POINTS:
-            order = np.argsort(self._run.admitted_s[: self.requests], kind="stable")
-            computed = self._run.workload.input_tokens - np.asarray(self._run.metrics.cached_tokens)
+        if run.workload.traits.blocks and self._admitted >= _POINTS:
+            order = np.argsort(run.admitted_s[: self.requests], kind="stable")
+            computed = run.workload.input_tokens - run.metrics.cached_tokens
             batches = np.array_split(computed[order[: self._admitted]], _POINTS)
             series.append(np.array([batch.mean() for batch in batches]))
         return any(
@@ -215,11 +190,11 @@ def _requests_to_warm(design: Design, traffic: Traffic) -> int:
     """The requests after which every replica has met the prefixes and adapters that it can keep."""
     sharing = traffic.shared
     entrance = design.pools[-1]
-    server, prefix_tokens = entrance.costs.server, sharing.shared_prefix_tokens
+    config = entrance.config
     kinds = float(sharing.adapters)
-    if prefix_tokens and server.mechanisms.cache.prefix_caching:
-        tier_bytes = max(server.tier(name).cache_gib for name in TIERS) * GIB
-        tier_tokens = tier_bytes / max(server.state.token_bytes * server.gpus, 1)
-        kept = max(entrance.kv_pool.tokens, tier_tokens) / prefix_tokens
+    if sharing.shared_prefix_tokens and config.mechanisms.cache.prefix_caching:
+        tier_bytes = max(config.tier(name).cache_gib for name in TIERS) * GIB
+        tier_tokens = tier_bytes / max(config.state.token_bytes * config.gpus, 1)
+        kept = max(entrance.kv_pool.tokens, tier_tokens) / sharing.shared_prefix_tokens
         kinds = min((sharing.prefix_groups or 1) * max(kinds, 1), kept)
     return min(round(USES_TO_WARM * kinds * entrance.replicas), MAX_REQUESTS_TO_WARM)

@@ -1,12 +1,14 @@
 """The shortcuts for one step or one chunk give what the general cases give."""
 
 from collections import Counter
+from copy import copy
 
 import pytest
 
 import roofcast
+from roofcast.sim.engine.kv_cache import KVCacheManager
 from roofcast.sim.engine.replica import Replica
-from roofcast.sim.engine.scheduler import NOT_BLOCKED, Scheduler
+from roofcast.sim.engine.scheduler import Scheduler
 
 DESIGNS = [
     {"model": "llama-3.1-8b"},
@@ -42,14 +44,13 @@ def after(monkeypatch):
 
 
 def test_a_lone_prompt_goes_on_as_it_would_among_others(simulate, after):
-    def check(scheduler, steps, now_ps):
+    def check(scheduler, steps):
         chunks = scheduler.chunks
-        if scheduler.waiting or len(scheduler._started) != 1 or not chunks or scheduler.blocked:
+        if scheduler.waiting or len(scheduler.prefilling) != 1 or not chunks or scheduler.blocked:
             return False
-        decoded = -(-scheduler.decodes // scheduler._ranks) * scheduler._width
         scheduler.chunks = []
-        scheduler._add_prompts(scheduler._most_tokens - decoded, now_ps)
-        assert (scheduler.chunks, scheduler.blocked, steps) == (chunks, NOT_BLOCKED, 1)
+        assert scheduler._schedule_prefilling([scheduler._token_budget()] * scheduler._ranks)
+        assert (scheduler.chunks, steps) == (chunks, 1)
         return True
 
     after(Scheduler, "schedule", check)
@@ -66,7 +67,7 @@ def test_one_chunk_is_summed_up_as_several_are(simulate, monkeypatch):
             was_asked, self.is_asked = self.is_asked, True
             return super().__len__() if was_asked else 2
 
-    prompts, lone = Replica._prompts, []
+    prompts, lone = Replica._prompt_totals, []
 
     def both_ways(replica):
         fast, chunks = prompts(replica), replica.scheduler.chunks
@@ -76,30 +77,41 @@ def test_one_chunk_is_summed_up_as_several_are(simulate, monkeypatch):
         lone.append(len(chunks) == 1)
         return fast
 
-    monkeypatch.setattr(Replica, "_prompts", both_ways)
+    monkeypatch.setattr(Replica, "_prompt_totals", both_ways)
     simulate()
     assert sum(lone) > 10
 
 
 def test_one_step_ends_when_a_leap_of_one_would(simulate, monkeypatch):
-    """The leap's alarm replaces the step's, as it does when a leap is cut short."""
-    fast, begin = simulate(), Replica._begin
+    """The leap's timer replaces the step's, as it does when a leap is cut short."""
+    fast, start_leap = simulate(), Replica._start_leap
 
-    def as_a_leap(replica, now_ps):
-        begin(replica, now_ps)
-        if replica._steps == 1 and replica._alarm:
-            replica._run_for(1, now_ps)
+    def as_a_leap(replica, *timer):
+        start_leap(replica, *timer)
+        if replica._steps == 1 and replica._timer:
+            replica._end_after(1)
 
-    monkeypatch.setattr(Replica, "_begin", as_a_leap)
+    monkeypatch.setattr(Replica, "_start_leap", as_a_leap)
     assert simulate().to_dict() == fast.to_dict()
 
 
-def test_the_pool_grows_step_by_step_as_it_does_in_a_leap(simulate, after):
+def test_the_cache_grows_step_by_step_as_it_does_in_a_leap(simulate, after):
     def check(scheduler, *_):
-        kv_pool, clock, steps = scheduler.kv_pool, scheduler.clock, 2 + scheduler.step % 40
-        singly = sum(kv_pool.growth_bytes(clock + step, 1) for step in range(steps))
-        assert singly == kv_pool.growth_bytes(clock, steps)
+        batch, steps, singly = copy(scheduler.decoding), 2 + scheduler.step % 40, 0
+        for _ in range(steps):
+            singly += batch.next_growth_bytes()
+            batch.clock += 1
+        assert singly == scheduler.decoding.growth_bytes(steps)
         return singly
 
     after(Scheduler, "schedule", check)
+    simulate()
+
+
+def test_a_plain_sequence_holds_just_its_kv(simulate, after):
+    def check(kv_cache, size_bytes, sequence, length):
+        assert size_bytes == kv_cache.kv_bytes(sequence, length)
+        return kv_cache._is_plain
+
+    after(KVCacheManager, "held_bytes", check)
     simulate()

@@ -2,14 +2,15 @@
 
 import json
 import random
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 import numpy as np
 import pytest
 
 import roofcast
 from roofcast.models.scenarios.serving import scenario_from_options
-from roofcast.sim.engine import kv_cache, scheduler
+from roofcast.sim.engine.kv_cache import KVCacheManager
+from roofcast.sim.engine.scheduler import Scheduler
 from roofcast.sim.metrics.summary import run_scenario
 
 SHAPE = {
@@ -93,53 +94,57 @@ def random_mix(seed):
 
 @pytest.fixture
 def audit(monkeypatch):
-    """Counts every pool's bytes afresh after each step, and checks each tier as it is trimmed."""
+    """Counts every KV cache's bytes afresh after each leap, and checks each tier's capacity."""
     held, ends = defaultdict(dict), []
-    admit, release, advance = (
-        kv_cache.KVCacheManager.admit,
-        kv_cache.KVCacheManager.release,
-        scheduler.Scheduler.advance,
-    )
+    allocate, free, update = KVCacheManager.allocate, KVCacheManager.free, Scheduler.update
     decoding = defaultdict(dict)
 
-    def admitted(self, sequence, promised_bytes):
+    def allocated(self, sequence, promised_bytes):
         room_bytes = self.free_bytes - promised_bytes
-        fetches = admit(self, sequence, promised_bytes)
-        if fetches is not None and self.shared:
-            assert sum(self.shared.idle.blocks.values()) <= room_bytes
+        fetches = allocate(self, sequence, promised_bytes)
+        if fetches is not None and self._is_shared:
+            assert sum(self.evictable.blocks.values()) <= room_bytes
         if fetches is not None:
-            assert sequence.request not in held[self]
-            held[self][sequence.request] = sequence
+            assert sequence.request_id not in held[self]
+            held[self][sequence.request_id] = sequence
         return fetches
 
-    def released(self, sequence, *rest, **named):
-        del held[self][sequence.request]
-        release(self, sequence, *rest, **named)
+    def freed(self, sequence, *rest, **named):
+        del held[self][sequence.request_id]
+        free(self, sequence, *rest, **named)
 
-    def advanced(self, steps, now_ps):
-        finished, own = advance(self, steps, now_ps), self.kv_pool
-        ends.extend(finished)
-        decoding[own][self] = {r: s.offset + self.clock for r, s in self.decoding.items()}
+    def updated(self, steps):
+        finished, own, batch = update(self, steps), self.kv_cache, self.decoding
+        ends.extend(sequence.request_id for sequence in finished)
+        decoding[own][self] = {r: s.clock_offset + batch.clock for r, s in batch.sequences.items()}
         lengths = {r: n for each in decoding[own].values() for r, n in each.items()}
         used = sum(own.held_bytes(s, lengths.get(r, s.length)) for r, s in held[own].items())
-        if shared := own.shared:
-            used -= sum(shared.in_use_bytes(request) for request in held[own])
-            sizes = shared._traits.block_tokens
-            used += sum(sizes[b] * shared._shared_bytes if b >= 0 else shared._adapter_bytes for b in shared.users)  # fmt: skip
-            for tier in shared._tiers:
+        # What several sequences use is held once.
+        if prefixes := own.prefixes:
+            blocks = Counter(b for s in held[own].values() for b in s.prefix_blocks)
+            assert blocks == prefixes.ref_counts
+            tokens = sum((n - 1) * prefixes.block_tokens[b] for b, n in blocks.items())
+            used -= tokens * int(own.config.state.full_bytes_per_token)
+            for tier in prefixes.tiers:
                 assert sum(tier.store.blocks.values()) <= tier.capacity_bytes
-        assert used == own.size_bytes - own.free_bytes
-        # Only the pages that prompts have not yet reached can be promised twice.
+        if own.adapters:
+            adapters = Counter(s.adapter for s in held[own].values())
+            assert adapters == own.adapters.ref_counts
+            used -= (adapters.total() - len(adapters)) * own.adapters.kv_bytes
+        assert used == own.pool.size_bytes - own.free_bytes
+        # Only the blocks that prompts have not yet reached can be promised twice.
         unwritten = [
-            own.unwritten_bytes(s, s.done) for s in held[own].values() if s.done < s.tokens
+            own.unwritten_bytes(s, s.num_computed_tokens)
+            for s in held[own].values()
+            if s.num_computed_tokens < s.num_prefill_tokens
         ]
-        assert used - sum(unwritten) <= own.size_bytes
-        assert own.free_seats >= 0 and self.mover.swap_room_bytes >= 0
+        assert used - sum(unwritten) <= own.pool.size_bytes
+        assert own.free_slots >= 0 and self.connector.swap_room_bytes >= 0
         return finished
 
-    monkeypatch.setattr(kv_cache.KVCacheManager, "admit", admitted)
-    monkeypatch.setattr(kv_cache.KVCacheManager, "release", released)
-    monkeypatch.setattr(scheduler.Scheduler, "advance", advanced)
+    monkeypatch.setattr(KVCacheManager, "allocate", allocated)
+    monkeypatch.setattr(KVCacheManager, "free", freed)
+    monkeypatch.setattr(Scheduler, "update", updated)
     return held, ends
 
 
@@ -165,7 +170,7 @@ def test_any_mix_ends_every_request_once_within_its_limits_and_leaps_exactly(see
     run = leaping._details.run
     assert sorted(ends) == np.flatnonzero(~run.rejected).tolist()
     assert not any(held.values())
-    assert all(own.free_bytes == own.size_bytes for own in held)
+    assert all(own.free_bytes == own.pool.size_bytes for own in held)
     assert_links_keep_to_their_bandwidth(run.transfers)
 
     stepping = run_scenario(scenario, leap=False)

@@ -1,9 +1,9 @@
 """Each mechanism alone, against a closed form."""
 
 import pytest
-import simpy
 
 import roofcast
+from roofcast.sim.core.events import Environment
 from roofcast.sim.core.links import Link, Path
 
 GIB = 2**30
@@ -21,10 +21,10 @@ def most_running(run):
 
 
 def test_transfers_share_a_link_evenly():
-    env, link, ends_s = simpy.Environment(0), Link("wire", 100), {}
+    env, link, ends_s = Environment(), Link("wire", 100), {}
     for name, size_bytes in (("short", 100), ("long", 300)):
         path = Path(env, (link, Link(name, 1000)), 0, None)
-        path.send(name, size_bytes, lambda _, name=name: ends_s.update({name: env.now / 1e12}))
+        path.send(name, size_bytes, lambda name=name: ends_s.update({name: env.now_s}))
     env.run()
     assert ends_s == pytest.approx({"short": 2, "long": 4})
 

@@ -88,7 +88,7 @@ def test_leaps_equal_single_steps_and_every_request_ends_once(
     assert np.array_equal(np.isnan(leaping.finished_s), leaping.rejected)
     assert ClusterActivity(chosen, leaping).useful_share == 1
     assert stepping.logs[0]["free_bytes"].min() >= 0
-    assert leaping.logs[0]["held"].max() <= limits[0]
+    assert leaping.logs[0]["decoding"].max() <= limits[0]
 
 
 @dataclass
