@@ -172,8 +172,7 @@ class DecodeBatch:
 
     def _cut_length(self, sequence: Sequence) -> int:
         """The length at which a sequence keeps only one sample. Its prompt gave the first token."""
-        tokens = self.kv_cache.config.mechanisms.generation.cut_after_tokens or 0
-        return sequence.prompt_length - int(-tokens // self._tokens_per_step) - 1
+        return sequence.prompt_length + self.kv_cache.cut_after_steps - 1
 
     def _tally(self, sequence: Sequence, sign: int) -> None:
         """Adds a sequence to all the running sums, or with a sign of -1 takes it out."""

@@ -29,3 +29,10 @@ def test_what_cannot_finish_is_still_rejected(options):
 def test_a_reserving_engine_holds_the_more_of_the_cut_and_the_end(cut, tokens):
     found = run(engine="transformers", kv_cache_tokens=5000, cut_after_tokens=cut)
     assert found.peak_kv_share * 5000 == pytest.approx(tokens, abs=10)
+
+
+def test_a_cut_after_a_whole_number_of_speculative_steps_takes_no_further_step():
+    """A step gives 1.9 tokens. So 18 tokens and 19 both take ten steps, and 20 take eleven."""
+    drafts = {"draft_tokens": 1, "acceptance": 0.9}
+    e2e_s = [run(**drafts, cut_after_tokens=tokens).e2e_s["mean"] for tokens in (18, 19, 20)]
+    assert e2e_s[0] == e2e_s[1] < e2e_s[2]
