@@ -131,7 +131,7 @@ class Replay:
             return None
         requests = float(name in ("ttft", "e2e") and not self.case.server.offline)
         prompt_tokens = float(workload.input_tokens[workload.measured].mean())
-        streams = float(np.frombuffer(run.metrics.streams)[workload.measured].mean())
+        streams = float(run.metrics.streams[workload.measured].mean())
         if name == "throughput":
             steps_by_entry = activity.steps_in_window
             steps_s = self._s_per_token

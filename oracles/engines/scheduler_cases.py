@@ -173,11 +173,11 @@ def roofcast_schedule(case: Case, leap: bool = True) -> Schedule:
     for row in run.logs[0]:
         for step in range(row["steps"]):
             batches.append([int(row[key]) for key in ("decodes", "prompts", "all_prompt_tokens")])
-            ends_ps.append(row["start"] + (step + 1) * row["step"])
+            ends_ps.append(row["start_ps"] + (step + 1) * row["step_ps"])
     return Schedule(
         batches=in_runs(batches),
         preemptions=run.metrics.preemptions,
-        cached_tokens=list(run.metrics.cached_tokens),
+        cached_tokens=run.metrics.cached_tokens.tolist(),
         first_steps=np.searchsorted(ends_ps, run.metrics.first_token_ps).tolist(),
         last_steps=np.searchsorted(ends_ps, run.metrics.finished_ps).tolist(),
     )

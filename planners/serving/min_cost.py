@@ -57,7 +57,7 @@ def _waits_for_prefill(run: Run) -> bool:
     """Whether the slowest 2% of first tokens spent more time in the prefill pool than after it."""
     sent = ~np.isnan(run.queued_s)
     first_token_s = np.fmin(run.first_token_s, run.now_s)[sent]
-    prefilled_s = np.fmin(np.frombuffer(run.metrics.prefilled_ps)[sent] / PS_PER_S, first_token_s)
+    prefilled_s = np.fmin(run.metrics.prefilled_ps[sent] / PS_PER_S, first_token_s)
     waits_s = first_token_s - run.queued_s[sent]
     slowest = waits_s >= np.quantile(waits_s, 0.98)
     return bool(2 * (first_token_s - prefilled_s)[slowest].sum() < waits_s[slowest].sum())

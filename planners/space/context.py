@@ -6,7 +6,7 @@ from ...models.base.errors import InputError
 from ...models.llm.architecture import Architecture
 from ...models.scenarios.serving import Scenario
 from ...models.traffic.workloads import Workload
-from ...sim.metrics.summary import context_message, describe_too_long
+from ...sim.metrics.scenario_warnings import context_message, count_too_long
 from ..engines.settings import longest_context
 
 CONTEXT_STEP = 1024  # Planned contexts are multiples of this many tokens.
@@ -33,7 +33,7 @@ def needed_context(
             )
     rounded = round_up_context(longest)
     context = scenario.deployment.context or min(rounded, model.context or rounded)
-    too_long, _ = describe_too_long(workload, context)
+    too_long = count_too_long(workload, context)
     if not too_long:
         return context, []
     message = context_message(workload, model.name, context, longest_context(model))
