@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any, Unpack
 
 from roofcast._command import command, is_module
@@ -16,7 +16,7 @@ from roofcast.models.scenarios.options import ALL_OPTIONS, SERVING_OPTIONS, pars
 from roofcast.models.scenarios.serving import Scenario
 from roofcast.models.scenarios.training import TRAINING_ALIASES
 from roofcast.models.training.job import Training
-from roofcast.planners.memory.node_tiers import NODE_OPTIONS
+from roofcast.models.training.cluster import Cluster
 from roofcast.planners.memory.preflight import Memory, find_target, preflight
 
 if TYPE_CHECKING:
@@ -33,9 +33,9 @@ _ALIASES = {
     for alias, key in TRAINING_ALIASES.items()
 }
 # Where serving and training share a name, the help and the panel are those of serving.
-_OPTIONS = _SERVING | _TRAINING | _SERVING | _ALIASES | {k: ALL_OPTIONS[k] for k in NODE_OPTIONS}
+_OPTIONS = _SERVING | _TRAINING | _SERVING | _ALIASES | options_for("memory", Cluster)
 _TRAINING_ONLY = _TRAINING.keys() - SERVING_OPTIONS.keys() - {"batch"}
-_INFERENCE_ONLY = _SERVING.keys() - {f.name for f in fields(Training)} - {"gpu", "calibration"}
+_INFERENCE_ONLY = _SERVING.keys() - _TRAINING.keys() - {"gpu", "calibration"}
 _FOR_MODULES = ("optimizer", "loss", "gpu", "calibration")
 
 _ModelOrModule = Annotated["StrPath | Module", Option("MODEL", SERVING_OPTIONS["model"].help)]

@@ -10,15 +10,6 @@ import sys
 _INTERRUPTED = 130  # the status that shells give a command that SIGINT ended
 
 
-def __getattr__(name: str) -> object:
-    """The Typer application, `app`, loads on first use."""
-    if name != "app":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from .app import build_app
-
-    return build_app()
-
-
 def main(arguments: list[str] | None = None) -> None:
     """Run a command. Without `arguments` it is the process's own, and takes over Ctrl-C."""
     # The arrays here are small, so BLAS threads would only spin.

@@ -21,9 +21,9 @@ from .fleet_options import (
     TenancyConfig,
 )
 from .paths import folder_of
-from .serving import Scenario, overridden, scenario_from_values, serving_values
+from .serving import SERVING_OPTIONS, Scenario, overridden, scenario_from_values, serving_values
 
-_OPTIONS = declared_options(Scenario) | FLEET_OPTIONS
+_OPTIONS = SERVING_OPTIONS | FLEET_OPTIONS
 _FLEET_WIDE = (*declared_options(LoadProfile, RackConfig, FailureConfig), "share_by", "calibration")
 
 TrafficShares = tuple[tuple[int, float], ...]

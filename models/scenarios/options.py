@@ -6,13 +6,13 @@ from typing import Any
 from ..base import units
 from ..base.settings import OptionGroup, declared_options, parse
 from ..files.csv_tables import Row
-from .fleet_options import FLEET_OPTIONS as FLEET_OPTIONS
-from .serving import Scenario
-from .training import TRAINING_OPTIONS, UNALIASED_OPTIONS
+from ..training.job import Training
+from .fleet_options import FLEET_OPTIONS
+from .serving import SERVING_OPTIONS
+from .training import TRAINING_OPTIONS
 
-SERVING_OPTIONS = declared_options(Scenario)
 # A name that several of these share, such as `tp`, has the same parser in each.
-ALL_OPTIONS = UNALIASED_OPTIONS | TRAINING_OPTIONS | SERVING_OPTIONS | FLEET_OPTIONS
+ALL_OPTIONS = declared_options(Training) | TRAINING_OPTIONS | SERVING_OPTIONS | FLEET_OPTIONS
 
 _WHOLE_NUMBER_PARSERS = (units.count, units.tokens)
 _NUMBER_PARSERS = (

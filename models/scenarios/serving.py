@@ -122,7 +122,7 @@ def _without_none(table: Document) -> Document:
     }
 
 
-_OPTIONS = declared_options(Scenario)
+SERVING_OPTIONS = declared_options(Scenario)
 _SECTIONS = (
     *("deployment", "traffic", "targets", "sharing"),
     *(each.name for each in fields(Mechanisms)),
@@ -151,7 +151,7 @@ _TURNS_OFF = {
 
 def scenario_from_options(options: Mapping[str, object]) -> Scenario:
     """Make a scenario from flat options, as a user gives them."""
-    return scenario_from_values(parse(options, _OPTIONS))
+    return scenario_from_values(parse(options, SERVING_OPTIONS))
 
 
 def scenario_from_values(values: Mapping[str, object]) -> Scenario:
@@ -166,7 +166,7 @@ def read_scenario(path: StrPath, overrides: Mapping[str, object]) -> Scenario:
         if command_for(document) == "fleet":
             raise InputError("describes a fleet. Run it with `roofcast fleet`.")
         values = serving_values(document, folder_of(path))
-        return scenario_from_values(overridden(values, parse(overrides, _OPTIONS)))
+        return scenario_from_values(overridden(values, parse(overrides, SERVING_OPTIONS)))
 
 
 def overridden(values: Mapping[str, Any], *overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -193,7 +193,7 @@ def command_for(document: Mapping[str, object]) -> str:
 
 
 def serving_values(
-    document: Mapping[str, object], folder: Path, options: Options = _OPTIONS
+    document: Mapping[str, object], folder: Path, options: Options = SERVING_OPTIONS
 ) -> dict[str, Any]:
     """Return the parsed values of a document whose paths count from `folder`."""
     if "training" in document:

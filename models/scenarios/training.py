@@ -13,7 +13,7 @@ from ..training.cluster import Cluster
 from ..training.job import Training
 from .documents import Document, flatten, is_time, open_scenario, require_model
 from .paths import folder_of, rebase_paths
-from .serving import Scenario
+from .serving import SERVING_OPTIONS
 
 FORMAT = 1  # the version of training files
 # The names that `train`, its files and measurement tables use for three fields of `Training`.
@@ -21,20 +21,15 @@ TRAINING_ALIASES = {"seq_len": "context", "micro_batch": "batch", "method": "tra
 _ALIAS_OF = {name: alias for alias, name in TRAINING_ALIASES.items()}
 _SECTIONS = {"training": Training, "cluster": Cluster, "campaign": Campaign, "hardware": Hardware}
 
-_SERVING = declared_options(Scenario)
-# The options under the names of their fields. The first four stand at the top of a file.
-UNALIASED_OPTIONS = {
-    "model": _SERVING["model"],
-    "gpu": _SERVING["gpu"],
+_AT_THE_TOP = {
+    "model": SERVING_OPTIONS["model"],
+    "gpu": SERVING_OPTIONS["gpu"],
     "gpus": Option("N", "How many GPUs the job has.", units.count),
-    "calibration": _SERVING["calibration"],
-    "context": _SERVING["context"],
-    "batch": Option("N", "Sequences in a micro-batch.", units.count),
-    "train": Option("NAME", "full, lora, qlora or dora.", _SERVING["kv_dtype"].parse),
-    **{key: _SERVING[key] for key in ("tp", "pp", "ep", "weight_dtype")},
-    **declared_options(*_SECTIONS.values()),
+    "calibration": SERVING_OPTIONS["calibration"],
 }
-TRAINING_OPTIONS = {_ALIAS_OF.get(key, key): each for key, each in UNALIASED_OPTIONS.items()}
+TRAINING_OPTIONS = _AT_THE_TOP | {
+    _ALIAS_OF.get(key, key): option for key, option in declared_options(*_SECTIONS.values()).items()
+}
 
 # An option that overrides a file drops those of the file's keys that it could not stand beside.
 _DISPLACES = {
@@ -76,8 +71,7 @@ def training_toml(values: Mapping[str, object], record: Mapping[str, object]) ->
     sections = {key: name for name, group in _SECTIONS.items() for key in declared_options(group)}
     document: Document = {"format": FORMAT}
     for key, value in values.items():
-        is_top = key in ("model", "gpu", "gpus", "calibration")
-        table = document if is_top else document.setdefault(sections.get(key, "training"), {})
+        table = document if key in _AT_THE_TOP else document.setdefault(sections[key], {})
         table[_ALIAS_OF.get(key, key)] = f"{value!r}s" if is_time(key, TRAINING_OPTIONS) else value
     document["record"] = {key: value for key, value in record.items() if value is not None}
     return tomli_w.dumps(document)
