@@ -17,7 +17,7 @@ from roofcast.models.base.settings import Option, Options
 from roofcast.models.base.validation import check_keys
 from roofcast.models.files import StrPath, about_to_write, path_text, read_text, write_text
 from roofcast.models.scenarios.examples import scenario_path
-from roofcast.models.scenarios.options import SERVING_OPTIONS
+from roofcast.models.scenarios.serving import SERVING_OPTIONS
 
 if TYPE_CHECKING:
     from torch.nn import Module

@@ -12,11 +12,11 @@ from roofcast.models.base.settings import Option, declared_options, options_for
 from roofcast.models.checkpoints.catalogue import load_model
 from roofcast.models.files import StrPath
 from roofcast.models.records.calibration import load_calibration
-from roofcast.models.scenarios.options import ALL_OPTIONS, SERVING_OPTIONS, parse_options
-from roofcast.models.scenarios.serving import Scenario
+from roofcast.models.scenarios.options import ALL_OPTIONS, parse_options
+from roofcast.models.scenarios.serving import SERVING_OPTIONS, Scenario
 from roofcast.models.scenarios.training import TRAINING_ALIASES
-from roofcast.models.training.job import Training
 from roofcast.models.training.cluster import Cluster
+from roofcast.models.training.job import Training
 from roofcast.planners.memory.preflight import Memory, find_target, preflight
 
 if TYPE_CHECKING:

@@ -375,7 +375,7 @@ class TrainOptions(TypedDict, total=False):
     optimizer_in_backward: bool | None
     optimizer_rank: int | str | None
     optimizer_state: str | None
-    other_gpu: str | None
+    other_gpu: StrPath | None
     other_gpus: int | str | None
     other_network_gb_s: float | str | None
     patched: bool | None

@@ -17,8 +17,7 @@ from roofcast.models.files.csv_tables import Table
 from roofcast.models.hardware.devices import load_device
 from roofcast.models.records.calibration import load_calibration
 from roofcast.models.scenarios.examples import scenario_path
-from roofcast.models.scenarios.options import SERVING_OPTIONS
-from roofcast.models.scenarios.serving import read_scenario
+from roofcast.models.scenarios.serving import SERVING_OPTIONS, read_scenario
 from roofcast.profilers.live.sampler import Sampler, Samples
 from roofcast.reports.progress import progress_bar
 

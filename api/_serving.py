@@ -22,15 +22,17 @@ from roofcast.models.checkpoints.catalogue import load_model
 from roofcast.models.files import StrPath, path_text, write_text
 from roofcast.models.records.calibration import load_calibration
 from roofcast.models.scenarios.examples import scenario_path
-from roofcast.models.scenarios.options import SERVING_OPTIONS, parse_options
+from roofcast.models.scenarios.options import parse_options
 from roofcast.models.scenarios.paths import write_scenario
 from roofcast.models.scenarios.serving import (
+    SERVING_OPTIONS,
     Scenario,
     Targets,
     read_scenario,
     scenario_from_options,
 )
-from roofcast.models.serving.deployment import Deployment, resolve
+from roofcast.models.serving.deployment import Deployment
+from roofcast.models.serving.resolve import resolve
 from roofcast.models.traffic.workloads import Traffic
 from roofcast.reports.progress import progress_bar
 

@@ -14,7 +14,7 @@ import roofcast
 from roofcast.cli.app import build_app
 from roofcast.fitting.commands import inspection
 from roofcast.models.hardware import devices
-from roofcast.models.scenarios import fleet_options, jobs, options, study, training
+from roofcast.models.scenarios import fleet_options, jobs, serving, study, training
 from roofcast.planners.analysis.studies import Finding
 from roofcast.profilers.live.machine import Profile
 from roofcast.profilers.live.sampler import Samples
@@ -87,7 +87,7 @@ def surface():
         yield f"roofcast {name}", [flag for flag in flags if flag.startswith("-")]
     for name, kind in POLICY_VIEWS.items():
         yield name, members(kind)
-    yield "serving scenario", options.SERVING_OPTIONS
+    yield "serving scenario", serving.SERVING_OPTIONS
     yield "fleet scenario", [*fleet_options.FLEET_OPTIONS, *jobs.QUEUE_OPTIONS]
     yield "training scenario", training.TRAINING_OPTIONS
     for name, kind in (

@@ -242,8 +242,3 @@ def with_options(description: G, **values: Any) -> G:
             changes = {key: values.pop(key) for key in keys}
             values[name] = with_options(values.get(name, getattr(description, name)), **changes)
     return replace(description, **values)
-
-
-def groups(scenario: Any) -> Any:
-    """Kept until its caller uses `Scenario.mechanism_groups`."""
-    return scenario.mechanism_groups().items()

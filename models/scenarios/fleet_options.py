@@ -10,7 +10,7 @@ from ..base.errors import InputError, check_choice, check_range, error_context, 
 from ..base.settings import OptionGroup, chosen, declared_options, freeform, ranged, toggle
 from ..base.units import count, number, seconds, watts
 from ..base.validation import check_keys
-from ..serving.mechanisms import MAX_REPLICAS
+from ..serving.deployment import MAX_REPLICAS
 
 _DAY_S = 86_400
 _MONTH_S = 31 * _DAY_S

@@ -23,11 +23,9 @@ from ..base.validation import check_keys, validate
 from ..files import StrPath
 from ..hardware.devices import load_device
 from ..hardware.prices import Price
-from ..serving.deployment import Deployment
-from ..serving.mechanisms import DisaggConfig, Mechanisms
+from ..serving.deployment import Deployment, DisaggConfig, Mechanisms
 from ..traffic.workloads import LENGTH_OPTIONS, Traffic
-from .documents import SCENARIO_FORMAT as SCENARIO_FORMAT
-from .documents import Document, flatten, open_scenario, require_model
+from .documents import SCENARIO_FORMAT, Document, flatten, open_scenario, require_model
 from .fleet_options import FLEET_OPTIONS, FLEET_SECTIONS
 from .paths import folder_of, rebase_paths
 

@@ -1,11 +1,11 @@
-"""The serving design under test, as the user gives it, and how its defaults are filled in."""
+"""The serving design under test, as the user gives it. `resolve.py` fills in its defaults."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from ..base.dtypes import DTYPES, KV_DTYPES, Precision
-from ..base.errors import InputError, check_range, error_context, flag
+from ..base.errors import InputError, check_range
 from ..base.settings import (
     OptionGroup,
     chosen,
@@ -17,27 +17,80 @@ from ..base.settings import (
     toggle,
     with_options,
 )
-from ..base.units import MIB, MOST_TOKENS, count, megahertz, number, tokens, watts
-from ..checkpoints.catalogue import load_model
-from ..hardware.devices import Device, load_device
+from ..base.units import MOST_TOKENS, count, megahertz, number, tokens, watts
+from ..hardware.edits import Hardware
 from ..llm.architecture import Architecture
 from ..llm.blocks import SINGLE_GPU, ParallelConfig
-from .engine_config import EngineConfig, Throttle
-from .engines import DEFAULT_ENGINE, Engine, SchedulerConfig, load_engine
-from .mechanisms import (
-    MAX_BATCHED_TOKENS,
-    MAX_DEGREE,
-    MAX_REPLICAS,
-    MAX_SEQUENCES,
-    DisaggConfig,
-    Mechanisms,
-)
-from .placement import OFFLOADS
+from .engines import DEFAULT_ENGINE, SchedulerConfig, load_engine
+from .mechanisms import MAX_DEGREE, CacheConfig, GenerationConfig, LoRAConfig, Parallelism
+from .placement import Placement
+from .retention import Retention
 
+if TYPE_CHECKING:
+    from .engine_config import EngineConfig
+
+MAX_REPLICAS = 10_000
+MAX_SEQUENCES = 2**16  # in one batch
+MAX_BATCHED_TOKENS = 2**20
 ROUTERS = ("least_loaded", "round_robin", "prefix_aware")
-_CONTEXT_WHERE_UNSTATED = 2048
-_LOWEST_SETTING = 0.25  # of the rated power or the boost clock
-_VIRTUAL_PAGE_BYTES = 2 * MIB  # the least that CUDA maps
+
+
+@dataclass(frozen=True)
+class DisaggConfig(OptionGroup):
+    """Prefill apart from decode: on GPUs of its own, or on its own share of each GPU's SMs."""
+
+    title = "Disaggregated prefill"
+
+    prefill_replicas: int = ranged(
+        0, count, "N", 0, MAX_REPLICAS, "Replicas that only prefill. --replicas then only decode."
+    )
+    prefill_gpu: str | None = freeform(None, path, "NAME", "The prefill GPU. Default: --gpu.")
+    prefill_tp: int | None = ranged(
+        None, count, "N", 1, MAX_DEGREE, "The prefill pool's --tp. Default: the decode pool's."
+    )
+    prefill_pp: int | None = ranged(None, count, "N", 1, MAX_DEGREE, "The prefill pool's --pp.")
+    prefill_ep: int | None = ranged(None, count, "N", 1, MAX_DEGREE, "The prefill pool's --ep.")
+    prefill_attention_dp: int | None = ranged(
+        None, count, "N", 1, MAX_DEGREE, "The prefill pool's --attention-dp."
+    )
+    prefill_max_num_seqs: int | None = ranged(
+        None, count, "N", 1, MAX_SEQUENCES, "The prefill pool's --max-num-seqs."
+    )
+    prefill_max_batched_tokens: int | None = ranged(
+        None, tokens, "N", 1, MAX_BATCHED_TOKENS, "The prefill pool's --max-batched-tokens."
+    )
+    transfer_gb_s: float | None = ranged(
+        None, number, "GB_S", 1e-3, 10**5, "Each GPU's bandwidth for KV transfers between pools."
+    )
+    prefill_sm_share: float = ranged(
+        0, number, "SHARE", 0, 0.95, "Run prefill beside decode, on this share of each GPU's SMs."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.exclude("prefill_replicas", "prefill_sm_share")
+        self.require(("prefill_replicas", "prefill_sm_share"), *self.given())
+        self.require(("prefill_replicas",), *sorted(self.given().keys() - {"prefill_sm_share"}))
+
+
+@dataclass(frozen=True)
+class Mechanisms(OptionGroup):
+    """Every mechanism of a design. The fields' names are the sections of a scenario file."""
+
+    cache: CacheConfig = CacheConfig()
+    retention: Retention = Retention()
+    placement: Placement = Placement()
+    phases: DisaggConfig = DisaggConfig()
+    parallelism: Parallelism = Parallelism()
+    generation: GenerationConfig = GenerationConfig()
+    variants: LoRAConfig = LoRAConfig()
+    hardware: Hardware = Hardware()
+
+    def __post_init__(self) -> None:
+        if self.phases.prefill_sm_share and self.generation.batching != "continuous":
+            raise InputError(
+                "--prefill-sm-share needs continuous batching. Drop it, or --batching."
+            )
 
 
 # `simulate` takes every option below. These are the other commands that take some of them.
@@ -201,19 +254,31 @@ class Deployment(OptionGroup):
         sequences = requests * self.mechanisms.generation.samples
         return replace(self, max_num_seqs=min(sequences, self.max_batched_tokens or MAX_SEQUENCES))
 
-    def throttle(self, device: Device) -> Throttle:
-        if self.clock_mhz is not None and not device.boost_mhz:
-            raise InputError(f"The boost clock of {device.id} is not known. Drop --clock-mhz.")
-        shares = []
-        for key, rated in (("power_limit_w", device.tdp_w), ("clock_mhz", device.boost_mhz or 1)):
-            value = getattr(self, key)
-            if value is not None and not _LOWEST_SETTING * rated <= value <= 2 * rated:
+    def with_batch_limits(self, server: "EngineConfig") -> "EngineConfig":
+        """Return `server`, which has its engine's default limits on a batch, with those given."""
+        engine = server.engine
+        generation = self.mechanisms.generation
+        budget = self.max_batched_tokens or server.limits.max_batched_tokens
+        sequences = self.max_num_seqs or server.limits.max_num_seqs
+        if engine.checks_context and not engine.chunked and self.max_batched_tokens is None:
+            budget = max(budget, self.context or 0)  # a whole prompt has to fit in one batch
+        if engine.chunked and not engine.prefill_first:  # decodes take tokens of the budget too
+            if self.max_batched_tokens is None:
+                budget = max(budget, sequences * server.decode_width)
+            elif budget < (self.max_num_seqs or 0):
                 raise InputError(
-                    f"{flag(key)} {value:g} is too far from the {rated:g} of one {device.id}. "
-                    f"Give from {_LOWEST_SETTING * rated:g} to {2 * rated:g}."
+                    f"--max-batched-tokens {budget} is less than --max-num-seqs {sequences}, which "
+                    f"{engine.name} refuses. Raise the first, or lower the second."
                 )
-            shares.append(min((value or rated) / rated, 1))
-        return Throttle(*shares)
+            sequences = min(sequences, budget // server.decode_width)
+        if sequences < generation.samples:
+            raise InputError(
+                f"A step has room for {sequences} sequences, and a request has "
+                f"{generation.samples}. Raise --max-num-seqs and --max-batched-tokens, or lower "
+                "--samples or --draft-tokens."
+            )
+        limits = SchedulerConfig(sequences, budget)
+        return replace(server, limits=limits, given_num_seqs=self.max_num_seqs)
 
     def precision(self, architecture: Architecture) -> Precision:
         """Return the dtypes in which the engine loads the model, and keeps its KV cache."""
@@ -225,187 +290,3 @@ class Deployment(OptionGroup):
             stored = replace(stored, base=engine.fp32_as, kv=kv)
         chosen = stored.overridden(self.weight_dtype, self.kv_dtype)
         return replace(chosen, state=architecture.state_dtype or engine.state_dtype)
-
-
-def resolve(
-    architecture: Architecture,
-    deployment: Deployment,
-    offline: bool = False,
-    device: Device | None = None,
-    has_adapters: bool = False,
-    role: str | None = None,
-) -> EngineConfig:
-    """Return the config of one replica: the deployment's options, over its engine's defaults.
-
-    `device` stands in for the deployment's GPU, and `EngineConfig` explains the other arguments.
-    A deployment with a prefill pool gives its decode replica, and `resolve_prefill` the other.
-    """
-    if device is None and deployment.gpu is None:
-        raise InputError("No GPU is given. Add --gpu; `roofcast gpus` lists the names.")
-    device = deployment.mechanisms.hardware.edited(device or load_device(deployment.gpu or ""))
-    architecture.require_decoder()
-    if deployment.mechanisms.phases.prefill_replicas:
-        role = "decode"
-    parallel = deployment.parallel
-    engine = _engine(architecture, deployment, device, role)
-    if parallel.tp % parallel.ep:
-        raise InputError(
-            f"--ep {parallel.ep} spreads experts over the --tp {parallel.tp} GPUs, so it must "
-            f"divide that number. Use --tp {parallel.ep}."
-        )
-    if engine.splits_by_layer:
-        parallel = ParallelConfig(pp=parallel.tp * parallel.pp)
-    architecture.check_parallel(parallel)
-    server = EngineConfig(
-        architecture,
-        device,
-        parallel,
-        _precision(architecture, deployment, engine, device),
-        engine,
-        _limits(deployment, engine, engine.default_limits(device, offline)),
-        deployment.context or architecture.context or _CONTEXT_WHERE_UNSTATED,
-        deployment.kv_cache_tokens,
-        offline,
-        deployment.throttle(device),
-        _with_engine_defaults(deployment.mechanisms, engine),
-        has_adapters=has_adapters,
-        role=role,
-        given_num_seqs=deployment.max_num_seqs,
-        max_graph_tokens=deployment.max_graph_tokens,
-        is_context_given=deployment.context is not None,
-        text_only=deployment.text_only,
-    )
-    engine = replace(engine, block_tokens=_block_tokens(server))
-    return replace(server, engine=engine, draft=_draft(server))
-
-
-def resolve_prefill(decode: EngineConfig, deployment: Deployment) -> EngineConfig | None:
-    """Return the config of a prefill replica, if the deployment has a pool of them."""
-    if not (own := deployment.prefill):
-        return None
-    with error_context("In the prefill pool"):
-        return resolve(
-            decode.architecture, own, decode.offline, None, decode.has_adapters, "prefill"
-        )
-
-
-def _engine(
-    model: Architecture, deployment: Deployment, device: Device, role: str | None
-) -> Engine:
-    """Return the engine's settings for this model and GPU, as the deployment's options change them."""
-    mechanisms = deployment.mechanisms
-    layout = {
-        "latent": model.has_latent_attention,
-        "pipeline": deployment.pp > 1,
-        "offload": not mechanisms.placement.given().keys().isdisjoint(OFFLOADS),
-        "prefix_cache": mechanisms.cache.prefix_caching is not False and role != "decode",
-        "host_cache": bool(mechanisms.cache.kv_offload_gib),
-        "prefill": role == "prefill",
-        "decode": role == "decode",
-    }
-    engine = load_engine(deployment.engine, deployment.engine_version, device.architecture).adapted(
-        gpu=[device.vendor, f"sm{int(device.cuda_capability or 0)}0"],
-        model_type=[model.model_type],
-        source=model.source,
-        latent_heads=[model.latent_heads // deployment.tp],
-        layout=[name for name, applies in layout.items() if applies],
-    )
-    if deployment.max_batched_tokens:  # it then also limits one forward pass
-        engine = replace(engine, pass_tokens=0)
-    if deployment.memory_fraction:
-        engine = replace(engine, memory_fraction=deployment.memory_fraction)
-    if not deployment.cuda_graphs:
-        engine = replace(engine, graph_tokens=0)
-    if deployment.attention == "eager":
-        engine = replace(engine, eager_attention=True)
-    if mechanisms.generation.batching != "continuous":
-        engine = replace(engine, prefill_first=True, reserve_output=True)
-    if mechanisms.cache.kv_allocation == "reserved" or mechanisms.phases.prefill_sm_share:
-        engine = replace(engine, reserve_output=True)
-    if mechanisms.cache.kv_allocation == "virtual":  # any kernel can read a contiguous cache
-        engine = replace(engine, ungrouped_on=(), copies_cache=False)
-    return engine
-
-
-def _precision(
-    model: Architecture, deployment: Deployment, engine: Engine, device: Device
-) -> Precision:
-    """Return the deployment's dtypes, widened for a model that has no 16-bit type on this GPU."""
-    chosen = deployment.precision(model)
-    lacks_bf16 = device.cuda_capability and not device.computes_in("bf16")
-    if engine.avoids_fp16 and lacks_bf16 and not (deployment.weight_dtype or chosen.quantised):
-        return replace(deployment, weight_dtype="fp32").precision(model)
-    return chosen
-
-
-def _limits(deployment: Deployment, engine: Engine, usual: SchedulerConfig) -> SchedulerConfig:
-    tokens = deployment.max_batched_tokens or usual.max_batched_tokens
-    sequences = deployment.max_num_seqs or usual.max_num_seqs
-    generation = deployment.mechanisms.generation
-    if engine.checks_context and not engine.chunked and deployment.max_batched_tokens is None:
-        tokens = max(tokens, deployment.context or 0)
-    if engine.chunked and not engine.prefill_first:  # each decode takes tokens of the budget
-        each = 1 + generation.draft_tokens
-        if deployment.max_batched_tokens is None:
-            tokens = max(tokens, sequences * each)
-        elif tokens < (deployment.max_num_seqs or 0):
-            raise InputError(
-                f"--max-batched-tokens {tokens} is less than --max-num-seqs {sequences}, which "
-                f"{engine.name} refuses. Raise the first, or lower the second."
-            )
-        sequences = min(sequences, tokens // each)
-    if sequences < generation.samples:
-        raise InputError(
-            f"A step has room for {sequences} sequences, and a request has {generation.samples}. "
-            "Raise --max-num-seqs and --max-batched-tokens, or lower --samples or --draft-tokens."
-        )
-    return SchedulerConfig(sequences, tokens)
-
-
-def _with_engine_defaults(mechanisms: Mechanisms, engine: Engine) -> Mechanisms:
-    """Fill in the options that an engine has a default for, under the same name."""
-    values = mechanisms.option_values()
-    keys = ("prefix_caching", "prefetch_depth", "compute_in_tier")
-    return with_options(mechanisms, **{k: getattr(engine, k) for k in keys if values[k] is None})
-
-
-def _block_tokens(server: EngineConfig) -> int:
-    """Return the tokens of a KV block."""
-    cache = server.mechanisms.cache
-    if cache.block_tokens or cache.kv_allocation != "virtual":
-        tokens = cache.block_tokens or server.engine.block_tokens
-        return server.layer_groups.block_tokens(tokens) if server.engine.groups_layers else tokens
-    # Virtual memory maps a page at a time, to each layer's keys and to its values.
-    tensor_bytes = server.stage.state.token_bytes / (2 * len(server.stage.layers))
-    return math.ceil(_VIRTUAL_PAGE_BYTES / tensor_bytes) if tensor_bytes else 1
-
-
-def _draft(server: EngineConfig) -> EngineConfig | None:
-    """Return the config of what drafts tokens: another model, or a head like the last layers."""
-    generation = server.mechanisms.generation
-    if not generation.draft_tokens or generation.draft_layers == 0:
-        return None
-    model = server.architecture
-    parallel = replace(server.parallel, pp=1)
-    precision = server.precision
-    if generation.draft_model:
-        with error_context("--draft-model"):
-            model = load_model(generation.draft_model)
-            model.require_decoder()
-        parallel = (
-            ParallelConfig(parallel.attention_tp)
-            if model.splits_over(parallel.attention_tp)
-            else SINGLE_GPU
-        )
-        precision = Deployment(engine=server.engine.name).precision(model)
-    else:
-        stack = model.stack[-(generation.draft_layers or 1) :]
-        model = replace(model, stack=stack, outer=(), stored_parameters=None)
-    return replace(
-        server,
-        architecture=model,
-        parallel=parallel,
-        precision=precision,
-        mechanisms=Mechanisms(retention=server.mechanisms.retention),
-        has_adapters=False,
-    )

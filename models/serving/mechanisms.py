@@ -1,23 +1,17 @@
 """The mechanisms that a serving design may combine. `docs/designs.md` explains how each acts.
 
-With its defaults, each group describes an ordinary engine.
+With its defaults, each group describes an ordinary engine. `Mechanisms` in `deployment.py` gathers
+these groups and the others.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..base.dtypes import DTYPES
-from ..base.errors import InputError
 from ..base.settings import OptionGroup, chosen, freeform, path, policy, ranged, toggle
 from ..base.units import MOST_TOKENS, count, number, tokens
-from ..hardware.edits import Hardware
-from .placement import Placement
-from .retention import Retention
 
-MAX_REPLICAS = 10_000
 MAX_DEGREE = 256  # of each kind of parallelism
-MAX_SEQUENCES = 2**16  # in one batch
-MAX_BATCHED_TOKENS = 2**20
 
 
 @dataclass(frozen=True)
@@ -54,44 +48,6 @@ class CacheConfig(OptionGroup):
         ("recompute", "swap"),
         "A preempted request's KV cache: recompute (the default), or swap to --offload-tier.",
     )
-
-
-@dataclass(frozen=True)
-class DisaggConfig(OptionGroup):
-    """Prefill apart from decode: on GPUs of its own, or on its own share of each GPU's SMs."""
-
-    title = "Disaggregated prefill"
-
-    prefill_replicas: int = ranged(
-        0, count, "N", 0, MAX_REPLICAS, "Replicas that only prefill. --replicas then only decode."
-    )
-    prefill_gpu: str | None = freeform(None, path, "NAME", "The prefill GPU. Default: --gpu.")
-    prefill_tp: int | None = ranged(
-        None, count, "N", 1, MAX_DEGREE, "The prefill pool's --tp. Default: the decode pool's."
-    )
-    prefill_pp: int | None = ranged(None, count, "N", 1, MAX_DEGREE, "The prefill pool's --pp.")
-    prefill_ep: int | None = ranged(None, count, "N", 1, MAX_DEGREE, "The prefill pool's --ep.")
-    prefill_attention_dp: int | None = ranged(
-        None, count, "N", 1, MAX_DEGREE, "The prefill pool's --attention-dp."
-    )
-    prefill_max_num_seqs: int | None = ranged(
-        None, count, "N", 1, MAX_SEQUENCES, "The prefill pool's --max-num-seqs."
-    )
-    prefill_max_batched_tokens: int | None = ranged(
-        None, tokens, "N", 1, MAX_BATCHED_TOKENS, "The prefill pool's --max-batched-tokens."
-    )
-    transfer_gb_s: float | None = ranged(
-        None, number, "GB_S", 1e-3, 10**5, "Each GPU's bandwidth for KV transfers between pools."
-    )
-    prefill_sm_share: float = ranged(
-        0, number, "SHARE", 0, 0.95, "Run prefill beside decode, on this share of each GPU's SMs."
-    )
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.exclude("prefill_replicas", "prefill_sm_share")
-        self.require(("prefill_replicas", "prefill_sm_share"), *self.given())
-        self.require(("prefill_replicas",), *sorted(self.given().keys() - {"prefill_sm_share"}))
 
 
 @dataclass(frozen=True)
@@ -174,23 +130,3 @@ class LoRAConfig(OptionGroup):
         super().__post_init__()
         self.exclude("adapter_rank", "delta_dtype")
         self.exclude("adapter_slots", "delta_dtype")
-
-
-@dataclass(frozen=True)
-class Mechanisms(OptionGroup):
-    """Every mechanism of a design. The fields' names are the sections of a scenario file."""
-
-    cache: CacheConfig = CacheConfig()
-    retention: Retention = Retention()
-    placement: Placement = Placement()
-    phases: DisaggConfig = DisaggConfig()
-    parallelism: Parallelism = Parallelism()
-    generation: GenerationConfig = GenerationConfig()
-    variants: LoRAConfig = LoRAConfig()
-    hardware: Hardware = Hardware()
-
-    def __post_init__(self) -> None:
-        if self.phases.prefill_sm_share and self.generation.batching != "continuous":
-            raise InputError(
-                "--prefill-sm-share needs continuous batching. Drop it, or --batching."
-            )

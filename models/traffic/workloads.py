@@ -123,7 +123,7 @@ class Traffic(OptionGroup):
 
     @property
     def is_open_ended(self) -> bool:
-        """Whether the traffic stands for a service that goes on, rather than for just these requests.
+        """Whether the traffic stands for a service that goes on, not for just these requests.
 
         A closed loop replays a trace once, unless it is given a warm-up.
         """

@@ -6,8 +6,8 @@ from roofcast import InputError
 from roofcast.models.base.settings import build, declared_options, with_options
 from roofcast.models.records.measurements import read_cases
 from roofcast.models.scenarios.fleet_options import FLEET_OPTIONS
-from roofcast.models.scenarios.options import ALL_OPTIONS, SERVING_OPTIONS, read_columns
-from roofcast.models.scenarios.serving import read_scenario, scenario_from_options
+from roofcast.models.scenarios.options import ALL_OPTIONS, read_columns
+from roofcast.models.scenarios.serving import SERVING_OPTIONS, read_scenario, scenario_from_options
 from roofcast.models.scenarios.training import TRAINING_OPTIONS
 from roofcast.models.serving.deployment import Deployment
 

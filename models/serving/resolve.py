@@ -1,0 +1,202 @@
+"""From a `Deployment` to the `EngineConfig` of a replica, with every default filled in."""
+
+import math
+from dataclasses import replace
+
+from ..base.dtypes import Precision
+from ..base.errors import InputError, error_context, flag
+from ..base.settings import (
+    with_options,
+)
+from ..base.units import MIB
+from ..checkpoints.catalogue import load_model
+from ..hardware.devices import Device, load_device
+from ..llm.architecture import Architecture
+from ..llm.blocks import SINGLE_GPU, ParallelConfig
+from .deployment import Deployment, Mechanisms
+from .engine_config import EngineConfig, Throttle
+from .engines import Engine, load_engine
+from .placement import OFFLOADS
+
+_CONTEXT_WHERE_UNSTATED = 2048
+_LOWEST_SETTING = 0.25  # of the rated power or the boost clock
+_VIRTUAL_PAGE_BYTES = 2 * MIB  # the least that CUDA maps
+
+
+def resolve(
+    architecture: Architecture,
+    deployment: Deployment,
+    offline: bool = False,
+    device: Device | None = None,
+    has_adapters: bool = False,
+    role: str | None = None,
+) -> EngineConfig:
+    """Return the config of one replica: the deployment's options, over its engine's defaults.
+
+    `device` stands in for the deployment's GPU, and `EngineConfig` explains the other arguments.
+    A deployment with a prefill pool gives its decode replica, and `resolve_prefill` the other.
+    """
+    if device is None and deployment.gpu is None:
+        raise InputError("No GPU is given. Add --gpu; `roofcast gpus` lists the names.")
+    device = deployment.mechanisms.hardware.edited(device or load_device(deployment.gpu or ""))
+    architecture.require_decoder()
+    if deployment.mechanisms.phases.prefill_replicas:
+        role = "decode"
+    parallel = deployment.parallel
+    engine = _engine(architecture, deployment, device, role)
+    if parallel.tp % parallel.ep:
+        raise InputError(
+            f"--ep {parallel.ep} spreads experts over the --tp {parallel.tp} GPUs, so it must "
+            f"divide that number. Use --tp {parallel.ep}."
+        )
+    if engine.splits_by_layer:
+        parallel = ParallelConfig(pp=parallel.tp * parallel.pp)
+    architecture.check_parallel(parallel)
+    server = EngineConfig(
+        architecture,
+        device,
+        parallel,
+        _precision(architecture, deployment, engine, device),
+        engine,
+        engine.default_limits(device, offline),
+        deployment.context or architecture.context or _CONTEXT_WHERE_UNSTATED,
+        deployment.kv_cache_tokens,
+        offline,
+        _throttle(deployment, device),
+        _with_engine_defaults(deployment.mechanisms, engine),
+        has_adapters=has_adapters,
+        role=role,
+        max_graph_tokens=deployment.max_graph_tokens,
+        is_context_given=deployment.context is not None,
+        text_only=deployment.text_only,
+    )
+    server = deployment.with_batch_limits(server)
+    engine = replace(engine, block_tokens=_block_tokens(server))
+    return replace(server, engine=engine, draft=_draft(server))
+
+
+def resolve_prefill(decode: EngineConfig, deployment: Deployment) -> EngineConfig | None:
+    """Return the config of a prefill replica, if the deployment has a pool of them."""
+    if not (own := deployment.prefill):
+        return None
+    with error_context("In the prefill pool"):
+        return resolve(
+            decode.architecture, own, decode.offline, None, decode.has_adapters, "prefill"
+        )
+
+
+def _engine(
+    model: Architecture, deployment: Deployment, device: Device, role: str | None
+) -> Engine:
+    """Return the engine's settings for this model and GPU, as the options change them."""
+    mechanisms = deployment.mechanisms
+    layout = {
+        "latent": model.has_latent_attention,
+        "pipeline": deployment.pp > 1,
+        "offload": not mechanisms.placement.given().keys().isdisjoint(OFFLOADS),
+        "prefix_cache": mechanisms.cache.prefix_caching is not False and role != "decode",
+        "host_cache": bool(mechanisms.cache.kv_offload_gib),
+        "prefill": role == "prefill",
+        "decode": role == "decode",
+    }
+    engine = load_engine(deployment.engine, deployment.engine_version, device.architecture).adapted(
+        gpu=[device.vendor, f"sm{int(device.cuda_capability or 0)}0"],
+        model_type=[model.model_type],
+        source=model.source,
+        latent_heads=[model.latent_heads // deployment.tp],
+        layout=[name for name, applies in layout.items() if applies],
+    )
+    if deployment.max_batched_tokens:  # it then also limits one forward pass
+        engine = replace(engine, pass_tokens=0)
+    if deployment.memory_fraction:
+        engine = replace(engine, memory_fraction=deployment.memory_fraction)
+    if not deployment.cuda_graphs:
+        engine = replace(engine, graph_tokens=0)
+    if deployment.attention == "eager":
+        engine = replace(engine, eager_attention=True)
+    if mechanisms.generation.batching != "continuous":
+        engine = replace(engine, prefill_first=True, reserve_output=True)
+    if mechanisms.cache.kv_allocation == "reserved" or mechanisms.phases.prefill_sm_share:
+        engine = replace(engine, reserve_output=True)
+    if mechanisms.cache.kv_allocation == "virtual":  # any kernel can read a contiguous cache
+        engine = replace(engine, ungrouped_on=(), copies_cache=False)
+    return engine
+
+
+def _precision(
+    model: Architecture, deployment: Deployment, engine: Engine, device: Device
+) -> Precision:
+    """Return the deployment's dtypes, widened for a model that has no 16-bit type on this GPU."""
+    chosen = deployment.precision(model)
+    lacks_bf16 = device.cuda_capability and not device.computes_in("bf16")
+    if engine.avoids_fp16 and lacks_bf16 and not (deployment.weight_dtype or chosen.quantised):
+        return replace(deployment, weight_dtype="fp32").precision(model)
+    return chosen
+
+
+def _throttle(deployment: Deployment, device: Device) -> Throttle:
+    """Return the power cap and the locked clock as shares of the GPU's ratings."""
+
+    def share(key: str, value: float | None, rated: float) -> float:
+        if value is not None and not _LOWEST_SETTING * rated <= value <= 2 * rated:
+            raise InputError(
+                f"{flag(key)} {value:g} is too far from the {rated:g} of one {device.id}. "
+                f"Give from {_LOWEST_SETTING * rated:g} to {2 * rated:g}."
+            )
+        return min((value or rated) / rated, 1)
+
+    if deployment.clock_mhz is not None and not device.boost_mhz:
+        raise InputError(f"The boost clock of {device.id} is not known. Drop --clock-mhz.")
+    return Throttle(
+        share("power_limit_w", deployment.power_limit_w, device.tdp_w),
+        share("clock_mhz", deployment.clock_mhz, device.boost_mhz or 1),
+    )
+
+
+def _with_engine_defaults(mechanisms: Mechanisms, engine: Engine) -> Mechanisms:
+    """Fill in the options that an engine has a default for, under the same name."""
+    values = mechanisms.option_values()
+    keys = ("prefix_caching", "prefetch_depth", "compute_in_tier")
+    return with_options(mechanisms, **{k: getattr(engine, k) for k in keys if values[k] is None})
+
+
+def _block_tokens(server: EngineConfig) -> int:
+    """Return the tokens of a KV block."""
+    cache = server.mechanisms.cache
+    if cache.block_tokens or cache.kv_allocation != "virtual":
+        tokens = cache.block_tokens or server.engine.block_tokens
+        return server.layer_groups.block_tokens(tokens) if server.engine.groups_layers else tokens
+    # Virtual memory maps a page at a time, to each layer's keys and to its values.
+    tensor_bytes = server.stage.state.token_bytes / (2 * len(server.stage.layers))
+    return math.ceil(_VIRTUAL_PAGE_BYTES / tensor_bytes) if tensor_bytes else 1
+
+
+def _draft(server: EngineConfig) -> EngineConfig | None:
+    """Return the config of what drafts tokens: another model, or a head like the last layers."""
+    generation = server.mechanisms.generation
+    if not generation.draft_tokens or generation.draft_layers == 0:
+        return None
+    model = server.architecture
+    parallel = replace(server.parallel, pp=1)
+    precision = server.precision
+    if generation.draft_model:
+        with error_context("--draft-model"):
+            model = load_model(generation.draft_model)
+            model.require_decoder()
+        parallel = (
+            ParallelConfig(parallel.attention_tp)
+            if model.splits_over(parallel.attention_tp)
+            else SINGLE_GPU
+        )
+        precision = Deployment(engine=server.engine.name).precision(model)
+    else:
+        stack = model.stack[-(generation.draft_layers or 1) :]
+        model = replace(model, stack=stack, outer=(), stored_parameters=None)
+    return replace(
+        server,
+        architecture=model,
+        parallel=parallel,
+        precision=precision,
+        mechanisms=Mechanisms(retention=server.mechanisms.retention),
+        has_adapters=False,
+    )
