@@ -12,7 +12,8 @@ from ...models.base.units import GIB
 from ...models.files.csv_tables import Row
 from ...models.records.calibration import POOLED, Constants, EngineFootprint
 from ...models.scenarios.options import read_columns
-from ...models.serving.deployment import Deployment, resolve
+from ...models.serving.deployment import Deployment
+from ...models.serving.resolve import resolve
 from ..rows.typed import ModelLoader
 from ..solvers.levels import Level, fit_levels, soft_l1
 

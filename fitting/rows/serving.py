@@ -16,11 +16,12 @@ from ...models.files.csv_tables import Row
 from ...models.llm.blocks import SINGLE_GPU
 from ...models.records.calibration import Calibration
 from ...models.scenarios.options import read_columns
-from ...models.serving.deployment import Deployment, resolve
+from ...models.serving.deployment import Deployment
 from ...models.serving.engine_config import EngineConfig
 from ...models.serving.engines import DEFAULT_ENGINE, UNKNOWN_VERSION, engine_name, version_key
 from ...models.serving.mechanisms import GenerationConfig
 from ...models.serving.placement import OFFLOADS
+from ...models.serving.resolve import resolve
 from ...models.traffic.workloads import Workload
 from ...sim.serving.design import Design, make_design
 from .traffic import TrafficRow, read_sharing

@@ -1,7 +1,7 @@
 """Serving engines, and the settings with which one of them runs a model.
 
-A `Deployment` (`deployment.py`) holds the options as the user gives them. `resolve` fills in the
-defaults of the engine's version (`engines.py`) and returns an `EngineConfig` (`engine_config.py`),
+A `Deployment` (`deployment.py`) holds the options as the user gives them. `resolve.py` fills in
+the defaults of the engine's version (`engines.py`), giving an `EngineConfig` (`engine_config.py`),
 which is all that the estimators and the simulator see of a replica. Start reading there, and go on
 to `operators.py`, which lists the work of one step.
 

@@ -14,8 +14,8 @@ from ..llm.architecture import Architecture, CountedOps
 from ..llm.blocks import ParallelConfig
 from ..llm.sizes import SequenceState, Stage, fullest_stage
 from . import allocation
+from .deployment import Mechanisms
 from .engines import Engine, SchedulerConfig
-from .mechanisms import Mechanisms
 from .placement import OffloadedWeights
 
 

@@ -15,8 +15,8 @@ from roofcast.estimators.serving.step import PS_PER_S, UNLIMITED, PromptTotals, 
 from roofcast.models.base.ops import Counts
 from roofcast.models.checkpoints.catalogue import load_model
 from roofcast.models.scenarios.serving import scenario_from_options
-from roofcast.models.serving.deployment import resolve
 from roofcast.models.serving.engine_config import EngineConfig
+from roofcast.models.serving.resolve import resolve
 from roofcast.models.traffic.sharing import BlockRegistry, RequestTraits
 from roofcast.models.traffic.workloads import Workload
 from roofcast.sim.serving.cluster import simulate

@@ -21,8 +21,8 @@ from roofcast.models.scenarios.serving import (
     serving_values,
 )
 from roofcast.models.serving.cuda_graphs import captured_graphs
-from roofcast.models.serving.deployment import resolve, resolve_prefill
 from roofcast.models.serving.engine_config import EngineConfig
+from roofcast.models.serving.resolve import resolve, resolve_prefill
 from roofcast.models.traffic.sharing import RequestTraits
 from roofcast.planners.engines.launch import (
     router_command,

@@ -16,8 +16,9 @@ from ...models.files import StrPath
 from ...models.records.calibration import Calibration, load_calibration
 from ...models.records.results import Record, Result, make_record
 from ...models.scenarios.serving import Scenario
-from ...models.serving.deployment import Deployment, resolve
+from ...models.serving.deployment import Deployment
 from ...models.serving.engine_config import EngineConfig
+from ...models.serving.resolve import resolve
 from ...models.traffic.workloads import Traffic, build_workload
 from ...profilers.logs import formats
 from ...profilers.logs.importers import rows_from_dicts

@@ -18,9 +18,10 @@ from ...models.base.dtypes import DTYPES
 from ...models.base.errors import InputError, check_range
 from ...models.base.settings import build
 from ...models.hardware.devices import Device
-from ...models.serving.deployment import Deployment, resolve
+from ...models.serving.deployment import Deployment
 from ...models.serving.engine_config import EngineConfig
 from ...models.serving.engines import Engine, SchedulerConfig
+from ...models.serving.resolve import resolve
 from .model import USUAL_CONTEXT, Ladder, MemoryModel, PeakMemory, Query, with_overhead
 
 # With any of these options, the user has asked for an engine.

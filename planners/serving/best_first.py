@@ -16,7 +16,7 @@ from ...models.base.progress import Progress, with_progress
 from ...models.base.settings import with_options
 from ...models.records.calibration import Calibration
 from ...models.scenarios.serving import Scenario
-from ...models.serving.mechanisms import MAX_REPLICAS
+from ...models.serving.deployment import MAX_REPLICAS
 from ...sim.serving.design import Design
 from ..search import first_passing
 from ..space.candidates import Candidate, Layout

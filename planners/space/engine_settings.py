@@ -11,8 +11,9 @@ from ...models.base.units import GIB
 from ...models.llm.architecture import Architecture
 from ...models.records.calibration import Calibration
 from ...models.serving.cuda_graphs import captured_graphs
-from ...models.serving.deployment import Deployment, resolve, resolve_prefill
+from ...models.serving.deployment import Deployment
 from ...models.serving.engine_config import EngineConfig
+from ...models.serving.resolve import resolve, resolve_prefill
 from ...models.traffic.sharing import RequestTraits
 from ..engines.launch import unsupported
 from ..search import first_passing

@@ -15,8 +15,7 @@ from ...models.scenarios.examples import scenario_path
 from ...models.scenarios.fleet import read_fleet
 from ...models.scenarios.fleet_options import FLEET_OPTIONS
 from ...models.scenarios.jobs import QUEUE_OPTIONS, read_queue
-from ...models.scenarios.options import SERVING_OPTIONS
-from ...models.scenarios.serving import command_for, read_scenario
+from ...models.scenarios.serving import SERVING_OPTIONS, command_for, read_scenario
 from ...models.scenarios.training import TRAINING_OPTIONS, read_training_scenario
 from ...sim.metrics.summary import run_scenario
 from ..analysis.fleets import evaluate_fleet

@@ -17,7 +17,7 @@ from ...models.hardware.prices import PriceList
 from ...models.records.calibration import Calibration
 from ...models.scenarios.fleet import Fleet, Service
 from ...models.scenarios.fleet_traffic import fleet_workloads
-from ...models.serving.deployment import resolve
+from ...models.serving.resolve import resolve
 from ...models.traffic.workloads import Workload
 from ..serving.design import Design, make_design, step_slowdown
 from ..serving.steady import settled_workload

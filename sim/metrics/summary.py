@@ -14,7 +14,7 @@ from ...models.hardware.prices import Price, PriceList
 from ...models.records.calibration import load_calibration
 from ...models.records.results import make_record
 from ...models.scenarios.serving import Scenario, Targets
-from ...models.serving.deployment import resolve
+from ...models.serving.resolve import resolve
 from ...models.traffic.workloads import RequestSource, Traffic, Workload
 from ..core.links import Link
 from ..serving.cluster import simulate

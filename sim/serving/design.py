@@ -19,8 +19,9 @@ from ...estimators.serving.step import StepCosts
 from ...estimators.serving.tables import StepTables
 from ...models.base.errors import DoesNotFitError, error_context
 from ...models.records.calibration import Calibration
-from ...models.serving.deployment import Deployment, resolve_prefill
+from ...models.serving.deployment import Deployment
 from ...models.serving.engine_config import EngineConfig
+from ...models.serving.resolve import resolve_prefill
 from ...models.traffic.workloads import Workload
 from ..core.sequence import sequence_maker
 from ..engine.eviction import BlockStore

@@ -18,7 +18,8 @@ from roofcast.models.base.units import GIB, MIB
 from roofcast.models.checkpoints.catalogue import load_model
 from roofcast.models.records.calibration import load_calibration
 from roofcast.models.serving.cuda_graphs import captured_graphs
-from roofcast.models.serving.deployment import Deployment, resolve, resolve_prefill
+from roofcast.models.serving.deployment import Deployment
+from roofcast.models.serving.resolve import resolve, resolve_prefill
 
 LLAMA = "llama-3.1-8b"
 HYBRID = "qwen3.5-27b"

@@ -11,7 +11,7 @@ import roofcast
 from roofcast.models.base.errors import InputError
 from roofcast.models.checkpoints.catalogue import load_model
 from roofcast.models.scenarios.serving import scenario_from_options
-from roofcast.models.serving.deployment import resolve
+from roofcast.models.serving.resolve import resolve
 from roofcast.models.traffic.sharing import RequestTraits
 from roofcast.planners.engines.launch import (
     launch_notes,

@@ -5,7 +5,8 @@ from string import Formatter
 import pytest
 
 from roofcast.models.checkpoints.catalogue import load_model
-from roofcast.models.serving.deployment import Deployment, resolve
+from roofcast.models.serving.deployment import Deployment
+from roofcast.models.serving.resolve import resolve
 from roofcast.models.training.job import Training
 from roofcast.planners.engines import launch
 from roofcast.planners.engines.table import load_table

@@ -11,8 +11,9 @@ from roofcast.estimators.serving.memory import kv_pool
 from roofcast.estimators.serving.step import StepCosts
 from roofcast.models.checkpoints.hf_reader import read_config
 from roofcast.models.records.calibration import load_calibration
-from roofcast.models.serving.deployment import Deployment, resolve
-from roofcast.models.serving.mechanisms import CacheConfig, Mechanisms
+from roofcast.models.serving.deployment import Deployment, Mechanisms
+from roofcast.models.serving.mechanisms import CacheConfig
+from roofcast.models.serving.resolve import resolve
 from roofcast.models.traffic.workloads import Traffic, Workload, build_workload
 from roofcast.sim.metrics.activity import ClusterActivity
 from roofcast.sim.serving.cluster import simulate
