@@ -24,12 +24,16 @@ Figures = Mapping[str, object]
 """What `run` returns. A study's `figure` is arithmetic on these names."""
 
 
+@dataclass_transform(kw_only_default=True, frozen_default=True)
 @dataclass(frozen=True, kw_only=True)
-class OnGpu:
-    """The keys that every idea takes."""
+class GpuSetup:
+    """The base of every `Setup`. Each subclass is a frozen dataclass that takes only keywords."""
 
     gpu: str
     calibration: str | None = None
+
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True, kw_only=True)(cls)
 
     @property
     def gpu_options(self) -> dict[str, Any]:
@@ -44,14 +48,6 @@ class OnGpu:
     def bound(self, rows: Sequence[Mapping[str, object]]) -> Bound:
         """Return the estimated time of a table of kernels, and its bound, on this GPU."""
         return roofcast.bound(rows, **self.gpu_options)
-
-
-@dataclass_transform(kw_only_default=True, frozen_default=True)
-class GpuSetup(OnGpu):
-    """The base of a `Setup`. Each subclass is a frozen dataclass that takes only keywords."""
-
-    def __init_subclass__(cls) -> None:
-        dataclass(frozen=True, kw_only=True)(cls)
 
 
 class ModelSetup(GpuSetup):

@@ -79,10 +79,6 @@ class StepPlan:
     node_groups: tuple[NodeGroup, ...]
     task_nodes: Sequence[int]  # for each task, the index of the node group that runs it
 
-    @property
-    def passes(self) -> int:
-        return self.micro_batches
-
     def constants(self, calibration: Calibration, framework: str) -> Floats:
         """Return a row of `TrainerConstants` for each task."""
         rows = [trainer_constants(calibration, framework, each.device) for each in self.node_groups]

@@ -253,8 +253,6 @@ class Training(OptionGroup):
         """The micro-batches of a step on each data-parallel rank: its gradient accumulation."""
         return self.micro_batches_of(self.batch)
 
-    passes = micro_batches
-
     def micro_batches_of(self, batch: int) -> int:
         """Return `micro_batches` if each had `batch` sequences. By default they fill a pipeline."""
         return max(1, self.global_batch // (batch * self.dp)) if self.global_batch else self.pp
