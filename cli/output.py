@@ -67,10 +67,6 @@ def _text(command: str, result: Any, options: Mapping[str, Any]) -> str:
             return findings_text(result, exported=options["export"])
         case "predict":
             return csv_text(list(result[0]), result)
-        case "memory":
-            from ..reports.text.memory import memory_text
-
-            return memory_text(result)
     return str(result)
 
 
