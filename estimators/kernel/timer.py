@@ -11,11 +11,11 @@ from ...models.records.calibration import Calibration, library_entry
 from ..intervals import Spread, measured_spreads, widest
 from .constants import Library, is_well_measured, library_key, power_shares
 from .doublings import fastest_of_doublings
-from .features import TREE_FEATURES, kernel_family
+from .features import kernel_family
 from .parts import as_parts, uncapped_power
 from .pricer import Pricer
-from .roofline import Cost, datasheet_s, min_compute_s
-from .work import Work, benchmark_work, operator_work
+from .roofline import Cost, datasheet_s
+from .work import benchmark_work, operator_work
 
 
 class Timing(NamedTuple):
@@ -68,26 +68,3 @@ class KernelTimer:
 
     def _spread(self, family: str, novelty: str) -> Spread:
         return widest(measured_spreads(self._calibration, f"kernel/{family}").get(novelty))
-
-
-__all__ = [
-    "TREE_FEATURES",
-    "KernelTimer",
-    "Library",
-    "datasheet_s",
-    "kernel_family",
-    "library_key",
-    "min_compute_s",
-]
-
-
-def tree_features(
-    calibration: Calibration, op: Op, device: Device, library: Library, warm: bool
-) -> Floats:
-    return Pricer(device, calibration, library).tree_features(op, warm)
-
-
-def roofline_s(
-    calibration: Calibration, op: Op, demand: Work, device: Device, library: Library, warm: bool
-) -> Counts:
-    return Pricer(device, calibration, library).roofline_s(op, warm)

@@ -7,9 +7,8 @@ from ...models.llm.recurrent import Recurrent
 from ...models.records.calibration import Calibration
 from ...models.serving.engine_config import EngineConfig
 from ...models.serving.engines import UNKNOWN_VERSION
-from ..intervals import Certainty, Spread, least_certain, make_certainty, measured_spreads, widest
+from ..intervals import Certainty, Spread, make_certainty, measured_spreads, widest
 from ..kernel import constants
-from ..kernel.constants import measured_devices
 from ..kernel.relatives import base_architecture, beats_one_of, reference
 from .streaming import is_streaming
 
@@ -161,6 +160,3 @@ def _unmeasured_mechanisms(server: EngineConfig, calibration: Calibration) -> di
         "adapters": server.has_adapters,
         "edited hardware": used.hardware.given(),
     }
-
-
-__all__ = ["Certainty", "least_certain", "measured_devices"]

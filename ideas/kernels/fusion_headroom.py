@@ -1,6 +1,6 @@
 """How much faster than PyTorch any kernel could do each task of a suite.
 
-The studies `concur` and `kernel-agents` and `makora` and `mtmc` use it.
+The studies `concur`, `kernel-agents`, `makora` and `mtmc` use it.
 """
 
 import statistics
