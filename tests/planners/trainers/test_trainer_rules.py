@@ -94,3 +94,8 @@ def test_a_users_folder_stays_text_in_the_code(root, write):
 def test_an_uneven_split_is_named_as_the_users_to_set_up(run, more, is_omitted):
     best = run("train example:train-mixed-gpus --json", more).json["options"][0]
     assert bool(best["settings_omit"]) == is_omitted
+
+
+def test_a_split_model_is_refused_for_that_before_its_shard_group(run):
+    options = "transformers --ep 2 --zero 3 --shard-group 2"
+    assert "data parallelism alone" in run("train qwen3-30b-a3b --seq-len 4096", JOB, options).err
