@@ -31,9 +31,7 @@ def list_gpus(*, prices: Prices = None) -> list[dict[str, Any]]:
 
 @command()
 def list_examples(
-    name: Annotated[
-        str | None, Option("[NAME]", "Only this example, with its text to edit.")
-    ] = None,
+    name: Annotated[str | None, Option("NAME", "Only this example, with its text to edit.")] = None,
 ) -> list[dict[str, str]]:
     """A scenario for each mechanism. Its command runs it as example:NAME."""
     return list(map(describe_example, [example_path(name)] if name else example_paths().values()))

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 @command()
 def study(
-    id: Annotated[StrPath | None, Option("[ID]", "A study's id, or its exported file.")] = None,
+    id: Annotated[StrPath | None, Option("ID", "A study's id, or its exported file.")] = None,
     *,
     list: Annotated[bool, Option(None, "Describe the studies, and run none.")] = False,
     all: Annotated[bool, Option(None, "Run every study.")] = False,
