@@ -44,7 +44,7 @@ def training_job(options: Options, device: Device | None = None) -> Training:
             values["master_weights"] = "none"
     if framework.has_rules and not values.get("patched"):
         offload = values.get("offload", "none")
-        zero = values.setdefault("zero", max(framework.zeros[0], min_zero_stage(offload)))
+        zero = values.setdefault("zero", max(framework.zero_stages[0], min_zero_stage(offload)))
         values["offload"] = with_implied_offloads(framework, offload, zero)
         values["master_weights"] = _master_weights(framework, values)
     return build(Training, values)

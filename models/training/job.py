@@ -63,8 +63,8 @@ class Framework(NamedTuple):
     offloads_with: dict[str, list[str]]
     offloads: list[str]
     offloads_beyond_host: bool
-    splits: list[str]
-    zeros: list[int]
+    parallelisms: list[str]
+    zero_stages: list[int]
     has_rules: bool
     defaults: dict[str, object]
 

@@ -8,8 +8,12 @@ from typing import NamedTuple, TypeVar
 
 from ...models.llm.architecture import Architecture
 from ...models.training.cluster import Cluster, NodeGroup
-from ...models.training.defaults import Options as Options
-from ...models.training.defaults import min_zero_stage, named_framework, with_implied_offloads
+from ...models.training.defaults import (
+    Options,
+    min_zero_stage,
+    named_framework,
+    with_implied_offloads,
+)
 from ...models.training.job import Framework
 from ...models.training.stages import divisors
 
@@ -53,7 +57,7 @@ def layouts(
         return [fixed[key]] if key in fixed else usual
 
     def divisors_to_try(key: str, size: int, most: float = math.inf) -> list[int]:
-        if key not in (*framework.splits, "batch"):
+        if key not in (*framework.parallelisms, "batch"):
             most = 1
         return [n for n in choices(key, [n for n in divisors(size) if n <= most]) if size % n == 0]
 
@@ -72,8 +76,9 @@ def layouts(
         if remainder or fixed.get("dp", dp) != dp:
             continue
         ranks = dp * cp
-        # A pipeline would reduce sharded gradients for every micro-batch, so it avoids them.
-        zero_stages = [zero for zero in framework.zeros if pp == 1 or zero < 2] or framework.zeros
+        zero_stages = framework.zero_stages
+        if pp > 1:  # a pipeline avoids sharded gradients, if the framework has another stage
+            zero_stages = [zero for zero in zero_stages if zero < 2] or zero_stages
         # On one rank ZeRO shards nothing, but frameworks offload and narrow states only with it.
         if ranks == 1 and offloads == ["none"]:
             zero_stages = zero_stages[: 2 if may_need_zero else 1]
