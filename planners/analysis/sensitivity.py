@@ -8,10 +8,10 @@ from ...models.base.settings import build, with_options
 from ...models.files import StrPath
 from ...models.hardware.edits import SCALED_FIELDS, Hardware, RoofSensitivity
 from ...models.scenarios.serving import Scenario
+from ...models.training.defaults import Options
 from ...sim.metrics.results import Simulation
 from ...sim.metrics.summary import run_scenario
 from ...sim.serving.steady import with_warm_up_of
-from ..training.layouts import Options
 from ..training.plan import plan_training
 from ..training.results import TrainingPlan
 

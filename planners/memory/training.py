@@ -28,7 +28,7 @@ def _job(query: Query) -> Training:
     job = training_job(options, device)
     if "zero" in options or not trainer_for(model, job).refusals():
         return job
-    stages = (stage for stage in named_framework(options).zeros if stage > job.zero)
+    stages = (stage for stage in named_framework(options).zero_stages if stage > job.zero)
     jobs = (training_job({**options, "zero": stage}, device) for stage in stages)
     return next((each for each in jobs if not trainer_for(model, each).refusals()), job)
 
@@ -99,7 +99,7 @@ class TrainingMemory(MemoryModel):
         if "offload" not in options:
             yield [{"offload": parts} for parts in _OFFLOADS]
         yield [{**step, "zero": 3} for step in self._doublings("dp")]
-        if "tp" in named_framework(options).splits:
+        if "tp" in named_framework(options).parallelisms:
             yield self._doublings("tp")
         if options["train"] == "full" and options.get("optimizer", "adamw") in ("adam", "adamw"):
             yield [{"optimizer": "adamw8bit"}]
