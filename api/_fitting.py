@@ -66,7 +66,7 @@ def calibrate(
         calibrate_on_tables,
         regression_warnings,
     )
-    from roofcast.profilers.logs.importers import import_measurements
+    from roofcast.profilers.importers import import_measurements
 
     conditions = parse_options({"model": model, **options, "op": op})
     check_writable(out)

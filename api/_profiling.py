@@ -93,7 +93,7 @@ def bound(
         read_listed_operator,
         speed_of_light,
     )
-    from roofcast.profilers.logs.importers import rows_from_dicts
+    from roofcast.profilers.importers import rows_from_dicts
 
     times_us = (_microseconds("measured", measured), _microseconds("baseline", baseline))
     device = load_device(gpu)

@@ -3,6 +3,6 @@
 `traces` reads what GPU profilers recorded, and `logs` what benchmarks, servers and sensors wrote.
 `live` measures this machine and traces PyTorch modules; it alone needs torch.
 
-Start at `logs/formats.py`, the table of every file format that `inspect`, `calibrate` and
+Start at `formats.py`, the table of every file format that `inspect`, `calibrate` and
 `compare` read. A new importer is a function that reads the file, and a row of that table.
 """

@@ -12,9 +12,9 @@ from ...models.files import StrPath
 from ...models.hardware.devices import Device, catalogue, devices_with_chip, find_device
 from ...models.records.calibration import Calibration
 from ...models.records.results import RESULT_FORMAT, Result
-from ...profilers.logs import formats
+from ...profilers import formats
+from ...profilers.importers import rows_from_dicts, traced_operators
 from ...profilers.logs.imported import Cells, Imported
-from ...profilers.logs.importers import rows_from_dicts, traced_operators
 from ...profilers.logs.telemetry import GpuLog, SensorLog, summarise
 from ...profilers.traces import nsight, timeline
 from ...profilers.traces.gpu_trace import GpuTrace

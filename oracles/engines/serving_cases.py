@@ -25,9 +25,9 @@ from roofcast.models.serving.engine_config import EngineConfig
 from roofcast.models.serving.resolve import resolve, resolve_prefill
 from roofcast.models.traffic.sharing import RequestTraits
 from roofcast.planners.engines.launch import (
+    launch_refusal,
     router_command,
     serve_command,
-    unsupported,
 )
 from roofcast.planners.engines.refusals import check_launchable
 from roofcast.planners.engines.settings import running_dtype
@@ -150,7 +150,7 @@ def is_launchable(case: Case) -> bool:
         check_launchable(load_model(scenario.model), scenario.deployment)
     except InputError:
         return False
-    return not any(unsupported(server, traits) for _, server, traits in replicas(case))
+    return not any(launch_refusal(server, traits) for _, server, traits in replicas(case))
 
 
 def scenario_of(case: Case) -> Scenario:

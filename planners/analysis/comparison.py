@@ -20,8 +20,8 @@ from ...models.serving.deployment import Deployment
 from ...models.serving.engine_config import EngineConfig
 from ...models.serving.resolve import resolve
 from ...models.traffic.workloads import Traffic, build_workload
-from ...profilers.logs import formats
-from ...profilers.logs.importers import rows_from_dicts
+from ...profilers import formats
+from ...profilers.importers import rows_from_dicts
 from ...profilers.logs.server_logs import read_latencies_s
 from ...sim.metrics.results import LATENCY_KEYS, Simulation, distribution
 from ...sim.metrics.summary import run_scenario

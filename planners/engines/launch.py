@@ -47,7 +47,7 @@ def _values(
     return values | (vllm_values(server) if is_vllm else sglang_values(server, values))
 
 
-def unsupported(server: EngineConfig, traits: RequestTraits = _NO_TRAITS) -> str:
+def launch_refusal(server: EngineConfig, traits: RequestTraits = _NO_TRAITS) -> str:
     """Return why the engine would not start this replica, whatever its memory, or else ""."""
     engine = server.engine
     table = load_table(engine.name)

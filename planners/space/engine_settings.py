@@ -15,7 +15,7 @@ from ...models.serving.deployment import Deployment
 from ...models.serving.engine_config import EngineConfig
 from ...models.serving.resolve import resolve, resolve_prefill
 from ...models.traffic.sharing import RequestTraits
-from ..engines.launch import unsupported
+from ..engines.launch import launch_refusal
 from ..search import first_passing
 from .context import CONTEXT_STEP
 
@@ -79,7 +79,7 @@ class EngineSettings:
 
     def refusal(self, deployment: Deployment) -> str:
         """Says why the engine would refuse these settings whatever its memory, or returns ""."""
-        refusals = (unsupported(config, self.traits) for config in self._pools(deployment))
+        refusals = (launch_refusal(config, self.traits) for config in self._pools(deployment))
         return next(filter(None, refusals), "")
 
     def memory_error(

@@ -23,7 +23,7 @@ from roofcast.models.records.calibration import load_calibration
 from roofcast.models.scenarios.options import parse_options
 from roofcast.models.serving.deployment import Deployment
 from roofcast.models.serving.resolve import resolve
-from roofcast.profilers.logs.importers import rows_from_dicts
+from roofcast.profilers.importers import rows_from_dicts
 
 PEAKS = ("fp32_tflops", "tf32_tflops", "fp16_tflops", "bf16_tflops", "fp8_tflops", "fp4_tflops")
 FIGURES = (*PEAKS, "sms", "boost_mhz", "bandwidth_gb_s", "l2_mib", "tdp_w")

@@ -15,10 +15,10 @@ from roofcast.models.serving.resolve import resolve
 from roofcast.models.traffic.sharing import RequestTraits
 from roofcast.planners.engines.launch import (
     launch_notes,
+    launch_refusal,
     read_command,
     router_command,
     serve_command,
-    unsupported,
 )
 from roofcast.planners.engines.refusals import check_launchable
 from roofcast.planners.engines.table import Row, load_table
@@ -37,7 +37,7 @@ def replica(model="llama-3.1-8b", gpu="h100", **options):
 
 def command(**options):
     server, deployment = replica(**options)
-    assert unsupported(server) == ""
+    assert launch_refusal(server) == ""
     return serve_command(server, deployment, RequestTraits(), server.role)
 
 
@@ -182,13 +182,13 @@ def test_a_plan_for_a_gguf_file_says_what_works(tmp_path):
     ],
 )  # fmt: skip
 def test_a_layout_that_would_not_start_has_a_reason(options, reason):
-    assert reason in unsupported(replica(**options)[0])
+    assert reason in launch_refusal(replica(**options)[0])
 
 
 def test_priorities_need_a_release_that_has_them():
     server, _ = replica(engine="sglang", engine_version="0.5.2")
-    assert unsupported(server) == ""
-    assert unsupported(server, URGENT).endswith("no option for priorities; 0.5.3 has")
+    assert launch_refusal(server) == ""
+    assert launch_refusal(server, URGENT).endswith("no option for priorities; 0.5.3 has")
 
 
 def test_sglangs_router_is_told_each_bootstrap_port():

@@ -4,9 +4,9 @@ import pytest
 
 import roofcast
 from roofcast import InputError
-from roofcast.profilers.logs import formats
+from roofcast.profilers import formats
+from roofcast.profilers.importers import import_measurements
 from roofcast.profilers.logs.imported import checked
-from roofcast.profilers.logs.importers import import_measurements
 
 BENCH = {
     "model_id": "llama-3.1-8b",

@@ -4,16 +4,16 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
-from ...models.base.errors import InputError, flag
-from ...models.files import StrPath
-from ...models.files.csv_tables import Row, Table, as_csv
-from ...models.hardware.devices import find_device
-from ...models.records.measurements import read_measured_tables
-from ..traces.gpu_trace import GpuTrace
-from ..traces.timeline import operator_times_us
+from ..models.base.errors import InputError, flag
+from ..models.files import StrPath
+from ..models.files.csv_tables import Row, Table, as_csv
+from ..models.hardware.devices import find_device
+from ..models.records.measurements import read_measured_tables
 from .formats import KINETO, VLLM_STARTUP, recognise
-from .imported import Cells, Imported
-from .telemetry import SensorLog, loaded_power_w
+from .logs.imported import Cells, Imported
+from .logs.telemetry import SensorLog, loaded_power_w
+from .traces.gpu_trace import GpuTrace
+from .traces.timeline import operator_times_us
 
 _REQUIRED_COLUMNS = {"kernels": ("gpu", "op"), "serving": ("model", "gpu")}
 

@@ -9,13 +9,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from ...models.base.errors import InputError
-from ...models.files import StrPath
-from ...models.files.reading import read_start
-from ..traces import kineto, nsight
-from ..traces.gpu_trace import GpuTrace
-from . import benchmark_logs, server_logs, telemetry
-from .imported import Imported
+from ..models.base.errors import InputError
+from ..models.files import StrPath
+from ..models.files.reading import read_start
+from .logs import benchmark_logs, server_logs, telemetry
+from .logs.imported import Imported
+from .traces import kineto, nsight
+from .traces.gpu_trace import GpuTrace
 
 Content = GpuTrace | nsight.KernelSummary | nsight.KernelCounters | telemetry.SensorLog | Imported
 C = TypeVar("C", bound=Content, covariant=True)
