@@ -53,7 +53,8 @@ class Path:
 
     def send(self, what: str, size_bytes: float, on_arrival: Callable[[], object]) -> None:
         """Starts a transfer. `on_arrival` is called one latency after its last byte has left."""
-        self._update_counter()
+        if self._in_flight:
+            self._update_counter()
         end_bytes = self._counter_bytes + size_bytes
         entry = (end_bytes, next(self._order), what, size_bytes, self.env.now, on_arrival)
         heappush(self._in_flight, entry)
@@ -84,10 +85,10 @@ class Path:
 
     def _update_rate(self) -> None:
         """Sets a timer for the end of the next transfer, at the present share of the links."""
-        self._update_counter()
         if not self._in_flight:
             self._counter_bytes = self._bytes_per_ps = 0
             return
+        self._update_counter()
         bytes_per_s = min([link.bytes_per_s / link.num_transfers for link in self.links])
         self._bytes_per_ps = bytes_per_s / PS_PER_S
         left_bytes = max(self._in_flight[0][0] - self._counter_bytes, 0)

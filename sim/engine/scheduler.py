@@ -70,6 +70,7 @@ class Scheduler:
         self.blocked = NOT_BLOCKED
         self._growth_bytes = 0  # the KV blocks that its decodes allocate in one step
 
+        # The settings that are read at every step.
         self._ranks = config.parallel.dp
         self._max_batched_tokens = config.limits.max_batched_tokens
         self._decode_width = config.decode_width
@@ -77,6 +78,7 @@ class Scheduler:
         self._is_chunked = config.engine.chunked
         self._is_async = config.engine.lookahead_steps > 0
         self._has_priorities = self.context.workload.traits.priorities is not None
+        # Whether a new sequence can be admitted before those that already wait.
         self._can_overtake = self._has_priorities or config.adapter_slots > 0
 
     def add(self, sequence: Sequence) -> bool:
