@@ -1,4 +1,5 @@
 import ast
+import re
 import subprocess
 import sys
 from importlib.util import resolve_name
@@ -64,6 +65,23 @@ def test_every_package_is_small_and_has_its_place(root):
             assert len(modules) <= MOST_MODULES, package
             assert ast.get_docstring(ast.parse((package / "__init__.py").read_text())), package
             assert package == root / folder or package.name in LAYERS[folder].split(), package
+
+
+def test_the_files_that_docs_and_packages_name_exist(root):
+    pages = [
+        *root.glob("docs/*.md"),
+        *(p for f in FOLDERS for p in (root / f).rglob("__init__.py")),
+    ]
+    folders = [*FOLDERS, "tests", "tools", "benchmarks", "oracles"]
+    files = [f"/{path.relative_to(root)}" for f in folders for path in (root / f).rglob("*.*")]
+    named = {
+        (page.relative_to(root).as_posix(), name)
+        for page in pages
+        for name in re.findall(r"`([\w/]+\.(?:py|toml|json))`", page.read_text())
+        if (page.suffix == ".py" and name.endswith(".py")) or name.split("/")[0] in folders
+    }
+    assert ("docs/architecture.md", "sim/engine/scheduler.py") in named
+    assert [each for each in named if not any(f.endswith(f"/{each[1]}") for f in files)] == []
 
 
 def test_every_public_name_loads_and_none_is_a_folder():
