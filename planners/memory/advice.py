@@ -15,7 +15,7 @@ from ...models.scenarios.options import parse_options
 from ...models.training.job import MAX_MICRO_BATCH
 from ...models.training.stages import divisors
 from ..search import first_passing
-from .changes import Change, smallest_changes
+from .changes import Change, make_change, smallest_changes
 from .inference import InferenceMemory
 from .model import MemoryModel, Options, PeakMemory, Query
 from .node_tiers import TIER_SIZE_OPTIONS
@@ -110,7 +110,7 @@ def cheapest_gpu(fitting: Callable[[Device], PeakMemory | None], above: Device) 
     }
     for device in sorted(prices, key=prices.__getitem__):
         if device.memory_bytes > above.memory_bytes and (peak := fitting(device)):
-            return [Change.of({"gpu": device.id}, peak)]
+            return [make_change({"gpu": device.id}, peak)]
     return []
 
 

@@ -26,16 +26,16 @@ class Change:
     peak_bytes: int  # of the changed job
     alters_results: bool  # it changes the model's output, or what the model learns
 
-    @classmethod
-    def of(cls, options: dict[str, Any], peak: PeakMemory) -> "Change":
-        """The change to these options, after which the job has this peak."""
-        alters_results = not options.keys().isdisjoint(_ALTERS_RESULTS)
-        return cls(options, _flags(options), round(peak.peak_bytes), alters_results)
-
     def renamed(self, names: Mapping[str, str]) -> "Change":
         """The change with some of its options under other names, such as those the user typed."""
         options = {names.get(key, key): value for key, value in self.options.items()}
         return replace(self, options=options, text=_flags(options))
+
+
+def make_change(options: dict[str, Any], peak: PeakMemory) -> Change:
+    """The change to these options, after which the job has this peak."""
+    alters_results = not options.keys().isdisjoint(_ALTERS_RESULTS)
+    return Change(options, _flags(options), round(peak.peak_bytes), alters_results)
 
 
 def _flags(options: Options) -> str:
@@ -92,5 +92,5 @@ def _mildest(job: MemoryModel, trial: Trial, ladders: list[Ladder]) -> Change | 
             key: value for key, value in wanted.items() if job.query.options.get(key) != value
         }
         if changed and (peak := trial(changed)):
-            return Change.of(changed, peak)
+            return make_change(changed, peak)
     return None
