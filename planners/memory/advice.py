@@ -31,7 +31,10 @@ def size_job(query: Query) -> MemoryModel:
 
 
 def largest_sizes(job: MemoryModel, device: Device) -> dict[str, int]:
-    """The largest batch and context that fit safely, each with the other as given, or else 0."""
+    """The batch and the context up to which the job fits safely, each with the other as given.
+
+    Either is 0 where even the smallest does not fit.
+    """
     model, options, *_ = job.query
 
     def largest(key: str, limit: int, multiple: int, peak: Callable[[int], PeakMemory]) -> int:
@@ -52,6 +55,12 @@ def largest_sizes(job: MemoryModel, device: Device) -> dict[str, int]:
         return most * multiple
 
     max_batch = options.get("global_batch", MAX_MICRO_BATCH) // options.get("dp", 1)
+    if "global_batch" in options:
+        # A larger batch makes fewer micro-batches, so the peak may fall. It does rise among the
+        # batches that make equally many, so the search ends with the first such run that overflows.
+        run_ends = sorted({max_batch // count for count in range(1, max_batch + 1)})
+        too_large = (n for n in run_ends if job.at(n, job.context).high_bytes > device.memory_bytes)
+        max_batch = next(too_large, max_batch)
     max_context = max(model.context or MOST_TOKENS, job.context)
     return {
         "batch": largest("batch", max_batch, 1, lambda n: job.at(n, job.context)),

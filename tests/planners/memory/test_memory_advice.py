@@ -42,6 +42,14 @@ def test_a_suggested_batch_divides_the_step():
     assert 32 % answer.max_batch and batches == [2 ** (answer.max_batch.bit_length() - 1)]
 
 
+def test_every_batch_up_to_the_largest_fits_though_the_peak_falls_again():
+    job = {"gpu": "b300", "seq_len": 4096, "method": "qlora", "pp": 3, "ep": 2, "zero": 2}
+    job |= {"recompute": "selective", "global_batch": 18, "loss": "chunked", "fused_ops": True}
+    answers = [roofcast.memory("qwen3-30b-a3b", micro_batch=n, **job) for n in range(1, 8)]
+    assert [answer.verdict for answer in answers] == [*["fits"] * 5, "tight", "fits"]
+    assert {answer.max_batch for answer in answers} == {5}
+
+
 def test_megatron_is_not_told_to_train_adapters():
     job = {"gpu": "l4", "framework": "megatron", "method": "full", "host_memory": "32GiB", **STEP}
     changes = roofcast.memory("llama-3.1-8b", **job).changes
