@@ -1,7 +1,7 @@
 """Whether an engine starts with its settings, and the limit on sequences that it then runs with."""
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from ...models.base.units import gib
@@ -24,6 +24,7 @@ USUAL_MEMORY_FRACTION = 0.9  # what people give an engine where they set its sha
 # A limit that roofcast chooses counts on only this share of the blocks for recurrent state, since
 # the pool is an estimate. That costs nothing, as a running sequence takes two blocks or more.
 _SURE_BLOCKS_SHARE = 0.8
+_MIN_USEFUL_SEQUENCES = 16  # a lower limit on sequences saves next to nothing
 
 
 def startup_error(server: EngineConfig, calibration: Calibration, tokens: int | None = None) -> str:
@@ -119,6 +120,13 @@ def limit_warnings(asked: EngineConfig, started: EngineConfig) -> list[str]:
         "sequences, as each needs a block of recurrent state. This answer is for "
         f"--max-num-seqs {started.given_num_seqs}, with which it starts."
     ]
+
+
+def lower_limits(server: EngineConfig, batch: int) -> Iterator[dict[str, int]]:
+    """Options that halve the limit on sequences again and again, while it still admits `batch`."""
+    sequences = server.limits.max_num_seqs
+    while (sequences := sequences // 2) >= max(batch, _MIN_USEFUL_SEQUENCES):
+        yield {"max_num_seqs": sequences}
 
 
 def max_running_sequences(server: EngineConfig, pool: KvPool) -> int:

@@ -14,6 +14,16 @@ from ..hardware.devices import Device
 
 DEFAULT_ENGINE = "vllm"
 UNKNOWN_VERSION = "unknown"
+# The options that mean nothing without an engine, so that giving one asks for an engine.
+ENGINE_OPTIONS = (
+    "engine",
+    "engine_version",
+    "memory_fraction",
+    "max_num_seqs",
+    "max_batched_tokens",
+    "max_graph_tokens",
+    "text_only",
+)
 _SPELLINGS = {"tensorrt-llm": "trtllm", "llamacpp": "llama.cpp", "llama-cpp": "llama.cpp"}
 _CONDITIONS = ("gpu", "model_type", "source", "latent_heads", "layout")
 

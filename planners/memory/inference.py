@@ -20,22 +20,11 @@ from ...models.base.settings import build
 from ...models.hardware.devices import Device
 from ...models.serving.deployment import Deployment
 from ...models.serving.engine_config import EngineConfig
-from ...models.serving.engines import Engine, SchedulerConfig
+from ...models.serving.engines import ENGINE_OPTIONS, Engine, SchedulerConfig
 from ...models.serving.resolve import resolve
 from .model import USUAL_CONTEXT, Ladder, MemoryModel, PeakMemory, Query, with_overhead
 
-# With any of these options, the user has asked for an engine.
-ENGINE_OPTIONS = (
-    "engine",
-    "engine_version",
-    "memory_fraction",
-    "max_num_seqs",
-    "max_batched_tokens",
-    "max_graph_tokens",
-    "text_only",
-)
 _CHUNK_TOKENS = 8192  # with no engine, a decoder is taken to run long prompts in such chunks
-_MIN_USEFUL_SEQUENCES = 16  # a lower limit on an engine's sequences saves next to nothing
 # The assumed errors of an engine's own memory. vLLM's logs all lie well within the first.
 _VLLM_SPREAD = Spread(0.8, 1.2)
 _OTHER_ENGINES_SPREAD = Spread(0.4, 1.6)
@@ -175,10 +164,7 @@ class InferenceMemory(MemoryModel):
         if options.get("memory_fraction", 1) < startup.USUAL_MEMORY_FRACTION:
             yield [{"memory_fraction": startup.USUAL_MEMORY_FRACTION}]
         if self._pool:
-            limit = self._server.limits.max_num_seqs
-            least = max(self._rank_batch(self.batch), _MIN_USEFUL_SEQUENCES)
-            halves = (limit >> power for power in range(1, limit.bit_length()))
-            yield [{"max_num_seqs": half} for half in halves if half >= least]
+            yield list(startup.lower_limits(self._server, self._rank_batch(self.batch)))
         # Tensor parallelism comes first, and each depth of pipeline tries its widest layout first.
         wider = self._doublings("tp")
         yield wider + [

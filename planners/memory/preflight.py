@@ -14,11 +14,11 @@ from ...models.hardware.devices import Device, catalogue, find_device, load_devi
 from ...models.llm.architecture import Architecture
 from ...models.records.calibration import Calibration
 from ...models.records.results import Record, Result, make_record
+from ...models.serving.engines import ENGINE_OPTIONS
 from ...models.training.cluster import Cluster
 from ...profilers.live.nvml import visible_gpus
 from .advice import advise, largest_sizes, size_job
 from .changes import Change
-from .inference import ENGINE_OPTIONS
 from .model import Options, PeakMemory, Query
 from .node_tiers import NODE_OPTIONS
 
