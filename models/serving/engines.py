@@ -11,6 +11,7 @@ from ..base.errors import InputError, check_choice
 from ..base.units import GIB
 from ..files import read_toml
 from ..hardware.devices import Device
+from ..llm.blocks import ParallelConfig
 
 DEFAULT_ENGINE = "vllm"
 UNKNOWN_VERSION = "unknown"
@@ -124,6 +125,21 @@ class Engine:
             if all(matches(key, table[key]) for key in conditions):
                 settings |= {key: table[key] for key in table.keys() - conditions}
         return replace(self, where=(), **settings)
+
+    def layout(self, asked: ParallelConfig) -> ParallelConfig:
+        """How the engine splits a model over the GPUs that were asked for.
+
+        It raises an InputError for a kind of parallelism that it would have to ignore.
+        """
+        if not self.splits_by_layer:
+            return asked
+        for option, degree in (("--attention-dp", asked.dp), ("--ep", asked.ep)):
+            if degree > 1:
+                raise InputError(
+                    f"{option} does nothing in {self.name}, which gives each GPU whole layers. "
+                    "Drop it, or choose another --engine."
+                )
+        return ParallelConfig(pp=asked.tp * asked.pp)
 
     def default_limits(self, device: Device, offline: bool = False) -> SchedulerConfig:
         """The limits that the engine chooses on this GPU, as a server or `offline` as a library."""

@@ -160,6 +160,14 @@ def test_an_engine_starts_only_with_room_for_one_whole_context():
     ]
 
 
+@pytest.mark.parametrize("tp", [1, 2])
+@pytest.mark.parametrize("key", ["attention_dp", "ep"])
+def test_llama_cpp_refuses_the_kinds_of_parallelism_that_it_lacks(key, tp):
+    message = f"--{key.replace('_', '-')} does nothing in llama.cpp"
+    with pytest.raises(roofcast.InputError, match=message):
+        roofcast.memory("qwen3-30b-a3b", gpu="h100", engine="llama.cpp", tp=tp, **{key: 2})
+
+
 def test_engines_split_the_model_in_their_own_ways():
     job = {"model": "deepseek-v2-lite", "gpu": "h100", "context": 1024}
     whole = roofcast.memory(**job)
