@@ -42,15 +42,13 @@ def resolve(
     architecture.require_decoder()
     if deployment.mechanisms.phases.prefill_replicas:
         role = "decode"
-    parallel = deployment.parallel
     engine = _engine(architecture, deployment, device, role)
+    parallel = engine.layout(deployment.parallel)
     if parallel.tp % parallel.ep:
         raise InputError(
             f"--ep {parallel.ep} spreads experts over the --tp {parallel.tp} GPUs, so it must "
             f"divide that number. Use --tp {parallel.ep}."
         )
-    if engine.splits_by_layer:
-        parallel = ParallelConfig(pp=parallel.tp * parallel.pp)
     architecture.check_parallel(parallel)
     server = EngineConfig(
         architecture,
