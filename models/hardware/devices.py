@@ -5,9 +5,9 @@ from dataclasses import asdict, dataclass, fields
 from functools import cache, lru_cache
 from pathlib import Path
 
-from ...data import FOLDER
 from ..base.dtypes import DTYPES
 from ..base.errors import InputError, error_context, nearest
+from ..base.shipped import shipped_toml
 from ..base.units import MIB
 from ..base.validation import check_keys, validate
 from ..files import StrPath, check_format, path_text, read_toml
@@ -122,7 +122,7 @@ def catalogue() -> dict[str, Device]:
     """Return the shipped GPUs by id."""
     return {
         name: Device(name, **entry | {"names": tuple(entry.get("names", ()))})
-        for name, entry in read_toml(FOLDER / "devices.toml").items()
+        for name, entry in shipped_toml("devices.toml").items()
     }
 
 

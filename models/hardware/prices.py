@@ -4,15 +4,15 @@ import math
 from dataclasses import dataclass, replace
 from functools import cache
 
-from ...data import FOLDER
 from ..base.errors import InputError, error_context
+from ..base.shipped import shipped_text
 from ..files import StrPath
 from ..files.csv_tables import Table
 from .devices import Device, find_device, similar_devices
 from .edits import EditedDevice
 from .rentals import check_not_an_instance, stated_gpus
 
-_REQUIRED_COLUMNS = ("gpu", "usd_per_hour")
+_COLUMNS = ("gpu", "usd_per_hour")  # that a price list must have
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class PriceList:
     """
 
     def __init__(self, path: StrPath | None = None, own_devices: tuple[str, ...] = ()) -> None:
-        self._own = {} if path is None else _read(path, own_devices, _shipped())
+        self._own = {} if path is None else _read(Table(path, _COLUMNS), own_devices, _shipped())
 
     def of(self, device: Device, recorded: Price | None = None) -> Price | None:
         """Return a device's price, or None if nothing gives one.
@@ -79,13 +79,12 @@ class PriceList:
 
 @cache
 def _shipped() -> dict[str, Price]:
-    return _read(FOLDER / "prices.csv", (), {})
+    return _read(Table("prices.csv", _COLUMNS, shipped_text("prices.csv")), (), {})
 
 
-def _read(path: StrPath, own_devices: tuple[str, ...], usual: dict[str, Price]) -> dict[str, Price]:
+def _read(table: Table, own_devices: tuple[str, ...], usual: dict[str, Price]) -> dict[str, Price]:
     """Read a price list. Against the `usual` price of one GPU, a whole instance's stands out."""
-    table = Table(path, _REQUIRED_COLUMNS)
-    table.require(*_REQUIRED_COLUMNS)
+    table.require(*_COLUMNS)
     prices: dict[str, Price] = {}
     for row in table:
         with error_context(row.location):
@@ -102,10 +101,10 @@ def _read(path: StrPath, own_devices: tuple[str, ...], usual: dict[str, Price]) 
                 usd_per_hour,
                 1 if gpus is None else gpus,
                 row.text("date") or "undated",
-                row.text("source") or str(path),
+                row.text("source") or str(table.path),
             )
     if not prices:
-        raise InputError(f"{path}: has no prices under its header. Add a line for each GPU.")
+        raise InputError(f"{table.path}: has no prices under its header. Add a line for each GPU.")
     return prices
 
 

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from ...data import FOLDER
 from ..base.errors import InputError, check_range, error_context
+from ..base.shipped import shipped_toml
 from ..base.units import GIB, number
 from ..base.validation import check_keys
-from ..files import read_toml
 from .devices import Device
 
 TIERS = ("peer", "host", "cxl", "remote", "nvme")  # a cached prefix is sought in this order
@@ -87,7 +86,7 @@ def parse_tier_edits(key: str, given: object) -> TierEdits:
 
 @cache
 def _shipped() -> dict[str, dict[str, Any]]:
-    return read_toml(FOLDER / "tiers.toml")
+    return shipped_toml("tiers.toml")
 
 
 def _usual_host(device: Device) -> str:
