@@ -5,7 +5,7 @@ from collections import deque
 from dataclasses import replace
 from itertools import islice
 
-from ..core.sequence import Sequence
+from ..core.sequence import NO_ADAPTER, Sequence
 from .scheduler import BY_SEQUENCE_SLOTS, Scheduler
 
 
@@ -61,11 +61,15 @@ class PaddedScheduler(StaticScheduler):
             sequence.final_length = padded.final_length
 
     def _size_bytes(self, batch: list[Sequence]) -> int:
-        return len(batch) * super()._size_bytes([_padded(batch)])
+        """The sequences are equal once padded, except that only some may have an adapter."""
+        size_bytes = len(batch) * super()._size_bytes([_padded(batch)])
+        if adapters := self.kv_cache.adapters:
+            size_bytes += adapters.kv_bytes * sum(each.adapter != NO_ADAPTER for each in batch)
+        return size_bytes
 
 
 def _padded(batch: list[Sequence]) -> Sequence:
-    """A stand-in for each sequence of a batch, once it is padded."""
+    """A stand-in for each sequence of a batch, once it is padded. It has no adapter."""
     longest = max(batch, key=lambda each: each.num_prefill_tokens)
     decode_steps = max(each.final_length - each.length for each in batch)
-    return replace(longest, final_length=longest.length + decode_steps)
+    return replace(longest, final_length=longest.length + decode_steps, adapter=NO_ADAPTER)

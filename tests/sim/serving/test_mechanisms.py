@@ -150,6 +150,18 @@ def test_a_padded_batch_ends_with_its_longest_answer():
     assert padded.min() >= static.max() * 0.99 > 3 * static.min()
 
 
+@pytest.mark.parametrize("adapters", ["a-------", "aab-----", "-abcdefg", "abcdefg-"])
+def test_padding_changes_no_batch_of_equal_requests_whichever_have_adapters(write, adapters):
+    rows = "".join(f"0,500,20,{name.strip('-')}\n" for name in adapters)
+    trace = write("mixed.csv", "arrived_at,input_tokens,output_tokens,adapter\n" + rows)
+    padded, static = (
+        roofcast.simulate(**LLAMA, trace=trace, kv_cache_tokens=5000, batching=kind).per_request()
+        for kind in ("padded", "static")
+    )
+    assert static.queue_s.max() > 0.1  # the KV cache splits them into two batches
+    assert padded.e2e_s.tolist() == static.e2e_s.tolist()
+
+
 def test_a_swapped_request_is_not_computed_again():
     swapped, redone = (
         batch(4000, 2000, 4, kv_cache_tokens=18_000, preemption=kind)
