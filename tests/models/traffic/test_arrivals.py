@@ -26,8 +26,7 @@ def trace_of(write, stamps, column="timestamp", columns=None):
         "%a, %d %b %Y %H:%M:%S GMT",
         "%b %d, %Y @ %H:%M:%S.000",
         "%a %b %d %H:%M:%S %Y",
-        "%a %b %d %H:%M:%S PST %Y",
-        "%a %b %d %Y %H:%M:%S GMT%z (Coordinated Universal Time)",
+        "%a %b %d %H:%M:%S UTC %Y",
         "%Y-%m-%d %H:%M:%S.000000001 %z UTC",
         "%Y-%m-%d %H:%M:%S,000",
         "%Y/%m/%d %H:%M:%S",
@@ -38,18 +37,16 @@ def trace_of(write, stamps, column="timestamp", columns=None):
         "%Y %m %d %H:%M:%S",
         "%d/%m/%y %H:%M:%S",
         "%d-%b-%y %H:%M:%S",
-        "%b %d %H:%M:%S",
         "%m/%d/%y %I:%M:%S%p",
         "%A, %d %B %Y %H:%M:%S",
         "%d-%m-%Y %H:%M:%S-08:00",
-        "%Y.%m.%d %H:%M:%S CET",
+        "%Y.%m.%d %H:%M:%S",
         "%Y%m%dT%H%M%SZ",
         "%Y%m%d%H%M%S",
         "%Y%m%d%H%M%S000",
         "%Y%m%d%H%M%S%f",
         "%Y%m%d_%H%M%S",
         "%Y%m%d %H%M%S",
-        "%Y-%m-%dT%H:%M:%S+01:00[Europe/Paris]",
     ],
 )
 def test_a_logs_dates_give_its_gaps(write, spelling):
@@ -62,6 +59,12 @@ def test_offsets_from_utc_may_change(write, spell):
     zones = [timezone(timedelta(hours=hours)) for hours in (1, 2, -8, 0, 5.5)]
     stamps = [spell(moment.astimezone(zone)) for moment, zone in zip(MOMENTS, zones, strict=True)]
     assert trace_of(write, stamps).arrival_s.tolist() == OFFSETS_S
+
+
+@pytest.mark.parametrize("spelling", ["%d/%m/%Y %H:%M", "%m/%d/%Y %H:%M", "%a %d.%m.%y %I:%M %p"])
+def test_one_line_settles_the_order_of_day_and_month_for_all(write, spelling):
+    stamps = [datetime(2026, 2, day, 15, 30).strftime(spelling) for day in (1, 2, 13)]
+    assert trace_of(write, stamps).arrival_s.tolist() == [0, 86400, 12 * 86400]
 
 
 def test_a_spreadsheets_serial_dates(write):
@@ -96,9 +99,13 @@ def test_offsets_have_the_unit_that_is_stated(write, column, names, last_s):
         (["1.76727E+12", "1.76728E+12"], "line 2: .*lost its last digits"),
         (["01/02/2026", "02/02/2026"], "line 3: '02/02/2026' may have the day or the month first"),
         (["13/01/2026 10:00", "01/14/2026 10:00"], "line 3: '01/14/2026 10:00' is not a time"),
-        (["Nov 1 2026 01:59:00 PDT", "Nov 1 2026 01:00:00 PST"], "line 3: .*another time zone"),
-        (["Feb 28 23:59:00", "Mar 1 00:01:00"], "line 3: .*has no year"),
-        (["Dec 31 23:59:00", "Jan 1 00:01:00"], "line 2: .* does not make its year clear"),
+        (["Nov 1 2026 01:59:00 PDT", "Nov 1 2026 01:00:00 PST"], "line 2: .*clear time zone"),
+        (["Feb 28 23:59:00", "Mar 1 00:01:00"], "line 2: .*whole date"),
+        (["Dec 31 23:59:00", "Jan 1 00:01:00"], "line 2: .*whole date"),
+        (["26/03/14 23:59", "26/03/15 00:01"], "line 2: .*years from the others.*Write dates"),
+        (["2026-01-01T12:00:00+01:00[Europe/Paris]"], "line 2: .*is not a time.*Write dates"),
+        (["2026-01-01_12-00-00", "2026-01-01_12-01-00"], "line 2: .*is not a time"),
+        (["2026-01-01 12:00:00", "now"], "line 3: 'now' is not a time"),
         (["010226 12:00", "020226 12:00"], "line 2: .*is not a time"),
         (["12:00:00", "12:00:10"], "line 2: '12:00:00' is not a time"),
         (["Monday 12:00", "Tuesday 12:00"], "line 2: .*is not a time"),
