@@ -121,7 +121,8 @@ def read_dmon(path: StrPath) -> SensorLog:
         cells = re.sub(r"^\s*(GPU(?:-C?I)?) (\d+)", r"\1_\2", line).lstrip("#").split()
         if line.startswith("#"):
             names = names or [cell.lower() for cell in cells]
-        elif cells and len(cells) == len(names):
+        # DCGM's line of units starts with ID, and has no # as nvidia-smi's does.
+        elif cells and len(cells) == len(names) and cells[0] != "ID":
             samples[number] = dict(zip(names, cells, strict=True))
     return SensorLog(path, samples)
 

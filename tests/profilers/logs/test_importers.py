@@ -73,6 +73,11 @@ def test_energy_is_the_counters_or_the_integral_of_power(sample, write):
     assert (log.energy_j, log.duration_s, log.readings["power_w"].samples) == (700, 3, 3)
 
 
+def test_dcgms_line_of_units_is_no_gpu(root):
+    (log,) = roofcast.inspect(root / "tests" / "samples" / "dcgm.txt").logs
+    assert (log.gpu, log.energy_j) == ("0", 413)
+
+
 def test_benchmarks_become_rows(sample):
     old = sample("nccl-tests-old-all-reduce.txt").rows[-1]
     assert (old["op"], old["gpus"], old["bytes"], old["measured_time_us"]) == (
