@@ -13,7 +13,9 @@ from ..base.errors import InputError
 from ..base.ops import Floats
 
 # What pandas does not expect: a weekday, Apache's and Kibana's punctuation, and a name for UTC.
-_DECORATION = re.compile(r"(?i)^(mon|tue|wed|thu|fri|sat|sun)[a-z]*,?|[][@_]|:(?<=/\d{4}:)|GMT|UTC")
+_DECORATION = re.compile(
+    r"(?i)^(mon|tue|wed|thu|fri|sat|sun)[a-z]*,?|[][@_]| at |:(?<=/\d{4}:)|GMT|UTC"
+)
 # What leaves pandas nothing to guess. It would give a bare clock today's date, and read the end of
 # 12:00-12:01 or of 12-00-01 as an offset from UTC.
 _DATE = r"(19|20)\d{6}|((\d{1,4}|[a-z]{3,9})[-/., ]+){2}\d{1,4}"
