@@ -9,8 +9,8 @@ To add a block kind:
    `recurrent.py` does. Override what applies to it; each method gives one GPU's share.
    - `matrices` and `vector_parameters` give its weights. Its parameter count, its bytes in any
      precision and its GEMMs follow from them.
-   - `operators` gives the work for a step's tokens, and `sequence_operators` the work that
-     grows with each sequence's length.
+   - `values_moved` gives its elementwise kernels, and `sequence_operators` the work that grows
+     with each sequence's length. Override `operators` only for work of another kind.
    - `state` gives what a sequence keeps between steps: KV cache or recurrent state.
    - `saved_activations` gives what training keeps for the backward pass.
 2. If tensor parallelism splits its heads, add it to `Mixer` in `architecture.py`.

@@ -96,9 +96,21 @@ class Block:
         """What each token leaves on one GPU for the backward pass."""
         return SavedActivations()
 
+    def values_moved(self, parallel: ParallelConfig) -> dict[str, int]:
+        """The values that each elementwise kernel reads and writes for one token, by its name."""
+        return {}
+
     def operators(self, tokens: Counts, parallel: ParallelConfig, precision: Precision) -> list[Op]:
-        """The work that depends only on a step's tokens: by default, a GEMM for each matrix."""
-        return [_gemm(matrix, tokens, precision) for matrix in self.matrices(parallel)]
+        """The work that depends only on a step's tokens: a GEMM for each matrix, the elementwise
+        kernels, and the all-reduce of the last GEMM's output."""
+        matrices = self.matrices(parallel)
+        ops: list[Op] = [_gemm(matrix, tokens, precision) for matrix in matrices]
+        for name, values in self.values_moved(parallel).items():
+            ops.append(Elementwise(name, precision.base, 1.0 * tokens * values))
+        # A shared expert's output joins the routed experts' all-reduce.
+        if matrices and matrices[-1].role != "shared_experts":
+            ops += self._all_reduce(tokens, parallel)
+        return ops
 
     def cross_dp_operators(
         self, tokens: Counts, parallel: ParallelConfig, precision: Precision
@@ -147,9 +159,9 @@ class Norm(Block):
     def vector_parameters(self, parallel: ParallelConfig) -> int:
         return self.vectors * self.hidden
 
-    def operators(self, tokens: Counts, parallel: ParallelConfig, precision: Precision) -> list[Op]:
+    def values_moved(self, parallel: ParallelConfig) -> dict[str, int]:
         """The norm is fused with the residual sum, so it reads two tensors and writes two."""
-        return [Elementwise("norm", precision.base, 4.0 * tokens * self.hidden)]
+        return {"norm": 4 * self.hidden}
 
 
 @dataclass(frozen=True)
@@ -203,15 +215,10 @@ class Attention(Block):
         inner = qkv.outputs + output.inputs + normed
         return SavedActivations(inner, 2 * normed, parallel.per_rank(self.heads))
 
-    def operators(self, tokens: Counts, parallel: ParallelConfig, precision: Precision) -> list[Op]:
+    def values_moved(self, parallel: ParallelConfig) -> dict[str, int]:
         """The rotary embedding and the QK norm each read and write the projected values."""
-        values = 2.0 * tokens * self.matrices(parallel)[0].outputs
         kernels = ["rotary", "qk_norm"] if self.qk_norm_values else ["rotary"]
-        return [
-            *super().operators(tokens, parallel, precision),
-            *(Elementwise(name, precision.base, values) for name in kernels),
-            *self._all_reduce(tokens, parallel),
-        ]
+        return dict.fromkeys(kernels, 2 * self.matrices(parallel)[0].outputs)
 
     def sequence_operators(
         self, sequences: Sequences, parallel: ParallelConfig, precision: Precision
@@ -280,14 +287,9 @@ class LatentAttention(Block):
         values = 2 * heads * (self.key_dim + self.rotary_dim + self.value_dim)
         return SavedActivations(values + self.matrices(parallel)[0].outputs, score_heads=heads)
 
-    def operators(self, tokens: Counts, parallel: ParallelConfig, precision: Precision) -> list[Op]:
+    def values_moved(self, parallel: ParallelConfig) -> dict[str, int]:
         latent, query, *_ = self.matrices(parallel)
-        return [
-            *super().operators(tokens, parallel, precision),
-            Elementwise("latent_norm", precision.base, 2.0 * tokens * latent.outputs),
-            Elementwise("rotary", precision.base, 2.0 * tokens * query.outputs),
-            *self._all_reduce(tokens, parallel),
-        ]
+        return {"latent_norm": 2 * latent.outputs, "rotary": 2 * query.outputs}
 
     def sequence_operators(
         self, sequences: Sequences, parallel: ParallelConfig, precision: Precision
@@ -343,14 +345,8 @@ class Mlp(Block):
         width = parallel.per_rank(self.width)
         return SavedActivations((1 + self.gated) * width, self.gated * width)
 
-    def operators(self, tokens: Counts, parallel: ParallelConfig, precision: Precision) -> list[Op]:
-        values = (2.0 + self.gated) * tokens * parallel.per_rank(self.width)
-        return [
-            *super().operators(tokens, parallel, precision),
-            Elementwise("activation", precision.base, values),
-            # A shared expert's output joins the routed experts' all-reduce.
-            *(self._all_reduce(tokens, parallel) if self.role == "mlp" else []),
-        ]
+    def values_moved(self, parallel: ParallelConfig) -> dict[str, int]:
+        return {"activation": (2 + self.gated) * parallel.per_rank(self.width)}
 
 
 @dataclass(frozen=True)

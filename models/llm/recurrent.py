@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ..base.dtypes import Precision, value_bytes
-from ..base.ops import Counts, Elementwise, Op
+from ..base.ops import Elementwise, Op
 from .blocks import Block, BlockState, Matrix, ParallelConfig, SavedActivations, Sequences
 
 _SCAN_CHUNK_TOKENS = 64  # a prompt is scanned in chunks of this many tokens
@@ -53,16 +53,11 @@ class Recurrent(Block):
     def saved_activations(self, parallel: ParallelConfig) -> SavedActivations:
         return SavedActivations(parallel.per_rank(self.projected + self.conv_channels + self.inner))
 
-    def operators(self, tokens: Counts, parallel: ParallelConfig, precision: Precision) -> list[Op]:
-        values_moved = {"convolution": 2 * self.conv_channels, "gated_norm": 3 * self.inner}
-        return [
-            *super().operators(tokens, parallel, precision),
-            *(
-                Elementwise(name, precision.base, 1.0 * tokens * parallel.per_rank(values))
-                for name, values in values_moved.items()
-            ),
-            *self._all_reduce(tokens, parallel),
-        ]
+    def values_moved(self, parallel: ParallelConfig) -> dict[str, int]:
+        return {
+            "convolution": parallel.per_rank(2 * self.conv_channels),
+            "gated_norm": parallel.per_rank(3 * self.inner),
+        }
 
     def sequence_operators(
         self, sequences: Sequences, parallel: ParallelConfig, precision: Precision
