@@ -10,12 +10,7 @@ from ..files import read_toml
 
 _MAX_DIMENSION = 2**27
 _MEND = "Add it, or copy the model's config.json again."
-
-
-@cache
-def conventions() -> dict[str, Any]:
-    """The tables of `data/checkpoints.toml`, which hold for every family."""
-    return read_toml(FOLDER / "checkpoints.toml")
+CONVENTIONS = read_toml(FOLDER / "checkpoints.toml")  # what holds for every family
 
 
 @cache
@@ -42,7 +37,7 @@ def as_table(value: object) -> Mapping[str, Any]:
 
 
 def _spellings(key: str) -> list[str]:
-    return [key, *conventions()["aliases"].get(key, ())]
+    return [key, *CONVENTIONS["aliases"].get(key, ())]
 
 
 class Config:
@@ -70,6 +65,7 @@ class Config:
         for names in map(_spellings, self.family["Required"]):
             if self.values.keys().isdisjoint(names):
                 raise InputError(f"{' or '.join(names)} is missing. {_MEND}")
+        self.hidden = self.size("hidden_size")  # the width of the residual stream
 
     def get(self, key: str) -> Any:
         """A key's value under any of its spellings. An explicit null switches the default off."""

@@ -8,7 +8,7 @@ from ..base.dtypes import DTYPE_ALIASES
 from ..base.errors import InputError
 from ..llm.architecture import Architecture, Checkpoint, Layer, Vision
 from ..llm.blocks import Attention, Embedding, LatentAttention, Tower
-from .config import Config, as_table, conventions, whole_number
+from .config import CONVENTIONS, Config, as_table, whole_number
 from .layers import read_norm, read_stack
 from .quantisation import group_size, stored_precision
 from .towers import tower_parameters
@@ -17,11 +17,10 @@ from .towers import tower_parameters
 def read_config(document: Mapping[str, Any], name: str, source: str) -> Architecture:
     """The model that a parsed config.json describes. What is not understood raises InputError."""
     config = Config(document)
-    hidden = config.size("hidden_size")
-    _refuse_unknown_parts(config, hidden)
-    stack = read_stack(config, hidden)
+    _refuse_unknown_parts(config)
+    stack = read_stack(config)
     norms = config.has("EmbeddingNorm") + config.has("FinalNorm") * (1 + config.has("Seq2Seq"))
-    towers = tower_parameters(config, document, hidden)
+    towers = tower_parameters(config, document)
     context = config.optional("max_position_embeddings")
     if not config.has("Tokens"):  # an image's patches, and a class token
         context = (config.size("image_size") // config.size("patch_size")) ** 2 + 1
@@ -29,11 +28,11 @@ def read_config(document: Mapping[str, Any], name: str, source: str) -> Architec
     return Architecture(
         name,
         source,
-        _embedding(config, hidden),
+        _embedding(config),
         stack,
         outer=(
-            *[read_norm(config, hidden)] * norms,
-            *(Tower(hidden, count) for count in towers.values() if count),
+            *[read_norm(config)] * norms,
+            *(Tower(config.hidden, count) for count in towers.values() if count),
         ),
         context=context or None,
         precision=stored_precision(config, stack),
@@ -52,10 +51,10 @@ def read_config(document: Mapping[str, Any], name: str, source: str) -> Architec
     )
 
 
-def _refuse_unknown_parts(config: Config, hidden: int) -> None:
+def _refuse_unknown_parts(config: Config) -> None:
     """Refuse the variants of a known family that have parts with no block kind."""
-    has_part = {key: config.get(key) for key in conventions()["unsupported_keys"]} | {
-        "word_embed_proj_dim": config.optional("word_embed_proj_dim") not in (0, hidden),
+    has_part = {key: config.get(key) for key in CONVENTIONS["unsupported_keys"]} | {
+        "word_embed_proj_dim": config.optional("word_embed_proj_dim") not in (0, config.hidden),
         "moe_layer_freq": config.get("moe_layer_freq") not in (None, 1),
         "indexer_types": any(kind != "full" for kind in config.items("indexer_types")),
         "position_embedding_type": str(config.get("position_embedding_type")).startswith("relat"),
@@ -67,10 +66,10 @@ def _refuse_unknown_parts(config: Config, hidden: int) -> None:
         )
 
 
-def _embedding(config: Config, hidden: int) -> Embedding:
+def _embedding(config: Config) -> Embedding:
     positions = config.size("max_position_embeddings") if config.has("Positions") else 0
     return Embedding(
-        hidden,
+        config.hidden,
         vocabulary=config.size("vocab_size") if config.has("Tokens") else 0,
         tied=config.has("Tied"),
         output_bias=config.has("HeadBias"),
@@ -100,11 +99,11 @@ def _checkpoint(config: Config) -> Checkpoint:
     rope = as_table(config.get("rope_scaling") or config.get("rope_parameters"))
     rope_type = str(rope.get("rope_type") or rope.get("type") or "").removeprefix("default")
     theta = rope.get("rope_theta") or config.get("rope_theta")
-    has_other_context = any(map(config.get, conventions()["other_context_keys"]))
+    has_other_context = any(map(config.get, CONVENTIONS["other_context_keys"]))
     return Checkpoint(
         quant_method=str(scheme.get("quant_method") or "modelopt") if scheme else "",
         group_size=group_size(scheme),
         rope_type=rope_type,
         rope_theta=theta if isinstance(theta, int | float) else None,
-        has_plain_context=rope_type in conventions()["plain_rope_types"] and not has_other_context,
+        has_plain_context=rope_type in CONVENTIONS["plain_rope_types"] and not has_other_context,
     )

@@ -1,7 +1,7 @@
 """Which kinds of block each layer of a config has. Families state that in many different ways."""
 
 from ..base.errors import InputError
-from .config import Config, conventions
+from .config import CONVENTIONS, Config
 
 MAX_LAYERS = 4096
 
@@ -30,7 +30,7 @@ def _listed_mixers(config: Config) -> list[str]:
         allowed.add(RECURRENT)
     if config.has("OneBlock"):
         allowed |= {MLP, EXPERTS}
-    kinds = conventions()["layer_types"]
+    kinds = CONVENTIONS["layer_types"]
     for name in listed:
         if kinds.get(str(name)) not in allowed:
             raise InputError(

@@ -14,40 +14,40 @@ from .layer_kinds import EXPERTS, FULL, MAX_LAYERS, MLP, RECURRENT, layer_kinds
 _MAX_HEADS = 4096
 
 
-def read_stack(config: Config, hidden: int) -> tuple[Layer, ...]:
+def read_stack(config: Config) -> tuple[Layer, ...]:
     """Every layer of the model, in order."""
-    norm = read_norm(config, hidden)
+    norm = read_norm(config)
 
     @cache
     def layer(kinds: tuple[str, ...]) -> Layer:
-        blocks = (block for kind in kinds for block in _blocks(config, hidden, kind))
+        blocks = (block for kind in kinds for block in _blocks(config, kind))
         return (*blocks, *[norm] * _norms_per_layer(config))
 
     stack = tuple(map(layer, layer_kinds(config)))
     if not config.has("Seq2Seq"):
         return stack
     # A decoder's layer also attends to the encoder's output, and caches both.
-    cached = replace(_attention(config, hidden, is_full=True), cached=True)
+    cached = replace(_attention(config, is_full=True), cached=True)
     decoder_layers = config.optional("num_decoder_layers", MAX_LAYERS) or len(stack)
-    return stack + ((cached, cached, _mlp(config, hidden), norm, norm, norm),) * decoder_layers
+    return stack + ((cached, cached, _mlp(config), norm, norm, norm),) * decoder_layers
 
 
-def _blocks(config: Config, hidden: int, kind: str) -> list[Block]:
+def _blocks(config: Config, kind: str) -> list[Block]:
     """The blocks that one of a layer's kinds stands for in this family."""
     if kind == MLP:
-        return [_mlp(config, hidden)]
+        return [_mlp(config)]
     if kind == EXPERTS:
-        return _experts(config, hidden)
+        return _experts(config)
     if kind == RECURRENT:
-        return [_RECURRENT_READERS[config.family["Recurrent"]](config, hidden)]
+        return [_RECURRENT_READERS[config.family["Recurrent"]](config)]
     if config.has("Latent"):
-        return [_latent_attention(config, hidden)]
-    return [_attention(config, hidden, is_full=kind == FULL)]
+        return [_latent_attention(config)]
+    return [_attention(config, is_full=kind == FULL)]
 
 
-def read_norm(config: Config, hidden: int) -> Norm:
+def read_norm(config: Config) -> Norm:
     """The norm that the model uses throughout."""
-    return Norm(hidden, config.trait("NormVectors") + (config.get("no_bias") is False))
+    return Norm(config.hidden, config.trait("NormVectors") + (config.get("no_bias") is False))
 
 
 def _norms_per_layer(config: Config) -> int:
@@ -58,12 +58,12 @@ def _norms_per_layer(config: Config) -> int:
     return 1 if is_shared else int(config.trait("Norms") + 4 * config.has("ExpertsBesideMlp"))
 
 
-def _attention(config: Config, hidden: int, is_full: bool) -> Attention:
+def _attention(config: Config, is_full: bool) -> Attention:
     heads = config.size("num_attention_heads", _MAX_HEADS)
     kv_heads = config.optional("num_key_value_heads") or heads
     if config.has("MultiQuery") and not config.get("new_decoder_architecture"):
         kv_heads = 1
-    head_dim = config.optional("head_dim") or hidden // heads
+    head_dim = config.optional("head_dim") or config.hidden // heads
     # Gemma 4 gives its full layers another shape than its windowed ones.
     if is_full:
         head_dim = config.optional("global_head_dim") or head_dim
@@ -72,10 +72,12 @@ def _attention(config: Config, hidden: int, is_full: bool) -> Attention:
     if heads % kv_heads:
         raise InputError(f"{kv_heads} KV heads do not divide {heads} heads. Mend either number.")
     if not head_dim:
-        raise InputError(f"hidden_size {hidden} is less than its {heads} heads. Mend either.")
+        raise InputError(
+            f"hidden_size {config.hidden} is less than its {heads} heads. Mend either."
+        )
     normed_heads = heads + kv_heads if config.has("QkNormWide") else 2 * config.has("QkNorm")
     return Attention(
-        hidden,
+        config.hidden,
         heads,
         kv_heads,
         head_dim,
@@ -90,9 +92,9 @@ def _attention(config: Config, hidden: int, is_full: bool) -> Attention:
     )
 
 
-def _latent_attention(config: Config, hidden: int) -> LatentAttention:
+def _latent_attention(config: Config) -> LatentAttention:
     return LatentAttention(
-        hidden,
+        config.hidden,
         heads=config.size("num_attention_heads", _MAX_HEADS),
         query_rank=config.optional("q_lora_rank"),
         latent_rank=config.size("kv_lora_rank"),
@@ -106,21 +108,23 @@ def _latent_attention(config: Config, hidden: int) -> LatentAttention:
     )
 
 
-def _mlp(config: Config, hidden: int) -> Mlp:
+def _mlp(config: Config) -> Mlp:
     width = config.optional("intermediate_size_mlp") or config.optional("intermediate_size")
     ratio = config.trait("MlpRatio")
     if not width and type(ratio) in (int, float) and 1 <= ratio <= 64:
-        width = int(ratio * hidden)
+        width = int(ratio * config.hidden)
     gated = config.has("Gated") or str(config.get("feed_forward_proj")).startswith("gated")
-    return Mlp(hidden, width or config.size("intermediate_size"), gated, config.has("MlpBias"))
+    return Mlp(
+        config.hidden, width or config.size("intermediate_size"), gated, config.has("MlpBias")
+    )
 
 
-def _experts(config: Config, hidden: int) -> list[Block]:
+def _experts(config: Config) -> list[Block]:
     """The routed experts, and any shared expert or dense MLP that runs beside them."""
     width = config.optional("moe_intermediate_size") or config.size("intermediate_size")
     experts = config.size("num_experts")
     routed = Experts(
-        hidden,
+        config.hidden,
         width,
         experts,
         top_k=config.size("num_experts_per_tok", largest=experts),
@@ -132,25 +136,25 @@ def _experts(config: Config, hidden: int) -> list[Block]:
     blocks: list[Block] = [routed]
     stated_width = config.optional("shared_expert_intermediate_size")
     if shared_width := stated_width or width * config.optional("n_shared_experts"):
-        blocks.append(Mlp(hidden, shared_width, routed.gated, role="shared_experts"))
+        blocks.append(Mlp(config.hidden, shared_width, routed.gated, role="shared_experts"))
     if config.has("ExpertsBesideMlp"):
-        blocks.append(_mlp(config, hidden))
+        blocks.append(_mlp(config))
     return blocks
 
 
-def _mamba(config: Config, hidden: int) -> Recurrent:
+def _mamba(config: Config) -> Recurrent:
     inner = (
-        config.optional("mamba_expand") * hidden
+        config.optional("mamba_expand") * config.hidden
         or config.optional("intermediate_size")
-        or config.size("expand") * hidden
+        or config.size("expand") * config.hidden
     )
     state = config.size("state_size")
     is_auto = config.get("time_step_rank") in (None, "auto")
-    step_rank = math.ceil(hidden / 16) if is_auto else config.size("time_step_rank")
+    step_rank = math.ceil(config.hidden / 16) if is_auto else config.size("time_step_rank")
     step_outputs = step_rank + 2 * state  # the step size, B and C
     per_channel = state + 1 + bool(config.get("use_conv_bias"))  # A, D and the convolution's bias
     return Recurrent(
-        hidden,
+        config.hidden,
         heads=inner,
         projected=2 * inner,  # the scan's input, and a gate
         inner=inner,
@@ -164,13 +168,13 @@ def _mamba(config: Config, hidden: int) -> Recurrent:
     )
 
 
-def _mamba2(config: Config, hidden: int) -> Recurrent:
+def _mamba2(config: Config) -> Recurrent:
     heads = config.size("mamba_num_heads")
     state = config.size("state_size")
     inner = heads * config.size("mamba_head_dim")
     channels = inner + 2 * config.size("n_groups") * state  # the scan's input, B and C
     return Recurrent(
-        hidden,
+        config.hidden,
         heads,
         projected=inner + channels + heads,  # a gate, the convolution's input, and step sizes
         inner=inner,
@@ -182,7 +186,7 @@ def _mamba2(config: Config, hidden: int) -> Recurrent:
     )
 
 
-def _gated_delta(config: Config, hidden: int) -> Recurrent:
+def _gated_delta(config: Config) -> Recurrent:
     key_heads = config.size("linear_num_key_heads")
     key_dim = config.size("linear_key_head_dim")
     value_heads = config.size("linear_num_value_heads")
@@ -190,11 +194,9 @@ def _gated_delta(config: Config, hidden: int) -> Recurrent:
     inner = value_heads * value_dim
     channels = 2 * key_heads * key_dim + inner  # queries, keys and values
     return Recurrent(
-        hidden,
+        config.hidden,
         key_heads,
-        projected=channels
-        + inner
-        + 2 * value_heads,  # those, a gate, and two scalars for each head
+        projected=channels + inner + 2 * value_heads,  # with a gate, and two scalars a head
         inner=inner,
         conv_channels=channels,
         conv_kernel=config.size("linear_conv_kernel_dim"),

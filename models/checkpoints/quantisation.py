@@ -9,7 +9,7 @@ from ..base.dtypes import DTYPE_ALIASES, LAYER_ROLES, Precision
 from ..base.errors import InputError
 from ..llm.architecture import Layer
 from ..llm.blocks import SINGLE_GPU
-from .config import Config, as_table, conventions
+from .config import CONVENTIONS, Config, as_table
 
 _USUAL_GROUP = 128  # of GPTQ and AWQ, where the config names none
 
@@ -31,9 +31,7 @@ def stored_precision(config: Config, stack: tuple[Layer, ...]) -> Precision:
         return Precision(base, kv=base)
     try:
         stored = _format(scheme)
-        skipped = [
-            str(name) for key in conventions()["skip_keys"] for name in scheme.get(key) or []
-        ]
+        skipped = [str(name) for key in CONVENTIONS["skip_keys"] for name in scheme.get(key) or []]
         if not 1 <= stored.weight_bits <= 16:
             raise ValueError(stored)
     except (ArithmeticError, AttributeError, LookupError, StopIteration, TypeError, ValueError):
@@ -130,9 +128,9 @@ def _grouped(dtype: str, bits: int, group: int | None, scale_bits: int) -> _Form
 def _modules(place: tuple[int, str], places: Container[tuple[int, str]]) -> list[str]:
     """The full names that the module of a matrix may have in a checkpoint."""
     layer, matrix = place
-    names = conventions()["modules"][matrix]
+    names = CONVENTIONS["modules"][matrix]
     if (layer, "mlp_up") in places:
-        names = conventions()["modules_beside_mlp"].get(matrix, names)
+        names = CONVENTIONS["modules_beside_mlp"].get(matrix, names)
     return [f"model.layers.{layer}.{name}" for name in names]
 
 

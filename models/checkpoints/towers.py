@@ -13,13 +13,13 @@ from .config import Config, whole_number
 _COUNTED = ("id2label", "deepstack_visual_indexes")  # lists that stand for their length
 
 
-def tower_parameters(
-    config: Config, document: Mapping[str, Any], hidden: int
-) -> dict[str, int | None]:
+def tower_parameters(config: Config, document: Mapping[str, Any]) -> dict[str, int | None]:
     """The parameters of each part beside the layers, or None for one that is not described."""
     counts: dict[str, int | None] = {}
     if isinstance(vision := document.get("vision_config"), dict):
-        counts["vision tower"] = _count(str(document.get("model_type")), {"text": hidden} | vision)
+        counts["vision tower"] = _count(
+            str(document.get("model_type")), {"text": config.hidden} | vision
+        )
     if document.get("audio_config"):
         counts["audio tower"] = None
     if not config.is_decoder:
