@@ -4,7 +4,6 @@ import math
 import os
 import re
 import struct
-from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -18,12 +17,7 @@ _ARRAY = 9
 _KEPT_ITEMS = 4096  # longer strings are cut, and longer arrays such as the vocabulary are skipped
 _MAX_COUNT = 10**7  # of entries, tensors or items; a larger count means a damaged file
 _SPLIT_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
-
-
-@cache
-def gguf_tables() -> dict[str, dict[str, Any]]:
-    """The tables of `data/gguf.toml`."""
-    return read_toml(FOLDER / "gguf.toml")
+TABLES = read_toml(FOLDER / "gguf.toml")  # the numbers and names that llama.cpp writes
 
 
 class _Cursor(NamedTuple):
@@ -55,7 +49,7 @@ class _Cursor(NamedTuple):
 
     def value(self) -> Any:
         """A metadata value, or None for an array that is skipped."""
-        formats = gguf_tables()["scalar_formats"]
+        formats = TABLES["scalar_formats"]
         kind = self.scalar("I")
         if kind == _STRING:
             return self.text()
@@ -77,7 +71,7 @@ class _Cursor(NamedTuple):
         if (dimensions := self.scalar("I")) > 4:
             raise ValueError(f"a tensor of {dimensions} dimensions")
         values = math.prod(self.scalar("Q") for _ in range(dimensions))
-        dtype, block_values, block_bytes = gguf_tables()["tensor_types"][str(self.scalar("I"))]
+        dtype, block_values, block_bytes = TABLES["tensor_types"][str(self.scalar("I"))]
         self.scalar("Q")  # the offset of its data
         return Tensor(name, dtype, values, -(-values // block_values) * block_bytes)
 

@@ -9,7 +9,7 @@ from ..base.dtypes import DTYPES, Precision
 from ..base.errors import InputError, error_context
 from ..llm.architecture import Architecture
 from .config import families, whole_number
-from .gguf import gguf_tables, read_gguf
+from .gguf import TABLES, read_gguf
 from .hf_reader import read_config
 from .tensors import Tensor, loaded_tensors, with_stored_sizes
 
@@ -25,7 +25,7 @@ def read_gguf_model(path: Path, source: str) -> Architecture:
     values = sum(tensor.values for tensor in tensors)
     bits = 8 * sum(tensor.size_bytes for tensor in tensors) / max(values, 1)
     # A file type with no name here is timed as the nearest in size.
-    file_types = gguf_tables()["file_types"]
+    file_types = TABLES["file_types"]
     nearest = min(file_types.values(), key=lambda name: abs(DTYPES[name].bits - bits))
     dtype = file_types.get(str(metadata.get("general.file_type")), nearest)
     precision = Precision("fp16").overridden(dtype, "fp16")
@@ -35,7 +35,7 @@ def read_gguf_model(path: Path, source: str) -> Architecture:
 def _as_config(metadata: dict[str, Any], tensors: list[Tensor]) -> dict[str, Any]:
     kind = str(metadata.get("general.architecture"))
     own = {key.removeprefix(f"{kind}."): value for key, value in metadata.items()}
-    config = {name: own[key] for key, name in gguf_tables()["config_keys"].items() if key in own}
+    config = {name: own[key] for key, name in TABLES["config_keys"].items() if key in own}
     family = "mixtral" if kind == "llama" and config.get("num_experts") else _family(kind)
     traits = families().get(family, {})
     is_uneven = any(isinstance(value, list) for value in config.values())  # a size for each layer
@@ -71,4 +71,4 @@ def _as_config(metadata: dict[str, Any], tensors: list[Tensor]) -> dict[str, Any
 def _family(kind: str) -> str:
     """The `model_type` of a GGUF architecture, which most often differs only in punctuation."""
     squeezed = {name.replace("_", ""): name for name in families()}
-    return gguf_tables()["families"].get(kind) or squeezed.get(re.sub("[-_]", "", kind), kind)
+    return TABLES["families"].get(kind) or squeezed.get(re.sub("[-_]", "", kind), kind)

@@ -20,9 +20,7 @@ def download_config(repository: str, revision: str | None, similar_names: str) -
     import huggingface_hub
     from huggingface_hub import errors
 
-    download = partial(huggingface_hub.hf_hub_download, repository)
-    if revision:
-        download = partial(download, revision=revision)
+    download = partial(huggingface_hub.hf_hub_download, repository, revision=revision)
     try:
         config = Path(download("config.json"))
     except Exception as error:  # the Hub's client and its transport share no base class

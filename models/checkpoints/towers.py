@@ -1,7 +1,6 @@
 """Counts the parameters of image towers and encoders' heads, by the sums in `data/towers.toml`."""
 
 from collections.abc import Mapping
-from functools import cache
 from typing import Any
 
 from ...data import FOLDER
@@ -11,6 +10,11 @@ from ..files import read_toml
 from .config import Config, whole_number
 
 _COUNTED = ("id2label", "deepstack_visual_indexes")  # lists that stand for their length
+_PARTS = {
+    name: part
+    for key, part in read_toml(FOLDER / "towers.toml").items()
+    for name in (key, *part.get("also", ()))
+}
 
 
 def tower_parameters(config: Config, document: Mapping[str, Any]) -> dict[str, int | None]:
@@ -28,15 +32,9 @@ def tower_parameters(config: Config, document: Mapping[str, Any]) -> dict[str, i
     return counts
 
 
-@cache
-def _parts() -> dict[str, dict[str, Any]]:
-    written = read_toml(FOLDER / "towers.toml")
-    return {name: part for key, part in written.items() for name in (key, *part.get("also", ()))}
-
-
 def _count(name: str, values: Mapping[str, Any]) -> int | None:
     """The formula is shipped, and the part's config supplies only its numbers."""
-    if (part := _parts().get(name)) is None:
+    if (part := _PARTS.get(name)) is None:
         return None
 
     def size(key: str) -> int:
