@@ -129,19 +129,15 @@ def lower_limits(server: EngineConfig, batch: int) -> Iterator[dict[str, int]]:
         yield {"max_num_seqs": sequences}
 
 
-def max_running_sequences(server: EngineConfig, pool: KvPool) -> int:
-    """The most sequences that run at once. SGLang lowers its limit to suit its pools."""
+def with_running_limit(server: EngineConfig, pool: KvPool) -> EngineConfig:
+    """The server with the limit on sequences that it really runs with, since SGLang lowers its
+    limit to suit its pools."""
     sequences = server.limits.max_num_seqs
     if pool.sequence_slots is not None:
         sequences = min(sequences, pool.sequence_slots)
     if server.engine.pool == "static" and not server.given_num_seqs:
         sequences = min(sequences, default_requests(server, logged_tokens(server, pool)))
-    return sequences
-
-
-def with_running_limit(server: EngineConfig, pool: KvPool) -> EngineConfig:
-    """The server with the limit on sequences that it really runs with."""
-    limits = server.limits._replace(max_num_seqs=max_running_sequences(server, pool))
+    limits = server.limits._replace(max_num_seqs=sequences)
     return server if limits == server.limits else replace(server, limits=limits)
 
 

@@ -12,6 +12,7 @@ from ..llm.sizes import Stage
 
 MIN_TOKENS_TO_FETCH = 32  # a step of this many tokens computes on the GPU, wherever its weights lie
 _BLOCKS_PER_HEAD = 16  # assumed: a head's cache moves in this many pieces
+_SIZING = ("memory",)  # `memory` also takes the options that change sizes
 OFFLOADS = (
     "weights_offload_share",
     "weights_offload_gib",
@@ -41,10 +42,10 @@ class Placement(OptionGroup):
         "host", TIERS, "The tier that takes what is offloaded: host, peer, cxl, nvme or remote."
     )
     weights_offload_share: float = ranged(
-        0, number, "SHARE", 0, 1, "The share of the weights that is offloaded.", also=("memory",)
+        0, number, "SHARE", 0, 1, "The share of the weights that is offloaded.", also=_SIZING
     )
     weights_offload_gib: float = ranged(
-        0, number, "GIB", 0, 10**6, "The weights that each GPU offloads.", also=("memory",)
+        0, number, "GIB", 0, 10**6, "The weights that each GPU offloads.", also=_SIZING
     )
     gpu_layers: int | None = ranged(
         None,
@@ -53,10 +54,10 @@ class Placement(OptionGroup):
         0,
         10**4,
         "Offload all but this many layers, as llama.cpp's -ngl does.",
-        also=("memory",),
+        also=_SIZING,
     )
     experts_offload_share: float = ranged(
-        0, number, "SHARE", 0, 1, "The share of the experts that is offloaded.", also=("memory",)
+        0, number, "SHARE", 0, 1, "The share of the experts that is offloaded.", also=_SIZING
     )
     kv_offload_share: float = ranged(
         0,
@@ -65,13 +66,13 @@ class Placement(OptionGroup):
         0,
         1,
         "The share of running requests' KV cache that is offloaded.",
-        also=("memory",),
+        also=_SIZING,
     )
     offload_unit: str = chosen(
         "layer",
         ("layer", "head", "block"),
         "The KV cache moves by layer, head or block.",
-        also=("memory",),
+        also=_SIZING,
     )
     prefetch_depth: int | None = ranged(
         None,
@@ -80,7 +81,7 @@ class Placement(OptionGroup):
         0,
         1024,
         "The units that are fetched ahead. With 0, nothing overlaps.",
-        also=("memory",),
+        also=_SIZING,
     )
     transit_compression: float = ranged(
         1, number, "RATIO", 1, 100, "Weights and KV cache shrink by this ratio on links."

@@ -10,6 +10,7 @@ from ..base.units import MOST_TOKENS, number, tokens
 from ..llm.sizes import SequenceState
 
 _PYRAMID_DEPTHS = (1 / 8, 3 / 8, 5 / 8, 7 / 8)  # each stands for a quarter of the layers
+_SIZING = ("memory",)  # `memory` also takes the options that change sizes
 
 
 class View(NamedTuple):
@@ -38,7 +39,7 @@ class Retention(OptionGroup):
         1,
         MOST_TOKENS,
         "Each layer keeps this many of a sequence's tokens.",
-        also=("memory",),
+        also=_SIZING,
     )
     kv_budget_share: float | None = ranged(
         None,
@@ -47,7 +48,7 @@ class Retention(OptionGroup):
         1e-3,
         1,
         "Each layer keeps this share of a sequence's tokens.",
-        also=("memory",),
+        also=_SIZING,
     )
     kv_pyramid: float = ranged(
         1,
@@ -56,7 +57,7 @@ class Retention(OptionGroup):
         0,
         1,
         "The last layer's budget over the first's; the mean stays.",
-        also=("memory",),
+        also=_SIZING,
     )
     kv_window: int | None = ranged(
         None,
@@ -65,7 +66,7 @@ class Retention(OptionGroup):
         1,
         MOST_TOKENS,
         "No layer keeps more tokens, whatever its budget.",
-        also=("memory",),
+        also=_SIZING,
     )
     kv_read_share: float = ranged(
         1, number, "SHARE", 1e-4, 1, "A decode step reads this share of the tokens that are kept."
