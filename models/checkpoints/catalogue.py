@@ -6,10 +6,10 @@ from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
-from ...data import FOLDER
 from ..base.dtypes import DTYPES
 from ..base.errors import InputError, error_context, nearest
-from ..files import StrPath, change_stamp, check_not_an_output, read_json, read_toml, resolve_path
+from ..base.shipped import shipped_toml
+from ..files import StrPath, change_stamp, check_not_an_output, read_json, resolve_path
 from ..llm.architecture import Architecture
 from ..llm.blocks import SINGLE_GPU
 from ..llm.sizes import fullest_stage
@@ -25,7 +25,7 @@ _SIZE_TOLERANCE = 0.2  # files may keep some tensors in another type than their 
 @cache
 def shipped_models() -> dict[str, dict[str, Any]]:
     """The config of each built-in model, by its short name, with the Hub `ids` that it has."""
-    return read_toml(FOLDER / "models.toml")
+    return shipped_toml("models.toml")
 
 
 def load_model(model: StrPath, cached: bool = True) -> Architecture:

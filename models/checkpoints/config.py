@@ -4,19 +4,18 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
-from ...data import FOLDER
 from ..base.errors import InputError
-from ..files import read_toml
+from ..base.shipped import shipped_toml
 
 _MAX_DIMENSION = 2**27
 _MEND = "Add it, or copy the model's config.json again."
-CONVENTIONS = read_toml(FOLDER / "checkpoints.toml")  # what holds for every family
+CONVENTIONS = shipped_toml("checkpoints.toml")  # what holds for every family
 
 
 @cache
 def families() -> dict[str, dict[str, Any]]:
     """The defaults and traits of each `model_type`, merged with those of the family it is like."""
-    written = read_toml(FOLDER / "families.toml")
+    written = shipped_toml("families.toml")
     base = written.pop("base")
     merged: dict[str, dict[str, Any]] = {}
     for name, family in written.items():

@@ -7,9 +7,9 @@ import struct
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from ...data import FOLDER
 from ..base.errors import InputError
-from ..files import open_binary, read_toml
+from ..base.shipped import shipped_toml
+from ..files import open_binary
 from .tensors import Tensor
 
 _STRING = 8
@@ -17,7 +17,7 @@ _ARRAY = 9
 _KEPT_ITEMS = 4096  # longer strings are cut, and longer arrays such as the vocabulary are skipped
 _MAX_COUNT = 10**7  # of entries, tensors or items; a larger count means a damaged file
 _SPLIT_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
-TABLES = read_toml(FOLDER / "gguf.toml")  # the numbers and names that llama.cpp writes
+TABLES = shipped_toml("gguf.toml")  # the numbers and names that llama.cpp writes
 
 
 class _Cursor(NamedTuple):

@@ -3,16 +3,15 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ...data import FOLDER
 from ..base.errors import InputError
 from ..base.formula import Formula
-from ..files import read_toml
+from ..base.shipped import shipped_toml
 from .config import Config, whole_number
 
 _COUNTED = ("id2label", "deepstack_visual_indexes")  # lists that stand for their length
 _PARTS = {
     name: part
-    for key, part in read_toml(FOLDER / "towers.toml").items()
+    for key, part in shipped_toml("towers.toml").items()
     for name in (key, *part.get("also", ()))
 }
 

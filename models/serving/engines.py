@@ -6,10 +6,9 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple
 
-from ...data import FOLDER
 from ..base.errors import InputError, check_choice
+from ..base.shipped import shipped_toml
 from ..base.units import GIB
-from ..files import read_toml
 from ..hardware.devices import Device
 from ..llm.blocks import ParallelConfig
 
@@ -151,7 +150,7 @@ class Engine:
 
 @cache
 def _releases() -> dict[str, list[dict[str, Any]]]:
-    return read_toml(FOLDER / "engines.toml")
+    return shipped_toml("engines.toml")
 
 
 def version_key(version: str) -> tuple[int, ...]:

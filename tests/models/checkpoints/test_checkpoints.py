@@ -153,9 +153,9 @@ def test_a_gguf_files_kv_heads_override_its_familys_one(gguf_file):
 
 def test_ggml_block_sizes_equal_llama_cpps():
     gguf = pytest.importorskip("gguf")
-    from roofcast.models.checkpoints.gguf import gguf_tables
+    from roofcast.models.checkpoints.gguf import TABLES
 
-    for number, (name, *sizes) in gguf_tables()["tensor_types"].items():
+    for number, (name, *sizes) in TABLES["tensor_types"].items():
         assert tuple(sizes) == gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType(int(number))], name
 
 
