@@ -4,31 +4,26 @@ The study `flashattention-4` uses it.
 """
 
 import math
-from typing import Annotated
 
-from pydantic import Field, PositiveInt
-
-from .. import Figures, GpuSetup
-from .._shared import bottleneck, clock_hz
+from .. import Count, Figures, GpuSetup, Share, bottleneck, clock_hz
 
 _TILE = 128  # A matrix instruction has this many rows and columns.
 _LANES = 128
+_EXPONENTIALS_PER_CLOCK = 16
+_SHARED_BYTES_PER_CLOCK = 128
 _SOFTMAX_OPS = 3  # Each score takes a maximum, a scaling and a sum.
 _POLYNOMIAL_OPS = 6  # Three split off the exponent and put it back, and three are a cubic.
 
 
 class Setup(GpuSetup):
-    """One causal attention layer in bf16, and the rates of an SM's units."""
+    """One causal attention layer on one sequence, in bf16."""
 
-    batch: PositiveInt = 1
-    seq_len: PositiveInt
-    heads: PositiveInt
-    head_dim: PositiveInt
+    seq_len: Count
+    heads: Count
+    head_dim: Count
     # This share of the exponentials is computed as a polynomial on the fp32 lanes.
-    emulated_share: Annotated[float, Field(ge=0, le=1)] = 0.0
+    emulated_share: Share = 0.0
     overlap: bool = True  # One tile's softmax runs beside another's GEMMs.
-    exponentials_per_clock: PositiveInt = 16
-    shared_bytes_per_clock: PositiveInt = 128
 
 
 def tile_clocks(setup: Setup, flops_per_clock: float) -> dict[str, float]:
@@ -38,8 +33,8 @@ def tile_clocks(setup: Setup, flops_per_clock: float) -> dict[str, float]:
     return {
         "tensor cores": 4 * scores * setup.head_dim / flops_per_clock,
         # Queries, keys and values are read; the probabilities never leave the accumulators.
-        "shared memory": 3 * _TILE * setup.head_dim * 2 / setup.shared_bytes_per_clock,
-        "exponentials": scores * (1 - setup.emulated_share) / setup.exponentials_per_clock,
+        "shared memory": 3 * _TILE * setup.head_dim * 2 / _SHARED_BYTES_PER_CLOCK,
+        "exponentials": scores * (1 - setup.emulated_share) / _EXPONENTIALS_PER_CLOCK,
         "lanes": scores * lane_ops / _LANES,
     }
 
@@ -47,8 +42,8 @@ def tile_clocks(setup: Setup, flops_per_clock: float) -> dict[str, float]:
 def run(setup: Setup) -> Figures:
     """Return the bound that the busiest unit sets, beside the library's estimated time."""
     device = setup.device
-    row = {key: getattr(setup, key) for key in ("batch", "seq_len", "heads", "head_dim")}
-    plain = setup.bound([row | {"op": "attention_prefill"}])
+    shape = {"seq_len": setup.seq_len, "heads": setup.heads, "head_dim": setup.head_dim}
+    plain = setup.bound([{"op": "attention_prefill", **shape}])
     # An SM's FLOPs a clock are a power of two, and the peak holds at a clock near the boost.
     peak = device.flops_per_s("bf16")
     clocks = tile_clocks(setup, 2 ** round(math.log2(peak / device.sms / clock_hz(device))))

@@ -4,12 +4,10 @@ The study `attention-io` uses it.
 """
 
 import math
-from typing import Annotated
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from roofcast import InputError
 
-from ...models.base.errors import InputError
-from .. import Figures, GpuSetup
+from .. import Count, Figures, GpuSetup, PositiveShare
 
 _VALUE_BYTES = 2
 # An SM's shared memory, by compute capability.
@@ -19,12 +17,11 @@ _OTHER_VENDORS_KIB = 64
 
 
 class Setup(GpuSetup):
-    """One head in 16 bits, and the on-chip memory that it may use."""
+    """One head in 16 bits, and the share of an SM's shared memory that it may use."""
 
-    seq_len: PositiveInt
-    head_dim: PositiveInt
-    on_chip_kib: PositiveFloat | None = None  # By default it is an SM's shared memory.
-    on_chip_share: Annotated[float, Field(gt=0, le=1)] = 1.0
+    seq_len: Count
+    head_dim: Count
+    on_chip_share: PositiveShare = 1.0
 
 
 def streamed_values(length: int, width: int, held: int) -> float:
@@ -49,17 +46,16 @@ def blocked_values(length: int, width: int, held: int) -> float:
 def run(setup: Setup) -> Figures:
     """Return the traffic of the better of fused attention and two blocked GEMMs."""
     device = setup.device
-    usual_kib = _OTHER_VENDORS_KIB
+    shared_kib = _OTHER_VENDORS_KIB
     if device.vendor == "NVIDIA":
-        usual_kib = _SHARED_KIB.get(device.compute_capability, _OTHER_NVIDIA_KIB)
-    on_chip_bytes = 1024 * (setup.on_chip_kib or usual_kib) * setup.on_chip_share
-    if not 3 <= on_chip_bytes / _VALUE_BYTES < 2**50:
-        raise InputError("the on-chip memory must hold from 3 to 2^50 values. Mend on_chip_kib.")
-    sizes = setup.seq_len, setup.head_dim, int(on_chip_bytes // _VALUE_BYTES)
+        shared_kib = _SHARED_KIB.get(device.compute_capability, _OTHER_NVIDIA_KIB)
+    held = int(1024 * shared_kib * setup.on_chip_share / _VALUE_BYTES)
+    if held < 3:
+        raise InputError("the on-chip memory must hold at least 3 values. Raise on_chip_share.")
+    sizes = setup.seq_len, setup.head_dim, held
     blocked = blocked_values(*sizes)
     least = min(streamed_values(*sizes), blocked)
     return {
-        "on_chip_bytes": on_chip_bytes,
         "moved_bytes": _VALUE_BYTES * least,
         "stored_scores_bytes": _VALUE_BYTES * blocked,
         "uncached_us": 1e6 * _VALUE_BYTES * least / device.bytes_per_s,

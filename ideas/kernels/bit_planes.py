@@ -5,11 +5,11 @@ The study `arbitrary-precision` uses it.
 
 from typing import Annotated
 
-from pydantic import Field, PositiveInt
+from pydantic import Field
 
-from ...models.base.errors import InputError
-from .. import Figures, GpuSetup
-from .._shared import speed_of_light
+from roofcast import InputError
+
+from .. import Count, Figures, GpuSetup, speed_of_light
 
 Bits = Annotated[int, Field(ge=1, le=8)]
 _BINARY_OVER_INT8 = 8  # The A100's peaks are 4,992 and 624 TOP/s.
@@ -20,9 +20,9 @@ _SUM_BYTES = 4
 class Setup(GpuSetup):
     """An `m` x `k` input times a `k` x `n` weight, each at its own number of bits."""
 
-    m: PositiveInt
-    k: PositiveInt
-    n: PositiveInt
+    m: Count
+    k: Count
+    n: Count
     weight_bits: Bits
     input_bits: Bits
 

@@ -5,21 +5,21 @@ The study `tilus` uses it.
 
 from typing import Annotated
 
-from pydantic import Field, PositiveInt
+from pydantic import Field
 
 from ...models.base.ops import Gemm
-from .. import Figures, GpuSetup
-from .._shared import speed_of_light
+from .. import Count, Figures, GpuSetup, speed_of_light
+
+_SCALE_BYTES = 2
 
 
 class Setup(GpuSetup):
-    """An `m` x `k` input in fp16 times a `k` x `n` weight of `weight_bits`."""
+    """An `m` x `k` input in fp16 times a `k` x `n` weight of `weight_bits`, scaled by column."""
 
-    m: PositiveInt
-    k: PositiveInt
-    n: PositiveInt
+    m: Count
+    k: Count
+    n: Count
     weight_bits: Annotated[int, Field(ge=1, le=16)]
-    group: PositiveInt | None = None  # This many weights share a 16-bit scale, or else a column.
 
 
 def run(setup: Setup) -> Figures:
@@ -27,7 +27,7 @@ def run(setup: Setup) -> Figures:
     device = setup.device
     unpacked = Gemm("gemm", "fp16", setup.m, setup.k, setup.n)
     weights = setup.k * setup.n
-    weight_bytes = weights * (setup.weight_bits + 16 / (setup.group or setup.k)) / 8
+    weight_bytes = weights * setup.weight_bits / 8 + _SCALE_BYTES * setup.n
     moved_bytes = float(unpacked.bytes_moved) - 2 * weights + weight_bytes
     roofs_s = {
         "compute": float(unpacked.flops) / device.flops_per_s("fp16"),

@@ -3,18 +3,13 @@
 The study `quantisation-t4` uses it.
 """
 
-from typing import Annotated, Any, Literal
-
-from pydantic import Field
+from typing import Literal
 
 import roofcast
 
 from ...models.base.dtypes import LAYER_ROLES
-from ...models.base.errors import InputError
 from ...models.llm.blocks import SINGLE_GPU
 from .. import Figures, ServingSetup
-
-Tokens = Annotated[int, Field(ge=1, le=2**20)]
 
 # The bytes that each kernel reads and writes, for one weight.
 _UNPACK = (0.5 + 4, 4 + 1, 1 + 1)  # These shift to 32 bits, narrow to 8, and mask.
@@ -28,20 +23,18 @@ _BYTES_PER_RELU_VALUE = 4
 
 
 class Setup(ServingSetup):
-    """One batch of a dense model. With `expansion` "none", its weights are kept in 16 bits."""
+    """One request to a dense model. With `expansion` "none", its weights are kept in 16 bits."""
 
     expansion: Literal["none", "one_kernel", "broadcast", "gathered"]
-    input_tokens: Tokens
-    output_tokens: Tokens
-    batch: Annotated[int, Field(ge=1, le=4096)] = 1
-    engine: str = "transformers"
 
 
-def _passes(setup: Setup) -> list[dict[str, Any]]:
+def _passes(setup: Setup) -> list[dict[str, object]]:
     """List the expansion's kernels, each as a ReLU that moves as many bytes."""
     model = setup.architecture
     if model.experts:
-        raise InputError(f"{model.name} has experts, which are not priced here. Use a dense model.")
+        raise roofcast.InputError(
+            f"{model.name} has experts, which are not priced here. Use a dense model."
+        )
     return [
         {"op": "relu", "dtype": "fp16", "calls": layers, "m": matrix.inputs}
         | {"n": max(round(matrix.outputs * moved_bytes / _BYTES_PER_RELU_VALUE), 1)}
@@ -54,16 +47,13 @@ def _passes(setup: Setup) -> list[dict[str, Any]]:
 
 def run(setup: Setup) -> Figures:
     """Return the time of a decode step. The expansion first fills the GPU's wait for the host."""
-    plain = roofcast.estimate(
-        **setup.request_options, batch=setup.batch, engine=setup.engine, weight_dtype="fp16"
-    )
+    plain = roofcast.estimate(**setup.request_options, engine="transformers", weight_dtype="fp16")
     passes = _passes(setup)
     expansion_ms = setup.bound(passes).estimated_us / 1e3 if passes else 0.0
     idle_ms = sum(o.time_ms for o in plain.operators if (o.phase, o.name) == ("decode", "host"))
     held = roofcast.memory(
         **setup.options,
         context=setup.input_tokens + setup.output_tokens,
-        batch=setup.batch,
         weight_dtype="int4" if passes else "fp16",
     )
     return {

@@ -7,11 +7,11 @@ usual dies-per-wafer formula and Murphy's yield model, and the throughput from `
 import math
 from typing import Annotated
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat
 
 import roofcast
 
-from .. import Figures, ServingSetup
+from .. import Count, Figures, ServingSetup
 
 _WAFER_MM = 300  # in diameter
 _WAVES = 3  # the requests that each client sends
@@ -20,8 +20,8 @@ _WAVES = 3  # the requests that each client sends
 class Setup(ServingSetup):
     """`tp` and `die_mm2` describe whole GPUs, each of which is cut into `split_gpu` dies."""
 
-    tp: PositiveInt
-    split_gpu: PositiveInt
+    tp: Count
+    split_gpu: Count
     concurrency: Annotated[int, Field(gt=0, le=4096)]
     die_mm2: Annotated[float, Field(ge=1, le=2000)]
     defects_per_cm2: Annotated[float, Field(gt=0, le=10)]

@@ -9,40 +9,40 @@ import math
 from typing import Annotated
 
 import numpy as np
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat
 
 import roofcast
 
 from ...models.base.ops import Floats
-from .. import Figures, ServingSetup
+from .. import Count, Figures, PositiveShare, ServingSetup, Share
 
 _Phases = tuple[float, float, float]
 _ANGLES = np.exp(-2j * np.pi / 3 * np.arange(3))  # the phasors, 120 degrees apart
 _SWEEPS = 30
+_LOWEST_PU = 0.95  # a voltage outside these two limits is a violation
+_HIGHEST_PU = 1.05
 
 
 class Setup(ServingSetup):
     """The service, its controller and the line. A triple has a value for each phase."""
 
-    tp: PositiveInt = 1
-    gpus: PositiveInt
-    batches: Annotated[list[PositiveInt], Field(min_length=1, max_length=16)]  # to choose from
-    usual_batch: PositiveInt  # at the start, and throughout without `control`
+    gpus: Count  # each with a replica of its own
+    batches: Annotated[list[Count], Field(min_length=1, max_length=16)]  # to choose from
+    usual_batch: Count  # at the start, and throughout without `control`
     tpot_ms: PositiveFloat
     control: bool = True
     duration_s: Annotated[int, Field(gt=0, le=86_400)]
     # The share of replicas that serve goes linearly from 1 to this.
-    last_share: Annotated[float, Field(ge=0, le=1)] = 1
+    last_share: Share = 1
     base_kw: NonNegativeFloat  # what the data centre draws beside its GPUs
     training_kw: NonNegativeFloat = 0
-    power_factor: Annotated[float, Field(gt=0, le=1)]
+    power_factor: PositiveShare
     line_kv: PositiveFloat
     source_pu: _Phases
     resistance_ohm: tuple[_Phases, _Phases, _Phases]
     reactance_ohm: tuple[_Phases, _Phases, _Phases]
     other_kw: _Phases  # the other loads at the line's end
     other_kvar: _Phases
-    limits_pu: tuple[float, float] = (0.95, 1.05)
 
 
 def voltages_pu(setup: Setup, centre_w: Floats) -> Floats:
@@ -68,7 +68,7 @@ def _operating_points(setup: Setup) -> dict[int, tuple[float, float]]:
     """Return a replica's watts and tokens a second, at each batch size that meets `tpot_ms`."""
     points = {}
     for batch in sorted({*setup.batches, setup.usual_batch}):
-        found = roofcast.estimate(tp=setup.tp, batch=batch, **setup.request_options)
+        found = roofcast.estimate(batch=batch, **setup.request_options)
         if found.fits and found.tpot_ms <= setup.tpot_ms:
             points[batch] = (found.power_w, found.output_tokens_per_s)
     if setup.usual_batch not in points:
@@ -80,12 +80,11 @@ def run(setup: Setup) -> Figures:
     """Run the controller, which moves one batch size a second against any violation it sees."""
     points = _operating_points(setup)
     power_w, tokens_per_s = np.array(list(points.values())).T
-    replicas = setup.gpus // setup.tp * np.linspace(1, setup.last_share, setup.duration_s)
+    replicas = setup.gpus * np.linspace(1, setup.last_share, setup.duration_s)
     centre_w = np.outer(replicas, power_w) + 1e3 * (setup.base_kw + setup.training_kw)
     by_batch_pu = voltages_pu(setup, centre_w)  # [second, batch size, voltage]
-    low, high = setup.limits_pu
-    under = np.maximum(low - by_batch_pu, 0).sum(-1)
-    over = np.maximum(by_batch_pu - high, 0).sum(-1)
+    under = np.maximum(_LOWEST_PU - by_batch_pu, 0).sum(-1)
+    over = np.maximum(by_batch_pu - _HIGHEST_PU, 0).sum(-1)
     chosen = [list(points).index(setup.usual_batch)]
     for second in range(setup.duration_s - 1):
         step = setup.control * np.sign(over[second, chosen[-1]] - under[second, chosen[-1]])
@@ -95,7 +94,5 @@ def run(setup: Setup) -> Figures:
         "violation_pu_s": float((under + over)[taken].sum()),
         "lowest_pu": float(by_batch_pu[taken].min()),
         "highest_pu": float(by_batch_pu[taken].max()),
-        "mean_power_w": float(centre_w[taken].mean()),
         "output_tokens_per_s": float((replicas * tokens_per_s[chosen]).mean()),
-        "last_batch": list(points)[chosen[-1]],
     }

@@ -7,30 +7,28 @@ on the GPU bound the gain.
 
 from typing import Annotated
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat
 
 from ...estimators.graphs.kernels import COMPUTE, GraphPricer
 from ...estimators.kernel import constants
 from ...models.base.ops import Gemm
-from ...models.records.calibration import load_calibration
-from .. import Figures, GpuSetup
-from .._shared import bottleneck
+from .. import Count, Figures, GpuSetup, bottleneck
 
 _QUERIES = 2**20  # in one kernel, enough to fill any GPU
 _SECTOR_BYTES = 32  # the least that a GPU reads at a random place
 _ENTRY_BYTES = 4  # two 16-bit features
 _NEURONS = 64
+_LEVELS = 16  # of the hash grid, each with a table of its own
+_ENGINE_HZ = 1e9
 
 
 class Setup(GpuSetup):
     """The engines, the neural field, and the other kernels of a frame."""
 
-    engines: PositiveInt
-    engine_mhz: PositiveFloat = 1000
+    engines: Count
     dimensions: Annotated[int, Field(ge=1, le=4)] = 3
-    levels: PositiveInt = 16  # of the hash grid, each with a table of its own
-    table_entries: PositiveInt = 2**19
-    mlp_layers: PositiveInt
+    table_entries: Count = 2**19
+    mlp_layers: Count
     other_share: Annotated[float, Field(gt=0, lt=1)]  # of a frame's time on the plain GPU
     other_speedup: PositiveFloat = 1
 
@@ -41,19 +39,18 @@ def run(setup: Setup) -> Figures:
     An engine reads one corner on every level in a cycle, and beside that computes one layer.
     """
     device = setup.device
-    calibration = load_calibration(setup.calibration)
     corners = 2**setup.dimensions  # of a grid cell, which a query interpolates
-    copy = constants.kernel_constants(calibration, "map/fp32", device)
+    copy = constants.kernel_constants(setup.constants, "map/fp32", device)
     hits = min(device.l2_bytes / (setup.table_entries * _ENTRY_BYTES), 1)  # in L2, level by level
     sector_s = _SECTOR_BYTES / (device.bytes_per_s * copy.memory) * (1 - hits + hits / copy.cache)
-    encoding_s = setup.levels * corners * sector_s
+    encoding_s = _LEVELS * corners * sector_s
     # A fused MLP keeps its layers' outputs on the chip, so it is like one GEMM with a longer k.
     layers = Gemm("mlp", "fp16", _QUERIES, _NEURONS * setup.mlp_layers, _NEURONS)
-    priced = GraphPricer(device, calibration)(layers)
+    priced = GraphPricer(device, setup.constants)(layers)
     mlp_s = max(float(priced[COMPUTE]), layers.flops / device.flops_per_s("fp16")) / _QUERIES
     plain_s = float(encoding_s + mlp_s) / (1 - setup.other_share)
     times_s = {
-        "engines": max(corners, setup.mlp_layers) / (setup.engines * setup.engine_mhz * 1e6),
+        "engines": max(corners, setup.mlp_layers) / (setup.engines * _ENGINE_HZ),
         "other kernels": plain_s * setup.other_share / setup.other_speedup,
     }
     return {

@@ -13,8 +13,6 @@ import roofcast
 from ...models.hardware.tiers import BANDWIDTH_EFFICIENCY
 from .. import Figures, ServingSetup
 
-Tokens = Annotated[int, Field(ge=1, le=2**16)]
-
 _FINE_TUNES = 10_000  # so many that none is still on the GPU when it is next wanted
 _BATCHES = 4  # that are simulated
 
@@ -22,12 +20,9 @@ _BATCHES = 4  # that are simulated
 class Setup(ServingSetup):
     """Without `delta_dtype`, a whole model is loaded for each request, and `batch` is unused."""
 
-    input_tokens: Tokens
-    output_tokens: Tokens
     load_gb_s: Annotated[float, Field(ge=0.01, le=1000)]  # as reached, from storage to the GPU
     delta_dtype: str | None = None
     batch: Annotated[int, Field(ge=1, le=256)] = 1
-    engine: str = "transformers"
 
 
 def run(setup: Setup) -> Figures:
@@ -47,7 +42,7 @@ def run(setup: Setup) -> Figures:
             "tiers": {"nvme": {"link_gb_s": peak_gb_s, "bandwidth_gb_s": peak_gb_s}},
         }
     served = roofcast.simulate(
-        engine=setup.engine,
+        engine="transformers",
         batching="static",
         max_num_seqs=batch,
         requests=_BATCHES * batch,
@@ -57,6 +52,5 @@ def run(setup: Setup) -> Figures:
     serving_s = setup.output_tokens / served.output_tokens_per_s
     return {
         "requests_per_s": 1 / (load_s + serving_s),
-        "tpot_ms": served.tpot_ms["mean"],
         "bound_by": "loading" if load_s > serving_s else served.bound_by,
     }

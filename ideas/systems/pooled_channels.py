@@ -4,17 +4,11 @@ A plain encoder makes a token of each patch of each channel. LuMamba first pools
 each moment into one token, with a few learned queries. Both are counted as GEMMs.
 """
 
-from typing import Annotated
+from roofcast import InputError
 
-from pydantic import Field
-
-from ...models.base.errors import InputError
 from ...models.llm.blocks import SINGLE_GPU, Attention
 from ...models.llm.recurrent import Recurrent
-from .. import Figures, ModelSetup
-from .._shared import KernelRow, gemm_row
-
-Count = Annotated[int, Field(gt=0, le=10**5)]
+from .. import Count, Figures, KernelRow, ModelSetup, gemm_row
 
 
 class Setup(ModelSetup):

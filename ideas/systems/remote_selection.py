@@ -5,17 +5,12 @@ reads only the best blocks. The GPU's scoring comes from `bound`. The second dev
 clock and its width, as in the indexer kernel of the paper's code.
 """
 
-from typing import Annotated
-
-from pydantic import Field, NonNegativeFloat, PositiveFloat
+from pydantic import NonNegativeFloat, PositiveFloat
 
 import roofcast
 
-from ...models.base.errors import InputError
 from ...models.llm.blocks import Attention
-from .. import Figures, ModelSetup
-
-Tokens = Annotated[int, Field(ge=1, le=2**24)]
+from .. import Count, Figures, ModelSetup, gemm_row, rowwise_row
 
 _TOP_K_PASSES = 4  # a radix selection on 32-bit scores, a byte at a time
 
@@ -23,9 +18,9 @@ _TOP_K_PASSES = 4  # a radix selection on 32-bit scores, a byte at a time
 class Setup(ModelSetup):
     """One sequence of `context` tokens, of which attention reads `budget_tokens`."""
 
-    context: Tokens
-    block_tokens: Tokens
-    budget_tokens: Tokens
+    context: Count
+    block_tokens: Count
+    budget_tokens: Count
     on_second_device: bool
     # The rest describe that device, which holds the index on its chip.
     clock_mhz: PositiveFloat
@@ -37,11 +32,10 @@ class Setup(ModelSetup):
 def _on_gpu_us(setup: Setup, block: Attention, keys: int) -> float:
     """Return the time of one layer's scoring, softmax and top-k on the GPU."""
     heads = block.kv_heads
-    scores = {"dtype": "fp32", "m": heads, "n": keys}
     kernels = [
-        {"op": "gemm", "dtype": "fp16", "batch": heads, "m": 1, "k": block.head_dim, "n": keys},
-        {"op": "softmax", **scores},
-        {"op": "relu", "calls": _TOP_K_PASSES, **scores},
+        gemm_row(1, block.head_dim, keys, batch=heads) | {"dtype": "fp16"},
+        rowwise_row("softmax", heads, keys),
+        rowwise_row("relu", heads, keys, calls=_TOP_K_PASSES),
     ]
     return setup.bound(kernels).estimated_us
 
@@ -57,7 +51,9 @@ def run(setup: Setup) -> Figures:
     model = setup.architecture
     layers = [(block, n) for block, n in model.blocks if isinstance(block, Attention)]
     if not layers:
-        raise InputError(f"{model.name} has no keys for each head to index. Use another model.")
+        raise roofcast.InputError(
+            f"{model.name} has no keys for each head to index. Use another model."
+        )
     keys = -(-setup.context // setup.block_tokens)
     select_us = _on_second_device_us if setup.on_second_device else _on_gpu_us
     selection_ms = sum(n * select_us(setup, block, keys) for block, n in layers) / 1e3

@@ -4,16 +4,15 @@ The GPUs are of several kinds, and may lie far from a task's data. Their relativ
 `estimate`. Arrivals are Poisson, and task sizes and times to failure are exponential.
 """
 
-import math
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat
 
 import roofcast
 
-from .. import Figures, ModelSetup
+from .. import Count, Figures, ModelSetup
 
 # The batch of inference that a task repeats.
 _BATCH: dict[str, Any] = {"batch": 16, "input_tokens": 512, "output_tokens": 256}
@@ -24,7 +23,7 @@ class Setup(ModelSetup):
 
     other_gpus: Annotated[list[str], Field(max_length=16)]
     gpus: Annotated[int, Field(gt=0, le=4096)]
-    regions: PositiveInt
+    regions: Count
     tasks: Annotated[int, Field(gt=0, le=100_000)]
     load: PositiveFloat  # as a share of what the pool could compute
     task_s: PositiveFloat  # the mean task on `gpu`
@@ -37,7 +36,7 @@ class Setup(ModelSetup):
 
 
 def run(setup: Setup) -> Figures:
-    """Return the shares of tasks that complete, that are lost, and that run far from their data.
+    """Return the shares of tasks that complete, and that run far from their data.
 
     Tasks wait in order for a free GPU, until their deadline. One whose GPU drops out is lost.
     """
@@ -48,8 +47,8 @@ def run(setup: Setup) -> Figures:
     ]
     slowness = np.resize(rates[0] / np.array(rates), setup.gpus)  # against `setup.gpu`
     regions = random.integers(setup.regions, size=setup.gpus)
-    low, high = sorted(math.log(3600 * hours) for hours in setup.mtbf_h)
-    mtbf_s = np.exp(random.uniform(low, high, setup.gpus))
+    low, high = np.log(sorted(setup.mtbf_h))
+    mtbf_s = 3600 * np.exp(random.uniform(low, high, setup.gpus))
 
     gap_s = setup.task_s / (setup.load * np.sum(1 / slowness))
     arrivals_s = random.exponential(gap_s, setup.tasks).cumsum()
@@ -60,7 +59,7 @@ def run(setup: Setup) -> Figures:
     lives = random.exponential(1, setup.tasks)  # until the GPU drops out, in units of its MTBF
 
     free_s = np.zeros(setup.gpus)
-    completed = lost = far = 0
+    completed = far = 0
     for arrival_s, size, deadline_s, home, life in zip(
         arrivals_s, sizes, deadlines_s, homes, lives, strict=True
     ):
@@ -76,7 +75,5 @@ def run(setup: Setup) -> Figures:
         stays_s = life * mtbf_s[gpu]
         free_s[gpu] = min(now_s + min(takes_s[gpu], stays_s), deadline_s)
         completed += bool(in_time[gpu] and stays_s >= takes_s[gpu])
-        lost += bool(stays_s < min(takes_s[gpu], deadline_s - now_s))
         far += bool(regions[gpu] != home)
-    counts = {"completed_share": completed, "lost_share": lost, "far_share": far}
-    return {name: count / setup.tasks for name, count in counts.items()}
+    return {"completed_share": completed / setup.tasks, "far_share": far / setup.tasks}

@@ -4,15 +4,11 @@ A recurrent memory carries the past, so the language model sees only the last se
 the image encoder and of the language model both come from `memory`.
 """
 
-from typing import Annotated
-
-from pydantic import Field
-
 import roofcast
 
-from .. import Figures, ModelSetup
+from .. import Count, Figures, ModelSetup
 
-Count = Annotated[int, Field(gt=0, le=10**4)]
+_TEXT_TOKENS = 128
 
 
 class Setup(ModelSetup):
@@ -22,7 +18,6 @@ class Setup(ModelSetup):
     frames: Count
     frame_tokens: Count  # that the decoder gets of each frame
     segment_frames: Count | None = None  # without it, the decoder reads every frame
-    text_tokens: Count = 128
 
 
 def _sizes(setup: Setup, frames: int) -> tuple[int, int]:
@@ -30,7 +25,7 @@ def _sizes(setup: Setup, frames: int) -> tuple[int, int]:
     seen = min(frames, setup.segment_frames or frames)
     encoder = roofcast.memory(setup.encoder_model, batch=frames, **setup.gpu_options)
     decoder = roofcast.memory(
-        context=seen * setup.frame_tokens + setup.text_tokens,
+        context=seen * setup.frame_tokens + _TEXT_TOKENS,
         engine="transformers",
         **setup.options,
     )

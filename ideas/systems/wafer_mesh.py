@@ -19,8 +19,7 @@ import roofcast
 from ...models.base.ops import ROUTING_SKEW
 from ...models.hardware.tiers import BANDWIDTH_EFFICIENCY
 from ...models.llm.blocks import Experts
-from .. import Figures, ModelSetup
-from .._shared import bottleneck, gemm_row
+from .. import Figures, ModelSetup, bottleneck, gemm_row
 
 Die = tuple[int, int]  # its column and its row
 Work = Counter[tuple[int, Die]]  # the tokens of an expert that a die computes
@@ -29,6 +28,7 @@ _VALUE_BYTES = 2
 _PRICED_EXPERTS = 16
 _MANY_TOKENS = 4096
 _FEW_TOKENS = 8
+_DRAWS = 4  # of the experts' homes and popularity, for each mesh and batch
 
 
 class Setup(ModelSetup):
@@ -41,8 +41,6 @@ class Setup(ModelSetup):
     link_gb_s: PositiveFloat
     placed: bool = True  # or else tokens are dealt out evenly
     block_tokens: Annotated[int, Field(ge=8)] = 50  # that move to another die at a time
-    expert_skew: Annotated[float, Field(ge=0.01, le=100)] = ROUTING_SKEW
-    layers: Annotated[int, Field(gt=0, le=16)] = 4  # that are drawn
 
 
 class UnitCosts(NamedTuple):
@@ -141,10 +139,10 @@ def run(setup: Setup) -> Figures:
     costs = _unit_costs(setup, experts)
     random = np.random.default_rng(0)
     layers = []
-    for (columns, rows), batch, _ in product(setup.meshes, setup.batches, range(setup.layers)):
+    for (columns, rows), batch, _ in product(setup.meshes, setup.batches, range(_DRAWS)):
         dies = list(product(range(columns), range(rows)))
         homes = [dies[n % len(dies)] for n in random.permutation(experts.experts)]
-        popularity = random.dirichlet(np.full(experts.experts, 1 / setup.expert_skew))
+        popularity = random.dirichlet(np.full(experts.experts, 1 / ROUTING_SKEW))
         tokens = random.multinomial(batch * experts.top_k, popularity).clip(max=batch).tolist()
         if setup.placed:
             work = placed_near(tokens, homes, costs, setup.block_tokens)

@@ -10,24 +10,23 @@ from typing import Annotated
 
 from pydantic import Field
 
+from roofcast import InputError
+
 from ...estimators.graphs.step import graph_step
-from ...models.base.errors import InputError
 from ...models.graphs.builder import GraphBuilder
 from ...models.graphs.catalogue import GraphJob, load_graph
 from ...models.graphs.networks import ResNet
 from ...models.graphs.passes import Pass, training_passes
-from ...models.records.calibration import load_calibration
-from .. import Figures, ModelSetup
+from .. import Figures, ModelSetup, Share
 
 
 class Setup(ModelSetup):
     """The network, and the size of its auxiliary networks."""
 
     batch: int
-    dtype: str = "tf32"
     local: bool = True  # or else one loss at the end
     auxiliary_blocks: Annotated[int, Field(ge=1, le=16)] = 4
-    taper: Annotated[float, Field(ge=0, le=1)] = 0  # how far the last one shrinks towards 1 block
+    taper: Share = 0  # how far the last one shrinks towards 1 block
 
 
 def sampled(place: int, blocks: int, setup: Setup) -> list[int]:
@@ -63,16 +62,15 @@ def local_passes(network: ResNet, job: GraphJob, setup: Setup) -> list[Pass]:
 def run(setup: Setup) -> Figures:
     """Return the memory and the time of a training step."""
     network = load_graph(setup.model)
-    job = GraphJob(setup.batch, setup.dtype, train=True)
+    job = GraphJob(setup.batch, "tf32", train=True)
     if not isinstance(network, ResNet):
         raise InputError(f"{setup.model} is no residual network. Use one such as resnet50.")
     passes = (
         local_passes(network, job, setup) if setup.local else training_passes(job.blocks(network))
     )
-    step = graph_step(passes, job, setup.device, load_calibration(setup.calibration))
+    step = graph_step(passes, job, setup.device, setup.constants)
     return {
         "peak_bytes": step.state_bytes + step.activations_bytes,
-        "activations_bytes": step.activations_bytes,
         "state_bytes": step.state_bytes,
         "step_s": step.time_s,
     }

@@ -6,21 +6,22 @@ The total tokens follow from that tree, and their cost comes from `train`.
 
 from typing import Annotated
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat
 
-from .. import Figures, ModelSetup
+from .. import Count, Figures, ModelSetup, PositiveShare
+
+_STORAGE_GB_S = 1
 
 
 class Setup(ModelSetup):
     """With a `cooldown_share` of 1, each length is trained from scratch."""
 
-    gpus: PositiveInt
-    seq_len: PositiveInt
-    global_batch: PositiveInt
+    gpus: Count
+    seq_len: Count
+    global_batch: Count
     tokens_per_parameter: Annotated[list[PositiveFloat], Field(min_length=1)]
-    cooldown_share: Annotated[float, Field(gt=0, le=1)]
-    micro_batch: PositiveInt | None = None
-    storage_gb_s: PositiveFloat = 1
+    cooldown_share: PositiveShare
+    micro_batch: Count | None = None
 
 
 def run(setup: Setup) -> Figures:
@@ -40,17 +41,16 @@ def run(setup: Setup) -> Figures:
         recompute="none",
         offload="none",
         tokens=max(round(tokens), 1),
-        storage_gb_s=setup.storage_gb_s,
+        storage_gb_s=_STORAGE_GB_S,
     )
     whole = best.run
     assert whole  # since `tokens` is given
     # The trunk stores its state for each shorter branch, which reads it back.
     branches = (len(lengths) - 1) * (setup.cooldown_share < 1)
-    forking_s = 2 * branches * whole.checkpoint_bytes / (setup.storage_gb_s * 1e9)
+    forking_s = 2 * branches * whole.checkpoint_bytes / (_STORAGE_GB_S * 1e9)
     return {
         "tokens": tokens,
         "gpu_hours": whole.gpu_hours + setup.gpus * forking_s / 3600,
         "energy_kwh": whole.energy_kwh,
-        "stored_bytes": branches * whole.checkpoint_bytes,
         "bound_by": best.bound_by,
     }

@@ -5,20 +5,20 @@ checkpoint out while it arrives, and has room for one. The step's time and the c
 come from `train`.
 """
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import PositiveFloat
 
 from ...models.hardware.tiers import port_bytes_per_s
-from .. import Figures, ModelSetup
+from .. import Count, Figures, ModelSetup
 
 
 class Setup(ModelSetup):
     """Each pipeline stage is a node of `tp` GPUs."""
 
-    tp: PositiveInt
-    pp: PositiveInt
-    seq_len: PositiveInt
-    batch: PositiveInt
-    checkpoint_every_steps: PositiveInt
+    tp: Count
+    pp: Count
+    seq_len: Count
+    batch: Count
+    checkpoint_every_steps: Count
     node_storage_gb_s: PositiveFloat
     network_gb_s: PositiveFloat
     lazy: bool = True  # or else training stops until the checkpoint is stored
@@ -59,8 +59,6 @@ def run(setup: Setup) -> Figures:
     return {
         "step_s": whole_s / steps,
         "stall_s": whole_s - steps * best.step_s,
-        "copy_s": copy_s,
-        "write_s": write_s,
         "checkpoint_bytes": size_bytes,
         "bound_by": "storage" if write_s >= whole_s else best.bound_by,
         "certainty": {"basis": best.certainty.basis, "unchecked": ["checkpoints"]},

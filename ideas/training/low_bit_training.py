@@ -4,26 +4,24 @@ The weights are rounded back after each update. The peak is that of pure 16-bit 
 `memory`, with the optimizer in the backward pass, and with the weights' own bytes exchanged.
 """
 
-from pydantic import PositiveInt
-
 import roofcast
 
 from ...models.base.dtypes import LAYER_ROLES
 from ...models.llm.blocks import SINGLE_GPU
-from .. import Figures, ModelSetup
+from .. import Count, Figures, ModelSetup
 
 
 class Setup(ModelSetup):
     """`optimizer_rank` is the rank of the projection whose moments are kept."""
 
     weight_dtype: str
-    seq_len: PositiveInt
-    micro_batch: PositiveInt = 1
-    optimizer_rank: PositiveInt | None = None
+    seq_len: Count
+    micro_batch: Count = 1
+    optimizer_rank: Count | None = None
 
 
 def run(setup: Setup) -> Figures:
-    """Return the peak memory, and the weights' and the optimizer's part of it."""
+    """Return the peak memory, and the optimizer's part of it."""
     wide = roofcast.memory(
         train="full",
         framework="transformers",
@@ -43,6 +41,5 @@ def run(setup: Setup) -> Figures:
         expanded_bytes = 2 * max(m.inputs * m.outputs for m in matrices if m.role in LAYER_ROLES)
     return {
         "peak_bytes": wide.peak_bytes - wide.weights_bytes + stored.weights_bytes + expanded_bytes,
-        "weights_bytes": stored.weights_bytes,
         "optimizer_bytes": wide.optimizer_bytes or 0,
     }

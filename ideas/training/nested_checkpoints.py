@@ -8,27 +8,25 @@ what its gradients need. This is `train` with full recomputation, and one more f
 import math
 from typing import Any
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import PositiveFloat
 
 import roofcast
 
 from ...estimators.training.activations import RESIDENT_LAYERS
-from ...models.base.errors import InputError
 from ...models.base.units import gib
 from ...models.hardware.tiers import port_bytes_per_s
-from .. import Figures, ModelSetup
+from .. import Count, Figures, ModelSetup
 
 _STREAMED = "optimizer+gradients+weights"
 _ROOMY = 100  # times the GPU's memory, for runs that are only timed
 
 
 class Setup(ModelSetup):
-    """A job on one GPU, whose blocks have `checkpoint_every_layers` layers."""
+    """A job on one GPU and a host of 1.5 TiB. Its blocks have `checkpoint_every_layers` layers."""
 
-    seq_len: PositiveInt
-    batch: PositiveInt
-    checkpoint_every_layers: PositiveInt = 4
-    host_memory: str = "1536GiB"
+    seq_len: Count
+    batch: Count
+    checkpoint_every_layers: Count = 4
     scale_host_link: PositiveFloat = 1
 
 
@@ -62,18 +60,18 @@ def run(setup: Setup) -> Figures:
     inputs = kept_inputs(model.layers, setup.checkpoint_every_layers) - RESIDENT_LAYERS
     inputs_bytes = inputs * tokens * model.embedding.hidden * 2
     if (least_bytes := bare["peak_bytes_low"] + inputs_bytes) > bare["capacity_bytes"]:
-        raise InputError(
+        raise roofcast.InputError(
             f"It needs at least {gib(least_bytes)} on a GPU of {gib(bare['capacity_bytes'])}. "
             "Lower batch."
         )
 
     twice, once = (
         setup.train(
-            "Raise host_memory, or lower batch.",
+            "Use a smaller model, or lower batch.",
             gpus=1,
             recompute=recompute,
             offload=_STREAMED,
-            host_memory=setup.host_memory,
+            host_memory="1536GiB",
             scale_host_link=setup.scale_host_link,
             scale_memory=_ROOMY,
             **job,

@@ -4,16 +4,14 @@ What stays on the host is a flat buffer of 32-bit gradients, a pool for weights 
 for the state being updated, and the layers' inputs. The pool follows DeepSpeed's parameter swapper.
 """
 
-from pydantic import PositiveInt
-
 import roofcast
 
 from ...estimators.training.activations import RESIDENT_LAYERS
 from ...models.base.units import GIB
-from .. import Figures, ModelSetup
-from .._shared import bottleneck
+from .. import Count, Figures, ModelSetup, bottleneck
 
 _PROCESS_BYTES = 4 * GIB  # as `train` assumes for a rank that offloads
+_TENSORS_PER_LAYER = 7  # attention's four matrices, and the MLP's three
 _STATE_BUFFERS = 4  # a tensor's master weights, two moments and gradient
 _CHECK_BYTES = 4 + 1  # a search for infinities makes each gradient's absolute value, and a mask
 
@@ -21,10 +19,9 @@ _CHECK_BYTES = 4 + 1  # a search for infinities makes each gradient's absolute v
 class Setup(ModelSetup):
     """The last three keys are MemAscend's savings, and its baseline has them all off."""
 
-    seq_len: PositiveInt
-    batch: PositiveInt
-    layers_in_transit: PositiveInt = 1
-    tensors_per_layer: PositiveInt = 7
+    seq_len: Count
+    batch: Count
+    layers_in_transit: Count = 1
     fitted_pool: bool = True  # or each slot is as large as the largest tensor
     exact_pinning: bool = True  # or each pinned buffer is rounded up to a power of two
     fused_check: bool = True  # or the overflow check makes temporaries
@@ -40,8 +37,8 @@ def run(setup: Setup) -> Figures:
     # These count parameters.
     table = model.embedding.vocabulary * model.embedding.hidden
     layer = max(sum(block.parameters for block in own) for own in set(model.stack))
-    largest = max(table, layer // setup.tensors_per_layer)
-    slots = 2 + setup.layers_in_transit * setup.tensors_per_layer  # two for the embedding and head
+    largest = max(table, layer // _TENSORS_PER_LAYER)
+    slots = 2 + setup.layers_in_transit * _TENSORS_PER_LAYER  # two for the embedding and head
     pooled = 2 * table + setup.layers_in_transit * layer if setup.fitted_pool else slots * largest
     inputs_bytes = roofcast.memory(
         train="full",
@@ -54,8 +51,8 @@ def run(setup: Setup) -> Figures:
     input_bytes = inputs_bytes // max(model.layers - RESIDENT_LAYERS, 1)  # here all are offloaded
     parts = {
         "gradients": pinned(4 * model.parameters),
-        "weight_pool": pinned(2 * int(pooled)),
-        "state_buffers": _STATE_BUFFERS * pinned(4 * int(largest)),
+        "weight_pool": pinned(2 * pooled),
+        "state_buffers": _STATE_BUFFERS * pinned(4 * largest),
         "layer_inputs": model.layers * pinned(input_bytes),
         "overflow_check": _CHECK_BYTES * model.parameters * (not setup.fused_check),
         "process": _PROCESS_BYTES,

@@ -7,10 +7,9 @@ sends each to the strips that it touches. The bytes of each stage of a step are 
 
 from typing import Annotated
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat
 
-from .. import Figures, GpuSetup
-from .._shared import bottleneck
+from .. import Count, Figures, GpuSetup, PositiveShare, bottleneck, rowwise_row
 
 _PARAMETER_BYTES = 4 * 59  # position, scale, rotation, opacity, and harmonics of degree 3
 _PROJECTED_BYTES = 4 * 11  # centre, conic, opacity, colour, radius, depth
@@ -28,10 +27,10 @@ class Setup(GpuSetup):
     """A scene and its image. Without `sparse`, every GPU receives every Gaussian."""
 
     gpus: Annotated[int, Field(ge=1, le=1024)]
-    gaussians: PositiveInt
-    width_pixels: PositiveInt
-    height_pixels: PositiveInt
-    visible_share: Annotated[float, Field(gt=0, le=1)]
+    gaussians: Count
+    width_pixels: Count
+    height_pixels: Count
+    visible_share: PositiveShare
     radius_pixels: PositiveFloat
     sparse: bool = True
 
@@ -41,17 +40,14 @@ def cells_touched(radius: float, cell: float) -> float:
     return 1 + 2 * radius / cell
 
 
-def _time_s(setup: Setup, **row: object) -> float:
+def _streaming_s(setup: Setup, size_bytes: float) -> float:
+    """Return the time to move so many bytes, as an add of fp32 tensors, which moves 12 a value."""
+    row = rowwise_row("add", max(round(size_bytes / 12 / _ROW), 1), _ROW)
     return setup.bound([row]).estimated_us / 1e6
 
 
-def _streaming_s(setup: Setup, size_bytes: float) -> float:
-    """Return the time to move so many bytes, as an add of fp32 tensors, which moves 12 a value."""
-    return _time_s(setup, op="add", dtype="fp32", m=max(round(size_bytes / 12 / _ROW), 1), n=_ROW)
-
-
 def run(setup: Setup) -> Figures:
-    """Return one GPU's time for each stage of a step, its traffic and its memory."""
+    """Return one GPU's time for a step, its traffic and its memory."""
     gpus = setup.gpus
     own = setup.gaussians / gpus
     pixels = setup.width_pixels * setup.height_pixels / gpus
@@ -62,8 +58,13 @@ def run(setup: Setup) -> Figures:
     sent_bytes = received * _PROJECTED_BYTES
     exchange_s = 0.0
     if gpus > 1:  # and their gradients come back
-        size_bytes = max(round(sent_bytes), 1)
-        exchange_s = 2 * _time_s(setup, op="all_to_all", dtype="fp32", gpus=gpus, bytes=size_bytes)
+        row = {
+            "op": "all_to_all",
+            "dtype": "fp32",
+            "gpus": gpus,
+            "bytes": max(round(sent_bytes), 1),
+        }
+        exchange_s = 2 * setup.bound([row]).estimated_us / 1e6
     image_bytes = pixels * _PIXEL_BYTES * _LOSS_IMAGES
     times_s = {
         "projecting": _streaming_s(setup, own * (3 * _PARAMETER_BYTES + 2 * _PROJECTED_BYTES)),
@@ -75,7 +76,7 @@ def run(setup: Setup) -> Figures:
     }
     state_bytes = own * (4 * _PARAMETER_BYTES + 2 * _PROJECTED_BYTES)
     return {
-        **{f"{name}_s": time_s for name, time_s in times_s.items()},
+        "exchange_s": exchange_s,
         "step_s": sum(times_s.values()),
         "sent_bytes": sent_bytes * (gpus - 1) / gpus,
         "tensor_bytes": state_bytes + 2 * (sent_bytes + pairs * _PAIR_BYTES) + image_bytes,

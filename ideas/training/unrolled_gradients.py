@@ -6,16 +6,13 @@ operator graph.
 """
 
 from collections.abc import Sequence
-from typing import Annotated
-
-from pydantic import Field, PositiveInt
 
 import roofcast
 
 from ...models.graphs.builder import Block, total_bytes
 from ...models.graphs.catalogue import GraphJob, load_graph
 from ...models.graphs.passes import saved_bytes
-from .. import Figures, ModelSetup
+from .. import Count, Figures, ModelSetup
 
 _IMAGE_COPIES = 3  # the learned pixels, their gradient and its momentum
 
@@ -24,8 +21,8 @@ class Setup(ModelSetup):
     """`steps` of SGD are unrolled, on batches drawn from `images` synthetic images."""
 
     batch: int
-    images: PositiveInt
-    steps: Annotated[int, Field(ge=1, le=10**6)]
+    images: Count
+    steps: Count
     replays: bool = True  # each step's graph is built again when its gradient is wanted
 
 
@@ -40,14 +37,12 @@ def graph_bytes(blocks: Sequence[Block]) -> float:
 
 
 def run(setup: Setup) -> Figures:
-    """Return the peak memory, in all and by part."""
+    """Return the peak memory."""
     step = roofcast.graph(batch=setup.batch, dtype="fp32", train=True, **setup.options)
     blocks = GraphJob(setup.batch, "fp32", train=True).blocks(load_graph(setup.model))
     batch_bytes = blocks[0].layers[0].inputs[0].size_bytes
     in_flight_bytes = step.activations_bytes - sum(saved_bytes(blocks).values())
-    sizes = {
-        "graphs_bytes": graph_bytes(blocks) * (1 if setup.replays else setup.steps),
-        "trajectory_bytes": setup.steps * (4 * step.parameters + batch_bytes),
-        "images_bytes": _IMAGE_COPIES * setup.images * batch_bytes / setup.batch,
-    }
-    return sizes | {"peak_bytes": sum(sizes.values()) + in_flight_bytes}
+    graphs_bytes = graph_bytes(blocks) * (1 if setup.replays else setup.steps)
+    trajectory_bytes = setup.steps * (4 * step.parameters + batch_bytes)
+    images_bytes = _IMAGE_COPIES * setup.images * batch_bytes / setup.batch
+    return {"peak_bytes": graphs_bytes + trajectory_bytes + images_bytes + in_flight_bytes}

@@ -27,10 +27,10 @@ def test_a_small_memory_helps_by_its_root():
 
 
 def test_with_room_for_all_each_tensor_moves_once():
-    found = run(Setup(gpu="t4", seq_len=100, head_dim=8, on_chip_kib=1024))
+    found = run(Setup(gpu="t4", seq_len=100, head_dim=8))
     assert found["moved_bytes"] == 4 * 100 * 8 * 2
 
 
 def test_no_room_is_refused():
-    with pytest.raises(InputError, match="on_chip_kib"):
-        run(Setup(gpu="t4", seq_len=100, head_dim=8, on_chip_kib=0.001))
+    with pytest.raises(InputError, match="on_chip_share"):
+        run(Setup(gpu="t4", seq_len=100, head_dim=8, on_chip_share=1e-5))

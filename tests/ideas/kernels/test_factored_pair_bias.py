@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import roofcast
-from roofcast.ideas.kernels.factored_pair_bias import Setup, run
+from roofcast.ideas.kernels.factored_pair_bias import Setup, folded_dims, run
 
 
 def test_a_folded_head_is_just_wide_enough_for_the_scores():
@@ -15,8 +15,7 @@ def test_a_folded_head_is_just_wide_enough_for_the_scores():
     wide_query = np.r_[query, here.ravel(), (here**2).sum(1), ones, left]
     wide_key = np.r_[key, there.ravel(), -ones / 2, -(there**2).sum(1) / 2, right]
     assert wide_query @ wide_key == pytest.approx(score)
-    narrow_values = Setup(gpu="h100", length=64, value_points=1, pair_hidden=4)
-    assert narrow_values.folded_dim(2) == len(wide_query)
+    assert folded_dims(2)[0] == len(wide_query)
 
 
 def test_stored_pairs_take_what_a_traced_twin_does():

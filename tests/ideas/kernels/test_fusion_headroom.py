@@ -21,13 +21,18 @@ def answer(product=PRODUCT, then=("relu", "add"), **options):
     return run(Setup(gpu="a100-sxm-40gb", tasks=tasks, **options))
 
 
+def bound_us(*task, **options):
+    found = answer(*task, **options)
+    return found["baseline_us"] / found["mean_speedup"]
+
+
 def test_the_fused_bound_is_the_products_at_the_tf32_peak():
-    assert answer()["bound_us"] == pytest.approx(2 * 4000**3 / 156e6)
+    assert bound_us() == pytest.approx(2 * 4000**3 / 156e6)
 
 
 @pytest.mark.parametrize(("product", "outputs"), [(PRODUCT, 4000**2), (CONV, 10 * 8 * 10 * 10)])
 def test_unfused_kernels_move_the_output_again(product, outputs):
-    added_us = answer(product, fused=False)["bound_us"] - answer(product)["bound_us"]
+    added_us = bound_us(product, fused=False) - bound_us(product)
     assert added_us == pytest.approx((2 + 3) * 4 * outputs / 1555e3)
 
 

@@ -13,6 +13,6 @@ def test_eight_bits_agree_with_the_shipped_type(m):
     assert found["bound_by"] == shipped.bound_by
 
 
-def test_a_group_holds_its_bits_and_one_scale():
-    found = run(Setup(gpu="a10", m=1, k=64, n=1, weight_bits=5, group=64))
+def test_a_column_holds_its_bits_and_one_scale():
+    found = run(Setup(gpu="a10", m=1, k=64, n=1, weight_bits=5))
     assert found["weight_bytes"] == 40 + 2

@@ -39,5 +39,8 @@ def test_a_resistive_line_solves_its_quadratic():
 def test_a_sag_lowers_the_batch_and_a_swell_raises_it(source_pu, batch):
     setup = replace(FEEDER, source_pu=(source_pu,) * 3)
     controlled, free = run(setup), run(replace(setup, control=False))
-    assert controlled["last_batch"] == batch
+    # The first second runs at the usual batch, and all the others at the new one.
+    there = run(replace(setup, control=False, usual_batch=batch))["output_tokens_per_s"]
+    expected = (free["output_tokens_per_s"] + 19 * there) / 20
+    assert controlled["output_tokens_per_s"] == pytest.approx(expected)
     assert controlled["violation_pu_s"] < free["violation_pu_s"]

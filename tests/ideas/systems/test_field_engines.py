@@ -14,8 +14,8 @@ def test_many_engines_reach_amdahls_bound():
 
 
 def test_one_engine_takes_a_cycle_for_each_corner_or_layer():
-    assert times(engines=1, engine_mhz=100)["query_ns"] == pytest.approx(80)
-    assert times(engines=1, engine_mhz=100, dimensions=1)["query_ns"] == pytest.approx(40)
+    assert times(engines=1)["query_ns"] == pytest.approx(8)
+    assert times(engines=1, dimensions=1)["query_ns"] == pytest.approx(4)
 
 
 def test_tables_beyond_the_cache_cost_a_sector_of_dram_for_each_corner():

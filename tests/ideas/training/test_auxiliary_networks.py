@@ -25,4 +25,5 @@ def test_each_auxiliary_network_adds_its_weights():
 
 def test_activations_do_not_grow_with_depth():
     sizes = [run(setup(model=name, auxiliary_blocks=1)) for name in ("resnet50", "resnet152")]
-    assert sizes[0]["activations_bytes"] == pytest.approx(sizes[1]["activations_bytes"])
+    shallow, deep = (size["peak_bytes"] - size["state_bytes"] for size in sizes)
+    assert shallow == pytest.approx(deep)

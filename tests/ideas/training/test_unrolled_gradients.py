@@ -1,6 +1,9 @@
 import pytest
 
-from roofcast.ideas.training.unrolled_gradients import Setup, run
+from roofcast.ideas.training.unrolled_gradients import Setup, graph_bytes, run
+from roofcast.models.graphs.catalogue import GraphJob, load_graph
+
+BLOCKS = GraphJob(4, "fp32", train=True).blocks(load_graph("convnet_d4"))
 
 
 def sizes(**changes):
@@ -25,7 +28,7 @@ def test_a_step_keeps_what_torch_keeps_for_a_second_gradient():
         loss = model(torch.randn(4, 3, 64, 64, requires_grad=True)).square().sum()
         torch.autograd.grad(loss, list(model.parameters()), create_graph=True)
     kept_bytes = sum(each.untyped_storage().nbytes() for each in saved.values())
-    assert sizes(steps=1)["graphs_bytes"] == pytest.approx(kept_bytes, rel=0.05)
+    assert graph_bytes(BLOCKS) == pytest.approx(kept_bytes, rel=0.05)
 
 
 def test_with_replay_only_weights_and_images_grow_with_the_steps():
@@ -34,4 +37,4 @@ def test_with_replay_only_weights_and_images_grow_with_the_steps():
         for on in (True, False)
     ]
     assert growth[0] == pytest.approx(4 * 2.5e6 + 4 * 4 * 3 * 64**2, rel=0.01)
-    assert growth[1] - growth[0] == sizes(steps=1)["graphs_bytes"]
+    assert growth[1] - growth[0] == graph_bytes(BLOCKS)
