@@ -1,5 +1,6 @@
 """Picks a calibration's constants for a device and an engine, and borrows where it has none."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -191,7 +192,12 @@ def engine_overheads(calibration: Calibration, engine: Engine, device: Device) -
 
 
 def _usual_port(calibration: Calibration, device: Device) -> Constants:
-    """Assume that an unmeasured port lies halfway from CUDA to the vendor's other ports."""
+    """Assume that an unmeasured port lies halfway from CUDA to the vendor's other ports.
+
+    Each factor is the square root of the geometric mean of theirs.
+    """
     kin = [port for key, port in calibration.ports.items() if key.endswith(f" on {device.vendor}")]
-    logs = np.log([[port.get(name, 1) for name in EngineOverheads._fields] for port in kin])
-    return EngineOverheads(*np.exp(logs.mean(axis=0) / 2).tolist())._asdict() if kin else {}
+    names = EngineOverheads._fields if kin else ()
+    return {
+        name: math.prod(port.get(name, 1) for port in kin) ** (0.5 / len(kin)) for name in names
+    }

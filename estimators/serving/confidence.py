@@ -2,7 +2,7 @@
 
 from ...models.base.dtypes import DTYPES
 from ...models.hardware.topology import collective_route
-from ...models.llm.blocks import Experts, LatentAttention
+from ...models.llm.blocks import LatentAttention
 from ...models.llm.recurrent import Recurrent
 from ...models.records.calibration import Calibration
 from ...models.serving.engine_config import EngineConfig
@@ -44,7 +44,7 @@ def error_groups(server: EngineConfig, novelty: str) -> list[str]:
 def _model_kind(server: EngineConfig) -> str:
     """Class a model by whether it has experts, and if not by the time to read its weights."""
     model = server.architecture
-    if any(isinstance(block, Experts) for block, _ in model.blocks):
+    if model.experts:
         return "experts"
     read_bytes = server.stage.weights_bytes * model.active_parameters / model.parameters
     pass_s = read_bytes / reference(server.device).bytes_per_s * server.parallel.pp

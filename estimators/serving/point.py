@@ -116,30 +116,24 @@ def estimate_point(
     tokens = batch * output_tokens
     whole_s = prefill.time_s + decode_steps * decode.time_s
     floor_s = prefill.floor_s + decode_steps * decode.floor_s
-    ttft_s = prefill.time_s + float(front_end_s(pricer.overheads, 1, input_tokens, batch - 1))
+    ttft_ms = 1e3 * float(
+        prefill.time_s + front_end_s(pricer.overheads, 1, input_tokens, batch - 1)
+    )
     active_share = (prefill.active_energy + decode_steps * decode.active_energy) / whole_s
     # Only one stage of a pipeline is active at a time.
     power_share = server.gpus * pricer.power.idle + server.parallel.tp * active_share
     power_w = min(server.device.tdp_w * power_share, server.power_limit_w)
-    figures = {
-        "ttft_ms": ttft_s * 1e3,
-        "tpot_ms": decode.time_s * 1e3,
-        "output_tokens_per_s": tokens / whole_s,
-        "power_w": power_w,
-        "energy_j_per_output_token": power_w * whole_s / tokens,
-    }
+    tpot_ms = decode.time_s * 1e3
+    tokens_per_s = tokens / whole_s
+    token_j = power_w / tokens_per_s
     confidence = ServingConfidence(server, calibration)
-    # Each of the figures has a spread of this name, a floor and a ceiling.
-    limits = [
-        ("ttft", prefill.floor_s * 1e3, np.inf),
-        ("tpot", decode.floor_s * 1e3, np.inf),
-        ("throughput", 0, tokens / floor_s),
-        ("power", 0, server.power_limit_w),
-        ("energy", 0, np.inf),
-    ]
+    spread = confidence.spread
     intervals = {
-        key: confidence.spread(name).around(figures[key], floor, ceiling)
-        for key, (name, floor, ceiling) in zip(figures, limits, strict=True)
+        "ttft_ms": spread("ttft").around(ttft_ms, floor=prefill.floor_s * 1e3),
+        "tpot_ms": spread("tpot").around(tpot_ms, floor=decode.floor_s * 1e3),
+        "output_tokens_per_s": spread("throughput").around(tokens_per_s, ceiling=tokens / floor_s),
+        "power_w": spread("power").around(power_w, ceiling=server.power_limit_w),
+        "energy_j_per_output_token": spread("energy").around(token_j),
     }
 
     context = input_tokens + output_tokens
@@ -158,7 +152,11 @@ def estimate_point(
         gpu=server.device.id,
         gpus=server.gpus,
         batch=batch,
-        **figures,
+        ttft_ms=ttft_ms,
+        tpot_ms=tpot_ms,
+        output_tokens_per_s=tokens_per_s,
+        power_w=power_w,
+        energy_j_per_output_token=token_j,
         intervals=intervals,
         bound_by=(decode if decode_steps * decode.time_s > prefill.time_s else prefill).bound_by,
         prefill_bound_by=prefill.bound_by,

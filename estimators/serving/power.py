@@ -43,8 +43,8 @@ class StepPowerModel:
 
     def _priced(self, batch: StepBatch) -> StepPower:
         costs = self.costs
-        decodes, decode_ps, (chunks, tokens, prefill_ps, all_tokens, ends), adapters, moved = batch
-        row = (decodes, chunks, tokens, all_tokens, ends, adapters, decode_ps, prefill_ps, *moved)
+        decodes, decode_ps, prompts, adapters, moved = batch
+        row = (decodes, decode_ps, *prompts, adapters, *moved)
         steps = costs.steps(StepBatches(*np.array(row, dtype=float)[:, None]))
         time = costs.time(steps)
         active_share = (active_energy(steps, time, costs.power) / time.total_s).item()

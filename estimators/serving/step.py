@@ -46,13 +46,13 @@ class StepBatches(NamedTuple):
     """Steps that have run, a row each. The fields are those of `StepBatch`, spread out."""
 
     decodes: Floats
+    decode_ps: Floats
     prompts: Floats
     prompt_tokens: Floats
+    prefill_ps: Floats
     all_prompt_tokens: Floats
     ends: Floats
     adapters: Floats
-    decode_ps: Floats
-    prefill_ps: Floats
     transit_bytes: Floats
     tier_weights_bytes: Floats
     tier_cache_bytes: Floats
