@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from ...models.base.errors import InputError
 from ...models.base.units import GIB, gib
-from ...models.graphs.catalogue import Graph, GraphJob, load_graph
+from ...models.graphs.catalogue import Graph, load_graph, record_blocks
+from ...models.graphs.job import GraphJob
 from ...models.graphs.networks import Diffusion, Network
 from ...models.graphs.passes import forward_passes, training_passes
 from ...models.hardware.devices import Device
@@ -63,7 +64,7 @@ def estimate_graph(name: str, job: GraphJob, device: Device, calibration: Calibr
     graph = load_graph(name)
     if not device.computes_in(job.dtype):
         raise InputError(f"{device.id} cannot compute in {job.dtype}. Use --dtype fp16.")
-    blocks = job.blocks(graph)
+    blocks = record_blocks(graph, job)
     passes = training_passes(blocks, job.recompute) if job.train else forward_passes(blocks)
     step = graph_step(passes, job, device, calibration)
     total = step.total.tolist()
@@ -79,11 +80,10 @@ def estimate_graph(name: str, job: GraphJob, device: Device, calibration: Calibr
     has_short_kernels = spent_s["launch"] + spent_s["host"] > _MAX_MEASURED_OVERHEAD * step_s
     uses = _unmeasured_mechanisms(graph, job, device, has_short_kernels)
     has_kin = is_architecture_measured(calibration, device)
-    if has_kin and not any(uses.values()):
-        spread, floor_s = _MEASURED_SPREAD, 0  # Desktop GPUs were seen to beat their datasheet.
-    else:
-        spread, floor_s = ASSUMED_SPREAD, total[DATASHEET]
-    low_s, high_s = spread.around(step_s, floor_s)
+    is_checked = has_kin and not any(uses.values())
+    spread = _MEASURED_SPREAD if is_checked else ASSUMED_SPREAD
+    # Measured desktop GPUs were seen to beat their datasheet, so their interval has no floor.
+    low_s, high_s = spread.around(step_s, 0 if is_checked else total[DATASHEET])
 
     idle_energy = power_shares(calibration, device).idle * sum(step.waits_s.values())
     energy_j = job.gpus * device.tdp_w * (total[ENERGY] + idle_energy)

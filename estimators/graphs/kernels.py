@@ -1,7 +1,6 @@
 """The time of a graph's kernels, from the constants of the most similar benchmarked ones."""
 
 from dataclasses import replace
-from functools import cache
 
 import numpy as np
 
@@ -16,7 +15,7 @@ from ..kernel.relatives import sm_clocks_per_s
 from ..kernel.roofline import datasheet_s
 from ..kernel.work import Work, operator_work
 
-# `GraphPricer` returns a vector with these entries, so that kernels add up: the seconds on three
+# A kernel is priced as a vector with these entries, so that kernels add up: the seconds on three
 # resources, the datasheet's seconds, the energy in seconds at the rated power, and two counts.
 COMPUTE, MEMORY, LAUNCH, DATASHEET, ENERGY, FLOPS, KERNELS = range(7)
 TIMES = slice(DATASHEET)
@@ -64,7 +63,7 @@ def _queued_constants(
 
 
 class GraphPricer:
-    """Prices a graph's operators on one device. A network repeats its shapes, so each is kept."""
+    """Prices a graph's operators on one device."""
 
     def __init__(self, device: Device, calibration: Calibration) -> None:
         self._pricer = Pricer(
@@ -72,12 +71,9 @@ class GraphPricer:
         )
         self._power = constants.power_shares(calibration, device)
         self._factors = constants.device_factors(calibration, device)
-        self._known = cache(self._priced)
 
-    def __call__(self, op: GraphOp) -> Floats:
-        return self._known(op)
-
-    def _priced(self, op: GraphOp) -> Floats:
+    def price(self, op: GraphOp) -> Floats:
+        """Return one kernel's vector, whose entries are named at the top of this module."""
         is_warm = isinstance(op, Elementwise)  # Its input was just written by the kernel before.
         kernel = self._pricer.kernel(op, is_warm)
         floor_s = datasheet_s(op, kernel.device, is_warm)

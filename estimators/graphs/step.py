@@ -1,13 +1,14 @@
 """One run of an operator graph: its kernels, and what the GPU waits for besides."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
 from ...models.base.ops import Floats
 from ...models.base.units import MIB
-from ...models.graphs.catalogue import GraphJob
+from ...models.graphs.job import GraphJob
 from ...models.graphs.ops import stream
 from ...models.graphs.passes import Pass, activation_peak_bytes, saved_bytes
 from ...models.hardware.devices import Device
@@ -25,7 +26,7 @@ _BUCKET_BYTES = 25 * MIB  # PyTorch's DDP reduces this much of the gradients tog
 class GraphStep(NamedTuple):
     """The time and memory of one step, on one GPU."""
 
-    kernels: dict[str, Floats]  # What `GraphPricer` returns, summed by the operators' names.
+    kernels: dict[str, Floats]  # What `GraphPricer.price` returns, summed by the operators' names.
     waits_s: dict[str, float]  # The GPU's waits for the "host", the "offload" or the "link".
     parameters: int
     state_bytes: float  # The weights, and in training their gradients and momentum.
@@ -45,7 +46,7 @@ def graph_step(
     passes: Sequence[Pass], job: GraphJob, device: Device, calibration: Calibration
 ) -> GraphStep:
     """Price these passes in turn, and in training the update of the weights."""
-    pricer = GraphPricer(device, calibration)
+    pricer = cache(GraphPricer(device, calibration).price)  # A network repeats its shapes.
     kernels: dict[str, Floats] = {}
     passes_s = np.zeros(len(passes))
     for place, (block, is_backward) in enumerate(passes):
@@ -55,7 +56,7 @@ def graph_step(
                 kernels[op.name] = kernels.get(op.name, 0) + priced
                 passes_s[place] += priced[TIMES].sum()
     parameters = sum(block.parameters for block in {block for block, _ in passes})
-    state_bytes = parameters * job.mode.weight_bytes
+    state_bytes = parameters * job.weight_bytes
     if job.train:
         kernels["update"] = pricer(stream("update", _UPDATE_PASSES * state_bytes))
         state_bytes *= _TRAINING_COPIES
@@ -100,7 +101,7 @@ def _all_reduce_wait_s(
     """
     bucket_bytes = link_free_s = link_busy_s = 0.0
     for each, ready_s in zip(passes, passes_s.cumsum(), strict=True):
-        bucket_bytes += each.is_backward * each.block.parameters * job.mode.weight_bytes
+        bucket_bytes += each.is_backward * each.block.parameters * job.weight_bytes
         if bucket_bytes >= _BUCKET_BYTES or each is passes[-1]:
             task = pricer.collective("all_reduce", bucket_bytes, tasks.RankGroup(job.gpus, 1))
             (spent_s,) = tasks.spent_s(task[None], np.array(fitted))

@@ -14,7 +14,8 @@ from roofcast import InputError
 
 from ...estimators.graphs.step import graph_step
 from ...models.graphs.builder import GraphBuilder
-from ...models.graphs.catalogue import GraphJob, load_graph
+from ...models.graphs.catalogue import load_graph, record_blocks
+from ...models.graphs.job import GraphJob
 from ...models.graphs.networks import ResNet
 from ...models.graphs.passes import Pass, training_passes
 from .. import Figures, ModelSetup, Share
@@ -39,9 +40,9 @@ def sampled(place: int, blocks: int, setup: Setup) -> list[int]:
 
 def local_passes(network: ResNet, job: GraphJob, setup: Setup) -> list[Pass]:
     """Return the forward and backward passes of each block with its auxiliary network, in turn."""
-    builder = GraphBuilder(job.mode, job.batch)
+    builder = GraphBuilder(job)
     passes = []
-    stages = [0] + [stage for stage, _ in network.blocks(GraphBuilder(job.mode, job.batch))]
+    stages = [0] + [stage for stage, _ in network.blocks(GraphBuilder(job))]
     x = network.stem(builder)
     for place, stage in enumerate(stages):
         if place:
@@ -66,7 +67,9 @@ def run(setup: Setup) -> Figures:
     if not isinstance(network, ResNet):
         raise InputError(f"{setup.model} is no residual network. Use one such as resnet50.")
     passes = (
-        local_passes(network, job, setup) if setup.local else training_passes(job.blocks(network))
+        local_passes(network, job, setup)
+        if setup.local
+        else training_passes(record_blocks(network, job))
     )
     step = graph_step(passes, job, setup.device, setup.constants)
     return {

@@ -10,7 +10,8 @@ from collections.abc import Sequence
 import roofcast
 
 from ...models.graphs.builder import Block, total_bytes
-from ...models.graphs.catalogue import GraphJob, load_graph
+from ...models.graphs.catalogue import load_graph, record_blocks
+from ...models.graphs.job import GraphJob
 from ...models.graphs.passes import saved_bytes
 from .. import Count, Figures, ModelSetup
 
@@ -39,7 +40,7 @@ def graph_bytes(blocks: Sequence[Block]) -> float:
 def run(setup: Setup) -> Figures:
     """Return the peak memory."""
     step = roofcast.graph(batch=setup.batch, dtype="fp32", train=True, **setup.options)
-    blocks = GraphJob(setup.batch, "fp32", train=True).blocks(load_graph(setup.model))
+    blocks = record_blocks(load_graph(setup.model), GraphJob(setup.batch, "fp32", train=True))
     batch_bytes = blocks[0].layers[0].inputs[0].size_bytes
     in_flight_bytes = step.activations_bytes - sum(saved_bytes(blocks).values())
     graphs_bytes = graph_bytes(blocks) * (1 if setup.replays else setup.steps)

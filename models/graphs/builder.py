@@ -12,26 +12,10 @@ from dataclasses import dataclass, field, replace
 
 from ..base.dtypes import value_bytes
 from ..base.ops import Gemm
+from .job import GraphJob
 from .ops import BidirectionalAttention, GraphOp, GroupedConv, stream
 
-_FP32_BYTES = 4
 _INDEX_BYTES = 8
-
-
-@dataclass(frozen=True)
-class Mode:
-    """How PyTorch is set to run a network. `GraphJob` explains the fields."""
-
-    dtype: str
-    train: bool = False
-    autocast: bool = False
-    compile: bool = False
-    channels_last: bool = False
-
-    @property
-    def weight_bytes(self) -> float:
-        """The size of one stored weight, which autocast keeps in fp32."""
-        return _FP32_BYTES if self.autocast else value_bytes(self.dtype)
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,9 +48,8 @@ class Block:
 class GraphBuilder:
     """Collects the layers of one graph into `blocks`."""
 
-    def __init__(self, mode: Mode, batch: int) -> None:
-        self.mode = mode
-        self.batch = batch
+    def __init__(self, job: GraphJob) -> None:
+        self.job = job
         self.blocks: list[Block] = []
         self._used: set[Tensor] = set()
 
@@ -76,12 +59,14 @@ class GraphBuilder:
 
     def input(self, positions: int, channels: int) -> Tensor:
         """Return a batch of the graph's inputs."""
-        return Tensor(self, self.batch, positions, channels, self.mode.weight_bytes, is_input=True)
+        return Tensor(
+            self, self.job.batch, positions, channels, self.job.weight_bytes, is_input=True
+        )
 
     def add(self, layer: Layer) -> Tensor:
         """Record a layer and return its output. A tensor used twice has its gradients summed."""
         reused = [x for x in layer.inputs if x in self._used and not x.is_input]
-        sums = [stream("add", 3 * x.size_bytes) for x in reused if not self.mode.compile]
+        sums = [stream("add", 3 * x.size_bytes) for x in reused if not self.job.compile]
         self._used.update(layer.inputs)
         self.blocks[-1].layers.append(replace(layer, backward=[*layer.backward, *sums]))
         return layer.outputs[0]
@@ -108,8 +93,8 @@ class Tensor:
         return self.batch * self.positions * self.channels * self.value_bytes
 
     @property
-    def _mode(self) -> Mode:
-        return self.builder.mode
+    def _job(self) -> GraphJob:
+        return self.builder.job
 
     def like(self, **changes: float) -> Tensor:
         """Return a new tensor of this shape and type, but for the changes. No layer is added."""
@@ -163,7 +148,7 @@ class Tensor:
 
     def learned(self, name: str, parameters: int) -> Tensor:
         """Apply weights element-wise, to "add" or to "scale". The result takes their type."""
-        output = self.like(value_bytes=self._mode.weight_bytes)
+        output = self.like(value_bytes=self._job.weight_bytes)
         return self.map(name, output, saved=[self] * (name == "scale"), parameters=parameters)
 
     def mean(self) -> Tensor:
@@ -173,7 +158,7 @@ class Tensor:
     def pool(self, is_max: bool = True) -> Tensor:
         """Halve the side of the image. An eager max pool also writes the index of each maximum."""
         output = self.like(positions=max(self.side // 2, 1) ** 2)
-        indices = [output.like(value_bytes=_INDEX_BYTES)] * (is_max and not self._mode.compile)
+        indices = [output.like(value_bytes=_INDEX_BYTES)] * (is_max and not self._job.compile)
         kernels = [stream("pool", total_bytes([self, output, *indices]), reduces=True)]
         return self.builder.add(
             Layer([self], [output, *indices], kernels, kernels, [self, *indices], fuses=True)
@@ -184,7 +169,7 @@ class Tensor:
 
         Statistics take a pass of their own, and on the way back one over two tensors.
         """
-        reread_bytes = self.size_bytes * (self._mode.train or per_image)
+        reread_bytes = self.size_bytes * (self._job.train or per_image)
         forward = [stream("norm", 2 * self.size_bytes + reread_bytes)]
         backward = [stream("norm", 5 * self.size_bytes)]
         layer = Layer([self], [self.like()], forward, backward, [self], 2 * self.channels, True)
@@ -192,7 +177,7 @@ class Tensor:
 
     def layer_norm(self, affine: bool = True) -> Tensor:
         """Normalise each position over its channels, in the weights' type."""
-        x = self._cast(self._mode.weight_bytes)
+        x = self._cast(self._job.weight_bytes)
         forward = [stream("norm", 2 * x.size_bytes, reduces=True)]
         # One kernel gives the input's gradient, and another the weights'.
         backward = [stream("norm", passes * x.size_bytes, reduces=True) for passes in (3, 2)]
@@ -208,15 +193,15 @@ class Tensor:
         bias: bool = False,
     ) -> Tensor:
         """Convolve to so many channels. A bias is added by a kernel of its own."""
-        mode = self._mode
+        job = self._job
         name = f"conv {kernel_size}x{kernel_size}"
         if groups > 1:
             name = "depthwise conv" if groups == self.channels else "grouped conv"
         padding = kernel_size // 2 * (kernel_size != stride)  # Cutting patches needs none.
-        wants_nhwc = mode.dtype != "fp32" and kernel_size > 1 and groups < self.channels
-        transposes = wants_nhwc and not (mode.channels_last or mode.compile)
+        wants_nhwc = job.dtype != "fp32" and kernel_size > 1 and groups < self.channels
+        transposes = wants_nhwc and not (job.channels_last or job.compile)
         shape = self.batch, self.side, self.channels, channels, kernel_size, stride, padding
-        op = GroupedConv(name, mode.dtype, *shape, groups, transposes)
+        op = GroupedConv(name, job.dtype, *shape, groups, transposes)
         gemm = op.as_gemm
         y = self._multiplied(op, int(gemm.m) // self.batch, channels, int(gemm.k) * channels)
         return y.map("bias", y.like(), parameters=channels, in_place=True) if bias else y
@@ -225,7 +210,7 @@ class Tensor:
         """Project to so many channels, with a bias that the GEMM's own kernel adds."""
         positions = 1 if flatten else self.positions
         inputs = self.channels * self.positions // positions
-        op = Gemm("linear", self._mode.dtype, self.batch * positions, inputs, channels)
+        op = Gemm("linear", self._job.dtype, self.batch * positions, inputs, channels)
         return self._multiplied(op, positions, channels, (inputs + 1) * channels)
 
     def _multiplied(self, op: GraphOp, positions: int, channels: int, parameters: int) -> Tensor:
@@ -233,17 +218,17 @@ class Tensor:
 
         The gradients of the input and of the weights each take the work of the forward GEMM.
         """
-        x = self._cast(value_bytes(self._mode.dtype))
+        x = self._cast(value_bytes(self._job.dtype))
         y = x.like(positions=positions, channels=channels)
-        is_cast = self._mode.weight_bytes != x.value_bytes
-        casts = [stream("cast", parameters * (_FP32_BYTES + x.value_bytes))] * is_cast
+        is_cast = self._job.weight_bytes != x.value_bytes
+        casts = [stream("cast", parameters * (self._job.weight_bytes + x.value_bytes))] * is_cast
         gradients = [op] * (1 if x.is_input else 2)
         return self.builder.add(Layer([x], [y], [*casts, op], gradients + casts, [x], parameters))
 
     def attention(self, *others: Tensor, head_dim: int) -> Tensor:
         """Attend over packed queries, keys and values, jointly with any others' tokens."""
         packed = [self, *others]
-        dtype = self._mode.dtype
+        dtype = self._job.dtype
         output = self.like(channels=self.channels // 3)
         heads = output.channels / head_dim
         shape = self.batch, sum(x.positions for x in packed), 0, heads, heads, head_dim, head_dim

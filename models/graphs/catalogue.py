@@ -1,17 +1,16 @@
-"""The catalogue of operator graphs, and the settings with which one is run."""
+"""The catalogue of operator graphs, and how one of them becomes blocks of layers."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 from typing import Any, TypeAlias
 
 from ...data import FOLDER
 from ..base.errors import InputError, flag
-from ..base.settings import OptionGroup, chosen, ranged, toggle
-from ..base.units import count, number
 from ..files import read_toml
 from . import networks
-from .builder import Block, GraphBuilder, Mode
+from .builder import Block, GraphBuilder
 from .fusion import fused
+from .job import GraphJob
 from .networks import Diffusion, Network
 from .scans import Search, Sort
 
@@ -28,7 +27,6 @@ _FAMILIES: dict[str, type[Graph]] = {
     "search": Search,
     "sort": Sort,
 }
-_DTYPES = ("fp16", "bf16", "tf32", "fp32")
 _NETWORK_OPTIONS = ("train", "autocast", "channels_last", "image_size", "width", "depth")
 
 
@@ -51,57 +49,21 @@ def load_graph(name: str) -> Graph:
     )
 
 
-@dataclass(frozen=True)
-class GraphJob(OptionGroup):
-    """How an operator graph is sized and run."""
-
-    title = "Network and step"
-    batch: int = ranged(1, count, "N", 1, 2**36, "Images, queries or keys on each GPU.")
-    dtype: str = chosen("fp16", _DTYPES, "Compute in fp16 (the default), bf16, tf32 or fp32.")
-    autocast: bool = toggle(False, "Keep weights and layer norms in fp32, as torch.autocast does.")
-    compile: bool = toggle(False, "Fuse the kernels between GEMMs, as torch.compile does.")
-    channels_last: bool = toggle(False, "Store images as NHWC.")
-    image_size: int | None = ranged(None, count, "N", 32, 8192, "Pixels along an image's side.")
-    width: float = ranged(1, number, "X", 0.1, 16, "Multiply the channels by this.")
-    depth: float = ranged(1, number, "X", 0.1, 16, "Multiply each stage's blocks by this.")
-    steps: int = ranged(1, count, "N", 1, 10_000, "Denoising steps of a diffusion transformer.")
-    train: bool = toggle(False, "Estimate a step of SGD with momentum, in place of inference.")
-    recompute: bool = toggle(False, "Keep about sqrt(n) checkpoints, and recompute between them.")
-    offload: bool = toggle(False, "Keep saved activations in host memory.")
-    gpus: int = ranged(1, count, "N", 1, 2**16, "Data-parallel GPUs.")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.require(("train",), "recompute", "offload", "gpus")
-        self.exclude("recompute", "offload")
-        self.exclude("train", "steps")
-
-    @property
-    def mode(self) -> Mode:
-        """The settings that decide which kernels PyTorch runs."""
-        return Mode(self.dtype, self.train, self.autocast, self.compile, self.channels_last)
-
-    def sized(self, graph: Graph) -> Graph:
-        """Apply the job's sizes to a graph, and refuse options that mean nothing for it."""
-        unused = [] if isinstance(graph, Diffusion) else ["steps"]
-        unused += [] if isinstance(graph, Network) else _NETWORK_OPTIONS
-        unused += ["dtype"] if isinstance(graph, Sort) else []
-        if stray := [key for key in unused if key in self.given()]:
-            raise InputError(f"{flag(stray[0])} does not apply to this graph. Drop it.")
-        if isinstance(graph, Diffusion):
-            graph = replace(graph, steps=self.steps)
-        if not isinstance(graph, Network):
-            return graph
-        return replace(
+def record_blocks(graph: Graph, job: GraphJob) -> list[Block]:
+    """Record a graph's blocks as a job runs them, and refuse options that mean nothing for it."""
+    unused = [] if isinstance(graph, Diffusion) else ["steps"]
+    unused += [] if isinstance(graph, Network) else _NETWORK_OPTIONS
+    unused += ["dtype"] if isinstance(graph, Sort) else []
+    if stray := [key for key in unused if key in job.given()]:
+        raise InputError(f"{flag(stray[0])} does not apply to this graph. Drop it.")
+    if isinstance(graph, Network):
+        graph = replace(
             graph,
-            width=graph.width * self.width,
-            depth=graph.depth * self.depth,
-            image_size=self.image_size or graph.image_size,
+            width=graph.width * job.width,
+            depth=graph.depth * job.depth,
+            image_size=job.image_size or graph.image_size,
         )
-
-    def blocks(self, graph: Graph) -> list[Block]:
-        """Record the graph's blocks as this job runs them."""
-        builder = GraphBuilder(self.mode, self.batch)
-        self.sized(graph).build(builder)
-        blocks = [block for block in builder.blocks if block.layers]
-        return fused(blocks) if self.compile else blocks
+    builder = GraphBuilder(job)
+    graph.build(builder)
+    blocks = [block for block in builder.blocks if block.layers]
+    return fused(blocks) if job.compile else blocks

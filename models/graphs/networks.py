@@ -185,7 +185,7 @@ class Vit(Network):
     def build(self, builder: GraphBuilder) -> None:
         channels = self.scaled(self.widths[0], self.head_dim)
         x = self.image(builder).conv(channels, self.patch, self.patch, bias=True)
-        with_class_token = x.like(positions=x.positions + 1, value_bytes=builder.mode.weight_bytes)
+        with_class_token = x.like(positions=x.positions + 1, value_bytes=builder.job.weight_bytes)
         x = x.map("copy", with_class_token, parameters=channels)
         x = x.learned("add", x.positions * channels)  # These are the position embeddings.
         for _ in self.blocks(builder):
@@ -195,7 +195,7 @@ class Vit(Network):
 
 @dataclass(frozen=True, kw_only=True)
 class Diffusion(Network):
-    """A prompt's encoder, `steps` passes of a transformer over latents, and their decoder.
+    """A prompt's encoder, a transformer over latents for each denoising step, and their decoder.
 
     The text has weights of its own in each block, and attends jointly with the image. Training
     covers the transformer alone.
@@ -207,20 +207,19 @@ class Diffusion(Network):
     decoder_frames: int = 1  # A video decoder pads a still image to its kernels' depth.
     text_tokens: int = 0
     text_encoder: Sequence[int] = ()  # Its width, its layers, and the width of its MLP.
-    steps: int = 1
 
     def build(self, builder: GraphBuilder) -> None:
         channels = self.scaled(self.widths[0], self.head_dim)
         side = self.image_size // (_PIXELS_PER_LATENT * _LATENTS_PER_PATCH)
         patches = builder.input(side**2, self.latent_channels * _LATENTS_PER_PATCH**2)
         inputs = [patches, self._encode_prompt(builder)] if self.text_tokens else [patches]
-        builder.block(self.steps)
+        builder.block(builder.job.steps)
         time = _mlp(builder.input(1, channels), channels)
         streams = [x.linear(channels) for x in inputs]
-        for _ in self.blocks(builder, self.steps):
+        for _ in self.blocks(builder, builder.job.steps):
             streams = self._joint_layer(streams, time)
         x = streams[0].layer_norm(affine=False).linear(patches.channels)
-        if not builder.mode.train:
+        if not builder.job.train:
             builder.block()
             positions = (side * _LATENTS_PER_PATCH) ** 2
             self._decode(x.copy(positions=positions, channels=self.latent_channels))
@@ -228,7 +227,7 @@ class Diffusion(Network):
     def _encode_prompt(self, builder: GraphBuilder) -> Tensor:
         channels, layers, hidden = self.text_encoder
         x = builder.input(self.text_tokens, channels)
-        for _ in range(0 if builder.mode.train else layers):
+        for _ in range(0 if builder.job.train else layers):
             builder.block()
             x = _transformer_layer(x, self.head_dim, hidden)
         return x

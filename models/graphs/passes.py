@@ -1,7 +1,7 @@
 """The order in which a graph's blocks run, and the tensors that are alive meanwhile."""
 
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Sequence
 from itertools import zip_longest
 from typing import NamedTuple
 
@@ -61,53 +61,34 @@ def _segments(blocks: Sequence[Block]) -> list[list[Block]]:
     return segments
 
 
-class _Lifetimes:
-    """The span of each buffer from its writing to its last reading, counted in layers run."""
-
-    def __init__(self) -> None:
-        self.now = 0
-        self._spans: list[list[float]] = []  # Each has a first layer, a last layer and its bytes.
-        self._newest: dict[Hashable, list[float]] = {}
-
-    def write(self, tensor: Tensor, role: str = "", delay: int = 0) -> None:
-        """Start a new buffer for a tensor, or for a copy or the gradient that `role` names."""
-        span = [self.now + delay, self.now, tensor.size_bytes]
-        self._newest[tensor, role] = span
-        self._spans.append(span)
-
-    def read(self, tensors: Iterable[Tensor], role: str = "") -> None:
-        """Keep these buffers alive until now. One that nothing wrote starts here."""
-        for tensor in tensors:
-            if (tensor, role) not in self._newest:
-                self.write(tensor, role)
-            self._newest[tensor, role][1] = self.now
-
-    def peak_bytes(self) -> float:
-        firsts, lasts, sizes = np.array(self._spans, float).T
-        allocated = np.bincount(firsts.astype(int), sizes, self.now + 2)
-        freed = np.bincount(lasts.astype(int) + 1, sizes, self.now + 2)
-        return float(np.cumsum(allocated - freed).max())
-
-
 def activation_peak_bytes(passes: Sequence[Pass], offload: bool = False) -> float:
     """Return the peak size of the activations and their gradients.
 
-    An offloaded tensor leaves while its block runs. It is fetched one backward pass ahead of need.
+    A buffer is alive from the layer that writes it to the last one that reads it. An offloaded
+    tensor leaves while its block runs. It is fetched one backward pass ahead of need.
     """
-    lifetimes = _Lifetimes()
+    alive_bytes = np.zeros(sum(len(block.layers) for block, _ in passes))  # While each layer runs.
+    counted_until: dict[tuple[Tensor, str], int] = {}
+    now = 0
+
+    def keep(tensors: Sequence[Tensor], role: str = "") -> None:
+        """Keep these alive up to this layer, or the copies or gradients that `role` names."""
+        for tensor in tensors:
+            alive_bytes[counted_until.get((tensor, role), now) : now + 1] += tensor.size_bytes
+            counted_until[tensor, role] = now + 1
+
     saved_role = "fetched" if offload else ""
     for (block, is_backward), following in zip_longest(passes, passes[1:]):
         if offload and is_backward and following and following.is_backward:
             for layer in following.block.layers:
-                lifetimes.read(layer.saved, saved_role)
+                keep(layer.saved, saved_role)
         for layer in reversed(block.layers) if is_backward else block.layers:
             if is_backward:
-                lifetimes.read(layer.saved, saved_role)
-                inputs = [x for x in layer.inputs if not x.is_input]
-                lifetimes.read([layer.outputs[0], *inputs], "gradient")
+                keep(layer.saved, saved_role)
+                keep([layer.outputs[0], *(x for x in layer.inputs if not x.is_input)], "gradient")
             else:
-                lifetimes.read(layer.inputs)
                 for tensor in layer.outputs:  # An in-place output takes over its input's memory.
-                    lifetimes.write(tensor, delay=layer.in_place)
-            lifetimes.now += 1
-    return lifetimes.peak_bytes()
+                    counted_until[tensor, ""] = now + layer.in_place
+                keep([*layer.inputs, *layer.outputs])
+            now += 1
+    return float(alive_bytes.max())

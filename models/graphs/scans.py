@@ -27,14 +27,16 @@ class Search:
 
     def build(self, builder: GraphBuilder) -> None:
         """Record one tile, as a block that repeats for all of them."""
-        rows = math.ceil(builder.batch / _TILE_QUERIES)
+        rows = math.ceil(builder.job.batch / _TILE_QUERIES)
         columns = math.ceil(self.vectors / _TILE_VECTORS)
         builder.block(rows * columns)
-        queries = replace(builder.input(1, self.dimensions), batch=math.ceil(builder.batch / rows))
+        queries = replace(
+            builder.input(1, self.dimensions), batch=math.ceil(builder.job.batch / rows)
+        )
         tile = queries.like(channels=math.ceil(self.vectors / columns))
-        gemm = Gemm("distances", builder.mode.dtype, tile.batch, self.dimensions, tile.channels)
+        gemm = Gemm("distances", builder.job.dtype, tile.batch, self.dimensions, tile.channels)
         builder.add(Layer([queries], [tile], [gemm], parameters=self.vectors * self.dimensions))
-        if not builder.mode.compile:
+        if not builder.job.compile:
             tile = tile.map("add", tile.like(), in_place=True)
         nearest = tile.like(channels=self.neighbours, value_bytes=_NEIGHBOUR_BYTES)
         select = stream("select", tile.size_bytes + nearest.size_bytes, reduces=True)
@@ -53,10 +55,10 @@ class Sort:
 
     def build(self, builder: GraphBuilder) -> None:
         """Record a block for each digit."""
-        keys = Tensor(builder, builder.batch, 1, 1, self.key_bits / 8)
+        keys = Tensor(builder, builder.job.batch, 1, 1, self.key_bits / 8)
         for digit in range(math.ceil(self.key_bits / self.digit_bits)):
             builder.block()
-            if not (digit and builder.mode.compile):
+            if not (digit and builder.job.compile):
                 counts = Tensor(builder, 1, 1, 2**self.digit_bits, 4)
                 builder.add(Layer([keys], [counts], [stream("count", keys.size_bytes)]))
             scatter = stream("scatter", 2 * keys.size_bytes, reduces=True)

@@ -4,8 +4,9 @@ import re
 import pytest
 
 import roofcast
-from roofcast.models.graphs.builder import GraphBuilder, Mode
-from roofcast.models.graphs.catalogue import GraphJob, graph_catalogue, load_graph
+from roofcast.models.graphs.builder import GraphBuilder
+from roofcast.models.graphs.catalogue import graph_catalogue, load_graph, record_blocks
+from roofcast.models.graphs.job import GraphJob
 from roofcast.models.graphs.passes import activation_peak_bytes, saved_bytes, training_passes
 
 
@@ -48,14 +49,17 @@ def test_training_saves_and_computes_what_torch_does():
             logits = model(torch.randn(2, 3, 96, 96)).logits
         logits.sum().backward()
     options = {"batch": 2, "dtype": "fp32", "train": True, "image_size": 96}
-    run, blocks = on_l40s("resnet50", **options), GraphJob(**options).blocks(load_graph("resnet50"))
+    run, blocks = (
+        on_l40s("resnet50", **options),
+        record_blocks(load_graph("resnet50"), GraphJob(**options)),
+    )
     assert run.parameters == sum(each.numel() for each in model.parameters())
     assert run.flops == pytest.approx(counter.get_total_flops(), rel=1e-3)
     assert sum(saved_bytes(blocks).values()) == pytest.approx(sum(saved.values()), rel=0.02)
 
 
 def test_a_chain_holds_n_tensors_and_with_checkpoints_twice_the_root():
-    builder = GraphBuilder(Mode("fp32", train=True), batch=1)
+    builder = GraphBuilder(GraphJob(1, "fp32", train=True))
     x = builder.input(1, 250)
     for _ in range(400):
         builder.block()
@@ -79,7 +83,7 @@ def test_a_search_multiplies_every_query_by_every_vector():
 
 
 def test_offload_takes_at_least_the_time_on_the_link():
-    blocks = GraphJob(64, train=True).blocks(load_graph("resnet50"))
+    blocks = record_blocks(load_graph("resnet50"), GraphJob(64, train=True))
     wire_s = 2 * sum(saved_bytes(blocks).values()) / 32e9
     plain, run = (on_l40s("resnet50", batch=64, train=True, offload=on) for on in (False, True))
     assert max(wire_s, plain.step_s) < run.step_s < wire_s / 0.8 + plain.step_s

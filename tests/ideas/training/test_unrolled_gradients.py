@@ -1,9 +1,10 @@
 import pytest
 
 from roofcast.ideas.training.unrolled_gradients import Setup, graph_bytes, run
-from roofcast.models.graphs.catalogue import GraphJob, load_graph
+from roofcast.models.graphs.catalogue import load_graph, record_blocks
+from roofcast.models.graphs.job import GraphJob
 
-BLOCKS = GraphJob(4, "fp32", train=True).blocks(load_graph("convnet_d4"))
+BLOCKS = record_blocks(load_graph("convnet_d4"), GraphJob(4, "fp32", train=True))
 
 
 def sizes(**changes):
