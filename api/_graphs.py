@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Unpack
 from roofcast._command import CalibrationFile, Gpu, command
 from roofcast._option_types import GraphOptions
 from roofcast.models.base.settings import Option, build, declared_options, parse, text
-from roofcast.models.graphs.catalogue import GraphJob
+from roofcast.models.graphs.job import GraphJob
 from roofcast.models.hardware.devices import load_device
 from roofcast.models.records.calibration import load_calibration
 

@@ -20,7 +20,7 @@ LAYERS = {
     "planners": "search engines trainers memory trials space serving training analysis sweeps",
     "reports": "formatting text plots",
     "api": "",
-    "ideas": "__init__ _shared kernels training systems",
+    "ideas": "__init__ _rows kernels training systems",
     "cli": "",
 }
 FOLDERS = list(LAYERS)
