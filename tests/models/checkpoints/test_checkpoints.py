@@ -180,7 +180,7 @@ def test_a_hub_id_fetches_only_small_files_and_a_gated_one_is_explained(monkeypa
 
     asked = []
 
-    def download(hub_id, name):
+    def download(hub_id, name, revision=None):
         asked.append(name)
         if hub_id == "org/gated":
             raise errors.GatedRepoError.__new__(errors.GatedRepoError)
