@@ -50,7 +50,7 @@ def models_text(models: Entries) -> str:
             "active": f"{model['active_parameters'] / 1e9:,.1f}B",
             "stored as": model["weight_dtype"],
             "GiB": number(model["weights_bytes"] / GIB),
-            "context": number(model["context"]),
+            "context": model["context"],
             "Hugging Face id": model["ids"][0],
         }
         for model in models

@@ -4,13 +4,27 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..models.records.results import Displayable, flatten
-from .markup import fragment
+from .formatting import markup
 
 if TYPE_CHECKING:
     import pandas
     from matplotlib.axes import Axes
 
     from .plots.drawing import Plot
+
+# Scoped, and in the colours of its surroundings, since a notebook shows it among other things.
+STYLE = """
+.roofcast p { margin: .7em 0; max-width: 50em; white-space: pre-line; overflow-wrap: anywhere }
+.roofcast pre { margin: .5em 0; padding: .6em .8em; background: #8881; border-radius: 4px;
+  white-space: pre-wrap; overflow-wrap: anywhere; font-size: .85em }
+.roofcast .rows { overflow-x: auto; margin: .9em 0 }
+.roofcast table { border-collapse: collapse; margin: 0; table-layout: auto;
+  font-variant-numeric: tabular-nums }
+.roofcast th, .roofcast td { padding: .25em .6em; text-align: right; white-space: nowrap;
+  vertical-align: top; border-bottom: 1px solid #8884 }
+.roofcast .left { text-align: left }
+.roofcast .long { white-space: normal; min-width: 11em }
+"""
 
 
 class View(NamedTuple):
@@ -23,27 +37,35 @@ class View(NamedTuple):
     text: str  # a function in text/
     rows: str | None = None  # the field whose items are the frame's rows; else the result is one
     plots: str | None = None  # a function in plots/
-    headline: str | None = None  # a function in headlines.py, for a result that has a page
+    headline: str | None = None  # a function in text/, for a result that has a page
 
 
 # By the name of the result's class, or of its nearest base class.
 VIEWS = {
-    "Plan": View("plans.plan_text", "options", "serving.plan_plots", "plan"),
-    "Simulation": View("serving.simulation_text", None, "serving.simulation_plots", "simulation"),
-    "FleetRun": View("fleets.fleet_text", "services", "serving.fleet_plots", "fleet"),
-    "QueueRun": View("fleets.queue_text", "jobs", None, "queue"),
+    "Plan": View("plans.plan_text", "options", "serving.plan_plots", "plans.plan_headline"),
+    "Simulation": View(
+        "serving.simulation_text", None, "serving.simulation_plots", "serving.simulation_headline"
+    ),
+    "FleetRun": View(
+        "fleets.fleet_text", "services", "serving.fleet_plots", "fleets.fleet_headline"
+    ),
+    "QueueRun": View("fleets.queue_text", "jobs", None, "fleets.queue_headline"),
     "Sweep": View("sweeps.sweep_text", "rows", "serving.sweep_plots"),
-    "TrainingPlan": View("training.training_text", "options", "training.plan_plots", "training"),
+    "TrainingPlan": View(
+        "training.training_text", "options", "training.plan_plots", "training.training_headline"
+    ),
     "Memory": View("memory.memory_text", "at_peak", "training.memory_plots"),
     "Estimate": View("estimates.estimate_text", "operators", "measured.estimate_plots"),
     "GraphRun": View("estimates.graph_text", "operators", "measured.graph_plots"),
     "TraceInspection": View(
-        "inspection.trace_text", "top_kernels", "measured.trace_plots", "trace"
+        "inspection.trace_text", "top_kernels", "measured.trace_plots", "inspection.trace_headline"
     ),
-    "KernelTotals": View("inspection.totals_text", "top_kernels", "measured.kernel_plots", "file"),
-    "Counters": View("inspection.counters_text", "launches", None, "file"),
-    "Telemetry": View("inspection.telemetry_text", "logs", None, "file"),
-    "Measurements": View("inspection.measurements_text", "rows", None, "file"),
+    "KernelTotals": View(
+        "inspection.totals_text", "top_kernels", "measured.kernel_plots", "inspection.file_headline"
+    ),
+    "Counters": View("inspection.counters_text", "launches", None, "inspection.file_headline"),
+    "Telemetry": View("inspection.telemetry_text", "logs", None, "inspection.file_headline"),
+    "Measurements": View("inspection.measurements_text", "rows", None, "inspection.file_headline"),
     "Bound": View("profiling.bound_text", "operators"),
     "Comparison": View("profiling.comparison_text", "figures", "measured.comparison_plots"),
     "Profile": View("profiling.profile_text"),
@@ -71,13 +93,14 @@ def text(result: Displayable) -> str:
 
 
 def html(result: Displayable) -> str:
-    """Return the same text as HTML, for a notebook."""
-    return fragment(text(result))
+    """Return the same as HTML. Its classes keep Jupyter from reading dollar signs as a formula."""
+    classes = "roofcast tex2jax_ignore mathjax_ignore"
+    return f'<style>{STYLE}</style><div class="{classes}">{markup(text(result))}</div>'
 
 
 def headline(result: Displayable) -> list[str]:
     """Return the title of the result's page, and then sentences on its limit and its certainty."""
-    return list(_function(f"headlines.{_view(result).headline}")(result))
+    return list(_function(f"text.{_view(result).headline}")(result))
 
 
 def frame(result: Displayable) -> "pandas.DataFrame":

@@ -1,12 +1,12 @@
 """Numbers, tables and paragraphs as plain text, in which users' names stay as they are.
 
-Each piece of text is a string that remembers what it was made of, so that `markup.py` can set it
-as HTML.
+Each piece is a string that also carries its HTML, so that a terminal and a page say the same.
 """
 
 import re
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
+from html import escape
 from typing import Protocol
 
 from ..models.base.units import duration
@@ -14,6 +14,7 @@ from ..models.files.csv_tables import as_csv
 from ..models.records.results import Record
 
 WIDTH = 100  # characters
+_LONG_CELL = 24  # characters, from which an HTML cell may wrap
 _FIGURE = re.compile(r"[-+\d]")  # how a number starts, or the dash that stands for a missing one
 _BARE_NUMBER = re.compile(r"[\d,.]+$")  # in a first column, where "8 x h100" is a name
 
@@ -58,90 +59,104 @@ def shares_text(shares: Mapping[str, float]) -> str:
     return ", ".join(f"{name} {share:.0%}" for name, share in shares.items())
 
 
-class Table(str):
-    """Aligned columns. `is_left` says for each whether it is aligned left."""
+class Text(str):
+    """A piece of plain text, and the same as HTML elements."""
 
-    header: list[str]
-    rows: list[list[str]]
-    is_left: list[bool]
+    html: str
 
 
-class Paragraph(str):
-    """Text that is wrapped to the terminal's width."""
-
-    unwrapped: str
-
-
-class Block(str):
-    """A command, settings or a table, set off from the text around it."""
-
-    inner: str
+def _piece(plain: str, html: str) -> Text:
+    text = Text(plain)
+    text.html = html
+    return text
 
 
-class Parts(str):
-    """Pieces that follow one another."""
+def safe(text: str) -> str:
+    """Escape text for HTML, control characters included."""
+    return escape(printable(text))
 
-    parts: list[str]
+
+def markup(text: str, tag: str = "p") -> str:
+    """Return a piece's HTML. An ordinary string is escaped, and put inside `tag`."""
+    return text.html if isinstance(text, Text) else f"<{tag}>{safe(text)}</{tag}>"
+
+
+def cell(value: object) -> str:
+    """Format a value that has no format of its own. A missing one is a dash."""
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, int):
+        return f"{value:,}"
+    return number(value, ",.6g") if isinstance(value, float | None) else str(value)
 
 
 def table(rows: Iterable[Mapping[str, object]]) -> str:
-    """Return a table whose header is the keys of its rows, or "" if it has none."""
+    """Return a table whose header is the keys of its rows, or "" if it has none.
+
+    A column in which every value is None or "" is left out.
+    """
     listed = list(rows)
-    return _aligned(list(listed[0]), [row.values() for row in listed]) if listed else ""
+    if not listed:
+        return ""
+    header = [key for key in listed[0] if any(row[key] not in (None, "") for row in listed)]
+    return listing(([row[key] for key in header] for row in listed), header)
 
 
-def listing(rows: Iterable[Iterable[object]]) -> str:
-    """Return a table with no header, such as labels and their values, or "" if it has no rows."""
-    listed = list(rows)
-    return _aligned([], listed) if listed else ""
+def listing(rows: Iterable[Iterable[object]], header: Sequence[str] = ()) -> str:
+    """Return aligned columns, such as labels and their values, or "" if there are no rows.
 
-
-def _aligned(header: list[str], rows: Iterable[Iterable[object]]) -> Table:
-    """Under a header, a column that is mostly figures is aligned right."""
-    body = [list(map(str, row)) for row in rows]
-    is_left = [
-        not (header and _holds_figures(column, _FIGURE if index else _BARE_NUMBER))
+    Under a header, a column that is mostly figures is aligned right.
+    """
+    body = [list(map(cell, row)) for row in rows]
+    if not body:
+        return ""
+    is_right = [
+        bool(header) and _holds_figures(column, _FIGURE if index else _BARE_NUMBER)
         for index, column in enumerate(zip(*body, strict=True))
     ]
     cells = [header, *body] if header else body
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    aligns = ["<" if left else ">" for left in is_left]
-    padded = ("  ".join(map("{:{}{}}".format, row, aligns, widths)) for row in cells)
-    made = Table("\n".join(line.rstrip() for line in padded))
-    made.header = header
-    made.rows = body
-    made.is_left = is_left
-    return made
+    aligns = [">" if right else "<" for right in is_right]
+    padded = ("  ".join(map("{:{}{}}".format, row, aligns, widths)).rstrip() for row in cells)
+    head = f"<thead>{_html_row('th', header, is_right)}</thead>" if header else ""
+    html_rows = "\n".join(_html_row("td", row, is_right) for row in body)
+    html = f'<div class="rows"><table>{head}<tbody>{html_rows}</tbody></table></div>'
+    return _piece("\n".join(padded), html)
 
 
 def _holds_figures(column: Sequence[str], figure: re.Pattern[str]) -> bool:
-    starts = [bool(figure.match(cell)) for cell in column if cell]
+    starts = [bool(figure.match(text)) for text in column if text]
     return 2 * sum(starts) >= len(starts)
 
 
+def _html_row(tag: str, cells: Sequence[str], is_right: Sequence[bool]) -> str:
+    html = ""
+    for text, right in zip(cells, is_right, strict=True):
+        classes = "right" if right else "left"
+        if len(text) > _LONG_CELL:
+            classes += " long"
+        html += f'<{tag} class="{classes}">{safe(text)}</{tag}>'
+    return f"<tr>{html}</tr>"
+
+
 def paragraph(*sentences: str | None) -> str:
-    """Join the sentences that are given, and wrap them."""
+    """Join the sentences that are given, and wrap them to the terminal's width."""
     text = " ".join(filter(None, sentences))
-    made = Paragraph(textwrap.fill(text, WIDTH, break_long_words=False, break_on_hyphens=False))
-    made.unwrapped = text
-    return made
+    wrapped = textwrap.fill(text, WIDTH, break_long_words=False, break_on_hyphens=False)
+    return _piece(wrapped, markup(text))
 
 
 def titled(title: str, text: str | None) -> str:
     """Return a command, settings or a table indented under its title, or "" if there is none."""
     if not text:
         return ""
-    block = Block(textwrap.indent(text, "  "))
-    block.inner = text
-    return lines(paragraph(title), block)
+    return lines(paragraph(title), _piece(textwrap.indent(text, "  "), markup(text, "pre")))
 
 
 def lines(*parts: str | None, between: str = "\n") -> str:
     """Join the parts that are not empty."""
     kept = list(filter(None, parts))
-    made = Parts(between.join(kept))
-    made.parts = kept
-    return made
+    return _piece(between.join(kept), "\n".join(map(markup, kept)))
 
 
 def sections(*parts: str | None) -> str:
@@ -192,9 +207,9 @@ def csv_text(columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> st
     return as_csv(map(_inert, row) for row in cells).removesuffix("\n")
 
 
-def _inert(cell: object) -> object:
+def _inert(value: object) -> object:
     """A spreadsheet would run text that starts like a formula, unless a quote goes before it."""
-    if not isinstance(cell, str):
-        return cell
-    is_formula = cell.lstrip().startswith(("=", "+", "-", "@")) and not cell[1:].isdecimal()
-    return f"'{printable(cell)}" if is_formula else printable(cell)
+    if not isinstance(value, str):
+        return value
+    is_formula = value.lstrip().startswith(("=", "+", "-", "@")) and not value[1:].isdecimal()
+    return f"'{printable(value)}" if is_formula else printable(value)

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 from ..fitting.commands.inspection import Inspection
 from ..models.records.results import Result
-from .display import headline, plots, text
-from .headlines import HOURS_A_MONTH
-from .markup import STYLE, markup, safe
+from .display import STYLE, headline, plots, text
+from .formatting import markup, safe
 from .plots.drawing import image
+from .text.terms import HOURS_A_MONTH
 
 _PAGE_STYLE = """
 body { font: 16px/1.45 system-ui, sans-serif; color: #1a1a1a; background: white;

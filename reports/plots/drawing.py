@@ -37,11 +37,6 @@ def literal(name: object) -> str:
     return printable(str(name)).replace("$", r"\$")
 
 
-def line_style(index: int) -> dict[str, Any]:
-    """Return the style of a plot's n-th line."""
-    return {"color": COLOURS[index % len(COLOURS)], "linestyle": _DASHES[index % len(_DASHES)]}
-
-
 def point_style(index: int) -> dict[str, Any]:
     """Return the style of a plot's n-th set of points."""
     return {"color": COLOURS[index % len(COLOURS)], "marker": _MARKERS[index % len(_MARKERS)]}
@@ -75,11 +70,21 @@ def bars(sizes: Mapping[str, float], unit: str, ax: Axes) -> None:
 
 
 def _draw(drawing: Drawing, ax: Axes) -> Axes:
+    """Lines take the styles in turn. Artists that share a label share an entry of the legend."""
+    ax.set_prop_cycle(color=COLOURS * len(_DASHES), linestyle=_DASHES * len(COLOURS))
     drawing(ax)
     ax.spines[["top", "right"]].set_visible(False)
-    if labels := ax.get_legend_handles_labels()[1]:  # above the data, so that it hides none
-        columns = max(_LEGEND_WIDTH // (max(map(len, labels)) + 6), 1)
-        ax.legend(frameon=False, loc="lower left", bbox_to_anchor=(0, 1), ncols=columns, fontsize=9)
+    handles, labels = ax.get_legend_handles_labels()
+    if entries := dict(zip(labels, handles, strict=True)):
+        ax.legend(
+            entries.values(),
+            entries,
+            ncols=max(_LEGEND_WIDTH // (max(map(len, labels)) + 6), 1),
+            loc="lower left",
+            bbox_to_anchor=(0, 1),  # above the data, so that it hides none
+            frameon=False,
+            fontsize=9,
+        )
     return ax
 
 

@@ -1,6 +1,7 @@
 """Plots of kernels and operators, and of measurements beside estimates."""
 
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
@@ -32,19 +33,19 @@ _MOST_BARS = 10
 def estimate_plots(estimate: Estimate) -> Iterator[Plot]:
     """Each phase has a plot of its slowest operators."""
     for phase in ("decode", "prefill"):
-        times_ms = ((each.name, each.time_ms) for each in estimate.operators if each.phase == phase)
+        times_ms = {each.name: each.time_ms for each in estimate.operators if each.phase == phase}
         yield _slowest(phase, times_ms, f"time of a {phase} step, ms")
 
 
 def graph_plots(run: GraphRun) -> Iterator[Plot]:
     """A graph has a plot of its slowest operators."""
-    times_ms = ((each.name, each.time_ms) for each in run.operators)
+    times_ms = {each.name: each.time_ms for each in run.operators}
     yield _slowest("operators", times_ms, "time in a step, ms")
 
 
-def _slowest(kind: str, times_ms: Iterable[tuple[str, float]], unit: str) -> Plot:
-    slowest = sorted(times_ms, key=lambda pair: -pair[1])[:_MOST_BARS]
-    return Plot(kind, "The slowest operators", partial(bars, dict(slowest), unit))
+def _slowest(kind: str, times_ms: dict[str, float], unit: str) -> Plot:
+    slowest = dict(Counter(times_ms).most_common(_MOST_BARS))
+    return Plot(kind, "The slowest operators", partial(bars, slowest, unit))
 
 
 def kernel_plots(found: KernelTotals) -> Iterator[Plot]:

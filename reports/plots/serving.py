@@ -7,19 +7,19 @@ from functools import partial
 
 import numpy as np
 from matplotlib.axes import Axes
+from pandas import DataFrame
 
-from ...models.base.ops import Floats
 from ...models.scenarios.serving import TARGET_NAMES
 from ...planners.serving.results import Plan
 from ...planners.sweeps.sweep import Sweep
 from ...sim.fleet.results import FleetRun
 from ...sim.metrics.results import LATENCY_KEYS, Simulation
 from ..text.sweeps import main_figures
-from ..text.terms import REQUEST_PHASES
-from .drawing import Plot, bars, limit_style, line_style, literal, logarithmic, point_style
+from ..text.terms import TERMS
+from .drawing import Plot, bars, limit_style, literal, logarithmic, point_style
 
 _PERCENTILES = np.linspace(0, 100, 1001)
-_MOST_POINTS = 120  # on a fleet's line over time
+_MOST_POINTS = 120  # on a line over time
 
 
 def plan_plots(plan: Plan) -> Iterator[Plot]:
@@ -37,11 +37,15 @@ def _frontier(plan: Plan, ax: Axes) -> None:
     name = "tpot" if "tpot" in plan.targets_ms else "ttft"
     rank = f"p{plan.percentile:g}"
     options = [*plan.options, *(plan.frontier or [])]
-    for index, gpu in enumerate(sorted({option.gpu for option in options})):
-        own = [option for option in options if option.gpu == gpu]
-        times_ms = [getattr(option, f"{name}_ms")[rank] or 0 for option in own]
-        costs_usd = [option.usd_per_million_output_tokens or 0 for option in own]
-        ax.scatter(times_ms, costs_usd, s=50, label=literal(gpu), **point_style(index))
+    gpus = sorted({option.gpu for option in options})
+    for option in options:
+        ax.scatter(
+            getattr(option, f"{name}_ms")[rank] or 0,
+            option.usd_per_million_output_tokens or 0,
+            s=50,
+            label=literal(option.gpu),
+            **point_style(gpus.index(option.gpu)),
+        )
     if name in plan.targets_ms:
         ax.axvline(plan.targets_ms[name], **limit_style("target"))
     ax.set(xlabel=f"{rank} {TARGET_NAMES[name]}, ms", ylabel="USD per million output tokens")
@@ -54,7 +58,9 @@ def simulation_plots(run: Simulation) -> Iterator[Plot]:
         return
     yield Plot("latency", "The latencies of all requests", partial(_latency, run))
     least_s = 1e-3 * sum(run.request_time_s.values())
-    spent_s = {REQUEST_PHASES[name]: s for name, s in run.request_time_s.items() if s > least_s}
+    spent_s = {
+        TERMS["request_phases"][name]: s for name, s in run.request_time_s.items() if s > least_s
+    }
     yield Plot(
         "time", "Where a request's time goes", partial(bars, spent_s, "a request's mean time, s")
     )
@@ -67,27 +73,15 @@ def _latency(run: Simulation, ax: Axes) -> None:
     for index, name in enumerate(("ttft", "tpot")):
         label = TARGET_NAMES[name]
         if len(times_ms := requests[LATENCY_KEYS[name][0]].dropna()):
-            quantiles_ms = np.percentile(times_ms, _PERCENTILES)
-            ax.plot(quantiles_ms, _PERCENTILES, label=label, **line_style(index))
+            ax.plot(np.percentile(times_ms, _PERCENTILES), _PERCENTILES, label=label)
         if target_s := getattr(run._details.targets, name):
             ax.axvline(target_s * 1e3, **limit_style(f"{label} target", index))
     ax.set(xlabel="latency, ms", ylabel="requests at or below it, %", ylim=(0, 101))
     logarithmic(ax, "x")
 
 
-def _time_axis(ax: Axes, times_s: Floats) -> Floats:
-    """Label the x axis with a unit that suits the run's length, and return the times in it."""
-    end_s = times_s[-1]
-    unit, size_s = ("hours", 3600) if end_s > 7200 else ("minutes", 60) if end_s > 600 else ("s", 1)
-    ax.set_xlabel(f"time, {unit}")
-    return times_s / size_s
-
-
 def _load(run: Simulation, ax: Axes) -> None:
-    table = run.over_time()
-    times = _time_axis(ax, table.time_s.to_numpy())
-    for index, name in enumerate(("running", "waiting")):
-        ax.plot(times, table[name], label=name, **line_style(index))
+    _over_time(run.over_time(_MOST_POINTS), ax, {"running": "running", "waiting": "waiting"})
     ax.set(ylabel="requests", ylim=(0, None))
 
 
@@ -99,28 +93,29 @@ def fleet_plots(run: FleetRun) -> Iterator[Plot]:
     yield Plot("traffic", "The fleet's traffic", partial(_fleet_traffic, run))
 
 
-def _over_time(run: FleetRun, ax: Axes, labels: dict[str, str], scale: float = 1) -> None:
-    """Draw these columns, averaged over runs of ticks. Power's peaks show as a band."""
-    table = run.over_time()
+def _over_time(table: DataFrame, ax: Axes, labels: dict[str, str], scale: float = 1) -> None:
+    """Draw these columns, averaged over runs of rows. Power's peaks show as a band."""
+    end_s = table.time_s.max()
+    unit, size_s = ("hours", 3600) if end_s > 7200 else ("minutes", 60) if end_s > 600 else ("s", 1)
+    ax.set_xlabel(f"time, {unit}")
     joined = table.groupby(table.index // math.ceil(len(table) / _MOST_POINTS))
-    times = _time_axis(ax, joined.time_s.mean().to_numpy())
-    for index, (column, label) in enumerate(labels.items()):
-        style = line_style(index)
-        ticks = joined[column]
-        ax.plot(times, ticks.mean() * scale, label=literal(label), **style)
+    times = joined.time_s.mean() / size_s
+    for column, label in labels.items():
+        rows = joined[column]
+        ax.plot(times, rows.mean() * scale, label=literal(label))
         if column == "power_w" and len(joined) < len(table):
-            ends = (ticks.min() * scale, ticks.max() * scale)
-            ax.fill_between(times, *ends, color=style["color"], alpha=0.25, lw=0, label="its range")
+            ends = (rows.min() * scale, rows.max() * scale)
+            ax.fill_between(times, *ends, alpha=0.25, lw=0, label="its range")
 
 
 def _fleet_gpus(run: FleetRun, ax: Axes) -> None:
-    _over_time(run, ax, {"gpus": "paid for"})
+    _over_time(run.over_time(), ax, {"gpus": "paid for"})
     ax.axhline(run.gpus, **limit_style("the whole fleet"))
     ax.set(ylabel="GPUs", ylim=(0, 1.05 * run.gpus))
 
 
 def _fleet_power(run: FleetRun, ax: Axes) -> None:
-    _over_time(run, ax, {"power_w": "drawn"}, 1e-3)
+    _over_time(run.over_time(), ax, {"power_w": "drawn"}, 1e-3)
     ax.axhline(run.nameplate_w / 1e3, **limit_style("nameplates"))
     for budget in run.budgets:
         if budget.scope == "row":
@@ -136,7 +131,7 @@ def _fleet_traffic(run: FleetRun, ax: Axes) -> None:
         for column in run.over_time()
         if column.endswith(ending)
     }
-    _over_time(run, ax, labels)
+    _over_time(run.over_time(), ax, labels)
     ax.set(ylabel="requests a second", ylim=(0, None))
 
 
@@ -156,6 +151,5 @@ def _swept(sweep: Sweep, column: str, ax: Axes) -> None:
             value = row[first] if isinstance(row[first], int | float) else literal(row[first])
             lines[", ".join(f"{key}={row[key]}" for key in others)].append((value, row[column]))
     for index, (label, points) in enumerate(lines.items()):
-        style = line_style(index) | point_style(index)
-        ax.plot(*zip(*points, strict=True), label=literal(label), **style)
+        ax.plot(*zip(*points, strict=True), label=literal(label), **point_style(index))
     ax.set(xlabel=literal(first), ylabel=literal(column))

@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 from matplotlib.axes import Axes
 
+from ...models.scenarios.study import LEVELS
 from ...planners.analysis.studies import REPRODUCED_WITHIN, Finding, Findings
 from .drawing import Plot, bars, limit_style, literal, logarithmic, point_style
 
@@ -34,28 +35,29 @@ def _setups(finding: Finding, ax: Axes) -> None:
     if len(finding.published_each) == len(sizes) > 1:
         places = np.arange(len(sizes)) + 0.25  # clear of the bars' numbers
         ax.scatter(finding.published_each, places, color="black", zorder=3, label="published")
-    elif finding.published is not None:
-        ax.axvline(finding.published, **limit_style("published"))
-        if finding.published_high is not None:  # the underscore keeps it out of the legend
-            ax.axvline(finding.published_high, **limit_style("_published"))
+    else:
+        for end in (finding.published, finding.published_high):
+            if end is not None:
+                ax.axvline(end, **limit_style("published"))
+
+
+def _ratios(finding: Finding) -> list[float]:
+    """Return each setup's prediction over the published figure, or the nearest of a range."""
+    predicted = np.array([setup.predicted for setup in finding.setups])
+    published = np.array(finding.published_each)
+    if finding.published_high is not None:
+        published = np.clip(predicted, published[0], finding.published_high)
+    return list(np.clip(predicted / published, 1 / _FURTHEST_RATIO, _FURTHEST_RATIO))
 
 
 def _claims(findings: list[Finding], ax: Axes) -> None:
     """Draw each study's first setup over its published figure, with a bar across its others."""
-    rows = []  # the first ratio, its distances to the least and the greatest, and the level
-    for each in findings:
-        predicted = np.array([setup.predicted for setup in each.setups])
-        published = np.array(each.published_each)
-        if each.published_high is not None:  # the nearest point of the range
-            published = np.clip(predicted, published[0], each.published_high)
-        ratios = np.clip(predicted / published, 1 / _FURTHEST_RATIO, _FURTHEST_RATIO)
-        rows.append((ratios[0], ratios[0] - ratios.min(), ratios.max() - ratios[0], each.level))
-    rows.sort()
     ax.axhspan(1 - REPRODUCED_WITHIN, 1 + REPRODUCED_WITHIN, color="0.9", label="within 20%")
-    for index, level in enumerate(sorted({row[3] for row in rows}, reverse=True)):
-        own = [(place, *row[:3]) for place, row in enumerate(rows, 1) if row[3] == level]
-        places, firsts, *reach = np.array(own).T
-        style = point_style(index)
-        ax.errorbar(places, firsts, reach, linestyle="", markersize=4, label=level, **style)
+    for place, finding in enumerate(sorted(findings, key=_ratios), 1):
+        ratios = _ratios(finding)
+        style = point_style(list(LEVELS).index(finding.level))
+        ax.plot(
+            [place] * len(ratios), ratios, "-", markevery=[0], ms=4, label=finding.level, **style
+        )
     ax.set(xlabel="studies, in order", ylabel="predicted over published")
     logarithmic(ax, "y")

@@ -12,9 +12,9 @@ from ...models.base.units import GIB, MIB
 from ...planners.memory.preflight import Memory
 from ...planners.training.results import TrainingOption, TrainingPlan
 from ...sim.training.ranks import pipeline_passes
-from ..text.terms import MEMORY_PARTS
+from ..text.terms import memory_part
 from ..text.training import step_parts_s
-from .drawing import COLOURS, Plot, bars, limit_style, line_style
+from .drawing import COLOURS, Plot, bars, limit_style
 
 _MOST_PASSES = 32  # forward passes on a stage; more could not be told apart
 _MOST_STAGE_LABELS = 16
@@ -46,7 +46,7 @@ def _memory_parts(at_peak: Mapping[str, int], capacity_bytes: int | None, ax: Ax
     """The GPU's capacity is left out where it would dwarf the bars."""
     total_bytes = sum(at_peak.values())
     unit, unit_bytes = _unit(total_bytes)
-    sizes = {MEMORY_PARTS.get(part, part): size / unit_bytes for part, size in at_peak.items()}
+    sizes = {memory_part(part): size / unit_bytes for part, size in at_peak.items()}
     bars(sizes | {"total": total_bytes / unit_bytes}, f"on each GPU at the peak, {unit}", ax)
     if capacity_bytes and capacity_bytes < 10 * total_bytes:
         ax.axvline(capacity_bytes / unit_bytes, **limit_style("the GPU's memory"))
@@ -55,9 +55,8 @@ def _memory_parts(at_peak: Mapping[str, int], capacity_bytes: int | None, ax: Ax
 def _memory_over_time(moments: Sequence[Moment], ax: Axes) -> None:
     """Every other phase is shaded, and each is named if it is wide enough."""
     unit, unit_bytes = _unit(max(moment.reserved_bytes for moment in moments))
-    for index, name in enumerate(("allocated", "reserved")):
-        sizes = [getattr(moment, f"{name}_bytes") / unit_bytes for moment in moments]
-        ax.plot(sizes, label=name, **line_style(index))
+    ax.plot([moment.allocated_bytes / unit_bytes for moment in moments], label="allocated")
+    ax.plot([moment.reserved_bytes / unit_bytes for moment in moments], label="reserved")
     start = 0
     for index, (phase, own) in enumerate(groupby(moment.phase for moment in moments)):
         end = start + len(list(own))
@@ -83,7 +82,7 @@ def _pipeline(option: TrainingOption, ax: Axes) -> None:
                 facecolor=COLOURS[is_backward],
                 edgecolor="white",
                 linewidth=0.3,
-                label=None if stage else name,
+                label=name,
             )
     cut = ""
     if shown < plan.micro_batches:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from ...estimators.graphs.estimate import GraphRun
 from ...estimators.serving.point import Estimate
 from ...models.base.units import duration, gib
-from ..formatting import milliseconds, number, paragraph, report, significant, table
+from ..formatting import listing, milliseconds, number, paragraph, report, significant, table
 from .terms import bottleneck, certainty_text
 
 # The figures that have an interval, by field, each with its label and its format.
@@ -70,7 +70,7 @@ def _text(run: Estimate | GraphRun, figures: Figures, exact: dict[str, str], ope
         run,
         f"{run.model} on {run.gpus} x {run.gpu}, a batch of {run.batch:,}: "
         f"bound by {bottleneck(run.bound_by)}",
-        table({"": label, "estimate": value, "90% interval": ends} for label, value, ends in rows),
+        listing(rows, ["", "estimate", "90% interval"]),
         operators,
         paragraph(certainty_text(run.certainty)),
     )

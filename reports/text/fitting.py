@@ -3,7 +3,7 @@
 from ...fitting.commands.calibrate import Calibrated
 from ...fitting.commands.refit import Refit
 from ...models.base.units import plural
-from ..formatting import footer, number, paragraph, report, sections, table, titled
+from ..formatting import footer, listing, number, paragraph, report, sections, table, titled
 
 _SKIPPED_SHOWN = 10
 
@@ -12,7 +12,7 @@ def refit_text(refit: Refit) -> str:
     """Show the rows that the fit used, and those that it left out or could not replay."""
     return sections(
         f"Wrote {refit.out}.",
-        table({"table": kind, "rows": number(count)} for kind, count in refit.rows.items()),
+        listing(refit.rows.items(), ["table", "rows"]),
         "\n".join(f"Left out: {rule}" for rule in refit.left_out),
         titled(
             f"{plural(len(refit.skipped), 'row')} could not be replayed:",
@@ -31,7 +31,7 @@ def calibrated_text(calibrated: Calibrated) -> str:
             {
                 "table": error.table,
                 "figure": error.figure,
-                "rows": number(error.rows),
+                "rows": error.rows,
                 "error before": f"{error.before:.1%}",
                 "error after": number(error.after, ".1%"),
             }

@@ -16,10 +16,9 @@ from ..formatting import (
     report,
     table,
 )
-from .serving import targets_text
-from .terms import bottleneck, certainty_text, cost_clause
+from .serving import NO_TARGET, targets_text
+from .terms import TERMS, bottleneck, certainty_text, cost_clause
 
-_OUTAGES = {"gpu": "GPU failure", "node": "Node failure", "spot": "Spot loss"}
 _USUAL_RANKS = ("mean", "p50", "p90", "p99")
 
 
@@ -49,21 +48,32 @@ def fleet_text(run: FleetRun) -> str:
     )
 
 
+def fleet_headline(run: FleetRun) -> list[str]:
+    """Headline a fleet with its largest size and its cost."""
+    limits = " and ".join(dict.fromkeys(bottleneck(service.bound_by) for service in run.services))
+    title = f"Up to {plural(run.gpus, 'GPU')} over {long_duration(run.duration_s)}"
+    return [
+        title + cost_clause(run.usd),
+        f"{targets_text(run) or NO_TARGET} It is bound by {limits}.",
+        certainty_text(run.certainty),
+    ]
+
+
 def _services_table(services: list[ServiceSummary]) -> str:
     """Each service has a column. A row that is empty for all of them is left out."""
     rank = next((key for key in services[0].ttft_ms if key not in _USUAL_RANKS), "p99")
     has_prefill = any(service.prefill_replicas for service in services)
     replicas = "replicas + prefill" if has_prefill else "replicas"
-    columns = {
-        each.name: {
+    columns = [
+        {
             "model": each.model.rpartition("/")[2],
             "GPUs of a replica": f"{each.tp} x {each.gpu}",
             replicas: _replicas(each, each.replicas, each.prefill_replicas),
             "serving, on average": _replicas(each, each.mean_replicas, each.mean_prefill_replicas),
-            "requests": number(each.requests),
-            "rejected": number(each.rejected or None),
-            "retried": number(each.retried or None),
-            "failed": number(each.failed or None),
+            "requests": each.requests,
+            "rejected": each.rejected or None,
+            "retried": each.retried or None,
+            "failed": each.failed or None,
             f"TTFT {rank}": milliseconds(each.ttft_ms.get(rank)),
             f"TPOT {rank}": milliseconds(each.tpot_ms.get(rank)),
             "end to end, mean": duration(each.e2e_s["mean"] or 0),
@@ -74,12 +84,13 @@ def _services_table(services: list[ServiceSummary]) -> str:
             "bound by": bottleneck(each.bound_by),
         }
         for each in services
-    }
-    return table(
-        {" ": label} | {name: column[label] for name, column in columns.items()}
-        for label in columns[services[0].name]
-        if any(column[label] != "-" for column in columns.values())
+    ]
+    rows = (
+        [label, *(column[label] for column in columns)]
+        for label in columns[0]
+        if any(column[label] not in (None, "-") for column in columns)
     )
+    return listing(rows, ["", *(service.name for service in services)])
 
 
 def _replicas(service: ServiceSummary, decode: float, prefill: float) -> str:
@@ -107,7 +118,7 @@ def _facts(run: FleetRun) -> Iterator[tuple[str, str]]:
     for outage in run.outages:
         worst = f"{plural(outage.most_gpus, 'GPU')} and {outage.most_serving_share:.0%} of a pool"
         lost = f"{plural(outage.requests_lost, 'request')} lost in flight"
-        yield _OUTAGES[outage.kind], f"{outage.count:,}: up to {worst} at once, {lost}"
+        yield TERMS["outages"][outage.kind], f"{outage.count:,}: up to {worst} at once, {lost}"
 
 
 def _savings(run: FleetRun) -> Iterator[str]:
@@ -130,7 +141,7 @@ def queue_text(run: QueueRun) -> str:
     jobs = table(
         {
             "job": job.name,
-            "count": number(job.count),
+            "count": job.count,
             "memory": gib(job.peak_bytes),
             "GPU busy": f"{job.busy_share:.0%}",
             "alone": long_duration(job.alone_s),
@@ -148,3 +159,9 @@ def queue_text(run: QueueRun) -> str:
         f"With one job on a GPU, after {long_duration(run.exclusive_duration_s)}.",
         paragraph(certainty_text(run.certainty)),
     )
+
+
+def queue_headline(run: QueueRun) -> list[str]:
+    """Headline a queue of jobs with the time until all are done."""
+    title = f"The jobs take {long_duration(run.duration_s)} on {run.gpus} x {run.gpu}"
+    return [title + cost_clause(run.usd), certainty_text(run.certainty)]

@@ -45,6 +45,11 @@ def _text(found: Inspection, *parts: str) -> str:
     return sections(f"Format: {found.format}", *parts, *map(paragraph, found.warnings))
 
 
+def file_headline(found: Inspection) -> list[str]:
+    """Headline an inspected file with its format."""
+    return [f"What this {found.format} file shows"]
+
+
 def totals_text(found: KernelTotals) -> str:
     """Show a summary of kernels, which has no timeline."""
     total = f"{plural(found.kernels, 'kernel')} took {microseconds(found.kernel_us)}."
@@ -55,7 +60,7 @@ def _kernels_table(found: KernelTotals) -> str:
     return table(
         {
             "kernel": short_name(kernel.name),
-            "launches": number(kernel.launches),
+            "launches": kernel.launches,
             "time": microseconds(kernel.time_us),
             "share": f"{kernel.share:.1%}",
             "gain if halved": f"{kernel.speedup_if_halved:.3f}x",
@@ -80,7 +85,7 @@ def trace_text(found: TraceInspection) -> str:
                 str(value) if key in ("op", "dtype") else f"{key}={value}"
                 for key, value in operator.shape.items()
             ),
-            "calls": number(operator.calls),
+            "calls": operator.calls,
             "measured": microseconds(operator.measured_us),
             "estimate": microseconds(operator.estimated_us),
             "speed of light": microseconds(operator.bound_us),
@@ -89,6 +94,17 @@ def trace_text(found: TraceInspection) -> str:
     )
     fusions = lines("Repeated chains:", *chains) if chains else ""
     return _text(found, listing(_trace_facts(found)), _kernels_table(found), fusions, operators)
+
+
+def trace_headline(found: TraceInspection) -> list[str]:
+    """Headline a trace with how busy its GPU was, if it shows any work."""
+    if not found.bound_by:
+        return file_headline(found)
+    busy = found.gpu_busy_us / (found.span_us or 1)
+    return [
+        f"The GPU is busy for {busy:.0%} of {microseconds(found.span_us)}",
+        f"It is bound by the {'GPU' if found.bound_by == 'gpu' else 'host'}.",
+    ]
 
 
 def _trace_facts(found: TraceInspection) -> Iterator[tuple[str, str]]:
@@ -139,9 +155,9 @@ def readings_table(log: GpuLog) -> str:
     readings = table(
         {
             title: name,
-            "mean": _cell(own.mean),
-            "peak": _cell(own.peak),
-            "samples": number(own.samples),
+            "mean": own.mean,
+            "peak": own.peak,
+            "samples": own.samples,
         }
         for name, own in log.readings.items()
     )
@@ -156,10 +172,6 @@ def measurements_text(found: Measurements) -> str:
     return _text(
         found,
         f"{plural(len(rows), 'row')} of a {found.table} table.",
-        listing((key, _cell(rows[0][key])) for key in columns if key not in varied),
-        table({key: _cell(row.get(key)) for key in varied} for row in rows if varied),
+        listing((key, rows[0][key]) for key in columns if key not in varied),
+        listing((map(row.get, varied) for row in rows if varied), varied),
     )
-
-
-def _cell(value: object) -> str:
-    return number(value, ",.6g") if isinstance(value, float | None) else str(value)

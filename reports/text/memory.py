@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from ...models.base.units import GIB, MIB, gib, plural
 from ...planners.memory.preflight import Memory
 from ..formatting import lines, paragraph, report, table
-from .terms import MEMORY_PARTS, remedies_text
+from .terms import memory_part, remedies_text
 
 _TENSORS_SHOWN = 8
 
@@ -38,7 +38,7 @@ def memory_text(memory: Memory) -> str:
 
 
 def _label(memory: Memory, part: str) -> str:
-    label = MEMORY_PARTS.get(part, part)
+    label = memory_part(part)
     dtype = {"weights": memory.weight_dtype, "kv_cache": memory.kv_dtype}.get(part)
     return f"{label} ({dtype})" if dtype else label
 

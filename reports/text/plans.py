@@ -19,7 +19,8 @@ from ..formatting import (
     table,
     titled,
 )
-from .terms import bottleneck, certainty_text
+from .serving import simulation_headline
+from .terms import bottleneck, certainty_text, hourly_cost_clause
 
 
 def plan_text(plan: Plan) -> str:
@@ -49,6 +50,26 @@ def plan_text(plan: Plan) -> str:
     return report(plan, *parts, _losses(plan))
 
 
+def plan_headline(plan: Plan) -> list[str]:
+    """Headline a mix of GPU types where that is the answer, or else the first option."""
+    if (mix := plan.mix) and mix.saving != 0:
+        gpus = " and ".join(f"{member.gpus} x {member.gpu}" for member in mix.members)
+        return [
+            f"{plan.model} on {gpus}{hourly_cost_clause(mix.usd_per_hour)}",
+            f"This mix meets the targets for {plan.traffic}.",
+            _mix_certainty(mix),
+        ]
+    if not plan.options:
+        return [f"No option was found for {plan.model}", plan.message or ""]
+    title, *summary = simulation_headline(plan.options[0])
+    goal = "takes more" if plan.ranked_by == "rate" else "costs less"
+    return [title, f"For {plan.traffic}, no option tried {goal}.", *summary]
+
+
+def _mix_certainty(mix: GpuMix) -> str:
+    return certainty_text(least_certain([member.certainty for member in mix.members]))
+
+
 def _latencies(option: PlanOption | MixMember, rank: str) -> dict[str, str]:
     return {
         f"{rank} TTFT": milliseconds(option.ttft_ms[rank]),
@@ -57,7 +78,6 @@ def _latencies(option: PlanOption | MixMember, rank: str) -> dict[str, str]:
 
 
 def _options_table(plan: Plan, options: list[PlanOption], rank: str) -> str:
-    has_extras = any(map(_extras, options))
     rows = []
     for option in options:
         row = {
@@ -72,10 +92,7 @@ def _options_table(plan: Plan, options: list[PlanOption], rank: str) -> str:
             row["requests/s"] = f"{option.request_rate_per_s:,.4g}"
         else:
             row["headroom"] = f"{option.headroom:.2f}x" if option.headroom else "-"
-        row["limited by"] = _limits(option)
-        if has_extras:
-            row["with"] = _extras(option)
-        rows.append(row)
+        rows.append(row | {"limited by": _limits(option), "with": _extras(option)})
     is_disaggregated = any(option.prefill_replicas for option in options)
     return lines(table(rows), "P replicas prefill, D decode." if is_disaggregated else "")
 
@@ -143,18 +160,19 @@ def _remarks(best: PlanOption) -> Iterator[str]:
 def _commands(best: PlanOption) -> Iterator[str]:
     """Each command goes under a title that names the release it is for."""
     release = f"{engine_title(best.record.engine or '')} {best.record.engine_version}"
-    router = "Start the router, with the replicas' addresses in the variable"
     if best.prefill_command:
         prefill = plural(best.prefill_replicas, "prefill replica")
         yield titled(f"Start {prefill} on {release} with:", best.prefill_command)
-        yield titled(f"Start {plural(best.replicas, 'decode replica')} with:", best.command)
-        yield titled(f"{router}s:", best.router_command)
+        title = f"Start {plural(best.replicas, 'decode replica')} with:"
+    elif best.replicas > 1:
+        title = f"Start each of its {best.replicas} replicas, behind one router, on {release} with:"
     else:
-        each = f"each of its {best.replicas} replicas, behind one router,"
-        yield titled(
-            f"Start {each if best.replicas > 1 else 'it'} on {release} with:", best.command
-        )
-        yield titled(f"{router}:", best.router_command)
+        title = f"Start it on {release} with:"
+    yield titled(title, best.command)
+    where = "variables" if best.prefill_command else "variable"
+    yield titled(
+        f"Start the router, with the replicas' addresses in the {where}:", best.router_command
+    )
 
 
 def _context_cap(option: PlanOption | MixMember) -> str:
@@ -203,8 +221,7 @@ def _mix(mix: GpuMix, rank: str) -> Iterator[str]:
     )
     saving = f", {mix.saving:.0%} less than the first option" if mix.saving else ""
     yield lines(f"The cheapest mix costs ${dollars(mix.usd_per_hour)} an hour{saving}:", members)
-    certainty = least_certain([member.certainty for member in mix.members])
-    yield paragraph("For its least sure GPU:", certainty_text(certainty))
+    yield paragraph("For its least sure GPU:", _mix_certainty(mix))
     for member in mix.members:
         title = f"The {member.gpu} replicas take {_routed_prompts(member)}. Start each with:"
         yield lines(titled(title, member.command), _context_cap(member))

@@ -78,7 +78,6 @@ def bound_text(bound: Bound) -> str:
         above = f"{bound.share_above_threshold:.0%} are above {bound.threshold:g}x"
         facts["mean speed-up"] = f"{bound.geometric_mean_speedup:.2f}x, geometric; {above}"
     shown = bound.operators[:_OPERATORS_SHOWN]
-    unscored = {name: "-" for operator in shown for name in _scores(operator)}
     operators = table(
         {
             "operator": operator.name,
@@ -86,7 +85,6 @@ def bound_text(bound: Bound) -> str:
             "bound": microseconds(operator.bound_us),
             "by": operator.bound_by,
             "estimate": microseconds(operator.estimated_us),
-            **unscored,
             **_scores(operator),
         }
         for operator in shown
@@ -95,20 +93,19 @@ def bound_text(bound: Bound) -> str:
     return report(
         bound,
         f"{bound.flops:.3g} FLOPs and {bound.bytes_moved:.3g} bytes on {bound.gpu}",
-        listing(facts.items()),
+        listing((label, text) for label, text in facts.items() if text),
         operators,
         f"--json lists {hidden:,} more." if hidden else "",
     )
 
 
-def _scores(score: Score) -> dict[str, str]:
+def _scores(score: Score) -> dict[str, str | None]:
     """Only a measured time has scores, and only one with a baseline has the last two."""
-    scores = (
-        ("of the bound", "{:.0%}", score.share_of_bound),
-        ("speed-up", "{:.2f}x", score.speedup),
-        ("SOL score", "{:.2f}", score.sol_score),
-    )
-    return {name: form.format(value) for name, form, value in scores if value}
+    return {
+        "of the bound": f"{score.share_of_bound:.0%}" if score.share_of_bound else None,
+        "speed-up": f"{score.speedup:.2f}x" if score.speedup else None,
+        "SOL score": f"{score.sol_score:.2f}" if score.sol_score else None,
+    }
 
 
 def comparison_text(comparison: Comparison) -> str:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from ...models.base.units import duration, plural
 from ...models.scenarios.serving import missed_text
-from ...sim.metrics.results import Latency, Simulation
+from ...sim.metrics.results import Simulation
 from ..formatting import (
     dollars,
     listing,
@@ -15,11 +15,12 @@ from ..formatting import (
     shares_text,
     table,
 )
-from .terms import REQUEST_PHASES, bottleneck, certainty_text, sensitivity_text
+from .terms import TERMS, bottleneck, certainty_text, hourly_cost_clause, sensitivity_text
 
 if TYPE_CHECKING:
     from ...sim.fleet.results import FleetRun
 
+NO_TARGET = "No latency target was set."
 _NOTABLE_STALL = 0.25  # of the decoding time, spent in steps that also prefill
 _IDLE_POOL = 0.5  # a pool that is busy for less than this share of the time is worth a remark
 
@@ -29,7 +30,7 @@ def simulation_text(run: Simulation) -> str:
     return report(
         run,
         _heading(run),
-        table(_latency_rows(run)),
+        _latency_table(run),
         listing(_facts(run)),
         _pools_table(run) if run.pools[1:] else "",
         _time_table(run),
@@ -43,6 +44,16 @@ def simulation_text(run: Simulation) -> str:
     )
 
 
+def simulation_headline(run: Simulation) -> list[str]:
+    """Headline one deployment with its GPUs and their price."""
+    overload = "It is overloaded. " if run.overloaded else ""
+    return [
+        f"{run.model} on {_gpus_text(run)}{hourly_cost_clause(run.usd_per_hour)}",
+        f"{overload}{targets_text(run) or NO_TARGET} It is bound by {bottleneck(run.bound_by)}.",
+        certainty_text(run.certainty),
+    ]
+
+
 def targets_text(run: "Simulation | FleetRun") -> str:
     """Say whether the latency targets are met, or nothing if none was set."""
     if run.meets_targets is None:
@@ -52,7 +63,7 @@ def targets_text(run: "Simulation | FleetRun") -> str:
     )
 
 
-def gpus_text(run: Simulation) -> str:
+def _gpus_text(run: Simulation) -> str:
     """Return the GPUs' count and type, with the prefill pool's apart if its type differs."""
     prefill = run.pools[-1]
     if prefill.gpu == run.pools[0].gpu:
@@ -62,7 +73,7 @@ def gpus_text(run: Simulation) -> str:
 
 
 def _heading(run: Simulation) -> str:
-    heading = f"{run.model} on {gpus_text(run)}: TP {run.tp}"
+    heading = f"{run.model} on {_gpus_text(run)}: TP {run.tp}"
     if run.pp > 1:
         heading += f", PP {run.pp}"
     heading += f", {plural(run.replicas, 'replica')}"
@@ -74,20 +85,20 @@ def _heading(run: Simulation) -> str:
     return f"{heading}\n{settings}".strip()
 
 
-def _latency_rows(run: Simulation) -> Iterator[dict[str, str]]:
-    def row(label: str, latency: Latency, ms_per_unit: float = 1) -> dict[str, str]:
-        times = {rank: milliseconds(time and time * ms_per_unit) for rank, time in latency.items()}
-        return {"": label} | times
-
-    yield row("time to first token", run.ttft_ms)
-    yield row("time per output token", run.tpot_ms)
-    yield row("inter-token latency", run.itl_ms)
-    yield row("end to end", run.e2e_s, 1e3)
+def _latency_table(run: Simulation) -> str:
+    latencies_ms = {
+        "time to first token": run.ttft_ms,
+        "time per output token": run.tpot_ms,
+        "inter-token latency": run.itl_ms,
+        "end to end": {rank: time_s and time_s * 1e3 for rank, time_s in run.e2e_s.items()},
+    }
+    rows = [[label, *map(milliseconds, own.values())] for label, own in latencies_ms.items()]
     if run.intervals:
         for side, end in enumerate(("low", "high")):
             for name in ("ttft", "tpot"):
-                latency = {rank: ends[side] for rank, ends in run.intervals[f"{name}_ms"].items()}
-                yield row(f"{name.upper()}, {end} end", latency)
+                times = (milliseconds(ends[side]) for ends in run.intervals[f"{name}_ms"].values())
+                rows.append([f"{name.upper()}, {end} end", *times])
+    return listing(rows, ["", *run.ttft_ms])
 
 
 def _facts(run: Simulation) -> Iterator[tuple[str, str]]:
@@ -132,7 +143,7 @@ def _time_table(run: Simulation) -> str:
     whole_s = sum(run.request_time_s.values())
     return table(
         {
-            "a request's time": REQUEST_PHASES[name],
+            "a request's time": TERMS["request_phases"][name],
             "mean": duration(time_s),
             "share": f"{time_s / whole_s:.1%}",
         }

@@ -19,22 +19,23 @@ def _span(low: float | None, high: float | None) -> str:
     return " to ".join(ends) or "-"
 
 
-def _furthest(finding: Finding) -> tuple[float, float]:
-    """Return the published figure that decides the verdict, and its prediction."""
-    pairs = zip(finding.published_each, (setup.predicted for setup in finding.setups), strict=True)
-    if finding.level == "limit":
-        return max(pairs, key=lambda pair: pair[0] / pair[1])
-    return max(pairs, key=lambda pair: abs(pair[1] / pair[0] - 1))
-
-
 def figures_text(finding: Finding) -> list[str]:
-    """Return the published figure and the predicted one. Either may be a range."""
-    if len(finding.published_each) > 1 and finding.as_published:
-        return list(map(_figure, _furthest(finding)))
-    return [
-        _span(finding.published, finding.published_high),
-        _span(finding.predicted_low, finding.predicted_high),
-    ]
+    """Return the published figure and the predicted one. Either may be a range.
+
+    If each setup has a published figure, it returns the pair that decides the verdict.
+    """
+    if not (len(finding.published_each) > 1 and finding.as_published):
+        return [
+            _span(finding.published, finding.published_high),
+            _span(finding.predicted_low, finding.predicted_high),
+        ]
+
+    def distance(pair: tuple[float, float]) -> float:
+        published, predicted = pair
+        return published / predicted if finding.level == "limit" else abs(predicted / published - 1)
+
+    pairs = zip(finding.published_each, (setup.predicted for setup in finding.setups), strict=True)
+    return list(map(_figure, max(pairs, key=distance)))
 
 
 def verdict(finding: Finding) -> str:
@@ -70,22 +71,15 @@ def findings_text(findings: Sequence[Finding], exported: str | None = None) -> s
     if len(findings) == 1:
         return finding_text(findings[0])
     if not any(each.setups for each in findings):
-        rows = ({"id": each.id, "level": each.level, "metric": each.metric} for each in findings)
+        rows = ((each.id, each.level, each.metric) for each in findings)
         hint = "Run one with `roofcast study ID`, or every one with --all."
-        return sections(table(rows), hint)
+        return sections(listing(rows, ["id", "level", "metric"]), hint)
     return sections(
-        table(
-            {
-                "id": each.id,
-                "level": each.level,
-                "published": published,
-                "predicted": predicted,
-                "verdict": verdict(each),
-            }
-            for each in findings
-            for published, predicted in [figures_text(each)]
+        listing(
+            ((each.id, each.level, *figures_text(each), verdict(each)) for each in findings),
+            ["id", "level", "published", "predicted", "verdict"],
         ),
-        table(dict(zip(COUNT_COLUMNS, row, strict=True)) for row in counts(findings)),
+        listing(counts(findings), COUNT_COLUMNS),
         paragraph(
             "Of several figures, the furthest off is shown. `roofcast study ID` gives them all, "
             "with the metric, the assumptions and the cause of a miss."
@@ -120,14 +114,15 @@ def _listed(title: str, items: Sequence[str]) -> str | None:
 def _result(finding: Finding) -> str:
     has_figure_for_each = len(finding.published_each) > 1 and finding.as_published
     predicted = "speed of light" if finding.level == "limit" else "predicted"
-    setups = []
-    for index, setup in enumerate(finding.setups):
-        row = {"setup": _setup_text(setup) or index + 1}
-        if has_figure_for_each:
-            row["published"] = _figure(finding.published_each[index])
-        setups.append(
-            row | {predicted: _figure(setup.predicted), "bound by": setup.bound_by or "-"}
-        )
+    setups = [
+        {
+            "setup": _setup_text(setup) or index + 1,
+            "published": _figure(finding.published_each[index]) if has_figure_for_each else None,
+            predicted: _figure(setup.predicted),
+            "bound by": setup.bound_by,
+        }
+        for index, setup in enumerate(finding.setups)
+    ]
     overall = listing(zip(("published", predicted), figures_text(finding), strict=True))
     first = finding.setups[0]
     title = "of the first setup" if setups[1:] else "figure"

@@ -2,7 +2,7 @@
 
 from ...models.base.units import plural
 from ...planners.sweeps.sweep import Sweep
-from ..formatting import lines, paragraph, sections, significant, table
+from ..formatting import lines, listing, paragraph, sections, significant
 
 _MAIN_FIGURES = {
     "simulate": (
@@ -29,7 +29,7 @@ def sweep_text(sweep: Sweep) -> str:
         if (cause := row["error"] or row.get("message"))
     ]
     return sections(
-        table({key: _cell(row[key]) for key in columns} for row in sweep.rows),
+        listing(([_rounded(row[key]) for key in columns] for row in sweep.rows), columns),
         lines(*causes[:_CAUSES_SHOWN]),
         paragraph(
             f"{plural(len(sweep.rows), 'point')}, {sweep.failed:,} failed, {sweep.resumed:,} "
@@ -45,9 +45,5 @@ def main_figures(sweep: Sweep) -> list[str]:
     return [key for key in keys if any(row.get(key) is not None for row in sweep.rows)]
 
 
-def _cell(value: object) -> str:
-    if isinstance(value, bool):
-        return "yes" if value else "no"
-    if isinstance(value, float):
-        return significant(value, 4)
-    return "-" if value is None else str(value)
+def _rounded(value: object) -> object:
+    return significant(value, 4) if isinstance(value, float) else value

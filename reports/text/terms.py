@@ -2,78 +2,29 @@
 
 from typing import TYPE_CHECKING
 
+from ...data import FOLDER
 from ...models.base.errors import flag
+from ...models.files import read_toml
 from ..formatting import dollars, lines, listing, table, titled
 
 if TYPE_CHECKING:  # `roofcast memory` imports this module, and must start quickly
     from ...estimators.intervals import Certainty
     from ...models.hardware.edits import RoofSensitivity
 
-MEMORY_PARTS = {
-    "kv_cache": "KV cache",
-    "recurrent_state": "recurrent state",
-    "master_weights": "master weights",
-    "optimizer": "optimizer state",
-    "buffers": "temporary buffers",
-    "overhead": "CUDA context and allocator slack",
-    "margin": "left unused by the engine",
-}
-REQUEST_PHASES = {
-    "front_end": "in the API server",
-    "queue": "queued",
-    "fetch": "loading its prefix or adapter",
-    "prefill": "in prefill",
-    "handover": "in KV transfer",
-    "decode": "decoding",
-    "behind_prompts": "decoding behind others' prefills",
-    "preempted": "preempted",
-}
-TRAINING_STEP_PARTS = {
-    "products": "GEMMs",
-    "attention": "attention",
-    "other_kernels": "other kernels and the optimizer",
-    "layer_collectives": "collectives inside layers",
-    "stragglers": "waiting for the slowest rank",
-    "host": "launching kernels",
-    "bubble": "pipeline bubble",
-    "data_collectives": "exposed data-parallel collectives",
-    "offload": "waiting for offloaded data",
-}
-_BOTTLENECKS = {
-    "compute": "compute",
-    "memory": "memory bandwidth",
-    "link": "the links between GPUs",
-    "launch": "kernel launches",
-    "host": "the host's CPU",
-    "offload": "the link to the offload tier",
-    "transfers": "the links for KV transfer",
-    "kv_cache": "KV cache capacity",
-}
-_ROOFS = {
-    "compute": "compute",
-    "bandwidth": "memory bandwidth",
-    "memory": "memory capacity",
-    "links": "links between GPUs",
-    "host_link": "link to the host",
-    "network": "network",
-}
-_FIGURES = {
-    "e2e_s": "mean end to end",
-    "ttft_ms": "TTFT",
-    "tpot_ms": "TPOT",
-    "output_tokens_per_s": "output",
-    "step_s": "step time",
-}
-_BASES = {
-    "measured": "calibrated on this GPU",
-    "transferred": "carried over from related GPUs",
-    "datasheet": "from the datasheet alone",
-}
+TERMS: dict[str, dict[str, str]] = read_toml(FOLDER / "terms.toml")
+"""For each kind of key, such as `request_phases`, the words that are printed for it."""
+
+HOURS_A_MONTH = 730
+
+
+def memory_part(part: str) -> str:
+    """Return the words for a part of a GPU's memory."""
+    return TERMS["memory_parts"].get(part, part)
 
 
 def bottleneck(bound_by: str) -> str:
     """Return the words for a result's `bound_by`, which is a resource or the name of an option."""
-    return _BOTTLENECKS.get(bound_by, f"the {flag(bound_by)} limit")
+    return TERMS["bottlenecks"].get(bound_by, f"the {flag(bound_by)} limit")
 
 
 def certainty_text(certainty: "Certainty", cautious: bool | None = None) -> str:
@@ -84,11 +35,11 @@ def certainty_text(certainty: "Certainty", cautious: bool | None = None) -> str:
         kind = f"an assumed range: no measurement covers {' or '.join(certainty.unchecked)}"
     text = (
         f"Steps take {low:.2f} to {high:.2f} times the middle estimate ({kind}), "
-        f"{_BASES[certainty.basis]}, with the overheads of {certainty.overheads_from}."
+        f"{TERMS['bases'][certainty.basis]}, with the overheads of {certainty.overheads_from}."
     )
-    if cautious is None:
-        return text
-    return f"{text} These figures are for the {'slow end' if cautious else 'middle'}."
+    if cautious is not None:
+        text += f" These figures are for the {'slow end' if cautious else 'middle'}."
+    return text
 
 
 def sensitivity_text(roofs: "list[RoofSensitivity] | None") -> str:
@@ -96,11 +47,11 @@ def sensitivity_text(roofs: "list[RoofSensitivity] | None") -> str:
     if not roofs:
         return ""
     rows = (
-        {f"{roof.factor:g} times the": _ROOFS[roof.name]}
-        | {_FIGURES[key]: f"{change:+z.1%}" for key, change in roof.changes.items()}
+        {f"{roof.factor:g} times the": TERMS["roofs"][roof.name]}
+        | {TERMS["figures"][key]: f"{change:+z.1%}" for key, change in roof.changes.items()}
         for roof in roofs
     )
-    return lines(table(rows), f"It is most sensitive to the {_ROOFS[roofs[0].name]}.")
+    return lines(table(rows), f"It is most sensitive to the {TERMS['roofs'][roofs[0].name]}.")
 
 
 def remedies_text(rows: list[tuple[str, str, str]]) -> str:
@@ -111,3 +62,10 @@ def remedies_text(rows: list[tuple[str, str, str]]) -> str:
 def cost_clause(usd: float | None) -> str:
     """Return ", for $12.30" to end a sentence with, or nothing if no price is known."""
     return f", for ${dollars(usd)}" if usd else ""
+
+
+def hourly_cost_clause(usd_per_hour: float | None) -> str:
+    """Return the same clause for a price by the hour, with what a month would cost."""
+    if not usd_per_hour:
+        return ""
+    return f"{cost_clause(usd_per_hour)} an hour (${usd_per_hour * HOURS_A_MONTH:,.0f} a month)"

@@ -7,9 +7,10 @@ from ...models.base.units import duration, gib, plural
 from ...planners.training.results import TrainingOption, TrainingPlan
 from ..formatting import dollars, listing, paragraph, report, significant, table, titled
 from .terms import (
-    MEMORY_PARTS,
-    TRAINING_STEP_PARTS,
+    TERMS,
     certainty_text,
+    hourly_cost_clause,
+    memory_part,
     remedies_text,
     sensitivity_text,
 )
@@ -38,7 +39,7 @@ def training_text(plan: TrainingPlan) -> str:
     return report(
         plan,
         heading,
-        _options_table(plan.options),
+        table(map(_option_row, plan.options)),
         table(
             {
                 "where the step goes": part,
@@ -48,7 +49,7 @@ def training_text(plan: TrainingPlan) -> str:
             for part, time_s in step_parts_s(best).items()
         ),
         table(
-            {"at the peak": MEMORY_PARTS.get(part, part), "each GPU": gib(size_bytes)}
+            {"at the peak": memory_part(part), "each GPU": gib(size_bytes)}
             for part, size_bytes in best.at_peak.items()
         ),
         paragraph(*_remarks(plan, best)),
@@ -58,41 +59,49 @@ def training_text(plan: TrainingPlan) -> str:
     )
 
 
+def training_headline(plan: TrainingPlan) -> list[str]:
+    """Headline the first layout with its step time, and with the whole run if one was given."""
+    if not plan.options:
+        return [f"No option was found for {plan.model}", plan.message or ""]
+    best = plan.options[0]
+    title = f"{plan.model} trains on {plural(plan.gpus, 'GPU')} at {duration(best.step_s)} a step"
+    if best.run:
+        title += f", and {best.run.days:,.1f} days in all"
+    cost = f", for ${best.run.usd:,.0f}" if best.run and best.run.usd else ""
+    return [
+        title + (cost or hourly_cost_clause(best.usd_per_hour)),
+        f"Each {plan.gpu} needs {gib(best.peak_bytes)} ({best.verdict}). The largest "
+        f"part of a step is: {TERMS['step_parts'][best.bound_by]}.",
+        certainty_text(best.certainty),
+    ]
+
+
 def step_parts_s(option: TrainingOption) -> dict[str, float]:
     """Return the seconds of each part of a step by its label, less those that round to 0.0%."""
     return {
-        TRAINING_STEP_PARTS[name]: time_s
+        TERMS["step_parts"][name]: time_s
         for name, time_s in option.time_s.items()
         if time_s > 5e-4 * option.step_s
     }
 
 
-def _options_table(options: list[TrainingOption]) -> str:
-    has_offload = any(option.offload != "none" for option in options)
-    rows = []
-    for option in options:
-        row = {
-            "framework": option.framework,
-            "DP": option.dp,
-            "TP": option.tp,
-            "PP": option.pp,
-            "CP": option.cp,
-            "EP": option.ep,
-            "micro-batch": option.micro_batch,
-            "ZeRO": option.zero,
-            "recompute": option.recompute,
-            "step": duration(option.step_s),
-            "MFU": f"{option.mfu:.1%}",
-            "peak": gib(option.peak_bytes),
-        }
-        if option.virtual_stages > 1:
-            row["PP"] = f"{option.pp} x {option.virtual_stages}"
-        if option.shard_group < option.dp * option.cp:
-            row["ZeRO"] = f"{option.zero} in {option.shard_group}s"
-        if has_offload:
-            row["offload"] = option.offload
-        rows.append(row)
-    return table(rows)
+def _option_row(option: TrainingOption) -> dict[str, object]:
+    is_hybrid_sharded = option.shard_group < option.dp * option.cp
+    return {
+        "framework": option.framework,
+        "DP": option.dp,
+        "TP": option.tp,
+        "PP": f"{option.pp} x {option.virtual_stages}" if option.virtual_stages > 1 else option.pp,
+        "CP": option.cp,
+        "EP": option.ep,
+        "micro-batch": option.micro_batch,
+        "ZeRO": f"{option.zero} in {option.shard_group}s" if is_hybrid_sharded else option.zero,
+        "recompute": option.recompute,
+        "step": duration(option.step_s),
+        "MFU": f"{option.mfu:.1%}",
+        "peak": gib(option.peak_bytes),
+        "offload": None if option.offload == "none" else option.offload,
+    }
 
 
 def _remarks(plan: TrainingPlan, best: TrainingOption) -> Iterator[str]:

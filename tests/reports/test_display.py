@@ -25,8 +25,8 @@ def test_every_result_has_a_view_and_every_view_exists():
     for result in (result for result in results if not result.__subclasses__()):
         assert any(base.__name__ in display.VIEWS for base in result.__mro__), result
     for view in display.VIEWS.values():
-        paths = {"text": view.text, "plots": view.plots, "headlines": view.headline}
-        assert all(display._function(f"{home}.{name}") for home, name in paths.items() if name)
+        paths = [("text", view.text), ("plots", view.plots), ("text", view.headline)]
+        assert all(display._function(f"{home}.{name}") for home, name in paths if name)
 
 
 def test_printing_a_memory_estimate_loads_no_heavy_library():
@@ -43,3 +43,8 @@ def test_columns_of_figures_are_aligned_right_and_words_left():
         "16 x l4  compute  12.50",
     ]
     assert table([]) == listing([]) == ""
+
+
+def test_a_column_with_nothing_in_it_is_left_out():
+    rows = [{"n": 0, "none": None, "blank": "", "some": None}, {"n": 1234, "none": None, "blank": "", "some": True}]  # fmt: skip
+    assert table(rows).split() == ["n", "some", "0", "-", "1,234", "yes"]
