@@ -102,9 +102,8 @@ class Streaming:
 
 def _experts_read(server: EngineConfig) -> Counts:
     """Return the share of the experts that a step reads, for each of `SIZES` tokens."""
-    for op, _ in operators.token_operators(server, SIZES) + operators.cross_dp_operators(
-        server, SIZES
-    ):
+    ops = operators.token_operators(server, SIZES) + operators.cross_dp_operators(server, SIZES)
+    for op, _ in ops:
         if isinstance(op, Moe):
             return replace(op, ep=1).experts_read / op.experts
     return np.zeros(len(SIZES))

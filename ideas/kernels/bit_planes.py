@@ -9,7 +9,7 @@ from pydantic import Field
 
 from roofcast import InputError
 
-from .. import Count, Figures, GpuSetup, speed_of_light
+from .. import Count, Figures, GpuSetup, gemm_row, speed_of_light
 
 Bits = Annotated[int, Field(ge=1, le=8)]
 _BINARY_OVER_INT8 = 8  # The A100's peaks are 4,992 and 624 TOP/s.
@@ -30,14 +30,13 @@ class Setup(GpuSetup):
 def run(setup: Setup) -> Figures:
     """Return the bound on 1-bit tensor cores, beside a library's assumed time in int4."""
     device = setup.device
-    m, k, n = setup.m, setup.k, setup.n
     if device.vendor != "NVIDIA" or not device.computes_in("int8"):
         raise InputError(f"{device.id} has no 1-bit tensor cores. Try --gpu a100-sxm-80gb.")
-    row = {"op": "gemm", "dtype": "int8", "m": m, "k": k, "n": n}
-    int8 = setup.bound([row])
+    int8 = setup.bound([gemm_row(setup.m, setup.k, setup.n) | {"dtype": "int8"}])
     planes = setup.weight_bits * setup.input_bits
+    operands_bytes = setup.k * (setup.m * setup.input_bits + setup.n * setup.weight_bits) / 8
     # The planes are shifted and summed on the chip, so only whole sums are stored.
-    moved_bytes = k * (m * setup.input_bits + n * setup.weight_bits) / 8 + _SUM_BYTES * m * n
+    moved_bytes = operands_bytes + _SUM_BYTES * setup.m * setup.n
     roofs_s = {
         "compute": planes * int8.flops / (_BINARY_OVER_INT8 * device.flops_per_s("int8")),
         "memory": moved_bytes / device.bytes_per_s,

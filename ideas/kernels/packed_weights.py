@@ -7,10 +7,9 @@ from typing import Annotated
 
 from pydantic import Field
 
-from ...models.base.ops import Gemm
 from .. import Count, Figures, GpuSetup, speed_of_light
 
-_SCALE_BYTES = 2
+_FP16_BYTES = 2
 
 
 class Setup(GpuSetup):
@@ -25,12 +24,11 @@ class Setup(GpuSetup):
 def run(setup: Setup) -> Figures:
     """Return the size of the packed weights, and the GEMM's datasheet bound."""
     device = setup.device
-    unpacked = Gemm("gemm", "fp16", setup.m, setup.k, setup.n)
     weights = setup.k * setup.n
-    weight_bytes = weights * setup.weight_bits / 8 + _SCALE_BYTES * setup.n
-    moved_bytes = float(unpacked.bytes_moved) - 2 * weights + weight_bytes
+    weight_bytes = weights * setup.weight_bits / 8 + _FP16_BYTES * setup.n
+    activations_bytes = _FP16_BYTES * setup.m * (setup.k + setup.n)
     roofs_s = {
-        "compute": float(unpacked.flops) / device.flops_per_s("fp16"),
-        "memory": moved_bytes / device.bytes_per_s,
+        "compute": 2 * setup.m * weights / device.flops_per_s("fp16"),
+        "memory": (weight_bytes + activations_bytes) / device.bytes_per_s,
     }
     return {"weight_bytes": weight_bytes, **speed_of_light(roofs_s)}

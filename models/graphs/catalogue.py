@@ -4,9 +4,8 @@ from dataclasses import replace
 from functools import cache
 from typing import Any, TypeAlias
 
-from ...data import FOLDER
 from ..base.errors import InputError, flag
-from ..files import read_toml
+from ..base.shipped import shipped_toml
 from . import networks
 from .builder import Block, GraphBuilder
 from .fusion import fused
@@ -34,7 +33,7 @@ _NETWORK_OPTIONS = ("train", "autocast", "channels_last", "image_size", "width",
 def graph_catalogue() -> dict[str, Graph]:
     """Return the graphs of `data/graphs.toml`, by name."""
     entries: dict[str, dict[str, Any]] = {}
-    for name, entry in read_toml(FOLDER / "graphs.toml").items():
+    for name, entry in shipped_toml("graphs.toml").items():
         entries[name] = entries.get(entry.pop("like", ""), {}) | entry
     return {name: _FAMILIES[entry.pop("family")](**entry) for name, entry in entries.items()}
 
