@@ -3,47 +3,18 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from .shipped import shipped_toml
+
 
 class Dtype(NamedTuple):
-    """A number format, as it is stored and as it is multiplied."""
+    """A number format, as it is stored and as it is multiplied. data/dtypes.toml lists them."""
 
     bits: float  # per value, with its share of the scales and zero points
-    math: str | None  # the type whose peak FLOPs its GEMMs run at, or None if it is weight-only
+    math: str | None = None  # the type whose peak FLOPs its GEMMs run at; None if weight-only
     whole_model: bool = False  # whether the embeddings and the output layer are stored in it too
 
 
-# A quantised type adds the bits of a scale, and of any zero point, over the size of its group.
-DTYPES = {
-    "fp32": Dtype(32, "fp32", True),
-    "tf32": Dtype(32, "tf32", True),
-    "fp16": Dtype(16, "fp16", True),
-    "bf16": Dtype(16, "bf16", True),
-    "fp8": Dtype(8, "fp8"),
-    "fp8_block": Dtype(8 + 32 / 128**2, "fp8"),
-    "int8": Dtype(8, "int8"),
-    "nvfp4": Dtype(4 + 8 / 16, "fp4"),
-    "mxfp4": Dtype(4 + 8 / 32, "fp4"),
-    "int8_weights": Dtype(8, None),
-    "int4": Dtype(4 + (16 + 4) / 128, None),
-    "int3": Dtype(3 + (16 + 3) / 128, None),
-    "int2": Dtype(2 + (16 + 2) / 128, None),
-    "nf4": Dtype(4 + 8 / 64 + 32 / (64 * 256), None),
-    # GGUF types. Those that end in a letter are mixes, so their bits are typical means.
-    "q2_k": Dtype(3.0, None, True),
-    "q3_k_s": Dtype(3.5, None, True),
-    "q3_k_l": Dtype(4.25, None, True),
-    "q3_k_m": Dtype(3.9, None, True),
-    "q4_0": Dtype(4.5, None, True),
-    "q4_1": Dtype(5.0, None, True),
-    "q4_k_s": Dtype(4.6, None, True),
-    "q4_k_m": Dtype(4.85, None, True),
-    "q5_0": Dtype(5.5, None, True),
-    "q5_1": Dtype(6.0, None, True),
-    "q5_k_s": Dtype(5.55, None, True),
-    "q5_k_m": Dtype(5.7, None, True),
-    "q6_k": Dtype(6.5625, None, True),
-    "q8_0": Dtype(8.5, None, True),
-}
+DTYPES = {name: Dtype(**keys) for name, keys in shipped_toml("dtypes.toml").items()}
 KV_DTYPES = ("fp32", "fp16", "bf16", "fp8", "int8", "nvfp4", "int4", "int3", "int2", "q8_0", "q4_0")
 DTYPE_ALIASES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "half": "fp16"}
 
