@@ -6,6 +6,7 @@ Each parser takes the option's key, which its message names, and the value that 
 import math
 import re
 from collections.abc import Mapping
+from functools import partial
 
 from .errors import InputError, flag
 
@@ -15,13 +16,13 @@ MOST_TOKENS = 2**24  # the limit on the length of a prompt or an answer
 
 _QUANTITY = re.compile(r"([-+]?(?:\d[\d_]*\.?\d*|\.\d+)(?:e[-+]?\d{1,3})?) ?(\S*)")
 _SECONDS = {"us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "sec": 1, "min": 60, "h": 3600, "d": 86400}
-_TOKENS = {"": 1, "k": 2**10, "m": 2**20}  # a "128k" context is 131,072 tokens
 _COUNT = {"": 1, "k": 10**3, "m": 10**6}
 _BYTES = {"mib": MIB, "gib": GIB, "tib": 2**40, "mb": 1e6, "gb": 1e9, "tb": 1e12}
 _PER_SECOND = {"": 1, "/s": 1, "/min": 1 / 60, "/h": 1 / 3600, "/day": 1 / 86400}
+_NO_UNIT = {"": 1}
 
 
-def _parse(key: str, given: object, units: Mapping[str, float], example: str) -> float:
+def _parse(units: Mapping[str, float], example: str, key: str, given: object) -> float:
     """Read a number and its suffix. `units` gives the factor for each suffix, in lower case."""
     match = _QUANTITY.fullmatch(str(given).strip().lower()[:100])
     if match and match[2] in units:
@@ -31,67 +32,42 @@ def _parse(key: str, given: object, units: Mapping[str, float], example: str) ->
     raise InputError(f"{flag(key)} {given!r} is not understood. Write it like {example}.")
 
 
-def _whole(key: str, given: object, units: Mapping[str, float], example: str) -> int:
-    value = _parse(key, given, units, example)
+def _whole(units: Mapping[str, float], example: str, key: str, given: object) -> int:
+    value = _parse(units, example, key, given)
     if value != round(value):
         raise InputError(f"{flag(key)} {given} is not a whole number. Write it like {example}.")
     return round(value)
 
 
+# Each of these parsers gives its value in the unit whose factor is 1.
+number = partial(_parse, _NO_UNIT, "0.5")
+count = partial(_whole, _COUNT, "8 or 10k")
+large_count = partial(_parse, _COUNT | {"b": 1e9, "t": 1e12}, "300B or 15T")
+tokens = partial(_whole, {"": 1, "k": 2**10, "m": 2**20}, "4096 or 128k")  # 128k is 131,072
+per_second = partial(_parse, _PER_SECOND, "20, 600/min or 50000/day")
+watts = partial(_parse, {"": 1, "w": 1, "kw": 1e3, "mw": 1e6}, "400 or 400W")
+megahertz = partial(_parse, {"": 1, "mhz": 1, "ghz": 1e3}, "1200 or 1.2GHz")
+
+
 def seconds(key: str, given: object) -> float:
     """Parse a time into seconds. Text needs a unit, but a Python or TOML number is seconds."""
-    units = _SECONDS if isinstance(given, str) else {"": 1.0}
-    return _parse(key, given, units, "50ms or 2s, with the unit")
+    units = _SECONDS if isinstance(given, str) else _NO_UNIT
+    return _parse(units, "50ms or 2s, with the unit", key, given)
 
 
-def tokens(key: str, given: object) -> int:
-    """Parse a number of tokens, in which k is 1,024."""
-    return _whole(key, given, _TOKENS, "4096 or 128k")
-
-
-def count(key: str, given: object) -> int:
-    """Parse a whole number, in which k is 1,000."""
-    return _whole(key, given, _COUNT, "8 or 10k")
+def size_bytes(key: str, given: object) -> float:
+    """Parse a size into bytes. Text needs a unit, but a Python or TOML number is bytes."""
+    units = _BYTES if isinstance(given, str) and given.strip() != "0" else _NO_UNIT
+    return _parse(units, "192GiB or 4TB, with the unit", key, given)
 
 
 def counts(key: str, given: object) -> tuple[int, ...]:
     """Parse whole numbers from a list, or from text with commas between them."""
     words = given if isinstance(given, list | tuple) else str(given).split(",")
-    found = tuple(_whole(key, each, {"": 1}, "7,8,8,7") for each in words)
+    found = tuple(_whole(_NO_UNIT, "7,8,8,7", key, each) for each in words)
     if min(found, default=0) < 0:
         raise InputError(f"{flag(key)} has a negative count. Write it like 7,8,8,7.")
     return found
-
-
-def large_count(key: str, given: object) -> float:
-    """Parse a count that may be in billions (B) or trillions (T), such as a run's tokens."""
-    return _parse(key, given, _COUNT | {"b": 1e9, "t": 1e12}, "300B or 15T")
-
-
-def size_bytes(key: str, given: object) -> float:
-    """Parse a size into bytes. Text needs a unit, but a Python or TOML number is bytes."""
-    is_text = isinstance(given, str) and given.strip() != "0"
-    return _parse(key, given, _BYTES if is_text else {"": 1}, "192GiB or 4TB, with the unit")
-
-
-def per_second(key: str, given: object) -> float:
-    """Parse a rate into events per second."""
-    return _parse(key, given, _PER_SECOND, "20, 600/min or 50000/day")
-
-
-def watts(key: str, given: object) -> float:
-    """Parse a power into watts."""
-    return _parse(key, given, {"": 1, "w": 1, "kw": 1e3, "mw": 1e6}, "400 or 400W")
-
-
-def megahertz(key: str, given: object) -> float:
-    """Parse a clock frequency into MHz."""
-    return _parse(key, given, {"": 1, "mhz": 1, "ghz": 1e3}, "1200 or 1.2GHz")
-
-
-def number(key: str, given: object) -> float:
-    """Parse a finite number that has no unit."""
-    return _parse(key, given, {"": 1}, "0.5")
 
 
 def round_up(size: int, multiple: int) -> int:
