@@ -8,7 +8,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...models.base.dtypes import value_bytes
-from ...models.base.ops import Floats
 from .gpu_trace import GpuTrace, Ids, Shape
 
 # Kernels are told apart by their names.
@@ -66,45 +65,48 @@ def _matching(trace: GpuTrace, pattern: re.Pattern[str]) -> np.ndarray:
     return np.array([bool(pattern.search(name)) for name in trace.names], bool)[trace.name]
 
 
-def _gaps(trace: GpuTrace, chosen: np.ndarray) -> tuple[Ids, Floats, float]:
-    """Return one GPU's chosen entries in order, the idle time before each, and their span."""
-    order = np.flatnonzero(chosen)
-    order = order[np.argsort(trace.start_us[order], kind="stable")]
-    if not len(order):
-        return order, np.zeros(0), 0.0
-    starts_us = trace.start_us[order]
-    reached_us = np.maximum.accumulate(trace.end_us[order])
-    gaps_us = np.maximum(starts_us - np.append(starts_us[0], reached_us[:-1]), 0)
-    return order, gaps_us, float(reached_us[-1] - starts_us[0])
+class _Segments:
+    """Each GPU's timeline, cut wherever an entry starts or ends.
 
+    Those moments are the edges. Of n entries, edge i is entry i's start and edge n + i its end.
+    """
 
-def _busy_us(trace: GpuTrace, chosen: np.ndarray) -> float:
-    """Return the time in which any of the chosen entries runs, summed over GPUs."""
-    each = (_gaps(trace, chosen & (trace.device == d)) for d in np.unique(trace.device))
-    return sum(span_us - float(gaps_us.sum()) for _, gaps_us, span_us in each)
+    def __init__(self, trace: GpuTrace) -> None:
+        times_us = np.append(trace.start_us, trace.end_us)
+        devices = np.tile(trace.device, 2)
+        self.edges = np.lexsort((times_us, devices))  # the edge at which each segment ends
+        is_same_gpu = np.diff(devices[self.edges], prepend=-1) == 0
+        self.lengths_us = np.diff(times_us[self.edges], prepend=0) * is_same_gpu
+        self.all_running = self.running(np.ones_like(trace.is_kernel))
+
+    def running(self, chosen: np.ndarray) -> Ids:
+        """Count the chosen entries that run in each segment."""
+        changes: Ids = np.append(1 * chosen, -1 * chosen)[self.edges]
+        return changes.cumsum() - changes
+
+    def total_us(self, chosen: np.ndarray) -> float:
+        """Sum the lengths of the chosen segments."""
+        return float(self.lengths_us[chosen].sum())
 
 
 def gpu_usage(trace: GpuTrace) -> GpuUsage:
     """Divide a trace's time into busy, idle and communicating."""
-    span_us = idle_us = host_wait_us = 0.0
+    segments = _Segments(trace)
+    communicates = _matching(trace, _COMMUNICATES)
+    is_idle = segments.all_running == 0
+    is_sending = segments.running(trace.is_kernel & communicates) > 0
+    is_computing = segments.running(trace.is_kernel & ~communicates) > 0
     delays_us = trace.start_us - trace.launched_us
-    for device in np.unique(trace.device):
-        order, gaps_us, own_us = _gaps(trace, trace.device == device)
-        span_us += own_us
-        idle_us += float(gaps_us.sum())
-        host_wait_us += float(gaps_us[delays_us[order] < gaps_us].sum())
-    communicates = _matching(trace, _COMMUNICATES) & trace.is_kernel
-    sending_us = _busy_us(trace, communicates)
-    computing_us = _busy_us(trace, trace.is_kernel & ~communicates)
-    either_us = _busy_us(trace, trace.is_kernel)
     has_launches = not np.isnan(delays_us).all()
+    # An idle segment ends at an entry's start. The host is to blame if it launched that so late.
+    is_launched_within = np.tile(delays_us, 2)[segments.edges] < segments.lengths_us
     return GpuUsage(
-        span_us=span_us,
-        gpu_busy_us=span_us - idle_us,
-        gpu_idle_us=idle_us,
-        host_wait_us=host_wait_us if has_launches else None,
-        communication_us=sending_us,
-        overlapped_us=max(sending_us + computing_us - either_us, 0) if sending_us else 0.0,
+        span_us=float(segments.lengths_us.sum()),
+        gpu_busy_us=segments.total_us(~is_idle),
+        gpu_idle_us=segments.total_us(is_idle),
+        host_wait_us=segments.total_us(is_idle & is_launched_within) if has_launches else None,
+        communication_us=segments.total_us(is_sending),
+        overlapped_us=segments.total_us(is_sending & is_computing),
         # The sum can be negative where the host's clock and the GPU's disagree.
         tklqt_us=max(float(np.nansum(delays_us[trace.is_kernel])), 0.0) if has_launches else None,
     )
@@ -121,15 +123,10 @@ def rank_kernels(trace: GpuTrace, span_us: float) -> list[RankedKernel]:
 
     Time that is hidden behind another stream gains nothing by shrinking.
     """
-    alone_us = np.zeros(len(trace.name))
-    for device in np.unique(trace.device):
-        own = trace.device == device
-        # Sweep over every start and end, and sum the time in which exactly one entry runs.
-        edges_us = np.append(trace.start_us[own], trace.end_us[own])
-        times_us, edges = np.unique(edges_us, return_inverse=True)
-        running = np.bincount(edges, np.repeat([1, -1], own.sum())).cumsum()
-        so_far_us = np.append(0, ((running[:-1] == 1) * np.diff(times_us)).cumsum())
-        alone_us[own] = np.diff(so_far_us[edges].reshape(2, -1), axis=0)[0]
+    segments = _Segments(trace)
+    so_far_us = (segments.lengths_us * (segments.all_running == 1)).cumsum()
+    at_start_us, at_end_us = so_far_us[np.argsort(segments.edges)].reshape(2, -1)
+    alone_us = at_end_us - at_start_us
     sums = [
         np.bincount(trace.name, values * trace.is_kernel, len(trace.names)).tolist()
         for values in (1.0, trace.duration_us, alone_us / (span_us or 1))
