@@ -15,20 +15,11 @@ from ...models.base.errors import InputError
 from ...models.base.units import MIB
 from ...models.records.results import Result
 from ..logs.telemetry import ENERGY, POWER, TIME, GpuLog, summarise
+from ..tool_names import TOOL_NAMES
 from .nvml import LocalGpu, visible_gpus
 
 # NVML's field for instant power. On Ampere and later, the plain reading is a mean over a second.
 _INSTANT_POWER = 186
-# The bits of NVML's reasons for lowering the clock.
-_THROTTLES = {
-    0x2: "application clocks",
-    0x4: "power cap",
-    0x8: "hardware slowdown",
-    0x10: "sync boost",
-    0x20: "software thermal",
-    0x40: "hardware thermal",
-    0x80: "power brake",
-}
 
 
 def _power_w(handle: Any) -> float:
@@ -100,7 +91,8 @@ class _Recording:
         self._series[TIME].append(time.monotonic())
         with suppress(pynvml.NVMLError):
             bits = _throttle_bits(self._handle)
-            self._throttles.update(name for bit, name in _THROTTLES.items() if bits & bit)
+            reasons = TOOL_NAMES["nvml_throttles"]
+            self._throttles.update(name for name, bit in reasons.items() if bits & bit)
 
     def summary(self) -> SampledGpu:
         series = {name: np.array(each, float) for name, each in self._series.items()}

@@ -8,26 +8,10 @@ from typing import Any
 
 from ...models.base.dtypes import DTYPES
 from ...models.files import StrPath, read_text
+from ..tool_names import TOOL_NAMES
 from .imported import Cells, Imported, checked
 
-# The labels of `vllm bench serve` on the console, and the keys of the same figures in its JSON.
-_VLLM_LABELS = {
-    "Successful requests": "completed",
-    "Failed requests": "failed",
-    "Maximum request concurrency": "max_concurrency",
-    "Traffic request rate": "request_rate",
-    "Burstiness factor": "burstiness",
-    "Total input tokens": "total_input_tokens",
-    "Total generated tokens": "total_output_tokens",
-    "Output token throughput (tok/s)": "output_throughput",
-    **{
-        f"{rank} {figure} (ms)": f"{rank}_{figure}_ms".lower()
-        for rank in ("Mean", "P99")
-        for figure in ("TTFT", "TPOT", "E2EL")
-    },
-}
-# The same for the columns of `llama-bench`, which leaves out those that have their defaults.
-_LLAMA_COLUMNS = {"fa": "flash_attn", "ngl": "n_gpu_layers", "model": "model_type"}
+# llama-bench's Markdown table leaves out the settings that have their defaults.
 _LLAMA_DEFAULTS: Cells = {"n_ubatch": 512, "type_k": "f16"}
 
 
@@ -109,7 +93,7 @@ def _console_results(text: str) -> Iterator[Cells]:
     """Yield each run that `vllm bench serve` printed, under the keys of its JSON."""
     for run in re.findall(r"(?ms).*?= Serving Benchmark Result =.*?(?:^={40,}|\Z)", text):
         result = dict(re.findall(r"\b(model|random_range_ratio|dataset_name)='?([^,')]*)", run))
-        for label, key in _VLLM_LABELS.items():
+        for label, key in TOOL_NAMES["vllm_bench_labels"].items():
             if found := re.findall(rf"{re.escape(label)}:\s+([\d.]+|inf)", run):
                 result[key] = found[-1]
         yield result | {"model_id": result.get("model")}
@@ -160,7 +144,7 @@ def _markdown_results(text: str) -> Iterator[Cells]:
     for line in re.findall(r"(?m)^\|(.*)\|\s*$", text):
         cells = [cell.strip() for cell in line.split("|")]
         if "t/s" in cells:
-            names = [_LLAMA_COLUMNS.get(cell, cell) for cell in cells]
+            names = [TOOL_NAMES["llama_bench_columns"].get(cell, cell) for cell in cells]
         elif len(cells) == len(names) and not cells[0].startswith("-"):
             result: Cells = common | dict(zip(names, cells, strict=True))
             sizes = dict(re.findall(r"(pp|tg|d) ?(\d+)", result["test"]))

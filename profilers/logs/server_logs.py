@@ -9,27 +9,17 @@ from ...models.base.ops import Floats
 from ...models.files import StrPath, read_text
 from ...models.traffic.request_logs import open_request_log
 from ...models.traffic.traces import read_trace
+from ..tool_names import TOOL_NAMES
 from .imported import Imported, checked
-
-_V0_BLOCK_TOKENS = 16  # vLLM's V0 engine logs its KV cache in blocks of this size
-# Each figure, the line that gives it, and the factor from the logged unit to the figure's.
-_STARTUP_LINES = (
-    ("weights_gib", r"(?:Model loading|Loading model weights) took ([\d.]+) ?Gi?B", 1),
-    ("kv_pool_gib", r"Available KV cache memory: ([\d.]+) GiB", 1),
-    # With the extensible cache, the line above is only what was set aside before the warm-up.
-    ("kv_pool_gib", r"Memory after warmup: .*? KV cache blocks \(([\d.]+) GiB\)", 1),
-    ("kv_pool_tokens", r"# (?:GPU|cuda) blocks: (\d+)", _V0_BLOCK_TOKENS),
-    ("kv_pool_tokens", r"GPU KV cache size: ([\d,]+) tokens", 1),
-)
 
 
 def read_startup(path: StrPath) -> Imported:
     """Read the sizes of the weights and the KV cache. Of a figure that repeats, the last counts."""
     text = read_text(path).replace("\N{NO-BREAK SPACE}", " ")  # as in a log copied from a web page
     figures = sorted(
-        (found.start(), name, float(found[1].replace(",", "")) * factor)
-        for name, line, factor in _STARTUP_LINES
-        for found in re.finditer(line, text)
+        (found.start(), line["figure"], float(found[1].replace(",", "")) * line["factor"])
+        for line in TOOL_NAMES["vllm_startup_lines"]
+        for found in re.finditer(line["pattern"], text)
     )
     return checked("vllm-startup", [{name: value for _, name, value in figures}], [])
 

@@ -12,21 +12,12 @@ from ...models.base.ops import Floats
 from ...models.files import StrPath, read_text
 from ...models.files.csv_tables import separator_of
 from ...models.files.timestamps import read_timestamps
+from ..tool_names import TOOL_NAMES
 
 TIME = "time_s"
 POWER = "power_w"
 ENERGY = "energy_mj"  # a counter, in millijoules
-# Each reading, with the names that the three tools give to it.
-_TOOL_NAMES = {
-    POWER: ("power.draw", "power.draw.average", "power.draw.instant", "pwr", "power"),
-    ENERGY: ("totec",),
-    "utilisation_percent": ("utilization.gpu", "sm", "gputl"),
-    "memory_busy_percent": ("utilization.memory", "mem", "mcutl"),
-    "memory_used_mib": ("memory.used", "fb", "fbusd"),
-    "clock_mhz": ("clocks.sm", "clocks.current.sm", "pclk", "smclk"),
-    "temperature_c": ("temperature.gpu", "gtemp", "tmptr"),
-}
-_READING_NAMES = {name: reading for reading, names in _TOOL_NAMES.items() for name in names}
+_READING_NAMES: dict[str, str] = TOOL_NAMES["sensors"]
 _GPU_COLUMNS = ("index", "gpu", "entity", "uuid", "pci.bus_id")  # these tell GPUs apart
 _NUMBER_AND_UNIT = re.compile(r"(\d{1,30}(?:[.,]\d+)?)(?: ?[A-Za-z%]{1,3})?")
 

@@ -4,23 +4,10 @@ import math
 import re
 from typing import Any
 
+from ..tool_names import TOOL_NAMES
 from .gpu_trace import Shape
 
-_DTYPES = {"float": "fp32", "c10::Half": "fp16", "c10::BFloat16": "bf16"}
-# The GEMMs, each with the index of its first matrix among its arguments. A bias may come before.
-_GEMMS = {"aten::mm": 0, "aten::bmm": 0, "aten::addmm": 1, "aten::baddbmm": 1}
 _SHORTEST_ROW = 512  # in values; an element-wise kernel's shorter rows are merged
-_ROWWISE = {
-    "aten::add": "add",
-    "aten::add_": "add",
-    "aten::mul": "mul",
-    "aten::mul_": "mul",
-    "aten::relu": "relu",
-    "aten::relu_": "relu",
-    "aten::gelu": "gelu",
-    "aten::_softmax": "softmax",
-    "aten::native_layer_norm": "layernorm",
-}
 
 
 def shape_of(name: str, args: dict[str, Any]) -> Shape | None:
@@ -28,13 +15,11 @@ def shape_of(name: str, args: dict[str, Any]) -> Shape | None:
 
     It is None if the table has no such operator, or if the shapes were not recorded.
     """
-    dims = args.get("Input Dims") or args.get("Input dims")
-    if not dims:
-        return None
     try:
+        dims = args.get("Input Dims") or args["Input dims"]
         cells = _cells(name, dims, args.get("Concrete Inputs", []))
-        dtype = _DTYPES[args["Input type"][0]]
-    except (IndexError, KeyError, TypeError, ValueError):
+        dtype = TOOL_NAMES["aten_dtypes"][args["Input type"][0]]
+    except (LookupError, TypeError, ValueError):
         return None
     sizes = (size for key, size in cells.items() if key not in ("op", "padding"))
     is_sound = cells and all(isinstance(size, int) and size > 0 for size in sizes)
@@ -43,10 +28,10 @@ def shape_of(name: str, args: dict[str, Any]) -> Shape | None:
 
 def _cells(name: str, dims: list[Any], settings: list[str]) -> dict[str, str | int]:
     """Work out a row from the shapes of the tensor arguments and the text of the others."""
-    if name in _GEMMS:
-        (*batch, m, k), (*_, n) = dims[_GEMMS[name] :][:2]
+    if (first := TOOL_NAMES["aten_gemms"].get(name)) is not None:
+        (*batch, m, k), (*_, n) = dims[first : first + 2]
         return {"op": "gemm", "batch": math.prod(batch), "m": m, "n": n, "k": k}
-    if op := _ROWWISE.get(name):
+    if op := TOOL_NAMES["aten_rowwise"].get(name):
         if op in ("add", "mul") and dims[0] != dims[1]:  # a broadcast moves fewer bytes
             return {}
         *outer, n = dims[0]

@@ -10,16 +10,12 @@ import ijson
 import numpy as np
 
 from ...models.base.errors import InputError
-from ...models.base.ops import Floats
 from ...models.files import StrPath
 from ...models.files.reading import read_start, stream_text
+from ..tool_names import TOOL_NAMES
 from .aten import shape_of
-from .gpu_trace import GpuTrace, Ids, Numbering, Shape, TraceBuilder
+from .gpu_trace import GpuTrace, Numbering, Shape, TraceBuilder
 
-# The categories of events that are read, under the names of new and old releases.
-_ON_GPU = {"kernel", "gpu_memcpy", "gpu_memset", "memcpy", "memset"}
-_LAUNCHES = {"cuda_runtime", "cuda_driver", "runtime", "xpu_runtime"}
-_CATEGORIES = {*_ON_GPU, *_LAUNCHES, "cpu_op", "operator"}
 _DEEPEST_NESTING = 1000  # the parser's time grows with the square of the depth
 _LONGEST_US = 1e18
 _GPU_NAME = re.compile(r'"deviceProperties"\s*:\s*\[\s*\{[^}]*?"name"\s*:\s*"([^"]*)"')
@@ -58,7 +54,7 @@ class _Events:
     def __init__(self) -> None:
         self._builder = TraceBuilder()
         self._correlations = array("q")  # of each entry of the builder
-        self._launches = array("d")  # a correlation id, a thread and a start for each
+        self._launches = array("d")  # a thread, a start and a correlation id for each
         self._operators = array("d")  # a thread, a start and an end for each
         self._shapes: list[Shape] = []  # of each operator
         self._interned: dict[Shape, Shape] = {}  # so that equal shapes share their memory
@@ -66,8 +62,8 @@ class _Events:
         self._origin_us: float | None = None  # times since 1970 would lose digits as floats
 
     def add(self, event: dict[str, Any]) -> None:
-        category = str(event.get("cat")).lower()
-        if event.get("ph") != "X" or category not in _CATEGORIES:  # X marks an event with an end
+        kind = TOOL_NAMES["kineto_categories"].get(str(event.get("cat")).lower())
+        if event.get("ph") != "X" or not kind:  # X marks an event with an end
             return
         if self._origin_us is None:
             self._origin_us = event["ts"]
@@ -76,48 +72,43 @@ class _Events:
         duration_us = event["dur"]
         if not (0 <= duration_us < _LONGEST_US and abs(start_us) < _LONGEST_US):
             raise ValueError
-        if category in _ON_GPU:
+        if kind in ("kernel", "copy"):
             device = args.get("device", event.get("pid"))
             stream = args.get("stream", event.get("tid"))
-            is_kernel = category == "kernel"
-            self._builder.add(event["name"], is_kernel, device, stream, start_us, duration_us)
+            self._builder.add(
+                event["name"], kind == "kernel", device, stream, start_us, duration_us
+            )
             self._correlations.append(args.get("correlation", -1))
             return
         thread = self._threads[event.get("pid"), event.get("tid")]
-        if category in _LAUNCHES:
+        if kind == "launch":
             if "correlation" in args:
-                self._launches.extend((args["correlation"], thread, start_us))
+                self._launches.extend((thread, start_us, args["correlation"]))
         elif shape := shape_of(event["name"], args):
             self._operators.extend((thread, start_us, start_us + duration_us))
             self._shapes.append(self._interned.setdefault(shape, shape))
 
     def build(self, gpu_name: str | None) -> GpuTrace:
-        # A last row stands for the launches that were not recorded.
-        ids, threads, starts_us = np.append(self._launches, [-2, -1, np.nan]).reshape(-1, 3).T
-        order = np.argsort(ids, kind="stable")
-        closest = order[np.searchsorted(ids[order], self._correlations).clip(max=len(ids) - 1)]
-        launch = np.where(ids[closest] == self._correlations, closest, -1)
-        operators = np.array(self._operators).reshape(-1, 3)
+        """Join each entry to its launch, and that to its operator.
+
+        The second join is by time, because the ids in old traces do not link the two.
+        """
+        import pandas
+
+        def by_start(values: "array[float]", last_column: str) -> pandas.DataFrame:
+            columns = ["thread", "start_us", last_column]
+            table = pandas.DataFrame(np.reshape(values, (-1, 3)), columns=columns)
+            return table.sort_values("start_us", kind="stable")
+
+        launches = by_start(self._launches, "correlation")
+        operators = by_start(self._operators, "end_us").reset_index(names="call")
+        # This finds the last operator to start on the launch's thread, which may have ended since.
+        joined = pandas.merge_asof(launches, operators, on="start_us", by="thread")
+        joined = joined.drop_duplicates("correlation").set_index("correlation")
+        entries = joined.reindex(self._correlations)
         return replace(
             self._builder.build(gpu_name),
-            launched_us=starts_us[launch],
-            call=_enclosing(operators, threads[launch], starts_us[launch]),
+            launched_us=entries.start_us.to_numpy(),
+            call=entries.call.where(entries.start_us <= entries.end_us, -1).to_numpy(int),
             shapes=self._shapes,
         )
-
-
-def _enclosing(operators: Floats, thread: Floats, time_us: Floats) -> Ids:
-    """Find the operator that was running at each time on each thread, or -1.
-
-    Times are matched because the ids in old traces do not link launches to operators.
-    """
-    threads, starts_us, ends_us = operators.T
-    found = np.full(len(thread), -1)
-    for each in np.unique(threads):
-        own = np.flatnonzero(threads == each)
-        own = own[np.argsort(starts_us[own], kind="stable")]
-        asked = thread == each
-        latest = np.searchsorted(starts_us[own], time_us[asked], side="right") - 1
-        is_inside = (latest >= 0) & (time_us[asked] <= ends_us[own[latest]])
-        found[asked] = np.where(is_inside, own[latest], -1)
-    return found

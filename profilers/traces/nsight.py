@@ -8,38 +8,13 @@ from typing import NamedTuple
 from ...models.base.errors import InputError, error_context
 from ...models.files import StrPath, read_text
 from ...models.files.csv_tables import Row, Table, parse_number
+from ..tool_names import TOOL_NAMES
 from .gpu_trace import GpuTrace, TraceBuilder
 
 # Microseconds in a unit of time, by the unit's first letter. Unicode has two signs for micro.
 _MICROSECONDS = {"n": 1e-3, "u": 1.0, "μ": 1.0, "µ": 1.0, "m": 1e3, "s": 1e6}
 _NEAR_PEAK_PERCENT = 60  # with compute and memory both below it, Nsight Compute blames latency
-# Each figure's names on the raw page, and on the details page of newer and older releases.
-_COUNTERS = {
-    "time_us": ("gpu__time_duration.sum", "gpu__time_duration.avg", "Duration"),
-    "compute_percent": (
-        "sm__throughput.avg.pct_of_peak_sustained_elapsed",
-        "Compute (SM) Throughput",
-        "Compute (SM) [%]",
-        "SM [%]",
-    ),
-    "memory_percent": (
-        "gpu__compute_memory_throughput.avg.pct_of_peak_sustained_elapsed",
-        "Memory Throughput",
-        "Memory [%]",
-    ),
-    "dram_percent": (
-        "gpu__dram_throughput.avg.pct_of_peak_sustained_elapsed",
-        "dram__throughput.avg.pct_of_peak_sustained_elapsed",
-        "DRAM Throughput",
-        "SOL DRAM",
-    ),
-    "occupancy_percent": (
-        "sm__warps_active.avg.pct_of_peak_sustained_active",
-        "Achieved Occupancy",
-    ),
-    "waves": ("launch__waves_per_multiprocessor", "Waves Per SM"),
-}
-_FIGURES = {name: figure for figure, names in _COUNTERS.items() for name in names}
+_FIGURES: dict[str, str] = TOOL_NAMES["ncu_metrics"]
 
 
 def _open_table(path: StrPath, *columns: str) -> Table:
