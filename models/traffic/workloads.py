@@ -351,7 +351,7 @@ class RequestSource:
         )
         notes = workload.notes
         if workload.traits.blocks and traffic.sharing.shared_prefix_tokens:
-            notes += ("--shared-prefix-tokens reindices the trace's own hash_ids.",)
+            notes += ("--shared-prefix-tokens replaces the trace's own hash_ids.",)
         return replace(workload, input_tokens=inputs, traits=traits, notes=notes)
 
     @cached_property

@@ -131,3 +131,11 @@ def test_only_the_invoked_command_is_loaded():
     )
     printed = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout
     assert "roofcast._memory" in printed and "roofcast._serving" not in printed
+
+
+def test_a_shared_prefix_says_that_it_replaces_a_traces_own(tmp_path):
+    trace = tmp_path / "trace.jsonl"
+    line = '{"timestamp": %d, "input_length": 600, "output_length": 2, "hash_ids": [1, 2]}\n'
+    trace.write_text(line % 0 + line % 1000)
+    run = roofcast.simulate("qwen3-8b", gpu="h100", trace=trace, shared_prefix_tokens=100)
+    assert "--shared-prefix-tokens replaces the trace's own hash_ids." in str(run.to_dict())
