@@ -12,6 +12,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from roofcast import _types as _types
     from roofcast._catalogues import list_examples, list_gpus, list_models
     from roofcast._fitting import calibrate, predict, refit
     from roofcast._fleets import fleet, sweep
@@ -66,6 +67,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name == "__version__":
         return import_module("roofcast.models.records.results").VERSION
+    if name == "_types":
+        return import_module("roofcast._types")
     for home, names in _HOMES.items():
         if name in names:
             globals()[name] = value = getattr(import_module(f"roofcast.{home}"), name)

@@ -10,7 +10,7 @@ from roofcast.models.hardware.devices import catalogue
 from roofcast.models.hardware.prices import PriceList
 from roofcast.models.llm.blocks import SINGLE_GPU
 from roofcast.models.llm.sizes import fullest_stage
-from roofcast.models.scenarios.examples import describe_example, example_path, example_paths
+from roofcast.models.scenarios.examples import EXAMPLE_PREFIX, EXAMPLES, describe_example
 
 
 @command()
@@ -34,7 +34,9 @@ def list_examples(
     name: Annotated[str | None, Option("NAME", "Only this example, with its text to edit.")] = None,
 ) -> list[dict[str, str]]:
     """A scenario for each mechanism. Its command runs it as example:NAME."""
-    return list(map(describe_example, [example_path(name)] if name else example_paths().values()))
+    if name:
+        return [describe_example(EXAMPLES.find(name.removeprefix(EXAMPLE_PREFIX)))]
+    return list(map(describe_example, EXAMPLES.paths().values()))
 
 
 @command()

@@ -8,7 +8,7 @@ A parameter with no `Option` is for Python only. The command line is built from 
 import inspect
 import os
 import shlex
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import wraps
 from typing import TYPE_CHECKING, Annotated, Any, ParamSpec, TypeGuard, TypeVar, get_args
 
@@ -53,6 +53,11 @@ Sensitivity = Annotated[
 Report = Annotated[StrPath | None, output_file("Write one HTML page with the answer and plots.")]
 
 
+def listed(given: object) -> list[Any]:
+    """Return the values of a repeated option, for which Python may also give a single one."""
+    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+
+
 def is_module(given: object, example_inputs: object) -> TypeGuard["Module"]:
     """Whether a torch module is given, which then needs inputs. This does not import torch."""
     if not hasattr(given, "named_parameters"):
@@ -91,6 +96,8 @@ def command(
             return _run(function, _given(shown.bind(*arguments, **keywords)), own)
 
         vars(call)["__signature__"] = shown
+        types = {name: parameter.annotation for name, parameter in shown.parameters.items()}
+        call.__annotations__ = types | {"return": shown.return_annotation}
         helps = (f"\n    {key}: {option.help}" for key, option in options.items() if option.help)
         call.__doc__ = f"{inspect.getdoc(function)}\n\nOptions:{''.join(helps)}"
         return call
@@ -156,7 +163,7 @@ def _report_page(name: str, given: dict[str, Any], result: Any) -> str:
     for key, value in keywords:
         option = COMMAND_OPTIONS[name].get(key)
         words += _command_words(key, value, bool(option and option.is_repeated))
-    scenario = None if subject_key == "file" else scenario_path(os.fspath(subject))
+    scenario = None if subject_key == "file" else scenario_path(subject)
     return page(result, shlex.join(words), read_text(scenario) if scenario else None)
 
 
@@ -167,7 +174,6 @@ def _command_words(key: str, value: object, is_repeated: bool) -> Iterator[str]:
         return
     if isinstance(value, Mapping):
         value = [f"{name}={each}" for name, each in value.items()]
-    items = value if isinstance(value, list | tuple) else [value]
-    texts = [str(getattr(item, "__name__", item)) for item in items]
+    texts = [str(getattr(item, "__name__", item)) for item in listed(value)]
     for text in texts if is_repeated else [",".join(texts)]:
         yield from (flag(key), text)

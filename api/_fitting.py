@@ -1,11 +1,11 @@
 """Predicting measured runs, and fitting the calibration to them."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Unpack
+from typing import Annotated, Unpack
 
-from roofcast._command import CalibrationFile, command
+import roofcast
+from roofcast._command import CalibrationFile, command, listed
 from roofcast._option_types import CalibrateOptions
 from roofcast.models.base.errors import InputError
 from roofcast.models.base.settings import Option, options_for
@@ -17,11 +17,6 @@ from roofcast.models.scenarios.options import parse_options
 from roofcast.models.serving.deployment import Deployment
 from roofcast.reports.progress import progress_bar
 
-if TYPE_CHECKING:
-    from roofcast.fitting.commands.calibrate import Calibrated
-    from roofcast.fitting.commands.predict import Answer
-    from roofcast.fitting.commands.refit import Refit
-
 _Out = Annotated[StrPath, Option("FILE", "Where to write the calibration.")]
 
 
@@ -31,7 +26,7 @@ def predict(
     cases: Annotated[StrPath, Option("CASES", "A CSV table, with one case in each row.")],
     *,
     calibration: CalibrationFile = None,
-) -> "list[Answer]":
+) -> "list[roofcast._types.Answer]":
     """Many cases at once: a row of figures and 90% intervals for each row of a table.
 
     A row that cannot be answered has its cause in the column `error`. A misspelt column gives a
@@ -55,7 +50,7 @@ def calibrate(
     model: Annotated[StrPath | None, Option("MODEL", "The model that a tool measured.")] = None,
     op: Annotated[str | None, Option("NAME", "The collective, if nccl-tests omits it.")] = None,
     **options: Unpack[CalibrateOptions],
-) -> "Calibrated":
+) -> "roofcast._types.Calibrated":
     """Fit the constants that your own measurements inform. Three rows are enough.
 
     It starts from --calibration, or from the shipped one. A tool's output does not say what it
@@ -70,7 +65,7 @@ def calibrate(
 
     conditions = parse_options({"model": model, **options, "op": op})
     check_writable(out)
-    paths = [files] if isinstance(files, str | os.PathLike) else list(files)
+    paths = listed(files)
     if any(Path(path).resolve() == Path(out).resolve() for path in paths):
         raise InputError(f"--out {out} is one of the measurement tables. Name another file.")
     tables, notes = import_measurements(paths, conditions)
@@ -92,12 +87,12 @@ def refit(
         str | Sequence[str],
         Option("TABLE.COLUMN=A,B", "Leave out the rows that match. Repeat it.", is_repeated=True),
     ] = (),
-) -> "Refit":
+) -> "roofcast._types.Refit":
     """Fit every constant afresh, from a folder of measurement tables."""
     from roofcast.fitting.commands.refit import Refit, refit_folder
 
     check_writable(out)
-    rules = [without] if isinstance(without, str) else list(without)
+    rules = listed(without)
     with progress_bar() as progress:
         calibration, rows, skipped = refit_folder(folder, rules, progress)
     calibration.save(out)

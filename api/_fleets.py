@@ -5,14 +5,15 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Unpack
+from typing import Annotated, Unpack
 
-from roofcast._command import Prices, Report, ScenarioFile, command, output_file
+import roofcast
+from roofcast._command import Prices, Report, ScenarioFile, command, listed, output_file
 from roofcast._option_types import FleetOptions
 from roofcast.models.base.errors import InputError
 from roofcast.models.base.settings import Option, options_for
 from roofcast.models.base.units import count
-from roofcast.models.files import StrPath, path_text, read_toml, write_text
+from roofcast.models.files import StrPath, read_toml, write_text
 from roofcast.models.scenarios.documents import is_time
 from roofcast.models.scenarios.examples import scenario_path
 from roofcast.models.scenarios.fleet import read_fleet
@@ -22,12 +23,6 @@ from roofcast.models.scenarios.options import ALL_OPTIONS
 from roofcast.models.scenarios.serving import Scenario
 from roofcast.reports.formatting import csv_text
 from roofcast.reports.progress import progress_bar
-
-if TYPE_CHECKING:
-    from roofcast.planners.sweeps.sweep import Sweep
-    from roofcast.planners.training.job_queue import QueueRun
-    from roofcast.sim.fleet.results import FleetRun
-    from roofcast.sim.fleet.views import Controller
 
 _Grid = Mapping[str, Iterable[object]] | Sequence[str] | str
 
@@ -41,10 +36,10 @@ def fleet(
     *,
     prices: Prices = None,
     over_time: Annotated[StrPath | None, output_file("Write each tick's state, as CSV.")] = None,
-    controllers: "Sequence[Controller]" = (),
+    controllers: "Sequence[roofcast._types.Controller]" = (),
     report: Report = None,
     **options: Unpack[FleetOptions],
-) -> "FleetRun | QueueRun":
+) -> "roofcast._types.FleetRun | roofcast._types.QueueRun":
     """A cluster over time: autoscaling, power budgets, shared GPUs and failures.
 
     The options override the scenario, for every service. A scenario of training jobs gives how
@@ -57,7 +52,7 @@ def fleet(
 
     if not isinstance(controllers, Sequence) or not all(map(callable, controllers)):
         raise InputError("controllers is not a list of functions. Write controllers=[mine].")
-    path = scenario_path(path_text(scenario)) or Path(scenario)
+    path = scenario_path(scenario) or Path(scenario)
     if "jobs" in read_toml(path):
         if over_time or controllers:
             raise InputError(f"{path}: a queue of jobs has no --over-time or controllers. Drop it.")
@@ -88,7 +83,7 @@ def sweep(
     ] = None,
     ray: Annotated[str | None, Option("ADDRESS", "Run on this Ray cluster, or auto.")] = None,
     prices: Prices = None,
-) -> "Sweep":
+) -> "roofcast._types.Sweep":
     """A grid of serving, training or fleet scenarios, as a table. Run it again to resume.
 
     A point that fails has its cause in the column `error`.
@@ -112,8 +107,7 @@ def _parse_grid(vary: _Grid) -> dict[str, list[object]]:
     if isinstance(vary, Mapping):
         pairs = vary.items()
     else:
-        texts = [vary] if isinstance(vary, str) else vary
-        pairs = (str(text).partition("=")[::2] for text in texts)
+        pairs = (str(text).partition("=")[::2] for text in listed(vary))
     grid: dict[str, list[object]] = {}
     for written_key, given in pairs:
         key = str(written_key).strip()
@@ -122,7 +116,7 @@ def _parse_grid(vary: _Grid) -> dict[str, list[object]]:
             # A time stays text, so that its parser can ask for a missing unit.
             keeps_text = is_time(key.rpartition(".")[2].replace("-", "_"), ALL_OPTIONS)
             given = words if keeps_text else list(map(_as_number, words))
-        values = list(map(_storable, given if isinstance(given, Iterable) else [given]))
+        values = list(map(_storable, listed(given)))
         if not values or key in grid:
             raise InputError(f"--vary {key} needs values, once. Write it like --vary tp=1,2,4.")
         grid[key] = values

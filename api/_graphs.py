@@ -1,16 +1,14 @@
 """Estimating an operator graph."""
 
-from typing import TYPE_CHECKING, Annotated, Unpack
+from typing import Annotated, Unpack
 
+import roofcast
 from roofcast._command import CalibrationFile, Gpu, command
 from roofcast._option_types import GraphOptions
 from roofcast.models.base.settings import Option, build, declared_options, parse, text
 from roofcast.models.graphs.job import GraphJob
 from roofcast.models.hardware.devices import load_device
 from roofcast.models.records.calibration import load_calibration
-
-if TYPE_CHECKING:
-    from roofcast.estimators.graphs.estimate import GraphRun
 
 _OPTIONS = declared_options(GraphJob)
 _NAME_HELP = "Such as resnet50, vit_base_patch16_224, qwen_image, knn_sift1m or radix_sort32."
@@ -23,7 +21,7 @@ def graph(
     gpu: Gpu,
     calibration: CalibrationFile = None,
     **options: Unpack[GraphOptions],
-) -> "GraphRun":
+) -> "roofcast._types.GraphRun":
     """One step of a vision or diffusion network, a search or a sort, operator by operator."""
     from roofcast.estimators.graphs.estimate import estimate_graph
 

@@ -3,8 +3,9 @@
 import os
 import warnings
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated, Any, Unpack
+from typing import Annotated, Any, Unpack
 
+import roofcast
 from roofcast._command import command, is_module
 from roofcast._option_types import MemoryOptions
 from roofcast.models.base.errors import DoesNotFitError, InputError, flag
@@ -18,10 +19,6 @@ from roofcast.models.scenarios.training import TRAINING_ALIASES
 from roofcast.models.training.cluster import Cluster
 from roofcast.models.training.job import Training
 from roofcast.planners.memory.preflight import Memory, find_target, preflight
-
-if TYPE_CHECKING:
-    from torch import Tensor
-    from torch.nn import Module
 
 _SERVING = options_for("memory", Scenario)
 _TRAINING = declared_options(Training) | {
@@ -38,13 +35,15 @@ _TRAINING_ONLY = _TRAINING.keys() - SERVING_OPTIONS.keys() - {"batch"}
 _INFERENCE_ONLY = _SERVING.keys() - _TRAINING.keys() - {"gpu", "calibration"}
 _FOR_MODULES = ("optimizer", "loss", "gpu", "calibration")
 
-_ModelOrModule = Annotated["StrPath | Module", Option("MODEL", SERVING_OPTIONS["model"].help)]
+_ModelOrModule = Annotated[
+    "StrPath | roofcast._types.Module", Option("MODEL", SERVING_OPTIONS["model"].help)
+]
 
 
 @command(_OPTIONS, common=("gpu", "context", "batch", "tp", "engine", "train"))
 def memory(
     model: _ModelOrModule,
-    example_inputs: "Tensor | tuple[object, ...] | dict[str, object] | None" = None,
+    example_inputs: "roofcast._types.ExampleInputs | None" = None,
     **options: Unpack[MemoryOptions],
 ) -> Memory:
     """Whether a job fits in GPU memory, and what takes the room.
@@ -78,7 +77,9 @@ def memory(
     return replace(answer, changes=[change.renamed(spelling) for change in answer.changes])
 
 
-def _trace_module(module: "Module", example_inputs: object, given: dict[str, Any]) -> Memory:
+def _trace_module(
+    module: "roofcast._types.Module", example_inputs: object, given: dict[str, Any]
+) -> Memory:
     if stray := given.keys() - _FOR_MODULES:
         raise InputError(
             f"{min(stray)} does not apply to a module, which is traced as it is. Drop it."
@@ -103,7 +104,7 @@ def _trace_module(module: "Module", example_inputs: object, given: dict[str, Any
 @command(_OPTIONS)
 def require_fit(
     model: _ModelOrModule,
-    example_inputs: "Tensor | tuple[object, ...] | dict[str, object] | None" = None,
+    example_inputs: "roofcast._types.ExampleInputs | None" = None,
     *,
     strict: bool = False,
     **options: Unpack[MemoryOptions],

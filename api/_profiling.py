@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
+import roofcast
 from roofcast._command import CalibrationFile, Gpu, Report, command, is_module, output_file
 from roofcast.models.base.errors import InputError, check_positive, check_range
 from roofcast.models.base.settings import Option
@@ -20,15 +21,6 @@ from roofcast.models.scenarios.examples import scenario_path
 from roofcast.models.scenarios.serving import SERVING_OPTIONS, read_scenario
 from roofcast.profilers.live.sampler import Sampler, Samples
 from roofcast.reports.progress import progress_bar
-
-if TYPE_CHECKING:
-    from torch import Tensor
-    from torch.nn import Module
-
-    from roofcast.fitting.commands.bounds import Bound
-    from roofcast.fitting.commands.inspection import Inspection
-    from roofcast.planners.analysis.comparison import Comparison
-    from roofcast.profilers.live.machine import Profile
 
 
 @command()
@@ -47,7 +39,7 @@ def inspect(
     plot: Annotated[StrPath | None, output_file("Write a trace's roofline, as an image.")] = None,
     calibration: CalibrationFile = None,
     report: Report = None,
-) -> "Inspection":
+) -> "roofcast._types.Inspection":
     """What a profiler's trace, a GPU log or a benchmark's result shows.
 
     The file's format is told from its content.
@@ -67,9 +59,10 @@ def inspect(
 @command()
 def bound(
     operators: Annotated[
-        "StrPath | Sequence[Mapping[str, object]] | Module", Option("FILE", "A table of kernels.")
+        "StrPath | Sequence[Mapping[str, object]] | roofcast._types.Module",
+        Option("FILE", "A table of kernels."),
     ],
-    example_inputs: "Tensor | tuple[object, ...] | dict[str, object] | None" = None,
+    example_inputs: "roofcast._types.ExampleInputs | None" = None,
     *,
     gpu: Gpu,
     measured: Annotated[
@@ -82,7 +75,7 @@ def bound(
         float, Option("X", "Count the speed-ups above this factor. Default: 1.", number)
     ] = 1.0,
     calibration: CalibrationFile = None,
-) -> "Bound":
+) -> "roofcast._types.Bound":
     """The speed of light of a list of operators, fused and unfused, beside measured times.
 
     In Python, `operators` may also be a list of the table's rows as dicts, or a `torch.nn.Module`,
@@ -142,7 +135,7 @@ def profile(
     interval: Annotated[
         float | str, Option("TIME", "The time between a command's samples. Default: 100ms.")
     ] = "100ms",
-) -> "Profile | Samples":
+) -> "roofcast._types.Profile | Samples":
     """Time kernels on this machine, or sample its GPUs while a command runs."""
     if bool(command) == (out is not None) or isinstance(command, str):
         raise InputError("Give either --out FILE, to time kernels, or a command's words after --.")
@@ -190,11 +183,11 @@ def compare(
         str | Mapping[str, str] | None, SERVING_OPTIONS["trace_columns"]
     ] = None,
     calibration: CalibrationFile = None,
-) -> "Comparison":
+) -> "roofcast._types.Comparison":
     """A real run beside its prediction."""
     from roofcast.planners.analysis.comparison import compare_run
 
-    path = scenario_path(os.fspath(scenario)) or scenario
+    path = scenario_path(scenario) or scenario
     # The run brings its own traffic, so the scenario need have none.
     deployed = read_scenario(path, {"calibration": calibration, "trace": result})
     return compare_run(deployed, result, replicas, str(trace_columns) if trace_columns else None)

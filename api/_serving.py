@@ -1,9 +1,10 @@
 """Planning, simulating and estimating a serving deployment."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Unpack
+from typing import Annotated, Unpack
 
+import roofcast
 from roofcast._command import (
     CalibrationFile,
     Gpu,
@@ -12,6 +13,7 @@ from roofcast._command import (
     Report,
     Sensitivity,
     command,
+    listed,
     output_file,
 )
 from roofcast._option_types import EstimateOptions, PlanOptions, SimulateOptions
@@ -35,11 +37,6 @@ from roofcast.models.serving.deployment import Deployment
 from roofcast.models.serving.resolve import resolve
 from roofcast.models.traffic.workloads import Traffic
 from roofcast.reports.progress import progress_bar
-
-if TYPE_CHECKING:
-    from roofcast.estimators.serving.point import Estimate
-    from roofcast.planners.serving.results import Plan
-    from roofcast.sim.metrics.results import Simulation
 
 _PLAN_OPTIONS = declared_options(Traffic, Targets) | options_for("plan", Scenario)
 del _PLAN_OPTIONS["warm_up"]  # a plan sizes its own
@@ -84,7 +81,7 @@ def plan(
     ] = None,
     report: Report = None,
     **options: Unpack[PlanOptions],
-) -> "Plan":
+) -> "roofcast._types.Plan":
     """The cheapest deployments that meet latency targets, each confirmed in the simulator.
 
     With --gpus and no --rate, it finds the most traffic that so many GPUs can take.
@@ -100,8 +97,8 @@ def plan(
     scenario = scenario_from_options({**options, "model": model, "cautious": cautious})
     search = partial(
         plan_serving,
-        gpu_names=list(map(path_text, _listed(gpu))),
-        tps=[count("tp", degree) for degree in _listed(tp)],
+        gpu_names=list(map(path_text, listed(gpu))),
+        tps=[count("tp", degree) for degree in listed(tp)],
         gpus=gpus,
         spare=spare,
         available=_gpu_counts(available),
@@ -122,17 +119,12 @@ def _gpu_counts(given: Mapping[str, int] | Sequence[str]) -> dict[str, int]:
     if isinstance(given, Mapping):
         given = [f"{name}={number}" for name, number in given.items()]
     counts = {}
-    for text in _listed(given):
+    for text in listed(given):
         name, _, number = str(text).rpartition("=")
         if not name or name in counts:
             raise InputError("--available takes each GPU once, with its number, like h100=8.")
         counts[name] = count("available", number)
     return counts
-
-
-def _listed(given: object) -> list[object]:
-    """Return one value, or several, as a list."""
-    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
 
 
 @command(SERVING_OPTIONS, common=(*_COMMON, "tp", "replicas", "engine"))
@@ -154,7 +146,7 @@ def simulate(
     timeline: Annotated[StrPath | None, output_file("Write a timeline for Perfetto.")] = None,
     report: Report = None,
     **options: Unpack[SimulateOptions],
-) -> "Simulation":
+) -> "roofcast._types.Simulation":
     """The latency, throughput, power and cost of one serving design under some traffic.
 
     MODEL may be a scenario file or example:NAME, which the options override.
@@ -162,7 +154,7 @@ def simulate(
     from roofcast.planners.analysis.sensitivity import serving_sensitivity
     from roofcast.sim.metrics.summary import run_scenario
 
-    if path := scenario_path(path_text(model)):
+    if path := scenario_path(model):
         scenario = read_scenario(path, options)
     else:
         scenario = scenario_from_options({**options, "model": model})
@@ -190,7 +182,7 @@ def estimate(
     ] = 1,
     calibration: CalibrationFile = None,
     **options: Unpack[EstimateOptions],
-) -> "Estimate":
+) -> "roofcast._types.Estimate":
     """The prefill and decode times of one static batch, operator by operator, with no queueing."""
     from roofcast.estimators.serving.point import estimate_point
 

@@ -1,12 +1,13 @@
 """Planning a training job."""
 
-from typing import TYPE_CHECKING, Annotated, Unpack
+from typing import Annotated, Unpack
 
+import roofcast
 from roofcast._command import Model, Prices, Report, Sensitivity, command, output_file
 from roofcast._option_types import TrainOptions
 from roofcast.models.base.settings import Option
 from roofcast.models.base.units import count
-from roofcast.models.files import StrPath, path_text
+from roofcast.models.files import StrPath
 from roofcast.models.scenarios.examples import scenario_path
 from roofcast.models.scenarios.paths import write_scenario
 from roofcast.models.scenarios.training import (
@@ -15,9 +16,6 @@ from roofcast.models.scenarios.training import (
     read_training_scenario,
 )
 from roofcast.reports.progress import progress_bar
-
-if TYPE_CHECKING:
-    from roofcast.planners.training.results import TrainingPlan
 
 
 @command(
@@ -36,7 +34,7 @@ def train(
     save: Annotated[StrPath | None, output_file("Write the best layout's scenario.")] = None,
     report: Report = None,
     **options: Unpack[TrainOptions],
-) -> "TrainingPlan":
+) -> "roofcast._types.TrainingPlan":
     """The fastest training layouts that fit. What you give is fixed, and the rest is searched.
 
     It needs --gpu, --gpus, --seq-len and --global-batch. MODEL may be a scenario file or
@@ -47,7 +45,7 @@ def train(
     from roofcast.planners.analysis.sensitivity import training_sensitivity
     from roofcast.planners.training.plan import plan_training
 
-    if path := scenario_path(path_text(model)):
+    if path := scenario_path(model):
         values = read_training_scenario(path, options)
     else:
         values = parse_training_options({"model": model, **options})

@@ -1,9 +1,7 @@
 """The public surface is pinned in public.txt. To add to it: python tests/test_public.py"""
 
-import ast
 import dataclasses
 import inspect
-import sys
 import textwrap
 import typing
 from pathlib import Path
@@ -59,16 +57,6 @@ def keys(kind, path):
         yield from keys(inner, path)
 
 
-def return_type(function):
-    """Resolved with the imports that the function's module makes only for type checkers."""
-    module = sys.modules[function.__module__]
-    names = dict(vars(module))
-    for node in ast.parse(inspect.getsource(module)).body:
-        if isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING":
-            exec("\n".join(map(ast.unparse, node.body)), names)
-    return typing.get_type_hints(inspect.unwrap(function), names)["return"]
-
-
 def surface():
     yield "roofcast", roofcast.__all__
     for name in roofcast.__all__:
@@ -81,7 +69,9 @@ def surface():
                 f"{name}() takes",
                 [*signature.parameters, *(f"{n}:{p}" for n, p in enumerate(placed))],
             )
-            yield from keys(RETURNS.get(name) or return_type(function), f"{name}()")
+            yield from keys(
+                RETURNS.get(name) or typing.get_type_hints(function)["return"], f"{name}()"
+            )
     for name, command in typer.main.get_command(build_app()).commands.items():
         flags = [flag for p in command.params for flag in (*p.opts, *p.secondary_opts)]
         yield f"roofcast {name}", [flag for flag in flags if flag.startswith("-")]

@@ -1,6 +1,5 @@
 """Options, each declared once, as a field of the description that it sets.
 
-    @dataclass(frozen=True)
     class CacheConfig(OptionGroup):
         title = "KV cache"
         block_tokens: int | None = ranged(None, tokens, "N", 1, 2**14, "Tokens in a KV block.")
@@ -14,8 +13,7 @@ If an engine has a flag for it, `planners/engines/__init__.py` says where that g
 import os
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import MISSING, dataclass, field, fields, replace
-from functools import cache
-from typing import Any, ClassVar, NamedTuple, TypeVar, cast
+from typing import Any, ClassVar, NamedTuple, TypeVar, dataclass_transform
 
 from .dtypes import DTYPE_ALIASES
 from .errors import InputError, check_choice, check_range, flag
@@ -125,20 +123,41 @@ def toggle(default: bool | None, help: str, also: tuple[str, ...] = ()) -> Any:
     return freeform(default, switch, None, help, also)
 
 
+@dataclass_transform(frozen_default=True)
 @dataclass(frozen=True)
 class OptionGroup:
-    """A frozen description whose fields are options or further groups. It checks itself."""
+    """A description whose fields are options or further groups. It checks its own options.
+
+    Each subclass is a frozen dataclass, with no decorator of its own.
+    """
 
     title: ClassVar[str] = "More options"  # of its panel in --help
+    _own_options: ClassVar[dict[str, Option]]
+    _inner_groups: ClassVar[dict[str, type["OptionGroup"]]]  # by the names of their fields
+    _all_options: ClassVar[Options]  # its own, and those of the inner groups
+
+    def __init_subclass__(cls) -> None:
+        cls._own_options = {}
+        cls._inner_groups = {}
+        for each in fields(dataclass(frozen=True)(cls)):
+            if option := each.metadata.get("option"):
+                cls._own_options[each.name] = option._replace(panel=cls.title, field_type=each.type)
+            elif isinstance(each.type, type) and issubclass(each.type, OptionGroup):
+                cls._inner_groups[each.name] = each.type
+        cls._all_options = cls._own_options | declared_options(*cls._inner_groups.values())
 
     def __post_init__(self) -> None:
-        for key, option in _own_options(type(self)).items():
+        for key, option in self._own_options.items():
             option.check(key, getattr(self, key))
+        self.check()
+
+    def check(self) -> None:
+        """Override this to refuse what the declarations cannot, such as a pair of options."""
 
     def option_values(self) -> dict[str, Any]:
         """Return the value of every option, at any depth, by flat name."""
-        values = {key: getattr(self, key) for key in _own_options(type(self))}
-        for name in _inner_groups(type(self)):
+        values = {key: getattr(self, key) for key in self._own_options}
+        for name in self._inner_groups:
             values |= getattr(self, name).option_values()
         return values
 
@@ -173,39 +192,11 @@ class OptionGroup:
 
 
 G = TypeVar("G", bound=OptionGroup)
-F = TypeVar("F", bound=Callable[..., object])
 
 
-def _cached(function: F) -> F:
-    """`functools.cache`, keeping the types: mypy takes a dataclass's class to be unhashable."""
-    return cast(F, cache(function))
-
-
-@_cached
-def _own_options(group: type[OptionGroup]) -> dict[str, Option]:
-    return {
-        each.name: each.metadata["option"]._replace(panel=group.title, field_type=each.type)
-        for each in fields(group)
-        if each.metadata
-    }
-
-
-@_cached
-def _inner_groups(group: type[OptionGroup]) -> dict[str, type[OptionGroup]]:
-    return {
-        each.name: each.type
-        for each in fields(group)
-        if isinstance(each.type, type) and issubclass(each.type, OptionGroup)
-    }
-
-
-@_cached
 def declared_options(*groups: type[OptionGroup]) -> dict[str, Option]:
     """Return the options of these groups, and of the groups inside them."""
-    found: dict[str, Option] = {}
-    for group in groups:
-        found |= _own_options(group) | declared_options(*_inner_groups(group).values())
-    return found
+    return {key: option for group in groups for key, option in group._all_options.items()}
 
 
 def options_for(command: str, *groups: type[OptionGroup]) -> dict[str, Option]:
@@ -224,21 +215,20 @@ def parse(given: Mapping[str, object], options: Options) -> dict[str, Any]:
 
 def build(group: type[G], values: Mapping[str, Any]) -> G:
     """Make a description from parsed values by flat name. Those of other groups are ignored."""
-    inner_groups = _inner_groups(group)
     own = {}
     for each in fields(group):
-        inner = inner_groups.get(each.name)
+        inner = group._inner_groups.get(each.name)
         if each.name in values:
             own[each.name] = values[each.name]
-        elif inner and (each.default is MISSING or declared_options(inner).keys() & values):
+        elif inner and (each.default is MISSING or inner._all_options.keys() & values):
             own[each.name] = build(inner, values)
     return group(**own)
 
 
 def with_options(description: G, **values: Any) -> G:
     """Return a copy with these parsed values, by flat name, in whichever groups declare them."""
-    for name, inner in _inner_groups(type(description)).items():
-        if keys := declared_options(inner).keys() & values:
+    for name, inner in description._inner_groups.items():
+        if keys := inner._all_options.keys() & values:
             changes = {key: values.pop(key) for key in keys}
             values[name] = with_options(values.get(name, getattr(description, name)), **changes)
     return replace(description, **values)

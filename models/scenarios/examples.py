@@ -6,34 +6,19 @@ Each file opens with two comments: what it shows, and the options to compare it 
 import tomllib
 from pathlib import Path
 
-from ...data import FOLDER
-from ..base.errors import InputError, nearest
+from ..files import path_text
+from .documents import Catalogue
 from .serving import command_for
 
-_PREFIX = "example:"
+EXAMPLES = Catalogue("examples", "example", "roofcast examples")
+EXAMPLE_PREFIX = "example:"
 
 
-def example_paths() -> dict[str, Path]:
-    """Return every example's file by its name."""
-    return {path.stem: path for path in sorted((FOLDER / "examples").glob("*.toml"))}
-
-
-def example_path(name: str) -> Path:
-    """Return the file of NAME or example:NAME."""
-    paths = example_paths()
-    name = name.removeprefix(_PREFIX)
-    if name not in paths:
-        raise InputError(
-            f"No example is called {name[:60]!r}. The nearest are {nearest(name, paths)}; "
-            "`roofcast examples` lists all."
-        )
-    return paths[name]
-
-
-def scenario_path(name: str) -> Path | None:
+def scenario_path(argument: object) -> Path | None:
     """Return the scenario file that a command's argument names, or None if it names a model."""
-    if name.startswith(_PREFIX):
-        return example_path(name)
+    name = path_text(argument)
+    if name.startswith(EXAMPLE_PREFIX):
+        return EXAMPLES.find(name.removeprefix(EXAMPLE_PREFIX))
     return Path(name) if name.lower().endswith(".toml") else None
 
 

@@ -2,15 +2,16 @@
 
 import tomllib
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+
+import tomli_w
 
 from ..base import units
 from ..base.errors import InputError, error_context, flag
-from ..base.settings import build, declared_options, parse, with_options
+from ..base.settings import OptionGroup, build, declared_options, parse, with_options
 from ..base.validation import check_keys
 from ..files import StrPath
-from .documents import open_scenario, pop_tables
+from .documents import open_scenario, pop_tables, require_model
 from .fleet_options import (
     FLEET_OPTIONS,
     AdmissionConfig,
@@ -20,18 +21,15 @@ from .fleet_options import (
     RackConfig,
     TenancyConfig,
 )
-from .paths import folder_of
-from .serving import SERVING_OPTIONS, Scenario, overridden, scenario_from_values, serving_values
+from .serving import SERVING_OPTIONS, Scenario, overridden, serving_values
 
 _OPTIONS = SERVING_OPTIONS | FLEET_OPTIONS
-_FLEET_WIDE = (*declared_options(LoadProfile, RackConfig, FailureConfig), "share_by", "calibration")
 
 TrafficShares = tuple[tuple[int, float], ...]
 """Classes of prompts by length: each one's longest prompt, and a service's share of the class."""
 
 
-@dataclass(frozen=True)
-class Service:
+class Service(OptionGroup):
     """One deployment of a fleet. Those with `takes` split one traffic, and are judged together."""
 
     name: str
@@ -40,9 +38,17 @@ class Service:
     tenancy: TenancyConfig = TenancyConfig()
     takes: TrafficShares = ()
 
+    def check(self) -> None:
+        deployment = self.scenario.deployment
+        max_replicas = deployment.replicas - deployment.spare
+        if self.scaling.min_replicas > max_replicas:
+            raise InputError(
+                f"--min-replicas {self.scaling.min_replicas} exceeds the {max_replicas} that may "
+                "run, which is --replicas less any spares. Lower it, or raise --replicas."
+            )
 
-@dataclass(frozen=True)
-class Fleet:
+
+class Fleet(OptionGroup):
     """Services that run over the same time, in the same racks, and suffer the same failures."""
 
     services: tuple[Service, ...]
@@ -50,7 +56,7 @@ class Fleet:
     racks: RackConfig = RackConfig()
     failures: FailureConfig = FailureConfig()
 
-    def __post_init__(self) -> None:
+    def check(self) -> None:
         if len({service.name for service in self.services}) < len(self.services):
             raise InputError("two services have one name. Change either.")
         for service in self.services:
@@ -71,10 +77,7 @@ class Fleet:
 
     def fixed(self) -> "Fleet":
         """Return the same fleet without autoscaling, so that all of its replicas always run."""
-        services = (
-            replace(service, scaling=with_options(service.scaling, autoscale="none"))
-            for service in self.services
-        )
+        services = (with_options(service, autoscale="none") for service in self.services)
         return replace(self, services=tuple(services))
 
     def _check_service(self, service: Service) -> None:
@@ -94,6 +97,9 @@ class Fleet:
             )
         if self.racks.row_budget_w or self.racks.rack_budget_w:
             raise InputError("a shared GPU cannot be capped for one tenant. Drop the power budget.")
+
+
+_FLEET_WIDE = (*declared_options(Fleet), "share_by", "calibration")
 
 
 def _check_split(services: list[Service]) -> None:
@@ -124,7 +130,6 @@ def read_fleet(path: StrPath, overrides: Mapping[str, object]) -> Fleet:
     From weakest to strongest, a service's values are the top of the file, its own table, the
     overrides for all, and its own overrides.
     """
-    folder = folder_of(path)
     with open_scenario(path) as document:
         tables = pop_tables(document, "services")
         names = [str(t.pop("name", "") or f"service {n}") for n, t in enumerate(tables, 1)]
@@ -134,26 +139,23 @@ def read_fleet(path: StrPath, overrides: Mapping[str, object]) -> Fleet:
             check_keys([name], by_service)
             by_service[name][key] = value
         for_all = parse(by_service[""], _OPTIONS)
-        common = overridden(serving_values(document, folder, _OPTIONS), for_all)
+        common = overridden(serving_values(document, _OPTIONS), for_all)
         if stray := [key for key in declared_options(AdmissionConfig) if key in common]:
             raise InputError(f"{flag(stray[0])} does nothing without [[jobs]]. Drop it.")
         services = []
         for name, table in zip(names, tables, strict=True):
             with error_context(name):
-                takes = _parse_takes(table.pop("takes")) if "takes" in table else ()
+                takes = _parse_takes(table.pop("takes", []))
                 for_this = parse(by_service[name], _OPTIONS)
-                own = overridden(serving_values(table, folder, _OPTIONS), for_this)
+                own = overridden(serving_values(table, _OPTIONS), for_this)
                 if stray := [key for key in own if key in _FLEET_WIDE]:
                     raise InputError(
                         f"{flag(stray[0])} holds for the whole fleet. Move it to the top."
                     )
-                services.append(_service(name, overridden(common, own, for_all, for_this), takes))
-        return Fleet(
-            tuple(services),
-            build(LoadProfile, common),
-            build(RackConfig, common),
-            build(FailureConfig, common),
-        )
+                values = overridden(common, own, for_all, for_this)
+                require_model(values)
+                services.append(build(Service, values | {"name": name, "takes": takes}))
+        return build(Fleet, common | {"services": tuple(services)})
 
 
 def _parse_takes(given: object) -> TrafficShares:
@@ -164,22 +166,8 @@ def _parse_takes(given: object) -> TrafficShares:
     raise InputError("takes is not understood. Write it like [[512, 1.0], [8192, 0.25]].")
 
 
-def _service(name: str, values: dict[str, Any], takes: TrafficShares) -> Service:
-    scenario = scenario_from_values(values)
-    scaling = build(AutoscaleConfig, values)
-    max_replicas = scenario.deployment.replicas - scenario.deployment.spare
-    if scaling.min_replicas > max_replicas:
-        raise InputError(
-            f"--min-replicas {scaling.min_replicas} exceeds the {max_replicas} that may run, which "
-            "is --replicas less any spares. Lower it, or raise --replicas."
-        )
-    return Service(name, scenario, scaling, build(TenancyConfig, values), takes)
-
-
 def fleet_toml(fleet: Fleet, record: Mapping[str, object]) -> str:
     """Return a fleet that has no fleet options as TOML. What its services share is at the top."""
-    import tomli_w
-
     documents = [tomllib.loads(service.scenario.to_toml(record)) for service in fleet.services]
     common = {
         key: value

@@ -3,11 +3,11 @@
 Times are in seconds.
 """
 
-from dataclasses import dataclass
 from typing import Any
 
 from ..base.errors import InputError, check_choice, check_range, error_context, flag
 from ..base.settings import OptionGroup, chosen, declared_options, freeform, ranged, toggle
+from ..base.shipped import shipped_toml
 from ..base.units import count, number, seconds, watts
 from ..base.validation import check_keys
 from ..serving.deployment import MAX_REPLICAS
@@ -15,18 +15,13 @@ from ..serving.deployment import MAX_REPLICAS
 _DAY_S = 86_400
 _MONTH_S = 31 * _DAY_S
 _OUTAGE_KINDS = ("gpu", "node", "spot")
-# Assumed, hour by hour from midnight: one time zone's working day, with a smaller evening peak.
-_WORKING_DAY = (
-    *(0.3, 0.22, 0.17, 0.15, 0.15, 0.18, 0.28, 0.45, 0.68, 0.88, 0.98, 1.0),
-    *(0.9, 0.93, 1.0, 0.98, 0.9, 0.76, 0.65, 0.66, 0.7, 0.65, 0.53, 0.4, 0.3),
-)
 _MAX_LEVELS = 100_000
 _MAX_TICKS = 1_000_000
 
 
 def _parse_levels(key: str, given: object) -> tuple[float, ...]:
     if given == "day":
-        return _WORKING_DAY
+        given = shipped_toml("load.toml")["day"]
     words = given if isinstance(given, list | tuple) else str(given).split(",")
     levels = tuple(number(key, each) for each in words[:_MAX_LEVELS])
     if len(words) > _MAX_LEVELS or min(levels, default=0) < 0 or not any(levels):
@@ -55,7 +50,6 @@ def _time(default_s: float | None, low_s: float, high_s: float, help: str) -> An
     return ranged(default_s, seconds, "TIME", low_s, high_s, help)
 
 
-@dataclass(frozen=True)
 class LoadProfile(OptionGroup):
     """How long traffic arrives, and how its rate rises and falls."""
 
@@ -70,14 +64,12 @@ class LoadProfile(OptionGroup):
     )
     tick: float = _time(5, 0.1, 3600, "How often controllers act and power is read. Default: 5s.")
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def check(self) -> None:
         self.require(("duration",), "load")
         if (self.duration or 0) > _MAX_TICKS * self.tick:
             raise InputError(f"--duration holds over {_MAX_TICKS:,} of --tick. Raise --tick.")
 
 
-@dataclass(frozen=True)
 class AutoscaleConfig(OptionGroup):
     """The signal that a service scales on, and how quickly its replicas come and go."""
 
@@ -111,8 +103,7 @@ class AutoscaleConfig(OptionGroup):
         2, number, "GB_S", 1e-3, 10**5, "How fast a new replica loads its weights. Default: 2."
     )
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def check(self) -> None:
         if self.autoscale == "utilisation":
             check_range("scale_target", self.scale_target, 0.01, 1)
         elif self.autoscale != "none" and not self.scale_target:
@@ -123,7 +114,6 @@ class AutoscaleConfig(OptionGroup):
             )
 
 
-@dataclass(frozen=True)
 class RackConfig(OptionGroup):
     """How servers fill racks, and the power and bandwidth that they share. A row is all racks."""
 
@@ -153,7 +143,6 @@ class RackConfig(OptionGroup):
     usd_per_kwh: float = ranged(0.1, number, "USD", 0, 100, "The price of energy. Default: 0.10.")
 
 
-@dataclass(frozen=True)
 class FailureConfig(OptionGroup):
     """When GPUs and nodes are lost, at random or at set times, and how the fleet recovers."""
 
@@ -174,7 +163,6 @@ class FailureConfig(OptionGroup):
         return {kind: mtbf_s for kind in _OUTAGE_KINDS if (mtbf_s := getattr(self, f"{kind}_mtbf"))}
 
 
-@dataclass(frozen=True)
 class TenancyConfig(OptionGroup):
     """A service's claim on the power and the GPUs that it shares with others."""
 
@@ -197,8 +185,7 @@ class TenancyConfig(OptionGroup):
     gpu_share: float = ranged(1, number, "SHARE", 0.01, 1, "A replica's share of a GPU's memory.")
     sm_share: float = ranged(1, number, "SHARE", 0.01, 1, "A replica's share of the SMs, in MPS.")
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def check(self) -> None:
         self.require(("share_by",), "gpu_share")
         if self.sm_share < 1 and self.share_by != "mps":
             raise InputError(
@@ -206,7 +193,6 @@ class TenancyConfig(OptionGroup):
             )
 
 
-@dataclass(frozen=True)
 class AdmissionConfig(OptionGroup):
     """When a queued training job may start on a GPU that other jobs already use."""
 

@@ -49,17 +49,8 @@ def assign_services(workload: Workload, takes: list[TrafficShares], seed: int) -
 
 def select_requests(workload: Workload, chosen: NDArray[np.bool_]) -> Workload:
     """Return the chosen requests. A turn does not wait for the last, which may be elsewhere."""
-    indices = np.flatnonzero(chosen)
-    first, last = np.searchsorted(indices, workload.measured.indices(len(workload))[:2]).tolist()
-    return replace(
-        workload,
-        measured=slice(first, last),
-        is_periodic=False,
-        arrival_s=workload.arrival_s[indices],
-        input_tokens=workload.input_tokens[indices],
-        output_tokens=workload.output_tokens[indices],
-        traits=replace(workload.traits.take(indices), turns=None),
-    )
+    taken = workload.take(np.flatnonzero(chosen))
+    return replace(taken, traits=replace(taken.traits, turns=None))
 
 
 def profiled_workload(traffic: Traffic, profile: LoadProfile, seed: int) -> Workload:

@@ -10,6 +10,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import tomli_w
+
 from ...data import FOLDER
 from ..checkpoints.catalogue import is_local, is_shipped
 from ..files import SHIPPED_PREFIX, StrPath, resolve_path, write_text
@@ -52,8 +54,6 @@ def write_scenario(path: StrPath, text: str) -> None:
 
     An absolute path stays absolute, unless it leads into the scenario's folder.
     """
-    import tomli_w
-
     folder = resolve_path(path).resolve().parent
 
     def relative(named: str) -> str:

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import MISSING, asdict, dataclass, fields
-from pathlib import Path
+from dataclasses import MISSING, asdict, fields
 from typing import Any
 
 from ..base.errors import InputError, check_positive
 from ..base.settings import (
+    Option,
     OptionGroup,
     Options,
     build,
@@ -25,9 +25,15 @@ from ..hardware.devices import load_device
 from ..hardware.prices import Price
 from ..serving.deployment import Deployment, DisaggConfig, Mechanisms
 from ..traffic.workloads import LENGTH_OPTIONS, Traffic
-from .documents import SCENARIO_FORMAT, Document, flatten, open_scenario, require_model
+from .documents import (
+    SCENARIO_FORMAT,
+    Document,
+    flatten,
+    open_scenario,
+    require_model,
+    scenario_text,
+)
 from .fleet_options import FLEET_OPTIONS, FLEET_SECTIONS
-from .paths import folder_of, rebase_paths
 
 TARGET_NAMES = {"ttft": "TTFT", "tpot": "TPOT", "throughput": "the request rate"}
 
@@ -37,7 +43,6 @@ def missed_text(names: Iterable[str]) -> str:
     return " and ".join(TARGET_NAMES[name] for name in names)
 
 
-@dataclass(frozen=True)
 class Targets(OptionGroup):
     """The latency SLOs, in seconds. Each must be met by `percentile` per cent of the requests."""
 
@@ -49,10 +54,9 @@ class Targets(OptionGroup):
         99.0, number, "P", 1, 100, "The percentile at which each target must hold. Default: 99."
     )
 
-    def __post_init__(self) -> None:
+    def check(self) -> None:
         check_positive("ttft", self.ttft)
         check_positive("tpot", self.tpot)
-        super().__post_init__()
 
     def limits_s(self) -> dict[str, float]:
         """Return the targets that are set, by name."""
@@ -64,7 +68,6 @@ class Targets(OptionGroup):
         return math.floor(requests * (100 - self.percentile) / 100 + 1e-9)
 
 
-@dataclass(frozen=True)
 class Scenario(OptionGroup):
     """All that the simulator needs for one run. Its options are those of `simulate`."""
 
@@ -95,12 +98,7 @@ class Scenario(OptionGroup):
         return vars(self.deployment.mechanisms) | {"sharing": self.traffic.sharing}
 
     def to_toml(self, record: Mapping[str, object]) -> str:
-        """Return the scenario as TOML, to be saved with `write_scenario`, which mends its paths.
-
-        `record` says what made the file, and is never read back.
-        """
-        import tomli_w
-
+        """Return the scenario as TOML, with `record` as `scenario_text` describes it."""
         document: Document = {"format": SCENARIO_FORMAT, **asdict(self)}
         for name, limit_s in self.targets.limits_s().items():
             document["targets"][name] = f"{limit_s * 1e3:.12g}ms"
@@ -109,15 +107,7 @@ class Scenario(OptionGroup):
             document[name] = group.given() or None
         for tier, key, value in (document["placement"] or {}).pop("tiers", ()):
             document.setdefault("tiers", {}).setdefault(tier, {})[key] = value
-        return tomli_w.dumps(_without_none(document | {"record": dict(record)}))
-
-
-def _without_none(table: Document) -> Document:
-    return {
-        key: _without_none(value) if isinstance(value, dict) else value
-        for key, value in table.items()
-        if value is not None
-    }
+        return scenario_text(document, record)
 
 
 SERVING_OPTIONS = declared_options(Scenario)
@@ -136,6 +126,13 @@ _DISPLACES = {
     "input_tokens": ("trace", "trace_columns", "workload"),
     "rate": ("concurrency",),
     "concurrency": ("rate", "burstiness"),
+    # The rest act in training files.
+    "tokens": ("budget_usd",),
+    "budget_usd": ("tokens",),
+    "pp": ("stage_layers", "dp"),
+    "virtual_stages": ("stage_layers",),
+    **dict.fromkeys(("gpus", "tp", "cp"), ("dp",)),
+    "offload": ("swapped_share", "gpu_update_share"),
 }
 # A value that turns a mechanism off also drops the keys that only refine that mechanism.
 _TURNS_OFF = {
@@ -149,13 +146,7 @@ _TURNS_OFF = {
 
 def scenario_from_options(options: Mapping[str, object]) -> Scenario:
     """Make a scenario from flat options, as a user gives them."""
-    return scenario_from_values(parse(options, SERVING_OPTIONS))
-
-
-def scenario_from_values(values: Mapping[str, object]) -> Scenario:
-    """Make a scenario from flat options that are already parsed."""
-    require_model(values)
-    return build(Scenario, values)
+    return build(Scenario, parse(options, SERVING_OPTIONS))
 
 
 def read_scenario(path: StrPath, overrides: Mapping[str, object]) -> Scenario:
@@ -163,8 +154,9 @@ def read_scenario(path: StrPath, overrides: Mapping[str, object]) -> Scenario:
     with open_scenario(path) as document:
         if command_for(document) == "fleet":
             raise InputError("describes a fleet. Run it with `roofcast fleet`.")
-        values = serving_values(document, folder_of(path))
-        return scenario_from_values(overridden(values, parse(overrides, SERVING_OPTIONS)))
+        values = overridden(serving_values(document), parse(overrides, SERVING_OPTIONS))
+        require_model(values)
+        return build(Scenario, values)
 
 
 def overridden(values: Mapping[str, Any], *overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -172,8 +164,8 @@ def overridden(values: Mapping[str, Any], *overrides: Mapping[str, Any]) -> dict
     kept = dict(values)
     for given in overrides:
         gpu = given.get("gpu")
-        if gpu and load_device(gpu) != load_device(kept.get("gpu", gpu)):
-            kept.pop("price", None)
+        if gpu and "price" in kept and load_device(gpu) != load_device(kept.get("gpu", gpu)):
+            del kept["price"]
         displaced = [old for key in given for old in _DISPLACES.get(key, ())]
         for key, (off, refinements) in _TURNS_OFF.items():
             if given.get(key) == off:
@@ -190,16 +182,16 @@ def command_for(document: Mapping[str, object]) -> str:
     return "train" if is_training else "simulate"
 
 
-def serving_values(
-    document: Mapping[str, object], folder: Path, options: Options = SERVING_OPTIONS
-) -> dict[str, Any]:
-    """Return the parsed values of a document whose paths count from `folder`."""
+def serving_values(document: Document, options: Options = SERVING_OPTIONS) -> dict[str, Any]:
+    """Return the parsed values of a serving scenario, or of a fleet's table, by flat name."""
     if "training" in document:
         raise InputError("describes training. Run it with `roofcast train`.")
-    values = flatten(document, options, _SECTIONS, other_keys=["price"])
-    if not isinstance(price := values.pop("price", {}), dict):
+    in_files = {**options, "price": Option(None, "", _parse_price)}
+    return parse(flatten(document, in_files, _SECTIONS), in_files)
+
+
+def _parse_price(key: str, given: object) -> Price | None:
+    if not isinstance(given, dict):
         raise InputError("price is not a section. Start it with a line [price].")
-    if price:
-        check_keys(price, [each.name for each in fields(Price)])
-        values["price"] = validate(Price, price | {"date": str(price.get("date", "undated"))})
-    return parse(rebase_paths(values, folder), options)
+    check_keys(given, [each.name for each in fields(Price)])
+    return validate(Price, given | {"date": str(given.get("date", "undated"))}) if given else None

@@ -4,19 +4,22 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
-from ...data import FOLDER
-from ..base.errors import InputError, nearest
+import tomli_w
+
+from ..base.errors import InputError
 from ..base.formula import Formula
 from ..base.validation import check_keys, validate
-from ..files import StrPath, read_toml
-from .documents import open_scenario
-from .paths import folder_of, rebase_paths
+from ..files import StrPath
+from .documents import Catalogue, open_scenario
 
 FORMAT = 1  # the version of study files
-LEVELS = ("reproduced", "bounded", "limit", "cost")
+STUDIES = Catalogue("studies", "study", "roofcast study --list")
 _MAX_SETUPS = 32
+
+Level = Literal["reproduced", "bounded", "limit", "cost"]
+LEVELS = get_args(Level)
 
 Options = dict[str, Any]
 """The options of one run, unparsed, as a study's file has them."""
@@ -55,14 +58,12 @@ class Experiment:
         """Return the variant and the baseline of each setup, without repeats."""
         pairs: list[tuple[Options, Options | None]] = []
         for setup in self.setups or [{}]:
-            variant = apply_changes(
-                self.scenario, {k: v for k, v in setup.items() if k != "baseline"}
-            )
+            changes = dict(setup)
+            own_baseline = changes.pop("baseline", {})
+            variant = apply_changes(self.scenario, changes)
             baseline = None
             if self.baseline is not None:
-                baseline = apply_changes(
-                    apply_changes(variant, self.baseline), setup.get("baseline", {})
-                )
+                baseline = apply_changes(apply_changes(variant, self.baseline), own_baseline)
             if (variant, baseline) not in pairs:
                 pairs.append((variant, baseline))
         return pairs
@@ -120,7 +121,7 @@ class Study:
     id: str
     name: str
     idea: str
-    level: Literal["reproduced", "bounded", "limit", "cost"]
+    level: Level
     metric: str
     experiment: Experiment
     claim: Claim
@@ -143,23 +144,12 @@ class Study:
             raise InputError("a bounded study has one value. For a range, add high.")
 
 
-def shipped_studies() -> dict[str, Path]:
-    """Return every shipped study's file by its id."""
-    return {path.stem: path for path in sorted((FOLDER / "studies").glob("*.toml"))}
-
-
 def study_path(name: StrPath) -> Path:
     """Return the file of a shipped study's id, or the user's own .toml file."""
-    paths = shipped_studies()
     name = os.fspath(name)
     if name.lower().endswith(".toml"):
         return Path(name).expanduser()
-    if name.lower() not in paths:
-        raise InputError(
-            f"No study is called {name[:60]!r}. The nearest are {nearest(name, paths)}; "
-            "`roofcast study --list` lists all."
-        )
-    return paths[name.lower()]
+    return STUDIES.find(name.lower())
 
 
 def _keys(kind: type) -> set[str]:
@@ -168,10 +158,9 @@ def _keys(kind: type) -> set[str]:
 
 def read_study(path: Path) -> Study:
     """Read a study, whose id is the file's name."""
-    with open_scenario(path, FORMAT) as document:
-        if not isinstance(document.get("study"), dict):
+    with open_scenario(path, FORMAT) as scenario:
+        if not isinstance(scenario.get("study"), dict):
             raise InputError("has no [study]. Start from `roofcast study ID --export FILE`.")
-        scenario = rebase_paths(document, folder_of(path))
         scenario.pop("format", None)
         given = scenario.pop("study")
         check_keys(given, (_keys(Study) | _keys(Experiment)) - {"id", "experiment", "scenario"})
@@ -186,9 +175,8 @@ def read_study(path: Path) -> Study:
 
 def study_toml(path: Path, experiment: Experiment) -> str:
     """Return a study's file for export: with this experiment, and its first setup at the top."""
-    import tomli_w
-
-    given = rebase_paths(read_toml(path)["study"], folder_of(path))
+    with open_scenario(path, FORMAT) as document:
+        given = document["study"]
     first = experiment.runs()[0][0]
     for index, setup in enumerate(experiment.setups):
         own = apply_changes(experiment.scenario, setup)

@@ -11,9 +11,8 @@ from ..hardware.edits import Hardware
 from ..training.campaign import Campaign
 from ..training.cluster import Cluster
 from ..training.job import Training
-from .documents import Document, flatten, is_time, open_scenario, require_model
-from .paths import folder_of, rebase_paths
-from .serving import SERVING_OPTIONS
+from .documents import Document, flatten, is_time, open_scenario, require_model, scenario_text
+from .serving import SERVING_OPTIONS, overridden
 
 FORMAT = 1  # the version of training files
 # The names that `train`, its files and measurement tables use for three fields of `Training`.
@@ -31,16 +30,6 @@ TRAINING_OPTIONS = _AT_THE_TOP | {
     _ALIAS_OF.get(key, key): option for key, option in declared_options(*_SECTIONS.values()).items()
 }
 
-# An option that overrides a file drops those of the file's keys that it could not stand beside.
-_DISPLACES = {
-    "tokens": ("budget_usd",),
-    "budget_usd": ("tokens",),
-    "pp": ("stage_layers", "dp"),
-    "virtual_stages": ("stage_layers",),
-    **dict.fromkeys(("gpus", "tp", "cp"), ("dp",)),
-    "offload": ("swapped_share", "gpu_update_share"),
-}
-
 
 def parse_training_options(options: Mapping[str, object]) -> dict[str, Any]:
     """Return `train`'s options in base units, under the names of the fields that they set."""
@@ -54,24 +43,16 @@ def read_training_scenario(path: StrPath, overrides: Mapping[str, object]) -> di
     with open_scenario(path, FORMAT) as document:
         if "traffic" in document:
             raise InputError("describes serving. Run it with `roofcast simulate`.")
-        written = flatten(document, TRAINING_OPTIONS, _SECTIONS)
-        values = parse_training_options(rebase_paths(written, folder_of(path)))
+        values = parse_training_options(flatten(document, TRAINING_OPTIONS, _SECTIONS))
         require_model(values)
-    displaced = {old for key in given for old in _DISPLACES.get(key, ())}
-    return {key: value for key, value in values.items() if key not in displaced} | given
+    return overridden(values, given)
 
 
 def training_toml(values: Mapping[str, object], record: Mapping[str, object]) -> str:
-    """Return parsed options as TOML, to be saved with `write_scenario`, which mends its paths.
-
-    `record` says what made the file, and is never read back.
-    """
-    import tomli_w
-
+    """Return parsed options as TOML, with `record` as `scenario_text` describes it."""
     sections = {key: name for name, group in _SECTIONS.items() for key in declared_options(group)}
     document: Document = {"format": FORMAT}
     for key, value in values.items():
         table = document if key in _AT_THE_TOP else document.setdefault(sections[key], {})
         table[_ALIAS_OF.get(key, key)] = f"{value!r}s" if is_time(key, TRAINING_OPTIONS) else value
-    document["record"] = {key: value for key, value in record.items() if value is not None}
-    return tomli_w.dumps(document)
+    return scenario_text(document, record)

@@ -1,7 +1,7 @@
 """The serving design under test, as the user gives it. `resolve.py` fills in its defaults."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ..base.dtypes import DTYPES, KV_DTYPES, Precision
@@ -35,7 +35,6 @@ MAX_BATCHED_TOKENS = 2**20
 ROUTERS = ("least_loaded", "round_robin", "prefix_aware")
 
 
-@dataclass(frozen=True)
 class DisaggConfig(OptionGroup):
     """Prefill apart from decode: on GPUs of its own, or on its own share of each GPU's SMs."""
 
@@ -66,14 +65,12 @@ class DisaggConfig(OptionGroup):
         0, number, "SHARE", 0, 0.95, "Run prefill beside decode, on this share of each GPU's SMs."
     )
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def check(self) -> None:
         self.exclude("prefill_replicas", "prefill_sm_share")
         self.require(("prefill_replicas", "prefill_sm_share"), *self.given())
         self.require(("prefill_replicas",), *sorted(self.given().keys() - {"prefill_sm_share"}))
 
 
-@dataclass(frozen=True)
 class Mechanisms(OptionGroup):
     """Every mechanism of a design. The fields' names are the sections of a scenario file."""
 
@@ -86,7 +83,7 @@ class Mechanisms(OptionGroup):
     variants: LoRAConfig = LoRAConfig()
     hardware: Hardware = Hardware()
 
-    def __post_init__(self) -> None:
+    def check(self) -> None:
         if self.phases.prefill_sm_share and self.generation.batching != "continuous":
             raise InputError(
                 "--prefill-sm-share needs continuous batching. Drop it, or --batching."
@@ -99,7 +96,6 @@ _ONE_LAYOUT = ("estimate", "memory", "calibrate")  # `plan` searches for the lay
 _SCHEDULING = ("plan", "memory", "calibrate")  # `estimate` has no scheduler
 
 
-@dataclass(frozen=True)
 class Deployment(OptionGroup):
     """The GPUs, the engine and its options. None means the engine's or the checkpoint's default."""
 
@@ -210,8 +206,7 @@ class Deployment(OptionGroup):
         False, "Serve a vision-language model with image input off.", also=("memory",)
     )
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def check(self) -> None:
         check_range("spare", self.spare, 0, self.replicas - 1)
         if self.max_graph_tokens and not self.cuda_graphs:
             raise InputError(

@@ -5,7 +5,6 @@ these groups and the others.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from ..base.dtypes import DTYPES
 from ..base.settings import OptionGroup, chosen, freeform, path, policy, ranged, toggle
@@ -14,7 +13,6 @@ from ..base.units import MOST_TOKENS, count, number, tokens
 MAX_DEGREE = 256  # of each kind of parallelism
 
 
-@dataclass(frozen=True)
 class CacheConfig(OptionGroup):
     """How the engine allocates, reuses and gives up its KV cache."""
 
@@ -50,7 +48,6 @@ class CacheConfig(OptionGroup):
     )
 
 
-@dataclass(frozen=True)
 class Parallelism(OptionGroup):
     """How a replica's GPUs share a step, beyond the degrees of tp, pp and ep."""
 
@@ -73,7 +70,6 @@ class Parallelism(OptionGroup):
     )
 
 
-@dataclass(frozen=True)
 class GenerationConfig(OptionGroup):
     """How requests are batched and their tokens drawn: speculation and parallel sampling."""
 
@@ -96,8 +92,7 @@ class GenerationConfig(OptionGroup):
     )
     cut_when_full: bool = toggle(False, "Drop a sample, instead of preempting its request.")
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def check(self) -> None:
         self.exclude("draft_model", "draft_layers")
         self.require(("draft_tokens",), "acceptance", "draft_model", "draft_layers")
         self.require(("acceptance",), "draft_tokens")
@@ -112,7 +107,6 @@ class GenerationConfig(OptionGroup):
         return sum((self.acceptance or 0) ** place for place in range(self.draft_tokens + 1))
 
 
-@dataclass(frozen=True)
 class LoRAConfig(OptionGroup):
     """The size of the adapters that the traffic uses, and where the engine keeps them."""
 
@@ -126,7 +120,6 @@ class LoRAConfig(OptionGroup):
         None, count, "N", 1, 4096, "Reserve room for N adapters, instead of using the KV pool."
     )
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def check(self) -> None:
         self.exclude("adapter_rank", "delta_dtype")
         self.exclude("adapter_slots", "delta_dtype")

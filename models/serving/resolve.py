@@ -5,9 +5,7 @@ from dataclasses import replace
 
 from ..base.dtypes import Precision
 from ..base.errors import InputError, error_context, flag
-from ..base.settings import (
-    with_options,
-)
+from ..base.settings import with_options
 from ..base.units import MIB
 from ..checkpoints.catalogue import load_model
 from ..hardware.devices import Device, load_device

@@ -18,7 +18,6 @@ _MAX_PREFIX_BLOCKS = 8  # a shared prefix is cached and evicted in at most this 
 _MIN_BLOCK_TOKENS = 64
 
 
-@dataclass(frozen=True)
 class Sharing(OptionGroup):
     """The options that make requests share prefixes or adapters, or differ in priority."""
 
@@ -44,8 +43,7 @@ class Sharing(OptionGroup):
         0, number, "SHARE", 0, 1, "The share of requests that have high priority."
     )
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def check(self) -> None:
         self.require(("adapters",), "adapter_skew")
 
 
@@ -107,14 +105,14 @@ def with_sharing(
     sharing: Sharing,
     input_tokens: Ints,
     output_tokens: Ints,
-    rng: np.random.Generator,
+    seed: int,
 ) -> tuple[RequestTraits, Ints]:
     """Add what the options ask for to a trace's own traits.
 
     Also return the prompts' lengths, which grow in a conversation.
     """
     requests = len(input_tokens)
-    priority_rng, adapter_rng, prefix_rng = rng.spawn(3)
+    priority_rng, adapter_rng, prefix_rng = np.random.default_rng([seed, 1]).spawn(3)
     if sharing.urgent_share:
         is_ordinary = priority_rng.random(requests) >= sharing.urgent_share
         traits = replace(traits, priorities=is_ordinary.astype(np.int64))

@@ -12,12 +12,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...data import FOLDER
-from ..base.errors import InputError, check_positive
+from ..base.errors import InputError
 from ..base.ops import Floats
 from ..base.settings import OptionGroup, chosen, freeform, path, ranged, with_options
+from ..base.shipped import shipped_toml
 from ..base.units import MOST_TOKENS, count, number, per_second, tokens
-from ..files import read_toml
 from .request_logs import parse_trace_columns
 from .sharing import Ints, RequestTraits, Sharing, with_sharing
 from .traces import MOST_REQUESTS, read_trace
@@ -34,10 +33,9 @@ _TURN_GAP_S = 30  # assumed: from one turn of a conversation to the next
 @cache
 def presets() -> dict[str, dict[str, Any]]:
     """Return the presets by name. Each length is [mean, coefficient of variation, longest]."""
-    return read_toml(FOLDER / "workloads.toml")
+    return shipped_toml("workloads.toml")
 
 
-@dataclass(frozen=True)
 class Traffic(OptionGroup):
     """One source of request lengths (a trace, a preset or given means), and one load."""
 
@@ -86,9 +84,7 @@ class Traffic(OptionGroup):
     )
     sharing: Sharing = Sharing()
 
-    def __post_init__(self) -> None:
-        check_positive("rate", self.rate)
-        super().__post_init__()
+    def check(self) -> None:
         for length in LENGTH_OPTIONS:
             self.exclude("trace", "workload", length)
         self.exclude("trace", "burstiness")
@@ -212,6 +208,20 @@ class Workload:
         gaps_s = np.random.default_rng([seed, 3]).exponential(1 / rate_per_s, len(self))
         return replace(self, arrival_s=gaps_s.cumsum() - gaps_s[0])
 
+    def take(self, indices: Ints) -> "Workload":
+        """Return the requests at these indices. Where those rise, the same ones are measured."""
+        first, last = np.searchsorted(indices, self.measured.indices(len(self))[:2]).tolist()
+        return Workload(
+            self.arrival_s[indices],
+            self.input_tokens[indices],
+            self.output_tokens[indices],
+            slice(first, last),
+            self.concurrency,
+            self.notes,
+            None if self.weights is None else self.weights[indices],
+            self.traits.take(indices),
+        )
+
     def repeated(self, start: int, stop: int) -> "Workload":
         """Return the requests from `start` to `stop` of an endless repetition of this workload.
 
@@ -220,15 +230,13 @@ class Workload:
         passes, indices = np.divmod(np.arange(start, stop), len(self))
         passes -= passes[0]
         pass_s = 0 if self.concurrency else len(self) / self._known_rate_per_s()
-        arrival_s = self.arrival_s[indices] + passes * pass_s
-        return Workload(
-            arrival_s - arrival_s[0],
-            self.input_tokens[indices],
-            self.output_tokens[indices],
-            slice(None),
-            self.concurrency,
-            self.notes,
-            traits=self.traits.take(indices).salted(passes),
+        taken = self.take(indices)
+        arrival_s = taken.arrival_s + passes * pass_s
+        return replace(
+            taken,
+            arrival_s=arrival_s - arrival_s[0],
+            measured=slice(None),
+            traits=taken.traits.salted(passes),
         )
 
     @property
@@ -250,16 +258,8 @@ class Workload:
 
     def excerpt(self, start: int, stop: int) -> "Workload":
         """Return only the requests from `start` to `stop`, which then meet an empty system."""
-        first, last, _ = self.measured.indices(len(self))
-        return Workload(
-            self.arrival_s[start:stop] - self.arrival_s[start],
-            self.input_tokens[start:stop],
-            self.output_tokens[start:stop],
-            slice(max(first - start, 0), max(min(last, stop) - start, 0)),
-            self.concurrency,
-            weights=None if self.weights is None else self.weights[start:stop],
-            traits=self.traits.take(np.arange(len(self))[start:stop]),
-        )
+        taken = self.take(np.arange(len(self))[start:stop])
+        return replace(taken, arrival_s=taken.arrival_s - taken.arrival_s[0])
 
 
 def _with_counts(traffic: Traffic) -> Traffic:
@@ -341,13 +341,12 @@ class RequestSource:
         is_in_lockstep = self._allows_lockstep and workload.has_equal_outputs
         if workload.concurrency and workload.is_steady and not is_in_lockstep:
             _stagger(workload.output_tokens, workload.concurrency)
-        rng = np.random.default_rng([seed, 1])
         traits, inputs = with_sharing(
             workload.traits,
             _with_counts(traffic).shared,
             workload.input_tokens,
             workload.output_tokens,
-            rng,
+            seed,
         )
         notes = workload.notes
         if workload.traits.blocks and traffic.sharing.shared_prefix_tokens:
@@ -416,7 +415,7 @@ def _generated(traffic: Traffic, seed: int, steady: bool) -> Workload:
     return Workload(arrival_s, input_tokens, output_tokens, measured, traffic.concurrency)
 
 
-def _lengths(traffic: Traffic, key: str, count: int, rng: np.random.Generator) -> Ints:
+def _lengths(traffic: Traffic, key: str, count: int, rng: "np.random.Generator") -> Ints:
     """Draw "input_tokens" or "output_tokens". Only the part after a shared prefix varies."""
     prefix = (traffic.shared.shared_prefix_tokens or 0) * (key == "input_tokens")
     cv = presets()[traffic.workload][key][1] if traffic.workload else traffic.length_cv

@@ -7,6 +7,7 @@ import runpy
 import shutil
 import subprocess
 import sys
+import typing
 
 import pytest
 import typer.main
@@ -131,6 +132,7 @@ def test_only_the_invoked_command_is_loaded():
     )
     printed = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout
     assert "roofcast._memory" in printed and "roofcast._serving" not in printed
+    assert {"roofcast._types", "numpy.random"}.isdisjoint(printed.split())
 
 
 def test_a_shared_prefix_says_that_it_replaces_a_traces_own(tmp_path):
@@ -139,3 +141,11 @@ def test_a_shared_prefix_says_that_it_replaces_a_traces_own(tmp_path):
     trace.write_text(line % 0 + line % 1000)
     run = roofcast.simulate("qwen3-8b", gpu="h100", trace=trace, shared_prefix_tokens=100)
     assert "--shared-prefix-tokens replaces the trace's own hash_ids." in str(run.to_dict())
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_every_annotation_resolves_to_a_type(name):
+    function = getattr(roofcast, name)
+    hints = typing.get_type_hints(function)
+    assert hints.keys() == {*inspect.signature(function).parameters, "return"}
+    assert "_types" not in str(hints) and "ForwardRef" not in str(hints)

@@ -45,7 +45,7 @@ def test_every_command_has_an_api_twin_with_the_same_names():
     [
         (f"{PLAN} --trace nowhere.csv", 2, "nowhere.csv: no such file"),
         (f"{PLAN} --gpu h10O --workload chat --rate 1", 2, "nearest names are h100-sxm"),
-        (f"{PLAN} --workload chat --rate -3", 2, "--rate -3 is not a positive number"),
+        (f"{PLAN} --workload chat --rate -3", 2, "--rate -3.0 is out of range"),
         (f"{PLAN} --workload chat", 2, "Add --rate"),
         (f"{PLAN} --rate 1", 2, "No traffic is given"),
         (f"{PLAN} --workload chat --rate 1 --concurrency 4", 2, "do not go together"),
