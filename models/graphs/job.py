@@ -1,7 +1,5 @@
 """The settings with which an operator graph is run."""
 
-from dataclasses import dataclass
-
 from ..base.dtypes import value_bytes
 from ..base.settings import OptionGroup, chosen, ranged, toggle
 from ..base.units import count, number
@@ -9,7 +7,6 @@ from ..base.units import count, number
 _DTYPES = ("fp16", "bf16", "tf32", "fp32")
 
 
-@dataclass(frozen=True)
 class GraphJob(OptionGroup):
     """How an operator graph is sized and run."""
 
@@ -28,8 +25,7 @@ class GraphJob(OptionGroup):
     offload: bool = toggle(False, "Keep saved activations in host memory.")
     gpus: int = ranged(1, count, "N", 1, 2**16, "Data-parallel GPUs.")
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def check(self) -> None:
         self.require(("train",), "recompute", "offload", "gpus")
         self.exclude("recompute", "offload")
         self.exclude("train", "steps")

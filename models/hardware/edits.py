@@ -68,7 +68,6 @@ def _factor(what: str) -> Any:
     return ranged(1, number, "X", 0.01, 100, f"Multiply {what} by this.")
 
 
-@dataclass(frozen=True)
 class Hardware(OptionGroup):
     """The options that ask what a GPU would do if it were built otherwise."""
 
@@ -101,8 +100,7 @@ class Hardware(OptionGroup):
         None, count, "N", 1, 1024, "How many GPUs the link between GPUs joins."
     )
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def check(self) -> None:
         self.exclude("unified_memory", "scale_memory")
 
     def edited(self, device: Device) -> Device:

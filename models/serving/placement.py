@@ -1,6 +1,5 @@
 """Offload: which weights and KV cache lie outside the GPU while it runs, and how they reach it."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..base.settings import OptionGroup, chosen, freeform, ranged
@@ -32,7 +31,6 @@ class OffloadedWeights(NamedTuple):
     buffer_bytes: float  # the room on the GPU for the layers in transit
 
 
-@dataclass(frozen=True)
 class Placement(OptionGroup):
     """The options that move weights or running requests' KV cache to another memory tier."""
 
@@ -96,8 +94,7 @@ class Placement(OptionGroup):
     )
     tiers: TierEdits = freeform((), parse_tier_edits, None, "")
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def check(self) -> None:
         self.exclude(*OFFLOADS[:3])
 
     def computes(self, what: str) -> bool:

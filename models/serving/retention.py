@@ -2,7 +2,6 @@
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..base.settings import OptionGroup, ranged
@@ -26,7 +25,6 @@ class View(NamedTuple):
         return math.ceil(most / self.share) if most < math.inf else most
 
 
-@dataclass(frozen=True)
 class Retention(OptionGroup):
     """The options that evict tokens from a running request's KV cache, or skip reading them."""
 
@@ -75,8 +73,7 @@ class Retention(OptionGroup):
         None, tokens, "N", 1, MOST_TOKENS, "A decode step reads at most this many cached tokens."
     )
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def check(self) -> None:
         self.exclude("kv_budget_tokens", "kv_budget_share")
         self.require(("kv_budget_tokens", "kv_budget_share"), "kv_pyramid")
 

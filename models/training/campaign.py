@@ -1,12 +1,9 @@
 """A whole training run: how long it is, how it saves its state, and how often it fails."""
 
-from dataclasses import dataclass
-
 from ..base.settings import OptionGroup, chosen, ranged
 from ..base.units import large_count, number, seconds
 
 
-@dataclass(frozen=True)
 class Campaign(OptionGroup):
     """The options of a run of many steps. Times are in seconds."""
 
@@ -33,7 +30,6 @@ class Campaign(OptionGroup):
         600, seconds, "TIME", 0, 10**6, "Time from a failure until the checkpoint is read: 10min."
     )
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def check(self) -> None:
         self.exclude("tokens", "budget_usd")
         self.require(("tokens", "budget_usd"), *self.given())

@@ -1,7 +1,7 @@
 """The machines that a job trains on: their nodes, their network, and where they can offload."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 from ..base.errors import InputError
@@ -32,7 +32,6 @@ class NodeGroup(NamedTuple):
         return self.tiers[OFFLOAD_TIERS.index(name)]
 
 
-@dataclass(frozen=True)
 class Cluster(OptionGroup):
     """The options that describe the nodes, of which there may be two kinds. Sizes are in bytes."""
 
@@ -80,8 +79,7 @@ class Cluster(OptionGroup):
     )
     even_split: bool = toggle(False, "Give both kinds equal work and state.")
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def check(self) -> None:
         mixed = ("other_gpu", "other_network_gb_s", "bridge_gb_s", "split_by", "even_split")
         self.require(("other_gpus",), *mixed)
         self.require(("drive",), "drive_gb_s")

@@ -1,6 +1,5 @@
 """A training job: what is learned, how it is parallelised, and what it does to save memory."""
 
-from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import NamedTuple
 
@@ -90,7 +89,6 @@ def _lower(key: str, given: object) -> str:
     return text(key, given).lower()
 
 
-@dataclass(frozen=True)
 class Training(OptionGroup):
     """The options of one training job. None leaves a choice to the framework.
 
@@ -199,8 +197,7 @@ class Training(OptionGroup):
         0, number, "SHARE", 0, 1, "The share of an offloaded optimizer that the GPU updates."
     )
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def check(self) -> None:
         for module in self.lora_modules:
             check_choice("lora_targets", module, LORA_TARGETS)
         for part, tier in self.offloaded.items():

@@ -59,7 +59,7 @@ def simulate_queue(queue: JobQueue, prices: StrPath | None) -> QueueRun:
         plans.append(plan)
         best = plan.options[0]
         alone = (job.steps * best.step_s, 1 - best.time_s["host"] / best.step_s, best.peak_bytes)
-        queued += [QueuedJob(job.at_s + n * job.every_s, *alone) for n in range(job.count)]
+        queued += [QueuedJob(job.at + n * job.every, *alone) for n in range(job.count)]
     device = load_device(queue.jobs[0].values["gpu"])
     rule = queue.admission
     usable_bytes = device.memory_bytes * (1 - rule.memory_margin)

@@ -4,13 +4,13 @@ from functools import cache
 
 import pytest
 
-from roofcast._experiments import run_command
+from roofcast._studies import run_command
 from roofcast.models.records.results import Record
-from roofcast.models.scenarios.study import apply_changes, read_study, shipped_studies
+from roofcast.models.scenarios.study import STUDIES, apply_changes, read_study
 from roofcast.planners.analysis.experiments import predict, predictions
 from roofcast.planners.analysis.studies import judge_study
 
-each_study = pytest.mark.parametrize("name", shipped_studies())
+each_study = pytest.mark.parametrize("name", STUDIES.paths())
 pytestmark = pytest.mark.usefixtures("full_samples")  # as the published page has them
 
 
@@ -25,13 +25,13 @@ def run_once(command, options):
 
 @cache
 def finding(name):
-    study = read_study(shipped_studies()[name])
+    study = read_study(STUDIES.paths()[name])
     return judge_study(study, predictions(study.experiment, run_once), True, Record("", ""))
 
 
 @each_study
 def test_its_switch_moves_the_prediction_the_stated_way(name):
-    study = read_study(shipped_studies()[name])
+    study = read_study(STUDIES.paths()[name])
     variant, baseline = study.experiment.runs()[0]
     switched = predict(
         study.experiment, apply_changes(variant, study.switch.changes), baseline, run_once
@@ -43,7 +43,7 @@ def test_its_switch_moves_the_prediction_the_stated_way(name):
 
 @each_study
 def test_it_says_what_its_level_calls_for(name):
-    study, found = read_study(shipped_studies()[name]), finding(name)
+    study, found = read_study(STUDIES.paths()[name]), finding(name)
     assert bool(study.cause) == bool(found.misses or found.beats_limit)
     assert len(found.setups) == max(len(study.experiment.setups), 1)
     if study.level == "bounded":
@@ -53,9 +53,9 @@ def test_it_says_what_its_level_calls_for(name):
 
 
 def test_every_listed_system_is_a_study(shared_rows):
-    assert {row["id"] for row in shared_rows("papers/systems.csv")} == shipped_studies().keys()
+    assert {row["id"] for row in shared_rows("papers/systems.csv")} == STUDIES.paths().keys()
 
 
 def test_the_page_is_current(root):
     page = runpy.run_path(str(root / "benchmarks" / "studies_page.py"))["page"]
-    assert page(list(map(finding, shipped_studies()))) == (root / "docs" / "studies.md").read_text()
+    assert page(list(map(finding, STUDIES.paths()))) == (root / "docs" / "studies.md").read_text()
