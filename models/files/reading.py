@@ -4,7 +4,7 @@ import codecs
 import gzip
 import io
 import json
-import math
+import logging
 import os
 import re
 import tomllib
@@ -13,21 +13,26 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ...data import FOLDER
 from ..base.errors import InputError
 from ..base.units import MIB
 from .paths import StrPath, resolve_path
 from .writing import check_not_an_output
+
+if TYPE_CHECKING:
+    from bs4 import UnicodeDammit
 
 _TABLE_LIMIT_BYTES = 512 * MIB
 _DOCUMENT_LIMIT_BYTES = 32 * MIB
 _BLOCK_BYTES = MIB // 4  # also how much of a file's start is read to tell its format
 _GZIP_MAGIC = b"\x1f\x8b"
 # In order of preference. Any bytes are valid Latin-1, so one damaged character loses no log.
-_ENCODINGS = ["utf_8", "utf_16", "cp1252", "latin_1"]
+_ENCODINGS = ["utf-8", "cp1252", "latin-1"]
 _WATCHER = ContextVar[Callable[[Path, bytes], None] | None]("watcher", default=None)
+
+# The decoder would otherwise print a false warning for an empty file.
+logging.getLogger("bs4").addHandler(logging.NullHandler())
 
 
 @contextmanager
@@ -73,7 +78,7 @@ def open_binary(path: StrPath) -> Iterator[tuple[io.BufferedReader, int]]:
         yield file, os.fstat(file.fileno()).st_size
 
 
-def _blocks(path: StrPath, size_bytes: int) -> Iterator[bytes]:
+def _blocks(path: StrPath, size_bytes: int = _BLOCK_BYTES) -> Iterator[bytes]:
     """Yield a file's data, unzipped if need be, in blocks of `size_bytes`."""
     with open_binary(path) as (raw, _):
         try:
@@ -84,16 +89,16 @@ def _blocks(path: StrPath, size_bytes: int) -> Iterator[bytes]:
             raise InputError(f"{path}: its data is cut short or damaged. Copy it again.") from None
 
 
-def _encoding(data: bytes) -> str:
-    """Name the codec for these bytes, which drops any byte-order mark."""
-    from charset_normalizer import from_bytes
+def _decode(data: bytes) -> "UnicodeDammit":
+    """Decode by the byte-order mark, or else in the first of `_ENCODINGS` that fits."""
+    from bs4 import UnicodeDammit
 
-    # The library ranks encodings by how much the text looks like prose, which misleads it on
-    # tables. So it is asked only which of them are possible.
-    possible = from_bytes(
-        data, steps=1, threshold=math.inf, cp_isolation=_ENCODINGS, preemptive_behaviour=False
-    )
-    return min((each.encoding for each in possible), key=_ENCODINGS.index).replace("_8", "_8_sig")
+    return UnicodeDammit(data, user_encodings=_ENCODINGS)
+
+
+def _text(data: bytes) -> str:
+    """Return the text of these bytes, with its line ends as `\\n`."""
+    return str(_decode(data).unicode_markup).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_text(path: StrPath, limit_bytes: int = _TABLE_LIMIT_BYTES) -> str:
@@ -101,7 +106,7 @@ def read_text(path: StrPath, limit_bytes: int = _TABLE_LIMIT_BYTES) -> str:
     data = next(_blocks(path, limit_bytes + 1), b"")
     if len(data) > limit_bytes:
         raise InputError(f"{path}: holds over {limit_bytes // MIB} MiB. Use a part of it.")
-    text = _decode(path, data)
+    text = _text(data)
     if "\0" in text:
         raise InputError(f"{path}: is not a text file. Save or export it as text.")
     return text
@@ -109,19 +114,14 @@ def read_text(path: StrPath, limit_bytes: int = _TABLE_LIMIT_BYTES) -> str:
 
 def read_start(path: StrPath) -> str:
     """Read enough of a file's text to tell its format."""
-    return _decode(path, next(_blocks(path, _BLOCK_BYTES), b""))
-
-
-def _decode(path: StrPath, data: bytes) -> str:
-    # Shipped files are UTF-8, so a command that reads no others need not load the library.
-    encoding = "utf_8" if resolve_path(path).is_relative_to(FOLDER) else _encoding(data)
-    return io.TextIOWrapper(io.BytesIO(data), encoding, errors="replace").read()
+    return _text(next(_blocks(path), b""))
 
 
 def stream_text(path: StrPath) -> Iterator[str]:
     """Yield a file's text in pieces, for a file that may be larger than memory."""
-    encoding = _encoding(next(_blocks(path, _BLOCK_BYTES), b""))
-    return codecs.iterdecode(_blocks(path, _BLOCK_BYTES), encoding, errors="replace")
+    encoding = str(_decode(next(_blocks(path), b"")).original_encoding)
+    for piece in codecs.iterdecode(_blocks(path), encoding, errors="replace"):
+        yield piece.removeprefix("\N{BYTE ORDER MARK}")
 
 
 def lines_of(text: str) -> Iterator[str]:

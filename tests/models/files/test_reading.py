@@ -26,6 +26,11 @@ def test_a_character_that_is_cut_in_two_loses_no_log(write):
     assert "\nGPU KV cache size: 9 tokens\n" in read_text(write("log", log))
 
 
+@pytest.mark.parametrize("data", [b"", "".encode("utf-8-sig")])
+def test_an_empty_file_is_empty_text(write, data):
+    assert read_text(write("empty", data)) == ""
+
+
 def test_a_stream_joins_characters_across_its_blocks(write):
     text = "a" * 300_000 + "▍" * 300_000
     assert "".join(stream_text(write("log", gzip.compress(text.encode())))) == text
