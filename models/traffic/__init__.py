@@ -5,5 +5,5 @@ adapters they have in common.
 
 For recorded traffic, start at `traces.read_trace`. It has `request_logs` open the file as a table
 with standard column names, `arrivals` read its times, and `usage` expand rows that each sum many
-requests. A published trace with new column names needs only those names, in `request_logs`.
+requests. A published trace with new column names needs only those names, in data/traces.toml.
 """

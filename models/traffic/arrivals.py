@@ -13,20 +13,13 @@ import numpy as np
 
 from ..base.errors import InputError
 from ..base.ops import Floats
+from ..base.shipped import shipped_toml
 from ..files.csv_tables import column_words, parse_number
 from ..files.timestamps import read_timestamps
 
-UNITS_S = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9, "min": 60.0, "h": 3600.0, "days": 86400.0}
+_TIME_UNITS = shipped_toml("traces.toml")["time_units"]
+UNITS_S: dict[str, float] = {name: unit["seconds"] for name, unit in _TIME_UNITS.items()}
 
-_UNIT_WORDS = {
-    "s": "s|secs?|seconds",
-    "ms": "ms|msecs?|millis|milliseconds",
-    "us": "us|µs|usecs?|micros|microseconds",
-    "ns": "ns|nsecs?|nanos?|nanoseconds",
-    "min": "mins?|minutes?",
-    "h": "h|hrs?|hours?",
-    "days": "days?",
-}
 _AFTER_A_UNIT = ("since", "from", "after", "elapsed", "offset")  # as in `ms_since_start`
 _WITHIN = re.compile(r" (of|in|into) (day|hour)$")  # `time_of_day` does not count days
 _EPOCH_RANGE_S = (1e9, 1e10)  # Unix times from the year 2001 on
@@ -58,7 +51,7 @@ def stated_unit(column: str) -> str | None:
     words = _WITHIN.sub("", column_words(column)).split() or [""]
     is_leading = len(words) > 1 and words[1] in _AFTER_A_UNIT
     word = words[0] if is_leading else words[-1]
-    return next((unit for unit, names in _UNIT_WORDS.items() if re.fullmatch(names, word)), None)
+    return next((name for name, unit in _TIME_UNITS.items() if word in unit["words"]), None)
 
 
 class TimeColumn(NamedTuple):
@@ -109,7 +102,7 @@ def _in_seconds(times: Floats, lines: Sequence[int], column: TimeColumn) -> Arri
     if is_usual and not (unit == "ms" and (times % 1).any()):  # Mooncake's own times are whole
         return Arrivals(times_s, False)
     note = (
-        f"The trace's times state no unit and are read as {_UNIT_WORDS[unit].split('|')[-1]}, so "
+        f"The trace's times state no unit and are read as {_TIME_UNITS[unit]['words'][-1]}, so "
         f"its {len(times):,} requests span {times_s.max():,.6g} s. {_how_to_state(column, 'ms')}"
     )
     return Arrivals(times_s, False, (note,))

@@ -8,22 +8,18 @@ published traces' own names are known, and a user gives those of any other log w
 import json
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from itertools import chain
 from typing import NamedTuple
 
 from ..base.errors import InputError, error_context, flag, nearest
+from ..base.shipped import shipped_toml
 from ..files.csv_tables import NoHeaderError, Table, as_csv, column_key
 from ..files.paths import StrPath
 from ..files.reading import lines_of
 from .arrivals import UNITS_S, TimeColumn, stated_unit
 from .usage import count_column, may_count_requests
 
-_PLAIN_TIMES = ("timestamp", "arrived_at")
-# The names of the three required columns in Azure's, Vidur's, roofcast's and Mooncake's traces.
-_KNOWN_HEADINGS = {
-    "arrived_at": (*_PLAIN_TIMES, *(f"{name}_{unit}" for name in _PLAIN_TIMES for unit in UNITS_S)),
-    "input_tokens": ("ContextTokens", "num_prefill_tokens", "input_tokens", "input_length"),
-    "output_tokens": ("GeneratedTokens", "num_decode_tokens", "output_tokens", "output_length"),
-}
+_KNOWN_HEADINGS: dict[str, list[str]] = shipped_toml("traces.toml")["headings"]
 _OPTIONAL = ("adapter", "priority", "measured_ttft_ms", "measured_e2e_s")
 _MOONCAKE = ("timestamp", "input_length", "output_length")
 _TIME_KEYS = ("arrived_at", *(f"arrived_at_{unit}" for unit in UNITS_S))
@@ -96,7 +92,7 @@ def _known_log(path: StrPath, text: str) -> RequestLog:
         table = _json_table(path, text, (*_MOONCAKE, *optional), "input_length", _MOONCAKE)
     else:
         try:
-            table = Table(path, sum(_KNOWN_HEADINGS.values(), ()), text)
+            table = Table(path, [*chain(*_KNOWN_HEADINGS.values())], text)
         except NoHeaderError:
             raise InputError(
                 f"{path}: has no header row with {', '.join(_KNOWN_HEADINGS)}. Add one. "
