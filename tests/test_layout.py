@@ -13,7 +13,7 @@ import roofcast
 LAYERS = {
     "data": "",
     "models": "base files hardware llm checkpoints traffic serving training graphs scenarios records",
-    "profilers": "traces logs live",
+    "profilers": "tool_names traces logs live",
     "estimators": "intervals kernel serving memory training graphs",
     "sim": "core engine serving metrics training fleet",
     "fitting": "solvers rows fits commands",
