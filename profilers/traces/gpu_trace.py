@@ -72,16 +72,15 @@ class TraceBuilder:
         """Return the trace, with no launches or operator calls recorded."""
         name, is_kernel, device, stream = np.array(self._ids, np.int64).reshape(-1, 4).T
         start_us, duration_us = np.array(self._times_us).reshape(-1, 2).T
-        no_launches = (np.full(len(name), np.nan), np.full(len(name), -1))
-        names = list(map(str, self._names))
         return GpuTrace(
             gpu_name,
-            names,
+            list(map(str, self._names)),
             name,
             is_kernel > 0,
             device,
             stream,
             start_us,
             duration_us,
-            *no_launches,
+            launched_us=np.full(len(name), np.nan),
+            call=np.full(len(name), -1),
         )
