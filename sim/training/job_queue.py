@@ -1,7 +1,6 @@
 """A first-come, first-served queue of whole jobs, several of which may share a GPU."""
 
 import math
-from collections import deque
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,22 +17,34 @@ class QueuedJob(NamedTuple):
     peak_bytes: float
 
 
-@dataclass
-class _Running:
-    index: int
+@dataclass(eq=False)
+class _Run:
+    """A job on its GPU. While it runs, `end_s` is when it would end at its present speed."""
+
     job: QueuedJob
-    left_s: float  # the time that it would still take alone
-    speed: float = 1  # as a share of its speed alone
+    start_s: float = 0
+    end_s: float = 0
+    slowdown: float = 1  # by the other jobs on its GPU
 
 
-def _busy_share(gpu: list[_Running]) -> float:
-    return sum(each.job.busy_share for each in gpu)
+def _busy_share(gpu: list[_Run]) -> float:
+    return sum(run.job.busy_share for run in gpu)
 
 
-def _set_speeds(gpu: list[_Running]) -> None:
-    slowdowns = mva_slowdowns([[each.job.busy_share] for each in gpu])
-    for each, slowdown in zip(gpu, slowdowns, strict=True):
-        each.speed = 1 / slowdown
+def _reschedule(gpu: list[_Run], now_s: float) -> None:
+    """Move the ends of a GPU's jobs, after one has joined or left them."""
+    slowdowns = mva_slowdowns([[run.job.busy_share] for run in gpu]) if gpu else []
+    for run, slowdown in zip(gpu, slowdowns, strict=True):
+        run.end_s = now_s + (run.end_s - now_s) * slowdown / run.slowdown
+        run.slowdown = slowdown
+
+
+def _run_until(running: list[list[_Run]], now_s: float) -> None:
+    """Take the jobs that have ended by this time off their GPUs, in the order of their ends."""
+    for gpu in running:
+        while gpu and (first := min(gpu, key=lambda run: run.end_s)).end_s <= now_s:
+            gpu.remove(first)
+            _reschedule(gpu, first.end_s)
 
 
 def run_queue(
@@ -41,42 +52,26 @@ def run_queue(
 ) -> tuple[list[float], list[float]]:
     """Return each job's start and end in seconds. It takes the least busy GPU that admits it."""
 
-    def admits(gpu: list[_Running], job: QueuedJob) -> bool:
+    def admits(gpu: list[_Run], job: QueuedJob) -> bool:
         if not gpu or rule.admission == "exclusive":
             return not gpu
-        fits = job.peak_bytes + sum(each.job.peak_bytes for each in gpu) <= memory_bytes
+        fits = job.peak_bytes + sum(run.job.peak_bytes for run in gpu) <= memory_bytes
         has_time = _busy_share(gpu) + job.busy_share <= rule.most_busy
         return fits and (rule.admission == "memory" or has_time)
 
-    starts_s = [0.0] * len(jobs)
-    ends_s = starts_s.copy()
-    queue = deque(sorted(enumerate(jobs), key=lambda pair: pair[1].at_s))
-    running: list[list[_Running]] = [[] for _ in jobs[:gpus]]
+    runs = list(map(_Run, jobs))
+    running: list[list[_Run]] = [[] for _ in jobs[:gpus]]
     now_s = 0.0
-    while queue or any(running):
-        next_s = math.inf  # the time of the next arrival or completion
-        while queue:
-            index, job = queue[0]
-            if job.at_s > now_s:
-                next_s = job.at_s
-                break
-            if not (admitting := [gpu for gpu in running if admits(gpu, job)]):
-                break
-            queue.popleft()
-            starts_s[index] = now_s
-            gpu = min(admitting, key=_busy_share)
-            gpu.append(_Running(index, job, job.time_s))
-            _set_speeds(gpu)
-        ends = {each.index: now_s + each.left_s / each.speed for gpu in running for each in gpu}
-        next_s = min([next_s, *ends.values()])
-        for gpu in running:
-            for each in gpu:
-                each.left_s -= (next_s - now_s) * each.speed
-                ends_s[each.index] = next_s
-            staying = [each for each in gpu if ends[each.index] > next_s]
-            if len(staying) < len(gpu):
-                gpu[:] = staying
-                if gpu:
-                    _set_speeds(gpu)
-        now_s = next_s
-    return starts_s, ends_s
+    for run in sorted(runs, key=lambda run: run.job.at_s):
+        now_s = max(now_s, run.job.at_s)
+        _run_until(running, now_s)
+        while not (admitting := [gpu for gpu in running if admits(gpu, run.job)]):
+            now_s = min(other.end_s for gpu in running for other in gpu)
+            _run_until(running, now_s)
+        run.start_s = now_s
+        run.end_s = now_s + run.job.time_s
+        gpu = min(admitting, key=_busy_share)
+        gpu.append(run)
+        _reschedule(gpu, now_s)
+    _run_until(running, math.inf)
+    return [run.start_s for run in runs], [run.end_s for run in runs]
