@@ -1,19 +1,18 @@
-"""The activations that layers save for their backward pass, in bytes for each token on one GPU.
+"""The activations that layers save for their backward pass, in bytes on one GPU.
 
 For a GPT layer, the count follows Korthikanti et al., "Reducing Activation Recomputation in Large
 Transformer Models".
 """
 
 import math
-from collections import Counter
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from ...models.base.dtypes import DTYPES, LAYER_ROLES
 from ...models.llm.architecture import Layer
 from ...models.llm.blocks import Experts, Norm
 from ...models.training.job import Training
-from ...models.training.rank_parameters import adapter_widths
+from ...models.training.rank_parameters import RankParameters, adapter_widths
+from ...models.training.stages import chunk_layers, count_layers, warmup_passes
 
 # Offloaded activations pass through two buffers in turn, so those of the last two layers stay.
 RESIDENT_LAYERS = 2
@@ -22,30 +21,13 @@ _UNFUSED_NORM_BYTES = 4  # more than a fused RMSNorm: it saves its input at 32 b
 _BACKWARD_OUTPUTS = 1.5  # the gradients that are alive at once, in outputs of the widest GEMM
 
 
-@dataclass(frozen=True, order=True)
-class TokenBytes:
-    """The bytes for one token: a fixed part, and its attention scores, one for each key."""
-
-    fixed: float = 0
-    per_key: float = 0
-
-    def at(self, seq_len: int) -> float:
-        """Return the bytes for a token of a sequence of this length."""
-        return self.fixed + self.per_key * seq_len
-
-    def __add__(self, other: "TokenBytes") -> "TokenBytes":
-        return TokenBytes(self.fixed + other.fixed, self.per_key + other.per_key)
-
-    def __mul__(self, factor: float) -> "TokenBytes":
-        return TokenBytes(factor * self.fixed, factor * self.per_key)
-
-
 class LayerMemory(NamedTuple):
-    """The activations of one layer."""
+    """The activations of one layer, in bytes for each token."""
 
-    kept: TokenBytes  # from its forward pass until its backward pass
-    working: TokenBytes  # in addition, while its backward pass runs
-    offloaded: TokenBytes  # the part of `kept` that leaves the GPU, if activations are offloaded
+    kept: float  # from its forward pass until its backward pass
+    working: float  # in addition, while its backward pass runs
+    offloaded: float  # the part of `kept` that leaves the GPU, if activations are offloaded
+    scores: float = 0  # the part of `kept` that is attention scores, for sqrt recomputation
 
 
 def layer_memory(layer: Layer, job: Training, residual_bytes: float) -> LayerMemory:
@@ -84,27 +66,26 @@ def layer_memory(layer: Layer, job: Training, residual_bytes: float) -> LayerMem
                 if matrix.name == "attention_output":
                     attention_output_bytes += matrix.inputs * value_bytes
 
-    layer_input = TokenBytes(layer[0].hidden * residual_bytes / shards)
-    scores = TokenBytes(per_key=score_heads * _score_bytes(job))
-    gradients = TokenBytes(_BACKWARD_OUTPUTS * max(output_bytes, default=0)) + layer_input * 2
-    whole_layer = TokenBytes(saved_bytes + frozen_input_bytes) + gradients + scores * 2
+    layer_input = layer[0].hidden * residual_bytes / shards
+    scores = score_heads * job.context * _score_bytes(job)
+    gradients = _BACKWARD_OUTPUTS * max(output_bytes, default=0) + 2 * layer_input
+    whole_layer = saved_bytes + frozen_input_bytes + gradients + 2 * scores
     if job.recompute == "full":
         return LayerMemory(layer_input, whole_layer, layer_input)
-    kept = TokenBytes(saved_bytes)
     working = gradients + scores
-    if job.recompute != "selective":  # sqrt spans layers, so `StageActivations` applies it
-        kept += scores
-    elif job.traits.selective == "alternate":
-        kept = layer_input * 2 + TokenBytes(sum(output_bytes) / 2)
-        working = whole_layer
-    else:
+    if job.recompute == "selective":
         working += scores
-    if job.recompute == "sqrt":
-        return LayerMemory(kept, working, layer_input)
+        scores = 0
+        if job.traits.selective == "alternate":
+            saved_bytes = 2 * layer_input + sum(output_bytes) / 2
+            working = whole_layer
+    kept = saved_bytes + scores
+    if job.recompute == "sqrt":  # its segments span layers, so `stage_activations` applies it
+        return LayerMemory(kept, working, layer_input, scores)
     # What is not offloaded is recomputed from the layer's input and attention's output, so those
     # two always leave whole.
-    always = TokenBytes(min(layer_input.fixed + attention_output_bytes, kept.fixed))
-    return LayerMemory(kept, working, always * (1 - job.swapped_share) + kept * job.swapped_share)
+    always = min(layer_input + attention_output_bytes, saved_bytes)
+    return LayerMemory(kept, working, always + (kept - always) * job.swapped_share)
 
 
 def _score_bytes(job: Training) -> float:
@@ -117,41 +98,70 @@ def _score_bytes(job: Training) -> float:
     return 2 + 3 * job.dropout
 
 
-class StageActivations:
-    """The activations of one micro-batch over all the layers of a pipeline stage."""
+class StageActivations(NamedTuple):
+    """The activations of a pipeline stage, over all its layers and the micro-batches in flight."""
 
-    def __init__(
-        self, layer_counts: Counter[Layer], job: Training, residual_bytes: float, hidden: int
-    ) -> None:
-        kept = offloaded = working = TokenBytes()
-        for layer, count in layer_counts.items():
-            memory = layer_memory(layer, job, residual_bytes)
-            kept += memory.kept * count
-            offloaded += memory.offloaded * count
-            working = max(working, memory.working)
-        layers = max(layer_counts.total(), 1)
-        # With local losses, only one block of layers is alive at a time, with its one-layer head.
-        alive_layers = math.ceil(layers / job.local_losses) + (job.local_losses > 1)
-        share = min(alive_layers / layers, 1) * job.has_backward
+    # The bytes on the GPU at each moment that could be the step's peak.
+    in_loss: float
+    backward_start: float
+    backward_end: float
+    offloaded: float  # the most bytes that lie outside the GPU
+    recomputed_layers: int  # from one saved input
 
-        self.recomputed_layers = 1  # the layers that are recomputed from one saved input
-        if job.recompute == "sqrt":
-            # Each segment keeps its input, and one segment at a time is recomputed. Their sum is
-            # least at this number of segments (Chen et al., 2016).
-            input_bytes = hidden * residual_bytes / job.sequence_shards
-            segments = round(math.sqrt(alive_layers * kept.fixed / layers / input_bytes))
-            segments = min(max(segments, 1), alive_layers)
-            self.recomputed_layers = math.ceil(alive_layers / segments)
-            working += kept * (self.recomputed_layers / layers)
-            offloaded = kept = TokenBytes(segments * input_bytes)
-            share = job.has_backward
 
-        resident_share = share
-        self.counted_twice = TokenBytes()  # in both `kept` and `working`
-        if "activations" in job.offloaded:
-            resident_share = min(share, RESIDENT_LAYERS / layers)
-            if job.recompute == "full":  # one resident input is that of the running layer
-                self.counted_twice = kept * min(resident_share, 1 / layers)
-        self.kept = kept * resident_share  # on the GPU, until the backward pass
-        self.working = working  # in addition, during the backward pass
-        self.offloaded = offloaded * (share - resident_share)
+def stage_activations(rank: RankParameters, stage: int) -> StageActivations:
+    """Return the activations of one GPU in a pipeline stage."""
+    job = rank.job
+    # Under autocast the residual stream stays in fp32. ZeRO 3 casts the weights themselves.
+    is_fp32 = DTYPES[rank.precision.base].bits == 32 and job.zero < 3
+    residual_bytes = 4 if is_fp32 else job.compute_bytes
+    hidden_bytes = rank.model.embedding.hidden * residual_bytes
+
+    # The sizes that follow are for one token of one micro-batch.
+    layer_counts = count_layers(rank.model, *chunk_layers(rank.model, job)[stage :: job.pp])
+    kept = offloaded = working = scores = 0.0
+    for layer, count in layer_counts.items():
+        memory = layer_memory(layer, job, residual_bytes)
+        kept += memory.kept * count
+        offloaded += memory.offloaded * count
+        scores += memory.scores * count
+        working = max(working, memory.working)
+    layers = max(layer_counts.total(), 1)
+    # With local losses, only one block of layers is alive at a time, with its one-layer head.
+    alive_layers = math.ceil(layers / job.local_losses) + (job.local_losses > 1)
+    share = min(alive_layers / layers, 1) * job.has_backward
+
+    recomputed_layers = 1
+    if job.recompute == "sqrt":
+        # Each segment keeps its input, and one segment at a time is recomputed. Their sum is
+        # least at this number of segments (Chen et al., 2016).
+        input_bytes = hidden_bytes / job.sequence_shards
+        segments = round(math.sqrt(alive_layers * (kept - scores) / layers / input_bytes))
+        segments = min(max(segments, 1), alive_layers)
+        recomputed_layers = math.ceil(alive_layers / segments)
+        working += kept * recomputed_layers / layers
+        offloaded = kept = segments * input_bytes
+        share = job.has_backward
+
+    resident_share = share
+    counted_twice = 0.0  # in both `kept` and `working`
+    if "activations" in job.offloaded:
+        resident_share = min(share, RESIDENT_LAYERS / layers)
+        if job.recompute == "full":  # one resident input is that of the running layer
+            counted_twice = kept * min(resident_share, 1 / layers)
+    kept *= resident_share
+    holds_inputs = job.traits.holds_layer_inputs and job.zero == 3 and not job.is_full
+    held_inputs = holds_inputs * 2 * layer_counts.total() * hidden_bytes
+    # A chunked loss gathers only a chunk of the final norm's output at a time.
+    final_norm = 3 * hidden_bytes / (job.sequence_shards if job.has_chunked_loss else 1)
+
+    warmup = warmup_passes(job, stage, job.micro_batches)
+    in_flight = min((warmup + 1) / job.virtual_stages, job.micro_batches)
+    tokens = job.micro_batch_tokens
+    return StageActivations(
+        in_loss=tokens * (in_flight * kept + final_norm),
+        backward_start=tokens * (in_flight * kept + working - counted_twice),
+        backward_end=tokens * ((in_flight - 1) * kept + working + held_inputs),
+        offloaded=tokens * in_flight * offloaded * (share - resident_share),
+        recomputed_layers=recomputed_layers,
+    )

@@ -7,12 +7,12 @@ pass, or in the optimizer step. All sizes are in bytes.
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ...models.base.dtypes import DTYPES, value_bytes
+from ...models.base.dtypes import value_bytes
 from ...models.llm.architecture import Architecture
-from ...models.training.job import OPTIMIZER_MOMENTS, Training
+from ...models.training.job import OFFLOAD_PARTS, OPTIMIZER_MOMENTS, Training
 from ...models.training.rank_parameters import LayerState, RankParameters, adapter_widths
-from ...models.training.stages import chunk_layers, count_layers, warmup_passes
-from .activations import StageActivations
+from ...models.training.stages import chunk_layers, count_layers, distinct_stages
+from .activations import stage_activations
 
 # The plain loss holds the log-softmax, its gradient and the logits' gradient, each at 32 bits.
 _PLAIN_LOGIT_BYTES = 12
@@ -32,9 +32,9 @@ class ModelStates(NamedTuple):
     """The bytes that ZeRO calls model states, as far as they are on the GPU."""
 
     weights: float
-    gradients: float
     master_weights: float
     optimizer: float
+    gradients: float
 
 
 class _Moment(NamedTuple):
@@ -47,60 +47,67 @@ class _Moment(NamedTuple):
 
 
 class StageMemory:
-    """The memory of one GPU in a pipeline stage, at any micro-batch size and sequence length.
+    """The memory of one GPU in a pipeline stage.
 
-    Searches try many of those, so all that does not depend on them is worked out once.
+    `at_peak` has its tensors at the peak of a step, of which `doubtful_bytes` may not exist.
+    `states` has its model states, and `offloaded` what lies outside the GPU.
     `state_share` is this GPU's part of what ZeRO shards, as a multiple of an even part.
     """
 
     def __init__(
         self, model: Architecture, job: Training, stage: int, state_share: float = 1
     ) -> None:
-        self._job = job
-        self._stage = stage
-        self._hidden = hidden = model.embedding.hidden
-        rank = RankParameters(model, job, state_share)
-        self.precision = rank.precision
-        is_last = stage == job.pp - 1
-        layer_counts = count_layers(model, chunk_layers(model, job)[stage :: job.pp])
-        ends = rank.ends(stage == 0, is_last)
-        layers = [(rank.layer(layer), count) for layer, count in layer_counts.items()]
-        self._units = [(ends, 1), *layers]
-        self._size_states(rank)
-        self._size_buffers(model, rank, ends, max((state for state, _ in layers), default=ends))
+        self._rank = rank = RankParameters(model, job, state_share)
+        self._is_first = stage == 0
+        self._is_last = stage == job.pp - 1
+        layer_counts = count_layers(model, *chunk_layers(model, job)[stage :: job.pp])
+        self._ends = rank.ends(self._is_first, self._is_last)
+        self._layers = [(rank.layer(layer), count) for layer, count in layer_counts.items()]
+        self._units = [(self._ends, 1), *self._layers]
+        activations = stage_activations(rank, stage)
+        self._size_states()
+        self.offloaded["activations"] = activations.offloaded
 
-        # Under autocast the residual stream stays in fp32. ZeRO 3 casts the weights themselves.
-        is_fp32 = DTYPES[self.precision.base].bits == 32 and job.zero < 3
-        residual_bytes = 4 if is_fp32 else job.compute_bytes
-        self._activations = StageActivations(layer_counts, job, residual_bytes, hidden)
-        self.recomputed_layers = self._activations.recomputed_layers
+        loss_buffers, backward_buffers, unit_gradient_bytes = self._pass_buffers()
+        accumulates = job.micro_batches > 1
+        gradients = self.states.gradients
+        if "gradients" in job.offloaded or (job.optimizer_in_backward and not accumulates):
+            gradients = unit_gradient_bytes
+        earlier_gradients = gradients if accumulates or job.traits.gradient_buffer else 0
+        peak = max(
+            _Moment(earlier_gradients, activations.in_loss, self._loss_bytes(), loss_buffers),
+            _Moment(earlier_gradients, activations.backward_start, buffers=backward_buffers),
+            _Moment(gradients, activations.backward_end, buffers=backward_buffers),
+            _Moment(gradients, buffers=self._update_buffers()),
+            key=sum,
+        )
+        self.at_peak = self.states._asdict() | peak._asdict()
+        if job.zero < 2 and job.dp > 1 and job.has_backward and not job.traits.gradient_buffer:
+            # DDP's buckets are a second copy of the gradients.
+            self.at_peak["buffers"] += self._total(lambda unit: unit.trained) * rank.trained_bytes
+        # A compiler may fuse a plain loss, and then keeps only 16-bit logits and their gradient.
+        is_compiled = job.compile and job.loss == "plain"
+        self.doubtful_bytes = is_compiled * peak.logits * (1 - 4 / _PLAIN_LOGIT_BYTES)
 
-        # These three are for each token.
-        self._held_input_bytes = 0
-        if job.traits.holds_layer_inputs and job.zero == 3 and not job.is_full:
-            self._held_input_bytes = 2 * layer_counts.total() * hidden * residual_bytes
-        vocabulary = model.embedding.matrices(job.parallel)[0].outputs
-        logit_bytes = _LOGIT_BYTES.get(job.loss, 0)
-        logit_bytes += 2 * (job.traits.keeps_logits and job.loss == "plain")
-        self._logit_bytes = is_last * model.has_logits * vocabulary * logit_bytes
-        self._final_norm_bytes: float = 3 * hidden * residual_bytes
-        if job.has_chunked_loss:
-            self._final_norm_bytes /= job.sequence_shards  # only a chunk is gathered at a time
+    def _total(self, size: Callable[[LayerState], float]) -> float:
+        """Return the sum of a size over the stage's layers and its ends of the model."""
+        return sum(count * size(unit) for unit, count in self._units)
 
-    def _size_states(self, rank: RankParameters) -> None:
-        """Size the model states on the GPU and off it, and the optimizer step's temporaries."""
-        job = self._job
+    def _size_states(self) -> None:
+        """Divide the model states between `states` and `offloaded`."""
+        rank = self._rank
+        job = rank.job
 
         def shard(part: str, size: Callable[[LayerState], float]) -> float:
-            return sum(n * size(state) * rank.share(state, part) for state, n in self._units)
+            return self._total(lambda unit: size(unit) * rank.share(unit, part))
 
         weights = shard("weights", rank.weights_bytes)
-        gradients = shard("gradients", lambda state: state.gradients) * rank.gradient_bytes
-        master = shard("optimizer", lambda state: state.trained) * rank.master_bytes
-        moments = shard("optimizer", lambda state: state.moments) * rank.moment_bytes
-        self._offloaded = offloaded = dict.fromkeys(("weights", "gradients", "optimizer"), 0.0)
+        gradients = shard("gradients", lambda unit: unit.gradients) * rank.gradient_bytes
+        master = shard("optimizer", lambda unit: unit.trained) * rank.master_bytes
+        moments = shard("optimizer", lambda unit: unit.moments) * rank.moment_bytes
+        self.offloaded = offloaded = dict.fromkeys(OFFLOAD_PARTS, 0.0)
         if "weights" in job.offloaded:  # adapters stay
-            offloaded["weights"] = shard("weights", lambda state: state.base_bytes)
+            offloaded["weights"] = shard("weights", lambda unit: unit.base_bytes)
         if "gradients" in job.offloaded:
             offloaded["gradients"] = gradients
             gradients = 0
@@ -108,79 +115,82 @@ class StageMemory:
             offloaded["optimizer"] = master + moments
             if job.optimizer_in_backward and job.micro_batches == 1:
                 # The host holds one layer's gradients to update it, while the next one's arrive.
-                largest = max(s.gradients * rank.share(s, "gradients") for s, _ in self._units)
+                largest = max(u.gradients * rank.share(u, "gradients") for u, _ in self._units)
                 two_bytes = _GATHERED_LAYERS * largest * rank.gradient_bytes
                 offloaded["gradients"] = min(offloaded["gradients"], two_bytes)
             elif job.updates_on_cpu and not (offloaded["gradients"] and rank.gradient_bytes >= 4):
                 # The CPU updates master weights from a copy of the gradients that is as wide.
                 offloaded["optimizer"] += master * (1 - job.gpu_update_share)
             master = moments = 0
-        self.states = ModelStates(weights - offloaded["weights"], gradients, master, moments)
+        self.states = ModelStates(weights - offloaded["weights"], master, moments, gradients)
 
-        self._update_bytes = 0.0
+    def _update_buffers(self) -> float:
+        """Return the temporaries of the optimizer step."""
+        rank = self._rank
+        job = rank.job
+        size_bytes = 0.0
         is_fused = job.traits.fused_optimizer or job.optimizer == "adamw8bit"
         if OPTIMIZER_MOMENTS[job.optimizer] == 2 and not is_fused:
-            self._update_bytes = moments / 2  # PyTorch's foreach Adam copies one whole moment
+            size_bytes = self.states.optimizer / 2  # PyTorch's foreach Adam copies a whole moment
         upcasts = job.traits.upcasts_gradients and rank.dtypes.moment == "fp32" and not job.patched
         if upcasts and job.zero < 3 and rank.gradient_bytes < rank.master_bytes:
-            self._update_bytes += master
+            size_bytes += self.states.master_weights
+        return 0 if job.optimizer_in_backward else size_bytes
 
-    def _size_buffers(
-        self, model: Architecture, rank: RankParameters, ends: LayerState, layer: LayerState
-    ) -> None:
-        """Size the copies of weights and gradients that live only while the passes run.
+    def _pass_buffers(self) -> tuple[float, float, float]:
+        """Return the short-lived copies of weights and gradients.
 
-        `layer` is the stage's largest layer.
+        The three sizes are all those in the loss, all those in the backward pass, and the gradient
+        of one unit, which exists whole before it is reduce-scattered or offloaded.
         """
-        job = self._job
+        rank = self._rank
+        job = rank.job
+        blocks = rank.model.blocks
+        layer = max((state for state, _ in self._layers), default=self._ends)
         streams_weights = "weights" in job.offloaded
-        trained = sum(count * state.trained for state, count in self._units)
+        trained = self._total(lambda unit: unit.trained)
         # Copies are in the compute type, if that is narrower than the stored one.
-        cast = min(1, job.compute_bytes / value_bytes(self.precision.base))
-        matrices = [(block, matrix) for block, _ in model.blocks for matrix in job.matrices(block)]
+        cast = min(1, job.compute_bytes / value_bytes(rank.precision.base))
+        matrices = [(block, matrix) for block, _ in blocks for matrix in job.matrices(block)]
         largest = max((matrix.inputs * matrix.outputs for _, matrix in matrices), default=0)
         # A bucket is a layer, or the share of a huge layer that the framework moves at once.
         bucket_share = min(max(largest, job.traits.bucket_values) / max(layer.parameters, 1), 1)
         bucket_bytes = bucket_share * layer.base_bytes
         # When they are offloaded, the embedding and the head each take their turn, as a layer does.
-        one_end = rank.ends(self._stage == 0, 0 < self._stage == job.pp - 1)
+        one_end = rank.ends(self._is_first, self._is_last and not self._is_first)
 
-        self._weight_copy_bytes = self._head_copy_bytes = 0.0
+        weights = head_weights = 0.0
         if job.zero == 3 and job.pp > 1:  # the stage is gathered once a step, and stays whole
-            whole_bytes = sum(count * state.base_bytes for state, count in self._units)
-            self._weight_copy_bytes = cast * whole_bytes + trained * rank.trained_bytes
+            whole_bytes = self._total(lambda unit: unit.base_bytes)
+            weights = cast * whole_bytes + trained * rank.trained_bytes
         elif streams_weights and job.has_backward:
-            self._weight_copy_bytes = cast * _GATHERED_LAYERS * bucket_bytes
-            self._head_copy_bytes = cast * (one_end.base_bytes - bucket_bytes)
+            weights = cast * _GATHERED_LAYERS * bucket_bytes
+            head_weights = cast * (one_end.base_bytes - bucket_bytes)
         elif job.zero == 3 or streams_weights:
             # With no backward pass, a layer is updated here, and leaves while the next one runs.
             buckets = _GATHERED_LAYERS + streams_weights
-            self._weight_copy_bytes = cast * (ends.base_bytes + buckets * bucket_bytes)
+            weights = cast * (self._ends.base_bytes + buckets * bucket_bytes)
         elif job.is_full and cast < 1:  # autocast caches a 16-bit copy of each weight
-            self._weight_copy_bytes = trained * job.compute_bytes
+            weights = trained * job.compute_bytes
         # One matrix at a time is dequantised, or with no backward pass gets its noise.
-        if self.precision.quantised or (job.is_full and not job.has_backward):
-            self._weight_copy_bytes += largest * job.compute_bytes
+        if rank.precision.quantised or (job.is_full and not job.has_backward):
+            weights += largest * job.compute_bytes
 
-        # A unit's whole gradient exists before it is reduce-scattered or offloaded.
         gradient_bytes = job.is_full * job.has_backward * job.compute_bytes
-        self._unit_gradient_bytes = bucket_share * layer.parameters * gradient_bytes
-        self._head_gradient_bytes = 0.0
+        unit_gradient = bucket_share * layer.parameters * gradient_bytes
+        head_gradient = 0.0
         if "gradients" in job.offloaded:
-            self._head_gradient_bytes = one_end.parameters * gradient_bytes
+            head_gradient = one_end.parameters * gradient_bytes
         else:
-            ends_bytes = ends.parameters * gradient_bytes
-            self._unit_gradient_bytes = max(self._unit_gradient_bytes, ends_bytes)
-        if job.has_chunked_loss and self._stage == job.pp - 1:
+            unit_gradient = max(unit_gradient, self._ends.parameters * gradient_bytes)
+        if job.has_chunked_loss and self._is_last:
             # A chunk's gradient of the output layer is added to the sum inside the loss.
-            output = model.embedding.matrices(job.parallel)[0]
-            both_bytes = 2 * output.inputs * output.outputs * gradient_bytes
-            self._head_gradient_bytes = max(self._head_gradient_bytes, both_bytes)
+            output = rank.model.embedding.matrices(job.parallel)[0]
+            head_gradient = max(head_gradient, 2 * output.inputs * output.outputs * gradient_bytes)
 
-        has_ddp_buckets = job.zero < 2 and job.dp > 1 and not job.traits.gradient_buffer
-        self._ddp_bucket_bytes = has_ddp_buckets * job.has_backward * trained * rank.trained_bytes
-
-        self._dora_bytes = 0.0
+        in_backward = weights
+        if job.zero >= 2 or "gradients" in job.offloaded:  # one is computed while another leaves
+            in_backward += unit_gradient
         if job.train == "dora" and not job.has_fused_ops:
             # PEFT forms an adapter's dense matrix by running an identity matrix through it.
             sizes = (
@@ -188,83 +198,25 @@ class StageMemory:
                 for block, matrix in matrices
                 for width in adapter_widths(block, matrix, job)
             )
-            self._dora_bytes = max(sizes, default=0) * rank.trained_bytes
+            in_backward += max(sizes, default=0) * rank.trained_bytes
+        return weights + head_weights + head_gradient, in_backward, unit_gradient
 
-    def _in_flight(self, batch: int) -> float:
-        """Return the most micro-batches whose activations the stage holds at once."""
-        job = self._job
-        micro_batches = job.micro_batches_of(batch)
-        warmup = warmup_passes(job.schedule, self._stage, job.pp, job.virtual_stages, micro_batches)
-        return min((warmup + 1) / job.virtual_stages, micro_batches)
-
-    def _contrastive_bytes(self, batch: int) -> float:
-        """Return what it takes to score a rank's sequences against all those of the step."""
-        job = self._job
-        rows = batch * job.micro_batches_of(batch)
+    def _loss_bytes(self) -> float:
+        """Return a micro-batch's logits, or a contrastive loss's scores for the whole step."""
+        job = self._rank.job
+        model = self._rank.model
+        hidden = model.embedding.hidden
+        rows = job.batch * job.micro_batches
         if job.loss == "contrastive":
-            return rows * job.dp * (rows * _PLAIN_LOGIT_BYTES + 8 * self._hidden)
+            return rows * job.dp * (rows * _PLAIN_LOGIT_BYTES + 8 * hidden)
         if job.loss == "contrastive_tiled":
             copies = _FEATURE_COPIES + _RING_COPIES * (job.dp > 1)
-            return (
-                4 * copies * rows * self._hidden + min(rows, _LOSS_TILE) ** 2 * _PLAIN_LOGIT_BYTES
-            )
-        return 0
+            return 4 * copies * rows * hidden + min(rows, _LOSS_TILE) ** 2 * _PLAIN_LOGIT_BYTES
+        logits = job.micro_batch_tokens * model.embedding.matrices(job.parallel)[0].outputs
+        each_bytes = _LOGIT_BYTES[job.loss] + 2 * (job.traits.keeps_logits and job.loss == "plain")
+        return self._is_last * model.has_logits * logits * each_bytes
 
-    def offloaded(self, batch: int, context: int) -> BytesByPart:
-        """Return what lies outside the GPU, with `batch` sequences of `context` tokens."""
-        tokens = batch * context / self._job.cp * self._in_flight(batch)
-        return self._offloaded | {"activations": tokens * self._activations.offloaded.at(context)}
 
-    def at_peak(self, batch: int, context: int) -> BytesByPart:
-        """Return the GPU's tensors at the peak, with `batch` sequences of `context` tokens."""
-        job = self._job
-        activations = self._activations
-        tokens = batch * context / job.cp
-        kept = tokens * activations.kept.at(context)
-        all_kept = kept * self._in_flight(batch)
-        working = tokens * activations.working.at(context)
-
-        accumulates = job.micro_batches_of(batch) > 1
-        offloads_gradients = "gradients" in job.offloaded
-        gradients = self.states.gradients
-        if offloads_gradients or (job.optimizer_in_backward and not accumulates):
-            gradients = self._unit_gradient_bytes
-        earlier_gradients = gradients if accumulates or job.traits.gradient_buffer else 0
-        backward_buffers = self._weight_copy_bytes + self._dora_bytes
-        if job.zero >= 2 or offloads_gradients:  # one gradient is computed while another leaves
-            backward_buffers += self._unit_gradient_bytes
-
-        in_loss = _Moment(
-            earlier_gradients,
-            all_kept + tokens * self._final_norm_bytes,
-            tokens * self._logit_bytes + self._contrastive_bytes(batch),
-            self._weight_copy_bytes + self._head_copy_bytes + self._head_gradient_bytes,
-        )
-        backward_start = _Moment(
-            earlier_gradients,
-            all_kept + working - tokens * activations.counted_twice.at(context),
-            buffers=backward_buffers,
-        )
-        backward_end = _Moment(
-            gradients,
-            all_kept - kept + working + tokens * self._held_input_bytes,
-            buffers=backward_buffers,
-        )
-        update = _Moment(gradients, buffers=0 if job.optimizer_in_backward else self._update_bytes)
-        peak = max(in_loss, backward_start, backward_end, update, key=sum)
-        parts = {
-            "weights": self.states.weights,
-            "master_weights": self.states.master_weights,
-            "optimizer": self.states.optimizer,
-            **peak._asdict(),
-        }
-        parts["buffers"] += self._ddp_bucket_bytes
-        return parts
-
-    def doubtful_bytes(self, parts: BytesByPart) -> float:
-        """Return the bytes of `parts` that may not exist.
-
-        A compiler may fuse a plain loss, and then keeps just the 16-bit logits and their gradient.
-        """
-        is_compiled = self._job.compile and self._job.loss == "plain"
-        return is_compiled * parts["logits"] * (1 - 4 / _PLAIN_LOGIT_BYTES)
+def stage_memories(model: Architecture, job: Training) -> list[StageMemory]:
+    """Return the memory of the first pipeline stage, and of each other that could need more."""
+    return [StageMemory(model, job, stage) for stage in distinct_stages(model, job)]

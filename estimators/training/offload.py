@@ -38,9 +38,8 @@ def offload_times_s(
         if job.is_full and "optimizer" not in tiers:  # what the GPU has updated goes back
             times_s["upload"] = copy_s(trained_bytes * share, "weights")
     if "activations" in tiers and not isinstance(unit, str) and job.has_backward:
-        token_bytes = layer_memory(unit, job, job.compute_bytes).offloaded.at(job.context)
-        size_bytes = token_bytes * job.batch * job.context / job.cp
-        times_s["copy_activations"] = copy_s(size_bytes, "activations")
+        token_bytes = layer_memory(unit, job, job.compute_bytes).offloaded
+        times_s["copy_activations"] = copy_s(token_bytes * job.micro_batch_tokens, "activations")
     if "optimizer" not in tiers:
         return times_s
 

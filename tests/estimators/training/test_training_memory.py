@@ -34,24 +34,21 @@ def test_8_bit_moments_leave_their_projection_at_16():
 
 def test_unfused_dora_holds_an_identity_and_four_dense_matrices():
     def buffers(is_fused):
-        memory = stage(train="dora", fused_ops=is_fused, loss="fused_linear")
-        return memory.at_peak(1, 2048)["buffers"]
+        return stage(train="dora", fused_ops=is_fused, loss="fused_linear").at_peak["buffers"]
 
     assert buffers(False) - buffers(True) == 2 * (WIDTH**2 + 4 * WIDTH * HIDDEN)
 
 
 def test_forward_only_streaming_holds_three_layers_and_one_matrix_of_noise():
     layer = sum(m * n for m, n in MATRICES) + 2 * HIDDEN
-    parts = stage(optimizer="forward_only", offload="weights").at_peak(1, 128)
+    parts = stage(optimizer="forward_only", offload="weights", context=128).at_peak
     assert parts["buffers"] == 2 * (ENDS + 3 * layer + 2 * HIDDEN * WIDTH)
 
 
 def test_a_ring_adds_six_copies_of_the_features():
     def loss_bytes(ranks):
-        memory = stage(
-            loss="contrastive_tiled", optimizer="sgd", dp=ranks, global_batch=65536 * ranks
-        )
-        return memory.at_peak(1, 8)["logits"]
+        job = {"loss": "contrastive_tiled", "optimizer": "sgd", "context": 8}
+        return stage(**job, dp=ranks, global_batch=65536 * ranks).at_peak["logits"]
 
     assert loss_bytes(4) - loss_bytes(1) == 6 * 4 * 65536 * HIDDEN
 
@@ -64,7 +61,7 @@ def test_only_a_masked_lm_head_gives_an_encoder_logits(tmp_path):
         config |= {"max_position_embeddings": 512}
         (path := tmp_path / f"{head}.json").write_text(json.dumps(config))
         flops = sequence_flops(load_model(path), Training(context=512))[0]
-        found[head] = stage(path).at_peak(8, 512)["logits"], flops
+        found[head] = stage(path, batch=8, context=512).at_peak["logits"], flops
     assert found["BertModel"][0] == 0
     assert found["BertForMaskedLM"][0] == 3 * 4 * 8 * 512 * 30000
     added = found["BertForMaskedLM"][1] - found["BertModel"][1]
@@ -74,7 +71,7 @@ def test_only_a_masked_lm_head_gives_an_encoder_logits(tmp_path):
 def activations(model, **options):
     """What the last layer saves, for a token."""
     job = Training(**options)
-    return layer_memory(load_model(model).stack[-1], job, 2).kept.at(job.context)
+    return layer_memory(load_model(model).stack[-1], job, 2).kept
 
 
 @pytest.fixture
@@ -114,9 +111,11 @@ def test_projected_inputs_give_projected_gradients():
 def test_streamed_ends_take_turns_with_the_layers():
     layer = sum(m * n for m, n in MATRICES) + 2 * HIDDEN
     job = {"offload": "optimizer+gradients+weights", "recompute": "full", "loss": "fused"}
-    parts = stage(**job).at_peak(1, 1)  # two layers, and their gradients
+    parts = stage(**job, context=1).at_peak  # two layers, and their gradients
     assert parts["buffers"] + parts["gradients"] == 2 * 4 * layer
-    parts = stage("llama-3.1-8b", **job).at_peak(1, 1)  # a layer, the output layer, its gradient
+    parts = stage(
+        "llama-3.1-8b", **job, context=1
+    ).at_peak  # a layer, the output layer, its gradient
     assert parts["buffers"] + parts["gradients"] == pytest.approx(
         2 * (218_112_000 + 2 * 128256 * 4096), rel=1e-5
     )
@@ -124,7 +123,7 @@ def test_streamed_ends_take_turns_with_the_layers():
 
 def test_deepspeed_streams_a_huge_layer_by_matrices(gpt):
     job = {"framework": "deepspeed", "zero": 3, "offload": "optimizer+gradients+weights"}
-    parts = stage(gpt, **job).at_peak(1, 1)
+    parts = stage(gpt, **job, context=1).at_peak
     assert parts["buffers"] + parts["gradients"] == pytest.approx(2 * 4 * 25600 * 4 * 25600)
 
 
@@ -134,7 +133,7 @@ def test_the_host_holds_what_deepspeed_documents():
 
     def each_bytes(offload, **more):
         job = Training(framework="deepspeed", zero=3, offload=offload, **more)
-        return sum(StageMemory(model, job, 0).offloaded(1, 8).values()) / model.parameters
+        return sum(StageMemory(model, job, 0).offloaded.values()) / model.parameters
 
     assert each_bytes("optimizer") == 16
     assert each_bytes("optimizer+weights") == 18
@@ -146,15 +145,15 @@ def test_the_host_holds_what_deepspeed_documents():
 @pytest.mark.parametrize("share", [0, 0.25, 1])
 def test_inputs_and_attentions_output_swap_whole_in_all_but_two_layers(share):
     whole, saved = 2 * 2 * HIDDEN, activations("llama-2-7b")
-    away = stage(offload="activations", swapped_share=share).offloaded(1, 2048)["activations"]
+    away = stage(offload="activations", swapped_share=share).offloaded["activations"]
     assert away == pytest.approx(2048 * (LAYERS - 2) * (whole + share * (saved - whole)))
-    inputs = stage(offload="activations", swapped_share=share, recompute="full").offloaded(1, 2048)
+    inputs = stage(offload="activations", swapped_share=share, recompute="full").offloaded
     assert inputs["activations"] == 2048 * (LAYERS - 2) * 2 * HIDDEN
 
 
 def test_a_loss_in_pieces_never_gathers_the_whole_sequence():
     job = {"tp": 8, "sequence_parallel": True, "loss": "chunked"}
-    parts = stage("llama-3.1-8b", **job).at_peak(1, 2**20)
+    parts = stage("llama-3.1-8b", **job, context=2**20).at_peak
     assert (
         parts["activations"] / 2**20 == 32 * activations("llama-3.1-8b", **job) + 3 * 2 * 4096 / 8
     )
@@ -164,7 +163,14 @@ def test_a_loss_in_pieces_never_gathers_the_whole_sequence():
 def test_a_rank_with_twice_the_state_offloads_twice_the_gradients(is_early):
     job = Training(dp=4, zero=3, offload="optimizer+gradients", optimizer_in_backward=is_early)
     even, doubled = (
-        StageMemory(load_model("llama-2-7b"), job, 0, state_share).offloaded(1, 8)["gradients"]
+        StageMemory(load_model("llama-2-7b"), job, 0, state_share).offloaded["gradients"]
         for state_share in (1, 2)
     )
     assert doubled == 2 * even
+
+
+def test_eager_scores_count_in_a_model_that_also_has_linear_attention():
+    """The backward pass of an attention layer holds its scores twice, at 6 bytes each."""
+    job = {"recompute": "full", "loss": "fused_linear", "train": "lora", "context": 32768}
+    parts = stage("qwen3.5-27b", attention="eager", **job).at_peak
+    assert parts["activations"] > 2 * 6 * 24 * 32768**2  # it has 24 heads

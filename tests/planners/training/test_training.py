@@ -218,3 +218,10 @@ def test_calibrating_on_a_few_slow_steps_moves_the_prediction(write, tmp_path):
         assert row["tokens_per_s_per_gpu"] == pytest.approx(
             8 * 1024 * int(row["id"]) / row["step_s"], rel=1e-4
         )
+
+
+def test_memory_seeks_the_largest_micro_batch_only_among_those_that_a_job_may_have(write):
+    config = {"model_type": "gpt2", "n_embd": 8, "n_layer": 1, "n_head": 1, "vocab_size": 8}
+    path = write("config.json", json.dumps(config | {"n_positions": 2**25}))
+    memory = roofcast.memory(path, gpu="h100", train="full", context=1, global_batch=4 * 10**6)
+    assert (memory.max_batch, memory.max_context) == (10**6, 2**24)
