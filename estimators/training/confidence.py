@@ -23,44 +23,40 @@ def job_group(model: Architecture, job: Training, novelty: str) -> str:
     return f"{novelty}/{job.framework if novelty == NEW_JOB else 'dense'}"
 
 
-class TrainingConfidence:
-    """The `spread` of one job's step time on one device, and what it rests on."""
+def training_certainty(
+    model: Architecture,
+    job: Training,
+    device: Device,
+    calibration: Calibration,
+    is_mixed: bool = False,
+) -> Certainty:
+    """Return how sure a job's step time is. `is_mixed` says that it spans two kinds of node."""
+    fitted = calibration.training
+    basis = "transferred" if architecture_key(fitted, device) in fitted else "datasheet"
+    if device_key(device) in fitted:
+        basis = "measured"
+    novelty = NEW_JOB if job.framework in fitted else NEW_FRAMEWORK
+    spreads = measured_spreads(calibration, novelty, job_group(model, job, novelty))
+    measured = widest(spreads.get("step"))
+    spread = measured.widened(_WIDENING_BY_BASIS[basis])
+    if beats_one_of(fitted, device):
+        spread = spread._replace(high=measured.high)
+    if offloads_state := job.offloaded.keys() - {"activations"}:
+        spread = widest(spread, _OFFLOAD_SPREAD)
 
-    def __init__(
-        self, model: Architecture, job: Training, device: Device, calibration: Calibration
-    ) -> None:
-        self._job = job
-        self._device = device
-        fitted = calibration.training
-        self._framework = job.framework if job.framework in fitted else "all measured frameworks"
-        self._offloads_state = job.offloaded.keys() - {"activations"}
-        self._basis = "transferred" if architecture_key(fitted, device) in fitted else "datasheet"
-        if device_key(device) in fitted:
-            self._basis = "measured"
-
-        novelty = NEW_JOB if job.framework in fitted else NEW_FRAMEWORK
-        spreads = measured_spreads(calibration, novelty, job_group(model, job, novelty))
-        measured = widest(spreads.get("step"))
-        widened = measured.widened(_WIDENING_BY_BASIS[self._basis])
-        if beats_one_of(fitted, device):
-            widened = widened._replace(high=measured.high)
-        self.spread = widest(widened, _OFFLOAD_SPREAD) if self._offloads_state else widened
-
-    def certainty(self, is_mixed: bool = False) -> Certainty:
-        """Return what a result reports. `is_mixed` says that the job spans two kinds of node."""
-        job = self._job
-        uses = {
-            "offloaded state": self._offloads_state,
-            "tiers other than the host": set(job.offloaded.values()) - {"host"},
-            "two kinds of node": is_mixed,
-            "hierarchical sharding": job.zero_group_size < job.dp * job.cp,
-            "all-to-all context parallelism": job.cp > 1 and job.cp_exchange == "all_to_all",
-            "GPipe": job.schedule == "gpipe",
-            "sqrt recomputation": job.recompute == "sqrt",
-            "low-rank savers": job.factor_rank or job.optimizer_rank or job.saved_rank_share < 1,
-            "forward-only or local training": not job.has_backward or job.local_losses > 1,
-            "DoRA": job.train == "dora",
-            "a contrastive loss": job.is_contrastive,
-            "edited hardware": isinstance(self._device, EditedDevice),
-        }
-        return make_certainty(self._basis, self.spread, self._framework, uses)
+    uses = {
+        "offloaded state": offloads_state,
+        "tiers other than the host": set(job.offloaded.values()) - {"host"},
+        "two kinds of node": is_mixed,
+        "hierarchical sharding": job.zero_group_size < job.data_ranks,
+        "all-to-all context parallelism": job.cp > 1 and job.cp_exchange == "all_to_all",
+        "GPipe": job.schedule == "gpipe",
+        "sqrt recomputation": job.recompute == "sqrt",
+        "low-rank savers": job.factor_rank or job.optimizer_rank or job.saved_rank_share < 1,
+        "forward-only or local training": not job.has_backward or job.local_losses > 1,
+        "DoRA": job.train == "dora",
+        "a contrastive loss": job.is_contrastive,
+        "edited hardware": isinstance(device, EditedDevice),
+    }
+    framework = job.framework if job.framework in fitted else "all measured frameworks"
+    return make_certainty(basis, spread, framework, uses)

@@ -16,7 +16,7 @@ from ...models.training.rank_parameters import LayerState, RankParameters
 from ...models.training.stages import chunk_layers
 from .activations import RESIDENT_LAYERS
 from .offload import offload_times_s
-from .step_plan import NOTHING, Chunk, CommOverlapConfig, DataParallelGroup, Stage, StepPlan, Unit
+from .step_plan import NOTHING, Chunk, DataParallelGroup, Stage, StepPlan, Unit
 from .tasks import RankGroup, TaskPricer, as_concurrent, task_amounts, with_stragglers
 
 _UNFUSED_UPDATE = 2.5  # an unfused optimizer's memory traffic, over a fused one's
@@ -61,21 +61,6 @@ def _pass_options(job: Training) -> Training:
     )
 
 
-def _comm_overlap(job: Training) -> CommOverlapConfig:
-    """Return when the job's framework communicates. A pipeline gathers and reduces once a step."""
-    overlaps = job.traits.overlaps in ("always", "sharded" if job.zero else "unsharded")
-    reduces_always = job.pp == 1 and job.zero >= 2
-    return CommOverlapConfig(
-        overlaps=overlaps or job.zero == 3,
-        gathers_forward=reduces_always and (job.zero == 3 or job.traits.zero2_regathers),
-        gathers_backward=reduces_always and job.zero == 3,
-        reduces_always=reduces_always,
-        offloads_always="gradients" in job.offloaded,
-        updates_in_backward=job.optimizer_in_backward,
-        on_drive=frozenset(part for part, tier in job.offloaded.items() if tier == "nvme"),
-    )
-
-
 class _StepBuilder:
     """Collects the tasks of one `StepPlan`."""
 
@@ -85,10 +70,8 @@ class _StepBuilder:
         self._job = job
         self._group = group
         self._rank = RankParameters(planner.model, job, group.state_share)
-        self._node_groups = tuple(dict.fromkeys(group.stage_nodes))
-        self._comm = _comm_overlap(job)
         self._tasks = [task_amounts()]  # the first is `NOTHING`
-        self._task_nodes = [0]
+        self._task_nodes = [group.stage_nodes[0]]
         self._unit = cache(self._new_unit)
         # The bytes of a gradient on the wire.
         self._reduced_bytes = self._rank.trained_bytes
@@ -102,20 +85,15 @@ class _StepBuilder:
         if not task.any():
             return NOTHING
         self._tasks.append(task)
-        self._task_nodes.append(self._node_groups.index(nodes))
+        self._task_nodes.append(nodes)
         return len(self._tasks) - 1
 
     def plan(self) -> StepPlan:
         job = self._job
         layers = chunk_layers(self._model, job)
+        stages = [self._stage(stage, layers[stage :: job.pp]) for stage in range(job.pp)]
         return StepPlan(
-            tuple(self._stage(stage, layers[stage :: job.pp]) for stage in range(job.pp)),
-            self._group.micro_batches,
-            job.schedule,
-            self._comm,
-            np.array(self._tasks),
-            self._node_groups,
-            self._task_nodes,
+            job, stages, self._group.micro_batches, np.array(self._tasks), self._task_nodes
         )
 
     def _stage(self, stage: int, layers_by_chunk: list[range]) -> Stage:
@@ -138,23 +116,23 @@ class _StepBuilder:
         for parts in parts_by_chunk:
             units = []
             for part in parts:
-                unit, _ = self._unit(nodes, part)
+                unit, unit_update = self._unit(nodes, part)
+                update += unit_update
                 if unit.copy_activations:
                     layers_left -= 1
                     if layers_left < RESIDENT_LAYERS:  # no later layer needs its buffer
                         unit = unit._replace(copy_activations=NOTHING)
                 units.append(unit)
-            update = update + sum(self._unit(nodes, part)[1] for part in parts)
             forward = self._add_sum(nodes, [unit.forward for unit in units])
             backward = self._add_sum(nodes, [unit.backward for unit in units])
-            chunks.append(Chunk(tuple(units), forward, backward, send))
+            chunks.append(Chunk(units, forward, backward, send))
 
         tying = task_amounts()
         if job.pp > 1 and stage in (0, job.pp - 1) and self._model.embedding.tied and job.is_full:
             size_bytes = self._rank.ends(False, True).trained * self._reduced_bytes
             tying = self._between_stages("all_reduce", size_bytes, nodes)
         others = (self._add(nodes, task) for task in (update, tying, task_amounts(passes=1)))
-        return Stage(tuple(chunks), *others)
+        return Stage(chunks, *others)
 
     def _add_sum(self, nodes: NodeGroup, tasks: list[int]) -> int:
         return self._add(nodes, sum((self._tasks[task] for task in tasks), task_amounts()))
@@ -200,11 +178,11 @@ class _StepBuilder:
         trips = accumulates * (3 if job.traits.keeps_16_bit_gradients else 2)
         summed_bytes = state.gradients * (trips * rank.gradient_bytes)
         backward = backward + pricer.traffic("gradients", summed_bytes)
-        forward = with_stragglers(forward, job.dp * job.cp)
-        backward = with_stragglers(backward, job.dp * job.cp)
+        forward = with_stragglers(forward, job.data_ranks)
+        backward = with_stragglers(backward, job.data_ranks)
 
         overhead = task_amounts(peers=job.tp if job.pp > 1 and job.tp > 1 else 0)  # in each pass
-        if self._comm.gathers_backward:  # ZeRO 3 copies gathered weights out of their buffer
+        if job.zero == 3 and job.pp == 1:  # each pass copies gathered weights out of their buffer
             overhead += pricer.traffic("gradients", 2 * self._gathered_bytes(state))
         offload_s = offload_times_s(rank, nodes, part, state)
         if not (job.patched or job.traits.overlaps_swaps):  # the copies run on the compute stream
@@ -249,10 +227,10 @@ class _StepBuilder:
         reduce = task_amounts()
         replica_reduce = task_amounts()
         gradient_bytes = state.gradients * self._reduced_bytes * job.has_backward
-        replicas = job.dp * job.cp // job.zero_group_size if job.zero else 1  # of a ZeRO group
+        replicas = job.data_ranks // job.zero_group_size if job.zero else 1  # of a ZeRO group
         expert_ranks = max(job.ep // job.tp, 1)  # data-parallel ranks that hold different experts
         for share, spread in ((1 - state.expert_share, 1), (state.expert_share, expert_ranks)):
-            size = max(job.dp * job.cp // replicas // spread, 1)
+            size = max(job.data_ranks // replicas // spread, 1)
             ranks = RankGroup(size, job.tp * spread, bridge if replicas == 1 else None)
             size_bytes = share * gradient_bytes
             if not job.zero:

@@ -5,8 +5,7 @@ alike share their tasks. A plan holds amounts of work and not times, so that a f
 same plan with many sets of constants.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +13,8 @@ import numpy as np
 from ...models.base.ops import Floats
 from ...models.records.calibration import Calibration
 from ...models.training.cluster import NodeGroup
-from .tasks import trainer_constants
+from ...models.training.job import Training
+from .tasks import spent_s, trainer_constants
 
 NOTHING = 0  # the number of the task that takes no time
 
@@ -40,7 +40,7 @@ class Unit(NamedTuple):
 class Chunk(NamedTuple):
     """Consecutive units on one stage. An interleaved stage has several chunks."""
 
-    units: tuple[Unit, ...]
+    units: list[Unit]
     forward: int  # of all the units as one task, for a pass with nothing between them
     backward: int
     send: int  # of activations or their gradients, to the neighbouring stage
@@ -49,40 +49,25 @@ class Chunk(NamedTuple):
 class Stage(NamedTuple):
     """The tasks of one pipeline stage."""
 
-    chunks: tuple[Chunk, ...]
+    chunks: list[Chunk]
     update: int  # the optimizer step on the GPU
     embedding_reduce: int  # the all-reduce between the two copies of a tied embedding
     start_micro_batch: int  # the host's overhead, which only the first stage waits for
 
 
-class CommOverlapConfig(NamedTuple):
-    """When a job moves its weights and gradients."""
-
-    overlaps: bool = True  # collectives and pipeline sends run beside compute
-    gathers_forward: bool = False  # it all-gathers in every forward pass, not once a step
-    gathers_backward: bool = False
-    reduces_always: bool = False  # it reduces every micro-batch's gradients, not just the last's
-    offloads_always: bool = False  # gradients accumulate on the host
-    updates_in_backward: bool = False
-    on_drive: frozenset[str] = frozenset()  # the offloaded parts that share the NVMe drive
-
-
-@dataclass(frozen=True)
-class StepPlan:
+class StepPlan(NamedTuple):
     """The step of one pipeline."""
 
-    stages: tuple[Stage, ...]
-    micro_batches: int
-    schedule: str
-    comm: CommOverlapConfig
+    job: Training
+    stages: list[Stage]
+    micro_batches: int  # the job's own, unless two kinds of node share them unevenly
     tasks: Floats  # [task, amount]
-    node_groups: tuple[NodeGroup, ...]
-    task_nodes: Sequence[int]  # for each task, the index of the node group that runs it
+    task_nodes: list[NodeGroup]  # the nodes that run each task
 
-    def constants(self, calibration: Calibration, framework: str) -> Floats:
-        """Return a row of `TrainerConstants` for each task."""
-        rows = [trainer_constants(calibration, framework, each.device) for each in self.node_groups]
-        return np.array(rows)[list(self.task_nodes)]
+    def spent_s(self, calibration: Calibration) -> Floats:
+        """Return each task's seconds on each of `SPENT_ON`."""
+        constants = cache(partial(trainer_constants, calibration, self.job.framework))
+        return spent_s(self.tasks, np.array([constants(nodes.device) for nodes in self.task_nodes]))
 
 
 class DataParallelGroup(NamedTuple):

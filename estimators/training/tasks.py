@@ -4,6 +4,7 @@
 framework's constants, so that the fit can vary those without pricing an operator again.
 """
 
+import math
 from functools import cache
 from typing import NamedTuple
 
@@ -58,7 +59,7 @@ def amount(tasks: Floats, name: str) -> Floats:
 
 def straggler_deviations(ranks: int) -> float:
     """Return how far the slowest of n normally spread ranks lags: about sqrt(2 ln n) deviations."""
-    return float(np.sqrt(2 * np.log(ranks)))
+    return math.sqrt(2 * math.log(ranks))
 
 
 def with_stragglers(task: Floats, ranks: int) -> Floats:
@@ -145,12 +146,6 @@ class RankGroup(NamedTuple):
     network_bytes_per_s: float | None = None  # It is set if the group spans both kinds of node.
 
 
-def _layer_ranks(job: Training, axis: str) -> RankGroup:
-    """Ranks are numbered as frameworks do: tensor, context, data, and pipeline last."""
-    groups = {"tp": (job.tp, 1), "cp": (job.cp, job.tp), "ep": (job.ep, max(job.tp // job.ep, 1))}
-    return RankGroup(*groups[axis])
-
-
 def _work_without_side_passes(op: Op, device: Device) -> Work:
     """A training pass lists its casts and copies as kernels of their own."""
     return operator_work(op, device)._replace(side_s=0.0)
@@ -169,12 +164,17 @@ class TaskPricer:
         device = self._nodes.device
         has_async_mma = (device.cuda_capability or 0) >= _ASYNC_MMA_CAPABILITY
         is_older = has_async_mma and job.traits.older_attention
+        # Ranks are numbered as frameworks do: tensor, context, data, and pipeline last.
+        ranks = {
+            "tp": RankGroup(job.tp, 1),
+            "cp": RankGroup(job.cp, job.tp),
+            "ep": RankGroup(job.ep, job.expert_tp),
+        }
         task = task_amounts()
         for item in items:
             if isinstance(item, LayerCollective):
-                prefix = "overlapped_" * item.is_overlapped + "dispatch_" * (item.axis == "ep")
-                ranks = _layer_ranks(job, item.axis)
-                task += self.collective(item.collective, item.size_bytes, ranks, prefix)
+                prefix = "overlapped_" * item.is_overlapped + "dispatch_" * (item.kind == "ep")
+                task += self.collective(item.collective, item.size_bytes, ranks[item.kind], prefix)
                 continue
             kind = "older_attention" if is_older and item.kind == "attention" else item.kind
             task[_PLACES[kind]] += self._time_s(item.op) * item.times
@@ -196,8 +196,8 @@ class TaskPricer:
             return task_amounts()
         per_node = min(ranks.size, max(self._nodes.domain_gpus // ranks.stride, 1))
         if ranks.network_bytes_per_s is not None:  # It spans at least one node of each kind.
-            per_node = min(per_node, -(-ranks.size // 2))
-        nodes = -(-ranks.size // per_node)
+            per_node = min(per_node, math.ceil(ranks.size / 2))
+        nodes = math.ceil(ranks.size / per_node)
         link_s = network_s = hops = 0.0
         if per_node > 1:
             local_bytes = size_bytes / nodes if kind == "all_to_all" else size_bytes
@@ -210,7 +210,7 @@ class TaskPricer:
                 sent_bytes = float(Collective(kind, kind, size_bytes, ranks.size).bytes_moved)
                 network_s = sent_bytes / per_node / bytes_per_s
             # An all-reduce goes up and down a tree, and a gather or a scatter around a ring.
-            depth = np.log2(nodes)
+            depth = math.log2(nodes)
             hops = {"all_to_all": depth, "all_reduce": 2 * depth}.get(kind, nodes - 1)
         times_s = {f"{prefix}network": network_s, f"{prefix}link": max(link_s - network_s, 0)}
         return task_amounts(**times_s, hops=hops, launches=2)

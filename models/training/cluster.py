@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from ..base.errors import InputError
@@ -15,6 +16,7 @@ MAX_GPUS = 2**20
 MAX_TIER_BYTES = 2**60
 _GPUS_PER_SOCKET = 4
 _IN_MEMORY = ("memory",)  # that command takes the options that say whether offloaded state fits
+_network_gb_s = partial(ranged, None, number, "GB_S", 1e-3, 10**5)  # declares such a bandwidth
 
 
 class NodeGroup(NamedTuple):
@@ -40,8 +42,8 @@ class Cluster(OptionGroup):
     gpus_per_node: int | None = ranged(
         None, count, "N", 1, 1024, "GPUs in a node; by default as they are sold.", _IN_MEMORY
     )
-    network_gb_s: float | None = ranged(
-        None, number, "GB_S", 1e-3, 10**5, "Each GPU's network bandwidth, in one direction: 50."
+    network_gb_s: float | None = _network_gb_s(
+        "Each GPU's network bandwidth, in one direction: 50."
     )
     host_memory: float | None = ranged(
         None,
@@ -68,12 +70,10 @@ class Cluster(OptionGroup):
         0, count, "N", 0, MAX_GPUS, "How many of --gpus are in nodes of a second kind."
     )
     other_gpu: str | None = freeform(None, path, "NAME", "The second kind's GPU; by default --gpu.")
-    other_network_gb_s: float | None = ranged(
-        None, number, "GB_S", 1e-3, 10**5, "The second kind's network bandwidth for each GPU."
+    other_network_gb_s: float | None = _network_gb_s(
+        "The second kind's network bandwidth for each GPU."
     )
-    bridge_gb_s: float | None = ranged(
-        None, number, "GB_S", 1e-3, 10**5, "Each GPU's bandwidth to the other kind of node."
-    )
+    bridge_gb_s: float | None = _network_gb_s("Each GPU's bandwidth to the other kind of node.")
     split_by: str = chosen(
         "data", ("data", "stages"), "The second kind holds data-parallel ranks, or the last stages."
     )

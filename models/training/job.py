@@ -1,14 +1,13 @@
 """A training job: what is learned, how it is parallelised, and what it does to save memory."""
 
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import NamedTuple
 
-from ...data import FOLDER
 from ..base.dtypes import DTYPES, LAYER_ROLES
 from ..base.errors import InputError, check_choice
 from ..base.settings import OptionGroup, chosen, freeform, ranged, text, toggle, word
+from ..base.shipped import shipped_toml
 from ..base.units import MOST_TOKENS, count, counts, number, tokens
-from ..files import read_toml
 from ..llm.blocks import Block, Matrix, ParallelConfig
 
 MAX_MICRO_BATCH = 10**6  # sequences
@@ -32,6 +31,8 @@ OPTIMIZER_MOMENTS = {
 }
 _FLOATS = ("fp32", "bf16", "fp16")
 _LOSSES = ("plain", "fused", "chunked", "fused_linear", "contrastive", "contrastive_tiled")
+# Declares into how many parts something is cut. By default it stays whole.
+_parts = partial(ranged, 1, count, "N", 1, 1024)
 
 
 class Framework(NamedTuple):
@@ -71,7 +72,7 @@ class Framework(NamedTuple):
 @cache
 def frameworks() -> dict[str, Framework]:
     """Return the shipped frameworks by name."""
-    tables = read_toml(FOLDER / "frameworks.toml")
+    tables = shipped_toml("frameworks.toml")
     return {name: Framework(**tables[GENERIC] | table) for name, table in tables.items()}
 
 
@@ -102,9 +103,9 @@ class Training(OptionGroup):
     )
     context: int = ranged(2048, tokens, "N", 1, MOST_TOKENS, "Tokens in a sequence.")
     batch: int = ranged(1, count, "N", 1, MAX_MICRO_BATCH, "Sequences in a micro-batch.")
-    tp: int = ranged(1, count, "N", 1, 1024, "Tensor-parallel ranks.")
-    pp: int = ranged(1, count, "N", 1, 1024, "Pipeline-parallel stages.")
-    ep: int = ranged(1, count, "N", 1, 1024, "Expert-parallel ranks, among those of a stage.")
+    tp: int = _parts("Tensor-parallel ranks.")
+    pp: int = _parts("Pipeline-parallel stages.")
+    ep: int = _parts("Expert-parallel ranks, among those of a stage.")
     weight_dtype: str | None = chosen(None, DTYPES, "The type in which weights are stored.")
     global_batch: int | None = ranged(
         None, count, "N", 1, 10**8, "Sequences in a step, over all ranks and micro-batches."
@@ -114,13 +115,11 @@ class Training(OptionGroup):
     )
     patched: bool = toggle(False, "The framework is modified or older, so its limits do not apply.")
     dp: int = ranged(1, count, "N", 1, 10**6, "Data-parallel ranks.")
-    cp: int = ranged(1, count, "N", 1, 1024, "Context-parallel ranks.")
+    cp: int = _parts("Context-parallel ranks.")
     cp_exchange: str = chosen(
         "ring", ("ring", "all_to_all"), "How --cp ranks communicate: ring or all_to_all."
     )
-    virtual_stages: int = ranged(
-        1, count, "N", 1, 1024, "Interleaved model chunks on each pipeline stage."
-    )
+    virtual_stages: int = _parts("Interleaved model chunks on each pipeline stage.")
     schedule: str = chosen("1f1b", ("1f1b", "gpipe"), "The pipeline schedule: 1f1b or gpipe.")
     stage_layers: tuple[int, ...] = freeform(
         (), counts, "LIST", "The layers of each pipeline chunk, like 7,8,8,7."
@@ -179,9 +178,7 @@ class Training(OptionGroup):
     saved_rank_share: float = ranged(
         1, number, "SHARE", 1e-3, 1, "Save the inputs of GEMMs at this share of their width."
     )
-    local_losses: int = ranged(
-        1, count, "N", 1, 1024, "Cut the layers into so many blocks, each with its own loss."
-    )
+    local_losses: int = _parts("Cut the layers into so many blocks, each with its own loss.")
     attention: str = chosen("fused", ("fused", "eager"), "The attention kernel: fused or eager.")
     dropout: bool | None = toggle(None, "Layers use dropout, and save its masks.")
     loss: str = chosen("plain", _LOSSES, f"The loss kernel: {', '.join(_LOSSES)}.")
@@ -200,7 +197,8 @@ class Training(OptionGroup):
     def check(self) -> None:
         for module in self.lora_modules:
             check_choice("lora_targets", module, LORA_TARGETS)
-        for part, tier in self.offloaded.items():
+        offloaded = self.offloaded
+        for part, tier in offloaded.items():
             check_choice("offload", part, OFFLOAD_PARTS)
             check_choice("offload", tier, OFFLOAD_TIERS)
         if self.is_full and DTYPES[self.weight_dtype or "bf16"].bits < 16:
@@ -208,7 +206,6 @@ class Training(OptionGroup):
                 f"Full training cannot update weights stored as {self.weight_dtype}. "
                 "Train with qlora, or use --dtype fp8 for low-bit compute."
             )
-        offloaded = self.offloaded
         adapters = (self.adapter_sharing, self.lora_rank, *self.lora_modules)
         conflicts = {
             "--factor-rank and --optimizer-rank are for full training": not self.is_full
@@ -247,12 +244,8 @@ class Training(OptionGroup):
 
     @property
     def micro_batches(self) -> int:
-        """The micro-batches of a step on each data-parallel rank: its gradient accumulation."""
-        return self.micro_batches_of(self.batch)
-
-    def micro_batches_of(self, batch: int) -> int:
-        """Return `micro_batches` if each had `batch` sequences. By default they fill a pipeline."""
-        return max(1, self.global_batch // (batch * self.dp)) if self.global_batch else self.pp
+        """The micro-batches of a step on each data-parallel rank, by default one a stage."""
+        return max(1, self.global_batch // (self.batch * self.dp)) if self.global_batch else self.pp
 
     @property
     def micro_batch_tokens(self) -> float:
@@ -260,9 +253,19 @@ class Training(OptionGroup):
         return self.batch * self.context / self.cp
 
     @property
+    def data_ranks(self) -> int:
+        """The ranks that train the same weights: the data-parallel and context-parallel ones."""
+        return self.dp * self.cp
+
+    @property
     def zero_group_size(self) -> int:
-        """The ranks that ZeRO shards over. Context-parallel ranks hold the same weights too."""
-        return self.shard_group or self.dp * self.cp
+        """The ranks that ZeRO shards over."""
+        return self.shard_group or self.data_ranks
+
+    @property
+    def expert_tp(self) -> int:
+        """The ranks that split one expert's width."""
+        return max(self.tp // self.ep, 1)
 
     @property
     def sequence_shards(self) -> int:

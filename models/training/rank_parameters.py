@@ -98,7 +98,7 @@ class RankParameters:
     """
 
     def __init__(self, model: Architecture, job: Training, state_share: float = 1) -> None:
-        self._model = model
+        self.model = model
         self.job = job
         self._state_share = state_share
         self.precision = training_precision(model, job)
@@ -145,7 +145,7 @@ class RankParameters:
 
         A tied matrix counts once on a rank that has both, and at each end of a pipeline.
         """
-        model = self._model
+        model = self.model
         parallel = self.job.parallel
         head, embedding = (model.embedding.matrices(parallel) * 2)[:2]  # a tied one is listed once
         matrices = {*[head] * has_head, *[embedding] * has_embedding}

@@ -7,6 +7,7 @@ model's order, and chunk `c` runs on stage `c % pp`.
 import math
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
+from functools import lru_cache
 from itertools import accumulate, pairwise, starmap
 
 from ..base.errors import InputError, flag
@@ -20,26 +21,24 @@ def head_in_layers(model: Architecture) -> float:
     return model.is_decoder * model.embedding.vocabulary * model.embedding.hidden / layer
 
 
-def balanced_layers(model: Architecture, speeds: Sequence[float], pp: int) -> tuple[int, ...]:
+@lru_cache(4096)  # a search's layouts share their stages
+def balanced_layers(model: Architecture, speeds: tuple[float, ...], pp: int) -> tuple[int, ...]:
     """Return each chunk's layer count, such that the slowest stage is as fast as it can be.
 
     `speeds` has a relative speed for each chunk. The last chunk also has the output head. In a tie
     the later stage gets the layer, since the first holds the embedding and the most activations.
     """
     chunks = len(speeds)
-    counts = [1] * (chunks - 1) + [0]
-    if chunks - 1 > model.layers:  # the first chunk has only the embedding
-        counts[0] = 0
     head = head_in_layers(model)
-    chunk_loads = [*counts[:-1], head]
-    stage_loads = [sum(chunk_loads[stage::pp]) for stage in range(pp)]
-    for _ in range(model.layers - sum(counts)):
-        stage = min(range(pp), key=lambda s: ((stage_loads[s] + 1) / speeds[s], -s))
-        chunk = min(range(stage, chunks, pp), key=lambda c: (chunk_loads[c], -c))
-        counts[chunk] += 1
-        chunk_loads[chunk] += 1
-        stage_loads[stage] += 1
-    return tuple(counts)
+    loads = [1] * (chunks - 1) + [head]  # of each chunk, in layers
+    if chunks - 1 > model.layers:  # the first chunk has only the embedding
+        loads[0] = 0
+    for _ in range(model.layers - round(sum(loads[:-1]))):
+        stage = min(reversed(range(pp)), key=lambda s: (sum(loads[s::pp]) + 1) / speeds[s])
+        chunk = min(reversed(range(stage, chunks, pp)), key=lambda c: loads[c])
+        loads[chunk] += 1
+    loads[-1] -= head
+    return tuple(map(round, loads))
 
 
 def chunk_layers(model: Architecture, job: Training) -> list[range]:
@@ -51,13 +50,14 @@ def chunk_layers(model: Architecture, job: Training) -> list[range]:
         cuts = [min(int(load * n / chunks) + 1, model.layers) for n in range(1, chunks)]
     else:
         if not counts and model.layers % chunks:
-            counts = balanced_layers(model, [1] * chunks, job.pp)
+            counts = balanced_layers(model, (1,) * chunks, job.pp)
         cuts = list(accumulate(counts or [model.layers // chunks] * chunks))[:-1]
     return list(starmap(range, pairwise([0, *cuts, model.layers])))
 
 
-def count_layers(model: Architecture, chunks: list[range]) -> Counter[Layer]:
-    """Return how many layers of each kind these chunks have."""
+@lru_cache(4096)  # layers are slow to hash, and a search's layouts share their chunks
+def count_layers(model: Architecture, *chunks: range) -> Counter[Layer]:
+    """Return how many layers of each kind these chunks have. The caller must not change it."""
     return Counter(model.stack[n] for chunk in chunks for n in chunk)
 
 
@@ -71,24 +71,25 @@ def distinct_stages(
     chunks = chunk_layers(model, job)
     firsts: dict[Hashable, int] = {}
     for stage in range(job.pp):
-        layers = count_layers(model, chunks[stage :: job.pp])
+        layers = count_layers(model, *chunks[stage :: job.pp])
         ends = (stage == 0, stage == job.pp - 1)
         kind = (frozenset(layers.items()), ends, node_groups and node_groups[stage])
         firsts.setdefault(kind, stage)
     return list(firsts.values())
 
 
-def warmup_passes(schedule: str, stage: int, pp: int, chunks: int, micro_batches: int) -> int:
+def warmup_passes(job: Training, stage: int, micro_batches: int) -> int:
     """Return the forward passes that a stage runs before forward and backward passes alternate.
 
-    A pass takes one micro-batch through one of the stage's `chunks`. GPipe runs all forward passes
+    A pass takes one micro-batch through one of the stage's chunks. GPipe runs all forward passes
     first. The counts for 1F1B and interleaved 1F1B are Megatron-LM's (Narayanan et al., 2021).
     """
+    chunks = job.virtual_stages
     forward_passes = chunks * micro_batches
-    if schedule == "gpipe" and pp > 1:
+    if job.schedule == "gpipe" and job.pp > 1:
         return forward_passes
-    later_stages = pp - stage - 1
-    warmup = later_stages if chunks == 1 else 2 * later_stages + (chunks - 1) * pp
+    later_stages = job.pp - stage - 1
+    warmup = later_stages if chunks == 1 else 2 * later_stages + (chunks - 1) * job.pp
     return min(warmup, forward_passes)
 
 
@@ -130,12 +131,11 @@ def check_divides(model: Architecture, job: Training) -> None:
     model.check_parallel(job.parallel)
     check_stages(model, job)
     sequences = job.global_batch or job.batch * job.dp * job.pp
-    ranks = job.dp * job.cp
     rules = [
         ("ep", job.ep, model.experts or 1, "experts"),
-        ("ep", job.ep, ranks * job.tp, "GPUs of a stage"),
+        ("ep", job.ep, job.data_ranks * job.tp, "GPUs of a stage"),
         ("cp", job.cp, job.context, "tokens of a sequence"),
-        ("shard_group", job.zero_group_size, ranks, "data-parallel ranks"),
+        ("shard_group", job.zero_group_size, job.data_ranks, "data-parallel ranks"),
         ("dp", job.dp, sequences, "sequences of a step"),
         ("micro_batch", job.batch, sequences // job.dp, "sequences of a rank"),
     ]

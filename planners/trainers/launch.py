@@ -8,9 +8,7 @@ from ..engines.table import ParsedSettings
 from .huggingface import DeepSpeed, Transformers
 from .megatron import Megatron
 from .torchtitan import TorchTitan
-from .trainer import FrameworkSettings, Trainer
-
-__all__ = ["FrameworkSettings", "Trainer", "read_settings", "trainer_for"]
+from .trainer import Trainer
 
 _TRAINERS: dict[str, type[Trainer]] = {
     "megatron": Megatron,

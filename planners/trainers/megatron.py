@@ -3,8 +3,7 @@
 import itertools
 import re
 
-from ...estimators.training.activations import RESIDENT_LAYERS
-from ...estimators.training.memory import StageMemory
+from ...estimators.training.activations import RESIDENT_LAYERS, stage_activations
 from ...models.llm.blocks import Experts
 from ...models.llm.recurrent import Recurrent
 from ...models.training.stages import chunk_layers
@@ -51,7 +50,7 @@ class Megatron(Trainer):
     @property
     def recomputed_layers(self) -> int:
         """The layers that are recomputed together from one kept input."""
-        return StageMemory(self.model, self.job, 0).recomputed_layers
+        return stage_activations(self._parameters, 0).recomputed_layers
 
     @property
     def offloaded_layers(self) -> int:
@@ -71,14 +70,9 @@ class Megatron(Trainer):
         return self.has_narrow_moments or narrows_master or self.job.updates_on_cpu
 
     @property
-    def expert_tp(self) -> int:
-        """The ranks that split one expert."""
-        return max(self.job.tp // self.job.ep, 1)
-
-    @property
     def tp_divides_experts(self) -> bool:
-        """Whether every expert splits evenly over those ranks."""
-        return all(block.width % self.expert_tp == 0 for block in self.blocks(Experts))
+        """Whether every expert splits evenly over its ranks."""
+        return all(block.width % self.job.expert_tp == 0 for block in self.blocks(Experts))
 
     @property
     def has_expert_biases(self) -> bool:

@@ -185,7 +185,7 @@ class Trainer:
     @property
     def shard_replicas(self) -> int:
         """How many groups of ranks each hold a whole copy of the weights and their state."""
-        ranks = self.job.dp * self.job.cp
+        ranks = self.job.data_ranks
         return max(ranks // self.job.zero_group_size, 1) if self.job.zero else ranks
 
     @cached_property

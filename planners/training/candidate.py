@@ -2,16 +2,39 @@
 
 from functools import cached_property
 
+import numpy as np
+
 from ...estimators.memory.overhead import MemoryOverhead, verdict
 from ...estimators.training.memory import StageMemory
 from ...estimators.training.step_builder import StepPlanner
 from ...estimators.training.step_plan import DataParallelGroup
+from ...estimators.training.tasks import SPENT_ON, amount
 from ...models.training.job import OFFLOAD_TIERS, Training
 from ...models.training.stages import distinct_stages
-from ...sim.training.step import Step
+from ...sim.training.ranks import WAITS, simulate_step
 from ..memory.model import with_overhead
 from ..memory.node_tiers import fullest_tiers, node_tier_bytes, shortages
 from .layouts import Layout
+
+
+class Step:
+    """Plans, prices and simulates the step of one kind of data-parallel rank."""
+
+    def __init__(self, planner: StepPlanner, job: Training, group: DataParallelGroup) -> None:
+        self.group = group
+        self.plan = plan = planner.plan(job, group)
+        self.spent_s = plan.spent_s(planner.calibration)  # [task, `SPENT_ON`]
+        outcome = simulate_step(plan, self.spent_s.sum(axis=1))
+        self.step_s = float(outcome.step_s)
+        # [stage, `SPENT_ON` and then `WAITS`]
+        self.stage_spent_s = np.hstack([outcome.computed @ self.spent_s, outcome.waited_s])
+        # For each stage, the time of its GEMMs at the datasheet's peak.
+        self.peak_s = outcome.computed @ amount(plan.tasks, "peak")
+
+    def breakdown_s(self) -> dict[str, float]:
+        """Return where the time goes on the stage that has the smallest pipeline bubble."""
+        times_s = min(self.stage_spent_s, key=lambda row: row[len(SPENT_ON)])
+        return dict(zip(SPENT_ON + WAITS, np.maximum(times_s, 0).tolist(), strict=True))
 
 
 class Candidate:
@@ -23,7 +46,7 @@ class Candidate:
         self.planner = planner
         self.layout = layout
         self.job = job
-        self._groups = groups
+        self.groups = groups
         overhead = MemoryOverhead(planner.calibration, job.framework)
         peaks = []
         tier_needs = [dict.fromkeys(OFFLOAD_TIERS, 0.0)]
@@ -32,11 +55,9 @@ class Candidate:
             for stage in distinct_stages(planner.model, job, group.stage_nodes):
                 nodes = group.stage_nodes[stage]
                 memory = StageMemory(planner.model, job, stage, group.state_share)
-                parts = memory.at_peak(job.batch, job.context)
-                peak = with_overhead(parts, overhead, job.gpus > 1, memory.doubtful_bytes(parts))
+                peak = with_overhead(memory.at_peak, overhead, job.gpus > 1, memory.doubtful_bytes)
                 peaks.append((peak, nodes.device.memory_bytes))
-                offloaded = memory.offloaded(job.batch, job.context)
-                needs = node_tier_bytes(job, offloaded, nodes.node_gpus)
+                needs = node_tier_bytes(job, memory.offloaded, nodes.node_gpus)
                 tier_needs.append(needs)
                 lacks += shortages(needs, {tier: nodes.tier(tier).free_bytes for tier in needs})
         # The peak and the capacity of the fullest GPU, and the verdict on those alone.
@@ -48,7 +69,7 @@ class Candidate:
     @cached_property
     def steps(self) -> list[Step]:
         """The step of each kind of data-parallel rank."""
-        return [Step(self.planner, self.job, group) for group in self._groups]
+        return [Step(self.planner, self.job, group) for group in self.groups]
 
     @property
     def step_s(self) -> float:

@@ -64,7 +64,7 @@ class Ranker:
             rank.weights_bytes(state),
             0 if job.optimizer_in_backward else state.gradients * rank.gradient_bytes,
             rank.optimizer_bytes(state),
-            layer_memory(layer, job, 2).kept.at(job.context) * keeps_every_layer,
+            layer_memory(layer, job, 2).kept * keeps_every_layer,
             state.expert_share,
         )
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from ...estimators.intervals import Certainty
 from ...estimators.kernel.constants import power_shares
 from ...estimators.training.campaign import SteadyState, WholeRun, whole_run
-from ...estimators.training.confidence import TrainingConfidence
+from ...estimators.training.confidence import training_certainty
 from ...estimators.training.tasks import SPENT_ON
 from ...models.hardware.edits import RoofSensitivity
 from ...models.hardware.prices import Price
@@ -20,9 +20,8 @@ from ...models.training.job import Training
 from ...models.training.passes import sequence_flops
 from ...models.training.rank_parameters import RankParameters
 from ...models.training.stages import chunk_layers
-from ...sim.training.step import Step
 from ..trainers.launch import trainer_for
-from .candidate import Candidate
+from .candidate import Candidate, Step
 
 
 @dataclass(frozen=True)
@@ -112,8 +111,7 @@ def _power_w(candidate: Candidate, node_groups: tuple[NodeGroup, ...]) -> float:
     tdp_shares = defaultdict(list)  # of each stage, by its nodes
     for step in candidate.steps:
         kernels_s = step.stage_spent_s[:, : SPENT_ON.index("layer_collectives")].sum(axis=1)
-        peak_shares = step.peak_shares * step.step_s / step_s
-        stages = zip(step.group.stage_nodes, kernels_s / step_s, peak_shares, strict=True)
+        stages = zip(step.group.stage_nodes, kernels_s / step_s, step.peak_s / step_s, strict=True)
         for nodes, busy_share, peak_share in stages:
             power = power_shares(candidate.planner.calibration, nodes.device)
             wanted = power.busy + power.working + power.compute * peak_share / max(busy_share, 1e-9)
@@ -144,8 +142,9 @@ def describe(
     device = node_groups[0].device
     step = max(candidate.steps, key=lambda step: step.step_s)
     time_s = step.breakdown_s()
-    confidence = TrainingConfidence(model, job, device, candidate.planner.calibration)
-    low_s, high_s = confidence.spread.around(step.step_s)
+    is_mixed = len(node_groups) > 1
+    certainty = training_certainty(model, job, device, candidate.planner.calibration, is_mixed)
+    low, high = certainty.step_time_interval
 
     sequences_per_s = (job.global_batch or 0) / step.step_s
     forward, backward = sequence_flops(model, job)
@@ -167,7 +166,7 @@ def describe(
     peak_flops_per_s = sum(nodes.gpus * nodes.device.flops_per_s("bf16") for nodes in node_groups)
 
     settings = trainer_for(model, job, device).settings()
-    shares = {(each.group.micro_batches, each.group.state_share) for each in candidate.steps}
+    shares = {(group.micro_batches, group.state_share) for group in candidate.groups}
     if settings.settings and len(shares) > 1:  # no framework has a setting for this
         settings.settings_omit.append("the uneven split between the two kinds of GPU")
 
@@ -177,13 +176,13 @@ def describe(
         sequence_parallel=job.sequence_parallel,
         framework=job.framework,
         micro_batch=job.batch,
-        micro_batches=[each.group.micro_batches for each in candidate.steps],
+        micro_batches=[group.micro_batches for group in candidate.groups],
         stage_layers=list(map(len, chunk_layers(model, job))),
         shard_group=job.zero_group_size,
         method=job.train,
         step_s=step.step_s,
-        step_s_low=low_s,
-        step_s_high=high_s,
+        step_s_low=low * step.step_s,
+        step_s_high=high * step.step_s,
         tokens_per_s_per_gpu=steady.tokens_per_s / job.gpus,
         mfu=steady.flops_per_s / peak_flops_per_s,
         time_s=time_s,
@@ -197,7 +196,7 @@ def describe(
         power_w=steady.power_w,
         usd_per_hour=steady.usd_per_hour,
         run=whole_run(campaign, steady) if campaign.given() else None,
-        certainty=confidence.certainty(is_mixed=len(node_groups) > 1),
+        certainty=certainty,
         **settings._asdict(),
         scenario=scenario,
         _step=step,

@@ -23,7 +23,8 @@ from ...models.training.job import Training, frameworks
 from ...models.training.stages import check_divides
 from ...sim.training.placement import data_parallel_groups, with_stages
 from ..memory.node_tiers import usual_tier_sizes
-from ..trainers.launch import Trainer, trainer_for
+from ..trainers.launch import trainer_for
+from ..trainers.trainer import Trainer
 from .candidate import Candidate
 from .layouts import Layout, layouts, offloads_to_try
 from .ranking import Ranker
@@ -125,8 +126,8 @@ class Search:
                 if messages := [message for each in trainers for message in each.refusals()]:
                     self.refused.update(messages)
                     continue
-                job = with_stages(self.planner, job, self.cluster, self.node_groups)
                 groups = data_parallel_groups(self.planner, job, self.cluster, self.node_groups)
+                job = with_stages(self.planner, job, groups[0].stage_nodes, self.cluster.even_split)
             except InputError:  # this layout cannot take one of the user's options
                 continue
             yield Candidate(self.planner, layout, job, groups)

@@ -1,7 +1,6 @@
 """How a job's stages and data-parallel ranks are placed on one or two kinds of node."""
 
 import math
-from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -12,18 +11,19 @@ from ...estimators.training.tasks import spent_s, trainer_constants
 from ...models.base.errors import InputError
 from ...models.training.cluster import Cluster, NodeGroup
 from ...models.training.job import Training
-from ...models.training.stages import balanced_layers, nearest_values
+from ...models.training.stages import balanced_layers, count_layers, nearest_values
 
 
 def layer_s(planner: StepPlanner, job: Training, nodes: NodeGroup) -> float:
     """Return the mean layer's forward and backward time, with nothing else running."""
+    model = planner.model
     tasks = [
         count * task
-        for layer, count in Counter(planner.model.stack).items()
+        for layer, count in count_layers(model, range(model.layers)).items()
         for task in planner.passes(job, nodes, layer)
     ]
     constants = trainer_constants(planner.calibration, job.framework, nodes.device)
-    return float(spent_s(np.array(tasks), constants).sum()) / planner.model.layers
+    return float(spent_s(np.array(tasks), constants).sum()) / model.layers
 
 
 def _parts_on_other_nodes(cluster: Cluster, job: Training, parts: int, what: str) -> int:
@@ -38,26 +38,15 @@ def _parts_on_other_nodes(cluster: Cluster, job: Training, parts: int, what: str
     return cluster.other_gpus // size
 
 
-def _stage_nodes(
-    job: Training, cluster: Cluster, node_groups: tuple[NodeGroup, ...]
-) -> tuple[NodeGroup, ...]:
-    """Return the nodes of each stage of the first pipeline."""
-    others = 0
-    if cluster.split_by == "stages":
-        others = _parts_on_other_nodes(cluster, job, job.pp, "a pipeline stage")
-    return node_groups[:1] * (job.pp - others) + node_groups[1:] * others
-
-
 def with_stages(
-    planner: StepPlanner, job: Training, cluster: Cluster, node_groups: tuple[NodeGroup, ...]
+    planner: StepPlanner, job: Training, stage_nodes: tuple[NodeGroup, ...], even_split: bool
 ) -> Training:
     """Return the job with its layers dealt out by the stages' speeds, unless it says how."""
     if job.pp == 1 or job.stage_layers:
         return job
-    stage_nodes = _stage_nodes(job, cluster, node_groups)
-    is_even = cluster.even_split or len(set(stage_nodes)) == 1
+    is_even = even_split or len(set(stage_nodes)) == 1
     speeds = [1 if is_even else 1 / layer_s(planner, job, nodes) for nodes in stage_nodes]
-    layers = balanced_layers(planner.model, speeds * job.virtual_stages, job.pp)
+    layers = balanced_layers(planner.model, tuple(speeds) * job.virtual_stages, job.pp)
     return replace(job, stage_layers=layers)
 
 
@@ -71,7 +60,8 @@ def data_parallel_groups(
     slowest_network = min(nodes.network_bytes_per_s for nodes in node_groups)
     bridge = (cluster.bridge_gb_s or 0) * 1e9 or slowest_network
     if len(node_groups) == 1 or cluster.split_by == "stages":
-        stage_nodes = _stage_nodes(job, cluster, node_groups)
+        others = _parts_on_other_nodes(cluster, job, job.pp, "a pipeline stage")
+        stage_nodes = node_groups[:1] * (job.pp - others) + node_groups[1:] * others
         return [DataParallelGroup(stage_nodes, job.micro_batches, pp_bridge_bytes_per_s=bridge)]
     others = _parts_on_other_nodes(cluster, job, job.dp, "a data-parallel rank")
     if any(nodes.gpus // job.pp % job.ep for nodes in node_groups):

@@ -18,7 +18,8 @@ from ...models.base.ops import Floats
 from .schedules import Action, actions
 
 # What the compute stream can wait for.
-WAITS = BUBBLE, COLLECTIVES, OFFLOAD = ("bubble", "data_collectives", "offload")
+WAITS = ("bubble", "data_collectives", "offload")
+BUBBLE, COLLECTIVES, OFFLOAD = range(3)
 # A round is a micro-batch for each stage. After so many rounds, every further round is alike.
 _SETTLING_ROUNDS = 3
 
@@ -54,38 +55,34 @@ class Pass(NamedTuple):
     end_s: float
 
 
-def simulate_step(plan: StepPlan, durations_s: Floats, whole: bool = False) -> Outcome:
+def simulate_step(plan: StepPlan, durations_s: Floats) -> Outcome:
     """Simulate a step whose tasks take `durations_s`.
 
-    Unless `whole` is set, a step of many micro-batches is extrapolated from two shorter ones.
+    A step of many micro-batches is extrapolated from two shorter ones.
     """
-    pp = len(plan.stages)
+    pp = plan.job.pp
     fewest = _SETTLING_ROUNDS * pp + plan.micro_batches % pp
-    if whole or plan.micro_batches <= 2 * fewest + pp:
-        return _run_step(plan, durations_s, plan.micro_batches)
-    short = _run_step(plan, durations_s, fewest)
-    longer = _run_step(plan, durations_s, fewest + pp)
+    if plan.micro_batches <= 2 * fewest + pp:
+        return run_step(plan, durations_s, plan.micro_batches)
+    short = run_step(plan, durations_s, fewest)
+    longer = run_step(plan, durations_s, fewest + pp)
     rounds = (plan.micro_batches - fewest) // pp
     return Outcome(*(a + (b - a) * rounds for a, b in zip(short, longer, strict=True)))
 
 
-def pipeline_passes(plan: StepPlan, durations_s: Floats, micro_batches: int) -> list[list[Pass]]:
-    """Return each stage's timeline, in a step of so many micro-batches."""
-    return [rank.timeline for rank in _run_passes(plan, durations_s, micro_batches)]
-
-
-def _run_passes(plan: StepPlan, durations_s: Floats, micro_batches: int) -> list["_Rank"]:
-    """Return the ranks when all their passes are done and their gradients are reduced."""
+def run_passes(plan: StepPlan, durations_s: Floats, micro_batches: int) -> list["Rank"]:
+    """Return the ranks with their `timeline` of passes, once their gradients are reduced."""
     env = simpy.Environment()
     inboxes: _Inboxes = defaultdict(env.event)
     times_s = durations_s.tolist()
-    ranks = [_Rank(plan, stage, times_s, micro_batches) for stage in range(len(plan.stages))]
+    ranks = [Rank(plan, stage, times_s, micro_batches) for stage in range(plan.job.pp)]
     env.run(env.all_of([env.process(rank.run(inboxes)) for rank in ranks]))
     return ranks
 
 
-def _run_step(plan: StepPlan, durations_s: Floats, micro_batches: int) -> Outcome:
-    ranks = _run_passes(plan, durations_s, micro_batches)
+def run_step(plan: StepPlan, durations_s: Floats, micro_batches: int) -> Outcome:
+    """Simulate the whole of a step of so many micro-batches."""
+    ranks = run_passes(plan, durations_s, micro_batches)
     # Gradient clipping needs the norm over all stages, so no stage updates before the last is done.
     reduced = _latest(*(rank.compute for rank in ranks))
     for rank in ranks:
@@ -94,20 +91,14 @@ def _run_step(plan: StepPlan, durations_s: Floats, micro_batches: int) -> Outcom
     end = _latest(*(rank.compute for rank in ranks))
     for rank in ranks:
         rank.wait(BUBBLE, end)
-    path = []
+    critical_path = np.zeros(len(durations_s))
     event: _Event | None = end
     while event:
-        path.append(event.task)
+        critical_path[event.task] += 1
         event = event.after
-    counts = np.array(
-        [
-            np.bincount(tasks, minlength=len(durations_s))
-            for tasks in (path, *(rank.computed for rank in ranks))
-        ],
-        float,
-    )
-    waited_s = np.array([list(rank.waited_s.values()) for rank in ranks])
-    return Outcome(np.array(end.time_s), counts[0], counts[1:], waited_s)
+    computed = np.array([rank.computed for rank in ranks])
+    waited_s = np.array([rank.waited_s for rank in ranks])
+    return Outcome(np.array(end.time_s), critical_path, computed, waited_s)
 
 
 class _Stream:
@@ -130,22 +121,28 @@ def _latest(*streams: _Stream) -> _Event:
     return max((stream.last for stream in streams), key=lambda event: event.time_s)
 
 
-class _Rank:
+class Rank:
     """One GPU of a pipeline stage. A task that is multiplied by False is `NOTHING`."""
 
     def __init__(
         self, plan: StepPlan, stage: int, durations_s: list[float], micro_batches: int
     ) -> None:
-        self._plan = plan
+        self._job = job = plan.job
         self._index = stage
         self._micro_batches = micro_batches
         self._stage = plan.stages[stage]
-        self._comm = plan.comm
+        # Whether collectives and pipeline sends run beside compute.
+        sharding = "sharded" if job.zero else "unsharded"
+        self._overlaps = job.zero == 3 or job.traits.overlaps in ("always", sharding)
+        # Whether every micro-batch reduces its gradients, and all-gathers in its forward pass.
+        # Otherwise each happens once a step, as it does in any pipeline.
+        self._reduces_always = job.pp == 1 and job.zero >= 2
+        self._regathers = self._reduces_always and (job.zero == 3 or job.traits.zero2_regathers)
         self.compute, self._nccl, self._p2p, self._cpu, self._drive, self._h2d, self._d2h = (
             _Stream(durations_s) for _ in range(7)
         )
-        self.computed: list[int] = []  # the tasks that the compute stream has run
-        self.waited_s = dict.fromkeys(WAITS, 0.0)
+        self.computed = [0] * len(durations_s)  # how often the compute stream has run each task
+        self.waited_s = [0.0] * len(WAITS)
         self.timeline: list[Pass] = []
         self._units = [unit for chunk in self._stage.chunks for unit in chunk.units]
         self._is_offloading = any(
@@ -155,7 +152,7 @@ class _Rank:
         self._activations_copied = _START
         # All-gathers that run once a step are all issued at its start, in the order of their use.
         self._all_gathers = deque[_Event]()
-        if plan.comm.overlaps and not plan.comm.gathers_forward:
+        if self._overlaps and not self._regathers:
             self._all_gathers.extend(
                 self._nccl.run(unit.all_gather, _START) for unit in self._units
             )
@@ -165,10 +162,10 @@ class _Rank:
         return stream.run(task, self.compute.last)
 
     def _compute(self, task: int) -> _Event:
-        self.computed.append(task)
+        self.computed[task] += 1
         return self.compute.run(task, self.compute.last)
 
-    def wait(self, cause: str, event: _Event) -> None:
+    def wait(self, cause: int, event: _Event) -> None:
         """Stall the compute stream until an event, and charge the time to one of `WAITS`."""
         if (waited_s := event.time_s - self.compute.last.time_s) > 0:
             self.waited_s[cause] += waited_s
@@ -176,15 +173,14 @@ class _Rank:
 
     def _copy_stream(self, part: str, usual: _Stream) -> _Stream:
         """Return the stream that copies an offloaded part. A drive serves both directions."""
-        return self._drive if part in self._comm.on_drive else usual
+        return self._drive if self._job.offloaded.get(part) == "nvme" else usual
 
     def run(self, inboxes: _Inboxes) -> Generator[simpy.Event, _Event, None]:
         """Run the stage's schedule as a SimPy process, until its gradients are reduced."""
         stage = self._stage
-        comm = self._comm
-        pp = len(self._plan.stages)
+        pp = self._job.pp
         chunks = len(stage.chunks)
-        for action in actions(self._plan.schedule, self._index, pp, chunks, self._micro_batches):
+        for action in actions(self._job, self._index, self._micro_batches):
             is_backward, own_chunk, micro_batch = action
             chunk = stage.chunks[own_chunk]
             place = own_chunk * pp + self._index  # among all the model's chunks
@@ -197,12 +193,12 @@ class _Rank:
             self._run_chunk(chunk, action)
             self.timeline.append(Pass(is_backward, start_s, self.compute.last.time_s))
             if 0 <= place + direction < pp * chunks:
-                if comm.overlaps and chunks > 1:  # only interleaving has other work meanwhile
+                if self._overlaps and chunks > 1:  # only interleaving has other work meanwhile
                     sent = self._issue(self._p2p, chunk.send)
                 else:
                     sent = self._compute(chunk.send)
                 inboxes[is_backward, place + direction, micro_batch].succeed(sent)
-        if not comm.overlaps and not comm.reduces_always:
+        if not self._overlaps and not self._reduces_always:
             for unit in self._units:
                 self._send_gradients(unit, reduces=True, is_last=True)
         self.wait(COLLECTIVES, self._nccl.last)
@@ -210,11 +206,10 @@ class _Rank:
 
     def _run_chunk(self, chunk: Chunk, action: Action) -> None:
         """Run one pass. Each unit's inputs are prefetched while the unit before it computes."""
-        comm = self._comm
         is_backward = action.is_backward
         is_last = action.micro_batch == self._micro_batches - 1
-        gathers = comm.gathers_backward if is_backward else comm.gathers_forward
-        reduces = is_backward and (comm.reduces_always or (is_last and comm.overlaps))
+        gathers = self._regathers and (self._job.zero == 3 or not is_backward)
+        reduces = is_backward and (self._reduces_always or (is_last and self._overlaps))
         whole_pass = chunk.backward if is_backward else chunk.forward
         if not whole_pass:
             return
@@ -234,7 +229,7 @@ class _Rank:
             if is_backward:
                 self._compute(unit.backward)
                 self._compute(unit.reduce_contention * (reduces and following is not None))
-                if reduces or comm.overlaps or not is_last:
+                if reduces or self._overlaps or not is_last:
                     self._send_gradients(unit, reduces, is_last)
             else:
                 self._compute(unit.forward)
@@ -242,7 +237,7 @@ class _Rank:
                 stream = self._copy_stream("activations", self._d2h)
                 self._activations_copied = self._issue(stream, unit.copy_activations)
 
-    def _prefetch(self, unit: Unit, gathers: bool, action: Action) -> list[tuple[str, _Event]]:
+    def _prefetch(self, unit: Unit, gathers: bool, action: Action) -> list[tuple[int, _Event]]:
         """Start to fetch a unit's weights and activations, and return what it must wait for."""
         loaded = self._issue(self._copy_stream("weights", self._h2d), unit.load_weights)
         gathered = self._nccl.run(unit.all_gather * gathers, loaded)
@@ -258,11 +253,11 @@ class _Rank:
         """Reduce and offload a unit's gradients as one bucket. `is_last` is of the micro-batch."""
         done = self._issue(self._nccl, unit.reduce * reduces)
         done = self._nccl.run(unit.replica_reduce * is_last, done)
-        if unit.offload_gradients and (is_last or self._comm.offloads_always):
+        if unit.offload_gradients and (is_last or "gradients" in self._job.offloaded):
             stream = self._copy_stream("gradients", self._d2h)
             self.wait(OFFLOAD, stream.last)  # the buffer of the previous copy must be free
             done = stream.run(unit.offload_gradients, done)
-        if is_last and self._comm.updates_in_backward:
+        if is_last and self._job.optimizer_in_backward:
             self._update_on_cpu(unit, done)
 
     def _update_on_cpu(self, unit: Unit, after: _Event) -> None:
@@ -272,11 +267,11 @@ class _Rank:
     def optimizer_step(self) -> None:
         """Update the weights, and all-gather them if the next step will not do that as it runs."""
         self.wait(OFFLOAD, _latest(self._d2h, self._drive))
-        if not self._comm.updates_in_backward:
+        if not self._job.optimizer_in_backward:
             for unit in self._units:
                 self._update_on_cpu(unit, self.compute.last)
         self._compute(self._stage.update)
         self.wait(OFFLOAD, _latest(self._cpu, self._h2d, self._drive))
-        if not self._comm.overlaps and not self._comm.gathers_forward:
+        if not self._overlaps and not self._regathers:
             for unit in self._units:
                 self.wait(COLLECTIVES, self._issue(self._nccl, unit.all_gather))

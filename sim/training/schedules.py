@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from ...models.training.job import Training
 from ...models.training.stages import warmup_passes
 
 
@@ -13,16 +14,17 @@ class Action(NamedTuple):
     micro_batch: int
 
 
-def actions(schedule: str, stage: int, pp: int, chunks: int, micro_batches: int) -> list[Action]:
+def actions(job: Training, stage: int, micro_batches: int) -> list[Action]:
     """Return a stage's passes in order: the warm-up, the steady 1F1B phase and the cool-down.
 
     With several chunks, `pp` micro-batches go through one chunk before they go on to the next.
     """
+    chunks = job.virtual_stages
     forward = []
-    for first in range(0, micro_batches, pp):
-        group = range(first, min(first + pp, micro_batches))
+    for first in range(0, micro_batches, job.pp):
+        group = range(first, min(first + job.pp, micro_batches))
         forward += [Action(False, chunk, each) for chunk in range(chunks) for each in group]
     backward = [Action(True, chunks - 1 - chunk, each) for _, chunk, each in forward]
-    warmup = warmup_passes(schedule, stage, pp, chunks, micro_batches)
+    warmup = warmup_passes(job, stage, micro_batches)
     steady = [action for pair in zip(forward[warmup:], backward, strict=False) for action in pair]
     return forward[:warmup] + steady + backward[len(forward) - warmup :]

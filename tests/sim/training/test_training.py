@@ -6,8 +6,8 @@ import pytest
 
 from roofcast.estimators.training.memory import StageMemory
 from roofcast.estimators.training.step_builder import StepPlanner
-from roofcast.estimators.training.step_plan import Chunk, CommOverlapConfig, Stage, StepPlan, Unit
-from roofcast.estimators.training.tasks import RankGroup, TaskPricer, amount, spent_s
+from roofcast.estimators.training.step_plan import Chunk, Stage, StepPlan, Unit
+from roofcast.estimators.training.tasks import RankGroup, TaskPricer, amount
 from roofcast.models.checkpoints.catalogue import load_model
 from roofcast.models.checkpoints.hf_reader import read_config
 from roofcast.models.hardware.devices import load_device
@@ -16,17 +16,18 @@ from roofcast.models.training.cluster import Cluster
 from roofcast.models.training.job import Training
 from roofcast.models.training.passes import sequence_flops, unit_passes
 from roofcast.sim.training.placement import data_parallel_groups
-from roofcast.sim.training.ranks import simulate_step
+from roofcast.sim.training.ranks import run_step, simulate_step
 from roofcast.sim.training.schedules import actions
 
 FORWARD, BACKWARD, GATHER, REDUCE = 1, 2, 3, 4
 
 
-def bare(stages, passes, chunks=1, schedule="1f1b", layers=1, comm=None):
+def bare(stages, passes, chunks=1, schedule="1f1b", layers=1, **options):
     """Tasks 1 and 2 are a layer's passes, 3 and 4 its gather and reduction."""
-    unit = Unit(FORWARD, BACKWARD, *(GATHER, REDUCE) * bool(comm))
+    unit = Unit(FORWARD, BACKWARD, GATHER, REDUCE)
     stage = Stage((Chunk((unit,) * layers, 5, 6, 0),) * chunks, 0, 0, 0)
-    return StepPlan((stage,) * stages, passes, schedule, comm or CommOverlapConfig(), None, (), ())
+    job = Training(pp=stages, virtual_stages=chunks, schedule=schedule, **options)
+    return StepPlan(job, [stage] * stages, passes, None, [])
 
 
 def durations(forward, backward, gather=0, reduce=0, layers=1):
@@ -54,12 +55,12 @@ def test_a_stage_is_sized_for_the_most_passes_that_its_schedule_leaves_open(
 ):
     model = load_model("llama-2-7b")
     job = Training(pp=4, virtual_stages=chunks, schedule=schedule, global_batch=micro_batches)
-    job = replace(job, recompute="full", offload="activations")
+    job = replace(job, recompute="full", offload="activations", context=1)
     inputs_bytes = (8 - 2) * 2 * 4096  # of one token, in all but two of a stage's layers
     for stage in range(4):
-        order = actions(schedule, stage, 4, chunks, micro_batches)
+        order = actions(job, stage, micro_batches)
         most = np.cumsum([-1 if action.is_backward else 1 for action in order]).max()
-        sized_bytes = StageMemory(model, job, stage).offloaded(1, 1)["activations"]
+        sized_bytes = StageMemory(model, job, stage).offloaded["activations"]
         assert sized_bytes == most / chunks * inputs_bytes
 
 
@@ -67,15 +68,15 @@ def test_a_stage_is_sized_for_the_most_passes_that_its_schedule_leaves_open(
 def test_gradient_buckets_hide_behind_the_backward_pass(reduce_s, exposed_s):
     times_s = durations(1, 2, reduce=reduce_s, layers=10)
     hidden, serial = (
-        simulate_step(bare(1, 4, layers=10, comm=CommOverlapConfig(overlaps)), times_s).step_s
-        for overlaps in (True, False)
+        simulate_step(bare(1, 4, layers=10, framework=framework), times_s).step_s
+        for framework in ("generic", "megatron-deepspeed")  # the second never overlaps
     )
     assert (hidden, serial) == (120 + exposed_s, 120 + 10 * reduce_s)
 
 
 @pytest.mark.parametrize(("gather_s", "forward_s"), [(0.5, 10.5), (3, 31)])
 def test_prefetching_leaves_one_gather_or_one_layer_exposed(gather_s, forward_s):
-    plan = bare(1, 1, layers=10, comm=CommOverlapConfig(gathers_forward=True))
+    plan = bare(1, 1, layers=10, zero=2)  # it gathers in the forward pass only
     assert simulate_step(plan, durations(1, 2, gather_s, layers=10)).step_s == forward_s + 20
 
 
@@ -95,8 +96,9 @@ def test_a_step_carried_on_from_short_ones_is_the_whole_one(layout):
         planner, job, cluster, cluster.node_groups(load_device("a100"), job.gpus)
     )
     plan = planner.plan(job, group)
-    times_s = spent_s(plan.tasks, plan.constants(calibration, job.framework)).sum(axis=1)
-    short, whole = (simulate_step(plan, times_s, whole) for whole in (False, True))
+    times_s = plan.spent_s(calibration).sum(axis=1)
+    short = simulate_step(plan, times_s)
+    whole = run_step(plan, times_s, plan.micro_batches)
     assert short.step_s == pytest.approx(whole.step_s, rel=2e-3)
     assert whole.critical_path @ times_s == pytest.approx(whole.step_s)
     assert np.allclose(whole.computed @ times_s + whole.waited_s.sum(axis=1), whole.step_s)
