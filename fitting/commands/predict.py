@@ -10,7 +10,7 @@ import numpy as np
 from ...estimators.kernel.timer import KernelTimer
 from ...estimators.memory.overhead import DOES_NOT_FIT, TIGHT, MemoryOverhead, verdict
 from ...estimators.serving.confidence import ServingConfidence
-from ...estimators.training.confidence import TrainingConfidence
+from ...estimators.training.confidence import training_certainty
 from ...models.base.errors import InputError
 from ...models.base.progress import Progress, no_progress, with_progress
 from ...models.base.units import GIB
@@ -80,7 +80,8 @@ def _answer_serving(row: Row, calibration: Calibration) -> Figures:
 def answer_training(case: TrainingCase, calibration: Calibration) -> Figures:
     """Returns a job's step time and its throughput, each with its interval."""
     step_s = case.critical_path(calibration).step_s
-    low, high = TrainingConfidence(case.model, case.job, case.device, calibration).spread
+    certainty = training_certainty(case.model, case.job, case.device, calibration)
+    low, high = certainty.step_time_interval
     times_s = step_s * np.array([1, low, high])
     rates = case.tokens_per_gpu / times_s[[0, 2, 1]]  # the longest time gives the lowest rate
     return _cells("step_s", times_s) | _cells("tokens_per_s_per_gpu", rates)

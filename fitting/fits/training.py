@@ -88,7 +88,7 @@ def _read_runs(rows: Sequence[Row], models: ModelLoader, calibration: Calibratio
         with error_context(row.location):
             case = read(row)
             step_s, rate = (positive_number(row, f"measured_{name}") for name in STEP_COLUMNS)
-            if len(case.plans) > 1 or len(case.plans[0].node_groups) > 1:
+            if len(case.plans) > 1 or len(set(case.plans[0].task_nodes)) > 1:
                 raise InputError("has two kinds of node, which a fit cannot tell apart. Drop it.")
             if step_s := step_s or (rate and case.tokens_per_gpu / rate):
                 source = row.text("source") or ""

@@ -7,10 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...estimators.training.memory import BytesByPart, StageMemory
+from ...estimators.training.memory import BytesByPart, stage_memories
 from ...estimators.training.step_builder import StepPlanner
 from ...estimators.training.step_plan import StepPlan
-from ...estimators.training.tasks import spent_s
 from ...models.base.ops import Floats
 from ...models.base.settings import build
 from ...models.files.csv_tables import Row
@@ -21,7 +20,7 @@ from ...models.scenarios.options import parse_options, read_columns
 from ...models.training.cluster import Cluster
 from ...models.training.defaults import training_job
 from ...models.training.job import GENERIC, Training, frameworks
-from ...models.training.stages import check_stages, distinct_stages
+from ...models.training.stages import check_stages
 from ...sim.training.placement import data_parallel_groups
 from ...sim.training.ranks import simulate_step
 from .typed import ModelLoader, read_row
@@ -111,10 +110,10 @@ class MemoryCase(NamedTuple):
 def read_memory_case(row: Row, models: ModelLoader) -> MemoryCase:
     """Reads a row of a memory table, and counts its job's tensors."""
     model, job, device = read_job(row, models)
-    stages = [StageMemory(model, job, stage) for stage in distinct_stages(model, job)]
-    peaks = [stage.at_peak(job.batch, job.context) for stage in stages]
+    stages = stage_memories(model, job)
+    peaks = [stage.at_peak for stage in stages]
     fullest = max(peaks, key=lambda parts: sum(parts.values()))
-    return MemoryCase(model, job, device, peaks[0], fullest, stages[0].doubtful_bytes(peaks[0]))
+    return MemoryCase(model, job, device, peaks[0], fullest, stages[0].doubtful_bytes)
 
 
 class CriticalPath(NamedTuple):
@@ -143,7 +142,7 @@ class TrainingCase(NamedTuple):
         """Simulates a step of each data-parallel group, and returns the slowest one's path."""
         paths = []
         for plan in self.plans:
-            times_s = spent_s(plan.tasks, plan.constants(calibration, self.job.framework))
+            times_s = plan.spent_s(calibration)
             outcome = simulate_step(plan, times_s.sum(axis=1))
             used = np.flatnonzero(outcome.critical_path)
             paths.append(

@@ -134,7 +134,7 @@ def make_case(options: Options) -> Case:
     values = parse_training_options(options)
     chunks = values.get("pp", 1) * values.get("virtual_stages", 1)
     if chunks > 1 and "stage_layers" not in values:
-        values["stage_layers"] = balanced_layers(model, [1] * chunks, values.get("pp", 1))
+        values["stage_layers"] = balanced_layers(model, (1,) * chunks, values.get("pp", 1))
     job = training_job(values, device)
     check_divides(model, job)
     trainer = trainer_for(model, job, device)

@@ -59,9 +59,10 @@ def largest_sizes(job: MemoryModel, device: Device) -> dict[str, int]:
         # A larger batch makes fewer micro-batches, so the peak may fall. It does rise among the
         # batches that make equally many, so the search ends with the first such run that overflows.
         run_ends = sorted({max_batch // count for count in range(1, max_batch + 1)})
+        run_ends = [n for n in run_ends if n <= MAX_MICRO_BATCH]
         too_large = (n for n in run_ends if job.at(n, job.context).high_bytes > device.memory_bytes)
-        max_batch = next(too_large, max_batch)
-    max_context = max(model.context or MOST_TOKENS, job.context)
+        max_batch = next(too_large, run_ends[-1])
+    max_context = min(max(model.context or MOST_TOKENS, job.context), MOST_TOKENS)
     return {
         "batch": largest("batch", max_batch, 1, lambda n: job.at(n, job.context)),
         "context": largest(
@@ -79,7 +80,7 @@ def _last_before(fails: Callable[[int], bool], limit: int, guess: int) -> int:
 def _secant_root(spare_bytes: Callable[[int], float], limit: int) -> int:
     """A guess at the count that leaves nothing spare. Memory is nearly linear in it, so a few
     secants land beside that count, and save most of a bisection's steps."""
-    last, count = 1, limit
+    last, count = 1, max(limit, 1)
     last_bytes = spare_bytes(last)
     for _ in range(4):
         if (size_bytes := spare_bytes(count)) == last_bytes:

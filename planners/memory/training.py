@@ -1,14 +1,16 @@
 """A training job's peak memory, from the model in `estimators/training/memory.py`."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from ...estimators.memory.overhead import MemoryOverhead
-from ...estimators.training.memory import BytesByPart, StageMemory
+from ...estimators.training.memory import StageMemory, stage_memories
 from ...models.base.errors import InputError
 from ...models.training.defaults import check_dtype_supported, named_framework, training_job
 from ...models.training.job import Training
-from ...models.training.stages import check_stages, distinct_stages
+from ...models.training.rank_parameters import training_precision
+from ...models.training.stages import check_stages
 from ..trainers.launch import trainer_for
 from .model import USUAL_CONTEXT, Ladder, MemoryModel, PeakMemory, Query, with_overhead
 from .node_tiers import fullest_tiers, node_tier_bytes
@@ -57,36 +59,35 @@ class TrainingMemory(MemoryModel):
             "recompute": "full",
         }
         self.savers = {key: value for key, value in leanest.items() if getattr(job, key) != value}
-        self._stages = [StageMemory(model, job, stage) for stage in distinct_stages(model, job)]
         self._overhead = MemoryOverhead(query.calibration, job.framework)
         self.batch = job.batch
         self.context = job.context
         self.gpus = job.gpus
-        self.weight_dtype = self._stages[0].precision.weight_dtype
+        self.weight_dtype = training_precision(model, job).weight_dtype
         self.is_measured = self._overhead.is_measured
         if named_framework(query.options).has_rules and not job.patched:
             # A sequence splits evenly over the TP ranks, and into two chunks for each CP rank.
             self.context_multiple = job.tp * job.cp * min(job.cp, 2)
 
-    def _fullest(self, batch: int, context: int) -> tuple[BytesByPart, StageMemory]:
-        """The pipeline stage with the highest peak, and the parts of that peak."""
-        peaks = [(stage.at_peak(batch, context), stage) for stage in self._stages]
-        return max(peaks, key=lambda peak: sum(peak[0].values()))
+    def _fullest(self, job: Training) -> StageMemory:
+        """The pipeline stage with the highest peak."""
+        stages = stage_memories(self.query.model, job)
+        return max(stages, key=lambda stage: sum(stage.at_peak.values()))
 
     def at(self, batch: int, context: int) -> PeakMemory:
-        parts, stage = self._fullest(batch, context)
-        return with_overhead(parts, self._overhead, self.gpus > 1, stage.doubtful_bytes(parts))
+        stage = self._fullest(replace(self._job, batch=batch, context=context))
+        return with_overhead(stage.at_peak, self._overhead, self.gpus > 1, stage.doubtful_bytes)
 
     def _offloaded(self, node_gpus: int) -> dict[str, float]:
-        offloads = (stage.offloaded(self.batch, self.context) for stage in self._stages)
-        return fullest_tiers([node_tier_bytes(self._job, parts, node_gpus) for parts in offloads])
+        stages = stage_memories(self.query.model, self._job)
+        return fullest_tiers([node_tier_bytes(self._job, s.offloaded, node_gpus) for s in stages])
 
     def result_fields(self) -> dict[str, Any]:
-        _, stage = self._fullest(self.batch, self.context)
+        stage = self._fullest(self._job)
         return {
             **{f"{name}_bytes": round(size) for name, size in stage.states._asdict().items()},
             "model_states_bytes": round(sum(stage.states)),
-            "offloaded_bytes": round(sum(stage.offloaded(self.batch, self.context).values())),
+            "offloaded_bytes": round(sum(stage.offloaded.values())),
             "train": self._job.train,
         }
 

@@ -11,7 +11,7 @@ from ...estimators.memory.timeline import Moment
 from ...models.base.units import GIB, MIB
 from ...planners.memory.preflight import Memory
 from ...planners.training.results import TrainingOption, TrainingPlan
-from ...sim.training.ranks import pipeline_passes
+from ...sim.training.ranks import run_passes
 from ..text.terms import memory_part
 from ..text.training import step_parts_s
 from .drawing import COLOURS, Plot, bars, limit_style
@@ -73,9 +73,9 @@ def _pipeline(option: TrainingOption, ax: Axes) -> None:
     plan = option._step.plan
     rounds = max(_MOST_PASSES // (option.pp * option.virtual_stages), 2)
     shown = min(plan.micro_batches, rounds * option.pp)
-    for stage, passes in enumerate(pipeline_passes(plan, option._step.spent_s.sum(axis=1), shown)):
+    for stage, rank in enumerate(run_passes(plan, option._step.spent_s.sum(axis=1), shown)):
         for is_backward, name in enumerate(("forward", "backward")):
-            own = [each for each in passes if each.is_backward == is_backward]
+            own = [each for each in rank.timeline if each.is_backward == is_backward]
             ax.broken_barh(
                 [(each.start_s, each.end_s - each.start_s) for each in own],
                 (stage - 0.4, 0.8),
