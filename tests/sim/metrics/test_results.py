@@ -43,7 +43,7 @@ def test_disaggregation_wins_once_and_loses_once_and_the_output_says_why(run):
 
     apart, together = both("wins")
     assert "Meets the targets" in apart
-    assert "Misses TPOT" in together and "in steps with others' prompts" in together
+    assert "Misses TPOT" in together and "in steps with other requests' prefills" in together
     for budget in (256, 512, 1024, 2048):  # no token budget rescues one pool
         options = {"prefill_replicas": 0, "replicas": 4, "max_batched_tokens": budget}
         assert not roofcast.simulate("example:disaggregation-wins", **options).meets_targets
