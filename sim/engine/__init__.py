@@ -6,6 +6,7 @@
 
 `decode_batch.py` keeps the running sums that make a leap cheap. `prefix_cache.py`, `adapters.py`
 and `eviction.py` hold what sequences share, and `kv_connector.py` moves KV in and out.
+`context.py` has what engines share: the clock, the records and the links to memory tiers.
 
 A new scheduling policy is a subclass of `Scheduler`, as in `sglang_scheduler.py` and
 `static_scheduler.py`, which `serving/replica_pool.py` then picks. A new eviction rule is a function

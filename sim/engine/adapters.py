@@ -15,14 +15,13 @@ class AdapterCache:
     """
 
     def __init__(self, config: EngineConfig, evictable: BlockStore, path: Path) -> None:
-        size_bytes = config.adapter_bytes // config.parallel.pp
+        self._size_bytes = size_bytes = config.adapter_bytes // config.parallel.pp
         gpus = config.parallel.attention_tp * config.parallel.pp
         self._fetch = Fetch("adapter", path, size_bytes * gpus)
         self._slots = config.adapter_slots
         self.kv_bytes = 0 if self._slots else size_bytes  # that one takes of a GPU's KV cache
         self.ref_counts: dict[int, int] = {}  # the admitted sequences of each adapter in use
         self._unused = BlockStore() if self._slots else evictable
-        self._stored_size = 1 if self._slots else size_bytes  # a store of slots counts slots
 
     def lacks_slot(self, adapter: int) -> bool:
         """Whether the adapter has no slot, and other sequences use them all."""
@@ -33,9 +32,9 @@ class AdapterCache:
         """Adds a user of the adapter. Returns the transfer that loads it, if it needs one."""
         users = self.ref_counts.get(adapter, 0)
         self.ref_counts[adapter] = users + 1
-        is_loaded = users or self._unused.take(~adapter) == self._stored_size
+        is_loaded = users or self._unused.take(~adapter) == self._size_bytes
         if self._slots:
-            self._unused.evict_to(self._slots - len(self.ref_counts))
+            self._unused.evict_to((self._slots - len(self.ref_counts)) * self._size_bytes)
         return [] if is_loaded else [self._fetch]
 
     def release(self, adapter: int) -> int:
@@ -43,5 +42,5 @@ class AdapterCache:
         if users := self.ref_counts.pop(adapter) - 1:
             self.ref_counts[adapter] = users
             return self.kv_bytes
-        self._unused.put(~adapter, self._stored_size)
+        self._unused.put(~adapter, self._size_bytes)
         return 0

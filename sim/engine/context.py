@@ -1,12 +1,39 @@
 """What all the engines of one deployment have in common during a run."""
 
 from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
 
+from ...models.hardware.tiers import Tier, port_bytes_per_s
+from ...models.serving.engine_config import EngineConfig
 from ...models.traffic.workloads import Workload
 from ..core.events import Environment
-from ..core.request_metrics import RequestMetrics
-from ..core.wiring import Wiring
+from ..core.links import Link, Path, Transfer
+from ..core.records import RequestMetrics
 from .eviction import BlockStore
+
+
+class EngineId(NamedTuple):
+    """Names one engine. A replica with P pipeline stages has P virtual engines, and others one."""
+
+    pool: str
+    replica: int
+    virtual_engine: int
+
+    def __str__(self) -> str:
+        return f"{self.pool} {self.replica}" + f".{self.virtual_engine}" * bool(self.virtual_engine)
+
+    def tier_name(self, tier: Tier) -> str:
+        """Engines that get the same name share the tier's capacity and its bandwidth."""
+        return f"pooled {tier.name}" if tier.pooled else f"{self.pool} {self.replica} {tier.name}"
+
+
+class TierPaths(NamedTuple):
+    """The paths between an engine and a memory tier, such as the host's memory or a drive."""
+
+    reading: Path
+    writing: Path
+    internal: Path  # for work that is computed in the tier, and so crosses no link
 
 
 @dataclass
@@ -20,5 +47,26 @@ class SimContext:
 
     def __post_init__(self) -> None:
         self.metrics = RequestMetrics(len(self.workload))
-        self.wiring = Wiring(self.env, self.record)
         self.tier_stores: dict[str, BlockStore] = {}  # prefix caches, by `EngineId.tier_name`
+        self.transfers: list[Transfer] = []
+        # A link or a path is made when it is first named, and is shared by all who name it.
+        env = self.env
+        log = self.transfers if self.record else None
+        self.link = cache(Link)
+        self.path = cache(lambda latency_s, *links: Path(env, links, latency_s, log))
+
+    def tier_paths(self, engine: EngineId, config: EngineConfig, tier: Tier) -> TierPaths:
+        """A transfer crosses the GPUs' ports, the tier's own link and the tier's memory."""
+        name = engine.tier_name(tier)
+        ports_bytes_per_s = config.parallel.tp * port_bytes_per_s(config.device, tier.port)
+        memory = self.link(f"{name} memory", tier.internal_bytes_per_s)
+        reading, writing = (
+            self.path(
+                tier.latency_us * 1e-6,
+                self.link(f"{engine} {tier.port} port {gpu_side}", ports_bytes_per_s),
+                self.link(f"{name} {tier_side}", tier.link_bytes_per_s),
+                memory,
+            )
+            for gpu_side, tier_side in (("in", "out"), ("out", "in"))
+        )
+        return TierPaths(reading, writing, self.path(0, memory))

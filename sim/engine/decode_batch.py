@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from heapq import heappop, heappush
 
 from ...estimators.serving.step import TokensBelowKnots
-from ..core.request_metrics import RequestMetrics
+from ..core.records import RequestMetrics
 from ..core.sequence import NO_ADAPTER, Sequence
 from .kv_cache import KVCacheManager
 

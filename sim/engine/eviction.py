@@ -15,7 +15,7 @@ class CachedBlock(NamedTuple):
     """What a user's eviction rule sees of a block."""
 
     depth: int  # how many blocks come before it in its prompt
-    tokens: int
+    tokens: int  # in the whole KV pages that end in it; 0 for an adapter or a private end
     uses: int  # by requests so far, in this cache
     time_s: float  # of its last use, which is now
 
@@ -77,9 +77,9 @@ class _RankedStore(BlockStore):
         self._block_tokens = block_tokens
         self._uses = Counter[int]()
         self._order = itertools.count()
-        # The heap has a worth, an order and a block. Only a block's latest entry counts.
-        self._heap: list[tuple[float, int, int]] = []
-        self._latest: dict[int, int] = {}
+        # Each use of a block adds its worth, an order, the block and its uses so far to this heap.
+        # Only the entry of its latest use counts.
+        self._heap: list[tuple[float, int, int, int]] = []
 
     def put(self, block: int, size_bytes: int, depth: int = 0) -> None:
         super().put(block, size_bytes)
@@ -91,13 +91,12 @@ class _RankedStore(BlockStore):
             worth = float(worth)
         except (TypeError, ValueError):
             raise InputError(f"eviction returned {worth!r:.40}. Return a number.") from None
-        self._latest[block] = order = next(self._order)
-        heappush(self._heap, (worth, order, block))
+        heappush(self._heap, (worth, next(self._order), block, self._uses[block]))
 
     def _victim(self) -> int:
         while True:
-            _, order, block = self._heap[0]
-            if block in self.blocks and self._latest[block] == order:
+            _, _, block, uses = self._heap[0]
+            if block in self.blocks and self._uses[block] == uses:
                 return block
             heappop(self._heap)
 

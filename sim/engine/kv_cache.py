@@ -36,7 +36,6 @@ class KVCacheManager:
 
     pool: KvPool
     config: EngineConfig
-    decodes: bool  # False in a pool that only prefills
     evictable: BlockStore
     prefixes: PrefixCache | None = None
     adapters: AdapterCache | None = None
@@ -65,7 +64,7 @@ class KVCacheManager:
         self.block_bytes = self.full_block_bytes + sum(size for _, size in self.windows)
 
         # Some engines reserve room for the whole answer at admission, or for a whole context.
-        self.reserves_output = self.decodes and config.engine.reserve_output
+        self.reserves_output = config.engine.reserve_output and config.role != "prefill"
         reserves_context = config.mechanisms.cache.kv_allocation == "reserved"
         self._reserved_length = math.ceil(config.context / unit) * reserves_context
         # After this many steps a sequence keeps one of its samples. 0 means never.

@@ -6,7 +6,7 @@ from functools import partial
 
 from ..core.links import Fetch
 from ..core.sequence import RemoteKV, Sequence
-from ..core.wiring import TierPaths
+from .context import TierPaths
 from .kv_cache import KVCacheManager
 
 

@@ -8,12 +8,13 @@ KV block a *page*. Only whole pages are reused.
 A prefix block in use is held once, with a reference count. At a count of zero it becomes evictable:
 its room counts as free, but it can be hit until that room is needed. The private rest of a sequence
 is kept in the same way, so a preempted sequence recomputes only what was evicted while it waited.
+A block is of use only with all those before it. So a prompt's blocks are stored from the last to
+the first, which makes LRU evict them in that order.
 
 Memory tiers below the GPU may have caches too. Every prompt is written through to them, and a hit
 there is fetched before the prompt runs.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -22,8 +23,7 @@ from ...models.serving.engine_config import EngineConfig
 from ...models.traffic.sharing import RequestTraits
 from ..core.links import Fetch
 from ..core.sequence import Sequence
-from ..core.wiring import TierPaths
-from .context import SimContext
+from .context import SimContext, TierPaths
 from .eviction import BlockStore
 
 _TOKENS_PER_STATE = 2048  # assumed: how often recurrent state is copied into the cache
@@ -127,7 +127,7 @@ class PrefixCache:
                 rest = rest if rest >= 0 else self._private_block(sequence)
                 keep(rest, (computed - position) * self._token_bytes, len(blocks))
         shared_tokens = 0
-        for depth, block in _last_first(blocks):
+        for depth, block in reversed(list(enumerate(blocks))):
             tokens = self.block_tokens[block]
             position -= tokens
             if users := ref_counts.pop(block) - 1:
@@ -168,7 +168,7 @@ class PrefixCache:
         return False
 
     def _store_in_tier(self, tier: TierCache, blocks: tuple[int, ...]) -> None:
-        for depth, block in _last_first(blocks):
+        for depth, block in reversed(list(enumerate(blocks))):
             tokens = self.block_tokens[block]
             state_bytes = self._saved_state_bytes(tokens, depth == len(blocks) - 1)
             tier.store.put(block, (tokens * self._token_bytes + state_bytes) * self._gpus, depth)
@@ -193,9 +193,3 @@ class PrefixCache:
         """What crosses a link for this many tokens, from all the GPUs."""
         compression = self.config.mechanisms.placement.transit_compression
         return tokens * self._token_bytes * self._gpus / compression
-
-
-def _last_first(blocks: tuple[int, ...]) -> Iterator[tuple[int, int]]:
-    """Each block with its depth, from the last. A block is of use only with all those before it,
-    so it is stored before them, which makes LRU evict it before them."""
-    return zip(range(len(blocks) - 1, -1, -1), reversed(blocks), strict=True)

@@ -23,8 +23,8 @@ from ...estimators.serving.step import NO_PROMPTS, PS_PER_S, PromptTotals, StepB
 from ...estimators.serving.streaming import Streaming
 from ..core.events import WAKING, Timer
 from ..core.links import Fetch
+from ..core.records import pack_row
 from ..core.sequence import NO_ADAPTER, Sequence
-from ..core.step_log import pack_row
 from .scheduler import Scheduler
 
 _NOTHING_STREAMED = (0.0, 0.0, 0.0)
@@ -138,7 +138,7 @@ class Replica:
         self._increase_ps = increase_ps
         if waits_for_links:
             self._steps = 1
-            self._env.process(self._step_with_transfers(self._take_transfers()))
+            self._env.process(self._step_with_transfers())
         elif steps > 1 and self._context.leap:
             self._end_after(min(steps, horizon))
         else:  # a shortcut for `_end_after(1)`
@@ -241,21 +241,20 @@ class Replica:
             Fetch("stream", tier.reading, transit_bytes),
         ]
 
-    def _take_transfers(self) -> list[Fetch]:
-        """The transfers of the step that starts, in order. First it swaps out what it preempted."""
-        connector = self.scheduler.connector
-        swap = Fetch("swap", connector.tier.writing, connector.swapping_bytes)
-        connector.swapping_bytes = 0
-        return [swap, *self._tier_reads(self.costs.streaming)] if self.costs.streaming else [swap]
-
-    def _step_with_transfers(self, transfers: list[Fetch]) -> Generator[simpy.Event, None, None]:
+    def _step_with_transfers(self) -> Generator[simpy.Event, None, None]:
         """Runs a step whose time is not known in advance, since others may share its links.
 
-        The transfers run one after another, and the GPU's work follows. Only the stream overlaps
-        that work: of the shorter of the two, just the share `streaming.exposed` adds to the step.
+        It swaps out what it preempted, reads the offload tier, and then does the GPU's work. Only
+        the stream overlaps that work: of the shorter of the two, just the share `streaming.exposed`
+        adds to the step.
         """
         env = self._env
         streaming = self.costs.streaming
+        connector = self.scheduler.connector
+        transfers = [Fetch("swap", connector.tier.writing, connector.swapping_bytes)]
+        connector.swapping_bytes = 0
+        if streaming:
+            transfers += self._tier_reads(streaming)
         gpu_ps = left_ps = self._step_ps
         for what, path, size_bytes in transfers:
             if not size_bytes:

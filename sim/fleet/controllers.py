@@ -3,8 +3,9 @@
 import math
 from collections import defaultdict, deque
 from collections.abc import Callable
+from dataclasses import dataclass
 
-from ...models.scenarios.fleet_options import AutoscaleConfig, RackConfig
+from ...models.scenarios.fleet import Fleet, Service
 from .views import CAPS, FleetView, RackView
 
 _DEFAULT_BUSY_SHARE = 0.7
@@ -17,21 +18,12 @@ _SIGNALS = {
 }
 
 
-class _SlidingWindow:
-    """The values of the last `length_s` seconds, and always the latest."""
-
-    def __init__(self, length_s: float) -> None:
-        self._length_s = length_s
-        self._rows = deque[tuple[float, float]]()
-
-    def add(self, time_s: float, value: float) -> list[float]:
-        """Adds a value, and returns all that are in the window."""
-        self._rows.append((time_s, value))
-        while len(self._rows) > 1 and self._rows[0][0] <= time_s - self._length_s:
-            self._rows.popleft()
-        return [value for _, value in self._rows]
+def _window(length_s: float, tick_s: float) -> deque[float]:
+    """Keeps the values of the ticks in the last `length_s`, and always the latest."""
+    return deque(maxlen=max(math.ceil(length_s / tick_s - 1e-9), 1))
 
 
+@dataclass
 class Autoscaler:
     """Scales one service as Kubernetes' horizontal autoscaler does.
 
@@ -39,36 +31,40 @@ class Autoscaler:
     only to the most that it has needed within `scale_down_after`.
     """
 
-    def __init__(self, service: str, scaling: AutoscaleConfig) -> None:
-        self._service = service
-        self._scaling = scaling
+    service: Service
+    tick_s: float
+
+    def __post_init__(self) -> None:
+        scaling = self.service.scaling
         # Each has a window for the pool that decodes, and one for any that prefills.
-        self._signals = [_SlidingWindow(scaling.scale_window) for _ in range(2)]
-        self._needs = [_SlidingWindow(scaling.scale_down_after) for _ in range(2)]
+        self._signals = [_window(scaling.scale_window, self.tick_s) for _ in range(2)]
+        self._needs = [_window(scaling.scale_down_after, self.tick_s) for _ in range(2)]
 
     def __call__(self, fleet: FleetView) -> None:
-        scaling = self._scaling
-        pools = [pool for pool in fleet.pools if pool.service == self._service]
+        scaling = self.service.scaling
+        pools = [pool for pool in fleet.pools if pool.service == self.service.name]
         target = scaling.scale_target or _DEFAULT_BUSY_SHARE
         shares = []  # that each pool needs of its most replicas
-        for pool, window in zip(pools, self._signals, strict=False):
-            signals = window.add(fleet.time_s, getattr(pool, _SIGNALS[scaling.autoscale]))
+        for pool, signals in zip(pools, self._signals, strict=False):
+            signals.append(getattr(pool, _SIGNALS[scaling.autoscale]))
             shares.append(sum(signals) / len(signals) / target / pool.most_replicas)
         if scaling.scale_together:
             shares = [max(shares)] * len(pools)
         elif scaling.autoscale == "decode_tokens":  # which says nothing of a prefill pool
             shares = [shares[0], 1]
-        for pool, share, window in zip(pools, shares, self._needs, strict=False):
+        for pool, share, needs in zip(pools, shares, self._needs, strict=False):
             least = scaling.min_replicas * pool.most_replicas / pools[0].most_replicas
             needed = math.ceil(max(share * pool.most_replicas, least) - 1e-9)
             if fleet.time_s < scaling.scale_window:  # the fleet is still filling
                 needed = pool.most_replicas
-            pool.scale(round(max(window.add(fleet.time_s, needed))))
+            needs.append(needed)
+            pool.scale(round(max(needs)))
 
 
 _Consumer = tuple[int, RackView]  # a pool's priority, and its replicas in one rack
 
 
+@dataclass
 class _Budget:
     """Chooses a cap for each priority, so that some consumers keep one power budget.
 
@@ -76,25 +72,27 @@ class _Budget:
     capped so far that no load could exceed it. Caps rise again only by what is sure to fit.
     """
 
-    def __init__(self, budget_w: float, racks: RackConfig) -> None:
+    budget_w: float
+    fleet: Fleet
+
+    def __post_init__(self) -> None:
         self.caps: dict[int, float] = {}  # by priority; one that is absent has no cap
-        self._budget_w = budget_w
-        self._goal_w = racks.cap_at * budget_w
-        self._delay_s = racks.cap_delay
         self._changed_s = -math.inf
-        self._recent_w = _SlidingWindow(_CALM_S)
+        self._recent_w = _window(_CALM_S, self.fleet.day.tick)
 
     def update(self, time_s: float, consumers: list[_Consumer]) -> None:
         before = dict(self.caps)
         power_w = sum(rack.power_w for _, rack in consumers)
-        peak_w = max(self._recent_w.add(time_s, power_w))
+        self._recent_w.append(power_w)
+        goal_w = self.fleet.racks.cap_at * self.budget_w
+        delay_s = self.fleet.racks.cap_delay
         waited_s = time_s - self._changed_s
-        if power_w > self._budget_w:
-            self._lower(consumers, lambda rack: rack.rated_w, self._budget_w)
-        elif power_w > self._goal_w and waited_s > self._delay_s + 1:
-            self._lower(consumers, lambda rack: rack.power_w - rack.host_w, self._goal_w)
-        elif self.caps and waited_s > self._delay_s + _CALM_S:
-            self._raise(consumers, self._goal_w - peak_w)
+        if power_w > self.budget_w:
+            self._lower(consumers, lambda rack: rack.rated_w, self.budget_w)
+        elif power_w > goal_w and waited_s > delay_s + 1:
+            self._lower(consumers, lambda rack: rack.power_w - rack.host_w, goal_w)
+        elif self.caps and waited_s > delay_s + _CALM_S:
+            self._raise(consumers, goal_w - max(self._recent_w))
         if self.caps != before:
             self._changed_s = time_s
 
@@ -126,11 +124,11 @@ class _Budget:
 class PowerCapper:
     """Keeps the row's budget and each rack's. A replica gets the lower of their two caps."""
 
-    def __init__(self, racks: RackConfig) -> None:
+    def __init__(self, fleet: Fleet) -> None:
         # A budget that is not given is never reached.
-        self._row = _Budget(racks.row_budget_w or math.inf, racks)
+        self._row = _Budget(fleet.racks.row_budget_w or math.inf, fleet)
         self._racks: dict[int, _Budget] = defaultdict(
-            lambda: _Budget(racks.rack_budget_w or math.inf, racks)
+            lambda: _Budget(fleet.racks.rack_budget_w or math.inf, fleet)
         )
 
     def __call__(self, fleet: FleetView) -> None:

@@ -12,7 +12,6 @@ from array import array
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from enum import Enum, auto
-from typing import NamedTuple
 
 from ...estimators.serving.power import StepPowerModel
 from ...estimators.serving.step import StepCosts
@@ -57,13 +56,16 @@ class ManagedReplica:
     outages: int = 0  # that hold it now, or have been announced
 
 
-class FleetContext(NamedTuple):
+@dataclass
+class FleetContext:
     """What all the pools of a fleet have in common."""
 
-    env: Environment
     fleet: Fleet
     calibration: Calibration
-    bill: Bill
+
+    def __post_init__(self) -> None:
+        self.env = Environment()
+        self.bill = Bill(self.env)
 
 
 @dataclass(eq=False)
@@ -98,12 +100,14 @@ class ManagedPool:
             domain = self.domains[gpus[0].rack]
             engines = range(index * config.parallel.pp, (index + 1) * config.parallel.pp)
             meters = {n: EngineMeter(self.pool.engines[n], self.meter, domain) for n in engines}
+            for meter in meters.values():
+                meter.engine.on_leap = meter
             replica = ManagedReplica(index, gpus, domain, meters)
             self.replicas.append(replica)
             self.pool.loads[index] += CLOSED
-            self._attach_meters(replica)
             self._set(replica, State.SERVING if index < self.max_replicas else State.SPARE)
         self.nameplate_w = sum(each.host_w + each.rated_w for each in self.domains.values())
+        self.end_tick()
 
     def scale(self, replicas: int) -> None:
         """Asks for this many serving replicas, beside the spares."""
@@ -111,8 +115,11 @@ class ManagedPool:
             self.wanted = replicas
             self._reconcile()
 
-    def release_drained(self) -> None:
-        """Switches off the draining replicas that have no requests left."""
+    def end_tick(self) -> None:
+        """Switches off the draining replicas that have no requests left, and tells the cluster
+        among how many its streams are shared."""
+        if self.role != "prefill":
+            self.cluster.serving_replicas = max(self.serving, 1)
         if self.serving + self._spare < len(self.replicas):
             for replica in self.replicas:
                 if replica.state is State.DRAINING and self._is_empty(replica):
@@ -204,17 +211,14 @@ class ManagedPool:
 
     def _wipe(self, replica: ManagedReplica) -> list[int]:
         """Gives a replica empty, halted engines. Returns the requests that the old ones held."""
-        lost = [sequence.request_id for n in replica.meters for sequence in self.pool.wipe(n)]
-        for meter in replica.meters.values():
-            meter(0, None)
-        self._attach_meters(replica)
-        return lost
-
-    def _attach_meters(self, replica: ManagedReplica) -> None:
+        lost = []
         for index, meter in replica.meters.items():
+            lost += self.pool.wipe(index)
+            meter(0, None)
             meter.engine = self.pool.engines[index]
             meter.engine.on_leap = meter
             meter.engine.costs = replica.domain.power_model.costs
+        return lost
 
     def _is_empty(self, replica: ManagedReplica) -> bool:
         return not self.pool.loads[replica.index] % CLOSED

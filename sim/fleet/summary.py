@@ -15,13 +15,12 @@ from ...models.records.calibration import load_calibration
 from ...models.records.results import make_record
 from ...models.scenarios.fleet import Fleet, Service
 from ..metrics.details import Columns
-from ..metrics.scenario_warnings import length_warnings
 from ..metrics.summary import judge, latencies
 from ..serving.run import Run, judged_requests
 from .managed_pool import ManagedPool
 from .results import BudgetSummary, FleetRun, ServiceSummary
 from .simulation import FleetSimulator
-from .tenants import make_tenants, service_errors
+from .tenants import make_tenants
 from .views import Controller
 
 
@@ -36,13 +35,12 @@ def run_fleet(
     first = fleet.services[0].scenario
     calibration = load_calibration(first.calibration)
     tenants = make_tenants(fleet, calibration, prices)
-    warnings = []
-    for service, design, workload, _ in tenants:
-        with service_errors(service):
-            own = [*design.config.architecture.caveats, *workload.notes]
-            own += length_warnings(design, workload)
-        warnings += [f"{service.name}: " * (len(tenants) > 1) + text for text in own]
-    simulator = FleetSimulator(fleet, tenants, calibration, controllers)
+    warnings = [
+        f"{tenant.service.name}: " * (len(tenants) > 1) + text
+        for tenant in tenants
+        for text in tenant.warnings
+    ]
+    simulator = FleetSimulator(fleet, calibration, tenants, controllers)
     bill = simulator.bill
     gpus = round(bill.gpus.value)
     simulator.run(task, progress)

@@ -1,7 +1,5 @@
 """Resolves a fleet's services into designs, workloads and the GPUs that they need."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -19,6 +17,7 @@ from ...models.scenarios.fleet import Fleet, Service
 from ...models.scenarios.fleet_traffic import fleet_workloads
 from ...models.serving.resolve import resolve
 from ...models.traffic.workloads import Workload
+from ..metrics.scenario_warnings import length_warnings
 from ..serving.design import Design, make_design, step_slowdown
 from ..serving.steady import settled_workload
 from .placement import GpuType, PoolDemand
@@ -31,22 +30,7 @@ class Tenant(NamedTuple):
     design: Design  # whose replicas include the spares
     workload: Workload
     demands: list[PoolDemand]  # one for each of `design.pools`
-
-
-@contextmanager
-def service_errors(service: Service) -> Iterator[None]:
-    """Puts the service's name before errors. On a shared GPU it also replaces the advice to raise
-    `--tp`, since only replicas of one GPU can share."""
-    with error_context(service.name):
-        try:
-            yield
-        except DoesNotFitError as error:
-            if (share := service.tenancy.gpu_share) == 1:
-                raise
-            fault = str(error).partition(" Raise --tp")[0]
-            raise DoesNotFitError(
-                f"{fault} That is with --gpu-share {share:g}. Raise it."
-            ) from None
+    warnings: list[str]
 
 
 def make_tenants(fleet: Fleet, calibration: Calibration, prices: StrPath | None) -> list[Tenant]:
@@ -57,12 +41,22 @@ def make_tenants(fleet: Fleet, calibration: Calibration, prices: StrPath | None)
     tenants = []
     for index, workload in enumerate(fleet_workloads(fleet)):
         service = fleet.services[index]
-        with service_errors(service):
-            design, demands = _design(service, workload, calibration, price_list)
-        if workload.is_steady and not service.takes and not design.rejects(workload).all():
-            scenario = service.scenario
-            workload = settled_workload(design, scenario.traffic, scenario.seed + index)
-        tenants.append(Tenant(service, design, workload, demands))
+        scenario = service.scenario
+        with error_context(service.name):
+            try:
+                design, demands = _design(service, workload, calibration, price_list)
+                if workload.is_steady and not service.takes and not design.rejects(workload).all():
+                    workload = settled_workload(design, scenario.traffic, scenario.seed + index)
+                warnings = [*design.config.architecture.caveats, *workload.notes]
+                warnings += length_warnings(design, workload)
+            except DoesNotFitError as error:
+                if (share := service.tenancy.gpu_share) == 1:
+                    raise
+                # Raising --tp is no cure here, since only replicas of one GPU can share it.
+                fault = str(error).partition(" Raise --tp")[0]
+                message = f"{fault} That is with --gpu-share {share:g}. Raise it."
+                raise DoesNotFitError(message) from None
+        tenants.append(Tenant(service, design, workload, demands, warnings))
     return tenants
 
 

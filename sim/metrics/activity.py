@@ -1,5 +1,6 @@
 """What engines did over a run, read from their step logs: throughput, time, energy, token gaps."""
 
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -9,7 +10,7 @@ from ...estimators.kernel.parts import RESOURCES
 from ...estimators.serving.step import PS_PER_S, StepBatches
 from ...estimators.serving.step_time import StepClasses, active_energy
 from ...models.base.ops import Floats
-from ..core.step_log import StepLog
+from ..core.records import StepLog
 from ..serving.design import Design
 from ..serving.run import Run
 
@@ -34,7 +35,7 @@ class PoolActivity:
     def __init__(self, design: Design, run: Run, log: StepLog) -> None:
         self.design = design
         self.log = log
-        self._run = run
+        self.run = run
         self.num_engines = design.replicas * design.config.parallel.pp
         self._mean_increase_ps = (log["steps"] - 1) / 2 * log["increase_ps"]  # over the first step
         self.start_s = log["start_ps"] / PS_PER_S
@@ -84,8 +85,7 @@ class PoolActivity:
     @property
     def busy_share(self) -> float:
         """The share of the time in which an engine ran a step."""
-        replica_s = float(self.busy_s.sum()) / self.duration_s / self.design.replicas
-        return replica_s / self.design.config.parallel.pp
+        return float(self.busy_s.sum()) / self.duration_s / self.num_engines
 
     @property
     def active_w(self) -> float:
@@ -135,8 +135,8 @@ class PoolActivity:
         later_ps = step_ps[is_long, None] + rise_ps * _GAP_SAMPLES
         later = (share * decodes * (steps - 1))[is_long] / len(_GAP_SAMPLES)
 
-        measured = range(len(self._run.workload))[self._run.workload.measured]
-        preempted_ps = [gap for request, gap in self._run.metrics.stalls_ps if request in measured]
+        measured = range(len(self.run.workload))[self.run.workload.measured]
+        preempted_ps = [gap for request, gap in self.run.metrics.stalls_ps if request in measured]
         gaps_ps, counts = np.hstack(
             [
                 (step_ps, share * (decodes - stalled)),
@@ -148,13 +148,15 @@ class PoolActivity:
         return gaps_ps[counts > 0] / PS_PER_S, counts[counts > 0]
 
 
+@dataclass
 class ClusterActivity:
     """What all the pools did. `decode` is the only pool, unless prefill has engines of its own."""
 
-    def __init__(self, design: Design, run: Run) -> None:
-        self._design = design
-        self._run = run
-        designs = [design, design.prefill or design]
+    run: Run
+
+    def __post_init__(self) -> None:
+        run = self.run
+        designs = [run.design, run.design.prefill or run.design]
         self.pools = [
             PoolActivity(own, run, log) for own, log in zip(designs, run.logs, strict=False)
         ]
@@ -165,7 +167,7 @@ class ClusterActivity:
     def useful_share(self) -> float:
         """Output tokens for each token that the log counts. Drafts raise it; padding lowers it."""
         logged = sum(float(pool.log["steps"] @ pool.tokens_per_step) for pool in self.pools)
-        return float(self._run.workload.output_tokens[~self._run.rejected].sum()) / logged
+        return float(self.run.workload.output_tokens[~self.run.rejected].sum()) / logged
 
     @property
     def output_tokens(self) -> float:
@@ -177,7 +179,7 @@ class ClusterActivity:
     def power_w(self) -> float:
         """The mean power of all the running GPUs."""
         idle_w = limit_w = 0.0
-        for pool in self._design.pools:
+        for pool in self.run.design.pools:
             config = pool.config
             idle_w += pool.replicas * config.gpus * config.device.tdp_w * pool.costs.power.idle
             limit_w += pool.replicas * config.power_limit_w

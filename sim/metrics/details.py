@@ -9,18 +9,15 @@ from numpy.typing import NDArray
 from ...estimators.serving.step import PS_PER_S
 from ...models.base.ops import Floats
 from ...models.scenarios.serving import Targets
-from ..serving.run import Run
 from .activity import ClusterActivity, integral
 
 Columns = dict[str, NDArray[np.generic]]
 
 
 @dataclass
-class Details:
-    """What a `Simulation` keeps of its run, to make tables when they are asked for."""
+class Details(ClusterActivity):
+    """What a `Simulation` keeps of its run: the activity, and tables that are made on demand."""
 
-    run: Run
-    activity: ClusterActivity
     targets: Targets
 
     @cached_property
@@ -49,7 +46,7 @@ class Details:
     def _behind_prompts_s(self) -> Floats:
         """The time that each request spent decoding in steps that also ran others' prompts."""
         run = self.run
-        pool = self.activity.decode
+        pool = self.decode
         if not len(pool.log):
             return np.zeros(len(run.workload))
         # The engines are laid end to end on one time axis, so that one search serves them all.
@@ -90,7 +87,6 @@ class Details:
     def over_time(self, points: int) -> Columns:
         """Means over equal intervals of the whole run. `time_s` is where each starts."""
         run = self.run
-        pools = self.activity.pools
         edges_s = np.linspace(0, np.nanmax(run.finished_s), points + 1)
         queued_s, admitted_s, finished_s = (
             times_s[~run.rejected] for times_s in (run.queued_s, run.admitted_s, run.finished_s)
@@ -102,7 +98,7 @@ class Details:
 
         logged_per_s = sum(
             mean_level(p.start_s, p.end_s, p.log["steps"] * p.tokens_per_step / p.length_s)
-            for p in pools
+            for p in self.pools
         )
         columns: Columns = {
             "time_s": edges_s[:-1],
@@ -110,9 +106,9 @@ class Details:
             "completions_per_s": np.histogram(finished_s, edges_s)[0] / edges_s[1],
             "waiting": mean_level(queued_s, admitted_s),
             "running": mean_level(admitted_s, finished_s),
-            "output_tokens_per_s": np.asarray(logged_per_s * self.activity.useful_share),
+            "output_tokens_per_s": np.asarray(logged_per_s * self.useful_share),
         }
-        for prefix, pool in zip(("", "prefill_"), pools, strict=False):
+        for prefix, pool in zip(("", "prefill_"), self.pools, strict=False):
             for name, levels in (("busy_share", 1), ("kv_share", pool.kv_shares)):
                 columns[prefix + name] = (
                     mean_level(pool.start_s, pool.end_s, levels) / pool.num_engines

@@ -140,11 +140,10 @@ def distribution(values: Floats, percentile: float, counts: Floats | None = None
     known = ~np.isnan(values)
     if not known.any():
         return dict.fromkeys(keys)
-    order = np.argsort(values[known])
-    values = values[known][order]
-    counts = np.ones(len(values)) if counts is None else counts[known][order]
-    reached = counts.cumsum()
+    values = values[known]
+    weights = None if counts is None else counts[known]
     # The factor keeps a rank that falls exactly on a value from rounding up to the next.
-    places = np.searchsorted(reached, np.array(ranks) / 100 * reached[-1] * (1 - 1e-12))
-    mean = float(values @ counts / reached[-1])
-    return dict(zip(keys, [mean, *values[places].tolist()], strict=True))
+    below = np.multiply(ranks, 1 - 1e-12)
+    percentiles = np.percentile(values, below, method="inverted_cdf", weights=weights)
+    mean = np.average(values, weights=weights)
+    return dict(zip(keys, map(float, [mean, *percentiles]), strict=True))

@@ -21,7 +21,7 @@ from ..serving.cluster import simulate
 from ..serving.design import Design, make_design, step_slowdown
 from ..serving.run import Run
 from ..serving.steady import run_steady, with_warm_up_of
-from .activity import ClusterActivity, PoolActivity
+from .activity import PoolActivity
 from .details import Details
 from .results import (
     ADMISSION_LIMITS,
@@ -94,22 +94,21 @@ def run_scenario(
         low, high = ends
         intervals = {k: {rank: [low[k][rank], high[k][rank]] for rank in low[k]} for k in low}
 
-    activity = ClusterActivity(design, run)
-    details = Details(run, activity, targets)
+    details = Details(run, targets)
     is_served = ~run.rejected[requests.measured]
     inputs, outputs, cached = (
         column[requests.measured][is_served]
         for column in (requests.input_tokens, requests.output_tokens, run.metrics.cached_tokens)
     )
-    tokens_per_s = activity.output_tokens / activity.duration_s
+    tokens_per_s = details.output_tokens / details.duration_s
     completed_per_s = tokens_per_s / float(outputs.mean())
-    power_w = activity.power_w
+    power_w = details.power_w
     usd_per_million = usd_per_hour and usd_per_hour / (tokens_per_s * 3600) * 1e6  # output tokens
     tokens_per_output = 1 + float(inputs.sum() / outputs.sum())
     met_share, missed = judge(run, targets)
-    gaps_s, gap_counts = activity.decode.token_gaps()
+    gaps_s, gap_counts = details.decode.token_gaps()
     hits = +run.metrics.hit_tokens  # without the tiers that had none
-    pools = list(map(_pool_summary, design.roles, activity.pools))
+    pools = list(map(_pool_summary, design.roles, details.pools))
     links = _busiest_links(run)
     limits_and_latencies: dict[str, Any] = design.config.limits._asdict() | latencies(run, targets)
     return Simulation(
@@ -151,8 +150,8 @@ def run_scenario(
         leaps=sum(map(len, run.logs)),
         pools=pools,
         links=links,
-        time_shares=activity.time_shares,
-        bound_by=_bound_by(activity.time_shares, pools, links),
+        time_shares=details.time_shares,
+        bound_by=_bound_by(details.time_shares, pools, links),
         overloaded=run.overloaded,
         meets_targets=None if met_share is None else not missed,
         missed_targets=missed,

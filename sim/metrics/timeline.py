@@ -65,7 +65,7 @@ def _steps(details: Details, end_s: float) -> Iterator[Event]:
     """A span for each leap."""
     for engine, name in enumerate(details.run.engines):
         yield _label("thread", name, _track(_ENGINES, engine))
-    for pool in details.activity.pools:
+    for pool in details.pools:
         shown = pool.start_s < end_s
         log = pool.log[shown]
         starts_s = pool.start_s[shown]

@@ -18,11 +18,10 @@ from simpy.core import StopSimulation
 from simpy.events import URGENT
 
 from ...estimators.serving.step import PS_PER_S
-from ...models.base.ops import Floats
 from ...models.traffic.workloads import Workload
 from ..core.events import Environment, Timer
+from ..core.records import StepLog, join_logs
 from ..core.sequence import sequence_maker
-from ..core.step_log import StepLog, join_logs
 from ..engine.context import SimContext
 from .design import Design
 from .disaggregation import Disaggregated, SmPartitioned, Uplinks
@@ -96,7 +95,7 @@ class Cluster:
             self._metrics.streams[:] = max(min(clients, len(workload)) / design.replicas - 1, 0)
             # An event loop's delays vary. Equal ones would herd a closed loop's clients into waves.
             jitter = np.random.default_rng(0).exponential(size=len(workload))
-            self._client_delay_s = self._front_end_s() * jitter
+            self._client_delay_s = self.so_far([]).front_end_s * jitter
 
     def start(self) -> None:
         """Starts the traffic. The caller then runs the environment."""
@@ -136,20 +135,15 @@ class Cluster:
     def so_far(self, logs: list[StepLog]) -> Run:
         """The run up to the present, with each pool's step log if those are given."""
         return Run(
+            self.design,
             self._workload,
             self._metrics,
             self._rejected,
-            self._front_end_s(),
             logs,
             [str(engine) for pool in self.pools for engine in pool.ids] if logs else [],
-            self.context.wiring.transfers,
+            self.context.transfers,
             self._env.now_s,
         )
-
-    def _front_end_s(self) -> Floats:
-        """Each request's time in the HTTP server and the tokenizer, outside any engine's loop."""
-        input_tokens = self._workload.input_tokens.astype(float)
-        return np.asarray(self.design.costs.front_end_s(input_tokens, self._metrics.streams))
 
     def _send_arrivals(self, _: object) -> None:
         """Sends an open loop's requests that are due, and sets a timer for the next one."""

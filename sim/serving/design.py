@@ -75,10 +75,10 @@ class Design:
         """The KV cache of one virtual engine. Its attention ranks are taken to fill evenly."""
         return self.kv_pool._replace(size_bytes=self.rank_pool.size_bytes * self.config.parallel.dp)
 
-    def rejects(self, workload: Workload, decodes: bool = True) -> NDArray[np.bool_]:
+    def rejects(self, workload: Workload) -> NDArray[np.bool_]:
         """For each request, whether it exceeds the context or would not fit even alone."""
         config = self.config
-        kv_cache = KVCacheManager(self.rank_pool, config, decodes, BlockStore())
+        kv_cache = KVCacheManager(self.rank_pool, config, BlockStore())
         room_bytes = kv_cache.free_bytes
         if not config.adapter_slots:
             room_bytes -= config.adapter_bytes // config.parallel.pp
@@ -90,11 +90,12 @@ class Design:
         worst.prompt_length = 0
         worst.final_length += 2
         if kv_cache.held_bytes(worst, worst.final_length + 1) > room_bytes:
+            decodes = config.role != "prefill"
             for request in np.flatnonzero(~rejected).tolist():
                 sequence = new_sequence(request)
                 length = sequence.final_length + 1 if decodes else sequence.prompt_length
                 rejected[request] = kv_cache.min_bytes_to_reach(sequence, length) > room_bytes
-        return rejected | self.prefill.rejects(workload, False) if self.prefill else rejected
+        return rejected | self.prefill.rejects(workload) if self.prefill else rejected
 
     def sized(self, replicas: int, prefill_replicas: int = 0) -> "Design":
         """The same design with these counts. With 0, a prefill pool keeps its size."""

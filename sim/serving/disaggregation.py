@@ -1,5 +1,6 @@
 """Prefill and decode in engines of their own, and how a sequence passes from one to the other."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
 from typing import NamedTuple
@@ -25,13 +26,15 @@ class Uplinks(NamedTuple):
 
     decode_racks: list[int]
     prefill_racks: list[int]
-    links: list[tuple[Link, Link]]  # out of each rack, and into it
+    link: Callable[[str], Link]  # gives the same link for the same name
 
     def crossed(self, prefill_replica: int, decode_replica: int) -> tuple[Link, ...]:
         """The uplinks between two replicas."""
         source = self.prefill_racks[prefill_replica]
         target = self.decode_racks[decode_replica]
-        return () if source == target else (self.links[source][0], self.links[target][1])
+        if source == target:
+            return ()
+        return self.link(f"rack {source} out"), self.link(f"rack {target} in")
 
     def nearby_decoder(self, prefill_replica: int, loads: list[int]) -> int | None:
         """The least loaded decoder in a prefill replica's rack, unless that is too busy."""
@@ -72,7 +75,6 @@ class Disaggregated:
 
     def _new_path(self, source: int, target: int) -> Path:
         """The path between two engines. Each GPU of a replica moves its own part of a cache."""
-        wiring = self._context.wiring
         sender = self._prefill.ids[source]
         receiver = self._decode.ids[target]
         given_gb_s = self._decode.config.mechanisms.phases.transfer_gb_s or 0
@@ -81,10 +83,10 @@ class Disaggregated:
             usual_bytes_per_s = port_bytes_per_s(pool.config.device, self._port)
             bytes_per_s = BANDWIDTH_EFFICIENCY * given_gb_s * 1e9 or usual_bytes_per_s
             name = f"{engine} {self._port} port {way}"
-            links.append(wiring.link(name, pool.config.parallel.tp * bytes_per_s))
+            links.append(self._context.link(name, pool.config.parallel.tp * bytes_per_s))
         if self._uplinks:
             links += self._uplinks.crossed(sender.replica, receiver.replica)
-        return wiring.path(_HANDOVER_LATENCY_S, *links)
+        return self._context.path(_HANDOVER_LATENCY_S, *links)
 
     def _hand_over(self, source: int, prefilled: Sequence) -> None:
         """A prefilled sequence gives up its slots at once, and its KV when that has been pulled."""

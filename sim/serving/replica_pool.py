@@ -9,9 +9,8 @@ from ...models.base.units import GIB
 from ...models.hardware.tiers import TIERS
 from ..core.links import Path
 from ..core.sequence import Sequence
-from ..core.wiring import EngineId
 from ..engine.adapters import AdapterCache
-from ..engine.context import SimContext
+from ..engine.context import EngineId, SimContext
 from ..engine.eviction import make_store
 from ..engine.kv_cache import KVCacheManager
 from ..engine.kv_connector import KVConnector
@@ -75,11 +74,7 @@ class ReplicaPool:
             make_router("prefix_aware", traits, self._stages, engine_tokens) for _ in self.loads
         ]
 
-        self._caches_prefixes = (
-            config.mechanisms.cache.prefix_caching
-            and config.state.token_bytes
-            and not design.prefill
-        )
+        self._caches_prefixes = config.caches_prefixes and config.state.token_bytes
         self._block_tokens = (
             in_whole_pages(traits, config.engine.block_tokens) if self._caches_prefixes else []
         )
@@ -101,8 +96,8 @@ class ReplicaPool:
         self.loads[index // self._stages] += requests
         self._engine_loads[index] += requests
 
-    def wipe(self, index: int) -> list[Sequence]:
-        """Puts an empty, halted engine in this one's place. Returns the sequences that are lost."""
+    def wipe(self, index: int) -> list[int]:
+        """Puts an empty, halted engine in this one's place. Returns the requests that are lost."""
         old = self.engines[index]
         old.halt()
         self.engines[index] = self._new_engine(index)
@@ -112,12 +107,12 @@ class ReplicaPool:
         for sequence in (*old.scheduler.waiting, *old.scheduler.arriving):
             if sequence.remote_kv:  # nobody will fetch it
                 sequence.remote_kv.free()
-        return lost
+        return [sequence.request_id for sequence in lost]
 
     def _new_engine(self, index: int) -> Replica:
         config = self.config
         engine_id = (self._host_pool or self).ids[index]
-        tier = self.context.wiring.tier_paths(engine_id, config, config.tier())
+        tier = self.context.tier_paths(engine_id, config, config.tier())
         if self._host_pool:
             kv_cache = self._host_pool.engines[index].scheduler.kv_cache
         else:
@@ -148,16 +143,14 @@ class ReplicaPool:
                     tier.name,
                     context.tier_stores.setdefault(engine_id.tier_name(tier), new_store(False)),
                     tier.cache_gib * GIB,
-                    context.wiring.tier_paths(engine_id, config, tier),
+                    context.tier_paths(engine_id, config, tier),
                 )
                 for tier in map(config.tier, TIERS)
                 if tier.cache_gib
             ]
             prefixes = PrefixCache(context, config, self._block_tokens, evictable, tiers)
         adapters = AdapterCache(config, evictable, adapter_path) if config.has_adapters else None
-        return KVCacheManager(
-            self.design.engine_pool, config, not self.hand_over, evictable, prefixes, adapters
-        )
+        return KVCacheManager(self.design.engine_pool, config, evictable, prefixes, adapters)
 
     def _swap_room_bytes(self) -> float:
         """One engine's share of what offloaded weights and KV leave of the offload tier."""

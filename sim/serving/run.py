@@ -12,8 +12,8 @@ from ...models.base.ops import Floats
 from ...models.scenarios.serving import Targets
 from ...models.traffic.workloads import Workload
 from ..core.links import Transfer
-from ..core.request_metrics import RequestMetrics
-from ..core.step_log import StepLog
+from ..core.records import RequestMetrics, StepLog
+from .design import Design
 
 # A queue is taken to grow for ever once this share of the offered work goes unserved.
 _OVERLOAD_GROWTH = 0.02
@@ -27,7 +27,7 @@ def judged_requests(workload: Workload, latency: str) -> int:
     return workload.count(workload.output_tokens[workload.measured] > (latency == "tpot"))
 
 
-@dataclass(frozen=True)
+@dataclass
 class Run:
     """A run that has finished, or one that is being watched. Arrays are by request id.
 
@@ -35,34 +35,27 @@ class Run:
     a request without holding an engine up, so its time is added to the latencies afterwards.
     """
 
+    design: Design
     workload: Workload
     metrics: RequestMetrics
     rejected: NDArray[np.bool_]  # too long for the context or the KV cache, and so never sent
-    front_end_s: Floats
     logs: list[StepLog]  # of the pool that decodes, and then of any that only prefills
     engines: list[str]  # their names, by number
     transfers: list[Transfer]
     now_s: float
 
-    @cached_property
-    def queued_s(self) -> Floats:
-        """When each request reached an engine's queue."""
-        return self.metrics.queued_ps / PS_PER_S
+    def __post_init__(self) -> None:
+        # When each request reached a queue, was first admitted, and gave its first and last token.
+        self.queued_s = self.metrics.queued_ps / PS_PER_S
+        self.admitted_s = self.metrics.admitted_ps / PS_PER_S
+        self.first_token_s = self.metrics.first_token_ps / PS_PER_S
+        self.finished_s = self.metrics.finished_ps / PS_PER_S
 
     @cached_property
-    def admitted_s(self) -> Floats:
-        """When each request was first given a slot and KV blocks."""
-        return self.metrics.admitted_ps / PS_PER_S
-
-    @cached_property
-    def first_token_s(self) -> Floats:
-        """When each request's first token left its engine."""
-        return self.metrics.first_token_ps / PS_PER_S
-
-    @cached_property
-    def finished_s(self) -> Floats:
-        """When each request's last token left its engine."""
-        return self.metrics.finished_ps / PS_PER_S
+    def front_end_s(self) -> Floats:
+        """Each request's time in the HTTP server and the tokenizer, outside any engine's loop."""
+        input_tokens = self.workload.input_tokens.astype(float)
+        return np.asarray(self.design.costs.front_end_s(input_tokens, self.metrics.streams))
 
     @property
     def is_measuring(self) -> bool:

@@ -87,7 +87,7 @@ def test_leaps_equal_single_steps_and_every_request_ends_once(
     leaping, stepping = (simulate(chosen, workload, leap) for leap in (True, False))
     assert np.array_equal(times(leaping), times(stepping), equal_nan=True)
     assert np.array_equal(np.isnan(leaping.finished_s), leaping.rejected)
-    assert ClusterActivity(chosen, leaping).useful_share == 1
+    assert ClusterActivity(leaping).useful_share == 1
     assert stepping.logs[0]["free_bytes"].min() >= 0
     assert leaping.logs[0]["decoding"].max() <= limits[0]
 
@@ -228,7 +228,7 @@ def test_a_closed_loop_obeys_littles_law():
 def test_token_gaps_add_up_to_the_time_spent_decoding(engine):
     chosen, workload = design(engine=engine, kv_cache_tokens=4000), busy(2, rate=60)
     run = simulate(chosen, workload)
-    gaps_s, counts = ClusterActivity(chosen, run).decode.token_gaps()
+    gaps_s, counts = ClusterActivity(run).decode.token_gaps()
     assert counts.sum() == pytest.approx((workload.output_tokens - 1).sum())
     assert gaps_s @ counts == pytest.approx((run.finished_s - run.first_token_s).sum(), rel=0.02)
 
