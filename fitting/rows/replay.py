@@ -52,7 +52,7 @@ class Replay:
         self.run = simulate(self._design, case.workload)
         if self.run.rejected.any():
             raise DoesNotFitError(f"a request does not fit in the KV pool of {case.server}.")
-        self._usage = ClusterActivity(self._design, self.run)
+        self._usage = ClusterActivity(self.run)
         self._clients = case.workload.concurrency or 0
         self._not_replayed = case.requests - len(case.workload)  # of a long closed loop
 
