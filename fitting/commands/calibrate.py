@@ -4,6 +4,7 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 from ...estimators.kernel.constants import device_key, measured_devices
 from ...models.base.errors import InputError
@@ -145,12 +146,9 @@ def _with_provenance(
     sources = dict(start.sources)
     for kind, rows in tables.items():
         sources[kind] = sorted({*sources.get(kind, []), *(r.text("source") or "own" for r in rows)})
-    names = Counter(
-        row.text("gpu") or "" for kind in ("kernels", "serving") for row in tables.get(kind, [])
-    )
-    counts: Counter[str] = Counter()
-    for name, count in names.items():
-        counts[device_key(load_device(name))] += count
+    key_of = cache(lambda name: device_key(load_device(name)))
+    timed_rows = tables.get("kernels", []) + tables.get("serving", [])
+    counts = Counter(key_of(row.text("gpu")) for row in timed_rows)
     new = measured_devices(replace(calibration, barely_measured={})) - measured_devices(start)
     few = sorted(key for key in new if counts[key] < ROWS_TO_KNOW)
     barely = calibration.barely_measured | {ANY_KERNEL: few}

@@ -45,7 +45,7 @@ def _kernel_outcomes(rows: Sequence[Row], calibration: Calibration, progress: Pr
     benchmarks, faults = read_benchmarks(rows)
     yield from faults
     timer = KernelTimer(calibration)
-    for alike, device, library, op, warm in with_progress(benchmarks, "Predicting", progress):
+    for alike, device, library, op, warm, _ in with_progress(benchmarks, "Predicting", progress):
         times_s, low_s, high_s, _ = timer.timing(op, device, library, warm)
         times_us = 1e6 * np.transpose([times_s, low_s, high_s])
         watts = np.outer(timer.power_w(op, device, times_s), [1, *timer.power_spread])

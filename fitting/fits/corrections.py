@@ -16,8 +16,8 @@ from ...models.base.ops import Floats
 from ...models.base.progress import Progress, no_progress, with_progress
 from ...models.hardware.devices import Device
 from ...models.records.calibration import Calibration
+from ..rows.kernels import Benchmark
 from ..solvers.folds import conformal_interval
-from .kernels import TimedBenchmark
 
 _FEWEST_ROWS = 300
 _FEW_ROWS = 5000  # a family with fewer needs its test rows too, and is fitted again with them
@@ -30,12 +30,12 @@ _OUTLIER_ERROR = 0.3  # the log error at which a row's weight is halved
 
 
 def fit_corrections(
-    calibration: Calibration, timed: Sequence[TimedBenchmark], progress: Progress = no_progress
+    calibration: Calibration, timed: Sequence[Benchmark], progress: Progress = no_progress
 ) -> Calibration:
     """Adds trees for each family of kernels, with intervals for a new shape and for a new GPU."""
     families = defaultdict(list)
     for each in timed:
-        families[kernel_family(each.benchmark.op)].append(each)
+        families[kernel_family(each.op)].append(each)
     corrections = {}
     spreads = dict(calibration.spreads)
     for name, members in with_progress(list(families.items()), "Fitting corrections", progress):
@@ -45,7 +45,7 @@ def fit_corrections(
         features = np.concatenate(
             [
                 Pricer(device, calibration, library).tree_features(op, warm)
-                for (_, device, library, op, warm), _ in members
+                for _, device, library, op, warm, _ in members
             ]
         )
         test_rows = max(len(targets) // _ROWS_PER_TEST_ROW, _FEWEST_TEST_ROWS)
@@ -55,8 +55,7 @@ def fit_corrections(
         corrections[name] = _fit_trees(features, targets) if len(targets) < _FEW_ROWS else trees
         # The trees have seen every GPU, so only the roofline can be tested on a new one.
         on_new_gpus = [
-            _over_roofline(_without_device(calibration, each.benchmark.device), each)
-            for each in members
+            _over_roofline(_without_device(calibration, each.device), each) for each in members
         ]
         spreads[f"kernel/{name}"] = {
             "shape": _interval(np.exp(missed)),
@@ -65,11 +64,11 @@ def fit_corrections(
     return replace(calibration, corrections=corrections, spreads=spreads)
 
 
-def with_power_spread(calibration: Calibration, timed: Sequence[TimedBenchmark]) -> Calibration:
+def with_power_spread(calibration: Calibration, timed: Sequence[Benchmark]) -> Calibration:
     """Adds the interval of a kernel's power, whose constants come from serving runs alone."""
     timer = KernelTimer(calibration)
     ratios = []
-    for (rows, device, _, op, _), measured_s in timed:
+    for rows, device, _, op, _, measured_s in timed:
         measured_w = np.array([row.number("measured_power_w") or 0.0 for row in rows])
         ratios += (measured_w / timer.power_w(op, device, measured_s))[measured_w > 0].tolist()
     if len(ratios) < _FEWEST_ROWS:
@@ -78,10 +77,10 @@ def with_power_spread(calibration: Calibration, timed: Sequence[TimedBenchmark])
     return replace(calibration, spreads=calibration.spreads | spread)
 
 
-def _over_roofline(calibration: Calibration, timed: TimedBenchmark) -> Floats:
+def _over_roofline(calibration: Calibration, timed: Benchmark) -> Floats:
     """Returns each measured time over the roofline's, which is the correction that it needs."""
-    _, device, library, op, warm = timed.benchmark
-    return timed.measured_s / Pricer(device, calibration, library).roofline_s(op, warm)
+    _, device, library, op, warm, measured_s = timed
+    return measured_s / Pricer(device, calibration, library).roofline_s(op, warm)
 
 
 def _without_device(calibration: Calibration, device: Device) -> Calibration:

@@ -28,7 +28,7 @@ from ...models.records.calibration import (
 from ..rows.kernels import Benchmark, read_benchmarks
 from ..solvers.folds import ROWS_TO_KNOW
 from ..solvers.levels import Level, Order, fit_levels, soft_l1
-from ..solvers.orders import device_orders
+from ..solvers.priors import device_orders
 
 _FEWEST_ROWS = 10
 _LOSS = soft_l1(0.1)  # a roofline misses many shapes by 10%, and a library's slow spots by far more
@@ -40,19 +40,14 @@ _DEGREES_OF_FREEDOM = 4
 _ITERATIONS = 50  # a constant may start a thousand times too high
 
 
-class TimedBenchmark(NamedTuple):
-    """A benchmark with the measured time of each of its rows."""
-
-    benchmark: Benchmark
-    measured_s: Floats
-
-
-def read_timed_benchmarks(rows: Sequence[Row]) -> list[TimedBenchmark]:
+def read_timed_benchmarks(rows: Sequence[Row]) -> list[Benchmark]:
     """Reads the rows of a kernels table, all of which must be sound and have a time."""
     benchmarks, faults = read_benchmarks(rows)
     for row, error in faults:
         raise InputError(f"{row.location}: {error}")
-    return [TimedBenchmark(each, np.array([*map(_measured_s, each.rows)])) for each in benchmarks]
+    return [
+        each._replace(measured_s=np.array([*map(_measured_s, each.rows)])) for each in benchmarks
+    ]
 
 
 def _measured_s(row: Row) -> float:
@@ -77,10 +72,10 @@ class _Timings(NamedTuple):
         )
 
 
-def _gather(timed: Sequence[TimedBenchmark]) -> dict[tuple[str, Device], dict[str, _Timings]]:
+def _gather(timed: Sequence[Benchmark]) -> dict[tuple[str, Device], dict[str, _Timings]]:
     """Groups the rows by kind of kernel and GPU, and then by library."""
     columns = defaultdict(list)
-    for (_, device, library, op, warm), measured_s in timed:
+    for _, device, library, op, warm, measured_s in timed:
         name, *parts, _ = benchmark_work(op, device)
         stacked = np.broadcast_arrays(*parts, l2_hit_share(op, device) * warm, measured_s)
         columns[name, device, library_key(library, op), isinstance(op, Collective)].append(stacked)
@@ -145,7 +140,7 @@ def _scaled_starts(name: str, devices: Sequence[Device]) -> Floats:
     return np.asarray(KernelConstants() * np.exp(logs))
 
 
-def fit_kernels(timed: Sequence[TimedBenchmark]) -> Calibration:
+def fit_kernels(timed: Sequence[Benchmark]) -> Calibration:
     """Fits each library's kernels alone, on all GPUs of a microarchitecture at once.
 
     The fastest library also gives the entry that names none, against which engines are fitted. One
@@ -178,7 +173,7 @@ def _mean_error(
     return float(np.concatenate(errors).mean())
 
 
-def adjust_kernels(calibration: Calibration, timed: Sequence[TimedBenchmark]) -> Calibration:
+def adjust_kernels(calibration: Calibration, timed: Sequence[Benchmark]) -> Calibration:
     """Moves the roofline constants towards a user's rows, and keeps the trees that correct them.
 
     The entry that engines use follows the compute and memory rates, but not the launch time.
@@ -186,10 +181,10 @@ def adjust_kernels(calibration: Calibration, timed: Sequence[TimedBenchmark]) ->
     timer = KernelTimer(calibration)
     roofline = KernelTimer(replace(calibration, corrections={}))
     uncorrected = []
-    for benchmark, measured_s in timed:
-        asked = (benchmark.op, benchmark.device, benchmark.library, benchmark.warm)
-        roofline_s = measured_s * roofline.time_s(*asked) / timer.time_s(*asked)
-        uncorrected.append(TimedBenchmark(benchmark, roofline_s))
+    for each in timed:
+        asked = (each.op, each.device, each.library, each.warm)
+        roofline_s = each.measured_s * roofline.time_s(*asked) / timer.time_s(*asked)
+        uncorrected.append(each._replace(measured_s=roofline_s))
 
     kernels = defaultdict(dict, {entry: dict(own) for entry, own in calibration.kernels.items()})
     barely = defaultdict(

@@ -6,7 +6,6 @@ They are fitted together, since power tells a busy GPU from one that waits for i
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -26,68 +25,40 @@ from ...models.serving.engine_config import EngineConfig
 from ...models.serving.engines import UNKNOWN_VERSION
 from ..rows.observations import FACTORS, OVERHEADS, POWER, START, Observation, ObservationArrays
 from ..solvers.folds import balanced_weights
-from ..solvers.levels import NORMAL_TAILS, Level, fit_levels
-from ..solvers.orders import device_orders
+from ..solvers.levels import fit_levels
+from ..solvers.priors import device_orders, prior_levels
 
 # Kernel benchmarks say little about these factors, so serving runs may move them further.
 _UNBENCHMARKED = ("sampling", "collective_through_host", "dispatch", *OFFLOAD_FACTORS)
 _ROW_WEIGHT = 4.0
-# Degrees of freedom. Software is now and then several times slower than its kin; hardware is not.
-_HEAVY_TAILS = 2.0
-
-
-def _spread(
-    host: float = 0,
-    kernel: float = 0,
-    unbenchmarked: float = 0,
-    compute: float = 0,
-    other_resources: float = 0,
-    power: float = 0,
-) -> Floats:
-    """Says how far the log of each constant usually lies from its parent's, class by class.
-
-    The first three classes are an engine's overheads, and the others belong to a GPU.
-    """
-    overheads = [
-        host if name.endswith("_s") else unbenchmarked if name in _UNBENCHMARKED else kernel
+# The name and the class of each constant of `START`, by which `data/priors.toml` gives its prior.
+_CONSTANTS = [
+    *(
+        (
+            name,
+            "host"
+            if name.endswith("_s")
+            else "unbenchmarked"
+            if name in _UNBENCHMARKED
+            else "kernel",
+        )
         for name in EngineOverheads._fields
-    ]
-    factors = [compute if name == "compute" else other_resources for name in DeviceFactors._fields]
-    return np.array([*overheads, *factors, *[power] * len(PowerShares._fields)])
+    ),
+    *((f"gpu_{name}", "gpu_other") for name in DeviceFactors._fields),
+    *((f"power_{name}", "power") for name in PowerShares._fields),
+]
+# The levels of the two hierarchies, each from the widest to the narrowest.
+_SOFTWARE = ("engines", "engine", "generation", "version")
+_HARDWARE = ("devices", "architecture", "device")
 
 
-# The two hierarchies, each from its widest level to its narrowest.
-_SOFTWARE = {
-    "engines": _spread(1.0, 0.2, 0.7),
-    "engine": _spread(1.0, 0.1, 0.7),
-    "generation": _spread(0.7, 0.08, 0.5),
-    "version": _spread(0.5, 0.07, 0.5),
-    "port": _spread(0.3, 0.3, 0.5),  # an engine on the GPUs of a vendor other than NVIDIA
-}
-_HARDWARE = {
-    "devices": _spread(power=0.4),
-    "architecture": _spread(compute=0.15, other_resources=0.15, power=0.15),
-    # GPUs of one architecture sustain different clocks, but their memory and links behave alike.
-    "device": _spread(compute=0.15, other_resources=0.05, power=0.15),
-}
-_USERS_DEVICE = _spread(compute=0.3, other_resources=0.3, power=0.3)
+def _overheads(vector: Floats) -> Constants:
+    return EngineOverheads(*vector[OVERHEADS].tolist())._asdict()
 
 
-class _Tables(NamedTuple):
-    """A vector of constants, split into the tables in which a calibration stores it."""
-
-    overheads: Constants
-    factors: Constants
-    power: Constants
-
-
-def _split(vector: Floats) -> _Tables:
-    values = vector.tolist()
-    return _Tables(
-        EngineOverheads(*values[OVERHEADS])._asdict(),
-        DeviceFactors(*values[FACTORS])._asdict(),
-        PowerShares(*values[POWER])._asdict(),
-    )
+def _device_tables(vector: Floats) -> tuple[Constants, Constants]:
+    factors = DeviceFactors(*vector[FACTORS].tolist())
+    return factors._asdict(), PowerShares(*vector[POWER].tolist())._asdict()
 
 
 def _groups(server: EngineConfig) -> dict[str, Hashable | None]:
@@ -112,11 +83,7 @@ def fit_serving(calibration: Calibration, observations: Sequence[Observation]) -
     if not observations:
         return calibration
     groups = [_groups(each.server) for each in observations]
-    levels = [
-        Level([own[name] for own in groups], spread, tails)
-        for hierarchy, tails in ((_SOFTWARE, _HEAVY_TAILS), (_HARDWARE, NORMAL_TAILS))
-        for name, spread in hierarchy.items()
-    ]
+    levels = prior_levels("serving", _CONSTANTS, groups).values()
     # One server stands for all that are in the same groups.
     distinct = {
         tuple(own.values()): (each.server, own)
@@ -136,16 +103,16 @@ def fit_serving(calibration: Calibration, observations: Sequence[Observation]) -
             START * np.exp(np.cumsum([terms.get(own[name], 0 * START) for name in names], axis=0))
             for names in (_SOFTWARE, _HARDWARE)
         )
-        overheads[POOLED][POOLED] = _split(software[0]).overheads
+        overheads[POOLED][POOLED] = _overheads(software[0])
         versions = (POOLED, engine.generation, engine.version)
-        for version, vector in zip(versions, software[1:-1], strict=True):
+        for version, vector in zip(versions, software[1:], strict=True):
             if version not in ("", UNKNOWN_VERSION):
-                overheads[engine.name][version] = _split(vector).overheads
+                overheads[engine.name][version] = _overheads(vector)
         if port := port_key(engine, server.device):
-            ports[port] = _split(np.exp(terms[own["port"]])).overheads
+            ports[port] = _overheads(np.exp(terms[own["port"]]))
         labels = (POOLED, base_architecture(server.device), device_key(server.device))
         for label, vector in zip(labels, hardware, strict=True):
-            _, pace[label], power[label] = _split(vector)
+            pace[label], power[label] = _device_tables(vector)
     return replace(calibration, overheads=dict(overheads), ports=ports, pace=pace, power=power)
 
 
@@ -158,11 +125,8 @@ def adjust_serving(calibration: Calibration, observations: Sequence[Observation]
         return calibration
     arrays = ObservationArrays(observations)
     groups = [_groups(each.server) for each in observations]
-    levels = [
-        Level([None if own["port"] else own["version"] for own in groups], _SOFTWARE["version"]),
-        Level([own["port"] for own in groups], _SOFTWARE["port"]),
-        Level([own["device"] for own in groups], _USERS_DEVICE),
-    ]
+    groups = [own | {"version": None} if own["port"] else own for own in groups]
+    levels = prior_levels("serving_adjusted", _CONSTANTS, groups).values()
     fit = fit_levels(arrays.errors, _ROW_WEIGHT, arrays.constants(calibration), levels)
     unported = arrays.constants(replace(calibration, ports={}))
 
@@ -173,9 +137,10 @@ def adjust_serving(calibration: Calibration, observations: Sequence[Observation]
     for each, vector, on_cuda in zip(observations, fit.constants, unported, strict=True):
         engine = each.server.engine
         gpu = device_key(each.server.device)
-        moved, pace[gpu], power[gpu] = _split(vector)
+        moved = _overheads(vector)
+        pace[gpu], power[gpu] = _device_tables(vector)
         if port := port_key(engine, each.server.device):
-            ports[port] = _split(vector / on_cuda).overheads
+            ports[port] = _overheads(vector / on_cuda)
         else:
             versions = overheads.setdefault(engine.name, {POOLED: moved})
             versions[POOLED if engine.version == UNKNOWN_VERSION else engine.version] = moved

@@ -25,51 +25,21 @@ from ...models.records.calibration import Calibration, Intervals, TrainerConstan
 from ..rows.training import STEP_COLUMNS, CriticalPath, TrainingCase, case_reader
 from ..rows.typed import ModelLoader, positive_number
 from ..solvers.folds import balanced_weights, conformal_interval, held_out_splits
-from ..solvers.levels import NORMAL_TAILS, Level, Order, fit_levels
-from ..solvers.orders import device_orders
+from ..solvers.levels import fit_levels
+from ..solvers.priors import device_orders, prior_levels
 
 _ROUNDS = 3
 _ROW_WEIGHT = 4.0
-_FRAMEWORK_TAILS = 4  # degrees of freedom; a few frameworks are far slower than the rest
 _FEWEST_ERRORS = 40
 _FEWEST_OF_A_SOURCE = 5  # sources weigh alike, so a smaller one would set the ends alone
 _STALL = 2.5  # a run that is so many times off met a fault, which no interval is meant to cover
 _PARENT_ROWS = 30  # a wider group's interval weighs as so many rows of a narrower one
 _NAMES = TrainerConstants._fields
-
-
-def _spread(factors: float = 0, times: float = 0, **named: float) -> Floats:
-    """Says how far the log of each constant usually lies from its parent's.
-
-    `factors` and `times` apply to those not named, except for a GPU's `compute` and `memory`.
-    """
-    named = {"compute": 0, "memory": 0} | named
-    return np.array([named.get(name, times if name.endswith("_s") else factors) for name in _NAMES])
-
-
-_LOW_BIT_GEMMS = ("low_product", "scaled_product", "fp4_product")
-_LEVELS = {
-    "all": _spread(
-        0.4, 1.0, product=0.1, link=0.2, launch_s=0.2, peer_s=0.2, lag=0.7, low_experts=0.05
-    ),
-    "framework": _spread(
-        0.25,
-        1.0,
-        product=0.04,
-        **dict.fromkeys(_LOW_BIT_GEMMS, 0.1),
-        network=0.5,
-        launch_s=0.4,
-        peer_s=2,
-        low_experts=0,
-        lag=0.5,  # pauses of the host, such as for garbage collection, differ by framework
-    ),
-    "vendor": _spread(0.5, 0.3, product=0.2, lag=0),
-    "architecture": _spread(
-        compute=0.08, memory=0.1, link=0.15, **dict.fromkeys(_LOW_BIT_GEMMS, 0.15)
-    ),
-    "device": _spread(compute=0.06, memory=0.1, link=0.15, **dict.fromkeys(_LOW_BIT_GEMMS, 0.08)),
-    "port": _spread(0.1, 0.3, product=0.02, network=0.3, lag=0),  # one framework on one GPU
-}
+# The name and the class of each constant, by which `data/priors.toml` gives its prior.
+_CONSTANTS = [
+    (name, "times" if name.endswith("_s") else name if name in ("compute", "memory") else "factors")
+    for name in _NAMES
+]
 
 
 class _Run(NamedTuple):
@@ -115,29 +85,22 @@ def _constants(runs: Sequence[_Run], calibration: Calibration) -> Floats:
     return np.array([lookup(run.case.job.framework, run.case.device) for run in runs])
 
 
-def _devices(runs: Sequence[_Run]) -> dict[Hashable, Device]:
-    return {device_key(run.case.device): run.case.device for run in runs}
+def _solve(start: Calibration, runs: Sequence[_Run], adjusting: bool = False) -> Calibration:
+    """Multiplies the factors of `start` by a fitted term for each group.
 
-
-def _solve(
-    start: Calibration,
-    runs: Sequence[_Run],
-    weights: Floats | float,
-    spreads: dict[str, Floats],
-    orders: Sequence[Order] = (),
-) -> Calibration:
-    """Multiplies the factors of `start` by a fitted term for each group at these levels."""
+    A new fit balances its sources, and keeps a better GPU from being slower. A user's rows, on
+    which a calibration is adjusted, count in full and may break that order.
+    """
     groups = [trainer_groups(start, run.case.job.framework, run.case.device) for run in runs]
-    levels = [
-        Level(
-            [own[name] for own in groups],
-            spread,
-            _FRAMEWORK_TAILS if name == "framework" else NORMAL_TAILS,
-        )
-        for name, spread in spreads.items()
-    ]
-    fit = fit_levels(_error_function(runs), weights, _constants(runs, start), levels, orders)
-    devices = _devices(runs)
+    devices: dict[Hashable, Device] = {device_key(run.case.device): run.case.device for run in runs}
+    levels = prior_levels("training_adjusted" if adjusting else "training", _CONSTANTS, groups)
+    weights = np.full(len(runs), _ROW_WEIGHT)
+    orders = []
+    if not adjusting:
+        weights *= balanced_weights([run.source for run in runs])
+        orders = device_orders(devices, np.flatnonzero(levels["device"].spread).tolist())
+    values = _constants(runs, start)
+    fit = fit_levels(_error_function(runs), weights, values, levels.values(), orders)
     training = dict(start.training)
     for key, logs in fit.terms.items():
         if key in devices:  # an unmeasured GPU starts from its place between the measured ones
@@ -149,24 +112,6 @@ def _solve(
     return replace(start, training=training)
 
 
-def _fit(start: Calibration, runs: Sequence[_Run]) -> Calibration:
-    weights = _ROW_WEIGHT * balanced_weights([run.source for run in runs])
-    orders = device_orders(_devices(runs), np.flatnonzero(_LEVELS["device"]).tolist())
-    return _solve(start, runs, weights, _LEVELS, orders)
-
-
-def _with_settled_paths(
-    runs: list[_Run],
-    solve: Callable[[Sequence[_Run]], Calibration],
-    progress: Progress = no_progress,
-) -> list[_Run]:
-    """Solves and finds the critical paths again, for every round but the last."""
-    for _ in with_progress(range(_ROUNDS - 1), "Fitting training steps", progress):
-        calibration = solve(runs)
-        runs = [run._replace(path=run.case.critical_path(calibration)) for run in runs]
-    return runs
-
-
 def fit_training(
     start: Calibration, rows: Sequence[Row], models: ModelLoader, progress: Progress = no_progress
 ) -> Calibration:
@@ -174,20 +119,22 @@ def fit_training(
     start = replace(start, training={})
     if not (runs := _read_runs(rows, models, start)):
         return start
-    runs = _with_settled_paths(runs, lambda runs: _fit(start, runs), progress)
-    return replace(_fit(start, runs), spreads=start.spreads | _intervals(start, runs))
+    for _ in with_progress(range(_ROUNDS - 1), "Fitting training steps", progress):
+        runs = _traced_again(runs, _solve(start, runs))
+    return replace(_solve(start, runs), spreads=start.spreads | _intervals(start, runs))
 
 
 def adjust_training(start: Calibration, rows: Sequence[Row], models: ModelLoader) -> Calibration:
     """Moves these runs' GPUs, and their frameworks on those GPUs, from where they stand."""
     if not (runs := _read_runs(rows, models, start)):
         return start
+    for _ in range(_ROUNDS - 1):
+        runs = _traced_again(runs, _solve(start, runs, adjusting=True))
+    return _solve(start, runs, adjusting=True)
 
-    def solve(runs: Sequence[_Run]) -> Calibration:
-        spreads = {"device": 2 * _LEVELS["device"], "port": _LEVELS["framework"]}
-        return _solve(start, runs, _ROW_WEIGHT, spreads)
 
-    return solve(_with_settled_paths(runs, solve))
+def _traced_again(runs: Sequence[_Run], calibration: Calibration) -> list[_Run]:
+    return [run._replace(path=run.case.critical_path(calibration)) for run in runs]
 
 
 def _intervals(start: Calibration, runs: Sequence[_Run]) -> dict[str, Intervals]:
@@ -200,7 +147,7 @@ def _intervals(start: Calibration, runs: Sequence[_Run]) -> dict[str, Intervals]
     source_rows = Counter(run.source for run in runs)
     for novelty, group in groupings.items():
         for seen, unseen in held_out_splits(runs, group):
-            errors = _error_function(unseen)(_constants(unseen, _fit(start, seen)))
+            errors = _error_function(unseen)(_constants(unseen, _solve(start, seen)))
             for run, error in zip(unseen, errors.tolist(), strict=True):
                 if abs(error) > math.log(_STALL) or source_rows[run.source] < _FEWEST_OF_A_SOURCE:
                     continue

@@ -53,6 +53,7 @@ class Benchmark(NamedTuple):
     library: Library
     op: Op
     warm: bool  # the kernel was repeated, so its data may have stayed in L2
+    measured_s: Floats = np.empty(0)  # each row's time, where it was read
 
 
 def read_benchmarks(rows: Sequence[Row]) -> tuple[list[Benchmark], list[tuple[Row, InputError]]]:

@@ -40,7 +40,6 @@ class JobRow:
     gpus: int | None = None
     framework: str = GENERIC
     method: str = "full"
-    weight_dtype: str | None = None
     seq_len: int | None = None
     micro_batch: int | None = None
     global_batch: int | None = None
@@ -48,11 +47,10 @@ class JobRow:
     tp: int = 1
     pp: int = 1
     cp: int = 1
-    ep: int = 1
     virtual_stages: int | None = None
 
     def options(self, layers: int) -> dict[str, object]:
-        """Returns these columns as options for a model of so many layers. None is the default."""
+        """Returns what these columns imply for a model of so many layers. None is the default."""
         dp = self.dp
         if dp is None and self.gpus:
             dp = self.gpus // max(self.tp * self.pp * self.cp, 1)
@@ -68,13 +66,9 @@ class JobRow:
         return {
             "framework": self.framework if self.framework.lower() in frameworks() else GENERIC,
             "train": self.method,
-            "weight_dtype": self.weight_dtype,
             "context": self.seq_len,
             "batch": batch,
             "dp": dp,
-            "tp": self.tp,
-            "pp": self.pp,
-            "ep": self.ep,
             "virtual_stages": virtual_stages,
         }
 
@@ -88,7 +82,7 @@ def read_job(row: Row, models: ModelLoader) -> tuple[Architecture, Training, Dev
     options = read_columns(row, Training, skip=implied) | parse_options(implied)
     if options["train"] == "full":
         options = {key: value for key, value in options.items() if not key.startswith("lora_")}
-    if columns.weight_dtype:  # a table records how all the weights were stored, experts included
+    if "weight_dtype" in options:  # a table records how all weights were stored, experts included
         options.setdefault("quantised_experts", True)
     job = training_job(options, device)
     model.check_parallel(replace(job.parallel, tp=1))

@@ -8,7 +8,7 @@ insist, so a group with few rows stays near its parent.
 The method is Gauss-Newton with iteratively reweighted least squares, under linear constraints.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -79,7 +79,7 @@ def fit_levels(
     errors: RowFunction,
     weights: Floats | float,
     start: Floats,
-    levels: Sequence[Level],
+    levels: Collection[Level],
     orders: Sequence[Order] = (),
     *,
     loss: RowFunction = RUN_LOSS,

@@ -6,14 +6,13 @@ defaults are where a fit starts. A name that ends in `_s` is in seconds.
 
 import hashlib
 import json
-import math
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, NamedTuple
 
-from ...data import FOLDER
 from ..base.errors import InputError, error_context
+from ..base.shipped import shipped_text
 from ..base.validation import validate
 from ..files import StrPath, check_format, read_json, write_text
 
@@ -204,18 +203,11 @@ class Calibration:
 
     def save(self, path: StrPath) -> None:
         """Writes the JSON file that `load_calibration` reads."""
-        document = {"format": FORMAT, **_rounded(asdict(self))}
+        exact = json.dumps({"format": FORMAT, **vars(self)})
+        # Four digits are more than any measurement has, and keep refits comparable.
+        document = json.loads(exact, parse_float=lambda number: float(f"{float(number):.4g}"))
         del document["name"]
         write_text(path, json.dumps(document, indent=1, sort_keys=True) + "\n")
-
-
-def _rounded(value: Any) -> Any:
-    """Four digits are more than any measurement has, and keep refits comparable."""
-    if isinstance(value, dict):
-        return {key: _rounded(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_rounded(item) for item in value]
-    return float(f"{value:.4g}") if isinstance(value, float) and math.isfinite(value) else value
 
 
 def _named(calibration: Calibration, label: object, document: dict[str, Any]) -> Calibration:
@@ -226,7 +218,7 @@ def _named(calibration: Calibration, label: object, document: dict[str, Any]) ->
 @cache
 def _shipped() -> Calibration:
     """Skips validation, since importing pydantic would slow the start of every command."""
-    document = read_json(FOLDER / "calibration.json")
+    document = json.loads(shipped_text("calibration.json"))
     tables = {key: value for key, value in document.items() if key != "format"}
     return _named(Calibration(**tables), "shipped", document)
 

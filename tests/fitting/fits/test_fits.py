@@ -169,7 +169,8 @@ def test_trees_halve_the_error_on_kernel_rows_that_they_never_saw(shared):
     def error(calibration):
         timer = KernelTimer(calibration)
         ratios = [
-            timer.time_s(b.op, b.device, b.library) / s for b, s in read_timed_benchmarks(unseen)
+            timer.time_s(b.op, b.device, b.library) / b.measured_s
+            for b in read_timed_benchmarks(unseen)
         ]
         return np.median(abs(np.concatenate(ratios) - 1))
 
