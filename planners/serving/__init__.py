@@ -2,6 +2,5 @@
 
 Start with `plan.py`. It gives the layouts of `planners.space` to the best-first search of
 `best_first.py`, which `min_cost.py` and `max_rate.py` specialise, and builds the `Plan` of
-`results.py`. `shortfall.py` explains a search that found nothing. `mix.py` and `frontier.py` answer
-`--mix` and `--frontier`.
+`results.py`. `shortfall.py` explains a search that found nothing. `mix.py` answers `--mix`.
 """

@@ -15,11 +15,11 @@ from dataclasses import dataclass, field, replace
 from ...models.base.progress import Progress, with_progress
 from ...models.base.settings import with_options
 from ...models.records.calibration import Calibration
-from ...models.scenarios.serving import Scenario
 from ...models.serving.deployment import MAX_REPLICAS
-from ...sim.serving.design import Design
+from ...sim.serving.design import Design, make_design
 from ..search import first_passing
 from ..space.candidates import Candidate, Layout
+from ..space.search_space import SearchSpace
 from ..trials.loads import Load
 from ..trials.trial import SteadyTrial, Trial
 from .results import Finalist
@@ -78,6 +78,7 @@ class CandidateBracket:
         return self.candidate.design.sized(replicas, self.prefill_replicas)
 
 
+@dataclass
 class BestFirstSearch(ABC):
     """Finds the best few candidates. A subclass says what a level and a score are.
 
@@ -85,18 +86,14 @@ class BestFirstSearch(ABC):
     run, and only a candidate that would make the list is confirmed on a long one.
     """
 
-    def __init__(
-        self, scenario: Scenario, calibration: Calibration, load: Load, gpus: int | None
-    ) -> None:
-        self.standings: dict[tuple[str, int], tuple[float, str]] = {}
-        """For each GPU type and TP, the bound on its best candidate's score, and that in words."""
-        self.best_checked = ""
-        """If a design with an unchecked token budget won, what is known of the best other one."""
-        self.load = load
-        self._calibration = calibration
-        self._gpus = gpus
-        self._spare = scenario.deployment.spare
-        self._listed: list[CandidateBracket] = []
+    load: Load
+    space: SearchSpace
+    calibration: Calibration
+    standings: dict[tuple[str, int], tuple[float, str]] = field(default_factory=dict)
+    """For each GPU type and TP, the bound on its best candidate's score, and that in words."""
+    best_checked: str = ""
+    """If a design with an unchecked token budget won, what is known of the best other one."""
+    _listed: list[CandidateBracket] = field(default_factory=list)
 
     def run(self, layouts: Sequence[Layout], top: int, progress: Progress) -> list[Finalist]:
         """Returns the best `top` designs, spread over the GPU types, with the best first.
@@ -147,8 +144,8 @@ class BestFirstSearch(ABC):
 
     def max_replicas(self, layout: Layout) -> int:
         """Returns how many replicas of a layout may run, not counting spares."""
-        gpus = min(self._gpus or 2**30, layout.offer.available_gpus or 2**30)
-        return min(MAX_REPLICAS, gpus // layout.tp) - self._spare
+        gpus = min(self.space.gpus or 2**30, layout.offer.available_gpus or 2**30)
+        return min(MAX_REPLICAS, gpus // layout.tp) - self.space.spare
 
     def _best(self, brackets: list[CandidateBracket]) -> CandidateBracket | None:
         """Narrows the most promising bracket until one that is confirmed leads all the others."""
@@ -253,14 +250,17 @@ class BestFirstSearch(ABC):
         """Returns the confirmed design, with the scenario that reproduces its trial."""
         assert bracket.proof
         design, _ = self._at(bracket, bracket.level)
-        scenario = with_options(
-            bracket.candidate.scenario,
-            replicas=design.replicas + self._spare,
+        deployment = with_options(
+            bracket.candidate.deployment,
+            replicas=design.replicas + self.space.spare,
             prefill_replicas=bracket.prefill_replicas,
         )
+        price = bracket.layout.offer.price
+        scenario = replace(self.load.scenario, deployment=deployment, price=price)
         if isinstance(bracket.proof, SteadyTrial):
             scenario = replace(scenario, traffic=bracket.proof.traffic)
-        return Finalist(scenario, design, bracket.proof.run)
+        middle = make_design(deployment, design.config, self.calibration)
+        return Finalist(scenario, design, bracket.proof.run, middle)
 
     def _lowest_level(self, bracket: CandidateBracket) -> int:
         """Returns the lowest level that a simulation may confirm, whatever the fluid model says."""

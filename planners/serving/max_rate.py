@@ -31,7 +31,9 @@ class MaxRateSearch(BestFirstSearch):
             # The pools get GPUs in the ratio in which they would fill at the same rate.
             decode_per_gpu = each_per_s / layout.tp
             prefill_per_gpu = prefill.rate_per_s * _PREFILL_UTILISATION / candidate.prefill_tp
-            prefill_gpus = decode_per_gpu / (decode_per_gpu + prefill_per_gpu) * (self._gpus or 0)
+            prefill_gpus = (
+                decode_per_gpu / (decode_per_gpu + prefill_per_gpu) * (self.space.gpus or 0)
+            )
             bracket.prefill_replicas = max(round(prefill_gpus / candidate.prefill_tp), 1)
             most_per_s = min(
                 each_per_s * self._replicas(bracket), prefill.rate_per_s * bracket.prefill_replicas

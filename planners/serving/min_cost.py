@@ -1,20 +1,18 @@
 """Searches for the least cost at which a given load meets its targets."""
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import cached_property, partial
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from ...estimators.serving.step import PS_PER_S
-from ...models.base.progress import Progress
 from ...models.base.units import plural
 from ...models.scenarios.serving import missed_text
 from ...models.serving.engines import SchedulerConfig
-from ...sim.serving.design import Design, make_design
+from ...sim.serving.design import Design
 from ...sim.serving.run import Run
 from ...sim.serving.steady import with_warm_up_of
 from ..search import first_passing
@@ -23,7 +21,7 @@ from ..space.fluid import Capacity
 from ..trials.loads import Load
 from ..trials.trial import Trial
 from .best_first import OPTIMISM, BestFirstSearch, CandidateBracket
-from .results import Finalist
+from .results import Finalist, PlanOption
 
 _MIN_REQUESTS_TO_INFER = 3000  # With fewer, chance decides a tail as much as the batch limits do.
 _MAX_OVERSIZING = 50  # The search gives up at this many times the fluid model's replicas.
@@ -63,6 +61,7 @@ def _waits_for_prefill(run: Run) -> bool:
     return bool(2 * (first_token_s - prefilled_s)[slowest].sum() < waits_s[slowest].sum())
 
 
+@dataclass
 class MinCostSearch(BestFirstSearch):
     """A level is a number of running replicas, and the score is dollars an hour.
 
@@ -70,12 +69,7 @@ class MinCostSearch(BestFirstSearch):
     that pool caused a miss.
     """
 
-    def run(self, layouts: Sequence[Layout], top: int, progress: Progress) -> list[Finalist]:
-        """The winner of a cautious search also says what the middle estimate would need."""
-        finalists = super().run(layouts, top, progress)
-        if finalists and finalists[0].scenario.cautious:
-            finalists[0] = self._with_middle_size(finalists[0])
-        return finalists
+    _failures: dict[object, list[_Failure]] = field(default_factory=dict)
 
     def max_replicas(self, layout: Layout) -> int:
         candidates = layout.aggregated or layout.candidates
@@ -131,7 +125,7 @@ class MinCostSearch(BestFirstSearch):
         price = bracket.layout.offer.price
         assert price
         return price.total_usd_per_hour(
-            (bracket.layout.tp, replicas + self._spare),
+            (bracket.layout.tp, replicas + self.space.spare),
             (bracket.candidate.prefill_tp or 1, bracket.prefill_replicas),
         )
 
@@ -144,13 +138,9 @@ class MinCostSearch(BestFirstSearch):
         is_large = bracket.level + bracket.prefill_replicas > _FEW_REPLICAS
         return is_large and self._score(bracket) > _HOPELESS_FACTOR * self._score(self._listed[0])
 
-    @cached_property
-    def _failures(self) -> dict[object, list[_Failure]]:
-        return defaultdict(list)
-
     def _failures_like(self, bracket: CandidateBracket, stage: str) -> list[_Failure]:
         """Returns one stage's failures of the candidates that differ only in batch limits."""
-        return self._failures[bracket.candidate.without_limits, stage]
+        return self._failures.setdefault((bracket.candidate.without_limits, stage), [])
 
     def _narrow(self, bracket: CandidateBracket) -> None:
         if bracket.prefill_replicas and bracket.passing is None:
@@ -205,7 +195,7 @@ class MinCostSearch(BestFirstSearch):
 
     def _standing(self, bracket: CandidateBracket) -> str:
         def size(replicas: int) -> str:
-            gpus = (replicas + self._spare) * bracket.layout.tp
+            gpus = (replicas + self.space.spare) * bracket.layout.tp
             gpus += bracket.prefill_replicas * bracket.candidate.prefill_tp
             pools = " in two pools" if bracket.prefill_replicas else ""
             return f"{plural(gpus, 'GPU')}{pools}, ${self._usd_per_hour(bracket, replicas):,.2f}/h"
@@ -231,27 +221,25 @@ class MinCostSearch(BestFirstSearch):
         headroom, limited_by = load.headroom(finalist.design, 1 + 0.5 / bracket.level, most)
         return replace(finalist, headroom=headroom, limited_by=limited_by)
 
-    def _with_middle_size(self, finalist: Finalist) -> Finalist:
-        """Adds the replicas that would do if step times were at their middle estimate."""
-        slow = finalist.design
-        middle = make_design(finalist.scenario.deployment, slow.costs.server, self._calibration)
 
-        def fewest(sized: Callable[[int], Design], most: int) -> int:
-            def search(trial: Callable[[Design], Trial], guess: int) -> int:
-                found = first_passing(
-                    lambda count: count == most or not trial(sized(count)).missed, 1, most, guess
-                )
-                return found or most
+def with_middle_size(option: PlanOption, finalist: Finalist, load: Load) -> PlanOption:
+    """Adds the replicas that would do if step times were at their middle estimate."""
+    slow = finalist.design
 
-            screened = search(self.load.screen, round(most / slow.costs.slowdown))
-            if self.load.is_screened_whole:
-                return screened
-            return search(partial(self.load.confirm, record=False), screened)
+    def fewest(sized: Callable[[int], Design], most: int) -> int:
+        def search(trial: Callable[[Design], Trial], guess: int) -> int:
+            found = first_passing(
+                lambda count: count == most or not trial(sized(count)).missed, 1, most, guess
+            )
+            return found or most
 
-        replicas = fewest(middle.sized, slow.replicas)
-        prefill = None
-        if slow.prefill:
-            prefill = fewest(partial(middle.sized, replicas), slow.prefill.replicas)
-        return replace(
-            finalist, middle_replicas=replicas + self._spare, middle_prefill_replicas=prefill
-        )
+        screened = search(load.screen, round(most / slow.costs.slowdown))
+        if load.is_screened_whole:
+            return screened
+        return search(partial(load.confirm, record=False), screened)
+
+    replicas = fewest(finalist.middle.sized, slow.replicas)
+    prefill = None
+    if slow.prefill:
+        prefill = fewest(partial(finalist.middle.sized, replicas), slow.prefill.replicas)
+    return replace(option, middle_replicas=replicas + option.spare, middle_prefill_replicas=prefill)

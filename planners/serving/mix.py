@@ -7,7 +7,6 @@ is solved again.
 """
 
 import math
-from collections.abc import Callable, Sequence
 from dataclasses import asdict, fields, replace
 from typing import Any, NamedTuple
 
@@ -15,17 +14,18 @@ import numpy as np
 
 from ...models.base.ops import Floats
 from ...models.base.progress import Progress
-from ...models.base.settings import with_options
+from ...models.base.units import round_up
 from ...models.scenarios.fleet import Fleet, Service, TrafficShares, fleet_toml
 from ...models.scenarios.fleet_traffic import assign_services, select_requests
 from ...models.traffic.workloads import Workload
 from ...sim.fleet.summary import run_fleet
 from ..engines.launch import launch_notes, serve_command
 from ..search import first_passing
-from ..space.candidates import Candidate
+from ..space.candidates import Candidate, Layout
+from ..space.engine_settings import CONTEXT_STEP, EngineSettings
 from ..space.fluid import MeanRequest, cacheable_tokens, capacity
 from ..space.layouts import LayoutEnumerator
-from ..space.offers import GpuOffer
+from ..space.search_space import GpuOffer, SearchSpace
 from ..trials.loads import Load
 from ..trials.margins import marginal_targets
 from ..trials.sampling import scale_load, stratified_sample
@@ -60,41 +60,46 @@ class _Assignment(NamedTuple):
 
 
 class MixSearch:
-    """Searches the mixes of `shapes`, each of which is a GPU type and a tensor-parallel size."""
+    """Searches the mixes of the GPU types and tensor-parallel sizes that `layouts` have."""
 
     def __init__(
-        self,
-        enumerator_for: Callable[[Workload], LayoutEnumerator],
-        load: Load,
-        shapes: Sequence[tuple[GpuOffer, int]],
-        gpus: int | None,
+        self, settings: EngineSettings, space: SearchSpace, load: Load, layouts: list[Layout]
     ) -> None:
+        self._settings = settings
+        self._space = replace(space, disaggregate=False)
         prompts = load.workload.input_tokens[load.workload.measured]
         ends = np.quantile(prompts, _CLASS_QUANTILES, method="lower")
         self._class_ends: list[int] = np.unique(ends).tolist()
-        self._rentals, self._loads = self._fluid_loads(enumerator_for, load.workload, shapes)
+        self._rentals, self._loads = self._fluid_loads(layouts)
         # By Little's law, a request takes as long as a full batch takes to turn over.
         capacities = [rental.candidates[-1].capacity for rental in self._rentals]
         service_s = max((batch / rate_per_s for rate_per_s, batch in capacities), default=0)
         self._traffic, self._workload = load.fixed_sample(service_s)
         self._surge_factor = load.surge_factor
         sizes = [rental.tp * rental.replicas for rental in self._rentals]
-        self._limits = [GpuLimit(sizes, gpus)] if gpus else []
-        for offer in {offer.name: offer for offer, _ in shapes}.values():
+        self._limits = [GpuLimit(sizes, space.gpus)] if space.gpus else []
+        for offer in {each.offer.name: each.offer for each in layouts}.values():
             if offer.available_gpus:
                 uses = [each.tp * each.replicas * (each.offer is offer) for each in self._rentals]
                 self._limits.append(GpuLimit(uses, offer.available_gpus))
 
-    def _fluid_loads(
-        self,
-        enumerator_for: Callable[[Workload], LayoutEnumerator],
-        workload: Workload,
-        shapes: Sequence[tuple[GpuOffer, int]],
-    ) -> tuple[list[_Rental], Floats]:
+    def _enumerator(self, requests: Workload) -> LayoutEnumerator:
+        """A member that takes only short prompts needs only a short context."""
+        settings = self._settings
+        context = settings.context
+        if (prompt := int(requests.input_tokens.max())) < settings.workload.input_tokens.max():
+            endless = settings.scenario.traffic.longest("output_tokens")
+            output = math.ceil(max(requests.output_tokens.max(), endless))
+            context = min(context, round_up(prompt + output, CONTEXT_STEP))
+        return LayoutEnumerator(replace(settings, workload=requests, context=context), self._space)
+
+    def _fluid_loads(self, layouts: list[Layout]) -> tuple[list[_Rental], Floats]:
         """Returns the layouts that can serve some class, and each class's load on each of them.
 
         A layout that is too small or too slow for the longest prompts is tried on shorter ones.
         """
+        workload = self._settings.workload
+        tpot_s = self._settings.scenario.targets.tpot
         count = len(self._class_ends)
         classes = np.searchsorted(self._class_ends[:-1], workload.input_tokens)
         parts = [select_requests(workload, classes == each) for each in range(count)]
@@ -102,9 +107,9 @@ class MixSearch:
         rates_per_s = [(workload.rate_per_s or 0) * len(part) / len(workload) for part in parts]
         rentals = []
         loads = []
-        unplaced = list(shapes)
+        unplaced = [(layout.offer, layout.tp) for layout in layouts if layout.tp]
         for served in range(count, 0, -1):
-            enumerator = enumerator_for(select_requests(workload, classes < served))
+            enumerator = self._enumerator(select_requests(workload, classes < served))
             for offer, tp in list(unplaced):
                 (layout,) = enumerator.layouts(offer, [tp])
                 found = [c for c in layout.aggregated if not (c.is_dominated or c.is_unchecked)]
@@ -114,7 +119,6 @@ class MixSearch:
                 replicas = max(offer.price.gpus // tp, 1)
                 usd_per_hour = offer.price.total_usd_per_hour((tp, replicas))
                 rentals.append(_Rental(offer, found, tp, replicas, usd_per_hour))
-                tpot_s = found[-1].scenario.targets.tpot
                 most = [capacity(found[-1].design, mean, tpot_s)[0] for mean in means[:served]]
                 busy = np.divide(rates_per_s[:served], most) / replicas
                 loads.append([*busy, *[math.inf] * (count - served)])
@@ -145,10 +149,9 @@ class MixSearch:
         cumulative = np.round(shares.cumsum(axis=0) / shares.sum(axis=0), 2)
         rounded = np.diff(cumulative, axis=0, prepend=0).round(2) + 0.0  # Adding 0 removes -0.0.
         rows = np.flatnonzero(rounded.any(axis=1)).tolist()
-        seed = self._rentals[0].candidates[0].scenario.seed
         while True:
             takes = [tuple(zip(self._class_ends, rounded[r].tolist(), strict=True)) for r in rows]
-            owners = assign_services(self._workload, takes, seed)
+            owners = assign_services(self._workload, takes, self._settings.scenario.seed)
             requests = np.bincount(owners[self._workload.measured], minlength=len(rows))
             if requests.all():
                 break
@@ -169,12 +172,12 @@ class MixSearch:
         """Whether some candidate bears `load` times its requests. That one moves to the front."""
         candidates = self._rentals[assignment.row].candidates
         requests = stratified_sample(assignment.workload)
+        targets = self._settings.scenario.targets
         is_generated = not self._traffic.trace
         if is_rough and is_generated:
             requests = requests.excerpt(0, requests.warm_up + _ROUGH_REQUESTS)
         for place, candidate in enumerate(candidates):
             design = candidate.design.sized(assignment.replicas)
-            targets = candidate.scenario.targets
             if quick_trial(design, scale_load(requests, load * self._surge_factor), targets).missed:
                 continue
             if is_generated and not is_rough:
@@ -210,9 +213,15 @@ class MixSearch:
         services = []
         for row, replicas, takes, _ in assignments:
             rental = self._rentals[row]
-            scenario = replace(rental.candidates[0].scenario, traffic=self._traffic)
-            name = f"{rental.offer.device.id}-tp{rental.tp}"
-            services.append(Service(name, with_options(scenario, replicas=replicas), takes=takes))
+            scenario = replace(
+                self._settings.scenario,
+                deployment=replace(rental.candidates[0].deployment, replicas=replicas),
+                traffic=self._traffic,
+                price=rental.offer.price,
+            )
+            services.append(
+                Service(f"{rental.offer.device.id}-tp{rental.tp}", scenario, takes=takes)
+            )
         fleet = Fleet(tuple(services))
         run = run_fleet(fleet)
         members = []
@@ -220,7 +229,7 @@ class MixSearch:
             if result.missed_targets and not run.meets_targets:
                 self._raise_loads(assignment, 1)
             rental = self._rentals[assignment.row]
-            config = rental.candidates[0].design.costs.server
+            config = rental.candidates[0].design.config
             deployment = service.scenario.deployment
             member = _member(
                 result,

@@ -1,57 +1,49 @@
 """Answers `roofcast plan`: which GPUs to rent for a model, its traffic and its latency targets."""
 
 import math
-from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ...models.base.errors import InputError, check_range
-from ...models.base.progress import Progress, no_progress
+from ...models.base.progress import Progress, no_progress, with_progress
 from ...models.base.settings import with_options
 from ...models.base.units import plural
 from ...models.checkpoints.catalogue import load_model
-from ...models.files import StrPath
 from ...models.records.calibration import load_calibration
 from ...models.records.results import make_record
 from ...models.scenarios.serving import Scenario
 from ...models.serving.engines import load_engine
 from ...models.traffic.workloads import Traffic, Workload
 from ..engines.refusals import check_launchable
-from ..space.candidates import SMALLEST_MEASURED_BUDGET, Layout
-from ..space.context import needed_context, round_up_context
+from ..space.candidates import Layout
+from ..space.engine_settings import EngineSettings, needed_context
+from ..space.fluid import SMALLEST_MEASURED_BUDGET
 from ..space.layouts import LayoutEnumerator
-from ..space.offers import gpu_offers
-from ..space.search_space import DEFAULT_SPACE, SearchSpace
+from ..space.search_space import SearchSpace
 from ..trials.loads import GeneratedLoad, TraceLoad
 from .best_first import BestFirstSearch
 from .max_rate import MaxRateSearch
-from .min_cost import MinCostSearch
+from .min_cost import MinCostSearch, with_middle_size
 from .mix import MixSearch
 from .results import OutOfReach, Plan, PlanOption, Rejection, report_option
 from .shortfall import explain_shortfall
 
 _CLOSED_LOOP_WARM_UP = 500  # These requests keep a plan from being sized for the instant it starts.
+_FRONTIER_FACTORS = (1 / 4, 1 / 3, 1 / 2, 3 / 4, 1, 3 / 2, 2, 4)  # These multiply the targets.
 
 
 def plan_serving(
     scenario: Scenario,
-    gpu_names: Sequence[str] = (),
-    tps: Sequence[int] = (),
-    gpus: int | None = None,
-    spare: int = 0,
-    prices: StrPath | None = None,
-    top: int = 3,
-    space: SearchSpace = DEFAULT_SPACE,
-    progress: Progress = no_progress,
-    available: Mapping[str, int] | None = None,
+    space: SearchSpace,
+    top: int,
     mix: bool = False,
+    progress: Progress = no_progress,
 ) -> Plan:
-    """Finds the cheapest deployments or, given `gpus` and no load, those that serve the most."""
-    check_range("gpus", gpus, 1, 100_000)
-    check_range("spare", spare, 0, 1000)
+    """Finds the cheapest deployments or, given --gpus and no load, those that serve the most."""
+    spare = space.spare
     check_range("top", top, 1, 100)
     traffic = scenario.traffic
     has_load = bool(traffic.rate or traffic.concurrency)
-    finds_max_rate = gpus is not None and not has_load
+    finds_max_rate = space.gpus is not None and not has_load
     if callable(scenario.deployment.router):
         raise InputError("router is a function, which no command could start. Use `simulate`.")
     if not (limits_s := scenario.targets.limits_s()):
@@ -69,7 +61,7 @@ def plan_serving(
     calibration = load_calibration(scenario.calibration)
     model.require_decoder()
     check_launchable(model, scenario.deployment)
-    offers = gpu_offers(gpu_names, available or {}, prices)
+    offers = space.offers()
     engine = load_engine(scenario.deployment.engine, scenario.deployment.engine_version)
     scenario = with_options(
         scenario, replicas=spare + 1, spare=spare, engine_version=engine.version
@@ -87,16 +79,15 @@ def plan_serving(
     context, warnings = needed_context(model, scenario, workload)
 
     # The space is every layout that would start on each GPU type.
-    enumerator = LayoutEnumerator(model, calibration, scenario, workload, context, space)
+    settings = EngineSettings(model, calibration, scenario, workload, context)
+    enumerator = LayoutEnumerator(settings, space)
     layouts = []
-    shapes = []
     for offer in offers:
         if offer.available_gpus is not None and offer.available_gpus <= spare:
             layouts.append(Layout(offer, 0, fault=f"has only {offer.available_gpus} available"))
         elif offer.price or finds_max_rate:
-            sizes = offer.tensor_parallel_sizes(model, scenario.deployment, tps, gpus)
+            sizes = space.tensor_parallel_sizes(offer, model, scenario.deployment)
             layouts += enumerator.layouts(offer, sizes)
-            shapes += [(offer, tp) for tp in sizes]
         elif len(offers) > 1:
             layouts.append(Layout(offer, 0, fault="has no price; give one with --prices"))
         else:
@@ -106,27 +97,20 @@ def plan_serving(
     if not layouts:
         most = max(offer.device.gpus_per_node for offer in offers)
         raise InputError(
-            f"--tp {min(tps)} exceeds --gpus, or a node, which has at most {most} GPUs. Lower it."
+            f"--tp {min(space.tps)} exceeds --gpus, or a node, which has at most {most} GPUs. "
+            "Lower it."
         )
 
     # The search simulates the candidates that could win.
-    search = (MaxRateSearch if finds_max_rate else MinCostSearch)(scenario, calibration, load, gpus)
+    search = (MaxRateSearch if finds_max_rate else MinCostSearch)(load, space, calibration)
     finalists = search.run([layout for layout in layouts if layout.candidates], top, progress)
-    options = [report_option(finalist, calibration, progress) for finalist in finalists]
-
-    def enumerator_for(requests: Workload) -> LayoutEnumerator:
-        """A member of a mix that takes only short prompts needs only a short context."""
-        tokens = context
-        if requests.input_tokens.max() < workload.input_tokens.max():
-            outputs = max(requests.output_tokens.max(), traffic.longest("output_tokens"))
-            tokens = min(context, round_up_context(requests.input_tokens.max() + outputs))
-        aggregated = replace(space, disaggregate=False)
-        return LayoutEnumerator(model, calibration, scenario, requests, tokens, aggregated)
-
+    options = [report_option(finalist, progress) for finalist in finalists]
+    if options and scenario.cautious and not finds_max_rate:
+        options[0] = with_middle_size(options[0], finalists[0], load)
     mixed = None
     if mix:
         single = options[0] if options else None
-        mixed = MixSearch(enumerator_for, load, shapes, gpus).run(single, progress)
+        mixed = MixSearch(settings, space, load, layouts).run(single, progress)
     out_of_reach: list[OutOfReach] = []
     message = None
     if not options:
@@ -151,6 +135,22 @@ def plan_serving(
         warnings=[*model.caveats, *workload.notes, *warnings, *_budget_warnings(options, search)],
         record=replace(record, price_date=", ".join(price_dates) or None),
     )
+
+
+def with_frontier(plan: Plan, scenario: Scenario, space: SearchSpace, progress: Progress) -> Plan:
+    """Adds the Pareto frontier: from tight targets to loose, each option that beats all before."""
+
+    def score(option: PlanOption) -> float:
+        return -option.request_rate_per_s if plan.ranked_by == "rate" else option.usd_per_hour or 0
+
+    frontier: list[PlanOption] = []
+    for factor in with_progress(_FRONTIER_FACTORS, "Tracing the frontier", progress):
+        targets = {name: limit_s * factor for name, limit_s in scenario.targets.limits_s().items()}
+        scaled = with_options(scenario, **targets)
+        options = (plan if factor == 1 else plan_serving(scaled, space, top=1)).options
+        if options and (not frontier or score(options[0]) < score(frontier[-1])):
+            frontier.append(options[0])
+    return replace(plan, frontier=frontier)
 
 
 def _budget_warnings(options: list[PlanOption], search: BestFirstSearch) -> list[str]:
@@ -191,7 +191,7 @@ def _traffic_text(traffic: Traffic, workload: Workload, finds_max_rate: bool) ->
         text = plural(workload.measured_count, "request")
         text += ", repeated" if traffic.is_open_ended else ""
     else:  # A sample's means differ a little from those that were asked for.
-        text = "lasting traffic"
+        text = "steady-state traffic"
         outputs = traffic.mean("output_tokens")
         inputs = inputs if traffic.shared.turns else traffic.mean("input_tokens")
     if workload.concurrency:

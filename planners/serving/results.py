@@ -8,12 +8,11 @@ from dataclasses import asdict, dataclass
 
 from ...estimators.intervals import Certainty
 from ...models.base.progress import Progress
-from ...models.records.calibration import Calibration
 from ...models.records.results import Record, Result
 from ...models.scenarios.serving import Scenario
 from ...sim.metrics.results import Latency, Simulation
 from ...sim.metrics.summary import run_scenario
-from ...sim.serving.design import Design, make_design
+from ...sim.serving.design import Design
 from ...sim.serving.run import Run
 from ..engines.launch import launch_notes, router_command, serve_command
 from ..trials.benchmark import plan_benchmark
@@ -123,36 +122,33 @@ class Finalist:
     scenario: Scenario
     design: Design
     run: Run
+    middle: Design  # This is the same design with the middle estimate of step times.
     headroom: float | None = None
     limited_by: Sequence[str] = ()
-    middle_replicas: int | None = None
-    middle_prefill_replicas: int | None = None
 
 
-def report_option(finalist: Finalist, calibration: Calibration, progress: Progress) -> PlanOption:
+def report_option(finalist: Finalist, progress: Progress) -> PlanOption:
     """Summarises a finalist's run as `simulate` would, and adds its commands and its benchmark."""
     scenario = finalist.scenario
     deployment = scenario.deployment
-    config = finalist.design.costs.server
+    config = finalist.design.config
     workload = finalist.run.workload
     simulation = run_scenario(scenario, progress=progress, run=finalist.run)
-    middle = make_design(deployment, config, calibration)
+    middle = finalist.middle
     benchmark = plan_benchmark(scenario, simulation, workload, finalist.design, middle)
     pools = [(config.gpus, deployment.replicas)]
     prefill_command = None
     if prefill := middle.prefill:
-        pools.append((prefill.costs.server.gpus, prefill.replicas))
-        prefill_command = serve_command(
-            prefill.costs.server, deployment, workload.traits, "prefill"
-        )
+        pools.append((prefill.config.gpus, prefill.replicas))
+        prefill_command = serve_command(prefill.config, deployment, workload.traits, "prefill")
     return PlanOption(
         **vars(simulation),
         **{f"bench_{name}": value for name, value in benchmark._asdict().items()},
         rented_gpus=scenario.price.rented_gpus(*pools) if scenario.price else simulation.gpus,
         headroom=finalist.headroom,
         limited_by=list(finalist.limited_by),
-        middle_replicas=finalist.middle_replicas,
-        middle_prefill_replicas=finalist.middle_prefill_replicas,
+        middle_replicas=None,
+        middle_prefill_replicas=None,
         weight_dtype=config.precision.weight_dtype,
         kv_dtype=config.precision.kv,
         context=config.context,

@@ -1,6 +1,7 @@
 """Lists the serving designs that a plan considers, and prices them in closed form.
 
-Start with `layouts.py`. For each GPU type and degree of tensor parallelism, it makes the candidates
-of `candidates.py`, which differ in batch limits, precision, host cache and disaggregation.
-`engine_settings.py` makes sure that each would start, and `fluid.py` bounds its throughput.
+`search_space.py` says what the user allows. Start with `layouts.py`: for each GPU type and degree
+of tensor parallelism, it makes the candidates of `candidates.py`, which differ in batch limits,
+precision, host cache and disaggregation. `engine_settings.py` makes sure that each would start, and
+`fluid.py` bounds its throughput and suggests its batch limits.
 """

@@ -3,15 +3,11 @@
 from dataclasses import dataclass
 
 from ...models.base.settings import with_options
-from ...models.scenarios.serving import Scenario
 from ...models.serving.deployment import Deployment
 from ...models.serving.engines import SchedulerConfig
 from ...sim.serving.design import Design
 from .fluid import Capacity
-from .offers import GpuOffer
-
-SMALLEST_MEASURED_BUDGET = 1024
-"""The smallest token budget among the runs that the shipped calibration was fitted on."""
+from .search_space import GpuOffer
 
 
 @dataclass(frozen=True)
@@ -21,7 +17,7 @@ class Candidate:
     The search decides only how many replicas it needs.
     """
 
-    scenario: Scenario
+    deployment: Deployment
     design: Design
     capacity: Capacity
     prefill_capacity: Capacity | None = None
@@ -32,23 +28,23 @@ class Candidate:
     @property
     def limits(self) -> SchedulerConfig:
         """The limits on a step of the main pool."""
-        return self.design.costs.server.limits
+        return self.design.config.limits
 
     @property
     def without_limits(self) -> Deployment:
         """What it shares with the candidates that differ from it only in their batch limits."""
         limits = (*SchedulerConfig._fields, "max_graph_tokens", "context")
-        return with_options(self.scenario.deployment, **dict.fromkeys(limits))
+        return with_options(self.deployment, **dict.fromkeys(limits))
 
     @property
     def prefill_tp(self) -> int:
         """The GPUs of a prefill replica, or 0 if there is no prefill pool."""
-        return self.design.prefill.costs.server.gpus if self.design.prefill else 0
+        return self.design.prefill.config.gpus if self.design.prefill else 0
 
     @property
     def complexity(self) -> tuple[int, int]:
         """Orders candidates of equal cost: by lossy types first, then by pools and host cache."""
-        deployment = self.scenario.deployment
+        deployment = self.deployment
         lossy = (deployment.weight_dtype == "fp8") + (deployment.kv_dtype == "fp8")
         return lossy, 2 * bool(self.prefill_tp) + bool(deployment.mechanisms.cache.kv_offload_gib)
 

@@ -6,18 +6,29 @@ from functools import cached_property
 
 from ...estimators.serving.memory import kv_pool
 from ...estimators.serving.startup import max_startable_sequences, startup_error
+from ...models.base.errors import InputError
 from ...models.base.settings import with_options
-from ...models.base.units import GIB
+from ...models.base.units import GIB, round_up
+from ...models.hardware.tiers import port_bytes_per_s
 from ...models.llm.architecture import Architecture
 from ...models.records.calibration import Calibration
+from ...models.scenarios.serving import Scenario
 from ...models.serving.cuda_graphs import captured_graphs
 from ...models.serving.deployment import Deployment
 from ...models.serving.engine_config import EngineConfig
+from ...models.serving.engines import SchedulerConfig
 from ...models.serving.resolve import resolve, resolve_prefill
-from ...models.traffic.sharing import RequestTraits
+from ...models.traffic.workloads import Workload
+from ...sim.metrics.scenario_warnings import context_message, count_too_long
 from ..engines.launch import launch_refusal
+from ..engines.settings import longest_context
 from ..search import first_passing
-from .context import CONTEXT_STEP
+
+CONTEXT_STEP = 1024  # Planned contexts are multiples of this many tokens.
+_CONVERSATION_MARGIN = 1.5  # Endless traffic brings conversations this much longer than a sample's.
+_SMALL_LIMITS = SchedulerConfig(64, 1024)  # These leave more KV cache than any engine's defaults.
+_HOST_CACHE_RATIO = 1.5  # Rented nodes have about this many times their GPU memory to spare.
+_KV_CACHE_SHARE = 0.15  # Offloading weights should free this share of a GPU for the KV cache.
 
 # An engine refuses to start unless its KV cache holds one request of the full context, and the
 # cache's size is only estimated. So a design must start even if its cache is this much smaller.
@@ -29,40 +40,111 @@ _MAX_ADAPTER_SLOTS = 64
 _MAX_ADAPTER_SHARE = 0.25  # LoRA adapters' slots may take this share of the KV cache's room.
 
 
+def needed_context(
+    model: Architecture, scenario: Scenario, workload: Workload
+) -> tuple[int, list[str]]:
+    """Returns the context in tokens, with a warning if a few requests are longer than that."""
+    traffic = scenario.traffic
+    longest = float(workload.total_tokens.max())
+    if not traffic.trace:  # Generated traffic goes on, so in time it reaches its longest lengths.
+        if (traffic.shared.turns or 1) > 1:
+            longest *= _CONVERSATION_MARGIN
+        else:
+            longest = max(
+                longest, traffic.longest("input_tokens") + traffic.longest("output_tokens")
+            )
+    rounded = round_up(math.ceil(longest), CONTEXT_STEP)
+    context = scenario.deployment.context or min(rounded, model.context or rounded)
+    too_long = count_too_long(workload, context)
+    if not too_long:
+        return context, []
+    message = context_message(workload, model.name, context, longest_context(model))
+    if too_long > scenario.targets.allowed_misses(workload.measured_count):
+        raise InputError(message)
+    return context, [message]
+
+
 @dataclass(frozen=True)
 class EngineSettings:
     """Completes the deployments of one model for one workload."""
 
     model: Architecture
     calibration: Calibration
-    fixed: Deployment  # These are the user's own settings, which always stay.
+    scenario: Scenario  # Its deployment has the user's own settings, which always stay.
+    workload: Workload
     context: int  # The traffic's longest request needs this many tokens.
-    traits: RequestTraits
 
     @cached_property
     def _adapters(self) -> int:
-        return 0 if self.traits.adapters is None else max(int(self.traits.adapters.max()) + 1, 1)
+        adapters = self.workload.traits.adapters
+        return 0 if adapters is None else max(int(adapters.max()) + 1, 1)
 
     def resolve(self, deployment: Deployment) -> EngineConfig:
         """Fills in the engine's defaults."""
         return resolve(self.model, deployment, has_adapters=self._adapters > 0)
 
-    def with_limits(
-        self, deployment: Deployment, sequences: int | None, tokens: int | None
+    def completed(
+        self, deployment: Deployment, sequences: int | None = None, tokens: int | None = None
     ) -> Deployment:
-        """Sets a step's limits on sequences and tokens, where None leaves the engine's default.
+        """Sets any limits on a step's sequences and tokens, and the settings that follow from them.
 
         The context becomes the shortest that the traffic allows. The result may not start.
         """
+        fixed = self.scenario.deployment
         deployment = replace(
             deployment,
-            max_num_seqs=self.fixed.max_num_seqs or sequences,
-            max_batched_tokens=self.fixed.max_batched_tokens or tokens,
+            max_num_seqs=fixed.max_num_seqs or sequences or deployment.max_num_seqs,
+            max_batched_tokens=fixed.max_batched_tokens or tokens or deployment.max_batched_tokens,
             max_graph_tokens=None,
             context=self.context,
             text_only=self.model.takes_images,
         )
         return self._with_graphs(self._with_state_blocks(self._with_adapter_slots(deployment)))
+
+    def with_small_limits(self, deployment: Deployment) -> Deployment:
+        """Lowers the batch limits, so that activations and CUDA graphs leave more KV cache."""
+        config = self.resolve(deployment)
+        sequences, tokens = map(min, _SMALL_LIMITS, config.limits)
+        tokens = max(tokens, self.scenario.deployment.max_num_seqs or 0)
+        return self.completed(deployment, sequences, tokens if config.engine.chunked else None)
+
+    def with_host_cache(self, deployment: Deployment) -> Deployment:
+        """Adds a prefix cache in the host's memory."""
+        gpu_gib = round(_HOST_CACHE_RATIO * self.resolve(deployment).device.memory_bytes / GIB)
+        return with_options(deployment, kv_offload_gib=float(deployment.tp * gpu_gib))
+
+    def with_prefill_pool(self, deployment: Deployment, prefill: Deployment) -> Deployment:
+        """Adds a pool of replicas like `prefill`. The KV connector changes the engine's memory."""
+        connected = with_options(
+            deployment,
+            prefill_replicas=1,
+            prefill_tp=prefill.tp,
+            prefill_max_num_seqs=prefill.max_num_seqs,
+            prefill_max_batched_tokens=prefill.max_batched_tokens,
+        )
+        return self.completed(connected)
+
+    def with_offloaded_weights(self, deployment: Deployment) -> Deployment | None:
+        """Keeps so much of each GPU's weights on the host that the rest fits.
+
+        It returns None if the host cannot hold them, or fetching them would exceed a target.
+        """
+        config = self.resolve(deployment)
+        pool = kv_pool(config, self.calibration)
+        model = config.architecture
+        weights_bytes = config.stage.weights_bytes
+        wanted_bytes = max(
+            _KV_CACHE_SHARE * config.device.memory_bytes, pool.sequence_bytes(config.context)
+        )
+        # The GPU also holds two layers in flight.
+        size_bytes = wanted_bytes - pool.size_bytes + 2 * weights_bytes / model.layers
+        read_bytes = size_bytes * model.active_parameters / model.parameters
+        read_s = read_bytes / port_bytes_per_s(config.device, "host")
+        size_gib = math.ceil(size_bytes / GIB)
+        fits = size_gib * GIB < min(weights_bytes, config.tier().free_bytes / config.gpus)
+        if not (size_gib and fits and read_s < min(self.scenario.targets.limits_s().values())):
+            return None
+        return with_options(deployment, weights_offload_gib=size_gib)
 
     def without_idle_cache(self, deployment: Deployment) -> Deployment:
         """Turns the prefix cache off if that frees sequence slots. It is for unshared prompts.
@@ -79,7 +161,9 @@ class EngineSettings:
 
     def refusal(self, deployment: Deployment) -> str:
         """Says why the engine would refuse these settings whatever its memory, or returns ""."""
-        refusals = (launch_refusal(config, self.traits) for config in self._pools(deployment))
+        refusals = (
+            launch_refusal(config, self.workload.traits) for config in self._pools(deployment)
+        )
         return next(filter(None, refusals), "")
 
     def memory_error(
@@ -106,7 +190,7 @@ class EngineSettings:
         longest = self.model.context or 0
         # Without chunked prefill, the token budget would have to grow with the context.
         is_chunked = self.resolve(deployment).engine.chunked
-        if self.fixed.context or longest <= self.context or not is_chunked:
+        if self.scenario.deployment.context or longest <= self.context or not is_chunked:
             return deployment
 
         def is_too_long(steps: int) -> bool:
@@ -140,7 +224,11 @@ class EngineSettings:
     def _with_state_blocks(self, deployment: Deployment) -> Deployment:
         """Allows no more sequences than vLLM has blocks of recurrent state for."""
         config = self.resolve(deployment)
-        if config.state.fixed_bytes and config.engine.checks_states and not self.fixed.max_num_seqs:
+        if (
+            config.state.fixed_bytes
+            and config.engine.checks_states
+            and not self.scenario.deployment.max_num_seqs
+        ):
             sequences = max_startable_sequences(config, self.calibration)
             if 0 < sequences < config.limits.max_num_seqs:
                 return replace(deployment, max_num_seqs=sequences)

@@ -9,27 +9,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...estimators.serving.tables import StepTables
-from ...models.base.settings import with_options
+from ...models.base.ops import Floats
 from ...models.base.units import duration
-from ...models.llm.architecture import Architecture
-from ...models.records.calibration import Calibration
-from ...models.scenarios.serving import TARGET_NAMES, Scenario
+from ...models.scenarios.serving import TARGET_NAMES
 from ...models.serving.deployment import Deployment
-from ...models.serving.engines import SchedulerConfig
 from ...models.traffic.sharing import Ints
 from ...models.traffic.workloads import Workload
 from ...sim.serving.cluster import simulate
 from ...sim.serving.design import make_design, step_slowdown
 from ..trials.margins import STANDARD_ERRORS
-from .candidates import SMALLEST_MEASURED_BUDGET, Candidate, Layout
+from ..trials.sampling import served_requests
+from .candidates import Candidate, Layout
 from .engine_settings import EngineSettings
-from .fluid import MeanRequest, cacheable_tokens, capacity, max_batch_size, step_s
-from .offers import GpuOffer
-from .search_space import SearchSpace, precisions, weights_to_offload_gib, with_host_cache
+from .fluid import SMALLEST_MEASURED_BUDGET, MeanRequest, cacheable_tokens, capacity, paced_limits
+from .search_space import GpuOffer, SearchSpace
 
-_TOKEN_BUDGETS = (256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 6144, 8192)
-_SEQUENCE_LIMITS = (4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768)
-_SMALL_LIMITS = SchedulerConfig(64, 1024)  # These leave more KV cache than any engine's defaults.
 _PREFILL_SHARE = 0.7  # A prefill that takes this share of the TTFT target leaves time to queue.
 _NOTABLE_HIT_RATE = 0.02  # Below this prefix cache hit rate, no design is built around prefixes.
 
@@ -48,41 +42,30 @@ class _Baseline(NamedTuple):
 class LayoutEnumerator:
     """Makes the layouts of each GPU type for one model, workload and set of targets."""
 
-    def __init__(
-        self,
-        model: Architecture,
-        calibration: Calibration,
-        scenario: Scenario,
-        workload: Workload,
-        context: int,
-        space: SearchSpace,
-    ) -> None:
-        deployment = scenario.deployment
+    def __init__(self, settings: EngineSettings, space: SearchSpace) -> None:
+        self._settings = settings
+        self._targets = settings.scenario.targets
+        workload = settings.workload
+        deployment = settings.scenario.deployment
         cache = deployment.mechanisms.cache
-        self._calibration = calibration
-        self._scenario = scenario
-        self._limits_s = scenario.targets.limits_s()
-        self._settings = EngineSettings(model, calibration, deployment, context, workload.traits)
         cached = cacheable_tokens(workload) * (cache.prefix_caching is not False)
         self._has_hits = cached.sum() > _NOTABLE_HIT_RATE * workload.input_tokens.sum()
         if self._has_hits and space.choose_router:
             deployment = replace(deployment, router="prefix_aware")
-        self._precisions = precisions(deployment, model, space)
-        self._request = MeanRequest.of(workload, context, cached)
-        self._tail_requests = _tail_requests(workload, scenario, context, cached)
+        self._precisions = space.precisions(settings.model, deployment)
+        self._request = MeanRequest.of(workload, settings.context, cached)
+        self._tail_requests = _tail_requests(settings, cached)
         # Disaggregation only keeps prefills out of decode steps, so it needs a TPOT target. A spare
         # would have to stand in for either pool, and vLLM's host cache replaces the KV connector.
-        could_help = space.disaggregate and scenario.targets.tpot and self._request.decode_tokens
+        could_help = space.disaggregate and self._targets.tpot and self._request.decode_tokens
         self._disaggregates = could_help and not (deployment.spare or cache.kv_offload_gib)
 
     def layouts(self, offer: GpuOffer, tps: Sequence[int]) -> list[Layout]:
         """Returns one layout for each of `tps`."""
         found = {tp: Layout(offer, tp) for tp in tps}
-        scenario = replace(self._scenario, price=offer.price)
         for deployment in self._precisions:
             baselines = {
-                tp: self._baseline(scenario, replace(deployment, gpu=offer.name, tp=tp))
-                for tp in tps
+                tp: self._baseline(replace(deployment, gpu=offer.name, tp=tp)) for tp in tps
             }
             prefill = self._best_prefill(list(baselines.values())) if self._disaggregates else None
             for tp, baseline in baselines.items():
@@ -95,155 +78,102 @@ class LayoutEnumerator:
                 found[tp] = Layout(offer, tp, old + new, baseline.fault, baseline.unloaded_s)
         return list(found.values())
 
-    def _baseline(self, scenario: Scenario, deployment: Deployment) -> _Baseline:
+    def _baseline(self, deployment: Deployment) -> _Baseline:
         """Tries the engine's default limits, then small limits, and last offloaded weights."""
         settings = self._settings
-        default = settings.with_limits(deployment, None, None)
+        default = settings.completed(deployment)
         if not self._has_hits:
             default = settings.without_idle_cache(default)
         if refusal := settings.refusal(default):
             return _Baseline(fault=refusal)
         if not settings.memory_error(default):
-            return self._timed(scenario, default)
-        config = settings.resolve(default)
-        sequences, tokens = map(min, _SMALL_LIMITS, config.limits)
-        tokens = max(tokens, deployment.max_num_seqs or 0)
-        small = settings.with_limits(default, sequences, tokens if config.engine.chunked else None)
+            return self._timed(default)
+        small = settings.with_small_limits(default)
         if not (error := settings.memory_error(small)):
-            return self._timed(scenario, small)
-        step_limit_s = min(self._limits_s.values())
-        if gib := weights_to_offload_gib(settings.resolve(small), self._calibration, step_limit_s):
-            offloaded = with_options(small, weights_offload_gib=gib)
-            if settings.starts(offloaded) and not (found := self._timed(scenario, offloaded)).fault:
-                return found
+            return self._timed(small)
+        offloaded = settings.with_offloaded_weights(small)
+        if offloaded and settings.starts(offloaded) and not (found := self._timed(offloaded)).fault:
+            return found
         return _Baseline(fault=f"does not fit: {error}")
 
-    def _timed(self, scenario: Scenario, deployment: Deployment) -> _Baseline:
+    def _timed(self, deployment: Deployment) -> _Baseline:
         """Simulates the tail requests on an idle replica, which bounds the latencies from below."""
-        candidate = self._candidate(scenario, deployment)
+        candidate = self._candidate(deployment)
         latencies_s = simulate(candidate.design, self._tail_requests, record=False).latencies_s
-        unloaded_s = {
-            name: float(np.nan_to_num(latencies_s[name][int(name == "tpot")]))
-            for name in self._limits_s
-        }
-        faults = (
-            f"{TARGET_NAMES[name]} is {duration(unloaded_s[name])} even with no other request"
-            for name, limit_s in self._limits_s.items()
-            if unloaded_s[name] > limit_s
-        )
-        return _Baseline(candidate, unloaded_s, next(faults, ""))
+        unloaded_s = {}
+        fault = ""
+        for name, limit_s in self._targets.limits_s().items():
+            time_s = unloaded_s[name] = float(np.nan_to_num(latencies_s[name][int(name == "tpot")]))
+            if time_s > limit_s and not fault:
+                fault = f"{TARGET_NAMES[name]} is {duration(time_s)} even with no other request"
+        return _Baseline(candidate, unloaded_s, fault)
 
-    def _candidate(
-        self, scenario: Scenario, deployment: Deployment, *relatives: Candidate
-    ) -> Candidate:
+    def _candidate(self, deployment: Deployment, *relatives: Candidate) -> Candidate:
         """Prices a deployment. It reuses the step tables of `relatives` with as many GPUs."""
-        deployment = self._settings.with_longest_context(deployment)
-        config = self._settings.resolve(deployment)
-        tables = {each.design.costs.server.gpus: each.design.costs.tables for each in relatives}
+        settings = self._settings
+        calibration = settings.calibration
+        deployment = settings.with_longest_context(deployment)
+        config = settings.resolve(deployment)
+        tables = {each.design.config.gpus: each.design.costs.tables for each in relatives}
         design = make_design(
             deployment,
             config,
-            self._calibration,
-            step_slowdown(config, self._calibration, scenario.cautious),
-            lambda pool, _: tables.get(pool.gpus) or StepTables(config, self._calibration),
+            calibration,
+            step_slowdown(config, calibration, settings.scenario.cautious),
+            lambda pool, _: tables.get(pool.gpus) or StepTables(config, calibration),
         )
-        scenario = replace(scenario, deployment=deployment)
-        request = self._request
         if design.prefill:
-            decode_only = request._replace(prefill_tokens=0, shared_tokens=0)
-            return Candidate(
-                scenario,
-                design,
-                capacity(design, decode_only, scenario.targets.tpot),
-                capacity(design.prefill, request._replace(decode_tokens=0), None),
-            )
-        is_chosen = self._scenario.deployment.max_batched_tokens is None
+            decode_only = self._request._replace(prefill_tokens=0, shared_tokens=0)
+            decodes = capacity(design, decode_only, self._targets.tpot)
+            prefills = capacity(design.prefill, self._request._replace(decode_tokens=0), None)
+            return Candidate(deployment, design, decodes, prefills)
+        is_chosen = settings.scenario.deployment.max_batched_tokens is None
         return Candidate(
-            scenario,
+            deployment,
             design,
-            capacity(design, request, scenario.targets.tpot),
+            capacity(design, self._request, self._targets.tpot),
             is_unchecked=is_chosen and config.limits.max_batched_tokens < SMALLEST_MEASURED_BUDGET,
         )
-
-    def _with_limits(
-        self, deployment: Deployment, default: SchedulerConfig, limits: SchedulerConfig
-    ) -> Deployment | None:
-        """Sets those of `limits` that differ from `default`. Returns None if it would not start."""
-        sequences = deployment.max_num_seqs
-        tokens = deployment.max_batched_tokens
-        if limits.max_num_seqs != default.max_num_seqs:
-            sequences = limits.max_num_seqs
-        if limits.max_batched_tokens != default.max_batched_tokens:
-            tokens = limits.max_batched_tokens
-        limited = self._settings.with_limits(deployment, sequences, tokens)
-        return limited if self._settings.starts(limited) else None
 
     def _aggregated(self, baseline: _Baseline) -> list[Candidate]:
         """Varies the baseline's batch limits, with and without a prefix cache on the host."""
         base = baseline.candidate
         if not base or baseline.fault:
             return []
-        costs = base.design.costs
-        deployments = [base.scenario.deployment]
-        is_free = deployments[0].mechanisms.cache.kv_offload_gib is None and not costs.streaming
-        if self._has_hits and is_free:
-            cached = with_host_cache(deployments[0], costs.server.device)
-            if self._with_limits(cached, base.limits, base.limits):
+        settings = self._settings
+        deployments = [base.deployment]
+        is_free = base.deployment.mechanisms.cache.kv_offload_gib is None
+        if self._has_hits and is_free and not base.design.costs.streaming:
+            cached = settings.with_host_cache(base.deployment)
+            if settings.starts(settings.completed(cached)):
                 deployments.append(cached)
+        paced = paced_limits(base.design, self._request, settings.scenario)
+        # A limit that stays is not given, so that the engine keeps its own default.
+        changes = [
+            [None if new == old else new for new, old in zip(limits, base.limits, strict=True)]
+            for limits in paced
+            if limits != base.limits
+        ]
         return [
             replace(
-                self._candidate(base.scenario, limited, base),
+                self._candidate(limited, base),
                 is_dominated=deployment is not deployments[-1],
-                is_paced=limits != base.limits,
+                is_paced=any(limits),
             )
             for deployment in deployments
-            for limits in (*self._paced_limits(base), base.limits)
-            if (limited := self._with_limits(deployment, base.limits, limits))
+            for limits in (*changes, [])
+            if settings.starts(limited := settings.completed(deployment, *limits))
         ]
-
-    def _paced_limits(self, base: Candidate) -> list[SchedulerConfig]:
-        """Lists batch limits near those at which even a full step meets the TPOT target.
-
-        Lower limits trade a longer wait for the first token against even gaps after it.
-        """
-        tpot_s = self._scenario.targets.tpot
-        fixed = self._scenario.deployment
-        costs = base.design.costs
-        request = self._request
-        if tpot_s is None or not request.decode_tokens:
-            return []
-        sequences, budget = base.limits
-        largest = max_batch_size(base.design, request)
-        if fixed.max_num_seqs is None and step_s(costs, request, largest, 0) > tpot_s:
-            smaller = (limit for limit in _SEQUENCE_LIMITS if limit < largest)
-            fast = (limit for limit in smaller if step_s(costs, request, limit, 0) <= 0.9 * tpot_s)
-            sequences = max(fast, default=sequences)
-        engine = costs.server.engine
-        if engine.prefill_first:  # Decodes wait for a whole prompt, however it is chunked.
-            choices = [SchedulerConfig(sequences, budget)]
-        else:
-            budgets = []
-            if fixed.max_batched_tokens is None and engine.chunked:
-                lower = [b for b in _TOKEN_BUDGETS if (fixed.max_num_seqs or 0) <= b < budget]
-                decodes = min(base.capacity.batch_size, sequences, _TOKEN_BUDGETS[0])
-                passing = sum(step_s(costs, request, decodes, b - decodes) <= tpot_s for b in lower)
-                # The likeliest winner comes first, because the first of equals is kept.
-                places = [max(passing - 1, 0) + offset for offset in (1, 0, -1, 2, 3)]
-                budgets = [lower[place] for place in places if 0 <= place < len(lower)]
-                if SMALLEST_MEASURED_BUDGET in lower and max(budgets) < SMALLEST_MEASURED_BUDGET:
-                    budgets.append(SMALLEST_MEASURED_BUDGET)
-            choices = [SchedulerConfig(min(sequences, b), b) for b in (*budgets, budget)]
-        return [limits for limits in choices if limits != base.limits]
 
     def _best_prefill(self, baselines: list[_Baseline]) -> Candidate | None:
         """Picks the layout that prefills most prompts a GPU, among those that are quick enough."""
-        limit_s = self._limits_s.get("ttft", math.inf)
+        limit_s = self._targets.ttft or math.inf
         ranked = []
         for base, unloaded_s, _ in baselines:
             ttft_s = (unloaded_s or {}).get("ttft", 0)
             if base and not base.design.costs.streaming and ttft_s <= limit_s:
                 prefills = capacity(base.design, self._request._replace(decode_tokens=0), None)
-                gpu_s = base.scenario.deployment.tp / prefills.rate_per_s
+                gpu_s = base.deployment.tp / prefills.rate_per_s
                 ranked.append((max(ttft_s / limit_s, _PREFILL_SHARE), gpu_s, base))
         return min(ranked, key=lambda entry: entry[:2])[2] if ranked else None
 
@@ -252,35 +182,28 @@ class LayoutEnumerator:
         decode, unloaded_s, _ = baseline
         if not (decode and unloaded_s and prefill) or decode.design.costs.streaming:
             return []
-        deployment = with_options(
-            decode.scenario.deployment,
-            prefill_replicas=1,
-            prefill_tp=prefill.design.costs.server.gpus,
-            prefill_max_num_seqs=prefill.scenario.deployment.max_num_seqs,
-            prefill_max_batched_tokens=prefill.scenario.deployment.max_batched_tokens,
-        )
-        # A KV connector between the pools changes how much memory the engine leaves for its cache.
-        if not (connected := self._with_limits(deployment, decode.limits, decode.limits)):
+        deployment = self._settings.with_prefill_pool(decode.deployment, prefill.deployment)
+        if not self._settings.starts(deployment):
             return []
-        candidate = self._candidate(decode.scenario, connected, prefill, decode)
+        candidate = self._candidate(deployment, prefill, decode)
         # Disaggregated runs have an interval of their own, and so another slow end.
         tpot_s = unloaded_s["tpot"] * candidate.design.costs.slowdown / decode.design.costs.slowdown
-        return [candidate] if tpot_s <= self._limits_s["tpot"] else []
+        return [candidate] if tpot_s <= self._targets.limits_s()["tpot"] else []
 
 
-def _tail_requests(workload: Workload, scenario: Scenario, context: int, cached: Ints) -> Workload:
+def _tail_requests(settings: EngineSettings, cached: Ints) -> Workload:
     """Returns two requests, sent in turn: those at the targets' percentile of TTFT and of TPOT.
 
     On an idle replica, TTFT grows with the uncached prompt, and TPOT with the mean context.
     """
-    served = (workload.total_tokens <= context)[workload.measured]
-    inputs, outputs, cached = (
-        column[workload.measured][served]
-        for column in (workload.input_tokens, workload.output_tokens, cached)
-    )
-    uncached = np.maximum(inputs - cached, 1)
+    workload = settings.workload
+    scenario = settings.scenario
+    served = served_requests(workload, settings.context)
+    inputs = workload.input_tokens[served]
+    outputs = workload.output_tokens[served]
+    uncached = np.maximum(inputs - cached[served], 1)
 
-    def at_percentile(tokens: NDArray[np.float64], judged: NDArray[np.bool_]) -> int:
+    def at_percentile(tokens: Floats, judged: NDArray[np.bool_]) -> int:
         requests = np.flatnonzero(judged) if judged.any() else np.arange(len(inputs))
         late = min(scenario.targets.allowed_misses(len(requests)), len(requests) - 1)
         if not scenario.traffic.trace:  # Another sample may have more long requests.

@@ -1,67 +1,97 @@
-"""What a plan may change besides the GPU, the tensor parallelism and the batch limits."""
+"""What the user lets a plan choose among: GPU types, degrees of parallelism and precisions."""
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from ...estimators.serving.memory import kv_pool
-from ...models.base.settings import with_options
-from ...models.base.units import GIB
-from ...models.hardware.devices import Device
-from ...models.hardware.tiers import port_bytes_per_s
+from ...models.base.errors import InputError, check_range
+from ...models.files import StrPath
+from ...models.hardware.devices import Device, catalogue, load_device
+from ...models.hardware.prices import Price, PriceList
 from ...models.llm.architecture import Architecture
-from ...models.records.calibration import Calibration
 from ...models.serving.deployment import Deployment
-from ...models.serving.engine_config import EngineConfig
 
-_HOST_CACHE_RATIO = 1.5  # Rented nodes have about this many times their GPU memory to spare.
-_KV_CACHE_SHARE = 0.15  # Offloading weights should free this share of a GPU for the KV cache.
+
+class GpuOffer(NamedTuple):
+    """One GPU type. `name` is what a scenario calls it: its id, or the path of the user's file."""
+
+    name: str
+    device: Device
+    price: Price | None
+    available_gpus: int | None
 
 
 @dataclass(frozen=True)
 class SearchSpace:
-    """The kinds of design that the user lets the search try."""
+    """The options of `roofcast plan` that say where to search. Its help explains each."""
 
-    disaggregate: bool = True
-    try_fp8: bool = False
-    choose_router: bool = True
+    gpu_names: Sequence[str]
+    tps: Sequence[int]
+    gpus: int | None
+    spare: int
+    available: Mapping[str, int]
+    prices: StrPath | None
+    disaggregate: bool
+    try_fp8: bool
+    choose_router: bool  # The user named no router.
 
+    def __post_init__(self) -> None:
+        check_range("gpus", self.gpus, 1, 100_000)
+        check_range("spare", self.spare, 0, 1000)
 
-DEFAULT_SPACE = SearchSpace()
+    def offers(self) -> list[GpuOffer]:
+        """Loads the GPUs that `--gpu` names. With none, it takes the catalogue's usual choices."""
+        known = catalogue()
+        usual = [device.id for device in known.values() if device.plan_default]
+        devices: dict[str, tuple[str, Device]] = {}
+        for given in self.gpu_names or [*usual, *self.available]:
+            for name in known if given == "all" else [given]:
+                device = load_device(name)
+                entry = device.id if known.get(device.id) == device else name, device
+                if devices.setdefault(device.id, entry)[1] != device:
+                    raise InputError(
+                        f"--gpu {given}: two GPUs are called {device.id}. Change its id."
+                    )
+        stock = {load_device(name).id: count for name, count in self.available.items()}
+        for name, count in stock.items():
+            check_range("available", count, 0, 100_000)
+            if name not in devices:
+                raise InputError(
+                    f"--available names {name}, which no --gpu does. Add --gpu {name}."
+                )
+        price_list = PriceList(self.prices, tuple(devices))
+        return [
+            GpuOffer(name, device, price_list.of(device), stock.get(device.id))
+            for name, device in devices.values()
+        ]
 
+    def tensor_parallel_sizes(
+        self, offer: GpuOffer, model: Architecture, deployment: Deployment
+    ) -> list[int]:
+        """Lists the sizes that were asked for, or else the powers of two that split the model.
 
-def precisions(deployment: Deployment, model: Architecture, space: SearchSpace) -> list[Deployment]:
-    """Lists the deployment in each precision to try, from the most accurate to the least."""
-    found = [deployment]
-    if space.try_fp8 and not (deployment.weight_dtype or model.precision.quantised):
-        found.append(replace(deployment, weight_dtype="fp8"))
-    if space.try_fp8 and not deployment.kv_dtype and model.precision.kv != "fp8":
-        found.append(replace(found[-1], kv_dtype="fp8"))
-    return found
+        A replica stays inside one node, so that one command starts it.
+        """
+        rented = offer.price.gpus if offer.price and offer.price.gpus > 1 else math.inf
+        gpus = min(self.gpus or math.inf, offer.available_gpus or math.inf)
+        replica_gpus = gpus / (self.spare + 1)
+        if replica_gpus < 1:
+            raise InputError(
+                f"--spare {self.spare} leaves none of --gpus {gpus} running. Lower it."
+            )
+        for tp in self.tps:
+            check_range("tp", tp, 1, 256)
+            model.check_parallel(replace(deployment.parallel, tp=tp))
+        usable = self.tps or filter(model.splits_over, (2**power for power in range(9)))
+        largest = min(offer.device.gpus_per_node, rented, replica_gpus)
+        return [tp for tp in dict.fromkeys(usable) if tp <= largest]
 
-
-def with_host_cache(deployment: Deployment, device: Device) -> Deployment:
-    """Adds a prefix cache in the host's memory."""
-    size_gib = deployment.tp * round(_HOST_CACHE_RATIO * device.memory_bytes / GIB)
-    return with_options(deployment, kv_offload_gib=float(size_gib))
-
-
-def weights_to_offload_gib(
-    config: EngineConfig, calibration: Calibration, longest_step_s: float
-) -> int | None:
-    """Returns how much of each GPU's weights must stay on the host for the rest to fit.
-
-    It returns None if the host cannot hold them, or no step could fetch them in `longest_step_s`.
-    """
-    pool = kv_pool(config, calibration)
-    model = config.architecture
-    weights_bytes = config.stage.weights_bytes
-    wanted_bytes = max(
-        _KV_CACHE_SHARE * config.device.memory_bytes, pool.sequence_bytes(config.context)
-    )
-    # The GPU also holds two layers in flight.
-    size_bytes = wanted_bytes - pool.size_bytes + 2 * weights_bytes / model.layers
-    read_bytes = size_bytes * model.active_parameters / model.parameters
-    is_quick = read_bytes / port_bytes_per_s(config.device, "host") < longest_step_s
-    size_gib = math.ceil(size_bytes / GIB)
-    fits = size_gib * GIB < min(weights_bytes, config.tier().free_bytes / config.gpus)
-    return size_gib if is_quick and fits else None
+    def precisions(self, model: Architecture, deployment: Deployment) -> list[Deployment]:
+        """Lists the deployment in each precision to try, from the most accurate to the least."""
+        found = [deployment]
+        if self.try_fp8 and not (deployment.weight_dtype or model.precision.quantised):
+            found.append(replace(deployment, weight_dtype="fp8"))
+        if self.try_fp8 and not deployment.kv_dtype and model.precision.kv != "fp8":
+            found.append(replace(found[-1], kv_dtype="fp8"))
+        return found

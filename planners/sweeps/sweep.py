@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import os
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -53,8 +52,7 @@ def run_sweep(
     left = {n: p for n, p in zip(names, points, strict=True) if n not in answers}
     progress("Sweeping", resumed / count)
     if left:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        finished = on_ray(left, ray) if ray else on_processes(left, workers or cores or 1)
+        finished = on_ray(left, ray) if ray else on_processes(left, workers)
         with closing(finished):  # Closing it stops the workers after an interrupt.
             for name, answer in finished:
                 if "error" not in answer:

@@ -35,7 +35,7 @@ def _end_with(parent: int) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def on_processes(points: Mapping[str, Point], workers: int) -> Answers:
+def on_processes(points: Mapping[str, Point], workers: int | None) -> Answers:
     """Yields each point's name and answer as it finishes.
 
     Each worker is a pool of its own, so that a death is blamed on the right point.
@@ -48,6 +48,7 @@ def on_processes(points: Mapping[str, Point], workers: int) -> Answers:
             1, initializer=_end_with, initargs=(os.getpid(),), env=threads
         )
 
+    workers = workers or loky.cpu_count()
     left = list(points)[::-1]
     deaths = Counter[str]()
     idle: list[Any] = []

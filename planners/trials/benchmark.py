@@ -13,6 +13,7 @@ from ...sim.metrics.results import Simulation, distribution
 from ...sim.serving.cluster import simulate
 from ...sim.serving.design import Design
 from ..engines.syntax import command_line
+from .sampling import served_requests
 from .trial import run_trial
 
 _DURATION_S = 300
@@ -61,7 +62,7 @@ def plan_benchmark(
     middle estimate of step times, which gives the latencies to expect.
     """
     copies = 1 if sized.prefill else sized.replicas
-    config = sized.costs.server
+    config = sized.config
     checked = sized.sized(sized.replicas // copies)
 
     def client_at(load_share: float, is_closed: bool) -> _Client:
@@ -104,9 +105,9 @@ def _client(
     to give the plan's prefix cache hit rate.
     """
     percentile = scenario.targets.percentile
-    served = workload.total_tokens[workload.measured] <= config.context
-    prompts = workload.input_tokens[workload.measured][served]
-    replies = workload.output_tokens[workload.measured][served]
+    served = served_requests(workload, config.context)
+    prompts = workload.input_tokens[served]
+    replies = workload.output_tokens[served]
     prompt_at_percentile = float(np.percentile(prompts, percentile))
     # Below the tail, most prompts are shorter than the mean, and a target may count on that.
     inputs = max(1, round(min(prompts.mean(), prompt_at_percentile)))

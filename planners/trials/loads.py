@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
-from typing import Generic, Self, TypeVar
+from typing import Self
 
 import numpy as np
 
@@ -41,6 +41,9 @@ _RETRIAL_FACTOR = 4  # A design that passes marginally is retried on this many t
 _SURGE_SEED = 2**31  # This offset gives a sample that the user is unlikely to ask for.
 _PEAK_LATE_SHARE = 0.9  # A trace's peak is assumed to hold this share of its late requests.
 
+Check = Callable[[float], list[str]]
+"""Takes a factor on the load, and names the targets that a design misses under it."""
+
 
 class Load(ABC):
     """A scenario's traffic and targets. Its copies at other loads share their random draws."""
@@ -49,9 +52,9 @@ class Load(ABC):
     """Whether screening simulates every request, and so is the same as confirming."""
 
     def __init__(self, scenario: Scenario) -> None:
+        self.scenario = scenario
         self.traffic = scenario.traffic
         self.targets = scenario.targets
-        self._seed = scenario.seed
         self._source = RequestSource(scenario.traffic)
 
     def with_traffic(self, traffic: Traffic) -> Self:
@@ -80,7 +83,9 @@ class Load(ABC):
             traffic = replace(traffic, requests=SCREENED_REQUESTS)
         elif not self.is_screened_whole:
             return simulate(design, sampling.stratified_sample(self.workload), record=False)
-        return steady.run_steady(design, self._source, traffic, self._seed, record=False).run
+        return steady.run_steady(
+            design, self._source, traffic, self.scenario.seed, record=False
+        ).run
 
     def fixed_sample(self, service_s: float) -> tuple[Traffic, Workload]:
         """Draws one sample whose warm-up suits any design that serves a request in `service_s`."""
@@ -91,7 +96,7 @@ class Load(ABC):
             traffic = replace(traffic, warm_up=warm_up)
         if not traffic.trace:
             traffic = replace(traffic, requests=max(traffic.requests or 0, CONFIRMED_REQUESTS))
-        return traffic, self._source.workload(traffic, self._seed)
+        return traffic, self._source.workload(traffic, self.scenario.seed)
 
     def _steady_trial(
         self,
@@ -110,7 +115,7 @@ class Load(ABC):
             design,
             self._source,
             traffic,
-            (self._seed + seed_offset) % 2**63,
+            (self.scenario.seed + seed_offset) % 2**63,
             record=record,
             watch=lambda run, _: bool(missed(run)),
             requests_for=requests_for,
@@ -161,7 +166,7 @@ class GeneratedLoad(Load):
             uses = steady.USES_TO_WARM * sharing.prefix_groups * max(sharing.adapters, 1)
             warm_up = min(max(uses, 1000), steady.MAX_REQUESTS_TO_WARM)
         traffic = replace(self.traffic, requests=CONFIRMED_REQUESTS, warm_up=warm_up)
-        return self._source.workload(traffic, self._seed)
+        return self._source.workload(traffic, self.scenario.seed)
 
     @property
     def surge_factor(self) -> float:
@@ -184,16 +189,18 @@ class GeneratedLoad(Load):
         return replace(trial, missed=trial.missed or self._marginal_targets(design, trial))
 
     def headroom(self, design: Design, guess: float, most: float) -> tuple[float, list[str]]:
-        def with_both_margins(load: Load) -> list[str]:
+        def with_both_margins(factor: float) -> list[str]:
             """One run bears both margins, which is quicker than `confirm` and a little stricter."""
-            surged = self._surged(load.traffic, self._confirmed)
+            surged = self._surged(self.scaled(factor).traffic, self._confirmed)
             trial = self._long_trial(design, surged, self._confirmed)
             missed = trial.missed or marginal_targets(trial.run, self.targets)
             return missed or self._marginal_across_starts(design, trial)
 
-        search = _HeadroomSearch(self)
+        search = _HeadroomSearch()
         surge = self.surge_factor
-        likely = search.largest(lambda load: load.scaled(surge).screen(design).missed, guess, most)
+        likely = search.largest(
+            lambda factor: self.scaled(factor).scaled(surge).screen(design).missed, guess, most
+        )
         return search.finish(with_both_margins, likely, likely)
 
     def _shortened(self, traffic: Traffic) -> Traffic:
@@ -272,7 +279,7 @@ class TraceLoad(Load):
 
     @cached_property
     def workload(self) -> Workload:
-        one_pass = self._source.workload(self.traffic, self._seed, steady=False)
+        one_pass = self._source.workload(self.traffic, self.scenario.seed, steady=False)
         return sampling.scale_load(one_pass, self._speedup)
 
     def screen(self, design: Design) -> Trial:
@@ -290,40 +297,37 @@ class TraceLoad(Load):
         return run_trial(design, self.workload, self.targets, record)
 
     def headroom(self, design: Design, guess: float, most: float) -> tuple[float, list[str]]:
-        def at_peak(load: Load) -> list[str]:
-            sample = sampling.stratified_sample(load.workload)
+        def at_peak(factor: float) -> list[str]:
+            sample = sampling.stratified_sample(self.scaled(factor).workload)
             failure = failure_at_peak(design, sample, self.targets, _PEAK_LATE_SHARE)
             return failure.missed if failure else []
 
-        search = _HeadroomSearch(self)
+        search = _HeadroomSearch()
         ceiling = most
         if sampling.peak_window(self.workload):  # Longer runs only confirm or lower this result.
             guess = ceiling = search.largest(at_peak, guess, most)
         if not self.is_screened_whole:
-            guess = search.largest(lambda load: load.screen(design).missed, guess, ceiling)
+            guess = search.largest(
+                lambda factor: self.scaled(factor).screen(design).missed, guess, ceiling
+            )
             ceiling = most
-        return search.finish(lambda load: load._whole_trial(design).missed, guess, ceiling)
+        return search.finish(
+            lambda factor: self.scaled(factor)._whole_trial(design).missed, guess, ceiling
+        )
 
 
-AnyLoad = TypeVar("AnyLoad", bound=Load)
+class _HeadroomSearch:
+    """Searches for the largest factor on a load, with checks of rising cost and accuracy."""
 
-
-class _HeadroomSearch(Generic[AnyLoad]):
-    """Searches for the largest factor on a load, with checks of rising cost and accuracy.
-
-    A check takes a scaled load, and names the targets that the design misses under it.
-    """
-
-    def __init__(self, load: AnyLoad) -> None:
-        self._load = load
+    def __init__(self) -> None:
         self._missed: dict[float, list[str]] = {}
 
-    def largest(self, check: Callable[[AnyLoad], list[str]], guess: float, most: float) -> float:
+    def largest(self, check: Check, guess: float, most: float) -> float:
         """Returns the largest factor from 1 to `most` that passes the check."""
 
         def passes(level: int) -> bool:
             factor = sampling.load_at(level, 1)
-            self._missed[factor] = check(self._load.scaled(factor)) if factor > 1 else []
+            self._missed[factor] = check(factor) if factor > 1 else []
             return not self._missed[factor]
 
         stride = 1 if self._missed else 2  # The result of an earlier check is a close guess.
@@ -331,9 +335,7 @@ class _HeadroomSearch(Generic[AnyLoad]):
         level = first_passing(passes, heaviest, 0, sampling.level_of(guess, 1), stride)
         return sampling.load_at(level or 0, 1)
 
-    def finish(
-        self, check: Callable[[AnyLoad], list[str]], guess: float, most: float
-    ) -> tuple[float, list[str]]:
+    def finish(self, check: Check, guess: float, most: float) -> tuple[float, list[str]]:
         """Returns the largest factor that passes, and the targets that failed just above it."""
         factor = self.largest(check, guess, most)
         above = (self._missed[tried] for tried in sorted(self._missed) if tried > factor)

@@ -5,7 +5,7 @@ import shlex
 import tomllib
 
 import roofcast
-from roofcast.planners.space.candidates import SMALLEST_MEASURED_BUDGET
+from roofcast.planners.space.fluid import SMALLEST_MEASURED_BUDGET
 
 ONE = {"model": "llama-3.1-8b", "gpu": "h100", "tp": 1, "top": 1, "disaggregate": False}
 
@@ -46,7 +46,7 @@ def test_the_size_of_a_sample_of_shared_prefixes_does_not_change_the_count():
     assert few.replicas == many.replicas and few.prefix_hit_rate > 0.94
 
 
-def test_a_short_trace_at_a_rate_needs_what_the_same_lasting_traffic_does(write):
+def test_a_short_trace_at_a_rate_needs_what_the_same_steady_traffic_does(write):
     rows = "".join(f"{second},500,1000\n" for second in range(90))
     trace = write("t.csv", "arrived_at,input_tokens,output_tokens\n" + rows)
     question = ONE | {"gpu": "l40s", "rate": 1.5, "ttft": 5}
