@@ -1,7 +1,6 @@
 """Planning, simulating and estimating a serving deployment."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Annotated, Unpack
 
 import roofcast
@@ -89,26 +88,26 @@ def plan(
     In Python, `available` is like {"h100": 8}. The result's `options` is empty when nothing meets
     the targets.
     """
-    from roofcast.planners.serving.frontier import with_frontier
-    from roofcast.planners.serving.plan import plan_serving
+    from roofcast.planners.serving.plan import plan_serving, with_frontier
     from roofcast.planners.space.search_space import SearchSpace
 
     load_model(model)  # a fault in the model is the first to report
     scenario = scenario_from_options({**options, "model": model, "cautious": cautious})
-    search = partial(
-        plan_serving,
+    space = SearchSpace(
         gpu_names=list(map(path_text, listed(gpu))),
         tps=[count("tp", degree) for degree in listed(tp)],
         gpus=gpus,
         spare=spare,
         available=_gpu_counts(available),
         prices=prices,
-        space=SearchSpace(disaggregate, try_fp8, choose_router="router" not in options),
+        disaggregate=disaggregate,
+        try_fp8=try_fp8,
+        choose_router="router" not in options,
     )
     with progress_bar() as progress:
-        answer = search(scenario, top=top, progress=progress, mix=mix)
+        answer = plan_serving(scenario, space, top, mix, progress)
         if frontier:
-            answer = with_frontier(answer, scenario, partial(search, top=1), progress)
+            answer = with_frontier(answer, scenario, space, progress)
     if save and (answer.mix or answer.options):
         write_scenario(save, (answer.mix or answer.options[0]).scenario)
     return answer
