@@ -28,7 +28,7 @@ def test_the_kernel_fit_recovers_known_constants_despite_outliers(write):
     m, k, n = np.round(2 ** np.random.default_rng(0).uniform(3, 14, (3, 400)))
     op = Gemm("", "bf16", m, k, n)
     times_us = (
-        roofline_cost(operator_work(op, device), truth, cached=l2_hit_share(op, device)).total_s
+        roofline_cost(operator_work(op, device), truth, l2_hits=l2_hit_share(op, device)).total_s
         * 1e6
     )
     times_us[::40] *= 5
