@@ -12,8 +12,8 @@ from ...models.llm.blocks import SINGLE_GPU, Mlp
 from ...models.training.job import LORA_TARGETS
 from ...models.training.rank_parameters import TRAINABLE_DTYPES
 from ..engines.syntax import nested, read_config, read_python, with_arguments
-from ..engines.table import ParsedSettings, Table, load_table
-from .trainer import FrameworkSettings, Trainer
+from ..engines.table import ParsedSettings, load_table
+from .trainer import Trainer
 
 _ARGUMENTS = "TrainingArguments."
 # The sections that read a job, in order. The later ones override the earlier.
@@ -30,6 +30,29 @@ class DeepSpeed(Trainer):
     """A job for DeepSpeed's own engine, in the user's training loop."""
 
     files: ClassVar[tuple[str, ...]] = ("trainers", "huggingface", "deepspeed")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        job = self.job
+        # The type of the config's 16-bit section, if any. That section makes DeepSpeed keep master
+        # weights, so a job that was sized without them has none.
+        is_pure = job.zero == 0 and job.master_weights == "none"
+        self.mixed_dtype = None if is_pure or self.autocasts else self.half_dtype
+        # The config names an optimizer for DeepSpeed to build. The Trainer brings its own, except
+        # for the CPU.
+        self.names_optimizer = job.framework == "deepspeed" or job.updates_on_cpu
+        # A paged optimizer lies on the host even though --offload does not name it.
+        self.asks_optimizer_offload = "optimizer" in job.offload
+        # The job has some parallelism other than data parallelism.
+        self.splits_model = job.gpus > job.dp or job.ep > 1
+
+        quantised = self.precision.quantised
+        # The weights are quantised or dequantised as they load.
+        self.changes_format = quantised != self.model.precision.quantised
+        self.has_trainable_format = quantised in (None, *TRAINABLE_DTYPES)
+        self.torch_dtype = {"bf16": "bfloat16", "fp16": "float16", None: "float32"}[self.half_dtype]
+        self.adapts_everything = set(job.lora_modules) == set(LORA_TARGETS)
+        self.uses_liger = job.fused_ops or job.loss in ("fused", "fused_linear")
 
     def settings_text(self) -> str:
         return json.dumps(nested(load_table("deepspeed").write("settings", self)))
@@ -52,27 +75,6 @@ class DeepSpeed(Trainer):
             options |= own
         return ParsedSettings(options, unread)
 
-    # DeepSpeed's config.
-
-    @property
-    def mixed_dtype(self) -> str | None:
-        """The type of the 16-bit section that the config turns on, if any.
-
-        That section makes DeepSpeed keep master weights, so a job sized without any has none.
-        """
-        is_pure = self.job.zero == 0 and self.job.master_weights == "none"
-        return None if is_pure or self.autocasts else self.half_dtype
-
-    @property
-    def names_optimizer(self) -> bool:
-        """Whether DeepSpeed builds the optimizer. The Trainer brings its own, but for the CPU."""
-        return self.job.framework == "deepspeed" or self.job.updates_on_cpu
-
-    @property
-    def asks_optimizer_offload(self) -> bool:
-        """Whether --offload names the optimizer. A paged one lies on the host without that."""
-        return "optimizer" in self.job.offload
-
     @property
     def largest_shard_values(self) -> int:
         """The values in one rank's part of the model's largest parameter."""
@@ -80,13 +82,6 @@ class DeepSpeed(Trainer):
         matrices = [matrix for block in blocks for matrix in block.matrices(SINGLE_GPU)]
         largest = max(matrix.copies * matrix.inputs * matrix.outputs for matrix in matrices)
         return math.ceil(largest / self.job.dp)
-
-    @property
-    def splits_model(self) -> bool:
-        """Whether the job has any parallelism but data parallelism."""
-        return self.job.gpus > self.job.dp or self.job.ep > 1
-
-    # The model's code.
 
     @property
     def imports(self) -> str:
@@ -97,26 +92,6 @@ class DeepSpeed(Trainer):
     def loading(self) -> str:
         """The statements that load the model and add its adapters, with their calls still empty."""
         return "\n".join(load_table("huggingface").texts("loading", self))
-
-    @property
-    def changes_format(self) -> bool:
-        """Whether the weights are quantised or dequantised as they load."""
-        return self.precision.quantised != self.model.precision.quantised
-
-    @property
-    def has_trainable_format(self) -> bool:
-        """Whether the weights' kernels have a backward pass."""
-        return self.precision.quantised in (None, *TRAINABLE_DTYPES)
-
-    @property
-    def torch_dtype(self) -> str:
-        """PyTorch's name for the type of the activations."""
-        return {"bf16": "bfloat16", "fp16": "float16", None: "float32"}[self.half_dtype]
-
-    @property
-    def adapts_everything(self) -> bool:
-        """Whether every projection gets an adapter."""
-        return set(self.job.lora_modules) == set(LORA_TARGETS)
 
     @property
     def target_modules(self) -> list[str]:
@@ -133,11 +108,6 @@ class DeepSpeed(Trainer):
         return sorted({names[target] for target in self.job.lora_modules if target in names})
 
     @property
-    def uses_liger(self) -> bool:
-        """Whether the job needs any of Liger's fused kernels."""
-        return self.job.fused_ops or self.job.loss in ("fused", "fused_linear")
-
-    @property
     def liger_kernels(self) -> object:
         """The kernels that differ from Liger's defaults, each with whether it is used."""
         return nested(load_table("liger").write("settings", self)).get("liger_kernel_config", {})
@@ -148,16 +118,26 @@ class Transformers(DeepSpeed):
 
     files = ("trainers", "huggingface", "transformers")
 
-    @property
-    def tables(self) -> list[Table]:
-        return super().tables + ([load_table("deepspeed")] if self.uses_deepspeed else [])
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        job = self.job
+        offloads = job.updates_on_cpu or self.tiers.weights
+        # Only FSDP shards with no master copy. Otherwise it takes DeepSpeed to shard, to offload
+        # or to keep master weights.
+        has_no_copy = job.master_weights == "none" or (self.autocasts and job.is_full)
+        self.uses_fsdp = job.zero >= 2 and has_no_copy and not offloads
+        needs_deepspeed = job.zero or offloads or self.dtypes.master != "none"
+        self.uses_deepspeed = needs_deepspeed and not self.uses_fsdp
 
-    def settings(self) -> FrameworkSettings:
-        printed = super().settings()
-        if printed.settings and self.uses_deepspeed:
-            usage = load_table("transformers").facts["usage_with_deepspeed"]
-            return printed._replace(settings_usage=usage)
-        return printed
+        # The Trainer's own mixed precision, if any. Under FSDP it would widen 16-bit weights to
+        # fp32, and that of fp16 needs fp32 weights.
+        self.trainer_dtype = self.half_dtype
+        if self.uses_deepspeed:
+            self.trainer_dtype = self.mixed_dtype
+            self.tables.append(load_table("deepspeed"))
+            self.usage = load_table("transformers").facts["usage_with_deepspeed"]
+        elif self.dtypes.trained != "fp32" and (self.uses_fsdp or self.half_dtype == "fp16"):
+            self.trainer_dtype = None
 
     def settings_text(self) -> str:
         return super().settings_text() if self.uses_deepspeed else json.dumps(self._arguments())
@@ -168,29 +148,3 @@ class Transformers(DeepSpeed):
 
     def _arguments(self) -> dict[str, Any]:
         return nested(load_table("transformers").write("settings", self))
-
-    @property
-    def uses_fsdp(self) -> bool:
-        """Whether only FSDP runs the job as it was sized: sharded, with no master copy."""
-        job = self.job
-        has_no_copy = job.master_weights == "none" or (self.autocasts and job.is_full)
-        return job.zero >= 2 and has_no_copy and not (job.updates_on_cpu or self.tiers.weights)
-
-    @property
-    def uses_deepspeed(self) -> bool:
-        """Whether the job shards, offloads or keeps master weights, which takes DeepSpeed."""
-        needs_it = self.job.zero or self.job.updates_on_cpu or self.tiers.weights
-        return bool(needs_it or self.dtypes.master != "none") and not self.uses_fsdp
-
-    @property
-    def trainer_dtype(self) -> str | None:
-        """The Trainer's mixed precision, if any.
-
-        Under FSDP it would widen 16-bit weights to fp32, and that of fp16 needs fp32 weights.
-        """
-        if self.uses_deepspeed:
-            return self.mixed_dtype
-        is_pure = self.dtypes.trained != "fp32"
-        return (
-            None if is_pure and (self.uses_fsdp or self.half_dtype == "fp16") else self.half_dtype
-        )

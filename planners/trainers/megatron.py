@@ -19,6 +19,34 @@ class Megatron(Trainer):
 
     files = ("trainers", "megatron")
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        job = self.job
+        self.is_pipelined = job.pp > 1
+        # The activations of the last few layers are needed again too soon to leave the GPU.
+        self.offloaded_layers = max(self.model.layers - RESIDENT_LAYERS, 0)
+
+        is_adam = job.optimizer in ("adam", "adamw")
+        self.has_narrow_moments = is_adam and self.dtypes.moment in ("bf16", "fp16", "fp8")
+        narrows_master = self.has_narrow_master and job.zero < 2  # FSDP has a flag of its own
+        # Only the precision-aware optimizer can narrow or offload its state.
+        self.is_precision_aware = self.has_narrow_moments or narrows_master or job.updates_on_cpu
+
+        experts = self.blocks(Experts)
+        self.tp_divides_experts = all(block.width % job.expert_tp == 0 for block in experts)
+        self.has_expert_biases = any(block.bias for block in experts)
+        self.ep_aligns_with_tp = job.ep % job.tp == 0 or job.tp % job.ep == 0
+        # The GPUs that share one copy of the state must hold whole groups of experts.
+        self.ep_divides_shards = job.zero_group_size * job.tp % job.ep == 0
+
+        ranks = self.attention_ranks
+        # The tokens that are left over when sequence parallelism splits each sequence.
+        self.ranks_leave_tokens = job.context % ranks
+        recurrent = self.blocks(Recurrent)
+        self.ranks_divide_recurrent_heads = all(block.heads % ranks == 0 for block in recurrent)
+        # A rank's part of a micro-batch must be a whole number of low-bit blocks.
+        self.fills_low_bit_blocks = job.batch * job.context % (_LOW_BIT_ROWS * ranks) == 0
+
     def settings_text(self) -> str:
         return command_line([], load_table("megatron").write("settings", self))
 
@@ -43,66 +71,9 @@ class Megatron(Trainer):
         return f"E{first}|{inner}{last}{separator}L"
 
     @property
-    def is_pipelined(self) -> bool:
-        """Whether the layers are split into stages."""
-        return self.job.pp > 1
-
-    @property
     def recomputed_layers(self) -> int:
         """The layers that are recomputed together from one kept input."""
-        return stage_activations(self._parameters, 0).recomputed_layers
-
-    @property
-    def offloaded_layers(self) -> int:
-        """The layers whose activations leave the GPU. The last few are needed again too soon."""
-        return max(self.model.layers - RESIDENT_LAYERS, 0)
-
-    @property
-    def has_narrow_moments(self) -> bool:
-        """Whether Adam's moments have fewer than 32 bits."""
-        is_adam = self.job.optimizer in ("adam", "adamw")
-        return is_adam and self.dtypes.moment in ("bf16", "fp16", "fp8")
-
-    @property
-    def is_precision_aware(self) -> bool:
-        """Whether the job needs the optimizer that can narrow or offload its state."""
-        narrows_master = self.has_narrow_master and self.job.zero < 2  # FSDP has a flag of its own
-        return self.has_narrow_moments or narrows_master or self.job.updates_on_cpu
-
-    @property
-    def tp_divides_experts(self) -> bool:
-        """Whether every expert splits evenly over its ranks."""
-        return all(block.width % self.job.expert_tp == 0 for block in self.blocks(Experts))
-
-    @property
-    def has_expert_biases(self) -> bool:
-        """Whether the experts' projections add a bias."""
-        return any(block.bias for block in self.blocks(Experts))
-
-    @property
-    def ep_aligns_with_tp(self) -> bool:
-        """Whether one of the two degrees is a multiple of the other."""
-        return self.job.ep % self.job.tp == 0 or self.job.tp % self.job.ep == 0
-
-    @property
-    def ep_divides_shards(self) -> bool:
-        """Whether the GPUs that share one copy of the state hold whole groups of experts."""
-        return self.job.zero_group_size * self.job.tp % self.job.ep == 0
-
-    @property
-    def ranks_leave_tokens(self) -> int:
-        """The tokens left over when sequence parallelism splits each sequence."""
-        return self.job.context % self.attention_ranks
-
-    @property
-    def ranks_divide_recurrent_heads(self) -> bool:
-        """Whether each rank gets whole heads of linear attention."""
-        return all(block.heads % self.attention_ranks == 0 for block in self.blocks(Recurrent))
-
-    @property
-    def fills_low_bit_blocks(self) -> bool:
-        """Whether a rank's part of a micro-batch is a whole number of low-bit blocks."""
-        return self.job.batch * self.job.context % (_LOW_BIT_ROWS * self.attention_ranks) == 0
+        return stage_activations(self._rank, 0).recomputed_layers
 
 
 def _layers_of_layout(layout: str) -> list[int]:

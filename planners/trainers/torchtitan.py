@@ -40,6 +40,37 @@ class TorchTitan(Trainer):
 
     files = ("trainers", "torchtitan")
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        job = self.job
+        self.flavor = _flavor(self.model)
+        self.exceeds_context = job.context > self.flavor.context
+        # The folder to which TorchTitan's script downloads the tokenizer.
+        self.assets_path = f"./assets/hf/{self.model.source.rpartition('/')[2]}"
+        # A vision encoder goes on the first stage.
+        self.has_tower = any(isinstance(block, Tower) for block in self.model.outer)
+        self.has_recurrent_layers = bool(self.blocks(Recurrent))
+
+        # A micro-batch is packed into a single row, which sequence parallelism splits as a whole.
+        self.packed_tokens = job.batch * job.context
+        self.ranks_leave_tokens = self.packed_tokens % self.attention_ranks
+        self.step_tokens = job.micro_batches * job.dp * self.packed_tokens  # over all ranks
+        self.fills_pipeline = job.micro_batches >= job.pp
+
+        # The data-parallel ranks that share the weights. Context-parallel ones always do too.
+        self.shard_degree = job.zero_group_size // job.cp if job.zero else 1
+        self.shards_over_cp = job.zero_group_size % job.cp == 0
+        # The GPUs that share the weights must hold whole groups of experts.
+        self.ep_divides_shards = self.shard_degree * self.attention_ranks % job.ep == 0
+        self.splits_experts = job.ep < job.tp
+        attention = self.blocks(Attention)
+        self.tp_divides_kv_heads = all(block.kv_heads % job.tp == 0 for block in attention)
+
+        dtypes = self.dtypes
+        self.casts_moments = dtypes.moment != dtypes.trained
+        # FSDP can update only the stored weights themselves.
+        self.keeps_second_copy = dtypes.master != "none" or dtypes.trained != self.precision.base
+
     def settings_text(self) -> str:
         table = load_table("torchtitan")
         settings = table.write("settings", self)
@@ -77,79 +108,9 @@ class TorchTitan(Trainer):
         return parsed
 
     @property
-    def flavor(self) -> Flavor:
-        """The model, as TorchTitan knows it."""
-        return _flavor(self.model)
-
-    @property
-    def exceeds_context(self) -> bool:
-        """Whether sequences are longer than any that TorchTitan builds this model for."""
-        return self.job.context > self.flavor.context
-
-    @property
-    def assets_path(self) -> str:
-        """The folder to which TorchTitan's script downloads the tokenizer."""
-        return f"./assets/hf/{self.model.source.rpartition('/')[2]}"
-
-    @property
-    def packed_tokens(self) -> int:
-        """The tokens of one micro-batch on one data-parallel rank, packed into a single row."""
-        return self.job.batch * self.job.context
-
-    @property
-    def step_tokens(self) -> int:
-        """The tokens of one optimizer step, over all ranks."""
-        return self.job.micro_batches * self.job.dp * self.packed_tokens
-
-    @property
-    def ranks_leave_tokens(self) -> int:
-        """The tokens left over when sequence parallelism splits a micro-batch, which is packed."""
-        return self.packed_tokens % self.attention_ranks
-
-    @property
     def stage_ends(self) -> list[int]:
         """The layer at which each chunk of the pipeline starts, and where the last one ends."""
         return [0, *(chunk.stop for chunk in chunk_layers(self.model, self.job))]
-
-    @property
-    def fills_pipeline(self) -> bool:
-        """Whether there is a micro-batch for each stage."""
-        return self.job.micro_batches >= self.job.pp
-
-    @property
-    def shard_degree(self) -> int:
-        """The data-parallel ranks that share the weights. Context-parallel ones always do too."""
-        return self.job.zero_group_size // self.job.cp if self.job.zero else 1
-
-    @property
-    def shards_over_cp(self) -> bool:
-        """Whether the ranks that share the weights are whole context-parallel groups."""
-        return self.job.zero_group_size % self.job.cp == 0
-
-    @property
-    def ep_divides_shards(self) -> bool:
-        """Whether the GPUs that share the weights hold whole groups of experts."""
-        return self.shard_degree * self.attention_ranks % self.job.ep == 0
-
-    @property
-    def splits_experts(self) -> bool:
-        """Whether tensor parallelism would cut through an expert."""
-        return self.job.ep < self.job.tp
-
-    @property
-    def tp_divides_kv_heads(self) -> bool:
-        """Whether each tensor-parallel rank gets whole KV heads of its own."""
-        return all(block.kv_heads % self.job.tp == 0 for block in self.blocks(Attention))
-
-    @property
-    def has_tower(self) -> bool:
-        """Whether the model has a vision encoder, which goes on the first stage."""
-        return any(isinstance(block, Tower) for block in self.model.outer)
-
-    @property
-    def has_recurrent_layers(self) -> bool:
-        """Whether the model has linear attention."""
-        return bool(self.blocks(Recurrent))
 
     @property
     def attention_kernels(self) -> dict[Code, Code]:
@@ -161,13 +122,3 @@ class TorchTitan(Trainer):
     def target_modules(self) -> list[str]:
         """The modules that get adapters."""
         return self.adapted_modules(load_table("torchtitan").facts, self.job.lora_modules)
-
-    @property
-    def casts_moments(self) -> bool:
-        """Whether the optimizer's moments have another type than the trained weights."""
-        return self.dtypes.moment != self.dtypes.trained
-
-    @property
-    def keeps_second_copy(self) -> bool:
-        """Whether what is updated is not simply the stored weights, as FSDP needs it to be."""
-        return self.dtypes.master != "none" or self.dtypes.trained != self.precision.base

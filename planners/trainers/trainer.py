@@ -2,18 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
-from ...models.base.dtypes import Precision
 from ...models.hardware.devices import Device
 from ...models.llm.architecture import Architecture
 from ...models.llm.blocks import Attention, Block, Mlp
 from ...models.scenarios.training import TRAINING_ALIASES
 from ...models.training.job import OFFLOAD_PARTS, Training
-from ...models.training.rank_parameters import RankParameters, StateDtypes
+from ...models.training.rank_parameters import RankParameters
 from ..engines.table import ParsedSettings, Table, load_table
 
 B = TypeVar("B", bound=Block)
@@ -33,7 +31,7 @@ class FrameworkSettings(NamedTuple):
     settings_omit: list[str]  # what was sized, and must be set up in another way
 
 
-@dataclass(frozen=True)
+@dataclass
 class Trainer:
     """A job on a model. This base class stands for a framework that roofcast has no table for."""
 
@@ -43,16 +41,55 @@ class Trainer:
 
     # The files of data/tools/ whose rows apply, from the most general to the tool's own.
     files: ClassVar[tuple[str, ...]] = ()
+    usage = ""  # what to do with the settings, where that is not what the tool's table says
+
+    def __post_init__(self) -> None:
+        """Work out the facts that the rows of several tools name."""
+        job = self.job
+        device = self.device
+        # The tables that judge this job. The last one names the tool.
+        self.tables = list(map(load_table, self.files))
+
+        # The types in which the trained state and the model's own weights were sized.
+        self._rank = RankParameters(self.model, job)
+        self.dtypes = self._rank.dtypes
+        self.precision = self._rank.precision
+        # The 16-bit type of the activations, or None for a job that computes at 32 bits.
+        self.half_dtype = {"fp32": None, "tf32": None, "fp16": "fp16"}.get(job.dtype, "bf16")
+        # Autocast casts fp32 weights to 16 bits for each GEMM.
+        self.autocasts = self.precision.base == "fp32" and self.half_dtype is not None
+        self.casts_gradients = self.dtypes.gradient != self.dtypes.trained
+        self.has_narrow_master = self.dtypes.master in ("bf16", "fp16")
+
+        # The GPU. Its CUDA compute capability is 0 for another vendor's.
+        self.capability = (device and device.cuda_capability) or 0
+        self.has_nvlink = device and device.link == "nvlink"
+        self.has_block_scaling = device and device.computes_in("mxfp4")
+
+        # How many groups of ranks each hold a whole copy of the weights and their state.
+        self.shard_replicas = max(job.data_ranks // (job.zero_group_size if job.zero else 1), 1)
+        # The tier to which each part is offloaded, or None for a part that stays on the GPU.
+        self.tiers = SimpleNamespace(**dict.fromkeys(OFFLOAD_PARTS) | job.offloaded)
+        self.offloads_to_drive = "nvme" in job.offloaded.values()
+        self.cpu_update_share = round(1 - job.gpu_update_share, 6)
+
+        attention = self.blocks(Attention)
+        self.has_sinks = any(block.sinks for block in attention)
+        self.has_windows = any(block.window for block in attention)
+        # Context parallelism either deals out the heads, or passes keys and values around a ring.
+        self.exchanges_heads = job.cp > 1 and job.cp_exchange == "all_to_all"
+        self.is_ring = job.cp > 1 and job.cp_exchange == "ring"
+        # To balance a ring, a sequence is cut in two parts a rank. These tokens are left over.
+        self.ring_leaves_tokens = job.context % (2 * job.cp)
+        # The ranks that share one sequence's attention.
+        self.attention_ranks = ranks = job.tp * job.cp
+        self.ranks_divide_kv_heads = all(block.kv_heads % ranks == 0 for block in attention)
+        self.tp_divides_mlps = all(block.width % job.tp == 0 for block in self.blocks(Mlp))
 
     def __getitem__(self, name: str) -> Any:
-        """Return what a row names: an option or property of the job, or else of this class."""
+        """Return what a row names: an option or property of the job, or else a fact of its own."""
         name = TRAINING_ALIASES.get(name, name)
         return attrgetter(name)(self.job if hasattr(self.job, name) else self)
-
-    @property
-    def tables(self) -> list[Table]:
-        """The tables that judge this job. The last one names the tool."""
-        return list(map(load_table, self.files))
 
     def refusals(self) -> list[str]:
         """Return a message for each reason why the framework cannot run the job.
@@ -62,13 +99,14 @@ class Trainer:
         if self.job.patched:
             return []
         sections = ("refusals", "start_refusals") if self.device else ("refusals",)
-        return self._texts(sections, self.tables[::-1])
+        return self._texts(self.tables[::-1], *sections)
 
     def omissions(self) -> list[str]:
         """Return what the job assumes and its framework has no setting for."""
-        return self._texts(("omissions",), self.tables)
+        return self._texts(self.tables, "omissions")
 
-    def _texts(self, sections: Sequence[str], tables: Sequence[Table]) -> list[str]:
+    def _texts(self, tables: list[Table], *sections: str) -> list[str]:
+        """Return the distinct texts of these sections that apply to the job."""
         texts = (text for name in sections for table in tables for text in table.texts(name, self))
         return list(dict.fromkeys(texts))
 
@@ -96,7 +134,7 @@ class Trainer:
             settings=self.settings_text(),
             settings_for=table.facts["title"],
             settings_version=table.facts["version"],
-            settings_usage=table.facts["usage"],
+            settings_usage=self.usage or table.facts["usage"],
             settings_env=table.write("environment", self),
             settings_code=self.code(),
             settings_omit=self.omissions(),
@@ -125,122 +163,3 @@ class Trainer:
         if self.model.has_latent_attention and not self.blocks(Attention):
             modules = modules | facts["latent_lora_modules"]
         return list(dict.fromkeys(name for target in targets for name in modules[target]))
-
-    # Number formats.
-
-    @cached_property
-    def _parameters(self) -> RankParameters:
-        return RankParameters(self.model, self.job)
-
-    @property
-    def dtypes(self) -> StateDtypes:
-        """The types in which the trained state was sized."""
-        return self._parameters.dtypes
-
-    @property
-    def precision(self) -> Precision:
-        """The types in which the model's own weights were sized."""
-        return self._parameters.precision
-
-    @property
-    def half_dtype(self) -> str | None:
-        """The 16-bit type of the activations, or None for a job that computes at 32 bits."""
-        by_compute = {"fp32": None, "tf32": None, "fp16": "fp16"}
-        return by_compute.get(self.job.dtype, "bf16")
-
-    @property
-    def autocasts(self) -> bool:
-        """Whether fp32 weights are cast to 16 bits for each GEMM."""
-        return self.precision.base == "fp32" and self.half_dtype is not None
-
-    @property
-    def casts_gradients(self) -> bool:
-        """Whether gradients accumulate in another type than that of the trained weights."""
-        return self.dtypes.gradient != self.dtypes.trained
-
-    @property
-    def has_narrow_master(self) -> bool:
-        """Whether the master copy of the weights has 16 bits."""
-        return self.dtypes.master in ("bf16", "fp16")
-
-    # The GPU.
-
-    @property
-    def capability(self) -> float:
-        """The GPU's CUDA compute capability, or 0 for another vendor's."""
-        return (self.device and self.device.cuda_capability) or 0
-
-    @property
-    def has_nvlink(self) -> bool:
-        """Whether the GPUs of a node reach each other's memory over NVLink."""
-        return self.device is not None and self.device.link == "nvlink"
-
-    @property
-    def has_block_scaling(self) -> bool:
-        """Whether the GPU has GEMMs for the MX formats."""
-        return self.device is not None and self.device.computes_in("mxfp4")
-
-    # Sharding and offload.
-
-    @property
-    def shard_replicas(self) -> int:
-        """How many groups of ranks each hold a whole copy of the weights and their state."""
-        ranks = self.job.data_ranks
-        return max(ranks // self.job.zero_group_size, 1) if self.job.zero else ranks
-
-    @cached_property
-    def tiers(self) -> SimpleNamespace:
-        """The tier to which each part is offloaded, or None for a part that stays on the GPU."""
-        return SimpleNamespace(**dict.fromkeys(OFFLOAD_PARTS) | self.job.offloaded)
-
-    @property
-    def offloads_to_drive(self) -> bool:
-        """Whether any part lies on an NVMe drive."""
-        return "nvme" in self.job.offloaded.values()
-
-    @property
-    def cpu_update_share(self) -> float:
-        """The share of an offloaded optimizer that the CPU updates."""
-        return round(1 - self.job.gpu_update_share, 6)
-
-    # Splitting attention and the MLPs.
-
-    @property
-    def has_sinks(self) -> bool:
-        """Whether attention has learned sinks, which few kernels support."""
-        return any(block.sinks for block in self.blocks(Attention))
-
-    @property
-    def has_windows(self) -> bool:
-        """Whether any layer attends to a sliding window."""
-        return any(block.window for block in self.blocks(Attention))
-
-    @property
-    def exchanges_heads(self) -> bool:
-        """Whether context parallelism splits the heads, with an all-to-all."""
-        return self.job.cp > 1 and self.job.cp_exchange == "all_to_all"
-
-    @property
-    def is_ring(self) -> bool:
-        """Whether context parallelism passes keys and values around a ring."""
-        return self.job.cp > 1 and not self.exchanges_heads
-
-    @property
-    def ring_leaves_tokens(self) -> int:
-        """The tokens left over when a sequence is cut in two parts a rank, to balance a ring."""
-        return self.job.context % (2 * self.job.cp)
-
-    @property
-    def attention_ranks(self) -> int:
-        """The ranks that share one sequence's attention."""
-        return self.job.tp * self.job.cp
-
-    @property
-    def ranks_divide_kv_heads(self) -> bool:
-        """Whether each of those ranks can have whole KV heads of its own."""
-        return all(block.kv_heads % self.attention_ranks == 0 for block in self.blocks(Attention))
-
-    @property
-    def tp_divides_mlps(self) -> bool:
-        """Whether every MLP splits evenly over the tensor-parallel ranks."""
-        return all(block.width % self.job.tp == 0 for block in self.blocks(Mlp))
