@@ -89,6 +89,7 @@ class _StepBuilder:
         return len(self._tasks) - 1
 
     def plan(self) -> StepPlan:
+        """Add every stage's tasks, and return the whole step."""
         job = self._job
         layers = chunk_layers(self._model, job)
         stages = [self._stage(stage, layers[stage :: job.pp]) for stage in range(job.pp)]
@@ -97,6 +98,7 @@ class _StepBuilder:
         )
 
     def _stage(self, stage: int, layers_by_chunk: list[range]) -> Stage:
+        """Add the tasks of the stage that has these layers."""
         job = self._job
         nodes = self._group.stage_nodes[stage]
         send = self._add(nodes, self._send(stage))
@@ -127,14 +129,15 @@ class _StepBuilder:
             backward = self._add_sum(nodes, [unit.backward for unit in units])
             chunks.append(Chunk(units, forward, backward, send))
 
-        tying = task_amounts()
+        tying = NOTHING
         if job.pp > 1 and stage in (0, job.pp - 1) and self._model.embedding.tied and job.is_full:
             size_bytes = self._rank.ends(False, True).trained * self._reduced_bytes
-            tying = self._between_stages("all_reduce", size_bytes, nodes)
-        others = (self._add(nodes, task) for task in (update, tying, task_amounts(passes=1)))
-        return Stage(chunks, *others)
+            tying = self._add(nodes, self._between_stages("all_reduce", size_bytes, nodes))
+        start = self._add(nodes, task_amounts(passes=1))
+        return Stage(chunks, self._add(nodes, update), tying, start)
 
     def _add_sum(self, nodes: NodeGroup, tasks: list[int]) -> int:
+        """Add one task that does the work of all these, and return its number."""
         return self._add(nodes, sum((self._tasks[task] for task in tasks), task_amounts()))
 
     def _between_stages(
@@ -178,8 +181,6 @@ class _StepBuilder:
         trips = accumulates * (3 if job.traits.keeps_16_bit_gradients else 2)
         summed_bytes = state.gradients * (trips * rank.gradient_bytes)
         backward = backward + pricer.traffic("gradients", summed_bytes)
-        forward = with_stragglers(forward, job.data_ranks)
-        backward = with_stragglers(backward, job.data_ranks)
 
         overhead = task_amounts(peers=job.tp if job.pp > 1 and job.tp > 1 else 0)  # in each pass
         if job.zero == 3 and job.pp == 1:  # each pass copies gathered weights out of their buffer
@@ -190,8 +191,8 @@ class _StepBuilder:
 
         all_gather, reduce, replica_reduce = self._data_parallel(pricer, state)
         tasks = {
-            "forward": forward + overhead,
-            "backward": backward + overhead,
+            "forward": with_stragglers(forward, job.data_ranks) + overhead,
+            "backward": with_stragglers(backward, job.data_ranks) + overhead,
             "all_gather": all_gather,
             "reduce": reduce,
             "replica_reduce": replica_reduce,
