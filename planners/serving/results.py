@@ -134,11 +134,10 @@ def report_option(finalist: Finalist, progress: Progress) -> PlanOption:
     config = finalist.design.config
     workload = finalist.run.workload
     simulation = run_scenario(scenario, progress=progress, run=finalist.run)
-    middle = finalist.middle
-    benchmark = plan_benchmark(scenario, simulation, workload, finalist.design, middle)
+    benchmark = plan_benchmark(scenario, simulation, workload, finalist.design, finalist.middle)
     pools = [(config.gpus, deployment.replicas)]
     prefill_command = None
-    if prefill := middle.prefill:
+    if prefill := finalist.middle.prefill:
         pools.append((prefill.config.gpus, prefill.replicas))
         prefill_command = serve_command(prefill.config, deployment, workload.traits, "prefill")
     return PlanOption(

@@ -1,11 +1,9 @@
 """Explains a search that found nothing: which target is out of reach, and by how much."""
 
-from dataclasses import replace
-
 from ...models.base.units import duration, plural
 from ...models.scenarios.serving import TARGET_NAMES, Targets
-from ...sim.metrics.results import distribution
 from ..space.candidates import Layout
+from ..trials.trial import percentile_ms
 from .best_first import OPTIMISM, BestFirstSearch
 from .results import OutOfReach
 
@@ -18,6 +16,7 @@ def explain_shortfall(
 ) -> tuple[list[OutOfReach], str]:
     """Returns the targets that are out of reach, and a message that says what to change."""
     targets = search.load.targets
+    limits_s = targets.limits_s()
     if all(layout.unloaded_s is None for layout in layouts):
         return [], _cannot_run(
             max(layouts, key=lambda each: each.tp * each.offer.device.memory_bytes)
@@ -28,7 +27,7 @@ def explain_shortfall(
     else:
         is_overloaded = False
         reached = [
-            _reached(layout, None, name, unloaded_s * 1e3, targets)
+            OutOfReach(name, limits_s[name] * 1e3, unloaded_s * 1e3, *layout.key, None)
             for layout in layouts
             for name, unloaded_s in (layout.unloaded_s or {}).items()
         ]
@@ -68,13 +67,6 @@ def _cannot_run(largest: Layout) -> str:
     )
 
 
-def _reached(
-    layout: Layout, replicas: int | None, target: str, latency_ms: float, targets: Targets
-) -> OutOfReach:
-    target_ms = targets.limits_s()[target] * 1e3
-    return OutOfReach(target, target_ms, latency_ms, *layout.key, replicas)
-
-
 def _sentence(found: OutOfReach, targets: Targets) -> str:
     load = plural(found.replicas, "replica") if found.replicas else "no other request"
     return (
@@ -97,7 +89,6 @@ def _loaded_latencies(
         return search.max_replicas(layout) * each_per_s
 
     load = search.load
-    percentile = load.targets.percentile
     reached = []
     is_overloaded = True
     for layout in sorted(layouts, key=fluid_rate_per_s)[-_LAYOUTS_TRIED:]:
@@ -106,11 +97,11 @@ def _loaded_latencies(
         if is_too_small and replicas > _MANY_REPLICAS:
             continue
         for candidate in (layout.aggregated[0], layout.aggregated[-1]):
-            run = load.finished_run(replace(candidate.design, replicas=replicas))
+            run = load.finished_run(candidate.design.sized(replicas))
             is_overloaded &= run.overloaded
-            for name in load.targets.limits_s():
+            for name, limit_s in load.targets.limits_s().items():
                 if name == "tpot" and run.overloaded:  # The queue hides the load from the steps.
                     continue
-                latency = distribution(run.latencies_s[name] * 1e3, percentile)[f"p{percentile:g}"]
-                reached.append(_reached(layout, replicas, name, latency or 0, load.targets))
+                latency_ms = percentile_ms(run, name, load.targets) or 0
+                reached.append(OutOfReach(name, limit_s * 1e3, latency_ms, *layout.key, replicas))
     return reached, is_overloaded

@@ -9,12 +9,12 @@ from ...models.scenarios.serving import Scenario
 from ...models.serving.engine_config import EngineConfig
 from ...models.traffic.sharing import Sharing
 from ...models.traffic.workloads import Traffic, Workload, build_workload
-from ...sim.metrics.results import Simulation, distribution
+from ...sim.metrics.results import Simulation
 from ...sim.serving.cluster import simulate
 from ...sim.serving.design import Design
 from ..engines.syntax import command_line
 from .sampling import served_requests
-from .trial import run_trial
+from .trial import percentile_ms, run_trial
 
 _DURATION_S = 300
 _ENOUGH_REQUESTS = 3000  # These suffice for a 99th percentile, even in less than that duration.
@@ -83,12 +83,11 @@ def plan_benchmark(
     load_share, is_closed = passing or (1, is_closed)
     client = client_at(load_share, is_closed)
     run = simulate(middle.sized(checked.replicas), client.workload(0), record=False)
-    percentile = scenario.targets.percentile
     expects = {
-        f"{name}_ms": distribution(run.latencies_s[name] * 1e3, percentile)[f"p{percentile:g}"]
-        for name in ("ttft", "tpot")
+        f"{name}_ms": percentile_ms(run, name, scenario.targets) for name in ("ttft", "tpot")
     }
-    return Benchmark(_command(config, client, percentile), expects, load_share, passing is not None)
+    command = _command(config, client, scenario.targets.percentile)
+    return Benchmark(command, expects, load_share, passing is not None)
 
 
 def _client(

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from ...models.scenarios.serving import Targets
 from ...models.traffic.workloads import Traffic, Workload
+from ...sim.metrics.results import distribution
 from ...sim.serving.cluster import simulate
 from ...sim.serving.design import Design
 from ...sim.serving.run import Run, judged_requests
@@ -55,6 +56,13 @@ def failure_at_peak(
 def quick_trial(design: Design, workload: Workload, targets: Targets) -> Trial:
     """Tries the peak first, and the whole workload only if the peak does not decide."""
     return failure_at_peak(design, workload, targets) or run_trial(design, workload, targets)
+
+
+def percentile_ms(run: Run, latency: str, targets: Targets) -> float | None:
+    """Returns a finished run's "ttft" or "tpot" at the targets' percentile."""
+    return distribution(run.latencies_s[latency] * 1e3, targets.percentile)[
+        f"p{targets.percentile:g}"
+    ]
 
 
 def failed(
