@@ -81,8 +81,8 @@ class _Segments:
 
     def running(self, chosen: np.ndarray) -> Ids:
         """Count the chosen entries that run in each segment."""
-        changes: Ids = np.append(1 * chosen, -1 * chosen)[self.edges]
-        return changes.cumsum() - changes
+        changes = np.append(1 * chosen, -1 * chosen)[self.edges]
+        return np.array(changes.cumsum() - changes)
 
     def total_us(self, chosen: np.ndarray) -> float:
         """Sum the lengths of the chosen segments."""
