@@ -42,7 +42,7 @@ def test_an_interrupted_profile_keeps_its_rows_resumes_and_calibrates(quick, tmp
 
 def test_a_spent_budget_stops_after_one_row(quick, tmp_path, run):
     done = run("profile --budget 1ms --out", tmp_path / "cpu.csv", "--device cpu")
-    assert "has 1 row. Run it again for 5 more." in done.out
+    assert "has 1 row. Run it again for 5 more." in " ".join(done.out.split())
 
 
 def test_another_file_is_not_overwritten(write, run):
