@@ -8,8 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple, Protocol
 
-from ...data import FOLDER
-from ...models.files import read_toml
+from ...models.base.shipped import shipped_toml
 from ...models.serving.engines import version_key
 from .syntax import Code, flattened
 
@@ -187,4 +186,4 @@ def _row(entry: Mapping[str, Any]) -> Row:
 @cache
 def load_table(tool: str) -> Table:
     """Return the table in `data/tools/TOOL.toml`."""
-    return Table(read_toml(FOLDER / "tools" / f"{tool}.toml"))
+    return Table(shipped_toml(f"tools/{tool}.toml"))

@@ -2,16 +2,15 @@
 
 from typing import TYPE_CHECKING
 
-from ...data import FOLDER
 from ...models.base.errors import flag
-from ...models.files import read_toml
+from ...models.base.shipped import shipped_toml
 from ..formatting import dollars, lines, listing, table, titled
 
 if TYPE_CHECKING:  # `roofcast memory` imports this module, and must start quickly
     from ...estimators.intervals import Certainty
     from ...models.hardware.edits import RoofSensitivity
 
-TERMS: dict[str, dict[str, str]] = read_toml(FOLDER / "terms.toml")
+TERMS: dict[str, dict[str, str]] = shipped_toml("terms.toml")
 """For each kind of key, such as `request_phases`, the words that are printed for it."""
 
 HOURS_A_MONTH = 730
