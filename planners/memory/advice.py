@@ -35,7 +35,6 @@ def largest_sizes(job: MemoryModel, device: Device) -> dict[str, int]:
 
     Either is 0 where even the smallest does not fit.
     """
-    model, options, *_ = job.query
 
     def largest(key: str, limit: int, multiple: int, peak: Callable[[int], PeakMemory]) -> int:
         """The search counts in steps of `multiple`."""
@@ -54,21 +53,31 @@ def largest_sizes(job: MemoryModel, device: Device) -> dict[str, int]:
             most = _last_before(node_is_short, most, guess=most)
         return most * multiple
 
-    max_batch = options.get("global_batch", MAX_MICRO_BATCH) // options.get("dp", 1)
-    if "global_batch" in options:
-        # A larger batch makes fewer micro-batches, so the peak may fall. It does rise among the
-        # batches that make equally many, so the search ends with the first such run that overflows.
-        run_ends = sorted({max_batch // count for count in range(1, max_batch + 1)})
-        run_ends = [n for n in run_ends if n <= MAX_MICRO_BATCH]
-        too_large = (n for n in run_ends if job.at(n, job.context).high_bytes > device.memory_bytes)
-        max_batch = next(too_large, run_ends[-1])
-    max_context = min(max(model.context or MOST_TOKENS, job.context), MOST_TOKENS)
+    max_context = min(max(job.query.model.context or MOST_TOKENS, job.context), MOST_TOKENS)
     return {
-        "batch": largest("batch", max_batch, 1, lambda n: job.at(n, job.context)),
+        "batch": largest("batch", _batch_limit(job, device), 1, lambda n: job.at(n, job.context)),
         "context": largest(
             "context", max_context, job.context_multiple, partial(job.at, job.batch)
         ),
     }
+
+
+def _batch_limit(job: MemoryModel, device: Device) -> int:
+    """Where the search for a batch ends, so that it meets none that fits above one that does not.
+
+    Under a global batch, a larger batch makes fewer micro-batches, and the peak may fall. It does
+    rise within a run of batches that make equally many, so only each run's last batch is tried.
+    """
+    options = job.query.options
+    sequences: int = options.get("global_batch", MAX_MICRO_BATCH) // options.get("dp", 1)
+    if "global_batch" not in options:
+        return sequences
+    limit = min(sequences, MAX_MICRO_BATCH)
+    batch = 1
+    while batch < limit and job.at(batch, job.context).high_bytes <= device.memory_bytes:
+        micro_batches = sequences // (batch + 1)
+        batch = min(sequences // micro_batches, limit)
+    return batch
 
 
 def _last_before(fails: Callable[[int], bool], limit: int, guess: int) -> int:
