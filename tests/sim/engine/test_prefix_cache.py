@@ -104,3 +104,24 @@ def test_a_router_of_ones_own_decides_where_requests_go():
     assert ((table.engine == "replica 1") == (table.input_tokens > 1000)).all()
     with pytest.raises(roofcast.InputError, match="Return an index from 0 to 1"):
         roofcast.simulate(**question, router=lambda new, loads: 2)
+
+
+PREFIXED = {"input_tokens": 400, "output_tokens": 5, "shared_prefix_tokens": 100, "requests": 8}
+
+
+@pytest.mark.parametrize("options", [{}, {"adapters": 2, "prefill_replicas": 1}])
+def test_an_eviction_rule_sees_whole_pages_in_every_cache(options):
+    seen = set()
+
+    def worth(block):
+        seen.add(block.tokens)
+        return 0
+
+    tiers = {"remote": {"cache_gib": 1}}
+    roofcast.simulate(**SMALL, **PREFIXED, **options, block_tokens=64, tiers=tiers, eviction=worth)
+    assert seen == {0, 64}
+
+
+def test_an_eviction_rule_must_return_a_number():
+    with pytest.raises(roofcast.InputError, match="eviction returned None"):
+        roofcast.simulate(**SMALL, **PREFIXED, eviction=lambda block: None)
