@@ -225,3 +225,18 @@ def test_memory_seeks_the_largest_micro_batch_only_among_those_that_a_job_may_ha
     path = write("config.json", json.dumps(config | {"n_positions": 2**25}))
     memory = roofcast.memory(path, gpu="h100", train="full", context=1, global_batch=4 * 10**6)
     assert (memory.max_batch, memory.max_context) == (10**6, 2**24)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--weight-dtype nf4", "Full training cannot update"),
+        ("--local-losses 17", "exceeds the 16 layers"),
+        ("--optimizer-in-backward --micro-batch 1 --dp 8 --tp 1 --cp 1 --pp 1", "micro-batch"),
+        ("--other-gpus 3 --tp 2 --cp 1 --pp 1 --split-by stages", "--other-gpus 3 is no multiple"),
+        ("--tp 3 --pp 3 --cp 3", "--tp 3"),
+    ],
+)
+def test_options_that_no_layout_can_take_are_named(run, options, message):
+    outcome = run("train llama-3.2-1b --gpu h100 --gpus 8 --seq-len 512 --global-batch 64", options)
+    assert outcome.status == 2 and message in outcome.err
