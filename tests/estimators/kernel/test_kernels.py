@@ -72,7 +72,10 @@ def test_with_cold_data_no_corrected_time_beats_the_datasheet(timer, gpu):
         assert (timer.time_s(op, device, library, warm=False) >= bound_s * (1 - 1e-9)).all()
 
 
-def test_the_fastest_of_doublings_equals_trying_them_all():
+@pytest.mark.parametrize("max_shapes", [40_000, 0])
+def test_the_fastest_of_doublings_equals_trying_them_all(monkeypatch, max_shapes):
+    monkeypatch.setattr("roofcast.estimators.kernel.doublings._MAX_SHAPES", max_shapes)
+
     def least(op):
         return op.m * op.n / 500
 
