@@ -74,10 +74,11 @@ class Row(NamedTuple):
 
     def holds(self, values: Values) -> bool:
         """Whether the job meets the row's conditions, whatever the release."""
+        for key, wanted in (*self.when.items(), *self.means.items()):
+            if not _matches(values[key], wanted):
+                return False
         return (
-            all(_matches(values[key], wanted) for key, wanted in self.when.items())
-            and all(_matches(values[key], wanted) for key, wanted in self.means.items())
-            and all(values[key] < limit for key, limit in self.below.items())
+            all(values[key] < limit for key, limit in self.below.items())
             and all(values[key] > limit for key, limit in self.above.items())
             and not any(_matches(values[key], wanted) for key, wanted in self.unless.items())
             and (

@@ -7,6 +7,7 @@ import torch
 from matplotlib.figure import Figure
 
 import roofcast
+from roofcast.planners.analysis.studies import Findings
 from roofcast.reports.display import plots
 
 LOAD = {"gpu": "h100", "workload": "chat", "rate": 5, "requests": 300, "ttft": "2s"}
@@ -112,3 +113,10 @@ def test_every_format_of_inspect_shows(shared):
             assert len(found.to_frame()) and "<table>" in found._repr_html_()
             kinds |= {kind for kind, *_ in plots(found) if drawn(found, kind).has_data()}
     assert kinds == {"roofline", "predicted", "kernels"}
+
+
+def test_several_studies_share_a_table_and_a_plot():
+    findings = Findings(roofcast.study(name)[0] for name in ("marlin", "galore"))
+    assert {"marlin", "galore", "verdict"} <= set(str(findings).split())
+    firsts = [line.get_ydata()[0] for line in drawn(findings).lines]
+    assert firsts == pytest.approx(sorted(each.predicted / each.published for each in findings))

@@ -235,3 +235,15 @@ def test_an_overloaded_layout_is_not_cited_as_nearly_meeting_a_target():
     question = {"workload": "chat", "requests": 600, "rate": 100, "tpot": "50ms"}
     plan = roofcast.plan("llama-3.1-8b", gpu="l40s", gpus=2, **question)
     assert not plan.out_of_reach and "queue grows without end" in plan.message
+
+
+def test_a_long_traces_burst_decides_its_headroom(write):
+    """Most trials of so long a trace run only its peak, and must agree with the whole."""
+    gaps_s = [0.02 if 4000 <= request < 5000 else 0.5 for request in range(8000)]
+    rows = "".join(f"{time_s:.2f},400,1\n" for time_s in itertools.accumulate(gaps_s))
+    trace = write("t.csv", "arrived_at,input_tokens,output_tokens\n" + rows)
+    best = roofcast.plan("llama-3.1-8b", trace=trace, gpu="h100", tp=1, top=1, ttft=1).options[0]
+    # A faster burst leaves a backlog, so it may at most slightly exceed the rate of service.
+    alone = roofcast.simulate(write("p.toml", best.scenario), concurrency=64, warm_up=0)
+    assert best.replicas == 1 and best.limited_by == ["ttft"]
+    assert 50 * best.headroom == pytest.approx(alone.request_rate_per_s, rel=0.2)
