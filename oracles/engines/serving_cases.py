@@ -3,7 +3,6 @@
 import random
 import tomllib
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,12 +11,12 @@ from roofcast.estimators.serving.memory_sglang import static_fraction
 from roofcast.estimators.serving.startup import startup_error
 from roofcast.models.base.dtypes import DTYPES
 from roofcast.models.base.errors import InputError
+from roofcast.models.base.settings import build
 from roofcast.models.checkpoints.catalogue import load_model, shipped_models
 from roofcast.models.records.calibration import load_calibration
 from roofcast.models.scenarios.serving import (
     Scenario,
     scenario_from_options,
-    scenario_from_values,
     serving_values,
 )
 from roofcast.models.serving.cuda_graphs import captured_graphs
@@ -156,7 +155,7 @@ def is_launchable(case: Case) -> bool:
 def scenario_of(case: Case) -> Scenario:
     """The case as roofcast reads it."""
     if "scenario" in case:
-        return scenario_from_values(serving_values(tomllib.loads(case["scenario"]), Path()))
+        return build(Scenario, serving_values(tomllib.loads(case["scenario"])))
     return scenario_from_options(case | {"workload": "chat", "rate": 1})
 
 
