@@ -1,6 +1,8 @@
 """The time of a graph's kernels, from the constants of the most similar benchmarked ones."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 
@@ -62,29 +64,28 @@ def _queued_constants(
     )
 
 
-class GraphPricer:
-    """Prices a graph's operators on one device."""
+def graph_pricer(device: Device, calibration: Calibration) -> Callable[[GraphOp], Floats]:
+    """Return a function that prices a kernel on this device, as the vector described above."""
+    pricer = Pricer(device, calibration, count_work=_graph_work, find_constants=_queued_constants)
+    power = constants.power_shares(calibration, device)
+    factors = constants.device_factors(calibration, device)
 
-    def __init__(self, device: Device, calibration: Calibration) -> None:
-        self._pricer = Pricer(
-            device, calibration, count_work=_graph_work, find_constants=_queued_constants
-        )
-        self._power = constants.power_shares(calibration, device)
-        self._factors = constants.device_factors(calibration, device)
-
-    def price(self, op: GraphOp) -> Floats:
-        """Return one kernel's vector, whose entries are named at the top of this module."""
+    @cache  # A network repeats its shapes.
+    def price(op: GraphOp) -> Floats:
         is_warm = isinstance(op, Elementwise)  # Its input was just written by the kernel before.
-        kernel = self._pricer.kernel(op, is_warm)
-        floor_s = datasheet_s(op, kernel.device, is_warm)
+        kernel = pricer.kernel(op, is_warm)
+        floor_s = datasheet_s(op, device, is_warm)
         if kernel.work.kernel.startswith(("map", "norm")):
             cost = kernel.cost()
         else:  # GEMMs take the device's factors from serving runs, but cannot beat the datasheet.
-            cost = kernel.cost(factors=self._factors[:2])
-            compute_s = cost.compute_s * self._factors.compute
-            memory_s = cost.memory_s * self._factors.memory
+            cost = kernel.cost(factors=(factors.compute, factors.memory))
+            compute_s = cost.compute_s * factors.compute
+            memory_s = cost.memory_s * factors.memory
             stretch = np.maximum(floor_s / (compute_s + memory_s), 1)
             cost = cost._replace(compute_s=compute_s * stretch, memory_s=memory_s * stretch)
-        energy = np.minimum(uncapped_power(as_parts(kernel, cost), self._power), 1) * cost.total_s
-        times_s = cost.compute_s, cost.memory_s, cost.launch_s, floor_s
-        return np.array([*times_s, energy, op.flops, 1], float)
+        energy = np.minimum(uncapped_power(as_parts(kernel, cost), power), 1) * cost.total_s
+        return np.array(
+            [cost.compute_s, cost.memory_s, cost.launch_s, floor_s, energy, op.flops, 1]
+        )
+
+    return price

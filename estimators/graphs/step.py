@@ -1,7 +1,6 @@
 """One run of an operator graph: its kernels, and what the GPU waits for besides."""
 
 from collections.abc import Sequence
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +15,7 @@ from ...models.records.calibration import Calibration, KernelConstants, TrainerC
 from ...models.training.cluster import Cluster
 from ...models.training.job import GENERIC
 from ..training import tasks
-from .kernels import KERNELS, TIMES, GraphPricer
+from .kernels import KERNELS, TIMES, graph_pricer
 
 _TRAINING_COPIES = 3  # Training keeps each weight, its gradient and its momentum.
 _UPDATE_PASSES = 8  # SGD moves a weight's size this often, to update the momentum and apply it.
@@ -26,7 +25,7 @@ _BUCKET_BYTES = 25 * MIB  # PyTorch's DDP reduces this much of the gradients tog
 class GraphStep(NamedTuple):
     """The time and memory of one step, on one GPU."""
 
-    kernels: dict[str, Floats]  # What `GraphPricer.price` returns, summed by the operators' names.
+    kernels: dict[str, Floats]  # The vectors of `graph_pricer`, summed by the operators' names.
     waits_s: dict[str, float]  # The GPU's waits for the "host", the "offload" or the "link".
     parameters: int
     state_bytes: float  # The weights, and in training their gradients and momentum.
@@ -46,7 +45,7 @@ def graph_step(
     passes: Sequence[Pass], job: GraphJob, device: Device, calibration: Calibration
 ) -> GraphStep:
     """Price these passes in turn, and in training the update of the weights."""
-    pricer = cache(GraphPricer(device, calibration).price)  # A network repeats its shapes.
+    pricer = graph_pricer(device, calibration)
     kernels: dict[str, Floats] = {}
     passes_s = np.zeros(len(passes))
     for place, (block, is_backward) in enumerate(passes):

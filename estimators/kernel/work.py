@@ -9,9 +9,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...models.base import ops
 from ...models.base.dtypes import DTYPES, value_bytes
-from ...models.base.ops import Counts, Op
+from ...models.base.ops import (
+    AttentionOp,
+    Collective,
+    Conv,
+    Counts,
+    Elementwise,
+    Gemm,
+    Moe,
+    Op,
+    Rowwise,
+)
 from ...models.base.units import MIB
 from ...models.hardware.devices import Device
 from ...models.hardware.edits import base_device
@@ -52,25 +61,25 @@ def operator_work(op: Op, device: Device) -> Work:
     """Count the work of any operator."""
     memory_s = op.bytes_moved / device.bytes_per_s
     match op:
-        case ops.Gemm():
+        case Gemm():
             return _gemm(op, device, memory_s)
-        case ops.Moe():
+        case Moe():
             return _moe(op, device, memory_s)
-        case ops.AttentionOp():
+        case AttentionOp():
             return _attention(op, device, memory_s)
-        case ops.Elementwise():
+        case Elementwise():
             return Work("elementwise/16bit", memory_s=memory_s)
-        case ops.Rowwise():
+        case Rowwise():
             kind = "norm" if op.name in ("softmax", "layernorm") else "map"
             return Work(f"{kind}/fp32", memory_s=memory_s, waves=op.m / device.sms)
-        case ops.Conv():
+        case Conv():
             gemm = _gemm(op.as_gemm, device, memory_s)
             is_winograd = (op.kernel_size == 3) & (op.stride == 1)
             return gemm._replace(
                 kernel=gemm.kernel.replace("gemm", "conv"),
                 tensor_s=gemm.tensor_s / np.where(is_winograd, WINOGRAD_SAVING, 1),
             )
-        case ops.Collective():
+        case Collective():
             link, bytes_per_s = collective_route(device, op.gpus, op.kind == "all_to_all")
             if op.across_nodes:
                 link, bytes_per_s = "network", device.network_gb_s * 1e9
@@ -86,7 +95,7 @@ def benchmark_work(op: Op, device: Device) -> Work:
     work = operator_work(op, device)
     if not device.is_cpu:
         return work
-    if isinstance(op, ops.Conv):
+    if isinstance(op, Conv):
         work = work._replace(tensor_s=operator_work(op.as_gemm, device).tensor_s)
     fresh_bytes = sum(size * (size >= FRESH_BLOCK_BYTES) for size in _allocated_bytes(op))
     return work._replace(side_s=work.side_s + fresh_bytes / device.bytes_per_s)
@@ -95,11 +104,11 @@ def benchmark_work(op: Op, device: Device) -> Work:
 def _allocated_bytes(op: Op) -> list[Counts]:
     """Return the size of each block that PyTorch allocates for an operator on a CPU."""
     match op:
-        case ops.Conv():  # It works on copies of its input and output, in a layout of its own.
+        case Conv():  # It works on copies of its input and output, in a layout of its own.
             return [op.input_values * value_bytes(op.dtype), *2 * _allocated_bytes(op.as_gemm)]
-        case ops.Gemm():
+        case Gemm():
             return [op.batch * op.m * op.n * max(value_bytes(op.dtype), 2)]
-        case ops.Rowwise():
+        case Rowwise():
             return [op.m * op.n * value_bytes(op.dtype)]
     return []
 
@@ -134,7 +143,7 @@ def _quantising_bytes(dtype: str, device: Device) -> float:
     return 2 + bits / 8 if bits < 16 and device.computes_in(dtype) else 0.0
 
 
-def _padded_outputs(op: ops.Gemm, device: Device) -> Counts:
+def _padded_outputs(op: Gemm, device: Device) -> Counts:
     """Return the outputs that a GEMM pays for under its best tiling, with all that it wastes."""
     if device.is_cpu:  # Its tiles are a few registers, and waste next to nothing.
         return op.batch * op.m * op.n
@@ -152,7 +161,7 @@ def _padded_outputs(op: ops.Gemm, device: Device) -> Counts:
     return best * sms
 
 
-def _gemm(op: ops.Gemm, device: Device, memory_s: Counts) -> Work:
+def _gemm(op: Gemm, device: Device, memory_s: Counts) -> Work:
     outputs = _padded_outputs(op, device)
     quantising_bytes = _quantising_bytes(op.dtype, device)
     side_bytes = op.batch * op.m * op.k * quantising_bytes
@@ -168,7 +177,7 @@ def _gemm(op: ops.Gemm, device: Device, memory_s: Counts) -> Work:
     )
 
 
-def _moe(op: ops.Moe, device: Device, memory_s: Counts) -> Work:
+def _moe(op: Moe, device: Device, memory_s: Counts) -> Work:
     # Each expert's rows are padded to a tile. The padding dominates while experts have few rows.
     padded_rows = np.hypot(op.rows, op.experts_read * _EXPERT_TILE_ROWS / 2)
     columns = (op.matrices - 1) * op.n + op.k
@@ -185,7 +194,7 @@ def _moe(op: ops.Moe, device: Device, memory_s: Counts) -> Work:
     )
 
 
-def _attention(op: ops.AttentionOp, device: Device, memory_s: Counts) -> Work:
+def _attention(op: AttentionOp, device: Device, memory_s: Counts) -> Work:
     if op.decode:
         tiles = op.batch * op.kv_heads * np.ceil(op.heads / op.kv_heads / _DECODE_QUERY_TILE)
         padded_pairs = tiles * _DECODE_QUERY_TILE * op.pairs

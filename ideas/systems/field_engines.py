@@ -9,7 +9,7 @@ from typing import Annotated
 
 from pydantic import Field, PositiveFloat
 
-from ...estimators.graphs.kernels import COMPUTE, GraphPricer
+from ...estimators.graphs.kernels import COMPUTE, graph_pricer
 from ...estimators.kernel import constants
 from ...models.base.ops import Gemm
 from .. import Count, Figures, GpuSetup, bottleneck
@@ -46,7 +46,7 @@ def run(setup: Setup) -> Figures:
     encoding_s = _LEVELS * corners * sector_s
     # A fused MLP keeps its layers' outputs on the chip, so it is like one GEMM with a longer k.
     layers = Gemm("mlp", "fp16", _QUERIES, _NEURONS * setup.mlp_layers, _NEURONS)
-    priced = GraphPricer(device, setup.constants).price(layers)
+    priced = graph_pricer(device, setup.constants)(layers)
     mlp_s = max(float(priced[COMPUTE]), layers.flops / device.flops_per_s("fp16")) / _QUERIES
     plain_s = float(encoding_s + mlp_s) / (1 - setup.other_share)
     times_s = {

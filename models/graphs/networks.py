@@ -66,7 +66,7 @@ def _transformer_layer(x: Tensor, head_dim: int, hidden: int) -> Tensor:
     return x + _mlp(x.layer_norm(), hidden)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class ResNet(Network):
     """A residual network, with basic or bottleneck blocks."""
 
@@ -97,7 +97,7 @@ class ResNet(Network):
         x.mean().linear(self.classes)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Vgg(Network):
     """A plain stack of 3 x 3 convolutions, with a pool after each stage."""
 
@@ -119,7 +119,7 @@ class Vgg(Network):
         x.linear(self.classes, flatten=True)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class RegNet(Network):
     """A residual network of grouped convolutions."""
 
@@ -140,7 +140,7 @@ class RegNet(Network):
         x.mean().linear(self.classes)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class EfficientNet(Network):
     """Inverted bottlenecks around depthwise convolutions. Each field has a value for each stage."""
 
@@ -175,7 +175,7 @@ class ConvNeXt(Network):
         x.mean().layer_norm().linear(self.classes)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Vit(Network):
     """A vision transformer."""
 
@@ -193,7 +193,7 @@ class Vit(Network):
         x.layer_norm().mean().linear(self.classes)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Diffusion(Network):
     """A prompt's encoder, a transformer over latents for each denoising step, and their decoder.
 

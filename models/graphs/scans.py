@@ -13,7 +13,7 @@ _TILE_VECTORS = 2**17
 _NEIGHBOUR_BYTES = 12  # A neighbour has a distance and an index.
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Search:
     """A brute-force search for each query's nearest `neighbours` among stored `vectors`.
 
@@ -43,7 +43,7 @@ class Search:
         builder.add(Layer([tile], [nearest], [select]))
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Sort:
     """A radix sort. For each digit, one pass counts the keys and another moves them to their bins.
 
