@@ -6,7 +6,7 @@ ORACLE_ENV ?= .oracle-env
 ORACLE_PIP := $(ORACLE_ENV)/bin/pip install --quiet --disable-pip-version-check --no-compile
 ORACLES ?= $(wildcard oracles/*/*_oracle.py)
 
-.PHONY: plan test lint oracles
+.PHONY: plan test lint generate oracles
 
 plan: .venv/installed
 	@$(BIN)/roofcast plan llama-3.1-70b --workload chat --rate 20 --ttft 2s --tpot 60ms
@@ -21,6 +21,10 @@ lint: .venv/installed-lint
 	rm -rf build/typed && mkdir -p build/typed/roofcast
 	ln -s $(foreach path,$(wildcard api/*.py) $(FOLDERS),"$(CURDIR)/$(path)") build/typed/roofcast/
 	cd build/typed && ../../$(BIN)/mypy --strict --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p roofcast
+
+generate: .venv/installed-test .venv/installed-lint
+	$(BIN)/python tools/generate_option_types.py
+	$(BIN)/python tests/test_public.py
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -135,7 +135,10 @@ def simulate(
     ] = False,
     sensitivity: Sensitivity = False,
     leap: Annotated[
-        bool, Option(None, "Advance many decode steps at once. --no-leap is slower, and agrees.")
+        bool,
+        Option(
+            None, "Advance many decode steps at once. --no-leap is slower, with identical results."
+        ),
     ] = True,
     prices: Prices = None,
     per_request: Annotated[

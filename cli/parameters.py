@@ -11,7 +11,7 @@ from .._command import COMMAND_OPTIONS
 from ..models.base.errors import flag
 from ..models.base.settings import Option
 
-_JSON = typer.Option(False, "--json", help="Print one JSON document.")
+_JSON = typer.Option(False, "--json", metavar="", help="Print one JSON document.")
 
 
 def command_help(function: Callable[..., object]) -> str:
@@ -43,7 +43,7 @@ def _parameter(in_python: Parameter, option: Option) -> Parameter:
         declaration = typer.Option(
             default,
             *names,
-            metavar=option.metavar,
+            metavar=option.metavar or "",
             help=option.help,
             rich_help_panel=option.panel,
             show_default=False,

@@ -36,8 +36,8 @@ def _conv_work(op: GroupedConv, device: Device) -> Work:
     grain = 1 if op.dtype == "fp32" else _CHANNEL_GRAIN
     padded_inputs = np.ceil(op.inputs / op.groups / grain) * grain
     gemm = replace(op.as_gemm, k=padded_inputs * op.kernel_size**2)
-    side_s = op.transposes * 2 * op.image_bytes / device.bytes_per_s
-    return operator_work(gemm, device)._replace(memory_s=memory_s, side_s=side_s)
+    extra_passes_s = op.transposes * 2 * op.image_bytes / device.bytes_per_s
+    return operator_work(gemm, device)._replace(memory_s=memory_s, extra_passes_s=extra_passes_s)
 
 
 def _graph_work(op: Op, device: Device) -> Work:

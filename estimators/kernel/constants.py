@@ -21,7 +21,7 @@ from ...models.records.calibration import (
     TrainerConstants,
     library_entry,
 )
-from ...models.serving.engines import Engine
+from ...models.serving.engines import EngineSpec
 from .borrowing import borrowed_constants
 from .relatives import architecture_key, base_architecture, catalogued, in_order, microarchitecture
 
@@ -164,7 +164,7 @@ def power_shares(calibration: Calibration, device: Device) -> PowerShares:
     return PowerShares(**_narrowest(calibration.power, device))
 
 
-def overheads_version(calibration: Calibration, engine: Engine) -> str:
+def overheads_version(calibration: Calibration, engine: EngineSpec) -> str:
     """Return whose overheads stand for a version's: its own, its generation's, or the engine's.
 
     A neighbouring version predicts worse than the generation, as it may have a fault of its own.
@@ -173,7 +173,7 @@ def overheads_version(calibration: Calibration, engine: Engine) -> str:
     return next((key for key in (engine.version, engine.generation) if key in known), POOLED)
 
 
-def port_key(engine: Engine, device: Device) -> str | None:
+def port_key(engine: EngineSpec, device: Device) -> str | None:
     """Name an engine's port to another vendor, such as "sglang on AMD", or return None on CUDA.
 
     A port runs other kernels, whose faults are not the device's.
@@ -183,7 +183,9 @@ def port_key(engine: Engine, device: Device) -> str | None:
     return " ".join(filter(None, (engine.name, engine.generation, "on", device.vendor)))
 
 
-def engine_overheads(calibration: Calibration, engine: Engine, device: Device) -> EngineOverheads:
+def engine_overheads(
+    calibration: Calibration, engine: EngineSpec, device: Device
+) -> EngineOverheads:
     """Return the overheads of an engine's version, times the factors of its port."""
     versions = calibration.overheads.get(engine.name) or calibration.overheads.get(POOLED, {})
     own = EngineOverheads(**versions.get(overheads_version(calibration, engine), {}))

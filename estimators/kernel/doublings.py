@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ...models.base.ops import Collective, Counts, Floats, Op
+from ...models.base.ops import Collective, FloatOrArray, Floats, Op
 
 _MAX_PREFIX = 2**21  # Under a sliding window, no bound would end the doubling of cached tokens.
 _MAX_SHAPES = 40_000  # Tiny shapes have so many doubles in a level that they go a few at a time.
@@ -42,7 +42,7 @@ class _Level(NamedTuple):
 
 
 def fastest_of_doublings(
-    op: Op, timer: Callable[[Op], Floats], bound: Callable[[Op], Counts]
+    op: Op, timer: Callable[[Op], Floats], bound: Callable[[Op], FloatOrArray]
 ) -> Floats:
     """Return for each of an operator's shapes the least time of any shape that doubling leads to.
 
@@ -103,7 +103,7 @@ def _doubled(shapes: Floats, sizes: list[str]) -> tuple[Floats, Indices]:
         double = shapes.copy()
         double[:, column] = 2 * shapes[:, column] + (name == "prefix")
         # KV heads cannot outnumber the query heads, which are in the column before.
-        limits: dict[str, Counts] = {"prefix": _MAX_PREFIX, "kv_heads": shapes[:, column - 1]}
+        limits: dict[str, FloatOrArray] = {"prefix": _MAX_PREFIX, "kv_heads": shapes[:, column - 1]}
         halves.append(np.flatnonzero(double[:, column] <= limits.get(name, np.inf)))
         doubles.append(double[halves[-1]])
     return np.concatenate(doubles), np.concatenate(halves)

@@ -11,7 +11,7 @@ import numpy as np
 
 from ...models.base import ops
 from ...models.base.dtypes import DTYPES
-from ...models.base.ops import Counts, Floats, Op
+from ...models.base.ops import FloatOrArray, Floats, Op
 from ...models.base.units import MIB
 from ...models.hardware.devices import Device
 from ...models.serving.engines import version_key
@@ -38,15 +38,17 @@ def learned_correction(packed: str, rows: Floats) -> Floats:
     return np.exp(np.clip(logs, -_MAX_LOG_CORRECTION, _MAX_LOG_CORRECTION))
 
 
-def feature_rows(op: Op, work: Work, time_s: Counts, device: Device, library: Library) -> Floats:
+def feature_rows(
+    op: Op, work: Work, time_s: FloatOrArray, device: Device, library: Library
+) -> Floats:
     """Describe a kernel whose roofline time is `time_s`, as [shape, feature]."""
     sizes, settings = _shape(op)
     dtype = "bf16" if isinstance(op, ops.Collective) else op.dtype
     on_log_scale = [
-        work.tensor_s / time_s,
+        work.arithmetic_s / time_s,
         work.memory_s / time_s,
-        work.side_s / time_s,
-        work.tensor_s / np.maximum(work.memory_s, 1e-30),
+        work.extra_passes_s / time_s,
+        work.arithmetic_s / np.maximum(work.memory_s, 1e-30),
         1e6 * time_s,
         1e6 * work.memory_s,
         work.waves,
@@ -71,17 +73,17 @@ def feature_rows(op: Op, work: Work, time_s: Counts, device: Device, library: Li
     return rows.astype(np.float32).astype(float)  # The trees' thresholds have this precision.
 
 
-def _alignment(size: Counts) -> Counts:
+def _alignment(size: FloatOrArray) -> FloatOrArray:
     """Return the largest power of two that divides a size, up to a tile's side."""
     return np.gcd(np.asarray(size, np.int64), 256)
 
 
-def _filled_share(size: Counts, tile: int) -> Counts:
+def _filled_share(size: FloatOrArray, tile: int) -> FloatOrArray:
     """Return the share of its tiles that a size fills."""
     return np.asarray(size / (np.ceil(size / tile) * tile))
 
 
-def _shape(op: Op) -> tuple[list[Counts], list[Counts]]:
+def _shape(op: Op) -> tuple[list[FloatOrArray], list[FloatOrArray]]:
     """Return an operator's sizes, which the trees see on a log scale, and its other settings."""
     match op:
         case ops.Gemm():

@@ -1,8 +1,8 @@
 """The parts of a time: one vector that says where the time goes, and that sums and interpolates.
 
 An engine is faster or slower at some kinds of kernel, and a device on some resources. So a time is
-kept as seconds for each pair of `KINDS` and `RESOURCES`, before any such factor. The fit can then
-try new factors on a whole step with one dot product, and never price its operators again.
+kept as seconds for each pair of `FACTOR_KINDS` and `RESOURCES`, before any such factor. The fit can
+then try new factors on a whole step with one dot product, and never price its operators again.
 
 Three more entries follow the times: the kernels launched, and the seconds that the FLOPs and the
 bytes would take at the datasheet's peaks. Power follows from the same vector.
@@ -10,19 +10,21 @@ bytes would take at the datasheet's peaks. Power follows from the same vector.
 
 import numpy as np
 
-from ...models.base.ops import Collective, Counts, Floats
+from ...models.base.ops import Collective, FloatOrArray, Floats
 from ...models.records.calibration import DeviceFactors, EngineOverheads, PowerShares
 from .pricer import Kernel
 from .roofline import Cost
 from .work import peak_flops_per_s
 
-KINDS = EngineOverheads._fields[EngineOverheads._fields.index("gemm") :]
+FACTOR_KINDS = EngineOverheads._fields[EngineOverheads._fields.index("gemm") :]
 RESOURCES = DeviceFactors._fields  # They are compute, memory, link and launch.
-_TIME_ENTRIES = len(KINDS) * len(RESOURCES)
+_TIME_ENTRIES = len(FACTOR_KINDS) * len(RESOURCES)
 TIMES = slice(_TIME_ENTRIES)
-WIDTH = _TIME_ENTRIES + 3
-LAUNCHES, PEAK_COMPUTE, PEAK_MEMORY = range(_TIME_ENTRIES, WIDTH)
-_GEMM_KINDS = slice(KINDS.index("attention_decode"))  # The dense and expert GEMMs come first.
+PARTS_SIZE = _TIME_ENTRIES + 3
+LAUNCHES, PEAK_COMPUTE, PEAK_MEMORY = range(_TIME_ENTRIES, PARTS_SIZE)
+_GEMM_KINDS = slice(
+    FACTOR_KINDS.index("attention_decode")
+)  # The dense and expert GEMMs come first.
 _MEMORY = RESOURCES.index("memory")
 # A dot product with these weights sums over resources, which is quicker than `sum` on a short axis.
 ALL_RESOURCES = np.ones(len(RESOURCES))
@@ -31,8 +33,8 @@ _WORKING = np.isin(RESOURCES, ("compute", "memory")).astype(float)
 
 def _working_weights(suffix: str) -> Floats:
     """Return the weights on parts that sum the compute and memory time of the kinds so named."""
-    weights = np.outer([kind.endswith(suffix) for kind in KINDS], _WORKING).ravel()
-    return np.pad(weights, (0, WIDTH - _TIME_ENTRIES))
+    weights = np.outer([kind.endswith(suffix) for kind in FACTOR_KINDS], _WORKING).ravel()
+    return np.pad(weights, (0, PARTS_SIZE - _TIME_ENTRIES))
 
 
 _DECODE_ATTENTION = _working_weights("attention_decode")
@@ -40,7 +42,7 @@ _DEQUANTISING = _working_weights("weight_only")
 
 
 def kind_of(kernel: Kernel) -> str:
-    """Return the entry of `KINDS`, and so the engine's factor, that applies to a kernel."""
+    """Return the entry of `FACTOR_KINDS`, and so the engine's factor, that applies to a kernel."""
     op = kernel.op
     variant = kernel.work.kernel.partition("/")[2]
     if op.name in ("dispatch", "sampling"):
@@ -56,21 +58,21 @@ def kind_of(kernel: Kernel) -> str:
 def as_parts(kernel: Kernel, cost: Cost) -> Floats:
     """Return a kernel's cost as parts, with a row for each of its shapes."""
     op = kernel.op
-    parts = np.zeros((*np.shape(cost.total_s), WIDTH))
+    parts = np.zeros((*np.shape(cost.total_s), PARTS_SIZE))
     parts[..., LAUNCHES] = kernel.work.launches
     if not isinstance(op, Collective):
         parts[..., PEAK_COMPUTE] = op.flops / peak_flops_per_s(op.dtype, kernel.device)
         parts[..., PEAK_MEMORY] = op.bytes_moved / kernel.device.bytes_per_s
     if op.kind == "attention_decode":  # With so little to compute, its SMs only wait for loads.
         cost = cost._replace(compute_s=0.0, memory_s=cost.memory_s + cost.compute_s)
-    for index, time_s in enumerate(cost, KINDS.index(kind_of(kernel)) * len(RESOURCES)):
+    for index, time_s in enumerate(cost, FACTOR_KINDS.index(kind_of(kernel)) * len(RESOURCES)):
         parts[..., index] = time_s
     return parts
 
 
 def by_kind(parts: Floats) -> Floats:
     """Return a view of the times, as [..., kind, resource]."""
-    return parts[..., TIMES].reshape(*parts.shape[:-1], len(KINDS), len(RESOURCES))
+    return parts[..., TIMES].reshape(*parts.shape[:-1], len(FACTOR_KINDS), len(RESOURCES))
 
 
 def at_peaks_s(parts: Floats) -> Floats:
@@ -80,7 +82,7 @@ def at_peaks_s(parts: Floats) -> Floats:
 
 def _factors(overheads: EngineOverheads, device: DeviceFactors) -> tuple[Floats, Floats]:
     """Return the factors on each kind's time, and those on each resource's."""
-    kinds = [getattr(overheads, kind) for kind in KINDS]
+    kinds = [getattr(overheads, kind) for kind in FACTOR_KINDS]
     resources = device._replace(
         compute=device.compute * overheads.compute, launch=device.launch * overheads.launch
     )
@@ -113,7 +115,7 @@ def resource_s(parts: Floats, overheads: EngineOverheads, device: DeviceFactors)
 
 
 def uncapped_energy(
-    parts: Floats, gpu_s: Floats, power: PowerShares, clock: Counts = 1.0
+    parts: Floats, gpu_s: Floats, power: PowerShares, clock: FloatOrArray = 1.0
 ) -> Floats:
     """Return the energy above idle under no power limit, in seconds at the rated power.
 

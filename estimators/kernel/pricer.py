@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...models.base.ops import Collective, Counts, Floats, Op
+from ...models.base.ops import Collective, FloatOrArray, Floats, Op
 from ...models.hardware.devices import Device
 from ...models.records.calibration import Calibration, KernelConstants
 from .constants import Library, kernel_constants, library_key
@@ -27,9 +27,9 @@ class Kernel(NamedTuple):
     device: Device
     work: Work
     constants: KernelConstants
-    l2_hits: Counts  # The share of its data that comes from L2.
+    l2_hits: FloatOrArray  # The share of its data that comes from L2.
 
-    def cost(self, clock: Counts = 1.0, factors: tuple[float, float] = (1.0, 1.0)) -> Cost:
+    def cost(self, clock: FloatOrArray = 1.0, factors: tuple[float, float] = (1.0, 1.0)) -> Cost:
         """Return its seconds on each resource. `roofline_cost` explains the arguments."""
         on_link = isinstance(self.op, Collective)
         return roofline_cost(self.work, self.constants, on_link, self.l2_hits, clock, factors)
@@ -64,7 +64,7 @@ class Pricer:
         l2_hits = l2_hit_share(op, self.device) if warm else 0.0
         return Kernel(op, self.device, work, self._found[key], l2_hits)
 
-    def roofline_s(self, op: Op, warm: bool = False) -> Counts:
+    def roofline_s(self, op: Op, warm: bool = False) -> FloatOrArray:
         """Return an operator's seconds under the calibrated roofline alone."""
         return self.kernel(op, warm).cost().total_s
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...models.base.ops import Collective, Conv, Counts, Op
+from ...models.base.ops import Collective, Conv, FloatOrArray, Op
 from ...models.hardware.devices import Device
 from ...models.records.calibration import KernelConstants
 from .work import WINOGRAD_SAVING, Work, operator_work, peak_flops_per_s
@@ -22,17 +22,17 @@ _TINY = 1e-30  # It keeps a kernel with no work from dividing by zero.
 class Cost(NamedTuple):
     """A kernel's seconds, split by the resource that it waits for, in `DeviceFactors`' order."""
 
-    compute_s: Counts
-    memory_s: Counts
-    link_s: Counts
-    launch_s: Counts
+    compute_s: FloatOrArray
+    memory_s: FloatOrArray
+    link_s: FloatOrArray
+    launch_s: FloatOrArray
 
     @property
-    def total_s(self) -> Counts:
+    def total_s(self) -> FloatOrArray:
         return sum(self)
 
 
-def l2_hit_share(op: Op, device: Device) -> Counts:
+def l2_hit_share(op: Op, device: Device) -> FloatOrArray:
     """Return the share of its data that a repeated kernel finds in L2.
 
     It is all up to 0.8 times the size of L2, and none from 1.2 times.
@@ -46,8 +46,8 @@ def roofline_cost(
     work: Work,
     constants: KernelConstants,
     on_link: bool = False,
-    l2_hits: Counts = 0.0,
-    clock: Counts = 1.0,
+    l2_hits: FloatOrArray = 0.0,
+    clock: FloatOrArray = 1.0,
     factors: tuple[float, float] = (1.0, 1.0),
 ) -> Cost:
     """Return the time of some work under the calibrated roofline.
@@ -62,7 +62,7 @@ def roofline_cost(
     compute_factor, memory_factor = factors
     launch_s = constants.launch_s / clock
     dram_slowdown = np.maximum(CLOCK_TO_FILL_DRAM / clock, 1)
-    compute_s = work.tensor_s / constants.compute + work.waves * constants.wave_s
+    compute_s = work.arithmetic_s / constants.compute + work.waves * constants.wave_s
     compute_s = compute_s / clock * compute_factor
     memory_s = work.memory_s / constants.memory * (1 - l2_hits + l2_hits / constants.cache)
     memory_s = memory_s * dram_slowdown * memory_factor
@@ -78,16 +78,16 @@ def roofline_cost(
         return Cost(zero, zero, body_s + launch_s, zero)
 
     # Each resource is charged by how much the time would follow a small change in it.
-    side_s = work.side_s / constants.side_passes * dram_slowdown
+    extra_passes_s = work.extra_passes_s / constants.side_passes * dram_slowdown
     return Cost(
         compute_s=body_s * compute_weight / weights / compute_factor,
-        memory_s=body_s * memory_weight / weights / memory_factor + side_s,
+        memory_s=body_s * memory_weight / weights / memory_factor + extra_passes_s,
         link_s=zero,
         launch_s=zero + launch_s,
     )
 
 
-def min_compute_s(op: Op, device: Device) -> Counts:
+def min_compute_s(op: Op, device: Device) -> FloatOrArray:
     """Return the seconds of an operator's FLOPs at the peak, less those that Winograd skips."""
     if isinstance(op, Collective):
         return 0.0
@@ -95,7 +95,7 @@ def min_compute_s(op: Op, device: Device) -> Counts:
     return op.flops / peak_flops_per_s(op.dtype, device) / saving
 
 
-def datasheet_s(op: Op, device: Device, warm: bool = False) -> Counts:
+def datasheet_s(op: Op, device: Device, warm: bool = False) -> FloatOrArray:
     """Return the seconds under the plain roofline, which no estimate may beat.
 
     It allows for what hardware is known to save: a repeated (`warm`) kernel reads from L2, and a

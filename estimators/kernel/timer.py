@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...models.base.ops import Counts, Floats, Op
+from ...models.base.ops import FloatOrArray, Floats, Op
 from ...models.hardware.devices import Device
 from ...models.records.calibration import Calibration, library_entry
 from ..intervals import Spread, measured_spreads, widest
@@ -24,7 +24,7 @@ class Timing(NamedTuple):
     time_s: Floats
     low_s: Floats
     high_s: Floats
-    least_s: Counts
+    least_s: FloatOrArray
 
 
 class KernelTimer:

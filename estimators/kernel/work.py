@@ -14,8 +14,8 @@ from ...models.base.ops import (
     AttentionOp,
     Collective,
     Conv,
-    Counts,
     Elementwise,
+    FloatOrArray,
     Gemm,
     Moe,
     Op,
@@ -50,10 +50,12 @@ class Work(NamedTuple):
     """The demands of one operator, as the seconds that each would take at the datasheet's peak."""
 
     kernel: str  # The fitted constants that apply, as "kind/variant", such as "gemm/fp8".
-    tensor_s: Counts = 0.0  # The arithmetic, with its padding.
-    memory_s: Counts = 0.0  # The traffic in DRAM, or for a collective on the link.
-    side_s: Counts = 0.0  # Further passes over memory, before or after the main kernel.
-    waves: Counts = 0.0  # Each has a fixed cost. A collective pays it for each GPU instead.
+    arithmetic_s: FloatOrArray = 0.0  # The arithmetic, with its padding.
+    memory_s: FloatOrArray = 0.0  # The traffic in DRAM, or for a collective on the link.
+    extra_passes_s: FloatOrArray = (
+        0.0  # Further passes over memory, before or after the main kernel.
+    )
+    waves: FloatOrArray = 0.0  # Each has a fixed cost. A collective pays it for each GPU instead.
     launches: int = 1
 
 
@@ -77,7 +79,7 @@ def operator_work(op: Op, device: Device) -> Work:
             is_winograd = (op.kernel_size == 3) & (op.stride == 1)
             return gemm._replace(
                 kernel=gemm.kernel.replace("gemm", "conv"),
-                tensor_s=gemm.tensor_s / np.where(is_winograd, WINOGRAD_SAVING, 1),
+                arithmetic_s=gemm.arithmetic_s / np.where(is_winograd, WINOGRAD_SAVING, 1),
             )
         case Collective():
             link, bytes_per_s = collective_route(device, op.gpus, op.kind == "all_to_all")
@@ -96,12 +98,12 @@ def benchmark_work(op: Op, device: Device) -> Work:
     if not device.is_cpu:
         return work
     if isinstance(op, Conv):
-        work = work._replace(tensor_s=operator_work(op.as_gemm, device).tensor_s)
+        work = work._replace(arithmetic_s=operator_work(op.as_gemm, device).arithmetic_s)
     fresh_bytes = sum(size * (size >= FRESH_BLOCK_BYTES) for size in _allocated_bytes(op))
-    return work._replace(side_s=work.side_s + fresh_bytes / device.bytes_per_s)
+    return work._replace(extra_passes_s=work.extra_passes_s + fresh_bytes / device.bytes_per_s)
 
 
-def _allocated_bytes(op: Op) -> list[Counts]:
+def _allocated_bytes(op: Op) -> list[FloatOrArray]:
     """Return the size of each block that PyTorch allocates for an operator on a CPU."""
     match op:
         case Conv():  # It works on copies of its input and output, in a layout of its own.
@@ -143,14 +145,14 @@ def _quantising_bytes(dtype: str, device: Device) -> float:
     return 2 + bits / 8 if bits < 16 and device.computes_in(dtype) else 0.0
 
 
-def _padded_outputs(op: Gemm, device: Device) -> Counts:
+def _padded_outputs(op: Gemm, device: Device) -> FloatOrArray:
     """Return the outputs that a GEMM pays for under its best tiling, with all that it wastes."""
     if device.is_cpu:  # Its tiles are a few registers, and waste next to nothing.
         return op.batch * op.m * op.n
     # Waves span the SMs of the reference GPU, or a MIG slice's share of them, so that all GPUs of
     # a microarchitecture waste the same share. With their own, more SMs could be slower.
     sms = max(round(reference(device).sms * device.sms / base_device(device).sms), 1)
-    best: Counts = np.inf
+    best: FloatOrArray = np.inf
     for rows, columns in _GEMM_TILES:
         tiles = op.batch * np.ceil(op.m / rows) * np.ceil(op.n / columns)
         # A tile below 128 x 128 reuses less of what it loads, and so runs more slowly.
@@ -161,7 +163,7 @@ def _padded_outputs(op: Gemm, device: Device) -> Counts:
     return best * sms
 
 
-def _gemm(op: Gemm, device: Device, memory_s: Counts) -> Work:
+def _gemm(op: Gemm, device: Device, memory_s: FloatOrArray) -> Work:
     outputs = _padded_outputs(op, device)
     quantising_bytes = _quantising_bytes(op.dtype, device)
     side_bytes = op.batch * op.m * op.k * quantising_bytes
@@ -169,15 +171,15 @@ def _gemm(op: Gemm, device: Device, memory_s: Counts) -> Work:
         side_bytes = side_bytes + (op.m > _GGUF_DIRECT_ROWS) * 4.0 * op.batch * op.k * op.n
     return Work(
         f"gemm/{_variant(op.dtype, device)}",
-        tensor_s=2 * outputs * op.k / _issued_flops_per_s(op.dtype, device),
+        arithmetic_s=2 * outputs * op.k / _issued_flops_per_s(op.dtype, device),
         memory_s=memory_s,
-        side_s=side_bytes / device.bytes_per_s,
+        extra_passes_s=side_bytes / device.bytes_per_s,
         waves=outputs / device.sms / _STANDARD_TILE,
         launches=1 + bool(quantising_bytes),
     )
 
 
-def _moe(op: Moe, device: Device, memory_s: Counts) -> Work:
+def _moe(op: Moe, device: Device, memory_s: FloatOrArray) -> Work:
     # Each expert's rows are padded to a tile. The padding dominates while experts have few rows.
     padded_rows = np.hypot(op.rows, op.experts_read * _EXPERT_TILE_ROWS / 2)
     columns = (op.matrices - 1) * op.n + op.k
@@ -186,15 +188,15 @@ def _moe(op: Moe, device: Device, memory_s: Counts) -> Work:
     side_bytes = 2 * op.rows * (3 * op.k + 2 * op.matrices * op.n)
     return Work(
         f"moe/{_variant(op.dtype, device)}",
-        tensor_s=op.flops / op.rows * padded_rows / device.flops_per_s(op.dtype),
+        arithmetic_s=op.flops / op.rows * padded_rows / device.flops_per_s(op.dtype),
         memory_s=memory_s,
-        side_s=side_bytes / device.bytes_per_s,
+        extra_passes_s=side_bytes / device.bytes_per_s,
         waves=padded_rows * columns / _STANDARD_TILE / device.sms,
         launches=_MOE_LAUNCHES + 2 * bool(_quantising_bytes(op.dtype, device)) + loop_launches,
     )
 
 
-def _attention(op: AttentionOp, device: Device, memory_s: Counts) -> Work:
+def _attention(op: AttentionOp, device: Device, memory_s: FloatOrArray) -> Work:
     if op.decode:
         tiles = op.batch * op.kv_heads * np.ceil(op.heads / op.kv_heads / _DECODE_QUERY_TILE)
         padded_pairs = tiles * _DECODE_QUERY_TILE * op.pairs
@@ -206,14 +208,14 @@ def _attention(op: AttentionOp, device: Device, memory_s: Counts) -> Work:
     gemms_s = 2 * padded_pairs * widths / device.flops_per_s(op.dtype)
     exponentials_s = padded_pairs / (_EXPONENTIALS_PER_SM_CLOCK * sm_clocks_per_s(device))
     scores = op.new * (op.prefix + op.new)  # Eager attention stores them all, masked ones too.
-    side_bytes = op.eager * _SCORE_BYTES * op.batch * op.heads * scores
+    side_bytes = op.unfused * _SCORE_BYTES * op.batch * op.heads * scores
     side_bytes = side_bytes + op.copied * 2 * op.bytes_moved
     variant = "16bit" if DTYPES[op.kv_dtype].bits >= 16 else "kv8"
     return Work(
         f"{op.kind}/{'fp8' if op.dtype == 'fp8' else variant}",
-        tensor_s=np.hypot(gemms_s, exponentials_s),  # The softmax partly overlaps the GEMMs.
+        arithmetic_s=np.hypot(gemms_s, exponentials_s),  # The softmax partly overlaps the GEMMs.
         memory_s=memory_s,
-        side_s=side_bytes / device.bytes_per_s,
+        extra_passes_s=side_bytes / device.bytes_per_s,
         waves=tiles / device.sms * widths / 256,  # A standard tile has keys and values of 128.
-        launches=2 + 2 * op.eager,  # One of them writes the KV cache.
+        launches=2 + 2 * op.unfused,  # One of them writes the KV cache.
     )

@@ -25,37 +25,37 @@ _LOWEST_MEASURED_CAP = 0.88  # No measured run had a lower share of its rated po
 _SHORT_STEP_S = 0.005  # Below this the host, which varies most between machines, weighs much.
 
 
-def error_groups(server: EngineConfig, novelty: str) -> list[str]:
+def error_groups(config: EngineConfig, novelty: str) -> list[str]:
     """Return ever narrower groups of deployments whose errors are alike, as keys of `spreads`.
 
     GPUs of one microarchitecture are in the same groups, so that the slow ends of their intervals
     keep the order of their estimates.
     """
     if novelty == NEW_DEVICE:
-        path = [novelty, server.device.vendor]
+        path = [novelty, config.device.vendor]
     elif novelty == NEW_MODEL:
-        path = [novelty, _model_kind(server)]
+        path = [novelty, _model_kind(config)]
     else:  # A release's faults tend to lie in one architecture's kernels.
-        generation = f"{server.engine.name} {server.engine.generation}".strip()
-        path = [novelty, generation, _model_kind(server), base_architecture(server.device)]
+        generation = f"{config.engine.name} {config.engine.generation}".strip()
+        path = [novelty, generation, _model_kind(config), base_architecture(config.device)]
     return ["/".join(path[: depth + 1]) for depth in range(len(path))]
 
 
-def _model_kind(server: EngineConfig) -> str:
+def _model_kind(config: EngineConfig) -> str:
     """Class a model by whether it has experts, and if not by the time to read its weights."""
-    model = server.architecture
+    model = config.architecture
     if model.experts:
         return "experts"
-    read_bytes = server.stage.weights_bytes * model.active_parameters / model.parameters
-    pass_s = read_bytes / reference(server.device).bytes_per_s * server.parallel.pp
+    read_bytes = config.stage.weights_bytes * model.active_parameters / model.parameters
+    pass_s = read_bytes / reference(config.device).bytes_per_s * config.parallel.pp
     return "short steps" if pass_s < _SHORT_STEP_S else "long steps"
 
 
-def design_group(server: EngineConfig, novelty: str) -> str | None:
+def design_group(config: EngineConfig, novelty: str) -> str | None:
     """Return the separate group of a design whose errors are unlike an ordinary deployment's."""
-    if is_streaming(server):
+    if is_streaming(config):
         return f"{novelty}, offloaded"
-    return f"{novelty}, pools apart" if server.mechanisms.phases.prefill_replicas else None
+    return f"{novelty}, pools apart" if config.mechanisms.phases.prefill_replicas else None
 
 
 class ServingConfidence:
@@ -65,12 +65,12 @@ class ServingConfidence:
     """
 
     def __init__(
-        self, server: EngineConfig, calibration: Calibration, length_assumed: bool = False
+        self, config: EngineConfig, calibration: Calibration, length_assumed: bool = False
     ) -> None:
-        self._server = server
+        self._server = config
         self._calibration = calibration
         self._length_assumed = length_assumed
-        engine = server.engine
+        engine = config.engine
         self._version = constants.overheads_version(calibration, engine)
         measured = constants.measured_devices(calibration)
         self._spreads = [self._spreads_if_new(NEW_MODEL)]
@@ -80,11 +80,11 @@ class ServingConfidence:
             self._spreads.append(self._spreads_if_new(NEW_VERSION))
 
         self._basis = "measured"
-        if constants.device_key(server.device) not in measured:
-            has_kin = constants.is_architecture_measured(calibration, server.device)
+        if constants.device_key(config.device) not in measured:
+            has_kin = constants.is_architecture_measured(calibration, config.device)
             self._basis = "transferred" if has_kin else "datasheet"
             spreads = self._spreads_if_new(NEW_DEVICE)
-            is_no_slower = beats_one_of(measured, server.device)
+            is_no_slower = beats_one_of(measured, config.device)
             self._spreads.append(_without_slow_ends(spreads) if is_no_slower else spreads)
 
         is_guess = self._basis == "datasheet" or engine.name not in calibration.overheads
@@ -129,26 +129,26 @@ def _without_slow_ends(spreads: dict[str, Spread]) -> dict[str, Spread]:
     }
 
 
-def _unmeasured_mechanisms(server: EngineConfig, calibration: Calibration) -> dict[str, object]:
+def _unmeasured_mechanisms(config: EngineConfig, calibration: Calibration) -> dict[str, object]:
     """Name each mechanism that no measurement covers, with whether this deployment uses it."""
-    used = server.mechanisms
+    used = config.mechanisms
     placement = used.placement
-    blocks = [block for block, _ in server.architecture.blocks]
-    link = collective_route(server.device, server.parallel.tp).link
-    port = constants.port_key(server.engine, server.device)
+    blocks = [block for block, _ in config.architecture.blocks]
+    link = collective_route(config.device, config.parallel.tp).link
+    port = constants.port_key(config.engine, config.device)
     tiers = {placement.offload_tier, *(tier for tier, _, _ in placement.tiers)}
     return {
         str(port): port not in (None, *calibration.ports),
-        "collectives across nodes": link == "network" and server.parallel.dp == 1,
+        "collectives across nodes": link == "network" and config.parallel.attention_dp == 1,
         "recurrent layers": any(isinstance(block, Recurrent) for block in blocks),
         "sparse attention": any(isinstance(b, LatentAttention) and b.index_heads for b in blocks),
-        "expert parallelism over PCIe": link in ("pcie", "host") and server.parallel.ep > 1,
-        "a power cap": server.throttle.power_limit < _LOWEST_MEASURED_CAP,
-        "a locked clock": server.throttle.clock < 1,
+        "expert parallelism over PCIe": link in ("pcie", "host") and config.parallel.ep > 1,
+        "a power cap": config.throttle.power_share < _LOWEST_MEASURED_CAP,
+        "a locked clock": config.throttle.clock_share < 1,
         f"{used.cache.kv_allocation} allocation": used.cache.kv_allocation != "paged",
         "swapping": used.cache.preemption == "swap",
         "a cut or sparsely read cache": used.retention.given(),
-        "a cache below 8 bits": DTYPES[server.precision.kv].bits < 8,
+        "a cache below 8 bits": DTYPES[config.precision.kv].bits < 8,
         "tiers other than the host": tiers != {"host"},
         "offloaded experts": placement.experts_offload_share,
         "a streamed cache": placement.kv_offload_share and not placement.computes("attention"),
@@ -157,6 +157,6 @@ def _unmeasured_mechanisms(server: EngineConfig, calibration: Calibration) -> di
         "nano-batches": used.parallelism.nano_batches > 1,
         "speculation": used.generation.draft_tokens,
         "several samples": used.generation.samples > 1,
-        "adapters": server.has_adapters,
+        "adapters": config.has_adapters,
         "edited hardware": used.hardware.given(),
     }

@@ -37,111 +37,114 @@ class EngineMemory(NamedTuple):
     tables: float  # the rotary table and LoRA slots, less any weights that stay on the host
 
 
-def server_memory(server: EngineConfig, calibration: Calibration) -> EngineMemory:
+def engine_memory(config: EngineConfig, calibration: Calibration) -> EngineMemory:
     """What the engine takes for itself, with the calibration's constants."""
-    return engine_memory(server, EngineFootprint(**calibration.footprint))
+    return memory_from_footprint(config, EngineFootprint(**calibration.footprint))
 
 
-def engine_memory(server: EngineConfig, footprint: EngineFootprint) -> EngineMemory:
+def memory_from_footprint(config: EngineConfig, footprint: EngineFootprint) -> EngineMemory:
     """What the engine takes for itself, with these constants, which `refit` varies."""
-    engine = server.engine
-    model = server.architecture
-    sequences, tokens = server.limits
+    engine = config.engine
+    model = config.architecture
+    sequences, tokens = config.limits
     if engine.pool == "none":  # it reserves nothing, so its limit on sequences costs no room
         sequences = 1
     elif engine.pool == "static":  # it warms up only the batches that it captures
-        sequences = min(sequences, max(captured_graphs(server).decode.max_tokens, 1))
+        sequences = min(sequences, max(captured_graphs(config).decode.max_tokens, 1))
     logit_bytes = footprint.logit_bytes + (_SORT_BYTES if engine.sorts_logits else 0)
     sampler_bytes = sequences * model.embedding.vocabulary * logit_bytes
-    tokens = _pass_tokens(server, tokens)
-    table_bytes = model.rotary_values * value_bytes(server.precision.base)
+    tokens = _pass_tokens(config, tokens)
+    table_bytes = model.rotary_values * value_bytes(config.precision.base)
     if engine.host_embedding:  # llama.cpp, which also computes rotations as it goes
-        table_bytes = -server.stage.weights_by_role.get("embedding", 0)
+        table_bytes = -config.stage.weights_by_role.get("embedding", 0)
     return EngineMemory(
-        weights=server.weights_bytes + server.offloaded.buffer_bytes,
+        weights=config.weights_bytes + config.offloaded.buffer_bytes,
         activations=max(
-            tokens * _forward_bytes(server),
-            sampler_bytes + tokens * _expert_workspace_bytes(server),
+            tokens * _forward_bytes(config),
+            sampler_bytes + tokens * _expert_workspace_bytes(config),
         ),
-        runtime=footprint.runtime_bytes + footprint.collective_bytes * (server.parallel.tp > 1),
-        graphs=_graph_bytes(server, footprint),
-        tables=table_bytes + server.adapter_slots_bytes,
+        runtime=footprint.runtime_bytes + footprint.collective_bytes * (config.parallel.tp > 1),
+        graphs=_graph_bytes(config, footprint),
+        tables=table_bytes + config.adapter_slots_bytes,
     )
 
 
-def _pass_tokens(server: EngineConfig, step_tokens: int) -> int:
+def _pass_tokens(config: EngineConfig, step_tokens: int) -> int:
     """The tokens of a step that go through the model at once."""
-    return min(step_tokens, server.engine.pass_tokens or step_tokens)
+    return min(step_tokens, config.engine.pass_tokens or step_tokens)
 
 
-def _forward_bytes(server: EngineConfig) -> float:
+def _forward_bytes(config: EngineConfig) -> float:
     """One token's activations at the peak of a forward pass, which comes in the widest block."""
-    model = server.architecture
+    model = config.architecture
     widest = 0
     for block, _ in model.blocks:
-        if matrices := block.matrices(server.parallel):
+        if matrices := block.matrices(config.parallel):
             copies = block.top_k if isinstance(block, Experts) else 1
             widest = max(widest, copies * (sum(m.outputs for m in matrices) + matrices[-1].inputs))
     values = widest + _LIVE_HIDDEN_STATES * model.embedding.hidden
-    return values * value_bytes(server.precision.base)
+    return values * value_bytes(config.precision.base)
 
 
-def _expert_workspace_bytes(server: EngineConfig) -> float:
+def _expert_workspace_bytes(config: EngineConfig) -> float:
     """One token's part of the expert kernels' workspace, which stays while the sampler runs."""
-    parallel = server.parallel
-    if server.precision.of("experts") == "mxfp4" and not server.engine.mxfp4_workspace:
+    parallel = config.parallel
+    if config.precision.of("experts") == "mxfp4" and not config.engine.mxfp4_workspace:
         return 0
-    experts = (block for block, _ in server.architecture.blocks if isinstance(block, Experts))
+    experts = (block for block, _ in config.architecture.blocks if isinstance(block, Experts))
     values = max(
         (b.top_k * (b.matrices(parallel)[1].outputs + b.hidden) for b in experts), default=0
     )
-    if parallel.dp > 1:  # a GPU gets every group's tokens, but only those for its own experts
-        values = values * parallel.dp // parallel.ep
-    return values * value_bytes(server.precision.base)
+    if (
+        parallel.attention_dp > 1
+    ):  # a GPU gets every group's tokens, but only those for its own experts
+        values = values * parallel.attention_dp // parallel.ep
+    return values * value_bytes(config.precision.base)
 
 
-def _graph_bytes(server: EngineConfig, footprint: EngineFootprint) -> float:
+def _graph_bytes(config: EngineConfig, footprint: EngineFootprint) -> float:
     """Each graph records every layer's kernels, and all share the largest one's activations."""
-    graphs = captured_graphs(server)
+    graphs = captured_graphs(config)
     if not graphs.max_tokens:
         return 0
-    layers_bytes = footprint.graph_layer_bytes * server.architecture.layers / server.parallel.pp
+    layers_bytes = footprint.graph_layer_bytes * config.architecture.layers / config.parallel.pp
     count = len(graphs.decode.sizes) + len(graphs.prefill.sizes)
     if not count:  # the engine does not say which sizes it captures
         return footprint.graph_bytes + layers_bytes
-    more_bytes = max(graphs.max_tokens - _USUAL_GRAPH_TOKENS, 0) * _forward_bytes(server)
+    more_bytes = max(graphs.max_tokens - _USUAL_GRAPH_TOKENS, 0) * _forward_bytes(config)
     return footprint.graph_bytes + layers_bytes * count / _USUAL_GRAPHS + more_bytes
 
 
-def free_bytes(server: EngineConfig, memory: EngineMemory) -> float:
+def free_bytes(config: EngineConfig, memory: EngineMemory) -> float:
     """What is left of a GPU once the engine has loaded and warmed up."""
-    return server.device.memory_bytes - sum(memory) - CUDA_CONTEXT_BYTES
+    return config.device.memory_bytes - sum(memory) - CUDA_CONTEXT_BYTES
 
 
-def _pool_bytes(server: EngineConfig, memory: EngineMemory) -> float:
+def _pool_bytes(config: EngineConfig, memory: EngineMemory) -> float:
     """The GPU memory that the engine gives its pools, which is negative where it cannot start.
 
     `data/engines.toml` explains each rule, under `pool`.
     """
-    engine = server.engine
-    total_bytes = server.device.memory_bytes
+    engine = config.engine
+    total_bytes = config.device.memory_bytes
     match engine.pool:
         case "total":
             taken_bytes = memory.weights + memory.tables + memory.runtime + memory.activations
             taken_bytes += memory.graphs * engine.graphs_in_pool
             return engine.memory_fraction * total_bytes - taken_bytes
         case "static":
-            static_bytes = static_fraction(server) * (
+            static_bytes = static_fraction(config) * (
                 total_bytes - memory.runtime - CUDA_CONTEXT_BYTES
             )
-            image_bytes = engine.image_cache_mib * MIB * server.takes_images
+            image_bytes = engine.image_cache_mib * MIB * config.takes_images
             return static_bytes - memory.weights - memory.tables - image_bytes
         case "extensible":
-            # The margin guards the device, so a fraction that leaves as much free loses nothing.
+            # The pool is the smaller of the fraction's budget, and free memory less a margin.
             margin_bytes = max(engine.margin_gib * GIB, 0.75 * memory.activations)
             fraction_bytes = engine.memory_fraction * total_bytes - sum(memory)
-            return min(fraction_bytes, free_bytes(server, memory) - margin_bytes)
-    return engine.memory_fraction * free_bytes(server, memory) - engine.margin_gib * GIB
+            return min(fraction_bytes, free_bytes(config, memory) - margin_bytes)
+        case _:  # The pool is a fraction of the memory that is free once the engine has loaded.
+            return engine.memory_fraction * free_bytes(config, memory) - engine.margin_gib * GIB
 
 
 class KvPool(NamedTuple):
@@ -191,64 +194,64 @@ class KvPool(NamedTuple):
 
 
 def kv_pool(
-    server: EngineConfig, calibration: Calibration, sharers: int = 1, gpu_bytes: float | None = None
+    config: EngineConfig, calibration: Calibration, sharers: int = 1, gpu_bytes: float | None = None
 ) -> KvPool:
     """The pool that the engine makes, whose size may be negative. `require_pool` checks it.
 
     With an offloaded cache, the size counts both parts, and `sharers` replicas may share the tier.
     `gpu_bytes` replaces the GPU memory that the engine would give to its pools.
     """
-    engine = server.engine
-    full_bytes, windows, fixed_bytes = server.state
+    engine = config.engine
+    full_bytes, windows, fixed_bytes = config.state
     windows = tuple((window, math.ceil(size)) for window, size in windows)
     state = SequenceState(math.ceil(full_bytes), windows, math.ceil(fixed_bytes))
-    size_bytes = gpu_bytes or _pool_bytes(server, server_memory(server, calibration))
+    size_bytes = gpu_bytes or _pool_bytes(config, engine_memory(config, calibration))
     state_pool_bytes = 0.0
     sequence_slots = None
     if engine.state_ratio and state.fixed_bytes and state.token_bytes:
-        state_pool_bytes, sequence_slots = state_pool(server, size_bytes)
+        state_pool_bytes, sequence_slots = state_pool(config, size_bytes)
         size_bytes -= state_pool_bytes
         state = state._replace(fixed_bytes=0)
-    if server.kv_cache_tokens:
-        size_bytes = server.kv_cache_tokens * counted_token_bytes(server, state)
-    if offload_share := server.mechanisms.placement.kv_offload_share:
-        tier_bytes = tier_room_bytes(server, sharers) / server.gpus
-        size_bytes = min(size_bytes / server.kv_gpu_share, tier_bytes / offload_share)
+    if config.kv_cache_tokens:
+        size_bytes = config.kv_cache_tokens * counted_token_bytes(config, state)
+    if offload_share := config.mechanisms.placement.kv_offload_share:
+        tier_bytes = tier_room_bytes(config, sharers) / config.gpus
+        size_bytes = min(size_bytes / config.kv_gpu_share, tier_bytes / offload_share)
     # A KV cache budget is taken to drop tokens as it goes, unlike the model's own windows.
-    steps = 0 if server.mechanisms.retention.given() else engine.steps_in_flight
+    steps = 0 if config.mechanisms.retention.given() else engine.steps_in_flight
     return KvPool(
         int(size_bytes),
         engine.block_tokens,
         state,
-        in_flight_tokens=steps * server.limits.max_batched_tokens,
-        state_copies=engine.state_copies if server.mechanisms.cache.prefix_caching else 1,
+        in_flight_tokens=steps * config.limits.max_batched_tokens,
+        state_copies=engine.state_copies if config.mechanisms.cache.prefix_caching else 1,
         state_pool_bytes=int(state_pool_bytes),
         sequence_slots=sequence_slots,
     )
 
 
 def require_pool(
-    server: EngineConfig, calibration: Calibration, tokens: int = 1, sharers: int = 1
+    config: EngineConfig, calibration: Calibration, tokens: int = 1, sharers: int = 1
 ) -> KvPool:
     """The pool if it holds a sequence of `tokens`, or else a DoesNotFitError."""
-    tier_room_bytes(server)  # raises unless the offloaded weights fit their tier
-    pool = kv_pool(server, calibration, sharers)
-    weights_bytes, *others = server_memory(server, calibration)
+    tier_room_bytes(config)  # raises unless the offloaded weights fit their tier
+    pool = kv_pool(config, calibration, sharers)
+    weights_bytes, *others = engine_memory(config, calibration)
     sequence_bytes = pool.sequence_bytes(tokens)
     has_room = sequence_bytes <= pool.size_bytes and pool.sequence_slots != 0
     # A pool whose size the user gave says nothing of whether the weights fit.
-    if has_room and weights_bytes < server.device.memory_bytes:
+    if has_room and weights_bytes < config.device.memory_bytes:
         return pool
     cache = f", and {tokens:,} tokens of cache {gib(sequence_bytes)}" if tokens > 1 else ""
     raise DoesNotFitError(
-        f"{server} does not fit: each GPU has {gib(server.device.memory_bytes)}; its weights take "
+        f"{config} does not fit: each GPU has {gib(config.device.memory_bytes)}; its weights take "
         f"{gib(weights_bytes)}, the engine {gib(sum(others))} and a margin{cache}. "
         "Raise --tp, choose a larger GPU, quantise with --weight-dtype, or offload."
     )
 
 
 def batch_memory(
-    server: EngineConfig, memory: EngineMemory, pool: KvPool | None, batch: int, context: int
+    config: EngineConfig, memory: EngineMemory, pool: KvPool | None, batch: int, context: int
 ) -> dict[str, float]:
     """The bytes of each part that one GPU needs for `batch` sequences of `context` tokens.
 
@@ -257,11 +260,11 @@ def batch_memory(
     the caller adds what PyTorch's allocator and runtime take.
     """
     if pool is None:
-        model = server.architecture
+        model = config.architecture
         return {
             "weights": memory.weights,
-            "kv_cache": batch * server.state.size_bytes(context) * server.kv_gpu_share,
-            "activations": _pass_tokens(server, batch * context) * _forward_bytes(server),
+            "kv_cache": batch * config.state.size_bytes(context) * config.kv_gpu_share,
+            "activations": _pass_tokens(config, batch * context) * _forward_bytes(config),
             "logits": model.is_decoder * batch * model.embedding.vocabulary * _PLAIN_LOGIT_BYTES,
         }
     parts = {
@@ -269,37 +272,37 @@ def batch_memory(
         "activations": memory.activations,
         "overhead": memory.runtime + memory.graphs + memory.tables + CUDA_CONTEXT_BYTES,
     }
-    outside_pool_bytes = server.device.memory_bytes - _pool_bytes(server, memory)
+    outside_pool_bytes = config.device.memory_bytes - _pool_bytes(config, memory)
     parts["margin"] = max(outside_pool_bytes - sum(parts.values()), 0)
-    cache_bytes = max(pool.batch_bytes(batch, context), pool.min_bytes) * server.kv_gpu_share
+    cache_bytes = max(pool.batch_bytes(batch, context), pool.min_bytes) * config.kv_gpu_share
     return parts | {"kv_cache": cache_bytes + pool.state_pool_bytes}
 
 
-def counted_token_bytes(server: EngineConfig, state: SequenceState) -> float:
+def counted_token_bytes(config: EngineConfig, state: SequenceState) -> float:
     """The bytes behind each token of a pool's size. SGLang counts those of its full layers."""
-    if server.splits_pool and state.full_bytes_per_token:
+    if config.splits_pool and state.full_bytes_per_token:
         return state.full_bytes_per_token
     return state.token_bytes
 
 
-def logged_tokens(server: EngineConfig, pool: KvPool) -> int:
+def logged_tokens(config: EngineConfig, pool: KvPool) -> int:
     """The pool's size in tokens, as this version of the engine counts it in its log."""
     state = pool.state
     if not state.token_bytes:
-        return pool.sequences(server.context) * server.context
-    if server.engine.counts_requests and (state.windows or state.fixed_bytes):
-        return int(max(pool.size_bytes, 0) / pool.prefill_bytes(server.context) * server.context)
-    return pool._replace(state=SequenceState(counted_token_bytes(server, state))).tokens
+        return pool.sequences(config.context) * config.context
+    if config.engine.counts_requests and (state.windows or state.fixed_bytes):
+        return int(max(pool.size_bytes, 0) / pool.prefill_bytes(config.context) * config.context)
+    return pool._replace(state=SequenceState(counted_token_bytes(config, state))).tokens
 
 
-def tier_room_bytes(server: EngineConfig, sharers: int = 1) -> float:
+def tier_room_bytes(config: EngineConfig, sharers: int = 1) -> float:
     """What one replica's weights leave of its offload tier, or a DoesNotFitError if they overfill
     it. A pooled tier holds them once, and its `sharers` divide the rest."""
-    tier = server.tier()
-    weights_bytes = server.offloaded.stored_bytes * server.gpus
+    tier = config.tier()
+    weights_bytes = config.offloaded.stored_bytes * config.gpus
     if weights_bytes > tier.free_bytes:
         raise DoesNotFitError(
-            f"{server} offloads {gib(weights_bytes)} of weights, and the {tier.name} tier has room "
+            f"{config} offloads {gib(weights_bytes)} of weights, and the {tier.name} tier has room "
             f"for {gib(tier.free_bytes)}. Offload less, or raise capacity_gib under "
             f"[tiers.{tier.name}] in a scenario."
         )

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...models.base.ops import Counts
+from ...models.base.ops import FloatOrArray
 from ...models.base.units import gib
 from ...models.records.calibration import Calibration
 from ...models.records.results import Record, Result, make_record
@@ -65,23 +65,23 @@ class _Step(NamedTuple):
 
 
 def _price_step(
-    server: EngineConfig, pricer: EnginePricer, batch: int, new: int | None, prefix: float
+    config: EngineConfig, pricer: EnginePricer, batch: int, new: int | None, prefix: float
 ) -> _Step:
     """Price a step in which each sequence prefills `new` tokens, or decodes if that is None."""
     phase = "decode" if new is None else "prefill"
     tokens = np.array([float(batch * (new or 1))])
     prompts = np.array([0.0 if new is None else batch])
-    by_name: dict[str, Counts] = defaultdict(float)
+    by_name: dict[str, FloatOrArray] = defaultdict(float)
     for op, count in (
         *operators.token_operators(
-            server, padded_tokens(tokens, prompts, captured_graphs(server)).item()
+            config, padded_tokens(tokens, prompts, captured_graphs(config)).item()
         ),
-        *operators.attention_operators(server, batch, new, prefix),
-        *operators.sampling_operators(server, batch),
+        *operators.attention_operators(config, batch, new, prefix),
+        *operators.sampling_operators(config, batch),
     ):
         by_name[op.name] += count * pricer.one(op)
     parts = np.array(list(by_name.values()))
-    steps = step_classes(server, parts.sum(axis=0)[None], tokens, batch - prompts, prompts)
+    steps = step_classes(config, parts.sum(axis=0)[None], tokens, batch - prompts, prompts)
     time = step_time(steps, pricer.overheads, pricer.device_factors)
     host_s = time.host_s.item()
     operators_s = resource_s(parts, pricer.overheads, pricer.device_factors)
@@ -106,11 +106,11 @@ def estimate_point(
     output_tokens: int,
 ) -> Estimate:
     """Estimate a batch of equal requests that start together, with no queue."""
-    server = with_startable_limit(asked, calibration)
-    pool = require_pool(server, calibration)
-    pricer = EnginePricer(server.device, calibration, server.engine, server.throttle)
-    prefill = _price_step(server, pricer, batch, input_tokens, 0)
-    decode = _price_step(server, pricer, batch, None, input_tokens + max(output_tokens - 2, 0) / 2)
+    config = with_startable_limit(asked, calibration)
+    pool = require_pool(config, calibration)
+    pricer = EnginePricer(config.device, calibration, config.engine, config.throttle)
+    prefill = _price_step(config, pricer, batch, input_tokens, 0)
+    decode = _price_step(config, pricer, batch, None, input_tokens + max(output_tokens - 2, 0) / 2)
 
     decode_steps = output_tokens - 1  # The prefill gives the first token.
     tokens = batch * output_tokens
@@ -121,36 +121,36 @@ def estimate_point(
     )
     active_share = (prefill.active_energy + decode_steps * decode.active_energy) / whole_s
     # Only one stage of a pipeline is active at a time.
-    power_share = server.gpus * pricer.power.idle + server.parallel.tp * active_share
-    power_w = min(server.device.tdp_w * power_share, server.power_limit_w)
+    power_share = config.gpus * pricer.power.idle + config.parallel.tp * active_share
+    power_w = min(config.device.tdp_w * power_share, config.replica_power_limit_w)
     tpot_ms = decode.time_s * 1e3
     tokens_per_s = tokens / whole_s
     token_j = power_w / tokens_per_s
-    confidence = ServingConfidence(server, calibration)
+    confidence = ServingConfidence(config, calibration)
     spread = confidence.spread
     intervals = {
         "ttft_ms": spread("ttft").around(ttft_ms, floor=prefill.floor_s * 1e3),
         "tpot_ms": spread("tpot").around(tpot_ms, floor=decode.floor_s * 1e3),
         "output_tokens_per_s": spread("throughput").around(tokens_per_s, ceiling=tokens / floor_s),
-        "power_w": spread("power").around(power_w, ceiling=server.power_limit_w),
+        "power_w": spread("power").around(power_w, ceiling=config.replica_power_limit_w),
         "energy_j_per_output_token": spread("energy").around(token_j),
     }
 
     context = input_tokens + output_tokens
-    warnings = [*server.architecture.caveats, *limit_warnings(asked, server)]
-    if context > server.context:
-        warnings.append(f"{context:,} tokens exceed the model's context of {server.context:,}.")
-    needed_bytes = pool.batch_bytes(-(-batch // server.parallel.dp), context)
+    warnings = [*config.architecture.caveats, *limit_warnings(asked, config)]
+    if context > config.context:
+        warnings.append(f"{context:,} tokens exceed the model's context of {config.context:,}.")
+    needed_bytes = pool.batch_bytes(-(-batch // config.parallel.attention_dp), context)
     if needed_bytes > pool.size_bytes:
         warnings.append(
             f"This batch does not fit: its cache takes {gib(needed_bytes)} on each GPU, and the "
             f"pool has {gib(pool.size_bytes)}. The times assume that it did. Lower --batch to "
-            f"{pool.sequences(context) * server.parallel.dp}, or raise --tp."
+            f"{pool.sequences(context) * config.parallel.attention_dp}, or raise --tp."
         )
     return Estimate(
-        model=server.architecture.name,
-        gpu=server.device.id,
-        gpus=server.gpus,
+        model=config.architecture.name,
+        gpu=config.device.id,
+        gpus=config.gpus,
         batch=batch,
         ttft_ms=ttft_ms,
         tpot_ms=tpot_ms,
@@ -164,5 +164,5 @@ def estimate_point(
         operators=prefill.operator_times + decode.operator_times,
         certainty=confidence.certainty,
         warnings=warnings,
-        record=make_record(calibration, server.engine),
+        record=make_record(calibration, config.engine),
     )

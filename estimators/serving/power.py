@@ -32,25 +32,25 @@ class StepPowerModel:
 
     def read(self, step_ps: int, batch: StepBatch) -> StepPower:
         """Return the power of a step, by its sizes and by attention's share of its time."""
-        decodes, decode_ps, (_, prompt_tokens, prefill_ps, _, _), _, _ = batch
+        decodes, decode_attention_ps, (_, prompt_tokens, prefill_ps, _, _), _, _ = batch
         key = (
             int(_BINS * log2(decodes + 1)),
             int(_BINS * log2(prompt_tokens + 1)),
-            2 * _BINS * decode_ps // step_ps,
+            2 * _BINS * decode_attention_ps // step_ps,
             _BINS * prefill_ps // step_ps,
         )
         return self.readings.get(key) or self.readings.setdefault(key, self._priced(batch))
 
     def _priced(self, batch: StepBatch) -> StepPower:
         costs = self.costs
-        decodes, decode_ps, prompts, adapters, moved = batch
-        row = (decodes, decode_ps, *prompts, adapters, *moved)
+        decodes, decode_attention_ps, prompts, adapters, moved = batch
+        row = (decodes, decode_attention_ps, *prompts, adapters, *moved)
         steps = costs.steps(StepBatches(*np.array(row, dtype=float)[:, None]))
         time = costs.time(steps)
         active_share = (active_energy(steps, time, costs.power) / time.total_s).item()
         shares = np.concatenate([time.gpu_s[0], time.host_s, time.offload_s]) / time.total_s
         return StepPower(
-            costs.server.parallel.tp * costs.server.device.tdp_w * active_share,
+            costs.config.parallel.tp * costs.config.device.tdp_w * active_share,
             dict(zip((*RESOURCES, "host", "offload"), shares.tolist(), strict=True)),
         )
 

@@ -9,7 +9,7 @@ from ...models.hardware.devices import Device
 from ...models.llm.architecture import CountedOps
 from ...models.records.calibration import Calibration
 from ...models.serving.engine_config import UNTHROTTLED, Throttle
-from ...models.serving.engines import Engine
+from ...models.serving.engines import EngineSpec
 from ..kernel import constants, parts
 from ..kernel.pricer import Kernel, Pricer
 from ..kernel.work import operator_work
@@ -28,7 +28,7 @@ class EnginePricer:
         self,
         device: Device,
         calibration: Calibration,
-        engine: Engine,
+        engine: EngineSpec,
         throttle: Throttle = UNTHROTTLED,
     ) -> None:
         self.overheads = constants.engine_overheads(calibration, engine, device)
@@ -57,7 +57,7 @@ class EnginePricer:
 
     def total(self, ops: CountedOps) -> Floats:
         """Return the parts of all calls of these operators together."""
-        return sum((count * self.one(op) for op, count in ops), np.zeros(parts.WIDTH))
+        return sum((count * self.one(op) for op, count in ops), np.zeros(parts.PARTS_SIZE))
 
     def raise_to(self, priced: Floats, floor_s: Floats) -> None:
         """Stretch parts in place, so that with the engine's factors they take at least so long."""
@@ -69,7 +69,7 @@ class EnginePricer:
         """Return what a kernel's compute and memory times will be multiplied by."""
         if isinstance(kernel.op, Collective) or kernel.op.kind == "attention_decode":
             return 1.0, 1.0  # All of its time is charged to one resource.
-        kind = parts.KINDS.index(parts.kind_of(kernel))
+        kind = parts.FACTOR_KINDS.index(parts.kind_of(kernel))
         compute, memory, *_ = parts.by_kind(self._time_factors)[kind]
         return compute, memory
 
@@ -82,6 +82,6 @@ class EnginePricer:
         wanted = parts.uncapped_power(priced, self.power) - idle
         rated, limited = (
             np.sqrt(np.clip((limit - idle) / wanted, _SLOWEST_CLOCK**2, 1))
-            for limit in (1, self._throttle.power_limit)
+            for limit in (1, self._throttle.power_share)
         )
-        return np.asarray(np.minimum(np.minimum(limited, self._throttle.clock) / rated, 1))
+        return np.asarray(np.minimum(np.minimum(limited, self._throttle.clock_share) / rated, 1))

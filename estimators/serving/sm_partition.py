@@ -21,17 +21,17 @@ def partitioned_costs(
     alone: StepCosts, calibration: Calibration
 ) -> tuple[StepCosts, StepCosts] | None:
     """Return the costs of prefill and of decode while the other runs, if the SMs are split."""
-    server = alone.server
-    if not (share := server.mechanisms.phases.prefill_sm_share):
+    config = alone.config
+    if not (share := config.mechanisms.phases.prefill_sm_share):
         return None
-    share = max(share, 1 / server.device.sms)
+    share = max(share, 1 / config.device.sms)
 
     def costs(sm_share: float, bandwidth_taken: float) -> StepCosts:
         crowding = sm_share_factors(sm_share, bandwidth_taken)
-        return StepCosts(server, calibration, alone.slowdown, alone.tables, crowding)
+        return StepCosts(config, calibration, alone.slowdown, alone.tables, crowding)
 
     # Decode always wants all of the bandwidth. Prefill takes what a full step of it draws.
-    full_step = interpolate(alone.tables.by_tokens, server.limits.max_batched_tokens)
+    full_step = interpolate(alone.tables.by_tokens, config.limits.max_batched_tokens)
     factors = DeviceFactors(*np.multiply(alone.device_factors, sm_share_factors(share)))
     drawn = full_step[PEAK_MEMORY] / (full_step[TIMES] @ time_factors(alone.overheads, factors))
     return costs(share, _FAIR_SHARE), costs(1 - share, min(drawn, _FAIR_SHARE))

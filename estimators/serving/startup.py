@@ -11,11 +11,11 @@ from .memory import (
     CUDA_CONTEXT_BYTES,
     KvPool,
     counted_token_bytes,
+    engine_memory,
     free_bytes,
     kv_pool,
     logged_tokens,
     require_pool,
-    server_memory,
 )
 from .memory_sglang import default_requests
 
@@ -27,46 +27,46 @@ _SURE_BLOCKS_SHARE = 0.8
 _MIN_USEFUL_SEQUENCES = 16  # a lower limit on sequences saves next to nothing
 
 
-def startup_error(server: EngineConfig, calibration: Calibration, tokens: int | None = None) -> str:
+def startup_error(config: EngineConfig, calibration: Calibration, tokens: int | None = None) -> str:
     """Why the engine would not start and serve a request of `tokens`, or "" if it would.
 
     `tokens` is by default the server's whole context. The reason is a clause with no full stop.
     """
-    tokens = tokens or server.context
-    pool = kv_pool(server, calibration)
-    weights_bytes = server_memory(server, calibration).weights
-    weights = f"{gib(weights_bytes)} of weights on each GPU of {gib(server.device.memory_bytes)}"
-    if server.adapter_slots:
-        weights += f", and {gib(server.adapter_slots_bytes)} of slots for adapters,"
-    if pool.size_bytes <= 0 or weights_bytes >= server.device.memory_bytes:
+    tokens = tokens or config.context
+    pool = kv_pool(config, calibration)
+    weights_bytes = engine_memory(config, calibration).weights
+    weights = f"{gib(weights_bytes)} of weights on each GPU of {gib(config.device.memory_bytes)}"
+    if config.adapter_slots:
+        weights += f", and {gib(config.adapter_slots_bytes)} of slots for adapters,"
+    if pool.size_bytes <= 0 or weights_bytes >= config.device.memory_bytes:
         return f"{weights} leave no room for a KV cache"
-    given_tokens = server.kv_cache_tokens
-    if given_tokens and given_tokens > (most := _max_pool_tokens(server, calibration)):
+    given_tokens = config.kv_cache_tokens
+    if given_tokens and given_tokens > (most := _max_pool_tokens(config, calibration)):
         return (
             f"--kv-cache-tokens {given_tokens} needs {gib(pool.size_bytes)} beside "
             f"{weights.rstrip(',')}; the largest pool that fits has {most:,} tokens"
         )
     if pool.sequence_slots == 0:
         return f"{weights} leave too little room for the recurrent state of one request"
-    paged_adapter_bytes = 0 if server.adapter_slots else server.adapter_bytes
+    paged_adapter_bytes = 0 if config.adapter_slots else config.adapter_bytes
     if pool.prefill_bytes(tokens) + paged_adapter_bytes > pool.size_bytes:
         return f"{weights} leave no room for a request of {tokens:,} tokens"
-    if error := token_budget_error(server, tokens):
+    if error := token_budget_error(config, tokens):
         return error
-    if (needed_bytes := state_blocks_bytes(server, pool)) > pool.size_bytes:
-        sequences = server.limits.max_num_seqs
+    if (needed_bytes := state_blocks_bytes(config, pool)) > pool.size_bytes:
+        sequences = config.limits.max_num_seqs
         return (
-            f"{server.engine.name} needs a block of recurrent state for each of its {sequences:,} "
+            f"{config.engine.name} needs a block of recurrent state for each of its {sequences:,} "
             f"sequences, and the pool has {int(sequences * pool.size_bytes / needed_bytes):,}"
         )
     return ""
 
 
-def token_budget_error(server: EngineConfig, tokens: int) -> str:
+def token_budget_error(config: EngineConfig, tokens: int) -> str:
     """Why the engine refuses its token budget for a request of `tokens`, or "" if it does not."""
-    engine = server.engine
-    budget = server.limits.max_batched_tokens
-    if engine.checks_context and not engine.chunked and server.is_context_given and budget < tokens:
+    engine = config.engine
+    budget = config.limits.max_batched_tokens
+    if engine.checks_context and not engine.chunked and config.is_context_given and budget < tokens:
         return (
             f"{engine.name} {engine.version} runs each prompt whole, and a step of {budget:,} "
             f"tokens does not hold a request of {tokens:,}"
@@ -74,20 +74,20 @@ def token_budget_error(server: EngineConfig, tokens: int) -> str:
     return ""
 
 
-def state_blocks_bytes(server: EngineConfig, pool: KvPool) -> float:
+def state_blocks_bytes(config: EngineConfig, pool: KvPool) -> float:
     """The least pool that the engine's limit on sequences needs, or 0 if it asks for none.
 
     vLLM captures a decode graph for its whole limit, with a block of state for each sequence.
     """
-    engine = server.engine
-    if not (engine.checks_states and engine.graph_tokens and server.layer_groups.state_blocks):
+    engine = config.engine
+    if not (engine.checks_states and engine.graph_tokens and config.layer_groups.state_blocks):
         return 0
-    block_bytes = pool.state.fixed_bytes / server.layer_groups.state_blocks
-    return server.limits.max_num_seqs * block_bytes
+    block_bytes = pool.state.fixed_bytes / config.layer_groups.state_blocks
+    return config.limits.max_num_seqs * block_bytes
 
 
 def max_startable_sequences(
-    server: EngineConfig, calibration: Calibration, tokens: int | None = None
+    config: EngineConfig, calibration: Calibration, tokens: int | None = None
 ) -> int:
     """The largest limit on sequences, up to the server's own, that it safely starts with.
 
@@ -98,17 +98,17 @@ def max_startable_sequences(
         is_near = _lacks_state_blocks(trial, calibration)
         return is_near or bool(startup_error(trial, calibration, tokens))
 
-    return _largest_limit(server, refuses)
+    return _largest_limit(config, refuses)
 
 
-def with_startable_limit(server: EngineConfig, calibration: Calibration) -> EngineConfig:
+def with_startable_limit(config: EngineConfig, calibration: Calibration) -> EngineConfig:
     """The server with a lower limit on sequences, if none was given and the engine would refuse
     its own default for want of blocks of recurrent state."""
-    is_at_risk = server.state.fixed_bytes and not server.given_num_seqs
-    if not (is_at_risk and _lacks_state_blocks(server, calibration, share=1)):
-        return server
-    sequences = _largest_limit(server, lambda trial: _lacks_state_blocks(trial, calibration))
-    return _with_given_limit(server, sequences) if sequences else server
+    is_at_risk = config.state.fixed_bytes and not config.given_num_seqs
+    if not (is_at_risk and _lacks_state_blocks(config, calibration, share=1)):
+        return config
+    sequences = _largest_limit(config, lambda trial: _lacks_state_blocks(trial, calibration))
+    return _with_given_limit(config, sequences) if sequences else config
 
 
 def limit_warnings(asked: EngineConfig, started: EngineConfig) -> list[str]:
@@ -122,68 +122,68 @@ def limit_warnings(asked: EngineConfig, started: EngineConfig) -> list[str]:
     ]
 
 
-def lower_limits(server: EngineConfig, batch: int) -> Iterator[dict[str, int]]:
+def lower_limits(config: EngineConfig, batch: int) -> Iterator[dict[str, int]]:
     """Options that halve the limit on sequences again and again, while it still admits `batch`."""
-    sequences = server.limits.max_num_seqs
+    sequences = config.limits.max_num_seqs
     while (sequences := sequences // 2) >= max(batch, _MIN_USEFUL_SEQUENCES):
         yield {"max_num_seqs": sequences}
 
 
-def with_running_limit(server: EngineConfig, pool: KvPool) -> EngineConfig:
+def with_running_limit(config: EngineConfig, pool: KvPool) -> EngineConfig:
     """The server with the limit on sequences that it really runs with, since SGLang lowers its
     limit to suit its pools."""
-    sequences = server.limits.max_num_seqs
+    sequences = config.limits.max_num_seqs
     if pool.sequence_slots is not None:
         sequences = min(sequences, pool.sequence_slots)
-    if server.engine.pool == "static" and not server.given_num_seqs:
-        sequences = min(sequences, default_requests(server, logged_tokens(server, pool)))
-    limits = server.limits._replace(max_num_seqs=sequences)
-    return server if limits == server.limits else replace(server, limits=limits)
+    if config.engine.pool == "static" and not config.given_num_seqs:
+        sequences = min(sequences, default_requests(config, logged_tokens(config, pool)))
+    limits = config.limits._replace(max_num_seqs=sequences)
+    return config if limits == config.limits else replace(config, limits=limits)
 
 
-def measured_run_pool(server: EngineConfig, calibration: Calibration, replicas: int) -> KvPool:
+def measured_run_pool(config: EngineConfig, calibration: Calibration, replicas: int) -> KvPool:
     """The pool of a run that is known to have started. Where the engine's defaults leave no room,
     whoever ran it must have raised the memory fraction."""
-    pool = kv_pool(server, calibration, replicas)
-    memory = server_memory(server, calibration)
-    total_bytes = server.device.memory_bytes
-    gpu_share = server.kv_gpu_share
+    pool = kv_pool(config, calibration, replicas)
+    memory = engine_memory(config, calibration)
+    total_bytes = config.device.memory_bytes
+    gpu_share = config.kv_gpu_share
     room_bytes = (total_bytes - CUDA_CONTEXT_BYTES - memory.weights - memory.tables) / gpu_share
-    needed_bytes = pool.sequence_bytes(server.context) * server.parallel.pp
-    if server.engine.pool == "none":  # nothing is set aside, and the whole batch ran
-        needed_bytes = max(needed_bytes, min(needed_bytes * server.limits.max_num_seqs, room_bytes))
+    needed_bytes = pool.sequence_bytes(config.context) * config.parallel.pp
+    if config.engine.pool == "none":  # nothing is set aside, and the whole batch ran
+        needed_bytes = max(needed_bytes, min(needed_bytes * config.limits.max_num_seqs, room_bytes))
     if pool.size_bytes < needed_bytes <= room_bytes:
         usual_bytes = USUAL_MEMORY_FRACTION * total_bytes - sum(memory)
-        return kv_pool(server, calibration, replicas, max(needed_bytes * gpu_share, usual_bytes))
-    return require_pool(server, calibration, server.context * server.parallel.pp, replicas)
+        return kv_pool(config, calibration, replicas, max(needed_bytes * gpu_share, usual_bytes))
+    return require_pool(config, calibration, config.context * config.parallel.pp, replicas)
 
 
-def _with_given_limit(server: EngineConfig, sequences: int) -> EngineConfig:
-    limits = server.limits._replace(max_num_seqs=sequences)
-    return replace(server, limits=limits, given_num_seqs=sequences)
+def _with_given_limit(config: EngineConfig, sequences: int) -> EngineConfig:
+    limits = config.limits._replace(max_num_seqs=sequences)
+    return replace(config, limits=limits, given_num_seqs=sequences)
 
 
-def _largest_limit(server: EngineConfig, refuses: Callable[[EngineConfig], bool]) -> int:
+def _largest_limit(config: EngineConfig, refuses: Callable[[EngineConfig], bool]) -> int:
     """A lower limit never needs more memory, so bisection finds the last that passes."""
-    limits = range(1, server.limits.max_num_seqs + 1)
-    return bisect_left(limits, True, key=lambda limit: refuses(_with_given_limit(server, limit)))
+    limits = range(1, config.limits.max_num_seqs + 1)
+    return bisect_left(limits, True, key=lambda limit: refuses(_with_given_limit(config, limit)))
 
 
 def _lacks_state_blocks(
-    server: EngineConfig, calibration: Calibration, share: float = _SURE_BLOCKS_SHARE
+    config: EngineConfig, calibration: Calibration, share: float = _SURE_BLOCKS_SHARE
 ) -> bool:
     """Whether `share` of the pool is too little for a block of state for each sequence."""
-    pool = kv_pool(server, calibration)
-    return state_blocks_bytes(server, pool) > share * max(pool.size_bytes, 0)
+    pool = kv_pool(config, calibration)
+    return state_blocks_bytes(config, pool) > share * max(pool.size_bytes, 0)
 
 
-def _max_pool_tokens(server: EngineConfig, calibration: Calibration) -> int:
+def _max_pool_tokens(config: EngineConfig, calibration: Calibration) -> int:
     """The largest pool that the user may ask for, which may take the engine's margin too."""
-    usual = replace(server, kv_cache_tokens=None)
+    usual = replace(config, kv_cache_tokens=None)
     pool = kv_pool(usual, calibration)
-    all_free_bytes = free_bytes(usual, server_memory(usual, calibration))
+    all_free_bytes = free_bytes(usual, engine_memory(usual, calibration))
     size_bytes = max(
         pool.size_bytes, kv_pool(usual, calibration, gpu_bytes=all_free_bytes).size_bytes
     )
-    token_bytes = counted_token_bytes(server, pool.state)
+    token_bytes = counted_token_bytes(config, pool.state)
     return max(int(size_bytes // token_bytes), 0) if token_bytes else 0

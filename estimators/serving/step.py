@@ -4,7 +4,7 @@ While a batch keeps its members, each step reads one more cached token for each 
 takes a fixed amount longer than the last. The simulator sums such a run of steps in closed form.
 Times are integers so that this sum is exactly that of the single steps.
 
-`chunk_ps`, `decode_ps`, `step_ps` and `streamed_ps` are the simulator's inner loop. For speed they
+The public methods whose names end in `_ps` are the simulator's inner loop. For speed they
 take and return plain tuples, and use no numpy.
 """
 
@@ -14,14 +14,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...models.base.ops import Counts, Floats
+from ...models.base.ops import FloatOrArray, Floats
 from ...models.records.calibration import Calibration, DeviceFactors
 from ...models.serving.cuda_graphs import CapturedGraphs, captured_graphs
 from ...models.serving.engine_config import EngineConfig
 from ..kernel import constants
-from ..kernel.parts import KINDS, LAUNCHES, RESOURCES, TIMES, time_factors
+from ..kernel.parts import FACTOR_KINDS, LAUNCHES, RESOURCES, TIMES, time_factors
 from .step_time import StepClasses, StepTime, front_end_s, host_s, step_time
-from .streaming import Streaming, is_streaming
+from .streaming import OffloadTraffic, is_streaming
 from .tables import MIN_TOKENS_TO_SPLIT, SIZES, StepTables, interpolate
 
 PS_PER_S = 10**12
@@ -33,7 +33,7 @@ _L2_SAVING = 0.5  # A KV block that was just read is assumed to come from L2, at
 PromptTotals = tuple[int, int, int, int, int]
 NO_PROMPTS = (0, 0, 0, 0, 0)
 # A step's decoding sequences, their attention in picoseconds, its prompts, its adapters, and what
-# `Streaming.step_bytes` returns for it.
+# `OffloadTraffic.step_bytes` returns for it.
 StepBatch = tuple[int, int, PromptTotals, int, tuple[float, float, float]]
 # For each of `EngineConfig.knots`: the decoding sequences' cached tokens that lie below it, and
 # how many of the sequences have not reached it.
@@ -46,10 +46,10 @@ class StepBatches(NamedTuple):
     """Steps that have run, a row each. The fields are those of `StepBatch`, spread out."""
 
     decodes: Floats
-    decode_ps: Floats
+    decode_attention_ps: Floats
     prompts: Floats
     prompt_tokens: Floats
-    prefill_ps: Floats
+    prefill_attention_ps: Floats
     all_prompt_tokens: Floats
     ends: Floats
     adapters: Floats
@@ -63,25 +63,25 @@ def padded_tokens(tokens: Floats, prompts: Floats, graphs: CapturedGraphs) -> Fl
     return np.where(prompts > 0, graphs.prefill.padded(tokens), graphs.decode.padded(tokens))
 
 
-def _host_traits(server: EngineConfig) -> tuple[bool, bool]:
+def _host_traits(config: EngineConfig) -> tuple[bool, bool]:
     """Tell whether the host's work overlaps the GPU's, and whether it has other ranks to tell."""
-    return server.engine.lookahead_steps > 0, server.gpus > 1
+    return config.engine.lookahead_steps > 0, config.gpus > 1
 
 
 def step_classes(
-    server: EngineConfig, parts: Floats, tokens: Floats, decodes: Floats, prompts: Floats
+    config: EngineConfig, parts: Floats, tokens: Floats, decodes: Floats, prompts: Floats
 ) -> StepClasses:
     """Describe steps with these parts and sizes, which stream nothing."""
-    graphs = captured_graphs(server)
+    graphs = captured_graphs(config)
     is_eager = tokens > np.where(prompts > 0, graphs.prefill.max_tokens, graphs.decode.max_tokens)
     no_streaming = (0, 0, 0, 0)
     shared = np.outer(
-        (*_host_traits(server), *server.throttle, *no_streaming), np.ones_like(tokens)
+        (*_host_traits(config), *config.throttle, *no_streaming), np.ones_like(tokens)
     )
     return StepClasses(parts, decodes + prompts, is_eager.astype(float), *shared)
 
 
-def _whole_ps(times_ps: Counts) -> Sequence[int]:
+def _whole_ps(times_ps: FloatOrArray) -> Sequence[int]:
     """Round times into a memoryview, which gives Python's own integers when it is indexed."""
     return np.rint(times_ps).astype(np.int64).data
 
@@ -97,40 +97,40 @@ class StepCosts:
 
     def __init__(
         self,
-        server: EngineConfig,
+        config: EngineConfig,
         calibration: Calibration,
         slowdown: float = 1.0,
         tables: StepTables | None = None,
         crowding: DeviceFactors | None = None,
     ) -> None:
-        self.server = server
+        self.config = config
         self.slowdown = slowdown
-        self.overheads = constants.engine_overheads(calibration, server.engine, server.device)
-        uncrowded = constants.device_factors(calibration, server.device)
+        self.overheads = constants.engine_overheads(calibration, config.engine, config.device)
+        uncrowded = constants.device_factors(calibration, config.device)
         self.device_factors = DeviceFactors(*np.multiply(uncrowded, crowding or 1))
-        self.power = constants.power_shares(calibration, server.device)
-        self.tables = tables = tables or StepTables(server, calibration)
-        self.streaming = Streaming(server, self.overheads) if is_streaming(server) else None
+        self.power = constants.power_shares(calibration, config.device)
+        self.tables = tables = tables or StepTables(config, calibration)
+        self.streaming = OffloadTraffic(config, self.overheads) if is_streaming(config) else None
         self._parts_to_ps = time_factors(self.overheads, self.device_factors) * slowdown * PS_PER_S
 
-        generation = server.mechanisms.generation
-        self._knots = server.knots
-        self._ranks = server.parallel.dp
-        self._tokens_per_decode = 1 + generation.draft_tokens
+        generation = config.mechanisms.generation
+        self._knots = config.knots
+        self._ranks = config.parallel.attention_dp
+        self._decode_query_len = 1 + generation.draft_tokens
         self._reread_saving = _L2_SAVING / generation.tokens_per_step / self._ranks
-        self._nano_batches = server.mechanisms.parallelism.nano_batches
-        self._pass_tokens = server.engine.pass_tokens or UNLIMITED
-        self._graphs = graphs = captured_graphs(server)
+        self._nano_batches = config.mechanisms.parallelism.nano_batches
+        self._pass_tokens = config.engine.pass_tokens or UNLIMITED
+        self._graphs = graphs = captured_graphs(config)
         self._decode_graph_tokens = graphs.decode.max_tokens
         self._prefill_graph_tokens = graphs.prefill.max_tokens
 
         # The lookups are indexed by these: every count that a step can have under the limits.
-        max_sequences, max_tokens = server.limits
-        if not server.engine.chunked:
-            max_tokens = max(max_tokens, server.context)
-        tokens = np.arange(max_tokens + (max_sequences + 1.0) * self._tokens_per_decode)
+        max_sequences, max_tokens = config.limits
+        if not config.engine.chunked:
+            max_tokens = max(max_tokens, config.context)
+        tokens = np.arange(max_tokens + (max_sequences + 1.0) * self._decode_query_len)
         sequences = np.arange((self._ranks + 1) * max_sequences + 2.0)
-        outputs = np.arange(1.0 * len(sequences) * self._tokens_per_decode)
+        outputs = np.arange(1.0 * len(sequences) * self._decode_query_len)
 
         # The kernels other than attention.
         self._decode_tokens_ps = self._forward_ps(graphs.decode.padded(tokens))
@@ -161,9 +161,9 @@ class StepCosts:
         self._prefill_launch_ps = round(self._ps(tables.prefill_launch).item())
 
         # The host's own work, and its time to launch the kernels of a step without a CUDA graph.
-        self._between_ps, self._beside_ps = (
+        self._host_serial_ps, self._host_overlapped_ps = (
             _whole_ps(time_s * slowdown * PS_PER_S)
-            for time_s in host_s(self.overheads, sequences, *_host_traits(server))
+            for time_s in host_s(self.overheads, sequences, *_host_traits(config))
         )
         launch_ps = self.overheads.eager_kernel_s * slowdown * PS_PER_S
         every_step = tables.by_tokens[0] + tables.by_all_tokens[0] + tables.by_outputs[0]
@@ -175,10 +175,10 @@ class StepCosts:
     def _ps(self, parts: Floats) -> Floats:
         return parts[..., TIMES] @ self._parts_to_ps
 
-    def _ps_at(self, table: Floats, sizes: Counts) -> Counts:
+    def _ps_at(self, table: Floats, sizes: FloatOrArray) -> FloatOrArray:
         return np.interp(sizes, SIZES, np.maximum(self._ps(table), 0), left=0)
 
-    def _lookup(self, table: Floats, sizes: Counts) -> Sequence[int]:
+    def _lookup(self, table: Floats, sizes: FloatOrArray) -> Sequence[int]:
         return _whole_ps(self._ps_at(table, sizes))
 
     def _forward_ps(self, tokens: Floats) -> Sequence[int]:
@@ -190,16 +190,16 @@ class StepCosts:
 
     def _lazy_lookup(self, table: Floats, resource: str | None = None) -> Callable[[int], int]:
         """Return a lookup that is filled as it is read, of the time on one resource or on all."""
-        is_counted = np.tile([resource in (None, name) for name in RESOURCES], len(KINDS))
+        is_counted = np.tile([resource in (None, name) for name in RESOURCES], len(FACTOR_KINDS))
         times_ps = table[:, TIMES] @ (self._parts_to_ps * is_counted)
         return cache(lambda size: round(float(np.interp(size, SIZES, times_ps, left=0))))
 
-    def front_end_s(self, input_tokens: Counts, streams: Counts) -> Counts:
+    def front_end_s(self, input_tokens: FloatOrArray, streams: FloatOrArray) -> FloatOrArray:
         """Return a request's seconds outside the engine's loop: HTTP, tokenising and streaming."""
         own_s = front_end_s(self.overheads, 1, input_tokens, streams)
-        return own_s * self.slowdown * (not self.server.offline)
+        return own_s * self.slowdown * (not self.config.offline)
 
-    def chunk_ps(self, tokens: int, prefix: int) -> int:
+    def prefill_attention_ps(self, tokens: int, prefix: int) -> int:
         """Return the time of attention for `tokens` of a prompt, after `prefix` cached ones."""
         slopes = self._prefill_slopes_ps
         time_ps = self._prefill_base_ps[tokens] + slopes[-1][tokens] * prefix
@@ -208,7 +208,7 @@ class StepCosts:
                 time_ps += (slopes[place][tokens] - slopes[place + 1][tokens]) * min(knot, prefix)
         return time_ps
 
-    def decode_ps(
+    def decode_attention_ps(
         self, decodes: int, cached: int, below: TokensBelowKnots = (), reread: int = 0
     ) -> tuple[int, int]:
         """Return the time of attention for a step's decodes, and its increase in each next step.
@@ -232,23 +232,24 @@ class StepCosts:
     def step_ps(
         self,
         decodes: int,
-        decode_ps: int,
+        decode_attention_ps: int,
         increase_ps: int,
         prompts: PromptTotals,
         adapters: int = 0,
     ) -> StepRun:
-        """Return the time of a whole step, given what `decode_ps` and `chunk_ps` said of it."""
-        chunks, tokens, gpu_ps, all_tokens, ends = prompts
-        all_tokens += decodes * self._tokens_per_decode
+        """Return the time of a whole step, given the attention times of its decodes and prompts."""
+        chunks, tokens, prefill_attention_ps, all_tokens, ends = prompts
+        gpu_ps = prefill_attention_ps
+        all_tokens += decodes * self._decode_query_len
         if (ranks := self._ranks) > 1:  # All ranks wait for the one with the largest share.
             decodes = -(-decodes // ranks)
             ends = -(-ends // ranks)
             gpu_ps += self._cross_dp_ps(all_tokens)
-        decode_tokens = decodes * self._tokens_per_decode
+        decode_tokens = decodes * self._decode_query_len
         tokens += decode_tokens
         sequences = decodes + chunks
 
-        gpu_ps += decode_ps + self._outputs_ps[decode_tokens + ends]
+        gpu_ps += decode_attention_ps + self._outputs_ps[decode_tokens + ends]
         if chunks:
             gpu_ps += self._prefill_tokens_ps[tokens] + self._prefill_launch_ps
             graph_tokens = self._prefill_graph_tokens
@@ -260,21 +261,21 @@ class StepCosts:
         horizon = UNLIMITED
         if self._nano_batches > 1 and tokens >= MIN_TOKENS_TO_SPLIT:
             gpu_ps, increase_ps, horizon = self._overlapped(
-                gpu_ps, decode_ps, increase_ps, tokens, all_tokens
+                gpu_ps, decode_attention_ps, increase_ps, tokens, all_tokens
             )
 
-        beside_ps = self._beside_ps[sequences]
+        host_ps = self._host_overlapped_ps[sequences]
         if tokens > graph_tokens:  # No CUDA graph fits, so the host launches each kernel.
-            beside_ps += self._eager_ps + (decodes and self._eager_decode_ps)
-            beside_ps += chunks and self._eager_prefill_ps
-            beside_ps += (tokens - 1) // self._pass_tokens * self._eager_pass_ps
-        if gpu_ps < beside_ps:  # The host sets the time, until attention has used up the slack.
-            horizon = min(horizon, (beside_ps - gpu_ps) // (increase_ps or 1) + 1)
-            return beside_ps + self._between_ps[sequences], 0, horizon
-        return gpu_ps + self._between_ps[sequences], increase_ps, horizon
+            host_ps += self._eager_ps + (decodes and self._eager_decode_ps)
+            host_ps += chunks and self._eager_prefill_ps
+            host_ps += (tokens - 1) // self._pass_tokens * self._eager_pass_ps
+        if gpu_ps < host_ps:  # The host sets the time, until attention has used up the slack.
+            horizon = min(horizon, (host_ps - gpu_ps) // (increase_ps or 1) + 1)
+            return host_ps + self._host_serial_ps[sequences], 0, horizon
+        return gpu_ps + self._host_serial_ps[sequences], increase_ps, horizon
 
     def _overlapped(
-        self, gpu_ps: int, decode_ps: int, increase_ps: int, tokens: int, all_tokens: int
+        self, gpu_ps: int, decode_attention_ps: int, increase_ps: int, tokens: int, all_tokens: int
     ) -> StepRun:
         """Pipeline a step's nano-batches through compute, memory and links.
 
@@ -282,7 +283,7 @@ class StepCosts:
         counts as memory time, so in the end memory is the busiest.
         """
         memory_ps, link_ps = (own(tokens) + shared(all_tokens) for own, shared in self._waits_ps)
-        memory_ps += decode_ps
+        memory_ps += decode_attention_ps
         longest_ps = max(memory_ps, link_ps, gpu_ps - memory_ps - link_ps)
         time_ps = longest_ps + (gpu_ps - longest_ps) // self._nano_batches
         if longest_ps == memory_ps:
@@ -293,8 +294,8 @@ class StepCosts:
     def streamed_ps(self, busy_ps: int, increase_ps: int, moved: Sequence[float]) -> StepRun:
         """Add to a step the time to stream its bytes, over a link that nothing else uses.
 
-        `moved` comes from `Streaming.step_bytes`. Transfers and compute form a pipeline, in which
-        the longer counts in full and the shorter for one piece.
+        `moved` comes from `OffloadTraffic.step_bytes`. Transfers and compute form a pipeline, in
+        which the longer counts in full and the shorter for one piece.
         """
         streaming = self.streaming
         assert streaming
@@ -317,7 +318,7 @@ class StepCosts:
         tables = self.tables
         prompts = batches.prompts
         decodes = np.ceil(batches.decodes / self._ranks)
-        decode_tokens = decodes * self._tokens_per_decode
+        decode_tokens = decodes * self._decode_query_len
         tokens = decode_tokens + batches.prompt_tokens
         outputs = decode_tokens + np.ceil(batches.ends / self._ranks)
 
@@ -325,11 +326,11 @@ class StepCosts:
         # chunks of the mean size, that would take as long.
         decode_base = interpolate(tables.decode.base, decodes)
         cached_token = interpolate(tables.decode.slopes[0], decodes)
-        reading_ps = batches.decode_ps - self._ps(decode_base)
+        reading_ps = batches.decode_attention_ps - self._ps(decode_base)
         cached_tokens = reading_ps / np.maximum(self._ps(cached_token), 1e-9)
         chunk_tokens = np.maximum(batches.prompt_tokens / np.maximum(prompts, 1), 1)
         chunk = interpolate(tables.prefill.base, chunk_tokens)
-        chunks = batches.prefill_ps / np.maximum(self._ps(chunk), 1e-9)
+        chunks = batches.prefill_attention_ps / np.maximum(self._ps(chunk), 1e-9)
 
         computed_tokens = padded_tokens(tokens, prompts, self._graphs)
         full_passes, rest = np.divmod(computed_tokens, self._pass_tokens)
@@ -340,12 +341,12 @@ class StepCosts:
         parts += cached_token * cached_tokens[:, None] + chunk * chunks[:, None]
         parts += np.outer(prompts > 0, tables.prefill_launch)
         if self._ranks > 1:
-            all_tokens = batches.decodes * self._tokens_per_decode + batches.all_prompt_tokens
+            all_tokens = batches.decodes * self._decode_query_len + batches.all_prompt_tokens
             parts += interpolate(tables.by_all_tokens, all_tokens)
         if self._adapter_ps:
             parts += np.outer(np.maximum(batches.adapters - 1, 0), tables.adapter)
 
-        steps = step_classes(self.server, parts, tokens, decodes, prompts)
+        steps = step_classes(self.config, parts, tokens, decodes, prompts)
         if not (streaming := self.streaming):
             return steps
         weights_scale, cache_scale = streaming.in_tier_scales

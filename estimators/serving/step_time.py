@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...models.base.ops import Counts, Floats
+from ...models.base.ops import FloatOrArray, Floats
 from ...models.records.calibration import DeviceFactors, EngineOverheads, PowerShares
 from ..kernel.parts import ALL_RESOURCES, LAUNCHES, resource_s, uncapped_energy
 
@@ -42,8 +42,11 @@ class StepTime(NamedTuple):
 
 
 def host_s(
-    overheads: EngineOverheads, sequences: Counts, overlapped: Counts, broadcasts: Counts
-) -> tuple[Counts, Counts]:
+    overheads: EngineOverheads,
+    sequences: FloatOrArray,
+    overlapped: FloatOrArray,
+    broadcasts: FloatOrArray,
+) -> tuple[FloatOrArray, FloatOrArray]:
     """Return the host's seconds between two steps, and its seconds beside a running one."""
     batch_s = overheads.sequence_s * sequences
     between_s = overheads.step_s + overheads.broadcast_s * broadcasts
@@ -51,8 +54,8 @@ def host_s(
 
 
 def front_end_s(
-    overheads: EngineOverheads, requests: Counts, tokens: Counts, streams: Counts
-) -> Counts:
+    overheads: EngineOverheads, requests: FloatOrArray, tokens: FloatOrArray, streams: FloatOrArray
+) -> FloatOrArray:
     """Return the seconds that requests with so many prompt tokens spend in the API server.
 
     That server is one event loop, so a new request takes turns with each of the open `streams`.

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...models.base.ops import Counts, Floats, Moe
+from ...models.base.ops import FloatOrArray, Floats, Moe
 from ...models.hardware.tiers import BANDWIDTH_EFFICIENCY, TIERS, port_bytes_per_s
 from ...models.records.calibration import OFFLOAD_FACTORS, EngineOverheads
 from ...models.serving import operators
@@ -16,26 +16,26 @@ from .tables import SIZES, attention_cost
 _READ_BY_THE_CPU = ("host", "cxl")  # Other tiers compute with a processor of their own.
 
 
-def is_streaming(server: EngineConfig) -> bool:
+def is_streaming(config: EngineConfig) -> bool:
     """Tell whether each step reads weights or KV cache that lie outside the GPU."""
-    return bool(server.offloaded.stored_bytes or server.mechanisms.placement.kv_offload_share)
+    return bool(config.offloaded.stored_bytes or config.mechanisms.placement.kv_offload_share)
 
 
-def _is_even(server: EngineConfig) -> bool:
+def _is_even(config: EngineConfig) -> bool:
     """Tell whether only weights are streamed, over a link that nothing else uses."""
-    used = server.mechanisms
+    used = config.mechanisms
     other_users = (
         used.placement.kv_offload_share,
         used.cache.preemption == "swap",
         used.phases.prefill_sm_share,
-        server.has_adapters,
-        server.parallel.pp > 1,
-        *(server.tier(name).cache_gib for name in TIERS),
+        config.has_adapters,
+        config.parallel.pp > 1,
+        *(config.tier(name).cache_gib for name in TIERS),
     )
-    return server.tier().port == "host" and not server.tier().pooled and not any(other_users)
+    return config.tier().port == "host" and not config.tier().pooled and not any(other_users)
 
 
-class Streaming:
+class OffloadTraffic:
     """The offload traffic of one engine. Bytes are those of a forward pass, over all its GPUs.
 
     Attributes:
@@ -47,11 +47,11 @@ class Streaming:
         latency_s: The latency of a step's transfers that prefetching leaves.
     """
 
-    def __init__(self, server: EngineConfig, overheads: EngineOverheads) -> None:
-        self._server = server
-        placement = server.mechanisms.placement
-        tier = server.tier()
-        ports_bytes_per_s = server.parallel.tp * port_bytes_per_s(server.device, tier.port)
+    def __init__(self, config: EngineConfig, overheads: EngineOverheads) -> None:
+        self._server = config
+        placement = config.mechanisms.placement
+        tier = config.tier()
+        ports_bytes_per_s = config.parallel.tp * port_bytes_per_s(config.device, tier.port)
         self.transit_bytes_per_s = min(ports_bytes_per_s, tier.link_bytes_per_s)
         self.tier_bytes_per_s = tier.internal_bytes_per_s
         # An engine that is slower than the link holds it for longer, and none beats the wire.
@@ -62,19 +62,19 @@ class Streaming:
             self.in_tier_scales = [1 / factor for factor in fitted[1:]]
             self.factors[1:] = [1.0, 1.0]
 
-        transfers = server.architecture.layers
+        transfers = config.architecture.layers
         if placement.kv_offload_share:
-            transfers = placement.kv_units(server.architecture, server.parallel)
-            transfers *= server.parallel.pp
+            transfers = placement.kv_units(config.architecture, config.parallel)
+            transfers *= config.parallel.pp
         self.pieces = transfers if placement.prefetch_depth else 1
         self.exposed = 1 / self.pieces
-        self.is_even = _is_even(server)
+        self.is_even = _is_even(config)
         self.latency_s = transfers * tier.latency_us * 1e-6 / (placement.prefetch_depth or 1)
 
-        self._dense_bytes = server.gpus * server.offloaded.dense_bytes
-        self._experts_bytes = server.gpus * server.offloaded.expert_bytes * _experts_read(server)
-        self._decode_slopes = _cache_slopes(server, decode=True)
-        self._prefill_slopes = _cache_slopes(server, decode=False)
+        self._dense_bytes = config.gpus * config.offloaded.dense_bytes
+        self._experts_bytes = config.gpus * config.offloaded.expert_bytes * _experts_read(config)
+        self._decode_slopes = _cache_slopes(config, decode=True)
+        self._prefill_slopes = _cache_slopes(config, decode=False)
 
     def step_bytes(
         self, decodes: int, prompt_tokens: int, decoded: Sequence[int], prompts: Sequence[int]
@@ -100,24 +100,24 @@ class Streaming:
         return moved_bytes / placement.transit_compression, *in_tier
 
 
-def _experts_read(server: EngineConfig) -> Counts:
+def _experts_read(config: EngineConfig) -> FloatOrArray:
     """Return the share of the experts that a step reads, for each of `SIZES` tokens."""
-    ops = operators.token_operators(server, SIZES) + operators.cross_dp_operators(server, SIZES)
+    ops = operators.token_operators(config, SIZES) + operators.cross_dp_operators(config, SIZES)
     for op, _ in ops:
         if isinstance(op, Moe):
             return replace(op, ep=1).experts_read / op.experts
     return np.zeros(len(SIZES))
 
 
-def _cache_slopes(server: EngineConfig, decode: bool) -> list[float]:
+def _cache_slopes(config: EngineConfig, decode: bool) -> list[float]:
     """Return the offloaded bytes that a step reads for each cached token, between the knots."""
 
     def size_bytes(prefix: float) -> Floats:
-        reads = operators.offloaded_reads(server, prefix, decode)
+        reads = operators.offloaded_reads(config, prefix, decode)
         rank_bytes = sum(op.bytes_moved * count for op, count in reads)
-        return np.asarray(rank_bytes * server.parallel.attention_tp)
+        return np.asarray(rank_bytes * config.parallel.attention_tp)
 
-    return [max(float(slope), 0) for slope in attention_cost(server, size_bytes).slopes]
+    return [max(float(slope), 0) for slope in attention_cost(config, size_bytes).slopes]
 
 
 def _piecewise(slopes: list[float], ends: Sequence[int]) -> float:

@@ -11,13 +11,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...models.base.ops import Counts, Elementwise, Floats
+from ...models.base.ops import Elementwise, FloatOrArray, Floats
 from ...models.llm.architecture import CountedOps
 from ...models.records.calibration import Calibration
 from ...models.serving import operators
 from ...models.serving.engine_config import EngineConfig
 from ...models.serving.placement import MIN_TOKENS_TO_FETCH
-from ..kernel.parts import LAUNCHES, RESOURCES, WIDTH, at_peaks_s, by_kind
+from ..kernel.parts import LAUNCHES, PARTS_SIZE, RESOURCES, at_peaks_s, by_kind
 from .pricing import EnginePricer
 
 # A table has a row for each size. They are dense where tiles and waves show, and sparse where
@@ -25,8 +25,8 @@ from .pricing import EnginePricer
 SIZES = np.unique(np.r_[1:65, 72:513:8, 576:4097:64, 2 ** np.arange(12.25, 26.1, 0.25)].round())
 MIN_TOKENS_TO_SPLIT = 32  # A smaller step is not cut into nano-batches.
 _USUAL_CONTEXT = 4096  # Attention's slope is taken up to here, where no window sets a knot.
-# A prompt's slope is taken over any context there is. Carried past where it was taken, it would
-# turn a GPU's gain at a short context into a loss at a long one.
+# The prefill slope is measured over the longest context, because extrapolating the slope of a
+# short one can make a faster GPU look slower.
 _LONGEST_CONTEXT = 2**22
 _PROMPTS_SHARING_WAVES = 64.0  # A step's prompts share waves, so each is priced as one of many.
 
@@ -42,13 +42,16 @@ class AttentionCost(NamedTuple):
 
 
 def attention_cost(
-    server: EngineConfig, cost: Callable[[float], Floats], sequences: Counts = 1, reach: int = 0
+    config: EngineConfig,
+    cost: Callable[[float], Floats],
+    sequences: FloatOrArray = 1,
+    reach: int = 0,
 ) -> AttentionCost:
     """Linearise `cost`, which takes the cached tokens of each of `sequences` equal ones.
 
     The last slope is taken up to a context of at least `reach` tokens.
     """
-    knots = server.knots
+    knots = config.knots
     lengths = [0, *knots, max(2 * knots[-1] if knots else _USUAL_CONTEXT, reach)]
     points = [(length, cost(float(length))) for length in lengths]
     slopes = [
@@ -71,46 +74,48 @@ class StepTables:
         adapter: The reading of one more LoRA adapter, as one row.
     """
 
-    def __init__(self, server: EngineConfig, calibration: Calibration) -> None:
-        pricer = EnginePricer(server.device, calibration, server.engine, server.throttle)
-        mechanisms = server.mechanisms
+    def __init__(self, config: EngineConfig, calibration: Calibration) -> None:
+        pricer = EnginePricer(config.device, calibration, config.engine, config.throttle)
+        mechanisms = config.mechanisms
 
         def by_tokens(
-            list_ops: Callable[[EngineConfig, Counts], CountedOps], ranks: int = 1
+            list_ops: Callable[[EngineConfig, FloatOrArray], CountedOps], ranks: int = 1
         ) -> Floats:
             """Each nano-batch is priced alone, since it reads the weights again."""
             is_split = ranks * MIN_TOKENS_TO_SPLIT <= SIZES
             pieces = np.where(is_split, mechanisms.parallelism.nano_batches, 1)
-            return pricer.total(list_ops(server, SIZES / pieces)) * pieces[:, None]
+            return pricer.total(list_ops(config, SIZES / pieces)) * pieces[:, None]
 
-        def attention(batch: Counts, new: Counts | None, reach: int = 0) -> AttentionCost:
+        def attention(
+            batch: FloatOrArray, new: FloatOrArray | None, reach: int = 0
+        ) -> AttentionCost:
             def cost(prefix: float) -> Floats:
-                parts = pricer.total(operators.attention_operators(server, batch, new, prefix))
-                return np.broadcast_to(parts, (len(SIZES), WIDTH))
+                parts = pricer.total(operators.attention_operators(config, batch, new, prefix))
+                return np.broadcast_to(parts, (len(SIZES), PARTS_SIZE))
 
-            return attention_cost(server, cost, np.asarray(batch)[..., None], reach)
+            return attention_cost(config, cost, np.asarray(batch)[..., None], reach)
 
         self.by_tokens = by_tokens(operators.token_operators)
-        self.by_all_tokens = by_tokens(operators.cross_dp_operators, server.parallel.dp)
-        self.by_outputs = pricer.total(operators.sampling_operators(server, SIZES))
+        self.by_all_tokens = by_tokens(operators.cross_dp_operators, config.parallel.attention_dp)
+        self.by_outputs = pricer.total(operators.sampling_operators(config, SIZES))
         if mechanisms.placement.computes("weights"):  # Small steps leave those layers to the tier.
-            on_gpu = np.where(SIZES < MIN_TOKENS_TO_FETCH, 1 - server.offloaded.dense_share, 1)
-            self.by_tokens *= np.maximum(on_gpu, 1 / server.architecture.layers)[:, None]
+            on_gpu = np.where(SIZES < MIN_TOKENS_TO_FETCH, 1 - config.offloaded.dense_share, 1)
+            self.by_tokens *= np.maximum(on_gpu, 1 / config.architecture.layers)[:, None]
 
         self.decode = attention(SIZES, None)
         last_slope = self.decode.slopes[-1]
         pricer.raise_to(last_slope, at_peaks_s(last_slope))  # It is carried to any context.
 
-        is_launch = np.arange(WIDTH) == LAUNCHES
+        is_launch = np.arange(PARTS_SIZE) == LAUNCHES
         by_kind(is_launch)[:, RESOURCES.index("launch")] = True
         prompts = attention(_PROMPTS_SHARING_WAVES, SIZES, _LONGEST_CONTEXT)
         self.prefill_launch = prompts.base[0] * is_launch
         self.prefill = prompts._replace(base=prompts.base * ~is_launch / _PROMPTS_SHARING_WAVES)
-        reading = Elementwise("adapter", "int8", float(server.adapter_bytes))
-        self.adapter = pricer.total([(reading, 1)] * server.has_adapters) * ~is_launch
+        reading = Elementwise("adapter", "int8", float(config.adapter_bytes))
+        self.adapter = pricer.total([(reading, 1)] * config.has_adapters) * ~is_launch
 
 
-def interpolate(table: Floats, sizes: Counts) -> Floats:
+def interpolate(table: Floats, sizes: FloatOrArray) -> Floats:
     """Return a table's parts at any sizes. A size of 0 costs nothing."""
     right = np.clip(np.searchsorted(SIZES, sizes), 1, len(SIZES) - 1)
     share = ((sizes - SIZES[right - 1]) / (SIZES[right] - SIZES[right - 1]))[..., None]

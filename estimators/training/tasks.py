@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...models.base.ops import Collective, Counts, Floats, Op
+from ...models.base.ops import Collective, FloatOrArray, Floats, Op
 from ...models.hardware.devices import Device
 from ...models.records.calibration import POOLED, Calibration, KernelConstants, TrainerConstants
 from ...models.training.cluster import NodeGroup
@@ -99,7 +99,7 @@ def trainer_constants(calibration: Calibration, framework: str, device: Device) 
     return values
 
 
-def launch_wait_s(busy_s: Counts, launching_s: Counts) -> Counts:
+def launch_wait_s(busy_s: FloatOrArray, launching_s: FloatOrArray) -> FloatOrArray:
     """Return how long a GPU that is busy for `busy_s` waits for the host to launch its kernels."""
     return (busy_s**_HOST_OVERLAP + launching_s**_HOST_OVERLAP) ** (1 / _HOST_OVERLAP) - busy_s
 
@@ -148,7 +148,7 @@ class RankGroup(NamedTuple):
 
 def _work_without_side_passes(op: Op, device: Device) -> Work:
     """A training pass lists its casts and copies as kernels of their own."""
-    return operator_work(op, device)._replace(side_s=0.0)
+    return operator_work(op, device)._replace(extra_passes_s=0.0)
 
 
 class TaskPricer:

@@ -57,7 +57,7 @@ def _adjust_serving(calibration: Calibration, rows: Sequence[Row]) -> Calibratio
         if faults := [run.fault for run in runs if run.fault]:
             raise InputError(faults[0])
         adjusted = adjust_serving(calibration, observations_of(runs))
-    engines = [run.observations[0].server.engine for run in runs if run.observations]
+    engines = [run.observations[0].config.engine for run in runs if run.observations]
     counts = Counter((engine.name, engine.version) for engine in engines)
     barely = dict(calibration.barely_measured)
     for name, versions in adjusted.overheads.items():

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...estimators.serving.memory import engine_memory
+from ...estimators.serving.memory import memory_from_footprint
 from ...models.base.errors import error_context
 from ...models.base.ops import Floats
 from ...models.base.settings import build
@@ -33,9 +33,9 @@ def fit_footprint(rows: Sequence[Row], models: ModelLoader) -> Constants:
     for row in rows:
         with error_context(row.location):
             deployment = build(Deployment, read_columns(row, Deployment))
-            server = resolve(models(row.text("model") or ""), deployment)
+            config = resolve(models(row.text("model") or ""), deployment)
             logged += [
-                (server, part, gib)
+                (config, part, gib)
                 for column, part in _LOGGED.items()
                 if (gib := row.number(column))
             ]
@@ -46,8 +46,8 @@ def fit_footprint(rows: Sequence[Row], models: ModelLoader) -> Constants:
         footprint = EngineFootprint(*constants[0])
         return np.array(
             [
-                getattr(engine_memory(server, footprint), part) / GIB - gib
-                for server, part, gib in logged
+                getattr(memory_from_footprint(config, footprint), part) / GIB - gib
+                for config, part, gib in logged
             ]
         )
 

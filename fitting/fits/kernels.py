@@ -81,8 +81,10 @@ def _gather(timed: Sequence[Benchmark]) -> dict[tuple[str, Device], dict[str, _T
         columns[name, device, library_key(library, op), isinstance(op, Collective)].append(stacked)
     gathered: dict[tuple[str, Device], dict[str, _Timings]] = defaultdict(dict)
     for (name, device, key, on_link), pieces in columns.items():
-        tensor_s, memory_s, side_s, waves, cached, measured_s = np.concatenate(pieces, axis=1)
-        demand = Work(name, tensor_s, memory_s, side_s, waves)
+        arithmetic_s, memory_s, extra_passes_s, waves, cached, measured_s = np.concatenate(
+            pieces, axis=1
+        )
+        demand = Work(name, arithmetic_s, memory_s, extra_passes_s, waves)
         gathered[name, device][key] = _Timings(demand, on_link, cached, measured_s)
     return gathered
 

@@ -61,10 +61,10 @@ def _device_tables(vector: Floats) -> tuple[Constants, Constants]:
     return factors._asdict(), PowerShares(*vector[POWER].tolist())._asdict()
 
 
-def _groups(server: EngineConfig) -> dict[str, Hashable | None]:
+def _groups(config: EngineConfig) -> dict[str, Hashable | None]:
     """Returns a run's group at each level. An engine's runs of unknown version are a group too."""
-    engine = server.engine
-    device = server.device
+    engine = config.engine
+    device = config.device
     names = {
         "engines": POOLED,
         "engine": engine.name,
@@ -82,14 +82,14 @@ def fit_serving(calibration: Calibration, observations: Sequence[Observation]) -
     """Fits afresh, on top of the kernel constants. A better GPU never gets slower factors."""
     if not observations:
         return calibration
-    groups = [_groups(each.server) for each in observations]
+    groups = [_groups(each.config) for each in observations]
     levels = prior_levels("serving", _CONSTANTS, groups).values()
     # One server stands for all that are in the same groups.
     distinct = {
-        tuple(own.values()): (each.server, own)
+        tuple(own.values()): (each.config, own)
         for each, own in zip(observations, groups, strict=True)
     }.values()
-    devices = {own["device"]: server.device for server, own in distinct}
+    devices = {own["device"]: config.device for config, own in distinct}
     orders = device_orders(devices, range(FACTORS.start, FACTORS.stop))
     weights = _ROW_WEIGHT * balanced_weights([(each.source, each.figure) for each in observations])
     terms = fit_levels(ObservationArrays(observations).errors, weights, START, levels, orders).terms
@@ -97,8 +97,8 @@ def fit_serving(calibration: Calibration, observations: Sequence[Observation]) -
     # A calibration stores the constants reached at every level, for what it has not seen below it.
     overheads: dict[str, dict[str, Constants]] = defaultdict(dict)
     ports, pace, power = {}, {}, {}
-    for server, own in distinct:
-        engine = server.engine
+    for config, own in distinct:
+        engine = config.engine
         software, hardware = (
             START * np.exp(np.cumsum([terms.get(own[name], 0 * START) for name in names], axis=0))
             for names in (_SOFTWARE, _HARDWARE)
@@ -108,9 +108,9 @@ def fit_serving(calibration: Calibration, observations: Sequence[Observation]) -
         for version, vector in zip(versions, software[1:], strict=True):
             if version not in ("", UNKNOWN_VERSION):
                 overheads[engine.name][version] = _overheads(vector)
-        if port := port_key(engine, server.device):
+        if port := port_key(engine, config.device):
             ports[port] = _overheads(np.exp(terms[own["port"]]))
-        labels = (POOLED, base_architecture(server.device), device_key(server.device))
+        labels = (POOLED, base_architecture(config.device), device_key(config.device))
         for label, vector in zip(labels, hardware, strict=True):
             pace[label], power[label] = _device_tables(vector)
     return replace(calibration, overheads=dict(overheads), ports=ports, pace=pace, power=power)
@@ -124,7 +124,7 @@ def adjust_serving(calibration: Calibration, observations: Sequence[Observation]
     if not observations:
         return calibration
     arrays = ObservationArrays(observations)
-    groups = [_groups(each.server) for each in observations]
+    groups = [_groups(each.config) for each in observations]
     groups = [own | {"version": None} if own["port"] else own for own in groups]
     levels = prior_levels("serving_adjusted", _CONSTANTS, groups).values()
     fit = fit_levels(arrays.errors, _ROW_WEIGHT, arrays.constants(calibration), levels)
@@ -135,11 +135,11 @@ def adjust_serving(calibration: Calibration, observations: Sequence[Observation]
     pace = dict(calibration.pace)
     power = dict(calibration.power)
     for each, vector, on_cuda in zip(observations, fit.constants, unported, strict=True):
-        engine = each.server.engine
-        gpu = device_key(each.server.device)
+        engine = each.config.engine
+        gpu = device_key(each.config.device)
         moved = _overheads(vector)
         pace[gpu], power[gpu] = _device_tables(vector)
-        if port := port_key(engine, each.server.device):
+        if port := port_key(engine, each.config.device):
             ports[port] = _overheads(vector / on_cuda)
         else:
             versions = overheads.setdefault(engine.name, {POOLED: moved})

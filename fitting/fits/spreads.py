@@ -37,15 +37,15 @@ def _misses(kernels: Calibration, observations: Sequence[Observation]) -> Iterat
     benchmarked = {name for by_device in kernels.kernels.values() for name in by_device}
 
     def version(each: Observation) -> Hashable | None:
-        engine = each.server.engine
+        engine = each.config.engine
         return None if engine.version == UNKNOWN_VERSION else (engine.name, engine.version)
 
     def device(each: Observation) -> Hashable | None:
         """Only a GPU without kernel rows is wholly new once its serving rows are left out."""
-        return None if each.server.device.id in benchmarked else each.server.device.id
+        return None if each.config.device.id in benchmarked else each.config.device.id
 
     groupings: dict[str, Callable[[Observation], Hashable | None]] = {
-        NEW_MODEL: lambda each: each.server.architecture.shape,
+        NEW_MODEL: lambda each: each.config.architecture.shape,
         NEW_VERSION: version,
         NEW_DEVICE: device,
     }
@@ -58,7 +58,7 @@ def _misses(kernels: Calibration, observations: Sequence[Observation]) -> Iterat
                     each.shares_prefixes
                 ):  # its error is mostly in the hits, which a row only implies
                     continue
-                run = id(each.server)
+                run = id(each.config)
                 log_ratios = {each.figure: -error}
                 if each.figure in ("tpot", "throughput"):
                     log_ratios["step"] = -error
@@ -73,9 +73,9 @@ def fit_spreads(kernels: Calibration, observations: Sequence[Observation]) -> di
     """Returns each group's conformal intervals, drawn towards those of the group that holds it."""
     members = defaultdict(list)
     for miss in _misses(kernels, observations):
-        server = miss.observation.server
-        design = design_group(server, miss.novelty)
-        for group in [design] if design else error_groups(server, miss.novelty):
+        config = miss.observation.config
+        design = design_group(config, miss.novelty)
+        for group in [design] if design else error_groups(config, miss.novelty):
             members[group, miss.figure].append(miss)
     spreads: dict[str, Intervals] = defaultdict(dict)
     for (group, figure), misses in members.items():  # a wider group comes before those inside it
@@ -85,7 +85,7 @@ def fit_spreads(kernels: Calibration, observations: Sequence[Observation]) -> di
         ends = conformal_interval(errors, alike_from=ROWS_TO_KNOW)
         if wider := group.rpartition("/")[0]:
             parent = np.log(spreads[wider][figure])
-            models = len({miss.observation.server.architecture.shape for miss in misses})
+            models = len({miss.observation.config.architecture.shape for miss in misses})
             ends = (models * ends + _PARENT_MODELS * parent) / (models + _PARENT_MODELS)
         spreads[group][figure] = tuple(np.exp(ends))
     return dict(spreads)

@@ -38,7 +38,7 @@ class Observation(NamedTuple):
     """One measured figure of one run."""
 
     source: str
-    server: EngineConfig
+    config: EngineConfig
     figure: str
     measured: float  # seconds, for throughput per token; for power, a share of the rated power
     breakdown: TimeBreakdown
@@ -79,10 +79,10 @@ def _observations(row: Row, replay: Replay) -> list[Observation]:
         if figure == "throughput":
             value = 1 / value
         elif figure == "power":
-            value /= case.deployment.replicas * case.server.gpus * case.server.device.tdp_w
+            value /= case.deployment.replicas * case.config.gpus * case.config.device.tdp_w
         if breakdown := replay.breakdown("throughput" if figure == "power" else figure):
             found.append(
-                Observation(source, case.server, figure, value, breakdown, shares_prefixes)
+                Observation(source, case.config, figure, value, breakdown, shares_prefixes)
             )
     return found
 
@@ -96,7 +96,7 @@ class ObservationArrays:
     """Observations stacked into arrays, so that one call prices them all with any constants."""
 
     def __init__(self, observations: Sequence[Observation]) -> None:
-        self._servers = [each.server for each in observations]
+        self._servers = [each.config for each in observations]
         self._measured = np.array([each.measured for each in observations])
         self._is_power = np.array([each.figure == "power" for each in observations])
         steps, counts, front_end = zip(*(each.breakdown for each in observations), strict=True)
@@ -115,11 +115,11 @@ class ObservationArrays:
         keys = [
             (s.engine.name, s.engine.version, constants.device_key(s.device)) for s in self._servers
         ]
-        for key, server in dict(zip(keys, self._servers, strict=True)).items():
+        for key, config in dict(zip(keys, self._servers, strict=True)).items():
             vectors[key] = [
-                *constants.engine_overheads(calibration, server.engine, server.device),
-                *constants.device_factors(calibration, server.device),
-                *constants.power_shares(calibration, server.device),
+                *constants.engine_overheads(calibration, config.engine, config.device),
+                *constants.device_factors(calibration, config.device),
+                *constants.power_shares(calibration, config.device),
             ]
         return np.array([vectors[key] for key in keys])
 

@@ -51,7 +51,7 @@ class Replay:
         self._design = case.design(calibration, slowdown)
         self.run = simulate(self._design, case.workload)
         if self.run.rejected.any():
-            raise DoesNotFitError(f"a request does not fit in the KV pool of {case.server}.")
+            raise DoesNotFitError(f"a request does not fit in the KV pool of {case.config}.")
         self._usage = ClusterActivity(self.run)
         self._clients = case.workload.concurrency or 0
         self._not_replayed = case.requests - len(case.workload)  # of a long closed loop
@@ -112,7 +112,9 @@ class Replay:
     def limits(self) -> dict[str, tuple[float, float]]:
         """Returns the least and the most that the GPU's datasheet allows each figure to be."""
         pools = self._design.pools
-        limits = {"power": (0.0, sum(p.replicas * p.costs.server.power_limit_w for p in pools))}
+        limits = {
+            "power": (0.0, sum(p.replicas * p.costs.config.replica_power_limit_w for p in pools))
+        }
         for name in ("throughput", *self.run.latencies_s):
             if breakdown := self.breakdown(name):
                 least_s = float(breakdown.counts @ at_peaks_s(breakdown.steps.parts))
@@ -129,7 +131,7 @@ class Replay:
         workload = self.case.workload
         if (self._usage.pools[1:] and name != "tpot") or not len(activity.log):
             return None
-        requests = float(name in ("ttft", "e2e") and not self.case.server.offline)
+        requests = float(name in ("ttft", "e2e") and not self.case.config.offline)
         prompt_tokens = float(workload.input_tokens[workload.measured].mean())
         streams = float(run.metrics.streams[workload.measured].mean())
         if name == "throughput":

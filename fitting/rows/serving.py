@@ -56,7 +56,7 @@ class ServingRow:
 class ServingCase:
     """A run that is ready to be simulated."""
 
-    server: EngineConfig
+    config: EngineConfig
     deployment: Deployment
     workload: Workload
     load: str  # as `TrafficRow.kind`
@@ -66,7 +66,7 @@ class ServingCase:
     def design(self, calibration: Calibration, slowdown: float = 1.0) -> Design:
         """Prices the deployment's steps, each `slowdown` times as long as estimated."""
         return make_design(
-            self.deployment, self.server, calibration, slowdown, pool_of=measured_run_pool
+            self.deployment, self.config, calibration, slowdown, pool_of=measured_run_pool
         )
 
 
@@ -126,34 +126,34 @@ def read_case(row: Row, models: ModelLoader) -> ServingCase:
         has_adapters = workload.traits.adapters is not None
         return resolve(architecture, deployment, is_offline, None, has_adapters)
 
-    server = resolved()
+    config = resolved()
     # A row that offloads the KV cache, and is silent on weights that exceed the GPU, offloaded too.
     is_silent = list(filter(row.text, OFFLOADS)) == ["kv_offload_share"]
-    if is_silent and server.weights_bytes > USUAL_MEMORY_FRACTION * server.device.memory_bytes:
+    if is_silent and config.weights_bytes > USUAL_MEMORY_FRACTION * config.device.memory_bytes:
         deployment = with_options(deployment, weights_offload_share=1)
-        server = resolved()
+        config = resolved()
     if has_implied_slots:  # nobody passed that flag, so what follows from it keeps its default
-        server = replace(server, given_num_seqs=None)
+        config = replace(config, given_num_seqs=None)
     if not engine_name(columns.engine):  # it is scheduled as the default one, with pooled overheads
-        server = replace(server, engine=replace(server.engine, name=columns.engine))
-    _refuse_unmodelled(columns, server)
+        config = replace(config, engine=replace(config.engine, name=columns.engine))
+    _refuse_unmodelled(columns, config)
     length_assumed = not traffic.input_tokens
-    return ServingCase(server, deployment, workload, traffic.kind, length_assumed, len(whole_run))
+    return ServingCase(config, deployment, workload, traffic.kind, length_assumed, len(whole_run))
 
 
-def _refuse_unmodelled(columns: ServingRow, server: EngineConfig) -> None:
-    if columns.repeated_prompt_share and server.mechanisms.cache.prefix_caching:
+def _refuse_unmodelled(columns: ServingRow, config: EngineConfig) -> None:
+    if columns.repeated_prompt_share and config.mechanisms.cache.prefix_caching:
         raise InputError(
             "repeated_prompt_share is above 0, and prompts that were cached before the run are "
             "not modelled. Measure again with new prompts."
         )
-    usual_backend = _BACKENDS.get(server.device.vendor)
+    usual_backend = _BACKENDS.get(config.device.vendor)
     if columns.backend and usual_backend and columns.backend.lower() != usual_backend:
         raise InputError(
             f"backend {columns.backend[:40]!r} is not modelled. Measure with {usual_backend}."
         )
     if columns.weights_file_gib:
-        weights_gib = replace(server, parallel=SINGLE_GPU).stage.weights_bytes / GIB
+        weights_gib = replace(config, parallel=SINGLE_GPU).stage.weights_bytes / GIB
         if abs(weights_gib / columns.weights_file_gib - 1) > _FILE_SIZE_TOLERANCE:
             raise InputError(
                 f"weights_file_gib is {columns.weights_file_gib:g}, but these weights take "

@@ -1,8 +1,8 @@
-"""Operators, which state the FLOPs and the DRAM traffic of one kernel on one GPU.
+"""Operators, which state the FLOPs of one kernel on one GPU, and the bytes that it moves.
 
 Every operator has `flops`, `bytes_moved`, a `kind` that selects its fitted constants, and a `name`
-under which reports list it. It knows nothing of the device. Any size may be an array, so that one
-operator stands for a whole sweep of shapes.
+under which reports list it. The bytes are DRAM traffic, or link traffic for a collective. An
+operator knows nothing of the device. Any size may be an array, to stand for a sweep of shapes.
 """
 
 import math
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from .dtypes import DTYPES, value_bytes
 
 Floats: TypeAlias = NDArray[np.float64]  # The FLOPs of a long run overflow int64.
-Counts: TypeAlias = Floats | float
+FloatOrArray: TypeAlias = Floats | float
 
 # The variance of the experts' popularity over its squared mean. Trained routers are uneven.
 ROUTING_SKEW = 1.0
@@ -41,17 +41,17 @@ class Gemm(_LocalOp):
     """An `m` x `k` input times a `k` x `n` weight, `batch` times."""
 
     kind: ClassVar[str] = "gemm"
-    m: Counts
-    k: Counts
-    n: Counts
-    batch: Counts = 1
+    m: FloatOrArray
+    k: FloatOrArray
+    n: FloatOrArray
+    batch: FloatOrArray = 1
 
     @property
-    def flops(self) -> Counts:
+    def flops(self) -> FloatOrArray:
         return 2.0 * self.batch * self.m * self.k * self.n
 
     @property
-    def bytes_moved(self) -> Counts:
+    def bytes_moved(self) -> FloatOrArray:
         activations_bytes = self.m * (self.k + self.n) * self._activation_bytes
         return self.batch * (self.k * self.n * value_bytes(self.dtype) + activations_bytes)
 
@@ -65,11 +65,11 @@ class Moe(_LocalOp):
     """
 
     kind: ClassVar[str] = "moe"
-    m: Counts
-    k: Counts
-    n: Counts
-    experts: Counts
-    top_k: Counts
+    m: FloatOrArray
+    k: FloatOrArray
+    n: FloatOrArray
+    experts: FloatOrArray
+    top_k: FloatOrArray
     ep: int = 1
     matrices: int = 3  # A gated MLP has three, and a plain one two.
     balanced: bool | NDArray[np.bool_] = False  # Tokens are routed round-robin, as in a benchmark.
@@ -77,19 +77,19 @@ class Moe(_LocalOp):
     skew: float = ROUTING_SKEW
 
     @property
-    def rows(self) -> Counts:
+    def rows(self) -> FloatOrArray:
         """The token-expert pairs that the GPU computes."""
         pairs = self.m * self.top_k
         # Ranks differ by chance, and by the popularity of the experts that they hold.
         variance = pairs / self.ep + self.skew * pairs**2 / (self.experts * self.ep)
         return np.minimum(pairs / self.ep + self._excess(variance), pairs)
 
-    def _excess(self, variance: Counts) -> Counts:
+    def _excess(self, variance: FloatOrArray) -> FloatOrArray:
         """Return how far the busiest rank lies above the mean of a count with this variance."""
         return np.sqrt(variance * (1 - 1 / self.ep) * math.log(self.ep))
 
     @property
-    def experts_read(self) -> Counts:
+    def experts_read(self) -> FloatOrArray:
         """The expected number of the GPU's experts that get a token, and so have to be read.
 
         With gamma-distributed popularity, an expert's tokens follow a negative binomial.
@@ -102,31 +102,34 @@ class Moe(_LocalOp):
         return np.minimum(used * local + self._excess(local * used * (1 - used)), local)
 
     @property
-    def flops(self) -> Counts:
+    def flops(self) -> FloatOrArray:
         return 2.0 * self.matrices * self.rows * self.k * self.n
 
     @property
-    def bytes_moved(self) -> Counts:
+    def bytes_moved(self) -> FloatOrArray:
         weights = self.experts_read * self.matrices * self.k * self.n
         return weights * value_bytes(self.dtype) + 2 * self.m * self.k * self._activation_bytes
 
 
 @dataclass(frozen=True)
 class AttentionOp(_LocalOp):
-    """Causal attention of `batch` sequences, each of which adds `new` tokens to `prefix` cached."""
+    """Causal attention of `batch` sequences, each of which adds `new` tokens to `prefix` cached.
+
+    `prefix` counts every token in the KV cache, whether or not it was a prefix cache hit.
+    """
 
     kv_dtype: str
     decode: bool
-    batch: Counts
-    new: Counts
-    prefix: Counts
-    heads: Counts
-    kv_heads: Counts
-    head_dim: Counts
-    value_dim: Counts
-    window: Counts = np.inf  # A query sees at most this many keys.
+    batch: FloatOrArray
+    new: FloatOrArray
+    prefix: FloatOrArray
+    heads: FloatOrArray
+    kv_heads: FloatOrArray
+    head_dim: FloatOrArray
+    value_dim: FloatOrArray
+    window: FloatOrArray = np.inf  # A query sees at most this many keys.
     latent: bool = False  # As in MLA, one cached vector of `head_dim` is both key and value.
-    eager: bool = False  # The GEMMs and the softmax are separate kernels.
+    unfused: bool = False  # The GEMMs and the softmax are separate kernels.
     copied: bool = False  # The step first copies the whole KV cache.
 
     @property
@@ -136,20 +139,20 @@ class AttentionOp(_LocalOp):
         return "latent_attention_decode" if self.latent else "attention_decode"
 
     @property
-    def pairs(self) -> Counts:
+    def pairs(self) -> FloatOrArray:
         """The query-key pairs of one head of one sequence."""
         # The first queries see every earlier key, and the rest see a full window.
-        growing: Counts = np.clip(self.window - self.prefix, 0, self.new)
-        seen: Counts = np.minimum(self.window, self.prefix + self.new)
+        growing: FloatOrArray = np.clip(self.window - self.prefix, 0, self.new)
+        seen: FloatOrArray = np.minimum(self.window, self.prefix + self.new)
         return growing * (self.prefix + (growing + 1) / 2) + (self.new - growing) * seen
 
     @property
-    def flops(self) -> Counts:
+    def flops(self) -> FloatOrArray:
         return 2.0 * self.batch * self.heads * self.pairs * (self.head_dim + self.value_dim)
 
     @property
-    def bytes_moved(self) -> Counts:
-        keys: Counts = np.minimum(self.prefix, self.window - 1) + self.new
+    def bytes_moved(self) -> FloatOrArray:
+        keys: FloatOrArray = np.minimum(self.prefix, self.window - 1) + self.new
         entry = self.head_dim if self.latent else self.head_dim + self.value_dim
         cache_bytes = keys * self.kv_heads * entry * value_bytes(self.kv_dtype)
         query_and_output_bytes = self.new * self.heads * (self.head_dim + self.value_dim) * 2
@@ -162,10 +165,10 @@ class Elementwise(_LocalOp):
 
     kind: ClassVar[str] = "elementwise"
     flops: ClassVar[float] = 0.0
-    values: Counts
+    values: FloatOrArray
 
     @property
-    def bytes_moved(self) -> Counts:
+    def bytes_moved(self) -> FloatOrArray:
         return self.values * value_bytes(self.dtype)
 
 
@@ -174,15 +177,15 @@ class Rowwise(_LocalOp):
     """One of PyTorch's own kernels, named in `ROWWISE`, with `m` rows of `n` outputs."""
 
     kind: ClassVar[str] = "rowwise"
-    m: Counts
-    n: Counts
+    m: FloatOrArray
+    n: FloatOrArray
 
     @property
-    def flops(self) -> Counts:
+    def flops(self) -> FloatOrArray:
         return 1.0 * self.m * self.n
 
     @property
-    def bytes_moved(self) -> Counts:
+    def bytes_moved(self) -> FloatOrArray:
         tensors = 3 if self.name in ("add", "mul") else 2
         return tensors * self.m * self.n * value_bytes(self.dtype)
 
@@ -192,16 +195,16 @@ class Conv(_LocalOp):
     """A convolution of square images with square kernels, from `inputs` channels to `outputs`."""
 
     kind: ClassVar[str] = "conv"
-    batch: Counts
-    image_size: Counts
-    inputs: Counts
-    outputs: Counts
-    kernel_size: Counts
-    stride: Counts = 1
-    padding: Counts = 0
+    batch: FloatOrArray
+    image_size: FloatOrArray
+    inputs: FloatOrArray
+    outputs: FloatOrArray
+    kernel_size: FloatOrArray
+    stride: FloatOrArray = 1
+    padding: FloatOrArray = 0
 
     @property
-    def input_values(self) -> Counts:
+    def input_values(self) -> FloatOrArray:
         return self.batch * self.image_size**2 * self.inputs
 
     @property
@@ -212,11 +215,11 @@ class Conv(_LocalOp):
         return Gemm(self.name, self.dtype, self.batch * side**2, patch, self.outputs)
 
     @property
-    def flops(self) -> Counts:
+    def flops(self) -> FloatOrArray:
         return self.as_gemm.flops
 
     @property
-    def bytes_moved(self) -> Counts:
+    def bytes_moved(self) -> FloatOrArray:
         gemm = self.as_gemm
         return (self.input_values + (gemm.m + gemm.k) * gemm.n) * value_bytes(self.dtype)
 
@@ -228,13 +231,13 @@ class Collective:
     flops: ClassVar[float] = 0.0
     name: str
     kind: str  # It is one of `COLLECTIVES`.
-    size_bytes: Counts
+    size_bytes: FloatOrArray
     gpus: int
-    nccl: bool = True  # Engines bring a custom all-reduce, which has less latency than NCCL's.
+    nccl: bool = True  # It is False for an engine's custom all-reduce, which has less latency.
     across_nodes: bool = False  # It crosses the network even if its GPUs would fit in a node.
 
     @property
-    def bytes_moved(self) -> Counts:
+    def bytes_moved(self) -> FloatOrArray:
         """The bytes that each GPU sends around a ring."""
         passes = 2 if self.kind == "all_reduce" else 1
         return passes * self.size_bytes * (self.gpus - 1) / self.gpus

@@ -6,8 +6,9 @@
 
 That field gives `--block-tokens` and its help, the Python keyword `block_tokens=`, the key of a
 scenario file and the column of a measurement table. Groups nest, but users see one flat set of
-names. After adding or removing an option, run `python tools/generate_option_types.py`.
-If an engine has a flag for it, `planners/engines/__init__.py` says where that goes.
+names. The command that takes the whole group gets the option, as `simulate` does here, and
+`also=("plan",)` gives it to others. After adding or removing an option, run `make generate`. If an
+engine has a flag for it, `planners/engines/__init__.py` says where that goes.
 """
 
 import os

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from ..base.dtypes import value_bytes
-from ..base.ops import AttentionOp, Conv, Counts, Elementwise, Gemm
+from ..base.ops import AttentionOp, Conv, Elementwise, FloatOrArray, Gemm
 
 
 @dataclass(frozen=True)
@@ -21,13 +21,13 @@ class GroupedConv(Conv):
         return replace(whole, k=whole.k / self.groups, n=whole.n / self.groups, batch=self.groups)
 
     @property
-    def image_bytes(self) -> Counts:
+    def image_bytes(self) -> FloatOrArray:
         """The input that is read, and the output. A stride above the kernel's size skips rows."""
         read_values = self.input_values * min(float(self.kernel_size / self.stride), 1)
         return (read_values + self.as_gemm.m * self.outputs) * value_bytes(self.dtype)
 
     @property
-    def bytes_moved(self) -> Counts:
+    def bytes_moved(self) -> FloatOrArray:
         return self.image_bytes + self.as_gemm.k * self.outputs * value_bytes(self.dtype)
 
 
@@ -35,7 +35,7 @@ class BidirectionalAttention(AttentionOp):
     """Attention with no mask, in which every token sees every other."""
 
     @property
-    def pairs(self) -> Counts:
+    def pairs(self) -> FloatOrArray:
         return self.new**2
 
 

@@ -155,7 +155,7 @@ class Architecture:
     def check_parallel(self, parallel: ParallelConfig) -> None:
         """Raise an InputError that names the option to change, unless the model splits this way."""
         tp = parallel.tp
-        dp = parallel.dp
+        dp = parallel.attention_dp
         if dp > 1 and not self.experts:
             raise InputError(
                 f"--attention-dp is for expert models, and {self.name} has no experts. "

@@ -12,7 +12,7 @@ from typing import ClassVar, NamedTuple
 
 from ..base.dtypes import Matrix as Matrix
 from ..base.dtypes import Precision, value_bytes
-from ..base.ops import AttentionOp, Collective, Counts, Elementwise, Gemm, Moe, Op
+from ..base.ops import AttentionOp, Collective, Elementwise, FloatOrArray, Gemm, Moe, Op
 from ..base.units import round_up
 
 _VOCABULARY_PADDING = 64  # vLLM pads the vocabulary to a multiple of this before it splits it
@@ -20,33 +20,37 @@ _VOCABULARY_PADDING = 64  # vLLM pads the vocabulary to a multiple of this befor
 
 @dataclass(frozen=True)
 class ParallelConfig:
-    """How one replica splits the model over its `tp * pp` GPUs."""
+    """How one replica splits the model over its `tp * pp` GPUs.
+
+    As in SGLang, `attention_dp` divides `tp`. What vLLM calls TP 2 with DP 4 is `tp` 8 with
+    `attention_dp` 4.
+    """
 
     tp: int = 1  # the GPUs of each pipeline stage, which split its matrices
     pp: int = 1  # pipeline stages
     ep: int = 1  # the groups of those `tp` GPUs over which whole experts are spread
-    dp: int = 1  # the groups of those `tp` GPUs that run all but the experts on their own tokens
+    attention_dp: int = 1  # the groups of them that run all but the experts on their own tokens
 
     @property
     def attention_tp(self) -> int:
         """The GPUs of one data-parallel group, which split attention and dense MLPs."""
-        return self.tp // self.dp
+        return self.tp // self.attention_dp
 
     def per_rank(self, size: int) -> int:
         """One GPU's share of a dimension. What does not divide is padded or, as KV heads are,
         copied."""
-        return -(-size * self.dp // self.tp)
+        return -(-size * self.attention_dp // self.tp)
 
 
 SINGLE_GPU = ParallelConfig()
 
 
-class Sequences(NamedTuple):
+class AttentionShape(NamedTuple):
     """`batch` sequences that each add `new` tokens to `prefix` cached ones in one step."""
 
-    batch: Counts
-    prefix: Counts
-    new: Counts = 1
+    batch: FloatOrArray
+    prefix: FloatOrArray
+    new: FloatOrArray = 1
     decode: bool = False  # the step generates a token, and so runs the decode kernels
 
 
@@ -100,7 +104,9 @@ class Block:
         """The values that each elementwise kernel reads and writes for one token, by its name."""
         return {}
 
-    def operators(self, tokens: Counts, parallel: ParallelConfig, precision: Precision) -> list[Op]:
+    def operators(
+        self, tokens: FloatOrArray, parallel: ParallelConfig, precision: Precision
+    ) -> list[Op]:
         """The work that depends only on a step's tokens: a GEMM for each matrix, the elementwise
         kernels, and the all-reduce of the last GEMM's output."""
         matrices = self.matrices(parallel)
@@ -113,13 +119,13 @@ class Block:
         return ops
 
     def cross_dp_operators(
-        self, tokens: Counts, parallel: ParallelConfig, precision: Precision
+        self, tokens: FloatOrArray, parallel: ParallelConfig, precision: Precision
     ) -> list[Op]:
         """The work that data-parallel attention groups do together, on the tokens of them all."""
         return []
 
     def sequence_operators(
-        self, sequences: Sequences, parallel: ParallelConfig, precision: Precision
+        self, sequences: AttentionShape, parallel: ParallelConfig, precision: Precision
     ) -> list[Op]:
         """The work that depends on each sequence's length or state, such as attention."""
         return []
@@ -136,7 +142,7 @@ class Block:
         """The parameters that one token uses."""
         return self.parameters
 
-    def _all_reduce(self, tokens: Counts, parallel: ParallelConfig) -> list[Op]:
+    def _all_reduce(self, tokens: FloatOrArray, parallel: ParallelConfig) -> list[Op]:
         """The sum of the tensor-parallel ranks' 16-bit outputs, by the engine's own kernel."""
         if parallel.attention_tp <= 1:
             return []
@@ -146,7 +152,7 @@ class Block:
         ]
 
 
-def _gemm(matrix: Matrix, tokens: Counts, precision: Precision) -> Gemm:
+def _gemm(matrix: Matrix, tokens: FloatOrArray, precision: Precision) -> Gemm:
     return Gemm(matrix.name, precision.of(matrix.role), tokens, matrix.inputs, matrix.outputs)
 
 
@@ -221,7 +227,7 @@ class Attention(Block):
         return dict.fromkeys(kernels, 2 * self.matrices(parallel)[0].outputs)
 
     def sequence_operators(
-        self, sequences: Sequences, parallel: ParallelConfig, precision: Precision
+        self, sequences: AttentionShape, parallel: ParallelConfig, precision: Precision
     ) -> list[Op]:
         return [
             AttentionOp(
@@ -292,7 +298,7 @@ class LatentAttention(Block):
         return {"latent_norm": 2 * latent.outputs, "rotary": 2 * query.outputs}
 
     def sequence_operators(
-        self, sequences: Sequences, parallel: ParallelConfig, precision: Precision
+        self, sequences: AttentionShape, parallel: ParallelConfig, precision: Precision
     ) -> list[Op]:
         """Decode attends to the latent as one KV head; prefill first expands it for each head."""
         attend = partial(
@@ -386,20 +392,22 @@ class Experts(Block):
         one_expert = sum((m.inputs + m.bias) * m.outputs for m in self.matrices(SINGLE_GPU)[1:])
         return self.parameters - (self.experts - self.top_k) * one_expert
 
-    def operators(self, tokens: Counts, parallel: ParallelConfig, precision: Precision) -> list[Op]:
+    def operators(
+        self, tokens: FloatOrArray, parallel: ParallelConfig, precision: Precision
+    ) -> list[Op]:
         """Under data-parallel attention, the experts run in `cross_dp_operators` instead."""
         return [
             _gemm(self.matrices(parallel)[0], tokens, precision),
-            *([self._moe(tokens, parallel, precision)] if parallel.dp == 1 else []),
+            *([self._moe(tokens, parallel, precision)] if parallel.attention_dp == 1 else []),
             *self._all_reduce(tokens, parallel),
         ]
 
     def cross_dp_operators(
-        self, tokens: Counts, parallel: ParallelConfig, precision: Precision
+        self, tokens: FloatOrArray, parallel: ParallelConfig, precision: Precision
     ) -> list[Op]:
         """Tokens are sent to the experts and back: to every GPU, or by all-to-all to just their own
         experts' GPUs where those are fewer."""
-        if parallel.dp == 1:
+        if parallel.attention_dp == 1:
             return []
         size_bytes = 2.0 * tokens * self.hidden
         kinds = ("all_gather", "reduce_scatter")
@@ -409,7 +417,7 @@ class Experts(Block):
         exchanges = [Collective("dispatch", kind, size_bytes, parallel.tp) for kind in kinds]
         return [self._moe(tokens, parallel, precision), *exchanges]
 
-    def _moe(self, tokens: Counts, parallel: ParallelConfig, precision: Precision) -> Moe:
+    def _moe(self, tokens: FloatOrArray, parallel: ParallelConfig, precision: Precision) -> Moe:
         """The grouped GEMMs of all the experts, as one operator."""
         return Moe(
             "experts",
@@ -443,13 +451,15 @@ class Embedding(Block):
     def vector_parameters(self, parallel: ParallelConfig) -> int:
         return self.positions * self.hidden
 
-    def operators(self, tokens: Counts, parallel: ParallelConfig, precision: Precision) -> list[Op]:
+    def operators(
+        self, tokens: FloatOrArray, parallel: ParallelConfig, precision: Precision
+    ) -> list[Op]:
         """Every token is looked up. The output layer runs in `sampling_operators`."""
         lookup = Elementwise("embedding", precision.base, 2.0 * tokens * self.hidden)
         return [lookup, *self._all_reduce(tokens, parallel)]
 
     def sampling_operators(
-        self, batch: Counts, parallel: ParallelConfig, precision: Precision
+        self, batch: FloatOrArray, parallel: ParallelConfig, precision: Precision
     ) -> list[Op]:
         """Only the last token of each of `batch` sequences needs logits. They are gathered from the
         ranks, cast, normalised and drawn from."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ..base.dtypes import Precision, value_bytes
 from ..base.ops import Elementwise, Op
-from .blocks import Block, BlockState, Matrix, ParallelConfig, SavedActivations, Sequences
+from .blocks import AttentionShape, Block, BlockState, Matrix, ParallelConfig, SavedActivations
 
 _SCAN_CHUNK_TOKENS = 64  # a prompt is scanned in chunks of this many tokens
 
@@ -60,7 +60,7 @@ class Recurrent(Block):
         }
 
     def sequence_operators(
-        self, sequences: Sequences, parallel: ParallelConfig, precision: Precision
+        self, sequences: AttentionShape, parallel: ParallelConfig, precision: Precision
     ) -> list[Op]:
         """The state is read and written once for each token decoded, or each chunk of a prompt."""
         chunks = 1.0 if sequences.decode else 1 + sequences.new / _SCAN_CHUNK_TOKENS

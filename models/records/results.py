@@ -6,7 +6,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from ..hardware.prices import Price
-from ..serving.engines import Engine
+from ..serving.engines import EngineSpec
 from .calibration import Calibration
 
 if TYPE_CHECKING:
@@ -96,7 +96,7 @@ class Record:
 
 def make_record(
     calibration: Calibration,
-    engine: Engine | None = None,
+    engine: EngineSpec | None = None,
     price: Price | None = None,
     seed: int | None = None,
 ) -> Record:

@@ -48,8 +48,12 @@ class Targets(OptionGroup):
 
     title = "Latency targets"
 
-    ttft: float | None = freeform(None, seconds, "TIME", "Time to first token, like 2s.")
-    tpot: float | None = freeform(None, seconds, "TIME", "Time per output token, like 50ms.")
+    ttft: float | None = freeform(
+        None, seconds, "TIME", "The target for time to first token, like 2s. See --percentile."
+    )
+    tpot: float | None = freeform(
+        None, seconds, "TIME", "The target for time per output token, like 50ms."
+    )
     percentile: float = ranged(
         99.0, number, "P", 1, 100, "The percentile at which each target must hold. Default: 99."
     )
@@ -83,7 +87,11 @@ class Scenario(OptionGroup):
     seed: int = ranged(
         0, count, "N", 0, 2**63 - 1, "The seed of generated traffic.", also=("plan", "fleet")
     )
-    cautious: bool = toggle(False, "Use the slow end of the step times' interval.", also=("fleet",))
+    cautious: bool = toggle(
+        False,
+        "Use the slow end of the step times' interval, as `plan` does. Default: off.",
+        also=("fleet",),
+    )
     calibration: str | None = freeform(
         None,
         path,

@@ -5,7 +5,10 @@ the defaults of the engine's version (`engines.py`), giving an `EngineConfig` (`
 which is all that the estimators and the simulator see of a replica. Start reading there, and go on
 to `operators.py`, which lists the work of one step.
 
-A fact about an engine is a key in `data/engines.toml` and a field of `Engine`. A user's option is a
-field of `Deployment`, or of a group in `mechanisms.py`; its spelling on an engine's command line
-goes in `planners/engines`.
+A fact about an engine is a key in `data/engines.toml` and a field of `EngineSpec`.
+
+A new option belongs in a group of `mechanisms.py`. It then reaches the estimators and the simulator
+with no further code, as `config.mechanisms.cache.block_tokens` does. Make it a field of
+`Deployment` only if `resolve.py` must turn it into something else; it then needs a field of
+`EngineConfig` too. Its spelling on an engine's command line goes in `planners/engines`.
 """

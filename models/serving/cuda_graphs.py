@@ -37,62 +37,64 @@ class CapturedGraphs(NamedTuple):
         return max(self.decode.max_tokens, self.prefill.max_tokens)
 
 
-def captured_graphs(server: EngineConfig) -> CapturedGraphs:
+def captured_graphs(config: EngineConfig) -> CapturedGraphs:
     """The graphs that the engine captures under this replica's limits."""
-    engine = server.engine
+    engine = config.engine
     if not engine.graph_tokens:
         return CapturedGraphs()
-    prefill_tokens = min(server.limits.max_batched_tokens, engine.graph_tokens)
+    prefill_tokens = min(config.limits.max_batched_tokens, engine.graph_tokens)
     if engine.graph_batches:  # SGLang covers prompts up to its chunk size
         decode = (
-            Graphs() if server.role == "prefill" else _decode_graphs(server, _sglang_batch(server))
+            Graphs() if config.role == "prefill" else _decode_graphs(config, _sglang_batch(config))
         )
         prefill = _graphs(engine.prefill_graph_grid, prefill_tokens)
-    elif engine.decode_graph_grid and not server.max_graph_tokens:
+    elif engine.decode_graph_grid and not config.max_graph_tokens:
         # On B200 and B300, vLLM covers each kind of step up to its own limit.
-        batch = min(_vllm_batch(server), engine.graph_tokens // server.decode_width)
-        decode = _decode_graphs(server, batch)
+        batch = min(_vllm_batch(config), engine.graph_tokens // config.decode_query_len)
+        decode = _decode_graphs(config, batch)
         prefill = _graphs(engine.prefill_graph_grid, prefill_tokens, ends_exactly=True)
     else:
-        decode = prefill = _shared_graphs(server)
-    has_prefill = engine.graph_prefill and (engine.graph_prefill_images or not server.takes_images)
+        decode = prefill = _shared_graphs(config)
+    has_prefill = engine.graph_prefill and (engine.graph_prefill_images or not config.takes_images)
     return CapturedGraphs(decode, prefill if has_prefill else Graphs())
 
 
-def _shared_graphs(server: EngineConfig) -> Graphs:
+def _shared_graphs(config: EngineConfig) -> Graphs:
     """One set of sizes serves both kinds of step, as in vLLM on most GPUs."""
-    engine = server.engine
-    max_tokens = server.max_graph_tokens or engine.graph_tokens
+    engine = config.engine
+    max_tokens = config.max_graph_tokens or engine.graph_tokens
     if not engine.graph_grid:
         return Graphs(max_tokens)
-    if engine.graphs_per_sequence and not server.max_graph_tokens:
-        decode_tokens = _vllm_batch(server) * server.decode_width
+    if engine.graphs_per_sequence and not config.max_graph_tokens:
+        decode_tokens = _vllm_batch(config) * config.decode_query_len
         max_tokens = min(max_tokens, engine.graphs_per_sequence * decode_tokens)
-    budget = server.limits.max_batched_tokens
+    budget = config.limits.max_batched_tokens
     return _graphs(engine.graph_grid, min(budget, max_tokens), ends_exactly=budget <= max_tokens)
 
 
-def _vllm_batch(server: EngineConfig) -> int:
+def _vllm_batch(config: EngineConfig) -> int:
     """The limit on sequences that vLLM is started with."""
-    usual_sequences, _ = server.engine.default_limits(server.device, server.offline)
-    return server.given_num_seqs or min(usual_sequences, server.limits.max_batched_tokens)
+    usual_sequences, _ = config.engine.default_limits(config.device, config.offline)
+    return config.given_num_seqs or min(usual_sequences, config.limits.max_batched_tokens)
 
 
-def _sglang_batch(server: EngineConfig) -> int:
+def _sglang_batch(config: EngineConfig) -> int:
     """The sequences of SGLang's largest decode graph, which by default the GPU's memory decides."""
-    if server.max_graph_tokens:
-        return max(server.max_graph_tokens // server.decode_width, 1)
-    if server.given_num_seqs and server.engine.graphs_follow_limit:
-        return server.given_num_seqs
-    memory_gib = server.device.memory_mib / 1024
-    _, narrow, wide = next(row for row in server.engine.graph_batches if memory_gib >= row[0])
-    return narrow if server.parallel.tp < 4 else wide
+    if config.max_graph_tokens:
+        return max(config.max_graph_tokens // config.decode_query_len, 1)
+    if config.given_num_seqs and config.engine.graphs_follow_limit:
+        return config.given_num_seqs
+    memory_gib = config.device.memory_mib / 1024
+    _, narrow, wide = next(row for row in config.engine.graph_batches if memory_gib >= row[0])
+    return narrow if config.parallel.tp < 4 else wide
 
 
-def _decode_graphs(server: EngineConfig, batch: int) -> Graphs:
+def _decode_graphs(config: EngineConfig, batch: int) -> Graphs:
     """The decode grid counts sequences, each of which brings its draft tokens."""
-    batches = _graphs(server.engine.decode_graph_grid, batch, ends_exactly=True).sizes
-    return Graphs(batch * server.decode_width, tuple(n * server.decode_width for n in batches))
+    batches = _graphs(config.engine.decode_graph_grid, batch, ends_exactly=True).sizes
+    return Graphs(
+        batch * config.decode_query_len, tuple(n * config.decode_query_len for n in batches)
+    )
 
 
 def _graphs(grid: Grid, limit: int, ends_exactly: bool = False) -> Graphs:

@@ -59,7 +59,7 @@ class DisaggConfig(OptionGroup):
         None, tokens, "N", 1, MAX_BATCHED_TOKENS, "The prefill pool's --max-batched-tokens."
     )
     transfer_gb_s: float | None = ranged(
-        None, number, "GB_S", 1e-3, 10**5, "Each GPU's bandwidth for KV transfers between pools."
+        None, number, "GB_S", 1e-3, 10**5, "Each GPU's gigabytes a second for KV transfers."
     )
     prefill_sm_share: float = ranged(
         0, number, "SHARE", 0, 0.95, "Run prefill beside decode, on this share of each GPU's SMs."
@@ -113,7 +113,7 @@ class Deployment(OptionGroup):
     )
     pp: int = ranged(1, count, "N", 1, MAX_DEGREE, "Pipeline-parallel stages.", _ONE_LAYOUT)
     ep: int = ranged(
-        1, count, "N", 1, MAX_DEGREE, "Expert-parallel GPUs, among those of --tp.", _ONE_LAYOUT
+        1, count, "N", 1, MAX_DEGREE, "Expert-parallel groups within the --tp GPUs.", _ONE_LAYOUT
     )
     replicas: int = ranged(
         1,
@@ -161,14 +161,20 @@ class Deployment(OptionGroup):
         "N",
         1,
         2 * MOST_TOKENS,
-        "Context length: the most tokens in a sequence, like 128k.",
+        "The most tokens in a sequence, like 128k, as vLLM's --max-model-len.",
         also=("plan", "memory"),
     )
     max_num_seqs: int | None = ranged(
         None, count, "N", 1, MAX_SEQUENCES, "The most sequences in a batch.", _SCHEDULING
     )
     max_batched_tokens: int | None = ranged(
-        None, tokens, "N", 1, MAX_BATCHED_TOKENS, "The token budget of a batch.", _SCHEDULING
+        None,
+        tokens,
+        "N",
+        1,
+        MAX_BATCHED_TOKENS,
+        "A step's token budget, as vLLM's --max-num-batched-tokens.",
+        _SCHEDULING,
     )
     memory_fraction: float | None = ranged(
         None,
@@ -182,9 +188,15 @@ class Deployment(OptionGroup):
     kv_cache_tokens: int | None = ranged(
         None, tokens, "N", 1, 2**40, "The size of a replica's KV pool in tokens, if you know it."
     )
-    cuda_graphs: bool = toggle(True, "Run small batches from CUDA graphs.", also=("estimate",))
+    cuda_graphs: bool = toggle(
+        True,
+        "Run small batches from CUDA graphs. Default: on; off is vLLM's --enforce-eager.",
+        also=("estimate",),
+    )
     attention: str = chosen(
-        "fused", ("fused", "eager"), "The attention kernel: fused (the default) or eager."
+        "fused",
+        ("fused", "eager"),
+        "The attention kernel: fused (the default), or eager as in Transformers.",
     )
     power_limit_w: float | None = freeform(
         None, watts, "W", "Each GPU's power cap, like 400W.", also=("estimate",)
@@ -238,7 +250,7 @@ class Deployment(OptionGroup):
             max_num_seqs=phases.prefill_max_num_seqs,
             max_batched_tokens=phases.prefill_max_batched_tokens,
             kv_cache_tokens=self.kv_cache_tokens if is_alike else None,
-            attention_dp=phases.prefill_attention_dp or like.dp,
+            attention_dp=phases.prefill_attention_dp or like.attention_dp,
             mechanisms=replace(self.mechanisms, phases=DisaggConfig()),
         )
 
@@ -249,23 +261,23 @@ class Deployment(OptionGroup):
         sequences = requests * self.mechanisms.generation.samples
         return replace(self, max_num_seqs=min(sequences, self.max_batched_tokens or MAX_SEQUENCES))
 
-    def with_batch_limits(self, server: "EngineConfig") -> "EngineConfig":
+    def with_batch_limits(self, config: "EngineConfig") -> "EngineConfig":
         """Return `server`, which has its engine's default limits on a batch, with those given."""
-        engine = server.engine
+        engine = config.engine
         generation = self.mechanisms.generation
-        budget = self.max_batched_tokens or server.limits.max_batched_tokens
-        sequences = self.max_num_seqs or server.limits.max_num_seqs
+        budget = self.max_batched_tokens or config.limits.max_batched_tokens
+        sequences = self.max_num_seqs or config.limits.max_num_seqs
         if engine.checks_context and not engine.chunked and self.max_batched_tokens is None:
             budget = max(budget, self.context or 0)  # a whole prompt has to fit in one batch
         if engine.chunked and not engine.prefill_first:  # decodes take tokens of the budget too
             if self.max_batched_tokens is None:
-                budget = max(budget, sequences * server.decode_width)
+                budget = max(budget, sequences * config.decode_query_len)
             elif budget < (self.max_num_seqs or 0):
                 raise InputError(
                     f"--max-batched-tokens {budget} is less than --max-num-seqs {sequences}, which "
                     f"{engine.name} refuses. Raise the first, or lower the second."
                 )
-            sequences = min(sequences, budget // server.decode_width)
+            sequences = min(sequences, budget // config.decode_query_len)
         if sequences < generation.samples:
             raise InputError(
                 f"A step has room for {sequences} sequences, and a request has "
@@ -273,7 +285,7 @@ class Deployment(OptionGroup):
                 "--samples or --draft-tokens."
             )
         limits = SchedulerConfig(sequences, budget)
-        return replace(server, limits=limits, given_num_seqs=self.max_num_seqs)
+        return replace(config, limits=limits, given_num_seqs=self.max_num_seqs)
 
     def precision(self, architecture: Architecture) -> Precision:
         """Return the dtypes in which the engine loads the model, and keeps its KV cache."""

@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from ..base.dtypes import LAYER_ROLES, Precision, value_bytes
-from ..base.ops import Counts, Gemm
+from ..base.ops import FloatOrArray, Gemm
 from ..hardware.devices import Device
 from ..hardware.tiers import Tier, load_tier
 from ..llm.architecture import Architecture, CountedOps
@@ -15,15 +15,15 @@ from ..llm.blocks import ParallelConfig
 from ..llm.sizes import SequenceState, Stage, fullest_stage
 from . import allocation
 from .deployment import Mechanisms
-from .engines import Engine, SchedulerConfig
+from .engines import EngineSpec, SchedulerConfig
 from .placement import OffloadedWeights
 
 
 class Throttle(NamedTuple):
     """The shares of its rated power and of its boost clock to which a GPU is held."""
 
-    power_limit: float = 1.0
-    clock: float = 1.0
+    power_share: float = 1.0
+    clock_share: float = 1.0
 
 
 UNTHROTTLED = Throttle()
@@ -40,7 +40,7 @@ class EngineConfig:
     device: Device
     parallel: ParallelConfig
     precision: Precision  # as the engine loads the model
-    engine: Engine
+    engine: EngineSpec
     limits: SchedulerConfig  # of each data-parallel attention group
     context: int  # the longest request in tokens, which vLLM calls max_model_len
     kv_cache_tokens: int | None = None  # the KV pool's size, where the user fixes it
@@ -62,12 +62,12 @@ class EngineConfig:
         return self.parallel.tp * self.parallel.pp
 
     @property
-    def power_limit_w(self) -> float:
+    def replica_power_limit_w(self) -> float:
         """The power limit of all its GPUs together."""
-        return self.gpus * self.device.tdp_w * self.throttle.power_limit
+        return self.gpus * self.device.tdp_w * self.throttle.power_share
 
     @property
-    def decode_width(self) -> int:
+    def decode_query_len(self) -> int:
         """The tokens that each decoding sequence puts in a step: its own, and any draft tokens."""
         return 1 + self.mechanisms.generation.draft_tokens
 
@@ -174,7 +174,7 @@ class EngineConfig:
 
     # LoRA adapters
 
-    def adapter_operators(self, tokens: Counts) -> CountedOps:
+    def adapter_operators(self, tokens: FloatOrArray) -> CountedOps:
         """The GEMMs of one adapter on `tokens`, or none where requests name no adapter.
 
         A step is timed as if its whole batch had one adapter. Each further one adds only its bytes.

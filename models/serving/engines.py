@@ -38,7 +38,7 @@ class SchedulerConfig(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Engine:
+class EngineSpec:
     """One version of one engine. The head of `data/engines.toml` explains every field."""
 
     name: str
@@ -107,7 +107,7 @@ class Engine:
     skips_tower: bool = False
     image_cache_mib: float = 0
 
-    def adapted(self, source: str = "", **facts: Collection[object]) -> "Engine":
+    def adapted(self, source: str = "", **facts: Collection[object]) -> "EngineSpec":
         """The engine with the `where` tables applied that match a deployment.
 
         `source` is its checkpoint's path or id, and `facts` has its values for the other lists.
@@ -132,7 +132,7 @@ class Engine:
         """
         if not self.splits_by_layer:
             return asked
-        for option, degree in (("--attention-dp", asked.dp), ("--ep", asked.ep)):
+        for option, degree in (("--attention-dp", asked.attention_dp), ("--ep", asked.ep)):
             if degree > 1:
                 raise InputError(
                     f"{option} does nothing in {self.name}, which gives each GPU whole layers. "
@@ -168,7 +168,7 @@ def engine_name(name: str) -> str | None:
 @cache
 def load_engine(
     name: str = DEFAULT_ENGINE, version: str | None = None, architecture: str = ""
-) -> Engine:
+) -> EngineSpec:
     """An engine with the settings of every release up to `version`, by default the newest.
 
     The version "unknown" schedules as the newest does. It counts as of the newest generation only
@@ -183,7 +183,7 @@ def load_engine(
     for index, release in enumerate(_releases()[name]):
         if index == 0 or not wanted or version_key(release["version"]) <= wanted:
             settings |= release | {"where": (*settings["where"], *release.get("where", ()))}
-    engine = Engine(name, **settings)
+    engine = EngineSpec(name, **settings)
     version = version or engine.version or UNKNOWN_VERSION
     is_known = version != UNKNOWN_VERSION or architecture in engine.only_one_on
     return replace(engine, version=version, generation=engine.generation if is_known else "")

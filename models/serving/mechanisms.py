@@ -38,7 +38,7 @@ class CacheConfig(OptionGroup):
         "GIB",
         0,
         10**7,
-        "Each replica's prefix cache in host memory, or in --offload-tier; 0 for none.",
+        "Each replica's prefix cache outside the GPU, by default in host memory; 0 for none.",
         also=("plan",),
     )
     preemption: str = chosen(

@@ -13,7 +13,7 @@ from ..llm.architecture import Architecture
 from ..llm.blocks import SINGLE_GPU, ParallelConfig
 from .deployment import Deployment, Mechanisms
 from .engine_config import EngineConfig, Throttle
-from .engines import Engine, load_engine
+from .engines import EngineSpec, load_engine
 from .placement import OFFLOADS
 
 _CONTEXT_WHERE_UNSTATED = 2048
@@ -48,7 +48,7 @@ def resolve(
             f"divide that number. Use --tp {parallel.ep}."
         )
     architecture.check_parallel(parallel)
-    server = EngineConfig(
+    config = EngineConfig(
         architecture,
         device,
         parallel,
@@ -66,9 +66,9 @@ def resolve(
         is_context_given=deployment.context is not None,
         text_only=deployment.text_only,
     )
-    server = deployment.with_batch_limits(server)
-    engine = replace(engine, block_tokens=_block_tokens(server))
-    return replace(server, engine=engine, draft=_draft(server))
+    config = deployment.with_batch_limits(config)
+    engine = replace(engine, block_tokens=_block_tokens(config))
+    return replace(config, engine=engine, draft=_draft(config))
 
 
 def resolve_prefill(decode: EngineConfig, deployment: Deployment) -> EngineConfig | None:
@@ -83,7 +83,7 @@ def resolve_prefill(decode: EngineConfig, deployment: Deployment) -> EngineConfi
 
 def _engine(
     model: Architecture, deployment: Deployment, device: Device, role: str | None
-) -> Engine:
+) -> EngineSpec:
     """Return the engine's settings for this model and GPU, as the options change them."""
     mechanisms = deployment.mechanisms
     layout = {
@@ -120,7 +120,7 @@ def _engine(
 
 
 def _precision(
-    model: Architecture, deployment: Deployment, engine: Engine, device: Device
+    model: Architecture, deployment: Deployment, engine: EngineSpec, device: Device
 ) -> Precision:
     """Return the deployment's dtypes, widened for a model that has no 16-bit type on this GPU."""
     chosen = deployment.precision(model)
@@ -149,32 +149,32 @@ def _throttle(deployment: Deployment, device: Device) -> Throttle:
     )
 
 
-def _with_engine_defaults(mechanisms: Mechanisms, engine: Engine) -> Mechanisms:
+def _with_engine_defaults(mechanisms: Mechanisms, engine: EngineSpec) -> Mechanisms:
     """Fill in the options that an engine has a default for, under the same name."""
     values = mechanisms.option_values()
     keys = ("prefix_caching", "prefetch_depth", "compute_in_tier")
     return with_options(mechanisms, **{k: getattr(engine, k) for k in keys if values[k] is None})
 
 
-def _block_tokens(server: EngineConfig) -> int:
+def _block_tokens(config: EngineConfig) -> int:
     """Return the tokens of a KV block."""
-    cache = server.mechanisms.cache
+    cache = config.mechanisms.cache
     if cache.block_tokens or cache.kv_allocation != "virtual":
-        tokens = cache.block_tokens or server.engine.block_tokens
-        return server.layer_groups.block_tokens(tokens) if server.engine.groups_layers else tokens
+        tokens = cache.block_tokens or config.engine.block_tokens
+        return config.layer_groups.block_tokens(tokens) if config.engine.groups_layers else tokens
     # Virtual memory maps a page at a time, to each layer's keys and to its values.
-    tensor_bytes = server.stage.state.token_bytes / (2 * len(server.stage.layers))
+    tensor_bytes = config.stage.state.token_bytes / (2 * len(config.stage.layers))
     return math.ceil(_VIRTUAL_PAGE_BYTES / tensor_bytes) if tensor_bytes else 1
 
 
-def _draft(server: EngineConfig) -> EngineConfig | None:
+def _draft(config: EngineConfig) -> EngineConfig | None:
     """Return the config of what drafts tokens: another model, or a head like the last layers."""
-    generation = server.mechanisms.generation
+    generation = config.mechanisms.generation
     if not generation.draft_tokens or generation.draft_layers == 0:
         return None
-    model = server.architecture
-    parallel = replace(server.parallel, pp=1)
-    precision = server.precision
+    model = config.architecture
+    parallel = replace(config.parallel, pp=1)
+    precision = config.precision
     if generation.draft_model:
         with error_context("--draft-model"):
             model = load_model(generation.draft_model)
@@ -184,15 +184,15 @@ def _draft(server: EngineConfig) -> EngineConfig | None:
             if model.splits_over(parallel.attention_tp)
             else SINGLE_GPU
         )
-        precision = Deployment(engine=server.engine.name).precision(model)
+        precision = Deployment(engine=config.engine.name).precision(model)
     else:
         stack = model.stack[-(generation.draft_layers or 1) :]
         model = replace(model, stack=stack, outer=(), stored_parameters=None)
     return replace(
-        server,
+        config,
         architecture=model,
         parallel=parallel,
         precision=precision,
-        mechanisms=Mechanisms(retention=server.mechanisms.retention),
+        mechanisms=Mechanisms(retention=config.mechanisms.retention),
         has_adapters=False,
     )

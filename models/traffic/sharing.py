@@ -33,7 +33,12 @@ class Sharing(OptionGroup):
         None, count, "N", 1, 100, "Turns in a conversation. Each prompt holds the earlier turns."
     )
     conversations: int | None = ranged(
-        None, count, "N", 1, 10**6, "Conversations open at once. Default: for a turn every 30 s."
+        None,
+        count,
+        "N",
+        1,
+        10**6,
+        "Conversations open at once. Default: enough that each has a turn every 30 s.",
     )
     adapters: int = ranged(0, count, "N", 0, 10**6, "Each request uses one of N LoRA adapters.")
     adapter_skew: float = ranged(

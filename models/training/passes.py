@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from ..base.dtypes import DTYPES, LAYER_ROLES, Precision
 from ..base.ops import AttentionOp, Collective, Elementwise, Gemm, Op
 from ..llm.architecture import Architecture, Layer
-from ..llm.blocks import Block, Experts, Matrix, Norm, Sequences
+from ..llm.blocks import AttentionShape, Block, Experts, Matrix, Norm
 from .job import Training
 from .rank_parameters import adapter_widths, training_precision
 
@@ -265,7 +265,7 @@ class _PassBuilder:
     def _attention(self, block: Block) -> None:
         """Add the kernels that mix tokens, and their context-parallel collectives."""
         job = self._job
-        sequences = Sequences(job.batch, prefix=0, new=job.context)
+        sequences = AttentionShape(job.batch, prefix=0, new=job.context)
         for op in block.sequence_operators(sequences, job.parallel, self._precision):
             if isinstance(op, AttentionOp) and job.attention == "eager":
                 self._eager_attention(op)

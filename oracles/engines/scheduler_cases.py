@@ -12,7 +12,7 @@ import numpy as np
 
 from roofcast.estimators.serving.memory import KvPool
 from roofcast.estimators.serving.step import PS_PER_S, UNLIMITED, PromptTotals, StepCosts
-from roofcast.models.base.ops import Counts
+from roofcast.models.base.ops import FloatOrArray
 from roofcast.models.checkpoints.catalogue import load_model
 from roofcast.models.scenarios.serving import scenario_from_options
 from roofcast.models.serving.engine_config import EngineConfig
@@ -122,16 +122,16 @@ def in_runs(batches: list[list[int]]) -> list[list[int]]:
 class _StandInCosts:
     """As much of `StepCosts` as a plain replica uses."""
 
-    server: EngineConfig
+    config: EngineConfig
     streaming: None = None
 
-    def front_end_s(self, input_tokens: Counts, streams: Counts) -> Counts:
+    def front_end_s(self, input_tokens: FloatOrArray, streams: FloatOrArray) -> FloatOrArray:
         return 0 * input_tokens
 
-    def chunk_ps(self, *_: object) -> int:
+    def prefill_attention_ps(self, *_: object) -> int:
         return 0
 
-    def decode_ps(self, *_: object) -> tuple[int, int]:
+    def decode_attention_ps(self, *_: object) -> tuple[int, int]:
         return 0, 0
 
     def step_ps(
@@ -157,12 +157,12 @@ def _design(case: Case) -> Design:
         "max_num_seqs": case.max_num_seqs,
         "max_batched_tokens": case.max_batched_tokens,
     }
-    server = resolve(load_model(MODEL), scenario_from_options(options).deployment)
+    config = resolve(load_model(MODEL), scenario_from_options(options).deployment)
     if not case.is_async:
-        server = replace(server, engine=replace(server.engine, lookahead_steps=0))
-    size_bytes = int(case.pool_blocks * case.block_tokens * server.state.token_bytes)
-    pool = KvPool(size_bytes, case.block_tokens, server.state)
-    return Design(cast(StepCosts, _StandInCosts(server)), pool)
+        config = replace(config, engine=replace(config.engine, lookahead_steps=0))
+    size_bytes = int(case.pool_blocks * case.block_tokens * config.state.token_bytes)
+    pool = KvPool(size_bytes, case.block_tokens, config.state)
+    return Design(cast(StepCosts, _StandInCosts(config)), pool)
 
 
 def roofcast_schedule(case: Case, leap: bool = True) -> Schedule:

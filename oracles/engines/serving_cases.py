@@ -100,7 +100,7 @@ class Replica(NamedTuple):
     """One printed command, and the replica that it should start."""
 
     command: str
-    server: EngineConfig
+    config: EngineConfig
     traits: RequestTraits
 
 
@@ -136,7 +136,7 @@ def could_be_printed(case: Case) -> bool:
     """Whether the case passes the checks that the planner makes on a layout."""
     try:
         return is_launchable(case) and not any(
-            startup_error(replica.server, load_calibration(None)) for replica in replicas(case)
+            startup_error(replica.config, load_calibration(None)) for replica in replicas(case)
         )
     except InputError:  # such as a degree of TP that does not divide the heads
         return False
@@ -149,7 +149,9 @@ def is_launchable(case: Case) -> bool:
         check_launchable(load_model(scenario.model), scenario.deployment)
     except InputError:
         return False
-    return not any(launch_refusal(server, traits) for _, server, traits in replicas(case))
+    return not any(
+        launch_refusal(config, scenario.deployment, traits) for _, config, traits in replicas(case)
+    )
 
 
 def scenario_of(case: Case) -> Scenario:
@@ -174,56 +176,56 @@ def replicas(case: Case, role: str | None = None) -> list[Replica]:
     model = load_model(scenario.model)
     first = resolve(model, deployment, has_adapters=sharing.adapters > 0, role=role)
     return [
-        Replica(serve_command(server, deployment, traits, server.role), server, traits)
-        for server in filter(None, (first, resolve_prefill(first, deployment)))
+        Replica(serve_command(config, deployment, traits, config.role), config, traits)
+        for config in filter(None, (first, resolve_prefill(first, deployment)))
     ]
 
 
 def router_of(case: Case) -> str | None:
     """The command of the case's router, if it needs one."""
-    return router_command(replicas(case)[0].server, scenario_of(case).deployment)
+    return router_command(replicas(case)[0].config, scenario_of(case).deployment)
 
 
-def _yarn(server: EngineConfig) -> bool:
-    return server.context > (server.architecture.context or server.context)
+def _yarn(config: EngineConfig) -> bool:
+    return config.context > (config.architecture.context or config.context)
 
 
 def sized(replica: Replica) -> dict[str, Any]:
     """What roofcast assumed, under the keys of the engine's answer."""
-    server = replica.server
-    precision = server.precision
-    graphs = captured_graphs(server)
-    cache = server.mechanisms.cache
+    config = replica.config
+    precision = config.precision
+    graphs = captured_graphs(config)
+    cache = config.mechanisms.cache
     assumed = {
-        "tp": server.parallel.tp,
-        "context": server.context,
-        "budget": server.limits.max_batched_tokens,
-        "block": server.engine.block_tokens,
-        "bits": int(DTYPES[running_dtype(server)].bits),
-        "yarn": _yarn(server),
+        "tp": config.parallel.tp,
+        "context": config.context,
+        "budget": config.limits.max_batched_tokens,
+        "block": config.engine.block_tokens,
+        "bits": int(DTYPES[running_dtype(config)].bits),
+        "yarn": _yarn(config),
         "quantised": precision.quantised is not None,
         "fp8_cache": precision.kv == "fp8",
-        "images": server.takes_images,
-        "slots": server.adapter_slots,
+        "images": config.takes_images,
+        "slots": config.adapter_slots,
         "priorities": replica.traits.priorities is not None,
-        "role": server.role,
-        "offload_gib": round(server.mechanisms.placement.weights_offload_gib),
-        "keeps_windows": bool(server.stage.state.windows) and server.engine.keeps_windows,
+        "role": config.role,
+        "offload_gib": round(config.mechanisms.placement.weights_offload_gib),
+        "keeps_windows": bool(config.stage.state.windows) and config.engine.keeps_windows,
     }
-    if server.engine.name == "vllm":
+    if config.engine.name == "vllm":
         return assumed | {
-            "sequences": server.limits.max_num_seqs,
+            "sequences": config.limits.max_num_seqs,
             "graph": graphs.max_tokens,
-            "pool": server.engine.pool,
-            "fraction": server.engine.memory_fraction,
+            "pool": config.engine.pool,
+            "fraction": config.engine.memory_fraction,
             "prefixes": cache.prefix_caching,
             "host_gib": cache.kv_offload_gib or None,
         }
     return assumed | {
-        "sequences": server.given_num_seqs,
+        "sequences": config.given_num_seqs,
         "decode_graph": graphs.decode.max_tokens,
         "prefill_graph": graphs.prefill.max_tokens,
-        "fraction": round(static_fraction(server), 3),
-        "prefixes": server.caches_prefixes,
+        "fraction": round(static_fraction(config), 3),
+        "prefixes": config.caches_prefixes,
         "host_cache": bool(cache.kv_offload_gib),
     }

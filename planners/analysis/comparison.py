@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ...estimators.serving.confidence import ServingConfidence
-from ...estimators.serving.memory import logged_tokens, require_pool, server_memory
+from ...estimators.serving.memory import engine_memory, logged_tokens, require_pool
 from ...fitting.rows.traffic import read_workload
 from ...models.base.errors import InputError, flag
 from ...models.base.settings import options_for, with_options
@@ -80,10 +80,10 @@ def compare_run(
     kind = formats.REQUEST_LOG if columns else formats.recognise(path)
     calibration = load_calibration(scenario.calibration)
     deployment = scenario.deployment
-    server = resolve(load_model(scenario.model), deployment)
+    config = resolve(load_model(scenario.model), deployment)
     running = deployment.replicas - deployment.spare
     if kind == formats.VLLM_STARTUP:
-        return _compare_memory(server, calibration, formats.VLLM_STARTUP.read(path).rows[0])
+        return _compare_memory(config, calibration, formats.VLLM_STARTUP.read(path).rows[0])
     if kind == formats.VLLM_BENCH:
         _, rows, notes = formats.VLLM_BENCH.read(path)
         if not rows:
@@ -115,11 +115,11 @@ def compare_run(
     running = replicas or running
     middle = with_options(scenario, replicas=running, spare=0, cautious=False)
     run = run_scenario(middle, workload, interval=True)
-    figures = _latencies(run, measured, ServingConfidence(server, calibration))
+    figures = _latencies(run, measured, ServingConfidence(config, calibration))
     agrees = all(figure.verdict == "inside" for figure in figures)
     causes = _causes(figures, run)
     can_fit = running == 1 and not deployment.prefill and _PREFIX_HITS not in causes
-    command = _calibrate_command(scenario, server, path) if can_fit and not columns else None
+    command = _calibrate_command(scenario, config, path) if can_fit and not columns else None
     return Comparison(figures, agrees, causes, command, notes + run.warnings, run.record)
 
 
@@ -172,17 +172,17 @@ def _causes(figures: list[Figure], run: Simulation) -> list[str]:
 
 
 def _compare_memory(
-    server: EngineConfig, calibration: Calibration, logged: dict[str, float]
+    config: EngineConfig, calibration: Calibration, logged: dict[str, float]
 ) -> Comparison:
     """Compares the sizes in vLLM's start-up log with the predicted ones."""
-    pool = require_pool(server, calibration)
+    pool = require_pool(config, calibration)
     predicted = {
-        "weights_gib": server_memory(server, calibration).weights / GIB,
+        "weights_gib": engine_memory(config, calibration).weights / GIB,
         "kv_pool_gib": pool.size_bytes / GIB,
-        "kv_pool_tokens": logged_tokens(server, pool),
+        "kv_pool_tokens": logged_tokens(config, pool),
     }
     notes = []
-    is_uncounted = server.architecture.window and not server.engine.counts_requests
+    is_uncounted = config.architecture.window and not config.engine.counts_requests
     if is_uncounted and logged.pop("kv_pool_tokens", None):
         notes.append(
             "The logged tokens are left out: vLLM's count gives windowed layers no credit."
@@ -199,14 +199,14 @@ def _compare_memory(
     }
     causes = [reasons[figure.name] for figure in figures if figure.verdict != "inside"][:1]
     return Comparison(
-        figures, not causes, causes, None, notes, make_record(calibration, server.engine)
+        figures, not causes, causes, None, notes, make_record(calibration, config.engine)
     )
 
 
-def _calibrate_command(scenario: Scenario, server: EngineConfig, path: StrPath) -> str:
+def _calibrate_command(scenario: Scenario, config: EngineConfig, path: StrPath) -> str:
     """Returns the command that would fit a calibration to this run."""
     values = scenario.deployment.option_values()
-    values |= {"engine": server.engine.name, "engine_version": server.engine.version}
+    values |= {"engine": config.engine.name, "engine_version": config.engine.version}
     options = {key: values[key] for key in options_for("calibrate", Deployment)}
     options |= {"model": scenario.model, "calibration": scenario.calibration}
     words = ["roofcast", "calibrate", str(path)]

@@ -28,7 +28,7 @@ class ParsedCommand(NamedTuple):
 
 
 def _values(
-    server: EngineConfig,
+    config: EngineConfig,
     deployment: Deployment,
     traits: RequestTraits = _NO_TRAITS,
     role: str | None = None,
@@ -37,21 +37,23 @@ def _values(
     values = {
         **dict.fromkeys(deployment.option_values()),
         **deployment.given(),
-        **launch_values(server),
-        **replica_facts(server),
+        **launch_values(config),
+        **replica_facts(config),
         "role": role,
         "has_priorities": traits.priorities is not None,
         "has_peers": deployment.replicas > 1 or deployment.prefill,
     }
-    is_vllm = server.engine.name == "vllm"
-    return values | (vllm_values(server) if is_vllm else sglang_values(server, values))
+    is_vllm = config.engine.name == "vllm"
+    return values | (vllm_values(config) if is_vllm else sglang_values(config, values))
 
 
-def launch_refusal(server: EngineConfig, traits: RequestTraits = _NO_TRAITS) -> str:
+def launch_refusal(
+    config: EngineConfig, deployment: Deployment, traits: RequestTraits = _NO_TRAITS
+) -> str:
     """Return why the engine would not start this replica, whatever its memory, or else ""."""
-    engine = server.engine
+    engine = config.engine
     table = load_table(engine.name)
-    values = _values(server, Deployment(), traits, server.role)
+    values = _values(config, deployment, traits, config.role)
     for row in table.rows("settings"):
         is_too_new = row.provides and not is_between(engine.version, since=row.since)
         if is_too_new and row.written(values) is not None:
@@ -61,28 +63,28 @@ def launch_refusal(server: EngineConfig, traits: RequestTraits = _NO_TRAITS) -> 
 
 
 def serve_command(
-    server: EngineConfig, deployment: Deployment, traits: RequestTraits, role: str | None
+    config: EngineConfig, deployment: Deployment, traits: RequestTraits, role: str | None
 ) -> str:
     """Return the shell command of one replica. `role` is prefill or decode, in separate pools."""
-    table = load_table(server.engine.name)
-    version = server.engine.version
-    values = _values(server, deployment, traits, role)
+    table = load_table(config.engine.name)
+    version = config.engine.version
+    values = _values(config, deployment, traits, role)
     (start,) = table.texts("start", values, version)
     command = command_line(start.split(), table.write("settings", values, version))
     return " ".join([*table.texts("environment", values, version), command])
 
 
-def router_command(server: EngineConfig, deployment: Deployment) -> str | None:
+def router_command(config: EngineConfig, deployment: Deployment) -> str | None:
     """Return the command of the engine's router, or None if a plain load balancer will do."""
     routes_by_prefix = deployment.router == "prefix_aware" and deployment.replicas > 1
     if not (deployment.prefill or routes_by_prefix):
         return None
-    return " ".join(load_table(server.engine.name).texts("router", _values(server, deployment)))
+    return " ".join(load_table(config.engine.name).texts("router", _values(config, deployment)))
 
 
-def launch_notes(server: EngineConfig, deployment: Deployment) -> list[str]:
+def launch_notes(config: EngineConfig, deployment: Deployment) -> list[str]:
     """Return what the commands hold for, and what the user must add to them, in sentences."""
-    return load_table(server.engine.name).texts("notes", _values(server, deployment))
+    return load_table(config.engine.name).texts("notes", _values(config, deployment))
 
 
 def read_command(command: str, version: str | None = None) -> ParsedCommand:

@@ -18,34 +18,34 @@ _ROW_PARALLEL = ("attention_output", "mixer_out", "mlp_down", "shared_experts_do
 _FINEST_GROUP = 32  # weights to a scale, to which an engine can refine the groups of experts
 
 
-def launch_values(server: EngineConfig) -> dict[str, Any]:
+def launch_values(config: EngineConfig) -> dict[str, Any]:
     """Return what the engine must be told. None stands for what it would choose by itself."""
-    model = server.architecture
-    precision = server.precision
-    is_own_context = server.context == model.context and model.checkpoint.has_plain_context
-    uncast_dtype = server.engine.fp32_as if model.precision.base == "fp32" else model.precision.base
+    model = config.architecture
+    precision = config.precision
+    is_own_context = config.context == model.context and model.checkpoint.has_plain_context
+    uncast_dtype = config.engine.fp32_as if model.precision.base == "fp32" else model.precision.base
     return {
         "model": model.source,
         "revision": hub_revision(model),
-        "tp": server.parallel.tp,
-        "context": None if is_own_context else server.context,
-        "max_graph_tokens": server.max_graph_tokens,
-        "cast_to": None if running_dtype(server) == uncast_dtype else running_dtype(server),
+        "tp": config.parallel.tp,
+        "context": None if is_own_context else config.context,
+        "max_graph_tokens": config.max_graph_tokens,
+        "cast_to": None if running_dtype(config) == uncast_dtype else running_dtype(config),
         "quantise_to": None if precision.quantised == model.precision.quantised else "fp8",
-        "kv_dtype": _kv_dtype(server),
-        "weights_offload_gib": round(server.mechanisms.placement.weights_offload_gib) or None,
-        "text_only": server.text_only and model.takes_images and server.engine.images,
-        "adapter_rank": _adapter_rank(server),
-        "adapter_slots": server.adapter_slots or None,
-        "prefix_caching": server.mechanisms.cache.prefix_caching,
+        "kv_dtype": _kv_dtype(config),
+        "weights_offload_gib": round(config.mechanisms.placement.weights_offload_gib) or None,
+        "text_only": config.text_only and model.takes_images and config.engine.images,
+        "adapter_rank": _adapter_rank(config),
+        "adapter_slots": config.adapter_slots or None,
+        "prefix_caching": config.mechanisms.cache.prefix_caching,
     }
 
 
-def replica_facts(server: EngineConfig) -> dict[str, Any]:
+def replica_facts(config: EngineConfig) -> dict[str, Any]:
     """Return the facts about the model, the GPU and the engine that rows test or quote."""
-    model = server.architecture
-    device = server.device
-    engine = server.engine
+    model = config.architecture
+    device = config.device
+    engine = config.engine
     capability = device.cuda_capability or math.nan  # no comparison holds for another vendor
     facts = {
         "model_name": model.name,
@@ -57,12 +57,12 @@ def replica_facts(server: EngineConfig) -> dict[str, Any]:
         "group_size": model.checkpoint.group_size,
         "has_sparse_attention": _has_sparse_attention(model),
         "has_plain_attention": _has_plain_attention(model),
-        "has_recurrent_state": server.stage.state.fixed_bytes > 0,
-        "is_hybrid": model.window or server.stage.state.fixed_bytes,
-        "quantised": server.precision.quantised,
-        "running_dtype": running_dtype(server),
-        "served_context": server.context,
-        "has_adapters": server.has_adapters,
+        "has_recurrent_state": config.stage.state.fixed_bytes > 0,
+        "is_hybrid": model.window or config.stage.state.fixed_bytes,
+        "quantised": config.precision.quantised,
+        "running_dtype": running_dtype(config),
+        "served_context": config.context,
+        "has_adapters": config.has_adapters,
         "vendor": device.vendor,
         "runtime": "HIP" if device.vendor == "AMD" else "CUDA",
         "gpu_target": device.compute_capability,
@@ -78,40 +78,40 @@ def replica_facts(server: EngineConfig) -> dict[str, Any]:
         "caches_prefixes_by_default": engine.prefix_caching,
     }
     refines = load_table(engine.name).applies("refines_expert_scales", facts, engine.version)
-    return facts | {"misaligned_inputs": _misaligned_inputs(server, refines)}
+    return facts | {"misaligned_inputs": _misaligned_inputs(config, refines)}
 
 
-def limits_to_give(server: EngineConfig, default: SchedulerConfig) -> dict[str, int | None]:
+def limits_to_give(config: EngineConfig, default: SchedulerConfig) -> dict[str, int | None]:
     """Return the scheduler's limits by name, with None for those that equal the `default`."""
     return {
         name: None if limit == getattr(default, name) else limit
-        for name, limit in server.limits._asdict().items()
+        for name, limit in config.limits._asdict().items()
     }
 
 
-def running_dtype(server: EngineConfig) -> str:
+def running_dtype(config: EngineConfig) -> str:
     """Return the type of the unquantised tensors. An NVIDIA GPU that lacks bf16 uses fp16."""
-    base = server.precision.base
-    lacks_it = server.device.cuda_capability and not server.device.computes_in(base)
+    base = config.precision.base
+    lacks_it = config.device.cuda_capability and not config.device.computes_in(base)
     return "fp16" if base == "bf16" and lacks_it else base
 
 
-def _kv_dtype(server: EngineConfig) -> str | None:
+def _kv_dtype(config: EngineConfig) -> str | None:
     """An engine may choose fp8 by itself, for sparse attention or a checkpoint that asks for it.
     That depends on its version and the GPU, so the type is always named for such a model."""
-    if server.precision.kv == "fp8":
+    if config.precision.kv == "fp8":
         return "fp8"
-    model = server.architecture
+    model = config.architecture
     may_choose_fp8 = model.precision.kv == "fp8" or _has_sparse_attention(model)
-    return running_dtype(server) if may_choose_fp8 else None
+    return running_dtype(config) if may_choose_fp8 else None
 
 
-def _adapter_rank(server: EngineConfig) -> int | None:
+def _adapter_rank(config: EngineConfig) -> int | None:
     """The engine takes only certain ranks, so the adapters' own is rounded up to one."""
-    if not server.has_adapters:
+    if not config.has_adapters:
         return None
-    rank = server.mechanisms.variants.adapter_rank
-    return min((each for each in server.engine.adapter_ranks if each >= rank), default=rank)
+    rank = config.mechanisms.variants.adapter_rank
+    return min((each for each in config.engine.adapter_ranks if each >= rank), default=rank)
 
 
 def _has_sparse_attention(model: Architecture) -> bool:
@@ -129,15 +129,15 @@ def _has_plain_attention(model: Architecture) -> bool:
     )
 
 
-def _misaligned_inputs(server: EngineConfig, refines_experts: bool) -> int | None:
+def _misaligned_inputs(config: EngineConfig, refines_experts: bool) -> int | None:
     """Return a matrix's inputs on one GPU, if TP cuts through weights that share a scale."""
-    if server.parallel.tp == 1:
+    if config.parallel.tp == 1:
         return None
-    group = server.architecture.checkpoint.group_size
+    group = config.architecture.checkpoint.group_size
     expert_group = min(group, _FINEST_GROUP) if refines_experts else group
-    for block, _ in server.architecture.blocks:
-        for matrix in block.matrices(server.parallel):
-            is_split = matrix.name in _ROW_PARALLEL and matrix.role in server.precision.roles
+    for block, _ in config.architecture.blocks:
+        for matrix in block.matrices(config.parallel):
+            is_split = matrix.name in _ROW_PARALLEL and matrix.role in config.precision.roles
             if is_split and matrix.inputs % (expert_group if matrix.role == "experts" else group):
                 return matrix.inputs
     return None
@@ -157,16 +157,16 @@ def _trained_context(context: int) -> int:
     return 1 << (context.bit_length() - 1)
 
 
-def yarn_overrides(server: EngineConfig, key: str, has_theta: bool) -> dict[str, Any] | None:
+def yarn_overrides(config: EngineConfig, key: str, has_theta: bool) -> dict[str, Any] | None:
     """Return the changes to config.json that stretch the model's context, if it is too short.
 
     The rotary scaling goes under `key`, and includes the base frequency if `has_theta`.
     """
-    model = server.architecture
-    if not model.context or server.context <= model.context:
+    model = config.architecture
+    if not model.context or config.context <= model.context:
         return None
     trained = _trained_context(model.context)
-    factor = math.ceil(server.context / trained)
+    factor = math.ceil(config.context / trained)
     scaling = {
         "factor": float(factor),
         "original_max_position_embeddings": trained,

@@ -10,37 +10,37 @@ from .settings import limits_to_give, yarn_overrides
 from .table import is_between
 
 
-def vllm_values(server: EngineConfig) -> dict[str, Any]:
+def vllm_values(config: EngineConfig) -> dict[str, Any]:
     """Return the values that replace, or add to, those of `launch_values`."""
-    model = server.architecture
-    host_cache_gib = server.mechanisms.cache.kv_offload_gib
+    model = config.architecture
+    host_cache_gib = config.mechanisms.cache.kv_offload_gib
     # Until 0.12 the base frequency has a key of its own, outside the rotary scaling.
-    has_theta = is_between(server.engine.version, since="0.12")
+    has_theta = is_between(config.engine.version, since="0.12")
     rope_key = "rope_parameters" if has_theta else "rope_scaling"
     values = {
-        **limits_to_give(server, _default_limits(server)),
-        "hf_overrides": yarn_overrides(server, rope_key, has_theta),
+        **limits_to_give(config, _default_limits(config)),
+        "hf_overrides": yarn_overrides(config, rope_key, has_theta),
         "kv_offload_gib": f"{host_cache_gib:g}" if host_cache_gib else None,
     }
-    if captured_graphs(server) == captured_graphs(replace(server, max_graph_tokens=None)):
+    if captured_graphs(config) == captured_graphs(replace(config, max_graph_tokens=None)):
         values["max_graph_tokens"] = None
     # Unlike SGLang, vLLM knows that Gemma 3's positions already include its rotary scaling.
-    if model.model_type == "gemma3" and server.context == model.context:
+    if model.model_type == "gemma3" and config.context == model.context:
         values["context"] = None
     return values
 
 
-def _default_limits(server: EngineConfig) -> SchedulerConfig:
+def _default_limits(config: EngineConfig) -> SchedulerConfig:
     """Return the default of each limit, when vLLM is given the other one.
 
     A step must hold a whole prompt unless prompts are chunked. From 0.11.1, vLLM lowers each
     default to what the other limit could fill, where older releases would refuse the pair.
     """
-    sequences, tokens = server.engine.default_limits(server.device)
-    sized_sequences, sized_tokens = server.limits
-    if not server.engine.chunked:
-        tokens = max(tokens, server.context)
-    if is_between(server.engine.version, since="0.11.1"):
+    sequences, tokens = config.engine.default_limits(config.device)
+    sized_sequences, sized_tokens = config.limits
+    if not config.engine.chunked:
+        tokens = max(tokens, config.context)
+    if is_between(config.engine.version, since="0.11.1"):
         sequences = min(sequences, sized_tokens)
-        tokens = min(tokens, sized_sequences * server.context)
+        tokens = min(tokens, sized_sequences * config.context)
     return SchedulerConfig(sequences, tokens)

@@ -10,9 +10,9 @@ from ...estimators.serving.memory import (
     CUDA_CONTEXT_BYTES,
     KvPool,
     batch_memory,
+    engine_memory,
     kv_pool,
     logged_tokens,
-    server_memory,
 )
 from ...models.base.dtypes import DTYPES
 from ...models.base.errors import InputError, check_range
@@ -20,7 +20,7 @@ from ...models.base.settings import build
 from ...models.hardware.devices import Device
 from ...models.serving.deployment import Deployment
 from ...models.serving.engine_config import EngineConfig
-from ...models.serving.engines import ENGINE_OPTIONS, Engine, SchedulerConfig
+from ...models.serving.engines import ENGINE_OPTIONS, EngineSpec, SchedulerConfig
 from ...models.serving.resolve import resolve
 from .model import USUAL_CONTEXT, Ladder, MemoryModel, PeakMemory, Query, with_overhead
 
@@ -56,7 +56,7 @@ def _server(query: Query) -> EngineConfig:
         device or _ANY_GPU,
         deployment.parallel,
         model.precision.overridden(deployment.weight_dtype, deployment.kv_dtype),
-        Engine("none", version="", pool="none", pass_tokens=_CHUNK_TOKENS * model.is_decoder),
+        EngineSpec("none", version="", pool="none", pass_tokens=_CHUNK_TOKENS * model.is_decoder),
         SchedulerConfig(1, context),
         context,
         mechanisms=deployment.mechanisms,
@@ -88,11 +88,11 @@ class InferenceMemory(MemoryModel):
             min_bytes = startup.state_blocks_bytes(asked, pool) if asked.given_num_seqs else 0
             self._pool = pool._replace(min_bytes=min_bytes)
         self._overhead = MemoryOverhead(calibration)
-        self._memory = server_memory(self._server, calibration)
+        self._memory = engine_memory(self._server, calibration)
 
     def _rank_batch(self, batch: int) -> int:
         """The sequences of the fullest data-parallel attention group."""
-        return -(-batch // self._server.parallel.dp)
+        return -(-batch // self._server.parallel.attention_dp)
 
     def at(self, batch: int, context: int) -> PeakMemory:
         parts = batch_memory(
@@ -142,20 +142,20 @@ class InferenceMemory(MemoryModel):
         return {self._server.mechanisms.placement.offload_tier: size_bytes} if size_bytes else {}
 
     def result_fields(self) -> dict[str, Any]:
-        server = self._server
+        config = self._server
         fields = {
-            "kv_dtype": server.precision.kv,
+            "kv_dtype": config.precision.kv,
             "weights_bytes": round(self._memory.weights),
-            "weights_by_role": {role: round(n) for role, n in server.stage.weights_by_role.items()},
-            "kv_bytes": round(self._cache_bytes * server.kv_gpu_share),
+            "weights_by_role": {role: round(n) for role, n in config.stage.weights_by_role.items()},
+            "kv_bytes": round(self._cache_bytes * config.kv_gpu_share),
             "offloaded_bytes": self._offloaded_bytes,
         }
         if pool := self._pool:
             fields |= {
                 "kv_pool_bytes": max(0, pool.size_bytes + pool.state_pool_bytes),
-                "kv_pool_tokens": logged_tokens(server, pool),
+                "kv_pool_tokens": logged_tokens(config, pool),
                 "engine_starts": not startup.startup_error(self._asked, self.query.calibration),
-                "max_concurrency": pool.sequences(self.context) * server.parallel.dp,
+                "max_concurrency": pool.sequences(self.context) * config.parallel.attention_dp,
             }
         return fields
 

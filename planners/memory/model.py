@@ -13,7 +13,7 @@ from ...models.hardware.devices import Device
 from ...models.hardware.tiers import load_tier
 from ...models.llm.architecture import Architecture
 from ...models.records.calibration import Calibration
-from ...models.serving.engines import Engine
+from ...models.serving.engines import EngineSpec
 from ...models.serving.placement import Placement
 from .node_tiers import TIER_SIZE_OPTIONS, Shortage, shortages
 
@@ -73,7 +73,7 @@ class MemoryModel(ABC):
     gpus: int
     weight_dtype: str
     is_measured = False  # runs like this one stand behind its interval
-    engine: Engine | None = None  # the engine whose pool is part of the answer
+    engine: EngineSpec | None = None  # the engine whose pool is part of the answer
     warnings: Sequence[str] = ()
     context_multiple = 1  # the job's context must be a multiple of this
     omissions: Sequence[str] = ()  # what the job assumes and its framework has no setting for

@@ -162,7 +162,8 @@ class EngineSettings:
     def refusal(self, deployment: Deployment) -> str:
         """Says why the engine would refuse these settings whatever its memory, or returns ""."""
         refusals = (
-            launch_refusal(config, self.workload.traits) for config in self._pools(deployment)
+            launch_refusal(config, deployment, self.workload.traits)
+            for config in self._pools(deployment)
         )
         return next(filter(None, refusals), "")
 

@@ -61,14 +61,14 @@ class MeanRequest(NamedTuple):
 def _step_s(costs: StepCosts, request: MeanRequest, decodes: int, prefill_tokens: int) -> float:
     """Returns the time of a step that decodes `decodes` mean requests beside `prefill_tokens`."""
     context = round(request.decode_context)
-    below = [(decodes * min(context, knot), 0) for knot in costs.server.knots]
-    decode_ps = costs.decode_ps(decodes, decodes * context, below)[0]
+    below = [(decodes * min(context, knot), 0) for knot in costs.config.knots]
+    decode_attention_ps = costs.decode_attention_ps(decodes, decodes * context, below)[0]
     prefill_ps = 0
     if chunk := min(prefill_tokens, round(request.prefill_tokens)):
         prefix = max(0, round(request.prefill_context - chunk / 2))
-        prefill_ps = costs.chunk_ps(chunk, prefix) * prefill_tokens // chunk
+        prefill_ps = costs.prefill_attention_ps(chunk, prefix) * prefill_tokens // chunk
     prompts = (0, prefill_tokens, prefill_ps, prefill_tokens, 0)
-    time_s = costs.step_ps(decodes, decode_ps, 0, prompts)[0] / PS_PER_S
+    time_s = costs.step_ps(decodes, decode_attention_ps, 0, prompts)[0] / PS_PER_S
     if streaming := costs.streaming:  # A plan may offload weights, but never the running KV cache.
         size_bytes = streaming.step_bytes(decodes, prefill_tokens, (), ())[0] * streaming.factors[0]
         transit_s = size_bytes / streaming.transit_bytes_per_s * costs.slowdown

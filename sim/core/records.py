@@ -41,10 +41,10 @@ _COLUMNS = {
     "free_bytes": "f",  # of the KV cache
     # The rest are the fields of `StepBatches`, which price the step.
     "decodes": "i",
-    "decode_ps": "f",
+    "decode_attention_ps": "f",
     "prompts": "i",
     "prompt_tokens": "i",
-    "prefill_ps": "f",
+    "prefill_attention_ps": "f",
     "all_prompt_tokens": "i",
     "ends": "i",
     "adapters": "i",

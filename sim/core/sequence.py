@@ -35,7 +35,7 @@ class Sequence:
     request_id: int  # its index in the workload
     num_prefill_tokens: int  # the prompt; after a preemption, with the output to recompute
     prompt_length: int
-    length: int  # at which it next starts to decode; see `clock_offset` while it does
+    length: int  # when it last entered decode; while it decodes, `clock_offset` gives the true one
     final_length: int  # at which its last token is out
     num_samples: int  # answers that share its prompt, as vLLM's `n`; each takes a sequence slot
     priority: int  # the lowest goes first

@@ -46,7 +46,7 @@ class KVCacheManager:
         generation = config.mechanisms.generation
         unit = generation.tokens_per_step  # the tokens in one unit of a `Sequence`'s lengths
         self.free_bytes = self.pool.size_bytes
-        self.free_slots = config.limits.max_num_seqs * config.parallel.dp
+        self.free_slots = config.limits.max_num_seqs * config.parallel.attention_dp
         self._admissions = 0
         # Whether sequences can have anything in common.
         self._is_shared = bool(self.adapters or (self.prefixes and self.prefixes.block_tokens))

@@ -20,7 +20,7 @@ from dataclasses import dataclass
 import simpy
 
 from ...estimators.serving.step import NO_PROMPTS, PS_PER_S, PromptTotals, StepBatch, StepCosts
-from ...estimators.serving.streaming import Streaming
+from ...estimators.serving.streaming import OffloadTraffic
 from ..core.events import WAKING, Timer
 from ..core.links import Fetch
 from ..core.records import pack_row
@@ -113,16 +113,16 @@ class Replica:
         decoding = scheduler.decoding
         kv_cache = scheduler.kv_cache
         decodes = scheduler.num_decodes
-        decode_ps = increase_ps = 0
+        decode_attention_ps = increase_ps = 0
         if decodes:
             below = decoding.below_knots() if kv_cache.knots else ()
-            decode_ps, increase_ps = costs.decode_ps(
+            decode_attention_ps, increase_ps = costs.decode_attention_ps(
                 decodes, decoding.total_length(), below, decoding.reread_tokens
             )
         prompts = self._prompt_totals() if scheduler.chunks else NO_PROMPTS
         adapters = self._count_adapters() if kv_cache.adapters else 0
         step_ps, increase_ps, horizon = costs.step_ps(
-            decodes, decode_ps, increase_ps, prompts, adapters
+            decodes, decode_attention_ps, increase_ps, prompts, adapters
         )
         waits_for_links = scheduler.connector.swapping_bytes > 0
         streamed = _NOTHING_STREAMED
@@ -147,7 +147,7 @@ class Replica:
 
         if self.on_leap:
             self._slowdown = 1.0
-            self.on_leap(step_ps, (decodes, decode_ps, prompts, adapters, streamed))
+            self.on_leap(step_ps, (decodes, decode_attention_ps, prompts, adapters, streamed))
         if self._context.record:
             self._log_row = (
                 increase_ps,
@@ -156,7 +156,7 @@ class Replica:
                 scheduler.blocked,
                 kv_cache.free_bytes if kv_cache.free_bytes > 0 else 0,
                 decodes,
-                decode_ps,
+                decode_attention_ps,
                 *prompts,
                 adapters,
                 *streamed,
@@ -199,14 +199,22 @@ class Replica:
             sequence, new_tokens, _ = chunks[0]
             computed = sequence.num_computed_tokens
             ends = int(computed + new_tokens == sequence.num_prefill_tokens)
-            return 1, new_tokens, self.costs.chunk_ps(new_tokens, computed), new_tokens, ends
-        ranks = self.scheduler.config.parallel.dp
+            return (
+                1,
+                new_tokens,
+                self.costs.prefill_attention_ps(new_tokens, computed),
+                new_tokens,
+                ends,
+            )
+        ranks = self.scheduler.config.parallel.attention_dp
         tokens = [0] * ranks
         attention_ps = [0] * ranks
         ends = 0
         for sequence, new_tokens, rank in chunks:
             tokens[rank] += new_tokens
-            attention_ps[rank] += self.costs.chunk_ps(new_tokens, sequence.num_computed_tokens)
+            attention_ps[rank] += self.costs.prefill_attention_ps(
+                new_tokens, sequence.num_computed_tokens
+            )
             ends += sequence.num_computed_tokens + new_tokens == sequence.num_prefill_tokens
         return -(-len(chunks) // ranks), max(tokens), max(attention_ps), sum(tokens), ends
 
@@ -219,7 +227,7 @@ class Replica:
 
     # The rest is for engines that offload weights or KV, or that swap.
 
-    def _count_streamed_bytes(self, streaming: Streaming) -> tuple[float, float, float]:
+    def _count_streamed_bytes(self, streaming: OffloadTraffic) -> tuple[float, float, float]:
         """The offloaded bytes that the batch moves over the link, and that it reads in the tier of
         weights and of KV."""
         scheduler = self.scheduler
@@ -232,7 +240,7 @@ class Replica:
             [sequence.num_computed_tokens + tokens for sequence, tokens, _ in scheduler.chunks],
         )
 
-    def _tier_reads(self, streaming: Streaming) -> list[Fetch]:
+    def _tier_reads(self, streaming: OffloadTraffic) -> list[Fetch]:
         """What one step computes in the offload tier, and what it streams from there."""
         tier = self.scheduler.connector.tier
         transit_bytes, *in_tier = map(operator.mul, self._streamed_bytes, streaming.factors)

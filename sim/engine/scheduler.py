@@ -71,9 +71,9 @@ class Scheduler:
         self._growth_bytes = 0  # the KV blocks that its decodes allocate in one step
 
         # The settings that are read at every step.
-        self._ranks = config.parallel.dp
+        self._ranks = config.parallel.attention_dp
         self._max_batched_tokens = config.limits.max_batched_tokens
-        self._decode_width = config.decode_width
+        self._decode_query_len = config.decode_query_len
         self._prefill_first = config.engine.prefill_first
         self._is_chunked = config.engine.chunked
         self._is_async = config.engine.lookahead_steps > 0
@@ -106,11 +106,11 @@ class Scheduler:
         if self.finished and not self._is_async:
             self._free_finished(0)
 
-        repeats = self._choose_batch()
+        can_repeat = self._choose_batch()
         if not (self.num_decodes or self.chunks):
             if not (self.finished or arriving):
-                return 0 if repeats else 1  # a step that preempted everybody still passes
-            # With no step to run ahead of, the engine catches up on the news and chooses again.
+                return 0 if can_repeat else 1  # a step that preempted everybody still passes
+            # No step is running, so the engine frees finished sequences and queues arrivals now.
             self._free_finished(0)
             for sequence in arriving:
                 sequence.ready_step = 0
@@ -119,7 +119,7 @@ class Scheduler:
             self._free_finished(self._growth_bytes)
             if self.waiting:  # the next step may admit it into the room just freed
                 return 1
-        if not repeats:
+        if not can_repeat:
             return 1
         if arriving and (self._can_overtake or not self.waiting):
             return self.decoding.steps_unchanged(arriving[0].ready_step - self.step)
@@ -177,12 +177,13 @@ class Scheduler:
     def _token_budget(self) -> int:
         """The tokens that each data-parallel rank has for prompts, after its decodes."""
         decodes_per_rank = -(-self.num_decodes // self._ranks)
-        return self._max_batched_tokens - decodes_per_rank * self._decode_width
+        return self._max_batched_tokens - decodes_per_rank * self._decode_query_len
 
     def _schedule_prompts(self) -> None:
         budget = self._token_budget()
         if len(self.prefilling) == 1 and not self.waiting and self._is_chunked and budget > 0:
-            # A shortcut for the commonest case: one long prompt goes on.
+            # A shortcut for the commonest case, in which one long prompt goes on. A change to the
+            # size of a chunk belongs both here and in `_add_chunk`.
             sequence = self.prefilling[0]
             tokens = sequence.num_prefill_tokens - sequence.num_computed_tokens
             self.chunks.append((sequence, tokens if tokens < budget else budget, 0))

@@ -18,7 +18,7 @@ from ...estimators.serving.step import StepCosts
 from ...models.records.calibration import Calibration
 from ...models.scenarios.fleet import Fleet, Service
 from ..core.events import Environment
-from ..serving.cluster import Cluster
+from ..serving.cluster import DeploymentSim
 from ..serving.replica_pool import ReplicaPool
 from ..serving.routers import CLOSED
 from .meters import Bill, EngineMeter, PoolMeter, PowerDomain, TimeWeightedValue
@@ -74,7 +74,7 @@ class ManagedPool:
 
     context: FleetContext
     service: Service
-    cluster: Cluster
+    cluster: DeploymentSim
     role: str  # both, prefill or decode
     pool: ReplicaPool
     gpus: list[list[Gpu]]
@@ -231,7 +231,7 @@ class ManagedPool:
         """Brings a cap into force. Each engine's next step is priced under it."""
         if cap not in self.power_models:
             config = self.pool.config
-            throttle = config.throttle._replace(power_limit=min(cap, config.throttle.power_limit))
+            throttle = config.throttle._replace(power_share=min(cap, config.throttle.power_share))
             capped = replace(config, throttle=throttle)
             costs = StepCosts(capped, self.context.calibration, self.pool.design.costs.slowdown)
             self.power_models[cap] = StepPowerModel(costs)

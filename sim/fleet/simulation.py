@@ -11,7 +11,7 @@ from ...models.base.progress import Progress
 from ...models.hardware.tiers import BANDWIDTH_EFFICIENCY
 from ..core.links import Link
 from ..engine.context import SimContext
-from ..serving.cluster import Cluster
+from ..serving.cluster import DeploymentSim
 from ..serving.disaggregation import Uplinks
 from .controllers import Autoscaler, PowerCapper
 from .managed_pool import FleetContext, ManagedPool
@@ -90,7 +90,7 @@ class FleetSimulator(FleetContext):
             uplinks = Uplinks(decode_racks, prefill_racks, self._uplink)
         # A neighbour on its GPU can change an engine's pace at any time, so that one cannot leap.
         leap = self.fleet.share_by == "mig" or all(gpus[0].tenants == 1 for gpus in placed[0])
-        cluster = Cluster(
+        cluster = DeploymentSim(
             SimContext(self.env, tenant.workload, leap, record=False), design, uplinks=uplinks
         )
         return [

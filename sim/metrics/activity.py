@@ -17,7 +17,13 @@ from ..serving.run import Run
 _GAP_SAMPLES = np.array([0.125, 0.375, 0.625, 0.875])  # places in a leap that stand for its steps
 # Steps that agree in these columns form a class, which takes the mean of the others.
 _SHAPE = ("decodes", "prompts", "prompt_tokens", "all_prompt_tokens", "ends")
-_AMOUNTS = ("prefill_ps", "adapters", "transit_bytes", "tier_weights_bytes", "tier_cache_bytes")
+_AMOUNTS = (
+    "prefill_attention_ps",
+    "adapters",
+    "transit_bytes",
+    "tier_weights_bytes",
+    "tier_cache_bytes",
+)
 
 
 def integral(starts_s: Floats, ends_s: Floats, levels: Floats, until_s: Floats) -> Floats:
@@ -74,7 +80,7 @@ class PoolActivity:
         batches = StepBatches(
             **{name: log[name][first].astype(float) for name in _SHAPE},
             **{name: mean(log[name]) for name in _AMOUNTS},
-            decode_ps=mean(log["decode_ps"] + self._mean_increase_ps),
+            decode_attention_ps=mean(log["decode_attention_ps"] + self._mean_increase_ps),
         )
         return self.design.costs.steps(batches), classes
 
@@ -93,7 +99,7 @@ class PoolActivity:
         costs = self.design.costs
         steps = self.classes[0]
         active_s = float(self._class_counts @ active_energy(steps, costs.time(steps), costs.power))
-        return costs.server.parallel.tp * costs.server.device.tdp_w * active_s / self.duration_s
+        return costs.config.parallel.tp * costs.config.device.tdp_w * active_s / self.duration_s
 
     @cached_property
     def spent_s(self) -> dict[str, float]:
@@ -182,7 +188,7 @@ class ClusterActivity:
         for pool in self.run.design.pools:
             config = pool.config
             idle_w += pool.replicas * config.gpus * config.device.tdp_w * pool.costs.power.idle
-            limit_w += pool.replicas * config.power_limit_w
+            limit_w += pool.replicas * config.replica_power_limit_w
         return min(idle_w + sum(pool.active_w for pool in self.pools), max(limit_w, idle_w))
 
     @property

@@ -221,7 +221,7 @@ def _pool_summary(role: str, pool: PoolActivity) -> PoolSummary:
         config.parallel.tp,
         config.parallel.pp,
         config.parallel.ep,
-        config.parallel.dp,
+        config.parallel.attention_dp,
         pool.busy_share,
         float(pool.kv_shares.max(initial=0)),
         next(limits, None) or max(pool.spent_s, key=pool.spent_s.__getitem__),

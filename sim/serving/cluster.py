@@ -5,7 +5,7 @@ loop*, a fixed number of clients each send a request when their last one has fin
 later turn of a conversation also waits for the answer to the turn before it.
 
 A request goes to the router of the entrance pool, which submits it to a `Replica`. From there the
-engines drive themselves with timers, and report back through `Cluster._finish`.
+engines drive themselves with timers, and report back through `DeploymentSim._finish`.
 """
 
 from collections import Counter
@@ -47,14 +47,14 @@ def simulate(
     Without `record`, no steps or transfers are logged, but only the requests' times.
     """
     env = Environment()
-    cluster = Cluster(SimContext(env, workload, leap, record), design, watch)
+    cluster = DeploymentSim(SimContext(env, workload, leap, record), design, watch)
     cluster.start()
     env.run()
     return cluster.so_far([join_logs([e.log for e in pool.engines]) for pool in cluster.pools])
 
 
 @dataclass(eq=False)
-class Cluster:
+class DeploymentSim:
     """The clients and the pools of one deployment. A fleet runs several in one environment."""
 
     context: SimContext

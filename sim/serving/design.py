@@ -48,7 +48,7 @@ class Design:
     @property
     def config(self) -> EngineConfig:
         """The settings of each replica."""
-        return self.costs.server
+        return self.costs.config
 
     @property
     def pools(self) -> list["Design"]:
@@ -73,7 +73,9 @@ class Design:
     @property
     def engine_pool(self) -> KvPool:
         """The KV cache of one virtual engine. Its attention ranks are taken to fill evenly."""
-        return self.kv_pool._replace(size_bytes=self.rank_pool.size_bytes * self.config.parallel.dp)
+        return self.kv_pool._replace(
+            size_bytes=self.rank_pool.size_bytes * self.config.parallel.attention_dp
+        )
 
     def rejects(self, workload: Workload) -> NDArray[np.bool_]:
         """For each request, whether it exceeds the context or would not fit even alone."""

@@ -47,7 +47,7 @@ for words in ("simulate s.toml --probe-tokens 8k", "plan --help"):
 def test_the_generated_types_are_current(root):
     generator = runpy.run_path(str(root / "tools" / "generate_option_types.py"))
     committed = generator["TARGET"].read_text()
-    assert committed == generator["source"](), "Run python tools/generate_option_types.py"
+    assert committed == generator["source"](), "Run `make generate`."
 
 
 def test_a_new_serving_option_needs_only_its_declaration(root, tmp_path):

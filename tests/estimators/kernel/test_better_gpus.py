@@ -130,16 +130,16 @@ def test_collectives():
 def test_serving_steps_in_the_middle_and_at_the_slow_end(model, options):
     limits = {"gpu": "h100", "max_num_seqs": 256, "max_batched_tokens": 4096, "context": 4096}
     deployment = build(Deployment, parse_options(limits | options))
-    server, calibration = resolve(load_model(model), deployment), load_calibration()
+    config, calibration = resolve(load_model(model), deployment), load_calibration()
 
     def times_ps(device):
-        own = replace(server, device=device)
+        own = replace(config, device=device)
         costs, found = StepCosts(own, calibration), []
         for decodes, length in itertools.product((1, 8, 64, 160, 256), (100, 4000, 30000, 128000)):
-            attention = costs.decode_ps(decodes, decodes * length)
+            attention = costs.decode_attention_ps(decodes, decodes * length)
             found.append(costs.step_ps(decodes, *attention, NO_PROMPTS)[0])
         for tokens, prefix in itertools.product((30, 200, 400, 1000, 4096), (0, 3000, 128000)):
-            prompts = (1, tokens, costs.chunk_ps(tokens, prefix), tokens, 1)
+            prompts = (1, tokens, costs.prefill_attention_ps(tokens, prefix), tokens, 1)
             found.append(costs.step_ps(0, 0, 0, prompts)[0])
         return np.outer([1, ServingConfidence(own, calibration).spread("step")[1]], found)
 

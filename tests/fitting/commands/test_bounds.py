@@ -103,7 +103,9 @@ def test_only_a_gpu_convolves_by_winograds_method():
     gpu, conv = load_device("h100"), Conv("conv", "fp32", 64, 56, 256, 256, 3, 1, 1)
     cpu = replace(gpu, vendor="CPU")
     assert benchmark_work(conv, gpu) == operator_work(conv, gpu)
-    assert benchmark_work(conv, cpu).tensor_s == pytest.approx(conv.flops / cpu.flops_per_s("fp32"))
+    assert benchmark_work(conv, cpu).arithmetic_s == pytest.approx(
+        conv.flops / cpu.flops_per_s("fp32")
+    )
 
 
 def test_a_cold_row_has_the_time_and_power_that_predict_gives(write):

@@ -27,13 +27,13 @@ SGLANG = {"engine": "sglang"}
 FEW_REQUESTS = {"input_tokens": 100, "output_tokens": 4, "requests": 60}
 
 
-def server(model=LLAMA, has_adapters=False, **options):
+def config(model=LLAMA, has_adapters=False, **options):
     deployment = build(Deployment, {"gpu": "h100"} | options)
     return resolve(load_model(model), deployment, has_adapters=has_adapters)
 
 
 def pool_gib(*arguments, **options):
-    return kv_pool(server(*arguments, **options), load_calibration()).size_bytes / GIB
+    return kv_pool(config(*arguments, **options), load_calibration()).size_bytes / GIB
 
 
 def prompt_step_s(own, tokens):
@@ -65,28 +65,28 @@ def prompt_step_s(own, tokens):
     ],
 )
 def test_the_largest_graphs_follow_the_limits(options, decode, prefill):
-    graphs = captured_graphs(server(**options))
+    graphs = captured_graphs(config(**options))
     assert (graphs.decode.max_tokens, graphs.prefill.max_tokens) == (decode, prefill)
 
 
 def test_a_step_is_padded_to_the_next_graph_and_not_past_the_last():
     tokens = np.array([0.0, 3, 9, 257, 512, 513, 1025])
-    usual = captured_graphs(server()).prefill
+    usual = captured_graphs(config()).prefill
     assert usual.padded(tokens).tolist() == [0, 4, 16, 272, 512, 513, 1025]
-    sglang = captured_graphs(server(**SGLANG)).prefill
+    sglang = captured_graphs(config(**SGLANG)).prefill
     assert sglang.padded(tokens).tolist() == [0, 4, 12, 288, 512, 576, 1280]
 
 
 def test_a_small_limit_slows_prompts_until_larger_graphs_are_paid_for():
     small = {"model": "qwen3-0.6b", "max_num_seqs": 48}
-    usual_s = prompt_step_s(server("qwen3-0.6b"), 384)
-    assert prompt_step_s(server(**small), 384) > 1.2 * usual_s
-    assert prompt_step_s(server(**small, max_graph_tokens=384), 384) == usual_s
+    usual_s = prompt_step_s(config("qwen3-0.6b"), 384)
+    assert prompt_step_s(config(**small), 384) > 1.2 * usual_s
+    assert prompt_step_s(config(**small, max_graph_tokens=384), 384) == usual_s
     assert pool_gib(**small, max_graph_tokens=384) < pool_gib(**small)
 
 
 def test_llama_cpp_runs_a_step_in_passes_and_leaves_a_margin():
-    own = server(engine="llama.cpp", gpu="rtx-4090")
+    own = config(engine="llama.cpp", gpu="rtx-4090")
     assert own.limits.max_batched_tokens == 2048
     assert prompt_step_s(own, 2048) == pytest.approx(4 * prompt_step_s(own, 512), rel=0.15)
     memory = roofcast.memory(LLAMA, gpu="rtx-4090", engine="llama.cpp")
@@ -120,13 +120,13 @@ def test_an_fp32_checkpoint_is_served_in_16_bits_unless_told_otherwise(options, 
     ],
 )
 def test_sglang_s_static_fraction(options, fraction):
-    assert static_fraction(server(**SGLANG, **options)) == pytest.approx(fraction, abs=5e-4)
+    assert static_fraction(config(**SGLANG, **options)) == pytest.approx(fraction, abs=5e-4)
 
 
 def test_sglang_s_page_is_larger_on_b200():
-    pages = [server(**SGLANG, gpu=gpu).engine.block_tokens for gpu in ("h100", "b200")]
+    pages = [config(**SGLANG, gpu=gpu).engine.block_tokens for gpu in ("h100", "b200")]
     assert pages == [1, 64]
-    assert server(HYBRID, **SGLANG, gpu="b200").engine.block_tokens == 1
+    assert config(HYBRID, **SGLANG, gpu="b200").engine.block_tokens == 1
 
 
 @pytest.mark.parametrize(
@@ -139,7 +139,7 @@ def test_sglang_s_page_is_larger_on_b200():
     ],
 )
 def test_recurrent_state_has_the_type_that_the_engine_gives_it(model, engine, state_mib):
-    state = server(model, engine=engine).stored_state
+    state = config(model, engine=engine).stored_state
     assert state.fixed_bytes / MIB == pytest.approx(state_mib, abs=0.1)
 
 
@@ -156,14 +156,14 @@ def test_sglang_runs_one_request_for_every_five_states():
 
 
 def test_vllm_s_block_holds_a_recurrent_layer_s_state():
-    assert server(HYBRID, engine_version="0.24.0").engine.block_tokens == 784
-    assert server(HYBRID).engine.block_tokens == 832
+    assert config(HYBRID, engine_version="0.24.0").engine.block_tokens == 784
+    assert config(HYBRID).engine.block_tokens == 832
 
 
 def test_vllm_refuses_more_sequences_than_it_has_blocks_of_state():
     calibration = load_calibration()
-    assert "recurrent state" in startup_error(server(HYBRID, context=8192), calibration)
-    most = max_startable_sequences(server(HYBRID, context=8192), calibration)
+    assert "recurrent state" in startup_error(config(HYBRID, context=8192), calibration)
+    most = max_startable_sequences(config(HYBRID, context=8192), calibration)
     blocks = pool_gib(HYBRID, max_num_seqs=most) * GIB / (16 * 832 * 4096)
     assert blocks / 2 < most < blocks
     job = {"model": HYBRID, "gpu": "h100", "context": 8192}
@@ -209,9 +209,9 @@ def test_slots_for_adapters_come_out_of_the_pool(rank):
 
 
 def test_only_some_engines_leave_out_the_tower_when_images_are_off():
-    tower_gib = server(HYBRID).stage.weights_by_role["towers"] / GIB
+    tower_gib = config(HYBRID).stage.weights_by_role["towers"] / GIB
     assert pool_gib(HYBRID, text_only=True) - pool_gib(HYBRID) == pytest.approx(tower_gib)
-    assert "towers" in server(HYBRID, text_only=True, **SGLANG).stage.weights_by_role
+    assert "towers" in config(HYBRID, text_only=True, **SGLANG).stage.weights_by_role
     assert load_model(HYBRID).takes_images and not load_model(LLAMA).takes_images
 
 

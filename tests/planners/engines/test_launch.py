@@ -36,9 +36,9 @@ def replica(model="llama-3.1-8b", gpu="h100", **options):
 
 
 def command(**options):
-    server, deployment = replica(**options)
-    assert launch_refusal(server) == ""
-    return serve_command(server, deployment, RequestTraits(), server.role)
+    config, deployment = replica(**options)
+    assert launch_refusal(config, deployment) == ""
+    return serve_command(config, deployment, RequestTraits(), config.role)
 
 
 def shell_words(text, **variables):
@@ -182,13 +182,13 @@ def test_a_plan_for_a_gguf_file_says_what_works(tmp_path):
     ],
 )  # fmt: skip
 def test_a_layout_that_would_not_start_has_a_reason(options, reason):
-    assert reason in launch_refusal(replica(**options)[0])
+    assert reason in launch_refusal(*replica(**options))
 
 
 def test_priorities_need_a_release_that_has_them():
-    server, _ = replica(engine="sglang", engine_version="0.5.2")
-    assert launch_refusal(server) == ""
-    assert launch_refusal(server, URGENT).endswith("no option for priorities; 0.5.3 has")
+    old = replica(engine="sglang", engine_version="0.5.2")
+    assert launch_refusal(*old) == ""
+    assert launch_refusal(*old, URGENT).endswith("no option for priorities; 0.5.3 has")
 
 
 def test_sglangs_router_is_told_each_bootstrap_port():

@@ -41,8 +41,8 @@ ENGINES = [*PREEMPTING, ("sglang", "1.0.1"), ("trtllm", "1.0"), ("transformers",
 @cache
 def design(model="full", engine=ENGINES[0], replicas=1, router="least_loaded", **options):
     deployment = Deployment("h100", engine=engine[0], engine_version=engine[1], **options)
-    server, calibration = resolve(MODELS[model], deployment), load_calibration()
-    return Design(StepCosts(server, calibration), kv_pool(server, calibration), replicas, router)
+    config, calibration = resolve(MODELS[model], deployment), load_calibration()
+    return Design(StepCosts(config, calibration), kv_pool(config, calibration), replicas, router)
 
 
 def busy(seed, requests=120, **load):
@@ -104,7 +104,7 @@ class Request:
 
 def naive(chosen, workload):
     """vLLM's rules without a prefix cache, as a plain loop over every request in every step."""
-    costs, (most_sequences, most_tokens) = chosen.costs, chosen.costs.server.limits
+    costs, (most_sequences, most_tokens) = chosen.costs, chosen.costs.config.limits
     arrival_ps = np.rint(workload.arrival_s * 1e12).astype(int).tolist()
     lengths = zip(workload.input_tokens.tolist(), workload.output_tokens.tolist(), strict=True)
     future = [Request(index, *pair) for index, pair in enumerate(lengths)]
@@ -150,16 +150,19 @@ def naive(chosen, workload):
             running.append(waiting.pop(0))
             chunks.append((request, min(budget, request.target - request.cached)))
             budget -= chunks[-1][1]
-        prefill_ps, decode_ps = sum(costs.chunk_ps(new, r.cached) for r, new in chunks), 0
+        prefill_ps, decode_attention_ps = (
+            sum(costs.prefill_attention_ps(new, r.cached) for r, new in chunks),
+            0,
+        )
         if decoding:
             cached = [r.cached for r in decoding]
-            below = [(sum(min(c, knot) for c in cached), 0) for knot in costs.server.knots]
-            decode_ps = costs.decode_ps(len(cached), sum(cached), below)[0]
+            below = [(sum(min(c, knot) for c in cached), 0) for knot in costs.config.knots]
+            decode_attention_ps = costs.decode_attention_ps(len(cached), sum(cached), below)[0]
         work = [(r, 1) for r in decoding] + chunks
         emitting = [r for r, new in work if r.cached + new >= r.target]
         tokens = sum(new for _, new in chunks)
         prompts = (len(chunks), tokens, prefill_ps, tokens, len(emitting) - len(decoding))
-        now_ps += costs.step_ps(len(decoding), decode_ps, 0, prompts)[0]
+        now_ps += costs.step_ps(len(decoding), decode_attention_ps, 0, prompts)[0]
         for request, new in work:
             request.cached += new
         for request in emitting:
@@ -205,13 +208,13 @@ def test_in_a_tight_pool_sglang_queues_requests_where_vllm_preempts_them(model):
 
 @pytest.mark.parametrize("load", [0.4, 0.75])
 def test_one_at_a_time_matches_pollaczek_khinchine(load):
-    server = design(max_num_seqs=1)
+    config = design(max_num_seqs=1)
     traffic = Traffic(input_tokens=100, output_tokens=200, length_cv=0.7, rate=1, requests=40_000)
     workload = build_workload(traffic, steady=False)
-    alone = simulate(server, replace(workload, concurrency=1), record=False)
+    alone = simulate(config, replace(workload, concurrency=1), record=False)
     service_s = alone.finished_s - alone.queued_s
     rate_per_s = load / service_s.mean()
-    run = simulate(server, workload.at_rate(rate_per_s), record=False)
+    run = simulate(config, workload.at_rate(rate_per_s), record=False)
     wait_s = (run.finished_s - run.queued_s - service_s).mean()
     assert wait_s == pytest.approx(rate_per_s * (service_s**2).mean() / (2 * (1 - load)), rel=0.06)
 
