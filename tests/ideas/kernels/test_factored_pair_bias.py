@@ -41,4 +41,6 @@ def test_folding_makes_memory_linear_but_leaves_time_quadratic():
     stored, folded = (run(Setup(gpu="h100", length=65536, rank=rank)) for rank in (None, 2))
     assert stored["memory_exponent"] == pytest.approx(2, abs=0.01)
     assert folded["memory_exponent"] == pytest.approx(1)
-    assert 1.5 < folded["time_exponent"] <= 2  # the projections stay linear
+    # The learned correction moves in steps, so one doubling would show a step and not the trend.
+    short = run(Setup(gpu="h100", length=4096, rank=2))
+    assert 1.5 < np.log2(folded["time_ms"] / short["time_ms"]) / 4 <= 2  # projections stay linear

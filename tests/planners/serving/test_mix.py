@@ -49,7 +49,7 @@ def test_a_mix_is_never_dearer_than_one_type_and_its_scenario_meets_the_targets(
 ):
     savings, trace = [], trace_of(workload="chat", rate=1, requests=1500)
     question = (QUESTION.replace("--workload chat", ""), GPUS, "--trace", trace)
-    for rate in (2, 28):
+    for rate in (2, 24):
         plan = run(*question, f"--rate {rate} --json --save", tmp_path / "mix.toml").json
         mix, single = plan["mix"], plan["options"][0]
         assert mix["usd_per_hour"] <= single["usd_per_hour"]

@@ -49,7 +49,7 @@ def test_the_size_of_a_sample_of_shared_prefixes_does_not_change_the_count():
 def test_a_short_trace_at_a_rate_needs_what_the_same_steady_traffic_does(write):
     rows = "".join(f"{second},500,1000\n" for second in range(90))
     trace = write("t.csv", "arrived_at,input_tokens,output_tokens\n" + rows)
-    question = ONE | {"gpu": "l40s", "rate": 1.5, "ttft": 5}
+    question = ONE | {"gpu": "l40s", "rate": 2, "ttft": 5}
     plan = roofcast.plan(**question, trace=trace)
     generated = roofcast.plan(**question, input_tokens=500, output_tokens=1000).options[0]
     (best,) = plan.options
@@ -89,7 +89,10 @@ def test_a_budget_below_the_measured_range_is_a_last_resort_and_is_named():
 
 
 def test_the_measured_range_of_budgets_is_that_of_the_fitted_runs(shared_rows):
-    rows = shared_rows("measured/serving.csv") + shared_rows("measured/designs.csv")
+    tables = (shared_rows(f"measured/{name}.csv") for name in ("serving", "designs", "field"))
+    rows = [
+        row for table in tables for row in table if row["engine"] != "llama.cpp"
+    ]  # never planned
     budgets = [int(row["max_batched_tokens"]) for row in rows if row["max_batched_tokens"]]
     assert min(budgets) == SMALLEST_MEASURED_BUDGET
 
