@@ -1,6 +1,6 @@
 """Requests simulated in a CPU-second, by roofcast and by NVIDIA's AISimulate.
 
-    python benchmarks/peer_speed.py ../shared [--peer-python PYTHON] [--repeats N]
+    python benchmarks/speed/peer_speed.py ../shared [--peer-python PYTHON] [--repeats N]
 
 Both replay Azure's 2023 conversation trace on Llama 3.1 8B, one H100 and vLLM, with the same batch
 limits and no prefix cache. Each repeat is a new process, which warms up on the first few requests.
@@ -34,7 +34,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
 PEER = "aisimulate"
 # The last build before 0.13.0. That release is a stub, which fetches its wheel from elsewhere.
 PEER_VERSION = "0.13.0.dev202610270000000085"
-PEER_VENV = Path(__file__).resolve().parents[1] / "build" / PEER
+PEER_VENV = Path(__file__).resolve().parents[2] / "build" / PEER
 FEW = 20
 MAX_NUM_SEQS, MAX_BATCHED_TOKENS = 1024, 8192
 HASHED_BLOCK_TOKENS = 512

@@ -1,6 +1,6 @@
 """How time and memory grow with ten times the usual input. Start-up is included.
 
-python benchmarks/growth.py
+python benchmarks/speed/growth.py
 """
 
 import os

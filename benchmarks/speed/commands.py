@@ -1,6 +1,6 @@
 """CPU time and peak memory of whole commands, start-up included.
 
-python benchmarks/speed.py ../shared
+python benchmarks/speed/commands.py ../shared
 """
 
 import csv

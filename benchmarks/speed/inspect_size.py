@@ -1,6 +1,6 @@
 """Time and peak memory of `inspect` on a trace of 100 MB and one of 1 GB.
 
-    python benchmarks/inspect_size.py ../shared/formats/kineto-shapes.json.gz
+    python benchmarks/speed/inspect_size.py ../shared/formats/kineto-shapes.json.gz
 
 Each is the given trace, repeated end to end.
 """
@@ -11,7 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from speed import measure
+from commands import measure
 
 
 def write_repeated(events: list[dict], path: Path, size_bytes: float) -> None:

@@ -1,6 +1,6 @@
 """How many operators a CPU-second a vectorised sweep prices.
 
-python benchmarks/kernel_sweep.py
+python benchmarks/speed/kernel_sweep.py
 """
 
 import time

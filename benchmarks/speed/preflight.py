@@ -1,6 +1,6 @@
 """How quickly `memory` answers: in a fresh process, and once it is loaded.
 
-python benchmarks/preflight.py
+python benchmarks/speed/preflight.py
 """
 
 import statistics
