@@ -13,7 +13,7 @@ from functools import wraps
 from typing import TYPE_CHECKING, Annotated, Any, ParamSpec, TypeGuard, TypeVar, get_args
 
 from roofcast.models.base.errors import InputError, flag
-from roofcast.models.base.settings import Option, Options
+from roofcast.models.base.settings import Option, Options, switch
 from roofcast.models.base.validation import check_keys
 from roofcast.models.files import StrPath, about_to_write, path_text, read_text, write_text
 from roofcast.models.scenarios.examples import scenario_path
@@ -93,7 +93,11 @@ def command(
         @wraps(function)
         def call(*arguments: P.args, **keywords: P.kwargs) -> R:
             check_keys(keywords, shown.parameters)
-            return _run(function, _given(shown.bind(*arguments, **keywords)), own)
+            try:
+                bound = shown.bind(*arguments, **keywords)
+            except TypeError as error:
+                raise TypeError(f"{function.__name__}(): {error}") from None
+            return _run(function, _given(bound), own)
 
         vars(call)["__signature__"] = shown
         types = {name: parameter.annotation for name, parameter in shown.parameters.items()}
@@ -141,7 +145,11 @@ def _given(bound: inspect.BoundArguments) -> dict[str, Any]:
 
 def _run(function: Callable[..., R], given: dict[str, Any], own: Options) -> R:
     """Check the function's own arguments, call it, and write its report if one is asked for."""
-    parsed = {key: option.parse(key, given[key]) for key, option in own.items() if key in given}
+    parsed = {
+        key: (option.parse if option.metavar else switch)(key, given[key])
+        for key, option in own.items()
+        if key in given
+    }
     for key, value in parsed.items():
         own[key].check(key, value)
     report = given.pop("report", None)

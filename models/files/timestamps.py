@@ -12,10 +12,13 @@ import numpy as np
 from ..base.errors import InputError
 from ..base.ops import Floats
 
-# What pandas does not expect: a weekday, Apache's and Kibana's punctuation, and a name for UTC.
+# What pandas does not expect: a weekday, Apache's and Kibana's punctuation, a name for UTC, and
+# the zone's name that Go and JavaScript write after the offset.
 _DECORATION = re.compile(
     r"(?i)^(mon|tue|wed|thu|fri|sat|sun)[a-z]*,?|[][@_]| at |:(?<=/\d{4}:)|GMT|UTC"
+    r"|(?<=[-+]\d{4}) (\(.*\)|[a-z]{3,5})$"
 )
+_ZONE_NAME = re.compile(r"(?:(?<=:\d\d)|(?<=[AP]M)) [A-Z]{2,3}T\b(?![-+])")
 # What leaves pandas nothing to guess. It would give a bare clock today's date, and read the end of
 # 12:00-12:01 or of 12-00-01 as an offset from UTC.
 _DATE = r"(19|20)\d{6}|((\d{1,4}|[a-z]{3,9})[-/., ]+){2}\d{1,4}"
@@ -40,7 +43,9 @@ def read_timestamps(texts: Sequence[str], lines: Sequence[int]) -> Floats:
     def refusal(index: np.intp, cause: str) -> InputError:
         return InputError(f"line {lines[int(index)]}: {texts[int(index)][:40]!r} {cause}")
 
-    plain = list(map(_plain, texts))
+    # A name such as PST fixes no offset, which does not matter if every line has the same one.
+    zone = _ZONE_NAME.search(texts[0])
+    plain = [_plain(text.replace(zone[0], "") if zone else text) for text in texts]
     columns = [plain]
     if any(map(_YEAR_LAST.match, plain)):
         columns = [[_as_iso(text, day_first) for text in plain] for day_first in (True, False)]

@@ -92,7 +92,7 @@ def test_every_public_parameter_is_named_and_typed(name):
 def test_help_in_python_shows_each_option_with_its_type_and_meaning():
     text = pydoc.render_doc(roofcast.simulate, renderer=pydoc.plaintext)
     assert "ttft: float | str | None = None" in text
-    assert "ttft: Time to first token" in text
+    assert "ttft: The target for time to first token" in text
 
 
 @pytest.mark.parametrize(
@@ -106,6 +106,11 @@ def test_help_in_python_shows_each_option_with_its_type_and_meaning():
 def test_a_misspelt_keyword_is_answered_with_the_nearest(name, misspelt, meant):
     with pytest.raises(roofcast.InputError, match=f"'{misspelt}' .* nearest are {meant}"):
         getattr(roofcast, name)("qwen3-8b", **{misspelt: 1})
+
+
+def test_a_commands_own_switch_takes_only_a_bool():
+    with pytest.raises(roofcast.InputError, match="try_lossy is 'no'"):
+        roofcast.train("example:train-zero", try_lossy="no")
 
 
 def test_none_leaves_the_default():
