@@ -34,10 +34,10 @@ _FEWEST_ROWS = 10
 _LOSS = soft_l1(0.1)  # a roofline misses many shapes by 10%, and a library's slow spots by far more
 # The prior on the constants' logarithms. It is wide for a new fit, where it only holds a constant
 # that no row informs, and narrower around a calibration that is being adjusted.
-_SPREAD = 1.4
+_SPREAD = 2.0
 _ADJUSTING_SPREAD = 0.5
 _DEGREES_OF_FREEDOM = 4
-_ITERATIONS = 50  # a constant may start a thousand times too high
+_ITERATIONS = 100  # a constant may start a thousand times too high
 
 
 def read_timed_benchmarks(rows: Sequence[Row]) -> list[Benchmark]:
