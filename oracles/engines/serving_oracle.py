@@ -63,7 +63,7 @@ def main() -> None:
 
 
 def _questions(case: Case) -> list[Question]:
-    questions = [(replica.command, replica.server.device) for replica in replicas(case)]
+    questions = [(replica.command, replica.config.device) for replica in replicas(case)]
     router = router_of(case)
     return [*questions, (router, questions[0][1])] if router else questions
 

@@ -17,7 +17,7 @@ def test_each_serving_command_reads_back_as_the_replica_that_the_engine_resolved
         for printed, (command, answer) in zip(replicas(row["case"]), row["answers"], strict=False):
             options, _, role = read_command(command)
             # A command says nothing of the GPU, the traffic or the other pool.
-            options |= {"gpu": printed.server.device.id, "urgent_share": sharing.urgent_share}
+            options |= {"gpu": printed.config.device.id, "urgent_share": sharing.urgent_share}
             if sharing.adapters:
                 options["adapters"] = sharing.adapters
             (read,) = replicas(options, role)

@@ -28,7 +28,7 @@ def test_each_command_starts_and_resolves_to_what_was_sized(stored):
         assert is_launchable(row["case"]), row["case"]
         for replica, (command, answer) in zip(replicas(row["case"]), row["answers"], strict=False):
             assert replica.command == command, "The command has changed. Run `make oracles`."
-            assert sized(replica) == answer, f"{command} on {replica.server.device.id}"
+            assert sized(replica) == answer, f"{command} on {replica.config.device.id}"
 
 
 def test_what_a_plan_leaves_out_is_refused_by_the_engine_too(stored):
