@@ -112,9 +112,7 @@ class Replay:
     def limits(self) -> dict[str, tuple[float, float]]:
         """Returns the least and the most that the GPU's datasheet allows each figure to be."""
         pools = self._design.pools
-        limits = {
-            "power": (0.0, sum(p.replicas * p.costs.config.replica_power_limit_w for p in pools))
-        }
+        limits = {"power": (0.0, sum(p.replicas * p.config.replica_power_limit_w for p in pools))}
         for name in ("throughput", *self.run.latencies_s):
             if breakdown := self.breakdown(name):
                 least_s = float(breakdown.counts @ at_peaks_s(breakdown.steps.parts))

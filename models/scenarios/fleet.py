@@ -40,7 +40,7 @@ class Service(OptionGroup):
 
     def check(self) -> None:
         deployment = self.scenario.deployment
-        max_replicas = deployment.replicas - deployment.spare
+        max_replicas = deployment.running_replicas
         if self.scaling.min_replicas > max_replicas:
             raise InputError(
                 f"--min-replicas {self.scaling.min_replicas} exceeds the {max_replicas} that may "

@@ -226,6 +226,11 @@ class Deployment(OptionGroup):
             )
 
     @property
+    def running_replicas(self) -> int:
+        """The replicas that take traffic, which are all but the spares."""
+        return self.replicas - self.spare
+
+    @property
     def parallel(self) -> ParallelConfig:
         """The degrees of parallelism of one replica."""
         return ParallelConfig(self.tp, self.pp, self.ep, self.mechanisms.parallelism.attention_dp)

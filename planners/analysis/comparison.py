@@ -81,7 +81,7 @@ def compare_run(
     calibration = load_calibration(scenario.calibration)
     deployment = scenario.deployment
     config = resolve(load_model(scenario.model), deployment)
-    running = deployment.replicas - deployment.spare
+    running = deployment.running_replicas
     if kind == formats.VLLM_STARTUP:
         return _compare_memory(config, calibration, formats.VLLM_STARTUP.read(path).rows[0])
     if kind == formats.VLLM_BENCH:

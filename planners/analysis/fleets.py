@@ -38,14 +38,10 @@ def evaluate_fleet(
     return run
 
 
-def _running_replicas(service: Service) -> int:
-    return service.scenario.deployment.replicas - service.scenario.deployment.spare
-
-
 def _resized(service: Service, factor: float) -> Service:
     """Multiplies a service's replicas by `factor`, and keeps the traffic of each the same."""
     scenario = service.scenario
-    before = _running_replicas(service)
+    before = scenario.deployment.running_replicas
     after = max(math.floor(before * factor + 1e-9), 1)
     prefill_replicas = scenario.deployment.mechanisms.phases.prefill_replicas
     scenario = with_options(
@@ -66,7 +62,7 @@ def _oversubscription(
     the largest. They grow while the budgets hold, and while capping raises no service's mean
     latency by more than its `latency_cost`.
     """
-    given_replicas = max(map(_running_replicas, fleet.services))
+    given_replicas = max(service.scenario.deployment.running_replicas for service in fleet.services)
     limits = {service.name: service.tenancy.latency_cost for service in fleet.services}
 
     @cache

@@ -110,11 +110,14 @@ def capacity(design: Design, request: MeanRequest, tpot_s: float | None) -> Capa
     return best
 
 
-def paced_limits(design: Design, request: MeanRequest, scenario: Scenario) -> list[tuple[int, int]]:
+def paced_limits(
+    design: Design, request: MeanRequest, batch_size: int, scenario: Scenario
+) -> list[tuple[int, int]]:
     """Lists batch limits near those at which even a full step meets the TPOT target.
 
     Lower limits trade a longer wait for the first token against even gaps after it. Each pair has
-    the sequences and the tokens of a step, and may be the design's own.
+    the sequences and the tokens of a step, and may be the design's own. `batch_size` is that of
+    the design's `Capacity`.
     """
     tpot_s = scenario.targets.tpot
     fixed = scenario.deployment
@@ -133,7 +136,7 @@ def paced_limits(design: Design, request: MeanRequest, scenario: Scenario) -> li
     budgets = []
     if fixed.max_batched_tokens is None and engine.chunked:
         lower = [b for b in _TOKEN_BUDGETS if (fixed.max_num_seqs or 0) <= b < budget]
-        decodes = min(capacity(design, request, tpot_s).batch_size, sequences, _TOKEN_BUDGETS[0])
+        decodes = min(batch_size, sequences, _TOKEN_BUDGETS[0])
         passing = sum(_step_s(costs, request, decodes, b - decodes) <= tpot_s for b in lower)
         # The likeliest winner comes first, because the first of equals is kept.
         places = [max(passing - 1, 0) + offset for offset in (1, 0, -1, 2, 3)]

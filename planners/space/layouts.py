@@ -147,7 +147,9 @@ class LayoutEnumerator:
             cached = settings.with_host_cache(base.deployment)
             if settings.starts(settings.completed(cached)):
                 deployments.append(cached)
-        paced = paced_limits(base.design, self._request, settings.scenario)
+        paced = paced_limits(
+            base.design, self._request, base.capacity.batch_size, settings.scenario
+        )
         # A limit that stays is not given, so that the engine keeps its own default.
         changes = [
             [None if new == old else new for new, old in zip(limits, base.limits, strict=True)]

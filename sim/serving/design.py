@@ -139,7 +139,7 @@ def make_design(
     A search passes cached `tables`. A replay passes a `pool_of` that trusts the measured run to
     have fitted; its last argument is the number of replicas that share the memory tiers.
     """
-    replicas = deployment.replicas - deployment.spare
+    replicas = deployment.running_replicas
     config = with_startable_limit(config, calibration)
     pool = pool_of(config, calibration, replicas + deployment.mechanisms.phases.prefill_replicas)
     config = with_running_limit(config, pool)
