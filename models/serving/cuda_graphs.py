@@ -14,6 +14,7 @@ class Graphs(NamedTuple):
 
     max_tokens: int = 0
     sizes: tuple[int, ...] = ()  # in tokens, rising; empty where steps are not padded
+    piecewise: bool = False  # each graph ends at an attention kernel, which the host launches
 
     def padded(self, tokens: Floats) -> Floats:
         """The tokens that each step computes, once it is padded to the next size of graph."""
@@ -56,7 +57,10 @@ def captured_graphs(config: EngineConfig) -> CapturedGraphs:
     else:
         decode = prefill = _shared_graphs(config)
     has_prefill = engine.graph_prefill and (engine.graph_prefill_images or not config.takes_images)
-    return CapturedGraphs(decode, prefill if has_prefill else Graphs())
+    return CapturedGraphs(
+        decode._replace(piecewise="decode" in engine.piecewise),
+        prefill._replace(piecewise="prefill" in engine.piecewise) if has_prefill else Graphs(),
+    )
 
 
 def _shared_graphs(config: EngineConfig) -> Graphs:

@@ -78,6 +78,7 @@ class EngineSpec:
     graphs_per_sequence: int = 0
     graph_grid: Grid = ()
     graph_prefill: bool = False
+    piecewise: tuple[str, ...] = ()
     graph_prefill_images: bool = True
     prefill_graph_grid: Grid = ()
     decode_graph_grid: Grid = ()
