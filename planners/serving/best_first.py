@@ -187,7 +187,7 @@ class BestFirstSearch(ABC):
                     candidate=other.candidate,
                     floor=best.level,
                     proof=None,
-                    missed={},
+                    missed={best.level - 1: best.missed.get(best.level - 1, [])},
                     long_trials={},
                 )
                 if self._passes_screening(simpler, best.level):
@@ -262,10 +262,6 @@ class BestFirstSearch(ABC):
         middle = make_design(deployment, design.config, self.calibration)
         return Finalist(scenario, design, bracket.proof.run, middle)
 
-    def _lowest_level(self, bracket: CandidateBracket) -> int:
-        """Returns the lowest level that a simulation may confirm, whatever the fluid model says."""
-        return bracket.levels.start
-
     def _is_hopeless(self, bracket: CandidateBracket) -> bool:
         """Whether it is so far behind the winner that it is not worth finding out how far."""
         return False
@@ -273,6 +269,10 @@ class BestFirstSearch(ABC):
     @abstractmethod
     def _bracket(self, layout: Layout, candidate: Candidate) -> CandidateBracket:
         """Opens a candidate's bracket at the bound that the fluid model gives."""
+
+    @abstractmethod
+    def _lowest_level(self, bracket: CandidateBracket) -> int:
+        """Returns the lowest level that a simulation may confirm, whatever the fluid model says."""
 
     @abstractmethod
     def _score(self, bracket: CandidateBracket) -> float:

@@ -12,6 +12,7 @@ from .results import Finalist
 
 _LOWEST_RATE_PER_S = 0.001
 _FIRST_STRIDE = 6
+_MOST_OVER_BOUND = 2  # A median can meet a target that the fluid model's mean misses.
 _PREFILL_UTILISATION = 0.8  # Prompts queue, so their pool needs slack where decoders need none.
 
 
@@ -43,6 +44,9 @@ class MaxRateSearch(BestFirstSearch):
 
     def _replicas(self, bracket: CandidateBracket) -> int:
         return self.max_replicas(bracket.layout) - bracket.prefill_room
+
+    def _lowest_level(self, bracket: CandidateBracket) -> int:
+        return level_of(_rate_per_s(bracket.levels.start) * _MOST_OVER_BOUND, _LOWEST_RATE_PER_S)
 
     def _score(self, bracket: CandidateBracket) -> float:
         return -_rate_per_s(bracket.level)

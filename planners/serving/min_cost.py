@@ -13,11 +13,11 @@ from ...models.base.units import plural
 from ...models.scenarios.serving import missed_text
 from ...models.serving.engines import SchedulerConfig
 from ...sim.serving.design import Design
+from ...sim.serving.fluid import Capacity
 from ...sim.serving.run import Run
 from ...sim.serving.steady import with_warm_up_of
 from ..search import first_passing
 from ..space.candidates import Candidate, Layout
-from ..space.fluid import Capacity
 from ..trials.loads import Load
 from ..trials.trial import Trial
 from .best_first import OPTIMISM, BestFirstSearch, CandidateBracket

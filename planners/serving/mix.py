@@ -19,11 +19,11 @@ from ...models.scenarios.fleet import Fleet, Service, TrafficShares, fleet_toml
 from ...models.scenarios.fleet_traffic import assign_services, select_requests
 from ...models.traffic.workloads import Workload
 from ...sim.fleet.summary import run_fleet
+from ...sim.serving.fluid import MeanRequest, cacheable_tokens, capacity
 from ..engines.launch import launch_notes, serve_command
 from ..search import first_passing
 from ..space.candidates import Candidate, Layout
 from ..space.engine_settings import CONTEXT_STEP, EngineSettings
-from ..space.fluid import MeanRequest, cacheable_tokens, capacity
 from ..space.layouts import LayoutEnumerator
 from ..space.search_space import GpuOffer, SearchSpace
 from ..trials.loads import Load
@@ -73,7 +73,7 @@ class MixSearch:
         self._rentals, self._loads = self._fluid_loads(layouts)
         # By Little's law, a request takes as long as a full batch takes to turn over.
         capacities = [rental.candidates[-1].capacity for rental in self._rentals]
-        service_s = max((batch / rate_per_s for rate_per_s, batch in capacities), default=0)
+        service_s = max((each.batch_size / each.rate_per_s for each in capacities), default=0)
         self._traffic, self._workload = load.fixed_sample(service_s)
         self._surge_factor = load.surge_factor
         sizes = [rental.tp * rental.replicas for rental in self._rentals]

@@ -16,8 +16,8 @@ from ...models.traffic.workloads import Traffic, Workload
 from ..engines.refusals import check_launchable
 from ..space.candidates import Layout
 from ..space.engine_settings import EngineSettings, needed_context
-from ..space.fluid import SMALLEST_MEASURED_BUDGET
 from ..space.layouts import LayoutEnumerator
+from ..space.pacing import SMALLEST_MEASURED_BUDGET
 from ..space.search_space import SearchSpace
 from ..trials.loads import GeneratedLoad, TraceLoad
 from .best_first import BestFirstSearch
@@ -154,7 +154,13 @@ def with_frontier(plan: Plan, scenario: Scenario, space: SearchSpace, progress: 
 
 
 def _budget_warnings(options: list[PlanOption], search: BestFirstSearch) -> list[str]:
-    """Warns if an option's token budget is smaller than any measured run's, and says its gain."""
+    """Warns of a token budget that had to be raised, or that is smaller than any measured run's."""
+    given = search.load.scenario.deployment.max_batched_tokens or math.inf
+    if options and options[0].max_batched_tokens > given:
+        return [
+            f"This engine runs each prompt whole, and refuses a token budget below its context. So "
+            f"--max-batched-tokens {given} was raised to {options[0].max_batched_tokens}."
+        ]
     budget = min((option.max_batched_tokens for option in options), default=math.inf)
     if budget >= SMALLEST_MEASURED_BUDGET:
         return []

@@ -3,5 +3,5 @@
 `search_space.py` says what the user allows. Start with `layouts.py`: for each GPU type and degree
 of tensor parallelism, it makes the candidates of `candidates.py`, which differ in batch limits,
 precision, host cache and disaggregation. `engine_settings.py` makes sure that each would start, and
-`fluid.py` bounds its throughput and suggests its batch limits.
+`pacing.py` suggests its batch limits. `sim/serving/fluid.py` bounds its throughput.
 """

@@ -6,7 +6,7 @@ from ...models.base.settings import with_options
 from ...models.serving.deployment import Deployment
 from ...models.serving.engines import SchedulerConfig
 from ...sim.serving.design import Design
-from .fluid import Capacity
+from ...sim.serving.fluid import Capacity
 from .search_space import GpuOffer
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ...estimators.serving.memory import kv_pool
-from ...estimators.serving.startup import max_startable_sequences, startup_error
+from ...estimators.serving.startup import max_startable_sequences, startup_error, token_budget_error
 from ...models.base.errors import InputError
 from ...models.base.settings import with_options
 from ...models.base.units import GIB, round_up
@@ -70,7 +70,7 @@ class EngineSettings:
 
     model: Architecture
     calibration: Calibration
-    scenario: Scenario  # Its deployment has the user's own settings, which always stay.
+    scenario: Scenario  # Its deployment has the user's own settings, which stay if they can.
     workload: Workload
     context: int  # The traffic's longest request needs this many tokens.
 
@@ -99,6 +99,8 @@ class EngineSettings:
             context=self.context,
             text_only=self.model.takes_images,
         )
+        if token_budget_error(self.resolve(deployment), self.context):
+            deployment = replace(deployment, max_batched_tokens=self.context)
         return self._with_graphs(self._with_state_blocks(self._with_adapter_slots(deployment)))
 
     def with_small_limits(self, deployment: Deployment) -> Deployment:
@@ -142,7 +144,7 @@ class EngineSettings:
         read_s = read_bytes / port_bytes_per_s(config.device, "host")
         size_gib = math.ceil(size_bytes / GIB)
         fits = size_gib * GIB < min(weights_bytes, config.tier().free_bytes / config.gpus)
-        if not (size_gib and fits and read_s < min(self.scenario.targets.limits_s().values())):
+        if not (size_gib > 0 and fits and read_s < min(self.scenario.targets.limits_s().values())):
             return None
         return with_options(deployment, weights_offload_gib=size_gib)
 

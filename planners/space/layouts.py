@@ -17,11 +17,11 @@ from ...models.traffic.sharing import Ints
 from ...models.traffic.workloads import Workload
 from ...sim.serving.cluster import simulate
 from ...sim.serving.design import make_design, step_slowdown
+from ...sim.serving.fluid import MeanRequest, cacheable_tokens, capacity, served_requests
 from ..trials.margins import STANDARD_ERRORS
-from ..trials.sampling import served_requests
 from .candidates import Candidate, Layout
 from .engine_settings import EngineSettings
-from .fluid import SMALLEST_MEASURED_BUDGET, MeanRequest, cacheable_tokens, capacity, paced_limits
+from .pacing import SMALLEST_MEASURED_BUDGET, paced_limits
 from .search_space import GpuOffer, SearchSpace
 
 _PREFILL_SHARE = 0.7  # A prefill that takes this share of the TTFT target leaves time to queue.

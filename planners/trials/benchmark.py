@@ -12,8 +12,8 @@ from ...models.traffic.workloads import Traffic, Workload, build_workload
 from ...sim.metrics.results import Simulation
 from ...sim.serving.cluster import simulate
 from ...sim.serving.design import Design
+from ...sim.serving.fluid import served_requests
 from ..engines.syntax import command_line
-from .sampling import served_requests
 from .trial import percentile_ms, run_trial
 
 _DURATION_S = 300

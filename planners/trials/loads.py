@@ -22,7 +22,14 @@ from ...sim.serving.design import Design
 from ...sim.serving.run import Run
 from ..search import first_passing
 from . import sampling
-from .margins import REPLICATIONS, marginal_across_runs, marginal_targets, surge_factor
+from .margins import (
+    MEDIAN,
+    REPLICATIONS,
+    could_surge_decide,
+    marginal_across_runs,
+    marginal_targets,
+    surge_factor,
+)
 from .trial import (
     SteadyTrial,
     Trial,
@@ -147,14 +154,15 @@ class GeneratedLoad(Load):
     """A random sample of endless traffic. The answer must not depend on its size or its seed.
 
     `is_finely_searched` says that the search tries closely spaced loads. One of them always passes
-    marginally, so a longer retrial would settle nothing, and the first run is doubled in its place.
+    marginally, so a longer retrial would settle nothing, and a tail's first run is doubled instead.
     """
 
     def __init__(self, scenario: Scenario, is_finely_searched: bool = False) -> None:
         super().__init__(scenario)
         self._is_finely_searched = is_finely_searched
         scale = max(1, _CONFIRMED_LATE_SHARE / max(1 - self.targets.percentile / 100, 1e-9))
-        requests = round(CONFIRMED_REQUESTS * scale * (2 if is_finely_searched else 1))
+        is_doubled = is_finely_searched and self.targets.percentile > MEDIAN
+        requests = round(CONFIRMED_REQUESTS * scale * (2 if is_doubled else 1))
         self._confirmed = max(min(requests, MAX_GENERATED_REQUESTS), self.traffic.requests or 0)
         self._screened = round(SCREENED_REQUESTS * min(scale, _RETRIAL_FACTOR))
 
@@ -234,6 +242,8 @@ class GeneratedLoad(Load):
             return marginal
         if not self.traffic.rate:  # The clients of a closed loop cannot surge.
             return self._marginal_across_starts(design, passed)
+        if not could_surge_decide(passed.run, self.targets):
+            return []
         surged = self._surged(passed.traffic, passed.run.workload.measured_count)
         return self._steady_trial(design, surged, _SURGE_SEED).missed
 

@@ -11,8 +11,10 @@ from collections.abc import Sequence
 from statistics import NormalDist
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ...models.scenarios.serving import Targets
+from ...models.traffic.workloads import Workload
 from ...sim.serving.run import Run, judged_requests
 
 _BATCHES = 20
@@ -22,6 +24,8 @@ STANDARD_ERRORS = 1.65 * math.sqrt(2)
 REPLICATIONS = 8
 _PREDICTION_DEVIATIONS = 2.0  # This is Student's one-sided 95% bound on a ninth value, given eight.
 _MIN_SURGE_ERRORS = 2.5  # This many standard errors of the rate keep the queue stable.
+_NOTABLE_WAIT = 0.02  # A replica is far from full while its queue takes less of a request's time.
+MEDIAN = 50
 
 
 def marginal_targets(run: Run, targets: Targets) -> list[str]:
@@ -34,12 +38,35 @@ def marginal_targets(run: Run, targets: Targets) -> list[str]:
     for name, late in run.late(targets).items():
         if not (share := late.mean()):
             continue
-        batch_shares = [batch.mean() for batch in np.array_split(late, _BATCHES)]
-        error = np.std(batch_shares, ddof=1) / math.sqrt(_BATCHES)
+        error = _standard_error(late, run.workload)
         bound = (math.sqrt(share) + STANDARD_ERRORS * error / (2 * math.sqrt(share))) ** 2
         if bound * len(late) > targets.allowed_misses(judged_requests(run.workload, name)):
             names.append(name)
     return names
+
+
+def _standard_error(late: NDArray[np.bool_], workload: Workload) -> float:
+    """Returns the standard error of the share of late requests, by batch means.
+
+    Every sample is scaled to the same mean rate, so what a batch owes to its own rate cancels over
+    the run. That rate is therefore a control variate, and only the residuals count.
+    """
+    shares = np.array([batch.mean() for batch in np.array_split(late, _BATCHES)])
+    if not workload.rate_per_s or len(late) < 2 * _BATCHES:
+        return float(shares.std(ddof=1) / math.sqrt(_BATCHES))
+    batches = np.array_split(workload.arrival_s[workload.measured], _BATCHES)
+    spans_s = np.array([np.ptp(batch) for batch in batches])
+    controls = np.column_stack([np.ones(_BATCHES), spans_s / spans_s.mean()])
+    residuals = shares - controls @ np.linalg.lstsq(controls, shares)[0]
+    return float(residuals.std(ddof=2) / math.sqrt(_BATCHES))
+
+
+def could_surge_decide(run: Run, targets: Targets) -> bool:
+    """Whether a rare surge could fail this design: it moves a tail, or it tips a queue over."""
+    measured = run.workload.measured
+    waits_s = (run.admitted_s - run.queued_s)[measured]
+    is_queueing = np.nanmedian(waits_s) > _NOTABLE_WAIT * np.nanmedian(run.latencies_s["e2e"])
+    return targets.percentile > MEDIAN or bool(is_queueing)
 
 
 def marginal_across_runs(runs: Sequence[Run], targets: Targets) -> list[str]:

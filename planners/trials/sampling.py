@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...models.traffic.sharing import Ints
 from ...models.traffic.workloads import Workload
 
 STRATIFIED_REQUESTS = 32_000  # A longer trace is screened on a stratified sample of this size.
@@ -14,12 +13,6 @@ _PEAK_WINDOWS = 6  # This many of them are the trace's busiest windows.
 _PEAK_SHARE = 0.15  # A trace's peak holds this share of its requests.
 _MIN_REQUESTS_FOR_PEAK = 8000  # A shorter trace is quick enough to simulate whole.
 _LOAD_STEP = 1.02  # Neighbouring load levels differ by this factor.
-
-
-def served_requests(workload: Workload, context: int) -> Ints:
-    """Returns the indices of the measured requests that fit in `context` tokens."""
-    measured = np.arange(len(workload))[workload.measured]
-    return measured[workload.total_tokens[measured] <= context]
 
 
 def peak_window(workload: Workload) -> Workload | None:

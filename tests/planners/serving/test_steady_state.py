@@ -5,7 +5,7 @@ import shlex
 import tomllib
 
 import roofcast
-from roofcast.planners.space.fluid import SMALLEST_MEASURED_BUDGET
+from roofcast.planners.space.pacing import SMALLEST_MEASURED_BUDGET
 
 ONE = {"model": "llama-3.1-8b", "gpu": "h100", "tp": 1, "top": 1, "disaggregate": False}
 

@@ -1,0 +1,163 @@
+"""A fluid model of one replica, in which the batch never varies and every request is the mean.
+
+It is optimistic, because nothing queues. A search uses it to suggest, rank and prune candidates,
+and `design_point.py` to find which costs a replica's capacity depends on.
+"""
+
+import math
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from ...estimators.serving.step import PS_PER_S, StepCosts
+from ...models.serving.engine_config import EngineConfig
+from ...models.traffic.sharing import Ints
+from ...models.traffic.workloads import Workload
+from .design import Design
+
+_LOADS_TRIED = 32
+
+
+def served_requests(workload: Workload, context: int) -> Ints:
+    """Returns the indices of the measured requests that fit in `context` tokens."""
+    measured = np.arange(len(workload))[workload.measured]
+    return measured[workload.total_tokens[measured] <= context]
+
+
+def cacheable_tokens(workload: Workload) -> Ints:
+    """Returns how many tokens of each prompt a prefix cache of unlimited size would hold."""
+    traits = workload.traits
+    seen = set[int]()
+    counts = np.zeros(len(workload), dtype=np.int64)
+    for request, blocks in enumerate(traits.blocks or ()):
+        counts[request] = sum(traits.block_tokens[block] for block in blocks if block in seen)
+        seen.update(blocks)
+        if traits.output_blocks is not None:
+            seen.add(int(traits.output_blocks[request]))
+    return np.minimum(counts, workload.input_tokens - 1)
+
+
+class MeanRequest(NamedTuple):
+    """The mean request of a workload, in tokens."""
+
+    prefill_tokens: float  # These are the prompt tokens that must be computed.
+    decode_tokens: float
+    prefill_context: float  # The average prefill token attends to this many tokens.
+    decode_context: float  # The average decode token attends to this many.
+    shared_tokens: float  # Other requests may hold these tokens of its KV cache too.
+
+    @classmethod
+    def of(cls, workload: Workload, context: int, cached: Ints) -> Self:
+        """Averages the measured requests that fit the context. `cached` has their cache hits."""
+        served = served_requests(workload, context)
+        inputs = 1.0 * workload.input_tokens[served]
+        decodes = workload.output_tokens[served] - 1.0
+        prefills = inputs - cached[served]
+        prefill_context = prefills @ (inputs - prefills / 2) / prefills.sum()
+        decode_context = decodes @ (inputs + decodes / 2) / max(decodes.sum(), 1)
+        shared = cached[served].mean()
+        means = prefills.mean(), decodes.mean(), prefill_context, decode_context, shared
+        return cls(*map(float, means))
+
+    def in_pool(self, config: EngineConfig) -> Self:
+        """Returns the part of the request that a replica in this role works on."""
+        if config.role == "decode":
+            return self._replace(prefill_tokens=0, shared_tokens=0)
+        return self._replace(decode_tokens=0) if config.role == "prefill" else self
+
+
+class Step(NamedTuple):
+    """A kind of step, and how many of them run for each token that a decoding request gets."""
+
+    decodes: int
+    prefill_tokens: int
+    runs: float = 1
+
+
+def step_s(costs: StepCosts, request: MeanRequest, decodes: int, prefill_tokens: int) -> float:
+    """Returns the time of a step that decodes `decodes` mean requests beside `prefill_tokens`."""
+    context = round(request.decode_context)
+    below = [(decodes * min(context, knot), 0) for knot in costs.config.knots]
+    decode_attention_ps = costs.decode_attention_ps(decodes, decodes * context, below)[0]
+    chunks = prefill_ps = 0
+    if chunk := min(prefill_tokens, round(request.prefill_tokens)):
+        prefix = max(0, round(request.prefill_context - chunk / 2))
+        prefill_ps = costs.prefill_attention_ps(chunk, prefix) * prefill_tokens // chunk
+        chunks = 1
+    prompts = (chunks, prefill_tokens, prefill_ps, prefill_tokens, 0)
+    time_ps = costs.step_ps(decodes, decode_attention_ps, 0, prompts)[0]
+    if streaming := costs.streaming:
+        moved = streaming.step_bytes(decodes, prefill_tokens, (), ())
+        time_ps = costs.streamed_ps(time_ps, 0, moved)[0]
+    return time_ps / PS_PER_S
+
+
+def steps_at(
+    config: EngineConfig, request: MeanRequest, decodes: int, prompts: float
+) -> list[Step]:
+    """Returns the steps of a replica that starts `prompts` requests for each round of decodes.
+
+    Prompts arrive at random and run as soon as they can, so most steps have none. That matters
+    where a step with a prompt leaves its CUDA graph, or reads experts that the others skip.
+    """
+    if not (tokens := prompts * request.prefill_tokens):
+        return [Step(decodes, 0)]
+    engine = config.engine
+    beside = 0 if engine.prefill_first else decodes
+    room = max(config.limits.max_batched_tokens - beside, 1)
+    if not engine.chunked:
+        room = max(room, math.ceil(request.prefill_tokens))
+    chunk = min(math.ceil(tokens / -math.expm1(-prompts)), room) if decodes else room
+    with_prompts = Step(beside, chunk, tokens / chunk)
+    without = Step(decodes, 0, 1 - with_prompts.runs * bool(beside))
+    return [with_prompts, without] if decodes and without.runs > 0 else [with_prompts]
+
+
+def max_batch_size(design: Design, request: MeanRequest) -> int:
+    """Returns how many mean requests the scheduler and the KV cache let decode at once."""
+    unshared_tokens = max(1, round(request.decode_context - request.shared_tokens))
+    room = design.kv_pool.size_bytes / design.kv_pool.state.size_bytes(unshared_tokens)
+    return max(1, min(design.config.limits.max_num_seqs, int(room)))
+
+
+class Capacity(NamedTuple):
+    """The most requests a second that one replica can serve, and its batch and steps then."""
+
+    rate_per_s: float
+    batch_size: int
+    steps: list[Step]
+
+
+def capacity(design: Design, request: MeanRequest, tpot_s: float | None) -> Capacity:
+    """Finds the batch that serves the most requests while each gets a token every `tpot_s`.
+
+    By Little's law, a batch of B requests with D tokens each starts B / D prompts a round.
+    """
+    config = design.config
+
+    def at(batch: float, prompts: float) -> tuple[Capacity, float]:
+        steps = steps_at(config, request, math.ceil(batch), prompts)
+        time_s = sum(runs * step_s(design.costs, request, *sizes) for *sizes, runs in steps)
+        return Capacity(prompts / time_s, max(math.ceil(batch), 1), steps), time_s
+
+    if not request.decode_tokens:
+        return at(0, 1)[0]
+    largest: float = max_batch_size(design, request)
+    if not config.engine.prefill_first:  # Decodes and prompts share one token budget.
+        decode_share = request.decode_tokens / (request.prefill_tokens + request.decode_tokens)
+        largest = min(largest, config.limits.max_batched_tokens * decode_share)
+    # A lone decode may see no prompt at all, so the target rules out only larger batches.
+    lone = min(largest, 1)
+    best, last_s = at(lone, lone / request.decode_tokens)
+    last = best
+    for batch in np.unique(np.geomspace(1, max(largest, 1), _LOADS_TRIED).round())[1:].tolist():
+        batch = min(batch, largest)
+        found, time_s = at(batch, batch / request.decode_tokens)
+        if time_s <= (tpot_s or time_s):
+            best = max(best, found)
+        elif tpot_s and last_s < tpot_s:  # The target is met up to a batch between these two.
+            share = (tpot_s - last_s) / (time_s - last_s)
+            rate_per_s = last.rate_per_s + share * (found.rate_per_s - last.rate_per_s)
+            best = max(best, last._replace(rate_per_s=rate_per_s))
+        last, last_s = found, time_s
+    return best
