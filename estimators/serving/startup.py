@@ -20,6 +20,7 @@ from .memory import (
 from .memory_sglang import default_requests
 
 USUAL_MEMORY_FRACTION = 0.9  # what people give an engine where they set its share of a GPU
+_RAISED_MEMORY_FRACTION = 0.95  # what they give one that does not start with its default
 
 # A limit that roofcast chooses counts on only this share of the blocks for recurrent state, since
 # the pool is an estimate. That costs nothing, as a running sequence takes two blocks or more.
@@ -153,8 +154,8 @@ def measured_run_pool(config: EngineConfig, calibration: Calibration, replicas: 
     if config.engine.pool == "none":  # nothing is set aside, and the whole batch ran
         needed_bytes = max(needed_bytes, min(needed_bytes * config.limits.max_num_seqs, room_bytes))
     if pool.size_bytes < needed_bytes <= room_bytes:
-        usual_bytes = USUAL_MEMORY_FRACTION * total_bytes - sum(memory)
-        return kv_pool(config, calibration, replicas, max(needed_bytes * gpu_share, usual_bytes))
+        raised_bytes = _RAISED_MEMORY_FRACTION * total_bytes - sum(memory)
+        return kv_pool(config, calibration, replicas, max(needed_bytes * gpu_share, raised_bytes))
     return require_pool(config, calibration, config.context * config.parallel.pp, replicas)
 
 
