@@ -47,7 +47,6 @@ class ServingRow:
     engine_version: str = ""
     speculation_method: str = "none"
     acceptance_length: float | None = None  # mean tokens a step, the model's own one included
-    repeated_prompt_share: float = 0
     backend: str | None = None
     weights_file_gib: float | None = None
 
@@ -113,18 +112,21 @@ def read_case(row: Row, models: ModelLoader) -> ServingCase:
     columns = read_row(ServingRow, row)
     architecture = models(columns.model)
     traffic = read_row(TrafficRow, row)
-    whole_run = traffic.workload(read_sharing(row))
+    stated = read_deployment(row)
+    entrances = (stated.prefill or stated).running_replicas
+    whole_run = traffic.with_repeats(traffic.workload(read_sharing(row)), entrances)
     workload = _shortened(whole_run)
-    stated = replace(read_deployment(row), context=int(workload.total_tokens.max()))
+    stated = replace(stated, context=int(workload.total_tokens.max()))
     if not row.text("router"):
         stated = _with_usual_router(stated, workload)
     deployment = stated.admitting(len(workload)) if traffic.kind == "static" else stated
     has_implied_slots = deployment != stated
 
     def resolved() -> EngineConfig:
-        is_offline = traffic.kind in ("static", "offline")
+        # A queue that is full at the start is what `vllm bench serve` sends a server by default.
+        is_library = traffic.kind == "static"
         has_adapters = workload.traits.adapters is not None
-        return resolve(architecture, deployment, is_offline, None, has_adapters)
+        return resolve(architecture, deployment, is_library, None, has_adapters)
 
     config = resolved()
     # A row that offloads the KV cache, and is silent on weights that exceed the GPU, offloaded too.
@@ -142,11 +144,6 @@ def read_case(row: Row, models: ModelLoader) -> ServingCase:
 
 
 def _refuse_unmodelled(columns: ServingRow, config: EngineConfig) -> None:
-    if columns.repeated_prompt_share and config.mechanisms.cache.prefix_caching:
-        raise InputError(
-            "repeated_prompt_share is above 0, and prompts that were cached before the run are "
-            "not modelled. Measure again with new prompts."
-        )
     usual_backend = _BACKENDS.get(config.device.vendor)
     if columns.backend and usual_backend and columns.backend.lower() != usual_backend:
         raise InputError(

@@ -65,6 +65,7 @@ class RequestTraits:
     turns: Ints | None = None  # from 0; a turn follows the request `conversations` before it
     adapters: Ints | None = None  # -1 for the base model
     priorities: Ints | None = None  # the lowest goes first
+    repeats: NDArray[np.bool_] | None = None  # whether its whole prompt was cached before the run
     block_tokens: Sequence[int] = ()  # the length of each block, by its number
     conversations: int = 0  # how many are open at once
 

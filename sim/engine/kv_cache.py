@@ -49,7 +49,7 @@ class KVCacheManager:
         self.free_slots = config.limits.max_num_seqs * config.parallel.attention_dp
         self._admissions = 0
         # Whether sequences can have anything in common.
-        self._is_shared = bool(self.adapters or (self.prefixes and self.prefixes.block_tokens))
+        self._is_shared = bool(self.adapters or (self.prefixes and self.prefixes.can_hit))
 
         self.block_length = max(int(self.pool.block_tokens / unit), 1)
         self.full_block_bytes = math.ceil(state.full_bytes_per_token * self.block_length * unit)

@@ -11,6 +11,9 @@ is kept in the same way, so a preempted sequence recomputes only what was evicte
 A block is of use only with all those before it. So a prompt's blocks are stored from the last to
 the first, which makes LRU evict them in that order.
 
+A benchmark that reuses its seed sends prompts that an earlier run left in the cache. The workload
+marks those as `repeats`, and each hits whole when it is first admitted.
+
 Memory tiers below the GPU may have caches too. Every prompt is written through to them, and a hit
 there is fetched before the prompt runs.
 """
@@ -63,12 +66,18 @@ class PrefixCache:
     def __post_init__(self) -> None:
         state = self.config.state
         self.ref_counts: dict[int, int] = {}  # the admitted sequences of each block in use
+        self._repeats = self.context.workload.traits.repeats
         self._page_tokens = self.config.engine.block_tokens
         self._gpus = self.config.parallel.attention_tp * self.config.parallel.pp
         self._token_bytes = int(state.token_bytes)
         self._state_bytes = int(state.fixed_bytes)
         # Sliding windows move on, so running sequences share only the full-attention layers' KV.
         self._shared_token_bytes = int(state.full_bytes_per_token)
+
+    @property
+    def can_hit(self) -> bool:
+        """Whether a new sequence may find anything in the cache."""
+        return bool(self.block_tokens) or self._repeats is not None
 
     def shared_bytes(self, sequence: Sequence) -> int:
         """How much of a sequence's KV the admitted sequences hold."""
@@ -92,6 +101,8 @@ class PrefixCache:
                 is_unbroken = found >= tokens or self._hit_in_tier(block, tokens - found, hits)
         if not sequence.is_new:
             hits["gpu"] += self._reclaim(self._private_block(sequence), 0) * is_unbroken
+        elif self._repeats is not None and self._repeats[sequence.request_id]:
+            hits = {"gpu": sequence.num_prefill_tokens}
         if sequence.remote_kv:  # its whole cache comes from there
             return []
         # The last token is always computed, for its logits.

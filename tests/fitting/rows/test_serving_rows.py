@@ -1,6 +1,12 @@
+import numpy as np
 import pytest
 
 import roofcast
+from roofcast.fitting.rows.replay import Replay
+from roofcast.fitting.rows.serving import read_case
+from roofcast.models.checkpoints.catalogue import load_model
+from roofcast.models.records.calibration import load_calibration
+from roofcast.models.records.measurements import read_cases
 
 HEADER = "model,gpu,engine,load,concurrency,input_tokens,output_tokens"
 RUN = "llama-3.1-8b,h100,vllm,static,1,100,201"
@@ -16,6 +22,63 @@ def answers(write):
     return predict
 
 
+@pytest.fixture
+def case(write):
+    def read(**cells):
+        cells = {"model": "llama-3.1-8b", "gpu": "h100", "engine_version": "0.19.0"} | cells
+        text = f"{','.join(cells)}\n{','.join(map(str, cells.values()))}"
+        return read_case(read_cases(write("case.csv", text), "serving")[0], load_model)
+
+    return read
+
+
+@pytest.mark.parametrize(
+    ("cells", "hit_tokens"),
+    [
+        ({"input_tokens": 1000}, 992),  # vLLM reuses whole pages of 16 tokens
+        ({"input_tokens": 1024}, 1008),  # and computes the last token, so its page too
+        ({"input_tokens": 1024, "engine": "sglang"}, 1023),  # whose pages are single tokens
+        ({"input_tokens": 1000, "shared_prefix_tokens": 16}, 992),
+        ({"input_tokens": 1000, "prefix_caching": 0}, 0),
+    ],
+)
+def test_a_repeated_prompt_computes_only_its_last_page(case, cells, hit_tokens):
+    run = case(concurrency=2, requests=8, output_tokens=4, repeated_prompt_share=0.5, **cells)
+    cached = Replay(run, load_calibration()).run.metrics.cached_tokens.tolist()
+    assert cached == [hit_tokens] * 4 + [cells.get("shared_prefix_tokens", 0)] * 4
+
+
+def test_several_replicas_spread_the_hits_over_the_prompts_that_were_sent_before(case):
+    lengths = {"input_tokens": 100, "output_tokens": 4, "repeated_prompt_share": 0.125}
+    repeats = case(concurrency=4, requests=80, replicas=4, **lengths).workload.traits.repeats
+    assert repeats.reshape(4, 20).sum(axis=1).tolist() == [5, 5, 0, 0]
+
+
+def test_sharegpt_has_the_stated_means_within_the_limits_of_the_sampler(case):
+    lengths = {"input_tokens": 217.393, "output_tokens": 201.4, "dataset": "sharegpt"}
+    workload = case(load="offline", requests=1000, **lengths).workload
+    for tokens, total in ((workload.input_tokens, 217_393), (workload.output_tokens, 201_400)):
+        assert tokens.sum() == total
+        assert 4 <= tokens.min() < 10 and 900 < tokens.max() <= 1024
+        assert np.median(tokens) < 0.7 * tokens.mean()
+
+
+def test_a_queue_that_is_full_at_the_start_meets_a_server(case):
+    lengths = {"gpu": "a100-sxm-80gb", "requests": 8, "input_tokens": 100, "output_tokens": 4}
+    budgets = [case(load=load, **lengths).config.limits[1] for load in ("offline", "static")]
+    assert budgets == [2048, 8192]  # of `vllm serve`, and of vLLM's class `LLM`
+
+
+@pytest.mark.parametrize(
+    "unequal", [{"output_tokens": 200.5}, {"draft_tokens": 3, "acceptance": 0.7}]
+)
+def test_clients_whose_answers_take_unequal_steps_stop_moving_in_waves(case, unequal):
+    loop = {"concurrency": 16, "requests": 160, "input_tokens": 400, "output_tokens": 200}
+    run = Replay(case(**loop | unequal), load_calibration()).run
+    first_wave_s, last_waves_s = run.ttft_s[:16].mean(), run.ttft_s[80:].mean()
+    assert last_waves_s < 0.5 * first_wave_s
+
+
 def test_an_acceptance_length_gives_the_chance_whose_series_sums_to_it(answers):
     columns = "draft_tokens,acceptance,acceptance_length,speculation_method,draft_model"
     by_chance, by_length = answers(columns, f"{RUN},2,0.5,,,", f"{RUN},2,,1.75,eagle3,some/head")
@@ -25,7 +88,7 @@ def test_an_acceptance_length_gives_the_chance_whose_series_sums_to_it(answers):
 @pytest.mark.parametrize(
     ("columns", "row", "cause"),
     [
-        ("repeated_prompt_share", f"{RUN},0.5", "cached before the run are not modelled"),
+        ("repeated_prompt_share", f"{RUN},50", "Give a share from 0 to 1"),
         ("speculation_method,draft_tokens", f"{RUN},medusa,3", "'medusa' is not modelled"),
         ("acceptance_length,draft_tokens", f"{RUN},4.5,3", "from 1 to draft_tokens + 1"),
         ("acceptance_length", f"{RUN},1", "from 1 to draft_tokens + 1"),
@@ -55,7 +118,7 @@ def test_refit_fits_the_field_table_and_names_the_rows_that_it_refuses(write, tm
     (answer,) = roofcast.predict("serving", table, calibration=tmp_path / "a.json")
     assert answer["tpot_ms"] == pytest.approx(12, rel=0.1)  # unfitted, it is about half that
 
-    table.write_text("\n".join([*lines, f"{RUN},1,3", f"{RUN.replace('h100', 'h1000')},0,3"]))
+    table.write_text("\n".join([*lines, f"{RUN},2,3", f"{RUN.replace('h100', 'h1000')},0,3"]))
     done = roofcast.refit(table.parent, out=tmp_path / "b.json")
     assert done.rows["field"] == 3
     assert "line 3: repeated_prompt_share" in done.skipped[0] and "h1000" in done.skipped[1]
