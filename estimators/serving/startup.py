@@ -150,13 +150,13 @@ def measured_run_pool(config: EngineConfig, calibration: Calibration, replicas: 
     total_bytes = config.device.memory_bytes
     gpu_share = config.kv_gpu_share
     room_bytes = (total_bytes - CUDA_CONTEXT_BYTES - memory.weights - memory.tables) / gpu_share
-    needed_bytes = pool.sequence_bytes(config.context) * config.parallel.pp
+    needed_bytes = pool.sequence_bytes(config.context) * config.virtual_engines
     if config.engine.pool == "none":  # nothing is set aside, and the whole batch ran
         needed_bytes = max(needed_bytes, min(needed_bytes * config.limits.max_num_seqs, room_bytes))
     if pool.size_bytes < needed_bytes <= room_bytes:
         raised_bytes = _RAISED_MEMORY_FRACTION * total_bytes - sum(memory)
         return kv_pool(config, calibration, replicas, max(needed_bytes * gpu_share, raised_bytes))
-    return require_pool(config, calibration, config.context * config.parallel.pp, replicas)
+    return require_pool(config, calibration, config.context * config.virtual_engines, replicas)
 
 
 def _with_given_limit(config: EngineConfig, sequences: int) -> EngineConfig:

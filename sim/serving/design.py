@@ -34,7 +34,8 @@ class Design:
     """A pool of equal replicas, and perhaps a second pool that prefills for it.
 
     A pipeline of P stages keeps P batches in flight. Each batch is simulated as a *virtual engine*
-    with a P-th of the KV cache, whose steps take as long as a pass through all the stages.
+    with a P-th of the KV cache, whose steps take as long as a pass through all the stages. An
+    engine that does not overlap its stages has one such batch, with the whole cache.
     """
 
     costs: StepCosts
@@ -68,7 +69,8 @@ class Design:
     @property
     def rank_pool(self) -> KvPool:
         """The KV cache of one attention rank in one virtual engine. A request must fit in it."""
-        return self.kv_pool._replace(size_bytes=self.kv_pool.size_bytes // self.config.parallel.pp)
+        size_bytes = self.kv_pool.size_bytes // self.config.virtual_engines
+        return self.kv_pool._replace(size_bytes=size_bytes)
 
     @property
     def engine_pool(self) -> KvPool:

@@ -45,7 +45,7 @@ class ReplicaPool:
         design = self.design
         traits = self.context.workload.traits
         self.config = config = design.config
-        self._stages = config.parallel.pp
+        self._stages = config.virtual_engines  # of each replica
         self.ids = [
             EngineId(self.name, replica, virtual_engine)
             for replica in range(design.replicas)
@@ -65,7 +65,8 @@ class ReplicaPool:
 
         # A router guesses what each replica has cached, up to the size of its largest cache.
         engine_tokens = design.engine_pool.tokens
-        token_bytes = max(config.state.token_bytes * config.parallel.attention_tp * self._stages, 1)
+        gpus = config.parallel.attention_tp * config.parallel.pp
+        token_bytes = max(config.state.token_bytes * gpus, 1)
         tier_bytes = max(config.tier(name).cache_gib * GIB for name in TIERS)
         cache_tokens = max(engine_tokens * self._stages, tier_bytes / token_bytes)
         self._router = make_router(design.router, traits, design.replicas, cache_tokens)

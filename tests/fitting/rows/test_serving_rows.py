@@ -79,6 +79,18 @@ def test_clients_whose_answers_take_unequal_steps_stop_moving_in_waves(case, une
     assert last_waves_s < 0.5 * first_wave_s
 
 
+def test_a_pipeline_gains_nothing_where_one_batch_crosses_its_stages_in_turn(case):
+    prompts = {"load": "offline", "requests": 32, "input_tokens": 8192, "output_tokens": 1}
+
+    def speed_up(version):
+        cases = [case(pp=pp, engine_version=version, **prompts) for pp in (1, 2)]
+        one, two = (Replay(each, load_calibration()).figures()["throughput"] for each in cases)
+        return two / one
+
+    assert speed_up("0.19.0") == pytest.approx(1, abs=0.1)
+    assert speed_up("0.36.0") == pytest.approx(2, abs=0.2)
+
+
 def test_an_acceptance_length_gives_the_chance_whose_series_sums_to_it(answers):
     columns = "draft_tokens,acceptance,acceptance_length,speculation_method,draft_model"
     by_chance, by_length = answers(columns, f"{RUN},2,0.5,,,", f"{RUN},2,,1.75,eagle3,some/head")
