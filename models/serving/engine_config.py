@@ -62,6 +62,11 @@ class EngineConfig:
         return self.parallel.tp * self.parallel.pp
 
     @property
+    def virtual_engines(self) -> int:
+        """The batches that the replica's pipeline keeps in flight."""
+        return self.parallel.pp if self.engine.overlaps_stages else 1
+
+    @property
     def replica_power_limit_w(self) -> float:
         """The power limit of all its GPUs together."""
         return self.gpus * self.device.tdp_w * self.throttle.power_share

@@ -57,6 +57,7 @@ class EngineSpec:
     reserve_output: bool = False
     projects_peak: bool = False
     lookahead_steps: int = 0
+    overlaps_stages: bool = True
     prefix_caching: bool = False
     prefetch_depth: int = 1
     compute_in_tier: str = "none"

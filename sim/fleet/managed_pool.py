@@ -98,7 +98,7 @@ class ManagedPool:
         self.replicas: list[ManagedReplica] = []
         for index, gpus in enumerate(self.gpus):
             domain = self.domains[gpus[0].rack]
-            engines = range(index * config.parallel.pp, (index + 1) * config.parallel.pp)
+            engines = range(index * config.virtual_engines, (index + 1) * config.virtual_engines)
             meters = {n: EngineMeter(self.pool.engines[n], self.meter, domain) for n in engines}
             for meter in meters.values():
                 meter.engine.on_leap = meter

@@ -91,7 +91,7 @@ def read_pool(pool: ManagedPool, tick_s: float) -> PoolView:
         most_replicas=pool.max_replicas,
         replicas=pool.wanted,
         serving=pool.serving,
-        busy_replicas=pool.meter.busy_engines.take_mean(tick_s) / config.parallel.pp,
+        busy_replicas=pool.meter.busy_engines.take_mean(tick_s) / config.virtual_engines,
         requests=sum(pool.pool.loads) % CLOSED,
         decode_tokens_per_s=tokens / tick_s,
         racks=[

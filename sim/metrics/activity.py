@@ -42,7 +42,7 @@ class PoolActivity:
         self.design = design
         self.log = log
         self.run = run
-        self.num_engines = design.replicas * design.config.parallel.pp
+        self.num_engines = design.replicas * design.config.virtual_engines
         self._mean_increase_ps = (log["steps"] - 1) / 2 * log["increase_ps"]  # over the first step
         self.start_s = log["start_ps"] / PS_PER_S
         self.length_s = log["steps"] * (log["step_ps"] + self._mean_increase_ps) / PS_PER_S

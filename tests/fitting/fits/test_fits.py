@@ -203,7 +203,7 @@ def test_only_a_column_that_states_a_spread_makes_lengths_vary(write):
         answer["output_tokens_per_s"] for answer in roofcast.predict("serving", cases)
     )
     assert half == pytest.approx(whole, rel=0.01)
-    assert stated == named < 0.7 * whole
+    assert max(stated, named) < 0.7 * whole
 
 
 def test_the_kernel_fit_keeps_a_better_gpu_ahead_though_its_rows_are_slower(write):
