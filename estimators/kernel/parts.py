@@ -8,6 +8,8 @@ Three more entries follow the times: the kernels launched, and the seconds that 
 bytes would take at the datasheet's peaks. Power follows from the same vector.
 """
 
+from itertools import product
+
 import numpy as np
 
 from ...models.base.ops import Collective, FloatOrArray, Floats
@@ -22,10 +24,6 @@ _TIME_ENTRIES = len(FACTOR_KINDS) * len(RESOURCES)
 TIMES = slice(_TIME_ENTRIES)
 PARTS_SIZE = _TIME_ENTRIES + 3
 LAUNCHES, PEAK_COMPUTE, PEAK_MEMORY = range(_TIME_ENTRIES, PARTS_SIZE)
-_GEMM_KINDS = slice(
-    FACTOR_KINDS.index("attention_decode")
-)  # The dense and expert GEMMs come first.
-_MEMORY = RESOURCES.index("memory")
 # A dot product with these weights sums over resources, which is quicker than `sum` on a short axis.
 ALL_RESOURCES = np.ones(len(RESOURCES))
 _WORKING = np.isin(RESOURCES, ("compute", "memory")).astype(float)
@@ -80,38 +78,47 @@ def at_peaks_s(parts: Floats) -> Floats:
     return np.maximum(parts[..., PEAK_COMPUTE], parts[..., PEAK_MEMORY])
 
 
-def _factors(overheads: EngineOverheads, device: DeviceFactors) -> tuple[Floats, Floats]:
-    """Return the factors on each kind's time, and those on each resource's."""
-    kinds = [getattr(overheads, kind) for kind in FACTOR_KINDS]
-    resources = device._replace(
-        compute=device.compute * overheads.compute, launch=device.launch * overheads.launch
-    )
-    return np.stack(kinds, axis=-1), np.stack(resources, axis=-1)
+def _scaled_by(name: str, kind: str, resource: str) -> bool:
+    """Tell whether one of an engine's factors applies to a kind of kernel's time on a resource.
+
+    Engines tile their GEMMs more or less well, but all stream plain weights as fast as the DRAM
+    allows. So the factor of a kind of GEMM spares its memory time.
+    """
+    reads_weights = resource == "memory" and kind.startswith(("gemm", "moe"))
+    rules = {
+        kind: not reads_weights,
+        "overall": True,
+        "compute": resource == "compute",
+        "launch": resource == "launch",
+        "latency": resource == "launch" and kind.startswith(("collective", "dispatch")),
+        "expert_reads": reads_weights and kind.startswith("moe"),
+        "packed_reads": reads_weights and kind.endswith("weight_only"),
+    }
+    return rules.get(name, False)
+
+
+# For each engine's and then each device's factor, which of the `TIMES` it multiplies.
+_ENGINE_FACTORS = [name for name in EngineOverheads._fields if not name.endswith("_s")]
+_ENTRIES = list(product(FACTOR_KINDS, RESOURCES))
+_APPLIES = np.array(
+    [[_scaled_by(name, *entry) for entry in _ENTRIES] for name in _ENGINE_FACTORS]
+    + [[resource == name for _, resource in _ENTRIES] for name in RESOURCES],
+    dtype=float,
+)
 
 
 def time_factors(overheads: EngineOverheads, device: DeviceFactors) -> Floats:
     """Return what each of the `TIMES` is multiplied by, in one engine on one device.
 
-    Engines tile their GEMMs more or less well, but all stream weights as fast as the DRAM allows.
-    So an engine's factor on a GEMM spares its memory time.
+    Each constant may be an array, for which the result has a row each.
     """
-    factors = np.outer(*_factors(overheads, device))
-    factors[_GEMM_KINDS, _MEMORY] = device.memory
-    return factors.ravel()
+    factors = [*(getattr(overheads, name) for name in _ENGINE_FACTORS), *device]
+    return np.asarray(np.exp(np.log(factors).T @ _APPLIES))
 
 
 def resource_s(parts: Floats, overheads: EngineOverheads, device: DeviceFactors) -> Floats:
-    """Return the seconds on each resource under `time_factors`, as [..., resource].
-
-    Each constant may be an array with a value for each row. That is the fit's inner loop, so the
-    factors of every row are never written out.
-    """
-    kinds, resources = _factors(overheads, device)
-    times_s = by_kind(parts)
-    scaled_s = (kinds[..., None, :] @ times_s)[..., 0, :]
-    spared = kinds[..., _GEMM_KINDS] - 1
-    scaled_s[..., _MEMORY] -= np.einsum("...k,...k", times_s[..., _GEMM_KINDS, _MEMORY], spared)
-    return np.asarray(scaled_s * resources)
+    """Return the seconds on each resource under `time_factors`, as [..., resource]."""
+    return np.asarray(by_kind(parts[..., TIMES] * time_factors(overheads, device)).sum(axis=-2))
 
 
 def uncapped_energy(

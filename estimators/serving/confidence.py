@@ -1,65 +1,53 @@
-"""How sure a serving estimate is: which measured errors apply, and what no measurement covers."""
+"""How sure a serving estimate is, and the constants at which a plan has a stated chance."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
 
 from ...models.base.dtypes import DTYPES
+from ...models.base.ops import Floats
 from ...models.hardware.topology import collective_route
 from ...models.llm.blocks import LatentAttention
 from ...models.llm.recurrent import Recurrent
 from ...models.records.calibration import Calibration
 from ...models.serving.engine_config import EngineConfig
-from ...models.serving.engines import UNKNOWN_VERSION
-from ..intervals import Certainty, Spread, make_certainty, measured_spreads, widest
+from ..intervals import Certainty, Spread, make_certainty
 from ..kernel import constants
-from ..kernel.relatives import base_architecture, beats_one_of, reference
-from .streaming import is_streaming
+from ..posterior import chance_below, quantile
+from .constants import (
+    NAMES,
+    OVERALL,
+    Breakdowns,
+    serving_groups,
+    serving_posterior,
+    serving_vector,
+)
+from .step_time import TimeBreakdown
 
-# The ways in which an estimate can be new. Each names what was left out of the fit to measure the
-# errors of such an estimate.
-NEW_MODEL = "model"
-NEW_VERSION = "version"
-NEW_DEVICE = "device"
+STEP = "tpot"  # The figure whose misses stand for those of a step's time.
 # These exponents on an interval's ends are assumed.
-_GUESS_WIDENING = 1.5  # The device or the engine is like none that was measured.
+_GUESS_WIDENING = 1.5  # No GPU of the device's architecture was measured.
 _LENGTH_WIDENING = 1.1  # The length of the prompts is not given.
 _TTFT_LENGTH_WIDENING = 3.0  # The time to the first token follows that length.
 _LOWEST_MEASURED_CAP = 0.88  # No measured run had a lower share of its rated power.
-_SHORT_STEP_S = 0.005  # Below this the host, which varies most between machines, weighs much.
+_NUDGE = 1e-4  # The step of the finite differences.
 
 
-def error_groups(config: EngineConfig, novelty: str) -> list[str]:
-    """Return ever narrower groups of deployments whose errors are alike, as keys of `spreads`.
+class Sensitivity(NamedTuple):
+    """How one figure of one run depends on the constants.
 
-    GPUs of one microarchitecture are in the same groups, so that the slow ends of their intervals
-    keep the order of their estimates.
+    The figure is ttft, tpot, e2e, power, or throughput, which is taken as the time for each token.
     """
-    if novelty == NEW_DEVICE:
-        path = [novelty, config.device.vendor]
-    elif novelty == NEW_MODEL:
-        path = [novelty, _model_kind(config)]
-    else:  # A release's faults tend to lie in one architecture's kernels.
-        generation = f"{config.engine.name} {config.engine.generation}".strip()
-        path = [novelty, generation, _model_kind(config), base_architecture(config.device)]
-    return ["/".join(path[: depth + 1]) for depth in range(len(path))]
 
-
-def _model_kind(config: EngineConfig) -> str:
-    """Class a model by whether it has experts, and if not by the time to read its weights."""
-    model = config.architecture
-    if model.experts:
-        return "experts"
-    read_bytes = config.stage.weights_bytes * model.active_parameters / model.parameters
-    pass_s = read_bytes / reference(config.device).bytes_per_s * config.parallel.pp
-    return "short steps" if pass_s < _SHORT_STEP_S else "long steps"
-
-
-def design_group(config: EngineConfig, novelty: str) -> str | None:
-    """Return the separate group of a design whose errors are unlike an ordinary deployment's."""
-    if is_streaming(config):
-        return f"{novelty}, offloaded"
-    return f"{novelty}, pools apart" if config.mechanisms.phases.prefill_replicas else None
+    figure: str
+    slopes: Floats  # The derivative of its logarithm by that of each of `NAMES`.
 
 
 class ServingConfidence:
-    """The spreads of one deployment's figures: the widest of all the ways in which it is new.
+    """The distribution of one deployment's constants, and what follows from it for its figures.
 
     `length_assumed` says that the length of the prompts is a guess.
     """
@@ -67,66 +55,121 @@ class ServingConfidence:
     def __init__(
         self, config: EngineConfig, calibration: Calibration, length_assumed: bool = False
     ) -> None:
-        self._server = config
+        self._config = config
         self._calibration = calibration
         self._length_assumed = length_assumed
-        engine = config.engine
-        self._version = constants.overheads_version(calibration, engine)
-        measured = constants.measured_devices(calibration)
-        self._spreads = [self._spreads_if_new(NEW_MODEL)]
-
-        is_borrowed = engine.version not in (self._version, UNKNOWN_VERSION)
-        if is_borrowed or engine.version in calibration.barely_measured.get(engine.name, ()):
-            self._spreads.append(self._spreads_if_new(NEW_VERSION))
+        self._posterior = serving_posterior(calibration)
+        self._groups = serving_groups(config)
+        self._covariance = self._posterior.covariance(self._groups)
+        self.own_runs = self._posterior.own_runs(self._groups, "site")
 
         self._basis = "measured"
-        if constants.device_key(config.device) not in measured:
+        is_known = constants.device_key(config.device) in constants.measured_devices(calibration)
+        if not (is_known or self.own_runs):
             has_kin = constants.is_architecture_measured(calibration, config.device)
             self._basis = "transferred" if has_kin else "datasheet"
-            spreads = self._spreads_if_new(NEW_DEVICE)
-            is_no_slower = beats_one_of(measured, config.device)
-            self._spreads.append(_without_slow_ends(spreads) if is_no_slower else spreads)
+        self._widening = _GUESS_WIDENING if self._basis == "datasheet" else 1.0
 
-        is_guess = self._basis == "datasheet" or engine.name not in calibration.overheads
-        self._widening = _GUESS_WIDENING if is_guess else 1.0
+    def sensitivity(
+        self, figure: str, breakdown: TimeBreakdown, deviation: Floats | None = None
+    ) -> Sensitivity:
+        """Differentiate a figure that is made of these steps, at the constants of `deviation`."""
+        vector = serving_vector(self._calibration, self._config, deviation)
+        vectors = vector * np.exp(_NUDGE * np.eye(len(NAMES) + 1, len(NAMES)))
+        stacked = Breakdowns([breakdown] * len(vectors), [figure == "power"] * len(vectors))
+        logs = stacked.log_figures(vectors)
+        return Sensitivity(figure, (logs[:-1] - logs[-1]) / _NUDGE)
 
-    def spread(self, figure: str) -> Spread:
-        """Return the spread of step, ttft, tpot, e2e, throughput, power or energy."""
+    def spread(self, of: Sensitivity) -> Spread:
+        """Return the factors on a figure that give its 90% interval."""
         widening = self._widening
         if self._length_assumed:
-            widening *= _TTFT_LENGTH_WIDENING if figure == "ttft" else _LENGTH_WIDENING
-        return widest(*(spreads.get(figure) for spreads in self._spreads)).widened(widening)
+            widening *= _TTFT_LENGTH_WIDENING if of.figure == "ttft" else _LENGTH_WIDENING
+        low, high = self._posterior.spread(of.figure, self._groups, of.slopes).widened(widening)
+        return Spread(1 / high, 1 / low) if of.figure == "throughput" else Spread(low, high)
 
-    @property
-    def certainty(self) -> Certainty:
-        """What a result reports of this."""
-        overheads_from = f"{self._server.engine.name} {self._version}"
-        uses = _unmeasured_mechanisms(self._server, self._calibration)
-        return make_certainty(self._basis, self.spread("step"), overheads_from, uses)
+    def energy_spread(self, power: Sensitivity, throughput: Sensitivity) -> Spread:
+        """Return the spread of the energy for a token, which is the power times a token's time."""
+        low, high = self.spread(Sensitivity("throughput", power.slopes + throughput.slopes))
+        by_power = self.spread(power)
+        return Spread(min(1 / high, by_power.low), max(1 / low, by_power.high))
 
-    def _spreads_if_new(self, novelty: str) -> dict[str, Spread]:
-        """Return the spreads of the deployments like this one that were new in this way."""
-        calibration = self._calibration
-        groups = error_groups(self._server, novelty)
-        spreads = measured_spreads(calibration, *groups)
-        if novelty == NEW_VERSION and measured_spreads(calibration, groups[-2]):
-            # Where this architecture has no rows, the faults of others are no guide to its own
-            # beyond what any new GPU risks.
-            own = measured_spreads(calibration, groups[-1])
-            for figure, limit in self._spreads_if_new(NEW_DEVICE).items():
-                if figure in spreads and figure not in own:
-                    low, high = spreads[figure]
-                    spreads[figure] = Spread(max(low, limit.low), min(high, limit.high))
-        return spreads | measured_spreads(calibration, design_group(self._server, novelty) or "")
+    def log_deviation(self, of: Sensitivity, is_slow: bool = True) -> float:
+        """Return the deviation of a time's logarithm, on its slow or its fast side."""
+        variance = float(of.slopes @ self._covariance @ of.slopes)
+        return self._widening * self._posterior.deviation(of.figure, variance, is_slow)
 
+    def chance_within(self, of: Sensitivity, factor: float) -> float:
+        """Return the chance, from 0 to 1, that a time is at most `factor` times its estimate."""
+        return chance_below(math.log(factor) / self.log_deviation(of, factor >= 1))
 
-def _without_slow_ends(spreads: dict[str, Spread]) -> dict[str, Spread]:
-    """Cut off the high end of each time, and the low end of the throughput."""
-    slow_ends = dict.fromkeys(("step", "ttft", "tpot", "e2e"), "high") | {"throughput": "low"}
-    return {
-        figure: spread._replace(**{slow_ends[figure]: 1.0}) if figure in slow_ends else spread
-        for figure, spread in spreads.items()
-    }
+    def design_point(self, limits: Sequence[Sensitivity], chance: float) -> Floats:
+        """Return the likeliest deviation at which each time is at its quantile for `chance`.
+
+        This is the design point of the first-order reliability method. The constants are not all
+        slow at once: each moves by how unsure it is, and by how much these times depend on it. The
+        noise between runs moves every time alike.
+        """
+        is_slow = chance >= 0.5
+        reach = abs(quantile(chance))
+        covariance = self._covariance * self._posterior.scale(STEP, is_slow) ** 2
+        covariance[OVERALL, OVERALL] += self._posterior.noise(STEP) ** 2
+        slopes = np.array([limit.slopes for limit in limits])
+        gram = slopes @ covariance @ slopes.T
+        wanted = reach * self._widening * np.sqrt(gram.diagonal())
+        # One time's design point may already take another past its quantile. So try each set of
+        # times as the one that is met exactly, the smallest sets first.
+        for count in range(1, len(limits) + 1):
+            for exact in map(list, itertools.combinations(range(len(limits)), count)):
+                pulls = np.linalg.lstsq(gram[np.ix_(exact, exact)], wanted[exact])[0]
+                deviation: Floats = covariance @ slopes[exact].T @ pulls
+                if (slopes @ deviation >= wanted - 1e-9).all() and (pulls >= 0).all():
+                    return deviation if is_slow else -deviation
+        return deviation if is_slow else -deviation
+
+    def difference_deviation(
+        self, of: Sensitivity, other: "ServingConfidence", of_other: Sensitivity
+    ) -> float:
+        """Return the deviation of the log of the ratio of this deployment's time to another's.
+
+        They share the terms of their common groups, such as the engine's, so those partly cancel.
+        Scale a sensitivity's slopes to compare what follows from the time, such as a capacity.
+        """
+        shared = self._posterior.covariance(self._groups, other._groups)
+        scale = math.prod(self._posterior.scale(of.figure, side) for side in (False, True)) ** 0.5
+        variance = -2 * scale**2 * float(of.slopes @ shared @ of_other.slopes)
+        for confidence, own in ((self, of), (other, of_other)):
+            of_constants = float(own.slopes @ confidence._covariance @ own.slopes)
+            of_noise = (self._posterior.noise(own.figure) * own.slopes[OVERALL]) ** 2
+            variance += confidence._widening**2 * (scale**2 * of_constants + of_noise)
+        return math.sqrt(max(variance, 0))
+
+    def log_deviation_after(
+        self, of: Sensitivity, runs: Sequence[Sequence[Sensitivity]], is_slow: bool = True
+    ) -> float:
+        """Return what `log_deviation` would be after `calibrate` had seen these runs' figures.
+
+        It does not depend on what the runs measure, so it says beforehand what they are worth.
+        """
+        variance = float(of.slopes @ self._covariance @ of.slopes)
+        if figures := [figure for run in runs for figure in run]:
+            slopes = np.array([figure.slopes for figure in figures])
+            noise = [
+                self._posterior.noise(figure.figure) ** 2 * math.sqrt(len(run))
+                for run in runs
+                for figure in run
+            ]
+            shared = slopes @ self._covariance @ of.slopes
+            gram = slopes @ self._covariance @ slopes.T + np.diag(noise)
+            variance -= float(shared @ np.linalg.solve(gram, shared))
+        return self._posterior.deviation(of.figure, variance, is_slow)
+
+    def certainty(self, step: Sensitivity) -> Certainty:
+        """Return what a result reports, given the sensitivity of its steps' time."""
+        engine = self._config.engine
+        overheads_from = f"{engine.name} {constants.overheads_version(self._calibration, engine)}"
+        uses = _unmeasured_mechanisms(self._config, self._calibration)
+        return make_certainty(self._basis, self.spread(step), overheads_from, uses)
 
 
 def _unmeasured_mechanisms(config: EngineConfig, calibration: Calibration) -> dict[str, object]:

@@ -16,11 +16,12 @@ from ...models.serving.engine_config import EngineConfig
 from ..intervals import Certainty
 from ..kernel.parts import RESOURCES, at_peaks_s, resource_s
 from .confidence import ServingConfidence
+from .constants import ServingConstants, serving_constants
 from .memory import require_pool
 from .pricing import EnginePricer
 from .startup import limit_warnings, with_startable_limit
 from .step import padded_tokens, step_classes
-from .step_time import active_energy, front_end_s, step_time
+from .step_time import StepClasses, TimeBreakdown, active_energy, front_end_s, step_time
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,7 @@ class Estimate(Result):
 
 
 class _Step(NamedTuple):
+    steps: StepClasses  # It has this one step.
     time_s: float
     floor_s: float  # Its time at the datasheet's peaks.
     active_energy: float  # Above idle, in seconds at the rated power.
@@ -65,7 +67,12 @@ class _Step(NamedTuple):
 
 
 def _price_step(
-    config: EngineConfig, pricer: EnginePricer, batch: int, new: int | None, prefix: float
+    config: EngineConfig,
+    pricer: EnginePricer,
+    constants: ServingConstants,
+    batch: int,
+    new: int | None,
+    prefix: float,
 ) -> _Step:
     """Price a step in which each sequence prefills `new` tokens, or decodes if that is None."""
     phase = "decode" if new is None else "prefill"
@@ -82,17 +89,18 @@ def _price_step(
         by_name[op.name] += count * pricer.one(op)
     parts = np.array(list(by_name.values()))
     steps = step_classes(config, parts.sum(axis=0)[None], tokens, batch - prompts, prompts)
-    time = step_time(steps, pricer.overheads, pricer.device_factors)
+    time = step_time(steps, constants.overheads, constants.device)
     host_s = time.host_s.item()
-    operators_s = resource_s(parts, pricer.overheads, pricer.device_factors)
+    operators_s = resource_s(parts, constants.overheads, constants.device)
     operator_times = [
         OperatorTime(phase, name, float(times_s.sum()) * 1e3, RESOURCES[times_s.argmax()])
         for name, times_s in zip(by_name, operators_s, strict=True)
     ]
     return _Step(
+        steps,
         time.total_s.item(),
         at_peaks_s(steps.parts).item(),
-        active_energy(steps, time, pricer.power).item(),
+        active_energy(steps, time, constants.power).item(),
         (*RESOURCES, "host")[np.argmax([*time.gpu_s[0], host_s])],
         [*operator_times, OperatorTime(phase, "host", host_s * 1e3, "host")],
     )
@@ -109,31 +117,44 @@ def estimate_point(
     config = with_startable_limit(asked, calibration)
     pool = require_pool(config, calibration)
     pricer = EnginePricer(config.device, calibration, config.engine, config.throttle)
-    prefill = _price_step(config, pricer, batch, input_tokens, 0)
-    decode = _price_step(config, pricer, batch, None, input_tokens + max(output_tokens - 2, 0) / 2)
+    constants = serving_constants(calibration, config)
+    prefill = _price_step(config, pricer, constants, batch, input_tokens, 0)
+    decode = _price_step(
+        config, pricer, constants, batch, None, input_tokens + max(output_tokens - 2, 0) / 2
+    )
 
     decode_steps = output_tokens - 1  # The prefill gives the first token.
     tokens = batch * output_tokens
     whole_s = prefill.time_s + decode_steps * decode.time_s
     floor_s = prefill.floor_s + decode_steps * decode.floor_s
     ttft_ms = 1e3 * float(
-        prefill.time_s + front_end_s(pricer.overheads, 1, input_tokens, batch - 1)
+        prefill.time_s + front_end_s(constants.overheads, 1, input_tokens, batch - 1)
     )
     active_share = (prefill.active_energy + decode_steps * decode.active_energy) / whole_s
     # Only one stage of a pipeline is active at a time.
-    power_share = config.gpus * pricer.power.idle + config.parallel.tp * active_share
+    power_share = config.gpus * constants.power.idle + config.parallel.tp * active_share
     power_w = min(config.device.tdp_w * power_share, config.replica_power_limit_w)
     tpot_ms = decode.time_s * 1e3
     tokens_per_s = tokens / whole_s
     token_j = power_w / tokens_per_s
     confidence = ServingConfidence(config, calibration)
+    both = StepClasses(*map(np.concatenate, zip(prefill.steps, decode.steps, strict=True)))
+    ttft, tpot, throughput, power = (
+        confidence.sensitivity(figure, TimeBreakdown(both, np.array(counts, float), front_end))
+        for figure, counts, front_end in (
+            ("ttft", (1, 0), (1, input_tokens, batch - 1)),
+            ("tpot", (0, 1), (0, 0, 0)),
+            ("throughput", (1, decode_steps), (0, 0, 0)),
+            ("power", (1, decode_steps), (0, 0, 0)),
+        )
+    )
     spread = confidence.spread
     intervals = {
-        "ttft_ms": spread("ttft").around(ttft_ms, floor=prefill.floor_s * 1e3),
-        "tpot_ms": spread("tpot").around(tpot_ms, floor=decode.floor_s * 1e3),
-        "output_tokens_per_s": spread("throughput").around(tokens_per_s, ceiling=tokens / floor_s),
-        "power_w": spread("power").around(power_w, ceiling=config.replica_power_limit_w),
-        "energy_j_per_output_token": spread("energy").around(token_j),
+        "ttft_ms": spread(ttft).around(ttft_ms, floor=prefill.floor_s * 1e3),
+        "tpot_ms": spread(tpot).around(tpot_ms, floor=decode.floor_s * 1e3),
+        "output_tokens_per_s": spread(throughput).around(tokens_per_s, ceiling=tokens / floor_s),
+        "power_w": spread(power).around(power_w, ceiling=config.replica_power_limit_w),
+        "energy_j_per_output_token": confidence.energy_spread(power, throughput).around(token_j),
     }
 
     context = input_tokens + output_tokens
@@ -162,7 +183,7 @@ def estimate_point(
         prefill_bound_by=prefill.bound_by,
         fits=needed_bytes <= pool.size_bytes,
         operators=prefill.operator_times + decode.operator_times,
-        certainty=confidence.certainty,
+        certainty=confidence.certainty(tpot if decode_steps else ttft),
         warnings=warnings,
         record=make_record(calibration, config.engine),
     )

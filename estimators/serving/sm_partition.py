@@ -28,7 +28,7 @@ def partitioned_costs(
 
     def costs(sm_share: float, bandwidth_taken: float) -> StepCosts:
         crowding = sm_share_factors(sm_share, bandwidth_taken)
-        return StepCosts(config, calibration, alone.slowdown, alone.tables, crowding)
+        return StepCosts(config, calibration, alone.deviation, alone.tables, crowding)
 
     # Decode always wants all of the bandwidth. Prefill takes what a full step of it draws.
     full_step = interpolate(alone.tables.by_tokens, config.limits.max_batched_tokens)

@@ -18,9 +18,17 @@ from ...models.base.ops import FloatOrArray, Floats
 from ...models.records.calibration import Calibration, DeviceFactors
 from ...models.serving.cuda_graphs import CapturedGraphs, captured_graphs
 from ...models.serving.engine_config import EngineConfig
-from ..kernel import constants
 from ..kernel.parts import FACTOR_KINDS, LAUNCHES, RESOURCES, TIMES, time_factors
-from .step_time import StepClasses, StepTime, front_end_s, host_s, step_time
+from .constants import serving_constants
+from .step_time import (
+    StepClasses,
+    StepTime,
+    TimeBreakdown,
+    front_end_s,
+    host_factor,
+    host_s,
+    step_time,
+)
 from .streaming import OffloadTraffic, is_streaming
 from .tables import MIN_TOKENS_TO_SPLIT, SIZES, StepTables, interpolate
 
@@ -63,9 +71,25 @@ def padded_tokens(tokens: Floats, prompts: Floats, graphs: CapturedGraphs) -> Fl
     return np.where(prompts > 0, graphs.prefill.padded(tokens), graphs.decode.padded(tokens))
 
 
-def _host_traits(config: EngineConfig) -> tuple[bool, bool]:
-    """Tell whether the host's work overlaps the GPU's, and whether it has other ranks to tell."""
-    return config.engine.lookahead_steps > 0, config.gpus > 1
+def _host_traits(config: EngineConfig) -> tuple[bool, bool, int]:
+    """Return the fields `overlapped`, `broadcasts` and `drafts` of `StepClasses`."""
+    drafts = config.mechanisms.generation.draft_tokens if config.draft else 0
+    return config.engine.lookahead_steps > 0, config.gpus > 1, drafts
+
+
+def _graph_pieces(config: EngineConfig) -> tuple[int, int]:
+    """Return the pieces of the CUDA graph of a step that only decodes, and of one with prompts.
+
+    A piecewise graph leaves attention out, so the host launches that and one piece in each layer.
+    """
+    layers = config.architecture.layers
+    graphs = captured_graphs(config)
+    return layers * graphs.decode.piecewise, layers * graphs.prefill.piecewise
+
+
+def _streamed_per_decode(config: EngineConfig) -> float:
+    """Return the tokens that one front end streams in a step, for each decode of one rank."""
+    return 0 if config.offline else config.parallel.attention_dp * config.virtual_engines
 
 
 def step_classes(
@@ -78,7 +102,9 @@ def step_classes(
     shared = np.outer(
         (*_host_traits(config), *config.throttle, *no_streaming), np.ones_like(tokens)
     )
-    return StepClasses(parts, decodes + prompts, is_eager.astype(float), *shared)
+    pieces = np.where(is_eager, 0.0, np.take(_graph_pieces(config), prompts > 0))
+    streamed = decodes * _streamed_per_decode(config)
+    return StepClasses(parts, decodes + prompts, is_eager.astype(float), pieces, streamed, *shared)
 
 
 def _whole_ps(times_ps: FloatOrArray) -> Sequence[int]:
@@ -89,29 +115,27 @@ def _whole_ps(times_ps: FloatOrArray) -> Sequence[int]:
 class StepCosts:
     """The time of any step of one engine, as a sum of lookups.
 
-    `slowdown` stretches every time, to reach the ends of an interval. `crowding` stretches the time
-    on each resource that a neighbour on the GPU also uses. Data-parallel ranks share the decodes
-    evenly. Under speculative decoding, a decoding sequence's length is counted in steps, each of
-    which adds `tokens_per_step` tokens.
+    `deviation` is added to the logarithm of each constant, to reach the ends of an interval or a
+    plan's design point. `crowding` stretches the time on each resource that a neighbour on the GPU
+    also uses. Data-parallel ranks share the decodes evenly. Under speculative decoding, a decoding
+    sequence's length is counted in steps, each of which adds `tokens_per_step` tokens.
     """
 
     def __init__(
         self,
         config: EngineConfig,
         calibration: Calibration,
-        slowdown: float = 1.0,
+        deviation: Floats | None = None,
         tables: StepTables | None = None,
         crowding: DeviceFactors | None = None,
     ) -> None:
         self.config = config
-        self.slowdown = slowdown
-        self.overheads = constants.engine_overheads(calibration, config.engine, config.device)
-        uncrowded = constants.device_factors(calibration, config.device)
+        self.deviation = deviation
+        self.overheads, uncrowded, self.power = serving_constants(calibration, config, deviation)
         self.device_factors = DeviceFactors(*np.multiply(uncrowded, crowding or 1))
-        self.power = constants.power_shares(calibration, config.device)
         self.tables = tables = tables or StepTables(config, calibration)
         self.streaming = OffloadTraffic(config, self.overheads) if is_streaming(config) else None
-        self._parts_to_ps = time_factors(self.overheads, self.device_factors) * slowdown * PS_PER_S
+        self._parts_to_ps = time_factors(self.overheads, self.device_factors) * PS_PER_S
 
         generation = config.mechanisms.generation
         self._knots = config.knots
@@ -162,10 +186,15 @@ class StepCosts:
 
         # The host's own work, and its time to launch the kernels of a step without a CUDA graph.
         self._host_serial_ps, self._host_overlapped_ps = (
-            _whole_ps(time_s * slowdown * PS_PER_S)
+            _whole_ps(time_s * PS_PER_S)
             for time_s in host_s(self.overheads, sequences, *_host_traits(config))
         )
-        launch_ps = self.overheads.eager_kernel_s * slowdown * PS_PER_S
+        host_ps = host_factor(self.overheads) * PS_PER_S
+        self._token_ps = round(self.overheads.token_s * host_ps * _streamed_per_decode(config))
+        self._decode_pieces_ps, self._prefill_pieces_ps = (
+            round(pieces * self.overheads.piece_s * host_ps) for pieces in _graph_pieces(config)
+        )
+        launch_ps = self.overheads.eager_kernel_s * host_ps
         every_step = tables.by_tokens[0] + tables.by_all_tokens[0] + tables.by_outputs[0]
         self._eager_ps = round(every_step[LAUNCHES] * launch_ps)
         self._eager_decode_ps = round(tables.decode.base[0, LAUNCHES] * launch_ps)
@@ -197,7 +226,7 @@ class StepCosts:
     def front_end_s(self, input_tokens: FloatOrArray, streams: FloatOrArray) -> FloatOrArray:
         """Return a request's seconds outside the engine's loop: HTTP, tokenising and streaming."""
         own_s = front_end_s(self.overheads, 1, input_tokens, streams)
-        return own_s * self.slowdown * (not self.config.offline)
+        return own_s * (not self.config.offline)
 
     def prefill_attention_ps(self, tokens: int, prefix: int) -> int:
         """Return the time of attention for `tokens` of a prompt, after `prefix` cached ones."""
@@ -269,6 +298,10 @@ class StepCosts:
             host_ps += self._eager_ps + (decodes and self._eager_decode_ps)
             host_ps += chunks and self._eager_prefill_ps
             host_ps += (tokens - 1) // self._pass_tokens * self._eager_pass_ps
+        else:
+            host_ps += self._prefill_pieces_ps if chunks else self._decode_pieces_ps
+        if (streaming_ps := decodes * self._token_ps) > host_ps:
+            host_ps = streaming_ps
         if gpu_ps < host_ps:  # The host sets the time, until attention has used up the slack.
             horizon = min(horizon, (host_ps - gpu_ps) // (increase_ps or 1) + 1)
             return host_ps + self._host_serial_ps[sequences], 0, horizon
@@ -302,7 +335,7 @@ class StepCosts:
         sent_bytes, *tier_bytes = (
             size * factor for size, factor in zip(moved, streaming.factors, strict=True)
         )
-        to_ps = self.slowdown * PS_PER_S
+        to_ps = self.overheads.overall * PS_PER_S
         tier_ps = round(sum(tier_bytes) / streaming.tier_bytes_per_s * to_ps)
         transit_ps = round(sent_bytes / streaming.transit_bytes_per_s * to_ps)
         if transit_ps:
@@ -359,5 +392,18 @@ class StepCosts:
 
     def time(self, steps: StepClasses) -> StepTime:
         """Return the seconds of what `steps` returned, by what the GPU runs or waits for."""
-        times_s = step_time(steps, self.overheads, self.device_factors)
-        return StepTime(*(time_s * self.slowdown for time_s in times_s))
+        return step_time(steps, self.overheads, self.device_factors)
+
+    def breakdown(self, decodes: int, context: int, prompt_tokens: int = 0) -> TimeBreakdown:
+        """Describe one step, in which sequences of `context` tokens decode beside one prompt."""
+        below = [(decodes * min(context, knot), 0) for knot in self._knots]
+        attention_ps = self.decode_attention_ps(decodes, decodes * context, below)[0]
+        has_prompt = prompt_tokens > 0
+        prefill_ps = has_prompt and self.prefill_attention_ps(prompt_tokens, 0)
+        moved = (0.0, 0.0, 0.0)
+        if self.streaming:
+            cached = [*(tokens for tokens, _ in below), decodes * context]
+            moved = self.streaming.step_bytes(decodes, prompt_tokens, cached, [prompt_tokens])
+        prompts = (has_prompt, prompt_tokens, prefill_ps, prompt_tokens, has_prompt)
+        row = np.array((decodes, attention_ps, *prompts, 0, *moved), dtype=float)
+        return TimeBreakdown(self.steps(StepBatches(*row[:, None])), np.ones(1))

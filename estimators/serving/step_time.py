@@ -19,8 +19,11 @@ class StepClasses(NamedTuple):
     parts: Floats  # The sum over the step's kernels, laid out as in `kernel.parts`.
     sequences: Floats
     eager: Floats  # It is 1 where the host launches each kernel, for want of a CUDA graph.
+    pieces: Floats  # The layers that the host launches one by one, under a piecewise graph.
+    streamed: Floats  # The output tokens that the step gives the HTTP front end to stream.
     overlapped: Floats  # It is 1 where the host prepares a step while the one before it runs.
     broadcasts: Floats  # It is 1 where other ranks must be told of the step.
+    drafts: Floats  # The passes of a speculative draft.
     power_limit: Floats  # A share of the rated power.
     clock: Floats  # A share of the boost clock.
     transit_s: Floats  # The time to stream what is offloaded, with the link to itself.
@@ -41,16 +44,31 @@ class StepTime(NamedTuple):
         return np.asarray(self.gpu_s @ ALL_RESOURCES + self.host_s + self.offload_s)
 
 
+class TimeBreakdown(NamedTuple):
+    """A time as a sum of engine steps and of work in the engine's HTTP front end."""
+
+    steps: StepClasses  # a few classes of step
+    counts: Floats  # how many steps of each class
+    front_end: tuple[float, float, float] = (0, 0, 0)  # requests, prompt tokens, other streams
+
+
+def host_factor(overheads: EngineOverheads) -> float:
+    """Return the factor on every one of the host's times."""
+    return overheads.overall * overheads.host
+
+
 def host_s(
     overheads: EngineOverheads,
     sequences: FloatOrArray,
     overlapped: FloatOrArray,
     broadcasts: FloatOrArray,
+    drafts: FloatOrArray,
 ) -> tuple[FloatOrArray, FloatOrArray]:
     """Return the host's seconds between two steps, and its seconds beside a running one."""
-    batch_s = overheads.sequence_s * sequences
-    between_s = overheads.step_s + overheads.broadcast_s * broadcasts
-    return between_s + batch_s * (1 - overlapped), batch_s * overlapped
+    preparing_s = overheads.step_s + overheads.sequence_s * sequences
+    between_s = overheads.gap_s * overlapped + preparing_s * (1 - overlapped)
+    between_s = between_s + overheads.broadcast_s * broadcasts + overheads.draft_s * drafts
+    return between_s * host_factor(overheads), preparing_s * overlapped * host_factor(overheads)
 
 
 def front_end_s(
@@ -61,25 +79,35 @@ def front_end_s(
     That server is one event loop, so a new request takes turns with each of the open `streams`.
     """
     own_s = overheads.request_s * requests + overheads.prompt_token_s * tokens
-    return own_s + overheads.stream_s * streams
+    return (own_s + overheads.stream_s * streams) * host_factor(overheads)
 
 
 def step_time(steps: StepClasses, overheads: EngineOverheads, device: DeviceFactors) -> StepTime:
     """Return the time of each step, in an engine with these overheads on such a device."""
-    gpu_s = resource_s(steps.parts, overheads, device)
+    return with_waits(steps, overheads, resource_s(steps.parts, overheads, device))
+
+
+def with_waits(steps: StepClasses, overheads: EngineOverheads, gpu_s: Floats) -> StepTime:
+    """Add what the GPU waits for to the seconds that each step's kernels take on each resource."""
     busy_s = gpu_s @ ALL_RESOURCES
 
-    # The host's work beside a step shows only where it outlasts the kernels.
-    between_s, beside_s = host_s(overheads, steps.sequences, steps.overlapped, steps.broadcasts)
-    beside_s = beside_s + steps.eager * steps.parts[..., LAUNCHES] * overheads.eager_kernel_s
-    idle_s = between_s + np.maximum(beside_s - busy_s, 0)
+    # The engine's work beside a step shows only where it outlasts the kernels. So does that of the
+    # front end, which is a process of its own.
+    between_s, beside_s = host_s(
+        overheads, steps.sequences, steps.overlapped, steps.broadcasts, steps.drafts
+    )
+    launching_s = steps.eager * steps.parts[..., LAUNCHES] * overheads.eager_kernel_s
+    launching_s += steps.pieces * overheads.piece_s
+    beside_s = beside_s + launching_s * host_factor(overheads)
+    streaming_s = steps.streamed * overheads.token_s * host_factor(overheads)
+    idle_s = between_s + np.maximum(np.maximum(beside_s, streaming_s) - busy_s, 0)
 
     # Prefetching hides transfers behind the step, but work inside a tier is not hidden.
-    transit_s = steps.transit_s * overheads.transit
+    transit_s = steps.transit_s * overheads.transit * overheads.overall
     hidden_s = np.minimum(transit_s, busy_s + idle_s) * (1 - steps.exposed)
     tier_s = steps.tier_weights_s * overheads.tier_weights
     tier_s += steps.tier_cache_s * overheads.tier_attention
-    return StepTime(gpu_s, idle_s, transit_s - hidden_s + tier_s)
+    return StepTime(gpu_s, idle_s, transit_s - hidden_s + tier_s * overheads.overall)
 
 
 def active_energy(steps: StepClasses, time: StepTime, power: PowerShares) -> Floats:

@@ -50,21 +50,13 @@ class Calibrated(Result):
 
 
 def _adjust_serving(calibration: Calibration, rows: Sequence[Row]) -> Calibration:
-    """Also lists the new engine versions that have too few runs to narrow their intervals."""
     adjusted = calibration
     for _ in range(_ROUNDS):
         runs = [observe(row, load_model, adjusted) for row in rows]
         if faults := [run.fault for run in runs if run.fault]:
             raise InputError(faults[0])
-        adjusted = adjust_serving(calibration, observations_of(runs))
-    engines = [run.observations[0].config.engine for run in runs if run.observations]
-    counts = Counter((engine.name, engine.version) for engine in engines)
-    barely = dict(calibration.barely_measured)
-    for name, versions in adjusted.overheads.items():
-        new = {*versions} - {*calibration.overheads.get(name, ())} | {*barely.pop(name, ())}
-        if few := sorted(version for version in new if counts[name, version] < ROWS_TO_KNOW):
-            barely[name] = few
-    return replace(adjusted, barely_measured=barely)
+        adjusted, _ = adjust_serving(calibration, observations_of(runs))
+    return adjusted
 
 
 # Kernels come first, since engines and frameworks are fitted on top of them.

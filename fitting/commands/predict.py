@@ -9,6 +9,7 @@ import numpy as np
 
 from ...estimators.kernel.timer import KernelTimer
 from ...estimators.memory.overhead import DOES_NOT_FIT, TIGHT, MemoryOverhead, verdict
+from ...estimators.posterior import END_CHANCE
 from ...estimators.serving.confidence import ServingConfidence
 from ...estimators.training.confidence import training_certainty
 from ...models.base.errors import InputError
@@ -61,14 +62,21 @@ def _answer_serving(row: Row, calibration: Calibration) -> Figures:
     replay = Replay(case, calibration)
     estimates = replay.figures()
     limits = replay.limits()
+    of = {
+        name: confidence.sensitivity(name, replay.nearest_breakdown(name))
+        for name in ("ttft", "tpot", "e2e", "throughput", "power")
+    }
+    spreads = {name: confidence.spread(sensitivity) for name, sensitivity in of.items()}
+    spreads["energy"] = confidence.energy_spread(of["power"], of["throughput"])
     # Under arrivals that do not wait, slower steps can multiply a latency, so run both ends.
-    slowdowns = confidence.spread("step") if case.load == "rate" else ()
-    ends = [Replay(case, calibration, slowdown).figures() for slowdown in slowdowns]
+    chances = (1 - END_CHANCE, END_CHANCE) if case.load == "rate" else ()
+    deviations = [confidence.design_point([of["tpot"]], chance) for chance in chances]
+    ends = [Replay(case, calibration, deviation).figures() for deviation in deviations]
     answer: Figures = {}
     for column, (figure, unit) in _SERVING_COLUMNS.items():
         if math.isnan(value := estimates[figure]):
             continue
-        reach = [*confidence.spread(figure.removesuffix("_p99")).around(value)]
+        reach = [*spreads[figure.removesuffix("_p99")].around(value)]
         reach += [figures[figure] for figures in ends]
         least, most = limits.get(figure, (0, math.inf))
         low = max(min(reach), min(least, value))

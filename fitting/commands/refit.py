@@ -18,8 +18,7 @@ from ..fits.corrections import fit_corrections, with_power_spread
 from ..fits.footprint import fit_footprint
 from ..fits.kernels import fit_kernels, read_timed_benchmarks
 from ..fits.memory import fit_memory
-from ..fits.overheads import fit_serving
-from ..fits.spreads import fit_spreads
+from ..fits.overheads import fit_serving, with_checked_intervals
 from ..fits.training import fit_training
 from ..rows.observations import ObservationArrays, ObservedRun, observations_of, observe
 from ..rows.typed import ModelLoader
@@ -99,9 +98,8 @@ def fit_runs(
     ]
     observations = observations_of(runs)
     progress("Measuring intervals", 0)
-    spreads = start.spreads | fit_spreads(start, observations)
-    skipped = [run.fault for run in runs if run.fault]
-    return replace(fit_serving(start, observations), spreads=spreads), skipped
+    calibration = with_checked_intervals(fit_serving(start, observations), start, observations)
+    return calibration, [run.fault for run in runs if run.fault]
 
 
 def _is_stale(run: ObservedRun, before: Calibration, after: Calibration) -> bool:

@@ -9,9 +9,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...estimators.kernel.constants import device_key, port_key
-from ...estimators.kernel.relatives import base_architecture
+from ...estimators.posterior import TAILS
+from ...estimators.serving.constants import (
+    FACTORS,
+    NAMES,
+    OWN_SOURCE,
+    ServingConstants,
+    serving_groups,
+)
 from ...models.base.ops import Floats
+from ...models.hardware.devices import Device
 from ...models.records.calibration import (
     OFFLOAD_FACTORS,
     POOLED,
@@ -21,127 +28,145 @@ from ...models.records.calibration import (
     EngineOverheads,
     PowerShares,
 )
-from ...models.serving.engine_config import EngineConfig
+from ...models.records.error_model import ErrorModel
 from ...models.serving.engines import UNKNOWN_VERSION
-from ..rows.observations import FACTORS, OVERHEADS, POWER, START, Observation, ObservationArrays
-from ..solvers.folds import balanced_weights
-from ..solvers.levels import fit_levels
+from ..rows.observations import Observation, ObservationArrays
+from ..solvers.conditioning import Measurement, condition
+from ..solvers.error_model import HeldOut, error_model, with_conformal_scales
+from ..solvers.folds import authors_of, balanced_weights, held_out_splits
+from ..solvers.levels import fit_levels, slopes_at, student
 from ..solvers.priors import device_orders, prior_levels
 
+_START = np.array([*EngineOverheads(), *DeviceFactors(), *PowerShares()])
 # Kernel benchmarks say little about these factors, so serving runs may move them further.
-_UNBENCHMARKED = ("sampling", "collective_through_host", "dispatch", *OFFLOAD_FACTORS)
-_ROW_WEIGHT = 4.0
-# The name and the class of each constant of `START`, by which `data/priors.toml` gives its prior.
-_CONSTANTS = [
-    *(
-        (
-            name,
-            "host"
-            if name.endswith("_s")
-            else "unbenchmarked"
-            if name in _UNBENCHMARKED
-            else "kernel",
-        )
-        for name in EngineOverheads._fields
-    ),
-    *((f"gpu_{name}", "gpu_other") for name in DeviceFactors._fields),
-    *((f"power_{name}", "power") for name in PowerShares._fields),
-]
+_UNBENCHMARKED = ("sampling", "collective_through_host", "dispatch", "latency", *OFFLOAD_FACTORS)
+# The scale of a run's miss, once its site's terms are known. Queueing makes first tokens erratic.
+_NOISE = {"ttft": 0.15, "tpot": 0.04, "e2e": 0.04, "throughput": 0.04, "power": 0.04}
 # The levels of the two hierarchies, each from the widest to the narrowest.
 _SOFTWARE = ("engines", "engine", "generation", "version")
 _HARDWARE = ("devices", "architecture", "device")
 
 
-def _overheads(vector: Floats) -> Constants:
-    return EngineOverheads(*vector[OVERHEADS].tolist())._asdict()
+def _class_of(name: str) -> str:
+    """Returns the class of a constant, by which `data/priors/serving.toml` gives its prior."""
+    if name.startswith(("gpu_", "power_")):
+        return name.partition("_")[0]
+    if name in ("overall", "host"):
+        return name
+    if name.endswith("_s"):
+        return "times"
+    return "unbenchmarked" if name in _UNBENCHMARKED else "kernels"
 
 
-def _device_tables(vector: Floats) -> tuple[Constants, Constants]:
-    factors = DeviceFactors(*vector[FACTORS].tolist())
-    return factors._asdict(), PowerShares(*vector[POWER].tolist())._asdict()
-
-
-def _groups(config: EngineConfig) -> dict[str, Hashable | None]:
-    """Returns a run's group at each level. An engine's runs of unknown version are a group too."""
-    engine = config.engine
-    device = config.device
-    names = {
-        "engines": POOLED,
-        "engine": engine.name,
-        "generation": engine.generation and (engine.name, engine.generation),
-        "version": (engine.name, engine.generation, engine.version),
-        "port": port_key(engine, device),
-        "devices": POOLED,
-        "architecture": base_architecture(device),
-        "device": device_key(device),
-    }
-    return {level: (level, name) if name else None for level, name in names.items()}
+def _measurements(observations: Sequence[Observation], source: str = "") -> list[Measurement]:
+    """Places each observation in the hierarchy, under its own source unless one is given."""
+    return [
+        Measurement(
+            each.source,
+            serving_groups(each.config, source or each.source),
+            each.location,
+            each.figure,
+        )
+        for each in observations
+    ]
 
 
 def fit_serving(calibration: Calibration, observations: Sequence[Observation]) -> Calibration:
     """Fits afresh, on top of the kernel constants. A better GPU never gets slower factors."""
     if not observations:
         return calibration
-    groups = [_groups(each.config) for each in observations]
-    levels = prior_levels("serving", _CONSTANTS, groups).values()
-    # One server stands for all that are in the same groups.
+    measurements = _measurements(observations)
+    groups = [each.groups for each in measurements]
+    levels = prior_levels("serving", [(name, _class_of(name)) for name in NAMES], groups)
+    # One deployment stands for all that share their shipped groups.
     distinct = {
-        tuple(own.values()): (each.config, own)
+        (own["version"], own["device"]): (each.config, own)
         for each, own in zip(observations, groups, strict=True)
     }.values()
-    devices = {own["device"]: config.device for config, own in distinct}
-    orders = device_orders(devices, range(FACTORS.start, FACTORS.stop))
-    weights = _ROW_WEIGHT * balanced_weights([(each.source, each.figure) for each in observations])
-    terms = fit_levels(ObservationArrays(observations).errors, weights, START, levels, orders).terms
+    devices: dict[Hashable, Device] = {
+        ("device", own["device"]): config.device for config, own in distinct
+    }
+    fit = fit_levels(
+        ObservationArrays(observations).errors,
+        # The runs of one site miss alike even beyond its terms, so they say less than their number.
+        balanced_weights([each.groups["site"] for each in measurements]),
+        _START,
+        levels.values(),
+        device_orders(devices, range(FACTORS.start, FACTORS.stop)),
+        loss=student(np.array([_NOISE[each.figure] for each in observations]), TAILS),
+    )
+
+    def reached(keys: Sequence[Hashable]) -> list[ServingConstants]:
+        logs = np.cumsum([fit.terms.get(key, 0 * _START) for key in keys], axis=0)
+        return [ServingConstants.of(vector) for vector in _START * np.exp(logs)]
 
     # A calibration stores the constants reached at every level, for what it has not seen below it.
     overheads: dict[str, dict[str, Constants]] = defaultdict(dict)
     ports, pace, power = {}, {}, {}
     for config, own in distinct:
         engine = config.engine
-        software, hardware = (
-            START * np.exp(np.cumsum([terms.get(own[name], 0 * START) for name in names], axis=0))
-            for names in (_SOFTWARE, _HARDWARE)
-        )
-        overheads[POOLED][POOLED] = _overheads(software[0])
+        pooled, *software = reached([(level, own[level]) for level in _SOFTWARE])
+        overheads[POOLED][POOLED] = pooled.overheads._asdict()
         versions = (POOLED, engine.generation, engine.version)
-        for version, vector in zip(versions, software[1:], strict=True):
+        for version, constants in zip(versions, software, strict=True):
             if version not in ("", UNKNOWN_VERSION):
-                overheads[engine.name][version] = _overheads(vector)
-        if port := port_key(engine, config.device):
-            ports[port] = _overheads(np.exp(terms[own["port"]]))
-        labels = (POOLED, base_architecture(config.device), device_key(config.device))
-        for label, vector in zip(labels, hardware, strict=True):
-            pace[label], power[label] = _device_tables(vector)
-    return replace(calibration, overheads=dict(overheads), ports=ports, pace=pace, power=power)
+                overheads[engine.name][version] = constants.overheads._asdict()
+        if port := own["port"]:
+            ports[port] = ServingConstants.of(np.exp(fit.terms["port", port])).overheads._asdict()
+        hardware = reached([(level, own[level]) for level in _HARDWARE])
+        for level, constants in zip(_HARDWARE, hardware, strict=True):
+            if group := own[level]:
+                pace[group] = constants.device._asdict()
+                power[group] = constants.power._asdict()
+    errors = calibration.errors | {"serving": error_model(fit, levels, NAMES, _NOISE)}
+    return replace(
+        calibration, overheads=dict(overheads), ports=ports, pace=pace, power=power, errors=errors
+    )
 
 
-def adjust_serving(calibration: Calibration, observations: Sequence[Observation]) -> Calibration:
-    """Moves the constants of these runs' software and GPUs, from where they stand.
+def held_out(fitted: Calibration, observations: Sequence[Observation]) -> HeldOut:
+    """Returns the errors and slopes of observations under a fit that did not see them."""
+    arrays = ObservationArrays(observations)
+    constants = arrays.constants(fitted)
+    return HeldOut(
+        fitted.errors["serving"],
+        _measurements(observations),
+        arrays.errors(constants),
+        slopes_at(arrays.errors, constants),
+    )
 
-    On CUDA that software is the engine's version. Elsewhere it is the engine's port to that vendor.
+
+def with_checked_intervals(
+    fitted: Calibration, start: Calibration, observations: Sequence[Observation]
+) -> Calibration:
+    """Scales the intervals of `fitted` by the misses of fits from `start` that lack sources."""
+    if not observations:
+        return fitted
+    folds = [
+        held_out(fit_serving(start, seen), unseen)
+        for seen, unseen in held_out_splits(observations, lambda each: authors_of(each.source))
+    ]
+    model = with_conformal_scales(fitted.errors["serving"], NAMES, folds)
+    return replace(fitted, errors=fitted.errors | {"serving": model})
+
+
+def adjust_serving(
+    calibration: Calibration, observations: Sequence[Observation]
+) -> tuple[Calibration, list[tuple[Observation, float]]]:
+    """Conditions a calibration on a user's runs.
+
+    Also returns the broken observations, which it left out. Each has the ratio of its time to what
+    its deployment's other runs imply.
     """
     if not observations:
-        return calibration
+        return calibration, []
     arrays = ObservationArrays(observations)
-    groups = [_groups(each.config) for each in observations]
-    groups = [own | {"version": None} if own["port"] else own for own in groups]
-    levels = prior_levels("serving_adjusted", _CONSTANTS, groups).values()
-    fit = fit_levels(arrays.errors, _ROW_WEIGHT, arrays.constants(calibration), levels)
-    unported = arrays.constants(replace(calibration, ports={}))
+    fitted = arrays.constants(calibration)
 
-    overheads = {name: dict(versions) for name, versions in calibration.overheads.items()}
-    ports = dict(calibration.ports)
-    pace = dict(calibration.pace)
-    power = dict(calibration.power)
-    for each, vector, on_cuda in zip(observations, fit.constants, unported, strict=True):
-        engine = each.config.engine
-        gpu = device_key(each.config.device)
-        moved = _overheads(vector)
-        pace[gpu], power[gpu] = _device_tables(vector)
-        if port := port_key(engine, each.config.device):
-            ports[port] = _overheads(vector / on_cuda)
-        else:
-            versions = overheads.setdefault(engine.name, {POOLED: moved})
-            versions[POOLED if engine.version == UNKNOWN_VERSION else engine.version] = moved
-    return replace(calibration, overheads=overheads, ports=ports, pace=pace, power=power)
+    def errors(shifts: Floats) -> Floats:
+        return arrays.errors(fitted * np.exp(shifts))
+
+    before = calibration.errors.get("serving", ErrorModel())
+    model, broken = condition(before, NAMES, _measurements(observations, OWN_SOURCE), errors)
+    adjusted = replace(calibration, errors=calibration.errors | {"serving": model})
+    return adjusted, [(observations[index], ratio) for index, ratio in broken.items()]

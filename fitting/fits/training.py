@@ -35,7 +35,7 @@ _FEWEST_OF_A_SOURCE = 5  # sources weigh alike, so a smaller one would set the e
 _STALL = 2.5  # a run that is so many times off met a fault, which no interval is meant to cover
 _PARENT_ROWS = 30  # a wider group's interval weighs as so many rows of a narrower one
 _NAMES = TrainerConstants._fields
-# The name and the class of each constant, by which `data/priors.toml` gives its prior.
+# The name and the class of each constant, by which `data/priors/` gives its prior.
 _CONSTANTS = [
     (name, "times" if name.endswith("_s") else name if name in ("compute", "memory") else "factors")
     for name in _NAMES
@@ -92,7 +92,9 @@ def _solve(start: Calibration, runs: Sequence[_Run], adjusting: bool = False) ->
     which a calibration is adjusted, count in full and may break that order.
     """
     groups = [trainer_groups(start, run.case.job.framework, run.case.device) for run in runs]
-    devices: dict[Hashable, Device] = {device_key(run.case.device): run.case.device for run in runs}
+    devices: dict[Hashable, Device] = {
+        ("device", device_key(run.case.device)): run.case.device for run in runs
+    }
     levels = prior_levels("training_adjusted" if adjusting else "training", _CONSTANTS, groups)
     weights = np.full(len(runs), _ROW_WEIGHT)
     orders = []
@@ -102,9 +104,11 @@ def _solve(start: Calibration, runs: Sequence[_Run], adjusting: bool = False) ->
     values = _constants(runs, start)
     fit = fit_levels(_error_function(runs), weights, values, levels.values(), orders)
     training = dict(start.training)
-    for key, logs in fit.terms.items():
-        if key in devices:  # an unmeasured GPU starts from its place between the measured ones
-            before = training_device_factors(start, devices[key])
+    for group, logs in fit.terms.items():
+        assert isinstance(group, tuple)
+        key = group[1]
+        if group in devices:  # an unmeasured GPU starts from its place between the measured ones
+            before = training_device_factors(start, devices[group])
         else:
             before = np.array([training.get(str(key), {}).get(name, 1) for name in _NAMES])
         factors = zip(_NAMES, (before * np.exp(logs)).tolist(), strict=True)

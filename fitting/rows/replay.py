@@ -1,12 +1,11 @@
 """Runs a measured serving run again, in the simulator that `plan` uses."""
 
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 
 from ...estimators.kernel.parts import PEAK_COMPUTE, at_peaks_s
-from ...estimators.serving.step_time import StepClasses
+from ...estimators.serving.step_time import StepClasses, TimeBreakdown
 from ...models.base.errors import DoesNotFitError
 from ...models.base.ops import Floats
 from ...models.records.calibration import Calibration
@@ -35,20 +34,14 @@ _USUAL_WAVES = 10  # requests that each client sends, where a benchmark does not
 _CLASS_WIDTH = 1.5  # in doublings of compute; steps that differ by less are merged
 
 
-class TimeBreakdown(NamedTuple):
-    """A time as a sum of engine steps and of work in the engine's HTTP front end."""
-
-    steps: StepClasses  # a few classes of step
-    counts: Floats  # how many steps of each class
-    front_end: tuple[float, float, float]  # requests, prompt tokens, and other open streams
-
-
 class Replay:
     """One simulation of a row, with its figures measured as the row's benchmark measured them."""
 
-    def __init__(self, case: ServingCase, calibration: Calibration, slowdown: float = 1.0) -> None:
+    def __init__(
+        self, case: ServingCase, calibration: Calibration, deviation: Floats | None = None
+    ) -> None:
         self.case = case
-        self._design = case.design(calibration, slowdown)
+        self._design = case.design(calibration, deviation)
         self.run = simulate(self._design, case.workload)
         if self.run.rejected.any():
             raise DoesNotFitError(f"a request does not fit in the KV pool of {case.config}.")
@@ -153,15 +146,25 @@ class Replay:
             steps, counts, (requests, requests * prompt_tokens, requests * streams)
         )
 
+    def nearest_breakdown(self, name: str) -> TimeBreakdown:
+        """Returns `breakdown`, or where there is none, the step that the figure mostly follows."""
+        if breakdown := self.breakdown("throughput" if name == "power" else name):
+            return breakdown
+        pool = self._design.pools[-1 if name == "ttft" else 0]
+        prompt_tokens = round(self.case.workload.input_tokens.mean())
+        if name == "ttft":
+            return pool.costs.breakdown(0, 0, min(prompt_tokens, pool.config.limits[1]))
+        return self.breakdown("tpot") or pool.costs.breakdown(1, prompt_tokens)
+
 
 def _merged(steps: StepClasses, counts: Floats) -> tuple[StepClasses, Floats]:
     """Averages steps into a few classes, and counts the steps of each.
 
     Time is not linear across the launch floor, nor power across its limit. So steps stay apart if
-    they differ much in compute, or in whether they run in a CUDA graph.
+    they differ much in compute, or in the kind of CUDA graph that they run in.
     """
     size = np.round(np.log2(steps.parts[:, PEAK_COMPUTE] + 1e-30) / _CLASS_WIDTH)
-    classes = 2 * size + steps.eager
+    classes = 4 * size + 2 * steps.eager + (steps.pieces > 0)
     members = (classes == np.unique(classes[counts > 0])[:, None]) * counts
     totals = members.sum(axis=1)
     return StepClasses(*(members / totals[:, None] @ column for column in steps)), totals

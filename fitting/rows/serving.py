@@ -10,6 +10,7 @@ from scipy.optimize import brentq
 
 from ...estimators.serving.startup import USUAL_MEMORY_FRACTION, measured_run_pool
 from ...models.base.errors import InputError
+from ...models.base.ops import Floats
 from ...models.base.settings import build, with_options
 from ...models.base.units import GIB
 from ...models.files.csv_tables import Row
@@ -62,10 +63,10 @@ class ServingCase:
     length_assumed: bool  # the row gives no prompt length
     requests: int  # in the real run; the workload may hold only the first of them
 
-    def design(self, calibration: Calibration, slowdown: float = 1.0) -> Design:
-        """Prices the deployment's steps, each `slowdown` times as long as estimated."""
+    def design(self, calibration: Calibration, deviation: Floats | None = None) -> Design:
+        """Prices the deployment's steps, with `deviation` added to the constants' logarithms."""
         return make_design(
-            self.deployment, self.config, calibration, slowdown, pool_of=measured_run_pool
+            self.deployment, self.config, calibration, deviation, pool_of=measured_run_pool
         )
 
 

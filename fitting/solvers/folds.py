@@ -17,6 +17,15 @@ K = TypeVar("K", bound=Hashable)
 T = TypeVar("T")
 
 
+def authors_of(source: str) -> str:
+    """Returns what the sources of one team share, which is the part of the name before a dash.
+
+    Tables named after an engine, such as `llamacpp-spark`, then count as one team's too, which
+    can only make a fold harder.
+    """
+    return source.partition("-")[0]
+
+
 def assign_folds(keys: Iterable[K]) -> list[set[K]]:
     """Deals the rows' groups, the largest first, into folds with about equally many rows."""
     folds: list[set[K]] = [set() for _ in range(FOLDS)]

@@ -17,17 +17,25 @@ def prior_levels(
     constants: Sequence[tuple[str, str]],
     groups: Sequence[Mapping[str, Hashable | None]],
 ) -> dict[str, Level]:
-    """Builds the levels of one hierarchy of `data/priors.toml`, by name.
+    """Builds the levels of one hierarchy of `data/priors/`, by name.
 
     `constants` has the name and the class of each constant, and `groups` each row's group by level.
+    A group's key in the fit is the pair of its level and its name.
+
+    Each table of such a file is one level, from the widest to the narrowest. A number says how far
+    the log of a constant usually lies from its value at the level above. Its key is the constant's
+    name, or else its class, and a constant with neither stays as it is. The other keys are fields
+    of `Level`.
     """
     return {
         level: Level(
-            [row[level] for row in groups],
+            [None if row[level] is None else (level, row[level]) for row in groups],
             np.array([prior.get(name, prior.get(kind, 0)) for name, kind in constants]),
             prior.get("degrees_of_freedom", NORMAL_TAILS),
+            prior.get("fits_spread", False),
+            prior.get("is_local", False),
         )
-        for level, prior in shipped_toml("priors.toml")[hierarchy].items()
+        for level, prior in shipped_toml(f"priors/{hierarchy}.toml").items()
     }
 
 

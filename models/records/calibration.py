@@ -15,8 +15,9 @@ from ..base.errors import InputError, error_context
 from ..base.shipped import shipped_text
 from ..base.validation import validate
 from ..files import StrPath, check_format, read_json, write_text
+from .error_model import ErrorModel
 
-FORMAT = 1
+FORMAT = 2
 POOLED = "pooled"  # the entry of a table that stands in for any entry that the table lacks
 ANY_KERNEL = "any"  # the entry of `barely_measured` that lists whole GPUs
 
@@ -45,15 +46,24 @@ class KernelConstants(NamedTuple):
 class EngineOverheads(NamedTuple):
     """What one engine version adds: times on the host, and factors on the best kernels' times."""
 
-    step_s: float = 3e-4  # to schedule and prepare a step
+    step_s: float = 1e-3  # to schedule and prepare a step
+    gap_s: float = 1e-4  # between two steps, where one is prepared while the other runs
     sequence_s: float = 5e-6  # for each sequence in a step
     broadcast_s: float = 2e-4  # for each step, to reach the other ranks
     eager_kernel_s: float = 3e-5  # to launch a kernel without a CUDA graph
+    piece_s: float = 1e-4  # to launch one layer's piece of a piecewise graph, and its attention
+    draft_s: float = 3e-4  # to prepare each pass of a speculative draft
+    token_s: float = 3e-5  # in the HTTP front end, to detokenise and stream each output token
     request_s: float = 8e-3  # in the HTTP front end, where it delays only its own request
     prompt_token_s: float = 2e-6  # the same, for each prompt token
     stream_s: float = 2e-4  # and for each other request whose tokens it is streaming
+    overall: float = 1.0  # on every time
+    host: float = 1.0  # on all of the times above, as the speed of the host's CPU is
     compute: float = 1.0  # on the compute-bound time of every kind of kernel
     launch: float = 1.0  # on their launch times
+    latency: float = 1.0  # on the part of a collective's time that its size does not set
+    expert_reads: float = 1.0  # on the time to read the experts that a batch is routed to
+    packed_reads: float = 1.0  # on the time to read weights that are expanded to 16 bits
     transit: float = 1.0  # on the time to stream what is offloaded
     tier_weights: float = 1.0  # on GEMMs that run in the tier that holds their weights
     tier_attention: float = 1.0  # on attention that runs in the tier that holds the KV cache
@@ -173,6 +183,7 @@ class Calibration:
     footprint: Constants = field(default_factory=dict)  # an `EngineFootprint`
     unseen: dict[str, OverheadWeights] = field(default_factory=dict)  # by training framework
     spreads: dict[str, Intervals] = field(default_factory=dict)  # by group of answers
+    errors: dict[str, ErrorModel] = field(default_factory=dict)  # by kind of answer
     name: str = "unsaved"  # the file and a hash of its contents, which every answer records
 
     def _tables(self) -> Iterator[tuple[Iterable[Constants], tuple[str, ...]]]:
@@ -189,6 +200,8 @@ class Calibration:
 
     def check(self) -> None:
         """Refuses unknown names, and values that no fit can have made."""
+        for model in self.errors.values():
+            model.check()
         for levels in self.unseen.values():
             for level, terms in MEMORY_OVERHEAD_TERMS.items():
                 weights = levels.get(level, {})
@@ -203,7 +216,7 @@ class Calibration:
 
     def save(self, path: StrPath) -> None:
         """Writes the JSON file that `load_calibration` reads."""
-        exact = json.dumps({"format": FORMAT, **vars(self)})
+        exact = json.dumps({"format": FORMAT, **vars(self)}, default=vars)
         # Four digits are more than any measurement has, and keep refits comparable.
         document = json.loads(exact, parse_float=lambda number: float(f"{float(number):.4g}"))
         del document["name"]
@@ -220,7 +233,26 @@ def _shipped() -> Calibration:
     """Skips validation, since importing pydantic would slow the start of every command."""
     document = json.loads(shipped_text("calibration.json"))
     tables = {key: value for key, value in document.items() if key != "format"}
+    tables["errors"] = {kind: ErrorModel(**own) for kind, own in document["errors"].items()}
     return _named(Calibration(**tables), "shipped", document)
+
+
+def _from_format_1(stored: Calibration) -> Calibration:
+    """Keeps every constant of a format 1 calibration, and gives it the shipped model of error.
+
+    That format kept no covariance. It also lacked three of the host's times, whose effect its other
+    constants took in, and its `step_s` stood for the gap between overlapped steps too.
+    """
+    absent = dict.fromkeys(("piece_s", "draft_s", "token_s"), 1e-12)
+
+    def completed(constants: Constants) -> Constants:
+        return absent | {"gap_s": constants.get("step_s", EngineOverheads().gap_s)} | constants
+
+    overheads = {
+        engine: {version: completed(constants) for version, constants in versions.items()}
+        for engine, versions in stored.overheads.items()
+    }
+    return replace(stored, overheads=overheads, errors=_shipped().errors)
 
 
 def load_calibration(path: StrPath | None = None) -> Calibration:
@@ -234,4 +266,6 @@ def load_calibration(path: StrPath | None = None) -> Calibration:
             raise InputError("is not a calibration. Make one with `roofcast refit`.")
         calibration = validate(Calibration, document)
         calibration.check()
+    if document["format"] == 1:
+        calibration = _from_format_1(calibration)
     return _named(calibration, path, document)

@@ -1,12 +1,15 @@
 """Answers `roofcast compare`: a real run beside its prediction, and why the two may differ."""
 
 import shlex
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ...estimators.intervals import Spread
 from ...estimators.serving.confidence import ServingConfidence
 from ...estimators.serving.memory import engine_memory, logged_tokens, require_pool
+from ...estimators.serving.step import StepCosts
 from ...fitting.rows.traffic import read_workload
 from ...models.base.errors import InputError, flag
 from ...models.base.settings import options_for, with_options
@@ -115,7 +118,11 @@ def compare_run(
     running = replicas or running
     middle = with_options(scenario, replicas=running, spare=0, cautious=False)
     run = run_scenario(middle, workload, interval=True)
-    figures = _latencies(run, measured, ServingConfidence(config, calibration))
+    confidence = ServingConfidence(config, calibration)
+    step = StepCosts(config, calibration).breakdown(1, 1024)
+    figures = _latencies(
+        run, measured, lambda name: confidence.spread(confidence.sensitivity(name, step))
+    )
     agrees = all(figure.verdict == "inside" for figure in figures)
     causes = _causes(figures, run)
     can_fit = running == 1 and not deployment.prefill and _PREFIX_HITS not in causes
@@ -129,7 +136,7 @@ def _key(name: str, statistic: str) -> str:
 
 
 def _latencies(
-    run: Simulation, measured: dict[str, float | None], confidence: ServingConfidence
+    run: Simulation, measured: dict[str, float | None], spread: Callable[[str], Spread]
 ) -> list[Figure]:
     """An interval spans the figure's own spread, and runs with the fastest and slowest steps."""
     figures = []
@@ -139,10 +146,10 @@ def _latencies(
             predicted = getattr(run, field)[statistic]
             if real and predicted:
                 ends = [end or predicted for end in (run.intervals or {})[field][statistic]]
-                own = np.multiply(predicted, confidence.spread(name)).tolist()
+                own = np.multiply(predicted, spread(name)).tolist()
                 figures.append(_figure(_key(name, statistic), real, predicted, *own, *ends))
     if real := measured.get("output_tokens_per_s"):
-        own = np.multiply(run.output_tokens_per_s, confidence.spread("throughput")).tolist()
+        own = np.multiply(run.output_tokens_per_s, spread("throughput")).tolist()
         figures.append(_figure("output_tokens_per_s", real, run.output_tokens_per_s, *own))
     return figures
 

@@ -233,7 +233,7 @@ def with_middle_size(option: PlanOption, finalist: Finalist, load: Load) -> Plan
             )
             return found or most
 
-        screened = search(load.screen, round(most / slow.costs.slowdown))
+        screened = search(load.screen, round(most * 0.75))
         if load.is_screened_whole:
             return screened
         return search(partial(load.confirm, record=False), screened)

@@ -16,8 +16,8 @@ from ...models.serving.deployment import Deployment
 from ...models.traffic.sharing import Ints
 from ...models.traffic.workloads import Workload
 from ...sim.serving.cluster import simulate
-from ...sim.serving.design import make_design, step_slowdown
 from ...sim.serving.fluid import MeanRequest, cacheable_tokens, capacity, served_requests
+from ...sim.serving.design import make_design, step_deviation
 from ..trials.margins import STANDARD_ERRORS
 from .candidates import Candidate, Layout
 from .engine_settings import EngineSettings
@@ -119,7 +119,7 @@ class LayoutEnumerator:
             deployment,
             config,
             calibration,
-            step_slowdown(config, calibration, settings.scenario.cautious),
+            step_deviation(config, calibration, settings.scenario.cautious),
             lambda pool, _: tables.get(pool.gpus) or StepTables(config, calibration),
         )
         if design.prefill:
@@ -188,8 +188,7 @@ class LayoutEnumerator:
         if not self._settings.starts(deployment):
             return []
         candidate = self._candidate(deployment, prefill, decode)
-        # Disaggregated runs have an interval of their own, and so another slow end.
-        tpot_s = unloaded_s["tpot"] * candidate.design.costs.slowdown / decode.design.costs.slowdown
+        tpot_s = unloaded_s["tpot"]
         return [candidate] if tpot_s <= self._targets.limits_s()["tpot"] else []
 
 

@@ -273,7 +273,7 @@ class Replica:
             yield arrival
             waited_ps = env.now - start_ps
             # A cautious run slows every time down, and the links know nothing of that.
-            extra_ps = waited_ps * (self.costs.slowdown - 1)
+            extra_ps = waited_ps * (self.costs.overheads.overall - 1)
             if streaming and what == "stream":
                 transit_ps = waited_ps + extra_ps + streaming.latency_s * PS_PER_S
                 both_ps = max(transit_ps, gpu_ps) + min(transit_ps, gpu_ps) * streaming.exposed

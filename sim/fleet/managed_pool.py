@@ -233,7 +233,7 @@ class ManagedPool:
             config = self.pool.config
             throttle = config.throttle._replace(power_share=min(cap, config.throttle.power_share))
             capped = replace(config, throttle=throttle)
-            costs = StepCosts(capped, self.context.calibration, self.pool.design.costs.slowdown)
+            costs = StepCosts(capped, self.context.calibration, self.pool.design.costs.deviation)
             self.power_models[cap] = StepPowerModel(costs)
         domain.power_model = self.power_models[cap]
         domain.cap = cap

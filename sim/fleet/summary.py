@@ -140,7 +140,9 @@ def _service_summary(pools: list[ManagedPool], run: Run) -> ServiceSummary:
     losses = [count for request, count in decode.cluster.losses.items() if request in measured]
     failed = sum(count > decode.context.fleet.failures.retries for count in losses)
     met_share, missed = judge(run, service.scenario.targets)
-    certainty = ServingConfidence(config, decode.context.calibration).certainty
+    confidence = ServingConfidence(config, decode.context.calibration)
+    step = decode.pool.design.costs.breakdown(1, 1024)
+    certainty = confidence.certainty(confidence.sensitivity("tpot", step))
     if service.tenancy.gpu_share * service.tenancy.sm_share < 1:
         certainty = replace(certainty, unchecked=(*certainty.unchecked, "a shared GPU"))
     return ServiceSummary(

@@ -18,7 +18,7 @@ from ...models.serving.resolve import resolve
 from ...models.traffic.workloads import RequestSource, Traffic, Workload
 from ..core.links import Link
 from ..serving.cluster import simulate
-from ..serving.design import Design, make_design, step_slowdown
+from ..serving.design import Design, make_design, step_deviation
 from ..serving.run import Run
 from ..serving.steady import run_steady, with_warm_up_of
 from .activity import PoolActivity
@@ -60,8 +60,8 @@ def run_scenario(
     source = RequestSource(scenario.traffic)
     requests = run.workload if run else workload or source.workload(scenario.traffic, scenario.seed)
     config = resolve(model, deployment, has_adapters=requests.traits.adapters is not None)
-    slowdown = step_slowdown(config, calibration, scenario.cautious)
-    design = make_design(deployment, config, calibration, slowdown)
+    deviation = step_deviation(config, calibration, scenario.cautious)
+    design = make_design(deployment, config, calibration, deviation)
     price, usd_per_hour = _cost(scenario, design, prices)
     length_warnings(design, requests)  # refuses at once if no request could be served
 
@@ -83,13 +83,16 @@ def run_scenario(
         *limit_warnings(config, design.config),
         *idle_option_warnings(deployment, model, requests),
     ]
-    certainty = ServingConfidence(config, calibration).certainty
+    confidence = ServingConfidence(config, calibration)
+    step = confidence.sensitivity("tpot", design.costs.breakdown(1, 1024))
+    certainty = confidence.certainty(step)
     intervals = None
     if interval:
         traffic = with_warm_up_of(scenario.traffic, run)
         ends = []
-        for end, slowdown in zip(("low", "high"), certainty.step_time_interval, strict=True):
-            other = make_design(deployment, config, calibration, slowdown)
+        for end, chance in (("low", 0.05), ("high", 0.95)):
+            deviation = confidence.design_point([step], chance)
+            other = make_design(deployment, config, calibration, deviation)
             ends.append(latencies(run_with(other, traffic, f"Simulating the {end} end"), targets))
         low, high = ends
         intervals = {k: {rank: [low[k][rank], high[k][rank]] for rank in low[k]} for k in low}

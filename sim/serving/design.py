@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from ...estimators.serving.confidence import ServingConfidence
+from ...estimators.serving.confidence import STEP, ServingConfidence
 from ...estimators.serving.memory import KvPool, require_pool
 from ...estimators.serving.sm_partition import partitioned_costs
 from ...estimators.serving.startup import (
@@ -18,6 +18,7 @@ from ...estimators.serving.startup import (
 from ...estimators.serving.step import StepCosts
 from ...estimators.serving.tables import StepTables
 from ...models.base.errors import DoesNotFitError, error_context
+from ...models.base.ops import Floats
 from ...models.records.calibration import Calibration
 from ...models.serving.deployment import Deployment
 from ...models.serving.engine_config import EngineConfig
@@ -123,16 +124,20 @@ def _required_pool(config: EngineConfig, calibration: Calibration, replicas: int
     raise DoesNotFitError(f"{config} does not fit: {fault}. {cure}")
 
 
-def step_slowdown(config: EngineConfig, calibration: Calibration, cautious: bool) -> float:
-    """The factor on step times: the slow end of their interval if `cautious`, and else 1."""
-    return ServingConfidence(config, calibration).spread("step").high if cautious else 1.0
+def step_deviation(config: EngineConfig, calibration: Calibration, cautious: bool) -> Floats | None:
+    """The deviation of the constants at which a decode step is slow, if `cautious`."""
+    if not cautious:
+        return None
+    confidence = ServingConfidence(config, calibration)
+    step = StepCosts(config, calibration).breakdown(1, 1024)
+    return confidence.design_point([confidence.sensitivity(STEP, step)], 0.9)
 
 
 def make_design(
     deployment: Deployment,
     config: EngineConfig,
     calibration: Calibration,
-    slowdown: float = 1.0,
+    deviation: Floats | None = None,
     tables: Callable[[EngineConfig, Calibration], StepTables] = StepTables,
     pool_of: Callable[[EngineConfig, Calibration, int], KvPool] = _required_pool,
 ) -> Design:
@@ -145,12 +150,12 @@ def make_design(
     config = with_startable_limit(config, calibration)
     pool = pool_of(config, calibration, replicas + deployment.mechanisms.phases.prefill_replicas)
     config = with_running_limit(config, pool)
-    costs = StepCosts(config, calibration, slowdown, tables(config, calibration))
+    costs = StepCosts(config, calibration, deviation, tables(config, calibration))
     prefill = None
     if deployment.prefill and (sender := resolve_prefill(config, deployment)):
         with error_context("In the prefill pool"):
             prefill = make_design(
-                deployment.prefill, sender, calibration, slowdown, tables, pool_of
+                deployment.prefill, sender, calibration, deviation, tables, pool_of
             )
     partitioned = partitioned_costs(costs, calibration)
     return Design(costs, pool, replicas, deployment.router, prefill, partitioned)

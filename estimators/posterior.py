@@ -1,0 +1,172 @@
+"""The one model of error, for kernels, serving, training and memory alike.
+
+The logarithms of an answer's constants are jointly normal. Their covariance is the fit's own, plus
+the spread of each level whose group the fit did not see, which always includes the site. A user's
+runs condition that distribution, as in a Gaussian process.
+
+An estimator gives its answer's group at each level, and its *slopes*: the derivative of the
+answer's logarithm by that of each constant. The answer's variance follows to first order, so it is
+wide only if the answer depends on constants that are unsure.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from ..models.base.ops import Floats
+from ..models.records.error_model import ErrorModel, Groups, term_name
+from .intervals import Spread
+
+# Misses have heavier tails than a normal distribution, so they are taken to follow Student's t.
+TAILS = 4  # its degrees of freedom, for which its distribution has a closed form
+END_CHANCE = 0.95  # the chance of lying below the high end of a 90% interval
+# The scale of that distribution, over the standard deviation of a normal with the same interval.
+T_SCALE = 1.6449 / 2.1318
+ASSUMED_NOISE = 0.4  # It stands in for a figure of which too few rows were measured.
+
+
+def quantile(chance: float) -> float:
+    """Return the deviations below which a miss lies with this chance. At 95% they are 1.645."""
+    root = math.sqrt(4 * chance * (1 - chance))
+    size = 2 * math.sqrt(max(math.cos(math.acos(root) / 3) / root - 1, 0))
+    return math.copysign(size, chance - 0.5) * T_SCALE
+
+
+def chance_below(deviations: float) -> float:
+    """Return the chance that a miss lies below so many deviations. It inverts `quantile`."""
+    sine = math.sin(math.atan(deviations / T_SCALE / 2))
+    return 0.5 + sine * (3 - sine**2) / 4
+
+
+class _Prior(NamedTuple):
+    """One answer's constants before any of the user's runs, in two independent parts."""
+
+    learned: Floats  # [constant, term]: the sum of its terms' rows of the covariance's root
+    unseen: dict[tuple[str, str], Floats]  # by level and group, each constant's further variance
+
+
+@lru_cache(maxsize=8)
+def _learned_terms(root: str, terms: tuple[str, ...]) -> tuple[Floats, dict[str, int]]:
+    rows = ErrorModel(terms=list(terms), root=root).unpacked_root()
+    return rows, {name: row for row, name in enumerate(terms)}
+
+
+class Posterior:
+    """The distribution of the constants `names`, for an answer in any groups."""
+
+    def __init__(self, model: ErrorModel, names: Sequence[str]) -> None:
+        self.model = model
+        self._names = names
+        self._priors: dict[tuple[tuple[str, str | None], ...], _Prior] = {}
+
+    def shift(self, groups: Groups) -> Floats:
+        """Return how far the user's runs move the logarithm of each constant."""
+        if not self.model.evidence:
+            return np.zeros(len(self._names))
+        misses = np.concatenate([site.misses for site in self.model.evidence])
+        return np.asarray(self._with_evidence(groups) @ (self._precision @ misses))
+
+    def covariance(self, groups: Groups, others: Groups | None = None) -> Floats:
+        """Return the covariance of an answer's constants, or that with another answer's."""
+        others = groups if others is None else others
+        first = self._prior(groups)
+        second = self._prior(others)
+        shared = (variance for key, variance in first.unseen.items() if key in second.unseen)
+        covariance = first.learned @ second.learned.T
+        covariance += np.diag(sum(shared, np.zeros(len(self._names))))
+        if self.model.evidence:
+            known = self._with_evidence(groups) @ self._precision @ self._with_evidence(others).T
+            covariance -= known
+        return covariance
+
+    def deviation(self, figure: str, variance: float, is_above: bool = True) -> float:
+        """Return the deviation of a figure's logarithm, on one side of its estimate.
+
+        `variance` is the part that comes from the constants: slopes @ covariance @ slopes.
+        """
+        scale = self.scale(figure, is_above)
+        return math.sqrt(scale**2 * max(variance, 0) + self.noise(figure) ** 2)
+
+    def spread(self, figure: str, groups: Groups, slopes: Floats) -> Spread:
+        """Return the factors on a figure that give its 90% interval."""
+        variance = float(slopes @ self.covariance(groups) @ slopes)
+        below, above = (self.deviation(figure, variance, side) for side in (False, True))
+        reach = quantile(END_CHANCE)
+        return Spread(math.exp(-reach * below), math.exp(reach * above))
+
+    def noise(self, figure: str) -> float:
+        """Return how far one run's figure lies from what its site's constants would give."""
+        return self.model.noise.get(figure, ASSUMED_NOISE)
+
+    def scale(self, figure: str, is_above: bool = True) -> float:
+        """Return the conformal factor on the deviation that comes from the constants."""
+        return self.model.scales.get(figure, (1.0, 1.0))[is_above]
+
+    def own_runs(self, groups: Groups, level: str) -> int:
+        """Count the user's runs that share an answer's group at one level."""
+        sites = self.model.evidence
+        return sum(site.runs for site in sites if site.groups.get(level) == groups[level])
+
+    def _prior(self, groups: Groups) -> _Prior:
+        if (key := tuple(groups.items())) in self._priors:
+            return self._priors[key]
+        root, rows = _learned_terms(self.model.root, tuple(self.model.terms))
+        prior = _Prior(np.zeros((len(self._names), len(root))), {})
+        for level, group in groups.items():
+            if group is None:
+                continue
+            spreads = self.model.spreads.get(level, {})
+            variances = prior.unseen[level, group] = np.zeros(len(self._names))
+            for index, name in enumerate(self._names):
+                if (row := rows.get(term_name(level, group, name))) is None:
+                    variances[index] = spreads.get(name, 0) ** 2
+                else:
+                    prior.learned[index] += root[row]
+        if len(self._priors) < 256:  # A large table has thousands of sites.
+            self._priors[key] = prior
+        return prior
+
+    @cached_property
+    def _equations(self) -> tuple[list[Floats], Floats, dict[tuple[str, str], list[int]]]:
+        """Return each site's slopes, all their slopes by the learned terms, and each group's
+        equations."""
+        slopes = []
+        learned = []
+        members: dict[tuple[str, str], list[int]] = {}
+        start = 0
+        for site in self.model.evidence:
+            none = [0.0] * len(site.misses)
+            slopes.append(np.array([site.slopes.get(name, none) for name in self._names]).T)
+            prior = self._prior(site.groups)
+            learned.append(slopes[-1] @ prior.learned)
+            for key in prior.unseen:
+                members.setdefault(key, []).extend(range(start, start + len(none)))
+            start += len(none)
+        return slopes, np.concatenate(learned), members
+
+    def _with_evidence(self, groups: Groups) -> Floats:
+        """Return the prior covariance of an answer's constants with each equation."""
+        by_site, learned, members = self._equations
+        slopes = np.concatenate(by_site)
+        prior = self._prior(groups)
+        covariance = prior.learned @ learned.T
+        for key, variances in prior.unseen.items():
+            rows = members.get(key, [])
+            covariance[:, rows] += (slopes[rows] * variances).T
+        return covariance
+
+    @cached_property
+    def _precision(self) -> Floats:
+        """The inverse of the equations' covariance, in which each one's noise is 1."""
+        pairs = zip(self._equations[0], self.model.evidence, strict=True)
+        gram = np.concatenate([slopes @ self._with_evidence(site.groups) for slopes, site in pairs])
+        return np.linalg.inv(gram + np.eye(len(gram)))
+
+
+@lru_cache(maxsize=16)
+def posterior_of(model: ErrorModel | None, names: tuple[str, ...]) -> Posterior:
+    """Return the posterior of one of `Calibration.errors`. Without one, intervals are assumed."""
+    return Posterior(model or ErrorModel(), names)

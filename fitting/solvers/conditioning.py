@@ -1,0 +1,138 @@
+"""Conditions a model of error on a user's own runs, and finds the runs that are broken.
+
+No constant is fitted again. The runs become linear equations, which `estimators/posterior.py`
+solves together with the prior. They so move and narrow only the constants that they exercised, and
+reach another deployment only through the groups that it shares with them.
+"""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ...estimators.posterior import T_SCALE, TAILS, Posterior
+from ...models.base.ops import Floats
+from ...models.records.error_model import ErrorModel, Evidence, Groups
+from .levels import RowFunction, slopes_at, student
+
+_ITERATIONS = 10
+_LONGEST_MOVE = 0.7  # of any constant's logarithm, in one iteration
+# A figure is broken if its site's other runs put it both so many deviations and so many times off.
+_BROKEN_DEVIATIONS = 5.0
+_BROKEN_RATIO = 1.8
+_BROKEN_TOGETHER = 2  # a run with so many broken figures is left out whole
+_FEWEST_RUNS_TO_JUDGE = 3  # of two runs that disagree, either may be the broken one
+
+
+class Measurement(NamedTuple):
+    """Where one measured figure belongs."""
+
+    source: str
+    groups: Groups
+    run: Hashable  # the figures of one run share it
+    figure: str
+
+
+def condition(
+    model: ErrorModel,
+    names: Sequence[str],
+    measurements: Sequence[Measurement],
+    errors: RowFunction,
+    iterations: int = _ITERATIONS,
+) -> tuple[ErrorModel, dict[int, float]]:
+    """Adds the measurements to a model's evidence, by iterated Gauss-Newton with Student's t.
+
+    `errors` maps the shifts of the constants `names`, as [measurement, constant], to the log of
+    each prediction over its measurement. At a shift of 0 the constants are the calibration's,
+    without any evidence.
+
+    Also returns the broken measurements, which were left out. Each index has the ratio of its
+    measurement to what its site's other runs imply.
+    """
+    by_site: dict[Hashable, list[int]] = defaultdict(list)
+    for index, each in enumerate(measurements):
+        by_site[tuple(each.groups.items())].append(index)
+    sites = [(measurements[rows[0]].groups, rows) for rows in by_site.values()]
+    before = Posterior(model, names)
+    noise = np.array([before.noise(each.figure) for each in measurements])
+    # A run's figures are made of the same steps, so their misses are not independent.
+    figures_of_run = Counter(each.run for each in measurements)
+    shares = np.array([figures_of_run[each.run] ** -0.5 for each in measurements])
+
+    def shifts_of(posterior: Posterior) -> Floats:
+        shifts = np.zeros((len(measurements), len(names)))
+        for groups, rows in sites:
+            shifts[rows] = posterior.shift(groups)
+        return shifts
+
+    shifts = shifts_of(before)
+    error = errors(shifts)
+    slopes = slopes_at(errors, shifts, signed=True)
+    broken: dict[int, float] = {}
+    for groups, rows in sites:
+        covariance = slopes[rows] @ before.covariance(groups) @ slopes[rows].T
+        covariance += np.diag(noise[rows] ** 2)
+        found = _broken([measurements[row].run for row in rows], -error[rows], covariance)
+        broken |= {rows[at]: ratio for at, ratio in found.items()}
+
+    shares[list(broken)] = 0
+    weights = shares / noise**2
+    for _ in range(iterations):
+        misses = (slopes * shifts).sum(axis=1) - error
+        evidence = [
+            _evidence(groups, names, slopes[rows], misses[rows], weights[rows], runs)
+            for groups, rows in sites
+            if (runs := len({measurements[row].run for row in rows if row not in broken}))
+        ]
+        conditioned = replace(model, evidence=[*model.evidence, *evidence])
+        move = shifts_of(Posterior(conditioned, names)) - shifts
+        reach = np.abs(move).max(axis=1, keepdims=True, initial=_LONGEST_MOVE)
+        shifts += move * _LONGEST_MOVE / reach
+        error = errors(shifts)
+        slopes = slopes_at(errors, shifts, signed=True)
+        if reach.max() <= _LONGEST_MOVE:  # Until then, a large error may be the site's own.
+            weights = shares * student(noise * T_SCALE, TAILS)(error)
+    return conditioned, broken
+
+
+def _evidence(
+    groups: Groups, names: Sequence[str], slopes: Floats, misses: Floats, weights: Floats, runs: int
+) -> Evidence:
+    """Reduces a site's equations to no more than there are constants that they involve."""
+    used = np.flatnonzero(np.abs(slopes).sum(axis=0)).tolist()
+    roots = np.sqrt(weights)
+    rotation, reduced = np.linalg.qr(slopes[:, used] * roots[:, None])
+    by_name = {names[at]: column.tolist() for at, column in zip(used, reduced.T, strict=True)}
+    return Evidence(dict(groups), by_name, (rotation.T @ (misses * roots)).tolist(), runs)
+
+
+def _broken(runs: Sequence[Hashable], misses: Floats, covariance: Floats) -> dict[int, float]:
+    """Leaves each of a site's runs out in turn, and drops the least likely while it is far off.
+
+    `misses` are the logs of the measurements over the predictions, and `covariance` is theirs.
+    """
+    broken: dict[int, float] = {}
+    while True:
+        kept = [row for row in range(len(runs)) if row not in broken]
+        by_run: dict[Hashable, list[int]] = defaultdict(list)
+        for at, row in enumerate(kept):
+            by_run[runs[row]].append(at)
+        if len(by_run) < _FEWEST_RUNS_TO_JUDGE:
+            return broken
+        precision = np.linalg.inv(covariance[np.ix_(kept, kept)])
+        pulls = precision @ misses[kept]
+        suspects = []
+        for own in by_run.values():
+            left = np.linalg.inv(precision[np.ix_(own, own)])  # its covariance, given the others
+            surprise = left @ pulls[own]
+            limit = np.maximum(_BROKEN_DEVIATIONS * left.diagonal() ** 0.5, math.log(_BROKEN_RATIO))
+            if far := np.count_nonzero(is_far := np.abs(surprise) > limit):
+                dropped = np.flatnonzero(is_far | (far >= _BROKEN_TOGETHER))
+                ratios = {kept[own[at]]: math.exp(surprise[at]) for at in dropped}
+                suspects.append((float(surprise @ pulls[own]), ratios))
+        if not suspects:
+            return broken
+        broken |= max(suspects, key=lambda suspect: suspect[0])[1]
