@@ -1,8 +1,12 @@
 """The speed of a collective, from a graph of the GPUs' links with an edge for each direction.
 
 The GPUs are in identical nodes on a non-blocking network. NVLink is a switch, and xGMI a mesh of
-point-to-point links. PCIe cards sit in pairs on switches; traffic between pairs bounces through the
-host, which all of it shares.
+point-to-point links. PCIe cards are wired in one of three ways:
+
+- Most sit in pairs on switches. Traffic between pairs bounces through host memory, which it shares.
+- Data-centre and workstation cards from Hopper on need a PCIe 5 host, whose root complex passes
+  peer-to-peer traffic. So each card has a path of its own, though a slower one.
+- GeForce drivers have no peer-to-peer, so even two cards talk through host memory.
 """
 
 import itertools
@@ -16,6 +20,7 @@ import networkx as nx
 from .devices import Device
 
 _GPUS_PER_PCIE_SWITCH = 2
+_ROOT_COMPLEX_SHARE = 0.6  # of a link's speed, from NCCL's timings on 4 and 8 RTX PRO 6000s
 
 
 class Route(NamedTuple):
@@ -70,9 +75,15 @@ def topology(device: Device, nodes: list[list[str]]) -> "nx.DiGraph[str]":
             elif device.link == "xgmi":
                 for peer in gpus[:slot]:
                     connect(gpu, peer, "xgmi", link_gb_s / max(1, device.gpus_per_node - 1))
+            elif device.is_desktop and len(gpus) <= _GPUS_PER_PCIE_SWITCH:
+                connect(gpu, f"host {node}", "host", link_gb_s)
             else:
                 switch = f"PCIe switch {node}.{slot // _GPUS_PER_PCIE_SWITCH}"
                 connect(gpu, switch, "pcie", link_gb_s)
+                if (device.cuda_capability or 0) >= 9 and not device.is_desktop:
+                    root_gb_s = _ROOT_COMPLEX_SHARE * device.host_link_gb_s
+                    connect(switch, f"root complex {node}", "pcie", root_gb_s)
+                    continue
                 through_host = [switch, f"into host {node}", f"out of host {node}", switch]
                 nx.add_path(graph, through_host, link="host", gb_s=device.host_link_gb_s)
     return graph
