@@ -42,7 +42,6 @@ _MOE_LAUNCHES = 6  # They are top-k, a sort, two GEMMs, the activation and a sum
 _LAUNCHES_PER_LOOPED_EXPERT = 2  # They find an expert's tokens, even if it has none.
 _GGUF_DIRECT_ROWS = 8  # Beyond these, GGUF weights are dequantised into memory and read back.
 _SCORE_BYTES = 14  # An eager score is written in 32 bits, normalised in place, and read in 16.
-_PREFILL_QUERY_TILE = 128
 _DECODE_QUERY_TILE = 16  # The heads that share a KV head fill the rows of one matrix instruction.
 
 
@@ -182,16 +181,18 @@ def _gemm(op: Gemm, device: Device, memory_s: FloatOrArray) -> Work:
 def _moe(op: Moe, device: Device, memory_s: FloatOrArray) -> Work:
     # Each expert's rows are padded to a tile. The padding dominates while experts have few rows.
     padded_rows = np.hypot(op.rows, op.experts_read * _EXPERT_TILE_ROWS / 2)
-    columns = (op.matrices - 1) * op.n + op.k
+    # The kernel also visits the output tiles of other GPUs' experts, to fill them with zeros.
+    outputs = padded_rows * ((op.matrices - 1) * op.n + op.k * (op.ep if op.masked else 1))
     loop_launches = int(np.max(op.experts) * _LAUNCHES_PER_LOOPED_EXPERT) if op.looped else 0
     # Rows are gathered, activated, and scattered back.
-    side_bytes = 2 * op.rows * (3 * op.k + 2 * op.matrices * op.n)
+    side_rows = op.m * op.top_k if op.masked else op.rows
+    side_bytes = 2 * side_rows * (3 * op.k + 2 * op.matrices * op.n)
     return Work(
         f"moe/{_variant(op.dtype, device)}",
         arithmetic_s=op.flops / op.rows * padded_rows / device.flops_per_s(op.dtype),
         memory_s=memory_s,
         extra_passes_s=side_bytes / device.bytes_per_s,
-        waves=padded_rows * columns / _STANDARD_TILE / device.sms,
+        waves=outputs / _STANDARD_TILE / device.sms,
         launches=_MOE_LAUNCHES + 2 * bool(_quantising_bytes(op.dtype, device)) + loop_launches,
     )
 
@@ -202,8 +203,8 @@ def _attention(op: AttentionOp, device: Device, memory_s: FloatOrArray) -> Work:
         padded_pairs = tiles * _DECODE_QUERY_TILE * op.pairs
     else:
         # Tiles on the diagonal are computed whole and then masked.
-        tiles = op.batch * op.heads * np.ceil(op.new / _PREFILL_QUERY_TILE)
-        padded_pairs = tiles * _PREFILL_QUERY_TILE * (op.pairs / op.new + _PREFILL_QUERY_TILE / 2)
+        tiles = op.batch * op.heads * np.ceil(op.new / op.query_tile)
+        padded_pairs = tiles * op.query_tile * (op.pairs / op.new + op.query_tile / 2)
     widths = op.head_dim + op.value_dim
     gemms_s = 2 * padded_pairs * widths / device.flops_per_s(op.dtype)
     exponentials_s = padded_pairs / (_EXPONENTIALS_PER_SM_CLOCK * sm_clocks_per_s(device))

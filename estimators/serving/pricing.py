@@ -4,17 +4,30 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...models.base.ops import Collective, Floats, Moe, Op
+from ...models.base.ops import Collective, Elementwise, Floats, Moe, Op
 from ...models.hardware.devices import Device
 from ...models.llm.architecture import CountedOps
-from ...models.records.calibration import Calibration
+from ...models.records.calibration import Calibration, KernelConstants
 from ...models.serving.engine_config import UNTHROTTLED, Throttle
 from ...models.serving.engines import EngineSpec
 from ..kernel import constants, parts
 from ..kernel.pricer import Kernel, Pricer
-from ..kernel.work import operator_work
+from ..kernel.work import Work, operator_work
 
 _SLOWEST_CLOCK = 0.15  # A driver does not go below this share of the boost clock.
+_MARLIN_LAUNCHES = 2  # Marlin's least time, in launches of a 16-bit GEMM: it also sums its splits.
+_SWITCH_SLOWDOWN = 1.15  # A byte that the switch reduces takes this much longer than one in a ring.
+
+
+def _share_of_ring_time(gpus: int, device: Device) -> float:
+    """Return an all-reduce's time on the wire, as a share of a ring's.
+
+    Hopper's NVSwitch reduces by itself (NVLS), so a GPU sends the buffer once and then its own part
+    of the sum. A ring sends nearly twice the buffer. Timings on Blackwell show no such gain.
+    """
+    if device.architecture != "Hopper":
+        return 1.0
+    return min(_SWITCH_SLOWDOWN * (gpus + 1) / (2 * (gpus - 1)), 1.0)
 
 
 class EnginePricer:
@@ -36,10 +49,34 @@ class EnginePricer:
         self.power = constants.power_shares(calibration, device)
         self._time_factors = parts.time_factors(self.overheads, self.device_factors)
         self._throttle = throttle
-        used = device
+        self._engine = engine
+        self._used = device
         if engine.expands_weights:  # Its kernels leave the low-bit tensor cores idle.
-            used = replace(device, fp8_tflops=None, int8_tops=None, fp4_tflops=None)
-        self._pricer = Pricer(device, calibration, count_work=lambda op, _: operator_work(op, used))
+            self._used = replace(device, fp8_tflops=None, int8_tops=None, fp4_tflops=None)
+        self._pricer = Pricer(
+            device, calibration, count_work=self._work, find_constants=self._constants
+        )
+
+    def _work(self, op: Op, device: Device) -> Work:
+        """Count an operator's work in the engine's kernel, where that is not the benchmarks'."""
+        work = operator_work(op, self._used)
+        if work.kernel == "gemm/fp8" and self._engine.fuses_quantising:
+            return work._replace(extra_passes_s=0.0, launches=1)
+        if isinstance(op, Collective) and work.kernel.endswith("all_reduce/nvlink"):
+            return work._replace(memory_s=work.memory_s * _share_of_ring_time(op.gpus, device))
+        return work
+
+    def _constants(
+        self, calibration: Calibration, name: str, device: Device, library: str
+    ) -> KernelConstants:
+        """Return a kernel's constants, with the launch time of the engine's own kernel."""
+        found = constants.kernel_constants(calibration, name, device, library)
+        if name == "gemm/fp8" and self._engine.fuses_quantising:  # One of two launches is left.
+            return found._replace(launch_s=found.launch_s / 2)
+        if name.startswith("gemm/weights") and self._engine.marlin:
+            plain = constants.kernel_constants(calibration, "gemm/16bit", device)
+            return found._replace(launch_s=min(found.launch_s, _MARLIN_LAUNCHES * plain.launch_s))
+        return found
 
     def one(self, op: Op) -> Floats:
         """Return the parts of one call of an operator, with a row for each of its shapes."""
@@ -48,6 +85,13 @@ class EnginePricer:
         priced = parts.as_parts(kernel, kernel.cost(factors=factors))
         if self._throttle != UNTHROTTLED:
             priced = parts.as_parts(kernel, kernel.cost(self._throttled_clock(priced), factors))
+        launches_s = parts.by_kind(priced)[..., parts.RESOURCES.index("launch")]
+        if isinstance(op, Elementwise):
+            launches_s *= np.logical_not(op.fused)[..., None]
+        elif isinstance(op, Moe):  # Most are small kernels, however well its GEMMs are tuned.
+            total_s = launches_s.sum(axis=-1)
+            launches_s[...] = 0
+            launches_s[..., parts.FACTOR_KINDS.index("elementwise")] = total_s
         # No fitted factor may take it past the datasheet. The experts read are only a guess,
         # so their bytes set no floor.
         is_moe = isinstance(op, Moe)

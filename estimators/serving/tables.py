@@ -28,6 +28,7 @@ _USUAL_CONTEXT = 4096  # Attention's slope is taken up to here, where no window 
 # The prefill slope is measured over the longest context, because extrapolating the slope of a
 # short one can make a faster GPU look slower.
 _LONGEST_CONTEXT = 2**22
+_MIXED_DECODES = 64.0  # `StepTables.mixed_decode` is priced at this batch.
 _PROMPTS_SHARING_WAVES = 64.0  # A step's prompts share waves, so each is priced as one of many.
 
 
@@ -69,6 +70,8 @@ class StepTables:
         by_all_tokens: The work that data-parallel ranks share, by the tokens of them all.
         by_outputs: The LM head and sampling, by the tokens sampled.
         decode: Attention, by the decoding sequences.
+        mixed_decode: Two rows, for one cached token of a decode: its usual cost, and what is added
+            to that in a step with prompts, if the prefill kernel then reads it.
         prefill: Attention for one prompt's chunk, by its tokens, without the launches.
         prefill_launch: Those launches, as one row, since a step pays them once for all prompts.
         adapter: The reading of one more LoRA adapter, as one row.
@@ -106,6 +109,8 @@ class StepTables:
         last_slope = self.decode.slopes[-1]
         pricer.raise_to(last_slope, at_peaks_s(last_slope))  # It is carried to any context.
 
+        self.mixed_decode = _mixed_decode(config, pricer)
+
         is_launch = np.arange(PARTS_SIZE) == LAUNCHES
         by_kind(is_launch)[:, RESOURCES.index("launch")] = True
         prompts = attention(_PROMPTS_SHARING_WAVES, SIZES, _LONGEST_CONTEXT)
@@ -113,6 +118,18 @@ class StepTables:
         self.prefill = prompts._replace(base=prompts.base * ~is_launch / _PROMPTS_SHARING_WAVES)
         reading = Elementwise("adapter", "int8", float(config.adapter_bytes))
         self.adapter = pricer.total([(reading, 1)] * config.has_adapters) * ~is_launch
+
+
+def _mixed_decode(config: EngineConfig, pricer: EnginePricer) -> Floats:
+    if not config.engine.mixed_query_tile:
+        return np.zeros((2, PARTS_SIZE))
+
+    def cost(prefix: float) -> Floats:
+        usual = pricer.total(operators.attention_operators(config, _MIXED_DECODES, None, prefix))
+        mixed = pricer.total(operators.mixed_decode_operators(config, _MIXED_DECODES, prefix))
+        return np.array([usual, mixed - usual])
+
+    return attention_cost(config, cost, _MIXED_DECODES).slopes[0]
 
 
 def interpolate(table: Floats, sizes: FloatOrArray) -> Floats:

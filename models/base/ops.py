@@ -75,6 +75,7 @@ class Moe(_LocalOp):
     balanced: bool | NDArray[np.bool_] = False  # Tokens are routed round-robin, as in a benchmark.
     looped: bool = False  # The host loops over the experts, in place of a grouped GEMM.
     skew: float = ROUTING_SKEW
+    masked: bool = False  # The GPU gets every token, and masks the pairs of other GPUs' experts.
 
     @property
     def rows(self) -> FloatOrArray:
@@ -131,6 +132,7 @@ class AttentionOp(_LocalOp):
     latent: bool = False  # As in MLA, one cached vector of `head_dim` is both key and value.
     unfused: bool = False  # The GEMMs and the softmax are separate kernels.
     copied: bool = False  # The step first copies the whole KV cache.
+    query_tile: int = 128  # The prefill kernel computes this many queries of a head at once.
 
     @property
     def kind(self) -> str:
@@ -166,6 +168,7 @@ class Elementwise(_LocalOp):
     kind: ClassVar[str] = "elementwise"
     flops: ClassVar[float] = 0.0
     values: FloatOrArray
+    fused: bool | NDArray[np.bool_] = False  # It is the end of another kernel, with no launch.
 
     @property
     def bytes_moved(self) -> FloatOrArray:

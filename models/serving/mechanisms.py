@@ -63,7 +63,7 @@ class Parallelism(OptionGroup):
         also=("memory",),
     )
     expert_skew: float | None = ranged(
-        None, number, "X", 1e-3, 100, "Variance of expert load over its mean squared. Default: 1."
+        None, number, "X", 1e-3, 100, "Variance of expert load over its mean squared. Default: 2."
     )
     nano_batches: int = ranged(
         1, count, "N", 1, 16, "Split each batch in N, to overlap compute, memory and communication."
@@ -86,6 +86,9 @@ class GenerationConfig(OptionGroup):
     draft_layers: int | None = ranged(
         None, count, "N", 0, 16, "Layers of the model's own draft head; 0 is a lookup. Default: 1."
     )
+    draft_vocabulary: int | None = ranged(
+        None, count, "N", 1, 10**7, "Tokens that the draft scores; 32000 for most EAGLE-3 heads."
+    )
     samples: int = ranged(1, count, "N", 1, 1024, "Outputs sampled from each prompt, as vLLM's n.")
     cut_after_tokens: int | None = ranged(
         None, tokens, "N", 1, MOST_TOKENS, "Keep only one sample after this many output tokens."
@@ -94,7 +97,9 @@ class GenerationConfig(OptionGroup):
 
     def check(self) -> None:
         self.exclude("draft_model", "draft_layers")
-        self.require(("draft_tokens",), "acceptance", "draft_model", "draft_layers")
+        self.require(
+            ("draft_tokens",), "acceptance", "draft_model", "draft_layers", "draft_vocabulary"
+        )
         self.require(("acceptance",), "draft_tokens")
         self.require(("samples",), "cut_after_tokens", "cut_when_full")
 

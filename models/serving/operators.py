@@ -7,11 +7,22 @@ of every pipeline stage, and include the work of a speculative draft.
 
 from dataclasses import replace
 
-from ..base.ops import AttentionOp, Collective, FloatOrArray, Moe, Op
+import numpy as np
+
+from ..base.dtypes import DTYPES
+from ..base.ops import AttentionOp, Collective, Elementwise, FloatOrArray, Moe, Op
+from ..base.units import MIB
 from ..llm.architecture import CountedOps
 from ..llm.blocks import AttentionShape
+from ..llm.recurrent import Recurrent
 from .engine_config import EngineConfig
 from .retention import View
+
+# Served batches are more alike than the mix on which a router was balanced, so they share experts.
+_SERVING_SKEW = 2.0
+# Triton's chunked scan has this many kernels beside the one that carries the state. Each reads and
+# writes a value for each of the scan's outputs.
+_SCAN_SIDE_KERNELS = 8
 
 
 def token_operators(config: EngineConfig, tokens: FloatOrArray) -> CountedOps:
@@ -21,6 +32,7 @@ def token_operators(config: EngineConfig, tokens: FloatOrArray) -> CountedOps:
         for block, count in config.architecture.all_blocks
         for op in block.operators(tokens, config.parallel, config.precision)
     ]
+    ops = _with_fused_norms(config, ops, tokens)
     ops += config.adapter_operators(tokens) + _stage_transfers(config, tokens)
     return ops + (token_operators(config.draft, tokens) if config.draft else [])
 
@@ -63,6 +75,14 @@ def attention_operators(
     return ops + _draft_passes(config, batch, prefix)
 
 
+def mixed_decode_operators(config: EngineConfig, batch: FloatOrArray, prefix: float) -> CountedOps:
+    """The attention of `batch` decoding sequences, in a step that also has prompt tokens."""
+    return [
+        (_beside_longer_queries(config, op), count)
+        for op, count in attention_operators(config, batch, None, prefix)
+    ]
+
+
 def offloaded_reads(config: EngineConfig, prefix: FloatOrArray, decode: bool) -> CountedOps:
     """One query's attention to the part of a sequence's KV cache that lies in the offload tier."""
     retention = config.mechanisms.retention
@@ -74,10 +94,13 @@ def offloaded_reads(config: EngineConfig, prefix: FloatOrArray, decode: bool) ->
 
 def _attention(config: EngineConfig, sequences: AttentionShape, views: list[View]) -> CountedOps:
     """Each attention kernel is listed once for each view, over the tokens that the view sees."""
-    # Draft tokens are verified as more query heads, since they read the same cache.
     queries = config.decode_query_len if sequences.decode else 1
     ops: CountedOps = []
     for block, count in config.architecture.blocks:
+        if isinstance(block, Recurrent) and config.engine.triton_scan and not sequences.decode:
+            values = 2.0 * sequences.batch * sequences.new * config.parallel.per_rank(block.inner)
+            side_kernel = Elementwise("scan", config.precision.base, values)
+            ops += [(side_kernel, _SCAN_SIDE_KERNELS * count)] * (not block.step_rank)
         for op in block.sequence_operators(sequences, config.parallel, config.precision):
             if not isinstance(op := _as_run(config, op), AttentionOp):
                 ops.append((op, count))
@@ -85,9 +108,48 @@ def _attention(config: EngineConfig, sequences: AttentionShape, views: list[View
             for view in views:
                 window = min(float(op.window), view.max_tokens)
                 prefix = op.prefix * view.share
-                seen = replace(op, heads=op.heads * queries, prefix=prefix, window=window)
+                seen = replace(op, prefix=prefix, window=window)
+                if queries > 1 and _runs_as_prefill(config, seen):
+                    seen = replace(_as_prefill(config, seen), new=queries)
+                else:  # draft tokens count as more query heads, since they read the same cache
+                    seen = replace(seen, heads=op.heads * queries)
                 ops.append((seen, count * view.weight))
     return ops
+
+
+def _runs_as_prefill(config: EngineConfig, op: AttentionOp) -> bool:
+    """Whether a decode leaves its own kernel once any sequence of the step has several queries."""
+    return op.decode and bool(config.engine.mixed_query_tile) and DTYPES[op.kv_dtype].bits == 16
+
+
+def _as_prefill(config: EngineConfig, op: AttentionOp) -> AttentionOp:
+    return replace(op, decode=False, query_tile=config.engine.mixed_query_tile)
+
+
+def _beside_longer_queries(config: EngineConfig, op: Op) -> Op:
+    if isinstance(op, AttentionOp) and _runs_as_prefill(config, op):
+        return _as_prefill(config, op)
+    return op
+
+
+def _with_fused_norms(config: EngineConfig, ops: CountedOps, tokens: FloatOrArray) -> CountedOps:
+    """FlashInfer's all-reduce also adds the residual and does the next norm, up to some size."""
+    limits_mib = dict(zip((2, 4, 8), config.engine.fused_norm_mib, strict=False))
+    limit_mib = limits_mib.get(config.parallel.tp)
+    if not limit_mib or config.parallel.attention_dp > 1 or config.device.link != "nvlink":
+        return ops
+    fits = np.less_equal(2.0 * tokens * config.architecture.embedding.hidden, limit_mib * MIB)
+    all_reduces = sum(count for op, count in ops if op.kind == "all_reduce")
+    fused_ops: CountedOps = []
+    for op, count in ops:
+        if isinstance(op, Elementwise) and op.name == "norm":
+            fused_count = min(count, all_reduces)
+            all_reduces -= fused_count
+            fused_ops.append((replace(op, fused=fits), fused_count))
+            count -= fused_count
+        if count:
+            fused_ops.append((op, count))
+    return fused_ops
 
 
 def _draft_passes(config: EngineConfig, batch: FloatOrArray, prefix: FloatOrArray) -> CountedOps:
@@ -96,11 +158,21 @@ def _draft_passes(config: EngineConfig, batch: FloatOrArray, prefix: FloatOrArra
     if not (draft := config.draft):
         return []
     passes = config.mechanisms.generation.draft_tokens
-    every = attention_operators(draft, batch, None, prefix) + sampling_operators(draft, batch)
+    every = attention_operators(draft, batch, None, prefix) + _drafted_token(config, draft, batch)
     later = token_operators(draft, batch) + cross_dp_operators(
         draft, batch * draft.parallel.attention_dp
     )
     return [(op, n * passes) for op, n in every] + [(op, n * (passes - 1)) for op, n in later]
+
+
+def _drafted_token(config: EngineConfig, draft: EngineConfig, batch: FloatOrArray) -> CountedOps:
+    """A draft takes its likeliest token, which needs no sampler. A head may score fewer tokens."""
+    embedding = draft.architecture.embedding
+    scored = min(config.mechanisms.generation.draft_vocabulary or np.inf, embedding.vocabulary)
+    embedding = replace(embedding, vocabulary=int(scored))
+    *logits, _ = embedding.sampling_operators(batch, draft.parallel, draft.precision)
+    argmax = Elementwise("draft_argmax", draft.precision.base, 1.0 * batch * scored)
+    return [(op, 1) for op in (*logits, argmax)]
 
 
 def _stage_transfers(config: EngineConfig, tokens: FloatOrArray) -> CountedOps:
@@ -125,8 +197,12 @@ def _as_run(config: EngineConfig, op: Op) -> Op:
     """The operator with the traits of this engine's kernel for it."""
     engine = config.engine
     if isinstance(op, Moe):
-        skew = config.mechanisms.parallelism.expert_skew or op.skew
-        return replace(op, looped=engine.loops_experts, skew=skew)
+        skew = config.mechanisms.parallelism.expert_skew or _SERVING_SKEW
+        is_masked = config.parallel.attention_dp == 1  # no dispatch sorts the tokens out first
+        return replace(op, looped=engine.loops_experts, skew=skew, masked=is_masked)
+    if isinstance(op, Collective) and config.device.link == "pcie":
+        # The engine's own all-reduce needs peer-to-peer, and on PCIe takes only two GPUs.
+        return replace(op, nccl=op.nccl or op.gpus > 2 or config.device.is_desktop)
     if not isinstance(op, AttentionOp):
         return op
     is_ungrouped = op.decode and not op.latent and config.device.vendor in engine.ungrouped_on
