@@ -236,6 +236,7 @@ class SimulateOptions(TypedDict, total=False):
     draft_layers: int | str | None
     draft_model: StrPath | None
     draft_tokens: int | str | None
+    draft_vocabulary: int | str | None
     engine: str | None
     engine_version: str | None
     ep: int | str | None

@@ -180,6 +180,8 @@ class StepCosts:
             _whole_ps(np.rint(self._ps_at(slope, rank_decodes) * read_share / grain) * grain)
             for slope in tables.decode.slopes
         ]
+        usual_ps, added_ps = self._ps(tables.mixed_decode).tolist()
+        self._mixed_share = max(added_ps / usual_ps, 0) if usual_ps else 0
         self._prefill_base_ps = self._lookup(tables.prefill.base, tokens)
         self._prefill_slopes_ps = [self._lookup(slope, tokens) for slope in tables.prefill.slopes]
         self._prefill_launch_ps = round(self._ps(tables.prefill_launch).item())
@@ -269,6 +271,8 @@ class StepCosts:
         """Return the time of a whole step, given the attention times of its decodes and prompts."""
         chunks, tokens, prefill_attention_ps, all_tokens, ends = prompts
         gpu_ps = prefill_attention_ps
+        if chunks and self._mixed_share:  # The decodes' cache is read by the prefill kernel.
+            gpu_ps += int((decode_attention_ps - self._decode_base_ps[decodes]) * self._mixed_share)
         all_tokens += decodes * self._decode_query_len
         if (ranks := self._ranks) > 1:  # All ranks wait for the one with the largest share.
             decodes = -(-decodes // ranks)
@@ -373,6 +377,9 @@ class StepCosts:
         parts += interpolate(tables.by_outputs, outputs) + decode_base
         parts += cached_token * cached_tokens[:, None] + chunk * chunks[:, None]
         parts += np.outer(prompts > 0, tables.prefill_launch)
+        if self._mixed_share:
+            usual, added = tables.mixed_decode
+            parts += np.outer((prompts > 0) * reading_ps / self._ps(usual), added)
         if self._ranks > 1:
             all_tokens = batches.decodes * self._decode_query_len + batches.all_prompt_tokens
             parts += interpolate(tables.by_all_tokens, all_tokens)

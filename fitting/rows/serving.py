@@ -33,6 +33,7 @@ _FEWEST_WAVES = 4
 _FEWEST_REQUESTS = 3000
 # The layers of the head that drafts, by speculation method. A lookup of n-grams needs none.
 _DRAFT_LAYERS = {"eagle": 1, "eagle3": 1, "mtp": 1, "ngram": 0}
+_EAGLE3_VOCABULARY = 32_000  # its heads score only the commonest tokens
 # The back end of llama.cpp that the constants of each vendor's GPUs stand for.
 _BACKENDS = {"NVIDIA": "cuda", "AMD": "rocm", "Apple": "metal", "Intel": "sycl"}
 _FILE_SIZE_TOLERANCE = 0.02  # a file whose tensors have the stated types is well within this
@@ -90,6 +91,8 @@ def read_deployment(row: Row) -> Deployment:
             )
         options.pop("draft_model", None)  # it names the head's checkpoint, which is no model
         options.setdefault("draft_layers", _DRAFT_LAYERS[method])
+        if method == "eagle3":
+            options.setdefault("draft_vocabulary", _EAGLE3_VOCABULARY)
     if columns.acceptance_length is not None:
         draft_tokens = options.get("draft_tokens", 0)
         options.setdefault("acceptance", _acceptance(columns.acceptance_length, draft_tokens))

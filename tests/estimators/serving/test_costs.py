@@ -40,8 +40,8 @@ def test_one_tile_past_a_full_wave_costs_far_more_than_its_share():
 
 
 def test_a_large_all_reduce_reaches_the_published_bus_bandwidth():
-    # stas00/ml-engineering measured 235 GB/s on A100 and 367 GB/s (ring) on H200.
-    for gpu, gb_s in (("a100", 235), ("h200", 367)):
+    # stas00/ml-engineering measured 235 GB/s on A100, and aiconfigurator 469 GB/s on H100.
+    for gpu, gb_s in (("a100", 235), ("h100", 469)):
         pricer = EnginePricer(load_device(gpu), load_calibration(), load_engine())
         kernel_s = by_kind(pricer.one(Collective("", "all_reduce", 2**33, 8))).sum()
         bus_bytes_per_s = 2 * 7 / 8 * 2**33 / kernel_s
