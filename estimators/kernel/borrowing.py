@@ -26,6 +26,7 @@ _UNCLOCKED_W = 35  # Memory and leakage take this much of the power limit at any
 _DISTANCE_DECAY = 1.5  # The log of a donor's weight falls by this for each unit of distance.
 _POWER_EXPONENT = 1 / 3  # Voltage follows the clock, so a die's power goes as the clock cubed.
 _STREAMING_EXPONENT = 0.2  # An H200's SMs use a smaller share of its DRAM than an H100's do.
+_DATA_SHARE_UNDER_ECC = 7 / 8  # GDDR6 has no pins for check bits, as HBM has.
 # The type whose peak a variant of kernel runs at, where that is not a 16-bit one.
 _PEAK_DTYPES = {
     "fp32": "fp32",
@@ -54,7 +55,7 @@ def log_scalings(name: str, device: Device) -> Floats:
     else:
         compute = (device.tdp_w / peak) ** _POWER_EXPONENT
     clocks_per_byte = sm_clocks_per_s(device) / device.bytes_per_s
-    streaming = clocks_per_byte**_STREAMING_EXPONENT
+    streaming = clocks_per_byte**_STREAMING_EXPONENT * _data_share(device)
     cache = clocks_per_byte**0.5  # L2's speed follows the SMs, and a kernel gains part of its lead.
     return np.log(KernelConstants(launch, compute, streaming, streaming, 1, 1, cache))
 
@@ -105,7 +106,13 @@ def _traits(device: Device) -> KernelConstants:
     """Return what each constant is proportional to, from one microarchitecture to another."""
     launch = boost_mhz(device) ** -0.5
     cache = math.sqrt(sm_clocks_per_s(device) / device.bytes_per_s)
-    return KernelConstants(launch, _sustained_clock(device), 1, 1, 1, 1, cache)
+    data = _data_share(device)
+    return KernelConstants(launch, _sustained_clock(device), data, data, 1, 1, cache)
+
+
+def _data_share(device: Device) -> float:
+    """Return the share of the memory's traffic that is data, and not ECC's check bits."""
+    return _DATA_SHARE_UNDER_ECC if device.inline_ecc else 1.0
 
 
 def _sustained_clock(device: Device) -> float:

@@ -37,11 +37,11 @@ _STANDARD_TILE = 128 * 128  # `Work.waves` counts tiles with this many outputs.
 _EXPONENTIALS_PER_SM_CLOCK = 16
 _MATH_ISSUE_SHARE = 0.8  # Loads leave this share of an SM's issue slots to fp32 arithmetic.
 _FREE_LANES = 96  # An SM can fill this many fp32 lanes and still issue its loads.
-_EXPERT_TILE_ROWS = 64
 _MOE_LAUNCHES = 6  # They are top-k, a sort, two GEMMs, the activation and a sum.
 _LAUNCHES_PER_LOOPED_EXPERT = 2  # They find an expert's tokens, even if it has none.
 _GGUF_DIRECT_ROWS = 8  # Beyond these, GGUF weights are dequantised into memory and read back.
 _SCORE_BYTES = 14  # An eager score is written in 32 bits, normalised in place, and read in 16.
+_FULL_SPEED_QUERIES = 64  # A prefill tile needs this many to keep the tensor cores busy.
 _DECODE_QUERY_TILE = 16  # The heads that share a KV head fill the rows of one matrix instruction.
 
 
@@ -180,7 +180,7 @@ def _gemm(op: Gemm, device: Device, memory_s: FloatOrArray) -> Work:
 
 def _moe(op: Moe, device: Device, memory_s: FloatOrArray) -> Work:
     # Each expert's rows are padded to a tile. The padding dominates while experts have few rows.
-    padded_rows = np.hypot(op.rows, op.experts_read * _EXPERT_TILE_ROWS / 2)
+    padded_rows = np.hypot(op.rows, op.experts_read * op.tile_rows / 2)
     # The kernel also visits the output tiles of other GPUs' experts, to fill them with zeros.
     outputs = padded_rows * ((op.matrices - 1) * op.n + op.k * (op.ep if op.masked else 1))
     loop_launches = int(np.max(op.experts) * _LAUNCHES_PER_LOOPED_EXPERT) if op.looped else 0
@@ -207,6 +207,8 @@ def _attention(op: AttentionOp, device: Device, memory_s: FloatOrArray) -> Work:
         padded_pairs = tiles * op.query_tile * (op.pairs / op.new + op.query_tile / 2)
     widths = op.head_dim + op.value_dim
     gemms_s = 2 * padded_pairs * widths / device.flops_per_s(op.dtype)
+    if not op.decode:  # A tile of few queries does little with each key that it loads.
+        gemms_s = gemms_s * max(_FULL_SPEED_QUERIES / op.query_tile, 1) ** 0.5
     exponentials_s = padded_pairs / (_EXPONENTIALS_PER_SM_CLOCK * sm_clocks_per_s(device))
     scores = op.new * (op.prefix + op.new)  # Eager attention stores them all, masked ones too.
     side_bytes = op.unfused * _SCORE_BYTES * op.batch * op.heads * scores

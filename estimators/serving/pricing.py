@@ -1,22 +1,52 @@
 """Prices operators as one engine runs them, into the parts that a step adds up."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
 
-from ...models.base.ops import Collective, Elementwise, Floats, Moe, Op
+from ...models.base.ops import Collective, Elementwise, FloatOrArray, Floats, Gemm, Moe, Op
 from ...models.hardware.devices import Device
+from ...models.hardware.edits import base_device
 from ...models.llm.architecture import CountedOps
 from ...models.records.calibration import Calibration, KernelConstants
 from ...models.serving.engine_config import UNTHROTTLED, Throttle
 from ...models.serving.engines import EngineSpec
 from ..kernel import constants, parts
 from ..kernel.pricer import Kernel, Pricer
+from ..kernel.relatives import reference, sm_clocks_per_s
 from ..kernel.work import Work, operator_work
 
 _SLOWEST_CLOCK = 0.15  # A driver does not go below this share of the boost clock.
-_MARLIN_LAUNCHES = 2  # Marlin's least time, in launches of a 16-bit GEMM: it also sums its splits.
+_SUSTAINED_SHARE = 0.85  # of its benchmarked speed, which a data-centre GPU keeps under load
 _SWITCH_SLOWDOWN = 1.15  # A byte that the switch reduces takes this much longer than one in a ring.
+_MARLIN_LAUNCHES = 2  # Marlin's least time, in launches of a 16-bit GEMM: it also sums its splits.
+_MARLIN_ROWS = 16  # It pads the rows to a multiple of this.
+_MARLIN_BLOCK_ROWS = 64  # It expands the weights anew for so many rows.
+_CLOCKS_TO_EXPAND = 0.01  # A weight takes just over one instruction on one of an SM's 128 lanes.
+_MARLIN_EXPERTS_ON = (8, 12)  # the major compute capabilities that have no better expert kernel
+
+
+def _sustained_share(device: Device) -> float:
+    """Return the tensor cores' speed under a lasting load, as a share of that in a short benchmark.
+
+    The power limit lowers the clock, unless the GPU has more watts for each FLOP than the reference
+    of its microarchitecture. GeForce cards and the H20 have, as their tensor cores are cut down.
+    """
+    if device.is_cpu:
+        return 1.0
+    own, usual = (gpu.tdp_w / gpu.fp16_tflops for gpu in (base_device(device), reference(device)))
+    return min(_SUSTAINED_SHARE * math.cbrt(max(own / usual, 1)), 1.0)
+
+
+def _marlin_s(op: Gemm, device: Device) -> FloatOrArray:
+    """Return the seconds in which Marlin expands a GEMM's weights and multiplies, at the peaks.
+
+    It deals the weights out to the SMs in equal stripes, so no wave is partly empty.
+    """
+    rows = np.ceil(op.m / _MARLIN_ROWS) * _MARLIN_ROWS
+    expanding_s = np.ceil(op.m / _MARLIN_BLOCK_ROWS) * _CLOCKS_TO_EXPAND / sm_clocks_per_s(device)
+    return op.batch * op.k * op.n * (2 * rows / device.flops_per_s("fp16") + expanding_s)
 
 
 def _share_of_ring_time(gpus: int, device: Device) -> float:
@@ -62,6 +92,11 @@ class EnginePricer:
         work = operator_work(op, self._used)
         if work.kernel == "gemm/fp8" and self._engine.fuses_quantising:
             return work._replace(extra_passes_s=0.0, launches=1)
+        if "/weights" in work.kernel and self._engine.marlin:
+            if isinstance(op, Gemm):
+                return work._replace(arithmetic_s=_marlin_s(op, device))
+            if isinstance(op, Moe) and int(device.cuda_capability or 0) in _MARLIN_EXPERTS_ON:
+                return operator_work(replace(op, tile_rows=_MARLIN_ROWS), device)
         if isinstance(op, Collective) and work.kernel.endswith("all_reduce/nvlink"):
             return work._replace(memory_s=work.memory_s * _share_of_ring_time(op.gpus, device))
         return work
@@ -69,13 +104,19 @@ class EnginePricer:
     def _constants(
         self, calibration: Calibration, name: str, device: Device, library: str
     ) -> KernelConstants:
-        """Return a kernel's constants, with the launch time of the engine's own kernel."""
+        """Return the constants of the engine's own kernel, under a lasting load."""
+        if name == "moe/fp8" and self._engine.triton_experts:
+            name = "moe/fp8_block"
         found = constants.kernel_constants(calibration, name, device, library)
+        if name.startswith(("gemm", "moe", "attention_prefill")):
+            share = _sustained_share(device)
+            found = found._replace(compute=found.compute * share, wave_s=found.wave_s / share)
         if name == "gemm/fp8" and self._engine.fuses_quantising:  # One of two launches is left.
             return found._replace(launch_s=found.launch_s / 2)
         if name.startswith("gemm/weights") and self._engine.marlin:
             plain = constants.kernel_constants(calibration, "gemm/16bit", device)
-            return found._replace(launch_s=min(found.launch_s, _MARLIN_LAUNCHES * plain.launch_s))
+            launch_s = min(found.launch_s, _MARLIN_LAUNCHES * plain.launch_s)
+            return found._replace(launch_s=launch_s, memory=max(found.memory, plain.memory))
         return found
 
     def one(self, op: Op) -> Floats:

@@ -76,6 +76,7 @@ class Moe(_LocalOp):
     looped: bool = False  # The host loops over the experts, in place of a grouped GEMM.
     skew: float = ROUTING_SKEW
     masked: bool = False  # The GPU gets every token, and masks the pairs of other GPUs' experts.
+    tile_rows: int = 64  # Each expert's tokens are padded to a multiple of this.
 
     @property
     def rows(self) -> FloatOrArray:

@@ -34,6 +34,7 @@ class Device:
     architecture: str = ""
     compute_capability: str = ""
     reserved_mib: int | None = None  # the memory that the driver hides from CUDA
+    inline_ecc: bool = False  # its GDDR6 runs with ECC, whose check bits share the data's bus
     l2_mib: float | None = None
     fp32_tflops: float | None = None
     tf32_tflops: float | None = None

@@ -68,10 +68,12 @@ class EngineSpec:
     copies_cache: bool = False
     loops_experts: bool = False
     expands_weights: bool = False
+    query_tile: int = 128
     mixed_query_tile: int = 0
     fused_norm_mib: Sequence[float] = ()
     fuses_quantising: bool = False
     marlin: bool = False
+    triton_experts: bool = False
     triton_scan: bool = False
     fp32_as: str = "fp32"
     avoids_fp16: bool = False

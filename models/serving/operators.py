@@ -208,7 +208,11 @@ def _as_run(config: EngineConfig, op: Op) -> Op:
     is_ungrouped = op.decode and not op.latent and config.device.vendor in engine.ungrouped_on
     kv_heads = op.heads if is_ungrouped else op.kv_heads
     return replace(
-        op, unfused=engine.eager_attention, copied=engine.copies_cache, kv_heads=kv_heads
+        op,
+        unfused=engine.eager_attention,
+        copied=engine.copies_cache,
+        kv_heads=kv_heads,
+        query_tile=engine.query_tile,
     )
 
 
