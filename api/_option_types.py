@@ -41,6 +41,7 @@ class FleetOptions(TypedDict, total=False):
     cap_delay: float | str | None
     capping: bool | None
     cautious: bool | None
+    confidence: float | str | None
     duration: float | str | None
     gpu: StrPath | None
     gpu_mtbf: float | str | None
@@ -179,7 +180,9 @@ class PlanOptions(TypedDict, total=False):
     adapters: int | str | None
     burstiness: float | str | None
     calibration: StrPath | None
+    cautious: bool | None
     concurrency: int | str | None
+    confidence: float | str | None
     context: int | str | None
     conversations: int | str | None
     engine: str | None
@@ -227,6 +230,7 @@ class SimulateOptions(TypedDict, total=False):
     clock_mhz: float | str | None
     compute_in_tier: str | None
     concurrency: int | str | None
+    confidence: float | str | None
     context: int | str | None
     conversations: int | str | None
     cuda_graphs: bool | None

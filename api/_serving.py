@@ -1,6 +1,7 @@
 """Planning, simulating and estimating a serving deployment."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Annotated, Unpack
 
 import roofcast
@@ -12,6 +13,7 @@ from roofcast._command import (
     Report,
     Sensitivity,
     command,
+    command_text,
     listed,
     output_file,
 )
@@ -26,6 +28,7 @@ from roofcast.models.scenarios.examples import scenario_path
 from roofcast.models.scenarios.options import parse_options
 from roofcast.models.scenarios.paths import write_scenario
 from roofcast.models.scenarios.serving import (
+    SAFE_CONFIDENCE,
     SERVING_OPTIONS,
     Scenario,
     Targets,
@@ -42,7 +45,7 @@ del _PLAN_OPTIONS["warm_up"]  # a plan sizes its own
 _COMMON = ("workload", "trace", "input_tokens", "output_tokens", "rate", "ttft", "tpot", "gpu")
 
 
-@command(_PLAN_OPTIONS, common=(*_COMMON, "gpus", "engine", "save"))
+@command(_PLAN_OPTIONS, common=(*_COMMON, "gpus", "confidence", "engine", "save"))
 def plan(
     model: Model,
     *,
@@ -69,9 +72,6 @@ def plan(
     disaggregate: Annotated[
         bool, Option(None, "Also try separate prefill and decode pools. Default: on.")
     ] = True,
-    cautious: Annotated[
-        bool, Option(None, "Size for the slow end of the step times' interval. Default: on.")
-    ] = True,
     frontier: Annotated[bool, Option(None, "Also plan for tighter and looser targets.")] = False,
     top: Annotated[int, Option("N", "How many deployments to list. Default: 3.", count)] = 3,
     prices: Prices = None,
@@ -83,16 +83,20 @@ def plan(
 ) -> "roofcast._types.Plan":
     """The cheapest deployments that meet latency targets, each confirmed in the simulator.
 
-    With --gpus and no --rate, it finds the most traffic that so many GPUs can take.
+    Each is sized to meet them with a chance of --confidence, and shows what it most likely needs
+    too. With --gpus and no --rate, it finds the most traffic that so many GPUs can take.
 
     In Python, `available` is like {"h100": 8}. The result's `options` is empty when nothing meets
     the targets.
     """
+    arguments = dict(locals())
     from roofcast.planners.serving.plan import plan_serving, with_frontier
     from roofcast.planners.space.search_space import SearchSpace
 
     load_model(model)  # a fault in the model is the first to report
-    scenario = scenario_from_options({**options, "model": model, "cautious": cautious})
+    scenario = scenario_from_options({**options, "model": model})
+    is_given = scenario.confidence or scenario.cautious is not None
+    scenario = scenario.at_confidence(scenario.confidence_percent if is_given else SAFE_CONFIDENCE)
     space = SearchSpace(
         gpu_names=list(map(path_text, listed(gpu))),
         tps=[count("tp", degree) for degree in listed(tp)],
@@ -110,7 +114,9 @@ def plan(
             answer = with_frontier(answer, scenario, space, progress)
     if save and (answer.mix or answer.options):
         write_scenario(save, (answer.mix or answer.options[0]).scenario)
-    return answer
+    is_first_saved = save and not (answer.mix and answer.mix.saving != 0)
+    asked = command_text(plan, arguments | options | {"calibration": None})
+    return replace(answer, _asked=asked, _saved=path_text(save) if is_first_saved else None)
 
 
 def _gpu_counts(given: Mapping[str, int] | Sequence[str]) -> dict[str, int]:

@@ -8,7 +8,7 @@ from ..models.records.results import Result
 from .display import STYLE, headline, plots, text
 from .formatting import markup, safe
 from .plots.drawing import image
-from .text.terms import HOURS_A_MONTH
+from .text.terms import HOURS_A_MONTH, confidence_text
 
 _PAGE_STYLE = """
 body { font: 16px/1.45 system-ui, sans-serif; color: #1a1a1a; background: white;
@@ -30,9 +30,8 @@ def _assumptions(result: Result) -> Iterator[str]:
         "Nothing here was measured on your system. It is simulated, with costs fitted to published "
         "measurements or to those of the calibration that the details name."
     )
-    if hasattr(result, "cautious"):  # it serves traffic
-        end = "slow end" if result.cautious else "middle"
-        yield f"The figures are for the {end} of the estimates, and for the traffic described."
+    if hasattr(result, "confidence"):  # it serves traffic
+        yield f"{confidence_text(result.confidence)} They hold only for the traffic described."
     yield (
         "Unless the command gives its own, prices are medians over GPU clouds on the date in the "
         f"details, for the GPUs alone. A month has {HOURS_A_MONTH} hours."

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import MISSING, asdict, fields
-from typing import Any
+from dataclasses import MISSING, asdict, fields, replace
+from typing import Any, Self
 
 from ..base.errors import InputError, check_positive
 from ..base.settings import (
@@ -36,6 +36,8 @@ from .documents import (
 from .fleet_options import FLEET_OPTIONS, FLEET_SECTIONS
 
 TARGET_NAMES = {"ttft": "TTFT", "tpot": "TPOT", "throughput": "the request rate"}
+MIDDLE_CONFIDENCE = 50.0
+SAFE_CONFIDENCE = 90.0  # A plan has this confidence, unless it is given another.
 
 
 def missed_text(names: Iterable[str]) -> str:
@@ -87,10 +89,18 @@ class Scenario(OptionGroup):
     seed: int = ranged(
         0, count, "N", 0, 2**63 - 1, "The seed of generated traffic.", also=("plan", "fleet")
     )
-    cautious: bool = toggle(
-        False,
-        "Use the slow end of the step times' interval, as `plan` does. Default: off.",
-        also=("fleet",),
+    confidence: float | None = ranged(
+        None,
+        number,
+        "P",
+        1,
+        99.9,
+        "The chance, in percent, that the real deployment does at least as well as the answer "
+        "says. Default: 90 for a plan, and otherwise 50, which is the middle estimate.",
+        also=("plan", "fleet"),
+    )
+    cautious: bool | None = toggle(
+        None, "The same as --confidence 90, or with --no-cautious 50.", also=("plan", "fleet")
     )
     calibration: str | None = freeform(
         None,
@@ -100,6 +110,31 @@ class Scenario(OptionGroup):
         also=("plan", "memory", "fleet"),
     )
     price: Price | None = None  # that a saved plan used
+
+    def check(self) -> None:
+        if None not in (self.cautious, self.confidence) and self.confidence != self._implied:
+            raise InputError(
+                f"--{'' if self.cautious else 'no-'}cautious means --confidence {self._implied:g}, "
+                f"and --confidence is {self.confidence:g}. Drop one."
+            )
+
+    @property
+    def _implied(self) -> float:
+        return SAFE_CONFIDENCE if self.cautious else MIDDLE_CONFIDENCE
+
+    @property
+    def confidence_percent(self) -> float:
+        """The confidence that the figures are for, whichever option gave it."""
+        return self.confidence or self._implied
+
+    @property
+    def chance(self) -> float:
+        """The same confidence, from 0 to 1."""
+        return self.confidence_percent / 100
+
+    def at_confidence(self, percent: float) -> Self:
+        """Return the same scenario for another confidence."""
+        return replace(self, confidence=percent, cautious=None)
 
     def mechanism_groups(self) -> dict[str, OptionGroup]:
         """Return the groups that are off by default, by the names of their sections."""
@@ -134,6 +169,8 @@ _DISPLACES = {
     "input_tokens": ("trace", "trace_columns", "workload"),
     "rate": ("concurrency",),
     "concurrency": ("rate", "burstiness"),
+    "confidence": ("cautious",),
+    "cautious": ("confidence",),
     # The rest act in training files.
     "tokens": ("budget_usd",),
     "budget_usd": ("tokens",),

@@ -14,14 +14,14 @@ from dataclasses import dataclass, field, replace
 
 from ...models.base.progress import Progress, with_progress
 from ...models.base.settings import with_options
-from ...models.records.calibration import Calibration
 from ...models.serving.deployment import MAX_REPLICAS
-from ...sim.serving.design import Design, make_design
+from ...sim.serving.design import Design
 from ..search import first_passing
 from ..space.candidates import Candidate, Layout
 from ..space.search_space import SearchSpace
 from ..trials.loads import Load
 from ..trials.trial import SteadyTrial, Trial
+from .outlook import Size
 from .results import Finalist
 
 OPTIMISM = 1.15  # The fluid model's capacity is raised by this factor before it prunes a design.
@@ -88,7 +88,10 @@ class BestFirstSearch(ABC):
 
     load: Load
     space: SearchSpace
-    calibration: Calibration
+    is_rough: bool = False
+    """Whether screening decides, which is quicker and errs by a few percent of the load."""
+    retries: bool = True
+    """Whether first place gets a longer trial, if it passes only within the sampling error."""
     standings: dict[tuple[str, int], tuple[float, str]] = field(default_factory=dict)
     """For each GPU type and TP, the bound on its best candidate's score, and that in words."""
     best_checked: str = ""
@@ -141,6 +144,35 @@ class BestFirstSearch(ABC):
         ]
         ranked.sort(key=lambda entry: (*entry[:2], -(entry[2].headroom or 0)))
         return [finalist for *_, finalist in ranked]
+
+    def best_size(self, layouts: Sequence[Layout]) -> Size | None:
+        """Returns only the size of the best design, or None if none meets the targets."""
+        best = self._best([self._bracket(own, each) for own in layouts for each in own.candidates])
+        return self._size(best) if best else None
+
+    def middle_size(self, finalist: Finalist, is_rough: bool) -> Size | None:
+        """Searches a finalist's layout again, with the middle estimate of its step times.
+
+        Quicker steps may not need its batch limits, so the engine's own are tried beside them.
+        """
+        chance = self.load.scenario.chance
+        size = finalist.size
+        is_smallest = size.replicas == self.space.spare + 1 and size.prefill_replicas <= 1
+        if chance == 0.5 or (chance > 0.5 and is_smallest and not size.rate_per_s):
+            return size
+        chosen = finalist.candidate
+        candidates = tuple(
+            replace(each.at_middle(), is_unchecked=False)
+            for each in finalist.layout.candidates
+            if each is chosen
+            or (not each.is_paced and each.without_limits == chosen.without_limits)
+        )
+        search = type(self)(self.load, self.space, is_rough, retries=False)
+        found = search.best_size([replace(finalist.layout, candidates=candidates)])
+        if chance < 0.5:
+            return found
+        # Sampling error must not make quicker steps look worse.
+        return min(size, found or size, key=lambda each: (-(each.rate_per_s or 0), each.gpus))
 
     def max_replicas(self, layout: Layout) -> int:
         """Returns how many replicas of a layout may run, not counting spares."""
@@ -212,29 +244,38 @@ class BestFirstSearch(ABC):
 
     def _screen(self, bracket: CandidateBracket, level: int) -> list[str]:
         """Returns the targets that a short trial at this level misses."""
-        if self.load.is_screened_whole:
+        if self._is_screening_final:
             return self._long_trial(bracket, level).missed
         design, load = self._at(bracket, level)
         return load.screen(design).missed
 
     def _long_trial(self, bracket: CandidateBracket, level: int) -> Trial:
-        """Runs the deciding trial at a level. Only first place is worth a longer retrial."""
+        """Runs the deciding trial at a level, unless it has just passed there."""
         key = level, bracket.prefill_replicas
         trials = bracket.long_trials
         if key not in trials:
             design, load = self._at(bracket, level)
-            trial = load.confirm(design, retry=not self._listed)
+            trial = self._decide(design, load)
             if trial.missed:
                 return trial
             trials.clear()
             trials[key] = trial
         return trials[key]
 
+    @property
+    def _is_screening_final(self) -> bool:
+        return self.is_rough or self.load.is_screened_whole
+
+    def _decide(self, design: Design, load: Load) -> Trial:
+        if self.is_rough:
+            return load.screen(design)
+        return load.confirm(design, retry=self.retries and not self._listed)
+
     def _confirm(self, bracket: CandidateBracket) -> None:
         """Confirms the bracket at its level or a lower one. If that fails, its level moves up."""
 
         def passes(level: int) -> bool:
-            if self.load.is_screened_whole and not self._passes_screening(bracket, level):
+            if self._is_screening_final and not self._passes_screening(bracket, level):
                 return False
             bracket.missed[level] = self._long_trial(bracket, level).missed
             return not bracket.missed[level]
@@ -259,8 +300,20 @@ class BestFirstSearch(ABC):
         scenario = replace(self.load.scenario, deployment=deployment, price=price)
         if isinstance(bracket.proof, SteadyTrial):
             scenario = replace(scenario, traffic=bracket.proof.traffic)
-        middle = make_design(deployment, design.config, self.calibration)
-        return Finalist(scenario, design, bracket.proof.run, middle)
+        size = self._size(bracket)
+        return Finalist(
+            scenario, bracket.layout, bracket.candidate, design, size, bracket.proof.run
+        )
+
+    def _size(self, bracket: CandidateBracket) -> Size:
+        replicas = self._at(bracket, bracket.level)[0].replicas + self.space.spare
+        pools = [(bracket.layout.tp, replicas)]
+        if bracket.prefill_replicas:
+            pools.append((bracket.candidate.prefill_tp, bracket.prefill_replicas))
+        price = bracket.layout.offer.price
+        usd_per_hour = price.total_usd_per_hour(*pools) if price else None
+        gpus = sum(map(math.prod, pools))
+        return Size(replicas, bracket.prefill_replicas, gpus, usd_per_hour, None)
 
     def _is_hopeless(self, bracket: CandidateBracket) -> bool:
         """Whether it is so far behind the winner that it is not worth finding out how far."""

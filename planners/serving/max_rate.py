@@ -8,6 +8,7 @@ from ..space.candidates import Candidate, Layout
 from ..trials.loads import Load
 from ..trials.sampling import level_of, load_at
 from .best_first import OPTIMISM, BestFirstSearch, CandidateBracket
+from .outlook import Size
 from .results import Finalist
 
 _LOWEST_RATE_PER_S = 0.001
@@ -61,6 +62,9 @@ class MaxRateSearch(BestFirstSearch):
         if missed := bracket.missed.get(bracket.level - 1):
             return f"misses {missed_text(missed)} at {_rate_per_s(bracket.level - 1):,g} requests/s"
         return f"takes at most {_rate_per_s(bracket.level):,g} requests/s"
+
+    def _size(self, bracket: CandidateBracket) -> Size:
+        return super()._size(bracket)._replace(rate_per_s=_rate_per_s(bracket.level))
 
     def _finalist(self, bracket: CandidateBracket) -> Finalist:
         limited_by = bracket.missed.get(bracket.level - 1) or ["throughput"]

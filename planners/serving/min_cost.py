@@ -1,9 +1,7 @@
 """Searches for the least cost at which a given load meets its targets."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +19,7 @@ from ..space.candidates import Candidate, Layout
 from ..trials.loads import Load
 from ..trials.trial import Trial
 from .best_first import OPTIMISM, BestFirstSearch, CandidateBracket
-from .results import Finalist, PlanOption
+from .results import Finalist
 
 _MIN_REQUESTS_TO_INFER = 3000  # With fewer, chance decides a tail as much as the batch limits do.
 _MAX_OVERSIZING = 50  # The search gives up at this many times the fluid model's replicas.
@@ -186,7 +184,14 @@ class MinCostSearch(BestFirstSearch):
 
         def passes(prefill_replicas: int) -> bool:
             design = bracket.candidate.design.sized(bracket.level, prefill_replicas)
-            return prefill_replicas == size or not self.load.confirm(design, record=False).missed
+            if prefill_replicas == size:
+                return True
+            trial = (
+                self.load.screen(design)
+                if self.is_rough
+                else self.load.confirm(design, record=False)
+            )
+            return not trial.missed
 
         if (smallest := first_passing(passes, 1, size, size) or size) < size:
             self._resize_prefill(bracket, smallest)
@@ -220,26 +225,3 @@ class MinCostSearch(BestFirstSearch):
         load = self.load.with_traffic(with_warm_up_of(self.load.traffic, finalist.run))
         headroom, limited_by = load.headroom(finalist.design, 1 + 0.5 / bracket.level, most)
         return replace(finalist, headroom=headroom, limited_by=limited_by)
-
-
-def with_middle_size(option: PlanOption, finalist: Finalist, load: Load) -> PlanOption:
-    """Adds the replicas that would do if step times were at their middle estimate."""
-    slow = finalist.design
-
-    def fewest(sized: Callable[[int], Design], most: int) -> int:
-        def search(trial: Callable[[Design], Trial], guess: int) -> int:
-            found = first_passing(
-                lambda count: count == most or not trial(sized(count)).missed, 1, most, guess
-            )
-            return found or most
-
-        screened = search(load.screen, round(most * 0.75))
-        if load.is_screened_whole:
-            return screened
-        return search(partial(load.confirm, record=False), screened)
-
-    replicas = fewest(finalist.middle.sized, slow.replicas)
-    prefill = None
-    if slow.prefill:
-        prefill = fewest(partial(finalist.middle.sized, replicas), slow.prefill.replicas)
-    return replace(option, middle_replicas=replicas + option.spare, middle_prefill_replicas=prefill)

@@ -10,25 +10,36 @@ from ...models.base.units import plural
 from ...models.checkpoints.catalogue import load_model
 from ...models.records.calibration import load_calibration
 from ...models.records.results import make_record
-from ...models.scenarios.serving import Scenario
+from ...models.scenarios.serving import MIDDLE_CONFIDENCE, Scenario
 from ...models.serving.engines import load_engine
 from ...models.traffic.workloads import Traffic, Workload
+from ...sim.serving.design_point import TrafficShape
 from ..engines.refusals import check_launchable
+from ..search import first_passing
 from ..space.candidates import Layout
 from ..space.engine_settings import EngineSettings, needed_context
 from ..space.layouts import LayoutEnumerator
 from ..space.pacing import SMALLEST_MEASURED_BUDGET
-from ..space.search_space import SearchSpace
+from ..space.search_space import GpuOffer, SearchSpace
 from ..trials.loads import GeneratedLoad, TraceLoad
 from .best_first import BestFirstSearch
 from .max_rate import MaxRateSearch
-from .min_cost import MinCostSearch, with_middle_size
+from .min_cost import MinCostSearch
 from .mix import MixSearch
-from .results import OutOfReach, Plan, PlanOption, Rejection, report_option
+from .results import (
+    OutOfReach,
+    Plan,
+    PlanOption,
+    Rejection,
+    plan_measurement,
+    ranked_against,
+    report_option,
+)
 from .shortfall import explain_shortfall
 
 _CLOSED_LOOP_WARM_UP = 500  # These requests keep a plan from being sized for the instant it starts.
 _FRONTIER_FACTORS = (1 / 4, 1 / 3, 1 / 2, 3 / 4, 1, 3 / 2, 2, 4)  # These multiply the targets.
+_LOWER_CONFIDENCES = (99, *range(95, int(MIDDLE_CONFIDENCE) - 1, -5))
 
 
 def plan_serving(
@@ -37,8 +48,12 @@ def plan_serving(
     top: int,
     mix: bool = False,
     progress: Progress = no_progress,
+    advises: bool = True,
 ) -> Plan:
-    """Finds the cheapest deployments or, given --gpus and no load, those that serve the most."""
+    """Finds the cheapest deployments or, given --gpus and no load, those that serve the most.
+
+    With `advises`, it also says what to measure or, with no option, what confidence would give one.
+    """
     spare = space.spare
     check_range("top", top, 1, 100)
     traffic = scenario.traffic
@@ -79,21 +94,9 @@ def plan_serving(
     context, warnings = needed_context(model, scenario, workload)
 
     # The space is every layout that would start on each GPU type.
-    settings = EngineSettings(model, calibration, scenario, workload, context)
-    enumerator = LayoutEnumerator(settings, space)
-    layouts = []
-    for offer in offers:
-        if offer.available_gpus is not None and offer.available_gpus <= spare:
-            layouts.append(Layout(offer, 0, fault=f"has only {offer.available_gpus} available"))
-        elif offer.price or finds_max_rate:
-            sizes = space.tensor_parallel_sizes(offer, model, scenario.deployment)
-            layouts += enumerator.layouts(offer, sizes)
-        elif len(offers) > 1:
-            layouts.append(Layout(offer, 0, fault="has no price; give one with --prices"))
-        else:
-            raise InputError(
-                f"{offer.device.id} has no price. Give one in a CSV file, with --prices."
-            )
+    shape = TrafficShape(scenario, load.source)
+    settings = EngineSettings(model, calibration, scenario, workload, context, shape)
+    layouts = _layouts(settings, space, offers, finds_max_rate)
     if not layouts:
         most = max(offer.device.gpus_per_node for offer in offers)
         raise InputError(
@@ -102,21 +105,32 @@ def plan_serving(
         )
 
     # The search simulates the candidates that could win.
-    search = (MaxRateSearch if finds_max_rate else MinCostSearch)(load, space, calibration)
+    search = (MaxRateSearch if finds_max_rate else MinCostSearch)(load, space)
     finalists = search.run([layout for layout in layouts if layout.candidates], top, progress)
-    options = [report_option(finalist, progress) for finalist in finalists]
-    if options and scenario.cautious and not finds_max_rate:
-        options[0] = with_middle_size(options[0], finalists[0], load)
+    options: list[PlanOption] = []
+    for finalist in with_progress(finalists, "Sizing for the middle", progress):
+        middle = search.middle_size(finalist, is_rough=finds_max_rate or bool(options))
+        option = report_option(finalist, middle, load, progress)
+        options.append(ranked_against(option, options[0]) if options else option)
     mixed = None
     if mix:
         single = options[0] if options else None
         mixed = MixSearch(settings, space, load, layouts).run(single, progress)
     out_of_reach: list[OutOfReach] = []
-    message = None
+    message = highest_confidence = None
     if not options:
         out_of_reach, message = explain_shortfall(layouts, search, finds_max_rate)
         if mix and not mixed:
             message += " No mix of GPU types was found to meet the targets either."
+        if advises and not mixed:
+            highest_confidence = _highest_confidence(settings, search, layouts, progress)
+        if highest_confidence:
+            message = (
+                f"No option meets the targets with a chance of {scenario.confidence_percent:g}%, "
+                f"but one does with {highest_confidence:g}%: plan with --confidence "
+                f"{highest_confidence:g} to see it, and the benchmark that would make it surer. "
+                f"At {scenario.confidence_percent:g}%: {message}"
+            )
     price_dates = sorted(set(filter(None, (option.record.price_date for option in options))))
     record = make_record(calibration, engine, seed=scenario.seed)
     return Plan(
@@ -124,17 +138,64 @@ def plan_serving(
         traffic=_traffic_text(scenario.traffic, workload, finds_max_rate),
         targets_ms={name: limit_s * 1e3 for name, limit_s in limits_s.items()},
         percentile=scenario.targets.percentile,
-        cautious=scenario.cautious,
+        confidence=scenario.confidence_percent,
+        cautious=scenario.chance > 0.5,
         ranked_by="rate" if finds_max_rate else "cost",
         options=options,
+        measurement=plan_measurement(options[0]) if options and advises else None,
         frontier=None,
         mix=mixed,
         rejected=_rejections(layouts, options, search),
         out_of_reach=out_of_reach,
         message=message,
+        highest_confidence=highest_confidence,
         warnings=[*model.caveats, *workload.notes, *warnings, *_budget_warnings(options, search)],
         record=replace(record, price_date=", ".join(price_dates) or None),
     )
+
+
+def _layouts(
+    settings: EngineSettings, space: SearchSpace, offers: list[GpuOffer], finds_max_rate: bool
+) -> list[Layout]:
+    enumerator = LayoutEnumerator(settings, space)
+    layouts = []
+    for offer in offers:
+        if offer.available_gpus is not None and offer.available_gpus <= space.spare:
+            layouts.append(Layout(offer, 0, fault=f"has only {offer.available_gpus} available"))
+        elif offer.price or finds_max_rate:
+            sizes = space.tensor_parallel_sizes(offer, settings.model, settings.scenario.deployment)
+            layouts += enumerator.layouts(offer, sizes)
+        elif len(offers) > 1:
+            layouts.append(Layout(offer, 0, fault="has no price; give one with --prices"))
+        else:
+            raise InputError(
+                f"{offer.device.id} has no price. Give one in a CSV file, with --prices."
+            )
+    return layouts
+
+
+def _highest_confidence(
+    settings: EngineSettings, failed: BestFirstSearch, layouts: list[Layout], progress: Progress
+) -> float | None:
+    """Returns the highest round confidence, down to the middle, at which some option exists."""
+    scenario = settings.scenario
+    lower = [percent for percent in _LOWER_CONFIDENCES if percent < scenario.confidence_percent]
+    offers = list({each.offer.name: each.offer for each in layouts if each.tp}.values())
+
+    def has_option(place: int) -> bool:
+        progress(f"Trying a confidence of {lower[place]}%", 1 - place / len(lower))
+        other = replace(settings, scenario=scenario.at_confidence(lower[place]))
+        found = _layouts(other, failed.space, offers, finds_max_rate=True)
+        viable = [layout for layout in found if layout.candidates]
+        if type(failed)(failed.load, failed.space).best_size(viable) is None:
+            return False
+        # A GPU type that is too slow at one confidence is so at all higher ones.
+        offers[:] = {layout.offer.name: layout.offer for layout in viable}.values()
+        return True
+
+    last = len(lower) - 1
+    place = first_passing(has_option, 0, last, guess=last, stride=len(lower) // 2 + 1)
+    return None if place is None else lower[place]
 
 
 def with_frontier(plan: Plan, scenario: Scenario, space: SearchSpace, progress: Progress) -> Plan:
@@ -147,7 +208,7 @@ def with_frontier(plan: Plan, scenario: Scenario, space: SearchSpace, progress: 
     for factor in with_progress(_FRONTIER_FACTORS, "Tracing the frontier", progress):
         targets = {name: limit_s * factor for name, limit_s in scenario.targets.limits_s().items()}
         scaled = with_options(scenario, **targets)
-        options = (plan if factor == 1 else plan_serving(scaled, space, top=1)).options
+        options = (plan if factor == 1 else plan_serving(scaled, space, 1, advises=False)).options
         if options and (not frontier or score(options[0]) < score(frontier[-1])):
             frontier.append(options[0])
     return replace(plan, frontier=frontier)

@@ -1,11 +1,12 @@
 """The designs that a search chooses among."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ...models.base.settings import with_options
 from ...models.serving.deployment import Deployment
 from ...models.serving.engines import SchedulerConfig
 from ...sim.serving.design import Design
+from ...sim.serving.design_point import Reliability
 from ...sim.serving.fluid import Capacity
 from .search_space import GpuOffer
 
@@ -18,12 +19,21 @@ class Candidate:
     """
 
     deployment: Deployment
-    design: Design
+    design: Design  # Its constants are those of the plan's confidence.
+    reliability: Reliability  # It gives the same design at any other confidence.
     capacity: Capacity
     prefill_capacity: Capacity | None = None
     is_dominated: bool = False  # Its layout has a candidate with fewer bits or a host cache.
     is_paced: bool = False  # Its batch limits were lowered to meet the TPOT target.
     is_unchecked: bool = False  # The search gave it a token budget below the measured range.
+
+    def at_middle(self) -> "Candidate":
+        """Returns the same settings, with the middle estimate of their step times."""
+        middle = self.reliability.middle
+        own, *prefill = self.reliability.capacities(middle)
+        return replace(
+            self, design=middle, capacity=own, prefill_capacity=next(iter(prefill), None)
+        )
 
     @property
     def limits(self) -> SchedulerConfig:

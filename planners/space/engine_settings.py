@@ -20,6 +20,7 @@ from ...models.serving.engines import SchedulerConfig
 from ...models.serving.resolve import resolve, resolve_prefill
 from ...models.traffic.workloads import Workload
 from ...sim.metrics.scenario_warnings import context_message, count_too_long
+from ...sim.serving.design_point import TrafficShape
 from ..engines.launch import launch_refusal
 from ..engines.settings import longest_context
 from ..search import first_passing
@@ -73,6 +74,7 @@ class EngineSettings:
     scenario: Scenario  # Its deployment has the user's own settings, which stay if they can.
     workload: Workload
     context: int  # The traffic's longest request needs this many tokens.
+    shape: TrafficShape  # It is that of all the traffic, even where `workload` is a part of it.
 
     @cached_property
     def _adapters(self) -> int:

@@ -16,8 +16,9 @@ from ...models.serving.deployment import Deployment
 from ...models.traffic.sharing import Ints
 from ...models.traffic.workloads import Workload
 from ...sim.serving.cluster import simulate
+from ...sim.serving.design import make_design
+from ...sim.serving.design_point import Reliability
 from ...sim.serving.fluid import MeanRequest, cacheable_tokens, capacity, served_requests
-from ...sim.serving.design import make_design, step_deviation
 from ..trials.margins import STANDARD_ERRORS
 from .candidates import Candidate, Layout
 from .engine_settings import EngineSettings
@@ -115,23 +116,26 @@ class LayoutEnumerator:
         deployment = settings.with_longest_context(deployment)
         config = settings.resolve(deployment)
         tables = {each.design.config.gpus: each.design.costs.tables for each in relatives}
-        design = make_design(
+        middle = make_design(
             deployment,
             config,
             calibration,
-            step_deviation(config, calibration, settings.scenario.cautious),
-            lambda pool, _: tables.get(pool.gpus) or StepTables(config, calibration),
+            tables=lambda pool, _: tables.get(pool.gpus) or StepTables(config, calibration),
         )
-        if design.prefill:
-            decode_only = self._request._replace(prefill_tokens=0, shared_tokens=0)
-            decodes = capacity(design, decode_only, self._targets.tpot)
-            prefills = capacity(design.prefill, self._request._replace(decode_tokens=0), None)
-            return Candidate(deployment, design, decodes, prefills)
+        reliability = Reliability(middle, settings.shape, self._targets, calibration)
+        design = reliability.design_at(settings.scenario.chance)
+        own, *prefill = (
+            capacity(pool, self._request.in_pool(pool.config), self._targets.tpot)
+            for pool in design.pools
+        )
+        if prefill:
+            return Candidate(deployment, design, reliability, own, prefill[0])
         is_chosen = settings.scenario.deployment.max_batched_tokens is None
         return Candidate(
             deployment,
             design,
-            capacity(design, self._request, self._targets.tpot),
+            reliability,
+            own,
             is_unchecked=is_chosen and config.limits.max_batched_tokens < SMALLEST_MEASURED_BUDGET,
         )
 
@@ -185,11 +189,10 @@ class LayoutEnumerator:
         if not (decode and unloaded_s and prefill) or decode.design.costs.streaming:
             return []
         deployment = self._settings.with_prefill_pool(decode.deployment, prefill.deployment)
-        if not self._settings.starts(deployment):
+        is_quick = unloaded_s["tpot"] <= self._targets.limits_s()["tpot"]
+        if not (is_quick and self._settings.starts(deployment)):
             return []
-        candidate = self._candidate(deployment, prefill, decode)
-        tpot_s = unloaded_s["tpot"]
-        return [candidate] if tpot_s <= self._targets.limits_s()["tpot"] else []
+        return [self._candidate(deployment, prefill, decode)]
 
 
 def _tail_requests(settings: EngineSettings, cached: Ints) -> Workload:

@@ -1,6 +1,7 @@
 """Designs the `vllm bench serve` run that would check a plan. That client drives either engine."""
 
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -86,7 +87,8 @@ def plan_benchmark(
     expects = {
         f"{name}_ms": percentile_ms(run, name, scenario.targets) for name in ("ttft", "tpot")
     }
-    command = _command(config, client, scenario.targets.percentile)
+    flags: dict[str, object] = {"--metric-percentiles": f"{scenario.targets.percentile:g}"}
+    command = bench_command(config, client.traffic, flags, client.ramp_rate_per_s)
     return Benchmark(command, expects, load_share, passing is not None)
 
 
@@ -154,8 +156,13 @@ def _rounded(rate_per_s: float) -> float:
     return max(float(f"{rate_per_s:.3g}"), 1e-6)
 
 
-def _command(config: EngineConfig, client: _Client, percentile: float) -> str:
-    traffic = client.traffic
+def bench_command(
+    config: EngineConfig,
+    traffic: Traffic,
+    more_flags: Mapping[str, object],
+    ramp_rate_per_s: float | None = None,
+) -> str:
+    """Returns the command that sends this traffic from the client's random data set."""
     prefix = traffic.sharing.shared_prefix_tokens or 0
     flags = {
         "--model": config.architecture.source,
@@ -164,11 +171,11 @@ def _command(config: EngineConfig, client: _Client, percentile: float) -> str:
         "--random-prefix-len": prefix,
         "--random-output-len": traffic.output_tokens,
         "--random-range-ratio": traffic.length_spread,
-        "--request-rate": traffic.rate or client.ramp_rate_per_s,
+        "--request-rate": traffic.rate or ramp_rate_per_s,
         "--burstiness": traffic.burstiness,
         "--max-concurrency": traffic.concurrency,
         "--num-prompts": traffic.requests,
-        "--metric-percentiles": f"{percentile:g}",
+        **more_flags,
         "--ignore-eos": True,
         "--trust-remote-code": config.architecture.remote_code,
     }

@@ -62,7 +62,7 @@ class Load(ABC):
         self.scenario = scenario
         self.traffic = scenario.traffic
         self.targets = scenario.targets
-        self._source = RequestSource(scenario.traffic)
+        self.source = RequestSource(scenario.traffic)
 
     def with_traffic(self, traffic: Traffic) -> Self:
         """Returns a copy for the same traffic with another rate, concurrency or warm-up."""
@@ -90,9 +90,7 @@ class Load(ABC):
             traffic = replace(traffic, requests=SCREENED_REQUESTS)
         elif not self.is_screened_whole:
             return simulate(design, sampling.stratified_sample(self.workload), record=False)
-        return steady.run_steady(
-            design, self._source, traffic, self.scenario.seed, record=False
-        ).run
+        return steady.run_steady(design, self.source, traffic, self.scenario.seed, record=False).run
 
     def fixed_sample(self, service_s: float) -> tuple[Traffic, Workload]:
         """Draws one sample whose warm-up suits any design that serves a request in `service_s`."""
@@ -103,7 +101,7 @@ class Load(ABC):
             traffic = replace(traffic, warm_up=warm_up)
         if not traffic.trace:
             traffic = replace(traffic, requests=max(traffic.requests or 0, CONFIRMED_REQUESTS))
-        return traffic, self._source.workload(traffic, self.scenario.seed)
+        return traffic, self.source.workload(traffic, self.scenario.seed)
 
     def _steady_trial(
         self,
@@ -120,7 +118,7 @@ class Load(ABC):
 
         traffic, run = steady.run_steady(
             design,
-            self._source,
+            self.source,
             traffic,
             (self.scenario.seed + seed_offset) % 2**63,
             record=record,
@@ -174,7 +172,7 @@ class GeneratedLoad(Load):
             uses = steady.USES_TO_WARM * sharing.prefix_groups * max(sharing.adapters, 1)
             warm_up = min(max(uses, 1000), steady.MAX_REQUESTS_TO_WARM)
         traffic = replace(self.traffic, requests=CONFIRMED_REQUESTS, warm_up=warm_up)
-        return self._source.workload(traffic, self.scenario.seed)
+        return self.source.workload(traffic, self.scenario.seed)
 
     @property
     def surge_factor(self) -> float:
@@ -289,7 +287,7 @@ class TraceLoad(Load):
 
     @cached_property
     def workload(self) -> Workload:
-        one_pass = self._source.workload(self.traffic, self.scenario.seed, steady=False)
+        one_pass = self.source.workload(self.traffic, self.scenario.seed, steady=False)
         return sampling.scale_load(one_pass, self._speedup)
 
     def screen(self, design: Design) -> Trial:

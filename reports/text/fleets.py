@@ -44,7 +44,7 @@ def fleet_text(run: FleetRun) -> str:
         _services_table(run.services),
         listing(_facts(run)),
         paragraph(targets_text(run), *_savings(run)),
-        paragraph(certainty_text(run.certainty, run.cautious)),
+        paragraph(certainty_text(run.certainty, run.confidence)),
     )
 
 

@@ -1,26 +1,32 @@
 """A serving plan as text: the answer, how to start and check it, and why the others lost."""
 
+import shlex
 from collections.abc import Iterator
 from itertools import groupby
+from pathlib import Path
 from typing import cast
 
 from ...estimators.intervals import least_certain
 from ...models.base.units import plural
 from ...models.scenarios.serving import TARGET_NAMES
 from ...planners.engines.refusals import engine_title
-from ...planners.serving.results import GpuMix, MixMember, Plan, PlanOption
+from ...planners.serving.results import GpuMix, Measurement, MixMember, Plan, PlanOption
 from ..formatting import (
     dollars,
     lines,
     listing,
     milliseconds,
+    number,
     paragraph,
     report,
+    significant,
     table,
     titled,
 )
 from .serving import simulation_headline
 from .terms import bottleneck, certainty_text, hourly_cost_clause
+
+_NOTABLE_GAIN = 1.03  # A benchmark is advised if it should raise the safe rate by this factor.
 
 
 def plan_text(plan: Plan) -> str:
@@ -33,11 +39,13 @@ def plan_text(plan: Plan) -> str:
     if plan.options:
         best = plan.options[0]
         parts += [
+            paragraph(*_answer(best)),
             _options_table(plan, plan.options, rank),
-            paragraph(*_remarks(best)),
+            paragraph(*_close_calls(plan), *_remarks(best)),
             *_commands(best),
             paragraph(*best.launch_notes),
             _context_cap(best),
+            _measurement(plan),
             titled(_check_text(best, rank), best.bench_command),
         ]
     else:
@@ -61,9 +69,58 @@ def plan_headline(plan: Plan) -> list[str]:
         ]
     if not plan.options:
         return [f"No option was found for {plan.model}", plan.message or ""]
-    title, *summary = simulation_headline(plan.options[0])
+    best = plan.options[0]
+    title, verdict, certainty = simulation_headline(best)
+    if best.middle_request_rate_per_s:
+        title += f": {_rate(best.request_rate_per_s)} requests/s"
+    if best.cautious and best.middle_request_rate_per_s:
+        title += f" are safe, and {_rate(best.middle_request_rate_per_s)} likely"
+    elif best.cautious and best.middle_gpus != best.gpus:
+        title += f" to be safe, and most likely {best.middle_gpus} will do"
     goal = "takes more" if plan.ranked_by == "rate" else "costs less"
-    return [title, f"For {plan.traffic}, no option tried {goal}.", *summary]
+    ranking = " ".join([f"For {plan.traffic}, no option tried {goal}.", *_close_calls(plan)])
+    return [title, " ".join(_answer(best)), f"{ranking} {verdict}", certainty]
+
+
+def _rate(rate_per_s: float | None) -> str:
+    return number(rate_per_s, ",.4g")
+
+
+def _answer(best: PlanOption) -> Iterator[str]:
+    """Give the safe size and the likely one, or the two rates."""
+    gpus = f"{best.gpus} x {best.gpu}"
+    chance = f"with a chance of {best.confidence:g}%"
+    if best._outlook.sized.rate_per_s:
+        yield f"{gpus} meet the targets at {_rate(best.request_rate_per_s)} requests/s {chance}."
+        likely = f"they take {_rate(best.middle_request_rate_per_s)}"
+    else:
+        yield f"{gpus}{_hourly(best.usd_per_hour)} meet the targets {chance}."
+        likely = f"{best.middle_gpus}{_hourly(best.middle_usd_per_hour)} will do"
+        if best.middle_prefill_replicas:
+            likely += f", as {best.middle_prefill_replicas}P/{best.middle_replicas}D"
+        if best.middle_gpus == best.gpus:
+            likely = "no fewer will do"
+    if best.confidence != 50:
+        yield f"Most likely {likely if best.middle_gpus else 'no size will do'}."
+
+
+def _hourly(usd_per_hour: float | None) -> str:
+    return f" (${dollars(usd_per_hour)} an hour)" if usd_per_hour else ""
+
+
+def _close_calls(plan: Plan) -> Iterator[str]:
+    """Name the runners-up that may in truth be better than the first option."""
+    better = "takes more" if plan.ranked_by == "rate" else "costs less"
+    close = [
+        f"{option.chance_beats_first:g}% for option {place} ({option.gpu})"
+        for place, option in enumerate(plan.options, 1)
+        if option.ranking_within_error
+    ]
+    if close:
+        yield (
+            f"The ranking is within the error: the chance that another really {better} is "
+            f"{' and '.join(close)}."
+        )
 
 
 def _mix_certainty(mix: GpuMix) -> str:
@@ -78,23 +135,33 @@ def _latencies(option: PlanOption | MixMember, rank: str) -> dict[str, str]:
 
 
 def _options_table(plan: Plan, options: list[PlanOption], rank: str) -> str:
+    is_by_cost = plan.ranked_by == "cost"
     rows = []
     for option in options:
-        row = {
+        row: dict[str, object] = {
             "GPUs": f"{option.gpus} x {option.gpu}",
             "TP": "/".join(str(pool.tp) for pool in reversed(option.pools)),
             "replicas": _replicas(option),
             "$/hour": dollars(option.usd_per_hour),
+            "likely": _likely(option) if plan.confidence != 50 and is_by_cost else None,
             "$/M out": dollars(option.usd_per_million_output_tokens),
             **_latencies(option, rank),
         }
         if plan.ranked_by == "rate":
-            row["requests/s"] = f"{option.request_rate_per_s:,.4g}"
+            row["requests/s"] = _rate(option.request_rate_per_s)
+            if plan.confidence != 50:
+                row["likely/s"] = _rate(option.middle_request_rate_per_s)
         else:
             row["headroom"] = f"{option.headroom:.2f}x" if option.headroom else "-"
         rows.append(row | {"limited by": _limits(option), "with": _extras(option)})
     is_disaggregated = any(option.prefill_replicas for option in options)
     return lines(table(rows), "P replicas prefill, D decode." if is_disaggregated else "")
+
+
+def _likely(option: PlanOption) -> str:
+    if not option.middle_gpus:
+        return "-"
+    return f"{option.middle_gpus} (${dollars(option.middle_usd_per_hour)})"
 
 
 def _replicas(option: PlanOption) -> str:
@@ -146,15 +213,6 @@ def _remarks(best: PlanOption) -> Iterator[str]:
     if best.spare:
         yield f"Its figures are with {plural(best.spare, 'replica')} down."
     yield certainty_text(best.certainty)
-    if best.cautious:
-        yield "This plan is sized for the slow end (--no-cautious sizes for the middle)."
-    if best.middle_replicas:
-        needed = plural(best.middle_replicas, "replica")
-        if best.middle_prefill_replicas:
-            needed = f"{best.middle_prefill_replicas}P/{best.middle_replicas}D"
-        elif best.spare:
-            needed += ", spares included"
-        yield f"At the middle, it would need {needed}."
 
 
 def _commands(best: PlanOption) -> Iterator[str]:
@@ -183,6 +241,52 @@ def _context_cap(option: PlanOption | MixMember) -> str:
         f"answer together, where the model allows {option.model_context:,}. To keep a longer "
         "context, plan with --context."
     )
+
+
+def _measurement(plan: Plan) -> str:
+    """Say what a benchmark would be worth and, if it is worth anything, how to run and use it."""
+    best = plan.options[0]
+    measurement = plan.measurement
+    if not (measurement and (worth := _worth(best, measurement))):
+        return paragraph("Measuring a replica first is unlikely to change this answer.")
+    measured = "one replica of each pool" if best.prefill_replicas else "one replica"
+    minutes = plural(max(round(measurement.duration_s / 60), 1), "minute")
+    scenario = plan._saved or "plan.toml"
+    given = best._outlook.load.scenario.calibration
+    own = "own-2.json" if Path(given or "").name == "own.json" else "own.json"
+    files = [run.file for run in measurement.runs]
+    commands = [
+        *(run.command for run in measurement.runs),
+        shlex.join(["roofcast", "calibrate", scenario, *files, "--out", own]),
+        f"{plan._asked} --calibration {own}",
+    ]
+    target = "their router" if best.prefill_replicas else "that replica"
+    saving = "" if plan._saved else f" Save this plan with --save {scenario}."
+    title = f"Measure, then buy: {measured} for about {minutes} should {worth}."
+    return titled(f"{title}{saving} Against {target}, run:", "\n".join(commands))
+
+
+def _worth(best: PlanOption, measurement: Measurement) -> str:
+    """Say how near the benchmark would bring the safe figure to the likely one, if any nearer."""
+    rate_per_s = measurement.safe_request_rate_per_s or 0
+    if (
+        after_per_s := measurement.safe_request_rate_after_per_s
+    ) and best.middle_request_rate_per_s:
+        likely_per_s = best.middle_request_rate_per_s
+        if after_per_s < _NOTABLE_GAIN * rate_per_s:
+            return ""
+        span = f"{significant(rate_per_s)} to {_rate(likely_per_s)} requests/s"
+        return f"settle {span} to within {max(1 - after_per_s / likely_per_s, 0.01):.0%}"
+    safe, after, likely = measurement.safe_gpus, measurement.safe_gpus_after, best.middle_gpus
+    if not (after and likely) or after == safe:
+        return ""
+    unit, size = ("GPU", 1) if best.prefill_replicas else ("replica", best.tp)
+    if safe is None:
+        return f"make {plural(after // size, unit)} safe, where today no number is"
+    if safe - likely <= size:
+        return f"show whether {plural(likely // size, unit)} will do"
+    span = f"{likely // size} to {plural(safe // size, unit)}"
+    return f"settle {span} to within {max(after - likely, size) // size}"
 
 
 def _check_text(best: PlanOption, rank: str) -> str:

@@ -40,7 +40,7 @@ def simulation_text(run: Simulation) -> str:
             _disaggregation_text(run),
         ),
         sensitivity_text(run.sensitivity),
-        paragraph(certainty_text(run.certainty, run.cautious)),
+        paragraph(certainty_text(run.certainty, run.confidence)),
     )
 
 

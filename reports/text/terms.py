@@ -26,8 +26,8 @@ def bottleneck(bound_by: str) -> str:
     return TERMS["bottlenecks"].get(bound_by, f"the {flag(bound_by)} limit")
 
 
-def certainty_text(certainty: "Certainty", cautious: bool | None = None) -> str:
-    """Say how sure the step times are and, given `cautious`, which end the figures are for."""
+def certainty_text(certainty: "Certainty", confidence: float | None = None) -> str:
+    """Say how sure the step times are and, given a `confidence`, what the figures stand for."""
     low, high = certainty.step_time_interval
     kind = "90% interval"
     if certainty.unchecked:
@@ -36,9 +36,14 @@ def certainty_text(certainty: "Certainty", cautious: bool | None = None) -> str:
         f"Steps take {low:.2f} to {high:.2f} times the middle estimate ({kind}), "
         f"{TERMS['bases'][certainty.basis]}, with the overheads of {certainty.overheads_from}."
     )
-    if cautious is not None:
-        text += f" These figures are for the {'slow end' if cautious else 'middle'}."
-    return text
+    return text if confidence is None else f"{text} {confidence_text(confidence)}"
+
+
+def confidence_text(confidence: float) -> str:
+    """Say which step times a result's figures are for."""
+    if confidence == 50:
+        return "These figures are for the middle."
+    return f"These figures are for steps that real ones beat with a chance of {confidence:g}%."
 
 
 def sensitivity_text(roofs: "list[RoofSensitivity] | None") -> str:

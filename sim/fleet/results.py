@@ -113,7 +113,8 @@ class FleetRun(Result):
     fixed: FixedFleet | None
     oversubscription: Oversubscription | None
     bound_by: str  # that of the busiest service
-    cautious: bool
+    confidence: float  # in percent: the chance that the real deployment does at least as well
+    cautious: bool  # whether that is over 50
     certainty: Certainty
     warnings: list[str]
     record: Record

@@ -14,8 +14,10 @@ from ...models.files import StrPath
 from ...models.records.calibration import load_calibration
 from ...models.records.results import make_record
 from ...models.scenarios.fleet import Fleet, Service
+from ...models.scenarios.serving import MIDDLE_CONFIDENCE
 from ..metrics.details import Columns
 from ..metrics.summary import judge, latencies
+from ..serving.design_point import run_sensitivities
 from ..serving.run import Run, judged_requests
 from .managed_pool import ManagedPool
 from .results import BudgetSummary, FleetRun, ServiceSummary
@@ -69,6 +71,7 @@ def run_fleet(
         for each in budgets
         if each.longest_over_s > allowed_over_budget_s(fleet)
     ]
+    confidence = min(service.scenario.confidence_percent for service in fleet.services)
     return FleetRun(
         duration_s=duration_s,
         gpus=gpus,
@@ -91,7 +94,8 @@ def run_fleet(
         fixed=None,
         oversubscription=None,
         bound_by=max(services, key=lambda service: service.busy_share).bound_by,
-        cautious=all(service.scenario.cautious for service in fleet.services),
+        confidence=confidence,
+        cautious=confidence > MIDDLE_CONFIDENCE,
         certainty=least_certain([service.certainty for service in services]),
         warnings=warnings,
         record=make_record(calibration, tenants[0].design.config.engine, found[0], first.seed),
@@ -141,8 +145,7 @@ def _service_summary(pools: list[ManagedPool], run: Run) -> ServiceSummary:
     failed = sum(count > decode.context.fleet.failures.retries for count in losses)
     met_share, missed = judge(run, service.scenario.targets)
     confidence = ServingConfidence(config, decode.context.calibration)
-    step = decode.pool.design.costs.breakdown(1, 1024)
-    certainty = confidence.certainty(confidence.sensitivity("tpot", step))
+    certainty = confidence.certainty(run_sensitivities(confidence, run)[0])
     if service.tenancy.gpu_share * service.tenancy.sm_share < 1:
         certainty = replace(certainty, unchecked=(*certainty.unchecked, "a shared GPU"))
     return ServiceSummary(

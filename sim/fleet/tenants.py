@@ -18,7 +18,8 @@ from ...models.scenarios.fleet_traffic import fleet_workloads
 from ...models.serving.resolve import resolve
 from ...models.traffic.workloads import Workload
 from ..metrics.scenario_warnings import length_warnings
-from ..serving.design import Design, make_design, step_deviation
+from ..serving.design import Design, make_design
+from ..serving.design_point import Reliability, TrafficShape
 from ..serving.steady import settled_workload
 from .placement import GpuType, PoolDemand
 
@@ -79,11 +80,12 @@ def _design(
         # The margin that an engine leaves free is the whole GPU's, so its tenants share it too.
         engine = replace(config.engine, margin_gib=config.engine.margin_gib * share)
         config = replace(config, device=part, engine=engine)
-    deviation = step_deviation(config, calibration, scenario.cautious)
-    design = make_design(deployment, config, calibration, deviation)
+    middle = make_design(deployment, config, calibration)
+    reliability = Reliability(middle, TrafficShape(scenario), scenario.targets, calibration)
+    design = reliability.design_at(scenario.chance)
     if tenancy.sm_share < 1:
         factors = sm_share_factors(tenancy.sm_share)
-        costs = StepCosts(config, calibration, deviation, design.costs.tables, factors)
+        costs = StepCosts(config, calibration, design.costs.deviation, design.costs.tables, factors)
         design = replace(design, costs=costs)
     demands = []
     for pool in design.pools:

@@ -101,7 +101,8 @@ class Simulation(Result):
     overloaded: bool
     meets_targets: bool | None
     missed_targets: list[str]
-    cautious: bool
+    confidence: float  # in percent: the chance that the real deployment does at least as well
+    cautious: bool  # whether that is over 50
     certainty: Certainty
     intervals: dict[str, dict[str, list[float | None]]] | None  # by latency and rank
     sensitivity: list[RoofSensitivity] | None

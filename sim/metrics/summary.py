@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from ...estimators.serving.confidence import ServingConfidence
+from ...estimators.posterior import END_CHANCE
 from ...estimators.serving.startup import limit_warnings
 from ...models.base.progress import Progress, no_progress
 from ...models.base.units import GIB
@@ -18,7 +18,8 @@ from ...models.serving.resolve import resolve
 from ...models.traffic.workloads import RequestSource, Traffic, Workload
 from ..core.links import Link
 from ..serving.cluster import simulate
-from ..serving.design import Design, make_design, step_deviation
+from ..serving.design import Design, make_design
+from ..serving.design_point import Reliability, TrafficShape, run_sensitivities
 from ..serving.run import Run
 from ..serving.steady import run_steady, with_warm_up_of
 from .activity import PoolActivity
@@ -60,8 +61,9 @@ def run_scenario(
     source = RequestSource(scenario.traffic)
     requests = run.workload if run else workload or source.workload(scenario.traffic, scenario.seed)
     config = resolve(model, deployment, has_adapters=requests.traits.adapters is not None)
-    deviation = step_deviation(config, calibration, scenario.cautious)
-    design = make_design(deployment, config, calibration, deviation)
+    middle = make_design(deployment, config, calibration)
+    reliability = Reliability(middle, TrafficShape(scenario, source), targets, calibration)
+    design = run.design if run else reliability.design_at(scenario.chance)
     price, usd_per_hour = _cost(scenario, design, prices)
     length_warnings(design, requests)  # refuses at once if no request could be served
 
@@ -83,16 +85,14 @@ def run_scenario(
         *limit_warnings(config, design.config),
         *idle_option_warnings(deployment, model, requests),
     ]
-    confidence = ServingConfidence(config, calibration)
-    step = confidence.sensitivity("tpot", design.costs.breakdown(1, 1024))
-    certainty = confidence.certainty(step)
+    confidence = reliability.confidence
+    sensitivities = run_sensitivities(confidence, run)
     intervals = None
     if interval:
         traffic = with_warm_up_of(scenario.traffic, run)
         ends = []
-        for end, chance in (("low", 0.05), ("high", 0.95)):
-            deviation = confidence.design_point([step], chance)
-            other = make_design(deployment, config, calibration, deviation)
+        for end, chance in (("low", 1 - END_CHANCE), ("high", END_CHANCE)):
+            other = middle.deviated(calibration, confidence.design_point(sensitivities, chance))
             ends.append(latencies(run_with(other, traffic, f"Simulating the {end} end"), targets))
         low, high = ends
         intervals = {k: {rank: [low[k][rank], high[k][rank]] for rank in low[k]} for k in low}
@@ -158,8 +158,9 @@ def run_scenario(
         overloaded=run.overloaded,
         meets_targets=None if met_share is None else not missed,
         missed_targets=missed,
-        cautious=scenario.cautious,
-        certainty=certainty,
+        confidence=scenario.confidence_percent,
+        cautious=scenario.chance > 0.5,
+        certainty=confidence.certainty(sensitivities[0]),
         intervals=intervals,
         sensitivity=None,
         warnings=warnings,

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from ...estimators.serving.confidence import STEP, ServingConfidence
 from ...estimators.serving.memory import KvPool, require_pool
 from ...estimators.serving.sm_partition import partitioned_costs
 from ...estimators.serving.startup import (
@@ -102,6 +101,13 @@ class Design:
                 rejected[request] = kv_cache.min_bytes_to_reach(sequence, length) > room_bytes
         return rejected | self.prefill.rejects(workload) if self.prefill else rejected
 
+    def deviated(self, calibration: Calibration, deviation: Floats) -> "Design":
+        """The same design, with `deviation` added to the logarithms of its likeliest constants."""
+        costs = StepCosts(self.config, calibration, deviation, self.costs.tables)
+        prefill = self.prefill and self.prefill.deviated(calibration, deviation)
+        partitioned = partitioned_costs(costs, calibration)
+        return replace(self, costs=costs, prefill=prefill, partitioned_costs=partitioned)
+
     def sized(self, replicas: int, prefill_replicas: int = 0) -> "Design":
         """The same design with these counts. With 0, a prefill pool keeps its size."""
         prefill = self.prefill and self.prefill.sized(prefill_replicas or self.prefill.replicas)
@@ -122,15 +128,6 @@ def _required_pool(config: EngineConfig, calibration: Calibration, replicas: int
     else:
         cure = "Lower --context, or give the engine more room."
     raise DoesNotFitError(f"{config} does not fit: {fault}. {cure}")
-
-
-def step_deviation(config: EngineConfig, calibration: Calibration, cautious: bool) -> Floats | None:
-    """The deviation of the constants at which a decode step is slow, if `cautious`."""
-    if not cautious:
-        return None
-    confidence = ServingConfidence(config, calibration)
-    step = StepCosts(config, calibration).breakdown(1, 1024)
-    return confidence.design_point([confidence.sensitivity(STEP, step)], 0.9)
 
 
 def make_design(

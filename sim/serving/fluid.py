@@ -9,7 +9,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from ...estimators.serving.step import PS_PER_S, StepCosts
+from ...estimators.serving.step import PS_PER_S, StepBatch, StepBatches, StepCosts
+from ...estimators.serving.step_time import TimeBreakdown
 from ...models.serving.engine_config import EngineConfig
 from ...models.traffic.sharing import Ints
 from ...models.traffic.workloads import Workload
@@ -59,6 +60,12 @@ class MeanRequest(NamedTuple):
         means = prefills.mean(), decodes.mean(), prefill_context, decode_context, shared
         return cls(*map(float, means))
 
+    @classmethod
+    def fixed(cls, input_tokens: float, output_tokens: float) -> Self:
+        """Returns a request of these lengths, of which no cache holds any part."""
+        decodes = output_tokens - 1
+        return cls(input_tokens, decodes, input_tokens / 2, input_tokens + decodes / 2, 0)
+
     def in_pool(self, config: EngineConfig) -> Self:
         """Returns the part of the request that a replica in this role works on."""
         if config.role == "decode":
@@ -74,8 +81,9 @@ class Step(NamedTuple):
     runs: float = 1
 
 
-def step_s(costs: StepCosts, request: MeanRequest, decodes: int, prefill_tokens: int) -> float:
-    """Returns the time of a step that decodes `decodes` mean requests beside `prefill_tokens`."""
+def _step_batch(
+    costs: StepCosts, request: MeanRequest, decodes: int, prefill_tokens: int
+) -> StepBatch:
     context = round(request.decode_context)
     below = [(decodes * min(context, knot), 0) for knot in costs.config.knots]
     decode_attention_ps = costs.decode_attention_ps(decodes, decodes * context, below)[0]
@@ -83,13 +91,50 @@ def step_s(costs: StepCosts, request: MeanRequest, decodes: int, prefill_tokens:
     if chunk := min(prefill_tokens, round(request.prefill_tokens)):
         prefix = max(0, round(request.prefill_context - chunk / 2))
         prefill_ps = costs.prefill_attention_ps(chunk, prefix) * prefill_tokens // chunk
-        chunks = 1
+        chunks = round(prefill_tokens / chunk)
+        chunks = max(min(chunks, costs.config.limits.max_num_seqs - decodes), 1)
+    moved = (0.0, 0.0, 0.0)
+    if costs.streaming:
+        cached = [*(tokens for tokens, _ in below), decodes * context]
+        moved = costs.streaming.step_bytes(decodes, prefill_tokens, cached, ())
     prompts = (chunks, prefill_tokens, prefill_ps, prefill_tokens, 0)
-    time_ps = costs.step_ps(decodes, decode_attention_ps, 0, prompts)[0]
-    if streaming := costs.streaming:
-        moved = streaming.step_bytes(decodes, prefill_tokens, (), ())
-        time_ps = costs.streamed_ps(time_ps, 0, moved)[0]
-    return time_ps / PS_PER_S
+    return decodes, decode_attention_ps, prompts, 0, moved
+
+
+def step_s(costs: StepCosts, request: MeanRequest, decodes: int, prefill_tokens: int) -> float:
+    """Returns the time of a step that decodes `decodes` mean requests beside `prefill_tokens`."""
+    _, attention_ps, prompts, _, moved = _step_batch(costs, request, decodes, prefill_tokens)
+    time_ps = costs.step_ps(decodes, attention_ps, 0, prompts)[0]
+    return (costs.streamed_ps(time_ps, 0, moved)[0] if costs.streaming else time_ps) / PS_PER_S
+
+
+def total_s(costs: StepCosts, request: MeanRequest, steps: list[Step]) -> float:
+    """Returns the time of all the runs of these steps."""
+    return sum(runs * step_s(costs, request, decodes, tokens) for decodes, tokens, runs in steps)
+
+
+def breakdown(costs: StepCosts, request: MeanRequest, steps: list[Step]) -> TimeBreakdown:
+    """Returns the parts of `total_s`, which say how it depends on each constant."""
+    rows = []
+    for step in steps:
+        batch = _step_batch(costs, request, step.decodes, step.prefill_tokens)
+        decodes, attention_ps, prompts, adapters, moved = batch
+        rows.append((decodes, attention_ps, *prompts, adapters, *moved))
+    classes = costs.steps(StepBatches(*np.array(rows, dtype=float).T))
+    return TimeBreakdown(classes, np.array([step.runs for step in steps], dtype=float))
+
+
+def _prompt_room(config: EngineConfig, request: MeanRequest, decodes: int) -> int:
+    """Returns the most prompt tokens of a step that also has these decodes."""
+    room = max(config.limits.max_batched_tokens - decodes, 1)
+    whole = min(math.ceil(request.prefill_tokens), config.context)
+    return room if config.engine.chunked else max(room, whole)
+
+
+def lone_prefill(config: EngineConfig, request: MeanRequest) -> list[Step]:
+    """Returns the steps in which an idle replica computes the request's prompt."""
+    chunks = math.ceil(request.prefill_tokens / _prompt_room(config, request, 0))
+    return [Step(0, math.ceil(request.prefill_tokens / chunks), chunks)]
 
 
 def steps_at(
@@ -102,11 +147,8 @@ def steps_at(
     """
     if not (tokens := prompts * request.prefill_tokens):
         return [Step(decodes, 0)]
-    engine = config.engine
-    beside = 0 if engine.prefill_first else decodes
-    room = max(config.limits.max_batched_tokens - beside, 1)
-    if not engine.chunked:
-        room = max(room, math.ceil(request.prefill_tokens))
+    beside = 0 if config.engine.prefill_first else decodes
+    room = _prompt_room(config, request, beside)
     chunk = min(math.ceil(tokens / -math.expm1(-prompts)), room) if decodes else room
     with_prompts = Step(beside, chunk, tokens / chunk)
     without = Step(decodes, 0, 1 - with_prompts.runs * bool(beside))
@@ -137,7 +179,7 @@ def capacity(design: Design, request: MeanRequest, tpot_s: float | None) -> Capa
 
     def at(batch: float, prompts: float) -> tuple[Capacity, float]:
         steps = steps_at(config, request, math.ceil(batch), prompts)
-        time_s = sum(runs * step_s(design.costs, request, *sizes) for *sizes, runs in steps)
+        time_s = total_s(design.costs, request, steps)
         return Capacity(prompts / time_s, max(math.ceil(batch), 1), steps), time_s
 
     if not request.decode_tokens:

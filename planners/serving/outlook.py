@@ -1,0 +1,208 @@
+"""What an option would need if its step times were other than those that it was sized for.
+
+The search simulates two points: the size for the plan's confidence, and the size for the middle
+estimate. The fluid model gives the curve through them, from which come the chance of any other
+size, the chance that one option beats another, and what a benchmark would be worth.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import NormalDist
+from typing import NamedTuple
+
+import numpy as np
+
+from ...estimators.posterior import END_CHANCE, chance_below, quantile
+from ...estimators.serving.confidence import Sensitivity
+from ...models.base.ops import Floats
+from ...sim.serving.design import Design
+from ..space.candidates import Candidate, Layout
+from ..trials.loads import Load
+from ..trials.trial import percentile_ms
+
+_CHANCES = (0.01, 0.05, 0.1, 0.25, 0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.93, 0.95, 0.975, 0.99)
+_OUT_OF_REACH = 20.0  # This logarithm stands for a need that no count meets.
+_JUST_OVER = 0.01  # A count that failed was short by at least this share of a replica.
+_NODES = np.array([NormalDist().inv_cdf((node + 0.5) / 60) for node in range(60)])
+_LOAD_SHARES = (0.1, 0.3, 0.5, 0.65, 0.8, 0.9, 1, 1.1, 1.25, 1.5, 1.8, 2.2, 2.7, 3.3, 4)
+
+
+class Size(NamedTuple):
+    """What a search found for one option at one confidence."""
+
+    replicas: int  # Spares are included.
+    prefill_replicas: int
+    gpus: int
+    usd_per_hour: float | None
+    rate_per_s: float | None  # It is None unless the search was for the highest rate.
+
+
+class LoadCurves(NamedTuple):
+    """Latencies at the targets' percentile, for factors on the planned load."""
+
+    factors: list[float]
+    # At the fast end of the 90% interval, the middle and the slow end, each by the target's name.
+    # A latency is infinite where the queue grows without end.
+    latencies_ms: list[dict[str, list[float]]]
+
+
+@dataclass(frozen=True)
+class Outlook:
+    """One option's *need* at any chance: its running GPUs, or else one over its highest rate."""
+
+    layout: Layout
+    candidate: Candidate
+    load: Load  # It has the rate that the option was confirmed at.
+    sized: Size
+    middle: Size | None  # It is None if only an optimistic plan meets the targets.
+    headroom: float | None
+    is_limited_by_ttft: bool
+
+    @property
+    def chance(self) -> float:
+        """The chance that the option was sized for."""
+        return self.load.scenario.chance
+
+    @property
+    def gpu_step(self) -> int:
+        """The fewest GPUs by which the deployment can grow."""
+        return math.gcd(self.layout.tp, self.candidate.prefill_tp)
+
+    def rate_at(self, chance: float) -> float:
+        """Returns the rate that the given GPUs take with this chance, which may be 0."""
+        return round(math.exp(-self._log_need(chance)), 6)
+
+    def gpus_at(self, chance: float) -> int | None:
+        """Returns the GPUs that meet the targets with this chance, or None if no count does."""
+        if (log_need := self._log_need(chance)) > _OUT_OF_REACH / 2:
+            return None
+        return int(self._whole_gpus(np.array(log_need)))
+
+    def chance_of(self, size: float) -> float:
+        """Returns the chance of meeting the targets with so many GPUs, or else at this rate."""
+        supply = 1 / size if self.sized.rate_per_s else size - self._spare_gpus
+        deviations, log_needs = self._curve
+        rising = log_needs + 1e-9 * (deviations - quantile(self.chance) - 1)
+        return chance_below(float(np.interp(math.log(supply), rising, deviations)))
+
+    def chance_to_beat(self, other: "Outlook") -> float:
+        """Returns the chance that this option truly costs less than another, or takes more.
+
+        Their errors are correlated, since they share an engine and a model, and perhaps a GPU.
+        """
+        mine, theirs = (each.candidate.reliability.confidence for each in (self, other))
+        apart = mine.difference_deviation(self.limit_state, theirs, other.limit_state)
+        first, second = (each._typical_deviation for each in (self, other))
+        correlation = np.clip((first**2 + second**2 - apart**2) / (2 * first * second), -1, 1)
+        own_nodes = correlation * _NODES[:, None] + math.sqrt(1 - correlation**2) * _NODES
+        return float(np.mean(self._scores(own_nodes) < other._scores(_NODES)[:, None] - 1e-9))
+
+    @cached_property
+    def limit_state(self) -> Sensitivity:
+        """The slopes of the time that fails first as the load grows."""
+        states = self.candidate.reliability.limit_states(self.candidate.design)
+        return states[-1 if self.is_limited_by_ttft else 0]
+
+    @cached_property
+    def load_curves(self) -> LoadCurves:
+        """Simulates the option under lighter and heavier loads. That takes a few seconds."""
+        replicas = self.sized.replicas - self.load.scenario.deployment.spare
+        factors = list(self._load_factors())
+        designs = map(self.candidate.reliability.design_at, (1 - END_CHANCE, 0.5, END_CHANCE))
+        sized = (design.sized(replicas, self.sized.prefill_replicas) for design in designs)
+        return LoadCurves(factors, [self._latencies_ms(design, factors) for design in sized])
+
+    def _latencies_ms(self, design: Design, factors: list[float]) -> dict[str, list[float]]:
+        targets = self.load.targets
+        found = {name: [math.inf] * len(factors) for name in targets.limits_s()}
+        for place, factor in enumerate(factors):
+            run = self.load.scaled(factor).finished_run(design)
+            if run.overloaded:
+                break
+            for name, times_ms in found.items():
+                times_ms[place] = percentile_ms(run, name, targets) or math.nan
+        return found
+
+    def _load_factors(self) -> Iterator[float]:
+        """Yields loads up to a little beyond what the option would take at its middle estimate."""
+        safe = self.headroom or 1
+        likely = math.exp(self._log_need(self.chance) - self._log_need(0.5))
+        for share in _LOAD_SHARES:
+            yield share * safe
+            if share > 1.2 * max(likely, 1):
+                return
+
+    @property
+    def _spare_gpus(self) -> int:
+        return self.load.scenario.deployment.spare * self.layout.tp
+
+    @property
+    def _typical_deviation(self) -> float:
+        confidence = self.candidate.reliability.confidence
+        sides = (confidence.log_deviation(self.limit_state, is_slow) for is_slow in (False, True))
+        return math.sqrt(math.prod(sides))
+
+    def _whole_gpus(self, log_needs: Floats) -> Floats:
+        steps = np.ceil(np.exp(log_needs) / self.gpu_step - 1e-9)
+        fewest = self.layout.tp + self.candidate.prefill_tp
+        return np.asarray(np.maximum(steps * self.gpu_step, fewest) + self._spare_gpus)
+
+    def _scores(self, normal_scores: Floats) -> Floats:
+        """Returns the cost, or the need of a search for the rate, at these standard scores."""
+        deviations, log_needs = self._curve
+        knots = [NormalDist().inv_cdf(chance_below(each)) for each in deviations]
+        found = np.interp(normal_scores, knots, log_needs)
+        price = self.layout.offer.price
+        if self.sized.rate_per_s or not price:
+            return np.asarray(found)
+        nodes = np.ceil(self._whole_gpus(found) / price.gpus)
+        return np.asarray(nodes * price.usd_per_hour)
+
+    def _log_need(self, chance: float) -> float:
+        return float(np.interp(quantile(chance), *self._curve))
+
+    @cached_property
+    def _curve(self) -> tuple[Floats, Floats]:
+        """Returns deviations, and the logarithm of the need at each."""
+        chances = sorted({*_CHANCES, self.chance})
+        fluid = np.array([self._fluid_log_need(chance) for chance in chances])
+        fluid = np.maximum.accumulate(fluid) - fluid[chances.index(0.5)]
+        at_sized = float(fluid[chances.index(self.chance)])
+        sized, middle = self._simulated_needs(at_sized)
+        # The fluid model has no queues, so it is stretched to pass through both simulated points.
+        # Beyond them it is never flattened, since whole replicas can hide a slope.
+        stretch = max(math.log(sized / middle) / at_sized, 0) if abs(at_sized) > 1e-6 else 1
+        between = np.clip(fluid, min(at_sized, 0), max(at_sized, 0))
+        log_needs = math.log(middle) + stretch * between + max(stretch, 1) * (fluid - between)
+        return np.array(list(map(quantile, chances))), np.minimum(log_needs, _OUT_OF_REACH)
+
+    def _simulated_needs(self, fluid_log_ratio: float) -> tuple[float, float]:
+        """Returns the need at the plan's chance, and at the middle.
+
+        A count says only that the need lies between it and the count below. Within that, the
+        headroom places the first, and the fluid model the second.
+        """
+
+        def placed(guess: float, size: Size | None) -> float:
+            if size is None:
+                return guess
+            if size.rate_per_s:
+                return 1 / size.rate_per_s
+            running = size.gpus - self._spare_gpus
+            is_fewest = running == self.layout.tp + self.candidate.prefill_tp
+            failed = 0 if is_fewest else running - self.gpu_step * (1 - _JUST_OVER)
+            return min(max(guess, failed), running)
+
+        sized = placed((self.sized.gpus - self._spare_gpus) / (self.headroom or 1), self.sized)
+        return sized, placed(sized / math.exp(fluid_log_ratio), self.middle)
+
+    def _fluid_log_need(self, chance: float) -> float:
+        """Returns the logarithm of the GPUs that a request a second takes in the fluid model."""
+        reliability = self.candidate.reliability
+        design = reliability.design_at(chance)
+        if chance > max(self.chance, 0.5) and reliability.is_too_slow(design):
+            return 2 * _OUT_OF_REACH
+        pools = zip(design.pools, reliability.capacities(design), strict=True)
+        return math.log(sum(pool.config.gpus / most.rate_per_s for pool, most in pools))

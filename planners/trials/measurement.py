@@ -1,0 +1,129 @@
+"""Chooses the few benchmark runs of one replica that would narrow a plan the most.
+
+How far a run narrows the constants depends on its steps, and not on what it then measures. So the
+runs can be compared beforehand, and each is chosen for what it adds to those before it.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ...estimators.serving.confidence import Sensitivity
+from ...models.traffic.workloads import Traffic
+from ...sim.serving.design import Design
+from ...sim.serving.design_point import Reliability
+from ...sim.serving.fluid import (
+    MeanRequest,
+    breakdown,
+    lone_prefill,
+    max_batch_size,
+    steps_at,
+    total_s,
+)
+from .benchmark import bench_command
+
+_RUNS = 3
+_RUN_S = 180
+_WAVES = (4, 50)  # A client sends this many requests. With fewer, a run is mostly start and end.
+_LENGTH_SPREAD = 0.5  # Clients with equal answers would move in lockstep, as real ones do not.
+_BATCH_SHARES = (0, 0.25, 0.5, 1, 1.5)  # The clients, over the batch at the limit of the targets.
+_SHORT_TOKENS = 64  # A prompt or an answer this short leaves the other phase to decide the run.
+
+
+@dataclass(frozen=True)
+class MeasuringRun:
+    """One closed-loop run of `vllm bench serve`, which saves its result in `file`."""
+
+    command: str
+    file: str
+    concurrency: int
+    input_tokens: int
+    output_tokens: int
+    duration_s: float
+
+
+class _Trial(NamedTuple):
+    """A run that could be made, and the slopes of the figures that it would give."""
+
+    traffic: Traffic
+    duration_s: float
+    figures: list[Sensitivity]
+
+
+def choose_runs(reliability: Reliability, sized: Design) -> tuple[list[MeasuringRun], float]:
+    """Returns the runs, and the share of the error that they would leave at the `sized` design."""
+    confidence = reliability.confidence
+    limits = reliability.limit_states(sized)
+
+    def shares_left(trials: list[_Trial]) -> list[float]:
+        runs = [trial.figures for trial in trials]
+        return [
+            confidence.log_deviation_after(limit, runs) / confidence.log_deviation(limit)
+            for limit in limits
+        ]
+
+    trials = _possible_runs(reliability, sized)
+    chosen: list[_Trial] = []
+    while trials and len(chosen) < _RUNS:
+        left = [math.hypot(*shares_left([*chosen, trial])) for trial in trials]
+        chosen.append(trials.pop(left.index(min(left))))
+    runs = []
+    for number, (traffic, duration_s, _) in enumerate(chosen, 1):
+        file = f"run-{number}.json"
+        # A seed of its own keeps a run's prompts out of the prefix cache that the last one left.
+        flags = {"--seed": number, "--save-result": True, "--result-filename": file}
+        command = bench_command(sized.config, traffic, flags)
+        # The result would not otherwise say how its lengths were drawn.
+        command += f" --metadata length_spread={traffic.length_spread:g} shared_prefix_tokens=0"
+        inputs, outputs = (round(traffic.mean(key)) for key in ("input_tokens", "output_tokens"))
+        runs.append(
+            MeasuringRun(command, file, traffic.concurrency or 1, inputs, outputs, duration_s)
+        )
+    return runs, min(max(shares_left(chosen)), 1)
+
+
+def _possible_runs(reliability: Reliability, sized: Design) -> list[_Trial]:
+    """Lists the traffic's own lengths at several loads, and its prompts and its answers alone."""
+    mean, tail_prompt = reliability.shape.lengths(sized)
+    prompt = mean.prefill_tokens + mean.shared_tokens
+    answer = mean.decode_tokens + 1
+    batch = reliability.capacities(sized)[0].batch_size
+    shapes = [(prompt, answer, max(round(share * batch), 1)) for share in _BATCH_SHARES]
+    shapes.append((tail_prompt.prefill_tokens, min(answer, _SHORT_TOKENS), 1))
+    shapes.append((min(prompt, _SHORT_TOKENS), answer, batch))
+    trials = (_trial(reliability, *shape) for shape in shapes)
+    return list({trial.traffic: trial for trial in trials}.values())
+
+
+def _trial(reliability: Reliability, prompt: float, answer: float, clients: int) -> _Trial:
+    design = reliability.middle
+    entrance = design.pools[-1]
+    room = design.config.context - 2  # The tokenizer may add a special token at each end.
+    outputs = max(min(round(answer), room // 2 if prompt + answer > room else room), 1)
+    inputs = max(min(round(prompt), room - outputs), 1)
+    spread = min(_LENGTH_SPREAD, room / (inputs + outputs) - 1, 1 - 1 / min(inputs, outputs))
+    request = MeanRequest.fixed(inputs, outputs)
+    clients = min(clients, max_batch_size(design, request))
+
+    prefill = lone_prefill(entrance.config, request)
+    times = {"ttft": breakdown(entrance.costs, request, prefill)}
+    prefill_s = total_s(entrance.costs, request, prefill)
+    latency_s = prefill_s
+    if request.decode_tokens:
+        own = request.in_pool(design.config)
+        steps = steps_at(design.config, own, clients, (clients - 1) / request.decode_tokens)
+        times["tpot"] = breakdown(design.costs, own, steps)
+        latency_s += request.decode_tokens * total_s(design.costs, own, steps)
+    if clients > 1 and clients * prefill_s > latency_s and (design.prefill or outputs == 1):
+        # More clients would only queue for the prefill replica.
+        return _trial(reliability, prompt, answer, max(int(0.9 * latency_s / prefill_s), 1))
+    waves = min(max(round(_RUN_S / latency_s), _WAVES[0]), _WAVES[1])
+    traffic = Traffic(
+        input_tokens=inputs,
+        output_tokens=outputs,
+        length_spread=max(math.floor(spread * 100) / 100, 0),
+        concurrency=clients,
+        requests=waves * clients,
+    )
+    figures = [reliability.confidence.sensitivity(*time) for time in times.items()]
+    return _Trial(traffic, round(waves * latency_s), figures)

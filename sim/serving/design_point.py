@@ -1,0 +1,172 @@
+"""The constants at which to simulate a design, so that what it meets has a stated chance.
+
+The fitted constants are not all slow at once. The fluid model finds the steps that a replica runs
+at the limit of its targets, their slopes say which constants matter there, and the design point is
+the likeliest deviation that takes those steps to their quantile. That moves the limit, so it is
+done again. This is the first-order reliability method.
+
+The design point depends on the traffic's lengths, but not on its load or seed, nor on the number of
+replicas. So a plan's saved scenario gives the same one in `simulate`.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from ...estimators.serving.confidence import STEP, Sensitivity, ServingConfidence
+from ...models.records.calibration import Calibration
+from ...models.scenarios.serving import Scenario, Targets
+from ...models.traffic.sharing import Ints
+from ...models.traffic.workloads import RequestSource, Workload
+from .design import Design
+from .fluid import (
+    Capacity,
+    MeanRequest,
+    Step,
+    breakdown,
+    cacheable_tokens,
+    capacity,
+    lone_prefill,
+    max_batch_size,
+    steps_at,
+    total_s,
+)
+from .run import Run
+from .steady import MAX_REQUESTS_TO_WARM, USES_TO_WARM
+
+_ITERATIONS = 2
+_SAMPLED_REQUESTS = 4000
+_ANY_CONTEXT = 2**62
+
+
+class Lengths(NamedTuple):
+    """The two requests that stand for a traffic."""
+
+    mean: MeanRequest
+    tail_prompt: MeanRequest  # It is the prompt at the targets' percentile.
+
+
+class TrafficShape:
+    """The lengths of a scenario's requests, from a sample that is the same at any load and seed.
+
+    `source` saves reading a trace again. Nothing is drawn until it is needed.
+    """
+
+    def __init__(self, scenario: Scenario, source: RequestSource | None = None) -> None:
+        self._scenario = scenario
+        self._source = source or RequestSource(scenario.traffic)
+
+    def lengths(self, design: Design) -> Lengths:
+        """Returns what this design computes of the requests, after any hits in its prefix cache."""
+        has_cache = design.pools[-1].config.mechanisms.cache.prefix_caching
+        return self._with_cache if has_cache else self._without_cache
+
+    @cached_property
+    def _sample(self) -> Workload:
+        traffic = replace(self._scenario.traffic, rate=None, concurrency=None, warm_up=None)
+        if not traffic.trace:
+            uses = USES_TO_WARM * (traffic.shared.prefix_groups or 0)
+            warm_up = min(uses, MAX_REQUESTS_TO_WARM) or None
+            traffic = replace(traffic, rate=1, requests=_SAMPLED_REQUESTS, warm_up=warm_up)
+        return self._source.workload(traffic)
+
+    @cached_property
+    def _with_cache(self) -> Lengths:
+        return self._lengths(cacheable_tokens(self._sample))
+
+    @cached_property
+    def _without_cache(self) -> Lengths:
+        return self._lengths(np.zeros(len(self._sample), dtype=np.int64))
+
+    def _lengths(self, cached: Ints) -> Lengths:
+        computed = (self._sample.input_tokens - cached)[self._sample.measured]
+        tail = float(np.percentile(computed, self._scenario.targets.percentile))
+        return Lengths(
+            MeanRequest.of(self._sample, _ANY_CONTEXT, cached), MeanRequest.fixed(tail, 1)
+        )
+
+
+@dataclass(frozen=True)
+class Reliability:
+    """How far one design may be from its `middle` estimate, under one traffic and its targets."""
+
+    middle: Design
+    shape: TrafficShape
+    targets: Targets
+    calibration: Calibration
+
+    @cached_property
+    def confidence(self) -> ServingConfidence:
+        """The distribution of the design's constants."""
+        return ServingConfidence(self.middle.config, self.calibration)
+
+    def design_at(self, chance: float) -> Design:
+        """Returns the design at its design point. The real one is no slower with this chance."""
+        design = self.middle
+        for _ in range(_ITERATIONS if chance != 0.5 else 0):
+            deviation = self.confidence.design_point(self.limit_states(design), chance)
+            design = self.middle.deviated(self.calibration, deviation)
+        return design
+
+    def capacities(self, design: Design) -> list[Capacity]:
+        """Returns the capacity of one replica of each pool."""
+        mean = self.shape.lengths(design).mean
+        return [
+            capacity(pool, mean.in_pool(pool.config), self.targets.tpot) for pool in design.pools
+        ]
+
+    def limit_states(self, design: Design) -> list[Sensitivity]:
+        """Returns the slopes of the times that decide the targets, at this design's constants.
+
+        They are each pool's steps at its capacity and then, for a TTFT target, a lone prefill. With
+        no target any load may be asked about, so a lone decode and a lone prefill both count.
+        """
+        mean, tail_prompt = self.shape.lengths(design)
+        times = [
+            (pool, mean.in_pool(pool.config), most.steps)
+            for pool, most in zip(design.pools, self.capacities(design), strict=True)
+        ]
+        if not self.targets.limits_s():
+            times.append((design, mean, [Step(1, 0)]))
+        if self.targets.ttft or not self.targets.tpot:
+            entrance = design.pools[-1]
+            times.append((entrance, tail_prompt, lone_prefill(entrance.config, tail_prompt)))
+        return [_sensitivity(self.confidence, *time) for time in times]
+
+    def is_too_slow(self, design: Design) -> bool:
+        """Whether it misses a target even with no other request, so that no count would do."""
+        mean, tail_prompt = self.shape.lengths(design)
+        entrance = design.pools[-1]
+        lone_s = {
+            "ttft": total_s(
+                entrance.costs, tail_prompt, lone_prefill(entrance.config, tail_prompt)
+            ),
+            "tpot": total_s(design.costs, mean, [Step(1, 0)]) * bool(mean.decode_tokens),
+        }
+        return any(lone_s[name] > limit_s for name, limit_s in self.targets.limits_s().items())
+
+
+def run_sensitivities(confidence: ServingConfidence, run: Run) -> list[Sensitivity]:
+    """Returns the slopes of a run's steps at its mean batch, and those of its mean prefill."""
+    design = run.design
+    mean = MeanRequest.of(run.workload, _ANY_CONTEXT, run.metrics.cached_tokens.astype(np.int64))
+    entrance = design.pools[-1]
+    prefill = _sensitivity(confidence, entrance, mean, lone_prefill(entrance.config, mean))
+    if not (mean.decode_tokens and run.completed):
+        return [prefill]
+    # By Little's law, the mean batch is the time spent decoding, over the time that passed.
+    decoding_s = np.nansum(run.finished_s - run.first_token_s)
+    span_s = np.nanmax(run.finished_s) - np.nanmin(run.first_token_s)
+    request = mean.in_pool(design.config)
+    batch = round(decoding_s / max(span_s, 1e-9) / design.replicas / design.config.parallel.pp)
+    batch = min(max(batch, 1), max_batch_size(design, request))
+    steps = steps_at(design.config, request, batch, (batch - 1) / request.decode_tokens)
+    return [_sensitivity(confidence, design, request, steps), prefill]
+
+
+def _sensitivity(
+    confidence: ServingConfidence, pool: Design, request: MeanRequest, steps: list[Step]
+) -> Sensitivity:
+    return confidence.sensitivity(STEP, breakdown(pool.costs, request, steps), pool.costs.deviation)
