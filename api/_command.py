@@ -166,13 +166,25 @@ def _report_page(name: str, given: dict[str, Any], result: Any) -> str:
     """Return the result's HTML page, with the command line and the scenario that repeat it."""
     from roofcast.reports.pages import page
 
-    (subject_key, subject), *keywords = given.items()
+    subject_key, subject = next(iter(given.items()))
+    scenario = None if subject_key == "file" else scenario_path(subject)
+    return page(result, _command_line(name, given), read_text(scenario) if scenario else None)
+
+
+def command_text(function: Callable[..., object], arguments: Mapping[str, object]) -> str:
+    """Return the command line that calls a command with those of `arguments` that it takes."""
+    signature = inspect.signature(function)
+    taken = {key: value for key, value in arguments.items() if key in signature.parameters}
+    return _command_line(function.__name__, _given(signature.bind(**taken)))
+
+
+def _command_line(name: str, given: dict[str, Any]) -> str:
+    (_, subject), *keywords = given.items()
     words = ["roofcast", name, os.fspath(subject)]
     for key, value in keywords:
         option = COMMAND_OPTIONS[name].get(key)
         words += _command_words(key, value, bool(option and option.is_repeated))
-    scenario = None if subject_key == "file" else scenario_path(subject)
-    return page(result, shlex.join(words), read_text(scenario) if scenario else None)
+    return shlex.join(words)
 
 
 def _command_words(key: str, value: object, is_repeated: bool) -> Iterator[str]:

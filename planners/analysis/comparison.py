@@ -116,7 +116,7 @@ def compare_run(
             "Give one, or name your log's columns with --trace-columns."
         )
     running = replicas or running
-    middle = with_options(scenario, replicas=running, spare=0, cautious=False)
+    middle = with_options(scenario, replicas=running, spare=0).at_confidence(50)
     run = run_scenario(middle, workload, interval=True)
     confidence = ServingConfidence(config, calibration)
     step = StepCosts(config, calibration).breakdown(1, 1024)
