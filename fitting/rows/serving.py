@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from scipy.optimize import brentq
 
+from ...estimators.serving.constants import serving_groups, serving_posterior
 from ...estimators.serving.startup import USUAL_MEMORY_FRACTION, measured_run_pool
 from ...models.base.errors import InputError
 from ...models.base.ops import Floats
@@ -19,7 +20,13 @@ from ...models.records.calibration import Calibration
 from ...models.scenarios.options import read_columns
 from ...models.serving.deployment import Deployment
 from ...models.serving.engine_config import EngineConfig
-from ...models.serving.engines import DEFAULT_ENGINE, UNKNOWN_VERSION, engine_name, version_key
+from ...models.serving.engines import (
+    DEFAULT_ENGINE,
+    UNKNOWN_VERSION,
+    engine_name,
+    load_engine,
+    version_key,
+)
 from ...models.serving.mechanisms import GenerationConfig
 from ...models.serving.placement import OFFLOADS
 from ...models.serving.resolve import resolve
@@ -34,6 +41,8 @@ _FEWEST_REQUESTS = 3000
 # The layers of the head that drafts, by speculation method. A lookup of n-grams needs none.
 _DRAFT_LAYERS = {"eagle": 1, "eagle3": 1, "mtp": 1, "ngram": 0}
 _EAGLE3_VOCABULARY = 32_000  # its heads score only the commonest tokens
+# By default these engines' benchmarks send all requests at once to a server, and not to a library.
+_BENCHMARKED_AS_SERVERS = ("vllm", "sglang")
 # The back end of llama.cpp that the constants of each vendor's GPUs stand for.
 _BACKENDS = {"NVIDIA": "cuda", "AMD": "rocm", "Apple": "metal", "Intel": "sycl"}
 _FILE_SIZE_TOLERANCE = 0.02  # a file whose tensors have the stated types is well within this
@@ -63,6 +72,23 @@ class ServingCase:
     load: str  # as `TrafficRow.kind`
     length_assumed: bool  # the row gives no prompt length
     requests: int  # in the real run; the workload may hold only the first of them
+
+    def at_newest_version(self) -> "ServingCase":
+        """Takes a run whose version is not known to be of its engine's newest one."""
+        engine = self.config.engine
+        if engine.version != UNKNOWN_VERSION or not engine_name(engine.name):
+            return self
+        if (newest := load_engine(engine.name)).version == UNKNOWN_VERSION:
+            return self
+        engine = replace(engine, version=newest.version, generation=newest.generation)
+        deployment = replace(self.deployment, engine_version=None)
+        return replace(self, config=replace(self.config, engine=engine), deployment=deployment)
+
+    def as_calibrated(self, calibration: Calibration) -> "ServingCase":
+        """Takes the version that `calibrate` took, if it has seen runs of this deployment."""
+        newest = self.at_newest_version()
+        is_seen = serving_posterior(calibration).own_runs(serving_groups(newest.config), "site")
+        return newest if is_seen else self
 
     def design(self, calibration: Calibration, deviation: Floats | None = None) -> Design:
         """Prices the deployment's steps, with `deviation` added to the constants' logarithms."""
@@ -127,8 +153,8 @@ def read_case(row: Row, models: ModelLoader) -> ServingCase:
     has_implied_slots = deployment != stated
 
     def resolved() -> EngineConfig:
-        # A queue that is full at the start is what `vllm bench serve` sends a server by default.
-        is_library = traffic.kind == "static"
+        is_served = deployment.engine in _BENCHMARKED_AS_SERVERS
+        is_library = traffic.kind == "static" or (traffic.kind == "offline" and not is_served)
         has_adapters = workload.traits.adapters is not None
         return resolve(architecture, deployment, is_library, None, has_adapters)
 
