@@ -13,7 +13,9 @@ from roofcast.models.files import StrPath, check_writable
 from roofcast.models.records.calibration import load_calibration
 from roofcast.models.records.measurements import misspelt_columns
 from roofcast.models.records.results import make_record
+from roofcast.models.scenarios.examples import scenario_path
 from roofcast.models.scenarios.options import parse_options
+from roofcast.models.scenarios.serving import SERVING_OPTIONS
 from roofcast.models.serving.deployment import Deployment
 from roofcast.reports.progress import progress_bar
 
@@ -42,40 +44,53 @@ def predict(
 def calibrate(
     files: Annotated[
         StrPath | Sequence[StrPath],
-        Option("FILE...", "Measurement tables, or benchmark tools' output.", is_repeated=True),
+        Option(
+            "FILE...",
+            "Measurement tables, or benchmark tools' output and the scenario that they ran.",
+            is_repeated=True,
+        ),
     ],
     *,
     out: _Out,
     calibration: CalibrationFile = None,
     model: Annotated[StrPath | None, Option("MODEL", "The model that a tool measured.")] = None,
+    replicas: Annotated[
+        int | None,
+        SERVING_OPTIONS["replicas"]._replace(help="How many replicas served the runs. Default: 1."),
+    ] = None,
     op: Annotated[str | None, Option("NAME", "The collective, if nccl-tests omits it.")] = None,
     **options: Unpack[CalibrateOptions],
 ) -> "roofcast._types.Calibrated":
-    """Fit the constants that your own measurements inform. Three rows are enough.
+    """Move the estimates towards your own measurements, and narrow them. Three runs are enough.
 
-    It starts from --calibration, or from the shipped one. A tool's output does not say what it
-    ran on, so --model, --gpu and the deployment's options do.
+    A benchmark's output does not say what it ran on. Give the scenario that `plan` saved among the
+    files, or --model, --gpu and the deployment's options, which override it. It starts from
+    --calibration, or else from the scenario's or the shipped one.
     """
-    from roofcast.fitting.commands.calibrate import (
-        Calibrated,
-        calibrate_on_tables,
-        regression_warnings,
-    )
+    from roofcast.fitting.commands.calibrate import Calibrated, calibrate_on_tables
+    from roofcast.profilers.benchmarked import Benchmarked
     from roofcast.profilers.importers import import_measurements
 
-    conditions = parse_options({"model": model, **options, "op": op})
+    conditions = parse_options({"model": model, **options, "replicas": replicas, "op": op})
     check_writable(out)
     paths = listed(files)
     if any(Path(path).resolve() == Path(out).resolve() for path in paths):
         raise InputError(f"--out {out} is one of the measurement tables. Name another file.")
-    tables, notes = import_measurements(paths, conditions)
+    scenarios = list(filter(None, map(scenario_path, paths)))
+    measured = [path for path in paths if not scenario_path(path)]
+    if len(scenarios) > 1:
+        raise InputError(f"{scenarios[1]} is a second scenario. Calibrate one at a time.")
+    if scenarios and not measured:
+        raise InputError(f"{scenarios[0]} is only a scenario. Add the results of its benchmarks.")
+    scenario = Benchmarked.read(scenarios[0], conditions.get("replicas")) if scenarios else None
+    start = load_calibration(calibration or (scenario.calibration if scenario else None))
+    tables, notes = import_measurements(measured, conditions, scenario)
     with progress_bar() as progress:
-        fitted, errors = calibrate_on_tables(load_calibration(calibration), tables, progress)
+        fitted, errors, intervals, warnings = calibrate_on_tables(start, tables, progress)
     notes += misspelt_columns(row for rows in tables.values() for row in rows)
     fitted.save(out)
-    return Calibrated(
-        str(out), errors, notes + regression_warnings(errors), make_record(load_calibration(out))
-    )
+    record = make_record(load_calibration(out))
+    return Calibrated(str(out), errors, intervals, notes + warnings, record)
 
 
 @command()

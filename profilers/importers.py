@@ -3,12 +3,14 @@
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 from ..models.base.errors import InputError, flag
 from ..models.files import StrPath
 from ..models.files.csv_tables import Row, Table, as_csv
-from ..models.hardware.devices import find_device
+from ..models.hardware.devices import find_device, is_device_file
 from ..models.records.measurements import read_measured_tables
+from .benchmarked import Benchmarked
 from .formats import KINETO, VLLM_STARTUP, recognise
 from .logs.imported import Cells, Imported
 from .logs.telemetry import SensorLog, loaded_power_w
@@ -19,11 +21,12 @@ _REQUIRED_COLUMNS = {"kernels": ("gpu", "op"), "serving": ("model", "gpu")}
 
 
 def import_measurements(
-    paths: Iterable[StrPath], conditions: Mapping[str, object]
+    paths: Iterable[StrPath], conditions: Mapping[str, object], scenario: Benchmarked | None = None
 ) -> tuple[dict[str, list[Row]], list[str]]:
     """Read measurement tables and tools' files. Return their rows by kind of table, and notes.
 
     `conditions` are cells, such as the GPU, that the user sets in every row of the tools' files.
+    They override the `scenario`, which overrides what those files say of the deployment.
     """
     formats = {path: recognise(path) for path in paths}
     tools = {path: each for path, each in formats.items() if each}
@@ -41,9 +44,9 @@ def import_measurements(
             )
         match content := file_format.read(path):
             case Imported():
-                results[path] = _with_conditions(path, content, conditions)
+                results[path] = content
             case GpuTrace() if file_format is KINETO:
-                results[path] = _with_conditions(path, traced_operators(content), conditions)
+                results[path] = traced_operators(content)
             case SensorLog():
                 power_logs.append(content)
             case _:
@@ -51,12 +54,23 @@ def import_measurements(
                     f"{path}: {file_format.name} output names kernels but not their shapes. "
                     "Use `roofcast inspect` on it."
                 )
+    for path, imported in results.items():
+        # Among other runs, a benchmark whose requests failed costs only its own.
+        has_others = tables or any(each.rows for each in results.values())
+        if not (imported.rows or (has_others and imported.table == "serving" and imported.notes)):
+            cause = " ".join(imported.notes) or "Check that its run finished."
+            raise InputError(f"{path}: holds no usable measurement. {cause}")
+        if scenario:
+            imported = _with_scenario(imported, scenario)
+        results[path] = _with_conditions(path, imported, conditions)
     runs = [row for each in results.values() if each.table == "serving" for row in each.rows]
     for log in power_logs:
         _add_power(log, runs)
-    notes = []
+    notes = [*scenario.notes] if scenario and runs else []
+    if scenario and not tools:
+        notes.append("A table describes its own runs, so the scenario gives only its calibration.")
     for path, imported in results.items():
-        tables[imported.table] += rows_from_dicts(path, imported.rows)
+        tables[imported.table] += rows_from_dicts(path, imported.rows, imported.lines)
         notes += [f"{path}: {note}" for note in imported.notes]
     return dict(tables), notes
 
@@ -76,10 +90,10 @@ def traced_operators(trace: GpuTrace) -> Imported:
     return Imported("kernels", rows, [] if rows else ["Profile with record_shapes=True."])
 
 
-def rows_from_dicts(path: StrPath, rows: Sequence[Cells]) -> list[Row]:
+def rows_from_dicts(path: StrPath, rows: Sequence[Cells], lines: Sequence[int] = ()) -> list[Row]:
     """Make table rows of dicts, so that they are read and checked as a file's rows are.
 
-    In messages, `path` names them and their lines count from 1.
+    In messages, `path` names them, with these `lines` of that file or else counted from 1.
     """
     if not rows:
         return []
@@ -87,16 +101,30 @@ def rows_from_dicts(path: StrPath, rows: Sequence[Cells]) -> list[Row]:
         raise InputError(f"{path} is neither a file nor a list of dicts. Give one of them.")
     columns = list(dict.fromkeys(key for row in rows for key in row))
     text = as_csv([columns, *(map(row.get, columns) for row in rows)])
-    return list(Table(f"{path} as a table", columns, text, lines_above=-1))
+    if not lines:
+        return list(Table(f"{path} as a table", columns, text, lines_above=-1))
+    table = Table(path, columns, text)
+    return [replace(row, line=line) for row, line in zip(table, lines, strict=True)]
+
+
+def _with_scenario(imported: Imported, scenario: Benchmarked) -> Imported:
+    """Set a scenario's deployment in each serving row, and its GPU in any other row."""
+    if imported.table != "serving":
+        gpu = scenario.deployment.gpu
+        return imported._replace(rows=[row | {"gpu": gpu or row["gpu"]} for row in imported.rows])
+    rows = []
+    notes = list(imported.notes)
+    for row in imported.rows:
+        row, taken = scenario.with_traffic(row)
+        rows.append(row | scenario.deployment_cells())
+        notes += taken
+    return imported._replace(rows=rows, notes=list(dict.fromkeys(notes)))
 
 
 def _with_conditions(
     path: StrPath, imported: Imported, conditions: Mapping[str, object]
 ) -> Imported:
     """Set the user's conditions in each row, and refuse rows that still lack a required one."""
-    if not imported.rows:
-        cause = " ".join(imported.notes) or "Check that its run finished."
-        raise InputError(f"{path}: holds no usable measurement. {cause}")
     # --op names only the collectives that a log leaves unnamed.
     rows = [
         row | dict(conditions) | {"op": row.get("op") or conditions.get("op")}
@@ -107,7 +135,8 @@ def _with_conditions(
             raise InputError(
                 f"{path}: does not say what was run, or on what. Add {' and '.join(missing)}."
             )
-        if "gpu" not in conditions and not find_device(str(row["gpu"])):
+        gpu = str(row["gpu"])
+        if not ("gpu" in conditions or is_device_file(gpu) or find_device(gpu)):
             raise InputError(
                 f"{path}: its GPU, {row['gpu']!r}, is not in the catalogue. Add --gpu with a name "
                 "from `roofcast gpus`, or with your own TOML file."
@@ -124,7 +153,7 @@ def _add_power(log: SensorLog, runs: list[Cells]) -> None:
         )
     (run,) = runs
     powers_w = sorted(filter(None, map(loaded_power_w, log.series().values())))
-    gpus = int(run.get("tp") or 1) * int(run.get("pp") or 1)
+    gpus = int(run.get("tp") or 1) * int(run.get("pp") or 1) * int(run.get("replicas") or 1)
     if len(powers_w) < gpus:
         raise InputError(
             f"{log.path}: has the power of {len(powers_w)} of the run's {gpus} GPUs. "

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import NamedTuple
 
 from ...estimators.kernel.constants import device_key, measured_devices
 from ...models.base.errors import InputError
@@ -16,15 +17,11 @@ from ...models.records.calibration import ANY_KERNEL, Calibration
 from ...models.records.results import Record, Result
 from ..fits.kernels import adjust_kernels, read_timed_benchmarks
 from ..fits.memory import adjust_memory
-from ..fits.overheads import adjust_serving
 from ..fits.training import adjust_training
-from ..rows.observations import observations_of, observe
 from ..solvers.folds import FOLDS, ROWS_TO_KNOW
+from .calibrate_serving import Adjusted, Narrowing, Ratios, adjust_to_runs, check_unit
 from .predict import predict_rows
 
-_ROUNDS = 2  # of replaying the serving runs and solving
-# A figure that is so many times off is in the wrong unit. A slow CPU can be tens of times off.
-_WRONG_UNIT = 200
 _NOTICEABLE = 0.02  # a rise in the relative error that deserves a warning
 
 
@@ -45,60 +42,82 @@ class Calibrated(Result):
 
     out: str
     errors: list[FigureError]
+    intervals: list[Narrowing]  # of serving runs
     warnings: list[str]
     record: Record
 
 
-def _adjust_serving(calibration: Calibration, rows: Sequence[Row]) -> Calibration:
-    adjusted = calibration
-    for _ in range(_ROUNDS):
-        runs = [observe(row, load_model, adjusted) for row in rows]
-        if faults := [run.fault for run in runs if run.fault]:
-            raise InputError(faults[0])
-        adjusted, _ = adjust_serving(calibration, observations_of(runs))
-    return adjusted
+_Adjuster = Callable[[Calibration, Sequence[Row]], Calibration]
+
+
+def _cross_validated(
+    kind: str,
+    adjust: _Adjuster,
+    start: Calibration,
+    base: Calibration,
+    rows: Sequence[Row],
+    progress: Progress,
+) -> Adjusted:
+    """Adjusts `base` to all the rows, and to all but each fold of them."""
+    adjusted = adjust(base, rows)
+    before = _ratios(kind, rows, start)
+    for figure, ratios in before.items():
+        check_unit(rows[0].table.path, figure, ratios)
+    after: Ratios = defaultdict(list)
+    for fold in range(min(FOLDS, len(rows)) if len(rows) > 1 else 0):
+        progress(f"Leaving {kind} rows out", fold / FOLDS)
+        seen = [row for index, row in enumerate(rows) if index % FOLDS != fold]
+        for figure, ratios in _ratios(kind, rows[fold::FOLDS], adjust(base, seen)).items():
+            after[figure] += ratios
+    return Adjusted(adjusted, before, after)
 
 
 # Kernels come first, since engines and frameworks are fitted on top of them.
-_ADJUSTERS: dict[str, Callable[[Calibration, Sequence[Row]], Calibration]] = {
+_KINDS = ("kernels", "serving", "training", "memory")
+_ADJUSTERS: dict[str, _Adjuster] = {
     "kernels": lambda calibration, rows: adjust_kernels(calibration, read_timed_benchmarks(rows)),
-    "serving": _adjust_serving,
     "training": lambda calibration, rows: adjust_training(calibration, rows, load_model),
     "memory": lambda calibration, rows: adjust_memory(calibration, rows, load_model),
 }
 
 
+class Calibrating(NamedTuple):
+    """A calibration that has seen a user's tables, and what `Calibrated` says about it."""
+
+    calibration: Calibration
+    errors: list[FigureError]
+    intervals: list[Narrowing]
+    warnings: list[str]
+
+
 def calibrate_on_tables(
     start: Calibration, tables: dict[str, list[Row]], progress: Progress = no_progress
-) -> tuple[Calibration, list[FigureError]]:
+) -> Calibrating:
     """Adjusts `start` to the rows of each kind of table, and cross-validates the gain."""
     calibration = start
     errors = []
-    for kind, adjust in _ADJUSTERS.items():
+    intervals: list[Narrowing] = []
+    warnings: list[str] = []
+    for kind in _KINDS:
         if not (rows := tables.get(kind)):
             continue
-        adjusted = adjust(calibration, rows)
-        before = _ratios(kind, rows, start)
-        for figure, ratios in before.items():
-            _check_unit(rows[0], figure, statistics.median(ratios))
-        after: dict[str, list[float]] = defaultdict(list)
-        for fold in range(min(FOLDS, len(rows)) if len(rows) > 1 else 0):
-            progress(f"Leaving {kind} rows out", fold / FOLDS)
-            seen = [row for index, row in enumerate(rows) if index % FOLDS != fold]
-            for figure, ratios in _ratios(
-                kind, rows[fold::FOLDS], adjust(calibration, seen)
-            ).items():
-                after[figure] += ratios
-        for figure, ratios in before.items():
-            held_out = _median_error(after[figure]) if after[figure] else None
+        if kind == "serving":
+            adjusted = adjust_to_runs(start, calibration, rows, progress)
+        else:
+            adjusted = _cross_validated(kind, _ADJUSTERS[kind], start, calibration, rows, progress)
+        for figure, ratios in adjusted.before.items():
+            held_out = _median_error(after) if (after := adjusted.after.get(figure)) else None
             errors.append(FigureError(kind, figure, len(ratios), _median_error(ratios), held_out))
-        calibration = adjusted
+        calibration = adjusted.calibration
+        intervals += adjusted.intervals
+        warnings += adjusted.warnings
     if not errors:
         raise InputError("No row has a measured figure. Fill in a measured_ column.")
-    return _with_provenance(calibration, start, tables), errors
+    warnings += _regression_warnings(errors)
+    return Calibrating(_with_provenance(calibration, start, tables), errors, intervals, warnings)
 
 
-def regression_warnings(errors: Sequence[FigureError]) -> list[str]:
+def _regression_warnings(errors: Sequence[FigureError]) -> list[str]:
     """Warns of each figure that calibrating made worse."""
     return [
         f"The error of {each.figure} rose on rows left out. Add rows, or check them."
@@ -111,15 +130,7 @@ def _median_error(ratios: Sequence[float]) -> float:
     return statistics.median(abs(ratio - 1) for ratio in ratios)
 
 
-def _check_unit(row: Row, figure: str, ratio: float) -> None:
-    if not 1 / _WRONG_UNIT < ratio < _WRONG_UNIT:
-        raise InputError(
-            f"{row.table.path}: measured_{figure} is about {1 / ratio:.2g} times the estimate. "
-            "Check that it is in the unit that its name says."
-        )
-
-
-def _ratios(kind: str, rows: Sequence[Row], calibration: Calibration) -> dict[str, list[float]]:
+def _ratios(kind: str, rows: Sequence[Row], calibration: Calibration) -> Ratios:
     """Returns each estimate over its measurement, by figure."""
     ratios = defaultdict(list)
     for row, figures in predict_rows(kind, rows, calibration):

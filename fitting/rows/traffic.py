@@ -146,7 +146,7 @@ def _sharegpt_lengths(mean: float, ranks: Floats) -> Ints:
 
 def _whole(lengths: Floats) -> Ints:
     """Rounds lengths up or down, so that their total stays the same."""
-    return np.diff(np.rint(lengths.cumsum()), prepend=0).astype(np.int64)
+    return np.asarray(np.diff(np.rint(lengths.cumsum()), prepend=0), dtype=np.int64)
 
 
 def read_sharing(row: Row) -> Sharing:
@@ -154,6 +154,6 @@ def read_sharing(row: Row) -> Sharing:
     return build(Sharing, read_columns(row, Sharing))
 
 
-def read_workload(row: Row, sharing: Sharing) -> Workload:
+def read_workload(row: Row) -> Workload:
     """Generates the requests of the run that a row describes."""
-    return read_row(TrafficRow, row).workload(sharing)
+    return read_row(TrafficRow, row).workload(read_sharing(row))

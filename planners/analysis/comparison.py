@@ -12,18 +12,18 @@ from ...estimators.serving.memory import engine_memory, logged_tokens, require_p
 from ...estimators.serving.step import StepCosts
 from ...fitting.rows.traffic import read_workload
 from ...models.base.errors import InputError, flag
-from ...models.base.settings import options_for, with_options
+from ...models.base.settings import with_options
 from ...models.base.units import GIB
 from ...models.checkpoints.catalogue import load_model
 from ...models.files import StrPath
 from ...models.records.calibration import Calibration, load_calibration
 from ...models.records.results import Record, Result, make_record
-from ...models.scenarios.serving import Scenario
-from ...models.serving.deployment import Deployment
+from ...models.scenarios.serving import Scenario, read_scenario
 from ...models.serving.engine_config import EngineConfig
 from ...models.serving.resolve import resolve
 from ...models.traffic.workloads import Traffic, build_workload
 from ...profilers import formats
+from ...profilers.benchmarked import Benchmarked
 from ...profilers.importers import rows_from_dicts
 from ...profilers.logs.server_logs import read_latencies_s
 from ...sim.metrics.results import LATENCY_KEYS, Simulation, distribution
@@ -77,9 +77,15 @@ def _figure(name: str, measured: float, predicted: float, *ends: float) -> Figur
 
 
 def compare_run(
-    scenario: Scenario, path: StrPath, replicas: int | None, columns: str | None
+    scenario_file: StrPath,
+    path: StrPath,
+    replicas: int | None,
+    columns: str | None,
+    calibration_file: StrPath | None,
 ) -> Comparison:
     """Replays the traffic of the run in `path` on the scenario's deployment, and compares them."""
+    # The run brings its own traffic, so the scenario need have none.
+    scenario = read_scenario(scenario_file, {"calibration": calibration_file, "trace": path})
     kind = formats.REQUEST_LOG if columns else formats.recognise(path)
     calibration = load_calibration(scenario.calibration)
     deployment = scenario.deployment
@@ -88,12 +94,14 @@ def compare_run(
     if kind == formats.VLLM_STARTUP:
         return _compare_memory(config, calibration, formats.VLLM_STARTUP.read(path).rows[0])
     if kind == formats.VLLM_BENCH:
-        _, rows, notes = formats.VLLM_BENCH.read(path)
+        _, rows, notes, _ = formats.VLLM_BENCH.read(path)
         if not rows:
             raise InputError(f"{path}: holds no finished run. {' '.join(notes)}")
         if len(rows) > 1:
             notes.append("Of several runs, this is the last.")
-        workload = read_workload(rows_from_dicts(path, rows)[-1], scenario.traffic.sharing)
+        cells, taken = Benchmarked.read(scenario_file).with_traffic(rows[-1])
+        notes += taken
+        workload = read_workload(rows_from_dicts(path, [cells])[0])
         measured = {
             k.removeprefix("measured_"): v for k, v in rows[-1].items() if k.startswith("measured_")
         }
@@ -125,8 +133,10 @@ def compare_run(
     )
     agrees = all(figure.verdict == "inside" for figure in figures)
     causes = _causes(figures, run)
-    can_fit = running == 1 and not deployment.prefill and _PREFIX_HITS not in causes
-    command = _calibrate_command(scenario, config, path) if can_fit and not columns else None
+    command = None
+    if _PREFIX_HITS not in causes and not columns:
+        is_assumed = running == 1 and not deployment.prefill
+        command = _calibrate_command(scenario_file, scenario, path, None if is_assumed else running)
     return Comparison(figures, agrees, causes, command, notes + run.warnings, run.record)
 
 
@@ -210,14 +220,11 @@ def _compare_memory(
     )
 
 
-def _calibrate_command(scenario: Scenario, config: EngineConfig, path: StrPath) -> str:
+def _calibrate_command(
+    scenario_file: StrPath, scenario: Scenario, path: StrPath, replicas: int | None
+) -> str:
     """Returns the command that would fit a calibration to this run."""
-    values = scenario.deployment.option_values()
-    values |= {"engine": config.engine.name, "engine_version": config.engine.version}
-    options = {key: values[key] for key in options_for("calibrate", Deployment)}
-    options |= {"model": scenario.model, "calibration": scenario.calibration}
-    words = ["roofcast", "calibrate", str(path)]
-    for key, value in options.items():
-        if value not in (None, 1):
-            words += [flag(key), str(value)]
+    words = ["roofcast", "calibrate", str(scenario_file), str(path)]
+    for key, value in (("replicas", replicas), ("calibration", scenario.calibration)):
+        words += [flag(key), str(value)] if value else []
     return shlex.join([*words, "--out", "calibration.json"])

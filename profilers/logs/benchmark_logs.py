@@ -13,6 +13,7 @@ from .imported import Cells, Imported, checked
 
 # llama-bench's Markdown table leaves out the settings that have their defaults.
 _LLAMA_DEFAULTS: Cells = {"n_ubatch": 512, "type_k": "f16"}
+_SGLANG_KEY = "total_output_tokens_retokenized"  # only SGLang's client reports it
 
 
 def read_nccl(path: StrPath) -> Imported:
@@ -72,12 +73,19 @@ def _reduction(cells: dict[str, str], gpus: int) -> str | None:
 
 
 def _json_results(text: str) -> Iterator[Any]:
-    """Yield the JSON objects that a tool has appended to a file, alone or in lists."""
+    """Yield the JSON objects that a tool has appended to a file, alone or in lists.
+
+    Each gets the `line` on which it starts, or on which its list does.
+    """
     starts = re.compile(r"(?m)^\s*(?=\{|\[\s*\{)|(?<=[}\]])\s*(?=[{\[])")
     end = 0
+    line = 1
     while start := starts.search(text, end):
+        line += text.count("\n", end, start.end())
         document, end = json.JSONDecoder().raw_decode(text, start.end())
-        yield from document if isinstance(document, list) else [document]
+        for result in document if isinstance(document, list) else [document]:
+            yield result | {"line": line}
+        line += text.count("\n", start.end(), end)
 
 
 def read_vllm_bench(path: StrPath) -> Imported:
@@ -85,14 +93,20 @@ def read_vllm_bench(path: StrPath) -> Imported:
     text = read_text(path)
     read_results = _console_results if "= Serving Benchmark Result =" in text else _json_results
     notes: list[str] = []
-    rows = [row for result in read_results(text) if (row := _vllm_row(result, notes))]
-    return checked("serving", rows, notes)
+    runs = [(row, run["line"]) for run in read_results(text) if (row := _vllm_row(run, notes))]
+    imported = checked("serving", [row for row, _ in runs], notes)
+    return imported._replace(lines=[line for _, line in runs])
 
 
 def _console_results(text: str) -> Iterator[Cells]:
     """Yield each run that `vllm bench serve` printed, under the keys of its JSON."""
-    for run in re.findall(r"(?ms).*?= Serving Benchmark Result =.*?(?:^={40,}|\Z)", text):
-        result = dict(re.findall(r"\b(model|random_range_ratio|dataset_name)='?([^,')]*)", run))
+    arguments = "model|dataset_name|random_range_ratio|random_prefix_len|num_prompts"
+    for printed in re.finditer(r"(?ms).*?(= Serving Benchmark Result =).*?(?:^={40,}|\Z)", text):
+        run = printed[0]
+        result: Cells = dict(re.findall(rf"\b({arguments})='?([^,')]*)", run))
+        result["line"] = text.count("\n", 0, printed.start(1)) + 1
+        if "(retokenized)" in run:
+            result[_SGLANG_KEY] = None
         for label, key in TOOL_NAMES["vllm_bench_labels"].items():
             if found := re.findall(rf"{re.escape(label)}:\s+([\d.]+|inf)", run):
                 result[key] = found[-1]
@@ -107,14 +121,18 @@ def _vllm_row(result: Cells, notes: list[str]) -> Cells | None:
         return value if 0 < value < math.inf else None
 
     completed, rate, clients = map(number, ("completed", "request_rate", "max_concurrency"))
-    if not completed or number("failed"):
-        notes.append("A run in which requests failed is left out.")
+    if not completed or number("failed") or completed < (number("num_prompts") or 0):
+        notes.append(f"The run at line {result['line']} is left out, since requests failed.")
         return None
     if rate and number("burstiness") not in (None, 1):
         notes.append("A bursty rate is taken as plain Poisson arrivals.")
     output_tokens = round(number("total_output_tokens", 1 / completed) or 0, 6)
     # Tokenising shifts the lengths of random prompts a little, but their answers stay equal.
-    is_random = result.get("dataset_name") == "random" or not output_tokens % 1
+    dataset = result.get("dataset_name")
+    is_random = dataset == "random" or not (dataset or output_tokens % 1)
+    spread = number("random_range_ratio") or 0
+    if dataset == "random" and _SGLANG_KEY in result:  # its ratio is the shortest over the longest
+        spread = (1 - spread) / (1 + spread)
     return {
         "model": result.get("model_id"),
         "gpu": None,
@@ -125,7 +143,9 @@ def _vllm_row(result: Cells, notes: list[str]) -> Cells | None:
         "requests": completed,
         "input_tokens": number("total_input_tokens", 1 / completed),
         "output_tokens": output_tokens or None,
-        "length_spread": (number("random_range_ratio") or 0) if is_random else None,
+        "length_spread": spread if is_random else None,
+        "dataset": dataset and str(dataset),
+        "shared_prefix_tokens": number("random_prefix_len") if is_random else None,
         "measured_ttft_ms": number("mean_ttft_ms"),
         "measured_tpot_ms": number("mean_tpot_ms"),
         "measured_e2e_s": number("mean_e2el_ms", 1e-3),

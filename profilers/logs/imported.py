@@ -1,5 +1,6 @@
 """What an importer returns: rows of a measurement table, as docs/files.md describes them."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 Cells = dict[str, Any]
@@ -12,6 +13,7 @@ class Imported(NamedTuple):
     table: str  # the kind of table that the rows belong to, such as kernels or serving
     rows: list[Cells]
     notes: list[str]  # what was left out or assumed, for the user
+    lines: Sequence[int] = ()  # where each row's run starts in the file, if the reader tells
 
 
 def checked(table: str, rows: list[Cells], notes: list[str]) -> Imported:

@@ -1,11 +1,17 @@
 """What `refit` and `calibrate` did, as text."""
 
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from operator import attrgetter
+
 from ...fitting.commands.calibrate import Calibrated
+from ...fitting.commands.calibrate_serving import Narrowing
 from ...fitting.commands.refit import Refit
 from ...models.base.units import plural
 from ..formatting import footer, listing, number, paragraph, report, sections, table, titled
 
 _SKIPPED_SHOWN = 10
+_DEPLOYMENTS_SHOWN = 3
 
 
 def refit_text(refit: Refit) -> str:
@@ -23,7 +29,7 @@ def refit_text(refit: Refit) -> str:
 
 
 def calibrated_text(calibrated: Calibrated) -> str:
-    """Show the error on the user's own runs, before and after the fit."""
+    """Show the error on the user's own runs and the intervals, before and after the fit."""
     return report(
         calibrated,
         f"Wrote {calibrated.out}. Give it to any command as --calibration.",
@@ -41,4 +47,33 @@ def calibrated_text(calibrated: Calibrated) -> str:
             "Errors are medians. The error after is on rows left out of the fit in turn, so it "
             "needs at least two."
         ),
+        *_narrowings(calibrated.intervals),
     )
+
+
+def _narrowings(intervals: Sequence[Narrowing]) -> Iterator[str]:
+    """Show what the runs of the first few deployments say of each, and of its relatives."""
+    deployments = [list(own) for _, own in groupby(intervals, attrgetter("deployment", "runs"))]
+    for own in deployments[:_DEPLOYMENTS_SHOWN]:
+        rows = (
+            {
+                "for": each.applies_to,
+                "figure": each.figure,
+                "estimate moved": f"{each.factor - 1:+.0%}",
+                "interval before": _ends(each.interval_before),
+                "interval after": _ends(each.interval_after),
+            }
+            for each in own
+        )
+        yield titled(f"{plural(own[0].runs, 'run')} of {own[0].deployment}:", table(rows))
+    if more := deployments[_DEPLOYMENTS_SHOWN:]:
+        yield paragraph(f"--json also has the other {plural(len(more), 'deployment')}.")
+    if deployments:
+        yield paragraph(
+            "Intervals hold 90% of runs like the middle one. Another model or GPU gains only "
+            "what it has in common with these runs, such as the engine and the host."
+        )
+
+
+def _ends(factors: tuple[float, float]) -> str:
+    return " to ".join(f"{factor - 1:+.0%}" for factor in factors)

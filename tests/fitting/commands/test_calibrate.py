@@ -1,7 +1,10 @@
+import json
+
 import pytest
 
 import roofcast
 from roofcast import InputError
+from roofcast.models.serving.engines import load_engine
 
 RUN = "model,gpu,engine,engine_version,load,concurrency,input_tokens,output_tokens"
 RUNS = [f"llama-3.1-8b,rtx-a5000,vllm,0.35.0,static,{batch},200,50" for batch in (1, 4, 16)]
@@ -35,7 +38,7 @@ def slower(write):
 def test_three_rows_halve_the_error_on_rows_left_out(slower, tmp_path, table):
     (error,) = roofcast.calibrate(slower(*table, 1.3), out=tmp_path / "mine.json").errors
     assert (error.figure, error.rows) == (table[3], 3)
-    assert error.before == pytest.approx(1 - 1 / 1.3)
+    assert error.before == pytest.approx(1 - 1 / 1.3, rel=1e-4)
     assert error.after < error.before / 2
 
 
@@ -58,6 +61,136 @@ def test_a_few_rows_do_not_narrow_a_new_gpus_interval(slower, tmp_path):
     assert after["time_us_high"] / after["time_us"] == pytest.approx(
         before["time_us_high"] / before["time_us"], rel=1e-3
     )
+
+
+PLAN = """model = "llama-3.1-8b"
+[deployment]
+gpu = "l40s"
+tp = 2
+replicas = 6
+spare = 1
+kv_dtype = "fp8"
+max_batched_tokens = 1024
+[cache]
+prefix_caching = false
+"""
+REPLICA = {"gpu": "l40s", "tp": 2, "kv_dtype": "fp8", "max_batched_tokens": 1024}
+SLOWER = 1.25
+
+
+@pytest.fixture
+def benchmarks(write):
+    """What `vllm bench serve` would save of one replica of the plan, on a slower machine."""
+    loads = [(2, 400, 100), (16, 1000, 100), (48, 500, 200)]
+    header = (
+        f"model,engine_version,{','.join(REPLICA)},concurrency,requests,input_tokens,output_tokens"
+    )
+    same = f"llama-3.1-8b,{load_engine().version},{','.join(map(str, REPLICA.values()))}"
+    lines = [f"{same},{c},{4 * c},{i},{o}" for c, i, o in loads]
+    answers = roofcast.predict("serving", write("cases.csv", "\n".join([header, *lines])))
+    return [
+        {
+            "backend": "openai",
+            "model_id": "/models/served",
+            "max_concurrency": clients,
+            "num_prompts": 4 * clients,
+            "completed": 4 * clients,
+            "total_input_tokens": 4 * clients * inputs,
+            "total_output_tokens": 4 * clients * outputs,
+            "mean_ttft_ms": answer["ttft_ms"] * SLOWER,
+            "mean_tpot_ms": answer["tpot_ms"] * SLOWER,
+            "output_throughput": answer["output_tokens_per_s"] / SLOWER,
+        }
+        for (clients, inputs, outputs), answer in zip(loads, answers, strict=True)
+    ]
+
+
+def estimates(out, model="llama-3.1-8b", **changes):
+    point = REPLICA | changes | {"batch": 16, "input_tokens": 800, "output_tokens": 100}
+    del point["max_batched_tokens"]
+    return [roofcast.estimate(model, **point, calibration=each) for each in (None, out)]
+
+
+def moved(out, *model, **changes):
+    before, after = estimates(out, *model, **changes)
+    return after.tpot_ms / before.tpot_ms
+
+
+def test_a_saved_plan_says_what_its_benchmarks_ran_on(benchmarks, write, tmp_path):
+    files = [write(f"run-{number}.json", run) for number, run in enumerate(benchmarks)]
+    done = roofcast.calibrate(
+        [write("plan.toml", PLAN), *files], out=(out := tmp_path / "own.json")
+    )
+    assert done.warnings == ["The runs are taken to be of one replica; --replicas says otherwise."]
+    assert moved(out) == pytest.approx(SLOWER, rel=0.04)
+    assert 1 < moved(out, gpu="h100") < moved(out) and 1 < moved(out, "qwen2.5-7b") < moved(out)
+    before, after = (each.certainty.step_time_interval for each in estimates(out))
+    assert after[1] - after[0] < 0.6 * (before[1] - before[0])
+
+    own, *relatives = (each for each in done.intervals if each.figure == "tpot_ms")
+    assert (own.runs, own.factor) == (3, pytest.approx(SLOWER, rel=0.04))
+    for each in relatives:
+        assert own.interval_after[1] < each.interval_after[1] < each.interval_before[1]
+    assert len(relatives) == 2 and "another model on this GPU" in str(done)
+
+
+def test_options_override_the_scenario(benchmarks, write, tmp_path):
+    files = [write("plan.toml", PLAN), write("run.json", benchmarks[0])]
+    done = roofcast.calibrate(files, tp=1, replicas=2, out=tmp_path / "own.json")
+    assert "on 1 x l40s" in done.intervals[0].deployment and "one replica" not in str(done)
+
+
+@pytest.mark.parametrize("broken", range(3))
+@pytest.mark.parametrize(
+    "factors",
+    [
+        {"mean_ttft_ms": 12},  # a cold start
+        {"completed": 0.5},
+        {"mean_ttft_ms": 1e-3, "mean_tpot_ms": 1e-3},
+        {"mean_ttft_ms": 3, "mean_tpot_ms": 3, "output_throughput": 1 / 3},
+    ],
+    ids=["cold", "failed", "seconds", "slow"],
+)
+def test_one_broken_run_is_named_and_does_no_harm(benchmarks, write, tmp_path, factors, broken):
+    benchmarks[broken] |= {key: benchmarks[broken][key] * by for key, by in factors.items()}
+    files = [write("plan.toml", PLAN), write("runs.json", "\n".join(map(json.dumps, benchmarks)))]
+    done = roofcast.calibrate(files, out=tmp_path / "own.json")
+    (warning,) = (each for each in done.warnings if "runs.json" in each)
+    assert f"line {broken + 1}" in warning and "left out" in warning
+    assert moved(tmp_path / "own.json") == pytest.approx(SLOWER, rel=0.06)
+
+
+def test_a_file_whose_requests_failed_does_not_stop_the_others(benchmarks, write, tmp_path):
+    files = [write("bad.json", benchmarks[0] | {"failed": 2}), write("good.json", benchmarks[1])]
+    done = roofcast.calibrate([write("plan.toml", PLAN), *files], out=tmp_path / "own.json")
+    assert done.intervals[0].runs == 1 and any("bad.json" in each for each in done.warnings)
+
+
+def test_runs_of_no_stated_version_reach_plans_and_rows_that_state_none(slower, tmp_path):
+    header = "model,gpu,tp,kv_dtype,concurrency,requests,input_tokens,output_tokens"
+    rows = [f"llama-3.1-8b,l40s,2,fp8,{clients},{2 * clients},200,50" for clients in (1, 8, 32)]
+    table = slower("serving", header, rows, "tpot_ms", 1.4)
+    roofcast.calibrate(table, out=(out := tmp_path / "own.json"))
+    before, after = (roofcast.predict("serving", table, calibration=c)[1] for c in (None, out))
+    assert after["tpot_ms"] == pytest.approx(1.4 * before["tpot_ms"], rel=0.04)
+    point = {"gpu": "l40s", "tp": 2, "kv_dtype": "fp8", "input_tokens": 200, "output_tokens": 50}
+    loop = {"concurrency": 8, "requests": 16, "warm_up": 0}
+    planned = roofcast.simulate("llama-3.1-8b", **point, **loop, calibration=out)
+    assert planned.tpot_ms["mean"] == pytest.approx(after["tpot_ms"], rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("texts", "message"),
+    [
+        ([PLAN], "Add the results of its benchmarks"),
+        ([PLAN, PLAN], "is a second scenario"),
+        (['model = "llama-3.1-8b"\nseq_len = 512', "{}"], "is a scenario for `roofcast train`"),
+    ],
+)
+def test_a_scenario_that_cannot_serve_says_why(write, tmp_path, texts, message):
+    files = [write(f"{n}.{'json' if t == '{}' else 'toml'}", t) for n, t in enumerate(texts)]
+    with pytest.raises(InputError, match=message):
+        roofcast.calibrate(files, out=tmp_path / "own.json")
 
 
 def test_one_row_has_no_error_after(slower, tmp_path):

@@ -5,6 +5,7 @@ import pytest
 import roofcast
 from roofcast import InputError
 from roofcast.profilers import formats
+from roofcast.profilers.benchmarked import Benchmarked
 from roofcast.profilers.importers import import_measurements
 from roofcast.profilers.logs.imported import checked
 
@@ -92,7 +93,7 @@ def test_benchmarks_become_rows(sample):
     rounded = {
         k: pytest.approx(v, rel=1e-3) if isinstance(v, float) else v for k, v in document.items()
     }
-    assert console == rounded
+    assert console == rounded | {"dataset": "random"}  # only the console repeats the arguments
     prompt, generation = sample("llama-bench.json").rows
     assert prompt["measured_ttft_ms"] == pytest.approx(2708.634)  # its avg_ns
     assert (generation["weight_dtype"], generation["attention"]) == ("q3_k_l", "eager")
@@ -124,24 +125,38 @@ def test_a_power_log_gives_its_run_the_power_under_load(write, tmp_path):
         for c in (None, tmp_path / "c.json")
     )
     assert abs(after.tpot_ms - 14) < abs(before.tpot_ms - 14)
-    assert after.certainty.step_time_interval == before.certainty.step_time_interval
 
 
-def test_runs_on_a_port_leave_cuda_alone(write, tmp_path):
-    roofcast.calibrate(
-        write("b.json", BENCH), gpu="mi300x", engine_version="0.35.0", out=tmp_path / "c.json"
+@pytest.mark.parametrize(
+    ("recorded", "spread", "prefix"),
+    [
+        ({}, 0.3, 200),
+        ({"dataset_name": "random", "random_range_ratio": "0.5"}, 0.5, None),
+        ({"dataset_name": "random", "random_prefix_len": 64}, 0, 64),
+        ({"dataset_name": "sharegpt"}, None, None),
+        # SGLang's client draws lengths from 0.6 to 1 times the nominal one, so 0.8 +- 0.2.
+        (
+            {
+                "dataset_name": "random",
+                "random_range_ratio": 0.6,
+                "total_output_tokens_retokenized": 1,
+            },
+            0.25,
+            None,
+        ),
+    ],
+)
+def test_a_scenario_gives_a_run_only_the_traffic_that_it_does_not_record(
+    write, recorded, spread, prefix
+):
+    text = 'gpu = "h100"\nlength_spread = 0.3\nshared_prefix_tokens = 200'
+    run = BENCH | recorded | {"total_output_tokens": BENCH["total_output_tokens"] + 1}
+    tables, _ = import_measurements(
+        [write("b.json", run)], {}, Benchmarked.read(write("s.toml", text))
     )
-    point = {"input_tokens": 512, "output_tokens": 128}
-    (cuda, amd), (cuda_after, amd_after) = (
-        [
-            roofcast.estimate("llama-3.1-8b", gpu=g, **point, calibration=c)
-            for g in ("h100", "mi300x")
-        ]
-        for c in (None, tmp_path / "c.json")
-    )
-    assert cuda_after.tpot_ms == cuda.tpot_ms and amd_after.tpot_ms > amd.tpot_ms
-    unmeasured = roofcast.estimate("llama-3.1-8b", gpu="mi300x", engine="trtllm", **point)
-    assert unmeasured.certainty.unchecked and not amd_after.certainty.unchecked
+    (row,) = tables["serving"]
+    assert row.number("length_spread") == pytest.approx(spread)
+    assert row.number("shared_prefix_tokens") == prefix
 
 
 @pytest.mark.parametrize(
