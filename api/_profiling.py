@@ -18,7 +18,7 @@ from roofcast.models.files.csv_tables import Table
 from roofcast.models.hardware.devices import load_device
 from roofcast.models.records.calibration import load_calibration
 from roofcast.models.scenarios.examples import scenario_path
-from roofcast.models.scenarios.serving import SERVING_OPTIONS, read_scenario
+from roofcast.models.scenarios.serving import SERVING_OPTIONS
 from roofcast.profilers.live.sampler import Sampler, Samples
 from roofcast.reports.progress import progress_bar
 
@@ -188,6 +188,5 @@ def compare(
     from roofcast.planners.analysis.comparison import compare_run
 
     path = scenario_path(scenario) or scenario
-    # The run brings its own traffic, so the scenario need have none.
-    deployed = read_scenario(path, {"calibration": calibration, "trace": result})
-    return compare_run(deployed, result, replicas, str(trace_columns) if trace_columns else None)
+    columns = str(trace_columns) if trace_columns else None
+    return compare_run(path, result, replicas, columns, calibration)

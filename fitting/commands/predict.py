@@ -57,7 +57,7 @@ def _kernel_outcomes(rows: Sequence[Row], calibration: Calibration, progress: Pr
 
 
 def _answer_serving(row: Row, calibration: Calibration) -> Figures:
-    case = read_case(row, load_model)
+    case = read_case(row, load_model).as_calibrated(calibration)
     confidence = ServingConfidence(case.config, calibration, case.length_assumed)
     replay = Replay(case, calibration)
     estimates = replay.figures()

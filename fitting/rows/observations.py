@@ -47,12 +47,13 @@ def observe(row: Row, models: ModelLoader, calibration: Calibration) -> Observed
     """Simulates a measured run, to count the steps that each of its figures is made of."""
     try:
         replay = Replay(read_case(row, models), calibration)
-        return ObservedRun(row, _observations(row, replay), replay.case.load == "rate")
+        return ObservedRun(row, observations_in(row, replay), replay.case.load == "rate")
     except InputError as error:
         return ObservedRun(row, [], fault=f"{row.location}: {error}")
 
 
-def _observations(row: Row, replay: Replay) -> list[Observation]:
+def observations_in(row: Row, replay: Replay) -> list[Observation]:
+    """Lists the row's measured figures that are sums of its replay's steps."""
     case = replay.case
     simulated = replay.figures()
     source = row.text("source") or ""
