@@ -6,13 +6,12 @@ from dataclasses import replace
 from typing import NamedTuple, cast
 
 import numpy as np
-from scipy import linalg
 
 from ...estimators.posterior import END_CHANCE, Posterior, quantile
 from ...models.base.ops import Floats
 from ...models.records.error_model import ErrorModel, packed_root, term_name
 from .conditioning import Measurement, condition
-from .levels import Fit, Level
+from .levels import Fit, Level, covariance_of
 
 _LEAST_LEARNED = 0.03  # a term that lost less of its variance is stored as one that nobody saw
 _FEWEST_ERRORS = 40  # with fewer, one or two rows would set a tail
@@ -29,7 +28,7 @@ def error_model(
 
     `levels` come from `prior_levels`, and `noise` is a first guess of each figure's.
     """
-    covariance = linalg.inv(fit.curvature, check_finite=False)
+    covariance = covariance_of(fit.curvature)
     learned = 1 - covariance.diagonal() * fit.prior_curvature
     terms = cast(list[tuple[tuple[str, str], int]], fit.informed)
     kept = {

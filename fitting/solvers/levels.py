@@ -21,9 +21,9 @@ NORMAL_TAILS = 1e6  # Student's t with this many degrees of freedom is a normal 
 _ITERATIONS = 14
 # Slopes cost the most and change slowly, so these iterations reuse those of the one before.
 _REUSING_SLOPES = (1, 3, 5, 6, 8, 9, 11, 12, 13)
-_FITTING_SPREADS = (5, 7, 9, 11)  # by then the terms are near their values
+_FITTING_SPREADS = (5, 8, 11)  # by then the terms are near their values
 _GROUPS_IN_A_GUESS = 4  # a level's assumed spread weighs as so many groups that are known exactly
-_LEAST_GAIN = 1e-3  # a term whose rows could remove less of its variance is left out of the solve
+_LEAST_GAIN = 0.02  # a term whose rows could remove less of its variance is left out of the solve
 _LONGEST_MOVE = 0.5  # of any term in one iteration
 _SETTLED_MOVE = 1e-4  # a fit with extra iterations ends once no term moves further
 _NUDGE = 1e-4  # the step of the finite differences
@@ -199,7 +199,8 @@ def fit_levels(
         units = np.sqrt(variances[free])
         to_free = sparse.csr_array(to_cells[:, free] @ sparse.diags_array(units))
         by_cell = sparse.bsr_array((blocks, np.arange(len(blocks)), np.arange(len(blocks) + 1)))
-        curvature = (to_free.T @ (by_cell.tocsr() @ to_free)).toarray() + np.eye(len(free))
+        curvature = (to_free.T @ (by_cell.tocsr() @ to_free)).toarray()
+        curvature[np.diag_indices(len(free))] += 1
         gradient = to_free.T @ pulls.ravel() + shared.values[free] / units
         room = limits - constrained @ shared.values
         move = _best_move(curvature, gradient, constrained[:, free] * units, room)
@@ -216,7 +217,7 @@ def fit_levels(
         constants = moved(start, totals[cells])
 
         if iteration in _FITTING_SPREADS and any(level.fits_spread for level in levels):
-            covariance = linalg.inv(curvature, check_finite=False)
+            covariance = covariance_of(curvature)
             learned = np.zeros(len(variances))
             learned[free] = 1 - covariance.diagonal()
             shared.fit_spreads(learned)
@@ -234,6 +235,12 @@ def fit_levels(
         prior_curvature=units**-2,
         spreads=[*shared.spreads, *sites.spreads],
     )
+
+
+def covariance_of(curvature: Floats) -> Floats:
+    """Inverts a curvature through its Cholesky factor, which is several times as quick as LU."""
+    lower = np.tril(linalg.lapack.dpotri(linalg.cholesky(curvature, lower=True), lower=True)[0])
+    return np.asarray(lower + np.tril(lower, -1).T)
 
 
 def _learned_of_sites(
