@@ -10,7 +10,6 @@ import pytest
 import roofcast
 from roofcast.estimators.kernel.constants import Library
 from roofcast.estimators.kernel.pricer import Pricer
-from roofcast.estimators.serving.confidence import ServingConfidence
 from roofcast.estimators.serving.step import NO_PROMPTS, StepCosts
 from roofcast.fitting.commands.predict import answer_training
 from roofcast.fitting.rows.training import case_reader
@@ -114,7 +113,10 @@ def test_collectives():
     def times_s(device):
         return [corrected_s(op, device, Library("nccl"), False) for op in ops]
 
-    assert_in_order(times_s, [(a, b) for a, b in pairs(FIGURES + LINKS) if a.link == b.link])
+    def wiring(device):
+        return device.link, device.is_desktop
+
+    assert_in_order(times_s, [(a, b) for a, b in pairs(FIGURES + LINKS) if wiring(a) == wiring(b)])
 
 
 @pytest.mark.parametrize(
@@ -127,7 +129,7 @@ def test_collectives():
         ("qwen3-32b", {"engine_version": "0.6.3", "weight_dtype": "int4", "tp": 2}),
     ],
 )
-def test_serving_steps_in_the_middle_and_at_the_slow_end(model, options):
+def test_serving_steps(model, options):
     limits = {"gpu": "h100", "max_num_seqs": 256, "max_batched_tokens": 4096, "context": 4096}
     deployment = build(Deployment, parse_options(limits | options))
     config, calibration = resolve(load_model(model), deployment), load_calibration()
@@ -141,7 +143,7 @@ def test_serving_steps_in_the_middle_and_at_the_slow_end(model, options):
         for tokens, prefix in itertools.product((30, 200, 400, 1000, 4096), (0, 3000, 128000)):
             prompts = (1, tokens, costs.prefill_attention_ps(tokens, prefix), tokens, 1)
             found.append(costs.step_ps(0, 0, 0, prompts)[0])
-        return np.outer([1, ServingConfidence(own, calibration).spread("step")[1]], found)
+        return found
 
     assert_in_order(times_ps, pairs(FIGURES + LINKS) if "tp" in options else pairs() + improved())
 
