@@ -44,8 +44,9 @@ def _marlin_s(op: Gemm, device: Device) -> FloatOrArray:
 
     It deals the weights out to the SMs in equal stripes, so no wave is partly empty.
     """
-    rows = np.ceil(op.m / _MARLIN_ROWS) * _MARLIN_ROWS
-    expanding_s = np.ceil(op.m / _MARLIN_BLOCK_ROWS) * _CLOCKS_TO_EXPAND / sm_clocks_per_s(device)
+    rows: FloatOrArray = np.ceil(op.m / _MARLIN_ROWS) * _MARLIN_ROWS
+    blocks: FloatOrArray = np.ceil(op.m / _MARLIN_BLOCK_ROWS)
+    expanding_s = blocks * _CLOCKS_TO_EXPAND / sm_clocks_per_s(device)
     return op.batch * op.k * op.n * (2 * rows / device.flops_per_s("fp16") + expanding_s)
 
 

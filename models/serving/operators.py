@@ -13,7 +13,7 @@ from ..base.dtypes import DTYPES
 from ..base.ops import AttentionOp, Collective, Elementwise, FloatOrArray, Moe, Op
 from ..base.units import MIB
 from ..llm.architecture import CountedOps
-from ..llm.blocks import AttentionShape
+from ..llm.blocks import Attention, AttentionShape
 from ..llm.recurrent import Recurrent
 from .engine_config import EngineConfig
 from .retention import View
@@ -23,6 +23,8 @@ _SERVING_SKEW = 2.0
 # Triton's chunked scan has this many kernels beside the one that carries the state. Each reads and
 # writes a value for each of the scan's outputs.
 _SCAN_SIDE_KERNELS = 8
+# A sampler that sorts for top-p moves this many times the bytes of one that searches for a cut-off.
+_SORTING_SAMPLER_PASSES = 3
 
 
 def token_operators(config: EngineConfig, tokens: FloatOrArray) -> CountedOps:
@@ -32,7 +34,7 @@ def token_operators(config: EngineConfig, tokens: FloatOrArray) -> CountedOps:
         for block, count in config.architecture.all_blocks
         for op in block.operators(tokens, config.parallel, config.precision)
     ]
-    ops = _with_fused_norms(config, ops, tokens)
+    ops = _with_fused_norms(config, ops, tokens) + _variance_sums(config, tokens)
     ops += config.adapter_operators(tokens) + _stage_transfers(config, tokens)
     return ops + (token_operators(config.draft, tokens) if config.draft else [])
 
@@ -50,9 +52,8 @@ def cross_dp_operators(config: EngineConfig, tokens: FloatOrArray) -> CountedOps
 def sampling_operators(config: EngineConfig, batch: FloatOrArray) -> CountedOps:
     """The output layer and the sampler, for `batch` sequences."""
     embedding = config.architecture.embedding
-    return [
-        (op, 1) for op in embedding.sampling_operators(batch, config.parallel, config.precision)
-    ]
+    ops = embedding.sampling_operators(batch, config.parallel, config.precision)
+    return [(_as_run(config, op), 1) for op in ops]
 
 
 def attention_operators(
@@ -152,6 +153,20 @@ def _with_fused_norms(config: EngineConfig, ops: CountedOps, tokens: FloatOrArra
     return fused_ops
 
 
+def _variance_sums(config: EngineConfig, tokens: FloatOrArray) -> CountedOps:
+    """A norm over all heads at once, as MiniMax-M2 has, needs every rank's sums of squares.
+
+    Each token has one in fp32 for its queries, and one for its keys.
+    """
+    gpus = config.parallel.attention_tp
+    op = _as_run(config, Collective("all_reduce", "all_reduce", 8.0 * tokens, gpus, nccl=False))
+    return [
+        (op, count)
+        for block, count in config.architecture.blocks
+        if gpus > 1 and isinstance(block, Attention) and block.qk_norm_values > 2 * block.head_dim
+    ]
+
+
 def _draft_passes(config: EngineConfig, batch: FloatOrArray, prefix: FloatOrArray) -> CountedOps:
     """A draft runs once for each draft token. Its first pass takes in the step's tokens, so the
     GEMMs of that pass are in `token_operators`."""
@@ -200,6 +215,8 @@ def _as_run(config: EngineConfig, op: Op) -> Op:
         skew = config.mechanisms.parallelism.expert_skew or _SERVING_SKEW
         is_masked = config.parallel.attention_dp == 1  # no dispatch sorts the tokens out first
         return replace(op, looped=engine.loops_experts, skew=skew, masked=is_masked)
+    if isinstance(op, Elementwise) and op.name == "sampling" and engine.sorts_logits:
+        return replace(op, values=op.values * _SORTING_SAMPLER_PASSES)
     if isinstance(op, Collective) and config.device.link == "pcie":
         # The engine's own all-reduce needs peer-to-peer, and on PCIe takes only two GPUs.
         return replace(op, nccl=op.nccl or op.gpus > 2 or config.device.is_desktop)

@@ -92,6 +92,7 @@ def _engine(
         "offload": not mechanisms.placement.given().keys().isdisjoint(OFFLOADS),
         "prefix_cache": mechanisms.cache.prefix_caching is not False and role != "decode",
         "host_cache": bool(mechanisms.cache.kv_offload_gib),
+        "speculation": mechanisms.generation.draft_tokens > 0,
         "prefill": role == "prefill",
         "decode": role == "decode",
     }

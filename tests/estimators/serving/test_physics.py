@@ -172,3 +172,20 @@ def test_a_draft_with_a_small_vocabulary_reads_less_of_the_output_layer():
 def test_which_graphs_are_piecewise(engine, version, decode, prefill):
     config = configured("llama-3.1-8b", gpu="h100", engine=engine, engine_version=version)
     assert [graphs.piecewise for graphs in captured_graphs(config)] == [decode, prefill]
+
+
+@pytest.mark.parametrize(("model", "each_layer"), [("minimax-m2", 3), ("qwen3-235b-a22b", 2)])
+def test_a_norm_over_all_heads_adds_an_all_reduce(model, each_layer):
+    config = configured(model, gpu="h200", tp=4)
+    all_reduces = sum(
+        count for _, count in named(operators.token_operators(config, 1), "all_reduce")
+    )
+    assert all_reduces == each_layer * config.architecture.layers + 1  # and the embedding's
+
+
+@pytest.mark.parametrize(("version", "overlaps"), [("0.5.9", False), ("0.5.12", True)])
+def test_older_sglang_does_not_overlap_steps_while_it_speculates(version, overlaps):
+    options = {"gpu": "h100", "engine": "sglang", "engine_version": version}
+    assert configured("qwen3-8b", **options).engine.lookahead_steps
+    speculating = configured("qwen3-8b", draft_tokens=3, acceptance=0.7, **options)
+    assert bool(speculating.engine.lookahead_steps) == overlaps
