@@ -32,7 +32,7 @@ Ratios = dict[str, list[float]]  # by column, each estimate over its measurement
 # A figure that is so many times off is in the wrong unit. A slow CPU can be tens of times off.
 _WRONG_UNIT = 200
 _NOTICEABLE_MOVE = 0.05  # an estimate that moves more may be made of other steps than were counted
-_UNEXPLAINED = 1.6  # a figure that the fit leaves so many times off is at odds with the others
+_UNEXPLAINED = 2  # a figure that the fit leaves so many times off is at odds with the others
 _COLUMN_OF = {figure: column for column, (figure, _) in COLUMNS.items()}
 _PACE_FIGURES = ("tpot", "e2e", "throughput", "ttft")  # the first that was measured is reported
 # The deployments that runs say something about, with the levels at which each differs from theirs.
@@ -90,7 +90,7 @@ def adjust_to_runs(
     if moved > _NOTICEABLE_MOVE or base is not start:
         observed = [each for each in replayed(adjusted) if _key(each) in usable]
         adjusted, broken = adjust_serving(base, observed)
-    for each, ratio in broken:
+    for each, ratio in sorted(broken, key=lambda pair: -abs(math.log(pair[1]))):
         left_out[_key(each)] = f"{_times(each, ratio)} what the other runs imply"
     kept = [each for each in observed if _key(each) not in left_out]
     warnings += _left_out_warnings(left_out, kept) + _unexplained_warnings(kept, adjusted)
@@ -178,7 +178,7 @@ def _in_wrong_units(
 def _left_out_warnings(
     reasons: dict[tuple[str, str], str], kept: Sequence[Observation]
 ) -> list[str]:
-    """Names each run of which anything was left out."""
+    """Names each run of which anything was left out, with the first reason for it."""
     by_run = defaultdict(list)
     for (location, _), reason in reasons.items():
         by_run[location].append(reason)
