@@ -149,7 +149,9 @@ def measured_run_pool(config: EngineConfig, calibration: Calibration, replicas: 
     memory = engine_memory(config, calibration)
     total_bytes = config.device.memory_bytes
     gpu_share = config.kv_gpu_share
-    room_bytes = (total_bytes - CUDA_CONTEXT_BYTES - memory.weights - memory.tables) / gpu_share
+    # Only these are certain. Buffers for offloaded layers are an estimate, as activations are.
+    certain_bytes = CUDA_CONTEXT_BYTES + config.weights_bytes + memory.tables
+    room_bytes = (total_bytes - certain_bytes) / gpu_share
     needed_bytes = pool.sequence_bytes(config.context) * config.virtual_engines
     if config.engine.pool == "none":  # nothing is set aside, and the whole batch ran
         needed_bytes = max(needed_bytes, min(needed_bytes * config.limits.max_num_seqs, room_bytes))

@@ -10,6 +10,7 @@ from scipy.optimize import brentq
 
 from ...estimators.serving.constants import serving_groups, serving_posterior
 from ...estimators.serving.startup import USUAL_MEMORY_FRACTION, measured_run_pool
+from ...models.base.dtypes import OTHER_ROLES
 from ...models.base.errors import InputError
 from ...models.base.ops import Floats
 from ...models.base.settings import build, with_options
@@ -45,7 +46,7 @@ _EAGLE3_VOCABULARY = 32_000  # its heads score only the commonest tokens
 _BENCHMARKED_AS_SERVERS = ("vllm", "sglang")
 # The back end of llama.cpp that the constants of each vendor's GPUs stand for.
 _BACKENDS = {"NVIDIA": "cuda", "AMD": "rocm", "Apple": "metal", "Intel": "sycl"}
-_FILE_SIZE_TOLERANCE = 0.02  # a file whose tensors have the stated types is well within this
+_FILE_SIZE_TOLERANCE = 0.1  # a mix that keeps a few tensors in more bits is within this
 
 
 @dataclass(frozen=True)
@@ -166,27 +167,38 @@ def read_case(row: Row, models: ModelLoader) -> ServingCase:
         config = resolved()
     if has_implied_slots:  # nobody passed that flag, so what follows from it keeps its default
         config = replace(config, given_num_seqs=None)
+    if traffic.kind == "static" and config.engine.name == "llama.cpp":
+        # Unlike its server, its benchmarks read all the prompts before they decode.
+        config = replace(config, engine=replace(config.engine, prefill_first=True))
     if not engine_name(columns.engine):  # it is scheduled as the default one, with pooled overheads
         config = replace(config, engine=replace(config.engine, name=columns.engine))
-    _refuse_unmodelled(columns, config)
+    _check_backend(columns, config)
+    if columns.weights_file_gib:
+        config = _with_file_size(config, columns.weights_file_gib)
     length_assumed = not traffic.input_tokens
     return ServingCase(config, deployment, workload, traffic.kind, length_assumed, len(whole_run))
 
 
-def _refuse_unmodelled(columns: ServingRow, config: EngineConfig) -> None:
+def _check_backend(columns: ServingRow, config: EngineConfig) -> None:
     usual_backend = _BACKENDS.get(config.device.vendor)
     if columns.backend and usual_backend and columns.backend.lower() != usual_backend:
         raise InputError(
             f"backend {columns.backend[:40]!r} is not modelled. Measure with {usual_backend}."
         )
-    if columns.weights_file_gib:
-        weights_gib = replace(config, parallel=SINGLE_GPU).stage.weights_bytes / GIB
-        if abs(weights_gib / columns.weights_file_gib - 1) > _FILE_SIZE_TOLERANCE:
-            raise InputError(
-                f"weights_file_gib is {columns.weights_file_gib:g}, but these weights take "
-                f"{weights_gib:.2f} GiB in weight_dtype, so the file's mix of types is not "
-                "modelled. Give the GGUF file as model, with no weight_dtype."
-            )
+
+
+def _with_file_size(config: EngineConfig, file_gib: float) -> EngineConfig:
+    """Gives the weights the size of their file. As for a GGUF file, their type still times them."""
+    weights_gib = replace(config, parallel=SINGLE_GPU).stage.weights_bytes / GIB
+    if abs((ratio := file_gib / weights_gib) - 1) > _FILE_SIZE_TOLERANCE:
+        raise InputError(
+            f"weights_file_gib is {file_gib:g}, but these weights take {weights_gib:.2f} GiB in "
+            "weight_dtype, so the file's mix of types is not modelled. Give the GGUF file as "
+            "model, with no weight_dtype."
+        )
+    factors = {OTHER_ROLES: 1.0, **dict(config.precision.stored)}
+    stored = tuple((role, factor * ratio) for role, factor in factors.items())
+    return replace(config, precision=replace(config.precision, stored=stored))
 
 
 def _with_usual_router(deployment: Deployment, workload: Workload) -> Deployment:
