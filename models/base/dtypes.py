@@ -58,10 +58,12 @@ class Precision:
     stored: tuple[tuple[str, float], ...] = ()
     # The type in which the engine keeps recurrent layers' state. None means the KV cache's.
     state: str | None = None
+    # The type of the matrices outside `roles`, where a format quantises those too.
+    others: str | None = None
 
     def of(self, role: str) -> str:
         """Return the type of the matrices that have this role."""
-        return (role in self.roles and self.quantised) or self.base
+        return (role in self.roles and self.quantised) or self.others or self.base
 
     @property
     def weight_dtype(self) -> str:

@@ -301,4 +301,6 @@ class Deployment(OptionGroup):
             kv = engine.fp32_as if stored.kv == "fp32" else stored.kv
             stored = replace(stored, base=engine.fp32_as, kv=kv)
         chosen = stored.overridden(self.weight_dtype, self.kv_dtype)
+        if chosen.quantised == "mxfp4":
+            chosen = replace(chosen, others=engine.beside_mxfp4)
         return replace(chosen, state=architecture.state_dtype or engine.state_dtype)

@@ -80,6 +80,7 @@ class EngineSpec:
     state_dtype: str | None = None
     mxfp4_padding: Sequence[int] = ()
     mxfp4_workspace: bool = True
+    beside_mxfp4: str | None = None
 
     # CUDA graphs
     graph_tokens: int = 0
