@@ -151,24 +151,24 @@ class BestFirstSearch(ABC):
         return self._size(best) if best else None
 
     def middle_size(self, finalist: Finalist, is_rough: bool) -> Size | None:
-        """Searches a finalist's layout again, with the middle estimate of its step times.
-
-        Quicker steps may not need its batch limits, so the engine's own are tried beside them.
-        """
+        """Searches a finalist's layout again, with the middle estimate of its step times."""
         chance = self.load.scenario.chance
         size = finalist.size
         is_smallest = size.replicas == self.space.spare + 1 and size.prefill_replicas <= 1
         if chance == 0.5 or (chance > 0.5 and is_smallest and not size.rate_per_s):
             return size
-        chosen = finalist.candidate
-        candidates = tuple(
-            replace(each.at_middle(), is_unchecked=False)
-            for each in finalist.layout.candidates
-            if each is chosen
-            or (not each.is_paced and each.without_limits == chosen.without_limits)
-        )
         search = type(self)(self.load, self.space, is_rough, retries=False)
-        found = search.best_size([replace(finalist.layout, candidates=candidates)])
+        brackets = []
+        for candidate in finalist.layout.retunings(finalist.candidate):
+            middle = replace(candidate.at_middle(), is_unchecked=False)
+            bracket = search._bracket(finalist.layout, middle)
+            if bracket.is_exhausted:
+                continue
+            search._start_near(bracket, finalist)
+            bracket.level = bracket.passing = min(bracket.level, bracket.levels.stop - 1)
+            brackets.append(bracket)
+        best = search._best(brackets)
+        found = search._size(best) if best else None
         if chance < 0.5:
             return found
         # Sampling error must not make quicker steps look worse.
@@ -313,7 +313,8 @@ class BestFirstSearch(ABC):
         price = bracket.layout.offer.price
         usd_per_hour = price.total_usd_per_hour(*pools) if price else None
         gpus = sum(map(math.prod, pools))
-        return Size(replicas, bracket.prefill_replicas, gpus, usd_per_hour, None)
+        limits = bracket.candidate.limits
+        return Size(replicas, bracket.prefill_replicas, gpus, usd_per_hour, None, limits)
 
     def _is_hopeless(self, bracket: CandidateBracket) -> bool:
         """Whether it is so far behind the winner that it is not worth finding out how far."""
@@ -322,6 +323,10 @@ class BestFirstSearch(ABC):
     @abstractmethod
     def _bracket(self, layout: Layout, candidate: Candidate) -> CandidateBracket:
         """Opens a candidate's bracket at the bound that the fluid model gives."""
+
+    @abstractmethod
+    def _start_near(self, bracket: CandidateBracket, finalist: Finalist) -> None:
+        """Guesses a level from a finalist's, by the ratio of their fluid capacities."""
 
     @abstractmethod
     def _lowest_level(self, bracket: CandidateBracket) -> int:

@@ -46,6 +46,10 @@ class MaxRateSearch(BestFirstSearch):
     def _replicas(self, bracket: CandidateBracket) -> int:
         return self.max_replicas(bracket.layout) - bracket.prefill_room
 
+    def _start_near(self, bracket: CandidateBracket, finalist: Finalist) -> None:
+        bound = self._bracket(finalist.layout, finalist.candidate).level
+        bracket.level += level_of(finalist.size.rate_per_s or 0, _LOWEST_RATE_PER_S) - bound
+
     def _lowest_level(self, bracket: CandidateBracket) -> int:
         return level_of(_rate_per_s(bracket.levels.start) * _MOST_OVER_BOUND, _LOWEST_RATE_PER_S)
 

@@ -113,6 +113,18 @@ class MinCostSearch(BestFirstSearch):
         self._resize_prefill(bracket, bracket.prefill_replicas * 9 // 8 + 1)
         return True
 
+    def _start_near(self, bracket: CandidateBracket, finalist: Finalist) -> None:
+        def scaled(replicas: int, known: Capacity, own: Capacity) -> int:
+            return max(round(replicas * known.rate_per_s / own.rate_per_s), 1)
+
+        known, own = finalist.candidate, bracket.candidate
+        bracket.level = scaled(finalist.design.replicas, known.capacity, own.capacity)
+        if known.prefill_capacity and own.prefill_capacity:
+            replicas = finalist.size.prefill_replicas
+            self._resize_prefill(
+                bracket, scaled(replicas, known.prefill_capacity, own.prefill_capacity)
+            )
+
     def _lowest_level(self, bracket: CandidateBracket) -> int:
         return 1
 

@@ -17,6 +17,7 @@ import numpy as np
 from ...estimators.posterior import END_CHANCE, chance_below, quantile
 from ...estimators.serving.confidence import Sensitivity
 from ...models.base.ops import Floats
+from ...models.serving.engines import SchedulerConfig
 from ...sim.serving.design import Design
 from ..space.candidates import Candidate, Layout
 from ..trials.loads import Load
@@ -26,7 +27,8 @@ _CHANCES = (0.01, 0.05, 0.1, 0.25, 0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.93, 0.95, 0.
 _OUT_OF_REACH = 20.0  # This logarithm stands for a need that no count meets.
 _JUST_OVER = 0.01  # A count that failed was short by at least this share of a replica.
 _NODES = np.array([NormalDist().inv_cdf((node + 0.5) / 60) for node in range(60)])
-_LOAD_SHARES = (0.1, 0.3, 0.5, 0.65, 0.8, 0.9, 1, 1.1, 1.25, 1.5, 1.8, 2.2, 2.7, 3.3, 4)
+_LOAD_SHARES = (0.1, 0.5, 0.8, 1, 1.15, 1.35, 1.6, 1.9, 2.3, 2.8, 3.4, 4)
+_FAR_PAST = 2  # No heavier load is tried once each latency is this many times its target.
 
 
 class Size(NamedTuple):
@@ -37,6 +39,7 @@ class Size(NamedTuple):
     gpus: int
     usd_per_hour: float | None
     rate_per_s: float | None  # It is None unless the search was for the highest rate.
+    limits: SchedulerConfig
 
 
 class LoadCurves(NamedTuple):
@@ -44,7 +47,7 @@ class LoadCurves(NamedTuple):
 
     factors: list[float]
     # At the fast end of the 90% interval, the middle and the slow end, each by the target's name.
-    # A latency is infinite where the queue grows without end.
+    # A latency is infinite where the queue grows without end, or the targets are far exceeded.
     latencies_ms: list[dict[str, list[float]]]
 
 
@@ -116,13 +119,16 @@ class Outlook:
 
     def _latencies_ms(self, design: Design, factors: list[float]) -> dict[str, list[float]]:
         targets = self.load.targets
-        found = {name: [math.inf] * len(factors) for name in targets.limits_s()}
+        limits_s = targets.limits_s()
+        found = {name: [math.inf] * len(factors) for name in limits_s}
         for place, factor in enumerate(factors):
             run = self.load.scaled(factor).finished_run(design)
             if run.overloaded:
                 break
             for name, times_ms in found.items():
                 times_ms[place] = percentile_ms(run, name, targets) or math.nan
+            if all(found[name][place] > _FAR_PAST * 1e3 * s for name, s in limits_s.items()):
+                break
         return found
 
     def _load_factors(self) -> Iterator[float]:
@@ -200,9 +206,10 @@ class Outlook:
 
     def _fluid_log_need(self, chance: float) -> float:
         """Returns the logarithm of the GPUs that a request a second takes in the fluid model."""
-        reliability = self.candidate.reliability
-        design = reliability.design_at(chance)
-        if chance > max(self.chance, 0.5) and reliability.is_too_slow(design):
-            return 2 * _OUT_OF_REACH
-        pools = zip(design.pools, reliability.capacities(design), strict=True)
-        return math.log(sum(pool.config.gpus / most.rate_per_s for pool, most in pools))
+        needs = []
+        for candidate in self.layout.retunings(self.candidate):
+            reliability = candidate.reliability
+            design = reliability.design_at(chance)
+            if chance <= max(self.chance, 0.5) or not reliability.is_too_slow(design):
+                needs.append(math.log(reliability.gpus_per_rate(design)))
+        return min(needs, default=2 * _OUT_OF_REACH)

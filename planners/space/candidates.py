@@ -81,3 +81,11 @@ class Layout:
     def aggregated(self) -> list[Candidate]:
         """The candidates that prefill and decode on the same replicas."""
         return [candidate for candidate in self.candidates if not candidate.prefill_tp]
+
+    def retunings(self, chosen: Candidate) -> list[Candidate]:
+        """Returns a candidate and, if it is paced, the same with the engine's own batch limits.
+
+        Quicker steps than it was sized for may not need its limits.
+        """
+        unpaced = (each for each in self.candidates if chosen.is_paced and not each.is_paced)
+        return [chosen, *(each for each in unpaced if each.without_limits == chosen.without_limits)]

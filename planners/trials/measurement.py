@@ -85,11 +85,15 @@ def choose_runs(reliability: Reliability, sized: Design) -> tuple[list[Measuring
 def _possible_runs(reliability: Reliability, sized: Design) -> list[_Trial]:
     """Lists the traffic's own lengths at several loads, and its prompts and its answers alone."""
     mean, tail_prompt = reliability.shape.lengths(sized)
-    prompt = mean.prefill_tokens + mean.shared_tokens
-    answer = mean.decode_tokens + 1
+    means = (
+        mean.prefill_tokens + mean.shared_tokens,
+        mean.decode_tokens + 1,
+        tail_prompt.prefill_tokens,
+    )
+    prompt, answer, long_prompt = (float(f"{tokens:.2g}") for tokens in means)
     batch = reliability.capacities(sized)[0].batch_size
     shapes = [(prompt, answer, max(round(share * batch), 1)) for share in _BATCH_SHARES]
-    shapes.append((tail_prompt.prefill_tokens, min(answer, _SHORT_TOKENS), 1))
+    shapes.append((long_prompt, min(answer, _SHORT_TOKENS), 1))
     shapes.append((min(prompt, _SHORT_TOKENS), answer, batch))
     trials = (_trial(reliability, *shape) for shape in shapes)
     return list({trial.traffic: trial for trial in trials}.values())

@@ -22,6 +22,7 @@ from .drawing import COLOURS, Plot, bars, limit_style, literal, logarithmic, poi
 _PERCENTILES = np.linspace(0, 100, 1001)
 _MOST_POINTS = 120  # on a line over time
 _MOST_MARKERS = 30
+_WIDE_RANGE = 8  # An axis whose ends differ by this factor is logarithmic.
 _PAST_TARGET = 2  # An axis of latency ends at this many times the target.
 
 
@@ -34,7 +35,7 @@ def plan_plots(plan: Plan) -> Iterator[Plot]:
     against = "load" if plan.ranked_by == "rate" else "GPUs rented"
     yield Plot("chance", f"The chance of meeting the targets, by {against}", partial(_chance, plan))
     for name in plan.targets_ms if plan.options[0].headroom else ():
-        caption = f"{TARGET_NAMES[name]} against load, in the first option"
+        caption = f"{TARGET_NAMES[name]} against load, with the first option's command"
         yield Plot(name, caption, partial(_latency_by_load, plan, name))
     for plot in simulation_plots(plan.options[0]):
         yield plot._replace(caption=f"{plot.caption}, in the first option")
@@ -82,9 +83,13 @@ def _chance(plan: Plan, ax: Axes) -> None:
         ax.plot(sizes, percents, label=label, markersize=markersize, **style)
         ax.scatter(planned, 100 * outlook.chance_of(planned), s=70, zorder=3, **style)
     ax.axhline(plan.confidence, **limit_style(f"planned for {plan.confidence:g}%"))
-    ax.set(xlabel="requests a second" if is_by_rate else "GPUs rented", xlim=(0, None))
+    ax.set(xlabel="requests a second" if is_by_rate else "GPUs rented")
     ax.set(ylabel="chance of meeting the targets, %", ylim=(0, 103))
-    if not is_by_rate:
+    if is_by_rate:
+        ax.set_xlim(0, None)
+    elif ax.dataLim.xmax > _WIDE_RANGE * ax.dataLim.xmin:
+        logarithmic(ax, "x")
+    else:
         ax.xaxis.set_major_locator(MaxNLocator(integer=True))
 
 

@@ -100,8 +100,11 @@ def _answer(best: PlanOption) -> Iterator[str]:
             likely += f", as {best.middle_prefill_replicas}P/{best.middle_replicas}D"
         if best.middle_gpus == best.gpus:
             likely = "no fewer will do"
+    middle = best._outlook.middle
+    if middle and middle.limits != best._outlook.sized.limits:
+        likely += ", with the engine's own batch limits"
     if best.confidence != 50:
-        yield f"Most likely {likely if best.middle_gpus else 'no size will do'}."
+        yield f"Most likely {likely if middle else 'no size will do'}."
 
 
 def _hourly(usd_per_hour: float | None) -> str:
@@ -262,7 +265,7 @@ def _measurement(plan: Plan) -> str:
     ]
     target = "their router" if best.prefill_replicas else "that replica"
     saving = "" if plan._saved else f" Save this plan with --save {scenario}."
-    title = f"Measure, then buy: {measured} for about {minutes} should {worth}."
+    title = f"Measure, then buy: {measured} for about {minutes} {worth}."
     return titled(f"{title}{saving} Against {target}, run:", "\n".join(commands))
 
 
@@ -276,17 +279,17 @@ def _worth(best: PlanOption, measurement: Measurement) -> str:
         if after_per_s < _NOTABLE_GAIN * rate_per_s:
             return ""
         span = f"{significant(rate_per_s)} to {_rate(likely_per_s)} requests/s"
-        return f"settle {span} to within {max(1 - after_per_s / likely_per_s, 0.01):.0%}"
+        return f"should settle {span} to within {max(1 - after_per_s / likely_per_s, 0.01):.0%}"
     safe, after, likely = measurement.safe_gpus, measurement.safe_gpus_after, best.middle_gpus
-    if not (after and likely) or after == safe:
+    if not (after and likely) or likely == safe:
         return ""
     unit, size = ("GPU", 1) if best.prefill_replicas else ("replica", best.tp)
     if safe is None:
-        return f"make {plural(after // size, unit)} safe, where today no number is"
-    if safe - likely <= size:
-        return f"show whether {plural(likely // size, unit)} will do"
+        return f"should make {plural(after // size, unit)} safe, where today no number is"
+    if safe - likely <= size or after == safe:
+        return f"may show that {plural((safe - 1) // size, unit)} will do"
     span = f"{likely // size} to {plural(safe // size, unit)}"
-    return f"settle {span} to within {max(after - likely, size) // size}"
+    return f"should settle {span} to within {max(after - likely, size) // size}"
 
 
 def _check_text(best: PlanOption, rank: str) -> str:

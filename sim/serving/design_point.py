@@ -16,6 +16,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ...estimators.serving.confidence import STEP, Sensitivity, ServingConfidence
+from ...estimators.serving.constants import NAMES
+from ...estimators.serving.step_time import TimeBreakdown
+from ...models.base.ops import Floats
 from ...models.records.calibration import Calibration
 from ...models.scenarios.serving import Scenario, Targets
 from ...models.traffic.sharing import Ints
@@ -36,7 +39,7 @@ from .fluid import (
 from .run import Run
 from .steady import MAX_REQUESTS_TO_WARM, USES_TO_WARM
 
-_ITERATIONS = 2
+_SLOW_HOST = 1.0 * (np.array(NAMES) == "host")  # This deviation makes the host e times slower.
 _SAMPLED_REQUESTS = 4000
 _ANY_CONTEXT = 2**62
 
@@ -104,11 +107,21 @@ class Reliability:
 
     def design_at(self, chance: float) -> Design:
         """Returns the design at its design point. The real one is no slower with this chance."""
-        design = self.middle
-        for _ in range(_ITERATIONS if chance != 0.5 else 0):
-            deviation = self.confidence.design_point(self.limit_states(design), chance)
-            design = self.middle.deviated(self.calibration, deviation)
-        return design
+        if chance == 0.5:
+            return self.middle
+
+        def moved(limit_states: list[Sensitivity]) -> Design:
+            deviation = self.confidence.design_point(limit_states, chance)
+            return self.middle.deviated(self.calibration, deviation)
+
+        times = self._deciding_times(self.middle)
+        design = moved(self._slopes(times, None))
+        if chance < 0.5:
+            return moved(self.limit_states(design))
+        # A step takes the longer of the GPU's time and the host's, so the slopes at the middle
+        # show only one of two ways to fail. The search therefore also starts from a slow host.
+        design = max(design, moved(self._slopes(times, _SLOW_HOST)), key=self._slowness)
+        return max(moved(self.limit_states(design)), design, key=self._slowness)
 
     def capacities(self, design: Design) -> list[Capacity]:
         """Returns the capacity of one replica of each pool."""
@@ -117,35 +130,53 @@ class Reliability:
             capacity(pool, mean.in_pool(pool.config), self.targets.tpot) for pool in design.pools
         ]
 
+    def gpus_per_rate(self, design: Design) -> float:
+        """Returns the GPUs that one request a second takes, in all the pools."""
+        pools = zip(design.pools, self.capacities(design), strict=True)
+        return sum(pool.config.gpus / most.rate_per_s for pool, most in pools)
+
     def limit_states(self, design: Design) -> list[Sensitivity]:
         """Returns the slopes of the times that decide the targets, at this design's constants.
 
         They are each pool's steps at its capacity and then, for a TTFT target, a lone prefill. With
         no target any load may be asked about, so a lone decode and a lone prefill both count.
         """
-        mean, tail_prompt = self.shape.lengths(design)
-        times = [
-            (pool, mean.in_pool(pool.config), most.steps)
-            for pool, most in zip(design.pools, self.capacities(design), strict=True)
-        ]
-        if not self.targets.limits_s():
-            times.append((design, mean, [Step(1, 0)]))
-        if self.targets.ttft or not self.targets.tpot:
-            entrance = design.pools[-1]
-            times.append((entrance, tail_prompt, lone_prefill(entrance.config, tail_prompt)))
-        return [_sensitivity(self.confidence, *time) for time in times]
+        return self._slopes(self._deciding_times(design), design.costs.deviation)
 
     def is_too_slow(self, design: Design) -> bool:
         """Whether it misses a target even with no other request, so that no count would do."""
-        mean, tail_prompt = self.shape.lengths(design)
-        entrance = design.pools[-1]
+        mean = self.shape.lengths(design).mean
         lone_s = {
-            "ttft": total_s(
-                entrance.costs, tail_prompt, lone_prefill(entrance.config, tail_prompt)
-            ),
+            "ttft": self._lone_prefill_s(design),
             "tpot": total_s(design.costs, mean, [Step(1, 0)]) * bool(mean.decode_tokens),
         }
         return any(lone_s[name] > limit_s for name, limit_s in self.targets.limits_s().items())
+
+    def _deciding_times(self, design: Design) -> list[TimeBreakdown]:
+        mean, tail_prompt = self.shape.lengths(design)
+        times = [
+            breakdown(pool.costs, mean.in_pool(pool.config), most.steps)
+            for pool, most in zip(design.pools, self.capacities(design), strict=True)
+        ]
+        if not self.targets.limits_s():
+            times.append(breakdown(design.costs, mean, [Step(1, 0)]))
+        if self.targets.ttft or not self.targets.tpot:
+            costs = design.pools[-1].costs
+            times.append(breakdown(costs, tail_prompt, lone_prefill(costs.config, tail_prompt)))
+        return times
+
+    def _slopes(self, times: list[TimeBreakdown], deviation: Floats | None) -> list[Sensitivity]:
+        return [self.confidence.sensitivity(STEP, time, deviation) for time in times]
+
+    def _lone_prefill_s(self, design: Design) -> float:
+        costs = design.pools[-1].costs
+        prompt = self.shape.lengths(design).tail_prompt
+        return total_s(costs, prompt, lone_prefill(costs.config, prompt))
+
+    def _slowness(self, design: Design) -> float:
+        """Ranks the deviations of one design by how hard they make its targets."""
+        prefill_s = self._lone_prefill_s(design) if self.targets.ttft else 1
+        return self.gpus_per_rate(design) * prefill_s
 
 
 def run_sensitivities(confidence: ServingConfidence, run: Run) -> list[Sensitivity]:

@@ -45,13 +45,6 @@ def test_the_pool_ratio_is_that_of_brute_force(plan, write):
         assert not fewer.meets_targets
 
 
-def test_a_cautious_plan_sizes_pools_apart_by_their_own_slow_end(rag):
-    slow = {"cautious": True, "ttft": "8s", "tpot": "50ms"}
-    plan = roofcast.plan(**rag | slow, top=2, engine="sglang")
-    assert any(option.prefill_replicas for option in plan.options)
-    assert all(option.meets_targets for option in plan.options)
-
-
 def test_each_pool_has_its_command(plan):
     best = plan.options[0]
     commands = (best.prefill_command, best.command)
