@@ -65,9 +65,24 @@ class Replay:
             weights[clients:-clients] += self._not_replayed / (len(workload) - 2 * clients)
         return weights / float(weights.sum())
 
+    @cached_property
+    def _decoding_from_s(self) -> Floats:
+        """When each request's TPOT starts to count, which is at its first token.
+
+        A static batch whose prompts all run first times its decodes from the end of the last one.
+        """
+        run = self.run
+        if not (self.case.load == "static" and self.case.config.engine.prefill_first):
+            return run.first_token_s
+        firsts_s = np.sort(run.first_token_s)
+        return firsts_s[np.maximum(np.searchsorted(firsts_s, run.finished_s) - 1, 0)]
+
     def _times_s(self, name: str) -> Floats:
         if name == "ttft":
             return self.run.ttft_s
+        if name == "tpot" and self.case.load == "static":
+            gaps = self.case.workload.output_tokens - 1.0
+            return (self.run.finished_s - self._decoding_from_s) / np.where(gaps, gaps, np.nan)
         times_s = np.full(len(self.case.workload), np.nan)
         times_s[self.case.workload.measured] = self.run.latencies_s[name]
         return times_s
@@ -129,7 +144,7 @@ class Replay:
             steps_by_entry = activity.steps_in_window
             steps_s = self._s_per_token
         else:
-            starts_s = run.first_token_s if name == "tpot" else run.queued_s
+            starts_s = self._decoding_from_s if name == "tpot" else run.queued_s
             ends_s = run.first_token_s if name == "ttft" else run.finished_s
             gaps = np.maximum(workload.output_tokens - 1.0, 1)
             weights = self._weights(name) / (gaps if name == "tpot" else 1)

@@ -100,6 +100,15 @@ def test_llama_cpp_holds_eight_bit_matrices_beside_mxfp4_experts(case, cells, si
     assert case(**run, **cells).config.weights_bytes / 2**30 == pytest.approx(size_gib, rel=0.005)
 
 
+def test_no_prefill_counts_in_the_tpot_of_a_batch_that_reads_its_prompts_first(case):
+    batch = {"engine": "llama.cpp", "load": "static", "concurrency": 8, "input_tokens": 4096}
+    short, long = (
+        Replay(case(**batch, output_tokens=tokens), load_calibration()).figures()
+        for tokens in (9, 65)
+    )
+    assert short["tpot"] == pytest.approx((long["e2e"] - short["e2e"]) / (65 - 9), rel=0.02)
+
+
 def test_an_acceptance_length_gives_the_chance_whose_series_sums_to_it(answers):
     columns = "draft_tokens,acceptance,acceptance_length,speculation_method,draft_model"
     by_chance, by_length = answers(columns, f"{RUN},2,0.5,,,", f"{RUN},2,,1.75,eagle,some/head")
