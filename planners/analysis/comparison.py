@@ -1,7 +1,6 @@
 """Answers `roofcast compare`: a real run beside its prediction, and why the two may differ."""
 
 import shlex
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,7 +8,8 @@ import numpy as np
 from ...estimators.intervals import Spread
 from ...estimators.serving.confidence import ServingConfidence
 from ...estimators.serving.memory import engine_memory, logged_tokens, require_pool
-from ...estimators.serving.step import StepCosts
+from ...fitting.rows.replay import Replay
+from ...fitting.rows.serving import ServingCase
 from ...fitting.rows.traffic import read_workload
 from ...models.base.errors import InputError, flag
 from ...models.base.settings import with_options
@@ -19,17 +19,20 @@ from ...models.files import StrPath
 from ...models.records.calibration import Calibration, load_calibration
 from ...models.records.results import Record, Result, make_record
 from ...models.scenarios.serving import Scenario, read_scenario
+from ...models.serving.deployment import Deployment
 from ...models.serving.engine_config import EngineConfig
 from ...models.serving.resolve import resolve
-from ...models.traffic.workloads import Traffic, build_workload
+from ...models.traffic.workloads import Traffic, Workload, build_workload
 from ...profilers import formats
 from ...profilers.benchmarked import Benchmarked
 from ...profilers.importers import rows_from_dicts
 from ...profilers.logs.server_logs import read_latencies_s
 from ...sim.metrics.results import LATENCY_KEYS, Simulation, distribution
 from ...sim.metrics.summary import run_scenario
+from ...sim.serving.design import make_design
 
 _MEMORY_TOLERANCE = 0.05  # A logged size agrees if it is within this share of the prediction.
+_SAMPLED_REQUESTS = 3000  # So many show which steps a long run is made of.
 _STATISTICS = ("mean", "p50", "p90", "p99")
 _PREFIX_HITS = (
     "First tokens come early: prompts probably hit the prefix cache. State what they share with "
@@ -126,11 +129,7 @@ def compare_run(
     running = replicas or running
     middle = with_options(scenario, replicas=running, spare=0).at_confidence(50)
     run = run_scenario(middle, workload, interval=True)
-    confidence = ServingConfidence(config, calibration)
-    step = StepCosts(config, calibration).breakdown(1, 1024)
-    figures = _latencies(
-        run, measured, lambda name: confidence.spread(confidence.sensitivity(name, step))
-    )
+    figures = _latencies(run, measured, _spreads(config, middle.deployment, workload, calibration))
     agrees = all(figure.verdict == "inside" for figure in figures)
     causes = _causes(figures, run)
     command = None
@@ -140,13 +139,30 @@ def compare_run(
     return Comparison(figures, agrees, causes, command, notes + run.warnings, run.record)
 
 
+def _spreads(
+    config: EngineConfig, deployment: Deployment, workload: Workload, calibration: Calibration
+) -> dict[str, Spread]:
+    """Returns each figure's interval as `predict` finds it, from the steps that it is made of."""
+    served = np.flatnonzero(~make_design(deployment, config, calibration).rejects(workload))
+    sample = workload.take(served[:_SAMPLED_REQUESTS])
+    config = replace(config, context=int(sample.total_tokens.max()))
+    replay = Replay(
+        ServingCase(config, deployment, sample, "rate", False, len(sample)), calibration
+    )
+    confidence = ServingConfidence(config, calibration)
+    return {
+        name: confidence.spread(confidence.sensitivity(name, replay.nearest_breakdown(name)))
+        for name in (*LATENCY_KEYS, "throughput")
+    }
+
+
 def _key(name: str, statistic: str) -> str:
     """Names a figure as measurement tables do: ttft_ms is the mean, and ttft_p99_ms a tail."""
     return LATENCY_KEYS[name][0].replace("_", "_" if statistic == "mean" else f"_{statistic}_")
 
 
 def _latencies(
-    run: Simulation, measured: dict[str, float | None], spread: Callable[[str], Spread]
+    run: Simulation, measured: dict[str, float | None], spreads: dict[str, Spread]
 ) -> list[Figure]:
     """An interval spans the figure's own spread, and runs with the fastest and slowest steps."""
     figures = []
@@ -156,10 +172,10 @@ def _latencies(
             predicted = getattr(run, field)[statistic]
             if real and predicted:
                 ends = [end or predicted for end in (run.intervals or {})[field][statistic]]
-                own = np.multiply(predicted, spread(name)).tolist()
+                own = np.multiply(predicted, spreads[name]).tolist()
                 figures.append(_figure(_key(name, statistic), real, predicted, *own, *ends))
     if real := measured.get("output_tokens_per_s"):
-        own = np.multiply(run.output_tokens_per_s, spread("throughput")).tolist()
+        own = np.multiply(run.output_tokens_per_s, spreads["throughput"]).tolist()
         figures.append(_figure("output_tokens_per_s", real, run.output_tokens_per_s, *own))
     return figures
 

@@ -45,6 +45,7 @@ def test_the_offered_calibration_runs_as_printed_and_closes_the_gap(
     monkeypatch.chdir(tmp_path)
     files = write("s.toml", SCENARIO), bench(write, ttft=1.4, tpot=1.4)
     command = roofcast.compare(*files).calibrate_command
+    assert shlex.split(command)[2:] == [*map(str, files), "--out", "calibration.json"]
     assert run(*map(type(tmp_path), shlex.split(command)[1:])).status == 0
     after = roofcast.compare(*files, calibration="calibration.json")
     assert [f.measured / f.predicted for f in after.figures] == pytest.approx([1, 1], abs=0.15)
