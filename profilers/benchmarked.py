@@ -74,12 +74,11 @@ class Benchmarked:
 
         Also return a note on what was taken.
         """
-        if row.get("dataset"):
-            return row, []
         taken: Cells = {}
-        if all(row.get(key) is None for key in _SPREAD_COLUMNS):
+        if not row.get("dataset") and row.get("length_spread") is None:
             taken |= {key: self.traffic.get(key) for key in _SPREAD_COLUMNS}
-        if 0 < (self.traffic.get("shared_prefix_tokens") or 0) <= (row.get("input_tokens") or 0):
+        fits = 0 < (self.traffic.get("shared_prefix_tokens") or 0) <= (row.get("input_tokens") or 0)
+        if fits and row.get("shared_prefix_tokens") is None:
             taken |= {key: self.traffic.get(key) for key in _PREFIX_COLUMNS}
         if not (taken := {key: value for key, value in taken.items() if value}):
             return row, []

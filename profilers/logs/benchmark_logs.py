@@ -13,6 +13,7 @@ from .imported import Cells, Imported, checked
 
 # llama-bench's Markdown table leaves out the settings that have their defaults.
 _LLAMA_DEFAULTS: Cells = {"n_ubatch": 512, "type_k": "f16"}
+_STATED_COLUMNS = ("length_spread", "shared_prefix_tokens", "prefix_groups")
 _SGLANG_KEY = "total_output_tokens_retokenized"  # only SGLang's client reports it
 
 
@@ -130,10 +131,13 @@ def _vllm_row(result: Cells, notes: list[str]) -> Cells | None:
     # Tokenising shifts the lengths of random prompts a little, but their answers stay equal.
     dataset = result.get("dataset_name")
     is_random = dataset == "random" or not (dataset or output_tokens % 1)
+    prefix_tokens = (number("random_prefix_len") or 0) * is_random
     spread = number("random_range_ratio") or 0
     if dataset == "random" and _SGLANG_KEY in result:  # its ratio is the shortest over the longest
         spread = (1 - spread) / (1 + spread)
-    return {
+    # The client saves whatever `--metadata` gives it, so a user can state these columns outright.
+    stated = {column: number(column) or 0 for column in _STATED_COLUMNS if column in result}
+    row: Cells = {
         "model": result.get("model_id"),
         "gpu": None,
         "engine": "sglang" if "sglang" in str(result.get("backend")) else "vllm",
@@ -145,7 +149,7 @@ def _vllm_row(result: Cells, notes: list[str]) -> Cells | None:
         "output_tokens": output_tokens or None,
         "length_spread": spread if is_random else None,
         "dataset": dataset and str(dataset),
-        "shared_prefix_tokens": number("random_prefix_len") if is_random else None,
+        "shared_prefix_tokens": prefix_tokens if dataset else None,
         "measured_ttft_ms": number("mean_ttft_ms"),
         "measured_tpot_ms": number("mean_tpot_ms"),
         "measured_e2e_s": number("mean_e2el_ms", 1e-3),
@@ -153,6 +157,7 @@ def _vllm_row(result: Cells, notes: list[str]) -> Cells | None:
         "measured_ttft_p99_ms": number("p99_ttft_ms"),
         "measured_tpot_p99_ms": number("p99_tpot_ms"),
     }
+    return row | stated
 
 
 def _markdown_results(text: str) -> Iterator[Cells]:

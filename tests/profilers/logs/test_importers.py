@@ -93,7 +93,8 @@ def test_benchmarks_become_rows(sample):
     rounded = {
         k: pytest.approx(v, rel=1e-3) if isinstance(v, float) else v for k, v in document.items()
     }
-    assert console == rounded | {"dataset": "random"}  # only the console repeats the arguments
+    # Only the console repeats the client's arguments.
+    assert console == rounded | {"dataset": "random", "shared_prefix_tokens": 0}
     prompt, generation = sample("llama-bench.json").rows
     assert prompt["measured_ttft_ms"] == pytest.approx(2708.634)  # its avg_ns
     assert (generation["weight_dtype"], generation["attention"]) == ("q3_k_l", "eager")
@@ -131,9 +132,10 @@ def test_a_power_log_gives_its_run_the_power_under_load(write, tmp_path):
     ("recorded", "spread", "prefix"),
     [
         ({}, 0.3, 200),
-        ({"dataset_name": "random", "random_range_ratio": "0.5"}, 0.5, None),
+        ({"dataset_name": "random", "random_range_ratio": "0.5"}, 0.5, 0),
+        ({"length_spread": "0.5", "shared_prefix_tokens": "0"}, 0.5, 0),  # as a plan prints it
         ({"dataset_name": "random", "random_prefix_len": 64}, 0, 64),
-        ({"dataset_name": "sharegpt"}, None, None),
+        ({"dataset_name": "sharegpt"}, None, 0),
         # SGLang's client draws lengths from 0.6 to 1 times the nominal one, so 0.8 +- 0.2.
         (
             {
@@ -142,7 +144,7 @@ def test_a_power_log_gives_its_run_the_power_under_load(write, tmp_path):
                 "total_output_tokens_retokenized": 1,
             },
             0.25,
-            None,
+            0,
         ),
     ],
 )
