@@ -112,7 +112,10 @@ def calibrate_on_tables(
         intervals += adjusted.intervals
         warnings += adjusted.warnings
     if not errors:
-        raise InputError("No row has a measured figure. Fill in a measured_ column.")
+        raise InputError(
+            "No row has a measured figure that can be fitted. Fill in a measured_ column; at a "
+            "given request rate, it must be a latency."
+        )
     warnings += _regression_warnings(errors)
     return Calibrating(_with_provenance(calibration, start, tables), errors, intervals, warnings)
 

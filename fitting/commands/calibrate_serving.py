@@ -25,6 +25,7 @@ from ..fits.overheads import adjust_serving
 from ..rows.observations import Observation, ObservationArrays, observations_in
 from ..rows.replay import COLUMNS, Replay
 from ..rows.serving import ServingCase, read_case
+from ..rows.typed import positive_number
 from ..solvers.folds import FOLDS
 
 Ratios = dict[str, list[float]]  # by column, each estimate over its measurement
@@ -76,11 +77,19 @@ def adjust_to_runs(
         observations = []
         for row, case in with_progress(cases, "Replaying the runs", progress):
             with error_context(row.location):
-                observations += observations_in(row, Replay(case, calibration))
+                replay = Replay(case, calibration)
+                observations += [*observations_in(row, replay), *_of_prefill_pool(row, replay)]
         return observations
 
-    if not (first := replayed(start)):
-        return Adjusted(base, {}, {})
+    first = replayed(start)
+    informative = {each.location for each in first}
+    warnings += [
+        f"{row.location}: has no figure that tells how long steps take, so it is left out."
+        for row in rows
+        if row.location not in informative
+    ]
+    if not first:
+        return Adjusted(base, {}, {}, warnings=warnings)
     before = dict(zip(map(_key, first), _errors(first, start), strict=True))
     left_out = _in_wrong_units(first, before)
     usable = before.keys() - left_out
@@ -133,6 +142,18 @@ def _read_cases(rows: Sequence[Row]) -> tuple[list[tuple[Row, ServingCase]], lis
                 f"{engine.version}, as every command takes it without --engine-version."
             )
     return cases, list(notes.values())
+
+
+def _of_prefill_pool(row: Row, replay: Replay) -> Iterator[Observation]:
+    """Yields what a run with separate pools says about the one that prefills."""
+    pool = replay.run.design.prefill
+    if pool and (found := replay.prefill_breakdown()):
+        figure, breakdown = found
+        column = _COLUMN_OF[figure]
+        if value := positive_number(row, f"measured_{column}"):
+            value *= COLUMNS[column][1]
+            time_s = 1 / value if figure == "throughput" else value
+            yield Observation("", row.location, pool.config, figure, time_s, breakdown)
 
 
 def _key(observation: Observation) -> tuple[str, str]:

@@ -9,7 +9,7 @@ from ...estimators.serving.step_time import StepClasses, TimeBreakdown
 from ...models.base.errors import DoesNotFitError
 from ...models.base.ops import Floats
 from ...models.records.calibration import Calibration
-from ...sim.metrics.activity import ClusterActivity
+from ...sim.metrics.activity import ClusterActivity, PoolActivity
 from ...sim.metrics.results import distribution
 from ...sim.serving.cluster import simulate
 from .serving import ServingCase
@@ -31,6 +31,7 @@ TAIL_COLUMNS = {
 }
 
 _USUAL_WAVES = 10  # requests that each client sends, where a benchmark does not say
+_SATURATED = 0.9  # a pool that is busy for more of the time is the bottleneck
 _CLASS_WIDTH = 1.5  # in doublings of compute; steps that differ by less are merged
 
 
@@ -132,10 +133,26 @@ class Replay:
 
         Returns None where that time is not a sum of one pool's steps, as with a prefill pool.
         """
-        activity = self._usage.decode
+        if self._usage.pools[1:] and name != "tpot":
+            return None
+        return self._in_steps_of(self._usage.decode, name)
+
+    def prefill_breakdown(self) -> tuple[str, TimeBreakdown] | None:
+        """Returns the figure that tells most about a separate prefill pool, as that pool's steps.
+
+        A pool that never rests sets the throughput, and the wait for it says little. Otherwise the
+        figure is the TTFT, in which the transfer of the KV cache is taken to keep pace with it.
+        """
+        if not self._design.prefill:
+            return None
+        activity = self._usage.pools[-1]
+        name = "throughput" if activity.busy_share > _SATURATED else "ttft"
+        return (name, breakdown) if (breakdown := self._in_steps_of(activity, name)) else None
+
+    def _in_steps_of(self, activity: PoolActivity, name: str) -> TimeBreakdown | None:
         run = self.run
         workload = self.case.workload
-        if (self._usage.pools[1:] and name != "tpot") or not len(activity.log):
+        if not len(activity.log):
             return None
         requests = float(name in ("ttft", "e2e") and not self.case.config.offline)
         prompt_tokens = float(workload.input_tokens[workload.measured].mean())
@@ -156,7 +173,7 @@ class Replay:
         steps, classes = activity.classes
         steps, counts = _merged(steps, np.bincount(classes, steps_by_entry).astype(float))
         # A request waits only for its own replica's steps, so scale to the simulated time.
-        counts *= steps_s / (counts @ self._design.costs.time(steps).total_s)
+        counts *= steps_s / (counts @ activity.design.costs.time(steps).total_s)
         return TimeBreakdown(
             steps, counts, (requests, requests * prompt_tokens, requests * streams)
         )

@@ -134,6 +134,23 @@ def test_a_saved_plan_says_what_its_benchmarks_ran_on(benchmarks, write, tmp_pat
     assert len(relatives) == 2 and "another model on this GPU" in str(done)
 
 
+@pytest.mark.parametrize(("clients", "figure"), [(2, "ttft_ms"), (32, "output_tokens_per_s")])
+def test_runs_through_separate_pools_inform_the_one_that_prefills(write, tmp_path, clients, figure):
+    header = (
+        "model,gpu,tp,prefill_tp,engine_version,concurrency,requests,input_tokens,output_tokens"
+    )
+    run = f"llama-3.1-8b,l40s,2,1,0.36.0,{clients},{8 * clients},4000,50"
+    (answer,) = roofcast.predict("serving", write("case.csv", f"{header}\n{run}"))
+    measured = f"{answer['ttft_ms'] * SLOWER},{answer['output_tokens_per_s'] / SLOWER}"
+    table = write(
+        "run.csv", f"{header},measured_ttft_ms,measured_output_tokens_per_s\n{run},{measured}"
+    )
+    done = roofcast.calibrate(table, out=(out := tmp_path / "own.json"))
+    assert [each.figure for each in done.errors] == [figure]
+    before, after = estimates(out, tp=1, kv_dtype=None)
+    assert 1.1 < after.ttft_ms / before.ttft_ms < SLOWER
+
+
 def test_options_override_the_scenario(benchmarks, write, tmp_path):
     files = [write("plan.toml", PLAN), write("run.json", benchmarks[0])]
     done = roofcast.calibrate(files, tp=1, replicas=2, out=tmp_path / "own.json")
