@@ -2,7 +2,8 @@
 
     python benchmarks/plans_hold.py [FIRST [LAST]]
 
-The whole list takes about 15 CPU-minutes. Each line says how many reruns met the targets.
+The whole list takes about 20 CPU-minutes. Each line says how many reruns met the targets, and
+sets the plan's likely size beside that of a whole plan for the middle estimate.
 """
 
 import sys
@@ -53,6 +54,8 @@ def check(model: str, gpu: str, tp: int, question: dict[str, Any], path: Path) -
     plan_s = time.process_time() - start_s
 
     other = roofcast.plan(model, gpu=gpu, tp=tp, requests=16_000, **question).options[0]
+    middle = roofcast.plan(model, gpu=gpu, tp=tp, confidence=50, **question).options[0]
+    likely_per_s = best.middle_request_rate_per_s or best.request_rate_per_s
 
     def meets(**changed: Any) -> bool:
         return bool(roofcast.simulate(path, **changed).meets_targets)
@@ -64,7 +67,9 @@ def check(model: str, gpu: str, tp: int, question: dict[str, Any], path: Path) -
     return met, (
         f"{best.replicas:3} replicas at {best.request_rate_per_s:6.3g}/s on {best.requests:6} "
         f"requests in {plan_s:3.0f} CPU-s; seeds {met}/{len(SEEDS)}; ten times as long: {lasts}; "
-        f"one fewer fails: {is_least}; with 16,000 requests: {other.replicas} replicas"
+        f"one fewer fails: {is_least}; with 16,000 requests: {other.replicas} replicas; "
+        f"likely {best.middle_gpus} GPUs at {likely_per_s:.3g}/s, and planned at 50% "
+        f"{middle.gpus} at {middle.request_rate_per_s:.3g}/s"
     )
 
 

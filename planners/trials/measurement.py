@@ -24,7 +24,7 @@ from .benchmark import bench_command
 
 _RUNS = 3
 _RUN_S = 180
-_WAVES = (4, 50)  # A client sends this many requests. With fewer, a run is mostly start and end.
+_WAVES = (4, 100)  # A client sends this many requests. With fewer, a run is mostly start and end.
 _LENGTH_SPREAD = 0.5  # Clients with equal answers would move in lockstep, as real ones do not.
 _BATCH_SHARES = (0, 0.25, 0.5, 1, 1.5)  # The clients, over the batch at the limit of the targets.
 _SHORT_TOKENS = 64  # A prompt or an answer this short leaves the other phase to decide the run.
@@ -74,7 +74,7 @@ def choose_runs(reliability: Reliability, sized: Design) -> tuple[list[Measuring
         flags = {"--seed": number, "--save-result": True, "--result-filename": file}
         command = bench_command(sized.config, traffic, flags)
         # The result would not otherwise say how its lengths were drawn.
-        command += f" --metadata length_spread={traffic.length_spread:g} shared_prefix_tokens=0"
+        command += f" --metadata dataset_name=random random_range_ratio={traffic.length_spread:g}"
         inputs, outputs = (round(traffic.mean(key)) for key in ("input_tokens", "output_tokens"))
         runs.append(
             MeasuringRun(command, file, traffic.concurrency or 1, inputs, outputs, duration_s)

@@ -89,12 +89,12 @@ def _rate(rate_per_s: float | None) -> str:
 def _answer(best: PlanOption) -> Iterator[str]:
     """Give the safe size and the likely one, or the two rates."""
     gpus = f"{best.gpus} x {best.gpu}"
-    chance = f"with a chance of {best.confidence:g}%"
+    met = f"The targets are met with a chance of {best.confidence:g}%"
     if best._outlook.sized.rate_per_s:
-        yield f"{gpus} meet the targets at {_rate(best.request_rate_per_s)} requests/s {chance}."
-        likely = f"they take {_rate(best.middle_request_rate_per_s)}"
+        yield f"{met} at {_rate(best.request_rate_per_s)} requests/s, on {gpus}."
+        likely = f"they hold up to {_rate(best.middle_request_rate_per_s)}"
     else:
-        yield f"{gpus}{_hourly(best.usd_per_hour)} meet the targets {chance}."
+        yield f"{met} on {gpus}{_hourly(best.usd_per_hour)}."
         likely = f"{best.middle_gpus}{_hourly(best.middle_usd_per_hour)} will do"
         if best.middle_prefill_replicas:
             likely += f", as {best.middle_prefill_replicas}P/{best.middle_replicas}D"
@@ -281,7 +281,8 @@ def _worth(best: PlanOption, measurement: Measurement) -> str:
         span = f"{significant(rate_per_s)} to {_rate(likely_per_s)} requests/s"
         return f"should settle {span} to within {max(1 - after_per_s / likely_per_s, 0.01):.0%}"
     safe, after, likely = measurement.safe_gpus, measurement.safe_gpus_after, best.middle_gpus
-    if not (after and likely) or likely == safe:
+    is_same_price = best.cautious and best.middle_usd_per_hour == best.usd_per_hour
+    if not (after and likely) or likely == safe or is_same_price:
         return ""
     unit, size = ("GPU", 1) if best.prefill_replicas else ("replica", best.tp)
     if safe is None:

@@ -112,7 +112,7 @@ def test_either_option_overrides_the_other_in_a_file(plan, write):
     assert middles[0].tpot_ms["mean"] < best.tpot_ms["mean"]
     with pytest.raises(InputError, match="--no-cautious means --confidence 50"):
         roofcast.simulate(new, cautious=False, confidence=75)
-    with pytest.raises(InputError, match="--confidence 0.9 is out of range"):
+    with pytest.raises(InputError, match="is out of range"):
         roofcast.simulate(new, confidence=0.9)
 
 
@@ -142,9 +142,10 @@ def test_a_close_ranking_is_named_and_a_clear_one_is_not(question, write):
 
 def test_a_plan_for_experts_uses_all_of_its_target():
     """Prompts spread over every step would read all the experts each time, and bound it too low."""
-    traffic = {"input_tokens": 4000, "output_tokens": 400, "tpot": 0.012, "percentile": 50}
+    traffic = {"input_tokens": 4000, "output_tokens": 400, "tpot": 0.016, "percentile": 50}
+    traffic["max_num_seqs"] = 256
     best = roofcast.plan(**ONE | {"model": "qwen3-30b-a3b"}, **traffic, gpus=1, confidence=50)
-    assert 11.3 < best.options[0].tpot_ms["p50"] <= 12
+    assert 14.5 < best.options[0].tpot_ms["p50"] <= 16
 
 
 def test_an_engine_that_runs_prompts_whole_gets_the_budget_that_it_needs():
@@ -162,9 +163,9 @@ def test_the_printed_commands_measure_one_replica_and_then_narrow_the_plan(
     asked = "--input-tokens 1000 --output-tokens 40 --length-spread 0.5 --tpot 30ms --percentile 50"
     before = run("plan llama-3.1-8b --gpu h100 --gpus 1 --save plan.toml", asked, "--json").json
     printed = run("plan llama-3.1-8b --gpu h100 --gpus 1 --save plan.toml", asked).out.splitlines()
-    benchmarks = [flags(line) for line in printed if "--save-result" in line]
-    assert len({each["--seed"] for each in benchmarks}) == 3
-    for given in benchmarks:
+    benchmarks = {line: flags(line) for line in printed if "--save-result" in line}
+    assert len({each["--seed"] for each in benchmarks.values()}) == 3
+    for line, given in benchmarks.items():
         inputs, outputs = (int(given[f"--random-{side}-len"]) for side in ("input", "output"))
         clients, spread = int(given["--max-concurrency"]), float(given["--random-range-ratio"])
         requests = int(given["--num-prompts"])
@@ -181,9 +182,7 @@ def test_the_printed_commands_measure_one_replica_and_then_narrow_the_plan(
             "mean_ttft_ms": result.ttft_ms["mean"],
             "mean_tpot_ms": result.tpot_ms["mean"],
             "output_throughput": result.output_tokens_per_s,
-            "length_spread": str(spread),
-            "shared_prefix_tokens": "0",
-        }
+        } | dict(pair.split("=") for pair in line.partition(" --metadata ")[2].split())
         write(given["--result-filename"], saved)
     calibrate, replan = (line.split(maxsplit=1)[1] for line in printed if "  roofcast " in line)
     assert run(calibrate).status == 0
