@@ -75,7 +75,7 @@ def test_replicas_contend_for_a_pooled_tier():
 def test_a_step_fetches_only_the_experts_that_it_uses():
     def tpot_ms(requests):
         options = {"model": "mixtral-8x7b", "experts_offload_share": 1, "prefetch_depth": 1}
-        return batch(1, 20, requests, **options).tpot_ms["p50"]
+        return batch(1, 20, requests, expert_skew=0.01, **options).tpot_ms["p50"]
 
     assert tpot_ms(256) / tpot_ms(1) == pytest.approx(8 / 2, rel=0.05)
 
