@@ -115,7 +115,7 @@ def plan(
     if save and (answer.mix or answer.options):
         write_scenario(save, (answer.mix or answer.options[0]).scenario)
     is_first_saved = save and not (answer.mix and answer.mix.saving != 0)
-    asked = command_text(plan, arguments | options | {"calibration": None})
+    asked = command_text(plan, arguments | options | {"calibration": None, "report": None})
     return replace(answer, _asked=asked, _saved=path_text(save) if is_first_saved else None)
 
 

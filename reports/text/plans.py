@@ -266,7 +266,8 @@ def _measurement(plan: Plan) -> str:
     target = "their router" if best.prefill_replicas else "that replica"
     saving = "" if plan._saved else f" Save this plan with --save {scenario}."
     title = f"Measure, then buy: {measured} for about {minutes} {worth}."
-    return titled(f"{title}{saving} Against {target}, run:", "\n".join(commands))
+    intro = paragraph(f"{title}{saving} Against {target}, run:")
+    return lines(intro, *(titled("", command) for command in commands))
 
 
 def _worth(best: PlanOption, measurement: Measurement) -> str:

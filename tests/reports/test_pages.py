@@ -38,7 +38,7 @@ def commands(write):
 @pytest.mark.parametrize(
     ("name", "images", "title"),
     [
-        ("plan", 4, "an hour"),
+        ("plan", 6, "an hour"),
         ("no plan", 0, "No option"),
         ("simulate", 3, "an hour"),
         ("train", 3, "a step"),

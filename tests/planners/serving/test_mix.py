@@ -63,7 +63,9 @@ def test_a_mix_is_never_dearer_than_one_type_and_its_scenario_meets_the_targets(
 
 
 def test_a_mix_serves_what_no_type_has_enough_gpus_for(run):
-    outcome = run(QUESTION, GPUS, "--rate 24 --available h100=1 --available l40s=2 --json")
+    alone = run(QUESTION.removesuffix("--mix"), "--gpu h100 --gpus 1 --no-cautious --json").json
+    rate = 1.15 * alone["options"][0]["request_rate_per_s"]
+    outcome = run(QUESTION, GPUS, f"--rate {rate} --available h100=1 --available l40s=2 --json")
     assert outcome.status == 0 and not outcome.json["options"]
     used = {member["gpu"]: member["gpus"] for member in outcome.json["mix"]["members"]}
     assert used["h100-sxm"] == 1 and 1 <= used["l40s"] <= 2

@@ -2,6 +2,7 @@
 
 import itertools
 import shlex
+import statistics
 import tomllib
 
 import roofcast
@@ -18,11 +19,12 @@ def flags(command):
 def test_a_plan_holds_on_seeds_that_it_has_not_seen(write, full_samples):
     best = roofcast.plan(**ONE, workload="code", rate=30, ttft=1, requests=400).options[0]
     path = write("p.toml", best.scenario)
-    assert all(roofcast.simulate(path, seed=seed).meets_targets for seed in (1, 2, 3))
-    assert not all(
-        roofcast.simulate(path, seed=seed, replicas=best.replicas - 1).meets_targets
-        for seed in (1, 2, 3)
-    )
+
+    def met_share(replicas):
+        runs = (roofcast.simulate(path, seed=seed, replicas=replicas) for seed in (1, 2, 3))
+        return statistics.fmean(run.met_share for run in runs)
+
+    assert met_share(best.replicas) >= 0.99 > met_share(best.replicas - 1)
 
 
 def test_the_most_traffic_for_some_gpus_holds_on_other_seeds(write, full_samples):

@@ -18,18 +18,18 @@ def test_mser_cuts_a_transient_and_little_else(seed):
 
 def test_a_short_sample_of_long_answers_agrees_with_a_long_one():
     """Tokens here take far longer than the 30 ms that the first guess at a warm-up assumes."""
-    design = {"gpu": "l40s", "replicas": 4, "cautious": True}
+    design = {"gpu": "l40s", "replicas": 4, "scale_bandwidth": 0.6}
     traffic = {"input_tokens": 400, "output_tokens": 4000, "length_spread": 0.9, "rate": 0.45}
     short, long = (
         roofcast.simulate("llama-3.1-8b", **design, **traffic, requests=n) for n in (300, 6000)
     )
-    assert long.tpot_ms["mean"] > 60
+    assert long.tpot_ms["mean"] > 45
     assert short.tpot_ms["mean"] == pytest.approx(long.tpot_ms["mean"], rel=0.15)
     assert short.output_tokens_per_s == pytest.approx(0.45 * 4000, rel=0.08)
 
 
 def test_a_pool_that_fills_slowly_is_seen_to_overflow():
-    design = {"gpu": "l40s", "replicas": 2, "cautious": True, "ttft": 2}
+    design = {"gpu": "l40s", "replicas": 2, "scale_bandwidth": 0.6, "ttft": 2}
     run = roofcast.simulate("llama-3.1-8b", workload="reasoning", rate=0.36, requests=400, **design)
     assert run.overloaded and not run.meets_targets
     assert run.output_tokens_per_s < 0.95 * 0.36 * 4000
