@@ -88,7 +88,7 @@ class Load(ABC):
         traffic = self.traffic
         if not traffic.trace:
             traffic = replace(traffic, requests=SCREENED_REQUESTS)
-        elif not self.is_screened_whole:
+        elif not (self.is_screened_whole and traffic.is_open_ended):
             return simulate(design, sampling.stratified_sample(self.workload), record=False)
         return steady.run_steady(design, self.source, traffic, self.scenario.seed, record=False).run
 

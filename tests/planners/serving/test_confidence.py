@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 
 import roofcast
 from roofcast.estimators.posterior import T_SCALE, TAILS
@@ -100,6 +101,27 @@ def test_more_confidence_costs_more_and_the_likely_size_is_the_middle_plans(plan
     assert outlook.chance_of(safe.gpus - 1) < 0.9 <= outlook.chance_of(safe.gpus)
     assert outlook.chance_of(likely.gpus - 1) < 0.5 <= outlook.chance_of(likely.gpus)
     assert outlook.gpus_at(0.99) == pytest.approx(safest.gpus, rel=0.25)
+
+
+def test_the_plots_agree_with_the_plan_and_with_a_simulation(plan, write):
+    best = plan.options[0]
+    chances = dict(plan.plot("chance", Figure().subplots()).lines[0].get_xydata())
+    assert min(gpus for gpus, percent in chances.items() if percent >= 90) == best.gpus
+    ax = plan.plot("tpot", Figure().subplots())
+    rate, tpot_ms = ax.lines[0].get_xydata()[1]
+    run = roofcast.simulate(write("p.toml", best.scenario), rate=rate, confidence=50)
+    assert tpot_ms == pytest.approx(run.tpot_ms["p99"], rel=0.05)
+    band = ax.collections[0].get_paths()[0]
+    assert band.contains_point((rate, tpot_ms)) and not band.contains_point((rate, tpot_ms / 2))
+
+
+def test_a_fleet_takes_the_same_design_point_as_a_simulation(plan, write):
+    path = write("p.toml", plan.options[0].scenario)
+    safe, likely = (roofcast.fleet(path, confidence=percent) for percent in (90, 50))
+    assert (safe.confidence, likely.cautious) == (90, False)
+    mean_ms = safe.services[0].tpot_ms["mean"]
+    assert mean_ms == pytest.approx(plan.options[0].tpot_ms["mean"], rel=0.03)
+    assert likely.services[0].tpot_ms["mean"] < 0.95 * mean_ms
 
 
 def test_either_option_overrides_the_other_in_a_file(plan, write):
