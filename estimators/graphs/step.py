@@ -13,8 +13,9 @@ from ...models.graphs.passes import Pass, activation_peak_bytes, saved_bytes
 from ...models.hardware.devices import Device
 from ...models.records.calibration import Calibration, KernelConstants, TrainerConstants
 from ...models.training.cluster import Cluster
-from ...models.training.job import GENERIC
+from ..memory.job_groups import framework_groups
 from ..training import tasks
+from ..training.constants import trainer_constants
 from .kernels import KERNELS, TIMES, graph_pricer
 
 _TRAINING_COPIES = 3  # Training keeps each weight, its gradient and its momentum.
@@ -60,7 +61,7 @@ def graph_step(
         kernels["update"] = pricer(stream("update", _UPDATE_PASSES * state_bytes))
         state_bytes *= _TRAINING_COPIES
 
-    fitted = TrainerConstants(*tasks.trainer_constants(calibration, GENERIC, device))
+    fitted = TrainerConstants(*trainer_constants(calibration, framework_groups(), device))
     waits_s = {}
     if job.offload:
         waits_s["offload"] = _offload_wait_s(passes, passes_s, device)

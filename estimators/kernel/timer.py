@@ -8,14 +8,18 @@ import numpy as np
 from ...models.base.ops import FloatOrArray, Floats, Op
 from ...models.hardware.devices import Device
 from ...models.records.calibration import Calibration, library_entry
-from ..intervals import Spread, measured_spreads, widest
-from .constants import Library, is_well_measured, library_key, power_shares
+from ...models.records.error_model import Groups
+from ..posterior import END_CHANCE, posterior_of, quantile
+from .constants import Library, kernel_groups, library_key, power_shares
 from .doublings import fastest_of_doublings
 from .features import kernel_family
 from .parts import as_parts, uncapped_power
 from .pricer import Pricer
 from .roofline import Cost, datasheet_s
-from .work import benchmark_work, operator_work
+from .work import benchmark_work
+
+RESOURCES = tuple(name.removesuffix("_s") for name in Cost._fields)
+POWER = "power"  # the figure of a kernel's power, in its model of error
 
 
 class Timing(NamedTuple):
@@ -27,13 +31,22 @@ class Timing(NamedTuple):
     least_s: FloatOrArray
 
 
+class Sensitivity(NamedTuple):
+    """Where an operator's times lie in the model of error."""
+
+    figure: str  # its family, which is named apart on a microarchitecture that nobody measured
+    groups: Groups
+    slopes: Floats  # [shape, resource]: the share of its time that it waits for each
+
+
 class KernelTimer:
     """Answers for single kernels, on any device and in any library."""
 
     def __init__(self, calibration: Calibration) -> None:
         self._calibration = calibration
+        self.posterior = posterior_of(calibration.errors.get("kernels"), RESOURCES)
         # The factors on `power_w` between which 90% of measurements lie.
-        self.power_spread = self._spread("power", "shape")
+        self.power_spread = self.posterior.spread(POWER, {}, np.zeros(len(RESOURCES)))
 
     def time_s(self, op: Op, device: Device, library: Library, warm: bool = True) -> Floats:
         """Return the seconds of each shape, with the learned correction.
@@ -49,14 +62,26 @@ class KernelTimer:
         """Return `time_s` with its interval."""
         time_s = self.time_s(op, device, library, warm)
         least_s = datasheet_s(op, device, warm)
-        low, high = self.spread(op, device, library)
+        low, high = self.spread(op, device, library, warm)
         return Timing(time_s, np.maximum(time_s * low, least_s), time_s * high, least_s)
 
-    def spread(self, op: Op, device: Device, library: Library) -> Spread:
-        """Return the spread of a new shape's time, or a new device's if this one lacks rows."""
-        entry = library_entry(operator_work(op, device).kernel, library_key(library, op))
-        is_measured = is_well_measured(self._calibration, entry, device)
-        return self._spread(kernel_family(op), "shape" if is_measured else "device")
+    def sensitivity(self, op: Op, device: Device, library: Library, warm: bool) -> Sensitivity:
+        """Return what the error of each shape's time depends on."""
+        pricer = Pricer(device, self._calibration, library, count_work=benchmark_work)
+        kernel = pricer.kernel(op, warm)
+        entry = library_entry(kernel.work.kernel, library_key(library, op))
+        groups = kernel_groups(self._calibration, entry, device)
+        figure = kernel_family(op) + (", borrowed" if groups["architecture"] else "")
+        costs_s = np.column_stack(np.broadcast_arrays(*kernel.cost()))
+        return Sensitivity(figure, groups, costs_s / costs_s.sum(axis=1, keepdims=True))
+
+    def spread(self, op: Op, device: Device, library: Library, warm: bool) -> Floats:
+        """Return the factors on `time_s` that give its 90% interval, as [end, shape]."""
+        figure, groups, slopes = self.sensitivity(op, device, library, warm)
+        variances = (slopes @ self.posterior.covariance(groups) * slopes).sum(axis=1).clip(min=0)
+        scales = [self.posterior.scale(figure, is_above) for is_above in (False, True)]
+        deviations = np.hypot(np.outer(scales, variances**0.5), self.posterior.noise(figure))
+        return np.exp(quantile(END_CHANCE) * deviations * [[-1], [1]])
 
     def power_w(self, op: Op, device: Device, times_s: Floats) -> Floats:
         """Return the watts that a GPU draws while it repeats a kernel that takes `times_s`."""
@@ -65,6 +90,3 @@ class KernelTimer:
         parts = as_parts(kernel, Cost(*(part_s * times_s / cost.total_s for part_s in cost)))
         share = uncapped_power(parts, power_shares(self._calibration, device))
         return np.minimum(share, 1) * device.tdp_w
-
-    def _spread(self, family: str, novelty: str) -> Spread:
-        return widest(measured_spreads(self._calibration, f"kernel/{family}").get(novelty))

@@ -5,21 +5,31 @@ workspaces to the tensors, `reserved` adds the blocks that PyTorch's allocator k
 adds the CUDA context. Each addition is linear in the sizes that were counted.
 """
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
+import numpy as np
+
+from ...models.base.ops import Floats
 from ...models.base.units import GIB
 from ...models.records.calibration import MEMORY_OVERHEAD_TERMS, POOLED, Calibration
-from ..intervals import Spread, measured_spreads, widest
+from ...models.records.error_model import Groups
+from ..posterior import END_CHANCE, posterior_of, quantile
+from .job_groups import framework_groups
 
 LEVELS = tuple(MEMORY_OVERHEAD_TERMS)
+# The weights as one vector: the level that each belongs to, and the size that it multiplies.
+TERMS = [(level, size) for level, sizes in MEMORY_OVERHEAD_TERMS.items() for size in sizes]
+# A framework may hold copies of states that the count lacks. Only a site has a weight for that.
+TERMS.append(("allocated", "exact"))
+NAMES = tuple(map("_".join, TERMS))
+# Each level includes those before it, so their weights act on its peak too.
+_ACTS_ON = np.array([[own in LEVELS[: at + 1] for own, _ in TERMS] for at in range(len(LEVELS))])
 FITS, TIGHT, DOES_NOT_FIT = "fits", "tight", "does not fit"
 
 # The parts whose sizes follow from shapes alone, whatever kernels run.
 _EXACT_PARTS = ("weights", "master_weights", "optimizer", "gradients", "kv_cache")
-_EXACT_WEIGHT = 0.4  # the share of those parts that counts towards the scale of an error
-_TEN_OVER_FIVE_PER_CENT = 1.28 / 1.645  # the ratio of those two tails' normal quantiles
-_ASSUMED_SPREAD = Spread(0.7, 1.4)
 
 
 class Usage(NamedTuple):
@@ -42,23 +52,36 @@ def overhead_features(parts: Mapping[str, float], distributed: bool) -> dict[str
     return sizes | {"once": GIB, "distributed": distributed * GIB, "exact": exact_bytes}
 
 
-def error_scale(size_bytes: float, exact_bytes: float) -> float:
-    """The bytes of a peak that its error is proportional to. Exact parts count for less."""
-    return max(size_bytes - (1 - _EXACT_WEIGHT) * exact_bytes, _EXACT_WEIGHT * size_bytes)
+def term_bytes(features: Mapping[str, float]) -> Floats:
+    """The bytes by which each weight raises the peak at each level, as [level, weight]."""
+    return np.asarray(_ACTS_ON * [features[size] for _, size in TERMS])
+
+
+def fitted_weights(calibration: Calibration, groups: Groups) -> Floats:
+    """The weights of a job's framework or, if it was not measured, those that all share."""
+    learned = calibration.unseen
+    own = learned.get(groups["framework"] or POOLED) or learned.get(POOLED) or MEMORY_OVERHEAD_TERMS
+    return np.array([own[level].get(size, 0) for level, size in TERMS])
 
 
 class MemoryOverhead:
-    """The learned terms of one framework or, if it was not measured, those that all share."""
+    """The likeliest weights of a job, and their error.
 
-    def __init__(self, calibration: Calibration, framework: str = POOLED) -> None:
-        learned = calibration.unseen
-        self.is_measured = framework != POOLED and framework in learned
-        self._terms = learned.get(framework) or learned.get(POOLED) or MEMORY_OVERHEAD_TERMS
-        # A measured framework errs as on a model left out of the fit; any other, as a whole
-        # framework left out.
-        group = "memory/model" if self.is_measured else "memory/framework"
-        spreads = measured_spreads(calibration, group)
-        self._spreads = {level: widest(spreads.get(level, _ASSUMED_SPREAD)) for level in LEVELS}
+    `groups` come from `job_groups`. A traced module or an engine has none, since no unknown
+    training loop adds to its tensors.
+    """
+
+    def __init__(self, calibration: Calibration, groups: Groups | None = None) -> None:
+        groups = groups or {**framework_groups(), "script": None}
+        self._posterior = posterior = posterior_of(calibration.errors.get("memory"), NAMES)
+        self._covariance = posterior.covariance(groups)
+        weights = fitted_weights(calibration, groups) + posterior.shift(groups)
+        self._terms: dict[str, dict[str, float]] = {level: {} for level in LEVELS}
+        for (level, size), weight in zip(TERMS, weights.tolist(), strict=True):
+            self._terms[level][size] = weight
+        self.is_measured = groups["framework"] is not None and (
+            groups["framework"] in calibration.unseen or posterior.own_runs(groups, "framework") > 0
+        )
 
     @property
     def context_bytes(self) -> float:
@@ -81,21 +104,23 @@ class MemoryOverhead:
     ) -> Usage:
         """The peak of these counted parts, of which `doubtful_bytes` may not be there at all."""
         features = overhead_features(parts, distributed)
-        return self.around(self.middle(parts, features), features["exact"], doubtful_bytes)
+        return self.around(self.middle(parts, features), features, doubtful_bytes)
 
     def around(
-        self, middle: dict[str, float], exact_bytes: float, doubtful_bytes: float = 0
+        self, middle: dict[str, float], features: Mapping[str, float], doubtful_bytes: float = 0
     ) -> Usage:
         """Put an interval around the peak at each level. It never goes below the exact parts."""
+        sizes = term_bytes(features)
+        variances = (sizes @ self._covariance * sizes).sum(axis=1).tolist()
+        # With doubtful bytes two cases are equally likely, so each end is one case's 10% point.
+        reach = quantile(2 * END_CHANCE - 1 if doubtful_bytes else END_CHANCE)
         usage = Usage(middle, low={}, high={})
-        for level, size_bytes in middle.items():
-            scale = error_scale(size_bytes, exact_bytes)
-            if doubtful_bytes:  # two cases are equally likely, so each end is one case's 10% point
-                scale *= _TEN_OVER_FIVE_PER_CENT
-            below_bytes, above_bytes = self._spreads[level].margins(scale)
-            low_bytes = size_bytes - (below_bytes + doubtful_bytes)
-            usage.low[level] = max(low_bytes, min(exact_bytes, size_bytes))
-            usage.high[level] = size_bytes + above_bytes
+        for (level, size_bytes), variance in zip(middle.items(), variances, strict=True):
+            relative = variance / max(size_bytes, features["once"]) ** 2
+            below, above = (self._posterior.deviation(level, relative, up) for up in (False, True))
+            low_bytes = size_bytes * math.exp(-reach * below) - doubtful_bytes
+            usage.low[level] = max(low_bytes, min(features["exact"], size_bytes))
+            usage.high[level] = size_bytes * math.exp(reach * above)
         return usage
 
 

@@ -1,51 +1,49 @@
-"""How sure a training step's time is: which measured errors apply, and what none covers."""
+"""How sure a training step's time is: what its critical path depends on, and what no run covers."""
 
-from ...models.hardware.devices import Device
+import numpy as np
+
+from ...models.base.ops import Floats
 from ...models.hardware.edits import EditedDevice
-from ...models.llm.architecture import Architecture
 from ...models.records.calibration import Calibration
-from ...models.training.job import Training
-from ..intervals import Certainty, Spread, make_certainty, measured_spreads, widest
-from ..kernel.constants import device_key
-from ..kernel.relatives import architecture_key, beats_one_of
+from ..intervals import Certainty, make_certainty
+from .constants import NAMES, trainer_groups, training_posterior
+from .step_plan import StepPlan
+from .tasks import spent_s
 
-# Each names what was left out of the fit to measure the errors of such an estimate.
-NEW_JOB = "training/model"
-NEW_FRAMEWORK = "training/framework"
-_WIDENING_BY_BASIS = {"measured": 1.0, "transferred": 1.2, "datasheet": 1.6}  # These are assumed.
-_OFFLOAD_SPREAD = Spread(1 / 1.5, 1.5)  # It is assumed, since no run checks the host's speed.
+STEP = "step"  # the one figure of training's model of error
+_NUDGE = 1e-4  # the step of the finite differences
 
 
-def job_group(model: Architecture, job: Training, novelty: str) -> str:
-    """Return the group of jobs whose errors are like this one's, as a key of `spreads`."""
-    if model.experts:
-        return f"{novelty}/experts"
-    return f"{novelty}/{job.framework if novelty == NEW_JOB else 'dense'}"
+def step_slopes(plan: StepPlan, critical_path: Floats, calibration: Calibration) -> Floats:
+    """Return the derivative of the log of a step's time by that of each constant.
+
+    `critical_path` says how often each task lies on that path, which small changes do not move.
+    """
+    used = np.flatnonzero(critical_path)
+    nudges = np.exp(_NUDGE * np.eye(len(NAMES) + 1, len(NAMES)))
+    values = nudges[:, None] * plan.constants(calibration)[used]
+    tasks = np.tile(plan.tasks[used], (len(nudges), 1))
+    times_s = spent_s(tasks, values.reshape(-1, len(NAMES))).sum(axis=1)
+    logs = np.log(times_s.reshape(len(nudges), -1) @ critical_path[used])
+    return np.asarray((logs[:-1] - logs[-1]) / _NUDGE)
 
 
 def training_certainty(
-    model: Architecture,
-    job: Training,
-    device: Device,
-    calibration: Calibration,
-    is_mixed: bool = False,
+    plan: StepPlan, critical_path: Floats, calibration: Calibration, is_mixed: bool = False
 ) -> Certainty:
-    """Return how sure a job's step time is. `is_mixed` says that it spans two kinds of node."""
+    """Return how sure a step's time is. `is_mixed` says that it spans two kinds of node."""
+    job = plan.job
+    device = plan.task_nodes[-1].device
     fitted = calibration.training
-    basis = "transferred" if architecture_key(fitted, device) in fitted else "datasheet"
-    if device_key(device) in fitted:
+    groups = trainer_groups(calibration, plan.groups, device)
+    posterior = training_posterior(calibration)
+    spread = posterior.spread(STEP, groups, step_slopes(plan, critical_path, calibration))
+    basis = "transferred" if groups["architecture"] in fitted else "datasheet"
+    if groups["device"] in fitted or posterior.own_runs(groups, "device"):
         basis = "measured"
-    novelty = NEW_JOB if job.framework in fitted else NEW_FRAMEWORK
-    spreads = measured_spreads(calibration, novelty, job_group(model, job, novelty))
-    measured = widest(spreads.get("step"))
-    spread = measured.widened(_WIDENING_BY_BASIS[basis])
-    if beats_one_of(fitted, device):
-        spread = spread._replace(high=measured.high)
-    if offloads_state := job.offloaded.keys() - {"activations"}:
-        spread = widest(spread, _OFFLOAD_SPREAD)
 
     uses = {
-        "offloaded state": offloads_state,
+        "offloaded state": job.offloaded.keys() - {"activations"},
         "tiers other than the host": set(job.offloaded.values()) - {"host"},
         "two kinds of node": is_mixed,
         "hierarchical sharding": job.zero_group_size < job.data_ranks,

@@ -14,6 +14,7 @@ from ...models.training.job import Training
 from ...models.training.passes import ModelUnit, unit_passes
 from ...models.training.rank_parameters import LayerState, RankParameters
 from ...models.training.stages import chunk_layers
+from ..memory.job_groups import job_groups
 from .activations import RESIDENT_LAYERS
 from .offload import offload_times_s
 from .step_plan import NOTHING, Chunk, DataParallelGroup, Stage, StepPlan, Unit
@@ -93,9 +94,9 @@ class _StepBuilder:
         job = self._job
         layers = chunk_layers(self._model, job)
         stages = [self._stage(stage, layers[stage :: job.pp]) for stage in range(job.pp)]
-        return StepPlan(
-            job, stages, self._group.micro_batches, np.array(self._tasks), self._task_nodes
-        )
+        groups = job_groups(self._model, job)
+        tasks = np.array(self._tasks)
+        return StepPlan(job, groups, stages, self._group.micro_batches, tasks, self._task_nodes)
 
     def _stage(self, stage: int, layers_by_chunk: list[range]) -> Stage:
         """Add the tasks of the stage that has these layers."""

@@ -12,9 +12,11 @@ import numpy as np
 
 from ...models.base.ops import Floats
 from ...models.records.calibration import Calibration
+from ...models.records.error_model import Groups
 from ...models.training.cluster import NodeGroup
 from ...models.training.job import Training
-from .tasks import spent_s, trainer_constants
+from .constants import trainer_constants
+from .tasks import spent_s
 
 NOTHING = 0  # the number of the task that takes no time
 
@@ -59,15 +61,20 @@ class StepPlan(NamedTuple):
     """The step of one pipeline."""
 
     job: Training
+    groups: Groups  # from `job_groups`
     stages: list[Stage]
     micro_batches: int  # the job's own, unless two kinds of node share them unevenly
     tasks: Floats  # [task, amount]
     task_nodes: list[NodeGroup]  # the nodes that run each task
 
+    def constants(self, calibration: Calibration) -> Floats:
+        """Return the `TrainerConstants` of each task."""
+        on_device = cache(partial(trainer_constants, calibration, self.groups))
+        return np.array([on_device(nodes.device) for nodes in self.task_nodes])
+
     def spent_s(self, calibration: Calibration) -> Floats:
         """Return each task's seconds on each of `SPENT_ON`."""
-        constants = cache(partial(trainer_constants, calibration, self.job.framework))
-        return spent_s(self.tasks, np.array([constants(nodes.device) for nodes in self.task_nodes]))
+        return spent_s(self.tasks, self.constants(calibration))
 
 
 class DataParallelGroup(NamedTuple):

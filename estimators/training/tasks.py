@@ -12,13 +12,11 @@ import numpy as np
 
 from ...models.base.ops import Collective, FloatOrArray, Floats, Op
 from ...models.hardware.devices import Device
-from ...models.records.calibration import POOLED, Calibration, KernelConstants, TrainerConstants
+from ...models.records.calibration import Calibration, KernelConstants, TrainerConstants
 from ...models.training.cluster import NodeGroup
-from ...models.training.job import GENERIC, Training
+from ...models.training.job import Training
 from ...models.training.passes import LayerCollective, PassOp
-from ..kernel import constants
 from ..kernel.pricer import Pricer
-from ..kernel.relatives import architecture_key
 from ..kernel.work import Work, operator_work, peak_flops_per_s
 
 # The kinds of kernel, in order: GEMMs, fused attention, eager attention's scores, and the rest.
@@ -35,7 +33,7 @@ _AMOUNTS = (
     "lagging",  # Its kernels' seconds, times the deviations by which the slowest rank lags.
     # These are counts, each with a fitted time in `TrainerConstants`.
     *("hops", "launches", "peers", "passes", "handovers", "steps"),
-    "offload",  # The seconds of transfers, which no constant changes.
+    "offload",  # The seconds of transfers, and of updates by the CPU.
     "peak",  # The seconds of its GEMMs at the datasheet's peak.
 )
 _PLACES = {name: place for place, name in enumerate(_AMOUNTS)}
@@ -70,33 +68,6 @@ def with_stragglers(task: Floats, ranks: int) -> Floats:
 def as_concurrent(task: Floats) -> Floats:
     """Return what a task's collectives add to another task that runs beside them."""
     return task_amounts(rival_link=task[_PLACES["link"]], rival_network=task[_PLACES["network"]])
-
-
-def trainer_groups(
-    calibration: Calibration, framework: str, device: Device
-) -> dict[str, str | None]:
-    """Return the keys of `Calibration.training` that apply, from the widest to the narrowest."""
-    known_framework = None if framework == GENERIC else framework
-    architecture = architecture_key(calibration.training, device)
-    return {
-        "all": POOLED,
-        "framework": known_framework,
-        "vendor": None if device.vendor in ("NVIDIA", "") else device.vendor,
-        "architecture": architecture or None,
-        "device": constants.device_key(device),
-        "port": known_framework and f"{known_framework} on {architecture}",
-    }
-
-
-def trainer_constants(calibration: Calibration, framework: str, device: Device) -> Floats:
-    """Return the `TrainerConstants` of a framework on a device, as an array."""
-    values: Floats = TrainerConstants() * constants.training_device_factors(calibration, device)
-    groups = trainer_groups(calibration, framework, device)
-    del groups["device"]  # Its factors are in already, held in order with other GPUs'.
-    for key in groups.values():
-        factors = calibration.training.get(key or "", {})
-        values *= [factors.get(name, 1) for name in TrainerConstants._fields]
-    return values
 
 
 def launch_wait_s(busy_s: FloatOrArray, launching_s: FloatOrArray) -> FloatOrArray:
@@ -134,7 +105,7 @@ def spent_s(tasks: Floats, values: Floats) -> Floats:
         + amounts["handovers"] * fitted.handover_s
         + amounts["steps"] * fitted.step_s
     )
-    others_s += amounts["offload"]
+    others_s += amounts["offload"] * fitted.offload
     return np.column_stack([gemms_s, attention_s, others_s, links_s, lag_s, host_s])
 
 

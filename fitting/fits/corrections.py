@@ -1,23 +1,20 @@
-"""Fits boosted trees to what the roofline misses of kernel times, and measures their intervals."""
+"""Fits boosted trees to what the roofline misses of kernel times."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from ...estimators.kernel import constants
 from ...estimators.kernel.features import TREE_FEATURES, kernel_family
 from ...estimators.kernel.forest import LEAVES, Forest, Trees
 from ...estimators.kernel.pricer import Pricer
-from ...estimators.kernel.timer import KernelTimer
 from ...models.base.ops import Floats
 from ...models.base.progress import Progress, no_progress, with_progress
-from ...models.hardware.devices import Device
 from ...models.records.calibration import Calibration
 from ..rows.kernels import Benchmark
-from ..solvers.folds import conformal_interval
+from .kernels_error import deviation_of, kernel_error_model
 
 _FEWEST_ROWS = 300
 _FEW_ROWS = 5000  # a family with fewer needs its test rows too, and is fitted again with them
@@ -32,12 +29,14 @@ _OUTLIER_ERROR = 0.3  # the log error at which a row's weight is halved
 def fit_corrections(
     calibration: Calibration, timed: Sequence[Benchmark], progress: Progress = no_progress
 ) -> Calibration:
-    """Adds trees for each family of kernels, with intervals for a new shape and for a new GPU."""
+    """Adds trees for each family of kernels, and the error of the corrected times."""
+    if not timed:
+        return calibration
     families = defaultdict(list)
     for each in timed:
         families[kernel_family(each.op)].append(each)
     corrections = {}
-    spreads = dict(calibration.spreads)
+    noise = {}
     for name, members in with_progress(list(families.items()), "Fitting corrections", progress):
         targets = np.log(np.concatenate([_over_roofline(calibration, each) for each in members]))
         if len(targets) < _FEWEST_ROWS:
@@ -53,48 +52,15 @@ def fit_corrections(
         trees = _fit_trees(features[~is_test], targets[~is_test])
         missed = targets[is_test] - Forest(trees, TREE_FEATURES)(features[is_test])
         corrections[name] = _fit_trees(features, targets) if len(targets) < _FEW_ROWS else trees
-        # The trees have seen every GPU, so only the roofline can be tested on a new one.
-        on_new_gpus = [
-            _over_roofline(_without_device(calibration, each.device), each) for each in members
-        ]
-        spreads[f"kernel/{name}"] = {
-            "shape": _interval(np.exp(missed)),
-            "device": _interval(np.concatenate(on_new_gpus)),
-        }
-    return replace(calibration, corrections=corrections, spreads=spreads)
-
-
-def with_power_spread(calibration: Calibration, timed: Sequence[Benchmark]) -> Calibration:
-    """Adds the interval of a kernel's power, whose constants come from serving runs alone."""
-    timer = KernelTimer(calibration)
-    ratios = []
-    for rows, device, _, op, _, measured_s in timed:
-        measured_w = np.array([row.number("measured_power_w") or 0.0 for row in rows])
-        ratios += (measured_w / timer.power_w(op, device, measured_s))[measured_w > 0].tolist()
-    if len(ratios) < _FEWEST_ROWS:
-        return calibration
-    spread = {"kernel/power": {"shape": _interval(ratios)}}
-    return replace(calibration, spreads=calibration.spreads | spread)
+        noise[name] = deviation_of(missed)
+    errors = calibration.errors | {"kernels": kernel_error_model(calibration, timed, noise)}
+    return replace(calibration, corrections=corrections, errors=errors)
 
 
 def _over_roofline(calibration: Calibration, timed: Benchmark) -> Floats:
     """Returns each measured time over the roofline's, which is the correction that it needs."""
     _, device, library, op, warm, measured_s = timed
     return measured_s / Pricer(device, calibration, library).roofline_s(op, warm)
-
-
-def _without_device(calibration: Calibration, device: Device) -> Calibration:
-    """Keeps only the other GPUs' kernel constants, so that this GPU has to borrow from them."""
-    left_out = constants.device_key(device)
-    others = {
-        entry: {gpu: kernel for gpu, kernel in by_device.items() if gpu != left_out}
-        for entry, by_device in calibration.kernels.items()
-    }
-    return Calibration(kernels={entry: found for entry, found in others.items() if found})
-
-
-def _interval(ratios: Iterable[float]) -> tuple[float, float]:
-    return tuple(conformal_interval([("", ratio) for ratio in ratios]))
 
 
 def _fit_trees(features: Floats, targets: Floats) -> str:

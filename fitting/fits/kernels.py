@@ -26,9 +26,9 @@ from ...models.records.calibration import (
     library_entry,
 )
 from ..rows.kernels import Benchmark, read_benchmarks
-from ..solvers.folds import ROWS_TO_KNOW
 from ..solvers.levels import Level, Order, fit_levels, soft_l1
 from ..solvers.priors import device_orders
+from .kernels_error import narrowed_by
 
 _FEWEST_ROWS = 10
 _LOSS = soft_l1(0.1)  # a roofline misses many shapes by 10%, and a library's slow spots by far more
@@ -189,21 +189,13 @@ def adjust_kernels(calibration: Calibration, timed: Sequence[Benchmark]) -> Cali
         uncorrected.append(each._replace(measured_s=roofline_s))
 
     kernels = defaultdict(dict, {entry: dict(own) for entry, own in calibration.kernels.items()})
-    barely = defaultdict(
-        set, {entry: set(own) for entry, own in calibration.barely_measured.items()}
-    )
     for (name, device), libraries in _gather(uncorrected).items():
         gpu = device_key(device)
         gains = []
         for key, timings in libraries.items():
             old = constants.kernel_constants(calibration, name, device, key)
             new = _fit_together({device: timings}, np.array([old]), _ADJUSTING_SPREAD)[device]
-            entry = library_entry(name, key)
-            kernels[entry][gpu] = new._asdict()
-            if len(timings.measured_s) >= ROWS_TO_KNOW:
-                barely[entry].discard(gpu)
-            elif not constants.is_well_measured(calibration, entry, device):
-                barely[entry].add(gpu)
+            kernels[library_entry(name, key)][gpu] = new._asdict()
             gains.append((new.compute / old.compute, new.memory / old.memory))
         compute_gain, memory_gain = np.max(gains, axis=0)
         fastest = constants.kernel_constants(calibration, name, device)
@@ -211,5 +203,5 @@ def adjust_kernels(calibration: Calibration, timed: Sequence[Benchmark]) -> Cali
             "compute": min(fastest.compute * compute_gain, 1),
             "memory": min(fastest.memory * memory_gain, 1),
         }
-    listed = {entry: sorted(gpus) for entry, gpus in barely.items() if gpus}
-    return replace(calibration, kernels=dict(kernels), barely_measured=listed)
+    errors = calibration.errors | {"kernels": narrowed_by(calibration, timed)}
+    return replace(calibration, kernels=dict(kernels), errors=errors)

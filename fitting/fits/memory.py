@@ -1,14 +1,21 @@
 """Fits the memory that a count of a training job's tensors misses, on measured peaks."""
 
-import copy
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from ...estimators.memory.overhead import LEVELS, MemoryOverhead, error_scale, overhead_features
+from ...estimators.memory.job_groups import job_groups
+from ...estimators.memory.overhead import (
+    LEVELS,
+    NAMES,
+    TERMS,
+    fitted_weights,
+    overhead_features,
+    term_bytes,
+)
+from ...estimators.posterior import TAILS
 from ...models.base.errors import error_context
 from ...models.base.ops import Floats
 from ...models.base.units import GIB
@@ -17,139 +24,145 @@ from ...models.records.calibration import (
     MEMORY_OVERHEAD_TERMS,
     POOLED,
     Calibration,
-    Intervals,
     OverheadWeights,
 )
-from ...models.training.job import GENERIC
+from ...models.records.error_model import OWN_SOURCE, ErrorModel
 from ..rows.training import PEAK_COLUMNS, MemoryCase, read_memory_case
 from ..rows.typed import ModelLoader, positive_number
-from ..solvers.folds import balanced_weights, conformal_interval, held_out_splits
-from ..solvers.levels import Level, fit_levels, soft_l1
+from ..solvers.conditioning import Measurement, condition
+from ..solvers.error_model import HeldOut, error_model, prior_model, with_conformal_scales
+from ..solvers.folds import authors_of, balanced_weights, held_out_splits
+from ..solvers.levels import RowFunction, fit_levels, slopes_at, student
+from ..solvers.priors import prior_levels
 
-_TERMS = [(level, name) for level, names in MEMORY_OVERHEAD_TERMS.items() for name in names]
-_LOSS = soft_l1(0.015)  # on the relative error of a peak
-# How far each shared weight usually lies from its start: a share of a counted size, or some GiB.
-_SPREADS = np.array([0.12 if name in ("once", "distributed") else 0.024 for _, name in _TERMS])
-_FRAMEWORK_WIDENING = 1.5  # a framework's own weights move this much more freely
-_ADJUSTING_WIDENING = 8  # a user's few rows describe the very jobs that they will ask about
-_ITERATIONS = 50  # so sharp a loss converges slowly
+_MISS_SCALE = 0.02  # of a peak's relative miss, once its site's terms are known
+# The noise between a site's runs, where too few sites have enough runs to measure it.
+_NOISE = {"allocated": 0.03, "reserved": 0.08, "device": 0.06}
+_LEAST_SCALE = 1.0  # so few sources measure each level that their folds may only widen its interval
+# The name and the class of each weight, by which `data/priors/memory.toml` gives its prior.
+_WEIGHTS = [
+    (name, "fixed" if size in ("once", "distributed") else "shares")
+    for name, (_, size) in zip(NAMES, TERMS, strict=True)
+]
 _FEWEST_ROWS = 20
+_LEAST_SHARE = 0.1  # of the counted bytes, which no weights may bring a peak below
 
 
 class _Peak(NamedTuple):
     """One measured peak: allocated, reserved, or on the device."""
 
     case: MemoryCase
-    source: str
-    level: str
+    row: Row
+    place: Measurement  # its figure is its level
     measured_bytes: float
-    sizes: dict[str, float]  # the bytes that each weight multiplies
-
-    def estimate_bytes(self, weights: dict[str, OverheadWeights]) -> float:
-        """Estimates this peak with these weights."""
-        overhead = MemoryOverhead(Calibration(unseen=weights), self.case.job.framework)
-        return overhead.middle(self.case.logged, self.sizes)[self.level]
+    sizes: Floats  # the bytes that each weight multiplies
 
 
-def _read_peaks(rows: Sequence[Row], models: ModelLoader) -> list[_Peak]:
+def _read_peaks(rows: Sequence[Row], models: ModelLoader, as_source: str = "") -> list[_Peak]:
+    """Places each peak in the hierarchy, under its row's source unless one is given."""
     peaks = []
     for row in rows:
         with error_context(row.location):
             case = read_memory_case(row, models)
-            sizes = overhead_features(case.logged, case.job.gpus > 1)
-            for level, column in PEAK_COLUMNS.items():
-                if gib := positive_number(row, f"measured_{column}"):
-                    peaks.append(_Peak(case, row.text("source") or "", level, gib * GIB, sizes))
+            source = as_source or row.text("source") or ""
+            groups = job_groups(case.model, case.job, source)
+            by_level = term_bytes(overhead_features(case.logged, case.job.gpus > 1))
+            for level, sizes in zip(LEVELS, by_level, strict=True):
+                if gib := positive_number(row, f"measured_{PEAK_COLUMNS[level]}"):
+                    place = Measurement(source, groups, row.location, level)
+                    peaks.append(_Peak(case, row, place, gib * GIB, sizes))
     return peaks
 
 
+def _error_function(peaks: Sequence[_Peak]) -> RowFunction:
+    """Maps each peak's weights to the log of its estimate over its measurement."""
+    counted_bytes = np.array([sum(peak.case.logged.values()) for peak in peaks])
+    measured_bytes = np.array([peak.measured_bytes for peak in peaks])
+    sizes = np.array([peak.sizes for peak in peaks])
+
+    def errors(weights: Floats) -> Floats:
+        estimates = counted_bytes + (sizes * weights).sum(axis=1)
+        estimates = np.maximum(estimates, _LEAST_SHARE * counted_bytes)
+        return np.asarray(np.log(estimates / measured_bytes))
+
+    return errors
+
+
+def _weights(peaks: Sequence[_Peak], calibration: Calibration) -> Floats:
+    return np.array([fitted_weights(calibration, peak.place.groups) for peak in peaks])
+
+
+def _solve(calibration: Calibration, peaks: Sequence[_Peak]) -> Calibration:
+    """Fits the weights that all frameworks share, and those of each."""
+    groups = [peak.place.groups for peak in peaks]
+    levels = prior_levels("memory", _WEIGHTS, groups)
+    start = fitted_weights(Calibration(), groups[0])
+    fit = fit_levels(
+        _error_function(peaks),
+        balanced_weights([(peak.place.source, peak.place.figure) for peak in peaks]),
+        start,
+        levels.values(),
+        loss=student(_MISS_SCALE, TAILS),
+        signed=True,
+    )
+    unseen: dict[str, OverheadWeights] = {}
+    for name in {own["framework"] or POOLED for own in groups} | {POOLED}:
+        weights = start + fit.terms["all", POOLED] + fit.terms.get(("framework", name), 0)
+        found = dict(zip(TERMS, weights.tolist(), strict=True))
+        unseen[name] = {
+            level: {size: found[level, size] for size in sizes}
+            for level, sizes in MEMORY_OVERHEAD_TERMS.items()
+        }
+    model = error_model(fit, levels, NAMES, _NOISE)
+    return replace(calibration, unseen=unseen, errors=calibration.errors | {"memory": model})
+
+
+def _held_out(fitted: Calibration, peaks: Sequence[_Peak]) -> HeldOut:
+    """Returns the errors and slopes of peaks under a fit that did not see them."""
+    errors = _error_function(peaks)
+    weights = _weights(peaks, fitted)
+    misses = []
+    for peak, error in zip(peaks, errors(weights), strict=True):
+        estimate_bytes = min(peak.measured_bytes * np.exp(error), peak.case.device.memory_bytes)
+        # An interval allows for doubtful bytes by itself, so the nearer case counts.
+        if estimate_bytes - peak.measured_bytes > peak.case.doubtful_bytes / 2:
+            estimate_bytes -= peak.case.doubtful_bytes
+        misses.append(estimate_bytes / peak.measured_bytes)
+    slopes = slopes_at(errors, weights, signed=True)
+    return HeldOut(fitted.errors["memory"], [peak.place for peak in peaks], np.log(misses), slopes)
+
+
 def fit_memory(calibration: Calibration, rows: Sequence[Row], models: ModelLoader) -> Calibration:
-    """Fits the weights afresh, with intervals for a new model and for a new framework."""
+    """Fits the weights and their error afresh."""
     if len(peaks := _read_peaks(rows, models)) < _FEWEST_ROWS:
-        return calibration
-    spreads = {
-        "memory/model": _intervals(peaks, lambda peak: peak.case.model.shape),
-        "memory/framework": _intervals(peaks, lambda peak: peak.case.job.framework),
-    }
-    return replace(calibration, unseen=_fit(peaks, {}), spreads=calibration.spreads | spreads)
+        model = prior_model(prior_levels("memory", _WEIGHTS, []), NAMES, _NOISE)
+        return replace(calibration, errors=calibration.errors | {"memory": model})
+    folds = [
+        _held_out(_solve(calibration, seen), unseen)
+        for seen, unseen in held_out_splits(peaks, lambda peak: authors_of(peak.place.source))
+    ]
+    fitted = _solve(calibration, peaks)
+    model = with_conformal_scales(fitted.errors["memory"], NAMES, folds, _LEAST_SCALE)
+    return replace(fitted, errors=fitted.errors | {"memory": model})
 
 
 def adjust_memory(
     calibration: Calibration, rows: Sequence[Row], models: ModelLoader
-) -> Calibration:
-    """Moves the weights from where they stand towards a user's rows."""
-    peaks = _read_peaks(rows, models)
-    return replace(calibration, unseen=_fit(peaks, calibration.unseen, _ADJUSTING_WIDENING))
+) -> tuple[Calibration, list[tuple[Row, float]]]:
+    """Conditions a calibration on a user's peaks.
 
-
-def _fit(
-    peaks: Sequence[_Peak], start: dict[str, OverheadWeights], widening: float = 1
-) -> dict[str, OverheadWeights]:
-    """Fits allocated memory first, so that the allocator's slack cannot pass for tensors."""
-    groups = {POOLED, *start, *(peak.case.job.framework for peak in peaks)} - {GENERIC}
-    pooled = start.get(POOLED, MEMORY_OVERHEAD_TERMS)
-    weights = {group: copy.deepcopy(start.get(group, pooled)) for group in groups}
-    for levels in (LEVELS[:1], LEVELS[1:]):
-        if measured := [peak for peak in peaks if peak.level in levels]:
-            moves = _moves(measured, levels, weights, widening)
-            for group in groups:
-                total = sum(moves.get(key, 0) for key in {POOLED, group})
-                for (level, name), move in zip(_TERMS, np.ravel(total).tolist(), strict=True):
-                    weights[group][level][name] += move
-    return weights
-
-
-def _moves(
-    peaks: Sequence[_Peak],
-    levels: Sequence[str],
-    start: dict[str, OverheadWeights],
-    widening: float,
-) -> dict[Hashable, Floats]:
-    """Returns how the weights of `levels` should move, for all frameworks and for each."""
-    measured_bytes = np.array([peak.measured_bytes for peak in peaks])
-    start_bytes = np.array([peak.estimate_bytes(start) for peak in peaks])
-    # Each level includes those before it, so their weights act on its peaks too.
-    sizes = np.array(
-        [
-            [
-                peak.sizes[name] * (level in levels[: levels.index(peak.level) + 1])
-                for level, name in _TERMS
-            ]
-            for peak in peaks
-        ]
+    Also returns the broken rows, which it left out. Each has the ratio of its peak to what its
+    site's other runs imply.
+    """
+    if not (peaks := _read_peaks(rows, models, OWN_SOURCE)):
+        return calibration, []
+    errors = _error_function(peaks)
+    fitted = _weights(peaks, calibration)
+    model, broken = condition(
+        calibration.errors.get("memory", ErrorModel()),
+        NAMES,
+        [peak.place for peak in peaks],
+        lambda shifts: errors(fitted + shifts),
     )
-    frameworks = [peak.case.job.framework for peak in peaks]
-    hierarchy = [
-        Level([POOLED] * len(peaks), widening * _SPREADS),
-        Level(
-            [None if name == GENERIC else name for name in frameworks],
-            widening * _FRAMEWORK_WIDENING * _SPREADS,
-        ),
-    ]
-    return fit_levels(
-        lambda moves: (start_bytes + (sizes * moves).sum(axis=1)) / measured_bytes - 1,
-        balanced_weights([(peak.source, peak.level) for peak in peaks]),
-        np.zeros(len(_TERMS)),
-        hierarchy,
-        loss=_LOSS,
-        signed=True,
-        iterations=_ITERATIONS,
-    ).terms
-
-
-def _intervals(peaks: Sequence[_Peak], group: Callable[[_Peak], Hashable]) -> Intervals:
-    """Measures errors with whole groups left out, as 1 plus a share of `error_scale`."""
-    errors = defaultdict(list)
-    for seen, unseen in held_out_splits(peaks, group):
-        weights = _fit(seen, {})
-        for peak in unseen:
-            estimate_bytes = peak.estimate_bytes(weights)
-            miss_bytes = peak.measured_bytes - min(estimate_bytes, peak.case.device.memory_bytes)
-            if miss_bytes < -peak.case.doubtful_bytes / 2:  # the interval allows for that case
-                miss_bytes += peak.case.doubtful_bytes
-            scale_bytes = error_scale(estimate_bytes, peak.sizes["exact"])
-            errors[peak.level].append((peak.source, 1 + miss_bytes / scale_bytes))
-    ends = {
-        level: conformal_interval(own) for level, own in errors.items() if len(own) >= _FEWEST_ROWS
-    }
-    return {level: (max(low, 0.01), high) for level, (low, high) in ends.items()}
+    adjusted = replace(calibration, errors=calibration.errors | {"memory": model})
+    return adjusted, [(peaks[index].row, ratio) for index, ratio in broken.items()]

@@ -4,41 +4,40 @@ A step's time is the sum of the tasks on its critical path. Each round simulates
 that path, and then solves for the constants on it.
 """
 
-import math
-from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
-from ...estimators.kernel.constants import device_key, training_device_factors
-from ...estimators.training.confidence import NEW_FRAMEWORK, NEW_JOB, job_group
-from ...estimators.training.tasks import spent_s, trainer_constants, trainer_groups
+from ...estimators.memory.job_groups import job_groups
+from ...estimators.training.confidence import STEP
+from ...estimators.training.constants import NAMES, fitted_constants, trainer_groups
+from ...estimators.training.tasks import spent_s
 from ...models.base.errors import InputError, error_context
 from ...models.base.ops import Floats
 from ...models.base.progress import Progress, no_progress, with_progress
 from ...models.files.csv_tables import Row
 from ...models.hardware.devices import Device
-from ...models.records.calibration import Calibration, Intervals, TrainerConstants
+from ...models.records.calibration import Calibration, TrainerConstants
+from ...models.records.error_model import OWN_SOURCE, ErrorModel
 from ..rows.training import STEP_COLUMNS, CriticalPath, TrainingCase, case_reader
 from ..rows.typed import ModelLoader, positive_number
-from ..solvers.folds import balanced_weights, conformal_interval, held_out_splits
-from ..solvers.levels import fit_levels
+from ..solvers.conditioning import Measurement, condition
+from ..solvers.error_model import HeldOut, error_model, prior_model, with_conformal_scales
+from ..solvers.folds import authors_of, balanced_weights, held_out_splits
+from ..solvers.levels import RowFunction, fit_levels, slopes_at, student
 from ..solvers.priors import device_orders, prior_levels
 
 _ROUNDS = 3
-_ROW_WEIGHT = 4.0
-_FEWEST_ERRORS = 40
-_FEWEST_OF_A_SOURCE = 5  # sources weigh alike, so a smaller one would set the ends alone
+_NOISE = 0.05  # the scale of a run's miss, once its site's terms are known
+_DEGREES_OF_FREEDOM = 1  # of that miss; stalls give it very heavy tails
 _STALL = 2.5  # a run that is so many times off met a fault, which no interval is meant to cover
-_PARENT_ROWS = 30  # a wider group's interval weighs as so many rows of a narrower one
-_NAMES = TrainerConstants._fields
-# The name and the class of each constant, by which `data/priors/` gives its prior.
+# The name and the class of each constant, by which `data/priors/training.toml` gives its prior.
+_UNCLASSED = ("compute", "memory", "offload")
 _CONSTANTS = [
-    (name, "times" if name.endswith("_s") else name if name in ("compute", "memory") else "factors")
-    for name in _NAMES
+    (name, "times" if name.endswith("_s") else name if name in _UNCLASSED else "factors")
+    for name in NAMES
 ]
 
 
@@ -46,9 +45,13 @@ class _Run(NamedTuple):
     """One measured step, with its critical path under the latest constants."""
 
     case: TrainingCase
-    source: str
+    row: Row
     measured_s: float
     path: CriticalPath
+
+    @property
+    def source(self) -> str:
+        return self.row.text("source") or ""
 
 
 def _read_runs(rows: Sequence[Row], models: ModelLoader, calibration: Calibration) -> list[_Run]:
@@ -61,107 +64,126 @@ def _read_runs(rows: Sequence[Row], models: ModelLoader, calibration: Calibratio
             if len(case.plans) > 1 or len(set(case.plans[0].task_nodes)) > 1:
                 raise InputError("has two kinds of node, which a fit cannot tell apart. Drop it.")
             if step_s := step_s or (rate and case.tokens_per_gpu / rate):
-                source = row.text("source") or ""
-                runs.append(_Run(case, source, step_s, case.critical_path(calibration)))
+                runs.append(_Run(case, row, step_s, case.critical_path(calibration)))
     return runs
-
-
-def _error_function(runs: Sequence[_Run]) -> Callable[[Floats], Floats]:
-    """Maps each run's constants to the log of its predicted time over the measured one."""
-    tasks = np.concatenate([run.path.tasks for run in runs])
-    counts = np.concatenate([run.path.counts for run in runs])
-    owners = np.repeat(np.arange(len(runs)), [len(run.path.counts) for run in runs])
-    measured_s = np.array([run.measured_s for run in runs])
-
-    def errors(values: Floats) -> Floats:
-        times_s = counts * spent_s(tasks, values[owners]).sum(axis=1)
-        return np.asarray(np.log(np.bincount(owners, times_s) / measured_s))
-
-    return errors
-
-
-def _constants(runs: Sequence[_Run], calibration: Calibration) -> Floats:
-    lookup = cache(lambda framework, device: trainer_constants(calibration, framework, device))
-    return np.array([lookup(run.case.job.framework, run.case.device) for run in runs])
-
-
-def _solve(start: Calibration, runs: Sequence[_Run], adjusting: bool = False) -> Calibration:
-    """Multiplies the factors of `start` by a fitted term for each group.
-
-    A new fit balances its sources, and keeps a better GPU from being slower. A user's rows, on
-    which a calibration is adjusted, count in full and may break that order.
-    """
-    groups = [trainer_groups(start, run.case.job.framework, run.case.device) for run in runs]
-    devices: dict[Hashable, Device] = {
-        ("device", device_key(run.case.device)): run.case.device for run in runs
-    }
-    levels = prior_levels("training_adjusted" if adjusting else "training", _CONSTANTS, groups)
-    weights = np.full(len(runs), _ROW_WEIGHT)
-    orders = []
-    if not adjusting:
-        weights *= balanced_weights([run.source for run in runs])
-        orders = device_orders(devices, np.flatnonzero(levels["device"].spread).tolist())
-    values = _constants(runs, start)
-    fit = fit_levels(_error_function(runs), weights, values, levels.values(), orders)
-    training = dict(start.training)
-    for group, logs in fit.terms.items():
-        assert isinstance(group, tuple)
-        key = group[1]
-        if group in devices:  # an unmeasured GPU starts from its place between the measured ones
-            before = training_device_factors(start, devices[group])
-        else:
-            before = np.array([training.get(str(key), {}).get(name, 1) for name in _NAMES])
-        factors = zip(_NAMES, (before * np.exp(logs)).tolist(), strict=True)
-        training[str(key)] = {name: factor for name, factor in factors if factor != 1}
-    return replace(start, training=training)
-
-
-def fit_training(
-    start: Calibration, rows: Sequence[Row], models: ModelLoader, progress: Progress = no_progress
-) -> Calibration:
-    """Fits the training constants and their intervals afresh, on top of the kernel constants."""
-    start = replace(start, training={})
-    if not (runs := _read_runs(rows, models, start)):
-        return start
-    for _ in with_progress(range(_ROUNDS - 1), "Fitting training steps", progress):
-        runs = _traced_again(runs, _solve(start, runs))
-    return replace(_solve(start, runs), spreads=start.spreads | _intervals(start, runs))
-
-
-def adjust_training(start: Calibration, rows: Sequence[Row], models: ModelLoader) -> Calibration:
-    """Moves these runs' GPUs, and their frameworks on those GPUs, from where they stand."""
-    if not (runs := _read_runs(rows, models, start)):
-        return start
-    for _ in range(_ROUNDS - 1):
-        runs = _traced_again(runs, _solve(start, runs, adjusting=True))
-    return _solve(start, runs, adjusting=True)
 
 
 def _traced_again(runs: Sequence[_Run], calibration: Calibration) -> list[_Run]:
     return [run._replace(path=run.case.critical_path(calibration)) for run in runs]
 
 
-def _intervals(start: Calibration, runs: Sequence[_Run]) -> dict[str, Intervals]:
-    """Measures the errors of step times with whole models, and whole frameworks, left out."""
-    groupings: dict[str, Callable[[_Run], Hashable]] = {
-        NEW_JOB: lambda run: run.case.model.shape,
-        NEW_FRAMEWORK: lambda run: run.case.job.framework,
+def _error_function(runs: Sequence[_Run]) -> RowFunction:
+    """Maps each run's constants to the log of its predicted time over the measured one."""
+    counts = np.concatenate([run.path.counts for run in runs])
+    used = np.flatnonzero(counts)
+    tasks = np.concatenate([run.path.plan.tasks for run in runs])[used]
+    owners = np.repeat(np.arange(len(runs)), [len(run.path.counts) for run in runs])[used]
+    measured_s = np.array([run.measured_s for run in runs])
+
+    def errors(values: Floats) -> Floats:
+        times_s = counts[used] * spent_s(tasks, values[owners]).sum(axis=1)
+        return np.asarray(np.log(np.bincount(owners, times_s) / measured_s))
+
+    return errors
+
+
+def _constants(runs: Sequence[_Run], calibration: Calibration) -> Floats:
+    return np.array(
+        [fitted_constants(calibration, r.path.plan.groups, r.case.device) for r in runs]
+    )
+
+
+def _measurements(
+    runs: Sequence[_Run], calibration: Calibration, source: str = ""
+) -> list[Measurement]:
+    """Places each run in the hierarchy, under its own source unless one is given."""
+    measurements = []
+    for run in runs:
+        model, job, device, _ = run.case
+        groups = trainer_groups(calibration, job_groups(model, job, source or run.source), device)
+        measurements.append(Measurement(run.source, groups, run.row.location, STEP))
+    return measurements
+
+
+def _solve(start: Calibration, runs: Sequence[_Run]) -> Calibration:
+    """Fits a factor on each constant for each group. A better GPU never gets slower factors."""
+    groups = [each.groups for each in _measurements(runs, start)]
+    devices: dict[Hashable, Device] = {
+        ("device", own["device"]): run.case.device for own, run in zip(groups, runs, strict=True)
     }
-    misses = defaultdict(list)
-    source_rows = Counter(run.source for run in runs)
-    for novelty, group in groupings.items():
-        for seen, unseen in held_out_splits(runs, group):
-            errors = _error_function(unseen)(_constants(unseen, _solve(start, seen)))
-            for run, error in zip(unseen, errors.tolist(), strict=True):
-                if abs(error) > math.log(_STALL) or source_rows[run.source] < _FEWEST_OF_A_SOURCE:
-                    continue
-                for name in (novelty, job_group(run.case.model, run.case.job, novelty)):
-                    misses[name].append((run.source, -error))
-    ends = {}
-    for name, own in misses.items():  # a wider group comes before those inside it
-        if name in groupings and len(own) >= _FEWEST_ERRORS:
-            ends[name] = conformal_interval(own, alike_from=1)
-        elif (wider := name.rpartition("/")[0]) in ends:
-            share = len(own) / (len(own) + _PARENT_ROWS)
-            ends[name] = share * conformal_interval(own) + (1 - share) * ends[wider]
-    return {name: {"step": tuple(np.exp(logs))} for name, logs in ends.items()}
+    levels = prior_levels("training", _CONSTANTS, groups)
+    fit = fit_levels(
+        _error_function(runs),
+        balanced_weights([own["source"] for own in groups]),
+        np.array(TrainerConstants()),
+        levels.values(),
+        device_orders(devices, np.flatnonzero(levels["device"].spread).tolist()),
+        loss=student(_NOISE, _DEGREES_OF_FREEDOM),
+    )
+    training = {}
+    for key, logs in fit.terms.items():
+        assert isinstance(key, tuple)
+        level, group = key
+        if not levels[level].is_local:
+            factors = zip(NAMES, np.exp(logs).tolist(), strict=True)
+            training[group] = {name: factor for name, factor in factors if factor != 1}
+    errors = start.errors | {"training": error_model(fit, levels, NAMES, {STEP: _NOISE})}
+    return replace(start, training=training, errors=errors)
+
+
+def _held_out(fitted: Calibration, runs: Sequence[_Run]) -> HeldOut:
+    """Returns the errors and slopes of runs under a fit that did not see them, without stalls."""
+    errors = _error_function(runs)
+    values = _constants(runs, fitted)
+    misses = errors(values)
+    kept = np.flatnonzero(np.abs(misses) < np.log(_STALL))
+    measurements = _measurements([runs[index] for index in kept.tolist()], fitted)
+    slopes = slopes_at(errors, values)
+    return HeldOut(fitted.errors["training"], measurements, misses[kept], slopes[kept])
+
+
+def fit_training(
+    start: Calibration, rows: Sequence[Row], models: ModelLoader, progress: Progress = no_progress
+) -> Calibration:
+    """Fits the training constants and their error afresh, on top of the kernel constants."""
+    start = replace(start, training={})
+    if not (runs := _read_runs(rows, models, start)):
+        model = prior_model(prior_levels("training", _CONSTANTS, []), NAMES, {STEP: _NOISE})
+        return replace(start, errors=start.errors | {"training": model})
+    for _ in with_progress(range(_ROUNDS - 1), "Fitting training steps", progress):
+        runs = _traced_again(runs, _solve(start, runs))
+    folds = [
+        _held_out(_solve(start, seen), unseen)
+        for seen, unseen in held_out_splits(runs, lambda run: authors_of(run.source))
+    ]
+    fitted = _solve(start, runs)
+    model = with_conformal_scales(fitted.errors["training"], NAMES, folds)
+    return replace(fitted, errors=fitted.errors | {"training": model})
+
+
+def adjust_training(
+    calibration: Calibration, rows: Sequence[Row], models: ModelLoader
+) -> tuple[Calibration, list[tuple[Row, float]]]:
+    """Conditions a calibration on a user's runs.
+
+    Also returns the broken rows, which it left out. Each has the ratio of its step's time to what
+    its site's other runs imply.
+    """
+    if not (runs := _read_runs(rows, models, calibration)):
+        return calibration, []
+    before = calibration.errors.get("training", ErrorModel())
+    # An interval's noise covers the few runs that nearly stall, but most runs tell far more.
+    sharper = replace(before, noise={STEP: _NOISE})
+    measurements = _measurements(runs, calibration, OWN_SOURCE)
+    fitted = _constants(runs, calibration)
+
+    def conditioned(runs: Sequence[_Run]) -> tuple[Calibration, list[tuple[Row, float]]]:
+        errors = _error_function(runs)
+        model, broken = condition(
+            sharper, NAMES, measurements, lambda shifts: errors(fitted * np.exp(shifts))
+        )
+        model = replace(model, noise=before.noise)
+        adjusted = replace(calibration, errors=calibration.errors | {"training": model})
+        return adjusted, [(runs[index].row, ratio) for index, ratio in broken.items()]
+
+    return conditioned(_traced_again(runs, conditioned(runs)[0]))

@@ -5,8 +5,6 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
 
-import numpy as np
-
 from ...estimators.training.memory import BytesByPart, stage_memories
 from ...estimators.training.step_builder import StepPlanner
 from ...estimators.training.step_plan import StepPlan
@@ -114,8 +112,8 @@ class CriticalPath(NamedTuple):
     """The longest chain of tasks in a step, whose times add up to the step's."""
 
     step_s: float
-    tasks: Floats  # rows of `StepPlan.tasks`
-    counts: Floats  # how often each of them is on the path
+    plan: StepPlan
+    counts: Floats  # how often each of its tasks is on the path
 
 
 class TrainingCase(NamedTuple):
@@ -138,10 +136,7 @@ class TrainingCase(NamedTuple):
         for plan in self.plans:
             times_s = plan.spent_s(calibration)
             outcome = simulate_step(plan, times_s.sum(axis=1))
-            used = np.flatnonzero(outcome.critical_path)
-            paths.append(
-                CriticalPath(float(outcome.step_s), plan.tasks[used], outcome.critical_path[used])
-            )
+            paths.append(CriticalPath(float(outcome.step_s), plan, outcome.critical_path))
         return max(paths, key=lambda path: path.step_s)
 
 

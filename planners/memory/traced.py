@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 
-from ...estimators.memory.overhead import FITS, MemoryOverhead
+from ...estimators.memory.overhead import FITS, MemoryOverhead, overhead_features
 from ...estimators.memory.timeline import replay
 from ...models.records.calibration import Calibration
 from ...models.records.results import make_record
@@ -27,7 +27,8 @@ def traced_memory(step: TracedStep, target: Target, calibration: Calibration) ->
         "reserved": reserved_bytes,
         "device": reserved_bytes + overhead.context_bytes,
     }
-    peak = peak_memory(parts, overhead.around(levels, exact_bytes=timeline.peak.tensor_bytes))
+    features = overhead_features({}, distributed=False) | {"exact": timeline.peak.tensor_bytes}
+    peak = peak_memory(parts, overhead.around(levels, features))
     fields = peak_fields(peak, device)
     if device and fields["verdict"] != FITS:
         fields["changes"] = cheapest_gpu(

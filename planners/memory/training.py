@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from ...estimators.memory.job_groups import job_groups
 from ...estimators.memory.overhead import MemoryOverhead
 from ...estimators.training.memory import StageMemory, stage_memories
 from ...models.base.errors import InputError
@@ -59,7 +60,7 @@ class TrainingMemory(MemoryModel):
             "recompute": "full",
         }
         self.savers = {key: value for key, value in leanest.items() if getattr(job, key) != value}
-        self._overhead = MemoryOverhead(query.calibration, job.framework)
+        self._overhead = MemoryOverhead(query.calibration, job_groups(model, job))
         self.batch = job.batch
         self.context = job.context
         self.gpus = job.gpus

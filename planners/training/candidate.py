@@ -4,6 +4,7 @@ from functools import cached_property
 
 import numpy as np
 
+from ...estimators.memory.job_groups import job_groups
 from ...estimators.memory.overhead import MemoryOverhead, verdict
 from ...estimators.training.memory import StageMemory
 from ...estimators.training.step_builder import StepPlanner
@@ -26,6 +27,7 @@ class Step:
         self.spent_s = plan.spent_s(planner.calibration)  # [task, `SPENT_ON`]
         outcome = simulate_step(plan, self.spent_s.sum(axis=1))
         self.step_s = float(outcome.step_s)
+        self.critical_path = outcome.critical_path
         # [stage, `SPENT_ON` and then `WAITS`]
         self.stage_spent_s = np.hstack([outcome.computed @ self.spent_s, outcome.waited_s])
         # For each stage, the time of its GEMMs at the datasheet's peak.
@@ -47,7 +49,7 @@ class Candidate:
         self.layout = layout
         self.job = job
         self.groups = groups
-        overhead = MemoryOverhead(planner.calibration, job.framework)
+        overhead = MemoryOverhead(planner.calibration, job_groups(planner.model, job))
         peaks = []
         tier_needs = [dict.fromkeys(OFFLOAD_TIERS, 0.0)]
         lacks = []

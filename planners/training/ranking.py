@@ -8,10 +8,12 @@ import math
 from functools import cache
 from typing import NamedTuple
 
+from ...estimators.memory.job_groups import framework_groups
 from ...estimators.training.activations import layer_memory
+from ...estimators.training.constants import trainer_constants
 from ...estimators.training.offload import cpu_update_bytes_per_s
 from ...estimators.training.step_builder import StepPlanner
-from ...estimators.training.tasks import RankGroup, spent_s, trainer_constants
+from ...estimators.training.tasks import RankGroup, spent_s
 from ...models.hardware.tiers import port_bytes_per_s
 from ...models.training.cluster import NodeGroup
 from ...models.training.defaults import Options, training_job
@@ -44,7 +46,8 @@ class Ranker:
         self._model = planner.model
         self._nodes = nodes
         self._fixed = {k: v for k, v in fixed.items() if k not in (*Layout._fields, "stage_layers")}
-        self._constants = trainer_constants(planner.calibration, fixed["framework"], nodes.device)
+        groups = framework_groups(fixed["framework"])
+        self._constants = trainer_constants(planner.calibration, groups, nodes.device)
         self._head_layers = head_in_layers(planner.model)
         self._layer_s = cache(lambda **options: layer_s(planner, self._job(options), nodes))
         self._layer_bytes = cache(self._size_layer)

@@ -143,7 +143,8 @@ def describe(
     step = max(candidate.steps, key=lambda step: step.step_s)
     time_s = step.breakdown_s()
     is_mixed = len(node_groups) > 1
-    certainty = training_certainty(model, job, device, candidate.planner.calibration, is_mixed)
+    calibration = candidate.planner.calibration
+    certainty = training_certainty(step.plan, step.critical_path, calibration, is_mixed)
     low, high = certainty.step_time_interval
 
     sequences_per_s = (job.global_batch or 0) / step.step_s

@@ -19,7 +19,7 @@ def test_the_footprint_fit_finds_the_median_of_what_one_gpu_logs_outside_torch(s
 
 
 def test_the_memory_fit_can_make_a_weight_negative(write, tmp_path):
-    """Made-up runs take a tenth less than the shipped estimate."""
+    """Made-up runs of many teams take a tenth less than the shipped estimate."""
     header = "model,gpu,framework,method,micro_batch,seq_len,recompute"
     rows = [
         f"{model},h200,torchtune,lora,{batch},1024,none"
@@ -28,11 +28,12 @@ def test_the_memory_fit_can_make_a_weight_negative(write, tmp_path):
     ]
     cases = write("cases.csv", "\n".join([header, *rows]))
     truth = [0.9 * each["peak_allocated_gib"] for each in roofcast.predict("memory", cases)]
-    lines = [f"{row},{gib}" for row, gib in zip(rows, truth, strict=True)]
-    table = write("m/memory.csv", "\n".join([f"{header},measured_peak_allocated_gib", *lines]))
+    lines = [f"team{at},{row},{truth[at]}" for at, row in enumerate(rows)]
+    table = write(
+        "m/memory.csv", "\n".join([f"source,{header},measured_peak_allocated_gib", *lines])
+    )
     roofcast.refit(table.parent, out=(out := tmp_path / "fitted.json"))
     fitted = load_calibration(out)
     assert fitted.unseen["torchtune"]["allocated"]["activations"] < 0
-    assert "allocated" in fitted.spreads["memory/model"]
     answers = roofcast.predict("memory", cases, calibration=out)
     assert answers[-1]["peak_allocated_gib"] == pytest.approx(truth[-1], rel=0.03)

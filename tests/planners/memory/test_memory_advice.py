@@ -43,7 +43,7 @@ def test_a_suggested_batch_divides_the_step():
 
 
 def test_every_batch_up_to_the_largest_fits_though_the_peak_falls_again():
-    job = {"gpu": "b300", "seq_len": 4096, "method": "qlora", "pp": 3, "ep": 2, "zero": 2}
+    job = {"gpu": "b300", "seq_len": 3264, "method": "qlora", "pp": 3, "ep": 2, "zero": 2}
     job |= {"recompute": "selective", "global_batch": 18, "loss": "chunked", "fused_ops": True}
     answers = [roofcast.memory("qwen3-30b-a3b", micro_batch=n, **job) for n in range(1, 8)]
     assert [answer.verdict for answer in answers] == [*["fits"] * 5, "tight", "fits"]

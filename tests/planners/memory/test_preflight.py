@@ -1,5 +1,6 @@
 import csv
 import io
+import re
 import sys
 from types import SimpleNamespace
 
@@ -133,7 +134,7 @@ def test_each_suggested_change_fits(job):
     assert answer.verdict == "does not fit" and answer.changes
     for change in answer.changes:
         assert roofcast.memory(**job | change.options).verdict == "fits", change.text
-    with pytest.raises(roofcast.DoesNotFitError, match=answer.changes[0].text):
+    with pytest.raises(roofcast.DoesNotFitError, match=re.escape(answer.changes[0].text)):
         roofcast.require_fit(**job)
 
 
