@@ -1,17 +1,12 @@
-"""The 90% interval around an estimate, for kernels, serving, training, graphs and memory alike.
+"""The 90% interval around an estimate, and what a result says about how sure it is.
 
-An estimator names the groups of measurements that its estimate resembles. `measured_spreads` looks
-up how far such estimates missed when they were held out of the fit, `widest` joins the spreads that
-apply, and `Spread.around` turns the result into an interval. No other estimator reads
-`Calibration.spreads`, so a different model of error replaces the lookup here.
+`posterior.py` finds an estimate's `Spread`, and `Spread.around` turns that into an interval.
 """
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
-
-from ..models.records.calibration import Calibration
 
 
 class Spread(NamedTuple):
@@ -39,28 +34,6 @@ class Spread(NamedTuple):
 
 
 ASSUMED_SPREAD = Spread(0.5, 2.0)  # It stands in where too few rows were measured.
-
-
-def measured_spreads(calibration: Calibration, *groups: str) -> dict[str, Spread]:
-    """Return the spread of each figure, such as `ttft`, from the narrowest group that has one.
-
-    The groups are keys of `Calibration.spreads`, from the widest to the narrowest.
-    """
-    return {
-        figure: Spread(*ends)
-        for group in groups
-        for figure, ends in calibration.spreads.get(group, {}).items()
-    }
-
-
-def widest(*spreads: Spread | None) -> Spread:
-    """Return the spread that covers all of these, and the estimate itself.
-
-    None stands for a spread that was not measured. If none was, the assumed spread is returned.
-    """
-    measured = list(filter(None, spreads))
-    lows, highs = zip(*measured or [ASSUMED_SPREAD], strict=True)
-    return Spread(min(1.0, *lows), max(1.0, *highs))
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Picks a calibration's constants for a device and an engine, and borrows where it has none."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -21,10 +22,13 @@ from ...models.records.calibration import (
     TrainerConstants,
     library_entry,
 )
+from ...models.records.error_model import Evidence, Groups
 from ...models.serving.engines import EngineSpec
 from .borrowing import borrowed_constants
 from .relatives import architecture_key, base_architecture, catalogued, in_order, microarchitecture
 
+NEW_GPU = "new GPU"  # Under this key, a user's kernel rows name their GPU if no fit had seen it.
+_ROWS_TO_KNOW = 30  # With so many such rows, it counts as measured.
 # Where nobody measured a variant or a kind of kernel, the one most like it stands in.
 _NEXT_VARIANT = {
     "fp8_block": "fp8",
@@ -108,17 +112,39 @@ def _nearest_constants(
     return KernelConstants()
 
 
-def is_well_measured(calibration: Calibration, entry: str, device: Device) -> bool:
-    """Tell whether an entry of `Calibration.kernels` rests on enough rows from this device."""
+def _own_kernel_rows(calibration: Calibration) -> list[Evidence]:
+    return calibration.errors["kernels"].evidence if "kernels" in calibration.errors else []
+
+
+def kernel_groups(calibration: Calibration, entry: str, device: Device) -> Groups:
+    """Return the groups of an entry of `Calibration.kernels` on a device, in its model of error.
+
+    A level that a fit has measured has no group. One that only a user has measured keeps it.
+    """
+    own = {site.groups.get("device") for site in _own_kernel_rows(calibration)}
+    barely = calibration.barely_measured.get(entry, ())
+    fitted = {
+        gpu: constants
+        for gpu, constants in calibration.kernels.get(entry, {}).items()
+        if f"{entry} on {gpu}" not in own and gpu not in barely
+    }
     key = device_key(device)
-    is_barely_measured = key in calibration.barely_measured.get(entry, ())
-    return key in calibration.kernels.get(entry, {}) and not is_barely_measured
+    kind = microarchitecture(device) or key
+    return {
+        "architecture": None if _has_kin(fitted, device) else f"{entry} on {kind}",
+        "device": None if key in fitted else f"{entry} on {key}",
+        "site": f"{entry} on {key}",
+    }
 
 
 def measured_devices(calibration: Calibration) -> set[str]:
     """Return the keys of the devices with enough rows of kernels or of serving."""
+    rows: Counter[str | None] = Counter()
+    for site in _own_kernel_rows(calibration):
+        rows[site.groups.get(NEW_GPU)] += site.runs
+    few = [gpu for gpu, count in rows.items() if count < _ROWS_TO_KNOW]
     named = set(calibration.pace).union(*calibration.kernels.values())
-    return named.difference(calibration.barely_measured.get(ANY_KERNEL, ()))
+    return named.difference(few, calibration.barely_measured.get(ANY_KERNEL, ()))
 
 
 def is_architecture_measured(calibration: Calibration, device: Device) -> bool:

@@ -76,11 +76,6 @@ def is_at_least(device: Device, other: Device) -> bool:
     return all(getattr(device, name) >= getattr(other, name) for name in _RANKED_BY)
 
 
-def beats_one_of(measured: Iterable[str], device: Device) -> bool:
-    """Tell whether a GPU is at least a measured one's equal, whose slow end then holds for it."""
-    return any(is_at_least(base_device(device), other) for other in catalogued(measured))
-
-
 def in_order(usual: Floats, device: Device, measured: Mapping[Device, Floats]) -> Floats:
     """Return the costs of an unmeasured GPU, given those of the measured ones.
 

@@ -13,7 +13,7 @@ from ...models.records.calibration import (
     EngineOverheads,
     PowerShares,
 )
-from ...models.records.error_model import Groups
+from ...models.records.error_model import OWN_SOURCE, Groups
 from ...models.serving.engine_config import EngineConfig
 from ..kernel import constants
 from ..kernel.parts import RESOURCES, TIMES, time_factors
@@ -28,7 +28,6 @@ from .step_time import (
     with_waits,
 )
 
-OWN_SOURCE = "own"  # All of a user's runs and questions count as one source.
 NAMES = (
     *EngineOverheads._fields,
     *(f"gpu_{name}" for name in DeviceFactors._fields),

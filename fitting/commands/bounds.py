@@ -214,7 +214,7 @@ def speed_of_light(
         if not isinstance(op, Rowwise):  # vector units do that work while tensor cores run GEMMs
             fused_roofs_us["compute"] += 1e6 * calls * roofs_s.get("compute", 0)
         fused_roofs_us["link"] += 1e6 * calls * roofs_s.get("link", 0)
-        ends_us += calls * estimated_us * np.array(timer.spread(op, device, library))
+        ends_us += calls * estimated_us * timer.spread(op, device, library, warm)[:, 0]
     unfused_us = sum(each.calls * each.bound_us for each in operators)
     fused_us = min(max(fused_roofs_us.values()), unfused_us)
     whole_us = sum(each.calls * each.estimated_us for each in operators)

@@ -1,24 +1,21 @@
 """Moves a calibration towards a user's few measurements, as far as they insist."""
 
 import statistics
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
 from typing import NamedTuple
 
-from ...estimators.kernel.constants import device_key, measured_devices
 from ...models.base.errors import InputError
 from ...models.base.progress import Progress, no_progress
 from ...models.checkpoints.catalogue import load_model
 from ...models.files.csv_tables import Row
-from ...models.hardware.devices import load_device
-from ...models.records.calibration import ANY_KERNEL, Calibration
+from ...models.records.calibration import Calibration
 from ...models.records.results import Record, Result
 from ..fits.kernels import adjust_kernels, read_timed_benchmarks
 from ..fits.memory import adjust_memory
 from ..fits.training import adjust_training
-from ..solvers.folds import FOLDS, ROWS_TO_KNOW
+from ..solvers.folds import FOLDS
 from .calibrate_serving import Adjusted, Narrowing, Ratios, adjust_to_runs, check_unit
 from .predict import predict_rows
 
@@ -47,7 +44,8 @@ class Calibrated(Result):
     record: Record
 
 
-_Adjuster = Callable[[Calibration, Sequence[Row]], Calibration]
+# It also returns the broken rows that it left out, each with its ratio to what the others imply.
+_Adjuster = Callable[[Calibration, Sequence[Row]], tuple[Calibration, list[tuple[Row, float]]]]
 
 
 def _cross_validated(
@@ -59,7 +57,13 @@ def _cross_validated(
     progress: Progress,
 ) -> Adjusted:
     """Adjusts `base` to all the rows, and to all but each fold of them."""
-    adjusted = adjust(base, rows)
+    adjusted, broken = adjust(base, rows)
+    warnings = {
+        row.location: f"{row.location}: measures {ratio:.2g} times what the other runs imply, so "
+        "it is left out. Look for a cold start, a busy machine or a wrong unit."
+        for row, ratio in broken
+    }
+    rows = [row for row in rows if row.location not in warnings] or rows
     before = _ratios(kind, rows, start)
     for figure, ratios in before.items():
         check_unit(rows[0].table.path, figure, ratios)
@@ -67,17 +71,17 @@ def _cross_validated(
     for fold in range(min(FOLDS, len(rows)) if len(rows) > 1 else 0):
         progress(f"Leaving {kind} rows out", fold / FOLDS)
         seen = [row for index, row in enumerate(rows) if index % FOLDS != fold]
-        for figure, ratios in _ratios(kind, rows[fold::FOLDS], adjust(base, seen)).items():
+        for figure, ratios in _ratios(kind, rows[fold::FOLDS], adjust(base, seen)[0]).items():
             after[figure] += ratios
-    return Adjusted(adjusted, before, after)
+    return Adjusted(adjusted, before, after, warnings=list(warnings.values()))
 
 
 # Kernels come first, since engines and frameworks are fitted on top of them.
 _KINDS = ("kernels", "serving", "training", "memory")
 _ADJUSTERS: dict[str, _Adjuster] = {
-    "kernels": lambda calibration, rows: adjust_kernels(calibration, read_timed_benchmarks(rows)),
-    "training": lambda calibration, rows: adjust_training(calibration, rows, load_model),
-    "memory": lambda calibration, rows: adjust_memory(calibration, rows, load_model),
+    "kernels": lambda start, rows: (adjust_kernels(start, read_timed_benchmarks(rows)), []),
+    "training": lambda start, rows: adjust_training(start, rows, load_model),
+    "memory": lambda start, rows: adjust_memory(start, rows, load_model),
 }
 
 
@@ -148,14 +152,8 @@ def _ratios(kind: str, rows: Sequence[Row], calibration: Calibration) -> Ratios:
 def _with_provenance(
     calibration: Calibration, start: Calibration, tables: dict[str, list[Row]]
 ) -> Calibration:
-    """Adds the rows' sources, and lists the new GPUs that have too few rows to count as known."""
+    """Adds the rows' sources."""
     sources = dict(start.sources)
     for kind, rows in tables.items():
         sources[kind] = sorted({*sources.get(kind, []), *(r.text("source") or "own" for r in rows)})
-    key_of = cache(lambda name: device_key(load_device(name)))
-    timed_rows = tables.get("kernels", []) + tables.get("serving", [])
-    counts = Counter(key_of(row.text("gpu")) for row in timed_rows)
-    new = measured_devices(replace(calibration, barely_measured={})) - measured_devices(start)
-    few = sorted(key for key in new if counts[key] < ROWS_TO_KNOW)
-    barely = calibration.barely_measured | {ANY_KERNEL: few}
-    return replace(calibration, sources=sources, barely_measured=barely)
+    return replace(calibration, sources=sources)

@@ -8,6 +8,7 @@ from functools import cache
 import numpy as np
 
 from ...estimators.kernel.timer import KernelTimer
+from ...estimators.memory.job_groups import job_groups
 from ...estimators.memory.overhead import DOES_NOT_FIT, TIGHT, MemoryOverhead, verdict
 from ...estimators.posterior import END_CHANCE
 from ...estimators.serving.confidence import ServingConfidence
@@ -87,9 +88,8 @@ def _answer_serving(row: Row, calibration: Calibration) -> Figures:
 
 def answer_training(case: TrainingCase, calibration: Calibration) -> Figures:
     """Returns a job's step time and its throughput, each with its interval."""
-    step_s = case.critical_path(calibration).step_s
-    certainty = training_certainty(case.model, case.job, case.device, calibration)
-    low, high = certainty.step_time_interval
+    step_s, plan, counts = case.critical_path(calibration)
+    low, high = training_certainty(plan, counts, calibration).step_time_interval
     times_s = step_s * np.array([1, low, high])
     rates = case.tokens_per_gpu / times_s[[0, 2, 1]]  # the longest time gives the lowest rate
     return _cells("step_s", times_s) | _cells("tokens_per_s_per_gpu", rates)
@@ -97,7 +97,7 @@ def answer_training(case: TrainingCase, calibration: Calibration) -> Figures:
 
 def _answer_memory(row: Row, calibration: Calibration) -> Figures:
     case = read_memory_case(row, load_model)
-    overhead = MemoryOverhead(calibration, case.job.framework)
+    overhead = MemoryOverhead(calibration, job_groups(case.model, case.job))
     logged, fullest = (
         overhead.usage(parts, case.job.gpus > 1, case.doubtful_bytes)
         for parts in (case.logged, case.fullest)

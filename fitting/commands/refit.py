@@ -14,9 +14,10 @@ from ...models.llm.architecture import Architecture
 from ...models.records.calibration import Calibration
 from ...models.records.measurements import SERVING_TABLES, read_folder
 from ...models.records.results import Record, Result
-from ..fits.corrections import fit_corrections, with_power_spread
+from ..fits.corrections import fit_corrections
 from ..fits.footprint import fit_footprint
 from ..fits.kernels import fit_kernels, read_timed_benchmarks
+from ..fits.kernels_error import with_power_noise
 from ..fits.memory import fit_memory
 from ..fits.overheads import fit_serving, with_checked_intervals
 from ..fits.training import fit_training
@@ -77,7 +78,7 @@ def refit_folder(
     calibration = fit_memory(calibration, tables["memory"], models)
     calibration = fit_training(calibration, tables["training"], models, progress)
     counts = {kind: len(rows) for kind, rows in tables.items()}
-    return with_power_spread(calibration, timed), counts, skipped
+    return with_power_noise(calibration, timed), counts, skipped
 
 
 def fit_runs(

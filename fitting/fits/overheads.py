@@ -13,7 +13,6 @@ from ...estimators.posterior import TAILS
 from ...estimators.serving.constants import (
     FACTORS,
     NAMES,
-    OWN_SOURCE,
     ServingConstants,
     serving_groups,
 )
@@ -28,7 +27,7 @@ from ...models.records.calibration import (
     EngineOverheads,
     PowerShares,
 )
-from ...models.records.error_model import ErrorModel
+from ...models.records.error_model import OWN_SOURCE, ErrorModel
 from ...models.serving.engines import UNKNOWN_VERSION
 from ..rows.observations import Observation, ObservationArrays
 from ..solvers.conditioning import Measurement, condition

@@ -36,12 +36,24 @@ def error_model(
         for index, ((level, group), constant) in enumerate(terms)
         if learned[index] > _LEAST_LEARNED and not levels[level].is_local
     }
-    spreads = {
-        level: {name: size for name, size in zip(names, sizes.tolist(), strict=True) if size}
-        for level, sizes in zip(levels, fit.spreads, strict=True)
-    }
+    spreads = _named(dict(zip(levels, fit.spreads, strict=True)), names)
     root = packed_root(covariance[np.ix_(list(kept), list(kept))])
     return ErrorModel(spreads, list(kept.values()), root, dict(noise))
+
+
+def prior_model(
+    levels: Mapping[str, Level], names: Sequence[str], noise: Mapping[str, float]
+) -> ErrorModel:
+    """Returns the error of constants that no row has informed, so that a user's runs can."""
+    spreads = _named({name: level.spread for name, level in levels.items()}, names)
+    return ErrorModel(spreads, noise=dict(noise))
+
+
+def _named(spreads: Mapping[str, Floats], names: Sequence[str]) -> dict[str, dict[str, float]]:
+    return {
+        level: {name: size for name, size in zip(names, sizes.tolist(), strict=True) if size}
+        for level, sizes in spreads.items()
+    }
 
 
 class HeldOut(NamedTuple):
@@ -61,7 +73,10 @@ class _Miss(NamedTuple):
 
 
 def with_conformal_scales(
-    model: ErrorModel, names: Sequence[str], folds: Sequence[HeldOut]
+    model: ErrorModel,
+    names: Sequence[str],
+    folds: Sequence[HeldOut],
+    least_scale: float = _LEAST_SCALE,
 ) -> ErrorModel:
     """Sets each figure's noise and scales so that 90% of held-out measurements lie inside.
 
@@ -78,8 +93,8 @@ def with_conformal_scales(
             # This is the square of the scale that would put each miss at its interval's end.
             needed = ((ratios / reach) ** 2 - noise[figure] ** 2) / np.maximum(variances, 1e-9)
             low, high = scales[figure] = (
-                _root_of_quantile(needed * (ratios < 0), END_CHANCE, weights, _LEAST_SCALE),
-                _root_of_quantile(needed * (ratios > 0), END_CHANCE, weights, _LEAST_SCALE),
+                _root_of_quantile(needed * (ratios < 0), END_CHANCE, weights, least_scale),
+                _root_of_quantile(needed * (ratios > 0), END_CHANCE, weights, least_scale),
             )
             if figure in known:
                 misses, left, shares = known[figure]

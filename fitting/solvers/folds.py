@@ -1,4 +1,4 @@
-"""Cross-validation that leaves whole groups out, and intervals from the errors that it finds."""
+"""Cross-validation that leaves whole groups out."""
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -9,9 +9,6 @@ import numpy as np
 from ...models.base.ops import Floats
 
 FOLDS = 5
-# With fewer of a user's rows, a new GPU or engine version keeps the interval of an unmeasured one.
-ROWS_TO_KNOW = 30
-_TAIL = 0.05  # the share of errors beyond each end of a 90% interval
 
 K = TypeVar("K", bound=Hashable)
 T = TypeVar("T")
@@ -57,19 +54,3 @@ def balanced_weights(groups: Sequence[Hashable]) -> Floats:
     """
     sizes = Counter(groups)
     return np.array([sizes[group] ** -0.5 for group in groups])
-
-
-def conformal_interval(
-    errors: Sequence[tuple[str, float]], alike_from: int | None = None
-) -> Floats:
-    """Returns the 5% and 95% quantiles of held-out errors, moved outwards for a small sample.
-
-    Each error comes with its source. Sources with `alike_from` rows or more weigh alike. A smaller
-    one weighs by its rows, or it would set the tails alone.
-    """
-    sources, values = zip(*errors, strict=True)
-    tail = max(0, _TAIL - 1 / (len(errors) + 1))
-    weights = balanced_weights(sources)
-    if alike_from:
-        weights = np.minimum(weights**2, 1 / alike_from)
-    return np.quantile(values, [tail, 1 - tail], weights=weights, method="inverted_cdf")

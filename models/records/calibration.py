@@ -140,6 +140,7 @@ class TrainerConstants(NamedTuple):
     step_s: float = 2e-2  # for each optimizer step
     compute: float = 1.0  # on all GEMMs and attention: the clock that a long load sustains
     memory: float = 1.0  # on all other kernels
+    offload: float = 1.0  # on copies to and from other tiers, and on updates by the CPU
 
 
 class EngineFootprint(NamedTuple):
@@ -175,15 +176,15 @@ class Calibration:
     ports: dict[str, Constants] = field(default_factory=dict)  # factors on those, without CUDA
     pace: dict[str, Constants] = field(default_factory=dict)  # `DeviceFactors` by GPU
     power: dict[str, Constants] = field(default_factory=dict)  # `PowerShares` by GPU
-    # What `calibrate` added from too few rows to narrow an interval: the GPUs of an entry of
-    # `kernels` or of `ANY_KERNEL`, and the versions of an engine.
-    barely_measured: dict[str, list[str]] = field(default_factory=dict)
     # Factors on `TrainerConstants` that multiply: pooled, by framework, by GPU, and by both.
     training: dict[str, Constants] = field(default_factory=dict)
     footprint: Constants = field(default_factory=dict)  # an `EngineFootprint`
     unseen: dict[str, OverheadWeights] = field(default_factory=dict)  # by training framework
-    spreads: dict[str, Intervals] = field(default_factory=dict)  # by group of answers
     errors: dict[str, ErrorModel] = field(default_factory=dict)  # by kind of answer
+    # Only format 1 wrote the next two. This lists the GPUs that `calibrate` knew from few rows, by
+    # entry of `kernels` or under `ANY_KERNEL`. They get the intervals of unmeasured ones.
+    barely_measured: dict[str, list[str]] = field(default_factory=dict)
+    spreads: dict[str, Intervals] = field(default_factory=dict)  # its intervals; kept, but unread
     name: str = "unsaved"  # the file and a hash of its contents, which every answer records
 
     def _tables(self) -> Iterator[tuple[Iterable[Constants], tuple[str, ...]]]:

@@ -17,6 +17,7 @@ from ..base.errors import InputError
 from ..base.ops import Floats
 
 Groups = Mapping[str, str | None]  # by level, the name of an answer's group, if it has one
+OWN_SOURCE = "own"  # All of a user's runs and questions count as one source.
 
 _STEPS_PER_UNIT = 512  # the root of the covariance is stored in whole steps
 _STORED_TYPE = np.dtype("<i2")

@@ -5,9 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from ...estimators.memory.job_groups import job_groups
+from ...estimators.training.constants import trainer_constants
 from ...estimators.training.step_builder import StepPlanner
 from ...estimators.training.step_plan import DataParallelGroup
-from ...estimators.training.tasks import spent_s, trainer_constants
+from ...estimators.training.tasks import spent_s
 from ...models.base.errors import InputError
 from ...models.training.cluster import Cluster, NodeGroup
 from ...models.training.job import Training
@@ -22,7 +24,7 @@ def layer_s(planner: StepPlanner, job: Training, nodes: NodeGroup) -> float:
         for layer, count in count_layers(model, range(model.layers)).items()
         for task in planner.passes(job, nodes, layer)
     ]
-    constants = trainer_constants(planner.calibration, job.framework, nodes.device)
+    constants = trainer_constants(planner.calibration, job_groups(model, job), nodes.device)
     return float(spent_s(np.array(tasks), constants).sum()) / model.layers
 
 

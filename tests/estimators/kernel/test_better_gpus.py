@@ -11,7 +11,6 @@ import roofcast
 from roofcast.estimators.kernel.constants import Library
 from roofcast.estimators.kernel.pricer import Pricer
 from roofcast.estimators.serving.step import NO_PROMPTS, StepCosts
-from roofcast.fitting.commands.predict import answer_training
 from roofcast.fitting.rows.training import case_reader
 from roofcast.models.base.ops import AttentionOp, Collective, Conv, Gemm, Moe, Rowwise
 from roofcast.models.base.settings import build
@@ -172,14 +171,13 @@ def test_estimates(model, batch, better, worse):
         {"model": "llama-3.2-3b", "framework": "megatron", "gpus": 4, "tp": 2, "seq_len": 2048},
     ],
 )
-def test_training_steps_in_the_middle_and_at_the_slow_end(job):
+def test_training_steps(job):
     calibration = load_calibration()
     read = case_reader(cache(load_model), calibration)
 
     def times_s(device):
         (row,) = rows_from_dicts("job", [job | {"gpu": device.id, "micro_batch": 2}])
-        answer = answer_training(read(row), calibration)
-        return answer["step_s"], answer["step_s_high"]
+        return read(row).critical_path(calibration).step_s
 
     assert_in_order(times_s, pairs(FIGURES + LINKS) if "tp" in job else pairs())
 

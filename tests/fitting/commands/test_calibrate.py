@@ -54,13 +54,19 @@ def test_kernel_rows_reach_serving_on_that_gpu_and_leave_measured_ones_alone(slo
     assert ttft_ms("h100", out) == ttft_ms("h100", None)
 
 
-def test_a_few_rows_do_not_narrow_a_new_gpus_interval(slower, tmp_path):
-    table, out = slower("kernels", KERNEL, KERNELS, "time_us", 1.3), tmp_path / "mine.json"
-    roofcast.calibrate(table, out=out)
-    before, after = (roofcast.predict("kernels", table, calibration=c)[0] for c in (None, out))
-    assert after["time_us_high"] / after["time_us"] == pytest.approx(
-        before["time_us_high"] / before["time_us"], rel=1e-3
+def test_kernel_rows_narrow_only_the_resource_that_they_waited_for(slower, write, tmp_path):
+    """The rows are large GEMMs, on a GPU of whose microarchitecture none was measured."""
+    rows = [row.replace("l4,", "rtx-3090,") for row in KERNELS]
+    roofcast.calibrate(slower("kernels", KERNEL, rows, "time_us", 1.3), out=tmp_path / "c.json")
+    cases = write("cases.csv", f"{KERNEL}\n{rows[1]}\nrtx-3090,vllm,gemm,bf16,16,64,64")
+    before, after = (
+        [each["time_us_high"] / each["time_us"] for each in answers]
+        for answers in (
+            roofcast.predict("kernels", cases, calibration=c) for c in (None, tmp_path / "c.json")
+        )
     )
+    assert after[0] < 0.9 * before[0]
+    assert after[1] == pytest.approx(before[1], rel=0.02)
 
 
 PLAN = """model = "llama-3.1-8b"

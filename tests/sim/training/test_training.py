@@ -27,7 +27,7 @@ def bare(stages, passes, chunks=1, schedule="1f1b", layers=1, **options):
     unit = Unit(FORWARD, BACKWARD, GATHER, REDUCE)
     stage = Stage((Chunk((unit,) * layers, 5, 6, 0),) * chunks, 0, 0, 0)
     job = Training(pp=stages, virtual_stages=chunks, schedule=schedule, **options)
-    return StepPlan(job, [stage] * stages, passes, None, [])
+    return StepPlan(job, {}, [stage] * stages, passes, None, [])
 
 
 def durations(forward, backward, gather=0, reduce=0, layers=1):
