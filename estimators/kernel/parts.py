@@ -12,8 +12,8 @@ from itertools import product
 
 import numpy as np
 
-from ...models.base.ops import Collective, FloatOrArray, Floats
-from ...models.records.calibration import DeviceFactors, EngineOverheads, PowerShares
+from ...models.base.ops import Collective, Elementwise, FloatOrArray, Floats
+from ...models.records.calibration import WIDER_KINDS, DeviceFactors, EngineOverheads, PowerShares
 from .pricer import Kernel
 from .roofline import Cost
 from .work import peak_flops_per_s
@@ -24,6 +24,8 @@ _TIME_ENTRIES = len(FACTOR_KINDS) * len(RESOURCES)
 TIMES = slice(_TIME_ENTRIES)
 PARTS_SIZE = _TIME_ENTRIES + 3
 LAUNCHES, PEAK_COMPUTE, PEAK_MEMORY = range(_TIME_ENTRIES, PARTS_SIZE)
+_LINK = RESOURCES.index("link")
+_RECURRENT_OPERATORS = ("scan", "convolution", "gated_norm")
 # A dot product with these weights sums over resources, which is quicker than `sum` on a short axis.
 ALL_RESOURCES = np.ones(len(RESOURCES))
 _WORKING = np.isin(RESOURCES, ("compute", "memory")).astype(float)
@@ -47,10 +49,14 @@ def kind_of(kernel: Kernel) -> str:
         return op.name
     if isinstance(op, Collective):
         return "collective_through_host" if variant == "host" else "collective"
+    if isinstance(op, Elementwise) and op.name in _RECURRENT_OPERATORS:
+        return "recurrent"
+    if kernel.work.kernel == "gemm/fp8_block":
+        return "gemm_block"
     if op.kind in ("gemm", "moe") and variant not in ("16bit", "fp32", "tf32"):
         low_bit = "4bit" if variant == "fp4" else "8bit"
         return f"{op.kind}_{'weight_only' if variant.startswith('weights') else low_bit}"
-    return {"conv": "gemm", "rowwise": "elementwise"}.get(op.kind, op.kind.removeprefix("latent_"))
+    return {"conv": "gemm", "rowwise": "elementwise"}.get(op.kind, op.kind)
 
 
 def as_parts(kernel: Kernel, cost: Cost) -> Floats:
@@ -63,7 +69,13 @@ def as_parts(kernel: Kernel, cost: Cost) -> Floats:
         parts[..., PEAK_MEMORY] = op.bytes_moved / kernel.device.bytes_per_s
     if op.kind == "attention_decode":  # With so little to compute, its SMs only wait for loads.
         cost = cost._replace(compute_s=0.0, memory_s=cost.memory_s + cost.compute_s)
-    for index, time_s in enumerate(cost, FACTOR_KINDS.index(kind_of(kernel)) * len(RESOURCES)):
+    kind = kind_of(kernel)
+    if kind == "collective":
+        fixed_s = kernel.constants.launch_s + kernel.work.waves * kernel.constants.wave_s
+        latency_s = np.minimum(fixed_s, cost.link_s)
+        by_kind(parts)[..., FACTOR_KINDS.index("collective_latency"), _LINK] = latency_s
+        cost = cost._replace(link_s=cost.link_s - latency_s)
+    for index, time_s in enumerate(cost, FACTOR_KINDS.index(kind) * len(RESOURCES)):
         parts[..., index] = time_s
     return parts
 
@@ -87,10 +99,10 @@ def _scaled_by(name: str, kind: str, resource: str) -> bool:
     reads_weights = resource == "memory" and kind.startswith(("gemm", "moe"))
     rules = {
         kind: not reads_weights,
+        WIDER_KINDS.get(kind): not reads_weights,
         "overall": True,
         "compute": resource == "compute",
         "launch": resource == "launch",
-        "latency": resource == "launch" and kind.startswith(("collective", "dispatch")),
         "expert_reads": reads_weights and kind.startswith("moe"),
         "packed_reads": reads_weights and kind.endswith("weight_only"),
     }

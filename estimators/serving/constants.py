@@ -15,6 +15,7 @@ from ...models.records.calibration import (
 )
 from ...models.records.error_model import OWN_SOURCE, Groups
 from ...models.serving.engine_config import EngineConfig
+from ...models.serving.engines import UNKNOWN_VERSION
 from ..kernel import constants
 from ..kernel.parts import RESOURCES, TIMES, time_factors
 from ..kernel.relatives import base_architecture
@@ -58,10 +59,7 @@ class ServingConstants(NamedTuple):
 
 
 def serving_groups(config: EngineConfig, source: str = OWN_SOURCE) -> Groups:
-    """Return a deployment's group at each level of `data/priors/serving.toml`.
-
-    An engine's runs of unknown version are a group too.
-    """
+    """Return a deployment's group at each level of `data/priors/serving.toml`."""
     engine = config.engine
     generation = f"{engine.name} {engine.generation}".strip()
     version = f"{generation} {engine.version}"
@@ -70,19 +68,26 @@ def serving_groups(config: EngineConfig, source: str = OWN_SOURCE) -> Groups:
     shape = f"{model.layers} layers, {model.parameters:.2g} parameters"
     layout = " ".join(map(str, vars(config.parallel).values()))
     precision = f"{config.precision.weight_dtype} {config.precision.kv}"
+    port = constants.port_key(engine, config.device)
+    machine = f"{source}; {device}"
+    is_version_known = engine.version != UNKNOWN_VERSION
     return {
         "engines": POOLED,
         "engine": engine.name,
         "generation": generation if engine.generation else None,
-        "version": version,
-        "port": constants.port_key(engine, config.device),
+        "version": version if is_version_known else None,
+        "port": port,
         "devices": POOLED,
         "architecture": base_architecture(config.device) or None,
         "device": device,
         "source": source,
-        "machine": f"{source}; {device}",
+        "unknown_version": None if is_version_known else f"{source}; {engine.name}",
+        "machine": machine,
+        "superseded_engine": f"{machine}; {version}" if engine.is_superseded else None,
+        "other_engine": None if engine.generation else f"{machine}; {engine.name}",
         "model": f"{source}; {engine.name}; {shape}",
-        "site": f"{source}; {device}; {version}; {shape}; {precision}; {layout}",
+        "ported_model": port and f"{machine}; {engine.name}; {shape}",
+        "site": f"{machine}; {version}; {shape}; {precision}; {layout}",
     }
 
 

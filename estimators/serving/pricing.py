@@ -133,7 +133,7 @@ class EnginePricer:
         elif isinstance(op, Moe):  # Most are small kernels, however well its GEMMs are tuned.
             total_s = launches_s.sum(axis=-1)
             launches_s[...] = 0
-            launches_s[..., parts.FACTOR_KINDS.index("elementwise")] = total_s
+            launches_s[..., parts.FACTOR_KINDS.index("routing")] = total_s
         # No fitted factor may take it past the datasheet. The experts read are only a guess,
         # so their bytes set no floor.
         is_moe = isinstance(op, Moe)

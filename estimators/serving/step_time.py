@@ -65,9 +65,10 @@ def host_s(
     drafts: FloatOrArray,
 ) -> tuple[FloatOrArray, FloatOrArray]:
     """Return the host's seconds between two steps, and its seconds beside a running one."""
-    preparing_s = overheads.step_s + overheads.sequence_s * sequences
-    between_s = overheads.gap_s * overlapped + preparing_s * (1 - overlapped)
-    between_s = between_s + overheads.broadcast_s * broadcasts + overheads.draft_s * drafts
+    preparing_s = overheads.step_s + overheads.broadcast_s * broadcasts
+    preparing_s = preparing_s + overheads.sequence_s * sequences
+    gap_s = overheads.gap_s + overheads.sync_s * broadcasts
+    between_s = gap_s * overlapped + preparing_s * (1 - overlapped) + overheads.draft_s * drafts
     return between_s * host_factor(overheads), preparing_s * overlapped * host_factor(overheads)
 
 

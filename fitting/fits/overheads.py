@@ -38,7 +38,7 @@ from ..solvers.priors import device_orders, prior_levels
 
 _START = np.array([*EngineOverheads(), *DeviceFactors(), *PowerShares()])
 # Kernel benchmarks say little about these factors, so serving runs may move them further.
-_UNBENCHMARKED = ("sampling", "collective_through_host", "dispatch", "latency", *OFFLOAD_FACTORS)
+_UNBENCHMARKED = ("sampling", "collective_through_host", "dispatch", *OFFLOAD_FACTORS)
 # The scale of a run's miss, once its site's terms are known. Queueing makes first tokens erratic.
 _NOISE = {"ttft": 0.15, "tpot": 0.04, "e2e": 0.04, "throughput": 0.04, "power": 0.04}
 # The levels of the two hierarchies, each from the widest to the narrowest.
@@ -79,7 +79,7 @@ def fit_serving(calibration: Calibration, observations: Sequence[Observation]) -
     levels = prior_levels("serving", [(name, _class_of(name)) for name in NAMES], groups)
     # One deployment stands for all that share their shipped groups.
     distinct = {
-        (own["version"], own["device"]): (each.config, own)
+        (own["engine"], own["version"], own["device"]): (each.config, own)
         for each, own in zip(observations, groups, strict=True)
     }.values()
     devices: dict[Hashable, Device] = {

@@ -48,6 +48,7 @@ class EngineOverheads(NamedTuple):
 
     step_s: float = 1e-3  # to schedule and prepare a step
     gap_s: float = 1e-4  # between two steps, where one is prepared while the other runs
+    sync_s: float = 5e-5  # more there, where ranks wait for each other
     sequence_s: float = 5e-6  # for each sequence in a step
     broadcast_s: float = 2e-4  # for each step, to reach the other ranks
     eager_kernel_s: float = 3e-5  # to launch a kernel without a CUDA graph
@@ -61,7 +62,6 @@ class EngineOverheads(NamedTuple):
     host: float = 1.0  # on all of the times above, as the speed of the host's CPU is
     compute: float = 1.0  # on the compute-bound time of every kind of kernel
     launch: float = 1.0  # on their launch times
-    latency: float = 1.0  # on the part of a collective's time that its size does not set
     expert_reads: float = 1.0  # on the time to read the experts that a batch is routed to
     packed_reads: float = 1.0  # on the time to read weights that are expanded to 16 bits
     transit: float = 1.0  # on the time to stream what is offloaded
@@ -82,8 +82,20 @@ class EngineOverheads(NamedTuple):
     collective: float = 1.0
     collective_through_host: float = 1.0
     dispatch: float = 1.0  # the all-to-all that sends tokens to their experts
+    gemm_block: float = 1.0  # this and the rest multiply the factor of one of `WIDER_KINDS`
+    latent_attention_decode: float = 1.0
+    routing: float = 1.0  # the small kernels around an expert layer's GEMMs
+    recurrent: float = 1.0
+    collective_latency: float = 1.0  # the part of a collective's time that its size does not set
 
 
+WIDER_KINDS = {
+    "gemm_block": "gemm_8bit",
+    "latent_attention_decode": "attention_decode",
+    "routing": "elementwise",
+    "recurrent": "elementwise",
+    "collective_latency": "collective",
+}
 OFFLOAD_FACTORS = ("transit", "tier_weights", "tier_attention")
 
 
@@ -242,12 +254,14 @@ def _from_format_1(stored: Calibration) -> Calibration:
     """Keeps every constant of a format 1 calibration, and gives it the shipped model of error.
 
     That format kept no covariance. It also lacked three of the host's times, whose effect its other
-    constants took in, and its `step_s` stood for the gap between overlapped steps too.
+    constants took in, and it left a step's preparation between two steps even if they overlap.
     """
     absent = dict.fromkeys(("piece_s", "draft_s", "token_s"), 1e-12)
+    unstated = {"step_s": 3e-4, "broadcast_s": 2e-4}
 
-    def completed(constants: Constants) -> Constants:
-        return absent | {"gap_s": constants.get("step_s", EngineOverheads().gap_s)} | constants
+    def completed(stored: Constants) -> Constants:
+        own = absent | unstated | stored
+        return own | {"gap_s": own["step_s"], "sync_s": own["broadcast_s"]}
 
     overheads = {
         engine: {version: completed(constants) for version, constants in versions.items()}

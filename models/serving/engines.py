@@ -44,7 +44,7 @@ class EngineSpec:
     name: str
     version: str
     generation: str = ""
-    only_one_on: tuple[str, ...] = ()
+    is_superseded: bool = False  # the engine has a later generation
     where: tuple[Mapping[str, Any], ...] = ()
 
     # Scheduling
@@ -176,13 +176,10 @@ def engine_name(name: str) -> str | None:
 
 
 @cache
-def load_engine(
-    name: str = DEFAULT_ENGINE, version: str | None = None, architecture: str = ""
-) -> EngineSpec:
+def load_engine(name: str = DEFAULT_ENGINE, version: str | None = None) -> EngineSpec:
     """An engine with the settings of every release up to `version`, by default the newest.
 
-    The version "unknown" schedules as the newest does. It counts as of the newest generation only
-    if no older one runs on a GPU of this `architecture`.
+    The version "unknown" has the settings and the generation of the newest.
     """
     name = engine_name(name) or name
     check_choice("engine", name, _releases())
@@ -195,5 +192,7 @@ def load_engine(
             settings |= release | {"where": (*settings["where"], *release.get("where", ()))}
     engine = EngineSpec(name, **settings)
     version = version or engine.version or UNKNOWN_VERSION
-    is_known = version != UNKNOWN_VERSION or architecture in engine.only_one_on
-    return replace(engine, version=version, generation=engine.generation if is_known else "")
+    generations = [
+        release["generation"] for release in _releases()[name] if "generation" in release
+    ]
+    return replace(engine, version=version, is_superseded=engine.generation in generations[:-1])

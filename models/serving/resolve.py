@@ -96,7 +96,7 @@ def _engine(
         "prefill": role == "prefill",
         "decode": role == "decode",
     }
-    engine = load_engine(deployment.engine, deployment.engine_version, device.architecture).adapted(
+    engine = load_engine(deployment.engine, deployment.engine_version).adapted(
         gpu=[device.vendor, f"sm{int(device.cuda_capability or 0)}0"],
         model_type=[model.model_type],
         source=model.source,
