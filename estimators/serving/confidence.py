@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ from .constants import (
     NAMES,
     OVERALL,
     Breakdowns,
+    figure_class,
     serving_groups,
     serving_posterior,
     serving_vector,
@@ -60,6 +62,7 @@ class ServingConfidence:
         self._length_assumed = length_assumed
         self._posterior = serving_posterior(calibration)
         self._groups = serving_groups(config)
+        self._class_of = partial(figure_class, config)
         self._covariance = self._posterior.covariance(self._groups)
         self.own_runs = self._posterior.own_runs(self._groups, "site")
 
@@ -85,7 +88,9 @@ class ServingConfidence:
         widening = self._widening
         if self._length_assumed:
             widening *= _TTFT_LENGTH_WIDENING if of.figure == "ttft" else _LENGTH_WIDENING
-        low, high = self._posterior.spread(of.figure, self._groups, of.slopes).widened(widening)
+        low, high = self._posterior.spread(
+            self._class_of(of.figure), self._groups, of.slopes
+        ).widened(widening)
         return Spread(1 / high, 1 / low) if of.figure == "throughput" else Spread(low, high)
 
     def energy_spread(self, power: Sensitivity, throughput: Sensitivity) -> Spread:
@@ -97,7 +102,9 @@ class ServingConfidence:
     def log_deviation(self, of: Sensitivity, is_slow: bool = True) -> float:
         """Return the deviation of a time's logarithm, on its slow or its fast side."""
         variance = float(of.slopes @ self._covariance @ of.slopes)
-        return self._widening * self._posterior.deviation(of.figure, variance, is_slow)
+        return self._widening * self._posterior.deviation(
+            self._class_of(of.figure), variance, is_slow
+        )
 
     def chance_within(self, of: Sensitivity, factor: float) -> float:
         """Return the chance, from 0 to 1, that a time is at most `factor` times its estimate."""
@@ -112,8 +119,8 @@ class ServingConfidence:
         """
         is_slow = chance >= 0.5
         reach = abs(quantile(chance))
-        covariance = self._covariance * self._posterior.scale(STEP, is_slow) ** 2
-        covariance[OVERALL, OVERALL] += self._posterior.noise(STEP) ** 2
+        covariance = self._covariance * self._posterior.scale(self._class_of(STEP), is_slow) ** 2
+        covariance[OVERALL, OVERALL] += self._posterior.noise(self._class_of(STEP)) ** 2
         slopes = np.array([limit.slopes for limit in limits])
         gram = slopes @ covariance @ slopes.T
         wanted = reach * self._widening * np.sqrt(gram.diagonal())
@@ -136,11 +143,18 @@ class ServingConfidence:
         Scale a sensitivity's slopes to compare what follows from the time, such as a capacity.
         """
         shared = self._posterior.covariance(self._groups, other._groups)
-        scale = math.prod(self._posterior.scale(of.figure, side) for side in (False, True)) ** 0.5
+        scale = (
+            math.prod(
+                self._posterior.scale(self._class_of(of.figure), side) for side in (False, True)
+            )
+            ** 0.5
+        )
         variance = -2 * scale**2 * float(of.slopes @ shared @ of_other.slopes)
         for confidence, own in ((self, of), (other, of_other)):
             of_constants = float(own.slopes @ confidence._covariance @ own.slopes)
-            of_noise = (self._posterior.noise(own.figure) * own.slopes[OVERALL]) ** 2
+            of_noise = (
+                self._posterior.noise(self._class_of(own.figure)) * own.slopes[OVERALL]
+            ) ** 2
             variance += confidence._widening**2 * (scale**2 * of_constants + of_noise)
         return math.sqrt(max(variance, 0))
 
@@ -155,14 +169,14 @@ class ServingConfidence:
         if figures := [figure for run in runs for figure in run]:
             slopes = np.array([figure.slopes for figure in figures])
             noise = [
-                self._posterior.noise(figure.figure) ** 2 * math.sqrt(len(run))
+                self._posterior.noise(self._class_of(figure.figure)) ** 2 * math.sqrt(len(run))
                 for run in runs
                 for figure in run
             ]
             shared = slopes @ self._covariance @ of.slopes
             gram = slopes @ self._covariance @ slopes.T + np.diag(noise)
             variance -= float(shared @ np.linalg.solve(gram, shared))
-        return self._posterior.deviation(of.figure, variance, is_slow)
+        return self._posterior.deviation(self._class_of(of.figure), variance, is_slow)
 
     def certainty(self, step: Sensitivity) -> Certainty:
         """Return what a result reports, given the sensitivity of its steps' time."""

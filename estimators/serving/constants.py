@@ -21,6 +21,7 @@ from ..kernel.parts import RESOURCES, TIMES, time_factors
 from ..kernel.relatives import base_architecture
 from ..posterior import Posterior, posterior_of
 from .step_time import (
+    FrontEndWork,
     StepClasses,
     StepTime,
     TimeBreakdown,
@@ -91,6 +92,15 @@ def serving_groups(config: EngineConfig, source: str = OWN_SOURCE) -> Groups:
     }
 
 
+def figure_class(config: EngineConfig, figure: str) -> str:
+    """Name the measurements that give a figure of this deployment its noise and its scales.
+
+    The current generations of the serving engines miss less wildly than all other engines.
+    """
+    is_current = config.engine.generation and not config.engine.is_superseded
+    return figure if is_current else f"{figure}, other engines"
+
+
 def serving_posterior(calibration: Calibration) -> Posterior:
     """Return the distribution of the constants `NAMES`."""
     return posterior_of(calibration.errors.get("serving"), NAMES)
@@ -134,7 +144,7 @@ class Breakdowns:
         self._is_power = np.array(is_power)
         self._steps = StepClasses(*map(np.concatenate, zip(*steps, strict=True)))
         self._counts = np.concatenate(counts)
-        self._front_end = np.transpose(front_end)
+        self._front_end = FrontEndWork(*np.transpose(front_end))
         # For each class of step, the index of its breakdown.
         self._owner = np.repeat(np.arange(len(counts)), list(map(len, counts)))
         self._metered = np.flatnonzero(self._is_power[self._owner])
@@ -154,7 +164,7 @@ class Breakdowns:
         by_class = EngineOverheads(*np.take(overheads, self._owner, axis=1))
         time = with_waits(self._steps, by_class, gpu_s.astype(float).reshape(-1, len(RESOURCES)))
         steps_s = np.bincount(self._owner, self._counts * time.total_s)
-        times_s = steps_s + front_end_s(overheads, *self._front_end)
+        times_s = steps_s + front_end_s(overheads, self._front_end)
 
         owners = self._owner[self._metered]
         metered_time = StepTime(*(part_s[self._metered] for part_s in time))

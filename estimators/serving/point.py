@@ -21,7 +21,14 @@ from .memory import require_pool
 from .pricing import EnginePricer
 from .startup import limit_warnings, with_startable_limit
 from .step import padded_tokens, step_classes
-from .step_time import StepClasses, TimeBreakdown, active_energy, front_end_s, step_time
+from .step_time import (
+    FrontEndWork,
+    StepClasses,
+    TimeBreakdown,
+    active_energy,
+    front_end_s,
+    step_time,
+)
 
 
 @dataclass(frozen=True)
@@ -127,9 +134,8 @@ def estimate_point(
     tokens = batch * output_tokens
     whole_s = prefill.time_s + decode_steps * decode.time_s
     floor_s = prefill.floor_s + decode_steps * decode.floor_s
-    ttft_ms = 1e3 * float(
-        prefill.time_s + front_end_s(constants.overheads, 1, input_tokens, batch - 1)
-    )
+    arrival = FrontEndWork(1, input_tokens, streams=batch - 1, burst=batch - 1)  # of the last
+    ttft_ms = 1e3 * float(prefill.time_s + front_end_s(constants.overheads, arrival))
     active_share = (prefill.active_energy + decode_steps * decode.active_energy) / whole_s
     # Only one stage of a pipeline is active at a time.
     power_share = config.gpus * constants.power.idle + config.parallel.tp * active_share
@@ -142,10 +148,10 @@ def estimate_point(
     ttft, tpot, throughput, power = (
         confidence.sensitivity(figure, TimeBreakdown(both, np.array(counts, float), front_end))
         for figure, counts, front_end in (
-            ("ttft", (1, 0), (1, input_tokens, batch - 1)),
-            ("tpot", (0, 1), (0, 0, 0)),
-            ("throughput", (1, decode_steps), (0, 0, 0)),
-            ("power", (1, decode_steps), (0, 0, 0)),
+            ("ttft", (1, 0), arrival),
+            ("tpot", (0, 1), FrontEndWork()),
+            ("throughput", (1, decode_steps), FrontEndWork()),
+            ("power", (1, decode_steps), FrontEndWork()),
         )
     )
     spread = confidence.spread

@@ -21,6 +21,7 @@ from ...models.serving.engine_config import EngineConfig
 from ..kernel.parts import FACTOR_KINDS, LAUNCHES, RESOURCES, TIMES, time_factors
 from .constants import serving_constants
 from .step_time import (
+    FrontEndWork,
     StepClasses,
     StepTime,
     TimeBreakdown,
@@ -225,10 +226,9 @@ class StepCosts:
         times_ps = table[:, TIMES] @ (self._parts_to_ps * is_counted)
         return cache(lambda size: round(float(np.interp(size, SIZES, times_ps, left=0))))
 
-    def front_end_s(self, input_tokens: FloatOrArray, streams: FloatOrArray) -> FloatOrArray:
+    def front_end_s(self, work: FrontEndWork) -> FloatOrArray:
         """Return a request's seconds outside the engine's loop: HTTP, tokenising and streaming."""
-        own_s = front_end_s(self.overheads, 1, input_tokens, streams)
-        return own_s * (not self.config.offline)
+        return front_end_s(self.overheads, work) * (not self.config.offline)
 
     def prefill_attention_ps(self, tokens: int, prefix: int) -> int:
         """Return the time of attention for `tokens` of a prompt, after `prefix` cached ones."""

@@ -44,12 +44,21 @@ class StepTime(NamedTuple):
         return np.asarray(self.gpu_s @ ALL_RESOURCES + self.host_s + self.offload_s)
 
 
+class FrontEndWork(NamedTuple):
+    """What the HTTP front end does before a request's first token. Each may be an array."""
+
+    requests: FloatOrArray = 0
+    prompt_tokens: FloatOrArray = 0
+    streams: FloatOrArray = 0  # The other requests whose tokens it is streaming.
+    burst: FloatOrArray = 0  # The requests that arrived just before this one.
+
+
 class TimeBreakdown(NamedTuple):
     """A time as a sum of engine steps and of work in the engine's HTTP front end."""
 
     steps: StepClasses  # a few classes of step
     counts: Floats  # how many steps of each class
-    front_end: tuple[float, float, float] = (0, 0, 0)  # requests, prompt tokens, other streams
+    front_end: FrontEndWork = FrontEndWork()
 
 
 def host_factor(overheads: EngineOverheads) -> float:
@@ -72,15 +81,15 @@ def host_s(
     return between_s * host_factor(overheads), preparing_s * overlapped * host_factor(overheads)
 
 
-def front_end_s(
-    overheads: EngineOverheads, requests: FloatOrArray, tokens: FloatOrArray, streams: FloatOrArray
-) -> FloatOrArray:
-    """Return the seconds that requests with so many prompt tokens spend in the API server.
+def front_end_s(overheads: EngineOverheads, work: FrontEndWork) -> FloatOrArray:
+    """Return the seconds that requests spend in the API server.
 
-    That server is one event loop, so a new request takes turns with each of the open `streams`.
+    That server is one event loop. So a new request takes turns with each open stream, and waits
+    while those ahead of it in a burst are parsed and tokenised.
     """
-    own_s = overheads.request_s * requests + overheads.prompt_token_s * tokens
-    return (own_s + overheads.stream_s * streams) * host_factor(overheads)
+    own_s = overheads.request_s * work.requests + overheads.prompt_token_s * work.prompt_tokens
+    others_s = overheads.stream_s * work.streams + overheads.burst_s * work.burst
+    return (own_s + others_s) * host_factor(overheads)
 
 
 def step_time(steps: StepClasses, overheads: EngineOverheads, device: DeviceFactors) -> StepTime:

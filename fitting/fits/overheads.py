@@ -14,6 +14,7 @@ from ...estimators.serving.constants import (
     FACTORS,
     NAMES,
     ServingConstants,
+    figure_class,
     serving_groups,
 )
 from ...models.base.ops import Floats
@@ -41,6 +42,7 @@ _START = np.array([*EngineOverheads(), *DeviceFactors(), *PowerShares()])
 _UNBENCHMARKED = ("sampling", "collective_through_host", "dispatch", *OFFLOAD_FACTORS)
 # The scale of a run's miss, once its site's terms are known. Queueing makes first tokens erratic.
 _NOISE = {"ttft": 0.15, "tpot": 0.04, "e2e": 0.04, "throughput": 0.04, "power": 0.04}
+_RUN_WEIGHT = 0.4  # a run's figures are made of the same steps, so each is not a whole measurement
 # The levels of the two hierarchies, each from the widest to the narrowest.
 _SOFTWARE = ("engines", "engine", "generation", "version")
 _HARDWARE = ("devices", "architecture", "device")
@@ -64,7 +66,7 @@ def _measurements(observations: Sequence[Observation], source: str = "") -> list
             each.source,
             serving_groups(each.config, source or each.source),
             each.location,
-            each.figure,
+            figure_class(each.config, each.figure),
         )
         for each in observations
     ]
@@ -88,7 +90,7 @@ def fit_serving(calibration: Calibration, observations: Sequence[Observation]) -
     fit = fit_levels(
         ObservationArrays(observations).errors,
         # The runs of one site miss alike even beyond its terms, so they say less than their number.
-        balanced_weights([each.groups["site"] for each in measurements]),
+        _RUN_WEIGHT * balanced_weights([each.groups["site"] for each in measurements]),
         _START,
         levels.values(),
         device_orders(devices, range(FACTORS.start, FACTORS.stop)),
@@ -117,7 +119,8 @@ def fit_serving(calibration: Calibration, observations: Sequence[Observation]) -
             if group := own[level]:
                 pace[group] = constants.device._asdict()
                 power[group] = constants.power._asdict()
-    errors = calibration.errors | {"serving": error_model(fit, levels, NAMES, _NOISE)}
+    noise = {figure_class(each.config, each.figure): _NOISE[each.figure] for each in observations}
+    errors = calibration.errors | {"serving": error_model(fit, levels, NAMES, noise)}
     return replace(
         calibration, overheads=dict(overheads), ports=ports, pace=pace, power=power, errors=errors
     )

@@ -5,7 +5,7 @@ from functools import cached_property
 import numpy as np
 
 from ...estimators.kernel.parts import PEAK_COMPUTE, at_peaks_s
-from ...estimators.serving.step_time import StepClasses, TimeBreakdown
+from ...estimators.serving.step_time import FrontEndWork, StepClasses, TimeBreakdown
 from ...models.base.errors import DoesNotFitError
 from ...models.base.ops import Floats
 from ...models.records.calibration import Calibration
@@ -13,6 +13,7 @@ from ...sim.metrics.activity import ClusterActivity, PoolActivity
 from ...sim.metrics.results import distribution
 from ...sim.serving.cluster import simulate
 from .serving import ServingCase
+from .traffic import USUAL_WAVES
 
 # For each column of a serving table, the figure's name here and the column's unit in base units.
 COLUMNS = {
@@ -30,8 +31,6 @@ TAIL_COLUMNS = {
     "e2e_p99_s": ("e2e_p99", 1.0),
 }
 
-_USUAL_WAVES = 10  # requests that each client sends, where a benchmark does not say
-_SATURATED = 0.9  # a pool that is busy for more of the time is the bottleneck
 _CLASS_WIDTH = 1.5  # in doublings of compute; steps that differ by less are merged
 
 
@@ -61,7 +60,7 @@ class Replay:
         weights = np.zeros(len(workload))
         weights[workload.measured] = 1
         if name == "ttft" and workload.is_steady and clients:
-            weights[:clients] = workload.measured_count / clients / (_USUAL_WAVES - 1)
+            weights[:clients] = workload.measured_count / clients / (USUAL_WAVES - 1)
         if self._not_replayed:
             weights[clients:-clients] += self._not_replayed / (len(workload) - 2 * clients)
         return weights / float(weights.sum())
@@ -154,9 +153,7 @@ class Replay:
         workload = self.case.workload
         if not len(activity.log):
             return None
-        requests = float(name in ("ttft", "e2e") and not self.case.config.offline)
-        prompt_tokens = float(workload.input_tokens[workload.measured].mean())
-        streams = float(run.metrics.streams[workload.measured].mean())
+        front_end = FrontEndWork()
         if name == "throughput":
             steps_by_entry = activity.steps_in_window
             steps_s = self._s_per_token
@@ -166,17 +163,18 @@ class Replay:
             gaps = np.maximum(workload.output_tokens - 1.0, 1)
             weights = self._weights(name) / (gaps if name == "tpot" else 1)
             steps_by_entry = activity.steps_within(starts_s, ends_s, weights)
-            front_end_s = float(run.front_end_s[workload.measured].mean())
-            steps_s = self._latency_s(name) - requests * front_end_s
+            steps_s = self._latency_s(name)
+            if name != "tpot" and not self.case.config.offline:
+                shares = self._weights("ttft")
+                front_end = FrontEndWork(*(np.sum(shares * work) for work in run.front_end_work))
+                steps_s -= float(shares @ run.front_end_s)
         if np.isnan(steps_s):
             return None
         steps, classes = activity.classes
         steps, counts = _merged(steps, np.bincount(classes, steps_by_entry).astype(float))
         # A request waits only for its own replica's steps, so scale to the simulated time.
         counts *= steps_s / (counts @ activity.design.costs.time(steps).total_s)
-        return TimeBreakdown(
-            steps, counts, (requests, requests * prompt_tokens, requests * streams)
-        )
+        return TimeBreakdown(steps, counts, front_end)
 
     def nearest_breakdown(self, name: str) -> TimeBreakdown:
         """Returns `breakdown`, or where there is none, the step that the figure mostly follows."""

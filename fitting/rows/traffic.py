@@ -34,6 +34,7 @@ _SHAREGPT_LEAST_REACH = 3  # times the mean, for a row whose mean that sampler c
 # A loop that stands for the steady state has them apart already.
 _UNEQUAL_SPREAD = 0.2
 # These set the length of a run whose row does not state it.
+USUAL_WAVES = 10  # the requests that each client of a benchmark sends
 _REQUESTS_PER_CLIENT = 3
 _CLOSED_LOOP_REQUESTS = 200
 _OPEN_LOOP_REQUESTS = 1000
@@ -66,8 +67,17 @@ class TrafficRow:
             raise InputError(f"load {kind} needs {column}. Fill it in.")
         return kind
 
+    @property
+    def _is_lockstep(self) -> bool:
+        """Whether it is a closed loop of equal answers. Its clients start, and stay, in waves."""
+        varies = self.length_spread or self.length_cv or self.dataset or self.draft_tokens
+        return self.kind == "concurrency" and not (varies or self.output_tokens % 1)
+
     def workload(self, sharing: Sharing) -> Workload:
-        """Generates the run's requests. A run of unstated length stands for the steady state."""
+        """Generates the run's requests.
+
+        A run of unstated length stands for the steady state, unless its clients keep in step.
+        """
         kind = self.kind
         if not sharing.shared_prefix_tokens:
             sharing = replace(sharing, prefix_groups=None)
@@ -82,7 +92,7 @@ class TrafficRow:
             sharing=sharing,
         )
         workload = self._with_implied_lengths(
-            build_workload(traffic, steady=self.requests is None), traffic
+            build_workload(traffic, steady=self.requests is None and not self._is_lockstep), traffic
         )
         if kind == "concurrency" and self.request_rate_per_s:
             return workload.ramped(self.request_rate_per_s)
@@ -130,6 +140,8 @@ class TrafficRow:
             return self.requests
         if self.kind == "concurrency":
             clients = self.concurrency or 1
+            if self._is_lockstep:
+                return clients * USUAL_WAVES
             return clients * max(_REQUESTS_PER_CLIENT, _CLOSED_LOOP_REQUESTS // clients)
         return _OPEN_LOOP_REQUESTS
 

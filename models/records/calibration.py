@@ -57,7 +57,8 @@ class EngineOverheads(NamedTuple):
     token_s: float = 3e-5  # in the HTTP front end, to detokenise and stream each output token
     request_s: float = 8e-3  # in the HTTP front end, where it delays only its own request
     prompt_token_s: float = 2e-6  # the same, for each prompt token
-    stream_s: float = 2e-4  # and for each other request whose tokens it is streaming
+    stream_s: float = 1e-4  # and for each other request whose tokens it is streaming
+    burst_s: float = 2e-3  # and for each request that arrived just before it
     overall: float = 1.0  # on every time
     host: float = 1.0  # on all of the times above, as the speed of the host's CPU is
     compute: float = 1.0  # on the compute-bound time of every kind of kernel
@@ -253,11 +254,11 @@ def _shipped() -> Calibration:
 def _from_format_1(stored: Calibration) -> Calibration:
     """Keeps every constant of a format 1 calibration, and gives it the shipped model of error.
 
-    That format kept no covariance. It also lacked three of the host's times, whose effect its other
+    That format kept no covariance. It also lacked four of the host's times, whose effect its other
     constants took in, and it left a step's preparation between two steps even if they overlap.
     """
-    absent = dict.fromkeys(("piece_s", "draft_s", "token_s"), 1e-12)
-    unstated = {"step_s": 3e-4, "broadcast_s": 2e-4}
+    absent = dict.fromkeys(("piece_s", "draft_s", "token_s", "burst_s"), 1e-12)
+    unstated = {"step_s": 3e-4, "broadcast_s": 2e-4, "stream_s": 2e-4}
 
     def completed(stored: Constants) -> Constants:
         own = absent | unstated | stored

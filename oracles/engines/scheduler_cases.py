@@ -12,6 +12,7 @@ import numpy as np
 
 from roofcast.estimators.serving.memory import KvPool
 from roofcast.estimators.serving.step import PS_PER_S, UNLIMITED, PromptTotals, StepCosts
+from roofcast.estimators.serving.step_time import FrontEndWork
 from roofcast.models.base.ops import FloatOrArray
 from roofcast.models.checkpoints.catalogue import load_model
 from roofcast.models.scenarios.serving import scenario_from_options
@@ -125,8 +126,8 @@ class _StandInCosts:
     config: EngineConfig
     streaming: None = None
 
-    def front_end_s(self, input_tokens: FloatOrArray, streams: FloatOrArray) -> FloatOrArray:
-        return 0 * input_tokens
+    def front_end_s(self, work: FrontEndWork) -> FloatOrArray:
+        return 0 * work.prompt_tokens
 
     def prefill_attention_ps(self, *_: object) -> int:
         return 0

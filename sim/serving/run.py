@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...estimators.serving.step import PS_PER_S
+from ...estimators.serving.step_time import FrontEndWork
 from ...models.base.ops import Floats
 from ...models.scenarios.serving import Targets
 from ...models.traffic.workloads import Workload
@@ -20,6 +21,7 @@ _OVERLOAD_GROWTH = 0.02
 _PERIODIC_GROWTH = 0.003  # for a repeated trace, whose passes are equal, so chance plays no part
 _CHANCE_GROWTH = 1.5  # over the root of the requests: what a stable queue may gain by chance
 _MIN_REQUESTS_FOR_A_TREND = 100
+_BURST_S = 0.01  # requests that arrive within this time queue in the HTTP server
 
 
 def judged_requests(workload: Workload, latency: str) -> int:
@@ -52,10 +54,19 @@ class Run:
         self.finished_s = self.metrics.finished_ps / PS_PER_S
 
     @cached_property
+    def front_end_work(self) -> FrontEndWork:
+        """What each request waits for in its replica's HTTP server."""
+        order = np.argsort(self.queued_s, kind="stable")
+        sent_s = self.queued_s[order]
+        ahead = np.empty(len(order))
+        ahead[order] = np.arange(len(order)) - np.searchsorted(sent_s, sent_s - _BURST_S)
+        burst = np.where(np.isnan(self.queued_s), 0, ahead) / self.design.replicas
+        return FrontEndWork(1, 1.0 * self.workload.input_tokens, self.metrics.streams, burst)
+
+    @cached_property
     def front_end_s(self) -> Floats:
         """Each request's time in the HTTP server and the tokenizer, outside any engine's loop."""
-        input_tokens = self.workload.input_tokens.astype(float)
-        return np.asarray(self.design.costs.front_end_s(input_tokens, self.metrics.streams))
+        return np.asarray(self.design.costs.front_end_s(self.front_end_work))
 
     @property
     def is_measuring(self) -> bool:
