@@ -1,7 +1,7 @@
 """Scores `predict` on groups left out of the fit, and rewrites the figures of docs/accuracy.md.
 
     python benchmarks/accuracy.py ../shared                  # all runs
-    python benchmarks/accuracy.py ../shared serving-model    # one; the page keeps the others
+    python benchmarks/accuracy.py ../shared serving-source   # one; the page keeps the others
 
 The folder holds `score.py`, `measured/` and `models/`. Answers are stored in build/held_out/.
 """
@@ -15,7 +15,6 @@ from held_out import held_out, load_scorer, plain_roofline
 
 ROOT = Path(__file__).resolve().parents[1]
 RUNS = (
-    "serving-model",
     "serving-source",
     "serving-roofline",
     "kernels-shape",

@@ -3,7 +3,8 @@
 import re
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
@@ -15,7 +16,7 @@ from matplotlib.figure import Figure
 from roofcast.models.base.dtypes import DTYPES
 from roofcast.models.hardware.devices import load_device
 
-_NAMES = {
+NAMES = {
     "tpot_ms": "time per output token",
     "ttft_ms": "time to first token",
     "output_tokens_per_s": "throughput",
@@ -33,13 +34,13 @@ _NAMES = {
 }
 # For each picture, its run and the figures that it shows.
 _PLOTTED = {
-    "serving-model": {
+    "serving-source": {
         "tpot_ms": "ms",
         "ttft_ms": "ms",
         "output_tokens_per_s": "tokens/s",
         "power_w": "W",
     },
-    "designs-model": {"tpot_ms": "ms", "ttft_p99_ms": "ms", "e2e_p99_s": "s"},
+    "designs-source": {"tpot_ms": "ms", "ttft_p99_ms": "ms", "e2e_p99_s": "s"},
     "training-model": {"step_s": "s"},
     "kernels-shape": {"time_us": "µs"},
     "memory-model": {"peak_reserved_gib": "GiB"},
@@ -82,7 +83,8 @@ class Run(NamedTuple):
     answers: Rows
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """Returns a table in Markdown."""
     lines = [header, ["---"] * len(header), *rows]
     return "\n".join(f"| {' | '.join(map(str, cells))} |" for cells in lines)
 
@@ -109,7 +111,7 @@ class _Tables:
         for name in names:
             kind, by = name.split("-")
             baseline = self._scores.get(f"{kind}-roofline", {})
-            for figure in filter(self._scores[name].__contains__, _NAMES):
+            for figure in filter(self._scores[name].__contains__, NAMES):
                 score = self._scores[name][figure]
                 shares = [f"{score['headline']:.1%}"]
                 shares += [f"{score[key]:.0%}" for key in ("p90", "inside", "width")]
@@ -120,7 +122,7 @@ class _Tables:
                         else f"{baseline[figure]['headline']:.0%}"
                     )
                 count = sum(group["rows"] for group in score["groups"].values())
-                rows.append([_NAMES[figure], by, f"{count:,}", score["unanswered"], *shares])
+                rows.append([NAMES[figure], by, f"{count:,}", score["unanswered"], *shares])
         header = [
             "figure",
             "left out",
@@ -132,7 +134,7 @@ class _Tables:
             "width",
             "roofline",
         ]
-        return _table(header[: len(rows[0])], rows)
+        return table(header[: len(rows[0])], rows)
 
     def groups(self, name: str, column: str, *figures: str) -> str:
         """Each cell is the error, the bias and the share inside."""
@@ -145,7 +147,7 @@ class _Tables:
         }
         labels = sorted({label for label, _ in cells})
         rows = [[label, *(cells.get((label, f), "") for f in figures)] for label in labels]
-        return _table([column, *map(_NAMES.__getitem__, figures)], rows)
+        return table([column, *map(NAMES.__getitem__, figures)], rows)
 
     def refusals(self, name: str) -> str:
         """Counts the rows without an answer by source, and by the first clause of their cause."""
@@ -155,7 +157,7 @@ class _Tables:
             if answer["error"]
         )
         rows = [[source, count, cause] for (source, cause), count in sorted(causes.items())]
-        return _table(["source", "rows refused", "cause"], rows)
+        return table(["source", "rows refused", "cause"], rows)
 
     def mean_over_gpus(self) -> str:
         score = self._scorer.score(*self._runs["kernels-gpu"], "gpu")["time_us"]
@@ -166,7 +168,7 @@ class _Tables:
         for label, is_used in _MECHANISMS.items():
             pairs = [
                 pair
-                for name in ("serving-model", "designs-model")
+                for name in ("serving-source", "designs-source")
                 for pair in zip(*self._runs[name], strict=True)
                 if is_used(pair[0])
             ]
@@ -177,7 +179,7 @@ class _Tables:
             ]
             error = f"{statistics.median(errors):.0%}" if errors else "unchecked"
             rows.append([label, f"{len(pairs):,}", error])
-        return _table(["mechanism", "runs", "error of time per token and throughput"], rows)
+        return table(["mechanism", "runs", "error of time per token and throughput"], rows)
 
     def replays(self) -> str:
         keys = ("e2e_s median", "e2e_s p90", "e2e_s bias", "ttft_ms median")
@@ -188,10 +190,10 @@ class _Tables:
                 f"{int(row['requests']):,}",
                 *map(format, (float(errors[k]) for k in keys), specs),
             ]
-            for row, errors in zip(*self._runs["replay-model"], strict=True)
+            for row, errors in zip(*self._runs["replay-source"], strict=True)
         ]
         header = ["run", "requests", "whole request", "p90", "bias", "time to first token"]
-        return _table(header, sorted(rows))
+        return table(header, sorted(rows))
 
     def layouts(self) -> str:
         rows = []
@@ -215,7 +217,7 @@ class _Tables:
             ranked = f"{sum(good)} of {len(good)}" * bool(good)
             rows.append([label, ranked, f"{statistics.fmean(errors):.1%}"])
         header = ["left out", "jobs whose first layout is within 5% of the best", "Calculon's runs"]
-        return _table(header, rows)
+        return table(header, rows)
 
     def verdicts(self) -> str:
         rows = []
@@ -226,7 +228,7 @@ class _Tables:
             rows.append(
                 [by, wrong_yes, wrong_no, f"{n['called_tight']} of {n['ran'] + n['ran_out']}"]
             )
-        return _table(
+        return table(
             ["left out", "ran out, but `fits`", "ran, but `does not fit`", "`tight`"], rows
         )
 
@@ -255,31 +257,32 @@ def _plot(path: Path, name: str, run: Run) -> None:
         axes.plot(ends, ends, color="black", linewidth=0.6)
         axes.set(xscale="log", yscale="log", xlabel=f"measured, {unit}", ylabel="predicted")
         axes.tick_params(which="minor", labelbottom=False, labelleft=False)
-        axes.set_title(f"{_NAMES[column]}, each {name.split('-')[1]} left out", fontsize="medium")
+        axes.set_title(f"{NAMES[column]}, each {name.split('-')[1]} left out", fontsize="medium")
         axes.legend(loc="upper left", fontsize="x-small", markerscale=6 / size**0.5, frameon=False)
     figure.savefig(path, dpi=90, metadata={"Software": None})
 
 
 def write_page(path: Path, runs: dict[str, Run], scorer: ModuleType) -> None:
-    """Fills each `<!-- name -->` ... `<!-- end -->` of the page whose runs are there."""
+    """Rewrites the tables and the plots whose runs are there."""
     if field := runs.get("field-source"):
         answered = [pair for pair in zip(*field, strict=True) if not pair[1]["error"]]
-        runs = runs | {"answered-source": Run(*map(list, zip(*answered, strict=True)))}
+        for name, is_llama in (("answered-source", False), ("llama-source", True)):
+            own = [pair for pair in answered if (pair[0]["engine"] == "llama.cpp") == is_llama]
+            runs = runs | {name: Run(*map(list, zip(*own, strict=True)))}
     tables = _Tables(runs, scorer)
     serving = ("tpot_ms", "ttft_ms", "output_tokens_per_s", "power_w")
     designs = ("tpot_ms", "ttft_p99_ms", "e2e_p99_s", "output_tokens_per_s")
     memory = ("peak_allocated_gib", "peak_reserved_gib", "peak_device_gib")
     parts: dict[str, Callable[[], str]] = {
-        "serving": lambda: tables.summary("serving-model"),
-        "serving on new sources": lambda: tables.summary("serving-source"),
-        "field": lambda: tables.summary("field-source"),
-        "field answered": lambda: tables.summary("answered-source"),
+        "serving": lambda: tables.summary("serving-source"),
+        "field": lambda: tables.summary("answered-source"),
+        "field in llama": lambda: tables.groups("llama-source", "source", *serving),
         "field by source": lambda: tables.groups("answered-source", "source", *serving),
         "field refusals": lambda: tables.refusals("field-source"),
-        "serving by source": lambda: tables.groups("serving-model", "source", *serving),
-        "serving by engine": lambda: tables.groups("serving-model", "engine", *serving),
-        "designs": lambda: tables.summary("designs-model"),
-        "designs by source": lambda: tables.groups("designs-model", "source", *designs),
+        "serving by source": lambda: tables.groups("serving-source", "source", *serving),
+        "serving by engine": lambda: tables.groups("serving-source", "engine", *serving),
+        "designs": lambda: tables.summary("designs-source"),
+        "designs by source": lambda: tables.groups("designs-source", "source", *designs),
         "replays": tables.replays,
         "mechanisms": tables.mechanisms,
         "training": lambda: tables.summary("training-model", "training-source"),
@@ -294,14 +297,19 @@ def write_page(path: Path, runs: dict[str, Run], scorer: ModuleType) -> None:
         "memory by source": lambda: tables.groups("memory-model", "source", *memory),
         "verdicts": tables.verdicts,
     }
-
-    def filled(found: re.Match[str]) -> str:
-        try:
-            return f"<!-- {found[1]} -->\n{parts[found[1]]()}\n<!-- end -->"
-        except _NotRunError:
-            return found[0]
-
-    page = re.sub(r"<!-- ([a-z ]+) -->\n.*?<!-- end -->", filled, path.read_text(), flags=re.DOTALL)
+    fill_page(path, parts)
     for name in _PLOTTED.keys() & runs.keys():
         _plot(path.with_name(f"accuracy-{name.split('-')[0]}.png"), name, runs[name])
+
+
+def fill_page(path: Path, parts: Mapping[str, Callable[[], str]]) -> None:
+    """Fills each `<!-- name -->` ... `<!-- end -->` of the page that `parts` can make."""
+
+    def filled(found: re.Match[str]) -> str:
+        if found[1] in parts:
+            with suppress(_NotRunError):
+                return f"<!-- {found[1]} -->\n{parts[found[1]]()}\n<!-- end -->"
+        return found[0]
+
+    page = re.sub(r"<!-- ([a-z ]+) -->\n.*?<!-- end -->", filled, path.read_text(), flags=re.DOTALL)
     path.write_text(page)

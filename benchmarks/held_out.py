@@ -23,6 +23,7 @@ from roofcast.fitting.fits.footprint import fit_footprint
 from roofcast.fitting.fits.kernels import fit_kernels, read_timed_benchmarks
 from roofcast.fitting.fits.training import fit_training
 from roofcast.fitting.rows.observations import ObservedRun, observe
+from roofcast.fitting.rows.typed import ModelLoader
 from roofcast.fitting.solvers.folds import assign_folds
 from roofcast.models.files.csv_tables import Row as TableRow
 from roofcast.models.hardware.devices import catalogue
@@ -33,14 +34,14 @@ from roofcast.models.records.calibration import (
     KernelConstants,
     load_calibration,
 )
-from roofcast.models.records.measurements import read_folder
+from roofcast.models.records.measurements import SERVING_TABLES, read_folder
 
 ROOFCAST = str(Path(sys.executable).with_name("roofcast"))
 _REPLAYS = "replay/runs"
-_SAME_AUTHORS = re.compile(r"^(dstack|llmq|ms-swift|inferencex)-.*|^(llamacpp)-(spark|m2-ultra)$")
-# The tables that a serving run scores beside `serving`. Designs share their sources' machines under
-# other names, so they are only in the fits that leave models out.
-_MORE_TABLES = {"model": ("designs", _REPLAYS, "field"), "source": ("field",)}
+_SAME_AUTHORS = re.compile(
+    r"^(dstack|llmq|ms-swift|inferencex|aiconfigurator|blis)-.*|^(llamacpp)-(spark|m2-ultra)$"
+)
+_MORE_TABLES = ("designs", _REPLAYS, "field")  # that a serving run scores beside `serving`
 _NOT_SHAPE = ("id", "source", "gpu", "library", "library_version", "dtype", "kv_dtype")
 
 Row = dict[str, str]
@@ -80,12 +81,14 @@ def _grouping(shared: Path, by: str) -> Callable[[Row], Hashable]:
 
 
 def _folds(tables: dict[str, Rows], group: Callable[[Row], Hashable]) -> list[set[Hashable]]:
-    """Deals the groups that only `field` has apart, so that it moves no other group's fold."""
-    keys = [group(row) for name, rows in tables.items() if name != "field" for row in rows]
-    dealt = set(keys)
-    others = [key for key in map(group, tables.get("field", [])) if key not in dealt]
-    pairs = zip_longest(assign_folds(keys), reversed(assign_folds(others)), fillvalue=set())
-    return [first | second for first, second in pairs]
+    """Deals each table's new groups apart, so that every fold has some of each table."""
+    folds: list[set[Hashable]] = []
+    for turn, rows in enumerate(tables.values()):
+        dealt = set().union(*folds)
+        new = assign_folds(key for key in map(group, rows) if key not in dealt)
+        pairs = zip_longest(folds, new[::-1] if turn else new, fillvalue=set())
+        folds = [first | second for first, second in pairs]
+    return folds
 
 
 def write_rows(path: Path, rows: Rows) -> None:
@@ -102,6 +105,11 @@ def _tables(shared: Path) -> dict[str, list[TableRow]]:
 
 
 @cache
+def _models(shared: Path) -> ModelLoader:
+    return models_beside(shared / "measured")
+
+
+@cache
 def _start(shared: Path) -> Calibration:
     """Fits what stays in when runs are left out: kernel constants, and the engine's footprint.
 
@@ -113,33 +121,46 @@ def _start(shared: Path) -> Calibration:
     return replace(kernels, footprint=fit_footprint(tables["vllm-startup"], models))
 
 
-@cache
-def _first_replays(shared: Path, table: str) -> dict[str | None, ObservedRun]:
-    """Replays a table's rows, by id. No run informs `_start`, so all folds share these."""
-    models = models_beside(shared / "measured")
-    return {row.text("id"): observe(row, models, _start(shared)) for row in _tables(shared)[table]}
+# The first replay of each row, by table and id. No run informs `_start`, so all folds share these.
+_first_replays: dict[tuple[str, str | None], ObservedRun] = {}
 
 
-def fit_serving_rows(shared: Path, seen: dict[str, Rows]) -> Calibration:
+def _replay(shared: Path, table: str, index: int) -> ObservedRun:
+    run = observe(_tables(shared)[table][index], _models(shared), _start(shared))
+    return run._replace(row=None)  # a row holds its whole table, which is slow to send back
+
+
+def _replay_all(shared: Path, jobs: int) -> None:
+    _start(shared)
+    with ProcessPoolExecutor(jobs, get_context("fork")) as pool:
+        for table in SERVING_TABLES:
+            rows = _tables(shared)[table]
+            runs = pool.map(partial(_replay, shared, table), range(len(rows)), chunksize=8)
+            for row, run in zip(rows, runs, strict=True):
+                _first_replays[table, row.text("id")] = run._replace(row=row)
+
+
+def _fit_serving_rows(shared: Path, seen: dict[str, Rows]) -> Calibration:
     """Fits as `refit` would on these rows of each serving table."""
-    runs = [_first_replays(shared, name)[row["id"]] for name, rows in seen.items() for row in rows]
-    return fit_runs(_start(shared), runs, models_beside(shared / "measured"))[0]
+    runs = [_first_replays[name, row["id"]] for name, rows in seen.items() for row in rows]
+    return fit_runs(_start(shared), runs, _models(shared))[0]
 
 
 def _answer(
-    shared: Path, kind: str, seen: dict[str, Rows], unseen: dict[str, Rows]
+    shared: Path, kind: str, seen: dict[str, Rows], unseen: dict[str, Rows], path: Path
 ) -> dict[str, Rows]:
+    """Fits on `seen`, saves that calibration at `path`, and answers `unseen` with it."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "models").symlink_to(shared / "models")
         write_rows(Path(folder, f"{kind}.csv"), seen[kind])
         if kind == "serving":
-            calibration = fit_serving_rows(shared, {n: seen[n] for n in seen if n != _REPLAYS})
+            calibration = _fit_serving_rows(shared, {n: seen[n] for n in seen if n != _REPLAYS})
         elif kind == "training":
             rows = read_folder(folder)[kind]
             calibration = fit_training(_start(shared), rows, models_beside(folder))
         else:
             calibration = refit_folder(folder)[0]
-        calibration.save(path := Path(folder, "calibration.json"))
+        calibration.save(path)
         command = [ROOFCAST, "predict", kind, "CASES", "--calibration", str(path)]
         return {
             name: [replay_errors(shared, row["id"], path) for row in rows]
@@ -154,7 +175,8 @@ def _stored_answer(
     shared: Path, kind: str, seen: dict[str, Rows], unseen: dict[str, Rows], path: Path
 ) -> dict[str, Rows]:
     if not path.exists():
-        path.write_text(json.dumps(_answer(shared, kind, seen, unseen)))
+        calibration = path.with_suffix(".calibration.json")
+        path.write_text(json.dumps(_answer(shared, kind, seen, unseen, calibration)))
     answers: dict[str, Rows] = json.loads(path.read_text())
     return answers
 
@@ -168,7 +190,7 @@ def held_out(
     """
     scorer = load_scorer(shared)
     group = _grouping(shared, by)
-    scored = [kind, *(_MORE_TABLES[by] if kind == "serving" else ())]
+    scored = [kind, *(_MORE_TABLES if kind == "serving" else ())]
     tables = {name: scorer.read(next(shared.glob(f"measured/{name}.csv*"))) for name in scored}
     folds = [{True}] if by == "calculon" else _folds(tables, group)
     seen = [
@@ -177,8 +199,7 @@ def held_out(
     unseen = [{n: [r for r in tables[n] if group(r) in f] for n in scored} for f in folds]
     paths = [store / f"{kind}-{by}.fold{index}.json" for index in range(len(folds))]
     if kind == "serving" and not all(path.exists() for path in paths):
-        for name in set(scored) - {_REPLAYS}:  # before the workers fork, so that they inherit them
-            _first_replays(shared, name)
+        _replay_all(shared, jobs)  # before the workers fork, so that they inherit the replays
     with ProcessPoolExecutor(jobs, get_context("fork")) as pool:
         answers = list(pool.map(partial(_stored_answer, shared, kind), seen, unseen, paths))
 
@@ -186,6 +207,21 @@ def held_out(
         return [*chain(*(fold.get(name, []) for fold in folds))]
 
     return {n.partition("/")[0]: (pooled(unseen, n), pooled(answers, n)) for n in scored}
+
+
+def serving_folds(shared: Path, store: Path) -> list[tuple[list[str], Path]]:
+    """Returns the sources of each fold of `serving-source`, and the calibration without them."""
+    scorer = load_scorer(shared)
+    group = _grouping(shared, "source")
+    names = ("serving", *_MORE_TABLES)
+    tables = {name: scorer.read(shared / "measured" / f"{name}.csv") for name in names}
+    return [
+        (
+            sorted({row["source"] for row in chain(*tables.values()) if group(row) in fold}),
+            store / f"serving-source.fold{index}.calibration.json",
+        )
+        for index, fold in enumerate(_folds(tables, group))
+    ]
 
 
 def plain_roofline(shared: Path, kind: str) -> tuple[Rows, Rows]:

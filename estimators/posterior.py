@@ -21,24 +21,21 @@ from ..models.records.error_model import ErrorModel, Groups, term_name
 from .intervals import Spread
 
 # Misses have heavier tails than a normal distribution, so they are taken to follow Student's t.
-TAILS = 4  # its degrees of freedom, for which its distribution has a closed form
+TAILS = 2  # its degrees of freedom, for which its distribution has a closed form
 END_CHANCE = 0.95  # the chance of lying below the high end of a 90% interval
 # The scale of that distribution, over the standard deviation of a normal with the same interval.
-T_SCALE = 1.6449 / 2.1318
+T_SCALE = 1.6449 / 2.92
 ASSUMED_NOISE = 0.4  # It stands in for a figure of which too few rows were measured.
 
 
 def quantile(chance: float) -> float:
     """Return the deviations below which a miss lies with this chance. At 95% they are 1.645."""
-    root = math.sqrt(4 * chance * (1 - chance))
-    size = 2 * math.sqrt(max(math.cos(math.acos(root) / 3) / root - 1, 0))
-    return math.copysign(size, chance - 0.5) * T_SCALE
+    return T_SCALE * (2 * chance - 1) / math.sqrt(2 * chance * (1 - chance))
 
 
 def chance_below(deviations: float) -> float:
     """Return the chance that a miss lies below so many deviations. It inverts `quantile`."""
-    sine = math.sin(math.atan(deviations / T_SCALE / 2))
-    return 0.5 + sine * (3 - sine**2) / 4
+    return 0.5 + deviations / math.sqrt(2 * T_SCALE**2 + deviations**2) / 2
 
 
 class _Prior(NamedTuple):

@@ -14,7 +14,7 @@ LAYERS = {
     "data": "",
     "models": "base files hardware llm checkpoints traffic serving training graphs scenarios records",
     "profilers": "tool_names traces logs live",
-    "estimators": "intervals posterior kernel serving memory training graphs",
+    "estimators": "intervals posterior kernel memory serving training graphs",
     "sim": "core engine serving metrics training fleet",
     "fitting": "solvers rows fits commands",
     "planners": "search engines trainers memory trials space serving training analysis sweeps",

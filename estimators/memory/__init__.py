@@ -1,6 +1,8 @@
-"""What PyTorch's allocator and the CUDA runtime add to a count of tensors.
+"""The memory of a serving engine, and what PyTorch and CUDA add to a count of tensors.
 
-`overhead.py` learns that from measured runs and gives a peak its interval; start there. Where each
-tensor's lifetime is known from a trace, `timeline.py` replays them through `allocator.py` instead.
-The tensors themselves are counted in `estimators/serving` and `estimators/training`.
+`kv_pool.py` finds how much KV cache an engine has left beside its weights, and `startup.py` whether
+it starts. `overhead.py` learns from measured training runs what a count of tensors misses, and
+gives a peak its interval. Where each tensor's lifetime is known from a trace, `timeline.py`
+replays them through `allocator.py` instead. A training job's tensors are counted in
+`estimators/training`.
 """

@@ -29,7 +29,7 @@ from .constants import (
 )
 from .step_time import TimeBreakdown
 
-STEP = "tpot"  # The figure whose misses stand for those of a step's time.
+STEP = "step"  # The figure for the time of a step, from which a capacity follows.
 # These exponents on an interval's ends are assumed.
 _GUESS_WIDENING = 1.5  # No GPU of the device's architecture was measured.
 _LENGTH_WIDENING = 1.1  # The length of the prompts is not given.

@@ -15,11 +15,11 @@ from ...models.serving.cuda_graphs import captured_graphs
 from ...models.serving.engine_config import EngineConfig
 from ..intervals import Certainty
 from ..kernel.parts import RESOURCES, at_peaks_s, resource_s
-from .confidence import ServingConfidence
+from ..memory.kv_pool import require_pool
+from ..memory.startup import limit_warnings, with_startable_limit
+from .confidence import STEP, ServingConfidence
 from .constants import ServingConstants, serving_constants
-from .memory import require_pool
 from .pricing import EnginePricer
-from .startup import limit_warnings, with_startable_limit
 from .step import padded_tokens, step_classes
 from .step_time import (
     FrontEndWork,
@@ -189,7 +189,7 @@ def estimate_point(
         prefill_bound_by=prefill.bound_by,
         fits=needed_bytes <= pool.size_bytes,
         operators=prefill.operator_times + decode.operator_times,
-        certainty=confidence.certainty(tpot if decode_steps else ttft),
+        certainty=confidence.certainty(throughput._replace(figure=STEP)),
         warnings=warnings,
         record=make_record(calibration, config.engine),
     )

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...estimators.serving.memory import memory_from_footprint
+from ...estimators.memory.kv_pool import memory_from_footprint
 from ...models.base.errors import error_context
 from ...models.base.ops import Floats
 from ...models.base.settings import build

@@ -15,7 +15,6 @@ from ...estimators.memory.overhead import (
     overhead_features,
     term_bytes,
 )
-from ...estimators.posterior import TAILS
 from ...models.base.errors import error_context
 from ...models.base.ops import Floats
 from ...models.base.units import GIB
@@ -102,7 +101,7 @@ def _solve(calibration: Calibration, peaks: Sequence[_Peak]) -> Calibration:
         balanced_weights([(peak.place.source, peak.place.figure) for peak in peaks]),
         start,
         levels.values(),
-        loss=student(_MISS_SCALE, TAILS),
+        loss=student(_MISS_SCALE),
         signed=True,
     )
     unseen: dict[str, OverheadWeights] = {}

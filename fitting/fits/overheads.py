@@ -9,7 +9,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...estimators.posterior import TAILS
 from ...estimators.serving.constants import (
     FACTORS,
     NAMES,
@@ -94,7 +93,7 @@ def fit_serving(calibration: Calibration, observations: Sequence[Observation]) -
         _START,
         levels.values(),
         device_orders(devices, range(FACTORS.start, FACTORS.stop)),
-        loss=student(np.array([_NOISE[each.figure] for each in observations]), TAILS),
+        loss=student(np.array([_NOISE[each.figure] for each in observations])),
     )
 
     def reached(keys: Sequence[Hashable]) -> list[ServingConstants]:

@@ -31,6 +31,7 @@ TAIL_COLUMNS = {
     "e2e_p99_s": ("e2e_p99", 1.0),
 }
 
+_SATURATED = 0.9  # a pool that is busy for more of the time is the bottleneck
 _CLASS_WIDTH = 1.5  # in doublings of compute; steps that differ by less are merged
 
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 
 from scipy.optimize import brentq
 
+from ...estimators.memory.startup import USUAL_MEMORY_FRACTION, measured_run_pool
 from ...estimators.serving.constants import serving_groups, serving_posterior
-from ...estimators.serving.startup import USUAL_MEMORY_FRACTION, measured_run_pool
 from ...models.base.dtypes import OTHER_ROLES
 from ...models.base.errors import InputError
 from ...models.base.ops import Floats

@@ -50,7 +50,7 @@ def soft_l1(noise: float) -> RowFunction:
 RUN_LOSS = cauchy(0.07)  # for the log errors of whole runs, some of which are simply broken
 
 
-def student(scale: Floats | float, degrees_of_freedom: float) -> RowFunction:
+def student(scale: Floats | float, degrees_of_freedom: float = 4) -> RowFunction:
     """The loss of Student's t. It is a likelihood, so the fit's curvature is then a precision."""
     return lambda error: (degrees_of_freedom + 1) / (degrees_of_freedom * scale**2 + error**2)
 

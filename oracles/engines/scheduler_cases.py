@@ -10,7 +10,7 @@ from typing import Any, TypedDict, cast
 
 import numpy as np
 
-from roofcast.estimators.serving.memory import KvPool
+from roofcast.estimators.memory.kv_pool import KvPool
 from roofcast.estimators.serving.step import PS_PER_S, UNLIMITED, PromptTotals, StepCosts
 from roofcast.estimators.serving.step_time import FrontEndWork
 from roofcast.models.base.ops import FloatOrArray

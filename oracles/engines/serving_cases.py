@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from roofcast.estimators.serving.memory_sglang import static_fraction
-from roofcast.estimators.serving.startup import startup_error
+from roofcast.estimators.memory.sglang_pool import static_fraction
+from roofcast.estimators.memory.startup import startup_error
 from roofcast.models.base.dtypes import DTYPES
 from roofcast.models.base.errors import InputError
 from roofcast.models.base.settings import build

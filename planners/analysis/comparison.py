@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ...estimators.intervals import Spread
+from ...estimators.memory.kv_pool import engine_memory, logged_tokens, require_pool
 from ...estimators.serving.confidence import ServingConfidence
-from ...estimators.serving.memory import engine_memory, logged_tokens, require_pool
 from ...fitting.rows.replay import Replay
 from ...fitting.rows.serving import ServingCase
 from ...fitting.rows.traffic import read_workload

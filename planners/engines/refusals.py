@@ -1,6 +1,6 @@
 """The models and options that vLLM or SGLang takes on no GPU, which are faults in the input.
 
-`launch.py` judges one GPU and layout, and `estimators/serving/startup.py` whether memory suffices.
+`launch.py` judges one GPU and layout, and `estimators/memory/startup.py` whether memory suffices.
 """
 
 from ...models.base.dtypes import DTYPES

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from ...estimators.serving.memory_sglang import static_fraction
+from ...estimators.memory.sglang_pool import static_fraction
 from ...models.base.units import GIB
 from ...models.serving.engine_config import EngineConfig
 from ...models.serving.engines import SchedulerConfig

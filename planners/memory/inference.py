@@ -1,12 +1,11 @@
-"""An inference job's peak memory, from the model in `estimators/serving/memory.py`."""
+"""An inference job's peak memory, from the model in `estimators/memory/kv_pool.py`."""
 
 from collections.abc import Iterator
 from typing import Any
 
 from ...estimators.intervals import Spread
-from ...estimators.memory.overhead import MemoryOverhead
-from ...estimators.serving import startup
-from ...estimators.serving.memory import (
+from ...estimators.memory import startup
+from ...estimators.memory.kv_pool import (
     CUDA_CONTEXT_BYTES,
     KvPool,
     batch_memory,
@@ -14,6 +13,7 @@ from ...estimators.serving.memory import (
     kv_pool,
     logged_tokens,
 )
+from ...estimators.memory.overhead import MemoryOverhead
 from ...models.base.dtypes import DTYPES
 from ...models.base.errors import InputError, check_range
 from ...models.base.settings import build

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from ...estimators.serving.memory import kv_pool
-from ...estimators.serving.startup import max_startable_sequences, startup_error, token_budget_error
+from ...estimators.memory.kv_pool import kv_pool
+from ...estimators.memory.startup import max_startable_sequences, startup_error, token_budget_error
 from ...models.base.errors import InputError
 from ...models.base.settings import with_options
 from ...models.base.units import GIB, round_up

@@ -12,7 +12,7 @@ In between, decoding takes a block now and then, which `DecodeBatch` counts for 
 import math
 from dataclasses import dataclass
 
-from ...estimators.serving.memory import KvPool
+from ...estimators.memory.kv_pool import KvPool
 from ...models.serving.engine_config import EngineConfig
 from ..core.links import Fetch
 from ..core.sequence import NO_ADAPTER, Sequence

@@ -3,8 +3,8 @@
 from collections import Counter
 from typing import Any
 
+from ...estimators.memory.startup import limit_warnings
 from ...estimators.posterior import END_CHANCE
-from ...estimators.serving.startup import limit_warnings
 from ...models.base.progress import Progress, no_progress
 from ...models.base.units import GIB
 from ...models.checkpoints.catalogue import load_model

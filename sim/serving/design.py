@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from ...estimators.serving.memory import KvPool, require_pool
-from ...estimators.serving.sm_partition import partitioned_costs
-from ...estimators.serving.startup import (
+from ...estimators.memory.kv_pool import KvPool, require_pool
+from ...estimators.memory.startup import (
     max_startable_sequences,
     startup_error,
     with_running_limit,
     with_startable_limit,
 )
+from ...estimators.serving.sm_partition import partitioned_costs
 from ...estimators.serving.step import StepCosts
 from ...estimators.serving.tables import StepTables
 from ...models.base.errors import DoesNotFitError, error_context

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from ...estimators.serving.memory import tier_room_bytes
+from ...estimators.memory.kv_pool import tier_room_bytes
 from ...models.base.units import GIB
 from ...models.hardware.tiers import TIERS
 from ..core.links import Path

@@ -61,7 +61,9 @@ class Run:
         ahead = np.empty(len(order))
         ahead[order] = np.arange(len(order)) - np.searchsorted(sent_s, sent_s - _BURST_S)
         burst = np.where(np.isnan(self.queued_s), 0, ahead) / self.design.replicas
-        return FrontEndWork(1, 1.0 * self.workload.input_tokens, self.metrics.streams, burst)
+        return FrontEndWork(
+            1, self.workload.input_tokens.astype(float), self.metrics.streams, burst
+        )
 
     @cached_property
     def front_end_s(self) -> Floats:

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import roofcast
-from roofcast.estimators.serving.memory import kv_pool
-from roofcast.estimators.serving.memory_sglang import static_fraction
-from roofcast.estimators.serving.startup import max_startable_sequences, startup_error
+from roofcast.estimators.memory.kv_pool import kv_pool
+from roofcast.estimators.memory.sglang_pool import static_fraction
+from roofcast.estimators.memory.startup import max_startable_sequences, startup_error
 from roofcast.estimators.serving.step import StepCosts
 from roofcast.models.base.settings import build
 from roofcast.models.base.units import GIB, MIB

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import roofcast
-from roofcast.estimators.serving.memory import kv_pool
+from roofcast.estimators.memory.kv_pool import kv_pool
 from roofcast.estimators.serving.step import StepCosts
 from roofcast.models.checkpoints.hf_reader import read_config
 from roofcast.models.records.calibration import load_calibration

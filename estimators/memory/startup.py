@@ -7,7 +7,7 @@ from dataclasses import replace
 from ...models.base.units import gib
 from ...models.records.calibration import Calibration
 from ...models.serving.engine_config import EngineConfig
-from .memory import (
+from .kv_pool import (
     CUDA_CONTEXT_BYTES,
     KvPool,
     counted_token_bytes,
@@ -17,7 +17,7 @@ from .memory import (
     logged_tokens,
     require_pool,
 )
-from .memory_sglang import default_requests
+from .sglang_pool import default_requests
 
 USUAL_MEMORY_FRACTION = 0.9  # what people give an engine where they set its share of a GPU
 _RAISED_MEMORY_FRACTION = 0.95  # what they give one that does not start with its default

@@ -16,7 +16,7 @@ from ...models.llm.sizes import SequenceState
 from ...models.records.calibration import Calibration, EngineFootprint
 from ...models.serving.cuda_graphs import captured_graphs
 from ...models.serving.engine_config import EngineConfig
-from .memory_sglang import state_pool, static_fraction
+from .sglang_pool import state_pool, static_fraction
 
 CUDA_CONTEXT_BYTES = 0.5 * GIB  # assumed; a pool sized from total memory does not see it
 _LIVE_HIDDEN_STATES = 6  # the residual, its norm, the projections, and the block's output
