@@ -60,14 +60,34 @@ def test_a_training_scenario_keeps_its_layout():
     assert (best["pp"], best["run"]["checkpoint_every_s"]) == (2, 1800)
 
 
-def test_a_calibration_loses_no_constant_and_its_trees_still_run(tmp_path):
-    stored = json.loads(text_of(path := STORED / "calibration-1.json.gz"))
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_calibration_loses_no_constant_and_its_trees_still_run(tmp_path, version):
+    stored = json.loads(text_of(path := STORED / f"calibration-{version}.json.gz"))
     calibration.load_calibration(path).save(tmp_path / "again.json")
-    again = json.loads(text_of(tmp_path / "again.json"))
-    assert all(again[key] == stored[key] for key in stored.keys() - {"format"})
+    again = dict(flatten(json.loads(text_of(tmp_path / "again.json"))))
+    assert dict(flatten(stored | {"format": calibration.FORMAT})).items() <= again.items()
     row = {"op": "softmax", "dtype": "fp32", "m": 32768, "n": 4096}
     found = roofcast.bound([row], gpu="a100-pcie-40gb", calibration=path)
     assert 1 < found.estimated_us / found.unfused_us < 3
+
+
+def test_a_calibration_of_format_1_keeps_its_host_time_and_can_be_narrowed(tmp_path, write):
+    """In format 1, a step of an overlapping engine waited for `step_s` and `broadcast_s`."""
+    path = STORED / "calibration-1.json.gz"
+    stored = json.loads(text_of(path))["overheads"]["vllm"]["V1"]
+    question = {"gpu": "h100", "tp": 2, "input_tokens": 100, "output_tokens": 100}
+    before = roofcast.estimate("qwen3-32b", calibration=path, **question)
+    (host,) = (op for op in before.operators if (op.phase, op.name) == ("decode", "host"))
+    assert host.time_ms == pytest.approx(1e3 * (stored["step_s"] + stored["broadcast_s"]))
+
+    header = "model,gpu,tp,load,concurrency,input_tokens,output_tokens,measured_tpot_ms"
+    run = f"qwen3-32b,h100,2,static,1,100,100,{1.3 * before.tpot_ms}"
+    own = tmp_path / "own.json"
+    roofcast.calibrate(write("own.csv", f"{header}\n{run}"), calibration=path, out=own)
+    after = roofcast.estimate("qwen3-32b", calibration=own, **question)
+    assert 1.15 < after.tpot_ms / before.tpot_ms < 1.3
+    slow_ends = [each.intervals["tpot_ms"][1] / each.tpot_ms for each in (after, before)]
+    assert slow_ends == sorted(slow_ends)
 
 
 def test_a_profiles_table_still_calibrates(tmp_path):

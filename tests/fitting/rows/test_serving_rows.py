@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -152,3 +154,25 @@ def test_refit_fits_the_field_table_and_names_the_rows_that_it_refuses(write, tm
     assert done.rows["field"] == 3
     assert "line 3: repeated_prompt_share" in done.skipped[0] and "h1000" in done.skipped[1]
     assert (tmp_path / "a.json").read_text() == (tmp_path / "b.json").read_text()
+
+
+def test_equal_answers_stay_in_waves_whether_or_not_the_row_counts_its_requests(write):
+    header = "model,gpu,engine,load,concurrency,requests,input_tokens,output_tokens"
+    rows = [f"qwen3-8b,h100,sglang,concurrency,16,{count},4000,64" for count in (160, "")]
+    counted, uncounted = roofcast.predict("serving", write("a.csv", "\n".join([header, *rows])))
+    assert uncounted["ttft_ms"] == counted["ttft_ms"]
+
+
+def test_a_burst_waits_in_the_api_server(write):
+    """Each of 50 requests waits for those before it, which are 24.5 on average."""
+    trace = write("burst.csv", "arrived_at,input_tokens,output_tokens\n" + "0,10,2\n" * 50)
+    shipped = load_calibration()
+
+    def ttft_ms(burst_s):
+        overheads = shipped.overheads["vllm"]["V1"] | {"burst_s": burst_s}
+        path = trace.with_name("calibration.json")
+        replace(shipped, corrections={}, overheads={"vllm": {"V1": overheads}}).save(path)
+        run = roofcast.simulate("qwen3-8b", gpu="h100", trace=trace, calibration=path)
+        return run.ttft_ms["mean"]
+
+    assert ttft_ms(0.003) - ttft_ms(0.001) == pytest.approx(2 * 49 / 2, rel=1e-3)
