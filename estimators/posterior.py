@@ -98,6 +98,10 @@ class Posterior:
         """Return how far one run's figure lies from what its site's constants would give."""
         return self.model.noise.get(figure, ASSUMED_NOISE)
 
+    def usual_noise(self, figure: str) -> float:
+        """Return the same for a usual run, by which `calibrate` weighs a measured one."""
+        return self.model.usual_noise.get(figure) or self.noise(figure)
+
     def scale(self, figure: str, is_above: bool = True) -> float:
         """Return the conformal factor on the deviation that comes from the constants."""
         return self.model.scales.get(figure, (1.0, 1.0))[is_above]

@@ -169,7 +169,8 @@ class ServingConfidence:
         if figures := [figure for run in runs for figure in run]:
             slopes = np.array([figure.slopes for figure in figures])
             noise = [
-                self._posterior.noise(self._class_of(figure.figure)) ** 2 * math.sqrt(len(run))
+                self._posterior.usual_noise(self._class_of(figure.figure)) ** 2
+                * math.sqrt(len(run))
                 for run in runs
                 for figure in run
             ]

@@ -172,17 +172,14 @@ def adjust_training(
     if not (runs := _read_runs(rows, models, calibration)):
         return calibration, []
     before = calibration.errors.get("training", ErrorModel())
-    # An interval's noise covers the few runs that nearly stall, but most runs tell far more.
-    sharper = replace(before, noise={STEP: _NOISE})
     measurements = _measurements(runs, calibration, OWN_SOURCE)
     fitted = _constants(runs, calibration)
 
     def conditioned(runs: Sequence[_Run]) -> tuple[Calibration, list[tuple[Row, float]]]:
         errors = _error_function(runs)
         model, broken = condition(
-            sharper, NAMES, measurements, lambda shifts: errors(fitted * np.exp(shifts))
+            before, NAMES, measurements, lambda shifts: errors(fitted * np.exp(shifts))
         )
-        model = replace(model, noise=before.noise)
         adjusted = replace(calibration, errors=calibration.errors | {"training": model})
         return adjusted, [(runs[index].row, ratio) for index, ratio in broken.items()]
 

@@ -57,7 +57,7 @@ def condition(
         by_site[tuple(each.groups.items())].append(index)
     sites = [(measurements[rows[0]].groups, rows) for rows in by_site.values()]
     before = Posterior(model, names)
-    noise = np.array([before.noise(each.figure) for each in measurements])
+    noise = np.array([before.usual_noise(each.figure) for each in measurements])
     # A run's figures are made of the same steps, so their misses are not independent.
     figures_of_run = Counter(each.run for each in measurements)
     shares = np.array([figures_of_run[each.run] ** -0.5 for each in measurements])
@@ -74,7 +74,7 @@ def condition(
     broken: dict[int, float] = {}
     for groups, rows in sites:
         covariance = slopes[rows] @ before.covariance(groups) @ slopes[rows].T
-        covariance += np.diag(noise[rows] ** 2)
+        covariance += np.diag([before.noise(measurements[row].figure) ** 2 for row in rows])
         found = _broken([measurements[row].run for row in rows], -error[rows], covariance)
         broken |= {rows[at]: ratio for at, ratio in found.items()}
 

@@ -26,7 +26,7 @@ def error_model(
 ) -> ErrorModel:
     """Keeps a fit's covariance and spreads. Of its local levels, it keeps only the spreads.
 
-    `levels` come from `prior_levels`, and `noise` is a first guess of each figure's.
+    `levels` come from `prior_levels`, and `noise` is that of each figure in a usual run.
     """
     covariance = covariance_of(fit.curvature)
     learned = 1 - covariance.diagonal() * fit.prior_curvature
@@ -38,7 +38,7 @@ def error_model(
     }
     spreads = _named(dict(zip(levels, fit.spreads, strict=True)), names)
     root = packed_root(covariance[np.ix_(list(kept), list(kept))])
-    return ErrorModel(spreads, list(kept.values()), root, dict(noise))
+    return ErrorModel(spreads, list(kept.values()), root, dict(noise), dict(noise))
 
 
 def prior_model(
@@ -46,7 +46,7 @@ def prior_model(
 ) -> ErrorModel:
     """Returns the error of constants that no row has informed, so that a user's runs can."""
     spreads = _named({name: level.spread for name, level in levels.items()}, names)
-    return ErrorModel(spreads, noise=dict(noise))
+    return ErrorModel(spreads, noise=dict(noise), usual_noise=dict(noise))
 
 
 def _named(spreads: Mapping[str, Floats], names: Sequence[str]) -> dict[str, dict[str, float]]:

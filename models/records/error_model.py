@@ -48,8 +48,11 @@ class ErrorModel:
     spreads: dict[str, dict[str, float]] = field(default_factory=dict)
     terms: list[str] = field(default_factory=list)  # those that it learned, named by `term_name`
     root: str = ""  # the Cholesky factor of their covariance, from `packed_root`
-    # By figure, how far one run lies from its site's other runs.
+    # By figure, how far one run may lie from its site's other runs. An interval includes it.
     noise: dict[str, float] = field(default_factory=dict)
+    # The same for a usual run, by which a user's runs are weighed. It is smaller, since `noise`
+    # must also cover the few loads at which the model is far off.
+    usual_noise: dict[str, float] = field(default_factory=dict)
     # By figure, the conformal factors on the terms' deviation: below an estimate, and above it.
     scales: dict[str, tuple[float, float]] = field(default_factory=dict)
     evidence: list[Evidence] = field(default_factory=list)
@@ -67,7 +70,8 @@ class ErrorModel:
     def check(self) -> None:
         """Refuses values that no fit can have made."""
         self.unpacked_root()
-        sizes = [*self.noise.values(), *(end for ends in self.scales.values() for end in ends)]
+        sizes = [*self.noise.values(), *self.usual_noise.values()]
+        sizes += [end for ends in self.scales.values() for end in ends]
         sizes += [size for level in self.spreads.values() for size in level.values()]
         if not all(0 < size < 100 for size in sizes):
             raise InputError("errors has a spread that is out of range. Make the file again.")
