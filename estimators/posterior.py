@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..models.base.ops import Floats
+from ..models.base.ops import FloatOrArray, Floats
 from ..models.records.error_model import ErrorModel, Groups, term_name
 from .intervals import Spread
 
@@ -25,7 +25,9 @@ TAILS = 2  # its degrees of freedom, for which its distribution has a closed for
 END_CHANCE = 0.95  # the chance of lying below the high end of a 90% interval
 # The scale of that distribution, over the standard deviation of a normal with the same interval.
 T_SCALE = 1.6449 / 2.92
-ASSUMED_NOISE = 0.4  # It stands in for a figure of which too few rows were measured.
+# These stand in for a figure of which too few rows were measured.
+ASSUMED_NOISE = 0.4
+ASSUMED_OWN_SCALE = 2.0
 
 
 def quantile(chance: float) -> float:
@@ -36,6 +38,13 @@ def quantile(chance: float) -> float:
 def chance_below(deviations: float) -> float:
     """Return the chance that a miss lies below so many deviations. It inverts `quantile`."""
     return 0.5 + deviations / math.sqrt(2 * T_SCALE**2 + deviations**2) / 2
+
+
+class Variance(NamedTuple):
+    """The variance of a figure's logarithm that comes from the constants."""
+
+    before: FloatOrArray  # any of the user's runs
+    after: FloatOrArray  # all of them
 
 
 class _Prior(NamedTuple):
@@ -66,30 +75,43 @@ class Posterior:
         misses = np.concatenate([site.misses for site in self.model.evidence])
         return np.asarray(self._with_evidence(groups) @ (self._precision @ misses))
 
+    def prior_covariance(self, groups: Groups, others: Groups | None = None) -> Floats:
+        """Return what `covariance` was before any of the user's runs."""
+        first = self._prior(groups)
+        second = first if others is None else self._prior(others)
+        shared = (variance for key, variance in first.unseen.items() if key in second.unseen)
+        unseen = sum(shared, np.zeros(len(self._names)))
+        return np.asarray(first.learned @ second.learned.T + np.diag(unseen))
+
     def covariance(self, groups: Groups, others: Groups | None = None) -> Floats:
         """Return the covariance of an answer's constants, or that with another answer's."""
-        others = groups if others is None else others
-        first = self._prior(groups)
-        second = self._prior(others)
-        shared = (variance for key, variance in first.unseen.items() if key in second.unseen)
-        covariance = first.learned @ second.learned.T
-        covariance += np.diag(sum(shared, np.zeros(len(self._names))))
+        covariance = self.prior_covariance(groups, others)
         if self.model.evidence:
-            known = self._with_evidence(groups) @ self._precision @ self._with_evidence(others).T
-            covariance -= known
+            theirs = self._with_evidence(others or groups)
+            covariance -= self._with_evidence(groups) @ self._precision @ theirs.T
         return covariance
 
-    def deviation(self, figure: str, variance: float, is_above: bool = True) -> float:
+    def variance(self, groups: Groups, slopes: Floats) -> Variance:
+        """Return the variance that the constants give a figure, or one for each row of slopes."""
+        before = (slopes @ self.prior_covariance(groups) * slopes).sum(axis=-1)
+        if not self.model.evidence:
+            return Variance(before, before)
+        return Variance(before, (slopes @ self.covariance(groups) * slopes).sum(axis=-1))
+
+    def deviation(self, figure: str, variance: Variance, is_above: bool = True) -> Floats:
         """Return the deviation of a figure's logarithm, on one side of its estimate.
 
-        `variance` is the part that comes from the constants: slopes @ covariance @ slopes.
+        A site's runs say less about its other loads than the constants alone imply, since no model
+        is exact. So the variance that they leave has a larger scale, up to the deviation before.
         """
         scale = self.scale(figure, is_above)
-        return math.sqrt(scale**2 * max(variance, 0) + self.noise(figure) ** 2)
+        own_scale = max(self.model.own_scales.get(figure, ASSUMED_OWN_SCALE), scale)
+        scaled = np.minimum(scale**2 * variance.before, own_scale**2 * variance.after)
+        return np.asarray(np.sqrt(np.maximum(scaled, 0) + self.noise(figure) ** 2))
 
     def spread(self, figure: str, groups: Groups, slopes: Floats) -> Spread:
         """Return the factors on a figure that give its 90% interval."""
-        variance = float(slopes @ self.covariance(groups) @ slopes)
+        variance = self.variance(groups, slopes)
         below, above = (self.deviation(figure, variance, side) for side in (False, True))
         reach = quantile(END_CHANCE)
         return Spread(math.exp(-reach * below), math.exp(reach * above))
@@ -97,10 +119,6 @@ class Posterior:
     def noise(self, figure: str) -> float:
         """Return how far one run's figure lies from what its site's constants would give."""
         return self.model.noise.get(figure, ASSUMED_NOISE)
-
-    def usual_noise(self, figure: str) -> float:
-        """Return the same for a usual run, by which `calibrate` weighs a measured one."""
-        return self.model.usual_noise.get(figure) or self.noise(figure)
 
     def scale(self, figure: str, is_above: bool = True) -> float:
         """Return the conformal factor on the deviation that comes from the constants."""

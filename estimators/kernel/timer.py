@@ -78,9 +78,10 @@ class KernelTimer:
     def spread(self, op: Op, device: Device, library: Library, warm: bool) -> Floats:
         """Return the factors on `time_s` that give its 90% interval, as [end, shape]."""
         figure, groups, slopes = self.sensitivity(op, device, library, warm)
-        variances = (slopes @ self.posterior.covariance(groups) * slopes).sum(axis=1).clip(min=0)
-        scales = [self.posterior.scale(figure, is_above) for is_above in (False, True)]
-        deviations = np.hypot(np.outer(scales, variances**0.5), self.posterior.noise(figure))
+        variance = self.posterior.variance(groups, slopes)
+        deviations = np.array(
+            [self.posterior.deviation(figure, variance, up) for up in (False, True)]
+        )
         return np.exp(quantile(END_CHANCE) * deviations * [[-1], [1]])
 
     def power_w(self, op: Op, device: Device, times_s: Floats) -> Floats:

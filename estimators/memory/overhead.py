@@ -15,7 +15,7 @@ from ...models.base.ops import Floats
 from ...models.base.units import GIB
 from ...models.records.calibration import MEMORY_OVERHEAD_TERMS, POOLED, Calibration
 from ...models.records.error_model import Groups
-from ..posterior import END_CHANCE, posterior_of, quantile
+from ..posterior import END_CHANCE, Variance, posterior_of, quantile
 from .job_groups import framework_groups
 
 LEVELS = tuple(MEMORY_OVERHEAD_TERMS)
@@ -74,7 +74,7 @@ class MemoryOverhead:
     def __init__(self, calibration: Calibration, groups: Groups | None = None) -> None:
         groups = groups or {**framework_groups(), "script": None}
         self._posterior = posterior = posterior_of(calibration.errors.get("memory"), NAMES)
-        self._covariance = posterior.covariance(groups)
+        self._covariances = posterior.prior_covariance(groups), posterior.covariance(groups)
         weights = fitted_weights(calibration, groups) + posterior.shift(groups)
         self._terms: dict[str, dict[str, float]] = {level: {} for level in LEVELS}
         for (level, size), weight in zip(TERMS, weights.tolist(), strict=True):
@@ -111,12 +111,12 @@ class MemoryOverhead:
     ) -> Usage:
         """Put an interval around the peak at each level. It never goes below the exact parts."""
         sizes = term_bytes(features)
-        variances = (sizes @ self._covariance * sizes).sum(axis=1).tolist()
+        variances = np.transpose([(sizes @ each * sizes).sum(axis=1) for each in self._covariances])
         # With doubtful bytes two cases are equally likely, so each end is one case's 10% point.
         reach = quantile(2 * END_CHANCE - 1 if doubtful_bytes else END_CHANCE)
         usage = Usage(middle, low={}, high={})
         for (level, size_bytes), variance in zip(middle.items(), variances, strict=True):
-            relative = variance / max(size_bytes, features["once"]) ** 2
+            relative = Variance(*variance / max(size_bytes, features["once"]) ** 2)
             below, above = (self._posterior.deviation(level, relative, up) for up in (False, True))
             low_bytes = size_bytes * math.exp(-reach * below) - doubtful_bytes
             usage.low[level] = max(low_bytes, min(features["exact"], size_bytes))

@@ -17,7 +17,7 @@ from ...models.records.calibration import Calibration
 from ...models.serving.engine_config import EngineConfig
 from ..intervals import Certainty, Spread, make_certainty
 from ..kernel import constants
-from ..posterior import chance_below, quantile
+from ..posterior import Variance, chance_below, quantile
 from .constants import (
     NAMES,
     OVERALL,
@@ -63,6 +63,7 @@ class ServingConfidence:
         self._posterior = serving_posterior(calibration)
         self._groups = serving_groups(config)
         self._class_of = partial(figure_class, config)
+        self._prior = self._posterior.prior_covariance(self._groups)
         self._covariance = self._posterior.covariance(self._groups)
         self.own_runs = self._posterior.own_runs(self._groups, "site")
 
@@ -101,10 +102,16 @@ class ServingConfidence:
 
     def log_deviation(self, of: Sensitivity, is_slow: bool = True) -> float:
         """Return the deviation of a time's logarithm, on its slow or its fast side."""
-        variance = float(of.slopes @ self._covariance @ of.slopes)
-        return self._widening * self._posterior.deviation(
-            self._class_of(of.figure), variance, is_slow
+        return self._widening * self._deviation(of, self._variance(of), is_slow)
+
+    def _variance(self, of: Sensitivity) -> Variance:
+        before, after = (
+            float(of.slopes @ each @ of.slopes) for each in (self._prior, self._covariance)
         )
+        return Variance(before, after)
+
+    def _deviation(self, of: Sensitivity, variance: Variance, is_slow: bool) -> float:
+        return float(self._posterior.deviation(self._class_of(of.figure), variance, is_slow))
 
     def chance_within(self, of: Sensitivity, factor: float) -> float:
         """Return the chance, from 0 to 1, that a time is at most `factor` times its estimate."""
@@ -114,16 +121,18 @@ class ServingConfidence:
         """Return the likeliest deviation at which each time is at its quantile for `chance`.
 
         This is the design point of the first-order reliability method. The constants are not all
-        slow at once: each moves by how unsure it is, and by how much these times depend on it. The
-        noise between runs moves every time alike.
+        slow at once: each moves by how unsure it is, and by how much these times depend on it.
+        What the constants leave unexplained, such as the noise between runs, moves all times alike.
         """
         is_slow = chance >= 0.5
         reach = abs(quantile(chance))
         covariance = self._covariance * self._posterior.scale(self._class_of(STEP), is_slow) ** 2
-        covariance[OVERALL, OVERALL] += self._posterior.noise(self._class_of(STEP)) ** 2
         slopes = np.array([limit.slopes for limit in limits])
+        deviations = np.array([self.log_deviation(limit, is_slow) for limit in limits])
+        left = (deviations / self._widening) ** 2 - (slopes @ covariance * slopes).sum(axis=1)
+        covariance[OVERALL, OVERALL] += left.min()
         gram = slopes @ covariance @ slopes.T
-        wanted = reach * self._widening * np.sqrt(gram.diagonal())
+        wanted = reach * deviations
         # One time's design point may already take another past its quantile. So try each set of
         # times as the one that is met exactly, the smallest sets first.
         for count in range(1, len(limits) + 1):
@@ -143,19 +152,17 @@ class ServingConfidence:
         Scale a sensitivity's slopes to compare what follows from the time, such as a capacity.
         """
         shared = self._posterior.covariance(self._groups, other._groups)
-        scale = (
-            math.prod(
-                self._posterior.scale(self._class_of(of.figure), side) for side in (False, True)
-            )
-            ** 0.5
-        )
-        variance = -2 * scale**2 * float(of.slopes @ shared @ of_other.slopes)
+        figure = self._class_of(of.figure)
+        scales = math.prod(self._posterior.scale(figure, side) for side in (False, True))
+        variance = -2 * scales * float(of.slopes @ shared @ of_other.slopes)
         for confidence, own in ((self, of), (other, of_other)):
-            of_constants = float(own.slopes @ confidence._covariance @ own.slopes)
-            of_noise = (
-                self._posterior.noise(self._class_of(own.figure)) * own.slopes[OVERALL]
-            ) ** 2
-            variance += confidence._widening**2 * (scale**2 * of_constants + of_noise)
+            stretch = (
+                own.slopes[OVERALL] or 1.0
+            )  # It is 1 for a time, so the noise is stretched too.
+            time = own._replace(slopes=own.slopes / stretch)
+            variance += math.prod(
+                stretch * confidence.log_deviation(time, s) for s in (False, True)
+            )
         return math.sqrt(max(variance, 0))
 
     def log_deviation_after(
@@ -165,19 +172,18 @@ class ServingConfidence:
 
         It does not depend on what the runs measure, so it says beforehand what they are worth.
         """
-        variance = float(of.slopes @ self._covariance @ of.slopes)
+        before, variance = self._variance(of)
         if figures := [figure for run in runs for figure in run]:
             slopes = np.array([figure.slopes for figure in figures])
             noise = [
-                self._posterior.usual_noise(self._class_of(figure.figure)) ** 2
-                * math.sqrt(len(run))
+                self._posterior.noise(self._class_of(figure.figure)) ** 2 * math.sqrt(len(run))
                 for run in runs
                 for figure in run
             ]
             shared = slopes @ self._covariance @ of.slopes
             gram = slopes @ self._covariance @ slopes.T + np.diag(noise)
             variance -= float(shared @ np.linalg.solve(gram, shared))
-        return self._posterior.deviation(self._class_of(of.figure), variance, is_slow)
+        return self._deviation(of, Variance(before, variance), is_slow)
 
     def certainty(self, step: Sensitivity) -> Certainty:
         """Return what a result reports, given the sensitivity of its steps' time."""

@@ -14,7 +14,12 @@ from typing import NamedTuple
 import numpy as np
 
 from ...estimators.serving.confidence import ServingConfidence
-from ...estimators.serving.constants import serving_groups, serving_posterior, serving_vector
+from ...estimators.serving.constants import (
+    figure_class,
+    serving_groups,
+    serving_posterior,
+    serving_vector,
+)
 from ...models.base.errors import InputError, error_context
 from ...models.base.ops import Floats
 from ...models.base.progress import Progress, with_progress
@@ -285,6 +290,6 @@ def _belief(
     deviation = posterior.shift(groups) - posterior.shift(own_groups)
     vector = serving_vector(calibration, config, deviation)
     of = ServingConfidence(config, calibration).sensitivity(like.figure, like.breakdown, deviation)
-    ends = posterior.spread(like.figure, groups, of.slopes)
+    ends = posterior.spread(figure_class(config, like.figure), groups, of.slopes)
     low, high = sorted(_as_column(like, end) for end in ends)
     return float(ObservationArrays([like]).errors(vector[None])[0]), (low, high)

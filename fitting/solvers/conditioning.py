@@ -21,7 +21,7 @@ from .levels import RowFunction, slopes_at, student
 _ITERATIONS = 10
 _LONGEST_MOVE = 0.7  # of any constant's logarithm, in one iteration
 # A figure is broken if its site's other runs put it both so many deviations and so many times off.
-_BROKEN_DEVIATIONS = 5.0
+_BROKEN_DEVIATIONS = 6.0
 _BROKEN_RATIO = 1.8
 _BROKEN_TOGETHER = 2  # a run with so many broken figures is left out whole
 _FEWEST_RUNS_TO_JUDGE = 3  # of two runs that disagree, either may be the broken one
@@ -57,7 +57,7 @@ def condition(
         by_site[tuple(each.groups.items())].append(index)
     sites = [(measurements[rows[0]].groups, rows) for rows in by_site.values()]
     before = Posterior(model, names)
-    noise = np.array([before.usual_noise(each.figure) for each in measurements])
+    noise = np.array([before.noise(each.figure) for each in measurements])
     # A run's figures are made of the same steps, so their misses are not independent.
     figures_of_run = Counter(each.run for each in measurements)
     shares = np.array([figures_of_run[each.run] ** -0.5 for each in measurements])
@@ -74,7 +74,7 @@ def condition(
     broken: dict[int, float] = {}
     for groups, rows in sites:
         covariance = slopes[rows] @ before.covariance(groups) @ slopes[rows].T
-        covariance += np.diag([before.noise(measurements[row].figure) ** 2 for row in rows])
+        covariance += np.diag(noise[rows] ** 2)
         found = _broken([measurements[row].run for row in rows], -error[rows], covariance)
         broken |= {rows[at]: ratio for at, ratio in found.items()}
 

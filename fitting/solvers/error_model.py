@@ -7,7 +7,7 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from ...estimators.posterior import END_CHANCE, Posterior, quantile
+from ...estimators.posterior import END_CHANCE, Posterior, Variance, quantile
 from ...models.base.ops import Floats
 from ...models.records.error_model import ErrorModel, packed_root, term_name
 from .conditioning import Measurement, condition
@@ -16,9 +16,9 @@ from .levels import Fit, Level, covariance_of
 _LEAST_LEARNED = 0.03  # a term that lost less of its variance is stored as one that nobody saw
 _FEWEST_ERRORS = 40  # with fewer, one or two rows would set a tail
 _ROWS_OF_A_SOURCE = 5  # sources weigh alike, but a smaller one weighs by its rows
-_OWN_RUNS = 3  # the noise is what remains on a site's other runs, after so many of its own
+_OWN_RUNS = 3  # an own scale is set on a site's other runs, after so many of its own
 _LEAST_SCALE = 0.25
-_LEAST_NOISE = 0.005
+_OWN_SCALES = np.arange(1, 10, 0.1)  # those that are tried
 
 
 def error_model(
@@ -38,7 +38,7 @@ def error_model(
     }
     spreads = _named(dict(zip(levels, fit.spreads, strict=True)), names)
     root = packed_root(covariance[np.ix_(list(kept), list(kept))])
-    return ErrorModel(spreads, list(kept.values()), root, dict(noise), dict(noise))
+    return ErrorModel(spreads, list(kept.values()), root, dict(noise))
 
 
 def prior_model(
@@ -46,7 +46,7 @@ def prior_model(
 ) -> ErrorModel:
     """Returns the error of constants that no row has informed, so that a user's runs can."""
     spreads = _named({name: level.spread for name, level in levels.items()}, names)
-    return ErrorModel(spreads, noise=dict(noise), usual_noise=dict(noise))
+    return ErrorModel(spreads, noise=dict(noise))
 
 
 def _named(spreads: Mapping[str, Floats], names: Sequence[str]) -> dict[str, dict[str, float]]:
@@ -69,7 +69,8 @@ class _Miss(NamedTuple):
     source: str
     figure: str
     log_ratio: float  # of the measurement over the prediction
-    variance: float  # the part of the prediction's that comes from the constants
+    before: float  # these two are the prediction's `Variance`
+    after: float
 
 
 def with_conformal_scales(
@@ -78,45 +79,48 @@ def with_conformal_scales(
     folds: Sequence[HeldOut],
     least_scale: float = _LEAST_SCALE,
 ) -> ErrorModel:
-    """Sets each figure's noise and scales so that 90% of held-out measurements lie inside.
+    """Sets each figure's scales so that 90% of held-out measurements lie inside their intervals.
 
-    The scales make that hold on a new source. The noise makes it hold on a site's other runs, once
-    three of them are known.
+    `scales` make that hold on a new source, and `own_scales` on a site's other runs once three of
+    them are known.
     """
-    new = _by_figure([miss for fold in folds for miss in _new_misses(fold, names)])
-    known = _by_figure([miss for fold in folds for miss in _known_misses(fold, names)])
     reach = quantile(END_CHANCE)
-    noise = dict(model.noise)
     scales = {}
-    for figure, (ratios, variances, weights) in new.items():
-        for _ in range(3):  # each depends a little on the other
-            # This is the square of the scale that would put each miss at its interval's end.
-            needed = ((ratios / reach) ** 2 - noise[figure] ** 2) / np.maximum(variances, 1e-9)
-            low, high = scales[figure] = (
-                _root_of_quantile(needed * (ratios < 0), END_CHANCE, weights, least_scale),
-                _root_of_quantile(needed * (ratios > 0), END_CHANCE, weights, least_scale),
-            )
-            if figure in known:
-                misses, left, shares = known[figure]
-                needed = (misses / reach) ** 2 - np.where(misses < 0, low, high) ** 2 * left
-                noise[figure] = _root_of_quantile(needed, 2 * END_CHANCE - 1, shares, _LEAST_NOISE)
-    return replace(model, noise=noise, scales=scales)
+    new = _by_figure([miss for fold in folds for miss in _new_misses(fold, names)])
+    for figure, (ratios, variance, weights) in new.items():
+        # This is the square of the scale that would put each miss at its interval's end.
+        needed = (ratios / reach) ** 2 - model.noise[figure] ** 2
+        needed /= np.maximum(variance.before, 1e-9)
+        below, above = (
+            np.quantile(needed * side, END_CHANCE, weights=weights, method="inverted_cdf")
+            for side in (ratios < 0, ratios > 0)
+        )
+        scales[figure] = max(below, least_scale**2) ** 0.5, max(above, least_scale**2) ** 0.5
+    model = replace(model, scales=scales)
+
+    own_scales = {}
+    known = _by_figure([miss for fold in folds for miss in _known_misses(fold, names)])
+    for figure, (ratios, variance, weights) in known.items():
+        for scale in _OWN_SCALES.tolist():
+            own_scales[figure] = scale
+            tried = Posterior(replace(model, own_scales=own_scales), names)
+            below, above = (reach * tried.deviation(figure, variance, up) for up in (False, True))
+            is_inside = (-below <= ratios) & (ratios <= above)
+            if np.average(is_inside, weights=weights) >= 2 * END_CHANCE - 1:
+                break
+    return replace(model, own_scales=own_scales)
 
 
-def _root_of_quantile(squares: Floats, share: float, weights: Floats, least: float) -> float:
-    square = np.quantile(squares, share, weights=weights, method="inverted_cdf")
-    return float(np.sqrt(max(square, least**2)))
-
-
-def _by_figure(misses: Sequence[_Miss]) -> dict[str, tuple[Floats, Floats, Floats]]:
+def _by_figure(misses: Sequence[_Miss]) -> dict[str, tuple[Floats, Variance, Floats]]:
     """Returns the log ratios, variances and weights of each figure that has enough misses."""
     found = {}
     for figure in {miss.figure for miss in misses}:
         own = [miss for miss in misses if miss.figure == figure]
         if len(own) >= _FEWEST_ERRORS:
-            sources, _, ratios, variances = map(np.array, zip(*own, strict=True))
+            sources, _, ratios, before, after = map(np.array, zip(*own, strict=True))
             _, source_of, counts = np.unique(sources, return_inverse=True, return_counts=True)
-            found[figure] = ratios, variances, 1 / np.maximum(counts, _ROWS_OF_A_SOURCE)[source_of]
+            weights = 1 / np.maximum(counts, _ROWS_OF_A_SOURCE)[source_of]
+            found[figure] = ratios, Variance(before, after), weights
     return found
 
 
@@ -132,10 +136,11 @@ def _misses(fold: HeldOut, rows: Sequence[int], posterior: Posterior) -> Iterato
     groups = fold.measurements[rows[0]].groups
     slopes = fold.slopes[rows]
     errors = fold.errors[rows] + slopes @ posterior.shift(groups)
-    variances = (slopes @ posterior.covariance(groups) * slopes).sum(axis=1)
-    for row, error, variance in zip(rows, errors.tolist(), variances.tolist(), strict=True):
+    for row, error, before, after in zip(
+        rows, errors, *posterior.variance(groups, slopes), strict=True
+    ):
         each = fold.measurements[row]
-        yield _Miss(each.source, each.figure, -error, variance)
+        yield _Miss(each.source, each.figure, -error, before, after)
 
 
 def _new_misses(fold: HeldOut, names: Sequence[str]) -> Iterator[_Miss]:

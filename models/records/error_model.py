@@ -48,13 +48,12 @@ class ErrorModel:
     spreads: dict[str, dict[str, float]] = field(default_factory=dict)
     terms: list[str] = field(default_factory=list)  # those that it learned, named by `term_name`
     root: str = ""  # the Cholesky factor of their covariance, from `packed_root`
-    # By figure, how far one run may lie from its site's other runs. An interval includes it.
+    # By figure, how far a usual run lies from what its site's constants give.
     noise: dict[str, float] = field(default_factory=dict)
-    # The same for a usual run, by which a user's runs are weighed. It is smaller, since `noise`
-    # must also cover the few loads at which the model is far off.
-    usual_noise: dict[str, float] = field(default_factory=dict)
     # By figure, the conformal factors on the terms' deviation: below an estimate, and above it.
     scales: dict[str, tuple[float, float]] = field(default_factory=dict)
+    # By figure, the same factor on the deviation that a site's own runs leave.
+    own_scales: dict[str, float] = field(default_factory=dict)
     evidence: list[Evidence] = field(default_factory=list)
 
     def unpacked_root(self) -> Floats:
@@ -70,7 +69,7 @@ class ErrorModel:
     def check(self) -> None:
         """Refuses values that no fit can have made."""
         self.unpacked_root()
-        sizes = [*self.noise.values(), *self.usual_noise.values()]
+        sizes = [*self.noise.values(), *self.own_scales.values()]
         sizes += [end for ends in self.scales.values() for end in ends]
         sizes += [size for level in self.spreads.values() for size in level.values()]
         if not all(0 < size < 100 for size in sizes):

@@ -143,7 +143,7 @@ def test_conformal_scales_make_the_interval_hold_where_sites_differ_more_than_wa
 
     model = with_conformal_scales(replace(PRIOR), NAMES, [fold(200)])
     assert model.scales["time"] == pytest.approx((2, 2), rel=0.2)
-    assert model.noise["time"] == pytest.approx(0.05, rel=0.3)
+    assert model.own_scales["time"] > 1  # runs are noisier than the prior's 0.03
     new = fold(200)
     posterior = Posterior(model, NAMES)
     ends = np.log([posterior.spread("time", OWN, slopes) for slopes in new.slopes])
