@@ -2,7 +2,8 @@
 
 The logarithms of an answer's constants are jointly normal. Their covariance is the fit's own, plus
 the spread of each level whose group the fit did not see, which always includes the site. A user's
-runs condition that distribution, as in a Gaussian process.
+runs condition that distribution, as in a Gaussian process. They are stored as `Evidence`: linear
+equations that say how the constants must shift to explain what was measured.
 
 An estimator gives its answer's group at each level, and its *slopes*: the derivative of the
 answer's logarithm by that of each constant. The answer's variance follows to first order, so it is
@@ -28,6 +29,7 @@ T_SCALE = 1.6449 / 2.92
 # These stand in for a figure of which too few rows were measured.
 ASSUMED_NOISE = 0.4
 ASSUMED_OWN_SCALE = 2.0
+_LONGEST_SHIFT = 7.0  # No run moves a constant by more than a factor of a thousand.
 
 
 def quantile(chance: float) -> float:
@@ -73,7 +75,8 @@ class Posterior:
         if not self.model.evidence:
             return np.zeros(len(self._names))
         misses = np.concatenate([site.misses for site in self.model.evidence])
-        return np.asarray(self._with_evidence(groups) @ (self._precision @ misses))
+        shift = self._with_evidence(groups) @ (self._precision @ misses)
+        return np.asarray(shift.clip(-_LONGEST_SHIFT, _LONGEST_SHIFT))
 
     def prior_covariance(self, groups: Groups, others: Groups | None = None) -> Floats:
         """Return what `covariance` was before any of the user's runs."""
@@ -144,6 +147,10 @@ class Posterior:
                     variances[index] = spreads.get(name, 0) ** 2
                 else:
                     prior.learned[index] += root[row]
+        for site in self.model.evidence:
+            if site.outlier_variance and site.groups["site"] == groups.get("site"):
+                is_exercised = np.isin(self._names, list(site.slopes))
+                prior.unseen["site", str(groups["site"])] += site.outlier_variance * is_exercised
         if len(self._priors) < 256:  # A large table has thousands of sites.
             self._priors[key] = prior
         return prior

@@ -82,7 +82,7 @@ class KernelTimer:
         deviations = np.array(
             [self.posterior.deviation(figure, variance, up) for up in (False, True)]
         )
-        return np.exp(quantile(END_CHANCE) * deviations * [[-1], [1]])
+        return np.asarray(np.exp(quantile(END_CHANCE) * deviations * [[-1], [1]]))
 
     def power_w(self, op: Op, device: Device, times_s: Floats) -> Floats:
         """Return the watts that a GPU draws while it repeats a kernel that takes `times_s`."""

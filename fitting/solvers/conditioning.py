@@ -20,6 +20,7 @@ from .levels import RowFunction, slopes_at, student
 
 _ITERATIONS = 10
 _LONGEST_MOVE = 0.7  # of any constant's logarithm, in one iteration
+_OUTLIER_DEVIATIONS = 2.0  # a site whose runs lie further than this from the prior is an outlier
 # A figure is broken if its site's other runs put it both so many deviations and so many times off.
 _BROKEN_DEVIATIONS = 6.0
 _BROKEN_RATIO = 1.8
@@ -72,9 +73,14 @@ def condition(
     error = errors(shifts)
     slopes = slopes_at(errors, shifts, signed=True)
     broken: dict[int, float] = {}
+    outlier_variances = []
     for groups, rows in sites:
-        covariance = slopes[rows] @ before.covariance(groups) @ slopes[rows].T
-        covariance += np.diag(noise[rows] ** 2)
+        own = slopes[rows]
+        covariance = own @ before.covariance(groups) @ own.T
+        excess = _common(error[rows], noise[rows]) ** 2
+        excess -= _OUTLIER_DEVIATIONS**2 * _common(covariance.diagonal(), noise[rows])
+        outlier_variances.append(max(excess, 0) / _common((own**2).sum(axis=1), noise[rows]))
+        covariance += outlier_variances[-1] * own @ own.T + np.diag(noise[rows] ** 2)
         found = _broken([measurements[row].run for row in rows], -error[rows], covariance)
         broken |= {rows[at]: ratio for at, ratio in found.items()}
 
@@ -83,8 +89,13 @@ def condition(
     for _ in range(iterations):
         misses = (slopes * shifts).sum(axis=1) - error
         evidence = [
-            _evidence(groups, names, slopes[rows], misses[rows], weights[rows], runs)
-            for groups, rows in sites
+            Evidence(
+                dict(groups),
+                *_equations(names, slopes[rows], misses[rows], weights[rows]),
+                runs,
+                more,
+            )
+            for (groups, rows), more in zip(sites, outlier_variances, strict=True)
             if (runs := len({measurements[row].run for row in rows if row not in broken}))
         ]
         conditioned = replace(model, evidence=[*model.evidence, *evidence])
@@ -93,20 +104,28 @@ def condition(
         shifts += move * _LONGEST_MOVE / reach
         error = errors(shifts)
         slopes = slopes_at(errors, shifts, signed=True)
-        if reach.max() <= _LONGEST_MOVE:  # Until then, a large error may be the site's own.
-            weights = shares * student(noise * T_SCALE, TAILS)(error)
+        # A run counts for less if it disagrees with its site's others, but never for disagreeing
+        # with the prior. Otherwise a site that is slow throughout would be disbelieved.
+        for _, rows in sites:
+            apart = error[rows] - _common(error[rows], noise[rows])
+            weights[rows] = shares[rows] * student(noise[rows] * T_SCALE, TAILS)(apart)
     return conditioned, broken
 
 
-def _evidence(
-    groups: Groups, names: Sequence[str], slopes: Floats, misses: Floats, weights: Floats, runs: int
-) -> Evidence:
+def _common(values: Floats, noise: Floats) -> float:
+    """Returns the median of a site's values, in which a noisy figure counts for little."""
+    return float(np.quantile(values, 0.5, weights=noise**-2, method="inverted_cdf"))
+
+
+def _equations(
+    names: Sequence[str], slopes: Floats, misses: Floats, weights: Floats
+) -> tuple[dict[str, list[float]], list[float]]:
     """Reduces a site's equations to no more than there are constants that they involve."""
     used = np.flatnonzero(np.abs(slopes).sum(axis=0)).tolist()
     roots = np.sqrt(weights)
     rotation, reduced = np.linalg.qr(slopes[:, used] * roots[:, None])
     by_name = {names[at]: column.tolist() for at, column in zip(used, reduced.T, strict=True)}
-    return Evidence(dict(groups), by_name, (rotation.T @ (misses * roots)).tolist(), runs)
+    return by_name, (rotation.T @ (misses * roots)).tolist()
 
 
 def _broken(runs: Sequence[Hashable], misses: Floats, covariance: Floats) -> dict[int, float]:

@@ -104,8 +104,10 @@ def with_conformal_scales(
         for scale in _OWN_SCALES.tolist():
             own_scales[figure] = scale
             tried = Posterior(replace(model, own_scales=own_scales), names)
-            below, above = (reach * tried.deviation(figure, variance, up) for up in (False, True))
-            is_inside = (-below <= ratios) & (ratios <= above)
+            lowest, highest = (
+                reach * tried.deviation(figure, variance, up) for up in (False, True)
+            )
+            is_inside = (-lowest <= ratios) & (ratios <= highest)
             if np.average(is_inside, weights=weights) >= 2 * END_CHANCE - 1:
                 break
     return replace(model, own_scales=own_scales)
@@ -136,9 +138,8 @@ def _misses(fold: HeldOut, rows: Sequence[int], posterior: Posterior) -> Iterato
     groups = fold.measurements[rows[0]].groups
     slopes = fold.slopes[rows]
     errors = fold.errors[rows] + slopes @ posterior.shift(groups)
-    for row, error, before, after in zip(
-        rows, errors, *posterior.variance(groups, slopes), strict=True
-    ):
+    variances = np.transpose(posterior.variance(groups, slopes))
+    for row, error, (before, after) in zip(rows, errors, variances, strict=True):
         each = fold.measurements[row]
         yield _Miss(each.source, each.figure, -error, before, after)
 

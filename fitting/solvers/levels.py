@@ -76,8 +76,8 @@ class Order(NamedTuple):
 class Fit(NamedTuple):
     """What `fit_levels` found, and how sure it is.
 
-    The inverse of `curvature` is the covariance of the `informed` terms in the Laplace
-    approximation of the posterior, leaving constraints aside. Other terms keep their priors. The
+    The inverse of `curvature` is the covariance of the `informed` terms, if the loss is taken as
+    quadratic near its minimum, leaving constraints aside. Other terms keep their priors. The
     sites' terms are integrated out of it.
     """
 
@@ -107,8 +107,9 @@ class _Terms:
         return np.asarray((self._freedom * scales**2 + self.values**2) / (self._freedom + 1))
 
     def fit_spreads(self, learned: Floats) -> None:
-        """Moves the spreads to where the terms are likeliest, by MacKay's update of the evidence.
+        """Moves each spread to the root mean square of its terms, allowing for their shrinkage.
 
+        A term counts only as far as the rows have determined it (MacKay, Bayesian Interpolation).
         `learned` is the share of each term's prior variance that the rows have removed.
         """
         variances = self.variances

@@ -22,7 +22,7 @@ OWN_SOURCE = "own"  # All of a user's runs and questions count as one source.
 _STEPS_PER_UNIT = 512  # the root of the covariance is stored in whole steps
 _STORED_TYPE = np.dtype("<i2")
 _MOST_TERMS = 8000
-_LARGEST = 1e9
+_LARGEST = 1e4  # of a miss or a slope, in units of noise
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,9 @@ class Evidence:
     slopes: dict[str, list[float]]  # by constant, with an entry for each equation
     misses: list[float]
     runs: int
+    # A site whose runs all lie far from the prior is an outlier. This much more variance on each of
+    # its own terms lets those take the miss, which its GPU and its engine are then spared.
+    outlier_variance: float = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +53,8 @@ class ErrorModel:
     root: str = ""  # the Cholesky factor of their covariance, from `packed_root`
     # By figure, how far a usual run lies from what its site's constants give.
     noise: dict[str, float] = field(default_factory=dict)
-    # By figure, the conformal factors on the terms' deviation: below an estimate, and above it.
+    # By figure, the factors on the terms' deviation below an estimate and above it. They make 90%
+    # of the measurements of held-out sources lie inside their intervals.
     scales: dict[str, tuple[float, float]] = field(default_factory=dict)
     # By figure, the same factor on the deviation that a site's own runs leave.
     own_scales: dict[str, float] = field(default_factory=dict)
@@ -76,7 +80,9 @@ class ErrorModel:
             raise InputError("errors has a spread that is out of range. Make the file again.")
         for site in self.evidence:
             columns = [site.misses, *site.slopes.values()]
-            if len(set(map(len, columns))) > 1 or not (np.abs(columns) < _LARGEST).all():
+            is_whole = site.slopes and "site" in site.groups and len(set(map(len, columns))) == 1
+            is_sound = is_whole and (np.abs(columns) < _LARGEST).all()
+            if not (is_sound and 0 <= site.outlier_variance < _LARGEST):
                 raise InputError("errors has damaged evidence. Run `roofcast calibrate` again.")
 
 

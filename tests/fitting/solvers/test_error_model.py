@@ -125,6 +125,8 @@ def test_one_broken_run_is_named_but_a_site_that_is_slow_throughout_is_believed(
     model, broken = conditioned([[1, 0]] * 3, np.log([3, 3, 3]))
     assert not broken
     assert Posterior(model, NAMES).shift(OWN)[0] == pytest.approx(np.log(3), rel=0.02)
+    # Its own terms take most of such a miss, which is far more than two GPUs differ by.
+    assert Posterior(model, NAMES).shift({"gpu": "a", "site": "other"})[0] < 0.05
 
 
 def test_conformal_scales_make_the_interval_hold_where_sites_differ_more_than_was_assumed():
