@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import MISSING, asdict, fields, replace
 from typing import Any, Self
 
-from ..base.errors import InputError, check_positive
+from ..base.errors import InputError, check_positive, flag
 from ..base.settings import (
     Option,
     OptionGroup,
@@ -38,6 +38,14 @@ from .fleet_options import FLEET_OPTIONS, FLEET_SECTIONS
 TARGET_NAMES = {"ttft": "TTFT", "tpot": "TPOT", "throughput": "the request rate"}
 MIDDLE_CONFIDENCE = 50.0
 SAFE_CONFIDENCE = 90.0  # A plan has this confidence, unless it is given another.
+
+
+def _percent(key: str, given: object) -> float:
+    """Parse a number of percent, with or without its sign."""
+    try:
+        return number(key, str(given).strip().removesuffix("%"))
+    except InputError:
+        raise InputError(f"{flag(key)} {given!r} is not understood. Write it like 90.") from None
 
 
 def missed_text(names: Iterable[str]) -> str:
@@ -91,10 +99,10 @@ class Scenario(OptionGroup):
     )
     confidence: float | None = ranged(
         None,
-        number,
+        _percent,
         "P",
         1,
-        99.9,
+        99,  # No measurement could check a higher chance.
         "The chance, in percent, that the real deployment does at least as well as the answer "
         "says. Default: 90 for a plan, and otherwise 50, which is the middle estimate.",
         also=("plan", "fleet"),

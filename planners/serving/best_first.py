@@ -18,6 +18,7 @@ from ...models.serving.deployment import MAX_REPLICAS
 from ...sim.serving.design import Design
 from ..search import first_passing
 from ..space.candidates import Candidate, Layout
+from ..space.layouts import LayoutEnumerator
 from ..space.search_space import SearchSpace
 from ..trials.loads import Load
 from ..trials.trial import SteadyTrial, Trial
@@ -25,7 +26,10 @@ from .outlook import Size
 from .results import Finalist
 
 OPTIMISM = 1.15  # The fluid model's capacity is raised by this factor before it prunes a design.
-UNCHECKED_GAIN = 2  # A token budget below the measured range must be this many times better to win.
+# A token budget below the measured range must be over twice as good to win. One replica in place of
+# two is not enough, since the least gain in capacity can make that difference.
+UNCHECKED_GAIN = 2.001
+_NO_FLOOR = -(2**31)
 
 
 @dataclass
@@ -40,7 +44,8 @@ class CandidateBracket:
     passing: int | None = None  # This is the lowest level that has passed screening.
     proof: Trial | None = None  # This trial confirmed `level`, and so closed the bracket.
     missed: dict[int, list[str]] = field(default_factory=dict)  # The targets missed, by level.
-    floor: int = -(2**31)  # Confirmation has failed below this level.
+    floor: int = _NO_FLOOR  # Confirmation has failed below this level.
+    screened: int | None = None  # Screening alone would have chosen this level.
     stride: int = 1  # The level moves up by this much if confirmation fails again.
     long_trials: dict[tuple[int, int], Trial] = field(default_factory=dict)
     """The latest long trial that passed, under its level and the size of its prefill pool."""
@@ -66,12 +71,13 @@ class CandidateBracket:
     def refute(self) -> None:
         """Moves up from a level that failed confirmation.
 
-        Each further failure doubles the stride, in case screening was far too optimistic.
+        Each further failure lengthens the stride, in case screening was far too optimistic. It
+        grows slowly, since a trial that fails ends early and one that passes does not.
         """
         self.floor = self.level + 1
         self.level = min(self.level + self.stride, max(self.levels.stop - 1, self.floor))
         self.passing = self.level
-        self.stride *= 2
+        self.stride += max(self.stride // 2, 1)
 
     def design(self, replicas: int) -> Design:
         """Returns the candidate with this many replicas beside its prefill pool."""
@@ -90,13 +96,12 @@ class BestFirstSearch(ABC):
     space: SearchSpace
     is_rough: bool = False
     """Whether screening decides, which is quicker and errs by a few percent of the load."""
-    retries: bool = True
-    """Whether first place gets a longer trial, if it passes only within the sampling error."""
     standings: dict[tuple[str, int], tuple[float, str]] = field(default_factory=dict)
     """For each GPU type and TP, the bound on its best candidate's score, and that in words."""
     best_checked: str = ""
     """If a design with an unchecked token budget won, what is known of the best other one."""
     _listed: list[CandidateBracket] = field(default_factory=list)
+    _screening_lead: int = 0  # Screening overrated the first option's likely rate by these levels.
 
     def run(self, layouts: Sequence[Layout], top: int, progress: Progress) -> list[Finalist]:
         """Returns the best `top` designs, spread over the GPU types, with the best first.
@@ -150,24 +155,31 @@ class BestFirstSearch(ABC):
         best = self._best([self._bracket(own, each) for own in layouts for each in own.candidates])
         return self._size(best) if best else None
 
-    def middle_size(self, finalist: Finalist, is_rough: bool) -> Size | None:
-        """Searches a finalist's layout again, with the middle estimate of its step times."""
+    def middle_size(
+        self, finalist: Finalist, at_middle: LayoutEnumerator, is_rough: bool
+    ) -> Size | None:
+        """Searches a finalist's batch limits and size again, as a plan for the middle would.
+
+        A rough search starts near the finalist's size, and only screens.
+        """
         chance = self.load.scenario.chance
         size = finalist.size
         is_smallest = size.replicas == self.space.spare + 1 and size.prefill_replicas <= 1
         if chance == 0.5 or (chance > 0.5 and is_smallest and not size.rate_per_s):
             return size
-        search = type(self)(self.load, self.space, is_rough, retries=False)
-        brackets = []
-        for candidate in finalist.layout.retunings(finalist.candidate):
-            middle = replace(candidate.at_middle(), is_unchecked=False)
-            bracket = search._bracket(finalist.layout, middle)
-            if bracket.is_exhausted:
-                continue
-            search._start_near(bracket, finalist)
-            bracket.level = bracket.passing = min(bracket.level, bracket.levels.stop - 1)
-            brackets.append(bracket)
+        search = type(self)(self.load, self.space, is_rough)
+        candidates = at_middle.retuned(finalist.layout, finalist.candidate)
+        brackets = [search._bracket(finalist.layout, each) for each in candidates]
+        for bracket in brackets:
+            if is_rough and not bracket.is_exhausted:
+                search._start_near(bracket, finalist)
+                bracket.level = bracket.passing = min(bracket.level, bracket.levels.stop - 1)
         best = search._best(brackets)
+        if best and size.rate_per_s:  # All options are screened on one sample, so they err alike.
+            if is_rough:
+                best.level += self._screening_lead
+            elif best.screened is not None:
+                self._screening_lead = best.level - best.screened
         found = search._size(best) if best else None
         if chance < 0.5:
             return found
@@ -188,11 +200,23 @@ class BestFirstSearch(ABC):
             if bracket.proof:
                 return bracket
             if not (bracket.is_exhausted or self._is_hopeless(bracket)):
+                self._shorten_stride(bracket, [each for each in brackets if each.proof])
                 self._narrow(bracket)
                 heapq.heappush(queue, (self._priority(bracket), place))
         return None
 
+    def _shorten_stride(self, bracket: CandidateBracket, proven: list[CandidateBracket]) -> None:
+        """Takes a refuted bracket back to the easiest level at which it would still lead."""
+        to_beat = min(map(self._priority, proven), default=math.inf)
+        while _NO_FLOOR < bracket.floor < bracket.level and self._handicapped(bracket) >= to_beat:
+            bracket.level = bracket.passing = bracket.level - 1
+
     def _priority(self, bracket: CandidateBracket) -> float:
+        """Returns the best handicapped score still possible, which a stride may have skipped."""
+        is_refuted = not bracket.proof and bracket.floor > _NO_FLOOR
+        return self._handicapped(replace(bracket, level=bracket.floor) if is_refuted else bracket)
+
+    def _handicapped(self, bracket: CandidateBracket) -> float:
         """Returns the score, handicapped for first place if no measurement covers the design."""
         score = self._score(bracket)
         if self._listed or not bracket.candidate.is_unchecked:
@@ -231,6 +255,8 @@ class BestFirstSearch(ABC):
     def _narrow(self, bracket: CandidateBracket) -> None:
         """Screens one more level, or confirms the bracket if screening has closed it."""
         if bracket.passing == bracket.level:
+            if bracket.screened is None:
+                bracket.screened = bracket.level
             self._confirm(bracket)
         elif self._passes_screening(bracket, level := bracket.next_level):
             bracket.passing = level
@@ -269,7 +295,7 @@ class BestFirstSearch(ABC):
     def _decide(self, design: Design, load: Load) -> Trial:
         if self.is_rough:
             return load.screen(design)
-        return load.confirm(design, retry=self.retries and not self._listed)
+        return load.confirm(design, retry=not self._listed)
 
     def _confirm(self, bracket: CandidateBracket) -> None:
         """Confirms the bracket at its level or a lower one. If that fails, its level moves up."""

@@ -108,8 +108,10 @@ def plan_serving(
     search = (MaxRateSearch if finds_max_rate else MinCostSearch)(load, space)
     finalists = search.run([layout for layout in layouts if layout.candidates], top, progress)
     options: list[PlanOption] = []
+    likely = replace(settings, scenario=scenario.at_confidence(MIDDLE_CONFIDENCE))
+    at_middle = LayoutEnumerator(likely, space)
     for finalist in with_progress(finalists, "Sizing for the middle", progress):
-        middle = search.middle_size(finalist, is_rough=finds_max_rate or bool(options))
+        middle = search.middle_size(finalist, at_middle, is_rough=bool(options))
         option = report_option(finalist, middle, load, progress)
         options.append(ranked_against(option, options[0]) if options else option)
     mixed = None

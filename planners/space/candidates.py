@@ -1,6 +1,6 @@
 """The designs that a search chooses among."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from ...models.base.settings import with_options
 from ...models.serving.deployment import Deployment
@@ -26,14 +26,6 @@ class Candidate:
     is_dominated: bool = False  # Its layout has a candidate with fewer bits or a host cache.
     is_paced: bool = False  # Its batch limits were lowered to meet the TPOT target.
     is_unchecked: bool = False  # The search gave it a token budget below the measured range.
-
-    def at_middle(self) -> "Candidate":
-        """Returns the same settings, with the middle estimate of their step times."""
-        middle = self.reliability.middle
-        own, *prefill = self.reliability.capacities(middle)
-        return replace(
-            self, design=middle, capacity=own, prefill_capacity=next(iter(prefill), None)
-        )
 
     @property
     def limits(self) -> SchedulerConfig:

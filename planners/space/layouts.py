@@ -79,6 +79,13 @@ class LayoutEnumerator:
                 found[tp] = Layout(offer, tp, old + new, baseline.fault, baseline.unloaded_s)
         return list(found.values())
 
+    def retuned(self, layout: Layout, chosen: Candidate) -> list[Candidate]:
+        """Returns a candidate of another confidence, with each batch limit that suits this one."""
+        unpaced = layout.retunings(chosen)[-1]
+        base = self._candidate(unpaced.deployment, unpaced)
+        varied = [] if base.prefill_tp else self._aggregated(_Baseline(base))
+        return [each for each in varied if each.without_limits == chosen.without_limits] or [base]
+
     def _baseline(self, deployment: Deployment) -> _Baseline:
         """Tries the engine's default limits, then small limits, and last offloaded weights."""
         settings = self._settings
@@ -115,7 +122,9 @@ class LayoutEnumerator:
         calibration = settings.calibration
         deployment = settings.with_longest_context(deployment)
         config = settings.resolve(deployment)
-        tables = {each.design.config.gpus: each.design.costs.tables for each in relatives}
+        # A main pool's tables come last, so that they win over its prefill pool's.
+        pools = (pool for each in relatives for pool in reversed(each.design.pools))
+        tables = {pool.config.gpus: pool.costs.tables for pool in pools}
         middle = make_design(
             deployment,
             config,

@@ -95,14 +95,16 @@ def _answer(best: PlanOption) -> Iterator[str]:
         likely = f"they hold up to {_rate(best.middle_request_rate_per_s)}"
     else:
         yield f"{met} on {gpus}{_hourly(best.usd_per_hour)}."
-        likely = f"{best.middle_gpus}{_hourly(best.middle_usd_per_hour)} will do"
+        size = f"{best.middle_gpus}{_hourly(best.middle_usd_per_hour)}"
+        likely = f"{size} will do" if best.cautious else f"it takes {size}"
         if best.middle_prefill_replicas:
             likely += f", as {best.middle_prefill_replicas}P/{best.middle_replicas}D"
         if best.middle_gpus == best.gpus:
-            likely = "no fewer will do"
+            likely = "no fewer will do" if best.cautious else "it takes no more"
     middle = best._outlook.middle
     if middle and middle.limits != best._outlook.sized.limits:
-        likely += ", with the engine's own batch limits"
+        sequences, tokens = middle.limits
+        likely += f", with steps of at most {sequences:,} sequences and {tokens:,} tokens"
     if best.confidence != 50:
         yield f"Most likely {likely if middle else 'no size will do'}."
 
@@ -265,7 +267,10 @@ def _measurement(plan: Plan) -> str:
     ]
     target = "their router" if best.prefill_replicas else "that replica"
     saving = "" if plan._saved else f" Save this plan with --save {scenario}."
-    title = f"Measure, then buy: {measured} for about {minutes} {worth}."
+    aim = ""
+    if not best.cautious:
+        aim = f"to raise the chance from {best.confidence:g}% to {measurement.confidence:g}%, "
+    title = f"Measure, then buy: {aim}{measured} for about {minutes} {worth}."
     intro = paragraph(f"{title}{saving} Against {target}, run:")
     return lines(intro, *(titled("", command) for command in commands))
 
@@ -308,6 +313,8 @@ def _check_text(best: PlanOption, rank: str) -> str:
     elif best.bench_load_share > 1:
         load = f", at {best.bench_load_share:,.0f} times its load to save time"
     verdict = "It must meet the targets"
+    if best.confidence < 50:
+        verdict = "It is sure to meet the targets only if steps are quicker than they likely are"
     if not best.bench_meets_targets:
         verdict = "Its cold start and its lengths are not your traffic's, so ignore the targets"
     return f"Check {checked} with this{load}. {verdict}; expect a {rank} {expected}:"

@@ -50,7 +50,8 @@ def plan(question):
 def test_the_design_points_chance_is_that_of_drawing_the_constants():
     """The method is of first order, so the error is made small enough for that to be exact."""
     shipped = load_calibration(None)
-    errors = replace(shipped.errors["serving"], scales={"tpot": (0.3, 0.3)}, noise={"tpot": 0.01})
+    small = {"scales": {"throughput": (0.3, 0.3)}, "noise": {"throughput": 0.01}}
+    errors = replace(shipped.errors["serving"], **small)
     calibration = replace(shipped, errors={"serving": errors})
     reliability = reliability_of(calibration, model="qwen3-32b", gpu="h200", **SHORT, tpot=0.06)
     middle = reliability.middle
@@ -87,11 +88,11 @@ def test_the_design_point_depends_on_neither_the_load_nor_the_seed_nor_the_count
 
 def test_more_confidence_costs_more_and_the_likely_size_is_the_middle_plans(plan, question):
     middle = roofcast.plan(**question, cautious=False)
-    surest = roofcast.plan(**question, confidence=99)
+    bolder = roofcast.plan(**question, confidence=75)
     assert (middle.confidence, plan.confidence, plan.cautious) == (50, 90, True)
-    likely, safe, safest = (each.options[0] for each in (middle, plan, surest))
-    assert likely.gpus < safe.gpus < safest.gpus
-    for option in (likely, safe, safest):
+    likely, between, safe = (each.options[0] for each in (middle, bolder, plan))
+    assert likely.gpus <= between.gpus < safe.gpus
+    for option in (likely, between, safe):
         assert (option.middle_gpus, option.middle_usd_per_hour) == (
             likely.gpus,
             likely.usd_per_hour,
@@ -100,7 +101,46 @@ def test_more_confidence_costs_more_and_the_likely_size_is_the_middle_plans(plan
     outlook = safe._outlook
     assert outlook.chance_of(safe.gpus - 1) < 0.9 <= outlook.chance_of(safe.gpus)
     assert outlook.chance_of(likely.gpus - 1) < 0.5 <= outlook.chance_of(likely.gpus)
-    assert outlook.gpus_at(0.99) == pytest.approx(safest.gpus, rel=0.25)
+    assert outlook.gpus_at(0.75) == pytest.approx(between.gpus, rel=0.25)
+
+
+def test_the_likely_rate_is_the_middle_plans_at_any_confidence(question):
+    most = question | {"gpus": 1}
+    middle = roofcast.plan(**most, confidence=50).options[0]
+    for percent in (25, 95):
+        option = roofcast.plan(**most, confidence=percent).options[0]
+        assert option.middle_request_rate_per_s == pytest.approx(middle.request_rate_per_s)
+        assert option._outlook.middle.limits == middle._outlook.sized.limits
+
+
+def test_a_rate_needs_one_gpu_only_if_one_gpu_is_said_to_take_it(question):
+    """A budget below the measured range takes a little more, but must not win one question only."""
+    likely = question | {"confidence": 50}
+    most = roofcast.plan(**likely, gpus=1).options[0].request_rate_per_s
+    needs = (roofcast.plan(**likely, rate=most * by).options[0].gpus for by in (1, 1.03))
+    assert list(needs) == [1, 2]
+
+
+def test_an_optimistic_plan_promises_nothing_that_is_unlikely(question):
+    text = " ".join(str(roofcast.plan(**question, confidence=25)).split())
+    assert "Most likely it takes" in text and "must meet the targets" not in text
+    assert "Measure, then buy: to raise the chance from 25% to 90%" in text
+
+
+@pytest.mark.parametrize("load", [{"rate": 10}, {"concurrency": 8}])
+def test_the_interval_around_the_middle_is_the_same_at_any_confidence(load):
+    question = {"gpu": "h100", **SHORT, **load, "requests": 100, "warm_up": 0, "tpot": 0.025}
+    likely, safe = (
+        roofcast.simulate("llama-3.1-8b", **question, confidence=percent) for percent in (50, "95%")
+    )
+    assert safe.confidence == 95 and safe.tpot_ms["mean"] > likely.tpot_ms["mean"]
+    assert safe.certainty == likely.certainty
+
+
+@pytest.mark.parametrize(("given", "message"), [(99.5, "out of range"), ("abc", "like 90")])
+def test_a_confidence_that_cannot_be_used_says_why(given, message):
+    with pytest.raises(InputError, match=message):
+        roofcast.plan(**ONE, **SHORT, rate=1, ttft=1, confidence=given)
 
 
 def test_the_plots_agree_with_the_plan_and_with_a_simulation(plan, write):
@@ -158,8 +198,9 @@ def test_a_close_ranking_is_named_and_a_clear_one_is_not(question, write):
 
     close, is_said = runner_up(4.5)
     assert close.ranking_within_error and is_said and close.middle_gpus
-    clear, is_said = runner_up(12)
-    assert clear.chance_beats_first < 3 and not (clear.ranking_within_error or is_said)
+    clear, is_said = runner_up(10)
+    assert clear.chance_beats_first < close.chance_beats_first / 2
+    assert not (clear.ranking_within_error or is_said)
 
 
 def test_a_plan_for_experts_uses_all_of_its_target():
