@@ -35,7 +35,10 @@ def plan_plots(plan: Plan) -> Iterator[Plot]:
     against = "load" if plan.ranked_by == "rate" else "GPUs rented"
     yield Plot("chance", f"The chance of meeting the targets, by {against}", partial(_chance, plan))
     for name in plan.targets_ms if plan.options[0].headroom else ():
-        caption = f"{TARGET_NAMES[name]} against load, with the first option's command"
+        caption = (
+            f"{TARGET_NAMES[name]} against load, with the first option's command. The band differs "
+            "from a step's interval, since slower steps also make batches and queues grow"
+        )
         yield Plot(name, caption, partial(_latency_by_load, plan, name))
     for plot in simulation_plots(plan.options[0]):
         yield plot._replace(caption=f"{plot.caption}, in the first option")

@@ -145,7 +145,7 @@ def _service_summary(pools: list[ManagedPool], run: Run) -> ServiceSummary:
     failed = sum(count > decode.context.fleet.failures.retries for count in losses)
     met_share, missed = judge(run, service.scenario.targets)
     confidence = ServingConfidence(config, decode.context.calibration)
-    certainty = confidence.certainty(run_sensitivities(confidence, run)[0])
+    certainty = confidence.certainty(run_sensitivities(run, decode.context.calibration)[0])
     if service.tenancy.gpu_share * service.tenancy.sm_share < 1:
         certainty = replace(certainty, unchecked=(*certainty.unchecked, "a shared GPU"))
     return ServiceSummary(

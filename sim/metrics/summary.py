@@ -86,7 +86,7 @@ def run_scenario(
         *idle_option_warnings(deployment, model, requests),
     ]
     confidence = reliability.confidence
-    sensitivities = run_sensitivities(confidence, run)
+    sensitivities = run_sensitivities(run, calibration)
     intervals = None
     if interval:
         traffic = with_warm_up_of(scenario.traffic, run)

@@ -9,6 +9,7 @@ The design point depends on the traffic's lengths, but not on its load or seed, 
 replicas. So a plan's saved scenario gives the same one in `simulate`.
 """
 
+from bisect import bisect_left
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -179,25 +180,37 @@ class Reliability:
         return self.gpus_per_rate(design) * prefill_s
 
 
-def run_sensitivities(confidence: ServingConfidence, run: Run) -> list[Sensitivity]:
-    """Returns the slopes of a run's steps at its mean batch, and those of its mean prefill."""
-    design = run.design
+def run_sensitivities(run: Run, calibration: Calibration) -> list[Sensitivity]:
+    """Returns the slopes of a run's steps at its mean batch, and those of its mean prefill.
+
+    They give an interval around the middle estimate. So both the slopes and the batch are those of
+    the middle, whichever constants the run had.
+    """
+    design = run.design.deviated(calibration, np.zeros(len(NAMES)))
+    confidence = ServingConfidence(design.config, calibration)
     mean = MeanRequest.of(run.workload, _ANY_CONTEXT, run.metrics.cached_tokens.astype(np.int64))
     entrance = design.pools[-1]
-    prefill = _sensitivity(confidence, entrance, mean, lone_prefill(entrance.config, mean))
-    if not (mean.decode_tokens and run.completed):
-        return [prefill]
-    # By Little's law, the mean batch is the time spent decoding, over the time that passed.
-    decoding_s = np.nansum(run.finished_s - run.first_token_s)
-    span_s = np.nanmax(run.finished_s) - np.nanmin(run.first_token_s)
-    request = mean.in_pool(design.config)
-    batch = round(decoding_s / max(span_s, 1e-9) / design.replicas / design.config.parallel.pp)
-    batch = min(max(batch, 1), max_batch_size(design, request))
-    steps = steps_at(design.config, request, batch, (batch - 1) / request.decode_tokens)
-    return [_sensitivity(confidence, design, request, steps), prefill]
+    times = [breakdown(entrance.costs, mean, lone_prefill(entrance.config, mean))]
+    if mean.decode_tokens:
+        request = mean.in_pool(design.config)
+        times.insert(
+            0, breakdown(design.costs, request, _mean_steps(design, request, run.workload))
+        )
+    return [confidence.sensitivity(STEP, time) for time in times]
 
 
-def _sensitivity(
-    confidence: ServingConfidence, pool: Design, request: MeanRequest, steps: list[Step]
-) -> Sensitivity:
-    return confidence.sensitivity(STEP, breakdown(pool.costs, request, steps), pool.costs.deviation)
+def _mean_steps(design: Design, request: MeanRequest, workload: Workload) -> list[Step]:
+    """Returns the steps of the smallest batch that keeps up with the load, or of the largest."""
+    batches = design.replicas * design.config.parallel.pp
+
+    def steps(batch: int) -> list[Step]:
+        return steps_at(design.config, request, batch, (batch - 1) / request.decode_tokens)
+
+    def keeps_up(batch: int) -> bool:
+        decoding: float = workload.concurrency or len(workload)
+        if workload.rate_per_s and not workload.concurrency:  # This is Little's law.
+            step_s = total_s(design.costs, request, steps(batch))
+            decoding = workload.rate_per_s * request.decode_tokens * step_s
+        return batch >= round(decoding / batches)
+
+    return steps(1 + bisect_left(range(1, max_batch_size(design, request)), True, key=keeps_up))
