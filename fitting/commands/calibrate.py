@@ -1,15 +1,17 @@
 """Moves a calibration towards a user's few measurements, as far as they insist."""
 
+import hashlib
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ...models.base.errors import InputError
 from ...models.base.progress import Progress, no_progress
+from ...models.base.units import plural
 from ...models.checkpoints.catalogue import load_model
-from ...models.files.csv_tables import Row
+from ...models.files.csv_tables import Row, column_key
 from ...models.records.calibration import Calibration
 from ...models.records.results import Record, Result
 from ..fits.kernels import adjust_kernels, read_timed_benchmarks
@@ -20,6 +22,7 @@ from .calibrate_serving import Adjusted, Narrowing, Ratios, adjust_to_runs, chec
 from .predict import predict_rows
 
 _NOTICEABLE = 0.02  # a rise in the relative error that deserves a warning
+_TELLING_FIGURES = 3  # no two serving runs agree in so many measured figures
 
 
 @dataclass(frozen=True)
@@ -101,7 +104,8 @@ def calibrate_on_tables(
     calibration = start
     errors = []
     intervals: list[Narrowing] = []
-    warnings: list[str] = []
+    tables, warnings = _without_seen_rows(start, tables)
+    has_seen_rows = bool(warnings)
     for kind in _KINDS:
         if not (rows := tables.get(kind)):
             continue
@@ -115,13 +119,47 @@ def calibrate_on_tables(
         calibration = adjusted.calibration
         intervals += adjusted.intervals
         warnings += adjusted.warnings
-    if not errors:
+    if not (errors or has_seen_rows):
         raise InputError(
             "No row has a measured figure that can be fitted. Fill in a measured_ column; at a "
             "given request rate, it must be a latency."
         )
     warnings += _regression_warnings(errors)
     return Calibrating(_with_provenance(calibration, start, tables), errors, intervals, warnings)
+
+
+def _fingerprint(kind: str, row: Row) -> str:
+    """Hashes a row's cells, whatever its file and the order of its columns.
+
+    A benchmark's figures alone identify it, since the scenario that describes it may have been
+    saved again with other settings.
+    """
+    named = zip(row.table.columns, row.cells, strict=False)
+    cells = {column_key(name): text.strip() for name, text in named if text.strip()}
+    measured = {key: text for key, text in cells.items() if key.startswith("measured")}
+    if kind == "serving" and len(measured) >= _TELLING_FIGURES:
+        cells = measured
+    return hashlib.sha256(repr((kind, sorted(cells.items()))).encode()).hexdigest()[:12]
+
+
+def _without_seen_rows(
+    start: Calibration, tables: dict[str, list[Row]]
+) -> tuple[dict[str, list[Row]], list[str]]:
+    """Drops the rows that `start` was made from, with a warning for each file that has any."""
+    seen = set(start.seen_rows)
+    fresh = defaultdict(list)
+    skipped = Counter[str]()
+    for kind, rows in tables.items():
+        for row in rows:
+            if _fingerprint(kind, row) in seen:
+                skipped[str(row.table.path)] += 1
+            else:
+                fresh[kind].append(row)
+    return dict(fresh), [
+        f"{path}: skipped {plural(rows, 'row')} that the calibration {start.name} has already "
+        "seen, so that nothing counts twice."
+        for path, rows in skipped.items()
+    ]
 
 
 def _regression_warnings(errors: Sequence[FigureError]) -> list[str]:
@@ -152,8 +190,9 @@ def _ratios(kind: str, rows: Sequence[Row], calibration: Calibration) -> Ratios:
 def _with_provenance(
     calibration: Calibration, start: Calibration, tables: dict[str, list[Row]]
 ) -> Calibration:
-    """Adds the rows' sources."""
+    """Adds the rows' sources and fingerprints."""
     sources = dict(start.sources)
     for kind, rows in tables.items():
         sources[kind] = sorted({*sources.get(kind, []), *(r.text("source") or "own" for r in rows)})
-    return replace(calibration, sources=sources)
+    seen = {_fingerprint(kind, row) for kind, rows in tables.items() for row in rows}
+    return replace(calibration, sources=sources, seen_rows=sorted({*start.seen_rows, *seen}))

@@ -44,8 +44,11 @@ _PACE_FIGURES = ("tpot", "e2e", "throughput", "ttft")  # the first that was meas
 # The deployments that runs say something about, with the levels at which each differs from theirs.
 _RELATIVES = {
     "this deployment": (),
-    "another model on this GPU": ("model", "site"),
-    "this model on another GPU": ("architecture", "device", "machine", "site"),
+    "another model on this GPU": ("model", "ported_model", "site"),
+    "this model on another GPU": (
+        *("port", "architecture", "device", "machine"),
+        *("superseded_engine", "other_engine", "ported_model", "site"),
+    ),
 }
 
 
@@ -285,7 +288,7 @@ def _belief(
     """
     config = like.config
     own_groups = serving_groups(config)
-    groups = {**own_groups, **dict.fromkeys(strange_levels, "another")}
+    groups = {**own_groups, **{level: "another" for level in strange_levels if own_groups[level]}}
     posterior = serving_posterior(calibration)
     deviation = posterior.shift(groups) - posterior.shift(own_groups)
     vector = serving_vector(calibration, config, deviation)

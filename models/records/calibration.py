@@ -181,6 +181,7 @@ class Calibration:
 
     sources: dict[str, list[str]] = field(default_factory=dict)  # that the fit saw, by table
     left_out: list[str] = field(default_factory=list)  # the rules of `refit --without`
+    seen_rows: list[str] = field(default_factory=list)  # a hash of each row given to `calibrate`
     # `KernelConstants` by kind of kernel, and then by GPU.
     kernels: dict[str, dict[str, Constants]] = field(default_factory=dict)
     corrections: dict[str, str] = field(default_factory=dict)  # packed trees, by family of kernels
@@ -280,6 +281,11 @@ def load_calibration(path: StrPath | None = None) -> Calibration:
         check_format(document, FORMAT)
         if not {"format", "kernels", "overheads"} <= document.keys():
             raise InputError("is not a calibration. Make one with `roofcast refit`.")
+        if document["format"] != 1 and not document.get("errors"):
+            raise InputError(
+                "has no `errors`, from which every interval and chance comes. Make the file again "
+                "with `roofcast calibrate` or `roofcast refit`."
+            )
         calibration = validate(Calibration, document)
         calibration.check()
     if document["format"] == 1:

@@ -30,6 +30,8 @@ def refit_text(refit: Refit) -> str:
 
 def calibrated_text(calibrated: Calibrated) -> str:
     """Show the error on the user's own runs and the intervals, before and after the fit."""
+    if not calibrated.errors:
+        return report(calibrated, f"Wrote {calibrated.out} with no change, since no run is new.")
     return report(
         calibrated,
         f"Wrote {calibrated.out}. Give it to any command as --calibration.",
