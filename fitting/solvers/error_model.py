@@ -138,7 +138,7 @@ def _misses(fold: HeldOut, rows: Sequence[int], posterior: Posterior) -> Iterato
     groups = fold.measurements[rows[0]].groups
     slopes = fold.slopes[rows]
     errors = fold.errors[rows] + slopes @ posterior.shift(groups)
-    variances = np.transpose(posterior.variance(groups, slopes))
+    variances = np.column_stack(posterior.variance(groups, slopes))
     for row, error, (before, after) in zip(rows, errors, variances, strict=True):
         each = fold.measurements[row]
         yield _Miss(each.source, each.figure, -error, before, after)
