@@ -88,9 +88,12 @@ class Posterior:
 
     def covariance(self, groups: Groups, others: Groups | None = None) -> Floats:
         """Return the covariance of an answer's constants, or that with another answer's."""
+        others = others or groups
         covariance = self.prior_covariance(groups, others)
         if self.model.evidence:
-            theirs = self._with_evidence(others or groups)
+            if groups.get("site") == others.get("site"):
+                covariance += np.diag(self._outlier_variances(groups))
+            theirs = self._with_evidence(others)
             covariance -= self._with_evidence(groups) @ self._precision @ theirs.T
         return covariance
 
@@ -147,13 +150,17 @@ class Posterior:
                     variances[index] = spreads.get(name, 0) ** 2
                 else:
                     prior.learned[index] += root[row]
-        for site in self.model.evidence:
-            if site.outlier_variance and site.groups["site"] == groups.get("site"):
-                is_exercised = np.isin(self._names, list(site.slopes))
-                prior.unseen["site", str(groups["site"])] += site.outlier_variance * is_exercised
         if len(self._priors) < 256:  # A large table has thousands of sites.
             self._priors[key] = prior
         return prior
+
+    def _outlier_variances(self, groups: Groups) -> Floats:
+        """Return the further variance of a site's own terms, if its runs showed it an outlier."""
+        variances = np.zeros(len(self._names))
+        for site in self.model.evidence:
+            if site.outlier_variance and site.groups["site"] == groups.get("site"):
+                variances += site.outlier_variance * np.isin(self._names, list(site.slopes))
+        return variances
 
     @cached_property
     def _equations(self) -> tuple[list[Floats], Floats, dict[tuple[str, str], list[int]]]:
@@ -179,7 +186,8 @@ class Posterior:
         slopes = np.concatenate(by_site)
         prior = self._prior(groups)
         covariance = prior.learned @ learned.T
-        for key, variances in prior.unseen.items():
+        outlying = ("site", str(groups.get("site"))), self._outlier_variances(groups)
+        for key, variances in (*prior.unseen.items(), outlying):
             rows = members.get(key, [])
             covariance[:, rows] += (slopes[rows] * variances).T
         return covariance

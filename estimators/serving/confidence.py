@@ -130,7 +130,7 @@ class ServingConfidence:
         slopes = np.array([limit.slopes for limit in limits])
         deviations = np.array([self.log_deviation(limit, is_slow) for limit in limits])
         left = (deviations / self._widening) ** 2 - (slopes @ covariance * slopes).sum(axis=1)
-        covariance[OVERALL, OVERALL] += left.min()
+        covariance[OVERALL, OVERALL] += max(left.min(), 0)
         gram = slopes @ covariance @ slopes.T
         wanted = reach * deviations
         # One time's design point may already take another past its quantile. So try each set of
@@ -142,6 +142,13 @@ class ServingConfidence:
                 if (slopes @ deviation >= wanted - 1e-9).all() and (pulls >= 0).all():
                     return deviation if is_slow else -deviation
         return deviation if is_slow else -deviation
+
+    def unscaled_point(self, of: Sensitivity, chance: float) -> Floats:
+        """Return one time's design point under the fit's own covariance, with no conformal scale."""
+        covariance = self._covariance.copy()
+        covariance[OVERALL, OVERALL] += self._posterior.noise(self._class_of(STEP)) ** 2
+        pull = covariance @ of.slopes
+        return np.asarray(quantile(chance) * pull / math.sqrt(of.slopes @ pull))
 
     def difference_deviation(
         self, of: Sensitivity, other: "ServingConfidence", of_other: Sensitivity

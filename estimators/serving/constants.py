@@ -95,12 +95,13 @@ def serving_groups(config: EngineConfig, source: str = OWN_SOURCE) -> Groups:
 def figure_class(config: EngineConfig, figure: str) -> str:
     """Name the measurements that give a figure of this deployment its noise and its scales.
 
-    The current generations of the serving engines miss less wildly than all other engines. A
-    step's time is checked by throughput, since clients in waves can move time from TPOT to TTFT.
+    Servers of an engine's current generation, which are what plans start, miss less wildly than
+    other engines and than batches in a library. A step's time is checked by throughput, since
+    clients in waves can move time from TPOT to TTFT.
     """
     figure = "throughput" if figure == "step" else figure
     is_current = config.engine.generation and not config.engine.is_superseded
-    return figure if is_current else f"{figure}, other engines"
+    return figure if is_current and not config.offline else f"{figure}, other engines"
 
 
 def serving_posterior(calibration: Calibration) -> Posterior:

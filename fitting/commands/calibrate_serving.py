@@ -87,6 +87,7 @@ def adjust_to_runs(
             with error_context(row.location):
                 replay = Replay(case, calibration)
                 observations += [*observations_in(row, replay), *_of_prefill_pool(row, replay)]
+                observations += _of_whole_request(row, replay)
         return observations
 
     first = replayed(start)
@@ -162,6 +163,20 @@ def _of_prefill_pool(row: Row, replay: Replay) -> Iterator[Observation]:
             value *= COLUMNS[column][1]
             time_s = 1 / value if figure == "throughput" else value
             yield Observation("", row.location, pool.config, figure, time_s, breakdown)
+
+
+def _of_whole_request(row: Row, replay: Replay) -> Iterator[Observation]:
+    """Yields the whole request's time of a closed loop that gives only its two parts."""
+    ttft_ms, tpot_ms, e2e_s, throughput = (
+        positive_number(row, f"measured_{_COLUMN_OF[figure]}")
+        for figure in ("ttft", "tpot", "e2e", "throughput")
+    )
+    case = replay.case
+    is_wanted = case.load == "concurrency" and not (e2e_s or throughput)
+    if is_wanted and ttft_ms and tpot_ms and (breakdown := replay.breakdown("e2e")):
+        gaps = case.workload.output_tokens[case.workload.measured].mean() - 1
+        time_s = float(ttft_ms + gaps * tpot_ms) / 1e3
+        yield Observation("", row.location, case.config, "e2e", time_s, breakdown)
 
 
 def _key(observation: Observation) -> tuple[str, str]:

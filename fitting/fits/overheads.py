@@ -151,6 +151,17 @@ def with_checked_intervals(
     return replace(fitted, errors=fitted.errors | {"serving": model})
 
 
+def _tpot_doubts(observations: Sequence[Observation], errors: Sequence[float]) -> list[float]:
+    """Returns how far each time per token misses beyond its run's whole request.
+
+    Clients in waves wait for each other's prompts before their first token, and clients out of step
+    wait after it. A row does not say which they were, but the whole request is the same either way.
+    """
+    pairs = list(zip(observations, errors, strict=True))
+    whole = {each.location: e for each, e in pairs if each.figure in ("e2e", "throughput")}
+    return [abs(e - whole.get(each.location, e)) * (each.figure == "tpot") for each, e in pairs]
+
+
 def adjust_serving(
     calibration: Calibration, observations: Sequence[Observation]
 ) -> tuple[Calibration, list[tuple[Observation, float]]]:
@@ -168,6 +179,9 @@ def adjust_serving(
         return arrays.errors(fitted * np.exp(shifts))
 
     before = calibration.errors.get("serving", ErrorModel())
-    model, broken = condition(before, NAMES, _measurements(observations, OWN_SOURCE), errors)
+    doubts = _tpot_doubts(observations, arrays.errors(fitted).tolist())
+    places = zip(_measurements(observations, OWN_SOURCE), doubts, strict=True)
+    measurements = [each._replace(doubt=doubt) for each, doubt in places]
+    model, broken = condition(before, NAMES, measurements, errors)
     adjusted = replace(calibration, errors=calibration.errors | {"serving": model})
     return adjusted, [(observations[index], ratio) for index, ratio in broken.items()]

@@ -35,6 +35,7 @@ class Measurement(NamedTuple):
     groups: Groups
     run: Hashable  # the figures of one run share it
     figure: str
+    doubt: float = 0  # a deviation that this one has beyond its figure's noise
 
 
 def condition(
@@ -58,7 +59,7 @@ def condition(
         by_site[tuple(each.groups.items())].append(index)
     sites = [(measurements[rows[0]].groups, rows) for rows in by_site.values()]
     before = Posterior(model, names)
-    noise = np.array([before.noise(each.figure) for each in measurements])
+    noise = np.array([math.hypot(before.noise(each.figure), each.doubt) for each in measurements])
     # A run's figures are made of the same steps, so their misses are not independent.
     figures_of_run = Counter(each.run for each in measurements)
     shares = np.array([figures_of_run[each.run] ** -0.5 for each in measurements])

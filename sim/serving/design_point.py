@@ -119,10 +119,13 @@ class Reliability:
         design = moved(self._slopes(times, None))
         if chance < 0.5:
             return moved(self.limit_states(design))
-        # A step takes the longer of the GPU's time and the host's, so the slopes at the middle
-        # show only one of two ways to fail. The search therefore also starts from a slow host.
-        design = max(design, moved(self._slopes(times, _SLOW_HOST)), key=self._slowness)
-        return max(moved(self.limit_states(design)), design, key=self._slowness)
+        # A step takes the longer of the GPU's time and the host's, so the slopes at the middle show
+        # only one of two ways to fail. The conformal scale was set on those slopes, and so already
+        # allows for hosts that proved slow. The point for a slow host therefore goes without it.
+        (on_host,) = self._slopes(times[:1], _SLOW_HOST)
+        slow_host = self.confidence.unscaled_point(on_host, chance)
+        points = moved(self.limit_states(design)), self.middle.deviated(self.calibration, slow_host)
+        return max(*points, design, key=self._slowness)
 
     def capacities(self, design: Design) -> list[Capacity]:
         """Returns the capacity of one replica of each pool."""
