@@ -18,6 +18,7 @@ _FEWEST_ERRORS = 40  # with fewer, one or two rows would set a tail
 _ROWS_OF_A_SOURCE = 5  # sources weigh alike, but a smaller one weighs by its rows
 _OWN_RUNS = 3  # an own scale is set on a site's other runs, after so many of its own
 _LEAST_SCALE = 0.25
+_NEARLY_ALL = 0.03  # an own scale may cover this much less than the largest one does
 _OWN_SCALES = np.arange(1, 10, 0.1)  # those that are tried
 
 
@@ -101,15 +102,16 @@ def with_conformal_scales(
     own_scales = {}
     known = _by_figure([miss for fold in folds for miss in _known_misses(fold, names)])
     for figure, (ratios, variance, weights) in known.items():
+        inside = []
         for scale in _OWN_SCALES.tolist():
-            own_scales[figure] = scale
-            tried = Posterior(replace(model, own_scales=own_scales), names)
+            tried = Posterior(replace(model, own_scales={figure: scale}), names)
             lowest, highest = (
                 reach * tried.deviation(figure, variance, up) for up in (False, True)
             )
-            is_inside = (-lowest <= ratios) & (ratios <= highest)
-            if np.average(is_inside, weights=weights) >= 2 * END_CHANCE - 1:
-                break
+            inside.append(np.average((-lowest <= ratios) & (ratios <= highest), weights=weights))
+        # No scale widens an interval beyond its prior, which may itself hold under 90% of these.
+        enough = min(2 * END_CHANCE - 1, inside[-1] - _NEARLY_ALL)
+        own_scales[figure] = float(_OWN_SCALES[np.searchsorted(inside, enough)])
     return replace(model, own_scales=own_scales)
 
 
