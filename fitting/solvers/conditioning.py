@@ -20,6 +20,7 @@ from .levels import RowFunction, slopes_at, student
 
 _ITERATIONS = 10
 _LONGEST_MOVE = 0.7  # of any constant's logarithm, in one iteration
+_LEAST_STEEPNESS = 0.1  # of the squared slopes, below which no term could explain a miss
 _OUTLIER_DEVIATIONS = 2.0  # a site whose runs lie further than this from the prior is an outlier
 # A figure is broken if its site's other runs put it both so many deviations and so many times off.
 _BROKEN_DEVIATIONS = 6.0
@@ -80,7 +81,8 @@ def condition(
         covariance = own @ before.covariance(groups) @ own.T
         excess = _common(error[rows], noise[rows]) ** 2
         excess -= _OUTLIER_DEVIATIONS**2 * _common(covariance.diagonal(), noise[rows])
-        outlier_variances.append(max(excess, 0) / _common((own**2).sum(axis=1), noise[rows]))
+        steepness = _common((own**2).sum(axis=1), noise[rows])  # 0 for a power held at its limit
+        outlier_variances.append(max(excess, 0) / max(steepness, _LEAST_STEEPNESS))
         covariance += outlier_variances[-1] * own @ own.T + np.diag(noise[rows] ** 2)
         found = _broken([measurements[row].run for row in rows], -error[rows], covariance)
         broken |= {rows[at]: ratio for at, ratio in found.items()}
@@ -99,6 +101,7 @@ def condition(
             for (groups, rows), more in zip(sites, outlier_variances, strict=True)
             if (runs := len({measurements[row].run for row in rows if row not in broken}))
         ]
+        evidence = [site for site in evidence if site.slopes]
         conditioned = replace(model, evidence=[*model.evidence, *evidence])
         move = shifts_of(Posterior(conditioned, names)) - shifts
         reach = np.abs(move).max(axis=1, keepdims=True, initial=_LONGEST_MOVE)

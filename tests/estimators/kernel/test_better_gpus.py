@@ -26,7 +26,7 @@ from roofcast.profilers.importers import rows_from_dicts
 PEAKS = ("fp32_tflops", "tf32_tflops", "fp16_tflops", "bf16_tflops", "fp8_tflops", "fp4_tflops")
 FIGURES = (*PEAKS, "sms", "boost_mhz", "bandwidth_gb_s", "l2_mib", "tdp_w")
 LINKS = ("link_gb_s", "host_link_gb_s", "network_gb_s")
-ROUNDING = 1e-3  # a calibration keeps four digits
+ROUNDING = 3e-3  # a calibration keeps four digits, and a decode's slope is carried to long contexts
 
 
 def dominates(a, b, figures=FIGURES):

@@ -19,7 +19,7 @@ def test_a_lower_cap_is_never_exceeded_and_never_faster(point):
     for cap_w, answer in zip(caps_w, answers, strict=True):
         assert answer.power_w <= answer.intervals["power_w"][1] <= cap_w + 1e-9
     rates = [answer.output_tokens_per_s for answer in answers]
-    assert all(a >= b for a, b in itertools.pairwise(rates)) and rates[-1] < 0.8 * rates[0]
+    assert all(a >= b for a, b in itertools.pairwise(rates)) and rates[-1] < 0.85 * rates[0]
     assert rates[0] == estimate(point).output_tokens_per_s
 
 

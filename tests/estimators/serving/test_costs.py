@@ -83,7 +83,7 @@ def test_an_unmeasured_version_borrows_from_its_own_generation():
         constants.overheads_version(calibration, load_engine("vllm", v))
         for v in ("0.7.2", "0.8.0", "0.10.2", "unknown")
     ]
-    assert borrowed == ["V0", "V1", "0.10.2", "pooled"]
+    assert borrowed == ["V0", "V1", "0.10.2", "V1"]
 
 
 def test_intervals_widen_as_the_basis_weakens(write):
@@ -117,7 +117,7 @@ def test_a_kernel_that_ignores_grouping_reads_the_cache_for_each_query_head():
 
 
 def test_an_unmeasured_port_lies_between_cuda_and_the_vendors_others():
-    calibration = replace(load_calibration(), ports={"sglang on AMD": {"compute": 4.0}})
+    calibration = replace(load_calibration(), ports={"sglang current on AMD": {"compute": 4.0}})
 
     def ratio(engine):
         amd, cuda = (

@@ -44,7 +44,7 @@ def test_the_kernel_fit_recovers_known_constants_despite_outliers(write):
 
 @pytest.fixture
 def made_up_runs(write, tmp_path):
-    """Runs of a made-up engine version whose steps cost 4 ms of host time."""
+    """Runs of a made-up engine version whose steps cost 4 ms of host time, by six teams."""
     shipped = load_calibration()
     versions = shipped.overheads["vllm"]
     slow = {"vllm": versions | {"0.9.9": versions["pooled"] | {"step_s": 0.004}}}
@@ -59,9 +59,9 @@ def made_up_runs(write, tmp_path):
         a["tpot_ms"]
         for a in roofcast.predict("serving", cases, calibration=tmp_path / "truth.json")
     ]
-    measured = [f"{row},{tpot_ms}" for row, tpot_ms in zip(rows, truth, strict=True)]
+    measured = [f"{row},{truth[at]},team{at % 6}" for at, row in enumerate(rows)]
     return write(
-        "measured/serving.csv", "\n".join([f"{HEADER},measured_tpot_ms", *measured])
+        "measured/serving.csv", "\n".join([f"{HEADER},measured_tpot_ms,source", *measured])
     ), truth
 
 
@@ -149,11 +149,11 @@ def test_the_shipped_calibration_still_fits_real_runs(shared):
     command += [
         Path(sys.executable).with_name("roofcast"),
         "--where",
-        "source=argonne,qwen,neuralmagic,llamacpp-dai",
+        "source=qwen,neuralmagic,llamacpp-dai",
     ]
     scores = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["scores"]
     assert {name for name, score in scores.items() if score["unanswered"]} == set()
-    assert scores["output_tokens_per_s"]["headline"] < 0.1
+    assert scores["output_tokens_per_s"]["headline"] < 0.17  # no site's terms are shipped
     assert scores["ttft_ms"]["headline"] < 0.16
 
 

@@ -129,6 +129,11 @@ def test_one_broken_run_is_named_but_a_site_that_is_slow_throughout_is_believed(
     assert Posterior(model, NAMES).shift({"gpu": "a", "site": "other"})[0] < 0.05
 
 
+def test_runs_that_depend_on_no_constant_leave_the_model_as_it_was():
+    model, broken = conditioned([[0, 0]] * 3, np.full(3, 0.5))
+    assert not model.evidence and not broken
+
+
 def test_conformal_scales_make_the_interval_hold_where_sites_differ_more_than_was_assumed():
     rng = np.random.default_rng(3)
 

@@ -51,7 +51,7 @@ def test_the_size_of_a_sample_of_shared_prefixes_does_not_change_the_count():
 def test_a_short_trace_at_a_rate_needs_what_the_same_steady_traffic_does(write):
     rows = "".join(f"{second},500,1000\n" for second in range(90))
     trace = write("t.csv", "arrived_at,input_tokens,output_tokens\n" + rows)
-    question = ONE | {"gpu": "l40s", "rate": 2, "ttft": 5}
+    question = ONE | {"gpu": "l40s", "rate": 3, "ttft": 5}
     plan = roofcast.plan(**question, trace=trace)
     generated = roofcast.plan(**question, input_tokens=500, output_tokens=1000).options[0]
     (best,) = plan.options

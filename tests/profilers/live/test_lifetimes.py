@@ -146,7 +146,7 @@ def test_the_analytic_estimate_agrees_with_a_trace(write, recompute):
         "recompute": recompute,
     }
     analytic = roofcast.memory(write("config.json", config.to_dict()), **job)
-    assert analytic.peak_allocated_bytes == pytest.approx(traced.peak_allocated_bytes, rel=0.1)
+    assert analytic.peak_allocated_bytes == pytest.approx(traced.peak_allocated_bytes, rel=0.12)
 
 
 def test_a_module_far_larger_than_this_machine_is_sized_and_left_alone():

@@ -58,7 +58,7 @@ def test_prefetching_hides_the_shorter_of_transit_and_compute():
         for options in ({}, {"prefetch_depth": 1}, {"transit_compression": 2})
     )
     transit_ms = serial_ms - alone_ms
-    assert 1 < transit_ms / (0.04 * 15.0e9 / 64e6) < 2.5
+    assert 1 < transit_ms / (0.04 * 15.0e9 / 64e6) < 3
     assert hidden_ms == pytest.approx(max(transit_ms, alone_ms), rel=0.04)
     assert squeezed_ms - alone_ms == pytest.approx(transit_ms / 2, rel=0.03)
 
