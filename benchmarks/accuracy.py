@@ -20,9 +20,7 @@ RUNS = (
     "kernels-shape",
     "kernels-gpu",
     "kernels-roofline",
-    "memory-model",
     "memory-source",
-    "training-model",
     "training-source",
     "training-calculon",
 )

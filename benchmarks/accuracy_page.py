@@ -41,9 +41,9 @@ _PLOTTED = {
         "power_w": "W",
     },
     "designs-source": {"tpot_ms": "ms", "ttft_p99_ms": "ms", "e2e_p99_s": "s"},
-    "training-model": {"step_s": "s"},
+    "training-source": {"step_s": "s"},
     "kernels-shape": {"time_us": "µs"},
-    "memory-model": {"peak_reserved_gib": "GiB"},
+    "memory-source": {"peak_reserved_gib": "GiB"},
 }
 _JOB = ("source", "model", "gpu", "gpus", "seq_len", "global_batch", "method", "dtype")
 _MECHANISMS: dict[str, Callable[[Row], bool]] = {
@@ -197,7 +197,7 @@ class _Tables:
 
     def layouts(self) -> str:
         rows = []
-        for by in ("model", "source", "calculon"):
+        for by in ("source", "calculon"):
             pairs, jobs = list(zip(*self._runs[f"training-{by}"], strict=True)), defaultdict(list)
             for row, answer in pairs:
                 if row["measured_step_s"]:  # a few sources give only a throughput
@@ -220,17 +220,13 @@ class _Tables:
         return table(header, rows)
 
     def verdicts(self) -> str:
-        rows = []
-        for by in ("model", "source"):
-            n = self._scorer.verdicts(*self._runs[f"memory-{by}"])
-            wrong_yes = f"{n['ran_out_but_called_fits']} of {n['ran_out']}"
-            wrong_no = f"{n['ran_but_called_too_large']} of {n['ran']}"
-            rows.append(
-                [by, wrong_yes, wrong_no, f"{n['called_tight']} of {n['ran'] + n['ran_out']}"]
-            )
-        return table(
-            ["left out", "ran out, but `fits`", "ran, but `does not fit`", "`tight`"], rows
-        )
+        n = self._scorer.verdicts(*self._runs["memory-source"])
+        row = [
+            f"{n['ran_out_but_called_fits']} of {n['ran_out']}",
+            f"{n['ran_but_called_too_large']} of {n['ran']}",
+            f"{n['called_tight']} of {n['ran'] + n['ran_out']}",
+        ]
+        return table(["ran out, but `fits`", "ran, but `does not fit`", "`tight`"], [row])
 
 
 def _points(pairs: Iterable[tuple[Row, Row]], figure: str) -> list[tuple[str, float, float]]:
@@ -285,16 +281,16 @@ def write_page(path: Path, runs: dict[str, Run], scorer: ModuleType) -> None:
         "designs by source": lambda: tables.groups("designs-source", "source", *designs),
         "replays": tables.replays,
         "mechanisms": tables.mechanisms,
-        "training": lambda: tables.summary("training-model", "training-source"),
-        "training by source": lambda: tables.groups("training-model", "source", "step_s"),
+        "training": lambda: tables.summary("training-source"),
+        "training by source": lambda: tables.groups("training-source", "source", "step_s"),
         "layouts": tables.layouts,
         "kernels": lambda: (
             f"{tables.summary('kernels-shape', 'kernels-gpu')}\n\n{tables.mean_over_gpus()}"
         ),
         "kernels by operator": lambda: tables.groups("kernels-shape", "op", "time_us"),
         "kernels by gpu": lambda: tables.groups("kernels-gpu", "gpu", "time_us"),
-        "memory": lambda: tables.summary("memory-model", "memory-source"),
-        "memory by source": lambda: tables.groups("memory-model", "source", *memory),
+        "memory": lambda: tables.summary("memory-source"),
+        "memory by source": lambda: tables.groups("memory-source", "source", *memory),
         "verdicts": tables.verdicts,
     }
     fill_page(path, parts)

@@ -17,7 +17,6 @@ from types import ModuleType
 
 from replays import replay_errors
 
-from roofcast import InputError
 from roofcast.fitting.commands.refit import fit_runs, models_beside, refit_folder
 from roofcast.fitting.fits.footprint import fit_footprint
 from roofcast.fitting.fits.kernels import fit_kernels, read_timed_benchmarks
@@ -57,18 +56,8 @@ def load_scorer(shared: Path) -> ModuleType:
     return scorer
 
 
-def _grouping(shared: Path, by: str) -> Callable[[Row], Hashable]:
+def _grouping(by: str) -> Callable[[Row], Hashable]:
     """Returns the function that gives each row's group. A group is left out whole."""
-    models = models_beside(shared / "measured")
-
-    def layer_shapes(row: Row) -> Hashable:
-        try:
-            return models(row["model"]).shape
-        except InputError:  # the row will be refused, but it is still scored
-            return row["model"]
-
-    if by == "model":
-        return layer_shapes
     if by == "calculon":  # the runs that it validates on are Megatron's without data parallelism
         return lambda row: (row["source"], row["dp"]) == ("megatron", "1")
     if by == "shape":  # on every GPU and in every type at once
@@ -189,7 +178,7 @@ def held_out(
     All the tables share their folds. A fold found in `store` is not run again.
     """
     scorer = load_scorer(shared)
-    group = _grouping(shared, by)
+    group = _grouping(by)
     scored = [kind, *(_MORE_TABLES if kind == "serving" else ())]
     tables = {name: scorer.read(next(shared.glob(f"measured/{name}.csv*"))) for name in scored}
     folds = [{True}] if by == "calculon" else _folds(tables, group)
@@ -212,7 +201,7 @@ def held_out(
 def serving_folds(shared: Path, store: Path) -> list[tuple[list[str], Path]]:
     """Returns the sources of each fold of `serving-source`, and the calibration without them."""
     scorer = load_scorer(shared)
-    group = _grouping(shared, "source")
+    group = _grouping("source")
     names = ("serving", *_MORE_TABLES)
     tables = {name: scorer.read(shared / "measured" / f"{name}.csv") for name in names}
     return [
