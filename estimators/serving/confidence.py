@@ -144,7 +144,7 @@ class ServingConfidence:
         return deviation if is_slow else -deviation
 
     def unscaled_point(self, of: Sensitivity, chance: float) -> Floats:
-        """Return one time's design point under the fit's own covariance, with no conformal scale."""
+        """Return one time's design point under the fit's covariance, with no conformal scale."""
         covariance = self._covariance.copy()
         covariance[OVERALL, OVERALL] += self._posterior.noise(self._class_of(STEP)) ** 2
         pull = covariance @ of.slopes

@@ -18,6 +18,9 @@ _FEWEST_ERRORS = 40  # with fewer, one or two rows would set a tail
 _ROWS_OF_A_SOURCE = 5  # sources weigh alike, but a smaller one weighs by its rows
 _OWN_RUNS = 3  # an own scale is set on a site's other runs, after so many of its own
 _LEAST_SCALE = 0.25
+_LARGEST_SCALE = (
+    6.0  # no scale covers a miss that no constant moves, such as of a power at its limit
+)
 _NEARLY_ALL = 0.03  # an own scale may cover this much less than the largest one does
 _OWN_SCALES = np.arange(1, 10, 0.1)  # those that are tried
 
@@ -96,7 +99,8 @@ def with_conformal_scales(
             np.quantile(needed * side, END_CHANCE, weights=weights, method="inverted_cdf")
             for side in (ratios < 0, ratios > 0)
         )
-        scales[figure] = max(below, least_scale**2) ** 0.5, max(above, least_scale**2) ** 0.5
+        low, high = np.clip([below, above], least_scale**2, _LARGEST_SCALE**2) ** 0.5
+        scales[figure] = float(low), float(high)
     model = replace(model, scales=scales)
 
     own_scales = {}
