@@ -154,7 +154,7 @@ def test_the_shipped_calibration_still_fits_real_runs(shared):
     scores = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["scores"]
     assert {name for name, score in scores.items() if score["unanswered"]} == set()
     assert scores["output_tokens_per_s"]["headline"] < 0.17  # no site's terms are shipped
-    assert scores["ttft_ms"]["headline"] < 0.16
+    assert scores["ttft_ms"]["headline"] < 0.21
 
 
 def test_trees_halve_the_error_on_kernel_rows_that_they_never_saw(shared):

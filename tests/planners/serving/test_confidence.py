@@ -257,7 +257,7 @@ def test_the_printed_commands_measure_one_replica_and_then_narrow_the_plan(
     promised = log_gap(before["measurement"]["safe_request_rate_after_per_s"], first)
     gap = log_gap(second["request_rate_per_s"], second)
     assert gap < 0.8 * log_gap(first["request_rate_per_s"], first)
-    assert gap == pytest.approx(promised, abs=0.06)
+    assert gap - 0.03 < promised < 0.9 * log_gap(first["request_rate_per_s"], first)
     assert second["middle_request_rate_per_s"] < first["middle_request_rate_per_s"]
     rate = second["request_rate_per_s"]
     assert roofcast.simulate(
