@@ -89,8 +89,11 @@ def _graph_pieces(config: EngineConfig) -> tuple[int, int]:
 
 
 def _streamed_per_decode(config: EngineConfig) -> float:
-    """Return the tokens that one front end streams in a step, for each decode of one rank."""
-    return 0 if config.offline else config.parallel.attention_dp * config.virtual_engines
+    """Return the tokens that one front end streams in a step, for each decode of one rank.
+
+    Each data-parallel rank has a front end of its own, as vLLM starts by default.
+    """
+    return 0 if config.offline else config.virtual_engines
 
 
 def step_classes(
