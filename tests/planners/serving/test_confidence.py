@@ -15,6 +15,7 @@ from roofcast.estimators.serving.constants import OVERALL, serving_groups, servi
 from roofcast.models.base.errors import InputError
 from roofcast.models.checkpoints.catalogue import load_model
 from roofcast.models.records.calibration import load_calibration
+from roofcast.models.records.error_model import ErrorModel
 from roofcast.models.scenarios.serving import scenario_from_options
 from roofcast.models.serving.resolve import resolve
 from roofcast.sim.serving.design import make_design
@@ -50,12 +51,15 @@ def plan(question):
 def test_the_design_points_chance_is_that_of_drawing_the_constants():
     """The method is of first order, so the error is made small enough for that to be exact."""
     shipped = load_calibration(None)
-    small = {"scales": {"throughput": (0.3, 0.3)}, "noise": {"throughput": 0.01}}
-    errors = replace(shipped.errors["serving"], **small)
+    spreads = {
+        level: {name: 0.3 * size for name, size in shipped.errors["serving"].spreads[level].items()}
+        for level in ("source", "machine", "model", "site")
+    }
+    errors = ErrorModel(spreads, noise={"throughput": 0.01})
     calibration = replace(shipped, errors={"serving": errors})
     reliability = reliability_of(calibration, model="qwen3-32b", gpu="h200", **SHORT, tpot=0.06)
     middle = reliability.middle
-    covariance = 0.3**2 * serving_posterior(calibration).covariance(serving_groups(middle.config))
+    covariance = serving_posterior(calibration).covariance(serving_groups(middle.config))
     covariance[OVERALL, OVERALL] += 0.01**2
     rng = np.random.default_rng(0)
     draws = rng.multivariate_normal(0 * covariance[0], covariance, 200, check_valid="ignore")
