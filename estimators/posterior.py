@@ -56,6 +56,15 @@ class _Prior(NamedTuple):
     unseen: dict[tuple[str, str], Floats]  # by level and group, each constant's further variance
 
 
+class _Equations(NamedTuple):
+    """The equations of all the sites' `Evidence`, a row each."""
+
+    by_site: list[Floats]  # each site's slopes, as [equation, constant]
+    slopes: Floats  # those of all the sites, one after another
+    learned: Floats  # [equation, term]: the slopes by the learned terms
+    members: dict[tuple[str, str], list[int]]  # by level and group, the rows of its sites
+
+
 @lru_cache(maxsize=8)
 def _learned_terms(root: str, terms: tuple[str, ...]) -> tuple[Floats, dict[str, int]]:
     rows = ErrorModel(terms=list(terms), root=root).unpacked_root()
@@ -163,9 +172,7 @@ class Posterior:
         return variances
 
     @cached_property
-    def _equations(self) -> tuple[list[Floats], Floats, dict[tuple[str, str], list[int]]]:
-        """Return each site's slopes, all their slopes by the learned terms, and each group's
-        equations."""
+    def _equations(self) -> _Equations:
         slopes = []
         learned = []
         members: dict[tuple[str, str], list[int]] = {}
@@ -178,12 +185,11 @@ class Posterior:
             for key in prior.unseen:
                 members.setdefault(key, []).extend(range(start, start + len(none)))
             start += len(none)
-        return slopes, np.concatenate(learned), members
+        return _Equations(slopes, np.concatenate(slopes), np.concatenate(learned), members)
 
     def _with_evidence(self, groups: Groups) -> Floats:
         """Return the prior covariance of an answer's constants with each equation."""
-        by_site, learned, members = self._equations
-        slopes = np.concatenate(by_site)
+        _, slopes, learned, members = self._equations
         prior = self._prior(groups)
         covariance = prior.learned @ learned.T
         outlying = ("site", str(groups.get("site"))), self._outlier_variances(groups)
@@ -195,7 +201,7 @@ class Posterior:
     @cached_property
     def _precision(self) -> Floats:
         """The inverse of the equations' covariance, in which each one's noise is 1."""
-        pairs = zip(self._equations[0], self.model.evidence, strict=True)
+        pairs = zip(self._equations.by_site, self.model.evidence, strict=True)
         gram = np.concatenate([slopes @ self._with_evidence(site.groups) for slopes, site in pairs])
         return np.linalg.inv(gram + np.eye(len(gram)))
 

@@ -17,7 +17,7 @@ from ...models.records.calibration import Calibration
 from ...models.serving.engine_config import EngineConfig
 from ..intervals import Certainty, Spread, make_certainty
 from ..kernel import constants
-from ..posterior import Variance, chance_below, quantile
+from ..posterior import Variance, quantile
 from .constants import (
     NAMES,
     OVERALL,
@@ -65,11 +65,10 @@ class ServingConfidence:
         self._class_of = partial(figure_class, config)
         self._prior = self._posterior.prior_covariance(self._groups)
         self._covariance = self._posterior.covariance(self._groups)
-        self.own_runs = self._posterior.own_runs(self._groups, "site")
 
         self._basis = "measured"
         is_known = constants.device_key(config.device) in constants.measured_devices(calibration)
-        if not (is_known or self.own_runs):
+        if not (is_known or self._posterior.own_runs(self._groups, "site")):
             has_kin = constants.is_architecture_measured(calibration, config.device)
             self._basis = "transferred" if has_kin else "datasheet"
         self._widening = _GUESS_WIDENING if self._basis == "datasheet" else 1.0
@@ -112,10 +111,6 @@ class ServingConfidence:
 
     def _deviation(self, of: Sensitivity, variance: Variance, is_slow: bool) -> float:
         return float(self._posterior.deviation(self._class_of(of.figure), variance, is_slow))
-
-    def chance_within(self, of: Sensitivity, factor: float) -> float:
-        """Return the chance, from 0 to 1, that a time is at most `factor` times its estimate."""
-        return chance_below(math.log(factor) / self.log_deviation(of, factor >= 1))
 
     def design_point(self, limits: Sequence[Sensitivity], chance: float) -> Floats:
         """Return the likeliest deviation at which each time is at its quantile for `chance`.
@@ -163,9 +158,8 @@ class ServingConfidence:
         scales = math.prod(self._posterior.scale(figure, side) for side in (False, True))
         variance = -2 * scales * float(of.slopes @ shared @ of_other.slopes)
         for confidence, own in ((self, of), (other, of_other)):
-            stretch = (
-                own.slopes[OVERALL] or 1.0
-            )  # It is 1 for a time, so the noise is stretched too.
+            # This slope is 1 for a time, so the noise is stretched with the other slopes.
+            stretch = own.slopes[OVERALL] or 1.0
             time = own._replace(slopes=own.slopes / stretch)
             variance += math.prod(
                 stretch * confidence.log_deviation(time, s) for s in (False, True)

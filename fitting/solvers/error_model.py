@@ -18,9 +18,8 @@ _FEWEST_ERRORS = 40  # with fewer, one or two rows would set a tail
 _ROWS_OF_A_SOURCE = 5  # sources weigh alike, but a smaller one weighs by its rows
 _OWN_RUNS = 3  # an own scale is set on a site's other runs, after so many of its own
 _LEAST_SCALE = 0.25
-_LARGEST_SCALE = (
-    6.0  # no scale covers a miss that no constant moves, such as of a power at its limit
-)
+# No scale covers a miss that no constant moves, such as that of a power at its limit.
+_LARGEST_SCALE = 6.0
 _NEARLY_ALL = 0.03  # an own scale may cover this much less than the largest one does
 _OWN_SCALES = np.arange(1, 10, 0.1)  # those that are tried
 
