@@ -22,8 +22,8 @@ from ..space.layouts import LayoutEnumerator
 from ..space.search_space import SearchSpace
 from ..trials.loads import Load
 from ..trials.trial import SteadyTrial, Trial
+from .finalists import Finalist
 from .outlook import Size
-from .results import Finalist
 
 OPTIMISM = 1.15  # The fluid model's capacity is raised by this factor before it prunes a design.
 # A token budget below the measured range must be over twice as good to win. One replica in place of

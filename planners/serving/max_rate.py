@@ -8,8 +8,8 @@ from ..space.candidates import Candidate, Layout
 from ..trials.loads import Load
 from ..trials.sampling import level_of, load_at
 from .best_first import OPTIMISM, BestFirstSearch, CandidateBracket
+from .finalists import Finalist
 from .outlook import Size
-from .results import Finalist
 
 _LOWEST_RATE_PER_S = 0.001
 _FIRST_STRIDE = 6

@@ -19,7 +19,7 @@ from ..space.candidates import Candidate, Layout
 from ..trials.loads import Load
 from ..trials.trial import Trial
 from .best_first import OPTIMISM, BestFirstSearch, CandidateBracket
-from .results import Finalist
+from .finalists import Finalist
 
 _MIN_REQUESTS_TO_INFER = 3000  # With fewer, chance decides a tail as much as the batch limits do.
 _MAX_OVERSIZING = 50  # The search gives up at this many times the fluid model's replicas.

@@ -23,18 +23,11 @@ from ..space.pacing import SMALLEST_MEASURED_BUDGET
 from ..space.search_space import GpuOffer, SearchSpace
 from ..trials.loads import GeneratedLoad, TraceLoad
 from .best_first import BestFirstSearch
+from .finalists import plan_measurement, ranked_against, report_option
 from .max_rate import MaxRateSearch
 from .min_cost import MinCostSearch
 from .mix import MixSearch
-from .results import (
-    OutOfReach,
-    Plan,
-    PlanOption,
-    Rejection,
-    plan_measurement,
-    ranked_against,
-    report_option,
-)
+from .results import OutOfReach, Plan, PlanOption, Rejection
 from .shortfall import explain_shortfall
 
 _CLOSED_LOOP_WARM_UP = 500  # These requests keep a plan from being sized for the instant it starts.

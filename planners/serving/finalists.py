@@ -1,0 +1,106 @@
+"""Turns a design that the search has confirmed into an option of the plan."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+
+from ...estimators.posterior import chance_below, quantile
+from ...models.base.progress import Progress
+from ...models.scenarios.serving import SAFE_CONFIDENCE, Scenario
+from ...sim.metrics.summary import run_scenario
+from ...sim.serving.design import Design
+from ...sim.serving.run import Run
+from ..engines.launch import launch_notes, router_command, serve_command
+from ..space.candidates import Candidate, Layout
+from ..trials.benchmark import plan_benchmark
+from ..trials.loads import Load
+from ..trials.measurement import choose_runs
+from .outlook import Outlook, Size
+from .results import Measurement, PlanOption
+
+_NOTABLE_CHANCE = 10  # In percent. A runner-up that is less likely to be the best is ruled out.
+
+
+@dataclass(frozen=True)
+class Finalist:
+    """A design that the search has confirmed, with the recorded run that confirmed it."""
+
+    scenario: Scenario
+    layout: Layout
+    candidate: Candidate
+    design: Design
+    size: Size
+    run: Run
+    headroom: float | None = None
+    limited_by: Sequence[str] = ()
+
+
+def plan_measurement(option: PlanOption) -> Measurement:
+    """Chooses the runs for an option, and reads their worth from its outlook."""
+    outlook = option._outlook
+    runs, error_left = choose_runs(outlook.candidate.reliability, outlook.candidate.design)
+    confidence = option.confidence if option.cautious else SAFE_CONFIDENCE
+    # A smaller error at this chance is as far out as today's error is at a lower one.
+    chances = confidence / 100, chance_below(quantile(confidence / 100) * error_left)
+    is_rate = bool(outlook.sized.rate_per_s)
+    gpus, gpus_after = (None if is_rate else outlook.gpus_at(chance) for chance in chances)
+    rate, rate_after = ((is_rate and outlook.rate_at(chance)) or None for chance in chances)
+    duration_s = sum(run.duration_s for run in runs)
+    return Measurement(runs, duration_s, confidence, error_left, gpus, gpus_after, rate, rate_after)
+
+
+def ranked_against(option: PlanOption, first: PlanOption) -> PlanOption:
+    """Adds the chance that the option is in truth better than the first."""
+    percent = round(100 * option._outlook.chance_to_beat(first._outlook))
+    return replace(
+        option, chance_beats_first=percent, ranking_within_error=percent >= _NOTABLE_CHANCE
+    )
+
+
+def report_option(
+    finalist: Finalist, middle: Size | None, load: Load, progress: Progress
+) -> PlanOption:
+    """Summarises a finalist's run as `simulate` would, and adds its commands and its benchmark."""
+    scenario = finalist.scenario
+    deployment = scenario.deployment
+    config = finalist.design.config
+    workload = finalist.run.workload
+    simulation = run_scenario(scenario, progress=progress, run=finalist.run)
+    middle_design = finalist.candidate.reliability.middle.sized(1, finalist.size.prefill_replicas)
+    benchmark = plan_benchmark(scenario, simulation, workload, finalist.design, middle_design)
+    pools = [(config.gpus, deployment.replicas)]
+    prefill_command = None
+    if prefill := finalist.design.prefill:
+        pools.append((prefill.config.gpus, prefill.replicas))
+        prefill_command = serve_command(prefill.config, deployment, workload.traits, "prefill")
+    return PlanOption(
+        **vars(simulation),
+        **{f"bench_{name}": value for name, value in benchmark._asdict().items()},
+        rented_gpus=scenario.price.rented_gpus(*pools) if scenario.price else simulation.gpus,
+        headroom=finalist.headroom,
+        limited_by=list(finalist.limited_by),
+        middle_gpus=middle and middle.gpus,
+        middle_usd_per_hour=middle and middle.usd_per_hour,
+        middle_replicas=middle and middle.replicas,
+        middle_prefill_replicas=(middle and middle.prefill_replicas) or None,
+        middle_request_rate_per_s=middle and middle.rate_per_s,
+        chance_beats_first=None,
+        ranking_within_error=False,
+        weight_dtype=config.precision.weight_dtype,
+        kv_dtype=config.precision.kv,
+        context=config.context,
+        model_context=config.architecture.context,
+        command=serve_command(config, deployment, workload.traits, "decode" if prefill else None),
+        prefill_command=prefill_command,
+        router_command=router_command(config, deployment),
+        launch_notes=launch_notes(config, deployment),
+        scenario=scenario.to_toml(asdict(simulation.record)),
+        _outlook=Outlook(
+            finalist.layout,
+            finalist.candidate,
+            load.with_traffic(scenario.traffic),
+            finalist.size,
+            middle,
+            finalist.headroom,
+            "ttft" in finalist.limited_by,
+        ),
+    )
