@@ -3,9 +3,11 @@
 `docs/commands.md` explains the fields, which are also the keys of the JSON document.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from typing import Self
 
 from ...estimators.intervals import Certainty
+from ...models.llm.blocks import ParallelConfig
 from ...models.records.results import Record, Result
 from ...sim.metrics.results import Latency, Simulation
 from ..trials.measurement import MeasuringRun
@@ -16,6 +18,12 @@ from .outlook import Outlook
 class PlanOption(Simulation):
     """A deployment that met the targets: its simulation, and how to start it and check it."""
 
+    # With `tp` and `pp`, these are the layout of the pool that decodes. `pools` has each pool's.
+    ep: int = field(default=1, kw_only=True)
+    attention_dp: int = field(default=1, kw_only=True)
+    dcp: int = field(default=1, kw_only=True)
+    prefill_gpu: str | None = field(default=None, kw_only=True)  # It is None if it is `gpu`.
+    nodes: int = field(default=1, kw_only=True)  # These are the machines of all the pools.
     rented_gpus: int
     headroom: float | None  # The load may grow by this factor. It is None for a single burst.
     limited_by: list[str]  # These targets fail first as the load grows.
@@ -33,6 +41,9 @@ class PlanOption(Simulation):
     model_context: int | None
     command: str  # In a disaggregated deployment, this starts a decode replica.
     prefill_command: str | None
+    # One for each node of a replica. The first is `command`, or `prefill_command`.
+    node_commands: list[str] = field(default_factory=list, kw_only=True)
+    prefill_node_commands: list[str] | None = field(default=None, kw_only=True)
     router_command: str | None
     launch_notes: list[str]  # These say what the commands hold for, and what to add to them.
     bench_command: str
@@ -48,8 +59,17 @@ class Rejection:
     """A layout that is not among the options, and why."""
 
     gpu: str
-    tp: int | None
+    tp: int | None  # It is None, as are the other degrees, if the reason holds for any layout.
     reason: str
+    pp: int | None = None
+    ep: int | None = None
+    attention_dp: int | None = None
+    dcp: int | None = None
+
+    @classmethod
+    def of(cls, gpu: str, parallel: ParallelConfig | None, reason: str) -> Self:
+        """Rejects one layout of a GPU type or, with None, the type as a whole."""
+        return cls(gpu, reason=reason, **asdict(parallel)) if parallel else cls(gpu, None, reason)
 
 
 @dataclass(frozen=True)
@@ -62,6 +82,10 @@ class OutOfReach:
     gpu: str
     tp: int
     replicas: int | None  # It is None if `best_ms` is the latency on an idle replica.
+    pp: int = 1
+    ep: int = 1
+    attention_dp: int = 1
+    dcp: int = 1
 
 
 @dataclass(frozen=True)
