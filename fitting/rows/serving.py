@@ -6,8 +6,6 @@ would give a wrong answer, and a fit would blame the difference on the GPU or th
 
 from dataclasses import dataclass, replace
 
-from scipy.optimize import brentq
-
 from ...estimators.memory.startup import USUAL_MEMORY_FRACTION, measured_run_pool
 from ...estimators.serving.constants import serving_groups, serving_posterior
 from ...models.base.dtypes import OTHER_ROLES
@@ -28,7 +26,6 @@ from ...models.serving.engines import (
     load_engine,
     version_key,
 )
-from ...models.serving.mechanisms import GenerationConfig
 from ...models.serving.placement import OFFLOADS
 from ...models.serving.resolve import resolve
 from ...models.traffic.workloads import Workload
@@ -58,7 +55,6 @@ class ServingRow:
     engine: str = DEFAULT_ENGINE  # unlike the option, it may be one that roofcast does not know
     engine_version: str = ""
     speculation_method: str = "none"
-    acceptance_length: float | None = None  # mean tokens a step, the model's own one included
     backend: str | None = None
     weights_file_gib: float | None = None
 
@@ -120,22 +116,9 @@ def read_deployment(row: Row) -> Deployment:
         options.setdefault("draft_layers", _DRAFT_LAYERS[method])
         if method == "eagle3":
             options.setdefault("draft_vocabulary", _EAGLE3_VOCABULARY)
-    if columns.acceptance_length is not None:
-        draft_tokens = options.get("draft_tokens", 0)
-        options.setdefault("acceptance", _acceptance(columns.acceptance_length, draft_tokens))
+    if "acceptance" in options:
+        options.pop("acceptance_length", None)  # a table may have both columns
     return build(Deployment, options)
-
-
-def _acceptance(tokens_per_step: float, draft_tokens: int) -> float:
-    """Solves for the chance of accepting a draft token that gives so many tokens a step."""
-    if not draft_tokens or not 1 <= tokens_per_step <= draft_tokens + 1:
-        raise InputError("acceptance_length must be from 1 to draft_tokens + 1. Mend either.")
-
-    def surplus(chance: float) -> float:
-        drafting = GenerationConfig(draft_tokens=draft_tokens, acceptance=chance)
-        return drafting.tokens_per_step - tokens_per_step
-
-    return float(brentq(surplus, 0, 1))
 
 
 def read_case(row: Row, models: ModelLoader) -> ServingCase:

@@ -1,5 +1,6 @@
 """A whole model: its layers of blocks, and what its checkpoint says beside their shapes."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -152,6 +153,19 @@ class Architecture:
             heads % tp == 0 or tp % heads == 0 for heads in kv_heads
         )
 
+    def most_dcp(self, attention_tp: int) -> int:
+        """The largest degree of decode context parallelism, which every other must divide.
+
+        It is the number of GPUs that would hold the same KV cache: all of them for latent
+        attention, and otherwise those that share a KV head. Engines split no sliding window.
+        """
+        copies = [
+            1 if block.window else max(attention_tp // block.kv_heads, 1)
+            for block in self._mixers
+            if isinstance(block, Attention)
+        ]
+        return math.gcd(*copies, attention_tp * self.has_latent_attention) or 1
+
     def check_parallel(self, parallel: ParallelConfig) -> None:
         """Raise an InputError that names the option to change, unless the model splits this way."""
         tp = parallel.tp
@@ -173,6 +187,8 @@ class Architecture:
                 f"--tp {tp} does not divide the {self._mixers[0].heads} heads of "
                 f"{self.name}, or their KV heads. Use {' or '.join(map(str, nearest))}."
             )
+        if parallel.dcp > 1 and self.most_dcp(parallel.attention_tp) % parallel.dcp:
+            raise InputError(f"--dcp {parallel.dcp} {self._dcp_fault(parallel)}")
         if parallel.pp > max(self.layers, 1):
             raise InputError(
                 f"--pp {parallel.pp} exceeds the {self.layers} layers. Use fewer stages."
@@ -182,6 +198,23 @@ class Architecture:
             raise InputError(
                 f"--ep {parallel.ep}: {self.name} has {has} experts. Lower or drop it."
             )
+
+    def _dcp_fault(self, parallel: ParallelConfig) -> str:
+        """Say why the KV cache cannot be split over `parallel.dcp` GPUs, and what to change."""
+        grouped = [block for block in self._mixers if isinstance(block, Attention)]
+        if not grouped and not self.has_latent_attention:
+            return f"splits the KV cache, and {self.name} has none. Drop it."
+        if any(block.window for block in grouped):
+            return f"cannot split the sliding windows of {self.name}. Drop it."
+        kv_heads = max((block.kv_heads for block in grouped), default=1)
+        most = self.most_dcp(parallel.attention_tp)
+        heads = f"{kv_heads} KV head{'s' * (kv_heads > 1)}" if grouped else "one latent cache"
+        return (
+            f"must divide the number of GPUs that hold the same KV cache, which is {most}: "
+            f"{self.name} has {heads}, and attention is split over {parallel.attention_tp}. "
+            f"{f'Use --dcp {most}' if most > 1 else 'Drop it'}, or use "
+            f"--tp {parallel.dcp * kv_heads * parallel.attention_dp}."
+        )
 
     def require_decoder(self) -> None:
         """Raise an InputError unless a serving engine can run the model."""

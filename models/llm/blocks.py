@@ -30,6 +30,7 @@ class ParallelConfig:
     pp: int = 1  # pipeline stages
     ep: int = 1  # the groups of those `tp` GPUs over which whole experts are spread
     attention_dp: int = 1  # the groups of them that run all but the experts on their own tokens
+    dcp: int = 1  # the GPUs with copies of a KV cache that instead split it along the tokens
 
     @property
     def attention_tp(self) -> int:
@@ -57,7 +58,7 @@ class AttentionShape(NamedTuple):
 class BlockState(NamedTuple):
     """The values that one sequence keeps between steps, in one block on one GPU."""
 
-    per_token: int = 0  # the KV cache of each token
+    per_token: float = 0  # the KV cache of each token
     windowed: bool = False  # that cache covers only the tokens of a sliding window
     fixed: int = 0  # recurrent state, which does not grow with the sequence
     matrix: int = 0  # the part of `fixed` that is the state matrix, not the convolution's inputs
@@ -212,7 +213,7 @@ class Attention(Block):
 
     def state(self, parallel: ParallelConfig) -> BlockState:
         values = 2 * parallel.per_rank(self.kv_heads) * self.head_dim
-        return BlockState(values * self.cached, windowed=self.window is not None)
+        return BlockState(values * self.cached / parallel.dcp, windowed=self.window is not None)
 
     def saved_activations(self, parallel: ParallelConfig) -> SavedActivations:
         """It saves queries, keys, values and the output. A QK norm saves its inputs too."""
@@ -285,7 +286,7 @@ class LatentAttention(Block):
         return self.query_rank + self.latent_rank + 2 * self.index_dim
 
     def state(self, parallel: ParallelConfig) -> BlockState:
-        return BlockState(self.latent_rank + self.rotary_dim + self.index_dim)
+        return BlockState((self.latent_rank + self.rotary_dim + self.index_dim) / parallel.dcp)
 
     def saved_activations(self, parallel: ParallelConfig) -> SavedActivations:
         """It saves the low-rank vectors, and each head's query, key, value and output."""

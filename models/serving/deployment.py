@@ -233,7 +233,8 @@ class Deployment(OptionGroup):
     @property
     def parallel(self) -> ParallelConfig:
         """The degrees of parallelism of one replica."""
-        return ParallelConfig(self.tp, self.pp, self.ep, self.mechanisms.parallelism.attention_dp)
+        within = self.mechanisms.parallelism
+        return ParallelConfig(self.tp, self.pp, self.ep, within.attention_dp, within.dcp)
 
     @property
     def prefill(self) -> "Deployment | None":
@@ -243,6 +244,7 @@ class Deployment(OptionGroup):
             return None
         # With a tp of its own, the pool takes none of the decode pool's other degrees.
         like = self.parallel if phases.prefill_tp in (None, self.tp) else SINGLE_GPU
+        like = replace(like, dcp=1)  # it would only slow prompts
         is_alike = like == self.parallel and phases.prefill_gpu in (None, self.gpu)
         return with_options(
             self,
@@ -256,6 +258,7 @@ class Deployment(OptionGroup):
             max_batched_tokens=phases.prefill_max_batched_tokens,
             kv_cache_tokens=self.kv_cache_tokens if is_alike else None,
             attention_dp=phases.prefill_attention_dp or like.attention_dp,
+            dcp=like.dcp,
             mechanisms=replace(self.mechanisms, phases=DisaggConfig()),
         )
 

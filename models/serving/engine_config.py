@@ -62,6 +62,12 @@ class EngineConfig:
         return self.parallel.tp * self.parallel.pp
 
     @property
+    def nodes(self) -> int:
+        """The machines that the replica spans. Cards that are sold singly go in one host."""
+        node_gpus = self.device.gpus_per_node
+        return 1 if node_gpus == 1 else -(-self.gpus // node_gpus)
+
+    @property
     def virtual_engines(self) -> int:
         """The batches that the replica's pipeline keeps in flight."""
         return self.parallel.pp if self.engine.overlaps_stages else 1

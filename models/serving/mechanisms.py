@@ -7,10 +7,12 @@ these groups and the others.
 from collections.abc import Callable
 
 from ..base.dtypes import DTYPES
+from ..base.errors import InputError
 from ..base.settings import OptionGroup, chosen, freeform, path, policy, ranged, toggle
 from ..base.units import MOST_TOKENS, count, number, tokens
 
 MAX_DEGREE = 256  # of each kind of parallelism
+_PLAN = ("plan",)
 
 
 class CacheConfig(OptionGroup):
@@ -60,7 +62,16 @@ class Parallelism(OptionGroup):
         1,
         MAX_DEGREE,
         "Data-parallel attention ranks among the --tp GPUs.",
-        also=("memory",),
+        also=("memory", "estimate"),
+    )
+    dcp: int = ranged(
+        1,
+        count,
+        "N",
+        1,
+        MAX_DEGREE,
+        "Decode context parallelism: split the KV cache by tokens over N GPUs that would copy it.",
+        also=("memory", "estimate"),
     )
     expert_skew: float | None = ranged(
         None, number, "X", 1e-3, 100, "Variance of expert load over its mean squared. Default: 2."
@@ -68,6 +79,16 @@ class Parallelism(OptionGroup):
     nano_batches: int = ranged(
         1, count, "N", 1, 16, "Split each batch in N, to overlap compute, memory and communication."
     )
+
+
+# The options that describe speculation, and so mean nothing without `draft_tokens`.
+DRAFT_OPTIONS = (
+    "acceptance",
+    "acceptance_length",
+    "draft_model",
+    "draft_layers",
+    "draft_vocabulary",
+)
 
 
 class GenerationConfig(OptionGroup):
@@ -78,16 +99,39 @@ class GenerationConfig(OptionGroup):
     batching: str = chosen(
         "continuous", ("continuous", "static", "padded"), "continuous (default), static or padded."
     )
-    draft_tokens: int = ranged(0, count, "N", 0, 16, "Speculative tokens drafted in each step.")
-    acceptance: float | None = ranged(
-        None, number, "SHARE", 0, 1, "The probability that a draft token is accepted."
+    draft_tokens: int = ranged(
+        0, count, "N", 0, 16, "Speculative tokens drafted in each step.", _PLAN
     )
-    draft_model: str | None = freeform(None, path, "MODEL", "A separate draft model.")
+    acceptance: float | None = ranged(
+        None, number, "SHARE", 0, 1, "The probability that a draft token is accepted.", _PLAN
+    )
+    acceptance_length: float | None = ranged(
+        None,
+        number,
+        "TOKENS",
+        1,
+        17,
+        "Instead of --acceptance: the mean tokens that a step gives, the model's own included.",
+        _PLAN,
+    )
+    draft_model: str | None = freeform(None, path, "MODEL", "A separate draft model.", _PLAN)
     draft_layers: int | None = ranged(
-        None, count, "N", 0, 16, "Layers of the model's own draft head; 0 is a lookup. Default: 1."
+        None,
+        count,
+        "N",
+        0,
+        16,
+        "Layers of the model's own draft head; 0 is a lookup. Default: 1.",
+        _PLAN,
     )
     draft_vocabulary: int | None = ranged(
-        None, count, "N", 1, 10**7, "Tokens that the draft scores; 32000 for most EAGLE-3 heads."
+        None,
+        count,
+        "N",
+        1,
+        10**7,
+        "Tokens that the draft scores; 32000 for most EAGLE-3 heads.",
+        _PLAN,
     )
     samples: int = ranged(1, count, "N", 1, 1024, "Outputs sampled from each prompt, as vLLM's n.")
     cut_after_tokens: int | None = ranged(
@@ -97,10 +141,14 @@ class GenerationConfig(OptionGroup):
 
     def check(self) -> None:
         self.exclude("draft_model", "draft_layers")
-        self.require(
-            ("draft_tokens",), "acceptance", "draft_model", "draft_layers", "draft_vocabulary"
-        )
-        self.require(("acceptance",), "draft_tokens")
+        self.exclude("acceptance", "acceptance_length")
+        self.require(("draft_tokens",), *DRAFT_OPTIONS)
+        self.require(("acceptance", "acceptance_length"), "draft_tokens")
+        if (length := self.acceptance_length or 1) > self.draft_tokens + 1:
+            raise InputError(
+                f"--acceptance-length {length:g} is more than a step can give, which is the "
+                f"model's own token and --draft-tokens {self.draft_tokens}. Mend either."
+            )
         self.require(("samples",), "cut_after_tokens", "cut_when_full")
 
     @property
@@ -109,6 +157,8 @@ class GenerationConfig(OptionGroup):
 
         The model's own token always counts, and a draft token if it and all before it are accepted.
         """
+        if self.acceptance_length:
+            return self.acceptance_length
         return sum((self.acceptance or 0) ** place for place in range(self.draft_tokens + 1))
 
 

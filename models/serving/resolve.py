@@ -17,6 +17,7 @@ from .engines import EngineSpec, load_engine
 from .placement import OFFLOADS
 
 _CONTEXT_WHERE_UNSTATED = 2048
+_ENGINES_WITH_DCP = ("vllm", "sglang")
 _LOWEST_SETTING = 0.25  # of the rated power or the boost clock
 _VIRTUAL_PAGE_BYTES = 2 * MIB  # the least that CUDA maps
 
@@ -46,6 +47,11 @@ def resolve(
         raise InputError(
             f"--ep {parallel.ep} spreads experts over the --tp {parallel.tp} GPUs, so it must "
             f"divide that number. Use --tp {parallel.ep}."
+        )
+    if deployment.parallel.dcp > 1 and engine.name not in _ENGINES_WITH_DCP:
+        raise InputError(
+            f"--dcp is modelled as vLLM and SGLang run it, and not for {engine.name}. "
+            "Drop it, or choose another --engine."
         )
     architecture.check_parallel(parallel)
     config = EngineConfig(

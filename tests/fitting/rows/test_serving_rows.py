@@ -122,8 +122,8 @@ def test_an_acceptance_length_gives_the_chance_whose_series_sums_to_it(answers):
     [
         ("repeated_prompt_share", f"{RUN},50", "Give a share from 0 to 1"),
         ("speculation_method,draft_tokens", f"{RUN},medusa,3", "'medusa' is not modelled"),
-        ("acceptance_length,draft_tokens", f"{RUN},4.5,3", "from 1 to draft_tokens + 1"),
-        ("acceptance_length", f"{RUN},1", "from 1 to draft_tokens + 1"),
+        ("acceptance_length,draft_tokens", f"{RUN},4.5,3", "more than a step can give"),
+        ("acceptance_length", f"{RUN},1", "does nothing without --draft-tokens"),
         ("weight_dtype,backend", f"{GGUF_RUN},vulkan", "'vulkan' is not modelled"),
         ("weight_dtype,weights_file_gib", f"{GGUF_RUN},6.5", "mix of types is not modelled"),
     ],
