@@ -15,6 +15,22 @@ from .rentals import check_not_an_instance, stated_gpus
 _COLUMNS = ("gpu", "usd_per_hour")  # that a price list must have
 
 
+def whole_nodes(node_gpus: int, *pools: tuple[int, int]) -> int:
+    """Count the nodes that hold pools, each given as its GPUs per replica and its replicas.
+
+    A replica that fits in a node is never split over two. Pools share nodes if the size of every
+    replica divides a node's.
+    """
+    if all(node_gpus % replica_gpus == 0 for replica_gpus, _ in pools):
+        return math.ceil(sum(map(math.prod, pools)) / node_gpus)
+    return sum(
+        replicas * math.ceil(gpus / node_gpus)
+        if gpus >= node_gpus
+        else math.ceil(replicas / (node_gpus // gpus))
+        for gpus, replicas in pools
+    )
+
+
 @dataclass(frozen=True)
 class Price:
     """The price of one rental, which is a single GPU or a whole node."""
@@ -31,19 +47,8 @@ class Price:
             raise InputError(f"gpus is {self.gpus}. Give the GPUs that the price rents, 1 or more.")
 
     def rented_gpus(self, *pools: tuple[int, int]) -> int:
-        """Count the GPUs to rent for pools, each given as its GPUs per replica and its replicas.
-
-        A replica that fits in a node is never split over two. Pools share nodes if the size of
-        every replica divides a node's.
-        """
-        if all(self.gpus % replica_gpus == 0 for replica_gpus, _ in pools):
-            return self._rented_gpus(1, sum(map(math.prod, pools)))
-        return sum(self._rented_gpus(*pool) for pool in pools)
-
-    def _rented_gpus(self, replica_gpus: int, replicas: int) -> int:
-        if replica_gpus >= self.gpus:
-            return replicas * math.ceil(replica_gpus / self.gpus) * self.gpus
-        return math.ceil(replicas / (self.gpus // replica_gpus)) * self.gpus
+        """Count the GPUs to rent for pools, given as for `whole_nodes`."""
+        return whole_nodes(self.gpus, *pools) * self.gpus
 
     def total_usd_per_hour(self, *pools: tuple[int, int]) -> float:
         """Return the price of all the rentals that these pools need, given as for `rented_gpus`."""

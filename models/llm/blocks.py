@@ -42,6 +42,12 @@ class ParallelConfig:
         copied."""
         return -(-size * self.attention_dp // self.tp)
 
+    def __str__(self) -> str:
+        """Such as "TP4 PP2" or "DP32 EP32". As in vLLM, TP is that of one data-parallel rank."""
+        degrees = self.attention_tp, self.attention_dp, self.ep, self.pp, self.dcp
+        named = zip(("TP", "DP", "EP", "PP", "DCP"), degrees, strict=True)
+        return " ".join(f"{name}{degree}" for name, degree in named if degree > 1) or "TP1"
+
 
 SINGLE_GPU = ParallelConfig()
 

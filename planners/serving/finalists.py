@@ -5,6 +5,8 @@ from dataclasses import asdict, dataclass, replace
 
 from ...estimators.posterior import chance_below, quantile
 from ...models.base.progress import Progress
+from ...models.hardware.devices import Device
+from ...models.hardware.prices import whole_nodes
 from ...models.scenarios.serving import SAFE_CONFIDENCE, Scenario
 from ...sim.metrics.summary import run_scenario
 from ...sim.serving.design import Design
@@ -56,6 +58,21 @@ def ranked_against(option: PlanOption, first: PlanOption) -> PlanOption:
     )
 
 
+def _nodes(finalist: Finalist) -> int:
+    """Counts the machines of all the pools. Where a price is a node's, they are of that size."""
+    design = finalist.design
+    price = finalist.scenario.price
+    by_type: dict[tuple[Device, int], list[tuple[int, int]]] = {}
+    for pool in design.pools:
+        config = pool.config
+        node_gpus = max(config.device.gpus_per_node, config.gpus // config.nodes)
+        if price and price.gpus > 1 and config.device == design.config.device:
+            node_gpus = price.gpus
+        replicas = finalist.size.replicas if pool is design else pool.replicas
+        by_type.setdefault((config.device, node_gpus), []).append((config.gpus, replicas))
+    return sum(whole_nodes(node_gpus, *pools) for (_, node_gpus), pools in by_type.items())
+
+
 def report_option(
     finalist: Finalist, middle: Size | None, load: Load, progress: Progress
 ) -> PlanOption:
@@ -72,9 +89,16 @@ def report_option(
     if prefill := finalist.design.prefill:
         pools.append((prefill.config.gpus, prefill.replicas))
         prefill_command = serve_command(prefill.config, deployment, workload.traits, "prefill")
+    command = serve_command(config, deployment, workload.traits, "decode" if prefill else None)
+    prefill_gpu = simulation.pools[-1].gpu
     return PlanOption(
         **vars(simulation),
         **{f"bench_{name}": value for name, value in benchmark._asdict().items()},
+        ep=config.parallel.ep,
+        attention_dp=config.parallel.attention_dp,
+        dcp=config.parallel.dcp,
+        prefill_gpu=None if prefill_gpu == simulation.gpu else prefill_gpu,
+        nodes=_nodes(finalist),
         rented_gpus=scenario.price.rented_gpus(*pools) if scenario.price else simulation.gpus,
         headroom=finalist.headroom,
         limited_by=list(finalist.limited_by),
@@ -89,8 +113,10 @@ def report_option(
         kv_dtype=config.precision.kv,
         context=config.context,
         model_context=config.architecture.context,
-        command=serve_command(config, deployment, workload.traits, "decode" if prefill else None),
+        command=command,
         prefill_command=prefill_command,
+        node_commands=[command],
+        prefill_node_commands=[prefill_command] if prefill_command else None,
         router_command=router_command(config, deployment),
         launch_notes=launch_notes(config, deployment),
         scenario=scenario.to_toml(asdict(simulation.record)),

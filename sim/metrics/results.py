@@ -38,6 +38,8 @@ class PoolSummary:
     pp: int
     ep: int
     attention_dp: int
+    dcp: int
+    nodes: int  # of one replica
     busy_share: float
     peak_kv_share: float
     bound_by: str

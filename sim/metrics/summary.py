@@ -226,6 +226,8 @@ def _pool_summary(role: str, pool: PoolActivity) -> PoolSummary:
         config.parallel.pp,
         config.parallel.ep,
         config.parallel.attention_dp,
+        config.parallel.dcp,
+        config.nodes,
         pool.busy_share,
         float(pool.kv_shares.max(initial=0)),
         next(limits, None) or max(pool.spent_s, key=pool.spent_s.__getitem__),
