@@ -21,8 +21,10 @@ class CalibrateOptions(TypedDict, total=False):
 
 
 class EstimateOptions(TypedDict, total=False):
+    attention_dp: int | str | None
     clock_mhz: float | str | None
     cuda_graphs: bool | None
+    dcp: int | str | None
     engine: str | None
     engine_version: str | None
     ep: int | str | None
@@ -107,6 +109,7 @@ class MemoryOptions(TypedDict, total=False):
     cp: int | str | None
     cp_exchange: str | None
     cxl_memory: float | str | None
+    dcp: int | str | None
     dp: int | str | None
     drive: float | str | None
     dropout: bool | None
@@ -176,6 +179,8 @@ class MemoryOptions(TypedDict, total=False):
 
 
 class PlanOptions(TypedDict, total=False):
+    acceptance: float | str | None
+    acceptance_length: float | str | None
     adapter_skew: float | str | None
     adapters: int | str | None
     burstiness: float | str | None
@@ -185,6 +190,10 @@ class PlanOptions(TypedDict, total=False):
     confidence: float | str | None
     context: int | str | None
     conversations: int | str | None
+    draft_layers: int | str | None
+    draft_model: StrPath | None
+    draft_tokens: int | str | None
+    draft_vocabulary: int | str | None
     engine: str | None
     engine_version: str | None
     input_tokens: int | str | None
@@ -216,6 +225,7 @@ class PlanOptions(TypedDict, total=False):
 
 class SimulateOptions(TypedDict, total=False):
     acceptance: float | str | None
+    acceptance_length: float | str | None
     adapter_rank: int | str | None
     adapter_skew: float | str | None
     adapter_slots: int | str | None
@@ -236,6 +246,7 @@ class SimulateOptions(TypedDict, total=False):
     cuda_graphs: bool | None
     cut_after_tokens: int | str | None
     cut_when_full: bool | None
+    dcp: int | str | None
     delta_dtype: str | None
     draft_layers: int | str | None
     draft_model: StrPath | None

@@ -67,7 +67,10 @@ def serving_groups(config: EngineConfig, source: str = OWN_SOURCE) -> Groups:
     device = constants.device_key(config.device)
     model = config.architecture
     shape = f"{model.layers} layers, {model.parameters:.2g} parameters"
-    layout = " ".join(map(str, vars(config.parallel).values()))
+    parallel = config.parallel
+    # Calibrations store these names, so a further degree is named only where it is used.
+    layout = f"{parallel.tp} {parallel.pp} {parallel.ep} {parallel.attention_dp}"
+    layout += f" {parallel.dcp}" * (parallel.dcp > 1)
     precision = f"{config.precision.weight_dtype} {config.precision.kv}"
     port = constants.port_key(engine, config.device)
     machine = f"{source}; {device}"

@@ -24,6 +24,7 @@ from ..files import StrPath
 from ..hardware.devices import load_device
 from ..hardware.prices import Price
 from ..serving.deployment import Deployment, DisaggConfig, Mechanisms
+from ..serving.mechanisms import DRAFT_OPTIONS
 from ..traffic.workloads import LENGTH_OPTIONS, Traffic
 from .documents import (
     SCENARIO_FORMAT,
@@ -179,6 +180,8 @@ _DISPLACES = {
     "concurrency": ("rate", "burstiness"),
     "confidence": ("cautious",),
     "cautious": ("confidence",),
+    "acceptance": ("acceptance_length",),
+    "acceptance_length": ("acceptance",),
     # The rest act in training files.
     "tokens": ("budget_usd",),
     "budget_usd": ("tokens",),
@@ -190,7 +193,7 @@ _DISPLACES = {
 # A value that turns a mechanism off also drops the keys that only refine that mechanism.
 _TURNS_OFF = {
     "prefill_replicas": (0, declared_options(DisaggConfig)),
-    "draft_tokens": (0, ("acceptance", "draft_model", "draft_layers")),
+    "draft_tokens": (0, DRAFT_OPTIONS),
     "samples": (1, ("cut_after_tokens", "cut_when_full")),
     "adapters": (0, ("adapter_skew", "adapter_rank", "delta_dtype")),
     "prefix_caching": (False, ("kv_offload_gib", "eviction")),
