@@ -8,7 +8,9 @@ Three more entries follow the times: the kernels launched, and the seconds that 
 bytes would take at the datasheet's peaks. Power follows from the same vector.
 """
 
+from collections.abc import Iterable
 from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,8 +25,8 @@ RESOURCES = DeviceFactors._fields  # They are compute, memory, link and launch.
 _TIME_ENTRIES = len(FACTOR_KINDS) * len(RESOURCES)
 TIMES = slice(_TIME_ENTRIES)
 PARTS_SIZE = _TIME_ENTRIES + 3
-LAUNCHES, PEAK_COMPUTE, PEAK_MEMORY = range(_TIME_ENTRIES, PARTS_SIZE)
-_LINK = RESOURCES.index("link")
+_COUNTS = LAUNCHES, PEAK_COMPUTE, PEAK_MEMORY = range(_TIME_ENTRIES, PARTS_SIZE)
+_ENTRY_OF = {pair: entry for entry, pair in enumerate(product(FACTOR_KINDS, RESOURCES))}
 _RECURRENT_OPERATORS = ("scan", "convolution", "gated_norm")
 # A dot product with these weights sums over resources, which is quicker than `sum` on a short axis.
 ALL_RESOURCES = np.ones(len(RESOURCES))
@@ -59,25 +61,76 @@ def kind_of(kernel: Kernel) -> str:
     return {"conv": "gemm", "rowwise": "elementwise"}.get(op.kind, op.kind)
 
 
-def as_parts(kernel: Kernel, cost: Cost) -> Floats:
-    """Return a kernel's cost as parts, with a row for each of its shapes."""
+class SparseParts(NamedTuple):
+    """One kernel's parts, without the many that belong to other kinds of kernel and so are 0."""
+
+    entries: tuple[int, ...]  # Where in the parts each column lies. The times come last.
+    values: Floats  # It is [shape, column].
+
+    @property
+    def peak_compute_s(self) -> Floats:
+        """The seconds of its FLOPs at the datasheet's peak."""
+        return self.values[..., _COUNTS.index(PEAK_COMPUTE)]
+
+    @property
+    def at_peaks_s(self) -> Floats:
+        """The seconds that the plain roofline gives."""
+        return np.maximum(self.peak_compute_s, self.values[..., _COUNTS.index(PEAK_MEMORY)])
+
+    def raised_to(self, floor_s: Floats, factors: Floats) -> "SparseParts":
+        """Stretch the times, so that under these `time_factors` they take at least so long."""
+        time_s = self.values[..., len(_COUNTS) :] @ factors.take(self.entries[len(_COUNTS) :])
+        if not (time_s < floor_s).any():
+            return self
+        values = self.values.copy()
+        values[..., len(_COUNTS) :] *= stretch_to(floor_s, time_s)
+        return SparseParts(self.entries, values)
+
+
+def stretch_to(floor_s: Floats, time_s: Floats) -> Floats:
+    """Return a column of the factors that take times up to a floor. A time of 0 stays."""
+    return np.maximum(floor_s / np.where(time_s > 0, time_s, np.inf), 1)[..., None]
+
+
+def sparse_parts(kernel: Kernel, cost: Cost, launch_kind: str | None = None) -> SparseParts:
+    """Return a kernel's cost as parts. `launch_kind` takes its launch time from its own kind."""
     op = kernel.op
-    parts = np.zeros((*np.shape(cost.total_s), PARTS_SIZE))
-    parts[..., LAUNCHES] = kernel.work.launches
+    found: dict[int, FloatOrArray] = dict.fromkeys(_COUNTS, 0.0)
+    found[LAUNCHES] = kernel.work.launches
     if not isinstance(op, Collective):
-        parts[..., PEAK_COMPUTE] = op.flops / peak_flops_per_s(op.dtype, kernel.device)
-        parts[..., PEAK_MEMORY] = op.bytes_moved / kernel.device.bytes_per_s
+        found[PEAK_COMPUTE] = op.flops / peak_flops_per_s(op.dtype, kernel.device)
+        found[PEAK_MEMORY] = op.bytes_moved / kernel.device.bytes_per_s
     if op.kind == "attention_decode":  # With so little to compute, its SMs only wait for loads.
         cost = cost._replace(compute_s=0.0, memory_s=cost.memory_s + cost.compute_s)
     kind = kind_of(kernel)
     if kind == "collective":
         fixed_s = kernel.constants.launch_s + kernel.work.waves * kernel.constants.wave_s
         latency_s = np.minimum(fixed_s, cost.link_s)
-        by_kind(parts)[..., FACTOR_KINDS.index("collective_latency"), _LINK] = latency_s
+        found[_ENTRY_OF["collective_latency", "link"]] = latency_s
         cost = cost._replace(link_s=cost.link_s - latency_s)
-    for index, time_s in enumerate(cost, FACTOR_KINDS.index(kind) * len(RESOURCES)):
-        parts[..., index] = time_s
+    for resource, time_s in zip(RESOURCES, cost, strict=True):
+        found[_ENTRY_OF[(resource == "launch" and launch_kind) or kind, resource]] = time_s
+    values = np.empty((*np.broadcast(*cost).shape, len(found)))
+    for column, value in enumerate(found.values()):
+        values[..., column] = value
+    return SparseParts(tuple(found), values)
+
+
+def summed_parts(counted: Iterable[tuple[SparseParts, float]]) -> Floats:
+    """Return all the parts of some kernels together, each of which runs so many times."""
+    by_entries: dict[tuple[int, ...], FloatOrArray] = {}
+    for (entries, values), count in counted:
+        by_entries[entries] = by_entries.get(entries, 0.0) + count * values
+    shapes = np.broadcast_shapes(*(np.shape(values)[:-1] for values in by_entries.values()))
+    parts = np.zeros((*shapes, PARTS_SIZE))
+    for entries, total in by_entries.items():
+        parts[..., entries] += total
     return parts
+
+
+def as_parts(kernel: Kernel, cost: Cost) -> Floats:
+    """Return a kernel's cost as parts, with a row for each of its shapes."""
+    return summed_parts([(sparse_parts(kernel, cost), 1)])
 
 
 def by_kind(parts: Floats) -> Floats:
@@ -111,10 +164,9 @@ def _scaled_by(name: str, kind: str, resource: str) -> bool:
 
 # For each engine's and then each device's factor, which of the `TIMES` it multiplies.
 _ENGINE_FACTORS = [name for name in EngineOverheads._fields if not name.endswith("_s")]
-_ENTRIES = list(product(FACTOR_KINDS, RESOURCES))
 _APPLIES = np.array(
-    [[_scaled_by(name, *entry) for entry in _ENTRIES] for name in _ENGINE_FACTORS]
-    + [[resource == name for _, resource in _ENTRIES] for name in RESOURCES],
+    [[_scaled_by(name, *entry) for entry in _ENTRY_OF] for name in _ENGINE_FACTORS]
+    + [[resource == name for _, resource in _ENTRY_OF] for name in RESOURCES],
     dtype=float,
 )
 

@@ -1,4 +1,4 @@
-"""The cost of one serving step, in whole picoseconds, from lookups that are built before a run.
+"""The cost of one serving step, in whole picoseconds, from lookups into its tables.
 
 While a batch keeps its members, each step reads one more cached token for each of them, and so
 takes a fixed amount longer than the last. The simulator sums such a run of steps in closed form.
@@ -8,18 +8,19 @@ The public methods whose names end in `_ps` are the simulator's inner loop. For 
 take and return plain tuples, and use no numpy.
 """
 
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from ...models.base.ops import FloatOrArray, Floats
-from ...models.records.calibration import Calibration, DeviceFactors
-from ...models.serving.cuda_graphs import CapturedGraphs, captured_graphs
+from ...models.records.calibration import Calibration, DeviceFactors, EngineOverheads
+from ...models.serving.cuda_graphs import CapturedGraphs, Graphs, captured_graphs
 from ...models.serving.engine_config import EngineConfig
 from ..kernel.parts import FACTOR_KINDS, LAUNCHES, RESOURCES, TIMES, time_factors
 from .constants import serving_constants
+from .lookups import Counts, Lookup, Polyline, StepLookups, Times
 from .step_time import (
     FrontEndWork,
     StepClasses,
@@ -111,9 +112,36 @@ def step_classes(
     return StepClasses(parts, decodes + prompts, is_eager.astype(float), pieces, streamed, *shared)
 
 
-def _whole_ps(times_ps: FloatOrArray) -> Sequence[int]:
-    """Round times into a memoryview, which gives Python's own integers when it is indexed."""
-    return np.rint(times_ps).astype(np.int64).data
+def _forward_lookup(by_tokens: Polyline, graphs: Graphs, pass_tokens: int) -> Lookup:
+    """A step is padded to its graph, and an engine may cut it into passes of `pass_tokens`."""
+    pass_ps = by_tokens(pass_tokens)
+
+    def time_ps(tokens: Counts) -> Times:
+        full_passes, rest = divmod(graphs.padded(tokens), pass_tokens)
+        return full_passes * pass_ps + by_tokens(rest)
+
+    return Lookup(time_ps)
+
+
+def _slope_lookup(slope: Polyline, ranks: int, tokens_per_step: float, grain_ps: int) -> Lookup:
+    """A decode's slope is for a token cached on any rank, of which one rank reads its share."""
+
+    def time_ps(decodes: Counts) -> Times:
+        rank_decodes = -(-decodes // ranks)
+        return slope(rank_decodes) * (tokens_per_step * rank_decodes / (decodes + (decodes == 0)))
+
+    return Lookup(time_ps, grain_ps)
+
+
+def _host_lookups(config: EngineConfig, overheads: EngineOverheads) -> tuple[Lookup, Lookup]:
+    """Return the host's time between two steps and beside one, each by the step's sequences."""
+    traits = _host_traits(config)
+
+    def linear(empty_s: FloatOrArray, with_one_s: FloatOrArray) -> Lookup:
+        return Lookup(lambda sequences: (empty_s + (with_one_s - empty_s) * sequences) * PS_PER_S)
+
+    between, beside = map(linear, host_s(overheads, 0, *traits), host_s(overheads, 1, *traits))
+    return between, beside
 
 
 class StepCosts:
@@ -143,7 +171,7 @@ class StepCosts:
 
         generation = config.mechanisms.generation
         self._knots = config.knots
-        self._ranks = config.parallel.attention_dp
+        self._ranks = ranks = config.parallel.attention_dp
         self._decode_query_len = 1 + generation.draft_tokens
         self._reread_saving = _L2_SAVING / generation.tokens_per_step / self._ranks
         self._nano_batches = config.mechanisms.parallelism.nano_batches
@@ -152,49 +180,31 @@ class StepCosts:
         self._decode_graph_tokens = graphs.decode.max_tokens
         self._prefill_graph_tokens = graphs.prefill.max_tokens
 
-        # The lookups are indexed by these: every count that a step can have under the limits.
-        max_sequences, max_tokens = config.limits
-        if not config.engine.chunked:
-            max_tokens = max(max_tokens, config.context)
-        tokens = np.arange(max_tokens + (max_sequences + 1.0) * self._decode_query_len)
-        sequences = np.arange((self._ranks + 1) * max_sequences + 2.0)
-        outputs = np.arange(1.0 * len(sequences) * self._decode_query_len)
-
         # The kernels other than attention.
-        self._decode_tokens_ps = self._forward_ps(graphs.decode.padded(tokens))
-        self._prefill_tokens_ps = self._forward_ps(graphs.prefill.padded(tokens))
-        self._outputs_ps = self._lookup(tables.by_outputs, outputs)
-        self._cross_dp_ps = self._lazy_lookup(tables.by_all_tokens)
+        by_tokens = self._line(tables.by_tokens)
+        self._decode_tokens_ps = _forward_lookup(by_tokens, graphs.decode, self._pass_tokens)
+        self._prefill_tokens_ps = _forward_lookup(by_tokens, graphs.prefill, self._pass_tokens)
+        self._outputs_ps = Lookup(self._line(tables.by_outputs))
+        self._cross_dp = self._line(tables.by_all_tokens)
+        self._cross_dp_ps = Lookup(self._cross_dp)
         self._adapter_ps = round(self._ps(tables.adapter).item())
-        self._waits_ps = [
-            (
-                self._lazy_lookup(tables.by_tokens, name),
-                self._lazy_lookup(tables.by_all_tokens, name),
-            )
-            for name in ("memory", "link")
-        ]
 
-        # Attention. A decode's slope is for a token cached on any rank, of which one rank reads
-        # its share. Slopes are multiples of `grain`, so that overlapping divides them exactly.
-        rank_decodes = np.ceil(sequences / self._ranks)
-        read_share = generation.tokens_per_step * rank_decodes / np.maximum(sequences, 1)
-        grain = self._nano_batches * (self.streaming.pieces if self.streaming else 1)
-        self._decode_base_ps = self._lookup(tables.decode.base, rank_decodes)
+        # Attention. Slopes are multiples of `grain_ps`, so that overlapping divides them exactly.
+        grain_ps = self._nano_batches * (self.streaming.pieces if self.streaming else 1)
+        decode_base = self._line(tables.decode.base)
+        self._decode_base_ps = Lookup(lambda decodes: decode_base(-(-decodes // ranks)))
         self._decode_slopes_ps = [
-            _whole_ps(np.rint(self._ps_at(slope, rank_decodes) * read_share / grain) * grain)
+            _slope_lookup(self._line(slope), ranks, generation.tokens_per_step, grain_ps)
             for slope in tables.decode.slopes
         ]
         usual_ps, added_ps = self._ps(tables.mixed_decode).tolist()
         self._mixed_share = max(added_ps / usual_ps, 0) if usual_ps else 0
-        self._prefill_base_ps = self._lookup(tables.prefill.base, tokens)
-        self._prefill_slopes_ps = [self._lookup(slope, tokens) for slope in tables.prefill.slopes]
+        self._prefill_base_ps = Lookup(self._line(tables.prefill.base))
+        self._prefill_slopes_ps = [Lookup(self._line(slope)) for slope in tables.prefill.slopes]
         self._prefill_launch_ps = round(self._ps(tables.prefill_launch).item())
 
         # The host's own work, and its time to launch the kernels of a step without a CUDA graph.
-        self._host_serial_ps, self._host_overlapped_ps = (
-            _whole_ps(time_s * PS_PER_S)
-            for time_s in host_s(self.overheads, sequences, *_host_traits(config))
-        )
+        self._host_serial_ps, self._host_overlapped_ps = _host_lookups(config, self.overheads)
         host_ps = host_factor(self.overheads) * PS_PER_S
         self._token_ps = round(self.overheads.token_s * host_ps * _streamed_per_decode(config))
         self._decode_pieces_ps, self._prefill_pieces_ps = (
@@ -210,24 +220,43 @@ class StepCosts:
     def _ps(self, parts: Floats) -> Floats:
         return parts[..., TIMES] @ self._parts_to_ps
 
-    def _ps_at(self, table: Floats, sizes: FloatOrArray) -> FloatOrArray:
-        return np.interp(sizes, SIZES, np.maximum(self._ps(table), 0), left=0)
+    def _line(self, table: Floats) -> Polyline:
+        return Polyline(SIZES, np.maximum(self._ps(table), 0))
 
-    def _lookup(self, table: Floats, sizes: FloatOrArray) -> Sequence[int]:
-        return _whole_ps(self._ps_at(table, sizes))
+    @cached_property
+    def _waits_ps(self) -> list[list[Lookup]]:
+        """For memory and then for links: the time by a rank's tokens, and by those of all ranks."""
+        tables = self.tables.by_tokens, self.tables.by_all_tokens
+        waits_ps = []
+        for resource in ("memory", "link"):
+            to_ps = self._parts_to_ps * np.tile(np.equal(RESOURCES, resource), len(FACTOR_KINDS))
+            waits_ps.append([Lookup(Polyline(SIZES, table[:, TIMES] @ to_ps)) for table in tables])
+        return waits_ps
 
-    def _forward_ps(self, tokens: Floats) -> Sequence[int]:
-        """Tabulate `by_tokens`. An engine may cut a step into forward passes of `pass_tokens`."""
-        table = self.tables.by_tokens
-        full_passes, rest = np.divmod(tokens, self._pass_tokens)
-        pass_ps = self._ps_at(table, self._pass_tokens)
-        return _whole_ps(full_passes * pass_ps + self._ps_at(table, rest))
-
-    def _lazy_lookup(self, table: Floats, resource: str | None = None) -> Callable[[int], int]:
-        """Return a lookup that is filled as it is read, of the time on one resource or on all."""
-        is_counted = np.tile([resource in (None, name) for name in RESOURCES], len(FACTOR_KINDS))
-        times_ps = table[:, TIMES] @ (self._parts_to_ps * is_counted)
-        return cache(lambda size: round(float(np.interp(size, SIZES, times_ps, left=0))))
+    @cached_property
+    def lookups(self) -> StepLookups:
+        """Every lookup, filled for each count that a step can have under the limits."""
+        max_sequences, max_tokens = self.config.limits
+        if not self.config.engine.chunked:
+            max_tokens = max(max_tokens, self.config.context)
+        tokens = max_tokens + (max_sequences + 1) * self._decode_query_len
+        sequences = (self._ranks + 1) * max_sequences + 2
+        scalars = StepLookups._fields[StepLookups._fields.index("ranks") :]
+        return StepLookups(
+            decode_tokens_ps=self._decode_tokens_ps.below(tokens),
+            prefill_tokens_ps=self._prefill_tokens_ps.below(tokens),
+            outputs_ps=self._outputs_ps.below(sequences * self._decode_query_len),
+            decode_base_ps=self._decode_base_ps.below(sequences),
+            prefill_base_ps=self._prefill_base_ps.below(tokens),
+            host_serial_ps=self._host_serial_ps.below(sequences),
+            host_overlapped_ps=self._host_overlapped_ps.below(sequences),
+            knots=np.array(self._knots, dtype=np.int64),
+            decode_slopes_ps=np.array([each.below(sequences) for each in self._decode_slopes_ps]),
+            prefill_slopes_ps=np.array([each.below(tokens) for each in self._prefill_slopes_ps]),
+            cross_dp_sizes=self._cross_dp.sizes,
+            cross_dp_ps=self._cross_dp.times_ps,
+            **{name: getattr(self, f"_{name}") for name in scalars},
+        )
 
     def front_end_s(self, work: FrontEndWork) -> FloatOrArray:
         """Return a request's seconds outside the engine's loop: HTTP, tokenising and streaming."""
@@ -280,7 +309,7 @@ class StepCosts:
         if (ranks := self._ranks) > 1:  # All ranks wait for the one with the largest share.
             decodes = -(-decodes // ranks)
             ends = -(-ends // ranks)
-            gpu_ps += self._cross_dp_ps(all_tokens)
+            gpu_ps += self._cross_dp_ps[all_tokens]
         decode_tokens = decodes * self._decode_query_len
         tokens += decode_tokens
         sequences = decodes + chunks
@@ -322,7 +351,7 @@ class StepCosts:
         The busiest resource counts in full, and the others for one nano-batch. Growing attention
         counts as memory time, so in the end memory is the busiest.
         """
-        memory_ps, link_ps = (own(tokens) + shared(all_tokens) for own, shared in self._waits_ps)
+        memory_ps, link_ps = (own[tokens] + shared[all_tokens] for own, shared in self._waits_ps)
         memory_ps += decode_attention_ps
         longest_ps = max(memory_ps, link_ps, gpu_ps - memory_ps - link_ps)
         time_ps = longest_ps + (gpu_ps - longest_ps) // self._nano_batches

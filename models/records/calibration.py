@@ -175,9 +175,12 @@ MEMORY_OVERHEAD_TERMS = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Calibration:
-    """All the fitted tables. `docs/files.md` describes them, and the estimators look them up."""
+    """All the fitted tables. `docs/files.md` describes them, and the estimators look them up.
+
+    Calibrations compare by identity, and caches are keyed by it. So never change a table in place.
+    """
 
     sources: dict[str, list[str]] = field(default_factory=dict)  # that the fit saw, by table
     left_out: list[str] = field(default_factory=list)  # the rules of `refit --without`

@@ -1,12 +1,16 @@
 """The CUDA graphs that an engine captures as it starts. `docs/engines.md` gives the rules."""
 
-from typing import NamedTuple
+from bisect import bisect_left
+from functools import lru_cache
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from ..base.ops import Floats
 from .engine_config import EngineConfig
 from .engines import Grid
+
+Tokens = TypeVar("Tokens", Floats, int)
 
 
 class Graphs(NamedTuple):
@@ -16,10 +20,13 @@ class Graphs(NamedTuple):
     sizes: tuple[int, ...] = ()  # in tokens, rising; empty where steps are not padded
     piecewise: bool = False  # each graph ends at an attention kernel, which the host launches
 
-    def padded(self, tokens: Floats) -> Floats:
+    def padded(self, tokens: Tokens) -> Tokens:
         """The tokens that each step computes, once it is padded to the next size of graph."""
         if not self.sizes:
             return tokens
+        if not isinstance(tokens, np.ndarray):
+            is_covered = 0 < tokens < self.max_tokens
+            return self.sizes[bisect_left(self.sizes, tokens)] if is_covered else tokens
         sizes = np.array((0, *self.sizes))
         places = np.searchsorted(sizes, np.minimum(tokens, self.max_tokens))
         padded: Floats = np.maximum(tokens, sizes[places])
@@ -95,18 +102,18 @@ def _sglang_batch(config: EngineConfig) -> int:
 
 def _decode_graphs(config: EngineConfig, batch: int) -> Graphs:
     """The decode grid counts sequences, each of which brings its draft tokens."""
-    batches = _graphs(config.engine.decode_graph_grid, batch, ends_exactly=True).sizes
-    return Graphs(
-        batch * config.decode_query_len, tuple(n * config.decode_query_len for n in batches)
-    )
+    grid = config.engine.decode_graph_grid
+    return _graphs(grid, batch, ends_exactly=True, tokens_each=config.decode_query_len)
 
 
-def _graphs(grid: Grid, limit: int, ends_exactly: bool = False) -> Graphs:
+@lru_cache(maxsize=256)
+def _graphs(grid: Grid, limit: int, ends_exactly: bool = False, tokens_each: int = 1) -> Graphs:
     """The grid's sizes up to `limit`, and with `ends_exactly` that size too. The grid's last stride
-    goes on past its last row."""
+    goes on past its last row. Each size is multiplied by `tokens_each`."""
     sizes = {limit} if ends_exactly else set()
     start = 0
     for end, stride in (*grid, (limit, grid[-1][1])):
         sizes.update(range((start // stride + 1) * stride, min(end, limit) + 1, stride))
         start = end
-    return Graphs(max(sizes, default=0), tuple(sorted(sizes)))
+    tokens = tuple(size * tokens_each for size in sorted(sizes))
+    return Graphs(max(tokens, default=0), tokens)

@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cache
+from dataclasses import dataclass, field, fields, replace
+from functools import cache, cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from ..base.errors import InputError, check_choice
@@ -45,7 +45,7 @@ class EngineSpec:
     version: str
     generation: str = ""
     is_superseded: bool = False  # the engine has a later generation
-    where: tuple[Mapping[str, Any], ...] = ()
+    where: tuple[Mapping[str, Any], ...] = field(default=(), hash=False)
 
     # Scheduling
     limits: Sequence[Sequence[int]] = ()
@@ -122,18 +122,19 @@ class EngineSpec:
 
         `source` is its checkpoint's path or id, and `facts` has its values for the other lists.
         """
+        return _adapted(self, source, tuple((key, tuple(own)) for key, own in facts.items()))
 
-        def matches(key: str, values: list[Any]) -> bool:
-            if key == "source":
-                return any(part in source.lower() for part in values)
-            return any(fact in values for fact in facts.get(key, ()))
+    @cached_property
+    def kernel_choices(self) -> "EngineSpec":
+        """The engine with only the settings that an operator's price may depend on.
 
-        settings: dict[str, Any] = {}
-        for table in self.where:
-            conditions = table.keys() & _CONDITIONS
-            if all(matches(key, table[key]) for key in conditions):
-                settings |= {key: table[key] for key in table.keys() - conditions}
-        return replace(self, where=(), **settings)
+        Those are its name and version, and the fields under "Kernels". Deployments that differ only
+        in their scheduling, graphs or memory so get equal ones, and can share their prices.
+        """
+        names = [each.name for each in fields(self)]
+        kept = names[: names.index("where")]
+        kept += names[names.index("eager_attention") : names.index("graph_tokens")]
+        return EngineSpec(**{name: getattr(self, name) for name in kept})
 
     def layout(self, asked: ParallelConfig) -> ParallelConfig:
         """How the engine splits a model over the GPUs that were asked for.
@@ -158,9 +159,35 @@ class EngineSpec:
         return SchedulerConfig(sequences, tokens[offline])
 
 
+@lru_cache(maxsize=512)
+def _adapted(
+    engine: EngineSpec, source: str, facts: tuple[tuple[str, tuple[object, ...]], ...]
+) -> EngineSpec:
+    by_key = dict(facts)
+
+    def matches(key: str, values: Sequence[Any]) -> bool:
+        if key == "source":
+            return any(part in source.lower() for part in values)
+        return any(fact in values for fact in by_key.get(key, ()))
+
+    settings: dict[str, Any] = {}
+    for table in engine.where:
+        conditions = table.keys() & _CONDITIONS
+        if all(matches(key, table[key]) for key in conditions):
+            settings |= {key: table[key] for key in table.keys() - conditions}
+    return replace(engine, where=(), **settings)
+
+
+def _with_tuples(value: Any) -> Any:
+    """Turn TOML's lists into tuples at any depth, so that an engine can be the key of a cache."""
+    if isinstance(value, dict):
+        return {key: _with_tuples(own) for key, own in value.items()}
+    return tuple(map(_with_tuples, value)) if isinstance(value, list) else value
+
+
 @cache
-def _releases() -> dict[str, list[dict[str, Any]]]:
-    return shipped_toml("engines.toml")
+def _releases() -> Mapping[str, Sequence[dict[str, Any]]]:
+    return {name: _with_tuples(own) for name, own in shipped_toml("engines.toml").items()}
 
 
 def version_key(version: str) -> tuple[int, ...]:
