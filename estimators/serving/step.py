@@ -73,13 +73,13 @@ def padded_tokens(tokens: Floats, prompts: Floats, graphs: CapturedGraphs) -> Fl
     return np.where(prompts > 0, graphs.prefill.padded(tokens), graphs.decode.padded(tokens))
 
 
-def _host_traits(config: EngineConfig) -> tuple[bool, bool, int]:
+def host_traits(config: EngineConfig) -> tuple[bool, bool, int]:
     """Return the fields `overlapped`, `broadcasts` and `drafts` of `StepClasses`."""
     drafts = config.mechanisms.generation.draft_tokens if config.draft else 0
     return config.engine.lookahead_steps > 0, config.gpus > 1, drafts
 
 
-def _graph_pieces(config: EngineConfig) -> tuple[int, int]:
+def graph_pieces(config: EngineConfig) -> tuple[int, int]:
     """Return the pieces of the CUDA graph of a step that only decodes, and of one with prompts.
 
     A piecewise graph leaves attention out, so the host launches that and one piece in each layer.
@@ -89,7 +89,7 @@ def _graph_pieces(config: EngineConfig) -> tuple[int, int]:
     return layers * graphs.decode.piecewise, layers * graphs.prefill.piecewise
 
 
-def _streamed_per_decode(config: EngineConfig) -> float:
+def streamed_per_decode(config: EngineConfig) -> float:
     """Return the tokens that one front end streams in a step, for each decode of one rank.
 
     Each data-parallel rank has a front end of its own, as vLLM starts by default.
@@ -105,10 +105,10 @@ def step_classes(
     is_eager = tokens > np.where(prompts > 0, graphs.prefill.max_tokens, graphs.decode.max_tokens)
     no_streaming = (0, 0, 0, 0)
     shared = np.outer(
-        (*_host_traits(config), *config.throttle, *no_streaming), np.ones_like(tokens)
+        (*host_traits(config), *config.throttle, *no_streaming), np.ones_like(tokens)
     )
-    pieces = np.where(is_eager, 0.0, np.take(_graph_pieces(config), prompts > 0))
-    streamed = decodes * _streamed_per_decode(config)
+    pieces = np.where(is_eager, 0.0, np.take(graph_pieces(config), prompts > 0))
+    streamed = decodes * streamed_per_decode(config)
     return StepClasses(parts, decodes + prompts, is_eager.astype(float), pieces, streamed, *shared)
 
 
@@ -135,7 +135,7 @@ def _slope_lookup(slope: Polyline, ranks: int, tokens_per_step: float, grain_ps:
 
 def _host_lookups(config: EngineConfig, overheads: EngineOverheads) -> tuple[Lookup, Lookup]:
     """Return the host's time between two steps and beside one, each by the step's sequences."""
-    traits = _host_traits(config)
+    traits = host_traits(config)
 
     def linear(empty_s: FloatOrArray, with_one_s: FloatOrArray) -> Lookup:
         return Lookup(lambda sequences: (empty_s + (with_one_s - empty_s) * sequences) * PS_PER_S)
@@ -206,9 +206,9 @@ class StepCosts:
         # The host's own work, and its time to launch the kernels of a step without a CUDA graph.
         self._host_serial_ps, self._host_overlapped_ps = _host_lookups(config, self.overheads)
         host_ps = host_factor(self.overheads) * PS_PER_S
-        self._token_ps = round(self.overheads.token_s * host_ps * _streamed_per_decode(config))
+        self._token_ps = round(self.overheads.token_s * host_ps * streamed_per_decode(config))
         self._decode_pieces_ps, self._prefill_pieces_ps = (
-            round(pieces * self.overheads.piece_s * host_ps) for pieces in _graph_pieces(config)
+            round(pieces * self.overheads.piece_s * host_ps) for pieces in graph_pieces(config)
         )
         launch_ps = self.overheads.eager_kernel_s * host_ps
         every_step = tables.by_tokens[0] + tables.by_all_tokens[0] + tables.by_outputs[0]
