@@ -32,6 +32,7 @@ WINOGRAD_SAVING = 2.25  # Winograd's method needs 16 multiplications for a 3 x 3
 FRESH_BLOCK_BYTES = 32 * MIB
 # The rows and columns of the output tiles that a GEMM library chooses among.
 _GEMM_TILES = ((128, 256), (128, 128), (64, 128), (64, 64), (32, 64), (16, 64), (1, 128))
+_FEW_SHAPES = 1024
 _SPLIT_K_COSTS = {1: 1.0, 2: 1.15, 4: 1.3}  # The factor on time, by the splits of the inner side.
 _STANDARD_TILE = 128 * 128  # `Work.waves` counts tiles with this many outputs.
 _EXPONENTIALS_PER_SM_CLOCK = 16
@@ -151,15 +152,18 @@ def _padded_outputs(op: Gemm, device: Device) -> FloatOrArray:
     # Waves span the SMs of the reference GPU, or a MIG slice's share of them, so that all GPUs of
     # a microarchitecture waste the same share. With their own, more SMs could be slower.
     sms = max(round(reference(device).sms * device.sms / base_device(device).sms), 1)
+    shapes = np.broadcast(op.m, op.n, op.batch)
+    tiles_at_once = np.transpose(_GEMM_TILES).reshape(2, -1, *(1,) * shapes.ndim).astype(float)
     best: FloatOrArray = np.inf
-    for rows, columns in _GEMM_TILES:
+    # Few shapes try every tile in one call. Many would then overflow the CPU's cache.
+    for rows, columns in [tiles_at_once] if shapes.size <= _FEW_SHAPES else _GEMM_TILES:
         tiles = op.batch * np.ceil(op.m / rows) * np.ceil(op.n / columns)
         # A tile below 128 x 128 reuses less of what it loads, and so runs more slowly.
-        reuse = min(1.0, rows * columns / (rows + columns) / 64) ** 0.5
+        reuse = np.minimum(rows * columns / (rows + columns) / 64, 1) ** 0.5
         for splits, cost in _SPLIT_K_COSTS.items():
-            waves = np.ceil(tiles * splits / sms) / splits
-            best = np.minimum(best, waves * rows * columns * cost / reuse)
-    return best * sms
+            waves = np.ceil(tiles * splits / sms)
+            best = np.minimum(best, waves * (rows * columns * cost / splits / reuse))
+    return (np.min(best, axis=0) if shapes.size <= _FEW_SHAPES else best) * sms
 
 
 def _gemm(op: Gemm, device: Device, memory_s: FloatOrArray) -> Work:

@@ -120,36 +120,35 @@ class EnginePricer:
             return found._replace(launch_s=launch_s, memory=max(found.memory, plain.memory))
         return found
 
-    def one(self, op: Op) -> Floats:
-        """Return the parts of one call of an operator, with a row for each of its shapes."""
+    def sparse(self, op: Op) -> parts.SparseParts:
+        """Return the parts of one call of an operator that need not be 0."""
         kernel = self._pricer.kernel(op)
         factors = self._overlap_factors(kernel)
-        priced = parts.as_parts(kernel, kernel.cost(factors=factors))
+        cost = kernel.cost(factors=factors)
         if self._throttle != UNTHROTTLED:
-            priced = parts.as_parts(kernel, kernel.cost(self._throttled_clock(priced), factors))
-        launches_s = parts.by_kind(priced)[..., parts.RESOURCES.index("launch")]
+            cost = kernel.cost(self._throttled_clock(parts.as_parts(kernel, cost)), factors)
         if isinstance(op, Elementwise):
-            launches_s *= np.logical_not(op.fused)[..., None]
-        elif isinstance(op, Moe):  # Most are small kernels, however well its GEMMs are tuned.
-            total_s = launches_s.sum(axis=-1)
-            launches_s[...] = 0
-            launches_s[..., parts.FACTOR_KINDS.index("routing")] = total_s
+            cost = cost._replace(launch_s=cost.launch_s * np.logical_not(op.fused))
+        # Most of the experts' launches are small kernels, however well their GEMMs are tuned.
+        is_moe = isinstance(op, Moe)
+        priced = parts.sparse_parts(kernel, cost, "routing" if is_moe else None)
         # No fitted factor may take it past the datasheet. The experts read are only a guess,
         # so their bytes set no floor.
-        is_moe = isinstance(op, Moe)
-        floor_s = priced[..., parts.PEAK_COMPUTE] if is_moe else parts.at_peaks_s(priced)
-        self.raise_to(priced, floor_s)
-        return priced
+        floor_s = priced.peak_compute_s if is_moe else priced.at_peaks_s
+        return priced.raised_to(floor_s, self._time_factors)
+
+    def one(self, op: Op) -> Floats:
+        """Return the parts of one call of an operator, with a row for each of its shapes."""
+        return self.total([(op, 1)])
 
     def total(self, ops: CountedOps) -> Floats:
         """Return the parts of all calls of these operators together."""
-        return sum((count * self.one(op) for op, count in ops), np.zeros(parts.PARTS_SIZE))
+        return parts.summed_parts((self.sparse(op), count) for op, count in ops)
 
     def raise_to(self, priced: Floats, floor_s: Floats) -> None:
         """Stretch parts in place, so that with the engine's factors they take at least so long."""
         time_s = priced[..., parts.TIMES] @ self._time_factors
-        stretch = np.maximum(floor_s / np.where(time_s > 0, time_s, np.inf), 1)
-        priced[..., parts.TIMES] *= stretch[..., None]
+        priced[..., parts.TIMES] *= parts.stretch_to(floor_s, time_s)
 
     def _overlap_factors(self, kernel: Kernel) -> tuple[float, float]:
         """Return what a kernel's compute and memory times will be multiplied by."""
