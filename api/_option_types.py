@@ -237,6 +237,7 @@ class SimulateOptions(TypedDict, total=False):
     burstiness: float | str | None
     calibration: StrPath | None
     cautious: bool | None
+    chunked_prefill: bool | None
     clock_mhz: float | str | None
     compute_in_tier: str | None
     concurrency: int | str | None

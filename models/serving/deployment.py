@@ -217,6 +217,9 @@ class Deployment(OptionGroup):
     text_only: bool = toggle(
         False, "Serve a vision-language model with image input off.", also=("memory",)
     )
+    chunked_prefill: bool | None = toggle(
+        None, "Split a long prompt over several steps. Default: the engine's."
+    )
 
     def check(self) -> None:
         check_range("spare", self.spare, 0, self.replicas - 1)

@@ -113,6 +113,8 @@ def _engine(
         engine = replace(engine, pass_tokens=0)
     if deployment.memory_fraction:
         engine = replace(engine, memory_fraction=deployment.memory_fraction)
+    if deployment.chunked_prefill is not None:
+        engine = replace(engine, chunked=deployment.chunked_prefill)
     if not deployment.cuda_graphs:
         engine = replace(engine, graph_tokens=0)
     if deployment.attention == "eager":
