@@ -42,7 +42,9 @@ class View(NamedTuple):
 
 # By the name of the result's class, or of its nearest base class.
 VIEWS = {
-    "Plan": View("plans.plan_text", "options", "serving.plan_plots", "plans.plan_headline"),
+    "Plan": View(
+        "plans.answer.plan_text", "options", "plans.plan_plots", "plans.answer.plan_headline"
+    ),
     "Simulation": View(
         "serving.simulation_text", None, "serving.simulation_plots", "serving.simulation_headline"
     ),
@@ -110,7 +112,8 @@ def frame(result: Displayable) -> "pandas.DataFrame":
     rows = _view(result).rows
     results: list[Any] = result if isinstance(result, list) else [result]
     items = [each.to_dict() for each in results]
-    items = items[0][rows] if rows else items
+    if rows:
+        items = items[0].get("curve") or items[0][rows]
     if isinstance(items, dict):  # memory by part
         items = [{"part": part, "size_bytes": size} for part, size in items.items()]
     return pandas.DataFrame([dict(flatten(item)) for item in items])

@@ -3,13 +3,14 @@
 `docs/commands.md` explains the fields, which are also the keys of the JSON document.
 """
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import Self
 
 from ...estimators.intervals import Certainty
 from ...models.llm.blocks import ParallelConfig
 from ...models.records.results import Record, Result
-from ...sim.metrics.results import Latency, Simulation
+from ...sim.metrics.results import Latency, PoolSummary, Simulation
 from ..trials.measurement import MeasuringRun
 from .outlook import Outlook
 
@@ -139,6 +140,62 @@ class Measurement:
 
 
 @dataclass(frozen=True)
+class CurvePoint:
+    """A deployment under a closed loop. None tried on its GPU type beats it in speed and cost."""
+
+    gpu: str
+    tokens_per_s_per_user: float  # This is one over the mean TPOT.
+    tokens_per_s_per_gpu: float  # These are output tokens, over the GPUs of all the pools.
+    usd_per_million_tokens: float | None  # It counts input and output tokens.
+    usd_per_million_output_tokens: float | None
+    is_cheapest: bool  # No point of any GPU type is at least as fast, and cheaper.
+    concurrency: int
+    ttft_ms: Latency
+    gpus: int
+    tp: int
+    pp: int
+    ep: int
+    attention_dp: int
+    dcp: int
+    replicas: int
+    prefill_replicas: int
+    pools: list[PoolSummary]
+    scenario: str
+
+
+@dataclass(frozen=True)
+class Saving:
+    """A change to the question, and the better deployment that the search then confirmed."""
+
+    changes: list[str]  # Each is fp8_weights, fp8_kv_cache, speculation, ttft or tpot.
+    flags: str  # Planning again with these added finds this deployment, or a better one.
+    share: float  # Of the first option's cost, this is saved; or of its rate, this is gained.
+    gpu: str
+    gpus: int
+    usd_per_hour: float | None
+    request_rate_per_s: float | None  # It is None unless the plan is for the highest rate.
+
+
+@dataclass(frozen=True)
+class BreakEven:
+    """The load from which renting GPUs costs less than a hosted API does."""
+
+    api_usd_per_million_input_tokens: float
+    api_usd_per_million_output_tokens: float
+    api_usd_per_hour: (
+        float | None
+    )  # This is its bill at the first option's load, if that is steady.
+    # These describe the break-even load and its deployment. They are None if the API always wins.
+    request_rate_per_s: float | None
+    gpu: str | None
+    gpus: int | None
+    usd_per_hour: float | None
+    smallest_usd_per_hour: float  # No deployment that meets the targets costs less.
+    highest_rate_tried_per_s: float
+    is_out_of_gpus: bool  # The search ended at a load that no allowed deployment takes.
+
+
+@dataclass(frozen=True)
 class Plan(Result):
     """The answer of `roofcast plan`."""
 
@@ -148,7 +205,7 @@ class Plan(Result):
     percentile: float
     confidence: float
     cautious: bool  # The confidence is over 50%.
-    ranked_by: str  # It is "cost" or "rate".
+    ranked_by: str  # It is "cost", "rate" or, for a curve, "speed".
     options: list[PlanOption]
     measurement: Measurement | None  # It is for the first option.
     frontier: list[PlanOption] | None  # These are the best options for other targets.
@@ -159,6 +216,13 @@ class Plan(Result):
     highest_confidence: float | None  # With no option, a plan exists at this confidence.
     warnings: list[str]
     record: Record
+    curve: list[CurvePoint] | None = None  # It answers a question with no load and no target.
+    savings: list[Saving] | None = None  # It is None if they were not looked for.
+    break_even: BreakEven | None = None
+    # It finds the curve of a plan that has options, which only a plot needs.
+    _find_curve: Callable[[], list[CurvePoint]] | None = field(
+        default=None, repr=False, compare=False
+    )
     # What the text needs to print the next commands: the user's own, and the file that it saved.
     _asked: str = field(default="roofcast plan ...", repr=False, compare=False)
     _saved: str | None = field(default=None, repr=False, compare=False)

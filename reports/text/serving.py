@@ -15,9 +15,17 @@ from ..formatting import (
     shares_text,
     table,
 )
-from .terms import TERMS, bottleneck, certainty_text, hourly_cost_clause, sensitivity_text
+from .terms import (
+    TERMS,
+    bottleneck,
+    certainty_text,
+    hourly_cost_clause,
+    layout_text,
+    sensitivity_text,
+)
 
 if TYPE_CHECKING:
+    from ...planners.serving.results import CurvePoint
     from ...sim.fleet.results import FleetRun
 
 NO_TARGET = "No latency target was set."
@@ -48,7 +56,7 @@ def simulation_headline(run: Simulation) -> list[str]:
     """Headline one deployment with its GPUs and their price."""
     overload = "It is overloaded. " if run.overloaded else ""
     return [
-        f"{run.model} on {_gpus_text(run)}{hourly_cost_clause(run.usd_per_hour)}",
+        f"{run.model} on {gpus_text(run)}{hourly_cost_clause(run.usd_per_hour)}",
         f"{overload}{targets_text(run) or NO_TARGET} It is bound by {bottleneck(run.bound_by)}.",
         certainty_text(run.certainty),
     ]
@@ -63,19 +71,17 @@ def targets_text(run: "Simulation | FleetRun") -> str:
     )
 
 
-def _gpus_text(run: Simulation) -> str:
-    """Return the GPUs' count and type, with the prefill pool's apart if its type differs."""
+def gpus_text(run: "Simulation | CurvePoint") -> str:
+    """Return the GPUs' count and type, with the prefill pool's first if its type differs."""
     prefill = run.pools[-1]
     if prefill.gpu == run.pools[0].gpu:
         return f"{run.gpus} x {run.gpu}"
     prefill_gpus = prefill.replicas * prefill.tp * prefill.pp
-    return f"{run.gpus - prefill_gpus} x {run.gpu} + {prefill_gpus} x {prefill.gpu}"
+    return f"{prefill_gpus} x {prefill.gpu} + {run.gpus - prefill_gpus} x {run.gpu}"
 
 
 def _heading(run: Simulation) -> str:
-    heading = f"{run.model} on {_gpus_text(run)}: TP {run.tp}"
-    if run.pp > 1:
-        heading += f", PP {run.pp}"
+    heading = f"{run.model} on {gpus_text(run)}: {layout_text(run.pools[0])}"
     heading += f", {plural(run.replicas, 'replica')}"
     if run.prefill_replicas:
         heading += f" that decode, {run.prefill_replicas:,} that prefill"
@@ -131,6 +137,7 @@ def _pools_table(run: Simulation) -> str:
         {
             "pool": pool.role,
             "GPUs": f"{pool.replicas} x {pool.tp * pool.pp} x {pool.gpu}",
+            "layout": layout_text(pool),
             "busy": f"{pool.busy_share:.0%}",
             "peak KV": f"{pool.peak_kv_share:.0%}",
             "bound by": bottleneck(pool.bound_by),

@@ -1,9 +1,11 @@
 """The printed words for keys that several results share, and the sentences that they share."""
 
+from dataclasses import fields
 from typing import TYPE_CHECKING
 
 from ...models.base.errors import flag
 from ...models.base.shipped import shipped_toml
+from ...models.llm.blocks import ParallelConfig
 from ..formatting import dollars, lines, listing, table, titled
 
 if TYPE_CHECKING:  # `roofcast memory` imports this module, and must start quickly
@@ -24,6 +26,12 @@ def memory_part(part: str) -> str:
 def bottleneck(bound_by: str) -> str:
     """Return the words for a result's `bound_by`, which is a resource or the name of an option."""
     return TERMS["bottlenecks"].get(bound_by, f"the {flag(bound_by)} limit")
+
+
+def layout_text(result: object) -> str:
+    """Name the layout of a result that has each degree as a key, or nothing if it has no `tp`."""
+    degrees = {each.name: getattr(result, each.name) for each in fields(ParallelConfig)}
+    return str(ParallelConfig(**degrees)) if degrees["tp"] else ""
 
 
 def certainty_text(certainty: "Certainty", confidence: float | None = None) -> str:
