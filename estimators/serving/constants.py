@@ -1,11 +1,13 @@
 """All the fitted constants of one deployment as one vector, and what a time makes of them."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from ...models.base.ops import Floats
+from ...models.hardware.devices import Device
 from ...models.records.calibration import (
     POOLED,
     Calibration,
@@ -15,7 +17,7 @@ from ...models.records.calibration import (
 )
 from ...models.records.error_model import OWN_SOURCE, Groups
 from ...models.serving.engine_config import EngineConfig
-from ...models.serving.engines import UNKNOWN_VERSION
+from ...models.serving.engines import UNKNOWN_VERSION, EngineSpec
 from ..kernel import constants
 from ..kernel.parts import RESOURCES, TIMES, time_factors
 from ..kernel.relatives import base_architecture
@@ -114,12 +116,15 @@ def serving_posterior(calibration: Calibration) -> Posterior:
 
 def fitted_vector(calibration: Calibration, config: EngineConfig) -> Floats:
     """Return a deployment's constants as the fit left them, before a user's runs move them."""
-    return np.array(
-        [
-            *constants.engine_overheads(calibration, config.engine, config.device),
-            *constants.device_factors(calibration, config.device),
-            *constants.power_shares(calibration, config.device),
-        ]
+    return np.array(_fitted(calibration, config.engine.kernel_choices, config.device))
+
+
+@lru_cache(maxsize=64)
+def _fitted(calibration: Calibration, engine: EngineSpec, device: Device) -> tuple[float, ...]:
+    return (
+        *constants.engine_overheads(calibration, engine, device),
+        *constants.device_factors(calibration, device),
+        *constants.power_shares(calibration, device),
     )
 
 
@@ -127,7 +132,8 @@ def serving_vector(
     calibration: Calibration, config: EngineConfig, deviation: Floats | None = None
 ) -> Floats:
     """Return a deployment's likeliest constants, with `deviation` added to their logarithms."""
-    shift = serving_posterior(calibration).shift(serving_groups(config))
+    posterior = serving_posterior(calibration)
+    shift = posterior.shift(serving_groups(config)) if posterior.model.evidence else 0.0
     shift = shift if deviation is None else shift + deviation
     return fitted_vector(calibration, config) * np.exp(shift)
 

@@ -104,9 +104,7 @@ def step_classes(
     graphs = captured_graphs(config)
     is_eager = tokens > np.where(prompts > 0, graphs.prefill.max_tokens, graphs.decode.max_tokens)
     no_streaming = (0, 0, 0, 0)
-    shared = np.outer(
-        (*host_traits(config), *config.throttle, *no_streaming), np.ones_like(tokens)
-    )
+    shared = np.outer((*host_traits(config), *config.throttle, *no_streaming), np.ones_like(tokens))
     pieces = np.where(is_eager, 0.0, np.take(graph_pieces(config), prompts > 0))
     streamed = decodes * streamed_per_decode(config)
     return StepClasses(parts, decodes + prompts, is_eager.astype(float), pieces, streamed, *shared)

@@ -5,19 +5,22 @@ on its outputs, and attention on its decodes or on a chunk's tokens. Attention i
 the cached tokens. So a few tables cover every batch, and a step is a sum of their rows.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from ...models.base.ops import Elementwise, FloatOrArray, Floats
+from ...models.base.ops import Elementwise, FloatOrArray, Floats, Op
+from ...models.hardware.devices import Device
 from ...models.llm.architecture import CountedOps
 from ...models.records.calibration import Calibration
 from ...models.serving import operators
-from ...models.serving.engine_config import EngineConfig
+from ...models.serving.engine_config import EngineConfig, Throttle
+from ...models.serving.engines import EngineSpec
 from ...models.serving.placement import MIN_TOKENS_TO_FETCH
-from ..kernel.parts import LAUNCHES, PARTS_SIZE, RESOURCES, at_peaks_s, by_kind
+from ..kernel.parts import LAUNCHES, PARTS_SIZE, RESOURCES, SparseParts, at_peaks_s, by_kind
 from .pricing import EnginePricer
 
 # A table has a row for each size. They are dense where tiles and waves show, and sparse where
@@ -30,6 +33,8 @@ _USUAL_CONTEXT = 4096  # Attention's slope is taken up to here, where no window 
 _LONGEST_CONTEXT = 2**22
 _MIXED_DECODES = 64.0  # `StepTables.mixed_decode` is priced at this batch.
 _PROMPTS_SHARING_WAVES = 64.0  # A step's prompts share waves, so each is priced as one of many.
+_KEPT_PRICERS = 64
+_KEPT_OPERATORS = 256  # for each pricer, at about 15 kB each
 
 
 class AttentionCost(NamedTuple):
@@ -62,6 +67,31 @@ def attention_cost(
     return AttentionCost(points[0][1], slopes)
 
 
+class _SharedPricer(EnginePricer):
+    """Prices each operator once, since the layouts of a search have most of theirs in common."""
+
+    def __init__(
+        self, device: Device, calibration: Calibration, engine: EngineSpec, throttle: Throttle
+    ) -> None:
+        super().__init__(device, calibration, engine, throttle)
+        self._priced: dict[Hashable, SparseParts] = {}
+
+    def sparse(self, op: Op) -> SparseParts:
+        key = type(op), *(_as_key(value) for value in vars(op).values())
+        if (priced := self._priced.get(key)) is None:
+            if len(self._priced) >= _KEPT_OPERATORS:
+                self._priced.clear()
+            priced = self._priced[key] = super().sparse(op)
+        return priced
+
+
+def _as_key(value: object) -> Hashable:
+    return (value.dtype, value.tobytes()) if isinstance(value, np.ndarray) else value
+
+
+_shared_pricer = lru_cache(_KEPT_PRICERS)(_SharedPricer)
+
+
 class StepTables:
     """Tables of parts, as [size, part]. They hold for any limits on the batch.
 
@@ -78,13 +108,16 @@ class StepTables:
     """
 
     def __init__(self, config: EngineConfig, calibration: Calibration) -> None:
-        pricer = EnginePricer(config.device, calibration, config.engine, config.throttle)
+        engine = config.engine.kernel_choices
+        pricer = _shared_pricer(config.device, calibration, engine, config.throttle)
         mechanisms = config.mechanisms
 
         def by_tokens(
             list_ops: Callable[[EngineConfig, FloatOrArray], CountedOps], ranks: int = 1
         ) -> Floats:
             """Each nano-batch is priced alone, since it reads the weights again."""
+            if mechanisms.parallelism.nano_batches == 1:
+                return pricer.total(list_ops(config, SIZES))
             is_split = ranks * MIN_TOKENS_TO_SPLIT <= SIZES
             pieces = np.where(is_split, mechanisms.parallelism.nano_batches, 1)
             return pricer.total(list_ops(config, SIZES / pieces)) * pieces[:, None]

@@ -136,11 +136,13 @@ class OptionGroup:
     _own_options: ClassVar[dict[str, Option]]
     _inner_groups: ClassVar[dict[str, type["OptionGroup"]]]  # by the names of their fields
     _all_options: ClassVar[Options]  # its own, and those of the inner groups
+    _defaults: ClassVar[dict[str, object]]  # of every field
 
     def __init_subclass__(cls) -> None:
         cls._own_options = {}
         cls._inner_groups = {}
-        for each in fields(dataclass(frozen=True)(cls)):
+        cls._defaults = {each.name: each.default for each in fields(dataclass(frozen=True)(cls))}
+        for each in fields(cls):
             if option := each.metadata.get("option"):
                 cls._own_options[each.name] = option._replace(panel=cls.title, field_type=each.type)
             elif isinstance(each.type, type) and issubclass(each.type, OptionGroup):
@@ -165,12 +167,13 @@ class OptionGroup:
     def given(self) -> dict[str, Any]:
         """Return the values that differ from their defaults, at any depth, by flat name."""
         found: dict[str, Any] = {}
-        for each in fields(self):
-            value = getattr(self, each.name)
+        for name, default in self._defaults.items():
+            if (value := getattr(self, name)) is default:
+                continue
             if isinstance(value, OptionGroup):
                 found |= value.given()
-            elif value != each.default:
-                found[each.name] = value
+            elif value != default:
+                found[name] = value
         return found
 
     def exclude(self, *keys: str) -> None:

@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from ..base.caches import cached_by_identity
 from ..base.ops import Floats
 from .engine_config import EngineConfig
 from .engines import Grid
@@ -45,6 +46,7 @@ class CapturedGraphs(NamedTuple):
         return max(self.decode.max_tokens, self.prefill.max_tokens)
 
 
+@cached_by_identity
 def captured_graphs(config: EngineConfig) -> CapturedGraphs:
     """The graphs that the engine captures under this replica's limits."""
     engine = config.engine

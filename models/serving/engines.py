@@ -190,6 +190,7 @@ def _releases() -> Mapping[str, Sequence[dict[str, Any]]]:
     return {name: _with_tuples(own) for name, own in shipped_toml("engines.toml").items()}
 
 
+@lru_cache(maxsize=256)
 def version_key(version: str) -> tuple[int, ...]:
     """A release's three numbers, without marks such as rc3. It is empty where there are none."""
     found = re.search(r"\d{1,9}(?:\.\d{1,9}){0,2}", version)

@@ -5,7 +5,7 @@ module. It deals in flat dicts: `syntax.py` turns those into command lines, JSON
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple, Protocol
 
 from ...models.base.shipped import shipped_toml
@@ -31,6 +31,7 @@ class ParsedSettings(NamedTuple):
     unmodelled: dict[str, Any]
 
 
+@lru_cache(maxsize=1024)
 def is_between(version: str, since: str = "0", until: str | None = None) -> bool:
     """Whether a release is `since` or later, and before `until`. An unknown one is the newest."""
     key = version_key(version)
