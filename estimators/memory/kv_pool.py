@@ -8,6 +8,7 @@ it comes, as Transformers does. A model with no engine at all is sized as such a
 import math
 from typing import NamedTuple
 
+from ...models.base.caches import cached_by_identity
 from ...models.base.dtypes import value_bytes
 from ...models.base.errors import DoesNotFitError
 from ...models.base.units import GIB, MIB, gib
@@ -37,6 +38,7 @@ class EngineMemory(NamedTuple):
     tables: float  # the rotary table and LoRA slots, less any weights that stay on the host
 
 
+@cached_by_identity
 def engine_memory(config: EngineConfig, calibration: Calibration) -> EngineMemory:
     """What the engine takes for itself, with the calibration's constants."""
     return memory_from_footprint(config, EngineFootprint(**calibration.footprint))

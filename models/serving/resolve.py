@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 
+from ..base.caches import cached_by_identity
 from ..base.dtypes import Precision
 from ..base.errors import InputError, error_context, flag
 from ..base.settings import with_options
@@ -73,8 +74,11 @@ def resolve(
         text_only=deployment.text_only,
     )
     config = deployment.with_batch_limits(config)
-    engine = replace(engine, block_tokens=_block_tokens(config))
-    return replace(config, engine=engine, draft=_draft(config))
+    if (block_tokens := _block_tokens(config)) != engine.block_tokens:
+        engine = replace(engine, block_tokens=block_tokens)
+    draft = _draft(config)
+    is_complete = engine is config.engine and not draft
+    return config if is_complete else replace(config, engine=engine, draft=draft)
 
 
 def resolve_prefill(decode: EngineConfig, deployment: Deployment) -> EngineConfig | None:
@@ -158,6 +162,7 @@ def _throttle(deployment: Deployment, device: Device) -> Throttle:
     )
 
 
+@cached_by_identity
 def _with_engine_defaults(mechanisms: Mechanisms, engine: EngineSpec) -> Mechanisms:
     """Fill in the options that an engine has a default for, under the same name."""
     values = mechanisms.option_values()
