@@ -14,7 +14,8 @@ from ..reports.formatting import csv_text, printable
 
 # When a command's answer is a no, which exits with 1.
 _IS_NO: dict[str, Callable[[Any], object]] = {
-    "plan": lambda plan: not (plan.options or plan.mix),
+    "plan": lambda plan: not (plan.options or plan.mix or plan.curve),
+    "allocate": lambda allocation: allocation.shortfalls,
     "train": lambda plan: not plan.options,
     "memory": lambda memory: memory.fits is False,
     "estimate": lambda estimate: not estimate.fits,

@@ -17,7 +17,7 @@ LAYERS = {
     "estimators": "intervals posterior kernel memory serving training graphs",
     "sim": "core engine serving metrics training fleet",
     "fitting": "solvers rows fits commands",
-    "planners": "search engines trainers memory trials space serving training analysis sweeps",
+    "planners": "search engines trainers memory trials space serving advice training analysis sweeps",
     "reports": "formatting text plots",
     "api": "",
     "ideas": "__init__ _rows kernels training systems",
@@ -64,7 +64,8 @@ def test_every_package_is_small_and_has_its_place(root):
             modules = [path for path in package.glob("*.py") if path.stem != "__init__"]
             assert len(modules) <= MOST_MODULES, package
             assert ast.get_docstring(ast.parse((package / "__init__.py").read_text())), package
-            assert package == root / folder or package.name in LAYERS[folder].split(), package
+            parts = package.relative_to(root / folder).parts[:1]
+            assert set(parts) <= set(LAYERS[folder].split()), package
 
 
 def test_the_files_that_docs_and_packages_name_exist(root):
