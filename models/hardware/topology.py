@@ -1,4 +1,4 @@
-"""The speed of a collective, from a graph of the GPUs' links with an edge for each direction.
+"""The speed of a collective, from the flows that each direction of the GPUs' links carries.
 
 The GPUs are in identical nodes on a non-blocking network. NVLink is a switch, and xGMI a mesh of
 point-to-point links. PCIe cards are wired in one of three ways:
@@ -9,18 +9,20 @@ point-to-point links. PCIe cards are wired in one of three ways:
 - GeForce drivers have no peer-to-peer, so even two cards talk through host memory.
 """
 
-import itertools
 import math
-from collections import Counter
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
-import networkx as nx
+import numpy as np
+from numpy.typing import NDArray
 
 from .devices import Device
 
 _GPUS_PER_PCIE_SWITCH = 2
 _ROOT_COMPLEX_SHARE = 0.6  # of a link's speed, from NCCL's timings on 4 and 8 RTX PRO 6000s
+
+Ranks = NDArray[np.intp]
 
 
 class Route(NamedTuple):
@@ -39,60 +41,55 @@ def collective_route(device: Device, gpus: int, all_to_all: bool = False) -> Rou
     """
     if gpus <= 1:
         return Route("none", math.inf)
-    names = [f"GPU {index}" for index in range(gpus)]
-    size = device.link_domain_gpus or device.gpus_per_node
-    nodes = [names[first : first + size] for first in range(0, gpus, size)]
-    graph = topology(device, nodes)
-    is_mesh = all(graph.has_edge(names[0], gpu) for gpu in names[1:])
-    flows = list(itertools.permutations(names, 2)) if all_to_all or is_mesh else _rings(nodes)
-    paths = (nx.shortest_path(graph, *flow, weight="hops") for flow in flows)
-    loads = Counter(edge for path in paths for edge in itertools.pairwise(path))
-    flows_per_gpu = len(flows) / gpus
+    node_gpus = min(device.link_domain_gpus or device.gpus_per_node, gpus)
+    if all_to_all or (device.link == "xgmi" and gpus == node_gpus):
+        senders, receivers = np.nonzero(~np.eye(gpus, dtype=bool))
+    else:
+        senders, receivers = _rings(gpus, node_gpus)
+    flows_per_gpu = len(senders) / gpus
     routes = [
-        Route(graph.edges[edge]["link"], graph.edges[edge]["gb_s"] * 1e9 * flows_per_gpu / load)
-        for edge, load in loads.items()
+        Route(link, gb_s * 1e9 * flows_per_gpu / int(np.unique_counts(taken).counts.max()))
+        for link, gb_s, taken in _links(device, gpus, node_gpus, senders, receivers)
+        if len(taken)
     ]
     return min(routes, key=lambda route: (route.bytes_per_s, route.link))
 
 
-def topology(device: Device, nodes: list[list[str]]) -> "nx.DiGraph[str]":
-    """Build the graph of these nodes, each given as its GPUs' names.
-
-    An edge has its kind of `link` and its speed `gb_s`, and counts as one hop unless it has `hops`.
-    """
-    graph: nx.DiGraph[str] = nx.DiGraph()
-    link_gb_s = device.link_gb_s or device.host_link_gb_s
-
-    def connect(a: str, b: str, link: str, gb_s: float, hops: int = 1) -> None:
-        graph.add_edges_from([(a, b), (b, a)], link=link, gb_s=gb_s, hops=hops)
-
-    for node, gpus in enumerate(nodes):
-        for slot, gpu in enumerate(gpus):
-            # With so many hops, no traffic within a node takes the network.
-            connect(gpu, "network", "network", device.network_gb_s, hops=10)
-            if device.link == "nvlink":
-                connect(gpu, f"NVSwitch {node}", "nvlink", link_gb_s)
-            elif device.link == "xgmi":
-                for peer in gpus[:slot]:
-                    connect(gpu, peer, "xgmi", link_gb_s / max(1, device.gpus_per_node - 1))
-            elif device.is_desktop and len(gpus) <= _GPUS_PER_PCIE_SWITCH:
-                connect(gpu, f"host {node}", "host", link_gb_s)
-            else:
-                switch = f"PCIe switch {node}.{slot // _GPUS_PER_PCIE_SWITCH}"
-                connect(gpu, switch, "pcie", link_gb_s)
-                if (device.cuda_capability or 0) >= 9 and not device.is_desktop:
-                    root_gb_s = _ROOT_COMPLEX_SHARE * device.host_link_gb_s
-                    connect(switch, f"root complex {node}", "pcie", root_gb_s)
-                    continue
-                through_host = [switch, f"into host {node}", f"out of host {node}", switch]
-                nx.add_path(graph, through_host, link="host", gb_s=device.host_link_gb_s)
-    return graph
-
-
-def _rings(nodes: list[list[str]]) -> list[tuple[str, str]]:
+def _rings(gpus: int, node_gpus: int) -> tuple[Ranks, Ranks]:
     """List each ring's flows. Across nodes, each ring leaves by another GPU's network card."""
-    flows: list[tuple[str, str]] = []
-    for turn in range(len(nodes[0]) if len(nodes) > 1 else 1):
-        ring = [node[(i + turn) % len(node)] for node in nodes for i in range(len(node))]
-        flows += itertools.pairwise([*ring, ring[0]])
-    return flows
+    slots = np.arange(gpus) % node_gpus
+    firsts = np.arange(gpus) - slots
+    turns = np.arange(node_gpus if gpus > node_gpus else 1)[:, None]
+    rings = firsts + (slots + turns) % np.minimum(node_gpus, gpus - firsts)
+    return rings.ravel(), np.roll(rings, -1, axis=1).ravel()
+
+
+def _links(
+    device: Device, gpus: int, node_gpus: int, senders: Ranks, receivers: Ranks
+) -> Iterator[tuple[str, float, Ranks]]:
+    """Yield each kind of link, its speed, and the link that each of its flows takes, by number.
+
+    Every link receives as many flows as it sends, so only the sending side is counted.
+    """
+    link_gb_s = device.link_gb_s or device.host_link_gb_s
+    is_local = senders // node_gpus == receivers // node_gpus
+    yield "network", device.network_gb_s, senders[~is_local]
+    senders, receivers = senders[is_local], receivers[is_local]
+    if device.link == "nvlink":
+        yield "nvlink", link_gb_s, senders
+        return
+    if device.link == "xgmi":
+        yield "xgmi", link_gb_s / max(1, device.gpus_per_node - 1), senders * gpus + receivers
+        return
+    firsts = senders - senders % node_gpus  # Each node goes by its first GPU, as does each switch.
+    is_pair = np.minimum(node_gpus, gpus - firsts) <= _GPUS_PER_PCIE_SWITCH
+    lacks_switch = is_pair & device.is_desktop
+    yield "host", link_gb_s, senders[lacks_switch]
+    yield "pcie", link_gb_s, senders[~lacks_switch]
+    switches, theirs = (
+        ranks - (ranks - firsts) % _GPUS_PER_PCIE_SWITCH for ranks in (senders, receivers)
+    )
+    if (device.cuda_capability or 0) >= 9 and not device.is_desktop:
+        yield "pcie", _ROOT_COMPLEX_SHARE * device.host_link_gb_s, switches[switches != theirs]
+    else:
+        yield "host", device.host_link_gb_s, firsts[switches != theirs]
