@@ -30,6 +30,7 @@ T_SCALE = 1.6449 / 2.92
 ASSUMED_NOISE = 0.4
 ASSUMED_OWN_SCALE = 2.0
 _LONGEST_SHIFT = 7.0  # No run moves a constant by more than a factor of a thousand.
+_KEPT_PRIORS = 256  # A large table has thousands of sites.
 
 
 def quantile(chance: float) -> float:
@@ -66,9 +67,13 @@ class _Equations(NamedTuple):
 
 
 @lru_cache(maxsize=8)
-def _learned_terms(root: str, terms: tuple[str, ...]) -> tuple[Floats, dict[str, int]]:
-    rows = ErrorModel(terms=list(terms), root=root).unpacked_root()
-    return rows, {name: row for row, name in enumerate(terms)}
+def _learned_terms(root: str, terms: tuple[str, ...]) -> tuple[Floats, dict[str, dict[str, int]]]:
+    """Return the covariance's root, and each term's row in it, by its group and its constant."""
+    rows: dict[str, dict[str, int]] = {}
+    for row, term in enumerate(terms):
+        constant = term.rpartition(": ")[2]
+        rows.setdefault(term.removesuffix(constant), {})[constant] = row
+    return ErrorModel(terms=list(terms), root=root).unpacked_root(), rows
 
 
 class Posterior:
@@ -77,6 +82,7 @@ class Posterior:
     def __init__(self, model: ErrorModel, names: Sequence[str]) -> None:
         self.model = model
         self._names = names
+        self._places = {name: index for index, name in enumerate(names)}
         self._priors: dict[tuple[tuple[str, str | None], ...], _Prior] = {}
 
     def shift(self, groups: Groups) -> Floats:
@@ -145,22 +151,23 @@ class Posterior:
         return sum(site.runs for site in sites if site.groups.get(level) == groups[level])
 
     def _prior(self, groups: Groups) -> _Prior:
-        if (key := tuple(groups.items())) in self._priors:
-            return self._priors[key]
+        if known := self._priors.get(key := tuple(groups.items())):
+            return known
         root, rows = _learned_terms(self.model.root, tuple(self.model.terms))
         prior = _Prior(np.zeros((len(self._names), len(root))), {})
         for level, group in groups.items():
             if group is None:
                 continue
             spreads = self.model.spreads.get(level, {})
-            variances = prior.unseen[level, group] = np.zeros(len(self._names))
-            for index, name in enumerate(self._names):
-                if (row := rows.get(term_name(level, group, name))) is None:
-                    variances[index] = spreads.get(name, 0) ** 2
-                else:
+            variances = np.array([spreads.get(name, 0.0) for name in self._names]) ** 2
+            for name, row in rows.get(term_name(level, group, ""), {}).items():
+                if (index := self._places.get(name)) is not None:
                     prior.learned[index] += root[row]
-        if len(self._priors) < 256:  # A large table has thousands of sites.
-            self._priors[key] = prior
+                    variances[index] = 0
+            prior.unseen[level, group] = variances
+        if len(self._priors) >= _KEPT_PRIORS:
+            self._priors.clear()
+        self._priors[key] = prior
         return prior
 
     def _outlier_variances(self, groups: Groups) -> Floats:

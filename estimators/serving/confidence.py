@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -21,8 +21,8 @@ from ..posterior import Variance, quantile
 from .constants import (
     NAMES,
     OVERALL,
-    Breakdowns,
     figure_class,
+    log_figure,
     serving_groups,
     serving_posterior,
     serving_vector,
@@ -36,6 +36,7 @@ _LENGTH_WIDENING = 1.1  # The length of the prompts is not given.
 _TTFT_LENGTH_WIDENING = 3.0  # The time to the first token follows that length.
 _LOWEST_MEASURED_CAP = 0.88  # No measured run had a lower share of its rated power.
 _NUDGE = 1e-4  # The step of the finite differences.
+_NUDGES = np.exp(_NUDGE * np.eye(len(NAMES) + 1, len(NAMES)))  # The last row nudges nothing.
 
 
 class Sensitivity(NamedTuple):
@@ -63,24 +64,35 @@ class ServingConfidence:
         self._posterior = serving_posterior(calibration)
         self._groups = serving_groups(config)
         self._class_of = partial(figure_class, config)
-        self._prior = self._posterior.prior_covariance(self._groups)
-        self._covariance = self._posterior.covariance(self._groups)
 
-        self._basis = "measured"
-        is_known = constants.device_key(config.device) in constants.measured_devices(calibration)
-        if not (is_known or self._posterior.own_runs(self._groups, "site")):
-            has_kin = constants.is_architecture_measured(calibration, config.device)
-            self._basis = "transferred" if has_kin else "datasheet"
-        self._widening = _GUESS_WIDENING if self._basis == "datasheet" else 1.0
+    @cached_property
+    def _prior(self) -> Floats:
+        return self._posterior.prior_covariance(self._groups)
+
+    @cached_property
+    def _covariance(self) -> Floats:
+        has_runs = self._posterior.model.evidence
+        return self._posterior.covariance(self._groups) if has_runs else self._prior
+
+    @cached_property
+    def _basis(self) -> str:
+        calibration, device = self._calibration, self._config.device
+        is_known = constants.device_key(device) in constants.measured_devices(calibration)
+        if is_known or self._posterior.own_runs(self._groups, "site"):
+            return "measured"
+        has_kin = constants.is_architecture_measured(calibration, device)
+        return "transferred" if has_kin else "datasheet"
+
+    @property
+    def _widening(self) -> float:
+        return _GUESS_WIDENING if self._basis == "datasheet" else 1.0
 
     def sensitivity(
         self, figure: str, breakdown: TimeBreakdown, deviation: Floats | None = None
     ) -> Sensitivity:
         """Differentiate a figure that is made of these steps, at the constants of `deviation`."""
         vector = serving_vector(self._calibration, self._config, deviation)
-        vectors = vector * np.exp(_NUDGE * np.eye(len(NAMES) + 1, len(NAMES)))
-        stacked = Breakdowns([breakdown] * len(vectors), [figure == "power"] * len(vectors))
-        logs = stacked.log_figures(vectors)
+        logs = log_figure(breakdown, vector * _NUDGES, is_power=figure == "power")
         return Sensitivity(figure, (logs[:-1] - logs[-1]) / _NUDGE)
 
     def spread(self, of: Sensitivity) -> Spread:

@@ -19,7 +19,7 @@ from ...models.records.error_model import OWN_SOURCE, Groups
 from ...models.serving.engine_config import EngineConfig
 from ...models.serving.engines import UNKNOWN_VERSION, EngineSpec
 from ..kernel import constants
-from ..kernel.parts import RESOURCES, TIMES, time_factors
+from ..kernel.parts import RESOURCES, TIMES, by_kind, time_factors
 from ..kernel.relatives import base_architecture
 from ..posterior import Posterior, posterior_of
 from .step_time import (
@@ -143,6 +143,21 @@ def serving_constants(
 ) -> ServingConstants:
     """Return `serving_vector` by name."""
     return ServingConstants.of(serving_vector(calibration, config, deviation))
+
+
+def log_figure(breakdown: TimeBreakdown, vectors: Floats, is_power: bool) -> Floats:
+    """Return the logarithm of one time under each row of constants, or that of its mean power."""
+    steps, counts, front_end = breakdown
+    overheads, device, power = ServingConstants.of(vectors)
+    # Each resource is a matrix product, of the factors as [row, kind] and the steps' times.
+    factors = by_kind(time_factors(overheads, device)).transpose(2, 0, 1)
+    gpu_s = (factors @ by_kind(steps.parts).T).transpose(1, 2, 0)
+    in_columns = ServingConstants.of(vectors[None])
+    time = with_waits(steps, in_columns.overheads, gpu_s)
+    steps_s = time.total_s @ counts
+    if is_power:
+        return np.log(power.idle + active_energy(steps, time, in_columns.power) @ counts / steps_s)
+    return np.log(steps_s + front_end_s(overheads, front_end))
 
 
 class Breakdowns:

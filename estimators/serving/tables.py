@@ -26,6 +26,7 @@ from .pricing import EnginePricer
 # A table has a row for each size. They are dense where tiles and waves show, and sparse where
 # time is linear.
 SIZES = np.unique(np.r_[1:65, 72:513:8, 576:4097:64, 2 ** np.arange(12.25, 26.1, 0.25)].round())
+_INNER_SIZES, _GAPS = SIZES[1:-1], np.diff(SIZES)
 MIN_TOKENS_TO_SPLIT = 32  # A smaller step is not cut into nano-batches.
 _USUAL_CONTEXT = 4096  # Attention's slope is taken up to here, where no window sets a knot.
 # The prefill slope is measured over the longest context, because extrapolating the slope of a
@@ -74,7 +75,7 @@ class _SharedPricer(EnginePricer):
         self, device: Device, calibration: Calibration, engine: EngineSpec, throttle: Throttle
     ) -> None:
         super().__init__(device, calibration, engine, throttle)
-        self._priced: dict[Hashable, SparseParts] = {}
+        self._priced: dict[tuple[object, ...], SparseParts] = {}
 
     def sparse(self, op: Op) -> SparseParts:
         key = type(op), *(_as_key(value) for value in vars(op).values())
@@ -117,7 +118,7 @@ class StepTables:
         ) -> Floats:
             """Each nano-batch is priced alone, since it reads the weights again."""
             if mechanisms.parallelism.nano_batches == 1:
-                return pricer.total(list_ops(config, SIZES))
+                return _at_every_size(pricer.total(list_ops(config, SIZES)))
             is_split = ranks * MIN_TOKENS_TO_SPLIT <= SIZES
             pieces = np.where(is_split, mechanisms.parallelism.nano_batches, 1)
             return pricer.total(list_ops(config, SIZES / pieces)) * pieces[:, None]
@@ -127,7 +128,7 @@ class StepTables:
         ) -> AttentionCost:
             def cost(prefix: float) -> Floats:
                 parts = pricer.total(operators.attention_operators(config, batch, new, prefix))
-                return np.broadcast_to(parts, (len(SIZES), PARTS_SIZE))
+                return _at_every_size(parts)
 
             return attention_cost(config, cost, np.asarray(batch)[..., None], reach)
 
@@ -153,6 +154,11 @@ class StepTables:
         self.adapter = pricer.total([(reading, 1)] * config.has_adapters) * ~is_launch
 
 
+def _at_every_size(parts: Floats) -> Floats:
+    """A sum of no operators, or of ones with a fixed size, has only one row."""
+    return parts if parts.ndim > 1 else np.tile(parts, (len(SIZES), 1))
+
+
 def _mixed_decode(config: EngineConfig, pricer: EnginePricer) -> Floats:
     if not config.engine.mixed_query_tile:
         return np.zeros((2, PARTS_SIZE))
@@ -167,7 +173,9 @@ def _mixed_decode(config: EngineConfig, pricer: EnginePricer) -> Floats:
 
 def interpolate(table: Floats, sizes: FloatOrArray) -> Floats:
     """Return a table's parts at any sizes. A size of 0 costs nothing."""
-    right = np.clip(np.searchsorted(SIZES, sizes), 1, len(SIZES) - 1)
-    share = ((sizes - SIZES[right - 1]) / (SIZES[right] - SIZES[right - 1]))[..., None]
-    rows: Floats = table[right - 1] * (1 - share) + table[right] * share
-    return rows * np.greater(sizes, 0)[..., None]
+    left = _INNER_SIZES.searchsorted(sizes)  # The first and last segments go on past their ends.
+    share = (sizes - SIZES[left]) / _GAPS[left]
+    is_run = np.greater(sizes, 0)
+    before, after = ((1 - share) * is_run)[..., None], (share * is_run)[..., None]
+    rows: Floats = table[left] * before + table[left + 1] * after
+    return rows

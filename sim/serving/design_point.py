@@ -3,7 +3,8 @@
 The fitted constants are not all slow at once. The fluid model finds the steps that a replica runs
 at the limit of its targets, their slopes say which constants matter there, and the design point is
 the likeliest deviation that takes those steps to their quantile. That moves the limit, so it is
-done again. This is the first-order reliability method.
+done again. This is the first-order reliability method. Separate pools may have GPUs and layouts
+that are known more or less well, so each has its own distribution and its own design point.
 
 The design point depends on the traffic's lengths, but not on its load or seed, nor on the number of
 replicas. So a plan's saved scenario gives the same one in `simulate`.
@@ -11,13 +12,16 @@ replicas. So a plan's saved scenario gives the same one in `simulate`.
 
 from bisect import bisect_left
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from ...estimators.intervals import Certainty, least_certain
 from ...estimators.serving.confidence import STEP, Sensitivity, ServingConfidence
 from ...estimators.serving.constants import NAMES
+from ...estimators.serving.step import StepCosts
 from ...estimators.serving.step_time import TimeBreakdown
 from ...models.base.ops import Floats
 from ...models.records.calibration import Calibration
@@ -32,6 +36,7 @@ from .fluid import (
     breakdown,
     cacheable_tokens,
     capacity,
+    decode_steps,
     lone_prefill,
     max_batch_size,
     steps_at,
@@ -92,9 +97,80 @@ class TrafficShape:
         )
 
 
+class _PoolReliability:
+    """`Reliability` for one pool. Its methods take that pool, at any constants."""
+
+    def __init__(self, whole: "Reliability", pool: Design) -> None:
+        self._middle = replace(pool, prefill=None)
+        self._targets = whole.targets
+        self._calibration = whole.calibration
+        self._lengths = partial(whole.shape.lengths, whole.middle)
+        self._decodes = pool is whole.middle
+        self._prefills = pool is whole.middle.pools[-1]
+        self._capacities = WeakKeyDictionary[StepCosts, Capacity]()
+        self.confidence = ServingConfidence(pool.config, whole.calibration)
+
+    def design_at(self, chance: float) -> Design:
+        design = self.moved(self._middle_states[0], chance)
+        again = self.moved(self.limit_states(design), chance)
+        if chance < 0.5:
+            return again
+        # A step takes the longer of the GPU's time and the host's, so the slopes at the middle show
+        # only one of two ways to fail. The conformal scale was set on those slopes, and so already
+        # allows for hosts that proved slow. The point for a slow host therefore goes without it.
+        deviation = self.confidence.unscaled_point(self._middle_states[1], chance)
+        slow_host = self._middle.deviated(self._calibration, deviation)
+        return max(again, slow_host, design, key=self._slowness)
+
+    def moved(self, limit_states: list[Sensitivity], chance: float) -> Design:
+        """Returns the pool at the constants that take these times to their quantile."""
+        deviation = self.confidence.design_point(limit_states, chance)
+        return self._middle.deviated(self._calibration, deviation)
+
+    def capacity(self, pool: Design) -> Capacity:
+        if (found := self._capacities.get(pool.costs)) is None:
+            mean = self._lengths().mean.in_pool(pool.config)
+            found = self._capacities[pool.costs] = capacity(pool, mean, self._targets.tpot)
+        return found
+
+    def limit_states(self, pool: Design) -> list[Sensitivity]:
+        return self._slopes(self._deciding_times(pool), pool.costs.deviation)
+
+    def lone_prefill_s(self, pool: Design) -> float:
+        prompt = self._lengths().tail_prompt
+        return total_s(pool.costs, prompt, lone_prefill(pool.config, prompt))
+
+    @cached_property
+    def _middle_states(self) -> tuple[list[Sensitivity], Sensitivity]:
+        """The limit states at the middle, and the first of them under a slow host."""
+        times = self._deciding_times(self._middle)
+        return self._slopes(times, None), self._slopes(times[:1], _SLOW_HOST)[0]
+
+    def _deciding_times(self, pool: Design) -> list[TimeBreakdown]:
+        mean, prompt = self._lengths()
+        targets = self._targets
+        times = [breakdown(pool.costs, mean.in_pool(pool.config), self.capacity(pool).steps)]
+        if self._decodes and not targets.limits_s():
+            times.append(breakdown(pool.costs, mean, [Step(1, 0)]))
+        if self._prefills and (targets.ttft or not targets.tpot):
+            times.append(breakdown(pool.costs, prompt, lone_prefill(pool.config, prompt)))
+        return times
+
+    def _slopes(self, times: list[TimeBreakdown], deviation: Floats | None) -> list[Sensitivity]:
+        return [self.confidence.sensitivity(STEP, time, deviation) for time in times]
+
+    def _slowness(self, pool: Design) -> float:
+        """Ranks the deviations of the pool by how hard they make its targets."""
+        prefill_s = self.lone_prefill_s(pool) if self._prefills and self._targets.ttft else 1
+        return prefill_s / self.capacity(pool).rate_per_s
+
+
 @dataclass(frozen=True)
 class Reliability:
-    """How far one design may be from its `middle` estimate, under one traffic and its targets."""
+    """How far one design may be from its `middle` estimate, under one traffic and its targets.
+
+    A `design` that its methods take is that one, at any constants and with any replicas.
+    """
 
     middle: Design
     shape: TrafficShape
@@ -102,37 +178,39 @@ class Reliability:
     calibration: Calibration
 
     @cached_property
+    def _pools(self) -> list[_PoolReliability]:
+        return [_PoolReliability(self, pool) for pool in self.middle.pools]
+
+    @property
     def confidence(self) -> ServingConfidence:
-        """The distribution of the design's constants."""
-        return ServingConfidence(self.middle.config, self.calibration)
+        """The distribution of the constants of the pool that decodes."""
+        return self._pools[0].confidence
+
+    @property
+    def prefill_confidence(self) -> ServingConfidence:
+        """The same for the pool that computes prompts, which may be the same pool."""
+        return self._pools[-1].confidence
 
     def design_at(self, chance: float) -> Design:
         """Returns the design at its design point. The real one is no slower with this chance."""
         if chance == 0.5:
             return self.middle
+        return _joined(*(pool.design_at(chance) for pool in self._pools))
 
-        def moved(limit_states: list[Sensitivity]) -> Design:
-            deviation = self.confidence.design_point(limit_states, chance)
-            return self.middle.deviated(self.calibration, deviation)
+    def end_of_interval(self, of_run: list[Sensitivity], chance: float) -> Design:
+        """Returns the design at which the times of `run_sensitivities` are at their quantile."""
+        by_pool = [of_run[:1], of_run[-1:]] if self.middle.prefill else [of_run]
+        pools = zip(self._pools, by_pool, strict=True)
+        return _joined(*(pool.moved(times, chance) for pool, times in pools))
 
-        times = self._deciding_times(self.middle)
-        design = moved(self._slopes(times, None))
-        if chance < 0.5:
-            return moved(self.limit_states(design))
-        # A step takes the longer of the GPU's time and the host's, so the slopes at the middle show
-        # only one of two ways to fail. The conformal scale was set on those slopes, and so already
-        # allows for hosts that proved slow. The point for a slow host therefore goes without it.
-        (on_host,) = self._slopes(times[:1], _SLOW_HOST)
-        slow_host = self.confidence.unscaled_point(on_host, chance)
-        points = moved(self.limit_states(design)), self.middle.deviated(self.calibration, slow_host)
-        return max(*points, design, key=self._slowness)
+    def certainty(self, of_run: list[Sensitivity]) -> Certainty:
+        """Returns what a result reports of the less certain pool, given `run_sensitivities`."""
+        pools = zip(self._pools, (of_run[0], of_run[-1]), strict=False)
+        return least_certain([pool.confidence.certainty(time) for pool, time in pools])
 
     def capacities(self, design: Design) -> list[Capacity]:
         """Returns the capacity of one replica of each pool."""
-        mean = self.shape.lengths(design).mean
-        return [
-            capacity(pool, mean.in_pool(pool.config), self.targets.tpot) for pool in design.pools
-        ]
+        return [own.capacity(pool) for own, pool in zip(self._pools, design.pools, strict=True)]
 
     def gpus_per_rate(self, design: Design) -> float:
         """Returns the GPUs that one request a second takes, in all the pools."""
@@ -142,45 +220,26 @@ class Reliability:
     def limit_states(self, design: Design) -> list[Sensitivity]:
         """Returns the slopes of the times that decide the targets, at this design's constants.
 
-        They are each pool's steps at its capacity and then, for a TTFT target, a lone prefill. With
-        no target any load may be asked about, so a lone decode and a lone prefill both count.
+        For each pool they are its steps at its capacity and then, for a TTFT target, a lone
+        prefill. With no target any load may be asked about, so a lone decode and a lone prefill
+        both count. So the first is the decode pool's, and the last the prefill pool's.
         """
-        return self._slopes(self._deciding_times(design), design.costs.deviation)
+        pools = zip(self._pools, design.pools, strict=True)
+        return [state for own, pool in pools for state in own.limit_states(pool)]
 
     def is_too_slow(self, design: Design) -> bool:
         """Whether it misses a target even with no other request, so that no count would do."""
         mean = self.shape.lengths(design).mean
+        steps_per_token = decode_steps(design.config, mean) / (mean.decode_tokens or 1)
         lone_s = {
-            "ttft": self._lone_prefill_s(design),
-            "tpot": total_s(design.costs, mean, [Step(1, 0)]) * bool(mean.decode_tokens),
+            "ttft": self._pools[-1].lone_prefill_s(design.pools[-1]),
+            "tpot": total_s(design.costs, mean, [Step(1, 0, steps_per_token)]),
         }
         return any(lone_s[name] > limit_s for name, limit_s in self.targets.limits_s().items())
 
-    def _deciding_times(self, design: Design) -> list[TimeBreakdown]:
-        mean, tail_prompt = self.shape.lengths(design)
-        times = [
-            breakdown(pool.costs, mean.in_pool(pool.config), most.steps)
-            for pool, most in zip(design.pools, self.capacities(design), strict=True)
-        ]
-        if not self.targets.limits_s():
-            times.append(breakdown(design.costs, mean, [Step(1, 0)]))
-        if self.targets.ttft or not self.targets.tpot:
-            costs = design.pools[-1].costs
-            times.append(breakdown(costs, tail_prompt, lone_prefill(costs.config, tail_prompt)))
-        return times
 
-    def _slopes(self, times: list[TimeBreakdown], deviation: Floats | None) -> list[Sensitivity]:
-        return [self.confidence.sensitivity(STEP, time, deviation) for time in times]
-
-    def _lone_prefill_s(self, design: Design) -> float:
-        costs = design.pools[-1].costs
-        prompt = self.shape.lengths(design).tail_prompt
-        return total_s(costs, prompt, lone_prefill(costs.config, prompt))
-
-    def _slowness(self, design: Design) -> float:
-        """Ranks the deviations of one design by how hard they make its targets."""
-        prefill_s = self._lone_prefill_s(design) if self.targets.ttft else 1
-        return self.gpus_per_rate(design) * prefill_s
+def _joined(decode: Design, prefill: Design | None = None) -> Design:
+    return replace(decode, prefill=prefill)
 
 
 def run_sensitivities(run: Run, calibration: Calibration) -> list[Sensitivity]:
@@ -190,30 +249,33 @@ def run_sensitivities(run: Run, calibration: Calibration) -> list[Sensitivity]:
     the middle, whichever constants the run had.
     """
     design = run.design.deviated(calibration, np.zeros(len(NAMES)))
-    confidence = ServingConfidence(design.config, calibration)
     mean = MeanRequest.of(run.workload, _ANY_CONTEXT, run.metrics.cached_tokens.astype(np.int64))
+
+    def slopes(pool: Design, request: MeanRequest, steps: list[Step]) -> Sensitivity:
+        time = breakdown(pool.costs, request, steps)
+        return ServingConfidence(pool.config, calibration).sensitivity(STEP, time)
+
     entrance = design.pools[-1]
-    times = [breakdown(entrance.costs, mean, lone_prefill(entrance.config, mean))]
-    if mean.decode_tokens:
-        request = mean.in_pool(design.config)
-        times.insert(
-            0, breakdown(design.costs, request, _mean_steps(design, request, run.workload))
-        )
-    return [confidence.sensitivity(STEP, time) for time in times]
+    of_prefill = slopes(entrance, mean, lone_prefill(entrance.config, mean))
+    if not mean.decode_tokens:
+        return [of_prefill]
+    request = mean.in_pool(design.config)
+    return [slopes(design, request, _mean_steps(design, request, run.workload)), of_prefill]
 
 
 def _mean_steps(design: Design, request: MeanRequest, workload: Workload) -> list[Step]:
     """Returns the steps of the smallest batch that keeps up with the load, or of the largest."""
-    batches = design.replicas * design.config.parallel.pp
+    batches = design.replicas * design.config.virtual_engines
+    rounds = decode_steps(design.config, request)
 
     def steps(batch: int) -> list[Step]:
-        return steps_at(design.config, request, batch, (batch - 1) / request.decode_tokens)
+        return steps_at(design.config, request, batch, (batch - 1) / rounds)
 
     def keeps_up(batch: int) -> bool:
         decoding: float = workload.concurrency or len(workload)
         if workload.rate_per_s and not workload.concurrency:  # This is Little's law.
             step_s = total_s(design.costs, request, steps(batch))
-            decoding = workload.rate_per_s * request.decode_tokens * step_s
+            decoding = workload.rate_per_s * rounds * step_s
         return batch >= round(decoding / batches)
 
     return steps(1 + bisect_left(range(1, max_batch_size(design, request)), True, key=keeps_up))

@@ -1,3 +1,4 @@
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -6,11 +7,17 @@ import pytest
 import roofcast
 from roofcast.estimators.kernel import constants
 from roofcast.estimators.kernel.parts import by_kind, resource_s
+from roofcast.estimators.serving import tables
 from roofcast.estimators.serving.pricing import EnginePricer
+from roofcast.estimators.serving.step import StepCosts
 from roofcast.models.base.ops import Collective, Gemm
+from roofcast.models.base.settings import build
+from roofcast.models.checkpoints.catalogue import load_model
 from roofcast.models.hardware.devices import catalogue, load_device
 from roofcast.models.records.calibration import load_calibration
+from roofcast.models.serving.deployment import Deployment
 from roofcast.models.serving.engines import load_engine
+from roofcast.models.serving.resolve import resolve
 
 
 def time_s(op, gpu):
@@ -164,3 +171,49 @@ def test_an_engine_that_expands_its_weights_gains_nothing_from_fp4_units():
         for name in ("llama.cpp", "vllm")
     )
     assert native_s < 2 * 8192**3 / (device.fp16_tflops * 1e12) < expanded_s
+
+
+def config_of(model, **options):
+    return resolve(load_model(model), build(Deployment, {"gpu": "h100", **options}))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"model": "gpt-oss-20b", "tp": 4, "ep": 4, "attention_dp": 4, "engine": "sglang"},
+        {"model": "llama-3.1-8b", "draft_tokens": 2, "acceptance": 0.7, "nano_batches": 3},
+        {"model": "llama-3.1-8b", "engine": "llama.cpp"},
+    ],
+)
+def test_a_lookup_gives_one_time_what_numpy_gives_all(options):
+    costs = StepCosts(config_of(**options, max_batched_tokens=700), load_calibration())
+    for name, filled in costs.lookups._asdict().items():
+        if name.endswith("_ps") and np.ndim(filled) and name != "cross_dp_ps":
+            lookups = getattr(costs, f"_{name}")
+            pairs = zip(lookups, filled, strict=True) if filled.ndim == 2 else [(lookups, filled)]
+            for lookup, times_ps in pairs:
+                counts = range(min(len(times_ps), 1000))
+                assert [lookup[count] for count in counts] == times_ps[counts].tolist(), name
+
+
+def test_tables_that_share_prices_on_threads_are_those_of_a_pricer_of_their_own(monkeypatch):
+    layouts = [
+        {"tp": 8, "ep": ep, "attention_dp": ranks, "pp": pp, "engine": engine, **more}
+        for engine in ("vllm", "sglang")
+        for ep, ranks, pp in ((1, 1, 1), (8, 1, 2), (8, 8, 1))
+        for more in ({}, {"gpu": "a100"}, {"power_limit_w": 400}, {"attention": "eager"})
+    ]
+    configs = [config_of("gpt-oss-120b", **layout) for layout in layouts]
+    calibration = load_calibration()
+
+    def parts(config):
+        own = tables.StepTables(config, calibration)
+        return np.array([own.by_tokens, own.by_all_tokens, *own.decode.slopes, own.prefill.base])
+
+    monkeypatch.setattr(tables, "_KEPT_OPERATORS", 30)
+    with ThreadPoolExecutor(4) as threads:
+        shared = list(threads.map(parts, configs))
+    for config, found in zip(configs, shared, strict=True):
+        alone = EnginePricer(config.device, calibration, config.engine, config.throttle)
+        monkeypatch.setattr(tables, "_shared_pricer", lambda *_, pricer=alone: pricer)
+        assert np.array_equal(found, parts(config))
