@@ -85,14 +85,13 @@ def run_scenario(
         *limit_warnings(config, design.config),
         *idle_option_warnings(deployment, model, requests),
     ]
-    confidence = reliability.confidence
     sensitivities = run_sensitivities(run, calibration)
     intervals = None
     if interval:
         traffic = with_warm_up_of(scenario.traffic, run)
         ends = []
         for end, chance in (("low", 1 - END_CHANCE), ("high", END_CHANCE)):
-            other = middle.deviated(calibration, confidence.design_point(sensitivities, chance))
+            other = reliability.end_of_interval(sensitivities, chance)
             ends.append(latencies(run_with(other, traffic, f"Simulating the {end} end"), targets))
         low, high = ends
         intervals = {k: {rank: [low[k][rank], high[k][rank]] for rank in low[k]} for k in low}
@@ -160,7 +159,7 @@ def run_scenario(
         missed_targets=missed,
         confidence=scenario.confidence_percent,
         cautious=scenario.chance > 0.5,
-        certainty=confidence.certainty(sensitivities[0]),
+        certainty=reliability.certainty(sensitivities),
         intervals=intervals,
         sensitivity=None,
         warnings=warnings,
