@@ -73,6 +73,11 @@ class Device:
         return self.gpus_per_node == 1 or any("GeForce" in name for name in self.names)
 
     @property
+    def domain_gpus(self) -> int:
+        """The GPUs that reach each other without the network: an NVLink domain, or else a node."""
+        return self.link_domain_gpus or self.gpus_per_node
+
+    @property
     def memory_bytes(self) -> float:
         """The memory that CUDA reports, which is the driver's total less its own reserve."""
         return (self.memory_mib - (self.reserved_mib or _USUAL_RESERVE_MIB)) * MIB
