@@ -1,22 +1,31 @@
 """The commands that start a planned deployment, and the options that such a command gives."""
 
 import itertools
+import json
 import re
+from functools import cache
 from typing import Any, NamedTuple
 
 from ...models.base.errors import InputError
 from ...models.checkpoints.catalogue import load_model
 from ...models.serving.deployment import Deployment
 from ...models.serving.engine_config import EngineConfig
+from ...models.serving.resolve import resolve_prefill
 from ...models.traffic.sharing import RequestTraits
-from .refusals import ENGINES, engine_title
-from .settings import launch_values, replica_facts
-from .sglang import GB_PER_GIB, sglang_values
-from .syntax import command_line, read_flags, shell_words
-from .table import is_between, load_table
-from .vllm import vllm_values
+from .settings import CHECKPOINT, DRAFT_HEAD, NODE_RANK, VARIABLES, Replica
+from .sglang import SglangReplica
+from .syntax import command_line, nested, read_config, read_flags, shell_words
+from .table import Row, Table, is_between, load_table
+from .trtllm import TrtllmReplica
+from .vllm import VllmReplica
 
 _NO_TRAITS = RequestTraits()
+_REPLICAS: dict[str, type[Replica]] = {
+    "vllm": VllmReplica,
+    "sglang": SglangReplica,
+    "trtllm": TrtllmReplica,
+}
+_WRITE_FILE = ["printf", "%s\\n"]
 
 
 class ParsedCommand(NamedTuple):
@@ -27,51 +36,95 @@ class ParsedCommand(NamedTuple):
     role: str | None  # prefill or decode, for a replica of separate pools
 
 
-def _values(
+def _replica(
     config: EngineConfig,
     deployment: Deployment,
     traits: RequestTraits = _NO_TRAITS,
     role: str | None = None,
-) -> dict[str, Any]:
-    """Return all that a row may name: the options as given, then what sizing made of them."""
-    values = {
-        **dict.fromkeys(deployment.option_values()),
-        **deployment.given(),
-        **launch_values(config),
-        **replica_facts(config),
-        "role": role,
-        "has_priorities": traits.priorities is not None,
-        "has_peers": deployment.replicas > 1 or deployment.prefill,
-    }
-    is_vllm = config.engine.name == "vllm"
-    return values | (vllm_values(config) if is_vllm else sglang_values(config, values))
+) -> Replica:
+    return _REPLICAS[config.engine.name](config, deployment, traits, role or config.role)
+
+
+def planned_options(config: EngineConfig, deployment: Deployment) -> dict[str, Any]:
+    """Return the options that a plan should give this replica, where the defaults would not do.
+
+    They follow from its layout, its role and any limit on sequences that it already has.
+    """
+    return _replica(config, deployment).planned_options()
 
 
 def launch_refusal(
     config: EngineConfig, deployment: Deployment, traits: RequestTraits = _NO_TRAITS
 ) -> str:
     """Return why the engine would not start this replica, whatever its memory, or else ""."""
-    engine = config.engine
-    table = load_table(engine.name)
-    values = _values(config, deployment, traits, config.role)
-    for row in table.rows("settings"):
-        is_too_new = row.provides and not is_between(engine.version, since=row.since)
-        if is_too_new and row.written(values) is not None:
-            release = f"{engine_title(engine.name)} {engine.version}"
+    replica = _replica(config, deployment, traits)
+    later_settings, refusals = _refusing_rows(config.engine.name, replica.version)
+    for row in later_settings:
+        if row.written(replica) is not None:
+            release = f"{replica.title} {replica.version}"
             return f"{release} has no option for {row.provides}; {row.since} has"
-    return next(iter(table.texts("refusals", values, engine.version)), "")
+    return next((row.text.format_map(replica) for row in refusals if row.holds(replica)), "")
+
+
+@cache
+def _refusing_rows(engine: str, version: str) -> tuple[list[Row], list[Row]]:
+    """Return the settings that a job may need and this release lacks, and its refusals."""
+    table = load_table(engine)
+    needed = (row for row in table.rows("settings") if row.provides)
+    later = [row for row in needed if not is_between(version, since=row.since)]
+    refusals = (*table.rows("refusals", version), *load_table("engines").rows("refusals"))
+    return later, list(refusals)
+
+
+def serve_commands(
+    config: EngineConfig, deployment: Deployment, traits: RequestTraits, role: str | None
+) -> list[str]:
+    """Return the shell command for each node of one replica, starting with the head.
+
+    `role` is prefill or decode, in separate pools. Where the head's command starts the other nodes
+    too, as with TensorRT-LLM, it is the only one.
+    """
+    replica = _replica(config, deployment, traits, role)
+    return [_command(replica, rank) for rank in range(_commands(replica))]
 
 
 def serve_command(
     config: EngineConfig, deployment: Deployment, traits: RequestTraits, role: str | None
 ) -> str:
-    """Return the shell command of one replica. `role` is prefill or decode, in separate pools."""
-    table = load_table(config.engine.name)
-    version = config.engine.version
-    values = _values(config, deployment, traits, role)
-    (start,) = table.texts("start", values, version)
-    command = command_line(start.split(), table.write("settings", values, version))
-    return " ".join([*table.texts("environment", values, version), command])
+    """Return the first of `serve_commands`, which starts the node that takes the requests."""
+    return _command(_replica(config, deployment, traits, role), 0)
+
+
+def worker_command(
+    config: EngineConfig, deployment: Deployment, traits: RequestTraits, role: str | None
+) -> str | None:
+    """Return the rest of `serve_commands` as one, with the node's rank in a shell variable."""
+    replica = _replica(config, deployment, traits, role)
+    return _command(replica, NODE_RANK) if _commands(replica) > 1 else None
+
+
+def _commands(replica: Replica) -> int:
+    return 1 if replica.table.applies("launcher", replica) else replica.nodes
+
+
+def _command(replica: Replica, node_rank: int | str) -> str:
+    """Settings that are no flags go in a file, which the same command writes first."""
+    replica.node_rank = node_rank
+    table, version = replica.table, replica.version
+    settings = nested(table.write("settings", replica, version))
+    flags = {name: value for name, value in settings.items() if _is_flag(name)}
+    parts = []
+    if in_file := {name: value for name, value in settings.items() if not _is_flag(name)}:
+        file = replica["options_file"]
+        parts = [command_line([*_WRITE_FILE, json.dumps(in_file)], {}, VARIABLES), ">", file, "&&"]
+        flags[table.facts["file_flag"]] = file
+    (start,) = table.texts("start", replica, version)
+    parts += table.texts("environment", replica, version) + table.texts("launcher", replica)
+    return " ".join([*parts, command_line(start.split(), flags, VARIABLES)])
+
+
+def _is_flag(name: str) -> bool:
+    return not name or name.startswith("-")
 
 
 def router_command(config: EngineConfig, deployment: Deployment) -> str | None:
@@ -79,42 +132,87 @@ def router_command(config: EngineConfig, deployment: Deployment) -> str | None:
     routes_by_prefix = deployment.router == "prefix_aware" and deployment.replicas > 1
     if not (deployment.prefill or routes_by_prefix):
         return None
-    return " ".join(load_table(config.engine.name).texts("router", _values(config, deployment)))
+    replica = _replica(config, deployment)
+    return " ".join(replica.table.texts("router", replica))
 
 
 def launch_notes(config: EngineConfig, deployment: Deployment) -> list[str]:
     """Return what the commands hold for, and what the user must add to them, in sentences."""
-    return load_table(config.engine.name).texts("notes", _values(config, deployment))
+    prefill = resolve_prefill(config, deployment)
+    replicas = [_replica(each, deployment) for each in (config, prefill) if each]
+    tables = (load_table("engines"), replicas[0].table)
+    notes = (
+        note
+        for table in tables
+        for replica in replicas
+        for note in table.texts("notes", replica, replica.version)
+    )
+    return list(dict.fromkeys(notes))
 
 
 def read_command(command: str, version: str | None = None) -> ParsedCommand:
-    """Invert `serve_command`. With no `version`, the flags of every release are understood.
+    """Invert `serve_commands`. With no `version`, the flags of every release are understood.
 
     The shell's assignments before the command are returned as unmodelled.
     """
     words = shell_words(command)
+    settings: dict[str, Any] = {}
+    if words[:2] == _WRITE_FILE and "&&" in words:
+        settings = read_config(words[2])
+        words = words[words.index("&&") + 1 :]
     assignments = list(itertools.takewhile(re.compile(r"\w+=").match, words))
     engine, arguments = _engine_and_arguments(words[len(assignments) :])
-    options, unmodelled = load_table(engine).read("settings", read_flags(arguments), version)
-    options["engine"] = engine
-    if version:
-        options["engine_version"] = version
-    if rank_cache_gb := options.pop("rank_host_cache_gb", None):
-        options["kv_offload_gib"] = rank_cache_gb * options["tp"] / GB_PER_GIB
-    # An engine converts only a plain checkpoint. A quantised one keeps the types that it stores.
-    cast_to = options.pop("cast_to", None)
-    dtype = options.pop("quantise_to", cast_to)
-    if dtype and not ("model" in options and load_model(str(options["model"])).precision.quantised):
-        options["weight_dtype"] = dtype
-    role = options.pop("role", None)
+    table = load_table(engine)
+    flags = _named_as_rows(read_flags(arguments), table)
+    if settings:
+        flags.pop(table.facts.get("file_flag", "--"), None)
+    read, unmodelled = table.read("settings", settings | flags, version)
+    read |= {"engine": engine} | ({"engine_version": version} if version else {})
+    options = _as_options(_REPLICAS[engine].as_options(read))
+    role = options.pop("role", None) or None
     environment = dict(assignment.split("=", 1) for assignment in assignments)
     return ParsedCommand(options, environment | unmodelled, role)
 
 
+def _named_as_rows(flags: dict[str, Any], table: Table) -> dict[str, Any]:
+    """Spell flags as the table does, and take apart the JSON of those that have rows for parts."""
+    names = [name for row in table.rows("settings") for name in (row.name, *row.aliases)]
+    spellings = {
+        name.replace("_", "-"): name for name in [*names, table.facts.get("file_flag", "")]
+    }
+    named: dict[str, Any] = {}
+    for flag, value in flags.items():
+        if isinstance(value, dict) and any(name.startswith(f"{flag}.") for name in names):
+            named |= {f"{flag}.{key}": part for key, part in value.items()}
+        else:
+            named[spellings.get(flag, flag)] = value
+    return named
+
+
+def _as_options(read: dict[str, Any]) -> dict[str, Any]:
+    """Turn the values that every engine's rows name into roofcast's options."""
+    read.pop("nodes", None)  # They follow from the layout.
+    if read.get("model") == CHECKPOINT:
+        del read["model"]
+    # An engine converts only a plain checkpoint. A quantised one keeps the types that it stores.
+    cast_to = read.pop("cast_to", None)
+    dtype = read.pop("quantise_to", cast_to)
+    if dtype and not ("model" in read and load_model(str(read["model"])).precision.quantised):
+        read["weight_dtype"] = dtype
+    if read.pop("drafter", None) == "ngram":
+        read["draft_layers"] = 0
+    if (path := read.pop("draft_path", DRAFT_HEAD)) != DRAFT_HEAD:
+        read["draft_model"] = path
+    return read
+
+
 def _engine_and_arguments(words: list[str]) -> tuple[str, list[str]]:
-    starts = {row.text: engine for engine in ENGINES for row in load_table(engine).rows("start")}
+    """A launcher, such as srun, may come before the engine's own words."""
+    starts = {row.text: engine for engine in _REPLICAS for row in load_table(engine).rows("start")}
     for start, engine in starts.items():
-        length = len(start.split())
-        if words[:length] == start.split():
-            return engine, words[length:]
+        own = start.split()
+        places = range(len(words) if "launcher" in load_table(engine).sections else 1)
+        for place in places:
+            if words[place : place + len(own)] == own:
+                return engine, words[place + len(own) :]
     raise InputError(f"The command starts no known engine. Begin it with: {'; '.join(starts)}.")

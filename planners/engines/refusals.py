@@ -1,18 +1,20 @@
-"""The models and options that vLLM or SGLang takes on no GPU, which are faults in the input.
+"""The models and options that an engine takes on no GPU, which are faults in the input.
 
 `launch.py` judges one GPU and layout, and `estimators/memory/startup.py` whether memory suffices.
 """
 
 from ...models.base.dtypes import DTYPES
-from ...models.base.errors import InputError
+from ...models.base.errors import InputError, error_context
+from ...models.checkpoints.catalogue import load_model
 from ...models.llm.architecture import Architecture
 from ...models.llm.recurrent import Recurrent
 from ...models.serving.deployment import Deployment
 from ...models.serving.engines import engine_name, load_engine
-from .settings import longest_context
+from .settings import USUAL_FORMATS, drafter, longest_context
 from .table import load_table
 
-ENGINES = ("vllm", "sglang")  # those that have a table of flags
+ENGINES = ("vllm", "sglang", "trtllm")  # those that have a table of flags
+_MOST_PADDING = 0.005  # of a vocabulary
 
 
 def engine_title(name: str) -> str:
@@ -25,13 +27,15 @@ def check_launchable(model: Architecture, deployment: Deployment) -> None:
     name = engine_name(deployment.engine) or ""
     if name not in ENGINES:
         raise InputError(
-            f"--engine {deployment.engine}: a plan is for {' or '.join(ENGINES)}. "
+            f"--engine {deployment.engine}: a plan is for vllm, sglang or trtllm. "
             "Name one; `simulate` takes the others."
         )
     cache = deployment.mechanisms.cache
     if cache.kv_offload_gib and cache.prefix_caching is False:
         raise InputError("--kv-offload-gib and --no-prefix-caching do not go together. Drop one.")
-    _check_checkpoint(model, name, load_engine(name, deployment.engine_version).version)
+    version = load_engine(name, deployment.engine_version).version
+    _check_checkpoint(model, name, version)
+    _check_speculation(model, deployment, name, version)
     _check_precision(model, deployment, name)
     _check_context(model, deployment.context or 0)
 
@@ -46,6 +50,8 @@ def _check_checkpoint(model: Architecture, name: str, version: str) -> None:
         )
     table = load_table(name)
     method = model.checkpoint.quant_method
+    if fixes := table.texts("missing_releases", {}, version):
+        raise InputError(f"--engine-version {version}: {fixes[0]}")
     if fixes := table.texts("missing_models", {"model_type": model.model_type}, version):
         raise InputError(
             f"{title} {version} cannot load models of the type {model.model_type}. {fixes[0]}"
@@ -53,18 +59,46 @@ def _check_checkpoint(model: Architecture, name: str, version: str) -> None:
     if table.applies("missing_formats", {"quant_method": method}, version):
         raise InputError(
             f"{model.name} is quantised with {method}, which {title} {version} cannot load. Name a "
-            "checkpoint in another format, such as FP8, AWQ or GPTQ, or change --engine."
+            "checkpoint in another format, such as FP8, or change --engine."
         )
 
 
+def _check_speculation(
+    model: Architecture, deployment: Deployment, name: str, version: str
+) -> None:
+    generation = deployment.mechanisms.generation
+    kind = drafter(model, generation, name, version)
+    if kind is None:
+        return
+    if (generation.draft_layers or 1) > 1:
+        raise InputError(
+            f"--draft-layers {generation.draft_layers}: the heads that engines draft with have one "
+            "layer. Drop it, or name a --draft-model; `simulate` takes any."
+        )
+    facts = {"drafter": kind, "model_type": model.model_type, "model_name": model.name}
+    if faults := load_table(name).texts("missing_drafters", facts, version):
+        release = f"{engine_title(name)} {version}"
+        raise InputError(f"--draft-tokens {generation.draft_tokens}: {release} {faults[0]}")
+    if kind == "model":
+        with error_context("--draft-model"):
+            draft = load_model(generation.draft_model or "")
+        # Models of one family pad the same tokenizer to slightly different sizes.
+        if abs(draft.embedding.vocabulary / model.embedding.vocabulary - 1) > _MOST_PADDING:
+            raise InputError(
+                f"--draft-model {draft.name} has a vocabulary of {draft.embedding.vocabulary:,} "
+                f"tokens and {model.name} one of {model.embedding.vocabulary:,}, so they do not "
+                "share a tokenizer. Name a smaller model of the same family."
+            )
+
+
 def _check_precision(model: Architecture, deployment: Deployment, name: str) -> None:
-    """Both engines cast weights and quantise them to FP8 as they load; all else needs a file."""
+    """Engines cast weights as they load. For a usual quantised type, the command can name another
+    checkpoint."""
     title = engine_title(name)
     stored = model.precision
     wanted = deployment.precision(model)
     is_converted = wanted.quantised != stored.quantised
-    can_convert = not stored.quantised and wanted.weight_dtype == "fp8"
-    if (is_converted and not can_convert) or wanted.base == "tf32":
+    if (is_converted and wanted.quantised not in USUAL_FORMATS) or wanted.base == "tf32":
         raise InputError(
             f"--weight-dtype {deployment.weight_dtype}: {title} cannot make that from "
             f"{model.name}, which is stored as {stored.weight_dtype}. Name a checkpoint stored so; "
@@ -76,7 +110,7 @@ def _check_precision(model: Architecture, deployment: Deployment, name: str) -> 
             f"--kv-dtype {wanted.kv}: {title} keeps its cache in {wanted.base} or fp8. Use one."
         )
     is_recurrent = any(isinstance(block, Recurrent) for block, _ in model.blocks)
-    needs_16_bits = name == "sglang" or is_recurrent or model.has_latent_attention
+    needs_16_bits = name != "vllm" or is_recurrent or model.has_latent_attention
     if wanted.base == "fp32" and (needs_16_bits or wanted.kv == "fp8"):
         raise InputError(
             f"--weight-dtype fp32: the attention kernels that {title} would use here take only "

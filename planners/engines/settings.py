@@ -1,15 +1,29 @@
 """A sized replica as the named values that the rows of an engine's table look up."""
 
 import math
+import re
+from functools import cached_property
 from typing import Any
 
 from ...models.checkpoints.catalogue import hub_revision
 from ...models.llm.architecture import Architecture
 from ...models.llm.blocks import Attention, LatentAttention
+from ...models.serving.deployment import Deployment
 from ...models.serving.engine_config import EngineConfig
-from ...models.serving.engines import SchedulerConfig
+from ...models.serving.mechanisms import GenerationConfig
+from ...models.serving.resolve import resolve, resolve_prefill
+from ...models.traffic.sharing import RequestTraits
 from .table import load_table
 
+# The shell variables that stand for what a plan cannot know.
+HEAD_ADDRESS = "$HEAD_ADDRESS"
+NODE_RANK = "$NODE_RANK"
+CHECKPOINT = "$CHECKPOINT"
+DRAFT_HEAD = "$DRAFT_HEAD"
+VARIABLES = (HEAD_ADDRESS, NODE_RANK, CHECKPOINT, DRAFT_HEAD)
+
+# The types that have one usual format of checkpoint: the tool that makes it, and its group size.
+USUAL_FORMATS = {"fp8": ("modelopt", 1), "nvfp4": ("modelopt", 16), "mxfp4": ("quark", 32)}
 # The model types whose publisher supports a longer context by YaRN, and by how much at most.
 _YARN_TYPES = ("qwen2", "qwen3", "qwen3_moe")
 _MOST_YARN_FACTOR = 4
@@ -18,110 +32,266 @@ _ROW_PARALLEL = ("attention_output", "mixer_out", "mlp_down", "shared_experts_do
 _FINEST_GROUP = 32  # weights to a scale, to which an engine can refine the groups of experts
 
 
-def launch_values(config: EngineConfig) -> dict[str, Any]:
-    """Return what the engine must be told. None stands for what it would choose by itself."""
-    model = config.architecture
-    precision = config.precision
-    is_own_context = config.context == model.context and model.checkpoint.has_plain_context
-    uncast_dtype = config.engine.fp32_as if model.precision.base == "fp32" else model.precision.base
-    return {
-        "model": model.source,
-        "revision": hub_revision(model),
-        "tp": config.parallel.tp,
-        "context": None if is_own_context else config.context,
-        "max_graph_tokens": config.max_graph_tokens,
-        "cast_to": None if running_dtype(config) == uncast_dtype else running_dtype(config),
-        "quantise_to": None if precision.quantised == model.precision.quantised else "fp8",
-        "kv_dtype": _kv_dtype(config),
-        "weights_offload_gib": round(config.mechanisms.placement.weights_offload_gib) or None,
-        "text_only": config.text_only and model.takes_images and config.engine.images,
-        "adapter_rank": _adapter_rank(config),
-        "adapter_slots": config.adapter_slots or None,
-        "prefix_caching": config.mechanisms.cache.prefix_caching,
-    }
+class Replica:
+    """What an engine must be told to start a replica, and the facts that its rows test or quote.
 
+    A setting of None is one that the engine would choose by itself. A planner asks about hundreds
+    of layouts, so whatever takes more than a look-up is worked out only when a row asks for it.
+    """
 
-def replica_facts(config: EngineConfig) -> dict[str, Any]:
-    """Return the facts about the model, the GPU and the engine that rows test or quote."""
-    model = config.architecture
-    device = config.device
-    engine = config.engine
-    capability = device.cuda_capability or math.nan  # no comparison holds for another vendor
-    facts = {
-        "model_name": model.name,
-        "model_type": model.model_type,
-        "model_context": model.context,
-        "remote_code": model.remote_code,
-        "takes_images": model.takes_images,
-        "quant_method": model.checkpoint.quant_method,
-        "group_size": model.checkpoint.group_size,
-        "has_sparse_attention": _has_sparse_attention(model),
-        "has_plain_attention": _has_plain_attention(model),
-        "has_recurrent_state": config.stage.state.fixed_bytes > 0,
-        "is_hybrid": model.window or config.stage.state.fixed_bytes,
-        "quantised": config.precision.quantised,
-        "running_dtype": running_dtype(config),
-        "served_context": config.context,
-        "has_adapters": config.has_adapters,
-        "vendor": device.vendor,
-        "runtime": "HIP" if device.vendor == "AMD" else "CUDA",
-        "gpu_target": device.compute_capability,
-        "capability": capability,
-        "cuda_major": capability // 1,
-        "is_before_ada": capability < 8.9,
-        "way_to_bf16": "--weight-dtype bf16"
-        if device.computes_in("bf16")
-        else "a GPU that has bf16",
-        "version": engine.version,
-        "generation": engine.generation,
-        "chunks_prompts": engine.chunked,
-        "caches_prefixes_by_default": engine.prefix_caching,
-    }
-    refines = load_table(engine.name).applies("refines_expert_scales", facts, engine.version)
-    return facts | {"misaligned_inputs": _misaligned_inputs(config, refines)}
+    def __init__(
+        self, config: EngineConfig, deployment: Deployment, traits: RequestTraits, role: str | None
+    ) -> None:
+        self.config = config
+        self.deployment = deployment
+        self.role = role
+        self.table = load_table(config.engine.name)
+        self.has_priorities = traits.priorities is not None
+        self.has_adapters = config.has_adapters
+        self.adapter_slots = config.adapter_slots or None
+        self.prefix_caching = config.mechanisms.cache.prefix_caching
+        self.weights_offload_gib = round(config.mechanisms.placement.weights_offload_gib) or None
+        self.has_peers = deployment.replicas > 1 or deployment.mechanisms.phases.prefill_replicas
 
+        engine = config.engine
+        self.title = self.table.facts["title"]
+        self.version = engine.version
+        self.generation = engine.generation
+        self.chunks_prompts = engine.chunked
+        self.caches_prefixes_by_default = engine.prefix_caching
 
-def limits_to_give(config: EngineConfig, default: SchedulerConfig) -> dict[str, int | None]:
-    """Return the scheduler's limits by name, with None for those that equal the `default`."""
-    return {
-        name: None if limit == getattr(default, name) else limit
-        for name, limit in config.limits._asdict().items()
-    }
+        self.architecture = model = config.architecture
+        self.model_name = model.name
+        self.model_type = model.model_type
+        self.model_context = model.context
+        self.served_context = config.context
+        is_own_context = config.context == model.context and model.checkpoint.has_plain_context
+        self.context = None if is_own_context else config.context
+        self.remote_code = model.remote_code
+        self.takes_images = model.takes_images
+        self.text_only = config.text_only and model.takes_images and engine.images
+        self.experts = model.experts
 
+        self.quantised = config.precision.quantised
+        self.running_dtype = running_dtype(config)
+        uncast_dtype = engine.fp32_as if model.precision.base == "fp32" else model.precision.base
+        self.cast_to = None if self.running_dtype == uncast_dtype else self.running_dtype
+        self.model = served_checkpoint(config)
+        self.needs_checkpoint = self.model != model.source
+        is_converted = self.quantised != model.precision.quantised and not self.needs_checkpoint
+        self.quantise_to = self.quantised if is_converted else None
+        self.quant_method, self.group_size = (
+            USUAL_FORMATS.get(self.quantised or "", ("", 1))
+            if self.needs_checkpoint
+            else (model.checkpoint.quant_method, model.checkpoint.group_size)
+        )
 
-def running_dtype(config: EngineConfig) -> str:
-    """Return the type of the unquantised tensors. An NVIDIA GPU that lacks bf16 uses fp16."""
-    base = config.precision.base
-    lacks_it = config.device.cuda_capability and not config.device.computes_in(base)
-    return "fp16" if base == "bf16" and lacks_it else base
+        device = config.device
+        self.vendor = device.vendor
+        self.runtime = "HIP" if device.vendor == "AMD" else "CUDA"
+        self.gpu_target = device.compute_capability
+        self.capability = device.cuda_capability or math.nan  # no comparison holds for others
+        self.cuda_major = self.capability // 1
+        self.is_before_ada = self.capability < 8.9
+        self.is_in_rack = bool(device.link_domain_gpus)  # NVLink joins the GPUs of several nodes
 
+        parallel = config.parallel
+        self.tp, self.pp, self.ep, self.dcp = parallel.tp, parallel.pp, parallel.ep, parallel.dcp
+        self.attention_dp = parallel.attention_dp
+        self.attention_tp = parallel.attention_tp
+        self.has_attention_dp = self.attention_dp > 1
+        self.spreads_experts = self.ep > 1
+        self.splits_experts = self.ep < self.tp  # several GPUs hold a part of each expert
+        self.all_to_all = getattr(config, "all_to_all", None)
+        # These copies of experts give every GPU the same number.
+        self.redundant_experts = -model.experts % self.ep or None
+        self.gpus = config.gpus
+        self.nodes = config.nodes
+        self.node_gpus = self.gpus // self.nodes
+        self.node_rank: int | str = 0
 
-def _kv_dtype(config: EngineConfig) -> str | None:
-    """An engine may choose fp8 by itself, for sparse attention or a checkpoint that asks for it.
-    That depends on its version and the GPU, so the type is always named for such a model."""
-    if config.precision.kv == "fp8":
-        return "fp8"
-    model = config.architecture
-    may_choose_fp8 = model.precision.kv == "fp8" or _has_sparse_attention(model)
-    return running_dtype(config) if may_choose_fp8 else None
+        generation = config.mechanisms.generation
+        self.draft_tokens = generation.draft_tokens or None
+        self.drafter = drafter(model, generation, engine.name, engine.version)
+        self.needs_draft_head = self.drafter == "eagle3" and not generation.draft_model
 
+    def __getitem__(self, name: str) -> Any:
+        """Return what a row names: a value of this class, or else an option as it was given."""
+        try:
+            return getattr(self, name)
+        except AttributeError:
+            return self._options[name]
 
-def _adapter_rank(config: EngineConfig) -> int | None:
-    """The engine takes only certain ranks, so the adapters' own is rounded up to one."""
-    if not config.has_adapters:
+    @cached_property
+    def _options(self) -> dict[str, Any]:
+        return dict.fromkeys(self.deployment.option_values()) | self.deployment.given()
+
+    def planned_options(self) -> dict[str, Any]:
+        """Return the options that a plan gives this replica, where the defaults would not do."""
+        return {}
+
+    @staticmethod
+    def as_options(read: dict[str, Any]) -> dict[str, Any]:
+        """Turn the values that were read from a command into roofcast's options."""
+        return read
+
+    # The model and its types
+
+    @property
+    def revision(self) -> str | None:
+        """The branch, tag or commit to load."""
+        return None if self.needs_checkpoint else hub_revision(self.architecture)
+
+    @property
+    def quant_tool(self) -> str:
+        """The tool that makes the checkpoint which the user must supply."""
+        return "AMD's Quark" if self.quant_method == "quark" else "NVIDIA's ModelOpt"
+
+    @property
+    def way_to_bf16(self) -> str:
+        """What the user must change to run the model in bf16."""
+        has_bf16 = self.config.device.computes_in("bf16")
+        return "--weight-dtype bf16" if has_bf16 else "a GPU that has bf16"
+
+    @cached_property
+    def kv_dtype(self) -> str | None:
+        """An engine may choose fp8 by itself, for sparse attention or a checkpoint that asks for
+        it. That depends on its version and the GPU, so the type is always named for such a model.
+        """
+        if self.config.precision.kv == "fp8":
+            return "fp8"
+        may_ask = self.architecture.precision.kv == "fp8" or self.needs_checkpoint
+        return self.running_dtype if may_ask or self.has_sparse_attention else None
+
+    @property
+    def adapter_rank(self) -> int | None:
+        """The engine takes only certain ranks, so the adapters' own is rounded up to one."""
+        if not self.has_adapters:
+            return None
+        rank = self.config.mechanisms.variants.adapter_rank
+        ranks = self.config.engine.adapter_ranks
+        return min((each for each in ranks if each >= rank), default=rank)
+
+    @property
+    def has_latent_attention(self) -> bool:
+        """Whether keys and values are cached as one low-rank vector."""
+        return self.architecture.has_latent_attention
+
+    @cached_property
+    def has_sparse_attention(self) -> bool:
+        """Whether an indexer chooses the tokens that attention reads, as in DeepSeek V3.2."""
+        return self.has_latent_attention and any(
+            isinstance(block, LatentAttention) and block.index_heads
+            for block, _ in self.architecture.blocks
+        )
+
+    @property
+    def has_plain_attention(self) -> bool:
+        """Whether FlashInfer can run every layer."""
+        return has_plain_attention(self.architecture)
+
+    @property
+    def has_recurrent_state(self) -> bool:
+        """Whether some layers keep a state in place of a KV cache."""
+        return self.config.stage.state.fixed_bytes > 0
+
+    @property
+    def is_hybrid(self) -> bool:
+        """Whether some layers keep less than every token."""
+        return bool(self.architecture.window) or self.has_recurrent_state
+
+    @cached_property
+    def misaligned_inputs(self) -> int | None:
+        """A matrix's inputs on one GPU, if TP cuts through weights that share a scale."""
+        group = self.group_size
+        if self.tp == 1 or group == 1:
+            return None
+        refines = self.table.applies("refines_expert_scales", self, self.version)
+        groups = {"experts": min(group, _FINEST_GROUP) if refines else group}
+        roles = self.config.precision.roles
+        for block, _ in self.architecture.blocks:
+            for matrix in block.matrices(self.config.parallel):
+                is_split = matrix.name in _ROW_PARALLEL and matrix.role in roles
+                if is_split and matrix.inputs % groups.get(matrix.role, group):
+                    return matrix.inputs
         return None
-    rank = config.mechanisms.variants.adapter_rank
-    return min((each for each in config.engine.adapter_ranks if each >= rank), default=rank)
+
+    # The layout
+
+    @property
+    def straddles_nodes(self) -> bool:
+        """Whether the nodes would get unequal shares of the replica, a stage or a rank."""
+        groups = (self.tp, self.attention_tp)
+        return bool(self.gpus % self.nodes) or any(
+            gpus % self.node_gpus and self.node_gpus % gpus for gpus in groups
+        )
+
+    @cached_property
+    def peer(self) -> EngineConfig | None:
+        """A replica of the other pool, if that pool has another GPU architecture."""
+        phases = self.deployment.mechanisms.phases
+        if not (self.role and phases.prefill_gpu):
+            return None
+        if self.role == "decode":
+            peer = resolve_prefill(self.config, self.deployment)
+        else:
+            peer = resolve(self.architecture, self.deployment)
+        return peer if peer and gpu_family(peer) != gpu_family(self.config) else None
+
+    # Speculation
+
+    @property
+    def draft_path(self) -> str | None:
+        """The checkpoint of the draft model or head, where that is not the model's own."""
+        if self.needs_draft_head:
+            return DRAFT_HEAD
+        draft = self.config.draft
+        return draft.architecture.source if draft and self.drafter != "mtp" else None
+
+    @property
+    def draft_is_unsplit(self) -> bool:
+        """Whether the draft model's heads do not divide over the GPUs that split the model's."""
+        draft = self.config.draft
+        return bool(draft and draft.parallel.attention_tp != self.attention_tp)
 
 
-def _has_sparse_attention(model: Architecture) -> bool:
-    """Whether an indexer chooses the tokens that attention reads, as in DeepSeek V3.2."""
-    return any(
-        isinstance(block, LatentAttention) and block.index_heads for block, _ in model.blocks
-    )
+def served_checkpoint(config: EngineConfig) -> str:
+    """Return the name that the server loads the model by, and that a client must ask for.
+
+    It is a shell variable if the engine cannot make the planned type from the checkpoint.
+    """
+    model = config.architecture
+    wanted = config.precision.quantised
+    stored = model.precision.quantised
+    can_make = not stored and wanted in load_table(config.engine.name).facts["quantises_to"].split()
+    return model.source if wanted == stored or can_make else CHECKPOINT
 
 
-def _has_plain_attention(model: Architecture) -> bool:
+def drafter(
+    model: Architecture, generation: GenerationConfig, engine: str, version: str | None = None
+) -> str | None:
+    """Return what drafts the speculative tokens: mtp, eagle, eagle3, model or ngram.
+
+    A head that is not named is the checkpoint's own MTP head if the engine loads one, and else an
+    EAGLE-3 head. A named checkpoint is told from a whole model by its name, as vLLM does.
+    """
+    if not generation.draft_tokens:
+        return None
+    if generation.draft_layers == 0:
+        return "ngram"
+    if generation.draft_model:
+        name = generation.draft_model.lower()
+        return "eagle3" if re.search("eagle.?3", name) else "eagle" if "eagle" in name else "model"
+    is_own = not generation.draft_vocabulary and has_own_head(model, engine, version)
+    return "mtp" if is_own else "eagle3"
+
+
+def has_own_head(model: Architecture, engine: str, version: str | None = None) -> bool:
+    """Whether checkpoints of this type have an MTP head that the engine drafts with."""
+    return load_table(engine).applies("mtp_heads", {"model_type": model.model_type}, version or "")
+
+
+def has_plain_attention(model: Architecture) -> bool:
     """Whether FlashInfer can run every layer: no latent attention, sinks or very wide heads."""
     return not model.has_latent_attention and not any(
         isinstance(block, Attention) and (block.sinks or block.head_dim > 256)
@@ -129,18 +299,16 @@ def _has_plain_attention(model: Architecture) -> bool:
     )
 
 
-def _misaligned_inputs(config: EngineConfig, refines_experts: bool) -> int | None:
-    """Return a matrix's inputs on one GPU, if TP cuts through weights that share a scale."""
-    if config.parallel.tp == 1:
-        return None
-    group = config.architecture.checkpoint.group_size
-    expert_group = min(group, _FINEST_GROUP) if refines_experts else group
-    for block, _ in config.architecture.blocks:
-        for matrix in block.matrices(config.parallel):
-            is_split = matrix.name in _ROW_PARALLEL and matrix.role in config.precision.roles
-            if is_split and matrix.inputs % (expert_group if matrix.role == "experts" else group):
-                return matrix.inputs
-    return None
+def gpu_family(config: EngineConfig) -> str:
+    """Return the GPU's major architecture, which decides an engine's attention kernels."""
+    return str(config.device.compute_capability).partition(".")[0]
+
+
+def running_dtype(config: EngineConfig) -> str:
+    """Return the type of the unquantised tensors. An NVIDIA GPU that lacks bf16 uses fp16."""
+    base = config.precision.base
+    lacks_it = config.device.cuda_capability and not config.device.computes_in(base)
+    return "fp16" if base == "bf16" and lacks_it else base
 
 
 def longest_context(model: Architecture) -> int | None:

@@ -15,8 +15,10 @@ from ...models.base.errors import InputError
 _WIDEST_CALL = 88  # characters, which leaves room for an assignment before it
 
 
-def command_line(start: Sequence[str], flags: Mapping[str, object]) -> str:
-    """Return the words and then the flags, quoted for a POSIX shell.
+def command_line(
+    start: Sequence[str], flags: Mapping[str, object], variables: Sequence[str] = ()
+) -> str:
+    """Return the words and then the flags, quoted for a POSIX shell, which expands the `variables`.
 
     True is a flag alone, None and False are left out, and a dict is written as JSON. The flag with
     an empty name is a positional argument.
@@ -27,7 +29,15 @@ def command_line(start: Sequence[str], flags: Mapping[str, object]) -> str:
             value = json.dumps(value, separators=(",", ":"))
         if value is not None and value is not False:
             words += [name] if value is True else filter(None, [name, str(value)])
-    return shlex.join(words)
+    return " ".join(_quoted(word, variables) for word in words)
+
+
+def _quoted(word: str, variables: Sequence[str]) -> str:
+    for variable in variables:
+        if variable in word:
+            parts = (part and _quoted(part, variables) for part in word.split(variable))
+            return f'"{variable}"'.join(parts)
+    return shlex.quote(word)
 
 
 def shell_words(command: str) -> list[str]:

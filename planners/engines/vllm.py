@@ -4,43 +4,115 @@ from dataclasses import replace
 from typing import Any
 
 from ...models.serving.cuda_graphs import captured_graphs
-from ...models.serving.engine_config import EngineConfig
-from ...models.serving.engines import SchedulerConfig
-from .settings import limits_to_give, yarn_overrides
+from ...models.serving.engines import EngineSpec, load_engine
+from .settings import Replica, yarn_overrides
 from .table import is_between
 
-
-def vllm_values(config: EngineConfig) -> dict[str, Any]:
-    """Return the values that replace, or add to, those of `launch_values`."""
-    model = config.architecture
-    host_cache_gib = config.mechanisms.cache.kv_offload_gib
-    # Until 0.12 the base frequency has a key of its own, outside the rotary scaling.
-    has_theta = is_between(config.engine.version, since="0.12")
-    rope_key = "rope_parameters" if has_theta else "rope_scaling"
-    values = {
-        **limits_to_give(config, _default_limits(config)),
-        "hf_overrides": yarn_overrides(config, rope_key, has_theta),
-        "kv_offload_gib": f"{host_cache_gib:g}" if host_cache_gib else None,
-    }
-    if captured_graphs(config) == captured_graphs(replace(config, max_graph_tokens=None)):
-        values["max_graph_tokens"] = None
-    # Unlike SGLang, vLLM knows that Gemma 3's positions already include its rotary scaling.
-    if model.model_type == "gemma3" and config.context == model.context:
-        values["context"] = None
-    return values
+_LOW_LATENCY_TOKENS = 256  # vLLM's token budget with DeepEP's low-latency kernels
 
 
-def _default_limits(config: EngineConfig) -> SchedulerConfig:
-    """Return the default of each limit, when vLLM is given the other one.
+class VllmReplica(Replica):
+    """vLLM's tensor parallelism is that of one data-parallel rank, whose limits it is given."""
 
-    A step must hold a whole prompt unless prompts are chunked. From 0.11.1, vLLM lowers each
-    default to what the other limit could fill, where older releases would refuse the pair.
-    """
-    sequences, tokens = config.engine.default_limits(config.device)
-    sized_sequences, sized_tokens = config.limits
-    if not config.engine.chunked:
-        tokens = max(tokens, config.context)
-    if is_between(config.engine.version, since="0.11.1"):
-        sequences = min(sequences, sized_tokens)
-        tokens = min(tokens, sized_sequences * config.context)
-    return SchedulerConfig(sequences, tokens)
+    def planned_options(self) -> dict[str, Any]:
+        config = self.config
+        options: dict[str, Any] = {}
+        sequences, tokens = config.limits
+        if self.all_to_all == "deepep_low_latency":
+            # Its buffers are sized by the budget, and a replica that only decodes needs little.
+            sequences = config.given_num_seqs or _LOW_LATENCY_TOKENS // config.decode_query_len
+            tokens = sequences * config.decode_query_len * self._batches
+            options = {"max_num_seqs": sequences, "max_batched_tokens": tokens}
+        if self._batches > 1:
+            most = tokens if config.given_num_seqs else min(sequences, tokens)
+            options["max_num_seqs"] = max(min(sequences, most // self._batches), 1)
+        return options
+
+    @staticmethod
+    def as_options(read: dict[str, Any]) -> dict[str, Any]:
+        read["tp"] = read.pop("attention_tp") * read.get("attention_dp", 1)
+        if read.pop("spreads_experts", False):
+            read["ep"] = read["tp"]
+        if "kv_offload_gib" in read:
+            read["kv_offload_gib"] *= read.get("attention_dp", 1)
+        if "max_model_len" in read:
+            read["context"] = read.pop("max_model_len")
+        engine = load_engine("vllm", read.get("engine_version"))
+        if "max_num_seqs" in read:
+            batches = _batches_in_limit(engine, read.get("pp", 1))
+            read["max_num_seqs"] = max(read["max_num_seqs"] // batches, 1)
+        return read
+
+    @property
+    def _batches(self) -> int:
+        return _batches_in_limit(self.config.engine, self.pp)
+
+    @property
+    def all_sequences(self) -> int:
+        """The limit on the sequences of all of a pipeline's batches."""
+        config = self.config
+        return config.limits.max_num_seqs * (self._batches if config.given_num_seqs else 1)
+
+    @property
+    def has_too_many_sequences(self) -> bool:
+        """Whether a step's tokens are fewer than that limit."""
+        return self._batches > 1 and self.all_sequences > self.config.limits.max_batched_tokens
+
+    @property
+    def max_num_seqs(self) -> int | None:
+        """From 0.11.1, vLLM lowers its default to the budget. Older releases would refuse it."""
+        default, _ = self.config.engine.default_limits(self.config.device)
+        if is_between(self.version, since="0.11.1"):
+            default = min(default, self.config.limits.max_batched_tokens)
+        return None if self.all_sequences == default else self.all_sequences
+
+    @property
+    def max_batched_tokens(self) -> int | None:
+        """By default a step holds a whole prompt unless prompts are chunked. From 0.11.1, it is no
+        more than the sequences could fill."""
+        config = self.config
+        _, default = config.engine.default_limits(config.device)
+        if not config.engine.chunked:
+            default = max(default, config.context)
+        if is_between(self.version, since="0.11.1"):
+            default = min(default, self.all_sequences * config.context)
+        tokens = config.limits.max_batched_tokens
+        return None if tokens == default and self.all_to_all != "deepep_low_latency" else tokens
+
+    @property
+    def max_graph_tokens(self) -> int | None:
+        """The largest graph, if it is not the one that the limits lead to."""
+        config = self.config
+        if config.max_graph_tokens is None:
+            return None
+        usual = captured_graphs(replace(config, max_graph_tokens=None))
+        return None if captured_graphs(config) == usual else config.max_graph_tokens
+
+    @property
+    def max_model_len(self) -> int | None:
+        """Unlike SGLang, vLLM knows that Gemma 3's positions already include its rotary scaling."""
+        is_known = self.model_type == "gemma3" and self.served_context == self.model_context
+        return None if is_known else self.context
+
+    @property
+    def hf_overrides(self) -> dict[str, Any] | None:
+        """Until 0.12 the base frequency has a key of its own, outside the rotary scaling."""
+        has_theta = is_between(self.version, since="0.12")
+        key = "rope_parameters" if has_theta else "rope_scaling"
+        return yarn_overrides(self.config, key, has_theta)
+
+    @property
+    def kv_offload_gib(self) -> str | None:
+        """Each data-parallel rank is an engine with a host cache of its own."""
+        host_cache_gib = self.config.mechanisms.cache.kv_offload_gib
+        return f"{host_cache_gib / self.attention_dp:g}" if host_cache_gib else None
+
+    @property
+    def splits_part_of_rank(self) -> bool:
+        """Whether decode context parallelism spans only some of the GPUs that split attention."""
+        return 1 < self.dcp < self.attention_tp
+
+
+def _batches_in_limit(engine: EngineSpec, pp: int) -> int:
+    """Return the batches of a pipeline that share one limit on sequences, as they do from V1 on."""
+    return pp if engine.overlaps_stages and engine.generation != "V0" else 1
