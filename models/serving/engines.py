@@ -75,6 +75,9 @@ class EngineSpec:
     marlin: bool = False
     triton_experts: bool = False
     triton_scan: bool = False
+    overlaps_shared_experts: bool = False
+    all_to_all: Sequence[Sequence[str]] = ()
+    dcp_exchange: str = ""
     fp32_as: str = "fp32"
     avoids_fp16: bool = False
     state_dtype: str | None = None
@@ -102,6 +105,7 @@ class EngineSpec:
     graphs_in_pool: bool = False
     host_embedding: bool = False
     sorts_logits: bool = False
+    expert_chunk_tokens: int = 0
     long_context_factor: float = 1
     adapter_ranks: Sequence[int] = ()
     checks_context: bool = False
