@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...models.base.ops import Collective, Floats, Op
+from ...models.base.ops import EXCHANGE_KERNELS, Collective, Floats, Op
 from ...models.hardware.devices import Device, catalogue
 from ...models.hardware.edits import base_device
 from ...models.records.calibration import (
@@ -98,7 +98,8 @@ def _nearest_constants(
 ) -> KernelConstants:
     """Try ever less similar kernels, until one was measured on this or any other GPU."""
     entries = [library_entry(f"{kind}/{variant}", library)]
-    for stand_in in (kind, _NEXT_KIND.get(kind)):
+    next_kind = "all_to_all" if kind.startswith(EXCHANGE_KERNELS) else _NEXT_KIND.get(kind)
+    for stand_in in (kind, next_kind):
         trial: str | None = variant
         while trial and f"{stand_in}/{trial}" not in calibration.kernels:
             trial = _NEXT_VARIANT.get(trial)

@@ -29,6 +29,8 @@ _load_forest = lru_cache(maxsize=8)(Forest)  # A calibration has one for each fa
 
 def kernel_family(op: Op) -> str:
     """Name the family of kernels that share one forest and one interval."""
+    if isinstance(op, ops.ExpertExchange):
+        return "expert_exchange"
     return "collective" if isinstance(op, ops.Collective) else op.kind
 
 
@@ -107,6 +109,10 @@ def _shape(op: Op) -> tuple[list[FloatOrArray], list[FloatOrArray]]:
             return [*sizes, op.outputs / op.inputs], [op.kernel_size, op.stride, *filled]
         case ops.Rowwise():
             return [op.m, op.n], [ops.ROWWISE.index(op.name)]
+        case ops.ExpertExchange():
+            sizes = [op.size_bytes, op.copies, op.top_k, op.experts, op.gpus]
+            kernel = ops.EXCHANGE_KERNELS.index(op.kernel)
+            return sizes, [ops.EXCHANGES.index(op.kind), kernel, op.sms, DTYPES[op.dtype].bits]
         case ops.Collective():
             return [op.size_bytes], [ops.COLLECTIVES.index(op.kind), op.gpus]
     return [], []

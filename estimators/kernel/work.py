@@ -5,6 +5,7 @@ all SMs. Tiles are padded and the last wave is partly empty, so the work exceeds
 FLOPs. Nothing here is fitted.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from ...models.base.ops import (
     Collective,
     Conv,
     Elementwise,
+    ExpertExchange,
     FloatOrArray,
     Gemm,
     Moe,
@@ -44,6 +46,7 @@ _GGUF_DIRECT_ROWS = 8  # Beyond these, GGUF weights are dequantised into memory 
 _SCORE_BYTES = 14  # An eager score is written in 32 bits, normalised in place, and read in 16.
 _FULL_SPEED_QUERIES = 64  # A prefill tile needs this many to keep the tensor cores busy.
 _DECODE_QUERY_TILE = 16  # The heads that share a KV head fill the rows of one matrix instruction.
+_COPIED_VALUES_PER_SM_CLOCK = 16  # An SM loads and stores one sector of 16-bit values in a clock.
 
 
 class Work(NamedTuple):
@@ -81,6 +84,8 @@ def operator_work(op: Op, device: Device) -> Work:
                 kernel=gemm.kernel.replace("gemm", "conv"),
                 arithmetic_s=gemm.arithmetic_s / np.where(is_winograd, WINOGRAD_SAVING, 1),
             )
+        case ExpertExchange():
+            return _exchange(op, device)
         case Collective():
             link, bytes_per_s = collective_route(device, op.gpus, op.kind == "all_to_all")
             if op.across_nodes:
@@ -198,6 +203,27 @@ def _moe(op: Moe, device: Device, memory_s: FloatOrArray) -> Work:
         extra_passes_s=side_bytes / device.bytes_per_s,
         waves=outputs / _STANDARD_TILE / device.sms,
         launches=_MOE_LAUNCHES + 2 * bool(_quantising_bytes(op.dtype, device)) + loop_launches,
+    )
+
+
+def _exchange(op: ExpertExchange, device: Device) -> Work:
+    """SMs copy the tokens, so few SMs or the slower link may set the time. Each doubling of the
+    GPUs adds to the wait for the last of them."""
+    nodes = -(-op.gpus // device.domain_gpus)
+    link, bytes_per_s = collective_route(device, min(op.gpus, device.domain_gpus), True)
+    link_s = op.bytes_moved / bytes_per_s
+    if nodes > 1:
+        link = "network"
+        link_s = np.maximum(link_s, op.network_bytes(nodes) / (device.network_gb_s * 1e9))
+    values = op.size_bytes / value_bytes(op.dtype) * op.copies
+    sms_share = np.where(op.sms, np.minimum(op.sms / device.sms, 1), 1)
+    # A combine that sends fewer than 16 bits must first quantise every output.
+    is_quantising = op.kind == "expert_combine" and DTYPES[op.dtype].bits < 16
+    return Work(
+        f"{op.kernel}_{'quantising_' * is_quantising}{op.kind.removeprefix('expert_')}/{link}",
+        arithmetic_s=values / (_COPIED_VALUES_PER_SM_CLOCK * sm_clocks_per_s(device) * sms_share),
+        memory_s=link_s,
+        waves=math.log2(op.gpus),
     )
 
 

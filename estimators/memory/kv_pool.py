@@ -16,6 +16,7 @@ from ...models.llm.blocks import Experts
 from ...models.llm.sizes import SequenceState
 from ...models.records.calibration import Calibration, EngineFootprint
 from ...models.serving.cuda_graphs import captured_graphs
+from ...models.serving.dispatch import exchange_bytes
 from ...models.serving.engine_config import EngineConfig
 from .sglang_pool import state_pool, static_fraction
 
@@ -61,7 +62,8 @@ def memory_from_footprint(config: EngineConfig, footprint: EngineFootprint) -> E
         table_bytes = -config.stage.weights_by_role.get("embedding", 0)
     return EngineMemory(
         weights=config.weights_bytes + config.offloaded.buffer_bytes,
-        activations=max(
+        activations=exchange_bytes(config)
+        + max(
             tokens * _forward_bytes(config),
             sampler_bytes + tokens * _expert_workspace_bytes(config),
         ),
@@ -91,16 +93,14 @@ def _forward_bytes(config: EngineConfig) -> float:
 def _expert_workspace_bytes(config: EngineConfig) -> float:
     """One token's part of the expert kernels' workspace, which stays while the sampler runs."""
     parallel = config.parallel
+    if parallel.attention_dp > 1:  # `exchange_bytes` counts it, for the tokens of all the ranks.
+        return 0
     if config.precision.of("experts") == "mxfp4" and not config.engine.mxfp4_workspace:
         return 0
     experts = (block for block, _ in config.architecture.blocks if isinstance(block, Experts))
     values = max(
         (b.top_k * (b.matrices(parallel)[1].outputs + b.hidden) for b in experts), default=0
     )
-    if (
-        parallel.attention_dp > 1
-    ):  # a GPU gets every group's tokens, but only those for its own experts
-        values = values * parallel.attention_dp // parallel.ep
     return values * value_bytes(config.precision.base)
 
 

@@ -3,7 +3,9 @@
 The constants are those of SGLang's source. `docs/oracles.md` says how they are checked against it.
 """
 
+from ...models.base.units import MIB
 from ...models.serving.cuda_graphs import captured_graphs
+from ...models.serving.dispatch import exchange_bytes
 from ...models.serving.engine_config import EngineConfig
 
 _MIN_ACTIVATION_TOKENS = 2048
@@ -34,12 +36,11 @@ def _reserve_mib(config: EngineConfig) -> float:
         tokens = (config.given_num_seqs or graph_batch) * config.decode_query_len
     reserve_mib = 512 + 1.5 * max(tokens, _MIN_ACTIVATION_TOKENS) + 128 * config.gpus
     reserve_mib += 2 * graph_batch
-    if (
-        config.parallel.attention_dp > 1
-    ):  # data-parallel attention pads and gathers every group's batch
-        reserve_mib += (
-            graph_batch * config.parallel.attention_dp * (4.5 if graph_batch > 300 else 3)
-        )
+    if (ranks := config.parallel.attention_dp) > 1:
+        # It pads and gathers every rank's batch. Its own rule can leave too little for the experts'
+        # buffers, so a printed command states the fraction.
+        gathered_mib = graph_batch * ranks * (4.5 if graph_batch > 300 else 3)
+        reserve_mib += max(gathered_mib, exchange_bytes(config) / MIB)
     if prefill.sizes:
         reserve_mib += 1536 if config.architecture.has_latent_attention else 8 * len(prefill.sizes)
     is_large_gpu = config.device.memory_mib > 60 * 1024

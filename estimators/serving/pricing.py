@@ -5,7 +5,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...models.base.ops import Collective, Elementwise, FloatOrArray, Floats, Gemm, Moe, Op
+from ...models.base.ops import (
+    Collective,
+    Elementwise,
+    ExpertExchange,
+    FloatOrArray,
+    Floats,
+    Gemm,
+    Moe,
+    Op,
+)
 from ...models.hardware.devices import Device
 from ...models.hardware.edits import base_device
 from ...models.llm.architecture import CountedOps
@@ -25,6 +34,8 @@ _MARLIN_ROWS = 16  # It pads the rows to a multiple of this.
 _MARLIN_BLOCK_ROWS = 64  # It expands the weights anew for so many rows.
 _CLOCKS_TO_EXPAND = 0.01  # A weight takes just over one instruction on one of an SM's 128 lanes.
 _MARLIN_EXPERTS_ON = (8, 12)  # the major compute capabilities that have no better expert kernel
+_DEEP_GEMM = "moe/deep_gemm"  # Engines run dispatched experts with block scales in this library.
+_NETWORK_HOP_S = 5e-6  # from one node to the next, as NCCL's own tuning model has it
 
 
 def _sustained_share(device: Device) -> float:
@@ -61,6 +72,30 @@ def _share_of_ring_time(gpus: int, device: Device) -> float:
     return min(_SWITCH_SLOWDOWN * (gpus + 1) / (2 * (gpus - 1)), 1.0)
 
 
+def _network_hops(op: Collective, device: Device) -> int:
+    """Return the hops between nodes that a collective waits for in turn.
+
+    NCCL's timings are all from one node, while those of dispatch and combine include the network.
+    """
+    if isinstance(op, ExpertExchange):
+        return 0
+    nodes = max(-(-op.gpus // device.domain_gpus), 1 + op.across_nodes)
+    if op.kind == "all_reduce":  # A small one goes up a tree and down again.
+        return 2 * math.ceil(math.log2(nodes))
+    return min(nodes - 1, 1) if op.kind == "all_to_all" else nodes - 1
+
+
+def _deep_gemm_constants(calibration: Calibration, device: Device) -> KernelConstants:
+    """Return the constants of DeepGEMM's grouped GEMMs, which TensorRT-LLM's benchmarks ran.
+
+    Those also sorted the tokens, which a dispatch has done already. So the fastest launch holds.
+    """
+    name = "moe/fp8_block"
+    found = constants.kernel_constants(calibration, name, device, "trtllm fp8_block")
+    fastest = constants.kernel_constants(calibration, name, device)
+    return found._replace(launch_s=min(found.launch_s, fastest.launch_s))
+
+
 class EnginePricer:
     """Turns operators into parts, for one engine on one device.
 
@@ -93,6 +128,8 @@ class EnginePricer:
         work = operator_work(op, self._used)
         if work.kernel == "gemm/fp8" and self._engine.fuses_quantising:
             return work._replace(extra_passes_s=0.0, launches=1)
+        if work.kernel == "moe/fp8_block" and isinstance(op, Moe) and op.dispatched:
+            return work._replace(kernel=_DEEP_GEMM)
         if "/weights" in work.kernel and self._engine.marlin:
             if isinstance(op, Gemm):
                 return work._replace(arithmetic_s=_marlin_s(op, device))
@@ -108,7 +145,10 @@ class EnginePricer:
         """Return the constants of the engine's own kernel, under a lasting load."""
         if name == "moe/fp8" and self._engine.triton_experts:
             name = "moe/fp8_block"
-        found = constants.kernel_constants(calibration, name, device, library)
+        if name == _DEEP_GEMM:
+            found = _deep_gemm_constants(calibration, device)
+        else:
+            found = constants.kernel_constants(calibration, name, device, library)
         if name.startswith(("gemm", "moe", "attention_prefill")):
             share = _sustained_share(device)
             found = found._replace(compute=found.compute * share, wave_s=found.wave_s / share)
@@ -123,11 +163,14 @@ class EnginePricer:
     def sparse(self, op: Op) -> parts.SparseParts:
         """Return the parts of one call of an operator that need not be 0."""
         kernel = self._pricer.kernel(op)
+        if isinstance(op, Collective) and (hops := _network_hops(op, kernel.device)):
+            launch_s = kernel.constants.launch_s + hops * _NETWORK_HOP_S
+            kernel = kernel._replace(constants=kernel.constants._replace(launch_s=launch_s))
         factors = self._overlap_factors(kernel)
         cost = kernel.cost(factors=factors)
         if self._throttle != UNTHROTTLED:
             cost = kernel.cost(self._throttled_clock(parts.as_parts(kernel, cost)), factors)
-        if isinstance(op, Elementwise):
+        if isinstance(op, Gemm | Elementwise):
             cost = cost._replace(launch_s=cost.launch_s * np.logical_not(op.fused))
         # Most of the experts' launches are small kernels, however well their GEMMs are tuned.
         is_moe = isinstance(op, Moe)

@@ -5,16 +5,20 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ...estimators.kernel.constants import Library
-from ...models.base.dtypes import DTYPES
+from ...models.base.dtypes import DTYPES, value_bytes
 from ...models.base.errors import InputError, check_choice, check_range
 from ...models.base.ops import (
     COLLECTIVES,
+    EXCHANGE_KERNELS,
+    EXCHANGES,
     ROWWISE,
     AttentionOp,
     Collective,
     Conv,
+    ExpertExchange,
     Floats,
     Gemm,
     Moe,
@@ -26,9 +30,10 @@ from ...models.hardware.devices import Device, load_device
 from ...models.serving.engines import engine_name
 
 _ROTARY_DIM = 64  # of a latent entry, as the table defines it; the rest also serves as the value
+_DEEPEP_NODES_PER_TOKEN = 4  # The benchmark of its normal kernels routes as DeepSeek-V3 does.
 _LARGEST_SIZE = 2**44
 # Rows that agree in these columns differ only in their shapes.
-_LABELS = ("gpu", "op", "dtype", "kv_dtype", "library", "library_version", "gpus", "cold")
+_LABELS = ("gpu", "op", "dtype", "kv_dtype", "library", "library_version", "gpus", "cold", "kernel")
 # The columns of each operator's shape, in the order that `_operator` takes them.
 _SHAPES = {
     "gemm": ("m", "k", "n", "batch"),
@@ -40,9 +45,10 @@ _SHAPES = {
     ),
     **dict.fromkeys(ROWWISE, ("m", "n")),
     **dict.fromkeys(COLLECTIVES, ("bytes", "gpus")),
+    **dict.fromkeys(EXCHANGES, ("m", "k", "experts", "top_k", "sms", "gpus")),
 }
 # A column that is not here must be filled in. No `kv_heads` means as many as `heads`.
-_DEFAULT_SIZES = {"batch": 1, "stride": 1, "padding": 0, "kv_heads": 0, "window": np.inf}
+_DEFAULT_SIZES = {"batch": 1, "stride": 1, "padding": 0, "kv_heads": 0, "window": np.inf, "sms": 0}
 
 
 class Benchmark(NamedTuple):
@@ -116,6 +122,30 @@ def _shape(row: Row) -> list[float]:
     return list(sizes.values())
 
 
+def _balanced(rows: Sequence[Row]) -> NDArray[np.bool_]:
+    return np.array([_word(row, "routing") == "balanced" for row in rows])
+
+
+def _exchange(rows: Sequence[Row], kind: str, dtype: str, *sizes: Floats) -> ExpertExchange:
+    tokens, hidden, experts, top_k, sms, gpus = sizes
+    check_range("gpus", int(gpus[0]), 2, 256)
+    if (kernel := _word(rows[0], "kernel")) not in EXCHANGE_KERNELS:
+        raise InputError(f"kernel is {kernel[:40]!r}. Use one of: {', '.join(EXCHANGE_KERNELS)}.")
+    return ExpertExchange(
+        kind,
+        kind,
+        tokens * hidden * value_bytes(dtype),
+        int(gpus[0]),
+        dtype=dtype,
+        kernel=kernel,
+        experts=experts,
+        top_k=top_k,
+        sms=sms,
+        balanced=_balanced(rows),
+        most_nodes=_DEEPEP_NODES_PER_TOKEN,
+    )
+
+
 def _operator(rows: Sequence[Row], *sizes: Floats) -> tuple[Library, Op]:
     """Builds the operator of alike rows from an array for each column of their shape."""
     first = rows[0]
@@ -126,21 +156,23 @@ def _operator(rows: Sequence[Row], *sizes: Floats) -> tuple[Library, Op]:
     check_choice("dtype", dtype, DTYPES)
     check_choice("kv_dtype", kv_dtype, DTYPES)
     if kind == "gemm":
-        return library, Gemm(kind, dtype, *sizes)
+        m, k, n, batch = sizes
+        return library, Gemm(kind, dtype, m, k, n, batch)
     if kind == "conv2d":
         return library, Conv(kind, dtype, *sizes)
     if kind in ROWWISE:
         return library, Rowwise(kind, dtype, *sizes)
     if kind == "moe":
         m, k, n, experts, top_k = sizes
-        balanced = np.array([_word(row, "routing") == "balanced" for row in rows])
-        return library, Moe(kind, dtype, m, k, n, experts, top_k, balanced=balanced)
+        return library, Moe(kind, dtype, m, k, n, experts, top_k, balanced=_balanced(rows))
     if kind in COLLECTIVES:
         gpus = int(sizes[1][0])
         check_range("gpus", gpus, 2, 256)
         # The engines bring an all-reduce of their own, and leave other collectives to NCCL.
         is_nccl = library.name not in ("vllm", "trtllm", "sglang") or kind != "all_reduce"
         return library, Collective(kind, kind, sizes[0], gpus, is_nccl)
+    if kind in EXCHANGES:
+        return library, _exchange(rows, kind, dtype, *sizes)
     batch, length, heads, kv_heads, head_dim, window = sizes
     decode = kind != "attention_prefill"
     latent = kind.startswith("latent")

@@ -148,6 +148,18 @@ def read_case(row: Row, models: ModelLoader) -> ServingCase:
     if is_silent and config.weights_bytes > USUAL_MEMORY_FRACTION * config.device.memory_bytes:
         deployment = with_options(deployment, weights_offload_share=1)
         config = resolved()
+    if (
+        config.engine.name == "trtllm"
+        and config.engine.graph_tokens
+        and not row.text("max_graph_tokens")
+    ):
+        # Its recipes, its benchmark and a plan's commands all capture graphs for the whole batch.
+        config = replace(
+            config,
+            max_graph_tokens=max(
+                config.limits.max_num_seqs * config.decode_query_len, config.engine.graph_tokens
+            ),
+        )
     if has_implied_slots:  # nobody passed that flag, so what follows from it keeps its default
         config = replace(config, given_num_seqs=None)
     if traffic.kind == "static" and config.engine.name == "llama.cpp":

@@ -21,6 +21,8 @@ FloatOrArray: TypeAlias = Floats | float
 ROUTING_SKEW = 1.0
 ROWWISE = ("add", "mul", "relu", "gelu", "softmax", "layernorm")
 COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
+EXCHANGES = ("expert_dispatch", "expert_combine")
+EXCHANGE_KERNELS = ("deepep_low_latency", "deepep_normal", "nvlink_one_sided", "nvlink_two_sided")
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,7 @@ class Gemm(_LocalOp):
     k: FloatOrArray
     n: FloatOrArray
     batch: FloatOrArray = 1
+    fused: bool = False  # It runs beside another kernel, which hides its launch.
 
     @property
     def flops(self) -> FloatOrArray:
@@ -76,6 +79,7 @@ class Moe(_LocalOp):
     looped: bool = False  # The host loops over the experts, in place of a grouped GEMM.
     skew: float = ROUTING_SKEW
     masked: bool = False  # The GPU gets every token, and masks the pairs of other GPUs' experts.
+    dispatched: bool = False  # An all-to-all has brought it just the tokens of its own experts.
     tile_rows: int = 64  # Each expert's tokens are padded to a multiple of this.
 
     @property
@@ -110,7 +114,8 @@ class Moe(_LocalOp):
     @property
     def bytes_moved(self) -> FloatOrArray:
         weights = self.experts_read * self.matrices * self.k * self.n
-        return weights * value_bytes(self.dtype) + 2 * self.m * self.k * self._activation_bytes
+        tokens = np.minimum(self.m, self.rows) if self.dispatched else self.m
+        return weights * value_bytes(self.dtype) + 2 * tokens * self.k * self._activation_bytes
 
 
 @dataclass(frozen=True)
@@ -245,6 +250,57 @@ class Collective:
         """The bytes that each GPU sends around a ring."""
         passes = 2 if self.kind == "all_reduce" else 1
         return passes * self.size_bytes * (self.gpus - 1) / self.gpus
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpertExchange(Collective):
+    """Each of `gpus` sends its tokens to their `top_k` experts, or gets the outputs back.
+
+    Its `kind` is one of `EXCHANGES`, and `size_bytes` is one copy of one GPU's tokens.
+    """
+
+    dtype: str  # of the values that are sent
+    kernel: str  # It is one of `EXCHANGE_KERNELS`.
+    experts: FloatOrArray
+    top_k: FloatOrArray
+    sms: FloatOrArray = 0  # The SMs that copy the tokens, or 0 for all.
+    balanced: bool | NDArray[np.bool_] = False  # Tokens are routed round-robin, as in a benchmark.
+    most_nodes: float = math.inf  # The router picks a token's experts from at most so many nodes.
+    imbalance: FloatOrArray = 1  # The busiest GPU's share of the experts' work, over the mean.
+
+    def groups_reached(self, groups: FloatOrArray) -> FloatOrArray:
+        """The expected number of `groups`, which share the experts evenly, that get a token."""
+        others = self.experts * (1 - 1 / groups)
+        missed: FloatOrArray = 1.0  # the chance that a group has none of the experts drawn so far
+        for drawn in range(int(np.max(self.top_k))):
+            chance = np.maximum(others - drawn, 0) / np.maximum(self.experts - drawn, 1)
+            missed = missed * np.where(drawn < self.top_k, chance, 1)
+        return np.where(self.balanced, np.minimum(self.top_k, groups), groups * (1 - missed))
+
+    @property
+    def copies(self) -> FloatOrArray:
+        """The copies of each token: one for each expert, or one for each GPU that has any.
+
+        All wait for the busiest GPU, so they are counted as if every GPU were as busy.
+        """
+        if self.kernel == "deepep_low_latency":
+            return self.imbalance * self.top_k
+        return self.imbalance * self.groups_reached(self.gpus / self.imbalance)
+
+    @property
+    def bytes_moved(self) -> FloatOrArray:
+        """The bytes that each GPU sends to other GPUs."""
+        return self.size_bytes * self.copies * (1 - 1 / self.gpus)
+
+    def network_bytes(self, nodes: int) -> FloatOrArray:
+        """The bytes that each GPU sends to other nodes.
+
+        DeepEP's normal kernels send a node one copy, which NVLink then passes on to its GPUs.
+        """
+        copies = self.copies
+        if self.kernel == "deepep_normal":
+            copies = np.minimum(self.groups_reached(nodes), self.most_nodes)
+        return self.size_bytes * copies * (1 - 1 / nodes)
 
 
 Op: TypeAlias = Gemm | Moe | AttentionOp | Elementwise | Rowwise | Conv | Collective

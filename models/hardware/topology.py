@@ -41,7 +41,7 @@ def collective_route(device: Device, gpus: int, all_to_all: bool = False) -> Rou
     """
     if gpus <= 1:
         return Route("none", math.inf)
-    node_gpus = min(device.link_domain_gpus or device.gpus_per_node, gpus)
+    node_gpus = min(device.domain_gpus, gpus)
     if all_to_all or (device.link == "xgmi" and gpus == node_gpus):
         senders, receivers = np.nonzero(~np.eye(gpus, dtype=bool))
     else:

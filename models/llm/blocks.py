@@ -189,6 +189,21 @@ class Tower(Block):
 
 
 @dataclass(frozen=True)
+class DraftInput(Block):
+    """The start of an EAGLE or MTP head, which every GPU runs whole. It normalises a token's
+    embedding and the model's hidden state, and projects the two into one vector."""
+
+    def matrices(self, parallel: ParallelConfig) -> list[Matrix]:
+        return [Matrix("draft_input", "draft_input", 2 * self.hidden, self.hidden)]
+
+    def values_moved(self, parallel: ParallelConfig) -> dict[str, int]:
+        return {"draft_norm": 4 * self.hidden}
+
+    def _all_reduce(self, tokens: FloatOrArray, parallel: ParallelConfig) -> list[Op]:
+        return []
+
+
+@dataclass(frozen=True)
 class Attention(Block):
     """Multi-head, grouped-query or multi-query attention, over all tokens or a sliding window."""
 
@@ -412,17 +427,8 @@ class Experts(Block):
     def cross_dp_operators(
         self, tokens: FloatOrArray, parallel: ParallelConfig, precision: Precision
     ) -> list[Op]:
-        """Tokens are sent to the experts and back: to every GPU, or by all-to-all to just their own
-        experts' GPUs where those are fewer."""
-        if parallel.attention_dp == 1:
-            return []
-        size_bytes = 2.0 * tokens * self.hidden
-        kinds = ("all_gather", "reduce_scatter")
-        if parallel.ep > self.top_k:
-            size_bytes = size_bytes * self.top_k / parallel.ep
-            kinds = ("all_to_all", "all_to_all")
-        exchanges = [Collective("dispatch", kind, size_bytes, parallel.tp) for kind in kinds]
-        return [self._moe(tokens, parallel, precision), *exchanges]
+        """The engine adds the exchanges that bring the tokens here and take them back."""
+        return [self._moe(tokens, parallel, precision)] if parallel.attention_dp > 1 else []
 
     def _moe(self, tokens: FloatOrArray, parallel: ParallelConfig, precision: Precision) -> Moe:
         """The grouped GEMMs of all the experts, as one operator."""

@@ -50,6 +50,7 @@ class EngineConfig:
     draft: "EngineConfig | None" = None  # the model or head that drafts speculative tokens
     has_adapters: bool = False  # requests name LoRA adapters
     role: str | None = None  # prefill or decode, where the two are disaggregated
+    all_to_all: str | None = None  # the kernel that sends tokens to experts; see `dispatch.py`
     # What the user gave, since some of an engine's rules turn on whether a flag is set at all.
     given_num_seqs: int | None = None
     max_graph_tokens: int | None = None
@@ -63,9 +64,8 @@ class EngineConfig:
 
     @property
     def nodes(self) -> int:
-        """The machines that the replica spans. Cards that are sold singly go in one host."""
-        node_gpus = self.device.gpus_per_node
-        return 1 if node_gpus == 1 else -(-self.gpus // node_gpus)
+        """The machines that the replica spans."""
+        return -(-self.gpus // self.device.gpus_per_node)
 
     @property
     def virtual_engines(self) -> int:
@@ -124,10 +124,12 @@ class EngineConfig:
         own_bytes = self.stage.weights_bytes - self.offloaded.stored_bytes
         if not self.draft:
             return own_bytes
-        # A draft head, unlike a draft model, borrows the target's embedding and output layer.
-        is_head = self.mechanisms.generation.draft_model is None
+        # A draft head, unlike a draft model, borrows the target's embedding. It borrows the output
+        # layer too, unless it has a vocabulary of its own.
+        generation = self.mechanisms.generation
+        borrowed = ("embedding",) if generation.draft_vocabulary else ("embedding", "output")
         roles = self.draft.stage.weights_by_role
-        borrowed_bytes = is_head * (roles.get("embedding", 0) + roles.get("output", 0))
+        borrowed_bytes = 0 if generation.draft_model else sum(roles.get(r, 0) for r in borrowed)
         return own_bytes + self.draft.stage.weights_bytes - borrowed_bytes
 
     # KV cache and recurrent state

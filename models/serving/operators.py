@@ -6,15 +6,17 @@ of every pipeline stage, and include the work of a speculative draft.
 """
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from ..base.dtypes import DTYPES
-from ..base.ops import AttentionOp, Collective, Elementwise, FloatOrArray, Moe, Op
+from ..base.dtypes import DTYPES, value_bytes
+from ..base.ops import AttentionOp, Collective, Elementwise, FloatOrArray, Gemm, Moe, Op
 from ..base.units import MIB
 from ..llm.architecture import CountedOps
-from ..llm.blocks import Attention, AttentionShape
+from ..llm.blocks import Attention, AttentionShape, Block, LatentAttention, Mlp
 from ..llm.recurrent import Recurrent
+from .dispatch import exchanges
 from .engine_config import EngineConfig
 from .retention import View
 
@@ -25,6 +27,7 @@ _SERVING_SKEW = 2.0
 _SCAN_SIDE_KERNELS = 8
 # A sampler that sorts for top-p moves this many times the bytes of one that searches for a cut-off.
 _SORTING_SAMPLER_PASSES = 3
+_MOST_GPUS_WITHOUT_NCCL = 8  # An engine's own all-reduce takes no more.
 
 
 def token_operators(config: EngineConfig, tokens: FloatOrArray) -> CountedOps:
@@ -32,7 +35,7 @@ def token_operators(config: EngineConfig, tokens: FloatOrArray) -> CountedOps:
     ops: CountedOps = [
         (_as_run(config, op), count)
         for block, count in config.architecture.all_blocks
-        for op in block.operators(tokens, config.parallel, config.precision)
+        for op in _block_operators(config, block, tokens)
     ]
     ops = _with_fused_norms(config, ops, tokens) + _variance_sums(config, tokens)
     ops += config.adapter_operators(tokens) + _stage_transfers(config, tokens)
@@ -41,11 +44,12 @@ def token_operators(config: EngineConfig, tokens: FloatOrArray) -> CountedOps:
 
 def cross_dp_operators(config: EngineConfig, tokens: FloatOrArray) -> CountedOps:
     """The work that data-parallel attention groups do together, on the tokens of them all."""
-    ops: CountedOps = [
-        (_as_run(config, op), count)
-        for block, count in config.architecture.blocks
-        for op in block.cross_dp_operators(tokens, config.parallel, config.precision)
-    ]
+    ops: CountedOps = []
+    for block, count in config.architecture.blocks:
+        for op in block.cross_dp_operators(tokens, config.parallel, config.precision):
+            ops.append((op := _as_run(config, op), count))
+            if isinstance(op, Moe):
+                ops += [(exchange, count) for exchange in exchanges(config, op)]
     return ops + (cross_dp_operators(config.draft, tokens) if config.draft else [])
 
 
@@ -93,6 +97,15 @@ def offloaded_reads(config: EngineConfig, prefix: FloatOrArray, decode: bool) ->
     return [(op, count) for op, count in ops if isinstance(op, AttentionOp)]
 
 
+def _block_operators(config: EngineConfig, block: Block, tokens: FloatOrArray) -> list[Op]:
+    """A shared expert may run on a second stream, where the routed ones hide its launches."""
+    ops = block.operators(tokens, config.parallel, config.precision)
+    is_shared = isinstance(block, Mlp) and block.role == "shared_experts"
+    if is_shared and config.engine.overlaps_shared_experts:
+        return [replace(op, fused=True) for op in ops if isinstance(op, Gemm | Elementwise)]
+    return ops
+
+
 def _attention(config: EngineConfig, sequences: AttentionShape, views: list[View]) -> CountedOps:
     """Each attention kernel is listed once for each view, over the tokens that the view sees."""
     queries = config.decode_query_len if sequences.decode else 1
@@ -104,18 +117,58 @@ def _attention(config: EngineConfig, sequences: AttentionShape, views: list[View
             ops += [(side_kernel, _SCAN_SIDE_KERNELS * count)] * (not block.step_rank)
         for op in block.sequence_operators(sequences, config.parallel, config.precision):
             if not isinstance(op := _as_run(config, op), AttentionOp):
+                if queries > 1 and isinstance(op, Elementwise):
+                    # Any draft token may be the last one accepted, so each leaves its own state.
+                    op = replace(op, values=op.values * (1 + queries) / 2)
                 ops.append((op, count))
                 continue
+            if config.parallel.dcp > 1:
+                ops += [(each, count) for each in _dcp_exchanges(config, block, op, queries)]
             for view in views:
                 window = min(float(op.window), view.max_tokens)
                 prefix = op.prefix * view.share
-                seen = replace(op, prefix=prefix, window=window)
+                seen = _on_dcp_rank(replace(op, prefix=prefix, window=window), config.parallel.dcp)
                 if queries > 1 and _runs_as_prefill(config, seen):
                     seen = replace(_as_prefill(config, seen), new=queries)
                 else:  # draft tokens count as more query heads, since they read the same cache
-                    seen = replace(seen, heads=op.heads * queries)
+                    seen = replace(seen, heads=seen.heads * queries)
                 ops.append((seen, count * view.weight))
     return ops
+
+
+def _on_dcp_rank(op: AttentionOp, dcp: int) -> AttentionOp:
+    """A decode attends with all the group's heads to one rank's share of the cached tokens.
+
+    Every rank has all of an indexer's heads anyway. A prompt's FLOPs stay as they are.
+    """
+    if dcp == 1 or not op.decode:
+        return op
+    heads = op.heads * dcp if op.value_dim else op.heads
+    return replace(op, heads=heads, prefix=op.prefix / dcp, window=op.window / dcp)
+
+
+def _dcp_exchanges(config: EngineConfig, block: Block, op: AttentionOp, queries: int) -> list[Op]:
+    """What the ranks that split a KV cache by its tokens exchange around one attention kernel."""
+    dcp = config.parallel.dcp
+    collective = partial(Collective, "dcp_exchange", gpus=dcp)
+    tokens = 1.0 * op.batch * op.new * queries
+    if not op.value_dim:  # Each rank offers its best tokens, as an index and a score in 32 bits.
+        offered = config.architecture.window or 0
+        return [collective("all_gather", 8 * tokens * offered * dcp)]
+    if isinstance(block, LatentAttention) and not op.decode:
+        # A prompt's chunk gathers the cached latents instead, which are smaller than its queries.
+        entry_bytes = (block.latent_rank + block.rotary_dim) * value_bytes(config.precision.base)
+        return [collective("all_gather", op.batch * op.prefix * entry_bytes)]
+    # The partial outputs are weighted by each rank's log-sum-exp, which is in 32 bits.
+    heads = tokens * op.heads * dcp
+    ops: list[Op] = [
+        collective("all_gather", 2 * heads * op.head_dim),
+        Elementwise("dcp_merge", config.precision.base, 2 * heads * op.value_dim),
+    ]
+    if config.engine.dcp_exchange == "all_to_all":
+        return [*ops, collective("all_to_all", heads * (2 * op.value_dim + 4))]
+    sums = collective("all_gather", 4 * heads * dcp)
+    return [*ops, sums, collective("reduce_scatter", 2 * heads * op.value_dim)]
 
 
 def _runs_as_prefill(config: EngineConfig, op: AttentionOp) -> bool:
@@ -190,6 +243,28 @@ def _drafted_token(config: EngineConfig, draft: EngineConfig, batch: FloatOrArra
     return [(op, 1) for op in (*logits, argmax)]
 
 
+def pipeline_waits(config: EngineConfig) -> tuple[float, float]:
+    """The factors by which a full pipeline stretches its layers, and its output layer and sampler.
+
+    Every stage then waits for the slowest, which has a layer more than others, or is the last and
+    also samples. The two are compared by the weights that a token reads.
+    """
+    stages = config.virtual_engines
+    if stages == 1 or config.engine.splits_by_layer:
+        return 1, 1
+    model = config.architecture
+    fewest, spare = divmod(model.layers, stages)
+    layer_bytes = sum(
+        count * block.active_parameters / block.parameters * config.precision.matrix_bytes(matrix)
+        for block, count in model.blocks
+        for matrix in block.matrices(config.parallel)
+    )
+    output_bytes = config.precision.matrix_bytes(model.embedding.matrices(config.parallel)[0])
+    # The last stage has no spare layer, so it has that much time for its own work.
+    exposed = max(1 - layer_bytes / model.layers / output_bytes, 0) if spare else 1
+    return stages * (fewest + bool(spare)) / model.layers, max(stages * exposed, 1)
+
+
 def _stage_transfers(config: EngineConfig, tokens: FloatOrArray) -> CountedOps:
     """Each GPU sends its share of the hidden state to the next pipeline stage. That is priced as an
     all-gather between two GPUs, within a node or across nodes. Each of the two sends half of the
@@ -197,9 +272,8 @@ def _stage_transfers(config: EngineConfig, tokens: FloatOrArray) -> CountedOps:
     device = config.device
     parallel = config.parallel
     size_bytes = 4.0 * tokens * config.architecture.embedding.hidden / parallel.attention_tp
-    node_gpus = max(device.link_domain_gpus or device.gpus_per_node, parallel.tp)
-    in_one_host = device.gpus_per_node == 1  # such cards are put side by side
-    crossings = 0 if in_one_host else min((config.gpus - 1) // node_gpus, parallel.pp - 1)
+    node_gpus = max(device.domain_gpus, parallel.tp)
+    crossings = min((config.gpus - 1) // node_gpus, parallel.pp - 1)
     counts = {False: parallel.pp - 1 - crossings, True: crossings}
     return [
         (Collective("stage_transfer", "all_gather", size_bytes, 2, across_nodes=across), count)
@@ -214,12 +288,18 @@ def _as_run(config: EngineConfig, op: Op) -> Op:
     if isinstance(op, Moe):
         skew = config.mechanisms.parallelism.expert_skew or _SERVING_SKEW
         is_masked = config.parallel.attention_dp == 1  # no dispatch sorts the tokens out first
-        return replace(op, looped=engine.loops_experts, skew=skew, masked=is_masked)
+        is_dispatched = config.all_to_all is not None
+        return replace(
+            op, looped=engine.loops_experts, skew=skew, masked=is_masked, dispatched=is_dispatched
+        )
     if isinstance(op, Elementwise) and op.name == "sampling" and engine.sorts_logits:
         return replace(op, values=op.values * _SORTING_SAMPLER_PASSES)
     if isinstance(op, Collective) and config.device.link == "pcie":
         # The engine's own all-reduce needs peer-to-peer, and on PCIe takes only two GPUs.
         return replace(op, nccl=op.nccl or op.gpus > 2 or config.device.is_desktop)
+    if isinstance(op, Collective) and not op.nccl:
+        needs_nccl = op.gpus > min(config.device.domain_gpus, _MOST_GPUS_WITHOUT_NCCL)
+        return replace(op, nccl=True) if needs_nccl else op
     if not isinstance(op, AttentionOp):
         return op
     is_ungrouped = op.decode and not op.latent and config.device.vendor in engine.ungrouped_on

@@ -11,14 +11,14 @@ from ..base.units import MIB
 from ..checkpoints.catalogue import load_model
 from ..hardware.devices import Device, load_device
 from ..llm.architecture import Architecture
-from ..llm.blocks import SINGLE_GPU, ParallelConfig
+from ..llm.blocks import SINGLE_GPU, Block, DraftInput, Experts, Mlp, Norm, ParallelConfig
 from .deployment import Deployment, Mechanisms
+from .dispatch import with_all_to_all
 from .engine_config import EngineConfig, Throttle
 from .engines import EngineSpec, load_engine
 from .placement import OFFLOADS
 
 _CONTEXT_WHERE_UNSTATED = 2048
-_ENGINES_WITH_DCP = ("vllm", "sglang")
 _LOWEST_SETTING = 0.25  # of the rated power or the boost clock
 _VIRTUAL_PAGE_BYTES = 2 * MIB  # the least that CUDA maps
 
@@ -49,10 +49,10 @@ def resolve(
             f"--ep {parallel.ep} spreads experts over the --tp {parallel.tp} GPUs, so it must "
             f"divide that number. Use --tp {parallel.ep}."
         )
-    if deployment.parallel.dcp > 1 and engine.name not in _ENGINES_WITH_DCP:
+    if deployment.parallel.dcp > 1 and not engine.dcp_exchange:
         raise InputError(
-            f"--dcp is modelled as vLLM and SGLang run it, and not for {engine.name}. "
-            "Drop it, or choose another --engine."
+            f"--dcp is not modelled for {engine.name} {engine.version}. Drop it, or use the "
+            "newest vllm or sglang."
         )
     architecture.check_parallel(parallel)
     config = EngineConfig(
@@ -73,7 +73,8 @@ def resolve(
         is_context_given=deployment.context is not None,
         text_only=deployment.text_only,
     )
-    config = deployment.with_batch_limits(config)
+    config = deployment.with_batch_limits(with_all_to_all(config))
+    engine = config.engine
     if (block_tokens := _block_tokens(config)) != engine.block_tokens:
         engine = replace(engine, block_tokens=block_tokens)
     draft = _draft(config)
@@ -103,6 +104,7 @@ def _engine(
         "prefix_cache": mechanisms.cache.prefix_caching is not False and role != "decode",
         "host_cache": bool(mechanisms.cache.kv_offload_gib),
         "speculation": mechanisms.generation.draft_tokens > 0,
+        "dcp": mechanisms.parallelism.dcp > 1,
         "prefill": role == "prefill",
         "decode": role == "decode",
     }
@@ -174,7 +176,8 @@ def _block_tokens(config: EngineConfig) -> int:
     """Return the tokens of a KV block."""
     cache = config.mechanisms.cache
     if cache.block_tokens or cache.kv_allocation != "virtual":
-        tokens = cache.block_tokens or config.engine.block_tokens
+        # Under decode context parallelism, one block has a page on each GPU of the group.
+        tokens = (cache.block_tokens or config.engine.block_tokens) * config.parallel.dcp
         return config.layer_groups.block_tokens(tokens) if config.engine.groups_layers else tokens
     # Virtual memory maps a page at a time, to each layer's keys and to its values.
     tensor_bytes = config.stage.state.token_bytes / (2 * len(config.stage.layers))
@@ -200,8 +203,9 @@ def _draft(config: EngineConfig) -> EngineConfig | None:
         )
         precision = Deployment(engine=config.engine.name).precision(model)
     else:
-        stack = model.stack[-(generation.draft_layers or 1) :]
-        model = replace(model, stack=stack, outer=(), stored_parameters=None)
+        model = _draft_head(model, generation.draft_layers or 1, generation.draft_vocabulary)
+        if generation.draft_vocabulary:  # It is a checkpoint of its own, which is not quantised.
+            precision = Precision(precision.base, kv=precision.kv)
     return replace(
         config,
         architecture=model,
@@ -209,4 +213,27 @@ def _draft(config: EngineConfig) -> EngineConfig | None:
         precision=precision,
         mechanisms=Mechanisms(retention=config.mechanisms.retention),
         has_adapters=False,
+        all_to_all=None if generation.draft_model else config.all_to_all,
     )
+
+
+def _draft_head(model: Architecture, layers: int, vocabulary: int | None) -> Architecture:
+    """Return a head that projects its inputs, runs layers like the model's last, and scores tokens.
+
+    An MTP head is trained with the model, and shares its output layer. One with a `vocabulary` of
+    its own is EAGLE-3's, which has its own output layer and a dense MLP in place of any experts.
+    """
+    stack = model.stack[-layers:]
+    embedding = model.embedding
+    if vocabulary:
+        stack = tuple(tuple(map(_as_dense, layer)) for layer in stack)
+        embedding = replace(embedding, vocabulary=min(vocabulary, embedding.vocabulary), tied=False)
+    outer = (DraftInput(embedding.hidden), Norm(embedding.hidden))
+    return replace(model, embedding=embedding, stack=stack, outer=outer, stored_parameters=None)
+
+
+def _as_dense(block: Block) -> Block:
+    """Return an MLP as wide as the experts that a token uses, or any other block as it is."""
+    if isinstance(block, Experts):
+        return Mlp(block.hidden, block.top_k * block.width, block.gated)
+    return block
