@@ -20,7 +20,7 @@ from ...models.serving import operators
 from ...models.serving.engine_config import EngineConfig, Throttle
 from ...models.serving.engines import EngineSpec
 from ...models.serving.placement import MIN_TOKENS_TO_FETCH
-from ..kernel.parts import LAUNCHES, PARTS_SIZE, RESOURCES, SparseParts, at_peaks_s, by_kind
+from ..kernel.parts import LAUNCHES, PARTS_SIZE, RESOURCES, TIMES, SparseParts, at_peaks_s, by_kind
 from .pricing import EnginePricer
 
 # A table has a row for each size. They are dense where tiles and waves show, and sparse where
@@ -135,6 +135,11 @@ class StepTables:
         self.by_tokens = by_tokens(operators.token_operators)
         self.by_all_tokens = by_tokens(operators.cross_dp_operators, config.parallel.attention_dp)
         self.by_outputs = pricer.total(operators.sampling_operators(config, SIZES))
+        if config.parallel.pp > 1:  # A batch of several sequences implies a full pipeline.
+            layers, outputs = operators.pipeline_waits(config)
+            self.by_tokens[config.decode_query_len :, TIMES] *= layers
+            self.by_all_tokens[config.decode_query_len :, TIMES] *= layers
+            self.by_outputs[config.decode_query_len :, TIMES] *= outputs
         if mechanisms.placement.computes("weights"):  # Small steps leave those layers to the tier.
             on_gpu = np.where(SIZES < MIN_TOKENS_TO_FETCH, 1 - config.offloaded.dense_share, 1)
             self.by_tokens *= np.maximum(on_gpu, 1 / config.architecture.layers)[:, None]

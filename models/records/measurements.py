@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..base.errors import InputError, nearest
+from ..base.ops import EXCHANGES
 from ..files import StrPath
 from ..files.csv_tables import Row, Table, column_key
 from ..hardware.devices import is_device_file
@@ -94,6 +95,9 @@ def read_folder(folder: StrPath, without: Iterable[str] = ()) -> dict[str, list[
     for kind in TABLES:
         paths = [Path(folder, kind + ending) for ending in (".csv", ".csv.gz")]
         tables[kind] = [row for p in filter(Path.exists, paths) for row in read_cases(p, kind)]
+    # A table of further layers' kernels adds the rows of those that are priced from such rows.
+    for path in sorted(Path(folder).glob("layers*.csv*")):
+        tables["kernels"] += [r for r in read_cases(path, "kernels") if r.text("op") in EXCHANGES]
     if not any(tables.values()):
         names = ", ".join(f"{kind}.csv" for kind in TABLES)
         raise InputError(f"{folder}: holds no measurements. Put one of {names} there.")
@@ -117,7 +121,7 @@ def _rule(text: str, tables: dict[str, list[Row]]) -> tuple[str, str, set[str]] 
         )
     if not (rows := tables.get(kind)):
         return None
-    if not rows[0].table.has(column):
+    if not any(table.has(column) for table in {row.table for row in rows}):
         near = nearest(column, rows[0].table.columns)
         raise InputError(f"--without {text!r}: {kind} has no such column. The nearest are {near}.")
     values = {value.strip() for value in listed.split(",")}
