@@ -62,6 +62,22 @@ def plan(
         int | Sequence[int],
         Option("N", "A tensor-parallel degree to try. Repeat it.", is_repeated=True),
     ] = (),
+    pp: Annotated[
+        int | Sequence[int],
+        Option("N", "A number of pipeline stages to try. Repeat it.", is_repeated=True),
+    ] = (),
+    ep: Annotated[
+        int | Sequence[int],
+        Option("N", "An expert-parallel degree to try. Repeat it.", is_repeated=True),
+    ] = (),
+    attention_dp: Annotated[
+        int | Sequence[int],
+        Option("N", "Data-parallel attention ranks to try. Repeat it.", is_repeated=True),
+    ] = (),
+    dcp: Annotated[
+        int | Sequence[int],
+        Option("N", "A decode context-parallel degree to try. Repeat it.", is_repeated=True),
+    ] = (),
     spare: Annotated[
         int, Option("N", "Pay for this many more replicas, which may be down.", count)
     ] = 0,
@@ -74,6 +90,9 @@ def plan(
     ] = True,
     frontier: Annotated[bool, Option(None, "Also plan for tighter and looser targets.")] = False,
     top: Annotated[int, Option("N", "How many deployments to list. Default: 3.", count)] = 3,
+    workers: Annotated[
+        int | None, Option("N", "Threads that finish the options. Default: one for each.", count)
+    ] = None,
     prices: Prices = None,
     save: Annotated[
         StrPath | None, output_file("Write the scenario of the mix, or of the best deployment.")
@@ -91,6 +110,8 @@ def plan(
     """
     arguments = dict(locals())
     from roofcast.planners.serving.plan import plan_serving, with_frontier
+    from roofcast.planners.serving.question import Question
+    from roofcast.planners.space.layouts import Degrees
     from roofcast.planners.space.search_space import SearchSpace
 
     load_model(model)  # a fault in the model is the first to report
@@ -99,7 +120,7 @@ def plan(
     scenario = scenario.at_confidence(scenario.confidence_percent if is_given else SAFE_CONFIDENCE)
     space = SearchSpace(
         gpu_names=list(map(path_text, listed(gpu))),
-        tps=[count("tp", degree) for degree in listed(tp)],
+        degrees=Degrees(*([count(k, n) for n in listed(arguments[k])] for k in Degrees._fields)),
         gpus=gpus,
         spare=spare,
         available=_gpu_counts(available),
@@ -109,9 +130,10 @@ def plan(
         choose_router="router" not in options,
     )
     with progress_bar() as progress:
-        answer = plan_serving(scenario, space, top, mix, progress)
+        question = Question.of(scenario, space)
+        answer = plan_serving(question, top, mix, progress, workers=workers)
         if frontier:
-            answer = with_frontier(answer, scenario, space, progress)
+            answer = with_frontier(answer, question, progress)
     if save and (answer.mix or answer.options):
         write_scenario(save, (answer.mix or answer.options[0]).scenario)
     is_first_saved = save and not (answer.mix and answer.mix.saving != 0)

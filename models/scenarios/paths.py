@@ -19,7 +19,11 @@ from ..hardware.devices import is_device_file
 
 _DATA = FOLDER.resolve()
 _FILE_KEYS = ("trace", "calibration", "prices")
-_LABEL_SECTIONS = ("record", "price")  # they name files, but those are never opened
+_LABEL_SECTIONS = (
+    "record",
+    "price",
+    "prefill_price",
+)  # they name files, but those are never opened
 
 
 def folder_of(path: StrPath) -> Path:

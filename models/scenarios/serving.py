@@ -119,6 +119,7 @@ class Scenario(OptionGroup):
         also=("plan", "memory", "fleet"),
     )
     price: Price | None = None  # that a saved plan used
+    prefill_price: Price | None = None  # the same for a prefill pool of another GPU type
 
     def check(self) -> None:
         if None not in (self.cautious, self.confidence) and self.confidence != self._implied:
@@ -163,6 +164,7 @@ class Scenario(OptionGroup):
 
 
 SERVING_OPTIONS = declared_options(Scenario)
+_PRICES = ("price", "prefill_price")
 _SECTIONS = (
     *("deployment", "traffic", "targets", "sharing"),
     *(each.name for each in fields(Mechanisms)),
@@ -219,9 +221,10 @@ def overridden(values: Mapping[str, Any], *overrides: Mapping[str, Any]) -> dict
     """Apply each set of parsed overrides in turn, dropping the values that they displace."""
     kept = dict(values)
     for given in overrides:
-        gpu = given.get("gpu")
-        if gpu and "price" in kept and load_device(gpu) != load_device(kept.get("gpu", gpu)):
-            del kept["price"]
+        for name, price in (("gpu", "price"), ("prefill_gpu", "prefill_price")):
+            gpu = given.get(name)
+            if gpu and price in kept and load_device(gpu) != load_device(kept.get(name, gpu)):
+                del kept[price]
         displaced = [old for key in given for old in _DISPLACES.get(key, ())]
         for key, (off, refinements) in _TURNS_OFF.items():
             if given.get(key) == off:
@@ -242,12 +245,12 @@ def serving_values(document: Document, options: Options = SERVING_OPTIONS) -> di
     """Return the parsed values of a serving scenario, or of a fleet's table, by flat name."""
     if "training" in document:
         raise InputError("describes training. Run it with `roofcast train`.")
-    in_files = {**options, "price": Option(None, "", _parse_price)}
+    in_files = {**options, **dict.fromkeys(_PRICES, Option(None, "", _parse_price))}
     return parse(flatten(document, in_files, _SECTIONS), in_files)
 
 
 def _parse_price(key: str, given: object) -> Price | None:
     if not isinstance(given, dict):
-        raise InputError("price is not a section. Start it with a line [price].")
+        raise InputError(f"{key} is not a section. Start it with a line [{key}].")
     check_keys(given, [each.name for each in fields(Price)])
     return validate(Price, given | {"date": str(given.get("date", "undated"))}) if given else None

@@ -4,19 +4,20 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 
 from ...estimators.posterior import chance_below, quantile
-from ...models.base.progress import Progress
 from ...models.hardware.devices import Device
 from ...models.hardware.prices import whole_nodes
 from ...models.scenarios.serving import SAFE_CONFIDENCE, Scenario
 from ...sim.metrics.summary import run_scenario
 from ...sim.serving.design import Design
 from ...sim.serving.run import Run
-from ..engines.launch import launch_notes, router_command, serve_command
-from ..space.candidates import Candidate, Layout
+from ..engines.launch import launch_notes, router_command, serve_commands
+from ..space.candidates import Candidate
+from ..space.search_space import rented_gpus
 from ..trials.benchmark import plan_benchmark
 from ..trials.loads import Load
 from ..trials.measurement import choose_runs
-from .outlook import Outlook, Size
+from .brackets import Size
+from .outlook import Outlook
 from .results import Measurement, PlanOption
 
 _NOTABLE_CHANCE = 10  # In percent. A runner-up that is less likely to be the best is ruled out.
@@ -27,7 +28,6 @@ class Finalist:
     """A design that the search has confirmed, with the recorded run that confirmed it."""
 
     scenario: Scenario
-    layout: Layout
     candidate: Candidate
     design: Design
     size: Size
@@ -73,23 +73,19 @@ def _nodes(finalist: Finalist) -> int:
     return sum(whole_nodes(node_gpus, *pools) for (_, node_gpus), pools in by_type.items())
 
 
-def report_option(
-    finalist: Finalist, middle: Size | None, load: Load, progress: Progress
-) -> PlanOption:
+def report_option(finalist: Finalist, middle: Size | None, load: Load) -> PlanOption:
     """Summarises a finalist's run as `simulate` would, and adds its commands and its benchmark."""
     scenario = finalist.scenario
     deployment = scenario.deployment
     config = finalist.design.config
     workload = finalist.run.workload
-    simulation = run_scenario(scenario, progress=progress, run=finalist.run)
+    simulation = run_scenario(scenario, run=finalist.run)
     middle_design = finalist.candidate.reliability.middle.sized(1, finalist.size.prefill_replicas)
     benchmark = plan_benchmark(scenario, simulation, workload, finalist.design, middle_design)
-    pools = [(config.gpus, deployment.replicas)]
-    prefill_command = None
+    prefill_commands = None
     if prefill := finalist.design.prefill:
-        pools.append((prefill.config.gpus, prefill.replicas))
-        prefill_command = serve_command(prefill.config, deployment, workload.traits, "prefill")
-    command = serve_command(config, deployment, workload.traits, "decode" if prefill else None)
+        prefill_commands = serve_commands(prefill.config, deployment, workload.traits, "prefill")
+    commands = serve_commands(config, deployment, workload.traits, "decode" if prefill else None)
     prefill_gpu = simulation.pools[-1].gpu
     return PlanOption(
         **vars(simulation),
@@ -99,7 +95,7 @@ def report_option(
         dcp=config.parallel.dcp,
         prefill_gpu=None if prefill_gpu == simulation.gpu else prefill_gpu,
         nodes=_nodes(finalist),
-        rented_gpus=scenario.price.rented_gpus(*pools) if scenario.price else simulation.gpus,
+        rented_gpus=rented_gpus(*finalist.size.pools),
         headroom=finalist.headroom,
         limited_by=list(finalist.limited_by),
         middle_gpus=middle and middle.gpus,
@@ -113,15 +109,14 @@ def report_option(
         kv_dtype=config.precision.kv,
         context=config.context,
         model_context=config.architecture.context,
-        command=command,
-        prefill_command=prefill_command,
-        node_commands=[command],
-        prefill_node_commands=[prefill_command] if prefill_command else None,
+        command=commands[0],
+        prefill_command=prefill_commands[0] if prefill_commands else None,
+        node_commands=commands,
+        prefill_node_commands=prefill_commands,
         router_command=router_command(config, deployment),
         launch_notes=launch_notes(config, deployment),
         scenario=scenario.to_toml(asdict(simulation.record)),
         _outlook=Outlook(
-            finalist.layout,
             finalist.candidate,
             load.with_traffic(scenario.traffic),
             finalist.size,

@@ -1,20 +1,22 @@
 """Searches for the highest request rate at which a given number of GPUs meets the targets."""
 
+import math
+from bisect import bisect_left
 from dataclasses import replace
 
 from ...models.scenarios.serving import missed_text
 from ...sim.serving.design import Design
-from ..space.candidates import Candidate, Layout
+from ..space.candidates import Candidate
 from ..trials.loads import Load
 from ..trials.sampling import level_of, load_at
-from .best_first import OPTIMISM, BestFirstSearch, CandidateBracket
+from .best_first import OPTIMISM, BestFirstSearch
+from .brackets import CandidateBracket, Size
 from .finalists import Finalist
-from .outlook import Size
 
 _LOWEST_RATE_PER_S = 0.001
 _FIRST_STRIDE = 6
-_MOST_OVER_BOUND = 2  # A median can meet a target that the fluid model's mean misses.
-_PREFILL_UTILISATION = 0.8  # Prompts queue, so their pool needs slack where decoders need none.
+_MOST_OVER_BOUND = 2  # No rate is tried that is more than this many times the screen's bound.
+_SPLIT_ERROR = 0.12  # The best prefill pool may differ from the screen's by this share.
 
 
 def _rate_per_s(level: int) -> float:
@@ -24,36 +26,40 @@ def _rate_per_s(level: int) -> float:
 class MaxRateSearch(BestFirstSearch):
     """A level stands for a request rate, and the score is minus that rate."""
 
-    def _bracket(self, layout: Layout, candidate: Candidate) -> CandidateBracket:
-        """Starts at the fluid bound, since a short run could pass at a rate that cannot last."""
-        bracket = CandidateBracket(layout, candidate, range(0), 0)
-        each_per_s = candidate.capacity.rate_per_s
-        most_per_s = each_per_s * self._replicas(bracket)
-        if prefill := candidate.prefill_capacity:
-            # The pools get GPUs in the ratio in which they would fill at the same rate.
-            decode_per_gpu = each_per_s / layout.tp
-            prefill_per_gpu = prefill.rate_per_s * _PREFILL_UTILISATION / candidate.prefill_tp
-            prefill_gpus = (
-                decode_per_gpu / (decode_per_gpu + prefill_per_gpu) * (self.space.gpus or 0)
-            )
-            bracket.prefill_replicas = max(round(prefill_gpus / candidate.prefill_tp), 1)
-            most_per_s = min(
-                each_per_s * self._replicas(bracket), prefill.rate_per_s * bracket.prefill_replicas
-            )
-        start = level_of(most_per_s * OPTIMISM, _LOWEST_RATE_PER_S) if most_per_s > 0 else 1
-        return replace(bracket, levels=range(start, 1, _FIRST_STRIDE), level=start)
+    def _open(self, candidate: Candidate) -> list[CandidateBracket]:
+        """Starts at the screen's bound, since a short run could pass at a rate that cannot last."""
+        brackets = []
+        for prefill_replicas in self._prefill_sizes(candidate):
+            bracket = CandidateBracket(candidate, range(0), 0, prefill_replicas)
+            most_per_s = candidate.main.rate_per_s * self._replicas(bracket)
+            if candidate.prefill:
+                most_per_s = min(most_per_s, candidate.prefill.rate_per_s * prefill_replicas)
+            if most_per_s > 0:
+                bracket.level = level_of(most_per_s * OPTIMISM, _LOWEST_RATE_PER_S)
+                bracket.levels = range(bracket.level, 1, _FIRST_STRIDE)
+                brackets.append(bracket)
+        return brackets
+
+    def _prefill_sizes(self, candidate: Candidate) -> list[int]:
+        """Lists the sizes of prefill pool near that at which both pools fill at the same rate."""
+        if not (prefill := candidate.prefill):
+            return [0]
+
+        def keeps_up(replicas: int) -> bool:
+            decoders = self.space.most_replicas(candidate.layout, (prefill.layout, replicas))
+            return replicas * prefill.rate_per_s >= decoders * candidate.main.rate_per_s
+
+        even = bisect_left(range(self.space.most_replicas(prefill.layout)), True, key=keeps_up)
+        step = math.ceil(_SPLIT_ERROR * even)
+        return sorted({max(even + change, 1) for change in (-step, 0, step)})
 
     def _replicas(self, bracket: CandidateBracket) -> int:
-        return self.max_replicas(bracket.layout) - bracket.prefill_room
-
-    def _start_near(self, bracket: CandidateBracket, finalist: Finalist) -> None:
-        bound = self._bracket(finalist.layout, finalist.candidate).level
-        bracket.level += level_of(finalist.size.rate_per_s or 0, _LOWEST_RATE_PER_S) - bound
+        return self.space.most_replicas(bracket.candidate.layout, *bracket.prefill_pools)
 
     def _lowest_level(self, bracket: CandidateBracket) -> int:
         return level_of(_rate_per_s(bracket.levels.start) * _MOST_OVER_BOUND, _LOWEST_RATE_PER_S)
 
-    def _score(self, bracket: CandidateBracket) -> float:
+    def score(self, bracket: CandidateBracket) -> float:
         return -_rate_per_s(bracket.level)
 
     def _at(self, bracket: CandidateBracket, level: int) -> tuple[Design, Load]:
@@ -70,6 +76,6 @@ class MaxRateSearch(BestFirstSearch):
     def _size(self, bracket: CandidateBracket) -> Size:
         return super()._size(bracket)._replace(rate_per_s=_rate_per_s(bracket.level))
 
-    def _finalist(self, bracket: CandidateBracket) -> Finalist:
+    def finalist(self, bracket: CandidateBracket) -> Finalist:
         limited_by = bracket.missed.get(bracket.level - 1) or ["throughput"]
-        return replace(super()._finalist(bracket), headroom=1.0, limited_by=limited_by)
+        return replace(super().finalist(bracket), headroom=1.0, limited_by=limited_by)

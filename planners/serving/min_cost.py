@@ -1,29 +1,30 @@
 """Searches for the least cost at which a given load meets its targets."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 
-from ...estimators.serving.step import PS_PER_S
 from ...models.base.units import plural
 from ...models.scenarios.serving import missed_text
 from ...models.serving.engines import SchedulerConfig
 from ...sim.serving.design import Design
-from ...sim.serving.fluid import Capacity
-from ...sim.serving.run import Run
 from ...sim.serving.steady import with_warm_up_of
 from ..search import first_passing
-from ..space.candidates import Candidate, Layout
+from ..space.candidates import Candidate, Pool
+from ..space.search_space import pools_usd_per_hour
 from ..trials.loads import Load
 from ..trials.trial import Trial
-from .best_first import OPTIMISM, BestFirstSearch, CandidateBracket
+from .best_first import OPTIMISM, BestFirstSearch
+from .brackets import CandidateBracket
 from .finalists import Finalist
 
 _MIN_REQUESTS_TO_INFER = 3000  # With fewer, chance decides a tail as much as the batch limits do.
-_MAX_OVERSIZING = 50  # The search gives up at this many times the fluid model's replicas.
+_MAX_OVERSIZING = 50  # The search gives up at this many times the screen's replicas.
 _HOPELESS_FACTOR = 3  # The search for a runner-up gives up at this many times the winner's cost.
+_AMPLE_FACTOR = 2  # A pool of so many times the replicas is taken not to be the cause of a miss.
 _FEW_REPLICAS = 8  # This many replicas are always tried.
 
 
@@ -49,14 +50,9 @@ def _implied_misses(failures: list[_Failure], replicas: int, limits: SchedulerCo
     return []
 
 
-def _waits_for_prefill(run: Run) -> bool:
-    """Whether the slowest 2% of first tokens spent more time in the prefill pool than after it."""
-    sent = ~np.isnan(run.queued_s)
-    first_token_s = np.fmin(run.first_token_s, run.now_s)[sent]
-    prefilled_s = np.fmin(run.metrics.prefilled_ps[sent] / PS_PER_S, first_token_s)
-    waits_s = first_token_s - run.queued_s[sent]
-    slowest = waits_s >= np.quantile(waits_s, 0.98)
-    return bool(2 * (first_token_s - prefilled_s)[slowest].sum() < waits_s[slowest].sum())
+def _lowest(pool: Pool) -> int:
+    """Returns the screen's lower bound on a pool's replicas."""
+    return max(math.ceil(pool.replicas / OPTIMISM), 1)
 
 
 @dataclass
@@ -68,62 +64,68 @@ class MinCostSearch(BestFirstSearch):
     """
 
     _failures: dict[object, list[_Failure]] = field(default_factory=dict)
+    # The fewest replicas that a pool needs, whichever pool it is paired with.
+    _fewest: dict[Pool, int] = field(default_factory=dict)
 
-    def max_replicas(self, layout: Layout) -> int:
-        candidates = layout.aggregated or layout.candidates
-        fluid = min(self._fluid_replicas(candidate.capacity) for candidate in candidates)
-        return min(super().max_replicas(layout), math.ceil(_MAX_OVERSIZING * max(fluid, 4)))
+    def most_replicas(self, bracket: CandidateBracket) -> int:
+        """Returns how many replicas of the main pool are worth trying, and can be had."""
+        main = bracket.candidate.main
+        needed = max(main.replicas, self.load.workload.concurrency or 0, 4)
+        most = self.space.most_replicas(main.layout, *bracket.prefill_pools)
+        return min(most, math.ceil(_MAX_OVERSIZING * needed))
 
-    def _fluid_replicas(self, capacity: Capacity) -> float:
-        """Returns the replicas that perfectly even traffic would need."""
-        workload = self.load.workload
-        targets = self.load.targets
-        if workload.concurrency:
-            return workload.concurrency / capacity.batch_size
-        if rate_per_s := self.load.traffic.rate:
-            return rate_per_s * targets.percentile / 100 / capacity.rate_per_s
-        # A trace that ends may leave work until after its last arrival.
-        span_s = workload.arrival_s[-1] + (targets.ttft or 0)
-        span_s += (targets.tpot or 1) * workload.output_tokens.mean()
-        return float(len(workload) * targets.percentile / 100 / span_s / capacity.rate_per_s)
-
-    def _min_replicas(self, capacity: Capacity) -> int:
-        """Returns the lower bound. Clients that queue send more slowly, so theirs is one."""
-        if self.load.traffic.concurrency:
-            return 1
-        return math.ceil(self._fluid_replicas(capacity) / OPTIMISM)
-
-    def _bracket(self, layout: Layout, candidate: Candidate) -> CandidateBracket:
-        lowest = self._min_replicas(candidate.capacity)
-        bracket = CandidateBracket(layout, candidate, range(lowest, 0, max(1, lowest // 8)), lowest)
-        prefill = candidate.prefill_capacity
-        self._resize_prefill(bracket, self._min_replicas(prefill) if prefill else 0)
-        return bracket
+    def _open(self, candidate: Candidate) -> list[CandidateBracket]:
+        lowest = _lowest(candidate.main)
+        bracket = CandidateBracket(candidate, range(lowest, 0, max(1, lowest // 8)), lowest)
+        self._resize_prefill(bracket, _lowest(candidate.prefill) if candidate.prefill else 0)
+        return [bracket]
 
     def _resize_prefill(self, bracket: CandidateBracket, replicas: int) -> None:
         """Sets the prefill pool's size, and lets the other pool have only the GPUs left."""
         bracket.prefill_replicas = replicas
-        highest = self.max_replicas(bracket.layout) - bracket.prefill_room
+        highest = self.most_replicas(bracket)
         bracket.levels = range(bracket.levels.start, highest + 1, bracket.levels.step)
 
-    def _grow_prefill(self, bracket: CandidateBracket, trial: Trial) -> bool:
-        """Enlarges the prefill pool if it caused this trial's miss, and says whether it did."""
-        if not trial.missed or "tpot" in trial.missed or not _waits_for_prefill(trial.run):
+    def _learn_from_others(self, bracket: CandidateBracket) -> bool:
+        candidate = bracket.candidate
+        if not candidate.prefill or bracket.passing is not None:
             return False
-        self._resize_prefill(bracket, bracket.prefill_replicas * 9 // 8 + 1)
+        before = bracket.level, bracket.prefill_replicas
+        bracket.level = max(before[0], self._fewest.get(candidate.main, 0))
+        self._resize_prefill(bracket, max(before[1], self._fewest.get(candidate.prefill, 0)))
+        return (bracket.level, bracket.prefill_replicas) != before
+
+    def _grows_prefill(
+        self,
+        bracket: CandidateBracket,
+        level: int,
+        missed: list[str],
+        trial: Callable[[Design], Trial],
+    ) -> bool:
+        """Finds the pool that caused a miss. If that is the prefill pool, it grows.
+
+        A pool is the cause if the miss remains once the other is ample. That holds for every pair
+        that the pool is in, unless a closed loop lets one pool's queue lighten the other's load.
+        """
+        main, prefill = bracket.candidate.pools
+        size = bracket.prefill_replicas
+        sized = bracket.candidate.design.sized
+        fewest = {} if self.load.workload.concurrency else self._fewest
+        if "tpot" not in missed and set(trial(sized(_AMPLE_FACTOR * level + 1, size)).missed) - {
+            "tpot"
+        }:
+            fewest[prefill] = max(size + 1, fewest.get(prefill, 0))
+        elif "tpot" in missed or trial(sized(level, _AMPLE_FACTOR * size + 1)).missed:
+            fewest[main] = max(level + 1, fewest.get(main, 0))
+            return False
+        elif (
+            main.layout.gpus < prefill.layout.gpus
+        ):  # Either would do, so the smaller step is made.
+            return False
+        if size > _MAX_OVERSIZING * max(prefill.replicas, self.load.workload.concurrency or 0, 4):
+            bracket.fault = f"misses {missed_text(missed)} with any prefill pool"
+        self._resize_prefill(bracket, size + 1 + max(size - _lowest(prefill), 0) // 4 + size // 32)
         return True
-
-    def _start_near(self, bracket: CandidateBracket, finalist: Finalist) -> None:
-        def scaled(replicas: int, known: Capacity, own: Capacity) -> int:
-            return max(round(replicas * known.rate_per_s / own.rate_per_s), 1)
-
-        known, own = finalist.candidate, bracket.candidate
-        bracket.level = scaled(finalist.design.replicas, known.capacity, own.capacity)
-        if known.prefill_capacity and own.prefill_capacity:
-            replicas = finalist.size.prefill_replicas
-            self._resize_prefill(
-                bracket, scaled(replicas, known.prefill_capacity, own.prefill_capacity)
-            )
 
     def _lowest_level(self, bracket: CandidateBracket) -> int:
         return 1
@@ -132,21 +134,17 @@ class MinCostSearch(BestFirstSearch):
         return bracket.design(level), self.load
 
     def _usd_per_hour(self, bracket: CandidateBracket, replicas: int) -> float:
-        price = bracket.layout.offer.price
-        assert price
-        return price.total_usd_per_hour(
-            (bracket.layout.tp, replicas + self.space.spare),
-            (bracket.candidate.prefill_tp or 1, bracket.prefill_replicas),
-        )
+        main = bracket.candidate.layout, replicas + self.space.spare
+        return pools_usd_per_hour(main, *bracket.prefill_pools) or 0
 
-    def _score(self, bracket: CandidateBracket) -> float:
+    def score(self, bracket: CandidateBracket) -> float:
         return self._usd_per_hour(bracket, bracket.level)
 
     def _is_hopeless(self, bracket: CandidateBracket) -> bool:
         if not self._listed or bracket.passing is not None:
             return False
         is_large = bracket.level + bracket.prefill_replicas > _FEW_REPLICAS
-        return is_large and self._score(bracket) > _HOPELESS_FACTOR * self._score(self._listed[0])
+        return is_large and self.score(bracket) > _HOPELESS_FACTOR * self.score(self._listed[0])
 
     def _failures_like(self, bracket: CandidateBracket, stage: str) -> list[_Failure]:
         """Returns one stage's failures of the candidates that differ only in batch limits."""
@@ -154,14 +152,15 @@ class MinCostSearch(BestFirstSearch):
 
     def _narrow(self, bracket: CandidateBracket) -> None:
         if bracket.prefill_replicas and bracket.passing is None:
-            trial = self.load.screen(bracket.design(bracket.next_level))
-            if self._grow_prefill(bracket, trial):
+            level = bracket.next_level
+            missed = self.load.screen(bracket.design(level)).missed
+            if missed and self._grows_prefill(bracket, level, missed, self.load.screen):
                 return
-            bracket.missed[bracket.next_level] = trial.missed
+            bracket.missed[level] = missed
         super()._narrow(bracket)
 
     def _screen(self, bracket: CandidateBracket, level: int) -> list[str]:
-        limits = bracket.candidate.limits
+        limits = bracket.candidate.main.limits
         failures = self._failures_like(bracket, "screen")
         if implied := _implied_misses(failures, level, limits):
             return implied
@@ -172,7 +171,7 @@ class MinCostSearch(BestFirstSearch):
 
     def _confirm(self, bracket: CandidateBracket) -> None:
         level = bracket.level
-        limits = bracket.candidate.limits
+        limits = bracket.candidate.main.limits
         failures = self._failures_like(bracket, "confirm")
         if bracket.prefill_replicas:
             self._confirm_disaggregated(bracket)
@@ -185,35 +184,33 @@ class MinCostSearch(BestFirstSearch):
 
     def _confirm_disaggregated(self, bracket: CandidateBracket) -> None:
         """Grows the pool that causes a miss. Once it passes, each pool sheds what it can."""
+        level = bracket.level
         size = bracket.prefill_replicas
-        trial = self._long_trial(bracket, bracket.level)
-        if self._grow_prefill(bracket, trial):
-            return
-        if trial.missed:
-            bracket.missed[bracket.level] = trial.missed
-            bracket.refute()
+
+        def confirm(design: Design) -> Trial:
+            return self.load.confirm(design, record=False)
+
+        if missed := self._long_trial(bracket, level).missed:
+            if not self._grows_prefill(bracket, level, missed, confirm):
+                bracket.missed[level] = missed
+                bracket.refute()
             return
 
         def passes(prefill_replicas: int) -> bool:
-            design = bracket.candidate.design.sized(bracket.level, prefill_replicas)
             if prefill_replicas == size:
                 return True
-            trial = (
-                self.load.screen(design)
-                if self.is_rough
-                else self.load.confirm(design, record=False)
-            )
-            return not trial.missed
+            return not confirm(bracket.candidate.design.sized(level, prefill_replicas)).missed
 
-        if (smallest := first_passing(passes, 1, size, size) or size) < size:
+        fewest = min(self._fewest.get(bracket.candidate.pools[1], 1), size)
+        if (smallest := first_passing(passes, fewest, size, size) or size) < size:
             self._resize_prefill(bracket, smallest)
             bracket.missed = {}
         super()._confirm(bracket)
 
     def _standing(self, bracket: CandidateBracket) -> str:
         def size(replicas: int) -> str:
-            gpus = (replicas + self.space.spare) * bracket.layout.tp
-            gpus += bracket.prefill_replicas * bracket.candidate.prefill_tp
+            gpus = (replicas + self.space.spare) * bracket.candidate.layout.gpus
+            gpus += sum(layout.gpus * count for layout, count in bracket.prefill_pools)
             pools = " in two pools" if bracket.prefill_replicas else ""
             return f"{plural(gpus, 'GPU')}{pools}, ${self._usd_per_hour(bracket, replicas):,.2f}/h"
 
@@ -223,14 +220,15 @@ class MinCostSearch(BestFirstSearch):
             return f"misses {missed_text(missed)} with {size(bracket.level - 1)}"
         return f"needs at least {size(bracket.level)}"
 
-    def _finalist(self, bracket: CandidateBracket) -> Finalist:
+    def finalist(self, bracket: CandidateBracket) -> Finalist:
         """Adds the headroom, unless the requests all arrive at once."""
-        finalist = super()._finalist(bracket)
+        finalist = super().finalist(bracket)
         workload = self.load.workload
         if workload.concurrency:
             most = len(finalist.run.workload) / workload.concurrency
         elif workload.rate_per_s:  # A short run could pass at a rate that cannot last.
-            fluid_per_s = bracket.candidate.capacity.rate_per_s * bracket.level
+            each = bracket.candidate.reliability.capacities(finalist.design)[0]
+            fluid_per_s = each.rate_per_s * bracket.level
             most = fluid_per_s * OPTIMISM / workload.rate_per_s
         else:
             return finalist

@@ -21,16 +21,16 @@ from ...models.traffic.workloads import Workload
 from ...sim.fleet.summary import run_fleet
 from ...sim.serving.fluid import MeanRequest, cacheable_tokens, capacity
 from ..engines.launch import launch_notes, serve_command
+from ..screen.screening import Screen
 from ..search import first_passing
-from ..space.candidates import Candidate, Layout
-from ..space.engine_settings import CONTEXT_STEP, EngineSettings
-from ..space.layouts import LayoutEnumerator
-from ..space.search_space import GpuOffer, SearchSpace
-from ..trials.loads import Load
+from ..space.candidates import Candidate
+from ..space.engine_settings import CONTEXT_STEP
+from ..space.search_space import GpuOffer, Layout
 from ..trials.margins import marginal_targets
 from ..trials.sampling import scale_load, stratified_sample
 from ..trials.trial import quick_trial
 from .mix_ilp import GpuLimit, cheapest_mix
+from .question import Question
 from .results import GpuMix, MixMember, PlanOption
 
 _CLASS_QUANTILES = (0.25, 0.5, 0.7, 0.85, 0.95, 1)  # Classes end at these prompt lengths.
@@ -45,7 +45,7 @@ class _Rental(NamedTuple):
 
     offer: GpuOffer
     candidates: list[Candidate]  # They differ in their batch limits.
-    tp: int
+    gpus: int  # of one replica
     replicas: int
     usd_per_hour: float
 
@@ -60,38 +60,54 @@ class _Assignment(NamedTuple):
 
 
 class MixSearch:
-    """Searches the mixes of the GPU types and tensor-parallel sizes that `layouts` have."""
+    """Searches the mixes of a question's GPU types and tensor-parallel sizes."""
 
-    def __init__(
-        self, settings: EngineSettings, space: SearchSpace, load: Load, layouts: list[Layout]
-    ) -> None:
-        self._settings = settings
-        self._space = replace(space, disaggregate=False)
+    def __init__(self, question: Question) -> None:
+        self._question = question
+        self._settings = question.settings
+        space = question.space
+        load = question.load
+        # A member is one pool of replicas, split in no way that the user did not name.
+        named = space.degrees
+        layouts = [
+            layout
+            for layout in question.layouts
+            if all(
+                n == 1 or getattr(named, k) for k, n in vars(layout.parallel).items() if k != "tp"
+            )
+        ]
         prompts = load.workload.input_tokens[load.workload.measured]
         ends = np.quantile(prompts, _CLASS_QUANTILES, method="lower")
         self._class_ends: list[int] = np.unique(ends).tolist()
         self._rentals, self._loads = self._fluid_loads(layouts)
         # By Little's law, a request takes as long as a full batch takes to turn over.
-        capacities = [rental.candidates[-1].capacity for rental in self._rentals]
+        own = (rental.candidates[-1] for rental in self._rentals)
+        capacities = [each.reliability.capacities(each.design)[0] for each in own]
         service_s = max((each.batch_size / each.rate_per_s for each in capacities), default=0)
         self._traffic, self._workload = load.fixed_sample(service_s)
         self._surge_factor = load.surge_factor
-        sizes = [rental.tp * rental.replicas for rental in self._rentals]
+        sizes = [rental.gpus * rental.replicas for rental in self._rentals]
         self._limits = [GpuLimit(sizes, space.gpus)] if space.gpus else []
         for offer in {each.offer.name: each.offer for each in layouts}.values():
             if offer.available_gpus:
-                uses = [each.tp * each.replicas * (each.offer is offer) for each in self._rentals]
+                uses = [each.gpus * each.replicas * (each.offer is offer) for each in self._rentals]
                 self._limits.append(GpuLimit(uses, offer.available_gpus))
 
-    def _enumerator(self, requests: Workload) -> LayoutEnumerator:
-        """A member that takes only short prompts needs only a short context."""
+    def _screened(self, requests: Workload, layouts: list[Layout]) -> list[Candidate]:
+        """Screens layouts for a part of the traffic.
+
+        A member that takes only short prompts needs only a short context.
+        """
         settings = self._settings
         context = settings.context
         if (prompt := int(requests.input_tokens.max())) < settings.workload.input_tokens.max():
             endless = settings.scenario.traffic.longest("output_tokens")
             output = math.ceil(max(requests.output_tokens.max(), endless))
             context = min(context, round_up(prompt + output, CONTEXT_STEP))
-        return LayoutEnumerator(replace(settings, workload=requests, context=context), self._space)
+        settings = replace(settings, workload=requests, context=context)
+        space = replace(self._question.space, disaggregate=False)
+        screen = Screen(settings, space, self._question.pricer, requests.rate_per_s)
+        return screen.run(layouts).candidates
 
     def _fluid_loads(self, layouts: list[Layout]) -> tuple[list[_Rental], Floats]:
         """Returns the layouts that can serve some class, and each class's load on each of them.
@@ -107,18 +123,20 @@ class MixSearch:
         rates_per_s = [(workload.rate_per_s or 0) * len(part) / len(workload) for part in parts]
         rentals = []
         loads = []
-        unplaced = [(layout.offer, layout.tp) for layout in layouts if layout.tp]
+        unplaced = list(layouts)
         for served in range(count, 0, -1):
-            enumerator = self._enumerator(select_requests(workload, classes < served))
-            for offer, tp in list(unplaced):
-                (layout,) = enumerator.layouts(offer, [tp])
-                found = [c for c in layout.aggregated if not (c.is_dominated or c.is_unchecked)]
+            candidates = self._screened(select_requests(workload, classes < served), unplaced)
+            for layout in list(unplaced):
+                offer = layout.offer
+                own = (each for each in candidates if each.layout.key == layout.key)
+                found = [c for c in own if not (c.is_dominated or c.is_unchecked or c.fault)]
                 if not (found and offer.price):
                     continue
-                unplaced.remove((offer, tp))
-                replicas = max(offer.price.gpus // tp, 1)
-                usd_per_hour = offer.price.total_usd_per_hour((tp, replicas))
-                rentals.append(_Rental(offer, found, tp, replicas, usd_per_hour))
+                found.sort(key=lambda each: not each.main.is_paced)  # Its own limits come last.
+                unplaced.remove(layout)
+                replicas = max(offer.price.gpus // layout.gpus, 1)
+                usd_per_hour = offer.price.total_usd_per_hour((layout.gpus, replicas))
+                rentals.append(_Rental(offer, found, layout.gpus, replicas, usd_per_hour))
                 most = [capacity(found[-1].design, mean, tpot_s)[0] for mean in means[:served]]
                 busy = np.divide(rates_per_s[:served], most) / replicas
                 loads.append([*busy, *[math.inf] * (count - served)])
@@ -220,7 +238,7 @@ class MixSearch:
                 price=rental.offer.price,
             )
             services.append(
-                Service(f"{rental.offer.device.id}-tp{rental.tp}", scenario, takes=takes)
+                Service(f"{rental.offer.device.id}-tp{rental.gpus}", scenario, takes=takes)
             )
         fleet = Fleet(tuple(services))
         run = run_fleet(fleet)
@@ -233,7 +251,7 @@ class MixSearch:
             deployment = service.scenario.deployment
             member = _member(
                 result,
-                gpus=result.tp * result.replicas,
+                gpus=rental.gpus * result.replicas,
                 usd_per_hour=round(rental.usd_per_hour * assignment.replicas / rental.replicas, 6),
                 request_share=result.requests / self._workload.measured_count,
                 takes=list(map(list, assignment.takes)),

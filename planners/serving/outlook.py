@@ -15,13 +15,13 @@ from typing import NamedTuple
 import numpy as np
 
 from ...estimators.posterior import END_CHANCE, chance_below, quantile
-from ...estimators.serving.confidence import Sensitivity
+from ...estimators.serving.confidence import Sensitivity, ServingConfidence
 from ...models.base.ops import Floats
-from ...models.serving.engines import SchedulerConfig
 from ...sim.serving.design import Design
-from ..space.candidates import Candidate, Layout
+from ..space.candidates import Candidate
 from ..trials.loads import Load
 from ..trials.trial import percentile_ms
+from .brackets import Size
 
 _CHANCES = (0.01, 0.05, 0.1, 0.25, 0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.93, 0.95, 0.975, 0.99)
 _OUT_OF_REACH = 20.0  # This logarithm stands for a need that no count meets.
@@ -29,17 +29,6 @@ _JUST_OVER = 0.01  # A count that failed was short by at least this share of a r
 _NODES = np.array([NormalDist().inv_cdf((node + 0.5) / 60) for node in range(60)])
 _LOAD_SHARES = (0.1, 0.5, 0.8, 1, 1.15, 1.35, 1.6, 1.9, 2.3, 2.8, 3.4, 4)
 _FAR_PAST = 2  # No heavier load is tried once each latency is this many times its target.
-
-
-class Size(NamedTuple):
-    """What a search found for one option at one confidence."""
-
-    replicas: int  # Spares are included.
-    prefill_replicas: int
-    gpus: int
-    usd_per_hour: float | None
-    rate_per_s: float | None  # It is None unless the search was for the highest rate.
-    limits: SchedulerConfig
 
 
 class LoadCurves(NamedTuple):
@@ -55,7 +44,6 @@ class LoadCurves(NamedTuple):
 class Outlook:
     """One option's *need* at any chance: its running GPUs, or else one over its highest rate."""
 
-    layout: Layout
     candidate: Candidate
     load: Load  # It has the rate that the option was confirmed at.
     sized: Size
@@ -71,7 +59,7 @@ class Outlook:
     @property
     def gpu_step(self) -> int:
         """The fewest GPUs by which the deployment can grow."""
-        return math.gcd(self.layout.tp, self.candidate.prefill_tp)
+        return math.gcd(*(pool.layout.gpus for pool in self.candidate.pools))
 
     def rate_at(self, chance: float) -> float:
         """Returns the rate that the given GPUs take with this chance, which may be 0."""
@@ -95,7 +83,7 @@ class Outlook:
 
         Their errors are correlated, since they share an engine and a model, and perhaps a GPU.
         """
-        mine, theirs = (each.candidate.reliability.confidence for each in (self, other))
+        mine, theirs = (each._confidence for each in (self, other))
         apart = mine.difference_deviation(self.limit_state, theirs, other.limit_state)
         first, second = (each._typical_deviation for each in (self, other))
         correlation = np.clip((first**2 + second**2 - apart**2) / (2 * first * second), -1, 1)
@@ -142,27 +130,38 @@ class Outlook:
 
     @property
     def _spare_gpus(self) -> int:
-        return self.load.scenario.deployment.spare * self.layout.tp
+        return self.load.scenario.deployment.spare * self.candidate.layout.gpus
+
+    @property
+    def _fewest_gpus(self) -> int:
+        return sum(pool.layout.gpus for pool in self.candidate.pools)
+
+    @property
+    def _confidence(self) -> ServingConfidence:
+        """The distribution of the constants of the pool that fails first."""
+        reliability = self.candidate.reliability
+        return reliability.prefill_confidence if self.is_limited_by_ttft else reliability.confidence
 
     @property
     def _typical_deviation(self) -> float:
-        confidence = self.candidate.reliability.confidence
+        confidence = self._confidence
         sides = (confidence.log_deviation(self.limit_state, is_slow) for is_slow in (False, True))
         return math.sqrt(math.prod(sides))
 
     def _whole_gpus(self, log_needs: Floats) -> Floats:
         steps = np.ceil(np.exp(log_needs) / self.gpu_step - 1e-9)
-        fewest = self.layout.tp + self.candidate.prefill_tp
-        return np.asarray(np.maximum(steps * self.gpu_step, fewest) + self._spare_gpus)
+        return np.asarray(np.maximum(steps * self.gpu_step, self._fewest_gpus) + self._spare_gpus)
 
     def _scores(self, normal_scores: Floats) -> Floats:
         """Returns the cost, or the need of a search for the rate, at these standard scores."""
         deviations, log_needs = self._curve
         knots = [NormalDist().inv_cdf(chance_below(each)) for each in deviations]
         found = np.interp(normal_scores, knots, log_needs)
-        price = self.layout.offer.price
+        price = self.candidate.layout.offer.price
         if self.sized.rate_per_s or not price:
             return np.asarray(found)
+        if len({pool.layout.offer.name for pool in self.candidate.pools}) > 1:
+            return self._whole_gpus(found) * (self.sized.usd_per_hour or 0) / self.sized.gpus
         nodes = np.ceil(self._whole_gpus(found) / price.gpus)
         return np.asarray(nodes * price.usd_per_hour)
 
@@ -197,7 +196,7 @@ class Outlook:
             if size.rate_per_s:
                 return 1 / size.rate_per_s
             running = size.gpus - self._spare_gpus
-            is_fewest = running == self.layout.tp + self.candidate.prefill_tp
+            is_fewest = running == self._fewest_gpus
             failed = 0 if is_fewest else running - self.gpu_step * (1 - _JUST_OVER)
             return min(max(guess, failed), running)
 
@@ -207,7 +206,9 @@ class Outlook:
     def _fluid_log_need(self, chance: float) -> float:
         """Returns the logarithm of the GPUs that a request a second takes in the fluid model."""
         needs = []
-        for candidate in self.layout.retunings(self.candidate):
+        unpaced = self.candidate.unpaced
+        can_unpace = self.candidate.main.is_paced and not unpaced.fault
+        for candidate in (self.candidate, *[unpaced] * can_unpace):
             reliability = candidate.reliability
             design = reliability.design_at(chance)
             if chance <= max(self.chance, 0.5) or not reliability.is_too_slow(design):

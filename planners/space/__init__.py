@@ -1,7 +1,6 @@
-"""Lists the serving designs that a plan considers, and prices them in closed form.
+"""Lists the serving designs that a plan considers: the first of its three stages.
 
-`search_space.py` says what the user allows. Start with `layouts.py`: for each GPU type and degree
-of tensor parallelism, it makes the candidates of `candidates.py`, which differ in batch limits,
-precision, host cache and disaggregation. `engine_settings.py` makes sure that each would start, and
-`pacing.py` suggests its batch limits. `sim/serving/fluid.py` bounds its throughput.
+`search_space.py` says what the user allows. Start with `layouts.py`, which lists the ways to split
+a replica over the GPUs of one type. `replicas.py` finds those that the engine would start, with the
+help of `engine_settings.py`, and prices them. `candidates.py` has the designs made of them.
 """

@@ -1,83 +1,136 @@
-"""The designs that a search chooses among."""
+"""The designs that a search chooses among. Each is completed only if it is to be simulated."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
-from ...models.base.settings import with_options
 from ...models.serving.deployment import Deployment
 from ...models.serving.engines import SchedulerConfig
-from ...sim.serving.design import Design
+from ...sim.serving.design import Design, make_design
 from ...sim.serving.design_point import Reliability
-from ...sim.serving.fluid import Capacity
-from .search_space import GpuOffer
+from .replicas import SMALLEST_MEASURED_BUDGET, PricedReplica
+from .search_space import Layout
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
+class Pool:
+    """Replicas of one kind with their batch limits, and what the screen expects of them."""
+
+    replica: PricedReplica
+    limits: SchedulerConfig
+    rate_per_s: float  # One replica should serve this rate within the targets.
+    replicas: float  # The load should need this many. It is not rounded.
+
+    @property
+    def layout(self) -> Layout:
+        """The GPU type and the degrees of parallelism."""
+        return self.replica.layout
+
+    @property
+    def is_paced(self) -> bool:
+        """Whether the plan chose its batch limits, in place of the engine's."""
+        return self.limits != self.replica.config.limits
+
+    def completed(self, deployment: Deployment) -> Deployment:
+        """Gives a deployment these limits. One that stays is left to the engine's default."""
+        own = self.replica.config.limits
+        changes = (None if new == old else new for new, old in zip(self.limits, own, strict=True))
+        return self.replica.settings.completed(deployment, *changes)
+
+
+@dataclass(frozen=True, eq=False)
 class Candidate:
     """One replica with all its settings, or one replica of each pool if it is disaggregated.
 
     The search decides only how many replicas it needs.
     """
 
-    deployment: Deployment
-    design: Design  # Its constants are those of the plan's confidence.
-    reliability: Reliability  # It gives the same design at any other confidence.
-    capacity: Capacity
-    prefill_capacity: Capacity | None = None
+    main: Pool  # In a disaggregated candidate, this is the decode pool.
+    prefill: Pool | None = None
+    has_host_cache: bool = False
     is_dominated: bool = False  # Its layout has a candidate with fewer bits or a host cache.
-    is_paced: bool = False  # Its batch limits were lowered to meet the TPOT target.
-    is_unchecked: bool = False  # The search gave it a token budget below the measured range.
 
     @property
-    def limits(self) -> SchedulerConfig:
-        """The limits on a step of the main pool."""
-        return self.design.config.limits
+    def layout(self) -> Layout:
+        """The layout of the main pool."""
+        return self.main.layout
 
     @property
-    def without_limits(self) -> Deployment:
+    def pools(self) -> list[Pool]:
+        """The main pool, followed by the prefill pool if there is one."""
+        return [self.main, self.prefill] if self.prefill else [self.main]
+
+    @cached_property
+    def layout_keys(self) -> list[object]:
+        """The layout of each pool."""
+        return [pool.layout.key for pool in self.pools]
+
+    @property
+    def gpus_per_rate(self) -> float:
+        """The GPUs that the screen expects one request a second to take, in all the pools."""
+        return sum(pool.layout.gpus / pool.rate_per_s for pool in self.pools)
+
+    @property
+    def is_unchecked(self) -> bool:
+        """Whether the plan gave it a token budget below the measured range."""
+        given = self.main.replica.settings.scenario.deployment.max_batched_tokens
+        return given is None and self.main.limits.max_batched_tokens < SMALLEST_MEASURED_BUDGET
+
+    @property
+    def without_limits(self) -> object:
         """What it shares with the candidates that differ from it only in their batch limits."""
-        limits = (*SchedulerConfig._fields, "max_graph_tokens", "context")
-        return with_options(self.deployment, **dict.fromkeys(limits))
+        return self.main.replica, self.prefill, self.has_host_cache
 
-    @property
-    def prefill_tp(self) -> int:
-        """The GPUs of a prefill replica, or 0 if there is no prefill pool."""
-        return self.design.prefill.config.gpus if self.design.prefill else 0
+    @cached_property
+    def unpaced(self) -> "Candidate":
+        """The same candidate with the engine's own batch limits, which quicker steps may allow."""
+        return replace(self, main=replace(self.main, limits=self.main.replica.config.limits))
 
-    @property
-    def complexity(self) -> tuple[int, int]:
-        """Orders candidates of equal cost: by lossy types first, then by pools and host cache."""
-        deployment = self.deployment
+    @cached_property
+    def complexity(self) -> tuple[int, ...]:
+        """Orders candidates of equal cost: by lossy types, then by what makes them hard to run."""
+        deployment = self.main.replica.deployment
         lossy = (deployment.weight_dtype == "fp8") + (deployment.kv_dtype == "fp8")
-        return lossy, 2 * bool(self.prefill_tp) + bool(deployment.mechanisms.cache.kv_offload_gib)
+        types = len({pool.layout.offer.name for pool in self.pools})
+        configs = [pool.replica.config for pool in self.pools]
+        spans_nodes = any(config.nodes > 1 for config in configs)
+        splits = (each.parallel for each in configs)
+        degrees = sum(
+            n > 1 for each in splits for n in (each.pp, each.ep, each.attention_dp, each.dcp)
+        )
+        return lossy, types, len(configs), spans_nodes, self.has_host_cache, degrees
 
+    @cached_property
+    def deployment(self) -> Deployment:
+        """Its options, with the longest context that it safely holds."""
+        settings = self.main.replica.settings
+        deployment = self.main.replica.deployment
+        if self.has_host_cache:
+            deployment = settings.with_host_cache(deployment)
+        deployment = self.main.completed(deployment)
+        if self.prefill:
+            deployment = settings.with_prefill_pool(deployment, self.prefill.replica.deployment)
+        return settings.with_longest_context(deployment)
 
-@dataclass(frozen=True)
-class Layout:
-    """A GPU type and a degree of tensor parallelism, with the candidates that use them.
+    @cached_property
+    def fault(self) -> str:
+        """Says why it would not start, or is "". Its limits may differ from its replica's."""
+        settings = self.main.replica.settings
+        return settings.refusal(self.deployment) or settings.memory_error(self.deployment)
 
-    In a disaggregated candidate, `tp` is the decode pool's.
-    """
+    @cached_property
+    def reliability(self) -> Reliability:
+        """Gives its design at any confidence."""
+        settings = self.main.replica.settings
+        tables = {pool.replica.config.role: pool.replica.tables for pool in self.pools}
+        middle = make_design(
+            self.deployment,
+            settings.resolve(self.deployment),
+            settings.calibration,
+            tables=lambda config, _: tables[config.role],
+        )
+        return Reliability(middle, settings.shape, settings.scenario.targets, settings.calibration)
 
-    offer: GpuOffer
-    tp: int
-    candidates: tuple[Candidate, ...] = ()
-    fault: str = ""  # This says why there are no candidates.
-    unloaded_s: dict[str, float] | None = None  # Each target's latency on an idle replica.
-
-    @property
-    def key(self) -> tuple[str, int]:
-        """The GPU's id and `tp`."""
-        return self.offer.device.id, self.tp
-
-    @property
-    def aggregated(self) -> list[Candidate]:
-        """The candidates that prefill and decode on the same replicas."""
-        return [candidate for candidate in self.candidates if not candidate.prefill_tp]
-
-    def retunings(self, chosen: Candidate) -> list[Candidate]:
-        """Returns a candidate and, if it is paced, the same with the engine's own batch limits.
-
-        Quicker steps than it was sized for may not need its limits.
-        """
-        unpaced = (each for each in self.candidates if chosen.is_paced and not each.is_paced)
-        return [chosen, *(each for each in unpaced if each.without_limits == chosen.without_limits)]
+    @cached_property
+    def design(self) -> Design:
+        """Its design, with the constants of the plan's confidence."""
+        return self.reliability.design_at(self.main.replica.settings.scenario.chance)

@@ -11,6 +11,8 @@ from ...models.base.settings import with_options
 from ...models.base.units import GIB, round_up
 from ...models.hardware.tiers import port_bytes_per_s
 from ...models.llm.architecture import Architecture
+from ...models.llm.blocks import SINGLE_GPU
+from ...models.llm.sizes import fullest_stage
 from ...models.records.calibration import Calibration
 from ...models.scenarios.serving import Scenario
 from ...models.serving.cuda_graphs import captured_graphs
@@ -27,7 +29,6 @@ from ..search import first_passing
 
 CONTEXT_STEP = 1024  # Planned contexts are multiples of this many tokens.
 _CONVERSATION_MARGIN = 1.5  # Endless traffic brings conversations this much longer than a sample's.
-_SMALL_LIMITS = SchedulerConfig(64, 1024)  # These leave more KV cache than any engine's defaults.
 _HOST_CACHE_RATIO = 1.5  # Rented nodes have about this many times their GPU memory to spare.
 _KV_CACHE_SHARE = 0.15  # Offloading weights should free this share of a GPU for the KV cache.
 
@@ -75,6 +76,7 @@ class EngineSettings:
     workload: Workload
     context: int  # The traffic's longest request needs this many tokens.
     shape: TrafficShape  # It is that of all the traffic, even where `workload` is a part of it.
+    role: str | None = None  # A replica of separate pools has the role prefill or decode.
 
     @cached_property
     def _adapters(self) -> int:
@@ -83,7 +85,14 @@ class EngineSettings:
 
     def resolve(self, deployment: Deployment) -> EngineConfig:
         """Fills in the engine's defaults."""
-        return resolve(self.model, deployment, has_adapters=self._adapters > 0)
+        return resolve(self.model, deployment, has_adapters=self._adapters > 0, role=self.role)
+
+    def needed_bytes(self) -> float:
+        """Returns the bytes of the whole model's weights, and of its longest request's cache."""
+        stage = fullest_stage(
+            self.model, SINGLE_GPU, self.scenario.deployment.precision(self.model)
+        )
+        return stage.weights_bytes + stage.state.size_bytes(self.context)
 
     def completed(
         self, deployment: Deployment, sequences: int | None = None, tokens: int | None = None
@@ -105,28 +114,33 @@ class EngineSettings:
             deployment = replace(deployment, max_batched_tokens=self.context)
         return self._with_graphs(self._with_state_blocks(self._with_adapter_slots(deployment)))
 
-    def with_small_limits(self, deployment: Deployment) -> Deployment:
+    def with_limits_below(self, deployment: Deployment, small: SchedulerConfig) -> Deployment:
         """Lowers the batch limits, so that activations and CUDA graphs leave more KV cache."""
         config = self.resolve(deployment)
-        sequences, tokens = map(min, _SMALL_LIMITS, config.limits)
+        sequences, tokens = map(min, small, config.limits)
         tokens = max(tokens, self.scenario.deployment.max_num_seqs or 0)
         return self.completed(deployment, sequences, tokens if config.engine.chunked else None)
 
     def with_host_cache(self, deployment: Deployment) -> Deployment:
         """Adds a prefix cache in the host's memory."""
         gpu_gib = round(_HOST_CACHE_RATIO * self.resolve(deployment).device.memory_bytes / GIB)
-        return with_options(deployment, kv_offload_gib=float(deployment.tp * gpu_gib))
+        return with_options(
+            deployment, kv_offload_gib=float(deployment.tp * deployment.pp * gpu_gib)
+        )
 
     def with_prefill_pool(self, deployment: Deployment, prefill: Deployment) -> Deployment:
-        """Adds a pool of replicas like `prefill`. The KV connector changes the engine's memory."""
+        """Adds a pool of replicas like `prefill`, and names only what it would not inherit."""
         connected = with_options(
             deployment,
             prefill_replicas=1,
+            prefill_gpu=None if prefill.gpu == deployment.gpu else prefill.gpu,
             prefill_tp=prefill.tp,
             prefill_max_num_seqs=prefill.max_num_seqs,
             prefill_max_batched_tokens=prefill.max_batched_tokens,
         )
-        return self.completed(connected)
+        inherited = vars((connected.prefill or prefill).parallel)
+        own = {f"prefill_{k}": v for k, v in vars(prefill.parallel).items() if v != inherited[k]}
+        return with_options(connected, **own)
 
     def with_offloaded_weights(self, deployment: Deployment) -> Deployment | None:
         """Keeps so much of each GPU's weights on the host that the rest fits.
@@ -240,12 +254,17 @@ class EngineSettings:
         return deployment
 
     def _with_graphs(self, deployment: Deployment) -> Deployment:
-        """Keeps vLLM's CUDA graphs at their default size, which a low sequence limit shrinks."""
+        """Widens the CUDA graphs where the limit on sequences calls for it.
 
-        def captured_tokens(each: Deployment) -> int:
-            return captured_graphs(self.resolve(each)).prefill.max_tokens
-
-        tokens = captured_tokens(replace(deployment, max_num_seqs=None))
+        A low limit shrinks vLLM's graphs for prompts, which should keep their default size. A limit
+        that the plan chose should also have a decode graph, as an eager step is far slower.
+        """
+        config = self.resolve(deployment)
+        graphs = captured_graphs(config)
+        usual = captured_graphs(self.resolve(replace(deployment, max_num_seqs=None)))
+        tokens = usual.prefill.max_tokens * (graphs.prefill.max_tokens < usual.prefill.max_tokens)
+        if deployment.max_num_seqs != self.scenario.deployment.max_num_seqs:
+            decode_tokens = config.limits.max_num_seqs * config.decode_query_len
+            tokens = max(tokens, decode_tokens * (0 < graphs.decode.max_tokens < decode_tokens))
         widened = replace(deployment, max_graph_tokens=tokens or None)
-        is_shrunk = captured_tokens(deployment) < tokens
-        return widened if is_shrunk and not self.refusal(widened) else deployment
+        return widened if tokens and not self.refusal(widened) else deployment

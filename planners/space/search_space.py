@@ -1,7 +1,7 @@
 """What the user lets a plan choose among: GPU types, degrees of parallelism and precisions."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -10,7 +10,11 @@ from ...models.files import StrPath
 from ...models.hardware.devices import Device, catalogue, load_device
 from ...models.hardware.prices import Price, PriceList
 from ...models.llm.architecture import Architecture
-from ...models.serving.deployment import Deployment
+from ...models.llm.blocks import ParallelConfig
+from ...models.serving.deployment import MAX_REPLICAS, Deployment
+from .layouts import Degrees, LayoutRules
+
+_ANY_GPUS = 2**30
 
 
 class GpuOffer(NamedTuple):
@@ -22,12 +26,46 @@ class GpuOffer(NamedTuple):
     available_gpus: int | None
 
 
+class Layout(NamedTuple):
+    """A GPU type, and how one replica is split over such GPUs."""
+
+    offer: GpuOffer
+    parallel: ParallelConfig
+
+    @property
+    def gpus(self) -> int:
+        """The GPUs of one replica."""
+        return self.parallel.tp * self.parallel.pp
+
+    @property
+    def key(self) -> tuple[str, ParallelConfig]:
+        """The GPU's id and the degrees of parallelism."""
+        return self.offer.device.id, self.parallel
+
+
+def _by_type(*pools: tuple[Layout, int]) -> Iterator[tuple[Price | None, list[tuple[int, int]]]]:
+    """Groups pools by their GPU type, since those of one type may share rented nodes."""
+    for name, price in {each.offer.name: each.offer.price for each, _ in pools}.items():
+        yield price, [(each.gpus, replicas) for each, replicas in pools if each.offer.name == name]
+
+
+def pools_usd_per_hour(*pools: tuple[Layout, int]) -> float | None:
+    """Prices pools, each given as a layout and its replicas, unless a GPU has no price."""
+    costs = [price.total_usd_per_hour(*own) if price else 0 for price, own in _by_type(*pools)]
+    return round(sum(costs), 6) if all(costs) else None
+
+
+def rented_gpus(*pools: tuple[Layout, int]) -> int:
+    """Counts the GPUs that such pools pay for, which may be those of whole nodes."""
+    return sum((price or Price(1)).rented_gpus(*own) for price, own in _by_type(*pools))
+
+
 @dataclass(frozen=True)
 class SearchSpace:
     """The options of `roofcast plan` that say where to search. Its help explains each."""
 
     gpu_names: Sequence[str]
-    tps: Sequence[int]
+    degrees: Degrees
     gpus: int | None
     spare: int
     available: Mapping[str, int]
@@ -66,26 +104,43 @@ class SearchSpace:
             for name, device in devices.values()
         ]
 
-    def tensor_parallel_sizes(
-        self, offer: GpuOffer, model: Architecture, deployment: Deployment
-    ) -> list[int]:
-        """Lists the sizes that were asked for, or else the powers of two that split the model.
-
-        A replica stays inside one node, so that one command starts it.
-        """
-        rented = offer.price.gpus if offer.price and offer.price.gpus > 1 else math.inf
+    def layouts(self, offer: GpuOffer, model: Architecture, needed_bytes: float) -> list[Layout]:
+        """Lists the layouts to try on one GPU type, for a replica that must hold so many bytes."""
         gpus = min(self.gpus or math.inf, offer.available_gpus or math.inf)
         replica_gpus = gpus / (self.spare + 1)
         if replica_gpus < 1:
             raise InputError(
                 f"--spare {self.spare} leaves none of --gpus {gpus} running. Lower it."
             )
-        for tp in self.tps:
-            check_range("tp", tp, 1, 256)
-            model.check_parallel(replace(deployment.parallel, tp=tp))
-        usable = self.tps or filter(model.splits_over, (2**power for power in range(9)))
-        largest = min(offer.device.gpus_per_node, rented, replica_gpus)
-        return [tp for tp in dict.fromkeys(usable) if tp <= largest]
+        if offer.price and 1 < offer.price.gpus < offer.device.gpus_per_node:
+            # Such an instance is a part of a node, with no fast link to another instance.
+            replica_gpus = min(replica_gpus, offer.price.gpus)
+        rules = LayoutRules(model, offer.device, self.degrees, needed_bytes)
+        return [Layout(offer, parallel) for parallel in rules.layouts(replica_gpus)]
+
+    def has_room(self, *pools: tuple[Layout, int]) -> bool:
+        """Whether the GPUs of these pools, each a layout and its replicas, can be had."""
+        return self.most_replicas(pools[0][0], *pools[1:]) >= pools[0][1]
+
+    def most_replicas(self, layout: Layout, *others: tuple[Layout, int]) -> int:
+        """Returns how many replicas of a layout can run beside other pools, not counting spares."""
+        gpus = (self.gpus or _ANY_GPUS) - sum(other.gpus * count for other, count in others)
+        stock = {layout.offer.name: layout.offer.available_gpus or _ANY_GPUS}
+        for other, count in others:
+            left = stock.get(other.offer.name, other.offer.available_gpus or _ANY_GPUS)
+            stock[other.offer.name] = left - other.gpus * count
+        if min(stock.values()) < 0:
+            return 0
+        return min(min(gpus, stock[layout.offer.name]) // layout.gpus, MAX_REPLICAS) - self.spare
+
+    @property
+    def pairs_gpu_types(self) -> bool:
+        """Whether a prefill pool may have another GPU type than its decode pool.
+
+        Both must stand on one network. The catalogue's types are rented from different clouds, so
+        only a user who names them can say that they do.
+        """
+        return bool(self.gpu_names) and "all" not in self.gpu_names
 
     def precisions(self, model: Architecture, deployment: Deployment) -> list[Deployment]:
         """Lists the deployment in each precision to try, from the most accurate to the least."""

@@ -58,11 +58,11 @@ class Load(ABC):
     is_screened_whole = False
     """Whether screening simulates every request, and so is the same as confirming."""
 
-    def __init__(self, scenario: Scenario) -> None:
+    def __init__(self, scenario: Scenario, source: RequestSource | None = None) -> None:
         self.scenario = scenario
         self.traffic = scenario.traffic
         self.targets = scenario.targets
-        self.source = RequestSource(scenario.traffic)
+        self.source = source or RequestSource(scenario.traffic)
 
     def with_traffic(self, traffic: Traffic) -> Self:
         """Returns a copy for the same traffic with another rate, concurrency or warm-up."""
@@ -155,8 +155,13 @@ class GeneratedLoad(Load):
     marginally, so a longer retrial would settle nothing, and a tail's first run is doubled instead.
     """
 
-    def __init__(self, scenario: Scenario, is_finely_searched: bool = False) -> None:
-        super().__init__(scenario)
+    def __init__(
+        self,
+        scenario: Scenario,
+        is_finely_searched: bool = False,
+        source: RequestSource | None = None,
+    ) -> None:
+        super().__init__(scenario, source)
         self._is_finely_searched = is_finely_searched
         scale = max(1, _CONFIRMED_LATE_SHARE / max(1 - self.targets.percentile / 100, 1e-9))
         is_doubled = is_finely_searched and self.targets.percentile > MEDIAN
@@ -274,8 +279,8 @@ class TraceLoad(Load):
 
     _speedup = 1.0  # A trace that keeps its own timestamps is scaled by speeding up its clock.
 
-    def __init__(self, scenario: Scenario) -> None:
-        super().__init__(scenario)
+    def __init__(self, scenario: Scenario, source: RequestSource | None = None) -> None:
+        super().__init__(scenario, source)
         self.is_screened_whole = len(self.workload) <= sampling.STRATIFIED_REQUESTS
 
     def scaled(self, factor: float) -> Self:

@@ -194,7 +194,10 @@ def _cost(
         pools.setdefault(pool.config.device, []).append((pool.config.gpus, replicas))
     price_list = PriceList(prices, tuple(device.id for device in pools))
     first, *others = pools
-    found = [price_list.of(first, scenario.price), *map(price_list.of, others)]
+    found = [
+        price_list.of(first, scenario.price),
+        *(price_list.of(each, scenario.prefill_price) for each in others),
+    ]
     each = [p.total_usd_per_hour(*own) for p, own in zip(found, pools.values(), strict=True) if p]
     return found[0], round(sum(each), 6) if all(found) else None
 

@@ -6,7 +6,7 @@ import statistics
 import tomllib
 
 import roofcast
-from roofcast.planners.space.pacing import SMALLEST_MEASURED_BUDGET
+from roofcast.planners.space.replicas import SMALLEST_MEASURED_BUDGET
 
 ONE = {"model": "llama-3.1-8b", "gpu": "h100", "tp": 1, "top": 1, "disaggregate": False}
 

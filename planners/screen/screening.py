@@ -1,0 +1,271 @@
+"""Turns layouts into candidates with a guess of their size, and says why the others have none."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ...estimators.serving.confidence import STEP, ServingConfidence
+from ...estimators.serving.step import StepCosts
+from ...models.base.ops import Floats
+from ...models.base.units import duration
+from ...models.scenarios.serving import TARGET_NAMES
+from ...models.serving.deployment import Deployment
+from ...models.serving.engines import SchedulerConfig
+from ...sim.serving.fluid import cacheable_tokens
+from ..space.candidates import Candidate, Pool
+from ..space.engine_settings import EngineSettings
+from ..space.replicas import DOES_NOT_FIT, SMALLEST_MEASURED_BUDGET, PricedReplica, ReplicaPricer
+from ..space.search_space import Layout, SearchSpace
+from .demand import Demand
+from .pacing import batch_limits
+from .pairing import paired
+from .queueing import LoadCurves, QueueingModel
+from .steps import StepArrays
+
+_SLACK = 1.03  # The screen's latencies may exceed a target by this factor, for its own error.
+_NOTABLE_HIT_RATE = 0.02  # Below this prefix cache hit rate, no design is built around prefixes.
+_TYPICAL_BATCH = 64  # A GPU type's design point is found for a step with this many decodes.
+_NEAR_BEST = 0.8  # Batch limits are kept if they promise this share of their layout's best rate.
+_MOST_LIMITS = 4  # At most this many are kept, beside the engine's own.
+
+
+class Dropped(NamedTuple):
+    """A layout that has no candidate, and why."""
+
+    layout: Layout
+    reason: str
+    slowness: float = np.inf  # Its worst latency on an idle replica, over the target.
+
+    @property
+    def rank(self) -> tuple[float, bool, int]:
+        """Orders the nearest miss first: the slow, then the largest of those that do not fit."""
+        return self.slowness, not self.reason.startswith(DOES_NOT_FIT), -self.layout.gpus
+
+
+class PoolCurves(NamedTuple):
+    """Pools of one role, with a row of `curves` for each."""
+
+    pools: list[Pool]
+    curves: LoadCurves
+
+
+@dataclass
+class Screened:
+    """What the screen makes of a space."""
+
+    demand: Demand
+    candidates: list[Candidate] = field(default_factory=list)
+    dropped: list[Dropped] = field(default_factory=list)
+    unloaded_s: dict[Pool, dict[str, float]] = field(default_factory=dict)
+    """The latencies on an idle replica, of each layout that starts with its own limits."""
+    curves: dict[str | None, list[PoolCurves]] = field(default_factory=lambda: defaultdict(list))
+    """By role, the load curves of the pools that are quick enough, for each precision."""
+
+
+class Screen:
+    """Screens layouts for one model, traffic and set of targets.
+
+    `rate_per_s` is the load to size for. It is None for a closed loop, or to find the highest rate.
+    """
+
+    def __init__(
+        self,
+        settings: EngineSettings,
+        space: SearchSpace,
+        pricer: ReplicaPricer,
+        rate_per_s: float | None,
+    ) -> None:
+        self._settings = {role: replace(settings, role=role) for role in ("prefill", "decode")}
+        self._own_settings = settings
+        self._space = space
+        self._pricer = pricer
+        self._targets = targets = settings.scenario.targets
+        workload = settings.workload
+        deployment = settings.scenario.deployment
+        cache = deployment.mechanisms.cache
+        cached = cacheable_tokens(workload) * (cache.prefix_caching is not False)
+        self._has_hits = bool(cached.sum() > _NOTABLE_HIT_RATE * workload.input_tokens.sum())
+        # The counts play no part in what a replica is, so they are left out of what is priced.
+        deployment = replace(deployment, replicas=1, spare=0)
+        if self._has_hits and space.choose_router:
+            deployment = replace(deployment, router="prefix_aware")
+        self._precisions = space.precisions(settings.model, deployment)
+        self._demand = Demand.of(settings, cached, rate_per_s)
+        # Separate pools are for the time per token, so they are no use for a TTFT target alone. A
+        # spare would have to stand in for either pool, and a host cache replaces the KV connector.
+        could_help = self._demand.request.decode_tokens and (targets.tpot or not targets.ttft)
+        is_possible = not (space.spare or cache.kv_offload_gib)
+        self._disaggregates = space.disaggregate and could_help and is_possible
+
+    def run(self, layouts: Sequence[Layout]) -> Screened:
+        """Screens these layouts in every role and precision."""
+        screened = Screened(self._demand)
+        dropped: dict[object, Dropped] = {}
+        for deployment in self._precisions:
+            found, faults = self._candidates(layouts, deployment, screened)
+            for fault in faults:  # The precision that got further gives the reason.
+                known = dropped.get(fault.layout.key, fault)
+                dropped[fault.layout.key] = min(fault, known, key=lambda each: each.slowness)
+            # On a GPU that computes in FP8, fewer bits are never slower.
+            beaten = {c.layout.key for c in found if c.layout.offer.device.computes_in("fp8")}
+            screened.candidates = [
+                replace(each, is_dominated=True) if each.layout.key in beaten else each
+                for each in screened.candidates
+            ] + found
+        viable = {each.layout.key for each in screened.candidates}
+        screened.dropped = [fault for key, fault in dropped.items() if key not in viable]
+        return screened
+
+    def _candidates(
+        self, layouts: Sequence[Layout], deployment: Deployment, screened: Screened
+    ) -> tuple[list[Candidate], list[Dropped]]:
+        """Returns the candidates in one precision, and the faults of replicas that do both."""
+        faults = []
+        replicas = {}
+        could_split = []
+        for layout in layouts:
+            found = self._pricer.replica(self._own_settings, layout, deployment, self._has_hits)
+            if isinstance(found, str):
+                faults.append(Dropped(layout, found))
+            else:
+                replicas[layout.key] = found
+            if not (
+                found.startswith(DOES_NOT_FIT) if isinstance(found, str) else found.is_offloaded
+            ):
+                could_split.append(layout)
+        pools, slow = self._pools(list(replicas.values()), screened)
+        candidates = [each for pool in pools for each in self._with_host_cache(pool)]
+        if not self._disaggregates:
+            return candidates, faults + slow
+
+        def in_role(role: str, layouts: Iterable[Layout]) -> list[Pool]:
+            settings = self._settings[role]
+            found = (
+                self._pricer.replica(
+                    settings, each, deployment, self._has_hits, replicas.get(each.key)
+                )
+                for each in layouts
+            )
+            return self._pools([each for each in found if not isinstance(each, str)], screened)[0]
+
+        # A prefill pool holds no long-lived cache, so it does not split one along the tokens.
+        whole = (each._replace(parallel=replace(each.parallel, dcp=1)) for each in could_split)
+        prefills = in_role("prefill", {each.key: each for each in whole}.values())
+        # Prompts are the harder part, so a GPU type that cannot prefill rarely needs pricing.
+        types = {pool.layout.offer.name for pool in prefills}
+        is_paired = self._space.pairs_gpu_types and types
+        decodes = in_role("decode", (e for e in could_split if is_paired or e.offer.name in types))
+        return candidates + paired(decodes, prefills, self._space), faults + slow
+
+    def _pools(
+        self, replicas: list[PricedReplica], screened: Screened
+    ) -> tuple[list[Pool], list[Dropped]]:
+        """Sizes replicas of one role under each of their batch limits, and keeps the best."""
+        if not replicas:
+            return [], []
+        settings = replicas[0].settings
+        steps = StepArrays(replicas, self._deviations(replicas))
+        limits = batch_limits(replicas, steps, self._demand, settings.scenario.deployment)
+        given = [self._given_replicas(replica) for replica in replicas]
+        model = QueueingModel(steps, limits, self._demand, np.take(given, limits.replica))
+        curves = model.curves()
+        rates_per_s = model.capacity_per_s(curves, _SLACK)
+        needs = model.needed_replicas(curves, rates_per_s).tolist()
+        sizes = list(
+            map(SchedulerConfig, limits.sequences[:, 0].tolist(), limits.tokens[:, 0].tolist())
+        )
+        unloaded_s = model.unloaded_s()
+        other = {"prefill": "tpot", "decode": "ttft"}.get(settings.role or "")
+        limits_s = {name: s for name, s in self._targets.limits_s().items() if name != other}
+        slowness = np.max(
+            [np.zeros(len(needs)), *(unloaded_s[n] / s for n, s in limits_s.items())], 0
+        )
+
+        kept: list[int] = []
+        slow = []
+        starts = np.searchsorted(limits.replica[:, 0], range(len(replicas) + 1)).tolist()
+        for replica, first, stop in zip(replicas, starts, starts[1:], strict=False):
+            lone_s = {name: float(unloaded_s[name][first]) for name in limits_s}
+            if not settings.role:
+                screened.unloaded_s[Pool(replica, sizes[first], 0, 0)] = lone_s
+            if slowness[first] <= _SLACK:
+                quick = [row for row in range(first, stop) if slowness[row] <= _SLACK]
+                kept += _promising(quick, rates_per_s, sizes)
+            elif replica.is_offloaded:
+                reason = (
+                    f"{DOES_NOT_FIT}, and with weights on the host {too_slow(lone_s, limits_s)}"
+                )
+                slow.append(Dropped(replica.layout, reason))
+            else:
+                slow.append(Dropped(replica.layout, too_slow(lone_s, limits_s), slowness[first]))
+        pools = [
+            Pool(replicas[limits.replica[row, 0]], sizes[row], float(rates_per_s[row]), needs[row])
+            for row in kept
+        ]
+        chosen = LoadCurves(*(each[kept] for each in curves))
+        screened.curves[settings.role].append(PoolCurves(pools, chosen))
+        return pools, slow
+
+    def _given_replicas(self, replica: PricedReplica) -> float:
+        """Returns about how many replicas the given GPUs make. Separate pools get half each."""
+        gpus = (self._space.gpus or 1) / (2 if replica.settings.role else 1)
+        return max(gpus // replica.layout.gpus - self._space.spare, 1)
+
+    def _deviations(self, replicas: list[PricedReplica]) -> list[Floats | None]:
+        """Returns each GPU type's design point, for a typical step of one of its layouts.
+
+        A time reaches its own quantile only at its own design point. So a cautious screen errs on
+        the quick side for the other layouts, as a screen should.
+        """
+        settings = replicas[0].settings
+        if (chance := settings.scenario.chance) == 0.5:
+            return [None] * len(replicas)
+        by_type = defaultdict(list)
+        for replica in replicas:
+            by_type[replica.layout.offer.name].append(replica)
+        found = {}
+        for name, own in by_type.items():
+            typical = own[len(own) // 3]
+            config = typical.config
+            request = self._demand.request.in_pool(config)
+            decodes = min(_TYPICAL_BATCH, config.limits.max_num_seqs) * bool(request.decode_tokens)
+            prompt = min(round(request.prefill_tokens), config.limits.max_batched_tokens)
+            costs = StepCosts(config, settings.calibration, None, typical.tables)
+            step = costs.breakdown(decodes, round(request.decode_context), prompt)
+            confidence = ServingConfidence(config, settings.calibration)
+            found[name] = confidence.design_point([confidence.sensitivity(STEP, step)], chance)
+        return [found[replica.layout.offer.name] for replica in replicas]
+
+    def _with_host_cache(self, pool: Pool) -> list[Candidate]:
+        """Returns a pool as a candidate and, for shared prefixes, the same with a host cache."""
+        replica = pool.replica
+        is_free = replica.deployment.mechanisms.cache.kv_offload_gib is None
+        if self._has_hits and is_free and not replica.is_offloaded:
+            settings = replica.settings
+            if settings.starts(settings.with_host_cache(replica.deployment)):
+                return [Candidate(pool, is_dominated=True), Candidate(pool, has_host_cache=True)]
+        return [Candidate(pool)]
+
+
+def _promising(rows: list[int], rates_per_s: Floats, limits: list[SchedulerConfig]) -> list[int]:
+    """Keeps a replica's own limits, which are the first row, and the best of the paced ones.
+
+    The best with a token budget in the measured range is always among them.
+    """
+    own, *paced = rows
+    paced.sort(key=lambda row: -rates_per_s[row])
+    checked = [row for row in paced if limits[row].max_batched_tokens >= SMALLEST_MEASURED_BUDGET]
+    kept = [own]
+    for group in (checked, paced):
+        least_per_s = _NEAR_BEST * max(rates_per_s[[own, *group[:1]]])
+        kept += [row for row in group[:_MOST_LIMITS] if rates_per_s[row] >= least_per_s]
+    return list(dict.fromkeys(kept))
+
+
+def too_slow(unloaded_s: dict[str, float], limits_s: dict[str, float]) -> str:
+    """Names the latency that is furthest over its target on an idle replica."""
+    name = max(limits_s, key=lambda name: unloaded_s[name] / limits_s[name])
+    return f"{TARGET_NAMES[name]} is {duration(unloaded_s[name])} even with no other request"

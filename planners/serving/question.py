@@ -1,0 +1,181 @@
+"""One question to the planner, checked, with its traffic drawn and its space screened."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Self
+
+from ...models.base.errors import InputError, flag
+from ...models.base.settings import with_options
+from ...models.checkpoints.catalogue import load_model
+from ...models.records.calibration import load_calibration
+from ...models.scenarios.serving import Scenario
+from ...models.serving.engines import load_engine
+from ...sim.serving.design_point import TrafficShape
+from ..engines.refusals import check_launchable
+from ..screen.screening import Screen, Screened
+from ..space.engine_settings import EngineSettings, needed_context
+from ..space.replicas import ReplicaPricer
+from ..space.search_space import GpuOffer, Layout, SearchSpace
+from ..trials.loads import GeneratedLoad, Load, TraceLoad
+
+_CLOSED_LOOP_WARM_UP = 500  # These requests keep a plan from being sized for the instant it starts.
+
+
+@dataclass(frozen=True)
+class Question:
+    """A model, its traffic and its targets, and the space in which to look for a deployment."""
+
+    scenario: Scenario  # It is as the user gave it.
+    space: SearchSpace
+    offers: Sequence[GpuOffer]
+    load: Load
+    settings: EngineSettings
+    warnings: list[str]
+    pricer: ReplicaPricer = field(default_factory=ReplicaPricer)
+
+    @classmethod
+    def of(
+        cls,
+        scenario: Scenario,
+        space: SearchSpace,
+        offers: Sequence[GpuOffer] | None = None,
+        like: Load | None = None,
+    ) -> Self:
+        """Checks a question. `like` is a load with the same traffic, whose requests it reuses."""
+        traffic = scenario.traffic
+        if callable(scenario.deployment.router):
+            raise InputError("router is a function, which no command could start. Use `simulate`.")
+        finds_max_rate = _finds_max_rate(scenario, space)
+        if not (finds_max_rate or traffic.trace or traffic.rate or traffic.concurrency):
+            raise InputError(
+                "The load is not given. Add --rate R, or --gpus N to ask what N GPUs take."
+            )
+        model = load_model(scenario.model)
+        calibration = load_calibration(scenario.calibration)
+        model.require_decoder()
+        check_launchable(model, scenario.deployment)
+        space.degrees.check(model)
+        offers = space.offers() if offers is None else offers
+        engine = load_engine(scenario.deployment.engine, scenario.deployment.engine_version)
+        sized = with_options(
+            scenario, replicas=space.spare + 1, spare=space.spare, engine_version=engine.version
+        )
+        if finds_max_rate:  # Any rate will do, since the search sets its own.
+            sized = with_options(sized, rate=1)
+        if traffic.trace and traffic.concurrency:
+            sized = with_options(sized, warm_up=_CLOSED_LOOP_WARM_UP)
+        source = like.source if like else None
+        load = (
+            TraceLoad(sized, source)
+            if traffic.trace
+            else GeneratedLoad(sized, finds_max_rate, source)
+        )
+        context, warnings = needed_context(model, sized, load.workload)
+        shape = TrafficShape(sized, load.source)
+        settings = EngineSettings(model, calibration, sized, load.workload, context, shape)
+        return cls(scenario, space, offers, load, settings, warnings)
+
+    def varied(
+        self,
+        scenario: Scenario | None = None,
+        space: SearchSpace | None = None,
+        offers: Sequence[GpuOffer] | None = None,
+    ) -> Self:
+        """Returns a related question, which reuses this one's requests and prices if it can."""
+        scenario = scenario or self.scenario
+        space = space or self.space
+        if offers is None and _names_offers(space) == _names_offers(self.space):
+            offers = self.offers
+        is_alike = _requests_of(scenario) == _requests_of(self.scenario)
+        other = self.of(scenario, space, offers, self.load if is_alike else None)
+        if not is_alike:
+            return other
+        settings = other.settings
+        if scenario.targets.percentile == self.scenario.targets.percentile:
+            settings = replace(settings, shape=self.settings.shape)
+        return replace(other, settings=settings, pricer=self.pricer)
+
+    @property
+    def finds_max_rate(self) -> bool:
+        """Whether it asks what given GPUs take, and not what a given load needs."""
+        return _finds_max_rate(self.scenario, self.space)
+
+    @property
+    def mean_lengths(self) -> tuple[float, float]:
+        """The mean tokens of a prompt and of an answer."""
+        workload = self.load.workload
+        traffic = self.load.traffic
+        inputs = float(workload.input_tokens[workload.measured].mean())
+        if traffic.trace:
+            return inputs, float(workload.output_tokens[workload.measured].mean())
+        # A sample's means differ a little from those that were asked for.
+        inputs = inputs if traffic.shared.turns else traffic.mean("input_tokens")
+        return inputs, traffic.mean("output_tokens")
+
+    @cached_property
+    def layouts(self) -> list[Layout]:
+        """Every layout of the GPU types that can be had."""
+        needed_bytes = self.settings.needed_bytes()
+        layouts = [
+            layout
+            for offer in self.offers
+            if not self.unavailable(offer)
+            for layout in self.space.layouts(offer, self.settings.model, needed_bytes)
+        ]
+        if not layouts and not all(map(self.unavailable, self.offers)):
+            degrees = self.space.degrees._asdict().items()
+            named = " ".join(f"{flag(name)} {min(own)}" for name, own in degrees if own)
+            raise InputError(
+                f"{named} takes more GPUs than --gpus, --available or one rented instance allows. "
+                "Lower it."
+            )
+        return layouts
+
+    def unavailable(self, offer: GpuOffer) -> str:
+        """Says why a GPU type is not searched at all, or returns ""."""
+        if offer.available_gpus is not None and offer.available_gpus <= self.space.spare:
+            return f"has only {offer.available_gpus} available"
+        if offer.price or self.finds_max_rate:
+            return ""
+        if len(self.offers) == 1:
+            raise InputError(
+                f"{offer.device.id} has no price. Give one in a CSV file, with --prices."
+            )
+        return "has no price; give one with --prices"
+
+    @cached_property
+    def screened(self) -> Screened:
+        """The screen's result for all the layouts."""
+        return self.screen(self.layouts)
+
+    def screen(self, layouts: Sequence[Layout]) -> Screened:
+        """Screens only these layouts."""
+        return Screen(self.settings, self.space, self.pricer, self._rate_per_s).run(layouts)
+
+    @property
+    def _rate_per_s(self) -> float | None:
+        """The rate to size for. A trace that ends may leave work until after its last arrival."""
+        workload = self.load.workload
+        targets = self.load.targets
+        if self.finds_max_rate or workload.concurrency:
+            return None
+        if self.load.traffic.rate:
+            return self.load.traffic.rate
+        span_s = workload.arrival_s[-1] + (targets.ttft or 0)
+        span_s += (targets.tpot or 1) * workload.output_tokens.mean()
+        return float(len(workload) / span_s)
+
+
+def _finds_max_rate(scenario: Scenario, space: SearchSpace) -> bool:
+    return space.gpus is not None and not (scenario.traffic.rate or scenario.traffic.concurrency)
+
+
+def _names_offers(space: SearchSpace) -> object:
+    return space.gpu_names, space.available, space.prices
+
+
+def _requests_of(scenario: Scenario) -> object:
+    """Returns what two scenarios must share to have the same requests and the same prices."""
+    traffic = replace(scenario.traffic, rate=None, concurrency=None)
+    return scenario.model, scenario.calibration, traffic
