@@ -2,6 +2,7 @@
 
 - `core` has the clock, the links and the records that the others share.
 - `engine` is one serving engine, modelled on vLLM: scheduler, KV cache and step loop.
+- `compiled` is the serving simulator's event loop again, in C, for the designs that plans try.
 - `serving` puts engines behind a router, feeds them a workload and finds their steady state.
 - `metrics` turns a finished run into the answer of `roofcast simulate`.
 - `training` simulates a training step, and queues of training jobs.

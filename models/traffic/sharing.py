@@ -3,7 +3,8 @@
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
+from itertools import chain
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -69,6 +70,15 @@ class RequestTraits:
     block_tokens: Sequence[int] = ()  # the length of each block, by its number
     conversations: int = 0  # how many are open at once
 
+    @cached_property
+    def flat_blocks(self) -> tuple[Ints, Ints, Ints]:
+        """Every request's blocks end to end; where each request's start there, and the last one's
+        end; and `block_tokens`. All are empty if there are no blocks."""
+        chains = self.blocks or ()
+        blocks = np.fromiter(chain.from_iterable(chains), np.int64)
+        starts = np.cumsum([0, *map(len, chains)] if chains else [], dtype=np.int64)
+        return blocks, starts, np.array(self.block_tokens, np.int64)
+
     def take(self, indices: Ints) -> "RequestTraits":
         """Return the traits of the requests at these indices."""
         columns: dict[str, Any] = {
@@ -85,8 +95,8 @@ class RequestTraits:
             return self
         registry = BlockRegistry()
         blocks = [
-            tuple(registry.number((salt, block), self.block_tokens[block]) for block in chain)
-            for salt, chain in zip(salts.tolist(), self.blocks, strict=True)
+            tuple(registry.number((salt, block), self.block_tokens[block]) for block in own)
+            for salt, own in zip(salts.tolist(), self.blocks, strict=True)
         ]
         return replace(self, blocks=blocks, block_tokens=registry.tokens)
 
@@ -156,11 +166,11 @@ def _prefix_blocks(
     fitting = np.searchsorted(edges[1:], input_tokens, "right")
 
     @cache
-    def chain(group: int, adapter: int, blocks: int) -> tuple[int, ...]:
+    def prefix(group: int, adapter: int, blocks: int) -> tuple[int, ...]:
         return tuple(registry.number((group, adapter, i), sizes[i]) for i in range(blocks))
 
     adapters = np.zeros_like(groups) if adapters is None else adapters
-    return list(map(chain, groups.tolist(), adapters.tolist(), fitting.tolist())), edges[fitting]
+    return list(map(prefix, groups.tolist(), adapters.tolist(), fitting.tolist())), edges[fitting]
 
 
 def _in_conversations(
@@ -187,7 +197,7 @@ def _in_conversations(
             output_blocks[previous] = output
             blocks[index] = (*blocks[previous], output)
         blocks[index] += (registry.number(("message", index), size),)
-    input_tokens = np.array([sum(registry.tokens[block] for block in chain) for chain in blocks])
+    input_tokens = np.array([sum(registry.tokens[block] for block in own) for own in blocks])
     # A conversation keeps the adapter and the priority of its first turn.
     traits = replace(
         traits.take(indices - turns * open_count),

@@ -6,21 +6,40 @@ ends at the very instant at which those steps would end one by one.
 Simultaneous events happen in a fixed order, so that runs repeat: first steps end, then requests and
 transfers arrive, and last idle engines wake. An engine therefore never calls another directly. It
 uses `call_later` with no delay, which acts once all the steps of that instant have ended.
+
+SimPy is slow to import, and the compiled loop does without it. So other modules reach it only
+through an `Environment`, and import this module only where they make one.
 """
 
 from collections.abc import Callable
+from heapq import heappush
 from operator import attrgetter
 
 import simpy
-from simpy.events import NORMAL
+from simpy.core import StopSimulation
+from simpy.events import NORMAL, URGENT
 
 from ...estimators.serving.step import PS_PER_S
 
-WAKING = NORMAL + 1  # the priority of an idle engine's wake-up; the lowest number goes first
+
+class Timer(simpy.Event):
+    """A timeout that has a callback, and a priority among simultaneous events.
+
+    SimPy cannot cancel an event. So whoever may change its mind remembers its latest timer, and its
+    callback ignores any other.
+    """
+
+    _ok = True
+    _value = None
+    __init__ = object.__init__  # `Environment.start_timer` sets the rest, which saves a call
 
 
 class Environment(simpy.Environment):
     """A SimPy environment whose `now` counts picoseconds."""
+
+    # Priorities among simultaneous events, of which the lowest goes first.
+    STARTING = URGENT
+    WAKING = NORMAL + 1
 
     # SimPy's own `now` is a Python function. This one runs in C, and is read several times a step.
     now: int = property(attrgetter("_now"))  # type: ignore[assignment]
@@ -28,30 +47,23 @@ class Environment(simpy.Environment):
     @property
     def now_s(self) -> float:
         """The present time in seconds."""
-        return self.now / PS_PER_S
+        return float(self.now) / PS_PER_S
+
+    def start_timer(
+        self, delay_ps: int, callback: Callable[[Timer], object], priority: int = NORMAL
+    ) -> Timer:
+        """Calls `callback` after a delay, with the timer that this returns."""
+        timer = Timer()
+        timer.env = self
+        timer.callbacks = [callback]  # type: ignore[list-item]
+        # This is SimPy's own `schedule`, without the call.
+        heappush(self._queue, (self._now + delay_ps, priority, next(self._eid), timer))  # type: ignore[misc]
+        return timer
 
     def call_later(self, delay_s: float, callback: Callable[..., object], *args: object) -> None:
         """Calls `callback(*args)` after a delay, as asyncio's method of this name does."""
-        Timer(self, round(delay_s * PS_PER_S), lambda _: callback(*args))
+        self.start_timer(round(delay_s * PS_PER_S), lambda _: callback(*args))
 
-
-class Timer(simpy.Event):
-    """A SimPy timeout that has a callback, and a priority among simultaneous events.
-
-    SimPy cannot cancel an event. So whoever may change its mind remembers its latest timer, and its
-    callback ignores any other.
-    """
-
-    def __init__(
-        self,
-        env: Environment,
-        delay_ps: int,
-        callback: Callable[[simpy.Event], object],
-        priority: int = NORMAL,
-    ) -> None:
-        # These are set as SimPy's own Timeout sets them, which saves a call for each event.
-        self.env = env
-        self._ok = True
-        self._value = None
-        self.callbacks = [callback]  # type: ignore[list-item]
-        env.schedule(self, priority, delay_ps)  # type: ignore[arg-type]
+    def stop(self) -> None:
+        """Ends `run`, after the events of this instant that are already due."""
+        self.start_timer(0, StopSimulation.callback)

@@ -2,13 +2,19 @@
 
 import itertools
 import math
-from collections.abc import Callable
+from array import array
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from heapq import heappop, heappush
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
 
 from ...estimators.serving.step import PS_PER_S
-from .events import Environment, Timer
+from ...models.base.ops import Floats
+
+if TYPE_CHECKING:
+    from .events import Environment
 
 
 @dataclass(eq=False)
@@ -26,9 +32,44 @@ class Transfer(NamedTuple):
 
     what: str
     links: tuple[Link, ...]
-    start_ps: int
-    end_ps: int
+    start_ps: float
+    end_ps: float
     size_bytes: float
+
+
+class TransferLog:
+    """The finished transfers of a run, packed since a long run has one for every request."""
+
+    def __init__(self) -> None:
+        self._kinds: dict[tuple[str, tuple[Link, ...]], int] = {}  # numbers each label and route
+        self._rows = array("d")  # a transfer's kind, its start, its end and its size
+
+    def append(self, transfer: Transfer) -> None:
+        """Records one transfer."""
+        self._rows.extend((self.kind(transfer.what, transfer.links), *transfer[2:]))
+
+    def kind(self, what: str, links: tuple[Link, ...]) -> int:
+        """The number under which transfers with this label and these links are recorded."""
+        return self._kinds.setdefault((what, links), len(self._kinds))
+
+    def extend(self, rows: Floats) -> None:
+        """Records many transfers, each as a row of its kind, its start, its end and its size."""
+        self._rows.frombytes(rows.tobytes())
+
+    def __iter__(self) -> Iterator[Transfer]:
+        kinds = list(self._kinds)
+        for kind, start_ps, end_ps, size_bytes in np.reshape(self._rows, (-1, 4)).tolist():
+            yield Transfer(*kinds[int(kind)], start_ps, end_ps, size_bytes)
+
+    def moved_bytes(self) -> dict[Link, float]:
+        """All that each link has carried, in the order in which they were first used."""
+        kinds, _, _, sizes_bytes = np.reshape(self._rows, (-1, 4)).T
+        totals = np.bincount(kinds.astype(int), np.rint(sizes_bytes)).tolist()
+        moved: dict[Link, float] = {}
+        for (_, links), size_bytes in zip(self._kinds, totals, strict=True):
+            for link in links:
+                moved[link] = moved.get(link, 0) + size_bytes
+        return moved
 
 
 @dataclass(eq=False)
@@ -39,10 +80,10 @@ class Path:
     received serves them all. A transfer ends when the counter has grown by its size.
     """
 
-    env: Environment
+    env: "Environment"
     links: tuple[Link, ...]
     latency_s: float
-    log: list[Transfer] | None  # None keeps no record
+    log: TransferLog | None  # None keeps no record
 
     def __post_init__(self) -> None:
         self._counter_bytes = self._bytes_per_ps = 0.0
@@ -92,7 +133,7 @@ class Path:
         bytes_per_s = min([link.bytes_per_s / link.num_transfers for link in self.links])
         self._bytes_per_ps = bytes_per_s / PS_PER_S
         left_bytes = max(self._in_flight[0][0] - self._counter_bytes, 0)
-        self._timer = Timer(self.env, math.ceil(left_bytes / self._bytes_per_ps), self._end)
+        self._timer = self.env.start_timer(math.ceil(left_bytes / self._bytes_per_ps), self._end)
 
     def _end(self, timer: object) -> None:
         if timer is not self._timer:  # the rate has changed since this timer was set

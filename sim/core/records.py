@@ -54,6 +54,7 @@ _COLUMNS = {
 }
 StepLog = NDArray[np.void]  # a structured array with those columns
 
+_ROW = np.dtype(list(_COLUMNS.items()))
 pack_row = struct.Struct("=" + "".join(_COLUMNS.values())).pack
 
 
@@ -63,4 +64,9 @@ def join_logs(packed_logs: list[bytearray]) -> StepLog:
     for packed in packed_logs:
         joined += packed
         packed.clear()
-    return np.frombuffer(joined, list(_COLUMNS.items()))
+    return unpack_log(joined)
+
+
+def unpack_log(packed: bytearray) -> StepLog:
+    """A view of packed rows, as columns."""
+    return np.frombuffer(packed, _ROW)

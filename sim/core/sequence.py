@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...models.serving.mechanisms import GenerationConfig
+from ...models.traffic.sharing import Ints
 from ...models.traffic.workloads import Workload
 from .links import Path
 
@@ -71,25 +72,35 @@ class Sequence:
         )
 
 
+def sequence_lengths(workload: Workload, generation: GenerationConfig) -> tuple[Ints, Ints]:
+    """Each request's `prompt_length` and `final_length`."""
+    prompts, steps = workload.input_tokens, workload.output_tokens - 1
+    if (unit := generation.tokens_per_step) != 1:
+        prompts, steps = np.ceil(prompts / unit), np.ceil(steps / unit)
+    return np.ascontiguousarray(prompts, np.int64), np.asarray(prompts + steps, np.int64)
+
+
 def sequence_maker(workload: Workload, generation: GenerationConfig) -> Callable[[int], Sequence]:
     """Returns a function that makes a fresh sequence for a request id of the workload."""
     traits = workload.traits
-    count = len(workload)
-    prompt_lengths = np.ceil(workload.input_tokens / generation.tokens_per_step)
-    decode_steps = np.ceil((workload.output_tokens - 1) / generation.tokens_per_step)
     # A memoryview gives plain ints, which are much faster to compute with than NumPy's.
     tokens, starts, ends, priorities, adapters = (
-        np.full(count, column, np.int64).data
+        np.broadcast_to(np.asarray(column, np.int64), len(workload)).data
         for column in (
             workload.input_tokens,
-            prompt_lengths,
-            prompt_lengths + decode_steps,
+            *sequence_lengths(workload, generation),
             0 if traits.priorities is None else traits.priorities,
             NO_ADAPTER if traits.adapters is None else traits.adapters,
         )
     )
-    blocks = traits.blocks or [()] * count
+    blocks = traits.blocks
     samples = generation.samples
-    return lambda i: Sequence(
-        i, tokens[i], starts[i], starts[i], ends[i], samples, priorities[i], blocks[i], adapters[i]
-    )
+
+    def new_sequence(i: int) -> Sequence:
+        start = starts[i]
+        prefix = blocks[i] if blocks else ()
+        return Sequence(
+            i, tokens[i], start, start, ends[i], samples, priorities[i], prefix, adapters[i]
+        )
+
+    return new_sequence

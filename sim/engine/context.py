@@ -2,15 +2,17 @@
 
 from dataclasses import dataclass
 from functools import cache
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ...models.hardware.tiers import Tier, port_bytes_per_s
 from ...models.serving.engine_config import EngineConfig
 from ...models.traffic.workloads import Workload
-from ..core.events import Environment
-from ..core.links import Link, Path, Transfer
+from ..core.links import Link, Path, TransferLog
 from ..core.records import RequestMetrics
 from .eviction import BlockStore
+
+if TYPE_CHECKING:
+    from ..core.events import Environment
 
 
 class EngineId(NamedTuple):
@@ -40,7 +42,7 @@ class TierPaths(NamedTuple):
 class SimContext:
     """The clock, the traffic and the switches of a run, with its records and its links."""
 
-    env: Environment
+    env: "Environment"
     workload: Workload
     leap: bool  # if False, every step is an event of its own
     record: bool  # if False, no steps or transfers are logged, but only the requests' times
@@ -48,7 +50,7 @@ class SimContext:
     def __post_init__(self) -> None:
         self.metrics = RequestMetrics(len(self.workload))
         self.tier_stores: dict[str, BlockStore] = {}  # prefix caches, by `EngineId.tier_name`
-        self.transfers: list[Transfer] = []
+        self.transfers = TransferLog()
         # A link or a path is made when it is first named, and is shared by all who name it.
         env = self.env
         log = self.transfers if self.record else None

@@ -5,10 +5,12 @@ import math
 from collections import Counter, OrderedDict
 from collections.abc import Sequence
 from heapq import heappop, heappush
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from ...models.base.errors import InputError
-from ..core.events import Environment
+
+if TYPE_CHECKING:
+    from ..core.events import Environment
 
 
 class CachedBlock(NamedTuple):
@@ -69,7 +71,7 @@ class _RankedStore(BlockStore):
     """A store that evicts the block to which a rule gives the lowest worth."""
 
     def __init__(
-        self, is_divisible: bool, rule: Eviction, env: Environment, block_tokens: Sequence[int]
+        self, is_divisible: bool, rule: Eviction, env: "Environment", block_tokens: Sequence[int]
     ) -> None:
         super().__init__(is_divisible)
         self._rule = rule
@@ -102,7 +104,7 @@ class _RankedStore(BlockStore):
 
 
 def make_store(
-    eviction: str | Eviction, env: Environment, block_tokens: Sequence[int], is_divisible: bool
+    eviction: str | Eviction, env: "Environment", block_tokens: Sequence[int], is_divisible: bool
 ) -> BlockStore:
     """An empty store that evicts by `lru`, by `lfu`, or by a user's rule."""
     if eviction == "lru":

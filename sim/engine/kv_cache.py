@@ -53,7 +53,8 @@ class KVCacheManager:
 
         self.block_length = max(int(self.pool.block_tokens / unit), 1)
         self.full_block_bytes = math.ceil(state.full_bytes_per_token * self.block_length * unit)
-        self._state_bytes = int(state.fixed_bytes)
+        self.page_bytes = int(state.full_bytes_per_token * self.pool.block_tokens)
+        self.state_bytes = int(state.fixed_bytes)
         # A knot is a length at which some layers' KV, or what a step reads of it, stops growing.
         self.knots = [math.ceil(knot / unit) for knot in config.knots]
         # For each size of sliding window: the index of its knot, and a block of its layers.
@@ -66,7 +67,7 @@ class KVCacheManager:
         # Some engines reserve room for the whole answer at admission, or for a whole context.
         self.reserves_output = config.engine.reserve_output and config.role != "prefill"
         reserves_context = config.mechanisms.cache.kv_allocation == "reserved"
-        self._reserved_length = math.ceil(config.context / unit) * reserves_context
+        self.reserved_length = math.ceil(config.context / unit) * reserves_context
         # After this many steps a sequence keeps one of its samples. 0 means never.
         self.cut_after_steps = math.ceil((generation.cut_after_tokens or 0) / unit)
         self._is_plain = not (self.reserves_output or self.windows or self.adapters)
@@ -74,7 +75,7 @@ class KVCacheManager:
     def kv_bytes(self, sequence: Sequence, length: int, num_samples: int | None = None) -> int:
         """The size of a sequence's KV at a length. Its samples share the prompt's whole blocks."""
         block = self.block_length
-        size_bytes = self._state_bytes + -(-length // block) * self.full_block_bytes
+        size_bytes = self.state_bytes + -(-length // block) * self.full_block_bytes
         for knot, block_bytes in self.windows:
             size_bytes += -(-min(length, self.knots[knot]) // block) * block_bytes
         if others := (num_samples or sequence.num_samples) - 1:
@@ -86,10 +87,10 @@ class KVCacheManager:
         """What a sequence is charged at a length if it shares nothing: its KV, any room that is
         reserved for it, and its adapter."""
         if self._is_plain and sequence.num_samples == 1:  # a shortcut for the commonest case
-            return self._state_bytes + -(-length // self.block_length) * self.full_block_bytes
+            return self.state_bytes + -(-length // self.block_length) * self.full_block_bytes
         if self.reserves_output:
-            length = max(sequence.final_length + 1, self._reserved_length)
-        if self.reserves_output and self.cut_after_steps and not self._reserved_length:
+            length = max(sequence.final_length + 1, self.reserved_length)
+        if self.reserves_output and self.cut_after_steps and not self.reserved_length:
             # It peaks either with all its samples just before the cut, or with one at its end.
             cut = min(sequence.prompt_length + self.cut_after_steps + 1, length)
             size_bytes = max(self.kv_bytes(sequence, cut), self.kv_bytes(sequence, length, 1))
@@ -121,7 +122,7 @@ class KVCacheManager:
         blocks = math.ceil(sequence.num_prefill_tokens / block) - math.ceil(
             num_computed_tokens / block
         )
-        return blocks * int(self.pool.state.full_bytes_per_token * block)
+        return blocks * self.page_bytes
 
     def allocate(self, sequence: Sequence, promised_bytes: int) -> list[Fetch] | None:
         """Gives a sequence its slots and its room, and looks its prompt up in the prefix cache.

@@ -22,14 +22,16 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
+
 from ...models.serving.engine_config import EngineConfig
-from ...models.traffic.sharing import RequestTraits
+from ...models.traffic.sharing import Ints, RequestTraits
 from ..core.links import Fetch
 from ..core.sequence import Sequence
 from .context import SimContext, TierPaths
 from .eviction import BlockStore
 
-_TOKENS_PER_STATE = 2048  # assumed: how often recurrent state is copied into the cache
+TOKENS_PER_STATE = 2048  # assumed: how often recurrent state is copied into the cache
 
 
 class TierCache(NamedTuple):
@@ -41,16 +43,27 @@ class TierCache(NamedTuple):
     paths: TierPaths
 
 
-def in_whole_pages(traits: RequestTraits, page_tokens: int) -> list[int]:
+def in_whole_pages(traits: RequestTraits, page_tokens: int) -> Ints:
     """The tokens of each prefix block, when a page belongs to the block in which it ends."""
-    paged = list(traits.block_tokens)
-    if any(tokens % page_tokens for tokens in paged):
-        for blocks in set(traits.blocks or ()):
-            left_over = 0
-            for block in blocks:
-                pages, left_over = divmod(left_over + traits.block_tokens[block], page_tokens)
-                paged[block] = pages * page_tokens
+    blocks, starts, block_tokens = traits.flat_blocks
+    paged = block_tokens.copy()
+    if len(blocks) and (block_tokens % page_tokens).any():
+        tokens = block_tokens[blocks]
+        so_far = np.append(0, tokens.cumsum())
+        ends = so_far[1:] - so_far[starts[:-1]].repeat(np.diff(starts))  # within each prompt
+        paged[blocks] = (ends // page_tokens - (ends - tokens) // page_tokens) * page_tokens
     return paged
+
+
+def has_prefix_cache(config: EngineConfig) -> bool:
+    """Whether the engine caches prefixes, and the model has a KV cache to keep them in."""
+    return config.caches_prefixes and config.state.token_bytes > 0
+
+
+def has_divisible_blocks(config: EngineConfig) -> bool:
+    """Full attention can resume after any page. Windowed and recurrent layers have dropped what
+    they would need in the middle of a prefix block."""
+    return not (config.state.windows or config.state.fixed_bytes)
 
 
 @dataclass(eq=False)
@@ -189,7 +202,7 @@ class PrefixCache:
         """Recurrent layers resume only from a copy of their state. A cached prefix has one at
         regular intervals, and one at its end."""
         return self._state_bytes and int(
-            max(tokens / _TOKENS_PER_STATE, is_last) * self._state_bytes
+            max(tokens / TOKENS_PER_STATE, is_last) * self._state_bytes
         )
 
     def _pool_bytes(self, tokens: int, is_last: bool) -> int:

@@ -16,16 +16,19 @@ import math
 import operator
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
-
-import simpy
+from typing import TYPE_CHECKING
 
 from ...estimators.serving.step import NO_PROMPTS, PS_PER_S, PromptTotals, StepBatch, StepCosts
 from ...estimators.serving.streaming import OffloadTraffic
-from ..core.events import WAKING, Timer
 from ..core.links import Fetch
 from ..core.records import pack_row
 from ..core.sequence import NO_ADAPTER, Sequence
 from .scheduler import Scheduler
+
+if TYPE_CHECKING:
+    import simpy
+
+    from ..core.events import Timer
 
 _NOTHING_STREAMED = (0.0, 0.0, 0.0)
 
@@ -70,7 +73,8 @@ class Replica:
         """Has the engine schedule again, `after_steps` after the step that is running, or at once
         if it is idle. Returns the number of the step that it will then choose."""
         if not self._steps:
-            self._timer = self._timer or Timer(self._env, 0, self._start_leap, WAKING)
+            env = self._env
+            self._timer = self._timer or env.start_timer(0, self._start_leap, env.WAKING)
             return self.scheduler.step
         steps = self._steps_done() + 1 + after_steps
         if cuts_leap and steps < self._steps:
@@ -143,7 +147,7 @@ class Replica:
             self._end_after(min(steps, horizon))
         else:  # a shortcut for `_end_after(1)`
             self._steps = 1
-            self._timer = Timer(self._env, step_ps, self._end_leap, -self.number)
+            self._timer = self._env.start_timer(step_ps, self._end_leap, -self.number)
 
         if self.on_leap:
             self._slowdown = 1.0
@@ -167,7 +171,7 @@ class Replica:
         self._steps = steps
         length_ps = steps * self._step_ps + steps * (steps - 1) // 2 * self._increase_ps
         delay_ps = self._start_ps + length_ps - self._env.now
-        self._timer = Timer(self._env, delay_ps, self._end_leap, -self.number)
+        self._timer = self._env.start_timer(delay_ps, self._end_leap, -self.number)
 
     def _end_leap(self, timer: object) -> None:
         if timer is not self._timer:  # the leap was cut short, or the engine halted
@@ -249,7 +253,7 @@ class Replica:
             Fetch("stream", tier.reading, transit_bytes),
         ]
 
-    def _step_with_transfers(self) -> Generator[simpy.Event, None, None]:
+    def _step_with_transfers(self) -> Generator["simpy.Event", None, None]:
         """Runs a step whose time is not known in advance, since others may share its links.
 
         It swaps out what it preempted, reads the offload tier, and then does the GPU's work. Only

@@ -1,6 +1,5 @@
 """Runs a serving scenario, and sums the run up as a `Simulation`."""
 
-from collections import Counter
 from typing import Any
 
 from ...estimators.memory.startup import limit_warnings
@@ -16,7 +15,6 @@ from ...models.records.results import make_record
 from ...models.scenarios.serving import Scenario, Targets
 from ...models.serving.resolve import resolve
 from ...models.traffic.workloads import RequestSource, Traffic, Workload
-from ..core.links import Link
 from ..serving.cluster import simulate
 from ..serving.design import Design, make_design
 from ..serving.design_point import Reliability, TrafficShape, run_sensitivities
@@ -245,12 +243,8 @@ def _bound_by(shares: dict[str, float], pools: list[PoolSummary], links: list[Li
 
 
 def _busiest_links(run: Run) -> list[LinkSummary]:
-    moved_bytes = Counter[Link]()
-    for transfer in run.transfers:
-        for link in transfer.links:
-            moved_bytes[link] += round(transfer.size_bytes)
     links = [
         LinkSummary(link.name, n / link.bytes_per_s / run.now_s, n / GIB, link.bytes_per_s / 1e9)
-        for link, n in moved_bytes.items()
+        for link, n in run.transfers.moved_bytes().items()
     ]
     return sorted(links, key=lambda link: -link.busy_share)[:_LINKS_LISTED]

@@ -6,32 +6,27 @@ later turn of a conversation also waits for the answer to the turn before it.
 
 A request goes to the router of the entrance pool, which submits it to a `Replica`. From there the
 engines drive themselves with timers, and report back through `DeploymentSim._finish`.
+
+The usual designs run in a compiled twin of this loop instead; see `compiled_run.py`.
 """
 
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import islice
 
 import numpy as np
-from simpy.core import StopSimulation
-from simpy.events import URGENT
 
 from ...estimators.serving.step import PS_PER_S
 from ...models.traffic.workloads import Workload
-from ..core.events import Environment, Timer
 from ..core.records import StepLog, join_logs
 from ..core.sequence import sequence_maker
 from ..engine.context import SimContext
+from .clients import Clients, Watch
+from .compiled_run import can_run_compiled, run_compiled
 from .design import Design
 from .disaggregation import Disaggregated, SmPartitioned, Uplinks
 from .replica_pool import ReplicaPool
 from .run import Run
-
-_MIN_WATCH_INTERVAL = 128  # requests; longer runs are watched less often, as a watcher reads all
-
-Watch = Callable[[Run, int], bool]
-"""Sees the run so far and the number of requests sent. Returning True stops the run."""
 
 
 def simulate(
@@ -46,6 +41,16 @@ def simulate(
     Without `leap`, every step is an event of its own, which gives the same times more slowly.
     Without `record`, no steps or transfers are logged, but only the requests' times.
     """
+    run = run_compiled if can_run_compiled(design, workload) else run_in_python
+    return run(design, workload, leap, record, watch)
+
+
+def run_in_python(
+    design: Design, workload: Workload, leap: bool, record: bool, watch: Watch | None
+) -> Run:
+    """As `simulate`, for any design. Where the compiled loop can run, it gives the same."""
+    from ..core.events import Environment
+
     env = Environment()
     cluster = DeploymentSim(SimContext(env, workload, leap, record), design, watch)
     cluster.start()
@@ -79,23 +84,14 @@ class DeploymentSim:
         self.losses = Counter[int]()  # how often failures have lost each request
         self._new_sequence = sequence_maker(workload, design.config.mechanisms.generation)
 
-        self._rejected = design.rejects(workload)
+        self._clients = Clients(design, workload, self._metrics)
+        self._rejected = self._clients.rejected
         accepted = np.flatnonzero(~self._rejected)
         self._unsent = iter(accepted.data)
         self._num_accepted = len(accepted)
         self._num_sent = self._num_finished = 0
         self._next_turns: dict[int, int] = {}  # the turn that waits for each of these requests
-        self._watch_interval = max(_MIN_WATCH_INTERVAL, len(workload) // 200)
-        self._stop = self._env.event()
-        self._stop.callbacks.append(StopSimulation.callback)
-
-        # Requests that have arrival times may never keep all of a closed loop's clients busy.
-        self._counts_streams = not workload.concurrency or bool(workload.rate_per_s)
-        if clients := workload.concurrency:
-            self._metrics.streams[:] = max(min(clients, len(workload)) / design.replicas - 1, 0)
-            # An event loop's delays vary. Equal ones would herd a closed loop's clients into waves.
-            jitter = np.random.default_rng(0).exponential(size=len(workload))
-            self._client_delay_s = self.so_far([]).front_end_s * jitter
+        self._watch_counts = set(self._clients.watch_counts() if self.watch else ())
 
     def start(self) -> None:
         """Starts the traffic. The caller then runs the environment."""
@@ -108,7 +104,7 @@ class DeploymentSim:
         else:
             self._arrival_ps = np.rint(self._workload.arrival_s * PS_PER_S).data
             self._next = next(self._unsent, None)
-            Timer(self._env, 0, self._send_arrivals, URGENT)
+            self._env.start_timer(0, self._send_arrivals, self._env.STARTING)
 
     @property
     def is_done(self) -> bool:
@@ -149,7 +145,7 @@ class DeploymentSim:
         """Sends an open loop's requests that are due, and sets a timer for the next one."""
         while self._next is not None:
             if (gap_ps := int(self._arrival_ps[self._next]) - self._env.now) > 0:
-                Timer(self._env, gap_ps, self._send_arrivals)
+                self._env.start_timer(gap_ps, self._send_arrivals)
                 return
             self._send(self._next)
             self._next = next(self._unsent, None)
@@ -163,15 +159,15 @@ class DeploymentSim:
             if before >= 0 and metrics.engines[before] < 0 and not self._rejected[before]:
                 self._next_turns[before] = request
                 return
-        if self._counts_streams:
+        if self._clients.counts_streams:
             metrics.streams[request] = (self._num_sent - self._num_finished) / self.serving_replicas
         metrics.queued_ps[request] = self._env.now
         self.submit(request)
         self._num_sent += 1
-        if self._num_sent % self._watch_interval or not self.watch or self._stop.triggered:
-            return
-        if self.watch(self.so_far([]), self._num_sent):
-            self._stop.succeed()
+        is_watched = self._num_sent in self._watch_counts
+        if is_watched and self.watch and self.watch(self.so_far([]), self._num_sent):
+            self._watch_counts.clear()
+            self._env.stop()
 
     def _finish(self, requests: list[int]) -> None:
         """Records that these requests have ended, and sends whatever waited for them."""
@@ -184,4 +180,6 @@ class DeploymentSim:
             if self._workload.concurrency and (following := next(self._unsent, None)) is not None:
                 # The client's next request first passes the front end, and is never early.
                 early_s = self._workload.arrival_s[following] - env.now_s
-                env.call_later(max(self._client_delay_s[following], early_s), self._send, following)
+                env.call_later(
+                    max(self._clients.delay_s[following], early_s), self._send, following
+                )

@@ -14,7 +14,7 @@ from ..engine.replica import Replica
 from .design import Design
 from .replica_pool import OnFinish, ReplicaPool
 
-_HANDOVER_LATENCY_S = 1e-3  # assumed: the two engines tell each other where the blocks lie
+HANDOVER_LATENCY_S = 1e-3  # assumed: the two engines tell each other where the blocks lie
 # A cache stays in its rack while a decoder there has at most this many times the least load, and a
 # few requests more.
 _MAX_IMBALANCE = 1.5
@@ -46,6 +46,37 @@ class Uplinks(NamedTuple):
         return min(near, key=loads.__getitem__, default=None)
 
 
+class Port(NamedTuple):
+    """Where KV caches enter or leave each engine of a pool."""
+
+    name: str
+    bytes_per_s: float
+
+
+def handover_ports(design: Design) -> list[Port]:
+    """The decode pool's port and the prefill pool's. Each GPU moves its own part of a cache."""
+    device = design.config.device
+    # The pools talk over the GPUs' own links only if they all fit in one node.
+    fits_in_node = design.gpus <= (device.link_domain_gpus or device.gpus_per_node)
+    kind = "peer" if fits_in_node and design.pools[-1].config.device == device else "network"
+    given_bytes_per_s = (
+        BANDWIDTH_EFFICIENCY * (design.config.mechanisms.phases.transfer_gb_s or 0) * 1e9
+    )
+    ports = []
+    for pool, way in zip(design.pools, ("in", "out"), strict=True):
+        bytes_per_s = given_bytes_per_s or port_bytes_per_s(pool.config.device, kind)
+        ports.append(Port(f"{kind} port {way}", pool.config.parallel.tp * bytes_per_s))
+    return ports
+
+
+def routed_pools(design: Design) -> list[Design]:
+    """The decode pool and the prefill pool, each with its own router. Prefixes lie in the prefill
+    pool, so decoders are chosen without regard to them."""
+    assert design.prefill
+    router = design.router if design.router == "round_robin" else "least_loaded"
+    return [replace(design, router=router), replace(design.prefill, router=design.router)]
+
+
 class Disaggregated:
     """A prefill pool and a decode pool, on GPUs of their own.
 
@@ -56,37 +87,29 @@ class Disaggregated:
     def __init__(
         self, context: SimContext, design: Design, on_finish: OnFinish, uplinks: Uplinks | None
     ) -> None:
-        assert design.prefill
         self._context = context
         self._uplinks = uplinks
-        # Prefixes lie in the prefill pool, so decoders are chosen without regard to them.
-        router = design.router if design.router == "round_robin" else "least_loaded"
-        self._decode = ReplicaPool(context, "decode", replace(design, router=router), on_finish)
-        prefill = replace(design.prefill, router=design.router)
+        decode, prefill = routed_pools(design)
+        self._decode = ReplicaPool(context, "decode", decode, on_finish)
         self._prefill = ReplicaPool(
             context, "prefill", prefill, on_finish, self._decode, self._hand_over
         )
         self.pools = [self._decode, self._prefill]
-        # The pools talk over the GPUs' own links only if they all fit in one node.
-        device = design.config.device
-        fits_in_node = design.gpus <= (device.link_domain_gpus or device.gpus_per_node)
-        self._port = "peer" if fits_in_node and prefill.config.device == device else "network"
+        self._ports = handover_ports(design)
         self._path = cache(self._new_path)
 
     def _new_path(self, source: int, target: int) -> Path:
-        """The path between two engines. Each GPU of a replica moves its own part of a cache."""
+        """The path between two engines."""
         sender = self._prefill.ids[source]
         receiver = self._decode.ids[target]
-        given_gb_s = self._decode.config.mechanisms.phases.transfer_gb_s or 0
-        links = []
-        for engine, pool, way in ((sender, self._prefill, "out"), (receiver, self._decode, "in")):
-            usual_bytes_per_s = port_bytes_per_s(pool.config.device, self._port)
-            bytes_per_s = BANDWIDTH_EFFICIENCY * given_gb_s * 1e9 or usual_bytes_per_s
-            name = f"{engine} {self._port} port {way}"
-            links.append(self._context.link(name, pool.config.parallel.tp * bytes_per_s))
+        inward, outward = self._ports
+        links = [
+            self._context.link(f"{sender} {outward.name}", outward.bytes_per_s),
+            self._context.link(f"{receiver} {inward.name}", inward.bytes_per_s),
+        ]
         if self._uplinks:
             links += self._uplinks.crossed(sender.replica, receiver.replica)
-        return self._context.path(_HANDOVER_LATENCY_S, *links)
+        return self._context.path(HANDOVER_LATENCY_S, *links)
 
     def _hand_over(self, source: int, prefilled: Sequence) -> None:
         """A prefilled sequence gives up its slots at once, and its KV when that has been pulled."""

@@ -14,7 +14,13 @@ from ..engine.context import EngineId, SimContext
 from ..engine.eviction import make_store
 from ..engine.kv_cache import KVCacheManager
 from ..engine.kv_connector import KVConnector
-from ..engine.prefix_cache import PrefixCache, TierCache, in_whole_pages
+from ..engine.prefix_cache import (
+    PrefixCache,
+    TierCache,
+    has_divisible_blocks,
+    has_prefix_cache,
+    in_whole_pages,
+)
 from ..engine.replica import Replica
 from ..engine.scheduler import Scheduler
 from ..engine.sglang_scheduler import ProjectingScheduler
@@ -26,6 +32,21 @@ from .routers import make_router
 _SCHEDULERS = {"continuous": Scheduler, "static": StaticScheduler, "padded": PaddedScheduler}
 
 OnFinish = Callable[[list[int]], None]  # gets the ids of requests that have finished
+
+
+def engine_ids(pool_name: str, design: Design) -> list[EngineId]:
+    """A pool's engines, in the order of their numbers."""
+    stages = range(design.config.virtual_engines)
+    return [EngineId(pool_name, each, stage) for each in range(design.replicas) for stage in stages]
+
+
+def routers_cache_tokens(design: Design) -> float:
+    """A router guesses what each replica has cached, up to the size of its largest cache."""
+    config = design.config
+    gpus = config.parallel.attention_tp * config.parallel.pp
+    token_bytes = max(config.state.token_bytes * gpus, 1)
+    tier_bytes = max(config.tier(name).cache_gib * GIB for name in TIERS)
+    return max(design.engine_pool.tokens * config.virtual_engines, tier_bytes / token_bytes)
 
 
 @dataclass(eq=False)
@@ -46,11 +67,7 @@ class ReplicaPool:
         traits = self.context.workload.traits
         self.config = config = design.config
         self._stages = config.virtual_engines  # of each replica
-        self.ids = [
-            EngineId(self.name, replica, virtual_engine)
-            for replica in range(design.replicas)
-            for virtual_engine in range(self._stages)
-        ]
+        self.ids = engine_ids(self.name, design)
         # Engines are numbered over the whole deployment, decoders first.
         self._first_number = len(self.decode_pool.ids) if self.decode_pool else 0
 
@@ -63,22 +80,17 @@ class ReplicaPool:
             self.loads = self._host_pool.loads
             self._engine_loads = self._host_pool._engine_loads
 
-        # A router guesses what each replica has cached, up to the size of its largest cache.
+        cache_tokens = routers_cache_tokens(design)
         engine_tokens = design.engine_pool.tokens
-        gpus = config.parallel.attention_tp * config.parallel.pp
-        token_bytes = max(config.state.token_bytes * gpus, 1)
-        tier_bytes = max(config.tier(name).cache_gib * GIB for name in TIERS)
-        cache_tokens = max(engine_tokens * self._stages, tier_bytes / token_bytes)
         self._router = make_router(design.router, traits, design.replicas, cache_tokens)
         # A replica's virtual engines have separate caches here, so a prefix should keep to one.
         self._engine_routers = [
             make_router("prefix_aware", traits, self._stages, engine_tokens) for _ in self.loads
         ]
 
-        self._caches_prefixes = config.caches_prefixes and config.state.token_bytes
-        self._block_tokens = (
-            in_whole_pages(traits, config.engine.block_tokens) if self._caches_prefixes else []
-        )
+        self._block_tokens: list[int] = []
+        if has_prefix_cache(config):
+            self._block_tokens = in_whole_pages(traits, config.engine.block_tokens).tolist()
         self.engines: list[Replica] = list(map(self._new_engine, range(len(self.ids))))
 
     def route(self, sequence: Sequence, replica: int | None = None) -> int:
@@ -134,11 +146,9 @@ class ReplicaPool:
         new_store = partial(
             make_store, config.mechanisms.cache.eviction, context.env, self._block_tokens
         )
-        # Full attention can resume after any page. Windowed and recurrent layers have dropped what
-        # they would need in the middle of a prefix block.
-        evictable = new_store(not (config.state.windows or config.state.fixed_bytes))
+        evictable = new_store(has_divisible_blocks(config))
         prefixes = None
-        if self._caches_prefixes:
+        if has_prefix_cache(config):
             tiers = [
                 TierCache(
                     tier.name,

@@ -15,8 +15,8 @@ from ..core.sequence import NO_ADAPTER, Sequence
 from ..engine.eviction import BlockStore
 
 # A replica may take a request for its prefix up to this many times the mean load, and a few more.
-_MAX_IMBALANCE = 1.25
-_SLACK_REQUESTS = 2
+MAX_IMBALANCE = 1.25
+SLACK_REQUESTS = 2
 CLOSED = 2**29  # a fleet adds this to the load of a replica that should get no requests
 
 Choose = abc.Callable[[Sequence, list[int]], int]  # from a sequence and the loads, to an index
@@ -66,7 +66,7 @@ def _prefix_aware(traits: RequestTraits, replicas: int, cache_tokens: float) -> 
 
     def choose(sequence: Sequence, loads: list[int]) -> int:
         open_loads = [load for load in loads if load < CLOSED] or loads
-        max_load = _MAX_IMBALANCE * sum(open_loads) / len(open_loads) + _SLACK_REQUESTS
+        max_load = MAX_IMBALANCE * sum(open_loads) / len(open_loads) + SLACK_REQUESTS
         best = [index for index, load in enumerate(loads) if load <= max_load]
         for block in sequence.prefix_blocks:
             if not (holders := [index for index in best if block in sent[index].blocks]):
@@ -102,12 +102,17 @@ def _users_router(router: Router) -> Choose:
     return choose
 
 
+def follows_prefixes(router: str | Router, traits: RequestTraits, replicas: int) -> bool:
+    """Whether a router looks at prefixes. With none, or no choice, it takes the least loaded."""
+    return router == "prefix_aware" and replicas > 1 and bool(traits.blocks)
+
+
 def make_router(
     router: str | Router, traits: RequestTraits, replicas: int, cache_tokens: float
 ) -> Choose:
     """A fresh router for one run. `cache_tokens` is how much each replica can cache."""
     if not isinstance(router, str):
         return _users_router(router)
-    if router == "prefix_aware" and replicas > 1 and traits.blocks:
+    if follows_prefixes(router, traits, replicas):
         return _prefix_aware(traits, replicas, cache_tokens)
     return _round_robin() if router == "round_robin" else _least_loaded

@@ -12,7 +12,7 @@ from ...estimators.serving.step_time import FrontEndWork
 from ...models.base.ops import Floats
 from ...models.scenarios.serving import Targets
 from ...models.traffic.workloads import Workload
-from ..core.links import Transfer
+from ..core.links import TransferLog
 from ..core.records import RequestMetrics, StepLog
 from .design import Design
 
@@ -43,15 +43,28 @@ class Run:
     rejected: NDArray[np.bool_]  # too long for the context or the KV cache, and so never sent
     logs: list[StepLog]  # of the pool that decodes, and then of any that only prefills
     engines: list[str]  # their names, by number
-    transfers: list[Transfer]
+    transfers: TransferLog
     now_s: float
 
-    def __post_init__(self) -> None:
-        # When each request reached a queue, was first admitted, and gave its first and last token.
-        self.queued_s = self.metrics.queued_ps / PS_PER_S
-        self.admitted_s = self.metrics.admitted_ps / PS_PER_S
-        self.first_token_s = self.metrics.first_token_ps / PS_PER_S
-        self.finished_s = self.metrics.finished_ps / PS_PER_S
+    @cached_property
+    def queued_s(self) -> Floats:
+        """When each request reached an engine's queue."""
+        return self.metrics.queued_ps / PS_PER_S
+
+    @cached_property
+    def admitted_s(self) -> Floats:
+        """When each request was first admitted."""
+        return self.metrics.admitted_ps / PS_PER_S
+
+    @cached_property
+    def first_token_s(self) -> Floats:
+        """When each request gave its first token."""
+        return self.metrics.first_token_ps / PS_PER_S
+
+    @cached_property
+    def finished_s(self) -> Floats:
+        """When each request gave its last token."""
+        return self.metrics.finished_ps / PS_PER_S
 
     @cached_property
     def front_end_work(self) -> FrontEndWork:
@@ -73,7 +86,7 @@ class Run:
     @property
     def is_measuring(self) -> bool:
         """Whether a measured request has been sent, so that the warm-up is over."""
-        return not np.isnan(self.queued_s[self.workload.warm_up :]).all()
+        return not np.isnan(self.metrics.queued_ps[self.workload.warm_up :]).all()
 
     @cached_property
     def ttft_s(self) -> Floats:

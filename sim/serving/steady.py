@@ -25,7 +25,8 @@ from ...models.base.ops import Floats
 from ...models.base.units import GIB
 from ...models.hardware.tiers import TIERS
 from ...models.traffic.workloads import MAX_GENERATED_REQUESTS, RequestSource, Traffic, Workload
-from .cluster import Watch, simulate
+from .clients import Watch
+from .cluster import simulate
 from .design import Design
 from .run import Run
 

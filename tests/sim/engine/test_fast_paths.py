@@ -18,7 +18,7 @@ DESIGNS = [
 
 
 @pytest.fixture(params=DESIGNS)
-def simulate(request):
+def simulate(request, python_loop):
     traffic = {"input_tokens": 600, "output_tokens": 50, "length_cv": 0.6, "rate": 15}
     limits = {"gpu": "h100", "requests": 60, "max_batched_tokens": 256}
     return lambda: roofcast.simulate(**request.param, **traffic, **limits)

@@ -1,0 +1,82 @@
+/* `BlockStore` of `engine/eviction.py`: a hash table of blocks, linked in their order of use.
+ *
+ * It also stands in for the dictionaries that count a block's users, with the count as its size.
+ */
+
+static inline Block **bucket_of(const BlockStore *store, Int id) {
+    uint64_t hash = (uint64_t)id * 0x9E3779B97F4A7C15u >> 32; /* Fibonacci hashing */
+    return &store->buckets[hash & (uint64_t)(store->num_buckets - 1)];
+}
+
+static inline Block *find_block(const BlockStore *store, Int id) {
+    Block *block = store->count ? *bucket_of(store, id) : NULL;
+    while (block && block->id != id) block = block->next_in_bucket;
+    return block;
+}
+
+static inline void hash_block(BlockStore *store, Block *block) {
+    Block **bucket = bucket_of(store, block->id);
+    block->next_in_bucket = *bucket;
+    *bucket = block;
+}
+
+/* Removes a block, and returns how much of it was still there. */
+static Int take_block(BlockStore *store, Int id) {
+    Block *block = find_block(store, id);
+    if (!block) return 0;
+    Block **link = bucket_of(store, id);
+    while (*link != block) link = &(*link)->next_in_bucket;
+    *link = block->next_in_bucket;
+    *(block->older ? &block->older->newer : &store->oldest) = block->newer;
+    *(block->newer ? &block->newer->older : &store->newest) = block->older;
+    Int size = block->size;
+    store->count--;
+    store->size -= size;
+    discard(block);
+    return size;
+}
+
+/* Adds a block, or marks it as just used. */
+static void put_block(Sim *sim, BlockStore *store, Int id, Int size) {
+    take_block(store, id);
+    if (store->count == store->num_buckets) {
+        discard(store->buckets);
+        store->num_buckets = max(4 * store->num_buckets, 16);
+        store->buckets = NEW(sim, Block *, store->num_buckets);
+        for (Block *each = store->oldest; each; each = each->newer) hash_block(store, each);
+    }
+    Block *block = resize(sim, NULL, sizeof *block);
+    *block = (Block){.id = id, .size = size, .older = store->newest};
+    *(store->newest ? &store->newest->newer : &store->oldest) = block;
+    store->newest = block;
+    hash_block(store, block);
+    store->count++;
+    store->size += size;
+}
+
+/* Evicts blocks until the rest fit in `room`. A divisible block may lose only its end. */
+static inline void evict_to(BlockStore *store, Int room, bool is_divisible) {
+    while (store->size > room && store->count) {
+        Int excess = store->size - room;
+        if (is_divisible && excess < store->oldest->size) {
+            store->oldest->size -= excess;
+            store->size -= excess;
+        } else {
+            take_block(store, store->oldest->id);
+        }
+    }
+}
+
+/* Adds one user to a block, or with -1 takes one away. Returns how many others it has. */
+static Int count_user(Sim *sim, BlockStore *counts, Int id, Int change) {
+    Block *block = find_block(counts, id);
+    if (!block) {
+        put_block(sim, counts, id, 1);
+        return 0;
+    }
+    Int others = block->size - (change < 0);
+    block->size += change;
+    counts->size += change;
+    if (!block->size) take_block(counts, id);
+    return others;
+}

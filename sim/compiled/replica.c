@@ -1,0 +1,120 @@
+/* An engine's step loop and its leaps, as in `engine/replica.py`. */
+
+static void end_leap(Sim *, const Timer *);
+
+/* How long the first `steps` of the present leap take. */
+static inline Time leap_ps(const Replica *engine, Int steps) {
+    return (Time)steps * engine->step_ps + (Time)(steps * (steps - 1) / 2) * engine->increase_ps;
+}
+
+/* Sets the leap's length in steps, and a timer for its end in place of any earlier one. */
+static inline void end_after(Sim *sim, Replica *engine, Int steps) {
+    engine->steps = steps;
+    Time delay_ps = engine->start_ps + leap_ps(engine, steps) - sim->now;
+    Timer timer = {.callback = end_leap, .object = engine};
+    engine->timer = start_timer(sim, delay_ps, -engine->number, timer);
+}
+
+/* How many steps of the present leap have ended. Its series is solved in floating point, and the
+ * answer is then made exact. */
+static Int steps_done(const Sim *sim, const Replica *engine) {
+    if (engine->steps == 1) return 0;
+    Time elapsed_ps = sim->now - engine->start_ps;
+    double b = engine->step_ps - engine->increase_ps / 2.0, c = to_double(elapsed_ps);
+    double root = 2 * c / (b + sqrt(b * b + 2 * c * engine->increase_ps));
+    Int steps = root < engine->steps ? (Int)root : engine->steps;
+    while (steps > 0 && leap_ps(engine, steps) > elapsed_ps) steps--;
+    while (steps < engine->steps && leap_ps(engine, steps + 1) <= elapsed_ps) steps++;
+    return steps;
+}
+
+/* Sums up the batch's chunks. Data-parallel ranks step together, so the busiest counts. */
+static PromptTotals prompt_totals(Sim *sim, const Replica *engine) {
+    const Pool *pool = engine->pool;
+    PromptTotals totals = {.chunks = ceil_div(engine->num_chunks, pool->costs.ranks)};
+    const Sequence *first = engine->prefilling.first, *each;
+    for (each = first; each && each->has_chunk; each = each->next)
+        pool->rank_tokens[each->chunk_rank] = pool->rank_attention_ps[each->chunk_rank] = 0;
+    for (each = first; each && each->has_chunk; each = each->next) {
+        Int rank = each->chunk_rank, tokens = each->chunk_tokens, computed = each->num_computed_tokens;
+        pool->rank_tokens[rank] += tokens;
+        pool->rank_attention_ps[rank] += prefill_attention_ps(sim, &pool->costs, tokens, computed);
+        totals.tokens = max(totals.tokens, pool->rank_tokens[rank]);
+        totals.attention_ps = max(totals.attention_ps, pool->rank_attention_ps[rank]);
+        totals.all_tokens += tokens;
+        totals.ends += computed + tokens == each->num_prefill_tokens;
+    }
+    return totals;
+}
+
+/* Schedules a batch, and sets a timer for the end of the last step that repeats it. */
+static void start_leap(Sim *sim, Replica *engine) {
+    engine->timer = 0;
+    Int steps = schedule(sim, engine);
+    if (!steps) {
+        engine->steps = 0;
+        return;
+    }
+    StepRun attention = {0};
+    PromptTotals prompts = {0};
+    if (engine->num_decodes) attention = decode_attention_ps(sim, engine->pool, &engine->decoding);
+    if (engine->num_chunks) prompts = prompt_totals(sim, engine);
+    StepRun run = step_ps(sim, &engine->pool->costs, engine->num_decodes, attention, prompts);
+    engine->start_ps = sim->now;
+    engine->step_ps = run.step_ps;
+    engine->increase_ps = run.increase_ps;
+    end_after(sim, engine, sim->leap ? min(steps, run.horizon) : 1);
+    if (!sim->record) return;
+    /* Python rounds an integer to a double, and only then to a float. */
+    engine->log_row = (StepRow){
+        .start_ps = sim->now_ps,
+        .step_ps = (double)run.step_ps,
+        .increase_ps = (float)(double)run.increase_ps,
+        .engine = (int32_t)engine->number,
+        .decoding = (int32_t)engine->decoding.all.count,
+        .blocked = (int8_t)engine->blocked,
+        .free_bytes = (float)(double)max(engine->free_bytes, 0),
+        .decodes = (int32_t)engine->num_decodes,
+        .decode_attention_ps = (float)(double)attention.step_ps,
+        .prompts = (int32_t)prompts.chunks,
+        .prompt_tokens = (int32_t)prompts.tokens,
+        .prefill_attention_ps = (float)(double)prompts.attention_ps,
+        .all_prompt_tokens = (int32_t)prompts.all_tokens,
+        .ends = (int32_t)prompts.ends,
+    };
+}
+
+static void end_leap(Sim *sim, const Timer *timer) {
+    Replica *engine = timer->object;
+    if (timer->rank != engine->timer) return; /* the leap was cut short */
+    if (sim->record) {
+        engine->log_row.steps = (int32_t)engine->steps;
+        APPEND(sim, engine->log, engine->log_row);
+    }
+    update(sim, engine, engine->steps);
+    FOR_EACH(sequence, engine->finished) finish(sim, engine, sequence);
+    start_leap(sim, engine);
+}
+
+static void wake(Sim *sim, const Timer *timer) { start_leap(sim, timer->object); }
+
+/* Has the engine schedule again, `after_steps` after the step that is running, or at once if it is
+ * idle. Returns the number of the step that it will then choose. */
+static Int interrupt(Sim *sim, Replica *engine, Int after_steps, bool cuts_leap) {
+    if (!engine->steps) {
+        if (!engine->timer)
+            engine->timer = start_timer(sim, 0, WAKING, (Timer){.callback = wake, .object = engine});
+        return engine->step;
+    }
+    Int steps = steps_done(sim, engine) + 1 + after_steps;
+    if (cuts_leap && steps < engine->steps) end_after(sim, engine, steps);
+    return engine->step + steps;
+}
+
+/* Takes a new sequence. Behind other waiting ones it changes nothing, so a leap goes on. */
+static void submit(Sim *sim, Replica *engine, Sequence *sequence) {
+    sequence->engine = engine;
+    queue_append(&engine->arriving, sequence);
+    Int lookahead_steps = engine->pool->scheduler.lookahead_steps;
+    sequence->ready_step = interrupt(sim, engine, lookahead_steps, !engine->waiting.count);
+}
