@@ -102,7 +102,7 @@ class Replica:
         self.has_attention_dp = self.attention_dp > 1
         self.spreads_experts = self.ep > 1
         self.splits_experts = self.ep < self.tp  # several GPUs hold a part of each expert
-        self.all_to_all = getattr(config, "all_to_all", None)
+        self.all_to_all = config.all_to_all
         # These copies of experts give every GPU the same number.
         self.redundant_experts = -model.experts % self.ep or None
         self.gpus = config.gpus
@@ -225,6 +225,20 @@ class Replica:
         return bool(self.gpus % self.nodes) or any(
             gpus % self.node_gpus and self.node_gpus % gpus for gpus in groups
         )
+
+    @property
+    def step_tokens(self) -> int:
+        """The token budget of one rank. It sizes the buffers of data-parallel ranks, so those that
+        only decode get no more than their sequences can use."""
+        sequences, tokens = self.config.limits
+        if self.role == "decode" and self.has_attention_dp:
+            return min(sequences * self.config.decode_query_len * self.batches, tokens)
+        return tokens
+
+    @property
+    def batches(self) -> int:
+        """The batches of a pipeline that share the engine's one limit on sequences."""
+        return 1
 
     @cached_property
     def peer(self) -> EngineConfig | None:

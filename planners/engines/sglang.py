@@ -8,11 +8,11 @@ from ...estimators.memory.sglang_pool import static_fraction
 from ...models.base.units import GIB
 from ...models.llm.blocks import Mlp
 from ...models.serving.cuda_graphs import captured_graphs
+from ...models.serving.dispatch import MAX_LOW_LATENCY_TOKENS, rank_tokens
 from .settings import Replica, yarn_overrides
 from .table import is_between
 
 _GB_PER_GIB = GIB / 1e9
-_MOST_LOW_LATENCY_TOKENS = 1024  # that one GPU can send in a step with DeepEP's low-latency kernels
 
 
 class SglangReplica(Replica):
@@ -22,12 +22,13 @@ class SglangReplica(Replica):
     def planned_options(self) -> dict[str, Any]:
         config = self.config
         sequences = config.given_num_seqs
-        # Speculation lowers the default to 48 requests, and DeepEP's buffers follow the limit.
-        if not sequences and self.role != "prefill" and (self.drafter or self.all_to_all):
-            sequences = self._graph_batch
-        if sequences and self.all_to_all in ("deepep_low_latency", "deepep_auto"):
-            most = _MOST_LOW_LATENCY_TOKENS * self.attention_tp // config.decode_query_len
-            sequences = min(sequences, most)
+        # Speculation lowers the default to 48 requests, and the ranks' buffers follow the limit.
+        if not sequences and self.role != "prefill" and (self.drafter or self.has_attention_dp):
+            # Without an all-to-all each GPU gathers every request, so the ranks share the default.
+            ranks = 1 if self.all_to_all else self.attention_dp
+            sequences = min(self._graph_batch, config.limits.max_num_seqs // ranks)
+        if sequences and self.all_to_all == "deepep_low_latency":
+            sequences = min(sequences, MAX_LOW_LATENCY_TOKENS // config.decode_query_len)
         return {"max_num_seqs": sequences} if sequences else {}
 
     @staticmethod
@@ -49,7 +50,7 @@ class SglangReplica(Replica):
         """A limit that is given changes SGLang's graphs and its reserve of memory, whatever its
         value. So no value counts as the default."""
         config = self.config
-        is_given = config.given_num_seqs or self.drafter
+        is_given = config.given_num_seqs or self.drafter or self.all_to_all == "deepep_low_latency"
         return config.limits.max_num_seqs * self.attention_dp * self.pp if is_given else None
 
     @property
@@ -61,7 +62,7 @@ class SglangReplica(Replica):
         return None if tokens == default else tokens
 
     @property
-    def rank_tokens(self) -> int:
+    def chunk_tokens(self) -> int:
         """The chunk of one rank."""
         return self.config.limits.max_batched_tokens
 
@@ -124,7 +125,7 @@ class SglangReplica(Replica):
     @property
     def chunk_splits_page(self) -> bool:
         """Whether a rank's chunk ends inside a page."""
-        return self.rank_tokens % self.page_tokens > 0
+        return self.chunk_tokens % self.page_tokens > 0
 
     @property
     def verified_tokens(self) -> int | None:
@@ -141,14 +142,14 @@ class SglangReplica(Replica):
     def low_latency_tokens(self) -> int:
         """The tokens for which DeepEP's low-latency kernels keep buffers. They take a multiple of
         four."""
-        return min(4 * math.ceil(self.decode_tokens / 4), _MOST_LOW_LATENCY_TOKENS)
+        return min(4 * math.ceil(self.decode_tokens / 4), MAX_LOW_LATENCY_TOKENS)
 
     @property
     def one_sided_tokens(self) -> int:
         """The tokens for which FlashInfer's NVLink kernels keep a workspace."""
-        decode_tokens = self.config.limits.max_num_seqs * self.config.decode_query_len
-        by_role = {"prefill": self.rank_tokens, "decode": decode_tokens}
-        return by_role.get(self.role or "", max(by_role.values()))
+        if self.role:
+            return rank_tokens(self.config)
+        return max(self.chunk_tokens, self._graph_batch * self.config.decode_query_len)
 
     @property
     def cuts_shared_experts(self) -> bool:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ...models.base.units import GIB
+from ...models.base.units import GIB, round_up
 from .settings import Replica, yarn_overrides
 
 _USUAL_SEQUENCES = 256  # a plan's limit, where none is given
@@ -68,8 +68,18 @@ class TrtllmReplica(Replica):
         """The limit on a step's tokens, unless it is the default."""
         config = self.config
         _, default = config.engine.default_limits(config.device)
-        tokens = config.limits.max_batched_tokens
+        tokens = self.step_tokens
+        if tokens < config.limits.max_batched_tokens:
+            tokens = round_up(tokens, config.engine.block_tokens)
         return None if tokens == default else tokens
+
+    @property
+    def expert_chunk_tokens(self) -> int | None:
+        """The most tokens that meet the experts at once, if all the ranks together have more."""
+        most = self.config.engine.expert_chunk_tokens
+        return (
+            most if self.step_tokens * self.attention_dp > most and self.has_attention_dp else None
+        )
 
     @property
     def rejects_long_prompts(self) -> bool:

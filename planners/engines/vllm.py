@@ -8,25 +8,19 @@ from ...models.serving.engines import EngineSpec, load_engine
 from .settings import Replica, yarn_overrides
 from .table import is_between
 
-_LOW_LATENCY_TOKENS = 256  # vLLM's token budget with DeepEP's low-latency kernels
-
 
 class VllmReplica(Replica):
     """vLLM's tensor parallelism is that of one data-parallel rank, whose limits it is given."""
 
     def planned_options(self) -> dict[str, Any]:
         config = self.config
-        options: dict[str, Any] = {}
         sequences, tokens = config.limits
-        if self.all_to_all == "deepep_low_latency":
-            # Its buffers are sized by the budget, and a replica that only decodes needs little.
-            sequences = config.given_num_seqs or _LOW_LATENCY_TOKENS // config.decode_query_len
-            tokens = sequences * config.decode_query_len * self._batches
-            options = {"max_num_seqs": sequences, "max_batched_tokens": tokens}
-        if self._batches > 1:
+        if self.batches > 1:
             most = tokens if config.given_num_seqs else min(sequences, tokens)
-            options["max_num_seqs"] = max(min(sequences, most // self._batches), 1)
-        return options
+            return {"max_num_seqs": max(min(sequences, most // self.batches), 1)}
+        if self.step_tokens < tokens:
+            return {"max_num_seqs": sequences, "max_batched_tokens": self.step_tokens}
+        return {}
 
     @staticmethod
     def as_options(read: dict[str, Any]) -> dict[str, Any]:
@@ -44,26 +38,26 @@ class VllmReplica(Replica):
         return read
 
     @property
-    def _batches(self) -> int:
+    def batches(self) -> int:
         return _batches_in_limit(self.config.engine, self.pp)
 
     @property
     def all_sequences(self) -> int:
         """The limit on the sequences of all of a pipeline's batches."""
         config = self.config
-        return config.limits.max_num_seqs * (self._batches if config.given_num_seqs else 1)
+        return config.limits.max_num_seqs * (self.batches if config.given_num_seqs else 1)
 
     @property
     def has_too_many_sequences(self) -> bool:
         """Whether a step's tokens are fewer than that limit."""
-        return self._batches > 1 and self.all_sequences > self.config.limits.max_batched_tokens
+        return self.batches > 1 and self.all_sequences > self.config.limits.max_batched_tokens
 
     @property
     def max_num_seqs(self) -> int | None:
         """From 0.11.1, vLLM lowers its default to the budget. Older releases would refuse it."""
         default, _ = self.config.engine.default_limits(self.config.device)
         if is_between(self.version, since="0.11.1"):
-            default = min(default, self.config.limits.max_batched_tokens)
+            default = min(default, self.step_tokens)
         return None if self.all_sequences == default else self.all_sequences
 
     @property
@@ -76,7 +70,7 @@ class VllmReplica(Replica):
             default = max(default, config.context)
         if is_between(self.version, since="0.11.1"):
             default = min(default, self.all_sequences * config.context)
-        tokens = config.limits.max_batched_tokens
+        tokens = self.step_tokens
         return None if tokens == default and self.all_to_all != "deepep_low_latency" else tokens
 
     @property

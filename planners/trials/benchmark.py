@@ -1,4 +1,4 @@
-"""Designs the `vllm bench serve` run that would check a plan. That client drives either engine."""
+"""Designs the `vllm bench serve` run that would check a plan. That client drives any engine."""
 
 import math
 from collections.abc import Mapping
@@ -14,6 +14,7 @@ from ...sim.metrics.results import Simulation
 from ...sim.serving.cluster import simulate
 from ...sim.serving.design import Design
 from ...sim.serving.fluid import served_requests
+from ..engines.settings import VARIABLES, served_checkpoint
 from ..engines.syntax import command_line
 from .trial import percentile_ms, run_trial
 
@@ -165,7 +166,7 @@ def bench_command(
     """Returns the command that sends this traffic from the client's random data set."""
     prefix = traffic.sharing.shared_prefix_tokens or 0
     flags = {
-        "--model": config.architecture.source,
+        "--model": served_checkpoint(config),
         "--dataset-name": "random",
         "--random-input-len": round(traffic.mean("input_tokens")) - prefix,
         "--random-prefix-len": prefix,
@@ -180,4 +181,4 @@ def bench_command(
         "--trust-remote-code": config.architecture.remote_code,
     }
     given = {flag: value for flag, value in flags.items() if value}
-    return command_line(["vllm", "bench", "serve"], given)
+    return command_line(["vllm", "bench", "serve"], given, VARIABLES)
