@@ -3,17 +3,24 @@
 It imports next to nothing until Ctrl-C is handled, so that an interrupt is quiet at any moment.
 """
 
+import atexit
+import gc
 import os
 import signal
 import sys
 
 _INTERRUPTED = 130  # the status that shells give a command that SIGINT ended
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
 
 def main(arguments: list[str] | None = None) -> None:
     """Run a command. Without `arguments` it is the process's own, and takes over Ctrl-C."""
     # The arrays here are small, so BLAS threads would only spin.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    if arguments is None:
+        # Most objects are those of modules, which the collector would search again and again.
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+        atexit.register(gc.freeze)
     is_handling = arguments is None and signal.getsignal(signal.SIGINT) != signal.SIG_IGN
     if is_handling:
         signal.signal(signal.SIGINT, _exit_at_once)

@@ -2,16 +2,48 @@
 
 import inspect
 import re
+from collections import Counter
 from collections.abc import Callable
 from inspect import Parameter
+from typing import Any
 
 import typer
+from typer.core import TyperCommand
 
 from .._command import COMMAND_OPTIONS
-from ..models.base.errors import flag
+from ..models.base.errors import InputError, flag
 from ..models.base.settings import Option
 
 _JSON = typer.Option(False, "--json", metavar="", help="Print one JSON document.")
+
+
+class TextCommand(TyperCommand):
+    """A command that hands its values on as they were typed, for its function to read.
+
+    It refuses a second --gpu or --tp where only one counts. Whoever repeats those expects a
+    comparison, as in `plan`. Of any other option the last value counts, so that a suggested change
+    can be added to the end of a command.
+    """
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        values, extra, order = self.make_parser(ctx).parse_args(list(args))
+        for option, times in Counter[Any](order).items():
+            if times > 1 and option.name in ("gpu", "tp") and not option.multiple:
+                raise InputError(
+                    f"{option.opts[0]} is given {times} times, but `roofcast {self.name}` takes "
+                    "one value for it. Keep one, or run the command once for each."
+                )
+        given = {
+            name: list(value) if isinstance(value, tuple) else value
+            for name, value in values.items()
+            if isinstance(value, str | bool | list | tuple) and value != ()
+        }
+        is_missing = any(each.required and each.name not in given for each in self.params)
+        if extra or is_missing or "help" in given:
+            return super().parse_args(ctx, args)
+        # Typer would load pydantic to check that text is text, which takes a fifth of the start-up.
+        ctx.params = given
+        return []
 
 
 def command_help(function: Callable[..., object]) -> str:

@@ -25,7 +25,7 @@ from .pricing import EnginePricer
 
 # A table has a row for each size. They are dense where tiles and waves show, and sparse where
 # time is linear.
-SIZES = np.unique(np.r_[1:65, 72:513:8, 576:4097:64, 2 ** np.arange(12.25, 26.1, 0.25)].round())
+SIZES = np.r_[1:65, 72:513:8, 576:4097:64, 2 ** np.arange(12.25, 26.1, 0.25)].round()
 _INNER_SIZES, _GAPS = SIZES[1:-1], np.diff(SIZES)
 MIN_TOKENS_TO_SPLIT = 32  # A smaller step is not cut into nano-batches.
 _USUAL_CONTEXT = 4096  # Attention's slope is taken up to here, where no window sets a knot.
