@@ -13,8 +13,8 @@ engine has a flag for it, `planners/engines/__init__.py` says where that goes.
 
 import os
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import MISSING, dataclass, field, fields, replace
-from typing import Any, ClassVar, NamedTuple, TypeVar, dataclass_transform
+from dataclasses import MISSING, dataclass, field, fields
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar, dataclass_transform
 
 from .dtypes import DTYPE_ALIASES
 from .errors import InputError, check_choice, check_range, flag
@@ -190,6 +190,21 @@ class OptionGroup:
                 "Add that, or drop it."
             )
 
+    def _replaced(self, changes: Mapping[str, Any]) -> Self:
+        """Do what `dataclasses.replace` does, but check only the options that change.
+
+        A search makes thousands of copies.
+        """
+        if unknown := changes.keys() - self._defaults.keys():
+            raise TypeError(f"{type(self).__name__} has no option {min(unknown)!r}.")
+        for key, option in self._own_options.items():
+            if key in changes:
+                option.check(key, changes[key])
+        copy = object.__new__(type(self))
+        vars(copy).update({name: vars(self)[name] for name in self._defaults}, **changes)
+        copy.check()
+        return copy
+
     def _given_among(self, keys: tuple[str, ...]) -> list[str]:
         # A dataclass keeps each default as an attribute of the class.
         return [key for key in keys if getattr(self, key) != getattr(type(self), key)]
@@ -235,4 +250,4 @@ def with_options(description: G, **values: Any) -> G:
         if keys := inner._all_options.keys() & values:
             changes = {key: values.pop(key) for key in keys}
             values[name] = with_options(values.get(name, getattr(description, name)), **changes)
-    return replace(description, **values)
+    return description._replaced(values)
