@@ -20,6 +20,8 @@ RUNS = (
     "kernels-shape",
     "kernels-gpu",
     "kernels-roofline",
+    "layers-shape",
+    "layers-gpu",
     "memory-source",
     "training-source",
     "training-calculon",

@@ -181,6 +181,40 @@ class _Tables:
             rows.append([label, f"{len(pairs):,}", error])
         return table(["mechanism", "runs", "error of time per token and throughput"], rows)
 
+    def speculation(self) -> str:
+        """Scores the field runs that state how many tokens a speculative step gave."""
+        pairs = [
+            p for p in zip(*self._runs["field-source"], strict=True) if p[0]["acceptance_length"]
+        ]
+        ratios = defaultdict(list)
+        for source, measured, predicted in sorted(_points(pairs, "tpot_ms")):
+            ratios[source].append(predicted / measured)
+        ratios["all"] = [ratio for own in ratios.values() for ratio in own]
+        rows = [
+            [
+                source,
+                len(own),
+                f"{statistics.median(abs(ratio - 1) for ratio in own):.1%}",
+                f"{statistics.median(own) - 1:+.0%}",
+            ]
+            for source, own in ratios.items()
+        ]
+        return table(["source", "rows", "median error of time per output token", "bias"], rows)
+
+    def exchanges(self) -> str:
+        """Each cell is the median and the 90th percentile of the error."""
+        errors = defaultdict(lambda: defaultdict(list))
+        for by in ("shape", "gpu"):
+            for row, answer in zip(*self._runs[f"layers-{by}"], strict=True):
+                link = "network" if float(row["gpus"]) > float(row["link_domain"]) else "NVLink"
+                for _, measured, predicted in _points([(row, answer)], "time_us"):
+                    errors[row["kernel"], link][by].append(abs(predicted / measured - 1))
+        rows = []
+        for key, own in sorted(errors.items()):
+            deciles = (statistics.quantiles(each, n=10) for each in own.values())
+            rows.append([*key, len(own["shape"]), *(f"{d[4]:.0%}, {d[8]:.0%}" for d in deciles)])
+        return table(["kernel", "over", "rows", "shape left out", "GPU left out"], rows)
+
     def replays(self) -> str:
         keys = ("e2e_s median", "e2e_s p90", "e2e_s bias", "ttft_ms median")
         specs = (".1%", ".0%", "+.1%", ".0%")
@@ -279,6 +313,8 @@ def write_page(path: Path, runs: dict[str, Run], scorer: ModuleType) -> None:
         "serving by engine": lambda: tables.groups("serving-source", "engine", *serving),
         "designs": lambda: tables.summary("designs-source"),
         "designs by source": lambda: tables.groups("designs-source", "source", *designs),
+        "speculation": tables.speculation,
+        "exchanges": tables.exchanges,
         "replays": tables.replays,
         "mechanisms": tables.mechanisms,
         "training": lambda: tables.summary("training-source"),

@@ -24,6 +24,7 @@ from roofcast.fitting.fits.training import fit_training
 from roofcast.fitting.rows.observations import ObservedRun, observe
 from roofcast.fitting.rows.typed import ModelLoader
 from roofcast.fitting.solvers.folds import assign_folds
+from roofcast.models.base.ops import EXCHANGES
 from roofcast.models.files.csv_tables import Row as TableRow
 from roofcast.models.hardware.devices import catalogue
 from roofcast.models.records.calibration import (
@@ -150,7 +151,8 @@ def _answer(
         else:
             calibration = refit_folder(folder)[0]
         calibration.save(path)
-        command = [ROOFCAST, "predict", kind, "CASES", "--calibration", str(path)]
+        table = "kernels" if kind == "layers" else kind
+        command = [ROOFCAST, "predict", table, "CASES", "--calibration", str(path)]
         return {
             name: [replay_errors(shared, row["id"], path) for row in rows]
             if name == _REPLAYS
@@ -180,7 +182,9 @@ def held_out(
     scorer = load_scorer(shared)
     group = _grouping(by)
     scored = [kind, *(_MORE_TABLES if kind == "serving" else ())]
-    tables = {name: scorer.read(next(shared.glob(f"measured/{name}.csv*"))) for name in scored}
+    tables = {name: scorer.read(next(shared.glob(f"measured/{name}*.csv*"))) for name in scored}
+    if kind == "layers":  # Of its kernels, only these are fitted.
+        tables[kind] = [row for row in tables[kind] if row["op"] in EXCHANGES]
     folds = [{True}] if by == "calculon" else _folds(tables, group)
     seen = [
         {n: [r for r in rows if group(r) not in f] for n, rows in tables.items()} for f in folds

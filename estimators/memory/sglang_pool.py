@@ -36,11 +36,9 @@ def _reserve_mib(config: EngineConfig) -> float:
         tokens = (config.given_num_seqs or graph_batch) * config.decode_query_len
     reserve_mib = 512 + 1.5 * max(tokens, _MIN_ACTIVATION_TOKENS) + 128 * config.gpus
     reserve_mib += 2 * graph_batch
-    if (ranks := config.parallel.attention_dp) > 1:
-        # It pads and gathers every rank's batch. Its own rule can leave too little for the experts'
-        # buffers, so a printed command states the fraction.
-        gathered_mib = graph_batch * ranks * (4.5 if graph_batch > 300 else 3)
-        reserve_mib += max(gathered_mib, exchange_bytes(config) / MIB)
+    # Under data-parallel attention SGLang's own rule leaves too little for long prompts, and most
+    # of the GPU for many ranks. So a printed command states the fraction, with the room needed.
+    reserve_mib += exchange_bytes(config) / MIB
     if prefill.sizes:
         reserve_mib += 1536 if config.architecture.has_latent_attention else 8 * len(prefill.sizes)
     is_large_gpu = config.device.memory_mib > 60 * 1024
