@@ -1,7 +1,8 @@
-"""Planning, simulating and estimating a serving deployment."""
+"""Planning, simulating and estimating a serving deployment, and sharing GPUs among several."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cache, partial
 from typing import Annotated, Unpack
 
 import roofcast
@@ -11,6 +12,7 @@ from roofcast._command import (
     Model,
     Prices,
     Report,
+    ScenarioFile,
     Sensitivity,
     command,
     command_text,
@@ -18,9 +20,9 @@ from roofcast._command import (
     output_file,
 )
 from roofcast._option_types import EstimateOptions, PlanOptions, SimulateOptions
-from roofcast.models.base.errors import InputError
+from roofcast.models.base.errors import InputError, check_range, flag
 from roofcast.models.base.settings import Option, build, declared_options, options_for
-from roofcast.models.base.units import MOST_TOKENS, count
+from roofcast.models.base.units import MOST_TOKENS, count, number
 from roofcast.models.checkpoints.catalogue import load_model
 from roofcast.models.files import StrPath, path_text, write_text
 from roofcast.models.records.calibration import load_calibration
@@ -42,7 +44,13 @@ from roofcast.reports.progress import progress_bar
 
 _PLAN_OPTIONS = declared_options(Traffic, Targets) | options_for("plan", Scenario)
 del _PLAN_OPTIONS["warm_up"]  # a plan sizes its own
+_NEED_TARGETS = ("spare", "mix", "frontier", "api_price", "save")
 _COMMON = ("workload", "trace", "input_tokens", "output_tokens", "rate", "ttft", "tpot", "gpu")
+
+_Available = Mapping[str, int] | Sequence[str]
+_Disaggregate = Annotated[
+    bool, Option(None, "Also try separate prefill and decode pools. Default: on.")
+]
 
 
 @command(_PLAN_OPTIONS, common=(*_COMMON, "gpus", "confidence", "engine", "save"))
@@ -55,7 +63,7 @@ def plan(
     ] = (),
     gpus: Annotated[int | None, Option("N", "The most GPUs to use.", count)] = None,
     available: Annotated[
-        Mapping[str, int] | Sequence[str],
+        _Available,
         Option("GPU=N", "How many GPUs of a type can be had. Repeat it.", is_repeated=True),
     ] = (),
     tp: Annotated[
@@ -85,9 +93,14 @@ def plan(
     try_fp8: Annotated[
         bool, Option(None, "Also try FP8 weights and KV cache, which change the model's output.")
     ] = False,
-    disaggregate: Annotated[
-        bool, Option(None, "Also try separate prefill and decode pools. Default: on.")
+    disaggregate: _Disaggregate = True,
+    savings: Annotated[
+        bool, Option(None, "Say what FP8, speculation or looser targets would save. Default: on.")
     ] = True,
+    api_price: Annotated[
+        float | str | Sequence[float] | None,
+        Option("USD", "A hosted API's price for a million tokens, or IN,OUT, to compare with."),
+    ] = None,
     frontier: Annotated[bool, Option(None, "Also plan for tighter and looser targets.")] = False,
     top: Annotated[int, Option("N", "How many deployments to list. Default: 3.", count)] = 3,
     workers: Annotated[
@@ -103,21 +116,29 @@ def plan(
     """The cheapest deployments that meet latency targets, each confirmed in the simulator.
 
     Each is sized to meet them with a chance of --confidence, and shows what it most likely needs
-    too. With --gpus and no --rate, it finds the most traffic that so many GPUs can take.
+    too. With --gpus and no --rate, it finds the most traffic that so many GPUs can take. With
+    neither a load nor a target, it gives the curve of speed against cost.
 
     In Python, `available` is like {"h100": 8}. The result's `options` is empty when nothing meets
     the targets.
     """
     arguments = dict(locals())
+    from roofcast.planners.advice.break_even import ApiPrice, find_break_even
+    from roofcast.planners.advice.curve import find_curve, plan_curve
+    from roofcast.planners.advice.savings import find_savings
     from roofcast.planners.serving.plan import plan_serving, with_frontier
     from roofcast.planners.serving.question import Question
     from roofcast.planners.space.layouts import Degrees
     from roofcast.planners.space.search_space import SearchSpace
 
+    if scenario_path(model):
+        raise InputError(
+            f"{path_text(model)} is a scenario, and `plan` takes a model. Run it with `roofcast "
+            "simulate`, or size the services in it with `roofcast allocate`."
+        )
     load_model(model)  # a fault in the model is the first to report
     scenario = scenario_from_options({**options, "model": model})
-    is_given = scenario.confidence or scenario.cautious is not None
-    scenario = scenario.at_confidence(scenario.confidence_percent if is_given else SAFE_CONFIDENCE)
+    price = None if api_price is None else ApiPrice(*_token_prices(api_price))
     space = SearchSpace(
         gpu_names=list(map(path_text, listed(gpu))),
         degrees=Degrees(*([count(k, n) for n in listed(arguments[k])] for k in Degrees._fields)),
@@ -129,11 +150,25 @@ def plan(
         try_fp8=try_fp8,
         choose_router="router" not in options,
     )
+    if not (scenario.traffic.rate or scenario.traffic.concurrency or scenario.targets.limits_s()):
+        _check_curve({key: arguments[key] for key in _NEED_TARGETS})
+        with progress_bar() as progress:
+            return plan_curve(scenario, space, progress)
+    is_given = scenario.confidence or scenario.cautious is not None
+    scenario = scenario.at_confidence(scenario.confidence_percent if is_given else SAFE_CONFIDENCE)
     with progress_bar() as progress:
         question = Question.of(scenario, space)
         answer = plan_serving(question, top, mix, progress, workers=workers)
         if frontier:
             answer = with_frontier(answer, question, progress)
+        for best in answer.options[:1]:
+            has_speed = best.tpot_ms["mean"]
+            answer = replace(
+                answer,
+                savings=find_savings(question, best, progress) if savings else None,
+                break_even=price and find_break_even(question, best, price, progress),
+                _find_curve=cache(partial(find_curve, scenario, space)) if has_speed else None,
+            )
     if save and (answer.mix or answer.options):
         write_scenario(save, (answer.mix or answer.options[0]).scenario)
     is_first_saved = save and not (answer.mix and answer.mix.saving != 0)
@@ -141,16 +176,74 @@ def plan(
     return replace(answer, _asked=asked, _saved=path_text(save) if is_first_saved else None)
 
 
-def _gpu_counts(given: Mapping[str, int] | Sequence[str]) -> dict[str, int]:
+def _check_curve(given: Mapping[str, object]) -> None:
+    """Refuse an option that would do nothing for a curve."""
+    for key in filter(given.get, given):
+        raise InputError(
+            f"{flag(key)} needs a target, and without one the answer is the curve of speed against "
+            "cost. Add --ttft or --tpot and a load, or drop it."
+        )
+
+
+def _token_prices(given: object) -> tuple[float, float]:
+    """Parse `api_price` into the dollars for a million input tokens, and for output tokens."""
+    words = given.split(",") if isinstance(given, str) else listed(given)
+    prices = [number("api_price", str(word).strip().removeprefix("$")) for word in words]
+    if len(prices) not in (1, 2) or not any(prices):
+        raise InputError(
+            f"--api-price {given} is no price. Give the dollars for a million tokens, like 0.9, or "
+            "for input and output, like 0.6,2.4."
+        )
+    for price in prices:
+        check_range("api_price", price, 0, 10**4)
+    return prices[0], prices[-1]
+
+
+@command()
+def allocate(
+    services: ScenarioFile,
+    *,
+    available: Annotated[
+        _Available,
+        Option("GPU=N", "How many GPUs of a type you have. Repeat it.", is_repeated=True),
+    ],
+    confidence: Annotated[float | str | None, SERVING_OPTIONS["confidence"]] = None,
+    calibration: CalibrationFile = None,
+    disaggregate: _Disaggregate = True,
+    save: Annotated[StrPath | None, output_file("Write a file for `roofcast fleet`.")] = None,
+    report: Report = None,
+) -> "roofcast._types.Allocation":
+    """Share the GPUs that you have among several models, or say how many more they need.
+
+    The file is a fleet's, in which each service has a model, its traffic and its targets, and
+    needs no GPU or replicas. Each is planned as `plan` would, for the fewest GPUs.
+
+    In Python, `available` is like {"h100": 16}.
+    """
+    from roofcast.planners.advice.allocation import allocate_pool
+    from roofcast.planners.advice.services import read_services
+
+    if not (pool := _gpu_counts(available)):
+        raise InputError("--available is empty. Give the GPUs that you have, like h100=16.")
+    overrides = {"confidence": confidence, "calibration": calibration}
+    requests = read_services(scenario_path(services) or services, overrides)
+    with progress_bar() as progress:
+        answer = allocate_pool(requests, pool, disaggregate, progress)
+    if save and answer.scenario:
+        write_scenario(save, answer.scenario)
+    return answer
+
+
+def _gpu_counts(given: _Available) -> dict[str, int]:
     """Parse `available`, which is like {"h100": 8} or ["h100=8"]."""
     if isinstance(given, Mapping):
-        given = [f"{name}={number}" for name, number in given.items()]
+        given = [f"{name}={gpus}" for name, gpus in given.items()]
     counts = {}
     for text in listed(given):
-        name, _, number = str(text).rpartition("=")
+        name, _, gpus = str(text).rpartition("=")
         if not name or name in counts:
             raise InputError("--available takes each GPU once, with its number, like h100=8.")
-        counts[name] = count("available", number)
+        counts[name] = count("available", gpus)
     return counts
 
 

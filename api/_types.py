@@ -14,6 +14,7 @@ from roofcast.fitting.commands.calibrate import Calibrated
 from roofcast.fitting.commands.inspection import Inspection
 from roofcast.fitting.commands.predict import Answer
 from roofcast.fitting.commands.refit import Refit
+from roofcast.planners.advice.results import Allocation
 from roofcast.planners.analysis.comparison import Comparison
 from roofcast.planners.analysis.studies import Findings
 from roofcast.planners.serving.results import Plan
@@ -37,6 +38,7 @@ with suppress(ModuleNotFoundError):  # torch is optional
     OptimizerFactory = Callable[..., Optimizer]
 
 __all__ = [
+    "Allocation",
     "Answer",
     "Bound",
     "Calibrated",

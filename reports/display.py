@@ -45,6 +45,9 @@ VIEWS = {
     "Plan": View(
         "plans.answer.plan_text", "options", "plans.plan_plots", "plans.answer.plan_headline"
     ),
+    "Allocation": View(
+        "plans.allocation.allocation_text", "services", None, "plans.allocation.allocation_headline"
+    ),
     "Simulation": View(
         "serving.simulation_text", None, "serving.simulation_plots", "serving.simulation_headline"
     ),

@@ -20,11 +20,11 @@ class PlanOption(Simulation):
     """A deployment that met the targets: its simulation, and how to start it and check it."""
 
     # With `tp` and `pp`, these are the layout of the pool that decodes. `pools` has each pool's.
-    ep: int = field(default=1, kw_only=True)
-    attention_dp: int = field(default=1, kw_only=True)
-    dcp: int = field(default=1, kw_only=True)
-    prefill_gpu: str | None = field(default=None, kw_only=True)  # It is None if it is `gpu`.
-    nodes: int = field(default=1, kw_only=True)  # These are the machines of all the pools.
+    ep: int
+    attention_dp: int
+    dcp: int
+    prefill_gpu: str | None  # It is None if it is `gpu`.
+    nodes: int  # These are the machines of all the pools.
     rented_gpus: int
     headroom: float | None  # The load may grow by this factor. It is None for a single burst.
     limited_by: list[str]  # These targets fail first as the load grows.
@@ -42,9 +42,12 @@ class PlanOption(Simulation):
     model_context: int | None
     command: str  # In a disaggregated deployment, this starts a decode replica.
     prefill_command: str | None
-    # One for each node of a replica. The first is `command`, or `prefill_command`.
-    node_commands: list[str] = field(default_factory=list, kw_only=True)
-    prefill_node_commands: list[str] | None = field(default=None, kw_only=True)
+    # These have one for each node of a replica, unless the first starts the others.
+    node_commands: list[str]
+    prefill_node_commands: list[str] | None
+    # These stand for all but the first of them, with the node's rank in $NODE_RANK.
+    worker_command: str | None = field(default=None, kw_only=True)
+    prefill_worker_command: str | None = field(default=None, kw_only=True)
     router_command: str | None
     launch_notes: list[str]  # These say what the commands hold for, and what to add to them.
     bench_command: str
@@ -83,10 +86,10 @@ class OutOfReach:
     gpu: str
     tp: int
     replicas: int | None  # It is None if `best_ms` is the latency on an idle replica.
-    pp: int = 1
-    ep: int = 1
-    attention_dp: int = 1
-    dcp: int = 1
+    pp: int
+    ep: int
+    attention_dp: int
+    dcp: int
 
 
 @dataclass(frozen=True)
@@ -174,6 +177,7 @@ class Saving:
     gpus: int
     usd_per_hour: float | None
     request_rate_per_s: float | None  # It is None unless the plan is for the highest rate.
+    caveat: str | None  # This says what the change costs, or needs.
 
 
 @dataclass(frozen=True)
@@ -191,8 +195,7 @@ class BreakEven:
     gpus: int | None
     usd_per_hour: float | None
     smallest_usd_per_hour: float  # No deployment that meets the targets costs less.
-    highest_rate_tried_per_s: float
-    is_out_of_gpus: bool  # The search ended at a load that no allowed deployment takes.
+    is_capped: bool  # Only loads that --gpus and --available allow were compared.
 
 
 @dataclass(frozen=True)

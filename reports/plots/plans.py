@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -19,6 +20,7 @@ _MOST_MARKERS = 30
 _WIDE_RANGE = 8  # An axis whose ends differ by this factor is logarithmic.
 _PAST_TARGET = 2  # An axis of latency ends at this many times the target.
 _MOST_NAMED = 6  # A curve has colours and names for this many GPU types.
+_OTHERS_STYLE: dict[str, Any] = {"color": "#ccc", "label": "other GPUs", "lw": 0.8, "zorder": 1}
 
 
 def plan_plots(plan: Plan) -> Iterator[Plot]:
@@ -134,7 +136,7 @@ def _curve(plan: Plan, is_cost: bool, ax: Axes) -> None:
         own = [(p.tokens_per_s_per_user, height(p)) for p in points if p.gpu == gpu and height(p)]
         style = point_style(index) | {"label": literal(gpu), "markersize": 4}
         if index >= _MOST_NAMED:
-            style = {"color": "#cccccc", "label": "other GPUs", "linewidth": 0.8, "zorder": 1}
+            style = _OTHERS_STYLE
         if own:
             ax.plot(*zip(*own, strict=True), linestyle="-", **style)
     for best in plan.options[:1]:

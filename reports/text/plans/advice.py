@@ -4,19 +4,10 @@ from ....planners.serving.results import BreakEven, Plan, Saving
 from ...formatting import dollars, listing, paragraph, significant, titled
 from .options import rate_text
 
-_CAVEATS = {
-    "fp8_weights": "changes the model's output",
-    "fp8_kv_cache": "changes the model's output",
-    "speculation": "if your requests accept as many drafts",
-}
-
 
 def savings_text(plan: Plan) -> str:
     """List each change with the flags that ask for it, or nothing if none saves anything."""
-    rows = [
-        (saving.flags, *_gain(saving), _CAVEATS.get(saving.changes[0], ""))
-        for saving in plan.savings or ()
-    ]
+    rows = [(saving.flags, *_gain(saving), saving.caveat or "") for saving in plan.savings or ()]
     gain = "take more" if plan.ranked_by == "rate" else "cost less"
     return titled(f"With one of these lines added, it would {gain}:", listing(rows))
 
@@ -54,7 +45,5 @@ def _any_load(found: BreakEven) -> str:
             f"Renting breaks even at a steady {significant(found.request_rate_per_s)} requests/s, "
             f"on {found.gpus} x {found.gpu} (${dollars(found.usd_per_hour)} an hour)."
         )
-    if found.is_out_of_gpus:
-        return "The API is cheaper at any load that the GPUs allowed can take."
-    tried = significant(found.highest_rate_tried_per_s)
-    return f"The API is cheaper at any load: renting still costs more at {tried} requests/s."
+    capped = " that the GPUs allowed can take" if found.is_capped else ""
+    return f"The API is cheaper at any load{capped}."

@@ -1,5 +1,6 @@
 """A serving plan as text: the answer, how to start and check it, and why the others lost."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from ....models.scenarios.serving import TARGET_NAMES
@@ -13,6 +14,9 @@ from .curve import curve_headline, curve_sections
 from .launch import launch_sections
 from .mix import mix_certainty, mix_sections
 from .options import options_table, rate_text, remarks
+
+_FEW_TYPES = 2
+_LOSSES_OF_A_TYPE = 5
 
 
 def plan_text(plan: Plan) -> str:
@@ -115,13 +119,16 @@ def _close_calls(plan: Plan) -> Iterator[str]:
 
 
 def _losses(plan: Plan) -> str:
-    """Show each GPU type's nearest miss. With at most two types, show every miss."""
-    shown = {option.gpu for option in plan.options}
-    types = shown | {loss.gpu for loss in plan.rejected}
+    """Show each GPU type's nearest miss. With at most two types, show a few of each."""
+    listed = Counter(option.gpu for option in plan.options)
+    most = 1
+    if len({*listed, *(loss.gpu for loss in plan.rejected)}) <= _FEW_TYPES:
+        listed.clear()
+        most = _LOSSES_OF_A_TYPE
     rows = []
     for loss in plan.rejected:
-        if loss.gpu not in shown or len(types) <= 2:
-            shown.add(loss.gpu)
+        if listed[loss.gpu] < most:
+            listed[loss.gpu] += 1
             rows.append((loss.gpu, layout_text(loss), loss.reason))
     title = "Why the others lost:" if plan.options else "Why each lost:"
     return titled("Not on the curve:" if plan.curve else title, listing(rows))
