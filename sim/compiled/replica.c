@@ -15,17 +15,51 @@ static inline void end_after(Sim *sim, Replica *engine, Int steps) {
     engine->timer = start_timer(sim, delay_ps, -engine->number, timer);
 }
 
-/* How many steps of the present leap have ended. Its series is solved in floating point, and the
- * answer is then made exact. */
-static Int steps_done(const Sim *sim, const Replica *engine) {
+/* How many steps of the present leap have ended by a time. Its series is solved in floating point,
+ * and the answer is then made exact. */
+static Int steps_done(const Replica *engine, Time at_ps) {
     if (engine->steps == 1) return 0;
-    Time elapsed_ps = sim->now - engine->start_ps;
+    Time elapsed_ps = at_ps - engine->start_ps;
     double b = engine->step_ps - engine->increase_ps / 2.0, c = to_double(elapsed_ps);
     double root = 2 * c / (b + sqrt(b * b + 2 * c * engine->increase_ps));
     Int steps = root < engine->steps ? (Int)root : engine->steps;
     while (steps > 0 && leap_ps(engine, steps) > elapsed_ps) steps--;
     while (steps < engine->steps && leap_ps(engine, steps + 1) <= elapsed_ps) steps++;
     return steps;
+}
+
+/* The first of the virtual engines that share this one's pipeline. */
+static inline Replica *pipeline_of(Replica *engine) {
+    return engine - engine->index % engine->pool->stages;
+}
+
+static bool pipeline_has_prompt(Replica *engine) {
+    const Replica *first = pipeline_of(engine);
+    for (Int stage = 0; stage < engine->pool->stages; stage++)
+        if (first[stage].holds_up_others) return true;
+    return false;
+}
+
+/* How long a step that starts now waits for the batches ahead of it, whose leaps end with them. */
+static Int wait_in_pipeline_ps(Sim *sim, Replica *engine, Int step_ps) {
+    Int stages = engine->pool->stages;
+    Time start_ps = sim->now, last_end_ps = sim->now;
+    for (Replica *first = pipeline_of(engine), *other = first; other < first + stages; other++) {
+        if (other == engine || !other->steps) continue;
+        /* Of the steps that end at one instant, those of lower numbers end after this one's. */
+        bool is_pending = engine->steps > 0 && other->number < engine->number;
+        Int done = steps_done(other, sim->now - is_pending);
+        if (done + 1 < other->steps) end_after(sim, other, done + 1);
+        Int its_step_ps = other->step_ps + done * other->increase_ps;
+        Time its_start_ps = other->start_ps + leap_ps(other, done);
+        Time first_stage_end_ps = other->first_stage_end_ps;
+        if (!first_stage_end_ps) first_stage_end_ps = its_start_ps + its_step_ps / stages;
+        start_ps = later(start_ps, first_stage_end_ps);
+        last_end_ps = later(last_end_ps, its_start_ps + its_step_ps);
+    }
+    Int stage_ps = step_ps / stages;
+    engine->first_stage_end_ps = start_ps + stage_ps;
+    return (Int)(later(start_ps, last_end_ps + stage_ps - step_ps) - sim->now);
 }
 
 /* Sums up the batch's chunks. Data-parallel ranks step together, so the busiest counts. */
@@ -60,6 +94,16 @@ static void start_leap(Sim *sim, Replica *engine) {
     if (engine->num_decodes) attention = decode_attention_ps(sim, engine->pool, &engine->decoding);
     if (engine->num_chunks) prompts = prompt_totals(sim, engine);
     StepRun run = step_ps(sim, &engine->pool->costs, engine->num_decodes, attention, prompts);
+    Int wait_ps = 0;
+    if (engine->pool->stages > 1) {
+        engine->first_stage_end_ps = 0;
+        engine->holds_up_others = engine->num_chunks > 0;
+        if (pipeline_has_prompt(engine)) {
+            wait_ps = wait_in_pipeline_ps(sim, engine, run.step_ps);
+            run.step_ps += wait_ps;
+            steps = 1;
+        }
+    }
     engine->start_ps = sim->now;
     engine->step_ps = run.step_ps;
     engine->increase_ps = run.increase_ps;
@@ -70,6 +114,7 @@ static void start_leap(Sim *sim, Replica *engine) {
         .start_ps = sim->now_ps,
         .step_ps = (double)run.step_ps,
         .increase_ps = (float)(double)run.increase_ps,
+        .wait_ps = (float)(double)wait_ps,
         .engine = (int32_t)engine->number,
         .decoding = (int32_t)engine->decoding.all.count,
         .blocked = (int8_t)engine->blocked,
@@ -91,6 +136,7 @@ static void end_leap(Sim *sim, const Timer *timer) {
         engine->log_row.steps = (int32_t)engine->steps;
         APPEND(sim, engine->log, engine->log_row);
     }
+    engine->holds_up_others = false;
     update(sim, engine, engine->steps);
     FOR_EACH(sequence, engine->finished) finish(sim, engine, sequence);
     start_leap(sim, engine);
@@ -106,7 +152,7 @@ static Int interrupt(Sim *sim, Replica *engine, Int after_steps, bool cuts_leap)
             engine->timer = start_timer(sim, 0, WAKING, (Timer){.callback = wake, .object = engine});
         return engine->step;
     }
-    Int steps = steps_done(sim, engine) + 1 + after_steps;
+    Int steps = steps_done(engine, sim->now) + 1 + after_steps;
     if (cuts_leap && steps < engine->steps) end_after(sim, engine, steps);
     return engine->step + steps;
 }

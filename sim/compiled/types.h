@@ -102,7 +102,7 @@ typedef struct __attribute__((packed)) {
     double start_ps;
     int32_t steps;
     double step_ps;
-    float increase_ps;
+    float increase_ps, wait_ps;
     int32_t engine, decoding;
     int8_t blocked;
     float free_bytes;
@@ -217,6 +217,8 @@ struct Replica {
 
     Time start_ps;
     Int steps, step_ps, increase_ps, timer;
+    Time first_stage_end_ps; /* 0 unless the step had to keep its place in a pipeline */
+    bool holds_up_others;
     StepRow log_row;
     VECTOR(StepRow) log;
 };
@@ -285,6 +287,7 @@ static void check_signals(Sim *);
 
 static inline Int min(Int a, Int b) { return a < b ? a : b; }
 static inline Int max(Int a, Int b) { return a > b ? a : b; }
+static inline Time later(Time a, Time b) { return a > b ? a : b; }
 /* These three are for a positive divisor, and round as Python does. */
 static inline Int floor_div(Int a, Int b) { return a / b - (a % b < 0); }
 static inline Int ceil_div(Int a, Int b) { return a / b + (a % b > 0); }

@@ -35,6 +35,7 @@ _COLUMNS = {
     "steps": "i",
     "step_ps": "d",
     "increase_ps": "f",  # how much longer each step takes than the one before
+    "wait_ps": "f",  # the part of `step_ps` that it spent behind other batches in a pipeline
     "engine": "i",
     "decoding": "i",  # sequences that have begun to decode, even if this batch leaves them out
     "blocked": "b",  # why the head of the waiting queue was not admitted; see `scheduler.py`

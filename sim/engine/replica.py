@@ -10,6 +10,10 @@ The scheduler says how long the batch stays the same, and `StepCosts` how long t
 request arrives in the meantime, `interrupt` cuts the leap short at the end of a step. All times are
 whole picoseconds, so every request gets exactly the times that it gets without leaps (`--no-leap`).
 A step with a prompt in it, or one that waits for a shared link, is a leap of one.
+
+The virtual engines of a pipeline pass through the same stages, and no batch can overtake another.
+So all the batches in flight queue behind one that has a prompt in it. Batches that only decode are
+about equally long, and are taken to follow each other without waiting, which lets them leap.
 """
 
 import math
@@ -45,6 +49,8 @@ class Replica:
     scheduler: Scheduler
     costs: StepCosts  # may be replaced between leaps, as by a power cap
     on_finish: Callable[[int, list[Sequence]], None]  # gets `number`, and the sequences that ended
+    # In a pipeline: gives all the replica's virtual engines, of which there is one for each stage.
+    pipeline: Callable[[], list["Replica"]] | None = None
 
     def __post_init__(self) -> None:
         self.log = bytearray()  # the rows of a `StepLog`
@@ -53,6 +59,7 @@ class Replica:
         # and the batch of each leap's first step, and gets None for the batch when it turns idle.
         self.on_busy: Callable[[bool], None] | None = None
         self.on_leap: Callable[[int, StepBatch | None], None] | None = None
+        self.busy_share = 1.0  # for `on_leap`: of that step's time, not spent waiting in a pipeline
         self._context = self.scheduler.context
         self._env = self._context.env
         self.scheduler.connector.on_arrival = self.interrupt
@@ -60,6 +67,10 @@ class Replica:
         # The present leap, which has no steps while the engine is idle.
         self._start_ps = self._steps = self._step_ps = self._increase_ps = 0
         self._timer: Timer | None = None
+        # If it is a step that had to keep its place in a pipeline: when it leaves the first stage,
+        # and whether it has a prompt in it.
+        self._first_stage_end_ps: int | None = None
+        self._holds_up_others = False
         self._slowdown = 1.0
         self._streamed_bytes = _NOTHING_STREAMED
         self._log_row: tuple[float, ...] = ()
@@ -76,7 +87,7 @@ class Replica:
             env = self._env
             self._timer = self._timer or env.start_timer(0, self._start_leap, env.WAKING)
             return self.scheduler.step
-        steps = self._steps_done() + 1 + after_steps
+        steps = self._steps_done(self._env.now) + 1 + after_steps
         if cuts_leap and steps < self._steps:
             self._end_after(steps)
         return self.scheduler.step + steps
@@ -84,6 +95,7 @@ class Replica:
     def halt(self) -> None:
         """Stops the engine, as a failure does. The running step never ends."""
         self.is_halted = True
+        self._holds_up_others = False
         self._steps = 0
         self._timer = None
 
@@ -137,6 +149,16 @@ class Replica:
                 step_ps, increase_ps, crossing = costs.streamed_ps(step_ps, increase_ps, streamed)
                 horizon = min(horizon, crossing)
 
+        wait_ps = 0
+        if self.pipeline:
+            self._first_stage_end_ps = None
+            self._holds_up_others = bool(scheduler.chunks) and not waits_for_links
+            engines = self.pipeline()
+            if not waits_for_links and any(each._holds_up_others for each in engines):
+                wait_ps = self._wait_in_pipeline_ps(engines, step_ps)
+                step_ps += wait_ps
+                steps = 1
+
         self._start_ps = self._env.now
         self._step_ps = step_ps
         self._increase_ps = increase_ps
@@ -151,10 +173,13 @@ class Replica:
 
         if self.on_leap:
             self._slowdown = 1.0
-            self.on_leap(step_ps, (decodes, decode_attention_ps, prompts, adapters, streamed))
+            self.busy_share = 1 - wait_ps / step_ps
+            batch = (decodes, decode_attention_ps, prompts, adapters, streamed)
+            self.on_leap(step_ps - wait_ps, batch)
         if self._context.record:
             self._log_row = (
                 increase_ps,
+                wait_ps,
                 self.number,
                 decoding.all.count,
                 scheduler.blocked,
@@ -181,15 +206,48 @@ class Replica:
             if (streaming := self.costs.streaming) and streaming.is_even:
                 for what, path, size_bytes in self._tier_reads(streaming):
                     path.record(what, size_bytes * self._steps, self._start_ps)
+        self._holds_up_others = False
         if finished := self.scheduler.update(self._steps):
             self.on_finish(self.number, finished)
         self._start_leap()
 
-    def _steps_done(self) -> int:
-        """How many steps of the present leap have ended: its series, solved for n."""
+    def _wait_in_pipeline_ps(self, engines: list["Replica"], step_ps: int) -> int:
+        """How long a step that starts now waits for the batches ahead of it, in all the stages.
+
+        With equal stages, two bounds are exact. It enters the first stage once the batch before it
+        has left that, and it ends at least one stage's time after that batch has ended.
+        """
+        start_ps = last_end_ps = now_ps = self._env.now
+        for other in engines:
+            if other is not self and other._steps:
+                # Of the steps that end at one instant, those of lower numbers end after this one's.
+                is_pending = self._steps > 0 and other.number < self.number
+                first_stage_end_ps, end_ps = other._end_leap_early(
+                    now_ps - is_pending, len(engines)
+                )
+                start_ps = max(start_ps, first_stage_end_ps)
+                last_end_ps = max(last_end_ps, end_ps)
+        stage_ps = step_ps // len(engines)
+        self._first_stage_end_ps = start_ps + stage_ps
+        return max(start_ps, last_end_ps + stage_ps - step_ps) - now_ps
+
+    def _end_leap_early(self, at_ps: int, stages: int) -> tuple[int, int]:
+        """Ends the leap with the step that runs at this time. Returns when that step leaves the
+        first of the pipeline's stages, and when it leaves the last."""
+        done = self._steps_done(at_ps)
+        if done + 1 < self._steps:
+            self._end_after(done + 1)
+        start_ps = (
+            self._start_ps + done * self._step_ps + done * (done - 1) // 2 * self._increase_ps
+        )
+        step_ps = self._step_ps + done * self._increase_ps
+        return self._first_stage_end_ps or start_ps + step_ps // stages, start_ps + step_ps
+
+    def _steps_done(self, at_ps: int) -> int:
+        """How many steps of the present leap have ended by a time: its series, solved for n."""
         if self._steps == 1:
             return 0
-        elapsed_ps = self._env.now - self._start_ps
+        elapsed_ps = at_ps - self._start_ps
         increase_ps = self._increase_ps
         if not increase_ps:
             return elapsed_ps // self._step_ps

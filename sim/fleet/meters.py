@@ -108,6 +108,7 @@ class EngineMeter:
     _start_ps: int = 0
     _decodes: int = 0
     _clock: int = 0
+    _busy_share: float = 1  # of its time; a batch draws nothing while it waits in a pipeline
 
     def __call__(self, step_ps: int, batch: StepBatch | None) -> None:
         """Closes the accounts of the last leap, and opens those of the one that starts."""
@@ -117,18 +118,19 @@ class EngineMeter:
         before = self.step_power
         self.step_power = after = self.domain.power_model.read(step_ps, batch) if batch else None
         if before:
-            before.spent_ps += now_ps - self._start_ps
+            before.spent_ps += round((now_ps - self._start_ps) * self._busy_share)
             self.pool.decoded_tokens += self._decodes * (clock - self._clock)
         self._start_ps = now_ps
         self._decodes = scheduler.num_decodes
         self._clock = clock
+        before_w = before.active_w * self._busy_share if before else 0
+        self._busy_share = self.engine.busy_share
         if (before is None) != (after is None):
             self.pool.busy_engines.add(1 if after else -1)
         if self.on_change:
             self.on_change()
-        elif after is not before:
-            after_w = after.active_w if after else 0
-            self.domain.power_w.add(after_w - (before.active_w if before else 0))
+        elif (after_w := after.active_w * self._busy_share if after else 0) != before_w:
+            self.domain.power_w.add(after_w - before_w)
 
 
 class SharedGpu:

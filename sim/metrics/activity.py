@@ -53,7 +53,9 @@ class PoolActivity:
         self.steps_in_window = self.steps_within(
             np.array([first_s]), np.array([last_s]), np.ones(1)
         )
-        self.busy_s = self.steps_in_window / log["steps"] * self.length_s
+        # A batch that waits behind others in a pipeline keeps no GPU busy.
+        self.wait_s = log["wait_ps"].astype(float) / PS_PER_S
+        self.busy_s = self.steps_in_window / log["steps"] * (self.length_s - self.wait_s)
 
     def steps_within(self, starts_s: Floats, ends_s: Floats, weights: Floats) -> Floats:
         """For each leap, the weighted number of its steps that lie inside these intervals."""

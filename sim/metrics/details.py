@@ -44,7 +44,8 @@ class Details(ClusterActivity):
         return {name: np.where(run.rejected, np.nan, own_s) for name, own_s in phases_s.items()}
 
     def _behind_prompts_s(self) -> Floats:
-        """The time that each request spent decoding in steps that also ran others' prompts."""
+        """The time that each request spent decoding in steps that also ran others' prompts, or
+        behind such steps in a pipeline."""
         run = self.run
         pool = self.decode
         if not len(pool.log):
@@ -52,7 +53,7 @@ class Details(ClusterActivity):
         # The engines are laid end to end on one time axis, so that one search serves them all.
         span_s = run.now_s + 1
         starts_s = pool.start_s + span_s * pool.log["engine"]
-        spent_s = pool.length_s * (pool.log["prompts"] > 0)
+        spent_s = np.where(pool.log["prompts"] > 0, pool.length_s, pool.wait_s)
         times_s = np.nan_to_num([run.first_token_s, run.finished_s]) + span_s * run.metrics.engines
         leaps = np.maximum(np.searchsorted(starts_s, times_s, "right") - 1, 0)
         in_leap_s = np.clip(times_s - starts_s[leaps], 0, spent_s[leaps])
@@ -109,7 +110,8 @@ class Details(ClusterActivity):
             "output_tokens_per_s": np.asarray(logged_per_s * self.useful_share),
         }
         for prefix, pool in zip(("", "prefill_"), self.pools, strict=False):
-            for name, levels in (("busy_share", 1), ("kv_share", pool.kv_shares)):
+            busy = 1 - pool.wait_s / pool.length_s
+            for name, levels in (("busy_share", busy), ("kv_share", pool.kv_shares)):
                 columns[prefix + name] = (
                     mean_level(pool.start_s, pool.end_s, levels) / pool.num_engines
                 )

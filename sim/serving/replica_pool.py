@@ -138,7 +138,12 @@ class ReplicaPool:
         connector = KVConnector(kv_cache, tier, self._swap_room_bytes())
         hand_over = self.hand_over and partial(self.hand_over, index)
         scheduler = kind(self.context, kv_cache, connector, hand_over)
-        return Replica(self._first_number + index, scheduler, self.design.costs, self._finish)
+        pipeline = partial(self._engines_of, index // self._stages) if self._stages > 1 else None
+        number = self._first_number + index
+        return Replica(number, scheduler, self.design.costs, self._finish, pipeline)
+
+    def _engines_of(self, replica: int) -> list[Replica]:
+        return self.engines[replica * self._stages : (replica + 1) * self._stages]
 
     def _new_kv_cache(self, engine_id: EngineId, adapter_path: Path) -> KVCacheManager:
         config = self.config
