@@ -38,7 +38,7 @@ MECHANISMS = [
     [{"cuda_graphs": False}],
     [{"draft_tokens": 3, "acceptance": 0.7}, {"draft_tokens": 1, "acceptance": 0.9, "draft_layers": 0}],
     [{"replicas": 3, "router": "prefix_aware"}, {"replicas": 2, "router": "round_robin"}, {"replicas": 4}],
-    [{"tp": 2}, {"pp": 2}, {"tp": 4, "ep": 4, "attention_dp": 2}, {"tp": 4, "ep": 4, "attention_dp": 4}],
+    [{"pp": 4}, {"tp": 2, "pp": 2}, {"tp": 4, "ep": 4, "attention_dp": 2}, {"tp": 4, "ep": 4, "attention_dp": 4}],
     [{"engine": "sglang"}, {"engine": "sglang"}, {"engine": "trtllm"}, {"engine": "trtllm", "chunked_prefill": True}, {"engine_version": "0.6.1"}],
 ]  # fmt: skip
 LOADS = [{"rate": 20}, {"rate": 150}, {"rate": 900, "burstiness": 0.2}, {"concurrency": 30}, {}]

@@ -53,3 +53,11 @@ def test_a_waiting_batch_keeps_no_gpu_busy():
     assert pool.wait_s.sum() > 0.1 * pool.length_s.sum()
     priced_s = sum(pool.spent_s.values())
     assert run.pools[0].busy_share == pytest.approx(priced_s / pool.duration_s / 4, rel=0.01)
+
+
+@pytest.mark.parametrize("load", [{"concurrency": 8}, {"concurrency": 4}, {"rate": 6}])
+def test_leaps_are_exact_even_if_batches_end_together(load):
+    traffic = {"input_tokens": 300, "output_tokens": 40, "requests": 200, **load}
+    leaping, stepping = (simulate(4, leap=leap, **traffic) for leap in (True, False))
+    assert leaping.leaps < stepping.leaps
+    assert leaping.per_request().e2e_s.equals(stepping.per_request().e2e_s)
