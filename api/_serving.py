@@ -274,7 +274,6 @@ def simulate(
 
     MODEL may be a scenario file or example:NAME, which the options override.
     """
-    from roofcast.planners.analysis.sensitivity import serving_sensitivity
     from roofcast.sim.metrics.summary import run_scenario
 
     if path := scenario_path(model):
@@ -284,6 +283,8 @@ def simulate(
     with progress_bar() as progress:
         run = run_scenario(scenario, prices=prices, leap=leap, interval=interval, progress=progress)
         if sensitivity:
+            from roofcast.planners.analysis.sensitivity import serving_sensitivity
+
             run = serving_sensitivity(run, scenario, prices, progress)
     for file, table in ((per_request, run.per_request), (over_time, run.over_time)):
         if file:

@@ -3,18 +3,16 @@
 import inspect
 import io
 import sys
-from collections import Counter
-from collections.abc import Iterable
-from typing import Annotated, Any
+from collections.abc import Sequence
+from typing import Annotated
 
 import typer
-from typer.core import TyperCommand
 
 import roofcast
 
 from ..models.base.errors import DoesNotFitError, InputError
 from .output import answer, complain
-from .parameters import command_help, command_parameters
+from .parameters import TextCommand, command_help, command_parameters
 
 # In the order of --help. Each is the public function of that name, or else `list_NAME`.
 COMMANDS = (
@@ -24,28 +22,11 @@ COMMANDS = (
 )
 
 
-class _Command(TyperCommand):
-    """Refuses a second --gpu or --tp where only one counts.
-
-    Whoever repeats those expects a comparison, as in `plan`. Of any other option the last value
-    counts, so that a suggested change can be added to the end of a command.
-    """
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        *_, given = self.make_parser(ctx).parse_args(list(args))
-        for option, times in Counter[Any](given).items():
-            if times > 1 and option.name in ("gpu", "tp") and not option.multiple:
-                raise InputError(
-                    f"{option.opts[0]} is given {times} times, but `roofcast {self.name}` takes "
-                    "one value for it. Keep one, or run the command once for each."
-                )
-        return super().parse_args(ctx, args)
-
-
-def build_app(names: Iterable[str] = COMMANDS) -> typer.Typer:
-    """Return the Typer application with these commands."""
+def build_app(names: Sequence[str] = COMMANDS) -> typer.Typer:
+    """Return the Typer application with these commands. With only one, it is that command."""
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-    app.callback()(_root)
+    if len(names) > 1:
+        app.callback()(_root)
     for name in names:
         _add_command(app, name)
     return app
@@ -58,7 +39,7 @@ def _add_command(app: typer.Typer, name: str) -> None:
         answer(name, function, options, as_json)
 
     vars(invoke)["__signature__"] = inspect.Signature(command_parameters(function))
-    app.command(name, cls=_Command, help=command_help(function))(invoke)
+    app.command(name, cls=TextCommand, help=command_help(function))(invoke)
 
 
 def _print_version(asked: bool) -> None:
@@ -82,7 +63,8 @@ def run(arguments: list[str]) -> None:
     # Building a command imports its module, so the others are left out.
     invoked = [name for name in arguments[:1] if name in COMMANDS]
     try:
-        build_app(invoked or COMMANDS)(arguments, prog_name="roofcast")
+        app = build_app(invoked or COMMANDS)
+        app(arguments[len(invoked) :], prog_name=" ".join(["roofcast", *invoked]))
     except InputError as error:
         complain(error)
         sys.exit(1 if isinstance(error, DoesNotFitError) else 2)
