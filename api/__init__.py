@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from roofcast._graphs import graph
     from roofcast._memory import memory, require_fit
     from roofcast._profiling import bound, compare, inspect, profile, sample_gpus
-    from roofcast._serving import estimate, plan, simulate
+    from roofcast._serving import allocate, estimate, plan, simulate
     from roofcast._studies import study
     from roofcast._training import train
     from roofcast.models.base.errors import DoesNotFitError, InputError
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 __all__ = [
     "DoesNotFitError",
     "InputError",
+    "allocate",
     "bound",
     "calibrate",
     "compare",
@@ -57,7 +58,7 @@ _HOMES = {
     "_graphs": ("graph",),
     "_memory": ("memory", "require_fit"),
     "_profiling": ("bound", "compare", "inspect", "profile", "sample_gpus"),
-    "_serving": ("estimate", "plan", "simulate"),
+    "_serving": ("allocate", "estimate", "plan", "simulate"),
     "_studies": ("study",),
     "_training": ("train",),
     "models.base.errors": ("DoesNotFitError", "InputError"),

@@ -10,7 +10,7 @@ from ...models.scenarios.serving import SAFE_CONFIDENCE, Scenario
 from ...sim.metrics.summary import run_scenario
 from ...sim.serving.design import Design
 from ...sim.serving.run import Run
-from ..engines.launch import launch_notes, router_command, serve_commands
+from ..engines.launch import launch_notes, router_command, serve_commands, worker_command
 from ..space.candidates import Candidate
 from ..space.search_space import rented_gpus
 from ..trials.benchmark import plan_benchmark
@@ -82,10 +82,12 @@ def report_option(finalist: Finalist, middle: Size | None, load: Load) -> PlanOp
     simulation = run_scenario(scenario, run=finalist.run)
     middle_design = finalist.candidate.reliability.middle.sized(1, finalist.size.prefill_replicas)
     benchmark = plan_benchmark(scenario, simulation, workload, finalist.design, middle_design)
-    prefill_commands = None
+    prefill_commands = prefill_worker = None
     if prefill := finalist.design.prefill:
         prefill_commands = serve_commands(prefill.config, deployment, workload.traits, "prefill")
-    commands = serve_commands(config, deployment, workload.traits, "decode" if prefill else None)
+        prefill_worker = worker_command(prefill.config, deployment, workload.traits, "prefill")
+    role = "decode" if prefill else None
+    commands = serve_commands(config, deployment, workload.traits, role)
     prefill_gpu = simulation.pools[-1].gpu
     return PlanOption(
         **vars(simulation),
@@ -113,6 +115,8 @@ def report_option(finalist: Finalist, middle: Size | None, load: Load) -> PlanOp
         prefill_command=prefill_commands[0] if prefill_commands else None,
         node_commands=commands,
         prefill_node_commands=prefill_commands,
+        worker_command=worker_command(config, deployment, workload.traits, role),
+        prefill_worker_command=prefill_worker,
         router_command=router_command(config, deployment),
         launch_notes=launch_notes(config, deployment),
         scenario=scenario.to_toml(asdict(simulation.record)),

@@ -160,7 +160,8 @@ class EngineSettings:
         read_s = read_bytes / port_bytes_per_s(config.device, "host")
         size_gib = math.ceil(size_bytes / GIB)
         fits = size_gib * GIB < min(weights_bytes, config.tier().free_bytes / config.gpus)
-        if not (size_gib > 0 and fits and read_s < min(self.scenario.targets.limits_s().values())):
+        limit_s = min(self.scenario.targets.limits_s().values(), default=0)
+        if not (size_gib > 0 and fits and read_s < limit_s):
             return None
         return with_options(deployment, weights_offload_gib=size_gib)
 
