@@ -217,6 +217,7 @@ def _unmeasured_mechanisms(config: EngineConfig, calibration: Calibration) -> di
     return {
         str(port): port not in (None, *calibration.ports),
         "collectives across nodes": link == "network" and config.parallel.attention_dp == 1,
+        "decode context parallelism": config.parallel.dcp > 1,
         "recurrent layers": any(isinstance(block, Recurrent) for block in blocks),
         "sparse attention": any(isinstance(b, LatentAttention) and b.index_heads for b in blocks),
         "expert parallelism over PCIe": link in ("pcie", "host") and config.parallel.ep > 1,

@@ -83,6 +83,8 @@ def _price_step(
 ) -> _Step:
     """Price a step in which each sequence prefills `new` tokens, or decodes if that is None."""
     phase = "decode" if new is None else "prefill"
+    all_tokens = float(batch * (new or 1))
+    batch = -(-batch // config.parallel.attention_dp)  # All ranks wait for the fullest.
     tokens = np.array([float(batch * (new or 1))])
     prompts = np.array([0.0 if new is None else batch])
     by_name: dict[str, FloatOrArray] = defaultdict(float)
@@ -90,6 +92,7 @@ def _price_step(
         *operators.token_operators(
             config, padded_tokens(tokens, prompts, captured_graphs(config)).item()
         ),
+        *operators.cross_dp_operators(config, all_tokens),
         *operators.attention_operators(config, batch, new, prefix),
         *operators.sampling_operators(config, batch),
     ):

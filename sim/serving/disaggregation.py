@@ -57,7 +57,7 @@ def handover_ports(design: Design) -> list[Port]:
     """The decode pool's port and the prefill pool's. Each GPU moves its own part of a cache."""
     device = design.config.device
     # The pools talk over the GPUs' own links only if they all fit in one node.
-    fits_in_node = design.gpus <= (device.link_domain_gpus or device.gpus_per_node)
+    fits_in_node = design.gpus <= device.domain_gpus
     kind = "peer" if fits_in_node and design.pools[-1].config.device == device else "network"
     given_bytes_per_s = (
         BANDWIDTH_EFFICIENCY * (design.config.mechanisms.phases.transfer_gb_s or 0) * 1e9
