@@ -15,7 +15,7 @@ LAYERS = {
     "models": "base files hardware llm checkpoints traffic serving training graphs scenarios records",
     "profilers": "tool_names traces logs live",
     "estimators": "intervals posterior kernel memory serving training graphs",
-    "sim": "core engine serving metrics training fleet",
+    "sim": "core engine compiled serving metrics training fleet",
     "fitting": "solvers rows fits commands",
     "planners": "search engines trainers memory trials space screen serving advice training analysis sweeps",
     "reports": "formatting text plots",
