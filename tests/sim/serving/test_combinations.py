@@ -13,31 +13,7 @@ from roofcast.sim.engine.kv_cache import KVCacheManager
 from roofcast.sim.engine.scheduler import Scheduler
 from roofcast.sim.metrics.summary import run_scenario
 
-SHAPE = {
-    "hidden_size": 1024,
-    "intermediate_size": 2048,
-    "num_attention_heads": 8,
-    "num_key_value_heads": 4,
-    "head_dim": 128,
-    "num_hidden_layers": 8,
-    "vocab_size": 32000,
-    "max_position_embeddings": 8192,
-}
-CONFIGS = {
-    "full": {"model_type": "llama"},
-    "mixed": {"model_type": "gemma2", "sliding_window": 100},
-    "experts": {"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2},
-    "recurrent": {
-        "model_type": "jamba",
-        "attn_layer_period": 4,
-        "attn_layer_offset": 1,
-        "mamba_d_state": 16,
-        "mamba_d_conv": 4,
-        "mamba_expand": 2,
-        "num_experts": 1,
-        "num_experts_per_tok": 1,
-    },
-}
+MODELS = ["full", "mixed", "experts", "recurrent"]
 # Each mechanism's ways of being on. A mix takes at most one from each list.
 MECHANISMS = [
     [{"kv_allocation": "reserved", "context": 600, "kv_cache_tokens": 9000}, {"kv_allocation": "virtual", "block_tokens": 200}, {"block_tokens": 1}],
@@ -63,15 +39,6 @@ MECHANISMS = [
 LOADS = [{"rate": 20}, {"rate": 400, "burstiness": 0.2}, {"concurrency": 9}, {}]
 
 
-@pytest.fixture(scope="module")
-def models(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("models")
-    for name, config in CONFIGS.items():
-        (folder / name).mkdir()
-        (folder / name / "config.json").write_text(json.dumps(SHAPE | config))
-    return {name: folder / name for name in CONFIGS}
-
-
 def random_mix(seed):
     rng = random.Random(seed)
     options = {"gpu": "h100", "input_tokens": 140, "output_tokens": 60, "length_cv": 0.7}
@@ -83,7 +50,7 @@ def random_mix(seed):
         options |= rng.choice(ways) if rng.random() < share else {}
     if "batching" in options:
         options.pop("prefill_sm_share", None)
-    model = "experts" if "ep" in options else rng.choice(list(CONFIGS))
+    model = "experts" if "ep" in options else rng.choice(MODELS)
     # These take much room beside the tokens.
     options["kv_cache_tokens"] *= 5 ** ((model == "recurrent") + ("delta_dtype" in options))
     options["kv_cache_tokens"] *= 2 if "samples" in options else 1
@@ -93,7 +60,7 @@ def random_mix(seed):
 
 
 @pytest.fixture
-def audit(monkeypatch):
+def audit(monkeypatch, python_loop):
     """Counts every KV cache's bytes afresh after each leap, and checks each tier's capacity."""
     held, ends = defaultdict(dict), []
     allocate, free, update = KVCacheManager.allocate, KVCacheManager.free, Scheduler.update
