@@ -12,26 +12,27 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...models.base.ops import Floats
+from .tables import SIZES
 
 WholePs = NDArray[np.int64]
 Counts = Any  # An integer, or an array of them.
 Times = Any  # A number for an integer, and an array for an array.
 
+_SIZES = SIZES.tolist()
+
 
 class Polyline:
-    """Times at rising sizes, with straight lines between them. A size of 0 takes no time."""
+    """A time at each of `SIZES`, with straight lines between them. A size of 0 takes no time."""
 
-    def __init__(self, sizes: Floats, times_ps: Floats) -> None:
-        self.sizes = sizes
+    def __init__(self, times_ps: Floats) -> None:
         self.times_ps = times_ps
-        self._sizes = sizes.tolist()
-        self._times_ps = times_ps.tolist()
+        self._times_ps = times_ps.data  # A memoryview gives Python's own floats.
 
     def __call__(self, size: Counts) -> Times:
         if isinstance(size, np.ndarray):
-            return np.interp(size, self.sizes, self.times_ps, left=0)
+            return np.interp(size, SIZES, self.times_ps, left=0)
         # This is numpy's own arithmetic, which is several times quicker without it on one size.
-        sizes, times_ps = self._sizes, self._times_ps
+        sizes, times_ps = _SIZES, self._times_ps
         end = bisect_right(sizes, size)
         if not 0 < end < len(sizes):
             return times_ps[-1] if end else 0.0

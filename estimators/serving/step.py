@@ -219,7 +219,7 @@ class StepCosts:
         return parts[..., TIMES] @ self._parts_to_ps
 
     def _line(self, table: Floats) -> Polyline:
-        return Polyline(SIZES, np.maximum(self._ps(table), 0))
+        return Polyline(np.maximum(self._ps(table), 0))
 
     @cached_property
     def _waits_ps(self) -> list[list[Lookup]]:
@@ -228,7 +228,7 @@ class StepCosts:
         waits_ps = []
         for resource in ("memory", "link"):
             to_ps = self._parts_to_ps * np.tile(np.equal(RESOURCES, resource), len(FACTOR_KINDS))
-            waits_ps.append([Lookup(Polyline(SIZES, table[:, TIMES] @ to_ps)) for table in tables])
+            waits_ps.append([Lookup(Polyline(table[:, TIMES] @ to_ps)) for table in tables])
         return waits_ps
 
     @cached_property
@@ -251,7 +251,7 @@ class StepCosts:
             knots=np.array(self._knots, dtype=np.int64),
             decode_slopes_ps=np.array([each.below(sequences) for each in self._decode_slopes_ps]),
             prefill_slopes_ps=np.array([each.below(tokens) for each in self._prefill_slopes_ps]),
-            cross_dp_sizes=self._cross_dp.sizes,
+            cross_dp_sizes=SIZES,
             cross_dp_ps=self._cross_dp.times_ps,
             **{name: getattr(self, f"_{name}") for name in scalars},
         )

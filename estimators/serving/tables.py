@@ -61,10 +61,10 @@ def attention_cost(
     knots = config.knots
     lengths = [0, *knots, max(2 * knots[-1] if knots else _USUAL_CONTEXT, reach)]
     points = [(length, cost(float(length))) for length in lengths]
-    slopes = [
-        (after - before) / ((end - start) * sequences)
-        for (start, before), (end, after) in pairwise(points)
-    ]
+    slopes = []
+    for (start, before), (end, after) in pairwise(points):
+        slopes.append(after - before)
+        slopes[-1] /= (end - start) * sequences
     return AttentionCost(points[0][1], slopes)
 
 
@@ -154,7 +154,7 @@ class StepTables:
         by_kind(is_launch)[:, RESOURCES.index("launch")] = True
         prompts = attention(_PROMPTS_SHARING_WAVES, SIZES, _LONGEST_CONTEXT)
         self.prefill_launch = prompts.base[0] * is_launch
-        self.prefill = prompts._replace(base=prompts.base * ~is_launch / _PROMPTS_SHARING_WAVES)
+        self.prefill = prompts._replace(base=prompts.base * (~is_launch / _PROMPTS_SHARING_WAVES))
         reading = Elementwise("adapter", "int8", float(config.adapter_bytes))
         self.adapter = pricer.total([(reading, 1)] * config.has_adapters) * ~is_launch
 
