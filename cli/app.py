@@ -16,7 +16,7 @@ from .parameters import TextCommand, command_help, command_parameters
 
 # In the order of --help. Each is the public function of that name, or else `list_NAME`.
 COMMANDS = (
-    *("plan", "simulate", "estimate", "memory", "train", "graph", "fleet", "sweep"),
+    *("plan", "allocate", "simulate", "estimate", "memory", "train", "graph", "fleet", "sweep"),
     *("profile", "inspect", "bound", "compare", "study", "predict", "calibrate", "refit"),
     *("gpus", "models", "examples"),
 )
