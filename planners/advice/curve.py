@@ -22,12 +22,10 @@ from ..serving.results import CurvePoint, Plan, Rejection
 from ..space.search_space import SearchSpace
 from .proposals import Proposal, proposals
 
-_POINTS = 60  # These are shared among the GPU types, but each has a number between the next two.
-_FEWEST_POINTS = 6
-_MOST_POINTS = 12
 _TRACE_REQUESTS = 4000  # A trace gives the lengths of so many requests, unless --requests is given.
-_FEWEST_REQUESTS = 400  # The figures are means, which settle far sooner than a tail does.
+_FEWEST_REQUESTS = 1000  # The figures are means, which settle far sooner than a tail does.
 _REQUESTS_A_CLIENT = 4
+_UNPRICED_USD = 1e6  # The screen needs a price. This one wins at no speed, and reaches no point.
 
 
 def plan_curve(scenario: Scenario, space: SearchSpace, progress: Progress) -> Plan:
@@ -88,23 +86,19 @@ def _closed_loop(scenario: Scenario, space: SearchSpace) -> Question:
         burstiness=None,
         requests=requests,
     )
-    # A GPU with no price still has a throughput. This one never reaches a point.
-    offers = [offer._replace(price=offer.price or Price(1, source="")) for offer in space.offers()]
+    offers = [offer._replace(price=offer.price or Price(_UNPRICED_USD)) for offer in space.offers()]
     return Question.of(scenario, space, offers)
 
 
 def _curve(question: Question, progress: Progress) -> list[CurvePoint]:
-    screened = question.screened
-    types = len({candidate.layout.offer.name for candidate in screened.candidates})
-    count = min(max(_POINTS // max(types, 1), _FEWEST_POINTS), _MOST_POINTS)
+    progress("Screening", 0)
     prices = {offer.name: offer.price for offer in question.space.offers()}
+    proposed = proposals(question.screened, question.space.gpus)
     points = [
         _simulated(question, each, prices[each.candidate.layout.offer.name])
-        for each in with_progress(
-            proposals(screened, question.space.gpus, count), "Curve", progress
-        )
+        for each in with_progress(proposed, "Tracing the curve", progress)
     ]
-    return pareto_points(points)
+    return _pareto_points(points)
 
 
 def _simulated(question: Question, proposal: Proposal, price: Price | None) -> CurvePoint:
@@ -142,7 +136,7 @@ def _simulated(question: Question, proposal: Proposal, price: Price | None) -> C
     )
 
 
-def pareto_points(points: Sequence[CurvePoint]) -> list[CurvePoint]:
+def _pareto_points(points: Sequence[CurvePoint]) -> list[CurvePoint]:
     """Keeps the points that no faster one of their GPU type matches, by rising speed."""
     kept = []
     most: dict[str, float] = {}
@@ -150,7 +144,7 @@ def pareto_points(points: Sequence[CurvePoint]) -> list[CurvePoint]:
     for point in sorted(points, key=lambda p: (-p.tokens_per_s_per_user, -p.tokens_per_s_per_gpu)):
         if point.tokens_per_s_per_gpu > most.get(point.gpu, 0):
             most[point.gpu] = point.tokens_per_s_per_gpu
-            usd = point.usd_per_million_tokens or math.inf
+            usd = point.usd_per_million_output_tokens or math.inf
             kept.append(replace(point, is_cheapest=usd < least_usd))
             least_usd = min(least_usd, usd)
     return kept[::-1]

@@ -13,13 +13,17 @@ from ..screen.screening import Screened
 from ..space.candidates import Candidate, Pool
 from ..space.search_space import GpuOffer
 
+_POINTS = 60  # These are shared among the GPU types, but each has a number between the next two.
+_FEWEST_POINTS = 6
+_MOST_POINTS = 14
 _BATCHES = 24  # Each layout is read at this many batch sizes.
 _DECODE_REPLICAS = np.arange(1, 9)[:, None]  # Separate pools are tried with so many decoders.
 _USUAL_GPUS = 72  # Without --gpus, a point takes no more than a rack, unless its replicas do.
 _PREFILL_UTILISATION = 0.9
 _PROMPTS_IN_FLIGHT = 2  # A busy prefill rank computes one prompt while about one more waits.
 _SIZE_PENALTY = 0.04  # Twice the GPUs must give each of them about 3% more.
-_FLAT_SHARE = 0.98  # The curve runs from this share of the most merit to this of the most speed.
+_FLAT_SHARE = 0.96  # The curve starts where the merit has fallen to this share of the most.
+_TOP_SHARE = 0.98  # It ends at this share of the highest speed.
 _MERIT_WEIGHT = 0.3  # In spacing the points, a fall in merit counts this much of a rise in speed.
 _NEAR_SHARE = 0.8  # One pool is simulated too if it promises this share of what two do.
 
@@ -35,8 +39,8 @@ class Proposal(NamedTuple):
     clients: int
 
 
-def proposals(screened: Screened, most_gpus: int | None, points: int) -> list[Proposal]:
-    """Returns the best closed loops of each GPU type, at so many evenly spread speeds."""
+def proposals(screened: Screened, most_gpus: int | None) -> list[Proposal]:
+    """Returns the best closed loops of each GPU type, and the cheapest of all, at many speeds."""
     curves = {
         pool: LoadCurves(*(each[row] for each in group.curves))
         for groups in screened.curves.values()
@@ -50,7 +54,16 @@ def proposals(screened: Screened, most_gpus: int | None, points: int) -> list[Pr
         if is_one_type and not candidate.is_dominated:
             limit = min(most_gpus or math.inf, offer.available_gpus or math.inf)
             by_type[offer.name] += _loads(candidate, curves, limit)
-    return [each for found in by_type.values() for each in _spread(found, points)]
+    count = min(max(_POINTS // max(len(by_type), 1), _FEWEST_POINTS), _MOST_POINTS)
+    chosen = [each for found in by_type.values() for each in _spread(found, count)]
+    chosen += _spread([_by_dollar(p) for found in by_type.values() for p in found], _MOST_POINTS)
+    return list({each[2:]: each for each in chosen}.values())
+
+
+def _by_dollar(proposal: Proposal) -> Proposal:
+    """Makes the merit that of a dollar, so that GPU types compare."""
+    price = proposal.candidate.layout.offer.price
+    return proposal._replace(merit=proposal.merit / price.usd_per_hour * price.gpus if price else 0)
 
 
 def _loads(
@@ -97,17 +110,17 @@ def _spread(found: list[Proposal], points: int) -> list[Proposal]:
             near = (each for each in quick if each.merit >= _NEAR_SHARE * first.merit)
             single = next(_startable([each for each in near if not each.prefill_replicas]), first)
             chosen += [first, single]
-    return list(dict.fromkeys(chosen))
+    return chosen
 
 
 def _speeds(by_merit: list[Proposal], points: int) -> list[float]:
     """Returns speeds that lie evenly along the curve on logarithmic axes, from where it falls."""
-    if not by_merit:
+    if not (by_merit := [each for each in by_merit if each.merit]):
         return []
     speeds = np.maximum.accumulate([each.tokens_per_s_per_user for each in by_merit])
     merits = np.array([each.merit for each in by_merit])
     first = int(np.count_nonzero(merits >= _FLAT_SHARE * merits[0])) - 1
-    last = max(int(np.searchsorted(speeds, _FLAT_SHARE * speeds[-1])), first)
+    last = max(int(np.searchsorted(speeds, _TOP_SHARE * speeds[-1])), first)
     speeds, merits = speeds[first : last + 1], merits[first : last + 1]
     along = np.log(speeds) - _MERIT_WEIGHT * np.log(merits)
     places = np.searchsorted(along, np.linspace(along[0], along[-1], points))

@@ -24,7 +24,7 @@ def test_the_printed_commands_start_every_node(wide):
     worker = lines[lines.index("On each of the others, with NODE_RANK from 1 to 3:") + 1]
 
     def words(command, rank=""):
-        script = f"vllm() {{ echo \"$@\"; }}; NODE_RANK={rank}; {command}"
+        script = f'vllm() {{ echo "$@"; }}; NODE_RANK={rank}; {command}'
         return subprocess.run(["bash", "-c", script], capture_output=True, check=True).stdout
 
     assert [words(worker, n) for n in (1, 2, 3)] == list(map(words, best.node_commands[1:]))

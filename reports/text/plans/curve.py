@@ -1,5 +1,6 @@
 """The curve of speed against cost: the cheapest point at each speed, and each GPU type's ends."""
 
+import math
 from collections.abc import Iterator
 
 from ....planners.serving.results import CurvePoint, Plan
@@ -74,7 +75,9 @@ def _points_table(points: list[CurvePoint]) -> str:
 
 
 def _ends(by_type: dict[str, list[CurvePoint]]) -> str:
-    ordered = sorted(by_type.values(), key=lambda own: own[0].usd_per_million_tokens or 1e300)
+    ordered = sorted(
+        by_type.values(), key=lambda own: own[0].usd_per_million_output_tokens or math.inf
+    )
     return table(
         {
             "GPU": fullest.gpu,

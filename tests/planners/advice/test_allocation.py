@@ -38,7 +38,8 @@ def test_the_choice_is_the_best_of_all_and_its_fleet_meets_the_targets(file, tmp
         {"model": "llama-3.1-8b", "rate": 12, "tp": 1, "spare": 1, "seed": 1},
     ]
     needs = [
-        {gpu: roofcast.plan(gpu=gpu, **own, **fixed).options[0].gpus for gpu in pool} for own in asked
+        {gpu: roofcast.plan(gpu=gpu, **own, **fixed).options[0].gpus for gpu in pool}
+        for own in asked
     ]
     assert [service.gpus_by_type for service in found.services] == needs
     totals = [

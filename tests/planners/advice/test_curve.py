@@ -28,21 +28,25 @@ def test_speed_rises_and_each_types_throughput_falls(plan):
         own = [point.tokens_per_s_per_gpu for point in plan.curve if point.gpu == gpu]
         assert len(own) >= 5 and own == sorted(own, reverse=True)
     for place, point in enumerate(plan.curve):
-        least = min(faster.usd_per_million_tokens for faster in plan.curve[place:])
-        assert point.is_cheapest == (point.usd_per_million_tokens == least)
+        least = min(faster.usd_per_million_output_tokens for faster in plan.curve[place:])
+        assert point.is_cheapest == (point.usd_per_million_output_tokens == least)
 
 
 def test_simulating_a_points_scenario_repeats_it(plan, write):
     assert any(point.prefill_replicas for point in plan.curve)
     for point in plan.curve[::2]:
         run = roofcast.simulate(write("point.toml", point.scenario))
-        assert figures(run) == pytest.approx((point.tokens_per_s_per_user, point.tokens_per_s_per_gpu))
+        assert figures(run) == pytest.approx(
+            (point.tokens_per_s_per_user, point.tokens_per_s_per_gpu)
+        )
         assert run.usd_per_million_tokens == pytest.approx(point.usd_per_million_tokens)
 
 
 def test_a_point_holds_in_a_far_longer_run(plan, write):
     point = plan.curve[1]
-    run = roofcast.simulate(write("p.toml", point.scenario), requests=30 * point.concurrency, seed=1)
+    run = roofcast.simulate(
+        write("p.toml", point.scenario), requests=30 * point.concurrency, seed=1
+    )
     expected = point.tokens_per_s_per_user, point.tokens_per_s_per_gpu
     assert figures(run) == pytest.approx(expected, rel=0.04)
 

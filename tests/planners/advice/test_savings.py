@@ -6,7 +6,8 @@ PLAN = "plan llama-3.1-70b --workload chat --gpu h100 --top 1 --json --ttft 2s -
 
 
 @pytest.mark.parametrize(
-    ("load", "key", "sign"), [("--rate 12", "usd_per_hour", -1), ("--gpus 8", "request_rate_per_s", 1)]
+    ("load", "key", "sign"),
+    [("--rate 12", "usd_per_hour", -1), ("--gpus 8", "request_rate_per_s", 1)],
 )
 def test_planning_again_with_the_flags_saves_what_was_stated(run, load, key, sign):
     plan = run(PLAN, load).json
