@@ -13,11 +13,17 @@ import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
+from typing import TYPE_CHECKING
 
 from ..base.errors import InputError, nearest
 from .paths import StrPath
 from .reading import lines_of, read_text
 
+if TYPE_CHECKING:
+    import _csv
+
+_ROWS_AT_ONCE = 500  # few enough to be freed before the garbage collector looks at them
 _MOST_TITLE_LINES = 30  # how far down a header is looked for
 _LARGEST_NUMBER = 1e20  # above any time since 1970 in nanoseconds
 _SEPARATORS = "\t;|,"  # in order of preference, since a column's name may well hold a comma
@@ -206,10 +212,9 @@ class Table:
 
     def __iter__(self) -> Iterator[Row]:
         """Yield the rows, less empty ones, repeated headers and the end of a Markdown fence."""
-        body = itertools.islice(lines_of(self._text), self._header_line, None)
-        reader = csv.reader(body, delimiter=self.separator, skipinitialspace=True, strict=True)
+        reader = self._reader()
         width = len(self.columns)
-        above = self._lines_above + self._header_line
+        above = self.first_line - 1
         try:
             for cells in reader:
                 if not any(map(str.strip, cells)) or cells in (self.columns, ["```"]):
@@ -220,6 +225,33 @@ class Table:
         except csv.Error as error:
             line = above + reader.line_num
             raise InputError(f"{self.path}, line {line}: {error}. Check its quotes.") from None
+
+    @property
+    def first_line(self) -> int:
+        """The number of the line under the header."""
+        return self._lines_above + self._header_line + 1
+
+    def whole_columns(self, *columns: str) -> list[list[str]] | None:
+        """Return the cells of these columns as written, which is far quicker than reading rows.
+
+        It gives None unless every line under the header is one row, with a cell for every column.
+        """
+        reader = self._reader()
+        getters = [itemgetter(self.index(column)) for column in columns]
+        cells: list[list[str]] = [[] for _ in columns]
+        try:
+            while rows := list(itertools.islice(reader, _ROWS_AT_ONCE)):
+                if set(map(len, rows)) != {len(self.columns)}:
+                    return None
+                for own, getter in zip(cells, getters, strict=True):
+                    own += map(getter, rows)
+        except csv.Error:
+            return None
+        return cells if reader.line_num == len(cells[0]) else None
+
+    def _reader(self) -> "_csv.Reader":
+        body = itertools.islice(lines_of(self._text), self._header_line, None)
+        return csv.reader(body, delimiter=self.separator, skipinitialspace=True, strict=True)
 
 
 def as_csv(rows: Iterable[Iterable[object]]) -> str:

@@ -98,7 +98,11 @@ def _decode(data: bytes) -> "UnicodeDammit":
 
 def _text(data: bytes) -> str:
     """Return the text of these bytes, with its line ends as `\\n`."""
-    return str(_decode(data).unicode_markup).replace("\r\n", "\n").replace("\r", "\n")
+    try:
+        text = data.decode("utf-8-sig")  # the usual case, which spares loading the decoder
+    except UnicodeDecodeError:
+        text = str(_decode(data).unicode_markup)
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_text(path: StrPath, limit_bytes: int = _TABLE_LIMIT_BYTES) -> str:
@@ -126,7 +130,7 @@ def stream_text(path: StrPath) -> Iterator[str]:
 
 def lines_of(text: str) -> Iterator[str]:
     """Yield the lines with their ends, without making a second copy of the whole text."""
-    return (line[0] for line in re.finditer(r".*\n|.+", text))
+    return map(re.Match.group, re.finditer(r".*\n|.+", text))
 
 
 def read_json(path: StrPath) -> dict[str, Any]:

@@ -35,6 +35,7 @@ _COMPACT = re.compile(
     r"(?:[ _]?([01]\d|2[0-3])(?:([0-5]\d)(?:([0-5]\d)(?:[.,_](\d+)|(\d{3}|\d{6}))?)?)?)?"
 )
 _ROUNDED = re.compile(r"\d[.,]\d{1,6}[Ee]\+\d\d")  # as a spreadsheet shows a long number
+_PLAIN_NUMBER = re.compile(r"[0-9]{1,19}(\.[0-9]+)?")
 _DATE_LIKE = re.compile(r"[:/]|\d-\d|[a-z]{3}|\dT\d|^\d\d?\.\d\d?\.\d\d(\d\d)?$", re.IGNORECASE)
 
 
@@ -187,8 +188,11 @@ def _numbers(
     has_thousands = all(map(re.compile(rf"\d{{1,3}}([{mark}]\d{{3}})*").fullmatch, cells)) and (
         UNITS_S[unit or "s"] < 1 or any(cell.count(mark) > 1 for cell in cells)
     )
+    is_plain = not has_thousands and all(map(_PLAIN_NUMBER.fullmatch, cells))  # a shortcut
     numbers = (
-        parse_number(f"line {line}: the time", cell, separator, has_thousands)
+        float(cell)
+        if is_plain
+        else parse_number(f"line {line}: the time", cell, separator, has_thousands)
         for line, cell in zip(lines, cells, strict=True)
     )
     times = np.fromiter(numbers, float)

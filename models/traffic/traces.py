@@ -10,7 +10,7 @@ from ..base.errors import InputError, error_context
 from ..base.ops import Floats
 from ..base.units import MOST_TOKENS
 from ..files import StrPath, read_text
-from ..files.csv_tables import Row
+from ..files.csv_tables import Row, Table
 from . import usage
 from .arrivals import read_arrivals, spread_ties
 from .request_logs import RequestLog, open_request_log, unread_columns
@@ -63,6 +63,8 @@ class _Rows:
         self._has_traits = any(map(log.table.has, ("adapter", "priority", "hash_ids")))
         with error_context(log.table.path):
             self._means = [n for n in _LENGTHS if self._is_usage and usage.is_mean(log.headings[n])]
+        if not (self._is_usage or self._has_traits) and self._add_whole_columns(log.table):
+            return
         for row in log.table:
             try:  # `error_context` would cost too much on each of millions of rows
                 requests = self._count(row)
@@ -72,6 +74,23 @@ class _Rows:
                     self._add(row, requests)
             except InputError as error:
                 raise InputError(f"{row.location}: {error}") from None
+
+    def _add_whole_columns(self, table: Table) -> bool:
+        """A shortcut for a table in which every line is a request, with its lengths in plain
+        digits. Returns False, and adds nothing, for any other."""
+        if not (columns := table.whole_columns("arrived_at", *_LENGTHS)):
+            return False
+        times, *lengths = columns
+        if not all(all(cells) and "".join(cells).isdecimal() for cells in lengths):
+            return False
+        tokens = [array("d", map(float, cells)) for cells in lengths]
+        if np.max(tokens) > MOST_TOKENS:
+            return False
+        self.lines.extend(range(table.first_line, table.first_line + len(times)))
+        self.times = list(map(str.strip, times))
+        self.counts = array("q", [1]) * len(times)
+        self.tokens = dict(zip(_LENGTHS, tokens, strict=True))
+        return True
 
     def _count(self, row: Row) -> int:
         if not self._is_usage:

@@ -31,10 +31,10 @@ from .margins import (
     surge_factor,
 )
 from .trial import (
+    EarlyStop,
     SteadyTrial,
     Trial,
     failed,
-    failed_in_warm_up,
     failure_at_peak,
     quick_trial,
     run_trial,
@@ -112,20 +112,18 @@ class Load(ABC):
         requests_for: Callable[[float], int] | None = None,
     ) -> SteadyTrial:
         """Runs the traffic in its steady state, and stops as soon as a target has failed."""
-
-        def missed(run: Run) -> list[str]:
-            return failed(run, self.targets) or failed_in_warm_up(run, self.targets)
-
+        stop = EarlyStop(self.targets)
         traffic, run = steady.run_steady(
             design,
             self.source,
             traffic,
             (self.scenario.seed + seed_offset) % 2**63,
             record=record,
-            watch=lambda run, _: bool(missed(run)),
+            watch=stop,
             requests_for=requests_for,
         )
-        return SteadyTrial(missed(run) or run.missed(self.targets), run, traffic)
+        missed = stop.missed or failed(run, self.targets) or run.missed(self.targets)
+        return SteadyTrial(missed, run, traffic)
 
     @cached_property
     @abstractmethod

@@ -32,8 +32,9 @@ class SteadyTrial(Trial):
 
 def run_trial(design: Design, workload: Workload, targets: Targets, record: bool = False) -> Trial:
     """Simulates the whole workload, unless too many requests are late before its end."""
-    run = simulate(design, workload, record=record, watch=lambda run, _: bool(failed(run, targets)))
-    return Trial(failed(run, targets) or run.missed(targets), run)
+    stop = EarlyStop(targets)
+    run = simulate(design, workload, record=record, watch=stop)
+    return Trial(stop.missed or failed(run, targets) or run.missed(targets), run)
 
 
 def failure_at_peak(
@@ -45,12 +46,10 @@ def failure_at_peak(
     """
     if (peak := peak_window(workload)) is None:
         return None
-
-    def missed(run: Run) -> list[str]:
-        return failed(run, targets, workload, margin)
-
-    run = simulate(design, peak, record=False, watch=lambda run, _: bool(missed(run)))
-    return Trial(missed(run), run) if missed(run) else None
+    stop = EarlyStop(targets, workload, margin)
+    run = simulate(design, peak, record=False, watch=stop)
+    missed = stop.missed or failed(run, targets, workload, margin)
+    return Trial(missed, run) if missed else None
 
 
 def quick_trial(design: Design, workload: Workload, targets: Targets) -> Trial:
@@ -76,17 +75,44 @@ def failed(
     return [
         name
         for name, count in run.miss_counts(targets).items()
-        if count > margin * targets.allowed_misses(judged_requests(whole or run.workload, name))
+        if count > margin * _allowed(targets, whole or run.workload, name)
     ]
 
 
-def failed_in_warm_up(run: Run, targets: Targets) -> list[str]:
-    """Names the targets that a steady-state run has already failed during its warm-up.
+class EarlyStop:
+    """A `Watch` that stops a run once it has `failed`, and keeps the targets that it `missed`.
 
-    An open system that starts empty only gets busier, unless it has caches to warm.
+    It must be quick, so it counts only what is late without the front end's time. A run that it
+    lets end may therefore still have failed.
     """
-    workload = run.workload
+
+    def __init__(self, targets: Targets, whole: Workload | None = None, margin: float = 1) -> None:
+        self.missed: list[str] = []
+        self._targets = targets
+        self._whole = whole
+        self._margin = margin
+
+    def __call__(self, run: Run, sent: int) -> bool:
+        workload = run.workload
+        start, stop, _ = workload.measured.indices(len(workload))
+        if sent <= start and _only_gets_busier(workload):
+            # Nothing is measured yet. It has failed if the warm-up's misses are too many already.
+            workload = replace(workload, measured=slice(None))
+            start, stop = 0, len(workload)
+        self.missed = [
+            name
+            for name, count in run.least_miss_counts(self._targets, start, min(sent, stop)).items()
+            if count
+            and count > self._margin * _allowed(self._targets, self._whole or workload, name)
+        ]
+        return bool(self.missed)
+
+
+def _allowed(targets: Targets, workload: Workload, latency: str) -> int:
+    return targets.allowed_misses(judged_requests(workload, latency))
+
+
+def _only_gets_busier(workload: Workload) -> bool:
+    """An open system that starts empty does, unless it has caches to warm."""
     has_caches = workload.traits.blocks or workload.traits.adapters is not None
-    if has_caches or workload.concurrency or not workload.is_steady or run.is_measuring:
-        return []
-    return failed(replace(run, workload=replace(workload, measured=slice(None))), targets)
+    return workload.is_steady and not (has_caches or workload.concurrency)

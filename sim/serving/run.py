@@ -69,11 +69,14 @@ class Run:
     @cached_property
     def front_end_work(self) -> FrontEndWork:
         """What each request waits for in its replica's HTTP server."""
-        order = np.argsort(self.queued_s, kind="stable")
-        sent_s = self.queued_s[order]
-        ahead = np.empty(len(order))
-        ahead[order] = np.arange(len(order)) - np.searchsorted(sent_s, sent_s - _BURST_S)
-        burst = np.where(np.isnan(self.queued_s), 0, ahead) / self.design.replicas
+        sent = np.flatnonzero(~np.isnan(self.queued_s))
+        sent_s = self.queued_s[sent]
+        if (sent_s[1:] < sent_s[:-1]).any():
+            order = np.argsort(sent_s, kind="stable")
+            sent, sent_s = sent[order], sent_s[order]
+        ahead = np.arange(len(sent)) - np.searchsorted(sent_s, sent_s - _BURST_S)
+        burst = np.zeros(len(self.workload))
+        burst[sent] = ahead / self.design.replicas
         return FrontEndWork(
             1, self.workload.input_tokens.astype(float), self.metrics.streams, burst
         )
@@ -125,6 +128,27 @@ class Run:
         """For each target, how many requests are known to miss it."""
         return {name: self.workload.count(late) for name, late in self.late(targets).items()}
 
+    def least_miss_counts(self, targets: Targets, start: int, stop: int) -> dict[str, int]:
+        """A lower bound on `miss_counts`, among the requests from `start` to `stop`. It leaves out
+        the front end's time, which makes it many times quicker."""
+        metrics = self.metrics
+        workload = self.workload
+        some = slice(start, stop)
+        counts = {}
+        for name, limit_s in targets.limits_s().items():
+            limit_ps = limit_s * PS_PER_S * (1 + 1e-9)  # so that no rounding makes a request late
+            first_token_ps = metrics.first_token_ps[some]
+            if name == "ttft":
+                waits_ps = np.fmin(first_token_ps, self.now_s * PS_PER_S) - metrics.queued_ps[some]
+                late = waits_ps > limit_ps
+            else:
+                gaps = workload.output_tokens[some] - 1
+                late = metrics.finished_ps[some] - first_token_ps > limit_ps * gaps
+            late |= self.rejected[some]
+            weights = workload.weights
+            counts[name] = int(np.count_nonzero(late) if weights is None else weights[some] @ late)
+        return counts
+
     def met(self, targets: Targets) -> NDArray[np.bool_]:
         """For each measured request of a finished run, whether it met every target."""
         failed = [self.rejected[self.workload.measured], *self.late(targets).values()]
@@ -167,9 +191,11 @@ class Run:
             lag = len(waits_s) * 9 // 10
             max_growth = min(_OVERLOAD_GROWTH, _CHANCE_GROWTH / math.sqrt(lag))
         gains_s = waits_s[lag:] - waits_s[:-lag]
-        if np.isnan(gains_s).all():
+        gains_s = gains_s[~np.isnan(gains_s)]
+        max_gain_s = max_growth * lag / workload.rate_per_s
+        if 2 * np.count_nonzero(gains_s > max_gain_s) <= len(gains_s):  # a shortcut
             return False
-        return bool(np.nanquantile(gains_s, 0.25) > max_growth * lag / workload.rate_per_s)
+        return bool(np.quantile(gains_s, 0.25) > max_gain_s)
 
     @cached_property
     def window_s(self) -> tuple[float, float]:

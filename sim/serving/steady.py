@@ -177,8 +177,10 @@ def mser_truncation(values: Floats) -> int:
     This is the marginal standard error rule (White, 1997). A cut beyond the middle means that the
     series ended before its transient did. The last quarter is always kept.
     """
-    cuts = range(len(values) * 3 // 4 + 1)
-    return min(cuts, key=lambda cut: values[cut:].var() / (len(values) - cut))
+    backwards = (values - values[-1])[::-1]  # so that a constant end has exactly no variance
+    kept = np.arange(1, len(values) + 1)
+    variances = (backwards**2).cumsum() / kept - (backwards.cumsum() / kept) ** 2
+    return int(np.argmin((variances / kept)[::-1][: len(values) * 3 // 4 + 1]))
 
 
 def _drift(values: Floats) -> float:
