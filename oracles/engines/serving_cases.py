@@ -26,10 +26,11 @@ from roofcast.models.traffic.sharing import RequestTraits
 from roofcast.planners.engines.launch import (
     launch_refusal,
     router_command,
-    serve_command,
+    serve_commands,
 )
+from roofcast.planners.engines.pairing import pairing_refusal
 from roofcast.planners.engines.refusals import check_launchable
-from roofcast.planners.engines.settings import running_dtype
+from roofcast.planners.engines.settings import drafter, page_tokens, running_dtype
 
 # A case is either roofcast's options, or {"scenario": the text that a plan saved}.
 Case = dict[str, Any]
@@ -97,11 +98,16 @@ _CHOICES: dict[str, tuple[float, tuple[Any, ...]]] = {
 
 
 class Replica(NamedTuple):
-    """One printed command, and the replica that it should start."""
+    """The printed command of each node, and the replica that they should start."""
 
-    command: str
+    commands: list[str]
     config: EngineConfig
     traits: RequestTraits
+
+    @property
+    def command(self) -> str:
+        """That of the node which takes the requests."""
+        return self.commands[0]
 
 
 def generated_cases(count: int, models: tuple[str, ...] = (), seed: int = 0) -> list[Case]:
@@ -149,9 +155,10 @@ def is_launchable(case: Case) -> bool:
         check_launchable(load_model(scenario.model), scenario.deployment)
     except InputError:
         return False
-    return not any(
-        launch_refusal(config, scenario.deployment, traits) for _, config, traits in replicas(case)
-    )
+    pools = replicas(case)
+    if len(pools) > 1 and pairing_refusal(pools[1].config, pools[0].config):
+        return False
+    return not any(launch_refusal(own.config, scenario.deployment, own.traits) for own in pools)
 
 
 def scenario_of(case: Case) -> Scenario:
@@ -176,7 +183,7 @@ def replicas(case: Case, role: str | None = None) -> list[Replica]:
     model = load_model(scenario.model)
     first = resolve(model, deployment, has_adapters=sharing.adapters > 0, role=role)
     return [
-        Replica(serve_command(config, deployment, traits, config.role), config, traits)
+        Replica(serve_commands(config, deployment, traits, config.role), config, traits)
         for config in filter(None, (first, resolve_prefill(first, deployment)))
     ]
 
@@ -190,17 +197,36 @@ def _yarn(config: EngineConfig) -> bool:
     return config.context > (config.architecture.context or config.context)
 
 
+def unusual(layout: dict[str, Any]) -> dict[str, Any]:
+    """Leave out what a plain replica on one node has, which keeps the stored answers short."""
+    return {key: own for key, own in layout.items() if own and (own != 1 or key == "first_gpu")}
+
+
+def without_peer(answer: dict[str, Any]) -> dict[str, Any]:
+    """Leave out of an engine's answer what only the other pool's can be compared with."""
+    return {key: value for key, value in answer.items() if key != "peer_needs"}
+
+
 def sized(replica: Replica) -> dict[str, Any]:
     """What roofcast assumed, under the keys of the engine's answer."""
     config = replica.config
     precision = config.precision
     graphs = captured_graphs(config)
     cache = config.mechanisms.cache
-    assumed = {
+    generation = config.mechanisms.generation
+    layout = {
+        **{key: getattr(config.parallel, key) for key in ("pp", "ep", "attention_dp", "dcp")},
+        "nodes": config.nodes,
+        "all_to_all": config.all_to_all,
+        "drafter": drafter(config.architecture, generation, config.engine.name),
+        "verified": config.decode_query_len,
+        "node_gpus": config.nodes > 1 and config.gpus // config.nodes,
+    }
+    assumed = unusual(layout) | {
         "tp": config.parallel.tp,
         "context": config.context,
         "budget": config.limits.max_batched_tokens,
-        "block": config.engine.block_tokens,
+        "block": page_tokens(config),
         "bits": int(DTYPES[running_dtype(config)].bits),
         "yarn": _yarn(config),
         "quantised": precision.quantised is not None,
@@ -212,6 +238,16 @@ def sized(replica: Replica) -> dict[str, Any]:
         "offload_gib": round(config.mechanisms.placement.weights_offload_gib),
         "keeps_windows": bool(config.stage.state.windows) and config.engine.keeps_windows,
     }
+    if config.engine.name == "trtllm":
+        return assumed | {
+            "all_to_all": None,  # it chooses these kernels by itself
+            "sequences": config.limits.max_num_seqs,
+            "graph": None if config.role == "prefill" else graphs.max_tokens,
+            "fraction": config.engine.memory_fraction,
+            "prefixes": cache.prefix_caching,
+            "chunked": config.engine.chunked,
+            "host_gib": cache.kv_offload_gib or 0,
+        }
     if config.engine.name == "vllm":
         return assumed | {
             "sequences": config.limits.max_num_seqs,

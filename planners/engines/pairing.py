@@ -1,7 +1,7 @@
 """Whether a prefill replica can hand its KV cache to a decode replica."""
 
 from ...models.serving.engine_config import EngineConfig
-from .settings import gpu_family, has_plain_attention, running_dtype
+from .settings import gpu_family, has_plain_attention, page_tokens, running_dtype
 from .table import load_table
 
 
@@ -21,7 +21,7 @@ class Pair:
         self.pp_differs = self.prefill_pp != self.decode_pp
         self.decode_is_narrower = self.decode_tp < self.prefill_tp
         self.families_differ = gpu_family(prefill) != gpu_family(decode)
-        self.blocks_differ = prefill.engine.block_tokens != decode.engine.block_tokens
+        self.blocks_differ = page_tokens(prefill) != page_tokens(decode)
         model = decode.architecture
         self.has_latent_attention = model.has_latent_attention
         # Sliding windows and sparse attention alike read only some of the tokens.

@@ -313,6 +313,11 @@ def has_plain_attention(model: Architecture) -> bool:
     )
 
 
+def page_tokens(config: EngineConfig) -> int:
+    """Return the tokens of a KV block on one GPU, which is what the engines call its size."""
+    return config.engine.block_tokens // config.parallel.dcp
+
+
 def gpu_family(config: EngineConfig) -> str:
     """Return the GPU's major architecture, which decides an engine's attention kernels."""
     return str(config.device.compute_capability).partition(".")[0]

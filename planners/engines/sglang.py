@@ -9,10 +9,11 @@ from ...models.base.units import GIB
 from ...models.llm.blocks import Mlp
 from ...models.serving.cuda_graphs import captured_graphs
 from ...models.serving.dispatch import MAX_LOW_LATENCY_TOKENS, rank_tokens
-from .settings import Replica, yarn_overrides
+from .settings import Replica, page_tokens, yarn_overrides
 from .table import is_between
 
 _GB_PER_GIB = GIB / 1e9
+_PREFILL_REQUESTS = 256  # as many prompts as a rank's chunk is likely to hold, and more
 
 
 class SglangReplica(Replica):
@@ -23,7 +24,9 @@ class SglangReplica(Replica):
         config = self.config
         sequences = config.given_num_seqs
         # Speculation lowers the default to 48 requests, and the ranks' buffers follow the limit.
-        if not sequences and self.role != "prefill" and (self.drafter or self.has_attention_dp):
+        if not sequences and self.role == "prefill":
+            return {"max_num_seqs": _PREFILL_REQUESTS} if self.drafter else {}
+        if not sequences and (self.drafter or self.has_attention_dp):
             # Without an all-to-all each GPU gathers every request, so the ranks share the default.
             ranks = 1 if self.all_to_all else self.attention_dp
             sequences = min(self._graph_batch, config.limits.max_num_seqs // ranks)
@@ -115,12 +118,12 @@ class SglangReplica(Replica):
     @property
     def page_tokens(self) -> int:
         """Both pools need the same page, so each takes the larger of their defaults."""
-        return max(each.engine.block_tokens for each in (self.config, self.peer) if each)
+        return max(page_tokens(each) for each in (self.config, self.peer) if each)
 
     @property
     def needs_larger_page(self) -> bool:
         """Whether the other pool's page is larger than this one's default."""
-        return self.page_tokens > self.config.engine.block_tokens
+        return self.page_tokens > page_tokens(self.config)
 
     @property
     def chunk_splits_page(self) -> bool:

@@ -20,11 +20,11 @@ class TrtllmReplica(Replica):
             return {"chunked_prefill": True}
         most = config.limits.max_batched_tokens // config.decode_query_len
         sequences = min(config.given_num_seqs or _USUAL_SEQUENCES, most)
-        return {
-            "chunked_prefill": True,
-            "max_num_seqs": sequences,
-            "max_graph_tokens": sequences * config.decode_query_len,
-        }
+        tokens = sequences * config.decode_query_len
+        options = {"chunked_prefill": True, "max_num_seqs": sequences, "max_graph_tokens": tokens}
+        if self.role == "decode" and self.has_attention_dp:  # as `step_tokens` explains
+            options["max_batched_tokens"] = round_up(tokens, config.engine.block_tokens)
+        return options
 
     @staticmethod
     def as_options(read: dict[str, Any]) -> dict[str, Any]:
