@@ -42,11 +42,12 @@ def find_break_even(
     def cheapest(rate_per_s: float, under: float | None = None) -> Size | None:
         progress(f"Comparing with the API at {rate_per_s:.3g} requests/s", 0)
         scenario = with_options(question.scenario, rate=rate_per_s, concurrency=None, warm_up=None)
-        return best_size(question.varied(scenario=scenario), under)
+        return best_size(question.varied(scenario), under, not best._outlook.candidate.is_unchecked)
 
     if not (smallest := cheapest(min(_IDLE_RATE_PER_S, best.request_rate_per_s))):
         return None
-    rate_per_s, size = lowest_crossing(cheapest, smallest, usd_per_rate) or (None, None)
+    is_capped = bool(question.space.gpus or question.space.available)
+    rate_per_s, size = lowest_crossing(cheapest, smallest, usd_per_rate, is_capped) or (None, None)
     return BreakEven(
         api_usd_per_million_input_tokens=price.input_usd,
         api_usd_per_million_output_tokens=price.output_usd,
@@ -56,19 +57,27 @@ def find_break_even(
         gpus=size and size.gpus,
         usd_per_hour=size and size.usd_per_hour,
         smallest_usd_per_hour=smallest.usd_per_hour or 0,
-        is_capped=bool(question.space.gpus or question.space.available),
+        is_capped=is_capped,
     )
 
 
 def lowest_crossing(
-    cheapest: Callable[[float, float], Size | None], smallest: Size, usd_per_rate: float
+    cheapest: Callable[[float, float], Size | None],
+    smallest: Size,
+    usd_per_rate: float,
+    is_capped: bool = False,
 ) -> tuple[float, Size] | None:
     """Returns the break-even rate and its deployment, or None if the API wins at any load.
 
     `usd_per_rate` is the API's bill for an hour at one request a second. `cheapest` takes a rate
     and a rent, and finds the cheapest deployment for that rate if it costs less than that rent.
+    Unless the GPUs are capped, an API that wins at a large scale wins at any.
     """
     large_usd = _LARGE_SCALE * (smallest.usd_per_hour or 0)
+    large_per_s = min(large_usd / usd_per_rate, _HIGHEST_RATE_PER_S)
+    is_worth_asking = not is_capped and large_per_s > _IDLE_RATE_PER_S
+    if is_worth_asking and not cheapest(large_per_s, usd_per_rate * large_per_s):
+        return None
     size: Size | None = smallest
     rate_per_s = 0.0
     steps = 0

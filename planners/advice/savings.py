@@ -1,7 +1,8 @@
 """Finds what FP8, speculation or looser targets would save, by planning again with each.
 
 Only the first option's GPU type is searched, and only for designs that beat it. A plan that is
-given the same flags searches at least those, so it saves at least as much.
+given the same flags searches at least those, so it saves at least as much. Token budgets
+below the measured range are left out, since a plan may pass over one that is cheaper.
 """
 
 from collections.abc import Iterator
@@ -101,7 +102,7 @@ def _saving(question: Question, best: PlanOption, changes: list[_Change]) -> Sav
         )
     except InputError:  # The engine does not take this change with this model.
         return None
-    if not (size := best_size(changed, under)):
+    if not (size := best_size(changed, under, checked=True)):
         return None
     if rate_per_s:
         share = (size.rate_per_s or 0) / rate_per_s - 1

@@ -31,7 +31,8 @@ def test_the_crossing_is_the_lowest_on_a_fine_grid(usd_per_rate):
 
 @pytest.mark.parametrize("usd_per_rate", [0.39, 0.1, 1e-9])
 def test_an_api_under_the_cost_of_a_full_replica_always_wins(usd_per_rate):
-    assert lowest_crossing(cheapest, cheapest(1e-3), usd_per_rate) is None
+    for is_capped in (False, True):
+        assert lowest_crossing(cheapest, cheapest(1e-3), usd_per_rate, is_capped) is None
 
 
 def test_the_break_even_load_pays_for_its_plan():

@@ -14,7 +14,7 @@ def test_planning_again_with_the_flags_saves_what_was_stated(run, load, key, sig
     best = plan["options"][0]
     assert (best["weight_dtype"], best["kv_dtype"]) == ("bf16", "bf16")
     assert "draft_tokens" not in best["mechanisms"]
-    assert {"fp8_weights", "tpot"} <= {name for each in plan["savings"] for name in each["changes"]}
+    assert "fp8_weights" in {name for each in plan["savings"] for name in each["changes"]}
     for saving in plan["savings"]:
         again = run(PLAN, load, saving["flags"], "--no-savings").json
         assert again["savings"] is None
