@@ -42,7 +42,11 @@ def find_break_even(
     def cheapest(rate_per_s: float, under: float | None = None) -> Size | None:
         progress(f"Comparing with the API at {rate_per_s:.3g} requests/s", 0)
         scenario = with_options(question.scenario, rate=rate_per_s, concurrency=None, warm_up=None)
-        return best_size(question.varied(scenario), under, not best._outlook.candidate.is_unchecked)
+        loaded = question.varied(scenario)
+        # A plan passes over a token budget below the measured range, unless it is far better.
+        allows_any = best._outlook.candidate.is_unchecked
+        among = [each for each in loaded.screened.candidates if allows_any or not each.is_unchecked]
+        return best_size(loaded, under, among)
 
     if not (smallest := cheapest(min(_IDLE_RATE_PER_S, best.request_rate_per_s))):
         return None

@@ -1,10 +1,10 @@
 """Finds what FP8, speculation or looser targets would save, by planning again with each.
 
-Only the first option's GPU type is searched, and only for designs that beat it. A plan that is
-given the same flags searches at least those, so it saves at least as much. Token budgets
-below the measured range are left out, since a plan may pass over one that is cheaper.
+Only the few most promising designs of the first option's GPU type are searched. A plan that is
+given the same flags searches at least those, so it saves at least as much.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -17,10 +17,13 @@ from ..engines.settings import has_own_head
 from ..serving.plan import best_size
 from ..serving.question import Question
 from ..serving.results import PlanOption, Saving
+from ..space.candidates import Candidate
+from ..space.search_space import pools_usd_per_hour
 
 _LOOSER = 1.25  # A target is multiplied by this.
 # These give 2.5 tokens a step. Published runs of EAGLE-3 and MTP heads mostly give 2.5 to 3.5.
 _SPECULATION = {"draft_tokens": "3", "acceptance": "0.7"}
+_TRIED_OF_A_KIND = 2
 _NOTABLE_SHARE = 0.03  # A smaller difference is within the sampling error.
 
 
@@ -40,12 +43,9 @@ def find_savings(question: Question, best: PlanOption, progress: Progress) -> li
         available={each.name: each.available_gpus for each in offers if each.available_gpus},
     )
     question = question.varied(space=space)
-    groups = [_fp8(question), _speculation(question), _looser_targets(question)]
-    found = [
-        saving
-        for group in with_progress(groups, "Looking for savings", progress)
-        for saving in _savings(question, best, list(group))
-    ]
+    changes = [*_fp8(question), *_speculation(question), _looser_targets(question, best)]
+    tried = with_progress(changes, "Looking for savings", progress)
+    found = filter(None, (_saving(question, best, change) for change in tried))
     return sorted(found, key=lambda saving: -saving.share)
 
 
@@ -70,27 +70,18 @@ def _speculation(question: Question) -> Iterator[_Change]:
         yield _Change("speculation", _SPECULATION, f"if {head} does so well")
 
 
-def _looser_targets(question: Question) -> Iterator[_Change]:
-    for name, limit_s in question.scenario.targets.limits_s().items():
-        looser_s = float(f"{limit_s * _LOOSER:.3g}")
-        yield _Change(name, {name: f"{looser_s:g}s" if looser_s >= 1 else f"{looser_s * 1e3:g}ms"})
+def _looser_targets(question: Question, best: PlanOption) -> _Change:
+    """Loosens the targets that limit the first option, or all of them if none does."""
+    limits_s = question.scenario.targets.limits_s()
+    options = {}
+    for name in [name for name in limits_s if name in best.limited_by] or limits_s:
+        looser_s = float(f"{limits_s[name] * _LOOSER:.3g}")
+        options[name] = f"{looser_s:g}s" if looser_s >= 1 else f"{looser_s * 1e3:g}ms"
+    return _Change("looser_targets", options)
 
 
-def _savings(question: Question, best: PlanOption, changes: list[_Change]) -> list[Saving]:
-    """Tries related changes together, and only if that saves anything, each of them alone."""
-    if not (changes and (together := _saving(question, best, changes))):
-        return []
-    found = []
-    for change in changes if len(changes) > 1 else ():
-        if alone := _saving(question, best, [change]):
-            found.append(alone)
-            if alone.share >= together.share:  # The other changes add nothing to this one.
-                return found
-    return [*found, together]
-
-
-def _saving(question: Question, best: PlanOption, changes: list[_Change]) -> Saving | None:
-    options = {key: value for change in changes for key, value in change.options.items()}
+def _saving(question: Question, best: PlanOption, change: _Change) -> Saving | None:
+    options = change.options
     rate_per_s = best._outlook.sized.rate_per_s
     usd_per_hour = best.usd_per_hour or 0
     under = (
@@ -102,7 +93,7 @@ def _saving(question: Question, best: PlanOption, changes: list[_Change]) -> Sav
         )
     except InputError:  # The engine does not take this change with this model.
         return None
-    if not (size := best_size(changed, under, checked=True)):
+    if not (size := best_size(changed, under, _promising(changed, best))):
         return None
     if rate_per_s:
         share = (size.rate_per_s or 0) / rate_per_s - 1
@@ -111,12 +102,50 @@ def _saving(question: Question, best: PlanOption, changes: list[_Change]) -> Sav
     if share < _NOTABLE_SHARE:
         return None
     return Saving(
-        changes=[change.name for change in changes],
+        change=change.name,
         flags=" ".join(f"{flag(key)} {value}" for key, value in options.items()),
         share=share,
         gpu=size.gpu,
         gpus=size.gpus,
         usd_per_hour=size.usd_per_hour,
         request_rate_per_s=size.rate_per_s,
-        caveat=changes[0].caveat,
+        caveat=change.caveat,
     )
+
+
+def _promising(question: Question, best: PlanOption) -> list[Candidate]:
+    """Returns the screen's best candidates, its best with one pool, and its best like `best`.
+
+    Token budgets below the measured range are left out, since a plan may pass over such a design.
+    """
+    spare = question.space.spare
+
+    def guessed_usd(candidate: Candidate) -> float:
+        pools = ((pool.layout, math.ceil(pool.replicas) + spare) for pool in candidate.pools)
+        return pools_usd_per_hour(*pools) or 0
+
+    def guessed_per_s(candidate: Candidate) -> float:
+        main, prefill = candidate.main, candidate.prefill
+        most = question.space.most_replicas(main.layout)
+        if not prefill:
+            return most * main.rate_per_s
+        # The pools share the GPUs at best in the ratio in which they fill together.
+        even = most * main.layout.gpus / candidate.gpus_per_rate / main.rate_per_s
+        return max(
+            min(
+                count * main.rate_per_s,
+                question.space.most_replicas(prefill.layout, (main.layout, count))
+                * prefill.rate_per_s,
+            )
+            for count in (max(math.floor(even), 1), math.ceil(even))
+        )
+
+    def rank(candidate: Candidate) -> tuple[float, float]:
+        guess = -guessed_per_s(candidate) if question.finds_max_rate else guessed_usd(candidate)
+        return guess, candidate.gpus_per_rate
+
+    found = (c for c in question.screened.candidates if not (c.is_unchecked or c.is_dominated))
+    ranked = sorted(found, key=rank)
+    single = [each for each in ranked if not each.prefill]
+    alike = [each for each in ranked if each.layout_keys == best._outlook.candidate.layout_keys]
+    return list(dict.fromkeys(c for own in (ranked, single, alike) for c in own[:_TRIED_OF_A_KIND]))

@@ -170,7 +170,7 @@ class CurvePoint:
 class Saving:
     """A change to the question, and the better deployment that the search then confirmed."""
 
-    changes: list[str]  # Each is fp8_weights, fp8_kv_cache, speculation, ttft or tpot.
+    change: str  # It is fp8_weights, fp8_kv_cache, speculation or looser_targets.
     flags: str  # Planning again with these added finds this deployment, or a better one.
     share: float  # Of the first option's cost, this is saved; or of its rate, this is gained.
     gpu: str

@@ -14,7 +14,7 @@ def test_planning_again_with_the_flags_saves_what_was_stated(run, load, key, sig
     best = plan["options"][0]
     assert (best["weight_dtype"], best["kv_dtype"]) == ("bf16", "bf16")
     assert "draft_tokens" not in best["mechanisms"]
-    assert "fp8_weights" in {name for each in plan["savings"] for name in each["changes"]}
+    assert "fp8_weights" in [each["change"] for each in plan["savings"]]
     for saving in plan["savings"]:
         again = run(PLAN, load, saving["flags"], "--no-savings").json
         assert again["savings"] is None
@@ -28,5 +28,5 @@ def test_one_gpu_leaves_nothing_to_save():
 
 def test_what_the_user_chose_is_not_advised(run):
     chosen = "--rate 40 --weight-dtype bf16 --kv-dtype bf16 --draft-tokens 2 --acceptance 0.5"
-    advised = {name for each in run(PLAN, chosen).json["savings"] for name in each["changes"]}
-    assert advised <= {"ttft", "tpot"}
+    advised = {each["change"] for each in run(PLAN, chosen).json["savings"]}
+    assert advised <= {"looser_targets"}
