@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from ..fitting.commands.inspection import Inspection
 from ..models.records.results import Result
+from ..planners.advice.results import Allocation
 from .display import STYLE, headline, plots, text
 from .formatting import markup, safe
 from .plots.drawing import image
@@ -32,6 +33,9 @@ def _assumptions(result: Result) -> Iterator[str]:
     )
     if hasattr(result, "confidence"):  # it serves traffic
         yield f"{confidence_text(result.confidence)} They hold only for the traffic described."
+    if isinstance(result, Allocation):
+        yield "Each service's figures hold only for its traffic, as the file describes it."
+        return
     yield (
         "Unless the command gives its own, prices are medians over GPU clouds on the date in the "
         f"details, for the GPUs alone. A month has {HOURS_A_MONTH} hours."

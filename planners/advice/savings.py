@@ -23,7 +23,8 @@ from ..space.search_space import pools_usd_per_hour
 _LOOSER = 1.25  # A target is multiplied by this.
 # These give 2.5 tokens a step. Published runs of EAGLE-3 and MTP heads mostly give 2.5 to 3.5.
 _SPECULATION = {"draft_tokens": "3", "acceptance": "0.7"}
-_TRIED_OF_A_KIND = 2
+_LAYOUTS_TRIED = 3
+_LIMITS_TRIED = 2  # The first option's own layout is tried with so many batch limits.
 _NOTABLE_SHARE = 0.03  # A smaller difference is within the sampling error.
 
 
@@ -114,7 +115,7 @@ def _saving(question: Question, best: PlanOption, change: _Change) -> Saving | N
 
 
 def _promising(question: Question, best: PlanOption) -> list[Candidate]:
-    """Returns the screen's best candidates, its best with one pool, and its best like `best`.
+    """Returns the best of a few layouts by the screen, of one pool, and of `best`'s own layout.
 
     Token budgets below the measured range are left out, since a plan may pass over such a design.
     """
@@ -148,4 +149,8 @@ def _promising(question: Question, best: PlanOption) -> list[Candidate]:
     ranked = sorted(found, key=rank)
     single = [each for each in ranked if not each.prefill]
     alike = [each for each in ranked if each.layout_keys == best._outlook.candidate.layout_keys]
-    return list(dict.fromkeys(c for own in (ranked, single, alike) for c in own[:_TRIED_OF_A_KIND]))
+    by_layouts: dict[object, Candidate] = {}
+    for each in ranked:
+        by_layouts.setdefault(each.layout_keys, each)
+    varied = list(by_layouts.values())[:_LAYOUTS_TRIED]
+    return list(dict.fromkeys([*varied, *single[:1], *alike[:_LIMITS_TRIED]]))

@@ -70,7 +70,7 @@ def _likely(option: PlanOption) -> str:
 
 def _extras(option: PlanOption) -> str:
     uses = {
-        "fp8 weights": "--quantization" in option.command,
+        f"{option.weight_dtype} weights": option._outlook.candidate.deployment.weight_dtype,
         "fp8 KV cache": option.kv_dtype == "fp8",
         "speculation": option.mechanisms.get("draft_tokens"),
         "KV offload": option.mechanisms.get("kv_offload_gib"),
