@@ -104,7 +104,7 @@ def remarks(best: PlanOption) -> Iterator[str]:
     if best.prefill_replicas and best.links:
         link = best.links[0]
         pool = best.pools[0] if "decode" in link.name else best.pools[1]
-        gpu_gb_s = link.peak_gb_s / (pool.tp * pool.pp)
+        gpu_gb_s = link.peak_gb_s / pool.tp
         yield f"It assumes KV transfer between the pools at {gpu_gb_s:,.0f} GB/s a GPU."
     if best.overloaded:
         yield "Its queue is still growing as the trace ends."
