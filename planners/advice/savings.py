@@ -151,6 +151,6 @@ def _promising(question: Question, best: PlanOption) -> list[Candidate]:
     alike = [each for each in ranked if each.layout_keys == best._outlook.candidate.layout_keys]
     by_layouts: dict[object, Candidate] = {}
     for each in ranked:
-        by_layouts.setdefault(each.layout_keys, each)
+        by_layouts.setdefault(tuple(each.layout_keys), each)
     varied = list(by_layouts.values())[:_LAYOUTS_TRIED]
     return list(dict.fromkeys([*varied, *single[:1], *alike[:_LIMITS_TRIED]]))
