@@ -59,13 +59,15 @@ def state_pool(config: EngineConfig, room_bytes: float) -> tuple[float, int]:
     """The bytes of `room_bytes` that go to recurrent state, and the requests that fit in them."""
     engine = config.engine
     state_bytes = config.state.fixed_bytes
+    request_states = engine.state_copies if config.caches_prefixes else 1
+    if config.decode_query_len > 1:  # Each token that a step verifies leaves a state of its own.
+        request_states += config.decode_query_len
     if config.given_num_seqs and not config.caches_prefixes:
-        states = config.given_num_seqs
+        states = config.given_num_seqs * request_states
     else:
         share = engine.state_ratio / (1 + engine.state_ratio)
         states = max(int(share * room_bytes // state_bytes) - 1, 0)
-    requests = states // engine.state_copies if config.caches_prefixes else states
-    return (states + 1) * state_bytes, requests  # one more state pads batches
+    return (states + 1) * state_bytes, states // request_states  # one more state pads batches
 
 
 def default_requests(config: EngineConfig, pool_tokens: int) -> int:

@@ -83,7 +83,9 @@ def state_blocks_bytes(config: EngineConfig, pool: KvPool) -> float:
     engine = config.engine
     if not (engine.checks_states and engine.graph_tokens and config.layer_groups.state_blocks):
         return 0
-    block_bytes = pool.state.fixed_bytes / config.layer_groups.state_blocks
+    block_bytes = pool.state.fixed_bytes / (
+        config.layer_groups.state_blocks * config.decode_query_len
+    )
     return config.limits.max_num_seqs * block_bytes
 
 

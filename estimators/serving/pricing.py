@@ -34,7 +34,9 @@ _MARLIN_ROWS = 16  # It pads the rows to a multiple of this.
 _MARLIN_BLOCK_ROWS = 64  # It expands the weights anew for so many rows.
 _CLOCKS_TO_EXPAND = 0.01  # A weight takes just over one instruction on one of an SM's 128 lanes.
 _MARLIN_EXPERTS_ON = (8, 12)  # the major compute capabilities that have no better expert kernel
-_DEEP_GEMM = "moe/deep_gemm"  # Engines run dispatched experts with block scales in this library.
+# Experts with block scales run in this library after a dispatch, and in TensorRT-LLM under any
+# data-parallel attention.
+_DEEP_GEMM = "moe/deep_gemm"
 _NETWORK_HOP_S = 5e-6  # from one node to the next, as NCCL's own tuning model has it
 
 
@@ -128,8 +130,9 @@ class EnginePricer:
         work = operator_work(op, self._used)
         if work.kernel == "gemm/fp8" and self._engine.fuses_quantising:
             return work._replace(extra_passes_s=0.0, launches=1)
-        if work.kernel == "moe/fp8_block" and isinstance(op, Moe) and op.dispatched:
-            return work._replace(kernel=_DEEP_GEMM)
+        if work.kernel == "moe/fp8_block" and isinstance(op, Moe):
+            is_deep_gemm = op.dispatched or not (op.masked or self._engine.triton_experts)
+            return work._replace(kernel=_DEEP_GEMM) if is_deep_gemm else work
         if "/weights" in work.kernel and self._engine.marlin:
             if isinstance(op, Gemm):
                 return work._replace(arithmetic_s=_marlin_s(op, device))

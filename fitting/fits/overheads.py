@@ -38,7 +38,7 @@ from ..solvers.priors import device_orders, prior_levels
 
 _START = np.array([*EngineOverheads(), *DeviceFactors(), *PowerShares()])
 # Kernel benchmarks say little about these factors, so serving runs may move them further.
-_UNBENCHMARKED = ("sampling", "collective_through_host", "dispatch", *OFFLOAD_FACTORS)
+_UNBENCHMARKED = ("sampling", "collective_through_host", *OFFLOAD_FACTORS)
 # The scale of a run's miss, once its site's terms are known. Queueing makes first tokens erratic.
 _NOISE = {"ttft": 0.15, "tpot": 0.04, "e2e": 0.04, "throughput": 0.04, "power": 0.04}
 _RUN_WEIGHT = 0.4  # a run's figures are made of the same steps, so each is not a whole measurement

@@ -150,6 +150,8 @@ class EngineConfig:
         state = self.stored_state
         if self.engine.groups_layers:
             state = self.layer_groups.padded(state, self.engine.block_tokens)
+            # Any draft token may be the last one accepted, so each has blocks for its own state.
+            state = state._replace(fixed_bytes=state.fixed_bytes * self.decode_query_len)
         if self.splits_pool:
             state = allocation.in_split_pools(state, self.engine.window_ratio)
         state = self.mechanisms.retention.kept(state)

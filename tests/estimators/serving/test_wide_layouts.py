@@ -6,6 +6,7 @@ import pytest
 import roofcast
 from roofcast.estimators.kernel.parts import by_kind
 from roofcast.estimators.kernel.pricer import Pricer
+from roofcast.estimators.memory.kv_pool import kv_pool
 from roofcast.estimators.serving.pricing import EnginePricer
 from roofcast.fitting.fits.kernels import fit_kernels, read_timed_benchmarks
 from roofcast.models.base.errors import InputError
@@ -258,3 +259,16 @@ def test_a_draft_head_weighs_what_its_checkpoint_does(model, options, published_
     config = configured(model, gpu="h200", draft_tokens=3, acceptance_length=2.5, **options)
     head_bytes = config.weights_bytes - config.stage.weights_bytes
     assert head_bytes == pytest.approx(published_bytes, rel=0.11)
+
+
+@pytest.mark.parametrize(("engine", "states"), [("vllm", 4), ("sglang", 5)])
+def test_each_draft_token_leaves_a_recurrent_state(engine, states):
+    """vLLM adds a block for each draft token, and SGLang a buffer for each token verified."""
+
+    def state_bytes(**drafts):
+        options = {"gpu": "h200", "engine": engine, "max_num_seqs": 64, "prefix_caching": False}
+        pool = kv_pool(configured("qwen3.5-27b", **options, **drafts), load_calibration())
+        return pool.state_pool_bytes or pool.state.fixed_bytes
+
+    ratio = state_bytes(draft_tokens=3, acceptance=0.7) / state_bytes()
+    assert ratio == pytest.approx(states, rel=0.02)
