@@ -3,6 +3,7 @@
 import random
 import tomllib
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,7 +31,7 @@ from roofcast.planners.engines.launch import (
 )
 from roofcast.planners.engines.pairing import pairing_refusal
 from roofcast.planners.engines.refusals import check_launchable
-from roofcast.planners.engines.settings import drafter, page_tokens, running_dtype
+from roofcast.planners.engines.settings import drafter, page_tokens, running_dtype, step_tokens
 
 # A case is either roofcast's options, or {"scenario": the text that a plan saved}.
 Case = dict[str, Any]
@@ -210,6 +211,9 @@ def without_peer(answer: dict[str, Any]) -> dict[str, Any]:
 def sized(replica: Replica) -> dict[str, Any]:
     """What roofcast assumed, under the keys of the engine's answer."""
     config = replica.config
+    if config.engine.name != "sglang":  # whose buffers do not follow its budget
+        limits = config.limits._replace(max_batched_tokens=step_tokens(config))
+        config = replace(config, limits=limits)
     precision = config.precision
     graphs = captured_graphs(config)
     cache = config.mechanisms.cache

@@ -5,6 +5,7 @@ import re
 from functools import cached_property
 from typing import Any
 
+from ...models.base.units import round_up
 from ...models.checkpoints.catalogue import hub_revision
 from ...models.llm.architecture import Architecture
 from ...models.llm.blocks import Attention, LatentAttention
@@ -228,12 +229,8 @@ class Replica:
 
     @property
     def step_tokens(self) -> int:
-        """The token budget of one rank. It sizes the buffers of data-parallel ranks, so those that
-        only decode get no more than their sequences can use."""
-        sequences, tokens = self.config.limits
-        if self.role == "decode" and self.has_attention_dp:
-            return min(sequences * self.config.decode_query_len * self.batches, tokens)
-        return tokens
+        """The token budget of one rank."""
+        return step_tokens(self.config, self.batches)
 
     @property
     def batches(self) -> int:
@@ -253,6 +250,16 @@ class Replica:
         return peer if peer and gpu_family(peer) != gpu_family(self.config) else None
 
     # Speculation
+
+    @property
+    def acceptance_length(self) -> float:
+        """The mean tokens that a step gives a sequence."""
+        return self.config.mechanisms.generation.tokens_per_step
+
+    @property
+    def accepted_tokens(self) -> float:
+        """Those of them that were drafted."""
+        return self.acceptance_length - 1
 
     @property
     def draft_path(self) -> str | None:
@@ -311,6 +318,19 @@ def has_plain_attention(model: Architecture) -> bool:
         isinstance(block, Attention) and (block.sinks or block.head_dim > 256)
         for block, _ in model.blocks
     )
+
+
+def step_tokens(config: EngineConfig, batches: int = 1) -> int:
+    """Return the token budget that a rank is started with, for so many batches that share it.
+
+    It sizes the buffers of data-parallel ranks, so those that only decode get no more than their
+    sequences can use, in whole KV blocks.
+    """
+    sequences, tokens = config.limits
+    if config.role != "decode" or config.parallel.attention_dp == 1:
+        return tokens
+    used = sequences * config.decode_query_len * batches
+    return min(round_up(used, page_tokens(config)), tokens)
 
 
 def page_tokens(config: EngineConfig) -> int:

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from ...models.base.units import GIB, round_up
+from ...models.base.units import GIB
 from .settings import Replica, yarn_overrides
 
-_USUAL_SEQUENCES = 256  # a plan's limit, where none is given
+_USUAL_SEQUENCES = 1024  # a plan's limit, where none is given
 _DEFAULT_GRAPH_BATCH = 128
 
 
@@ -21,10 +21,7 @@ class TrtllmReplica(Replica):
         most = config.limits.max_batched_tokens // config.decode_query_len
         sequences = min(config.given_num_seqs or _USUAL_SEQUENCES, most)
         tokens = sequences * config.decode_query_len
-        options = {"chunked_prefill": True, "max_num_seqs": sequences, "max_graph_tokens": tokens}
-        if self.role == "decode" and self.has_attention_dp:  # as `step_tokens` explains
-            options["max_batched_tokens"] = round_up(tokens, config.engine.block_tokens)
-        return options
+        return {"chunked_prefill": True, "max_num_seqs": sequences, "max_graph_tokens": tokens}
 
     @staticmethod
     def as_options(read: dict[str, Any]) -> dict[str, Any]:
@@ -66,12 +63,8 @@ class TrtllmReplica(Replica):
     @property
     def max_batched_tokens(self) -> int | None:
         """The limit on a step's tokens, unless it is the default."""
-        config = self.config
-        _, default = config.engine.default_limits(config.device)
-        tokens = self.step_tokens
-        if tokens < config.limits.max_batched_tokens:
-            tokens = round_up(tokens, config.engine.block_tokens)
-        return None if tokens == default else tokens
+        _, default = self.config.engine.default_limits(self.config.device)
+        return None if self.step_tokens == default else self.step_tokens
 
     @property
     def expert_chunk_tokens(self) -> int | None:

@@ -15,12 +15,10 @@ class VllmReplica(Replica):
     def planned_options(self) -> dict[str, Any]:
         config = self.config
         sequences, tokens = config.limits
-        if self.batches > 1:
-            most = tokens if config.given_num_seqs else min(sequences, tokens)
-            return {"max_num_seqs": max(min(sequences, most // self.batches), 1)}
-        if self.step_tokens < tokens:
-            return {"max_num_seqs": sequences, "max_batched_tokens": self.step_tokens}
-        return {}
+        if self.batches == 1:
+            return {}
+        most = tokens if config.given_num_seqs else min(sequences, tokens)
+        return {"max_num_seqs": max(min(sequences, most // self.batches), 1)}
 
     @staticmethod
     def as_options(read: dict[str, Any]) -> dict[str, Any]:

@@ -15,6 +15,8 @@ from ...sim.serving.design_point import Reliability
 from ...sim.serving.fluid import (
     MeanRequest,
     breakdown,
+    capacity,
+    decode_steps,
     lone_prefill,
     max_batch_size,
     steps_at,
@@ -27,6 +29,7 @@ _RUN_S = 180
 _WAVES = (4, 100)  # A client sends this many requests. With fewer, a run is mostly start and end.
 _LENGTH_SPREAD = 0.5  # Clients with equal answers would move in lockstep, as real ones do not.
 _BATCH_SHARES = (0, 0.25, 0.5, 1, 1.5)  # The clients, over the batch at the limit of the targets.
+_PREFILL_LOAD = 0.8  # A run keeps a prefill replica no busier than this.
 _SHORT_TOKENS = 64  # A prompt or an answer this short leaves the other phase to decide the run.
 
 
@@ -107,20 +110,24 @@ def _trial(reliability: Reliability, prompt: float, answer: float, clients: int)
     inputs = max(min(round(prompt), room - outputs), 1)
     spread = min(_LENGTH_SPREAD, room / (inputs + outputs) - 1, 1 - 1 / min(inputs, outputs))
     request = MeanRequest.fixed(inputs, outputs)
-    clients = min(clients, max_batch_size(design, request))
+    batches = design.config.virtual_engines  # A pipeline keeps several in flight.
+    clients = min(clients, batches * max_batch_size(design, request))
 
     prefill = lone_prefill(entrance.config, request)
     times = {"ttft": breakdown(entrance.costs, request, prefill)}
-    prefill_s = total_s(entrance.costs, request, prefill)
-    latency_s = prefill_s
+    latency_s = total_s(entrance.costs, request, prefill)
     if request.decode_tokens:
         own = request.in_pool(design.config)
-        steps = steps_at(design.config, own, clients, (clients - 1) / request.decode_tokens)
+        batch = math.ceil(clients / batches)
+        rounds = decode_steps(design.config, request)  # Speculation takes fewer than the tokens.
+        steps = steps_at(design.config, own, batch, (batch - 1) / rounds)
         times["tpot"] = breakdown(design.costs, own, steps)
-        latency_s += request.decode_tokens * total_s(design.costs, own, steps)
-    if clients > 1 and clients * prefill_s > latency_s and (design.prefill or outputs == 1):
-        # More clients would only queue for the prefill replica.
-        return _trial(reliability, prompt, answer, max(int(0.9 * latency_s / prefill_s), 1))
+        latency_s += rounds * total_s(design.costs, own, steps)
+    if clients > 1 and (design.prefill or outputs == 1):
+        # By Little's law, more clients than these would only queue for the prefill replica.
+        prompts_per_s = capacity(entrance, request.in_pool(entrance.config), None).rate_per_s
+        if clients > (most := max(int(_PREFILL_LOAD * prompts_per_s * latency_s), 1)):
+            return _trial(reliability, prompt, answer, min(most, int(0.9 * clients)) or 1)
     waves = min(max(round(_RUN_S / latency_s), _WAVES[0]), _WAVES[1])
     traffic = Traffic(
         input_tokens=inputs,
