@@ -11,7 +11,7 @@ loop = Extension(
     depends=[f"sim/compiled/{path.name}" for path in sources["source_files"]()],
     define_macros=[("SOURCES_DIGEST", sources["sources_digest"]())],
     # A fused multiply-add would round differently from Python.
-    extra_compile_args=["-O2", "-ffp-contract=off"],
+    extra_compile_args=["-O3", "-ffp-contract=off"],
     optional=True,
 )
 setup(ext_modules=[loop], options={"build_ext": {"force": True}})

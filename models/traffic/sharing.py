@@ -127,6 +127,8 @@ def with_sharing(
 
     Also return the prompts' lengths, which grow in a conversation.
     """
+    if not sharing.given():
+        return traits.salted(traits.adapters), input_tokens
     requests = len(input_tokens)
     priority_rng, adapter_rng, prefix_rng = np.random.default_rng([seed, 1]).spawn(3)
     if sharing.urgent_share:

@@ -183,7 +183,7 @@ class Workload:
         span_s = float(self.arrival_s[count] - self.arrival_s[0])
         return count / span_s if span_s else None
 
-    @property
+    @cached_property
     def total_tokens(self) -> Ints:
         """Each request's final length, prompt and output together."""
         return self.input_tokens + self.output_tokens

@@ -3,9 +3,10 @@
 /* ---- From a prefill engine to a decoder ---- */
 
 /* A copy of a prefilled sequence queues at a decoder, which will pull its KV cache. */
-static void queue_at_decoder(Sim *sim, const Timer *timer) {
-    Sequence *prefilled = timer->object, *moved = resize(sim, NULL, sizeof *moved);
+static void queue_at_decoder(Sim *sim, void *argument) {
+    Sequence *prefilled = argument, *moved = unset_sequence(sim);
     *moved = *prefilled;
+    prefilled->is_handed_over = true;
     moved->num_computed_tokens = 0;
     moved->remote_kv = prefilled;
     route(sim, &sim->pools[0], moved);
@@ -15,15 +16,15 @@ static void queue_at_decoder(Sim *sim, const Timer *timer) {
 static void hand_over(Sim *sim, Replica *holder, Sequence *prefilled) {
     unload(holder);
     holder->free_slots++;
-    call_later(sim, 0, (Timer){.callback = queue_at_decoder, .object = prefilled});
+    call_later(sim, 0, queue_at_decoder, prefilled);
 }
 
-static void end_transfer(Sim *sim, const Timer *timer) {
-    Sequence *sequence = timer->object;
+static void end_transfer(Sim *sim, void *argument) {
+    Sequence *sequence = argument;
     Replica *holder = sequence->remote_kv->engine;
     free_kv(sim, holder, sequence->remote_kv, false, 0);
     if (holder->waiting.count) interrupt(sim, holder, 0, true);
-    discard(sequence->remote_kv);
+    discard_sequence(sim, sequence->remote_kv);
     sequence->remote_kv = NULL;
     sequence->num_computed_tokens = sequence->num_prefill_tokens;
     queue_append(&sequence->engine->arrived, sequence);
@@ -41,12 +42,13 @@ static inline bool has_unsent(Sim *sim) {
 
 static Sequence *new_sequence(Sim *sim, Int request) {
     const Requests *requests = &sim->requests;
-    Sequence *sequence = NEW(sim, Sequence, 1);
+    static const Sequence fresh = {.is_new = true};
+    Sequence *sequence = unset_sequence(sim);
+    *sequence = fresh;
     sequence->request_id = request;
     sequence->num_prefill_tokens = requests->input_tokens.at[request];
     sequence->prompt_length = sequence->length = requests->prompt_lengths.at[request];
     sequence->final_length = requests->final_lengths.at[request];
-    sequence->is_new = true;
     if (requests->block_starts.count) {
         const Int *start = &requests->block_starts.at[request];
         sequence->prefix_blocks = (Ints){requests->blocks.at + start[0], start[1] - start[0]};
@@ -54,7 +56,7 @@ static Sequence *new_sequence(Sim *sim, Int request) {
     return sequence;
 }
 
-static void stop(Sim *sim, const Timer *timer) { sim->has_stopped = true; }
+static void stop(Sim *sim, void *unused) { sim->has_stopped = true; }
 
 /* Sends a request that is due, unless it must wait for its conversation. */
 static void send_request(Sim *sim, Int request) {
@@ -77,22 +79,22 @@ static void send_request(Sim *sim, Int request) {
     sim->num_watches++;
     if (!sim->is_stopping && call_watch(sim)) {
         sim->is_stopping = true;
-        call_later(sim, 0, (Timer){.callback = stop});
+        call_later(sim, 0, stop, NULL);
     }
 }
 
-static void send_on_timer(Sim *sim, const Timer *timer) { send_request(sim, timer->number); }
+static void send_on_timer(Sim *sim, void *request) { send_request(sim, (intptr_t)request); }
 
 static void send_later(Sim *sim, double delay_s, Int request) {
-    call_later(sim, delay_s, (Timer){.callback = send_on_timer, .number = request});
+    call_later(sim, delay_s, send_on_timer, (void *)(intptr_t)request);
 }
 
 /* Sends an open loop's requests that are due, and sets a timer for the next one. */
-static void send_arrivals(Sim *sim, const Timer *timer) {
+static void send_arrivals(Sim *sim, void *unused) {
     while (has_unsent(sim)) {
         Time gap_ps = to_time(rint(sim->requests.arrival_s.at[sim->unsent] * PS_PER_S)) - sim->now;
         if (gap_ps > 0) {
-            start_timer(sim, gap_ps, NORMAL, (Timer){.callback = send_arrivals});
+            start_timer(sim, gap_ps, NORMAL, send_arrivals, NULL);
             return;
         }
         send_request(sim, sim->unsent++);
@@ -107,7 +109,8 @@ static void finish(Sim *sim, Replica *engine, Sequence *sequence) {
     sim->num_finished++;
     sim->metrics.engines.at[request] = engine->number;
     sim->metrics.finished_ps.at[request] = sim->now_ps;
-    if (requests->conversations && sim->next_turns[request]) send_later(sim, 0, sim->next_turns[request]);
+    if (requests->conversations && sim->next_turns[request])
+        send_later(sim, 0, sim->next_turns[request]);
     if (requests->concurrency && has_unsent(sim)) {
         /* The client's next request first passes the front end, and is never early. */
         Int following = sim->unsent++;
@@ -135,6 +138,6 @@ static void simulate(Sim *sim) {
         else
             send_request(sim, request);
     }
-    if (!requests->concurrency) start_timer(sim, 0, URGENT, (Timer){.callback = send_arrivals});
+    if (!requests->concurrency) start_timer(sim, 0, URGENT, send_arrivals, NULL);
     run_timers(sim);
 }

@@ -1,7 +1,7 @@
 /* The sequences that are decoding, and their running sums, as in `engine/decode_batch.py`. */
 
-static inline bool event_is_before(const BatchEvent *a, const BatchEvent *b) {
-    return (a->clock < b->clock) | ((a->clock == b->clock) & (a->request_id < b->request_id));
+static inline bool event_is_before(BatchEvent a, BatchEvent b) {
+    return (a.clock < b.clock) | ((a.clock == b.clock) & (a.request_id < b.request_id));
 }
 
 static inline void add_to_sums(Sums *sums, Int block_length, Int offset, Int count) {
@@ -30,7 +30,8 @@ static inline Int growth_bytes(const Replica *engine, Int steps) {
     Int size_bytes = new_blocks(&batch->all, length, batch->clock, steps) * cache->full_block_bytes;
     for (Int window = 0; window < cache->window_knots.count; window++) {
         const Sums *below = &batch->below_knot[cache->window_knots.at[window]];
-        size_bytes += new_blocks(below, length, batch->clock, steps) * cache->window_block_bytes.at[window];
+        size_bytes +=
+            new_blocks(below, length, batch->clock, steps) * cache->window_block_bytes.at[window];
     }
     return size_bytes;
 }

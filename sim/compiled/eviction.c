@@ -3,6 +3,8 @@
  * It also stands in for the dictionaries that count a block's users, with the count as its size.
  */
 
+#define SPENT -1 /* the id of a block that takes room, but is not in the hash table */
+
 static inline Block **bucket_of(const BlockStore *store, Int id) {
     uint64_t hash = (uint64_t)id * 0x9E3779B97F4A7C15u >> 32; /* Fibonacci hashing */
     return &store->buckets[hash & (uint64_t)(store->num_buckets - 1)];
@@ -20,20 +22,33 @@ static inline void hash_block(BlockStore *store, Block *block) {
     *bucket = block;
 }
 
-/* Removes a block, and returns how much of it was still there. */
-static Int take_block(BlockStore *store, Int id) {
-    Block *block = find_block(store, id);
-    if (!block) return 0;
-    Block **link = bucket_of(store, id);
-    while (*link != block) link = &(*link)->next_in_bucket;
-    *link = block->next_in_bucket;
+static Int remove_block(BlockStore *store, Block *block) {
+    if (block->id != SPENT) {
+        Block **link = bucket_of(store, block->id);
+        while (*link != block) link = &(*link)->next_in_bucket;
+        *link = block->next_in_bucket;
+        store->count--;
+    }
     *(block->older ? &block->older->newer : &store->oldest) = block->newer;
     *(block->newer ? &block->newer->older : &store->newest) = block->older;
     Int size = block->size;
-    store->count--;
     store->size -= size;
     discard(block);
     return size;
+}
+
+/* Removes a block, and returns how much of it was still there. */
+static inline Int take_block(BlockStore *store, Int id) {
+    Block *block = find_block(store, id);
+    return block ? remove_block(store, block) : 0;
+}
+
+static Block *append_block(Sim *sim, BlockStore *store, Int id, Int size) {
+    Block *block = resize(sim, NULL, sizeof *block);
+    *block = (Block){.id = id, .size = size, .older = store->newest};
+    *(store->newest ? &store->newest->newer : &store->oldest) = block;
+    store->size += size;
+    return store->newest = block;
 }
 
 /* Adds a block, or marks it as just used. */
@@ -43,26 +58,32 @@ static void put_block(Sim *sim, BlockStore *store, Int id, Int size) {
         discard(store->buckets);
         store->num_buckets = max(4 * store->num_buckets, 16);
         store->buckets = NEW(sim, Block *, store->num_buckets);
-        for (Block *each = store->oldest; each; each = each->newer) hash_block(store, each);
+        for (Block *each = store->oldest; each; each = each->newer)
+            if (each->id != SPENT) hash_block(store, each);
     }
-    Block *block = resize(sim, NULL, sizeof *block);
-    *block = (Block){.id = id, .size = size, .older = store->newest};
-    *(store->newest ? &store->newest->newer : &store->oldest) = block;
-    store->newest = block;
-    hash_block(store, block);
+    hash_block(store, append_block(sim, store, id, size));
     store->count++;
-    store->size += size;
+}
+
+/* Adds a block that nobody will ask for. Divisible ones in a row are evicted as one would be. */
+static void put_spent_block(Sim *sim, BlockStore *store, Int size, bool is_divisible) {
+    if (is_divisible && store->newest && store->newest->id == SPENT) {
+        store->newest->size += size;
+        store->size += size;
+    } else {
+        append_block(sim, store, SPENT, size);
+    }
 }
 
 /* Evicts blocks until the rest fit in `room`. A divisible block may lose only its end. */
 static inline void evict_to(BlockStore *store, Int room, bool is_divisible) {
-    while (store->size > room && store->count) {
+    while (store->size > room && store->oldest) {
         Int excess = store->size - room;
         if (is_divisible && excess < store->oldest->size) {
             store->oldest->size -= excess;
             store->size -= excess;
         } else {
-            take_block(store, store->oldest->id);
+            remove_block(store, store->oldest);
         }
     }
 }
@@ -77,6 +98,6 @@ static Int count_user(Sim *sim, BlockStore *counts, Int id, Int change) {
     Int others = block->size - (change < 0);
     block->size += change;
     counts->size += change;
-    if (!block->size) take_block(counts, id);
+    if (!block->size) remove_block(counts, block);
     return others;
 }

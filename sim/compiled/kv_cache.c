@@ -48,9 +48,21 @@ static void acquire_prefix(Sim *sim, Replica *engine, Sequence *sequence) {
     Int tokens = min(hit_tokens, sequence->num_prefill_tokens - 1); /* the last is computed */
     sequence->num_computed_tokens = tokens - modulo(tokens, prefixes->page_tokens);
     if (sequence->is_new) {
-        sim->metrics.cached_tokens.at[sequence->request_id] = (int32_t)sequence->num_computed_tokens;
+        sim->metrics.cached_tokens.at[sequence->request_id] =
+            (int32_t)sequence->num_computed_tokens;
         sim->hit_tokens += hit_tokens;
     }
+}
+
+/* Keeps the tokens after a sequence's prefix blocks. Only a preempted one comes back for them. */
+static void keep_private(Sim *sim, Replica *engine, const Sequence *sequence, bool is_finished,
+                         Int tokens) {
+    const PrefixSettings *prefixes = &engine->pool->prefixes;
+    Int size_bytes = tokens * prefixes->token_bytes;
+    if (is_finished || sequence->is_handed_over)
+        put_spent_block(sim, &engine->evictable, size_bytes, prefixes->is_divisible);
+    else
+        put_block(sim, &engine->evictable, private_block(prefixes, sequence), size_bytes);
 }
 
 /* Drops a sequence's references, and keeps what it computed as evictable blocks. Returns the bytes
@@ -60,7 +72,7 @@ static Int release_prefix(Sim *sim, Replica *engine, const Sequence *sequence, b
     BlockStore *evictable = &engine->evictable;
     Int computed = sequence->num_computed_tokens / prefixes->page_tokens * prefixes->page_tokens;
     if (!prefixes->block_tokens.count) {
-        put_block(sim, evictable, private_block(prefixes, sequence), computed * prefixes->token_bytes);
+        keep_private(sim, engine, sequence, is_finished, computed);
         return 0;
     }
     Ints blocks = sequence->prefix_blocks, outputs = sim->requests.output_blocks;
@@ -69,10 +81,10 @@ static Int release_prefix(Sim *sim, Replica *engine, const Sequence *sequence, b
         position += prefixes->block_tokens.at[blocks.at[depth]];
     if (computed > position) { /* the next turn of a conversation names the rest as a block */
         Int rest = is_finished && outputs.count ? outputs.at[sequence->request_id] : -1;
-        if (!find_block(&engine->ref_counts, rest)) {
-            rest = rest >= 0 ? rest : private_block(prefixes, sequence);
+        if (rest < 0)
+            keep_private(sim, engine, sequence, is_finished, computed - position);
+        else if (!find_block(&engine->ref_counts, rest))
             put_block(sim, evictable, rest, (computed - position) * prefixes->token_bytes);
-        }
     }
     for (Int depth = blocks.count - 1; depth >= 0; depth--) {
         Int block = blocks.at[depth], tokens = prefixes->block_tokens.at[block];
@@ -81,7 +93,8 @@ static Int release_prefix(Sim *sim, Replica *engine, const Sequence *sequence, b
         if (count_user(sim, &engine->ref_counts, block, -1))
             shared_tokens += tokens;
         else if (0 < tokens && tokens <= beyond)
-            put_block(sim, evictable, block, pool_bytes(prefixes, tokens, depth == blocks.count - 1));
+            put_block(sim, evictable, block,
+                      pool_bytes(prefixes, tokens, depth == blocks.count - 1));
         else if (0 < beyond && beyond < tokens && prefixes->is_divisible)
             put_block(sim, evictable, block, beyond * prefixes->token_bytes);
     }
@@ -148,13 +161,14 @@ static bool allocate_kv(Sim *sim, Replica *engine, Sequence *sequence, Int promi
 }
 
 /* Frees a sequence's room, after this step's decodes have taken `promised_bytes`. */
-static void free_kv(
-    Sim *sim, Replica *engine, const Sequence *sequence, bool is_finished, Int promised_bytes
-) {
+static void free_kv(Sim *sim, Replica *engine, const Sequence *sequence, bool is_finished,
+                    Int promised_bytes) {
     const Pool *pool = engine->pool;
     if (is_shared(pool) || engine->evictable.size || !is_finished) {
-        evict_to(&engine->evictable, engine->free_bytes - promised_bytes, pool->prefixes.is_divisible);
-        if (pool->prefixes.is_on) engine->free_bytes -= release_prefix(sim, engine, sequence, is_finished);
+        evict_to(&engine->evictable, engine->free_bytes - promised_bytes,
+                 pool->prefixes.is_divisible);
+        if (pool->prefixes.is_on)
+            engine->free_bytes -= release_prefix(sim, engine, sequence, is_finished);
     }
     engine->free_bytes += held_bytes(&pool->kv_cache, sequence, sequence->length);
 }

@@ -4,10 +4,10 @@
  * path without transfers has no state, so it is kept for use between any other two engines.
  */
 
-static void end_next_transfer(Sim *, const Timer *);
+static void end_next_transfer(Sim *, void *);
 
-static inline bool transfer_is_before(const Transfer *a, const Transfer *b) {
-    return a->end_bytes < b->end_bytes || (a->end_bytes == b->end_bytes && a->order < b->order);
+static inline bool transfer_is_before(Transfer a, Transfer b) {
+    return a.end_bytes < b.end_bytes || (a.end_bytes == b.end_bytes && a.order < b.order);
 }
 
 static void update_counter(Sim *sim, Path *path) {
@@ -23,8 +23,8 @@ static void update_rate(Sim *sim, Path *path) {
         fmin(out->bytes_per_s / out->num_transfers, in->bytes_per_s / in->num_transfers);
     path->bytes_per_ps = bytes_per_s / PS_PER_S;
     double left_bytes = fmax(path->in_flight.items[0].end_bytes - path->counter_bytes, 0);
-    Timer timer = {.callback = end_next_transfer, .object = path};
-    path->timer = start_timer(sim, to_time(ceil(left_bytes / path->bytes_per_ps)), NORMAL, timer);
+    Time delay_ps = to_time(ceil(left_bytes / path->bytes_per_ps));
+    path->timer = start_timer(sim, delay_ps, NORMAL, end_next_transfer, path);
 }
 
 /* Adds a transfer to a path's links, or takes one off, and gives their paths new rates. */
@@ -48,7 +48,8 @@ static void share_links(Sim *sim, Path *path, Int change) {
 
 static Path *path_between(Sim *sim, Replica *source, Replica *target) {
     for (Int place = 0; place < source->port.paths.count; place++)
-        if (source->port.paths.items[place]->target == target) return source->port.paths.items[place];
+        if (source->port.paths.items[place]->target == target)
+            return source->port.paths.items[place];
     Path *path =
         sim->idle_paths.count ? sim->idle_paths.items[--sim->idle_paths.count] : NEW(sim, Path, 1);
     path->source = source;
@@ -63,15 +64,15 @@ static Path *path_between(Sim *sim, Replica *source, Replica *target) {
 static void send_cache(Sim *sim, Sequence *sequence, double size_bytes) {
     Path *path = path_between(sim, sequence->remote_kv->engine, sequence->engine);
     update_counter(sim, path);
-    Transfer transfer = {
-        path->counter_bytes + size_bytes, size_bytes, sim->now_ps, path->order++, sequence};
+    Transfer transfer = {path->counter_bytes + size_bytes, size_bytes, sim->now_ps, path->order++,
+                         sequence};
     HEAP_PUSH(sim, path->in_flight, transfer, transfer_is_before);
     share_links(sim, path, 1);
 }
 
-static void end_next_transfer(Sim *sim, const Timer *timer) {
-    Path *path = timer->object;
-    if (timer->rank != path->timer) return; /* the rate has changed since this timer was set */
+static void end_next_transfer(Sim *sim, void *argument) {
+    Path *path = argument;
+    if (sim->timer != path->timer) return; /* the rate has changed since this timer was set */
     Transfer transfer = path->in_flight.items[0];
     HEAP_DROP_FIRST(path->in_flight, transfer_is_before);
     share_links(sim, path, -1);
@@ -81,6 +82,5 @@ static void end_next_transfer(Sim *sim, const Timer *timer) {
                            sim->now_ps, transfer.size_bytes};
         APPEND(sim, sim->transfers, row);
     }
-    Timer arrival = {.callback = end_transfer, .object = transfer.sequence};
-    call_later(sim, path->target->pool->port.latency_s, arrival);
+    call_later(sim, path->target->pool->port.latency_s, end_transfer, transfer.sequence);
 }

@@ -21,12 +21,16 @@
 #include "replica_pool.c"
 #include "cluster.c"
 
-/* ---- Reading settings. After an error the readers do nothing, so one check at the end serves. ---- */
+/* ---- Reading settings. After an error the readers do nothing, so one check at the end serves.
+ * ---- */
 
 #define MOST_ARRAYS 64
 
 /* The arrays that a run has borrowed. */
-typedef struct { Py_buffer views[MOST_ARRAYS]; int count; } Borrowed;
+typedef struct {
+    Py_buffer views[MOST_ARRAYS];
+    int count;
+} Borrowed;
 
 static PyObject *item(PyObject *settings, const char *name) {
     if (PyErr_Occurred()) return NULL;
@@ -50,13 +54,14 @@ static void *borrow(Borrowed *borrowed, PyObject *value, const char *codes, Int 
     if (PyObject_GetBuffer(value, view, PyBUF_C_CONTIGUOUS | PyBUF_FORMAT)) return NULL;
     borrowed->count++;
     if (view->itemsize != size || !strchr(codes, view->format[0]))
-        return PyErr_Format(PyExc_TypeError, "An array has type '%s', not '%s'.", view->format, codes);
+        return PyErr_Format(PyExc_TypeError, "An array has type '%s', not '%s'.", view->format,
+                            codes);
     *count = view->len / size;
     return view->buf;
 }
 
-#define ARRAY_READER(name, Array, codes)                                            \
-    static void name(Borrowed *borrowed, PyObject *value, Array *field) {           \
+#define ARRAY_READER(name, Array, codes)                                              \
+    static void name(Borrowed *borrowed, PyObject *value, Array *field) {             \
         field->at = borrow(borrowed, value, codes, sizeof *field->at, &field->count); \
     }
 ARRAY_READER(read_ints, Ints, "lq")
@@ -65,16 +70,21 @@ ARRAY_READER(read_floats, Floats, "d")
 ARRAY_READER(read_flags, Flags, "?")
 
 /* Sets a field of `to` from the item of its name in the dictionary `from`. */
-#define READ(name)                                                                     \
-    _Generic(to->name, Int: read_int, double: read_double, Ints: read_ints,            \
-             SmallInts: read_small_ints, Floats: read_floats, Flags: read_flags)(      \
-        borrowed, item(from, #name), &to->name)
+#define READ(name)                  \
+    _Generic(to->name,              \
+        Int: read_int,              \
+        double: read_double,        \
+        Ints: read_ints,            \
+        SmallInts: read_small_ints, \
+        Floats: read_floats,        \
+        Flags: read_flags)(borrowed, item(from, #name), &to->name)
 
 static void read_costs(Borrowed *borrowed, PyObject *from, StepLookups *to) {
     READ(decode_tokens_ps), READ(prefill_tokens_ps), READ(outputs_ps), READ(decode_base_ps);
     READ(prefill_base_ps), READ(host_serial_ps), READ(host_overlapped_ps), READ(decode_slopes_ps);
     READ(prefill_slopes_ps), READ(knots), READ(cross_dp_sizes), READ(cross_dp_ps), READ(ranks);
-    READ(decode_query_len), READ(pass_tokens), READ(decode_graph_tokens), READ(prefill_graph_tokens);
+    READ(decode_query_len), READ(pass_tokens), READ(decode_graph_tokens),
+        READ(prefill_graph_tokens);
     READ(prefill_launch_ps), READ(token_ps), READ(decode_pieces_ps), READ(prefill_pieces_ps);
     READ(eager_ps), READ(eager_decode_ps), READ(eager_prefill_ps), READ(eager_pass_ps);
     READ(mixed_share), READ(reread_saving);
@@ -125,7 +135,8 @@ static void read_pool(Borrowed *borrowed, PyObject *from, Pool *to) {
 
 static void read_requests(Borrowed *borrowed, PyObject *from, Requests *to) {
     READ(arrival_s), READ(delay_s), READ(input_tokens), READ(prompt_lengths), READ(final_lengths);
-    READ(rejected), READ(concurrency), READ(counts_streams), READ(conversations), READ(block_starts);
+    READ(rejected), READ(concurrency), READ(counts_streams), READ(conversations),
+        READ(block_starts);
     READ(blocks), READ(block_tokens), READ(output_blocks), READ(watch_counts);
     Int count = to->arrival_s.count;
     if (!PyErr_Occurred()
@@ -143,7 +154,8 @@ static void read_metrics(Borrowed *borrowed, PyObject *from, RequestMetrics *to)
 
 static bool call_watch(Sim *sim) {
     PyEval_RestoreThread(sim->thread);
-    PyObject *answer = PyObject_CallFunction(sim->watch, "dL", sim->now_ps, (long long)sim->num_sent);
+    PyObject *answer =
+        PyObject_CallFunction(sim->watch, "dL", sim->now_ps, (long long)sim->num_sent);
     int stops = answer ? PyObject_IsTrue(answer) : -1;
     Py_XDECREF(answer);
     sim->thread = PyEval_SaveThread();
@@ -184,10 +196,10 @@ static PyObject *results(Sim *sim) {
     if (sim->outcome == OUT_OF_MEMORY) return PyErr_NoMemory();
     if (sim->outcome == BEYOND_LOOKUPS)
         return PyErr_Format(PyExc_IndexError, "A step is larger than the lookups of its costs.");
-    return Py_BuildValue(
-        "dLLNN(NN)", sim->now_ps, (long long)sim->preemptions, (long long)sim->hit_tokens,
-        AS_BYTES(sim->stalls), AS_BYTES(sim->transfers), joined_log(&sim->pools[0]),
-        joined_log(&sim->pools[1]));
+    return Py_BuildValue("dLLNN(NN)", sim->now_ps, (long long)sim->preemptions,
+                         (long long)sim->hit_tokens, AS_BYTES(sim->stalls),
+                         AS_BYTES(sim->transfers), joined_log(&sim->pools[0]),
+                         joined_log(&sim->pools[1]));
 }
 
 static void simulate_until_exit(Sim *sim) {
@@ -197,15 +209,16 @@ static void simulate_until_exit(Sim *sim) {
 static PyObject *run(PyObject *module, PyObject *arguments) {
     PyObject *requests, *metrics, *watch, *pools[2] = {NULL, NULL}, *result = NULL;
     int leap, record;
-    if (!PyArg_ParseTuple(
-            arguments, "OOppOO|O", &requests, &metrics, &leap, &record, &watch, &pools[0], &pools[1]))
+    if (!PyArg_ParseTuple(arguments, "OOppOO|O", &requests, &metrics, &leap, &record, &watch,
+                          &pools[0], &pools[1]))
         return NULL;
     Sim sim = {.leap = leap, .record = record, .watch = watch, .num_pools = pools[1] ? 2 : 1};
     sim.allocations = (Allocation){&sim.allocations, &sim.allocations};
     Borrowed borrowed = {.count = 0};
     read_requests(&borrowed, requests, &sim.requests);
     read_metrics(&borrowed, metrics, &sim.metrics);
-    for (Int pool = 0; pool < sim.num_pools; pool++) read_pool(&borrowed, pools[pool], &sim.pools[pool]);
+    for (Int pool = 0; pool < sim.num_pools; pool++)
+        read_pool(&borrowed, pools[pool], &sim.pools[pool]);
     if (!PyErr_Occurred()) {
         sim.thread = PyEval_SaveThread();
         simulate_until_exit(&sim);
@@ -220,7 +233,8 @@ static PyObject *run(PyObject *module, PyObject *arguments) {
 static PyMethodDef methods[] = {
     {"run", run, METH_VARARGS,
      "run(requests, metrics, leap, record, watch, *pools)\n\n"
-     "Fills the arrays of `metrics`. Returns the time of the end, the preemptions, the tokens that\n"
+     "Fills the arrays of `metrics`. Returns the time of the end, the preemptions, the tokens "
+     "that\n"
      "hit the prefix cache, and as bytes the stalls, the transfers and each pool's step log."},
     {NULL},
 };
@@ -229,7 +243,8 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_loop", .m_me
 
 PyMODINIT_FUNC PyInit__loop(void) {
     PyObject *module = PyModule_Create(&definition);
-    if (module && PyModule_AddStringConstant(module, "SOURCES_DIGEST", Py_STRINGIFY(SOURCES_DIGEST)))
+    if (module
+        && PyModule_AddStringConstant(module, "SOURCES_DIGEST", Py_STRINGIFY(SOURCES_DIGEST)))
         Py_CLEAR(module);
     return module;
 }

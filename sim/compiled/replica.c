@@ -1,6 +1,6 @@
 /* An engine's step loop and its leaps, as in `engine/replica.py`. */
 
-static void end_leap(Sim *, const Timer *);
+static void end_leap(Sim *, void *);
 
 /* How long the first `steps` of the present leap take. */
 static inline Time leap_ps(const Replica *engine, Int steps) {
@@ -11,8 +11,7 @@ static inline Time leap_ps(const Replica *engine, Int steps) {
 static inline void end_after(Sim *sim, Replica *engine, Int steps) {
     engine->steps = steps;
     Time delay_ps = engine->start_ps + leap_ps(engine, steps) - sim->now;
-    Timer timer = {.callback = end_leap, .object = engine};
-    engine->timer = start_timer(sim, delay_ps, -engine->number, timer);
+    engine->timer = start_timer(sim, delay_ps, -engine->number, end_leap, engine);
 }
 
 /* How many steps of the present leap have ended by a time. Its series is solved in floating point,
@@ -70,7 +69,8 @@ static PromptTotals prompt_totals(Sim *sim, const Replica *engine) {
     for (each = first; each && each->has_chunk; each = each->next)
         pool->rank_tokens[each->chunk_rank] = pool->rank_attention_ps[each->chunk_rank] = 0;
     for (each = first; each && each->has_chunk; each = each->next) {
-        Int rank = each->chunk_rank, tokens = each->chunk_tokens, computed = each->num_computed_tokens;
+        Int rank = each->chunk_rank, tokens = each->chunk_tokens,
+            computed = each->num_computed_tokens;
         pool->rank_tokens[rank] += tokens;
         pool->rank_attention_ps[rank] += prefill_attention_ps(sim, &pool->costs, tokens, computed);
         totals.tokens = max(totals.tokens, pool->rank_tokens[rank]);
@@ -129,9 +129,9 @@ static void start_leap(Sim *sim, Replica *engine) {
     };
 }
 
-static void end_leap(Sim *sim, const Timer *timer) {
-    Replica *engine = timer->object;
-    if (timer->rank != engine->timer) return; /* the leap was cut short */
+static void end_leap(Sim *sim, void *argument) {
+    Replica *engine = argument;
+    if (sim->timer != engine->timer) return; /* the leap was cut short */
     if (sim->record) {
         engine->log_row.steps = (int32_t)engine->steps;
         APPEND(sim, engine->log, engine->log_row);
@@ -142,14 +142,13 @@ static void end_leap(Sim *sim, const Timer *timer) {
     start_leap(sim, engine);
 }
 
-static void wake(Sim *sim, const Timer *timer) { start_leap(sim, timer->object); }
+static void wake(Sim *sim, void *engine) { start_leap(sim, engine); }
 
 /* Has the engine schedule again, `after_steps` after the step that is running, or at once if it is
  * idle. Returns the number of the step that it will then choose. */
 static Int interrupt(Sim *sim, Replica *engine, Int after_steps, bool cuts_leap) {
     if (!engine->steps) {
-        if (!engine->timer)
-            engine->timer = start_timer(sim, 0, WAKING, (Timer){.callback = wake, .object = engine});
+        if (!engine->timer) engine->timer = start_timer(sim, 0, WAKING, wake, engine);
         return engine->step;
     }
     Int steps = steps_done(engine, sim->now) + 1 + after_steps;

@@ -13,7 +13,8 @@ static Int prefix_aware(Sim *sim, Router *router, Ints blocks, Int *candidates) 
     const RouterSettings *settings = router->settings;
     Int all_load = 0, count = 0;
     for (Int index = 0; index < router->choices; index++) all_load += router->loads[index];
-    double max_load = settings->max_imbalance * all_load / router->choices + settings->slack_requests;
+    double max_load =
+        settings->max_imbalance * all_load / router->choices + settings->slack_requests;
     for (Int index = 0; index < router->choices; index++)
         if (router->loads[index] <= max_load) candidates[count++] = index;
     for (Int depth = 0; depth < blocks.count; depth++) {
@@ -73,7 +74,8 @@ static void build_pool(Sim *sim, Pool *pool, Int first_number) {
     pool->router = new_router(sim, &pool->router_settings, pool->replicas);
     pool->engine_routers = NEW(sim, Router, pool->replicas);
     for (Int replica = 0; replica < pool->replicas; replica++)
-        pool->engine_routers[replica] = new_router(sim, &pool->engine_router_settings, pool->stages);
+        pool->engine_routers[replica] =
+            new_router(sim, &pool->engine_router_settings, pool->stages);
     pool->engines = NEW(sim, Replica, pool->replicas * pool->stages);
     for (Int index = 0; index < pool->replicas * pool->stages; index++) {
         Replica *engine = &pool->engines[index];

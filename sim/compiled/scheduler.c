@@ -5,18 +5,17 @@ enum { NOT_BLOCKED, BY_TOKEN_BUDGET, BY_SEQUENCE_SLOTS, BY_KV_CACHE };
 /* ---- Moving sequences between the queues ---- */
 
 /* Frees a sequence's slot and room, after this step has taken `promised_bytes`. */
-static void free_sequence(
-    Sim *sim, Replica *engine, Sequence *sequence, bool is_finished, Int promised_bytes
-) {
+static void free_sequence(Sim *sim, Replica *engine, Sequence *sequence, bool is_finished,
+                          Int promised_bytes) {
     if (engine->prefilling.count && engine->evictable.size)
         promised_bytes -= unwritten_bytes(engine); /* unwritten blocks have evicted nothing yet */
     free_kv(sim, engine, sequence, is_finished, promised_bytes);
     engine->free_slots++;
     if (engine->pool->scheduler.projects_peak) {
-        remove_forecast(&engine->projection, sequence);
+        tally_forecast(sim, &engine->projection, &sequence->forecast, -1);
         engine->projection.refused = NULL;
     }
-    if (is_finished) discard(dequeue(sequence));
+    if (is_finished) discard_sequence(sim, dequeue(sequence));
 }
 
 /* They go in the order of their admission, in which they nearly are already. */
@@ -189,7 +188,8 @@ static Int schedule_waiting(Sim *sim, Replica *engine) {
             sim->metrics.admitted_ps.at[sequence->request_id] = sim->now_ps;
         }
         if (sequence->remote_kv) {
-            Int size_bytes = kv_bytes(&pool->kv_cache, sequence->length) + pool->port.extra_state_bytes;
+            Int size_bytes =
+                kv_bytes(&pool->kv_cache, sequence->length) + pool->port.extra_state_bytes;
             engine->num_fetching++;
             send_cache(sim, sequence, (double)(size_bytes * pool->port.gpus));
         } else {
@@ -216,7 +216,8 @@ static bool choose_batch(Sim *sim, Replica *engine) {
     }
 
     if (engine->decoding.sequences.count) schedule_decodes(engine);
-    if (engine->growth_bytes > engine->free_bytes && (engine->num_decodes || engine->prefilling.count)) {
+    if (engine->growth_bytes > engine->free_bytes
+        && (engine->num_decodes || engine->prefilling.count)) {
         /* Make room for the decodes, and then for the chunks of the prompts under way. */
         preempt_until_batch_fits(sim, engine);
         if (!prefill_first) {
@@ -253,7 +254,8 @@ static Int schedule(Sim *sim, Replica *engine) {
     }
     if (engine->finished.count) {
         free_finished(sim, engine, engine->growth_bytes);
-        if (engine->waiting.count) return 1; /* the next step may admit it into the room just freed */
+        if (engine->waiting.count)
+            return 1; /* the next step may admit it into the room just freed */
     }
     if (!can_repeat) return 1;
     if (arriving->count && !engine->waiting.count)
@@ -261,7 +263,8 @@ static Int schedule(Sim *sim, Replica *engine) {
     return steps_unchanged(engine, UNLIMITED);
 }
 
-/* Applies the batch, which has run this many times. `finished` was empty, and gets those that end. */
+/* Applies the batch, which has run this many times. `finished` was empty, and gets those that end.
+ */
 static void update(Sim *sim, Replica *engine, Int steps) {
     engine->step += steps;
     if (engine->num_decodes) {

@@ -1,7 +1,11 @@
 /* The cost of a step, as `StepCosts` in `estimators/serving/step.py` has it. */
 
-typedef struct { Int chunks, tokens, attention_ps, all_tokens, ends; } PromptTotals;
-typedef struct { Int step_ps, increase_ps, horizon; } StepRun;
+typedef struct {
+    Int chunks, tokens, attention_ps, all_tokens, ends;
+} PromptTotals;
+typedef struct {
+    Int step_ps, increase_ps, horizon;
+} StepRun;
 
 static inline Int look_up(Sim *sim, Ints table, Int index) {
     if ((uint64_t)index >= (uint64_t)table.count) fail(sim, BEYOND_LOOKUPS);
@@ -52,9 +56,8 @@ static inline StepRun decode_attention_ps(Sim *sim, const Pool *pool, const Deco
 }
 
 /* The time of a whole step, given the attention times of its decodes and its prompts. */
-static inline StepRun step_ps(
-    Sim *sim, const StepLookups *costs, Int decodes, StepRun attention, PromptTotals prompts
-) {
+static inline StepRun step_ps(Sim *sim, const StepLookups *costs, Int decodes, StepRun attention,
+                              PromptTotals prompts) {
     Int gpu_ps = prompts.attention_ps, ends = prompts.ends, chunks = prompts.chunks;
     if (chunks && costs->mixed_share) { /* the decodes' cache is read by the prefill kernel */
         Int reading_ps = attention.step_ps - look_up(sim, costs->decode_base_ps, decodes);

@@ -15,13 +15,28 @@ typedef __int128 Time;
 #define UNLIMITED ((Int)1 << 62)
 
 /* A list that grows, by `APPEND` of memory.c. */
-#define VECTOR(Item) struct { Item *items; Int count, capacity; }
+#define VECTOR(Item)         \
+    struct {                 \
+        Item *items;         \
+        Int count, capacity; \
+    }
 
 /* Views of NumPy's arrays. */
-typedef struct { Int *at, count; } Ints;
-typedef struct { double *at; Int count; } Floats;
-typedef struct { int32_t *at; Int count; } SmallInts;
-typedef struct { bool *at; Int count; } Flags;
+typedef struct {
+    Int *at, count;
+} Ints;
+typedef struct {
+    double *at;
+    Int count;
+} Floats;
+typedef struct {
+    int32_t *at;
+    Int count;
+} SmallInts;
+typedef struct {
+    bool *at;
+    Int count;
+} Flags;
 
 typedef struct Sim Sim;
 typedef struct Pool Pool;
@@ -115,19 +130,22 @@ typedef struct __attribute__((packed)) {
 } StepRow;
 
 /* A finished transfer, between two engines by their numbers. */
-typedef struct { double source, target, start_ps, end_ps, size_bytes; } TransferRow;
-typedef struct { Int request_id, gap_ps; } Stall;
+typedef struct {
+    double source, target, start_ps, end_ps, size_bytes;
+} TransferRow;
+typedef struct {
+    Int request_id, gap_ps;
+} Stall;
 
 /* ---- Timers and links ---- */
 
-typedef struct Timer Timer;
-typedef void Callback(Sim *, const Timer *);
-struct Timer {
+typedef void Callback(Sim *, void *argument);
+typedef struct {
     Time at_ps;
     Int rank; /* orders simultaneous timers, and tells any two apart; never 0 */
     Callback *callback;
-    union { void *object; Int number; };
-};
+    void *argument;
+} Timer;
 
 typedef struct {
     double bytes_per_s;
@@ -151,9 +169,14 @@ struct Path {
 
 /* ---- An engine ---- */
 
-typedef struct { Sequence *first, *last; Int count; } Queue;
+typedef struct {
+    Sequence *first, *last;
+    Int count;
+} Queue;
 
-typedef struct { Int end, start, start_bytes, bytes_per_step; } Forecast;
+typedef struct {
+    Int end, start, start_bytes, bytes_per_step;
+} Forecast;
 
 struct Sequence {
     Queue *queue; /* a sequence is in at most one */
@@ -161,7 +184,7 @@ struct Sequence {
     Int request_id, num_prefill_tokens, prompt_length, length, final_length;
     Int num_computed_tokens, ready_step, admission_order, clock_offset, knots_passed;
     Int chunk_tokens, chunk_rank; /* of its prompt, in the present batch */
-    bool is_new, has_chunk, was_preempted;
+    bool is_new, has_chunk, was_preempted, is_handed_over;
     Time preempted_ps;
     Ints prefix_blocks;
     Replica *engine;
@@ -176,11 +199,16 @@ typedef struct Block {
 
 typedef struct {
     Block *oldest, *newest, **buckets;
-    Int count, num_buckets, size;
+    Int count, num_buckets; /* of the hash table */
+    Int size;
 } BlockStore;
 
-typedef struct { Int count, offsets, *due; } Sums;
-typedef struct { Int clock, request_id; } BatchEvent;
+typedef struct {
+    Int count, offsets, *due;
+} Sums;
+typedef struct {
+    Int clock, request_id;
+} BatchEvent;
 
 typedef struct {
     Queue sequences;
@@ -190,10 +218,17 @@ typedef struct {
     VECTOR(BatchEvent) events; /* a heap */
 } DecodeBatch;
 
+/* The sum of the forecasts that have one end. What grows with the clock is as wide as a time. */
 typedef struct {
-    VECTOR(Sequence *) by_end;
-    Int bytes_per_step;
-    Time growth_bytes; /* it grows with the clock, and so is as wide */
+    Int end, count, bytes_per_step;
+    Time bytes_at_clock_0;
+} ForecastSum;
+
+typedef struct {
+    VECTOR(ForecastSum) by_end;
+    Int first; /* the sums before this one are empty */
+    Int count, bytes_per_step;
+    Time growth_bytes;
     Sequence *refused;
 } Projection;
 
@@ -247,7 +282,9 @@ struct Pool {
     Int *budgets, *rank_tokens, *rank_attention_ps, *candidates;
 };
 
-typedef struct Allocation { struct Allocation *previous, *next; } Allocation;
+typedef struct Allocation {
+    struct Allocation *previous, *next;
+} Allocation;
 
 typedef enum { RAN, OUT_OF_MEMORY, BEYOND_LOOKUPS, PYTHON_RAISED } Outcome;
 
@@ -261,12 +298,14 @@ struct Sim {
     double now_ps; /* the same, as it is recorded */
     VECTOR(Timer) timers; /* a heap */
     Int num_timers;
+    Int timer; /* the rank of the one whose callback is running */
     bool is_stopping, has_stopped;
 
     Int unsent, num_sent, num_finished, num_watches;
     Int *next_turns;
     Sequence **decoding; /* by request id, or NULL */
     VECTOR(Path *) idle_paths;
+    VECTOR(Sequence *) idle_sequences; /* for reuse, which is quicker than `malloc` */
 
     Int preemptions, hit_tokens;
     VECTOR(Stall) stalls;
@@ -279,7 +318,7 @@ struct Sim {
 };
 
 /* Calls from a file to a later one. */
-static void end_transfer(Sim *, const Timer *);
+static void end_transfer(Sim *, void *);
 static void hand_over(Sim *, Replica *, Sequence *);
 static void finish(Sim *, Replica *, Sequence *);
 static bool call_watch(Sim *);

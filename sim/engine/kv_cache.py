@@ -10,12 +10,17 @@ In between, decoding takes a block now and then, which `DecodeBatch` counts for 
 """
 
 import math
+from bisect import bisect_left
 from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ...estimators.memory.kv_pool import KvPool
 from ...models.serving.engine_config import EngineConfig
+from ...models.traffic.workloads import Workload
 from ..core.links import Fetch
-from ..core.sequence import NO_ADAPTER, Sequence
+from ..core.sequence import NO_ADAPTER, Sequence, sequence_maker
 from .adapters import AdapterCache
 from .eviction import BlockStore
 from .prefix_cache import PrefixCache
@@ -106,6 +111,30 @@ class KVCacheManager:
             return self.held_bytes(sequence, length)
         prompt_bytes = self.held_bytes(sequence, sequence.prompt_length)
         return max(prompt_bytes, self.kv_bytes(sequence, length, 1))
+
+    def cannot_hold(self, workload: Workload, room_bytes: float) -> NDArray[np.bool_]:
+        """For each request, whether it would not fit in this room even alone."""
+        generation = self.config.mechanisms.generation
+
+        def may_not_fit(total_tokens: int) -> bool:
+            # The worst is all output, since samples share a prompt. Two more steps cover the
+            # rounding of speculative lengths.
+            length = math.ceil(total_tokens / generation.tokens_per_step) + 2
+            worst = Sequence(0, 0, 0, 0, length, generation.samples, 0, (), NO_ADAPTER)
+            return self.held_bytes(worst, length + 1) > room_bytes
+
+        total_tokens = workload.total_tokens
+        longest = int(total_tokens.max())
+        if not may_not_fit(longest):
+            return np.zeros(len(workload), bool)
+        is_too_long = total_tokens >= bisect_left(range(longest), True, key=may_not_fit)
+        new_sequence = sequence_maker(workload, generation)
+        decodes = self.config.role != "prefill"
+        for request in np.flatnonzero(is_too_long).tolist():
+            sequence = new_sequence(request)
+            length = sequence.final_length + 1 if decodes else sequence.prompt_length
+            is_too_long[request] = self.min_bytes_to_reach(sequence, length) > room_bytes
+        return is_too_long
 
     def bytes_to_admit(self, sequence: Sequence) -> int:
         """The free room that a waiting sequence would take. What others hold costs it nothing."""

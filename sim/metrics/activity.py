@@ -8,13 +8,14 @@ from numpy.typing import NDArray
 
 from ...estimators.kernel.parts import RESOURCES
 from ...estimators.serving.step import PS_PER_S, StepBatches
-from ...estimators.serving.step_time import StepClasses, active_energy
+from ...estimators.serving.step_time import StepClasses, StepTime, active_energy
 from ...models.base.ops import Floats
 from ..core.records import StepLog
 from ..serving.design import Design
 from ..serving.run import Run
 
 _GAP_SAMPLES = np.array([0.125, 0.375, 0.625, 0.875])  # places in a leap that stand for its steps
+_CLASSES_AT_ONCE = 400  # so few are priced within the CPU's cache, which is much quicker
 # Steps that agree in these columns form a class, which takes the mean of the others.
 _SHAPE = ("decodes", "prompts", "prompt_tokens", "all_prompt_tokens", "ends")
 _AMOUNTS = (
@@ -84,7 +85,13 @@ class PoolActivity:
             **{name: mean(log[name]) for name in _AMOUNTS},
             decode_attention_ps=mean(log["decode_attention_ps"] + self._mean_increase_ps),
         )
-        return self.design.costs.steps(batches), classes
+        pieces = np.array_split(np.array(batches), len(first) // _CLASSES_AT_ONCE + 1, axis=1)
+        priced = [self.design.costs.steps(StepBatches(*piece)) for piece in pieces]
+        return StepClasses(*map(np.concatenate, zip(*priced, strict=True))), classes
+
+    @cached_property
+    def _time(self) -> StepTime:
+        return self.design.costs.time(self.classes[0])
 
     @cached_property
     def _class_counts(self) -> Floats:
@@ -100,13 +107,13 @@ class PoolActivity:
         """The mean power of the pool's GPUs, above what they draw when idle."""
         costs = self.design.costs
         steps = self.classes[0]
-        active_s = float(self._class_counts @ active_energy(steps, costs.time(steps), costs.power))
+        active_s = float(self._class_counts @ active_energy(steps, self._time, costs.power))
         return costs.config.parallel.tp * costs.config.device.tdp_w * active_s / self.duration_s
 
     @cached_property
     def spent_s(self) -> dict[str, float]:
         """The time in steps, by the resource that bounded it."""
-        time = self.design.costs.time(self.classes[0])
+        time = self._time
         spent_s = dict(zip(RESOURCES, (self._class_counts @ time.gpu_s).tolist(), strict=True))
         spent_s["host"] = float(self._class_counts @ time.host_s)
         if self.design.costs.streaming:  # the rest, which includes the waits for shared links

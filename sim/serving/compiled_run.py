@@ -127,12 +127,13 @@ def _log_transfers(
         return Link(f"{engines[number]} {port.name}", port.bytes_per_s)
 
     rows = np.frombuffer(packed).reshape(-1, 5)
-    pairs = (rows[:, 0] * len(engines) + rows[:, 1]).astype(np.int64).tolist()
-    kinds = {
-        pair: log.kind("cache", tuple(map(link, divmod(pair, len(engines)))))
-        for pair in dict.fromkeys(pairs)
-    }
-    log.extend(np.column_stack([list(map(kinds.__getitem__, pairs)), rows[:, 2:]]))
+    pairs = (rows[:, 0] * len(engines) + rows[:, 1]).astype(np.int64)
+    distinct, firsts, places = np.unique(pairs, return_index=True, return_inverse=True)
+    kinds = np.empty(len(distinct))
+    for place in np.argsort(firsts).tolist():  # in the order of their first use
+        ends = divmod(int(distinct[place]), len(engines))
+        kinds[place] = log.kind("cache", tuple(map(link, ends)))
+    log.extend(np.column_stack([kinds[places], rows[:, 2:]]))
 
 
 def _ints(values: Any) -> Ints:

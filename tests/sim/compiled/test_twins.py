@@ -20,6 +20,7 @@ from roofcast.models.scenarios.serving import scenario_from_options
 from roofcast.models.serving.resolve import resolve
 from roofcast.models.traffic.workloads import RequestSource
 from roofcast.sim import compiled
+from roofcast.sim.engine.scheduler import BY_KV_CACHE
 from roofcast.sim.serving.cluster import run_in_python, simulate
 from roofcast.sim.serving.compiled_run import can_run_compiled, run_compiled
 from roofcast.sim.serving.design import make_design
@@ -77,6 +78,7 @@ def everything_in(run):
         "logs": [log.tobytes() for log in run.logs],
         "engines": run.engines,
         "transfers": transfers,
+        "links": [(link.name, size) for link, size in run.transfers.moved_bytes().items()],
         "now_s": run.now_s,
     }
 
@@ -123,6 +125,15 @@ def test_any_mix_gives_the_same_times_counters_and_logs(models):
         arisen["transfers"] += any(run.transfers)
         arisen["stops"] += bool(np.isnan(run.finished_s[~run.rejected]).any())
     assert min(arisen.values()) >= 5, arisen
+
+
+@pytest.mark.parametrize("options", [{}, {"prefill_replicas": 2, "transfer_gb_s": 3}])
+def test_a_large_batch_is_projected_alike(models, options):
+    """The compiled loop sums the forecasts that end together, which takes hundreds of them."""
+    traffic = {"input_tokens": 50, "output_tokens": 60, "length_spread": 0.5, "concurrency": 400}
+    limits = {"engine": "sglang", "kv_cache_tokens": 25_000, "max_num_seqs": 512}
+    run = assert_twins(*design_and_workload(model=models["full"], **traffic, **limits, **options))
+    assert (run.logs[0]["blocked"] == BY_KV_CACHE).mean() > 0.3
 
 
 @pytest.mark.parametrize("options", [{}, {"prefill_replicas": 1, "engine": "sglang"}])
