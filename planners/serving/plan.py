@@ -93,12 +93,16 @@ def plan_serving(
     )
 
 
-def best_size(question: Question, under: float | None = None) -> Size | None:
+def best_size(
+    question: Question, under: float | None = None, among: list[Candidate] | None = None
+) -> Size | None:
     """Returns the confirmed size of the best design alone, or None if none meets the targets.
 
     It must score under `under`, which is dollars an hour, or else minus the requests a second.
+    `among` narrows the search to some of the question's candidates.
     """
-    candidates = [each for each in question.screened.candidates if not each.is_dominated]
+    found = question.screened.candidates if among is None else among
+    candidates = [each for each in found if not each.is_dominated]
     search = _search(question, question.screened)
     return search.best_size(candidates, math.inf if under is None else under)
 
