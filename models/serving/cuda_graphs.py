@@ -60,7 +60,7 @@ def captured_graphs(config: EngineConfig) -> CapturedGraphs:
         prefill = _graphs(engine.prefill_graph_grid, prefill_tokens)
     elif engine.decode_graph_grid and not config.max_graph_tokens:
         # On B200 and B300, vLLM covers each kind of step up to its own limit.
-        batch = min(_vllm_batch(config), engine.graph_tokens // config.decode_query_len)
+        batch = min(_vllm_batch(config), prefill_tokens // config.decode_query_len)
         decode = _decode_graphs(config, batch)
         prefill = _graphs(engine.prefill_graph_grid, prefill_tokens, ends_exactly=True)
     else:
@@ -86,9 +86,10 @@ def _shared_graphs(config: EngineConfig) -> Graphs:
 
 
 def _vllm_batch(config: EngineConfig) -> int:
-    """The limit on sequences that vLLM is started with."""
+    """The limit on sequences that vLLM is started with, which a pipeline's batches share."""
     usual_sequences, _ = config.engine.default_limits(config.device, config.offline)
-    return config.given_num_seqs or min(usual_sequences, config.limits.max_batched_tokens)
+    given = (config.given_num_seqs or 0) * config.virtual_engines
+    return given or min(usual_sequences, config.limits.max_batched_tokens)
 
 
 def _sglang_batch(config: EngineConfig) -> int:
