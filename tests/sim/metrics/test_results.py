@@ -12,9 +12,9 @@ CLAIMS = {
     "+tpot_ms": "adapters recurrent-state disaggregation-loses split-gpu",
     "+ttft_ms": "reserved-kv static-batches eviction priorities",
     "ttft_ms": "cache-tiers conversations expert-parallel kv-offload kv-window mixed-pools "
-    "prefix-caching prefix-router",
+    "prefix-caching prefix-router pipeline context-parallel",
     "tpot_ms": "attention-in-storage cpu-layers deltas disaggregation-wins expert-offload kv-budget "
-    "low-bit-kv nano-batches pipeline samples shared-sms sparse-reads speculation swap virtual-kv "
+    "low-bit-kv nano-batches samples shared-sms sparse-reads speculation swap virtual-kv "
     "weight-offload faster-memory rewired-links unified-memory pooled-memory",
     "itl_ms": "token-budget",
 }
