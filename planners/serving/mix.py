@@ -18,7 +18,6 @@ from ...models.base.units import round_up
 from ...models.scenarios.fleet import Fleet, Service, TrafficShares, fleet_toml
 from ...models.scenarios.fleet_traffic import assign_services, select_requests
 from ...models.traffic.workloads import Workload
-from ...sim.fleet.summary import run_fleet
 from ...sim.serving.fluid import MeanRequest, cacheable_tokens, capacity
 from ..engines.launch import launch_notes, serve_command
 from ..screen.screening import Screen
@@ -228,6 +227,8 @@ class MixSearch:
 
     def _confirm(self, assignments: list[_Assignment]) -> GpuMix | None:
         """Runs all members together, as `roofcast fleet` would run the saved scenario."""
+        from ...sim.fleet.summary import run_fleet  # It loads SimPy, which other plans do without.
+
         services = []
         for row, replicas, takes, _ in assignments:
             rental = self._rentals[row]

@@ -23,7 +23,6 @@ from ...models.serving.deployment import Deployment
 from ...models.serving.engine_config import EngineConfig
 from ...models.serving.resolve import resolve_prefill
 from ...models.traffic.workloads import Workload
-from ..core.sequence import sequence_maker
 from ..engine.eviction import BlockStore
 from ..engine.kv_cache import KVCacheManager
 from .routers import Router
@@ -34,8 +33,8 @@ class Design:
     """A pool of equal replicas, and perhaps a second pool that prefills for it.
 
     A pipeline of P stages keeps P batches in flight. Each batch is simulated as a *virtual engine*
-    with a P-th of the KV cache, whose steps take as long as a pass through all the stages. An
-    engine that does not overlap its stages has one such batch, with the whole cache.
+    with a P-th of the KV cache, whose steps take as long as a pass through all the stages, and
+    which queue for them. An engine that does not overlap its stages has one, with the whole cache.
     """
 
     costs: StepCosts
@@ -86,19 +85,8 @@ class Design:
         room_bytes = kv_cache.free_bytes
         if not config.adapter_slots:
             room_bytes -= config.adapter_bytes // config.parallel.pp
-        new_sequence = sequence_maker(workload, config.mechanisms.generation)
         rejected = workload.total_tokens > config.context
-        # Usually all fit, which one request shows: the longest, taken as all output, since samples
-        # share a prompt. Two more steps cover the rounding of speculative lengths.
-        worst = new_sequence(int(workload.total_tokens.argmax()))
-        worst.prompt_length = 0
-        worst.final_length += 2
-        if kv_cache.held_bytes(worst, worst.final_length + 1) > room_bytes:
-            decodes = config.role != "prefill"
-            for request in np.flatnonzero(~rejected).tolist():
-                sequence = new_sequence(request)
-                length = sequence.final_length + 1 if decodes else sequence.prompt_length
-                rejected[request] = kv_cache.min_bytes_to_reach(sequence, length) > room_bytes
+        rejected |= kv_cache.cannot_hold(workload, room_bytes)
         return rejected | self.prefill.rejects(workload) if self.prefill else rejected
 
     def deviated(self, calibration: Calibration, deviation: Floats) -> "Design":
