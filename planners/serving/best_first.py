@@ -27,7 +27,9 @@ from ..trials.trial import SteadyTrial, Trial
 from .brackets import NO_FLOOR, CandidateBracket, Size
 from .finalists import Finalist
 
-OPTIMISM = 1.15  # The screen's capacity is raised by this factor before it rules a design out.
+# The screen's capacity is raised by this factor before it rules a design out. It already errs on
+# the high side: `benchmarks/screen.py` measures by how much.
+OPTIMISM = 1.05
 # A token budget below the measured range must be over twice as good to win. One replica in place of
 # two is not enough, since the least gain in capacity can make that difference.
 UNCHECKED_GAIN = 2.001
@@ -44,6 +46,8 @@ class BestFirstSearch(ABC):
     load: Load
     space: SearchSpace
     screened: Screened
+    retries: bool = True
+    """Whether a design that could come first, but passes marginally, gets a longer trial."""
     best_checked: str = ""
     """If a design with an unchecked token budget won, what is known of the best other one."""
     _brackets: list[CandidateBracket] = field(default_factory=list)
@@ -232,7 +236,7 @@ class BestFirstSearch(ABC):
         trials = bracket.long_trials
         if key not in trials:
             design, load = self._at(bracket, level)
-            trial = load.confirm(design, retry=not self._listed)
+            trial = load.confirm(design, retry=self.retries and not self._listed)
             if trial.missed:
                 return trial
             trials.clear()

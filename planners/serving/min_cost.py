@@ -25,6 +25,7 @@ _MIN_REQUESTS_TO_INFER = 3000  # With fewer, chance decides a tail as much as th
 _MAX_OVERSIZING = 50  # The search gives up at this many times the screen's replicas.
 _HOPELESS_FACTOR = 3  # The search for a runner-up gives up at this many times the winner's cost.
 _AMPLE_FACTOR = 2  # A pool of so many times the replicas is taken not to be the cause of a miss.
+_FLUID_ERROR = 1.15  # No headroom is sought beyond this factor on the fluid model's capacity.
 _FEW_REPLICAS = 8  # This many replicas are always tried.
 
 
@@ -229,7 +230,7 @@ class MinCostSearch(BestFirstSearch):
         elif workload.rate_per_s:  # A short run could pass at a rate that cannot last.
             each = bracket.candidate.reliability.capacities(finalist.design)[0]
             fluid_per_s = each.rate_per_s * bracket.level
-            most = fluid_per_s * OPTIMISM / workload.rate_per_s
+            most = fluid_per_s * _FLUID_ERROR / workload.rate_per_s
         else:
             return finalist
         load = self.load.with_traffic(with_warm_up_of(self.load.traffic, finalist.run))

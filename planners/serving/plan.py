@@ -121,9 +121,9 @@ def _check(question: Question, mix: bool) -> None:
         raise InputError("--mix needs a rate, and these requests all arrive at once. Drop it.")
 
 
-def _search(question: Question, screened: Screened) -> BestFirstSearch:
+def _search(question: Question, screened: Screened, retries: bool = True) -> BestFirstSearch:
     kind = MaxRateSearch if question.finds_max_rate else MinCostSearch
-    return kind(question.load, question.space, screened)
+    return kind(question.load, question.space, screened, retries)
 
 
 def _finished(
@@ -142,7 +142,8 @@ def _finished(
 
     def finish(bracket: CandidateBracket) -> PlanOption:
         finalist = search.finalist(bracket)
-        return report_option(finalist, _middle_size(finalist, at_middle), question.load)
+        middle = _middle_size(finalist, at_middle, retries=bracket is listed[0])
+        return report_option(finalist, middle, question.load)
 
     pool = ThreadPoolExecutor(workers or max(len(listed), 1))
     try:
@@ -159,7 +160,7 @@ def _finished(
     return options[:1] + [ranked_against(option, options[0]) for option in options[1:]]
 
 
-def _middle_size(finalist: Finalist, at_middle: Question) -> Size | None:
+def _middle_size(finalist: Finalist, at_middle: Question, retries: bool) -> Size | None:
     """Searches a finalist's batch limits and size again, as a plan for the middle would."""
     chance = finalist.scenario.chance
     size = finalist.size
@@ -174,7 +175,7 @@ def _middle_size(finalist: Finalist, at_middle: Question) -> Size | None:
     chosen = finalist.candidate
     screened = at_middle.screen(list({p.layout.key: p.layout for p in chosen.pools}.values()))
     alike = [each for each in screened.candidates if kind(each) == kind(chosen)]
-    found = _search(at_middle, screened).best_size(alike)
+    found = _search(at_middle, screened, retries).best_size(alike)
     if chance < 0.5:
         return found
     # Sampling error must not make quicker steps look worse.

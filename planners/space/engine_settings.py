@@ -1,11 +1,13 @@
 """Chooses an engine's settings so that it starts, and keeps as many of its defaults as it can."""
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property
 
 from ...estimators.memory.kv_pool import kv_pool
 from ...estimators.memory.startup import max_startable_sequences, startup_error, token_budget_error
+from ...models.base.caches import cached_by_identity
 from ...models.base.errors import InputError
 from ...models.base.settings import with_options
 from ...models.base.units import GIB, round_up
@@ -83,9 +85,14 @@ class EngineSettings:
         adapters = self.workload.traits.adapters
         return 0 if adapters is None else max(int(adapters.max()) + 1, 1)
 
-    def resolve(self, deployment: Deployment) -> EngineConfig:
-        """Fills in the engine's defaults."""
-        return resolve(self.model, deployment, has_adapters=self._adapters > 0, role=self.role)
+    @cached_property
+    def resolve(self) -> Callable[[Deployment], EngineConfig]:
+        """Fills in the engine's defaults. The steps below ask for one deployment many times."""
+
+        def config(deployment: Deployment) -> EngineConfig:
+            return resolve(self.model, deployment, has_adapters=self._adapters > 0, role=self.role)
+
+        return cached_by_identity(config)
 
     def needed_bytes(self) -> float:
         """Returns the bytes of the whole model's weights, and of its longest request's cache."""
@@ -102,7 +109,7 @@ class EngineSettings:
         The context becomes the shortest that the traffic allows. The result may not start.
         """
         fixed = self.scenario.deployment
-        deployment = replace(
+        deployment = with_options(
             deployment,
             max_num_seqs=fixed.max_num_seqs or sequences or deployment.max_num_seqs,
             max_batched_tokens=fixed.max_batched_tokens or tokens or deployment.max_batched_tokens,
@@ -111,7 +118,7 @@ class EngineSettings:
             text_only=self.model.takes_images,
         )
         if token_budget_error(self.resolve(deployment), self.context):
-            deployment = replace(deployment, max_batched_tokens=self.context)
+            deployment = with_options(deployment, max_batched_tokens=self.context)
         return self._with_graphs(self._with_state_blocks(self._with_adapter_slots(deployment)))
 
     def with_limits_below(self, deployment: Deployment, small: SchedulerConfig) -> Deployment:
@@ -171,7 +178,9 @@ class EngineSettings:
         SGLang's prefix cache keeps several copies of each request's recurrent state.
         """
         cache = deployment.mechanisms.cache
-        if cache.prefix_caching is not None or cache.kv_offload_gib:
+        config = self.resolve(deployment)
+        has_slots = config.engine.state_ratio and config.state.fixed_bytes
+        if cache.prefix_caching is not None or cache.kv_offload_gib or not has_slots:
             return deployment
         return max(
             (deployment, with_options(deployment, prefix_caching=False)),
@@ -214,14 +223,14 @@ class EngineSettings:
             return deployment
 
         def is_too_long(steps: int) -> bool:
-            longer = replace(deployment, context=min(steps * CONTEXT_STEP, longest))
+            longer = with_options(deployment, context=min(steps * CONTEXT_STEP, longest))
             return bool(self.memory_error(longer, _AMPLE_SPARE_BYTES, _AMPLE_SPARE_SHARE))
 
         full = math.ceil(longest / CONTEXT_STEP)
         too_long = first_passing(is_too_long, self.context // CONTEXT_STEP + 1, full, full, full)
         if too_long:
             longest = max((too_long - 1) * CONTEXT_STEP, self.context)
-        return replace(deployment, context=longest)
+        return with_options(deployment, context=longest)
 
     def _pools(self, deployment: Deployment) -> list[EngineConfig]:
         """Resolves the main pool's engine, and the prefill pool's if there is one."""
@@ -245,13 +254,13 @@ class EngineSettings:
         """Allows no more sequences than vLLM has blocks of recurrent state for."""
         config = self.resolve(deployment)
         if (
-            config.state.fixed_bytes
-            and config.engine.checks_states
+            config.engine.checks_states
+            and config.stage.state.fixed_bytes
             and not self.scenario.deployment.max_num_seqs
         ):
             sequences = max_startable_sequences(config, self.calibration)
             if 0 < sequences < config.limits.max_num_seqs:
-                return replace(deployment, max_num_seqs=sequences)
+                return with_options(deployment, max_num_seqs=sequences)
         return deployment
 
     def _with_graphs(self, deployment: Deployment) -> Deployment:
@@ -260,12 +269,14 @@ class EngineSettings:
         A low limit shrinks vLLM's graphs for prompts, which should keep their default size. A limit
         that the plan chose should also have a decode graph, as an eager step is far slower.
         """
+        if not deployment.max_num_seqs:
+            return deployment
         config = self.resolve(deployment)
         graphs = captured_graphs(config)
-        usual = captured_graphs(self.resolve(replace(deployment, max_num_seqs=None)))
+        usual = captured_graphs(self.resolve(with_options(deployment, max_num_seqs=None)))
         tokens = usual.prefill.max_tokens * (graphs.prefill.max_tokens < usual.prefill.max_tokens)
         if deployment.max_num_seqs != self.scenario.deployment.max_num_seqs:
             decode_tokens = config.limits.max_num_seqs * config.decode_query_len
             tokens = max(tokens, decode_tokens * (0 < graphs.decode.max_tokens < decode_tokens))
-        widened = replace(deployment, max_graph_tokens=tokens or None)
+        widened = with_options(deployment, max_graph_tokens=tokens or None)
         return widened if tokens and not self.refusal(widened) else deployment
