@@ -1,8 +1,8 @@
-"""The command lines of vLLM and SGLang: written for a sized replica, and read back into options.
+"""The serving engines' command lines: written for a sized replica, and read back into options.
 
-Start with `launch.py`. The flags themselves are rows of `data/tools/vllm.toml` and `sglang.toml`,
-by release. `table.py` applies the rows in both directions and `syntax.py` handles the text; the
-trainers use those two as well.
+Start with `launch.py`. The flags themselves are rows of `vllm.toml`, `sglang.toml` and
+`trtllm.toml` in `data/tools/`, by release. `table.py` applies the rows in both directions and
+`syntax.py` handles the text; the trainers use those two as well.
 
 To add an engine flag:
 
@@ -12,10 +12,11 @@ To add an engine flag:
    The flag is then printed whenever the option is given, and read back. An engine that has no
    such flag needs a row under `refusals`, or it would start without the option.
 3. Only if the flag's value is not the option's own, work it out in `settings.py`, or for one engine
-   in `vllm.py` or `sglang.py`.
+   in the module of its name.
 4. List the option in `oracles/engines/serving_cases.py`, and run `make oracles`, which gives the
    printed commands to the engines' own parsers. Add the flag to `docs/engines.md`.
 
-What an engine does not start with is in the same files, under `refusals`. What it does once it
-runs, such as its default limits, is in `data/engines.toml`.
+What an engine does not start with is in the same files, under `refusals`, and the pools that it
+cannot connect are under `pairing_refusals`. What it does once it runs, such as its default limits,
+is in `data/engines.toml`.
 """
