@@ -142,7 +142,7 @@ class Deployment(OptionGroup):
         DEFAULT_ENGINE,
         text,
         "NAME",
-        "vllm (the default) or sglang; outside `plan` also trtllm, llama.cpp, transformers, "
+        "vllm (the default), sglang or trtllm; outside `plan` also llama.cpp, transformers, "
         "deepspeed or flexgen.",
         _EVERYWHERE,
     )

@@ -25,7 +25,7 @@ from ...models.serving.resolve import resolve, resolve_prefill
 from ...models.traffic.workloads import Workload
 from ...sim.metrics.scenario_warnings import context_message, count_too_long
 from ...sim.serving.design_point import TrafficShape
-from ..engines.launch import launch_refusal
+from ..engines.launch import launch_refusal, planned_options
 from ..engines.settings import longest_context
 from ..search import first_passing
 
@@ -117,7 +117,12 @@ class EngineSettings:
             context=self.context,
             text_only=self.model.takes_images,
         )
-        if token_budget_error(self.resolve(deployment), self.context):
+        config = self.resolve(deployment)
+        if planned := planned_options(config, deployment):
+            kept = {name: value for name, value in fixed.given().items() if name in planned}
+            deployment = with_options(deployment, **planned | kept)
+            config = self.resolve(deployment)
+        if token_budget_error(config, self.context):
             deployment = with_options(deployment, max_batched_tokens=self.context)
         return self._with_graphs(self._with_state_blocks(self._with_adapter_slots(deployment)))
 

@@ -9,7 +9,8 @@ from ...estimators.serving.tables import StepTables
 from ...models.base.settings import with_options
 from ...models.serving.deployment import Deployment
 from ...models.serving.engine_config import EngineConfig
-from ...models.serving.engines import SchedulerConfig
+from ...models.serving.engines import SchedulerConfig, load_engine
+from ..engines.refusals import engine_title
 from .engine_settings import EngineSettings
 from .search_space import Layout
 
@@ -90,6 +91,9 @@ def _priced(
 
 def _fitted(settings: EngineSettings, deployment: Deployment, has_hits: bool) -> Deployment | str:
     """Tries the engine's default limits, then small limits, and last offloaded weights."""
+    engine = load_engine(deployment.engine, deployment.engine_version)
+    if deployment.parallel.dcp > 1 and not engine.dcp_exchange:
+        return f"{engine_title(engine.name)} {engine.version} has no decode context parallelism"
     default = settings.completed(deployment)
     limits = settings.resolve(default).limits
     tokens = max(_GATHERED_TOKENS // deployment.parallel.attention_dp, SMALLEST_MEASURED_BUDGET)
