@@ -91,7 +91,7 @@ def test_shared_prefixes_are_cached_routed_and_kept_in_host_memory():
 
 
 def test_a_small_gpu_offloads_where_the_targets_allow_it():
-    question = {"model": "llama-3.1-8b", "gpu": "t4", "tp": 1, "workload": "code", "rate": 0.01}
+    question = {"model": "llama-3.1-8b", "gpu": "t4", "gpus": 1, "workload": "code", "rate": 0.01}
     slow = roofcast.plan(**question, requests=100, ttft=120, tpot=5).options[0]
     assert 0 < int(flags(slow.command)["--cpu-offload-gb"]) < 8 and slow.meets_targets
     quick = roofcast.plan(**question, requests=100, ttft=120, tpot=0.1)

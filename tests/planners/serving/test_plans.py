@@ -149,7 +149,7 @@ def test_too_few_gpus_for_the_rate_are_explained():
 
 
 def test_every_layout_that_lost_has_a_reason(plan):
-    seen = [(entry.gpu, entry.tp) for entry in (*plan.options, *plan.rejected)]
+    seen = [(entry.gpu, entry.tp) for entry in (*plan.options, *plan.rejected) if entry.pp == 1]
     assert sorted(seen) == sorted(
         itertools.product(["l40s", "a100-sxm-80gb", "h100-sxm"], [1, 2, 4, 8])
     )
