@@ -58,6 +58,8 @@ class StepArrays:
                     config.parallel.attention_dp,
                     config.virtual_engines,
                     sum(table[0, LAUNCHES] for table in parts[:_ATTENTION]),
+                    tables.decode.base[0, LAUNCHES],
+                    tables.prefill_launch[LAUNCHES],
                     tables.prefill_launch[TIMES] @ factors,
                     max(added_s / usual_s, 0) if usual_s else 0,
                     transit_s * own.overall,
@@ -73,6 +75,8 @@ class StepArrays:
             self.ranks,  # of data-parallel attention
             self.engines,  # the batches that a pipeline keeps in flight
             self._launches,
+            self._decode_launches,
+            self._prefill_launches,
             self._prefill_launch_s,
             self._mixed_share,
             self._transit_s,
@@ -131,9 +135,11 @@ class StepArrays:
         decode_graph_tokens = np.maximum(self.decode_graph_tokens[rows], graph_tokens)
         in_graph = np.where(has_prompts, self._prefill_graph_tokens[rows], decode_graph_tokens)
         pieces = np.where(has_prompts, self._prefill_pieces[rows], self._decode_pieces[rows])
+        launches = self._launches[rows] + has_prompts * self._prefill_launches[rows]
+        launches = launches + np.minimum(decodes, 1) * self._decode_launches[rows]
         launching_s = np.where(
             tokens > in_graph,
-            self._launches[rows] * overheads.eager_kernel_s,
+            launches * overheads.eager_kernel_s,
             pieces * overheads.piece_s,
         )
         streaming_s = rank_decodes * self._streamed[rows] * overheads.token_s

@@ -40,7 +40,7 @@ def test_the_arrays_of_step_times_are_those_of_the_simulator(exhaustive, options
     rows = np.arange(len(replicas))[:, None]
     request = MeanRequest(1024, 100, 512, 3000, 0)
     # These sizes have CUDA graphs of their own, or are too large for any.
-    for decodes, prompt in ((16, 0), (32, 1024), (0, 1024)):
+    for decodes, prompt in ((16, 0), (32, 1024 - 32 * arrays.config.decode_query_len), (0, 1024)):
         ranks = arrays.ranks[rows]
         found = arrays.step_s(
             rows, decodes * ranks, 3000, prompt_tokens=prompt, chunk_tokens=1024, busy_ranks=ranks
@@ -75,7 +75,7 @@ def test_the_guess_is_near_what_the_simulator_needs_and_not_above_it(exhaustive,
         assert misses(OPTIMISM * 1.03) and not misses(0.6)
 
 
-@pytest.mark.parametrize("number", [1, 2, 3])
+@pytest.mark.parametrize("number", [1, 2, 4])
 def test_the_cheapest_option_is_what_simulating_every_candidate_finds(exhaustive, number):
     options, gpus = exhaustive.random_question(number)
     question = exhaustive.ask(options, gpus, most_gpus=8)

@@ -64,14 +64,14 @@ def test_speculation_is_planned_only_when_it_is_asked_for(plans):
 
 
 def test_each_pool_gets_the_gpu_type_that_suits_it(write):
-    # The H20 has an H100's bandwidth and a seventh of its arithmetic, and here half its price.
-    prices = write("prices.csv", "gpu,usd_per_hour\nh100,4\nh20,2\n")
+    # The H20 has an H100's bandwidth and a seventh of its arithmetic, and here a quarter of its price.
+    prices = write("prices.csv", "gpu,usd_per_hour\nh100,4\nh20,1\n")
     question = {"model": "qwen3-32b", "input_tokens": 4000, "output_tokens": 600, "rate": 30}
     question |= {"ttft": 3, "tpot": 0.04, "prices": prices, "cautious": False, "top": 1}
     best = roofcast.plan(**question, gpu=["h100", "h20"]).options[0]
     assert (best.prefill_gpu, best.gpu) == ("h100-sxm", "h20")
     decoders, prefillers = (pool.replicas * pool.tp * pool.pp for pool in best.pools)
-    assert best.usd_per_hour == 2 * decoders + 4 * prefillers
+    assert best.usd_per_hour == decoders + 4 * prefillers
     assert best.usd_per_hour < roofcast.plan(**question, gpu="h100").options[0].usd_per_hour
     assert roofcast.simulate(write("p.toml", best.scenario)).usd_per_hour == best.usd_per_hour
     scarce = roofcast.plan(**question, gpu=["h100", "h20"], available={"h100": 8}).options[0]
