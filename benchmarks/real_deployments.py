@@ -4,7 +4,8 @@
 
 The runs are InferenceX's with separate pools that have a throughput and an id divisible by 7. A
 plan gets the run's GPU type, engine and precision, its rate of requests, and its p99 latencies as
-targets. With --clients it gets the run's clients in place of their rate.
+targets. With --clients it gets the run's clients in place of their rate, and with --medians its mean
+latencies as targets for the median request.
 """
 
 import argparse
@@ -20,16 +21,18 @@ import roofcast
 Row = dict[str, str]
 
 
-def question(run: Row, has_clients: bool) -> dict[str, Any]:
+def question(run: Row, has_clients: bool, has_medians: bool) -> dict[str, Any]:
     output_tokens = float(run["output_tokens"])
     rate_per_s = float(run["measured_output_tokens_per_s"]) / output_tokens
+    tail = "" if has_medians else "_p99"
     return {
         **{name: run[name] for name in ("gpu", "engine", "kv_dtype", "length_spread") if run[name]},
         **({"concurrency": run["concurrency"]} if has_clients else {"rate": rate_per_s}),
         "input_tokens": round(float(run["input_tokens"])),
         "output_tokens": round(output_tokens),
-        "ttft": f"{run['measured_ttft_p99_ms']}ms",
-        "tpot": f"{run['measured_tpot_p99_ms']}ms",
+        "ttft": run[f"measured_ttft{tail}_ms"] + "ms",
+        "tpot": run[f"measured_tpot{tail}_ms"] + "ms",
+        "percentile": 50 if has_medians else 99,
     }
 
 
@@ -38,6 +41,7 @@ def main() -> None:
     parser.add_argument("shared", type=Path)
     parser.add_argument("ids", nargs="*")
     parser.add_argument("--clients", action="store_true")
+    parser.add_argument("--medians", action="store_true")
     arguments = parser.parse_args()
     shared = arguments.shared.resolve()
     sys.path.insert(0, str(shared))
@@ -54,7 +58,7 @@ def main() -> None:
             prices = Path(folder, "prices.csv")  # One of these GPUs has no shipped price.
             prices.write_text(f"gpu,usd_per_hour\n{run['gpu']},1\n")
             model = decisions.checkpoint(run, [shared / "models"], Path(folder))
-            asked = question(run, arguments.clients)
+            asked = question(run, arguments.clients, arguments.medians)
             plan = roofcast.plan(model, **asked, prices=prices, cautious=False, top=1)
         found = plan.message
         ratios.append(plan.options[0].gpus / int(run["gpus"]) if plan.options else float("inf"))

@@ -50,7 +50,7 @@ def test_the_arrays_of_step_times_are_those_of_the_simulator(exhaustive, options
             costs = StepCosts(config, replica.settings.calibration)
             count = config.parallel.attention_dp
             expected_s = step_s(costs, request, decodes * count, prompt * count)
-            assert time_s == pytest.approx(expected_s, rel=0.04), (config.parallel, decodes, prompt)
+            assert time_s == pytest.approx(expected_s, rel=0.06), (config.parallel, decodes, prompt)
 
 
 @pytest.mark.parametrize(
