@@ -46,7 +46,7 @@ def find_break_even(
         # A plan passes over a token budget below the measured range, unless it is far better.
         allows_any = best._outlook.candidate.is_unchecked
         among = [each for each in loaded.screened.candidates if allows_any or not each.is_unchecked]
-        return best_size(loaded, under) if among else None
+        return best_size(loaded, under, among)
 
     if not (smallest := cheapest(min(_IDLE_RATE_PER_S, best.request_rate_per_s))):
         return None

@@ -94,7 +94,7 @@ def _saving(question: Question, best: PlanOption, change: _Change) -> Saving | N
         )
     except InputError:  # The engine does not take this change with this model.
         return None
-    if not (size := best_size(changed, under)):
+    if not (size := best_size(changed, under, _promising(changed, best))):
         return None
     if rate_per_s:
         share = (size.rate_per_s or 0) / rate_per_s - 1
