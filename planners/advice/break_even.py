@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ...models.base.errors import InputError
 from ...models.base.progress import Progress
 from ...models.base.settings import with_options
 from ..serving.brackets import Size
@@ -33,9 +34,13 @@ class ApiPrice(NamedTuple):
 def find_break_even(
     question: Question, best: PlanOption, price: ApiPrice, progress: Progress
 ) -> BreakEven | None:
-    """Compares the API with plans for the same lengths and targets, unless no GPU has a price."""
+    """Compares the API with plans for the same lengths and targets."""
     if not any(offer.price for offer in question.offers):
-        return None
+        raise InputError("--api-price needs the GPUs' own price. Give one with --prices.")
+    if best.headroom is None:
+        raise InputError(
+            "--api-price needs a rate, and these requests all arrive at once. Drop it."
+        )
     inputs, outputs = question.mean_lengths
     usd_per_rate = 3600 * (inputs * price.input_usd + outputs * price.output_usd) / 1e6
 
@@ -55,7 +60,7 @@ def find_break_even(
     return BreakEven(
         api_usd_per_million_input_tokens=price.input_usd,
         api_usd_per_million_output_tokens=price.output_usd,
-        api_usd_per_hour=usd_per_rate * best.request_rate_per_s if best.headroom else None,
+        api_usd_per_hour=usd_per_rate * best.request_rate_per_s,
         request_rate_per_s=rate_per_s,
         gpu=size and size.gpu,
         gpus=size and size.gpus,

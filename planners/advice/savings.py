@@ -92,9 +92,10 @@ def _saving(question: Question, best: PlanOption, change: _Change) -> Saving | N
         changed = question.varied(
             scenario=with_options(question.scenario, **parse_options(options))
         )
-    except InputError:  # The engine does not take this change with this model.
+        candidates = _promising(changed, best)
+    except InputError:  # The engine does not take this change with this model and these options.
         return None
-    if not (size := best_size(changed, under, _promising(changed, best))):
+    if not (size := best_size(changed, under, candidates)):
         return None
     if rate_per_s:
         share = (size.rate_per_s or 0) / rate_per_s - 1

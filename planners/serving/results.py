@@ -186,9 +186,7 @@ class BreakEven:
 
     api_usd_per_million_input_tokens: float
     api_usd_per_million_output_tokens: float
-    api_usd_per_hour: (
-        float | None
-    )  # This is its bill at the first option's load, if that is steady.
+    api_usd_per_hour: float  # This is its bill at the first option's load.
     # These describe the break-even load and its deployment. They are None if the API always wins.
     request_rate_per_s: float | None
     gpu: str | None

@@ -19,7 +19,8 @@ _MOST_POINTS = 120  # on a line
 _MOST_MARKERS = 30
 _WIDE_RANGE = 8  # An axis whose ends differ by this factor is logarithmic.
 _PAST_TARGET = 2  # An axis of latency ends at this many times the target.
-_MOST_NAMED = 6  # A curve has colours and names for this many GPU types.
+_COST_RANGE = 12  # The axis of cost ends at this many times the least, or the plan's.
+_MOST_NAMED = 5  # A curve has colours and names for this many GPU types.
 _OTHERS_STYLE: dict[str, Any] = {"color": "#ccc", "label": "other GPUs", "lw": 0.8, "zorder": 1}
 
 
@@ -141,15 +142,20 @@ def _curve(plan: Plan, is_cost: bool, ax: Axes) -> None:
             ax.plot(*zip(*own, strict=True), linestyle="-", **style)
     for best in plan.options[:1]:
         per_gpu = best.output_tokens_per_s / best.gpus
-        at = best.usd_per_million_output_tokens or 0 if is_cost else per_gpu
+        at = (best.usd_per_million_output_tokens or 0) if is_cost else per_gpu
         speed = 1e3 / (best.tpot_ms["mean"] or math.nan)
         ax.scatter(speed, at, s=160, marker="*", color="black", zorder=3, label="this plan")
-    ax.set(xlabel="output tokens a second for each user")
+    ax.set(xlabel="output tokens/s for each user", xlim=(0, None))
     if is_cost:
-        ax.set(ylabel="USD per million output tokens")
-        logarithmic(ax, "xy")
+        least, most = ax.dataLim.intervaly
+        planned = max(
+            (each.usd_per_million_output_tokens or 0 for each in plan.options[:1]), default=0
+        )
+        top = max(min(most, _COST_RANGE * least), planned)
+        ax.set(ylabel="USD per million output tokens", yscale="log", ylim=(least / 1.1, 1.2 * top))
+        logarithmic(ax, "y")
     else:
-        ax.set(ylabel="output tokens a second for each GPU", xlim=(0, None), ylim=(0, None))
+        ax.set(ylabel="output tokens/s for each GPU", ylim=(0, None))
 
 
 def _by_importance(plan: Plan, points: list[CurvePoint]) -> list[str]:

@@ -24,8 +24,12 @@ def commands(write):
     trace = write("trace.json", {"traceEvents": [kernel | {"args": {"device": 0, "stream": 7}}]})
     service = f'gpu = "h100"\nworkload = "chat"\nrate = 2\n[[services]]\nname = "{HOSTILE}"'
     fleet = write("fleet.toml", f'format = 1\nmodel = "llama-3.1-8b"\n{service}')
+    needs = 'model = "llama-3.2-1b"\nworkload = "chat"\nrate = 1\nttft = "2s"\ntp = 1'
+    services = write("services.toml", f'[[services]]\nname = "{HOSTILE}"\n{needs}')
     return {
         "plan": f"{PLAN} --ttft 2s --no-disaggregate",
+        "curve": "plan llama-3.1-8b --workload chat --gpu h100 --gpus 1",
+        "allocate": f"allocate {services} --available h100=1",
         "no plan": f"{PLAN} --ttft 1ms",
         "simulate": "simulate example:token-budget --requests 300",
         "train": "train example:train-gpipe",
@@ -38,7 +42,9 @@ def commands(write):
 @pytest.mark.parametrize(
     ("name", "images", "title"),
     [
-        ("plan", 6, "an hour"),
+        ("plan", 8, "an hour"),
+        ("curve", 2, "speed against cost"),
+        ("allocate", 0, "1 service on"),
         ("no plan", 0, "No option"),
         ("simulate", 3, "an hour"),
         ("train", 3, "a step"),
@@ -56,7 +62,7 @@ def test_a_page_stands_alone_and_fits_a_phone(
     page.goto(path.as_uri())
     assert [url for url in fetched if not url.startswith("data:")] == [path.as_uri()]
     assert title in page.inner_text("h1") == page.title()
-    assert (HOSTILE in page.inner_text("body")) == (name in ("fleet", "inspect"))
+    assert (HOSTILE in page.inner_text("body")) == (name in ("fleet", "inspect", "allocate"))
     assert page.evaluate("[...document.images].map(i => i.naturalWidth > 0)") == [True] * images
     for width in (360, 1280):
         page.set_viewport_size({"width": width, "height": 800})

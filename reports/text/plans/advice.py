@@ -27,7 +27,7 @@ def break_even_text(plan: Plan) -> str:
     if prices[0] == prices[1]:
         price = f"${dollars(prices[0])} for a million tokens"
     own_usd, api_usd = plan.options[0].usd_per_hour, found.api_usd_per_hour
-    if not (own_usd and api_usd):
+    if not own_usd:
         return paragraph(f"The hosted API costs {price}.", _any_load(found))
     verdict = f"which is less than the first option's ${dollars(own_usd)}"
     if own_usd <= api_usd:

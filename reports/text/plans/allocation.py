@@ -6,7 +6,7 @@ from itertools import groupby
 from ....estimators.intervals import least_certain
 from ....models.base.units import plural
 from ....planners.advice.results import AllocatedService, Allocation, Shortfall
-from ...formatting import lines, paragraph, report, table
+from ...formatting import lines, paragraph, report, table, titled
 from ..terms import certainty_text
 from .launch import launch_sections
 from .options import POOLS_KEY, latency_cells, layout_cells, rate_text
@@ -21,7 +21,10 @@ def allocation_text(allocation: Allocation) -> str:
         lines(*map(paragraph, (_verdict(allocation), *map(_shortfall, allocation.shortfalls)))),
         _services_table(services),
         paragraph(*_certainty(services)),
-        _nodes_table(services),
+        titled(
+            "Give each replica its GPUs in CUDA_VISIBLE_DEVICES, and a --port of its own:",
+            _nodes_table(services),
+        ),
         *(part for service in services for part in launch_sections(service._option, service.name)),
         paragraph(*notes),
     )
@@ -55,8 +58,10 @@ def _verdict(allocation: Allocation) -> str:
 def _shortfall(short: Shortfall) -> str:
     if short.reason:
         return f"{short.name} meets its targets on no number of these GPUs. {short.reason}"
-    more = f"{short.missing_gpus} more" if short.missing_gpus else "the GPUs that those above add"
-    return f"{short.name} needs {short.gpus} x {short.gpu}, for which the pool needs {more}."
+    needs = f"{short.name} needs {short.gpus} x {short.gpu}"
+    if not short.missing_gpus:
+        return f"{needs}, and would fit once the pool has grown for those before it."
+    return f"{needs}, and is short of {short.missing_gpus}."
 
 
 def _services_table(services: list[AllocatedService]) -> str:
@@ -70,7 +75,7 @@ def _services_table(services: list[AllocatedService]) -> str:
                 "service": service.name,
                 "requests/s": rate_text(service.request_rate_per_s),
                 **layout_cells(option),
-                "likely": service.middle_gpus if service.confidence != 50 else None,
+                "likely GPUs": service.middle_gpus if service.confidence != 50 else None,
                 "at": rank,
                 "TTFT": ttft,
                 "TPOT": tpot,
@@ -97,7 +102,7 @@ def _nodes_table(services: list[AllocatedService]) -> str:
             shares = "; ".join(_span(replica.node_gpus) for replica in group)
             rows.append((service.gpu, nodes, shares, name))
     return table(
-        {"GPU": gpu, "nodes": _span(nodes), "service": name, "each replica's GPUs there": shares}
+        {"GPU": gpu, "nodes": _span(nodes), "service": name, "each replica's GPUs": shares}
         for gpu, nodes, shares, name in sorted(rows)
     )
 
