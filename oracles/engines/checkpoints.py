@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from roofcast.models.checkpoints.catalogue import shipped_models
+from roofcast.models.checkpoints.catalogue import load_model, shipped_models
 
 # A folder of published configs, each in a subfolder named ORGANISATION--MODEL. It is optional.
 PUBLISHED = Path(os.environ.get("PUBLISHED_CONFIGS") or "../shared/models").resolve()
@@ -30,6 +30,29 @@ def among_checkpoints() -> Iterator[None]:
         for published in PUBLISHED.glob("*--*"):
             _copy_checkpoint(published, f"published/{published.name}")
         yield
+
+
+def write_draft_head(model_folder: str) -> str:
+    """Write the config of an EAGLE-3 head for the model, and return its folder."""
+    model = load_model(model_folder)
+    head = {
+        "architectures": ["LlamaForCausalLMEagle3"],
+        "model_type": "llama",
+        "num_hidden_layers": 1,
+        "num_attention_heads": 64,
+        "num_key_value_heads": 16,
+        "head_dim": 128,
+        "intermediate_size": 16384,
+        "draft_vocab_size": 32000,
+        "torch_dtype": "bfloat16",
+        "hidden_size": model.embedding.hidden,
+        "vocab_size": model.embedding.vocabulary,
+        "max_position_embeddings": model.context,
+    }
+    folder = Path(f"{model_folder}-head")
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(head))
+    return str(folder)
 
 
 def _write_checkpoint(hub_id: str, entry: dict[str, Any]) -> None:

@@ -3,31 +3,68 @@
 import argparse
 import importlib
 import json
+import multiprocessing
 import os
+import re
 import subprocess
+from collections import defaultdict
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
-from oracles.engines.checkpoints import among_checkpoints
+from oracles.engines.checkpoints import among_checkpoints, write_draft_head
+from oracles.engines.serving_cases import unusual
 from oracles.engines.sglang_stand_ins import sglang_arguments
 from oracles.engines.vllm_stand_ins import vllm_config
 from roofcast.models.hardware.devices import Device
 
+Question = tuple[str, Device]
 Answer = dict[str, Any]
 
 _VLLM_ROLES = {"kv_producer": "prefill", "kv_consumer": "decode"}
-# What a user would put in the variables of a router's command. Nothing connects to them.
+# The engines' names for roofcast's all-to-all kernels and drafters.
+_ALL_TO_ALL = {
+    "none": None,
+    "allgather_reducescatter": None,
+    "deepep_low_latency": "deepep_low_latency",
+    "deepep_high_throughput": "deepep_normal",
+    "flashinfer_nvlink_one_sided": "nvlink_one_sided",
+    "flashinfer_nvlink_two_sided": "nvlink_two_sided",
+}
+_SGLANG_DRAFTERS = {
+    None: None,
+    "EAGLE": "eagle",
+    "EAGLE3": "eagle3",
+    "STANDALONE": "model",
+    "NGRAM": "ngram",
+}
+# What a user would put in the variables of a command. Nothing connects to them.
 _ADDRESSES = {
     "REPLICA_URLS": "http://127.0.0.1:8001 http://127.0.0.1:8002",
     "PREFILL_URLS": "http://127.0.0.1:8001 http://127.0.0.1:8002",
     "DECODE_URLS": "http://127.0.0.1:8003 http://127.0.0.1:8004",
+    "HEAD_ADDRESS": "127.0.0.1",
 }
 _WITH_BOOTSTRAP_PORTS = {"PREFILL_URLS": "http://127.0.0.1:8001,8998 http://127.0.0.1:8002,8999"}
 
 
-def answer_all(questions: list[tuple[str, Device]]) -> list[Answer]:
-    """Answer each command on its GPU. They must be for one engine, and for vLLM one vendor."""
+def ask(questions: list[Question]) -> dict[Question, Answer]:
+    """Answer each command on its GPU. SGLang gets a process, and so does vLLM for each vendor."""
+    batches: dict[str, list[Question]] = defaultdict(list)
+    for command, device in sorted(set(questions), key=lambda each: (each[1].id, each[0])):
+        batches["sglang" if "sglang" in command else device.vendor].append((command, device))
+    answers: dict[Question, Answer] = {}
+    for batch in batches.values():
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            answers |= zip(batch, process.submit(_answer_all, batch).result(), strict=True)
+    return answers
+
+
+def _answer_all(questions: list[Question]) -> list[Answer]:
+    # The engines would otherwise ask the routing table for this machine's address.
+    os.environ["VLLM_HOST_IP"] = os.environ["SGLANG_HOST_IP"] = "127.0.0.1"
     with among_checkpoints():
         return [_answer(command, device) for command, device in questions]
 
@@ -42,8 +79,12 @@ def _answer(command: str, device: Device) -> Answer:
     }
     start = next(start for start in askers if start in command)
     variables = _ADDRESSES | (_WITH_BOOTSTRAP_PORTS if "sglang" in start else {})
+    assignments, _, options = command.partition(start)
+    if "$DRAFT_HEAD" in options:
+        variables["DRAFT_HEAD"] = write_draft_head(options.removeprefix("--model-path ").split()[0])
     try:
-        return askers[start](_words(command.partition(start)[2], variables), device)
+        with mock.patch.dict(os.environ, re.findall(r"(\w+)=(\w+) ", assignments)):
+            return askers[start](_words(options, variables), device)
     except (Exception, SystemExit) as error:  # whatever the tool raises is its refusal
         return {"refused": " ".join(f"{type(error).__name__}: {error}".split())[:300]}
 
@@ -68,12 +109,35 @@ def _vllm(words: list[str], device: Device) -> Answer:
     config = vllm_config(words, device)
     from oracles.engines.vllm_layers import build_layers
 
-    build_layers(config)
+    parallel, speculation = config.parallel_config, config.speculative_config
+    backend = build_layers(config)
     model, cache, scheduler = config.model_config, config.cache_config, config.scheduler_config
     images = model.multimodal_config and model.multimodal_config.get_limit_per_prompt("image")
     transfer = config.kv_transfer_config
-    return {
-        "tp": config.parallel_config.tensor_parallel_size,
+    ranks = parallel.data_parallel_size
+    tp = parallel.tensor_parallel_size * ranks
+    has_exchange = parallel.enable_expert_parallel and ranks > 1
+    extra = transfer.kv_connector_extra_config if transfer else {}
+    layout = {
+        "pp": parallel.pipeline_parallel_size,
+        "ep": tp if parallel.enable_expert_parallel else 1,
+        "attention_dp": ranks,
+        "dcp": parallel.decode_context_parallel_size,
+        "nodes": parallel.nnodes,
+        "all_to_all": has_exchange and _ALL_TO_ALL[parallel.all2all_backend],
+        "drafter": speculation and speculation.method.removeprefix("draft_"),
+        "verified": speculation and speculation.num_speculative_tokens + 1,
+        # The first of the replica's GPUs that this node has, and how many follow.
+        "first_gpu": parallel.data_parallel_rank * parallel.world_size
+        + parallel.node_rank_within_dp * parallel.local_world_size,
+        "node_gpus": parallel.nnodes > 1
+        and parallel.data_parallel_size_local * parallel.local_world_size,
+        # NIXL refuses a peer for which this differs.
+        "peer_needs": transfer
+        and ("any" if extra.get("enforce_handshake_compat") is False else backend),
+    }
+    return unusual(layout) | {
+        "tp": tp,
         "context": model.max_model_len,
         "budget": scheduler.max_num_batched_tokens,
         "block": cache.block_size,
@@ -87,13 +151,25 @@ def _vllm(words: list[str], device: Device) -> Answer:
         "role": transfer and _VLLM_ROLES.get(transfer.kv_role),
         "offload_gib": round(config.offload_config.uva.cpu_offload_gb),
         "keeps_windows": bool(scheduler.disable_hybrid_kv_cache_manager),
-        "sequences": scheduler.max_num_seqs,
-        "graph": config.compilation_config.max_cudagraph_capture_size,
+        "sequences": scheduler.max_num_seqs // parallel.pipeline_parallel_size,
+        "graph": _vllm_graph(config),
         "pool": "extensible" if cache.enable_extensible_kv_cache else "total",
         "fraction": cache.resolved_gpu_memory_utilization,
         "prefixes": cache.enable_prefix_caching,
         "host_gib": cache.kv_offloading_size,
     }
+
+
+def _vllm_graph(config: Any) -> int:
+    """The tokens of the largest graph of the model itself. A draft's graphs may be larger."""
+    graphs = config.compilation_config
+    if not graphs.cudagraph_mode:
+        return 0
+    if not config.speculative_config:
+        return int(graphs.max_cudagraph_capture_size)
+    decode = graphs.max_decode_cudagraph_capture_requests * config.uniform_decode_query_len
+    decode = min(decode, graphs.max_cudagraph_capture_size)
+    return int(max(decode, graphs.max_prefill_cudagraph_capture_tokens))
 
 
 def _sglang(words: list[str], device: Device) -> Answer:
@@ -103,7 +179,27 @@ def _sglang(words: list[str], device: Device) -> Answer:
     model, resolved = model_config_of(arguments), resolved_view(arguments)
     role = None if resolved.disaggregation_mode == "null" else resolved.disaggregation_mode
     graphs = resolved.cuda_graph_config
-    return {
+    ranks = resolved.attn_dp_size
+    kernel = resolved.moe_a2a_backend
+    drafter = _SGLANG_DRAFTERS[resolved.speculative_algorithm]
+    has_own_head = resolved.speculative_draft_model_path in (None, resolved.model_path)
+    node_gpus = resolved.tp_size * resolved.pp_size // resolved.nnodes
+    requests = resolved.max_running_requests
+    layout = {
+        "pp": resolved.pp_size,
+        "ep": resolved.ep_size,
+        "attention_dp": ranks,
+        "dcp": resolved.dcp_size,
+        "nodes": resolved.nnodes,
+        "all_to_all": f"deepep_{resolved.deepep_mode}"
+        if kernel == "deepep"
+        else _ALL_TO_ALL[kernel],
+        "drafter": "mtp" if drafter == "eagle" and has_own_head else drafter,
+        "verified": drafter and resolved.speculative_num_draft_tokens,
+        "first_gpu": resolved.node_rank * node_gpus,
+        "node_gpus": resolved.nnodes > 1 and node_gpus,
+    }
+    return unusual(layout) | {
         "tp": resolved.tp_size,
         "context": model.context_len,
         "budget": resolved.chunked_prefill_size,
@@ -118,8 +214,8 @@ def _sglang(words: list[str], device: Device) -> Answer:
         "role": role,
         "offload_gib": resolved.cpu_offload_gb,
         "keeps_windows": resolved.disable_hybrid_swa_memory,
-        "sequences": resolved.max_running_requests,
-        "decode_graph": _largest_graph(graphs.decode),
+        "sequences": requests and requests // ranks // resolved.pp_size,
+        "decode_graph": _largest_graph(graphs.decode) * (layout["verified"] or 1),
         "prefill_graph": _largest_graph(graphs.prefill),
         "fraction": round(resolved.mem_fraction_static, 3),
         "prefixes": not resolved.disable_radix_cache,

@@ -1,14 +1,11 @@
 """Runs printed serving commands through vLLM, SGLang, their routers and vLLM's benchmark."""
 
-import multiprocessing
-from collections import defaultdict
-from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import roofcast
 from oracles.answers import write_answers
 from oracles.engines.checkpoints import PUBLISHED, among_checkpoints
-from oracles.engines.serving_answers import Answer, answer_all
+from oracles.engines.serving_answers import Question, ask
 from oracles.engines.serving_cases import (
     PUBLISHED_MODELS,
     REFUSED,
@@ -17,13 +14,13 @@ from oracles.engines.serving_cases import (
     replicas,
     router_of,
 )
-from roofcast.models.hardware.devices import Device, load_device
-
-Question = tuple[str, Device]
+from roofcast.models.hardware.devices import load_device
 
 _CHAT = {"workload": "chat", "ttft": "5s", "disaggregate": False}
 _LONG = {"input_tokens": 40_000, "output_tokens": 200, "rate": 0.02, "ttft": "60s"}
 _APART = {"workload": "rag", "rate": 8, "ttft": "3s", "tpot": "25ms", "cautious": False}
+_WIDE = {"model": "deepseek-r1", "tp": None, "kv_dtype": "fp8", "cautious": False}
+_WIDE |= {"input_tokens": 922, "output_tokens": 922, "rate": 145, "ttft": "25s", "tpot": "40ms"}
 _PLANS: tuple[dict[str, Any], ...] = (
     {"model": "llama-3.1-8b", "gpu": "h100", **_CHAT, "rate": 10, "tpot": "15ms"},
     {"model": "llama-3.1-8b", "gpu": "rtx-4090", "engine": "sglang", **_CHAT, "rate": 0.5},
@@ -38,6 +35,8 @@ _PLANS: tuple[dict[str, Any], ...] = (
     {"model": "qwen2.5-72b", "gpu": "h200", "tp": 2, **_LONG, "context": 65536},
     {"model": "qwen3-32b", "gpu": "h100", "tp": 2, **_APART},
     {"model": "qwen3-32b", "gpu": "h100", "tp": 2, "engine": "sglang", **_APART},
+    {**_WIDE, "gpu": "gb200", "engine": "sglang"},
+    {**_WIDE, "gpu": "h100"},
 )
 
 
@@ -53,7 +52,7 @@ def main() -> None:
             "serving_plans": [_planned(options) for options in _PLANS],
             "serving_refusals": [(case, _questions(case)) for case in refused],
         }
-    answers = _ask([each for group in groups.values() for _, own in group for each in own])
+    answers = ask([each for group in groups.values() for _, own in group for each in own])
     for name, group in groups.items():
         rows = [
             {"case": case, "answers": [[each[0], answers[each]] for each in questions]}
@@ -74,18 +73,6 @@ def _planned(options: dict[str, Any]) -> tuple[Case, list[Question]]:
     commands = (best.command, best.prefill_command, best.router_command, best.bench_command)
     device = load_device(options["gpu"])
     return {"scenario": best.scenario}, [(command, device) for command in commands if command]
-
-
-def _ask(questions: list[Question]) -> dict[Question, Answer]:
-    """SGLang gets a process of its own, and so does vLLM for each vendor."""
-    batches: dict[str, list[Question]] = defaultdict(list)
-    for command, device in sorted(set(questions), key=lambda each: (each[1].id, each[0])):
-        batches["sglang" if "sglang" in command else device.vendor].append((command, device))
-    answers: dict[Question, Answer] = {}
-    for batch in batches.values():
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            answers |= zip(batch, process.submit(answer_all, batch).result(), strict=True)
-    return answers
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from vllm.config import CompilationMode, set_current_vllm_config
 from vllm.distributed import parallel_state
 from vllm.model_executor.model_loader.utils import initialize_model
-from vllm.model_executor.models.interfaces import supports_lora
+from vllm.model_executor.models.interfaces import supports_eagle3, supports_lora
 from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.worker import workspace
@@ -38,12 +38,17 @@ class _WithoutStorage(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def build_layers(config: Any) -> None:
-    """Raise vLLM's own error if a layer refuses, and settle the block size in `config`."""
+def build_layers(config: Any) -> str:
+    """Return the attention backends that the layers chose, or raise vLLM's error if one refuses.
+
+    This also settles the block size in `config`.
+    """
     config.compilation_config.mode = CompilationMode.NONE
-    tp = config.parallel_config.tensor_parallel_size
-    groups = {name: _group(1) for name in ("_PP", "_DP", "_DCP", "_PCP")}
-    groups |= {name: _group(tp) for name in ("_TP", "_EP", "_WORLD")}
+    parallel = config.parallel_config
+    tp, dp = parallel.tensor_parallel_size, parallel.data_parallel_size
+    sizes = {"_TP": tp, "_DP": dp, "_DCP": parallel.decode_context_parallel_size, "_PP": 1}
+    sizes |= {"_PCP": 1, "_EP": tp * dp, "_EPLB": tp * dp, "_WORLD": tp * dp}
+    groups = {name: _group(size) for name, size in sizes.items()}
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.multiple(parallel_state, **groups))
         stack.enter_context(mock.patch("vllm.distributed.utils.get_pp_indices", _first_layers))
@@ -66,6 +71,11 @@ def build_layers(config: Any) -> None:
         current_platform.update_block_size_for_backend(config)
     if config.lora_config and not supports_lora(model):
         raise ValueError(f"{type(model).__name__} does not support LoRA.")
+    if config.speculative_config and config.speculative_config.method == "eagle3":
+        assert supports_eagle3(model), f"{type(model).__name__} does not support EAGLE-3."
+    layers = config.compilation_config.static_forward_context.values()
+    backends = (each.get_attn_backend() for each in layers if hasattr(each, "get_attn_backend"))
+    return " ".join(sorted({backend.get_name() for backend in backends}))
 
 
 def _on_meta_device() -> Any:

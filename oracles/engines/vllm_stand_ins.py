@@ -6,6 +6,7 @@ vendor only, because vLLM's modules look at the platform as they are imported.
 
 import argparse
 import gc
+import logging
 import operator
 import os
 import sys
@@ -27,6 +28,7 @@ _KERNEL_LIBRARIES = (
     "vllm.vllm_flash_attn._vllm_fa3_C",
     "cuda",
     "cutlass",
+    "deep_ep",
     "deep_gemm",
     "quack",
     "flashinfer",
@@ -60,15 +62,15 @@ def vllm_config(words: Sequence[str], device: Device) -> Any:
     model, *options = words
     arguments = _parser().parse_args(["--model", model, *options, "--skip-tokenizer-init"])
     engine_arguments = AsyncEngineArgs.from_cli_args(arguments)
-    return engine_arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
+    return engine_arguments.create_engine_config(UsageContext.OPENAI_API_SERVER, arguments.headless)
 
 
 @cache
 def _parser() -> argparse.ArgumentParser:
-    from vllm.engine.arg_utils import AsyncEngineArgs
+    from vllm.entrypoints.common.cli_args import make_arg_parser
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-    parser: argparse.ArgumentParser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser())
+    parser: argparse.ArgumentParser = make_arg_parser(FlexibleArgumentParser())
     return parser
 
 
@@ -81,7 +83,7 @@ def _platform_class(vendor: str, amd_target: str) -> Any:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # vLLM then keeps Triton, though it finds no driver
     os.environ["HIP_VISIBLE_DEVICES"] = ""
     os.environ["VLLM_CACHE_ROOT"] = os.path.join(sys.prefix, "cache")
-    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    logging.disable(logging.ERROR)
     import tvm_ffi  # noqa: F401  It must not take the mock of CUDA's bindings for the real ones.
 
     mock_packages(*_KERNEL_LIBRARIES, *(_ROCM_LIBRARIES if vendor == "AMD" else ()))

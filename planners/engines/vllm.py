@@ -56,7 +56,8 @@ class VllmReplica(Replica):
         default, _ = self.config.engine.default_limits(self.config.device)
         if is_between(self.version, since="0.11.1"):
             default = min(default, self.step_tokens)
-        return None if self.all_sequences == default else self.all_sequences
+        is_default = self.all_sequences == default == self.config.limits.max_num_seqs
+        return None if is_default else self.all_sequences
 
     @property
     def max_batched_tokens(self) -> int | None:

@@ -3,7 +3,7 @@
 import pytest
 
 from oracles.answers import read_answers
-from oracles.engines.serving_cases import replicas, scenario_of, sized
+from oracles.engines.serving_cases import replicas, scenario_of, sized, without_peer
 from oracles.trainers.cases import GRIDS, differences, make_case
 from roofcast.planners.engines.launch import read_command
 from roofcast.planners.trainers.launch import read_settings
@@ -21,7 +21,17 @@ def test_each_serving_command_reads_back_as_the_replica_that_the_engine_resolved
             if sharing.adapters:
                 options["adapters"] = sharing.adapters
             (read,) = replicas(options, role)
-            assert sized(read) == answer, command
+            assert sized(read) == without_peer(answer), command
+
+
+def test_the_command_of_each_node_of_a_wide_layout_reads_back_as_the_whole_replica():
+    for row in (row for row in read_answers("layouts") if "/" not in row["case"]["model"]):
+        acceptance = {key: own for key, own in row["case"].items() if key == "acceptance"}
+        for printed in replicas(row["case"]):
+            for command in (printed.commands[0], printed.commands[-1]):
+                options, _, role = read_command(command)
+                (read,) = replicas(options | acceptance | {"gpu": printed.config.device.id}, role)
+                assert sized(read) == sized(printed), command
 
 
 @pytest.mark.parametrize("framework", GRIDS)

@@ -3,7 +3,7 @@
 import pytest
 
 from oracles.answers import read_answers
-from oracles.engines.serving_cases import is_launchable, replicas, router_of, sized
+from oracles.engines.serving_cases import is_launchable, replicas, router_of, sized, without_peer
 
 
 @pytest.fixture(params=["catalogue", "published"])
@@ -28,12 +28,43 @@ def test_each_command_starts_and_resolves_to_what_was_sized(stored):
         assert is_launchable(row["case"]), row["case"]
         for replica, (command, answer) in zip(replicas(row["case"]), row["answers"], strict=False):
             assert replica.command == command, "The command has changed. Run `make oracles`."
-            assert sized(replica) == answer, f"{command} on {replica.config.device.id}"
+            assert sized(replica) == without_peer(answer), (
+                f"{command} on {replica.config.device.id}"
+            )
+
+
+def test_every_node_of_a_wide_layout_starts_and_together_they_are_what_was_sized(stored):
+    for row in stored("layouts"):
+        assert is_launchable(row["case"]), row["case"]
+        pools = replicas(row["case"])
+        # SGLang's pools are both given the larger of their pages.
+        pages = {"block": max(sized(replica)["block"] for replica in pools)}
+        for replica, (command, answer, workers) in zip(pools, row["answers"], strict=True):
+            assert replica.command == command, "The command has changed. Run `make oracles`."
+            assumed = sized(replica) | (pages if "sglang" in command else {})
+            if replica.config.draft and replica.config.state.fixed_bytes and "vllm" in command:
+                # Draft tokens lengthen the convolution's state, which is not sized.
+                assert answer["block"] - assumed["block"] in (0, 64), command
+                assumed["block"] = answer["block"]
+            assert assumed == without_peer(answer), f"{command} on {replica.config.device.id}"
+            # The other nodes differ from the head only in which GPUs they are.
+            step = answer.get("node_gpus", 1)
+            firsts = range(step, replica.config.gpus, step) if len(replica.commands) > 1 else ()
+            assert workers == [{"first_gpu": first} for first in firsts], command
+
+
+def test_the_pools_of_a_pair_agree_on_what_their_connector_compares(stored):
+    pairs = [row for row in stored("layouts") if len(row["answers"]) == 2]
+    assert pairs
+    for row in pairs:
+        keys = ("peer_needs", "block", "bits", "fp8_cache", "drafter")
+        decode, prefill = ([answer.get(key) for key in keys] for _, answer, _ in row["answers"])
+        assert decode == prefill, row["case"]
 
 
 def test_what_a_plan_leaves_out_is_refused_by_the_engine_too(stored):
-    for row in stored("serving_refusals"):
-        ((command, answer),) = row["answers"]
+    for row in stored("serving_refusals", "layouts_refusals"):
+        ((command, answer, *_),) = row["answers"]
         assert "refused" in answer and not is_launchable(row["case"]), command
 
 
