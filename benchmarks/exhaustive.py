@@ -54,7 +54,7 @@ def random_question(number: int) -> tuple[dict[str, Any], list[str]]:
     return options, draw.sample(gpus, 2)
 
 
-def ask(options: dict[str, Any], gpus: list[str], most_gpus: int = 16) -> Question:
+def ask(options: dict[str, Any], gpus: list[str], most_gpus: int | None = 16) -> Question:
     space = SearchSpace(gpus, Degrees(), most_gpus, 0, {}, None, True, False, True)
     return Question.of(scenario_from_options(options), space)
 

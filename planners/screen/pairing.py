@@ -9,7 +9,7 @@ from ..engines.pairing import pairing_refusal
 from ..space.candidates import Candidate, Pool
 from ..space.search_space import SearchSpace
 
-_PREFILLS_TRIED = 3  # The pools hardly interact, so the best few prefill pools suit any decoder.
+_PREFILLS_TRIED = 8  # The pools hardly interact, so the best few prefill pools suit any decoder.
 
 
 def paired(
