@@ -1,4 +1,5 @@
 # Each target sets up what it needs in .venv. Only Python 3.11 or later and make are required.
+# With a C compiler, the simulator is compiled too, and again whenever its sources change.
 PYTHON ?= python3
 BIN := .venv/bin
 FOLDERS := data models profilers estimators sim fitting planners reports ideas cli
@@ -26,7 +27,7 @@ generate: .venv/installed-test .venv/installed-lint
 	$(BIN)/python tools/generate_option_types.py
 	$(BIN)/python tests/test_public.py
 
-.venv/installed: pyproject.toml
+.venv/installed: pyproject.toml setup.py $(wildcard sim/compiled/*.[ch])
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable .
 	@touch $@

@@ -29,9 +29,9 @@ class Timer(simpy.Event):
     callback ignores any other.
     """
 
+    # `Environment.start_timer` sets the rest, which saves a call for each event.
     _ok = True
     _value = None
-    __init__ = object.__init__  # `Environment.start_timer` sets the rest, which saves a call
 
 
 class Environment(simpy.Environment):
@@ -53,7 +53,7 @@ class Environment(simpy.Environment):
         self, delay_ps: int, callback: Callable[[Timer], object], priority: int = NORMAL
     ) -> Timer:
         """Calls `callback` after a delay, with the timer that this returns."""
-        timer = Timer()
+        timer: Timer = object.__new__(Timer)
         timer.env = self
         timer.callbacks = [callback]  # type: ignore[list-item]
         # This is SimPy's own `schedule`, without the call.

@@ -33,6 +33,8 @@ def trace_of(write, stamps, column="timestamp", columns=None):
         "%Y-%m-%d %H:%M:%S -0800 PST",
         "%a %b %d %Y %H:%M:%S GMT+0100 (Central European Standard Time)",
         "%Y-%m-%d %H:%M:%S,000",
+        "%Y-%m-%dT%H:%M:%SZ",
+        "%Y-%m-%d %H:%M:%S.123456789-08:00",
         "%Y/%m/%d %H:%M:%S",
         "%B %d, %Y at %I:%M:%S %p",
         "%m/%d/%Y, %I:%M:%S\u202f%p",
