@@ -31,7 +31,13 @@ from roofcast.planners.engines.launch import (
 )
 from roofcast.planners.engines.pairing import pairing_refusal
 from roofcast.planners.engines.refusals import check_launchable
-from roofcast.planners.engines.settings import drafter, page_tokens, running_dtype, step_tokens
+from roofcast.planners.engines.settings import (
+    CHECKPOINT,
+    drafter,
+    page_tokens,
+    running_dtype,
+    step_tokens,
+)
 
 # A case is either roofcast's options, or {"scenario": the text that a plan saved}.
 Case = dict[str, Any]
@@ -119,9 +125,14 @@ def generated_cases(count: int, models: tuple[str, ...] = (), seed: int = 0) -> 
     for index in range(count):
         turn, place = divmod(index, len(models))
         draws = _draws(models[place], "sglang" if turn % 3 == 1 else "vllm", random_source)
-        if case := next(filter(could_be_printed, draws), None):
+        if case := next(filter(_names_its_checkpoint, filter(could_be_printed, draws)), None):
             cases.append(case)
     return cases
+
+
+def _names_its_checkpoint(case: Case) -> bool:
+    """The oracle has no copy in another type to put in the variable."""
+    return CHECKPOINT not in replicas(case)[0].command
 
 
 def _draws(model: str, engine: str, random_source: random.Random) -> Iterator[Case]:
