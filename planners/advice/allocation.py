@@ -1,10 +1,9 @@
 """Answers `roofcast allocate`: how to share a fixed pool of GPUs among several models."""
 
 import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
-from itertools import islice
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from ...models.base.errors import InputError, error_context
 from ...models.base.progress import Progress, with_progress
@@ -33,6 +32,32 @@ class _Replica(NamedTuple):
     gpus: int
 
 
+class _Sized(NamedTuple):
+    """A service with its plan on each GPU type, and the best option of those that have one."""
+
+    request: ServiceRequest
+    plans: dict[Device, Plan]
+    options: dict[Device, PlanOption]
+
+    @classmethod
+    def of(cls, request: ServiceRequest, questions: list[Question]) -> Self:
+        plans = {each.offers[0].device: plan_serving(each, 1, advises=False) for each in questions}
+        return cls(
+            request, plans, {gpu: own.options[0] for gpu, own in plans.items() if own.options}
+        )
+
+    def out_of_reach(self) -> Shortfall:
+        first, *_ = plans = self.plans.values()
+        reason = " ".join(dict.fromkeys(plan.message or "" for plan in plans))
+        return Shortfall(self.request.name, first.model, None, None, None, reason)
+
+    def service(self, device: Device) -> Service:
+        """Returns it as a part of a fleet, without the price that only counted its GPUs."""
+        scenario = build(Scenario, serving_values(tomllib.loads(self.options[device].scenario)))
+        seed = self.request.scenario.seed
+        return Service(self.request.name, replace(scenario, price=None, seed=seed))
+
+
 def allocate_pool(
     requests: Sequence[ServiceRequest],
     available: Mapping[str, int],
@@ -55,46 +80,31 @@ def allocate_pool(
     if len(offers) < len(available):
         raise InputError("--available names one GPU type twice. Add up its numbers.")
     pool = {offer.device: offer.available_gpus or 0 for offer in offers}
-    questions = [_questions(each, index, space, offers) for index, each in enumerate(requests)]
-    plans = {
-        request.name: {own.offers[0].device: plan_serving(own, 1, advises=False) for own in asked}
-        for request, asked in with_progress(
-            [*zip(requests, questions, strict=True)], "Sizing", progress
-        )
-    }
-    options = {
-        name: {device: plan.options[0] for device, plan in own.items() if plan.options}
-        for name, own in plans.items()
-    }
-    able = [name for name in options if options[name]]
-    needs = [{device: _sizes(each) for device, each in options[name].items()} for name in able]
-    types = dict(zip(able, assigned_types(needs, pool), strict=True))
+    # Every question is checked before any is searched.
+    asked = [(each, _questions(each, index, space, offers)) for index, each in enumerate(requests)]
+    sized = [_Sized.of(*each) for each in with_progress(asked, "Sizing", progress)]
 
-    services: dict[str, AllocatedService] = {}
-    short = {name: _out_of_reach(name, plans[name]) for name in plans if name not in types}
+    able = [each for each in sized if each.options]
+    needs = [{device: _sizes(own) for device, own in each.options.items()} for each in able]
+    chosen = list(zip(able, assigned_types(needs, pool), strict=True))
+    found: list[AllocatedService | Shortfall] = [e.out_of_reach() for e in sized if not e.options]
     for device, gpus in pool.items():
-        chosen = {name: options[name][device] for name in types if types[name] == device}
-        lacking = shortfalls(device, gpus, list(map(_sizes, chosen.values())))
-        for (name, option), more in zip(list(chosen.items()), lacking, strict=True):
-            if more is not None:
-                short[name] = Shortfall(name, option.model, device.id, option.gpus, more, None)
-                del chosen[name]
-        services |= _placed_services(device, gpus, chosen, options)
-    listed = [services[each.name] for each in requests if each.name in services]
+        found += _share_out(device, gpus, [each for each, own in chosen if own == device])
+    names = [request.name for request in requests]
+    found.sort(key=lambda each: names.index(each.name))
+    services = [each for each in found if isinstance(each, AllocatedService)]
+    short = [each for each in found if isinstance(each, Shortfall)]
+
     first = requests[0].scenario
     record = make_record(load_calibration(first.calibration), seed=first.seed)
-    fleet = None
-    if not short:
-        fleet = Fleet(
-            tuple(_service(each, options[each.name][types[each.name]]) for each in requests)
-        )
+    fleet = None if short else Fleet(tuple(each.service(device) for each, device in chosen))
     return Allocation(
-        services=listed,
-        shortfalls=[short[each.name] for each in requests if each.name in short],
-        pool=[_use(device, gpus, listed) for device, gpus in pool.items()],
+        services=services,
+        shortfalls=short,
+        pool=[_use(device, gpus, services) for device, gpus in pool.items()],
         scenario=fleet_toml(fleet, asdict(record)) if fleet else None,
         warnings=[
-            f"{name}: {text}" for name in types for text in plans[name][types[name]].warnings
+            f"{e.request.name}: {text}" for e, own in chosen for text in e.plans[own].warnings
         ],
         record=record,
     )
@@ -135,37 +145,30 @@ def _sizes(option: PlanOption) -> list[int]:
     return [replica.gpus for replica in _replicas(option)]
 
 
-def _out_of_reach(name: str, plans: Mapping[Device, Plan]) -> Shortfall:
-    reason = " ".join(dict.fromkeys(plan.message or "" for plan in plans.values()))
-    return Shortfall(name, next(iter(plans.values())).model, None, None, None, reason)
-
-
-def _placed_services(
-    device: Device,
-    gpus: int,
-    chosen: Mapping[str, PlanOption],
-    options: Mapping[str, Mapping[Device, PlanOption]],
-) -> dict[str, AllocatedService]:
-    """Places the services of one GPU type, which are known to fit."""
-    sizes = [size for option in chosen.values() for size in _sizes(option)]
-    places = iter(placed(device, gpus, sizes) or [])
-    services = {}
-    for name, option in chosen.items():
-        replicas = _replicas(option)
+def _share_out(
+    device: Device, gpus: int, chosen: list[_Sized]
+) -> Iterator[AllocatedService | Shortfall]:
+    """Places those services of one GPU type that fit, and says what the others lack."""
+    lacking = shortfalls(device, gpus, [_sizes(each.options[device]) for each in chosen])
+    fitting = [each for each, more in zip(chosen, lacking, strict=True) if more is None]
+    places = iter(
+        placed(device, gpus, [n for e in fitting for n in _sizes(e.options[device])]) or []
+    )
+    for each, more in zip(chosen, lacking, strict=True):
+        name, option = each.request.name, each.options[device]
+        if more is not None:
+            yield Shortfall(name, option.model, device.id, option.gpus, more, None)
+            continue
         placement = []
-        for replica, numbers in zip(replicas, islice(places, len(replicas)), strict=True):
-            nodes, slots = zip(*(divmod(n, device.gpus_per_node) for n in numbers), strict=True)
+        for replica in _replicas(option):
+            nodes, slots = zip(
+                *(divmod(n, device.gpus_per_node) for n in next(places)), strict=True
+            )
             placement.append(PlacedReplica(replica.role, sorted(set(nodes)), sorted(set(slots))))
-        others = {each.id: own.gpus for each, own in options[name].items()}
-        services[name] = AllocatedService.of(option, name, placement, others)
-    return services
+        by_type = {own.id: found.gpus for own, found in each.options.items()}
+        yield AllocatedService.of(option, name, placement, by_type)
 
 
 def _use(device: Device, gpus: int, services: list[AllocatedService]) -> PoolUse:
     used = sum(service.gpus for service in services if service.gpu == device.id)
     return PoolUse(device.id, gpus, used, device.gpus_per_node)
-
-
-def _service(request: ServiceRequest, option: PlanOption) -> Service:
-    scenario = build(Scenario, serving_values(tomllib.loads(option.scenario)))
-    return Service(request.name, replace(scenario, price=None, seed=request.scenario.seed))

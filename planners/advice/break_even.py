@@ -16,6 +16,7 @@ from ..serving.brackets import Size
 from ..serving.plan import best_size
 from ..serving.question import Question
 from ..serving.results import BreakEven, PlanOption
+from .rivals import rivals
 
 _IDLE_RATE_PER_S = 0.01  # Requests at this rate seldom meet, so they need the smallest deployment.
 _HIGHEST_RATE_PER_S = 1e6
@@ -48,10 +49,7 @@ def find_break_even(
         progress(f"Comparing with the API at {rate_per_s:.3g} requests/s", 0)
         scenario = with_options(question.scenario, rate=rate_per_s, concurrency=None, warm_up=None)
         loaded = question.varied(scenario)
-        # A plan passes over a token budget below the measured range, unless it is far better.
-        allows_any = best._outlook.candidate.is_unchecked
-        among = [each for each in loaded.screened.candidates if allows_any or not each.is_unchecked]
-        return best_size(loaded, under, among)
+        return best_size(loaded, under, rivals(loaded, best._outlook.candidate))
 
     if not (smallest := cheapest(min(_IDLE_RATE_PER_S, best.request_rate_per_s))):
         return None

@@ -132,6 +132,8 @@ def _simulated(question: Question, proposal: Proposal, price: Price | None) -> C
         replicas=found.replicas,
         prefill_replicas=found.prefill_replicas,
         pools=found.pools,
+        weight_dtype=design.config.precision.weight_dtype,
+        kv_dtype=design.config.precision.kv,
         scenario=scenario.to_toml(asdict(found.record)),
     )
 

@@ -4,7 +4,6 @@ Only the few most promising designs of the first option's GPU type are searched.
 given the same flags searches at least those, so it saves at least as much.
 """
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -17,14 +16,11 @@ from ..engines.settings import has_own_head
 from ..serving.plan import best_size
 from ..serving.question import Question
 from ..serving.results import PlanOption, Saving
-from ..space.candidates import Candidate
-from ..space.search_space import pools_usd_per_hour
+from .rivals import promising
 
 _LOOSER = 1.25  # A target is multiplied by this.
 # These give 2.5 tokens a step. Published runs of EAGLE-3 and MTP heads mostly give 2.5 to 3.5.
 _SPECULATION = {"draft_tokens": "3", "acceptance": "0.7"}
-_LAYOUTS_TRIED = 3
-_LIMITS_TRIED = 2  # The first option's own layout is tried with so many batch limits.
 _NOTABLE_SHARE = 0.03  # A smaller difference is within the sampling error.
 
 
@@ -92,7 +88,7 @@ def _saving(question: Question, best: PlanOption, change: _Change) -> Saving | N
         changed = question.varied(
             scenario=with_options(question.scenario, **parse_options(options))
         )
-        candidates = _promising(changed, best)
+        candidates = promising(changed, best._outlook.candidate)
     except InputError:  # The engine does not take this change with this model and these options.
         return None
     if not (size := best_size(changed, under, candidates)):
@@ -113,45 +109,3 @@ def _saving(question: Question, best: PlanOption, change: _Change) -> Saving | N
         request_rate_per_s=size.rate_per_s,
         caveat=change.caveat,
     )
-
-
-def _promising(question: Question, best: PlanOption) -> list[Candidate]:
-    """Returns the best of a few layouts by the screen, of one pool, and of `best`'s own layout.
-
-    Token budgets below the measured range are left out, since a plan may pass over such a design.
-    """
-    spare = question.space.spare
-
-    def guessed_usd(candidate: Candidate) -> float:
-        pools = ((pool.layout, math.ceil(pool.replicas) + spare) for pool in candidate.pools)
-        return pools_usd_per_hour(*pools) or 0
-
-    def guessed_per_s(candidate: Candidate) -> float:
-        main, prefill = candidate.main, candidate.prefill
-        most = question.space.most_replicas(main.layout)
-        if not prefill:
-            return most * main.rate_per_s
-        # The pools share the GPUs at best in the ratio in which they fill together.
-        even = most * main.layout.gpus / candidate.gpus_per_rate / main.rate_per_s
-        return max(
-            min(
-                count * main.rate_per_s,
-                question.space.most_replicas(prefill.layout, (main.layout, count))
-                * prefill.rate_per_s,
-            )
-            for count in (max(math.floor(even), 1), math.ceil(even))
-        )
-
-    def rank(candidate: Candidate) -> tuple[float, float]:
-        guess = -guessed_per_s(candidate) if question.finds_max_rate else guessed_usd(candidate)
-        return guess, candidate.gpus_per_rate
-
-    found = (c for c in question.screened.candidates if not (c.is_unchecked or c.is_dominated))
-    ranked = sorted(found, key=rank)
-    single = [each for each in ranked if not each.prefill]
-    alike = [each for each in ranked if each.layout_keys == best._outlook.candidate.layout_keys]
-    by_layouts: dict[object, Candidate] = {}
-    for each in ranked:
-        by_layouts.setdefault(tuple(each.layout_keys), each)
-    varied = list(by_layouts.values())[:_LAYOUTS_TRIED]
-    return list(dict.fromkeys([*varied, *single[:1], *alike[:_LIMITS_TRIED]]))

@@ -46,8 +46,8 @@ class PlanOption(Simulation):
     node_commands: list[str]
     prefill_node_commands: list[str] | None
     # These stand for all but the first of them, with the node's rank in $NODE_RANK.
-    worker_command: str | None = field(default=None, kw_only=True)
-    prefill_worker_command: str | None = field(default=None, kw_only=True)
+    worker_command: str | None
+    prefill_worker_command: str | None
     router_command: str | None
     launch_notes: list[str]  # These say what the commands hold for, and what to add to them.
     bench_command: str
@@ -163,6 +163,8 @@ class CurvePoint:
     replicas: int
     prefill_replicas: int
     pools: list[PoolSummary]
+    weight_dtype: str
+    kv_dtype: str
     scenario: str
 
 

@@ -23,9 +23,9 @@ def curve_sections(plan: Plan) -> Iterator[str]:
     cheapest = [point for point in plan.curve if point.is_cheapest]
     if len(by_type) <= _FEW_TYPES or not cheapest:
         for gpu, points in by_type.items():
-            yield lines(f"The best layout of {gpu} at each speed:", _points_table(points))
+            yield lines(f"The best layout of {gpu} at each speed:", _points_table(plan, points))
     else:
-        yield lines("The cheapest deployment at each speed:", _points_table(cheapest))
+        yield lines("The cheapest deployment at each speed:", _points_table(plan, cheapest))
         yield lines("Each GPU type, at its most throughput and at its fastest:", _ends(by_type))
     yield paragraph(
         _meaning(plan),
@@ -53,14 +53,21 @@ def _point_text(point: CurvePoint) -> str:
 
 
 def _meaning(plan: Plan) -> str:
+    dtypes = sorted({_dtypes(point) for point in plan.curve or ()})
     return (
+        f"The weights and the KV cache are {' or '.join(dtypes)}. "
         "Tokens a second are output tokens, and a user's are one over the mean TPOT. Each point is "
         "a closed loop that keeps its GPUs busy, so a service with room for peaks costs more. "
         f"{confidence_text(plan.confidence)}"
     )
 
 
-def _points_table(points: list[CurvePoint]) -> str:
+def _dtypes(point: CurvePoint) -> str:
+    return f"{point.weight_dtype}/{point.kv_dtype}"
+
+
+def _points_table(plan: Plan, points: list[CurvePoint]) -> str:
+    dtypes_differ = len(set(map(_dtypes, plan.curve or ()))) > 1
     return table(
         {
             "tokens/s/user": significant(point.tokens_per_s_per_user),
@@ -69,6 +76,7 @@ def _points_table(points: list[CurvePoint]) -> str:
             **layout_cells(point),
             "users": point.concurrency,
             "p50 TTFT": milliseconds(point.ttft_ms["p50"]),
+            "dtypes": _dtypes(point) if dtypes_differ else None,
         }
         for point in points
     )
