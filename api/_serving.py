@@ -294,7 +294,10 @@ def simulate(
     return run
 
 
-@command(options_for("estimate", Deployment))
+@command(
+    options_for("estimate", Deployment),
+    common=("gpu", "input_tokens", "output_tokens", "batch", "tp", "weight_dtype", "engine"),
+)
 def estimate(
     model: Model,
     *,

@@ -101,7 +101,7 @@ def _rented(offer: GpuOffer, gpus: Floats) -> Floats:
 
 
 def _spread(found: list[Proposal], points: int) -> list[Proposal]:
-    """Picks the best at each of some speeds, and beside separate pools a single one that is near."""
+    """Picks the best at each of some speeds, and beside two pools a single one that is near."""
     found.sort(key=lambda each: -each.merit)
     chosen = []
     for speed in _speeds(found, points):

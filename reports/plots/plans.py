@@ -135,7 +135,7 @@ def _curve(plan: Plan, is_cost: bool, ax: Axes) -> None:
     gpus = _by_importance(plan, points)
     for index, gpu in enumerate(gpus):
         own = [(p.tokens_per_s_per_user, height(p)) for p in points if p.gpu == gpu and height(p)]
-        style = point_style(index) | {"label": literal(gpu), "markersize": 4}
+        style: dict[str, Any] = {**point_style(index), "label": literal(gpu), "markersize": 4}
         if index >= _MOST_NAMED:
             style = _OTHERS_STYLE
         if own:

@@ -78,7 +78,7 @@ def test_a_fault_gets_one_line(run, command, status, message):
 def test_a_no_exits_with_1(run):
     assert run("memory llama-3.1-405b --gpu h100 --tp 8 --json").json["fits"] is False
     assert run("memory llama-3.1-405b --gpu h100 --tp 8").status == 1
-    done = run("plan llama-3.1-405b --gpu l4 --workload chat --rate 1 --ttft 1s")
+    done = run("plan llama-3.1-405b --gpu l4 --workload chat --rate 1 --gpus 8 --ttft 1s")
     assert done.status == 1 and "cannot run on these GPUs" in done.out
 
 
