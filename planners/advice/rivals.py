@@ -3,10 +3,12 @@
 import math
 from dataclasses import replace
 
+from ..screen.screening import Screened
 from ..serving.question import Question
 from ..space.candidates import Candidate
 from ..space.search_space import pools_usd_per_hour
 
+_LEAST_GAIN = 1.03  # The screen must expect a change to raise a layout's rate by this factor.
 _LAYOUTS_TRIED = 3
 _LIMITS_TRIED = 2  # The first option's own layout is tried with so many batch limits.
 
@@ -23,8 +25,11 @@ def rivals(question: Question, first: Candidate) -> list[Candidate]:
     return [replace(each, is_dominated=False) for each in found if not each.has_host_cache]
 
 
-def promising(question: Question, first: Candidate) -> list[Candidate]:
-    """Returns the screen's best rivals: of a few layouts, of one pool, and of `first`'s layout."""
+def promising(question: Question, first: Candidate, before: Screened) -> list[Candidate]:
+    """Returns the screen's best rivals: of a few layouts, of one pool, and of `first`'s layout.
+
+    `before` is the unchanged question's screen. A layout that gains little on it has already lost.
+    """
     spare = question.space.spare
 
     def guessed_usd(candidate: Candidate) -> float:
@@ -51,7 +56,17 @@ def promising(question: Question, first: Candidate) -> list[Candidate]:
         guess = -guessed_per_s(candidate) if question.finds_max_rate else guessed_usd(candidate)
         return guess, candidate.gpus_per_rate
 
-    ranked = sorted((each for each in rivals(question, first) if not each.is_unchecked), key=rank)
+    known: dict[object, float] = {}
+    for each in before.candidates:
+        if not each.is_unchecked:
+            key = tuple(each.layout_keys)
+            known[key] = min(known.get(key, math.inf), each.gpus_per_rate)
+
+    def gains(candidate: Candidate) -> bool:
+        needed = known.get(tuple(candidate.layout_keys), math.inf)
+        return not candidate.is_unchecked and _LEAST_GAIN * candidate.gpus_per_rate < needed
+
+    ranked = sorted(filter(gains, rivals(question, first)), key=rank)
     single = [each for each in ranked if not each.prefill]
     alike = [each for each in ranked if each.layout_keys == first.layout_keys]
     by_layouts: dict[object, Candidate] = {}

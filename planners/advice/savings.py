@@ -13,6 +13,7 @@ from ...models.base.progress import Progress, with_progress
 from ...models.base.settings import with_options
 from ...models.scenarios.options import parse_options
 from ..engines.settings import has_own_head
+from ..screen.screening import Screened
 from ..serving.plan import best_size
 from ..serving.question import Question
 from ..serving.results import PlanOption, Saving
@@ -39,10 +40,11 @@ def find_savings(question: Question, best: PlanOption, progress: Progress) -> li
         gpu_names=[offer.name for offer in offers],
         available={each.name: each.available_gpus for each in offers if each.available_gpus},
     )
+    before = question.screened
     question = question.varied(space=space)
     changes = [*_fp8(question), *_speculation(question), _looser_targets(question, best)]
     tried = with_progress(changes, "Looking for savings", progress)
-    found = filter(None, (_saving(question, best, change) for change in tried))
+    found = filter(None, (_saving(question, best, change, before) for change in tried))
     return sorted(found, key=lambda saving: -saving.share)
 
 
@@ -77,7 +79,9 @@ def _looser_targets(question: Question, best: PlanOption) -> _Change:
     return _Change("looser_targets", options)
 
 
-def _saving(question: Question, best: PlanOption, change: _Change) -> Saving | None:
+def _saving(
+    question: Question, best: PlanOption, change: _Change, before: Screened
+) -> Saving | None:
     options = change.options
     rate_per_s = best._outlook.sized.rate_per_s
     usd_per_hour = best.usd_per_hour or 0
@@ -88,7 +92,7 @@ def _saving(question: Question, best: PlanOption, change: _Change) -> Saving | N
         changed = question.varied(
             scenario=with_options(question.scenario, **parse_options(options))
         )
-        candidates = promising(changed, best._outlook.candidate)
+        candidates = promising(changed, best._outlook.candidate, before)
     except InputError:  # The engine does not take this change with this model and these options.
         return None
     if not (size := best_size(changed, under, candidates)):
