@@ -4,8 +4,8 @@
 
 The runs are InferenceX's with separate pools that have a throughput and an id divisible by 7. A
 plan gets the run's GPU type, engine and precision, its rate of requests, and its p99 latencies as
-targets. With --clients it gets the run's clients in place of their rate, and with --medians its mean
-latencies as targets for the median request.
+targets. With --clients it gets the run's clients in place of their rate, and with --medians its
+mean latencies as targets for the median request.
 """
 
 import argparse

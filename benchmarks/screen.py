@@ -61,9 +61,7 @@ def main() -> None:
                     ratios[role] += _guess_over_need(question, candidate, pool)
     for role, own in ratios.items():
         low, median, high = np.quantile(own, (0.05, 0.5, 1))
-        print(
-            f"{role:8} {len(own):3} pools: 5th percentile {low:.2f}, median {median:.2f}, most {high:.2f}"
-        )
+        print(f"{role:8} {len(own):3} pools: p5 {low:.2f}, median {median:.2f}, most {high:.2f}")
 
 
 if __name__ == "__main__":
