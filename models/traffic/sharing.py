@@ -151,7 +151,9 @@ def with_sharing(
     if not has_turns:
         return traits, input_tokens
     message_tokens = np.maximum(input_tokens - prefix_tokens, 1)
-    return _in_conversations(traits, sharing, registry, message_tokens, output_tokens)
+    return _in_conversations(
+        traits, sharing, registry, prefix_tokens, message_tokens, output_tokens
+    )
 
 
 def _prefix_blocks(
@@ -179,6 +181,7 @@ def _in_conversations(
     traits: RequestTraits,
     sharing: Sharing,
     registry: BlockRegistry,
+    prefix_tokens: Ints,
     message_tokens: Ints,
     output_tokens: Ints,
 ) -> tuple[RequestTraits, Ints]:
@@ -190,20 +193,30 @@ def _in_conversations(
     indices = np.arange(len(message_tokens))
     rounds, conversations = np.divmod(indices, open_count)
     turns = np.minimum((rounds + conversations) % (sharing.turns or 1), rounds)
-    blocks = list(traits.blocks or ())
+    # Each request adds the block of its message, after that of the last turn's output.
+    later = np.flatnonzero(turns)
+    messages = len(registry.tokens) + (1 + (turns > 0)).cumsum() - 1
     output_blocks = np.full_like(indices, -1)
-    for index, (turn, size) in enumerate(zip(turns.tolist(), message_tokens.tolist(), strict=True)):
-        if turn:
-            previous = index - open_count
-            output = registry.number(("output", previous), int(output_tokens[previous]))
-            output_blocks[previous] = output
-            blocks[index] = (*blocks[previous], output)
-        blocks[index] += (registry.number(("message", index), size),)
-    input_tokens = np.array([sum(registry.tokens[block] for block in own) for own in blocks])
+    output_blocks[later - open_count] = messages[later] - 1
+    block_tokens = np.zeros(messages[-1] + 1, np.int64)
+    block_tokens[: len(registry.tokens)] = registry.tokens
+    block_tokens[messages] = message_tokens
+    block_tokens[messages[later] - 1] = output_tokens[later - open_count]
+    blocks: list[tuple[int, ...]] = []
+    for prefix, turn, message in zip(
+        traits.blocks or (), turns.tolist(), messages.tolist(), strict=True
+    ):
+        blocks.append((*blocks[-open_count], message - 1, message) if turn else (*prefix, message))
+    input_tokens = prefix_tokens + message_tokens
+    for turn in range(1, sharing.turns or 1):
+        own = np.flatnonzero(turns == turn)
+        history_tokens = input_tokens[own - open_count] + output_tokens[own - open_count]
+        input_tokens[own] = history_tokens + message_tokens[own]
     # A conversation keeps the adapter and the priority of its first turn.
     traits = replace(
-        traits.take(indices - turns * open_count),
+        replace(traits, blocks=None).take(indices - turns * open_count),
         blocks=blocks,
+        block_tokens=block_tokens.tolist(),
         output_blocks=output_blocks,
         turns=turns,
         conversations=open_count,

@@ -27,8 +27,7 @@ static void end_transfer(Sim *sim, void *argument) {
     discard_sequence(sim, sequence->remote_kv);
     sequence->remote_kv = NULL;
     sequence->num_computed_tokens = sequence->num_prefill_tokens;
-    queue_append(&sequence->engine->arrived, sequence);
-    interrupt(sim, sequence->engine, 0, true);
+    deliver(sim, sequence);
 }
 
 /* ---- The clients ---- */
@@ -124,6 +123,8 @@ static void simulate(Sim *sim) {
     const Requests *requests = &sim->requests;
     sim->decoding = NEW(sim, Sequence *, requests->arrival_s.count);
     if (requests->conversations) sim->next_turns = NEW(sim, Int, requests->arrival_s.count);
+    for (Int pool = 0; pool < sim->num_pools; pool++)
+        sim->num_engines += sim->pools[pool].replicas * sim->pools[pool].stages;
     build_pool(sim, &sim->pools[0], 0);
     if (sim->num_pools == 2) {
         sim->pools[1].hands_over = true;

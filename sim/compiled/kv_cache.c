@@ -21,11 +21,16 @@ static Int reclaim(Replica *engine, Int block, Int tokens) {
     return size_bytes / prefixes->token_bytes / prefixes->page_tokens * prefixes->page_tokens;
 }
 
-/* The room of an evictable block, with the copies of recurrent state that go with it. */
+/* The copies of recurrent state that go with a cached block. */
+static Int saved_state_bytes(const PrefixSettings *prefixes, Int tokens, bool is_last) {
+    return (Int)(fmax((double)tokens / prefixes->tokens_per_state, is_last)
+                 * prefixes->state_bytes);
+}
+
+/* The room of an evictable block. */
 static Int pool_bytes(const PrefixSettings *prefixes, Int tokens, bool is_last) {
     Int kv_bytes = tokens * prefixes->token_bytes;
-    double copies = fmax((double)tokens / prefixes->tokens_per_state, is_last);
-    Int state_bytes = (Int)(copies * prefixes->state_bytes);
+    Int state_bytes = saved_state_bytes(prefixes, tokens, is_last);
     return prefixes->state_ratio ? max(kv_bytes, (Int)(state_bytes / prefixes->state_ratio))
                                  : kv_bytes + state_bytes;
 }
@@ -40,17 +45,21 @@ static void acquire_prefix(Sim *sim, Replica *engine, Sequence *sequence) {
         bool is_in_use = count_user(sim, &engine->ref_counts, block, 1);
         Int found = is_in_use ? tokens : reclaim(engine, block, tokens);
         hit_tokens += is_unbroken * found;
-        is_unbroken &= found >= tokens;
+        if (!is_unbroken || found >= tokens) continue;
+        is_unbroken = engine->tier && find_block(&engine->tier->store, block);
+        sequence->tier_tokens += is_unbroken * (tokens - found);
     }
     if (!sequence->is_new)
         hit_tokens += is_unbroken * reclaim(engine, private_block(prefixes, sequence), 0);
     if (sequence->remote_kv) return;
-    Int tokens = min(hit_tokens, sequence->num_prefill_tokens - 1); /* the last is computed */
+    /* The last token is always computed. */
+    Int tokens = min(hit_tokens + sequence->tier_tokens, sequence->num_prefill_tokens - 1);
     sequence->num_computed_tokens = tokens - modulo(tokens, prefixes->page_tokens);
     if (sequence->is_new) {
         sim->metrics.cached_tokens.at[sequence->request_id] =
             (int32_t)sequence->num_computed_tokens;
         sim->hit_tokens += hit_tokens;
+        sim->tier_hit_tokens += sequence->tier_tokens;
     }
 }
 
@@ -99,6 +108,43 @@ static Int release_prefix(Sim *sim, Replica *engine, const Sequence *sequence, b
             put_block(sim, evictable, block, beyond * prefixes->token_bytes);
     }
     return shared_tokens * prefixes->shared_token_bytes;
+}
+
+/* What crosses a link for this many tokens, from all the GPUs. */
+static inline double sent_bytes(const Pool *pool, Int tokens) {
+    return (double)(tokens * pool->prefixes.token_bytes * pool->port.gpus);
+}
+
+/* Takes a copy of a sequence, and puts its blocks in its engine's tier. */
+static void store_in_tier(Sim *sim, void *argument) {
+    Sequence *copy = argument;
+    const Pool *pool = copy->engine->pool;
+    BlockStore *store = &copy->engine->tier->store;
+    Ints blocks = copy->prefix_blocks;
+    for (Int depth = blocks.count - 1; depth >= 0; depth--) {
+        Int tokens = pool->prefixes.block_tokens.at[blocks.at[depth]];
+        Int state_bytes = saved_state_bytes(&pool->prefixes, tokens, depth == blocks.count - 1);
+        put_block(sim, store, blocks.at[depth],
+                  (tokens * pool->prefixes.token_bytes + state_bytes) * pool->port.gpus);
+    }
+    evict_to(store, pool->tier.capacity_bytes, false);
+    discard_sequence(sim, copy);
+}
+
+/* Sends the tier those of a computed prompt's blocks that it lacks. */
+static void write_through(Sim *sim, Replica *engine, const Sequence *sequence) {
+    Int tokens = 0;
+    for (Int depth = 0; depth < sequence->prefix_blocks.count; depth++) {
+        Int block = sequence->prefix_blocks.at[depth];
+        if (!find_block(&engine->tier->store, block))
+            tokens += engine->pool->prefixes.block_tokens.at[block];
+    }
+    Sequence *copy = unset_sequence(sim); /* the sequence itself may end before they arrive */
+    *copy = *sequence;
+    if (tokens)
+        send_bytes(sim, &engine->writing, sent_bytes(engine->pool, tokens), copy);
+    else
+        store_in_tier(sim, copy);
 }
 
 /* ---- Room ---- */

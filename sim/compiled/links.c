@@ -1,8 +1,4 @@
-/* Transfers that share links evenly, as in `core/links.py`.
- *
- * Every path here crosses two links: the port of a prefill engine, and that of a decode engine. A
- * path without transfers has no state, so it is kept for use between any other two engines.
- */
+/* Transfers that share links evenly, as in `core/links.py`. */
 
 static void end_next_transfer(Sim *, void *);
 
@@ -18,9 +14,12 @@ static void update_counter(Sim *sim, Path *path) {
 /* Sets a timer for the end of the next transfer, at the present share of the links. */
 static void update_rate(Sim *sim, Path *path) {
     update_counter(sim, path);
-    const Link *out = &path->source->port, *in = &path->target->port;
-    double bytes_per_s =
-        fmin(out->bytes_per_s / out->num_transfers, in->bytes_per_s / in->num_transfers);
+    path->last_sharing = sim->sharings;
+    double bytes_per_s = INFINITY;
+    for (Int place = 0; place < path->num_links; place++) {
+        double share = path->links[place]->bytes_per_s / path->links[place]->num_transfers;
+        bytes_per_s = share < bytes_per_s ? share : bytes_per_s;
+    }
     path->bytes_per_ps = bytes_per_s / PS_PER_S;
     double left_bytes = fmax(path->in_flight.items[0].end_bytes - path->counter_bytes, 0);
     Time delay_ps = to_time(ceil(left_bytes / path->bytes_per_ps));
@@ -29,45 +28,54 @@ static void update_rate(Sim *sim, Path *path) {
 
 /* Adds a transfer to a path's links, or takes one off, and gives their paths new rates. */
 static void share_links(Sim *sim, Path *path, Int change) {
-    Link *links[] = {&path->source->port, &path->target->port};
-    links[0]->num_transfers += change;
-    links[1]->num_transfers += change;
+    for (Int place = 0; place < path->num_links; place++)
+        path->links[place]->num_transfers += change;
+    sim->sharings++;
     if (path->in_flight.count) update_rate(sim, path);
-    for (int end = 0; end < 2; end++) {
-        Link *link = links[end];
+    for (Int each = 0; each < path->num_links; each++) {
+        Link *link = path->links[each];
         for (Int place = 0; place < link->paths.count; place++) {
-            if (link->paths.items[place] != path) {
-                update_rate(sim, link->paths.items[place]);
-            } else if (!path->in_flight.count) {
+            Path *other = link->paths.items[place];
+            if (!other->in_flight.count) {
                 REMOVE(link->paths, place);
                 place--;
+            } else if (other->last_sharing != sim->sharings) {
+                update_rate(sim, other);
             }
         }
     }
 }
 
-static Path *path_between(Sim *sim, Replica *source, Replica *target) {
-    for (Int place = 0; place < source->port.paths.count; place++)
-        if (source->port.paths.items[place]->target == target)
-            return source->port.paths.items[place];
-    Path *path =
-        sim->idle_paths.count ? sim->idle_paths.items[--sim->idle_paths.count] : NEW(sim, Path, 1);
-    path->source = source;
-    path->target = target;
-    path->counter_bytes = path->bytes_per_ps = 0;
-    APPEND(sim, source->port.paths, path);
-    APPEND(sim, target->port.paths, path);
-    return path;
-}
-
-/* Starts to move a sequence's KV cache. `end_transfer` gets it one latency after its last byte. */
-static void send_cache(Sim *sim, Sequence *sequence, double size_bytes) {
-    Path *path = path_between(sim, sequence->remote_kv->engine, sequence->engine);
+/* Starts a transfer. The path's `on_arrival` is called one latency after its last byte has left. */
+static void send_bytes(Sim *sim, Path *path, double size_bytes, Sequence *sequence) {
+    if (!path->in_flight.count) {
+        path->counter_bytes = path->bytes_per_ps = 0;
+        for (Int place = 0; place < path->num_links; place++)
+            APPEND(sim, path->links[place]->paths, path);
+    }
     update_counter(sim, path);
     Transfer transfer = {path->counter_bytes + size_bytes, size_bytes, sim->now_ps, path->order++,
                          sequence};
     HEAP_PUSH(sim, path->in_flight, transfer, transfer_is_before);
     share_links(sim, path, 1);
+}
+
+/* The path from a prefill engine to a decoder. One without transfers has no state, so it is then
+ * used between any other two. */
+static Path *path_between(Sim *sim, Replica *source, Replica *target) {
+    for (Int place = 0; place < source->port.paths.count; place++)
+        if (source->port.paths.items[place]->target == target->number)
+            return source->port.paths.items[place];
+    Path *path =
+        sim->idle_paths.count ? sim->idle_paths.items[--sim->idle_paths.count] : NEW(sim, Path, 1);
+    path->links[0] = &source->port;
+    path->links[1] = &target->port;
+    path->num_links = 2;
+    path->source = source->number;
+    path->target = target->number;
+    path->latency_s = target->pool->port.latency_s;
+    path->on_arrival = end_transfer;
+    return path;
 }
 
 static void end_next_transfer(Sim *sim, void *argument) {
@@ -76,11 +84,12 @@ static void end_next_transfer(Sim *sim, void *argument) {
     Transfer transfer = path->in_flight.items[0];
     HEAP_DROP_FIRST(path->in_flight, transfer_is_before);
     share_links(sim, path, -1);
-    if (!path->in_flight.count) APPEND(sim, sim->idle_paths, path);
+    if (!path->in_flight.count && path->on_arrival == end_transfer)
+        APPEND(sim, sim->idle_paths, path);
     if (sim->record && transfer.size_bytes) {
-        TransferRow row = {path->source->number, path->target->number, transfer.start_ps,
-                           sim->now_ps, transfer.size_bytes};
+        TransferRow row = {path->source, path->target, transfer.start_ps, sim->now_ps,
+                           transfer.size_bytes};
         APPEND(sim, sim->transfers, row);
     }
-    call_later(sim, path->target->pool->port.latency_s, end_transfer, transfer.sequence);
+    call_later(sim, path->latency_s, path->on_arrival, transfer.sequence);
 }

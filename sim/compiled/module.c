@@ -116,6 +116,10 @@ static void read_router(Borrowed *borrowed, PyObject *from, RouterSettings *to) 
     READ(slack_requests);
 }
 
+static void read_tier(Borrowed *borrowed, PyObject *from, TierSettings *to) {
+    READ(has_cache), READ(capacity_bytes), READ(links_bytes_per_s), READ(latency_s);
+}
+
 static void read_port(Borrowed *borrowed, PyObject *from, PortSettings *to) {
     READ(gpus), READ(extra_state_bytes), READ(bytes_per_s), READ(latency_s);
 }
@@ -125,6 +129,7 @@ static void read_pool(Borrowed *borrowed, PyObject *from, Pool *to) {
     read_costs(borrowed, item(from, "costs"), &to->costs);
     read_kv_cache(borrowed, item(from, "kv_cache"), &to->kv_cache);
     read_prefixes(borrowed, item(from, "prefixes"), &to->prefixes);
+    read_tier(borrowed, item(from, "tier"), &to->tier);
     read_scheduler(borrowed, item(from, "scheduler"), &to->scheduler);
     read_router(borrowed, item(from, "router"), &to->router_settings);
     read_router(borrowed, item(from, "engine_router"), &to->engine_router_settings);
@@ -147,7 +152,7 @@ static void read_requests(Borrowed *borrowed, PyObject *from, Requests *to) {
 
 static void read_metrics(Borrowed *borrowed, PyObject *from, RequestMetrics *to) {
     READ(queued_ps), READ(admitted_ps), READ(prefilled_ps), READ(first_token_ps), READ(finished_ps);
-    READ(streams), READ(engines), READ(cached_tokens);
+    READ(fetching_ps), READ(streams), READ(engines), READ(cached_tokens);
 }
 
 /* ---- Calls to Python during a run, which take the GIL for as long as they last ---- */
@@ -196,10 +201,10 @@ static PyObject *results(Sim *sim) {
     if (sim->outcome == OUT_OF_MEMORY) return PyErr_NoMemory();
     if (sim->outcome == BEYOND_LOOKUPS)
         return PyErr_Format(PyExc_IndexError, "A step is larger than the lookups of its costs.");
-    return Py_BuildValue("dLLNN(NN)", sim->now_ps, (long long)sim->preemptions,
-                         (long long)sim->hit_tokens, AS_BYTES(sim->stalls),
-                         AS_BYTES(sim->transfers), joined_log(&sim->pools[0]),
-                         joined_log(&sim->pools[1]));
+    return Py_BuildValue("dL(LL)NN(NN)", sim->now_ps, (long long)sim->preemptions,
+                         (long long)sim->hit_tokens, (long long)sim->tier_hit_tokens,
+                         AS_BYTES(sim->stalls), AS_BYTES(sim->transfers),
+                         joined_log(&sim->pools[0]), joined_log(&sim->pools[1]));
 }
 
 static void simulate_until_exit(Sim *sim) {
@@ -235,7 +240,7 @@ static PyMethodDef methods[] = {
      "run(requests, metrics, leap, record, watch, *pools)\n\n"
      "Fills the arrays of `metrics`. Returns the time of the end, the preemptions, the tokens "
      "that\n"
-     "hit the prefix cache, and as bytes the stalls, the transfers and each pool's step log."},
+     "hit each prefix cache, and as bytes the stalls, the transfers and each pool's step log."},
     {NULL},
 };
 

@@ -156,6 +156,13 @@ static Int interrupt(Sim *sim, Replica *engine, Int after_steps, bool cuts_leap)
     return engine->step + steps;
 }
 
+/* Tells an engine of a sequence whose transfer has arrived. */
+static void deliver(Sim *sim, void *argument) {
+    Sequence *sequence = argument;
+    queue_append(&sequence->engine->arrived, sequence);
+    interrupt(sim, sequence->engine, 0, true);
+}
+
 /* Takes a new sequence. Behind other waiting ones it changes nothing, so a leap goes on. */
 static void submit(Sim *sim, Replica *engine, Sequence *sequence) {
     sequence->engine = engine;

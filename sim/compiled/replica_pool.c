@@ -65,6 +65,26 @@ static Router new_router(Sim *sim, const RouterSettings *settings, Int choices) 
     return (Router){settings, choices, 0, NEW(sim, Int, choices), sent};
 }
 
+/* Joins an engine to its replica's offload tier. */
+static void connect_tier(Sim *sim, Replica *engine, TierCache *tier) {
+    const TierSettings *settings = &engine->pool->tier;
+    const double *bytes_per_s = settings->links_bytes_per_s.at;
+    engine->tier = tier;
+    engine->tier_port_in.bytes_per_s = engine->tier_port_out.bytes_per_s = bytes_per_s[0];
+    tier->out.bytes_per_s = tier->in.bytes_per_s = bytes_per_s[1];
+    tier->memory.bytes_per_s = bytes_per_s[2];
+    engine->reading = (Path){.links = {&engine->tier_port_in, &tier->out, &tier->memory},
+                             .source = sim->num_engines,
+                             .target = engine->number,
+                             .on_arrival = deliver};
+    engine->writing = (Path){.links = {&engine->tier_port_out, &tier->in, &tier->memory},
+                             .source = engine->number,
+                             .target = sim->num_engines,
+                             .on_arrival = store_in_tier};
+    engine->reading.num_links = engine->writing.num_links = 3;
+    engine->reading.latency_s = engine->writing.latency_s = settings->latency_s;
+}
+
 static void build_pool(Sim *sim, Pool *pool, Int first_number) {
     const KVCacheSettings *cache = &pool->kv_cache;
     pool->budgets = NEW(sim, Int, pool->costs.ranks);
@@ -76,6 +96,7 @@ static void build_pool(Sim *sim, Pool *pool, Int first_number) {
     for (Int replica = 0; replica < pool->replicas; replica++)
         pool->engine_routers[replica] =
             new_router(sim, &pool->engine_router_settings, pool->stages);
+    TierCache *tiers = pool->tier.has_cache ? NEW(sim, TierCache, pool->replicas) : NULL;
     pool->engines = NEW(sim, Replica, pool->replicas * pool->stages);
     for (Int index = 0; index < pool->replicas * pool->stages; index++) {
         Replica *engine = &pool->engines[index];
@@ -85,6 +106,7 @@ static void build_pool(Sim *sim, Pool *pool, Int first_number) {
         engine->free_bytes = cache->size_bytes;
         engine->free_slots = cache->slots;
         engine->port.bytes_per_s = pool->port.bytes_per_s;
+        if (tiers) connect_tier(sim, engine, &tiers[index / pool->stages]);
         engine->decoding.all.due = NEW(sim, Int, 2 * cache->block_length);
         engine->decoding.below_knot = NEW(sim, Sums, cache->knots.count);
         for (Int knot = 0; knot < cache->knots.count; knot++)

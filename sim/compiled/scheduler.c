@@ -40,17 +40,25 @@ static void record_token(Sim *sim, const Sequence *sequence) {
     }
 }
 
-/* Lets an admitted sequence decode, once its cache has arrived. */
+/* Lets an admitted sequence run, once its transfer has arrived. */
 static void resume(Sim *sim, Replica *engine, Sequence *sequence) {
     engine->num_fetching--;
     if (engine->pool->scheduler.projects_peak) shift_forecast(sim, engine, sequence);
-    record_token(sim, sequence);
-    start_decoding(sim, engine, sequence);
+    if (sequence->num_computed_tokens >= sequence->num_prefill_tokens) {
+        record_token(sim, sequence);
+        start_decoding(sim, engine, sequence);
+        return;
+    }
+    queue_append(&engine->prefilling, sequence);
+    if (!sequence->was_preempted)
+        sim->metrics.fetching_ps.at[sequence->request_id] +=
+            to_double(sim->now - sequence->fetch_start_ps);
 }
 
 /* The step that ends a prompt also gives a token, which may be the sequence's last. */
 static void end_prefill(Sim *sim, Replica *engine, Sequence *sequence) {
     dequeue(sequence);
+    if (engine->tier && sequence->prefix_blocks.count) write_through(sim, engine, sequence);
     if (sequence->length == sequence->final_length) {
         record_token(sim, sequence);
         queue_append(&engine->finished, sequence);
@@ -191,7 +199,13 @@ static Int schedule_waiting(Sim *sim, Replica *engine) {
             Int size_bytes =
                 kv_bytes(&pool->kv_cache, sequence->length) + pool->port.extra_state_bytes;
             engine->num_fetching++;
-            send_cache(sim, sequence, (double)(size_bytes * pool->port.gpus));
+            Path *path = path_between(sim, sequence->remote_kv->engine, engine);
+            send_bytes(sim, path, (double)(size_bytes * pool->port.gpus), sequence);
+        } else if (sequence->tier_tokens) {
+            engine->num_fetching++;
+            sequence->fetch_start_ps = sim->now;
+            send_bytes(sim, &engine->reading, sent_bytes(pool, sequence->tier_tokens), sequence);
+            sequence->tier_tokens = 0;
         } else {
             queue_append(&engine->prefilling, sequence);
             add_chunk(engine, sequence, rank);

@@ -84,6 +84,13 @@ typedef struct {
     double max_imbalance, slack_requests;
 } RouterSettings;
 
+/* The prefix cache in each replica's offload tier, and the three `tier_links` to it. */
+typedef struct {
+    Int has_cache, capacity_bytes;
+    Floats links_bytes_per_s;
+    double latency_s;
+} TierSettings;
+
 /* How a pool's KV caches cross to another pool. */
 typedef struct {
     Int gpus, extra_state_bytes;
@@ -105,7 +112,7 @@ typedef struct {
 
 /* The arrays of `RequestMetrics`, which the run fills. */
 typedef struct {
-    Floats queued_ps, admitted_ps, prefilled_ps, first_token_ps, finished_ps, streams;
+    Floats queued_ps, admitted_ps, prefilled_ps, first_token_ps, finished_ps, fetching_ps, streams;
     Ints engines;
     SmallInts cached_tokens;
 } RequestMetrics;
@@ -129,7 +136,7 @@ typedef struct __attribute__((packed)) {
     float transit_bytes, tier_weights_bytes, tier_cache_bytes;
 } StepRow;
 
-/* A finished transfer, between two engines by their numbers. */
+/* A finished transfer, between two engines by their numbers. A tier has the one after the last. */
 typedef struct {
     double source, target, start_ps, end_ps, size_bytes;
 } TransferRow;
@@ -160,11 +167,15 @@ typedef struct {
 } Transfer;
 
 struct Path {
-    Replica *source, *target;
+    Link *links[3];
+    Int num_links, source, target;
+    double latency_s;
+    Callback *on_arrival; /* gets the transfer's sequence */
     double counter_bytes, bytes_per_ps;
     Time counted_until_ps;
     VECTOR(Transfer) in_flight; /* a heap */
     Int order, timer;
+    Int last_sharing; /* the value of `Sim.sharings` when it last got a new rate */
 };
 
 /* ---- An engine ---- */
@@ -185,7 +196,8 @@ struct Sequence {
     Int num_computed_tokens, ready_step, admission_order, clock_offset, knots_passed;
     Int chunk_tokens, chunk_rank; /* of its prompt, in the present batch */
     bool is_new, has_chunk, was_preempted, is_handed_over;
-    Time preempted_ps;
+    Time preempted_ps, fetch_start_ps;
+    Int tier_tokens; /* of its prompt, that it must fetch from the offload tier */
     Ints prefix_blocks;
     Replica *engine;
     Sequence *remote_kv; /* itself in the prefill engine, until its cache has come from there */
@@ -232,6 +244,12 @@ typedef struct {
     Sequence *refused;
 } Projection;
 
+/* One replica's offload tier, which its virtual engines share. */
+typedef struct {
+    BlockStore store;
+    Link out, in, memory;
+} TierCache;
+
 /* A `Replica`, with its `Scheduler`, its `KVCacheManager` and its `KVConnector`. */
 struct Replica {
     Pool *pool;
@@ -246,7 +264,9 @@ struct Replica {
     Int step, num_decodes, growth_bytes, blocked;
     Int num_chunks; /* the first so many of `prefilling` are in the batch */
 
-    Link port;
+    Link port, tier_port_in, tier_port_out;
+    TierCache *tier; /* NULL if it has no prefix cache */
+    Path reading, writing;
     Int num_fetching;
     Queue arrived;
 
@@ -271,6 +291,7 @@ struct Pool {
     StepLookups costs;
     KVCacheSettings kv_cache;
     PrefixSettings prefixes;
+    TierSettings tier;
     SchedulerSettings scheduler;
     RouterSettings router_settings, engine_router_settings;
     PortSettings port;
@@ -292,7 +313,7 @@ struct Sim {
     Requests requests;
     RequestMetrics metrics;
     Pool pools[2]; /* the one that decodes, and then any that only prefills */
-    Int num_pools, leap, record;
+    Int num_pools, num_engines, leap, record;
 
     Time now;
     double now_ps; /* the same, as it is recorded */
@@ -304,10 +325,11 @@ struct Sim {
     Int unsent, num_sent, num_finished, num_watches;
     Int *next_turns;
     Sequence **decoding; /* by request id, or NULL */
+    Int sharings; /* how often links have been shared out anew */
     VECTOR(Path *) idle_paths;
     VECTOR(Sequence *) idle_sequences; /* for reuse, which is quicker than `malloc` */
 
-    Int preemptions, hit_tokens;
+    Int preemptions, hit_tokens, tier_hit_tokens;
     VECTOR(Stall) stalls;
     VECTOR(TransferRow) transfers;
 

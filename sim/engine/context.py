@@ -38,6 +38,21 @@ class TierPaths(NamedTuple):
     internal: Path  # for work that is computed in the tier, and so crosses no link
 
 
+def tier_links(engine: EngineId, config: EngineConfig, tier: Tier) -> list[list[tuple[str, float]]]:
+    """For reading and then for writing, the name and the bytes a second of each link that a
+    transfer crosses: the GPUs' ports, the tier's own link and the tier's memory."""
+    name = engine.tier_name(tier)
+    ports_bytes_per_s = config.parallel.tp * port_bytes_per_s(config.device, tier.port)
+    return [
+        [
+            (f"{engine} {tier.port} port {gpu_side}", ports_bytes_per_s),
+            (f"{name} {tier_side}", tier.link_bytes_per_s),
+            (f"{name} memory", tier.internal_bytes_per_s),
+        ]
+        for gpu_side, tier_side in (("in", "out"), ("out", "in"))
+    ]
+
+
 @dataclass
 class SimContext:
     """The clock, the traffic and the switches of a run, with its records and its links."""
@@ -58,17 +73,13 @@ class SimContext:
         self.path = cache(lambda latency_s, *links: Path(env, links, latency_s, log))
 
     def tier_paths(self, engine: EngineId, config: EngineConfig, tier: Tier) -> TierPaths:
-        """A transfer crosses the GPUs' ports, the tier's own link and the tier's memory."""
-        name = engine.tier_name(tier)
-        ports_bytes_per_s = config.parallel.tp * port_bytes_per_s(config.device, tier.port)
-        memory = self.link(f"{name} memory", tier.internal_bytes_per_s)
+        """The paths over `tier_links`."""
         reading, writing = (
-            self.path(
-                tier.latency_us * 1e-6,
-                self.link(f"{engine} {tier.port} port {gpu_side}", ports_bytes_per_s),
-                self.link(f"{name} {tier_side}", tier.link_bytes_per_s),
-                memory,
-            )
-            for gpu_side, tier_side in (("in", "out"), ("out", "in"))
+            [self.link(*link) for link in links] for links in tier_links(engine, config, tier)
         )
-        return TierPaths(reading, writing, self.path(0, memory))
+        latency_s = tier.latency_us * 1e-6
+        return TierPaths(
+            self.path(latency_s, *reading),
+            self.path(latency_s, *writing),
+            self.path(0, reading[-1]),
+        )

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from ...estimators.serving.step import PS_PER_S, StepCosts
+from ...models.base.units import GIB
 from ...models.hardware.edits import Hardware
 from ...models.serving.deployment import DisaggConfig, Mechanisms
 from ...models.serving.mechanisms import DRAFT_OPTIONS
@@ -21,7 +22,7 @@ from ..compiled import load_loop
 from ..core.links import Link, TransferLog
 from ..core.records import RequestMetrics, StepLog, unpack_log
 from ..core.sequence import sequence_lengths
-from ..engine.context import EngineId
+from ..engine.context import EngineId, tier_links
 from ..engine.eviction import BlockStore
 from ..engine.kv_cache import KVCacheManager
 from ..engine.prefix_cache import (
@@ -38,7 +39,7 @@ from .routers import MAX_IMBALANCE, SLACK_REQUESTS, Router, follows_prefixes
 from .run import Run
 
 _OPTIONS = {
-    *("kv_allocation", "block_tokens", "prefix_caching"),
+    *("kv_allocation", "block_tokens", "prefix_caching", "kv_offload_gib"),
     *("attention_dp", "dcp", "expert_skew", "draft_tokens", *DRAFT_OPTIONS),
     *("prefetch_depth", "compute_in_tier"),  # an engine sets these even if nothing is offloaded
     *Hardware().option_values(),
@@ -60,6 +61,7 @@ def can_run_compiled(design: Design, workload: Workload) -> bool:
             _sets_only(pool, _PARTS_OF_A_DESIGN)
             and type(pool.costs) is StepCosts
             and not (pool.costs.streaming or pool.config.has_adapters)
+            and not pool.config.tier().pooled
             and _has_listed_options(pool.config.mechanisms)
             for pool in design.pools
         )
@@ -96,7 +98,7 @@ def run_compiled(
 
     pools = routed_pools(design) if design.prefill else [design]
     ports = handover_ports(design) if design.prefill else [Port("unused", 0)]
-    end_ps, metrics.preemptions, hit_tokens, stalls, sent_caches, logs = loop.run(
+    end_ps, metrics.preemptions, hit_tokens, stalls, moves, logs = loop.run(
         _requests(design, workload, clients, clients.watch_counts() if watch else []),
         vars(metrics),
         leap,
@@ -104,35 +106,45 @@ def run_compiled(
         stops,
         *(_pool(pool, port, workload.traits) for pool, port in zip(pools, ports, strict=True)),
     )
-    metrics.hit_tokens["gpu"] = hit_tokens
+    metrics.hit_tokens.update(
+        dict(zip(("gpu", design.config.tier().name), hit_tokens, strict=True))
+    )
     requests, gaps_ps = np.frombuffer(stalls, np.int64).reshape(-1, 2).T.tolist()
     metrics.stalls_ps = list(zip(requests, gaps_ps, strict=True))
     names = ("decode", "prefill") if design.prefill else ("replica",)
     engines = [
         each for name, pool in zip(names, pools, strict=True) for each in engine_ids(name, pool)
     ]
-    if sent_caches:
-        _log_transfers(transfers, sent_caches, engines, dict(zip(names, ports, strict=True)))
+    if moves:
+        _log_transfers(transfers, moves, engines, design)
     return so_far(end_ps, list(map(unpack_log, logs[: len(pools)])), engines)
 
 
 def _log_transfers(
-    log: TransferLog, packed: bytes, engines: list[EngineId], ports: dict[str, Port]
+    log: TransferLog, packed: bytes, engines: list[EngineId], design: Design
 ) -> None:
-    """Records the loop's rows, which name the two engines of each transfer, by their links."""
+    """Records the loop's transfers by their links. Each row has the numbers of its source and its
+    target, of which one may be that of no engine, and then stands for the offload tier."""
+    link = cache(Link)
+    ports = handover_ports(design) if design.prefill else []
+    entrance = design.pools[-1].config
+    tier_number = len(engines)
 
-    @cache
-    def link(number: int) -> Link:
-        port = ports[engines[number].pool]
-        return Link(f"{engines[number]} {port.name}", port.bytes_per_s)
+    def kind(source: int, target: int) -> int:
+        if tier_number in (source, target):
+            reading, writing = tier_links(engines[min(source, target)], entrance, entrance.tier())
+            links = reading if source == tier_number else writing
+            return log.kind("prefix", tuple(link(*each) for each in links))
+        ends = zip((source, target), reversed(ports), strict=True)
+        own = (link(f"{engines[end]} {port.name}", port.bytes_per_s) for end, port in ends)
+        return log.kind("cache", tuple(own))
 
     rows = np.frombuffer(packed).reshape(-1, 5)
-    pairs = (rows[:, 0] * len(engines) + rows[:, 1]).astype(np.int64)
+    pairs = (rows[:, 0] * (tier_number + 1) + rows[:, 1]).astype(np.int64)
     distinct, firsts, places = np.unique(pairs, return_index=True, return_inverse=True)
     kinds = np.empty(len(distinct))
     for place in np.argsort(firsts).tolist():  # in the order of their first use
-        ends = divmod(int(distinct[place]), len(engines))
-        kinds[place] = log.kind("cache", tuple(map(link, ends)))
+        kinds[place] = kind(*divmod(int(distinct[place]), tier_number + 1))
     log.extend(np.column_stack([kinds[places], rows[:, 2:]]))
 
 
@@ -174,6 +186,7 @@ def _pool(design: Design, port: Port, traits: RequestTraits) -> Settings:
         "costs": design.costs.lookups._asdict(),
         "kv_cache": _kv_cache(design),
         "prefixes": _prefixes(design, traits),
+        "tier": _tier(design),
         "scheduler": {
             "max_batched_tokens": config.limits.max_batched_tokens,
             "prefill_first": engine.prefill_first,
@@ -219,6 +232,18 @@ def _prefixes(design: Design, traits: RequestTraits) -> Settings:
         "tokens_per_state": TOKENS_PER_STATE,
         "state_ratio": config.engine.state_ratio or 0,
         "block_tokens": in_whole_pages(traits, config.engine.block_tokens) if is_on else _ints(()),
+    }
+
+
+def _tier(design: Design) -> Settings:
+    config = design.config
+    tier = config.tier()
+    reading, _ = tier_links(EngineId("any", 0, 0), config, tier)
+    return {
+        "has_cache": has_prefix_cache(config) and tier.cache_gib > 0,
+        "capacity_bytes": int(tier.cache_gib * GIB),
+        "links_bytes_per_s": np.array([bytes_per_s for _, bytes_per_s in reading], float),
+        "latency_s": tier.latency_us * 1e-6,
     }
 
 

@@ -54,6 +54,8 @@ def random_options(seed, models):
     options |= rng.choice([{"max_num_seqs": 6, "max_batched_tokens": 64}, {"max_num_seqs": 24}])
     for ways in MECHANISMS:
         options |= rng.choice(ways) if rng.random() < 0.45 else {}
+    if options.keys() & {"shared_prefix_tokens", "turns"}:
+        options["kv_offload_gib"] = rng.choice([0, 0.02, 1])
     model = "experts" if "ep" in options else rng.choice(list(models))
     options["kv_cache_tokens"] *= 5 if model == "recurrent" else 1
     return {"model": models[model], **options}
@@ -121,6 +123,7 @@ def test_any_mix_gives_the_same_times_counters_and_logs(models):
         run = assert_twins(design, workload, seed % 10 > 0, seed % 11 > 0, stop_at)
         arisen["preemptions"] += bool(run.metrics.stalls_ps)
         arisen["hits"] += bool(run.metrics.cached_tokens.any())
+        arisen["hits in the host"] += bool(run.metrics.hit_tokens["host"])
         arisen["rejections"] += bool(run.rejected.any())
         arisen["transfers"] += any(run.transfers)
         arisen["stops"] += bool(np.isnan(run.finished_s[~run.rejected]).any())
@@ -154,7 +157,7 @@ def test_a_run_may_outlast_64_bits_of_picoseconds(models, options):
         {"batching": "static"},
         {"prefill_sm_share": 0.4},
         {"weights_offload_share": 0.3},
-        {"kv_offload_gib": 1},
+        {"kv_offload_gib": 1, "offload_tier": "nvme"},
         {"eviction": "lfu"},
         {"router": lambda arrival, loads: 0},
     ],
