@@ -79,6 +79,23 @@ class RequestTraits:
         starts = np.cumsum([0, *map(len, chains)] if chains else [], dtype=np.int64)
         return blocks, starts, np.array(self.block_tokens, np.int64)
 
+    def in_whole_pages(self, page_tokens: int) -> Ints:
+        """Return each block's tokens, when a KV page belongs to the block in which it ends."""
+        if page_tokens not in self._paged_tokens:
+            blocks, starts, block_tokens = self.flat_blocks
+            paged = block_tokens.copy()
+            if len(blocks) and (block_tokens % page_tokens).any():
+                tokens = block_tokens[blocks]
+                so_far = np.append(0, tokens.cumsum())
+                ends = so_far[1:] - so_far[starts[:-1]].repeat(np.diff(starts))  # in each prompt
+                paged[blocks] = (ends // page_tokens - (ends - tokens) // page_tokens) * page_tokens
+            self._paged_tokens[page_tokens] = paged
+        return self._paged_tokens[page_tokens]
+
+    @cached_property
+    def _paged_tokens(self) -> dict[int, Ints]:
+        return {}
+
     def take(self, indices: Ints) -> "RequestTraits":
         """Return the traits of the requests at these indices."""
         columns: dict[str, Any] = {

@@ -22,6 +22,22 @@ static inline void hash_block(BlockStore *store, Block *block) {
     *bucket = block;
 }
 
+/* These two take a block out of the order of use, and put it at the end. */
+static inline void unlink_block(BlockStore *store, const Block *block) {
+    *(block->older ? &block->older->newer : &store->oldest) = block->newer;
+    *(block->newer ? &block->newer->older : &store->newest) = block->older;
+    store->size -= block->size;
+}
+
+static inline void link_block(BlockStore *store, Block *block, Int size) {
+    block->size = size;
+    block->older = store->newest;
+    block->newer = NULL;
+    *(store->newest ? &store->newest->newer : &store->oldest) = block;
+    store->newest = block;
+    store->size += size;
+}
+
 static Int remove_block(BlockStore *store, Block *block) {
     if (block->id != SPENT) {
         Block **link = bucket_of(store, block->id);
@@ -29,12 +45,10 @@ static Int remove_block(BlockStore *store, Block *block) {
         *link = block->next_in_bucket;
         store->count--;
     }
-    *(block->older ? &block->older->newer : &store->oldest) = block->newer;
-    *(block->newer ? &block->newer->older : &store->newest) = block->older;
-    Int size = block->size;
-    store->size -= size;
-    discard(block);
-    return size;
+    unlink_block(store, block);
+    block->next_in_bucket = store->idle;
+    store->idle = block;
+    return block->size;
 }
 
 /* Removes a block, and returns how much of it was still there. */
@@ -44,17 +58,25 @@ static inline Int take_block(BlockStore *store, Int id) {
 }
 
 static Block *append_block(Sim *sim, BlockStore *store, Int id, Int size) {
-    Block *block = resize(sim, NULL, sizeof *block);
-    *block = (Block){.id = id, .size = size, .older = store->newest};
-    *(store->newest ? &store->newest->newer : &store->oldest) = block;
-    store->size += size;
-    return store->newest = block;
+    Block *block = store->idle;
+    if (block)
+        store->idle = block->next_in_bucket;
+    else
+        block = resize(sim, NULL, sizeof *block);
+    block->id = id;
+    link_block(store, block, size);
+    return block;
 }
 
 /* Adds a block, or marks it as just used. */
 static void put_block(Sim *sim, BlockStore *store, Int id, Int size) {
-    take_block(store, id);
-    if (store->count == store->num_buckets) {
+    Block *block = find_block(store, id);
+    if (block) {
+        unlink_block(store, block);
+        link_block(store, block, size);
+        return;
+    }
+    if (2 * store->count >= store->num_buckets) {
         discard(store->buckets);
         store->num_buckets = max(4 * store->num_buckets, 16);
         store->buckets = NEW(sim, Block *, store->num_buckets);

@@ -211,6 +211,7 @@ typedef struct Block {
 
 typedef struct {
     Block *oldest, *newest, **buckets;
+    Block *idle; /* a list of removed blocks, for reuse */
     Int count, num_buckets; /* of the hash table */
     Int size;
 } BlockStore;

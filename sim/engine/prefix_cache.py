@@ -22,10 +22,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
-
 from ...models.serving.engine_config import EngineConfig
-from ...models.traffic.sharing import Ints, RequestTraits
 from ..core.links import Fetch
 from ..core.sequence import Sequence
 from .context import SimContext, TierPaths
@@ -41,18 +38,6 @@ class TierCache(NamedTuple):
     store: BlockStore
     capacity_bytes: float
     paths: TierPaths
-
-
-def in_whole_pages(traits: RequestTraits, page_tokens: int) -> Ints:
-    """The tokens of each prefix block, when a page belongs to the block in which it ends."""
-    blocks, starts, block_tokens = traits.flat_blocks
-    paged = block_tokens.copy()
-    if len(blocks) and (block_tokens % page_tokens).any():
-        tokens = block_tokens[blocks]
-        so_far = np.append(0, tokens.cumsum())
-        ends = so_far[1:] - so_far[starts[:-1]].repeat(np.diff(starts))  # within each prompt
-        paged[blocks] = (ends // page_tokens - (ends - tokens) // page_tokens) * page_tokens
-    return paged
 
 
 def has_prefix_cache(config: EngineConfig) -> bool:
@@ -72,7 +57,7 @@ class PrefixCache:
 
     context: SimContext
     config: EngineConfig
-    block_tokens: list[int]  # by prefix block, from `in_whole_pages`
+    block_tokens: list[int]  # by prefix block, from `RequestTraits.in_whole_pages`
     evictable: BlockStore
     tiers: list[TierCache]  # in the order in which they are searched
 

@@ -29,7 +29,6 @@ from ..engine.prefix_cache import (
     TOKENS_PER_STATE,
     has_divisible_blocks,
     has_prefix_cache,
-    in_whole_pages,
 )
 from .clients import Clients, Watch
 from .design import Design
@@ -231,7 +230,7 @@ def _prefixes(design: Design, traits: RequestTraits) -> Settings:
         "state_bytes": int(config.state.fixed_bytes),
         "tokens_per_state": TOKENS_PER_STATE,
         "state_ratio": config.engine.state_ratio or 0,
-        "block_tokens": in_whole_pages(traits, config.engine.block_tokens) if is_on else _ints(()),
+        "block_tokens": traits.in_whole_pages(config.engine.block_tokens) if is_on else _ints(()),
     }
 
 

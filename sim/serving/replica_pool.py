@@ -19,7 +19,6 @@ from ..engine.prefix_cache import (
     TierCache,
     has_divisible_blocks,
     has_prefix_cache,
-    in_whole_pages,
 )
 from ..engine.replica import Replica
 from ..engine.scheduler import Scheduler
@@ -90,7 +89,7 @@ class ReplicaPool:
 
         self._block_tokens: list[int] = []
         if has_prefix_cache(config):
-            self._block_tokens = in_whole_pages(traits, config.engine.block_tokens).tolist()
+            self._block_tokens = traits.in_whole_pages(config.engine.block_tokens).tolist()
         self.engines: list[Replica] = list(map(self._new_engine, range(len(self.ids))))
 
     def route(self, sequence: Sequence, replica: int | None = None) -> int:
