@@ -50,6 +50,7 @@ class BestFirstSearch(ABC):
     """Whether a design that could come first, but passes marginally, gets a longer trial."""
     best_checked: str = ""
     """If a design with an unchecked token budget won, what is known of the best other one."""
+    _records: bool = False  # Only a design that is to be reported needs its steps logged.
     _brackets: list[CandidateBracket] = field(default_factory=list)
     _listed: list[CandidateBracket] = field(default_factory=list)
 
@@ -58,6 +59,7 @@ class BestFirstSearch(ABC):
 
         If all the others are disaggregated, the last is the best that is not, for comparison.
         """
+        self._records = True
         candidates = self.screened.candidates
         per_gpu = math.ceil(top / max(1, len({each.layout.offer.name for each in candidates})))
         everything = self._opened(candidates)
@@ -77,9 +79,13 @@ class BestFirstSearch(ABC):
                 best = self._best([each for each in brackets if not each.prefill_replicas])
             if not (best := best or self._best(list(filter(adds_variety, brackets)))):
                 break
+            simplest = self._simplest(best, everything)
+            if not self._confirm_whole(simplest):
+                best.proof, best.level = None, max(best.level, best.levels.stop)
+                continue
             if not listed and not best.candidate.is_unchecked:
                 brackets = checked
-            listed.append(self._simplest(best, everything))
+            listed.append(simplest)
         self._brackets = brackets
         if any(bracket.candidate.is_unchecked for bracket in listed):
             self.best_checked = "no layout meets the targets"
@@ -236,7 +242,8 @@ class BestFirstSearch(ABC):
         trials = bracket.long_trials
         if key not in trials:
             design, load = self._at(bracket, level)
-            trial = load.confirm(design, retry=self.retries and not self._listed)
+            record = self._records and not load.tries_part(design)
+            trial = load.confirm(design, record, self.retries and not self._listed)
             if trial.missed:
                 return trial
             trials.clear()
@@ -258,6 +265,23 @@ class BestFirstSearch(ABC):
             bracket.proof = self._long_trial(bracket, level)
         else:
             bracket.refute()
+
+    def _confirm_whole(self, bracket: CandidateBracket) -> bool:
+        """Runs all of a deployment of which only a part was tried, and eases it until it passes."""
+        design, load = self._at(bracket, bracket.level)
+        if not load.tries_part(design):
+            return True
+        while not bracket.is_exhausted:
+            design, load = self._at(bracket, bracket.level)
+            bracket.proof = load.confirm(design)
+            if not bracket.proof.missed:
+                return True
+            self._ease(bracket)
+        return False
+
+    def _ease(self, bracket: CandidateBracket) -> None:
+        """Makes the targets easier to meet by a percent or two."""
+        bracket.level += 1
 
     def finalist(self, bracket: CandidateBracket) -> Finalist:
         """Returns the confirmed design, with the scenario that reproduces its trial."""

@@ -26,6 +26,7 @@ _MAX_OVERSIZING = 50  # The search gives up at this many times the screen's repl
 _HOPELESS_FACTOR = 3  # The search for a runner-up gives up at this many times the winner's cost.
 _AMPLE_FACTOR = 2  # A pool of so many times the replicas is taken not to be the cause of a miss.
 _FLUID_ERROR = 1.15  # No headroom is sought beyond this factor on the fluid model's capacity.
+_EASING = 1.01  # Each pool grows by this factor if a part of it passed and the whole did not.
 _FEW_REPLICAS = 8  # This many replicas are always tried.
 
 
@@ -127,6 +128,10 @@ class MinCostSearch(BestFirstSearch):
             bracket.fault = f"misses {missed_text(missed)} with any prefill pool"
         self._resize_prefill(bracket, size + 1 + max(size - _lowest(prefill), 0) // 4 + size // 32)
         return True
+
+    def _ease(self, bracket: CandidateBracket) -> None:
+        bracket.level = math.ceil(_EASING * bracket.level)
+        self._resize_prefill(bracket, math.ceil(_EASING * bracket.prefill_replicas))
 
     def _lowest_level(self, bracket: CandidateBracket) -> int:
         return 1

@@ -83,6 +83,10 @@ class Load(ABC):
         """The factor on the rate that allows for sampling error."""
         return 1
 
+    def tries_part(self, design: Design) -> bool:
+        """Whether a trial that is not recorded runs only a part of this deployment."""
+        return False
+
     def finished_run(self, design: Design) -> Run:
         """Simulates a short run to its end however many requests are late, for its latencies."""
         traffic = self.traffic
@@ -182,11 +186,13 @@ class GeneratedLoad(Load):
         return (self._surged(self.traffic, self._confirmed).rate or 1) / (self.traffic.rate or 1)
 
     def screen(self, design: Design) -> Trial:
-        traffic = self._surged(self._shortened(self.traffic), _RETRIAL_FACTOR * self._confirmed)
+        design, load = self._part(design)
+        traffic = self._surged(self._shortened(load.traffic), _RETRIAL_FACTOR * self._confirmed)
         return self._steady_trial(design, traffic)
 
     def confirm(self, design: Design, record: bool = True, retry: bool = False) -> Trial:
-        trial = self._long_trial(design, self.traffic, self._confirmed, record)
+        design, load = (design, self) if record else self._part(design)
+        trial = self._long_trial(design, load.traffic, self._confirmed, record)
         if trial.missed or not (marginal := self._marginal_targets(design, trial)):
             return trial
         requests = trial.run.workload.measured_count
@@ -200,10 +206,12 @@ class GeneratedLoad(Load):
     def headroom(self, design: Design, guess: float, most: float) -> tuple[float, list[str]]:
         def with_both_margins(factor: float) -> list[str]:
             """One run bears both margins, which is quicker than `confirm` and a little stricter."""
-            surged = self._surged(self.scaled(factor).traffic, self._confirmed)
-            trial = self._long_trial(design, surged, self._confirmed)
+            part, load = self.scaled(factor)._part(design)
+            trial = self._long_trial(
+                part, self._surged(load.traffic, self._confirmed), self._confirmed
+            )
             missed = trial.missed or marginal_targets(trial.run, self.targets)
-            return missed or self._marginal_across_starts(design, trial)
+            return missed or self._marginal_across_starts(part, trial)
 
         search = _HeadroomSearch()
         surge = self.surge_factor
@@ -211,6 +219,20 @@ class GeneratedLoad(Load):
             lambda factor: self.scaled(factor).scaled(surge).screen(design).missed, guess, most
         )
         return search.finish(with_both_margins, likely, likely)
+
+    def tries_part(self, design: Design) -> bool:
+        """What the caches hold depends on the number of replicas, so shared prompts need all."""
+        shared = self.traffic.shared
+        has_caches = shared.shared_prefix_tokens or shared.turns or shared.adapters
+        return not has_caches and sampling.part_of(design)[1] < 1
+
+    def _part(self, design: Design) -> tuple[Design, Self]:
+        """Returns what is tried of a deployment, and the load on that."""
+        if not self.tries_part(design):
+            return design, self
+        part, share = sampling.part_of(design)
+        # A warm-up that the whole deployment needed is more than the part needs.
+        return part, self.with_traffic(replace(self.scaled(share).traffic, warm_up=None))
 
     def _shortened(self, traffic: Traffic) -> Traffic:
         """Returns the traffic with enough requests to screen a design."""

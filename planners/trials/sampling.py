@@ -1,4 +1,4 @@
-"""Short samples of a long trace, and the load levels at which a trace is tried."""
+"""Samples of a long trace or of a large deployment, and the levels at which a load is tried."""
 
 import math
 from dataclasses import replace
@@ -6,12 +6,14 @@ from dataclasses import replace
 import numpy as np
 
 from ...models.traffic.workloads import Workload
+from ...sim.serving.design import Design
 
 STRATIFIED_REQUESTS = 32_000  # A longer trace is screened on a stratified sample of this size.
 _WINDOWS = 16  # The stratified sample consists of this many windows of consecutive requests.
 _PEAK_WINDOWS = 6  # This many of them are the trace's busiest windows.
 _PEAK_SHARE = 0.15  # A trace's peak holds this share of its requests.
 _MIN_REQUESTS_FOR_PEAK = 8000  # A shorter trace is quick enough to simulate whole.
+_PART_REPLICAS = 24  # A router evens the load out over so many replicas as well as over more.
 _LOAD_STEP = 1.02  # Neighbouring load levels differ by this factor.
 
 
@@ -60,6 +62,21 @@ def stratified_sample(workload: Workload) -> Workload:
         weights=np.repeat([float(windows) for _, windows in chosen], size),
         traits=workload.traits.take(picked),
     )
+
+
+def part_of(design: Design) -> tuple[Design, float]:
+    """Returns a part of a large deployment that behaves like the whole, and its share of the load.
+
+    A warm-up grows with the replicas, so the whole of a large one is slow to simulate. Two pools
+    keep their ratio as nearly as whole replicas allow, and neither gets less than its share.
+    """
+    counts = np.array([pool.replicas for pool in design.pools])
+    if counts.min() < 2 * _PART_REPLICAS:
+        return design, 1.0
+    parts = np.round(np.outer(np.arange(_PART_REPLICAS, 2 * _PART_REPLICAS), counts / counts.min()))
+    shares = parts / counts
+    best = int(np.argmin(shares.max(axis=1) / shares.min(axis=1)))
+    return design.sized(*map(int, parts[best])), float(shares[best].max())
 
 
 def scale_load(workload: Workload, factor: float) -> Workload:
