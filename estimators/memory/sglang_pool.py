@@ -14,6 +14,9 @@ _USUAL_TOWER_LAYERS = 24  # of ViT-L/14
 _USUAL_TOWER_HIDDEN = 1024
 _REQUESTS_PER_CONTEXT = 512
 _MIN_REQUESTS = 2048
+# These two are roofcast's. They put a wide layout near the 0.8 of SGLang's published recipes.
+_MOST_GATHERED_SHARE = 0.1
+_LEAST_DP_RESERVE_SHARE = 0.15
 
 
 def static_fraction(config: EngineConfig) -> float:
@@ -36,11 +39,16 @@ def _reserve_mib(config: EngineConfig) -> float:
         tokens = (config.given_num_seqs or graph_batch) * config.decode_query_len
     reserve_mib = 512 + 1.5 * max(tokens, _MIN_ACTIVATION_TOKENS) + 128 * config.gpus
     reserve_mib += 2 * graph_batch
-    # Under data-parallel attention SGLang's own rule leaves too little for long prompts, and most
-    # of the GPU for many ranks. So a printed command states the fraction, with the room needed.
-    reserve_mib += exchange_bytes(config) / MIB
     if prefill.sizes:
         reserve_mib += 1536 if config.architecture.has_latent_attention else 8 * len(prefill.sizes)
+    if (ranks := config.parallel.attention_dp) > 1:
+        # SGLang's rule for the graphs of gathered batches takes most of a GPU at many ranks, and
+        # has no room for exchanges. So a printed command states this fraction instead.
+        memory_mib = config.device.memory_mib
+        gathered_mib = graph_batch * ranks * (4.5 if graph_batch > 300 else 3)
+        reserve_mib += min(gathered_mib, _MOST_GATHERED_SHARE * memory_mib)
+        reserve_mib += exchange_bytes(config) / MIB
+        reserve_mib = max(reserve_mib, _LEAST_DP_RESERVE_SHARE * memory_mib)
     is_large_gpu = config.device.memory_mib > 60 * 1024
     return max(reserve_mib, 10 * 1024) if is_large_gpu else reserve_mib
 

@@ -7,6 +7,7 @@ import roofcast
 from roofcast.estimators.kernel.parts import by_kind
 from roofcast.estimators.kernel.pricer import Pricer
 from roofcast.estimators.memory.kv_pool import kv_pool
+from roofcast.estimators.memory.sglang_pool import static_fraction
 from roofcast.estimators.serving.pricing import EnginePricer
 from roofcast.fitting.fits.kernels import fit_kernels, read_timed_benchmarks
 from roofcast.models.base.errors import InputError
@@ -272,3 +273,9 @@ def test_each_draft_token_leaves_a_recurrent_state(engine, states):
 
     ratio = state_bytes(draft_tokens=3, acceptance=0.7) / state_bytes()
     assert ratio == pytest.approx(states, rel=0.02)
+
+
+@pytest.mark.parametrize(("gpus", "sequences"), [(8, 16), (32, 256), (48, 341)])
+def test_a_wide_sglang_pool_takes_about_the_share_of_published_recipes(gpus, sequences):
+    config = wide(gpus, "decode", gpu="gb200", engine="sglang", max_num_seqs=sequences)
+    assert 0.75 < static_fraction(config) <= 0.85
