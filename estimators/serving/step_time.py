@@ -75,9 +75,9 @@ def host_s(
 ) -> tuple[FloatOrArray, FloatOrArray]:
     """Return the host's seconds between two steps, and its seconds beside a running one."""
     preparing_s = overheads.step_s + overheads.broadcast_s * broadcasts
-    preparing_s = preparing_s + overheads.sequence_s * sequences
+    preparing_s = preparing_s + overheads.sequence_s * sequences + overheads.draft_s * drafts
     gap_s = overheads.gap_s + overheads.sync_s * broadcasts
-    between_s = gap_s * overlapped + preparing_s * (1 - overlapped) + overheads.draft_s * drafts
+    between_s = gap_s * overlapped + preparing_s * (1 - overlapped)
     return between_s * host_factor(overheads), preparing_s * overlapped * host_factor(overheads)
 
 
