@@ -217,7 +217,10 @@ class BestFirstSearch(ABC):
 
     def _narrow(self, bracket: CandidateBracket) -> None:
         """Tries one more level briefly, or confirms the bracket if such trials have closed it."""
-        if bracket.passing == bracket.level:
+        if bracket.passing is not None and bracket.passing - bracket.level < self._gap(
+            bracket.level
+        ):
+            bracket.level = bracket.passing
             self._confirm(bracket)
         elif self._passes_screening(bracket, level := bracket.next_level):
             bracket.passing = level
@@ -260,11 +263,13 @@ class BestFirstSearch(ABC):
             return not bracket.missed[level]
 
         lowest = max(self._lowest_level(bracket), bracket.floor)
-        if (level := first_passing(passes, lowest, bracket.level, bracket.level)) is not None:
+        gap = self._gap(bracket.level)
+        level = first_passing(passes, lowest, bracket.level, bracket.level, gap=gap)
+        if level is not None:
             bracket.level = level
             bracket.proof = self._long_trial(bracket, level)
         else:
-            bracket.refute()
+            bracket.refute(gap)
 
     def _confirm_whole(self, bracket: CandidateBracket) -> bool:
         """Runs all of a deployment of which only a part was tried, and eases it until it passes."""
@@ -278,6 +283,10 @@ class BestFirstSearch(ABC):
                 return True
             self._ease(bracket)
         return False
+
+    def _gap(self, level: int) -> int:
+        """Returns how far apart two levels near this one must be to be worth telling apart."""
+        return 1
 
     def _ease(self, bracket: CandidateBracket) -> None:
         """Makes the targets easier to meet by a percent or two."""

@@ -72,14 +72,14 @@ class CandidateBracket:
         prefill = self.candidate.prefill
         return [(prefill.layout, self.prefill_replicas)] if prefill else []
 
-    def refute(self) -> None:
-        """Moves up from a level that failed confirmation.
+    def refute(self, gap: int) -> None:
+        """Moves up by at least `gap` from a level that failed confirmation.
 
         Each further failure lengthens the stride, in case short trials were far too optimistic. It
         grows slowly, since a trial that fails ends early and one that passes does not.
         """
-        self.floor = self.level + 1
-        self.level = min(self.level + self.stride, max(self.levels.stop - 1, self.floor))
+        self.floor = self.level + gap
+        self.level = min(self.level + gap * self.stride, max(self.levels.stop - 1, self.floor))
         self.passing = self.level
         self.stride += max(self.stride // 2, 1)
 

@@ -26,7 +26,7 @@ _MAX_OVERSIZING = 50  # The search gives up at this many times the screen's repl
 _HOPELESS_FACTOR = 3  # The search for a runner-up gives up at this many times the winner's cost.
 _AMPLE_FACTOR = 2  # A pool of so many times the replicas is taken not to be the cause of a miss.
 _FLUID_ERROR = 1.15  # No headroom is sought beyond this factor on the fluid model's capacity.
-_EASING = 1.01  # Each pool grows by this factor if a part of it passed and the whole did not.
+_COUNT_TOLERANCE = 0.02  # A large count is found to within this share, which sampling error hides.
 _FEW_REPLICAS = 8  # This many replicas are always tried.
 
 
@@ -129,9 +129,13 @@ class MinCostSearch(BestFirstSearch):
         self._resize_prefill(bracket, size + 1 + max(size - _lowest(prefill), 0) // 4 + size // 32)
         return True
 
+    def _gap(self, level: int) -> int:
+        return max(int(_COUNT_TOLERANCE * level), 1)
+
     def _ease(self, bracket: CandidateBracket) -> None:
-        bracket.level = math.ceil(_EASING * bracket.level)
-        self._resize_prefill(bracket, math.ceil(_EASING * bracket.prefill_replicas))
+        bracket.level += self._gap(bracket.level)
+        if size := bracket.prefill_replicas:
+            self._resize_prefill(bracket, size + self._gap(size))
 
     def _lowest_level(self, bracket: CandidateBracket) -> int:
         return 1
@@ -183,7 +187,7 @@ class MinCostSearch(BestFirstSearch):
             self._confirm_disaggregated(bracket)
         elif implied := _implied_misses(failures, level, limits):
             bracket.missed[level] = implied
-            bracket.floor = bracket.level = bracket.passing = level + 1
+            bracket.floor = bracket.level = bracket.passing = level + self._gap(level)
         else:
             super()._confirm(bracket)
             failures.append(_Failure(level, limits, bracket.missed[level]))
@@ -199,7 +203,7 @@ class MinCostSearch(BestFirstSearch):
         if missed := self._long_trial(bracket, level).missed:
             if not self._grows_prefill(bracket, level, missed, confirm):
                 bracket.missed[level] = missed
-                bracket.refute()
+                bracket.refute(self._gap(level))
             return
 
         def passes(prefill_replicas: int) -> bool:
@@ -208,7 +212,9 @@ class MinCostSearch(BestFirstSearch):
             return not confirm(bracket.candidate.design.sized(level, prefill_replicas)).missed
 
         fewest = min(self._fewest.get(bracket.candidate.pools[1], 1), size)
-        if (smallest := first_passing(passes, fewest, size, size) or size) < size:
+        if (
+            smallest := first_passing(passes, fewest, size, size, gap=self._gap(size)) or size
+        ) < size:
             self._resize_prefill(bracket, smallest)
             bracket.missed = {}
         super()._confirm(bracket)

@@ -13,7 +13,7 @@ _WINDOWS = 16  # The stratified sample consists of this many windows of consecut
 _PEAK_WINDOWS = 6  # This many of them are the trace's busiest windows.
 _PEAK_SHARE = 0.15  # A trace's peak holds this share of its requests.
 _MIN_REQUESTS_FOR_PEAK = 8000  # A shorter trace is quick enough to simulate whole.
-_PART_REPLICAS = 24  # A router evens the load out over so many replicas as well as over more.
+_PART_REPLICAS = 16  # A router evens the load out over so many replicas about as well as over more.
 _LOAD_STEP = 1.02  # Neighbouring load levels differ by this factor.
 
 

@@ -27,6 +27,8 @@ def test_the_search_finds_any_threshold_from_any_guess():
     for threshold, guess, stride in itertools.product(range(12), range(-1, 13), (1, 4)):
         expected = max(threshold, 1) if threshold <= 10 else None
         assert first_passing(threshold.__le__, 1, 10, guess, stride) == expected
+        rough = first_passing(threshold.__le__, 1, 10, guess, stride, gap=3)
+        assert rough == expected or expected < rough < expected + 3
 
 
 def test_each_options_scenario_repeats_it_and_has_no_replica_to_spare(plan, write):

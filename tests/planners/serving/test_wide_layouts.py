@@ -79,6 +79,16 @@ def test_each_pool_gets_the_gpu_type_that_suits_it(write):
     assert sum(on_h100) <= 8 < prefillers
 
 
+def test_a_large_deployment_is_searched_in_part_and_confirmed_whole(write):
+    question = {"model": "llama-3.1-8b", "gpu": "l4", "tp": 1, "pp": 1, "top": 1, "ttft": 2}
+    question |= {"input_tokens": 1000, "output_tokens": 5, "cautious": False, "savings": False}
+    best = roofcast.plan(**question, rate=400).options[0]
+    path = write("p.toml", best.scenario)
+    assert best.replicas > 64 and roofcast.simulate(path).ttft_ms == best.ttft_ms
+    assert best.meets_targets
+    assert not roofcast.simulate(path, replicas=int(0.85 * best.replicas)).meets_targets
+
+
 def test_a_plan_does_not_depend_on_its_workers():
     question = {"model": "qwen3-32b", "workload": "chat", "rate": 30, "ttft": 2, "tpot": 0.05}
     one, many = (roofcast.plan(**question, gpu=["h100", "a100"], workers=n) for n in (1, 8))
