@@ -62,7 +62,7 @@ def ask(options: dict[str, Any], gpus: list[str], most_gpus: int | None = 16) ->
 def every_candidate(question: Question) -> list[Candidate]:
     """Screens the space with none of the screen's pruning."""
     with (
-        mock.patch.multiple(screening, _SLACK=1e9, _NEAR_BEST=0, _MOST_LIMITS=1000),
+        mock.patch.multiple(screening, _SLACK=1e9, _ROLE_GAIN=1e9, _NEAR_BEST=0, _MOST_LIMITS=1000),
         mock.patch.object(pairing, "_PREFILLS_TRIED", 1000),
     ):
         return question.screen(question.layouts).candidates

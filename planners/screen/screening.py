@@ -3,6 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +28,8 @@ from .queueing import LoadCurves, QueueingModel
 from .steps import StepArrays
 
 _SLACK = 1.03  # The screen's latencies may exceed a target by this factor, for its own error.
+_ROLE_GAIN = 1.3  # A replica of one role is taken to be at most so much quicker than one of both.
+_OWN_TARGETS = {"prefill": ("ttft",), "decode": ("tpot",), None: ("ttft", "tpot")}
 _NOTABLE_HIT_RATE = 0.02  # Below this prefix cache hit rate, no design is built around prefixes.
 _TYPICAL_BATCH = 64  # A GPU type's design point is found for a step with this many decodes.
 _NEAR_BEST = 0.8  # Batch limits are kept if they promise this share of their layout's best rate.
@@ -78,8 +82,7 @@ class Screen:
         pricer: ReplicaPricer,
         rate_per_s: float | None,
     ) -> None:
-        self._settings = {role: replace(settings, role=role) for role in ("prefill", "decode")}
-        self._own_settings = settings
+        self._settings = {role: replace(settings, role=role) for role in _OWN_TARGETS}
         self._space = space
         self._pricer = pricer
         self._targets = targets = settings.scenario.targets
@@ -124,48 +127,77 @@ class Screen:
     ) -> tuple[list[Candidate], list[Dropped]]:
         """Returns the candidates in one precision, and the faults of replicas that do both."""
         faults = []
-        replicas = {}
-        could_split = []
+        replicas = []
+        refused = []  # The engine may take these in another role.
         for layout in layouts:
-            found = self._pricer.replica(self._own_settings, layout, deployment, self._has_hits)
-            if isinstance(found, str):
-                faults.append(Dropped(layout, found))
-            else:
-                replicas[layout.key] = found
-            if not (
-                found.startswith(DOES_NOT_FIT) if isinstance(found, str) else found.is_offloaded
-            ):
-                could_split.append(layout)
-        pools, slow = self._pools(list(replicas.values()), screened)
+            found = self._pricer.replica(self._settings[None], layout, deployment, self._has_hits)
+            if not isinstance(found, str):
+                replicas.append(found)
+                continue
+            faults.append(Dropped(layout, found))
+            refused += [layout] * (not found.startswith(DOES_NOT_FIT))
+        pools, unloaded_s = self._pools(replicas, screened)
+        screened.unloaded_s |= unloaded_s
+        limits_s = self._targets.limits_s()
+        for pool, lone_s in unloaded_s.items():
+            if (slowness := _slowness(lone_s, limits_s)) <= _SLACK:
+                continue
+            reason = too_slow(lone_s, limits_s)
+            if pool.replica.is_offloaded:
+                reason, slowness = f"{DOES_NOT_FIT}, and with weights on the host {reason}", np.inf
+            faults.append(Dropped(pool.layout, reason, slowness))
         candidates = [each for pool in pools for each in self._with_host_cache(pool)]
-        if not self._disaggregates:
-            return candidates, faults + slow
+        if self._disaggregates:
+            candidates += self._disaggregated(unloaded_s, refused, deployment, screened)
+        return candidates, faults
 
-        def in_role(role: str, layouts: Iterable[Layout]) -> list[Pool]:
-            settings = self._settings[role]
-            found = (
-                self._pricer.replica(
-                    settings, each, deployment, self._has_hits, replicas.get(each.key)
-                )
-                for each in layouts
-            )
+    def _disaggregated(
+        self,
+        unloaded_s: dict[Pool, dict[str, float]],
+        refused: list[Layout],
+        deployment: Deployment,
+        screened: Screened,
+    ) -> list[Candidate]:
+        """Tries layouts as separate pools, given their latencies where they do both phases."""
+        on_gpu = {pool: own for pool, own in unloaded_s.items() if not pool.replica.is_offloaded}
+        alike = {pool.layout.key: pool.replica for pool in on_gpu}
+
+        def could_serve(role: str) -> list[Layout]:
+            """The kernels that dispatch tokens to experts change with the role, so those pass."""
+            limits_s = self._limits_s(role)
+            return refused + [
+                pool.layout
+                for pool, lone_s in on_gpu.items()
+                if pool.layout.parallel.ep > 1 or _slowness(lone_s, limits_s) <= _ROLE_GAIN
+            ]
+
+        def pools(role: str, layouts: Iterable[Layout]) -> list[Pool]:
+            price = partial(self._pricer.replica, self._settings[role])
+            found = (price(e, deployment, self._has_hits, alike.get(e.key)) for e in layouts)
             return self._pools([each for each in found if not isinstance(each, str)], screened)[0]
 
         # A prefill pool holds no long-lived cache, so it does not split one along the tokens.
-        whole = (each._replace(parallel=replace(each.parallel, dcp=1)) for each in could_split)
-        prefills = in_role("prefill", {each.key: each for each in whole}.values())
-        # Prompts are the harder part, so a GPU type that cannot prefill rarely needs pricing.
+        whole = (e._replace(parallel=replace(e.parallel, dcp=1)) for e in could_serve("prefill"))
+        prefills = pools("prefill", {each.key: each for each in whole}.values())
         types = {pool.layout.offer.name for pool in prefills}
         is_paired = self._space.pairs_gpu_types and types
-        decodes = in_role("decode", (e for e in could_split if is_paired or e.offer.name in types))
-        return candidates + paired(decodes, prefills, self._space), faults + slow
+        paired_layouts = (e for e in could_serve("decode") if is_paired or e.offer.name in types)
+        return paired(pools("decode", paired_layouts), prefills, self._space)
+
+    def _limits_s(self, role: str | None) -> dict[str, float]:
+        """Returns the targets that a pool of this role answers for."""
+        return {n: s for n, s in self._targets.limits_s().items() if n in _OWN_TARGETS[role]}
 
     def _pools(
         self, replicas: list[PricedReplica], screened: Screened
-    ) -> tuple[list[Pool], list[Dropped]]:
-        """Sizes replicas of one role under each of their batch limits, and keeps the best."""
+    ) -> tuple[list[Pool], dict[Pool, dict[str, float]]]:
+        """Sizes replicas of one role under each of their batch limits.
+
+        It returns the best of those that are quick enough, and each replica's latencies when it is
+        idle, under its own limits.
+        """
         if not replicas:
-            return [], []
+            return [], {}
         settings = replicas[0].settings
         steps = StepArrays(replicas, self._deviations(replicas))
         limits = batch_limits(replicas, steps, self._demand, settings.scenario.deployment)
@@ -173,41 +205,29 @@ class Screen:
         model = QueueingModel(steps, limits, self._demand, np.take(given, limits.replica))
         curves = model.curves()
         rates_per_s = model.capacity_per_s(curves, _SLACK)
+        columns = (each.ravel().tolist() for each in (*limits[:3], rates_per_s))
         needs = model.needed_replicas(curves, rates_per_s).tolist()
-        sizes = list(
-            map(SchedulerConfig, limits.sequences[:, 0].tolist(), limits.tokens[:, 0].tolist())
-        )
-        unloaded_s = model.unloaded_s()
-        other = {"prefill": "tpot", "decode": "ttft"}.get(settings.role or "")
-        limits_s = {name: s for name, s in self._targets.limits_s().items() if name != other}
-        slowness = np.max(
-            [np.zeros(len(needs)), *(unloaded_s[n] / s for n, s in limits_s.items())], 0
-        )
+        pools = [
+            Pool(replicas[replica], SchedulerConfig(sequences, tokens), rate_per_s, need)
+            for replica, sequences, tokens, rate_per_s, need in zip(*columns, needs, strict=True)
+        ]
+        idle_s = model.unloaded_s()
+        limits_s = self._limits_s(settings.role)
+        lone_s = [
+            {name: float(idle_s[name][row]) for name in limits_s} for row in range(len(pools))
+        ]
 
         kept: list[int] = []
-        slow = []
         starts = np.searchsorted(limits.replica[:, 0], range(len(replicas) + 1)).tolist()
-        for replica, first, stop in zip(replicas, starts, starts[1:], strict=False):
-            lone_s = {name: float(unloaded_s[name][first]) for name in limits_s}
-            if not settings.role:
-                screened.unloaded_s[Pool(replica, sizes[first], 0, 0)] = lone_s
-            if slowness[first] <= _SLACK:
-                quick = [row for row in range(first, stop) if slowness[row] <= _SLACK]
-                kept += _promising(quick, rates_per_s, sizes)
-            elif replica.is_offloaded:
-                reason = (
-                    f"{DOES_NOT_FIT}, and with weights on the host {too_slow(lone_s, limits_s)}"
-                )
-                slow.append(Dropped(replica.layout, reason))
-            else:
-                slow.append(Dropped(replica.layout, too_slow(lone_s, limits_s), slowness[first]))
-        pools = [
-            Pool(replicas[limits.replica[row, 0]], sizes[row], float(rates_per_s[row]), needs[row])
-            for row in kept
-        ]
-        chosen = LoadCurves(*(each[kept] for each in curves))
-        screened.curves[settings.role].append(PoolCurves(pools, chosen))
-        return pools, slow
+        for first, stop in pairwise(starts):
+            quick = [
+                row for row in range(first, stop) if _slowness(lone_s[row], limits_s) <= _SLACK
+            ]
+            kept += _promising(quick, pools) if first in quick else []
+        chosen = [pools[row] for row in kept]
+        own_curves = LoadCurves(*(each[kept] for each in curves))
+        screened.curves[settings.role].append(PoolCurves(chosen, own_curves))
+        return chosen, {pools[row]: lone_s[row] for row in starts[:-1]}
 
     def _given_replicas(self, replica: PricedReplica) -> float:
         """Returns about how many replicas the given GPUs make. Separate pools get half each."""
@@ -250,19 +270,24 @@ class Screen:
         return [Candidate(pool)]
 
 
-def _promising(rows: list[int], rates_per_s: Floats, limits: list[SchedulerConfig]) -> list[int]:
+def _promising(rows: list[int], pools: list[Pool]) -> list[int]:
     """Keeps a replica's own limits, which are the first row, and the best of the paced ones.
 
     The best with a token budget in the measured range is always among them.
     """
     own, *paced = rows
-    paced.sort(key=lambda row: -rates_per_s[row])
-    checked = [row for row in paced if limits[row].max_batched_tokens >= SMALLEST_MEASURED_BUDGET]
+    paced.sort(key=lambda row: -pools[row].rate_per_s)
+    checked = [r for r in paced if pools[r].limits.max_batched_tokens >= SMALLEST_MEASURED_BUDGET]
     kept = [own]
     for group in (checked, paced):
-        least_per_s = _NEAR_BEST * max(rates_per_s[[own, *group[:1]]])
-        kept += [row for row in group[:_MOST_LIMITS] if rates_per_s[row] >= least_per_s]
+        least_per_s = _NEAR_BEST * max(pools[row].rate_per_s for row in (own, *group[:1]))
+        kept += [row for row in group[:_MOST_LIMITS] if pools[row].rate_per_s >= least_per_s]
     return list(dict.fromkeys(kept))
+
+
+def _slowness(unloaded_s: dict[str, float], limits_s: dict[str, float]) -> float:
+    """Returns the worst latency on an idle replica, over its target."""
+    return max((unloaded_s[name] / limit_s for name, limit_s in limits_s.items()), default=0)
 
 
 def too_slow(unloaded_s: dict[str, float], limits_s: dict[str, float]) -> str:

@@ -66,12 +66,14 @@ class MixSearch:
         self._settings = question.settings
         space = question.space
         load = question.load
-        # A member is one pool of replicas, split in no way that the user did not name.
+        # A member is one pool of replicas, each inside a node, and split in no way that the user
+        # did not name.
         named = space.degrees
         layouts = [
             layout
             for layout in question.layouts
-            if all(
+            if layout.gpus <= layout.offer.device.gpus_per_node
+            and all(
                 n == 1 or getattr(named, k) for k, n in vars(layout.parallel).items() if k != "tp"
             )
         ]

@@ -23,7 +23,7 @@ from ..trials.loads import Load
 from ..trials.trial import percentile_ms
 from .brackets import Size
 
-_CHANCES = (0.01, 0.05, 0.1, 0.25, 0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.93, 0.95, 0.975, 0.99)
+_CHANCES = (0.01, 0.1, 0.5, 0.75, 0.9, 0.95, 0.975, 0.99)
 _OUT_OF_REACH = 20.0  # This logarithm stands for a need that no count meets.
 _JUST_OVER = 0.01  # A count that failed was short by at least this share of a replica.
 _NODES = np.array([NormalDist().inv_cdf((node + 0.5) / 60) for node in range(60)])

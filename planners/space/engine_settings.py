@@ -232,7 +232,10 @@ class EngineSettings:
             return bool(self.memory_error(longer, _AMPLE_SPARE_BYTES, _AMPLE_SPARE_SHARE))
 
         full = math.ceil(longest / CONTEXT_STEP)
-        too_long = first_passing(is_too_long, self.context // CONTEXT_STEP + 1, full, full, full)
+        pools = (kv_pool(config, self.calibration) for config in self._pools(deployment))
+        held = min(pool.tokens or longest for pool in pools) * (1 - _AMPLE_SPARE_SHARE)
+        guess = math.ceil(held / CONTEXT_STEP)
+        too_long = first_passing(is_too_long, self.context // CONTEXT_STEP + 1, full, guess)
         if too_long:
             longest = max((too_long - 1) * CONTEXT_STEP, self.context)
         return with_options(deployment, context=longest)
