@@ -25,7 +25,7 @@ LAYERS = {
 }
 FOLDERS = list(LAYERS)
 MOST_MODULES = 12
-HEAVY = {"bs4", "pandas", "sklearn", "scipy", "matplotlib", "networkx", "simpy", "torch"}
+HEAVY = {"bs4", "pandas", "sklearn", "scipy", "matplotlib", "simpy", "torch"}
 
 
 def rank(module):

@@ -76,7 +76,7 @@ class Demand:
             _variation(decodes + 1),
             shares,
             np.quantile(prompts, 1 - shares / 2),
-            np.quantile(decodes[decodes > 0] if decodes.any() else np.ones(1), shares / 2),
+            np.asarray(np.quantile(decodes[decodes > 0] if decodes.any() else 1, shares / 2)),
             _tail_requests(settings, cached),
         )
 

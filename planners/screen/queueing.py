@@ -39,6 +39,41 @@ class LoadCurves(NamedTuple):
     tpot_s: Floats
 
 
+class _Means(NamedTuple):
+    """One engine at each load. A *round* is the time from one step of its decodes to the next."""
+
+    batch: Floats
+    prompts: Floats  # So many stall a round.
+    decode_s: Floats  # This is a round with no prompt.
+    round_s: Floats
+    rate_per_s: Floats
+    servers: Floats  # The router shares the load among so many engines.
+
+
+class _Queue(NamedTuple):
+    """The chance that an arrival waits, and the mean wait of one that does."""
+
+    chance: Floats
+    mean_s: Floats
+
+    @classmethod
+    def of(
+        cls,
+        busy: Floats,
+        servers: Floats,
+        service_s: Floats,
+        gap_variation: float,
+        variation: float,
+    ) -> "_Queue":
+        chance = busy ** (np.sqrt(2 * (servers + 1)) - 1)
+        residual_s = service_s * (gap_variation + variation) / 2
+        return cls(chance, residual_s / (servers * (1 - busy)))
+
+    def wait_s(self, late_share: float) -> Floats:
+        """Returns the wait that this share of the arrivals exceeds."""
+        return np.asarray(self.mean_s * np.log(np.maximum(self.chance / late_share, 1)))
+
+
 @dataclass(frozen=True)
 class QueueingModel:
     """Pools of one role. `given_replicas` is a column with their sizes, if those are fixed."""
@@ -53,7 +88,6 @@ class QueueingModel:
         requests = self.demand.tail_requests
         context = float(requests.input_tokens[1] + requests.output_tokens[1] / 2)
         step_s = self.steps.step_s(self.limits.replica, 1, context)
-        # The last step of an answer may yield more tokens than are left, so count whole steps.
         tpot_s = step_s / self._tokens_per_step * (requests.output_tokens[1] > 1)
         ttft_s = self._lone_prefill_s(float(requests.input_tokens[0]))
         return {"ttft": ttft_s[:, 0], "tpot": tpot_s[:, 0]}
@@ -102,12 +136,21 @@ class QueueingModel:
         return self.steps.config.mechanisms.generation.tokens_per_step
 
     @property
+    def _decode_steps(self) -> float:
+        return max(self.demand.request.decode_tokens / self._tokens_per_step, 1)
+
+    @property
+    def _shares_steps(self) -> bool:
+        """Whether decodes run in the steps that have prompts, and do not wait for them."""
+        return not self.steps.config.engine.prefill_first
+
+    @property
     def _ranks(self) -> Floats:
-        return self.steps.ranks.take(self.limits.replica)
+        return np.asarray(self.steps.ranks[self.limits.replica])
 
     @property
     def _engines(self) -> Floats:
-        return self.steps.engines.take(self.limits.replica)
+        return np.asarray(self.steps.engines[self.limits.replica])
 
     def _servers(self, engine_rate_per_s: Floats, batch: FloatOrArray) -> Floats:
         """Returns the engines among which the router shares the load."""
@@ -170,79 +213,97 @@ class QueueingModel:
 
     def _decoding_curves(self) -> LoadCurves:
         demand = self.demand
-        config = self.steps.config
-        request = demand.request.in_pool(config)
-        ranks = self._ranks
-        prompt = request.prefill_tokens
-        steps = max(request.decode_tokens / self._tokens_per_step, 1)
-        shares_steps = not config.engine.prefill_first
-        most = self.limits.batch
-        if shares_steps and config.engine.chunked:  # Decodes and prompts share one token budget.
-            budget = ranks * self.limits.tokens
-            most = np.minimum(most, budget / (config.decode_query_len + prompt / steps))
-        batch = _LOADS * most
-        prompts = batch / steps
-
-        # The mean time of a round of decodes, with the prompts that run between two of them.
-        decodes = np.maximum(batch, 1)
-        round_s = decode_s = self._step_s(decodes)
-        beside = decodes * shares_steps
-        room = self._room(beside)
-        if prompt:
-            chunk = np.minimum(prompt, room)
-            arriving = prompts * prompt / chunk
-            all_tokens = np.minimum(chunk * arriving / -np.expm1(-arriving), ranks * room)
-            tokens = np.maximum(chunk, all_tokens / ranks)
-            prompt_s = self._step_s(beside, tokens, all_tokens / tokens) - decode_s * shares_steps
-            prompt_steps = prompts * prompt / all_tokens
-            # Every batch in a pipeline queues behind one that has a prompt.
-            convoy = 1 + (self._engines - 1) * np.maximum(1 - prompt_steps, 0) ** (
-                self._engines / 2
-            )
-            round_s = decode_s + np.maximum(prompt_s, 0) * prompt_steps * convoy
-        rate_per_s = prompts / round_s
-        servers = self._servers(rate_per_s, batch)
-
-        # The largest batch that a request at the percentile lives in.
-        high = decodes
-        if not demand.clients:
-            feedback = np.gradient(np.log(round_s), np.log(_LOADS), axis=1).clip(0, _MOST_FEEDBACK)
-            variance = batch / servers / (1 - feedback) * (1 + demand.gap_variation) / 2
-            high = decodes + _LIFE_AVERAGING * max(_score(demand.late_share), 0) * np.sqrt(variance)
-            high = np.minimum(high, np.maximum(self.limits.batch, decodes))
-        crowding_s = np.maximum(self._step_s(high) - decode_s, 0) * round_s / decode_s
-
-        places = servers * self.limits.batch
-        filled = batch / self.limits.batch
+        means = self._means()
+        places = means.servers * self.limits.batch
+        filled = means.batch / self.limits.batch
         variations = demand.gap_variation, demand.output_variation
-        queues = [_Queue.of(filled, places, steps * round_s, *variations)]
-        tail_s = round_s + crowding_s
-        ttft_s = self._ttft_s(queues, 0, room) if not prompt else None
-        if ttft_s is None:
-            full_s = self._step_s(beside, room, ranks)
-            service_s = full_s * prompt / room
-            # A router sees a replica's prompts only where its batch is small.
-            sharing = ranks * (1 + (servers - 1) / (1 + batch))
-            busy = np.minimum(rate_per_s * service_s / ranks, _LOADS[-1])
-            variations = demand.gap_variation, demand.prompt_variation
-            queues.append(_Queue.of(busy, sharing, service_s, *variations))
-            slowed_s = np.maximum(full_s - self._step_s(0, room, ranks), 0)
-            ttft_s = self._ttft_s(queues, slowed_s, room)
-            ttft_s += (0.5 + config.engine.lookahead_steps) * decode_s * np.minimum(batch, 1)
-            stalls_s = self._stalls_s(prompts * convoy, round_s - decode_s, round_s, servers)
-            both_s = np.hypot(np.maximum(stalls_s, 0), crowding_s) + np.minimum(stalls_s, 0)
-            tail_s = decode_s if demand.is_lockstep else np.maximum(round_s + both_s, decode_s)
-            if shares_steps:  # No step is longer than a full one.
-                tail_s = np.minimum(tail_s, full_s)
+        for_place = _Queue.of(filled, places, self._decode_steps * means.round_s, *variations)
+        if self.steps.config.role == "decode":
+            ttft_s = self._ttft_s([for_place], 0, self._room())
+            tail_s = means.round_s + self._crowding_s(means)
+        else:
+            ttft_s, tail_s = self._tails_with_prompts_s(means, for_place)
         return LoadCurves(
-            rate_per_s * self._engines,
-            batch * self._engines,
-            round_s / self._tokens_per_step,
+            means.rate_per_s * self._engines,
+            means.batch * self._engines,
+            means.round_s / self._tokens_per_step,
             ttft_s,
             tail_s / self._tokens_per_step,
         )
 
-    def _ttft_s(self, queues: list["_Queue"], slowed_s: FloatOrArray, room: Floats) -> Floats:
+    def _means(self) -> _Means:
+        config = self.steps.config
+        ranks = self._ranks
+        prompt = self.demand.request.in_pool(config).prefill_tokens
+        most = self.limits.batch
+        if self._shares_steps and config.engine.chunked:  # All take from one token budget.
+            tokens_per_decode = config.decode_query_len + prompt / self._decode_steps
+            most = np.minimum(most, ranks * self.limits.tokens / tokens_per_decode)
+        batch = _LOADS * most
+        stalling = prompts = batch / self._decode_steps
+        decodes = np.maximum(batch, 1)
+        round_s = decode_s = self._step_s(decodes)
+        if prompt:  # Prompts arrive at random and run as soon as they can, so most steps have none.
+            beside = decodes * self._shares_steps
+            room = self._room(beside)
+            chunk = np.minimum(prompt, room)
+            chunks = prompts * prompt / chunk
+            all_tokens = np.minimum(chunk * chunks / -np.expm1(-chunks), ranks * room)
+            tokens = np.maximum(chunk, all_tokens / ranks)
+            step_s = self._step_s(beside, tokens, all_tokens / tokens)
+            prompt_steps = prompts * prompt / all_tokens
+            # Every batch in a pipeline queues behind one that has a prompt, unless it has one too.
+            unstalled = np.maximum(1 - prompt_steps, 0) ** (self._engines / 2)
+            convoy = 1 + (self._engines - 1) * unstalled
+            stall_s = np.maximum(step_s - decode_s * self._shares_steps, 0)
+            round_s = decode_s + stall_s * prompt_steps * convoy
+            stalling = prompts * convoy
+        rate_per_s = prompts / round_s
+        servers = self._servers(rate_per_s, batch)
+        return _Means(batch, stalling, decode_s, round_s, rate_per_s, servers)
+
+    def _crowding_s(self, means: _Means) -> Floats:
+        """Returns what the largest batch that a request at the percentile lives in adds to a round.
+
+        The clients of a closed loop are always as many.
+        """
+        demand = self.demand
+        if demand.clients:
+            return np.zeros_like(means.round_s)
+        feedback = np.gradient(np.log(means.round_s), np.log(_LOADS), axis=1)
+        variance = means.batch / means.servers * (1 + demand.gap_variation) / 2
+        deviation = np.sqrt(variance / (1 - feedback.clip(0, _MOST_FEEDBACK)))
+        excess = _LIFE_AVERAGING * max(_score(demand.late_share), 0) * deviation
+        high = np.minimum(np.maximum(means.batch, 1) + excess, self.limits.batch)
+        return np.asarray(np.maximum(self._step_s(high) / means.decode_s - 1, 0) * means.round_s)
+
+    def _tails_with_prompts_s(self, means: _Means, for_place: _Queue) -> tuple[Floats, Floats]:
+        """Returns the tails of the TTFT and of a round, where prompts run on the same replicas."""
+        demand = self.demand
+        ranks = self._ranks
+        beside = np.maximum(means.batch, 1) * self._shares_steps
+        room = self._room(beside)
+        full_s = self._step_s(beside, room, ranks)
+        service_s = full_s * demand.request.prefill_tokens / room
+        # A router sees a replica's prompts only where its batch is small.
+        servers = ranks * (1 + (means.servers - 1) / (1 + means.batch))
+        busy = np.minimum(means.rate_per_s * service_s / ranks, _LOADS[-1])
+        variations = demand.gap_variation, demand.prompt_variation
+        for_prefill = _Queue.of(busy, servers, service_s, *variations)
+        slowed_s = np.maximum(full_s - self._step_s(0, room, ranks), 0)
+        # An arrival also misses the step that is running, and any that is already scheduled.
+        missed_steps = (0.5 + self.steps.config.engine.lookahead_steps) * np.minimum(means.batch, 1)
+        ttft_s = self._ttft_s([for_place, for_prefill], slowed_s, room)
+        ttft_s += missed_steps * means.decode_s
+
+        tail_s = means.decode_s
+        if not demand.is_lockstep:  # The two causes of a slow round are taken to be independent.
+            stalls_s = self._stalls_s(means)
+            excess_s = np.hypot(np.maximum(stalls_s, 0), self._crowding_s(means))
+            tail_s = np.maximum(means.round_s + excess_s + np.minimum(stalls_s, 0), tail_s)
+        return ttft_s, np.minimum(tail_s, full_s) if self._shares_steps else tail_s
+
+    def _ttft_s(self, queues: list[_Queue], slowed_s: FloatOrArray, room: Floats) -> Floats:
         """Returns the tail over the classes of prompts, each of whose chunks is `slowed_s`."""
         demand = self.demand
         lengths = demand.long_prompts * (self.steps.config.role != "decode")
@@ -255,52 +316,27 @@ class QueueingModel:
         ]
         return np.asarray(np.max(classes_s, axis=0))
 
-    def _stalls_s(
-        self, prompts: Floats, stall_s: Floats, round_s: Floats, servers: Floats
-    ) -> Floats:
-        """Returns by how much a step's `stall_s` exceeds its mean, for a request at the percentile.
+    def _stalls_s(self, means: _Means) -> Floats:
+        """Returns by how much a round's stalls exceed their mean, for a request at the percentile.
 
         More prompts arrive while one stalls the batch, unless a router sends them elsewhere.
         """
         demand = self.demand
-        prompt_s = stall_s / prompts
-        gain = 1 if demand.clients else 1 / (1 - stall_s / round_s / np.sqrt(servers))
+        stall_s = means.round_s - means.decode_s
+        prompt_s = stall_s / means.prompts
+        gain = 1 if demand.clients else 1 / (1 - stall_s / means.round_s / np.sqrt(means.servers))
         variation = demand.gap_variation + demand.prompt_variation
         classes_s = []
         for tokens, share in zip(demand.short_outputs, demand.class_shares, strict=True):
             steps = max(tokens / self._tokens_per_step, 1)
             late_share = demand.late_share / share
             score = _score(late_share)
-            met = prompts * steps
+            met = means.prompts * steps
             excess = score * np.sqrt(met * variation) * gain
             excess += (score**2 - 1) / 6 * demand.prompt_skew * gain**2
             is_rare = -np.expm1(-met) < late_share  # Too few requests meet any prompt at all.
             classes_s.append(np.where(is_rare, -stall_s, excess * prompt_s / steps))
         return np.asarray(np.max(classes_s, axis=0))
-
-
-class _Queue(NamedTuple):
-    """The chance that an arrival waits, and the mean wait of one that does."""
-
-    chance: Floats
-    mean_s: Floats
-
-    @classmethod
-    def of(
-        cls,
-        busy: Floats,
-        servers: Floats,
-        service_s: Floats,
-        gap_variation: float,
-        variation: float,
-    ) -> "_Queue":
-        chance = busy ** (np.sqrt(2 * (servers + 1)) - 1)
-        residual_s = service_s * (gap_variation + variation) / 2
-        return cls(chance, residual_s / (servers * (1 - busy)))
-
-    def wait_s(self, late_share: float) -> Floats:
-        """Returns the wait that this share of the arrivals exceeds."""
-        return np.asarray(self.mean_s * np.log(np.maximum(self.chance / late_share, 1)))
 
 
 def _score(late_share: float) -> float:

@@ -55,14 +55,15 @@ class _Trial(NamedTuple):
 
 def choose_runs(reliability: Reliability, sized: Design) -> tuple[list[MeasuringRun], float]:
     """Returns the runs, and the share of the error that they would leave at the `sized` design."""
-    confidence = reliability.confidence
     limits = reliability.limit_states(sized)
+    # The first time is that of the main pool, and the others are of the pool that prefills.
+    confidences = [reliability.confidence, *[reliability.prefill_confidence] * (len(limits) - 1)]
 
     def shares_left(trials: list[_Trial]) -> list[float]:
         runs = [trial.figures for trial in trials]
         return [
             confidence.log_deviation_after(limit, runs) / confidence.log_deviation(limit)
-            for limit in limits
+            for confidence, limit in zip(confidences, limits, strict=True)
         ]
 
     trials = _possible_runs(reliability, sized)
