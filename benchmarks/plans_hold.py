@@ -2,7 +2,7 @@
 
     python benchmarks/plans_hold.py [FIRST [LAST]]
 
-The whole list takes about 20 CPU-minutes. Each line says how many reruns met the targets, and
+Each line says how many reruns met the targets, and
 sets the plan's likely size beside that of a whole plan for the middle estimate.
 """
 
@@ -17,7 +17,9 @@ import roofcast
 SEEDS = range(1, 7)
 PREFIXES = {"input_tokens": 6000, "output_tokens": 150, "shared_prefix_tokens": 5000}
 LONG = {"input_tokens": 500, "output_tokens": 2000, "length_cv": 0.6}
-PLANS: list[tuple[str, str, int, dict[str, Any]]] = [
+SEARCHED = {"ttft": 4, "tpot": 0.06, "disaggregate": True}
+DRAFTS = {"draft_tokens": 2, "acceptance_length": 2.3}
+PLANS: list[tuple[str, str, int | None, dict[str, Any]]] = [
     ("llama-3.1-8b", "l40s", 1, {"workload": "reasoning", "rate": 1, "ttft": 2, "tpot": 0.1}),
     ("llama-3.1-8b", "h100", 1, {"workload": "code", "rate": 30, "ttft": 1}),
     ("llama-3.1-8b", "h100", 1, {"workload": "chat", "rate": 70, "ttft": 1, "tpot": 0.04}),
@@ -43,12 +45,25 @@ PLANS: list[tuple[str, str, int, dict[str, Any]]] = [
         2,
         {"workload": "rag", "rate": 8, "ttft": 3, "tpot": 0.04, "disaggregate": True},
     ),
+    ("deepseek-r1", "h100", None, {**SEARCHED, "workload": "chat", "rate": 20}),
+    (
+        "deepseek-r1",
+        "gb200",
+        None,
+        {**SEARCHED, "workload": "code", "rate": 60, "engine": "sglang"},
+    ),
+    ("deepseek-r1", "b200", None, {**SEARCHED, **LONG, "rate": 5, "engine": "trtllm"}),
+    ("deepseek-r1", "h200", None, {**SEARCHED, **DRAFTS, "workload": "chat", "rate": 15}),
+    ("qwen3-235b-a22b", "h200", 8, {"workload": "rag", "rate": 6, "ttft": 5, "dcp": 2}),
+    ("llama-3.1-405b", "h100", 8, {"workload": "chat", "rate": 8, "ttft": 3, "pp": 2}),
 ]
 
 
-def check(model: str, gpu: str, tp: int, question: dict[str, Any], path: Path) -> tuple[int, str]:
+def check(
+    model: str, gpu: str, tp: int | None, question: dict[str, Any], path: Path
+) -> tuple[int, str]:
     """The number of reruns on new seeds that met the targets, and a line about the plan."""
-    question = {"disaggregate": False, "top": 1, **question}
+    question = {"disaggregate": False, "top": 1, "savings": False, **question}
     start_s = time.process_time()
     best = roofcast.plan(model, gpu=gpu, tp=tp, requests=400, save=path, **question).options[0]
     plan_s = time.process_time() - start_s
