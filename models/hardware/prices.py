@@ -18,11 +18,12 @@ _COLUMNS = ("gpu", "usd_per_hour")  # that a price list must have
 def whole_nodes(node_gpus: int, *pools: tuple[int, int]) -> int:
     """Count the nodes that hold pools, each given as its GPUs per replica and its replicas.
 
-    A replica that fits in a node is never split over two. Pools share nodes if the size of every
-    replica divides a node's.
+    A replica that fits in a node is never split over two. Pools share nodes if they all fit in
+    one, or if the size of every replica divides a node's.
     """
-    if all(node_gpus % replica_gpus == 0 for replica_gpus, _ in pools):
-        return math.ceil(sum(map(math.prod, pools)) / node_gpus)
+    gpus = sum(map(math.prod, pools))
+    if gpus <= node_gpus or all(node_gpus % replica_gpus == 0 for replica_gpus, _ in pools):
+        return math.ceil(gpus / node_gpus)
     return sum(
         replicas * math.ceil(gpus / node_gpus)
         if gpus >= node_gpus

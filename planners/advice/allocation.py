@@ -3,6 +3,7 @@
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
+from itertools import islice
 from typing import NamedTuple, Self
 
 from ...models.base.errors import InputError, error_context
@@ -85,7 +86,7 @@ def allocate_pool(
     sized = [_Sized.of(*each) for each in with_progress(asked, "Sizing", progress)]
 
     able = [each for each in sized if each.options]
-    needs = [{device: _sizes(own) for device, own in each.options.items()} for each in able]
+    needs = [{device: _sizes(own, device) for device, own in each.options.items()} for each in able]
     chosen = list(zip(able, assigned_types(needs, pool), strict=True))
     found: list[AllocatedService | Shortfall] = [e.out_of_reach() for e in sized if not e.options]
     for device, gpus in pool.items():
@@ -141,18 +142,29 @@ def _replicas(option: PlanOption) -> list[_Replica]:
     return [_Replica(pool.role, pool.tp * pool.pp) for pool, count in counts for _ in range(count)]
 
 
-def _sizes(option: PlanOption) -> list[int]:
-    return [replica.gpus for replica in _replicas(option)]
+def _groups(option: PlanOption, device: Device) -> list[list[_Replica]]:
+    """Groups the replicas that must share a node, or an NVLink rack.
+
+    Separate pools that fit in one were sized for KV transfers over its links.
+    """
+    replicas = _replicas(option)
+    if option.prefill_replicas and option.gpus <= device.domain_gpus:
+        return [sorted(replicas, key=lambda replica: -replica.gpus)]
+    return [[replica] for replica in replicas]
+
+
+def _sizes(option: PlanOption, device: Device) -> list[int]:
+    return [sum(replica.gpus for replica in group) for group in _groups(option, device)]
 
 
 def _share_out(
     device: Device, gpus: int, chosen: list[_Sized]
 ) -> Iterator[AllocatedService | Shortfall]:
     """Places those services of one GPU type that fit, and says what the others lack."""
-    lacking = shortfalls(device, gpus, [_sizes(each.options[device]) for each in chosen])
+    lacking = shortfalls(device, gpus, [_sizes(each.options[device], device) for each in chosen])
     fitting = [each for each, more in zip(chosen, lacking, strict=True) if more is None]
     places = iter(
-        placed(device, gpus, [n for e in fitting for n in _sizes(e.options[device])]) or []
+        placed(device, gpus, [n for e in fitting for n in _sizes(e.options[device], device)]) or []
     )
     for each, more in zip(chosen, lacking, strict=True):
         name, option = each.request.name, each.options[device]
@@ -160,11 +172,12 @@ def _share_out(
             yield Shortfall(name, option.model, device.id, option.gpus, more, None)
             continue
         placement = []
-        for replica in _replicas(option):
-            nodes, slots = zip(
-                *(divmod(n, device.gpus_per_node) for n in next(places)), strict=True
-            )
-            placement.append(PlacedReplica(replica.role, sorted(set(nodes)), sorted(set(slots))))
+        for group in _groups(option, device):
+            numbers = iter(next(places))
+            for replica in group:
+                own = (divmod(n, device.gpus_per_node) for n in islice(numbers, replica.gpus))
+                nodes, slots = (sorted(set(each)) for each in zip(*own, strict=True))
+                placement.append(PlacedReplica(replica.role, nodes, slots))
         by_type = {own.id: found.gpus for own, found in each.options.items()}
         yield AllocatedService.of(option, name, placement, by_type)
 

@@ -94,7 +94,8 @@ class Replica:
         self.capability = device.cuda_capability or math.nan  # no comparison holds for others
         self.cuda_major = self.capability // 1
         self.is_before_ada = self.capability < 8.9
-        self.is_in_rack = bool(device.link_domain_gpus)  # NVLink joins the GPUs of several nodes
+        # NVLink joins the GPUs of several nodes, and they are enough for the replica.
+        self.is_in_rack = config.gpus <= (device.link_domain_gpus or 0)
 
         parallel = config.parallel
         self.tp, self.pp, self.ep, self.dcp = parallel.tp, parallel.pp, parallel.ep, parallel.dcp

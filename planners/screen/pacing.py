@@ -1,17 +1,20 @@
 """Suggests batch limits that pace a replica, so that even its fullest steps meet a TPOT target.
 
-Lower limits trade a longer wait for the first token against even gaps after it.
+Lower limits trade a longer wait for the first token against even gaps after it. A lower token
+budget also leaves more memory for the KV cache.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
+from ...estimators.memory.kv_pool import kv_pool
 from ...models.base.ops import Floats
 from ...models.serving.deployment import Deployment
 from ...models.traffic.sharing import Ints
-from ..space.replicas import PricedReplica
+from ..space.replicas import SMALLEST_MEASURED_BUDGET, PricedReplica
 from .demand import Demand
 from .steps import StepArrays
 
@@ -19,6 +22,7 @@ _TOKEN_BUDGETS = (8192, 6144, 4096, 3072, 2048, 1536, 1024, 768, 512, 384, 256)
 _SEQUENCE_LIMITS = np.array(
     [1, 2, 3, *(size << power for power in range(10) for size in (4, 5, 6, 7))]
 )
+_NOTABLE_ROOM = 0.03  # A budget is lowered for memory alone if the KV cache grows by this share.
 _DECODE_SHARE = 0.9  # Where prompts run too, a full batch's decodes take this share of the target.
 _DECODE_POOL_SHARE = 0.97  # Contexts vary, so a pool that only decodes needs a little room too.
 
@@ -45,20 +49,38 @@ def batch_limits(
         paced = _paced_sequences(steps, demand, rank_batches)
     engine = config.engine
     # Where prompts run first, decodes wait for a whole prompt, however it is chunked.
-    shares_steps = engine.chunked and not engine.prefill_first and not config.role
-    varies_budget = shares_steps and demand.targets.tpot and request.decode_tokens
-    budgets = _TOKEN_BUDGETS if varies_budget and fixed.max_batched_tokens is None else ()
+    shares_steps = engine.chunked and not engine.prefill_first
+    paces_tokens = shares_steps and demand.targets.tpot
+    can_vary = engine.chunked and request.decode_tokens and not config.role
+    budgets = _TOKEN_BUDGETS if can_vary and fixed.max_batched_tokens is None else ()
     query_len = config.decode_query_len
     rows = []
     for row, replica in enumerate(replicas):
         sequences, tokens = own = replica.config.limits
         chosen = int(paced[row]) or sequences
         fewest = (fixed.max_num_seqs or 1) * query_len
-        lower = [(min(chosen, b // query_len), b) for b in budgets if fewest <= b < tokens]
-        for limit, budget in dict.fromkeys([own, (chosen, tokens), *lower]):
-            batch = min(limit, rank_batches[row]) * steps.ranks[row]
+        lower = [budget for budget in budgets if fewest <= budget < tokens]
+        # The KV cache grows in line with the tokens that a step does not have.
+        gain = 0.0
+        if lower and rank_batches[row] < sequences:
+            gain = _freed_share(replica, lower[-1]) / (tokens - lower[-1])
+        if not paces_tokens:
+            frees = (b for b in lower if gain * (tokens - b) > _NOTABLE_ROOM)
+            lower = [budget for budget in frees if budget >= SMALLEST_MEASURED_BUDGET]
+        paced_limits = ((min(chosen, budget // query_len), budget) for budget in lower)
+        for limit, budget in dict.fromkeys([own, (chosen, tokens), *paced_limits]):
+            room = rank_batches[row] * (1 + gain * (tokens - budget))
+            batch = min(limit, room) * steps.ranks[row]
             rows.append((row, limit, budget, batch, limit * query_len * (limit != sequences)))
     return Limits(*(np.array(column)[:, None] for column in zip(*rows, strict=True)))
+
+
+def _freed_share(replica: PricedReplica, tokens: int) -> float:
+    """Returns the share by which the KV cache grows under this token budget."""
+    config = replica.config
+    smaller = replace(config, limits=config.limits._replace(max_batched_tokens=tokens))
+    size_bytes = kv_pool(smaller, replica.settings.calibration).size_bytes
+    return max(size_bytes / replica.kv_pool.size_bytes - 1, 0)
 
 
 def _rank_batch(replica: PricedReplica, demand: Demand) -> float:

@@ -41,12 +41,13 @@ class Dropped(NamedTuple):
 
     layout: Layout
     reason: str
-    slowness: float = np.inf  # Its worst latency on an idle replica, over the target.
+    pool: Pool | None = None  # It starts, but is too slow.
 
     @property
-    def rank(self) -> tuple[float, bool, int]:
-        """Orders the nearest miss first: the slow, then the largest of those that do not fit."""
-        return self.slowness, not self.reason.startswith(DOES_NOT_FIT), -self.layout.gpus
+    def rank(self) -> tuple[float, int, bool]:
+        """Orders the nearest miss first: the slow, then the largest of those that cannot run."""
+        slowness = self.pool.slowness if self.pool else np.inf
+        return slowness, -self.layout.gpus, not self.reason.startswith(DOES_NOT_FIT)
 
 
 class PoolCurves(NamedTuple):
@@ -85,7 +86,7 @@ class Screen:
         self._settings = {role: replace(settings, role=role) for role in _OWN_TARGETS}
         self._space = space
         self._pricer = pricer
-        self._targets = targets = settings.scenario.targets
+        self._targets = settings.scenario.targets
         workload = settings.workload
         deployment = settings.scenario.deployment
         cache = deployment.mechanisms.cache
@@ -97,9 +98,8 @@ class Screen:
             deployment = replace(deployment, router="prefix_aware")
         self._precisions = space.precisions(settings.model, deployment)
         self._demand = Demand.of(settings, cached, rate_per_s)
-        # Separate pools are for the time per token, so they are no use for a TTFT target alone. A
-        # spare would have to stand in for either pool, and a host cache replaces the KV connector.
-        could_help = self._demand.request.decode_tokens and (targets.tpot or not targets.ttft)
+        # A spare could stand in for only one pool, and a host cache replaces the KV connector.
+        could_help = self._demand.request.decode_tokens
         is_possible = not (space.spare or cache.kv_offload_gib)
         self._disaggregates = space.disaggregate and could_help and is_possible
 
@@ -111,7 +111,7 @@ class Screen:
             found, faults = self._candidates(layouts, deployment, screened)
             for fault in faults:  # The precision that got further gives the reason.
                 known = dropped.get(fault.layout.key, fault)
-                dropped[fault.layout.key] = min(fault, known, key=lambda each: each.slowness)
+                dropped[fault.layout.key] = min(fault, known, key=lambda each: each.rank[0])
             # On a GPU that computes in FP8, fewer bits are never slower.
             beaten = {c.layout.key for c in found if c.layout.offer.device.computes_in("fp8")}
             screened.candidates = [
@@ -140,12 +140,12 @@ class Screen:
         screened.unloaded_s |= unloaded_s
         limits_s = self._targets.limits_s()
         for pool, lone_s in unloaded_s.items():
-            if (slowness := _slowness(lone_s, limits_s)) <= _SLACK:
+            if pool.slowness <= _SLACK:
                 continue
-            reason = too_slow(lone_s, limits_s)
+            reason = too_slow(lone_s, limits_s, "at least ")
             if pool.replica.is_offloaded:
-                reason, slowness = f"{DOES_NOT_FIT}, and with weights on the host {reason}", np.inf
-            faults.append(Dropped(pool.layout, reason, slowness))
+                reason = f"{DOES_NOT_FIT}, and with weights on the host {reason}"
+            faults.append(Dropped(pool.layout, reason, None if pool.replica.is_offloaded else pool))
         candidates = [each for pool in pools for each in self._with_host_cache(pool)]
         if self._disaggregates:
             candidates += self._disaggregated(unloaded_s, refused, deployment, screened)
@@ -205,24 +205,23 @@ class Screen:
         model = QueueingModel(steps, limits, self._demand, np.take(given, limits.replica))
         curves = model.curves()
         rates_per_s = model.capacity_per_s(curves, _SLACK)
-        columns = (each.ravel().tolist() for each in (*limits[:3], rates_per_s))
-        needs = model.needed_replicas(curves, rates_per_s).tolist()
-        pools = [
-            Pool(replicas[replica], SchedulerConfig(sequences, tokens), rate_per_s, need)
-            for replica, sequences, tokens, rate_per_s, need in zip(*columns, needs, strict=True)
-        ]
         idle_s = model.unloaded_s()
         limits_s = self._limits_s(settings.role)
-        lone_s = [
-            {name: float(idle_s[name][row]) for name in limits_s} for row in range(len(pools))
+        lone_s = [{n: float(idle_s[n][row]) for n in limits_s} for row in range(len(rates_per_s))]
+        columns = (*limits[:3], rates_per_s, model.needed_replicas(curves, rates_per_s))
+        pools = [
+            Pool(
+                replicas[at], SchedulerConfig(seqs, tokens), rate, need, _slowness(own_s, limits_s)
+            )
+            for own_s, at, seqs, tokens, rate, need in zip(
+                lone_s, *(each.ravel().tolist() for each in columns), strict=True
+            )
         ]
 
         kept: list[int] = []
         starts = np.searchsorted(limits.replica[:, 0], range(len(replicas) + 1)).tolist()
         for first, stop in pairwise(starts):
-            quick = [
-                row for row in range(first, stop) if _slowness(lone_s[row], limits_s) <= _SLACK
-            ]
+            quick = [row for row in range(first, stop) if pools[row].slowness <= _SLACK]
             kept += _promising(quick, pools) if first in quick else []
         chosen = [pools[row] for row in kept]
         own_curves = LoadCurves(*(each[kept] for each in curves))
@@ -290,7 +289,8 @@ def _slowness(unloaded_s: dict[str, float], limits_s: dict[str, float]) -> float
     return max((unloaded_s[name] / limit_s for name, limit_s in limits_s.items()), default=0)
 
 
-def too_slow(unloaded_s: dict[str, float], limits_s: dict[str, float]) -> str:
-    """Names the latency that is furthest over its target on an idle replica."""
-    name = max(limits_s, key=lambda name: unloaded_s[name] / limits_s[name])
-    return f"{TARGET_NAMES[name]} is {duration(unloaded_s[name])} even with no other request"
+def too_slow(unloaded_s: dict[str, float], limits_s: dict[str, float], qualifier: str = "") -> str:
+    """Names the latencies that are over their targets on an idle replica."""
+    late = (name for name, limit_s in limits_s.items() if unloaded_s[name] > limit_s)
+    times = (f"{TARGET_NAMES[name]} is {qualifier}{duration(unloaded_s[name])}" for name in late)
+    return f"{' and '.join(times)} even with no other request"

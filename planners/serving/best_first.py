@@ -21,6 +21,7 @@ from ...sim.serving.design import Design
 from ..screen.screening import Screened, too_slow
 from ..search import first_passing
 from ..space.candidates import Candidate
+from ..space.replicas import PricedReplica
 from ..space.search_space import Layout, SearchSpace, pools_usd_per_hour
 from ..trials.loads import Load
 from ..trials.trial import SteadyTrial, Trial
@@ -33,6 +34,7 @@ OPTIMISM = 1.05
 # A token budget below the measured range must be over twice as good to win. One replica in place of
 # two is not enough, since the least gain in capacity can make that difference.
 UNCHECKED_GAIN = 2.001
+_NEARLY_TOO_SLOW = 0.85  # of a target. A simulation of an idle replica may find more than it.
 
 
 @dataclass
@@ -105,16 +107,33 @@ class BestFirstSearch(ABC):
 
         A candidate that could still meet the targets is better than any that cannot.
         """
-        best: dict[object, tuple[tuple[bool, bool, float], CandidateBracket]] = {}
-        for bracket in self._brackets:
-            key = bracket.candidate.layout.key
-            rank = bool(bracket.fault), bracket.is_exhausted, self.score(bracket)
-            if key not in best or rank < best[key][0]:
-                best[key] = rank, bracket
-        return [
-            (bracket.candidate.layout, bracket.fault or self._standing(bracket))
-            for _, bracket in sorted(best.values(), key=lambda entry: entry[0])
-        ]
+        self._check_leaders()
+
+        def rank(bracket: CandidateBracket) -> tuple[bool, bool, float]:
+            if bracket.fault:  # One pool is quicker when idle than two, between which caches move.
+                pools = bracket.candidate.pools
+                return True, len(pools) > 1, max(pool.slowness for pool in pools)
+            return False, bracket.is_exhausted, self.score(bracket)
+
+        best: dict[object, CandidateBracket] = {}
+        for bracket in sorted(self._brackets, key=rank):
+            best.setdefault(bracket.candidate.layout.key, bracket)
+        return [(b.candidate.layout, b.fault or self._standing(b)) for b in best.values()]
+
+    def _check_leaders(self) -> None:
+        """Makes sure that no GPU type is led by a candidate that is too slow even when idle."""
+        too_slow_pools: dict[PricedReplica, str] = {}
+        led = set()
+        for bracket in sorted(self._brackets, key=self.score):
+            slowest = max(bracket.candidate.pools, key=lambda pool: pool.slowness)
+            if (name := bracket.candidate.layout.offer.name) in led:
+                continue
+            if bracket.fault is None and slowest.slowness > _NEARLY_TOO_SLOW:
+                bracket.fault = too_slow_pools.get(slowest.replica) or self.fault(bracket.candidate)
+            if not bracket.fault:
+                led.add(name)
+            elif not bracket.candidate.main.is_paced:
+                too_slow_pools[slowest.replica] = bracket.fault
 
     def unloaded_s(self, candidate: Candidate) -> dict[str, float]:
         """Simulates the tail requests on an idle replica, which bounds the latencies from below."""
@@ -127,7 +146,7 @@ class BestFirstSearch(ABC):
 
     def _opened(self, candidates: Sequence[Candidate]) -> list[CandidateBracket]:
         """Opens the brackets, in the order that settles ties: the simplest, then the roomiest."""
-        ordered = sorted(candidates, key=lambda each: (each.complexity, each.gpus_per_rate))
+        ordered = sorted(candidates, key=lambda each: each.preference)
         return [bracket for candidate in ordered for bracket in self._open(candidate)]
 
     def _best(

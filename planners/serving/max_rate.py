@@ -7,6 +7,7 @@ from dataclasses import replace
 from ...models.scenarios.serving import missed_text
 from ...sim.serving.design import Design
 from ..space.candidates import Candidate
+from ..space.search_space import SearchSpace
 from ..trials.loads import Load
 from ..trials.sampling import level_of, load_at
 from .best_first import OPTIMISM, BestFirstSearch
@@ -23,13 +24,27 @@ def _rate_per_s(level: int) -> float:
     return load_at(level, _LOWEST_RATE_PER_S)
 
 
+def prefill_sizes(candidate: Candidate, space: SearchSpace) -> list[int]:
+    """Lists the sizes of prefill pool near that at which two pools fill all the GPUs together."""
+    if not (prefill := candidate.prefill):
+        return [0]
+
+    def keeps_up(replicas: int) -> bool:
+        decoders = space.most_replicas(candidate.layout, (prefill.layout, replicas))
+        return replicas * prefill.rate_per_s >= decoders * candidate.main.rate_per_s
+
+    even = bisect_left(range(space.most_replicas(prefill.layout)), True, key=keeps_up)
+    step = math.ceil(_SPLIT_ERROR * even)
+    return sorted({max(even + change, 1) for change in (-step, 0, step)})
+
+
 class MaxRateSearch(BestFirstSearch):
     """A level stands for a request rate, and the score is minus that rate."""
 
     def _open(self, candidate: Candidate) -> list[CandidateBracket]:
         """Starts at the screen's bound, since a short run could pass at a rate that cannot last."""
         brackets = []
-        for prefill_replicas in self._prefill_sizes(candidate):
+        for prefill_replicas in prefill_sizes(candidate, self.space):
             bracket = CandidateBracket(candidate, range(0), 0, prefill_replicas)
             most_per_s = candidate.main.rate_per_s * self._replicas(bracket)
             if candidate.prefill:
@@ -39,19 +54,6 @@ class MaxRateSearch(BestFirstSearch):
                 bracket.levels = range(bracket.level, 1, _FIRST_STRIDE)
                 brackets.append(bracket)
         return brackets
-
-    def _prefill_sizes(self, candidate: Candidate) -> list[int]:
-        """Lists the sizes of prefill pool near that at which both pools fill at the same rate."""
-        if not (prefill := candidate.prefill):
-            return [0]
-
-        def keeps_up(replicas: int) -> bool:
-            decoders = self.space.most_replicas(candidate.layout, (prefill.layout, replicas))
-            return replicas * prefill.rate_per_s >= decoders * candidate.main.rate_per_s
-
-        even = bisect_left(range(self.space.most_replicas(prefill.layout)), True, key=keeps_up)
-        step = math.ceil(_SPLIT_ERROR * even)
-        return sorted({max(even + change, 1) for change in (-step, 0, step)})
 
     def _replicas(self, bracket: CandidateBracket) -> int:
         return self.space.most_replicas(bracket.candidate.layout, *bracket.prefill_pools)

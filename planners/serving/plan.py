@@ -26,6 +26,7 @@ from .results import OutOfReach, Plan, PlanOption, Rejection
 from .shortfall import explain_shortfall
 
 _FRONTIER_FACTORS = (1 / 4, 1 / 3, 1 / 2, 3 / 4, 1, 3 / 2, 2, 4)  # These multiply the targets.
+_FAR_MORE_ROOM = 2  # Of options that cost the same, one with this headroom goes before one without.
 _LOWER_CONFIDENCES = (99, *range(95, int(MIDDLE_CONFIDENCE) - 1, -5))
 
 
@@ -151,12 +152,16 @@ def _finished(
         options = [each.result() for each in with_progress(futures, "Confirming", progress)]
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
-    # Of two that score alike, the simpler comes first, and then the one with more headroom.
-    ranks = [
-        (search.score(bracket), bracket.candidate.complexity, -(option.headroom or 0), place)
-        for place, (bracket, option) in enumerate(zip(listed, options, strict=True))
-    ]
-    options = [options[rank[-1]] for rank in sorted(ranks)]
+
+    def rank(pair: tuple[CandidateBracket, PlanOption]) -> tuple[object, ...]:
+        """Of two that score alike, the simpler comes first, unless the other has far more room."""
+        bracket, option = pair
+        lossy, *complexity = bracket.candidate.complexity
+        headroom = option.headroom or 1
+        room = int(math.log(headroom, _FAR_MORE_ROOM))
+        return search.score(bracket), lossy, -room, complexity, -headroom
+
+    options = [option for _, option in sorted(zip(listed, options, strict=True), key=rank)]
     return options[:1] + [ranked_against(option, options[0]) for option in options[1:]]
 
 
@@ -243,10 +248,13 @@ def _rejections(
     """Says why the other layouts lost: first those that ran, then the slow, then the too small."""
     chosen = {option._outlook.candidate.layout.key for option in options}
     dropped = sorted(question.screened.dropped, key=lambda each: each.rank)
-    losses = [
-        *search.standings(),
-        *((each.layout, each.reason) for each in dropped),
-    ]
+    losses = search.standings()
+    explained = {layout.offer.name for layout, _ in losses}
+    for layout, reason, pool in dropped:
+        if pool and layout.offer.name not in explained:  # The screen's times are only bounds.
+            reason = search.fault(Candidate(pool)) or reason
+        explained.add(layout.offer.name)
+        losses.append((layout, reason))
     found = [Rejection.of(*own.key, reason) for own, reason in losses if own.key not in chosen]
     searched = {layout.offer.name for layout in question.layouts}
     for offer in question.offers:

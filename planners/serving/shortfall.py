@@ -2,14 +2,18 @@
 
 from dataclasses import asdict
 from itertools import islice
+from math import inf
+from typing import NamedTuple
 
 from ...models.base.units import duration, plural
 from ...models.llm.blocks import ParallelConfig
 from ...models.scenarios.serving import TARGET_NAMES, Targets
 from ..space.candidates import Candidate, Pool
 from ..space.replicas import DOES_NOT_FIT
+from ..space.search_space import Layout, SearchSpace
 from ..trials.trial import percentile_ms
 from .best_first import OPTIMISM, BestFirstSearch
+from .max_rate import prefill_sizes
 from .question import Question
 from .results import OutOfReach
 
@@ -59,23 +63,38 @@ def _cannot_run(question: Question) -> str:
         offer = question.offers[0]
         reason = question.unavailable(offer) or "has no layout that the engine would start"
         return f"The model cannot run on these GPUs: {offer.device.id} {reason}. {advice}"
-    nearest = max(
+    nearest = min(
         dropped,
-        key=lambda each: (
-            each.reason.startswith(DOES_NOT_FIT),
-            each.layout.gpus * each.layout.offer.device.memory_bytes,
-        ),
+        key=lambda each: (-each.layout.gpus * each.layout.offer.device.memory_bytes, each.rank),
     )
     if nearest.reason.startswith(DOES_NOT_FIT):
-        advice = (
-            "Raise --gpus, --tp or --pp, or lower --context, if you gave them; or choose larger "
-            "GPUs or a quantised model."
-        )
+        larger = _larger_replicas(question, nearest.layout)
+        advice = f"{larger}, or choose larger GPUs or a quantised model."
+    else:  # The smallest layout that the engine refuses for this reason is the one to name.
+        alike = (each for each in dropped if each.reason == nearest.reason)
+        nearest = min(alike, key=lambda each: each.layout.gpus)
     layout = nearest.layout
     return (
         f"The model cannot run on these GPUs. On {layout.gpus} x {layout.offer.device.id}: "
         f"{nearest.reason}. {advice}"
     )
+
+
+def _larger_replicas(question: Question, largest: Layout) -> str:
+    """Names what keeps a replica from having more GPUs."""
+    space = question.space
+    offer = largest.offer
+    if offer.price and 1 < offer.price.gpus < offer.device.gpus_per_node:
+        return f"Give the price of an instance with more than {offer.price.gpus} GPUs"
+    caps = {
+        "--gpus": space.gpus,
+        "--available": offer.available_gpus,
+        "--tp": space.degrees.tp,
+        "--pp": space.degrees.pp,
+    }
+    given = [name for name, cap in caps.items() if cap]
+    shorter = ", or lower --context" if question.scenario.deployment.context else ""
+    return (f"Raise {' or '.join(given)}" if given else "Name a larger --pp") + shorter
 
 
 def _sentence(found: OutOfReach, targets: Targets) -> str:
@@ -112,42 +131,56 @@ def _unloaded_latencies(question: Question, search: BestFirstSearch) -> list[Out
     ]
 
 
+class _Sizing(NamedTuple):
+    """A candidate with all the replicas that it may have, and the rate that they should take."""
+
+    rate_per_s: float
+    candidate: Candidate
+    replicas: int
+    prefill_replicas: int
+
+
+def _largest(candidate: Candidate, space: SearchSpace) -> _Sizing:
+    def ample(pool: Pool) -> int:
+        return round(_MOST_OVERSIZING * max(pool.replicas, 4))
+
+    main, prefill = candidate.main, candidate.prefill
+    sizings = []
+    for size in prefill_sizes(candidate, space):
+        size = min(size, ample(prefill)) if prefill else 0
+        beside = [(prefill.layout, size)] if prefill else []
+        replicas = min(space.most_replicas(main.layout, *beside), ample(main))
+        rate_per_s = min(replicas * main.rate_per_s, size * prefill.rate_per_s if prefill else inf)
+        sizings.append(_Sizing(rate_per_s, candidate, replicas, size))
+    return max(sizings, key=lambda each: each.rate_per_s)
+
+
 def _loaded_latencies(question: Question, search: BestFirstSearch) -> tuple[list[OutOfReach], bool]:
     """Simulates the layouts with the most throughput, each with all the replicas it may have.
 
     It returns their latencies, and whether all of them are overloaded.
     """
     load = question.load
-    by_layout: dict[object, list[Candidate]] = {}
-    for candidate in question.screened.candidates:
-        if not candidate.prefill:
-            by_layout.setdefault(candidate.layout.key, []).append(candidate)
-
-    def most_replicas(own: list[Candidate]) -> int:
-        needed = max(min(each.main.replicas for each in own), 4)
-        return min(question.space.most_replicas(own[0].layout), round(_MOST_OVERSIZING * needed))
-
-    def rate_per_s(own: list[Candidate]) -> float:
-        return most_replicas(own) * max(each.main.rate_per_s for each in own)
-
-    ranked = sorted(by_layout.values(), key=rate_per_s, reverse=True)
-    quick = (own for own in ranked if not search.fault(own[0]))
+    sizings = (_largest(each, question.space) for each in question.screened.candidates)
+    by_layouts: dict[object, _Sizing] = {}
+    for sizing in sorted(sizings, key=lambda each: -each.rate_per_s):
+        if sizing.replicas > 0:
+            prompts = sizing.candidate.pools[-1]  # Pairs differ most by the pool that prefills.
+            by_layouts.setdefault(prompts.replica, sizing)
     reached = []
     is_overloaded = []
-    for own in islice(quick, _LAYOUTS_TRIED):
-        replicas = most_replicas(own)
-        if replicas > _MANY_REPLICAS and OPTIMISM * rate_per_s(own) < (load.traffic.rate or 0):
-            is_overloaded.append(True)
-            continue
-        # These have the engine's own batch limits, and the best that the screen found.
-        for candidate in {own[0]: None, max(own, key=lambda each: each.main.rate_per_s): None}:
-            if candidate.fault:
+    for is_split in (False, True):
+        own = (each for each in by_layouts.values() if bool(each.prefill_replicas) == is_split)
+        quick = (each for each in own if not search.fault(each.candidate))
+        for rate_per_s, candidate, replicas, prefill_replicas in islice(quick, _LAYOUTS_TRIED):
+            if replicas > _MANY_REPLICAS and OPTIMISM * rate_per_s < (load.traffic.rate or 0):
+                is_overloaded.append(True)
                 continue
-            run = load.finished_run(candidate.design.sized(replicas))
+            run = load.finished_run(candidate.design.sized(replicas, prefill_replicas))
             is_overloaded.append(run.overloaded)
             for name in load.targets.limits_s():
                 if name == "tpot" and run.overloaded:  # The queue hides the load from the steps.
                     continue
                 latency_ms = percentile_ms(run, name, load.targets) or 0
-                reached.append(_reached(candidate, name, latency_ms, replicas))
+                reached.append(_reached(candidate, name, latency_ms, replicas + prefill_replicas))
     return reached, bool(is_overloaded) and all(is_overloaded)

@@ -1,5 +1,6 @@
 """The designs that a search chooses among. Each is completed only if it is to be simulated."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -10,6 +11,8 @@ from ...sim.serving.design_point import Reliability
 from .replicas import SMALLEST_MEASURED_BUDGET, PricedReplica
 from .search_space import Layout
 
+_CLEARLY_MORE = 1.25  # Rates for each GPU are compared in steps of this factor.
+
 
 @dataclass(frozen=True, eq=False)
 class Pool:
@@ -19,6 +22,7 @@ class Pool:
     limits: SchedulerConfig
     rate_per_s: float  # One replica should serve this rate within the targets.
     replicas: float  # The load should need this many. It is not rounded.
+    slowness: float = 0  # Its worst latency on an idle replica should be this share of the target.
 
     @property
     def layout(self) -> Layout:
@@ -91,13 +95,18 @@ class Candidate:
         deployment = self.main.replica.deployment
         lossy = (deployment.weight_dtype == "fp8") + (deployment.kv_dtype == "fp8")
         types = len({pool.layout.offer.name for pool in self.pools})
-        configs = [pool.replica.config for pool in self.pools]
-        spans_nodes = any(config.nodes > 1 for config in configs)
-        splits = (each.parallel for each in configs)
-        degrees = sum(
+        spans_nodes = any(pool.replica.config.nodes > 1 for pool in self.pools)
+        return lossy, types, len(self.pools), spans_nodes, self.has_host_cache
+
+    @property
+    def preference(self) -> tuple[object, ...]:
+        """Settles ties further: clearly more room comes first, and then fewer kinds of split."""
+        room = round(math.log(self.gpus_per_rate, _CLEARLY_MORE))
+        splits = (pool.layout.parallel for pool in self.pools)
+        kinds = sum(
             n > 1 for each in splits for n in (each.pp, each.ep, each.attention_dp, each.dcp)
         )
-        return lossy, types, len(configs), spans_nodes, self.has_host_cache, degrees
+        return self.complexity, room, kinds, self.gpus_per_rate
 
     @cached_property
     def deployment(self) -> Deployment:

@@ -44,6 +44,7 @@ SCREENED_REQUESTS = 3000
 CONFIRMED_REQUESTS = 12_000  # This is the minimum; high percentiles and slow requests need more.
 _CONFIRMED_LATE_SHARE = 0.01  # A percentile that allows fewer late requests gets a longer run.
 _CONFIRMED_SERVICE_TIMES = 25  # A confirming run lasts at least this many service times.
+_SCREENED_SERVICE_TIMES = 2  # A shorter run would see only one batch, which may be unusual.
 _RETRIAL_FACTOR = 4  # A design that passes marginally is retried on this many times the requests.
 _SURGE_SEED = 2**31  # This offset gives a sample that the user is unlikely to ask for.
 _PEAK_LATE_SHARE = 0.9  # A trace's peak is assumed to hold this share of its late requests.
@@ -188,7 +189,8 @@ class GeneratedLoad(Load):
     def screen(self, design: Design) -> Trial:
         design, load = self._part(design)
         traffic = self._surged(self._shortened(load.traffic), _RETRIAL_FACTOR * self._confirmed)
-        return self._steady_trial(design, traffic)
+        requests_for = _lasting(_SCREENED_SERVICE_TIMES, traffic.requests or 1)
+        return self._steady_trial(design, traffic, requests_for=requests_for)
 
     def confirm(self, design: Design, record: bool = True, retry: bool = False) -> Trial:
         design, load = (design, self) if record else self._part(design)
@@ -249,13 +251,7 @@ class GeneratedLoad(Load):
         self, design: Design, traffic: Traffic, requests: int, record: bool = False
     ) -> SteadyTrial:
         """Measures `requests`, or more if the run would not outlast its own slow fluctuations."""
-
-        def requests_for(arrivals_per_service_time: float) -> int:
-            # The count grows by doubling, so that similar designs share their samples.
-            shortfall = _CONFIRMED_SERVICE_TIMES * arrivals_per_service_time / self._confirmed
-            doubled: int = self._confirmed * 2 ** math.ceil(math.log2(max(shortfall, 1)))
-            return min(doubled, max(self._confirmed, MAX_GENERATED_REQUESTS))
-
+        requests_for = _lasting(_CONFIRMED_SERVICE_TIMES, self._confirmed)
         traffic = replace(traffic, requests=requests)
         return self._steady_trial(design, traffic, 0, record, requests_for)
 
@@ -287,6 +283,18 @@ class GeneratedLoad(Load):
             if len(runs) == 2 and np.array_equal(runs[0].ttft_s, runs[1].ttft_s):
                 return []  # The seed plays no part in this traffic.
         return marginal_across_runs(runs, self.targets)
+
+
+def _lasting(service_times: float, fewest: int) -> Callable[[float], int]:
+    """Returns the requests that last so many service times, given the arrivals in one of them."""
+
+    def requests_for(arrivals_per_service_time: float) -> int:
+        # The count grows by doubling, so that similar designs share their samples.
+        shortfall = service_times * arrivals_per_service_time / fewest
+        doubled: int = fewest * 2 ** math.ceil(math.log2(max(shortfall, 1)))
+        return min(doubled, max(fewest, MAX_GENERATED_REQUESTS))
+
+    return requests_for
 
 
 def _is_lockstep(workload: Workload) -> bool:

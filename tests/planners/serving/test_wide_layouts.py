@@ -89,6 +89,30 @@ def test_a_large_deployment_is_searched_in_part_and_confirmed_whole(write):
     assert not roofcast.simulate(path, replicas=int(0.85 * best.replicas)).meets_targets
 
 
+def test_a_smaller_token_budget_frees_memory_even_with_no_tpot_target():
+    question = {"model": "llama-3.1-70b", "gpu": "h100", "gpus": 2, "pp": 1, "ttft": 20}
+    question |= {"input_tokens": 500, "output_tokens": 500, "cautious": False, "savings": False}
+    free, default = (
+        roofcast.plan(**question, top=1, max_batched_tokens=tokens).options[0]
+        for tokens in (None, 8192)
+    )
+    assert free.max_batched_tokens < 8192 and free.kv_pool_tokens > default.kv_pool_tokens
+    assert free.request_rate_per_s > default.request_rate_per_s
+
+
+def test_the_best_latency_found_counts_separate_pools():
+    question = {"model": "qwen3-32b", "gpu": "h100", "tp": 2, "gpus": 8, "workload": "rag"}
+    question |= {"rate": 5, "ttft": 10, "tpot": 0.0165, "cautious": False}
+    apart, together = (roofcast.plan(**question, disaggregate=each) for each in (True, False))
+    assert apart.out_of_reach[0].best_ms < 0.8 * together.out_of_reach[0].best_ms
+
+
+def test_a_model_that_cannot_run_is_told_what_stops_it():
+    question = QUESTIONS["across nodes"]
+    assert "several nodes" in roofcast.plan(**question, engine_version="0.10.0").message
+    assert "Raise --available" in roofcast.plan(**question, available={"h100": 12}).message
+
+
 def test_a_plan_does_not_depend_on_its_workers():
     question = {"model": "qwen3-32b", "workload": "chat", "rate": 30, "ttft": 2, "tpot": 0.05}
     one, many = (roofcast.plan(**question, gpu=["h100", "a100"], workers=n) for n in (1, 8))
