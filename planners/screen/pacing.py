@@ -62,8 +62,8 @@ def batch_limits(
         lower = [budget for budget in budgets if fewest <= budget < tokens]
         # The KV cache grows in line with the tokens that a step does not have.
         gain = 0.0
-        if lower and rank_batches[row] < sequences:
-            gain = _freed_share(replica, lower[-1]) / (tokens - lower[-1])
+        if lower and rank_batches[row] < sequences and tokens > SMALLEST_MEASURED_BUDGET:
+            gain = _freed_share(replica) / (tokens - SMALLEST_MEASURED_BUDGET)
         if not paces_tokens:
             frees = (b for b in lower if gain * (tokens - b) > _NOTABLE_ROOM)
             lower = [budget for budget in frees if budget >= SMALLEST_MEASURED_BUDGET]
@@ -75,10 +75,12 @@ def batch_limits(
     return Limits(*(np.array(column)[:, None] for column in zip(*rows, strict=True)))
 
 
-def _freed_share(replica: PricedReplica, tokens: int) -> float:
-    """Returns the share by which the KV cache grows under this token budget."""
+def _freed_share(replica: PricedReplica) -> float:
+    """Returns the share by which the KV cache grows under the smallest measured token budget."""
     config = replica.config
-    smaller = replace(config, limits=config.limits._replace(max_batched_tokens=tokens))
+    smaller = replace(
+        config, limits=config.limits._replace(max_batched_tokens=SMALLEST_MEASURED_BUDGET)
+    )
     size_bytes = kv_pool(smaller, replica.settings.calibration).size_bytes
     return max(size_bytes / replica.kv_pool.size_bytes - 1, 0)
 

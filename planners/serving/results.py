@@ -90,6 +90,7 @@ class OutOfReach:
     ep: int
     attention_dp: int
     dcp: int
+    prefill_replicas: int = 0  # With any, the layout and `replicas` are the decode pool's.
 
 
 @dataclass(frozen=True)

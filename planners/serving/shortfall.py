@@ -1,6 +1,6 @@
 """Explains a search that found nothing: which target is out of reach, and by how much."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import islice
 from math import inf
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from .max_rate import prefill_sizes
 from .question import Question
 from .results import OutOfReach
 
-_LAYOUTS_TRIED = 3
+_LAYOUTS_TRIED = 6
 _MOST_OVERSIZING = 50  # With no limit on GPUs, so many times the screen's replicas are tried.
 _MANY_REPLICAS = 256  # More than these are too slow to simulate only to show their overload.
 
@@ -99,6 +99,8 @@ def _larger_replicas(question: Question, largest: Layout) -> str:
 
 def _sentence(found: OutOfReach, targets: Targets) -> str:
     load = plural(found.replicas, "replica") if found.replicas else "no other request"
+    if found.prefill_replicas:
+        load += f", beside {plural(found.prefill_replicas, 'prefill replica')}"
     layout = ParallelConfig(found.tp, found.pp, found.ep, found.attention_dp, found.dcp)
     return (
         f"{TARGET_NAMES[found.target]} of {duration(found.target_ms / 1e3)} is out of reach: "
@@ -182,5 +184,6 @@ def _loaded_latencies(question: Question, search: BestFirstSearch) -> tuple[list
                 if name == "tpot" and run.overloaded:  # The queue hides the load from the steps.
                     continue
                 latency_ms = percentile_ms(run, name, load.targets) or 0
-                reached.append(_reached(candidate, name, latency_ms, replicas + prefill_replicas))
+                found = _reached(candidate, name, latency_ms, replicas)
+                reached.append(replace(found, prefill_replicas=prefill_replicas))
     return reached, bool(is_overloaded) and all(is_overloaded)

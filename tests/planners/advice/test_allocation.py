@@ -98,3 +98,11 @@ def test_a_fault_names_its_service_before_any_search(run, write, old, new, messa
 
 def test_plan_points_to_allocate(file, run):
     assert "roofcast allocate" in run("plan", file, "--available h100=8").err
+
+
+def test_separate_pools_that_were_sized_for_one_node_stay_in_one(write):
+    service = 'name = "a"\nmodel = "llama-3.1-70b"\nworkload = "chat"\nrate = 20\n'
+    path = write("s.toml", f'ttft = "2s"\ntpot = "60ms"\n[[services]]\n{service}')
+    (placed,) = roofcast.allocate(path, available={"b200": 9}).services
+    assert placed.prefill_replicas and placed.gpus < 9
+    assert {node for replica in placed.placement for node in replica.nodes} == {0}

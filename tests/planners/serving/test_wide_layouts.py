@@ -90,7 +90,8 @@ def test_a_large_deployment_is_searched_in_part_and_confirmed_whole(write):
 
 
 def test_a_smaller_token_budget_frees_memory_even_with_no_tpot_target():
-    question = {"model": "llama-3.1-70b", "gpu": "h100", "gpus": 2, "pp": 1, "ttft": 20}
+    question = {"model": "qwen3-235b-a22b", "gpu": "h100", "gpus": 8, "ttft": 20}
+    question |= {"tp": 8, "attention_dp": 4, "ep": 8, "pp": 1, "disaggregate": False}
     question |= {"input_tokens": 500, "output_tokens": 500, "cautious": False, "savings": False}
     free, default = (
         roofcast.plan(**question, top=1, max_batched_tokens=tokens).options[0]
