@@ -160,7 +160,8 @@ def _largest(candidate: Candidate, space: SearchSpace) -> _Sizing:
 def _loaded_latencies(question: Question, search: BestFirstSearch) -> tuple[list[OutOfReach], bool]:
     """Simulates the layouts with the most throughput, each with all the replicas it may have.
 
-    It returns their latencies, and whether all of them are overloaded.
+    It returns their latencies, and whether all of them are overloaded. If one meets the targets in
+    this sample, it alone is returned.
     """
     load = question.load
     sizings = (_largest(each, question.space) for each in question.screened.candidates)
@@ -169,7 +170,7 @@ def _loaded_latencies(question: Question, search: BestFirstSearch) -> tuple[list
         if sizing.replicas > 0:
             prompts = sizing.candidate.pools[-1]  # Pairs differ most by the pool that prefills.
             by_layouts.setdefault(prompts.replica, sizing)
-    reached = []
+    reached: list[OutOfReach] = []
     is_overloaded = []
     for is_split in (False, True):
         own = (each for each in by_layouts.values() if bool(each.prefill_replicas) == is_split)
@@ -180,10 +181,14 @@ def _loaded_latencies(question: Question, search: BestFirstSearch) -> tuple[list
                 continue
             run = load.finished_run(candidate.design.sized(replicas, prefill_replicas))
             is_overloaded.append(run.overloaded)
+            is_met = not run.missed(load.targets)
+            reached = [] if is_met else reached
             for name in load.targets.limits_s():
                 if name == "tpot" and run.overloaded:  # The queue hides the load from the steps.
                     continue
                 latency_ms = percentile_ms(run, name, load.targets) or 0
                 found = _reached(candidate, name, latency_ms, replicas)
                 reached.append(replace(found, prefill_replicas=prefill_replicas))
+            if is_met:
+                return reached, False
     return reached, bool(is_overloaded) and all(is_overloaded)
