@@ -36,6 +36,8 @@ _MIXED_DECODES = 64.0  # `StepTables.mixed_decode` is priced at this batch.
 _PROMPTS_SHARING_WAVES = 64.0  # A step's prompts share waves, so each is priced as one of many.
 _KEPT_PRICERS = 64
 _KEPT_OPERATORS = 256  # for each pricer, at about 15 kB each
+_IS_LAUNCH = np.arange(PARTS_SIZE) == LAUNCHES
+by_kind(_IS_LAUNCH)[:, RESOURCES.index("launch")] = True
 
 
 class AttentionCost(NamedTuple):
@@ -46,6 +48,9 @@ class AttentionCost(NamedTuple):
 
     base: Floats  # The cost with an empty KV cache.
     slopes: list[Floats]  # The cost of a cached token before each knot, and then after the last.
+
+
+_AttentionTables = tuple[AttentionCost, Floats, AttentionCost, Floats]  # as `StepTables` lists them
 
 
 def attention_cost(
@@ -108,7 +113,10 @@ class StepTables:
         adapter: The reading of one more LoRA adapter, as one row.
     """
 
-    def __init__(self, config: EngineConfig, calibration: Calibration) -> None:
+    def __init__(
+        self, config: EngineConfig, calibration: Calibration, like: "StepTables | None" = None
+    ) -> None:
+        """`like` has the same layout but for its stages, which leave attention as it is."""
         engine = config.engine.kernel_choices
         pricer = _shared_pricer(config.device, calibration, engine, config.throttle)
         mechanisms = config.mechanisms
@@ -123,15 +131,6 @@ class StepTables:
             pieces = np.where(is_split, mechanisms.parallelism.nano_batches, 1)
             return pricer.total(list_ops(config, SIZES / pieces)) * pieces[:, None]
 
-        def attention(
-            batch: FloatOrArray, new: FloatOrArray | None, reach: int = 0
-        ) -> AttentionCost:
-            def cost(prefix: float) -> Floats:
-                parts = pricer.total(operators.attention_operators(config, batch, new, prefix))
-                return _at_every_size(parts)
-
-            return attention_cost(config, cost, np.asarray(batch)[..., None], reach)
-
         self.by_tokens = by_tokens(operators.token_operators)
         self.by_all_tokens = by_tokens(operators.cross_dp_operators, config.parallel.attention_dp)
         self.by_outputs = pricer.total(operators.sampling_operators(config, SIZES))
@@ -144,19 +143,26 @@ class StepTables:
             on_gpu = np.where(SIZES < MIN_TOKENS_TO_FETCH, 1 - config.offloaded.dense_share, 1)
             self.by_tokens *= np.maximum(on_gpu, 1 / config.architecture.layers)[:, None]
 
-        self.decode = attention(SIZES, None)
-        last_slope = self.decode.slopes[-1]
-        pricer.raise_to(last_slope, at_peaks_s(last_slope))  # It is carried to any context.
-
-        self.mixed_decode = _mixed_decode(config, pricer)
-
-        is_launch = np.arange(PARTS_SIZE) == LAUNCHES
-        by_kind(is_launch)[:, RESOURCES.index("launch")] = True
-        prompts = attention(_PROMPTS_SHARING_WAVES, SIZES, _LONGEST_CONTEXT)
-        self.prefill_launch = prompts.base[0] * is_launch
-        self.prefill = prompts._replace(base=prompts.base * (~is_launch / _PROMPTS_SHARING_WAVES))
+        self._attention: _AttentionTables = like._attention if like else _attention(config, pricer)
+        self.decode, self.mixed_decode, self.prefill, self.prefill_launch = self._attention
         reading = Elementwise("adapter", "int8", float(config.adapter_bytes))
-        self.adapter = pricer.total([(reading, 1)] * config.has_adapters) * ~is_launch
+        self.adapter = pricer.total([(reading, 1)] * config.has_adapters) * ~_IS_LAUNCH
+
+
+def _attention(config: EngineConfig, pricer: EnginePricer) -> _AttentionTables:
+    def linear(batch: FloatOrArray, new: FloatOrArray | None, reach: int = 0) -> AttentionCost:
+        def cost(prefix: float) -> Floats:
+            parts = pricer.total(operators.attention_operators(config, batch, new, prefix))
+            return _at_every_size(parts)
+
+        return attention_cost(config, cost, np.asarray(batch)[..., None], reach)
+
+    decode = linear(SIZES, None)
+    last_slope = decode.slopes[-1]
+    pricer.raise_to(last_slope, at_peaks_s(last_slope))  # It is carried to any context.
+    prompts = linear(_PROMPTS_SHARING_WAVES, SIZES, _LONGEST_CONTEXT)
+    prefill = prompts._replace(base=prompts.base * (~_IS_LAUNCH / _PROMPTS_SHARING_WAVES))
+    return decode, _mixed_decode(config, pricer), prefill, prompts.base[0] * _IS_LAUNCH
 
 
 def _at_every_size(parts: Floats) -> Floats:

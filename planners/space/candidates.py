@@ -100,13 +100,13 @@ class Candidate:
 
     @property
     def preference(self) -> tuple[object, ...]:
-        """Settles ties further: clearly more room comes first, and then fewer kinds of split."""
+        """Settles ties further: clearly more room comes first, then fewer splits and limits."""
         room = round(math.log(self.gpus_per_rate, _CLEARLY_MORE))
         splits = (pool.layout.parallel for pool in self.pools)
         kinds = sum(
             n > 1 for each in splits for n in (each.pp, each.ep, each.attention_dp, each.dcp)
         )
-        return self.complexity, room, kinds, self.gpus_per_rate
+        return self.complexity, room, kinds, self.main.is_paced, self.gpus_per_rate
 
     @cached_property
     def deployment(self) -> Deployment:

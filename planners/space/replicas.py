@@ -32,11 +32,15 @@ class PricedReplica:
     config: EngineConfig
     kv_pool: KvPool
     like: "PricedReplica | None" = None  # This replica, in another role, runs the same kernels.
+    same_stage: "PricedReplica | None" = None  # This one differs only in its pipeline's stages.
 
     @cached_property
     def tables(self) -> StepTables:
         """The parts of its steps, under any limits."""
-        return self.like.tables if self.like else StepTables(self.config, self.settings.calibration)
+        if self.like:
+            return self.like.tables
+        attention_of = self.same_stage.tables if self.same_stage else None
+        return StepTables(self.config, self.settings.calibration, attention_of)
 
     @property
     def is_offloaded(self) -> bool:
@@ -49,6 +53,7 @@ class ReplicaPricer:
     """Prices each replica once for all questions that share a model and the traffic's lengths."""
 
     _known: dict[object, PricedReplica | str] = field(default_factory=dict)
+    _by_stage: dict[object, PricedReplica] = field(default_factory=dict)
 
     def replica(
         self,
@@ -66,6 +71,10 @@ class ReplicaPricer:
         if (known := self._known.get(key)) is None:
             placed = with_options(deployment, gpu=layout.offer.name, **vars(layout.parallel))
             known = _priced(settings, layout, placed, has_hits, like)
+            if not (isinstance(known, str) or known.is_offloaded):
+                stage = key[0], replace(layout.parallel, pp=1), *key[2:]
+                if (first := self._by_stage.setdefault(stage, known)) is not known:
+                    known = replace(known, same_stage=first)
             self._known[key] = known
         if isinstance(known, str) or known.settings is settings:
             return known
