@@ -70,6 +70,7 @@ class EngineSpec:
     expands_weights: bool = False
     query_tile: int = 128
     mixed_query_tile: int = 0
+    all_reduce_gpus: int = 8
     fused_norm_mib: Sequence[float] = ()
     fuses_quantising: bool = False
     marlin: bool = False

@@ -27,7 +27,6 @@ _SERVING_SKEW = 2.0
 _SCAN_SIDE_KERNELS = 8
 # A sampler that sorts for top-p moves this many times the bytes of one that searches for a cut-off.
 _SORTING_SAMPLER_PASSES = 3
-_MOST_GPUS_WITHOUT_NCCL = 8  # An engine's own all-reduce takes no more.
 
 
 def token_operators(config: EngineConfig, tokens: FloatOrArray) -> CountedOps:
@@ -189,7 +188,8 @@ def _beside_longer_queries(config: EngineConfig, op: Op) -> Op:
 def _with_fused_norms(config: EngineConfig, ops: CountedOps, tokens: FloatOrArray) -> CountedOps:
     """FlashInfer's all-reduce also adds the residual and does the next norm, up to some size."""
     limits_mib = dict(zip((2, 4, 8), config.engine.fused_norm_mib, strict=False))
-    limit_mib = limits_mib.get(config.parallel.tp)
+    tp = config.parallel.tp
+    limit_mib = limits_mib.get(min(tp, 8)) if tp <= _most_gpus_without_nccl(config) else None
     if not limit_mib or config.parallel.attention_dp > 1 or config.device.link != "nvlink":
         return ops
     fits = np.less_equal(2.0 * tokens * config.architecture.embedding.hidden, limit_mib * MIB)
@@ -282,6 +282,10 @@ def _stage_transfers(config: EngineConfig, tokens: FloatOrArray) -> CountedOps:
     ]
 
 
+def _most_gpus_without_nccl(config: EngineConfig) -> int:
+    return min(config.device.domain_gpus, config.engine.all_reduce_gpus)
+
+
 def _as_run(config: EngineConfig, op: Op) -> Op:
     """The operator with the traits of this engine's kernel for it."""
     engine = config.engine
@@ -298,8 +302,7 @@ def _as_run(config: EngineConfig, op: Op) -> Op:
         # The engine's own all-reduce needs peer-to-peer, and on PCIe takes only two GPUs.
         return replace(op, nccl=op.nccl or op.gpus > 2 or config.device.is_desktop)
     if isinstance(op, Collective) and not op.nccl:
-        needs_nccl = op.gpus > min(config.device.domain_gpus, _MOST_GPUS_WITHOUT_NCCL)
-        return replace(op, nccl=True) if needs_nccl else op
+        return replace(op, nccl=True) if op.gpus > _most_gpus_without_nccl(config) else op
     if not isinstance(op, AttentionOp):
         return op
     is_ungrouped = op.decode and not op.latent and config.device.vendor in engine.ungrouped_on

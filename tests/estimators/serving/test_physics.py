@@ -189,3 +189,16 @@ def test_older_sglang_does_not_overlap_steps_while_it_speculates(version, overla
     assert configured("qwen3-8b", **options).engine.lookahead_steps
     speculating = configured("qwen3-8b", draft_tokens=3, acceptance=0.7, **options)
     assert bool(speculating.engine.lookahead_steps) == overlaps
+
+
+def test_only_tensorrt_llm_keeps_its_own_all_reduce_beyond_eight_gpus_of_a_rack():
+    def growth(engine, gpu):
+        question = {"gpu": gpu, "engine": engine, "input_tokens": 1000, "output_tokens": 2}
+        narrow, wide = (
+            roofcast.estimate("llama-3.1-405b", tp=tp, weight_dtype="fp8", **question)
+            for tp in (8, 16)
+        )
+        return wide.tpot_ms / narrow.tpot_ms
+
+    assert growth("trtllm", "gb200") < 0.8 * growth("sglang", "gb200")
+    assert growth("trtllm", "gb200") < 0.8 * growth("trtllm", "b200")
