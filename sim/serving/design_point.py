@@ -46,6 +46,7 @@ from .run import Run
 from .steady import MAX_REQUESTS_TO_WARM, USES_TO_WARM
 
 _SLOW_HOST = 1.0 * (np.array(NAMES) == "host")  # This deviation makes the host e times slower.
+_ALIKE = 1.02  # Times or rates within this factor are not told apart.
 _SAMPLED_REQUESTS = 4000
 _ANY_CONTEXT = 2**62
 
@@ -120,7 +121,7 @@ class _PoolReliability:
         # allows for hosts that proved slow. The point for a slow host therefore goes without it.
         deviation = self.confidence.unscaled_point(self._middle_states[1], chance)
         slow_host = self._middle.deviated(self._calibration, deviation)
-        return max(again, slow_host, design, key=self._slowness)
+        return self._hardest([again, slow_host, design])
 
     def moved(self, limit_states: list[Sensitivity], chance: float) -> Design:
         """Returns the pool at the constants that take these times to their quantile."""
@@ -159,10 +160,22 @@ class _PoolReliability:
     def _slopes(self, times: list[TimeBreakdown], deviation: Floats | None) -> list[Sensitivity]:
         return [self.confidence.sensitivity(STEP, time, deviation) for time in times]
 
-    def _slowness(self, pool: Design) -> float:
-        """Ranks the deviations of the pool by how hard they make its targets."""
-        prefill_s = self.lone_prefill_s(pool) if self._prefills and self._targets.ttft else 1
-        return prefill_s / self.capacity(pool).rate_per_s
+    def _hardest(self, pools: list[Design]) -> Design:
+        """Returns the deviation that makes the targets hardest.
+
+        A slow host may delay a lone prefill most, while slow kernels cost a full batch most. Each
+        target must hold at its own quantile, so the pool then has both.
+        """
+        least = min(pools, key=lambda pool: self.capacity(pool).rate_per_s)
+        if not (self._prefills and self._targets.ttft):
+            return least
+        latest = max(pools, key=self.lone_prefill_s)
+        if self.lone_prefill_s(latest) <= _ALIKE * self.lone_prefill_s(least):
+            return least
+        if self.capacity(latest).rate_per_s <= _ALIKE * self.capacity(least).rate_per_s:
+            return latest
+        deviations = np.array([pool.costs.deviation for pool in (least, latest)])
+        return self._middle.deviated(self._calibration, deviations.max(axis=0))
 
 
 @dataclass(frozen=True)

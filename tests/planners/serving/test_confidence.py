@@ -267,3 +267,17 @@ def test_the_printed_commands_measure_one_replica_and_then_narrow_the_plan(
     assert roofcast.simulate(
         write("first.toml", first["scenario"]), **real, rate=rate
     ).meets_targets
+
+
+def test_a_ttft_target_takes_none_of_the_margin_from_the_throughput():
+    """A slow host delays this model's lone prefill most, and slow kernels its full batches."""
+    question = {"gpu": "h200", "tp": 2, "ep": 2, "attention_dp": 2, "max_batched_tokens": 2048}
+    question |= {"workload": "rag", "concurrency": 160, "requests": 600, "tpot": 0.12}
+    question |= {"percentile": 50}
+
+    def rate_per_s(**options):
+        return roofcast.simulate("qwen3-30b-a3b", **question, **options).request_rate_per_s
+
+    safe_per_s = rate_per_s(confidence=90)
+    assert safe_per_s < 0.92 * rate_per_s(confidence=50)
+    assert rate_per_s(confidence=90, ttft=2) < 1.03 * safe_per_s
