@@ -65,9 +65,8 @@ class _Queue(NamedTuple):
         gap_variation: float,
         variation: float,
     ) -> "_Queue":
-        chance = busy ** (np.sqrt(2 * (servers + 1)) - 1)
         residual_s = service_s * (gap_variation + variation) / 2
-        return cls(chance, residual_s / (servers * (1 - busy)))
+        return cls(_all_busy(busy, servers), residual_s / (servers * (1 - busy)))
 
     def wait_s(self, late_share: float) -> Floats:
         """Returns the wait that this share of the arrivals exceeds."""
@@ -257,7 +256,11 @@ class QueueingModel:
             convoy = 1 + (self._engines - 1) * unstalled
             stall_s = np.maximum(step_s - decode_s * self._shares_steps, 0)
             round_s = decode_s + stall_s * prompt_steps * convoy
-            stalling = prompts * convoy
+            # A router sends a prompt to a busy replica only when none is idle.
+            held = np.minimum(batch + prompt_steps * step_s / round_s, 1)
+            share = _all_busy(held, self._servers(prompts / round_s, batch)) / held
+            round_s = decode_s + share * (round_s - decode_s)
+            stalling = prompts * convoy * share
         rate_per_s = prompts / round_s
         servers = self._servers(rate_per_s, batch)
         return _Means(batch, stalling, decode_s, round_s, rate_per_s, servers)
@@ -337,6 +340,11 @@ class QueueingModel:
             is_rare = -np.expm1(-met) < late_share  # Too few requests meet any prompt at all.
             classes_s.append(np.where(is_rare, -stall_s, excess * prompt_s / steps))
         return np.asarray(np.max(classes_s, axis=0))
+
+
+def _all_busy(busy: Floats, servers: Floats) -> Floats:
+    """Returns Sakasegawa's chance that an arrival finds no server idle. It is never quite 0."""
+    return np.asarray(np.maximum(busy ** (np.sqrt(2 * (servers + 1)) - 1), 1e-12))
 
 
 def _score(late_share: float) -> float:

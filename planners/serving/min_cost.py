@@ -9,7 +9,6 @@ import numpy as np
 
 from ...models.base.units import plural
 from ...models.scenarios.serving import missed_text
-from ...models.serving.engines import SchedulerConfig
 from ...sim.serving.design import Design
 from ...sim.serving.steady import with_warm_up_of
 from ..search import first_passing
@@ -27,6 +26,7 @@ _HOPELESS_FACTOR = 3  # The search for a runner-up gives up at this many times t
 _AMPLE_FACTOR = 2  # A pool of so many times the replicas is taken not to be the cause of a miss.
 _FLUID_ERROR = 1.15  # No headroom is sought beyond this factor on the fluid model's capacity.
 _COUNT_TOLERANCE = 0.02  # A large count is found to within this share, which sampling error hides.
+_MORE_ROOM = 1.005  # A KV cache that is larger by less than this factor counts as equal.
 _FEW_REPLICAS = 8  # This many replicas are always tried.
 
 
@@ -34,20 +34,22 @@ class _Failure(NamedTuple):
     """A failed trial, which decides some trials of the same design with other batch limits."""
 
     replicas: int
-    limits: SchedulerConfig
+    design: Design
     missed: list[str]
 
 
-def _implied_misses(failures: list[_Failure], replicas: int, limits: SchedulerConfig) -> list[str]:
+def _implied_misses(failures: list[_Failure], replicas: int, design: Design) -> list[str]:
     """Names targets that must fail with no more replicas than in an earlier failure.
 
     Lower batch limits can only delay first tokens, and higher ones can only delay the later ones.
+    That does not hold if they leave the KV cache more room.
     """
     for failure in failures:
-        changes = np.subtract(limits, failure.limits)
+        changes = np.subtract(design.config.limits, failure.design.config.limits)
         is_no_better = {"ttft": changes.max() <= 0, "tpot": changes.min() >= 0}
         missed = [name for name in failure.missed if is_no_better.get(name)]
-        if missed and replicas <= failure.replicas:
+        has_room = design.kv_pool.size_bytes > _MORE_ROOM * failure.design.kv_pool.size_bytes
+        if missed and replicas <= failure.replicas and not has_room:
             return missed
     return []
 
@@ -170,27 +172,27 @@ class MinCostSearch(BestFirstSearch):
         super()._narrow(bracket)
 
     def _screen(self, bracket: CandidateBracket, level: int) -> list[str]:
-        limits = bracket.candidate.main.limits
+        design = bracket.candidate.design
         failures = self._failures_like(bracket, "screen")
-        if implied := _implied_misses(failures, level, limits):
+        if implied := _implied_misses(failures, level, design):
             return implied
         missed = super()._screen(bracket, level)
         if not bracket.prefill_replicas and len(self.load.workload) >= _MIN_REQUESTS_TO_INFER:
-            failures.append(_Failure(level, limits, missed))
+            failures.append(_Failure(level, design, missed))
         return missed
 
     def _confirm(self, bracket: CandidateBracket) -> None:
         level = bracket.level
-        limits = bracket.candidate.main.limits
+        design = bracket.candidate.design
         failures = self._failures_like(bracket, "confirm")
         if bracket.prefill_replicas:
             self._confirm_disaggregated(bracket)
-        elif implied := _implied_misses(failures, level, limits):
+        elif implied := _implied_misses(failures, level, design):
             bracket.missed[level] = implied
             bracket.floor = bracket.level = bracket.passing = level + self._gap(level)
         else:
             super()._confirm(bracket)
-            failures.append(_Failure(level, limits, bracket.missed[level]))
+            failures.append(_Failure(level, design, bracket.missed[level]))
 
     def _confirm_disaggregated(self, bracket: CandidateBracket) -> None:
         """Grows the pool that causes a miss. Once it passes, each pool sheds what it can."""
