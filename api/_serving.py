@@ -104,7 +104,7 @@ def plan(
     frontier: Annotated[bool, Option(None, "Also plan for tighter and looser targets.")] = False,
     top: Annotated[int, Option("N", "How many deployments to list. Default: 3.", count)] = 3,
     workers: Annotated[
-        int | None, Option("N", "Threads that finish the options. Default: one for each.", count)
+        int | None, Option("N", "Threads that finish the options, in parallel.", count)
     ] = None,
     prices: Prices = None,
     save: Annotated[

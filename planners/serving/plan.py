@@ -26,6 +26,7 @@ from .results import OutOfReach, Plan, PlanOption, Rejection
 from .shortfall import explain_shortfall
 
 _FRONTIER_FACTORS = (1 / 4, 1 / 3, 1 / 2, 3 / 4, 1, 3 / 2, 2, 4)  # These multiply the targets.
+_LONG_RUN_REQUESTS = 30_000  # With fewer, most of the time is Python's, which threads do not share.
 _FAR_MORE_ROOM = 2  # Of options that cost the same, one with this headroom goes before one without.
 _LOWER_CONFIDENCES = (99, *range(95, int(MIDDLE_CONFIDENCE) - 1, -5))
 
@@ -41,7 +42,7 @@ def plan_serving(
     """Finds the cheapest deployments or, given --gpus and no load, those that serve the most.
 
     With `advises`, it also says what to measure or, with no option, what confidence would give one.
-    The finalists are finished on `workers` threads, by default one for each.
+    The finalists are finished on `workers` threads, by default one for each that has long runs.
     """
     check_range("top", top, 1, 100)
     check_range("workers", workers, 1, 1024)
@@ -146,7 +147,8 @@ def _finished(
         middle = _middle_size(finalist, at_middle, retries=bracket is listed[0])
         return report_option(finalist, middle, question.load)
 
-    pool = ThreadPoolExecutor(workers or max(len(listed), 1))
+    long_runs = sum(len(b.proof.run.workload) >= _LONG_RUN_REQUESTS for b in listed if b.proof)
+    pool = ThreadPoolExecutor(workers or max(long_runs, 1))
     try:
         futures = [pool.submit(finish, bracket) for bracket in listed]
         options = [each.result() for each in with_progress(futures, "Confirming", progress)]

@@ -26,6 +26,7 @@ from .benchmark import bench_command
 
 _RUNS = 3
 _RUN_S = 180
+_DISTINCT_CLIENTS = 1.25  # Two runs of the same lengths differ in their clients by this factor.
 _WAVES = (4, 100)  # A client sends this many requests. With fewer, a run is mostly start and end.
 _LENGTH_SPREAD = 0.5  # Clients with equal answers would move in lockstep, as real ones do not.
 _BATCH_SHARES = (0, 0.25, 0.5, 1, 1.5)  # The clients, over the batch at the limit of the targets.
@@ -99,8 +100,18 @@ def _possible_runs(reliability: Reliability, sized: Design) -> list[_Trial]:
     shapes = [(prompt, answer, max(round(share * batch), 1)) for share in _BATCH_SHARES]
     shapes.append((long_prompt, min(answer, _SHORT_TOKENS), 1))
     shapes.append((min(prompt, _SHORT_TOKENS), answer, batch))
-    trials = (_trial(reliability, *shape) for shape in shapes)
-    return list({trial.traffic: trial for trial in trials}.values())
+    trials: list[_Trial] = []
+    for trial in (_trial(reliability, *shape) for shape in shapes):
+        if not any(_is_alike(trial.traffic, other.traffic) for other in trials):
+            trials.append(trial)
+    return trials
+
+
+def _is_alike(first: Traffic, second: Traffic) -> bool:
+    """Runs of the same lengths, with about as many clients, would show the same."""
+    fewer, more = sorted(each.concurrency or 1 for each in (first, second))
+    lengths = {(each.input_tokens, each.output_tokens) for each in (first, second)}
+    return len(lengths) == 1 and more < _DISTINCT_CLIENTS * fewer
 
 
 def _trial(reliability: Reliability, prompt: float, answer: float, clients: int) -> _Trial:
