@@ -90,29 +90,25 @@ def test_every_public_name_loads_and_none_is_a_folder():
     assert not set(roofcast.__all__) & set(FOLDERS)
 
 
+def modules_loaded_by(words):
+    program = (
+        "import sys; from roofcast.cli.main import main\n"
+        f"try: main({words.split()!r})\n"
+        "except SystemExit as stop: print(stop.code, *sys.modules)"
+    )
+    printed = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout
+    status, *loaded = printed.splitlines()[-1].split()
+    assert status == "0"
+    return loaded
+
+
 @pytest.mark.parametrize(
     "words", ["--help", "plan --help", "memory llama-3.1-8b --gpu h100 --engine vllm"]
 )
 def test_help_and_preflight_load_no_heavy_library(words):
-    program = (
-        "import sys; from roofcast.cli.main import main\n"
-        f"try: main({words.split()!r})\n"
-        "except SystemExit as stop: print(stop.code, *sys.modules)"
-    )
-    printed = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout
-    status, *loaded = printed.splitlines()[-1].split()
-    assert status == "0"
-    assert HEAVY.isdisjoint(loaded)
+    assert HEAVY.isdisjoint(modules_loaded_by(words))
 
 
 def test_a_simulation_loads_no_slow_library_that_it_does_not_use():
     words = "simulate llama-3.1-8b --gpu h100 --tp 2 --workload chat --rate 5 --requests 10"
-    program = (
-        "import sys; from roofcast.cli.main import main\n"
-        f"try: main({words.split()!r})\n"
-        "except SystemExit as stop: print(stop.code, *sys.modules)"
-    )
-    printed = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout
-    status, *loaded = printed.splitlines()[-1].split()
-    assert status == "0"
-    assert not {"pydantic", *HEAVY - {"simpy"}}.intersection(loaded)
+    assert not {"pydantic", *HEAVY - {"simpy"}}.intersection(modules_loaded_by(words))
