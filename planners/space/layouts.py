@@ -35,11 +35,6 @@ class Degrees(NamedTuple):
     attention_dp: Sequence[int] = ()
     dcp: Sequence[int] = ()
 
-    @classmethod
-    def of(cls, *layouts: ParallelConfig) -> "Degrees":
-        """Names every degree of these layouts."""
-        return cls(*(sorted({getattr(each, name) for each in layouts}) for name in cls._fields))
-
     def check(self, model: Architecture) -> None:
         """Raises an InputError for a named degree with which no layout splits the model."""
         for name, degrees in self._asdict().items():
