@@ -12,6 +12,7 @@ from typing import ClassVar, NamedTuple
 
 from ..base.dtypes import Matrix as Matrix
 from ..base.dtypes import Precision, value_bytes
+from ..base.errors import InputError
 from ..base.ops import AttentionOp, Collective, Elementwise, FloatOrArray, Gemm, Moe, Op
 from ..base.units import round_up
 
@@ -41,6 +42,14 @@ class ParallelConfig:
         """One GPU's share of a dimension. What does not divide is padded or, as KV heads are,
         copied."""
         return -(-size * self.attention_dp // self.tp)
+
+    def check_ep(self) -> None:
+        """Raise an InputError unless a served replica's experts spread evenly over a stage."""
+        if self.tp % self.ep:
+            raise InputError(
+                f"--ep {self.ep} spreads experts over the --tp {self.tp} GPUs, so it must "
+                f"divide that number. Use --tp {self.ep}."
+            )
 
     def __str__(self) -> str:
         """Such as "TP4 PP2" or "DP32 EP32". As in vLLM, TP is that of one data-parallel rank."""

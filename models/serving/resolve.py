@@ -44,11 +44,7 @@ def resolve(
         role = "decode"
     engine = _engine(architecture, deployment, device, role)
     parallel = engine.layout(deployment.parallel)
-    if parallel.tp % parallel.ep:
-        raise InputError(
-            f"--ep {parallel.ep} spreads experts over the --tp {parallel.tp} GPUs, so it must "
-            f"divide that number. Use --tp {parallel.ep}."
-        )
+    parallel.check_ep()
     if deployment.parallel.dcp > 1 and not engine.dcp_exchange:
         raise InputError(
             f"--dcp is not modelled for {engine.name} {engine.version}. Drop it, or use the "

@@ -17,7 +17,7 @@ _MOST_STATES = 2000  # Sizes that do not divide one another are packed in this m
 def placed(device: Device, gpus: int, replica_gpus: Sequence[int]) -> list[list[int]] | None:
     """Returns the numbers of each replica's GPUs, counted through the pool, or None if they do not
     fit. A replica that is larger than a domain takes whole ones."""
-    domain = device.link_domain_gpus or device.gpus_per_node
+    domain = device.domain_gpus
     pieces = sorted(
         (
             (min(size, domain), replica)
@@ -40,7 +40,7 @@ def placed(device: Device, gpus: int, replica_gpus: Sequence[int]) -> list[list[
 
 def smallest_pool(device: Device, replica_gpus: Sequence[int]) -> int:
     """Returns the fewest GPUs on which these replicas can be placed."""
-    domain = device.link_domain_gpus or device.gpus_per_node
+    domain = device.domain_gpus
     fewest = sum(replica_gpus)
     most = sum(round_up(size, domain) for size in replica_gpus)
     found = first_passing(

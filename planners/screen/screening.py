@@ -290,7 +290,7 @@ def _slowness(unloaded_s: dict[str, float], limits_s: dict[str, float]) -> float
 
 
 def too_slow(unloaded_s: dict[str, float], limits_s: dict[str, float], qualifier: str = "") -> str:
-    """Names the latencies that are over their targets on an idle replica."""
-    late = (name for name, limit_s in limits_s.items() if unloaded_s[name] > limit_s)
+    """Names the latencies that are over their targets on an idle replica, or returns ""."""
+    late = [name for name, limit_s in limits_s.items() if unloaded_s[name] > limit_s]
     times = (f"{TARGET_NAMES[name]} is {qualifier}{duration(unloaded_s[name])}" for name in late)
-    return f"{' and '.join(times)} even with no other request"
+    return f"{' and '.join(times)} even with no other request" if late else ""

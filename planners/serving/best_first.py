@@ -177,10 +177,7 @@ class BestFirstSearch(ABC):
         """Says why no number of replicas would do, or returns ""."""
         if candidate.fault:
             return candidate.fault
-        limits_s = self.load.targets.limits_s()
-        unloaded_s = self.unloaded_s(candidate)
-        is_slow = any(unloaded_s[name] > limit_s for name, limit_s in limits_s.items())
-        return too_slow(unloaded_s, limits_s) if is_slow else ""
+        return too_slow(self.unloaded_s(candidate), self.load.targets.limits_s())
 
     def _shorten_stride(self, bracket: CandidateBracket, proven: list[CandidateBracket]) -> None:
         """Takes a refuted bracket back to the easiest level at which it would still lead."""

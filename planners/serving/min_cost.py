@@ -21,7 +21,6 @@ from .brackets import CandidateBracket
 from .finalists import Finalist
 
 _MIN_REQUESTS_TO_INFER = 3000  # With fewer, chance decides a tail as much as the batch limits do.
-_MAX_OVERSIZING = 50  # The search gives up at this many times the screen's replicas.
 _HOPELESS_FACTOR = 3  # The search for a runner-up gives up at this many times the winner's cost.
 _AMPLE_FACTOR = 2  # A pool of so many times the replicas is taken not to be the cause of a miss.
 _FLUID_ERROR = 1.15  # No headroom is sought beyond this factor on the fluid model's capacity.
@@ -74,9 +73,8 @@ class MinCostSearch(BestFirstSearch):
     def most_replicas(self, bracket: CandidateBracket) -> int:
         """Returns how many replicas of the main pool are worth trying, and can be had."""
         main = bracket.candidate.main
-        needed = max(main.replicas, self.load.workload.concurrency or 0, 4)
         most = self.space.most_replicas(main.layout, *bracket.prefill_pools)
-        return min(most, math.ceil(_MAX_OVERSIZING * needed))
+        return min(most, math.ceil(main.ample_replicas(self.load.workload.concurrency)))
 
     def _open(self, candidate: Candidate) -> list[CandidateBracket]:
         lowest = _lowest(candidate.main)
@@ -114,19 +112,17 @@ class MinCostSearch(BestFirstSearch):
         main, prefill = bracket.candidate.pools
         size = bracket.prefill_replicas
         sized = bracket.candidate.design.sized
-        fewest = {} if self.load.workload.concurrency else self._fewest
-        if "tpot" not in missed and set(trial(sized(_AMPLE_FACTOR * level + 1, size)).missed) - {
-            "tpot"
-        }:
+        clients = self.load.workload.concurrency
+        fewest = {} if clients else self._fewest
+        ample_decoders = sized(_AMPLE_FACTOR * level + 1, size)
+        if "tpot" not in missed and set(trial(ample_decoders).missed) - {"tpot"}:
             fewest[prefill] = max(size + 1, fewest.get(prefill, 0))
         elif "tpot" in missed or trial(sized(level, _AMPLE_FACTOR * size + 1)).missed:
             fewest[main] = max(level + 1, fewest.get(main, 0))
             return False
-        elif (
-            main.layout.gpus < prefill.layout.gpus
-        ):  # Either would do, so the smaller step is made.
-            return False
-        if size > _MAX_OVERSIZING * max(prefill.replicas, self.load.workload.concurrency or 0, 4):
+        elif main.layout.gpus < prefill.layout.gpus:
+            return False  # Either would do, so the smaller step is made.
+        if size > prefill.ample_replicas(clients):
             bracket.fault = f"misses {missed_text(missed)} with any prefill pool"
         self._resize_prefill(bracket, size + 1 + max(size - _lowest(prefill), 0) // 4 + size // 32)
         return True
@@ -214,9 +210,8 @@ class MinCostSearch(BestFirstSearch):
             return not confirm(bracket.candidate.design.sized(level, prefill_replicas)).missed
 
         fewest = min(self._fewest.get(bracket.candidate.pools[1], 1), size)
-        if (
-            smallest := first_passing(passes, fewest, size, size, gap=self._gap(size)) or size
-        ) < size:
+        smallest = first_passing(passes, fewest, size, size, gap=self._gap(size)) or size
+        if smallest < size:
             self._resize_prefill(bracket, smallest)
             bracket.missed = {}
         super()._confirm(bracket)

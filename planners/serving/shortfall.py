@@ -18,7 +18,6 @@ from .question import Question
 from .results import OutOfReach
 
 _LAYOUTS_TRIED = 6
-_MOST_OVERSIZING = 50  # With no limit on GPUs, so many times the screen's replicas are tried.
 _MANY_REPLICAS = 256  # More than these are too slow to simulate only to show their overload.
 
 
@@ -143,15 +142,12 @@ class _Sizing(NamedTuple):
 
 
 def _largest(candidate: Candidate, space: SearchSpace) -> _Sizing:
-    def ample(pool: Pool) -> int:
-        return round(_MOST_OVERSIZING * max(pool.replicas, 4))
-
     main, prefill = candidate.main, candidate.prefill
     sizings = []
     for size in prefill_sizes(candidate, space):
-        size = min(size, ample(prefill)) if prefill else 0
+        size = min(size, round(prefill.ample_replicas())) if prefill else 0
         beside = [(prefill.layout, size)] if prefill else []
-        replicas = min(space.most_replicas(main.layout, *beside), ample(main))
+        replicas = min(space.most_replicas(main.layout, *beside), round(main.ample_replicas()))
         rate_per_s = min(replicas * main.rate_per_s, size * prefill.rate_per_s if prefill else inf)
         sizings.append(_Sizing(rate_per_s, candidate, replicas, size))
     return max(sizings, key=lambda each: each.rate_per_s)

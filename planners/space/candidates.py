@@ -11,6 +11,7 @@ from ...sim.serving.design_point import Reliability
 from .replicas import SMALLEST_MEASURED_BUDGET, PricedReplica
 from .search_space import Layout
 
+_MOST_OVERSIZING = 50  # A search gives up at this many times the screen's replicas.
 _CLEARLY_MORE = 1.25  # Rates for each GPU are compared in steps of this factor.
 
 
@@ -33,6 +34,10 @@ class Pool:
     def is_paced(self) -> bool:
         """Whether the plan chose its batch limits, in place of the engine's."""
         return self.limits != self.replica.config.limits
+
+    def ample_replicas(self, clients: int | None = None) -> float:
+        """Returns a count so far above the guess, and the clients, that more would not help."""
+        return _MOST_OVERSIZING * max(self.replicas, clients or 0, 4)
 
     def completed(self, deployment: Deployment) -> Deployment:
         """Gives a deployment these limits. One that stays is left to the engine's default."""

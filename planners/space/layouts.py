@@ -70,12 +70,8 @@ class Degrees(NamedTuple):
 
 def _split_fault(model: Architecture, parallel: ParallelConfig) -> str:
     """Says why the model cannot be split in this way, or returns ""."""
-    if parallel.tp % parallel.ep:
-        return (
-            f"--ep {parallel.ep} spreads experts over the --tp {parallel.tp} GPUs, so it must "
-            f"divide that number. Use --tp {parallel.ep}."
-        )
     try:
+        parallel.check_ep()
         model.check_parallel(parallel)
     except InputError as error:
         return str(error)
