@@ -44,6 +44,8 @@ _NEXT_KIND = {
     "map": "gemm",
     "norm": "gemm",
     "conv": "gemm",
+    "sparse_attention": "attention_prefill",
+    "sparse_attention_decode": "latent_attention_decode",
     "engine_all_reduce": "all_reduce",
 }
 

@@ -14,7 +14,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...models.base.ops import Collective, Elementwise, FloatOrArray, Floats
+from ...models.base.ops import Collective, FloatOrArray, Floats
+from ...models.base.sequence_ops import IndexerOp, SparseAttention
 from ...models.records.calibration import WIDER_KINDS, DeviceFactors, EngineOverheads, PowerShares
 from .pricer import Kernel
 from .roofline import Cost
@@ -51,8 +52,10 @@ def kind_of(kernel: Kernel) -> str:
         return op.name
     if isinstance(op, Collective):
         return "collective_through_host" if variant == "host" else "collective"
-    if isinstance(op, Elementwise) and op.name in _RECURRENT_OPERATORS:
+    if op.name in _RECURRENT_OPERATORS:
         return "recurrent"
+    if isinstance(op, IndexerOp | SparseAttention):
+        return "latent_attention_decode" if op.decode else "attention_prefill"
     if kernel.work.kernel == "gemm/fp8_block":
         return "gemm_block"
     if op.kind in ("gemm", "moe") and variant not in ("16bit", "fp32", "tf32"):

@@ -22,6 +22,7 @@ from ...models.base.ops import (
     Moe,
     Op,
     Rowwise,
+    SequenceOp,
 )
 from ...models.base.units import MIB
 from ...models.hardware.devices import Device
@@ -72,6 +73,8 @@ def operator_work(op: Op, device: Device) -> Work:
             return _moe(op, device, memory_s)
         case AttentionOp():
             return _attention(op, device, memory_s)
+        case SequenceOp():
+            return Work("gemm/16bit", op.flops / peak_flops_per_s(op.dtype, device), memory_s)
         case Elementwise():
             return Work("elementwise/16bit", memory_s=memory_s)
         case Rowwise():

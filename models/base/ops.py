@@ -6,6 +6,7 @@ operator knows nothing of the device. Any size may be an array, to stand for a s
 """
 
 import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar, TypeAlias
 
@@ -136,6 +137,7 @@ class AttentionOp(_LocalOp):
     value_dim: FloatOrArray
     window: FloatOrArray = np.inf  # A query sees at most this many keys.
     latent: bool = False  # As in MLA, one cached vector of `head_dim` is both key and value.
+    expanded: bool = False  # Each head's keys and values were just projected from such a vector.
     unfused: bool = False  # The GEMMs and the softmax are separate kernels.
     copied: bool = False  # The step first copies the whole KV cache.
     query_tile: int = 128  # The prefill kernel computes this many queries of a head at once.
@@ -149,10 +151,18 @@ class AttentionOp(_LocalOp):
     @property
     def pairs(self) -> FloatOrArray:
         """The query-key pairs of one head of one sequence."""
+        return self._pairs_within(self.window)
+
+    def _pairs_within(self, window: FloatOrArray) -> FloatOrArray:
         # The first queries see every earlier key, and the rest see a full window.
-        growing: FloatOrArray = np.clip(self.window - self.prefix, 0, self.new)
-        seen: FloatOrArray = np.minimum(self.window, self.prefix + self.new)
+        growing: FloatOrArray = np.clip(window - self.prefix, 0, self.new)
+        seen: FloatOrArray = np.minimum(window, self.prefix + self.new)
         return growing * (self.prefix + (growing + 1) / 2) + (self.new - growing) * seen
+
+    @property
+    def keys(self) -> FloatOrArray:
+        """The cache entries that one sequence reads for each KV head."""
+        return np.minimum(self.prefix, self.window - 1) + self.new
 
     @property
     def flops(self) -> FloatOrArray:
@@ -160,11 +170,36 @@ class AttentionOp(_LocalOp):
 
     @property
     def bytes_moved(self) -> FloatOrArray:
-        keys: FloatOrArray = np.minimum(self.prefix, self.window - 1) + self.new
         entry = self.head_dim if self.latent else self.head_dim + self.value_dim
-        cache_bytes = keys * self.kv_heads * entry * value_bytes(self.kv_dtype)
+        cache_bytes = self.keys * self.kv_heads * entry * value_bytes(self.kv_dtype)
         query_and_output_bytes = self.new * self.heads * (self.head_dim + self.value_dim) * 2
         return self.batch * (cache_bytes + query_and_output_bytes)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SequenceOp(_LocalOp, ABC):
+    """What the operators of `sequence_ops.py` share. The fields mean what `AttentionOp`'s do."""
+
+    decode: bool
+    batch: FloatOrArray
+    new: FloatOrArray
+    prefix: FloatOrArray = 0
+
+    @property
+    def tokens(self) -> FloatOrArray:
+        return 1.0 * self.batch * self.new
+
+    @property
+    @abstractmethod
+    def kind(self) -> str: ...
+
+    @property
+    @abstractmethod
+    def flops(self) -> FloatOrArray: ...
+
+    @property
+    @abstractmethod
+    def bytes_moved(self) -> FloatOrArray: ...
 
 
 @dataclass(frozen=True)
@@ -303,4 +338,4 @@ class ExpertExchange(Collective):
         return self.size_bytes * copies * (1 - 1 / nodes)
 
 
-Op: TypeAlias = Gemm | Moe | AttentionOp | Elementwise | Rowwise | Conv | Collective
+Op: TypeAlias = Gemm | Moe | AttentionOp | SequenceOp | Elementwise | Rowwise | Conv | Collective
