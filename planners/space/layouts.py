@@ -10,6 +10,7 @@ from ...models.base.errors import InputError, check_range
 from ...models.hardware.devices import Device
 from ...models.llm.architecture import Architecture
 from ...models.llm.blocks import ParallelConfig
+from ...models.serving.engines import EngineSpec
 from ...models.serving.mechanisms import MAX_DEGREE
 
 _POWERS_OF_TWO = tuple(2**power for power in range(8))
@@ -34,6 +35,15 @@ class Degrees(NamedTuple):
     ep: Sequence[int] = ()
     attention_dp: Sequence[int] = ()
     dcp: Sequence[int] = ()
+
+    def as_run_by(self, engine: EngineSpec) -> "Degrees":
+        """Returns the degrees to search with an engine, which may give each GPU whole layers."""
+        if not engine.splits_by_layer:
+            return self
+        named = itertools.product(*(each or [1] for each in self[:4]))
+        stages = {engine.layout(ParallelConfig(*degrees)).pp for degrees in named}
+        is_named = self.pp or max(self.tp, default=1) > 1
+        return Degrees([1], sorted(stages) if is_named else (), [1], [1], self.dcp)
 
     def check(self, model: Architecture) -> None:
         """Raises an InputError for a named degree with which no layout splits the model."""
