@@ -16,6 +16,8 @@ from .gpu_names import MODULE, GpuName, agrees, contradicts, parse_name, size_er
 FORMAT = 1  # the version of device files
 LINKS = ("nvlink", "xgmi", "pcie", "none")
 _USUAL_RESERVE_MIB = 550  # the middle value of the five GPUs whose reserve is on record
+_DESKTOP_BRANDS = re.compile("GeForce|Radeon RX")
+_SAME_CARD_TOLERANCE = 0.15  # reserves and ECC move a card's reported memory by less than this
 _NUMBER_RANGE = (1e-3, 1e9)
 
 
@@ -34,6 +36,8 @@ class Device:
     architecture: str = ""
     compute_capability: str = ""
     reserved_mib: int | None = None  # the memory that the driver hides from CUDA
+    # Only where the CPU and the GPU have one pool of memory: the share that the system keeps.
+    system_share: float | None = None
     inline_ecc: bool = False  # its GDDR6 runs with ECC, whose check bits share the data's bus
     l2_mib: float | None = None
     fp32_tflops: float | None = None
@@ -62,6 +66,8 @@ class Device:
             raise InputError(f"link is {self.link!r}. Use one of: {', '.join(LINKS)}.")
         if self.link in ("nvlink", "xgmi") and self.link_gb_s is None:
             raise InputError(f"link {self.link!r} has no speed. Add link_gb_s, for one direction.")
+        if (self.system_share or 0) >= 1:
+            raise InputError(f"system_share is {self.system_share}. Give a share, like 0.25.")
         low, high = _NUMBER_RANGE
         for key, value in vars(self).items():
             if type(value) in (int, float) and not low <= value <= high:
@@ -70,7 +76,12 @@ class Device:
     @property
     def is_desktop(self) -> bool:
         """Whether it is sold for desktops, whose hosts have less memory than servers."""
-        return self.gpus_per_node == 1 or any("GeForce" in name for name in self.names)
+        return self.gpus_per_node == 1 or any(map(_DESKTOP_BRANDS.search, self.names))
+
+    @property
+    def has_unified_memory(self) -> bool:
+        """Whether its memory is also the host's, so that nothing can be offloaded there."""
+        return self.system_share is not None
 
     @property
     def domain_gpus(self) -> int:
@@ -78,9 +89,18 @@ class Device:
         return self.link_domain_gpus or self.gpus_per_node
 
     @property
+    def total_bytes(self) -> float:
+        """The memory that CUDA reports, of which engines take their fractions.
+
+        It is the driver's total less its own reserve, or all of a unified memory.
+        """
+        usual_mib = 0 if self.has_unified_memory else _USUAL_RESERVE_MIB
+        return (self.memory_mib - (self.reserved_mib or usual_mib)) * MIB
+
+    @property
     def memory_bytes(self) -> float:
-        """The memory that CUDA reports, which is the driver's total less its own reserve."""
-        return (self.memory_mib - (self.reserved_mib or _USUAL_RESERVE_MIB)) * MIB
+        """The memory that a job can have: the total, less the system's share of a unified one."""
+        return self.total_bytes * (1 - self.system_share) if self.system_share else self.total_bytes
 
     @property
     def bytes_per_s(self) -> float:
@@ -112,6 +132,7 @@ class Device:
             "fp8": self.fp8_tflops,
             "int8": self.int8_tops,
             "fp4": self.fp4_tflops,
+            "mxfp8": self.fp4_tflops and self.fp8_tflops,  # Block scaling came with fp4.
         }.get(DTYPES[dtype].math or "")
 
     def computes_in(self, dtype: str) -> bool:
@@ -183,6 +204,18 @@ def find_device(name: str) -> Device | None:
         return None if contradicts(name, device.vendor, device.architecture) else device
     found = _candidates(name)
     return found[0] if len(found) == 1 else None
+
+
+def reported_device(name: str, memory_mib: float | None) -> Device | None:
+    """Return the GPU for which a driver gives this name and this memory, or None.
+
+    One name may cover two cards, as with the RTX 3060 of 8 and of 12 GB. A chip with unified memory
+    is the same at every size.
+    """
+    device = find_device(name)
+    if not (device and memory_mib) or device.has_unified_memory:
+        return device
+    return device if abs(memory_mib / device.memory_mib - 1) < _SAME_CARD_TOLERANCE else None
 
 
 def devices_with_chip(name: str) -> list[Device]:

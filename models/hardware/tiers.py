@@ -91,6 +91,8 @@ def _shipped() -> dict[str, dict[str, Any]]:
 
 def _usual_host(device: Device) -> str:
     """Name the shipped tier that describes the host in which this GPU is usually found."""
+    if device.has_unified_memory:
+        return "unified"
     if not device.is_desktop:
         return "host"
     return "superchip" if device.host_link_gb_s > COHERENT_GB_S else "desktop"

@@ -40,6 +40,7 @@ def resolve(
         raise InputError("No GPU is given. Add --gpu; `roofcast gpus` lists the names.")
     device = deployment.mechanisms.hardware.edited(device or load_device(deployment.gpu or ""))
     architecture.require_decoder()
+    _check_host_memory(architecture, deployment.mechanisms, device)
     if deployment.mechanisms.phases.prefill_replicas:
         role = "decode"
     engine = _engine(architecture, deployment, device, role)
@@ -85,6 +86,21 @@ def resolve_prefill(decode: EngineConfig, deployment: Deployment) -> EngineConfi
     with error_context("In the prefill pool"):
         return resolve(
             decode.architecture, own, decode.offline, None, decode.has_adapters, "prefill"
+        )
+
+
+def _check_host_memory(model: Architecture, mechanisms: Mechanisms, device: Device) -> None:
+    """Refuse to offload to a host whose memory is the GPU's own."""
+    placement = mechanisms.placement
+    if not device.has_unified_memory or placement.offload_tier != "host":
+        return
+    keys = [key for key in OFFLOADS if key in placement.given()]
+    if (placement.gpu_layers or 0) > model.layers:  # That leaves every layer on the GPU.
+        keys.remove("gpu_layers")
+    if keys := keys + ["kv_offload_gib"] * bool(mechanisms.cache.kv_offload_gib):
+        raise InputError(
+            f"{flag(keys[0])} frees nothing on {device.id}, whose GPU and host have one pool of "
+            "memory. Drop it, and quantise with --weight-dtype or lower --context."
         )
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from roofcast import InputError
-from roofcast.models.hardware.devices import catalogue, load_device
+from roofcast.models.hardware.devices import catalogue, load_device, reported_device
 
 LISTED = {
     "h100-pcie": ["H100 80GB PCIe", "H100 PCIe 80GB", "H100 (80 GB PCIe)", "H100 80GB HBM2e"],
@@ -24,6 +24,8 @@ LISTED = {
     "rtx-4090": ["RTX 4090 24GB"],
     "rtx-6000-ada": ["RTX 6000 Ada 48GB"],
     "rtx-pro-6000-server": ["RTX PRO 6000 Blackwell Server Edition 96GB"],
+    "rtx-4060-ti-16gb": ["RTX 4060 Ti 16GB", "4060 Ti"],
+    "h200-nvl": ["H200 NVL 141GB", "H200 PCIe"],
     "mi300x": ["MI300X 192GB", "AMD Instinct MI300X OAM"],
 }
 
@@ -43,6 +45,7 @@ def test_every_name_of_the_catalogue_is_its_own_gpus():
     [
         *("H100 40GB", "H100 NVL 80GB", "H800 PCIe", "H200 80GB", "GH200 144GB", "L40S SXM"),
         *("RTX 4090 48GB", "RTX 3080 12GB", "RTX 4090 Laptop GPU", "RTX 4090 D", "A100 SXM5"),
+        *("RTX 3060 8GB", "RTX 4060 Ti 8GB", "RTX 5060 Ti 8 GB", "RTX 3060 Ti", "M4 16GB"),
         *("V100 PCIe 16GB", "Tesla V100-SXM3-32GB", "A100 PCIe", "8x H100", "M2 Max 32GB"),
         *("NVIDIA A100-SXM4-40GB MIG 1g.5gb", "RTX 4070 Ti Super", "H100 PCIe SXM", "80GB", "L4 0GB"),
     ],
@@ -50,6 +53,13 @@ def test_every_name_of_the_catalogue_is_its_own_gpus():
 def test_a_name_never_resolves_to_another_gpu(name):
     with pytest.raises(InputError, match="nearest names"):
         load_device(name)
+
+
+def test_the_memory_tells_two_cards_of_one_name_apart():
+    name = "NVIDIA GeForce RTX 3060"
+    assert reported_device(name, 12044).id == reported_device(name, None).id == "rtx-3060"
+    assert reported_device(name, 7966) is None
+    assert reported_device("Apple M4 Max", 49152).id == "m4-max"
 
 
 def test_a_refusal_lists_the_chips_own_variants():
