@@ -1,15 +1,15 @@
 """The bytes of weights, KV cache and recurrent state on one GPU, before an engine pads them."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from ..base.dtypes import Precision, value_bytes
+from ..base.dtypes import Format, Precision, value_bytes
 from ..base.units import round_up
 from .architecture import Architecture, CountedBlocks, count_blocks
-from .blocks import ParallelConfig, Tower
+from .blocks import SINGLE_GPU, Block, ParallelConfig, Tower
 
 _TYPICAL_TOKENS = 2**14  # the length at which the stages' KV caches are compared
 
@@ -73,6 +73,26 @@ def fullest_stage(
     return max(stages, key=lambda stage: stage.weights_bytes)._replace(state=state)
 
 
+@lru_cache(maxsize=1024)
+def typed_blocks(
+    model: Architecture, precision: Precision, layers: range | None = None
+) -> tuple[tuple[Block, Precision, int], ...]:
+    """Each distinct block of `layers`, or of all, with the types that it has and how often it has
+    them. A block is listed again where some layers store it in other types."""
+    counts: Counter[tuple[Block, tuple[Format | None, ...]]] = Counter()
+    first_types: dict[tuple[Block, tuple[Format | None, ...]], Precision] = {}
+    groups: dict[tuple[bool, ...], list[int]] = defaultdict(list)
+    for index in range(model.layers) if layers is None else layers:
+        groups[tuple(index in differing for differing, _ in precision.layer_formats)].append(index)
+    for indices in groups.values():
+        types = precision.in_layer(indices[0])
+        for block, count in count_blocks(model.stack[index] for index in indices):
+            key = block, tuple(map(types.format_of, block.matrices(SINGLE_GPU)))
+            first_types.setdefault(key, types)
+            counts[key] += count
+    return tuple((key[0], first_types[key], count) for key, count in counts.items())
+
+
 def _stage_layers(layers: int, pp: int) -> list[range]:
     """Deal layers as vLLM does: spare ones go to the stages just before the last, since that one
     has the output layer."""
@@ -87,22 +107,16 @@ def _stage(
     is_last = layers.stop == model.layers
     blocks = count_blocks(model.stack[index] for index in layers)
     outer = [
-        (b, 1) for b in model.outer if (is_first and towers if isinstance(b, Tower) else is_last)
+        (block, precision, 1)
+        for block in model.outer
+        if (is_first and towers if isinstance(block, Tower) else is_last)
     ]
     sizes: dict[str, float] = defaultdict(float)
     base_bytes = value_bytes(precision.base)
-    for block, count in (*blocks, *outer):
+    for block, types, count in (*typed_blocks(model, precision, layers), *outer):
         sizes[block.vector_role] += count * block.vector_parameters(parallel) * base_bytes
         for matrix in block.matrices(parallel):
-            sizes[matrix.role] += count * precision.matrix_bytes(matrix)
-
-    # A quantised checkpoint may leave some matrices of some layers in the base type.
-    plain = Precision(precision.base)
-    for index, name in precision.spared:
-        if index in layers:
-            matrices = (m for block in model.stack[index] for m in block.matrices(parallel))
-            for matrix in (m for m in matrices if m.name == name):
-                sizes[matrix.role] += plain.matrix_bytes(matrix) - precision.matrix_bytes(matrix)
+            sizes[matrix.role] += count * types.matrix_bytes(matrix)
 
     # A tied embedding is one matrix: a single stage holds it once, and a pipeline at both ends.
     ends = model.embedding.matrices(parallel)
@@ -117,7 +131,7 @@ def _state(
     blocks: CountedBlocks, parallel: ParallelConfig, precision: Precision, window: int | None
 ) -> SequenceState:
     states = [(block.state(parallel), count) for block, count in blocks]
-    kv_bytes = value_bytes(precision.kv)
+    kv_bytes = precision.kv_value_bytes
     full_bytes = kv_bytes * sum(n * state.per_token for state, n in states if not state.windowed)
     window_bytes = kv_bytes * sum(n * state.per_token for state, n in states if state.windowed)
     return SequenceState(

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from ..base.dtypes import DTYPES, KV_DTYPES, Precision
+from ..base.dtypes import DTYPES, KV_DTYPES, OTHER_ROLES, Format, Precision
 from ..base.errors import InputError, check_range
 from ..base.settings import (
     OptionGroup,
@@ -307,6 +307,6 @@ class Deployment(OptionGroup):
             kv = engine.fp32_as if stored.kv == "fp32" else stored.kv
             stored = replace(stored, base=engine.fp32_as, kv=kv)
         chosen = stored.overridden(self.weight_dtype, self.kv_dtype)
-        if chosen.quantised == "mxfp4":
-            chosen = replace(chosen, others=engine.beside_mxfp4)
+        if chosen.quantised == "mxfp4" and engine.beside_mxfp4:
+            chosen = chosen.with_formats({OTHER_ROLES: Format(engine.beside_mxfp4)})
         return replace(chosen, state=architecture.state_dtype or engine.state_dtype)

@@ -192,7 +192,7 @@ class _PassBuilder:
         if job.is_full:  # the weight's gradient
             width = saved_inputs if matrix.role in LAYER_ROLES else inputs
             self.backward.append(gemm(outputs, rows, width))
-        if self._stored.of(matrix.role) == self._stored.quantised:  # 4 bits in, a whole value out
+        if self._stored.format_of(matrix):  # 4 bits in, a whole value out
             size_bytes = copies * inputs * outputs * (0.5 + job.compute_bytes)
             self._both_ways(_traffic(size_bytes, 3, "unpacking"))
         if job.saved_rank_share < 1:  # the input is projected before it is saved

@@ -1,6 +1,5 @@
 """The parameters, gradients and optimizer state that one rank holds, and ZeRO's share of them."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
 from ..base.dtypes import DTYPES, LAYER_ROLES, Precision, value_bytes
@@ -37,9 +36,9 @@ def training_precision(model: Architecture, job: Training) -> Precision:
     precision = model.precision.overridden(job.weight_dtype or default, None)
     quantised = precision.quantised
     if quantised in BITSANDBYTES_DTYPES and quantised != stored and not job.quantised_experts:
-        precision = replace(precision, roles=precision.roles - {"experts"})
+        precision = precision.with_formats({"experts": None})
     if quantised and job.unquantised_dtype and job.zero < 3:
-        return Precision(job.unquantised_dtype, quantised, precision.roles, bits=precision.bits)
+        return Precision(job.unquantised_dtype, quantised, precision.formats)
     return precision
 
 
