@@ -1,4 +1,5 @@
-"""A model's config from the Hugging Face Hub, through the Hub's cache, token and offline mode."""
+"""A model's config and the sizes of its weights from the Hugging Face Hub, through the Hub's cache,
+token and offline mode."""
 
 import re
 from contextlib import suppress
@@ -7,13 +8,15 @@ from http import HTTPStatus
 from pathlib import Path
 
 from ..base.errors import InputError
+from .safetensors import INDEX_FILE, SINGLE_FILE, header_tensor
+from .tensors import Tensor
 
 QUANTISATION_FILE = "hf_quant_config.json"  # where NVIDIA's ModelOpt describes a checkpoint
 HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>\w[\w./-]*))?")
 
 
 def download_config(repository: str, revision: str | None, similar_names: str) -> Path:
-    """The path of the model's config.json. No weights are fetched.
+    """The path of the model's config.json, beside any index of its weights. No weights are fetched.
 
     `similar_names` are the built-in models to suggest if the Hub has no such repository.
     """
@@ -27,7 +30,25 @@ def download_config(repository: str, revision: str | None, similar_names: str) -
         raise InputError(_explained(error, repository, revision, similar_names)) from None
     with suppress(errors.EntryNotFoundError, OSError):  # most repositories have none
         download(QUANTISATION_FILE)  # it lands beside the config
+    with suppress(Exception):  # without it, the config gives the size
+        download(INDEX_FILE)
     return config
+
+
+def fetch_header(repository: str, revision: str | None) -> list[Tensor]:
+    """The tensors of a checkpoint in one file, from its first bytes, or none if that fails."""
+    import huggingface_hub
+
+    try:
+        header = huggingface_hub.parse_safetensors_file_metadata(
+            repository, SINGLE_FILE, revision=revision
+        )
+        return [
+            header_tensor(name, each.dtype, each.shape, each.data_offsets)
+            for name, each in header.tensors.items()
+        ]
+    except Exception:  # the Hub's client and its transport share no base class
+        return []
 
 
 def _explained(error: Exception, repository: str, revision: str | None, similar_names: str) -> str:

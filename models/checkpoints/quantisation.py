@@ -48,7 +48,9 @@ def stored_precision(config: Config, stack: tuple[Layer, ...]) -> Precision:
     usual = Precision(base).with_formats(_usual_formats(layers) | scheme.output_formats())
     # A prediction layer is like the last one, and is stored after it or under a name of its own.
     parents = [f"model.layers.{len(stack)}", "mtp.layers.0"]
-    layers += [scheme.layer_formats(layer, parents) for layer in stack[-1:]]
+    if stack:
+        head = scheme.layer_formats(stack[-1], parents)
+        layers.append({matrix: layers[-1][matrix] and own for matrix, own in head.items()})
     return Precision(
         base,
         main_dtype or (scheme.default and scheme.default.dtype),

@@ -133,18 +133,20 @@ def lines_of(text: str) -> Iterator[str]:
     return map(re.Match.group, re.finditer(r".*\n|.+", text))
 
 
-def read_json(path: StrPath) -> dict[str, Any]:
+def read_json(path: StrPath, limit_bytes: int = _DOCUMENT_LIMIT_BYTES) -> dict[str, Any]:
     """Read a file that holds one JSON object."""
-    return _read_document(path, "JSON", json.loads)
+    return _read_document(path, "JSON", json.loads, limit_bytes)
 
 
 def read_toml(path: StrPath) -> dict[str, Any]:
     """Read a TOML file."""
-    return _read_document(path, "TOML", tomllib.loads)
+    return _read_document(path, "TOML", tomllib.loads, _DOCUMENT_LIMIT_BYTES)
 
 
-def _read_document(path: StrPath, syntax: str, parse: Callable[[str], object]) -> dict[str, Any]:
-    text = read_text(path, _DOCUMENT_LIMIT_BYTES)
+def _read_document(
+    path: StrPath, syntax: str, parse: Callable[[str], object], limit_bytes: int
+) -> dict[str, Any]:
+    text = read_text(path, limit_bytes)
     try:
         document = parse(text)
     except RecursionError:
