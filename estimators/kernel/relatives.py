@@ -10,7 +10,7 @@ from ...models.hardware.devices import Device, catalogue
 from ...models.hardware.edits import base_device
 
 # Graphics dies bear their architecture's name, but have other SMs than its data-centre die.
-_GRAPHICS_CAPABILITIES = ("8.6", "12.0")
+_GRAPHICS_CAPABILITIES = {"8.6": "8.6", "12.0": "12.0", "12.1": "12.0"}
 # These GPUs stand for their microarchitectures. The trees of a calibration are fitted to them.
 _REFERENCES = ("a100-sxm-80gb", "a40", "l40s", "h100-sxm", "b200", "rtx-pro-6000-server", "mi300x")
 _DEFAULT_REFERENCE = "h100-sxm"
@@ -37,7 +37,7 @@ def architecture_key(table: Mapping[str, object], device: Device) -> str:
 def microarchitecture(device: Device) -> str:
     """Return a name that is shared by the GPUs which are built from the same SM."""
     if device.compute_capability in _GRAPHICS_CAPABILITIES:
-        return f"{base_architecture(device)} {device.compute_capability}"
+        return f"{base_architecture(device)} {_GRAPHICS_CAPABILITIES[device.compute_capability]}"
     return base_architecture(device)
 
 
