@@ -143,7 +143,7 @@ def _variant(dtype: str, device: Device) -> str:
     if bits == 16:
         return "16bit"
     if bits > 16 or device.computes_in(dtype):
-        return "fp4" if DTYPES[dtype].math == "fp4" else dtype
+        return {"fp4": "fp4", "mxfp8": "fp8_block"}.get(DTYPES[dtype].math or "", dtype)
     return "weights8" if bits > 6 else "weights4"
 
 

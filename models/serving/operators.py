@@ -10,12 +10,13 @@ from functools import partial
 
 import numpy as np
 
-from ..base.dtypes import DTYPES, value_bytes
+from ..base.dtypes import DTYPES, Precision, value_bytes
 from ..base.ops import AttentionOp, Collective, Elementwise, FloatOrArray, Gemm, Moe, Op
 from ..base.units import MIB
 from ..llm.architecture import CountedOps
 from ..llm.blocks import Attention, AttentionShape, Block, LatentAttention, Mlp
 from ..llm.recurrent import Recurrent
+from ..llm.sizes import typed_blocks
 from .dispatch import exchanges
 from .engine_config import EngineConfig
 from .retention import View
@@ -31,10 +32,12 @@ _SORTING_SAMPLER_PASSES = 3
 
 def token_operators(config: EngineConfig, tokens: FloatOrArray) -> CountedOps:
     """The work that depends only on the tokens of one data-parallel attention group."""
+    model = config.architecture
+    embedding, *outer = ((block, config.precision, 1) for block in (model.embedding, *model.outer))
     ops: CountedOps = [
         (_as_run(config, op), count)
-        for block, count in config.architecture.all_blocks
-        for op in _block_operators(config, block, tokens)
+        for block, types, count in (embedding, *typed_blocks(model, config.precision), *outer)
+        for op in _block_operators(config, block, types, tokens)
     ]
     ops = _with_fused_norms(config, ops, tokens) + _variance_sums(config, tokens)
     ops += config.adapter_operators(tokens) + _stage_transfers(config, tokens)
@@ -44,8 +47,8 @@ def token_operators(config: EngineConfig, tokens: FloatOrArray) -> CountedOps:
 def cross_dp_operators(config: EngineConfig, tokens: FloatOrArray) -> CountedOps:
     """The work that data-parallel attention groups do together, on the tokens of them all."""
     ops: CountedOps = []
-    for block, count in config.architecture.blocks:
-        for op in block.cross_dp_operators(tokens, config.parallel, config.precision):
+    for block, types, count in typed_blocks(config.architecture, config.precision):
+        for op in block.cross_dp_operators(tokens, config.parallel, types):
             ops.append((op := _as_run(config, op), count))
             if isinstance(op, Moe):
                 ops += [(exchange, count) for exchange in exchanges(config, op)]
@@ -96,9 +99,11 @@ def offloaded_reads(config: EngineConfig, prefix: FloatOrArray, decode: bool) ->
     return [(op, count) for op, count in ops if isinstance(op, AttentionOp)]
 
 
-def _block_operators(config: EngineConfig, block: Block, tokens: FloatOrArray) -> list[Op]:
+def _block_operators(
+    config: EngineConfig, block: Block, types: Precision, tokens: FloatOrArray
+) -> list[Op]:
     """A shared expert may run on a second stream, where the routed ones hide its launches."""
-    ops = block.operators(tokens, config.parallel, config.precision)
+    ops = block.operators(tokens, config.parallel, types)
     is_shared = isinstance(block, Mlp) and block.role == "shared_experts"
     if is_shared and config.engine.overlaps_shared_experts:
         return [replace(op, fused=True) for op in ops if isinstance(op, Gemm | Elementwise)]
