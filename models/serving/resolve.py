@@ -215,6 +215,7 @@ def _draft(config: EngineConfig) -> EngineConfig | None:
         )
         precision = Deployment(engine=config.engine.name).precision(model)
     else:
+        precision = precision.in_layer(model.layers)  # the checkpoint's prediction layer
         model = _draft_head(model, generation.draft_layers or 1, generation.draft_vocabulary)
         if generation.draft_vocabulary:  # It is a checkpoint of its own, which is not quantised.
             precision = Precision(precision.base, kv=precision.kv)
