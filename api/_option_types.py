@@ -8,30 +8,36 @@ from roofcast.models.files import StrPath
 
 
 class CalibrateOptions(TypedDict, total=False):
+    backend: str | None
     engine: str | None
     engine_version: str | None
     ep: int | str | None
     gpu: StrPath | None
+    k_dtype: str | None
     kv_dtype: str | None
     max_batched_tokens: int | str | None
     max_num_seqs: int | str | None
     pp: int | str | None
     tp: int | str | None
+    v_dtype: str | None
     weight_dtype: str | None
 
 
 class EstimateOptions(TypedDict, total=False):
     attention_dp: int | str | None
+    backend: str | None
     clock_mhz: float | str | None
     cuda_graphs: bool | None
     dcp: int | str | None
     engine: str | None
     engine_version: str | None
     ep: int | str | None
+    k_dtype: str | None
     kv_dtype: str | None
     power_limit_w: float | str | None
     pp: int | str | None
     tp: int | str | None
+    v_dtype: str | None
     weight_dtype: str | None
 
 
@@ -130,6 +136,7 @@ class MemoryOptions(TypedDict, total=False):
     gpus_per_node: int | str | None
     grad_dtype: str | None
     host_memory: float | str | None
+    k_dtype: str | None
     kv_budget_share: float | str | None
     kv_budget_tokens: int | str | None
     kv_dtype: str | None
@@ -147,6 +154,7 @@ class MemoryOptions(TypedDict, total=False):
     memory_fraction: float | str | None
     method: str | None
     micro_batch: int | str | None
+    n_cpu_moe: int | str | None
     offload: str | None
     offload_unit: str | None
     optimizer: "str | roofcast._types.Optimizer | roofcast._types.OptimizerFactory | None"
@@ -171,6 +179,7 @@ class MemoryOptions(TypedDict, total=False):
     train: str | None
     trained_share: float | str | None
     unquantised_dtype: str | None
+    v_dtype: str | None
     virtual_stages: int | str | None
     weight_dtype: str | None
     weights_offload_gib: float | str | None
@@ -183,6 +192,7 @@ class PlanOptions(TypedDict, total=False):
     acceptance_length: float | str | None
     adapter_skew: float | str | None
     adapters: int | str | None
+    backend: str | None
     burstiness: float | str | None
     calibration: StrPath | None
     cautious: bool | None
@@ -197,6 +207,7 @@ class PlanOptions(TypedDict, total=False):
     engine: str | None
     engine_version: str | None
     input_tokens: int | str | None
+    k_dtype: str | None
     kv_dtype: str | None
     kv_offload_gib: float | str | None
     length_cv: float | str | None
@@ -219,6 +230,7 @@ class PlanOptions(TypedDict, total=False):
     ttft: float | str | None
     turns: int | str | None
     urgent_share: float | str | None
+    v_dtype: str | None
     weight_dtype: str | None
     workload: str | None
 
@@ -232,6 +244,7 @@ class SimulateOptions(TypedDict, total=False):
     adapters: int | str | None
     attention: str | None
     attention_dp: int | str | None
+    backend: str | None
     batching: str | None
     block_tokens: int | str | None
     burstiness: float | str | None
@@ -265,6 +278,7 @@ class SimulateOptions(TypedDict, total=False):
     gpu_link_gb_s: float | str | None
     host_bandwidth_gb_s: float | str | None
     input_tokens: int | str | None
+    k_dtype: str | None
     kv_allocation: str | None
     kv_budget_share: float | str | None
     kv_budget_tokens: int | str | None
@@ -283,6 +297,7 @@ class SimulateOptions(TypedDict, total=False):
     max_graph_tokens: int | str | None
     max_num_seqs: int | str | None
     memory_fraction: float | str | None
+    n_cpu_moe: int | str | None
     nano_batches: int | str | None
     offload_tier: str | None
     offload_unit: str | None
@@ -330,6 +345,7 @@ class SimulateOptions(TypedDict, total=False):
     turns: int | str | None
     unified_memory: float | str | None
     urgent_share: float | str | None
+    v_dtype: str | None
     warm_up: int | str | None
     weight_dtype: str | None
     weights_offload_gib: float | str | None

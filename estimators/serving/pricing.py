@@ -119,7 +119,7 @@ class EnginePricer:
         self._throttle = throttle
         self._engine = engine
         self._used = device
-        if engine.expands_weights:  # Its kernels leave the low-bit tensor cores idle.
+        if engine.backend:  # Its kernels leave the low-bit tensor cores idle.
             self._used = replace(device, fp8_tflops=None, int8_tops=None, fp4_tflops=None)
         self._pricer = Pricer(
             device, calibration, count_work=self._work, find_constants=self._constants

@@ -8,13 +8,14 @@ from dataclasses import dataclass, replace
 
 from ...estimators.memory.startup import USUAL_MEMORY_FRACTION, measured_run_pool
 from ...estimators.serving.constants import serving_groups, serving_posterior
-from ...models.base.dtypes import OTHER_ROLES
 from ...models.base.errors import InputError
 from ...models.base.ops import Floats
 from ...models.base.settings import build, with_options
 from ...models.base.units import GIB
 from ...models.files.csv_tables import Row
+from ...models.ggml.mixes import file_precision
 from ...models.llm.blocks import SINGLE_GPU
+from ...models.llm.sizes import fullest_stage
 from ...models.records.calibration import Calibration
 from ...models.scenarios.options import read_columns
 from ...models.serving.deployment import Deployment
@@ -41,8 +42,6 @@ _DRAFT_LAYERS = {"eagle": 1, "eagle3": 1, "mtp": 1, "ngram": 0}
 _EAGLE3_VOCABULARY = 32_000  # its heads score only the commonest tokens
 # By default these engines' benchmarks send all requests at once to a server, and not to a library.
 _BENCHMARKED_AS_SERVERS = ("vllm", "sglang")
-# The back end of llama.cpp that the constants of each vendor's GPUs stand for.
-_BACKENDS = {"NVIDIA": "cuda", "AMD": "rocm", "Apple": "metal", "Intel": "sycl"}
 _FILE_SIZE_TOLERANCE = 0.1  # a mix that keeps a few tensors in more bits is within this
 
 
@@ -55,7 +54,6 @@ class ServingRow:
     engine: str = DEFAULT_ENGINE  # unlike the option, it may be one that roofcast does not know
     engine_version: str = ""
     speculation_method: str = "none"
-    backend: str | None = None
     weights_file_gib: float | None = None
 
 
@@ -167,33 +165,37 @@ def read_case(row: Row, models: ModelLoader) -> ServingCase:
         config = replace(config, engine=replace(config.engine, prefill_first=True))
     if not engine_name(columns.engine):  # it is scheduled as the default one, with pooled overheads
         config = replace(config, engine=replace(config.engine, name=columns.engine))
-    _check_backend(columns, config)
     if columns.weights_file_gib:
         config = _with_file_size(config, columns.weights_file_gib)
     length_assumed = not traffic.input_tokens
     return ServingCase(config, deployment, workload, traffic.kind, length_assumed, len(whole_run))
 
 
-def _check_backend(columns: ServingRow, config: EngineConfig) -> None:
-    usual_backend = _BACKENDS.get(config.device.vendor)
-    if columns.backend and usual_backend and columns.backend.lower() != usual_backend:
-        raise InputError(
-            f"backend {columns.backend[:40]!r} is not modelled. Measure with {usual_backend}."
-        )
-
-
 def _with_file_size(config: EngineConfig, file_gib: float) -> EngineConfig:
-    """Gives the weights the size of their file. As for a GGUF file, their type still times them."""
-    weights_gib = replace(config, parallel=SINGLE_GPU).stage.weights_bytes / GIB
-    if abs((ratio := file_gib / weights_gib) - 1) > _FILE_SIZE_TOLERANCE:
+    """Gives the weights the size of their file, which holds no image tower.
+
+    A file above its type's usual size is taken to be a mix that widens the tensors which every
+    token reads, up to 8 bits, before it widens the routed experts.
+    """
+    model, precision = config.architecture, config.precision
+    sizes = fullest_stage(model, SINGLE_GPU, precision, towers=False).weights_by_role
+    weights_bytes, file_bytes = sum(sizes.values()), file_gib * GIB
+    if abs(file_bytes / weights_bytes - 1) > _FILE_SIZE_TOLERANCE:
         raise InputError(
-            f"weights_file_gib is {file_gib:g}, but these weights take {weights_gib:.2f} GiB in "
-            "weight_dtype, so the file's mix of types is not modelled. Give the GGUF file as "
-            "model, with no weight_dtype."
+            f"weights_file_gib is {file_gib:g}, but these weights take {weights_bytes / GIB:.2f} "
+            "GiB in weight_dtype, so the file's mix of types is not modelled. Give the GGUF file "
+            "as model, with no weight_dtype."
         )
-    factors = {OTHER_ROLES: 1.0, **dict(config.precision.stored)}
-    stored = tuple((role, factor * ratio) for role, factor in factors.items())
-    return replace(config, precision=replace(config.precision, stored=stored))
+    ratios = dict.fromkeys(sizes, file_bytes / weights_bytes)
+    if "experts" in sizes and file_bytes > weights_bytes:
+        widest = fullest_stage(model, SINGLE_GPU, file_precision(model, "q8_0"), towers=False)
+        usual_bytes = weights_bytes - sizes["experts"]
+        most_bytes = max(widest.weights_bytes - widest.weights_by_role["experts"], usual_bytes)
+        others_bytes = min(file_bytes - sizes["experts"], most_bytes)
+        ratios = dict.fromkeys(sizes, others_bytes / usual_bytes)
+        ratios["experts"] = (file_bytes - others_bytes) / sizes["experts"]
+    stored = {role: precision.stored_factor(role) * ratio for role, ratio in ratios.items()}
+    return replace(config, precision=replace(precision, stored=tuple(stored.items())))
 
 
 def _with_usual_router(deployment: Deployment, workload: Workload) -> Deployment:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from ..base.dtypes import DTYPES, KV_DTYPES, OTHER_ROLES, Format, Precision
+from ..base.dtypes import DTYPES, KV_DTYPES, Precision
 from ..base.errors import InputError, check_range
 from ..base.settings import (
     OptionGroup,
@@ -18,6 +18,8 @@ from ..base.settings import (
     with_options,
 )
 from ..base.units import MOST_TOKENS, count, megahertz, number, tokens, watts
+from ..ggml.backends import BACKENDS
+from ..ggml.mixes import as_gguf
 from ..hardware.edits import Hardware
 from ..llm.architecture import Architecture
 from ..llm.blocks import SINGLE_GPU, ParallelConfig
@@ -220,6 +222,24 @@ class Deployment(OptionGroup):
     chunked_prefill: bool | None = toggle(
         None, "Split a long prompt over several steps. Default: the engine's."
     )
+    k_dtype: str | None = chosen(
+        None,
+        KV_DTYPES,
+        "In llama.cpp, the cached keys' dtype. Default: --kv-dtype.",
+        also=_EVERYWHERE,
+    )
+    v_dtype: str | None = chosen(
+        None,
+        KV_DTYPES,
+        "In llama.cpp, the cached values' dtype. Default: --kv-dtype.",
+        also=_EVERYWHERE,
+    )
+    backend: str | None = chosen(
+        None,
+        BACKENDS,
+        "llama.cpp's back end: cuda, rocm, metal, sycl or vulkan. Default: the GPU vendor's own.",
+        also=("plan", "estimate", "calibrate"),
+    )
 
     def check(self) -> None:
         check_range("spare", self.spare, 0, self.replicas - 1)
@@ -307,6 +327,9 @@ class Deployment(OptionGroup):
             kv = engine.fp32_as if stored.kv == "fp32" else stored.kv
             stored = replace(stored, base=engine.fp32_as, kv=kv)
         chosen = stored.overridden(self.weight_dtype, self.kv_dtype)
-        if chosen.quantised == "mxfp4" and engine.beside_mxfp4:
-            chosen = chosen.with_formats({OTHER_ROLES: Format(engine.beside_mxfp4)})
+        chosen = as_gguf(architecture, chosen, always=bool(engine.backend))
+        if engine.kv_dtypes:
+            both = self.kv_dtype or engine.kv_dtypes[0]
+            keys, values = self.k_dtype or both, self.v_dtype or both
+            chosen = replace(chosen, kv=keys, v=None if values == keys else values)
         return replace(chosen, state=architecture.state_dtype or engine.state_dtype)

@@ -1,13 +1,15 @@
 """One replica of a serving engine with every default filled in, and the bytes that it loads."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
 from ..base.dtypes import LAYER_ROLES, Precision, value_bytes
 from ..base.ops import FloatOrArray, Gemm
+from ..base.units import round_up
+from ..ggml.buffers import LargestPass, compute_buffer_bytes
 from ..hardware.devices import Device
 from ..hardware.tiers import Tier, load_tier
 from ..llm.architecture import Architecture, CountedOps
@@ -109,14 +111,41 @@ class EngineConfig:
         """The fullest pipeline stage, with its weights as the engine loads them."""
         model = self.architecture
         skips_tower = model.takes_images and not self.takes_images and self.engine.skips_tower
-        stage = fullest_stage(model, self.parallel, self.precision, towers=not skips_tower)
+        precision = self.precision
+        if self.engine.host_embedding and not self.device.has_unified_memory:
+            precision = replace(precision, stored=(*precision.stored, ("embedding", 0)))
+        stage = fullest_stage(model, self.parallel, precision, towers=not skips_tower)
         padding = self.engine.mxfp4_padding
         return allocation.with_padded_experts(stage, self.parallel, self.precision, padding)
 
     @cached_property
     def offloaded(self) -> OffloadedWeights:
         """The part of the stage's weights that lies in the offload tier."""
-        return self.mechanisms.placement.weights(self.stage, self.architecture.layers)
+        offloaded = self.mechanisms.placement.weights(self.stage, self.architecture)
+        # ggml copies a tensor at a time, into its compute buffer.
+        return offloaded._replace(buffer_bytes=0) if self.engine.backend else offloaded
+
+    @property
+    def compute_buffer_bytes(self) -> float:
+        """The buffer that llama.cpp reserves on each GPU for the tensors of a forward pass."""
+        sequences, budget = self.limits
+        tokens = min(budget, self.engine.pass_tokens or budget)
+        moved = {"experts": self.offloaded.expert_bytes, "mlp": self.offloaded.dense_bytes}
+        fetched_bytes = (
+            self.precision.matrix_bytes(matrix)
+            for block, _ in self.architecture.blocks
+            for matrix in block.matrices(self.parallel)[-1:]  # A gate is a tensor of its own.
+            if moved.get(matrix.role)
+        )
+        largest = LargestPass(
+            tokens,
+            outputs=tokens if self.engine.reserves_logits else sequences * self.decode_query_len,
+            context=round_up(self.context, self.engine.block_tokens),
+            sequences=self.given_num_seqs or 1,
+            eager=self.engine.eager_attention,
+            fetched_bytes=max(fetched_bytes, default=0),
+        )
+        return compute_buffer_bytes(self.architecture, self.precision, largest)
 
     @property
     def weights_bytes(self) -> float:
@@ -142,6 +171,13 @@ class EngineConfig:
         lacks_window_pool = self.engine.window_ratio and not state.full_bytes_per_token
         if self.engine.keeps_windows or lacks_window_pool:
             return SequenceState(state.token_bytes, fixed_bytes=state.fixed_bytes)
+        if self.engine.backend:  # A windowed layer's cache also has room for a micro-batch.
+            tokens = self.engine.pass_tokens or self.limits.max_batched_tokens
+            windows = tuple(
+                (round_up(window + tokens, self.engine.block_tokens), size_bytes)
+                for window, size_bytes in state.windows
+            )
+            return state._replace(windows=windows)
         return state
 
     @cached_property
@@ -184,6 +220,7 @@ class EngineConfig:
         views = retention.kept_views() + retention.read_views()
         windows = (self.architecture.window or math.inf, math.inf)
         knots = {view.knot(window) for view in views for window in windows}
+        knots.update(window for window, _ in self.state.windows if self.engine.backend)
         knots.update(self.draft.knots if self.draft else ())
         return tuple(sorted(map(int, knots - {math.inf})))
 

@@ -67,7 +67,10 @@ class EngineSpec:
     ungrouped_on: tuple[str, ...] = ()
     copies_cache: bool = False
     loops_experts: bool = False
-    expands_weights: bool = False
+    backend: str = ""
+    integer_gemms: bool = False
+    fp4_gemms: bool = False
+    fuses_graph: bool = False
     query_tile: int = 128
     mixed_query_tile: int = 0
     all_reduce_gpus: int = 8
@@ -84,7 +87,7 @@ class EngineSpec:
     state_dtype: str | None = None
     mxfp4_padding: Sequence[int] = ()
     mxfp4_workspace: bool = True
-    beside_mxfp4: str | None = None
+    kv_dtypes: tuple[str, ...] = ()
 
     # CUDA graphs
     graph_tokens: int = 0
@@ -105,6 +108,7 @@ class EngineSpec:
     margin_gib: float = 0
     graphs_in_pool: bool = False
     host_embedding: bool = False
+    reserves_logits: bool = False
     sorts_logits: bool = False
     expert_chunk_tokens: int = 0
     long_context_factor: float = 1
@@ -197,7 +201,12 @@ def _releases() -> Mapping[str, Sequence[dict[str, Any]]]:
 
 @lru_cache(maxsize=256)
 def version_key(version: str) -> tuple[int, ...]:
-    """A release's three numbers, without marks such as rc3. It is empty where there are none."""
+    """A release's three numbers, without marks such as rc3. It is empty where there are none.
+
+    A build's number, such as llama.cpp's b7941, comes before every release.
+    """
+    if build := re.fullmatch(r"b?(\d{3,9})", version):
+        return 0, 0, int(build[1])
     found = re.search(r"\d{1,9}(?:\.\d{1,9}){0,2}", version)
     return (*map(int, found[0].split(".")), 0, 0)[:3] if found else ()
 

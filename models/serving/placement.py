@@ -6,7 +6,7 @@ from ..base.settings import OptionGroup, chosen, freeform, ranged
 from ..base.units import GIB, count, number
 from ..hardware.tiers import TIERS, TierEdits, parse_tier_edits
 from ..llm.architecture import Architecture
-from ..llm.blocks import Attention, ParallelConfig
+from ..llm.blocks import Attention, Experts, ParallelConfig
 from ..llm.sizes import Stage
 
 MIN_TOKENS_TO_FETCH = 32  # a step of this many tokens computes on the GPU, wherever its weights lie
@@ -18,6 +18,7 @@ OFFLOADS = (
     "gpu_layers",
     "experts_offload_share",
     "kv_offload_share",
+    "n_cpu_moe",
 )
 
 
@@ -93,9 +94,19 @@ class Placement(OptionGroup):
         None, number, "GB_S", 0.1, 10**5, "The peak bandwidth of the host's memory."
     )
     tiers: TierEdits = freeform((), parse_tier_edits, None, "")
+    n_cpu_moe: int = ranged(
+        0,
+        count,
+        "N",
+        0,
+        10**4,
+        "Keep the experts of the first N layers on the host, as llama.cpp's flag does.",
+        also=_SIZING,
+    )
 
     def check(self) -> None:
         self.exclude(*OFFLOADS[:3])
+        self.exclude("experts_offload_share", "n_cpu_moe")
 
     def computes(self, what: str) -> bool:
         """Whether the tier's own processor works on offloaded "attention", or on "weights"."""
@@ -106,23 +117,31 @@ class Placement(OptionGroup):
         """The layers or pieces of cache that need a buffer: one in use, and those fetched ahead."""
         return 2 if self.prefetch_depth is None else self.prefetch_depth + 1
 
-    def weights(self, stage: Stage, model_layers: int) -> OffloadedWeights:
-        """What one GPU of this stage offloads."""
+    def _experts_share(self, model: Architecture) -> float:
+        """The share of the routed experts that is offloaded. Some first layers may have none."""
+        if not self.n_cpu_moe:
+            return self.experts_offload_share
+        sizes = [sum(b.parameters for b in each if isinstance(b, Experts)) for each in model.stack]
+        return sum(sizes[: self.n_cpu_moe]) / (sum(sizes) or 1)
+
+    def weights(self, stage: Stage, model: Architecture) -> OffloadedWeights:
+        """What one GPU of this stage offloads. Several GPUs are taken to share the rest evenly."""
         roles = stage.weights_by_role
         all_experts_bytes = roles.get("experts", 0)
         output_bytes = roles.get("output", 0)
         table_bytes = roles.get("embedding", 0)
         all_dense_bytes = stage.weights_bytes - all_experts_bytes - table_bytes
-        if self.gpu_layers is not None and self.gpu_layers <= model_layers:
-            # llama.cpp counts the output layer as one more, after all the others.
-            share = 1 - self.gpu_layers / model_layers
-            dense_bytes = share * (all_dense_bytes - output_bytes) + output_bytes
+        if self.gpu_layers is not None and self.gpu_layers <= model.layers:
+            # llama.cpp counts the output layer as one more, and gives it to the GPU first.
+            share = 1 - max(self.gpu_layers - 1, 0) / model.layers
+            dense_bytes = share * (all_dense_bytes - output_bytes)
+            dense_bytes += output_bytes * (not self.gpu_layers)
             table_bytes = 0
         else:
             gib_share = min(self.weights_offload_gib * GIB / max(stage.weights_bytes, 1), 1)
             share = self.weights_offload_share or gib_share
             dense_bytes = share * all_dense_bytes
-        expert_bytes = max(share, self.experts_offload_share) * all_experts_bytes
+        expert_bytes = max(share, self._experts_share(model)) * all_experts_bytes
         moved_bytes = dense_bytes + expert_bytes
         # A buffer takes a whole layer of each kind of weight that is offloaded at all.
         buffered_bytes = all_dense_bytes * bool(share) + all_experts_bytes * bool(expert_bytes)

@@ -9,6 +9,7 @@ from ..base.errors import InputError, error_context, flag
 from ..base.settings import with_options
 from ..base.units import MIB
 from ..checkpoints.catalogue import load_model
+from ..ggml.backends import BACKENDS
 from ..hardware.devices import Device, load_device
 from ..llm.architecture import Architecture
 from ..llm.blocks import SINGLE_GPU, Block, DraftInput, Experts, Mlp, Norm, ParallelConfig
@@ -44,6 +45,7 @@ def resolve(
     if deployment.mechanisms.phases.prefill_replicas:
         role = "decode"
     engine = _engine(architecture, deployment, device, role)
+    _check_llama_cpp_options(architecture, deployment, engine)
     parallel = engine.layout(deployment.parallel)
     parallel.check_ep()
     if deployment.parallel.dcp > 1 and not engine.dcp_exchange:
@@ -104,6 +106,34 @@ def _check_host_memory(model: Architecture, mechanisms: Mechanisms, device: Devi
         )
 
 
+def _check_llama_cpp_options(
+    model: Architecture, deployment: Deployment, engine: EngineSpec
+) -> None:
+    """Refuse llama.cpp's own options in another engine, and in llama.cpp what it would refuse."""
+    n_cpu_moe = deployment.mechanisms.placement.n_cpu_moe
+    if not engine.backend:
+        own = {key: getattr(deployment, key) for key in ("k_dtype", "v_dtype", "backend")}
+        if given := [key for key, value in (own | {"n_cpu_moe": n_cpu_moe}).items() if value]:
+            raise InputError(
+                f"{flag(given[0])} is llama.cpp's, and {engine.name} has no such option. "
+                "Drop it, or add --engine llama.cpp."
+            )
+        return
+    if n_cpu_moe and not model.experts:
+        raise InputError(f"--n-cpu-moe: {model.name} has no experts. Use --gpu-layers.")
+    for key in ("kv_dtype", "k_dtype", "v_dtype"):
+        if (dtype := getattr(deployment, key)) and dtype not in engine.kv_dtypes:
+            raise InputError(
+                f"{flag(key)} {dtype} is no cache type of {engine.name} {engine.version}. "
+                f"Use one of: {', '.join(engine.kv_dtypes)}."
+            )
+    if model.has_latent_attention and deployment.precision(model).v:
+        raise InputError(
+            f"{model.name} caches its keys and values as one latent vector, so they cannot differ "
+            "in type. Give only --kv-dtype."
+        )
+
+
 def _engine(
     model: Architecture, deployment: Deployment, device: Device, role: str | None
 ) -> EngineSpec:
@@ -127,6 +157,9 @@ def _engine(
         latent_heads=[model.latent_heads // deployment.tp],
         layout=[name for name, applies in layout.items() if applies],
     )
+    if deployment.backend and engine.backend:
+        BACKENDS[deployment.backend].check_runs_on(device)
+        engine = replace(engine, backend=deployment.backend)
     if deployment.max_batched_tokens:  # it then also limits one forward pass
         engine = replace(engine, pass_tokens=0)
     if deployment.memory_fraction:

@@ -15,16 +15,19 @@ from ...estimators.memory.kv_pool import (
 )
 from ...estimators.memory.overhead import MemoryOverhead
 from ...models.base.dtypes import DTYPES
-from ...models.base.errors import InputError, check_range
+from ...models.base.errors import InputError, check_range, flag
 from ...models.base.settings import build
+from ...models.ggml.mixes import as_gguf
 from ...models.hardware.devices import Device
 from ...models.serving.deployment import Deployment
 from ...models.serving.engine_config import EngineConfig
 from ...models.serving.engines import ENGINE_OPTIONS, EngineSpec, SchedulerConfig
+from ...models.serving.placement import OFFLOADS
 from ...models.serving.resolve import resolve
 from .model import USUAL_CONTEXT, Ladder, MemoryModel, PeakMemory, Query, with_overhead
 
 _CHUNK_TOKENS = 8192  # with no engine, a decoder is taken to run long prompts in such chunks
+_FILE_TYPES = ("q8_0", "q6_k", "q5_k_m", "q4_k_m")  # that lose little, from the widest
 # The assumed errors of an engine's own memory. vLLM's logs all lie well within the first.
 _VLLM_SPREAD = Spread(0.8, 1.2)
 _OTHER_ENGINES_SPREAD = Spread(0.4, 1.6)
@@ -49,13 +52,15 @@ def _server(query: Query) -> EngineConfig:
     )
     if device and (default_engine_runs or options.keys() & ENGINE_OPTIONS):
         return resolve(model, deployment, device=device)
+    if given := sorted(options.keys() & {"k_dtype", "v_dtype", "n_cpu_moe"}):
+        raise InputError(f"{flag(given[0])} is llama.cpp's. Add --engine llama.cpp and --gpu.")
     model.check_parallel(deployment.parallel)
     context = deployment.context or model.context or USUAL_CONTEXT
     return EngineConfig(
         model,
         device or _ANY_GPU,
         deployment.parallel,
-        model.precision.overridden(deployment.weight_dtype, deployment.kv_dtype),
+        as_gguf(model, model.precision.overridden(deployment.weight_dtype, deployment.kv_dtype)),
         EngineSpec("none", version="", pool="none", pass_tokens=_CHUNK_TOKENS * model.is_decoder),
         SchedulerConfig(1, context),
         context,
@@ -170,6 +175,9 @@ class InferenceMemory(MemoryModel):
         yield wider + [
             {**width, **depth} for depth in self._doublings("pp") for width in [*wider[::-1], {}]
         ]
+        if self._server.engine.backend:
+            yield from self._llama_cpp_ladders()
+            return
         yield [{"kv_dtype": "fp8"}]
         # An engine that chose fp32 for want of bf16 on this GPU runs the model in no narrower type.
         is_widened = self._server.precision.base == "fp32" and "weight_dtype" not in options
@@ -177,3 +185,17 @@ class InferenceMemory(MemoryModel):
             bits = DTYPES[self.weight_dtype].bits
             narrower = (name for name in ("bf16", "fp8", "int4") if DTYPES[name].bits < bits - 1)
             yield [{"weight_dtype": name} for name in narrower]
+
+    def _llama_cpp_ladders(self) -> Iterator[Ladder]:
+        """Its own types, and then the host: for the experts if there are any, or for layers."""
+        model = self._server.architecture
+        yield [{"kv_dtype": "q8_0"}]
+        bits = DTYPES[self.weight_dtype].bits
+        yield [{"weight_dtype": name} for name in _FILE_TYPES if DTYPES[name].bits < bits - 0.5]
+        placed = self.query.options.keys() & OFFLOADS
+        if self._server.device.has_unified_memory or placed - {"n_cpu_moe", "gpu_layers"}:
+            return
+        if model.experts:
+            yield [{"n_cpu_moe": layers} for layers in range(1, model.layers + 1)]
+        else:
+            yield [{"gpu_layers": layers} for layers in range(model.layers, 0, -1)]

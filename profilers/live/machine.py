@@ -13,7 +13,7 @@ from ...models.base.errors import InputError
 from ...models.base.progress import Progress
 from ...models.files import write_text
 from ...models.files.csv_tables import as_csv
-from ...models.hardware.devices import FORMAT, find_device
+from ...models.hardware.devices import FORMAT, reported_device
 from ...models.records.measurements import read_cases
 from ...models.records.results import Result
 from ..logs.imported import Cells
@@ -91,7 +91,7 @@ def profile_machine(out: Path, device: str | None, budget_s: float, progress: Pr
     rows = _earlier_rows(out, backend.name)
     resumed_rows = len(rows)
     warnings = []
-    known = find_device(backend.name)
+    known = reported_device(backend.name, backend.facts.get("memory_mib"))
     gpu = known.id if known else str(out.with_suffix(".toml"))
     todo = {str(n): case for n, case in enumerate(cases(backend), 1) if str(n) not in rows}
     common = {

@@ -99,7 +99,8 @@ def test_a_pipeline_gains_nothing_where_one_batch_crosses_its_stages_in_turn(cas
 )
 def test_llama_cpp_holds_eight_bit_matrices_beside_mxfp4_experts(case, cells, size_gib):
     run = {"model": "gpt-oss-20b", "engine": "llama.cpp", "output_tokens": 8, "load": "static"}
-    assert case(**run, **cells).config.weights_bytes / 2**30 == pytest.approx(size_gib, rel=0.005)
+    config = case(**run, **cells, gpu="m2-ultra").config  # whose memory holds the whole file
+    assert config.weights_bytes / 2**30 == pytest.approx(size_gib, rel=0.005)
 
 
 def test_no_prefill_counts_in_the_tpot_of_a_batch_that_reads_its_prompts_first(case):
@@ -124,7 +125,7 @@ def test_an_acceptance_length_gives_the_chance_whose_series_sums_to_it(answers):
         ("speculation_method,draft_tokens", f"{RUN},medusa,3", "'medusa' is not modelled"),
         ("acceptance_length,draft_tokens", f"{RUN},4.5,3", "more than a step can give"),
         ("acceptance_length", f"{RUN},1", "does nothing without --draft-tokens"),
-        ("weight_dtype,backend", f"{GGUF_RUN},vulkan", "'vulkan' is not modelled"),
+        ("weight_dtype,backend", f"{GGUF_RUN},metal", "does not run on rtx-4090"),
         ("weight_dtype,weights_file_gib", f"{GGUF_RUN},6.5", "mix of types is not modelled"),
     ],
 )

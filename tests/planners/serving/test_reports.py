@@ -2,6 +2,7 @@
 
 import json
 from functools import reduce
+from operator import getitem
 
 import pytest
 
@@ -9,6 +10,8 @@ import pytest
 # at 64 clients, so nothing can give the 30% that the measured gap grew by. An H200 would come
 # within the tolerance only by being slower at it than an H100.
 UNEXPLAINED = "At 64 clients the measured gap grew by 30%"
+# The features that some cases need, and that roofcast lacks.
+LACKING = ("a training objective",)
 
 
 def marked(case):
@@ -21,12 +24,13 @@ def pytest_generate_tests(metafunc):
     """One test for each case that needs no feature which roofcast lacks."""
     file = metafunc.config.rootpath.parent / "shared" / "faults" / "reports.json"
     cases = json.loads(file.read_text()) if file.is_file() else []
-    cases = [case for case in cases if case["needs"] is None]
+    cases = [case for case in cases if not (case["needs"] or "").startswith(LACKING)]
     metafunc.parametrize("case", list(map(marked, cases)))
 
 
 def test_a_reported_case_gives_its_right_value(case, shared, monkeypatch, run):
     monkeypatch.chdir(shared)
     answer = run(*case["args"], "--json").json
-    value = reduce(dict.__getitem__, case["key"].split("."), answer)
+    keys = (int(key) if key.isdigit() else key for key in case["key"].split("."))
+    value = reduce(getitem, keys, answer)
     assert value == pytest.approx(case["right"], rel=case["tolerance"])
