@@ -2,24 +2,20 @@
 
 import os
 from dataclasses import replace
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
-from ..base.dtypes import DTYPES
 from ..base.errors import InputError, error_context, nearest
 from ..base.shipped import shipped_toml
 from ..files import StrPath, change_stamp, check_not_an_output, read_json, resolve_path
 from ..llm.architecture import Architecture
-from ..llm.blocks import SINGLE_GPU
-from ..llm.sizes import fullest_stage
 from .hf_reader import read_config
-from .hub import HUB_ID, QUANTISATION_FILE, download_config
-from .safetensors import folder_tensors, read_safetensors
-from .tensors import main_dtype, weights_only, with_stored_sizes
+from .hub import HUB_ID, QUANTISATION_FILE, download_config, fetch_header
+from .safetensors import at_stored_size, read_safetensors
+from .tensors import weights_only
 
 _FILE_ENDINGS = (".json", ".gguf", ".safetensors")
-_SIZE_TOLERANCE = 0.2  # files may keep some tensors in another type than their config says
 
 
 @cache
@@ -118,21 +114,7 @@ def _read_file(file: Path, stamps: object) -> Architecture:
 def _read_folder(folder: Path) -> Architecture:
     """The model that a folder's config describes, at the size of any weights that lie beside it."""
     model = _read_config_file(folder / "config.json", folder.resolve().name, _as_source(folder))
-    if not (tensors := folder_tensors(folder)):
-        return model
-    if not model.precision.quantised and (dtype := main_dtype(tensors)) in DTYPES:
-        model = replace(model, precision=model.precision.overridden(dtype, None))
-    stored = with_stored_sizes(model, tensors)
-    implied_bytes, stored_bytes = (
-        fullest_stage(each, SINGLE_GPU, each.precision).weights_bytes for each in (model, stored)
-    )
-    if model.caveats or abs(stored_bytes / implied_bytes - 1) < _SIZE_TOLERANCE:
-        return stored
-    caveat = (
-        f"The weights in {folder} take {stored_bytes:,.0f} bytes, but its config.json describes "
-        f"{implied_bytes:,.0f}. The files' size is used; check that they belong together."
-    )
-    return replace(stored, caveats=(caveat,))
+    return at_stored_size(model, folder)
 
 
 def _read_config_file(config: Path, name: str, source: str) -> Architecture:
@@ -148,4 +130,5 @@ def _read_config_file(config: Path, name: str, source: str) -> Architecture:
 def _from_hub(name: str, repository: str, revision: str | None) -> Architecture:
     similar_names = nearest(Path(repository).name, shipped_models())
     config = download_config(repository, revision, similar_names)
-    return replace(_read_config_file(config, name, name), source=repository)
+    model = replace(_read_config_file(config, name, name), source=repository)
+    return at_stored_size(model, config.parent, partial(fetch_header, repository, revision))
