@@ -36,7 +36,7 @@ class EngineMemory(NamedTuple):
     activations: float  # at the peak of the largest step, which is the one that engines profile
     runtime: float  # memory outside PyTorch's allocator, such as NCCL's buffers
     graphs: float  # CUDA graphs
-    tables: float  # the rotary table and LoRA slots, less any weights that stay on the host
+    tables: float  # the rotary table and LoRA slots
 
 
 @cached_by_identity
@@ -48,6 +48,14 @@ def engine_memory(config: EngineConfig, calibration: Calibration) -> EngineMemor
 def memory_from_footprint(config: EngineConfig, footprint: EngineFootprint) -> EngineMemory:
     """What the engine takes for itself, with these constants, which `refit` varies."""
     engine = config.engine
+    if engine.backend:  # llama.cpp computes rotations as it goes, and its graphs hold no tensors.
+        return EngineMemory(
+            weights=config.weights_bytes,
+            activations=config.compute_buffer_bytes,
+            runtime=footprint.runtime_bytes,
+            graphs=0,
+            tables=config.adapter_slots_bytes,
+        )
     model = config.architecture
     sequences, tokens = config.limits
     if engine.pool == "none":  # it reserves nothing, so its limit on sequences costs no room
@@ -58,8 +66,6 @@ def memory_from_footprint(config: EngineConfig, footprint: EngineFootprint) -> E
     sampler_bytes = sequences * model.embedding.vocabulary * logit_bytes
     tokens = _pass_tokens(config, tokens)
     table_bytes = model.rotary_values * value_bytes(config.precision.base)
-    if engine.host_embedding:  # llama.cpp, which also computes rotations as it goes
-        table_bytes = -config.stage.weights_by_role.get("embedding", 0)
     return EngineMemory(
         weights=config.weights_bytes + config.offloaded.buffer_bytes,
         activations=exchange_bytes(config)
@@ -128,23 +134,25 @@ def _pool_bytes(config: EngineConfig, memory: EngineMemory) -> float:
     `data/engines.toml` explains each rule, under `pool`.
     """
     engine = config.engine
-    total_bytes = config.device.memory_bytes
+    # A fraction is of CUDA's total, though the system holds part of a unified memory.
+    fraction_bytes = min(
+        engine.memory_fraction * config.device.total_bytes, config.device.memory_bytes
+    )
     match engine.pool:
         case "total":
             taken_bytes = memory.weights + memory.tables + memory.runtime + memory.activations
             taken_bytes += memory.graphs * engine.graphs_in_pool
-            return engine.memory_fraction * total_bytes - taken_bytes
+            return fraction_bytes - taken_bytes
         case "static":
             static_bytes = static_fraction(config) * (
-                total_bytes - memory.runtime - CUDA_CONTEXT_BYTES
+                config.device.memory_bytes - memory.runtime - CUDA_CONTEXT_BYTES
             )
             image_bytes = engine.image_cache_mib * MIB * config.takes_images
             return static_bytes - memory.weights - memory.tables - image_bytes
         case "extensible":
             # The pool is the smaller of the fraction's budget, and free memory less a margin.
             margin_bytes = max(engine.margin_gib * GIB, 0.75 * memory.activations)
-            fraction_bytes = engine.memory_fraction * total_bytes - sum(memory)
-            return min(fraction_bytes, free_bytes(config, memory) - margin_bytes)
+            return min(fraction_bytes - sum(memory), free_bytes(config, memory) - margin_bytes)
         case _:  # The pool is a fraction of the memory that is free once the engine has loaded.
             return engine.memory_fraction * free_bytes(config, memory) - engine.margin_gib * GIB
 
