@@ -6,5 +6,5 @@ translated into one first.
 
 A new model family that is made of known blocks is an entry in `data/families.toml`. Another
 spelling of a config key goes in `data/checkpoints.toml`, a new quantisation format in
-`quantisation.py`, and the reader of a new block kind in `layers.py`.
+`quantisation.py`, and the reader of a new block kind in `layers/`.
 """

@@ -1,15 +1,16 @@
 """Reads a Hugging Face config.json into an architecture."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
 from ..base.dtypes import DTYPE_ALIASES
-from ..base.errors import InputError
 from ..llm.architecture import Architecture, Checkpoint, Layer, Vision
-from ..llm.blocks import Attention, Embedding, LatentAttention, Tower
-from .config import CONVENTIONS, Config, as_table, whole_number
-from .layers import read_norm, read_stack
+from ..llm.blocks import Attention, Block, Embedding, LatentAttention, Tower
+from ..llm.sparse import PooledAttention
+from .config import CONVENTIONS, Config, as_table, not_understood, whole_number
+from .layers.stack import read_outer, read_stack
 from .quantisation import group_size, stored_precision
 from .towers import tower_parameters
 
@@ -18,9 +19,29 @@ def read_config(document: Mapping[str, Any], name: str, source: str) -> Architec
     """The model that a parsed config.json describes. What is not understood raises InputError."""
     config = Config(document)
     _refuse_unknown_parts(config)
-    stack = read_stack(config)
-    norms = config.has("EmbeddingNorm") + config.has("FinalNorm") * (1 + config.has("Seq2Seq"))
+    stack, prediction_layer = read_stack(config)
     towers = tower_parameters(config, document)
+    outer = read_outer(config, len(stack))
+    outer += [Tower(config.hidden, count) for count in towers.values() if count]
+    return replace(
+        assemble(config, document, name, source, _embedding(config), stack, outer),
+        caveats=tuple(
+            f"The {part} of {name} is not counted." for part, n in towers.items() if n is None
+        ),
+        prediction_layer=prediction_layer,
+    )
+
+
+def assemble(
+    config: Config,
+    document: Mapping[str, Any],
+    name: str,
+    source: str,
+    embedding: Embedding,
+    stack: tuple[Layer, ...],
+    outer: Sequence[Block],
+) -> Architecture:
+    """A model of these blocks, with all else that its config says, such as its weights' types."""
     context = config.optional("max_position_embeddings")
     if not config.has("Tokens"):  # an image's patches, and a class token
         context = (config.size("image_size") // config.size("patch_size")) ** 2 + 1
@@ -28,20 +49,14 @@ def read_config(document: Mapping[str, Any], name: str, source: str) -> Architec
     return Architecture(
         name,
         source,
-        _embedding(config),
+        embedding,
         stack,
-        outer=(
-            *[read_norm(config)] * norms,
-            *(Tower(config.hidden, count) for count in towers.values() if count),
-        ),
+        tuple(outer),
         context=context or None,
         precision=stored_precision(config, stack),
         is_decoder=config.is_decoder,
         rotary_values=context * _rotary_width(config, stack),
         remote_code=config.has("RemoteCode"),
-        caveats=tuple(
-            f"The {part} of {name} is not counted." for part, n in towers.items() if n is None
-        ),
         fills_masks=not config.is_decoder
         and any(str(each).endswith("ForMaskedLM") for each in config.items("architectures")),
         model_type=config.model_type,
@@ -55,15 +70,16 @@ def _refuse_unknown_parts(config: Config) -> None:
     """Refuse the variants of a known family that have parts with no block kind."""
     has_part = {key: config.get(key) for key in CONVENTIONS["unsupported_keys"]} | {
         "word_embed_proj_dim": config.optional("word_embed_proj_dim") not in (0, config.hidden),
-        "moe_layer_freq": config.get("moe_layer_freq") not in (None, 1),
-        "indexer_types": any(kind != "full" for kind in config.items("indexer_types")),
+        "moe_layer_freq": config.get("moe_layer_freq") not in (None, 1)
+        and not isinstance(config.get("moe_layer_freq"), list),
         "position_embedding_type": str(config.get("position_embedding_type")).startswith("relat"),
+        "gating": config.has("HeadGate") and config.get("gating") not in (None, True, "per-head"),
     }
+    for trait, keys in CONVENTIONS["keys_of_traits"].items():
+        if not config.family.get(trait):
+            has_part |= {key: config.get(key) for key in keys}
     if key := next(filter(has_part.get, has_part), None):
-        raise InputError(
-            f"roofcast does not understand a model with {key} = {config.get(key)!r:.40}, "
-            "and will not guess at it. Try the nearest model without that part."
-        )
+        raise not_understood(key, config.get(key))
 
 
 def _embedding(config: Config) -> Embedding:
@@ -86,7 +102,8 @@ def _rotary_width(config: Config, stack: tuple[Layer, ...]) -> int:
     """The rotary table's values for each token of the context. Linear scaling lengthens the table
     by its factor."""
     blocks = set(chain.from_iterable(stack))
-    widths = [block.rotary_dim for block in blocks if isinstance(block, LatentAttention)]
+    latent = (block for block in blocks if isinstance(block, LatentAttention | PooledAttention))
+    widths = [] if config.get("mla_use_nope") else [block.rotary_dim for block in latent]
     if not config.has("Positions"):
         widths += [block.head_dim for block in blocks if isinstance(block, Attention)]
     scaling = as_table(config.get("rope_scaling"))

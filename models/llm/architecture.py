@@ -22,9 +22,10 @@ from .blocks import (
     ParallelConfig,
 )
 from .recurrent import Recurrent
+from .sparse import Indexer, PooledAttention
 
 Layer = tuple[Block, ...]
-Mixer = Attention | LatentAttention | Recurrent  # the blocks that mix tokens, and have heads
+Mixer = Attention | LatentAttention | PooledAttention | Recurrent  # they mix tokens, and have heads
 CountedBlocks = tuple[tuple[Block, int], ...]  # each distinct block, with how often it occurs
 CountedOps = list[tuple[Op, float]]  # each operator, with how often a step runs it
 
@@ -75,6 +76,7 @@ class Architecture:
     vision: Vision | None = None
     state_dtype: str | None = None  # of recurrent state, where the config names one
     checkpoint: Checkpoint = Checkpoint()
+    prediction_layer: Layer = ()  # the first of its MTP layers, which only a draft loads
 
     @property
     def layers(self) -> int:
@@ -127,7 +129,8 @@ class Architecture:
     @property
     def latent_heads(self) -> int:
         """The heads of its latent attention, or 0 if it has none."""
-        return next((b.heads for b in self._mixers if isinstance(b, LatentAttention)), 0)
+        latent = (b for b in self._mixers if isinstance(b, LatentAttention | PooledAttention))
+        return next((block.heads for block in latent), 0)
 
     @property
     def has_latent_attention(self) -> bool:
@@ -140,18 +143,29 @@ class Architecture:
         return max((b.experts for b, _ in self.blocks if isinstance(b, Experts)), default=0)
 
     @cached_property
+    def has_indexer(self) -> bool:
+        """Whether an indexer selects the tokens that some layers read."""
+        return any(isinstance(block, Indexer) for block, _ in self.blocks)
+
+    @cached_property
     def window(self) -> int | None:
-        """The most tokens that its windowed or sparse attention reads, if it has such layers."""
-        windows = (b.window for b in self._mixers if not isinstance(b, Recurrent))
+        """The tokens that its sliding windows keep, if it has any. They all have one length."""
+        windows = (b.window for b in self._mixers if isinstance(b, Attention | PooledAttention))
         return next(filter(None, windows), None)
 
+    @cached_property
+    def knots(self) -> tuple[int, ...]:
+        """The lengths in tokens past which some layers read no more of a sequence."""
+        return tuple(sorted({knot for block, _ in self.blocks for knot in block.knots}))
+
+    @cached_property
+    def residual_values(self) -> int:
+        """The most values of one token that pass from a layer to the next."""
+        return max(block.residual_values for block, _ in self.all_blocks)
+
     def splits_over(self, tp: int) -> bool:
-        """Whether `tp` GPUs can split it: query heads divide, and KV heads divide or are copied
-        evenly."""
-        kv_heads = [block.kv_heads for block in self._mixers if isinstance(block, Attention)]
-        return all(block.heads % tp == 0 for block in self._mixers) and all(
-            heads % tp == 0 or tp % heads == 0 for heads in kv_heads
-        )
+        """Whether tensor parallelism can split every block over `tp` GPUs."""
+        return all(block.splits_over(tp) for block, _ in self.blocks)
 
     def most_dcp(self, attention_tp: int) -> int:
         """The largest degree of decode context parallelism, which every other must divide.
@@ -159,11 +173,10 @@ class Architecture:
         It is the number of GPUs that would hold the same KV cache: all of them for latent
         attention, and otherwise those that share a KV head. Engines split no sliding window.
         """
-        copies = [
-            1 if block.window else max(attention_tp // block.kv_heads, 1)
-            for block in self._mixers
-            if isinstance(block, Attention)
-        ]
+        if self.window:
+            return 1
+        grouped = (block for block in self._mixers if isinstance(block, Attention))
+        copies = [max(attention_tp // block.kv_heads, 1) for block in grouped]
         return math.gcd(*copies, attention_tp * self.has_latent_attention) or 1
 
     def check_parallel(self, parallel: ParallelConfig) -> None:
@@ -183,9 +196,11 @@ class Architecture:
         if tp > dp and not self.splits_over(parallel.attention_tp):
             usable = (n * dp for n in range(1, 257) if self.splits_over(n))
             nearest = sorted(sorted(usable, key=lambda n: abs(n - tp))[:2])
+            uneven = next(b for b in self._mixers if not b.splits_over(parallel.attention_tp))
+            groups = "groups" if isinstance(uneven, PooledAttention) else "KV heads"
             raise InputError(
-                f"--tp {tp} does not divide the {self._mixers[0].heads} heads of "
-                f"{self.name}, or their KV heads. Use {' or '.join(map(str, nearest))}."
+                f"--tp {tp} does not divide the {uneven.heads} heads of "
+                f"{self.name}, or their {groups}. Use {' or '.join(map(str, nearest))}."
             )
         if parallel.dcp > 1 and self.most_dcp(parallel.attention_tp) % parallel.dcp:
             raise InputError(f"--dcp {parallel.dcp} {self._dcp_fault(parallel)}")
@@ -204,7 +219,7 @@ class Architecture:
         grouped = [block for block in self._mixers if isinstance(block, Attention)]
         if not grouped and not self.has_latent_attention:
             return f"splits the KV cache, and {self.name} has none. Drop it."
-        if any(block.window for block in grouped):
+        if self.window:
             return f"cannot split the sliding windows of {self.name}. Drop it."
         kv_heads = max((block.kv_heads for block in grouped), default=1)
         most = self.most_dcp(parallel.attention_tp)

@@ -7,13 +7,13 @@ call describes steps of many sizes.
 
 import math
 from dataclasses import dataclass
-from functools import partial
 from typing import ClassVar, NamedTuple
 
 from ..base.dtypes import Matrix as Matrix
 from ..base.dtypes import Precision, value_bytes
 from ..base.errors import InputError
 from ..base.ops import AttentionOp, Collective, Elementwise, FloatOrArray, Gemm, Moe, Op
+from ..base.sequence_ops import SparseAttention
 from ..base.units import round_up
 
 _VOCABULARY_PADDING = 64  # vLLM pads the vocabulary to a multiple of this before it splits it
@@ -77,6 +77,9 @@ class BlockState(NamedTuple):
     windowed: bool = False  # that cache covers only the tokens of a sliding window
     fixed: int = 0  # recurrent state, which does not grow with the sequence
     matrix: int = 0  # the part of `fixed` that is the state matrix, not the convolution's inputs
+    tokens_per_entry: int = 1  # so many tokens are pooled in one entry; `per_token` allows for it
+    unpooled: int = 0  # what it holds at most of the tokens that wait to be pooled
+    index: bool = False  # the cache has an indexer's keys, whose type the engine chooses
 
     def fixed_bytes(self, precision: Precision) -> float:
         """The bytes of recurrent state. Engines never quantise it, and may widen its matrix."""
@@ -99,6 +102,7 @@ class Block:
 
     hidden: int  # the width of the residual stream
     vector_role: ClassVar[str] = "norms"  # the role under which its vector parameters are reported
+    all_reduces: ClassVar[bool] = True  # each GPU ends with a part of a sum, and not all of it
 
     def matrices(self, parallel: ParallelConfig) -> list[Matrix]:
         """One GPU's weight matrices, in the order in which a token meets them."""
@@ -130,7 +134,7 @@ class Block:
         for name, values in self.values_moved(parallel).items():
             ops.append(Elementwise(name, precision.base, 1.0 * tokens * values))
         # A shared expert's output joins the routed experts' all-reduce.
-        if matrices and matrices[-1].role != "shared_experts":
+        if self.all_reduces and matrices and matrices[-1].role != "shared_experts":
             ops += self._all_reduce(tokens, parallel)
         return ops
 
@@ -145,6 +149,20 @@ class Block:
     ) -> list[Op]:
         """The work that depends on each sequence's length or state, such as attention."""
         return []
+
+    def splits_over(self, tp: int) -> bool:
+        """Whether tensor parallelism can split it over `tp` GPUs."""
+        return True
+
+    @property
+    def knots(self) -> tuple[int, ...]:
+        """The lengths in tokens past which some of its work no longer grows with a sequence."""
+        return ()
+
+    @property
+    def residual_values(self) -> int:
+        """The values of one token that must reach it from the layer before."""
+        return self.hidden
 
     @property
     def parameters(self) -> int:
@@ -169,7 +187,7 @@ class Block:
 
 
 def _gemm(matrix: Matrix, tokens: FloatOrArray, precision: Precision) -> Gemm:
-    return Gemm(matrix.name, precision.of(matrix.role), tokens, matrix.inputs, matrix.outputs)
+    return Gemm(matrix.name, precision.of(matrix), tokens, matrix.inputs, matrix.outputs)
 
 
 @dataclass(frozen=True)
@@ -202,23 +220,25 @@ class DraftInput(Block):
     """The start of an EAGLE or MTP head, which every GPU runs whole. It normalises a token's
     embedding and the model's hidden state, and projects the two into one vector."""
 
+    all_reduces: ClassVar[bool] = False
+
     def matrices(self, parallel: ParallelConfig) -> list[Matrix]:
         return [Matrix("draft_input", "draft_input", 2 * self.hidden, self.hidden)]
 
     def values_moved(self, parallel: ParallelConfig) -> dict[str, int]:
         return {"draft_norm": 4 * self.hidden}
 
-    def _all_reduce(self, tokens: FloatOrArray, parallel: ParallelConfig) -> list[Op]:
-        return []
-
 
 @dataclass(frozen=True)
 class Attention(Block):
-    """Multi-head, grouped-query or multi-query attention, over all tokens or a sliding window."""
+    """Multi-head, grouped-query or multi-query attention.
+
+    It reads all tokens, a sliding window of them, or those that an `Indexer` selected.
+    """
 
     heads: int
     kv_heads: int
-    head_dim: int
+    head_dim: int  # of queries and keys
     window: int | None = None  # in tokens
     qkv_bias: bool = False
     output_bias: bool = False
@@ -227,41 +247,55 @@ class Attention(Block):
     gated: bool = False  # the query projection also gives a gate on the output
     keys_are_values: bool = False  # one projection gives both, which are still cached apart
     cached: bool = True  # an encoder keeps no KV cache
+    v_head_dim: int | None = None  # where values are not as wide as keys
+    gate_dim: int = 0  # each head's outputs of a gate that has a projection of its own
+    selected: int | None = None  # in tokens
+
+    @property
+    def value_dim(self) -> int:
+        """The width of a head's values."""
+        return self.v_head_dim or self.head_dim
 
     def matrices(self, parallel: ParallelConfig) -> list[Matrix]:
         """Engines fuse the query, key and value projections into one GEMM."""
-        queries = parallel.per_rank(self.heads) * self.head_dim
-        keys = parallel.per_rank(self.kv_heads) * self.head_dim
-        projected = (1 + self.gated) * queries + (2 - self.keys_are_values) * keys
+        heads = parallel.per_rank(self.heads)
+        kv_width = self.head_dim + (0 if self.keys_are_values else self.value_dim)
+        projected = (1 + self.gated) * heads * self.head_dim
+        projected += parallel.per_rank(self.kv_heads) * kv_width
+        outputs = heads * self.value_dim
+        gate = Matrix("attention_gate", "attention", self.hidden, heads * self.gate_dim)
         return [
             Matrix("qkv", "attention", self.hidden, projected, self.qkv_bias),
-            Matrix("attention_output", "attention", queries, self.hidden, self.output_bias),
+            *([gate] if self.gate_dim else []),
+            Matrix("attention_output", "attention", outputs, self.hidden, self.output_bias),
         ]
 
     def vector_parameters(self, parallel: ParallelConfig) -> int:
         return self.qk_norm_values + self.sinks * parallel.per_rank(self.heads)
 
     def state(self, parallel: ParallelConfig) -> BlockState:
-        values = 2 * parallel.per_rank(self.kv_heads) * self.head_dim
+        values = parallel.per_rank(self.kv_heads) * (self.head_dim + self.value_dim)
         return BlockState(values * self.cached / parallel.dcp, windowed=self.window is not None)
 
     def saved_activations(self, parallel: ParallelConfig) -> SavedActivations:
-        """It saves queries, keys, values and the output. A QK norm saves its inputs too."""
-        qkv, output = self.matrices(parallel)
+        """It saves queries, keys, values, gates and the output. A QK norm saves its inputs too."""
+        qkv, *gates, output = self.matrices(parallel)
         normed = qkv.outputs if self.qk_norm_values else 0
-        inner = qkv.outputs + output.inputs + normed
+        inner = qkv.outputs + sum(gate.outputs for gate in gates) + output.inputs + normed
         return SavedActivations(inner, 2 * normed, parallel.per_rank(self.heads))
 
     def values_moved(self, parallel: ParallelConfig) -> dict[str, int]:
         """The rotary embedding and the QK norm each read and write the projected values."""
+        qkv, *gates, output = self.matrices(parallel)
         kernels = ["rotary", "qk_norm"] if self.qk_norm_values else ["rotary"]
-        return dict.fromkeys(kernels, 2 * self.matrices(parallel)[0].outputs)
+        gating = {"output_gate": gates[0].outputs + 2 * output.inputs} if gates else {}
+        return dict.fromkeys(kernels, 2 * qkv.outputs) | gating
 
     def sequence_operators(
         self, sequences: AttentionShape, parallel: ParallelConfig, precision: Precision
     ) -> list[Op]:
         return [
-            AttentionOp(
+            (SparseAttention if self.selected else AttentionOp)(
                 "window_attention" if self.window else "attention",
                 precision.base,
                 precision.kv,
@@ -269,18 +303,26 @@ class Attention(Block):
                 heads=parallel.per_rank(self.heads),
                 kv_heads=parallel.per_rank(self.kv_heads),
                 head_dim=self.head_dim,
-                value_dim=self.head_dim,
-                window=self.window or math.inf,
+                value_dim=self.value_dim,
+                window=self.window or self.selected or math.inf,
             )
         ]
+
+    def splits_over(self, tp: int) -> bool:
+        """Query heads must divide. KV heads must divide too, or else be copied evenly."""
+        return self.heads % tp == 0 and (self.kv_heads % tp == 0 or tp % self.kv_heads == 0)
+
+    @property
+    def knots(self) -> tuple[int, ...]:
+        return tuple(filter(None, (self.window, self.selected)))
 
 
 @dataclass(frozen=True)
 class LatentAttention(Block):
     """Multi-head latent attention (MLA), as in DeepSeek-V2 and V3.
 
-    A token's keys and values are cached as one low-rank vector, which every GPU holds whole. With
-    `index_heads`, a light indexer scores all tokens and attention reads the best `window` of them.
+    A token's keys and values are cached as one low-rank vector, which every GPU holds whole. It
+    reads all tokens, or those that an `Indexer` of this layer or of an earlier one selected.
     """
 
     heads: int
@@ -289,75 +331,78 @@ class LatentAttention(Block):
     key_dim: int  # the part of a head's key that has no rotary embedding
     rotary_dim: int  # the part that has one, which all heads share
     value_dim: int
-    index_heads: int = 0
-    index_dim: int = 0
-    window: int | None = None
+    selected: int | None = None  # in tokens
     bias: bool = False  # on the GEMMs from and to the hidden state
+    gated: bool = False  # a projection of the hidden state gates the heads' outputs
+
+    @property
+    def index_heads(self) -> bool:
+        """Whether an indexer selects its tokens."""
+        return bool(self.selected)
 
     def matrices(self, parallel: ParallelConfig) -> list[Matrix]:
         heads = parallel.per_rank(self.heads)
-        query_inputs = self.query_rank or self.hidden
         shapes = {
             "latent_down": (self.hidden, self.query_rank + self.latent_rank + self.rotary_dim),
-            "query_up": (query_inputs, heads * (self.key_dim + self.rotary_dim)),
+            "query_up": (self.query_rank or self.hidden, heads * (self.key_dim + self.rotary_dim)),
             "latent_up": (self.latent_rank, heads * (self.key_dim + self.value_dim)),
+            **({"attention_gate": (self.hidden, heads * self.value_dim)} if self.gated else {}),
             "attention_output": (heads * self.value_dim, self.hidden),
         }
-        if self.index_heads:
-            shapes["index_query"] = (query_inputs, self.index_heads * self.index_dim)
-            shapes["index_key"] = (self.hidden, self.index_dim + self.index_heads)
         biased = ("latent_down", "attention_output") if self.bias else ()
         return [
             Matrix(name, "attention", *shape, bias=name in biased) for name, shape in shapes.items()
         ]
 
     def vector_parameters(self, parallel: ParallelConfig) -> int:
-        """Both low-rank vectors have an RMSNorm, and the indexer's key has a LayerNorm."""
-        return self.query_rank + self.latent_rank + 2 * self.index_dim
+        """Both low-rank vectors have an RMSNorm."""
+        return self.query_rank + self.latent_rank
 
     def state(self, parallel: ParallelConfig) -> BlockState:
-        return BlockState((self.latent_rank + self.rotary_dim + self.index_dim) / parallel.dcp)
+        return BlockState((self.latent_rank + self.rotary_dim) / parallel.dcp)
 
     def saved_activations(self, parallel: ParallelConfig) -> SavedActivations:
-        """It saves the low-rank vectors, and each head's query, key, value and output."""
+        """It saves the low-rank vectors, and each head's query, key, value, gate and output."""
         heads = parallel.per_rank(self.heads)
-        values = 2 * heads * (self.key_dim + self.rotary_dim + self.value_dim)
+        values = heads * (2 * (self.key_dim + self.rotary_dim) + (2 + self.gated) * self.value_dim)
         return SavedActivations(values + self.matrices(parallel)[0].outputs, score_heads=heads)
 
     def values_moved(self, parallel: ParallelConfig) -> dict[str, int]:
-        latent, query, *_ = self.matrices(parallel)
-        return {"latent_norm": 2 * latent.outputs, "rotary": 2 * query.outputs}
+        latent, query, *_, output = self.matrices(parallel)
+        return {
+            "latent_norm": 2 * latent.outputs,
+            **({"rotary": 2 * query.outputs} if self.rotary_dim else {}),
+            **({"output_gate": 3 * output.inputs} if self.gated else {}),
+        }
 
     def sequence_operators(
         self, sequences: AttentionShape, parallel: ParallelConfig, precision: Precision
     ) -> list[Op]:
-        """Decode attends to the latent as one KV head; prefill first expands it for each head."""
-        attend = partial(
-            AttentionOp, dtype=precision.base, kv_dtype=precision.kv, **sequences._asdict()
-        )
+        """It attends to the latent as one KV head, but a dense prefill expands it for each head."""
         heads = parallel.per_rank(self.heads)
-        decode = sequences.decode
-        attention = attend(
-            name="attention",
-            heads=heads,
-            kv_heads=1 if decode else heads,
-            head_dim=(self.latent_rank if decode else self.key_dim) + self.rotary_dim,
-            value_dim=self.latent_rank if decode else self.value_dim,
-            window=self.window or math.inf,
-            latent=decode,
-        )
-        if not self.index_heads:
-            return [attention]
+        expanded = not (sequences.decode or self.selected)
         return [
-            attention,
-            attend(
-                name="indexer",
-                heads=self.index_heads,
-                kv_heads=1,
-                head_dim=self.index_dim,
-                value_dim=0,
-            ),
+            (SparseAttention if self.selected else AttentionOp)(
+                "attention",
+                precision.base,
+                precision.kv,
+                **sequences._asdict(),
+                heads=heads,
+                kv_heads=heads if expanded else 1,
+                head_dim=(self.key_dim if expanded else self.latent_rank) + self.rotary_dim,
+                value_dim=self.value_dim if expanded else self.latent_rank,
+                window=self.selected or math.inf,
+                latent=not expanded,
+                expanded=expanded,
+            )
         ]
+
+    def splits_over(self, tp: int) -> bool:
+        return self.heads % tp == 0
+
+    @property
+    def knots(self) -> tuple[int, ...]:
+        return (self.selected,) if self.selected else ()
 
 
 @dataclass(frozen=True)
@@ -397,6 +442,12 @@ class Experts(Block):
     bias: bool = False
     shared_gate: bool = False  # the router has one more output, which weighs the shared expert
     scaled: bool = False  # each expert has a learned scale
+    latent: int = 0  # the width of the experts' inputs, if a `LatentProjection` narrows them
+
+    @property
+    def expert_hidden(self) -> int:
+        """The width of a token as the experts take it and give it back."""
+        return self.latent or self.hidden
 
     def matrices(self, parallel: ParallelConfig) -> list[Matrix]:
         """Expert parallelism deals out whole experts. The `tp // ep` GPUs of a group split each."""
@@ -405,8 +456,8 @@ class Experts(Block):
         up_width = (1 + self.gated) * width
         return [
             Matrix("router", "router", self.hidden, self.experts + self.shared_gate, self.bias),
-            Matrix("experts_up", "experts", self.hidden, up_width, self.bias, local_experts),
-            Matrix("experts_down", "experts", width, self.hidden, self.bias, local_experts),
+            Matrix("experts_up", "experts", self.expert_hidden, up_width, self.bias, local_experts),
+            Matrix("experts_down", "experts", width, self.expert_hidden, self.bias, local_experts),
         ]
 
     def vector_parameters(self, parallel: ParallelConfig) -> int:
@@ -415,7 +466,7 @@ class Experts(Block):
     def saved_activations(self, parallel: ParallelConfig) -> SavedActivations:
         """Each chosen expert saves what an MLP does, and its output, which the router weighs."""
         width = parallel.per_rank(self.width)
-        inner = (1 + self.gated) * width + self.hidden
+        inner = (1 + self.gated) * width + self.expert_hidden
         return SavedActivations(self.top_k * inner, self.top_k * self.gated * width)
 
     @property
@@ -445,13 +496,41 @@ class Experts(Block):
             "experts",
             precision.of("experts"),
             m=tokens,
-            k=self.hidden,
+            k=self.expert_hidden,
             n=self.matrices(parallel)[2].inputs,
             experts=self.experts,
             top_k=self.top_k,
             ep=parallel.ep,
             matrices=2 + self.gated,
         )
+
+
+@dataclass(frozen=True)
+class LatentProjection(Block):
+    """The way down to the width of latent experts, and back up. Every GPU runs both whole."""
+
+    latent: int
+    normed: bool = False  # the experts' sum has an RMSNorm before it is projected back
+    bias: bool = False
+
+    def matrices(self, parallel: ParallelConfig) -> list[Matrix]:
+        return [
+            Matrix("latent_in", "latent_projections", self.hidden, self.latent, self.bias),
+            Matrix("latent_out", "latent_projections", self.latent, self.hidden, self.bias),
+        ]
+
+    def vector_parameters(self, parallel: ParallelConfig) -> int:
+        return self.normed * self.latent
+
+    def saved_activations(self, parallel: ParallelConfig) -> SavedActivations:
+        return SavedActivations(self.normed * self.latent)
+
+    def values_moved(self, parallel: ParallelConfig) -> dict[str, int]:
+        return {"experts_norm": 2 * self.latent} if self.normed else {}
+
+    def _all_reduce(self, tokens: FloatOrArray, parallel: ParallelConfig) -> list[Op]:
+        """A norm needs the whole sum. Without one, the GPUs' parts are projected and then added."""
+        return Block(self.latent)._all_reduce(tokens, parallel) if self.normed else []
 
 
 @dataclass(frozen=True)

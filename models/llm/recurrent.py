@@ -1,12 +1,14 @@
-"""The block kind whose state has a fixed size: Mamba, Mamba-2 and gated DeltaNet."""
+"""The block kind whose state has a fixed size: Mamba, Mamba-2 and the gated delta rule."""
 
 from dataclasses import dataclass
+from functools import partial
 
-from ..base.dtypes import Precision, value_bytes
-from ..base.ops import Elementwise, Op
+from ..base.dtypes import Precision
+from ..base.ops import Op
+from ..base.sequence_ops import CausalConv, DeltaRule, MambaScan
 from .blocks import AttentionShape, Block, BlockState, Matrix, ParallelConfig, SavedActivations
 
-_SCAN_CHUNK_TOKENS = 64  # a prompt is scanned in chunks of this many tokens
+_MAMBA2_CHUNK_TOKENS = 128
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,12 @@ class Recurrent(Block):
     # Mamba-1 alone gets its step size, B and C from the scan's input, through two more GEMMs.
     step_rank: int = 0
     step_outputs: int = 0
+    # The scan is a gated delta rule with this many value heads, or else Mamba's.
+    delta_heads: int = 0
+    channel_decay: bool = False  # each channel of a key decays at its own rate
+    # The rank and the outputs of each gate that passes through a narrow vector. Every GPU computes
+    # that vector whole, in the input projection.
+    low_rank: tuple[tuple[int, int], ...] = ()
 
     def matrices(self, parallel: ParallelConfig) -> list[Matrix]:
         inner = parallel.per_rank(self.inner)
@@ -32,10 +40,10 @@ class Recurrent(Block):
             Matrix("mixer_select", "mixer", inner, self.step_outputs),
             Matrix("mixer_step", "mixer", self.step_rank, inner, bias=True),
         ]
+        projected = parallel.per_rank(self.projected) + sum(rank for rank, _ in self.low_rank)
         return [
-            Matrix(
-                "mixer_in", "attention", self.hidden, parallel.per_rank(self.projected), self.bias
-            ),
+            Matrix("mixer_in", "attention", self.hidden, projected, self.bias),
+            *(Matrix("mixer_gate", "mixer", k, parallel.per_rank(n)) for k, n in self.low_rank),
             *(selection if self.step_rank else []),
             Matrix("mixer_out", "attention", inner, self.hidden, self.bias),
         ]
@@ -54,17 +62,40 @@ class Recurrent(Block):
         return SavedActivations(parallel.per_rank(self.projected + self.conv_channels + self.inner))
 
     def values_moved(self, parallel: ParallelConfig) -> dict[str, int]:
-        return {
-            "convolution": parallel.per_rank(2 * self.conv_channels),
-            "gated_norm": parallel.per_rank(3 * self.inner),
-        }
+        return {"gated_norm": parallel.per_rank(3 * self.inner)}
+
+    def splits_over(self, tp: int) -> bool:
+        return self.heads % tp == 0
 
     def sequence_operators(
         self, sequences: AttentionShape, parallel: ParallelConfig, precision: Precision
     ) -> list[Op]:
-        """The state is read and written once for each token decoded, or each chunk of a prompt."""
-        chunks = 1.0 if sequences.decode else 1 + sequences.new / _SCAN_CHUNK_TOKENS
-        state = self.state(parallel)
-        widening = value_bytes(precision.state or precision.base) / value_bytes(precision.base)
-        values = state.fixed + (widening - 1) * state.matrix
-        return [Elementwise("scan", precision.base, 2.0 * sequences.batch * chunks * values)]
+        """The convolution and the scan. Each channel of Mamba-1 is a head of its own."""
+        convolution = CausalConv(
+            "convolution",
+            precision.base,
+            **sequences._asdict(),
+            channels=parallel.per_rank(self.conv_channels),
+            kernel_size=self.conv_kernel,
+        )
+        if self.delta_heads:
+            scan: partial[Op] = partial(DeltaRule, channel_decay=self.channel_decay)
+        else:
+            scan = partial(MambaScan, chunk_size=1 if self.step_rank else _MAMBA2_CHUNK_TOKENS)
+        heads = self.delta_heads or self.heads
+        state_size = self.state_values // self.inner
+        # Beside the scan's input, the convolution takes two vectors for each group of heads.
+        groups = max((self.conv_channels - self.inner) // (2 * state_size), 1)
+        return [
+            convolution,
+            scan(
+                "scan",
+                precision.base,
+                **sequences._asdict(),
+                state_dtype=precision.state or precision.base,
+                heads=parallel.per_rank(heads),
+                groups=parallel.per_rank(groups),
+                head_dim=self.inner // heads,
+                state_size=state_size,
+            ),
+        ]
