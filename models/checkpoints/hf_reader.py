@@ -7,12 +7,12 @@ from typing import Any
 
 from ..base.dtypes import DTYPE_ALIASES
 from ..llm.architecture import Architecture, Checkpoint, Layer, Vision
-from ..llm.blocks import Attention, Block, Embedding, LatentAttention, Tower
+from ..llm.blocks import Attention, Block, Embedding, LatentAttention
 from ..llm.sparse import PooledAttention
 from .config import CONVENTIONS, Config, as_table, not_understood, whole_number
 from .layers.stack import read_outer, read_stack
 from .quantisation import group_size, stored_precision
-from .towers import tower_parameters
+from .towers import pooling_task, read_towers
 
 
 def read_config(document: Mapping[str, Any], name: str, source: str) -> Architecture:
@@ -20,9 +20,8 @@ def read_config(document: Mapping[str, Any], name: str, source: str) -> Architec
     config = Config(document)
     _refuse_unknown_parts(config)
     stack, prediction_layer = read_stack(config)
-    towers = tower_parameters(config, document)
-    outer = read_outer(config, len(stack))
-    outer += [Tower(config.hidden, count) for count in towers.values() if count]
+    towers = read_towers(config, document)
+    outer = [*read_outer(config, len(stack)), *filter(None, towers.values())]
     return replace(
         assemble(config, document, name, source, _embedding(config), stack, outer),
         caveats=tuple(
@@ -55,6 +54,7 @@ def assemble(
         context=context or None,
         precision=stored_precision(config, stack),
         is_decoder=config.is_decoder,
+        pooling=pooling_task(config),
         rotary_values=context * _rotary_width(config, stack),
         remote_code=config.has("RemoteCode"),
         fills_masks=not config.is_decoder
@@ -87,7 +87,7 @@ def _embedding(config: Config) -> Embedding:
     return Embedding(
         config.hidden,
         vocabulary=config.size("vocab_size") if config.has("Tokens") else 0,
-        tied=config.has("Tied"),
+        tied=config.has("Tied") or pooling_task(config) is not None,  # or it has no output layer
         output_bias=config.has("HeadBias"),
         positions=positions + config.trait("PositionOffset"),
     )

@@ -2,6 +2,7 @@
 
 Nothing here knows a GPU, an engine or a model's name. Read `blocks.py` first, then
 `architecture.py`, which stacks blocks into a model, and `sizes.py`, which adds up their bytes.
+`recurrent.py`, `sparse.py` and `residual.py` have the other block kinds.
 
 To add a block kind:
 
@@ -11,11 +12,13 @@ To add a block kind:
      precision and its GEMMs follow from them.
    - `values_moved` gives its elementwise kernels, and `sequence_operators` the work that grows
      with each sequence's length. Override `operators` only for work of another kind.
-   - `state` gives what a sequence keeps between steps: KV cache or recurrent state.
+   - `state` gives what a sequence keeps between steps: one KV cache, or recurrent state. A layer
+     with several caches has a block for each.
    - `saved_activations` gives what training keeps for the backward pass.
-2. If tensor parallelism splits its heads, add it to `Mixer` in `architecture.py`.
-3. Build it from a config.json in `models/checkpoints/layers.py`, switch it on with a trait in
-   `data/families.toml`, and name its matrices' modules in `data/checkpoints.toml`.
+   - `knots` gives the lengths at which its work stops growing, and `splits_over` the degrees of
+     tensor parallelism that it allows.
+2. Build it from a config.json in `models/checkpoints/layers/`, switch it on with a trait in
+   `data/families.toml`, and name its matrices' modules in `data/modules.toml`.
 
 `tests/models/checkpoints/test_hf_reader.py` then checks its parameters against Transformers.
 """

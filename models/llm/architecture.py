@@ -66,7 +66,8 @@ class Architecture:
     outer: tuple[Block, ...]  # norms and heads around the stack, and towers beside it
     context: int | None  # the longest sequence in tokens, where the config states one
     precision: Precision  # as the checkpoint stores it
-    is_decoder: bool = True  # it generates tokens, so a serving engine can run it
+    is_decoder: bool = True  # its attention is causal, and keeps a KV cache
+    pooling: str | None = None  # embed, rerank or classify, where it gives no tokens
     rotary_values: int = 0  # the size of the rotary table that engines build for the whole context
     stored_parameters: int | None = None  # a count of a file's own tensors, which is preferred
     remote_code: bool = False  # engines load it only with the repository's own code
@@ -231,8 +232,17 @@ class Architecture:
             f"--tp {parallel.dcp * kv_heads * parallel.attention_dp}."
         )
 
-    def require_decoder(self) -> None:
+    def require_servable(self) -> None:
         """Raise an InputError unless a serving engine can run the model."""
+        if not (self.is_decoder or self.pooling):
+            raise InputError(
+                f"{self.name} is neither a decoder nor an encoder of text alone, so roofcast can "
+                "size it with `memory`, without --engine, but cannot serve it. `roofcast graph` "
+                "times image classifiers."
+            )
+
+    def require_decoder(self) -> None:
+        """Raise an InputError unless the model generates tokens."""
         if not self.is_decoder:
             raise InputError(
                 f"{self.name} is not a decoder-only language model, so roofcast can size it "

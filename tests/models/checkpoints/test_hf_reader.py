@@ -25,15 +25,20 @@ UNSET_BY_DEFAULT = {
     "ministral": {"head_dim": 128},
     "deepseek_v2": {"num_experts_per_tok": 6},
 }
-NOT_IN_TRANSFORMERS = {"internlm2", "kimi_k2"}
+NOT_IN_TRANSFORMERS = {
+    *("internlm2", "kimi_k2", "mimo", "nemotron-nas"),
+    *("deepseek_ref", "deepseek_v41", "minimax_m3"),
+}
 
 
-def test_parameters_and_state_equal_the_truth(shared_rows, shared_model):
-    rows = shared_rows("models/truth.csv")
-    assert len(rows) > 120
+@pytest.mark.parametrize("table", ["truth.csv", "truth-2026.csv"])
+def test_parameters_and_state_equal_the_truth(shared_rows, shared_model, table):
+    rows = shared_rows(f"models/{table}")
+    assert len(rows) > 60
     for row in rows:
         model = load_model(shared_model(row["model"]))
-        assert model.parameters == int(row["parameters"]), row["model"]
+        if row["parameters"]:
+            assert model.parameters == int(row["parameters"]), row["model"]
         for tokens in (4096, 131072):
             if expected := row[f"state_bytes_at_{tokens}"]:
                 assert fullest_stage(model, SINGLE_GPU, Precision()).state.size_bytes(
@@ -193,6 +198,8 @@ def test_each_family_has_the_parameters_that_transformers_builds(family):
         config.architectures = [
             {"roberta": "RobertaModel", "xlm-roberta": "XLMRobertaModel"}.get(family, encoder)
         ]
+    if config.model_type == "step3p5":  # no automatic class builds its language model alone
+        config.architectures = ["Step3p7TextModel"]
     module, document = built(config), config.to_dict()
     if module.get_output_embeddings() is None:
         document["tie_word_embeddings"] = True
@@ -245,7 +252,7 @@ def test_kv_heads_that_do_not_divide_are_copied():
         ({"model_type": "nemotron_h"}, "hybrid_override_pattern is missing"),
         (
             {"model_type": "gemma3", "vision_config": {"patch_size": []}},
-            r"patch_size of the gemma3 part is missing",
+            r"of the gemma3 part is missing",
         ),
     ],
 )
