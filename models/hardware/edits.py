@@ -1,4 +1,4 @@
-"""Hypothetical GPUs and MIG instances, as edits to a real device."""
+"""Hypothetical GPUs and parts of GPUs, as edits to a real device."""
 
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
@@ -19,15 +19,10 @@ SCALED_FIELDS = {
     "scale_network": ("network_gb_s",),
 }
 # A part of a GPU gets a share of these fields.
-_ON_THE_DIE = (*_PEAKS, "sms", "tdp_w")
+ON_THE_DIE = (*_PEAKS, "sms", "tdp_w")
 _OF_THE_MEMORY = ("memory_mib", "bandwidth_gb_s", "l2_mib")
 _PORTS = ("link_gb_s", "host_link_gb_s", "network_gb_s")
 _WHOLE_NUMBERS = ("sms", "memory_mib", "reserved_mib", "gpus_per_node", "link_domain_gpus")
-# NVIDIA's MIG profiles, as shares of the SMs and of the memory, by a GPU's number of slices.
-_MIG_PROFILES = {
-    7: ((1 / 7, 1 / 8), (2 / 7, 2 / 8), (3 / 7, 4 / 8), (1, 1)),
-    4: ((1 / 4, 1 / 4), (2 / 4, 2 / 4), (1, 1)),
-}
 
 
 @dataclass(frozen=True)
@@ -35,7 +30,9 @@ class EditedDevice(Device):
     """A device derived from the real GPU `base`, whose kernel efficiencies and price it keeps."""
 
     base: Device = field(kw_only=True)
-    pieces: int = 1  # how many of these one `base` is cut into
+    pieces: int = 1  # how many of these one `base`, or one of its slices, is cut into
+    mig_profile: str | None = None  # such as 3g.40gb, if it is a MIG slice
+    slices: int = 1  # of that profile, that one `base` holds
 
 
 @dataclass(frozen=True)
@@ -108,7 +105,7 @@ class Hardware(OptionGroup):
         if not self.given():
             return device
         factors = {key: getattr(self, name) for name, keys in SCALED_FIELDS.items() for key in keys}
-        for key in (*_ON_THE_DIE, *_OF_THE_MEMORY, *_PORTS, "reserved_mib"):
+        for key in (*ON_THE_DIE, *_OF_THE_MEMORY, *_PORTS, "reserved_mib"):
             factors[key] = factors.get(key, 1) / self.split_gpu
         factors["gpus_per_node"] = factors["link_domain_gpus"] = self.split_gpu
         values = self._wiring(device)
@@ -132,21 +129,3 @@ class Hardware(OptionGroup):
             node_gpus = min(device.gpus_per_node * self.split_gpu, gpus) / self.split_gpu
             values |= {"link_domain_gpus": gpus / self.split_gpu, "gpus_per_node": node_gpus}
         return values
-
-
-def mig_instance(device: Device, most_share: float) -> tuple[Device, float]:
-    """Return the largest MIG instance with at most this share of the GPU's memory.
-
-    The second value is the share of the whole GPU that the instance takes up.
-    """
-    if device.mig_slices not in _MIG_PROFILES:
-        raise InputError(f'{device.id} has no MIG. Use share_by = "mps", or another GPU.')
-    profiles = _MIG_PROFILES[device.mig_slices]
-    if most_share < profiles[0][1]:
-        raise InputError(
-            f"gpu_share {most_share:g} is less than the smallest MIG instance of {device.id}. "
-            f"Give {profiles[0][1]:g} or more."
-        )
-    sms, memory = max(profile for profile in profiles if profile[1] <= most_share)
-    factors = dict.fromkeys(_ON_THE_DIE, sms) | dict.fromkeys(_OF_THE_MEMORY, memory)
-    return scaled_device(device, factors), max(sms, memory)

@@ -4,13 +4,16 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ...estimators.kernel.constants import power_shares
+from ...estimators.memory.host import replica_needs
 from ...estimators.serving.sm_partition import sm_share_factors
 from ...estimators.serving.step import StepCosts
 from ...models.base.errors import DoesNotFitError, error_context
 from ...models.checkpoints.catalogue import load_model
 from ...models.files import StrPath
+from ...models.hardware.bills import rent
 from ...models.hardware.devices import load_device
-from ...models.hardware.edits import mig_instance, scaled_device
+from ...models.hardware.edits import scaled_device
+from ...models.hardware.mig import largest_slice
 from ...models.hardware.prices import PriceList
 from ...models.records.calibration import Calibration
 from ...models.scenarios.fleet import Fleet, Service
@@ -49,7 +52,7 @@ def make_tenants(fleet: Fleet, calibration: Calibration, prices: StrPath | None)
                 if workload.is_steady and not service.takes and not design.rejects(workload).all():
                     workload = settled_workload(design, scenario.traffic, scenario.seed + index)
                 warnings = [*design.config.architecture.caveats, *workload.notes]
-                warnings += length_warnings(design, workload)
+                warnings += [*length_warnings(design, workload), *price_list.notes]
             except DoesNotFitError as error:
                 if (share := service.tenancy.gpu_share) == 1:
                     raise
@@ -73,7 +76,7 @@ def _design(
     whole_gpu = config.device
     share = tenancy.gpu_share
     if share < 1 and tenancy.share_by == "mig":
-        instance, share = mig_instance(whole_gpu, share)
+        instance, share = largest_slice(whole_gpu, share)
         config = replace(config, device=instance)
     elif share < 1:
         part = scaled_device(whole_gpu, {"memory_mib": share, "reserved_mib": share})
@@ -90,7 +93,9 @@ def _design(
     demands = []
     for pool in design.pools:
         device = whole_gpu if pool is design else pool.config.device
-        price = price_list.of(device, scenario.price if device == whole_gpu else None)
+        pools = [(replica_needs(pool.config), pool.replicas)]
+        rental = rent(price_list, device, pools, scenario.price if device == whole_gpu else None)
+        price = rental.price if rental else None
         gpu_type = GpuType(device, price, device.tdp_w * power_shares(calibration, device).idle)
         demands.append(PoolDemand(gpu_type, pool.replicas, pool.config.gpus, share))
     return design, demands

@@ -2,7 +2,7 @@ import pytest
 
 import roofcast
 from roofcast.models.hardware.devices import load_device
-from roofcast.models.hardware.edits import Hardware, mig_instance
+from roofcast.models.hardware.edits import Hardware
 
 CHAT = {"gpu": "h100", "input_tokens": 64, "output_tokens": 256, "concurrency": 1, "requests": 4}
 
@@ -44,10 +44,3 @@ def test_sensitivity_names_the_roof_that_physics_does(options, roof):
 def test_training_is_sensitive_to_compute(run):
     outcome = run("train example:train-fp8 --sensitivity")
     assert "It is most sensitive to the compute." in outcome.out
-
-
-def test_a_mig_instance_is_one_of_nvidias_profiles():
-    instance, taken = mig_instance(load_device("a100-sxm4-40gb"), 0.5)  # 3g.20gb
-    assert (instance.memory_mib, instance.sms, taken) == (20480, 46, 0.5)
-    with pytest.raises(roofcast.InputError, match="has no MIG"):
-        mig_instance(load_device("l4"), 0.5)
