@@ -67,7 +67,8 @@ def device_key(device: Device) -> str:
 
     A user's device that only shares its id with a shipped one gets no credit for that one's rows.
     """
-    return device.id if catalogue().get(device.id) == base_device(device) else f"own {device.id}"
+    device = base_device(device)
+    return device.id if catalogue().get(device.id) == device else f"own {device.id}"
 
 
 def kernel_constants(

@@ -276,7 +276,7 @@ def _stage_transfers(config: EngineConfig, tokens: FloatOrArray) -> CountedOps:
     buffer, so the buffer is twice the hidden state's 2 bytes a value."""
     device = config.device
     parallel = config.parallel
-    size_bytes = 4.0 * tokens * config.architecture.embedding.hidden / parallel.attention_tp
+    size_bytes = 4.0 * tokens * config.architecture.residual_values / parallel.attention_tp
     node_gpus = max(device.domain_gpus, parallel.tp)
     crossings = min((config.gpus - 1) // node_gpus, parallel.pp - 1)
     counts = {False: parallel.pp - 1 - crossings, True: crossings}
