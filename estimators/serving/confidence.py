@@ -11,7 +11,6 @@ import numpy as np
 from ...models.base.dtypes import DTYPES
 from ...models.base.ops import Floats
 from ...models.hardware.topology import collective_route
-from ...models.llm.blocks import LatentAttention
 from ...models.llm.recurrent import Recurrent
 from ...models.records.calibration import Calibration
 from ...models.serving.engine_config import EngineConfig
@@ -219,7 +218,7 @@ def _unmeasured_mechanisms(config: EngineConfig, calibration: Calibration) -> di
         "collectives across nodes": link == "network" and config.parallel.attention_dp == 1,
         "decode context parallelism": config.parallel.dcp > 1,
         "recurrent layers": any(isinstance(block, Recurrent) for block in blocks),
-        "sparse attention": any(isinstance(b, LatentAttention) and b.index_heads for b in blocks),
+        "sparse attention": config.architecture.has_indexer,
         "expert parallelism over PCIe": link in ("pcie", "host") and config.parallel.ep > 1,
         "a power cap": config.throttle.power_share < _LOWEST_MEASURED_CAP,
         "a locked clock": config.throttle.clock_share < 1,

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ...models.base.dtypes import DTYPES, LAYER_ROLES
 from ...models.llm.architecture import Layer
 from ...models.llm.blocks import Experts, Norm
+from ...models.llm.residual import NGRAM_ROLE, HyperConnection
 from ...models.training.job import Training
 from ...models.training.rank_parameters import RankParameters, adapter_widths
 from ...models.training.stages import chunk_layers, count_layers, warmup_passes
@@ -44,12 +45,14 @@ def layer_memory(layer: Layer, job: Training, residual_bytes: float) -> LayerMem
         elif job.dropout and getattr(block, "role", None) != "shared_experts":
             saved_bytes += block.hidden / shards  # a byte of mask for each value of its output
         top_k = block.top_k if isinstance(block, Experts) else 0
-        if job.traits.applies_routing_early:
-            saved_bytes -= top_k * block.hidden * value_bytes
+        if job.traits.applies_routing_early and isinstance(block, Experts):
+            saved_bytes -= top_k * block.expert_hidden * value_bytes
         inside = block.saved_activations(job.parallel)
         saved_bytes += (inside.inner + inside.unfused * is_unfused) * value_bytes
         score_heads += inside.score_heads
         for index, matrix in enumerate(job.matrices(block)):
+            if matrix.role == NGRAM_ROLE:
+                continue
             rows = top_k if matrix.role == "experts" else 1
             # Sequence parallelism saves only a shard of a block's input, and gathers it again.
             input_bytes = rows * matrix.inputs * value_bytes / (1 if index else shards)
@@ -66,7 +69,8 @@ def layer_memory(layer: Layer, job: Training, residual_bytes: float) -> LayerMem
                 if matrix.name == "attention_output":
                     attention_output_bytes += matrix.inputs * value_bytes
 
-    layer_input = layer[0].hidden * residual_bytes / shards
+    streams = max((b.streams for b in layer if isinstance(b, HyperConnection)), default=1)
+    layer_input = streams * layer[0].hidden * residual_bytes / shards
     scores = score_heads * job.context * _score_bytes(job)
     gradients = _BACKWARD_OUTPUTS * max(output_bytes, default=0) + 2 * layer_input
     whole_layer = saved_bytes + frozen_input_bytes + gradients + 2 * scores

@@ -155,7 +155,7 @@ class _StepBuilder:
         job = self._job
         if job.pp == 1:
             return task_amounts()
-        size_bytes = job.micro_batch_tokens * self._model.embedding.hidden * job.compute_bytes
+        size_bytes = job.micro_batch_tokens * self._model.residual_values * job.compute_bytes
         if job.sequence_parallel or job.traits.scatters_stage_outputs:
             size_bytes /= job.tp
         nodes = self._group.stage_nodes

@@ -60,7 +60,8 @@ def _can_run(kernel: str, config: EngineConfig) -> bool:
         return gpus <= device.domain_gpus
     if not device.computes_in(config.precision.of("experts")):
         return False
-    hidden = config.architecture.embedding.hidden
+    blocks = config.architecture.blocks
+    hidden = next(block.expert_hidden for block, _ in blocks if isinstance(block, Experts))
     if kernel == "deepep_low_latency":
         return config.role == "decode" and hidden in _LOW_LATENCY_HIDDEN_SIZES
     fills_nodes = gpus <= _DEEPEP_NODE_GPUS or gpus % _DEEPEP_NODE_GPUS == 0
@@ -119,7 +120,7 @@ def exchange_bytes(config: EngineConfig) -> float:
     blocks = (block for block, _ in config.architecture.blocks if isinstance(block, Experts))
     if parallel.attention_dp == 1 or not (block := next(blocks, None)):
         return 0
-    token_bytes = 2 * block.hidden
+    token_bytes = 2 * block.expert_hidden
     pair_bytes = 2 * block.matrices(parallel)[1].outputs + token_bytes  # of a token and an expert
     tokens = rank_tokens(config)
     if config.all_to_all == "deepep_low_latency":  # Each expert has a slot for every token.

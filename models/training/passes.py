@@ -7,6 +7,7 @@ from ..base.dtypes import DTYPES, LAYER_ROLES, Precision
 from ..base.ops import AttentionOp, Collective, Elementwise, Gemm, Op
 from ..llm.architecture import Architecture, Layer
 from ..llm.blocks import AttentionShape, Block, Experts, Matrix, Norm
+from ..llm.residual import NGRAM_ROLE
 from .job import Training
 from .rank_parameters import adapter_widths, training_precision
 
@@ -133,7 +134,8 @@ class _PassBuilder:
         """Add all the blocks of a layer."""
         for block in layer:
             for matrix in self._job.matrices(block):
-                self._linear(block, matrix)
+                if matrix.role != NGRAM_ROLE:
+                    self._linear(block, matrix)
             self.between_gemms(block)
             self._attention(block)
             if isinstance(block, Experts):
@@ -225,9 +227,9 @@ class _PassBuilder:
         job = self._job
         column_bytes = self._routed_rows(block) * job.compute_bytes
         width = block.matrices(job.parallel)[2].inputs  # of the down projection
-        self._both_ways(_traffic(column_bytes * (4 * block.hidden + 3 * width), 12), 1.5)
+        self._both_ways(_traffic(column_bytes * (4 * block.expert_hidden + 3 * width), 12), 1.5)
         if job.ep > 1:
-            self._exchange("ep", column_bytes * block.hidden)
+            self._exchange("ep", column_bytes * block.expert_hidden)
 
     def _exchange(self, axis: str, size_bytes: float) -> None:
         """Add an all-to-all that deals out activations, and one that brings the results back."""

@@ -53,8 +53,9 @@ def adapter_widths(block: Block, matrix: Matrix, job: Training) -> list[float]:
         names = ("down",)
     widths = [matrix.outputs / len(names) for _ in names]
     if isinstance(block, Attention) and matrix.name == "qkv":
-        keys = job.parallel.per_rank(block.kv_heads) * block.head_dim
-        widths = [matrix.outputs - (2 - block.keys_are_values) * keys, keys, keys]
+        queries = (1 + block.gated) * job.parallel.per_rank(block.heads) * block.head_dim
+        kv_heads = job.parallel.per_rank(block.kv_heads)
+        widths = [queries, kv_heads * block.head_dim, kv_heads * block.value_dim]
     return [width for name, width in zip(names, widths, strict=True) if name in job.lora_modules]
 
 

@@ -25,7 +25,7 @@ class Pair:
         model = decode.architecture
         self.has_latent_attention = model.has_latent_attention
         # Sliding windows and sparse attention alike read only some of the tokens.
-        self.has_windows = bool(model.window)
+        self.has_windows = bool(model.knots)
 
     def __getitem__(self, name: str) -> object:
         return getattr(self, name)
