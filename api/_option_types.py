@@ -32,10 +32,14 @@ class EstimateOptions(TypedDict, total=False):
     engine: str | None
     engine_version: str | None
     ep: int | str | None
+    image_size: str | None
+    images: int | str | None
     k_dtype: str | None
     kv_dtype: str | None
     power_limit_w: float | str | None
     pp: int | str | None
+    task: str | None
+    text_only: bool | None
     tp: int | str | None
     v_dtype: str | None
     weight_dtype: str | None
@@ -136,6 +140,8 @@ class MemoryOptions(TypedDict, total=False):
     gpus_per_node: int | str | None
     grad_dtype: str | None
     host_memory: float | str | None
+    image_size: str | None
+    images: int | str | None
     k_dtype: str | None
     kv_budget_share: float | str | None
     kv_budget_tokens: int | str | None
@@ -173,6 +179,7 @@ class MemoryOptions(TypedDict, total=False):
     shard_group: int | str | None
     stage_layers: Sequence[int] | str | None
     swapped_share: float | str | None
+    task: str | None
     text_only: bool | None
     tp: int | str | None
     tp_overlap: bool | None
@@ -206,6 +213,8 @@ class PlanOptions(TypedDict, total=False):
     draft_vocabulary: int | str | None
     engine: str | None
     engine_version: str | None
+    image_size: str | None
+    images: int | str | None
     input_tokens: int | str | None
     k_dtype: str | None
     kv_dtype: str | None
@@ -224,6 +233,7 @@ class PlanOptions(TypedDict, total=False):
     router: str | None
     seed: int | str | None
     shared_prefix_tokens: int | str | None
+    task: str | None
     tpot: float | str | None
     trace: StrPath | None
     trace_columns: str | Mapping[str, str] | None
@@ -277,6 +287,8 @@ class SimulateOptions(TypedDict, total=False):
     gpu_link: str | None
     gpu_link_gb_s: float | str | None
     host_bandwidth_gb_s: float | str | None
+    image_size: str | None
+    images: int | str | None
     input_tokens: int | str | None
     k_dtype: str | None
     kv_allocation: str | None
@@ -333,6 +345,7 @@ class SimulateOptions(TypedDict, total=False):
     shared_prefix_tokens: int | str | None
     spare: int | str | None
     split_gpu: int | str | None
+    task: str | None
     text_only: bool | None
     tiers: Mapping[str, Mapping[str, float]] | None
     tp: int | str | None

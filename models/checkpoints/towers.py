@@ -109,11 +109,6 @@ def _labels(config: Config) -> int:
     return len(as_table(config.get("id2label"))) or config.optional("num_labels") or 2
 
 
-def tower_parameters(config: Config, document: Mapping[str, Any]) -> dict[str, int | None]:
-    """The parameters of each part beside the layers, or None for one that is not described."""
-    return {name: part and part.values for name, part in read_towers(config, document).items()}
-
-
 def _head(name: str, config: Config) -> Tower | None:
     if (part := _described("heads").get(name)) is None:
         return None

@@ -6,9 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..base.errors import InputError, error_context
+from ..traffic.contents import TEXT, Contents
 from ..traffic.traces import MOST_REQUESTS
 from ..traffic.workloads import RequestSource, Traffic, Workload, build_workload
-from .fleet import Fleet, TrafficShares
+from .fleet import Fleet, Service, TrafficShares
 from .fleet_options import LoadProfile
 
 _STEPS_BETWEEN_LEVELS = 64
@@ -20,7 +21,7 @@ def fleet_workloads(fleet: Fleet) -> list[Workload]:
     workloads: dict[str, Workload] = {}
     if splitting:
         scenario = splitting[0].scenario
-        whole = profiled_workload(scenario.traffic, fleet.day, scenario.seed)
+        whole = profiled_workload(scenario.traffic, fleet.day, scenario.seed, _shared(splitting))
         owners = assign_services(whole, [service.takes for service in splitting], scenario.seed)
         for index, service in enumerate(splitting):
             if index not in owners[whole.measured]:
@@ -29,10 +30,22 @@ def fleet_workloads(fleet: Fleet) -> list[Workload]:
     for index, service in enumerate(fleet.services):
         if not service.takes:
             with error_context(service.name):
+                scenario = service.scenario
                 workloads[service.name] = profiled_workload(
-                    service.scenario.traffic, fleet.day, service.scenario.seed + index
+                    scenario.traffic, fleet.day, scenario.seed + index, scenario.contents()
                 )
     return [workloads[service.name] for service in fleet.services]
+
+
+def _shared(splitting: list[Service]) -> Contents:
+    """Return the contents of the one traffic that these services split."""
+    first, *others = (service.scenario.contents() for service in splitting)
+    if any(other != first for other in others):
+        raise InputError(
+            "Services that split one traffic differ in their task, or in their images' tokens. "
+            "Give each its own traffic."
+        )
+    return first
 
 
 def assign_services(workload: Workload, takes: list[TrafficShares], seed: int) -> NDArray[np.intp]:
@@ -53,14 +66,16 @@ def select_requests(workload: Workload, chosen: NDArray[np.bool_]) -> Workload:
     return replace(taken, traits=replace(taken.traits, turns=None))
 
 
-def profiled_workload(traffic: Traffic, profile: LoadProfile, seed: int) -> Workload:
+def profiled_workload(
+    traffic: Traffic, profile: LoadProfile, seed: int, contents: Contents = TEXT
+) -> Workload:
     """Return requests whose rate follows the load profile. A trace is repeated to fill it.
 
     Their clock is warped, running faster as the load rises, so bursts keep their shape.
     """
     if not profile.duration:
-        return build_workload(traffic, seed)
-    source = RequestSource(traffic)
+        return build_workload(traffic, seed, contents=contents)
+    source = RequestSource(traffic, contents=contents)
     trace = source.unscaled(traffic, seed, steady=False) if traffic.trace else None
     peak_per_s = traffic.rate or (trace and trace.rate_per_s)
     if not peak_per_s:

@@ -20,11 +20,13 @@ from ..base.settings import (
 )
 from ..base.units import count, number, seconds
 from ..base.validation import check_keys, validate
+from ..checkpoints.catalogue import load_model
 from ..files import StrPath
 from ..hardware.devices import load_device
 from ..hardware.prices import Price
 from ..serving.deployment import Deployment, DisaggConfig, Mechanisms
 from ..serving.mechanisms import DRAFT_OPTIONS
+from ..traffic.contents import Contents, served_for
 from ..traffic.workloads import LENGTH_OPTIONS, Traffic
 from .documents import (
     SCENARIO_FORMAT,
@@ -146,6 +148,15 @@ class Scenario(OptionGroup):
         """Return the same scenario for another confidence."""
         return replace(self, confidence=percent, cautious=None)
 
+    def contents(self) -> Contents:
+        """Return what the model's task and the images do to the requests' lengths."""
+        model = served_for(load_model(self.model), self.deployment.task)
+        if model.pooling and self.targets.tpot:
+            raise InputError(
+                f"--tpot: {model.name} gives no tokens. Use --ttft for the whole request's latency."
+            )
+        return Contents.of(model, self.deployment.mechanisms.vision)
+
     def mechanism_groups(self) -> dict[str, OptionGroup]:
         """Return the groups that are off by default, by the names of their sections."""
         return vars(self.deployment.mechanisms) | {"sharing": self.traffic.sharing}
@@ -180,6 +191,7 @@ _DISPLACES = {
     "input_tokens": ("trace", "trace_columns", "workload"),
     "rate": ("concurrency",),
     "concurrency": ("rate", "burstiness"),
+    "images": ("text_only",),
     "confidence": ("cautious",),
     "cautious": ("confidence",),
     "acceptance": ("acceptance_length",),
@@ -196,6 +208,7 @@ _DISPLACES = {
 _TURNS_OFF = {
     "prefill_replicas": (0, declared_options(DisaggConfig)),
     "draft_tokens": (0, DRAFT_OPTIONS),
+    "images": (0, ("image_size",)),
     "samples": (1, ("cut_after_tokens", "cut_when_full")),
     "adapters": (0, ("adapter_skew", "adapter_rank", "delta_dtype")),
     "prefix_caching": (False, ("kv_offload_gib", "eviction")),

@@ -23,6 +23,7 @@ from ..ggml.mixes import as_gguf
 from ..hardware.edits import Hardware
 from ..llm.architecture import Architecture
 from ..llm.blocks import SINGLE_GPU, ParallelConfig
+from ..traffic.contents import TASKS, Images
 from .engines import DEFAULT_ENGINE, SchedulerConfig, load_engine
 from .mechanisms import MAX_DEGREE, CacheConfig, GenerationConfig, LoRAConfig, Parallelism
 from .placement import Placement
@@ -84,6 +85,7 @@ class Mechanisms(OptionGroup):
     generation: GenerationConfig = GenerationConfig()
     variants: LoRAConfig = LoRAConfig()
     hardware: Hardware = Hardware()
+    vision: Images = Images()
 
     def check(self) -> None:
         if self.phases.prefill_sm_share and self.generation.batching != "continuous":
@@ -217,7 +219,7 @@ class Deployment(OptionGroup):
         also=("memory",),
     )
     text_only: bool = toggle(
-        False, "Serve a vision-language model with image input off.", also=("memory",)
+        False, "Serve a vision-language model with image input off.", also=("memory", "estimate")
     )
     chunked_prefill: bool | None = toggle(
         None, "Split a long prompt over several steps. Default: the engine's."
@@ -240,9 +242,17 @@ class Deployment(OptionGroup):
         "llama.cpp's back end: cuda, rocm, metal, sycl or vulkan. Default: the GPU vendor's own.",
         also=("plan", "estimate", "calibrate"),
     )
+    task: str | None = chosen(
+        None,
+        TASKS,
+        "generate; or embed, rerank or classify, which give no tokens. Default: the checkpoint's.",
+        also=("plan", "estimate", "memory"),
+    )
 
     def check(self) -> None:
         check_range("spare", self.spare, 0, self.replicas - 1)
+        if self.text_only and self.mechanisms.vision.images:
+            raise InputError("--text-only and --images do not go together. Drop one.")
         if self.max_graph_tokens and not self.cuda_graphs:
             raise InputError(
                 "--max-graph-tokens and --no-cuda-graphs do not go together. Drop one."

@@ -60,11 +60,22 @@ def _pairs(text: str) -> list[tuple[str, str]]:
     return [(name.strip().lower(), heading.strip()) for name, _, heading in parts]
 
 
-def open_request_log(path: StrPath, text: str, trace_columns: str | None) -> RequestLog:
-    """Find the columns in `text`, which is the content of the file `path`."""
+def open_request_log(
+    path: StrPath, text: str, trace_columns: str | None, has_outputs: bool = True
+) -> RequestLog:
+    """Find the columns in `text`, which is the content of the file `path`.
+
+    Without `has_outputs`, the column of input tokens stands in for that of output tokens.
+    """
     if text[:4096].lstrip().startswith(("[{", "[\n")):
         raise InputError(f"{path}: is a JSON array. Write one object a line, as `jq -c .[]` does.")
-    log = _named_log(path, text, trace_columns) if trace_columns else _known_log(path, text)
+    log = (
+        _named_log(path, text, trace_columns)
+        if trace_columns
+        else _known_log(path, text, has_outputs)
+    )
+    if not has_outputs:
+        log.headings["output_tokens"] = log.headings["input_tokens"]
     # A column that counts each row's requests is read even if the user did not name it.
     with error_context(path):
         if "requests" not in log.headings and (count := count_column(unread_columns(log))):
@@ -79,7 +90,7 @@ def unread_columns(log: RequestLog) -> list[str]:
     return [name for name in log.table.columns if column_key(name) not in read]
 
 
-def _known_log(path: StrPath, text: str) -> RequestLog:
+def _known_log(path: StrPath, text: str, has_outputs: bool) -> RequestLog:
     """Open a log that has the column names of a published trace, or the standard ones."""
     optional = (*_OPTIONAL, "hash_ids", "ended_at")
     if _is_json_lines(text):
@@ -100,6 +111,8 @@ def _known_log(path: StrPath, text: str) -> RequestLog:
             ) from None
     headings = {name: name for name in filter(table.has, optional)}
     for name, known in _KNOWN_HEADINGS.items():
+        if name == "output_tokens" and not has_outputs:
+            continue
         if not (heading := next(filter(table.has, known), None)):
             raise InputError(f"{path}: has no column {' or '.join(known[:4])}. {_NAME_THEM}")
         headings[name] = heading

@@ -139,13 +139,15 @@ def with_sharing(
     input_tokens: Ints,
     output_tokens: Ints,
     seed: int,
+    image_tokens: int = 0,
 ) -> tuple[RequestTraits, Ints]:
     """Add what the options ask for to a trace's own traits.
 
-    Also return the prompts' lengths, which grow in a conversation.
+    Also return the prompts' lengths, which grow in a conversation. Each message ends with
+    `image_tokens`, which no other request has.
     """
     if not sharing.given():
-        return traits.salted(traits.adapters), input_tokens
+        return traits.salted(traits.adapters), input_tokens + image_tokens
     requests = len(input_tokens)
     priority_rng, adapter_rng, prefix_rng = np.random.default_rng([seed, 1]).spawn(3)
     if sharing.urgent_share:
@@ -158,7 +160,7 @@ def with_sharing(
     has_turns = (sharing.turns or 1) > 1
     if not (sharing.shared_prefix_tokens or has_turns):
         # The same text has a different KV cache under a different adapter.
-        return traits.salted(traits.adapters), input_tokens
+        return traits.salted(traits.adapters), input_tokens + image_tokens
     groups = prefix_rng.permutation(np.arange(requests) % (sharing.prefix_groups or 1))
     registry = BlockRegistry()
     blocks, prefix_tokens = _prefix_blocks(
@@ -166,8 +168,8 @@ def with_sharing(
     )
     traits = replace(traits, blocks=blocks, block_tokens=registry.tokens)
     if not has_turns:
-        return traits, input_tokens
-    message_tokens = np.maximum(input_tokens - prefix_tokens, 1)
+        return traits, input_tokens + image_tokens
+    message_tokens = np.maximum(input_tokens - prefix_tokens, 1) + image_tokens
     return _in_conversations(
         traits, sharing, registry, prefix_tokens, message_tokens, output_tokens
     )

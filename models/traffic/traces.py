@@ -35,14 +35,17 @@ class Trace(NamedTuple):
     notes: tuple[str, ...] = ()  # what was assumed in reading the file, for the user
 
 
-def read_trace(path: StrPath, trace_columns: str | None = None) -> Trace:
-    """Read a trace. `trace_columns` names the columns of a log that has its own names."""
+def read_trace(path: StrPath, trace_columns: str | None = None, has_outputs: bool = True) -> Trace:
+    """Read a trace. `trace_columns` names the columns of a log that has its own names.
+
+    Without `has_outputs` it needs no column of output tokens, and those that it gives mean nothing.
+    """
     text = read_text(path)
     if not text or text.isspace():
         raise InputError(f"{path}: is empty. Give a trace with at least one request.")
     if (lines := text.count("\n")) > MOST_REQUESTS + _MOST_OTHER_LINES:
         raise InputError(f"{path}: has {lines:,} lines. {_GIVE_FEWER}")
-    log = open_request_log(path, text, trace_columns)
+    log = open_request_log(path, text, trace_columns, has_outputs)
     rows = _Rows(log, skips_failed=bool(trace_columns))
     with error_context(path):
         return _requests(log, rows)

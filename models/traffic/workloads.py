@@ -17,11 +17,16 @@ from ..base.ops import Floats
 from ..base.settings import OptionGroup, chosen, freeform, path, ranged, with_options
 from ..base.shipped import shipped_toml
 from ..base.units import MOST_TOKENS, count, number, per_second, tokens
+from .contents import TEXT, Contents
 from .request_logs import parse_trace_columns
 from .sharing import Ints, RequestTraits, Sharing, with_sharing
 from .traces import MOST_REQUESTS, read_trace
 
 LENGTH_OPTIONS = ("input_tokens", "output_tokens", "length_spread", "length_cv")
+NO_OUTPUTS = (
+    "The answers' length is not given. Add --output-tokens N, or for an embedding model or a "
+    "reranker --task embed or --task rerank."
+)
 _LONGEST_RUN_S = 1e9
 MAX_GENERATED_REQUESTS = 100_000  # the limit of any count that the user has not given
 _MIN_REPLAYED = 1000  # a trace is repeated until this many requests are measured
@@ -91,7 +96,7 @@ class Traffic(OptionGroup):
         self.exclude("concurrency", "rate")
         self.exclude("concurrency", "burstiness")
         self.exclude("length_spread", "length_cv")
-        if not (self.trace or self.workload or (self.input_tokens and self.output_tokens)):
+        if not (self.trace or self.workload or self.input_tokens):
             raise InputError(
                 f"No traffic is given. Add --trace FILE, --workload {'|'.join(presets())}, "
                 "or both --input-tokens N and --output-tokens N."
@@ -155,6 +160,7 @@ class Workload:
     weights: Floats | None = None  # in a stratified sample, how many requests each stands for
     traits: RequestTraits = RequestTraits()
     is_periodic: bool = False  # whether it measures whole passes of a repeated trace
+    is_pooled: bool = False  # each answer is a vector or a score, which counts as one output
 
     def __post_init__(self) -> None:
         if not self.arrival_s[-1] < _LONGEST_RUN_S:
@@ -186,7 +192,7 @@ class Workload:
     @cached_property
     def total_tokens(self) -> Ints:
         """Each request's final length, prompt and output together."""
-        return self.input_tokens + self.output_tokens
+        return self.input_tokens if self.is_pooled else self.input_tokens + self.output_tokens
 
     def at_rate(self, rate_per_s: float) -> "Workload":
         """Return the same requests, with their clock scaled to this mean rate."""
@@ -220,6 +226,7 @@ class Workload:
             self.notes,
             None if self.weights is None else self.weights[indices],
             self.traits.take(indices),
+            is_pooled=self.is_pooled,
         )
 
     def repeated(self, start: int, stop: int) -> "Workload":
@@ -299,13 +306,15 @@ def _requests_to_last_turn(traffic: Traffic) -> int:
     return ((traffic.shared.turns or 1) - 1) * (traffic.shared.conversations or 0)
 
 
-def build_workload(traffic: Traffic, seed: int = 0, steady: bool = True) -> Workload:
+def build_workload(
+    traffic: Traffic, seed: int = 0, steady: bool = True, contents: Contents = TEXT
+) -> Workload:
     """Return one sample of the traffic.
 
     `steady` surrounds open-ended traffic with a warm-up and a cool-down that are not measured. The
     clients of a closed loop are then out of step, whatever their outputs.
     """
-    return RequestSource(traffic, allows_lockstep=False).workload(traffic, seed, steady)
+    return RequestSource(traffic, False, contents).workload(traffic, seed, steady)
 
 
 class RequestSource:
@@ -315,7 +324,11 @@ class RequestSource:
     and never part again. With `allows_lockstep` they start in lockstep, which is where they end.
     """
 
-    def __init__(self, traffic: Traffic, allows_lockstep: bool = True) -> None:
+    def __init__(
+        self, traffic: Traffic, allows_lockstep: bool = True, contents: Contents = TEXT
+    ) -> None:
+        _check_outputs(traffic, contents)
+        self.contents = contents
         self._traffic = traffic
         self._allows_lockstep = allows_lockstep
         self._at_unit_rate = lru_cache(maxsize=8)(self.unscaled)
@@ -338,6 +351,10 @@ class RequestSource:
             workload = replace(self._trace, arrival_s=at_once_s, concurrency=traffic.concurrency)
         else:
             workload = self._trace
+        if self.contents.is_pooled:
+            workload = replace(
+                workload, output_tokens=np.ones(len(workload), np.int64), is_pooled=True
+            )
         is_in_lockstep = self._allows_lockstep and workload.has_equal_outputs
         if workload.concurrency and workload.is_steady and not is_in_lockstep:
             _stagger(workload.output_tokens, workload.concurrency)
@@ -347,6 +364,7 @@ class RequestSource:
             workload.input_tokens,
             workload.output_tokens,
             seed,
+            self.contents.image_tokens,
         )
         notes = workload.notes
         if workload.traits.blocks and traffic.sharing.shared_prefix_tokens:
@@ -356,7 +374,7 @@ class RequestSource:
     @cached_property
     def _trace(self) -> Workload:
         traffic = self._traffic
-        trace = read_trace(traffic.trace or "", traffic.trace_columns)
+        trace = read_trace(traffic.trace or "", traffic.trace_columns, not self.contents.is_pooled)
         arrival_s, inputs, outputs = (column[: traffic.requests] for column in trace[:3])
         return Workload(
             arrival_s,
@@ -366,6 +384,21 @@ class RequestSource:
             notes=trace.notes,
             traits=trace.traits.take(np.arange(len(inputs))),
         )
+
+
+def _check_outputs(traffic: Traffic, contents: Contents) -> None:
+    """Refuse answers for a model that gives none, and their absence for one that does."""
+    if contents.is_pooled:
+        for key, value in (
+            ("--output-tokens", traffic.output_tokens),
+            ("--turns", traffic.shared.turns),
+        ):
+            if (value or 1) > 1:
+                raise InputError(
+                    f"{key}: this model gives a vector or a score, not tokens. Drop it."
+                )
+    elif traffic.input_tokens and not traffic.output_tokens:
+        raise InputError(NO_OUTPUTS)
 
 
 def _periodic(trace: Workload, warm_up: int | None, clients: int | None) -> Workload:

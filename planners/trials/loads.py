@@ -63,7 +63,7 @@ class Load(ABC):
         self.scenario = scenario
         self.traffic = scenario.traffic
         self.targets = scenario.targets
-        self.source = source or RequestSource(scenario.traffic)
+        self.source = source or RequestSource(scenario.traffic, contents=scenario.contents())
 
     def with_traffic(self, traffic: Traffic) -> Self:
         """Returns a copy for the same traffic with another rate, concurrency or warm-up."""

@@ -70,6 +70,8 @@ class Simulation(Result):
     max_num_seqs: int
     max_batched_tokens: int
     mechanisms: dict[str, object]
+    task: str  # generate; or embed, rerank or classify, whose every answer counts as one output
+    image_tokens: int  # that images add to each message
     requests: int
     completed: int
     rejected: int
@@ -81,11 +83,13 @@ class Simulation(Result):
     request_rate_per_s: float
     goodput_per_s: float | None
     met_share: float | None
+    input_tokens_per_s: float
     output_tokens_per_s: float
     power_w: float
     energy_j_per_output_token: float
     usd_per_hour: float | None
     usd_per_million_tokens: float | None
+    usd_per_million_input_tokens: float | None
     usd_per_million_output_tokens: float | None
     prefix_hit_rate: float
     prefix_hit_tiers: dict[str, float]

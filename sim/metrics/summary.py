@@ -56,7 +56,7 @@ def run_scenario(
     targets = scenario.targets
     calibration = load_calibration(scenario.calibration)
     model = load_model(scenario.model)
-    source = RequestSource(scenario.traffic)
+    source = RequestSource(scenario.traffic, contents=scenario.contents())
     requests = run.workload if run else workload or source.workload(scenario.traffic, scenario.seed)
     config = resolve(model, deployment, has_adapters=requests.traits.adapters is not None)
     middle = make_design(deployment, config, calibration)
@@ -82,6 +82,7 @@ def run_scenario(
         *length_warnings(design, requests),
         *limit_warnings(config, design.config),
         *idle_option_warnings(deployment, model, requests),
+        *deployment.mechanisms.vision.text_alone_warnings(model, deployment.text_only),
     ]
     sensitivities = run_sensitivities(run, calibration)
     intervals = None
@@ -104,7 +105,8 @@ def run_scenario(
     completed_per_s = tokens_per_s / float(outputs.mean())
     power_w = details.power_w
     usd_per_million = usd_per_hour and usd_per_hour / (tokens_per_s * 3600) * 1e6  # output tokens
-    tokens_per_output = 1 + float(inputs.sum() / outputs.sum())
+    inputs_per_output = float(inputs.sum() / outputs.sum())
+    tokens_per_output = inputs_per_output + (not requests.is_pooled)
     met_share, missed = judge(run, targets)
     gaps_s, gap_counts = details.decode.token_gaps()
     hits = +run.metrics.hit_tokens  # without the tiers that had none
@@ -121,6 +123,8 @@ def run_scenario(
         prefill_replicas=deployment.mechanisms.phases.prefill_replicas,
         spare=deployment.spare,
         mechanisms=_mechanisms(scenario),
+        task=config.architecture.pooling or "generate",
+        image_tokens=source.contents.image_tokens,
         requests=requests.measured_count,
         completed=run.completed,
         rejected=requests.measured_count - len(outputs),
@@ -133,11 +137,13 @@ def run_scenario(
         request_rate_per_s=(not requests.concurrency and requests.rate_per_s) or completed_per_s,
         goodput_per_s=met_share and completed_per_s * met_share / float(is_served.mean()),
         met_share=met_share,
+        input_tokens_per_s=tokens_per_s * inputs_per_output,
         output_tokens_per_s=tokens_per_s,
         power_w=power_w,
         energy_j_per_output_token=power_w / tokens_per_s,
         usd_per_hour=usd_per_hour,
         usd_per_million_tokens=usd_per_million and usd_per_million / tokens_per_output,
+        usd_per_million_input_tokens=usd_per_million and usd_per_million / inputs_per_output,
         usd_per_million_output_tokens=usd_per_million,
         prefix_hit_rate=float(cached.sum() / inputs.sum()),
         prefix_hit_tiers={tier: tokens / hits.total() for tier, tokens in hits.items()},

@@ -22,6 +22,7 @@ from ...models.records.calibration import Calibration
 from ...models.serving.deployment import Deployment
 from ...models.serving.engine_config import EngineConfig
 from ...models.serving.resolve import resolve_prefill
+from ...models.traffic.contents import Contents
 from ...models.traffic.workloads import Workload
 from ..engine.eviction import BlockStore
 from ..engine.kv_cache import KVCacheManager
@@ -49,6 +50,11 @@ class Design:
     def config(self) -> EngineConfig:
         """The settings of each replica."""
         return self.costs.config
+
+    @property
+    def contents(self) -> Contents:
+        """What its model's task and its images do to the requests' lengths."""
+        return Contents.of(self.config.architecture, self.config.mechanisms.vision)
 
     @property
     def pools(self) -> list["Design"]:

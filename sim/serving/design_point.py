@@ -66,7 +66,7 @@ class TrafficShape:
 
     def __init__(self, scenario: Scenario, source: RequestSource | None = None) -> None:
         self._scenario = scenario
-        self._source = source or RequestSource(scenario.traffic)
+        self._source = source or RequestSource(scenario.traffic, contents=scenario.contents())
 
     def lengths(self, design: Design) -> Lengths:
         """Returns what this design computes of the requests, after any hits in its prefix cache."""

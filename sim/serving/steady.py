@@ -86,7 +86,7 @@ def with_warm_up_of(traffic: Traffic, run: Run) -> Traffic:
 
 def settled_workload(design: Design, traffic: Traffic, seed: int) -> Workload:
     """The requests that `run_steady` would run, found by simulating only their warm-up."""
-    source = RequestSource(traffic)
+    source = RequestSource(traffic, contents=design.contents)
     steady = run_steady(
         design, source, traffic, seed, record=False, watch=lambda run, _: run.is_measuring
     )
