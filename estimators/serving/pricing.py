@@ -25,6 +25,7 @@ from ..kernel import constants, parts
 from ..kernel.pricer import Kernel, Pricer
 from ..kernel.relatives import reference, sm_clocks_per_s
 from ..kernel.work import Work, operator_work
+from .ggml import GgmlKernels
 
 _SLOWEST_CLOCK = 0.15  # A driver does not go below this share of the boost clock.
 _SUSTAINED_SHARE = 0.85  # of its benchmarked speed, which a data-centre GPU keeps under load
@@ -118,16 +119,14 @@ class EnginePricer:
         self._time_factors = parts.time_factors(self.overheads, self.device_factors)
         self._throttle = throttle
         self._engine = engine
-        self._used = device
-        if engine.backend:  # Its kernels leave the low-bit tensor cores idle.
-            self._used = replace(device, fp8_tflops=None, int8_tops=None, fp4_tflops=None)
+        self._ggml = GgmlKernels(engine, device) if engine.backend else None
         self._pricer = Pricer(
             device, calibration, count_work=self._work, find_constants=self._constants
         )
 
     def _work(self, op: Op, device: Device) -> Work:
         """Count an operator's work in the engine's kernel, where that is not the benchmarks'."""
-        work = operator_work(op, self._used)
+        work = operator_work(op, device)
         if work.kernel == "gemm/fp8" and self._engine.fuses_quantising:
             return work._replace(extra_passes_s=0.0, launches=1)
         if work.kernel == "moe/fp8_block" and isinstance(op, Moe):
@@ -165,7 +164,7 @@ class EnginePricer:
 
     def sparse(self, op: Op) -> parts.SparseParts:
         """Return the parts of one call of an operator that need not be 0."""
-        kernel = self._pricer.kernel(op)
+        kernel = (self._ggml and self._ggml.kernel(op)) or self._pricer.kernel(op)
         if isinstance(op, Collective) and (hops := _network_hops(op, kernel.device)):
             launch_s = kernel.constants.launch_s + hops * _NETWORK_HOP_S
             kernel = kernel._replace(constants=kernel.constants._replace(launch_s=launch_s))

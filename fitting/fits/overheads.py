@@ -80,7 +80,7 @@ def fit_serving(calibration: Calibration, observations: Sequence[Observation]) -
     levels = prior_levels("serving", [(name, _class_of(name)) for name in NAMES], groups)
     # One deployment stands for all that share their shipped groups.
     distinct = {
-        (own["engine"], own["version"], own["device"]): (each.config, own)
+        (own["engine"], own["version"], own["port"], own["device"]): (each.config, own)
         for each, own in zip(observations, groups, strict=True)
     }.values()
     devices: dict[Hashable, Device] = {

@@ -93,8 +93,8 @@ class ObservationArrays:
     def constants(self, calibration: Calibration) -> Floats:
         """Returns each observation's constants as the fit left them, in the order of `NAMES`."""
         keys: list[Hashable] = [
-            (config.engine.name, config.engine.version, device_key(config.device))
-            for config in self._configs
+            (each.engine.name, each.engine.version, each.engine.backend, device_key(each.device))
+            for each in self._configs
         ]
         distinct = dict(zip(keys, self._configs, strict=True))
         vectors = {key: fitted_vector(calibration, config) for key, config in distinct.items()}

@@ -60,7 +60,7 @@ class Replay:
         clients = self._clients
         weights = np.zeros(len(workload))
         weights[workload.measured] = 1
-        if name == "ttft" and workload.is_steady and clients:
+        if name == "ttft" and workload.is_steady and clients > 1:
             weights[:clients] = workload.measured_count / clients / (USUAL_WAVES - 1)
         if self._not_replayed:
             weights[clients:-clients] += self._not_replayed / (len(workload) - 2 * clients)

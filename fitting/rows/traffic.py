@@ -91,9 +91,10 @@ class TrafficRow:
             requests=self._request_count(),
             sharing=sharing,
         )
-        workload = self._with_implied_lengths(
-            build_workload(traffic, steady=self.requests is None and not self._is_lockstep), traffic
-        )
+        # A lone client has no waves, and in the steady state it finds its prefix cached.
+        is_alone = self.concurrency == 1 and bool(sharing.shared_prefix_tokens)
+        is_steady = self.requests is None and (is_alone or not self._is_lockstep)
+        workload = self._with_implied_lengths(build_workload(traffic, steady=is_steady), traffic)
         if kind == "concurrency" and self.request_rate_per_s:
             return workload.ramped(self.request_rate_per_s)
         return workload

@@ -79,6 +79,8 @@ def _matrix_bits(
         if file_type in ("q8_0", "mxfp4"):  # These have no wider type to turn to.
             rules = mix.get("experts", {}) if matrix.role == "experts" else {}
         name = next((rules[key] for key in rules if key in holding), mix["base"])
+        if tensor == "output" and row_length % _BLOCKS[name][0]:
+            name = "q8_0"
         total_bits += share * _stored_bits(name, row_length)
     return total_bits
 
@@ -122,6 +124,7 @@ def _conditions(model: Architecture, layer: int) -> set[str]:
         "middle": not (is_first or is_last),
         "half": is_first or is_last or (layer - layers // 8) % 3 == 2,
     }
+    conditions["half_with_eight_experts"] = conditions["half"] and conditions["eight_experts"]
     return {name for name, holds in conditions.items() if holds}
 
 

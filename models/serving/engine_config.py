@@ -10,6 +10,7 @@ from ..base.dtypes import LAYER_ROLES, Precision, value_bytes
 from ..base.ops import FloatOrArray, Gemm
 from ..base.units import round_up
 from ..ggml.buffers import LargestPass, compute_buffer_bytes
+from ..ggml.ops import GgmlGraph
 from ..hardware.devices import Device
 from ..hardware.tiers import Tier, load_tier
 from ..llm.architecture import Architecture, CountedOps
@@ -124,6 +125,17 @@ class EngineConfig:
         offloaded = self.mechanisms.placement.weights(self.stage, self.architecture)
         # ggml copies a tensor at a time, into its compute buffer.
         return offloaded._replace(buffer_bytes=0) if self.engine.backend else offloaded
+
+    @cached_property
+    def ggml_graph(self) -> GgmlGraph:
+        """What turns the model's operators into llama.cpp's."""
+        offloaded = self.offloaded
+        # Where whole layers are on the host, the GPU's time is cut by their share instead.
+        has_only_experts = offloaded.expert_bytes and not offloaded.dense_share
+        host_share = 0.0
+        if has_only_experts and self.mechanisms.placement.computes("weights"):
+            host_share = offloaded.expert_bytes / self.stage.weights_by_role["experts"]
+        return GgmlGraph(self.architecture, self.precision, host_share)
 
     @property
     def compute_buffer_bytes(self) -> float:

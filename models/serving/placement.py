@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 from ..base.settings import OptionGroup, chosen, freeform, ranged
 from ..base.units import GIB, count, number
+from ..ggml.ops import MIN_TOKENS_TO_FETCH as MIN_TOKENS_TO_FETCH
 from ..hardware.tiers import TIERS, TierEdits, parse_tier_edits
 from ..llm.architecture import Architecture
 from ..llm.blocks import Attention, Experts, ParallelConfig
 from ..llm.sizes import Stage
 
-MIN_TOKENS_TO_FETCH = 32  # a step of this many tokens computes on the GPU, wherever its weights lie
 _BLOCKS_PER_HEAD = 16  # assumed: a head's cache moves in this many pieces
 _SIZING = ("memory",)  # `memory` also takes the options that change sizes
 OFFLOADS = (
