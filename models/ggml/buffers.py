@@ -48,8 +48,8 @@ def _block_bytes(block: Block, precision: Precision, largest: LargestPass) -> fl
         return size_bytes
     state = block.state(SINGLE_GPU)
     keys = largest.context
-    if state.windowed:
-        keys = min(keys, (block.window or keys) + largest.tokens)
+    if isinstance(block, Attention) and block.window:
+        keys = min(keys, block.window + largest.tokens)
     if largest.eager:
         return size_bytes + 4 * block.heads * largest.tokens * keys
     # The kernel for prompts reads only fp16, so it first converts the layer's whole cache.

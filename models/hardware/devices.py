@@ -249,7 +249,9 @@ def load_device(gpu: StrPath) -> Device:
     name = path_text(gpu)
     if is_device_file(name):
         return _read_device(name)
-    if device := find_device(name):
+    from .mig import find_slice  # Slices are made from this module's devices.
+
+    if device := find_device(name) or find_slice(name):
         return device
     cause = "may mean several GPUs" if _candidates(name) else "is not in the catalogue"
     raise InputError(

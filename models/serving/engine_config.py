@@ -230,7 +230,7 @@ class EngineConfig:
         growing in some layers. Bytes and times are linear in the length between these knots."""
         retention = self.mechanisms.retention
         views = retention.kept_views() + retention.read_views()
-        windows = (self.architecture.window or math.inf, math.inf)
+        windows = (*self.architecture.knots, math.inf)
         knots = {view.knot(window) for view in views for window in windows}
         knots.update(window for window, _ in self.state.windows if self.engine.backend)
         knots.update(self.draft.knots if self.draft else ())

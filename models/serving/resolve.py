@@ -11,6 +11,7 @@ from ..base.units import MIB
 from ..checkpoints.catalogue import load_model
 from ..ggml.backends import BACKENDS
 from ..hardware.devices import Device, load_device
+from ..hardware.mig import check_not_sliced
 from ..llm.architecture import Architecture
 from ..llm.blocks import SINGLE_GPU, Block, DraftInput, Experts, Mlp, Norm, ParallelConfig
 from .deployment import Deployment, Mechanisms
@@ -42,6 +43,7 @@ def resolve(
     device = deployment.mechanisms.hardware.edited(device or load_device(deployment.gpu or ""))
     architecture.require_decoder()
     _check_host_memory(architecture, deployment.mechanisms, device)
+    check_not_sliced(device, deployment.tp * deployment.pp)
     if deployment.mechanisms.phases.prefill_replicas:
         role = "decode"
     engine = _engine(architecture, deployment, device, role)
@@ -264,12 +266,13 @@ def _draft(config: EngineConfig) -> EngineConfig | None:
 
 
 def _draft_head(model: Architecture, layers: int, vocabulary: int | None) -> Architecture:
-    """Return a head that projects its inputs, runs layers like the model's last, and scores tokens.
+    """Return a head that projects its inputs, runs a few layers, and scores tokens.
 
     An MTP head is trained with the model, and shares its output layer. One with a `vocabulary` of
     its own is EAGLE-3's, which has its own output layer and a dense MLP in place of any experts.
+    Its layers are the config's prediction layer, or else like the model's last.
     """
-    stack = model.stack[-layers:]
+    stack = (model.prediction_layer,) * layers if model.prediction_layer else model.stack[-layers:]
     embedding = model.embedding
     if vocabulary:
         stack = tuple(tuple(map(_as_dense, layer)) for layer in stack)

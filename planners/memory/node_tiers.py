@@ -4,13 +4,12 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ...models.base.units import GIB, gib
+from ...models.base.units import gib
+from ...models.hardware.bills import HOST_SHARE, PROCESS_BYTES
 from ...models.hardware.devices import Device
 from ...models.hardware.tiers import load_tier
 from ...models.training.job import Training, offload_tiers
 
-_PROCESS_BYTES = 4 * GIB  # assumed, for each rank of a job that offloads: runtime, pinned buffers
-_HOST_SHARE = 0.95  # of the host's memory, which the operating system leaves to the job
 # The option that gives each tier's size.
 TIER_SIZE_OPTIONS = {"host": "host_memory", "cxl": "cxl_memory", "nvme": "drive"}
 # The options of a cluster that `memory` takes.
@@ -42,10 +41,10 @@ def node_tier_bytes(
     """Return what a node needs in each tier, given the bytes of each part that one GPU offloads."""
     if not job.offloaded:
         return {}
-    sizes = defaultdict[str, float](float, host=_PROCESS_BYTES * node_gpus)
+    sizes = defaultdict[str, float](float, host=PROCESS_BYTES * node_gpus)
     for part, size_bytes in offloaded.items():
         sizes[job.offloaded.get(part, "host")] += round(size_bytes * node_gpus)
-    sizes["host"] = round(sizes["host"] / _HOST_SHARE)
+    sizes["host"] = round(sizes["host"] / HOST_SHARE)
     return dict(sizes)
 
 

@@ -47,7 +47,7 @@ def test_every_name_of_the_catalogue_is_its_own_gpus():
         *("RTX 4090 48GB", "RTX 3080 12GB", "RTX 4090 Laptop GPU", "RTX 4090 D", "A100 SXM5"),
         *("RTX 3060 8GB", "RTX 4060 Ti 8GB", "RTX 5060 Ti 8 GB", "RTX 3060 Ti", "M4 16GB"),
         *("V100 PCIe 16GB", "Tesla V100-SXM3-32GB", "A100 PCIe", "8x H100", "M2 Max 32GB"),
-        *("NVIDIA A100-SXM4-40GB MIG 1g.5gb", "RTX 4070 Ti Super", "H100 PCIe SXM", "80GB", "L4 0GB"),
+        *("RTX 4070 Ti Super", "H100 PCIe SXM", "80GB", "L4 0GB"),
     ],
 )  # fmt: skip
 def test_a_name_never_resolves_to_another_gpu(name):
