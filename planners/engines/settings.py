@@ -8,7 +8,7 @@ from typing import Any
 from ...models.base.units import round_up
 from ...models.checkpoints.catalogue import hub_revision
 from ...models.llm.architecture import Architecture
-from ...models.llm.blocks import Attention, LatentAttention
+from ...models.llm.blocks import Attention
 from ...models.serving.deployment import Deployment
 from ...models.serving.engine_config import EngineConfig
 from ...models.serving.mechanisms import GenerationConfig
@@ -21,7 +21,8 @@ HEAD_ADDRESS = "$HEAD_ADDRESS"
 NODE_RANK = "$NODE_RANK"
 CHECKPOINT = "$CHECKPOINT"
 DRAFT_HEAD = "$DRAFT_HEAD"
-VARIABLES = (HEAD_ADDRESS, NODE_RANK, CHECKPOINT, DRAFT_HEAD)
+TOKENIZER = "$TOKENIZER"
+VARIABLES = (HEAD_ADDRESS, NODE_RANK, CHECKPOINT, DRAFT_HEAD, TOKENIZER)
 
 # The types that have one usual format of checkpoint: the tool that makes it, and its group size.
 USUAL_FORMATS = {"fp8": ("modelopt", 1), "nvfp4": ("modelopt", 16), "mxfp4": ("quark", 32)}
@@ -78,7 +79,7 @@ class Replica:
         uncast_dtype = engine.fp32_as if model.precision.base == "fp32" else model.precision.base
         self.cast_to = None if self.running_dtype == uncast_dtype else self.running_dtype
         self.model = served_checkpoint(config)
-        self.needs_checkpoint = self.model != model.source
+        self.needs_checkpoint = self.model != model.source and not loads_gguf(engine.name)
         is_converted = self.quantised != model.precision.quantised and not self.needs_checkpoint
         self.quantise_to = self.quantised if is_converted else None
         self.quant_method, self.group_size = (
@@ -182,10 +183,7 @@ class Replica:
     @cached_property
     def has_sparse_attention(self) -> bool:
         """Whether an indexer chooses the tokens that attention reads, as in DeepSeek V3.2."""
-        return self.has_latent_attention and any(
-            isinstance(block, LatentAttention) and block.index_heads
-            for block, _ in self.architecture.blocks
-        )
+        return self.has_latent_attention and self.architecture.has_indexer
 
     @property
     def has_plain_attention(self) -> bool:
@@ -278,15 +276,34 @@ class Replica:
 
 
 def served_checkpoint(config: EngineConfig) -> str:
-    """Return the name that the server loads the model by, and that a client must ask for.
+    """Return the name that the server loads the model by.
 
     It is a shell variable if the engine cannot make the planned type from the checkpoint.
     """
     model = config.architecture
     wanted = config.precision.quantised
     stored = model.precision.quantised
+    if loads_gguf(config.engine.name):
+        is_own = config.precision.weight_dtype == model.precision.weight_dtype
+        return model.source if is_own and model.source.lower().endswith(".gguf") else CHECKPOINT
     can_make = not stored and wanted in load_table(config.engine.name).facts["quantises_to"].split()
     return model.source if wanted == stored or can_make else CHECKPOINT
+
+
+def client_model(config: EngineConfig) -> str:
+    """Return the name that a benchmark asks for, and that it loads its tokenizer by.
+
+    A server of one GGUF file answers to any name, but the client cannot read that file.
+    """
+    if not loads_gguf(config.engine.name):
+        return served_checkpoint(config)
+    source = config.architecture.source
+    return TOKENIZER if source.lower().endswith(".gguf") else source
+
+
+def loads_gguf(engine: str) -> bool:
+    """Whether the engine serves GGUF files, in place of Hugging Face checkpoints."""
+    return bool(load_table(engine).facts.get("loads_gguf"))
 
 
 def drafter(

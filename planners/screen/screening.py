@@ -262,7 +262,8 @@ class Screen:
         """Returns a pool as a candidate and, for shared prefixes, the same with a host cache."""
         replica = pool.replica
         is_free = replica.deployment.mechanisms.cache.kv_offload_gib is None
-        if self._has_hits and is_free and not replica.is_offloaded:
+        has_host = not (replica.is_offloaded or replica.config.device.has_unified_memory)
+        if self._has_hits and is_free and has_host:
             settings = replica.settings
             if settings.starts(settings.with_host_cache(replica.deployment)):
                 return [Candidate(pool, is_dominated=True), Candidate(pool, has_host_cache=True)]

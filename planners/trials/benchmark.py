@@ -14,7 +14,7 @@ from ...sim.metrics.results import Simulation
 from ...sim.serving.cluster import simulate
 from ...sim.serving.design import Design
 from ...sim.serving.fluid import served_requests
-from ..engines.settings import VARIABLES, served_checkpoint
+from ..engines.settings import VARIABLES, client_model
 from ..engines.syntax import command_line
 from .trial import percentile_ms, run_trial
 
@@ -166,7 +166,7 @@ def bench_command(
     """Returns the command that sends this traffic from the client's random data set."""
     prefix = traffic.sharing.shared_prefix_tokens or 0
     flags = {
-        "--model": served_checkpoint(config),
+        "--model": client_model(config),
         "--dataset-name": "random",
         "--random-input-len": round(traffic.mean("input_tokens")) - prefix,
         "--random-prefix-len": prefix,

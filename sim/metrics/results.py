@@ -9,6 +9,7 @@ from ...estimators.intervals import Certainty
 from ...models.base.errors import check_range
 from ...models.base.ops import Floats
 from ...models.files import StrPath, write_text
+from ...models.hardware.bills import Billed
 from ...models.hardware.edits import RoofSensitivity
 from ...models.records.results import Record, Result
 from ..engine.scheduler import BY_KV_CACHE, BY_SEQUENCE_SLOTS
@@ -56,7 +57,7 @@ class LinkSummary:
 
 
 @dataclass(frozen=True)
-class Simulation(Result):
+class Simulation(Billed, Result):
     """The latencies, throughput, power and cost of one deployment under one workload."""
 
     model: str

@@ -1,15 +1,18 @@
 """Runs a serving scenario, and sums the run up as a `Simulation`."""
 
+from collections.abc import Sequence
 from typing import Any
 
+from ...estimators.memory.host import replica_needs
 from ...estimators.memory.startup import limit_warnings
 from ...estimators.posterior import END_CHANCE
 from ...models.base.progress import Progress, no_progress
 from ...models.base.units import GIB
 from ...models.checkpoints.catalogue import load_model
 from ...models.files import StrPath
+from ...models.hardware.bills import Rental, ReplicaNeeds, billed, rent
 from ...models.hardware.devices import Device
-from ...models.hardware.prices import Price, PriceList
+from ...models.hardware.prices import PriceList
 from ...models.records.calibration import load_calibration
 from ...models.records.results import make_record
 from ...models.scenarios.serving import Scenario, Targets
@@ -46,6 +49,8 @@ def run_scenario(
     interval: bool = False,
     progress: Progress = no_progress,
     run: Run | None = None,
+    clouds: Sequence[str] = (),
+    spot: bool = False,
 ) -> Simulation:
     """Simulates a scenario in its steady state.
 
@@ -62,7 +67,9 @@ def run_scenario(
     middle = make_design(deployment, config, calibration)
     reliability = Reliability(middle, TrafficShape(scenario, source), targets, calibration)
     design = run.design if run else reliability.design_at(scenario.chance)
-    price, usd_per_hour = _cost(scenario, design, prices)
+    own_devices = tuple(pool.config.device.id for pool in design.pools)
+    price_list = PriceList(prices, own_devices, clouds, spot)
+    rental, usd_per_hour = _cost(scenario, design, price_list)
     length_warnings(design, requests)  # refuses at once if no request could be served
 
     def run_with(design: Design, traffic: Traffic, task: str) -> Run:
@@ -83,6 +90,7 @@ def run_scenario(
         *limit_warnings(config, design.config),
         *idle_option_warnings(deployment, model, requests),
         *deployment.mechanisms.vision.text_alone_warnings(model, deployment.text_only),
+        *price_list.notes,
     ]
     sensitivities = run_sensitivities(run, calibration)
     intervals = None
@@ -142,6 +150,7 @@ def run_scenario(
         power_w=power_w,
         energy_j_per_output_token=power_w / tokens_per_s,
         usd_per_hour=usd_per_hour,
+        **billed(rental),
         usd_per_million_tokens=usd_per_million and usd_per_million / tokens_per_output,
         usd_per_million_input_tokens=usd_per_million and usd_per_million / inputs_per_output,
         usd_per_million_output_tokens=usd_per_million,
@@ -167,7 +176,9 @@ def run_scenario(
         intervals=intervals,
         sensitivity=None,
         warnings=warnings,
-        record=make_record(calibration, config.engine, price, scenario.seed),
+        record=make_record(
+            calibration, config.engine, rental.price if rental else None, scenario.seed
+        ),
         _details=details,
     )
 
@@ -188,22 +199,21 @@ def judge(run: Run, targets: Targets) -> tuple[float | None, list[str]]:
 
 
 def _cost(
-    scenario: Scenario, design: Design, prices: StrPath | None
-) -> tuple[Price | None, float | None]:
-    """The price of the GPU that decodes, and the dollars an hour of the whole, with its spares."""
+    scenario: Scenario, design: Design, price_list: PriceList
+) -> tuple[Rental | None, float | None]:
+    """What is rented of the GPU that decodes, and the dollars an hour of all, spares included."""
     deployment = scenario.deployment
     counts = (deployment.replicas, deployment.mechanisms.phases.prefill_replicas)
-    pools: dict[Device, list[tuple[int, int]]] = {}  # pools of one GPU type may share rented nodes
+    pools: dict[Device, list[tuple[ReplicaNeeds, int]]] = {}  # those of one type may share nodes
     for pool, replicas in zip(design.pools, counts, strict=False):
-        pools.setdefault(pool.config.device, []).append((pool.config.gpus, replicas))
-    price_list = PriceList(prices, tuple(device.id for device in pools))
-    first, *others = pools
+        pools.setdefault(pool.config.device, []).append((replica_needs(pool.config), replicas))
+    recorded = (scenario.price, scenario.prefill_price)
     found = [
-        price_list.of(first, scenario.price),
-        *(price_list.of(each, scenario.prefill_price) for each in others),
+        rent(price_list, device, own, price)
+        for (device, own), price in zip(pools.items(), recorded, strict=False)
     ]
-    each = [p.total_usd_per_hour(*own) for p, own in zip(found, pools.values(), strict=True) if p]
-    return found[0], round(sum(each), 6) if all(found) else None
+    costs = [each.usd_per_hour for each in found if each]
+    return found[0], round(sum(costs), 6) if len(costs) == len(found) else None
 
 
 def _mechanisms(scenario: Scenario) -> dict[str, object]:
