@@ -335,11 +335,6 @@ class LatentAttention(Block):
     bias: bool = False  # on the GEMMs from and to the hidden state
     gated: bool = False  # a projection of the hidden state gates the heads' outputs
 
-    @property
-    def index_heads(self) -> bool:
-        """Whether an indexer selects its tokens."""
-        return bool(self.selected)
-
     def matrices(self, parallel: ParallelConfig) -> list[Matrix]:
         heads = parallel.per_rank(self.heads)
         shapes = {
