@@ -93,6 +93,7 @@ def _forward_bytes(config: EngineConfig) -> float:
             copies = block.top_k if isinstance(block, Experts) else 1
             widest = max(widest, copies * (sum(m.outputs for m in matrices) + matrices[-1].inputs))
     values = widest + _LIVE_HIDDEN_STATES * model.embedding.hidden
+    values += 2 * (model.residual_values - model.embedding.hidden)  # other streams, in and out
     return values * value_bytes(config.precision.base)
 
 
@@ -105,7 +106,7 @@ def _expert_workspace_bytes(config: EngineConfig) -> float:
         return 0
     experts = (block for block, _ in config.architecture.blocks if isinstance(block, Experts))
     values = max(
-        (b.top_k * (b.matrices(parallel)[1].outputs + b.hidden) for b in experts), default=0
+        (b.top_k * (b.matrices(parallel)[1].outputs + b.expert_hidden) for b in experts), default=0
     )
     return values * value_bytes(config.precision.base)
 

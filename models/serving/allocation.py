@@ -24,7 +24,7 @@ def with_padded_experts(
             continue
         _, up, down = block.matrices(parallel)
         width = round_up(down.inputs, width_multiple)
-        hidden = round_up(block.hidden, hidden_multiple)
+        hidden = round_up(block.expert_hidden, hidden_multiple)
         up_width = (1 + block.gated) * width
         for matrix, inputs, outputs in ((up, hidden, up_width), (down, width, hidden)):
             padded = matrix._replace(
