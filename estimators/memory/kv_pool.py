@@ -16,8 +16,10 @@ from ...models.llm.blocks import Experts
 from ...models.llm.sizes import SequenceState
 from ...models.records.calibration import Calibration, EngineFootprint
 from ...models.serving.cuda_graphs import captured_graphs
+from ...models.serving.deployment import MAX_SEQUENCES
 from ...models.serving.dispatch import exchange_bytes
 from ...models.serving.engine_config import EngineConfig
+from .images import with_images_bytes
 from .sglang_pool import state_pool, static_fraction
 
 CUDA_CONTEXT_BYTES = 0.5 * GIB  # assumed; a pool sized from total memory does not see it
@@ -62,6 +64,8 @@ def memory_from_footprint(config: EngineConfig, footprint: EngineFootprint) -> E
         sequences = 1
     elif engine.pool == "static":  # it warms up only the batches that it captures
         sequences = min(sequences, max(captured_graphs(config).decode.max_tokens, 1))
+    if model.pooling:  # it has no sampler
+        sequences = 0
     logit_bytes = footprint.logit_bytes + (_SORT_BYTES if engine.sorts_logits else 0)
     sampler_bytes = sequences * model.embedding.vocabulary * logit_bytes
     tokens = _pass_tokens(config, tokens)
@@ -69,9 +73,12 @@ def memory_from_footprint(config: EngineConfig, footprint: EngineFootprint) -> E
     return EngineMemory(
         weights=config.weights_bytes + config.offloaded.buffer_bytes,
         activations=exchange_bytes(config)
-        + max(
-            tokens * _forward_bytes(config),
-            sampler_bytes + tokens * _expert_workspace_bytes(config),
+        + with_images_bytes(
+            config,
+            max(
+                tokens * _forward_bytes(config),
+                sampler_bytes + tokens * _expert_workspace_bytes(config),
+            ),
         ),
         runtime=footprint.runtime_bytes + footprint.collective_bytes * (config.parallel.tp > 1),
         graphs=_graph_bytes(config, footprint),
@@ -199,6 +206,8 @@ class KvPool(NamedTuple):
 
     def sequences(self, tokens: int) -> int:
         """How many sequences of this length it runs at once."""
+        if not self.sequence_bytes(tokens):  # an encoder keeps nothing between steps
+            return MAX_SEQUENCES * (self.size_bytes > 0)
         others = (self.size_bytes - self.prefill_bytes(tokens)) // self.sequence_bytes(tokens)
         most = max(int(others) + 1, 0)
         return most if self.sequence_slots is None else min(most, self.sequence_slots)
@@ -275,8 +284,13 @@ def batch_memory(
         return {
             "weights": memory.weights,
             "kv_cache": batch * config.state.size_bytes(context) * config.kv_gpu_share,
-            "activations": _pass_tokens(config, batch * context) * _forward_bytes(config),
-            "logits": model.is_decoder * batch * model.embedding.vocabulary * _PLAIN_LOGIT_BYTES,
+            "activations": with_images_bytes(
+                config, _pass_tokens(config, batch * context) * _forward_bytes(config), batch
+            ),
+            "logits": (model.is_decoder and not model.pooling)
+            * batch
+            * model.embedding.vocabulary
+            * _PLAIN_LOGIT_BYTES,
         }
     parts = {
         "weights": memory.weights,
@@ -300,7 +314,7 @@ def logged_tokens(config: EngineConfig, pool: KvPool) -> int:
     """The pool's size in tokens, as this version of the engine counts it in its log."""
     state = pool.state
     if not state.token_bytes:
-        return pool.sequences(config.context) * config.context
+        return pool.sequences(config.context) * config.context if state.fixed_bytes else 0
     if config.engine.counts_requests and (state.windows or state.fixed_bytes):
         return int(max(pool.size_bytes, 0) / pool.prefill_bytes(config.context) * config.context)
     return pool._replace(state=SequenceState(counted_token_bytes(config, state))).tokens

@@ -14,6 +14,7 @@ from .settings import USUAL_FORMATS, drafter, longest_context
 from .table import load_table
 
 ENGINES = ("vllm", "sglang", "trtllm")  # those that have a table of flags
+_EMBEDS_TOO = ("sglang", "embed", True)  # SGLang embeds with a decoder
 _MOST_PADDING = 0.005  # of a vocabulary
 
 
@@ -47,6 +48,11 @@ def _check_checkpoint(model: Architecture, name: str, version: str) -> None:
             f"{model.name} is a GGUF file, and a plan for {title} needs the Hugging Face "
             "checkpoint that it was made from. Name that, or size this file with `roofcast "
             "simulate` or `memory` and --engine llama.cpp."
+        )
+    if model.pooling and name != "vllm" and (name, model.pooling, model.is_decoder) != _EMBEDS_TOO:
+        raise InputError(
+            f"A plan has no command with which {title} would {model.pooling} with {model.name}. "
+            "Use --engine vllm."
         )
     table = load_table(name)
     method = model.checkpoint.quant_method
