@@ -1,12 +1,14 @@
 """The shipped GPUs, models and examples."""
 
+import warnings
 from dataclasses import asdict
 from typing import Annotated, Any
 
-from roofcast._command import Prices, command
+from roofcast._command import Clouds, Prices, cloud_names, command
 from roofcast.models.base.settings import Option
 from roofcast.models.checkpoints.catalogue import load_model, shipped_models
-from roofcast.models.hardware.devices import catalogue
+from roofcast.models.hardware.devices import catalogue, load_device
+from roofcast.models.hardware.mig import mig_profiles
 from roofcast.models.hardware.prices import PriceList
 from roofcast.models.llm.blocks import SINGLE_GPU
 from roofcast.models.llm.sizes import fullest_stage
@@ -14,18 +16,34 @@ from roofcast.models.scenarios.examples import EXAMPLE_PREFIX, EXAMPLES, describ
 
 
 @command()
-def list_gpus(*, prices: Prices = None) -> list[dict[str, Any]]:
-    """The GPUs in the catalogue, with their datasheets and prices."""
-    price_list = PriceList(prices)
+def list_gpus(
+    *,
+    cloud: Clouds = (),
+    mig: Annotated[bool, Option(None, "List the GPUs' MIG slices.")] = False,
+    prices: Prices = None,
+) -> list[dict[str, Any]]:
+    """The GPUs in the catalogue, with their datasheets and prices.
+
+    With --cloud, or a SkyPilot catalogue as --prices, it lists the instances that have them.
+    """
+    price_list = PriceList(prices, clouds=cloud_names(cloud))
+    for note in price_list.notes:
+        warnings.warn(note, stacklevel=4)
+    if price_list.instances and not mig:
+        return [each._asdict() for each in price_list.instance_types()]
+    devices = [catalogue()[gpu] for gpu in price_list.gpus or catalogue()]
+    if mig:
+        devices = [load_device(f"{gpu.id}:{name}") for gpu in devices for name in mig_profiles(gpu)]
     gpus = []
-    for device in catalogue().values():
+    for device in devices:
         price = price_list.of(device)
         rent = {
             "usd_per_hour": price and price.usd_per_hour / price.gpus,
             "price_date": price and price.date,
             "price_source": price and price.source,
         }
-        gpus.append(asdict(device) | {"names": list(device.names)} | rent)
+        datasheet = {key: value for key, value in asdict(device).items() if key != "base"}
+        gpus.append(datasheet | {"names": list(device.names)} | rent)
     return gpus
 
 

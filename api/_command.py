@@ -8,12 +8,12 @@ A parameter with no `Option` is for Python only. The command line is built from 
 import inspect
 import os
 import shlex
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import wraps
 from typing import TYPE_CHECKING, Annotated, Any, ParamSpec, TypeGuard, TypeVar, get_args
 
 from roofcast.models.base.errors import InputError, flag
-from roofcast.models.base.settings import Option, Options, switch
+from roofcast.models.base.settings import Option, Options, switch, text
 from roofcast.models.base.validation import check_keys
 from roofcast.models.files import StrPath, about_to_write, path_text, read_text, write_text
 from roofcast.models.scenarios.examples import scenario_path
@@ -45,8 +45,21 @@ ScenarioFile = Annotated[StrPath, Option("SCENARIO", "A TOML file, or example:NA
 Gpu = Annotated[StrPath, SERVING_OPTIONS["gpu"]]
 CalibrationFile = Annotated[StrPath | None, SERVING_OPTIONS["calibration"]]
 Prices = Annotated[
-    StrPath | None, Option("FILE", "Your own prices: a CSV of gpu, usd_per_hour and gpus.")
+    StrPath | None,
+    Option(
+        "FILE", "Your own prices: a CSV of gpu, usd_per_hour and gpus, or a SkyPilot catalogue."
+    ),
 ]
+Clouds = Annotated[
+    str | Sequence[str],
+    Option(
+        "NAME",
+        "Use this cloud's whole instances: aws, azure, gcp, lambda, datacrunch, digitalocean or "
+        "runpod. Repeat it.",
+        is_repeated=True,
+    ),
+]
+Spot = Annotated[bool, Option(None, "Take instances at their spot prices, where they have one.")]
 Sensitivity = Annotated[
     bool, Option(None, "Also run with each of the GPU's peaks raised, to rank the bottlenecks.")
 ]
@@ -56,6 +69,11 @@ Report = Annotated[StrPath | None, output_file("Write one HTML page with the ans
 def listed(given: object) -> list[Any]:
     """Return the values of a repeated option, for which Python may also give a single one."""
     return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+
+
+def cloud_names(given: object) -> list[str]:
+    """Parse the values of `cloud`."""
+    return [text("cloud", name) for name in listed(given)]
 
 
 def is_module(given: object, example_inputs: object) -> TypeGuard["Module"]:
@@ -195,5 +213,5 @@ def _command_words(key: str, value: object, is_repeated: bool) -> Iterator[str]:
     if isinstance(value, Mapping):
         value = [f"{name}={each}" for name, each in value.items()]
     texts = [str(getattr(item, "__name__", item)) for item in listed(value)]
-    for text in texts if is_repeated else [",".join(texts)]:
-        yield from (flag(key), text)
+    for word in texts if is_repeated else [",".join(texts)]:
+        yield from (flag(key), word)

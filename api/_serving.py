@@ -1,6 +1,7 @@
 """Planning, simulating and estimating a serving deployment, and sharing GPUs among several."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 from typing import Annotated, Unpack
@@ -8,12 +9,15 @@ from typing import Annotated, Unpack
 import roofcast
 from roofcast._command import (
     CalibrationFile,
+    Clouds,
     Gpu,
     Model,
     Prices,
     Report,
     ScenarioFile,
     Sensitivity,
+    Spot,
+    cloud_names,
     command,
     command_text,
     listed,
@@ -27,6 +31,7 @@ from roofcast.models.checkpoints.catalogue import load_model
 from roofcast.models.files import StrPath, path_text, write_text
 from roofcast.models.records.calibration import load_calibration
 from roofcast.models.scenarios.examples import scenario_path
+from roofcast.models.scenarios.fleet_options import FLEET_OPTIONS
 from roofcast.models.scenarios.options import parse_options
 from roofcast.models.scenarios.paths import write_scenario
 from roofcast.models.scenarios.serving import (
@@ -44,7 +49,7 @@ from roofcast.reports.progress import progress_bar
 
 _PLAN_OPTIONS = declared_options(Traffic, Targets) | options_for("plan", Scenario)
 del _PLAN_OPTIONS["warm_up"]  # a plan sizes its own
-_NEED_TARGETS = ("spare", "mix", "frontier", "api_price", "save")
+_NEED_TARGETS = ("spare", "mix", "frontier", "api_price", "reserved_discount", "save")
 _COMMON = ("workload", "trace", "input_tokens", "output_tokens", "rate", "ttft", "tpot", "gpu")
 
 _Available = Mapping[str, int] | Sequence[str]
@@ -53,7 +58,20 @@ _Disaggregate = Annotated[
 ]
 
 
-@command(_PLAN_OPTIONS, common=(*_COMMON, "gpus", "confidence", "engine", "save"))
+def _discount(key: str, given: object) -> float:
+    """Parse a discount into percent. A bare number under 1 is a share."""
+    word = str(given).strip()
+    with suppress(InputError):
+        percent = number(key, word.removesuffix("%"))
+        percent = round(100 * percent, 9) if percent < 1 and "%" not in word else percent
+        if 0 < percent < 100:
+            return percent
+    raise InputError(
+        f"{flag(key)} {given} is no discount. Write it like 40%, above 0 and below 100."
+    )
+
+
+@command(_PLAN_OPTIONS, common=(*_COMMON, "gpus", "cloud", "confidence", "engine", "save"))
 def plan(
     model: Model,
     *,
@@ -106,7 +124,25 @@ def plan(
     workers: Annotated[
         int | None, Option("N", "Threads that finish the options, in parallel.", count)
     ] = None,
+    cloud: Clouds = (),
+    spot: Spot = False,
     prices: Prices = None,
+    reserved_discount: Annotated[
+        float | str | None,
+        Option(
+            "PERCENT",
+            "Your discount on reserved GPUs, like 40%, to be told how many to reserve.",
+            _discount,
+        ),
+    ] = None,
+    load: Annotated[
+        str | Sequence[float] | None,
+        FLEET_OPTIONS["load"]._replace(
+            help="The day to reserve for: day, or levels like 0.2,1,0.5 whose top is --rate. "
+            "Default: a trace's own, or else day.",
+            panel="More options",
+        ),
+    ] = None,
     save: Annotated[
         StrPath | None, output_file("Write the scenario of the mix, or of the best deployment.")
     ] = None,
@@ -124,7 +160,9 @@ def plan(
     """
     arguments = dict(locals())
     from roofcast.planners.advice.break_even import ApiPrice, find_break_even
+    from roofcast.planners.advice.clouds import other_clouds
     from roofcast.planners.advice.curve import find_curve, plan_curve
+    from roofcast.planners.advice.reservation import check_reservable, find_reservation
     from roofcast.planners.advice.savings import find_savings
     from roofcast.planners.serving.plan import plan_serving, with_frontier
     from roofcast.planners.serving.question import Question
@@ -149,7 +187,12 @@ def plan(
         disaggregate=disaggregate,
         try_fp8=try_fp8,
         choose_router="router" not in options,
+        clouds=cloud_names(cloud),
+        spot=spot,
     )
+    if load and not reserved_discount:
+        raise InputError("--load does nothing without --reserved-discount. Add that, or drop it.")
+    levels = parse_options({"load": load}).get("load")
     if not (scenario.traffic.rate or scenario.traffic.concurrency or scenario.targets.limits_s()):
         _check_curve({key: arguments[key] for key in _NEED_TARGETS})
         with progress_bar() as progress:
@@ -158,6 +201,8 @@ def plan(
     scenario = scenario.at_confidence(scenario.confidence_percent if is_given else SAFE_CONFIDENCE)
     with progress_bar() as progress:
         question = Question.of(scenario, space)
+        if reserved_discount:
+            check_reservable(question, levels)
         answer = plan_serving(question, top, mix, progress, workers=workers)
         if frontier:
             answer = with_frontier(answer, question, progress)
@@ -167,8 +212,14 @@ def plan(
                 answer,
                 savings=find_savings(question, best, progress) if savings else None,
                 break_even=price and find_break_even(question, best, price, progress),
+                other_clouds=other_clouds(question, best),
                 _find_curve=cache(partial(find_curve, scenario, space)) if has_speed else None,
             )
+            if reserved_discount:
+                found = find_reservation(
+                    question, answer, float(reserved_discount), levels, progress
+                )
+                answer = replace(answer, reservation=found)
     if save and (answer.mix or answer.options):
         write_scenario(save, (answer.mix or answer.options[0]).scenario)
     is_first_saved = save and not (answer.mix and answer.mix.saving != 0)
@@ -261,6 +312,8 @@ def simulate(
             None, "Advance many decode steps at once. --no-leap is slower, with identical results."
         ),
     ] = True,
+    cloud: Clouds = (),
+    spot: Spot = False,
     prices: Prices = None,
     per_request: Annotated[
         StrPath | None, output_file("Write each request's latencies, as CSV.")
@@ -281,7 +334,15 @@ def simulate(
     else:
         scenario = scenario_from_options({**options, "model": model})
     with progress_bar() as progress:
-        run = run_scenario(scenario, prices=prices, leap=leap, interval=interval, progress=progress)
+        run = run_scenario(
+            scenario,
+            prices=prices,
+            leap=leap,
+            interval=interval,
+            progress=progress,
+            clouds=cloud_names(cloud),
+            spot=spot,
+        )
         if sensitivity:
             from roofcast.planners.analysis.sensitivity import serving_sensitivity
 

@@ -3,7 +3,17 @@
 from typing import Annotated, Unpack
 
 import roofcast
-from roofcast._command import Model, Prices, Report, Sensitivity, command, output_file
+from roofcast._command import (
+    Clouds,
+    Model,
+    Prices,
+    Report,
+    Sensitivity,
+    Spot,
+    cloud_names,
+    command,
+    output_file,
+)
 from roofcast._option_types import TrainOptions
 from roofcast.models.base.settings import Option
 from roofcast.models.base.units import count
@@ -20,7 +30,17 @@ from roofcast.reports.progress import progress_bar
 
 @command(
     TRAINING_OPTIONS,
-    common=("gpu", "gpus", "seq_len", "global_batch", "method", "framework", "tokens", "save"),
+    common=(
+        "gpu",
+        "gpus",
+        "seq_len",
+        "global_batch",
+        "method",
+        "framework",
+        "tokens",
+        "cloud",
+        "save",
+    ),
 )
 def train(
     model: Model,
@@ -30,6 +50,8 @@ def train(
     ] = False,
     sensitivity: Sensitivity = False,
     top: Annotated[int, Option("N", "How many layouts to list. Default: 3.", count)] = 3,
+    cloud: Clouds = (),
+    spot: Spot = False,
     prices: Prices = None,
     save: Annotated[StrPath | None, output_file("Write the best layout's scenario.")] = None,
     report: Report = None,
@@ -37,7 +59,8 @@ def train(
 ) -> "roofcast._types.TrainingPlan":
     """The fastest training layouts that fit. What you give is fixed, and the rest is searched.
 
-    It needs --gpu, --gpus, --seq-len and --global-batch. MODEL may be a scenario file or
+    It needs --gpu, --gpus, --seq-len and --global-batch. With --cloud it rents the instances on
+    which a step costs least, of any GPU unless you name one. MODEL may be a scenario file or
     example:NAME, which the options override.
 
     In Python, the result's `options` is empty when nothing fits, and its `changes` say what would.
@@ -49,10 +72,10 @@ def train(
         values = read_training_scenario(path, options)
     else:
         values = parse_training_options({"model": model, **options})
-    answer = plan_training(values, top, try_lossy, prices)
+    answer = plan_training(values, top, try_lossy, prices, cloud_names(cloud), spot)
     if sensitivity:
         with progress_bar() as progress:
-            answer = training_sensitivity(answer, values, try_lossy, progress)
+            answer = training_sensitivity(answer, answer._values, try_lossy, progress)
     if save and answer.options:
         write_scenario(save, answer.options[0].scenario)
     return answer

@@ -35,8 +35,8 @@ def answer(
 ) -> None:
     """Call a command's function, and print its result as text or as JSON."""
     try:
-        # `predict` returns bare rows, so it has only Python's warnings for its notes.
-        with warnings.catch_warnings(record=command == "predict") as notes:
+        # These return bare rows, so they have only Python's warnings for their notes.
+        with warnings.catch_warnings(record=command in ("predict", "gpus")) as notes:
             result = function(**options)
     except DoesNotFitError as error:
         if as_json:

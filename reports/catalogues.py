@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..models.base.units import GIB
-from .formatting import listing, number, sections, table
+from .formatting import dollars, lines, listing, number, sections, table
 
 Entries = Sequence[Mapping[str, Any]]  # as `--json` prints them
 
@@ -21,10 +21,13 @@ def examples_text(examples: Entries) -> str:
 
 
 def gpus_text(gpus: Entries) -> str:
-    """List the GPUs, with their datasheet figures and prices."""
+    """List the GPUs, with their datasheet figures and prices, or else a cloud's instances."""
+    if gpus and "instance" in gpus[0]:
+        return _instances_text(gpus)
     rows = (
         {
             "GPU": gpu["id"],
+            "on a GPU": gpu.get("slices"),
             "GiB": number(gpu["memory_mib"] / 1024),
             "GB/s": number(gpu["bandwidth_gb_s"]),
             "FP16 TFLOPS": number(gpu["fp16_tflops"]),
@@ -38,7 +41,28 @@ def gpus_text(gpus: Entries) -> str:
         for gpu in gpus
     )
     note = "`plan` considers those marked default. Name others with --gpu, or all with --gpu all."
-    return sections(table(rows), note)
+    more = "--cloud NAME lists a cloud's instances, and --mig the GPUs' MIG slices."
+    if gpus and "slices" in gpus[0]:
+        note, more = "Name a slice with --gpu. Its price is its share of the whole GPU's.", ""
+    return sections(table(rows), lines(note, more))
+
+
+def _instances_text(instances: Entries) -> str:
+    rows = (
+        {
+            "cloud": each["cloud"],
+            "instance": each["instance"],
+            "GPUs": f"{each['gpus']} x {each['gpu']}",
+            "vCPUs": each["vcpus"],
+            "host GiB": each["host_memory_gib"],
+            "$/hour": dollars(each["usd_per_hour"]),
+            "spot": each["spot_usd_per_hour"] and dollars(each["spot_usd_per_hour"]),
+            "region": each["region"],
+            "priced": each["date"],
+        }
+        for each in instances
+    )
+    return sections(table(rows), "These are list prices, for the whole instance.")
 
 
 def models_text(models: Entries) -> str:

@@ -37,8 +37,8 @@ def _assumptions(result: Result) -> Iterator[str]:
         yield "Each service's figures hold only for its traffic, as the file describes it."
         return
     yield (
-        "Unless the command gives its own, prices are medians over GPU clouds on the date in the "
-        f"details, for the GPUs alone. A month has {HOURS_A_MONTH} hours."
+        "Unless the command names a cloud or gives its own, prices are medians over GPU clouds on "
+        f"the date in the details, for the GPUs alone. A month has {HOURS_A_MONTH} hours."
     )
 
 

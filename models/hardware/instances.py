@@ -33,6 +33,11 @@ class Instance(NamedTuple):
     usd_per_hour: float | None  # for the whole instance, on demand
     spot_usd_per_hour: float | None
 
+    @property
+    def shape(self) -> object:
+        """What the rows of one type share, in whichever region."""
+        return self[:6]
+
 
 def cloud_name(given: str) -> str:
     """Return a cloud's name as the shipped list spells it."""

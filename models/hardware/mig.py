@@ -2,7 +2,7 @@
 
 import re
 from functools import cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from ..base.errors import InputError
 from ..base.shipped import shipped_toml
@@ -110,7 +110,7 @@ def largest_slice(device: Device, most_share: float) -> tuple[Device, float]:
     return scaled_device(device, _shares(real, profile), reserved_mib=1), 1 / profile.slices
 
 
-def is_slice(device: Device) -> bool:
+def is_slice(device: Device) -> TypeGuard[EditedDevice]:
     """Tell whether a device is a MIG slice that was asked for by name."""
     return isinstance(device, EditedDevice) and device.mig_profile is not None
 

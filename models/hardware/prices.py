@@ -114,6 +114,17 @@ class PriceList:
         found = {each.gpu for each in self.instances if each.usd_per_hour or self._spot}
         return [gpu for gpu in catalogue() if gpu in found]
 
+    def instance_types(self) -> list[Instance]:
+        """Return each instance type in the region where it is cheapest on demand, in order."""
+
+        def order(each: Instance) -> tuple[object, ...]:
+            return each.cloud, each.gpu, each.gpus, each.usd_per_hour or math.inf
+
+        cheapest: dict[object, Instance] = {}
+        for each in sorted(self.instances, key=order):
+            cheapest.setdefault(each.shape, each)
+        return list(cheapest.values())
+
     def choices(self, device: Device, recorded: Price | None = None) -> tuple[Price, ...]:
         """Return the prices at which a device can be had: each instance type's, or else one.
 
@@ -148,7 +159,7 @@ class PriceList:
             usd_per_hour = each.spot_usd_per_hour if is_spot else each.usd_per_hour
             if each.gpu != device.id or not usd_per_hour:
                 continue
-            shape = each.cloud, each.instance, each.gpus, each.vcpus, each.host_memory_gib
+            shape = each.shape
             if shape not in cheapest or usd_per_hour < cheapest[shape].usd_per_hour:
                 own = {key: getattr(each, key) for key in _OF_AN_INSTANCE}
                 cheapest[shape] = Price(usd_per_hour, source=each.cloud, spot=is_spot, **own)

@@ -258,11 +258,12 @@ def serving_values(document: Document, options: Options = SERVING_OPTIONS) -> di
     """Return the parsed values of a serving scenario, or of a fleet's table, by flat name."""
     if "training" in document:
         raise InputError("describes training. Run it with `roofcast train`.")
-    in_files = {**options, **dict.fromkeys(_PRICES, Option(None, "", _parse_price))}
+    in_files = {**options, **dict.fromkeys(_PRICES, Option(None, "", parse_price))}
     return parse(flatten(document, in_files, _SECTIONS), in_files)
 
 
-def _parse_price(key: str, given: object) -> Price | None:
+def parse_price(key: str, given: object) -> Price | None:
+    """Parse the section in which a saved scenario has its price."""
     if not isinstance(given, dict):
         raise InputError(f"{key} is not a section. Start it with a line [{key}].")
     check_keys(given, [each.name for each in fields(Price)])

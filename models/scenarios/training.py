@@ -1,6 +1,7 @@
 """A training job as a TOML file or as flat options. `train` searches what they leave out."""
 
 from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Any
 
 from ..base import units
@@ -12,7 +13,7 @@ from ..training.campaign import Campaign
 from ..training.cluster import Cluster
 from ..training.job import Training
 from .documents import Document, flatten, is_time, open_scenario, require_model, scenario_text
-from .serving import SERVING_OPTIONS, overridden
+from .serving import SERVING_OPTIONS, overridden, parse_price
 
 FORMAT = 1  # the version of training files
 # The names that `train`, its files and measurement tables use for three fields of `Training`.
@@ -43,16 +44,21 @@ def read_training_scenario(path: StrPath, overrides: Mapping[str, object]) -> di
     with open_scenario(path, FORMAT) as document:
         if "traffic" in document:
             raise InputError("describes serving. Run it with `roofcast simulate`.")
+        price = parse_price("price", document.pop("price", {}))
         values = parse_training_options(flatten(document, TRAINING_OPTIONS, _SECTIONS))
+        values |= {"price": price} if price else {}
         require_model(values)
     return overridden(values, given)
 
 
-def training_toml(values: Mapping[str, object], record: Mapping[str, object]) -> str:
+def training_toml(values: Mapping[str, Any], record: Mapping[str, object]) -> str:
     """Return parsed options as TOML, with `record` as `scenario_text` describes it."""
     sections = {key: name for name, group in _SECTIONS.items() for key in declared_options(group)}
     document: Document = {"format": FORMAT}
     for key, value in values.items():
+        if key == "price":
+            document[key] = asdict(value)
+            continue
         table = document if key in _AT_THE_TOP else document.setdefault(sections[key], {})
         table[_ALIAS_OF.get(key, key)] = f"{value!r}s" if is_time(key, TRAINING_OPTIONS) else value
     return scenario_text(document, record)

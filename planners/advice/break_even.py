@@ -12,6 +12,7 @@ from typing import NamedTuple
 from ...models.base.errors import InputError
 from ...models.base.progress import Progress
 from ...models.base.settings import with_options
+from ...models.hardware.bills import billed
 from ..serving.brackets import Size
 from ..serving.plan import best_size
 from ..serving.question import Question
@@ -36,7 +37,7 @@ def find_break_even(
     question: Question, best: PlanOption, price: ApiPrice, progress: Progress
 ) -> BreakEven | None:
     """Compares the API with plans for the same lengths and targets."""
-    if not any(offer.price for offer in question.offers):
+    if not question.is_priced:
         raise InputError("--api-price needs the GPUs' own price. Give one with --prices.")
     if best.headroom is None:
         raise InputError(
@@ -65,6 +66,7 @@ def find_break_even(
         usd_per_hour=size and size.usd_per_hour,
         smallest_usd_per_hour=smallest.usd_per_hour or 0,
         is_capped=is_capped,
+        **billed(size.rental if size else None),
     )
 
 

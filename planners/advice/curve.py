@@ -11,6 +11,7 @@ from dataclasses import asdict, replace
 from ...models.base.errors import InputError
 from ...models.base.progress import Progress, no_progress, with_progress
 from ...models.base.settings import with_options
+from ...models.hardware.bills import billed
 from ...models.hardware.prices import Price
 from ...models.records.results import make_record
 from ...models.scenarios.serving import Scenario, Targets
@@ -19,7 +20,7 @@ from ...sim.metrics.summary import run_scenario
 from ...sim.serving.steady import WARM_UP_SERVICE_TIMES, run_steady
 from ..serving.question import Question
 from ..serving.results import CurvePoint, Plan, Rejection
-from ..space.search_space import SearchSpace
+from ..space.search_space import SearchSpace, rentals
 from .proposals import Proposal, proposals
 
 _TRACE_REQUESTS = 4000  # A trace gives the lengths of so many requests, unless --requests is given.
@@ -42,7 +43,8 @@ def plan_curve(scenario: Scenario, space: SearchSpace, progress: Progress) -> Pl
     drawn = {point.gpu for point in curve}
     rejected = [each for each in _rejections(question) if each.gpu not in drawn]
     prices = (offer.price for offer in space.offers() if offer.device.id in drawn)
-    dates = ", ".join(sorted({price.date for price in prices if price}))
+    listed = {price.date for price in prices if price and not price.instance}
+    dates = ", ".join(sorted(listed.union(filter(None, (point.price_date for point in curve)))))
     engine = load_engine(scenario.deployment.engine, scenario.deployment.engine_version)
     inputs, outputs = question.mean_lengths
     first = f" in the trace's first {len(workload):,} requests" if scenario.traffic.trace else ""
@@ -92,16 +94,16 @@ def _closed_loop(scenario: Scenario, space: SearchSpace) -> Question:
 
 def _curve(question: Question, progress: Progress) -> list[CurvePoint]:
     progress("Screening", 0)
-    prices = {offer.name: offer.price for offer in question.space.offers()}
+    priced = {offer.name for offer in question.space.offers() if offer.price}
     proposed = proposals(question.screened, question.space.gpus)
     points = [
-        _simulated(question, each, prices[each.candidate.layout.offer.name])
+        _simulated(question, each, each.candidate.layout.offer.name in priced)
         for each in with_progress(proposed, "Tracing the curve", progress)
     ]
     return _pareto_points(points)
 
 
-def _simulated(question: Question, proposal: Proposal, price: Price | None) -> CurvePoint:
+def _simulated(question: Question, proposal: Proposal, is_priced: bool) -> CurvePoint:
     candidate = proposal.candidate
     clients = proposal.clients
     scenario = question.load.scenario
@@ -116,10 +118,14 @@ def _simulated(question: Question, proposal: Proposal, price: Price | None) -> C
     deployment = with_options(
         candidate.deployment, replicas=proposal.replicas, prefill_replicas=proposal.prefill_replicas
     )
+    prefill = [(pool.layout, proposal.prefill_replicas) for pool in candidate.pools[1:]]
+    rental = rentals((candidate.layout, proposal.replicas), *prefill)[0] if is_priced else None
+    price = rental.price if rental else None
     scenario = replace(scenario, deployment=deployment, traffic=traffic, price=price)
     found = run_scenario(scenario, run=run)
     return CurvePoint(
         gpu=found.gpu,
+        **billed(rental),
         tokens_per_s_per_user=1e3 / (found.tpot_ms["mean"] or math.inf),
         tokens_per_s_per_gpu=found.output_tokens_per_s / found.gpus,
         usd_per_million_tokens=found.usd_per_million_tokens,

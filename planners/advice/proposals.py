@@ -11,7 +11,7 @@ from ...models.base.ops import Floats
 from ..screen.queueing import LoadCurves
 from ..screen.screening import Screened
 from ..space.candidates import Candidate, Pool
-from ..space.search_space import GpuOffer
+from ..space.search_space import usd_per_hour_of
 
 _POINTS = 60  # These are shared among the GPU types, but each has a number between the next two.
 _FEWEST_POINTS = 6
@@ -86,7 +86,7 @@ def _loads(
         clients += busy * _PROMPTS_IN_FLIGHT * config.parallel.attention_dp * config.virtual_engines
     if most_gpus == math.inf:
         most_gpus = max(_USUAL_GPUS, 2 * sum(each.layout.gpus for each in candidate.pools))
-    merits = replicas * rates_per_s / _rented(candidate.layout.offer, gpus) / gpus**_SIZE_PENALTY
+    merits = replicas * rates_per_s / _rented(candidate, gpus) / gpus**_SIZE_PENALTY
     merits *= gpus <= most_gpus
     for column, row in enumerate(merits.argmax(axis=0).tolist()):
         if merit := float(merits[row, column]):
@@ -94,10 +94,12 @@ def _loads(
             yield Proposal(float(speeds[column]), merit, candidate, *counts)
 
 
-def _rented(offer: GpuOffer, gpus: Floats) -> Floats:
-    """Rounds up to whole rentals, so that a point fills the nodes that it pays for."""
-    size = offer.price.gpus if offer.price else 1
-    return np.asarray(np.ceil(gpus / size) * size)
+def _rented(candidate: Candidate, gpus: Floats) -> Floats:
+    """Returns the rent in GPUs at their lowest price, so that a point fills what it pays for."""
+    if not (price := candidate.layout.offer.price):
+        return gpus
+    usd_per_hour = usd_per_hour_of(candidate.layout, gpus, bool(candidate.prefill))
+    return np.round(usd_per_hour / price.usd_per_hour * price.gpus, 3)
 
 
 def _spread(found: list[Proposal], points: int) -> list[Proposal]:

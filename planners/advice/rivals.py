@@ -34,7 +34,7 @@ def promising(question: Question, first: Candidate, before: Screened) -> list[Ca
 
     def guessed_usd(candidate: Candidate) -> float:
         pools = ((pool.layout, math.ceil(pool.replicas) + spare) for pool in candidate.pools)
-        return pools_usd_per_hour(*pools) or 0
+        return pools_usd_per_hour(*pools) or (math.inf if candidate.layout.offer.price else 0)
 
     def guessed_per_s(candidate: Candidate) -> float:
         main, prefill = candidate.main, candidate.prefill

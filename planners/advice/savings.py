@@ -11,6 +11,7 @@ from typing import NamedTuple
 from ...models.base.errors import InputError, flag
 from ...models.base.progress import Progress, with_progress
 from ...models.base.settings import with_options
+from ...models.hardware.bills import billed
 from ...models.scenarios.options import parse_options
 from ..engines.settings import has_own_head
 from ..screen.screening import Screened
@@ -84,10 +85,8 @@ def _saving(
 ) -> Saving | None:
     options = change.options
     rate_per_s = best._outlook.sized.rate_per_s
-    usd_per_hour = best.usd_per_hour or 0
-    under = (
-        -rate_per_s * (1 + _NOTABLE_SHARE) if rate_per_s else usd_per_hour * (1 - _NOTABLE_SHARE)
-    )
+    cost = best._outlook.sized.cost
+    under = -rate_per_s * (1 + _NOTABLE_SHARE) if rate_per_s else cost * (1 - _NOTABLE_SHARE)
     try:
         changed = question.varied(
             scenario=with_options(question.scenario, **parse_options(options))
@@ -97,10 +96,7 @@ def _saving(
         return None
     if not (size := best_size(changed, under, candidates)):
         return None
-    if rate_per_s:
-        share = (size.rate_per_s or 0) / rate_per_s - 1
-    else:
-        share = 1 - (size.usd_per_hour or 0) / usd_per_hour
+    share = (size.rate_per_s or 0) / rate_per_s - 1 if rate_per_s else 1 - size.cost / cost
     if share < _NOTABLE_SHARE:
         return None
     return Saving(
@@ -112,4 +108,5 @@ def _saving(
         usd_per_hour=size.usd_per_hour,
         request_rate_per_s=size.rate_per_s,
         caveat=change.caveat,
+        **billed(size.rental),
     )

@@ -70,7 +70,7 @@ class BestFirstSearch(ABC):
         listed = self._listed
 
         def adds_variety(bracket: CandidateBracket) -> bool:
-            offer, parallel = bracket.candidate.layout
+            offer, parallel, _ = bracket.candidate.layout
             shown = [own for own in (b.candidate.layout for b in listed) if own.offer is offer]
             return len(shown) < per_gpu and all(parallel != own.parallel for own in shown)
 
@@ -321,15 +321,16 @@ class BestFirstSearch(ABC):
         )
         own = candidate.layout.offer
         other = candidate.pools[-1].layout.offer
+        size = self._size(bracket)
         scenario = replace(
             self.load.scenario,
             deployment=deployment,
-            price=own.price,
+            price=size.rental.price if size.rental else None,
             prefill_price=None if other is own else other.price,
         )
         if isinstance(bracket.proof, SteadyTrial):
             scenario = replace(scenario, traffic=bracket.proof.traffic)
-        return Finalist(scenario, candidate, design, self._size(bracket), bracket.proof.run)
+        return Finalist(scenario, candidate, design, size, bracket.proof.run)
 
     def _size(self, bracket: CandidateBracket) -> Size:
         candidate = bracket.candidate

@@ -3,10 +3,11 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ...models.hardware.bills import Rental
 from ...models.serving.engines import SchedulerConfig
 from ...sim.serving.design import Design
 from ..space.candidates import Candidate
-from ..space.search_space import Layout
+from ..space.search_space import Layout, rentals
 from ..trials.trial import Trial
 
 NO_FLOOR = -(2**31)
@@ -34,6 +35,16 @@ class Size(NamedTuple):
         """Each pool's layout and its replicas."""
         prefill = [(self.prefill_layout, self.prefill_replicas)] if self.prefill_layout else []
         return [(self.layout, self.replicas), *prefill]
+
+    @property
+    def rental(self) -> Rental | None:
+        """What is rented of the main pool's GPU."""
+        return rentals(*self.pools)[0]
+
+    @property
+    def cost(self) -> float:
+        """What a search for a given load minimises: dollars an hour or, with no price, GPUs."""
+        return self.usd_per_hour or self.gpus
 
 
 @dataclass(eq=False)

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, replace
 
 from ...estimators.posterior import chance_below, quantile
 from ...models.hardware.devices import Device
+from ...models.hardware.mig import is_slice, setup_notes
 from ...models.hardware.prices import whole_nodes
 from ...models.scenarios.serving import SAFE_CONFIDENCE, Scenario
 from ...sim.metrics.summary import run_scenario
@@ -66,7 +67,8 @@ def _nodes(finalist: Finalist) -> int:
     for pool in design.pools:
         config = pool.config
         node_gpus = max(config.device.gpus_per_node, config.gpus // config.nodes)
-        if price and price.gpus > 1 and config.device == design.config.device:
+        is_own = config.device == design.config.device and not is_slice(config.device)
+        if price and price.gpus > 1 and is_own:
             node_gpus = price.gpus
         replicas = finalist.size.replicas if pool is design else pool.replicas
         by_type.setdefault((config.device, node_gpus), []).append((config.gpus, replicas))
@@ -96,7 +98,7 @@ def report_option(finalist: Finalist, middle: Size | None, load: Load) -> PlanOp
         attention_dp=config.parallel.attention_dp,
         dcp=config.parallel.dcp,
         prefill_gpu=None if prefill_gpu == simulation.gpu else prefill_gpu,
-        nodes=_nodes(finalist),
+        nodes=simulation.instances or _nodes(finalist),
         rented_gpus=rented_gpus(*finalist.size.pools),
         headroom=finalist.headroom,
         limited_by=list(finalist.limited_by),
@@ -118,7 +120,7 @@ def report_option(finalist: Finalist, middle: Size | None, load: Load) -> PlanOp
         worker_command=worker_command(config, deployment, workload.traits, role),
         prefill_worker_command=prefill_worker,
         router_command=router_command(config, deployment),
-        launch_notes=launch_notes(config, deployment),
+        launch_notes=[*setup_notes(config.device), *launch_notes(config, deployment)],
         scenario=scenario.to_toml(asdict(simulation.record)),
         _outlook=Outlook(
             finalist.candidate,

@@ -13,7 +13,7 @@ from ...sim.serving.design import Design
 from ...sim.serving.steady import with_warm_up_of
 from ..search import first_passing
 from ..space.candidates import Candidate, Pool
-from ..space.search_space import pools_usd_per_hour
+from ..space.search_space import Layout, pools_usd_per_hour
 from ..trials.loads import Load
 from ..trials.trial import Trial
 from .best_first import OPTIMISM, BestFirstSearch
@@ -60,7 +60,7 @@ def _lowest(pool: Pool) -> int:
 
 @dataclass
 class MinCostSearch(BestFirstSearch):
-    """A level is a number of running replicas, and the score is dollars an hour.
+    """A level is a number of running replicas, and the score is dollars an hour, or else GPUs.
 
     For a disaggregated candidate, the level counts decode replicas. Its prefill pool grows whenever
     that pool caused a miss.
@@ -141,12 +141,14 @@ class MinCostSearch(BestFirstSearch):
     def _at(self, bracket: CandidateBracket, level: int) -> tuple[Design, Load]:
         return bracket.design(level), self.load
 
-    def _usd_per_hour(self, bracket: CandidateBracket, replicas: int) -> float:
-        main = bracket.candidate.layout, replicas + self.space.spare
-        return pools_usd_per_hour(main, *bracket.prefill_pools) or 0
+    def _pools(self, bracket: CandidateBracket, replicas: int) -> list[tuple[Layout, int]]:
+        return [(bracket.candidate.layout, replicas + self.space.spare), *bracket.prefill_pools]
 
     def score(self, bracket: CandidateBracket) -> float:
-        return self._usd_per_hour(bracket, bracket.level)
+        pools = self._pools(bracket, bracket.level)
+        if not bracket.candidate.layout.offer.price:
+            return sum(layout.gpus * replicas for layout, replicas in pools)
+        return pools_usd_per_hour(*pools) or math.inf
 
     def _is_hopeless(self, bracket: CandidateBracket) -> bool:
         if not self._listed or bracket.passing is not None:
@@ -218,10 +220,11 @@ class MinCostSearch(BestFirstSearch):
 
     def _standing(self, bracket: CandidateBracket) -> str:
         def size(replicas: int) -> str:
-            gpus = (replicas + self.space.spare) * bracket.candidate.layout.gpus
-            gpus += sum(layout.gpus * count for layout, count in bracket.prefill_pools)
-            pools = " in two pools" if bracket.prefill_replicas else ""
-            return f"{plural(gpus, 'GPU')}{pools}, ${self._usd_per_hour(bracket, replicas):,.2f}/h"
+            pools = self._pools(bracket, replicas)
+            text = plural(sum(layout.gpus * count for layout, count in pools), "GPU")
+            text += " in two pools" * bool(bracket.prefill_replicas)
+            usd_per_hour = pools_usd_per_hour(*pools)
+            return f"{text}, ${usd_per_hour:,.2f}/h" if usd_per_hour else text
 
         if bracket.proof:
             return f"meets the targets with {size(bracket.level)}"

@@ -15,6 +15,9 @@ import numpy as np
 from ...models.base.ops import Floats
 from ...models.base.progress import Progress
 from ...models.base.units import round_up
+from ...models.hardware.bills import Rental, billed
+from ...models.hardware.mig import setup_notes
+from ...models.hardware.prices import Price, whole_nodes
 from ...models.scenarios.fleet import Fleet, Service, TrafficShares, fleet_toml
 from ...models.scenarios.fleet_traffic import assign_services, select_requests
 from ...models.traffic.workloads import Workload
@@ -22,7 +25,7 @@ from ...sim.serving.fluid import MeanRequest, cacheable_tokens, capacity
 from ..engines.launch import launch_notes, serve_command
 from ..screen.screening import Screen
 from ..search import first_passing
-from ..space.candidates import Candidate
+from ..space.candidates import Candidate, rentable
 from ..space.engine_settings import CONTEXT_STEP
 from ..space.search_space import GpuOffer, Layout
 from ..trials.margins import marginal_targets
@@ -46,7 +49,13 @@ class _Rental(NamedTuple):
     candidates: list[Candidate]  # They differ in their batch limits.
     gpus: int  # of one replica
     replicas: int
-    usd_per_hour: float
+    price: Price
+    units: int  # of what that price rents
+
+    @property
+    def usd_per_hour(self) -> float:
+        """The cost of one such unit."""
+        return Rental(self.price, self.units).usd_per_hour
 
 
 class _Assignment(NamedTuple):
@@ -108,7 +117,7 @@ class MixSearch:
         settings = replace(settings, workload=requests, context=context)
         space = replace(self._question.space, disaggregate=False)
         screen = Screen(settings, space, self._question.pricer, requests.rate_per_s)
-        return screen.run(layouts).candidates
+        return rentable(screen.run(layouts).candidates)
 
     def _fluid_loads(self, layouts: list[Layout]) -> tuple[list[_Rental], Floats]:
         """Returns the layouts that can serve some class, and each class's load on each of them.
@@ -135,12 +144,11 @@ class MixSearch:
                     continue
                 found.sort(key=lambda each: not each.main.is_paced)  # Its own limits come last.
                 unplaced.remove(layout)
-                replicas = max(offer.price.gpus // layout.gpus, 1)
-                usd_per_hour = offer.price.total_usd_per_hour((layout.gpus, replicas))
-                rentals.append(_Rental(offer, found, layout.gpus, replicas, usd_per_hour))
                 most = [capacity(found[-1].design, mean, tpot_s)[0] for mean in means[:served]]
-                busy = np.divide(rates_per_s[:served], most) / replicas
-                loads.append([*busy, *[math.inf] * (count - served)])
+                for rental in _rentals(found):
+                    rentals.append(rental)
+                    busy = np.divide(rates_per_s[:served], most) / rental.replicas
+                    loads.append([*busy, *[math.inf] * (count - served)])
         return rentals, np.array(loads)
 
     def run(self, single: PlanOption | None, progress: Progress) -> GpuMix | None:
@@ -238,11 +246,12 @@ class MixSearch:
                 self._settings.scenario,
                 deployment=replace(rental.candidates[0].deployment, replicas=replicas),
                 traffic=self._traffic,
-                price=rental.offer.price,
+                price=rental.price,
             )
-            services.append(
-                Service(f"{rental.offer.device.id}-tp{rental.gpus}", scenario, takes=takes)
-            )
+            name = f"{rental.offer.device.id}-tp{rental.gpus}"
+            if any(service.name == name for service in services):
+                name += f"-{len(services) + 1}"
+            services.append(Service(name, scenario, takes=takes))
         fleet = Fleet(tuple(services))
         run = run_fleet(fleet)
         members = []
@@ -252,14 +261,16 @@ class MixSearch:
             rental = self._rentals[assignment.row]
             config = rental.candidates[0].design.config
             deployment = service.scenario.deployment
+            rented = Rental(rental.price, rental.units * assignment.replicas // rental.replicas)
             member = _member(
                 result,
+                **billed(rented),
                 gpus=rental.gpus * result.replicas,
-                usd_per_hour=round(rental.usd_per_hour * assignment.replicas / rental.replicas, 6),
+                usd_per_hour=rented.usd_per_hour,
                 request_share=result.requests / self._workload.measured_count,
                 takes=list(map(list, assignment.takes)),
                 command=serve_command(config, deployment, self._workload.traits, None),
-                launch_notes=launch_notes(config, deployment),
+                launch_notes=[*setup_notes(config.device), *launch_notes(config, deployment)],
                 context=config.context,
                 model_context=config.architecture.context,
             )
@@ -272,7 +283,26 @@ class MixSearch:
         )
 
 
+def _rentals(candidates: list[Candidate]) -> list[_Rental]:
+    """Lists the units in which one layout is worth renting: those that smaller ones do not beat.
+
+    A fleet fills an instance's GPUs, so an instance must have the host for that.
+    """
+    offer, gpus = candidates[0].layout.offer, candidates[0].layout.gpus
+    found: list[_Rental] = []
+    for price in sorted(offer.prices, key=lambda each: (each.gpus, each.usd_per_hour)):
+        replicas = max(price.gpus // gpus, 1)
+        if price.instance and any(each.layout.held_by(price) < replicas for each in candidates):
+            continue
+        units = whole_nodes(price.gpus, (gpus, replicas))
+        rental = _Rental(offer, list(candidates), gpus, replicas, price, units)
+        smaller = (math.ceil(replicas / each.replicas) * each.usd_per_hour for each in found)
+        if rental.usd_per_hour < min(smaller, default=math.inf) - 1e-3:
+            found.append(rental)
+    return found
+
+
 def _member(result: object, **given: Any) -> MixMember:
     """Makes a member from `given`, and takes its other fields from a simulation's result."""
     values = vars(result) | given
-    return MixMember(**{field.name: values[field.name] for field in fields(MixMember)})
+    return MixMember(**{f.name: values[f.name] for f in fields(MixMember) if f.name in values})

@@ -19,6 +19,7 @@ from ...estimators.serving.confidence import Sensitivity, ServingConfidence
 from ...models.base.ops import Floats
 from ...sim.serving.design import Design
 from ..space.candidates import Candidate
+from ..space.search_space import usd_per_hour_of
 from ..trials.loads import Load
 from ..trials.trial import percentile_ms
 from .brackets import Size
@@ -162,8 +163,8 @@ class Outlook:
             return np.asarray(found)
         if len({pool.layout.offer.name for pool in self.candidate.pools}) > 1:
             return self._whole_gpus(found) * (self.sized.usd_per_hour or 0) / self.sized.gpus
-        nodes = np.ceil(self._whole_gpus(found) / price.gpus)
-        return np.asarray(nodes * price.usd_per_hour)
+        is_split = bool(self.candidate.prefill)
+        return usd_per_hour_of(self.candidate.layout, self._whole_gpus(found), is_split)
 
     def _log_need(self, chance: float) -> float:
         return float(np.interp(quantile(chance), *self._curve))

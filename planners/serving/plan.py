@@ -74,6 +74,8 @@ def plan_serving(
     engine = load_engine(scenario.deployment.engine, scenario.deployment.engine_version)
     record = make_record(settings.calibration, engine, seed=scenario.seed)
     warnings = [*settings.model.caveats, *workload.notes, *question.warnings]
+    if not question.is_priced and not question.finds_max_rate:
+        warnings.append("No price is known, so the fewest GPUs come first. Give one with --prices.")
     return Plan(
         model=settings.model.name,
         traffic=_traffic_text(question),
@@ -100,7 +102,7 @@ def best_size(
 ) -> Size | None:
     """Returns the confirmed size of the best design alone, or None if none meets the targets.
 
-    It must score under `under`, which is dollars an hour, or else minus the requests a second.
+    It must score under `under`, which is a `Size.cost`, or else minus the requests a second.
     `among` narrows the search to some of the question's candidates.
     """
     found = question.screened.candidates if among is None else among
@@ -118,6 +120,10 @@ def _check(question: Question, mix: bool) -> None:
         raise InputError(
             "--mix splits a rate among GPU types, with no spares. Give --rate, and drop "
             "--concurrency and --spare."
+        )
+    if mix and not question.is_priced:
+        raise InputError(
+            "--mix compares prices, and these GPUs have none. Give them with --prices."
         )
     if mix and not load.workload.rate_per_s:
         raise InputError("--mix needs a rate, and these requests all arrive at once. Drop it.")
@@ -211,7 +217,8 @@ def with_frontier(plan: Plan, question: Question, progress: Progress) -> Plan:
     """Adds the Pareto frontier: from tight targets to loose, each option that beats all before."""
 
     def score(option: PlanOption) -> float:
-        return -option.request_rate_per_s if plan.ranked_by == "rate" else option.usd_per_hour or 0
+        is_rate = plan.ranked_by == "rate"
+        return -option.request_rate_per_s if is_rate else option._outlook.sized.cost
 
     scenario = question.scenario
     frontier: list[PlanOption] = []

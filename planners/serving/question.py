@@ -8,12 +8,14 @@ from typing import Self
 from ...models.base.errors import InputError, flag
 from ...models.base.settings import with_options
 from ...models.checkpoints.catalogue import load_model
+from ...models.hardware.mig import check_not_sliced
 from ...models.records.calibration import load_calibration
 from ...models.scenarios.serving import Scenario
 from ...models.serving.engines import load_engine
 from ...sim.serving.design_point import TrafficShape
 from ..engines.refusals import check_launchable
-from ..screen.screening import Screen, Screened
+from ..screen.screening import Dropped, Screen, Screened
+from ..space.candidates import rentable
 from ..space.engine_settings import EngineSettings, needed_context
 from ..space.replicas import ReplicaPricer
 from ..space.search_space import GpuOffer, Layout, SearchSpace
@@ -55,9 +57,11 @@ class Question:
         calibration = load_calibration(scenario.calibration)
         model.require_decoder()
         check_launchable(model, scenario.deployment)
+        engine = load_engine(scenario.deployment.engine, scenario.deployment.engine_version)
+        if (degrees := space.degrees.as_run_by(engine)) != space.degrees:
+            space = replace(space, degrees=degrees)
         space.degrees.check(model)
         offers = space.offers() if offers is None else offers
-        engine = load_engine(scenario.deployment.engine, scenario.deployment.engine_version)
         sized = with_options(
             scenario, replicas=space.spare + 1, spare=space.spare, engine_version=engine.version
         )
@@ -72,6 +76,7 @@ class Question:
             else GeneratedLoad(sized, finds_max_rate, source)
         )
         context, warnings = needed_context(model, sized, load.workload)
+        warnings += space.price_list.notes
         shape = TrafficShape(sized, load.source)
         settings = EngineSettings(model, calibration, sized, load.workload, context, shape)
         return cls(scenario, space, offers, load, settings, warnings)
@@ -102,6 +107,11 @@ class Question:
         return _finds_max_rate(self.scenario, self.space)
 
     @property
+    def is_priced(self) -> bool:
+        """Whether any GPU has a price. If none has, the fewest GPUs count as the cheapest."""
+        return any(offer.price for offer in self.offers)
+
+    @property
     def mean_lengths(self) -> tuple[float, float]:
         """The mean tokens of a prompt and of an answer."""
         workload = self.load.workload
@@ -126,6 +136,11 @@ class Question:
         if not layouts and not all(map(self.unavailable, self.offers)):
             degrees = self.space.degrees._asdict().items()
             named = " ".join(f"{flag(name)} {min(own)}" for name, own in degrees if own)
+            for offer in self.offers:
+                check_not_sliced(
+                    offer.device,
+                    min(self.space.degrees.tp or [1]) * min(self.space.degrees.pp or [1]),
+                )
             raise InputError(
                 f"{named} takes more GPUs than --gpus, --available or one rented instance allows. "
                 "Lower it."
@@ -136,12 +151,8 @@ class Question:
         """Says why a GPU type is not searched at all, or returns ""."""
         if offer.available_gpus is not None and offer.available_gpus <= self.space.spare:
             return f"has only {offer.available_gpus} available"
-        if offer.price or self.finds_max_rate:
+        if offer.price or self.finds_max_rate or not self.is_priced:
             return ""
-        if len(self.offers) == 1:
-            raise InputError(
-                f"{offer.device.id} has no price. Give one in a CSV file, with --prices."
-            )
         return "has no price; give one with --prices"
 
     @cached_property
@@ -151,7 +162,20 @@ class Question:
 
     def screen(self, layouts: Sequence[Layout]) -> Screened:
         """Screens only these layouts."""
-        return Screen(self.settings, self.space, self.pricer, self._rate_per_s).run(layouts)
+        screened = Screen(self.settings, self.space, self.pricer, self._rate_per_s).run(layouts)
+        if any(offer.instances for offer in self.offers):
+            every, screened.candidates = screened.candidates, rentable(screened.candidates)
+            kept = {each.layout.key for each in screened.candidates}
+            lost = {each.layout.key: each for each in every[::-1] if each.layout.key not in kept}
+            screened.dropped += [
+                Dropped(each.layout, each.lacks_instance) for each in lost.values()
+            ]
+            screened.unloaded_s = {
+                pool: own
+                for pool, own in screened.unloaded_s.items()
+                if pool.layout.key not in lost
+            }
+        return screened
 
     @property
     def _rate_per_s(self) -> float | None:
@@ -172,7 +196,7 @@ def _finds_max_rate(scenario: Scenario, space: SearchSpace) -> bool:
 
 
 def _names_offers(space: SearchSpace) -> object:
-    return space.gpu_names, space.available, space.prices
+    return space.gpu_names, space.available, space.prices, space.clouds, space.spot
 
 
 def _requests_of(scenario: Scenario) -> object:

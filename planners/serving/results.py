@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Self
 
 from ...estimators.intervals import Certainty
+from ...models.hardware.bills import Billed
 from ...models.llm.blocks import ParallelConfig
 from ...models.records.results import Record, Result
 from ...sim.metrics.results import Latency, PoolSummary, Simulation
@@ -94,7 +95,7 @@ class OutOfReach:
 
 
 @dataclass(frozen=True)
-class MixMember:
+class MixMember(Billed):
     """The replicas of one layout in a mix of GPU types."""
 
     gpu: str
@@ -144,7 +145,7 @@ class Measurement:
 
 
 @dataclass(frozen=True)
-class CurvePoint:
+class CurvePoint(Billed):
     """A deployment under a closed loop. None tried on its GPU type beats it in speed and cost."""
 
     gpu: str
@@ -170,7 +171,7 @@ class CurvePoint:
 
 
 @dataclass(frozen=True)
-class Saving:
+class Saving(Billed):
     """A change to the question, and the better deployment that the search then confirmed."""
 
     change: str  # It is fp8_weights, fp8_kv_cache, speculation or looser_targets.
@@ -184,7 +185,7 @@ class Saving:
 
 
 @dataclass(frozen=True)
-class BreakEven:
+class BreakEven(Billed):
     """The load from which renting GPUs costs less than a hosted API does."""
 
     api_usd_per_million_input_tokens: float
@@ -197,6 +198,45 @@ class BreakEven:
     usd_per_hour: float | None
     smallest_usd_per_hour: float  # No deployment that meets the targets costs less.
     is_capped: bool  # Only loads that --gpus and --available allow were compared.
+
+
+@dataclass(frozen=True)
+class CloudBill(Billed):
+    """What the first option's deployment costs at a cloud, on its cheapest instances there."""
+
+    usd_per_hour: float
+
+
+@dataclass(frozen=True)
+class Period:
+    """One hour of a load curve, and the smallest deployment that meets the targets in it."""
+
+    hour: int  # It counts from the start of the curve or of the trace.
+    request_rate_per_s: float  # This is a curve's highest in the hour, or a trace's mean.
+    replicas: int  # Spares are included.
+    prefill_replicas: int
+    gpus: int
+    rented_gpus: int
+
+
+@dataclass(frozen=True)
+class Reservation(Billed):
+    """How much of the option with the cheapest day to reserve, and how much to rent on demand as the load rises.
+
+    Its `instances` are those of the busiest hour.
+    """
+
+    discount: float  # in percent
+    option: int  # This is its place among the plan's options, from 0.
+    gpu: str
+    reserved_gpus: int
+    on_demand_gpus: int  # These are the further ones in the busiest hour.
+    reserved_instances: int | None
+    usd_per_day: float
+    all_reserved_usd_per_day: float
+    all_on_demand_usd_per_day: float  # Each hour rents only what it needs.
+    load: str  # It is trace, levels, or day for the assumed working day.
+    periods: list[Period]
 
 
 @dataclass(frozen=True)
@@ -223,6 +263,8 @@ class Plan(Result):
     curve: list[CurvePoint] | None = None  # It answers a question with no load and no target.
     savings: list[Saving] | None = None  # It is None if they were not looked for.
     break_even: BreakEven | None = None
+    reservation: Reservation | None = None
+    other_clouds: list[CloudBill] | None = None  # It is None at the user's own prices for GPUs.
     # It finds the curve of a plan that has options, which only a plot needs.
     _find_curve: Callable[[], list[CurvePoint]] | None = field(
         default=None, repr=False, compare=False

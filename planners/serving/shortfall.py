@@ -6,6 +6,7 @@ from math import inf
 from typing import NamedTuple
 
 from ...models.base.units import duration, plural
+from ...models.hardware.mig import is_slice
 from ...models.llm.blocks import ParallelConfig
 from ...models.scenarios.serving import TARGET_NAMES, Targets
 from ..space.candidates import Candidate, Pool
@@ -83,7 +84,11 @@ def _larger_replicas(question: Question, largest: Layout) -> str:
     """Names what keeps a replica from having more GPUs."""
     space = question.space
     offer = largest.offer
-    if offer.price and 1 < offer.price.gpus < offer.device.gpus_per_node:
+    if is_slice(offer.device):
+        return "Name a larger MIG profile"
+    if largest.gpus >= offer.linked_gpus:
+        return f"Name a --cloud whose instances have more than {plural(largest.gpus, 'GPU')}"
+    if offer.price and not offer.instances and 1 < offer.price.gpus < offer.device.gpus_per_node:
         return f"Give the price of an instance with more than {offer.price.gpus} GPUs"
     caps = {
         "--gpus": space.gpus,

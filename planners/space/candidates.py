@@ -1,15 +1,21 @@
 """The designs that a search chooses among. Each is completed only if it is to be simulated."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from ...estimators.memory.host import replica_needs
+from ...models.base.settings import with_options
+from ...models.base.units import GIB
+from ...models.hardware.bills import HOST_SHARE, host_bytes, no_room
+from ...models.hardware.mig import is_slice
 from ...models.serving.deployment import Deployment
 from ...models.serving.engines import SchedulerConfig
 from ...sim.serving.design import Design, make_design
 from ...sim.serving.design_point import Reliability
 from .replicas import SMALLEST_MEASURED_BUDGET, PricedReplica
-from .search_space import Layout
+from .search_space import Layout, rentals
 
 _MOST_OVERSIZING = 50  # A search gives up at this many times the screen's replicas.
 _CLEARLY_MORE = 1.25  # Rates for each GPU are compared in steps of this factor.
@@ -25,10 +31,13 @@ class Pool:
     replicas: float  # The load should need this many. It is not rounded.
     slowness: float = 0  # Its worst latency on an idle replica should be this share of the target.
 
-    @property
+    @cached_property
     def layout(self) -> Layout:
-        """The GPU type and the degrees of parallelism."""
-        return self.replica.layout
+        """The GPU type and the degrees of parallelism, and what it needs of any instance."""
+        layout = self.replica.layout
+        if not layout.offer.instances:
+            return layout
+        return layout._replace(host_needs=replica_needs(self.replica.config))
 
     @property
     def is_paced(self) -> bool:
@@ -42,6 +51,8 @@ class Pool:
     def completed(self, deployment: Deployment) -> Deployment:
         """Gives a deployment these limits. One that stays is left to the engine's default."""
         own = self.replica.config.limits
+        if is_slice(self.layout.offer.device):  # Its engine may go by the whole GPU's memory.
+            return self.replica.settings.completed(deployment, *self.limits)
         changes = (None if new == old else new for new, old in zip(self.limits, own, strict=True))
         return self.replica.settings.completed(deployment, *changes)
 
@@ -58,10 +69,38 @@ class Candidate:
     has_host_cache: bool = False
     is_dominated: bool = False  # Its layout has a candidate with fewer bits or a host cache.
 
-    @property
+    @cached_property
     def layout(self) -> Layout:
-        """The layout of the main pool."""
-        return self.main.layout
+        """The layout of the main pool, whose needs include any host cache."""
+        layout = self.main.layout
+        if not (self.has_host_cache and (needs := layout.host_needs)):
+            return layout
+        offloaded_bytes = needs.offloaded_bytes + self.host_cache_gib * GIB
+        return layout._replace(host_needs=needs._replace(offloaded_bytes=offloaded_bytes))
+
+    @cached_property
+    def host_cache_gib(self) -> float:
+        """A replica's host cache: the usual size, or what its cheapest instance has left."""
+        replica = self.main.replica
+        usual = replica.settings.with_host_cache(replica.deployment)
+        usual_gib = usual.mechanisms.cache.kv_offload_gib or 0
+        layout = self.main.layout
+        if not (able := list(filter(layout.held_by, layout.offer.instances))):
+            return usual_gib
+        price = min(able, key=lambda each: each.usd_per_hour / layout.held_by(each))
+        share_bytes = host_bytes(price, layout.offer.device) / layout.held_by(price)
+        left_gib = math.floor((share_bytes - layout.needs.host_bytes) * HOST_SHARE / GIB - 1e-6)
+        return min(usual_gib, float(max(left_gib, 1)))
+
+    @property
+    def lacks_instance(self) -> str:
+        """Says why no instance holds one replica of each pool, or is ""."""
+        offer = self.layout.offer
+        pools = [(self.layout, 1), *((pool.layout, 1) for pool in self.pools[1:])]
+        if not offer.instances or all(rentals(*pools)):
+            return ""
+        needs = [(layout.needs, replicas) for layout, replicas in pools]
+        return f"fits no instance: {no_room(offer.instances, offer.device, needs)}"
 
     @property
     def pools(self) -> list[Pool]:
@@ -119,7 +158,7 @@ class Candidate:
         settings = self.main.replica.settings
         deployment = self.main.replica.deployment
         if self.has_host_cache:
-            deployment = settings.with_host_cache(deployment)
+            deployment = with_options(deployment, kv_offload_gib=self.host_cache_gib)
         deployment = self.main.completed(deployment)
         if self.prefill:
             deployment = settings.with_prefill_pool(deployment, self.prefill.replica.deployment)
@@ -148,3 +187,23 @@ class Candidate:
     def design(self) -> Design:
         """Its design, with the constants of the plan's confidence."""
         return self.reliability.design_at(self.main.replica.settings.scenario.chance)
+
+
+def rentable(candidates: Sequence[Candidate]) -> list[Candidate]:
+    """Keeps those that some instance holds.
+
+    A host cache no longer dominates its absence where it crowds replicas out of an instance.
+    """
+
+    def is_crowded(cached: Candidate) -> bool:
+        prices = cached.layout.offer.instances
+        return any(cached.layout.held_by(e) < cached.main.layout.held_by(e) for e in prices)
+
+    crowded = {
+        c.main for c in candidates if c.has_host_cache and not c.is_dominated and is_crowded(c)
+    }
+    return [
+        replace(each, is_dominated=False) if each.main in crowded else each
+        for each in candidates
+        if not each.lacks_instance
+    ]

@@ -3,11 +3,23 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
+
 from ...models.base.errors import InputError, check_range
+from ...models.base.ops import Floats
 from ...models.files import StrPath
+from ...models.hardware.bills import (
+    Rental,
+    ReplicaNeeds,
+    cheapest_rental,
+    is_whole_node,
+    replicas_held,
+)
 from ...models.hardware.devices import Device, catalogue, load_device
+from ...models.hardware.mig import is_slice
 from ...models.hardware.prices import Price, PriceList
 from ...models.llm.architecture import Architecture
 from ...models.llm.blocks import ParallelConfig
@@ -22,8 +34,23 @@ class GpuOffer(NamedTuple):
 
     name: str
     device: Device
-    price: Price | None
+    price: Price | None  # Among instances, it is the lowest for a GPU.
     available_gpus: int | None
+    instances: tuple[Price, ...] = ()  # These are the types to choose among, if any are rented.
+
+    @property
+    def prices(self) -> tuple[Price, ...]:
+        """Every way to rent it."""
+        return self.instances or ((self.price,) if self.price else ())
+
+    @property
+    def linked_gpus(self) -> float:
+        """The most GPUs that can work together, in a replica or as separate pools."""
+        if is_slice(self.device):
+            return 1
+        if not self.instances or any(is_whole_node(each, self.device) for each in self.instances):
+            return math.inf
+        return min(max(each.gpus for each in self.instances), self.device.gpus_per_node)
 
 
 class Layout(NamedTuple):
@@ -31,6 +58,7 @@ class Layout(NamedTuple):
 
     offer: GpuOffer
     parallel: ParallelConfig
+    host_needs: ReplicaNeeds | None = None  # A candidate's layout has them, if it rents instances.
 
     @property
     def gpus(self) -> int:
@@ -42,22 +70,61 @@ class Layout(NamedTuple):
         """The GPU's id and the degrees of parallelism."""
         return self.offer.device.id, self.parallel
 
+    @property
+    def needs(self) -> ReplicaNeeds:
+        """What one replica takes of its machines."""
+        return self.host_needs or ReplicaNeeds(self.gpus)
 
-def _by_type(*pools: tuple[Layout, int]) -> Iterator[tuple[Price | None, list[tuple[int, int]]]]:
+    def held_by(self, price: Price) -> float:
+        """Returns the replicas that one instance holds."""
+        return replicas_held(price, self.offer.device, self.needs)
+
+
+def _by_type(
+    *pools: tuple[Layout, int],
+) -> Iterator[tuple[GpuOffer, list[tuple[ReplicaNeeds, int]]]]:
     """Groups pools by their GPU type, since those of one type may share rented nodes."""
-    for name, price in {each.offer.name: each.offer.price for each, _ in pools}.items():
-        yield price, [(each.gpus, replicas) for each, replicas in pools if each.offer.name == name]
+    for name, offer in {each.offer.name: each.offer for each, _ in pools}.items():
+        yield offer, [(each.needs, replicas) for each, replicas in pools if each.offer.name == name]
+
+
+def rentals(*pools: tuple[Layout, int]) -> list[Rental | None]:
+    """Returns the cheapest rental of each GPU type, for pools given as a layout and its replicas.
+
+    It is None where a GPU has no price, or none of its instances holds the pools.
+    """
+    return [cheapest_rental(offer.prices, offer.device, own) for offer, own in _by_type(*pools)]
 
 
 def pools_usd_per_hour(*pools: tuple[Layout, int]) -> float | None:
-    """Prices pools, each given as a layout and its replicas, unless a GPU has no price."""
-    costs = [price.total_usd_per_hour(*own) if price else 0 for price, own in _by_type(*pools)]
+    """Prices such pools, unless some cannot be rented."""
+    costs = [rental.usd_per_hour if rental else 0 for rental in rentals(*pools)]
     return round(sum(costs), 6) if all(costs) else None
 
 
 def rented_gpus(*pools: tuple[Layout, int]) -> int:
     """Counts the GPUs that such pools pay for, which may be those of whole nodes."""
-    return sum((price or Price(1)).rented_gpus(*own) for price, own in _by_type(*pools))
+    used = (sum(needs.gpus * replicas for needs, replicas in own) for _, own in _by_type(*pools))
+    return sum(
+        each.gpus if each else gpus for each, gpus in zip(rentals(*pools), used, strict=True)
+    )
+
+
+def usd_per_hour_of(layout: Layout, gpus: Floats, is_split: bool) -> Floats:
+    """Estimates the rent of many sizes at once, each given as its GPUs. It is infinite with none.
+
+    `is_split` says that the GPUs are two pools, which need a link between them.
+    """
+    offer = layout.offer
+    least = np.full(np.shape(gpus), np.inf)
+    for price in offer.prices:
+        usable = layout.held_by(price) * layout.gpus if price.instance else price.gpus
+        if usable:
+            units = np.ceil(gpus / usable - 1e-9)
+            if is_split and price.instance and not is_whole_node(price, offer.device):
+                units = np.where(units > 1, np.inf, units)
+            least = np.minimum(least, units * price.usd_per_hour)
+    return least
 
 
 @dataclass(frozen=True)
@@ -73,18 +140,28 @@ class SearchSpace:
     disaggregate: bool
     try_fp8: bool
     choose_router: bool  # The user named no router.
+    clouds: Sequence[str] = ()
+    spot: bool = False
 
     def __post_init__(self) -> None:
         check_range("gpus", self.gpus, 1, 100_000)
         check_range("spare", self.spare, 0, 1000)
 
+    @cached_property
+    def price_list(self) -> PriceList:
+        """The prices, or the instances, that the user asked for."""
+        names = (name for name in (*self.gpu_names, *self.available) if name != "all")
+        own_devices = tuple(load_device(name).id for name in names)
+        return PriceList(self.prices, own_devices, self.clouds, self.spot)
+
     def offers(self) -> list[GpuOffer]:
-        """Loads the GPUs that `--gpu` names. With none, it takes the catalogue's usual choices."""
+        """Loads the GPUs that `--gpu` names: by default the clouds', or else the usual choices."""
         known = catalogue()
-        usual = [device.id for device in known.values() if device.plan_default]
+        price_list = self.price_list
+        usual = price_list.gpus or [device.id for device in known.values() if device.plan_default]
         devices: dict[str, tuple[str, Device]] = {}
         for given in self.gpu_names or [*usual, *self.available]:
-            for name in known if given == "all" else [given]:
+            for name in (price_list.gpus or known) if given == "all" else [given]:
                 device = load_device(name)
                 entry = device.id if known.get(device.id) == device else name, device
                 if devices.setdefault(device.id, entry)[1] != device:
@@ -98,9 +175,14 @@ class SearchSpace:
                 raise InputError(
                     f"--available names {name}, which no --gpu does. Add --gpu {name}."
                 )
-        price_list = PriceList(self.prices, tuple(devices))
         return [
-            GpuOffer(name, device, price_list.of(device), stock.get(device.id))
+            GpuOffer(
+                name,
+                device,
+                price_list.of(device),
+                stock.get(device.id),
+                price_list.choices(device) if price_list.instances else (),
+            )
             for name, device in devices.values()
         ]
 
@@ -112,8 +194,13 @@ class SearchSpace:
             raise InputError(
                 f"--spare {self.spare} leaves none of --gpus {gpus} running. Lower it."
             )
-        if offer.price and 1 < offer.price.gpus < offer.device.gpus_per_node:
-            # Such an instance is a part of a node, with no fast link to another instance.
+        replica_gpus = min(replica_gpus, offer.linked_gpus)
+        if (
+            offer.price
+            and not offer.instances
+            and 1 < offer.price.gpus < offer.device.gpus_per_node
+        ):
+            # Such a rental is a part of a node, with no fast link to another.
             replica_gpus = min(replica_gpus, offer.price.gpus)
         rules = LayoutRules(model, offer.device, self.degrees, needed_bytes)
         return [Layout(offer, parallel) for parallel in rules.layouts(replica_gpus)]
@@ -124,7 +211,10 @@ class SearchSpace:
 
     def most_replicas(self, layout: Layout, *others: tuple[Layout, int]) -> int:
         """Returns how many replicas of a layout can run beside other pools, not counting spares."""
-        gpus = (self.gpus or _ANY_GPUS) - sum(other.gpus * count for other, count in others)
+        gpus = self.gpus or _ANY_GPUS
+        for other, _ in others:
+            gpus = int(min(gpus, layout.offer.linked_gpus, other.offer.linked_gpus))
+        gpus -= sum(other.gpus * count for other, count in others)
         stock = {layout.offer.name: layout.offer.available_gpus or _ANY_GPUS}
         for other, count in others:
             left = stock.get(other.offer.name, other.offer.available_gpus or _ANY_GPUS)
@@ -138,9 +228,11 @@ class SearchSpace:
         """Whether a prefill pool may have another GPU type than its decode pool.
 
         Both must stand on one network. The catalogue's types are rented from different clouds, so
-        only a user who names them can say that they do.
+        only a user who names them can say that they do. A cloud's fast network joins only
+        instances of one type.
         """
-        return bool(self.gpu_names) and "all" not in self.gpu_names
+        is_named = bool(self.gpu_names) and "all" not in self.gpu_names
+        return is_named and not self.price_list.instances
 
     def precisions(self, model: Architecture, deployment: Deployment) -> list[Deployment]:
         """Lists the deployment in each precision to try, from the most accurate to the least."""

@@ -1,6 +1,7 @@
 """How to train a model on these GPUs, or else what must change."""
 
-from dataclasses import asdict
+from collections.abc import Sequence
+from dataclasses import asdict, replace
 
 from ...estimators.training.step_builder import StepPlanner
 from ...models.base.errors import InputError, check_range, flag
@@ -8,6 +9,8 @@ from ...models.base.settings import build
 from ...models.base.units import MOST_TOKENS, duration
 from ...models.checkpoints.catalogue import load_model
 from ...models.files import StrPath
+from ...models.hardware.bills import Rental, ReplicaNeeds, rent
+from ...models.hardware.devices import load_device
 from ...models.hardware.prices import PriceList
 from ...models.llm.architecture import Architecture
 from ...models.records.calibration import load_calibration
@@ -18,6 +21,7 @@ from ...models.training.cluster import MAX_GPUS
 from ...models.training.defaults import Options
 from ...models.training.job import MAX_MICRO_BATCH, Training
 from ...models.training.stages import check_stages
+from .instances import cheapest_choice, instance_offers
 from .layouts import Layout
 from .refusals import refuse
 from .remedies import lossy_plans, more_host_memory, remedies, shortfall
@@ -28,11 +32,11 @@ _DISTINCT = ("tp", "pp", "cp", "ep", "zero", "offload")  # listed options differ
 _MAX_USUAL_STEP_TOKENS = 2**28  # beyond this, --global-batch was probably given in tokens
 
 
-def _check_question(values: Options) -> None:
+def _check_question(values: Options, has_instances: bool) -> None:
     """Refuse a question that lacks a size, or has one on which the search would not end."""
     arguments = as_arguments(values)
     for key in ("gpu", "gpus", "seq_len", "global_batch"):
-        if key not in arguments:
+        if key not in arguments and not (key == "gpu" and has_instances):
             raise InputError(
                 f"{flag(key)} is not given. Add --gpu, --gpus, --seq-len and --global-batch."
             )
@@ -55,23 +59,53 @@ def _warnings(model: Architecture, values: Options) -> list[str]:
 
 
 def plan_training(
-    values: Options, top: int, try_lossy: bool, prices: StrPath | None
+    values: Options,
+    top: int,
+    try_lossy: bool,
+    prices: StrPath | None,
+    clouds: Sequence[str] = (),
+    spot: bool = False,
 ) -> TrainingPlan:
     """Return the `top` fastest layouts that start and fit, or what would make one fit.
 
-    With `try_lossy`, a job that does not fit may be changed in what it learns, as by QLoRA.
+    With `try_lossy`, a job that does not fit may be changed in what it learns, as by QLoRA. Where
+    whole instances are rented, the layouts are those on the type whose step costs least.
     """
-    _check_question(values)
+    own_devices = tuple(
+        load_device(values[key]).id for key in ("gpu", "other_gpu") if key in values
+    )
+    price_list = PriceList(prices, own_devices, clouds, spot)
+    _check_question(values, bool(price_list.instances))
     check_range("top", top, 1, MAX_SIMULATED)
     model = load_model(values["model"])
     campaign = build(Campaign, values)
     calibration = load_calibration(values.get("calibration"))
-    search = Search(StepPlanner(model, calibration), values)
+    planner = StepPlanner(model, calibration)
     check_stages(model, build(Training, {**values, "virtual_stages": 1, "stage_layers": ()}))
-    if not search.starts():
-        refuse(search)
-    found = search.fastest()
-    warnings = _warnings(model, values)
+    rentals: list[Rental | None]
+    if offers := instance_offers(values, price_list):
+        offer, search, found = cheapest_choice(planner, values, offers)
+        rentals = [offer.rental]
+        price = offer.rental.price
+        as_sold = replace(price, gpus=price.gpus // values.get("split_gpu", 1))
+        values = {**values, "gpu": offer.gpu, "price": as_sold}
+    else:
+        search = Search(planner, values)
+        if not search.starts():
+            refuse(search)
+        found = search.fastest()
+        recorded = (values.get("price"), None)
+        rentals = [
+            rent(price_list, nodes.device, [(ReplicaNeeds(1), nodes.gpus)], price)
+            for nodes, price in zip(search.node_groups, recorded, strict=False)
+        ]
+    warnings = [*_warnings(model, values), *price_list.notes]
+    if offers and offer.rental.units > 1 and "network_gb_s" not in values:
+        gb_s = search.node_groups[0].network_bytes_per_s / 1e9
+        warnings.append(
+            f"The price list does not give the network between instances, and {gb_s:g} GB/s for "
+            "each GPU is assumed. Give your own with --network-gb-s."
+        )
     changes = []
     if found and (faster := more_host_memory(search, found[0])):
         changes.append(faster)
@@ -84,9 +118,7 @@ def plan_training(
         lossy, found = next(lossy_plans(search), ({}, []))
 
     devices = [nodes.device for nodes in search.node_groups]
-    price_list = PriceList(prices, tuple(device.id for device in devices))
-    node_prices = list(map(price_list.of, devices))
-    record = make_record(calibration, price=node_prices[0])
+    record = make_record(calibration, price=rentals[0].price if rentals[0] else None)
     # Later entries replace earlier ones, so the fastest of each kind stays.
     distinct = {tuple(getattr(each.job, key) for key in _DISTINCT): each for each in found[::-1]}
     options = []
@@ -95,7 +127,7 @@ def plan_training(
         chosen = {key: getattr(job, key) for key in (*Layout._fields, "framework")}
         settled = {**values, **job.given(), **chosen, "shard_group": job.zero_group_size}
         scenario = training_toml(settled, asdict(record))
-        options.append(describe(candidate, search.node_groups, node_prices, campaign, scenario))
+        options.append(describe(candidate, search.node_groups, rentals, campaign, scenario))
     return TrainingPlan(
         model=model.name,
         gpu=devices[0].id,
@@ -111,4 +143,5 @@ def plan_training(
         sensitivity=None,
         warnings=warnings,
         record=record,
+        _values=values,
     )

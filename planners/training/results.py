@@ -9,13 +9,14 @@ from ...estimators.kernel.constants import power_shares
 from ...estimators.training.campaign import SteadyState, WholeRun, whole_run
 from ...estimators.training.confidence import training_certainty
 from ...estimators.training.tasks import SPENT_ON
+from ...models.hardware.bills import Billed, Rental, billed
 from ...models.hardware.edits import RoofSensitivity
-from ...models.hardware.prices import Price
 from ...models.hardware.tiers import port_bytes_per_s
 from ...models.llm.architecture import Architecture
 from ...models.records.results import Record, Result
 from ...models.training.campaign import Campaign
 from ...models.training.cluster import NodeGroup
+from ...models.training.defaults import Options
 from ...models.training.job import Training
 from ...models.training.passes import sequence_flops
 from ...models.training.rank_parameters import RankParameters
@@ -25,7 +26,7 @@ from .candidate import Candidate, Step
 
 
 @dataclass(frozen=True)
-class TrainingOption:
+class TrainingOption(Billed):
     """One layout that fits, with its step time, its memory and its framework's settings.
 
     `docs/training.md` explains each field.
@@ -103,6 +104,7 @@ class TrainingPlan(Result):
     sensitivity: list[RoofSensitivity] | None
     warnings: list[str]
     record: Record
+    _values: Options = field(repr=False, compare=False)  # the question, with any instance it chose
 
 
 def _power_w(candidate: Candidate, node_groups: tuple[NodeGroup, ...]) -> float:
@@ -132,11 +134,11 @@ def _checkpoint_bytes(model: Architecture, job: Training) -> float:
 def describe(
     candidate: Candidate,
     node_groups: tuple[NodeGroup, ...],
-    prices: list[Price | None],
+    rentals: list[Rental | None],
     campaign: Campaign,
     scenario: str,
 ) -> TrainingOption:
-    """Return a layout as `train` reports it. `prices` has an entry for each kind of node."""
+    """Return a layout as `train` reports it. `rentals` has an entry for each kind of node."""
     job = candidate.job
     model = candidate.planner.model
     device = node_groups[0].device
@@ -149,18 +151,14 @@ def describe(
 
     sequences_per_s = (job.global_batch or 0) / step.step_s
     forward, backward = sequence_flops(model, job)
-    costs = [
-        price.total_usd_per_hour((1, nodes.gpus))
-        for price, nodes in zip(prices, node_groups, strict=True)
-        if price
-    ]
+    costs = [rental.usd_per_hour for rental in rentals if rental]
     steady = SteadyState(
         gpus=job.gpus,
         nodes=sum(math.ceil(nodes.gpus / nodes.node_gpus) for nodes in node_groups),
         tokens_per_s=sequences_per_s * job.context,
         flops_per_s=sequences_per_s * (forward + (backward if job.has_backward else forward)),
         power_w=_power_w(candidate, node_groups),
-        usd_per_hour=sum(costs) if all(prices) else None,
+        usd_per_hour=sum(costs) if all(rentals) else None,
         checkpoint_bytes=_checkpoint_bytes(model, job),
         host_bytes_per_s=sum(n.gpus * port_bytes_per_s(n.device, "host") for n in node_groups),
     )
@@ -196,6 +194,7 @@ def describe(
         drive_bytes=round(candidate.tier_bytes["nvme"]),
         power_w=steady.power_w,
         usd_per_hour=steady.usd_per_hour,
+        **billed(rentals[0]),
         run=whole_run(campaign, steady) if campaign.given() else None,
         certainty=certainty,
         **settings._asdict(),

@@ -16,6 +16,7 @@ from ...models.base.errors import InputError, flag
 from ...models.base.settings import build, declared_options
 from ...models.hardware.devices import load_device
 from ...models.hardware.edits import Hardware
+from ...models.hardware.mig import check_not_sliced
 from ...models.scenarios.training import TRAINING_ALIASES
 from ...models.training.cluster import Cluster
 from ...models.training.defaults import Options, check_dtype_supported, training_job
@@ -48,6 +49,7 @@ class Search:
         self.values = values
         self.gpus: int = values["gpus"]
         device = build(Hardware, values).edited(load_device(values["gpu"]))
+        check_not_sliced(device, self.gpus)
         self.cluster = build(Cluster, {**usual_tier_sizes(values, device), **values})
         self.node_groups = self.cluster.node_groups(device, self.gpus)
         self._devices = [nodes.device for nodes in self.node_groups]

@@ -15,6 +15,7 @@ from ..formatting import (
     shares_text,
     table,
 )
+from .bills import instances_text
 from .terms import (
     TERMS,
     bottleneck,
@@ -115,6 +116,10 @@ def _facts(run: Simulation) -> Iterator[tuple[str, str]]:
     if run.usd_per_hour:
         per_million = dollars(run.usd_per_million_output_tokens)
         yield "Cost", f"${dollars(run.usd_per_hour)}/h, ${per_million} per million output tokens"
+        if run.instance:
+            yield "Instances", instances_text(run)
+        if idle := (run.instances or 0) * (run.instance_gpus or 0) - run.gpus * bool(run.instance):
+            yield "Idle", f"{idle:,} x {run.gpu}, paid for"
     else:
         yield "Cost", "no price is known; give one with --prices"
     if run.met_share is not None:

@@ -6,6 +6,7 @@ from ...estimators.training.campaign import WholeRun
 from ...models.base.units import duration, gib, plural
 from ...planners.training.results import TrainingOption, TrainingPlan
 from ..formatting import dollars, listing, paragraph, report, significant, table, titled
+from .bills import rent_sentences
 from .terms import (
     TERMS,
     certainty_text,
@@ -111,6 +112,7 @@ def _remarks(plan: TrainingPlan, best: TrainingOption) -> Iterator[str]:
         f"step, trains on {best.tokens_per_s_per_gpu:,.0f} tokens/s on each GPU, draws "
         f"{best.power_w / 1e3:,.1f} kW{cost}."
     )
+    yield from rent_sentences(best, plan.gpus)
     tiers = {
         "host memory": best.host_bytes,
         "CXL memory": best.cxl_bytes,

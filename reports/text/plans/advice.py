@@ -1,7 +1,10 @@
 """What a change to the question would save, and the load from which renting beats a hosted API."""
 
+from ....models.base.units import plural
+from ....models.hardware.bills import Billed
 from ....planners.serving.results import BreakEven, Plan, Saving
 from ...formatting import dollars, listing, paragraph, significant, titled
+from ..bills import instances_cell
 from .options import rate_text
 
 
@@ -15,7 +18,12 @@ def savings_text(plan: Plan) -> str:
 def _gain(saving: Saving) -> tuple[str, str]:
     if saving.request_rate_per_s:
         return f"{saving.share:.0%} more", f"{rate_text(saving.request_rate_per_s)} requests/s"
-    return f"{saving.share:.0%} less", f"{saving.gpus} GPUs, ${dollars(saving.usd_per_hour)}/h"
+    cost = f", ${dollars(saving.usd_per_hour)}/h" if saving.usd_per_hour else ""
+    return f"{saving.share:.0%} less", f"{plural(saving.gpus, 'GPU')}{_on(saving)}{cost}"
+
+
+def _on(bill: Billed) -> str:
+    return f" in {instances_cell(bill)}" if bill.instance else ""
 
 
 def break_even_text(plan: Plan) -> str:
@@ -43,7 +51,8 @@ def _any_load(found: BreakEven) -> str:
     if found.request_rate_per_s:
         return (
             f"Renting breaks even at a steady {significant(found.request_rate_per_s)} requests/s, "
-            f"on {found.gpus} x {found.gpu} (${dollars(found.usd_per_hour)} an hour)."
+            f"on {found.gpus} x {found.gpu}{_on(found)} "
+            f"(${dollars(found.usd_per_hour)} an hour)."
         )
     capped = " that the GPUs allowed can take" if found.is_capped else ""
     return f"The API is cheaper at any load{capped}."

@@ -14,6 +14,7 @@ from .curve import curve_headline, curve_sections
 from .launch import launch_sections
 from .mix import mix_certainty, mix_sections
 from .options import options_table, rate_text, remarks
+from .rent import clouds_text, reservation_text
 
 _FEW_TYPES = 2
 _LOSSES_OF_A_TYPE = 5
@@ -34,6 +35,8 @@ def plan_text(plan: Plan) -> str:
             paragraph(*_answer(best)),
             options_table(plan, plan.options, rank),
             paragraph(*_close_calls(plan), *remarks(best)),
+            clouds_text(plan),
+            reservation_text(plan),
             savings_text(plan),
             break_even_text(plan),
             *launch_sections(best),

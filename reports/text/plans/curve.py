@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from ....planners.serving.results import CurvePoint, Plan
 from ...formatting import dollars, lines, milliseconds, paragraph, significant, table
+from ..bills import instances_cell, price_lines
 from ..terms import confidence_text
 from .options import POOLS_KEY, layout_cells
 
@@ -27,6 +28,8 @@ def curve_sections(plan: Plan) -> Iterator[str]:
     else:
         yield lines("The cheapest deployment at each speed:", _points_table(plan, cheapest))
         yield lines("Each GPU type, at its most throughput and at its fastest:", _ends(by_type))
+    shown = plan.curve if len(by_type) <= _FEW_TYPES else cheapest
+    yield lines(*map(paragraph, price_lines(shown)))
     yield paragraph(
         _meaning(plan),
         POOLS_KEY if any(point.prefill_replicas for point in plan.curve) else "",
@@ -74,6 +77,7 @@ def _points_table(plan: Plan, points: list[CurvePoint]) -> str:
             "tokens/s/GPU": significant(point.tokens_per_s_per_gpu),
             "$/M out": dollars(point.usd_per_million_output_tokens),
             **layout_cells(point),
+            "instances": instances_cell(point),
             "users": point.concurrency,
             "p50 TTFT": milliseconds(point.ttft_ms["p50"]),
             "dtypes": _dtypes(point) if dtypes_differ else None,

@@ -6,6 +6,7 @@ from itertools import groupby
 from ....estimators.intervals import least_certain
 from ....planners.serving.results import GpuMix, MixMember
 from ...formatting import dollars, lines, paragraph, table, titled
+from ..bills import instances_cell, price_lines
 from ..terms import bottleneck, certainty_text
 from .launch import context_cap
 from .options import latency_cells
@@ -25,6 +26,7 @@ def mix_sections(mix: GpuMix, rank: str) -> Iterator[str]:
         {
             "GPUs": f"{member.gpus} x {member.gpu}",
             "TP": member.tp,
+            "instances": instances_cell(member),
             "$/hour": dollars(member.usd_per_hour),
             "requests": f"{member.request_share:.0%}",
             **latency_cells(member, rank),
@@ -34,6 +36,7 @@ def mix_sections(mix: GpuMix, rank: str) -> Iterator[str]:
     )
     saving = f", {mix.saving:.0%} less than the first option" if mix.saving else ""
     yield lines(f"The cheapest mix costs ${dollars(mix.usd_per_hour)} an hour{saving}:", members)
+    yield lines(*map(paragraph, price_lines(mix.members)))
     yield paragraph("For its least sure GPU:", mix_certainty(mix))
     for member in mix.members:
         title = f"The {member.gpu} replicas take {_routed_prompts(member)}. Start each with:"

@@ -4,8 +4,11 @@ from collections.abc import Iterator, Mapping
 from typing import cast
 
 from ....models.base.units import plural
+from ....models.hardware.edits import base_device
+from ....models.hardware.mig import is_slice
 from ....planners.serving.results import CurvePoint, MixMember, Plan, PlanOption
 from ...formatting import dollars, lines, milliseconds, number, table
+from ..bills import instances_cell, rent_sentences
 from ..serving import gpus_text
 from ..terms import bottleneck, certainty_text, layout_text
 
@@ -45,7 +48,8 @@ def options_table(plan: Plan, options: list[PlanOption], rank: str) -> str:
     for option in options:
         row: dict[str, object] = {
             **layout_cells(option),
-            "nodes": option.nodes if spans_nodes else None,
+            "instances": instances_cell(option),
+            "nodes": option.nodes if spans_nodes and not option.instance else None,
             "$/hour": dollars(option.usd_per_hour),
             "likely": _likely(option) if plan.confidence != 50 and is_by_cost else None,
             "$/M out": dollars(option.usd_per_million_output_tokens),
@@ -65,7 +69,8 @@ def options_table(plan: Plan, options: list[PlanOption], rank: str) -> str:
 def _likely(option: PlanOption) -> str:
     if not option.middle_gpus:
         return "-"
-    return f"{option.middle_gpus} (${dollars(option.middle_usd_per_hour)})"
+    usd_per_hour = option.middle_usd_per_hour
+    return f"{option.middle_gpus}" + (f" (${dollars(usd_per_hour)})" if usd_per_hour else "")
 
 
 def _extras(option: PlanOption) -> str:
@@ -92,8 +97,7 @@ def remarks(best: PlanOption) -> Iterator[str]:
     """Say what limits the first option, and what it assumes."""
     limit = bottleneck(best.bound_by)
     yield f"The first option is bound by {limit}, and draws {best.power_w:,.0f} W."
-    if best.rented_gpus > best.gpus:
-        yield f"Its price is that of whole nodes, which have {best.rented_gpus} GPUs."
+    yield from _rent(best)
     settings = cast(Mapping[str, float], best.mechanisms)
     weights_gib = settings.get("weights_offload_gib", 0) * best.tp * best.pp
     if host_gib := weights_gib + settings.get("kv_offload_gib", 0):
@@ -111,6 +115,31 @@ def remarks(best: PlanOption) -> Iterator[str]:
     if best.spare:
         yield f"Its figures are with {plural(best.spare, 'replica')} down."
     yield certainty_text(best.certainty)
+
+
+def _rent(best: PlanOption) -> Iterator[str]:
+    """Say what is paid for beyond the GPUs in use, and what is assumed of any instances."""
+    layout = best._outlook.candidate.layout
+    device = layout.offer.device
+    if is_slice(device):
+        yield f"Each {base_device(device).id} is rented whole, and holds {device.slices} of these."
+    unit = "slice" if is_slice(device) else "GPU"
+    yield from rent_sentences(best, best.gpus, unit)
+    if not (best.instance and (rental := best._outlook.sized.rental)):
+        if best.rented_gpus > best.gpus:
+            whole = "GPUs" if is_slice(device) else "nodes"
+            yield f"Its price is that of whole {whole}, which have {best.rented_gpus} {unit}s."
+        return
+    held = layout.held_by(rental.price)
+    if held < min(rental.price.gpus // layout.gpus, best.replicas):
+        yield f"An instance has the vCPUs and the memory for only {plural(int(held), 'replica')}."
+    if layout.needs.offloaded_bytes and not rental.price.host_memory_gib:
+        yield "Its host memory is not listed, and is assumed to equal that of its GPUs."
+    if rental.units > 1 and (best.prefill_replicas or best.pools[0].nodes > 1):
+        yield (
+            f"It assumes a network of {device.network_gb_s * 8:g} Gb/s for each GPU between the "
+            "instances, which the price list does not give."
+        )
 
 
 def speculation_text(mechanisms: Mapping[str, object]) -> str:
