@@ -34,6 +34,11 @@ def plan_curve(scenario: Scenario, space: SearchSpace, progress: Progress) -> Pl
     question = _closed_loop(scenario, space)
     settings = question.settings
     workload = question.load.workload
+    if workload.is_pooled:
+        raise InputError(
+            f"{settings.model.name} gives no tokens, so there is no curve of their speed. Add "
+            "--ttft, with --rate or --gpus."
+        )
     if not (workload.output_tokens > 1).any():
         raise InputError(
             "Answers of one token have no speed, so there is no curve. Raise --output-tokens, or "

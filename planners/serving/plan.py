@@ -11,6 +11,7 @@ from ...models.base.units import plural
 from ...models.records.results import make_record
 from ...models.scenarios.serving import MIDDLE_CONFIDENCE
 from ...models.serving.engines import load_engine
+from ...models.traffic.contents import TEXT
 from ..screen.screening import Screened
 from ..search import first_passing
 from ..space.candidates import Candidate
@@ -73,6 +74,8 @@ def plan_serving(
     price_dates = sorted(set(filter(None, (option.record.price_date for option in options))))
     engine = load_engine(scenario.deployment.engine, scenario.deployment.engine_version)
     record = make_record(settings.calibration, engine, seed=scenario.seed)
+    # `calibrate` reads no benchmark of images or of a pooling model.
+    advises = advises and question.load.source.contents == TEXT
     warnings = [*settings.model.caveats, *workload.notes, *question.warnings]
     if not question.is_priced and not question.finds_max_rate:
         warnings.append("No price is known, so the fewest GPUs come first. Give one with --prices.")
@@ -286,4 +289,7 @@ def _traffic_text(question: Question) -> str:
         text += f" from {plural(workload.concurrency, 'client')}"
     elif workload.rate_per_s and not question.finds_max_rate:
         text += f" at {workload.rate_per_s:,.4g}/s"
-    return f"{text}, mean {inputs:,.0f} tokens in and {outputs:,.0f} out"
+    text += f", mean {inputs:,.0f} tokens in"
+    if image_tokens := question.load.source.contents.image_tokens:
+        text += f" ({image_tokens:,} of them for images)"
+    return f"{text} and {outputs:,.0f} out" if outputs else text

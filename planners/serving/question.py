@@ -12,6 +12,7 @@ from ...models.hardware.mig import check_not_sliced
 from ...models.records.calibration import load_calibration
 from ...models.scenarios.serving import Scenario
 from ...models.serving.engines import load_engine
+from ...models.traffic.contents import served_for
 from ...sim.serving.design_point import TrafficShape
 from ..engines.refusals import check_launchable
 from ..screen.screening import Dropped, Screen, Screened
@@ -53,9 +54,8 @@ class Question:
             raise InputError(
                 "The load is not given. Add --rate R, or --gpus N to ask what N GPUs take."
             )
-        model = load_model(scenario.model)
+        model = served_for(load_model(scenario.model), scenario.deployment.task)
         calibration = load_calibration(scenario.calibration)
-        model.require_decoder()
         check_launchable(model, scenario.deployment)
         engine = load_engine(scenario.deployment.engine, scenario.deployment.engine_version)
         if (degrees := space.degrees.as_run_by(engine)) != space.degrees:
@@ -118,10 +118,12 @@ class Question:
         traffic = self.load.traffic
         inputs = float(workload.input_tokens[workload.measured].mean())
         if traffic.trace:
-            return inputs, float(workload.output_tokens[workload.measured].mean())
+            outputs = float(workload.output_tokens[workload.measured].mean())
+            return inputs, 0 if workload.is_pooled else outputs
         # A sample's means differ a little from those that were asked for.
-        inputs = inputs if traffic.shared.turns else traffic.mean("input_tokens")
-        return inputs, traffic.mean("output_tokens")
+        if not traffic.shared.turns:
+            inputs = traffic.mean("input_tokens") + self.load.source.contents.image_tokens
+        return inputs, 0 if workload.is_pooled else traffic.mean("output_tokens")
 
     @cached_property
     def layouts(self) -> list[Layout]:

@@ -221,7 +221,7 @@ class Period:
 
 @dataclass(frozen=True)
 class Reservation(Billed):
-    """How much of the option with the cheapest day to reserve, and how much to rent on demand as the load rises.
+    """How much to reserve of the option with the cheapest day, and how much to rent on demand.
 
     Its `instances` are those of the busiest hour.
     """

@@ -15,6 +15,8 @@ def measurement_text(plan: Plan) -> str:
     """Say what a benchmark would be worth and, if it is worth anything, how to run and use it."""
     best = plan.options[0]
     measurement = plan.measurement
+    if best.task != "generate" or best.image_tokens:  # `calibrate` reads no such benchmark
+        return ""
     if not (measurement and (worth := _worth(best, measurement))):
         return paragraph("Measuring a replica first is unlikely to change this answer.")
     measured = "one replica of each pool" if best.prefill_replicas else "one replica"
@@ -66,7 +68,10 @@ def check_text(best: PlanOption, rank: str) -> str:
     """Introduce the benchmark's command, with what it should measure."""
     expected = " and ".join(
         f"{name} near {milliseconds(best.bench_expects[key])}"
-        for name, key in (("TTFT", "ttft_ms"), ("TPOT", "tpot_ms"))
+        for name, key in (
+            ("TTFT" if best.task == "generate" else "E2EL", "ttft_ms"),
+            ("TPOT", "tpot_ms"),
+        )
         if best.bench_expects[key] is not None
     )
     checked = "it through the router" if best.prefill_command else "one replica"

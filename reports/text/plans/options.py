@@ -22,6 +22,8 @@ def rate_text(rate_per_s: float | None) -> str:
 
 def latency_cells(option: PlanOption | MixMember, rank: str) -> dict[str, str]:
     """Return a table's cells for the two latencies at this percentile."""
+    if option.tpot_ms[rank] is None:  # Each answer is one token, a vector or a score.
+        return {f"{rank} TTFT": milliseconds(option.ttft_ms[rank])}
     return {
         f"{rank} TTFT": milliseconds(option.ttft_ms[rank]),
         f"{rank} TPOT": milliseconds(option.tpot_ms[rank]),
@@ -52,7 +54,7 @@ def options_table(plan: Plan, options: list[PlanOption], rank: str) -> str:
             "nodes": option.nodes if spans_nodes and not option.instance else None,
             "$/hour": dollars(option.usd_per_hour),
             "likely": _likely(option) if plan.confidence != 50 and is_by_cost else None,
-            "$/M out": dollars(option.usd_per_million_output_tokens),
+            **_token_price_cell(option),
             **latency_cells(option, rank),
         }
         if is_by_cost:
@@ -64,6 +66,12 @@ def options_table(plan: Plan, options: list[PlanOption], rank: str) -> str:
         rows.append(row | {"limited by": _limits(option), "with": _extras(option)})
     is_disaggregated = any(option.prefill_replicas for option in options)
     return lines(table(rows), POOLS_KEY if is_disaggregated else "")
+
+
+def _token_price_cell(option: PlanOption) -> dict[str, str]:
+    if option.task == "generate":
+        return {"$/M out": dollars(option.usd_per_million_output_tokens)}
+    return {"$/M in": dollars(option.usd_per_million_input_tokens)}
 
 
 def _likely(option: PlanOption) -> str:
@@ -102,6 +110,8 @@ def remarks(best: PlanOption) -> Iterator[str]:
     weights_gib = settings.get("weights_offload_gib", 0) * best.tp * best.pp
     if host_gib := weights_gib + settings.get("kv_offload_gib", 0):
         yield f"Each replica needs {host_gib:,.0f} GiB of host memory."
+    if best.task != "generate":
+        yield "It gives no tokens, so its TTFT is the latency of a whole request."
     yield speculation_text(best.mechanisms)
     if best.prefix_hit_rate:
         yield f"{best.prefix_hit_rate:.0%} of its prompt tokens come from the prefix cache."
