@@ -208,6 +208,8 @@ def port_key(engine: EngineSpec, device: Device) -> str | None:
 
     A port runs other kernels, whose faults are not the device's.
     """
+    if engine.backend == "vulkan":  # It runs the same shaders on every vendor's GPUs.
+        return f"{engine.name} with Vulkan"
     if device.vendor in ("NVIDIA", ""):
         return None
     return " ".join(filter(None, (engine.name, engine.generation, "on", device.vendor)))

@@ -15,6 +15,7 @@ from ..base.ops import AttentionOp, Collective, Elementwise, FloatOrArray, Gemm,
 from ..base.units import MIB
 from ..llm.architecture import CountedOps
 from ..llm.blocks import Attention, AttentionShape, Block, LatentAttention, Mlp
+from ..llm.image_tower import bidirectional
 from ..llm.recurrent import Recurrent
 from ..llm.sizes import typed_blocks
 from .dispatch import exchanges
@@ -56,10 +57,22 @@ def cross_dp_operators(config: EngineConfig, tokens: FloatOrArray) -> CountedOps
 
 
 def sampling_operators(config: EngineConfig, batch: FloatOrArray) -> CountedOps:
-    """The output layer and the sampler, for `batch` sequences."""
+    """The output layer and the sampler, for `batch` sequences; or else the pooling of each."""
     embedding = config.architecture.embedding
+    if config.architecture.pooling:
+        return [(Elementwise("pooling", "fp32", 2.0 * batch * embedding.hidden), 1)]
     ops = embedding.sampling_operators(batch, config.parallel, config.precision)
     return [(_as_run(config, op), 1) for op in ops]
+
+
+def image_operators(config: EngineConfig, requests: FloatOrArray) -> CountedOps:
+    """The image tower's work for so many requests of one data-parallel attention group."""
+    if not (given := config.mechanisms.vision.taken_by(config.architecture)):
+        return []
+    ops = given.tower.image_operators(
+        given.each, requests * given.images, config.parallel, config.precision.base
+    )
+    return [(_as_run(config, op), count) for op, count in ops]
 
 
 def attention_operators(
@@ -104,6 +117,8 @@ def _block_operators(
 ) -> list[Op]:
     """A shared expert may run on a second stream, where the routed ones hide its launches."""
     ops = block.operators(tokens, config.parallel, types)
+    if config.architecture.embedding.positions and not config.architecture.is_decoder:
+        ops = [op for op in ops if op.name != "rotary"]  # It rotates no keys, and stores none.
     is_shared = isinstance(block, Mlp) and block.role == "shared_experts"
     if is_shared and config.engine.overlaps_shared_experts:
         return [replace(op, fused=True) for op in ops if isinstance(op, Gemm | Elementwise)]
@@ -294,6 +309,8 @@ def _most_gpus_without_nccl(config: EngineConfig) -> int:
 def _as_run(config: EngineConfig, op: Op) -> Op:
     """The operator with the traits of this engine's kernel for it."""
     engine = config.engine
+    if engine.backend:
+        op = config.ggml_graph.restated(op)
     if isinstance(op, Moe):
         skew = config.mechanisms.parallelism.expert_skew or _SERVING_SKEW
         is_masked = config.parallel.attention_dp == 1  # no dispatch sorts the tokens out first
@@ -310,12 +327,14 @@ def _as_run(config: EngineConfig, op: Op) -> Op:
         return replace(op, nccl=True) if op.gpus > _most_gpus_without_nccl(config) else op
     if not isinstance(op, AttentionOp):
         return op
+    if not (op.decode or config.architecture.is_decoder):
+        op = bidirectional(op)
     is_ungrouped = op.decode and not op.latent and config.device.vendor in engine.ungrouped_on
     kv_heads = op.heads if is_ungrouped else op.kv_heads
     return replace(
         op,
         unfused=engine.eager_attention,
-        copied=engine.copies_cache,
+        copied=engine.copies_cache or op.copied,
         kv_heads=kv_heads,
         query_tile=engine.query_tile,
     )
