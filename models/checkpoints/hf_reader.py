@@ -21,12 +21,16 @@ def read_config(document: Mapping[str, Any], name: str, source: str) -> Architec
     _refuse_unknown_parts(config)
     stack, prediction_layer = read_stack(config)
     towers = read_towers(config, document)
-    outer = [*read_outer(config, len(stack)), *filter(None, towers.values())]
+    outer = [*read_outer(config), *filter(None, towers.values())]
+    caveats = [f"The {part} of {name} is not counted." for part, n in towers.items() if n is None]
+    if config.has("SharedCaches"):
+        caveats.append(
+            f"Prompts of {name} are timed through every layer. vLLM runs only their last tokens "
+            "through the layers after the last shared cache, so long ones may take half the time."
+        )
     return replace(
         assemble(config, document, name, source, _embedding(config), stack, outer),
-        caveats=tuple(
-            f"The {part} of {name} is not counted." for part, n in towers.items() if n is None
-        ),
+        caveats=tuple(caveats),
         prediction_layer=prediction_layer,
     )
 

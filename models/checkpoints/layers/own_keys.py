@@ -8,7 +8,6 @@ Most are a config's own keys, such as `intermediate_size`. These exist only here
     shares_cache       it reads an earlier layer's pooled entries and indexer keys
     index_candidates   the most keys that its indexer scores
     ngram_rows         the rows of its n-gram table
-    residual_sources   the vectors that its attention residuals mix
 """
 
 from collections.abc import Iterator, Mapping
@@ -29,7 +28,7 @@ _NAS_WIDTH_MULTIPLE = 256
 def own_keys(config: Config, layers: int) -> list[dict[str, Any]]:
     """The keys of each layer, and last those of the first prediction layer."""
     keys: list[dict[str, Any]] = [{} for _ in range(layers + 1)]
-    for rule in (_stated, _pruned, _shared_indexers, _pooling, _ngrams, _attention_residuals):
+    for rule in (_stated, _pruned, _shared_indexers, _pooling, _ngrams):
         for index, own in rule(config, layers):
             keys[index] |= own
     return keys
@@ -121,10 +120,3 @@ def _ngrams(config: Config, layers: int) -> _OwnKeys:
         )
     for index, count in zip(indices, rows, strict=False):
         yield index, {"ngram_rows": whole_number("engram_num_embeddings", count, 2**40)}
-
-
-def _attention_residuals(config: Config, layers: int) -> _OwnKeys:
-    """A layer mixes the embedding, the blocks of layers before its own, and the running sum."""
-    if block_layers := config.optional("attn_res_block_size"):
-        for index in range(layers):
-            yield index, {"residual_sources": index // block_layers + 2}

@@ -1,5 +1,6 @@
 """Puts each layer together from the readers of its blocks."""
 
+import math
 from dataclasses import replace
 
 from ...llm.architecture import Layer
@@ -35,14 +36,14 @@ def read_norm(config: Config) -> Norm:
     return Norm(config.hidden, config.trait("NormVectors") + (config.get("no_bias") is False))
 
 
-def read_outer(config: Config, layers: int) -> list[Block]:
+def read_outer(config: Config) -> list[Block]:
     """The blocks before and after the layers, but for the embedding."""
     norms = config.has("EmbeddingNorm") + config.has("FinalNorm") * (1 + config.has("Seq2Seq"))
     blocks: list[Block] = [read_norm(config)] * norms
     if config.has("StreamHead"):
         blocks.append(HyperConnection(config.hidden, _streams(config), is_final=True))
-    if block_layers := config.optional("attn_res_block_size"):
-        blocks.append(AttentionResidual(config.hidden, 1 - -layers // block_layers))
+    if sources := _residual_sources(config):
+        blocks.append(AttentionResidual(config.hidden, sources))
     return blocks
 
 
@@ -53,8 +54,8 @@ def _layer(config: Config, kinds: Kinds) -> Layer:
     blocks += [read_norm(config)] * norms
     if config.has("Streams"):
         blocks += [HyperConnection(config.hidden, _streams(config))] * len(kept)
-    if sources := config.optional("residual_sources"):
-        blocks += [AttentionResidual(config.hidden, sources)] * len(kept)
+    if sources := _residual_sources(config):  # They grow from 2. Each layer is given the mean.
+        blocks += [AttentionResidual(config.hidden, (2 + sources) // 2)] * len(kept)
     if rows := config.optional("ngram_rows", largest=2**40):
         blocks.append(_ngram_memory(config, rows))
     return tuple(blocks) or (Block(config.hidden),)
@@ -87,6 +88,13 @@ def _norms(config: Config) -> int:
 
 def _streams(config: Config) -> int:
     return config.size("hc_mult", _MAX_STREAMS) if config.has("Streams") else 1
+
+
+def _residual_sources(config: Config) -> int:
+    """What the last attention residual mixes: the embedding, and each block of layers."""
+    if not (block_layers := config.optional("attn_res_block_size")):
+        return 0
+    return 1 + math.ceil(config.size("num_hidden_layers") / block_layers)
 
 
 def _ngram_memory(config: Config, rows: int) -> NgramMemory:
