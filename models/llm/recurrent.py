@@ -78,6 +78,8 @@ class Recurrent(Block):
             channels=parallel.per_rank(self.conv_channels),
             kernel_size=self.conv_kernel,
         )
+        if not self.state_values:  # a gated convolution alone, as in LFM2
+            return [convolution]
         if self.delta_heads:
             scan: partial[Op] = partial(DeltaRule, channel_decay=self.channel_decay)
         else:
@@ -86,8 +88,10 @@ class Recurrent(Block):
         state_size = self.state_values // self.inner
         # Beside the scan's input, the convolution takes two vectors for each group of heads.
         groups = max((self.conv_channels - self.inner) // (2 * state_size), 1)
+        if not self.conv_channels:  # plain linear attention, whose heads have their own keys
+            groups = heads
         return [
-            convolution,
+            *([convolution] if self.conv_channels else []),
             scan(
                 "scan",
                 precision.base,

@@ -78,6 +78,7 @@ class Indexer(Block):
     most_keys: int | None = None  # it scores only the candidates that an earlier layer selected
     per_head: bool = False  # each head selects for its own KV heads; otherwise scores are summed
     fp8: bool = False  # it scores in 8 bits
+    weighted: bool = True  # a projection of the hidden state weighs the scores that are summed
 
     def _heads(self, parallel: ParallelConfig) -> int:
         return parallel.per_rank(self.heads) if self.per_head else self.heads
@@ -85,7 +86,7 @@ class Indexer(Block):
     def matrices(self, parallel: ParallelConfig) -> list[Matrix]:
         """The weights of the heads' sum come from the hidden state, in the keys' GEMM if theirs
         does too."""
-        weights = 0 if self.per_head else self.heads
+        weights = self.heads if self.weighted and not self.per_head else 0
         shapes = {"index_query": (self.query_inputs, self._heads(parallel) * self.head_dim)}
         if self.key_inputs == self.hidden:
             shapes["index_key"] = (self.hidden, self.head_dim + weights)
