@@ -86,6 +86,10 @@ class Precision:
     stored: tuple[tuple[str, float], ...] = ()
     # The type in which the engine keeps recurrent layers' state. None means the KV cache's.
     state: str | None = None
+    # The bits of a cached value where the engine packs it with scales, and those of a value in an
+    # indexer's keys. 0 means the bits of the KV cache's type.
+    kv_bits: float = 0
+    index_bits: float = 0
 
     @cached_property
     def _formats(self) -> dict[str, Format | None]:
@@ -128,7 +132,7 @@ class Precision:
     @property
     def kv_value_bytes(self) -> float:
         """The mean bytes of one number in the KV cache, over its keys and its values."""
-        return (value_bytes(self.kv) + value_bytes(self.v or self.kv)) / 2
+        return self.kv_bits / 8 or (value_bytes(self.kv) + value_bytes(self.v or self.kv)) / 2
 
     def matrix_bytes(self, matrix: Matrix) -> float:
         """Return the bytes of all copies of a matrix, with their scales and biases."""

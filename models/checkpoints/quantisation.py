@@ -46,11 +46,11 @@ def stored_precision(config: Config, stack: tuple[Layer, ...]) -> Precision:
         ) from None
     has_fp8_cache = written.get("kv_cache_quant_algo") or written.get("kv_cache_scheme")
     usual = Precision(base).with_formats(_usual_formats(layers) | scheme.output_formats())
-    # A prediction layer is like the last one, and is stored after it or under a name of its own.
+    # A prediction layer is made of the model's kinds of block, which it may leave unquantised. It
+    # is stored after the last layer, or under a name of its own.
     parents = [f"model.layers.{len(stack)}", "mtp.layers.0"]
-    if stack:
-        head = scheme.layer_formats(stack[-1], parents)
-        layers.append({matrix: layers[-1][matrix] and own for matrix, own in head.items()})
+    kinds = (scheme.layer_formats(layer, parents) for layer in dict.fromkeys(stack))
+    layers.append({m: usual.format_of(m) and own for kind in kinds for m, own in kind.items()})
     return Precision(
         base,
         main_dtype or (scheme.default and scheme.default.dtype),
@@ -89,6 +89,7 @@ class _Scheme:
         self._skipped = _Modules(skipped)
         self._listed = {each: _Modules(names) for each, names in self._targets.items()}
         self._never = _NAMES["unquantised"].get(config.model_type, ())
+        self._own_names = config.family.get("Modules", {})  # as a derived model's class has them
         self._output = self.default if written.get("lm_head") else None
 
     def layer_formats(self, layer: Layer, parents: Sequence[str]) -> _LayerFormats:
@@ -103,6 +104,7 @@ class _Scheme:
                 formats[matrix] = None
             elif matrix.role in LAYER_ROLES or matrix.name in names:
                 own_names = names.get(matrix.name, [matrix.name])
+                own_names = own_names + self._own_names.get(matrix.name, [])
                 modules = [f"{parent}.{name}" for parent in parents for name in own_names]
                 default = self._experts if matrix.role == "experts" else self.default
                 formats[matrix] = self._format_of(modules, default)

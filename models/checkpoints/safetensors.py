@@ -83,13 +83,13 @@ def at_stored_size(
     else:
         stored = _at_indexed_size(model, files, as_table(index.get("metadata")).get("total_size"))
     implied_bytes, stored_bytes = _weights_bytes(model), _weights_bytes(stored)
-    if model.caveats or abs(stored_bytes / implied_bytes - 1) < _SIZE_TOLERANCE:
+    if abs(stored_bytes / implied_bytes - 1) < _SIZE_TOLERANCE:
         return stored
     caveat = (
         f"The weights of {model.name} take {stored_bytes:,.0f} bytes, but its config.json "
         f"describes {implied_bytes:,.0f}. The files' size is used; check that they belong together."
     )
-    return replace(stored, caveats=(caveat,))
+    return replace(stored, caveats=(*model.caveats, caveat))
 
 
 def _at_indexed_size(model: Architecture, names: Collection[str], total: object) -> Architecture:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ..base.dtypes import Format, Precision, value_bytes
 from ..base.units import round_up
 from .architecture import Architecture, CountedBlocks, count_blocks
-from .blocks import SINGLE_GPU, Block, ParallelConfig, Tower
+from .blocks import SINGLE_GPU, Block, BlockState, ParallelConfig, Tower
 
 _TYPICAL_TOKENS = 2**14  # the length at which the stages' KV caches are compared
 
@@ -127,13 +127,18 @@ def _stage(
     return Stage(layers, blocks, by_role, _state(blocks, parallel, precision, model.window))
 
 
+def token_bytes(state: BlockState, precision: Precision) -> float:
+    """The bytes that each token adds to one block's cache."""
+    is_own_type = state.index and precision.index_bits
+    return state.per_token * (precision.index_bits / 8 if is_own_type else precision.kv_value_bytes)
+
+
 def _state(
     blocks: CountedBlocks, parallel: ParallelConfig, precision: Precision, window: int | None
 ) -> SequenceState:
     states = [(block.state(parallel), count) for block, count in blocks]
-    kv_bytes = precision.kv_value_bytes
-    full_bytes = kv_bytes * sum(n * state.per_token for state, n in states if not state.windowed)
-    window_bytes = kv_bytes * sum(n * state.per_token for state, n in states if state.windowed)
+    full_bytes = sum(n * token_bytes(state, precision) for state, n in states if not state.windowed)
+    window_bytes = sum(n * token_bytes(state, precision) for state, n in states if state.windowed)
     return SequenceState(
         full_bytes,
         windows=((window, window_bytes),) if window and window_bytes else (),

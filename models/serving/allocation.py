@@ -1,14 +1,17 @@
 """What an engine allocates beyond the bytes that weights and sequences really hold."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from ..base.dtypes import LAYER_ROLES, Precision, value_bytes
+from ..base.dtypes import LAYER_ROLES, Precision
 from ..base.units import round_up
 from ..llm.architecture import Architecture
 from ..llm.blocks import Experts, ParallelConfig
-from ..llm.sizes import SequenceState, Stage
+from ..llm.sizes import SequenceState, Stage, token_bytes
+from .engines import EngineSpec
+
+_UNPOOLED_BYTES = 4  # engines keep the tokens that wait to be pooled in 32 bits
 
 
 def with_padded_experts(
@@ -49,6 +52,11 @@ def adapter_slot_values(stage: Stage, parallel: ParallelConfig) -> int:
     return values
 
 
+def unpooled_bytes(stage: Stage, parallel: ParallelConfig) -> int:
+    """The most that one sequence holds of tokens that wait to be pooled, before any padding."""
+    return _UNPOOLED_BYTES * sum(n * block.state(parallel).unpooled for block, n in stage.blocks)
+
+
 def in_split_pools(state: SequenceState, ratio: float) -> SequenceState:
     """What a sequence uses up in SGLang, whose windowed layers have a pool of their own with
     `ratio` times the tokens of the other layers' pool.
@@ -66,21 +74,39 @@ class LayerGroups:
     """The layout of vLLM's hybrid KV cache, in which a block has a page for each layer of a group.
 
     The layers of each kind (full, windowed or recurrent) are padded to whole groups of one size,
-    and a recurrent layer's state is padded to the page of an attention layer.
+    and a recurrent layer's state is padded to the page of an attention layer. Where pages differ in
+    size, as those of pooled entries do, a block is the pages of all the caches that grow, and each
+    other kind of cache is packed into such blocks.
     """
 
     def __init__(self, model: Architecture, parallel: ParallelConfig, precision: Precision) -> None:
         self._layers: Counter[str] = Counter()
-        self._token_bytes = 0.0  # the KV cache of one token in one attention layer
+        self._attention_bytes = 0.0  # the KV cache of one token in one attention layer
+        self._window_bytes = 0.0  # the same in one windowed layer
+        self._full_bytes = 0.0  # what one token adds to all the caches that grow
         self._state_bytes = 0.0  # the state of one recurrent layer
+        # For each number of tokens to a pooled entry: the bytes that a token takes until it is
+        # pooled, and the most tokens that wait.
+        self._unpooled_bytes: dict[int, float] = defaultdict(float)
+        self._waiting_tokens: dict[int, int] = {}
         for block, count in model.blocks:
             state = block.state(parallel)
+            size_bytes = token_bytes(state, precision)
             if state.fixed:
                 self._layers["recurrent"] += count
                 self._state_bytes = state.fixed_bytes(precision)
-            elif state.per_token:
-                self._layers["windowed" if state.windowed else "full"] += count
-                self._token_bytes = state.per_token * value_bytes(precision.kv)
+            elif state.windowed and size_bytes:
+                self._layers["windowed"] += count
+                self._attention_bytes = self._window_bytes = size_bytes
+            elif size_bytes:
+                self._full_bytes += count * size_bytes
+                if not state.index:  # An indexer's keys share the blocks of its layer's attention.
+                    self._layers["full"] += count
+                    self._attention_bytes = size_bytes
+            if state.unpooled:
+                values = block.matrices(parallel)[0].outputs
+                self._unpooled_bytes[state.tokens_per_entry] += count * values * _UNPOOLED_BYTES
+                self._waiting_tokens[state.tokens_per_entry] = state.unpooled // values
         # A group has the layers of the rarest kind, unless one group for each kind wastes little.
         fewest = min(self._layers.values(), default=1)
         most = max(self._layers.values(), default=1)
@@ -93,20 +119,58 @@ class LayerGroups:
 
     def block_tokens(self, usual_tokens: int) -> int:
         """The least multiple of the usual block size whose page holds a recurrent layer's state."""
-        if not (self._token_bytes and self._state_bytes):
+        if not (self._attention_bytes and self._state_bytes):
             return usual_tokens
-        return round_up(math.ceil(self._state_bytes / self._token_bytes), usual_tokens)
+        return round_up(math.ceil(self._state_bytes / self._attention_bytes), usual_tokens)
 
     def padded(self, state: SequenceState, block_tokens: int) -> SequenceState:
         """A sequence's state with the padding of its groups and pages."""
         fixed_bytes = state.fixed_bytes * self._padding("recurrent")
-        if self._token_bytes and self._state_bytes:
-            fixed_bytes *= max(block_tokens * self._token_bytes / self._state_bytes, 1)
+        if self._attention_bytes and self._state_bytes:
+            fixed_bytes *= max(block_tokens * self._attention_bytes / self._state_bytes, 1)
         return SequenceState(
             state.full_bytes_per_token * self._padding("full"),
             tuple((window, size * self._padding("windowed")) for window, size in state.windows),
             fixed_bytes,
         )
+
+    def allocated(self, state: SequenceState, engine: EngineSpec, states: int) -> SequenceState:
+        """A sequence's state with the padding of its groups and pages, where it keeps so many
+        recurrent `states`."""
+        block_bytes = engine.block_tokens * self._full_bytes
+        fixed_bytes = states * state.fixed_bytes * self._padding("recurrent")
+        if self._layers["full"] and self._state_bytes:
+            fixed_bytes *= max(block_bytes / self._layers["full"] / self._state_bytes, 1)
+        full_padding, window_padding = self._padding("full"), self._padding("windowed")
+        if engine.window_block_tokens and self._window_bytes and block_bytes:
+            page_bytes = engine.window_block_tokens * self._window_bytes
+            groups = math.ceil(self._layers["windowed"] / max(block_bytes // page_bytes, 1))
+            full_padding = 1
+            window_padding = groups * max(block_bytes / page_bytes, 1) / self._layers["windowed"]
+        if engine.pages_unpooled:  # The waiting tokens may straddle one more block.
+            for ratio, tokens in self._unpooled_block_tokens(block_bytes).items():
+                fixed_bytes += (math.ceil(self._waiting_tokens[ratio] / tokens) + 1) * block_bytes
+        elif self._unpooled_bytes:  # They go round in one block.
+            fixed_bytes += block_bytes
+        return SequenceState(
+            state.full_bytes_per_token * full_padding,
+            tuple((window, size * window_padding) for window, size in state.windows),
+            fixed_bytes,
+        )
+
+    def unpooled_token_bytes(self, engine: EngineSpec) -> float:
+        """What a prompt's token holds until its step has pooled it, if that is in the pool."""
+        if not engine.pages_unpooled:
+            return 0
+        block_bytes = engine.block_tokens * self._full_bytes
+        return sum(block_bytes / n for n in self._unpooled_block_tokens(block_bytes).values())
+
+    def _unpooled_block_tokens(self, block_bytes: float) -> dict[int, float]:
+        """For each size of pooled entry, the waiting tokens that a block holds: a power of two."""
+        return {
+            ratio: 2 ** math.floor(math.log2(block_bytes / size_bytes))
+            for ratio, size_bytes in self._unpooled_bytes.items()
+        }
 
     def _padding(self, kind: str) -> float:
         """The layers that are allocated for a kind, over those that the model has."""
