@@ -331,6 +331,7 @@ def simulate(
 
     if path := scenario_path(model):
         scenario = read_scenario(path, options)
+        scenario = replace(scenario, price=None) if cloud else scenario
     else:
         scenario = scenario_from_options({**options, "model": model})
     with progress_bar() as progress:

@@ -6,7 +6,7 @@ has no fast link to another, so neither a replica nor the KV cache of separate p
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from ..base.errors import InputError
@@ -113,6 +113,16 @@ def replicas_held(price: Price, device: Device, needs: ReplicaNeeds) -> float:
         return math.floor(min(price.gpus / needs.gpus, by_host))
     share = 1 / math.ceil(needs.gpus / price.gpus)
     return share if is_whole_node(price, device) and by_host >= share else 0
+
+
+def usable_part(price: Price, device: Device, needs: ReplicaNeeds) -> Price:
+    """Return a price for only those of an instance's GPUs that its host lets such replicas use."""
+    if (
+        price.instance
+        and (held := int(replicas_held(price, device, needs))) < price.gpus // needs.gpus
+    ):
+        return replace(price, gpus=held * needs.gpus)
+    return price
 
 
 def rental_at(price: Price, device: Device, pools: Pools) -> Rental | None:

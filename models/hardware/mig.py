@@ -129,9 +129,9 @@ def setup_notes(device: Device) -> list[str]:
     if not (isinstance(device, EditedDevice) and (profile := device.mig_profile)):
         return []
     return [
-        "First cut each GPU, as root: `nvidia-smi -mig 1 && nvidia-smi mig -cgi "
-        f"{','.join([profile] * device.slices)} -C`. Run each replica's command in a container "
-        "with one slice: `docker run --gpus device=UUID`, with a UUID from `nvidia-smi -L`, or the "
-        f"resource nvidia.com/mig-{profile} in Kubernetes. Leave CUDA_VISIBLE_DEVICES unset, since "
-        "not every engine takes a slice's UUID there."
+        "Cut each GPU into MIG slices first, as root: `nvidia-smi -mig 1 && nvidia-smi mig -cgi "
+        f"{','.join([profile] * device.slices)} -C`. Not every engine takes a slice's UUID in "
+        "CUDA_VISIBLE_DEVICES, so in place of that run each replica in a container with one slice: "
+        "`docker run --gpus device=UUID`, with a UUID from `nvidia-smi -L`, or the resource "
+        f"nvidia.com/mig-{profile} in Kubernetes."
     ]

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from ...models.hardware.mig import is_slice
 from ...models.serving.cuda_graphs import captured_graphs
 from ...models.serving.engines import EngineSpec, load_engine
 from .settings import Replica, yarn_overrides
@@ -51,13 +52,18 @@ class VllmReplica(Replica):
         return self.batches > 1 and self.all_sequences > self.config.limits.max_batched_tokens
 
     @property
+    def _has_known_defaults(self) -> bool:
+        """vLLM chooses its limits by NVML's memory, which on a MIG slice may be the whole GPU's."""
+        return not is_slice(self.config.device)
+
+    @property
     def max_num_seqs(self) -> int | None:
         """From 0.11.1, vLLM lowers its default to the budget. Older releases would refuse it."""
         default, _ = self.config.engine.default_limits(self.config.device)
         if is_between(self.version, since="0.11.1"):
             default = min(default, self.step_tokens)
         is_default = self.all_sequences == default == self.config.limits.max_num_seqs
-        return None if is_default else self.all_sequences
+        return None if is_default and self._has_known_defaults else self.all_sequences
 
     @property
     def max_batched_tokens(self) -> int | None:
@@ -70,7 +76,8 @@ class VllmReplica(Replica):
         if is_between(self.version, since="0.11.1"):
             default = min(default, self.all_sequences * config.context)
         tokens = self.step_tokens
-        return None if tokens == default and self.all_to_all != "deepep_low_latency" else tokens
+        is_default = tokens == default and self._has_known_defaults
+        return None if is_default and self.all_to_all != "deepep_low_latency" else tokens
 
     @property
     def max_graph_tokens(self) -> int | None:

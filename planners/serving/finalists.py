@@ -120,7 +120,7 @@ def report_option(finalist: Finalist, middle: Size | None, load: Load) -> PlanOp
         worker_command=worker_command(config, deployment, workload.traits, role),
         prefill_worker_command=prefill_worker,
         router_command=router_command(config, deployment),
-        launch_notes=[*setup_notes(config.device), *launch_notes(config, deployment)],
+        launch_notes=[*launch_notes(config, deployment), *setup_notes(config.device)],
         scenario=scenario.to_toml(asdict(simulation.record)),
         _outlook=Outlook(
             finalist.candidate,

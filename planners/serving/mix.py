@@ -270,7 +270,7 @@ class MixSearch:
                 request_share=result.requests / self._workload.measured_count,
                 takes=list(map(list, assignment.takes)),
                 command=serve_command(config, deployment, self._workload.traits, None),
-                launch_notes=[*setup_notes(config.device), *launch_notes(config, deployment)],
+                launch_notes=[*launch_notes(config, deployment), *setup_notes(config.device)],
                 context=config.context,
                 model_context=config.architecture.context,
             )
@@ -284,15 +284,14 @@ class MixSearch:
 
 
 def _rentals(candidates: list[Candidate]) -> list[_Rental]:
-    """Lists the units in which one layout is worth renting: those that smaller ones do not beat.
-
-    A fleet fills an instance's GPUs, so an instance must have the host for that.
-    """
+    """Lists the units in which one layout is worth renting, which no smaller one beats."""
     offer, gpus = candidates[0].layout.offer, candidates[0].layout.gpus
     found: list[_Rental] = []
     for price in sorted(offer.prices, key=lambda each: (each.gpus, each.usd_per_hour)):
         replicas = max(price.gpus // gpus, 1)
-        if price.instance and any(each.layout.held_by(price) < replicas for each in candidates):
+        if price.instance:
+            replicas = int(min(each.layout.held_by(price) for each in candidates))
+        if not replicas:
             continue
         units = whole_nodes(price.gpus, (gpus, replicas))
         rental = _Rental(offer, list(candidates), gpus, replicas, price, units)

@@ -9,7 +9,6 @@ from ...estimators.memory.host import replica_needs
 from ...models.base.settings import with_options
 from ...models.base.units import GIB
 from ...models.hardware.bills import HOST_SHARE, host_bytes, no_room
-from ...models.hardware.mig import is_slice
 from ...models.serving.deployment import Deployment
 from ...models.serving.engines import SchedulerConfig
 from ...sim.serving.design import Design, make_design
@@ -51,8 +50,6 @@ class Pool:
     def completed(self, deployment: Deployment) -> Deployment:
         """Gives a deployment these limits. One that stays is left to the engine's default."""
         own = self.replica.config.limits
-        if is_slice(self.layout.offer.device):  # Its engine may go by the whole GPU's memory.
-            return self.replica.settings.completed(deployment, *self.limits)
         changes = (None if new == old else new for new, old in zip(self.limits, own, strict=True))
         return self.replica.settings.completed(deployment, *changes)
 

@@ -10,7 +10,7 @@ from ...estimators.serving.step import StepCosts
 from ...models.base.errors import DoesNotFitError, error_context
 from ...models.checkpoints.catalogue import load_model
 from ...models.files import StrPath
-from ...models.hardware.bills import rent
+from ...models.hardware.bills import rent, usable_part
 from ...models.hardware.devices import load_device
 from ...models.hardware.edits import scaled_device
 from ...models.hardware.mig import largest_slice
@@ -93,9 +93,10 @@ def _design(
     demands = []
     for pool in design.pools:
         device = whole_gpu if pool is design else pool.config.device
-        pools = [(replica_needs(pool.config), pool.replicas)]
-        rental = rent(price_list, device, pools, scenario.price if device == whole_gpu else None)
-        price = rental.price if rental else None
+        needs = replica_needs(pool.config)
+        recorded = scenario.price if device == whole_gpu else None
+        rental = rent(price_list, device, [(needs, pool.replicas)], recorded)
+        price = usable_part(rental.price, device, needs) if rental else None
         gpu_type = GpuType(device, price, device.tdp_w * power_shares(calibration, device).idle)
         demands.append(PoolDemand(gpu_type, pool.replicas, pool.config.gpus, share))
     return design, demands
