@@ -10,6 +10,7 @@ import numpy as np
 
 from ...models.base.dtypes import DTYPES
 from ...models.base.ops import Floats
+from ...models.hardware.mig import is_slice
 from ...models.hardware.topology import collective_route
 from ...models.llm.recurrent import Recurrent
 from ...models.records.calibration import Calibration
@@ -236,4 +237,5 @@ def _unmeasured_mechanisms(config: EngineConfig, calibration: Calibration) -> di
         "several samples": used.generation.samples > 1,
         "adapters": config.has_adapters,
         "edited hardware": used.hardware.given(),
+        "a MIG slice": is_slice(config.device),
     }

@@ -96,12 +96,12 @@ class PriceList:
             self.instances, self.notes = read_catalogue(path, text, cloud)
             named = [name for name in named if name != self.instances[0].cloud]
         elif path is not None:
+            self._own = _read(Table(path, _COLUMNS, text), own_devices, _shipped())
             if clouds:
                 raise InputError(
                     f"--cloud has prices of its own, and {path} prices GPUs and not instances. "
                     "Drop one, or give a SkyPilot catalogue."
                 )
-            self._own = _read(Table(path, _COLUMNS, text), own_devices, _shipped())
         for name in named:
             check_choice("cloud", name, _shipped_clouds())
         self.instances += [each for each in shipped_instances() if each.cloud in named]

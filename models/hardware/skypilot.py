@@ -51,7 +51,7 @@ class _Listing(NamedTuple):
 def is_catalogue(text: str) -> bool:
     """Tell a catalogue from a plain price list, by the start of the file."""
     start = column_key(text[:5000])
-    return "acceleratorname" in start and "usdperhour" not in start
+    return bool(re.search("accelerator(name|count)", start)) and "usdperhour" not in start
 
 
 def read_catalogue(path: StrPath, text: str, cloud: str | None = None) -> Catalogue:

@@ -146,6 +146,9 @@ def _rent(best: PlanOption) -> Iterator[str]:
     if layout.needs.offloaded_bytes and not rental.price.host_memory_gib:
         yield "Its host memory is not listed, and is assumed to equal that of its GPUs."
     if rental.units > 1 and (best.prefill_replicas or best.pools[0].nodes > 1):
+        if best.gpus <= (device.link_domain_gpus or 0):
+            yield "It assumes that the instances are in one NVLink rack."
+            return
         yield (
             f"It assumes a network of {device.network_gb_s * 8:g} Gb/s for each GPU between the "
             "instances, which the price list does not give."

@@ -20,13 +20,17 @@ def clouds_text(plan: Plan) -> str:
     best, *others = plan.options
     bills = plan.other_clouds
     if best.instance:
-        prices = [line for line in price_lines(others) if line not in price_lines([best])]
         elsewhere = (
             f"At {bill.cloud} the same deployment costs ${dollars(bill.usd_per_hour)} an hour, on "
-            f"{instances_text(bill)}."
+            f"{bill.instances} x {bill.instance}{' (spot)' * bool(bill.spot)}."
             for bill in bills or ()
         )
-        return lines(*map(paragraph, elsewhere), *(paragraph(f"Also listed: {p}") for p in prices))
+        rents = (
+            f"Option {place} rents {instances_text(option)}."
+            for place, option in enumerate(others, 2)
+            if option.instance != best.instance
+        )
+        return paragraph(*elsewhere, *rents)
     if bills is None:
         return ""
     costs = ", ".join(f"${dollars(bill.usd_per_hour)} at {bill.cloud}" for bill in bills)

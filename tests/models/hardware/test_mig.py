@@ -45,6 +45,7 @@ def test_slices_have_their_parents_calibration_and_are_rented_as_whole_gpus():
     half = roofcast.simulate("llama-3.1-8b", gpu="h100:3g.40gb", replicas=3, **SHORT)
     assert half.usd_per_hour == 2 * whole.usd_per_hour
     assert half.certainty.basis == whole.certainty.basis
+    assert half.certainty.unchecked == ("a MIG slice",)
     assert 1.6 < half.tpot_ms["mean"] / whole.tpot_ms["mean"] <= 2  # Decoding reads the weights.
 
 
