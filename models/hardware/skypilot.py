@@ -38,7 +38,7 @@ class _Listing(NamedTuple):
 
     instance: str
     accelerator: str
-    count: float
+    gpus: float
     vcpus: float | None
     memory_gib: float | None
     region: str | None
@@ -66,7 +66,7 @@ def read_catalogue(path: StrPath, text: str, cloud: str | None = None) -> Catalo
     fractions = set()
     unknown = set()
     for each in listings:
-        if each.count % 1 or not each.count:
+        if each.gpus % 1 or not each.gpus:
             fractions.add(each.instance)
         elif not (device := gpu_of(each)):
             unknown.add((each.instance, each.accelerator))
@@ -120,18 +120,18 @@ def _joined(listings: list[_Listing]) -> list[_Listing]:
         return round(of_gpus + of_machine, 6) if of_gpus and of_machine is not None else None
 
     return [
-        gpus._replace(
+        attached._replace(
             instance=machine.instance,
             vcpus=machine.vcpus,
             memory_gib=machine.memory_gib,
-            usd_per_hour=total(gpus.usd_per_hour, machine.usd_per_hour),
-            spot_usd_per_hour=total(gpus.spot_usd_per_hour, machine.spot_usd_per_hour),
+            usd_per_hour=total(attached.usd_per_hour, machine.usd_per_hour),
+            spot_usd_per_hour=total(attached.spot_usd_per_hour, machine.spot_usd_per_hour),
         )
-        for gpus in listings
-        if gpus.accelerator and not gpus.instance
+        for attached in listings
+        if attached.accelerator and not attached.instance
         for name, accelerator, count in _facts()["attached"]
-        if (accelerator, count) == (gpus.accelerator, gpus.count)
-        and (machine := machines.get((name, gpus.region, gpus.zone)))
+        if (accelerator, count) == (attached.accelerator, attached.gpus)
+        and (machine := machines.get((name, attached.region, attached.zone)))
     ]
 
 
@@ -141,7 +141,7 @@ def _instance(listing: _Listing, cloud: str, device: Device) -> Instance:
     return Instance(
         cloud,
         device.id,
-        int(listing.count),
+        int(listing.gpus),
         listing.instance,
         int(listing.vcpus or 0) or None,
         listing.memory_gib or None,

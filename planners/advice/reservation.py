@@ -79,7 +79,7 @@ def find_reservation(
     load = "day" if list(levels or day) == day else "levels"
     if question.scenario.traffic.trace and not levels:
         load = "trace"
-    found = []
+    found: list[Reservation] = []
     for place, option in enumerate(plan.options):
         if option.prefill_gpu:
             continue
@@ -200,7 +200,7 @@ def _trace_times_s(question: Question) -> Floats:
     """Returns the arrivals on the trace's own clock, before any --rate scales it."""
     load = question.load
     own = load.source.workload(replace(load.traffic, rate=None), load.scenario.seed, steady=False)
-    return own.arrival_s - own.arrival_s[0]
+    return own.arrival_s - float(own.arrival_s[0])
 
 
 def _trace_hours(question: Question, option: PlanOption, progress: Progress) -> list[_Hour]:

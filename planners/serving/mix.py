@@ -239,7 +239,7 @@ class MixSearch:
         """Runs all members together, as `roofcast fleet` would run the saved scenario."""
         from ...sim.fleet.summary import run_fleet  # It loads SimPy, which other plans do without.
 
-        services = []
+        services: list[Service] = []
         for row, replicas, takes, _ in assignments:
             rental = self._rentals[row]
             scenario = replace(

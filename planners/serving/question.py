@@ -16,7 +16,7 @@ from ...models.traffic.contents import served_for
 from ...sim.serving.design_point import TrafficShape
 from ..engines.refusals import check_launchable
 from ..screen.screening import Dropped, Screen, Screened
-from ..space.candidates import rentable
+from ..space.candidates import Candidate, rentable
 from ..space.engine_settings import EngineSettings, needed_context
 from ..space.replicas import ReplicaPricer
 from ..space.search_space import GpuOffer, Layout, SearchSpace
@@ -165,19 +165,7 @@ class Question:
     def screen(self, layouts: Sequence[Layout]) -> Screened:
         """Screens only these layouts."""
         screened = Screen(self.settings, self.space, self.pricer, self._rate_per_s).run(layouts)
-        if any(offer.instances for offer in self.offers):
-            every, screened.candidates = screened.candidates, rentable(screened.candidates)
-            kept = {each.layout.key for each in screened.candidates}
-            lost = {each.layout.key: each for each in every[::-1] if each.layout.key not in kept}
-            screened.dropped += [
-                Dropped(each.layout, each.lacks_instance) for each in lost.values()
-            ]
-            screened.unloaded_s = {
-                pool: own
-                for pool, own in screened.unloaded_s.items()
-                if pool.layout.key not in lost
-            }
-        return screened
+        return _on_instances(screened) if any(e.instances for e in self.offers) else screened
 
     @property
     def _rate_per_s(self) -> float | None:
@@ -191,6 +179,21 @@ class Question:
         span_s = workload.arrival_s[-1] + (targets.ttft or 0)
         span_s += (targets.tpot or 1) * workload.output_tokens.mean()
         return float(len(workload) / span_s)
+
+
+def _on_instances(screened: Screened) -> Screened:
+    """Drops what no instance holds. For a layout that is also slow, that is the reason given."""
+    lacks = {pool: Candidate(pool).lacks_instance for pool in screened.unloaded_s}
+    candidates = rentable(screened.candidates)
+    kept = {each.layout.key for each in candidates}
+    dropped = {each.layout.key: each for each in screened.dropped}
+    for pool, reason in lacks.items():
+        if reason and pool.layout.key not in kept:
+            dropped[pool.layout.key] = Dropped(pool.layout, reason)
+    unloaded_s = {pool: own for pool, own in screened.unloaded_s.items() if not lacks[pool]}
+    return replace(
+        screened, candidates=candidates, dropped=list(dropped.values()), unloaded_s=unloaded_s
+    )
 
 
 def _finds_max_rate(scenario: Scenario, space: SearchSpace) -> bool:

@@ -5,6 +5,7 @@ is a search of its own, and a dearer one of the same size is tried only for its 
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 from ...estimators.training.step_builder import StepPlanner
@@ -41,7 +42,7 @@ class Offer(NamedTuple):
     def nodes(self, values: Options) -> Options:
         """Return the job's options on these instances. Those that the user gave stay."""
         price = self.rental.price
-        own: Options = {"gpus_per_node": price.gpus, "host_memory": self.host_bytes}
+        own: dict[str, float] = {"gpus_per_node": price.gpus, "host_memory": self.host_bytes}
         if price.gpus < self.device.gpus_per_node:
             own["network_gb_s"] = min(self.device.network_gb_s, _PART_NODE_GB_S)
         return {**own, **values, "gpu": self.gpu}
@@ -74,7 +75,7 @@ def instance_offers(values: Options, price_list: PriceList) -> list[Offer]:
             "--other-gpus needs a second kind of node, and one type of instance is rented. "
             "Drop it, or --cloud."
         )
-    sizes = {
+    sizes: dict[str, tuple[list[float], Callable[[float], str]]] = {
         "gpus_per_node": ([each.rental.price.gpus for each in offers], str),
         "host_memory": ([each.host_bytes for each in offers], gib),
     }
@@ -101,7 +102,7 @@ def cheapest_choice(planner: StepPlanner, values: Options, offers: list[Offer]) 
 
     def usd_per_flop(offer: Offer) -> float:
         peak = offer.device.flops_per_s(values.get("dtype", "bf16"))
-        return offer.rental.usd_per_hour / 3600 / (values["gpus"] * peak)
+        return offer.rental.usd_per_hour / 3600 / (int(values["gpus"]) * peak)
 
     tried: list[Choice] = []
     errors = []

@@ -67,6 +67,12 @@ def test_offloaded_weights_need_an_instance_with_the_memory():
     assert 64 < best.mechanisms["weights_offload_gib"] < 110 and best.instance == "g6e.4xlarge"
 
 
+def test_a_cache_that_no_instance_holds_is_the_reason_given():
+    asked = {"gpu": "l40s", "cloud": "aws", "rate": 1, "kv_offload_gib": 1600}
+    plan = roofcast.plan("llama-3.1-8b", **ASKED, **QUICK, **asked)
+    assert not plan.options and "g6e.48xlarge has 8 GPUs, 192 vCPUs and 1,536.0 GiB" in plan.message
+
+
 def test_a_host_cache_is_no_larger_than_its_instance_allows():
     asked = {"gpu": "l40s", "cloud": "aws", "tp": 1, "pp": 1, "disaggregate": False}
     plan = roofcast.plan("llama-3.1-8b", workload="assistant", rate=1, ttft="3s", **asked, **QUICK)
