@@ -22,11 +22,10 @@ def rate_text(rate_per_s: float | None) -> str:
 
 def latency_cells(option: PlanOption | MixMember, rank: str) -> dict[str, str]:
     """Return a table's cells for the two latencies at this percentile."""
-    if option.tpot_ms[rank] is None:  # Each answer is one token, a vector or a score.
-        return {f"{rank} TTFT": milliseconds(option.ttft_ms[rank])}
+    tpot_ms = option.tpot_ms[rank]  # A vector, a score or one token has none.
     return {
         f"{rank} TTFT": milliseconds(option.ttft_ms[rank]),
-        f"{rank} TPOT": milliseconds(option.tpot_ms[rank]),
+        f"{rank} TPOT": "" if tpot_ms is None else milliseconds(tpot_ms),
     }
 
 
