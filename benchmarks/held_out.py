@@ -18,13 +18,13 @@ from types import ModuleType
 from replays import replay_errors
 
 from roofcast.fitting.commands.refit import fit_runs, models_beside, refit_folder
+from roofcast.fitting.fits.corrections import fit_corrections
 from roofcast.fitting.fits.footprint import fit_footprint
 from roofcast.fitting.fits.kernels import fit_kernels, read_timed_benchmarks
 from roofcast.fitting.fits.training import fit_training
 from roofcast.fitting.rows.observations import ObservedRun, observe
 from roofcast.fitting.rows.typed import ModelLoader
 from roofcast.fitting.solvers.folds import assign_folds
-from roofcast.models.base.ops import EXCHANGES
 from roofcast.models.files.csv_tables import Row as TableRow
 from roofcast.models.hardware.devices import catalogue
 from roofcast.models.records.calibration import (
@@ -34,7 +34,7 @@ from roofcast.models.records.calibration import (
     KernelConstants,
     load_calibration,
 )
-from roofcast.models.records.measurements import SERVING_TABLES, read_folder
+from roofcast.models.records.measurements import SERVING_TABLES, read_cases, read_folder
 
 ROOFCAST = str(Path(sys.executable).with_name("roofcast"))
 _REPLAYS = "replay/runs"
@@ -107,7 +107,7 @@ def _start(shared: Path) -> Calibration:
     """
     tables = _tables(shared)
     models = models_beside(shared / "measured")
-    kernels = fit_kernels(read_timed_benchmarks(tables["kernels"]))
+    kernels = fit_kernels(read_timed_benchmarks(tables["kernels"], models))
     return replace(kernels, footprint=fit_footprint(tables["vllm-startup"], models))
 
 
@@ -136,6 +136,25 @@ def _fit_serving_rows(shared: Path, seen: dict[str, Rows]) -> Calibration:
     return fit_runs(_start(shared), runs, _models(shared))[0]
 
 
+@cache
+def _other_kernels(shared: Path) -> Calibration:
+    """Fits `kernels.csv` alone, whose GEMMs are part of a whole layer."""
+    rows = read_cases(next(shared.glob("measured/kernels.csv*")), "kernels")
+    return fit_kernels(read_timed_benchmarks(rows))
+
+
+def _fit_layers(shared: Path, rows: list[TableRow]) -> Calibration:
+    """Fits these rows on top of the other kernels. A GPU that they lack is left out of both."""
+    gpus = {row.text("gpu") for row in rows}
+    others = {
+        entry: seen
+        for entry, by_gpu in _other_kernels(shared).kernels.items()
+        if (seen := {gpu: constants for gpu, constants in by_gpu.items() if gpu in gpus})
+    }
+    timed = read_timed_benchmarks(rows, _models(shared))
+    return fit_corrections(fit_kernels(timed, Calibration(kernels=others)), timed)
+
+
 def _answer(
     shared: Path, kind: str, seen: dict[str, Rows], unseen: dict[str, Rows], path: Path
 ) -> dict[str, Rows]:
@@ -148,6 +167,8 @@ def _answer(
         elif kind == "training":
             rows = read_folder(folder)[kind]
             calibration = fit_training(_start(shared), rows, models_beside(folder))
+        elif kind == "layers":
+            calibration = _fit_layers(shared, read_folder(folder)["kernels"])
         else:
             calibration = refit_folder(folder)[0]
         calibration.save(path)
@@ -183,8 +204,6 @@ def held_out(
     group = _grouping(by)
     scored = [kind, *(_MORE_TABLES if kind == "serving" else ())]
     tables = {name: scorer.read(next(shared.glob(f"measured/{name}*.csv*"))) for name in scored}
-    if kind == "layers":  # Of its kernels, only these are fitted.
-        tables[kind] = [row for row in tables[kind] if row["op"] in EXCHANGES]
     folds = [{True}] if by == "calculon" else _folds(tables, group)
     seen = [
         {n: [r for r in rows if group(r) not in f] for n, rows in tables.items()} for f in folds
@@ -193,6 +212,8 @@ def held_out(
     paths = [store / f"{kind}-{by}.fold{index}.json" for index in range(len(folds))]
     if kind == "serving" and not all(path.exists() for path in paths):
         _replay_all(shared, jobs)  # before the workers fork, so that they inherit the replays
+    if kind == "layers":
+        _other_kernels(shared)
     with ProcessPoolExecutor(jobs, get_context("fork")) as pool:
         answers = list(pool.map(partial(_stored_answer, shared, kind), seen, unseen, paths))
 

@@ -20,6 +20,8 @@ COST_SIGNS = np.array(KernelConstants(1, -1, -1, -1, 1, -1, -1))
 LOWEST = KernelConstants(5e-7, 0.005, 0.02, 0.02, 1e-9, 0.5, 1.0)
 HIGHEST = KernelConstants(2e-4, 1.0, 1.0, 4.0, 1e-4, 8.0, 8.0)
 _LINK_VARIANTS = ("nvlink", "xgmi", "network", "pcie", "host")
+# These kernels leave the tensor cores mostly idle, so no power limit sets their share of a peak.
+_LIGHT_KINDS = ("conv1d", "delta_rule", "mamba2", "indexer")
 _SM_W_PER_GHZ = 2.2  # An SM needs this at full load.
 _NARROW_SM_W_PER_GHZ = 1.5  # The narrow SMs of Ada and Blackwell, on 4 nm, need less.
 _UNCLOCKED_W = 35  # Memory and leakage take this much of the power limit at any clock.
@@ -44,13 +46,17 @@ def log_scalings(name: str, device: Device) -> Floats:
     Only their differences between GPUs of one microarchitecture have a meaning. No exponent
     reaches 1, so a higher peak or bandwidth always gains more than its lower share loses.
     """
-    variant = name.partition("/")[2]
+    kind, _, variant = name.partition("/")
     launch = boost_mhz(device) ** -0.5  # Only part of a launch runs at the GPU's clock.
     if variant in _LINK_VARIANTS:
         return np.log(KernelConstants(launch, 1, 1, 1, 1, 1, 1))
     dtypes = [_PEAK_DTYPES[variant]] if variant in _PEAK_DTYPES else ["fp16", "bf16"]
     peak = min(map(device.flops_per_s, dtypes))
-    if variant == "fp32":  # Vector units draw the most, so the power limit alone sets their clock.
+    if kind.startswith(_LIGHT_KINDS):
+        compute = 1.0
+    elif (
+        variant == "fp32"
+    ):  # Vector units draw the most, so the power limit alone sets their clock.
         compute = math.sqrt(_clocked_w(device) / peak)
     else:
         compute = (device.tdp_w / peak) ** _POWER_EXPONENT

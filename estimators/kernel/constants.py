@@ -12,6 +12,7 @@ from ...models.hardware.devices import Device, catalogue
 from ...models.hardware.edits import base_device
 from ...models.records.calibration import (
     ANY_KERNEL,
+    LATER_KERNELS,
     POOLED,
     Calibration,
     Constants,
@@ -44,8 +45,9 @@ _NEXT_KIND = {
     "map": "gemm",
     "norm": "gemm",
     "conv": "gemm",
-    "sparse_attention": "attention_prefill",
-    "sparse_attention_decode": "latent_attention_decode",
+    "mamba2_decode": "delta_rule_decode",
+    "mamba2_prefill": "delta_rule_prefill",
+    "indexer_scores_decode": "gemm",  # Like a GEMM of few rows, it streams one operand once.
     "engine_all_reduce": "all_reduce",
 }
 
@@ -80,6 +82,12 @@ def kernel_constants(
     """
     device = base_device(device)
     kind, variant = name.split("/")
+    if kind == "sparse_attention_decode":
+        # It was timed only within a layer that nothing had compiled. That layer's floor is mostly
+        # small kernels, which an engine fuses.
+        dense = kernel_constants(calibration, f"latent_attention_decode/{variant}", device)
+        layer = kernel_constants(calibration, f"sparse_layer_decode/{variant}", device)
+        return layer._replace(launch_s=min(layer.launch_s, dense.launch_s))
     found = _nearest_constants(calibration, kind, variant, device, library)
     if variant in ("pcie", "host") and not _has_kin(calibration.kernels.get(name, {}), device):
         # Another architecture's PCIe latency is no reason to beat this one's own NVLink.
@@ -147,7 +155,9 @@ def measured_devices(calibration: Calibration) -> set[str]:
     for site in _own_kernel_rows(calibration):
         rows[site.groups.get(NEW_GPU)] += site.runs
     few = [gpu for gpu, count in rows.items() if count < _ROWS_TO_KNOW]
-    named = set(calibration.pace).union(*calibration.kernels.values())
+    # A few layers' kernels say little about the GEMMs that take most of a step.
+    usual = (own for name, own in calibration.kernels.items() if not name.startswith(LATER_KERNELS))
+    named = set(calibration.pace).union(*usual)
     return named.difference(few, calibration.barely_measured.get(ANY_KERNEL, ()))
 
 

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...models.base.ops import Collective, FloatOrArray, Floats
-from ...models.base.sequence_ops import IndexerOp, SparseAttention
+from ...models.base.sequence_ops import CausalConv, IndexerOp, Scan, SparseAttention, SparseLayer
 from ...models.records.calibration import WIDER_KINDS, DeviceFactors, EngineOverheads, PowerShares
 from .pricer import Kernel
 from .roofline import Cost
@@ -28,7 +28,6 @@ TIMES = slice(_TIME_ENTRIES)
 PARTS_SIZE = _TIME_ENTRIES + 3
 _COUNTS = LAUNCHES, PEAK_COMPUTE, PEAK_MEMORY = range(_TIME_ENTRIES, PARTS_SIZE)
 _ENTRY_OF = {pair: entry for entry, pair in enumerate(product(FACTOR_KINDS, RESOURCES))}
-_RECURRENT_OPERATORS = ("scan", "convolution", "gated_norm")
 # A dot product with these weights sums over resources, which is quicker than `sum` on a short axis.
 ALL_RESOURCES = np.ones(len(RESOURCES))
 _WORKING = np.isin(RESOURCES, ("compute", "memory")).astype(float)
@@ -52,10 +51,12 @@ def kind_of(kernel: Kernel) -> str:
         return op.name
     if isinstance(op, Collective):
         return "collective_through_host" if variant == "host" else "collective"
-    if op.name in _RECURRENT_OPERATORS:
+    if isinstance(op, Scan | CausalConv) or op.name == "gated_norm":
         return "recurrent"
-    if isinstance(op, IndexerOp | SparseAttention):
-        return "latent_attention_decode" if op.decode else "attention_prefill"
+    if isinstance(op, IndexerOp | SparseAttention | SparseLayer):
+        return "sparse_attention"
+    if op.kind == "latent_attention_prefill":
+        return "attention_prefill"
     if kernel.work.kernel == "gemm/fp8_block":
         return "gemm_block"
     if op.kind in ("gemm", "moe") and variant not in ("16bit", "fp32", "tf32"):

@@ -5,18 +5,19 @@ only in the arguments of `Pricer`, and in how they add the results up.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from ...models.base.ops import Collective, FloatOrArray, Floats, Op
+from ...models.base.sequence_ops import SparseLayer
 from ...models.hardware.devices import Device
 from ...models.records.calibration import Calibration, KernelConstants
 from .constants import Library, kernel_constants, library_key
-from .features import feature_rows, kernel_family, learned_correction
+from .learned.features import feature_rows, kernel_family, learned_correction
 from .relatives import reference
-from .roofline import Cost, datasheet_s, l2_hit_share, roofline_cost
+from .roofline import Cost, datasheet_s, l2_hit_share, roofline_cost, summed_costs
 from .work import Work, operator_work
 
 
@@ -28,11 +29,13 @@ class Kernel(NamedTuple):
     work: Work
     constants: KernelConstants
     l2_hits: FloatOrArray  # The share of its data that comes from L2.
+    beside: Cost | None = None  # For a whole layer, the seconds of all its other kernels.
 
     def cost(self, clock: FloatOrArray = 1.0, factors: tuple[float, float] = (1.0, 1.0)) -> Cost:
         """Return its seconds on each resource. `roofline_cost` explains the arguments."""
         on_link = isinstance(self.op, Collective)
-        return roofline_cost(self.work, self.constants, on_link, self.l2_hits, clock, factors)
+        own = roofline_cost(self.work, self.constants, on_link, self.l2_hits, clock, factors)
+        return own if self.beside is None else summed_costs([own, self.beside])
 
 
 @dataclass
@@ -61,6 +64,10 @@ class Pricer:
             self._found[key] = self.find_constants(
                 self.calibration, work.kernel, self.device, library
             )
+        if isinstance(op, SparseLayer):  # It is priced as in a step of a model.
+            fastest = replace(self, library=None)
+            beside = summed_costs(fastest.kernel(each).cost() for each in op.others)
+            return Kernel(op, self.device, work, self._found[key], 0.0, beside)
         l2_hits = l2_hit_share(op, self.device) if warm else 0.0
         return Kernel(op, self.device, work, self._found[key], l2_hits)
 

@@ -5,13 +5,15 @@ calibrated one divides each by the share of the peak that such kernels reach, an
 a p-norm, since real kernels hide the shorter time only in part.
 """
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
-from ...models.base.ops import Collective, Conv, FloatOrArray, Op
+from ...models.base.ops import Collective, Conv, FloatOrArray, Op, SequenceOp
 from ...models.hardware.devices import Device
 from ...models.records.calibration import KernelConstants
+from .demands import share_in_l2
 from .work import WINOGRAD_SAVING, Work, operator_work, peak_flops_per_s
 
 # Below this share of their usual clock, the SMs are assumed to be too slow to saturate the DRAM.
@@ -32,14 +34,16 @@ class Cost(NamedTuple):
         return sum(self)
 
 
-def l2_hit_share(op: Op, device: Device) -> FloatOrArray:
-    """Return the share of its data that a repeated kernel finds in L2.
+def summed_costs(costs: Iterable[Cost]) -> Cost:
+    """Return the cost of kernels that run one after another."""
+    return Cost(*map(sum, zip(*costs, strict=True)))
 
-    It is all up to 0.8 times the size of L2, and none from 1.2 times.
-    """
+
+def l2_hit_share(op: Op, device: Device) -> FloatOrArray:
+    """Return the share of its data that a repeated kernel finds in L2."""
     if isinstance(op, Collective):
         return 0.0
-    return np.clip(3 - 2.5 * op.bytes_moved / max(device.l2_bytes, 1), 0, 1)
+    return share_in_l2(op.footprint_bytes if isinstance(op, SequenceOp) else op.bytes_moved, device)
 
 
 def roofline_cost(

@@ -11,8 +11,8 @@ from ...models.records.calibration import Calibration, library_entry
 from ...models.records.error_model import Groups
 from ..posterior import END_CHANCE, posterior_of, quantile
 from .constants import Library, kernel_groups, library_key, power_shares
-from .doublings import fastest_of_doublings
-from .features import kernel_family
+from .learned.doublings import fastest_of_doublings
+from .learned.features import kernel_family
 from .parts import as_parts, uncapped_power
 from .pricer import Pricer
 from .roofline import Cost, datasheet_s

@@ -6,7 +6,6 @@ FLOPs. Nothing here is fitted.
 """
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 
@@ -22,13 +21,23 @@ from ...models.base.ops import (
     Moe,
     Op,
     Rowwise,
-    SequenceOp,
+)
+from ...models.base.sequence_ops import (
+    CausalConv,
+    IndexerScores,
+    IndexerTopK,
+    Scan,
+    SparseAttention,
+    SparseLayer,
 )
 from ...models.base.units import MIB
 from ...models.hardware.devices import Device
-from ...models.hardware.edits import base_device
 from ...models.hardware.topology import collective_route
-from .relatives import reference, sm_clocks_per_s
+from .demands import Work as Work
+from .demands import wave_sms
+from .latent_work import latent_prefill_work, scoring_work, selecting_work, sparse_work
+from .relatives import sm_clocks_per_s
+from .scan_work import conv_work, scan_work
 
 WINOGRAD_SAVING = 2.25  # Winograd's method needs 16 multiplications for a 3 x 3 kernel's 36.
 # torch caches no memory on a CPU, and glibc returns every block from this size on to the system.
@@ -50,19 +59,6 @@ _DECODE_QUERY_TILE = 16  # The heads that share a KV head fill the rows of one m
 _COPIED_VALUES_PER_SM_CLOCK = 16  # An SM loads and stores one sector of 16-bit values in a clock.
 
 
-class Work(NamedTuple):
-    """The demands of one operator, as the seconds that each would take at the datasheet's peak."""
-
-    kernel: str  # The fitted constants that apply, as "kind/variant", such as "gemm/fp8".
-    arithmetic_s: FloatOrArray = 0.0  # The arithmetic, with its padding.
-    memory_s: FloatOrArray = 0.0  # The traffic in DRAM, or for a collective on the link.
-    extra_passes_s: FloatOrArray = (
-        0.0  # Further passes over memory, before or after the main kernel.
-    )
-    waves: FloatOrArray = 0.0  # Each has a fixed cost. A collective pays it for each GPU instead.
-    launches: int = 1
-
-
 def operator_work(op: Op, device: Device) -> Work:
     """Count the work of any operator."""
     memory_s = op.bytes_moved / device.bytes_per_s
@@ -71,10 +67,21 @@ def operator_work(op: Op, device: Device) -> Work:
             return _gemm(op, device, memory_s)
         case Moe():
             return _moe(op, device, memory_s)
+        case SparseAttention():
+            return sparse_work(op, device)
+        case SparseLayer():  # The pricer adds the layer's other kernels.
+            work = sparse_work(op.attention, device)
+            return work._replace(kernel=work.kernel.replace(op.attention.kind, op.kind))
         case AttentionOp():
             return _attention(op, device, memory_s)
-        case SequenceOp():
-            return Work("gemm/16bit", op.flops / peak_flops_per_s(op.dtype, device), memory_s)
+        case CausalConv():
+            return conv_work(op, device)
+        case Scan():
+            return scan_work(op, device)
+        case IndexerScores():
+            return scoring_work(op, device)
+        case IndexerTopK():
+            return selecting_work(op, device)
         case Elementwise():
             return Work("elementwise/16bit", memory_s=memory_s)
         case Rowwise():
@@ -95,6 +102,7 @@ def operator_work(op: Op, device: Device) -> Work:
                 link, bytes_per_s = "network", device.network_gb_s * 1e9
             kernel = f"{op.kind if op.nccl else 'engine_all_reduce'}/{link}"
             return Work(kernel, memory_s=op.bytes_moved / bytes_per_s, waves=op.gpus)
+    raise TypeError(f"No work is counted for {type(op).__name__}.")
 
 
 def benchmark_work(op: Op, device: Device) -> Work:
@@ -157,9 +165,7 @@ def _padded_outputs(op: Gemm, device: Device) -> FloatOrArray:
     """Return the outputs that a GEMM pays for under its best tiling, with all that it wastes."""
     if device.is_cpu:  # Its tiles are a few registers, and waste next to nothing.
         return op.batch * op.m * op.n
-    # Waves span the SMs of the reference GPU, or a MIG slice's share of them, so that all GPUs of
-    # a microarchitecture waste the same share. With their own, more SMs could be slower.
-    sms = max(round(reference(device).sms * device.sms / base_device(device).sms), 1)
+    sms = wave_sms(device)
     shapes = np.broadcast(op.m, op.n, op.batch)
     tiles_at_once = np.transpose(_GEMM_TILES).reshape(2, -1, *(1,) * shapes.ndim).astype(float)
     best: FloatOrArray = np.inf
@@ -231,6 +237,8 @@ def _exchange(op: ExpertExchange, device: Device) -> Work:
 
 
 def _attention(op: AttentionOp, device: Device, memory_s: FloatOrArray) -> Work:
+    if op.kind == "latent_attention_prefill":
+        return latent_prefill_work(op, device)
     if op.decode:
         tiles = op.batch * op.kv_heads * np.ceil(op.heads / op.kv_heads / _DECODE_QUERY_TILE)
         padded_pairs = tiles * _DECODE_QUERY_TILE * op.pairs

@@ -13,6 +13,7 @@ from ...models.base.ops import Floats
 from ...models.hardware.mig import is_slice
 from ...models.hardware.topology import collective_route
 from ...models.llm.recurrent import Recurrent
+from ...models.llm.sparse import Compressor, Indexer
 from ...models.records.calibration import Calibration
 from ...models.serving.engine_config import EngineConfig
 from ..intervals import Certainty, Spread, make_certainty
@@ -211,6 +212,9 @@ def _unmeasured_mechanisms(config: EngineConfig, calibration: Calibration) -> di
     used = config.mechanisms
     placement = used.placement
     blocks = [block for block, _ in config.architecture.blocks]
+    recurrent = [block for block in blocks if isinstance(block, Recurrent)]
+    groups = constants.kernel_groups(calibration, "sparse_attention/16bit", config.device)
+    is_sparse_measured = groups["architecture"] is None
     link = collective_route(config.device, config.parallel.tp).link
     port = constants.port_key(config.engine, config.device)
     tiers = {placement.offload_tier, *(tier for tier, _, _ in placement.tiers)}
@@ -218,8 +222,11 @@ def _unmeasured_mechanisms(config: EngineConfig, calibration: Calibration) -> di
         str(port): port not in (None, *calibration.ports),
         "collectives across nodes": link == "network" and config.parallel.attention_dp == 1,
         "decode context parallelism": config.parallel.dcp > 1,
-        "recurrent layers": any(isinstance(block, Recurrent) for block in blocks),
-        "sparse attention": config.architecture.has_indexer,
+        "Mamba layers": any(not block.delta_heads for block in recurrent),
+        "a decay for each channel": any(block.channel_decay for block in recurrent),
+        "pooled attention": any(isinstance(block, Compressor) for block in blocks),
+        "block-sparse attention": any(isinstance(b, Indexer) and b.per_head for b in blocks),
+        "sparse attention on this GPU": config.architecture.has_indexer and not is_sparse_measured,
         "expert parallelism over PCIe": link in ("pcie", "host") and config.parallel.ep > 1,
         "a power cap": config.throttle.power_share < _LOWEST_MEASURED_CAP,
         "a locked clock": config.throttle.clock_share < 1,

@@ -61,7 +61,7 @@ def refit_folder(
     progress("Fitting kernels", 0)
     tables = read_folder(folder, without)
     models = models_beside(folder)
-    timed = read_timed_benchmarks(tables["kernels"])
+    timed = read_timed_benchmarks(tables["kernels"], models)
     start = replace(
         fit_corrections(fit_kernels(timed), timed, progress),
         footprint=fit_footprint(tables["vllm-startup"], models),

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ...estimators.kernel.features import TREE_FEATURES, kernel_family
-from ...estimators.kernel.forest import LEAVES, Forest, Trees
+from ...estimators.kernel.learned.features import TREE_FEATURES, kernel_family
+from ...estimators.kernel.learned.forest import LEAVES, Forest, Trees
 from ...estimators.kernel.pricer import Pricer
 from ...models.base.ops import Floats
 from ...models.base.progress import Progress, no_progress, with_progress
@@ -16,11 +16,12 @@ from ...models.records.calibration import Calibration
 from ..rows.kernels import Benchmark
 from .kernels_error import deviation_of, kernel_error_model
 
-_FEWEST_ROWS = 300
+_FEWEST_ROWS = 150
 _FEW_ROWS = 5000  # a family with fewer needs its test rows too, and is fitted again with them
 _FEWEST_TREES = 200
 _MOST_TREES = 500
 _ROWS_PER_TREE = 30  # between those two
+_FEWEST_ROWS_PER_TREE = 8  # a small family has fewer trees still, as more only learn its noise
 _ROWS_PER_TEST_ROW = 25  # test rows are hidden from the trees, and measure their errors
 _FEWEST_TEST_ROWS = 100
 _OUTLIER_ERROR = 0.3  # the log error at which a row's weight is halved
@@ -69,6 +70,7 @@ def _fit_trees(features: Floats, targets: Floats) -> str:
 
     weights = np.ones(len(targets))
     most = min(_MOST_TREES, _FEWEST_TREES + len(targets) // _ROWS_PER_TREE)
+    most = min(most, len(targets) // _FEWEST_ROWS_PER_TREE)
     for trees in (most // 5, most):
         model = HistGradientBoostingRegressor(
             max_iter=trees,

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -25,15 +26,19 @@ from ...models.base.ops import (
     Op,
     Rowwise,
 )
+from ...models.checkpoints.catalogue import load_model
 from ...models.files.csv_tables import Row
 from ...models.hardware.devices import Device, load_device
 from ...models.serving.engines import engine_name
+from . import layers
+from .typed import ModelLoader
 
 _ROTARY_DIM = 64  # of a latent entry, as the table defines it; the rest also serves as the value
 _DEEPEP_NODES_PER_TOKEN = 4  # The benchmark of its normal kernels routes as DeepSeek-V3 does.
 _LARGEST_SIZE = 2**44
 # Rows that agree in these columns differ only in their shapes.
-_LABELS = ("gpu", "op", "dtype", "kv_dtype", "library", "library_version", "gpus", "cold", "kernel")
+_LABELS = ("gpu", "op", "dtype", "kv_dtype", "library", "library_version", "gpus", "cold")
+_LABELS += ("kernel", "model")
 # The columns of each operator's shape, in the order that `_operator` takes them.
 _SHAPES = {
     "gemm": ("m", "k", "n", "batch"),
@@ -46,9 +51,11 @@ _SHAPES = {
     **dict.fromkeys(ROWWISE, ("m", "n")),
     **dict.fromkeys(COLLECTIVES, ("bytes", "gpus")),
     **dict.fromkeys(EXCHANGES, ("m", "k", "experts", "top_k", "sms", "gpus")),
+    **layers.SHAPES,
 }
 # A column that is not here must be filled in. No `kv_heads` means as many as `heads`.
 _DEFAULT_SIZES = {"batch": 1, "stride": 1, "padding": 0, "kv_heads": 0, "window": np.inf, "sms": 0}
+_DEFAULT_SIZES["past_tokens"] = 0
 
 
 class Benchmark(NamedTuple):
@@ -62,14 +69,19 @@ class Benchmark(NamedTuple):
     measured_s: Floats = np.empty(0)  # each row's time, where it was read
 
 
-def read_benchmarks(rows: Sequence[Row]) -> tuple[list[Benchmark], list[tuple[Row, InputError]]]:
+def read_benchmarks(
+    rows: Sequence[Row], models: ModelLoader = load_model
+) -> tuple[list[Benchmark], list[tuple[Row, InputError]]]:
     """Returns the benchmarks, and each row that could not be read with its fault."""
+    models = cache(models)
     alike = defaultdict(list)
     faults = []
     for row in rows:
         try:
             shape = _shape(row)
-            alike[tuple(map(row.text, _LABELS))].append((row, shape))
+            alike[*map(row.text, _LABELS), layers.form(_word(row, "op"), shape)].append(
+                (row, shape)
+            )
         except InputError as error:
             faults.append((row, error))
     benchmarks = []
@@ -77,7 +89,7 @@ def read_benchmarks(rows: Sequence[Row]) -> tuple[list[Benchmark], list[tuple[Ro
         members = [row for row, _ in group]
         first = members[0]
         try:
-            library, op = _operator(members, *np.array([shape for _, shape in group]).T)
+            library, op = _operator(members, models, *np.array([shape for _, shape in group]).T)
             device = load_device(first.text("gpu") or "")
             benchmarks.append(Benchmark(members, device, library, op, not first.number("cold")))
         except InputError as error:
@@ -87,7 +99,7 @@ def read_benchmarks(rows: Sequence[Row]) -> tuple[list[Benchmark], list[tuple[Ro
 
 def read_operator(row: Row) -> tuple[Library, Op]:
     """Reads one row's library and operator, whatever its GPU."""
-    return _operator([row], *np.array([_shape(row)], float).T)
+    return _operator([row], load_model, *np.array([_shape(row)], float).T)
 
 
 def _word(row: Row, column: str) -> str:
@@ -115,7 +127,7 @@ def _shape(row: Row) -> list[float]:
             raise InputError(f"{kind} needs {name}, as a count above 0. Fill it in.")
         sizes[name] = value
     for few, many in (("top_k", "experts"), ("kv_heads", "heads")):
-        if few in sizes and sizes[few] > sizes[many]:
+        if sizes.get(few, 0) > sizes.get(many, np.inf):
             raise InputError(f"{few} exceeds {many}. Mend either.")
     if kind == "conv2d" and sizes["kernel_size"] > sizes["image_size"] + 2 * sizes["padding"]:
         raise InputError("kernel_size exceeds the padded image. Mend either.")
@@ -146,7 +158,7 @@ def _exchange(rows: Sequence[Row], kind: str, dtype: str, *sizes: Floats) -> Exp
     )
 
 
-def _operator(rows: Sequence[Row], *sizes: Floats) -> tuple[Library, Op]:
+def _operator(rows: Sequence[Row], models: ModelLoader, *sizes: Floats) -> tuple[Library, Op]:
     """Builds the operator of alike rows from an array for each column of their shape."""
     first = rows[0]
     library = Library(_library_name(first), first.text("library_version") or "")
@@ -173,6 +185,10 @@ def _operator(rows: Sequence[Row], *sizes: Floats) -> tuple[Library, Op]:
         return library, Collective(kind, kind, sizes[0], gpus, is_nccl)
     if kind in EXCHANGES:
         return library, _exchange(rows, kind, dtype, *sizes)
+    if kind == layers.WHOLE_LAYER:
+        return library, layers.whole_layer(first, models, dtype, kv_dtype, *sizes)
+    if kind in layers.SHAPES:
+        return library, layers.operator(kind, _word(first, "kernel"), dtype, kv_dtype, *sizes)
     batch, length, heads, kv_heads, head_dim, window = sizes
     decode = kind != "attention_prefill"
     latent = kind.startswith("latent")

@@ -144,9 +144,10 @@ class AttentionOp(_LocalOp):
 
     @property
     def kind(self) -> str:
-        if not self.decode:
-            return "attention_prefill"
-        return "latent_attention_decode" if self.latent else "attention_decode"
+        if self.decode:
+            return "latent_attention_decode" if self.latent else "attention_decode"
+        has_own_kernel = (self.latent or self.expanded) and not self.unfused
+        return "latent_attention_prefill" if has_own_kernel else "attention_prefill"
 
     @property
     def pairs(self) -> FloatOrArray:
@@ -200,6 +201,11 @@ class SequenceOp(_LocalOp, ABC):
     @property
     @abstractmethod
     def bytes_moved(self) -> FloatOrArray: ...
+
+    @property
+    def footprint_bytes(self) -> FloatOrArray:
+        """The memory that it touches, which decides whether a repeated kernel runs from L2."""
+        return self.bytes_moved
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import ClassVar
 import numpy as np
 
 from .dtypes import value_bytes
-from .ops import AttentionOp, FloatOrArray, SequenceOp
+from .ops import AttentionOp, FloatOrArray, Op, SequenceOp
 
 SCORE_BYTES = 4  # An indexer's scores, and the positions that it chooses, have 32 bits.
 
@@ -36,6 +36,11 @@ class CausalConv(SequenceOp):
         kept = (1 + self.decode) * self.batch * (self.kernel_size - 1)
         return (2 * self.tokens + kept + self.kernel_size) * self.channels * self._activation_bytes
 
+    @property
+    def footprint_bytes(self) -> FloatOrArray:
+        """A decode overwrites what it read."""
+        return self.bytes_moved / (1 + self.decode)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Scan(SequenceOp):
@@ -52,6 +57,8 @@ class Scan(SequenceOp):
     head_dim: FloatOrArray
     state_size: FloatOrArray
     chunk_size: FloatOrArray = 64
+    fused: bool = False  # One kernel scans a prompt, in place of a series of Triton's.
+    most_together: FloatOrArray = np.inf  # A larger batch stands for calls of this many sequences.
     state_products: ClassVar[int] = 2  # A token multiplies the state so many times.
 
     @property
@@ -76,6 +83,23 @@ class Scan(SequenceOp):
         state_bytes = states * self.state_values * value_bytes(self.state_dtype)
         return state_bytes + self.tokens * self.token_values * self._activation_bytes
 
+    @property
+    def intermediate_bytes(self) -> FloatOrArray:
+        """What a series of kernels hands on: a state for each chunk, and for each token a row of
+        its chunk's matrix. The delta rule also hands on corrected keys and values."""
+        states = self.batch * np.ceil(self.new / self.chunk_size) * self.state_values
+        rows = 2 * self.groups * self.chunk_size
+        if self.state_products > 2:
+            rows = self.heads * (3 * self.chunk_size + 2 * self.head_dim + self.state_size)
+        return (states + self.tokens * rows) * self._activation_bytes
+
+    @property
+    def footprint_bytes(self) -> FloatOrArray:
+        """A decode overwrites the state that it read."""
+        if self.decode:
+            return self.bytes_moved - self.batch * self.state_values * value_bytes(self.state_dtype)
+        return self.bytes_moved + (not self.fused) * self.intermediate_bytes
+
 
 @dataclass(frozen=True, kw_only=True)
 class DeltaRule(Scan):
@@ -83,7 +107,6 @@ class DeltaRule(Scan):
 
     state_products: ClassVar[int] = 3
     channel_decay: bool = False  # Each channel of a key decays at its own rate, as in Kimi's KDA.
-    fused: bool = False  # One kernel scans a prompt, as FlashInfer's does, not a series of them.
 
     @property
     def kind(self) -> str:
@@ -116,10 +139,13 @@ class IndexerOp(SequenceOp):
         return np.minimum((self.prefix + self.new) / self.tokens_per_key, self.most_keys)
 
     @property
+    def mean_keys(self) -> FloatOrArray:
+        """The keys that a new token scores on average."""
+        return np.minimum((self.prefix + (self.new + 1) / 2) / self.tokens_per_key, self.most_keys)
+
+    @property
     def scores(self) -> FloatOrArray:
-        """The scores of all new tokens together."""
-        mean_keys = (self.prefix + (self.new + 1) / 2) / self.tokens_per_key
-        return self.tokens * np.minimum(mean_keys, self.most_keys)
+        return self.tokens * self.mean_keys
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -153,8 +179,7 @@ class IndexerTopK(IndexerOp):
 
     @property
     def bytes_moved(self) -> FloatOrArray:
-        """A token with no more keys than it may choose takes them all, and reads no score."""
-        return SCORE_BYTES * (self.scores * (self.keys > self.top_k) + self.tokens * self.top_k)
+        return SCORE_BYTES * (self.scores + self.tokens * self.top_k)
 
 
 @dataclass(frozen=True)
@@ -182,3 +207,20 @@ class SparseAttention(AttentionOp):
         length = self.prefix + self.new
         pooled = np.minimum(length / self.tokens_per_entry, self.new * self.window)
         return pooled + np.minimum(length, self.recent and self.recent + self.new - 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SparseLayer(SequenceOp):
+    """A whole layer of sparse attention in a decode step, which a benchmark times as one."""
+
+    kind: ClassVar[str] = "sparse_layer_decode"
+    attention: SparseAttention
+    others: tuple[Op, ...]  # its projections, its norms and its indexer
+
+    @property
+    def flops(self) -> FloatOrArray:
+        return sum(op.flops for op in (self.attention, *self.others))
+
+    @property
+    def bytes_moved(self) -> FloatOrArray:
+        return sum(op.bytes_moved for op in (self.attention, *self.others))

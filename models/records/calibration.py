@@ -9,7 +9,7 @@ import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from ..base.errors import InputError, error_context
 from ..base.shipped import shipped_text
@@ -21,6 +21,10 @@ FORMAT = 2
 POOLED = "pooled"  # the entry of a table that stands in for any entry that the table lacks
 ANY_KERNEL = "any"  # the entry of `barely_measured` that lists whole GPUs
 
+# The kinds of kernel that start so were first measured after calibrations had been released.
+LATER_KERNELS = ("conv1d", "delta_rule", "mamba2", "absorbed", "expanded", "indexer", "sparse")
+
+T = TypeVar("T")
 Constants = dict[str, float]
 Intervals = dict[str, tuple[float, float]]  # by figure, the factors that give its 90% interval
 OverheadWeights = dict[str, Constants]  # shaped like `MEMORY_OVERHEAD_TERMS`
@@ -83,6 +87,7 @@ class EngineOverheads(NamedTuple):
     collective: float = 1.0
     collective_through_host: float = 1.0
     dispatch: float = 1.0  # the all-to-all that sends tokens to their experts
+    sparse_attention: float = 1.0  # with its indexer
     gemm_block: float = 1.0  # this and the rest multiply the factor of one of `WIDER_KINDS`
     latent_attention_decode: float = 1.0
     routing: float = 1.0  # the small kernels around an expert layer's GEMMs
@@ -275,6 +280,34 @@ def _from_format_1(stored: Calibration) -> Calibration:
     return replace(stored, overheads=overheads, errors=_shipped().errors)
 
 
+def _with_later_kernels(stored: Calibration) -> Calibration:
+    """Gives a calibration that knows none of `LATER_KERNELS` the shipped constants for them.
+
+    One whose fit left kernel rows out stays as it is, since it may have left out just those.
+    """
+    has_some = any(entry.startswith(LATER_KERNELS) for entry in stored.kernels)
+    if has_some or any(rule.startswith("kernels.") for rule in stored.left_out):
+        return stored
+    shipped = _shipped()
+    families = (*LATER_KERNELS, "latent_attention_prefill")
+
+    def added(own: dict[str, T], theirs: dict[str, T]) -> dict[str, T]:
+        return {key: value for key, value in theirs.items() if key.startswith(families)} | own
+
+    errors = dict(stored.errors)
+    if model := errors.get("kernels"):
+        usual = shipped.errors["kernels"]
+        errors["kernels"] = replace(
+            model, noise=added(model.noise, usual.noise), scales=added(model.scales, usual.scales)
+        )
+    return replace(
+        stored,
+        kernels=added(stored.kernels, shipped.kernels),
+        corrections=added(stored.corrections, shipped.corrections),
+        errors=errors,
+    )
+
+
 def load_calibration(path: StrPath | None = None) -> Calibration:
     """Reads and checks a calibration file. Without a path, it returns the shipped one."""
     if path is None:
@@ -293,4 +326,4 @@ def load_calibration(path: StrPath | None = None) -> Calibration:
         calibration.check()
     if document["format"] == 1:
         calibration = _from_format_1(calibration)
-    return _named(calibration, path, document)
+    return _named(_with_later_kernels(calibration), path, document)

@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..base.errors import InputError, nearest
-from ..base.ops import EXCHANGES
 from ..files import StrPath
 from ..files.csv_tables import Row, Table, column_key
 from ..hardware.devices import is_device_file
@@ -95,9 +94,8 @@ def read_folder(folder: StrPath, without: Iterable[str] = ()) -> dict[str, list[
     for kind in TABLES:
         paths = [Path(folder, kind + ending) for ending in (".csv", ".csv.gz")]
         tables[kind] = [row for p in filter(Path.exists, paths) for row in read_cases(p, kind)]
-    # A table of further layers' kernels adds the rows of those that are priced from such rows.
-    for path in sorted(Path(folder).glob("layers*.csv*")):
-        tables["kernels"] += [r for r in read_cases(path, "kernels") if r.text("op") in EXCHANGES]
+    for path in sorted(Path(folder).glob("layers*.csv*")):  # These hold further kinds of kernel.
+        tables["kernels"] += read_cases(path, "kernels")
     if not any(tables.values()):
         names = ", ".join(f"{kind}.csv" for kind in TABLES)
         raise InputError(f"{folder}: holds no measurements. Put one of {names} there.")

@@ -11,12 +11,12 @@ from functools import partial
 import numpy as np
 
 from ..base.dtypes import DTYPES, Precision, value_bytes
-from ..base.ops import AttentionOp, Collective, Elementwise, FloatOrArray, Gemm, Moe, Op
+from ..base.ops import AttentionOp, Collective, Elementwise, FloatOrArray, Gemm, Moe, Op, SequenceOp
+from ..base.sequence_ops import IndexerOp, IndexerScores, IndexerTopK, Scan, SparseAttention
 from ..base.units import MIB
 from ..llm.architecture import CountedOps
 from ..llm.blocks import Attention, AttentionShape, Block, LatentAttention, Mlp
 from ..llm.image_tower import bidirectional
-from ..llm.recurrent import Recurrent
 from ..llm.sizes import typed_blocks
 from .dispatch import exchanges
 from .engine_config import EngineConfig
@@ -24,9 +24,8 @@ from .retention import View
 
 # Served batches are more alike than the mix on which a router was balanced, so they share experts.
 _SERVING_SKEW = 2.0
-# Triton's chunked scan has this many kernels beside the one that carries the state. Each reads and
-# writes a value for each of the scan's outputs.
-_SCAN_SIDE_KERNELS = 8
+# A scan's time depends on how many prompts share the GPU. A step is taken to have this many tokens.
+_USUAL_STEP_TOKENS = 8192
 # A sampler that sorts for top-p moves this many times the bytes of one that searches for a cut-off.
 _SORTING_SAMPLER_PASSES = 3
 
@@ -109,7 +108,7 @@ def offloaded_reads(config: EngineConfig, prefix: FloatOrArray, decode: bool) ->
     views = retention.read_views() if decode else retention.kept_views()
     views = _weighted(views, config.mechanisms.placement.kv_offload_share)
     ops = _attention(config, AttentionShape(1, prefix, decode=True), views)
-    return [(op, count) for op, count in ops if isinstance(op, AttentionOp)]
+    return [(op, count) for op, count in ops if isinstance(op, AttentionOp | IndexerScores)]
 
 
 def _block_operators(
@@ -130,50 +129,81 @@ def _attention(config: EngineConfig, sequences: AttentionShape, views: list[View
     queries = config.decode_query_len if sequences.decode else 1
     ops: CountedOps = []
     for block, count in config.architecture.blocks:
-        if isinstance(block, Recurrent) and config.engine.triton_scan and not sequences.decode:
-            values = 2.0 * sequences.batch * sequences.new * config.parallel.per_rank(block.inner)
-            side_kernel = Elementwise("scan", config.precision.base, values)
-            ops += [(side_kernel, _SCAN_SIDE_KERNELS * count)] * (not block.step_rank)
-        for op in block.sequence_operators(sequences, config.parallel, config.precision):
-            if not isinstance(op := _as_run(config, op), AttentionOp):
-                if queries > 1 and isinstance(op, Elementwise):
-                    # Any draft token may be the last one accepted, so each leaves its own state.
-                    op = replace(op, values=op.values * (1 + queries) / 2)
-                ops.append((op, count))
-                continue
-            if config.parallel.dcp > 1:
+        for listed in _sequence_operators(config, block, sequences):
+            op = _as_run(config, listed)
+            if isinstance(op, AttentionOp | IndexerOp):
                 ops += [(each, count) for each in _dcp_exchanges(config, block, op, queries)]
-            for view in views:
-                window = min(float(op.window), view.max_tokens)
-                prefix = op.prefix * view.share
-                seen = _on_dcp_rank(replace(op, prefix=prefix, window=window), config.parallel.dcp)
-                if queries > 1 and _runs_as_prefill(config, seen):
-                    seen = replace(_as_prefill(config, seen), new=queries)
-                else:  # draft tokens count as more query heads, since they read the same cache
-                    seen = replace(seen, heads=seen.heads * queries)
-                ops.append((seen, count * view.weight))
+                for view in views:
+                    seen = _on_dcp_rank(_in_view(op, view), config.parallel.dcp)
+                    ops.append((_with_queries(config, seen, queries), count * view.weight))
+            else:
+                ops.append((_with_queries(config, op, queries), count))
     return ops
 
 
-def _on_dcp_rank(op: AttentionOp, dcp: int) -> AttentionOp:
+def _sequence_operators(config: EngineConfig, block: Block, sequences: AttentionShape) -> list[Op]:
+    """A prompt that has no more tokens than an indexer would select gets dense attention."""
+    types = config.parallel, config.precision
+    ops = block.sequence_operators(sequences, *types)
+    if sequences.decode or not (isinstance(block, LatentAttention) and block.selected):
+        return ops
+    short = sequences.batch * np.less_equal(sequences.prefix + sequences.new, block.selected)
+    dense = replace(block, selected=None).sequence_operators(
+        sequences._replace(batch=short), *types
+    )
+    return dense + block.sequence_operators(
+        sequences._replace(batch=sequences.batch - short), *types
+    )
+
+
+def _in_view(op: AttentionOp | IndexerOp, view: View) -> AttentionOp | IndexerOp:
+    prefix = op.prefix * view.share
+    if isinstance(op, IndexerOp):
+        most_keys = min(float(op.most_keys), view.max_tokens / op.tokens_per_key)
+        return replace(op, prefix=prefix, most_keys=most_keys)
+    pooling = op.tokens_per_entry if isinstance(op, SparseAttention) else 1
+    return replace(op, prefix=prefix, window=min(float(op.window), view.max_tokens / pooling))
+
+
+def _with_queries(config: EngineConfig, op: Op, queries: int) -> Op:
+    """A decode's operator, where each sequence also has draft tokens to verify."""
+    if queries == 1:
+        return op
+    if isinstance(op, SequenceOp | SparseAttention):
+        return replace(op, new=queries)
+    if not isinstance(op, AttentionOp):
+        return op
+    if _runs_as_prefill(config, op):
+        return replace(_as_prefill(config, op), new=queries)
+    return replace(op, heads=op.heads * queries)  # Like more heads, they read the same cache.
+
+
+def _on_dcp_rank(op: AttentionOp | IndexerOp, dcp: int) -> Op:
     """A decode attends with all the group's heads to one rank's share of the cached tokens.
 
     Every rank has all of an indexer's heads anyway. A prompt's FLOPs stay as they are.
     """
     if dcp == 1 or not op.decode:
         return op
-    heads = op.heads * dcp if op.value_dim else op.heads
-    return replace(op, heads=heads, prefix=op.prefix / dcp, window=op.window / dcp)
+    if isinstance(op, IndexerOp):
+        return replace(op, prefix=op.prefix / dcp, most_keys=op.most_keys / dcp)
+    return replace(op, heads=op.heads * dcp, prefix=op.prefix / dcp, window=op.window / dcp)
 
 
-def _dcp_exchanges(config: EngineConfig, block: Block, op: AttentionOp, queries: int) -> list[Op]:
+def _dcp_exchanges(
+    config: EngineConfig, block: Block, op: AttentionOp | IndexerOp, queries: int
+) -> list[Op]:
     """What the ranks that split a KV cache by its tokens exchange around one attention kernel."""
-    dcp = config.parallel.dcp
+    if (dcp := config.parallel.dcp) == 1:
+        return []
     collective = partial(Collective, "dcp_exchange", gpus=dcp)
     tokens = 1.0 * op.batch * op.new * queries
-    if not op.value_dim:  # Each rank offers its best tokens, as an index and a score in 32 bits.
-        offered = config.architecture.window or 0
-        return [collective("all_gather", 8 * tokens * offered * dcp)]
+    if isinstance(
+        op, IndexerTopK
+    ):  # Each rank offers its best, as an index and a score in 32 bits.
+        return [collective("all_gather", 8 * tokens * op.top_k * dcp)]
+    if isinstance(op, IndexerOp):
+        return []
     if isinstance(block, LatentAttention) and not op.decode:
         # A prompt's chunk gathers the cached latents instead, which are smaller than its queries.
         entry_bytes = (block.latent_rank + block.rotary_dim) * value_bytes(config.precision.base)
@@ -192,7 +222,10 @@ def _dcp_exchanges(config: EngineConfig, block: Block, op: AttentionOp, queries:
 
 def _runs_as_prefill(config: EngineConfig, op: AttentionOp) -> bool:
     """Whether a decode leaves its own kernel once any sequence of the step has several queries."""
-    return op.decode and bool(config.engine.mixed_query_tile) and DTYPES[op.kv_dtype].bits == 16
+    is_dense_decode = op.kind == "attention_decode"
+    return (
+        is_dense_decode and bool(config.engine.mixed_query_tile) and DTYPES[op.kv_dtype].bits == 16
+    )
 
 
 def _as_prefill(config: EngineConfig, op: AttentionOp) -> AttentionOp:
@@ -325,6 +358,9 @@ def _as_run(config: EngineConfig, op: Op) -> Op:
         return replace(op, nccl=op.nccl or op.gpus > 2 or config.device.is_desktop)
     if isinstance(op, Collective) and not op.nccl:
         return replace(op, nccl=True) if op.gpus > _most_gpus_without_nccl(config) else op
+    if isinstance(op, Scan) and not op.decode:
+        together = np.maximum(_USUAL_STEP_TOKENS / op.new, 1)
+        return replace(op, fused=not engine.triton_scan, most_together=together)
     if not isinstance(op, AttentionOp):
         return op
     if not (op.decode or config.architecture.is_decoder):

@@ -7,8 +7,8 @@ import pytest
 from roofcast import InputError
 from roofcast.estimators.kernel import constants
 from roofcast.estimators.kernel.constants import Library
-from roofcast.estimators.kernel.doublings import fastest_of_doublings
-from roofcast.estimators.kernel.forest import Forest
+from roofcast.estimators.kernel.learned.doublings import fastest_of_doublings
+from roofcast.estimators.kernel.learned.forest import Forest
 from roofcast.estimators.kernel.timer import KernelTimer
 from roofcast.fitting.fits.corrections import export_trees
 from roofcast.models.base.ops import AttentionOp, Collective, Conv, Gemm, Moe, Rowwise
@@ -74,7 +74,7 @@ def test_with_cold_data_no_corrected_time_beats_the_datasheet(timer, gpu):
 
 @pytest.mark.parametrize("max_shapes", [40_000, 0])
 def test_the_fastest_of_doublings_equals_trying_them_all(monkeypatch, max_shapes):
-    monkeypatch.setattr("roofcast.estimators.kernel.doublings._MAX_SHAPES", max_shapes)
+    monkeypatch.setattr("roofcast.estimators.kernel.learned.doublings._MAX_SHAPES", max_shapes)
 
     def least(op):
         return op.m * op.n / 500

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ...models.base.ops import Collective, FloatOrArray, Floats, Op
+from ....models.base.ops import Collective, FloatOrArray, Floats, Op
 
 _MAX_PREFIX = 2**21  # Under a sliding window, no bound would end the doubling of cached tokens.
 _MAX_SHAPES = 40_000  # Tiny shapes have so many doubles in a level that they go a few at a time.
@@ -28,6 +28,15 @@ _SIZES = {
     "latent_attention_decode": _DECODE_SIZES,
     "conv": ["batch", "image_size", "inputs", "outputs"],
     "rowwise": ["m", "n"],
+    "latent_attention_prefill": ["batch", "new"],
+    "sparse_attention": ["batch", "new"],
+    "delta_rule_prefill": ["batch", "new", "heads"],
+    "delta_rule_decode": ["batch", "heads"],
+    "mamba2_prefill": ["batch", "heads"],  # Half a chunk really takes longer than a whole one.
+    "conv1d_prefill": ["batch", "new", "channels"],
+    "conv1d_decode": ["batch", "channels"],
+    "indexer_scores": ["batch", "new", "prefix"],
+    "indexer_top_k": ["batch", "new", "prefix"],
 }
 Indices = NDArray[np.intp]
 
@@ -48,7 +57,9 @@ def fastest_of_doublings(
 
     `bound` must lie below `timer` and never fall as a size doubles, so that it ends the search.
     """
-    sizes = ["size_bytes"] if isinstance(op, Collective) else _SIZES[op.kind]
+    sizes = ["size_bytes"] if isinstance(op, Collective) else _SIZES.get(op.kind)
+    if not sizes:  # A whole layer has no single size to double.
+        return timer(op)
     arrays = [name for name, value in vars(op).items() if isinstance(value, np.ndarray)]
     names = list(dict.fromkeys(sizes + arrays))
     asked = np.column_stack(np.broadcast_arrays(*(getattr(op, name) for name in names)))

@@ -9,15 +9,15 @@ from functools import lru_cache
 
 import numpy as np
 
-from ...models.base import ops
-from ...models.base.dtypes import DTYPES
-from ...models.base.ops import FloatOrArray, Floats, Op
-from ...models.base.units import MIB
-from ...models.hardware.devices import Device
-from ...models.serving.engines import version_key
-from .constants import Library
+from ....models.base import ops, sequence_ops
+from ....models.base.dtypes import DTYPES
+from ....models.base.ops import FloatOrArray, Floats, Op
+from ....models.base.units import MIB
+from ....models.hardware.devices import Device
+from ....models.serving.engines import version_key
+from ..constants import Library
+from ..demands import Work
 from .forest import Forest
-from .work import Work
 
 _SIZES = 7
 _SETTINGS = 4
@@ -103,6 +103,16 @@ def _shape(op: Op) -> tuple[list[FloatOrArray], list[FloatOrArray]]:
                 op.heads / op.kv_heads,
                 op.batch * length,
             ]
+        case sequence_ops.SparseLayer():
+            sizes, settings = _shape(op.attention)
+            return sizes, [*settings[1:], np.log(op.bytes_moved / op.flops)]
+        case sequence_ops.Scan():
+            sizes = [op.batch, op.new, op.heads, op.groups, op.tokens, op.batch * op.heads]
+            return [*sizes, op.tokens * op.heads], [op.fused, op.heads / op.groups]
+        case sequence_ops.CausalConv():
+            return [op.batch, op.new, op.channels, op.tokens, op.batch * op.channels], []
+        case sequence_ops.IndexerOp():
+            return [op.batch, op.new, op.prefix, op.tokens, op.keys, op.batch * op.keys], []
         case ops.Conv():
             sizes = [op.batch, op.image_size, op.inputs, op.outputs, op.as_gemm.m, op.as_gemm.k]
             filled = _filled_share(op.outputs, 64), _filled_share(op.image_size, 8)

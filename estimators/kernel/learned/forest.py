@@ -13,8 +13,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ...models.base.errors import InputError
-from ...models.base.ops import Floats
+from ....models.base.errors import InputError
+from ....models.base.ops import Floats
 
 LEAVES = 64
 _BLOCK_ROWS = 64  # The masks of this many rows stay in the CPU's cache.
