@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 from ...estimators.training.step_builder import StepPlanner
 from ...models.base.errors import InputError, check_range, flag
 from ...models.base.settings import build
-from ...models.base.units import MOST_TOKENS, duration
+from ...models.base.units import MOST_TOKENS, duration, size_bytes
 from ...models.checkpoints.catalogue import load_model
 from ...models.files import StrPath
 from ...models.hardware.bills import Rental, ReplicaNeeds, rent
@@ -21,11 +21,11 @@ from ...models.training.cluster import MAX_GPUS
 from ...models.training.defaults import Options
 from ...models.training.job import MAX_MICRO_BATCH, Training
 from ...models.training.stages import check_stages
-from .instances import cheapest_choice, instance_offers
+from .instances import Offer, cheapest_choice, instance_offers
 from .layouts import Layout
 from .refusals import refuse
 from .remedies import lossy_plans, more_host_memory, remedies, shortfall
-from .results import TrainingPlan, describe
+from .results import Remedy, TrainingPlan, describe
 from .search import MAX_SIMULATED, Search, as_arguments, as_flags, step_s
 
 _DISTINCT = ("tp", "pp", "cp", "ep", "zero", "offload")  # listed options differ in one of these
@@ -56,6 +56,12 @@ def _warnings(model: Architecture, values: Options) -> list[str]:
     if "expert_imbalance" in values and not model.experts:
         warnings.append(f"{model.name} has no experts, so --expert-imbalance does nothing.")
     return warnings
+
+
+def _can_be_had(remedy: Remedy, offers: list[Offer]) -> bool:
+    """Whether a change needs no more host memory than some instance has, if any are rented."""
+    wanted_bytes = size_bytes("host_memory", remedy.options.get("host_memory", 0))
+    return not offers or any(each.host_bytes >= wanted_bytes for each in offers)
 
 
 def plan_training(
@@ -107,7 +113,7 @@ def plan_training(
             "each GPU is assumed. Give your own with --network-gb-s."
         )
     changes = []
-    if found and (faster := more_host_memory(search, found[0])):
+    if found and (faster := more_host_memory(search, found[0])) and _can_be_had(faster, offers):
         changes.append(faster)
         warnings.append(
             f"More host memory would make a step {found[0].step_s / faster.step_s:,.1f} times as "
@@ -118,6 +124,14 @@ def plan_training(
         lossy, found = next(lossy_plans(search), ({}, []))
 
     devices = [nodes.device for nodes in search.node_groups]
+    message = None if found else shortfall(search)
+    if message and offers:
+        price = offer.rental.price
+        message += (
+            f" That is on {price.cloud}'s {price.instance}, and it fits on no other instance."
+        )
+    if not found:
+        changes = [each for each in remedies(search) if _can_be_had(each, offers)]
     record = make_record(calibration, price=rentals[0].price if rentals[0] else None)
     # Later entries replace earlier ones, so the fastest of each kind stays.
     distinct = {tuple(getattr(each.job, key) for key in _DISTINCT): each for each in found[::-1]}
@@ -138,8 +152,8 @@ def plan_training(
         global_batch=values["global_batch"],
         options=options,
         learning_changed_by=as_flags(lossy) or None,
-        message=None if found else shortfall(search),
-        changes=changes if found else remedies(search),
+        message=message,
+        changes=changes,
         sensitivity=None,
         warnings=warnings,
         record=record,

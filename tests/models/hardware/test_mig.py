@@ -55,6 +55,7 @@ def test_slices_have_their_parents_calibration_and_are_rented_as_whole_gpus():
         ("memory llama-3.1-8b --gpu h100:3g.20gb", "1g.10gb, 1g.20gb, 2g.20gb, 3g.40gb"),
         ("memory llama-3.1-8b --gpu l4:1g.6gb", "no MIG profiles"),
         ("memory llama-3.1-8b --gpu h100:3g.40gb --tp 2", "no peer-to-peer"),
+        ("memory llama-3.2-1b --gpu h100:3g.40gb --train lora --dp 2", "no peer-to-peer"),
         ("train llama-3.1-8b --gpu h100:3g.40gb --gpus 2 --seq-len 1k --global-batch 8", "no peer"),
     ],
 )

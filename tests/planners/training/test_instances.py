@@ -3,6 +3,7 @@
 import pytest
 
 import roofcast
+from roofcast.planners.training import remedies
 
 JOB = {"seq_len": 1024, "global_batch": 16, "top": 1, "micro_batch": 1, "framework": "deepspeed"}
 
@@ -36,6 +37,22 @@ def test_an_offloaded_optimizer_gets_the_cheapest_instance_that_holds_it():
     assert 128 < best.host_bytes / 2**30 < 256 and best.instance == "g6e.8xlarge"
     with pytest.raises(roofcast.InputError, match="largest instance has 1,536"):
         roofcast.train("llama-3.1-8b", gpu="l40s", gpus=1, cloud="aws", host_memory="2TiB", **JOB)
+
+
+def test_no_remedy_asks_for_more_memory_than_an_instance_has(monkeypatch):
+    monkeypatch.setattr(remedies, "lossy_plans", lambda search: iter(()))  # They take seconds.
+    asked = {
+        "gpu": "l4",
+        "gpus": 1,
+        "zero": 3,
+        "recompute": "full",
+        "offload": "optimizer+gradients+weights",
+    }
+    plain = roofcast.train("llama-3.1-70b", **JOB, **asked)
+    rented = roofcast.train("llama-3.1-70b", cloud="gcp", **JOB, **asked)
+    assert any("host_memory" in change.options for change in plain.changes)
+    assert not any("host_memory" in change.options for change in rented.changes)
+    assert "384.0 GiB" in rented.message and "g2-standard-96" in rented.message
 
 
 def test_with_no_gpu_the_clouds_cheapest_step_is_found():
