@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ...models.base.dtypes import DTYPES, LAYER_ROLES
 from ...models.llm.architecture import Layer
 from ...models.llm.blocks import Experts, Norm
-from ...models.llm.residual import NGRAM_ROLE, HyperConnection
+from ...models.llm.residual import HyperConnection
 from ...models.training.job import Training
 from ...models.training.rank_parameters import RankParameters, adapter_widths
 from ...models.training.stages import chunk_layers, count_layers, warmup_passes
@@ -51,8 +51,6 @@ def layer_memory(layer: Layer, job: Training, residual_bytes: float) -> LayerMem
         saved_bytes += (inside.inner + inside.unfused * is_unfused) * value_bytes
         score_heads += inside.score_heads
         for index, matrix in enumerate(job.matrices(block)):
-            if matrix.role == NGRAM_ROLE:
-                continue
             rows = top_k if matrix.role == "experts" else 1
             # Sequence parallelism saves only a shard of a block's input, and gathers it again.
             input_bytes = rows * matrix.inputs * value_bytes / (1 if index else shards)

@@ -7,7 +7,6 @@ from ..base.dtypes import DTYPES, LAYER_ROLES, Precision
 from ..base.ops import AttentionOp, Collective, Elementwise, Gemm, Op
 from ..llm.architecture import Architecture, Layer
 from ..llm.blocks import AttentionShape, Block, Experts, Matrix, Norm
-from ..llm.residual import NGRAM_ROLE
 from .job import Training
 from .rank_parameters import adapter_widths, training_precision
 
@@ -134,8 +133,7 @@ class _PassBuilder:
         """Add all the blocks of a layer."""
         for block in layer:
             for matrix in self._job.matrices(block):
-                if matrix.role != NGRAM_ROLE:
-                    self._linear(block, matrix)
+                self._linear(block, matrix)
             self.between_gemms(block)
             self._attention(block)
             if isinstance(block, Experts):

@@ -12,6 +12,7 @@ from itertools import accumulate, pairwise, starmap
 
 from ..base.errors import InputError, flag
 from ..llm.architecture import Architecture, Layer
+from ..llm.residual import NgramMemory
 from .job import Training
 
 
@@ -110,6 +111,11 @@ def check_stages(model: Architecture, job: Training) -> None:
     """Refuse a job whose pipeline chunks or local losses do not match the model's layers."""
     if not model.stack:
         raise InputError(f"{model.name} has no config.json beside it. Add one to size training.")
+    if any(isinstance(block, NgramMemory) for block, _ in model.blocks):
+        raise InputError(
+            f"{model.name} has n-gram tables, whose sharding and sparse updates roofcast does "
+            "not model. To size the rest, remove engram_layer_ids from a copy of its config.json."
+        )
     chunks = job.pp * job.virtual_stages
     counts = job.stage_layers
     if chunks > model.layers + 2:  # the embedding and the head may each be a chunk of their own

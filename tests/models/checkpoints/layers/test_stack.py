@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from roofcast import InputError
+from roofcast import InputError, memory, simulate
 from roofcast.models.base.dtypes import Precision
 from roofcast.models.checkpoints.catalogue import load_model
 from roofcast.models.checkpoints.hf_reader import read_config
@@ -186,6 +186,29 @@ def test_later_indexers_score_only_the_candidates_of_a_shared_cache(shared_model
     model = load_model(shared_model("deepseek-ai/DeepSeek-V4.1-Flash"))
     assert scored_keys(model, 99_999) == [50_000] * 3 + [100_000] + [2048 * 8] * 4
     assert model.knots == (128, 512, 1024, 2048 * 8)
+
+
+@pytest.mark.parametrize(
+    "hub_id",
+    [
+        "deepseek-ai/DeepSeek-V4.1-Flash",
+        "moonshotai/Kimi-K3",
+        "MiniMaxAI/MiniMax-M3",
+        "zai-org/GLM-5.3-Flash",
+        "nvidia/Llama-3_3-Nemotron-Super-49B-v1",
+    ],
+)
+def test_a_decode_step_takes_longer_than_reading_its_weights(shared_model, hub_id):
+    """Even at 4 bits a weight, over the 8 TB/s of each of 8 GPUs."""
+    path = shared_model(hub_id)
+    lengths = {"input_tokens": 5000, "output_tokens": 20}
+    run = simulate(path, gpu="b300", tp=8, pp=2, rate=0.1, requests=3, **lengths).to_dict()
+    assert run["tpot_ms"]["p50"] > 1e3 * load_model(path).active_parameters / 2 / (8 * 8e12)
+
+
+def test_n_gram_tables_are_not_trained(shared_model):
+    with pytest.raises(InputError, match="has n-gram tables"):
+        memory(shared_model("deepseek-ai/DeepSeek-V4.1-Flash"), train="lora", context=1024)
 
 
 def test_a_layer_that_shares_an_indexer_still_reads_only_its_selection():
