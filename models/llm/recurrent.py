@@ -1,5 +1,6 @@
 """The block kind whose state has a fixed size: Mamba, Mamba-2 and the gated delta rule."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -81,7 +82,7 @@ class Recurrent(Block):
         if not self.state_values:  # a gated convolution alone, as in LFM2
             return [convolution]
         if self.delta_heads:
-            scan: partial[Op] = partial(DeltaRule, channel_decay=self.channel_decay)
+            scan: Callable[..., Op] = partial(DeltaRule, channel_decay=self.channel_decay)
         else:
             scan = partial(MambaScan, chunk_size=1 if self.step_rank else _MAMBA2_CHUNK_TOKENS)
         heads = self.delta_heads or self.heads
