@@ -489,7 +489,7 @@ class Experts(Block):
         """The grouped GEMMs of all the experts, as one operator."""
         return Moe(
             "experts",
-            precision.of("experts"),
+            precision.of(self.matrices(parallel)[1]),
             m=tokens,
             k=self.expert_hidden,
             n=self.matrices(parallel)[2].inputs,

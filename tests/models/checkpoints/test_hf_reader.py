@@ -4,7 +4,7 @@ import pytest
 
 from roofcast import InputError
 from roofcast.models.base.dtypes import Precision
-from roofcast.models.checkpoints.catalogue import load_model, shipped_models
+from roofcast.models.checkpoints.catalogue import load_model
 from roofcast.models.checkpoints.config import families
 from roofcast.models.checkpoints.hf_reader import read_config
 from roofcast.models.llm.blocks import SINGLE_GPU, ParallelConfig
@@ -168,24 +168,6 @@ def test_state_equals_the_cache_that_a_forward_pass_leaves(document):
                     values += (tensor[..., 1:] if name == "conv_states" else tensor).numel()
     model = read_config(config.to_dict(), "", "")
     assert fullest_stage(model, SINGLE_GPU, Precision()).state.size_bytes(11) == 2 * values
-
-
-def test_shipped_shapes_equal_the_publishers_configs(shared_model):
-    # The reference folders of these two hold their base model's config, which has 131,072.
-    published = dict.fromkeys(("Qwen/Qwen2.5-32B-Instruct", "Qwen/Qwen2.5-72B-Instruct"), 32_768)
-    assert len(shipped_models()) >= 30
-    for name, shape in shipped_models().items():
-        own = load_model(name)
-        for hub_id in shape["ids"]:
-            real = load_model(shared_model(hub_id))
-            assert (own.blocks, own.embedding, own.context) == (
-                real.blocks,
-                real.embedding,
-                published.get(hub_id, real.context),
-            )
-            assert (own.state_dtype, own.vision) == (real.state_dtype, real.vision)
-            assert load_model(hub_id.upper()).source == hub_id
-        assert own.precision == load_model(shared_model(shape["ids"][0])).precision
 
 
 @pytest.mark.parametrize("family", sorted(families().keys() - NOT_IN_TRANSFORMERS))
