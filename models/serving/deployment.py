@@ -146,7 +146,7 @@ class Deployment(OptionGroup):
         DEFAULT_ENGINE,
         text,
         "NAME",
-        "vllm (the default), sglang or trtllm; outside `plan` also llama.cpp, transformers, "
+        "vllm (the default), sglang, trtllm or llama.cpp; outside `plan` also transformers, "
         "deepspeed or flexgen.",
         _EVERYWHERE,
     )

@@ -1,8 +1,8 @@
 """The serving engines' command lines: written for a sized replica, and read back into options.
 
-Start with `launch.py`. The flags themselves are rows of `vllm.toml`, `sglang.toml` and
-`trtllm.toml` in `data/tools/`, by release. `table.py` applies the rows in both directions and
-`syntax.py` handles the text; the trainers use those two as well.
+Start with `launch.py`. The flags themselves are rows of each engine's file in `data/tools/`, such
+as `vllm.toml`, by release. `table.py` applies the rows in both directions and `syntax.py` handles
+the text; the trainers use those two as well.
 
 To add an engine flag:
 

@@ -12,6 +12,7 @@ from ...models.serving.deployment import Deployment
 from ...models.serving.engine_config import EngineConfig
 from ...models.serving.resolve import resolve_prefill
 from ...models.traffic.sharing import RequestTraits
+from .llama_cpp import LlamaCppReplica
 from .settings import CHECKPOINT, DRAFT_HEAD, NODE_RANK, VARIABLES, Replica
 from .sglang import SglangReplica
 from .syntax import command_line, nested, read_config, read_flags, shell_words
@@ -24,6 +25,7 @@ _REPLICAS: dict[str, type[Replica]] = {
     "vllm": VllmReplica,
     "sglang": SglangReplica,
     "trtllm": TrtllmReplica,
+    "llama.cpp": LlamaCppReplica,
 }
 _WRITE_FILE = ["printf", "%s\\n"]
 

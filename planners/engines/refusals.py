@@ -10,11 +10,12 @@ from ...models.llm.architecture import Architecture
 from ...models.llm.recurrent import Recurrent
 from ...models.serving.deployment import Deployment
 from ...models.serving.engines import engine_name, load_engine
-from .settings import USUAL_FORMATS, drafter, longest_context
+from .settings import USUAL_FORMATS, drafter, loads_gguf, longest_context
 from .table import load_table
 
-ENGINES = ("vllm", "sglang", "trtllm")  # those that have a table of flags
 _EMBEDS_TOO = ("sglang", "embed", True)  # SGLang embeds with a decoder
+ENGINES = ("vllm", "sglang", "trtllm", "llama.cpp")  # those that have a table of flags
+_PLAIN_GGUF_TYPES = ("fp32", "fp16", "bf16")
 _MOST_PADDING = 0.005  # of a vocabulary
 
 
@@ -23,31 +24,40 @@ def engine_title(name: str) -> str:
     return str(load_table(name).facts["title"])
 
 
-def check_launchable(model: Architecture, deployment: Deployment) -> None:
-    """Raise an InputError for a model or an option that the engine takes on no GPU."""
-    name = engine_name(deployment.engine) or ""
+def launchable_engine(engine: str) -> str:
+    """Return the catalogue's name for an engine, or raise an InputError if it has no commands."""
+    name = engine_name(engine) or ""
     if name not in ENGINES:
         raise InputError(
-            f"--engine {deployment.engine}: a plan is for vllm, sglang or trtllm. "
+            f"--engine {engine}: roofcast has commands for {', '.join(ENGINES)}. "
             "Name one; `simulate` takes the others."
         )
+    return name
+
+
+def check_launchable(model: Architecture, deployment: Deployment) -> None:
+    """Raise an InputError for a model or an option that the engine takes on no GPU."""
+    name = launchable_engine(deployment.engine)
     cache = deployment.mechanisms.cache
     if cache.kv_offload_gib and cache.prefix_caching is False:
         raise InputError("--kv-offload-gib and --no-prefix-caching do not go together. Drop one.")
     version = load_engine(name, deployment.engine_version).version
-    _check_checkpoint(model, name, version)
+    check_loadable(model, name, version)
     _check_speculation(model, deployment, name, version)
-    _check_precision(model, deployment, name)
+    if loads_gguf(name):
+        _check_gguf_type(model, deployment)
+    else:
+        _check_precision(model, deployment, name)
     _check_context(model, deployment.context or 0)
 
 
-def _check_checkpoint(model: Architecture, name: str, version: str) -> None:
+def check_loadable(model: Architecture, name: str, version: str) -> None:
+    """Raise an InputError for a checkpoint that this release of the engine cannot load."""
     title = engine_title(name)
-    if model.source.lower().endswith(".gguf"):
+    if model.source.lower().endswith(".gguf") and not loads_gguf(name):
         raise InputError(
             f"{model.name} is a GGUF file, and a plan for {title} needs the Hugging Face "
-            "checkpoint that it was made from. Name that, or size this file with `roofcast "
-            "simulate` or `memory` and --engine llama.cpp."
+            "checkpoint that it was made from. Name that, or add --engine llama.cpp."
         )
     if model.pooling and name != "vllm" and (name, model.pooling, model.is_decoder) != _EMBEDS_TOO:
         raise InputError(
@@ -121,6 +131,18 @@ def _check_precision(model: Architecture, deployment: Deployment, name: str) -> 
         raise InputError(
             f"--weight-dtype fp32: the attention kernels that {title} would use here take only "
             "16-bit values. Drop the option."
+        )
+
+
+def _check_gguf_type(model: Architecture, deployment: Deployment) -> None:
+    """A plan never chooses a type that loses accuracy, so the user must name one that GGUF has."""
+    wanted = deployment.weight_dtype or model.precision.weight_dtype
+    is_own = wanted == model.precision.weight_dtype
+    if not (DTYPES[wanted].ggml or wanted in _PLAIN_GGUF_TYPES or (is_own and wanted == "mxfp4")):
+        given = f"{model.name} is stored as" if is_own else "--weight-dtype is"
+        raise InputError(
+            f"{given} {wanted}, and llama.cpp loads only GGUF's types. Name one with "
+            "--weight-dtype, such as q8_0 or q4_k_m, or give a GGUF file as the model."
         )
 
 

@@ -20,13 +20,14 @@ from ...models.scenarios.serving import Scenario
 from ...models.serving.cuda_graphs import captured_graphs
 from ...models.serving.deployment import Deployment
 from ...models.serving.engine_config import EngineConfig
-from ...models.serving.engines import SchedulerConfig
+from ...models.serving.engines import SchedulerConfig, load_engine
 from ...models.serving.resolve import resolve, resolve_prefill
 from ...models.traffic.workloads import Workload
 from ...sim.metrics.scenario_warnings import context_message, count_too_long
 from ...sim.serving.design_point import TrafficShape
 from ..engines.launch import launch_refusal, planned_options
 from ..engines.settings import longest_context
+from ..engines.table import load_table
 from ..search import first_passing
 
 CONTEXT_STEP = 1024  # Planned contexts are multiples of this many tokens.
@@ -40,6 +41,8 @@ _MIN_SPARE_BYTES = 0.5 * GIB
 # A context that the traffic does not need is offered only with more to spare.
 _AMPLE_SPARE_BYTES = 1.5 * GIB
 _AMPLE_SPARE_SHARE = 0.1
+_MAX_SLOTS = 32  # This is the largest batch at which llama.cpp was measured.
+_OFFLOADED_SLOTS = 4  # Weights are offloaded to make room for at most so many slots.
 _MAX_ADAPTER_SLOTS = 64
 _MAX_ADAPTER_SHARE = 0.25  # LoRA adapters' slots may take this share of the KV cache's room.
 
@@ -94,6 +97,12 @@ class EngineSettings:
 
         return cached_by_identity(config)
 
+    @cached_property
+    def _has_slots(self) -> bool:
+        """Whether the engine sets a whole context aside for each sequence, as llama.cpp does."""
+        engine = load_engine(self.scenario.deployment.engine)
+        return bool(load_table(engine.name).facts.get("has_slots"))
+
     def needed_bytes(self) -> float:
         """Returns the bytes of the whole model's weights, and of its longest request's cache."""
         stage = fullest_stage(
@@ -124,6 +133,8 @@ class EngineSettings:
             config = self.resolve(deployment)
         if token_budget_error(config, self.context):
             deployment = with_options(deployment, max_batched_tokens=self.context)
+        if self._has_slots:
+            return self._with_slots(deployment)
         return self._with_graphs(self._with_state_blocks(self._with_adapter_slots(deployment)))
 
     def with_limits_below(self, deployment: Deployment, small: SchedulerConfig) -> Deployment:
@@ -160,6 +171,10 @@ class EngineSettings:
         It returns None if the host cannot hold them, or fetching them would exceed a target.
         """
         config = self.resolve(deployment)
+        if config.mechanisms.placement.computes("weights"):
+            return self._with_host_layers(deployment)
+        if config.gpus > config.parallel.tp:
+            return None
         pool = kv_pool(config, self.calibration)
         model = config.architecture
         weights_bytes = config.stage.weights_bytes
@@ -208,11 +223,12 @@ class EngineSettings:
             if error := startup_error(config, self.calibration):
                 return error
             pool = kv_pool(config, self.calibration)
-            left_bytes = pool.size_bytes - pool.prefill_bytes(config.context)
+            slots = config.limits.max_num_seqs if self._has_slots else 1
+            left_bytes = pool.size_bytes - slots * pool.prefill_bytes(config.context)
             if left_bytes < max(spare_bytes, spare_share * pool.size_bytes):
-                return (
-                    f"a request of {config.context:,} tokens leaves its KV pool no room for error"
-                )
+                held = f"{slots} slots of" if slots > 1 else "a request of"
+                leaves = "leave" if slots > 1 else "leaves"
+                return f"{held} {config.context:,} tokens {leaves} its KV pool no room for error"
         return ""
 
     def starts(self, deployment: Deployment) -> bool:
@@ -244,6 +260,41 @@ class EngineSettings:
         """Resolves the main pool's engine, and the prefill pool's if there is one."""
         config = self.resolve(deployment)
         return list(filter(None, (config, resolve_prefill(config, deployment))))
+
+    def _with_slots(self, deployment: Deployment) -> Deployment:
+        """Gives the engine as many slots as the load could use and its memory holds."""
+        if self.scenario.deployment.max_num_seqs:
+            return deployment
+        most = deployment.max_num_seqs or min(self.workload.concurrency or _MAX_SLOTS, _MAX_SLOTS)
+        config = self.resolve(with_options(deployment, max_num_seqs=most))
+        pool = kv_pool(config, self.calibration)
+        held = int((pool.size_bytes - _MIN_SPARE_BYTES) // pool.prefill_bytes(config.context))
+        return with_options(deployment, max_num_seqs=max(min(most, held), 1))
+
+    def _with_host_layers(self, deployment: Deployment) -> Deployment | None:
+        """Leaves the fewest layers to the CPU with which the rest fits.
+
+        Of an expert model it leaves only their experts, of which a token reads few.
+        """
+        fixed = self.scenario.deployment
+        config = self.resolve(deployment)
+        if config.offloaded.stored_bytes or config.device.has_unified_memory:
+            return None
+        slots = min(self.workload.concurrency or _OFFLOADED_SLOTS, _OFFLOADED_SLOTS)
+        deployment = with_options(deployment, max_num_seqs=fixed.max_num_seqs or slots)
+        layers = self.model.layers
+
+        def offloading(count: int) -> Deployment:
+            if self.model.experts:
+                return with_options(deployment, n_cpu_moe=count)
+            return with_options(deployment, gpu_layers=layers + 1 - count)
+
+        count = first_passing(lambda n: not self.memory_error(offloading(n)), 1, layers, layers)
+        if count is None:
+            return None
+        config = self.resolve(offloading(count))
+        host_holds = config.offloaded.stored_bytes * config.gpus < config.tier().free_bytes
+        return offloading(count) if host_holds else None
 
     def _with_adapter_slots(self, deployment: Deployment) -> Deployment:
         """Gives each LoRA adapter a slot, or fewer slots if they would crowd out the KV cache."""

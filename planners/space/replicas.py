@@ -117,6 +117,6 @@ def _fitted(settings: EngineSettings, deployment: Deployment, has_hits: bool) ->
     small = settings.with_limits_below(default, _SMALL_LIMITS)
     if not (error := settings.memory_error(small)):
         return small
-    is_plain = not settings.role and deployment.pp == deployment.ep == 1
+    is_plain = not settings.role and deployment.ep == 1
     offloaded = is_plain and settings.with_offloaded_weights(small)
     return offloaded if offloaded and settings.starts(offloaded) else f"{DOES_NOT_FIT}: {error}"

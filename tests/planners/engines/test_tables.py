@@ -23,7 +23,7 @@ def names_in(file, but=None):
             yield from (name for _, name, *_ in Formatter().parse(row.text) if name)
 
 
-@pytest.mark.parametrize("engine", ["vllm", "sglang", "trtllm"])
+@pytest.mark.parametrize("engine", ["vllm", "sglang", "trtllm", "llama.cpp"])
 def test_every_name_in_an_engines_table_is_an_option_or_a_fact(engine):
     deployment = Deployment(gpu="h100", engine=engine)
     config = resolve(load_model("llama-3.1-8b"), deployment)

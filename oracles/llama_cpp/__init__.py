@@ -1,0 +1,1 @@
+"""Checks the printed commands against a real llama-server."""
