@@ -4,15 +4,20 @@ import warnings
 from dataclasses import asdict
 from typing import Annotated, Any
 
-from roofcast._command import Clouds, Prices, cloud_names, command
+from roofcast._command import CalibrationFile, Clouds, Prices, cloud_names, command
+from roofcast.models.base.errors import InputError
 from roofcast.models.base.settings import Option
+from roofcast.models.base.units import count
 from roofcast.models.checkpoints.catalogue import load_model, shipped_models
+from roofcast.models.files import StrPath, path_text
 from roofcast.models.hardware.devices import catalogue, load_device
 from roofcast.models.hardware.mig import mig_profiles
 from roofcast.models.hardware.prices import PriceList
 from roofcast.models.llm.blocks import SINGLE_GPU
 from roofcast.models.llm.sizes import fullest_stage
 from roofcast.models.scenarios.examples import EXAMPLE_PREFIX, EXAMPLES, describe_example
+
+_MOST_GPUS = 128
 
 
 @command()
@@ -58,9 +63,28 @@ def list_examples(
 
 
 @command()
-def list_models() -> list[dict[str, Any]]:
-    """The built-in models, which need no network."""
-    return [
+def list_models(
+    *,
+    gpu: Annotated[
+        StrPath | None, Option("NAME", "Say how each model runs on this GPU, for one user.")
+    ] = None,
+    gpus: Annotated[
+        int | None, Option("N", "How many of that GPU. Default: 1.", count, (1, _MOST_GPUS))
+    ] = None,
+    engine: Annotated[
+        str | None,
+        Option(
+            "NAME", "vllm, sglang, trtllm or llama.cpp. Default: llama.cpp on a desk, else vllm."
+        ),
+    ] = None,
+    calibration: CalibrationFile = None,
+) -> list[dict[str, Any]]:
+    """The built-in models, which need no network.
+
+    With --gpu, each has the most accurate type in which it fits, and its context and speed there.
+    """
+    models = list(map(load_model, shipped_models()))
+    entries = [
         {
             "name": model.name,
             "ids": list(shipped_models()[model.name]["ids"]),
@@ -70,5 +94,15 @@ def list_models() -> list[dict[str, Any]]:
             "weights_bytes": round(fullest_stage(model, SINGLE_GPU, model.precision).weights_bytes),
             "context": model.context,
         }
-        for model in map(load_model, shipped_models())
+        for model in models
     ]
+    if gpu is None:
+        if gpus or engine or calibration:
+            raise InputError("--gpus, --engine and --calibration describe a machine. Add --gpu.")
+        return entries
+    from roofcast.models.records.calibration import load_calibration
+    from roofcast.planners.memory.runnable import runs_on
+
+    device = load_device(path_text(gpu))
+    runs = runs_on(models, device, gpus or 1, engine, load_calibration(calibration))
+    return [entry | run for entry, run in zip(entries, runs, strict=True)]

@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..models.base.units import GIB
-from .formatting import dollars, lines, listing, number, sections, table
+from ..models.base.errors import flag
+from ..models.base.units import GIB, plural
+from .formatting import dollars, lines, listing, number, paragraph, sections, table
 
 Entries = Sequence[Mapping[str, Any]]  # as `--json` prints them
 
@@ -66,7 +67,9 @@ def _instances_text(instances: Entries) -> str:
 
 
 def models_text(models: Entries) -> str:
-    """List the built-in models."""
+    """List the built-in models, or how they run on a GPU."""
+    if "fits" in models[0]:
+        return _runs_text(models)
     return table(
         {
             "model": model["name"],
@@ -79,3 +82,52 @@ def models_text(models: Entries) -> str:
         }
         for model in models
     )
+
+
+def _runs_text(models: Entries) -> str:
+    """List the models that fit, then those that run with experts on the host, and then the rest."""
+    from ..planners.engines.refusals import engine_title
+    from ..planners.memory.runnable import PROMPT_TOKENS, TOO_LARGE, USEFUL_CONTEXT
+
+    fitting = [_run_row(model, model) for model in models if model["fits"]]
+    offloaded = [_run_row(model, run) for model in models if (run := model["offloaded"])]
+    left_out: dict[str, list[str]] = {}
+    for model in models:
+        if not (model["fits"] or model["offloaded"]):
+            left_out.setdefault(model["reason"], []).append(model["name"])
+    first = models[0]
+    return sections(
+        f"On {first['gpus']} x {first['gpu']} with {engine_title(first['engine'])}, "
+        f"{plural(len(fitting), 'model')} of {len(models)} fit{'s' * (len(fitting) == 1)}.",
+        table(fitting),
+        "These run with some layers' experts on the host:" * bool(offloaded),
+        table(offloaded),
+        *(
+            paragraph(
+                f"Left out: {', '.join(names)}.",
+                "They are too large." if reason == TOO_LARGE else f"{reason.rstrip('.')}.",
+            )
+            for reason, names in left_out.items()
+        ),
+        paragraph(
+            f"Each has the most accurate type that leaves room for {USEFUL_CONTEXT:,} tokens. A "
+            "smaller type is faster and leaves a longer context, but changes the model's answers. "
+            f"The speed is the middle estimate for one user, after {PROMPT_TOKENS:,} tokens. For "
+            "the command, give `roofcast plan` the model, the GPU, --engine and --weight-dtype."
+        ),
+    )
+
+
+def _run_row(model: Mapping[str, Any], run: Mapping[str, Any]) -> dict[str, object]:
+    options = run["options"]
+    degrees = (f"{flag(key)} {n}" for key in ("tp", "pp", "ep") if (n := options.get(key, 1)) > 1)
+    return {
+        "model": model["name"],
+        "type": run["weight_dtype"],
+        "GiB": number(run["weights_bytes"] / GIB, ",.1f"),
+        "--n-cpu-moe": options.get("n_cpu_moe"),
+        "host GiB": number(run["host_bytes"] / GIB) if run["host_bytes"] else None,
+        "context": run["context"],
+        "tokens/s": number(run["tokens_per_s"]),
+        "layout": " ".join(degrees),
+    }

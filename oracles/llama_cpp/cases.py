@@ -44,7 +44,7 @@ CASES: list[Case] = [
 
 
 def deployed(case: Case) -> tuple[EngineConfig, str, str]:
-    """Return a case's replica, its command and any refusal. The models are in the working folder."""
+    """Return a case's replica, command and any refusal. Its model is in the working folder."""
     gpu = "rtx-4090" if case.get("kv_dtype") != "iq4_nl" else "m4-max"
     deployment = build(Deployment, {"gpu": gpu, "engine": "llama.cpp", **case})
     config = resolve(load_model(case["model"]), deployment)
