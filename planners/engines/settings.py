@@ -2,13 +2,14 @@
 
 import math
 import re
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from ...models.base.units import round_up
 from ...models.checkpoints.catalogue import hub_revision
 from ...models.llm.architecture import Architecture
-from ...models.llm.blocks import Attention
+from ...models.llm.blocks import Attention, Experts
+from ...models.llm.sparse import Indexer, PooledAttention
 from ...models.serving.deployment import Deployment
 from ...models.serving.engine_config import EngineConfig
 from ...models.serving.mechanisms import GenerationConfig
@@ -127,7 +128,8 @@ class Replica:
 
     @cached_property
     def _options(self) -> dict[str, Any]:
-        return dict.fromkeys(self.deployment.option_values()) | self.deployment.given()
+        unset = dict.fromkeys(self.deployment.option_values())
+        return unset | self.deployment.given() | model_facts(self.architecture)
 
     def planned_options(self) -> dict[str, Any]:
         """Return the options that a plan gives this replica, where the defaults would not do."""
@@ -184,6 +186,16 @@ class Replica:
     def has_sparse_attention(self) -> bool:
         """Whether an indexer chooses the tokens that attention reads, as in DeepSeek V3.2."""
         return self.has_latent_attention and self.architecture.has_indexer
+
+    @property
+    def has_pooled_attention(self) -> bool:
+        """Whether attention reads entries that each pool several tokens, as in DeepSeek V4."""
+        return any(isinstance(block, PooledAttention) for block, _ in self.architecture.blocks)
+
+    @property
+    def has_mixed_types(self) -> bool:
+        """Whether the quantised matrices have several types."""
+        return len({each.dtype for _, each in self.config.precision.formats if each}) > 1
 
     @property
     def has_plain_attention(self) -> bool:
@@ -327,7 +339,20 @@ def drafter(
 
 def has_own_head(model: Architecture, engine: str, version: str | None = None) -> bool:
     """Whether checkpoints of this type have an MTP head that the engine drafts with."""
-    return load_table(engine).applies("mtp_heads", {"model_type": model.model_type}, version or "")
+    return load_table(engine).applies("mtp_heads", model_facts(model), version or "")
+
+
+@lru_cache(maxsize=64)
+def model_facts(model: Architecture) -> dict[str, Any]:
+    """Return a model's type, and what tells it from the first models of that type."""
+    indexers = sum(count for block, count in model.blocks if isinstance(block, Indexer))
+    return {
+        "model_type": model.model_type,
+        "takes_images": model.takes_images,
+        "has_prediction_layer": bool(model.prediction_layer),
+        "has_latent_experts": any(isinstance(b, Experts) and b.latent for b, _ in model.blocks),
+        "shares_indexers": 0 < indexers < model.layers,
+    }
 
 
 def has_plain_attention(model: Architecture) -> bool:
