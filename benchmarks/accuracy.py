@@ -16,6 +16,7 @@ from held_out import held_out, load_scorer, plain_roofline
 ROOT = Path(__file__).resolve().parents[1]
 RUNS = (
     "serving-source",
+    "serving-model",
     "serving-roofline",
     "kernels-shape",
     "kernels-gpu",

@@ -38,6 +38,7 @@ from roofcast.models.records.measurements import SERVING_TABLES, read_cases, rea
 
 ROOFCAST = str(Path(sys.executable).with_name("roofcast"))
 _REPLAYS = "replay/runs"
+_WITHOUT_TREES = "physics"  # the rows of `layers` again, answered as in the step of a model
 _SAME_AUTHORS = re.compile(
     r"^(dstack|llmq|ms-swift|inferencex|aiconfigurator|blis)-.*|^(llamacpp)-(spark|m2-ultra)$"
 )
@@ -57,7 +58,7 @@ def load_scorer(shared: Path) -> ModuleType:
     return scorer
 
 
-def _grouping(by: str) -> Callable[[Row], Hashable]:
+def _grouping(shared: Path, by: str) -> Callable[[Row], Hashable]:
     """Returns the function that gives each row's group. A group is left out whole."""
     if by == "calculon":  # the runs that it validates on are Megatron's without data parallelism
         return lambda row: (row["source"], row["dp"]) == ("megatron", "1")
@@ -65,6 +66,8 @@ def _grouping(by: str) -> Callable[[Row], Hashable]:
         return lambda row: tuple(
             value for key, value in row.items() if key not in _NOT_SHAPE and "measured" not in key
         )
+    if by == "model":  # Models with the same layer shapes count as one.
+        return lambda row: _models(shared)(row["model"]).shape
     if by == "source":
         return lambda row: _SAME_AUTHORS.sub(r"\1\2", row["source"])
     return lambda row: row.get(by)
@@ -173,14 +176,17 @@ def _answer(
             calibration = refit_folder(folder)[0]
         calibration.save(path)
         table = "kernels" if kind == "layers" else kind
-        command = [ROOFCAST, "predict", table, "CASES", "--calibration", str(path)]
-        return {
-            name: [replay_errors(shared, row["id"], path) for row in rows]
-            if name == _REPLAYS
-            else load_scorer(shared).predict(command, rows, [shared / "models"])
-            for name, rows in unseen.items()
-            if rows
-        }
+
+        def answers(name: str, rows: Rows) -> Rows:
+            if name == _REPLAYS:
+                return [replay_errors(shared, row["id"], path) for row in rows]
+            used = path
+            if name == _WITHOUT_TREES:
+                replace(calibration, corrections={}).save(used := Path(folder, "plain.json"))
+            command = [ROOFCAST, "predict", table, "CASES", "--calibration", str(used)]
+            return load_scorer(shared).predict(command, rows, [shared / "models"])
+
+        return {name: answers(name, rows) for name, rows in unseen.items() if rows}
 
 
 def _stored_answer(
@@ -201,14 +207,17 @@ def held_out(
     All the tables share their folds. A fold found in `store` is not run again.
     """
     scorer = load_scorer(shared)
-    group = _grouping(by)
+    group = _grouping(shared, by)
     scored = [kind, *(_MORE_TABLES if kind == "serving" else ())]
     tables = {name: scorer.read(next(shared.glob(f"measured/{name}*.csv*"))) for name in scored}
-    folds = [{True}] if by == "calculon" else _folds(tables, group)
+    asked = tables | ({_WITHOUT_TREES: tables[kind]} if kind == "layers" else {})
+    if by == "model":  # Only llama.cpp's field runs are scored. Their models leave every table.
+        asked = {"field": [row for row in tables["field"] if row["engine"] == "llama.cpp"]}
+    folds = [{True}] if by == "calculon" else _folds(asked, group)
     seen = [
         {n: [r for r in rows if group(r) not in f] for n, rows in tables.items()} for f in folds
     ]
-    unseen = [{n: [r for r in tables[n] if group(r) in f] for n in scored} for f in folds]
+    unseen = [{n: [r for r in asked[n] if group(r) in f] for n in asked} for f in folds]
     paths = [store / f"{kind}-{by}.fold{index}.json" for index in range(len(folds))]
     if kind == "serving" and not all(path.exists() for path in paths):
         _replay_all(shared, jobs)  # before the workers fork, so that they inherit the replays
@@ -220,13 +229,13 @@ def held_out(
     def pooled(folds: list[dict[str, Rows]], name: str) -> Rows:
         return [*chain(*(fold.get(name, []) for fold in folds))]
 
-    return {n.partition("/")[0]: (pooled(unseen, n), pooled(answers, n)) for n in scored}
+    return {n.partition("/")[0]: (pooled(unseen, n), pooled(answers, n)) for n in asked}
 
 
 def serving_folds(shared: Path, store: Path) -> list[tuple[list[str], Path]]:
     """Returns the sources of each fold of `serving-source`, and the calibration without them."""
     scorer = load_scorer(shared)
-    group = _grouping("source")
+    group = _grouping(shared, "source")
     names = ("serving", *_MORE_TABLES)
     tables = {name: scorer.read(shared / "measured" / f"{name}.csv") for name in names}
     return [

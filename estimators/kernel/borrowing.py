@@ -121,11 +121,14 @@ def _data_share(device: Device) -> float:
     return _DATA_SHARE_UNDER_ECC if device.inline_ecc else 1.0
 
 
+def sm_w_per_ghz(device: Device) -> float:
+    """Return the watts that one fully loaded SM needs for each GHz of its clock."""
+    return _NARROW_SM_W_PER_GHZ if device.architecture in ("Ada", "Blackwell") else _SM_W_PER_GHZ
+
+
 def _sustained_clock(device: Device) -> float:
     """Return the share of the boost clock that the power limit allows. Power goes as its square."""
-    is_narrow = device.architecture in ("Ada", "Blackwell")
-    w_per_ghz = _NARROW_SM_W_PER_GHZ if is_narrow else _SM_W_PER_GHZ
-    needed_w = w_per_ghz * sm_clocks_per_s(device) / 1e9
+    needed_w = sm_w_per_ghz(device) * sm_clocks_per_s(device) / 1e9
     if not device.boost_mhz or device.tdp_w >= needed_w:
         return 1.0
     return math.sqrt(_clocked_w(device) / (needed_w - device.tdp_w + _clocked_w(device)))

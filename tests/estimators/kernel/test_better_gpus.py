@@ -13,6 +13,13 @@ from roofcast.estimators.kernel.pricer import Pricer
 from roofcast.estimators.serving.step import NO_PROMPTS, StepCosts
 from roofcast.fitting.rows.training import case_reader
 from roofcast.models.base.ops import AttentionOp, Collective, Conv, Gemm, Moe, Rowwise
+from roofcast.models.base.sequence_ops import (
+    CausalConv,
+    DeltaRule,
+    IndexerScores,
+    IndexerTopK,
+    SparseAttention,
+)
 from roofcast.models.base.settings import build
 from roofcast.models.checkpoints.catalogue import load_model
 from roofcast.models.hardware.devices import catalogue, load_device
@@ -35,6 +42,7 @@ def dominates(a, b, figures=FIGURES):
     if not (a.boost_mhz and b.boost_mhz):
         del pairs[figures.index("boost_mhz")]
     is_kin = a.architecture.removesuffix(" Ultra") == b.architecture.removesuffix(" Ultra")
+    is_kin &= (a.cuda_capability or 0) // 12 == (b.cuda_capability or 0) // 12  # RTX Blackwell's SM
     return is_kin and all(own >= other for own, other in pairs)
 
 
@@ -78,6 +86,8 @@ def kernels():
     m, k, n, few = (np.round(2 ** rng.uniform(2, most, 60)) for most in (15, 14, 14, 6))
     vllm, trtllm, torch = Library("vllm", "0.24.0"), Library("trtllm"), Library("torch")
     heads = (32.0, 8.0, 128.0, 128.0)
+    prompts = {"decode": False, "batch": few, "new": m}
+    scan = {"state_dtype": "fp32", "heads": 16, "groups": 8, "head_dim": 128, "state_size": 128}
     return [
         (Gemm("", "bf16", m, 16 * k, n), vllm),
         (Gemm("", "fp8", m, k, 16 * n), trtllm),
@@ -88,6 +98,14 @@ def kernels():
         (AttentionOp("", "bf16", "fp8", False, few, m, 0, *heads), trtllm),
         (Rowwise("softmax", "fp32", m, n), torch),
         (Conv("", "fp32", few, 56.0, 64.0, n, 1.0), torch),
+        (DeltaRule("", "bf16", **prompts, **scan), vllm),
+        (DeltaRule("", "bf16", **prompts, **scan, fused=True), vllm),
+        (DeltaRule("", "bf16", decode=True, batch=k, new=1, **scan), vllm),
+        (CausalConv("", "bf16", **prompts, channels=n, kernel_size=4), vllm),
+        (IndexerScores("", "fp8", **prompts, prefix=k, heads=32, head_dim=128), vllm),
+        (IndexerTopK("", "fp32", **prompts, prefix=k, top_k=2048), vllm),
+        (SparseAttention("", "bf16", "bf16", False, few, m, k, 64, 1, 576, 512, 2048, True), vllm),
+        (AttentionOp("", "bf16", "bf16", False, few, m, 0, 8, 8, 192, 128, expanded=True), trtllm),
     ]
 
 
@@ -144,7 +162,9 @@ def test_serving_steps(model, options):
             found.append(costs.step_ps(0, 0, 0, prompts)[0])
         return found
 
-    assert_in_order(times_ps, pairs(FIGURES + LINKS) if "tp" in options else pairs() + improved())
+    figures = FIGURES + ("int8_tops",) * bool(config.engine.integer_gemms)  # A B300 has little.
+    ranked = pairs(FIGURES + LINKS) if "tp" in options else pairs(figures) + improved()
+    assert_in_order(times_ps, ranked)
 
 
 @pytest.mark.parametrize(
