@@ -28,8 +28,9 @@ _CACHE_STREAMING_SHARE = 0.68  # the same on a KV cache, whose heads lie interle
 _ECC_SHARE = 7 / 8
 # The SM clocks in which a weight is unpacked, by its least bits. Types below 4 bits look it up.
 _UNPACKING_CLOCKS = ((16, 0.0), (8, 0.02), (4, 0.045), (0, 0.08))
-# Each block's integer sum is converted and scaled on the SM's ordinary lanes, which bounds MMQ.
-_SCALED_FLOPS_PER_CLOCK = 600
+# An SM's ordinary lanes load MMQ's tiles, and scale each block's integer sum, which bounds it.
+# Blackwell's FP4 units apply the scales themselves.
+_TILE_CLOCKS_PER_FLOP = {"int8": 1 / 600, "mxfp4": 1 / 800}
 _VECTOR_FLOPS_PER_CLOCK = 26  # what an SM reaches in a scan, or attending for one head at a time
 _APPLE_FLOPS_PER_CLOCK = 256  # Apple publishes no clocks, so they follow from the peak.
 _MATRIX_ATTENTION_DIM = 256  # ROCm's matrix kernel for attention takes no wider heads.
@@ -123,8 +124,8 @@ class GgmlKernels:
         """Return the time of a FLOP in a full tile."""
         device = self._device
         peak = device.flops_per_s(math)
-        if math == "int8":
-            return 1 / peak + 1 / (_SCALED_FLOPS_PER_CLOCK * self._clocks_per_s)
+        if math != "fp16":
+            return 1 / peak + _TILE_CLOCKS_PER_FLOP[math] / self._clocks_per_s
         if math == "fp16" and self._backend.integer_gemms and device.vendor == "NVIDIA":
             peak = max(peak, device.flops_per_s("int8") / 2)  # It sums in fp16, as GeForce likes.
         return 1 / (peak * self._backend.gemm_share)
