@@ -14,6 +14,7 @@ from ..hardware.devices import Device, load_device
 from ..hardware.mig import check_not_sliced
 from ..llm.architecture import Architecture
 from ..llm.blocks import SINGLE_GPU, Block, DraftInput, Experts, Mlp, Norm, ParallelConfig
+from ..traffic.contents import served_for
 from .deployment import Deployment, Mechanisms
 from .dispatch import with_all_to_all
 from .engine_config import EngineConfig, Throttle
@@ -23,6 +24,8 @@ from .placement import OFFLOADS
 _CONTEXT_WHERE_UNSTATED = 2048
 _LOWEST_SETTING = 0.25  # of the rated power or the boost clock
 _VIRTUAL_PAGE_BYTES = 2 * MIB  # the least that CUDA maps
+_NEED_TOKENS = ("prefill_replicas", "prefill_sm_share", "draft_tokens", "samples")
+_NEED_A_CACHE = ("chunked_prefill", "prefix_caching", "kv_offload_gib", "kv_offload_share")
 
 
 def resolve(
@@ -41,7 +44,8 @@ def resolve(
     if device is None and deployment.gpu is None:
         raise InputError("No GPU is given. Add --gpu; `roofcast gpus` lists the names.")
     device = deployment.mechanisms.hardware.edited(device or load_device(deployment.gpu or ""))
-    architecture.require_decoder()
+    architecture = served_for(architecture, deployment.task)
+    _check_contents(architecture, deployment)
     _check_host_memory(architecture, deployment.mechanisms, device)
     check_not_sliced(device, deployment.tp * deployment.pp)
     if deployment.mechanisms.phases.prefill_replicas:
@@ -136,6 +140,20 @@ def _check_llama_cpp_options(
         )
 
 
+def _check_contents(model: Architecture, deployment: Deployment) -> None:
+    """Refuse images that the model cannot take, and what it cannot do if it gives no tokens."""
+    deployment.mechanisms.vision.taken_by(model)
+    if not model.pooling:
+        return
+    given = deployment.mechanisms.option_values() | {"chunked_prefill": deployment.chunked_prefill}
+    keys, cause = _NEED_TOKENS, "gives no tokens"
+    if not model.is_decoder:
+        keys, cause = keys + _NEED_A_CACHE, "gives no tokens and keeps no KV cache"
+    for key in keys:
+        if (given[key] or 0) > (key == "samples"):
+            raise InputError(f"{flag(key)}: {model.name} {cause}. Drop it.")
+
+
 def _engine(
     model: Architecture, deployment: Deployment, device: Device, role: str | None
 ) -> EngineSpec:
@@ -162,6 +180,12 @@ def _engine(
     if deployment.backend and engine.backend:
         BACKENDS[deployment.backend].check_runs_on(device)
         engine = replace(engine, backend=deployment.backend)
+    if mechanisms.vision.images:  # a command turns them on where the engine does not
+        engine = replace(engine, images=True)
+    if model.pooling:  # no step is scheduled ahead
+        engine = replace(engine, lookahead_steps=0)
+    if not model.is_decoder:  # each token attends to the whole prompt
+        engine = replace(engine, chunked=False, prefix_caching=False)
     if deployment.max_batched_tokens:  # it then also limits one forward pass
         engine = replace(engine, pass_tokens=0)
     if deployment.memory_fraction:

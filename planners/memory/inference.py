@@ -24,6 +24,7 @@ from ...models.serving.engine_config import EngineConfig
 from ...models.serving.engines import ENGINE_OPTIONS, EngineSpec, SchedulerConfig
 from ...models.serving.placement import OFFLOADS
 from ...models.serving.resolve import resolve
+from ...models.traffic.contents import served_for
 from .model import USUAL_CONTEXT, Ladder, MemoryModel, PeakMemory, Query, with_overhead
 
 _CHUNK_TOKENS = 8192  # with no engine, a decoder is taken to run long prompts in such chunks
@@ -42,6 +43,8 @@ def _server(query: Query) -> EngineConfig:
     """
     model, options, _, device = query
     deployment = build(Deployment, options)
+    if deployment.task:
+        model = served_for(model, deployment.task)
     # vLLM loads no GGUF file, spreads experts only over its TP group, and attends only to a cache
     # that is on the GPU.
     default_engine_runs = (
@@ -79,6 +82,11 @@ class InferenceMemory(MemoryModel):
         self.batch = query.options.get("batch", 1)
         check_range("batch", self.batch, 1, 10**6)
         self.context = asked.context
+        if (image_tokens := asked.mechanisms.vision.tokens(asked.architecture)) > self.context:
+            raise InputError(
+                f"The images take {image_tokens:,} tokens, and --context, which includes them, is "
+                f"{self.context:,}. Raise it."
+            )
         self.gpus = max(asked.parallel.tp, asked.parallel.ep) * asked.parallel.pp
         self.weight_dtype = asked.precision.weight_dtype
         self._pool: KvPool | None = None
@@ -155,7 +163,9 @@ class InferenceMemory(MemoryModel):
             "kv_bytes": round(self._cache_bytes * config.kv_gpu_share),
             "offloaded_bytes": self._offloaded_bytes,
         }
-        if pool := self._pool:
+        if self._pool and not config.architecture.is_decoder:  # it keeps no cache, and queues
+            fields["engine_starts"] = not startup.startup_error(self._asked, self.query.calibration)
+        elif pool := self._pool:
             fields |= {
                 "kv_pool_bytes": max(0, pool.size_bytes + pool.state_pool_bytes),
                 "kv_pool_tokens": logged_tokens(config, pool),

@@ -210,7 +210,10 @@ def test_slots_for_adapters_come_out_of_the_pool(rank):
 
 def test_only_some_engines_leave_out_the_tower_when_images_are_off():
     tower_gib = config(HYBRID).stage.weights_by_role["towers"] / GIB
-    assert pool_gib(HYBRID, text_only=True) - pool_gib(HYBRID) == pytest.approx(tower_gib)
+    # The largest image has 16,384 embeddings, and the pool's margin is 3/4 of the activations.
+    cache_gib = 1.75 * 16384 * 5120 * 2 / GIB
+    freed_gib = pool_gib(HYBRID, text_only=True) - pool_gib(HYBRID)
+    assert freed_gib == pytest.approx(tower_gib + cache_gib, rel=1e-3)
     assert "towers" in config(HYBRID, text_only=True, **SGLANG).stage.weights_by_role
     assert load_model(HYBRID).takes_images and not load_model(LLAMA).takes_images
 
