@@ -11,9 +11,9 @@ wide only if the answer depends on constants that are unsure.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property, lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -31,6 +31,16 @@ ASSUMED_NOISE = 0.4
 ASSUMED_OWN_SCALE = 2.0
 _LONGEST_SHIFT = 7.0  # No run moves a constant by more than a factor of a thousand.
 _KEPT_PRIORS = 256  # A large table has thousands of sites.
+
+T = TypeVar("T")
+
+
+def _of_class(table: Mapping[str, T], figure: str, default: T) -> T:
+    """Return a table's entry for a class of figure, or else for the class that it is part of.
+
+    A class such as "tpot, other engines, llama.cpp" is part of the one before its second comma.
+    """
+    return table.get(figure, table.get(",".join(figure.split(",")[:2]), default))
 
 
 def quantile(chance: float) -> float:
@@ -126,7 +136,7 @@ class Posterior:
         is exact. So the variance that they leave has a larger scale, up to the deviation before.
         """
         scale = self.scale(figure, is_above)
-        own_scale = max(self.model.own_scales.get(figure, ASSUMED_OWN_SCALE), scale)
+        own_scale = max(_of_class(self.model.own_scales, figure, ASSUMED_OWN_SCALE), scale)
         scaled = np.minimum(scale**2 * variance.before, own_scale**2 * variance.after)
         return np.asarray(np.sqrt(np.maximum(scaled, 0) + self.noise(figure) ** 2))
 
@@ -139,11 +149,11 @@ class Posterior:
 
     def noise(self, figure: str) -> float:
         """Return how far one run's figure lies from what its site's constants would give."""
-        return self.model.noise.get(figure, ASSUMED_NOISE)
+        return _of_class(self.model.noise, figure, ASSUMED_NOISE)
 
     def scale(self, figure: str, is_above: bool = True) -> float:
         """Return the conformal factor on the deviation that comes from the constants."""
-        return self.model.scales.get(figure, (1.0, 1.0))[is_above]
+        return _of_class(self.model.scales, figure, (1.0, 1.0))[is_above]
 
     def own_runs(self, groups: Groups, level: str) -> int:
         """Count the user's runs that share an answer's group at one level."""

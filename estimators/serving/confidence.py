@@ -235,7 +235,10 @@ def _unmeasured_mechanisms(config: EngineConfig, calibration: Calibration) -> di
         "a cut or sparsely read cache": used.retention.given(),
         "a cache below 8 bits": DTYPES[config.precision.kv].bits < 8,
         "tiers other than the host": tiers != {"host"},
-        "offloaded experts": placement.experts_offload_share,
+        "offloaded experts": placement.experts_offload_share and not config.engine.backend,
+        "a host whose memory's speed is assumed": placement.computes("weights")
+        and config.offloaded.stored_bytes
+        and not (placement.host_bandwidth_gb_s or placement.tiers),
         "a streamed cache": placement.kv_offload_share and not placement.computes("attention"),
         "compression in transit": placement.transit_compression > 1,
         "shared SMs": used.phases.prefill_sm_share,

@@ -101,10 +101,12 @@ def figure_class(config: EngineConfig, figure: str) -> str:
     """Name the measurements that give a figure of this deployment its noise and its scales.
 
     Servers of an engine's current generation, which are what plans start, miss less wildly than
-    other engines and than batches in a library. A step's time is checked by throughput, since
-    clients in waves can move time from TPOT to TTFT.
+    other engines and than batches in a library. So does llama.cpp, whose own kernels are modelled.
+    A step's time is checked by throughput, since clients in waves can move time from TPOT to TTFT.
     """
     figure = "throughput" if figure == "step" else figure
+    if config.engine.backend:
+        return f"{figure}, other engines, llama.cpp"
     is_current = config.engine.generation and not config.engine.is_superseded
     return figure if is_current and not config.offline else f"{figure}, other engines"
 

@@ -17,10 +17,9 @@ T = TypeVar("T")
 def authors_of(source: str) -> str:
     """Returns what the sources of one team share, which is the part of the name before a dash.
 
-    Tables named after an engine, such as `llamacpp-spark`, then count as one team's too, which
-    can only make a fold harder.
+    Those named `llamacpp-` are of many teams, and a fold without them all would lack the engine.
     """
-    return source.partition("-")[0]
+    return source if source.startswith("llamacpp-") else source.partition("-")[0]
 
 
 def assign_folds(keys: Iterable[K]) -> list[set[K]]:

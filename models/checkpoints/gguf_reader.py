@@ -13,7 +13,7 @@ from .gguf import TABLES, read_gguf
 from .hf_reader import read_config
 from .tensors import Tensor, loaded_tensors, with_stored_sizes
 
-_UNREAD = ("mamba", "mamba2")  # the kinds of recurrent layer whose keys are not translated
+_UNREAD = ("mamba", "mamba2", "kda")  # the kinds of recurrent layer whose keys are not translated
 
 
 def read_gguf_model(path: Path, source: str) -> Architecture:
@@ -39,7 +39,8 @@ def _as_config(metadata: dict[str, Any], tensors: list[Tensor]) -> dict[str, Any
     family = "mixtral" if kind == "llama" and config.get("num_experts") else _family(kind)
     traits = families().get(family, {})
     is_uneven = any(isinstance(value, list) for value in config.values())  # a size for each layer
-    if is_uneven or traits.get("Recurrent") in _UNREAD:
+    has_own_indexer = traits.get("Indexer") and not traits.get("Latent")
+    if is_uneven or has_own_indexer or traits.get("Recurrent") in _UNREAD:
         raise InputError(
             f"roofcast does not understand the layers of a {kind!r:.40} GGUF file. Name the model "
             "that it was made from, and give its type with --weight-dtype."

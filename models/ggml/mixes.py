@@ -90,7 +90,7 @@ def _tensors(block: Block, matrix: Matrix) -> Iterator[tuple[str, float]]:
     if isinstance(block, Attention) and matrix.name == "qkv":
         share = block.kv_heads * block.head_dim / matrix.outputs
         yield from (("attn_q", 1 - 2 * share), ("attn_k", share), ("attn_v", share))
-    elif isinstance(block, Recurrent) and matrix.name == "mixer_in" and _is_delta_rule(block):
+    elif isinstance(block, Recurrent) and matrix.name == "mixer_in" and block.delta_heads:
         share = block.conv_channels / matrix.outputs  # Queries, keys and values are one tensor.
         yield from (("attn_v", share), ("other", 1 - share))
     elif matrix.role in ("mlp", "experts", "shared_experts"):
@@ -99,11 +99,6 @@ def _tensors(block: Block, matrix: Matrix) -> Iterator[tuple[str, float]]:
         yield matrix.role, 1
     else:
         yield "attn_output" if matrix.name == "attention_output" else "other", 1
-
-
-def _is_delta_rule(block: Recurrent) -> bool:
-    """A Mamba layer's convolution has a bias, which makes its other parameters the more."""
-    return block.other_values < block.conv_channels
 
 
 def _conditions(model: Architecture, layer: int) -> set[str]:
