@@ -32,10 +32,13 @@ class EstimateOptions(TypedDict, total=False):
     engine: str | None
     engine_version: str | None
     ep: int | str | None
+    gpu_layers: int | str | None
+    host_bandwidth_gb_s: float | str | None
     image_size: str | None
     images: int | str | None
     k_dtype: str | None
     kv_dtype: str | None
+    n_cpu_moe: int | str | None
     power_limit_w: float | str | None
     pp: int | str | None
     task: str | None
@@ -213,6 +216,8 @@ class PlanOptions(TypedDict, total=False):
     draft_vocabulary: int | str | None
     engine: str | None
     engine_version: str | None
+    gpu_layers: int | str | None
+    host_bandwidth_gb_s: float | str | None
     image_size: str | None
     images: int | str | None
     input_tokens: int | str | None
@@ -224,6 +229,7 @@ class PlanOptions(TypedDict, total=False):
     max_batched_tokens: int | str | None
     max_num_seqs: int | str | None
     memory_fraction: float | str | None
+    n_cpu_moe: int | str | None
     output_tokens: int | str | None
     percentile: float | str | None
     prefix_caching: bool | None

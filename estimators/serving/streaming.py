@@ -11,6 +11,7 @@ from ...models.records.calibration import OFFLOAD_FACTORS, EngineOverheads
 from ...models.serving import operators
 from ...models.serving.engine_config import EngineConfig
 from ...models.serving.placement import MIN_TOKENS_TO_FETCH
+from .step_time import StepClasses
 from .tables import SIZES, attention_cost
 
 _READ_BY_THE_CPU = ("host", "cxl")  # Other tiers compute with a processor of their own.
@@ -98,6 +99,17 @@ class OffloadTraffic:
         in_tier = weights_bytes * weights_stay, cache_bytes * placement.computes("attention")
         moved_bytes = max(weights_bytes + cache_bytes - sum(in_tier), 0) + prompt_bytes
         return moved_bytes / placement.transit_compression, *in_tier
+
+    def added_to(self, steps: StepClasses, moved: Sequence[FloatOrArray]) -> StepClasses:
+        """Return steps that also wait for the three sizes that `step_bytes` gave for them."""
+        ones = np.ones_like(steps.sequences)
+        weights_scale, cache_scale = self.in_tier_scales
+        return steps._replace(
+            transit_s=ones * moved[0] / self.transit_bytes_per_s,
+            tier_weights_s=ones * weights_scale * moved[1] / self.tier_bytes_per_s,
+            tier_cache_s=ones * cache_scale * moved[2] / self.tier_bytes_per_s,
+            exposed=ones * self.exposed,
+        )
 
 
 def _experts_read(config: EngineConfig) -> FloatOrArray:

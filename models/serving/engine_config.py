@@ -6,11 +6,13 @@ from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
+import numpy as np
+
 from ..base.dtypes import LAYER_ROLES, Precision, value_bytes
 from ..base.ops import FloatOrArray, Gemm
 from ..base.units import round_up
 from ..ggml.buffers import LargestPass, compute_buffer_bytes
-from ..ggml.ops import GgmlGraph
+from ..ggml.ops import MIN_TOKENS_TO_FETCH, GgmlGraph
 from ..hardware.devices import Device
 from ..hardware.tiers import Tier, load_tier
 from ..llm.architecture import Architecture, CountedOps
@@ -126,6 +128,19 @@ class EngineConfig:
         # ggml copies a tensor at a time, into its compute buffer.
         return offloaded._replace(buffer_bytes=0) if self.engine.backend else offloaded
 
+    def gpu_layers_share(self, tokens: FloatOrArray) -> FloatOrArray:
+        """The share of the layers that the GPU computes. Small steps may leave some to the tier."""
+        if not self.mechanisms.placement.computes("weights"):
+            return 1.0
+        share = 1 - self.offloaded.dense_share * np.less(tokens, MIN_TOKENS_TO_FETCH)
+        return np.maximum(share, 1 / self.architecture.layers)
+
+    @property
+    def micro_batch_tokens(self) -> int:
+        """The most tokens that go through the model at once."""
+        budget = self.limits.max_batched_tokens
+        return min(budget, self.engine.pass_tokens or budget)
+
     @cached_property
     def ggml_graph(self) -> GgmlGraph:
         """What turns the model's operators into llama.cpp's."""
@@ -140,8 +155,7 @@ class EngineConfig:
     @property
     def compute_buffer_bytes(self) -> float:
         """The buffer that llama.cpp reserves on each GPU for the tensors of a forward pass."""
-        sequences, budget = self.limits
-        tokens = min(budget, self.engine.pass_tokens or budget)
+        sequences, tokens = self.limits.max_num_seqs, self.micro_batch_tokens
         moved = {"experts": self.offloaded.expert_bytes, "mlp": self.offloaded.dense_bytes}
         fetched_bytes = (
             self.precision.matrix_bytes(matrix)
@@ -184,9 +198,8 @@ class EngineConfig:
         if self.engine.keeps_windows or lacks_window_pool:
             return SequenceState(state.token_bytes, fixed_bytes=state.fixed_bytes)
         if self.engine.backend:  # A windowed layer's cache also has room for a micro-batch.
-            tokens = self.engine.pass_tokens or self.limits.max_batched_tokens
             windows = tuple(
-                (round_up(window + tokens, self.engine.block_tokens), size_bytes)
+                (round_up(window + self.micro_batch_tokens, self.engine.block_tokens), size_bytes)
                 for window, size_bytes in state.windows
             )
             return state._replace(windows=windows)

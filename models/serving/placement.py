@@ -12,6 +12,7 @@ from ..llm.sizes import Stage
 
 _BLOCKS_PER_HEAD = 16  # assumed: a head's cache moves in this many pieces
 _SIZING = ("memory",)  # `memory` also takes the options that change sizes
+_LLAMA_CPP = ("plan", "estimate", "memory")
 OFFLOADS = (
     "weights_offload_share",
     "weights_offload_gib",
@@ -53,7 +54,7 @@ class Placement(OptionGroup):
         0,
         10**4,
         "Offload all but this many layers, as llama.cpp's -ngl does.",
-        also=_SIZING,
+        also=_LLAMA_CPP,
     )
     experts_offload_share: float = ranged(
         0, number, "SHARE", 0, 1, "The share of the experts that is offloaded.", also=_SIZING
@@ -91,7 +92,13 @@ class Placement(OptionGroup):
         "What is computed in the offload tier: attention, weights, both or none.",
     )
     host_bandwidth_gb_s: float | None = ranged(
-        None, number, "GB_S", 0.1, 10**5, "The peak bandwidth of the host's memory."
+        None,
+        number,
+        "GB_S",
+        0.1,
+        10**5,
+        "The peak bandwidth of the host's memory.",
+        also=("plan", "estimate"),
     )
     tiers: TierEdits = freeform((), parse_tier_edits, None, "")
     n_cpu_moe: int = ranged(
@@ -101,7 +108,7 @@ class Placement(OptionGroup):
         0,
         10**4,
         "Keep the experts of the first N layers on the host, as llama.cpp's flag does.",
-        also=_SIZING,
+        also=_LLAMA_CPP,
     )
 
     def check(self) -> None:
