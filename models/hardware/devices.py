@@ -89,18 +89,20 @@ class Device:
         return self.link_domain_gpus or self.gpus_per_node
 
     @property
-    def total_bytes(self) -> float:
-        """The memory that CUDA reports, of which engines take their fractions.
+    def memory_bytes(self) -> float:
+        """The memory that a job can have.
 
-        It is the driver's total less its own reserve, or all of a unified memory.
+        It is the driver's total, less the driver's reserve or the system's share of a unified one.
         """
-        usual_mib = 0 if self.has_unified_memory else _USUAL_RESERVE_MIB
-        return (self.memory_mib - (self.reserved_mib or usual_mib)) * MIB
+        if self.system_share:
+            return (self.memory_mib - (self.reserved_mib or 0)) * MIB * (1 - self.system_share)
+        return (self.memory_mib - (self.reserved_mib or _USUAL_RESERVE_MIB)) * MIB
 
     @property
-    def memory_bytes(self) -> float:
-        """The memory that a job can have: the total, less the system's share of a unified one."""
-        return self.total_bytes * (1 - self.system_share) if self.system_share else self.total_bytes
+    def total_bytes(self) -> float:
+        """The memory of which engines take their fractions. CUDA counts the system's share too."""
+        system_share = (self.cuda_capability and self.system_share) or 0
+        return self.memory_bytes / (1 - system_share)
 
     @property
     def bytes_per_s(self) -> float:

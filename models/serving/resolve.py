@@ -51,6 +51,7 @@ def resolve(
     if deployment.mechanisms.phases.prefill_replicas:
         role = "decode"
     engine = _engine(architecture, deployment, device, role)
+    _check_memory_fraction(engine, device)
     _check_llama_cpp_options(architecture, deployment, engine)
     parallel = engine.layout(deployment.parallel)
     parallel.check_ep()
@@ -109,6 +110,17 @@ def _check_host_memory(model: Architecture, mechanisms: Mechanisms, device: Devi
         raise InputError(
             f"{flag(keys[0])} frees nothing on {device.id}, whose GPU and host have one pool of "
             "memory. Drop it, and quantise with --weight-dtype or lower --context."
+        )
+
+
+def _check_memory_fraction(engine: EngineSpec, device: Device) -> None:
+    """Refuse a fraction of a unified memory that includes some of the system's share."""
+    free_share = round(device.memory_bytes / device.total_bytes, 3)
+    if engine.pool == "total" and engine.memory_fraction > free_share:
+        raise InputError(
+            f"{engine.name} {engine.version} would not start: it takes {engine.memory_fraction:g} "
+            f"of all the memory of {device.id}, which the system shares. Give --memory-fraction "
+            f"{free_share:g} or less."
         )
 
 

@@ -120,6 +120,8 @@ def test_vllm_takes_its_fraction_of_all_of_a_unified_memory():
         return roofcast.memory("llama-3.1-8b", **job).kv_pool_bytes
 
     assert pool_bytes(0.9) - pool_bytes(0.8) == pytest.approx(0.1 * 122_502 * MIB)
+    with pytest.raises(InputError, match="would not start"):
+        pool_bytes(0.98)
 
 
 @pytest.mark.parametrize(

@@ -70,7 +70,7 @@ def test_the_gpu_gets_only_part_of_a_unified_memory(write):
     smaller = load_device(write("mac.toml", 'like = "m2-ultra"\nmemory_mib = 65536\n'))
     assert smaller.memory_bytes == 48 * 2**30
     spark = load_device("DGX Spark")
-    assert spark.memory_bytes < spark.total_bytes == 122_502 * 2**20
+    assert spark.memory_bytes < spark.total_bytes == pytest.approx(122_502 * 2**20)
 
 
 @pytest.mark.parametrize(
