@@ -307,6 +307,7 @@ def write_page(path: Path, runs: dict[str, Run], scorer: ModuleType) -> None:
         "serving": lambda: tables.summary("serving-source"),
         "field": lambda: tables.summary("answered-source"),
         "field in llama": lambda: tables.groups("llama-source", "source", *serving),
+        "llama by model": lambda: tables.summary("field-model"),
         "field by source": lambda: tables.groups("answered-source", "source", *serving),
         "field refusals": lambda: tables.refusals("field-source"),
         "serving by source": lambda: tables.groups("serving-source", "source", *serving),

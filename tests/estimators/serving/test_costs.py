@@ -167,8 +167,8 @@ def test_geforce_reaches_more_of_its_halved_peak_than_the_same_die_of_its_full_o
 def test_an_engine_that_expands_its_weights_gains_nothing_from_fp4_units():
     op, device = Gemm("", "mxfp4", 8192.0, 8192, 8192), load_device("rtx-5090")
     expanded_s, native_s = (
-        by_kind(EnginePricer(device, load_calibration(), load_engine(name)).one(op)).sum()
-        for name in ("llama.cpp", "vllm")
+        by_kind(EnginePricer(device, load_calibration(), engine).one(op)).sum()
+        for engine in (load_engine("llama.cpp", "b2824"), load_engine("vllm"))
     )
     assert native_s < 2 * 8192**3 / (device.fp16_tflops * 1e12) < expanded_s
 

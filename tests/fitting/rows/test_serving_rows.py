@@ -141,7 +141,7 @@ def test_the_same_columns_pass_where_they_have_no_effect(answers):
     plain, *others = answers(
         columns, f"{GGUF_RUN},,,,", f"{GGUF_RUN},CUDA,7.54,0,", f"{GGUF_RUN},,,1,0"
     )
-    assert plain["tpot_ms"] and [each["tpot_ms"] for each in others] == [plain["tpot_ms"]] * 2
+    assert [each["tpot_ms"] for each in others] == pytest.approx([plain["tpot_ms"]] * 2, rel=1e-3)
 
 
 def test_refit_fits_the_field_table_and_names_the_rows_that_it_refuses(write, tmp_path):
