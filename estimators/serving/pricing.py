@@ -24,10 +24,10 @@ from ...models.serving.engines import EngineSpec
 from ..kernel import constants, parts
 from ..kernel.pricer import Kernel, Pricer
 from ..kernel.relatives import reference, sm_clocks_per_s
+from ..kernel.throttling import clock_under_limit
 from ..kernel.work import Work, operator_work
 from .ggml import GgmlKernels
 
-_SLOWEST_CLOCK = 0.15  # A driver does not go below this share of the boost clock.
 _SUSTAINED_SHARE = 0.85  # of its benchmarked speed, which a data-centre GPU keeps under load
 _SWITCH_SLOWDOWN = 1.15  # A byte that the switch reduces takes this much longer than one in a ring.
 _MARLIN_LAUNCHES = 2  # Marlin's least time, in launches of a 16-bit GEMM: it also sums its splits.
@@ -151,7 +151,7 @@ class EnginePricer:
             found = _deep_gemm_constants(calibration, device)
         else:
             found = constants.kernel_constants(calibration, name, device, library)
-        if name.startswith(("gemm", "moe", "attention_prefill")):
+        if name.startswith(("gemm", "moe")) or "attention_prefill" in name:
             share = _sustained_share(device)
             found = found._replace(compute=found.compute * share, wave_s=found.wave_s / share)
         if name == "gemm/fp8" and self._engine.fuses_quantising:  # One of two launches is left.
@@ -206,12 +206,10 @@ class EnginePricer:
     def _throttled_clock(self, priced: Floats) -> Floats:
         """Return a kernel's clock under the throttle, as a share of its clock at the rated power.
 
-        Its constants were measured at the rated power. Power above idle goes as the clock squared.
+        Its constants were measured at the rated power.
         """
-        idle = self.power.idle
-        wanted = parts.uncapped_power(priced, self.power) - idle
         rated, limited = (
-            np.sqrt(np.clip((limit - idle) / wanted, _SLOWEST_CLOCK**2, 1))
+            clock_under_limit(priced, self.power, self._pricer.device, limit)
             for limit in (1, self._throttle.power_share)
         )
-        return np.asarray(np.minimum(np.minimum(limited, self._throttle.clock_share) / rated, 1))
+        return np.asarray(np.minimum(limited, self._throttle.clock_share) / rated)

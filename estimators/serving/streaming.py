@@ -30,7 +30,7 @@ def _is_even(config: EngineConfig) -> bool:
         used.cache.preemption == "swap",
         used.phases.prefill_sm_share,
         config.has_adapters,
-        config.parallel.pp > 1,
+        config.virtual_engines > 1,
         *(config.tier(name).cache_gib for name in TIERS),
     )
     return config.tier().port == "host" and not config.tier().pooled and not any(other_users)

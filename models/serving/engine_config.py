@@ -17,6 +17,7 @@ from ..hardware.devices import Device
 from ..hardware.tiers import Tier, load_tier
 from ..llm.architecture import Architecture, CountedOps
 from ..llm.blocks import ParallelConfig
+from ..llm.residual import NGRAM_ROLE
 from ..llm.sizes import SequenceState, Stage, fullest_stage
 from . import allocation
 from .deployment import Mechanisms
@@ -117,6 +118,8 @@ class EngineConfig:
         precision = self.precision
         if self.engine.host_embedding and not self.device.has_unified_memory:
             precision = replace(precision, stored=(*precision.stored, ("embedding", 0)))
+        if self.engine.host_ngrams and not self.device.has_unified_memory:
+            precision = replace(precision, stored=(*precision.stored, (NGRAM_ROLE, 0)))
         stage = fullest_stage(model, self.parallel, precision, towers=not skips_tower)
         padding = self.engine.mxfp4_padding
         return allocation.with_padded_experts(stage, self.parallel, self.precision, padding)
@@ -210,9 +213,8 @@ class EngineConfig:
         """What a sequence takes from the engine's pools: padded, budgeted, and with the draft's."""
         state = self.stored_state
         if self.engine.groups_layers:
-            state = self.layer_groups.padded(state, self.engine.block_tokens)
             # Any draft token may be the last one accepted, so each has blocks for its own state.
-            state = state._replace(fixed_bytes=state.fixed_bytes * self.decode_query_len)
+            state = self.layer_groups.allocated(state, self.engine, states=self.decode_query_len)
         if self.splits_pool:
             state = allocation.in_split_pools(state, self.engine.window_ratio)
         state = self.mechanisms.retention.kept(state)

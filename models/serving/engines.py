@@ -108,6 +108,7 @@ class EngineSpec:
     margin_gib: float = 0
     graphs_in_pool: bool = False
     host_embedding: bool = False
+    host_ngrams: bool = False
     reserves_logits: bool = False
     sorts_logits: bool = False
     expert_chunk_tokens: int = 0
@@ -117,6 +118,10 @@ class EngineSpec:
     steps_in_flight: int = 0
     counts_requests: bool = False
     groups_layers: bool = False
+    window_block_tokens: int = 0
+    pages_unpooled: bool = False
+    fp8_cache_bits: float = 0
+    index_bits: float = 0
     keeps_windows: bool = False
     window_ratio: float = 0
     state_ratio: float = 0

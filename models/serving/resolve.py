@@ -173,6 +173,7 @@ def _engine(
     mechanisms = deployment.mechanisms
     layout = {
         "latent": model.has_latent_attention,
+        "tower": model.takes_images,
         "pipeline": deployment.pp > 1,
         "offload": not mechanisms.placement.given().keys().isdisjoint(OFFLOADS),
         "prefix_cache": mechanisms.cache.prefix_caching is not False and role != "decode",
@@ -225,6 +226,9 @@ def _precision(
     lacks_bf16 = device.cuda_capability and not device.computes_in("bf16")
     if engine.avoids_fp16 and lacks_bf16 and not (deployment.weight_dtype or chosen.quantised):
         return replace(deployment, weight_dtype="fp32").precision(model)
+    if model.has_indexer:
+        kv_bits = engine.fp8_cache_bits if chosen.kv == "fp8" else 0
+        return replace(chosen, kv_bits=kv_bits, index_bits=engine.index_bits)
     return chosen
 
 
@@ -237,13 +241,13 @@ def _throttle(deployment: Deployment, device: Device) -> Throttle:
                 f"{flag(key)} {value:g} is too far from the {rated:g} of one {device.id}. "
                 f"Give from {_LOWEST_SETTING * rated:g} to {2 * rated:g}."
             )
-        return min((value or rated) / rated, 1)
+        return (value or rated) / rated
 
     if deployment.clock_mhz is not None and not device.boost_mhz:
         raise InputError(f"The boost clock of {device.id} is not known. Drop --clock-mhz.")
     return Throttle(
         share("power_limit_w", deployment.power_limit_w, device.tdp_w),
-        share("clock_mhz", deployment.clock_mhz, device.boost_mhz or 1),
+        min(share("clock_mhz", deployment.clock_mhz, device.boost_mhz or 1), 1),
     )
 
 
