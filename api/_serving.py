@@ -365,7 +365,7 @@ def estimate(
     *,
     gpu: Gpu,
     input_tokens: Annotated[int | str, SERVING_OPTIONS["input_tokens"]],
-    output_tokens: Annotated[int | str, SERVING_OPTIONS["output_tokens"]],
+    output_tokens: Annotated[int | str | None, SERVING_OPTIONS["output_tokens"]] = None,
     batch: Annotated[
         int | str, Option("N", "Sequences in the batch. Default: 1.", count, (1, MOST_TOKENS))
     ] = 1,
@@ -381,5 +381,5 @@ def estimate(
         load_calibration(calibration),
         batch=int(batch),
         input_tokens=int(input_tokens),
-        output_tokens=int(output_tokens),
+        output_tokens=None if output_tokens is None else int(output_tokens),
     )

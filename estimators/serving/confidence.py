@@ -245,6 +245,8 @@ def _unmeasured_mechanisms(config: EngineConfig, calibration: Calibration) -> di
         "nano-batches": used.parallelism.nano_batches > 1,
         "speculation": used.generation.draft_tokens,
         "several samples": used.generation.samples > 1,
+        "image towers": used.vision.images,
+        "pooling models": config.architecture.pooling,
         "adapters": config.has_adapters,
         "edited hardware": used.hardware.given(),
         "a MIG slice": is_slice(config.device),

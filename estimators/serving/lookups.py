@@ -72,6 +72,7 @@ class StepLookups(NamedTuple):
     outputs_ps: WholePs
     decode_base_ps: WholePs
     prefill_base_ps: WholePs
+    images_ps: WholePs
     host_serial_ps: WholePs
     host_overlapped_ps: WholePs
     knots: NDArray[np.int64]
@@ -89,11 +90,13 @@ class StepLookups(NamedTuple):
     prefill_launch_ps: int
     adapter_ps: int
     token_ps: int
+    prompt_token_ps: int
     decode_pieces_ps: int
     prefill_pieces_ps: int
     eager_ps: int
     eager_decode_ps: int
     eager_prefill_ps: int
     eager_pass_ps: int
+    eager_images_ps: int
     mixed_share: float
     reread_saving: float

@@ -97,17 +97,49 @@ def streamed_per_decode(config: EngineConfig) -> float:
     return 0 if config.offline else config.virtual_engines
 
 
+def tokenised_per_token(config: EngineConfig) -> float:
+    """Return the tokens that one front end must tokenise in a step, for each of its prompt tokens.
+
+    That limits only a pooling model, which may be quicker than its tokeniser.
+    """
+    return streamed_per_decode(config) if config.architecture.pooling else 0
+
+
+def images_host_s(config: EngineConfig) -> float:
+    """Return the seconds in which the front end decodes and resizes a request's images."""
+    images = config.mechanisms.vision.taken_by(config.architecture)
+    return images.host_s if images else 0
+
+
+def encoded_prompts(ends: Counts, ranks: int) -> Counts:
+    """Return the requests whose images the busiest rank encodes, in a step that ends so many
+    prompts. Images come last in a prompt. The fluid model has fractions of one."""
+    return np.minimum(ends, np.ceil(ends / ranks))
+
+
 def step_classes(
-    config: EngineConfig, parts: Floats, tokens: Floats, decodes: Floats, prompts: Floats
+    config: EngineConfig,
+    parts: Floats,
+    tokens: Floats,
+    decodes: Floats,
+    prompts: Floats,
+    images: Floats | None = None,
 ) -> StepClasses:
-    """Describe steps with these parts and sizes, which stream nothing."""
+    """Describe steps with these parts and sizes, which stream nothing.
+
+    `images` has the parts of the image tower, which are not in `parts`. No CUDA graph holds it.
+    """
     graphs = captured_graphs(config)
     is_eager = tokens > np.where(prompts > 0, graphs.prefill.max_tokens, graphs.decode.max_tokens)
     no_streaming = (0, 0, 0, 0)
     shared = np.outer((*host_traits(config), *config.throttle, *no_streaming), np.ones_like(tokens))
     pieces = np.where(is_eager, 0.0, np.take(graph_pieces(config), prompts > 0))
     streamed = decodes * streamed_per_decode(config)
-    return StepClasses(parts, decodes + prompts, is_eager.astype(float), pieces, streamed, *shared)
+    eager = is_eager.astype(float)
+    if images is not None:
+        parts = parts + images
+        eager = np.maximum(eager, images[:, LAUNCHES] / np.maximum(parts[:, LAUNCHES], 1))
+    return StepClasses(parts, decodes + prompts, eager, pieces, streamed, *shared)
 
 
 def _forward_lookup(by_tokens: Polyline, graphs: Graphs, pass_tokens: int) -> Lookup:
@@ -129,6 +161,18 @@ def _slope_lookup(slope: Polyline, ranks: int, tokens_per_step: float, grain_ps:
         return slope(rank_decodes) * (tokens_per_step * rank_decodes / (decodes + (decodes == 0)))
 
     return Lookup(time_ps, grain_ps)
+
+
+def _images_lookup(by_prompts: Polyline | None, ranks: int) -> Lookup:
+    """Return the image tower's time, by the prompts that a step ends on all ranks."""
+    if by_prompts is None:
+        return Lookup(lambda ends: 0 * ends)
+
+    def time_ps(ends: Counts) -> Times:
+        prompts = encoded_prompts(ends, ranks)
+        return by_prompts(np.maximum(prompts, 1)) * np.minimum(prompts, 1)
+
+    return Lookup(time_ps)
 
 
 def _host_lookups(config: EngineConfig, overheads: EngineOverheads) -> tuple[Lookup, Lookup]:
@@ -186,6 +230,8 @@ class StepCosts:
         self._cross_dp = self._line(tables.by_all_tokens)
         self._cross_dp_ps = Lookup(self._cross_dp)
         self._adapter_ps = round(self._ps(tables.adapter).item())
+        images = tables.by_prompts
+        self._images_ps = _images_lookup(None if images is None else self._line(images), ranks)
 
         # Attention. Slopes are multiples of `grain_ps`, so that overlapping divides them exactly.
         grain_ps = self._nano_batches * (self.streaming.pieces if self.streaming else 1)
@@ -205,6 +251,8 @@ class StepCosts:
         self._host_serial_ps, self._host_overlapped_ps = _host_lookups(config, self.overheads)
         host_ps = host_factor(self.overheads) * PS_PER_S
         self._token_ps = round(self.overheads.token_s * host_ps * streamed_per_decode(config))
+        tokenising_s = self.overheads.prompt_token_s * tokenised_per_token(config)
+        self._prompt_token_ps = round(tokenising_s * host_ps)
         self._decode_pieces_ps, self._prefill_pieces_ps = (
             round(pieces * self.overheads.piece_s * host_ps) for pieces in graph_pieces(config)
         )
@@ -214,6 +262,7 @@ class StepCosts:
         self._eager_decode_ps = round(tables.decode.base[0, LAUNCHES] * launch_ps)
         self._eager_prefill_ps = round(tables.prefill_launch[LAUNCHES] * launch_ps)
         self._eager_pass_ps = round(tables.by_tokens[0, LAUNCHES] * launch_ps)
+        self._eager_images_ps = 0 if images is None else round(images[0, LAUNCHES] * launch_ps)
 
     def _ps(self, parts: Floats) -> Floats:
         return parts[..., TIMES] @ self._parts_to_ps
@@ -246,6 +295,7 @@ class StepCosts:
             outputs_ps=self._outputs_ps.below(sequences * self._decode_query_len),
             decode_base_ps=self._decode_base_ps.below(sequences),
             prefill_base_ps=self._prefill_base_ps.below(tokens),
+            images_ps=self._images_ps.below(sequences),
             host_serial_ps=self._host_serial_ps.below(sequences),
             host_overlapped_ps=self._host_overlapped_ps.below(sequences),
             knots=np.array(self._knots, dtype=np.int64),
@@ -258,7 +308,8 @@ class StepCosts:
 
     def front_end_s(self, work: FrontEndWork) -> FloatOrArray:
         """Return a request's seconds outside the engine's loop: HTTP, tokenising and streaming."""
-        return front_end_s(self.overheads, work) * (not self.config.offline)
+        images_s = images_host_s(self.config) * work.requests
+        return (front_end_s(self.overheads, work) + images_s) * (not self.config.offline)
 
     def prefill_attention_ps(self, tokens: int, prefix: int) -> int:
         """Return the time of attention for `tokens` of a prompt, after `prefix` cached ones."""
@@ -304,6 +355,9 @@ class StepCosts:
         if chunks and self._mixed_share:  # The decodes' cache is read by the prefill kernel.
             gpu_ps += int((decode_attention_ps - self._decode_base_ps[decodes]) * self._mixed_share)
         all_tokens += decodes * self._decode_query_len
+        tokenising_ps = tokens * self._prompt_token_ps
+        if ends:
+            gpu_ps += self._images_ps[ends]
         if (ranks := self._ranks) > 1:  # All ranks wait for the one with the largest share.
             decodes = -(-decodes // ranks)
             ends = -(-ends // ranks)
@@ -334,8 +388,10 @@ class StepCosts:
             host_ps += (tokens - 1) // self._pass_tokens * self._eager_pass_ps
         else:
             host_ps += self._prefill_pieces_ps if chunks else self._decode_pieces_ps
-        if (streaming_ps := decodes * self._token_ps) > host_ps:
-            host_ps = streaming_ps
+        if ends:
+            host_ps += self._eager_images_ps
+        if (front_end_ps := decodes * self._token_ps + tokenising_ps) > host_ps:
+            host_ps = front_end_ps
         if gpu_ps < host_ps:  # The host sets the time, until attention has used up the slack.
             horizon = min(horizon, (host_ps - gpu_ps) // (increase_ps or 1) + 1)
             return host_ps + self._host_serial_ps[sequences], 0, horizon
@@ -416,16 +472,22 @@ class StepCosts:
         if self._adapter_ps:
             parts += np.outer(np.maximum(batches.adapters - 1, 0), tables.adapter)
 
-        steps = step_classes(self.config, parts, tokens, decodes, prompts)
+        images = None
+        if tables.by_prompts is not None:
+            encoded = encoded_prompts(batches.ends, self._ranks)
+            images = interpolate(tables.by_prompts, np.maximum(encoded, 1))
+            images *= np.minimum(encoded, 1)[:, None]
+
+        steps = step_classes(self.config, parts, tokens, decodes, prompts, images)
+        if self._prompt_token_ps:  # Tokenising counts as the streaming that would take as long.
+            as_streamed = (
+                self._prompt_token_ps / max(self._token_ps, 1) * streamed_per_decode(self.config)
+            )
+            steps = steps._replace(streamed=batches.prompt_tokens * as_streamed)
         if not (streaming := self.streaming):
             return steps
-        weights_scale, cache_scale = streaming.in_tier_scales
-        return steps._replace(
-            transit_s=batches.transit_bytes / streaming.transit_bytes_per_s,
-            tier_weights_s=weights_scale * batches.tier_weights_bytes / streaming.tier_bytes_per_s,
-            tier_cache_s=cache_scale * batches.tier_cache_bytes / streaming.tier_bytes_per_s,
-            exposed=np.full_like(tokens, streaming.exposed),
-        )
+        moved = batches.transit_bytes, batches.tier_weights_bytes, batches.tier_cache_bytes
+        return streaming.added_to(steps, moved)
 
     def time(self, steps: StepClasses) -> StepTime:
         """Return the seconds of what `steps` returned, by what the GPU runs or waits for."""

@@ -19,7 +19,6 @@ from ...models.records.calibration import Calibration
 from ...models.serving import operators
 from ...models.serving.engine_config import EngineConfig, Throttle
 from ...models.serving.engines import EngineSpec
-from ...models.serving.placement import MIN_TOKENS_TO_FETCH
 from ..kernel.parts import LAUNCHES, PARTS_SIZE, RESOURCES, TIMES, SparseParts, at_peaks_s, by_kind
 from .pricing import EnginePricer
 
@@ -105,6 +104,7 @@ class StepTables:
         by_tokens: The work that depends only on a rank's tokens, such as GEMMs and norms.
         by_all_tokens: The work that data-parallel ranks share, by the tokens of them all.
         by_outputs: The LM head and sampling, by the tokens sampled.
+        by_prompts: The image tower, by the requests whose images it encodes; None with no images.
         decode: Attention, by the decoding sequences.
         mixed_decode: Two rows, for one cached token of a decode: its usual cost, and what is added
             to that in a step with prompts, if the prefill kernel then reads it.
@@ -134,14 +134,15 @@ class StepTables:
         self.by_tokens = by_tokens(operators.token_operators)
         self.by_all_tokens = by_tokens(operators.cross_dp_operators, config.parallel.attention_dp)
         self.by_outputs = pricer.total(operators.sampling_operators(config, SIZES))
+        images = operators.image_operators(config, SIZES)
+        self.by_prompts = pricer.total(images) if images else None
         if config.parallel.pp > 1:  # A batch of several sequences implies a full pipeline.
             layers, outputs = operators.pipeline_waits(config)
             self.by_tokens[config.decode_query_len :, TIMES] *= layers
             self.by_all_tokens[config.decode_query_len :, TIMES] *= layers
             self.by_outputs[config.decode_query_len :, TIMES] *= outputs
         if mechanisms.placement.computes("weights"):  # Small steps leave those layers to the tier.
-            on_gpu = np.where(SIZES < MIN_TOKENS_TO_FETCH, 1 - config.offloaded.dense_share, 1)
-            self.by_tokens *= np.maximum(on_gpu, 1 / config.architecture.layers)[:, None]
+            self.by_tokens *= np.c_[config.gpu_layers_share(SIZES)]
 
         self._attention: _AttentionTables = like._attention if like else _attention(config, pricer)
         self.decode, self.mixed_decode, self.prefill, self.prefill_launch = self._attention

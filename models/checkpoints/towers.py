@@ -145,6 +145,8 @@ def _image_tower(name: str, values: Mapping[str, Any]) -> ImageTower | None:
 
 
 def _layer(size: _Sizes) -> CountedBlocks:
+    if not size["head_width"]:
+        raise InputError("The vision tower has more heads than its width. Mend vision_config.")
     attention = Attention(
         size["w"],
         size["tower_heads"],

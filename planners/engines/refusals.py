@@ -44,6 +44,10 @@ def check_launchable(model: Architecture, deployment: Deployment) -> None:
     version = load_engine(name, deployment.engine_version).version
     check_loadable(model, name, version)
     _check_speculation(model, deployment, name, version)
+    if loads_gguf(name) and deployment.mechanisms.vision.images:
+        raise InputError(
+            f"--images: a plan for {engine_title(name)} serves text alone. Use another --engine."
+        )
     if loads_gguf(name):
         _check_gguf_type(model, deployment)
     else:

@@ -32,6 +32,7 @@ _YARN_TYPES = ("qwen2", "qwen3", "qwen3_moe")
 _MOST_YARN_FACTOR = 4
 # The matrices whose inputs tensor parallelism splits.
 _ROW_PARALLEL = ("attention_output", "mixer_out", "mlp_down", "shared_experts_down", "experts_down")
+_MOST_API_SERVERS = 8  # for each GPU, which is about the cores that come with one
 _FINEST_GROUP = 32  # weights to a scale, to which an engine can refine the groups of experts
 
 
@@ -73,6 +74,11 @@ class Replica:
         self.remote_code = model.remote_code
         self.takes_images = model.takes_images
         self.text_only = config.text_only and model.takes_images and engine.images
+        self.images = config.mechanisms.vision.images
+        self.turns = 1 if traits.turns is None else int(traits.turns.max()) + 1
+        self.pooling = model.pooling
+        self.is_encoder = not model.is_decoder
+        self.fills_masks = model.fills_masks
         self.experts = model.experts
 
         self.quantised = config.precision.quantised
@@ -227,6 +233,27 @@ class Replica:
                 if is_split and matrix.inputs % groups.get(matrix.role, group):
                     return matrix.inputs
         return None
+
+    # Images
+
+    @property
+    def image_limit(self) -> dict[str, int] | None:
+        """The most images of a prompt, which holds those of all earlier turns. With no videos, the
+        engine sets no memory aside for them."""
+        return {"image": self.images * self.turns, "video": 0} if self.images else None
+
+    @property
+    def api_servers(self) -> int | None:
+        """Each API server prepares images on one thread. So many keep up with the GPUs, even if
+        those ran at their peak."""
+        config = self.config
+        if not (given := config.mechanisms.vision.taken_by(self.architecture)):
+            return None
+        products = given.tower.values * given.each.patches
+        products += (self.architecture.active_parameters - given.tower.values) * given.each.tokens
+        gpu_s = 2 * given.images * products / self.gpus / config.device.flops_per_s("fp16")
+        servers = min(math.ceil(given.host_s / gpu_s), _MOST_API_SERVERS * self.node_gpus)
+        return servers if servers > self.attention_dp else None
 
     # The layout
 

@@ -153,6 +153,8 @@ def preflight(model: Architecture, options: Options, calibration: Calibration) -
     if device:
         largest = largest_sizes(job, device)
         fields |= {f"max_{key}": size for key, size in largest.items()}
+        if job.engine and not model.is_decoder:  # requests that wait take no memory
+            fields["max_batch"] = None
         if fields["verdict"] != FITS:
             fields["changes"] = advise(job, device, largest)
     elif options.keys() & ENGINE_OPTIONS:

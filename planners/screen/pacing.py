@@ -91,7 +91,7 @@ def _rank_batch(replica: PricedReplica, demand: Demand) -> float:
     request = demand.request.in_pool(config)
     tokens = max(1, round(request.decode_context - request.shared_tokens))
     room_bytes = replica.kv_pool.size_bytes / config.virtual_engines
-    room = room_bytes / replica.kv_pool.state.size_bytes(tokens)
+    room = room_bytes / max(replica.kv_pool.state.size_bytes(tokens), 1)  # An encoder keeps none.
     return max(1, min(config.limits.max_num_seqs, room))
 
 

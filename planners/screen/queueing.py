@@ -181,6 +181,7 @@ class QueueingModel:
             prompt_tokens=tokens,
             chunk_tokens=chunk,
             prefix=np.maximum(request.prefill_context - chunk / 2, 0),
+            prompts=tokens / request.prefill_tokens,
             busy_ranks=busy_ranks,
             graph_tokens=self.limits.graph_tokens,
         )
@@ -191,7 +192,11 @@ class QueueingModel:
         chunks = np.ceil(tokens / self._room()) if self.steps.config.engine.chunked else 1
         chunk = tokens / chunks
         step_s = self.steps.step_s(
-            rows, prompt_tokens=chunk, chunk_tokens=chunk, prefix=(tokens - chunk) / 2
+            rows,
+            prompt_tokens=chunk,
+            chunk_tokens=chunk,
+            prefix=(tokens - chunk) / 2,
+            prompts=1 / chunks,
         )
         return np.asarray(chunks * step_s + self.steps.front_end_s(rows, tokens))
 

@@ -7,7 +7,13 @@ import numpy as np
 
 from ...estimators.kernel.parts import LAUNCHES, TIMES, time_factors
 from ...estimators.serving.constants import serving_constants
-from ...estimators.serving.step import graph_pieces, host_traits, streamed_per_decode
+from ...estimators.serving.step import (
+    graph_pieces,
+    host_traits,
+    images_host_s,
+    streamed_per_decode,
+    tokenised_per_token,
+)
 from ...estimators.serving.step_time import FrontEndWork, front_end_s, host_factor, host_s
 from ...estimators.serving.streaming import OffloadTraffic
 from ...estimators.serving.tables import SIZES
@@ -45,7 +51,8 @@ class StepArrays:
             attention = (tables.decode.base, *tables.decode.slopes)
             attention += (tables.prefill.base, *tables.prefill.slopes)
             parts = (tables.by_tokens, tables.by_all_tokens, tables.by_outputs, *attention)
-            tables_s.append([table[:, TIMES] @ factors for table in parts])
+            images = () if tables.by_prompts is None else (tables.by_prompts,)
+            tables_s.append([table[:, TIMES] @ factors for table in (*parts, *images)])
             overheads.append(own)
             usual_s, added_s = tables.mixed_decode[:, TIMES] @ factors
             transit_s = 0.0
@@ -60,10 +67,12 @@ class StepArrays:
                     sum(table[0, LAUNCHES] for table in parts[:_ATTENTION]),
                     tables.decode.base[0, LAUNCHES],
                     tables.prefill_launch[LAUNCHES],
+                    sum(table[0, LAUNCHES] for table in images),
                     tables.prefill_launch[TIMES] @ factors,
                     max(added_s / usual_s, 0) if usual_s else 0,
                     transit_s * own.overall,
                     streamed_per_decode(config),
+                    tokenised_per_token(config),
                     *(graphs.max_tokens for graphs in captured_graphs(config)),
                     *graph_pieces(config),
                     *host_traits(config),
@@ -77,10 +86,12 @@ class StepArrays:
             self._launches,
             self._decode_launches,
             self._prefill_launches,
+            self._image_launches,
             self._prefill_launch_s,
             self._mixed_share,
             self._transit_s,
             self._streamed,
+            self._tokenised,
             self.decode_graph_tokens,
             self._prefill_graph_tokens,
             self._decode_pieces,
@@ -91,7 +102,8 @@ class StepArrays:
     def front_end_s(self, rows: Ints, prompt_tokens: FloatOrArray) -> Floats:
         """Returns a request's seconds in an idle HTTP server."""
         overheads = EngineOverheads(*self._overheads[:, rows])
-        return np.asarray(front_end_s(overheads, FrontEndWork(1, prompt_tokens)))
+        text_s = front_end_s(overheads, FrontEndWork(1, prompt_tokens))
+        return np.asarray(text_s + images_host_s(self.config))
 
     def step_s(
         self,
@@ -102,13 +114,15 @@ class StepArrays:
         prompt_tokens: FloatOrArray = 0,
         chunk_tokens: FloatOrArray = 1,
         prefix: FloatOrArray = 0,
+        prompts: FloatOrArray = 0,
         busy_ranks: FloatOrArray = 1,
         graph_tokens: FloatOrArray = 0,
     ) -> Floats:
         """Returns the time of a step in which all ranks share `decodes` sequences of `context`.
 
         Each of `busy_ranks` also computes `prompt_tokens`, in chunks of at most `chunk_tokens` that
-        follow `prefix` cached tokens. The decode graphs reach at least `graph_tokens`.
+        follow `prefix` cached tokens. Those tokens amount to so many whole `prompts`, whose images
+        it encodes. The decode graphs reach at least `graph_tokens`.
         """
         ranks = self.ranks[rows]
         query_len = self.config.decode_query_len
@@ -125,6 +139,9 @@ class StepArrays:
             gpu_s = gpu_s + chunks * prefill_s + has_prompts * self._prefill_launch_s[rows]
         gpu_s = gpu_s + self._read(rows, _TOKENS, tokens)
         gpu_s += self._read(rows, _OUTPUTS, rank_decodes * query_len + chunks)
+        has_images = self.config.mechanisms.vision.images
+        if has_images:
+            gpu_s = gpu_s + self._read(rows, _ATTENTION + 2 * self._pieces, prompts)
         if self.ranks.max() > 1:
             all_tokens = decodes * query_len + prompt_tokens * busy_ranks
             gpu_s += self._read(rows, _ALL_TOKENS, all_tokens)
@@ -143,6 +160,11 @@ class StepArrays:
             pieces * overheads.piece_s,
         )
         streaming_s = rank_decodes * self._streamed[rows] * overheads.token_s
+        if has_images:
+            image_launches = np.minimum(prompts, 1) * self._image_launches[rows]
+            launching_s = launching_s + image_launches * overheads.eager_kernel_s
+        if self.config.architecture.pooling:
+            streaming_s = prompt_tokens * self._tokenised[rows] * overheads.prompt_token_s
         factor = host_factor(overheads)
         busy_s = np.maximum(
             gpu_s, np.maximum(beside_s + launching_s * factor, streaming_s * factor)

@@ -57,9 +57,9 @@ def needed_context(
         if (traffic.shared.turns or 1) > 1:
             longest *= _CONVERSATION_MARGIN
         else:
-            longest = max(
-                longest, traffic.longest("input_tokens") + traffic.longest("output_tokens")
-            )
+            prompt = traffic.longest("input_tokens") + scenario.contents().image_tokens
+            answer = 0 if workload.is_pooled else traffic.longest("output_tokens")
+            longest = max(longest, prompt + answer)
     rounded = round_up(math.ceil(longest), CONTEXT_STEP)
     context = scenario.deployment.context or min(rounded, model.context or rounded)
     too_long = count_too_long(workload, context)
@@ -124,7 +124,7 @@ class EngineSettings:
             max_batched_tokens=fixed.max_batched_tokens or tokens or deployment.max_batched_tokens,
             max_graph_tokens=None,
             context=self.context,
-            text_only=self.model.takes_images,
+            text_only=self.model.takes_images and not fixed.mechanisms.vision.images,
         )
         config = self.resolve(deployment)
         if planned := planned_options(config, deployment):

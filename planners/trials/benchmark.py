@@ -1,5 +1,6 @@
 """Designs the `vllm bench serve` run that would check a plan. That client drives any engine."""
 
+import json
 import math
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -8,6 +9,7 @@ import numpy as np
 
 from ...models.scenarios.serving import Scenario
 from ...models.serving.engine_config import EngineConfig
+from ...models.traffic.contents import Contents
 from ...models.traffic.sharing import Sharing
 from ...models.traffic.workloads import Traffic, Workload, build_workload
 from ...sim.metrics.results import Simulation
@@ -30,6 +32,14 @@ _SEEDS = 3  # The real client draws its own requests, so a benchmark must pass o
 # checks a fuller batch than a lighter rate would.
 _OPEN_LOOP_SHARES = (1, 0.9, 0.8, 0.7)
 _LOAD_SHARES = (*_OPEN_LOOP_SHARES, 0.6, 0.5, 0.35, 0.2, 0.1)
+# The client's backend, endpoint and data set for each task but that of generating from text.
+_CHAT = ("openai-chat", "/v1/chat/completions", "random-mm")
+_POOLING = {
+    "embed": ("openai-embeddings", "/v1/embeddings", "random"),
+    "rerank": ("vllm-rerank", "/v1/rerank", "random-rerank"),
+    "classify": ("vllm-pooling", "/pooling", "random"),
+}
+_POOLED_IMAGES = ("openai-embeddings-chat", "/v1/embeddings", "random-mm")
 
 
 class Benchmark(NamedTuple):
@@ -46,9 +56,10 @@ class _Client(NamedTuple):
 
     traffic: Traffic
     ramp_rate_per_s: float | None
+    contents: Contents
 
     def workload(self, seed: int) -> Workload:
-        requests = build_workload(self.traffic, seed, steady=False)
+        requests = build_workload(self.traffic, seed, steady=False, contents=self.contents)
         return requests.ramped(self.ramp_rate_per_s, seed) if self.ramp_rate_per_s else requests
 
 
@@ -108,19 +119,22 @@ def _client(
     """
     percentile = scenario.targets.percentile
     served = served_requests(workload, config.context)
-    prompts = workload.input_tokens[served]
+    contents = Contents.of(config.architecture, config.mechanisms.vision)
+    prompts = workload.input_tokens[served] - contents.image_tokens
+    context = config.context - contents.image_tokens + contents.is_pooled  # of text and answer
     replies = workload.output_tokens[served]
     prompt_at_percentile = float(np.percentile(prompts, percentile))
     # Below the tail, most prompts are shorter than the mean, and a target may count on that.
     inputs = max(1, round(min(prompts.mean(), prompt_at_percentile)))
-    outputs = max(1, min(round(replies.mean()), config.context - inputs))
-    prefix = min(int(planned.prefix_hit_rate * inputs), inputs - 1)
+    outputs = max(1, min(round(replies.mean()), context - inputs))
+    prefix = min(int(planned.prefix_hit_rate * (inputs + contents.image_tokens)), inputs - 1)
     # A uniform distribution's half-width is sqrt(3) standard deviations.
+    varied = [prompts] if contents.is_pooled else [prompts, replies]
     spread = min(
-        math.sqrt(3) * min(float(tokens.std() / tokens.mean()) for tokens in (prompts, replies)),
+        math.sqrt(3) * min(float(tokens.std() / tokens.mean()) for tokens in varied),
         _MAX_RANGE_RATIO,
-        (config.context - 2) / (inputs + outputs) - 1,
-        1 - 1 / min(inputs - prefix, outputs),
+        (context - 2) / (inputs + outputs) - 1,
+        1 - 1 / min(inputs - prefix, inputs if contents.is_pooled else outputs),
     )
     if (above_median := percentile / 50 - 1) > 0:
         # The benchmark's prompt at the target's percentile is no longer than the traffic's.
@@ -149,12 +163,28 @@ def _client(
         requests=min(requests, 20_000),
         sharing=Sharing(shared_prefix_tokens=prefix or None),
     )
-    return _Client(sent, ramp_rate_per_s)
+    return _Client(sent, ramp_rate_per_s, contents)
 
 
 def _rounded(rate_per_s: float) -> float:
     """Rounds to three digits, so that the rate that is printed is the one that was simulated."""
     return max(float(f"{rate_per_s:.3g}"), 1e-6)
+
+
+def _request_flags(config: EngineConfig) -> dict[str, object]:
+    """Returns the flags that choose what a request holds, and where it is sent."""
+    task = config.architecture.pooling
+    vision = config.mechanisms.vision
+    names = ("--backend", "--endpoint", "--dataset-name")
+    if not vision.images:
+        return dict(zip(names, _POOLING[task], strict=True)) if task else {names[-1]: "random"}
+    width, height = vision.sides
+    return {
+        **dict(zip(names, _POOLED_IMAGES if task else _CHAT, strict=True)),
+        "--random-mm-base-items-per-request": vision.images,
+        "--random-mm-limit-mm-per-prompt": json.dumps({"image": vision.images, "video": 0}),
+        "--random-mm-bucket-config": str({(height, width, 1): 1.0}),
+    }
 
 
 def bench_command(
@@ -165,19 +195,20 @@ def bench_command(
 ) -> str:
     """Returns the command that sends this traffic from the client's random data set."""
     prefix = traffic.sharing.shared_prefix_tokens or 0
+    is_pooled = config.architecture.pooling is not None
     flags = {
         "--model": client_model(config),
-        "--dataset-name": "random",
+        **_request_flags(config),
         "--random-input-len": round(traffic.mean("input_tokens")) - prefix,
         "--random-prefix-len": prefix,
-        "--random-output-len": traffic.output_tokens,
+        "--random-output-len": None if is_pooled else traffic.output_tokens,
         "--random-range-ratio": traffic.length_spread,
         "--request-rate": traffic.rate or ramp_rate_per_s,
         "--burstiness": traffic.burstiness,
         "--max-concurrency": traffic.concurrency,
         "--num-prompts": traffic.requests,
         **more_flags,
-        "--ignore-eos": True,
+        "--ignore-eos": not is_pooled,
         "--trust-remote-code": config.architecture.remote_code,
     }
     given = {flag: value for flag, value in flags.items() if value}

@@ -17,25 +17,30 @@ _SERVING_FIGURES: Figures = {
     "output_tokens_per_s": ("output, tokens/s", number),
     "energy_j_per_output_token": ("energy, J/token", significant),
 }
+_POOLING_FIGURES: Figures = {
+    "ttft_ms": ("latency", milliseconds),
+    "power_w": ("power, W", number),
+    "output_tokens_per_s": ("requests/s", number),
+    "input_tokens_per_s": ("input, tokens/s", number),
+    "energy_j_per_output_token": ("energy, J/request", significant),
+}
 _GRAPH_FIGURES: Figures = {"step_s": ("step", duration), "items_per_s": ("items/s", significant)}
 
 
 def estimate_text(estimate: Estimate) -> str:
     """Show each operator in prefill and in decode, with the slowest in decode first."""
-    prefill = [operator for operator in estimate.operators if operator.phase == "prefill"]
-    decode = [operator for operator in estimate.operators if operator.phase == "decode"]
-    pairs = sorted(zip(prefill, decode, strict=True), key=lambda pair: -pair[1].time_ms)
-    operators = table(
-        {
-            "operator": in_prefill.name,
-            "prefill": milliseconds(in_prefill.time_ms),
-            "prefill bound by": in_prefill.bound_by,
-            "decode step": milliseconds(in_decode.time_ms),
-            "decode bound by": in_decode.bound_by,
-        }
-        for in_prefill, in_decode in pairs
-    )
-    return _text(estimate, _SERVING_FIGURES, {}, operators)
+    rows: dict[str, dict[str, str]] = {}
+    phases = {"prefill": "prefill", "decode": "decode step"}
+    if estimate.tpot_ms is None:
+        del phases["decode"]
+    empty = {key: "-" for phase, title in phases.items() for key in (title, f"{phase} bound by")}
+    for each in sorted(estimate.operators, key=lambda each: (each.phase, -each.time_ms)):
+        row = rows.setdefault(each.name, {"operator": each.name} | empty)
+        row[phases[each.phase]] = milliseconds(each.time_ms)
+        row[f"{each.phase} bound by"] = each.bound_by
+    figures = _SERVING_FIGURES if "decode" in phases else _POOLING_FIGURES
+    exact = {"image tokens": f"{estimate.image_tokens:,}"} if estimate.image_tokens else {}
+    return _text(estimate, figures, exact, table(rows.values()))
 
 
 def graph_text(run: GraphRun) -> str:

@@ -99,10 +99,12 @@ def _latency_table(run: Simulation) -> str:
         "inter-token latency": run.itl_ms,
         "end to end": {rank: time_s and time_s * 1e3 for rank, time_s in run.e2e_s.items()},
     }
+    if run.task != "generate":
+        latencies_ms = {"latency": run.ttft_ms}
     rows = [[label, *map(milliseconds, own.values())] for label, own in latencies_ms.items()]
     if run.intervals:
         for side, end in enumerate(("low", "high")):
-            for name in ("ttft", "tpot"):
+            for name in ("ttft", "tpot") if run.task == "generate" else ("ttft",):
                 times = (milliseconds(ends[side]) for ends in run.intervals[f"{name}_ms"].values())
                 rows.append([f"{name.upper()}, {end} end", *times])
     return listing(rows, ["", *run.ttft_ms])
@@ -111,11 +113,14 @@ def _latency_table(run: Simulation) -> str:
 def _facts(run: Simulation) -> Iterator[tuple[str, str]]:
     counts = f"{run.completed:,} completed, {run.rejected:,} rejected"
     yield "Requests", f"{counts}, at {run.request_rate_per_s:,.4g}/s"
-    yield "Output", f"{run.output_tokens_per_s:,.0f} tokens/s"
-    yield "Power", f"{run.power_w:,.0f} W, {run.energy_j_per_output_token:.3g} J per output token"
+    if run.image_tokens:
+        yield "Images", f"{run.image_tokens:,} tokens of each prompt"
+    side, unit = ("output", "output token") if run.task == "generate" else ("input", "request")
+    yield side.capitalize(), f"{getattr(run, f'{side}_tokens_per_s'):,.0f} tokens/s"
+    yield "Power", f"{run.power_w:,.0f} W, {run.energy_j_per_output_token:.3g} J per {unit}"
     if run.usd_per_hour:
-        per_million = dollars(run.usd_per_million_output_tokens)
-        yield "Cost", f"${dollars(run.usd_per_hour)}/h, ${per_million} per million output tokens"
+        per_million = dollars(getattr(run, f"usd_per_million_{side}_tokens"))
+        yield "Cost", f"${dollars(run.usd_per_hour)}/h, ${per_million} per million {side} tokens"
         if run.instance:
             yield "Instances", instances_text(run)
         if idle := (run.instances or 0) * (run.instance_gpus or 0) - run.gpus * bool(run.instance):
@@ -133,7 +138,8 @@ def _facts(run: Simulation) -> Iterator[tuple[str, str]]:
         yield "Busiest link", f"{link.name}: {link.moved_gib:,.1f} GiB, {link.busy_share:.0%} used"
     pool = f"{run.kv_pool_tokens:,} tokens, {run.peak_kv_share:.0%} used at the peak"
     swaps = f", {run.swaps:,} of them swapped" if run.swaps else ""
-    yield "KV pool", f"{pool}, {plural(run.preemptions, 'preemption')}{swaps}"
+    if run.kv_pool_tokens or run.task == "generate":
+        yield "KV pool", f"{pool}, {plural(run.preemptions, 'preemption')}{swaps}"
     yield "Bound by", f"{bottleneck(run.bound_by)} (step time: {shares_text(run.time_shares)})"
 
 

@@ -87,6 +87,7 @@ static void read_costs(Borrowed *borrowed, PyObject *from, StepLookups *to) {
         READ(prefill_graph_tokens);
     READ(prefill_launch_ps), READ(token_ps), READ(decode_pieces_ps), READ(prefill_pieces_ps);
     READ(eager_ps), READ(eager_decode_ps), READ(eager_prefill_ps), READ(eager_pass_ps);
+    READ(images_ps), READ(eager_images_ps), READ(prompt_token_ps);
     READ(mixed_share), READ(reread_saving);
     Int rows = to->knots.count + 1;
     if (!PyErr_Occurred()

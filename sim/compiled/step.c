@@ -63,6 +63,7 @@ static inline StepRun step_ps(Sim *sim, const StepLookups *costs, Int decodes, S
         Int reading_ps = attention.step_ps - look_up(sim, costs->decode_base_ps, decodes);
         gpu_ps += (Int)(reading_ps * costs->mixed_share);
     }
+    if (ends) gpu_ps += look_up(sim, costs->images_ps, ends);
     if (costs->ranks > 1) { /* all ranks wait for the one with the largest share */
         gpu_ps += cross_dp_ps(costs, prompts.all_tokens + decodes * costs->decode_query_len);
         decodes = ceil_div(decodes, costs->ranks);
@@ -84,7 +85,8 @@ static inline StepRun step_ps(Sim *sim, const StepLookups *costs, Int decodes, S
     } else {
         host_ps += chunks ? costs->prefill_pieces_ps : costs->decode_pieces_ps;
     }
-    host_ps = max(host_ps, decodes * costs->token_ps);
+    if (ends) host_ps += costs->eager_images_ps;
+    host_ps = max(host_ps, decodes * costs->token_ps + prompts.tokens * costs->prompt_token_ps);
     Int serial_ps = look_up(sim, costs->host_serial_ps, sequences);
     if (gpu_ps < host_ps) { /* the host sets the time, until attention has used up the slack */
         Int horizon = (host_ps - gpu_ps) / max(attention.increase_ps, 1) + 1;

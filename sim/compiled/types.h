@@ -50,10 +50,11 @@ typedef struct Path Path;
 typedef struct {
     Ints decode_tokens_ps, prefill_tokens_ps, outputs_ps, decode_base_ps, prefill_base_ps;
     Ints host_serial_ps, host_overlapped_ps, decode_slopes_ps, prefill_slopes_ps, knots;
+    Ints images_ps;
     Floats cross_dp_sizes, cross_dp_ps;
     Int ranks, decode_query_len, pass_tokens, decode_graph_tokens, prefill_graph_tokens;
-    Int prefill_launch_ps, token_ps, decode_pieces_ps, prefill_pieces_ps;
-    Int eager_ps, eager_decode_ps, eager_prefill_ps, eager_pass_ps;
+    Int prefill_launch_ps, token_ps, prompt_token_ps, decode_pieces_ps, prefill_pieces_ps;
+    Int eager_ps, eager_decode_ps, eager_prefill_ps, eager_pass_ps, eager_images_ps;
     double mixed_share, reread_saving;
 } StepLookups;
 

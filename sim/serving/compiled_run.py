@@ -39,7 +39,7 @@ from .run import Run
 
 _OPTIONS = {
     *("kv_allocation", "block_tokens", "prefix_caching", "kv_offload_gib"),
-    *("attention_dp", "dcp", "expert_skew", "draft_tokens", *DRAFT_OPTIONS),
+    *("attention_dp", "dcp", "expert_skew", "draft_tokens", *DRAFT_OPTIONS, "images", "image_size"),
     *("prefetch_depth", "compute_in_tier"),  # an engine sets these even if nothing is offloaded
     *Hardware().option_values(),
     *DisaggConfig().option_values().keys() - {"prefill_sm_share"},

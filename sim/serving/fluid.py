@@ -14,6 +14,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from ...estimators.serving.lookups import Counts
 from ...estimators.serving.step import PS_PER_S, StepBatch, StepBatches, StepCosts
 from ...estimators.serving.step_time import TimeBreakdown
 from ...models.serving.engine_config import EngineConfig
@@ -108,7 +109,11 @@ def _step_batch(
     if costs.streaming:
         cached = [*(tokens for tokens, _ in below), decodes * context]
         moved = costs.streaming.step_bytes(decodes, prefill_tokens, cached, ())
-    prompts = (chunks, rank_tokens, prefill_ps, prefill_tokens, 0)
+    # Of the work at a prompt's end, only an image tower's matters. Each step has its share.
+    ends: Counts = 0
+    if chunk and config.mechanisms.vision.images:
+        ends = prefill_tokens / request.prefill_tokens
+    prompts = (chunks, rank_tokens, prefill_ps, prefill_tokens, ends)
     return decodes, decode_attention_ps, prompts, 0, moved
 
 
