@@ -54,6 +54,9 @@ def proposals(screened: Screened, most_gpus: int | None) -> list[Proposal]:
         if is_one_type and not candidate.is_dominated:
             limit = min(most_gpus or math.inf, offer.available_gpus or math.inf)
             by_type[offer.name] += _loads(candidate, curves, limit)
+    # The screen does not time offloaded weights, so those would crowd out the replicas that fit.
+    for name, found in by_type.items():
+        by_type[name] = [p for p in found if not p.candidate.main.replica.is_offloaded] or found
     count = min(max(_POINTS // max(len(by_type), 1), _FEWEST_POINTS), _MOST_POINTS)
     chosen = [each for found in by_type.values() for each in _spread(found, count)]
     chosen += _spread([_by_dollar(p) for found in by_type.values() for p in found], _MOST_POINTS)

@@ -261,11 +261,16 @@ class EngineSettings:
         config = self.resolve(deployment)
         return list(filter(None, (config, resolve_prefill(config, deployment))))
 
+    def _useful_slots(self, most: int) -> int:
+        """A closed loop fills one for each client. With no target, a curve tries every number."""
+        clients = self.workload.concurrency if self.scenario.targets.limits_s() else None
+        return min(clients or most, most)
+
     def _with_slots(self, deployment: Deployment) -> Deployment:
         """Gives the engine as many slots as the load could use and its memory holds."""
         if self.scenario.deployment.max_num_seqs:
             return deployment
-        most = deployment.max_num_seqs or min(self.workload.concurrency or _MAX_SLOTS, _MAX_SLOTS)
+        most = deployment.max_num_seqs or self._useful_slots(_MAX_SLOTS)
         config = self.resolve(with_options(deployment, max_num_seqs=most))
         pool = kv_pool(config, self.calibration)
         held = int((pool.size_bytes - _MIN_SPARE_BYTES) // pool.prefill_bytes(config.context))
@@ -280,7 +285,7 @@ class EngineSettings:
         config = self.resolve(deployment)
         if config.offloaded.stored_bytes or config.device.has_unified_memory:
             return None
-        slots = min(self.workload.concurrency or _OFFLOADED_SLOTS, _OFFLOADED_SLOTS)
+        slots = self._useful_slots(_OFFLOADED_SLOTS)
         deployment = with_options(deployment, max_num_seqs=fixed.max_num_seqs or slots)
         layers = self.model.layers
 
