@@ -15,6 +15,9 @@ from .step_time import StepClasses
 from .tables import SIZES, attention_cost
 
 _READ_BY_THE_CPU = ("host", "cxl")  # Other tiers compute with a processor of their own.
+# What llama.cpp fetches is for a micro-batch of one prompt, whose tokens share more experts than a
+# batch's do. Its published runs fetch 40 to 60% of them for 512 tokens.
+_ONE_PROMPT_SKEW = 5.0
 
 
 def is_streaming(config: EngineConfig) -> bool:
@@ -117,7 +120,11 @@ def _experts_read(config: EngineConfig) -> FloatOrArray:
     ops = operators.token_operators(config, SIZES) + operators.cross_dp_operators(config, SIZES)
     for op, _ in ops:
         if isinstance(op, Moe):
-            return replace(op, ep=1).experts_read / op.experts
+            read = replace(op, ep=1).experts_read
+            if config.engine.backend and not config.mechanisms.parallelism.expert_skew:
+                in_prompt = replace(op, ep=1, skew=_ONE_PROMPT_SKEW).experts_read
+                read = np.where(SIZES < MIN_TOKENS_TO_FETCH, read, in_prompt)
+            return read / op.experts
     return np.zeros(len(SIZES))
 
 
