@@ -57,7 +57,7 @@ def run(setup: Setup) -> Figures:
         weight_dtype="int4" if passes else "fp16",
     )
     return {
-        "tpot_ms": plain.tpot_ms + max(expansion_ms - idle_ms, 0),
+        "tpot_ms": (plain.tpot_ms or 0) + max(expansion_ms - idle_ms, 0),
         "expansion_ms": expansion_ms,
         "peak_bytes": held.peak_bytes,
         "bound_by": "memory" if expansion_ms > idle_ms else plain.bound_by,

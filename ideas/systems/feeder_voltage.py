@@ -69,7 +69,7 @@ def _operating_points(setup: Setup) -> dict[int, tuple[float, float]]:
     points = {}
     for batch in sorted({*setup.batches, setup.usual_batch}):
         found = roofcast.estimate(batch=batch, **setup.request_options)
-        if found.fits and found.tpot_ms <= setup.tpot_ms:
+        if found.fits and (found.tpot_ms or 0) <= setup.tpot_ms:
             points[batch] = (found.power_w, found.output_tokens_per_s)
     if setup.usual_batch not in points:
         raise roofcast.InputError("usual_batch does not fit, or misses tpot_ms. Lower it.")

@@ -61,7 +61,7 @@ def run(setup: Setup) -> Figures:
         input_tokens=min(setup.budget_tokens, setup.context), output_tokens=2, **setup.options
     )
     return {
-        "tpot_ms": rest.tpot_ms + selection_ms,
+        "tpot_ms": (rest.tpot_ms or 0) + selection_ms,
         "selection_ms": selection_ms,
-        "bound_by": rest.bound_by if rest.tpot_ms > selection_ms else "selection",
+        "bound_by": rest.bound_by if (rest.tpot_ms or 0) > selection_ms else "selection",
     }

@@ -36,7 +36,7 @@ def _generating_s(setup: Setup) -> float:
     each = math.ceil(steps * setup.rollouts / setup.generators)
     waves = math.ceil(each / most_sequences)
     wave = roofcast.estimate(batch=math.ceil(each / waves), **setup.request_options)
-    return waves / steps * (wave.ttft_ms + (setup.output_tokens - 1) * wave.tpot_ms) / 1e3
+    return waves / steps * (wave.ttft_ms + (setup.output_tokens - 1) * (wave.tpot_ms or 0)) / 1e3
 
 
 def run(setup: Setup) -> Figures:

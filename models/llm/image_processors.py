@@ -18,9 +18,9 @@ _LARGER_THAN_ANY_LIMIT = 2**15  # pixels on a side
 
 
 class PatchGrid(NamedTuple):
-    """`count` equal views of an image, such as its tiles. Patches attend only within a view."""
+    """So many equal views of an image, such as its tiles. Patches attend only within a view."""
 
-    count: int
+    views: int
     rows: int
     columns: int
 
@@ -136,5 +136,5 @@ class Cropped(ImageProcessor):
         # What is left of a side gets a crop of its own if it is over a fifth of one.
         rows, columns = (max(side // window + (side % window > window / 5), 1) for side in sides)
         crops, crop_tokens = self._square(rows * columns, self.crop_pixels)
-        markers = (1 + crops.count) * self.marker_tokens + rows - 1
+        markers = (1 + crops.views) * self.marker_tokens + rows - 1
         return ProcessedImage((whole, crops), tokens + crop_tokens + markers)

@@ -151,7 +151,7 @@ class _Machine(NamedTuple):
             round(config.weights_bytes * config.gpus),
             round(config.offloaded.stored_bytes * config.gpus),
             context,
-            1e3 / speed.tpot_ms if model.is_decoder else None,
+            speed.tpot_ms and 1e3 / speed.tpot_ms,
             options,
         )
 
