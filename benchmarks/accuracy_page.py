@@ -14,6 +14,7 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 
 from roofcast.models.base.dtypes import DTYPES
+from roofcast.models.base.ops import EXCHANGES
 from roofcast.models.hardware.devices import load_device
 
 NAMES = {
@@ -44,6 +45,11 @@ _PLOTTED = {
     "training-source": {"step_s": "s"},
     "kernels-shape": {"time_us": "µs"},
     "memory-source": {"peak_reserved_gib": "GiB"},
+}
+# What a power cap changes, and the figures that tell it, best first. A time counts inversely.
+_CAPPED_FIGURES = {
+    "throughput": {"output_tokens_per_s": 1, "tpot_ms": -1, "e2e_s": -1},
+    "power": {"power_w": 1},
 }
 _JOB = ("source", "model", "gpu", "gpus", "seq_len", "global_batch", "method", "dtype")
 _MECHANISMS: dict[str, Callable[[Row], bool]] = {
@@ -206,6 +212,8 @@ class _Tables:
         errors = defaultdict(lambda: defaultdict(list))
         for by in ("shape", "gpu"):
             for row, answer in zip(*self._runs[f"layers-{by}"], strict=True):
+                if row["op"] not in EXCHANGES:
+                    continue
                 link = "network" if float(row["gpus"]) > float(row["link_domain"]) else "NVLink"
                 for _, measured, predicted in _points([(row, answer)], "time_us"):
                     errors[row["kernel"], link][by].append(abs(predicted / measured - 1))
@@ -214,6 +222,50 @@ class _Tables:
             deciles = (statistics.quantiles(each, n=10) for each in own.values())
             rows.append([*key, len(own["shape"]), *(f"{d[4]:.0%}, {d[8]:.0%}" for d in deciles)])
         return table(["kernel", "over", "rows", "shape left out", "GPU left out"], rows)
+
+    def layers(self) -> str:
+        """Scores each operator of the layers table, but for the exchanges."""
+        names = ("layers-shape", "physics-shape", "layers-gpu", "physics-gpu")
+        scores = [
+            self._scorer.score(*self._runs[name], "op")["time_us"]["groups"] for name in names
+        ]
+        rows = [
+            [
+                op,
+                own["rows"],
+                *(f"{each[op]['median']:.1%}, {each[op]['p90']:.0%}" for each in scores),
+                *(f"{each[op]['inside']:.0%}, {each[op]['width']:.0%}" for each in scores[::2]),
+            ]
+            for op, own in scores[0].items()
+            if op not in EXCHANGES
+        ]
+        errors = ["shape left out", "without trees", "GPU left out", "without trees"]
+        return table(["op", "rows", *errors, "interval, shape", "interval, GPU"], rows)
+
+    def power_caps(self) -> str:
+        """Scores each capped run's figures as shares of those at its sweep's highest limit."""
+        sweeps = defaultdict(list)
+        for row, answer in zip(*self._runs["field-source"], strict=True):
+            if row["sweep"] and row["power_limit_w"] and row["measured_power_w"]:
+                sweeps[row["sweep"]].append((row, answer))
+        errors = defaultdict(list)
+        for runs in sweeps.values():
+            top = max(runs, key=lambda run: float(run[0]["power_limit_w"]))
+            for run in runs:
+                if float(run[0]["power_limit_w"]) < float(top[0]["power_limit_w"]):
+                    for name, figures in _CAPPED_FIGURES.items():
+                        errors[run[0]["source"], name] += _share_errors(run, top, figures)[:1]
+        rows = [
+            [
+                *key,
+                len(own),
+                f"{statistics.median(own):.1%}",
+                f"{statistics.quantiles(own, n=10)[8]:.0%}",
+                f"{statistics.fmean(error <= 0.1 for error in own):.0%}",
+            ]
+            for key, own in sorted(errors.items())
+        ]
+        return table(["source", "share of", "runs", "error", "p90", "within 10%"], rows)
 
     def replays(self) -> str:
         keys = ("e2e_s median", "e2e_s p90", "e2e_s bias", "ttft_ms median")
@@ -271,6 +323,18 @@ def _points(pairs: Iterable[tuple[Row, Row]], figure: str) -> list[tuple[str, fl
     ]
 
 
+def _share_errors(
+    run: tuple[Row, Row], top: tuple[Row, Row], figures: Mapping[str, int]
+) -> list[float]:
+    """Returns the error of `run` over `top`, by each of these figures that both measured."""
+    found = ((_points([run, top], figure), power) for figure, power in figures.items())
+    return [
+        abs((both[0][2] / both[1][2] * both[1][1] / both[0][1]) ** power - 1)
+        for both, power in found
+        if len(both) == 2
+    ]
+
+
 def _plot(path: Path, name: str, run: Run) -> None:
     columns = _PLOTTED[name]
     figure = Figure(figsize=(max(3.6 * len(columns), 5), 4.2), layout="constrained")
@@ -316,6 +380,8 @@ def write_page(path: Path, runs: dict[str, Run], scorer: ModuleType) -> None:
         "designs by source": lambda: tables.groups("designs-source", "source", *designs),
         "speculation": tables.speculation,
         "exchanges": tables.exchanges,
+        "layers": tables.layers,
+        "power caps": tables.power_caps,
         "replays": tables.replays,
         "mechanisms": tables.mechanisms,
         "training": lambda: tables.summary("training-source"),

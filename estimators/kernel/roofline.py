@@ -16,8 +16,8 @@ from ...models.records.calibration import KernelConstants
 from .demands import share_in_l2
 from .work import WINOGRAD_SAVING, Work, operator_work, peak_flops_per_s
 
-# Below this share of their usual clock, the SMs are assumed to be too slow to saturate the DRAM.
-CLOCK_TO_FILL_DRAM = 0.6
+# Below this share of their usual clock, the SMs are too slow to saturate the DRAM.
+CLOCK_TO_FILL_DRAM = 0.4
 _TINY = 1e-30  # It keeps a kernel with no work from dividing by zero.
 
 

@@ -35,7 +35,7 @@ STEP = "step"  # The figure for the time of a step, from which a capacity follow
 _GUESS_WIDENING = 1.5  # No GPU of the device's architecture was measured.
 _LENGTH_WIDENING = 1.1  # The length of the prompts is not given.
 _TTFT_LENGTH_WIDENING = 3.0  # The time to the first token follows that length.
-_LOWEST_MEASURED_CAP = 0.88  # No measured run had a lower share of its rated power.
+_LOWEST_MEASURED_CAP = 0.28  # No measured run had a lower share of its rated power.
 _NUDGE = 1e-4  # The step of the finite differences.
 _NUDGES = np.exp(_NUDGE * np.eye(len(NAMES) + 1, len(NAMES)))  # The last row nudges nothing.
 

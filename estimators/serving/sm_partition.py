@@ -4,16 +4,16 @@ import numpy as np
 
 from ...models.records.calibration import Calibration, DeviceFactors
 from ..kernel.parts import PEAK_MEMORY, TIMES, time_factors
-from ..kernel.roofline import CLOCK_TO_FILL_DRAM
 from .step import StepCosts
 from .tables import interpolate
 
+_SMS_TO_FILL_DRAM = 0.6  # It is assumed that a smaller share of the SMs cannot saturate the DRAM.
 _FAIR_SHARE = 0.5  # Of two phases that both want all of the DRAM's bandwidth, each gets this.
 
 
 def sm_share_factors(sm_share: float, bandwidth_taken: float = 0) -> DeviceFactors:
     """Return the slowdown on a share of the SMs, while a neighbour takes a share of the DRAM."""
-    memory = max(CLOCK_TO_FILL_DRAM / sm_share, 1 / (1 - bandwidth_taken))
+    memory = max(_SMS_TO_FILL_DRAM / sm_share, 1 / (1 - bandwidth_taken))
     return DeviceFactors(compute=1 / sm_share, memory=memory)
 
 

@@ -28,7 +28,28 @@ def test_throttling_slows_prefill_more_than_decode_and_saves_energy(setting):
     free, held = ([estimate(p, **s) for p in (PREFILL, DECODE)] for s in ({}, setting))
     assert held[0].ttft_ms / free[0].ttft_ms > held[1].tpot_ms / free[1].tpot_ms > 1
     assert held[1].energy_j_per_output_token < free[1].energy_j_per_output_token
-    assert held[0].certainty.unchecked and not free[0].certainty.unchecked
+    assert bool(held[0].certainty.unchecked) == ("clock_mhz" in setting)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "model", "rated_w", "shares"),
+    [
+        ("h100-sxm", "qwen3-8b", 700, {555: 0.91, 415: 0.78, 270: 0.47, 200: 0.30}),
+        ("h100-pcie", "qwen3-14b", 350, {285: 0.80, 200: 0.52}),
+    ],
+)
+def test_a_prompt_slows_under_a_cap_as_in_a_published_sweep(gpu, model, rated_w, shares):
+    """The shares of the uncapped speed are from Nick Crews's tokens-per-watt."""
+    point = {"gpu": gpu, "input_tokens": 4096, "output_tokens": 1}
+    free_ms = roofcast.estimate(model, **point, power_limit_w=rated_w).ttft_ms
+    for cap_w, share in shares.items():
+        held_ms = roofcast.estimate(model, **point, power_limit_w=cap_w).ttft_ms
+        assert free_ms / held_ms == pytest.approx(share, rel=0.12)
+
+
+def test_a_raised_limit_is_used_and_buys_less_speed_than_its_watts():
+    rated, raised = (estimate(PREFILL, power_limit_w=cap_w) for cap_w in (700, 770))
+    assert 1 < rated.ttft_ms / raised.ttft_ms < raised.power_w / rated.power_w
 
 
 @pytest.mark.parametrize("setting", [{"power_limit_w": 350}, {"clock_mhz": 1000}])
