@@ -99,8 +99,10 @@ def _gather(
         columns[name, device, library_key(library, op), isinstance(op, Collective)].append(stacked)
     gathered: dict[tuple[str, Device], dict[str, _Timings]] = defaultdict(dict)
     for (name, device, key, on_link), pieces in columns.items():
-        *parts, cached, beside_s, measured_s = np.concatenate(pieces, axis=1)
-        timings = _Timings(Work(name, *parts), on_link, cached, beside_s, measured_s)
+        arithmetic_s, memory_s, extra_passes_s, waves, *rest = np.concatenate(pieces, axis=1)
+        timings = _Timings(
+            Work(name, arithmetic_s, memory_s, extra_passes_s, waves), on_link, *rest
+        )
         gathered[name, device][key] = timings
     return gathered
 

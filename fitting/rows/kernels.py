@@ -37,8 +37,10 @@ _ROTARY_DIM = 64  # of a latent entry, as the table defines it; the rest also se
 _DEEPEP_NODES_PER_TOKEN = 4  # The benchmark of its normal kernels routes as DeepSeek-V3 does.
 _LARGEST_SIZE = 2**44
 # Rows that agree in these columns differ only in their shapes.
-_LABELS = ("gpu", "op", "dtype", "kv_dtype", "library", "library_version", "gpus", "cold")
-_LABELS += ("kernel", "model")
+_LABELS = (
+    *("gpu", "op", "dtype", "kv_dtype", "library", "library_version"),
+    *("gpus", "cold", "kernel", "model"),
+)
 # The columns of each operator's shape, in the order that `_operator` takes them.
 _SHAPES = {
     "gemm": ("m", "k", "n", "batch"),

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -149,5 +149,7 @@ def whole_layer(
 def _stacked(ops: Sequence[AnyOp]) -> AnyOp:
     """Joins operators that differ only in their sizes into one whose sizes are arrays."""
     columns = {name: [vars(op)[name] for op in ops] for name in vars(ops[0])}
-    sizes = {name: np.array(own, float) for name, own in columns.items() if len(set(own)) > 1}
+    sizes: dict[str, Any] = {
+        name: np.array(own, float) for name, own in columns.items() if len(set(own)) > 1
+    }
     return replace(ops[0], **sizes)

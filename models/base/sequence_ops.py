@@ -85,13 +85,14 @@ class Scan(SequenceOp):
 
     @property
     def intermediate_bytes(self) -> FloatOrArray:
-        """What a series of kernels hands on: a state for each chunk, and for each token a row of
-        its chunk's matrix. The delta rule also hands on corrected keys and values."""
+        """What a series of kernels hands on: a state for each chunk, and some of each token."""
         states = self.batch * np.ceil(self.new / self.chunk_size) * self.state_values
-        rows = 2 * self.groups * self.chunk_size
-        if self.state_products > 2:
-            rows = self.heads * (3 * self.chunk_size + 2 * self.head_dim + self.state_size)
-        return (states + self.tokens * rows) * self._activation_bytes
+        return (states + self.tokens * self._handed_values) * self._activation_bytes
+
+    @property
+    def _handed_values(self) -> FloatOrArray:
+        """A token has a row of its chunk's matrix in each group, in 32 bits."""
+        return 2 * self.groups * self.chunk_size
 
     @property
     def footprint_bytes(self) -> FloatOrArray:
@@ -115,6 +116,11 @@ class DeltaRule(Scan):
     @property
     def token_values(self) -> FloatOrArray:
         return super().token_values + self.channel_decay * self.heads * self.state_size
+
+    @property
+    def _handed_values(self) -> FloatOrArray:
+        """Each head has a row of that matrix and of its inverse, a corrected key and two values."""
+        return self.heads * (3 * self.chunk_size + self.state_size + 2 * self.head_dim)
 
 
 @dataclass(frozen=True, kw_only=True)
