@@ -10,6 +10,7 @@ from ..base.errors import InputError, error_context, nearest
 from ..base.shipped import shipped_toml
 from ..files import StrPath, change_stamp, check_not_an_output, read_json, resolve_path
 from ..llm.architecture import Architecture
+from .config import has_family
 from .hf_reader import read_config
 from .hub import HUB_ID, QUANTISATION_FILE, download_config, fetch_header
 from .safetensors import at_stored_size, read_safetensors
@@ -123,7 +124,11 @@ def _read_config_file(config: Path, name: str, source: str) -> Architecture:
         document.setdefault("quantization_config", read_json(beside).get("quantization"))
     # A Hub model's config lies deep in a cache, so an error names the id instead.
     with error_context(name if name == source else config):
-        return read_config(document, name, source)
+        if has_family(document):
+            return read_config(document, name, source)
+        from .derived.reader import derive_model
+
+        return derive_model(document, name, source)
 
 
 @lru_cache(maxsize=256)
