@@ -160,6 +160,8 @@ def predict_table(
         answers[row.line] |= (
             {"error": f"line {row.line}: {found}"} if isinstance(found, InputError) else found
         )
-    for note in misspelt_columns(rows):
+    answered = (row for row in rows if kind != "kernels" and not answers[row.line]["error"])
+    models = map(load_model, dict.fromkeys(str(row.text("model")) for row in answered))
+    for note in (*misspelt_columns(rows), *(each for model in models for each in model.caveats)):
         warnings.warn(note, stacklevel=5)  # the line that called `roofcast.predict`
     return list(answers.values())

@@ -217,7 +217,7 @@ def test_kv_heads_that_do_not_divide_are_copied():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "rwkv"}, "does not understand the architecture 'rwkv'"),
+        ({"model_type": "newest"}, "does not understand the architecture 'newest'"),
         ({"model_type": None}, "has no model_type"),
         ({"layer_types": ["conv"] * 3}, "layers of type 'conv'"),
         ({"hidden_size": None}, "hidden_size is missing"),
