@@ -24,7 +24,7 @@ from .placement import OFFLOADS
 _CONTEXT_WHERE_UNSTATED = 2048
 _LOWEST_SETTING = 0.25  # of the rated power or the boost clock
 _VIRTUAL_PAGE_BYTES = 2 * MIB  # the least that CUDA maps
-_NEED_TOKENS = ("prefill_replicas", "prefill_sm_share", "draft_tokens", "samples")
+_NEED_TOKENS: tuple[str, ...] = ("prefill_replicas", "prefill_sm_share", "draft_tokens", "samples")
 _NEED_A_CACHE = ("chunked_prefill", "prefix_caching", "kv_offload_gib", "kv_offload_share")
 
 
