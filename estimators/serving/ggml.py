@@ -184,7 +184,7 @@ class GgmlKernels:
             memory_s=self._memory_s(op) + op.gpu_share * reread_bytes / bytes_per_s,
             extra_passes_s=side_bytes / bytes_per_s,
         )
-        launches = self._launches(op) + op.host_share * _SPLIT_LAUNCHES
+        launches: FloatOrArray = self._launches(op) + op.host_share * _SPLIT_LAUNCHES
         if backend.loops_float_experts and op.bits >= 16:
             launches = launches + is_tiled * read * op.matrices * 2
         return self._kernel(replace(op, dtype=math), work, launches)

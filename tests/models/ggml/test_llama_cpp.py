@@ -138,3 +138,12 @@ def test_experts_on_the_host_take_as_long_as_its_memory_needs():
     # Published runs gave 24 to 28 tokens a second, and 9.7 with the memory at a third of its speed.
     assert tpot_ms("gpt-oss-120b", **job, host_bandwidth_gb_s=96) == pytest.approx(38, rel=0.2)
     assert tpot_ms("gpt-oss-120b", **job, host_bandwidth_gb_s=32) == pytest.approx(103, rel=0.2)
+
+
+@pytest.mark.parametrize("offload", [{"n_cpu_moe": 12}, {"gpu_layers": 9}])
+def test_an_estimate_with_offload_equals_its_simulation(offload):
+    job = {"gpu": "rtx-4090", "engine": "llama.cpp", "input_tokens": 2048, "output_tokens": 8}
+    estimate = roofcast.estimate("gpt-oss-20b", **job, **offload)
+    run = roofcast.simulate("gpt-oss-20b", **job, **offload, requests=1, cautious=False)
+    assert estimate.tpot_ms == pytest.approx(run.tpot_ms["mean"], rel=0.02)
+    assert estimate.ttft_ms == pytest.approx(run.ttft_ms["mean"], rel=0.02)
