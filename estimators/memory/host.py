@@ -2,6 +2,9 @@
 
 from ...models.base.units import GIB
 from ...models.hardware.bills import ReplicaNeeds
+from ...models.llm.blocks import SINGLE_GPU
+from ...models.llm.residual import NGRAM_ROLE
+from ...models.llm.sizes import fullest_stage
 from ...models.serving.engine_config import EngineConfig
 
 
@@ -10,6 +13,10 @@ def replica_needs(config: EngineConfig) -> ReplicaNeeds:
     offloaded_bytes = config.tier("host").cache_gib * GIB
     if config.mechanisms.placement.offload_tier == "host":
         offloaded_bytes += config.offloaded.stored_bytes * config.gpus
+    if config.engine.host_ngrams:  # The ranks of a node share one copy.
+        whole = fullest_stage(config.architecture, SINGLE_GPU, config.precision)
+        copies = min(config.nodes, config.parallel.attention_dp)
+        offloaded_bytes += copies * whole.weights_by_role.get(NGRAM_ROLE, 0)
     return ReplicaNeeds(config.gpus, _processes(config), offloaded_bytes)
 
 

@@ -15,6 +15,7 @@ from ...models.base.units import GIB, MIB, gib
 from ...models.llm.blocks import Experts
 from ...models.llm.sizes import SequenceState
 from ...models.records.calibration import Calibration, EngineFootprint
+from ...models.serving.allocation import unpooled_bytes
 from ...models.serving.cuda_graphs import captured_graphs
 from ...models.serving.deployment import MAX_SEQUENCES
 from ...models.serving.dispatch import exchange_bytes
@@ -177,6 +178,7 @@ class KvPool(NamedTuple):
     state_pool_bytes: int = 0
     sequence_slots: int | None = None
     min_bytes: float = 0  # the size below which the engine refuses to start, whatever the batch
+    unpooled_token_bytes: float = 0  # what each token in flight holds until it is pooled
 
     @property
     def tokens(self) -> int:
@@ -194,7 +196,8 @@ class KvPool(NamedTuple):
         full_bytes, windows, fixed_bytes = self.state
         windows = tuple((window + self.in_flight_tokens, size) for window, size in windows)
         state = SequenceState(full_bytes, windows, fixed_bytes * self.state_copies)
-        return state.size_bytes(tokens, self.block_tokens)
+        unpooled_bytes = min(tokens, self.in_flight_tokens) * self.unpooled_token_bytes
+        return state.size_bytes(tokens, self.block_tokens) + unpooled_bytes
 
     def batch_bytes(self, batch: int, tokens: int) -> float:
         """The size at which the pool runs `batch` sequences, the last still in its prompt."""
@@ -232,6 +235,10 @@ def kv_pool(
         state_pool_bytes, sequence_slots = state_pool(config, size_bytes)
         size_bytes -= state_pool_bytes
         state = state._replace(fixed_bytes=0)
+    if engine.pool == "static":  # Each request of the limit has a ring of tokens to be pooled.
+        rings_bytes = config.limits.max_num_seqs * unpooled_bytes(config.stage, config.parallel)
+        state_pool_bytes += rings_bytes
+        size_bytes -= rings_bytes
     if config.kv_cache_tokens:
         size_bytes = config.kv_cache_tokens * counted_token_bytes(config, state)
     if offload_share := config.mechanisms.placement.kv_offload_share:
@@ -247,6 +254,7 @@ def kv_pool(
         state_copies=engine.state_copies if config.mechanisms.cache.prefix_caching else 1,
         state_pool_bytes=int(state_pool_bytes),
         sequence_slots=sequence_slots,
+        unpooled_token_bytes=config.layer_groups.unpooled_token_bytes(engine),
     )
 
 

@@ -123,17 +123,6 @@ class LayerGroups:
             return usual_tokens
         return round_up(math.ceil(self._state_bytes / self._attention_bytes), usual_tokens)
 
-    def padded(self, state: SequenceState, block_tokens: int) -> SequenceState:
-        """A sequence's state with the padding of its groups and pages."""
-        fixed_bytes = state.fixed_bytes * self._padding("recurrent")
-        if self._attention_bytes and self._state_bytes:
-            fixed_bytes *= max(block_tokens * self._attention_bytes / self._state_bytes, 1)
-        return SequenceState(
-            state.full_bytes_per_token * self._padding("full"),
-            tuple((window, size * self._padding("windowed")) for window, size in state.windows),
-            fixed_bytes,
-        )
-
     def allocated(self, state: SequenceState, engine: EngineSpec, states: int) -> SequenceState:
         """A sequence's state with the padding of its groups and pages, where it keeps so many
         recurrent `states`."""

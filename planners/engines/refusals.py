@@ -10,7 +10,7 @@ from ...models.llm.architecture import Architecture
 from ...models.llm.recurrent import Recurrent
 from ...models.serving.deployment import Deployment
 from ...models.serving.engines import engine_name, load_engine
-from .settings import USUAL_FORMATS, drafter, loads_gguf, longest_context
+from .settings import USUAL_FORMATS, drafter, loads_gguf, longest_context, model_facts
 from .table import load_table
 
 _EMBEDS_TOO = ("sglang", "embed", True)  # SGLang embeds with a decoder
@@ -72,9 +72,10 @@ def check_loadable(model: Architecture, name: str, version: str) -> None:
     method = model.checkpoint.quant_method
     if fixes := table.texts("missing_releases", {}, version):
         raise InputError(f"--engine-version {version}: {fixes[0]}")
-    if fixes := table.texts("missing_models", {"model_type": model.model_type}, version):
+    if fixes := table.texts("missing_models", model_facts(model), version):
         raise InputError(
-            f"{title} {version} cannot load models of the type {model.model_type}. {fixes[0]}"
+            f"{title} {version} cannot load {model.name}, which is of the type {model.model_type}. "
+            f"{fixes[0]}"
         )
     if table.applies("missing_formats", {"quant_method": method}, version):
         raise InputError(

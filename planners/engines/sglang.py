@@ -24,6 +24,8 @@ class SglangReplica(Replica):
         config = self.config
         sequences = config.given_num_seqs
         # Speculation lowers the default to 48 requests, and the ranks' buffers follow the limit.
+        if not sequences and self.has_pooled_attention:  # Its default is for the whole replica.
+            sequences = max(config.limits.max_num_seqs // self.attention_dp // self.pp, 1)
         if not sequences and self.role == "prefill":
             return {"max_num_seqs": _PREFILL_REQUESTS} if self.drafter else {}
         if not sequences and (self.drafter or self.has_attention_dp):
