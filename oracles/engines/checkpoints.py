@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from roofcast.models.checkpoints.catalogue import load_model, shipped_models
+from roofcast.models.checkpoints.hub import QUANTISATION_FILE
 
 # A folder of published configs, each in a subfolder named ORGANISATION--MODEL. It is optional.
 PUBLISHED = Path(os.environ.get("PUBLISHED_CONFIGS") or "../shared/models").resolve()
@@ -58,11 +59,34 @@ def write_draft_head(model_folder: str) -> str:
 def _write_checkpoint(hub_id: str, entry: dict[str, Any]) -> None:
     """Prefer the published config, since one rebuilt from the catalogue repeats its mistakes."""
     published = PUBLISHED / hub_id.replace("/", "--")
+    if not published.is_dir():  # Another precision of the model has the same config.json.
+        published = PUBLISHED / published.name.replace("-BF16", "-FP8").removesuffix("-it")
     if published.is_dir() and hub_id not in _COPIED_FROM_BASE:
         _copy_checkpoint(published, hub_id)
+        if "quantization_config" not in entry:
+            Path(hub_id, QUANTISATION_FILE).unlink(missing_ok=True)
+        config = Path(hub_id, "config.json")
+        config.write_text(json.dumps(_as_engines_read_it(json.loads(config.read_text()), entry)))
         return
     Path(hub_id).mkdir(parents=True)
     Path(hub_id, "config.json").write_text(json.dumps(_rebuilt_config(entry)))
+
+
+def _as_engines_read_it(config: dict[str, Any], entry: dict[str, Any]) -> dict[str, Any]:
+    """Two of the configs are summaries, which get a form that the engines load. Step's tower and
+    n-gram tables are left out, as they take the repository's own code or its tokenizer."""
+    if entry["model_type"] == "minimax_m3_vl":
+        text = {key: config[key] for key in config.keys() - {"model_type", "architectures"}}
+        outer = {key: entry[key] for key in ("model_type", "vision_config")}
+        classes = ["MiniMaxM3SparseForConditionalGeneration"]
+        return {**outer, "architectures": classes, "torch_dtype": "bfloat16", "text_config": text}
+    if entry["model_type"] == "step3p7":
+        config |= {"model_type": "step3p5", "architectures": ["Step3p5ForCausalLM"]}
+        config |= {"need_fp32_gate": True, "norm_expert_weight": True}
+        config["layer_types"] += ["sliding_attention"] * config["num_nextn_predict_layers"]
+    if "engram_layer_ids" in entry:
+        config["text_config"] |= {"engram_layer_ids": [], "engram_num_embeddings": []}
+    return config
 
 
 def _copy_checkpoint(published: Path, folder: str) -> None:

@@ -10,6 +10,7 @@ import subprocess
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -50,29 +51,33 @@ _ADDRESSES = {
 _WITH_BOOTSTRAP_PORTS = {"PREFILL_URLS": "http://127.0.0.1:8001,8998 http://127.0.0.1:8002,8999"}
 
 
-def ask(questions: list[Question]) -> dict[Question, Answer]:
-    """Answer each command on its GPU. SGLang gets a process, and so does vLLM for each vendor."""
+def ask(questions: list[Question], lengths: tuple[int, ...] = ()) -> dict[Question, Answer]:
+    """Answer each command on its GPU. SGLang gets a process, and so does vLLM for each vendor.
+
+    With `lengths`, vLLM also says what a request of each takes from its KV pool.
+    """
     batches: dict[str, list[Question]] = defaultdict(list)
     for command, device in sorted(set(questions), key=lambda each: (each[1].id, each[0])):
         batches["sglang" if "sglang" in command else device.vendor].append((command, device))
     answers: dict[Question, Answer] = {}
     for batch in batches.values():
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            answers |= zip(batch, process.submit(_answer_all, batch).result(), strict=True)
+            own = process.submit(_answer_all, batch, lengths).result()
+            answers |= zip(batch, own, strict=True)
     return answers
 
 
-def _answer_all(questions: list[Question]) -> list[Answer]:
+def _answer_all(questions: list[Question], lengths: tuple[int, ...]) -> list[Answer]:
     # The engines would otherwise ask the routing table for this machine's address.
     os.environ["VLLM_HOST_IP"] = os.environ["SGLANG_HOST_IP"] = "127.0.0.1"
     with among_checkpoints():
-        return [_answer(command, device) for command, device in questions]
+        return [_answer(command, device, lengths) for command, device in questions]
 
 
-def _answer(command: str, device: Device) -> Answer:
+def _answer(command: str, device: Device, lengths: tuple[int, ...]) -> Answer:
     askers: dict[str, Callable[[list[str], Device], Answer]] = {
         "vllm bench serve ": _benchmark,
-        "vllm serve ": _vllm,
+        "vllm serve ": partial(_vllm, lengths=lengths),
         "sglang serve ": _sglang,
         "vllm-router ": _vllm_router,
         "python -m sglang_router.launch_router ": _sglang_router,
@@ -105,12 +110,13 @@ def _is_stretched(config: Any, words: list[str]) -> bool:
     return is_added and rope["rope_theta"] == stored.get("rope_theta")
 
 
-def _vllm(words: list[str], device: Device) -> Answer:
+def _vllm(words: list[str], device: Device, lengths: tuple[int, ...]) -> Answer:
     config = vllm_config(words, device)
     from oracles.engines.vllm_layers import build_layers
+    from oracles.engines.vllm_pool import request_bytes
 
     parallel, speculation = config.parallel_config, config.speculative_config
-    backend = build_layers(config)
+    backend = build_layers(config, whole=bool(lengths))
     model, cache, scheduler = config.model_config, config.cache_config, config.scheduler_config
     images = model.multimodal_config and model.multimodal_config.get_limit_per_prompt("image")
     transfer = config.kv_transfer_config
@@ -136,7 +142,7 @@ def _vllm(words: list[str], device: Device) -> Answer:
         "peer_needs": transfer
         and ("any" if extra.get("enforce_handshake_compat") is False else backend),
     }
-    return unusual(layout) | {
+    answer = unusual(layout) | {
         "tp": tp,
         "context": model.max_model_len,
         "budget": scheduler.max_num_batched_tokens,
@@ -158,6 +164,7 @@ def _vllm(words: list[str], device: Device) -> Answer:
         "prefixes": cache.enable_prefix_caching,
         "host_gib": cache.kv_offloading_size,
     }
+    return answer | {"request_bytes": request_bytes(config, lengths)} if lengths else answer
 
 
 def _vllm_graph(config: Any) -> int:

@@ -120,7 +120,7 @@ class Replica(NamedTuple):
 def generated_cases(count: int, models: tuple[str, ...] = (), seed: int = 0) -> list[Case]:
     """Cases that a plan could print, which go through the models and the engines in turn."""
     random_source = random.Random(seed)
-    models = models or tuple(shipped_models())
+    models = models or tuple(name for name in shipped_models() if load_model(name).is_decoder)
     cases = []
     for index in range(count):
         turn, place = divmod(index, len(models))
@@ -215,8 +215,9 @@ def unusual(layout: dict[str, Any]) -> dict[str, Any]:
 
 
 def without_peer(answer: dict[str, Any]) -> dict[str, Any]:
-    """Leave out of an engine's answer what only the other pool's can be compared with."""
-    return {key: value for key, value in answer.items() if key != "peer_needs"}
+    """Leave out of an engine's answer what `sized` lacks: what only the other pool's answer can be
+    compared with, and the sizes of requests."""
+    return {key: own for key, own in answer.items() if key not in ("peer_needs", "request_bytes")}
 
 
 def sized(replica: Replica) -> dict[str, Any]:

@@ -21,6 +21,8 @@ _LONG = {"input_tokens": 40_000, "output_tokens": 200, "rate": 0.02, "ttft": "60
 _APART = {"workload": "rag", "rate": 8, "ttft": "3s", "tpot": "25ms", "cautious": False}
 _WIDE = {"model": "deepseek-r1", "tp": None, "kv_dtype": "fp8", "cautious": False}
 _WIDE |= {"input_tokens": 922, "output_tokens": 922, "rate": 145, "ttft": "25s", "tpot": "40ms"}
+_IMAGES = {"rate": 1, "images": 2, "image_size": "4000x3000"}
+_POOLED = {"gpu": "l4", "input_tokens": 256, "rate": 50, "ttft": "200ms"}
 _PLANS: tuple[dict[str, Any], ...] = (
     {"model": "llama-3.1-8b", "gpu": "h100", **_CHAT, "rate": 10, "tpot": "15ms"},
     {"model": "llama-3.1-8b", "gpu": "rtx-4090", "engine": "sglang", **_CHAT, "rate": 0.5},
@@ -37,6 +39,11 @@ _PLANS: tuple[dict[str, Any], ...] = (
     {"model": "qwen3-32b", "gpu": "h100", "tp": 2, "engine": "sglang", **_APART},
     {**_WIDE, "gpu": "gb200", "engine": "sglang"},
     {**_WIDE, "gpu": "h100"},
+    {"model": "gemma-3-12b", "gpu": "h100", **_CHAT, **_IMAGES},
+    {"model": "gemma-3-12b", "gpu": "h100", "engine": "sglang", **_CHAT, **_IMAGES},
+    {"model": "qwen3-0.6b", "task": "embed", **_POOLED},
+    {"model": "qwen3-0.6b", "task": "rerank", **_POOLED},
+    {"model": "qwen3-0.6b", "task": "embed", "engine": "sglang", **_POOLED},
 )
 
 

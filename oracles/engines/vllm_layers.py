@@ -5,6 +5,8 @@ The block size is final only after that. Import this after `vllm_stand_ins.vllm_
 """
 
 import contextlib
+import sys
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -24,6 +26,9 @@ _LAYERS_BUILT = 8  # enough to meet every kind of layer in a stack
 _BUFFER_MAKERS = (
     "vllm.v1.attention.backends.flashinfer._get_multi_ctas_kv_counter_buffer",
     "vllm.model_executor.layers.attention.mla_attention.allocate_shardq_buffers",
+    "vllm.models.deepseek_v41.nvidia.ops.cute_dsl.AllReduceMHC",
+    "vllm.model_executor.layers.fused_moe.config.FusedMoEConfig.limit_deferred_moe_finalize",
+    "vllm.models.kimi_k3.nvidia.ops.latent_moe_tail.KimiK3LatentMoETailOp.initialize",
 )
 
 
@@ -38,22 +43,21 @@ class _WithoutStorage(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def build_layers(config: Any) -> str:
+def build_layers(config: Any, whole: bool = False) -> str:
     """Return the attention backends that the layers chose, or raise vLLM's error if one refuses.
 
-    This also settles the block size in `config`.
+    This also settles the block size in `config`. Only the first layers are built, unless `whole`.
     """
+    count = sys.maxsize if whole else _LAYERS_BUILT
     config.compilation_config.mode = CompilationMode.NONE
-    parallel = config.parallel_config
-    tp, dp = parallel.tensor_parallel_size, parallel.data_parallel_size
-    sizes = {"_TP": tp, "_DP": dp, "_DCP": parallel.decode_context_parallel_size, "_PP": 1}
-    sizes |= {"_PCP": 1, "_EP": tp * dp, "_EPLB": tp * dp, "_WORLD": tp * dp}
-    groups = {name: _group(size) for name, size in sizes.items()}
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.multiple(parallel_state, **groups))
-        stack.enter_context(mock.patch("vllm.distributed.utils.get_pp_indices", _first_layers))
+        stack.enter_context(process_groups(config))
+        stack.enter_context(
+            mock.patch("vllm.distributed.utils.get_pp_indices", partial(_first_layers, count))
+        )
         for name in ("Stream", "Event"):
             stack.enter_context(mock.patch.object(torch.cuda, name))
+        stack.enter_context(mock.patch.object(torch.accelerator, "device_index"))
         for name in ("current_device_index", "empty_cache"):
             stack.enter_context(mock.patch.object(torch.accelerator, name, return_value=0))
         stack.enter_context(
@@ -78,13 +82,22 @@ def build_layers(config: Any) -> str:
     return " ".join(sorted({backend.get_name() for backend in backends}))
 
 
+def process_groups(config: Any) -> Any:
+    """Return a context in which vLLM is the first rank of the config's layout."""
+    parallel = config.parallel_config
+    tp, dp = parallel.tensor_parallel_size, parallel.data_parallel_size
+    sizes = {"_TP": tp, "_DP": dp, "_DCP": parallel.decode_context_parallel_size, "_PP": 1}
+    sizes |= {"_PCP": 1, "_EP": tp * dp, "_EPLB": tp * dp, "_WORLD": tp * dp}
+    return mock.patch.multiple(parallel_state, **{name: _group(n) for name, n in sizes.items()})
+
+
 def _on_meta_device() -> Any:
     facts: dict[str, Any] = {"device_type": "meta", "current_device": staticmethod(lambda: "meta")}
     return mock.patch.multiple(type(current_platform), create=True, **facts)
 
 
-def _first_layers(layers: int, *_: object, **__: object) -> tuple[int, int]:
-    return 0, min(layers, _LAYERS_BUILT)
+def _first_layers(count: int, layers: int, *_: object, **__: object) -> tuple[int, int]:
+    return 0, min(layers, count)
 
 
 def _group(size: int) -> mock.MagicMock:

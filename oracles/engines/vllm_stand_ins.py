@@ -22,10 +22,12 @@ from roofcast.models.hardware.devices import Device, load_device
 _KERNEL_LIBRARIES = (
     "vllm._C_stable_libtorch",
     "vllm._moe_C_stable_libtorch",
+    "vllm._flashkda_C",
     "vllm._flashmla_C",
     "vllm._flashmla_extension_C",
     "vllm.vllm_flash_attn._vllm_fa2_C",
     "vllm.vllm_flash_attn._vllm_fa3_C",
+    "vllm.vllm_flash_attn.cute",
     "cuda",
     "cutlass",
     "deep_ep",
@@ -33,6 +35,7 @@ _KERNEL_LIBRARIES = (
     "quack",
     "flashinfer",
     "flashinfer_cubin",  # with it, vLLM does not look for kernels on the network
+    "tilelang",
     "torchvision",
 )
 _ROCM_LIBRARIES = ("aiter", "flash_attn", "vllm._rocm_C")
@@ -145,6 +148,10 @@ def _replace_operators() -> None:
 
     torch.library.register_fake = mock.MagicMock()  # it would look for the real operator
     torch.ops._C = mock.MagicMock()  # type: ignore[attr-defined]
+    torch.ops._flashkda_C = mock.MagicMock()  # type: ignore[attr-defined]
+    torch.ops._flashkda_C.get_workspace_size.return_value = 1
+    torch.ops.deep_select = mock.MagicMock()  # type: ignore[attr-defined]
+    torch.ops.deep_select.get_alignment_requirement.return_value = (16, 16)
     for name, least in _CUTLASS_QUERIES.items():
         setattr(torch.ops._C, name, partial(operator.le, least))
 

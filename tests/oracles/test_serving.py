@@ -3,7 +3,10 @@
 import pytest
 
 from oracles.answers import read_answers
+from oracles.engines.families_cases import LENGTHS
 from oracles.engines.serving_cases import is_launchable, replicas, router_of, sized, without_peer
+from roofcast.estimators.memory.kv_pool import kv_pool
+from roofcast.models.records.calibration import load_calibration
 
 
 @pytest.fixture(params=["catalogue", "published"])
@@ -24,13 +27,30 @@ def stored(request, tmp_path, monkeypatch):
 
 
 def test_each_command_starts_and_resolves_to_what_was_sized(stored):
-    for row in stored("serving", "serving_plans"):
+    for row in stored("serving", "serving_plans", "families"):
         assert is_launchable(row["case"]), row["case"]
         for replica, (command, answer) in zip(replicas(row["case"]), row["answers"], strict=False):
             assert replica.command == command, "The command has changed. Run `make oracles`."
             assert sized(replica) == without_peer(answer), (
                 f"{command} on {replica.config.device.id}"
             )
+
+
+def test_a_request_takes_from_the_pool_what_vllm_gives_it(stored):
+    """The oracle builds neither a draft nor one stage of a pipeline."""
+    rows = [
+        row
+        for row in stored("families")
+        if row["case"]["engine"] == "vllm" and row["case"].keys().isdisjoint({"pp", "draft_tokens"})
+    ]
+    assert rows
+    for row in rows:
+        for replica, (command, answer) in zip(replicas(row["case"]), row["answers"], strict=True):
+            pool = kv_pool(replica.config, load_calibration(None))
+            pairs = zip(LENGTHS, answer["request_bytes"], strict=True)
+            short, long = (pool.prefill_bytes(tokens) / real for tokens, real in pairs)
+            # A ring of unpooled tokens is counted for each copy of the recurrent state beside it.
+            assert 0.95 < short < 1.11 and 0.95 < long < 1.05, command
 
 
 def test_every_node_of_a_wide_layout_starts_and_together_they_are_what_was_sized(stored):
@@ -63,7 +83,7 @@ def test_the_pools_of_a_pair_agree_on_what_their_connector_compares(stored):
 
 
 def test_what_a_plan_leaves_out_is_refused_by_the_engine_too(stored):
-    for row in stored("serving_refusals", "layouts_refusals"):
+    for row in stored("serving_refusals", "layouts_refusals", "families_refusals"):
         ((command, answer, *_),) = row["answers"]
         assert "refused" in answer and not is_launchable(row["case"]), command
 
