@@ -99,9 +99,9 @@ def _replaced(module: Any, forward: Any) -> Iterator[None]:
 
 
 def _stacks(module: torch.nn.Module) -> list[torch.nn.ModuleList]:
-    """The outermost lists of modules. Those that a prompt of text runs through are the layers."""
+    """The outermost lists of modules with weights. Those that text runs through are the layers."""
     if isinstance(module, torch.nn.ModuleList):
-        return [module]
+        return [module] if list(module.parameters()) else []
     return [stack for child in module.children() for stack in _stacks(child)]
 
 
