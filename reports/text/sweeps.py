@@ -2,7 +2,7 @@
 
 from ...models.base.units import plural
 from ...planners.sweeps.sweep import Sweep
-from ..formatting import lines, listing, paragraph, sections, significant
+from ..formatting import lines, listing, paragraph, sections, significant, warnings
 
 _MAIN_FIGURES = {
     "simulate": (
@@ -31,12 +31,23 @@ def sweep_text(sweep: Sweep) -> str:
     return sections(
         listing(([_rounded(row[key]) for key in columns] for row in sweep.rows), columns),
         lines(*causes[:_CAUSES_SHOWN]),
+        warnings(_shared_warnings(sweep)),
         paragraph(
             f"{plural(len(sweep.rows), 'point')}, {sweep.failed:,} failed, {sweep.resumed:,} "
             f"stored earlier. --out FILE writes all {len(sweep.rows[0])} columns, with each "
             "point's limit and certainty."
         ),
     )
+
+
+def _shared_warnings(sweep: Sweep) -> list[str]:
+    """Return what every point of a model warns of. The rest is in the column `warnings`."""
+    shared: dict[object, list[str]] = {}
+    for row in (row for row in sweep.rows if not row["error"]):
+        own = (row.get("warnings") or "").split("; ")
+        model = row.get("model")
+        shared[model] = [part for part in shared.get(model, own) if part in own]
+    return list(filter(None, dict.fromkeys(map("; ".join, shared.values()))))
 
 
 def main_figures(sweep: Sweep) -> list[str]:

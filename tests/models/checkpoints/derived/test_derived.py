@@ -87,6 +87,9 @@ def test_every_command_says_that_the_model_is_derived(write, run, in_process):
         assert "is derived from Lfm2ForCausalLM" in " ".join("".join(run(*words)[1:]).split())
         assert "ignores these keys of its config: wobble_heads." in run(*words, "--json").out
     assert "is derived from" in run("predict serving", cases).err
+    scenario = write("run.toml", "model = 'new'\ngpu = 'h100'\nworkload = 'chat'\nrequests = 5\n")
+    swept = run("sweep", scenario, "--vary rate=1,2 --workers 1 --store", path.with_name("store"))
+    assert " ".join(swept.out.split()).count("is derived from") == 1
 
 
 def test_weights_that_no_block_has_a_place_for_are_kept():
