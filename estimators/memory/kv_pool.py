@@ -12,7 +12,7 @@ from ...models.base.caches import cached_by_identity
 from ...models.base.dtypes import value_bytes
 from ...models.base.errors import DoesNotFitError
 from ...models.base.units import GIB, MIB, gib
-from ...models.llm.blocks import Experts
+from ...models.llm.feed_forward import Experts
 from ...models.llm.sizes import SequenceState
 from ...models.records.calibration import Calibration, EngineFootprint
 from ...models.serving.allocation import unpooled_bytes

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from ...models.base.dtypes import DTYPES, LAYER_ROLES
 from ...models.llm.architecture import Layer
-from ...models.llm.blocks import Experts, Norm
+from ...models.llm.blocks import Norm
+from ...models.llm.feed_forward import Experts
 from ...models.llm.residual import HyperConnection
 from ...models.training.job import Training
 from ...models.training.rank_parameters import RankParameters, adapter_widths

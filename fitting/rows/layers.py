@@ -19,7 +19,8 @@ from ...models.base.sequence_ops import (
     SparseLayer,
 )
 from ...models.files.csv_tables import Row
-from ...models.llm.blocks import SINGLE_GPU, AttentionShape, LatentAttention
+from ...models.llm.attention import LatentAttention
+from ...models.llm.blocks import SINGLE_GPU, AttentionShape
 from ...models.llm.sparse import Indexer
 from .typed import ModelLoader
 

@@ -6,7 +6,8 @@ each moment into one token, with a few learned queries. Both are counted as GEMM
 
 from roofcast import InputError
 
-from ...models.llm.blocks import SINGLE_GPU, Attention
+from ...models.llm.attention import Attention
+from ...models.llm.blocks import SINGLE_GPU
 from ...models.llm.recurrent import Recurrent
 from .. import Count, Figures, KernelRow, ModelSetup, gemm_row
 

@@ -9,7 +9,7 @@ from pydantic import NonNegativeFloat, PositiveFloat
 
 import roofcast
 
-from ...models.llm.blocks import Attention
+from ...models.llm.attention import Attention
 from .. import Count, Figures, ModelSetup, gemm_row, rowwise_row
 
 _TOP_K_PASSES = 4  # a radix selection on 32-bit scores, a byte at a time

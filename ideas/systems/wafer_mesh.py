@@ -18,7 +18,7 @@ import roofcast
 
 from ...models.base.ops import ROUTING_SKEW
 from ...models.hardware.tiers import BANDWIDTH_EFFICIENCY
-from ...models.llm.blocks import Experts
+from ...models.llm.feed_forward import Experts
 from .. import Figures, ModelSetup, bottleneck, gemm_row
 
 Die = tuple[int, int]  # its column and its row

@@ -7,7 +7,8 @@ from typing import Any
 
 from ..base.dtypes import DTYPE_ALIASES
 from ..llm.architecture import Architecture, Checkpoint, Layer, Vision
-from ..llm.blocks import Attention, Block, Embedding, LatentAttention
+from ..llm.attention import Attention, LatentAttention
+from ..llm.blocks import Block, Embedding
 from ..llm.sparse import PooledAttention
 from .config import CONVENTIONS, Config, as_table, not_understood, whole_number
 from .layers.stack import read_outer, read_stack

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from ..base.dtypes import OTHER_ROLES, Precision
 from ..llm.architecture import Architecture
-from ..llm.blocks import SINGLE_GPU, DraftInput, Embedding, Experts, Tower
+from ..llm.blocks import SINGLE_GPU, DraftInput, Embedding, Tower
+from ..llm.feed_forward import Experts
 from ..llm.sizes import fullest_stage
 
 # The tensors' names, in Transformers or in GGUF, for the roles that are sized apart from the rest.

@@ -9,7 +9,9 @@ from ..base.errors import InputError
 from ..base.formula import Formula
 from ..base.shipped import shipped_toml
 from ..llm.architecture import CountedBlocks
-from ..llm.blocks import Attention, Mlp, Norm, Tower
+from ..llm.attention import Attention
+from ..llm.blocks import Norm, Tower
+from ..llm.feed_forward import Mlp
 from ..llm.image_processors import Cropped, ImageProcessor, Resized, Tiled
 from ..llm.image_tower import ImageTower, Projection
 from .config import Config, as_table, whole_number

@@ -9,7 +9,9 @@ from typing import NamedTuple
 
 from ..base.dtypes import DTYPES, Precision
 from ..llm.architecture import Architecture
-from ..llm.blocks import SINGLE_GPU, Attention, Block, Experts, LatentAttention
+from ..llm.attention import Attention, LatentAttention
+from ..llm.blocks import SINGLE_GPU, Block
+from ..llm.feed_forward import Experts
 
 _LIVE_HIDDEN_STATES = 3  # the residual, its norm, and the block's output
 

@@ -12,7 +12,8 @@ from functools import lru_cache
 from ..base.dtypes import DTYPES, Format, Matrix, Precision
 from ..base.shipped import shipped_toml
 from ..llm.architecture import Architecture
-from ..llm.blocks import SINGLE_GPU, Attention, Block
+from ..llm.attention import Attention
+from ..llm.blocks import SINGLE_GPU, Block
 from ..llm.recurrent import Recurrent
 
 _TABLES = shipped_toml("gguf.toml")

@@ -8,7 +8,8 @@ import numpy as np
 from ..base.dtypes import DTYPES, Precision
 from ..base.ops import AttentionOp, FloatOrArray, Gemm, Moe, Op
 from ..llm.architecture import Architecture
-from ..llm.blocks import SINGLE_GPU, LatentAttention
+from ..llm.attention import LatentAttention
+from ..llm.blocks import SINGLE_GPU
 
 MIN_TOKENS_TO_FETCH = 32  # a step of this many tokens computes on the GPU, wherever its weights lie
 ACTIVATION_BYTES = 4

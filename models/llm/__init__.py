@@ -2,12 +2,13 @@
 
 Nothing here knows a GPU, an engine or a model's name. Read `blocks.py` first, then
 `architecture.py`, which stacks blocks into a model, and `sizes.py`, which adds up their bytes.
-`recurrent.py`, `sparse.py` and `residual.py` have the other block kinds.
+The block kinds are in `attention.py`, `sparse.py`, `recurrent.py`, `feed_forward.py` and
+`residual.py`.
 
 To add a block kind:
 
-1. Subclass `Block` as a frozen dataclass in `blocks.py`, or in a module of its own as
-   `recurrent.py` does. Override what applies to it; each method gives one GPU's share.
+1. Subclass `Block` as a frozen dataclass in one of those modules, or in one of its own.
+   Override what applies to it; each method gives one GPU's share.
    - `matrices` and `vector_parameters` give its weights. Its parameter count, its bytes in any
      precision and its GEMMs follow from them.
    - `values_moved` gives its elementwise kernels, and `sequence_operators` the work that grows

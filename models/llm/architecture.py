@@ -11,16 +11,9 @@ from typing import NamedTuple
 from ..base.dtypes import Precision
 from ..base.errors import InputError
 from ..base.ops import Op
-from .blocks import (
-    SINGLE_GPU,
-    Attention,
-    Block,
-    Embedding,
-    Experts,
-    LatentAttention,
-    Matrix,
-    ParallelConfig,
-)
+from .attention import Attention, LatentAttention
+from .blocks import SINGLE_GPU, Block, Embedding, Matrix, ParallelConfig
+from .feed_forward import Experts
 from .recurrent import Recurrent
 from .sparse import Indexer, PooledAttention
 

@@ -9,7 +9,8 @@ import numpy as np
 from ..base.dtypes import Matrix, Precision
 from ..base.ops import AttentionOp, FloatOrArray, Gemm
 from .architecture import Architecture, CountedBlocks, CountedOps
-from .blocks import Attention, AttentionShape, ParallelConfig, Tower
+from .attention import Attention
+from .blocks import AttentionShape, ParallelConfig, Tower
 from .image_processors import ImageProcessor, ProcessedImage
 
 

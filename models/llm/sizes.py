@@ -129,7 +129,7 @@ def _stage(
 
 def token_bytes(state: BlockState, precision: Precision) -> float:
     """The bytes that each token adds to one block's cache."""
-    is_own_type = state.index and precision.index_bits
+    is_own_type = state.is_index and precision.index_bits
     return state.per_token * (precision.index_bits / 8 if is_own_type else precision.kv_value_bytes)
 
 

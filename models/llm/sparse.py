@@ -47,7 +47,7 @@ class Compressor(Block):
             self.width / self.tokens_per_entry / parallel.dcp,
             tokens_per_entry=self.tokens_per_entry,
             unpooled=waiting * self._projected,
-            index=self.index,
+            is_index=self.index,
         )
 
     def saved_activations(self, parallel: ParallelConfig) -> SavedActivations:
@@ -102,7 +102,7 @@ class Indexer(Block):
         if not self.key_inputs:
             return BlockState()
         values = self.head_dim / self.tokens_per_key / parallel.dcp
-        return BlockState(values, tokens_per_entry=self.tokens_per_key, index=True)
+        return BlockState(values, tokens_per_entry=self.tokens_per_key, is_index=True)
 
     def sequence_operators(
         self, sequences: AttentionShape, parallel: ParallelConfig, precision: Precision

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from ..base.dtypes import LAYER_ROLES, Precision
 from ..base.units import round_up
 from ..llm.architecture import Architecture
-from ..llm.blocks import Experts, ParallelConfig
+from ..llm.blocks import ParallelConfig
+from ..llm.feed_forward import Experts
 from ..llm.sizes import SequenceState, Stage, token_bytes
 from .engines import EngineSpec
 
@@ -100,7 +101,9 @@ class LayerGroups:
                 self._attention_bytes = self._window_bytes = size_bytes
             elif size_bytes:
                 self._full_bytes += count * size_bytes
-                if not state.index:  # An indexer's keys share the blocks of its layer's attention.
+                if (
+                    not state.is_index
+                ):  # An indexer's keys share the blocks of its layer's attention.
                     self._layers["full"] += count
                     self._attention_bytes = size_bytes
             if state.unpooled:

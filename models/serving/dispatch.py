@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from ..base.dtypes import DTYPES, value_bytes
 from ..base.ops import Collective, ExpertExchange, Moe, Op
-from ..llm.blocks import Experts
+from ..llm.feed_forward import Experts
 from .engine_config import EngineConfig
 
 MAX_LOW_LATENCY_TOKENS = 1024  # that one rank may send in a step; SGLang asserts this limit

@@ -15,7 +15,9 @@ from ..base.ops import AttentionOp, Collective, Elementwise, FloatOrArray, Gemm,
 from ..base.sequence_ops import IndexerOp, IndexerScores, IndexerTopK, Scan, SparseAttention
 from ..base.units import MIB
 from ..llm.architecture import CountedOps
-from ..llm.blocks import Attention, AttentionShape, Block, LatentAttention, Mlp
+from ..llm.attention import Attention, LatentAttention
+from ..llm.blocks import AttentionShape, Block
+from ..llm.feed_forward import Mlp
 from ..llm.image_tower import bidirectional
 from ..llm.sizes import typed_blocks
 from .dispatch import exchanges

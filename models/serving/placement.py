@@ -7,7 +7,9 @@ from ..base.units import GIB, count, number
 from ..ggml.ops import MIN_TOKENS_TO_FETCH as MIN_TOKENS_TO_FETCH
 from ..hardware.tiers import TIERS, TierEdits, parse_tier_edits
 from ..llm.architecture import Architecture
-from ..llm.blocks import Attention, Experts, ParallelConfig
+from ..llm.attention import Attention
+from ..llm.blocks import ParallelConfig
+from ..llm.feed_forward import Experts
 from ..llm.sizes import Stage
 
 _BLOCKS_PER_HEAD = 16  # assumed: a head's cache moves in this many pieces

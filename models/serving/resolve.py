@@ -13,7 +13,8 @@ from ..ggml.backends import BACKENDS
 from ..hardware.devices import Device, load_device
 from ..hardware.mig import check_not_sliced
 from ..llm.architecture import Architecture
-from ..llm.blocks import SINGLE_GPU, Block, DraftInput, Experts, Mlp, Norm, ParallelConfig
+from ..llm.blocks import SINGLE_GPU, Block, DraftInput, Norm, ParallelConfig
+from ..llm.feed_forward import Experts, Mlp
 from ..traffic.contents import served_for
 from .deployment import Deployment, Mechanisms
 from .dispatch import with_all_to_all

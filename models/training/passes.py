@@ -6,7 +6,8 @@ from typing import Literal, NamedTuple
 from ..base.dtypes import DTYPES, LAYER_ROLES, Precision
 from ..base.ops import AttentionOp, Collective, Elementwise, Gemm, Op
 from ..llm.architecture import Architecture, Layer
-from ..llm.blocks import AttentionShape, Block, Experts, Matrix, Norm
+from ..llm.blocks import AttentionShape, Block, Matrix, Norm
+from ..llm.feed_forward import Experts
 from .job import Training
 from .rank_parameters import adapter_widths, training_precision
 

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from ..base.dtypes import DTYPES, LAYER_ROLES, Precision, value_bytes
 from ..llm.architecture import Architecture, Layer
-from ..llm.blocks import Attention, Block, Matrix
+from ..llm.attention import Attention
+from ..llm.blocks import Block, Matrix
 from .job import OPTIMIZER_MOMENTS, SHARDED_FROM, Training
 
 # The LoRA targets that are fused in each matrix of a token mixer.

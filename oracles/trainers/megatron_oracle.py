@@ -23,7 +23,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from oracles.trainers.cases import Case, Options
 from oracles.trainers.checks import DTYPE_NAMES, check
-from roofcast.models.llm.blocks import Attention, Experts, LatentAttention, Mlp
+from roofcast.models.llm.attention import Attention, LatentAttention
+from roofcast.models.llm.feed_forward import Experts, Mlp
 from roofcast.planners.trainers.trainer import Trainer
 
 # What a user adds, and the two fusions whose libraries need a GPU to be built.

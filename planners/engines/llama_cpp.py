@@ -6,7 +6,8 @@ from typing import Any
 
 from ...models.base.dtypes import DTYPE_ALIASES, DTYPES
 from ...models.base.units import gib, round_up
-from ...models.llm.blocks import SINGLE_GPU, Attention
+from ...models.llm.attention import Attention
+from ...models.llm.blocks import SINGLE_GPU
 from .settings import CHECKPOINT, Replica, yarn_overrides
 
 _ALL_LAYERS = 999  # more than any model has

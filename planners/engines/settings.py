@@ -8,7 +8,8 @@ from typing import Any
 from ...models.base.units import round_up
 from ...models.checkpoints.catalogue import hub_revision
 from ...models.llm.architecture import Architecture
-from ...models.llm.blocks import Attention, Experts
+from ...models.llm.attention import Attention
+from ...models.llm.feed_forward import Experts
 from ...models.llm.sparse import Indexer, PooledAttention
 from ...models.serving.deployment import Deployment
 from ...models.serving.engine_config import EngineConfig

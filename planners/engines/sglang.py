@@ -6,7 +6,7 @@ from typing import Any
 
 from ...estimators.memory.sglang_pool import static_fraction
 from ...models.base.units import GIB
-from ...models.llm.blocks import Mlp
+from ...models.llm.feed_forward import Mlp
 from ...models.serving.cuda_graphs import captured_graphs
 from ...models.serving.dispatch import MAX_LOW_LATENCY_TOKENS, rank_tokens
 from .settings import Replica, page_tokens, yarn_overrides

@@ -8,7 +8,8 @@ import json
 import math
 from typing import Any, ClassVar
 
-from ...models.llm.blocks import SINGLE_GPU, Mlp
+from ...models.llm.blocks import SINGLE_GPU
+from ...models.llm.feed_forward import Mlp
 from ...models.training.job import LORA_TARGETS
 from ...models.training.rank_parameters import TRAINABLE_DTYPES
 from ..engines.syntax import nested, read_config, read_python, with_arguments

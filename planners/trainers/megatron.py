@@ -4,7 +4,7 @@ import itertools
 import re
 
 from ...estimators.training.activations import RESIDENT_LAYERS, stage_activations
-from ...models.llm.blocks import Experts
+from ...models.llm.feed_forward import Experts
 from ...models.llm.recurrent import Recurrent
 from ...models.training.stages import chunk_layers
 from ..engines.syntax import command_line, read_flags, shell_words

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from ...models.checkpoints.catalogue import load_model
 from ...models.llm.architecture import Architecture
-from ...models.llm.blocks import Attention, Tower
+from ...models.llm.attention import Attention
+from ...models.llm.blocks import Tower
 from ...models.llm.recurrent import Recurrent
 from ...models.training.stages import chunk_layers
 from ..engines.syntax import Code, call, read_python, with_arguments

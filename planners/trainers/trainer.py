@@ -8,7 +8,9 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from ...models.hardware.devices import Device
 from ...models.llm.architecture import Architecture
-from ...models.llm.blocks import Attention, Block, Mlp
+from ...models.llm.attention import Attention
+from ...models.llm.blocks import Block
+from ...models.llm.feed_forward import Mlp
 from ...models.scenarios.training import TRAINING_ALIASES
 from ...models.training.job import OFFLOAD_PARTS, Training
 from ...models.training.rank_parameters import RankParameters

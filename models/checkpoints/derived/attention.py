@@ -3,7 +3,8 @@
 from dataclasses import replace
 from itertools import product
 
-from ...llm.blocks import SINGLE_GPU, Attention, Block, LatentAttention
+from ...llm.attention import Attention, LatentAttention
+from ...llm.blocks import SINGLE_GPU, Block
 from ...llm.sparse import Compressor, Indexer, PooledAttention
 from .branches import Branch, Linear
 from .remainder import with_remainder

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from ...llm.blocks import Block, Experts, LatentProjection, Mlp
+from ...llm.blocks import Block
+from ...llm.feed_forward import Experts, LatentProjection, Mlp
 from ...llm.residual import HyperConnection
 from .branches import Branch
 from .remainder import with_remainder

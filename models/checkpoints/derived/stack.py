@@ -6,7 +6,8 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from ...llm.architecture import Layer
-from ...llm.blocks import SINGLE_GPU, Attention, Block, Embedding, Matrix, Norm, Tower
+from ...llm.attention import Attention
+from ...llm.blocks import SINGLE_GPU, Block, Embedding, Matrix, Norm, Tower
 from ...llm.residual import HyperConnection
 from ...llm.sparse import PooledAttention
 from .attention import attention_blocks, attention_softmaxes

@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from ...base.errors import InputError
-from ...llm.blocks import Attention, Block, LatentAttention
+from ...llm.attention import Attention, LatentAttention
+from ...llm.blocks import Block
 from ...llm.sparse import Compressor, Indexer, PooledAttention
 from ..config import Config
 

@@ -1,6 +1,7 @@
 """The readers of dense MLPs and of experts."""
 
-from ...llm.blocks import Block, Experts, LatentProjection, Mlp
+from ...llm.blocks import Block
+from ...llm.feed_forward import Experts, LatentProjection, Mlp
 from ..config import Config
 
 

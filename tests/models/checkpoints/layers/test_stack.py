@@ -9,7 +9,8 @@ from roofcast import InputError, memory, simulate
 from roofcast.models.base.dtypes import Precision
 from roofcast.models.checkpoints.catalogue import load_model
 from roofcast.models.checkpoints.hf_reader import read_config
-from roofcast.models.llm.blocks import SINGLE_GPU, AttentionShape, Experts, ParallelConfig
+from roofcast.models.llm.blocks import SINGLE_GPU, AttentionShape, ParallelConfig
+from roofcast.models.llm.feed_forward import Experts
 from roofcast.models.llm.sizes import fullest_stage
 
 SMALL = {
