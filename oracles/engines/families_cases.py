@@ -34,6 +34,7 @@ REFUSED: tuple[Case, ...] = (
     {"model": "mimo-v2-flash", "gpu": "h200", "tp": 4, "kv_dtype": "fp8"},
     {"model": "glm-5.2-fp8", "gpu": "a100", "tp": 16},
     {"model": "glm-5.2-fp8", "gpu": "rtx-pro-6000", "tp": 16},
+    {"model": "mimo-v2-flash", "gpu": "h200", "tp": 4, "adapters": 1, "adapter_slots": 1},
     {"model": "kimi-k3", "gpu": "mi355x", "tp": 16, "text_only": True},
 )
 

@@ -273,8 +273,10 @@ def sized(replica: Replica) -> dict[str, Any]:
             "prefixes": cache.prefix_caching,
             "host_gib": cache.kv_offload_gib or None,
         }
+    # It resolves a default only for these models, and otherwise leaves that to its pool.
+    has_default = config.architecture.model_type.startswith("deepseek_v4")
     return assumed | {
-        "sequences": config.given_num_seqs,
+        "sequences": config.limits.max_num_seqs if has_default else config.given_num_seqs,
         "decode_graph": graphs.decode.max_tokens,
         "prefill_graph": graphs.prefill.max_tokens,
         "fraction": round(static_fraction(config), 3),

@@ -40,6 +40,7 @@ def sglang_arguments(words: Sequence[str], device: Device) -> Any:
                 stack.enter_context(mock.patch.object(module, name, _always(answer)))
         capability = _always(facts["device_capability"])
         stack.enter_context(mock.patch("torch.cuda.get_device_capability", capability))
+        stack.enter_context(mock.patch("torch.version.cuda", "13.0"))
         stack.enter_context(mock.patch("torch.cuda.current_device", _always(0)))
         stack.enter_context(mock.patch.dict(methods.QUANTIZATION_METHODS, _formats(facts)))
         stack.enter_context(mock.patch.object(methods.marlin_utils, "_is_cuda", facts["is_cuda"]))
