@@ -283,7 +283,7 @@ class _Modules:
         for module in modules:
             if self._names and not self._names.isdisjoint(_runs(module)):
                 return True
-            globs = self._globs and self._globs[None] + self._globs[_layer_of(module)]
+            globs = self._globs[None] + self._globs[_layer_of(module)]
             if any(fnmatchcase(f".{module}.", glob) for glob in globs):
                 return True
         return False

@@ -75,7 +75,7 @@ def at_stored_size(
     """
     index = _read_index(folder)
     files = as_table(index.get("weight_map"))
-    tensors = folder_tensors(folder, index)
+    tensors = _folder_tensors(folder, index)
     if tensors := tensors or ([] if index else fetch_header()):
         if not model.precision.quantised and (dtype := main_dtype(tensors)) in DTYPES:
             model = replace(model, precision=model.precision.overridden(dtype, None))
@@ -113,9 +113,8 @@ def _read_index(folder: Path) -> dict[str, Any]:
     return read_json(path, _MAX_INDEX_BYTES) if path.is_file() else {}
 
 
-def folder_tensors(folder: Path, index: Mapping[str, Any] | None = None) -> list[Tensor]:
+def _folder_tensors(folder: Path, index: Mapping[str, Any]) -> list[Tensor]:
     """The tensors of a Transformers checkpoint, or none unless all of its files are there."""
-    index = _read_index(folder) if index is None else index
     names = set(map(str, as_table(index.get("weight_map")).values())) if index else {SINGLE_FILE}
     paths = [folder / Path(name).name for name in sorted(names)]
     if not all(path.is_file() and not _is_pointer(path) for path in paths):

@@ -20,6 +20,7 @@ def test_each_serving_command_reads_back_as_the_replica_that_the_engine_resolved
             options |= {"gpu": printed.config.device.id, "urgent_share": sharing.urgent_share}
             if sharing.adapters:
                 options["adapters"] = sharing.adapters
+            options |= scenario.deployment.mechanisms.vision.given()
             (read,) = replicas(options, role)
             assert sized(read) == without_peer(answer), command
 
