@@ -237,7 +237,12 @@ class MinCostSearch(BestFirstSearch):
         finalist = super().finalist(bracket)
         workload = self.load.workload
         if workload.concurrency:
-            most = len(finalist.run.workload) / workload.concurrency
+            clients = len(finalist.run.workload)
+            if not self.load.targets.ttft:  # No target would notice the clients that only queue.
+                config = finalist.design.config
+                batches = bracket.level * config.virtual_engines * config.parallel.attention_dp
+                clients = min(clients, batches * config.limits.max_num_seqs)
+            most = max(clients / workload.concurrency, 1)
         elif workload.rate_per_s:  # A short run could pass at a rate that cannot last.
             each = bracket.candidate.reliability.capacities(finalist.design)[0]
             fluid_per_s = each.rate_per_s * bracket.level

@@ -30,6 +30,7 @@ def test_every_slot_has_a_whole_context_beside_the_weights():
         "qwen3-32b", **ONE_USER | {"concurrency": 4}, weight_dtype="q4_k_m"
     ).options
     assert option.gpus == 1 and option.command.startswith('llama-server --model "$CHECKPOINT"')
+    assert option.headroom == 1  # A fifth client would only queue.
     assert "--parallel 4 " in option.command and "--host" not in option.command
     assert sized("qwen3-32b", option, weight_dtype="q4_k_m").verdict == "fits"
     assert not sized("qwen3-32b", option, weight_dtype="q4_k_m", context=3 * option.context).fits
