@@ -86,7 +86,7 @@ def _price_step(
     constants: ServingConstants,
     batch: int,
     new: int | None,
-    prefix: float,
+    prefix: float = 0,
 ) -> _Step:
     """Price a step in which each sequence prefills `new` tokens, or decodes if that is None."""
     phase = "decode" if new is None else "prefill"
@@ -99,10 +99,14 @@ def _price_step(
     passes = math.ceil(tokens.item() / config.micro_batch_tokens) if config.engine.backend else 1
     pass_tokens = padded_tokens(tokens, prompts, captured_graphs(config)).item() / passes
     repeats = passes * float(config.gpu_layers_share(pass_tokens))
+    if new is None:
+        attention = operators.attention_operators(config, batch, None, prefix)
+    else:
+        attention = operators.prompt_operators(config, batch, new)
     for op, count in (
         *((op, count * repeats) for op, count in operators.token_operators(config, pass_tokens)),
         *operators.cross_dp_operators(config, all_tokens),
-        *operators.attention_operators(config, batch, new, prefix),
+        *attention,
         *operators.sampling_operators(config, batch),
     ):
         by_name[op.name] += count * pricer.one(op)
@@ -160,7 +164,7 @@ def estimate_point(
     pool = require_pool(config, calibration)
     pricer = EnginePricer(config.device, calibration, config.engine, config.throttle)
     constants = serving_constants(calibration, config)
-    prefill = _price_step(config, pricer, constants, batch, input_tokens, 0)
+    prefill = _price_step(config, pricer, constants, batch, input_tokens)
     decode = _price_step(
         config, pricer, constants, batch, None, input_tokens + max(output_tokens - 2, 0) / 2
     )

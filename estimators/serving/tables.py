@@ -6,7 +6,7 @@ the cached tokens. So a few tables cover every batch, and a step is a sum of the
 """
 
 from collections.abc import Callable, Hashable
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -116,7 +116,7 @@ class StepTables:
     def __init__(
         self, config: EngineConfig, calibration: Calibration, like: "StepTables | None" = None
     ) -> None:
-        """`like` has the same layout but for its stages, which leave attention as it is."""
+        """`like` has the same layout but for its stages, and the same attention kernels."""
         engine = config.engine.kernel_choices
         pricer = _shared_pricer(config.device, calibration, engine, config.throttle)
         mechanisms = config.mechanisms
@@ -151,17 +151,21 @@ class StepTables:
 
 
 def _attention(config: EngineConfig, pricer: EnginePricer) -> _AttentionTables:
-    def linear(batch: FloatOrArray, new: FloatOrArray | None, reach: int = 0) -> AttentionCost:
-        def cost(prefix: float) -> Floats:
-            parts = pricer.total(operators.attention_operators(config, batch, new, prefix))
-            return _at_every_size(parts)
+    def cost(batch: FloatOrArray, new: Floats | None, prefix: float) -> Floats:
+        return _at_every_size(
+            pricer.total(operators.attention_operators(config, batch, new, prefix))
+        )
 
-        return attention_cost(config, cost, np.asarray(batch)[..., None], reach)
+    def chunks_cost(prefix: float) -> Floats:
+        """Latent attention may have one kernel for short chunks, and another for long ones."""
+        is_short = operators.absorbed_tokens(config) >= SIZES
+        ranges = filter(len, (SIZES[is_short], SIZES[~is_short]))
+        return np.concatenate([cost(_PROMPTS_SHARING_WAVES, new, prefix) for new in ranges])
 
-    decode = linear(SIZES, None)
+    decode = attention_cost(config, partial(cost, SIZES, None), SIZES[:, None])
     last_slope = decode.slopes[-1]
     pricer.raise_to(last_slope, at_peaks_s(last_slope))  # It is carried to any context.
-    prompts = linear(_PROMPTS_SHARING_WAVES, SIZES, _LONGEST_CONTEXT)
+    prompts = attention_cost(config, chunks_cost, _PROMPTS_SHARING_WAVES, _LONGEST_CONTEXT)
     prefill = prompts._replace(base=prompts.base * (~_IS_LAUNCH / _PROMPTS_SHARING_WAVES))
     return decode, _mixed_decode(config, pricer), prefill, prompts.base[0] * _IS_LAUNCH
 

@@ -161,6 +161,7 @@ class IndexerScores(IndexerOp):
     kind: ClassVar[str] = "indexer_scores"
     heads: FloatOrArray
     head_dim: FloatOrArray
+    kept_share: float = 1  # It writes so many scores for a token and a key.
 
     @property
     def flops(self) -> FloatOrArray:
@@ -169,7 +170,8 @@ class IndexerScores(IndexerOp):
     @property
     def bytes_moved(self) -> FloatOrArray:
         vectors = self.batch * self.keys + self.tokens * self.heads
-        return vectors * self.head_dim * value_bytes(self.dtype) + self.scores * SCORE_BYTES
+        scores_bytes = self.scores * self.kept_share * SCORE_BYTES
+        return vectors * self.head_dim * value_bytes(self.dtype) + scores_bytes
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -26,8 +26,9 @@ def read_config(document: Mapping[str, Any], name: str, source: str) -> Architec
     caveats = [f"The {part} of {name} is not counted." for part, n in towers.items() if n is None]
     if config.has("SharedCaches"):
         caveats.append(
-            f"Prompts of {name} are timed through every layer. vLLM runs only their last tokens "
-            "through the layers after the last shared cache, so long ones may take half the time."
+            f"Prompts of {name} are timed through every layer. vLLM and SGLang run only their "
+            "last tokens through the layers from the last shared cache on, so long ones may take "
+            "half the time."
         )
     return replace(
         assemble(config, document, name, source, _embedding(config), stack, outer),

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from ..base.dtypes import Precision
-from ..base.ops import AttentionOp, Op
+from ..base.ops import AttentionOp, Elementwise, FloatOrArray, Op
 from ..base.sequence_ops import SparseAttention
 from .blocks import (
     AttentionShape,
@@ -13,6 +13,7 @@ from .blocks import (
     Matrix,
     ParallelConfig,
     SavedActivations,
+    matrix_gemm,
 )
 
 
@@ -121,6 +122,7 @@ class LatentAttention(Block):
     selected: int | None = None  # in tokens
     bias: bool = False  # on the GEMMs from and to the hidden state
     gated: bool = False  # a projection of the hidden state gates the heads' outputs
+    absorbed: bool = False  # a prompt attends to the latent itself, as a decode does
 
     def matrices(self, parallel: ParallelConfig) -> list[Matrix]:
         heads = parallel.per_rank(self.heads)
@@ -162,7 +164,7 @@ class LatentAttention(Block):
     ) -> list[Op]:
         """It attends to the latent as one KV head, but a dense prefill expands it for each head."""
         heads = parallel.per_rank(self.heads)
-        expanded = not (sequences.decode or self.selected)
+        expanded = not (sequences.decode or self.selected or self.absorbed)
         return [
             (SparseAttention if self.selected else AttentionOp)(
                 "attention",
@@ -177,6 +179,21 @@ class LatentAttention(Block):
                 latent=not expanded,
                 expanded=expanded,
             )
+        ]
+
+    def expansion_operators(
+        self, cached: FloatOrArray, parallel: ParallelConfig, precision: Precision
+    ) -> list[Op]:
+        """What makes keys and values again for so many cached tokens, since only latents are kept.
+
+        They are gathered from their pages and projected, and each key is joined to its rotary part.
+        """
+        (matrix,) = (each for each in self.matrices(parallel) if each.name == "latent_up")
+        gathered = 2 * (self.latent_rank + self.rotary_dim)
+        joined = parallel.per_rank(self.heads) * (2 * self.key_dim + self.rotary_dim)
+        return [
+            matrix_gemm(matrix, cached, precision),
+            Elementwise("latent_copies", precision.base, 1.0 * cached * (gathered + joined)),
         ]
 
     def splits_over(self, tp: int) -> bool:

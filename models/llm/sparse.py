@@ -118,6 +118,7 @@ class Indexer(Block):
                 head_dim=self.head_dim,
                 tokens_per_key=self.tokens_per_key,
                 most_keys=self.most_keys or math.inf,
+                kept_share=(heads if self.per_head else 1) / self.keys_per_block,
             ),
             IndexerTopK(
                 "indexer_top_k",

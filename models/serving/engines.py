@@ -73,6 +73,8 @@ class EngineSpec:
     fuses_graph: bool = False
     query_tile: int = 128
     mixed_query_tile: int = 0
+    absorbed_tokens: Sequence[int] = (0, 0)
+    absorbs_in_graphs: bool = False
     all_reduce_gpus: int = 8
     fused_norm_mib: Sequence[float] = ()
     fuses_quantising: bool = False

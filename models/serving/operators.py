@@ -5,6 +5,7 @@ step's tokens, the sequences that it samples, and each sequence's length. Counts
 of every pipeline stage, and include the work of a speculative draft.
 """
 
+import math
 from dataclasses import replace
 from functools import partial
 
@@ -20,6 +21,7 @@ from ..llm.blocks import AttentionShape, Block
 from ..llm.feed_forward import Mlp
 from ..llm.image_tower import bidirectional
 from ..llm.sizes import typed_blocks
+from .cuda_graphs import captured_graphs
 from .dispatch import exchanges
 from .engine_config import EngineConfig
 from .retention import View
@@ -81,7 +83,7 @@ def attention_operators(
 ) -> CountedOps:
     """The work of `batch` sequences that each add `new` tokens to `prefix` cached ones.
 
-    `new` is None for a decode step.
+    `new` is None for a decode step. An array must lie on one side of `absorbed_tokens`.
     """
     retention = config.mechanisms.retention
     if new is not None:
@@ -94,6 +96,28 @@ def attention_operators(
         views = _weighted(retention.kept_views(), 1 - share) + _weighted(views, fetched_share)
     ops = _attention(config, AttentionShape(batch, prefix, decode=True), views)
     return ops + _draft_passes(config, batch, prefix)
+
+
+def prompt_operators(config: EngineConfig, batch: float, tokens: float) -> CountedOps:
+    """The work of `batch` whole prompts on their own tokens.
+
+    That of dense latent attention depends on the chunks, so there a prompt is cut into equal ones.
+    """
+    is_dense = any(not block.selected for block in _latent_blocks(config))
+    is_cut = is_dense and config.engine.chunked
+    chunks = math.ceil(tokens / config.limits.max_batched_tokens) if is_cut else 1
+    new = tokens / chunks
+    return attention_operators(config, batch * chunks, new, (tokens - new) / 2)
+
+
+def absorbed_tokens(config: EngineConfig) -> int:
+    """The longest chunk of a prompt that attends to latents themselves, and expands none."""
+    engine = config.engine
+    if not _latent_blocks(config):
+        return 0
+    if engine.absorbs_in_graphs and captured_graphs(config).prefill.max_tokens:
+        return engine.graph_tokens
+    return engine.absorbed_tokens[DTYPES[config.precision.kv].bits < 16]
 
 
 def mixed_decode_operators(config: EngineConfig, batch: FloatOrArray, prefix: float) -> CountedOps:
@@ -137,7 +161,8 @@ def _attention(config: EngineConfig, sequences: AttentionShape, views: list[View
                 ops += [(each, count) for each in _dcp_exchanges(config, block, op, queries)]
                 for view in views:
                     seen = _on_dcp_rank(_in_view(op, view), config.parallel.dcp)
-                    ops.append((_with_queries(config, seen, queries), count * view.weight))
+                    run = *_expansions(config, block, seen), _with_queries(config, seen, queries)
+                    ops += [(each, count * view.weight) for each in run]
             else:
                 ops.append((_with_queries(config, op, queries), count))
     return ops
@@ -146,9 +171,11 @@ def _attention(config: EngineConfig, sequences: AttentionShape, views: list[View
 def _sequence_operators(config: EngineConfig, block: Block, sequences: AttentionShape) -> list[Op]:
     """A prompt that has no more tokens than an indexer would select gets dense attention."""
     types = config.parallel, config.precision
-    ops = block.sequence_operators(sequences, *types)
-    if sequences.decode or not (isinstance(block, LatentAttention) and block.selected):
-        return ops
+    if sequences.decode or not isinstance(block, LatentAttention):
+        return block.sequence_operators(sequences, *types)
+    is_absorbed = bool(np.max(sequences.new) <= absorbed_tokens(config))
+    if is_absorbed or not block.selected:
+        return replace(block, absorbed=is_absorbed).sequence_operators(sequences, *types)
     short = sequences.batch * np.less_equal(sequences.prefix + sequences.new, block.selected)
     dense = replace(block, selected=None).sequence_operators(
         sequences._replace(batch=short), *types
@@ -156,6 +183,20 @@ def _sequence_operators(config: EngineConfig, block: Block, sequences: Attention
     return dense + block.sequence_operators(
         sequences._replace(batch=sequences.batch - short), *types
     )
+
+
+def _latent_blocks(config: EngineConfig) -> list[LatentAttention]:
+    return [block for block, _ in config.architecture.blocks if isinstance(block, LatentAttention)]
+
+
+def _expansions(config: EngineConfig, block: Block, op: Op) -> list[Op]:
+    """Each chunk of a prompt expands the cached latents anew, if its kernel needs them expanded."""
+    if not (isinstance(block, LatentAttention) and isinstance(op, AttentionOp) and op.expanded):
+        return []
+    cached = op.batch * np.minimum(op.prefix, op.window)
+    if not np.any(cached):
+        return []
+    return block.expansion_operators(cached, config.parallel, config.precision)
 
 
 def _in_view(op: AttentionOp | IndexerOp, view: View) -> AttentionOp | IndexerOp:

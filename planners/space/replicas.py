@@ -10,6 +10,7 @@ from ...models.base.settings import with_options
 from ...models.serving.deployment import Deployment
 from ...models.serving.engine_config import EngineConfig
 from ...models.serving.engines import SchedulerConfig, load_engine
+from ...models.serving.operators import absorbed_tokens
 from ..engines.refusals import engine_title
 from .engine_settings import EngineSettings
 from .search_space import Layout
@@ -72,7 +73,8 @@ class ReplicaPricer:
             placed = with_options(deployment, gpu=layout.offer.name, **vars(layout.parallel))
             known = _priced(settings, layout, placed, has_hits, like)
             if not (isinstance(known, str) or known.is_offloaded):
-                stage = key[0], replace(layout.parallel, pp=1), *key[2:]
+                kernels = absorbed_tokens(known.config)
+                stage = key[0], replace(layout.parallel, pp=1), *key[2:], kernels
                 if (first := self._by_stage.setdefault(stage, known)) is not known:
                     known = replace(known, same_stage=first)
             self._known[key] = known
@@ -93,8 +95,9 @@ def _priced(
         return fitted
     config = settings.resolve(fitted)
     pool = kv_pool(config, settings.calibration)
-    # The role chooses only the kernels that send tokens to their experts.
-    like = like if layout.parallel.ep == 1 else None
+    # The role chooses only the kernels that send tokens to their experts, and latent attention's.
+    if like and (layout.parallel.ep > 1 or absorbed_tokens(like.config) != absorbed_tokens(config)):
+        like = None
     return PricedReplica(layout, settings, fitted, with_running_limit(config, pool), pool, like)
 
 

@@ -191,6 +191,13 @@ def test_older_sglang_does_not_overlap_steps_while_it_speculates(version, overla
     assert bool(speculating.engine.lookahead_steps) == overlaps
 
 
+@pytest.mark.parametrize(("version", "overlaps"), [("0.5.8", False), ("1.0.1", True)])
+def test_older_sglang_does_not_overlap_steps_while_it_caches_recurrent_state(version, overlaps):
+    options = {"gpu": "b200", "tp": 2, "engine": "sglang", "engine_version": version}
+    assert configured("qwen3-next-80b", prefix_caching=False, **options).engine.lookahead_steps
+    assert bool(configured("qwen3-next-80b", **options).engine.lookahead_steps) == overlaps
+
+
 def test_only_tensorrt_llm_keeps_its_own_all_reduce_beyond_eight_gpus_of_a_rack():
     def growth(engine, gpu):
         question = {"gpu": gpu, "engine": engine, "input_tokens": 1000, "output_tokens": 2}
