@@ -11,7 +11,8 @@ from ...models.graphs.ops import GraphOp, GroupedConv, Reduction
 from ...models.hardware.devices import Device
 from ...models.records.calibration import Calibration, KernelConstants
 from ..kernel import constants
-from ..kernel.parts import as_parts, uncapped_power
+from ..kernel.parts import as_parts
+from ..kernel.power import uncapped_power
 from ..kernel.pricer import Pricer
 from ..kernel.relatives import sm_clocks_per_s
 from ..kernel.roofline import datasheet_s
@@ -83,7 +84,7 @@ def graph_pricer(device: Device, calibration: Calibration) -> Callable[[GraphOp]
             memory_s = cost.memory_s * factors.memory
             stretch = np.maximum(floor_s / (compute_s + memory_s), 1)
             cost = cost._replace(compute_s=compute_s * stretch, memory_s=memory_s * stretch)
-        energy = np.minimum(uncapped_power(as_parts(kernel, cost), power), 1) * cost.total_s
+        energy = np.minimum(uncapped_power(as_parts(kernel, cost), power, device), 1) * cost.total_s
         return np.array(
             [cost.compute_s, cost.memory_s, cost.launch_s, floor_s, energy, op.flops, 1]
         )

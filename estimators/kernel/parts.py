@@ -16,7 +16,7 @@ import numpy as np
 
 from ...models.base.ops import Collective, FloatOrArray, Floats
 from ...models.base.sequence_ops import CausalConv, IndexerOp, Scan, SparseAttention, SparseLayer
-from ...models.records.calibration import WIDER_KINDS, DeviceFactors, EngineOverheads, PowerShares
+from ...models.records.calibration import WIDER_KINDS, DeviceFactors, EngineOverheads
 from .pricer import Kernel
 from .roofline import Cost
 from .work import peak_flops_per_s
@@ -30,17 +30,6 @@ _COUNTS = LAUNCHES, PEAK_COMPUTE, PEAK_MEMORY = range(_TIME_ENTRIES, PARTS_SIZE)
 _ENTRY_OF = {pair: entry for entry, pair in enumerate(product(FACTOR_KINDS, RESOURCES))}
 # A dot product with these weights sums over resources, which is quicker than `sum` on a short axis.
 ALL_RESOURCES = np.ones(len(RESOURCES))
-_WORKING = np.isin(RESOURCES, ("compute", "memory")).astype(float)
-
-
-def _working_weights(suffix: str) -> Floats:
-    """Return the weights on parts that sum the compute and memory time of the kinds so named."""
-    weights = np.outer([kind.endswith(suffix) for kind in FACTOR_KINDS], _WORKING).ravel()
-    return np.pad(weights, (0, PARTS_SIZE - _TIME_ENTRIES))
-
-
-_DECODE_ATTENTION = _working_weights("attention_decode")
-_DEQUANTISING = _working_weights("weight_only")
 
 
 def kind_of(kernel: Kernel) -> str:
@@ -187,23 +176,3 @@ def time_factors(overheads: EngineOverheads, device: DeviceFactors) -> Floats:
 def resource_s(parts: Floats, overheads: EngineOverheads, device: DeviceFactors) -> Floats:
     """Return the seconds on each resource under `time_factors`, as [..., resource]."""
     return np.asarray(by_kind(parts[..., TIMES] * time_factors(overheads, device)).sum(axis=-2))
-
-
-def uncapped_energy(
-    parts: Floats, gpu_s: Floats, power: PowerShares, clock: FloatOrArray = 1.0
-) -> Floats:
-    """Return the energy above idle under no power limit, in seconds at the rated power.
-
-    `gpu_s` is the time on each resource. Power goes as the square of the `clock`, which is a share
-    of the usual one, so the energy of a FLOP goes as the clock.
-    """
-    by_time = gpu_s @ ALL_RESOURCES * power.busy + gpu_s @ _WORKING * power.working
-    by_time += parts @ _DECODE_ATTENTION * power.attending + parts @ _DEQUANTISING * power.unpacking
-    by_flops = parts[..., PEAK_COMPUTE] * power.compute * clock
-    return np.asarray(by_time * clock**2 + by_flops + parts[..., PEAK_MEMORY] * power.memory)
-
-
-def uncapped_power(parts: Floats, power: PowerShares) -> Floats:
-    """Return the share of the rated power that these kernels would draw under no power limit."""
-    gpu_s = by_kind(parts).sum(axis=-2)
-    return np.asarray(power.idle + uncapped_energy(parts, gpu_s, power) / gpu_s.sum(axis=-1))

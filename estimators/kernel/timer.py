@@ -13,7 +13,8 @@ from ..posterior import END_CHANCE, posterior_of, quantile
 from .constants import Library, kernel_groups, library_key, power_shares
 from .learned.doublings import fastest_of_doublings
 from .learned.features import kernel_family
-from .parts import as_parts, uncapped_power
+from .parts import as_parts
+from .power import uncapped_power
 from .pricer import Pricer
 from .roofline import Cost, datasheet_s
 from .work import benchmark_work
@@ -89,5 +90,5 @@ class KernelTimer:
         kernel = Pricer(device, self._calibration).kernel(op)
         cost = kernel.cost()
         parts = as_parts(kernel, Cost(*(part_s * times_s / cost.total_s for part_s in cost)))
-        share = uncapped_power(parts, power_shares(self._calibration, device))
+        share = uncapped_power(parts, power_shares(self._calibration, device), device)
         return np.minimum(share, 1) * device.tdp_w

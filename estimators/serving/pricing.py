@@ -22,9 +22,9 @@ from ...models.records.calibration import Calibration, KernelConstants
 from ...models.serving.engine_config import UNTHROTTLED, Throttle
 from ...models.serving.engines import EngineSpec
 from ..kernel import constants, parts
+from ..kernel.power import clock_under_limit
 from ..kernel.pricer import Kernel, Pricer
 from ..kernel.relatives import reference, sm_clocks_per_s
-from ..kernel.throttling import clock_under_limit
 from ..kernel.work import Work, operator_work
 from .ggml import GgmlKernels
 

@@ -19,6 +19,7 @@ from ...models.records.calibration import Calibration, DeviceFactors, EngineOver
 from ...models.serving.cuda_graphs import CapturedGraphs, Graphs, captured_graphs
 from ...models.serving.engine_config import EngineConfig
 from ..kernel.parts import FACTOR_KINDS, LAUNCHES, RESOURCES, TIMES, time_factors
+from ..kernel.power import board_power
 from .constants import serving_constants
 from .lookups import Counts, Lookup, Polyline, StepLookups, Times
 from .step_time import (
@@ -132,7 +133,8 @@ def step_classes(
     graphs = captured_graphs(config)
     is_eager = tokens > np.where(prompts > 0, graphs.prefill.max_tokens, graphs.decode.max_tokens)
     no_streaming = (0, 0, 0, 0)
-    shared = np.outer((*host_traits(config), *config.throttle, *no_streaming), np.ones_like(tokens))
+    traits = (*host_traits(config), *config.throttle, *board_power(config.device), *no_streaming)
+    shared = np.outer(np.array(traits), np.ones_like(tokens))
     pieces = np.where(is_eager, 0.0, np.take(graph_pieces(config), prompts > 0))
     streamed = decodes * streamed_per_decode(config)
     eager = is_eager.astype(float)

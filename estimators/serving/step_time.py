@@ -10,7 +10,8 @@ import numpy as np
 
 from ...models.base.ops import FloatOrArray, Floats
 from ...models.records.calibration import DeviceFactors, EngineOverheads, PowerShares
-from ..kernel.parts import ALL_RESOURCES, LAUNCHES, resource_s, uncapped_energy
+from ..kernel.parts import ALL_RESOURCES, LAUNCHES, resource_s
+from ..kernel.power import BoardPower, uncapped_energy
 
 
 class StepClasses(NamedTuple):
@@ -26,6 +27,9 @@ class StepClasses(NamedTuple):
     drafts: Floats  # The passes of a speculative draft.
     power_limit: Floats  # A share of the rated power.
     clock: Floats  # A share of the boost clock.
+    power_scale: Floats  # This and the next two are the GPU's `BoardPower`.
+    extra_busy: Floats
+    standby: Floats
     transit_s: Floats  # The time to stream what is offloaded, with the link to itself.
     tier_weights_s: Floats  # The time to read the weights that are multiplied inside the tier.
     tier_cache_s: Floats  # The time to read the KV cache that is attended to inside the tier.
@@ -122,5 +126,7 @@ def with_waits(steps: StepClasses, overheads: EngineOverheads, gpu_s: Floats) ->
 
 def active_energy(steps: StepClasses, time: StepTime, power: PowerShares) -> Floats:
     """Return each step's energy above idle, in seconds at the rated power, within its limit."""
-    uncapped = uncapped_energy(steps.parts, time.gpu_s, power, steps.clock)
+    board = BoardPower(steps.power_scale, steps.extra_busy, steps.standby)
+    uncapped = uncapped_energy(steps.parts, time.gpu_s, power, board, steps.clock)
+    uncapped += board.standby * time.total_s
     return np.minimum(uncapped, np.maximum(steps.power_limit - power.idle, 0) * time.total_s)

@@ -47,6 +47,35 @@ def test_a_prompt_slows_under_a_cap_as_in_a_published_sweep(gpu, model, rated_w,
         assert free_ms / held_ms == pytest.approx(share, rel=0.12)
 
 
+@pytest.mark.parametrize(
+    ("gpu", "model", "weight_dtype", "top_w", "drawn_w", "shares"),
+    [
+        ("rtx-3090", "qwen3.6-35b-a3b", "q4_k_m", 390, 386, {290: 0.96, 250: 0.92, 190: 0.67}),
+        ("rtx-3090", "qwen3.6-27b", "q3_k_l", 390, 389, {330: 0.95, 290: 0.89}),
+        ("rtx-4090", "qwen3.6-27b", "q3_k_l", 450, 393, {300: 0.97, 260: 0.93, 230: 0.80}),
+    ],
+)
+def test_llama_cpp_decodes_under_a_cap_as_in_a_published_sweep(
+    gpu, model, weight_dtype, top_w, drawn_w, shares
+):
+    """The watts at the highest limit, and the shares of its speed, are from club-3090."""
+    point = DECODE | {"gpu": gpu, "engine": "llama.cpp", "weight_dtype": weight_dtype}
+    free = roofcast.estimate(model, **point, power_limit_w=top_w)
+    assert free.power_w == pytest.approx(drawn_w, rel=0.1)
+    for cap_w, share in shares.items():
+        held = roofcast.estimate(model, **point, power_limit_w=cap_w)
+        assert free.tpot_ms / held.tpot_ms == pytest.approx(share, rel=0.1)
+
+
+def test_a_card_with_fewer_watts_for_each_sm_draws_more_of_its_rating():
+    """In tokens-per-watt, one stream drew 274 of a PCIe card's 350 W, and 433 of a module's 700."""
+    card, module = (
+        roofcast.estimate(model, **DECODE | {"gpu": gpu}).power_w
+        for gpu, model in (("h100-pcie", "qwen3-14b"), ("h100-sxm", "qwen3-8b"))
+    )
+    assert card / module == pytest.approx(274 / 433, rel=0.06)
+
+
 def test_a_raised_limit_is_used_and_buys_less_speed_than_its_watts():
     rated, raised = (estimate(PREFILL, power_limit_w=cap_w) for cap_w in (700, 770))
     assert 1 < rated.ttft_ms / raised.ttft_ms < raised.power_w / rated.power_w
