@@ -145,7 +145,9 @@ class _Machine(NamedTuple):
         options = self._options(model, {**options, "context": context})
         config = resolve(model, build(Deployment, options), device=self.device)
         prompt_tokens = min(PROMPT_TOKENS, context - 2)
-        speed = estimate_point(config, self.calibration, 1, prompt_tokens, output_tokens=2)
+        speed = estimate_point(
+            config, self.calibration, 1, prompt_tokens, None if model.pooling else 2
+        )
         return _Run(
             options["weight_dtype"],
             round(config.weights_bytes * config.gpus),

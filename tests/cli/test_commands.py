@@ -54,7 +54,7 @@ def test_every_command_has_an_api_twin_with_the_same_names():
         (f"{PLAN} --workload chat --rate 1 --save /no/such/plan.toml", 2, "cannot be written"),
         ("plan llama-3.1-8b --gpu h20 --workload chat --rate 1 --ttft 1s --mix", 2, "have none"),
         ("plan llama-2-7b --workload rag --rate 1 --ttft 9s", 2, "exceed the context of 4,096"),
-        ("memory llama-3.1-8b --gpu RTX-3060", 2, "nearest names are rtx-"),
+        ("memory llama-3.1-8b --gpu RTX-3050", 2, "nearest names are rtx-"),
         ("memory lama-3.1-8b", 2, "nearest names are llama-3.1-8b"),
         ("memory nobody/nothing", 2, "not in the Hugging Face cache"),
         ("memory llama-3.1-8b --batch 0", 2, "--batch 0"),
