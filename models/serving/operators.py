@@ -7,31 +7,28 @@ of every pipeline stage, and include the work of a speculative draft.
 
 import math
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
-from ..base.dtypes import DTYPES, Precision, value_bytes
-from ..base.ops import AttentionOp, Collective, Elementwise, FloatOrArray, Gemm, Moe, Op, SequenceOp
-from ..base.sequence_ops import IndexerOp, IndexerScores, IndexerTopK, Scan, SparseAttention
+from ..base.dtypes import Precision
+from ..base.ops import AttentionOp, Collective, Elementwise, FloatOrArray, Gemm, Moe, Op
+from ..base.sequence_ops import IndexerScores
 from ..base.units import MIB
 from ..llm.architecture import CountedOps
-from ..llm.attention import Attention, LatentAttention
+from ..llm.attention import Attention
 from ..llm.blocks import AttentionShape, Block
 from ..llm.feed_forward import Mlp
-from ..llm.image_tower import bidirectional
 from ..llm.sizes import typed_blocks
-from .cuda_graphs import captured_graphs
 from .dispatch import exchanges
 from .engine_config import EngineConfig
+from .kernels import (
+    as_run,
+    attention_kernels,
+    beside_longer_queries,
+    latent_blocks,
+    most_gpus_without_nccl,
+)
 from .retention import View
-
-# Served batches are more alike than the mix on which a router was balanced, so they share experts.
-_SERVING_SKEW = 2.0
-# A scan's time depends on how many prompts share the GPU. A step is taken to have this many tokens.
-_USUAL_STEP_TOKENS = 8192
-# A sampler that sorts for top-p moves this many times the bytes of one that searches for a cut-off.
-_SORTING_SAMPLER_PASSES = 3
 
 
 def token_operators(config: EngineConfig, tokens: FloatOrArray) -> CountedOps:
@@ -39,7 +36,7 @@ def token_operators(config: EngineConfig, tokens: FloatOrArray) -> CountedOps:
     model = config.architecture
     embedding, *outer = ((block, config.precision, 1) for block in (model.embedding, *model.outer))
     ops: CountedOps = [
-        (_as_run(config, op), count)
+        (as_run(config, op), count)
         for block, types, count in (embedding, *typed_blocks(model, config.precision), *outer)
         for op in _block_operators(config, block, types, tokens)
     ]
@@ -53,7 +50,7 @@ def cross_dp_operators(config: EngineConfig, tokens: FloatOrArray) -> CountedOps
     ops: CountedOps = []
     for block, types, count in typed_blocks(config.architecture, config.precision):
         for op in block.cross_dp_operators(tokens, config.parallel, types):
-            ops.append((op := _as_run(config, op), count))
+            ops.append((op := as_run(config, op), count))
             if isinstance(op, Moe):
                 ops += [(exchange, count) for exchange in exchanges(config, op)]
     return ops + (cross_dp_operators(config.draft, tokens) if config.draft else [])
@@ -65,7 +62,7 @@ def sampling_operators(config: EngineConfig, batch: FloatOrArray) -> CountedOps:
     if config.architecture.pooling:
         return [(Elementwise("pooling", "fp32", 2.0 * batch * embedding.hidden), 1)]
     ops = embedding.sampling_operators(batch, config.parallel, config.precision)
-    return [(_as_run(config, op), 1) for op in ops]
+    return [(as_run(config, op), 1) for op in ops]
 
 
 def image_operators(config: EngineConfig, requests: FloatOrArray) -> CountedOps:
@@ -75,7 +72,7 @@ def image_operators(config: EngineConfig, requests: FloatOrArray) -> CountedOps:
     ops = given.tower.image_operators(
         given.each, requests * given.images, config.parallel, config.precision.base
     )
-    return [(_as_run(config, op), count) for op, count in ops]
+    return [(as_run(config, op), count) for op, count in ops]
 
 
 def attention_operators(
@@ -87,14 +84,14 @@ def attention_operators(
     """
     retention = config.mechanisms.retention
     if new is not None:
-        ops = _attention(config, AttentionShape(batch, prefix, new), retention.kept_views())
+        ops = attention_kernels(config, AttentionShape(batch, prefix, new), retention.kept_views())
         return ops + (attention_operators(config.draft, batch, new, prefix) if config.draft else [])
     placement = config.mechanisms.placement
     views = retention.read_views()
     if share := placement.kv_offload_share:  # reads are then sparse only in the offloaded part
         fetched_share = 0 if placement.computes("attention") else share
         views = _weighted(retention.kept_views(), 1 - share) + _weighted(views, fetched_share)
-    ops = _attention(config, AttentionShape(batch, prefix, decode=True), views)
+    ops = attention_kernels(config, AttentionShape(batch, prefix, decode=True), views)
     return ops + _draft_passes(config, batch, prefix)
 
 
@@ -103,27 +100,17 @@ def prompt_operators(config: EngineConfig, batch: float, tokens: float) -> Count
 
     That of dense latent attention depends on the chunks, so there a prompt is cut into equal ones.
     """
-    is_dense = any(not block.selected for block in _latent_blocks(config))
+    is_dense = any(not block.selected for block in latent_blocks(config))
     is_cut = is_dense and config.engine.chunked
     chunks = math.ceil(tokens / config.limits.max_batched_tokens) if is_cut else 1
     new = tokens / chunks
     return attention_operators(config, batch * chunks, new, (tokens - new) / 2)
 
 
-def absorbed_tokens(config: EngineConfig) -> int:
-    """The longest chunk of a prompt that attends to latents themselves, and expands none."""
-    engine = config.engine
-    if not _latent_blocks(config):
-        return 0
-    if engine.absorbs_in_graphs and captured_graphs(config).prefill.max_tokens:
-        return engine.graph_tokens
-    return engine.absorbed_tokens[DTYPES[config.precision.kv].bits < 16]
-
-
 def mixed_decode_operators(config: EngineConfig, batch: FloatOrArray, prefix: float) -> CountedOps:
     """The attention of `batch` decoding sequences, in a step that also has prompt tokens."""
     return [
-        (_beside_longer_queries(config, op), count)
+        (beside_longer_queries(config, op), count)
         for op, count in attention_operators(config, batch, None, prefix)
     ]
 
@@ -133,7 +120,7 @@ def offloaded_reads(config: EngineConfig, prefix: FloatOrArray, decode: bool) ->
     retention = config.mechanisms.retention
     views = retention.read_views() if decode else retention.kept_views()
     views = _weighted(views, config.mechanisms.placement.kv_offload_share)
-    ops = _attention(config, AttentionShape(1, prefix, decode=True), views)
+    ops = attention_kernels(config, AttentionShape(1, prefix, decode=True), views)
     return [(op, count) for op, count in ops if isinstance(op, AttentionOp | IndexerScores)]
 
 
@@ -150,142 +137,11 @@ def _block_operators(
     return ops
 
 
-def _attention(config: EngineConfig, sequences: AttentionShape, views: list[View]) -> CountedOps:
-    """Each attention kernel is listed once for each view, over the tokens that the view sees."""
-    queries = config.decode_query_len if sequences.decode else 1
-    ops: CountedOps = []
-    for block, count in config.architecture.blocks:
-        for listed in _sequence_operators(config, block, sequences):
-            op = _as_run(config, listed)
-            if isinstance(op, AttentionOp | IndexerOp):
-                ops += [(each, count) for each in _dcp_exchanges(config, block, op, queries)]
-                for view in views:
-                    seen = _on_dcp_rank(_in_view(op, view), config.parallel.dcp)
-                    run = *_expansions(config, block, seen), _with_queries(config, seen, queries)
-                    ops += [(each, count * view.weight) for each in run]
-            else:
-                ops.append((_with_queries(config, op, queries), count))
-    return ops
-
-
-def _sequence_operators(config: EngineConfig, block: Block, sequences: AttentionShape) -> list[Op]:
-    """A prompt that has no more tokens than an indexer would select gets dense attention."""
-    types = config.parallel, config.precision
-    if sequences.decode or not isinstance(block, LatentAttention):
-        return block.sequence_operators(sequences, *types)
-    is_absorbed = bool(np.max(sequences.new) <= absorbed_tokens(config))
-    if is_absorbed or not block.selected:
-        return replace(block, absorbed=is_absorbed).sequence_operators(sequences, *types)
-    short = sequences.batch * np.less_equal(sequences.prefix + sequences.new, block.selected)
-    dense = replace(block, selected=None).sequence_operators(
-        sequences._replace(batch=short), *types
-    )
-    return dense + block.sequence_operators(
-        sequences._replace(batch=sequences.batch - short), *types
-    )
-
-
-def _latent_blocks(config: EngineConfig) -> list[LatentAttention]:
-    return [block for block, _ in config.architecture.blocks if isinstance(block, LatentAttention)]
-
-
-def _expansions(config: EngineConfig, block: Block, op: Op) -> list[Op]:
-    """Each chunk of a prompt expands the cached latents anew, if its kernel needs them expanded."""
-    if not (isinstance(block, LatentAttention) and isinstance(op, AttentionOp) and op.expanded):
-        return []
-    cached = op.batch * np.minimum(op.prefix, op.window)
-    if not np.any(cached):
-        return []
-    return block.expansion_operators(cached, config.parallel, config.precision)
-
-
-def _in_view(op: AttentionOp | IndexerOp, view: View) -> AttentionOp | IndexerOp:
-    prefix = op.prefix * view.share
-    if isinstance(op, IndexerOp):
-        most_keys = min(float(op.most_keys), view.max_tokens / op.tokens_per_key)
-        return replace(op, prefix=prefix, most_keys=most_keys)
-    pooling = op.tokens_per_entry if isinstance(op, SparseAttention) else 1
-    return replace(op, prefix=prefix, window=min(float(op.window), view.max_tokens / pooling))
-
-
-def _with_queries(config: EngineConfig, op: Op, queries: int) -> Op:
-    """A decode's operator, where each sequence also has draft tokens to verify."""
-    if queries == 1:
-        return op
-    if isinstance(op, SequenceOp | SparseAttention):
-        return replace(op, new=queries)
-    if not isinstance(op, AttentionOp):
-        return op
-    if _runs_as_prefill(config, op):
-        return replace(_as_prefill(config, op), new=queries)
-    return replace(op, heads=op.heads * queries)  # Like more heads, they read the same cache.
-
-
-def _on_dcp_rank(op: AttentionOp | IndexerOp, dcp: int) -> Op:
-    """A decode attends with all the group's heads to one rank's share of the cached tokens.
-
-    Every rank has all of an indexer's heads anyway. A prompt's FLOPs stay as they are.
-    """
-    if dcp == 1 or not op.decode:
-        return op
-    if isinstance(op, IndexerOp):
-        return replace(op, prefix=op.prefix / dcp, most_keys=op.most_keys / dcp)
-    return replace(op, heads=op.heads * dcp, prefix=op.prefix / dcp, window=op.window / dcp)
-
-
-def _dcp_exchanges(
-    config: EngineConfig, block: Block, op: AttentionOp | IndexerOp, queries: int
-) -> list[Op]:
-    """What the ranks that split a KV cache by its tokens exchange around one attention kernel."""
-    if (dcp := config.parallel.dcp) == 1:
-        return []
-    collective = partial(Collective, "dcp_exchange", gpus=dcp)
-    tokens = 1.0 * op.batch * op.new * queries
-    if isinstance(
-        op, IndexerTopK
-    ):  # Each rank offers its best, as an index and a score in 32 bits.
-        return [collective("all_gather", 8 * tokens * op.top_k * dcp)]
-    if isinstance(op, IndexerOp):
-        return []
-    if isinstance(block, LatentAttention) and not op.decode:
-        # A prompt's chunk gathers the cached latents instead, which are smaller than its queries.
-        entry_bytes = (block.latent_rank + block.rotary_dim) * value_bytes(config.precision.base)
-        return [collective("all_gather", op.batch * op.prefix * entry_bytes)]
-    # The partial outputs are weighted by each rank's log-sum-exp, which is in 32 bits.
-    heads = tokens * op.heads * dcp
-    ops: list[Op] = [
-        collective("all_gather", 2 * heads * op.head_dim),
-        Elementwise("dcp_merge", config.precision.base, 2 * heads * op.value_dim),
-    ]
-    if config.engine.dcp_exchange == "all_to_all":
-        return [*ops, collective("all_to_all", heads * (2 * op.value_dim + 4))]
-    sums = collective("all_gather", 4 * heads * dcp)
-    return [*ops, sums, collective("reduce_scatter", 2 * heads * op.value_dim)]
-
-
-def _runs_as_prefill(config: EngineConfig, op: AttentionOp) -> bool:
-    """Whether a decode leaves its own kernel once any sequence of the step has several queries."""
-    is_dense_decode = op.kind == "attention_decode"
-    return (
-        is_dense_decode and bool(config.engine.mixed_query_tile) and DTYPES[op.kv_dtype].bits == 16
-    )
-
-
-def _as_prefill(config: EngineConfig, op: AttentionOp) -> AttentionOp:
-    return replace(op, decode=False, query_tile=config.engine.mixed_query_tile)
-
-
-def _beside_longer_queries(config: EngineConfig, op: Op) -> Op:
-    if isinstance(op, AttentionOp) and _runs_as_prefill(config, op):
-        return _as_prefill(config, op)
-    return op
-
-
 def _with_fused_norms(config: EngineConfig, ops: CountedOps, tokens: FloatOrArray) -> CountedOps:
     """FlashInfer's all-reduce also adds the residual and does the next norm, up to some size."""
     limits_mib = dict(zip((2, 4, 8), config.engine.fused_norm_mib, strict=False))
     tp = config.parallel.tp
-    limit_mib = limits_mib.get(min(tp, 8)) if tp <= _most_gpus_without_nccl(config) else None
+    limit_mib = limits_mib.get(min(tp, 8)) if tp <= most_gpus_without_nccl(config) else None
     if not limit_mib or config.parallel.attention_dp > 1 or config.device.link != "nvlink":
         return ops
     fits = np.less_equal(2.0 * tokens * config.architecture.embedding.hidden, limit_mib * MIB)
@@ -308,7 +164,7 @@ def _variance_sums(config: EngineConfig, tokens: FloatOrArray) -> CountedOps:
     Each token has one in fp32 for its queries, and one for its keys.
     """
     gpus = config.parallel.attention_tp
-    op = _as_run(config, Collective("all_reduce", "all_reduce", 8.0 * tokens, gpus, nccl=False))
+    op = as_run(config, Collective("all_reduce", "all_reduce", 8.0 * tokens, gpus, nccl=False))
     return [
         (op, count)
         for block, count in config.architecture.blocks
@@ -376,47 +232,6 @@ def _stage_transfers(config: EngineConfig, tokens: FloatOrArray) -> CountedOps:
         for across, count in counts.items()
         if count
     ]
-
-
-def _most_gpus_without_nccl(config: EngineConfig) -> int:
-    return min(config.device.domain_gpus, config.engine.all_reduce_gpus)
-
-
-def _as_run(config: EngineConfig, op: Op) -> Op:
-    """The operator with the traits of this engine's kernel for it."""
-    engine = config.engine
-    if engine.backend:
-        op = config.ggml_graph.restated(op)
-    if isinstance(op, Moe):
-        skew = config.mechanisms.parallelism.expert_skew or _SERVING_SKEW
-        is_masked = config.parallel.attention_dp == 1  # no dispatch sorts the tokens out first
-        is_dispatched = config.all_to_all is not None
-        return replace(
-            op, looped=engine.loops_experts, skew=skew, masked=is_masked, dispatched=is_dispatched
-        )
-    if isinstance(op, Elementwise) and op.name == "sampling" and engine.sorts_logits:
-        return replace(op, values=op.values * _SORTING_SAMPLER_PASSES)
-    if isinstance(op, Collective) and config.device.link == "pcie":
-        # The engine's own all-reduce needs peer-to-peer, and on PCIe takes only two GPUs.
-        return replace(op, nccl=op.nccl or op.gpus > 2 or config.device.is_desktop)
-    if isinstance(op, Collective) and not op.nccl:
-        return replace(op, nccl=True) if op.gpus > _most_gpus_without_nccl(config) else op
-    if isinstance(op, Scan) and not op.decode:
-        together = np.maximum(_USUAL_STEP_TOKENS / op.new, 1)
-        return replace(op, fused=not engine.triton_scan, most_together=together)
-    if not isinstance(op, AttentionOp):
-        return op
-    if not (op.decode or config.architecture.is_decoder):
-        op = bidirectional(op)
-    is_ungrouped = op.decode and not op.latent and config.device.vendor in engine.ungrouped_on
-    kv_heads = op.heads if is_ungrouped else op.kv_heads
-    return replace(
-        op,
-        unfused=engine.eager_attention,
-        copied=engine.copies_cache or op.copied,
-        kv_heads=kv_heads,
-        query_tile=engine.query_tile,
-    )
 
 
 def _weighted(views: list[View], weight: float) -> list[View]:

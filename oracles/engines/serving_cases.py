@@ -24,6 +24,7 @@ from roofcast.models.serving.cuda_graphs import captured_graphs
 from roofcast.models.serving.engine_config import EngineConfig
 from roofcast.models.serving.resolve import resolve, resolve_prefill
 from roofcast.models.traffic.sharing import RequestTraits
+from roofcast.planners.engines.checkpoints import CHECKPOINT, drafter
 from roofcast.planners.engines.launch import (
     launch_refusal,
     router_command,
@@ -31,13 +32,7 @@ from roofcast.planners.engines.launch import (
 )
 from roofcast.planners.engines.pairing import pairing_refusal
 from roofcast.planners.engines.refusals import check_launchable
-from roofcast.planners.engines.settings import (
-    CHECKPOINT,
-    drafter,
-    page_tokens,
-    running_dtype,
-    step_tokens,
-)
+from roofcast.planners.engines.settings import page_tokens, running_dtype, step_tokens
 
 # A case is either roofcast's options, or {"scenario": the text that a plan saved}.
 Case = dict[str, Any]

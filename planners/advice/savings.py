@@ -13,7 +13,7 @@ from ...models.base.progress import Progress, with_progress
 from ...models.base.settings import with_options
 from ...models.hardware.bills import billed
 from ...models.scenarios.options import parse_options
-from ..engines.settings import has_own_head
+from ..engines.checkpoints import has_own_head
 from ..screen.screening import Screened
 from ..serving.plan import best_size
 from ..serving.question import Question

@@ -12,8 +12,9 @@ from ...models.serving.deployment import Deployment
 from ...models.serving.engine_config import EngineConfig
 from ...models.serving.resolve import resolve_prefill
 from ...models.traffic.sharing import RequestTraits
+from .checkpoints import CHECKPOINT
 from .llama_cpp import LlamaCppReplica
-from .settings import CHECKPOINT, DRAFT_HEAD, NODE_RANK, VARIABLES, Replica
+from .settings import DRAFT_HEAD, NODE_RANK, VARIABLES, Replica
 from .sglang import SglangReplica
 from .syntax import command_line, nested, read_config, read_flags, shell_words
 from .table import Row, Table, is_between, load_table

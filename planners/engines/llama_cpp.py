@@ -8,7 +8,8 @@ from ...models.base.dtypes import DTYPE_ALIASES, DTYPES
 from ...models.base.units import gib, round_up
 from ...models.llm.attention import Attention
 from ...models.llm.blocks import SINGLE_GPU
-from .settings import CHECKPOINT, Replica, yarn_overrides
+from .checkpoints import CHECKPOINT, yarn_overrides
+from .settings import Replica
 
 _ALL_LAYERS = 999  # more than any model has
 _CACHE_BLOCK_VALUES = 32  # of a quantised cache, which share a scale

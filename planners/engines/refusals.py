@@ -10,7 +10,7 @@ from ...models.llm.architecture import Architecture
 from ...models.llm.recurrent import Recurrent
 from ...models.serving.deployment import Deployment
 from ...models.serving.engines import engine_name, load_engine
-from .settings import USUAL_FORMATS, drafter, loads_gguf, longest_context, model_facts
+from .checkpoints import USUAL_FORMATS, drafter, loads_gguf, longest_context, model_facts
 from .table import load_table
 
 _EMBEDS_TOO = ("sglang", "embed", True)  # SGLang embeds with a decoder

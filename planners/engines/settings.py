@@ -1,36 +1,35 @@
 """A sized replica as the named values that the rows of an engine's table look up."""
 
 import math
-import re
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any
 
 from ...models.base.units import round_up
 from ...models.checkpoints.catalogue import hub_revision
 from ...models.llm.architecture import Architecture
 from ...models.llm.attention import Attention
-from ...models.llm.feed_forward import Experts
-from ...models.llm.sparse import Indexer, PooledAttention
+from ...models.llm.sparse import PooledAttention
 from ...models.serving.deployment import Deployment
 from ...models.serving.engine_config import EngineConfig
-from ...models.serving.mechanisms import GenerationConfig
 from ...models.serving.resolve import resolve, resolve_prefill
 from ...models.traffic.sharing import RequestTraits
+from .checkpoints import (
+    CHECKPOINT,
+    TOKENIZER,
+    USUAL_FORMATS,
+    drafter,
+    loads_gguf,
+    model_facts,
+    served_checkpoint,
+)
 from .table import load_table
 
 # The shell variables that stand for what a plan cannot know.
 HEAD_ADDRESS = "$HEAD_ADDRESS"
 NODE_RANK = "$NODE_RANK"
-CHECKPOINT = "$CHECKPOINT"
 DRAFT_HEAD = "$DRAFT_HEAD"
-TOKENIZER = "$TOKENIZER"
 VARIABLES = (HEAD_ADDRESS, NODE_RANK, CHECKPOINT, DRAFT_HEAD, TOKENIZER)
 
-# The types that have one usual format of checkpoint: the tool that makes it, and its group size.
-USUAL_FORMATS = {"fp8": ("modelopt", 1), "nvfp4": ("modelopt", 16), "mxfp4": ("quark", 32)}
-# The model types whose publisher supports a longer context by YaRN, and by how much at most.
-_YARN_TYPES = ("qwen2", "qwen3", "qwen3_moe")
-_MOST_YARN_FACTOR = 4
 # The matrices whose inputs tensor parallelism splits.
 _ROW_PARALLEL = ("attention_output", "mixer_out", "mlp_down", "shared_experts_down", "experts_down")
 _MOST_API_SERVERS = 8  # for each GPU, which is about the cores that come with one
@@ -315,74 +314,6 @@ class Replica:
         return bool(draft and draft.parallel.attention_tp != self.attention_tp)
 
 
-def served_checkpoint(config: EngineConfig) -> str:
-    """Return the name that the server loads the model by.
-
-    It is a shell variable if the engine cannot make the planned type from the checkpoint.
-    """
-    model = config.architecture
-    wanted = config.precision.quantised
-    stored = model.precision.quantised
-    if loads_gguf(config.engine.name):
-        is_own = config.precision.weight_dtype == model.precision.weight_dtype
-        return model.source if is_own and model.source.lower().endswith(".gguf") else CHECKPOINT
-    can_make = not stored and wanted in load_table(config.engine.name).facts["quantises_to"].split()
-    return model.source if wanted == stored or can_make else CHECKPOINT
-
-
-def client_model(config: EngineConfig) -> str:
-    """Return the name that a benchmark asks for, and that it loads its tokenizer by.
-
-    A server of one GGUF file answers to any name, but the client cannot read that file.
-    """
-    if not loads_gguf(config.engine.name):
-        return served_checkpoint(config)
-    source = config.architecture.source
-    return TOKENIZER if source.lower().endswith(".gguf") else source
-
-
-def loads_gguf(engine: str) -> bool:
-    """Whether the engine serves GGUF files, in place of Hugging Face checkpoints."""
-    return bool(load_table(engine).facts.get("loads_gguf"))
-
-
-def drafter(
-    model: Architecture, generation: GenerationConfig, engine: str, version: str | None = None
-) -> str | None:
-    """Return what drafts the speculative tokens: mtp, eagle, eagle3, model or ngram.
-
-    A head that is not named is the checkpoint's own MTP head if the engine loads one, and else an
-    EAGLE-3 head. A named checkpoint is told from a whole model by its name, as vLLM does.
-    """
-    if not generation.draft_tokens:
-        return None
-    if generation.draft_layers == 0:
-        return "ngram"
-    if generation.draft_model:
-        name = generation.draft_model.lower()
-        return "eagle3" if re.search("eagle.?3", name) else "eagle" if "eagle" in name else "model"
-    is_own = not generation.draft_vocabulary and has_own_head(model, engine, version)
-    return "mtp" if is_own else "eagle3"
-
-
-def has_own_head(model: Architecture, engine: str, version: str | None = None) -> bool:
-    """Whether checkpoints of this type have an MTP head that the engine drafts with."""
-    return load_table(engine).applies("mtp_heads", model_facts(model), version or "")
-
-
-@lru_cache(maxsize=64)
-def model_facts(model: Architecture) -> dict[str, Any]:
-    """Return a model's type, and what tells it from the first models of that type."""
-    indexers = sum(count for block, count in model.blocks if isinstance(block, Indexer))
-    return {
-        "model_type": model.model_type,
-        "takes_images": model.takes_images,
-        "has_prediction_layer": bool(model.prediction_layer),
-        "has_latent_experts": any(isinstance(b, Experts) and b.latent for b, _ in model.blocks),
-        "shares_indexers": 0 < indexers < model.layers,
-    }
-
-
 def has_plain_attention(model: Architecture) -> bool:
     """Whether FlashInfer can run every layer: no latent attention, sinks or very wide heads."""
     return not model.has_latent_attention and not any(
@@ -419,36 +350,3 @@ def running_dtype(config: EngineConfig) -> str:
     base = config.precision.base
     lacks_it = config.device.cuda_capability and not config.device.computes_in(base)
     return "fp16" if base == "bf16" and lacks_it else base
-
-
-def longest_context(model: Architecture) -> int | None:
-    """Return the most tokens that an engine can serve the model with, by YaRN if it takes that."""
-    checkpoint = model.checkpoint
-    takes_yarn = model.model_type in _YARN_TYPES and checkpoint.rope_theta
-    if model.context and takes_yarn and not checkpoint.rope_type:
-        return _MOST_YARN_FACTOR * _trained_context(model.context)
-    return model.context
-
-
-def _trained_context(context: int) -> int:
-    """Qwen3's configs add room for an answer to the power of two that it was trained at."""
-    return 1 << (context.bit_length() - 1)
-
-
-def yarn_overrides(config: EngineConfig, key: str, has_theta: bool) -> dict[str, Any] | None:
-    """Return the changes to config.json that stretch the model's context, if it is too short.
-
-    The rotary scaling goes under `key`, and includes the base frequency if `has_theta`.
-    """
-    model = config.architecture
-    if not model.context or config.context <= model.context:
-        return None
-    trained = _trained_context(model.context)
-    factor = math.ceil(config.context / trained)
-    scaling = {
-        "factor": float(factor),
-        "original_max_position_embeddings": trained,
-        **({"rope_theta": model.checkpoint.rope_theta} if has_theta else {}),
-        "rope_type": "yarn",
-    }
-    return {"max_position_embeddings": factor * trained, key: scaling}

@@ -9,7 +9,8 @@ from ...models.base.units import GIB
 from ...models.llm.feed_forward import Mlp
 from ...models.serving.cuda_graphs import captured_graphs
 from ...models.serving.dispatch import MAX_LOW_LATENCY_TOKENS, rank_tokens
-from .settings import Replica, page_tokens, yarn_overrides
+from .checkpoints import yarn_overrides
+from .settings import Replica, page_tokens
 from .table import is_between
 
 _GB_PER_GIB = GIB / 1e9

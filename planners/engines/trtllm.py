@@ -3,7 +3,8 @@
 from typing import Any
 
 from ...models.base.units import GIB
-from .settings import Replica, yarn_overrides
+from .checkpoints import yarn_overrides
+from .settings import Replica
 
 _USUAL_SEQUENCES = 1024  # a plan's limit, where none is given
 _DEFAULT_GRAPH_BATCH = 128

@@ -6,7 +6,8 @@ from typing import Any
 from ...models.hardware.mig import is_slice
 from ...models.serving.cuda_graphs import captured_graphs
 from ...models.serving.engines import EngineSpec, load_engine
-from .settings import Replica, yarn_overrides
+from .checkpoints import yarn_overrides
+from .settings import Replica
 from .table import is_between
 
 

@@ -15,9 +15,9 @@ from ...models.serving.deployment import Deployment
 from ...models.serving.engines import load_engine
 from ...models.serving.resolve import resolve
 from ...models.training.stages import divisors
+from ..engines.checkpoints import loads_gguf
 from ..engines.launch import launch_refusal
 from ..engines.refusals import check_loadable, launchable_engine
-from ..engines.settings import loads_gguf
 from ..search import first_passing
 from .inference import InferenceMemory
 from .model import Options, Query

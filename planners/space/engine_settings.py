@@ -25,8 +25,8 @@ from ...models.serving.resolve import resolve, resolve_prefill
 from ...models.traffic.workloads import Workload
 from ...sim.metrics.scenario_warnings import context_message, count_too_long
 from ...sim.serving.design_point import TrafficShape
+from ..engines.checkpoints import longest_context
 from ..engines.launch import launch_refusal, planned_options
-from ..engines.settings import longest_context
 from ..engines.table import load_table
 from ..search import first_passing
 

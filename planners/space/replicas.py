@@ -10,7 +10,7 @@ from ...models.base.settings import with_options
 from ...models.serving.deployment import Deployment
 from ...models.serving.engine_config import EngineConfig
 from ...models.serving.engines import SchedulerConfig, load_engine
-from ...models.serving.operators import absorbed_tokens
+from ...models.serving.kernels import absorbed_tokens
 from ..engines.refusals import engine_title
 from .engine_settings import EngineSettings
 from .search_space import Layout

@@ -16,7 +16,8 @@ from ...sim.metrics.results import Simulation
 from ...sim.serving.cluster import simulate
 from ...sim.serving.design import Design
 from ...sim.serving.fluid import served_requests
-from ..engines.settings import VARIABLES, client_model
+from ..engines.checkpoints import client_model
+from ..engines.settings import VARIABLES
 from ..engines.syntax import command_line
 from .trial import percentile_ms, run_trial
 
