@@ -113,7 +113,8 @@ def _runs_text(models: Entries) -> str:
             f"Each has the most accurate type that leaves room for {USEFUL_CONTEXT:,} tokens. A "
             "smaller type is faster and leaves a longer context, but changes the model's answers. "
             f"The speed is the middle estimate for one user, after {PROMPT_TOKENS:,} tokens. For "
-            "the command, give `roofcast plan` the model, the GPU, --engine and --weight-dtype."
+            "the command, give `roofcast plan` the model, the GPU, --engine and --weight-dtype; "
+            "for int4, name a checkpoint that is stored so."
         ),
     )
 

@@ -19,6 +19,7 @@ from ...models.records.calibration import Calibration
 from ...models.serving import operators
 from ...models.serving.engine_config import EngineConfig, Throttle
 from ...models.serving.engines import EngineSpec
+from ...models.serving.kernels import absorbed_tokens
 from ..kernel.parts import LAUNCHES, PARTS_SIZE, RESOURCES, TIMES, SparseParts, at_peaks_s, by_kind
 from .pricing import EnginePricer
 
@@ -158,7 +159,7 @@ def _attention(config: EngineConfig, pricer: EnginePricer) -> _AttentionTables:
 
     def chunks_cost(prefix: float) -> Floats:
         """Latent attention may have one kernel for short chunks, and another for long ones."""
-        is_short = operators.absorbed_tokens(config) >= SIZES
+        is_short = absorbed_tokens(config) >= SIZES
         ranges = filter(len, (SIZES[is_short], SIZES[~is_short]))
         return np.concatenate([cost(_PROMPTS_SHARING_WAVES, new, prefix) for new in ranges])
 

@@ -12,6 +12,7 @@ from ...models.serving.engine_config import EngineConfig
 from ...models.serving.mechanisms import GenerationConfig
 from .table import load_table
 
+# These shell variables stand for files that a plan cannot name.
 CHECKPOINT = "$CHECKPOINT"
 TOKENIZER = "$TOKENIZER"
 # The types that have one usual format of checkpoint: the tool that makes it, and its group size.
