@@ -218,6 +218,7 @@ class PlanOptions(TypedDict, total=False):
     engine_version: str | None
     gpu_layers: int | str | None
     host_bandwidth_gb_s: float | str | None
+    host_memory: float | str | None
     image_size: str | None
     images: int | str | None
     input_tokens: int | str | None
@@ -293,6 +294,7 @@ class SimulateOptions(TypedDict, total=False):
     gpu_link: str | None
     gpu_link_gb_s: float | str | None
     host_bandwidth_gb_s: float | str | None
+    host_memory: float | str | None
     image_size: str | None
     images: int | str | None
     input_tokens: int | str | None

@@ -97,9 +97,10 @@ def _as_source(path: Path) -> str:
 def _read_file(file: Path, stamps: object) -> Architecture:
     """The model in a GGUF, safetensors or config file. `stamps` serves only as the cache's key."""
     if file.suffix.lower() == ".gguf":
+        from .gguf import file_parts
         from .gguf_reader import read_gguf_model
 
-        return read_gguf_model(file, _as_source(file))
+        return read_gguf_model(file, _as_source(file_parts(file)[0]))
     config = file.with_name("config.json")
     if file.suffix.lower() == ".safetensors":
         tensors = read_safetensors(file)

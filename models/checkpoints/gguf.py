@@ -76,13 +76,18 @@ class _Cursor(NamedTuple):
         return Tensor(name, dtype, values, -(-values // block_values) * block_bytes)
 
 
+def file_parts(path: Path) -> list[Path]:
+    """The parts of a split file, from the first, which is the one that a server must be given."""
+    if not (split := _SPLIT_NAME.fullmatch(path.name)):
+        return [path]
+    stem, parts = split.groups()
+    names = (f"{stem}-{n + 1:05}-of-{parts}.gguf" for n in range(int(parts)))
+    return list(map(path.with_name, names)) or [path]
+
+
 def read_gguf(path: Path) -> tuple[dict[str, Any], list[Tensor]]:
     """The metadata and the tensors of a file. Any part of a split file stands for all of them."""
-    paths = []
-    if split := _SPLIT_NAME.fullmatch(path.name):
-        stem, parts = split.groups()
-        paths = [path.with_name(f"{stem}-{n + 1:05}-of-{parts}.gguf") for n in range(int(parts))]
-    headers = [_read_part(part) for part in paths or [path]]
+    headers = list(map(_read_part, file_parts(path)))
     return headers[0][0], [tensor for _, tensors in headers for tensor in tensors]
 
 

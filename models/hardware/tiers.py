@@ -98,6 +98,15 @@ def _usual_host(device: Device) -> str:
     return "superchip" if device.host_link_gb_s > COHERENT_GB_S else "desktop"
 
 
+def check_can_offload(device: Device, option: str, fix: str) -> None:
+    """Refuse an option that offloads to a host whose memory is the GPU's own."""
+    if device.has_unified_memory:
+        raise InputError(
+            f"{option} frees nothing on {device.id}, whose GPU and host have one pool of memory. "
+            f"Drop it, and {fix}."
+        )
+
+
 def load_tier(name: str, device: Device, edits: TierEdits) -> Tier:
     """Return the shipped tier of this name beside this GPU, with the user's edits applied."""
     own: dict[str, Any] = {key: value for tier, key, value in edits if tier == name}

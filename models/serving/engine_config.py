@@ -10,7 +10,7 @@ import numpy as np
 
 from ..base.dtypes import LAYER_ROLES, Precision, value_bytes
 from ..base.ops import FloatOrArray, Gemm
-from ..base.units import round_up
+from ..base.units import GIB, round_up
 from ..ggml.buffers import LargestPass, compute_buffer_bytes
 from ..ggml.ops import MIN_TOKENS_TO_FETCH, GgmlGraph
 from ..hardware.devices import Device
@@ -103,6 +103,7 @@ class EngineConfig:
         placement = self.mechanisms.placement
         shorthands = (
             (placement.offload_tier, "cache_gib", self.mechanisms.cache.kv_offload_gib),
+            ("host", "capacity_gib", placement.host_memory and placement.host_memory / GIB),
             ("host", "bandwidth_gb_s", placement.host_bandwidth_gb_s),
         )
         given = tuple((tier, key, value) for tier, key, value in shorthands if value is not None)

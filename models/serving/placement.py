@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ..base.settings import OptionGroup, chosen, freeform, ranged
-from ..base.units import GIB, count, number
+from ..base.units import GIB, count, number, size_bytes
 from ..ggml.ops import MIN_TOKENS_TO_FETCH as MIN_TOKENS_TO_FETCH
 from ..hardware.tiers import TIERS, TierEdits, parse_tier_edits
 from ..llm.architecture import Architecture
@@ -92,6 +92,9 @@ class Placement(OptionGroup):
         None,
         ("none", "attention", "weights", "both"),
         "What is computed in the offload tier: attention, weights, both or none.",
+    )
+    host_memory: float | None = ranged(
+        None, size_bytes, "SIZE", GIB, 10**15, "A node's host memory, like 192GiB.", also=("plan",)
     )
     host_bandwidth_gb_s: float | None = ranged(
         None,

@@ -12,6 +12,7 @@ from ..checkpoints.catalogue import load_model
 from ..ggml.backends import BACKENDS
 from ..hardware.devices import Device, load_device
 from ..hardware.mig import check_not_sliced
+from ..hardware.tiers import check_can_offload
 from ..llm.architecture import Architecture
 from ..llm.blocks import SINGLE_GPU, Block, DraftInput, Norm, ParallelConfig
 from ..llm.feed_forward import Experts, Mlp
@@ -108,10 +109,7 @@ def _check_host_memory(model: Architecture, mechanisms: Mechanisms, device: Devi
     if (placement.gpu_layers or 0) > model.layers:  # That leaves every layer on the GPU.
         keys.remove("gpu_layers")
     if keys := keys + ["kv_offload_gib"] * bool(mechanisms.cache.kv_offload_gib):
-        raise InputError(
-            f"{flag(keys[0])} frees nothing on {device.id}, whose GPU and host have one pool of "
-            "memory. Drop it, and quantise with --weight-dtype or lower --context."
-        )
+        check_can_offload(device, flag(keys[0]), "quantise with --weight-dtype or lower --context")
 
 
 def _check_memory_fraction(engine: EngineSpec, device: Device) -> None:

@@ -9,7 +9,7 @@ from ..base.errors import InputError
 from ..base.settings import OptionGroup, chosen, freeform, path, ranged, toggle
 from ..base.units import GIB, count, number, size_bytes
 from ..hardware.devices import Device, load_device
-from ..hardware.tiers import COHERENT_GB_S, Tier, load_tier
+from ..hardware.tiers import COHERENT_GB_S, Tier, check_can_offload, load_tier
 from .job import OFFLOAD_TIERS
 
 MAX_GPUS = 2**20
@@ -32,6 +32,12 @@ class NodeGroup(NamedTuple):
     def tier(self, name: str) -> Tier:
         """Return a node's `host` memory, `cxl` memory or `nvme` drive."""
         return self.tiers[OFFLOAD_TIERS.index(name)]
+
+
+def check_offload(device: Device, offload: str) -> None:
+    """Refuse to offload from unified memory. Even a drive's data is staged in that same pool."""
+    if offload != "none":
+        check_can_offload(device, "--offload", "add GPUs or use --train lora")
 
 
 class Cluster(OptionGroup):

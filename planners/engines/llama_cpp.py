@@ -4,17 +4,17 @@ from bisect import bisect_left
 from itertools import accumulate, pairwise
 from typing import Any
 
-from ...models.base.dtypes import DTYPE_ALIASES, DTYPES
+from ...models.base.dtypes import DTYPES
 from ...models.base.units import gib, round_up
 from ...models.llm.attention import Attention
 from ...models.llm.blocks import SINGLE_GPU
 from .checkpoints import CHECKPOINT, yarn_overrides
 from .settings import Replica
 
-_ALL_LAYERS = 999  # more than any model has
+ALL_LAYERS = 999  # more than any model has
 _CACHE_BLOCK_VALUES = 32  # of a quantised cache, which share a scale
-_GGML_NAMES = {"fp32": "f32", "fp16": "f16"}
-_FAST_CACHE_TYPES = ("f16", "bf16", "q8_0", "q4_0")
+_GGML_NAMES = {"fp32": "f32", "fp16": "f16", "fp8": "f8_e4m3"}
+_FAST_CACHE_TYPES = ("f16", "bf16", "f8_e4m3", "q8_0", "q4_0")
 
 
 class LlamaCppReplica(Replica):
@@ -26,14 +26,15 @@ class LlamaCppReplica(Replica):
             read["max_num_seqs"] = slots
         if tokens := read.pop("all_context", None):
             read["context"] = tokens // (slots or 1)
-        if (layers := read.pop("layers_on_gpu", _ALL_LAYERS)) < _ALL_LAYERS:
+        if (layers := read.pop("layers_on_gpu", ALL_LAYERS)) < ALL_LAYERS:
             read["gpu_layers"] = layers
         if split := read.pop("tensor_split", None):
             read["pp"] = split.count(",") + 1
         read.pop("batch_tokens", None)  # A forward pass is limited by the micro-batch.
         keys, values = (read.pop(name) for name in ("key_type", "value_type"))
         types = {"kv_dtype": keys} if keys == values else {"k_dtype": keys, "v_dtype": values}
-        read |= {name: DTYPE_ALIASES.get(own, own) for name, own in types.items() if own != "f16"}
+        dtypes = {ggml_name: dtype for dtype, ggml_name in _GGML_NAMES.items()}
+        read |= {name: dtypes.get(own, own) for name, own in types.items() if own != "f16"}
         return read
 
     # The model and its types
@@ -113,7 +114,7 @@ class LlamaCppReplica(Replica):
     def layers_on_gpu(self) -> int:
         """The layers whose weights are on a GPU, apart from any offloaded experts."""
         layers = self.config.mechanisms.placement.gpu_layers
-        return _ALL_LAYERS if layers is None else layers
+        return ALL_LAYERS if layers is None else layers
 
     @property
     def host_weights(self) -> str:

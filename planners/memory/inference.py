@@ -180,14 +180,14 @@ class InferenceMemory(MemoryModel):
             yield [{"memory_fraction": startup.USUAL_MEMORY_FRACTION}]
         if self._pool:
             yield list(startup.lower_limits(self._server, self._rank_batch(self.batch)))
+        if self._server.engine.backend:
+            yield from self._llama_cpp_ladders()
+            return
         # Tensor parallelism comes first, and each depth of pipeline tries its widest layout first.
         wider = self._doublings("tp")
         yield wider + [
             {**width, **depth} for depth in self._doublings("pp") for width in [*wider[::-1], {}]
         ]
-        if self._server.engine.backend:
-            yield from self._llama_cpp_ladders()
-            return
         yield [{"kv_dtype": "fp8"}]
         # An engine that chose fp32 for want of bf16 on this GPU runs the model in no narrower type.
         is_widened = self._server.precision.base == "fp32" and "weight_dtype" not in options
@@ -197,8 +197,10 @@ class InferenceMemory(MemoryModel):
             yield [{"weight_dtype": name} for name in narrower]
 
     def _llama_cpp_ladders(self) -> Iterator[Ladder]:
-        """Its own types, and then the host: for the experts if there are any, or for layers."""
+        """A machine's other GPUs, its own types, and then the host: for any experts, or layers."""
         model = self._server.architecture
+        most = self._server.device.gpus_per_node // self.query.options.get("tp", 1)
+        yield [step for step in self._doublings("pp") if step["pp"] <= most]
         yield [{"kv_dtype": "q8_0"}]
         bits = DTYPES[self.weight_dtype].bits
         yield [{"weight_dtype": name} for name in _FILE_TYPES if DTYPES[name].bits < bits - 0.5]

@@ -42,10 +42,10 @@ def runs_on(
 ) -> list[dict[str, Any]]:
     """Return each model's run on so many GPUs. `docs/commands.md` explains the keys.
 
-    The engine is by default the one that people use there: llama.cpp on a desk, and elsewhere vLLM,
-    unless that runs nothing on such a GPU.
+    The engine is by default the one that people use there: llama.cpp in one machine on a desk, and
+    elsewhere vLLM, unless that runs nothing on such a GPU.
     """
-    is_on_a_desk = device.is_desktop and not device.plan_default
+    is_on_a_desk = device.is_desktop and not device.plan_default and gpus <= device.gpus_per_node
     usual = ["llama.cpp"] if is_on_a_desk else ["vllm", "llama.cpp"]
     for name in [launchable_engine(engine)] if engine else usual:
         runs = list(map(_Machine(device, gpus, name, calibration).run_of, models))

@@ -9,6 +9,7 @@ from ...estimators.memory.overhead import MemoryOverhead
 from ...estimators.training.memory import StageMemory, stage_memories
 from ...models.base.errors import InputError
 from ...models.hardware.mig import check_not_sliced
+from ...models.training.cluster import check_offload
 from ...models.training.defaults import check_dtype_supported, named_framework, training_job
 from ...models.training.job import Training
 from ...models.training.rank_parameters import training_precision
@@ -46,6 +47,7 @@ class TrainingMemory(MemoryModel):
         self._job = job = _job(query)
         if query.device:
             check_not_sliced(query.device, job.gpus)
+            check_offload(query.device, query.options.get("offload", "none"))
         check_stages(model, job)
         model.check_parallel(job.parallel)
         if job.global_batch and job.global_batch < job.batch * job.dp:

@@ -242,7 +242,9 @@ def _budget_warnings(options: list[PlanOption], search: BestFirstSearch) -> list
             f"This engine runs each prompt whole, and refuses a token budget below its context. So "
             f"--max-batched-tokens {given} was raised to {options[0].max_batched_tokens}."
         ]
-    budget = min((option.max_batched_tokens for option in options), default=math.inf)
+    # llama.cpp's own budget may be smaller, and is then the one that its runs had.
+    named = (each for each in options if each._outlook.candidate.deployment.max_batched_tokens)
+    budget = min((option.max_batched_tokens for option in named), default=math.inf)
     if budget >= SMALLEST_MEASURED_BUDGET:
         return []
     warning = (

@@ -118,7 +118,8 @@ class Candidate:
     def is_unchecked(self) -> bool:
         """Whether the plan gave it a token budget below the measured range."""
         given = self.main.replica.settings.scenario.deployment.max_batched_tokens
-        return given is None and self.main.limits.max_batched_tokens < SMALLEST_MEASURED_BUDGET
+        least = min(SMALLEST_MEASURED_BUDGET, self.main.replica.config.limits.max_batched_tokens)
+        return given is None and self.main.limits.max_batched_tokens < least
 
     @property
     def without_limits(self) -> object:

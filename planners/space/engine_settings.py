@@ -10,7 +10,7 @@ from ...estimators.memory.startup import max_startable_sequences, startup_error,
 from ...models.base.caches import cached_by_identity
 from ...models.base.errors import InputError
 from ...models.base.settings import with_options
-from ...models.base.units import GIB, round_up
+from ...models.base.units import GIB, gib, round_up
 from ...models.hardware.tiers import port_bytes_per_s
 from ...models.llm.architecture import Architecture
 from ...models.llm.blocks import SINGLE_GPU
@@ -21,12 +21,14 @@ from ...models.serving.cuda_graphs import captured_graphs
 from ...models.serving.deployment import Deployment
 from ...models.serving.engine_config import EngineConfig
 from ...models.serving.engines import SchedulerConfig, load_engine
+from ...models.serving.placement import OFFLOADS
 from ...models.serving.resolve import resolve, resolve_prefill
 from ...models.traffic.workloads import Workload
 from ...sim.metrics.scenario_warnings import context_message, count_too_long
 from ...sim.serving.design_point import TrafficShape
 from ..engines.checkpoints import longest_context
 from ..engines.launch import launch_refusal, planned_options
+from ..engines.llama_cpp import ALL_LAYERS
 from ..engines.table import load_table
 from ..search import first_passing
 
@@ -43,6 +45,7 @@ _AMPLE_SPARE_BYTES = 1.5 * GIB
 _AMPLE_SPARE_SHARE = 0.1
 _MAX_SLOTS = 32  # This is the largest batch at which llama.cpp was measured.
 _OFFLOADED_SLOTS = 4  # Weights are offloaded to make room for at most so many slots.
+_OFFLOADED_PASS_TOKENS = 2048  # Each pass of a prompt fetches the host's weights, so it is large.
 _MAX_ADAPTER_SLOTS = 64
 _MAX_ADAPTER_SHARE = 0.25  # LoRA adapters' slots may take this share of the KV cache's room.
 
@@ -142,7 +145,9 @@ class EngineSettings:
         config = self.resolve(deployment)
         sequences, tokens = map(min, small, config.limits)
         tokens = max(tokens, self.scenario.deployment.max_num_seqs or 0)
-        return self.completed(deployment, sequences, tokens if config.engine.chunked else None)
+        # An engine that runs a step in smaller passes would make a given budget one pass.
+        saves = config.engine.chunked and not config.engine.pass_tokens
+        return self.completed(deployment, sequences, tokens if saves else None)
 
     def with_host_cache(self, deployment: Deployment) -> Deployment:
         """Adds a prefix cache in the host's memory."""
@@ -231,6 +236,17 @@ class EngineSettings:
                 return f"{held} {config.context:,} tokens {leaves} its KV pool no room for error"
         return ""
 
+    def host_error(self, deployment: Deployment) -> str:
+        """Says why the host would not hold the offloaded weights, or returns ""."""
+        config = self.resolve(deployment)
+        size_bytes = config.offloaded.stored_bytes * config.gpus
+        if not size_bytes or size_bytes < (free_bytes := config.tier().free_bytes):
+            return ""
+        return (
+            f"{gib(size_bytes)} of its weights must stay on a host that is taken to have "
+            f"{gib(free_bytes)}; give --host-memory if yours has more"
+        )
+
     def starts(self, deployment: Deployment) -> bool:
         """Whether the engine accepts these settings, and safely has the memory for them."""
         return not (self.refusal(deployment) or self.memory_error(deployment))
@@ -282,11 +298,20 @@ class EngineSettings:
         Of an expert model it leaves only their experts, of which a token reads few.
         """
         fixed = self.scenario.deployment
-        config = self.resolve(deployment)
-        if config.offloaded.stored_bytes or config.device.has_unified_memory:
+        if fixed.mechanisms.placement.given().keys() & OFFLOADS:
+            return None
+        # Naming the layers frees the margin of the engine's automatic fit, which may be enough.
+        whole = self.completed(with_options(deployment, gpu_layers=ALL_LAYERS, max_num_seqs=None))
+        if not self.memory_error(whole):
+            return whole
+        if self.resolve(deployment).device.has_unified_memory:
             return None
         slots = self._useful_slots(_OFFLOADED_SLOTS)
-        deployment = with_options(deployment, max_num_seqs=fixed.max_num_seqs or slots)
+        deployment = with_options(
+            deployment,
+            max_num_seqs=fixed.max_num_seqs or slots,
+            max_batched_tokens=fixed.max_batched_tokens or _OFFLOADED_PASS_TOKENS,
+        )
         layers = self.model.layers
 
         def offloading(count: int) -> Deployment:
@@ -295,11 +320,7 @@ class EngineSettings:
             return with_options(deployment, gpu_layers=layers + 1 - count)
 
         count = first_passing(lambda n: not self.memory_error(offloading(n)), 1, layers, layers)
-        if count is None:
-            return None
-        config = self.resolve(offloading(count))
-        host_holds = config.offloaded.stored_bytes * config.gpus < config.tier().free_bytes
-        return offloading(count) if host_holds else None
+        return offloading(count) if count else None
 
     def _with_adapter_slots(self, deployment: Deployment) -> Deployment:
         """Gives each LoRA adapter a slot, or fewer slots if they would crowd out the KV cache."""

@@ -122,4 +122,6 @@ def _fitted(settings: EngineSettings, deployment: Deployment, has_hits: bool) ->
         return small
     is_plain = not settings.role and deployment.ep == 1
     offloaded = is_plain and settings.with_offloaded_weights(small)
+    if offloaded and (host_error := settings.host_error(offloaded)):
+        return f"{DOES_NOT_FIT}: {host_error}"
     return offloaded if offloaded and settings.starts(offloaded) else f"{DOES_NOT_FIT}: {error}"

@@ -18,7 +18,7 @@ from ...models.hardware.devices import load_device
 from ...models.hardware.edits import Hardware
 from ...models.hardware.mig import check_not_sliced
 from ...models.scenarios.training import TRAINING_ALIASES
-from ...models.training.cluster import Cluster
+from ...models.training.cluster import Cluster, check_offload
 from ...models.training.defaults import Options, check_dtype_supported, training_job
 from ...models.training.job import Training, frameworks
 from ...models.training.stages import check_divides
@@ -55,11 +55,12 @@ class Search:
         self._devices = [nodes.device for nodes in self.node_groups]
         for device in self._devices:
             check_dtype_supported(device, values)
+            check_offload(device, values.get("offload", "none"))
         # The options of the job itself that the user fixed.
         self.fixed = {key: values[key] for key in values if key in declared_options(Training)}
         if may_offload is None:  # these three make it one job, which `memory` would size too
             may_offload = not self.fixed.keys() >= {"batch", "recompute", "zero"}
-        self._may_offload = may_offload
+        self._may_offload = may_offload and not any(d.has_unified_memory for d in self._devices)
         self._fixed_for = cache(self._fixed_options)
         self._ranker = cache(
             lambda name: Ranker(planner, self._fixed_for(name), self.node_groups[0])

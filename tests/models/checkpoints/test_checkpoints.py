@@ -6,6 +6,7 @@ import pytest
 
 import roofcast
 from roofcast import InputError
+from roofcast.models.checkpoints.catalogue import load_model
 
 CONFIG = {
     "model_type": "llama",
@@ -144,6 +145,8 @@ def test_a_gguf_header_gives_the_model(gguf_file, write, split):
     assert (answer.weights_bytes, answer.weight_dtype) == (size_bytes, "q4_k_m")
     assert (answer.parameters, answer.kv_bytes) == (values, source.kv_bytes)
     assert answer.parameters == source.parameters
+    last_part = max(path.parent.glob("tiny*.gguf"))
+    assert load_model(last_part).source == str(min(path.parent.glob("tiny*.gguf")))
 
 
 def test_a_gguf_files_kv_heads_override_its_familys_one(gguf_file):

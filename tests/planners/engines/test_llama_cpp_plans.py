@@ -58,6 +58,7 @@ def test_the_curve_prefers_gpus_that_hold_the_model():
     [
         ("deepseek-v3", {}, "q8_0 or q4_k_m"),
         ("qwen3-8b", {"weight_dtype": "int4"}, "only GGUF's types"),
+        ("qwen3-8b", {"engine_version": "b4000"}, "b6400"),
         ("qwen3-30b-a3b", {"ep": 2}, "whole layers"),
         ("qwen3-8b", {"draft_tokens": 3, "acceptance": 0.7}, "speculation"),
     ],
@@ -65,3 +66,24 @@ def test_the_curve_prefers_gpus_that_hold_the_model():
 def test_what_it_cannot_start_is_refused(model, options, message):
     with pytest.raises(roofcast.InputError, match=message):
         roofcast.plan(model, **ONE_USER | options)
+
+
+def test_a_model_that_fits_without_the_automatic_margin_offloads_nothing():
+    question = ONE_USER | {"gpu": "rtx-3060", "gpus": 1, "context": 8192, "weight_dtype": "q4_k_m"}
+    plan = roofcast.plan("qwen3-14b", **question)
+    assert "--n-gpu-layers 999 " in plan.options[0].command and not any(
+        "1,024" in w for w in plan.warnings
+    )
+    assert "out of reach" in roofcast.plan("llama-3.1-70b", **question | {"tpot": "20ms"}).message
+
+
+def test_a_host_that_is_too_small_is_named():
+    question = ONE_USER | {"gpus": 1, "weight_dtype": "q8_0"}
+    assert "--host-memory" in roofcast.plan("qwen3-235b-a22b", **question).message
+    assert roofcast.plan("qwen3-235b-a22b", **question, host_memory="256GiB").options
+
+
+def test_an_fp8_cache_has_ggmls_name():
+    (option,) = roofcast.plan("qwen3-8b", **ONE_USER, kv_dtype="fp8").options
+    assert "--cache-type-k f8_e4m3" in option.command
+    assert read_command(option.command).options["kv_dtype"] == "fp8"

@@ -128,3 +128,18 @@ def test_no_narrower_type_is_advised_where_the_engine_refuses_it():
     answer = roofcast.memory("gemma-3-12b", gpu="t4", tp=4, context=1024)
     assert answer.weight_dtype == "fp32" and answer.changes
     assert not any("weight_dtype" in change.options for change in answer.changes)
+
+
+def test_training_offloads_nothing_from_unified_memory():
+    job = {"gpu": "gb10", "seq_len": 4096}
+    plan = roofcast.train("llama-3.1-8b", **job, gpus=1, global_batch=64, host_memory="256GiB")
+    assert not plan.options and "host" not in str(plan)
+    with pytest.raises(roofcast.InputError, match="one pool"):
+        roofcast.memory("llama-3.1-8b", **job, train="full", offload="optimizer")
+
+
+def test_llama_cpp_is_advised_no_more_gpus_than_one_machine_has():
+    answer = roofcast.memory(
+        "deepseek-v3", gpu="rtx-4090", engine="llama.cpp", weight_dtype="q4_k_m", context=8192
+    )
+    assert all(c.options.get("tp", 1) * c.options.get("pp", 1) <= 8 for c in answer.changes)

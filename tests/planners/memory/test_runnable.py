@@ -56,3 +56,7 @@ def test_a_server_runs_vllm_and_unified_memory_offloads_nothing():
 def test_a_mistake_is_named(run, words, message):
     answer = run("models", *words)
     assert answer.status == 2 and message in answer.err
+
+
+def test_two_machines_need_an_engine_that_joins_them():
+    assert listed("gb10", 2)["llama-3.1-70b"]["fits"]
