@@ -1,10 +1,7 @@
 """The types in which a checkpoint stores its weights, from its `quantization_config`."""
 
-import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from fnmatch import fnmatchcase
-from itertools import combinations
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..base.dtypes import DTYPE_ALIASES, DTYPES, LAYER_ROLES, Format, Formats, Matrix, Precision
@@ -13,6 +10,7 @@ from ..base.shipped import shipped_toml
 from ..llm.architecture import Layer
 from ..llm.blocks import SINGLE_GPU
 from .config import Config, as_table
+from .module_lists import ModuleList
 
 _NAMES = shipped_toml("modules.toml")
 _USUAL_GROUP = 128  # of GPTQ and AWQ, where the config names none
@@ -20,7 +18,6 @@ _MX_GROUP = 32  # the weights that share a scale in MXFP4 and MXFP8
 # A checkpoint goes by the name of its stored type, whatever its GEMMs multiply in.
 _STORED_AS = {"nvfp4_weights": "nvfp4", "fp8_weights": "fp8"}
 _OUTPUT_MODULES = ("lm_head", "head")
-_IN_ONE_LAYER = re.compile(r"(?<!\w)layers\.(\d{1,9})\.")
 
 _LayerFormats = dict[Matrix, Format | None]
 
@@ -81,13 +78,19 @@ class _Scheme:
                     self.default = _compressed_tensors(group)
         else:
             self.default = _format(written)
+            # GPTQModel skips what an expression with a minus matches, and overrides the others.
+            for key, own in as_table(written.get("dynamic")).items():
+                expression = f"re:{key.removeprefix('-:').removeprefix('+:')}"
+                is_skipped = key.startswith("-:")
+                names = skipped if is_skipped else self._targets[_format({**written, **own})]
+                names.append(expression)
         for each in filter(None, (self.default, *self._targets)):
             if not 1 <= (each.weight_bits or DTYPES[each.dtype].bits) <= 16:
                 raise ValueError(each)
         expert_dtype = written.get("expert_dtype") or config.get("expert_dtype")
         self._experts = Format("mxfp4") if expert_dtype == "fp4" else self.default
-        self._skipped = _Modules(skipped)
-        self._listed = {each: _Modules(names) for each, names in self._targets.items()}
+        self._skipped = ModuleList(skipped)
+        self._listed = {each: ModuleList(names) for each, names in self._targets.items()}
         self._never = _NAMES["unquantised"].get(config.model_type, ())
         self._own_names = config.family.get("Modules", {})  # as a derived model's class has them
         self._output = self.default if written.get("lm_head") else None
@@ -255,56 +258,3 @@ def _grouped(dtype: str, bits: int, group: int | None, scale_bits: int) -> Forma
     if group and group > 0:
         return Format(dtype, bits + scale_bits / group)
     return Format(dtype, bits, scale_bits)
-
-
-class _Modules:
-    """A checkpoint's list of modules: names, globs or `re:` expressions.
-
-    A list may name every expert of every layer, so no look-up goes through all of it.
-    """
-
-    def __init__(self, patterns: Iterable[str]) -> None:
-        self._names: set[str] = set()
-        self._globs: dict[str | None, list[str]] = defaultdict(list)  # by the layer that they name
-        for pattern in patterns:
-            pattern = pattern.replace("language_model.", "").replace("backbone.", "model.")
-            if pattern.startswith("re:"):
-                globs = _as_globs(pattern.removeprefix("re:"))
-            elif "*" in pattern:
-                globs = [f"*.{pattern}.*"]
-            else:
-                self._names.add(pattern)
-                continue
-            for glob in globs:
-                self._globs[_layer_of(glob)].append(glob)
-
-    def has(self, modules: Sequence[str]) -> bool:
-        """Whether it covers any of these. A plain name may be any run of a module's parts."""
-        for module in modules:
-            if self._names and not self._names.isdisjoint(_runs(module)):
-                return True
-            globs = self._globs[None] + self._globs[_layer_of(module)]
-            if any(fnmatchcase(f".{module}.", glob) for glob in globs):
-                return True
-        return False
-
-
-def _layer_of(name: str) -> str | None:
-    found = _IN_ONE_LAYER.search(name)
-    return found[1] if found else None
-
-
-def _runs(module: str) -> Iterator[str]:
-    """A prediction layer's runs start at its parent, or they would be those of the first layer."""
-    words = module.split(".")
-    ends = combinations(range(len(words) + 1), 2)
-    return (".".join(words[i:j]) for i, j in ends if words[0] != "mtp" or i not in (1, 2))
-
-
-def _as_globs(expression: str) -> list[str]:
-    """A file's regular expression is never run: it is read as globs, with one set of choices."""
-    ending = "." if expression.endswith("$") else "*"
-    text = expression.replace(".*", "*").replace("\\d+", "*").replace("\\", "").strip("^$")
-    head, _, rest = text.partition("(")
-    choices, _, tail = rest.partition(")")
-    return [f"*{head}{choice}{tail}{ending}" for choice in choices.split("|")]
