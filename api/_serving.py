@@ -327,6 +327,7 @@ def simulate(
 
     MODEL may be a scenario file or example:NAME, which the options override.
     """
+    from roofcast.planners.engines.launch import start_warnings
     from roofcast.sim.metrics.summary import run_scenario
 
     if path := scenario_path(model):
@@ -348,6 +349,8 @@ def simulate(
             from roofcast.planners.analysis.sensitivity import serving_sensitivity
 
             run = serving_sensitivity(run, scenario, prices, progress)
+    config = resolve(load_model(scenario.model), scenario.deployment)
+    run = replace(run, warnings=[*run.warnings, *start_warnings(config, scenario.deployment)])
     for file, table in ((per_request, run.per_request), (over_time, run.over_time)):
         if file:
             write_text(file, table().to_csv(index=False, lineterminator="\n"))
@@ -374,12 +377,15 @@ def estimate(
 ) -> "roofcast._types.Estimate":
     """The prefill and decode times of one static batch, operator by operator, with no queueing."""
     from roofcast.estimators.serving.point import estimate_point
+    from roofcast.planners.engines.launch import start_warnings
 
     deployment = build(Deployment, parse_options({**options, "gpu": gpu}))
-    return estimate_point(
-        resolve(load_model(model), deployment),
+    config = resolve(load_model(model), deployment)
+    answer = estimate_point(
+        config,
         load_calibration(calibration),
         batch=int(batch),
         input_tokens=int(input_tokens),
         output_tokens=None if output_tokens is None else int(output_tokens),
     )
+    return replace(answer, warnings=[*answer.warnings, *start_warnings(config, deployment)])

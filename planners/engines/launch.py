@@ -69,6 +69,15 @@ def launch_refusal(
     return next((row.text.format_map(replica) for row in refusals if row.holds(replica)), "")
 
 
+def start_warnings(config: EngineConfig, deployment: Deployment) -> list[str]:
+    """Warn if the engine itself refuses a replica that is sized or timed all the same.
+
+    The refusals that speak of "a plan" are only roofcast's own limits on what it prints.
+    """
+    refusal = launch_refusal(config, deployment) if config.engine.name in _REPLICAS else ""
+    return [f"This would not start: {refusal}."] if refusal and "a plan" not in refusal else []
+
+
 @cache
 def _refusing_rows(engine: str, version: str) -> tuple[list[Row], list[Row]]:
     """Return the settings that a job may need and this release lacks, and its refusals."""

@@ -1,6 +1,7 @@
 """An inference job's peak memory, from the model in `estimators/memory/kv_pool.py`."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 from ...estimators.intervals import Spread
@@ -25,6 +26,7 @@ from ...models.serving.engines import ENGINE_OPTIONS, EngineSpec, SchedulerConfi
 from ...models.serving.placement import OFFLOADS
 from ...models.serving.resolve import resolve
 from ...models.traffic.contents import served_for
+from ..engines.launch import start_warnings
 from .model import USUAL_CONTEXT, Ladder, MemoryModel, PeakMemory, Query, with_overhead
 
 _CHUNK_TOKENS = 8192  # with no engine, a decoder is taken to run long prompts in such chunks
@@ -96,12 +98,19 @@ class InferenceMemory(MemoryModel):
             self.engine = asked.engine
             self.is_measured = asked.engine.name == "vllm"
             self._server = startup.with_startable_limit(asked, calibration)
-            self.warnings = startup.limit_warnings(asked, self._server)
             pool = kv_pool(self._server, calibration)
             min_bytes = startup.state_blocks_bytes(asked, pool) if asked.given_num_seqs else 0
             self._pool = pool._replace(min_bytes=min_bytes)
         self._overhead = MemoryOverhead(calibration)
         self._memory = engine_memory(self._server, calibration)
+
+    @cached_property
+    def _start_warnings(self) -> list[str]:
+        deployment = build(Deployment, self.query.options)
+        return start_warnings(self._asked, deployment) if self._pool else []
+
+    def warnings(self) -> list[str]:
+        return self._start_warnings + startup.limit_warnings(self._asked, self._server)
 
     def _rank_batch(self, batch: int) -> int:
         """The sequences of the fullest data-parallel attention group."""
@@ -163,13 +172,13 @@ class InferenceMemory(MemoryModel):
             "kv_bytes": round(self._cache_bytes * config.kv_gpu_share),
             "offloaded_bytes": self._offloaded_bytes,
         }
-        if self._pool and not config.architecture.is_decoder:  # it keeps no cache, and queues
-            fields["engine_starts"] = not startup.startup_error(self._asked, self.query.calibration)
-        elif pool := self._pool:
+        if self._pool:
+            error = startup.startup_error(self._asked, self.query.calibration)
+            fields["engine_starts"] = not (error or self._start_warnings)
+        if (pool := self._pool) and config.architecture.is_decoder:  # An encoder keeps no cache.
             fields |= {
                 "kv_pool_bytes": max(0, pool.size_bytes + pool.state_pool_bytes),
                 "kv_pool_tokens": logged_tokens(config, pool),
-                "engine_starts": not startup.startup_error(self._asked, self.query.calibration),
                 "max_concurrency": pool.sequences(self.context) * config.parallel.attention_dp,
             }
         return fields

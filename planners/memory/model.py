@@ -74,7 +74,6 @@ class MemoryModel(ABC):
     weight_dtype: str
     is_measured = False  # runs like this one stand behind its interval
     engine: EngineSpec | None = None  # the engine whose pool is part of the answer
-    warnings: Sequence[str] = ()
     context_multiple = 1  # the job's context must be a multiple of this
     omissions: Sequence[str] = ()  # what the job assumes and its framework has no setting for
     savers: Options = MappingProxyType({})  # unused options that save memory at a cost in time only
@@ -94,6 +93,10 @@ class MemoryModel(ABC):
     @abstractmethod
     def _offloaded(self, node_gpus: int) -> dict[str, float]:
         """The bytes that a node with this many of the job's GPUs holds in each tier."""
+
+    def warnings(self) -> list[str]:
+        """What the user should know of this job, beside its sizes."""
+        return []
 
     @property
     def peak(self) -> PeakMemory:

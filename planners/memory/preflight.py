@@ -147,7 +147,7 @@ def preflight(model: Architecture, options: Options, calibration: Calibration) -
     fields = peak_fields(job.peak, device) | job.result_fields()
     if job.shortages:
         fields |= {"verdict": DOES_NOT_FIT, "fits": False}
-    warnings = [*model.caveats, *warnings, *job.warnings]
+    warnings = [*model.caveats, *warnings, *job.warnings()]
     if model.context and job.context > model.context:
         warnings.append(f"{job.context:,} tokens exceed the model's context of {model.context:,}.")
     if device:

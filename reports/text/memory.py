@@ -81,7 +81,10 @@ def _verdict(memory: Memory) -> Iterator[str]:
     else:
         yield f"{memory.verdict.capitalize()} on {memory.gpu}, which has {capacity}. {needs}"
     if memory.kv_pool_tokens is not None:
-        yield f"The engine's KV pool holds {memory.kv_pool_tokens:,} tokens:"
+        # An engine may count the room that a request takes while its prompt runs, which is more.
+        is_understated = (memory.max_concurrency or 0) * memory.context > 2 * memory.kv_pool_tokens
+        counted = " by its own count, and more once prompts have run" * is_understated
+        yield f"The engine's KV pool holds {memory.kv_pool_tokens:,} tokens{counted}:"
         # If the job fits only with a lower limit on sequences, a warning names that limit.
         if memory.engine_starts or memory.fits:
             yield f"{plural(memory.max_concurrency or 0, 'such sequence')} at once."

@@ -293,3 +293,14 @@ def test_a_shorter_context_is_suggested_only_if_it_is_of_use(batch, is_suggested
     answer = roofcast.memory("llama-3.1-8b", gpu="l4", batch=batch, context=8192)
     assert answer.max_context and answer.changes
     assert any("context" in change.options for change in answer.changes) == is_suggested
+
+
+def test_what_the_engine_refuses_is_sized_and_timed_with_a_warning():
+    refused = {"gpu": "t4", "kv_dtype": "fp8"}
+    lengths = {"input_tokens": 100, "output_tokens": 10}
+    sized = roofcast.memory("qwen3-0.6b", **refused)
+    timed = roofcast.estimate("qwen3-0.6b", **refused, **lengths)
+    run = roofcast.simulate("qwen3-0.6b", **refused, **lengths, rate=1, requests=20)
+    assert sized.engine_starts is False
+    assert all("would not start" in each.warnings[-1] for each in (sized, timed, run))
+    assert not roofcast.memory("qwen3-0.6b", gpu="t4").warnings
