@@ -28,8 +28,6 @@ STORE = ROOT / "build" / "held_out"
 # For each run of plans: the confidence, and how many runs of the deployment `calibrate` sees first.
 PLANS = {"50": (50, 0), "75": (75, 0), "90": (90, 0), "calibrated": (90, 3)}
 OWN_RUNS = 3
-# This plan is refused for want of its model.
-OUT_OF_SCOPE = {("sgl-cookbook", "392")}
 _LAYOUT = ("pp", "replicas", "attention_dp", "prefill_tp", "prefill_replicas", "draft_tokens")
 _FIGURES = ("tpot_ms", "output_tokens_per_s", "ttft_ms")
 
@@ -51,8 +49,7 @@ def plan_spends(shared: Path, confidence: int, own_runs: int) -> list[float]:
         options.append("--no-savings")
         for case, spend in decisions.spends(ROOFCAST, rows, [shared / "models"], own_runs, options):
             print(f"{case['source']:18} {case['id']:>5} {spend:6.2f}", flush=True)
-            if (case["source"], case["id"]) not in OUT_OF_SCOPE:
-                spends.append(spend)
+            spends.append(spend)
     return spends
 
 
