@@ -23,7 +23,7 @@ from ..memory.startup import limit_warnings, with_startable_limit
 from .confidence import STEP, ServingConfidence
 from .constants import ServingConstants, serving_constants
 from .pricing import EnginePricer
-from .step import images_host_s, padded_tokens, step_classes
+from .step import StepCosts, images_host_s, padded_tokens, step_classes
 from .step_time import (
     FrontEndWork,
     StepClasses,
@@ -174,6 +174,8 @@ def estimate_point(
     whole_s = prefill.time_s + decode_steps * decode.time_s
     floor_s = prefill.floor_s + decode_steps * decode.floor_s
     arrival = FrontEndWork(1, input_tokens, streams=batch - 1, burst=batch - 1)  # of the last
+    if model.pooling:
+        arrival = StepCosts(config, calibration).outside_steps(arrival)
     waiting_s = front_end_s(constants.overheads, arrival) + batch * images_host_s(config)
     ttft_ms = 1e3 * float(prefill.time_s + waiting_s)
     active_share = (prefill.active_energy + decode_steps * decode.active_energy) / whole_s

@@ -38,6 +38,7 @@ from .tables import MIN_TOKENS_TO_SPLIT, SIZES, StepTables, interpolate
 PS_PER_S = 10**12
 UNLIMITED = 2**62  # A count of steps or tokens that is never reached.
 _L2_SAVING = 0.5  # A KV block that was just read is assumed to come from L2, at twice the speed.
+_LONE_PROMPT_SIZES = 64  # A lone prompt's wait for the tokeniser is interpolated between so many.
 
 # The prompt chunks of a step. On the busiest data-parallel rank: their number, their tokens and
 # their attention in picoseconds. Then over all ranks: their tokens, and how many end a prompt.
@@ -101,7 +102,8 @@ def streamed_per_decode(config: EngineConfig) -> float:
 def tokenised_per_token(config: EngineConfig) -> float:
     """Return the tokens that one front end must tokenise in a step, for each of its prompt tokens.
 
-    That limits only a pooling model, which may be quicker than its tokeniser.
+    That limits only a pooling model, which may be quicker than its tokeniser. vLLM gives such a
+    model one thread to tokenise on: see `renderer_num_workers` in its `ModelConfig`.
     """
     return streamed_per_decode(config) if config.architecture.pooling else 0
 
@@ -137,11 +139,12 @@ def step_classes(
     shared = np.outer(np.array(traits), np.ones_like(tokens))
     pieces = np.where(is_eager, 0.0, np.take(graph_pieces(config), prompts > 0))
     streamed = decodes * streamed_per_decode(config)
+    tokenised = tokens * (prompts > 0) * tokenised_per_token(config)
     eager = is_eager.astype(float)
     if images is not None:
         parts = parts + images
         eager = np.maximum(eager, images[:, LAUNCHES] / np.maximum(parts[:, LAUNCHES], 1))
-    return StepClasses(parts, decodes + prompts, eager, pieces, streamed, *shared)
+    return StepClasses(parts, decodes + prompts, eager, pieces, streamed, tokenised, *shared)
 
 
 def _forward_lookup(by_tokens: Polyline, graphs: Graphs, pass_tokens: int) -> Lookup:
@@ -311,7 +314,34 @@ class StepCosts:
     def front_end_s(self, work: FrontEndWork) -> FloatOrArray:
         """Return a request's seconds outside the engine's loop: HTTP, tokenising and streaming."""
         images_s = images_host_s(self.config) * work.requests
-        return (front_end_s(self.overheads, work) + images_s) * (not self.config.offline)
+        own_s = front_end_s(self.overheads, self.outside_steps(work))
+        return (own_s + images_s) * (not self.config.offline)
+
+    def outside_steps(self, work: FrontEndWork) -> FrontEndWork:
+        """Return the part of the front end's work whose time no step includes.
+
+        A pooling model streams nothing, and its steps wait for the tokeniser. So they hold the wait
+        for other requests, and some of a request's own tokenising, which must count only once. A
+        step waits less after a hit in a prefix cache, so with such a cache all of that stays here.
+        """
+        if not self._prompt_token_ps:
+            return work
+        tokens = work.prompt_tokens
+        if not self.config.mechanisms.cache.prefix_caching:
+            tokens = np.maximum(tokens - np.interp(tokens, *self._awaited_tokens), 0)
+        return FrontEndWork(work.requests, tokens)
+
+    @cached_property
+    def _awaited_tokens(self) -> tuple[Floats, Floats]:
+        """Some lengths of a lone prompt, and for how many tokens' tokenising its step waits."""
+        sizes = np.unique(np.geomspace(1, self.config.context, _LONE_PROMPT_SIZES).round())
+        attention_ps = self._ps(interpolate(self.tables.prefill.base, sizes))
+        none, one = np.zeros_like(sizes), np.ones_like(sizes)
+        steps = self.steps(
+            StepBatches(none, none, one, sizes, attention_ps, sizes, one, none, none, none, none)
+        )
+        waiting_s = self.time(steps).total_s - self.time(steps._replace(tokenised=none)).total_s
+        return sizes, waiting_s / (self.overheads.prompt_token_s * host_factor(self.overheads))
 
     def prefill_attention_ps(self, tokens: int, prefix: int) -> int:
         """Return the time of attention for `tokens` of a prompt, after `prefix` cached ones."""
@@ -481,11 +511,6 @@ class StepCosts:
             images *= np.minimum(encoded, 1)[:, None]
 
         steps = step_classes(self.config, parts, tokens, decodes, prompts, images)
-        if self._prompt_token_ps:  # Tokenising counts as the streaming that would take as long.
-            as_streamed = (
-                self._prompt_token_ps / max(self._token_ps, 1) * streamed_per_decode(self.config)
-            )
-            steps = steps._replace(streamed=batches.prompt_tokens * as_streamed)
         if not (streaming := self.streaming):
             return steps
         moved = batches.transit_bytes, batches.tier_weights_bytes, batches.tier_cache_bytes

@@ -22,6 +22,7 @@ class StepClasses(NamedTuple):
     eager: Floats  # It is 1 where the host launches each kernel, for want of a CUDA graph.
     pieces: Floats  # The layers that the host launches one by one, under a piecewise graph.
     streamed: Floats  # The output tokens that the step gives the HTTP front end to stream.
+    tokenised: Floats  # The prompt tokens that the front end must tokenise to keep up with it.
     overlapped: Floats  # It is 1 where the host prepares a step while the one before it runs.
     broadcasts: Floats  # It is 1 where other ranks must be told of the step.
     drafts: Floats  # The passes of a speculative draft.
@@ -113,8 +114,9 @@ def with_waits(steps: StepClasses, overheads: EngineOverheads, gpu_s: Floats) ->
     launching_s = steps.eager * steps.parts[..., LAUNCHES] * overheads.eager_kernel_s
     launching_s += steps.pieces * overheads.piece_s
     beside_s = beside_s + launching_s * host_factor(overheads)
-    streaming_s = steps.streamed * overheads.token_s * host_factor(overheads)
-    idle_s = between_s + np.maximum(np.maximum(beside_s, streaming_s) - busy_s, 0)
+    serving_s = steps.streamed * overheads.token_s + steps.tokenised * overheads.prompt_token_s
+    serving_s = serving_s * host_factor(overheads)
+    idle_s = between_s + np.maximum(np.maximum(beside_s, serving_s) - busy_s, 0)
 
     # Prefetching hides transfers behind the step, but work inside a tier is not hidden.
     transit_s = steps.transit_s * overheads.transit * overheads.overall

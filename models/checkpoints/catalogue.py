@@ -10,9 +10,16 @@ from ..base.errors import InputError, error_context, nearest
 from ..base.shipped import shipped_toml
 from ..files import StrPath, change_stamp, check_not_an_output, read_json, resolve_path
 from ..llm.architecture import Architecture
-from .config import has_family
+from .config import has_family, whole_number
 from .hf_reader import read_config
-from .hub import HUB_ID, QUANTISATION_FILE, download_config, fetch_header
+from .hub import (
+    BESIDE_CONFIG,
+    HUB_ID,
+    QUANTISATION_FILE,
+    SENTENCE_FILE,
+    download_config,
+    fetch_header,
+)
 from .safetensors import at_stored_size, read_safetensors
 from .tensors import weights_only
 
@@ -81,7 +88,7 @@ def _shipped(name: str) -> Architecture | None:
 def _stamps(file: Path) -> tuple[tuple[int, ...], ...]:
     """A cache key that changes with the file, or with another one of the same checkpoint."""
     try:
-        beside = [file.with_name(name) for name in ("config.json", QUANTISATION_FILE)]
+        beside = [file.with_name(name) for name in ("config.json", *BESIDE_CONFIG)]
         beside += sorted(file.parent.glob("*.safetensors*"))
     except (OSError, ValueError):
         return ()
@@ -126,10 +133,25 @@ def _read_config_file(config: Path, name: str, source: str) -> Architecture:
     # A Hub model's config lies deep in a cache, so an error names the id instead.
     with error_context(name if name == source else config):
         if has_family(document):
-            return read_config(document, name, source)
-        from .derived.reader import derive_model
+            model = read_config(document, name, source)
+        else:
+            from .derived.reader import derive_model
 
-        return derive_model(document, name, source)
+            model = derive_model(document, name, source)
+    return _with_sentence_limit(model, config.with_name(SENTENCE_FILE))
+
+
+def _with_sentence_limit(model: Architecture, file: Path) -> Architecture:
+    """The model with the context that vLLM takes from a Sentence Transformers checkpoint."""
+    if not file.is_file() or (stated := read_json(file).get("max_seq_length")) is None:
+        return model
+    with error_context(file):
+        limit = whole_number("max_seq_length", stated)
+    # Other engines ignore the file, and vLLM follows it even past the model's positions. So a
+    # command states the context.
+    checkpoint = model.checkpoint._replace(has_plain_context=False, has_length_limit=True)
+    context = min(filter(None, (limit, model.context)), default=None)
+    return replace(model, context=context, checkpoint=checkpoint)
 
 
 @lru_cache(maxsize=256)

@@ -126,8 +126,12 @@ class Config:
 
     @property
     def is_decoder(self) -> bool:
-        """Whether the model is decoder-only."""
-        return "Encoder" not in self.family
+        """Whether the model is decoder-only. A config can make an encoder of a decoder's family."""
+        # Gemma 4 gives the second key as "vision", which leaves its text causal.
+        is_bidirectional = (
+            self.get("is_causal") is False or self.get("use_bidirectional_attention") is True
+        )
+        return not (is_bidirectional or "Encoder" in self.family)
 
     def optional(self, key: str, largest: int = _MAX_DIMENSION, default: int = 0) -> int:
         """A size that may be 0, or `default` where the config has none."""

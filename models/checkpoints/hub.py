@@ -12,6 +12,8 @@ from .safetensors import INDEX_FILE, SINGLE_FILE, header_tensor
 from .tensors import Tensor
 
 QUANTISATION_FILE = "hf_quant_config.json"  # where NVIDIA's ModelOpt describes a checkpoint
+SENTENCE_FILE = "sentence_bert_config.json"  # where Sentence Transformers limits a text's length
+BESIDE_CONFIG = (QUANTISATION_FILE, SENTENCE_FILE)
 HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>\w[\w./-]*))?")
 
 
@@ -28,8 +30,9 @@ def download_config(repository: str, revision: str | None, similar_names: str) -
         config = Path(download("config.json"))
     except Exception as error:  # the Hub's client and its transport share no base class
         raise InputError(_explained(error, repository, revision, similar_names)) from None
-    with suppress(errors.EntryNotFoundError, OSError):  # most repositories have none
-        download(QUANTISATION_FILE)  # it lands beside the config
+    for name in BESIDE_CONFIG:
+        with suppress(errors.EntryNotFoundError, OSError):  # most repositories have none
+            download(name)
     with suppress(Exception):  # without it, the config gives the size
         download(INDEX_FILE)
     return config

@@ -85,7 +85,7 @@ def read_towers(config: Config, document: Mapping[str, Any]) -> dict[str, Tower 
         towers["vision tower"] = _image_tower(name, {"text": config.hidden} | top | vision)
     if document.get("audio_config"):
         towers["audio tower"] = None
-    if not config.is_decoder:
+    if "Encoder" in config.family:
         classes = config.items("architectures") or [config.family["Encoder"]]
         towers["head"] = _head(str(classes[0]).removeprefix("XLM"), config)
     elif pooling_task(config) in ("rerank", "classify"):

@@ -38,6 +38,7 @@ class Checkpoint(NamedTuple):
     rope_type: str = ""  # empty where the rotary positions are not scaled
     rope_theta: float | None = None
     has_plain_context: bool = False  # left alone, every engine serves the model's own context
+    has_length_limit: bool = False  # a file beside the config limits it, whatever its rotary scale
 
 
 def count_blocks(layers: Iterable[Layer]) -> CountedBlocks:

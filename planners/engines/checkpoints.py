@@ -94,7 +94,7 @@ def longest_context(model: Architecture) -> int | None:
     """Return the most tokens that an engine can serve the model with, by YaRN if it takes that."""
     checkpoint = model.checkpoint
     takes_yarn = model.model_type in _YARN_TYPES and checkpoint.rope_theta
-    if model.context and takes_yarn and not checkpoint.rope_type:
+    if model.context and takes_yarn and not (checkpoint.rope_type or checkpoint.has_length_limit):
         return _MOST_YARN_FACTOR * _trained_context(model.context)
     return model.context
 

@@ -106,10 +106,14 @@ class _Machine(NamedTuple):
         return converted if model.precision.quantised else [stored, *converted]
 
     def _layouts(self, model: Architecture) -> Iterator[Options]:
-        """Yield the ways to use all the GPUs, the quickest for one user first."""
+        """Yield the ways to use all the GPUs, the quickest for one user first.
+
+        An encoder runs in no pipeline, so it leaves idle the GPUs that it cannot be split over.
+        """
         widths = [1] if loads_gguf(self.engine) else divisors(self.gpus)
+        most_stages = model.layers if model.is_decoder else 1
         for tp in sorted(filter(model.splits_over, widths), reverse=True):
-            layout = {"tp": tp, "pp": min(self.gpus // tp, model.layers)}
+            layout = {"tp": tp, "pp": min(self.gpus // tp, most_stages)}
             yield layout
             if 1 < tp <= model.experts:
                 yield layout | {"ep": tp}

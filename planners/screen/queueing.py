@@ -197,6 +197,8 @@ class QueueingModel:
             chunk_tokens=chunk,
             prefix=(tokens - chunk) / 2,
             prompts=1 / chunks,
+            # The front end's time has the tokenising: see `StepCosts.outside_steps`.
+            is_tokenised=not self.steps.config.mechanisms.cache.prefix_caching,
         )
         return np.asarray(chunks * step_s + self.steps.front_end_s(rows, tokens))
 

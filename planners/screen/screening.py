@@ -16,6 +16,7 @@ from ...models.base.units import duration
 from ...models.scenarios.serving import TARGET_NAMES
 from ...models.serving.deployment import Deployment
 from ...models.serving.engines import SchedulerConfig
+from ...sim.serving.design_point import HOST_BOUND
 from ...sim.serving.fluid import cacheable_tokens
 from ..space.candidates import Candidate, Pool
 from ..space.engine_settings import EngineSettings
@@ -90,7 +91,8 @@ class Screen:
         workload = settings.workload
         deployment = settings.scenario.deployment
         cache = deployment.mechanisms.cache
-        cached = cacheable_tokens(workload) * (cache.prefix_caching is not False)
+        has_cache = cache.prefix_caching is not False and settings.model.is_decoder
+        cached = cacheable_tokens(workload) * has_cache
         self._has_hits = bool(cached.sum() > _NOTABLE_HIT_RATE * workload.input_tokens.sum())
         # The counts play no part in what a replica is, so they are left out of what is priced.
         deployment = replace(deployment, replicas=1, spare=0)
@@ -255,7 +257,10 @@ class Screen:
             costs = StepCosts(config, settings.calibration, None, typical.tables)
             step = costs.breakdown(decodes, round(request.decode_context), prompt)
             confidence = ServingConfidence(config, settings.calibration)
-            found[name] = confidence.design_point([confidence.sensitivity(STEP, step)], chance)
+            # A pooling model must allow for the same slow host on every GPU.
+            side = HOST_BOUND if config.architecture.pooling and chance > 0.5 else None
+            slopes = confidence.sensitivity(STEP, step, side)
+            found[name] = confidence.design_point([slopes], chance)
         return [found[replica.layout.offer.name] for replica in replicas]
 
     def _with_host_cache(self, pool: Pool) -> list[Candidate]:

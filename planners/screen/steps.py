@@ -117,12 +117,14 @@ class StepArrays:
         prompts: FloatOrArray = 0,
         busy_ranks: FloatOrArray = 1,
         graph_tokens: FloatOrArray = 0,
+        is_tokenised: bool = False,
     ) -> Floats:
         """Returns the time of a step in which all ranks share `decodes` sequences of `context`.
 
         Each of `busy_ranks` also computes `prompt_tokens`, in chunks of at most `chunk_tokens` that
         follow `prefix` cached tokens. Those tokens amount to so many whole `prompts`, whose images
-        it encodes. The decode graphs reach at least `graph_tokens`.
+        it encodes. The decode graphs reach at least `graph_tokens`. A pooling model's step waits
+        for the tokeniser, unless its prompt `is_tokenised` already.
         """
         ranks = self.ranks[rows]
         query_len = self.config.decode_query_len
@@ -163,7 +165,7 @@ class StepArrays:
         if has_images:
             image_launches = np.minimum(prompts, 1) * self._image_launches[rows]
             launching_s = launching_s + image_launches * overheads.eager_kernel_s
-        if self.config.architecture.pooling:
+        if self.config.architecture.pooling and not is_tokenised:
             streaming_s = prompt_tokens * self._tokenised[rows] * overheads.prompt_token_s
         factor = host_factor(overheads)
         busy_s = np.maximum(

@@ -252,11 +252,12 @@ class EngineSettings:
         return not (self.refusal(deployment) or self.memory_error(deployment))
 
     def with_longest_context(self, deployment: Deployment) -> Deployment:
-        """Raises the context to the model's own, or to as much as the KV cache safely holds."""
+        """Raises the context to the model's own, or to as much as safely starts."""
         longest = self.model.context or 0
-        # Without chunked prefill, the token budget would have to grow with the context.
-        is_chunked = self.resolve(deployment).engine.chunked
-        if self.scenario.deployment.context or longest <= self.context or not is_chunked:
+        # Without chunked prefill, the token budget would have to grow with the context. That takes
+        # room from a KV cache, but an encoder has none.
+        is_free = self.resolve(deployment).engine.chunked or not self.model.is_decoder
+        if self.scenario.deployment.context or longest <= self.context or not is_free:
             return deployment
 
         def is_too_long(steps: int) -> bool:

@@ -22,7 +22,7 @@ from ...estimators.intervals import Certainty, least_certain
 from ...estimators.serving.confidence import STEP, Sensitivity, ServingConfidence
 from ...estimators.serving.constants import NAMES
 from ...estimators.serving.step import StepCosts
-from ...estimators.serving.step_time import TimeBreakdown
+from ...estimators.serving.step_time import FrontEndWork, TimeBreakdown
 from ...models.base.ops import Floats
 from ...models.records.calibration import Calibration
 from ...models.scenarios.serving import Scenario, Targets
@@ -46,6 +46,7 @@ from .run import Run
 from .steady import MAX_REQUESTS_TO_WARM, USES_TO_WARM
 
 _SLOW_HOST = 1.0 * (np.array(NAMES) == "host")  # This deviation makes the host e times slower.
+HOST_BOUND = 5 * _SLOW_HOST  # This one leaves the host to set a step's time; its opposite, the GPU.
 _ALIKE = 1.02  # Times or rates within this factor are not told apart.
 _SAMPLED_REQUESTS = 4000
 _ANY_CONTEXT = 2**62
@@ -112,6 +113,12 @@ class _PoolReliability:
         self.confidence = ServingConfidence(pool.config, whole.calibration)
 
     def design_at(self, chance: float) -> Design:
+        if chance > 0.5 and self._middle.config.architecture.pooling:
+            # No measurement set its scale, so each way to fail gets the whole of it. Otherwise a
+            # GPU that is quick enough to wait for its host would be given a slower host for that.
+            times = self._deciding_times(self._middle)
+            sides = (self._slopes(times, side) for side in (HOST_BOUND, -HOST_BOUND))
+            return self._hardest([self.moved(states, chance) for states in sides])
         design = self.moved(self._middle_states[0], chance)
         again = self.moved(self.limit_states(design), chance)
         if chance < 0.5:
@@ -139,7 +146,11 @@ class _PoolReliability:
 
     def lone_prefill_s(self, pool: Design) -> float:
         prompt = self._lengths().tail_prompt
-        return total_s(pool.costs, prompt, lone_prefill(pool.config, prompt))
+        steps_s = total_s(pool.costs, prompt, lone_prefill(pool.config, prompt))
+        if not pool.config.architecture.pooling:
+            return steps_s
+        # The front end may take most of a pooling model's time.
+        return steps_s + float(pool.costs.front_end_s(FrontEndWork(1, prompt.prefill_tokens)))
 
     @cached_property
     def _middle_states(self) -> tuple[list[Sensitivity], Sensitivity]:

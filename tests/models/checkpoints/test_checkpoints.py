@@ -193,6 +193,7 @@ def test_a_hub_id_fetches_only_small_files_and_a_gated_one_is_explained(monkeypa
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     assert roofcast.memory("org/open").model == "org/open"
-    assert asked == ["config.json", "hf_quant_config.json", "model.safetensors.index.json"]
+    beside = ["hf_quant_config.json", "sentence_bert_config.json", "model.safetensors.index.json"]
+    assert asked == ["config.json", *beside]
     with pytest.raises(InputError, match=r"org/gated is a gated model.*hf auth login"):
         roofcast.memory("org/gated")

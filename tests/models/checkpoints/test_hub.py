@@ -21,6 +21,8 @@ def hub(monkeypatch, write, sample_text):
             raise errors.RepositoryNotFoundError("401", response=response)
         if revision not in (None, "refs/pr/2"):
             raise errors.RevisionNotFoundError("404", response=response)
+        if (repository, name) == ("org/sentences", "sentence_bert_config.json"):
+            return write(f"{revision}/{name}", {"max_seq_length": 256, "do_lower_case": False})
         if name != "config.json":
             raise FileNotFoundError(name)
         return write(f"{revision}/{name}", config | {"num_hidden_layers": 2 if revision else 3})
@@ -36,6 +38,10 @@ def test_an_id_may_name_a_revision(hub):
         "refs/pr/2",
         None,
     )
+
+
+def test_sentence_transformers_limit_is_fetched(hub):
+    assert load_model("org/plain").context > load_model("org/sentences").context == 256
 
 
 @pytest.mark.parametrize(

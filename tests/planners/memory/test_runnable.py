@@ -5,6 +5,10 @@ from functools import cache
 import pytest
 
 import roofcast
+from roofcast.models.checkpoints.catalogue import load_model
+from roofcast.models.hardware.devices import load_device
+from roofcast.models.records.calibration import load_calibration
+from roofcast.planners.memory.runnable import runs_on
 
 
 @cache
@@ -43,6 +47,14 @@ def test_a_server_runs_vllm_and_unified_memory_offloads_nothing():
     assert {entry["engine"] for entry in listed("l40s", 2).values()} == {"vllm"}
     assert listed("l40s", 2)["llama-3.1-70b"]["weight_dtype"] == "fp8"
     assert not any(entry["offloaded"] for entry in listed("m4-max").values())
+
+
+def test_an_encoder_leaves_gpus_idle_rather_than_run_in_a_pipeline():
+    [run] = runs_on([load_model("bert-base")], load_device("h100"), 8, None, load_calibration())
+    assert run["fits"] and (run["options"]["tp"], run["options"]["pp"]) == (
+        4,
+        1,
+    )  # It has 12 heads.
 
 
 @pytest.mark.parametrize(

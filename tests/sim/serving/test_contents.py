@@ -219,6 +219,103 @@ def test_a_pooling_model_is_planned_against_its_latency(encoder, task, serves, e
     assert f"--endpoint {endpoint}" in best.bench_command
 
 
+@pytest.fixture
+def long_encoder(write):
+    shape = SHAPE | {"hidden_size": 1024, "num_attention_heads": 16, "intermediate_size": 4096}
+    shape |= {"num_hidden_layers": 24, "max_position_embeddings": 8192}
+    return write(
+        "long/config.json", {"model_type": "bert", "architectures": ["BertModel"], **shape}
+    )
+
+
+@pytest.mark.parametrize("gpu", ["h100", "t4"])  # The tokeniser binds the one, the GPU the other.
+@pytest.mark.parametrize("batch", [1, 32])
+def test_an_encoders_estimate_agrees_with_its_simulation(encoder, gpu, batch):
+    question = {"gpu": gpu, "input_tokens": 512}
+    point = roofcast.estimate(encoder, batch=batch, **question)
+    loop = roofcast.simulate(encoder, concurrency=batch, requests=600, **question)
+    assert point.ttft_ms == pytest.approx(loop.ttft_ms["mean"], rel=0.15)
+    if batch > 1:
+        assert point.input_tokens_per_s == pytest.approx(loop.input_tokens_per_s, rel=0.15)
+        assert (point.bound_by == "host") == (gpu == "h100")
+
+
+def test_a_lone_prompt_is_tokenised_once(long_encoder):
+    question = {"model": long_encoder, "gpu": "b200", "input_tokens": 4000}
+    overheads = design_and_workload(**question, requests=1)[0].costs.overheads
+    point = roofcast.estimate(**question)
+    kernels_ms = sum(each.time_ms for each in point.operators if each.name != "host")
+    host_s = overheads.request_s + 4000 * overheads.prompt_token_s + overheads.step_s
+    assert point.bound_by == "host"
+    assert point.ttft_ms == pytest.approx(1e3 * host_s + kernels_ms, rel=0.1)
+
+
+def test_a_quicker_gpu_is_never_later_at_its_design_point(long_encoder):
+    question = {"input_tokens": 4000, "rate": 0.01, "requests": 9, "ttft": "60ms", "confidence": 90}
+    times_ms = [
+        roofcast.simulate(long_encoder, gpu=gpu, **question).ttft_ms["p50"]
+        for gpu in ("b200", "h100", "a100-sxm-80gb", "l40s", "l4")
+    ]
+    assert times_ms == sorted(times_ms)
+    plan = roofcast.plan(
+        long_encoder, gpu=["b200", "a100-sxm-80gb"], input_tokens=4000, rate=2, ttft="30ms"
+    )
+    assert plan.out_of_reach[0].gpu == "b200"
+
+
+def test_a_plan_keeps_an_encoders_context_and_caches_no_prefix(long_encoder):
+    question = {"gpu": "l4", "input_tokens": 400, "rate": 5, "ttft": "2s", "savings": False}
+    best = roofcast.plan(long_encoder, shared_prefix_tokens=300, **question).options[0]
+    assert best.context == 8192 and "--max-model-len" not in best.command
+    assert (
+        roofcast.plan(long_encoder, max_batched_tokens=3072, **question).options[0].context == 3072
+    )
+
+
+def test_no_plan_puts_an_encoder_in_a_pipeline(encoder):
+    plan = roofcast.plan(encoder, gpu="h100", input_tokens=400, rate=1, ttft="2s", pp=2, tp=1)
+    assert not plan.options and "no pipeline parallelism for encoders" in str(plan)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "keys", "is_encoder"),
+    [
+        ("gemma3_text", {"use_bidirectional_attention": True}, True),
+        ("gemma3_text", {"use_bidirectional_attention": False}, False),
+        ("qwen2", {"is_causal": False}, True),
+    ],
+)
+def test_a_config_can_make_an_encoder_of_a_decoder(write, model_type, keys, is_encoder):
+    causal = SHAPE | {"model_type": model_type, "architectures": ["TextModel"]}
+    causal |= {"num_key_value_heads": 4}
+    path = write("model/config.json", causal | keys)
+    traffic = {"input_tokens": 500, "shared_prefix_tokens": 400, "rate": 5, "requests": 30}
+    answer = roofcast.simulate(path, gpu="l4", **traffic)
+    assert (answer.kv_pool_tokens == 0) == (not answer.prefix_hit_rate) == is_encoder
+    assert load_model(path).parameters == load_model(write("causal/config.json", causal)).parameters
+
+
+@pytest.mark.parametrize(("stated", "context"), [(256, 256), (4096, 512), (None, 512)])
+def test_sentence_transformers_limit_the_context(write, stated, context):
+    path = write("model/config.json", {"model_type": "bert", **SHAPE})
+    assert load_model(path).context == 512
+    write("model/sentence_bert_config.json", {"max_seq_length": stated})
+    assert load_model(path).context == context
+
+
+def test_a_plan_refuses_what_sentence_transformers_limit_rejects(write):
+    path = write("model/config.json", {"model_type": "qwen2", "num_key_value_heads": 4, **SHAPE})
+    write("model/sentence_bert_config.json", {"max_seq_length": 256})
+    question = {"task": "embed", "gpu": "l4", "input_tokens": 300, "rate": 1, "ttft": "1s"}
+    with pytest.raises(roofcast.InputError, match="context of 256"):
+        roofcast.plan(path, **question)
+    with pytest.raises(roofcast.InputError, match="at most 256"):  # YaRN does not lift it.
+        roofcast.plan(path, context=512, **question)
+    write("model/sentence_bert_config.json", {"max_seq_length": "long"})
+    with pytest.raises(roofcast.InputError, match=r"sentence_bert_config\.json.*max_seq_length"):
+        roofcast.plan(path, **question)
+
+
 @pytest.mark.parametrize(
     ("command", "message"),
     [
