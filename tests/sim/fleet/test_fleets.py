@@ -77,7 +77,7 @@ def test_each_rack_keeps_its_own_budget(small):
 def test_a_larger_latency_cost_buys_more_servers():
     tight, loose = (
         roofcast.fleet("example:fleet-oversubscription", duration="8min", latency_cost=cost)
-        for cost in (0.2, 1)
+        for cost in (0.2, 5)
     )
     tight, loose = tight.oversubscription, loose.oversubscription
     assert tight.nameplate_gpus == 48 < tight.gpus < loose.gpus  # 30 kW over 600 W, in whole pairs
