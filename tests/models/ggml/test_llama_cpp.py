@@ -130,7 +130,7 @@ def test_vllm_takes_its_fraction_of_all_of_a_unified_memory():
 def test_a_decode_deep_in_a_context_takes_as_long_as_in_llama_bench(gpu, shallow_ms, deep_ms):
     job = {"gpu": gpu, "weight_dtype": "q8_0"}
     assert tpot_ms("qwen3-30b-a3b", **job) == pytest.approx(shallow_ms, rel=0.25)
-    assert tpot_ms("qwen3-30b-a3b", **job, input_tokens=32768) == pytest.approx(deep_ms, rel=0.35)
+    assert tpot_ms("qwen3-30b-a3b", **job, input_tokens=32768) == pytest.approx(deep_ms, rel=0.25)
 
 
 def test_experts_on_the_host_take_as_long_as_its_memory_needs():
