@@ -85,7 +85,8 @@ def test_nothing_is_offloaded_to_a_unified_memory(options):
 def test_training_finds_no_room_in_the_host_of_a_unified_memory():
     job = {"train": "full", "offload": "optimizer", "seq_len": 512}
     assert roofcast.memory("llama-3.2-1b", gpu="rtx-4090", **job).fits
-    assert not roofcast.memory("llama-3.2-1b", gpu="gb10", **job).fits
+    with pytest.raises(roofcast.InputError, match="one pool"):
+        roofcast.memory("llama-3.2-1b", gpu="gb10", **job)
 
 
 def test_a_users_prices_override_and_may_rent_whole_nodes(write):

@@ -134,8 +134,6 @@ def test_training_offloads_nothing_from_unified_memory():
     job = {"gpu": "gb10", "seq_len": 4096}
     plan = roofcast.train("llama-3.1-8b", **job, gpus=1, global_batch=64, host_memory="256GiB")
     assert not plan.options and "host" not in str(plan)
-    with pytest.raises(roofcast.InputError, match="one pool"):
-        roofcast.memory("llama-3.1-8b", **job, train="full", offload="optimizer")
 
 
 def test_llama_cpp_is_advised_no_more_gpus_than_one_machine_has():
