@@ -125,8 +125,9 @@ def _unloaded_latencies(question: Question, search: BestFirstSearch) -> list[Out
     limits_s = question.load.targets.limits_s()
     guesses_s = question.screened.unloaded_s
     pools = [pool for pool in guesses_s if not pool.replica.is_offloaded]
-    if all(each.pool for each in question.screened.dropped):  # No refusal is a better explanation.
-        pools = pools or list(guesses_s)
+    started = {pool.layout.key for pool in guesses_s}
+    if all(each.layout.key in started for each in question.screened.dropped):
+        pools = pools or list(guesses_s)  # No other layout's refusal explains it better.
     quickest: dict[Pool, None] = {}
     for names in (*([name] for name in limits_s), limits_s):
         slowness = {pool: max(guesses_s[pool][n] / limits_s[n] for n in names) for pool in pools}
