@@ -2,7 +2,7 @@
 
 import re
 import statistics
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -154,16 +154,6 @@ class _Tables:
         labels = sorted({label for label, _ in cells})
         rows = [[label, *(cells.get((label, f), "") for f in figures)] for label in labels]
         return table([column, *map(NAMES.__getitem__, figures)], rows)
-
-    def refusals(self, name: str) -> str:
-        """Counts the rows without an answer by source, and by the first clause of their cause."""
-        causes = Counter(
-            (row["source"], re.split(r"[.,] ", answer["error"])[0].rpartition(": ")[2])
-            for row, answer in zip(*self._runs[name], strict=True)
-            if answer["error"]
-        )
-        rows = [[source, count, cause] for (source, cause), count in sorted(causes.items())]
-        return table(["source", "rows refused", "cause"], rows)
 
     def mean_over_gpus(self) -> str:
         score = self._scorer.score(*self._runs["kernels-gpu"], "gpu")["time_us"]
@@ -359,9 +349,9 @@ def _plot(path: Path, name: str, run: Run) -> None:
 def write_page(path: Path, runs: dict[str, Run], scorer: ModuleType) -> None:
     """Rewrites the tables and the plots whose runs are there."""
     if field := runs.get("field-source"):
-        answered = [pair for pair in zip(*field, strict=True) if not pair[1]["error"]]
-        for name, is_llama in (("answered-source", False), ("llama-source", True)):
-            own = [pair for pair in answered if (pair[0]["engine"] == "llama.cpp") == is_llama]
+        pairs = list(zip(*field, strict=True))
+        for name, is_llama in (("servers-source", False), ("llama-source", True)):
+            own = [pair for pair in pairs if (pair[0]["engine"] == "llama.cpp") == is_llama]
             runs = runs | {name: Run(*map(list, zip(*own, strict=True)))}
     tables = _Tables(runs, scorer)
     serving = ("tpot_ms", "ttft_ms", "output_tokens_per_s", "power_w")
@@ -369,11 +359,10 @@ def write_page(path: Path, runs: dict[str, Run], scorer: ModuleType) -> None:
     memory = ("peak_allocated_gib", "peak_reserved_gib", "peak_device_gib")
     parts: dict[str, Callable[[], str]] = {
         "serving": lambda: tables.summary("serving-source"),
-        "field": lambda: tables.summary("answered-source"),
+        "field": lambda: tables.summary("servers-source"),
         "field in llama": lambda: tables.groups("llama-source", "source", *serving),
         "llama by model": lambda: tables.summary("field-model"),
-        "field by source": lambda: tables.groups("answered-source", "source", *serving),
-        "field refusals": lambda: tables.refusals("field-source"),
+        "field by source": lambda: tables.groups("servers-source", "source", *serving),
         "serving by source": lambda: tables.groups("serving-source", "source", *serving),
         "serving by engine": lambda: tables.groups("serving-source", "engine", *serving),
         "designs": lambda: tables.summary("designs-source"),

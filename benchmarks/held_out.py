@@ -258,6 +258,7 @@ def plain_roofline(shared: Path, kind: str) -> tuple[Rows, Rows]:
     rows = scorer.read(next(shared.glob(f"measured/{kind}.csv*")))
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "roofline.json")
-        Calibration(kernels=kernels, overheads={POOLED: {POOLED: host}}).save(path)
+        errors = load_calibration().errors  # A file needs them, and no median depends on them.
+        Calibration(kernels=kernels, overheads={POOLED: {POOLED: host}}, errors=errors).save(path)
         command = [ROOFCAST, "predict", kind, "CASES", "--calibration", str(path)]
         return rows, scorer.predict(command, rows, [shared / "models"])
