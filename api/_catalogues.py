@@ -12,7 +12,7 @@ from roofcast.models.checkpoints.catalogue import load_model, shipped_models
 from roofcast.models.files import StrPath, path_text
 from roofcast.models.hardware.devices import catalogue, load_device
 from roofcast.models.hardware.mig import mig_profiles
-from roofcast.models.hardware.prices import PriceList
+from roofcast.models.hardware.price_lists import PriceList
 from roofcast.models.llm.blocks import SINGLE_GPU
 from roofcast.models.llm.sizes import fullest_stage
 from roofcast.models.scenarios.examples import EXAMPLE_PREFIX, EXAMPLES, describe_example

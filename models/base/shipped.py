@@ -1,7 +1,8 @@
 """Reads the files of the package's own data folder, which are UTF-8 and need no checks."""
 
-import tomllib
 from typing import Any
+
+import tomli  # It is the standard library's parser, compiled, which shortens every start.
 
 from ...data import FOLDER
 
@@ -13,4 +14,4 @@ def shipped_text(name: str) -> str:
 
 def shipped_toml(name: str) -> dict[str, Any]:
     """Parse the file `data/NAME`. Each call gives new tables, which the caller may change."""
-    return tomllib.loads(shipped_text(name))
+    return tomli.loads(shipped_text(name))

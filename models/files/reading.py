@@ -7,13 +7,14 @@ import json
 import logging
 import os
 import re
-import tomllib
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import tomli
 
 from ..base.errors import InputError
 from ..base.units import MIB
@@ -140,7 +141,7 @@ def read_json(path: StrPath, limit_bytes: int = _DOCUMENT_LIMIT_BYTES) -> dict[s
 
 def read_toml(path: StrPath) -> dict[str, Any]:
     """Read a TOML file."""
-    return _read_document(path, "TOML", tomllib.loads, _DOCUMENT_LIMIT_BYTES)
+    return _read_document(path, "TOML", tomli.loads, _DOCUMENT_LIMIT_BYTES)
 
 
 def _read_document(

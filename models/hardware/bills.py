@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 from ..base.errors import InputError
 from ..base.units import GIB, gib, plural
 from .devices import Device
-from .prices import Price, PriceList, whole_nodes
+from .price_lists import PriceList
+from .prices import Price, whole_nodes
+from .tiers import HOST_SHARE, PROCESS_BYTES
 
-PROCESS_BYTES = 4 * GIB  # assumed, for each process that uses a GPU: runtime, pinned buffers
-HOST_SHARE = 0.95  # of the host's memory, which the operating system leaves to the job
 _VCPUS_PER_PROCESS = 2  # Engines' processes spin, so each needs a core, and a vCPU is half of one.
 _SAME_PRICE = 1.0001  # Lists round their prices, so costs within this factor count as equal.
 

@@ -17,6 +17,8 @@ TIERS = ("peer", "host", "cxl", "remote", "nvme")  # a cached prefix is sought i
 BANDWIDTH_EFFICIENCY = 0.8
 # One GPU's half of a Grace CPU's memory bandwidth. A faster link to the host marks a superchip.
 COHERENT_GB_S = 256
+PROCESS_BYTES = 4 * GIB  # assumed, for each process that uses a GPU: runtime, pinned buffers
+HOST_SHARE = 0.95  # of the host's memory, which the operating system leaves to the job
 _NUMBERS = ("capacity_gib", "cache_gib", "link_gb_s", "bandwidth_gb_s", "latency_us")
 
 TierEdits = tuple[tuple[str, str, float], ...]

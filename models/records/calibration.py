@@ -9,7 +9,7 @@ import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from ..base.errors import InputError, error_context
 from ..base.shipped import shipped_text
@@ -246,18 +246,18 @@ class Calibration:
         write_text(path, json.dumps(document, indent=1, sort_keys=True) + "\n")
 
 
-def _named(calibration: Calibration, label: object, document: dict[str, Any]) -> Calibration:
-    digest = hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()
+def _named(calibration: Calibration, label: object, text: str) -> Calibration:
+    digest = hashlib.sha256(text.encode()).hexdigest()
     return replace(calibration, name=f"{label} ({digest[:8]})")
 
 
 @cache
 def _shipped() -> Calibration:
     """Skips validation, since importing pydantic would slow the start of every command."""
-    document = json.loads(shipped_text("calibration.json"))
+    document = json.loads(text := shipped_text("calibration.json"))
     tables = {key: value for key, value in document.items() if key != "format"}
     tables["errors"] = {kind: ErrorModel(**own) for kind, own in document["errors"].items()}
-    return _named(Calibration(**tables), "shipped", document)
+    return _named(Calibration(**tables), "shipped", text)
 
 
 def _from_format_1(stored: Calibration) -> Calibration:
@@ -326,4 +326,4 @@ def load_calibration(path: StrPath | None = None) -> Calibration:
         calibration.check()
     if document["format"] == 1:
         calibration = _from_format_1(calibration)
-    return _named(_with_later_kernels(calibration), path, document)
+    return _named(_with_later_kernels(calibration), path, json.dumps(document, sort_keys=True))

@@ -3,8 +3,9 @@
 Each file opens with two comments: what it shows, and the options to compare it with.
 """
 
-import tomllib
 from pathlib import Path
+
+import tomli
 
 from ..files import path_text
 from .documents import Catalogue
@@ -28,7 +29,7 @@ def describe_example(path: Path) -> dict[str, str]:
     summary, compare = (line.removeprefix("# ") for line in text.splitlines()[:2])
     return {
         "name": path.stem,
-        "command": command_for(tomllib.loads(text)),
+        "command": command_for(tomli.loads(text)),
         "summary": summary,
         "compare_with": compare.partition(": ")[2],
         "scenario": text,

@@ -1,9 +1,9 @@
 """A fleet as a TOML file: a serving scenario, its fleet options, and any number of services."""
 
-import tomllib
 from collections.abc import Mapping
 from dataclasses import replace
 
+import tomli
 import tomli_w
 
 from ..base import units
@@ -168,7 +168,7 @@ def _parse_takes(given: object) -> TrafficShares:
 
 def fleet_toml(fleet: Fleet, record: Mapping[str, object]) -> str:
     """Return a fleet that has no fleet options as TOML. What its services share is at the top."""
-    documents = [tomllib.loads(service.scenario.to_toml(record)) for service in fleet.services]
+    documents = [tomli.loads(service.scenario.to_toml(record)) for service in fleet.services]
     common = {
         key: value
         for key, value in documents[0].items()

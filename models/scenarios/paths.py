@@ -5,11 +5,11 @@ the working folder, and are absolute only where the user typed them so.
 """
 
 import os
-import tomllib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import tomli
 import tomli_w
 
 from ...data import FOLDER
@@ -65,7 +65,7 @@ def write_scenario(path: StrPath, text: str) -> None:
             return named
         return Path(os.path.relpath(_shortest(Path(named)), folder)).as_posix()
 
-    document = _with_paths(tomllib.loads(text), Path(), relative)
+    document = _with_paths(tomli.loads(text), Path(), relative)
     for labels in (document.get(section, {}) for section in _LABEL_SECTIONS):
         for key, label in labels.items():
             if isinstance(label, str):

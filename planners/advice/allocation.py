@@ -1,10 +1,11 @@
 """Answers `roofcast allocate`: how to share a fixed pool of GPUs among several models."""
 
-import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from itertools import islice
 from typing import NamedTuple, Self
+
+import tomli
 
 from ...models.base.errors import InputError, error_context
 from ...models.base.progress import Progress, with_progress
@@ -54,7 +55,7 @@ class _Sized(NamedTuple):
 
     def service(self, device: Device) -> Service:
         """Returns it as a part of a fleet, without the price that only counted its GPUs."""
-        scenario = build(Scenario, serving_values(tomllib.loads(self.options[device].scenario)))
+        scenario = build(Scenario, serving_values(tomli.loads(self.options[device].scenario)))
         seed = self.request.scenario.seed
         return Service(self.request.name, replace(scenario, price=None, seed=seed))
 

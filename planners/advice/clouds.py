@@ -3,7 +3,7 @@
 from ...estimators.memory.host import replica_needs
 from ...models.hardware.bills import billed, cheapest_rental
 from ...models.hardware.edits import base_device
-from ...models.hardware.prices import PriceList
+from ...models.hardware.price_lists import PriceList
 from ..serving.question import Question
 from ..serving.results import CloudBill, PlanOption
 

@@ -10,7 +10,6 @@ from functools import partial
 from ...models.base.errors import InputError
 from ...models.base.units import GIB, MOST_TOKENS
 from ...models.hardware.devices import Device, catalogue
-from ...models.hardware.prices import PriceList
 from ...models.scenarios.options import parse_options
 from ...models.training.job import MAX_MICRO_BATCH
 from ...models.training.stages import divisors
@@ -122,6 +121,8 @@ def cheapest_gpu(fitting: Callable[[Device], PeakMemory | None], above: Device) 
 
     `fitting` gives the job's peak on a GPU, or None unless it fits there safely.
     """
+    from ...models.hardware.price_lists import PriceList  # Only a job that does not fit needs it.
+
     prices = {
         device: price.usd_per_hour
         for device in catalogue().values()

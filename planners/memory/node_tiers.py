@@ -5,9 +5,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ...models.base.units import gib
-from ...models.hardware.bills import HOST_SHARE, PROCESS_BYTES
 from ...models.hardware.devices import Device
-from ...models.hardware.tiers import load_tier
+from ...models.hardware.tiers import HOST_SHARE, PROCESS_BYTES, load_tier
 from ...models.training.job import Training, offload_tiers
 
 # The option that gives each tier's size.

@@ -8,7 +8,8 @@ from functools import cached_property
 from ...estimators.memory.host import replica_needs
 from ...models.base.settings import with_options
 from ...models.base.units import GIB
-from ...models.hardware.bills import HOST_SHARE, host_bytes, no_room
+from ...models.hardware.bills import host_bytes, no_room
+from ...models.hardware.tiers import HOST_SHARE
 from ...models.serving.deployment import Deployment
 from ...models.serving.engines import SchedulerConfig
 from ...sim.serving.design import Design, make_design

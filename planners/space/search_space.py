@@ -20,7 +20,8 @@ from ...models.hardware.bills import (
 )
 from ...models.hardware.devices import Device, catalogue, load_device
 from ...models.hardware.mig import is_slice
-from ...models.hardware.prices import Price, PriceList
+from ...models.hardware.price_lists import PriceList
+from ...models.hardware.prices import Price
 from ...models.llm.architecture import Architecture
 from ...models.llm.blocks import ParallelConfig
 from ...models.serving.deployment import MAX_REPLICAS, Deployment

@@ -15,7 +15,8 @@ from ...models.base.units import gib
 from ...models.hardware.bills import Rental, host_bytes
 from ...models.hardware.devices import Device, load_device
 from ...models.hardware.edits import Hardware
-from ...models.hardware.prices import Price, PriceList
+from ...models.hardware.price_lists import PriceList
+from ...models.hardware.prices import Price
 from ...models.training.defaults import Options
 from ...models.training.passes import sequence_flops
 from .candidate import Candidate

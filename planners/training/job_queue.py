@@ -8,7 +8,7 @@ from ...estimators.intervals import Certainty, least_certain
 from ...models.base.errors import DoesNotFitError, error_context
 from ...models.files import StrPath
 from ...models.hardware.devices import load_device
-from ...models.hardware.prices import PriceList
+from ...models.hardware.price_lists import PriceList
 from ...models.records.results import Record, Result
 from ...models.scenarios.jobs import JobQueue
 from ...sim.training.job_queue import QueuedJob, run_queue

@@ -11,7 +11,7 @@ from ...models.checkpoints.catalogue import load_model
 from ...models.files import StrPath
 from ...models.hardware.bills import Rental, ReplicaNeeds, rent
 from ...models.hardware.devices import load_device
-from ...models.hardware.prices import PriceList
+from ...models.hardware.price_lists import PriceList
 from ...models.llm.architecture import Architecture
 from ...models.records.calibration import load_calibration
 from ...models.records.results import make_record

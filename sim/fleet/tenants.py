@@ -14,7 +14,7 @@ from ...models.hardware.bills import rent, usable_part
 from ...models.hardware.devices import load_device
 from ...models.hardware.edits import scaled_device
 from ...models.hardware.mig import largest_slice
-from ...models.hardware.prices import PriceList
+from ...models.hardware.price_lists import PriceList
 from ...models.records.calibration import Calibration
 from ...models.scenarios.fleet import Fleet, Service
 from ...models.scenarios.fleet_traffic import fleet_workloads

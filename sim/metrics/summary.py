@@ -12,7 +12,7 @@ from ...models.checkpoints.catalogue import load_model
 from ...models.files import StrPath
 from ...models.hardware.bills import Rental, ReplicaNeeds, billed, rent
 from ...models.hardware.devices import Device
-from ...models.hardware.prices import PriceList
+from ...models.hardware.price_lists import PriceList
 from ...models.records.calibration import load_calibration
 from ...models.records.results import make_record
 from ...models.scenarios.serving import Scenario, Targets

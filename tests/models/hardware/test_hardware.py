@@ -5,7 +5,8 @@ import roofcast
 from roofcast import InputError
 from roofcast.models.base.ops import AttentionOp, Moe
 from roofcast.models.hardware.devices import catalogue, load_device
-from roofcast.models.hardware.prices import Price, PriceList
+from roofcast.models.hardware.price_lists import PriceList
+from roofcast.models.hardware.prices import Price
 from roofcast.models.hardware.topology import collective_route
 from roofcast.models.serving.engines import load_engine
 

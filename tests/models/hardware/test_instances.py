@@ -8,7 +8,7 @@ import roofcast
 from roofcast.models.hardware.bills import ReplicaNeeds, cheapest_rental
 from roofcast.models.hardware.devices import load_device
 from roofcast.models.hardware.instances import shipped_instances
-from roofcast.models.hardware.prices import PriceList
+from roofcast.models.hardware.price_lists import PriceList
 
 GIB = 2**30
 SHORT = {"input_tokens": 64, "output_tokens": 8, "requests": 4}

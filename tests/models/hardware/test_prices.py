@@ -6,7 +6,7 @@ import pytest
 
 from roofcast import InputError
 from roofcast.models.hardware.devices import load_device
-from roofcast.models.hardware.prices import PriceList
+from roofcast.models.hardware.price_lists import PriceList
 
 
 def price_with(write, columns, cells):
