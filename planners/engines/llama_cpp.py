@@ -61,11 +61,6 @@ class LlamaCppReplica(Replica):
         return _GGML_NAMES.get(dtype, dtype) if dtype else self.key_type
 
     @property
-    def has_one_cache_type(self) -> bool:
-        """Whether keys and values have the same type."""
-        return self.key_type == self.value_type
-
-    @property
     def has_iq4_nl_cache(self) -> bool:
         """Whether keys or values are in the one cache type that CUDA's attention lacks."""
         return "iq4_nl" in (self.key_type, self.value_type)
@@ -73,7 +68,7 @@ class LlamaCppReplica(Replica):
     @property
     def has_slow_cache(self) -> bool:
         """Whether the usual CUDA or ROCm build converts the cache to 16 bits at every step."""
-        is_usual = self.has_one_cache_type and self.key_type in _FAST_CACHE_TYPES
+        is_usual = self.key_type == self.value_type and self.key_type in _FAST_CACHE_TYPES
         return self.vendor in ("NVIDIA", "AMD") and not is_usual
 
     @property

@@ -82,7 +82,8 @@ def _verdict(memory: Memory) -> Iterator[str]:
         yield f"{memory.verdict.capitalize()} on {memory.gpu}, which has {capacity}. {needs}"
     if memory.kv_pool_tokens is not None:
         # An engine may count the room that a request takes while its prompt runs, which is more.
-        is_understated = (memory.max_concurrency or 0) * memory.context > 2 * memory.kv_pool_tokens
+        held_tokens = (memory.max_concurrency or 0) * (memory.context or 0)
+        is_understated = held_tokens > 2 * memory.kv_pool_tokens
         counted = " by its own count, and more once prompts have run" * is_understated
         yield f"The engine's KV pool holds {memory.kv_pool_tokens:,} tokens{counted}:"
         # If the job fits only with a lower limit on sequences, a warning names that limit.
