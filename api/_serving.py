@@ -40,6 +40,7 @@ from roofcast.models.scenarios.serving import (
     Scenario,
     Targets,
     read_scenario,
+    saved_price,
     scenario_from_options,
 )
 from roofcast.models.serving.deployment import Deployment
@@ -327,12 +328,18 @@ def simulate(
 
     MODEL may be a scenario file or example:NAME, which the options override.
     """
+    from roofcast.models.hardware.price_lists import shipped_clouds
     from roofcast.planners.engines.launch import start_warnings
     from roofcast.sim.metrics.summary import run_scenario
 
     if path := scenario_path(model):
         scenario = read_scenario(path, options)
-        scenario = replace(scenario, price=None) if cloud else scenario
+        if cloud:
+            scenario = replace(scenario, price=None)
+        elif "gpu" in options and not (scenario.price or prices):  # Another GPU, at the same cloud.
+            saved = saved_price(path)
+            if saved and saved.cloud and saved.cloud in shipped_clouds():
+                cloud, spot = saved.cloud, spot or bool(saved.spot)
     else:
         scenario = scenario_from_options({**options, "model": model})
     with progress_bar() as progress:

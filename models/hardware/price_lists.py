@@ -42,7 +42,7 @@ class PriceList:
         named = list(dict.fromkeys(map(cloud_name, clouds)))
         if path is not None and is_catalogue(text := read_text(path)):
             # A cloud that is not shipped can only be the file's own.
-            cloud = next((name for name in named if name not in _shipped_clouds()), None)
+            cloud = next((name for name in named if name not in shipped_clouds()), None)
             self.instances, self.notes = read_catalogue(path, text, cloud)
             named = [name for name in named if name != self.instances[0].cloud]
         elif path is not None:
@@ -53,7 +53,7 @@ class PriceList:
                     "Drop one, or give a SkyPilot catalogue."
                 )
         for name in named:
-            check_choice("cloud", name, _shipped_clouds())
+            check_choice("cloud", name, shipped_clouds())
         self.instances += [each for each in shipped_instances() if each.cloud in named]
         if spot:
             self.notes += _spot_notes(self.instances)
@@ -124,7 +124,8 @@ class PriceList:
         return list(cheapest.values())
 
 
-def _shipped_clouds() -> list[str]:
+def shipped_clouds() -> list[str]:
+    """Return the names of the clouds whose instances are shipped."""
     return list(dict.fromkeys(each.cloud for each in shipped_instances()))
 
 

@@ -230,6 +230,13 @@ def read_scenario(path: StrPath, overrides: Mapping[str, object]) -> Scenario:
         return build(Scenario, values)
 
 
+def saved_price(path: StrPath) -> Price | None:
+    """Return the price in a scenario file, which may be incomplete without its overrides."""
+    with open_scenario(path) as document:
+        price: Price | None = serving_values(document).get("price")
+        return price
+
+
 def overridden(values: Mapping[str, Any], *overrides: Mapping[str, Any]) -> dict[str, Any]:
     """Apply each set of parsed overrides in turn, dropping the values that they displace."""
     kept = dict(values)

@@ -36,6 +36,7 @@ def test_idle_gpus_are_paid_for_and_the_saved_scenario_repeats_the_bill(tmp_path
     again = roofcast.simulate(saved, replicas=5, requests=20)
     assert (again.instance, again.usd_per_hour) == ("p5.48xlarge", 2 * 55.04)
     assert roofcast.simulate(saved, cloud="lambda", requests=20).usd_per_hour == 8.38
+    assert roofcast.simulate(saved, gpu="h200", requests=20).cloud == "aws"
 
 
 def test_a_clouds_own_gpus_are_considered_and_every_bill_is_its_own():
