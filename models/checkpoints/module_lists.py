@@ -9,8 +9,9 @@ from itertools import combinations
 _IN_ONE_LAYER = re.compile(r"(?<!\w)layers\.(\d{1,9})\.")
 # One part of an expression, and how often it is repeated.
 _PART = re.compile(r"(\(\?:|\\.|\[[^\]]+\]|.)(?:([*+?]|\{[\d,]+\})\??)?")
-_CLASSES = {r"\d": "[0-9]", r"\w": "[!.]", "$": "."}
+_CLASSES = {r"\d": "[0-9]", r"\w": "[!.]"}
 _MOST_DIGITS = 3  # in the number of a layer or an expert
+_LONGEST_WORD = 24  # between two dots of a module's name
 _MOST_GLOBS = 4096
 _MOST_DEPTH = 8  # of groups within groups
 
@@ -66,7 +67,8 @@ def _as_globs(expression: str) -> list[str]:
     globs = _choices(parts)
     if next(parts, None):
         raise ValueError(expression)
-    return [f"*{glob}*" for glob in globs]
+    # A name is matched with a dot after it. Without a dollar, any more may follow.
+    return [f"*{glob[:-1]}." if glob.endswith("$") else f"*{glob}*" for glob in globs]
 
 
 def _choices(parts: Iterator[tuple[str, str]], depth: int = 0) -> list[str]:
@@ -88,14 +90,15 @@ def _choices(parts: Iterator[tuple[str, str]], depth: int = 0) -> list[str]:
 
 
 def _repeated(part: str, repeat: str) -> list[str]:
-    """The globs of one character, or of a class of them. A module's name ends in a dot."""
+    """The globs of one character, or of a class of them."""
     if part[0] in "()*+?{" or (part[0] == "\\" and part[1:].isalpha() and part not in _CLASSES):
         raise ValueError(part)
     glob = _CLASSES.get(part) or part.replace("\\d", "0-9").replace("[^", "[!").strip("\\^")
     if repeat in ("", "?"):
         return [glob, *[""] * bool(repeat)]
-    if glob != "[0-9]":
+    if part == ".":
         return ["*" if repeat == "*" else "?*"]
+    longest = _MOST_DIGITS if glob == "[0-9]" else _LONGEST_WORD
     fewest, comma, most = {"*": "0,", "+": "1,"}.get(repeat, repeat[1:-1]).partition(",")
-    last = min(int((most or _MOST_DIGITS) if comma else fewest), _MOST_DIGITS)
-    return [glob * count for count in range(int(fewest or 0), last + 1)]
+    last = min(int((most or longest) if comma else fewest), longest)
+    return [glob * count for count in range(min(int(fewest or 0), longest), last + 1)]

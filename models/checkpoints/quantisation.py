@@ -81,7 +81,7 @@ class _Scheme:
             # GPTQModel skips what an expression with a minus matches, and overrides the others.
             for key, own in as_table(written.get("dynamic")).items():
                 expression = f"re:{key.removeprefix('-:').removeprefix('+:')}"
-                is_skipped = key.startswith("-:")
+                is_skipped = key.startswith("-:") or own.get("bits") == 16
                 names = skipped if is_skipped else self._targets[_format({**written, **own})]
                 names.append(expression)
         for each in filter(None, (self.default, *self._targets)):
@@ -89,6 +89,7 @@ class _Scheme:
                 raise ValueError(each)
         expert_dtype = written.get("expert_dtype") or config.get("expert_dtype")
         self._experts = Format("mxfp4") if expert_dtype == "fp4" else self.default
+        self._has_overrides = "dynamic" in written
         self._skipped = ModuleList(skipped)
         self._listed = {each: ModuleList(names) for each, names in self._targets.items()}
         self._never = _NAMES["unquantised"].get(config.model_type, ())
@@ -115,6 +116,8 @@ class _Scheme:
 
     def output_formats(self) -> dict[str, Format | None]:
         """The output layer is quantised only where the config says so of that very module."""
+        if self._has_overrides and not self._output:  # They apply only to what is quantised.
+            return {}
         own = self._format_of(_OUTPUT_MODULES, self._output)
         return {"output": own} if own else {}
 

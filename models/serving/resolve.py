@@ -105,6 +105,11 @@ def _check_host_memory(model: Architecture, mechanisms: Mechanisms, device: Devi
     placement = mechanisms.placement
     if not device.has_unified_memory or placement.offload_tier != "host":
         return
+    if placement.host_memory:
+        raise InputError(
+            f"--host-memory: the host's memory is {device.id}'s own. For another size, give --gpu "
+            "a device file with `like` and `memory_mib`."
+        )
     keys = [key for key in OFFLOADS if key in placement.given()]
     if (placement.gpu_layers or 0) > model.layers:  # That leaves every layer on the GPU.
         keys.remove("gpu_layers")

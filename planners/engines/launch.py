@@ -10,6 +10,7 @@ from ...models.base.errors import InputError
 from ...models.checkpoints.catalogue import load_model
 from ...models.serving.deployment import Deployment
 from ...models.serving.engine_config import EngineConfig
+from ...models.serving.engines import load_engine
 from ...models.serving.resolve import resolve_prefill
 from ...models.traffic.sharing import RequestTraits
 from .checkpoints import CHECKPOINT
@@ -72,10 +73,22 @@ def launch_refusal(
 def start_warnings(config: EngineConfig, deployment: Deployment) -> list[str]:
     """Warn if the engine itself refuses a replica that is sized or timed all the same.
 
-    The refusals that speak of "a plan" are only roofcast's own limits on what it prints.
+    Only the newest release's refusals are checked against the engine. Those that speak of "a plan"
+    are roofcast's own limits on what it prints.
     """
-    refusal = launch_refusal(config, deployment) if config.engine.name in _REPLICAS else ""
-    return [f"This would not start: {refusal}."] if refusal and "a plan" not in refusal else []
+    engine = config.engine
+    if engine.name not in _REPLICAS or engine.version != load_engine(engine.name).version:
+        return []
+    refusal = launch_refusal(config, deployment)
+    if not refusal or "a plan" in refusal:
+        return []
+    advice = " Try --engine llama.cpp." * (config.device.is_desktop and not engine.backend)
+    return [f"This would not start: {refusal}.{advice}"]
+
+
+def uneven_bytes(config: EngineConfig, deployment: Deployment) -> float:
+    """Return what the command's fullest GPU holds beyond the even share that was sized."""
+    return _replica(config, deployment).uneven_bytes
 
 
 @cache

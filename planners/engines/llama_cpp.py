@@ -1,7 +1,6 @@
 """The launch values that follow llama.cpp's own rules, for `data/tools/llama.cpp.toml`."""
 
 from bisect import bisect_left
-from itertools import accumulate, pairwise
 from typing import Any
 
 from ...models.base.dtypes import DTYPES
@@ -124,24 +123,45 @@ class LlamaCppReplica(Replica):
         By default each gets as many layers as the others, though the first layers may have left
         their experts on the host.
         """
-        if self.gpus == 1:
-            return None
-        ends = list(accumulate(self._layers_bytes()))
-        shares = (ends[-1] * gpu / self.gpus for gpu in range(1, self.gpus))
-        middles = [(start + end) / 2 for start, end in pairwise([0, *ends])]
-        cuts = [0, *(bisect_left(middles, size_bytes) for size_bytes in shares), len(ends)]
-        return ",".join(str(end - start) for start, end in pairwise(cuts))
+        return ",".join(str(len(each)) for each in self._split()) if self.gpus > 1 else None
+
+    @property
+    def uneven_bytes(self) -> float:
+        """Offloaded weights are sized as if the GPUs shared the rest evenly, but each has whole
+        layers, and one layer's experts may be a third of a card."""
+        if self.gpus == 1 or not self.host_weights:
+            return 0
+        sizes = list(map(sum, self._split()))
+        return max(sizes) - sum(sizes) / self.gpus
+
+    def _split(self) -> list[list[float]]:
+        """Deal the layers' bytes in order, so that the fullest GPU has the fewest."""
+        sizes = self._layers_bytes()
+
+        def dealt(most_bytes: float) -> list[list[float]]:
+            gpus: list[list[float]] = [[]]
+            for size_bytes in sizes:
+                if gpus[-1] and sum(gpus[-1]) + size_bytes > most_bytes:
+                    gpus.append([])
+                gpus[-1].append(size_bytes)
+            return gpus
+
+        limits = range(int(sum(sizes)) + 2)
+        gpus = dealt(limits[bisect_left(limits, True, key=lambda n: len(dealt(n)) <= self.gpus)])
+        return gpus + [[]] * (self.gpus - len(gpus))
 
     def _layers_bytes(self) -> list[float]:
-        """The weights that each layer keeps on its GPU, and then those of the output layer."""
-        model, precision = self.architecture, self.config.precision
-        placement = self.config.mechanisms.placement
+        """The weights and cache that each layer keeps on its GPU, and then the output layer."""
+        config = self.config
+        model, precision = self.architecture, config.precision
+        cache_bytes = self.slots * self.gpus * config.state.size_bytes(config.context)
         sizes = [
-            sum(
+            cache_bytes / model.layers
+            + sum(
                 precision.in_layer(index).matrix_bytes(matrix)
                 for block in layer
                 for matrix in block.matrices(SINGLE_GPU)
-                if matrix.role != "experts" or index >= placement.n_cpu_moe
+                if matrix.role != "experts" or index >= config.mechanisms.placement.n_cpu_moe
             )
             for index, layer in enumerate(model.stack)
         ]

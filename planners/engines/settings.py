@@ -258,6 +258,11 @@ class Replica:
     # The layout
 
     @property
+    def uneven_bytes(self) -> float:
+        """What its fullest GPU holds beyond what `EngineConfig` counts for each."""
+        return 0
+
+    @property
     def straddles_nodes(self) -> bool:
         """Whether the nodes would get unequal shares of the replica, a stage or a rank."""
         groups = (self.tp, self.attention_tp)

@@ -140,7 +140,8 @@ def preflight(model: Architecture, options: Options, calibration: Calibration) -
     for key in NODE_OPTIONS:
         declared_options(Cluster)[key].check(key, options.get(key))
     device, warnings = find_target(options.get("gpu"), max(gpus, 1))
-    if device and "gpu" not in options:  # the local GPU decides, and so does this machine's memory
+    # The local GPU decides, and so does this machine's memory, unless that is the GPU's own.
+    if device and "gpu" not in options and not device.has_unified_memory:
         host_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         options = {"host_memory": host_bytes, **options}
     job = size_job(Query(model, options, calibration, device))

@@ -27,7 +27,7 @@ from ...models.traffic.workloads import Workload
 from ...sim.metrics.scenario_warnings import context_message, count_too_long
 from ...sim.serving.design_point import TrafficShape
 from ..engines.checkpoints import longest_context
-from ..engines.launch import launch_refusal, planned_options
+from ..engines.launch import launch_refusal, planned_options, uneven_bytes
 from ..engines.llama_cpp import ALL_LAYERS
 from ..engines.table import load_table
 from ..search import first_passing
@@ -230,6 +230,8 @@ class EngineSettings:
             pool = kv_pool(config, self.calibration)
             slots = config.limits.max_num_seqs if self._has_slots else 1
             left_bytes = pool.size_bytes - slots * pool.prefill_bytes(config.context)
+            if self._has_slots:
+                left_bytes -= uneven_bytes(config, deployment)
             if left_bytes < max(spare_bytes, spare_share * pool.size_bytes):
                 held = f"{slots} slots of" if slots > 1 else "a request of"
                 leaves = "leave" if slots > 1 else "leaves"

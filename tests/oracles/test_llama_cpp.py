@@ -38,7 +38,5 @@ def test_a_command_reads_back_as_itself():
 
 def test_the_gpus_get_equal_bytes_where_the_first_layers_leave_their_experts_on_the_host():
     # Attention is a fifth of a layer. Two such layers and two whole ones balance the other two and the output.
-    assert (
-        "--tensor-split 4,3"
-        in deployed(CASES[0] | {"model": "experts.gguf", "pp": 2, "n_cpu_moe": 2})[1]
-    )
+    case = {"model": "experts.gguf", "pp": 2, "n_cpu_moe": 2, "max_num_seqs": 1, "context": 256}
+    assert "--tensor-split 4,3" in deployed(case)[1]

@@ -18,6 +18,8 @@ MODULES = ["lm_head"] + [
     "expression",
     [
         r".*attn.*",
+        r".*mlp\.\w+_proj$",
+        r"model\.layers\.[^.]+\.mlp\.[^.]+$",
         r".*mlp\.gate$",
         r"^model\.layers\.[0-9]+\.self_attn\..*",
         r"model\.layers\.\d\.mlp",
@@ -52,6 +54,9 @@ def test_gptqs_dynamic_rules_skip_and_override_modules(write):
             write(name, config | {"quantization_config": scheme})
         ).weights_by_role
 
-    dynamic = by_role("a.json", dynamic={"-:.*attn.*": {}, r"+:.*\.mlp\..*": {"bits": 8}})
+    dynamic = by_role(
+        "a.json", dynamic={"-:.*attn.*": {}, r"+:.*\.mlp\..*": {"bits": 8}, "lm_head": {}}
+    )
     assert dynamic["attention"] == 4 * 4 * 1024 * 1024 * 2
+    assert dynamic["output"] == 1000 * 1024 * 2
     assert dynamic["mlp"] == by_role("b.json", bits=8)["mlp"]

@@ -87,3 +87,16 @@ def test_an_fp8_cache_has_ggmls_name():
     (option,) = roofcast.plan("qwen3-8b", **ONE_USER, kv_dtype="fp8").options
     assert "--cache-type-k f8_e4m3" in option.command
     assert read_command(option.command).options["kv_dtype"] == "fp8"
+
+
+def test_each_of_several_gpus_holds_its_whole_layers():
+    question = ONE_USER | {"pp": 4, "weight_dtype": "q4_k_m", "host_memory": "512GiB"}
+    (option,) = roofcast.plan("deepseek-r1", **question).options
+    first, *others = map(int, option.command.split("--tensor-split ")[1].split()[0].split(","))
+    # A layer of experts takes about 7 GiB, so three and the buffers would overfill a card.
+    assert first > 40 and max(others[:-1]) <= 2
+
+
+def test_unified_memory_takes_no_size_of_the_host():
+    with pytest.raises(roofcast.InputError, match="memory_mib"):
+        roofcast.plan("qwen3-8b", **ONE_USER | {"gpu": "strix-halo"}, host_memory="32GiB")

@@ -304,3 +304,4 @@ def test_what_the_engine_refuses_is_sized_and_timed_with_a_warning():
     assert sized.engine_starts is False
     assert all("would not start" in each.warnings[-1] for each in (sized, timed, run))
     assert not roofcast.memory("qwen3-0.6b", gpu="t4").warnings
+    assert roofcast.memory("llama-2-7b", gpu="v100-pcie-32gb", engine_version="0.6.3").engine_starts
