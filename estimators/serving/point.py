@@ -226,7 +226,7 @@ def estimate_point(
         gpu=config.device.id,
         gpus=config.gpus,
         batch=batch,
-        task=model.pooling or "generate",
+        task=model.task,
         image_tokens=image_tokens,
         ttft_ms=ttft_ms,
         tpot_ms=None if model.pooling else tpot_ms,

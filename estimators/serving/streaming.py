@@ -6,11 +6,11 @@ from dataclasses import replace
 import numpy as np
 
 from ...models.base.ops import FloatOrArray, Floats, Moe
+from ...models.ggml.ops import MIN_TOKENS_TO_FETCH
 from ...models.hardware.tiers import BANDWIDTH_EFFICIENCY, TIERS, port_bytes_per_s
 from ...models.records.calibration import OFFLOAD_FACTORS, EngineOverheads
 from ...models.serving import operators
 from ...models.serving.engine_config import EngineConfig
-from ...models.serving.placement import MIN_TOKENS_TO_FETCH
 from .step_time import StepClasses
 from .tables import SIZES, attention_cost
 

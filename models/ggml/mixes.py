@@ -29,7 +29,7 @@ def as_gguf(model: Architecture, chosen: Precision, always: bool = False) -> Pre
     was read from a file of the chosen type keeps that file's sizes.
     """
     file_type = chosen.weight_dtype
-    is_own = model.source.lower().endswith(".gguf") and file_type == model.precision.weight_dtype
+    is_own = model.is_gguf and file_type == model.precision.weight_dtype
     applies = file_type in _TABLES["file_types"].values() if always else DTYPES[file_type].ggml
     if is_own or not applies:
         return chosen

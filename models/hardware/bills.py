@@ -17,7 +17,7 @@ from .prices import Price, whole_nodes
 from .tiers import HOST_SHARE, PROCESS_BYTES
 
 _VCPUS_PER_PROCESS = 2  # Engines' processes spin, so each needs a core, and a vCPU is half of one.
-_SAME_PRICE = 1.0001  # Lists round their prices, so costs within this factor count as equal.
+SAME_PRICE = 1.0001  # Lists round their prices, so costs within this factor count as equal.
 
 
 class ReplicaNeeds(NamedTuple):
@@ -157,7 +157,7 @@ def cheapest_rental(prices: Sequence[Price], device: Device, pools: Pools) -> Re
     found = [rental for price in prices if (rental := rental_at(price, device, pools))]
     if len(found) <= 1:
         return found[0] if found else None
-    least_usd = _SAME_PRICE * min(each.usd_per_hour for each in found)
+    least_usd = SAME_PRICE * min(each.usd_per_hour for each in found)
     cheapest = (each for each in found if each.usd_per_hour <= least_usd)
     return min(cheapest, key=lambda each: (each.units, each.usd_per_hour))
 

@@ -108,6 +108,16 @@ class Architecture:
         return frozenset(counts.items())
 
     @property
+    def is_gguf(self) -> bool:
+        """Whether it was read from a GGUF file."""
+        return self.source.lower().endswith(".gguf")
+
+    @property
+    def task(self) -> str:
+        """What it is served for: generate, or else its kind of pooling."""
+        return self.pooling or "generate"
+
+    @property
     def takes_images(self) -> bool:
         """Whether the checkpoint has an image tower beside its language model."""
         return self.vision is not None

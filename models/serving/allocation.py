@@ -101,9 +101,7 @@ class LayerGroups:
                 self._attention_bytes = self._window_bytes = size_bytes
             elif size_bytes:
                 self._full_bytes += count * size_bytes
-                if (
-                    not state.is_index
-                ):  # An indexer's keys share the blocks of its layer's attention.
+                if not state.is_index:  # An indexer's keys share its layer's attention's blocks.
                     self._layers["full"] += count
                     self._attention_bytes = size_bytes
             if state.unpooled:

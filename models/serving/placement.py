@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 from ..base.settings import OptionGroup, chosen, freeform, ranged
 from ..base.units import GIB, count, number, size_bytes
-from ..ggml.ops import MIN_TOKENS_TO_FETCH as MIN_TOKENS_TO_FETCH
 from ..hardware.tiers import TIERS, TierEdits, parse_tier_edits
 from ..llm.architecture import Architecture
 from ..llm.attention import Attention

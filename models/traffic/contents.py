@@ -122,7 +122,7 @@ def served_for(model: Architecture, task: str | None) -> Architecture:
     A decoder that pools loses its output layer.
     """
     model.require_servable()
-    if task in (None, model.pooling or "generate"):
+    if task in (None, model.task):
         return model
     if task == "generate":
         raise InputError(

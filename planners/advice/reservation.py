@@ -18,7 +18,7 @@ from ...models.base.errors import InputError
 from ...models.base.ops import Floats
 from ...models.base.progress import Progress, with_progress
 from ...models.base.shipped import shipped_toml
-from ...models.hardware.bills import Rental, billed, rental_at
+from ...models.hardware.bills import SAME_PRICE, Rental, billed, rental_at
 from ...models.hardware.prices import Price
 from ...models.traffic.workloads import Workload
 from ..search import first_passing
@@ -31,7 +31,6 @@ _HOUR_S = 3600
 _DAY_HOURS = 24
 _FEWEST_TRACE_HOURS = 20  # A shorter trace would leave out too much of a day's troughs or peaks.
 _MOST_TRACE_HOURS = 92 * _DAY_HOURS
-_SAME_COST = 1.0001  # Lists round their prices, so days within this factor cost the same.
 _MOST_GROWTH = 4  # A trace's worst hour may take this many times the replicas of the whole trace.
 
 
@@ -93,7 +92,7 @@ def find_reservation(
             "--reserved-discount splits one type of GPU or instance, and no option keeps to one "
             "all day. Add --no-disaggregate."
         )
-    least_usd = _SAME_COST * min(each.usd_per_day for each in found)
+    least_usd = SAME_PRICE * min(each.usd_per_day for each in found)
     cheapest = (each for each in found if each.usd_per_day <= least_usd)
     return min(cheapest, key=lambda each: (each.option, each.instances or 0))
 

@@ -32,7 +32,7 @@ def served_checkpoint(config: EngineConfig) -> str:
     stored = model.precision.quantised
     if loads_gguf(config.engine.name):
         is_own = config.precision.weight_dtype == model.precision.weight_dtype
-        return model.source if is_own and model.source.lower().endswith(".gguf") else CHECKPOINT
+        return model.source if is_own and model.is_gguf else CHECKPOINT
     can_make = not stored and wanted in load_table(config.engine.name).facts["quantises_to"].split()
     return model.source if wanted == stored or can_make else CHECKPOINT
 
@@ -44,8 +44,7 @@ def client_model(config: EngineConfig) -> str:
     """
     if not loads_gguf(config.engine.name):
         return served_checkpoint(config)
-    source = config.architecture.source
-    return TOKENIZER if source.lower().endswith(".gguf") else source
+    return TOKENIZER if config.architecture.is_gguf else config.architecture.source
 
 
 def loads_gguf(engine: str) -> bool:

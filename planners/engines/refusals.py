@@ -58,7 +58,7 @@ def check_launchable(model: Architecture, deployment: Deployment) -> None:
 def check_loadable(model: Architecture, name: str, version: str) -> None:
     """Raise an InputError for a checkpoint that this release of the engine cannot load."""
     title = engine_title(name)
-    if model.source.lower().endswith(".gguf") and not loads_gguf(name):
+    if model.is_gguf and not loads_gguf(name):
         raise InputError(
             f"{model.name} is a GGUF file, and a plan for {title} needs the Hugging Face "
             "checkpoint that it was made from. Name that, or add --engine llama.cpp."

@@ -38,20 +38,19 @@ _OTHER_ENGINES_SPREAD = Spread(0.4, 1.6)
 _ANY_GPU = Device("any GPU", sms=1, memory_mib=1, bandwidth_gb_s=1, fp16_tflops=1, tdp_w=1)
 
 
-def _server(query: Query) -> EngineConfig:
+def _server(query: Query, deployment: Deployment) -> EngineConfig:
     """On a GPU, a decoder runs in the default engine unless another is named, as in `simulate`.
 
     Anything else runs in no engine, which is one with no pool that loads the model as it is stored.
     """
     model, options, _, device = query
-    deployment = build(Deployment, options)
     if deployment.task:
         model = served_for(model, deployment.task)
     # vLLM loads no GGUF file, spreads experts only over its TP group, and attends only to a cache
     # that is on the GPU.
     default_engine_runs = (
         model.is_decoder
-        and not model.source.lower().endswith(".gguf")
+        and not model.is_gguf
         and deployment.tp % deployment.ep == 0
         and not deployment.mechanisms.placement.kv_offload_share
     )
@@ -79,7 +78,8 @@ class InferenceMemory(MemoryModel):
     def __init__(self, query: Query) -> None:
         calibration = query.calibration
         self.query = query
-        self._asked = asked = _server(query)
+        self._deployment = build(Deployment, query.options)
+        self._asked = asked = _server(query, self._deployment)
         self._server = asked  # as it starts, which may be with a lower limit on sequences
         self.batch = query.options.get("batch", 1)
         check_range("batch", self.batch, 1, 10**6)
@@ -106,8 +106,7 @@ class InferenceMemory(MemoryModel):
 
     @cached_property
     def _start_warnings(self) -> list[str]:
-        deployment = build(Deployment, self.query.options)
-        return start_warnings(self._asked, deployment) if self._pool else []
+        return start_warnings(self._asked, self._deployment) if self._pool else []
 
     def warnings(self) -> list[str]:
         return self._start_warnings + startup.limit_warnings(self._asked, self._server)

@@ -88,8 +88,8 @@ def _larger_replicas(question: Question, largest: Layout) -> str:
         return "Name a larger MIG profile"
     if largest.gpus >= offer.linked_gpus:
         return f"Name a --cloud whose instances have more than {plural(largest.gpus, 'GPU')}"
-    if offer.price and not offer.instances and 1 < offer.price.gpus < offer.device.gpus_per_node:
-        return f"Give the price of an instance with more than {offer.price.gpus} GPUs"
+    if offer.part_of_node_gpus:
+        return f"Give the price of an instance with more than {offer.part_of_node_gpus} GPUs"
     caps = {
         "--gpus": space.gpus,
         "--available": offer.available_gpus,

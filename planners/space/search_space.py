@@ -45,6 +45,12 @@ class GpuOffer(NamedTuple):
         return self.instances or ((self.price,) if self.price else ())
 
     @property
+    def part_of_node_gpus(self) -> int | None:
+        """The GPUs that a plain price rents, if they are several but less than a node."""
+        gpus = self.price.gpus if self.price and not self.instances else 1
+        return gpus if 1 < gpus < self.device.gpus_per_node else None
+
+    @property
     def linked_gpus(self) -> float:
         """The most GPUs that can work together, in a replica or as separate pools."""
         if is_slice(self.device):
@@ -196,13 +202,8 @@ class SearchSpace:
                 f"--spare {self.spare} leaves none of --gpus {gpus} running. Lower it."
             )
         replica_gpus = min(replica_gpus, offer.linked_gpus)
-        if (
-            offer.price
-            and not offer.instances
-            and 1 < offer.price.gpus < offer.device.gpus_per_node
-        ):
-            # Such a rental is a part of a node, with no fast link to another.
-            replica_gpus = min(replica_gpus, offer.price.gpus)
+        if offer.part_of_node_gpus:  # Such a rental has no fast link to another.
+            replica_gpus = min(replica_gpus, offer.part_of_node_gpus)
         rules = LayoutRules(model, offer.device, self.degrees, needed_bytes)
         return [Layout(offer, parallel) for parallel in rules.layouts(replica_gpus)]
 

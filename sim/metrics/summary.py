@@ -131,7 +131,7 @@ def run_scenario(
         prefill_replicas=deployment.mechanisms.phases.prefill_replicas,
         spare=deployment.spare,
         mechanisms=_mechanisms(scenario),
-        task=config.architecture.pooling or "generate",
+        task=config.architecture.task,
         image_tokens=source.contents.image_tokens,
         requests=requests.measured_count,
         completed=run.completed,
