@@ -312,6 +312,7 @@ class MemoryOptions(TypedDict, total=False):
     batch: int | str | None
     calibration: StrPath | None
     compile: bool | None
+    completion_tokens: int | str | None
     context: int | str | None
     cp: int | str | None
     cp_exchange: str | None
@@ -358,6 +359,7 @@ class MemoryOptions(TypedDict, total=False):
     method: str | None
     micro_batch: int | str | None
     n_cpu_moe: int | str | None
+    objective: str | None
     offload: str | None
     offload_unit: str | None
     optimizer: "str | roofcast._types.Optimizer | roofcast._types.OptimizerFactory | None"
@@ -369,6 +371,7 @@ class MemoryOptions(TypedDict, total=False):
     prefetch_depth: int | str | None
     quantised_experts: bool | None
     recompute: str | None
+    reference: str | None
     saved_rank_share: float | str | None
     schedule: str | None
     seq_len: int | str | None
@@ -584,15 +587,19 @@ class TrainOptions(TypedDict, total=False):
     checkpoint_every: float | str | None
     checkpointing: str | None
     compile: bool | None
+    completion_tokens: int | str | None
     cp: int | str | None
     cp_exchange: str | None
     cxl_memory: float | str | None
+    dataset: StrPath | None
+    deadline: float | str | None
     dp: int | str | None
     drive: float | str | None
     drive_gb_s: float | str | None
     dropout: bool | None
     dtype: str | None
     ep: int | str | None
+    epochs: float | str | None
     even_split: bool | None
     expert_imbalance: float | str | None
     factor_rank: int | str | None
@@ -619,6 +626,7 @@ class TrainOptions(TypedDict, total=False):
     method: str | None
     micro_batch: int | str | None
     network_gb_s: float | str | None
+    objective: str | None
     offload: str | None
     optimizer: str | None
     optimizer_in_backward: bool | None
@@ -627,10 +635,12 @@ class TrainOptions(TypedDict, total=False):
     other_gpu: StrPath | None
     other_gpus: int | str | None
     other_network_gb_s: float | str | None
+    packing: bool | None
     patched: bool | None
     pp: int | str | None
     quantised_experts: bool | None
     recompute: str | None
+    reference: str | None
     restart: float | str | None
     saved_rank_share: float | str | None
     scale_bandwidth: float | str | None

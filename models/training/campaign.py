@@ -1,6 +1,6 @@
 """A whole training run: how long it is, how it saves its state, and how often it fails."""
 
-from ..base.settings import OptionGroup, chosen, ranged
+from ..base.settings import OptionGroup, chosen, freeform, path, ranged, toggle
 from ..base.units import large_count, number, seconds
 
 
@@ -10,6 +10,14 @@ class Campaign(OptionGroup):
     title = "Whole run"
 
     tokens: float | None = ranged(None, large_count, "N", 1, 1e18, "Tokens to train on, like 15T.")
+    dataset: str | None = freeform(
+        None, path, "FILE", "The examples to train on, or their lengths: JSON Lines, JSON or CSV."
+    )
+    epochs: float = ranged(1, number, "N", 1e-6, 10**6, "Passes over --dataset: 1.")
+    packing: bool = toggle(False, "Pack the examples into full sequences, instead of padding them.")
+    deadline: float | None = ranged(
+        None, seconds, "TIME", 1, 1e10, "The time within which the run must end, like 12h."
+    )
     budget_usd: float | None = ranged(
         None, large_count, "USD", 1, 1e13, "Train for this sum, and find the best model size."
     )
@@ -31,5 +39,7 @@ class Campaign(OptionGroup):
     )
 
     def check(self) -> None:
-        self.exclude("tokens", "budget_usd")
-        self.require(("tokens", "budget_usd"), *self.given())
+        self.exclude("tokens", "dataset", "budget_usd")
+        self.require(("dataset",), "epochs", "packing")
+        self.require(("tokens", "dataset"), "deadline")
+        self.require(("tokens", "dataset", "budget_usd"), *self.given())

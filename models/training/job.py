@@ -12,6 +12,7 @@ from ..llm.blocks import Block, Matrix, ParallelConfig
 
 MAX_MICRO_BATCH = 10**6  # sequences
 GENERIC = "generic"  # the framework that stands for plain PyTorch
+OBJECTIVES = ("sft", "dpo", "grpo")
 LORA_TARGETS = ("q", "k", "v", "o", "gate", "up", "down")
 # The ZeRO stage from which each part of the model's state is sharded (Rajbhandari et al., 2020).
 SHARDED_FROM = {"optimizer": 1, "gradients": 2, "weights": 3}
@@ -100,6 +101,18 @@ class Training(OptionGroup):
 
     train: str = chosen(
         "full", ("full", "lora", "qlora", "dora"), "What is trained: full, lora, qlora or dora."
+    )
+    objective: str = chosen(
+        "sft", OBJECTIVES, "The loss: sft; dpo, whose batches count pairs; or grpo.", _lower
+    )
+    reference: str | None = chosen(
+        None,
+        ("copy", "offloaded", "base", "none"),
+        "The reference model of dpo or grpo: a copy, an offloaded copy, the base with its adapters "
+        "switched off, or none.",
+    )
+    completion_tokens: int | None = ranged(
+        None, tokens, "N", 1, MOST_TOKENS, "Under grpo, the most tokens generated for a sequence."
     )
     context: int = ranged(2048, tokens, "N", 1, MOST_TOKENS, "Tokens in a sequence.")
     batch: int = ranged(1, count, "N", 1, MAX_MICRO_BATCH, "Sequences in a micro-batch.")
@@ -212,6 +225,12 @@ class Training(OptionGroup):
             and (self.factor_rank or self.optimizer_rank),
             "--adapter-sharing, --lora-rank and --lora-targets are for adapters": self.is_full
             and adapters != (1, 16, *LORA_TARGETS),
+            "--reference is for --objective dpo or grpo": self.objective == "sft"
+            and self.reference,
+            "--reference base needs adapters to switch off": self.is_full
+            and self.reference == "base",
+            "--completion-tokens is for --objective grpo": self.objective != "grpo"
+            and self.completion_tokens,
             "--swapped-share needs activations in --offload": self.swapped_share < 1
             and "activations" not in offloaded,
             "--gpu-update-share needs optimizer in --offload": self.gpu_update_share
@@ -248,9 +267,21 @@ class Training(OptionGroup):
         return max(1, self.global_batch // (self.batch * self.dp)) if self.global_batch else self.pp
 
     @property
+    def example_sequences(self) -> int:
+        """The sequences of one example in a batch: under DPO, the chosen and the rejected one."""
+        return 2 if self.objective == "dpo" else 1
+
+    @property
+    def reference_model(self) -> str:
+        """What gives the reference log-probabilities, as a value of `reference`."""
+        if self.objective == "sft":
+            return "none"
+        return self.reference or ("copy" if self.is_full else "base")
+
+    @property
     def micro_batch_tokens(self) -> float:
         """The tokens of a micro-batch on one GPU."""
-        return self.batch * self.context / self.cp
+        return self.batch * self.example_sequences * self.context / self.cp
 
     @property
     def data_ranks(self) -> int:
