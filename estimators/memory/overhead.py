@@ -15,7 +15,7 @@ from ...models.base.ops import Floats
 from ...models.base.units import GIB
 from ...models.records.calibration import MEMORY_OVERHEAD_TERMS, POOLED, Calibration
 from ...models.records.error_model import Groups
-from ..posterior import END_CHANCE, Variance, posterior_of, quantile
+from ..posterior import END_CHANCE, Variance, chance_below, posterior_of, quantile
 from .job_groups import framework_groups
 
 LEVELS = tuple(MEMORY_OVERHEAD_TERMS)
@@ -129,3 +129,15 @@ def verdict(low_bytes: float, high_bytes: float, capacity_bytes: float) -> str:
     if high_bytes <= capacity_bytes:
         return FITS
     return TIGHT if low_bytes <= capacity_bytes else DOES_NOT_FIT
+
+
+def oom_chance(low_bytes: float, high_bytes: float, capacity_bytes: float) -> float:
+    """The chance that a job runs out of memory, given the 90% interval of what it needs.
+
+    It is at most 5% where the `verdict` is that the job fits, and over 95% where it does not.
+    """
+    if not 0 < low_bytes < high_bytes:
+        return float(high_bytes > capacity_bytes)
+    # The ends of the interval lie at -1 and 1.
+    place = math.log(low_bytes * high_bytes / capacity_bytes**2) / math.log(high_bytes / low_bytes)
+    return chance_below(place * quantile(END_CHANCE))

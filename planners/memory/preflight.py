@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from ...estimators.memory.overhead import DOES_NOT_FIT, FITS, verdict
+from ...estimators.memory.overhead import DOES_NOT_FIT, FITS, oom_chance, verdict
 from ...estimators.memory.timeline import Moment
 from ...models.base.errors import InputError
 from ...models.base.settings import declared_options
@@ -49,6 +49,7 @@ class Memory(Configurable):
     gpu: str | None = None
     capacity_bytes: int | None = None
     verdict: str | None = None
+    oom_chance: float | None = None
     fits: bool | None = None
     changes: list[Change] = field(default_factory=list)
     batch: int | None = None
@@ -130,6 +131,7 @@ def peak_fields(peak: PeakMemory, device: Device | None) -> dict[str, Any]:
         "gpu": device.id,
         "capacity_bytes": round(device.memory_bytes),
         "verdict": said,
+        "oom_chance": oom_chance(peak.low_bytes, peak.high_bytes, device.memory_bytes),
         "fits": said != DOES_NOT_FIT and peak.peak_bytes <= device.memory_bytes,
     }
 
@@ -147,7 +149,7 @@ def preflight(model: Architecture, options: Options, calibration: Calibration) -
     job = size_job(Query(model, options, calibration, device))
     fields = peak_fields(job.peak, device) | job.result_fields()
     if job.shortages:
-        fields |= {"verdict": DOES_NOT_FIT, "fits": False}
+        fields |= {"verdict": DOES_NOT_FIT, "oom_chance": 1.0, "fits": False}
     warnings = [*model.caveats, *warnings, *job.warnings()]
     if model.context and job.context > model.context:
         warnings.append(f"{job.context:,} tokens exceed the model's context of {model.context:,}.")
