@@ -1,0 +1,156 @@
+"""How GRPO generates the completions that it learns from, which trainers call the rollout.
+
+One iteration generates a batch of completions, scores their tokens without gradients, updates the
+policy on them, and copies the new weights to the engine.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..base.errors import InputError, flag
+from ..base.settings import (
+    OptionGroup,
+    build,
+    chosen,
+    declared_options,
+    freeform,
+    ranged,
+    text,
+    toggle,
+)
+from ..base.units import MOST_TOKENS, count, number, tokens
+from .job import Training
+
+COLOCATE = "colocate"  # an inference engine shares the trainer's GPUs
+SERVER = "server"  # an inference engine has GPUs of its own
+GENERATE = "generate"  # the trainer's own model generates, as with Transformers' `generate`
+# The share of a GPU that TRL gives to vLLM by default, beside the trainer and on its own.
+USUAL_MEMORY_FRACTIONS = {COLOCATE: 0.3, SERVER: 0.9}
+_ENGINE_KEYS = (
+    "rollout_tp",
+    "rollout_engine",
+    "rollout_memory_fraction",
+    "rollout_max_num_seqs",
+    "rollout_cuda_graphs",
+)
+# The options that only some places of generation have.
+_ONLY_FOR = {
+    **dict.fromkeys(_ENGINE_KEYS, (COLOCATE, SERVER)),
+    "rollout_sleep": (COLOCATE,),
+    "rollout_offload": (COLOCATE,),
+    "rollout_gpus": (SERVER,),
+    "rollout_async": (SERVER,),
+}
+
+
+class Rollout(OptionGroup):
+    """The options of GRPO's generation. `train` searches those that are None.
+
+    Make a user's with `rollout_of`, which checks them against the job.
+    """
+
+    title = "Generation for GRPO"
+
+    num_generations: int = ranged(8, count, "N", 1, 2**16, "Completions for each prompt: 8.")
+    mean_completion_tokens: int | None = ranged(
+        None, tokens, "N", 1, MOST_TOKENS, "A completion's mean length: half --completion-tokens."
+    )
+    rollout: str | None = chosen(
+        None,
+        (COLOCATE, SERVER, GENERATE),
+        "Where completions come from: colocate, an engine on the trainer's GPUs; server, one on "
+        "its own GPUs; or generate, the trainer's model with no engine.",
+    )
+    rollout_batch: int | None = ranged(
+        None, count, "N", 1, 10**6, "Completions generated at once; by default --global-batch."
+    )
+    rollout_epochs: int = ranged(1, count, "N", 1, 1000, "Passes over each generated batch: 1.")
+    old_log_probs: bool = toggle(
+        True, "The trainer scores each generated batch before it updates. Default: on."
+    )
+    rollout_gpus: int | None = ranged(
+        None, count, "N", 1, 10**6, "How many of the GPUs only generate."
+    )
+    rollout_async: bool | None = toggle(
+        None, "The server generates the next batch during the update, one step off policy."
+    )
+    rollout_tp: int | None = ranged(None, count, "N", 1, 1024, "The engine's --tp.")
+    rollout_engine: str | None = freeform(None, text, "NAME", "The engine: vllm or sglang.")
+    rollout_memory_fraction: float | None = ranged(
+        None, number, "SHARE", 0.01, 1, "The engine's share of a GPU: 0.3 colocated, else 0.9."
+    )
+    rollout_max_num_seqs: int | None = ranged(
+        None, count, "N", 1, 2**16, "The engine's --max-num-seqs."
+    )
+    rollout_cuda_graphs: bool | None = toggle(None, "The engine uses CUDA graphs. Default: on.")
+    rollout_sleep: bool | None = toggle(
+        None, "A colocated engine frees its weights and cache during the update."
+    )
+    rollout_offload: str | None = chosen(
+        None,
+        ("none", "optimizer", "weights", "optimizer+weights"),
+        "What the trainer moves to the host while a colocated engine generates: none, optimizer, "
+        "weights or optimizer+weights.",
+    )
+
+    def check(self) -> None:
+        if not self.places:
+            stray = " and ".join(flag(key) for key in self._placing_keys)
+            where = f"--rollout {self.rollout}" if self.rollout else "one --rollout"
+            raise InputError(f"{stray} cannot go with {where}. Drop one of them.")
+
+    @property
+    def _placing_keys(self) -> list[str]:
+        return [key for key in _ONLY_FOR if getattr(self, key) not in (None, False, "none")]
+
+    @property
+    def places(self) -> list[str]:
+        """The values of `rollout` that these options allow. The first is the default."""
+        named = [self.rollout] if self.rollout else [COLOCATE, SERVER]
+        return [each for each in named if all(each in _ONLY_FOR[k] for k in self._placing_keys)]
+
+    @property
+    def place(self) -> str:
+        """Where generation runs, unless a search finds a better place."""
+        return self.places[0]
+
+    @property
+    def memory_fraction(self) -> float:
+        """The share of each of its GPUs that the engine takes."""
+        return self.rollout_memory_fraction or USUAL_MEMORY_FRACTIONS[self.place]
+
+    @property
+    def offloaded(self) -> list[str]:
+        """The parts of the trainer that wait on the host while the engine generates."""
+        return [part for part in (self.rollout_offload or "none").split("+") if part != "none"]
+
+    def completions(self, job: Training) -> int:
+        """Return the completions of one iteration."""
+        return self.rollout_batch or job.micro_batches * job.batch * job.dp
+
+    def mean_tokens(self, job: Training) -> int:
+        """Return the mean length of a completion."""
+        return self.mean_completion_tokens or -(-completion_cap(job) // 2)
+
+
+ROLLOUT_OPTIONS = declared_options(Rollout)
+
+
+def completion_cap(job: Training) -> int:
+    """Return the most tokens of a completion. Unless the job says, that is half its sequence."""
+    return job.completion_tokens or -(-job.context // 2)
+
+
+def rollout_of(options: Mapping[str, Any], job: Training) -> Rollout | None:
+    """Return the generation that these parsed options describe, or None for a job without any."""
+    if job.objective != "grpo":
+        if stray := options.keys() & ROLLOUT_OPTIONS:
+            raise InputError(f"{flag(min(stray))} is for --objective grpo. Add that, or drop it.")
+        return None
+    rollout = build(Rollout, options)
+    if rollout.mean_tokens(job) > (cap := completion_cap(job)):
+        raise InputError(
+            f"--mean-completion-tokens {rollout.mean_tokens(job)} is more than the {cap} that a "
+            "completion may have. Lower it, or raise --completion-tokens."
+        )
+    return rollout
