@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from ...models.base.units import GIB, MIB, gib, plural
 from ...planners.memory.preflight import Memory
 from ..formatting import lines, paragraph, report, table
-from .terms import memory_part, remedies_text
+from .terms import chance_text, memory_part, remedies_text
 
 _TENSORS_SHOWN = 8
 
@@ -80,6 +80,7 @@ def _verdict(memory: Memory) -> Iterator[str]:
         yield f"Each GPU has {capacity}. {needs}"
     else:
         yield f"{memory.verdict.capitalize()} on {memory.gpu}, which has {capacity}. {needs}"
+        yield f"The chance that it runs out of memory is {chance_text(memory.oom_chance or 0)}."
     if memory.kv_pool_tokens is not None:
         # An engine may count the room that a request takes while its prompt runs, which is more.
         held_tokens = (memory.max_concurrency or 0) * (memory.context or 0)

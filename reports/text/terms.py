@@ -81,3 +81,10 @@ def hourly_cost_clause(usd_per_hour: float | None) -> str:
     if not usd_per_hour:
         return ""
     return f"{cost_clause(usd_per_hour)} an hour (${usd_per_hour * HOURS_A_MONTH:,.0f} a month)"
+
+
+def chance_text(chance: float) -> str:
+    """Show a chance in whole percent. Too few runs were measured to tell more near 0 and 1."""
+    if chance < 0.01:
+        return "under 1%"
+    return "over 99%" if chance > 0.99 else f"{chance:.0%}"
