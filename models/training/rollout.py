@@ -68,6 +68,9 @@ class Rollout(OptionGroup):
     old_log_probs: bool = toggle(
         True, "The trainer scores each generated batch before it updates. Default: on."
     )
+    remove_padding: bool = toggle(
+        False, "The trainer computes no padding. Otherwise it pads to the longest completion."
+    )
     rollout_gpus: int | None = ranged(
         None, count, "N", 1, 10**6, "How many of the GPUs only generate."
     )
