@@ -1,0 +1,116 @@
+"""Opens the files of a training job as flat settings, and tells the tool that each is for."""
+
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ....models.base.errors import InputError, error_context
+from ....models.base.units import MIB
+from ....models.files import StrPath, path_text, read_text
+from ....models.files.yaml_documents import parse_yaml
+from ...engines.syntax import flattened
+from ...engines.table import load_table
+
+_LIMIT_BYTES = 8 * MIB
+_SCRIPT_ENDINGS = (".sh", ".bash", ".slurm", ".sbatch")
+_YAML_KEY = re.compile(r"""^\s*["']?[\w.-]+["']?\s*:(?:\s|$)""", re.MULTILINE)
+_TOML_SECTION = re.compile(r"^\[[\w.]+\]\s*(?:#.*)?$", re.MULTILINE)
+_NUMBER = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?")
+_WORDS = {"true": True, "false": False, "none": None, "null": None}
+_MOST_ANCESTORS = 6  # of a file, in which a file that it names is looked for
+
+
+class TrainerFile(NamedTuple):
+    """One file. `tool` is empty if no key tells it, and a script has no `settings`."""
+
+    tool: str
+    path: str
+    text: str
+    settings: dict[str, Any]  # under dotted names
+
+
+class Files:
+    """The files that the user gave, and those that they name. `texts` stand in for some of them."""
+
+    def __init__(self, paths: Sequence[StrPath], texts: Mapping[str, str] | None = None) -> None:
+        self._texts = texts or {}
+        self.opened: dict[str, TrainerFile] = {}
+        self.given = [self.open(path) for path in dict.fromkeys(map(path_text, paths))]
+
+    def open(self, path: str) -> TrainerFile:
+        """Return a file, which is then among the `opened` ones."""
+        if path not in self.opened:
+            text = self._texts[path] if path in self._texts else read_text(path, _LIMIT_BYTES)
+            with error_context(path):
+                settings = parse_settings(text, path)
+            self.opened[path] = TrainerFile(tool_of(settings), path, text, settings)
+        return self.opened[path]
+
+    def of(self, tool: str) -> list[TrainerFile]:
+        """Return the given files of one tool, in order."""
+        return [file for file in self.given if file.tool == tool]
+
+    def find(self, name: str, beside: str) -> str | None:
+        """Return the path of the file that the file `beside` calls `name`, if it is at hand.
+
+        A given file of that name comes first. A tool reads a path from the folder in which it is
+        started, which is most likely the present one or one above the file.
+        """
+        given = (f.path for f in self.given if os.path.basename(f.path) == os.path.basename(name))
+        return next(given, None) or next(filter(os.path.isfile, _places(name, beside)), None)
+
+    def named(self, name: str, beside: str) -> TrainerFile | None:
+        """Return the file that `find` finds."""
+        path = self.find(name, beside)
+        return self.open(path) if path else None
+
+
+def _places(name: str, beside: str) -> Iterator[str]:
+    folders = Path(beside).absolute().parents[:_MOST_ANCESTORS]
+    yield name
+    yield from (os.path.join(folder, name) for folder in folders)
+    yield os.path.join(os.path.dirname(beside), os.path.basename(name))
+
+
+def parse_settings(text: str, path: str = "") -> dict[str, Any]:
+    """Return the settings of a JSON, TOML or YAML text under dotted names, or none for a script."""
+    ending = os.path.splitext(path)[1].lower()
+    if text.startswith("#!") or ending in _SCRIPT_ENDINGS:
+        return {}
+    with suppress(ValueError, RecursionError):
+        if isinstance(document := json.loads(text), dict):  # YAML is slower, and allows no tabs.
+            return flattened(document)
+    if ending == ".toml" or (_TOML_SECTION.search(text) and not _YAML_KEY.search(text)):
+        import tomli
+
+        try:
+            return flattened(tomli.loads(text))
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"is not valid TOML ({error}). Mend that line.") from None
+    if ending not in (".yaml", ".yml", ".json") and not _YAML_KEY.search(text):
+        return {}
+    documents = [each for each in parse_yaml(text) if isinstance(each, dict)]
+    return {key: value for each in documents for key, value in flattened(each).items()}
+
+
+def tool_of(settings: Mapping[str, Any]) -> str:
+    """Return the tool that these settings are for, by the marks in `trainer_files.toml`."""
+    names = {*settings, *(name.partition(".")[0] for name in settings)}
+    marks = load_table("trainer_files").facts["marks"]
+    return next((tool for tool, own in marks.items() if names.intersection(own)), "")
+
+
+def literal(value: object) -> Any:
+    """Return text that spells a number, a truth value or nothing as that, and all else as it is.
+
+    YAML leaves `1e9` as text, and a command line has only text.
+    """
+    if isinstance(value, str) and _NUMBER.fullmatch(value.strip()):
+        value = float(value)
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    return _WORDS.get(value.lower(), value) if isinstance(value, str) else value
