@@ -331,6 +331,7 @@ class MemoryOptions(TypedDict, total=False):
     fp8_recipe: str | None
     framework: str | None
     fused_ops: bool | None
+    fused_optimizer: bool | None
     global_batch: int | str | None
     gpu: StrPath | None
     gpu_layers: int | str | None
@@ -606,6 +607,7 @@ class TrainOptions(TypedDict, total=False):
     fp8_recipe: str | None
     framework: str | None
     fused_ops: bool | None
+    fused_optimizer: bool | None
     global_batch: int | str | None
     gpu: StrPath | None
     gpu_link: str | None

@@ -29,6 +29,9 @@ DTYPE_ALIASES = {
     "half": "fp16",
     "f32": "fp32",
     "f16": "fp16",
+    **dict.fromkeys(("awq", "awq_marlin", "gptq", "gptq_marlin", "w4a16"), "int4"),
+    **dict.fromkeys(("bitsandbytes", "bnb", "bnb_4bit", "bnb_nf4"), "nf4"),
+    **dict.fromkeys(("bnb_8bit", "w8a16"), "int8_weights"),
 }
 
 # A matrix's role is the part of the model that it belongs to. Checkpoints quantise by role.

@@ -23,6 +23,10 @@ Parser = Callable[[str, object], object]
 """Turns what a user gave into a value in base units. It takes the option's name, for messages."""
 
 
+class Several(dict[str, object]):
+    """What a parser returns for a name that stands for the values of several options."""
+
+
 def unparsed(key: str, given: object) -> object:
     """Leave a value for the code that uses it to read."""
     return given
@@ -230,11 +234,16 @@ def options_for(command: str, *groups: type[OptionGroup]) -> dict[str, Option]:
 
 def parse(given: Mapping[str, object], options: Options) -> dict[str, Any]:
     """Return the given values in base units. None is dropped, and an undeclared key is kept."""
-    return {
-        key: options[key].parse(key, value) if key in options else value
-        for key, value in given.items()
-        if value is not None
-    }
+    values: dict[str, Any] = {}
+    for key, value in given.items():
+        if value is None:
+            continue
+        parsed = options[key].parse(key, value) if key in options else value
+        if isinstance(parsed, Several):  # an option that is given outright wins
+            values = parsed | values
+        else:
+            values[key] = parsed
+    return values
 
 
 def build(group: type[G], values: Mapping[str, Any]) -> G:

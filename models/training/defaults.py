@@ -20,6 +20,17 @@ def named_framework(options: Options) -> Framework:
     return frameworks()[name]
 
 
+def framework_warnings(options: Options) -> list[str]:
+    """Say so if the named framework is answered as its nearest relative."""
+    relative = named_framework(options).name
+    if (name := options.get("framework", GENERIC)) == relative:
+        return []
+    text = f"{name} is answered as {relative}, the nearest framework that is modelled."
+    if relative == "transformers" and not {"loss", "fused_ops"} & options.keys():
+        text += " If it runs fused kernels, add --loss fused_linear --fused-ops."
+    return [text]
+
+
 def check_dtype_supported(device: Device, options: Options) -> None:
     """Refuse a `dtype` that this GPU has no GEMMs for."""
     if (dtype := options.get("dtype")) in DTYPES and not device.computes_in(dtype):
@@ -29,7 +40,7 @@ def check_dtype_supported(device: Device, options: Options) -> None:
 def training_job(options: Options, device: Device | None = None) -> Training:
     """Return the job that the framework runs when it is given these options."""
     framework = named_framework(options)
-    values = {**framework.defaults, **options}
+    values = {**framework.defaults, **options, "framework": framework.name}
     if device and not device.computes_in("bf16"):
         values.setdefault("dtype", "fp16")
     if values.get("tp", 1) == 1:

@@ -9,11 +9,11 @@ from ..base.settings import OptionGroup, chosen, freeform, ranged, text, toggle,
 from ..base.shipped import shipped_toml
 from ..base.units import MOST_TOKENS, count, counts, number, tokens
 from ..llm.blocks import Block, Matrix, ParallelConfig
+from .spellings import LORA_TARGETS, joined_words, lora_targets, optimizer_name
 
 MAX_MICRO_BATCH = 10**6  # sequences
 GENERIC = "generic"  # the framework that stands for plain PyTorch
 OBJECTIVES = ("sft", "dpo", "grpo")
-LORA_TARGETS = ("q", "k", "v", "o", "gate", "up", "down")
 # The ZeRO stage from which each part of the model's state is sharded (Rajbhandari et al., 2020).
 SHARDED_FROM = {"optimizer": 1, "gradients": 2, "weights": 3}
 OFFLOAD_PARTS = ("optimizer", "weights", "gradients", "activations")
@@ -39,6 +39,7 @@ _parts = partial(ranged, 1, count, "N", 1, 1024)
 class Framework(NamedTuple):
     """How one training framework behaves. `data/frameworks.toml` explains each field."""
 
+    name: str
     fused_ops: bool
     fused_optimizer: bool
     older_attention: bool
@@ -72,23 +73,25 @@ class Framework(NamedTuple):
 
 @cache
 def frameworks() -> dict[str, Framework]:
-    """Return the shipped frameworks by name."""
+    """Return the shipped frameworks by name. A name with no row of its own has its relative's."""
     tables = shipped_toml("frameworks.toml")
-    return {name: Framework(**tables[GENERIC] | table) for name, table in tables.items()}
-
-
-def _words(joined: str) -> list[str]:
-    return joined.replace(",", "+").split("+")
+    own, relatives = {}, {}
+    for name, table in tables.items():
+        traits = tables[GENERIC] | table
+        del traits["stands_for"]
+        own[name] = Framework(name, **traits)
+        relatives |= dict.fromkeys(table.get("stands_for", ()), own[name])
+    return own | relatives | own
 
 
 def offload_tiers(offload: str) -> dict[str, str]:
     """Return the tier of each part that an `--offload` value names."""
-    pairs = (name.partition(":") for name in _words(offload))
+    pairs = (name.partition(":") for name in joined_words(offload))
     return {part: tier or "host" for part, _, tier in pairs if part != "none"}
 
 
 def _lower(key: str, given: object) -> str:
-    return text(key, given).lower()
+    return text(key, given).lower().replace("_", "-")
 
 
 class Training(OptionGroup):
@@ -124,7 +127,7 @@ class Training(OptionGroup):
         None, count, "N", 1, 10**8, "Sequences in a step, over all ranks and micro-batches."
     )
     framework: str = chosen(
-        GENERIC, frameworks(), "megatron, torchtitan, deepspeed, transformers and others.", _lower
+        GENERIC, frameworks(), "megatron, torchtitan, deepspeed, trl, axolotl and others.", _lower
     )
     patched: bool = toggle(False, "The framework is modified or older, so its limits do not apply.")
     dp: int = ranged(1, count, "N", 1, 10**6, "Data-parallel ranks.")
@@ -161,10 +164,16 @@ class Training(OptionGroup):
     )
     grad_dtype: str | None = chosen(None, _FLOATS, "The type in which gradients accumulate.")
     optimizer: str = chosen(
-        "adamw", OPTIMIZER_MOMENTS, "adamw, adamw8bit, paged_adamw, lion, sgd, forward_only, ..."
+        "adamw",
+        OPTIMIZER_MOMENTS,
+        "adamw, adamw8bit, lion, sgd, forward_only, or a name such as paged_adamw_8bit.",
+        optimizer_name,
+    )
+    fused_optimizer: bool | None = toggle(
+        None, "The update needs no copy of the optimizer's state."
     )
     optimizer_state: str | None = chosen(
-        None, (*_FLOATS, "int8", "fp8"), "The type of the optimizer's moments."
+        None, (*_FLOATS, "int8", "fp8", "int4"), "The type of the optimizer's moments."
     )
     optimizer_rank: int | None = ranged(
         None, count, "N", 1, 2**16, "Keep each matrix's moments at this rank."
@@ -175,7 +184,10 @@ class Training(OptionGroup):
     optimizer_in_backward: bool = toggle(False, "Update each layer as its gradient arrives.")
     lora_rank: int = ranged(16, count, "N", 1, 10**6, "The adapters' rank: 16.")
     lora_targets: str = freeform(
-        "+".join(LORA_TARGETS), word, "LIST", "Projections with adapters, like q+v; by default all."
+        "+".join(LORA_TARGETS),
+        lora_targets,
+        "LIST",
+        "Projections with adapters, like q+v: all-linear.",
     )
     adapter_sharing: float = ranged(
         1, number, "N", 1, 10**4, "How many layers share the same adapter weights."
@@ -208,8 +220,6 @@ class Training(OptionGroup):
     )
 
     def check(self) -> None:
-        for module in self.lora_modules:
-            check_choice("lora_targets", module, LORA_TARGETS)
         offloaded = self.offloaded
         for part, tier in offloaded.items():
             check_choice("offload", part, OFFLOAD_PARTS)
@@ -339,9 +349,16 @@ class Training(OptionGroup):
         return self.compile or (self.traits.fused_ops if self.fused_ops is None else self.fused_ops)
 
     @property
+    def has_fused_optimizer(self) -> bool:
+        """Whether the update runs in place. Those of bitsandbytes always do."""
+        if self.optimizer in ("adamw8bit", "paged_adamw"):
+            return True
+        return self.traits.fused_optimizer if self.fused_optimizer is None else self.fused_optimizer
+
+    @property
     def lora_modules(self) -> list[str]:
         """The projections that have adapters, named as in `LORA_TARGETS`."""
-        return [name.removesuffix("_proj") for name in _words(self.lora_targets)]
+        return self.lora_targets.split("+")
 
     @cached_property
     def offloaded(self) -> dict[str, str]:

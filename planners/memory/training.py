@@ -10,7 +10,12 @@ from ...estimators.training.memory import StageMemory, stage_memories
 from ...models.base.errors import InputError
 from ...models.hardware.mig import check_not_sliced
 from ...models.training.cluster import check_offload
-from ...models.training.defaults import check_dtype_supported, named_framework, training_job
+from ...models.training.defaults import (
+    check_dtype_supported,
+    framework_warnings,
+    named_framework,
+    training_job,
+)
 from ...models.training.job import Training
 from ...models.training.rank_parameters import training_precision
 from ...models.training.stages import check_stages
@@ -83,6 +88,9 @@ class TrainingMemory(MemoryModel):
     def at(self, batch: int, context: int) -> PeakMemory:
         stage = self._fullest(replace(self._job, batch=batch, context=context))
         return with_overhead(stage.at_peak, self._overhead, self.gpus > 1, stage.doubtful_bytes)
+
+    def warnings(self) -> list[str]:
+        return framework_warnings(self.query.options)
 
     def _offloaded(self, node_gpus: int) -> dict[str, float]:
         stages = stage_memories(self.query.model, self._job)

@@ -1,0 +1,48 @@
+"""Parsers that take the names of Transformers, PEFT and their front ends for a job's options."""
+
+from typing import Any
+
+from ..base.errors import check_choice
+from ..base.settings import Several, word
+from ..base.shipped import shipped_toml
+
+LORA_TARGETS = ("q", "k", "v", "o", "gate", "up", "down")
+
+
+def _spellings(option: str) -> dict[str, Any]:
+    spellings: dict[str, Any] = shipped_toml("spellings.toml")[option]
+    return spellings
+
+
+def joined_words(joined: str) -> list[str]:
+    """Split a list that is joined with `+`, commas or spaces."""
+    return joined.replace(",", " ").replace("+", " ").split() or [joined]
+
+
+def optimizer_name(key: str, given: object) -> object:
+    """Parse an optimizer. A name such as `paged_adamw_8bit` sets other options too."""
+    name = word(key, given)
+    options = _spellings("optimizer").get(name)
+    return Several(options) if options else name
+
+
+def projections_of(module: str) -> list[str]:
+    """Return the `LORA_TARGETS` that a name such as `self_attn.qkv_proj` stands for, if any."""
+    name = module.lower().replace("-", "_").rpartition(".")[2]
+    short = name.removesuffix("_proj")
+    if short in LORA_TARGETS:
+        return [short]
+    spellings = _spellings("lora_targets")
+    meaning = spellings.get(name) or spellings.get(short)
+    return joined_words(meaning) if meaning else []
+
+
+def module_names(key: str, given: object) -> str:
+    """Parse the names of modules, as text or a list, into projections in their usual order."""
+    listed = given if isinstance(given, list | tuple | set | frozenset) and given else [given]
+    found: set[str] = set()
+    for module in (module for each in listed for module in joined_words(word(key, each))):
+        if not (projections := projections_of(module)):
+            check_choice(key, module, (*LORA_TARGETS, "all-linear"))
+        found.update(projections)
+    return "+".join(name for name in LORA_TARGETS if name in found)
