@@ -350,7 +350,7 @@ class MemoryOptions(TypedDict, total=False):
     kv_window: int | str | None
     local_losses: int | str | None
     lora_rank: int | str | None
-    lora_targets: str | None
+    lora_targets: str | Sequence[str] | None
     loss: "str | roofcast._types.LossFunction | None"
     master_weights: str | None
     max_batched_tokens: int | str | None
@@ -622,7 +622,7 @@ class TrainOptions(TypedDict, total=False):
     link_domain_gpus: int | str | None
     local_losses: int | str | None
     lora_rank: int | str | None
-    lora_targets: str | None
+    lora_targets: str | Sequence[str] | None
     loss: str | None
     master_weights: str | None
     method: str | None

@@ -36,6 +36,7 @@ BY_PARSER = {
 # The options that take tables or functions, by name, or by TypedDict and name.
 BY_NAME = {
     "trace": "StrPath | Sequence[StrPath]",
+    "lora_targets": "str | Sequence[str]",
     "trace_columns": "str | Mapping[str, str]",
     "tiers": "Mapping[str, Mapping[str, float]]",
     "load": "Sequence[float] | str",

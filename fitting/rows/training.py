@@ -80,6 +80,8 @@ def read_job(row: Row, models: ModelLoader) -> tuple[Architecture, Training, Dev
     options = read_columns(row, Training, skip=implied) | parse_options(implied)
     if options["train"] == "full":
         options = {key: value for key, value in options.items() if not key.startswith("lora_")}
+    if options.get("objective") == "grpo":  # such a row is the policy's update alone
+        options.setdefault("reference", "none")
     if "weight_dtype" in options:  # a table records how all weights were stored, experts included
         options.setdefault("quantised_experts", True)
     job = training_job(options, device)

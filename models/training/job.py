@@ -9,7 +9,7 @@ from ..base.settings import OptionGroup, chosen, freeform, ranged, text, toggle,
 from ..base.shipped import shipped_toml
 from ..base.units import MOST_TOKENS, count, counts, number, tokens
 from ..llm.blocks import Block, Matrix, ParallelConfig
-from .spellings import LORA_TARGETS, joined_words, lora_targets, optimizer_name
+from .spellings import LORA_TARGETS, joined_words, module_names, optimizer_name
 
 MAX_MICRO_BATCH = 10**6  # sequences
 GENERIC = "generic"  # the framework that stands for plain PyTorch
@@ -185,7 +185,7 @@ class Training(OptionGroup):
     lora_rank: int = ranged(16, count, "N", 1, 10**6, "The adapters' rank: 16.")
     lora_targets: str = freeform(
         "+".join(LORA_TARGETS),
-        lora_targets,
+        module_names,
         "LIST",
         "Projections with adapters, like q+v: all-linear.",
     )
