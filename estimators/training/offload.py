@@ -5,6 +5,7 @@ All the GPUs of a node use its memory and its drive at once, so each gets an equ
 
 from ...models.hardware.tiers import BANDWIDTH_EFFICIENCY, port_bytes_per_s
 from ...models.training.cluster import NodeGroup
+from ...models.training.job import Training
 from ...models.training.passes import ModelUnit
 from ...models.training.rank_parameters import LayerState, RankParameters
 from .activations import layer_memory
@@ -15,6 +16,11 @@ _CPU_UPDATE_EFFICIENCY = 0.6  # assumed: the update's bandwidth over that of a p
 def cpu_update_bytes_per_s(nodes: NodeGroup, tier: str = "host") -> float:
     """Return the memory bandwidth with which the CPU updates one rank's state in a tier."""
     return _CPU_UPDATE_EFFICIENCY * nodes.tier(tier).link_bytes_per_s / nodes.node_gpus
+
+
+def frozen_bytes(job: Training, state: LayerState) -> float:
+    """Return the bytes in which a unit's weights move if they are not trained."""
+    return min(state.base_bytes, state.parameters * job.compute_bytes)
 
 
 def offload_times_s(
@@ -37,6 +43,9 @@ def offload_times_s(
         times_s["load_weights"] = copy_s(state.base_bytes * share, "weights")
         if job.is_full and "optimizer" not in tiers:  # what the GPU has updated goes back
             times_s["upload"] = copy_s(trained_bytes * share, "weights")
+    if job.reference_model == "offloaded" or (job.reference_model != "none" and "weights" in tiers):
+        size_bytes = frozen_bytes(job, state) * rank.share(state, "weights")
+        times_s["load_reference"] = copy_s(size_bytes, "weights")
     if "activations" in tiers and not isinstance(unit, str) and job.has_backward:
         token_bytes = layer_memory(unit, job, job.compute_bytes).offloaded
         times_s["copy_activations"] = copy_s(token_bytes * job.micro_batch_tokens, "activations")

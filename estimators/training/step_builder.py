@@ -16,7 +16,7 @@ from ...models.training.rank_parameters import LayerState, RankParameters
 from ...models.training.stages import chunk_layers
 from ..memory.job_groups import job_groups
 from .activations import RESIDENT_LAYERS
-from .offload import offload_times_s
+from .offload import frozen_bytes, offload_times_s
 from .step_plan import NOTHING, Chunk, DataParallelGroup, Stage, StepPlan, Unit
 from .tasks import RankGroup, TaskPricer, as_concurrent, task_amounts, with_stragglers
 
@@ -191,10 +191,12 @@ class _StepBuilder:
             overhead += task_amounts(offload=offload_s.pop("copy_activations", 0))
 
         all_gather, reduce, replica_reduce = self._data_parallel(pricer, state)
+        has_sharded_reference = job.zero == 3 and job.reference_model != "none"
         tasks = {
             "forward": with_stragglers(forward, job.data_ranks) + overhead,
             "backward": with_stragglers(backward, job.data_ranks) + overhead,
             "all_gather": all_gather,
+            "gather_reference": all_gather * has_sharded_reference,
             "reduce": reduce,
             "replica_reduce": replica_reduce,
             "all_gather_contention": as_concurrent(all_gather),
@@ -215,7 +217,7 @@ class _StepBuilder:
         each_bytes = min(self._rank.trained_bytes, 1 if job.gathers_in_fp8 else job.compute_bytes)
         size_bytes = state.trained * each_bytes
         if job.zero == 3 and not job.is_full:
-            size_bytes += min(state.base_bytes, state.parameters * job.compute_bytes)
+            size_bytes += frozen_bytes(job, state)
         return size_bytes
 
     def _data_parallel(self, pricer: TaskPricer, state: LayerState) -> tuple[Floats, ...]:

@@ -32,6 +32,8 @@ class Unit(NamedTuple):
     all_gather_contention: int = NOTHING  # the compute that is lost while that collective runs
     reduce_contention: int = NOTHING
     load_weights: int = NOTHING  # from where they are offloaded
+    load_reference: int = NOTHING  # the same, for the reference model's forward pass
+    gather_reference: int = NOTHING
     copy_activations: int = NOTHING  # to where they are offloaded, or back
     offload_gradients: int = NOTHING
     swap_optimizer: int = NOTHING  # its state, off the drive and on again

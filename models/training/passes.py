@@ -1,6 +1,7 @@
 """The kernels and collectives of one micro-batch on one GPU, in its forward and backward pass."""
 
 from collections import Counter
+from math import inf
 from typing import Literal, NamedTuple
 
 from ..base.dtypes import DTYPES, LAYER_ROLES, Precision
@@ -65,26 +66,22 @@ def _scaled(op: PassOp, factor: float) -> PassOp:
 
 
 def unit_passes(model: Architecture, job: Training, unit: ModelUnit) -> Passes:
-    """Return all that one GPU runs for a micro-batch in a unit, recomputation included."""
-    builder = _PassBuilder(model, job)
-    forward = builder.forward
-    backward = builder.backward
-    if unit == "embedding":
-        builder.between_gemms(model.embedding)
-        # A lookup has no input gradient to reduce. Only sequence parallelism gathers going back.
-        backward = [op for op in backward if isinstance(op, Kernels)]
-        backward += [op for op in forward if isinstance(op, LayerCollective)][1:]
-    elif unit == "head":
-        builder.head()
-    else:
-        builder.layer(unit)
+    """Return all that one GPU runs for a micro-batch in a unit, recomputation included.
+
+    The forward pass includes the reference model's, which has no adapters.
+    """
+    forward, backward = _PassBuilder(model, job).unit(unit)
+    if not isinstance(unit, str):
         backward += _recomputed(forward, job)
+    reference = []
+    if job.reference_model != "none":
+        reference = forward if job.is_full else _PassBuilder(model, job, False).unit(unit).forward
     if not job.has_backward:
-        return Passes(2 * forward, [])
+        return Passes(2 * forward + reference, [])
     if job.is_contrastive and job.micro_batches > 1:
         # The loss needs all the step's embeddings, so each micro-batch first runs without it.
         forward *= 2
-    return Passes(forward, backward)
+    return Passes(forward + reference, backward)
 
 
 def _recomputed(forward: list[PassOp], job: Training) -> list[PassOp]:
@@ -115,8 +112,9 @@ def _recomputed(forward: list[PassOp], job: Training) -> list[PassOp]:
 class _PassBuilder:
     """Collects a unit's `forward` and `backward` pass. Each method adds its part to both."""
 
-    def __init__(self, model: Architecture, job: Training) -> None:
+    def __init__(self, model: Architecture, job: Training, has_adapters: bool = True) -> None:
         self._model = model
+        self._has_adapters = has_adapters
         self._job = job
         self._stored = training_precision(model, job)
         self._is_low_bit = DTYPES[job.dtype].bits < 16
@@ -130,22 +128,35 @@ class _PassBuilder:
         self.forward.append(op)
         self.backward.append(_scaled(op, backward_factor))
 
-    def layer(self, layer: Layer) -> None:
+    def unit(self, unit: ModelUnit) -> Passes:
+        """Return a unit's passes, with nothing recomputed."""
+        if unit == "embedding":
+            self._between_gemms(self._model.embedding)
+            # A lookup has no input gradient to reduce. Only sequence parallelism gathers in return.
+            self.backward = [op for op in self.backward if isinstance(op, Kernels)]
+            self.backward += [op for op in self.forward if isinstance(op, LayerCollective)][1:]
+        elif unit == "head":
+            self._head()
+        else:
+            self._layer(unit)
+        return Passes(self.forward, self.backward)
+
+    def _layer(self, layer: Layer) -> None:
         """Add all the blocks of a layer."""
         for block in layer:
             for matrix in self._job.matrices(block):
-                self._linear(block, matrix)
-            self.between_gemms(block)
+                self._linear(block, matrix, self._job.micro_batch_tokens)
+            self._between_gemms(block)
             self._attention(block)
             if isinstance(block, Experts):
                 self._routing(block)
 
-    def head(self) -> None:
+    def _head(self) -> None:
         """Add the final norm, the output layer and the loss."""
         job = self._job
         embedding = self._model.embedding
         for block in self._model.outer:
-            self.between_gemms(block)
+            self._between_gemms(block)
         if job.is_contrastive:  # a micro-batch is scored against every sequence of the step
             columns = job.batch * job.micro_batches * job.dp
             scoring = Gemm("loss", self._dtype, job.batch, embedding.hidden, columns)
@@ -153,8 +164,10 @@ class _PassBuilder:
             self._both_ways(Kernels("product", scoring), backward_gemms)
         elif self._model.has_logits:
             output = embedding.matrices(job.parallel)[0]
-            self._linear(embedding, output)
-            logits = job.micro_batch_tokens * output.outputs
+            # GRPO needs the logits of the completion only.
+            rows = job.micro_batch_tokens * min((job.completion_tokens or inf) / job.context, 1)
+            self._linear(embedding, output, rows)
+            logits = rows * output.outputs
             each_bytes = _LOGIT_BYTES[job.compile or job.loss in ("fused", "fused_linear")]
             self._both_ways(_traffic(logits * each_bytes, 4, "loss"))
             if job.has_chunked_loss and job.is_full:  # each chunk adds to the weight's gradient
@@ -162,11 +175,10 @@ class _PassBuilder:
                 size_bytes = 3 * chunks * output.inputs * output.outputs * job.compute_bytes
                 self.backward.append(_traffic(size_bytes, max(chunks, 1), "gradients"))
 
-    def _linear(self, block: Block, matrix: Matrix) -> None:
+    def _linear(self, block: Block, matrix: Matrix, rows: float) -> None:
         """Add a linear layer's GEMMs, with its casts, its dequantisation and its adapters."""
         job = self._job
         inputs, outputs = matrix.inputs, matrix.outputs
-        rows = job.micro_batch_tokens
         copies = 1
         kind = "product"
         dtype = self._dtype
@@ -199,7 +211,7 @@ class _PassBuilder:
         if job.saved_rank_share < 1:  # the input is projected before it is saved
             self.forward.append(gemm(rows, inputs, saved_inputs))
         rank = job.lora_rank
-        for width in adapter_widths(block, matrix, job):
+        for width in adapter_widths(block, matrix, job) * self._has_adapters:
             self._both_ways(gemm(rows, inputs, rank), 2)
             self._both_ways(gemm(rows, rank, width), 2)
             if not job.has_fused_ops:
@@ -235,7 +247,7 @@ class _PassBuilder:
         for _ in range(2):
             self._both_ways(LayerCollective(axis, "all_to_all", size_bytes))
 
-    def between_gemms(self, block: Block) -> None:
+    def _between_gemms(self, block: Block) -> None:
         """Add a block's element-wise kernels and its tensor-parallel collectives."""
         job = self._job
         is_norm = isinstance(block, Norm)
@@ -266,7 +278,7 @@ class _PassBuilder:
     def _attention(self, block: Block) -> None:
         """Add the kernels that mix tokens, and their context-parallel collectives."""
         job = self._job
-        sequences = AttentionShape(job.batch, prefix=0, new=job.context)
+        sequences = AttentionShape(job.batch * job.example_sequences, prefix=0, new=job.context)
         for op in block.sequence_operators(sequences, job.parallel, self._precision):
             if isinstance(op, AttentionOp) and job.attention == "eager":
                 self._eager_attention(op)
@@ -282,7 +294,7 @@ class _PassBuilder:
         job = self._job
         keys = job.context
         queries = keys / job.cp
-        heads = job.batch * float(op.heads)
+        heads = job.batch * job.example_sequences * float(op.heads)
         for gemm in (
             Gemm("scores", self._dtype, queries, op.head_dim, keys, heads),
             Gemm("values", self._dtype, queries, keys, op.value_dim, heads),
@@ -294,7 +306,8 @@ class _PassBuilder:
     def _context_parallel(self, op: AttentionOp) -> None:
         """Add the ring of keys and values, or the all-to-alls that deal out the heads."""
         job = self._job
-        head_bytes = job.batch * job.context * (op.head_dim + op.value_dim) * job.compute_bytes
+        tokens = job.micro_batch_tokens * job.cp
+        head_bytes = tokens * (op.head_dim + op.value_dim) * job.compute_bytes
         if job.cp_exchange == "ring":
             ring = LayerCollective("cp", "all_gather", float(op.kv_heads * head_bytes), True)
             self._both_ways(ring)
@@ -304,13 +317,17 @@ class _PassBuilder:
 
 
 def sequence_flops(model: Architecture, job: Training) -> tuple[float, float]:
-    """Return one sequence's forward and backward FLOPs over all GPUs, as MFU counts them.
+    """Return one example's forward and backward FLOPs over all GPUs, as MFU counts them.
 
-    Nothing counts twice: neither recomputation, nor the scores that fused attention repeats.
+    An example is a sequence, or under DPO a pair, and the reference model's pass counts. Nothing
+    counts twice: neither recomputation, nor the scores that fused attention repeats.
     """
     plain = Training(
-        job.train,
-        job.context,
+        train=job.train,
+        objective=job.objective,
+        reference=job.reference,
+        completion_tokens=job.completion_tokens,
+        context=job.context,
         attention=job.attention,
         lora_rank=job.lora_rank,
         lora_targets=job.lora_targets,

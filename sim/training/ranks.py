@@ -146,7 +146,10 @@ class Rank:
         self.timeline: list[Pass] = []
         self._units = [unit for chunk in self._stage.chunks for unit in chunk.units]
         self._is_offloading = any(
-            unit.load_weights or unit.copy_activations or unit.offload_gradients
+            unit.load_weights
+            or unit.load_reference
+            or unit.copy_activations
+            or unit.offload_gradients
             for unit in self._units
         )
         self._activations_copied = _START
@@ -239,8 +242,13 @@ class Rank:
 
     def _prefetch(self, unit: Unit, gathers: bool, action: Action) -> list[tuple[int, _Event]]:
         """Start to fetch a unit's weights and activations, and return what it must wait for."""
-        loaded = self._issue(self._copy_stream("weights", self._h2d), unit.load_weights)
+        loader = self._copy_stream("weights", self._h2d)
+        loaded = self._issue(loader, unit.load_weights)
         gathered = self._nccl.run(unit.all_gather * gathers, loaded)
+        if not action.is_backward and (unit.load_reference or unit.gather_reference):
+            # The reference's pass is merged with the policy's, unit by unit.
+            loaded = loader.run(unit.load_reference, loaded)
+            gathered = self._nccl.run(unit.gather_reference, loaded) if gathers else gathered
         arrivals = [(OFFLOAD, loaded), (COLLECTIVES, gathered)]
         if self._all_gathers and action.micro_batch == 0:
             arrivals.append((COLLECTIVES, self._all_gathers.popleft()))

@@ -7,6 +7,7 @@ import pytest
 from roofcast.estimators.training.memory import StageMemory
 from roofcast.estimators.training.step_builder import StepPlanner
 from roofcast.estimators.training.step_plan import Chunk, Stage, StepPlan, Unit
+from roofcast.estimators.training.step_power import step_power_w
 from roofcast.estimators.training.tasks import RankGroup, TaskPricer, amount
 from roofcast.models.checkpoints.catalogue import load_model
 from roofcast.models.checkpoints.hf_reader import read_config
@@ -129,6 +130,57 @@ def test_what_is_not_swapped_is_recomputed_but_for_attention():
     products = 2 * 65536 * (4 * 4096**2 + 3 * 4096 * 11008)
     added = flops(offload="activations", swapped_share=0.25) - flops()
     assert added == pytest.approx(0.75 * products, rel=0.01)
+
+
+def step_s(model="llama-3.1-8b", gpu="a100", cluster=None, **options):
+    job, calibration, cluster = Training(**options), load_calibration(), cluster or Cluster()
+    planner = StepPlanner(load_model(model), calibration)
+    nodes = cluster.node_groups(load_device(gpu), job.gpus)
+    plan = planner.plan(job, *data_parallel_groups(planner, job, cluster, nodes))
+    return float(simulate_step(plan, plan.spent_s(calibration).sum(axis=1)).step_s)
+
+
+@pytest.mark.parametrize("options", [{}, {"attention": "eager"}, {"cp": 2, "zero": 3}])
+def test_a_pair_without_a_reference_takes_as_long_as_two_sequences(options):
+    assert step_s(objective="dpo", reference="none", **options) == step_s(batch=2, **options)
+
+
+def test_the_reference_adds_a_forward_pass_of_the_base_model():
+    model = load_model("llama-3.1-8b")
+    base = sequence_flops(model, Training())[0]
+    for train in ("full", "lora"):
+        forward, backward = sequence_flops(model, Training(train=train))
+        pair = sequence_flops(model, Training(train=train, objective="dpo"))
+        assert pair == pytest.approx((2 * (forward + base), 2 * backward))
+    many = {"batch": 4, "global_batch": 64, "objective": "dpo", "compile": True}
+    assert step_s(**many) / step_s(**many, reference="none") == pytest.approx(4 / 3, rel=0.04)
+
+
+def test_a_sharded_reference_is_gathered_and_an_offloaded_one_is_copied():
+    slow = {"cluster": Cluster(gpus_per_node=1, network_gb_s=0.1), "dp": 2, "objective": "dpo"}
+    for zero, ratio in ((3, 4 / 3), (0, 1)):  # ZeRO 3 has two gathers and a reduction without it
+        with_reference = step_s(**slow, zero=zero) / step_s(**slow, zero=zero, reference="none")
+        assert with_reference == pytest.approx(ratio, rel=0.01)
+    host = {"cluster": Cluster(host_bandwidth_gb_s=1), "objective": "dpo", "context": 128}
+    assert 16 < step_s(**host, reference="offloaded") - step_s(**host) < 32  # 16 GB at under 1 GB/s
+
+
+def test_grpo_computes_the_logits_of_the_completion_only():
+    model, job = load_model("llama-3.1-8b"), Training(objective="grpo", reference="none")
+    whole, part = (sequence_flops(model, replace(job, completion_tokens=n)) for n in (None, 512))
+    assert whole[0] - part[0] == pytest.approx(2 * (2048 - 512) * 4096 * 128256)
+
+
+@pytest.mark.parametrize("gpu", ["h100", "rtx-3090", "l4"])
+def test_gemms_draw_the_rated_power_and_a_bubble_does_not(gpu):
+    device, calibration = load_device(gpu), load_calibration()
+    busy, half, idle = (
+        step_power_w(np.array([0.9, 0, 0.1, 0]) * share, 0.7 * share, 1, calibration, device)
+        for share in (1, 0.5, 0)
+    )
+    assert 0.9 < busy / device.tdp_w < 1.001
+    assert idle < 0.4 * device.tdp_w
+    assert half == pytest.approx((busy + idle) / 2)
 
 
 def test_a_ring_across_nodes_uses_the_cards_of_its_members():
