@@ -37,6 +37,7 @@ BY_PARSER = {
 BY_NAME = {
     "trace": "StrPath | Sequence[StrPath]",
     "lora_targets": "str | Sequence[str]",
+    "trained_modules": "str | Sequence[str]",
     "trace_columns": "str | Mapping[str, str]",
     "tiers": "Mapping[str, Mapping[str, float]]",
     "load": "Sequence[float] | str",

@@ -9,7 +9,7 @@ from ..base.settings import OptionGroup, chosen, freeform, ranged, text, toggle,
 from ..base.shipped import shipped_toml
 from ..base.units import MOST_TOKENS, count, counts, number, tokens
 from ..llm.blocks import Block, Matrix, ParallelConfig
-from .spellings import LORA_TARGETS, joined_words, module_names, optimizer_name
+from .spellings import LORA_TARGETS, end_names, joined_words, module_names, optimizer_name
 
 MAX_MICRO_BATCH = 10**6  # sequences
 GENERIC = "generic"  # the framework that stands for plain PyTorch
@@ -162,6 +162,7 @@ class Training(OptionGroup):
     quantised_experts: bool = toggle(
         False, "The trainer quantises experts too, which bitsandbytes does not."
     )
+    double_quant: bool = toggle(True, "bitsandbytes quantises the scales of nf4 too. Default: on.")
     grad_dtype: str | None = chosen(None, _FLOATS, "The type in which gradients accumulate.")
     optimizer: str = chosen(
         "adamw",
@@ -188,6 +189,12 @@ class Training(OptionGroup):
         module_names,
         "LIST",
         "Projections with adapters, like q+v: all-linear.",
+    )
+    trained_modules: str | None = chosen(
+        None,
+        ("embed", "head", "embed+head"),
+        "Train a full copy of these beside the adapters: embed, head or embed+head.",
+        end_names,
     )
     adapter_sharing: float = ranged(
         1, number, "N", 1, 10**4, "How many layers share the same adapter weights."
@@ -235,6 +242,7 @@ class Training(OptionGroup):
             and (self.factor_rank or self.optimizer_rank),
             "--adapter-sharing, --lora-rank and --lora-targets are for adapters": self.is_full
             and adapters != (1, 16, *LORA_TARGETS),
+            "--trained-modules is for adapters": self.is_full and self.trained_modules,
             "--reference is for --objective dpo or grpo": self.objective == "sft"
             and self.reference,
             "--reference base needs adapters to switch off": self.is_full
@@ -359,6 +367,11 @@ class Training(OptionGroup):
     def lora_modules(self) -> list[str]:
         """The projections that have adapters, named as in `LORA_TARGETS`."""
         return self.lora_targets.split("+")
+
+    @property
+    def trained_ends(self) -> list[str]:
+        """Those of the embedding and the output layer that are trained beside adapters."""
+        return self.trained_modules.split("+") if self.trained_modules else []
 
     @cached_property
     def offloaded(self) -> dict[str, str]:

@@ -37,12 +37,22 @@ def projections_of(module: str) -> list[str]:
     return joined_words(meaning) if meaning else []
 
 
+def _modules(key: str, given: object) -> list[str]:
+    listed = given if isinstance(given, list | tuple | set | frozenset) and given else [given]
+    return [module for each in listed for module in joined_words(word(key, each))]
+
+
 def module_names(key: str, given: object) -> str:
     """Parse the names of modules, as text or a list, into projections in their usual order."""
-    listed = given if isinstance(given, list | tuple | set | frozenset) and given else [given]
     found: set[str] = set()
-    for module in (module for each in listed for module in joined_words(word(key, each))):
+    for module in _modules(key, given):
         if not (projections := projections_of(module)):
             check_choice(key, module, (*LORA_TARGETS, "all-linear"))
         found.update(projections)
     return "+".join(name for name in LORA_TARGETS if name in found)
+
+
+def end_names(key: str, given: object) -> str:
+    """Parse the names of the embedding and the output layer, as in PEFT's `modules_to_save`."""
+    spellings = _spellings("trained_modules")
+    return "+".join(sorted({spellings.get(name, name) for name in _modules(key, given)}))
