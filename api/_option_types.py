@@ -318,6 +318,7 @@ class MemoryOptions(TypedDict, total=False):
     cp_exchange: str | None
     cxl_memory: float | str | None
     dcp: int | str | None
+    double_quant: bool | None
     dp: int | str | None
     drive: float | str | None
     dropout: bool | None
@@ -385,6 +386,7 @@ class MemoryOptions(TypedDict, total=False):
     tp: int | str | None
     tp_overlap: bool | None
     train: str | None
+    trained_modules: str | Sequence[str] | None
     trained_share: float | str | None
     unquantised_dtype: str | None
     v_dtype: str | None
@@ -594,6 +596,7 @@ class TrainOptions(TypedDict, total=False):
     cxl_memory: float | str | None
     dataset: StrPath | None
     deadline: float | str | None
+    double_quant: bool | None
     dp: int | str | None
     drive: float | str | None
     drive_gb_s: float | str | None
@@ -663,6 +666,7 @@ class TrainOptions(TypedDict, total=False):
     tokens: float | str | None
     tp: int | str | None
     tp_overlap: bool | None
+    trained_modules: str | Sequence[str] | None
     trained_share: float | str | None
     unified_memory: float | str | None
     unquantised_dtype: str | None

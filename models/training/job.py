@@ -105,6 +105,8 @@ class Training(OptionGroup):
     train: str = chosen(
         "full", ("full", "lora", "qlora", "dora"), "What is trained: full, lora, qlora or dora."
     )
+    context: int = ranged(2048, tokens, "N", 1, MOST_TOKENS, "Tokens in a sequence.")
+    batch: int = ranged(1, count, "N", 1, MAX_MICRO_BATCH, "Sequences in a micro-batch.")
     objective: str = chosen(
         "sft", OBJECTIVES, "The loss: sft; dpo, whose batches count pairs; or grpo.", _lower
     )
@@ -117,8 +119,6 @@ class Training(OptionGroup):
     completion_tokens: int | None = ranged(
         None, tokens, "N", 1, MOST_TOKENS, "Under grpo, the most tokens generated for a sequence."
     )
-    context: int = ranged(2048, tokens, "N", 1, MOST_TOKENS, "Tokens in a sequence.")
-    batch: int = ranged(1, count, "N", 1, MAX_MICRO_BATCH, "Sequences in a micro-batch.")
     tp: int = _parts("Tensor-parallel ranks.")
     pp: int = _parts("Pipeline-parallel stages.")
     ep: int = _parts("Expert-parallel ranks, among those of a stage.")
