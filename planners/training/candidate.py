@@ -4,8 +4,10 @@ from functools import cached_property
 
 import numpy as np
 
+from ...estimators.intervals import Certainty
 from ...estimators.memory.job_groups import job_groups
-from ...estimators.memory.overhead import MemoryOverhead, verdict
+from ...estimators.memory.overhead import MemoryOverhead, oom_chance, verdict
+from ...estimators.training.confidence import training_certainty
 from ...estimators.training.memory import StageMemory
 from ...estimators.training.step_builder import StepPlanner
 from ...estimators.training.step_plan import DataParallelGroup
@@ -64,7 +66,9 @@ class Candidate:
                 lacks += shortages(needs, {tier: nodes.tier(tier).free_bytes for tier in needs})
         # The peak and the capacity of the fullest GPU, and the verdict on those alone.
         self.peak, self.capacity_bytes = max(peaks, key=lambda pair: pair[0].peak_bytes / pair[1])
-        self.verdict = verdict(self.peak.low_bytes, self.peak.high_bytes, self.capacity_bytes)
+        judged = (self.peak.low_bytes, self.peak.high_bytes, self.capacity_bytes)
+        self.verdict = verdict(*judged)
+        self.oom_chance = oom_chance(*judged)
         self.tier_bytes = fullest_tiers(tier_needs)  # the most that a node needs in each tier
         self.shortages = {lack.tier: lack for lack in sorted(lacks)}  # the worst in each tier
 
@@ -74,6 +78,18 @@ class Candidate:
         return [Step(self.planner, self.job, group) for group in self.groups]
 
     @property
+    def slowest_step(self) -> Step:
+        """The step of the kind of rank for which the others wait."""
+        return max(self.steps, key=lambda step: step.step_s)
+
+    @property
     def step_s(self) -> float:
-        """The time of a step, which waits for the slowest kind of rank."""
-        return max(step.step_s for step in self.steps)
+        """The time of a step."""
+        return self.slowest_step.step_s
+
+    @cached_property
+    def certainty(self) -> Certainty:
+        """How sure the time of a step is."""
+        step = self.slowest_step
+        is_mixed = len({nodes for group in self.groups for nodes in group.stage_nodes}) > 1
+        return training_certainty(step.plan, step.critical_path, self.planner.calibration, is_mixed)

@@ -16,7 +16,7 @@ from ...estimators.training.step_builder import StepPlanner
 from ...estimators.training.tasks import RankGroup, spent_s
 from ...models.hardware.tiers import port_bytes_per_s
 from ...models.training.cluster import NodeGroup
-from ...models.training.defaults import Options, training_job
+from ...models.training.defaults import Options, named_framework, training_job
 from ...models.training.job import SHARDED_FROM, Training
 from ...models.training.rank_parameters import RankParameters, zero_share
 from ...models.training.stages import head_in_layers
@@ -46,7 +46,7 @@ class Ranker:
         self._model = planner.model
         self._nodes = nodes
         self._fixed = {k: v for k, v in fixed.items() if k not in (*Layout._fields, "stage_layers")}
-        groups = framework_groups(fixed["framework"])
+        groups = framework_groups(named_framework(fixed).name)
         self._constants = trainer_constants(planner.calibration, groups, nodes.device)
         self._head_layers = head_in_layers(planner.model)
         self._layer_s = cache(lambda **options: layer_s(planner, self._job(options), nodes))

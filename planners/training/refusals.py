@@ -5,21 +5,21 @@ from collections.abc import Collection
 from itertools import islice
 from typing import NoReturn
 
-from ...estimators.training.step_builder import StepPlanner
 from ...models.base.errors import InputError
 from ...models.base.settings import build
 from ...models.training.defaults import Options
 from ...models.training.job import Training
 from ...models.training.stages import check_divides, check_stages, divisors, nearest_values
 from ...sim.training.placement import data_parallel_groups
+from .question import Question
 from .search import Search, as_flags
 
 _NEIGHBOURS = 12  # values that are tried on each side of one that does not divide
 
 
-def startable_search(planner: StepPlanner, values: Options) -> Search:
+def startable_search(question: Question, values: Options) -> Search:
     """Return the search for a job, or raise an error that says why no layout of it starts."""
-    search = Search(planner, values)
+    search = question.search(values)
     if not search.starts():
         _refuse(search)
     return search

@@ -19,7 +19,12 @@ from ...models.hardware.edits import Hardware
 from ...models.hardware.mig import check_not_sliced
 from ...models.scenarios.training import TRAINING_ALIASES
 from ...models.training.cluster import Cluster, check_offload
-from ...models.training.defaults import Options, check_dtype_supported, training_job
+from ...models.training.defaults import (
+    Options,
+    check_dtype_supported,
+    named_framework,
+    training_job,
+)
 from ...models.training.job import Training, frameworks
 from ...models.training.stages import check_divides
 from ...sim.training.placement import data_parallel_groups, with_stages
@@ -73,7 +78,9 @@ class Search:
     def changed(self, options: Options, freed: Collection[str] = ()) -> "Search":
         """Return the search with these options set, and with the `freed` ones left open."""
         kept = {key: value for key, value in self.values.items() if key not in freed}
-        return Search(self.planner, {**kept, **options}, self._may_offload or "offload" in freed)
+        return type(self)(
+            self.planner, {**kept, **options}, self._may_offload or "offload" in freed
+        )
 
     def _unsplit(self, framework: str, node_group: int = 0) -> Trainer:
         """Return the job before it has a layout, which shows what the framework can do for it."""
@@ -84,7 +91,7 @@ class Search:
     def _frameworks(self) -> list[str]:
         """The named one; or of Megatron and DeepSpeed, those with settings for most of the job."""
         if "framework" in self.fixed:
-            return [self.fixed["framework"]]
+            return [named_framework(self.fixed).name]
         if any(self.fixed.get(key, 1) > 1 for key in ("tp", "pp", "cp", "ep")):
             return ["megatron"]
         if self.fixed.get("train", "full") != "full":  # Megatron-LM has no adapters

@@ -6,22 +6,22 @@ is a search of its own, and a dearer one of the same size is tried only for its 
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
-from ...estimators.training.step_builder import StepPlanner
-from ...models.base.errors import InputError, flag
-from ...models.base.settings import build
-from ...models.base.units import gib
-from ...models.hardware.bills import Rental, host_bytes
-from ...models.hardware.devices import Device, load_device
-from ...models.hardware.edits import Hardware
-from ...models.hardware.price_lists import PriceList
-from ...models.hardware.prices import Price
-from ...models.training.defaults import Options
-from ...models.training.passes import sequence_flops
-from .candidate import Candidate
-from .refusals import startable_search
-from .search import Search
+from ....models.base.errors import InputError, flag
+from ....models.base.settings import build
+from ....models.base.units import gib
+from ....models.hardware.bills import Rental, host_bytes
+from ....models.hardware.devices import Device, load_device
+from ....models.hardware.edits import Hardware
+from ....models.hardware.price_lists import PriceList
+from ....models.hardware.prices import Price
+from ....models.training.defaults import Options
+from ....models.training.passes import sequence_flops
+from ..question import Question
+from ..refusals import startable_search
+from .choice import Choice
 
 # Assumed, for each GPU of an instance that is only a part of a node: Ethernet of 25 Gb/s.
 _PART_NODE_GB_S = 3.125
@@ -47,21 +47,6 @@ class Offer(NamedTuple):
         if price.gpus < self.device.gpus_per_node:
             own["network_gb_s"] = min(self.device.network_gb_s, _PART_NODE_GB_S)
         return {**own, **values, "gpu": self.gpu}
-
-
-class Choice(NamedTuple):
-    """A search on one offer, and the layouts that fit, fastest first."""
-
-    offer: Offer
-    search: Search
-    found: list[Candidate]
-
-    @property
-    def usd_per_step(self) -> float:
-        """The cost of the fastest layout's step."""
-        return (
-            self.offer.rental.usd_per_hour * self.found[0].step_s / 3600 if self.found else math.inf
-        )
 
 
 def instance_offers(values: Options, price_list: PriceList) -> list[Offer]:
@@ -98,14 +83,15 @@ def _rental(price: Price, values: Options) -> Rental:
     return Rental(price, math.ceil(values["gpus"] / values.get("gpus_per_node", price.gpus)))
 
 
-def cheapest_choice(planner: StepPlanner, values: Options, offers: list[Offer]) -> Choice:
+def cheapest_choice(question: Question, offers: list[Offer]) -> Choice:
     """Return the choice with the cheapest step or, if nothing fits, that with the most memory."""
+    values = question.values
 
     def usd_per_flop(offer: Offer) -> float:
         peak = offer.device.flops_per_s(values.get("dtype", "bf16"))
         return offer.rental.usd_per_hour / 3600 / (int(values["gpus"]) * peak)
 
-    tried: list[Choice] = []
+    tried: list[tuple[Offer, Choice]] = []
     errors = []
     best = None
     for offer in sorted(
@@ -113,21 +99,23 @@ def cheapest_choice(planner: StepPlanner, values: Options, offers: list[Offer]) 
     ):
         if best and usd_per_flop(offer) * _least_flops(best) >= best.usd_per_step:
             break
-        if any(_is_as_good(each, offer) for each in tried):
+        if any(_is_as_good(*each, offer) for each in tried):
             continue
         try:
-            search = startable_search(planner, offer.nodes(values))
+            search = startable_search(question, offer.nodes(values))
         except InputError as error:  # This GPU lacks the dtype, or these nodes take no layout.
             errors.append(error)
             continue
-        tried.append(choice := Choice(offer, search, search.fastest()))
+        price = offer.rental.price
+        as_sold = replace(price, gpus=price.gpus // values.get("split_gpu", 1))
+        chosen = {**values, "gpu": offer.gpu, "price": as_sold}
+        choice = Choice(chosen, search, [offer.rental], search.fastest())
+        tried.append((offer, choice))
         if choice.usd_per_step < _CLEARLY_LESS * (best.usd_per_step if best else math.inf):
             best = choice
     if not tried:
         raise errors[0]
-    return best or max(
-        tried, key=lambda each: (each.offer.device.memory_mib, each.offer.host_bytes)
-    )
+    return best or max(tried, key=lambda each: (each[0].device.memory_mib, each[0].host_bytes))[1]
 
 
 def _least_flops(choice: Choice) -> float:
@@ -137,9 +125,8 @@ def _least_flops(choice: Choice) -> float:
     return float((job.global_batch or 0) * (forward + backward * job.has_backward))
 
 
-def _is_as_good(tried: Choice, offer: Offer) -> bool:
+def _is_as_good(own: Offer, tried: Choice, offer: Offer) -> bool:
     """Whether a choice has an offer's nodes at no more cost, and would not gain from its memory."""
-    own = tried.offer
     gpus = tried.search.gpus
     is_alike = own.gpu == offer.gpu and min(own.rental.price.gpus, gpus) == min(
         offer.rental.price.gpus, gpus
