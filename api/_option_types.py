@@ -331,6 +331,7 @@ class MemoryOptions(TypedDict, total=False):
     factor_rank: int | str | None
     fp8_recipe: str | None
     framework: str | None
+    fused_adapters: bool | None
     fused_ops: bool | None
     fused_optimizer: bool | None
     global_batch: int | str | None
@@ -350,6 +351,7 @@ class MemoryOptions(TypedDict, total=False):
     kv_pyramid: float | str | None
     kv_window: int | str | None
     local_losses: int | str | None
+    looped_experts: bool | None
     lora_rank: int | str | None
     lora_targets: str | Sequence[str] | None
     loss: "str | roofcast._types.LossFunction | None"
@@ -609,6 +611,7 @@ class TrainOptions(TypedDict, total=False):
     factor_rank: int | str | None
     fp8_recipe: str | None
     framework: str | None
+    fused_adapters: bool | None
     fused_ops: bool | None
     fused_optimizer: bool | None
     global_batch: int | str | None
@@ -624,6 +627,7 @@ class TrainOptions(TypedDict, total=False):
     host_memory: float | str | None
     link_domain_gpus: int | str | None
     local_losses: int | str | None
+    looped_experts: bool | None
     lora_rank: int | str | None
     lora_targets: str | Sequence[str] | None
     loss: str | None

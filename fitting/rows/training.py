@@ -16,7 +16,7 @@ from ...models.llm.architecture import Architecture
 from ...models.records.calibration import Calibration
 from ...models.scenarios.options import parse_options, read_columns
 from ...models.training.cluster import Cluster
-from ...models.training.defaults import training_job
+from ...models.training.defaults import named_framework, training_job
 from ...models.training.job import GENERIC, Training, frameworks
 from ...models.training.stages import check_stages
 from ...sim.training.placement import data_parallel_groups
@@ -84,6 +84,8 @@ def read_job(row: Row, models: ModelLoader) -> tuple[Architecture, Training, Dev
         options.setdefault("reference", "none")
     if "weight_dtype" in options:  # a table records how all weights were stored, experts included
         options.setdefault("quantised_experts", True)
+    if named_framework(options).name in ("transformers", "deepspeed"):
+        options.setdefault("looped_experts", True)  # as in every measured run of these two
     job = training_job(options, device)
     model.check_parallel(replace(job.parallel, tp=1))
     check_stages(model, job)

@@ -40,7 +40,8 @@ def check_dtype_supported(device: Device, options: Options) -> None:
 def training_job(options: Options, device: Device | None = None) -> Training:
     """Return the job that the framework runs when it is given these options."""
     framework = named_framework(options)
-    values = {**framework.defaults, **options, "framework": framework.name}
+    own_defaults = framework.relative_defaults.get(options.get("framework", GENERIC), {})
+    values = {**framework.defaults, **own_defaults, **options, "framework": framework.name}
     if device and not device.computes_in("bf16"):
         values.setdefault("dtype", "fp16")
     if values.get("tp", 1) == 1:

@@ -40,10 +40,12 @@ class Framework(NamedTuple):
     """How one training framework behaves. `data/frameworks.toml` explains each field."""
 
     name: str
+    relative_defaults: dict[str, dict[str, object]]
     fused_ops: bool
     fused_optimizer: bool
     older_attention: bool
     selective: str
+    stops_recomputing: bool
     keeps_logits: bool
     holds_layer_inputs: bool
     saves_low_bit_inputs: bool
@@ -58,6 +60,7 @@ class Framework(NamedTuple):
     zero2_regathers: bool
     reduces_in_fp32: bool
     bucket_values: float
+    gathers_modules: bool
     overlaps_input_gradient: bool
     scatters_stage_outputs: bool
     balances_output: bool
@@ -215,6 +218,8 @@ class Training(OptionGroup):
     dropout: bool | None = toggle(None, "Layers use dropout, and save its masks.")
     loss: str = chosen("plain", _LOSSES, f"The loss kernel: {', '.join(_LOSSES)}.")
     fused_ops: bool | None = toggle(None, "Norms and activations are fused kernels.")
+    fused_adapters: bool = toggle(False, "Adapters run as fused kernels, as in Unsloth.")
+    looped_experts: bool = toggle(False, "A Python loop runs the experts, as in Transformers 4.")
     compile: bool = toggle(False, "The model runs under torch.compile.")
     offload: str = freeform(
         "none", word, "PARTS", "What leaves the GPU, like optimizer:nvme+weights+activations:cxl."
