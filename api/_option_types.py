@@ -645,6 +645,7 @@ class TrainOptions(TypedDict, total=False):
     other_gpus: int | str | None
     other_network_gb_s: float | str | None
     packing: bool | None
+    pad_to_seq_len: bool | None
     patched: bool | None
     pp: int | str | None
     quantised_experts: bool | None

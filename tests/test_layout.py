@@ -12,7 +12,7 @@ import roofcast
 # Modules that no part names come last in their folder.
 LAYERS = {
     "data": "",
-    "models": "base files hardware llm checkpoints ggml benchmarks metrics traffic serving training graphs scenarios records",
+    "models": "base files hardware llm checkpoints ggml benchmarks metrics traffic serving training datasets graphs scenarios records",
     "profilers": "tool_names traces logs live",
     "estimators": "intervals posterior kernel memory serving training graphs",
     "sim": "core engine compiled serving metrics training fleet",

@@ -19,7 +19,7 @@ from ..hardware.devices import is_device_file
 from ..metrics.urls import is_url
 
 _DATA = FOLDER.resolve()
-_FILE_KEYS = ("trace", "calibration", "prices")
+_FILE_KEYS = ("trace", "dataset", "calibration", "prices")
 _LABEL_SECTIONS = (
     "record",
     "price",

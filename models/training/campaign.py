@@ -15,6 +15,7 @@ class Campaign(OptionGroup):
     )
     epochs: float = ranged(1, number, "N", 1e-6, 10**6, "Passes over --dataset: 1.")
     packing: bool = toggle(False, "Pack the examples into full sequences, instead of padding them.")
+    pad_to_seq_len: bool = toggle(False, "Pad each batch to --seq-len, not its longest example.")
     deadline: float | None = ranged(
         None, seconds, "TIME", 1, 1e10, "The time within which the run must end, like 12h."
     )
@@ -40,6 +41,6 @@ class Campaign(OptionGroup):
 
     def check(self) -> None:
         self.exclude("tokens", "dataset", "budget_usd")
-        self.require(("dataset",), "epochs", "packing")
+        self.require(("dataset",), "epochs", "packing", "pad_to_seq_len")
         self.require(("tokens", "dataset"), "deadline")
         self.require(("tokens", "dataset", "budget_usd"), *self.given())

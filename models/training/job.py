@@ -45,6 +45,7 @@ class Framework(NamedTuple):
     fused_optimizer: bool
     older_attention: bool
     selective: str
+    has_fixed_length: bool
     stops_recomputing: bool
     keeps_logits: bool
     holds_layer_inputs: bool
