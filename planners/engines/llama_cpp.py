@@ -46,7 +46,8 @@ class LlamaCppReplica(Replica):
     @property
     def file_type(self) -> str:
         """The weights' type, as the names of GGUF files spell it."""
-        return self.config.precision.weight_dtype.upper().replace("FP16", "F16")
+        dtype = self.config.precision.weight_dtype
+        return _GGML_NAMES.get(dtype, dtype).upper()
 
     @property
     def key_type(self) -> str:

@@ -159,8 +159,8 @@ def _servers(
             seen.add(kind)
             notes.append("Only the first command of a loop or a branch is read, as if it ran once.")
         gpus = len(re.findall(r"[^, ]+", start.command.environment.get("CUDA_VISIBLE_DEVICES", "")))
-        if start.engine == "llama.cpp" and gpus > 1 and not _picks_gpus(settings):
-            server.options.setdefault("pp", gpus)  # It deals its layers to every GPU that it sees.
+        if start.engine == "llama.cpp" and (used := _layer_gpus(settings, gpus)):
+            server.options.setdefault("pp", used)
         keys = [own for own in start.command.environment if is_among(own, command_facts()["keys"])]
         servers.append(
             server._replace(
@@ -172,9 +172,14 @@ def _servers(
     return servers
 
 
-def _picks_gpus(settings: Settings) -> bool:
+def _layer_gpus(settings: Settings, visible: int) -> int | None:
+    """Return the GPUs that llama.cpp deals its layers to: those it is told, or all that it sees."""
     values = settings.values
-    return values.get("--split-mode") == "none" or bool(values.keys() & {"--device", "-dev"})
+    if values.get("--split-mode") == "none":
+        return 1
+    if named := values.get("--device", values.get("-dev")):
+        return str(named).count(",") + 1
+    return visible if visible > 1 else None
 
 
 def _settings(start: Start) -> tuple[Settings, list[str]]:
