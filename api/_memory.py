@@ -18,10 +18,11 @@ from roofcast.models.scenarios.serving import SERVING_OPTIONS, Scenario
 from roofcast.models.scenarios.training import TRAINING_ALIASES
 from roofcast.models.training.cluster import Cluster
 from roofcast.models.training.job import Training
+from roofcast.models.training.rollout import Rollout
 from roofcast.planners.memory.preflight import Memory, find_target, preflight
 
 _SERVING = options_for("memory", Scenario)
-_TRAINING = declared_options(Training) | {
+_TRAINING = declared_options(Training, Rollout) | {
     "batch": ALL_OPTIONS["batch"]._replace(help="Sequences at once; in training, a micro-batch."),
     "train": ALL_OPTIONS["train"]._replace(help="Size training: full, lora, qlora or dora."),
 }

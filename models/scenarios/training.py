@@ -12,6 +12,7 @@ from ..hardware.edits import Hardware
 from ..training.campaign import Campaign
 from ..training.cluster import Cluster
 from ..training.job import Training
+from ..training.rollout import Rollout
 from .documents import Document, flatten, is_time, open_scenario, require_model, scenario_text
 from .serving import SERVING_OPTIONS, overridden, parse_price
 
@@ -19,7 +20,13 @@ FORMAT = 1  # the version of training files
 # The names that `train`, its files and measurement tables use for three fields of `Training`.
 TRAINING_ALIASES = {"seq_len": "context", "micro_batch": "batch", "method": "train"}
 _ALIAS_OF = {name: alias for alias, name in TRAINING_ALIASES.items()}
-_SECTIONS = {"training": Training, "cluster": Cluster, "campaign": Campaign, "hardware": Hardware}
+_SECTIONS = {
+    "training": Training,
+    "generation": Rollout,
+    "cluster": Cluster,
+    "campaign": Campaign,
+    "hardware": Hardware,
+}
 
 _AT_THE_TOP = {
     "model": SERVING_OPTIONS["model"],
