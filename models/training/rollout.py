@@ -24,8 +24,6 @@ from .job import Training
 COLOCATE = "colocate"  # an inference engine shares the trainer's GPUs
 SERVER = "server"  # an inference engine has GPUs of its own
 GENERATE = "generate"  # the trainer's own model generates, as with Transformers' `generate`
-# The share of a GPU that TRL gives to vLLM by default, beside the trainer and on its own.
-USUAL_MEMORY_FRACTIONS = {COLOCATE: 0.3, SERVER: 0.9}
 _ENGINE_KEYS = (
     "rollout_tp",
     "rollout_engine",
@@ -108,8 +106,11 @@ class Rollout(OptionGroup):
 
     @property
     def places(self) -> list[str]:
-        """The values of `rollout` that these options allow. The first is the default."""
-        named = [self.rollout] if self.rollout else [COLOCATE, SERVER]
+        """The values of `rollout` that these options allow.
+
+        The first is the default. As in TRL, that has no engine unless an option asks for one.
+        """
+        named = [self.rollout] if self.rollout else [GENERATE, COLOCATE, SERVER]
         return [each for each in named if all(each in _ONLY_FOR[k] for k in self._placing_keys)]
 
     @property
@@ -118,22 +119,18 @@ class Rollout(OptionGroup):
         return self.places[0]
 
     @property
-    def memory_fraction(self) -> float:
-        """The share of each of its GPUs that the engine takes."""
-        return self.rollout_memory_fraction or USUAL_MEMORY_FRACTIONS[self.place]
-
-    @property
     def offloaded(self) -> list[str]:
         """The parts of the trainer that wait on the host while the engine generates."""
         return [part for part in (self.rollout_offload or "none").split("+") if part != "none"]
 
     def completions(self, job: Training) -> int:
         """Return the completions of one iteration."""
-        return self.rollout_batch or job.micro_batches * job.batch * job.dp
+        return self.rollout_batch or job.global_batch or job.micro_batches * job.batch * job.dp
 
     def mean_tokens(self, job: Training) -> int:
         """Return the mean length of a completion."""
-        return self.mean_completion_tokens or -(-completion_cap(job) // 2)
+        cap = completion_cap(job)
+        return min(self.mean_completion_tokens or -(-cap // 2), cap)
 
 
 ROLLOUT_OPTIONS = declared_options(Rollout)
@@ -141,7 +138,12 @@ ROLLOUT_OPTIONS = declared_options(Rollout)
 
 def completion_cap(job: Training) -> int:
     """Return the most tokens of a completion. Unless the job says, that is half its sequence."""
-    return job.completion_tokens or -(-job.context // 2)
+    return max(min(job.completion_tokens or job.context // 2, job.context - 1), 1)
+
+
+def prompt_tokens(job: Training) -> int:
+    """Return the length of a prompt, which takes the rest of the sequence."""
+    return max(job.context - completion_cap(job), 1)
 
 
 def rollout_of(options: Mapping[str, Any], job: Training) -> Rollout | None:
@@ -151,9 +153,24 @@ def rollout_of(options: Mapping[str, Any], job: Training) -> Rollout | None:
             raise InputError(f"{flag(min(stray))} is for --objective grpo. Add that, or drop it.")
         return None
     rollout = build(Rollout, options)
-    if rollout.mean_tokens(job) > (cap := completion_cap(job)):
+    if (rollout.mean_completion_tokens or 0) > (job.completion_tokens or 0):
         raise InputError(
-            f"--mean-completion-tokens {rollout.mean_tokens(job)} is more than the {cap} that a "
-            "completion may have. Lower it, or raise --completion-tokens."
+            f"--mean-completion-tokens {rollout.mean_completion_tokens} needs a "
+            "--completion-tokens that is no less. Give that, or drop it."
+        )
+    if job.global_batch and rollout.completions(job) < job.global_batch:
+        raise InputError(
+            f"--rollout-batch {rollout.rollout_batch} is less than the --global-batch of "
+            f"{job.global_batch}, and both count completions. Raise it, or drop it."
         )
     return rollout
+
+
+def length_warnings(job: Training) -> list[str]:
+    """Say how a sequence was divided into a prompt and a completion, unless the user did."""
+    if job.completion_tokens:
+        return []
+    return [
+        f"A completion is taken to have up to {completion_cap(job):,} of a sequence's "
+        f"{job.context:,} tokens. Give your own limit with --completion-tokens."
+    ]

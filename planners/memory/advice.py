@@ -24,6 +24,10 @@ def size_job(query: Query) -> MemoryModel:
     """The memory model of the training or inference job that the options describe."""
     if "train" not in query.options:
         return InferenceMemory(query)
+    if query.options.get("objective") == "grpo":
+        from .grpo import GrpoMemory
+
+        return GrpoMemory(query)
     from .training import TrainingMemory  # it loads every trainer, which would slow a cold start
 
     return TrainingMemory(query)

@@ -39,7 +39,9 @@ def make_change(options: dict[str, Any], peak: PeakMemory) -> Change:
 
 
 def _flags(options: Options) -> str:
-    return " ".join(f"{flag(key)} {value}" for key, value in options.items())
+    return " ".join(
+        flag(key) if value is True else f"{flag(key)} {value}" for key, value in options.items()
+    )
 
 
 def _keeps_the_job(change: Change) -> bool:

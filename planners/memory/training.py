@@ -18,6 +18,7 @@ from ...models.training.defaults import (
 )
 from ...models.training.job import Training
 from ...models.training.rank_parameters import training_precision
+from ...models.training.rollout import rollout_of
 from ...models.training.stages import check_stages
 from ..trainers.launch import trainer_for
 from .model import USUAL_CONTEXT, Ladder, MemoryModel, PeakMemory, Query, with_overhead
@@ -53,6 +54,7 @@ class TrainingMemory(MemoryModel):
         if query.device:
             check_not_sliced(query.device, job.gpus)
             check_offload(query.device, query.options.get("offload", "none"))
+        self._rollout = rollout_of(query.options, job)
         check_stages(model, job)
         model.check_parallel(job.parallel)
         if job.global_batch and job.global_batch < job.batch * job.dp:

@@ -34,7 +34,14 @@ def memory_text(memory: Memory) -> str:
         }
         for tensor in (memory.live_at_peak or [])[:_TENSORS_SHOWN]
     )
-    return report(memory, heading, parts, _offload_text(memory), tensors, verdict_text(memory))
+    more = (_phases_text(memory), _offload_text(memory), tensors)
+    return report(memory, heading, parts, *more, verdict_text(memory))
+
+
+def _phases_text(memory: Memory) -> str:
+    phases = (memory.phase_bytes or {}).items()
+    peaks = ", ".join(f"{phase.replace('_', ' ')} {_size(size)}" for phase, size in phases)
+    return peaks and f"The peak of each phase: {peaks}."
 
 
 def _label(memory: Memory, part: str) -> str:
