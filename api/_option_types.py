@@ -309,6 +309,7 @@ class MemoryOptions(TypedDict, total=False):
     adapter_sharing: float | str | None
     attention: str | None
     attention_dp: int | str | None
+    autocast: bool | None
     batch: int | str | None
     calibration: StrPath | None
     compile: bool | None
@@ -352,6 +353,7 @@ class MemoryOptions(TypedDict, total=False):
     kv_window: int | str | None
     local_losses: int | str | None
     looped_experts: bool | None
+    lora_dropout: float | str | None
     lora_rank: int | str | None
     lora_targets: str | Sequence[str] | None
     loss: "str | roofcast._types.LossFunction | None"
@@ -359,13 +361,16 @@ class MemoryOptions(TypedDict, total=False):
     max_batched_tokens: int | str | None
     max_graph_tokens: int | str | None
     max_num_seqs: int | str | None
+    mean_completion_tokens: int | str | None
     memory_fraction: float | str | None
     method: str | None
     micro_batch: int | str | None
     n_cpu_moe: int | str | None
+    num_generations: int | str | None
     objective: str | None
     offload: str | None
     offload_unit: str | None
+    old_log_probs: bool | None
     optimizer: "str | roofcast._types.Optimizer | roofcast._types.OptimizerFactory | None"
     optimizer_in_backward: bool | None
     optimizer_rank: int | str | None
@@ -376,6 +381,19 @@ class MemoryOptions(TypedDict, total=False):
     quantised_experts: bool | None
     recompute: str | None
     reference: str | None
+    remove_padding: bool | None
+    rollout: str | None
+    rollout_async: bool | None
+    rollout_batch: int | str | None
+    rollout_cuda_graphs: bool | None
+    rollout_engine: str | None
+    rollout_epochs: int | str | None
+    rollout_gpus: int | str | None
+    rollout_max_num_seqs: int | str | None
+    rollout_memory_fraction: float | str | None
+    rollout_offload: str | None
+    rollout_sleep: bool | None
+    rollout_tp: int | str | None
     saved_rank_share: float | str | None
     schedule: str | None
     seq_len: int | str | None
@@ -391,6 +409,7 @@ class MemoryOptions(TypedDict, total=False):
     trained_modules: str | Sequence[str] | None
     trained_share: float | str | None
     unquantised_dtype: str | None
+    use_cpu: bool | None
     v_dtype: str | None
     virtual_stages: int | str | None
     weight_dtype: str | None
@@ -586,6 +605,7 @@ class SimulateOptions(TypedDict, total=False):
 class TrainOptions(TypedDict, total=False):
     adapter_sharing: float | str | None
     attention: str | None
+    autocast: bool | None
     bridge_gb_s: float | str | None
     budget_usd: float | str | None
     calibration: StrPath | None
@@ -628,15 +648,19 @@ class TrainOptions(TypedDict, total=False):
     link_domain_gpus: int | str | None
     local_losses: int | str | None
     looped_experts: bool | None
+    lora_dropout: float | str | None
     lora_rank: int | str | None
     lora_targets: str | Sequence[str] | None
     loss: str | None
     master_weights: str | None
+    mean_completion_tokens: int | str | None
     method: str | None
     micro_batch: int | str | None
     network_gb_s: float | str | None
+    num_generations: int | str | None
     objective: str | None
     offload: str | None
+    old_log_probs: bool | None
     optimizer: str | None
     optimizer_in_backward: bool | None
     optimizer_rank: int | str | None
@@ -651,7 +675,20 @@ class TrainOptions(TypedDict, total=False):
     quantised_experts: bool | None
     recompute: str | None
     reference: str | None
+    remove_padding: bool | None
     restart: float | str | None
+    rollout: str | None
+    rollout_async: bool | None
+    rollout_batch: int | str | None
+    rollout_cuda_graphs: bool | None
+    rollout_engine: str | None
+    rollout_epochs: int | str | None
+    rollout_gpus: int | str | None
+    rollout_max_num_seqs: int | str | None
+    rollout_memory_fraction: float | str | None
+    rollout_offload: str | None
+    rollout_sleep: bool | None
+    rollout_tp: int | str | None
     saved_rank_share: float | str | None
     scale_bandwidth: float | str | None
     scale_compute: float | str | None
@@ -675,6 +712,7 @@ class TrainOptions(TypedDict, total=False):
     trained_share: float | str | None
     unified_memory: float | str | None
     unquantised_dtype: str | None
+    use_cpu: bool | None
     virtual_stages: int | str | None
     weight_dtype: str | None
     zero: int | str | None

@@ -17,6 +17,7 @@ from .activations import stage_activations
 # The plain loss holds the log-softmax, its gradient and the logits' gradient, each at 32 bits.
 _PLAIN_LOGIT_BYTES = 12
 _LOGIT_BYTES = {"plain": _PLAIN_LOGIT_BYTES, "fused": 8, "chunked": 2.25, "fused_linear": 0.25}
+_LOGIT_BYTES["tiled"] = 0.25
 _GATHERED_LAYERS = 2  # the one that runs, and the one being prefetched
 _LOSS_TILE = 4096  # the columns of a tiled contrastive loss
 # That loss holds the features of both sides, and their gradients. A ring adds a block in use and
@@ -74,14 +75,16 @@ class StageMemory:
         if "gradients" in job.offloaded or (job.optimizer_in_backward and not accumulates):
             gradients = unit_gradient_bytes
         earlier_gradients = gradients if accumulates or job.traits.gradient_buffer else 0
-        peak = max(
+        moments = (
             _Moment(earlier_gradients, activations.in_loss, self._loss_bytes(), loss_buffers),
             _Moment(earlier_gradients, activations.backward_start, buffers=backward_buffers),
             _Moment(gradients, activations.backward_end, buffers=backward_buffers),
             _Moment(gradients, buffers=self._update_buffers()),
-            key=sum,
         )
+        peak = max(moments, key=sum)
+        self.largest = dict(zip(_Moment._fields, map(max, *moments), strict=True))
         self.at_peak = self.states._asdict() | peak._asdict()
+        self.at_peak["weights"] += self.reference_bytes
         if job.zero < 2 and job.dp > 1 and job.has_backward and not job.traits.gradient_buffer:
             # DDP's buckets are a second copy of the gradients.
             self.at_peak["buffers"] += self._total(lambda unit: unit.trained) * rank.trained_bytes
@@ -122,15 +125,20 @@ class StageMemory:
                 # The CPU updates master weights from a copy of the gradients that is as wide.
                 offloaded["optimizer"] += master * (1 - job.gpu_update_share)
             master = moments = 0
+        # A reference is sharded and offloaded as the trained weights are.
+        copies = job.reference_model in ("copy", "offloaded")
+        self.reference_bytes = copies * shard("weights", lambda unit: unit.base_bytes)
         self.states = ModelStates(weights - offloaded["weights"], master, moments, gradients)
+        if job.reference_model == "offloaded" or "weights" in job.offloaded:
+            offloaded["weights"] += self.reference_bytes
+            self.reference_bytes = 0
 
     def _update_buffers(self) -> float:
         """Return the temporaries of the optimizer step."""
         rank = self._rank
         job = rank.job
         size_bytes = 0.0
-        is_fused = job.traits.fused_optimizer or job.optimizer == "adamw8bit"
-        if OPTIMIZER_MOMENTS[job.optimizer] == 2 and not is_fused:
+        if OPTIMIZER_MOMENTS[job.optimizer] == 2 and not job.has_fused_optimizer:
             size_bytes = self.states.optimizer / 2  # PyTorch's foreach Adam copies a whole moment
         upcasts = job.traits.upcasts_gradients and rank.dtypes.moment == "fp32" and not job.patched
         if upcasts and job.zero < 3 and rank.gradient_bytes < rank.master_bytes:
@@ -213,6 +221,7 @@ class StageMemory:
             copies = _FEATURE_COPIES + _RING_COPIES * (job.dp > 1)
             return 4 * copies * rows * hidden + min(rows, _LOSS_TILE) ** 2 * _PLAIN_LOGIT_BYTES
         logits = job.micro_batch_tokens * model.embedding.matrices(job.parallel)[0].outputs
+        logits *= min((job.completion_tokens or job.context) / job.context, 1)
         each_bytes = _LOGIT_BYTES[job.loss] + 2 * (job.traits.keeps_logits and job.loss == "plain")
         return self._is_last * model.has_logits * logits * each_bytes
 

@@ -31,7 +31,8 @@ OPTIMIZER_MOMENTS = {
     "forward_only": 0,  # two forward passes with perturbed weights estimate the gradient
 }
 _FLOATS = ("fp32", "bf16", "fp16")
-_LOSSES = ("plain", "fused", "chunked", "fused_linear", "contrastive", "contrastive_tiled")
+_CHUNKED_LOSSES = ("chunked", "fused_linear", "tiled")
+_LOSSES = ("plain", "fused", *_CHUNKED_LOSSES, "contrastive", "contrastive_tiled")
 # Declares into how many parts something is cut. By default it stays whole.
 _parts = partial(ranged, 1, count, "N", 1, 1024)
 
@@ -154,6 +155,7 @@ class Training(OptionGroup):
         1, number, "RATIO", 1, 100, "The busiest rank's tokens over the mean, under --ep: 1."
     )
     dtype: str = chosen("bf16", (*_FLOATS, "tf32", "fp8", "nvfp4"), "The compute type: bf16.")
+    autocast: bool = toggle(True, "16-bit compute runs under torch.autocast. Default: on.")
     fp8_recipe: str = chosen(
         "tensorwise", ("tensorwise", "rowwise", "mxfp8"), "Scaling: tensorwise, rowwise or mxfp8."
     )
@@ -200,6 +202,7 @@ class Training(OptionGroup):
         "Train a full copy of these beside the adapters: embed, head or embed+head.",
         end_names,
     )
+    lora_dropout: float = ranged(0, number, "SHARE", 0, 1, "The dropout on adapters' inputs: 0.")
     adapter_sharing: float = ranged(
         1, number, "N", 1, 10**4, "How many layers share the same adapter weights."
     )
@@ -222,6 +225,7 @@ class Training(OptionGroup):
     fused_adapters: bool = toggle(False, "Adapters run as fused kernels, as in Unsloth.")
     looped_experts: bool = toggle(False, "A Python loop runs the experts, as in Transformers 4.")
     compile: bool = toggle(False, "The model runs under torch.compile.")
+    use_cpu: bool = toggle(False, "Count what the CPU's kernels keep, to check a run with no GPU.")
     offload: str = freeform(
         "none", word, "PARTS", "What leaves the GPU, like optimizer:nvme+weights+activations:cxl."
     )
@@ -350,7 +354,7 @@ class Training(OptionGroup):
     @property
     def has_chunked_loss(self) -> bool:
         """Whether the loss is computed in chunks, so that the whole logits never exist."""
-        return self.loss in ("chunked", "fused_linear")
+        return self.loss in _CHUNKED_LOSSES
 
     @property
     def gathers_in_fp8(self) -> bool:
