@@ -21,6 +21,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ...models.base.errors import InputError, check_choice
 from ...models.training.lifetimes import TensorLifetime, TracedStep
+from .autocast import CudaAutocast
 
 _OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "adamw": torch.optim.AdamW,
@@ -40,6 +41,7 @@ _RECURRENT_CAVEAT = (
 )
 _LARGEST_REAL_BYTES = 2**22  # of a mask or an index that keeps its values
 _STEPS = 2  # the second step holds the optimizer's state from its start
+_MOST_PASSES = 2  # of a step: each pass after the first holds all the gradients, as the second does
 
 Watch = Callable[[Any, Any, Any, Any], None]
 """Is called with each operator, its arguments, its keyword arguments and its outputs."""
@@ -202,29 +204,51 @@ def trace_lifetimes(
     loss: Callable[[Any], torch.Tensor] | None = None,
     as_cuda: bool = False,
     watch: Watch | None = None,
+    dtype: str | None = None,
+    passes: int = 1,
 ) -> TracedStep:
     """Trace training steps with an optimizer, or without one a forward pass with no gradients.
 
     `optimizer` is a name, an instance, or a function of the parameters. `as_cuda` picks the kernels
-    and defaults that a CUDA GPU would use. The user's module and optimizer are left unchanged.
+    and defaults that a CUDA GPU would use. `dtype` runs the module and its loss under CUDA's
+    autocast, and a step accumulates the gradients of `passes`. The user's module and optimizer are
+    left unchanged.
     """
     fakes = _Fakes()
     recorder = _Recorder(fakes.mode, watch)
-    with _explain_failures(recorder), torch.random.fork_rng(devices=[]):
+    autocast = CudaAutocast(dtype, as_cuda)
+    with _explain_failures(recorder), torch.random.fork_rng(devices=[]), autocast.followed():
         fake_module = fakes.module(module)
         inputs = tree_map_only(torch.Tensor, fakes.of, _as_dict(inputs))
         if optimizer is not None:
             optimizer = _fake_optimizer(optimizer, fake_module, fakes.by_id, as_cuda)
         _name_tensors(fake_module, inputs, recorder)
         kernels = _AsOnCuda() if as_cuda else nullcontext()
+
+        def forward() -> Any:
+            recorder.begin("forward")
+            with autocast.forward_region():
+                if optimizer is None:
+                    return _call(fake_module, inputs)
+                return (loss or _default_loss)(_call(fake_module, inputs))
+
         with recorder, torch.set_grad_enabled(bool(optimizer)), fakes, kernels:
-            for _ in range(_STEPS if optimizer else 1):
-                _step(fake_module, inputs, optimizer, loss or _default_loss, recorder)
+            if optimizer is None:
+                forward()
+            else:
+                for _ in range(_STEPS):
+                    _step(fake_module, forward, optimizer, min(passes, _MOST_PASSES), recorder)
             tensors = list(map(copy.copy, recorder.tensors))
     parameters = sum(parameter.numel() for parameter in fake_module.parameters())
     is_recurrent = any(isinstance(part, torch.nn.RNNBase) for part in fake_module.modules())
-    caveats = [_RECURRENT_CAVEAT] if is_recurrent else []
+    caveats = [_RECURRENT_CAVEAT] * is_recurrent + sorted(autocast.caveats)
     return TracedStep(type(module).__name__, parameters, tensors, recorder.phases, caveats)
+
+
+def leading_size(inputs: Any) -> int:
+    """Return the first dimension of the first input tensor, which is usually the batch."""
+    tensors = filter(torch.is_tensor, tree_leaves(_as_dict(inputs)))
+    return next((len(tensor) for tensor in tensors if tensor.ndim), 1)
 
 
 def _as_dict(inputs: Any) -> Any:
@@ -272,28 +296,34 @@ def _name_tensors(module: torch.nn.Module, inputs: Any, recorder: _Recorder) -> 
         part.register_forward_hook(lambda *_: recorder.scopes.__delitem__(-1))
 
 
+def _call(module: torch.nn.Module, inputs: Any) -> Any:
+    if isinstance(inputs, dict):
+        return module(**inputs)
+    return module(*inputs) if isinstance(inputs, tuple | list) else module(inputs)
+
+
 def _step(
     module: torch.nn.Module,
-    inputs: Any,
-    optimizer: torch.optim.Optimizer | None,
-    loss: Callable[[Any], torch.Tensor],
+    forward: Callable[[], torch.Tensor],
+    optimizer: torch.optim.Optimizer,
+    passes: int,
     recorder: _Recorder,
 ) -> None:
-    """Run `loss(module(inputs)).backward(); optimizer.step(); optimizer.zero_grad()`."""
-
-    def forward() -> Any:
-        if isinstance(inputs, dict):
-            return module(**inputs)
-        return module(*inputs) if isinstance(inputs, tuple | list) else module(inputs)
-
-    recorder.begin("forward")
-    if optimizer is None:
-        forward()
-        return
-    total = loss(forward())
-    recorder.begin("backward")
-    total.backward()  # type: ignore[no-untyped-call]
-    del recorder.scopes[1:]  # a recomputed forward pass stops midway
+    """Run `forward().backward()` for each pass, and `optimizer.step(); optimizer.zero_grad()`."""
+    for _ in range(passes):
+        total = forward()
+        recorder.begin("backward")
+        # `total.backward()` would turn off the function modes, which a recomputed pass needs too.
+        torch.autograd.graph._engine_run_backward(
+            (total,),
+            (torch.ones_like(total),),
+            False,
+            False,
+            (),
+            allow_unreachable=True,
+            accumulate_grad=True,
+        )
+        del recorder.scopes[1:]  # a recomputed forward pass stops midway
     recorder.begin("optimizer")
     optimizer.step()
     for name, parameter in module.named_parameters():

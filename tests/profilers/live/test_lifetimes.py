@@ -86,7 +86,7 @@ def lora_decoder():
     return module, inputs
 
 
-def real_peak_bytes(module, inputs, make_optimizer):
+def real_peak_bytes(module, inputs, make_optimizer, passes=1):
     """What the CPU's own allocator reports over two real steps."""
     held = {
         t.data_ptr(): t.nbytes for t in (*module.parameters(), *module.buffers(), *inputs.values())
@@ -98,7 +98,8 @@ def real_peak_bytes(module, inputs, make_optimizer):
 
     with torch.profiler.profile(profile_memory=True) as profile:
         for _ in range(2):
-            loss(module(**inputs)).backward()
+            for _ in range(passes):
+                loss(module(**inputs)).backward()
             optimizer.step()
             optimizer.zero_grad()
     events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
@@ -115,6 +116,23 @@ def test_the_traced_peak_is_the_real_one(build, optimizer):
     assert traced.peak_tensor_bytes == pytest.approx(real_bytes, rel=0.02)
     assert traced.peak_tensor_bytes <= traced.peak_allocated_bytes <= traced.peak_reserved_bytes
     assert sum(tensor["size_bytes"] for tensor in traced.live_at_peak) == traced.peak_tensor_bytes
+
+
+def test_accumulated_gradients_give_the_real_peak():
+    module, inputs = mlp()
+    inputs = {"input": torch.randn(768, 512)}
+
+    def peak(**options):
+        return roofcast.memory(module, inputs, optimizer="sgd", **options).peak_tensor_bytes
+
+    real_bytes = real_peak_bytes(module, inputs, torch.optim.SGD, passes=3)
+    assert peak(global_batch=3 * 768) == pytest.approx(real_bytes, rel=0.02)
+    assert peak(global_batch=768) == peak(global_batch=4, batch=4) == peak() < 0.8 * real_bytes
+    assert peak(global_batch=3) == peak(global_batch=10**8) == peak(global_batch=3 * 768)
+    with pytest.raises(roofcast.InputError, match="less than batch"):
+        peak(global_batch=2, micro_batch=4)
+    with pytest.raises(roofcast.InputError, match="needs an optimizer"):
+        roofcast.memory(module, inputs, global_batch=4)
 
 
 @pytest.mark.parametrize("recompute", ["none", "full"])
