@@ -34,7 +34,6 @@ _ALIASES = {
 _OPTIONS = _SERVING | _TRAINING | _SERVING | _ALIASES | options_for("memory", Cluster)
 _TRAINING_ONLY = _TRAINING.keys() - SERVING_OPTIONS.keys() - {"batch"}
 _INFERENCE_ONLY = _SERVING.keys() - _TRAINING.keys() - {"gpu", "calibration"}
-_FOR_MODULES = ("optimizer", "loss", "gpu", "calibration")
 
 _ModelOrModule = Annotated["StrPath | roofcast._types.Module | None", get_args(ModelOrConfig)[1]]
 
@@ -57,17 +56,22 @@ def memory(
     instance, and `loss` is a function of the output.
     """
     given: dict[str, Any] = dict(options)
-    if is_module(model, example_inputs):
-        return _trace_module(model, example_inputs, given | ({"config": config} if config else {}))
-    if not isinstance(model, str | os.PathLike | None):
-        raise InputError("model is neither a name, a path nor a torch.nn.Module. Give one of them.")
-    if example_inputs is not None:
-        raise InputError("example_inputs goes with a torch module. Give batch and context instead.")
     spelling = {key: alias for alias, key in TRAINING_ALIASES.items() if alias in given}
     for key, alias in spelling.items():
         if key in given:
             raise InputError(f"{flag(alias)} and {flag(key)} mean the same. Drop one.")
         given[key] = given.pop(alias)
+    if is_module(model, example_inputs):
+        from roofcast.planners.memory.traced import module_memory
+
+        target = find_target(os.fspath(given["gpu"]) if "gpu" in given else None)
+        calibration = load_calibration(given.get("calibration"))
+        given |= {"config": config} if config else {}
+        return module_memory(model, example_inputs, given, target, calibration)
+    if not isinstance(model, str | os.PathLike | None):
+        raise InputError("model is neither a name, a path nor a torch.nn.Module. Give one of them.")
+    if example_inputs is not None:
+        raise InputError("example_inputs goes with a torch module. Give batch and context instead.")
     if "train" not in given and (stray := given.keys() & _TRAINING_ONLY):
         raise InputError(f"{flag(min(stray))} is for training. Add --train full, lora or qlora.")
     if "train" in given and (stray := given.keys() & _INFERENCE_ONLY):
@@ -80,30 +84,6 @@ def memory(
     # The suggested changes use the names that the user did.
     changes = [change.renamed(spelling) for change in answer.changes]
     return replace(answer, changes=changes, config=read)
-
-
-def _trace_module(
-    module: "roofcast._types.Module", example_inputs: object, given: dict[str, Any]
-) -> Memory:
-    if stray := given.keys() - _FOR_MODULES:
-        raise InputError(
-            f"{min(stray)} does not apply to a module, which is traced as it is. Drop it."
-        )
-    if "loss" in given and not callable(given["loss"]):
-        raise InputError("loss, for a module, is a function from its output to a number. Give one.")
-    from roofcast.planners.memory.traced import traced_memory
-    from roofcast.profilers.live.lifetimes import trace_lifetimes
-
-    target = find_target(os.fspath(given["gpu"]) if "gpu" in given else None)
-    calibration = load_calibration(given.get("calibration"))
-    lifetimes = trace_lifetimes(
-        module,
-        example_inputs,
-        given.get("optimizer"),
-        given.get("loss"),
-        as_cuda=target.device is not None,
-    )
-    return traced_memory(lifetimes, target, calibration)
 
 
 @command(_OPTIONS)
