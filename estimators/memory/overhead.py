@@ -3,6 +3,9 @@
 A peak is reported at three levels, each of which adds to the one before. `allocated` adds library
 workspaces to the tensors, `reserved` adds the blocks that PyTorch's allocator keeps, and `device`
 adds the CUDA context. Each addition is linear in the sizes that were counted.
+
+What a job needs is less than that peak. An allocator that is short of memory gives its unused
+segments back and tries again, so of its spare blocks only those in split segments stay.
 """
 
 import math
@@ -30,6 +33,37 @@ FITS, TIGHT, DOES_NOT_FIT = "fits", "tight", "does not fit"
 
 # The parts whose sizes follow from shapes alone, whatever kernels run.
 _EXACT_PARTS = ("weights", "master_weights", "optimizer", "gradients", "kv_cache")
+_SPLIT_SHARE = 0.25  # of the allocator's spare blocks, which it cannot give back
+
+
+class Count(NamedTuple):
+    """The tensors that were counted on one GPU, in bytes."""
+
+    parts: Mapping[str, float]  # at the peak
+    features: Mapping[str, float]  # the sizes that the learned terms multiply
+    doubtful_bytes: float = 0  # of the parts, what may not be there at all
+
+
+class Need(NamedTuple):
+    """The least memory in which a job runs, in bytes, with the ends of its 90% interval."""
+
+    low: float
+    middle: float
+    high: float
+
+    def verdict(self, capacity_bytes: float) -> str:
+        """A job fits if the whole interval does, and is tight if only a part does."""
+        if self.high <= capacity_bytes:
+            return FITS
+        return TIGHT if self.low <= capacity_bytes else DOES_NOT_FIT
+
+    def oom_chance(self, capacity_bytes: float) -> float:
+        """The chance of running out of memory, which a tight job has between 5% and 95%."""
+        end = self.high if capacity_bytes > self.middle else self.low
+        if not end or end == self.middle:
+            return float(self.middle > capacity_bytes)
+        ends = math.log(self.middle / capacity_bytes) / abs(math.log(end / self.middle))
+        return chance_below(ends * quantile(END_CHANCE))
 
 
 class Usage(NamedTuple):
@@ -38,23 +72,36 @@ class Usage(NamedTuple):
     middle: dict[str, float]
     low: dict[str, float]
     high: dict[str, float]
+    split_share: float  # of the spare blocks, which stay when memory is short
 
     @property
-    def low_bytes(self) -> float:
-        """The least GPU that may run the job: short of memory, the allocator frees spare blocks."""
-        return self.low["allocated"] + self.middle["device"] - self.middle["reserved"]
+    def need(self) -> Need:
+        """The tensors and the context, with the spare blocks that stay: at the high end, all."""
+        allocated, reserved, device = self.middle.values()
+        spare_bytes = reserved - allocated
+        returned_bytes = (1 - self.split_share) * spare_bytes
+        return Need(
+            device - (allocated - self.low["allocated"]) - (1 - _SPLIT_SHARE) * spare_bytes,
+            device - returned_bytes,
+            self.high["device"],
+        )
 
 
 def overhead_features(parts: Mapping[str, float], distributed: bool) -> dict[str, float]:
-    """The sizes in bytes that the learned terms multiply. The two constant terms are in GiB."""
+    """The sizes in bytes that the learned terms multiply, by the terms' `NAMES`.
+
+    The constant terms are in GiB. Sizes that do not follow from the parts at the peak are 0.
+    """
     exact_bytes = sum(parts.get(name, 0) for name in _EXACT_PARTS)
     sizes = {name: parts.get(name, 0) for name in ("activations", "logits", "buffers")}
-    return sizes | {"once": GIB, "distributed": distributed * GIB, "exact": exact_bytes}
+    sizes |= {"once": GIB, "distributed": distributed * GIB, "exact": exact_bytes}
+    by_term = {name: sizes.get(size, 0) for name, (_, size) in zip(NAMES, TERMS, strict=True)}
+    return by_term | {"exact": exact_bytes}
 
 
 def term_bytes(features: Mapping[str, float]) -> Floats:
     """The bytes by which each weight raises the peak at each level, as [level, weight]."""
-    return np.asarray(_ACTS_ON * [features[size] for _, size in TERMS])
+    return np.asarray(_ACTS_ON * [features[name] for name in NAMES])
 
 
 def fitted_weights(calibration: Calibration, groups: Groups) -> Floats:
@@ -77,8 +124,8 @@ class MemoryOverhead:
         self._covariances = posterior.prior_covariance(groups), posterior.covariance(groups)
         weights = fitted_weights(calibration, groups) + posterior.shift(groups)
         self._terms: dict[str, dict[str, float]] = {level: {} for level in LEVELS}
-        for (level, size), weight in zip(TERMS, weights.tolist(), strict=True):
-            self._terms[level][size] = weight
+        for (level, _), name, weight in zip(TERMS, NAMES, weights.tolist(), strict=True):
+            self._terms[level][name] = weight
         self.is_measured = groups["framework"] is not None and (
             groups["framework"] in calibration.unseen or posterior.own_runs(groups, "framework") > 0
         )
@@ -86,7 +133,7 @@ class MemoryOverhead:
     @property
     def context_bytes(self) -> float:
         """The CUDA context of a process on one GPU."""
-        return max(self._terms["device"]["once"], 0) * GIB
+        return max(self._terms["device"]["device_once"], 0) * GIB
 
     def middle(self, parts: Mapping[str, float], features: Mapping[str, float]) -> dict[str, float]:
         """The estimated peak at each level, given the counted parts and their features."""
@@ -99,24 +146,26 @@ class MemoryOverhead:
             levels[level] = size_bytes = max(size_bytes, features["exact"])
         return levels
 
-    def usage(
-        self, parts: Mapping[str, float], distributed: bool, doubtful_bytes: float = 0
-    ) -> Usage:
-        """The peak of these counted parts, of which `doubtful_bytes` may not be there at all."""
-        features = overhead_features(parts, distributed)
-        return self.around(self.middle(parts, features), features, doubtful_bytes)
+    def usage(self, count: Count) -> Usage:
+        """The peak of a count of tensors, with its interval."""
+        parts, features, doubtful_bytes = count
+        usage = self.around(self.middle(parts, features), features, doubtful_bytes)
+        return usage._replace(split_share=_SPLIT_SHARE)
 
     def around(
         self, middle: dict[str, float], features: Mapping[str, float], doubtful_bytes: float = 0
     ) -> Usage:
-        """Put an interval around the peak at each level. It never goes below the exact parts."""
+        """Put an interval around the peak at each level. It never goes below the exact parts.
+
+        The allocator is taken to have given back all that it can, as in a replay of its blocks.
+        """
         sizes = term_bytes(features)
         variances = np.transpose([(sizes @ each * sizes).sum(axis=1) for each in self._covariances])
         # With doubtful bytes two cases are equally likely, so each end is one case's 10% point.
         reach = quantile(2 * END_CHANCE - 1 if doubtful_bytes else END_CHANCE)
-        usage = Usage(middle, low={}, high={})
+        usage = Usage(middle, low={}, high={}, split_share=1)
         for (level, size_bytes), variance in zip(middle.items(), variances, strict=True):
-            relative = Variance(*variance / max(size_bytes, features["once"]) ** 2)
+            relative = Variance(*variance / max(size_bytes, GIB) ** 2)
             below, above = (self._posterior.deviation(level, relative, up) for up in (False, True))
             low_bytes = size_bytes * math.exp(-reach * below) - doubtful_bytes
             usage.low[level] = max(low_bytes, min(features["exact"], size_bytes))

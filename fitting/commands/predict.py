@@ -9,7 +9,7 @@ import numpy as np
 
 from ...estimators.kernel.timer import KernelTimer
 from ...estimators.memory.job_groups import job_groups
-from ...estimators.memory.overhead import DOES_NOT_FIT, TIGHT, MemoryOverhead, verdict
+from ...estimators.memory.overhead import DOES_NOT_FIT, TIGHT, MemoryOverhead
 from ...estimators.posterior import END_CHANCE
 from ...estimators.serving.confidence import ServingConfidence
 from ...estimators.training.confidence import training_certainty
@@ -98,15 +98,14 @@ def answer_training(case: TrainingCase, calibration: Calibration) -> Figures:
 def _answer_memory(row: Row, calibration: Calibration) -> Figures:
     case = read_memory_case(row, load_model)
     overhead = MemoryOverhead(calibration, job_groups(case.model, case.job))
-    logged, fullest = (
-        overhead.usage(parts, case.job.gpus > 1, case.doubtful_bytes)
-        for parts in (case.logged, case.fullest)
-    )
+    logged, *others = map(overhead.usage, case.stages)
+    need = max((usage.need for usage in (logged, *others)), key=lambda need: need.middle)
     capacity_bytes = case.device.memory_bytes
-    said = verdict(fullest.low_bytes, fullest.high["device"], capacity_bytes)
+    said = need.verdict(capacity_bytes)
     # A run that fits stays under the GPU's size, since its allocator then keeps less.
     ceiling_bytes = math.inf if said == DOES_NOT_FIT else capacity_bytes
     answer = {"oom": {DOES_NOT_FIT: 1, TIGHT: 0.5}.get(said, 0)}
+    answer["oom_chance"] = round(need.oom_chance(capacity_bytes), 4)
     for level, column in PEAK_COLUMNS.items():
         sizes = [logged.middle[level], logged.low[level], logged.high[level]]
         answer |= _cells(column, np.minimum(sizes, ceiling_bytes) / GIB)
@@ -118,7 +117,7 @@ _ANSWER_COLUMNS = {
     "kernels": _with_ends("time_us", "power_w"),
     "serving": _with_ends(*_SERVING_COLUMNS),
     "training": _with_ends(*STEP_COLUMNS),
-    "memory": [*_with_ends(*PEAK_COLUMNS.values()), "oom"],
+    "memory": [*_with_ends(*PEAK_COLUMNS.values()), "oom", "oom_chance"],
 }
 
 

@@ -12,7 +12,6 @@ from ...estimators.memory.overhead import (
     NAMES,
     TERMS,
     fitted_weights,
-    overhead_features,
     term_bytes,
 )
 from ...models.base.errors import error_context
@@ -39,11 +38,14 @@ _MISS_SCALE = 0.02  # of a peak's relative miss, once its site's terms are known
 _NOISE = {"allocated": 0.03, "reserved": 0.08, "device": 0.06}
 _LEAST_SCALE = 1.0  # so few sources measure each level that their folds may only widen its interval
 # The name and the class of each weight, by which `data/priors/memory.toml` gives its prior.
+_CLASSES = dict.fromkeys(("once", "distributed", "communicators"), "fixed") | dict.fromkeys(
+    ("hidden_states", "exchanged"), "blocks"
+)
 _WEIGHTS = [
-    (name, "fixed" if size in ("once", "distributed") else "shares")
-    for name, (_, size) in zip(NAMES, TERMS, strict=True)
+    (name, _CLASSES.get(size, "shares")) for name, (_, size) in zip(NAMES, TERMS, strict=True)
 ]
 _FEWEST_ROWS = 20
+_FULL_SHARE = 0.9  # of a GPU, above which the allocator may have given blocks back
 _LEAST_SHARE = 0.1  # of the counted bytes, which no weights may bring a peak below
 
 
@@ -65,7 +67,7 @@ def _read_peaks(rows: Sequence[Row], models: ModelLoader, as_source: str = "") -
             case = read_memory_case(row, models)
             source = as_source or row.text("source") or ""
             groups = job_groups(case.model, case.job, source)
-            by_level = term_bytes(overhead_features(case.logged, case.job.gpus > 1))
+            by_level = term_bytes(case.stages[0].features)
             for level, sizes in zip(LEVELS, by_level, strict=True):
                 if gib := positive_number(row, f"measured_{PEAK_COLUMNS[level]}"):
                     place = Measurement(source, groups, row.location, level)
@@ -73,15 +75,22 @@ def _read_peaks(rows: Sequence[Row], models: ModelLoader, as_source: str = "") -
     return peaks
 
 
-def _error_function(peaks: Sequence[_Peak]) -> RowFunction:
-    """Maps each peak's weights to the log of its estimate over its measurement."""
-    counted_bytes = np.array([sum(peak.case.logged.values()) for peak in peaks])
+def _error_function(peaks: Sequence[_Peak], is_capped: bool = True) -> RowFunction:
+    """Maps each peak's weights to the log of its estimate over its measurement.
+
+    A run that nearly fills its GPU would have reserved more on a larger one, so its estimate is
+    capped at the GPU's size.
+    """
+    counted_bytes = np.array([sum(peak.case.stages[0].parts.values()) for peak in peaks])
     measured_bytes = np.array([peak.measured_bytes for peak in peaks])
     sizes = np.array([peak.sizes for peak in peaks])
+    capacities = np.array([peak.case.device.memory_bytes for peak in peaks])
+    is_full = is_capped & (measured_bytes > _FULL_SHARE * capacities)
+    ceilings = np.where(is_full, np.maximum(capacities, measured_bytes), np.inf)
 
     def errors(weights: Floats) -> Floats:
         estimates = counted_bytes + (sizes * weights).sum(axis=1)
-        estimates = np.maximum(estimates, _LEAST_SHARE * counted_bytes)
+        estimates = estimates.clip(_LEAST_SHARE * counted_bytes, ceilings)
         return np.asarray(np.log(estimates / measured_bytes))
 
     return errors
@@ -118,14 +127,15 @@ def _solve(calibration: Calibration, peaks: Sequence[_Peak]) -> Calibration:
 
 def _held_out(fitted: Calibration, peaks: Sequence[_Peak]) -> HeldOut:
     """Returns the errors and slopes of peaks under a fit that did not see them."""
-    errors = _error_function(peaks)
+    errors = _error_function(peaks, is_capped=False)
     weights = _weights(peaks, fitted)
     misses = []
     for peak, error in zip(peaks, errors(weights), strict=True):
         estimate_bytes = min(peak.measured_bytes * np.exp(error), peak.case.device.memory_bytes)
         # An interval allows for doubtful bytes by itself, so the nearer case counts.
-        if estimate_bytes - peak.measured_bytes > peak.case.doubtful_bytes / 2:
-            estimate_bytes -= peak.case.doubtful_bytes
+        doubtful_bytes = peak.case.stages[0].doubtful_bytes
+        if estimate_bytes - peak.measured_bytes > doubtful_bytes / 2:
+            estimate_bytes -= doubtful_bytes
         misses.append(estimate_bytes / peak.measured_bytes)
     slopes = slopes_at(errors, weights, signed=True)
     return HeldOut(fitted.errors["memory"], [peak.place for peak in peaks], np.log(misses), slopes)

@@ -5,7 +5,9 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
 
-from ...estimators.training.memory import BytesByPart, stage_memories
+from ...estimators.memory.overhead import Count
+from ...estimators.training.count import stage_count
+from ...estimators.training.memory import stage_memories
 from ...estimators.training.step_builder import StepPlanner
 from ...estimators.training.step_plan import StepPlan
 from ...models.base.ops import Floats
@@ -98,18 +100,17 @@ class MemoryCase(NamedTuple):
     model: Architecture
     job: Training
     device: Device
-    logged: BytesByPart  # on the first pipeline stage, which is the rank that trainers log
-    fullest: BytesByPart  # on the stage that needs the most
-    doubtful_bytes: float  # of those, what this framework may not hold at all
+    stages: list[Count]  # The first is the rank that trainers log.
 
 
 def read_memory_case(row: Row, models: ModelLoader) -> MemoryCase:
     """Reads a row of a memory table, and counts its job's tensors."""
     model, job, device = read_job(row, models)
-    stages = stage_memories(model, job)
-    peaks = [stage.at_peak for stage in stages]
-    fullest = max(peaks, key=lambda parts: sum(parts.values()))
-    return MemoryCase(model, job, device, peaks[0], fullest, stages[0].doubtful_bytes)
+    is_unknown = row.table.index("grad_dtype") is not None and job.grad_dtype is None
+    if is_unknown and job.traits.accumulates_in_fp32 and job.dtype != "fp16":
+        job = replace(job, grad_dtype="fp32")  # a run that does not say had the tool's own default
+    counts = [stage_count(model, job, stage) for stage in stage_memories(model, job)]
+    return MemoryCase(model, job, device, counts)
 
 
 class CriticalPath(NamedTuple):

@@ -58,6 +58,7 @@ class Framework(NamedTuple):
     gradient_buffer: bool
     keeps_16_bit_gradients: bool
     upcasts_gradients: bool
+    accumulates_in_fp32: bool
     overlaps: str
     zero2_regathers: bool
     reduces_in_fp32: bool

@@ -145,6 +145,7 @@ class InferenceMemory(MemoryModel):
             peak_bytes + above_bytes,
             allocated_bytes,
             reserved_bytes=allocated_bytes + memory.graphs,
+            needed_bytes=peak_bytes,
         )
 
     @property

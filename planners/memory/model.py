@@ -7,7 +7,7 @@ from functools import cached_property
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from ...estimators.memory.overhead import MemoryOverhead, Usage
+from ...estimators.memory.overhead import Count, MemoryOverhead, Need, Usage, overhead_features
 from ...models.base.settings import build
 from ...models.hardware.devices import Device
 from ...models.hardware.tiers import load_tier
@@ -35,23 +35,44 @@ class Query(NamedTuple):
 
 
 class PeakMemory(NamedTuple):
-    """The peak on a job's fullest GPU as the driver would report it, with its 90% interval."""
+    """The peak on a job's fullest GPU as the driver would report it, and what the job needs."""
 
     parts: dict[str, float]  # in bytes, which add up to `peak_bytes`
-    low_bytes: float
-    peak_bytes: float
+    low_bytes: float  # this and `high_bytes` are the 90% interval of `needed_bytes`
+    peak_bytes: float  # on a GPU with room to spare
     high_bytes: float
     allocated_bytes: float  # as PyTorch would report it
     reserved_bytes: float
+    needed_bytes: float  # once the allocator has given spare blocks back
+
+    @property
+    def need(self) -> Need:
+        """What decides whether the job runs out of memory."""
+        return Need(self.low_bytes, self.needed_bytes, self.high_bytes)
+
+    def within(self, capacity_bytes: float) -> "PeakMemory":
+        """The peak on a GPU of this size, on which the allocator may have to keep less."""
+        returned_bytes = self.peak_bytes - max(capacity_bytes, self.needed_bytes)
+        if returned_bytes <= 0:
+            return self
+        return self._replace(
+            parts=self.parts | {"overhead": self.parts.get("overhead", 0) - returned_bytes},
+            peak_bytes=max(capacity_bytes, self.needed_bytes),
+            reserved_bytes=self.reserved_bytes - returned_bytes,
+        )
 
 
 def peak_memory(parts: Mapping[str, float], usage: Usage) -> PeakMemory:
     """The peak of the counted `parts`, with all that `usage` adds to them as one more part."""
     allocated_bytes, reserved_bytes, peak_bytes = usage.middle.values()
     parts = {**parts, "overhead": peak_bytes - sum(parts.values())}
-    return PeakMemory(
-        parts, usage.low_bytes, peak_bytes, usage.high["device"], allocated_bytes, reserved_bytes
-    )
+    low, needed, high = usage.need
+    return PeakMemory(parts, low, peak_bytes, high, allocated_bytes, reserved_bytes, needed)
+
+
+def counted_peak(count: Count, overhead: MemoryOverhead) -> PeakMemory:
+    """The peak of a count of tensors, with the overhead that was learned for such sizes."""
+    return peak_memory(count.parts, overhead.usage(count))
 
 
 def with_overhead(
@@ -60,8 +81,9 @@ def with_overhead(
     distributed: bool,
     doubtful_bytes: float = 0,
 ) -> PeakMemory:
-    """The peak of the counted `parts` with the overhead that was learned for such sizes."""
-    return peak_memory(parts, overhead.usage(parts, distributed, doubtful_bytes))
+    """`counted_peak`, for tensors of which only the parts at the peak are known."""
+    count = Count(parts, overhead_features(parts, distributed), doubtful_bytes)
+    return counted_peak(count, overhead)
 
 
 class MemoryModel(ABC):

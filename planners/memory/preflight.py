@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from ...estimators.memory.overhead import DOES_NOT_FIT, FITS, oom_chance, verdict
+from ...estimators.memory.overhead import DOES_NOT_FIT, FITS
 from ...estimators.memory.timeline import Moment
 from ...models.base.errors import InputError
 from ...models.base.settings import declared_options
@@ -70,6 +70,7 @@ class Memory(Configurable):
     master_weights_bytes: int | None = None
     optimizer_bytes: int | None = None
     model_states_bytes: int | None = None
+    phase_bytes: dict[str, int] | None = None  # under GRPO, the peak of each phase
     # From a trace:
     peak_tensor_bytes: int | None = None
     peak_phase: str | None = None
@@ -114,6 +115,8 @@ def find_target(gpu: str | None, gpus: int = 1) -> Target:
 
 def peak_fields(peak: PeakMemory, device: Device | None) -> dict[str, Any]:
     """The fields of a result that follow from a job's peak and from the GPU's capacity."""
+    if device:
+        peak = peak.within(device.memory_bytes)
     parts = {name: round(size) for name, size in peak.parts.items() if round(size)}
     fields: dict[str, Any] = {
         "peak_bytes": round(peak.peak_bytes),
@@ -126,13 +129,12 @@ def peak_fields(peak: PeakMemory, device: Device | None) -> dict[str, Any]:
     }
     if device is None:
         return fields
-    said = verdict(peak.low_bytes, peak.high_bytes, device.memory_bytes)
     return fields | {
         "gpu": device.id,
         "capacity_bytes": round(device.memory_bytes),
-        "verdict": said,
-        "oom_chance": oom_chance(peak.low_bytes, peak.high_bytes, device.memory_bytes),
-        "fits": said != DOES_NOT_FIT and peak.peak_bytes <= device.memory_bytes,
+        "verdict": peak.need.verdict(device.memory_bytes),
+        "oom_chance": peak.need.oom_chance(device.memory_bytes),
+        "fits": peak.needed_bytes <= device.memory_bytes,
     }
 
 

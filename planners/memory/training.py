@@ -6,6 +6,7 @@ from typing import Any
 
 from ...estimators.memory.job_groups import job_groups
 from ...estimators.memory.overhead import MemoryOverhead
+from ...estimators.training.count import stage_count
 from ...estimators.training.memory import StageMemory, stage_memories
 from ...models.base.errors import InputError
 from ...models.hardware.mig import check_not_sliced
@@ -21,7 +22,7 @@ from ...models.training.rank_parameters import training_precision
 from ...models.training.rollout import rollout_of
 from ...models.training.stages import check_stages
 from ..trainers.launch import trainer_for
-from .model import USUAL_CONTEXT, Ladder, MemoryModel, PeakMemory, Query, with_overhead
+from .model import USUAL_CONTEXT, Ladder, MemoryModel, PeakMemory, Query, counted_peak
 from .node_tiers import fullest_tiers, node_tier_bytes
 
 _NEED_HARDWARE = ("fp8", "nvfp4")  # PyTorch computes in the wider types on any GPU
@@ -88,8 +89,8 @@ class TrainingMemory(MemoryModel):
         return max(stages, key=lambda stage: sum(stage.at_peak.values()))
 
     def at(self, batch: int, context: int) -> PeakMemory:
-        stage = self._fullest(replace(self._job, batch=batch, context=context))
-        return with_overhead(stage.at_peak, self._overhead, self.gpus > 1, stage.doubtful_bytes)
+        stage = self._fullest(job := replace(self._job, batch=batch, context=context))
+        return counted_peak(stage_count(self.query.model, job, stage), self._overhead)
 
     def warnings(self) -> list[str]:
         return framework_warnings(self.query.options)
