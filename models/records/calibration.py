@@ -172,11 +172,22 @@ class EngineFootprint(NamedTuple):
 
 
 # What a count of tensors misses at each level of memory, and where the fit starts: a share of each
-# counted size, or for `once` and `distributed` a number of GiB.
+# counted size, or for `once`, `distributed` and `communicators` a number of GiB. `stage_count`
+# defines the sizes. A calibration of an earlier release lacks some, whose weights are then 0.
 MEMORY_OVERHEAD_TERMS = {
     "allocated": {"once": 0.05, "activations": 0.0, "logits": 0.0, "buffers": 0.0},
-    "reserved": {"once": 0.1, "activations": 0.1, "logits": 0.1, "buffers": 0.1, "exact": 0.02},
-    "device": {"once": 0.6, "distributed": 1.0},
+    "reserved": {
+        "once": 0.1,
+        "exact": 0.01,
+        "activations": 0.05,
+        "logits": 0.33,
+        "buffers": 0.0,
+        "hidden_states": 2.0,
+        "exchanged": 2.0,
+        "gathered": 1.0,
+        "scattered": 0.1,
+    },
+    "device": {"once": 0.6, "distributed": 1.0, "communicators": 1.0},
 }
 
 
@@ -228,9 +239,8 @@ class Calibration:
         for levels in self.unseen.values():
             for level, terms in MEMORY_OVERHEAD_TERMS.items():
                 weights = levels.get(level, {})
-                if weights.keys() != terms.keys() or not all(
-                    abs(w) < 1e3 for w in weights.values()
-                ):
+                is_known = "once" in weights and weights.keys() <= terms.keys()
+                if not (is_known and all(abs(w) < 1e3 for w in weights.values())):
                     raise InputError(f"unseen has no sound terms for {level}. Make the file again.")
         for tables, names in self._tables():
             for key, value in (pair for constants in tables for pair in constants.items()):
