@@ -53,6 +53,9 @@ class Rollout(OptionGroup):
     mean_completion_tokens: int | None = ranged(
         None, tokens, "N", 1, MOST_TOKENS, "A completion's mean length: half --completion-tokens."
     )
+    mean_prompt_tokens: int | None = ranged(
+        None, tokens, "N", 1, MOST_TOKENS, "A prompt's mean length: the rest of the sequence."
+    )
     rollout: str | None = chosen(
         None,
         (COLOCATE, SERVER, GENERATE),
@@ -126,6 +129,15 @@ class Rollout(OptionGroup):
     def completions(self, job: Training) -> int:
         """Return the completions of one iteration."""
         return self.rollout_batch or job.global_batch or job.micro_batches * job.batch * job.dp
+
+    def updates(self, job: Training) -> float:
+        """Return the optimizer steps of one iteration."""
+        step_completions = job.global_batch or job.micro_batches * job.batch * job.dp
+        return self.rollout_epochs * self.completions(job) / step_completions
+
+    def mean_prompt(self, job: Training) -> int:
+        """Return the mean length of a prompt."""
+        return min(self.mean_prompt_tokens or job.context, prompt_tokens(job))
 
     def mean_tokens(self, job: Training) -> int:
         """Return the mean length of a completion."""

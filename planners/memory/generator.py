@@ -57,7 +57,7 @@ class EngineShortage(Shortage):
         )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Generator:
     """The replicas on `gpus` GPUs that generate a job's completions.
 
