@@ -16,7 +16,7 @@ from ...models.records.calibration import Calibration
 from ...models.records.results import Configurable, Record, make_record
 from ...models.serving.engines import ENGINE_OPTIONS
 from ...models.training.cluster import Cluster
-from ...profilers.live.nvml import visible_gpus
+from ...profilers.live.nvml import LocalGpu, visible_gpus
 from .advice import advise, largest_sizes, size_job
 from .changes import Change
 from .model import Options, PeakMemory, Query
@@ -85,12 +85,12 @@ class Target(NamedTuple):
     warnings: list[str]
 
 
-def find_target(gpu: str | None, gpus: int = 1) -> Target:
+def find_target(gpu: str | None, gpus: int = 1, own: LocalGpu | None = None) -> Target:
     """The named GPU, taken to be empty. Without a name, the free memory of whichever has the least
-    among the first `gpus` local ones."""
+    among the first `gpus` local ones. A process that already uses a GPU gives its `own`."""
     if gpu is not None:
         return Target(load_device(gpu), [])
-    if not (local := visible_gpus()[:gpus]):
+    if not (local := [own] * gpus if own else visible_gpus()[:gpus]):
         return Target(None, [])
     if unread := next((each for each in local if each.free_bytes is None), None):
         if device := find_device(unread.name):
@@ -138,12 +138,14 @@ def peak_fields(peak: PeakMemory, device: Device | None) -> dict[str, Any]:
     }
 
 
-def preflight(model: Architecture, options: Options, calibration: Calibration) -> Memory:
+def preflight(
+    model: Architecture, options: Options, calibration: Calibration, own: LocalGpu | None = None
+) -> Memory:
     """Size a job, and judge it against its GPU and against the node that holds what it offloads."""
     gpus = math.prod(options.get(degree, 1) for degree in ("dp", "cp", "tp", "pp"))
     for key in NODE_OPTIONS:
         declared_options(Cluster)[key].check(key, options.get(key))
-    device, warnings = find_target(options.get("gpu"), max(gpus, 1))
+    device, warnings = find_target(options.get("gpu"), max(gpus, 1), own)
     # The local GPU decides, and so does this machine's memory, unless that is the GPU's own.
     if device and "gpu" not in options and not device.has_unified_memory:
         host_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
