@@ -24,6 +24,11 @@ class Launch(NamedTuple):
     environment: Mapping[str, str]
 
     @property
+    def is_told_by_program(self) -> bool:
+        """Whether the program's name tells the tool, and not just its flags."""
+        return self.program in load_table("trainer_files").facts["programs"]
+
+    @property
     def nodes(self) -> int | None:
         """How many nodes the job has, or None if only running the script would tell."""
         return _whole(self._stated("nodes", 1))
@@ -86,6 +91,8 @@ def _launch(command: Command, path: str) -> Launch | None:
     launcher, flags = "", {}
     if basename(words[0]) in facts["commands"]["inert"]:
         return None
+    if words[0].startswith("--") and "--seq-length" in words:  # the flags that `train` prints
+        return Launch("megatron", path, "", words, launcher, flags, environment)
     while words:
         if name := _opening(words, facts["launchers"]):
             launcher = facts["launchers"][name]
@@ -94,7 +101,8 @@ def _launch(command: Command, path: str) -> Launch | None:
             rest = words[len(name.split()) :]
             return Launch(facts["programs"][name], path, name, rest, launcher, flags, environment)
         elif launcher:
-            return Launch("", path, basename(words[0]), words[1:], launcher, flags, environment)
+            tool = facts["programs"].get(launcher, "")
+            return Launch(tool, path, basename(words[0]), words[1:], launcher, flags, environment)
         elif assigned := ASSIGNMENT.match(word := words.pop(0)):
             environment[assigned[1]] = word[assigned.end() :]
     return None

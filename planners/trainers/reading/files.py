@@ -32,6 +32,11 @@ class TrainerFile(NamedTuple):
     text: str
     settings: dict[str, Any]  # under dotted names
 
+    def stated(self) -> dict[str, Any]:
+        """Return the settings that are not empty, each as a `literal`."""
+        values = {key: literal(value) for key, value in self.settings.items()}
+        return {key: value for key, value in values.items() if value not in (None, "", [], {})}
+
 
 class Files:
     """The files that the user gave, and those that they name. `texts` stand in for some of them."""

@@ -6,6 +6,7 @@ from typing import Any
 
 from ....models.base.errors import InputError
 from ....models.files import StrPath
+from ....models.files.kinds import file_kind, misplaced
 from ...engines.table import load_table
 from .commands import Launch, launches
 from .files import Files, tool_of
@@ -23,7 +24,15 @@ def read_job(
     here, but a tool's settings may depend on them. `texts` stand in for the files at those paths.
     """
     files = Files(paths, texts)
+    for file in files.given:
+        if not file.tool and (kind := file_kind(file.path)) and kind.family != "trainer":
+            raise misplaced(file.path, kind, "a trainer's config")
     launch = _launch(files)
+    if not (launch or any(file.tool for file in files.given)):
+        raise InputError(
+            f"{files.given[0].path}: has none of the keys by which a trainer is told. Give a file "
+            "of Axolotl, LLaMA-Factory, TRL, accelerate, DeepSpeed, torchtune, TorchTitan or verl."
+        )
     tools = [launch.tool if launch else "", *(file.tool for file in files.given)]
     readers = load_table("trainer_files").facts["readers"]
     names = dict.fromkeys(readers[tool] for tool in tools if tool)
@@ -56,4 +65,5 @@ def _launch(files: Files) -> Launch | None:
 
 def _flag_names(launch: Launch) -> list[str]:
     flags = (word.partition("=")[0] for word in launch.words if word.startswith("--"))
-    return [name[2:].replace("-", "_") for name in flags]
+    keys = (word.lstrip("+").partition("=")[0] for word in launch.words if "=" in word)
+    return [*(name[2:].replace("-", "_") for name in flags), *keys]

@@ -1,12 +1,12 @@
 """What a reader makes of a job's files: options, where each came from, and what is left over."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ...engines.table import Table
-from .files import TrainerFile, literal
+from ...engines.table import Row, Table
+from .files import TrainerFile
 
 
 class Origin(NamedTuple):
@@ -31,26 +31,32 @@ class JobRead:
     unmodelled: list[str] = field(default_factory=list)  # only names, since values may be secrets
     notes: list[str] = field(default_factory=list)
     files: list[TrainerFile] = field(default_factory=list)  # all that were opened
+    has_uneven_batches: bool = False  # so `micro_batch` need not divide a rank's part of a step
 
     def take(self, table: Table, file: TrainerFile, section: str = "settings") -> None:
-        """Apply a table's rows to a file, in their order, and name the settings that are left.
+        """Apply a table's rows to a file, and name the settings that are left and not harmless."""
+        accepted = self.apply(table.rows(section), file)
+        left = (key for key in file.stated() if key not in accepted)
+        self.leave(*(key for key in left if not is_harmless(key, table)))
 
-        A setting is passed over if it is empty, or if a pattern of the table's `harmless.names`
-        matches it. A row that sets nothing accepts its value, whatever its conditions.
+    def apply(self, rows: Iterable[Row], file: TrainerFile) -> list[str]:
+        """Apply rows to a file, in their order, and return the settings that some row accepted.
+
+        A row that implies `approximates` answers a setting as something near it, and so names it.
         """
-        settings = {key: literal(value) for key, value in file.settings.items()}
-        left = {key: None for key, value in settings.items() if value not in (None, "", [], {})}
-        stated = set(left)
-        for row in table.rows(section):
-            for name in filter(stated.__contains__, (row.name, *row.aliases)):
+        settings = file.stated()
+        accepted = []
+        for row in rows:
+            for name in filter(settings.__contains__, (row.name, *row.aliases)):
                 value = settings[name]
-                if isinstance(value, str) and not row.option and value.lower() == row.value:
+                if not row.option and str(value).lower() == str(row.value).lower():
                     value = row.value
                 if (own := row.read(value, self.options)) is not None:
+                    if own.pop("approximates", False):
+                        self.leave(name)
                     self.set(own, Origin(file.path, name))
-                    left.pop(name, None)
-        harmless = "|".join(table.facts.get("harmless", {}).get("names", ()))
-        self.leave(*(key for key in left if not re.fullmatch(rf"(?:{harmless})(?:\..*)?", key)))
+                    accepted.append(name)
+        return accepted
 
     def set(self, options: Mapping[str, Any], origin: Origin) -> None:
         """Set options that one setting gives."""
@@ -60,3 +66,9 @@ class JobRead:
     def leave(self, *names: str) -> None:
         """Name settings as unmodelled, each once."""
         self.unmodelled = list(dict.fromkeys([*self.unmodelled, *names]))
+
+
+def is_harmless(key: str, table: Table) -> bool:
+    """Whether a pattern of the table's `harmless.names` matches a setting, or its section."""
+    patterns = "|".join(table.facts.get("harmless", {}).get("names", ()))
+    return bool(re.fullmatch(rf"(?:{patterns})(?:\..*)?", key))

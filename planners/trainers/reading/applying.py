@@ -1,0 +1,161 @@
+"""What `memory` and `train` take from the job that --config reads."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ....models.base.errors import InputError, error_context
+from ....models.base.settings import parse
+from ....models.files import StrPath, path_text
+from ....models.records.results import ConfigRead
+from ....models.scenarios.training import TRAINING_ALIASES, TRAINING_OPTIONS
+from ....models.training.defaults import data_ranks
+from ....models.training.rollout import ROLLOUT_OPTIONS
+from ...engines.reading.model_names import built_in, load_error, model_from
+from .jobs import read_job
+from .results import JobRead
+
+_ALIAS_OF = {name: alias for alias, name in TRAINING_ALIASES.items()}
+_WORK = ("tokens", "dataset", "budget_usd")
+_ENGINE = [key for key in ROLLOUT_OPTIONS if key.startswith("rollout_")]
+_STORAGE = ("weight_dtype", "unquantised_dtype", "double_quant")
+_ADAPTERS = ("lora_rank", "lora_targets", "lora_dropout", "trained_modules")
+# When the user changes one of these options, the file's values of those beside it no longer hold.
+_DISPLACES = {
+    "method": (*_STORAGE, "master_weights", "reference", "optimizer_rank"),
+    "optimizer": ("optimizer_state", "optimizer_rank", "optimizer_in_backward", "fused_optimizer"),
+    "objective": ("reference", "completion_tokens", *ROLLOUT_OPTIONS),
+    "rollout": [key for key in _ENGINE if key not in ("rollout_batch", "rollout_epochs")],
+    "offload": ("swapped_share", "gpu_update_share"),
+    "framework": ("patched",),
+    "gpus": ("shard_group",),
+    "dp": ("shard_group",),
+    "pp": ("stage_layers", "virtual_stages"),
+}
+
+
+def apply_configs(
+    command: str, paths: Sequence[StrPath], given: Mapping[str, Any], taken: Collection[str]
+) -> tuple[dict[str, Any], ConfigRead]:
+    """Return the files' options under the `given` ones, and the record of what was read.
+
+    `taken` are the options of the command.
+    """
+    job = read_job(paths, _parsed(given))
+    with error_context(", ".join(map(path_text, paths))):
+        return job_options(job, command, given, taken)
+
+
+def job_options(
+    job: JobRead, command: str, given: Mapping[str, Any], taken: Collection[str] = TRAINING_OPTIONS
+) -> tuple[dict[str, Any], ConfigRead]:
+    """Return what `apply_configs` does, for a job that is already read."""
+    own = _parsed(given)
+    read, notes = {"method": "full", **job.options}, list(job.notes)
+    _recognise_model(job, read, notes, is_needed="model" not in given)
+    _count_ranks(read, own, notes, searches=command == "train")
+    if job.has_uneven_batches and command == "train":
+        _even_batch(read, own)
+    _count_work(read, own, taken)
+    if command == "memory" and read.get("offload") == "none":
+        del read["offload"]  # That is the default, and advice may then offload.
+    read = {key: read[key] for key in TRAINING_OPTIONS if key in read and key in {*taken, "model"}}
+    for key, value in parse(read, TRAINING_OPTIONS).items():
+        TRAINING_OPTIONS[key].check(key, value)
+
+    changed = [key for key in own if own[key] != read.get(key)]
+    displaced = [*own, *(other for key in changed for other in _DISPLACES.get(key, ()))]
+    if own.get("method") == "full":
+        displaced += _ADAPTERS
+    if own.get("zero") == 0:
+        displaced.append("shard_group")
+    options = {key: value for key, value in read.items() if key not in displaced}
+    if command == "memory":
+        options = {TRAINING_ALIASES.get(key, key): value for key, value in options.items()}
+    return options | dict(given), ConfigRead(job.tool, read, list(job.unmodelled), notes)
+
+
+def _parsed(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the user's options under the names of `train`."""
+    named = {_ALIAS_OF.get(key, key): value for key, value in given.items()}
+    return parse({key: named[key] for key in named if key != "gpu"}, TRAINING_OPTIONS)
+
+
+def _recognise_model(job: JobRead, read: dict[str, Any], notes: list[str], is_needed: bool) -> None:
+    """A path on another machine, or a copy on a Hub that is out of reach, may name a known model."""
+    if not isinstance(name := read.pop("model", None), str):
+        return
+    folder = Path(job.files[0].path).parent if job.files else None
+    found = model_from(name, (), folder)
+    if is_needed and found.model and (error := load_error(found.model)):
+        if not (like := built_in(found.model.rpartition("/")[2]).model):
+            raise InputError(f"{error} Or give MODEL, such as the model that it was tuned from.")
+        note = f"{found.model} could not be loaded, so by its name it is taken to be {like}."
+        found = found._replace(model=like, note=f"{note} Give MODEL if it is another.")
+    if found.model:
+        read["model"] = found.model
+    if found.note and is_needed:
+        notes.append(found.note)
+
+
+def _count_ranks(
+    read: dict[str, Any], own: Mapping[str, Any], notes: list[str], searches: bool
+) -> None:
+    """Work out the data-parallel ranks, and from them the batches that the tool would run."""
+    known = read | own
+    if known.get("rollout") == "server" and known.get("objective") == "grpo":
+        read.setdefault("rollout_gpus", known.get("rollout_tp", 1))
+    is_served = "rollout_gpus" in read | own and known.get("rollout", "server") == "server"
+    engine_gpus = (read | own)["rollout_gpus"] if is_served else 0
+    degrees = {key: known.get(key, 1) for key in ("tp", "pp", "cp")}
+    replica_gpus = math.prod(degrees.values())
+    gpus, dp = read.pop("gpus", None), read.pop("dp", None)
+    if "dp" in own:
+        dp = own["dp"]
+    elif "gpus" in own:
+        dp = data_ranks({**degrees, "gpus": own["gpus"], "rollout_gpus": engine_gpus})
+    elif gpus:
+        dp = data_ranks({**degrees, "gpus": gpus, "rollout_gpus": read.get("rollout_gpus", 0)})
+    if dp:
+        read |= {"dp": dp, "gpus": own.get("gpus", dp * replica_gpus + engine_gpus)}
+    elif not searches:
+        dp = 1
+        notes.append(
+            f"No file gives the number of GPUs, so this is for {replica_gpus}. --gpus gives it."
+        )
+    batch = known.get("micro_batch", 1)
+    steps, generated = read.pop("micro_batches", None), read.pop("rollout_micro_batches", None)
+    if "accumulation_steps" in own:
+        read.pop("global_batch", None)
+    elif steps and "global_batch" not in read:
+        read |= {"global_batch": batch * steps * dp} if dp else {}
+        # With these steps, the batch follows a count of GPUs that is searched or advised.
+        if "global_batch" not in own and not (dp and searches):
+            read |= {"accumulation_steps": steps, "micro_batch": read.get("micro_batch", 1)}
+    if generated and dp:
+        read["rollout_batch"] = batch * generated * dp
+
+
+def _even_batch(read: dict[str, Any], own: Mapping[str, Any]) -> None:
+    """A step is timed as equal micro-batches, so they must divide a rank's part of it."""
+    known = read | own
+    if {"micro_batch", "global_batch", "dp"} <= read.keys():
+        share = max(known["global_batch"] // known["dp"], 1)
+        sizes = range(min(read["micro_batch"], share), 0, -1)
+        read["micro_batch"] = next(size for size in sizes if share % size == 0)
+
+
+def _count_work(read: dict[str, Any], own: Mapping[str, Any], taken: Collection[str]) -> None:
+    """Keep one measure of the run's length. A number of steps overrides epochs, as in the tools."""
+    steps, known = read.pop("max_steps", None), read | own
+    if own.keys() & _WORK:
+        read.pop("tokens", None)
+        read.pop("dataset", None)
+    elif steps and "tokens" in taken and {"global_batch", "seq_len"} <= known.keys():
+        sequences = known["global_batch"] * (2 if known.get("objective") == "dpo" else 1)
+        read["tokens"] = steps * sequences * known["seq_len"]
+        read.pop("dataset", None)
+    if "dataset" not in read | own:
+        for key in ("epochs", "packing", "pad_to_seq_len"):
+            read.pop(key, None)
