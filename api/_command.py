@@ -57,6 +57,20 @@ Configs = Annotated[
         is_repeated=True,
     ),
 ]
+TrainerConfigs = Annotated[
+    StrPath | Sequence[StrPath],
+    get_args(Configs)[1]._replace(
+        help="Take the job from a trainer's file or launch script: Axolotl, LLaMA-Factory, TRL, "
+        "accelerate, DeepSpeed and others. Repeat it. MODEL and other options override it."
+    ),
+]
+AnyConfigs = Annotated[
+    StrPath | Sequence[StrPath],
+    get_args(Configs)[1]._replace(
+        help="Take the job from a trainer's or a server's file, manifest or launch script. Repeat "
+        "it. MODEL and other options override it."
+    ),
+]
 ScenarioFile = Annotated[StrPath, Option("SCENARIO", "A TOML file, or example:NAME.")]
 Gpu = Annotated[StrPath, SERVING_OPTIONS["gpu"]]
 CalibrationFile = Annotated[StrPath | None, SERVING_OPTIONS["calibration"]]
@@ -106,17 +120,27 @@ def configured(
         options["model"] = _model_name(options["model"])
     read = None
     if paths := listed(config):
-        from roofcast.planners.manifests.applying import apply_configs
+        if name == "train" or (name == "memory" and _is_training(paths, options)):
+            from roofcast.planners.trainers.reading.applying import apply_configs
+        else:
+            from roofcast.planners.manifests.applying import apply_configs
 
         options, read = apply_configs(name, paths, options, COMMAND_OPTIONS[name])
     if needs_model and "model" not in options:
         cause = "The config names no model that is known here" if read else "No model is given"
-        other = "" if read else ", or --config with the file that starts your server"
+        other = "" if read else ", or --config with the file that starts your job"
         raise InputError(
             f"{cause}. Give MODEL: a name from `roofcast models`, a Hugging Face id or a "
             f"config.json{other}."
         )
     return options, read
+
+
+def _is_training(paths: Sequence[StrPath], options: Mapping[str, Any]) -> bool:
+    from roofcast.models.files.kinds import file_kind
+
+    kinds = (file_kind(path) for path in map(path_text, paths) if os.path.isfile(path))
+    return "train" in options or any(kind and kind.family == "trainer" for kind in kinds)
 
 
 def _model_name(given: object) -> str:

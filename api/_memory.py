@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Annotated, Any, Unpack, get_args
 
 import roofcast
-from roofcast._command import Configs, ModelOrConfig, command, configured, is_module
+from roofcast._command import AnyConfigs, ModelOrConfig, command, configured, is_module
 from roofcast._option_types import MemoryOptions
 from roofcast.models.base.errors import DoesNotFitError, InputError, flag
 from roofcast.models.base.settings import declared_options, options_for
@@ -15,16 +15,21 @@ from roofcast.models.files import StrPath
 from roofcast.models.records.calibration import load_calibration
 from roofcast.models.scenarios.options import ALL_OPTIONS, parse_options
 from roofcast.models.scenarios.serving import SERVING_OPTIONS, Scenario
-from roofcast.models.scenarios.training import TRAINING_ALIASES
+from roofcast.models.scenarios.training import TRAINING_ALIASES, TRAINING_OPTIONS
 from roofcast.models.training.cluster import Cluster
 from roofcast.models.training.job import Training
 from roofcast.models.training.rollout import Rollout
 from roofcast.planners.memory.preflight import Memory, find_target, preflight
+from roofcast.planners.memory.ranks import by_ranks, with_gpus
 
 _SERVING = options_for("memory", Scenario)
 _TRAINING = declared_options(Training, Rollout) | {
     "batch": ALL_OPTIONS["batch"]._replace(help="Sequences at once; in training, a micro-batch."),
     "train": ALL_OPTIONS["train"]._replace(help="Size training: full, lora, qlora or dora."),
+    "gpus": TRAINING_OPTIONS["gpus"]._replace(
+        help="How many GPUs train, in place of --dp.", panel=Training.title
+    ),
+    "accumulation_steps": TRAINING_OPTIONS["accumulation_steps"]._replace(panel=Training.title),
 }
 _ALIASES = {
     alias: ALL_OPTIONS[alias]._replace(help=f"The same as {flag(key)}.", panel=Training.title)
@@ -43,13 +48,14 @@ def memory(
     model: _ModelOrModule = None,
     example_inputs: "roofcast._types.ExampleInputs | None" = None,
     *,
-    config: Configs = (),
+    config: AnyConfigs = (),
     **options: Unpack[MemoryOptions],
 ) -> Memory:
     """Whether a job fits in GPU memory, and what takes the room.
 
-    It sizes inference, or with --train a training job. Without --gpu, the free memory of the local
-    GPU decides, if there is one. What is offloaded must fit --host-memory too.
+    It sizes inference, or with --train or a trainer's --config a training job. Without --gpu, the
+    free memory of the local GPU decides, if there is one. What is offloaded must fit --host-memory
+    too.
 
     In Python, `model` may be a `torch.nn.Module`, which is traced on fake tensors with
     `example_inputs`. Then `optimizer` is a name, a class, a function of the parameters or an
@@ -72,17 +78,19 @@ def memory(
         raise InputError("model is neither a name, a path nor a torch.nn.Module. Give one of them.")
     if example_inputs is not None:
         raise InputError("example_inputs goes with a torch module. Give batch and context instead.")
+    names_gpus = "gpus" in given
+    given, read = configured("memory", config, given | {"model": model})
     if "train" not in given and (stray := given.keys() & _TRAINING_ONLY):
         raise InputError(f"{flag(min(stray))} is for training. Add --train full, lora or qlora.")
     if "train" in given and (stray := given.keys() & _INFERENCE_ONLY):
         raise InputError(f"{flag(min(stray))} is for inference. Drop it, or --train.")
-    if "train" in given and config:
-        raise InputError("--config describes a server. Drop it, or --train.")
-    given, read = configured("memory", config, given | {"model": model})
     calibration = load_calibration(options.get("calibration"))
-    answer = preflight(load_model(given.pop("model")), parse_options(given), calibration)
+    architecture = load_model(given.pop("model"))
+    values = by_ranks(parse_options(given))
+    answer = preflight(architecture, values, calibration)
     # The suggested changes use the names that the user did.
-    changes = [change.renamed(spelling) for change in answer.changes]
+    changes = [with_gpus(change, values) if names_gpus else change for change in answer.changes]
+    changes = [change.renamed(spelling) for change in changes]
     return replace(answer, changes=changes, config=read)
 
 
@@ -91,7 +99,7 @@ def require_fit(
     model: _ModelOrModule = None,
     example_inputs: "roofcast._types.ExampleInputs | None" = None,
     *,
-    config: Configs = (),
+    config: AnyConfigs = (),
     strict: bool = False,
     **options: Unpack[MemoryOptions],
 ) -> Memory:

@@ -306,6 +306,7 @@ class InspectOptions(TypedDict, total=False):
 
 
 class MemoryOptions(TypedDict, total=False):
+    accumulation_steps: int | str | None
     adapter_sharing: float | str | None
     attention: str | None
     attention_dp: int | str | None
@@ -339,6 +340,7 @@ class MemoryOptions(TypedDict, total=False):
     gpu: StrPath | None
     gpu_layers: int | str | None
     gpu_update_share: float | str | None
+    gpus: int | str | None
     gpus_per_node: int | str | None
     grad_dtype: str | None
     host_memory: float | str | None
@@ -362,6 +364,7 @@ class MemoryOptions(TypedDict, total=False):
     max_graph_tokens: int | str | None
     max_num_seqs: int | str | None
     mean_completion_tokens: int | str | None
+    mean_prompt_tokens: int | str | None
     memory_fraction: float | str | None
     method: str | None
     micro_batch: int | str | None
@@ -603,6 +606,7 @@ class SimulateOptions(TypedDict, total=False):
 
 
 class TrainOptions(TypedDict, total=False):
+    accumulation_steps: int | str | None
     adapter_sharing: float | str | None
     attention: str | None
     autocast: bool | None
@@ -654,6 +658,7 @@ class TrainOptions(TypedDict, total=False):
     loss: str | None
     master_weights: str | None
     mean_completion_tokens: int | str | None
+    mean_prompt_tokens: int | str | None
     method: str | None
     micro_batch: int | str | None
     network_gb_s: float | str | None

@@ -32,6 +32,9 @@ _AT_THE_TOP = {
     "model": SERVING_OPTIONS["model"],
     "gpu": SERVING_OPTIONS["gpu"],
     "gpus": Option("N", "How many GPUs the job has.", units.count),
+    "accumulation_steps": Option(
+        "N", "Micro-batches in a step on each rank, in place of --global-batch.", units.count
+    ),
     "calibration": SERVING_OPTIONS["calibration"],
 }
 TRAINING_OPTIONS = _AT_THE_TOP | {

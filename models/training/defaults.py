@@ -1,5 +1,6 @@
 """A framework's one set of defaults, which `train`, `memory` and `predict` all start from."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -60,6 +61,22 @@ def training_job(options: Options, device: Device | None = None) -> Training:
         values["offload"] = with_implied_offloads(framework, offload, zero)
         values["master_weights"] = _master_weights(framework, values)
     return build(Training, values)
+
+
+def data_ranks(options: Options) -> int:
+    """Return the data-parallel ranks that `gpus` make, less any GPUs that only generate."""
+    replica_gpus = math.prod(options.get(degree, 1) for degree in ("tp", "pp", "cp"))
+    engine_gpus = options.get("rollout_gpus", 0)
+    ranks, spare_gpus = divmod(options["gpus"] - engine_gpus, max(replica_gpus, 1))
+    if spare_gpus or ranks < 1 or options.get("dp", ranks) != ranks:
+        needed = (
+            options["dp"] * replica_gpus if "dp" in options else f"a multiple of {replica_gpus}"
+        )
+        beside = f", beside the {engine_gpus} that generate" * bool(engine_gpus)
+        raise InputError(
+            f"--gpus is {options['gpus']}, and the trainer needs {needed}{beside}. Change --gpus."
+        )
+    return int(ranks)
 
 
 def min_zero_stage(offload: str) -> int:

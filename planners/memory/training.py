@@ -37,6 +37,8 @@ def _job(query: Query) -> Training:
     if device and options.get("dtype") in _NEED_HARDWARE:
         check_dtype_supported(device, options)
     options = {"context": min(model.context or USUAL_CONTEXT, USUAL_CONTEXT), **options}
+    if steps := options.get("accumulation_steps"):
+        options["global_batch"] = steps * options.get("batch", 1) * options.get("dp", 1)
     job = training_job(options, device)
     if "zero" in options or not trainer_for(model, job).refusals():
         return job
@@ -89,7 +91,10 @@ class TrainingMemory(MemoryModel):
         return max(stages, key=lambda stage: sum(stage.at_peak.values()))
 
     def at(self, batch: int, context: int) -> PeakMemory:
-        stage = self._fullest(job := replace(self._job, batch=batch, context=context))
+        job = replace(self._job, batch=batch, context=context)
+        if steps := self.query.options.get("accumulation_steps"):
+            job = replace(job, global_batch=min(steps * batch * job.dp, 10**8))
+        stage = self._fullest(job)
         return counted_peak(stage_count(self.query.model, job, stage), self._overhead)
 
     def warnings(self) -> list[str]:

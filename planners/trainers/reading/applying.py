@@ -83,7 +83,7 @@ def _parsed(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _recognise_model(job: JobRead, read: dict[str, Any], notes: list[str], is_needed: bool) -> None:
-    """A path on another machine, or a copy on a Hub that is out of reach, may name a known model."""
+    """A path on another machine, or an id on a Hub that is out of reach, may name a known model."""
     if not isinstance(name := read.pop("model", None), str):
         return
     folder = Path(job.files[0].path).parent if job.files else None
