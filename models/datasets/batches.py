@@ -80,24 +80,31 @@ class Batches:
         self._objective = objective
         self.completion_tokens: int | None = None
         self.prompt_tokens = float(examples.prompt_tokens.mean())
-        lengths, copies = examples.tokens, 1
+        self.rollout_options: Options = {}  # what GRPO's generation takes from the data set
+        self._rollout = rollout = build(Rollout, options)
+        lengths, copies, unused_tokens = examples.tokens, 1, 0
         if objective == "grpo":
             self.completion_tokens = options.get("completion_tokens") or (
                 -(-options["context"] // 2) if "context" in options else _USUAL_COMPLETION_TOKENS
             )
             lengths = examples.prompt_tokens + self.completion_tokens
-            copies = build(Rollout, options).num_generations
+            copies = rollout.num_generations
+            unused_tokens = self.completion_tokens - rollout.mean_under(self.completion_tokens)
+            self.rollout_options = {
+                "completion_tokens": self.completion_tokens,
+                "mean_prompt_tokens": max(round(self.prompt_tokens), 1),
+            }
         self.context = self._sized_context(model, options, lengths)
         self._whole = lengths
         self._lengths = np.sort(np.minimum(lengths, self.context))
-        epoch_tokens = self._lengths.sum() * copies
+        epoch_tokens = np.maximum(self._lengths - unused_tokens, 1).sum() * copies
         if objective == "dpo":
             epoch_tokens += np.minimum(examples.shorter_tokens, self.context).sum()
         self._sequences = len(lengths) * copies
         if campaign.packing:
             self._sequences = math.ceil(packed_sequences(self._lengths, self.context))
         self._epoch_tokens = float(epoch_tokens)
-        self.tokens = campaign.epochs * self._epoch_tokens
+        self.tokens = campaign.epochs * rollout.rollout_epochs * self._epoch_tokens
         self.sequence_tokens = self._epoch_tokens / self._sequences
         self._attention_growth = _attention_growth(model, self.context)
         self._work = self._work_of(self._lengths)
@@ -132,7 +139,7 @@ class Batches:
         A micro-batch is padded to its longest sequence, and a step waits for its slowest rank.
         Ranks meet once a step, or in every micro-batch if they shard their gradients.
         """
-        if self._is_padded_whole(job):
+        if self._is_padded_whole(job) or self._objective == "grpo":  # its search draws lengths
             return self.context
         if self._campaign.packing:  # each example attends only to itself
             work = self._work.sum() / self._sequences
@@ -150,6 +157,8 @@ class Batches:
 
     def padding_share(self, job: Training) -> float:
         """Return the share of the computed tokens that is padding, or room left by packing."""
+        if self._rollout.remove_padding:
+            return 0
         padded = float(self.context)
         if not (self._campaign.packing or self._is_padded_whole(job)):
             padded = mean_of_longest(self._lengths, job.batch)
@@ -157,7 +166,8 @@ class Batches:
 
     def steps(self, global_batch: int) -> int:
         """Return the steps of the whole run. An epoch's last batch may be short."""
-        return math.ceil(self._campaign.epochs * math.ceil(self._sequences / global_batch))
+        passes = self._campaign.epochs * self._rollout.rollout_epochs
+        return math.ceil(passes * math.ceil(self._sequences / global_batch))
 
     def summary(self) -> DatasetSummary:
         """Describe the data set for the answer."""

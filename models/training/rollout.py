@@ -141,8 +141,11 @@ class Rollout(OptionGroup):
 
     def mean_tokens(self, job: Training) -> int:
         """Return the mean length of a completion."""
-        cap = completion_cap(job)
-        return min(self.mean_completion_tokens or -(-cap // 2), cap)
+        return self.mean_under(completion_cap(job))
+
+    def mean_under(self, cap_tokens: int) -> int:
+        """Return the mean length of completions that are cut off at this one."""
+        return min(self.mean_completion_tokens or -(-cap_tokens // 2), cap_tokens)
 
 
 ROLLOUT_OPTIONS = declared_options(Rollout)
@@ -174,6 +177,13 @@ def rollout_of(options: Mapping[str, Any], job: Training) -> Rollout | None:
         raise InputError(
             f"--rollout-batch {rollout.rollout_batch} is less than the --global-batch of "
             f"{job.global_batch}, and both count completions. Raise it, or drop it."
+        )
+    is_sized = job.global_batch or rollout.rollout_batch
+    if is_sized and rollout.completions(job) % options.get("num_generations", 1):
+        raise InputError(
+            f"--num-generations {rollout.num_generations} does not divide the "
+            f"{rollout.completions(job)} completions of an iteration. Batches count completions, "
+            "so multiply the prompts by it."
         )
     return rollout
 

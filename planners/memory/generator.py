@@ -10,6 +10,7 @@ from functools import cached_property
 from ...estimators.memory.kv_pool import KvPool, batch_memory, engine_memory, kv_pool
 from ...estimators.memory.overhead import MemoryOverhead
 from ...estimators.memory.startup import startup_error, state_blocks_bytes, with_startable_limit
+from ...estimators.training.count import stage_count
 from ...estimators.training.memory import StageMemory
 from ...models.base.errors import InputError, check_choice
 from ...models.base.settings import with_options
@@ -31,7 +32,8 @@ from ...models.training.rollout import (
     completion_cap,
     prompt_tokens,
 )
-from .model import PeakMemory, with_overhead
+from ..engines.launch import start_warnings
+from .model import PeakMemory, counted_peak, with_overhead
 from .node_tiers import Shortage
 
 ENGINES = ("vllm", "sglang", "trtllm")  # those that trainers can send their weights to
@@ -111,7 +113,8 @@ class Generator:
         rollout = self.rollout
         context = prompt_tokens(self.job) + completion_cap(self.job)
         if rollout.place == GENERATE:
-            return Deployment(engine="transformers", context=context)
+            stored = "nf4" if self.job.train == "qlora" else None
+            return Deployment(engine="transformers", context=context, weight_dtype=stored)
         sequences = rollout.rollout_max_num_seqs or min(self.replica_completions, _MAX_NUM_SEQS)
         is_colocated = rollout.place == COLOCATE
         return Deployment(
@@ -142,6 +145,13 @@ class Generator:
         )
         share_bytes = self.memory_fraction * self.device.total_bytes
         return EngineShortage("engine", share_bytes + needed_bytes - pool.size_bytes, share_bytes)
+
+    @cached_property
+    def refusals(self) -> list[str]:
+        """Why the engine would not run this model on these GPUs, whatever their memory."""
+        return (
+            [] if self.rollout.place == GENERATE else start_warnings(self.config, self.deployment)
+        )
 
     @cached_property
     def pool(self) -> KvPool:
@@ -212,10 +222,10 @@ def phase_peaks(
     """Return the peak of one of the trainer's GPUs in each phase that could be its fullest."""
     rollout = generator.rollout
 
-    def peak(parts: BytesByPart, doubtful_bytes: float = 0) -> PeakMemory:
-        return with_overhead(parts, overhead, job.gpus > 1, doubtful_bytes)
+    def peak(parts: BytesByPart) -> PeakMemory:
+        return with_overhead(parts, overhead, job.gpus > 1)
 
-    update = peak(stage.at_peak, stage.doubtful_bytes)
+    update = counted_peak(stage_count(generator.model, job, stage), overhead)
     resting = _resting_bytes(stage, job)
     if rollout.place == GENERATE:
         batch = dict(generator.batch_bytes)
@@ -239,8 +249,8 @@ def phase_peaks(
 
 
 def fullest_phase(peaks: Mapping[str, PeakMemory]) -> tuple[str, PeakMemory]:
-    """Return the phase with the highest peak, and that peak with an interval that covers all."""
-    phase = max(peaks, key=lambda name: peaks[name].peak_bytes)
+    """Return the phase that needs most, and its peak with an interval that covers all."""
+    phase = max(peaks, key=lambda name: peaks[name].needed_bytes)
     return phase, peaks[phase]._replace(
         low_bytes=max(each.low_bytes for each in peaks.values()),
         high_bytes=max(each.high_bytes for each in peaks.values()),

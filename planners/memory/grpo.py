@@ -67,6 +67,8 @@ class GrpoMemory(TrainingMemory):
 
     def warnings(self) -> list[str]:
         warnings = super().warnings() + length_warnings(self._job)
+        if self._has_engine:
+            warnings += self._generator.refusals
         if self._place == GENERATE and "rollout" not in self.query.options:
             warnings.append(
                 "The trainer's own model generates, as it does by default in TRL. With vLLM or "
@@ -84,7 +86,7 @@ class GrpoMemory(TrainingMemory):
             return fields
         config, pool = self._generator.config, self._generator.pool
         return fields | {
-            "engine_starts": not self._generator.shortage,
+            "engine_starts": not (self._generator.shortage or self._generator.refusals),
             "kv_pool_bytes": round(self._generator.awake_bytes["kv_cache"]),
             "kv_pool_tokens": logged_tokens(config, pool),
             "max_concurrency": pool.sequences(config.context),

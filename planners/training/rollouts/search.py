@@ -1,0 +1,255 @@
+"""The ways to run GRPO on some GPUs, fastest first.
+
+Generation shares the trainer's GPUs, or takes some for itself. Each such *split* has a search for
+the trainer's layout. To simulate generation takes only milliseconds, so that and a closed form for
+the trainer say which splits are worth a search.
+"""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import cache, cached_property
+from itertools import islice
+from typing import NamedTuple
+
+from ....estimators.memory.overhead import FITS
+from ....estimators.training.step_builder import StepPlanner
+from ....models.base.errors import InputError
+from ....models.base.settings import with_options
+from ....models.base.units import duration, plural
+from ....models.serving.deployment import Deployment
+from ....models.training.defaults import Options, training_job
+from ....models.training.passes import sequence_flops
+from ....models.training.rollout import (
+    COLOCATE,
+    GENERATE,
+    SERVER,
+    completion_cap,
+    length_warnings,
+    rollout_of,
+)
+from ...memory.generator import MEMORY_FRACTIONS, Generator
+from ..candidate import Candidate
+from ..layouts import Layout
+from ..search import MAX_SIMULATED, Search, step_s
+from .generation import Generation
+from .iteration import SLEEP_S, Iteration, Phases, Update, padded_job
+
+_TPS = (1, 2, 4, 8, 16)  # that are tried for the engine, within one NVLink domain
+_MAX_LAYOUTS = 6  # of the trainer in each split, for each framework
+_MAX_SPLITS = 3  # whose trainer is searched
+_NEAR = 1.5  # A split is searched if its rough time is within this factor of the best.
+_ROUGH_MFU = 0.35  # It only orders the splits.
+_WORTHWHILE_SPEED_UP = 1.1
+
+
+class Split(NamedTuple):
+    """Where generation runs, and how many GPUs train."""
+
+    place: str
+    trainer_gpus: int
+
+
+class _Trainers(Search):
+    """The layouts of a trainer that leave room for the smallest generator that starts."""
+
+    generator: Generator
+
+    def _starting(self, framework: str, tried: Iterable[Layout]) -> Iterator[Candidate]:
+        return (Update(each, self.generator) for each in super()._starting(framework, tried))
+
+
+class RolloutSearch(Search):
+    """The search for one question about GRPO. Its `gpus` are all that train or generate."""
+
+    def __init__(
+        self, planner: StepPlanner, values: Options, may_offload: bool | None = None
+    ) -> None:
+        given = training_job({**values, "virtual_stages": 1, "stage_layers": ()})
+        rollout = rollout_of(values, given)
+        assert rollout
+        self._rollout = rollout
+        self._length_warnings = length_warnings(given)
+        self._job = replace(given, completion_tokens=completion_cap(given))
+        super().__init__(planner, values, may_offload)
+        if self.cluster.other_gpus:
+            raise InputError("--other-gpus is not modelled for GRPO. Drop it.")
+        if (rollout.rollout_gpus or 0) >= self.gpus or (rollout.place, self.gpus) == (SERVER, 1):
+            raise InputError(
+                f"--gpus {self.gpus} counts those that generate, and leaves none to train. Raise "
+                "it, or lower --rollout-gpus."
+            )
+        self._trainers = cache(self._trainers_of)
+        self._generators = cache(self._generators_of)
+        self._generations: dict[tuple[Deployment, int], Generation] = {}
+        self._with_fraction = cache(lambda own, share: own.changed(rollout_memory_fraction=share))
+
+    def _generators_of(self, split: Split) -> list[Generator]:
+        """Return each way to generate in a split, from the leanest.
+
+        A colocated engine has the least share of the GPU in which it starts.
+        """
+        rollout, nodes = self._rollout, self.node_groups[0]
+        gpus = self.gpus - split.trainer_gpus or self.gpus
+        placed = with_options(rollout, rollout=split.place)
+        if split.place == SERVER:
+            placed = with_options(placed, rollout_gpus=gpus)
+        plain = Generator(
+            self.model, self._job, placed, nodes.device, gpus, self.planner.calibration
+        )
+        if split.place == GENERATE:
+            return [plain]
+        usual = (tp for tp in _TPS if tp <= nodes.domain_gpus and self.model.splits_over(tp))
+        tps = [plain.tp] if rollout.rollout_tp else [tp for tp in usual if gpus % tp == 0]
+        found = [plain.changed(rollout_tp=tp) for tp in reversed(tps)]
+        if split.place == COLOCATE:
+            sleeps = [True, False] if rollout.rollout_sleep is None else [rollout.rollout_sleep]
+            found = [
+                self._least_share(each).changed(rollout_sleep=sleep)
+                for sleep in sleeps
+                for each in found
+            ]
+        self.refused.update(message for each in found for message in each.refusals)
+        found = [each for each in found if not each.refusals]
+        return [each for each in found if not each.shortage] or found[:1]
+
+    def _least_share(self, generator: Generator) -> Generator:
+        if self._rollout.rollout_memory_fraction:
+            return generator
+        for fraction in MEMORY_FRACTIONS:
+            if not (sized := self._with_fraction(generator, fraction)).shortage:
+                break
+        return sized
+
+    def _largest_share(self, generator: Generator, room_bytes: float) -> Generator:
+        """Give a colocated engine up to this much more, until its pool holds its whole batch."""
+        if generator.rollout.place != COLOCATE or self._rollout.rollout_memory_fraction:
+            return generator
+        most = generator.memory_fraction + room_bytes / generator.device.total_bytes
+        sized = generator
+        for fraction in MEMORY_FRACTIONS:
+            is_full = sized.pool.sequences(sized.config.context) >= sized.config.limits.max_num_seqs
+            if generator.memory_fraction < fraction <= most and not is_full:
+                sized = self._with_fraction(generator, fraction)
+        return sized
+
+    def _generation(self, generator: Generator) -> Generation:
+        key = (generator.deployment, generator.gpus)
+        if key not in self._generations:
+            self._generations[key] = Generation(generator)
+        return self._generations[key]
+
+    def _generating_s(self, generator: Generator) -> float:
+        return self._generation(generator).time_s + SLEEP_S * bool(generator.rollout.rollout_sleep)
+
+    def _trainers_of(self, split: Split) -> _Trainers:
+        chosen = {"gpus": split.trainer_gpus, "completion_tokens": self._job.completion_tokens}
+        trainers = _Trainers(self.planner, {**self.values, **chosen}, self._may_offload)
+        trainers.generator = self._generators(split)[0]
+        trainers.refused = self.refused
+        return trainers
+
+    @property
+    def _shared_splits(self) -> list[Split]:
+        """The splits in which all GPUs do both: with an engine, and failing that with none."""
+        places = [each for each in (COLOCATE, GENERATE) if each in self._rollout.places]
+        return [Split(place, self.gpus) for place in places]
+
+    @cached_property
+    def _server_splits(self) -> list[Split]:
+        """The splits with a server, fastest first. Beyond one node, each side has whole nodes."""
+        rollout = self._rollout
+        if SERVER not in rollout.places:
+            return []
+        if rollout.rollout_gpus:
+            return [Split(SERVER, self.gpus - rollout.rollout_gpus)]
+        node_gpus = self.node_groups[0].node_gpus
+        unit = node_gpus if self.gpus > node_gpus else 1
+        unit *= math.ceil(self.gpus / unit / 16)  # so that a large cluster has few splits too
+        counts = (n for n in range(unit, self.gpus, unit) if n % (rollout.rollout_tp or 1) == 0)
+        return sorted((Split(SERVER, self.gpus - n) for n in counts), key=self._rough_step_s)
+
+    def _rough_step_s(self, split: Split) -> float:
+        """Return a split's time for each step, with no regard to the trainer's layout or memory."""
+        job, rollout = self._job, self._rollout
+        generators = [
+            self._largest_share(each, math.inf)
+            for each in self._generators(split)
+            if not each.shortage
+        ]
+        forward, backward = sequence_flops(self.model, padded_job(job, rollout))
+        peak = split.trainer_gpus * self.node_groups[0].device.flops_per_s("fp16")
+        sequence_s = rollout.completions(job) / (_ROUGH_MFU * peak)
+        phases = Phases(
+            min(map(self._generating_s, generators), default=math.inf),
+            sequence_s * forward * rollout.old_log_probs,
+            sequence_s * (forward + backward) * rollout.rollout_epochs,
+            weight_sync=0,
+        )
+        return phases.total_s(rollout.rollout_async) / rollout.updates(job)
+
+    def _starting_splits(self, splits: list[Split]) -> Iterator[Split]:
+        return (each for each in splits if self._generators(each) and self._trainers(each).starts())
+
+    def starts(self) -> bool:
+        if any(self._starting_splits(self._shared_splits + self._server_splits)):
+            return True
+        if not (self._shared_splits or self.refused):
+            message = (
+                f"No split of {plural(self.gpus, 'GPU')} leaves the trainer a layout that divides "
+                "its batch. Change --rollout-gpus, --rollout-tp or --global-batch."
+            )
+            self.refused[message] += 1
+        return False
+
+    def _iterations(self, split: Split, most: int) -> list[Iteration]:
+        """Return a split's best layouts, each with the fastest generator that fits beside it."""
+        trainers = self._trainers(split)
+        found = []
+        for update in trainers.fastest(min(most, _MAX_LAYOUTS))[:_MAX_LAYOUTS]:
+            assert isinstance(update, Update)
+            rooms = ((each, update.room_bytes(each)) for each in self._generators(split))
+            fitting = [self._largest_share(each, room) for each, room in rooms if room >= 0]
+            best = min(fitting, key=self._generating_s, default=update.generator)
+            found.append(Iteration(update, best, self._generation(best)))
+        self.nearest = self.nearest or trainers.nearest
+        return [each for each in found if each.verdict == FITS] or found
+
+    def fastest(self, most: int = MAX_SIMULATED) -> list[Candidate]:
+        """Return the best of each split, fastest first; or all the layouts of the only one.
+
+        A full search always shows the best split with a server, to compare.
+        """
+        shared = (
+            self._iterations(each, most) for each in self._starting_splits(self._shared_splits)
+        )
+        by_split = list(islice(filter(None, shared), 1))
+        to_beat_s = math.inf
+        if by_split and most < MAX_SIMULATED:
+            to_beat_s = self._rough_step_s(Split(by_split[0][0].generator.rollout.place, self.gpus))
+        for split in self._starting_splits(self._server_splits):
+            rough_s = self._rough_step_s(split)
+            if rough_s > to_beat_s or len(by_split) == min(most + 1, _MAX_SPLITS):
+                break
+            if found := self._iterations(split, most):
+                by_split.append(found)
+                to_beat_s = min(to_beat_s, _NEAR * rough_s)
+        fitting = [found for found in by_split if found[0].verdict == FITS] or by_split
+        ranked = [sorted(found, key=step_s) for found in fitting]
+        return sorted(ranked[0] if len(ranked) == 1 else [each[0] for each in ranked], key=step_s)
+
+    def warnings(self, best: Candidate) -> Iterator[str]:
+        yield from self._length_warnings
+        if self._rollout.rollout_async is not None or SERVER not in self._rollout.places:
+            return
+        try:
+            overlapped = self.changed({"rollout_async": True}).fastest(1)
+        except InputError:  # There is only one GPU.
+            return
+        for other in islice(overlapped, 1):
+            if other.rollout and other.step_s * _WORTHWHILE_SPEED_UP <= best.step_s:
+                yield (
+                    f"With --rollout-async --rollout-gpus {other.rollout.gpus}, a step would take "
+                    f"{duration(other.step_s)}. The policy then learns from completions that are "
+                    "one iteration old."
+                )
