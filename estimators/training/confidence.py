@@ -52,6 +52,8 @@ def training_certainty(
         "sqrt recomputation": job.recompute == "sqrt",
         "low-rank savers": job.factor_rank or job.optimizer_rank or job.saved_rank_share < 1,
         "forward-only or local training": not job.has_backward or job.local_losses > 1,
+        "a reference model": job.reference_model != "none",
+        "LLM.int8": job.weight_dtype == "int8_weights",
         "DoRA": job.train == "dora",
         "a contrastive loss": job.is_contrastive,
         "edited hardware": isinstance(device, EditedDevice),

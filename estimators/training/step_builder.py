@@ -1,5 +1,6 @@
 """Turns a training job into the tasks of its step: compute, collectives, offload and update."""
 
+import math
 from dataclasses import replace
 from functools import cache
 
@@ -11,6 +12,7 @@ from ...models.llm.architecture import Architecture
 from ...models.records.calibration import Calibration
 from ...models.training.cluster import NodeGroup
 from ...models.training.job import Training
+from ...models.training.linear import trained_tensors
 from ...models.training.passes import ModelUnit, unit_passes
 from ...models.training.rank_parameters import LayerState, RankParameters
 from ...models.training.stages import chunk_layers
@@ -22,6 +24,7 @@ from .tasks import RankGroup, TaskPricer, as_concurrent, task_amounts, with_stra
 
 _UNFUSED_UPDATE = 2.5  # an unfused optimizer's memory traffic, over a fused one's
 _UPDATE_LAUNCHES = 10  # for each unit
+_SYNCED_UPDATE_LAUNCHES = 8  # bitsandbytes updates one tensor at a time in Python, and waits for it
 
 
 class StepPlanner:
@@ -58,7 +61,7 @@ def _pass_options(job: Training) -> Training:
         stage_layers=(),
         shard_group=None,
         global_batch=None,
-        zero=3 if job.zero == 3 else 0,
+        zero=job.zero if job.zero == 3 or job.weight_dtype == "fp32" else 0,
     )
 
 
@@ -115,7 +118,8 @@ class _StepBuilder:
             parts_by_chunk[-1].append("head")
 
         chunks = []
-        update = task_amounts(steps=1)
+        # Clipping and logging end in collectives over all the GPUs. One node counts as 1.
+        update = task_amounts(steps=(1 + math.log2(job.gpus)) / 4)
         for parts in parts_by_chunk:
             units = []
             for part in parts:
@@ -206,9 +210,12 @@ class _StepBuilder:
         update_bytes = rank.update_traffic_bytes(state)
         if job.updates_on_cpu:
             update_bytes *= job.gpu_update_share
-        if not job.traits.fused_optimizer:
+        if not job.has_fused_optimizer:
             update_bytes *= _UNFUSED_UPDATE
         update = pricer.traffic("update", update_bytes, _UPDATE_LAUNCHES if update_bytes else 0)
+        if job.optimizer in ("adamw8bit", "paged_adamw") and not isinstance(part, str):
+            launches = _SYNCED_UPDATE_LAUNCHES * trained_tensors(job, part)
+            update += task_amounts(awaited_launches=launches)
         return Unit(**{name: self._add(nodes, task) for name, task in tasks.items()}), update
 
     def _gathered_bytes(self, state: LayerState) -> float:

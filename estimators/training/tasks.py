@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...models.base.ops import Collective, FloatOrArray, Floats, Op
+from ...models.base.ops import AttentionOp, Collective, FloatOrArray, Floats, Op
 from ...models.hardware.devices import Device
 from ...models.records.calibration import Calibration, KernelConstants, TrainerConstants
 from ...models.training.cluster import NodeGroup
 from ...models.training.job import Training
-from ...models.training.passes import LayerCollective, PassOp
+from ...models.training.linear import HostWork, LayerCollective, PassOp
 from ..kernel.demands import Work
 from ..kernel.pricer import Pricer
 from ..kernel.work import operator_work, peak_flops_per_s
@@ -33,12 +33,16 @@ _AMOUNTS = (
     *("rival_link", "rival_network"),  # and those of other tasks that run beside it.
     "lagging",  # Its kernels' seconds, times the deviations by which the slowest rank lags.
     # These are counts, each with a fitted time in `TrainerConstants`.
-    *("hops", "launches", "peers", "passes", "handovers", "steps"),
+    *("hops", "launches", "hooks", "peers", "passes", "handovers", "steps"),
+    *("awaited_launches", "awaited_hooks"),  # Queued kernels do not hide these.
     "offload",  # The seconds of transfers, and of updates by the CPU.
     "peak",  # The seconds of its GEMMs at the datasheet's peak.
 )
 _PLACES = {name: place for place, name in enumerate(_AMOUNTS)}
+_FLASH_CAPABILITY = 8.0  # Before Ampere, only the slower memory-efficient attention runs.
 _ASYNC_MMA_CAPABILITY = 9.0  # Hopper brought instructions that FlashAttention 2 leaves unused.
+_GROUPED_GEMM_CAPABILITIES = (9, 10)  # On other GPUs, PyTorch launches a GEMM for each expert.
+_UNFORESEEN_HOOKS = 2  # A routed module is not prefetched, so its hook also waits for its gather.
 _HOST_OVERLAP = 4  # The host's time and the GPU's join by this p-norm, as launches queue up ahead.
 SPENT_ON = ("products", "attention", "other_kernels", "layer_collectives", "stragglers", "host")
 
@@ -101,8 +105,11 @@ def spent_s(tasks: Floats, values: Floats) -> Floats:
     lag_s = amounts["lagging"] * fitted.lag
 
     launching_s = amounts["launches"] * fitted.launch_s + amounts["peers"] * fitted.peer_s
+    launching_s += amounts["hooks"] * fitted.hook_s
     host_s = launch_wait_s(gpu_s + links_s + lag_s, launching_s) + (
-        amounts["passes"] * fitted.pass_s
+        amounts["awaited_launches"] * fitted.launch_s
+        + amounts["awaited_hooks"] * fitted.hook_s * _UNFORESEEN_HOOKS
+        + amounts["passes"] * fitted.pass_s
         + amounts["handovers"] * fitted.handover_s
         + amounts["steps"] * fitted.step_s
     )
@@ -134,8 +141,11 @@ class TaskPricer:
     def total(self, items: list[PassOp], job: Training) -> Floats:
         """Return the task that runs these kernels and collectives one after the other."""
         device = self._nodes.device
-        has_async_mma = (device.cuda_capability or 0) >= _ASYNC_MMA_CAPABILITY
-        is_older = has_async_mma and job.traits.older_attention
+        capability = device.cuda_capability or _FLASH_CAPABILITY
+        is_older = capability >= _ASYNC_MMA_CAPABILITY and job.traits.older_attention
+        is_older |= capability < _FLASH_CAPABILITY
+        has_groups = int(capability) in _GROUPED_GEMM_CAPABILITIES
+        launches_each_expert = not (has_groups or job.traits.fused_ops or job.looped_experts)
         # Ranks are numbered as frameworks do: tensor, context, data, and pipeline last.
         ranks = {
             "tp": RankGroup(job.tp, 1),
@@ -146,23 +156,30 @@ class TaskPricer:
         for item in items:
             if isinstance(item, LayerCollective):
                 prefix = "overlapped_" * item.is_overlapped + "dispatch_" * (item.kind == "ep")
-                task += self.collective(item.collective, item.size_bytes, ranks[item.kind], prefix)
+                group = ranks[item.kind]
+                task += self.collective(item.collective, item.size_bytes, group, prefix, item.top_k)
                 continue
-            kind = "older_attention" if is_older and item.kind == "attention" else item.kind
+            if isinstance(item, HostWork):
+                task[_PLACES["awaited_" * item.is_awaited + item.kind]] += item.times
+                continue
+            kind = "older_attention" if is_older and isinstance(item.op, AttentionOp) else item.kind
             task[_PLACES[kind]] += self._time_s(item.op) * item.times
             task[_PLACES["launches"]] += item.times
+            if launches_each_expert and kind == "experts":  # from C++, in about half the time
+                task[_PLACES["launches"]] += item.times * getattr(item.op, "batch", 1) / 2
             if kind.endswith(("product", "experts")):
                 peak = peak_flops_per_s(getattr(item.op, "dtype", "bf16"), device)
                 task[_PLACES["peak"]] += item.op.flops / peak * item.times
         return task
 
     def collective(
-        self, kind: str, size_bytes: float, ranks: RankGroup, prefix: str = ""
+        self, kind: str, size_bytes: float, ranks: RankGroup, prefix: str = "", top_k: int = 1
     ) -> Floats:
         """Return the task of one collective. `prefix` picks the amounts that its time goes to.
 
         Every such group runs at once, so each GPU has just its own network card. A ring enters a
-        node by the cards of all its members there, and goes as fast as its slower part.
+        node by the cards of all its members there, and goes as fast as its slower part. A token
+        that has `top_k` destinations crosses to each node once, as in DeepEP.
         """
         if ranks.size <= 1 or not size_bytes:
             return task_amounts()
@@ -178,6 +195,7 @@ class TaskPricer:
             bytes_per_s = ranks.network_bytes_per_s or self._nodes.network_bytes_per_s
             if kind == "all_to_all":
                 network_s = size_bytes * (1 - 1 / nodes) / bytes_per_s
+                network_s *= nodes * (1 - (1 - 1 / nodes) ** top_k) / top_k
             else:
                 sent_bytes = float(Collective(kind, kind, size_bytes, ranks.size).bytes_moved)
                 network_s = sent_bytes / per_node / bytes_per_s

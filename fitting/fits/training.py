@@ -32,7 +32,8 @@ from ..solvers.priors import device_orders, prior_levels
 _ROUNDS = 3
 _NOISE = 0.05  # the scale of a run's miss, once its site's terms are known
 _DEGREES_OF_FREEDOM = 1  # of that miss; stalls give it very heavy tails
-_STALL = 2.5  # a run that is so many times off met a fault, which no interval is meant to cover
+# A few sources cannot show that the constants are surer than the fit says, so none is taken to be.
+_LEAST_SCALE = 1.0
 # The name and the class of each constant, by which `data/priors/training.toml` gives its prior.
 _UNCLASSED = ("compute", "memory", "offload")
 _CONSTANTS = [
@@ -132,14 +133,11 @@ def _solve(start: Calibration, runs: Sequence[_Run]) -> Calibration:
 
 
 def _held_out(fitted: Calibration, runs: Sequence[_Run]) -> HeldOut:
-    """Returns the errors and slopes of runs under a fit that did not see them, without stalls."""
+    """Returns the errors and slopes of runs under a fit that did not see them."""
     errors = _error_function(runs)
     values = _constants(runs, fitted)
-    misses = errors(values)
-    kept = np.flatnonzero(np.abs(misses) < np.log(_STALL))
-    measurements = _measurements([runs[index] for index in kept.tolist()], fitted)
     slopes = slopes_at(errors, values)
-    return HeldOut(fitted.errors["training"], measurements, misses[kept], slopes[kept])
+    return HeldOut(fitted.errors["training"], _measurements(runs, fitted), errors(values), slopes)
 
 
 def fit_training(
@@ -157,7 +155,7 @@ def fit_training(
         for seen, unseen in held_out_splits(runs, lambda run: authors_of(run.source))
     ]
     fitted = _solve(start, runs)
-    model = with_conformal_scales(fitted.errors["training"], NAMES, folds)
+    model = with_conformal_scales(fitted.errors["training"], NAMES, folds, _LEAST_SCALE)
     return replace(fitted, errors=fitted.errors | {"training": model})
 
 

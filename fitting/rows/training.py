@@ -86,8 +86,8 @@ def read_job(row: Row, models: ModelLoader) -> tuple[Architecture, Training, Dev
         options.setdefault("reference", "none")
     if "weight_dtype" in options:  # a table records how all weights were stored, experts included
         options.setdefault("quantised_experts", True)
-    if named_framework(options).name in ("transformers", "deepspeed"):
-        options.setdefault("looped_experts", True)  # as in every measured run of these two
+    if named_framework(options).uses_peft and not any(map(options.get, ("fused_ops", "compile"))):
+        options.setdefault("looped_experts", True)  # as in every measured Hugging Face model
     job = training_job(options, device)
     model.check_parallel(replace(job.parallel, tp=1))
     check_stages(model, job)

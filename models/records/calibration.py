@@ -151,7 +151,8 @@ class TrainerConstants(NamedTuple):
     contention: float = 0.15  # compute lost for each second of a collective beside it
     lag: float = 0.012  # the relative standard deviation of data-parallel ranks' speeds
     hop_s: float = 1e-5  # from one node of a collective to the next
-    launch_s: float = 1.2e-5  # on the host, for each kernel
+    launch_s: float = 1.5e-5  # on the host, for each kernel
+    hook_s: float = 3e-4  # on the host, for each module that ZeRO 3 gathers apart
     peer_s: float = 3e-5  # more in each layer of a pipeline, for each tensor-parallel rank
     pass_s: float = 1e-3  # for each micro-batch
     handover_s: float = 2e-4  # from one pipeline stage to the next

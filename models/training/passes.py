@@ -2,67 +2,42 @@
 
 from collections import Counter
 from math import inf
-from typing import Literal, NamedTuple
+from typing import Literal
 
-from ..base.dtypes import DTYPES, LAYER_ROLES, Precision
-from ..base.ops import AttentionOp, Collective, Elementwise, Gemm, Op
+from ..base.dtypes import DTYPES, Precision
+from ..base.ops import AttentionOp, Collective, Elementwise, Gemm
 from ..llm.architecture import Architecture, Layer
 from ..llm.blocks import AttentionShape, Block, Matrix, Norm
 from ..llm.feed_forward import Experts
 from .job import Training
-from .rank_parameters import adapter_widths, training_precision
+from .linear import (
+    HostWork,
+    Kernels,
+    LayerCollective,
+    Passes,
+    PassOp,
+    has_fp32_stream,
+    linear_passes,
+    scaled,
+    traffic,
+)
+from .rank_parameters import RankParameters
 
 # An operator's memory traffic in plain PyTorch over that of a fused kernel, and its launches.
 _UNFUSED = {"norm": (5, 8), "rotary": (4, 10), "qk_norm": (5, 16), "activation": (1.67, 2)}
 _FUSED_NORM = (1.25, 2)  # the residual add is still a kernel of its own, unless compiled
+_BACKWARD_TRAFFIC = {True: 1.75, False: 2.1}  # over the forward pass's, by whether it is fused
 _ATTENTION_BACKWARD = 2.5  # times the forward FLOPs, as a fused kernel computes the scores again
 # These two give bytes of traffic, by whether the kernels are fused.
 _SCORE_BYTES = {True: 9, False: 20}  # for the mask, softmax and dropout of an eager score
 _LOGIT_BYTES = {True: 5, False: 20}  # for a logit, in each of the two passes; unfused is at 32 bits
-_ADAPTER_LAUNCHES = 4  # beside an adapter's GEMMs: cast, dropout, scale and add
+# The values that are moved for a routed token's hidden values and for its expert's inner ones.
+_ROUTING_VALUES = {True: (4, 3), False: (8, 5)}
+_WRAPPER_LAUNCHES = 3  # A fused kernel is called through Python, which takes as long as these.
 _ATTENTION_KINDS = ("attention", "scores")
 
 ModelUnit = Layer | Literal["embedding", "head"]
 """A layer or an end of the model. Like an FSDP unit, it is gathered and reduced as a whole."""
-
-
-class Kernels(NamedTuple):
-    """An operator that runs `times` times, which may be a fraction."""
-
-    kind: str  # the field of `TrainerConstants` that scales its time
-    op: Op
-    times: float = 1
-
-
-class LayerCollective(NamedTuple):
-    """A collective inside a layer, among the ranks of one parallel axis."""
-
-    kind: str  # the axis: tp, cp or ep
-    collective: str
-    size_bytes: float
-    is_overlapped: bool = False  # with the layer's own kernels
-
-
-PassOp = Kernels | LayerCollective
-
-
-class Passes(NamedTuple):
-    """What runs in the forward pass, and what runs in the backward pass."""
-
-    forward: list[PassOp]
-    backward: list[PassOp]
-
-
-def _traffic(size_bytes: float, launches: float = 1, kind: str = "elementwise") -> Kernels:
-    """Return memory-bound kernels that together move so many bytes."""
-    return Kernels(kind, Elementwise(kind, "int8", size_bytes / launches), launches)
-
-
-def _scaled(op: PassOp, factor: float) -> PassOp:
-    """Return kernels that run `factor` times as often, or a collective that much larger."""
-    if isinstance(op, Kernels):
-        return op._replace(times=op.times * factor)
-    return op._replace(size_bytes=op.size_bytes * factor)
 
 
 def unit_passes(model: Architecture, job: Training, unit: ModelUnit) -> Passes:
@@ -72,7 +47,7 @@ def unit_passes(model: Architecture, job: Training, unit: ModelUnit) -> Passes:
     """
     forward, backward = _PassBuilder(model, job).unit(unit)
     if not isinstance(unit, str):
-        backward += _recomputed(forward, job)
+        backward += _recomputed(_until_last_saved(forward, job, unit), job)
     reference = []
     if job.reference_model != "none":
         reference = forward if job.is_full else _PassBuilder(model, job, False).unit(unit).forward
@@ -84,6 +59,21 @@ def unit_passes(model: Architecture, job: Training, unit: ModelUnit) -> Passes:
     return Passes(forward + reference, backward)
 
 
+def _until_last_saved(forward: list[PassOp], job: Training, layer: Layer) -> list[PassOp]:
+    """Return a forward pass without its last GEMM, if recomputation ends before that.
+
+    The GEMM is needed if a norm, dropout or an adapter saves a tensor after it.
+    """
+    is_adapted = not (job.is_full or job.compile) and "down" in job.lora_modules
+    is_needed = is_adapted or job.dropout or sum(isinstance(block, Norm) for block in layer) > 2
+    if is_needed or job.recompute != "full" or not job.traits.stops_recomputing:
+        return forward
+    for place, op in enumerate(forward):
+        if isinstance(op, Kernels) and op.op.name == "mlp_down":
+            return forward[:place] + forward[place + 1 :]
+    return forward
+
+
 def _recomputed(forward: list[PassOp], job: Training) -> list[PassOp]:
     """Return the part of a layer's forward pass that runs again before its backward pass."""
     is_eager = job.attention == "eager"
@@ -93,7 +83,7 @@ def _recomputed(forward: list[PassOp], job: Training) -> list[PassOp]:
         again = []
     elif job.traits.selective == "alternate":  # every other GEMM's output is saved
         again = [
-            _scaled(op, 0.5) if isinstance(op, LayerCollective) or isinstance(op.op, Gemm) else op
+            op if isinstance(op, Kernels) and not isinstance(op.op, Gemm) else scaled(op, 0.5)
             for op in forward
             if op.kind not in _ATTENTION_KINDS
         ]
@@ -105,8 +95,8 @@ def _recomputed(forward: list[PassOp], job: Training) -> list[PassOp]:
     # What is not offloaded is recomputed. The output of fused attention is always offloaded, as it
     # is small and slow to compute.
     rest = [op for op in forward if is_eager or op.kind not in (*_ATTENTION_KINDS, "cp")]
-    again = [_scaled(op, job.swapped_share) for op in again]
-    return again + [_scaled(op, 1 - job.swapped_share) for op in rest]
+    again = [scaled(op, job.swapped_share) for op in again]
+    return again + [scaled(op, 1 - job.swapped_share) for op in rest]
 
 
 class _PassBuilder:
@@ -116,24 +106,20 @@ class _PassBuilder:
         self._model = model
         self._has_adapters = has_adapters
         self._job = job
-        self._stored = training_precision(model, job)
-        self._is_low_bit = DTYPES[job.dtype].bits < 16
-        self._dtype = "bf16" if self._is_low_bit else job.dtype  # of all but the layers' GEMMs
+        self._rank = RankParameters(model, job)
+        # The type of all but the layers' GEMMs.
+        self._dtype = "bf16" if DTYPES[job.dtype].bits < 16 else job.dtype
         self._precision = Precision(self._dtype, kv=self._dtype)
         self.forward: list[PassOp] = []
         self.backward: list[PassOp] = []
-
-    def _both_ways(self, op: PassOp, backward_factor: float = 1) -> None:
-        """Add an operator to both passes, with its work multiplied in the backward one."""
-        self.forward.append(op)
-        self.backward.append(_scaled(op, backward_factor))
+        self._both_ways = Passes(self.forward, self.backward).both_ways
 
     def unit(self, unit: ModelUnit) -> Passes:
         """Return a unit's passes, with nothing recomputed."""
         if unit == "embedding":
             self._between_gemms(self._model.embedding)
             # A lookup has no input gradient to reduce. Only sequence parallelism gathers in return.
-            self.backward = [op for op in self.backward if isinstance(op, Kernels)]
+            self.backward = [op for op in self.backward if not isinstance(op, LayerCollective)]
             self.backward += [op for op in self.forward if isinstance(op, LayerCollective)][1:]
         elif unit == "head":
             self._head()
@@ -145,11 +131,12 @@ class _PassBuilder:
         """Add all the blocks of a layer."""
         for block in layer:
             for matrix in self._job.matrices(block):
-                self._linear(block, matrix, self._job.micro_batch_tokens)
+                if matrix.role != "experts":
+                    self._linear(block, matrix, self._job.micro_batch_tokens)
             self._between_gemms(block)
             self._attention(block)
             if isinstance(block, Experts):
-                self._routing(block)
+                self._experts(block)
 
     def _head(self) -> None:
         """Add the final norm, the output layer and the loss."""
@@ -168,63 +155,21 @@ class _PassBuilder:
             rows = job.micro_batch_tokens * min((job.completion_tokens or inf) / job.context, 1)
             self._linear(embedding, output, rows)
             logits = rows * output.outputs
-            each_bytes = _LOGIT_BYTES[job.compile or job.loss in ("fused", "fused_linear")]
-            self._both_ways(_traffic(logits * each_bytes, 4, "loss"))
+            is_fused = job.has_fused_ops if job.loss == "chunked" else job.loss != "plain"
+            self._both_ways(traffic(logits * _LOGIT_BYTES[job.compile or is_fused], 4, "loss"))
+            if job.loss == "tiled":  # it computes the logits again
+                again = Gemm(output.name, self._dtype, rows, output.inputs, output.outputs)
+                self.backward.append(Kernels("product", again))
             if job.has_chunked_loss and job.is_full:  # each chunk adds to the weight's gradient
                 chunks = min(output.outputs / output.inputs, 8 if job.loss == "chunked" else 64)
                 size_bytes = 3 * chunks * output.inputs * output.outputs * job.compute_bytes
-                self.backward.append(_traffic(size_bytes, max(chunks, 1), "gradients"))
+                self.backward.append(traffic(size_bytes, max(chunks, 1), "gradients"))
 
     def _linear(self, block: Block, matrix: Matrix, rows: float) -> None:
-        """Add a linear layer's GEMMs, with its casts, its dequantisation and its adapters."""
-        job = self._job
-        inputs, outputs = matrix.inputs, matrix.outputs
-        copies = 1
-        kind = "product"
-        dtype = self._dtype
-        if matrix.role == "experts" and isinstance(block, Experts):
-            copies = matrix.copies
-            kind = "experts"
-            rows = max(self._routed_rows(block) / copies, 1)
-        if self._is_low_bit and matrix.role in LAYER_ROLES:
-            kind = f"low_{kind}"
-            dtype = job.dtype
-            if kind == "low_product" and not job.gathers_in_fp8:
-                kind = "scaled_product" if dtype == "fp8" else "fp4_product"
-            # Each operand is read at 16 bits, and written narrow for both of the GEMMs that use it.
-            column_bytes = (6 if job.fp8_recipe == "rowwise" else 4) * copies * rows
-            self.forward.append(_traffic(column_bytes * inputs, kind="casting"))
-            self.backward.append(_traffic(column_bytes * outputs, kind="casting"))
-
-        def gemm(m: float, k: float, n: float) -> Kernels:
-            return Kernels(kind, Gemm(matrix.name, dtype, m, k, n, copies))
-
-        saved_inputs = max(inputs * job.saved_rank_share, 1)
-        self.forward.append(gemm(rows, inputs, outputs))
-        self.backward.append(gemm(rows, outputs, inputs))
-        if job.is_full:  # the weight's gradient
-            width = saved_inputs if matrix.role in LAYER_ROLES else inputs
-            self.backward.append(gemm(outputs, rows, width))
-        if self._stored.format_of(matrix):  # 4 bits in, a whole value out
-            size_bytes = copies * inputs * outputs * (0.5 + job.compute_bytes)
-            self._both_ways(_traffic(size_bytes, 3, "unpacking"))
-        if job.saved_rank_share < 1:  # the input is projected before it is saved
-            self.forward.append(gemm(rows, inputs, saved_inputs))
-        rank = job.lora_rank
-        for width in adapter_widths(block, matrix, job) * self._has_adapters:
-            self._both_ways(gemm(rows, inputs, rank), 2)
-            self._both_ways(gemm(rows, rank, width), 2)
-            if not job.has_fused_ops:
-                size_bytes = copies * rows * (3 * inputs + 5 * width) * job.compute_bytes
-                self._both_ways(_traffic(size_bytes, _ADAPTER_LAUNCHES), 2)
-            if job.train == "dora":
-                # DoRA needs the norm of each row of W + BA. A fused kernel finds it from the
-                # factors, and PEFT forms the dense matrix.
-                weight_bytes = width * inputs * job.compute_bytes
-                if job.has_fused_ops:
-                    self.forward += [gemm(width, inputs, rank), _traffic(weight_bytes, 4)]
-                else:
-                    self.forward += [gemm(width, rank, inputs), _traffic(5 * weight_bytes, 4)]
+        """Add a linear layer with its adapters."""
+        forward, backward = linear_passes(self._rank, block, matrix, rows, self._has_adapters)
+        self.forward += forward
+        self.backward += backward
 
     def _routed_rows(self, block: Experts) -> float:
         """Return the tokens that the busiest rank's experts get, counted once for each expert."""
@@ -233,19 +178,37 @@ class _PassBuilder:
         # Ranks that split each expert's width see the same tokens. The others deal them out.
         return job.micro_batch_tokens * block.top_k / min(job.tp, job.ep) * imbalance
 
-    def _routing(self, block: Experts) -> None:
-        """Add the permutes and activation of routed tokens, and their dispatch and combine."""
+    def _experts(self, block: Experts) -> None:
+        """Add the experts, the permutes of their tokens, and the dispatch and combine."""
         job = self._job
-        column_bytes = self._routed_rows(block) * job.compute_bytes
-        width = block.matrices(job.parallel)[2].inputs  # of the down projection
-        self._both_ways(_traffic(column_bytes * (4 * block.expert_hidden + 3 * width), 12), 1.5)
+        rows = self._routed_rows(block)
+        starts = len(self.forward), len(self.backward)
+        for matrix in job.matrices(block):
+            if matrix.role == "experts":
+                self._linear(block, matrix, max(rows / matrix.copies, 1))
+        down = block.matrices(job.parallel)[2]
+        for_each_hidden, for_each_width = _ROUTING_VALUES[job.has_fused_ops]
+        values = for_each_hidden * block.expert_hidden + for_each_width * down.inputs
+        self._both_ways(traffic(rows * values * job.compute_bytes, 12), 1.5)
+        if job.looped_experts:
+            # The host waits to learn each expert's tokens, and only then launches its kernels.
+            for ops, start in zip((self.forward, self.backward), starts, strict=True):
+                own = [op for op in ops[start:] if not isinstance(op, LayerCollective)]
+                ops += [
+                    HostWork(op.kind if isinstance(op, HostWork) else "launches", times, True)
+                    for op in own
+                    if (times := op.times * (down.copies - 1))
+                ]
+            # Each expert's input gradient is scattered into zeros of the whole input, and added.
+            whole_bytes = job.micro_batch_tokens * block.expert_hidden * job.compute_bytes
+            self.backward.append(traffic(4 * down.copies * whole_bytes))
         if job.ep > 1:
-            self._exchange("ep", column_bytes * block.expert_hidden)
+            self._exchange("ep", rows * block.expert_hidden * job.compute_bytes, block.top_k)
 
-    def _exchange(self, axis: str, size_bytes: float) -> None:
+    def _exchange(self, axis: str, size_bytes: float, top_k: int = 1) -> None:
         """Add an all-to-all that deals out activations, and one that brings the results back."""
         for _ in range(2):
-            self._both_ways(LayerCollective(axis, "all_to_all", size_bytes))
+            self._both_ways(LayerCollective(axis, "all_to_all", size_bytes, top_k=top_k))
 
     def _between_gemms(self, block: Block) -> None:
         """Add a block's element-wise kernels and its tensor-parallel collectives."""
@@ -257,11 +220,19 @@ class _PassBuilder:
                 self._tensor_parallel(float(op.size_bytes) * job.compute_bytes / 2)
             elif isinstance(op, Elementwise) and (op.name != "rotary" or self._model.rotary_values):
                 ratio, launches = _UNFUSED.get(op.name, (1, 1))
-                if job.has_fused_ops or is_layer_norm:
+                is_fused = job.has_fused_ops or is_layer_norm
+                if is_fused:
                     ratio, launches = _FUSED_NORM if is_norm and not job.compile else (1, 1)
                 size_bytes = ratio * float(op.bytes_moved) / (job.sequence_shards if is_norm else 1)
-                self.forward.append(_traffic(size_bytes, launches))
-                self.backward.append(_traffic(1.75 * size_bytes, 2 * launches))
+                # Rotations follow an fp32 stream, and so does all after a quantised layer.
+                if has_fp32_stream(self._rank) and not is_norm:
+                    size_bytes *= 2 if op.name == "rotary" or self._rank.precision.quantised else 1
+                self.forward.append(traffic(size_bytes, launches))
+                self.backward.append(
+                    traffic(_BACKWARD_TRAFFIC[is_fused] * size_bytes, 2 * launches)
+                )
+                if job.has_fused_ops and not job.compile:
+                    self._both_ways(HostWork("launches", _WRAPPER_LAUNCHES))
 
     def _tensor_parallel(self, size_bytes: float) -> None:
         """Add an all-reduce. Sequence parallelism makes it an all-gather and a reduce-scatter."""
@@ -286,6 +257,7 @@ class _PassBuilder:
                 is_bidirectional = isinstance(op, AttentionOp) and not self._model.is_decoder
                 kernels = Kernels("attention", op, (1 + is_bidirectional) / job.cp)
                 self._both_ways(kernels, _ATTENTION_BACKWARD)
+                self._both_ways(HostWork("launches", _WRAPPER_LAUNCHES))
             if isinstance(op, AttentionOp) and job.cp > 1:
                 self._context_parallel(op)
 
@@ -301,7 +273,7 @@ class _PassBuilder:
         ):
             self._both_ways(Kernels("scores", gemm), 2)
         size_bytes = _SCORE_BYTES[job.has_fused_ops] * heads * queries * keys
-        self._both_ways(_traffic(size_bytes, 2 if job.has_fused_ops else 6, "scores"), 1.25)
+        self._both_ways(traffic(size_bytes, 2 if job.has_fused_ops else 6, "scores"), 1.25)
 
     def _context_parallel(self, op: AttentionOp) -> None:
         """Add the ring of keys and values, or the all-to-alls that deal out the heads."""
@@ -332,6 +304,7 @@ def sequence_flops(model: Architecture, job: Training) -> tuple[float, float]:
         lora_rank=job.lora_rank,
         lora_targets=job.lora_targets,
         factor_rank=job.factor_rank,
+        trained_modules=job.trained_modules,
     )
     forward_flops = backward_flops = 0.0
     for unit, count in Counter[ModelUnit](["head", *model.stack]).items():

@@ -7,12 +7,7 @@ import pytest
 
 import roofcast
 from roofcast.estimators.memory.job_groups import job_groups
-from roofcast.estimators.memory.overhead import (
-    MemoryOverhead,
-    fitted_weights,
-    overhead_features,
-    term_bytes,
-)
+from roofcast.estimators.memory.overhead import MemoryOverhead, fitted_weights, term_bytes
 from roofcast.estimators.training.confidence import step_slopes
 from roofcast.estimators.training.constants import NAMES
 from roofcast.fitting.rows.training import case_reader, read_memory_case
@@ -56,9 +51,10 @@ def test_the_fit_and_the_estimate_add_up_the_same_peak():
     shipped = load_calibration()
     case = read_memory_case(row_of(model="qwen3-4b", framework="transformers", gpus=4), load_model)
     groups = job_groups(case.model, case.job)
-    added_bytes = term_bytes(overhead_features(case.logged, True)) @ fitted_weights(shipped, groups)
-    middle = MemoryOverhead(shipped, groups).usage(case.logged, True).middle
-    assert [*middle.values()] == pytest.approx(sum(case.logged.values()) + added_bytes)
+    (count,) = case.stages
+    added_bytes = term_bytes(count.features) @ fitted_weights(shipped, groups)
+    middle = MemoryOverhead(shipped, groups).usage(count).middle
+    assert [*middle.values()] == pytest.approx(sum(count.parts.values()) + added_bytes)
 
 
 @pytest.fixture

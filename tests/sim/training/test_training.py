@@ -233,3 +233,91 @@ def test_flops_equal_torchs_count(config):
     job, model = Training(context=32, attention="eager"), read_config(config, "small", "")
     assert sequence_flops(model, job) == counted
     assert sequence_flops(model, replace(job, tp=2, recompute="full")) == counted
+
+
+def small_llama(layers, dtype="bfloat16"):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    config = SHAPE | {"model_type": "llama", "num_hidden_layers": layers, "use_cache": False}
+    config |= {"intermediate_size": 224, "max_position_embeddings": 512}
+    module = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(**config), dtype=getattr(torch, dtype)
+    )
+    return module.train(), read_config(config, "small", "")
+
+
+@pytest.mark.parametrize(("framework", "is_reentrant"), [("generic", False), ("megatron", True)])
+def test_recomputation_repeats_the_gemms_that_torch_does(framework, is_reentrant):
+    module, model = small_llama(2, "float32")
+    import torch
+    from torch.utils.flop_counter import FlopCounterMode
+
+    def backward_flops():
+        tokens = torch.zeros(1, 32, dtype=int)
+        loss = module(tokens, labels=tokens).loss
+        with FlopCounterMode(display=False) as counter:
+            loss.backward()
+        return counter.get_flop_counts()["Global"][torch.ops.aten.mm]
+
+    def planned_flops(recompute):
+        job = Training(context=32, framework=framework, recompute=recompute)
+        ops = unit_passes(model, job, model.stack[0]).backward
+        return 2 * sum(op.op.flops * op.times for op in ops if op.kind == "product")
+
+    plain = backward_flops()
+    module.activation_checkpointing_enable({"use_reentrant": is_reentrant})
+    assert planned_flops("full") - planned_flops("none") == backward_flops() - plain
+
+
+@pytest.mark.parametrize(("dtype", "stored"), [("bfloat16", "bf16"), ("float32", "fp32")])
+def test_an_unfused_layer_launches_and_moves_about_what_transformers_does(dtype, stored):
+    torch = pytest.importorskip("torch")
+    from torch.utils._python_dispatch import TorchDispatchMode
+    from torch.utils._pytree import tree_leaves
+
+    class Counter(TorchDispatchMode):
+        launches = size_bytes = 0
+
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            out = op(*args, **kwargs or {})
+            if not op.is_view and "view" not in op.__name__:
+                self.launches += 1
+                if not op.__name__.startswith(("mm", "_scaled_dot")):
+                    tensors = filter(torch.is_tensor, tree_leaves((args, out)))
+                    sizes = (min(t.nbytes, t.untyped_storage().nbytes()) for t in tensors)
+                    self.size_bytes += sum(sizes)
+            return out
+
+    counted = []
+    for layers in (1, 2):
+        module, model = small_llama(layers, dtype)
+        tokens = torch.zeros(1, 256, dtype=int)
+        with Counter() as counter:
+            with torch.autocast("cpu", torch.bfloat16):
+                loss = module(tokens, labels=tokens).loss
+            loss.backward()
+        counted.append(np.array([counter.launches, counter.size_bytes]))
+    job = Training(context=256, framework="transformers", weight_dtype=stored)
+    ops = [op for ops in unit_passes(model, job, model.stack[0]) for op in ops]
+    size_bytes = sum(op.op.bytes_moved * op.times for op in ops if op.kind == "elementwise")
+    planned = sum(op.times for op in ops), size_bytes
+    assert planned == pytest.approx(counted[1] - counted[0], rel=0.2)
+
+
+def test_a_small_batch_waits_for_the_host_on_any_gpu():
+    small = {"model": "qwen3-4b", "framework": "transformers", "train": "qlora", "context": 64}
+    assert step_s(gpu="h100", **small) == pytest.approx(step_s(gpu="b200", **small), rel=0.15)
+    assert step_s(**small, batch=2) < 1.15 * step_s(**small)
+
+
+def test_looped_experts_cost_the_host_time_whatever_the_batch():
+    moe = {"model": "qwen3-30b-a3b", "gpu": "h100", "framework": "transformers", "context": 512}
+    added_s = [step_s(**moe, batch=n, looped_experts=True) - step_s(**moe, batch=n) for n in (1, 2)]
+    assert added_s[0] > 48 * 128 * 20 * 5e-6  # at least 20 launches of 5 us for each expert
+    assert added_s[1] == pytest.approx(added_s[0], rel=0.1)
+
+
+def test_ligers_kernels_leave_pefts_adapters_unfused():
+    lora = {"framework": "transformers", "train": "lora", "batch": 4}
+    liger = step_s(**lora, fused_ops=True)
+    assert step_s(**lora, fused_ops=True, fused_adapters=True) < 0.9 * liger
+    assert liger < 0.95 * step_s(**lora)
