@@ -14,7 +14,7 @@ from ...estimators.training.count import stage_count
 from ...estimators.training.memory import StageMemory
 from ...models.base.errors import InputError, check_choice
 from ...models.base.settings import with_options
-from ...models.base.units import gib
+from ...models.base.units import gib, plural
 from ...models.hardware.devices import Device
 from ...models.hardware.tiers import HOST_SHARE
 from ...models.llm.architecture import Architecture
@@ -79,8 +79,8 @@ class Generator:
         check_choice("rollout_engine", self.rollout.rollout_engine or DEFAULT_ENGINE, ENGINES)
         if self.gpus % self.tp:
             raise InputError(
-                f"--rollout-tp {self.tp} does not divide the {self.gpus} GPUs that generate. "
-                "Change one of them."
+                f"--rollout-tp {self.tp} does not divide the {plural(self.gpus, 'GPU')} of "
+                "generation. Change one of them."
             )
 
     def changed(self, **options: object) -> "Generator":
