@@ -1,27 +1,33 @@
 """DeepSpeed and the Trainer of Transformers, which both train a model that Transformers loads.
 
 Their rows are in `data/tools/`: `deepspeed.toml`, `transformers.toml`, and for the model's own code
-`huggingface.toml` and `liger.toml`.
+`huggingface.toml` and `liger.toml`. `trl.toml` adds those of DPO and GRPO.
 """
 
 import json
 import math
+import re
 from typing import Any, ClassVar
 
 from ...models.llm.blocks import SINGLE_GPU
 from ...models.llm.feed_forward import Mlp
 from ...models.training.job import LORA_TARGETS
 from ...models.training.rank_parameters import TRAINABLE_DTYPES
+from ...models.training.rollout import completion_cap
 from ..engines.syntax import nested, read_config, read_python, with_arguments
 from ..engines.table import ParsedSettings, load_table
 from .trainer import Trainer
 
-_ARGUMENTS = "TrainingArguments."
+_ARGUMENTS = re.compile(r"^(?:TrainingArguments|(?:SFT|DPO|GRPO)Config)\.")
+_TORCH_DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
+# The Trainer has names for these optimizers with moments of few bits.
+_LOW_BIT_OPTIMIZERS = (("paged_adamw", "int8"), ("lion", "int8"), ("adamw", "int4"))
 # The sections that read a job, in order. The later ones override the earlier.
 _SECTIONS = (
     ("huggingface", "settings"),
     ("liger", "settings"),
     ("transformers", "settings"),
+    ("trl", "settings"),
     ("deepspeed", "arguments"),
     ("deepspeed", "settings"),
 )
@@ -51,7 +57,7 @@ class DeepSpeed(Trainer):
         # The weights are quantised or dequantised as they load.
         self.changes_format = quantised != self.model.precision.quantised
         self.has_trainable_format = quantised in (None, *TRAINABLE_DTYPES)
-        self.torch_dtype = {"bf16": "bfloat16", "fp16": "float16", None: "float32"}[self.half_dtype]
+        self.torch_dtype = _TORCH_DTYPES.get(self.half_dtype or "", "float32")
         self.adapts_everything = set(job.lora_modules) == set(LORA_TARGETS)
         self.uses_liger = job.fused_ops or job.loss in ("fused", "fused_linear")
 
@@ -68,7 +74,7 @@ class DeepSpeed(Trainer):
 
     @classmethod
     def read(cls, settings: str, code: str) -> ParsedSettings:
-        calls = {name.removeprefix(_ARGUMENTS): own for name, own in read_python(code).items()}
+        calls = {_ARGUMENTS.sub("", name): own for name, own in read_python(code).items()}
         unread = calls | read_config(settings)
         options: dict[str, Any] = {}
         for tool, section in _SECTIONS:
@@ -130,6 +136,20 @@ class Transformers(DeepSpeed):
         needs_deepspeed = job.zero or offloads or self.dtypes.master != "none"
         self.uses_deepspeed = needs_deepspeed and not self.uses_fsdp
 
+        optimizer = (job.optimizer, job.optimizer_state)
+        self.names_low_bit_optimizer = optimizer in _LOW_BIT_OPTIMIZERS and not job.updates_on_cpu
+
+        # The other losses, and the output layer that works in tiles, are TRL's.
+        self.uses_trl = job.objective != "sft" or job.loss == "tiled"
+        is_fused = job.has_fused_optimizer if self.uses_trl else job.fused_optimizer
+        self.declines_fused_optimizer = is_fused is False
+        self.arguments_class = "transformers.TrainingArguments"
+        if self.uses_trl:
+            self.arguments_class = f"trl.{job.objective.upper()}Config"
+            self.stored_torch_dtype = _TORCH_DTYPES.get(self.precision.base, "float32")
+            self.completion_cap = completion_cap(job)
+            self.tables.insert(-1, load_table("trl"))
+
         # The Trainer's own mixed precision, if any. Under FSDP it would widen 16-bit weights to
         # fp32, and that of fp16 needs fp32 weights.
         self.trainer_dtype = self.half_dtype
@@ -144,8 +164,16 @@ class Transformers(DeepSpeed):
         return super().settings_text() if self.uses_deepspeed else json.dumps(self._arguments())
 
     def code(self) -> str:
-        arguments = {_ARGUMENTS + name: value for name, value in self._arguments().items()}
+        callee = self.arguments_class.rpartition(".")[2]
+        arguments = {f"{callee}.{name}": value for name, value in self._arguments().items()}
         return self._code("transformers", arguments)
 
     def _arguments(self) -> dict[str, Any]:
-        return nested(load_table("transformers").write("settings", self))
+        arguments = load_table("transformers").write("settings", self)
+        for section in ["settings"] * self.uses_trl + ["generation"] * bool(self.rollout):
+            arguments |= load_table("trl").write(section, self)
+        return nested(arguments)
+
+    def omissions(self) -> list[str]:
+        generation = load_table("trl").texts("generation_omissions", self) if self.rollout else []
+        return [*super().omissions(), *generation]

@@ -4,6 +4,7 @@ from ...models.base.errors import InputError, check_choice
 from ...models.hardware.devices import Device
 from ...models.llm.architecture import Architecture
 from ...models.training.job import OFFLOAD_PARTS, Training
+from ...models.training.rollout import Rollout
 from ..engines.table import ParsedSettings
 from .huggingface import DeepSpeed, Transformers
 from .megatron import Megatron
@@ -25,9 +26,11 @@ _OPTION_OF_FACT = {
 }
 
 
-def trainer_for(model: Architecture, job: Training, device: Device | None = None) -> Trainer:
+def trainer_for(
+    model: Architecture, job: Training, device: Device | None = None, rollout: Rollout | None = None
+) -> Trainer:
     """Return the job as its framework would run it, on this GPU if one is given."""
-    return _TRAINERS.get(job.framework, Trainer)(model, job, device)
+    return _TRAINERS.get(job.framework, Trainer)(model, job, device, rollout)
 
 
 def read_settings(framework: str, gpus: int, settings: str, code: str = "") -> ParsedSettings:

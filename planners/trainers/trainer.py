@@ -14,6 +14,7 @@ from ...models.llm.feed_forward import Mlp
 from ...models.scenarios.training import TRAINING_ALIASES
 from ...models.training.job import OFFLOAD_PARTS, Training
 from ...models.training.rank_parameters import RankParameters
+from ...models.training.rollout import Rollout
 from ..engines.table import ParsedSettings, Table, load_table
 
 B = TypeVar("B", bound=Block)
@@ -40,6 +41,7 @@ class Trainer:
     model: Architecture
     job: Training
     device: Device | None = None
+    rollout: Rollout | None = None  # how a GRPO job generates
 
     # The files of data/tools/ whose rows apply, from the most general to the tool's own.
     files: ClassVar[tuple[str, ...]] = ()

@@ -20,7 +20,7 @@ _ALIAS_OF = {name: alias for alias, name in TRAINING_ALIASES.items()}
 _WORK = ("tokens", "dataset", "budget_usd")
 _ENGINE = [key for key in ROLLOUT_OPTIONS if key.startswith("rollout_")]
 _STORAGE = ("weight_dtype", "unquantised_dtype", "double_quant")
-_ADAPTERS = ("lora_rank", "lora_targets", "lora_dropout", "trained_modules")
+_ADAPTERS = ("lora_rank", "lora_targets", "lora_dropout", "trained_modules", "fused_adapters")
 # When the user changes one of these options, the file's values of those beside it no longer hold.
 _DISPLACES = {
     "method": (*_STORAGE, "master_weights", "reference", "optimizer_rank"),

@@ -95,7 +95,7 @@ def _settled(job: JobRead, sources: Sources, given: Mapping[str, Any]) -> JobRea
             "is not modelled. Give the nearest --objective: sft, dpo or grpo."
         )
     objective = facts.get("objective") or _objective(job, facts, sources.names)
-    options |= _adapters(job, facts)
+    options |= _adapters(job, facts, objective)
     options |= _sharding(job, facts)
     options |= _optimizer(job, facts)
     options |= _precision(job, facts)
@@ -132,7 +132,7 @@ def _objective(job: JobRead, facts: _Facts, names: Sequence[str]) -> str:
     return "dpo" if "has_pairs" in facts else "sft"
 
 
-def _adapters(job: JobRead, facts: _Facts) -> _Facts:
+def _adapters(job: JobRead, facts: _Facts, objective: str) -> _Facts:
     if not facts.get("has_adapters"):
         return {"method": "full"}
     method = "dora" if facts.get("has_dora") else "qlora" if facts.get("bits") == 4 else "lora"
@@ -150,6 +150,10 @@ def _adapters(job: JobRead, facts: _Facts) -> _Facts:
         job.leave(job.origins["saved_modules"].key)
     if ends := [end for end in _ENDS if end in saved]:
         options["trained_modules"] = "+".join(ends)
+    # Axolotl turns its kernels on by itself, where they work and the file does not choose.
+    tries = facts.get("tries_adapter_kernels") and not facts.get("chooses_adapter_kernels")
+    if facts.get("fuses_adapters") or (tries and objective == "sft" and facts.get("bits") != 8):
+        options["fused_adapters"] = True
     if facts.get("lora_dropout"):
         options["lora_dropout"] = facts["lora_dropout"]
     return options
