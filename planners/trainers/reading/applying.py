@@ -12,7 +12,7 @@ from ....models.records.results import ConfigRead
 from ....models.scenarios.training import TRAINING_ALIASES, TRAINING_OPTIONS
 from ....models.training.defaults import data_ranks
 from ....models.training.rollout import ROLLOUT_OPTIONS
-from ...engines.reading.model_names import built_in, load_error, model_from
+from ...engines.reading.model_names import load_error, model_from
 from .jobs import read_job
 from .results import JobRead
 
@@ -83,16 +83,13 @@ def _parsed(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _recognise_model(job: JobRead, read: dict[str, Any], notes: list[str], is_needed: bool) -> None:
-    """A path on another machine, or an id on a Hub that is out of reach, may name a known model."""
+    """A path on another machine may name a known model."""
     if not isinstance(name := read.pop("model", None), str):
         return
     folder = Path(job.files[0].path).parent if job.files else None
     found = model_from(name, (), folder)
     if is_needed and found.model and (error := load_error(found.model)):
-        if not (like := built_in(found.model.rpartition("/")[2]).model):
-            raise InputError(f"{error} Or give MODEL, such as the model that it was tuned from.")
-        note = f"{found.model} could not be loaded, so by its name it is taken to be {like}."
-        found = found._replace(model=like, note=f"{note} Give MODEL if it is another.")
+        raise InputError(f"{error} Or give MODEL, such as the model that it was tuned from.")
     if found.model:
         read["model"] = found.model
     if found.note and is_needed:
@@ -117,15 +114,18 @@ def _count_ranks(
         dp = data_ranks({**degrees, "gpus": own["gpus"], "rollout_gpus": engine_gpus})
     elif gpus:
         dp = data_ranks({**degrees, "gpus": gpus, "rollout_gpus": read.get("rollout_gpus", 0)})
-    if dp:
-        read |= {"dp": dp, "gpus": own.get("gpus", dp * replica_gpus + engine_gpus)}
-    elif not searches:
-        dp = 1
-        notes.append(
-            f"No file gives the number of GPUs, so this is for {replica_gpus}. --gpus gives it."
-        )
     batch = known.get("micro_batch", 1)
     steps, generated = read.pop("micro_batches", None), read.pop("rollout_micro_batches", None)
+    if not (dp or searches):
+        # GRPO needs enough ranks that a generated batch holds whole groups of completions.
+        group = known.get("num_generations", 1) if steps and "rollout_batch" not in known else 1
+        dp = group // math.gcd(group, batch * (generated or steps or 1))
+        notes.append(
+            f"No file says how many GPUs train, so this is for {dp * replica_gpus}, the fewest "
+            "that can. Give --gpus for more."
+        )
+    if dp:
+        read |= {"dp": dp, "gpus": own.get("gpus", dp * replica_gpus + engine_gpus)}
     if "accumulation_steps" in own:
         read.pop("global_batch", None)
     elif steps and "global_batch" not in read:

@@ -100,7 +100,7 @@ def test_a_sample_gives_the_answer_of_its_options_by_hand(shared, names):
     answer = roofcast.memory(None if is_named else model, config=paths, gpus=8, gpu="h100")
     by_hand = roofcast.memory(model, gpu="h100", **options)
     assert (answer.at_peak, answer.host_bytes) == (by_hand.at_peak, by_hand.host_bytes)
-    again = roofcast.memory(**answer.config.read | {"model": model}, gpu="h100")
+    again = roofcast.memory(**answer.config.read | {"model": answer.model}, gpu="h100")
     assert again.to_dict() | {"config": None} == answer.to_dict() | {"config": None}
 
 
@@ -175,7 +175,7 @@ TRL = "model_name_or_path: x\nper_device_train_batch_size: 2\ngradient_accumulat
             {"dp": 3, "dtype": "fp16", "global_batch": 24},
         ),
         (
-            "trl grpo --config c/trl.yaml --use_vllm --max_completion_length 100 --num_processes 2",
+            "trl grpo --config c/trl.yaml --use_vllm --num_generations 4 --num_processes 2",
             {"objective": "grpo", "rollout": "colocate", "reference": "none", "dp": 2},
         ),
         (
