@@ -617,6 +617,7 @@ class TrainOptions(TypedDict, total=False):
     checkpointing: str | None
     compile: bool | None
     completion_tokens: int | str | None
+    confidence: float | str | None
     cp: int | str | None
     cp_exchange: str | None
     cxl_memory: float | str | None
@@ -639,7 +640,6 @@ class TrainOptions(TypedDict, total=False):
     fused_ops: bool | None
     fused_optimizer: bool | None
     global_batch: int | str | None
-    gpu: StrPath | None
     gpu_link: str | None
     gpu_link_gb_s: float | str | None
     gpu_mtbf: float | str | None

@@ -48,13 +48,6 @@ def milliseconds(time_ms: float | None) -> str:
     return "-" if time_ms is None else duration(time_ms / 1e3)
 
 
-def long_duration(time_s: float) -> str:
-    """Format a time that may last for hours."""
-    if time_s < 600:
-        return duration(time_s)
-    return f"{time_s / 60:,.0f} min" if time_s < 7200 else f"{time_s / 3600:,.1f} h"
-
-
 def shares_text(shares: Mapping[str, float]) -> str:
     """Return named shares, such as "compute 70%, memory 30%"."""
     return ", ".join(f"{name} {share:.0%}" for name, share in shares.items())

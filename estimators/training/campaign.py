@@ -46,6 +46,7 @@ class WholeRun:
     checkpoint_bytes: int
     checkpoint_every_s: float
     checkpoint_stall_s: float
+    checkpoint_write_s: float
     optimal_parameters: float  # of the compute-optimal model for the same FLOPs
     optimal_tokens: float
 
@@ -108,6 +109,7 @@ def whole_run(campaign: Campaign, steady: SteadyState) -> WholeRun:
         checkpoint_bytes=round(steady.checkpoint_bytes),
         checkpoint_every_s=every_s,
         checkpoint_stall_s=stall_s,
+        checkpoint_write_s=write_s,
         optimal_parameters=parameters,
         optimal_tokens=_TOKENS_PER_PARAMETER * parameters,
     )

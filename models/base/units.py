@@ -49,6 +49,14 @@ watts = partial(_parse, {"": 1, "w": 1, "kw": 1e3, "mw": 1e6}, "400 or 400W")
 megahertz = partial(_parse, {"": 1, "mhz": 1, "ghz": 1e3}, "1200 or 1.2GHz")
 
 
+def percent(key: str, given: object) -> float:
+    """Parse a number of percent, with or without its sign."""
+    try:
+        return number(key, str(given).strip().removesuffix("%"))
+    except InputError:
+        raise InputError(f"{flag(key)} {given!r} is not understood. Write it like 90.") from None
+
+
 def seconds(key: str, given: object) -> float:
     """Parse a time into seconds. Text needs a unit, but a Python or TOML number is seconds."""
     units = _SECONDS if isinstance(given, str) else _NO_UNIT
@@ -83,6 +91,15 @@ def plural(count: int, noun: str) -> str:
 def gib(size_bytes: float) -> str:
     """Format a size for a message, such as `12.5 GiB`."""
     return f"{size_bytes / GIB:,.1f} GiB"
+
+
+def long_duration(time_s: float) -> str:
+    """Format a time that may last for hours, or for weeks."""
+    if time_s < 600:
+        return duration(time_s)
+    if time_s >= 10 * 86400:
+        return f"{time_s / 86400:,.1f} days"
+    return f"{time_s / 60:,.0f} min" if time_s < 7200 else f"{time_s / 3600:,.1f} h"
 
 
 def duration(time_s: float) -> str:

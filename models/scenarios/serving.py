@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import MISSING, asdict, fields, replace
 from typing import Any, Self
 
-from ..base.errors import InputError, check_positive, flag
+from ..base.errors import InputError, check_positive
 from ..base.settings import (
     Option,
     OptionGroup,
@@ -18,7 +18,7 @@ from ..base.settings import (
     ranged,
     toggle,
 )
-from ..base.units import count, number, seconds
+from ..base.units import count, number, percent, seconds
 from ..base.validation import check_keys, validate
 from ..checkpoints.catalogue import load_model
 from ..files import StrPath
@@ -41,14 +41,6 @@ from .fleet_options import FLEET_OPTIONS, FLEET_SECTIONS
 TARGET_NAMES = {"ttft": "TTFT", "tpot": "TPOT", "throughput": "the request rate"}
 MIDDLE_CONFIDENCE = 50.0
 SAFE_CONFIDENCE = 90.0  # A plan has this confidence, unless it is given another.
-
-
-def _percent(key: str, given: object) -> float:
-    """Parse a number of percent, with or without its sign."""
-    try:
-        return number(key, str(given).strip().removesuffix("%"))
-    except InputError:
-        raise InputError(f"{flag(key)} {given!r} is not understood. Write it like 90.") from None
 
 
 def missed_text(names: Iterable[str]) -> str:
@@ -102,7 +94,7 @@ class Scenario(OptionGroup):
     )
     confidence: float | None = ranged(
         None,
-        _percent,
+        percent,
         "P",
         1,
         99,  # No measurement could check a higher chance.

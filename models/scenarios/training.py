@@ -31,7 +31,7 @@ _SECTIONS = {
 _AT_THE_TOP = {
     "model": SERVING_OPTIONS["model"],
     "gpu": SERVING_OPTIONS["gpu"],
-    "gpus": Option("N", "How many GPUs the job has.", units.count),
+    "gpus": Option("N", "How many GPUs the job has; by default the best number.", units.count),
     "accumulation_steps": Option(
         "N", "Micro-batches in a step on each rank, in place of --global-batch.", units.count
     ),

@@ -1,7 +1,7 @@
 """A whole training run: how long it is, how it saves its state, and how often it fails."""
 
 from ..base.settings import OptionGroup, chosen, freeform, path, ranged, toggle
-from ..base.units import large_count, number, seconds
+from ..base.units import large_count, number, percent, seconds
 
 
 class Campaign(OptionGroup):
@@ -18,6 +18,9 @@ class Campaign(OptionGroup):
     pad_to_seq_len: bool = toggle(False, "Pad each batch to --seq-len, not its longest example.")
     deadline: float | None = ranged(
         None, seconds, "TIME", 1, 1e10, "The time within which the run must end, like 12h."
+    )
+    confidence: float = ranged(
+        90, percent, "P", 1, 99, "The chance, in percent, that the run meets --deadline: 90."
     )
     budget_usd: float | None = ranged(
         None, large_count, "USD", 1, 1e13, "Train for this sum, and find the best model size."

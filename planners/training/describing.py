@@ -1,18 +1,14 @@
 """How a simulated layout on rented GPUs becomes an option of `train`'s answer."""
 
 import math
-from collections import defaultdict
 from dataclasses import asdict, replace
 
-from ...estimators.kernel.constants import power_shares
-from ...estimators.training.campaign import SteadyState, whole_run
-from ...estimators.training.tasks import SPENT_ON
+from ...estimators.training.campaign import SteadyState
 from ...models.hardware.bills import billed
 from ...models.hardware.tiers import port_bytes_per_s
 from ...models.llm.architecture import Architecture
 from ...models.records.results import Record, make_record
 from ...models.scenarios.training import training_toml
-from ...models.training.cluster import NodeGroup
 from ...models.training.job import Training
 from ...models.training.passes import sequence_flops
 from ...models.training.rank_parameters import RankParameters
@@ -22,23 +18,8 @@ from .candidate import Candidate
 from .layouts import Layout
 from .question import Question
 from .renting.choice import Choice
+from .renting.costs import RunCost
 from .results import TrainingOption
-
-
-def _power_w(candidate: Candidate, node_groups: tuple[NodeGroup, ...]) -> float:
-    """Return the mean power of all the GPUs, from the constants that serving runs have fitted."""
-    step_s = candidate.step_s
-    tdp_shares = defaultdict(list)  # of each stage, by its nodes
-    for step in candidate.steps:
-        kernels_s = step.stage_spent_s[:, : SPENT_ON.index("layer_collectives")].sum(axis=1)
-        stages = zip(step.group.stage_nodes, kernels_s / step_s, step.peak_s / step_s, strict=True)
-        for nodes, busy_share, peak_share in stages:
-            power = power_shares(candidate.planner.calibration, nodes.device)
-            wanted = power.busy + power.working + power.compute * peak_share / max(busy_share, 1e-9)
-            tdp_shares[nodes].append(power.idle + busy_share * min(wanted, 1 - power.idle))
-    return float(
-        sum(n.gpus * n.device.tdp_w * sum(tdp_shares[n]) / len(tdp_shares[n]) for n in node_groups)
-    )
 
 
 def _checkpoint_bytes(model: Architecture, job: Training) -> float:
@@ -49,9 +30,9 @@ def _checkpoint_bytes(model: Architecture, job: Training) -> float:
     return sum(whole.optimizer_bytes(state) + state.trained * each_bytes for state in states)
 
 
-def steady_state(choice: Choice, candidate: Candidate) -> SteadyState:
+def steady_state(question: Question, choice: Choice, candidate: Candidate) -> SteadyState:
     """Return a layout's throughput, power and cost between checkpoints and failures."""
-    job = candidate.job
+    job = candidate.mean_job
     model = candidate.planner.model
     node_groups = choice.search.node_groups
     sequences_per_s = (job.global_batch or 0) / candidate.step_s
@@ -59,9 +40,9 @@ def steady_state(choice: Choice, candidate: Candidate) -> SteadyState:
     return SteadyState(
         gpus=choice.search.gpus,
         nodes=sum(math.ceil(nodes.gpus / nodes.node_gpus) for nodes in node_groups),
-        tokens_per_s=sequences_per_s * job.context,
+        tokens_per_s=question.step_tokens(job) / candidate.step_s,
         flops_per_s=sequences_per_s * (forward + (backward if job.has_backward else forward)),
-        power_w=_power_w(candidate, node_groups),
+        power_w=candidate.power_w,
         usd_per_hour=choice.usd_per_hour,
         checkpoint_bytes=_checkpoint_bytes(model, job),
         host_bytes_per_s=sum(n.gpus * port_bytes_per_s(n.device, "host") for n in node_groups),
@@ -74,23 +55,25 @@ def choice_record(choice: Choice) -> Record:
     return make_record(choice.search.planner.calibration, price=rental.price if rental else None)
 
 
-def _scenario(choice: Choice, job: Training) -> str:
+def _scenario(choice: Choice, candidate: Candidate) -> str:
     """Return the scenario file that repeats a layout."""
+    job = candidate.job
     chosen = {key: getattr(job, key) for key in (*Layout._fields, "framework")}
     settled = {**choice.values, **job.given(), **chosen, "shard_group": job.zero_group_size}
-    return training_toml(settled, asdict(choice_record(choice)))
+    return training_toml({**settled, **candidate.settled}, asdict(choice_record(choice)))
 
 
-def describe(question: Question, choice: Choice, candidate: Candidate) -> TrainingOption:
+def describe(
+    question: Question, choice: Choice, candidate: Candidate, cost: RunCost
+) -> TrainingOption:
     """Return a layout as `train` reports it."""
     job = candidate.job
-    campaign = question.campaign
     node_groups = choice.search.node_groups
     step = candidate.slowest_step
-    time_s = step.breakdown_s()
+    time_s = candidate.breakdown_s()
     certainty = candidate.certainty
     low, high = certainty.step_time_interval
-    steady = steady_state(choice, candidate)
+    steady = steady_state(question, choice, candidate)
     peak_flops_per_s = sum(nodes.gpus * nodes.device.flops_per_s("bf16") for nodes in node_groups)
 
     settings = trainer_for(question.planner.model, job, node_groups[0].device).settings()
@@ -99,7 +82,19 @@ def describe(question: Question, choice: Choice, candidate: Candidate) -> Traini
         settings.settings_omit.append("the uneven split between the two kinds of GPU")
 
     same_names = ("dp", "tp", "pp", "cp", "ep", "virtual_stages", "zero", "recompute", "offload")
+    usd = cost.run.usd
+    is_budget = question.campaign.budget_usd  # Slower steps then mean fewer tokens.
+    least, most = (1, 1) if is_budget else (low, high)
     return TrainingOption(
+        gpu=node_groups[0].device.id,
+        gpus=steady.gpus,
+        usd=usd,
+        usd_low=usd and least * usd,
+        usd_high=usd and most * usd,
+        run_s=cost.time_s,
+        run_s_low=least * cost.time_s,
+        run_s_high=most * cost.time_s,
+        within_s=cost.time_s if is_budget else cost.within_s,
         **{name: getattr(job, name) for name in same_names},
         sequence_parallel=job.sequence_parallel,
         framework=job.framework,
@@ -112,6 +107,7 @@ def describe(question: Question, choice: Choice, candidate: Candidate) -> Traini
         step_s_low=low * candidate.step_s,
         step_s_high=high * candidate.step_s,
         tokens_per_s_per_gpu=steady.tokens_per_s / steady.gpus,
+        padding_share=question.batches and question.batches.padding_share(job),
         mfu=steady.flops_per_s / peak_flops_per_s,
         time_s=time_s,
         bound_by=max(time_s, key=time_s.__getitem__),
@@ -125,9 +121,10 @@ def describe(question: Question, choice: Choice, candidate: Candidate) -> Traini
         power_w=steady.power_w,
         usd_per_hour=steady.usd_per_hour,
         **billed(choice.rentals[0]),
-        run=whole_run(campaign, steady) if campaign.given() else None,
+        run=cost.run if question.has_run else None,
         certainty=certainty,
         **settings._asdict(),
-        scenario=_scenario(choice, job),
+        scenario=_scenario(choice, candidate),
+        rollout=candidate.rollout,
         _step=step,
     )

@@ -1,21 +1,24 @@
-"""How to train a model on these GPUs, or else what must change."""
+"""On which GPUs and in which layout to train a model, or else what must change."""
 
+import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from ...models.base.errors import check_range
-from ...models.base.units import duration, size_bytes
+from ...models.base.errors import InputError, check_range
+from ...models.base.units import duration, long_duration, size_bytes
 from ...models.files import StrPath
 from ...models.training.defaults import Options
-from .candidate import Candidate
 from .describing import choice_record, describe
-from .question import read_question
+from .question import Question, read_question
+from .refusals import check_starts
 from .remedies import lossy_plans, more_host_memory, remedies, shortfall
-from .renting.choice import Choice, given_choice
-from .renting.instances import Offer, cheapest_choice, instance_offers
-from .results import Remedy, TrainingPlan
-from .search import MAX_SIMULATED, as_flags
+from .renting.deadlines import deadline_remedies, missed_deadline
+from .renting.market import Limits, Market, Prospect, Quote, Stage
+from .renting.shortlist import alternatives, best_quote, cheapest_quotes, gpu_types, layouts_on
+from .results import Remedy, TrainingOption, TrainingPlan
+from .search import MAX_SIMULATED, as_flags, is_likely
 
-_DISTINCT = ("tp", "pp", "cp", "ep", "zero", "offload")  # listed options differ in one of these
+_LONG_RUN_S = 90 * 86400
 
 
 def plan_training(
@@ -25,25 +28,77 @@ def plan_training(
     prices: StrPath | None,
     clouds: Sequence[str] = (),
     spot: bool = False,
+    gpu_names: Sequence[str] = (),
 ) -> TrainingPlan:
-    """Return the `top` fastest layouts that start and fit, or what would make one fit.
+    """Return the `top` options that start, fit and meet any deadline, or what would make one.
 
-    With `try_lossy`, a job that does not fit may be changed in what it learns, as by QLoRA. Where
-    whole instances are rented, the layouts are those on the type whose step costs least.
+    If `values` name the GPUs and their number, those are the fastest layouts, on the instances
+    where a step costs least. Otherwise they are the cheapest runs, on any of `gpu_names`. With
+    `try_lossy`, a job that does not fit may be changed in what it learns, as by QLoRA.
     """
     check_range("top", top, 1, MAX_SIMULATED)
-    question = read_question(values, prices, clouds, spot)
-    offers = instance_offers(question.values, question.price_list)
-    choice = cheapest_choice(question, offers) if offers else given_choice(question)
-    lossy: Options = {}
-    changes = _changes(choice, offers) if choice.found else []
-    if try_lossy and not choice.found:
-        lossy, found = next(lossy_plans(choice.search), ({}, []))
-        choice = choice._replace(found=found)
-    if not choice.found:
-        changes = _changes(choice, offers)
-    search = choice.search
+    return _plan(read_question(values, prices, clouds, spot, gpu_names), top, try_lossy)
+
+
+def _plan(question: Question, top: int, try_lossy: bool) -> TrainingPlan:
+    market = Market(question)
+    if len(market.prospects) == 1:  # There is nothing to screen it against.
+        market.prospects[0].advance(Stage.SEARCHED)
+    best, limits = best_quote(market)
+    if best:
+        return _with_options(market, best, limits, top)
+    if question.campaign.deadline and (soonest := _soonest(market)):
+        return replace(
+            _empty_plan(market, soonest.prospect, None, limits),
+            soonest=_option(question, soonest),
+            message=missed_deadline(question, soonest),
+            changes=deadline_remedies(question, soonest),
+        )
+    roomiest = _roomiest(market)
+    search = roomiest.choice.search
+    if try_lossy and (lossy := next(lossy_plans(search), None)):
+        changed = question._replace(values={**question.values, **lossy[0]})
+        return replace(_plan(changed, top, False), learning_changed_by=as_flags(lossy[0]))
+    return replace(
+        _empty_plan(market, roomiest, None, limits),
+        message=_no_fit(question, roomiest),
+        changes=_remedies(market, roomiest),
+    )
+
+
+def _soonest(market: Market) -> Quote | None:
+    return market.soonest(Limits()) or market.soonest(Limits(may_be_tight=True))
+
+
+def _roomiest(market: Market) -> Prospect:
+    """Return the offer with the most memory on which a layout starts, or say why none does."""
+
+    def memory_bytes(each: Prospect) -> tuple[float, float]:
+        return each.offer.gpus * each.offer.device.memory_bytes, each.offer.host_bytes
+
+    prospects = sorted(market.prospects, key=memory_bytes, reverse=True)
+    for each in prospects:
+        if not each.error and each.choice.search.starts():
+            each.advance(Stage.SEARCHED)
+            return each
+    fewest = min(prospects, key=lambda each: each.offer.gpus)
+    if not fewest.error:
+        check_starts(fewest.choice.search)
+    raise fewest.error or InputError("No layout starts on any number of GPUs. Fix fewer options.")
+
+
+def _option(question: Question, quote: Quote) -> TrainingOption:
+    return describe(question, quote.prospect.choice, quote.candidate, quote.cost)
+
+
+def _empty_plan(
+    market: Market, prospect: Prospect, best: Quote | None, limits: Limits
+) -> TrainingPlan:
+    """Return what every answer has. `prospect` has the GPUs that it is mainly about."""
+    question = market.question
+    search = prospect.choice.search
     devices = [nodes.device for nodes in search.node_groups]
+    campaign = question.campaign
     return TrainingPlan(
         model=search.model.name,
         gpu=devices[0].id,
@@ -51,59 +106,90 @@ def plan_training(
         other_gpu=devices[1].id if devices[1:] else None,
         other_gpus=search.cluster.other_gpus,
         seq_len=question.values["context"],
-        global_batch=question.values["global_batch"],
-        options=[describe(question, choice, each) for each in _distinct(choice.found)[:top]],
-        learning_changed_by=as_flags(lossy) or None,
-        message=None if choice.found else _no_fit(choice, offers),
-        changes=changes,
-        sensitivity=None,
-        warnings=[*question.warnings, *_warnings(choice, offers, changes)],
-        record=choice_record(choice),
-        _values=choice.values,
+        global_batch=search.values["global_batch"],
+        searched=[key for key in ("gpu", "gpus") if key not in question.values],
+        dataset=question.batches and question.batches.summary(),
+        deadline_s=campaign.deadline,
+        confidence=campaign.confidence,
+        usd_for="the run" if question.has_run else "a million tokens",
+        gpu_types=[] if "gpu" in question.values else list(gpu_types(market, best, limits)),
+        warnings=[*question.warnings, *_rent_warnings(market, prospect)],
+        record=choice_record(prospect.choice),
+        _values=prospect.choice.values,
     )
 
 
-def _distinct(found: list[Candidate]) -> list[Candidate]:
-    """Keep the first of the layouts that differ only in details, such as the micro-batch."""
-    firsts: dict[tuple[object, ...], Candidate] = {}
-    for each in found:
-        firsts.setdefault(tuple(getattr(each.job, key) for key in _DISTINCT), each)
-    return list(firsts.values())
+def _with_options(market: Market, best: Quote, limits: Limits, top: int) -> TrainingPlan:
+    question = market.question
+    others = []
+    if question.is_one_cluster:
+        listed = layouts_on(best.prospect, limits, top)
+    else:
+        listed = cheapest_quotes(market, best, limits, top)
+        others = alternatives(market, listed, limits)
+    plan = _empty_plan(market, best.prospect, best, limits)
+    plan.warnings.extend(best.prospect.choice.search.warnings(best.candidate))
+    faster = more_host_memory(best.prospect.choice.search, best.candidate)
+    if faster and _can_be_had(faster, market):
+        plan.changes.append(faster)
+        plan.warnings.append(
+            f"More host memory would make a step {best.candidate.step_s / faster.step_s:,.1f} "
+            f"times as fast: with {faster.text}, a layout that offloads takes "
+            f"{duration(faster.step_s)}."
+        )
+    if not is_likely(best.candidate):  # The user chose this layout.
+        plan.changes[:] = _remedies(market, best.prospect)
+        ways = "; or ".join(each.text for each in plan.changes)
+        plan.warnings.append(
+            "It more likely runs out of memory than not."
+            + f" It would fit with {ways}." * bool(ways)
+        )
+    if "gpus" in plan.searched and limits.within_s == math.inf and best.cost.time_s > _LONG_RUN_S:
+        plan.warnings.append(
+            f"The cheapest run takes {long_duration(best.cost.time_s)}. Give --deadline to get "
+            "the cheapest that ends in time."
+        )
+    return replace(
+        plan,
+        options=[_option(question, each) for each in listed],
+        alternatives=[_option(question, each) for each in others],
+    )
 
 
-def _changes(choice: Choice, offers: list[Offer]) -> list[Remedy]:
-    """Return what would make the job much faster or, if no layout fits, what would make one."""
-    if not choice.found:
-        return [each for each in remedies(choice.search) if _can_be_had(each, offers)]
-    faster = more_host_memory(choice.search, choice.found[0])
-    return [faster] if faster and _can_be_had(faster, offers) else []
+def _remedies(market: Market, prospect: Prospect) -> list[Remedy]:
+    return [each for each in remedies(prospect.choice.search) if _can_be_had(each, market)]
 
 
-def _can_be_had(remedy: Remedy, offers: list[Offer]) -> bool:
+def _can_be_had(remedy: Remedy, market: Market) -> bool:
     """Whether a change needs no more host memory than some instance has, if any are rented."""
     wanted_bytes = size_bytes("host_memory", remedy.options.get("host_memory", 0))
-    return not offers or any(each.host_bytes >= wanted_bytes for each in offers)
+    is_rented = bool(market.question.price_list.instances)
+    return not is_rented or any(each.offer.host_bytes >= wanted_bytes for each in market.prospects)
 
 
-def _no_fit(choice: Choice, offers: list[Offer]) -> str:
-    message = shortfall(choice.search)
-    if offers and (rental := choice.rentals[0]):
-        instance = f"{rental.price.cloud}'s {rental.price.instance}"
-        message += f" That is on {instance}, and it fits on no other instance."
-    return message
+def _no_fit(question: Question, roomiest: Prospect) -> str:
+    message = shortfall(roomiest.choice.search)
+    offer = roomiest.offer
+    if price := offer.instance:
+        instance = f"{price.cloud}'s {price.instance}"
+        return f"{message} That is on {instance}, and it fits on no other instance."
+    if question.is_one_cluster:
+        return message
+    return f"{message} That is on {offer.gpus:,} x {offer.device.id}, which have the most memory."
 
 
-def _warnings(choice: Choice, offers: list[Offer], changes: list[Remedy]) -> Iterator[str]:
-    rental = choice.rentals[0]
-    if offers and rental and rental.units > 1 and "network_gb_s" not in choice.values:
-        gb_s = choice.search.node_groups[0].network_bytes_per_s / 1e9
+def _rent_warnings(market: Market, prospect: Prospect) -> Iterator[str]:
+    offer = prospect.offer
+    question = market.question
+    nodes = prospect.choice.search.node_groups[0]
+    is_chosen = question.price_list.instances or "gpus" not in question.values
+    if is_chosen and nodes.gpus > nodes.domain_gpus and "network_gb_s" not in question.values:
         yield (
-            f"The price list does not give the network between instances, and {gb_s:g} GB/s for "
-            "each GPU is assumed. Give your own with --network-gb-s."
+            "The price list does not give the network between machines, and "
+            f"{nodes.network_bytes_per_s / 1e9:g} GB/s for each GPU is assumed. Give your own with "
+            "--network-gb-s."
         )
-    for best in choice.found[:1]:
-        for faster in changes:
-            yield (
-                f"More host memory would make a step {best.step_s / faster.step_s:,.1f} times as "
-                f"fast: with {faster.text}, a layout that offloads takes {duration(faster.step_s)}."
-            )
+    if unpriced := list(dict.fromkeys(each.offer.device.id for each in market.unpriced)):
+        yield f"No price is known for {', '.join(unpriced)}, so it is left out. Give --prices."
+    if not (offer.rental or question.is_one_cluster):
+        yield "No price is known, so the options are ranked by GPU-hours. Give --prices."

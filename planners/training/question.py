@@ -1,15 +1,17 @@
 """What `train` is asked, checked, with the model, the prices and the calibration loaded."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...estimators.training.step_builder import StepPlanner
-from ...models.base.errors import InputError, check_range, flag
+from ...models.base.errors import InputError, check_range
 from ...models.base.settings import build
 from ...models.base.units import MOST_TOKENS
 from ...models.checkpoints.catalogue import load_model
+from ...models.datasets.batches import Batches, batches_of
 from ...models.files import StrPath
-from ...models.hardware.devices import load_device
+from ...models.hardware.devices import catalogue, load_device
 from ...models.hardware.price_lists import PriceList
 from ...models.llm.architecture import Architecture
 from ...models.records.calibration import load_calibration
@@ -17,55 +19,143 @@ from ...models.training.campaign import Campaign
 from ...models.training.cluster import MAX_GPUS
 from ...models.training.defaults import Options, framework_warnings
 from ...models.training.job import MAX_MICRO_BATCH, Training
+from ...models.training.rollout import Rollout, rollout_of
 from ...models.training.stages import check_stages
-from .search import Search, as_arguments
+from .search import Search, as_flags
 
 _MAX_USUAL_STEP_TOKENS = 2**28  # beyond this, --global-batch was probably given in tokens
+# What is assumed if the user does not say.
+_USUAL_CONTEXT = 2048
+_USUAL_GLOBAL_BATCH = 64
+_MAX_USUAL_STEPS = 500_000  # a longer run gets a larger batch
+_PRICED_TOKENS = 10**6
+_OF_A_DATASET = ("dataset", "epochs", "packing", "pad_to_seq_len")
 
 
 class Question(NamedTuple):
     """All that the searches for one answer share."""
 
-    values: Options
+    values: Options  # with the sizes that were assumed
+    gpu_names: list[str]  # the types to choose among
+    are_gpus_named: bool  # by the user
     planner: StepPlanner  # It has the model and the calibration.
-    campaign: Campaign
+    campaign: Campaign  # It has a budget or tokens: the user's, the data set's, or a million.
+    batches: Batches | None
     price_list: PriceList
     warnings: list[str]
 
     def search(self, values: Options) -> Search:
         """Return the search for layouts on the GPUs that `values` name."""
-        return Search(self.planner, values)
+        if values.get("objective") == "grpo":
+            from .rollouts.search import RolloutSearch  # It loads the serving simulator.
+
+            return RolloutSearch(self.planner, values)
+        return Search(self.planner, values, batches=self.batches)
+
+    @property
+    def is_one_cluster(self) -> bool:
+        """Whether both the type of GPU and their number are given."""
+        return "gpu" in self.values and "gpus" in self.values
+
+    @property
+    def has_run(self) -> bool:
+        """Whether the user said how much to train."""
+        return not self.values.keys().isdisjoint(("tokens", "dataset", "budget_usd"))
+
+    def step_tokens(self, job: Training) -> float:
+        """Return the tokens of a mean step, without padding."""
+        sequences = job.global_batch or 0
+        if self.batches:
+            return self.batches.tokens / self.batches.steps(sequences)
+        return sequences * job.example_sequences * job.context
 
 
 def read_question(
-    values: Options, prices: StrPath | None, clouds: Sequence[str], spot: bool
+    values: Options,
+    prices: StrPath | None,
+    clouds: Sequence[str] = (),
+    spot: bool = False,
+    gpu_names: Sequence[str] = (),
 ) -> Question:
-    """Load what the parsed options name, or refuse them."""
-    own_devices = tuple(
-        load_device(values[key]).id for key in ("gpu", "other_gpu") if key in values
-    )
-    price_list = PriceList(prices, own_devices, clouds, spot)
-    _check_question(values, bool(price_list.instances))
+    """Load what the parsed options name, or refuse them. `gpu_names` are for a choice of GPUs."""
+    named = [values["gpu"]] if "gpu" in values else list(gpu_names)
+    own = (name for name in (*named, values.get("other_gpu")) if name not in (None, "all"))
+    price_list = PriceList(prices, tuple(load_device(name).id for name in own), clouds, spot)
+    _check_sizes(values)
     model = load_model(values["model"])
-    campaign = build(Campaign, values)
+    build(Campaign, values)
     planner = StepPlanner(model, load_calibration(values.get("calibration")))
-    check_stages(model, build(Training, {**values, "virtual_stages": 1, "stage_layers": ()}))
-    warnings = [*_warnings(model, values), *framework_warnings(values), *price_list.notes]
-    return Question(values, planner, campaign, price_list, warnings)
+    warnings = []
+    if batches := batches_of(model, values):
+        values = {**values, "context": batches.context, **batches.rollout_options}
+        warnings += batches.warnings()
+    if assumed := _assumed_sizes(model, values):
+        values = {**values, **assumed}
+        warnings.append(
+            f"This is for an assumed {as_flags(assumed)}. Give your own, as both memory and time "
+            "depend on it."
+        )
+    job = build(Training, {**values, "virtual_stages": 1, "stage_layers": ()})
+    check_stages(model, job)
+    rollout_of(values, job)  # refuses its options in any other job than GRPO
+    warnings += [*_warnings(model, values), *framework_warnings(values), *price_list.notes]
+    names = _gpu_names(named, price_list)
+    return Question(
+        values,
+        names,
+        bool(named),
+        planner,
+        _campaign(values, batches),
+        batches,
+        price_list,
+        warnings,
+    )
 
 
-def _check_question(values: Options, has_instances: bool) -> None:
-    """Refuse a question that lacks a size, or has one on which the search would not end."""
-    arguments = as_arguments(values)
-    for key in ("gpu", "gpus", "seq_len", "global_batch"):
-        if key not in arguments and not (key == "gpu" and has_instances):
-            raise InputError(
-                f"{flag(key)} is not given. Add --gpu, --gpus, --seq-len and --global-batch."
-            )
-    check_range("seq_len", values["context"], 1, MOST_TOKENS)
+def _check_sizes(values: Options) -> None:
+    """Refuse a size on which the search would not end."""
+    check_range("seq_len", values.get("context"), 1, MOST_TOKENS)
     check_range("micro_batch", values.get("batch"), 1, MAX_MICRO_BATCH)
-    check_range("gpus", values["gpus"], 1, MAX_GPUS)
+    check_range("gpus", values.get("gpus"), 1, MAX_GPUS)
     check_range("virtual_stages", values.get("virtual_stages"), 1, 1024)
+    check_range("accumulation_steps", values.get("accumulation_steps"), 1, 10**6)
+    if "accumulation_steps" in values and "batch" not in values:
+        raise InputError("--accumulation-steps counts micro-batches. Add --micro-batch.")
+    if values.get("other_gpus") and not values.keys() >= {"gpu", "gpus"}:
+        raise InputError("--other-gpus describes one cluster. Give one --gpu, and --gpus.")
+
+
+def _gpu_names(named: list[str], price_list: PriceList) -> list[str]:
+    """Return the GPUs to choose among: by default the clouds', or else the usual choices."""
+    usual = price_list.gpus or [each.id for each in catalogue().values() if each.plan_default]
+    every = price_list.gpus or list(catalogue())
+    names = [each for name in named or usual for each in (every if name == "all" else [name])]
+    return list({load_device(name): name for name in names}.values())
+
+
+def _assumed_sizes(model: Architecture, values: Options) -> Options:
+    """Return a usual length and batch, where they are not given. The batch divides the GPUs."""
+    context = values.get("context") or min(_USUAL_CONTEXT, model.context or _USUAL_CONTEXT)
+    sequences = _USUAL_GLOBAL_BATCH
+    while values.get("tokens", 0) > _MAX_USUAL_STEPS * sequences * context:
+        sequences *= 2
+    model_gpus = math.prod(values.get(key, 1) for key in ("tp", "pp", "cp"))
+    ranks = values.get("dp") or max(values.get("gpus", 1) // model_gpus, 1)
+    multiple = ranks * values.get("batch", 1) * values.get("pp", 1)
+    if values.get("objective") == "grpo":
+        multiple = math.lcm(multiple, build(Rollout, values).num_generations)
+    usual = {"context": context, "global_batch": math.ceil(sequences / multiple) * multiple}
+    if "accumulation_steps" in values:  # The batch then follows from the number of GPUs.
+        del usual["global_batch"]
+    return {key: value for key, value in usual.items() if key not in values}
+
+
+def _campaign(values: Options, batches: Batches | None) -> Campaign:
+    """Return the run that the options are priced for, with a data set as its tokens."""
+    run = {key: value for key, value in values.items() if key not in _OF_A_DATASET}
+    if "budget_usd" not in run:
+        run.setdefault("tokens", max(batches.tokens, 1) if batches else _PRICED_TOKENS)
+    return build(Campaign, run)
 
 
 def _warnings(model: Architecture, values: Options) -> list[str]:
@@ -73,7 +163,7 @@ def _warnings(model: Architecture, values: Options) -> list[str]:
     context = values["context"]
     if model.context and context > model.context:
         warnings.append(f"{context:,} tokens exceed the model's context of {model.context:,}.")
-    if (step_tokens := values["global_batch"] * context) > _MAX_USUAL_STEP_TOKENS:
+    if (step_tokens := values.get("global_batch", 0) * context) > _MAX_USUAL_STEP_TOKENS:
         warnings.append(f"--global-batch counts sequences, so a step has {step_tokens:,} tokens.")
     if "expert_imbalance" in values and not model.experts:
         warnings.append(f"{model.name} has no experts, so --expert-imbalance does nothing.")

@@ -14,10 +14,12 @@ from ...estimators.training.constants import trainer_constants
 from ...estimators.training.offload import cpu_update_bytes_per_s
 from ...estimators.training.step_builder import StepPlanner
 from ...estimators.training.tasks import RankGroup, spent_s
+from ...models.base.settings import with_options
+from ...models.datasets.batches import Batches
 from ...models.hardware.tiers import port_bytes_per_s
 from ...models.training.cluster import NodeGroup
 from ...models.training.defaults import Options, named_framework, training_job
-from ...models.training.job import SHARDED_FROM, Training
+from ...models.training.job import MAX_MICRO_BATCH, SHARDED_FROM, Training
 from ...models.training.rank_parameters import RankParameters, zero_share
 from ...models.training.stages import head_in_layers
 from ...sim.training.placement import layer_s
@@ -25,6 +27,8 @@ from .layouts import Layout
 
 _SEND_S = 5e-4  # from one pipeline stage to the next
 _CONTENTION = 0.15  # the compute that is lost for each second of a collective beside it
+_AMPLE_TOKENS = 2**15  # in a micro-batch, beyond which kernels run no better
+_KERNELS_MARGIN = 0.95  # keeps the bound on time below the simulated step
 _MEMORY_MARGIN = 0.8  # keeps the bound on memory below the full estimate
 
 
@@ -41,7 +45,11 @@ class _LayerBytes(NamedTuple):
 class Ranker:
     """Estimates the layouts of a job with these `fixed` options. Most share one layer's costs."""
 
-    def __init__(self, planner: StepPlanner, fixed: Options, nodes: NodeGroup) -> None:
+    def __init__(
+        self, planner: StepPlanner, fixed: Options, nodes: NodeGroup, batches: Batches | None = None
+    ) -> None:
+        self._batches = batches
+        self._given = fixed
         self._planner = planner
         self._model = planner.model
         self._nodes = nodes
@@ -52,10 +60,37 @@ class Ranker:
         self._layer_s = cache(lambda **options: layer_s(planner, self._job(options), nodes))
         self._layer_bytes = cache(self._size_layer)
         self._all_gather_s = cache(self._price_all_gather)
+        self._timed_context = cache(self._find_timed_context)
         self.passes_s = cache(self._price_passes)
+        self._unsplit = self._job({"offload": fixed.get("offload", "none")})
 
     def _job(self, options: Options) -> Training:
         return training_job({**self._fixed, **options})
+
+    def _find_timed_context(self, batch: int, dp: int, zero: int) -> int:
+        """Return the length that a layout is timed at. With a data set, its padding counts."""
+        if not self._batches:
+            return self._unsplit.context
+        job = with_options(self._unsplit, batch=batch, dp=dp, zero=zero)
+        return self._batches.timed_context(job)
+
+    def kernels_gpu_s(self) -> float:
+        """Return a little less than the GPU-seconds that a step takes in any layout.
+
+        That is the time of the whole model's kernels, on a micro-batch large enough to run them
+        well, with no communication and no limit on memory.
+        """
+        given = self._given
+        context = self._timed_context(1, 1, 0)
+        batch = min(given["global_batch"], max(_AMPLE_TOKENS // context, 1))
+        if self._model.experts:  # With expert parallelism, each gets the tokens of many ranks.
+            batch = given["global_batch"]
+        elif "batch" in given:
+            batch = given["batch"]
+        savers = {key: given[key] for key in ("recompute", "offload") if key in given}
+        each_s = self._layer_s(batch=min(batch, MAX_MICRO_BATCH), context=context, **savers)
+        layers = self._model.layers + self._head_layers
+        return float(_KERNELS_MARGIN * layers * each_s * given["global_batch"] / batch)
 
     def _size_layer(self, **options: object) -> _LayerBytes:
         job = self._job(options)
@@ -95,6 +130,7 @@ class Ranker:
             )
         if "activations" not in layout.offload:  # the first stage holds `pp` micro-batches
             sequences = min(self._fixed["global_batch"] // layout.dp, layout.batch * layout.pp)
+            sequences *= self._unsplit.example_sequences
             size_bytes += layer.token_activations * (sequences * self._fixed["context"] / layout.cp)
         return _MEMORY_MARGIN * size_bytes * self._model.layers / layout.pp
 
@@ -115,11 +151,15 @@ class Ranker:
         # Offload changes a layer's kernels only if a share of its activations is recomputed.
         has_share = self._fixed.keys() & {"swapped_share", "gpu_update_share"}
         priced = offload if has_share else "none"
+        context = self._timed_context(batch, dp, zero)
         each_s = self._layer_s(
-            tp=tp, cp=cp, ep=ep, batch=batch, recompute=recompute, offload=priced
+            tp=tp, cp=cp, ep=ep, batch=batch, recompute=recompute, offload=priced, context=context
         )
         layers = self._model.layers + self._head_layers
         stage_layers = math.ceil(layers / pp) if pp > 1 else layers
+
+        reference = self._unsplit.reference_model  # its forward pass needs weights too
+        has_reference = reference != "none"
 
         # A layer's all-gather. Its reduce-scatter takes as long.
         ranks = shard_group or dp * cp
@@ -129,7 +169,8 @@ class Ranker:
         expert_bytes = size_bytes * layer.expert_share
         gather_s += self._all_gather_s(expert_bytes, max(ranks // spread, 1), tp * spread)
         if pp == 1 and zero >= 2:  # each micro-batch has two such collectives, or in ZeRO 3 three
-            each_s = max(each_s, zero * gather_s) + _CONTENTION * zero * gather_s
+            collectives_s = (zero + (zero == 3 and has_reference)) * gather_s
+            each_s = max(each_s, collectives_s) + _CONTENTION * collectives_s
             once_s = 0.0
         else:  # two in a step. They show beyond a layer's compute, and in the one layer at each end
             once_s = max(2 * gather_s - each_s, 0) + 2 * gather_s / stage_layers
@@ -137,9 +178,11 @@ class Ranker:
             once_s += 2 * self._all_gather_s(size_bytes / ranks, dp * cp // ranks, tp * ranks)
 
         # Offloaded tensors cross the host link beside compute.
-        state_bytes = 2 * layer.weights * ("weights" in offload)
+        state_bytes = (2 + has_reference) * layer.weights * ("weights" in offload)
+        state_bytes = state_bytes or layer.weights * (reference == "offloaded")
         state_bytes += layer.gradients * ("gradients" in offload)
-        activation_bytes = 2 * layer.token_activations * batch * self._fixed["context"] / cp
+        tokens = batch * self._unsplit.example_sequences * context / cp
+        activation_bytes = 2 * layer.token_activations * tokens
         copied_bytes = max(state_bytes, activation_bytes * ("activations" in offload))
         each_s = max(each_s, copied_bytes / port_bytes_per_s(self._nodes.device, "host"))
 

@@ -7,22 +7,18 @@ from typing import NoReturn
 
 from ...models.base.errors import InputError
 from ...models.base.settings import build
-from ...models.training.defaults import Options
 from ...models.training.job import Training
 from ...models.training.stages import check_divides, check_stages, divisors, nearest_values
 from ...sim.training.placement import data_parallel_groups
-from .question import Question
 from .search import Search, as_flags
 
 _NEIGHBOURS = 12  # values that are tried on each side of one that does not divide
 
 
-def startable_search(question: Question, values: Options) -> Search:
-    """Return the search for a job, or raise an error that says why no layout of it starts."""
-    search = question.search(values)
+def check_starts(search: Search) -> None:
+    """Raise an error that says why no layout of a job starts, if none does."""
     if not search.starts():
         _refuse(search)
-    return search
 
 
 def _refuse(search: Search) -> NoReturn:

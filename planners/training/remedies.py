@@ -17,7 +17,7 @@ from ..trainers.launch import trainer_for
 from .candidate import Candidate
 from .layouts import Layout
 from .results import Remedy
-from .search import MAX_SIMULATED, Search, as_arguments, as_flags, step_s
+from .search import MAX_SIMULATED, Search, as_arguments, as_flags, is_likely, step_s
 
 _MAX_DOUBLINGS = 10  # of the GPUs
 _FEW_SIMULATED = 4  # layouts, where the search for a remedy may be large
@@ -48,7 +48,7 @@ def _fitting(
 ) -> list[Candidate]:
     """Return the layouts that fit after a change. One that contradicts the user's has none."""
     try:
-        return search.changed(options, freed).fastest(most)
+        return list(filter(is_likely, search.changed(options, freed).fastest(most)))
     except InputError:
         return []
 
@@ -153,8 +153,5 @@ def shortfall(search: Search) -> str:
         lacks.insert(0, f"{gib(peak.peak_bytes)} on a GPU of {gib(nearest.capacity_bytes)}")
     text = f"No layout fits. The nearest needs {', and '.join(lacks)}."
     if nearest.verdict == TIGHT and not nearest.shortages:
-        text += (
-            f" It is tight: with no spare blocks in the allocator it may need only "
-            f"{gib(peak.low_bytes)}, but most such jobs run out of memory."
-        )
+        text += f" It is tight, with a chance of {nearest.oom_chance:.0%} of running out of memory."
     return text

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import groupby
 
+import numpy as np
 from matplotlib.axes import Axes
 
 from ...estimators.memory.timeline import Moment
@@ -14,14 +15,18 @@ from ...planners.training.results import TrainingOption, TrainingPlan
 from ...sim.training.ranks import run_passes
 from ..text.terms import memory_part
 from ..text.training import step_parts_s
-from .drawing import COLOURS, Plot, bars, limit_style
+from .drawing import COLOURS, Plot, bars, limit_style, literal, logarithmic, point_style
 
 _MOST_PASSES = 32  # forward passes on a stage; more could not be told apart
 _MOST_STAGE_LABELS = 16
+_TIME_UNITS = (("days", 86400), ("hours", 3600), ("minutes", 60), ("s", 1))
 
 
 def plan_plots(plan: TrainingPlan) -> Iterator[Plot]:
-    """A training plan has the plots of its first option."""
+    """A training plan has the plots of its first option, after any that compares GPUs."""
+    if plan.searched and (plan.options or plan.soonest):
+        caption = f"Cost against time for {plan.usd_for}, with 90% intervals"
+        yield Plot("cost", caption, partial(_cost_against_time, plan))
     for best in plan.options[:1]:
         yield Plot(
             "time", "Where a step goes", partial(bars, step_parts_s(best), "time of a step, s")
@@ -36,6 +41,28 @@ def memory_plots(memory: Memory) -> Iterator[Plot]:
     yield Plot("memory", "Memory by part", parts)
     if memory.timeline:
         yield Plot("timeline", "Memory over time", partial(_memory_over_time, memory.timeline))
+
+
+def _cost_against_time(plan: TrainingPlan, ax: Axes) -> None:
+    """Each option lies on a line, since a slower run costs more in proportion."""
+    options = [*plan.options, *plan.alternatives, *filter(None, [plan.soonest])]
+    longest_s = max(each.run_s for each in options)
+    unit, unit_s = next(each for each in _TIME_UNITS if longest_s >= 3 * each[1] or each[1] == 1)
+    gpus = list(dict.fromkeys(each.gpu for each in options))
+    for each in options:
+        style = point_style(gpus.index(each.gpu))
+        times = np.array([each.run_s_low, each.run_s, each.run_s_high]) / unit_s
+        costs = times * (each.usd / times[1] if each.usd else each.gpus * unit_s / 3600)
+        ax.plot(times, costs, "-", color=style["color"], alpha=0.35)
+        fill = {} if each.verdict == "fits" else {"markerfacecolor": "white"}
+        label = literal(each.gpu) + ", tight" * bool(fill)
+        ax.plot(times[1], costs[1], linestyle="", label=label, **style, **fill)
+        ax.annotate(f"{each.gpus:,} x", (times[1], costs[1]), (6, -9), textcoords="offset points")
+    if plan.deadline_s:
+        ax.axvline(plan.deadline_s / unit_s, **limit_style("deadline"))
+    logarithmic(ax, "x")
+    cost = "cost, USD" if options[0].usd else "GPU-hours"
+    ax.set(xlabel=f"time, {unit}", ylabel=cost, ylim=(0, None))
 
 
 def _unit(size_bytes: float) -> tuple[str, float]:

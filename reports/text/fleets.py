@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator
 
-from ...models.base.units import duration, gib, plural
+from ...models.base.units import duration, gib, long_duration, plural
 from ...models.scenarios.serving import missed_text
 from ...planners.training.job_queue import QueueRun
 from ...sim.fleet.results import FleetRun, ServiceSummary
 from ..formatting import (
     dollars,
     listing,
-    long_duration,
     milliseconds,
     number,
     paragraph,

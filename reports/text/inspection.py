@@ -12,12 +12,11 @@ from ...fitting.commands.inspection import (
     Telemetry,
     TraceInspection,
 )
-from ...models.base.units import plural
+from ...models.base.units import long_duration, plural
 from ...profilers.logs.telemetry import GpuLog
 from ..formatting import (
     lines,
     listing,
-    long_duration,
     microseconds,
     number,
     paragraph,

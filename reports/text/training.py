@@ -3,44 +3,40 @@
 from collections.abc import Iterator
 
 from ...estimators.training.campaign import WholeRun
-from ...models.base.units import duration, gib, plural
-from ...planners.training.results import TrainingOption, TrainingPlan
-from ..formatting import dollars, listing, paragraph, report, significant, table, titled
-from .bills import rent_sentences
+from ...models.base.units import duration, gib, long_duration, plural
+from ...planners.training.results import Remedy, RolloutPlan, TrainingOption, TrainingPlan
+from ..formatting import dollars, lines, listing, paragraph, report, significant, table, titled
+from .bills import instances_cell, rent_sentences
 from .terms import (
     TERMS,
     certainty_text,
+    chance_text,
+    cost_clause,
     hourly_cost_clause,
     memory_part,
     remedies_text,
     sensitivity_text,
 )
 
+_WORTH_PACKING = 0.15  # the share of padding
 _SUFFIXES = {"T": 1e12, "B": 1e9, "M": 1e6}
 
 
 def training_text(plan: TrainingPlan) -> str:
     """Show the layouts and then all about the first, or else what would make the job fit."""
-    gpus = f"{plan.gpus - plan.other_gpus:,} x {plan.gpu}"
-    if plan.other_gpus:
-        gpus += f" + {plan.other_gpus:,} x {plan.other_gpu}"
-    batch = f"{plural(plan.global_batch, 'sequence')} of {plural(plan.seq_len, 'token')}"
-    heading = f"{plan.model} on {gpus}: {batch} a step"
+    heading = _heading(plan)
     if not plan.options:
-        changes = [
-            (
-                change.text,
-                f"{duration(change.step_s)} a step",
-                "changes what is learned" if change.alters_results else "",
-            )
-            for change in plan.changes
-        ]
-        return report(plan, heading, paragraph(plan.message), remedies_text(changes))
+        rows = list(map(_change_row, plan.changes))
+        changes = remedies_text(rows)
+        if plan.soonest:
+            changes = titled("Any one of these would end in time:", listing(rows))
+        late = table(_run_row(plan, each) for each in filter(None, [plan.soonest]))
+        return report(plan, heading, paragraph(plan.message), late, changes, _gpu_types(plan))
     best = plan.options[0]
     return report(
         plan,
         heading,
-        table(map(_option_row, plan.options)),
+        *(_runs(plan) if plan.searched else [table(map(_option_row, plan.options))]),
         table(
             {
                 "where the step goes": part,
@@ -56,8 +52,75 @@ def training_text(plan: TrainingPlan) -> str:
         paragraph(*_remarks(plan, best)),
         sensitivity_text(plan.sensitivity),
         listing(_whole_run(best.run)) if best.run else "",
+        *_rollout_texts(best.rollout),
         *_settings(best),
     )
+
+
+def _heading(plan: TrainingPlan) -> str:
+    gpus = f" on {plan.gpus - plan.other_gpus:,} x {plan.gpu}"
+    if plan.other_gpus:
+        gpus += f" + {plan.other_gpus:,} x {plan.other_gpu}"
+    if "gpus" in plan.searched:
+        gpus = "" if "gpu" in plan.searched else f" on {plan.gpu}"
+    elif plan.searched:
+        gpus = f" on {plural(plan.gpus, 'GPU')}"
+    batch = f"{plural(plan.global_batch, 'sequence')} of {plural(plan.seq_len, 'token')}"
+    return f"{plan.model}{gpus}: {batch} a step"
+
+
+def _change_row(change: Remedy) -> tuple[str, str, str]:
+    cost = f"{duration(change.step_s)} a step"
+    if change.run_s:
+        cost = long_duration(change.run_s) + cost_clause(change.usd)
+    return change.text, cost, "changes what is learned" if change.alters_results else ""
+
+
+def _runs(plan: TrainingPlan) -> Iterator[str]:
+    """Compare the GPUs that a search found, and then name the layout of the first."""
+    best = plan.options[0]
+    rows = [_run_row(plan, each) | {"": ""} for each in plan.options]
+    for each in plan.alternatives:
+        is_sooner = each.verdict == "fits" or best.verdict != "fits"
+        note = f"{best.run_s / each.run_s:.1f} times as fast" if is_sooner else "a risk"
+        if each.usd and best.usd:
+            note += f", {each.usd / best.usd - 1:+z.0%} cost"
+        rows.append(_run_row(plan, each) | {"": note})
+    work = f"{_count(best.run.tokens)} tokens" if best.run else plan.usd_for
+    deadline = ""
+    if plan.deadline_s:
+        deadline = f" within {long_duration(plan.deadline_s)}, at {plan.confidence:g}% confidence"
+    advice = None if best.run else "For a whole run, give --tokens or --dataset."
+    yield lines(paragraph(f"The cheapest ways to train on {work}{deadline}.", advice), table(rows))
+    yield _gpu_types(plan)
+    yield lines(f"The first option, on {best.gpus:,} x {best.gpu}:", table([_option_row(best)]))
+
+
+def _run_row(plan: TrainingPlan, option: TrainingOption) -> dict[str, object]:
+    low, high = long_duration(option.run_s_low), long_duration(option.run_s_high)
+    unit = high[high.index(" ") :]
+    return {
+        "GPU": option.gpu,
+        "GPUs": option.gpus,
+        "instances": instances_cell(option),
+        "time": long_duration(option.run_s),
+        "90% interval": f"{low.removesuffix(unit)} to {high}",
+        "ends within": plan.deadline_s and long_duration(option.within_s),
+        "cost, $": option.usd and dollars(option.usd),
+        "memory": _verdict_cell(option),
+    }
+
+
+def _verdict_cell(option: TrainingOption) -> str:
+    risk = f", {chance_text(option.oom_chance)} OOM" if option.verdict != "fits" else ""
+    return option.verdict + risk
+
+
+def _gpu_types(plan: TrainingPlan) -> str:
+    """Say why each of the types that are not listed lost."""
+    listed = {each.gpu for each in plan.options}
+    lost = [(each.gpu, each.reason) for each in plan.gpu_types if each.gpu not in listed]
+    return titled("Other GPUs:" if listed else "By GPU:", listing(lost))
 
 
 def training_headline(plan: TrainingPlan) -> list[str]:
@@ -65,10 +128,11 @@ def training_headline(plan: TrainingPlan) -> list[str]:
     if not plan.options:
         return [f"No option was found for {plan.model}", plan.message or ""]
     best = plan.options[0]
-    title = f"{plan.model} trains on {plural(plan.gpus, 'GPU')} at {duration(best.step_s)} a step"
+    gpus = f"{plan.gpus:,} x {plan.gpu}" if plan.searched else plural(plan.gpus, "GPU")
+    title = f"{plan.model} trains on {gpus} at {duration(best.step_s)} a step"
     if best.run:
-        title += f", and {best.run.days:,.1f} days in all"
-    cost = f", for ${best.run.usd:,.0f}" if best.run and best.run.usd else ""
+        title += f", and {long_duration(best.run_s)} in all"
+    cost = cost_clause(best.usd) if best.run else ""
     return [
         title + (cost or hourly_cost_clause(best.usd_per_hour)),
         f"Each {plan.gpu} needs {gib(best.peak_bytes)} ({best.verdict}). The largest "
@@ -89,6 +153,7 @@ def step_parts_s(option: TrainingOption) -> dict[str, float]:
 def _option_row(option: TrainingOption) -> dict[str, object]:
     is_hybrid_sharded = option.shard_group < option.dp * option.cp
     return {
+        "generation": option.rollout and _split_text(option.rollout),
         "framework": option.framework,
         "DP": option.dp,
         "TP": option.tp,
@@ -101,6 +166,7 @@ def _option_row(option: TrainingOption) -> dict[str, object]:
         "step": duration(option.step_s),
         "MFU": f"{option.mfu:.1%}",
         "peak": gib(option.peak_bytes),
+        "memory": None if option.verdict == "fits" else _verdict_cell(option),
         "offload": None if option.offload == "none" else option.offload,
     }
 
@@ -128,10 +194,70 @@ def _remarks(plan: TrainingPlan, best: TrainingOption) -> Iterator[str]:
     if best.micro_batches[1:]:
         yield "The two kinds of rank run up to {} and {} micro-batches.".format(*best.micro_batches)
     if best.verdict != "fits":
-        yield "Its memory is tight: it may not fit."
+        yield f"Its memory is tight: the chance of running out is {chance_text(best.oom_chance)}."
+    if plan.deadline_s:
+        yield (
+            f"With a chance of {plan.confidence:g}% it ends within {long_duration(best.within_s)}, "
+            "checkpoints and failures included. Loading the model and evaluation are not."
+        )
+    yield from _dataset_sentences(plan, best)
     if plan.learning_changed_by:
         yield f"It fits only with {plan.learning_changed_by}, which changes what is learned."
     yield certainty_text(best.certainty)
+
+
+def _dataset_sentences(plan: TrainingPlan, best: TrainingOption) -> Iterator[str]:
+    if not (dataset := plan.dataset) or best.padding_share is None:
+        return
+    waste = "room that packing leaves" if dataset.packed else "padding"
+    yield (
+        f"The data set has {plural(dataset.examples, 'example')} of {dataset.mean_tokens:,.0f} "
+        f"tokens on average and {dataset.longest_tokens:,} at most, and {best.padding_share:.0%} "
+        f"of what is computed is {waste}."
+    )
+    is_sft = plan._values.get("objective", "sft") == "sft"
+    if is_sft and not dataset.packed and best.padding_share > _WORTH_PACKING:
+        yield "--packing would spare most of that."
+
+
+def _split_text(rollout: RolloutPlan) -> str:
+    """Say in a few words where generation runs, for a row of a table."""
+    if rollout.place == "generate":
+        return "no engine"
+    where = f"{plural(rollout.gpus, 'GPU')}" if rollout.place == "server" else "shared"
+    return where + f", TP {rollout.tp}" * (rollout.tp > 1)
+
+
+def _rollout_texts(rollout: RolloutPlan | None) -> Iterator[str]:
+    """Describe an iteration, and the engine that generates for it."""
+    if not rollout:
+        return
+    phases = (f"{name.replace('_', ' ')} {duration(s)}" for name, s in rollout.phase_s.items() if s)
+    iteration = (
+        f"An iteration has {plural(rollout.completions, 'completion')}, of "
+        f"{plural(rollout.mean_completion_tokens, 'token')} on average, and takes "
+        f"{duration(rollout.iteration_s)}: {', '.join(phases)}."
+    )
+    yield paragraph(iteration, _generator_text(rollout))
+    if rollout.command and rollout.place == "server":
+        yield titled("Start each replica with:", rollout.command)
+    elif rollout.command:
+        yield titled("The trainer starts each replica, with the settings of:", rollout.command)
+
+
+def _generator_text(rollout: RolloutPlan) -> str:
+    if rollout.place == "generate":
+        return "The trainer's own model generates them, with no engine."
+    replicas = f"{rollout.engine} runs {plural(rollout.gpus // rollout.tp, 'replica')}"
+    if rollout.place == "server":
+        turns = "at the same time" if rollout.is_async else "in turn with it"
+        return (
+            f"{replicas} on {plural(rollout.gpus, 'GPU')}, and the trainer runs on the other "
+            f"{rollout.trainer_gpus:,}, {turns}."
+        )
+    sleeps = "sleeps" if rollout.sleeps else "stays awake"
+    share = f"{rollout.memory_fraction:g} of each of the trainer's GPUs"
+    return f"{replicas} in {share}, and {sleeps} during the update."
 
 
 def _settings(option: TrainingOption) -> Iterator[str]:
@@ -147,8 +273,8 @@ def _settings(option: TrainingOption) -> Iterator[str]:
 
 
 def _whole_run(run: WholeRun) -> Iterator[tuple[str, str]]:
-    spent = f"{significant(run.days)} days, {run.gpu_hours:,.0f} GPU-hours"
-    cost = f", ${run.usd:,.0f}" if run.usd else ""
+    spent = f"{long_duration(run.days * 86400)}, {significant(run.gpu_hours)} GPU-hours"
+    cost = f", ${dollars(run.usd)}" if run.usd else ""
     yield f"{_count(run.tokens)} tokens", f"{spent}, {significant(run.energy_kwh)} kWh{cost}"
     saved = f"{gib(run.checkpoint_bytes)} every {duration(run.checkpoint_every_s)}"
     yield "Checkpoints", f"{saved}, each stopping it for {duration(run.checkpoint_stall_s)}"

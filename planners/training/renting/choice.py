@@ -1,23 +1,25 @@
 """A search for layouts on one set of rented GPUs."""
 
-import math
 from typing import NamedTuple
 
+from ....models.base.errors import InputError
 from ....models.hardware.bills import Rental, ReplicaNeeds, rent
 from ....models.training.defaults import Options
-from ..candidate import Candidate
 from ..question import Question
-from ..refusals import startable_search
 from ..search import Search
+from .offers import Offer
 
 
 class Choice(NamedTuple):
-    """GPUs to train on, their rent, and the layouts that fit on them, best first."""
+    """GPUs to train on, their rent, and the search for layouts on them."""
 
-    values: Options  # the question's, with what was chosen. A scenario has them.
     search: Search
     rentals: list[Rental | None]  # for each kind of node; None where it has no price
-    found: list[Candidate]
+
+    @property
+    def values(self) -> Options:
+        """The question's options, with what was chosen. A scenario has them."""
+        return self.search.values
 
     @property
     def usd_per_hour(self) -> float | None:
@@ -25,20 +27,20 @@ class Choice(NamedTuple):
         costs = [rental.usd_per_hour for rental in self.rentals if rental]
         return sum(costs) if all(self.rentals) else None
 
-    @property
-    def usd_per_step(self) -> float:
-        """The cost of the best layout's step, which is infinite without a layout or a price."""
-        if not (self.found and self.usd_per_hour):
-            return math.inf
-        return self.usd_per_hour * self.found[0].step_s / 3600
 
-
-def given_choice(question: Question) -> Choice:
-    """Search the GPUs that the user named, at a plain price."""
-    values = question.values
-    search = startable_search(question, values)
+def choice_on(question: Question, offer: Offer) -> Choice:
+    """Return the search on an offer. A second kind of node is rented at its plain price."""
+    values = offer.chosen(question.values)
+    if values.get("other_gpus") and offer.instance:
+        raise InputError(
+            "--other-gpus needs a second kind of node, and one type of instance is rented. "
+            "Drop it, or --cloud."
+        )
+    search = question.search(values)
+    if len(search.node_groups) == 1:
+        return Choice(search, [offer.rental])
     rentals = [
         rent(question.price_list, nodes.device, [(ReplicaNeeds(1), nodes.gpus)], price)
-        for nodes, price in zip(search.node_groups, (values.get("price"), None), strict=False)
+        for nodes, price in zip(search.node_groups, (values.get("price"), None), strict=True)
     ]
-    return Choice(values, search, rentals, search.fastest())
+    return Choice(search, rentals)

@@ -102,7 +102,7 @@ def test_126_layers_run_on_16_stages():
         ("llama-3.1-8b --gpus 37", "Use --gpus 24; or --global-batch 37 or 74"),
         ("llama-3.1-8b --gpus 8 --dtype nvfp4", "does not compute in nvfp4"),
         ("llama-3.1-8b --gpus 8 --lora-rank 64", "are for adapters"),
-        ("llama-3.1-8b", "--gpus is not given"),
+        ("llama-3.1-8b --other-gpus 2", "Give one --gpu, and --gpus"),
         ("example:swap", "describes serving"),
     ],
 )
@@ -129,17 +129,21 @@ def test_with_too_little_host_memory_each_named_change_works(run):
     assert lossy["learning_changed_by"] == next(c["text"] for c in changes if c["alters_results"])
 
 
-def test_a_fixed_job_is_listed_only_if_its_middle_estimate_fits():
-    job = {"gpu": "h100", "seq_len": 4096, "global_batch": 4, "micro_batch": 4, "offload": "none"}
+def test_a_fixed_job_gets_the_verdict_of_memory_and_is_listed_unless_it_cannot_fit():
+    job = {"gpu": "h100", "global_batch": 4, "micro_batch": 4, "offload": "none", "zero": 0}
     job |= {"framework": "transformers", "recompute": "full"}
-    sized = roofcast.memory("llama-3.2-3b", train="full", **job)
-
-    def plan(share):
-        scale = share * sized.peak_bytes / sized.capacity_bytes
-        return roofcast.train("llama-3.2-3b", gpus=1, scale_memory=scale, **job)
-
-    assert plan(1.01).options[0].verdict == "tight"
-    assert not plan(0.99).options
+    seen = set()
+    for seq_len in (2048, *range(6144, 12288, 768), 16384):
+        sized = roofcast.memory("llama-3.2-3b", train="full", seq_len=seq_len, **job)
+        if (case := (sized.verdict, sized.fits)) in seen:
+            continue
+        seen.add(case)
+        plan = roofcast.train("llama-3.2-3b", gpus=1, seq_len=seq_len, **job)
+        listed = [(each.verdict, each.oom_chance) for each in plan.options]
+        expected = [(sized.verdict, pytest.approx(sized.oom_chance))]
+        assert listed == expected * (sized.verdict != "does not fit")
+        assert bool(plan.changes) == (not sized.fits)
+    assert len(seen) == 4
 
 
 def test_no_stage_of_an_expert_model_is_overlooked():

@@ -124,7 +124,7 @@ def test_offload_competes_on_time_and_a_small_host_is_named():
 def test_offload_wins_where_it_is_faster_than_a_layout_that_fits():
     job = {"model": "llama-3.1-8b", "gpu": "a100", "gpus": 2, "seq_len": 4096, "top": 1}
     job |= {"global_batch": 256, "framework": "megatron", "tp": 1, "pp": 1, "cp": 1}
-    job |= {"scale_memory": 1.45}
+    job |= {"scale_memory": 1.3}
     (plain,) = roofcast.train(**job, offload="none").options
     (best,) = roofcast.train(**job).options
     assert plain.verdict == "fits" and plain.recompute == "full"
@@ -133,11 +133,11 @@ def test_offload_wins_where_it_is_faster_than_a_layout_that_fits():
 
 def test_a_layout_over_capacity_is_a_no_with_changes_that_fit():
     job = {"model": "llama-3.1-8b", "gpu": "h100", "gpus": 8, "framework": "deepspeed", "dp": 8}
-    job |= {"seq_len": 7168, "global_batch": 64, "zero": 1, "micro_batch": 1, "recompute": "none"}
+    job |= {"seq_len": 12288, "global_batch": 64, "zero": 1, "micro_batch": 1, "recompute": "none"}
     job |= {"offload": "none", "loss": "fused_linear", "fused_ops": True}
     plan = roofcast.train(**job)
     sized = roofcast.memory(**{key: job[key] for key in job.keys() - {"gpus"}}, train="full")
-    assert sized.verdict == "tight" and not sized.fits
+    assert sized.verdict == "does not fit"
     assert not plan.options and f"{sized.peak_bytes / GIB:.1f} GiB" in plan.message
     assert {"recompute", "zero"} <= {key for each in plan.changes for key in each.options}
     for change in plan.changes:
