@@ -1,5 +1,6 @@
 """Turns a change of roofcast's options into a diff against the user's own training config.
 
-`diffs.py` finds the keys, and reads the edited text again to see what job it gives. `texts.py` sets
-keys in a text, and keeps its comments and layout. No file is ever written.
+Start with `diffs.py`. `keys.py` finds the tool's keys for the change, and `texts.py` sets them in
+the file's text, with its comments and layout kept. That text is then read again, to see what job it
+really gives. No file is ever written.
 """

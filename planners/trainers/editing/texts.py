@@ -26,13 +26,14 @@ _VARIABLE = re.compile(r'"?\$\{?(\w+)\}?"?')
 
 
 def _spliced(text: str, splices: Iterable[Splice]) -> str:
-    for start, end, new in sorted(splices, key=lambda splice: splice[:2])[::-1]:
+    # Of two insertions at one place, the one into the inner mapping comes first.
+    for start, end, new in sorted(splices, key=lambda splice: splice[:2], reverse=True):
         text = text[:start] + new + text[end:]
     return text
 
 
 def edit_yaml(text: str, settings: Settings) -> str:
-    """Set dotted keys in YAML or JSON."""
+    """Set dotted keys in YAML or JSON. None takes a key of a block away."""
     root = _composed(text)
     if not isinstance(root, yaml.MappingNode):
         return text
@@ -69,13 +70,16 @@ class _YamlText:
     def splices(self, table: yaml.MappingNode, settings: Settings) -> Iterator[Splice]:
         """Yield the changes that give a mapping these nested settings."""
         entries = {str(key.value): (key, node) for key, node in table.value}
-        new = {name: value for name, value in settings.items() if name not in entries}
-        if new:
+        if new := {k: own for k, own in settings.items() if k not in entries and own is not None}:
             yield self._insertion(table, new)
-        for name in settings.keys() - new.keys():
+        for name in settings.keys() & entries.keys():
             (key, node), value = entries[name], settings[name]
             if isinstance(value, dict) and isinstance(node, yaml.MappingNode):
                 yield from self.splices(node, value)
+                continue
+            if value is None:
+                after = self._line_starts[self._text.count("\n", 0, self._end(node)) + 1]
+                yield self._line_starts[key.start_mark.line], after, ""
                 continue
             start, end = self._text.index(":", self._at(key.end_mark)) + 1, self._end(node)
             if self._at(node.start_mark) < start:  # An alias stands for a node further up.
@@ -91,14 +95,12 @@ class _YamlText:
             before = self._text[at - first.column : at]
             separator = (f",\n{before}" if before.isspace() else ", ") * bool(table.value)
             return at, at, json.dumps(new)[1:-1] + separator
-        # The new keys go before the first, since the end of a block may lie among comments.
+        text, at = self._text, self._at(first)
         lines = yaml.safe_dump(dict(new), sort_keys=False).splitlines()
-        if first.column == 0 and not re.search(
-            r"^(\.\.\.|---)", self._text[self._at(first) :], re.M
-        ):
-            end = len(self._text.rstrip("\n"))
-            return end, end, "".join(f"\n{line}" for line in lines)
-        at = self._at(first)
+        end = text.find("\n", self._end(table)) + 1
+        if end:
+            return end, end, "".join(f"{' ' * first.column}{line}\n" for line in lines)
+        # A last line that has no end would have to change too.
         return at, at, "".join(f"{line}\n{' ' * first.column}" for line in lines)
 
 
@@ -157,6 +159,12 @@ def _arguments(text: str, name: str) -> Iterator[re.Match[str]]:
             yield found
 
 
+def has_argument(text: str, name: str, is_on: bool = False) -> bool:
+    """Whether a script writes this argument, or with `is_on` writes it as other than false."""
+    values = (str(place["value"]).lower() for place in _arguments(text, name))
+    return any(not is_on or value != "false" for value in values)
+
+
 def _word(value: object) -> str:
     return shlex.quote(value if isinstance(value, str) else str(value).replace(" ", ""))
 
@@ -174,7 +182,7 @@ def _replacement(text: str, place: re.Match[str], value: object) -> Splice:
             return line_start, rest.end() - ends_command, ""
         return start, end + text.startswith(" ", end), ""
     if not place["value"]:
-        return end, end, ""
+        return end, end, "" if value is True else f" {_word(value)}"
     # A variable that serves only this argument is changed where it is set.
     if variable := _VARIABLE.fullmatch(place["value"]):
         name = variable[1]

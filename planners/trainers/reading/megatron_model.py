@@ -1,21 +1,38 @@
 """The model that the flags of a Megatron command describe."""
 
 import ast
+import json
 import math
 from contextlib import suppress
 from typing import Any
 
-from ....models.base.errors import InputError
-from ....models.checkpoints.catalogue import shipped_models
-from ....models.checkpoints.config import Config
+from ....models.base.errors import InputError, error_context
+from ....models.checkpoints.catalogue import load_model, shipped_models
 from ...engines.table import load_table
 from .layered import Settings
 
 _MOST_LAYERS = 4096
-_SHAPE = ("num_hidden_layers", "hidden_size", "num_attention_heads", "intermediate_size")
+_SHAPE = ("num_hidden_layers", "hidden_size", "num_attention_heads")
 
 
-def shaped_model(flags: Settings, path: str) -> dict[str, Any]:
+def shaped_model(flags: Settings, path: str) -> str:
+    """Return the name of a built-in model with the command's sizes, or else its config as JSON."""
+    config = _config(flags, path)
+    text = json.dumps({"model_type": config["model_type"]} | config)
+    with error_context(path):
+        own = load_model(text)
+    shape = own.shape, own.embedding
+    alike = (load_model(name) for name in _with_these_layers(config))
+    fits = (each for each in alike if (each.shape, each.embedding) == shape)
+    return next((each.name for each in fits if not each.precision.quantised), text)
+
+
+def _with_these_layers(config: Settings) -> list[str]:
+    models = shipped_models().items()
+    return [name for name, own in models if all(own.get(key) == config[key] for key in _SHAPE)]
+
+
+def _config(flags: Settings, path: str) -> dict[str, Any]:
     """Return the Hugging Face config of the nearest family, with the command's sizes."""
     facts = load_table("megatron").facts
     config: dict[str, Any] = {
@@ -23,7 +40,7 @@ def shaped_model(flags: Settings, path: str) -> dict[str, Any]:
     }
     fix = "Give MODEL, as a built-in name or the model's config.json."
     for name, key in facts["shape"].items():
-        is_needed = key in _SHAPE[:3] or name in flags
+        is_needed = key in _SHAPE or name in flags
         if is_needed and not (type(config.get(key)) is int and config[key] > 0):
             raise InputError(f"{path}: {name} is not given as a number. {fix}")
     is_gated = bool({"--swiglu", "--quick-geglu"} & flags.keys())
@@ -81,7 +98,7 @@ def _experts(config: Settings, flags: Settings, path: str) -> dict[str, Any]:
     if not isinstance(pattern, list) or len(pattern) != layers:
         raise InputError(f"{path}: --moe-layer-freq does not give each layer's kind. Give MODEL.")
     return {
-        "moe_layer_freq": pattern,
+        "moe_layer_freq": 1 if all(pattern) else pattern,
         "num_experts": config.get("num_experts", 0),
         "num_experts_per_tok": config.get("num_experts_per_tok", 2),
         "moe_intermediate_size": config.get("moe_intermediate_size", config["intermediate_size"]),
@@ -106,10 +123,7 @@ def _vocabulary(config: Settings, flags: Settings, path: str) -> int:
     unnamed = "GPT2BPETokenizer" if "--merge-file" in flags else None
     if size := sizes.get(str(flags.get("--tokenizer-type", unnamed))):
         return int(size)
-    alike = (Config(each) for each in shipped_models().values())
-    found = [
-        each.size("vocab_size") for each in alike if all(each.get(k) == config[k] for k in _SHAPE)
-    ]
+    found = [load_model(name).embedding.vocabulary for name in _with_these_layers(config)]
     if not found:
         raise InputError(
             f"{path}: only the tokenizer tells the size of the vocabulary. Add --vocab-size to the "
