@@ -50,7 +50,9 @@ class Question(NamedTuple):
             from .rollouts.search import RolloutSearch  # It loads the serving simulator.
 
             return RolloutSearch(self.planner, values)
-        return Search(self.planner, values, batches=self.batches)
+        search = Search(self.planner, values)
+        search.batches = self.batches
+        return search
 
     @property
     def is_one_cluster(self) -> bool:

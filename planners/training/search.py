@@ -50,17 +50,14 @@ _WORTH_SCREENING = 1.05  # the speed-up that offload must promise, to be tried i
 class Search:
     """The search for one question, whose parsed options are `values`."""
 
+    batches: Batches | None = None  # A data set's, which are set before any search.
+
     def __init__(
-        self,
-        planner: StepPlanner,
-        values: Options,
-        may_offload: bool | None = None,
-        batches: Batches | None = None,
+        self, planner: StepPlanner, values: Options, may_offload: bool | None = None
     ) -> None:
         self.planner = planner
         self.model = planner.model
         self.values = values
-        self.batches = batches
         self.gpus: int = values["gpus"]
         device = build(Hardware, values).edited(load_device(values["gpu"]))
         check_not_sliced(device, self.gpus)
@@ -79,7 +76,7 @@ class Search:
         self._may_offload = may_offload and not any(d.has_unified_memory for d in self._devices)
         self._fixed_for = cache(self._fixed_options)
         self._ranker = cache(
-            lambda name: Ranker(planner, self._fixed_for(name), self.node_groups[0], batches)
+            lambda name: Ranker(planner, self._fixed_for(name), self.node_groups[0], self.batches)
         )
         self._layouts = cache(self._list_layouts)
         self._candidate = cache(self._started)
@@ -93,9 +90,10 @@ class Search:
     def changed(self, options: Options, freed: Collection[str] = ()) -> "Search":
         """Return the search with these options set, and with the `freed` ones left open."""
         kept = {key: value for key, value in self.values.items() if key not in freed}
-        return type(self)(
-            self.planner, {**kept, **options}, self._may_offload or "offload" in freed, self.batches
-        )
+        may_offload = self._may_offload or "offload" in freed
+        changed = type(self)(self.planner, {**kept, **options}, may_offload)
+        changed.batches = self.batches
+        return changed
 
     @property
     def plain_job(self) -> Training:
