@@ -1,30 +1,21 @@
 """The tensors alive on one GPU at the peak of a training step, and those that are offloaded.
 
-The peak comes at one of four moments: in the loss, at the start or at the end of the backward
-pass, or in the optimizer step. All sizes are in bytes.
+The peak is the fullest of a few moments: as the model loads, as the forward pass ends, in the
+reference's pass, in the loss, in the backward pass of the last layer, the first layer and the
+embedding, and in the optimizer step. All sizes are in bytes.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from ...models.base.dtypes import value_bytes
 from ...models.llm.architecture import Architecture
-from ...models.training.job import OFFLOAD_PARTS, OPTIMIZER_MOMENTS, Training
-from ...models.training.rank_parameters import LayerState, RankParameters, adapter_widths
+from ...models.training.job import OFFLOAD_PARTS, Training
+from ...models.training.rank_parameters import LayerState, RankParameters
 from ...models.training.stages import chunk_layers, count_layers, distinct_stages
-from .activations import stage_activations
-
-# The plain loss holds the log-softmax, its gradient and the logits' gradient, each at 32 bits.
-_PLAIN_LOGIT_BYTES = 12
-_LOGIT_BYTES = {"plain": _PLAIN_LOGIT_BYTES, "fused": 8, "chunked": 2.25, "fused_linear": 0.25}
-_LOGIT_BYTES["tiled"] = 0.25
-_GATHERED_LAYERS = 2  # the one that runs, and the one being prefetched
-_LOSS_TILE = 4096  # the columns of a tiled contrastive loss
-# That loss holds the features of both sides, and their gradients. A ring adds a block in use and
-# one arriving, the same two of its gradient, and each side's gradient from one block.
-_FEATURE_COPIES = 4
-_RING_COPIES = 6
-_DORA_COPIES = 4  # of a dense matrix: the adapter's BA, that scaled, the cast weight, and the sum
+from .activations import StageActivations, stage_activations
+from .tensors.buffers import GATHERED_LAYERS, Buffers, pass_buffers, update_buffer_bytes
+from .tensors.loss import PLAIN_LOGIT_BYTES, LossMemory, loss_memory
+from .tensors.widths import widths_of
 
 BytesByPart = dict[str, float]
 
@@ -69,18 +60,8 @@ class StageMemory:
         self._size_states()
         self.offloaded["activations"] = activations.offloaded
 
-        loss_buffers, backward_buffers, unit_gradient_bytes = self._pass_buffers()
-        accumulates = job.micro_batches > 1
-        gradients = self.states.gradients
-        if "gradients" in job.offloaded or (job.optimizer_in_backward and not accumulates):
-            gradients = unit_gradient_bytes
-        earlier_gradients = gradients if accumulates or job.traits.gradient_buffer else 0
-        moments = (
-            _Moment(earlier_gradients, activations.in_loss, self._loss_bytes(), loss_buffers),
-            _Moment(earlier_gradients, activations.backward_start, buffers=backward_buffers),
-            _Moment(gradients, activations.backward_end, buffers=backward_buffers),
-            _Moment(gradients, buffers=self._update_buffers()),
-        )
+        buffers = pass_buffers(rank, self._layers, self._is_first, self._is_last)
+        moments = list(self._moments(activations, buffers))
         peak = max(moments, key=sum)
         self.largest = dict(zip(_Moment._fields, map(max, *moments), strict=True))
         self.at_peak = self.states._asdict() | peak._asdict()
@@ -88,9 +69,63 @@ class StageMemory:
         if job.zero < 2 and job.dp > 1 and job.has_backward and not job.traits.gradient_buffer:
             # DDP's buckets are a second copy of the gradients.
             self.at_peak["buffers"] += self._total(lambda unit: unit.trained) * rank.trained_bytes
+        loaded_bytes = self.at_peak["weights"]
+        if loaded_bytes + buffers.loading > sum(self.at_peak.values()):
+            loading = {"weights": loaded_bytes, "buffers": buffers.loading}
+            self.at_peak = dict.fromkeys(self.at_peak, 0.0) | loading
         # A compiler may fuse a plain loss, and then keeps only 16-bit logits and their gradient.
         is_compiled = job.compile and job.loss == "plain"
-        self.doubtful_bytes = is_compiled * peak.logits * (1 - 4 / _PLAIN_LOGIT_BYTES)
+        self.doubtful_bytes = is_compiled * self.at_peak["logits"] * (1 - 4 / PLAIN_LOGIT_BYTES)
+
+    def _moments(self, activations: StageActivations, buffers: Buffers) -> Iterator[_Moment]:
+        """Yield each moment of a step that could be its peak."""
+        rank = self._rank
+        job = rank.job
+        widths = widths_of(rank)
+        loss = loss_memory(rank, widths) if self._is_last or job.is_contrastive else LossMemory()
+        accumulates = job.micro_batches > 1
+        gradients = self.states.gradients
+        if "gradients" in job.offloaded or (job.optimizer_in_backward and not accumulates):
+            gradients = buffers.unit_gradient
+        has_sums = accumulates or job.traits.gradient_buffer
+        earlier = gradients * has_sums
+        saved, copies = activations.in_loss, activations.weight_copies
+
+        # Autocast keeps its copies of the trained weights until the forward pass ends.
+        cached = widths.weight_cast * self._total(lambda unit: unit.trained)
+        in_forward = [(activations.forward, 0.0), (0.0, loss.forward)]
+        if cached and job.recompute == "full":
+            cached -= widths.weight_cast * self._ends.trained
+            yield _Moment(earlier, saved + activations.forward, 0, cached)
+            yield _Moment(earlier, saved, loss.forward, cached + loss.weight_cast)
+        if job.objective == "dpo" and job.reference_model != "none":
+            # The reference runs while all that the policy saved waits for the backward pass.
+            own = buffers.in_reference + copies + cached * (job.reference_model != "base")
+            for working, logits in in_forward:
+                cast = loss.weight_cast * bool(logits)
+                yield _Moment(earlier, saved + working, loss.kept + logits, own + cast)
+        for logits, size_bytes in loss.backward:
+            yield _Moment(earlier, saved, logits, buffers.in_loss + copies + size_bytes)
+
+        # The gradients appear in turn: the output layer's, the layers', and the embedding's.
+        each_bytes = gradients / max(self._total(lambda unit: unit.gradients), 1)
+        head = rank.ends(False, self._is_last).gradients
+        layers = sum(count * layer.gradients for layer, count in self._layers)
+        # A tied matrix's first gradient waits for its second, and only then joins the sum.
+        is_tied = rank.model.embedding.tied and job.pp == 1 and job.is_full
+        table = rank.ends(self._is_first, False).gradients * widths.residual * job.has_backward
+        waiting = table * (is_tied and has_sums and job.zero < 2)
+        for working, size_bytes, done_share in activations.backward:
+            made = max(earlier, each_bytes * (head + done_share * layers))
+            yield _Moment(made, working, 0, buffers.in_backward + size_bytes + waiting)
+        # Autograd adds the two in place, unless the first is a GEMM's transposed output.
+        is_transposed = job.loss in ("plain", "fused") and not widths.weight_cast
+        tables = (has_sums or job.zero >= 2) + is_tied * (1 + is_transposed)
+        yield _Moment(gradients, activations.in_embedding, 0, buffers.in_loss + tables * table)
+
+        master, moments = self.states.master_weights, self.states.optimizer
+        update_bytes = update_buffer_bytes(rank, moments, master, buffers.largest_trained)
+        yield _Moment(gradients, buffers=update_bytes)
 
     def _total(self, size: Callable[[LayerState], float]) -> float:
         """Return the sum of a size over the stage's layers and its ends of the model."""
@@ -119,7 +154,7 @@ class StageMemory:
             if job.optimizer_in_backward and job.micro_batches == 1:
                 # The host holds one layer's gradients to update it, while the next one's arrive.
                 largest = max(u.gradients * rank.share(u, "gradients") for u, _ in self._units)
-                two_bytes = _GATHERED_LAYERS * largest * rank.gradient_bytes
+                two_bytes = GATHERED_LAYERS * largest * rank.gradient_bytes
                 offloaded["gradients"] = min(offloaded["gradients"], two_bytes)
             elif job.updates_on_cpu and not (offloaded["gradients"] and rank.gradient_bytes >= 4):
                 # The CPU updates master weights from a copy of the gradients that is as wide.
@@ -132,98 +167,6 @@ class StageMemory:
         if job.reference_model == "offloaded" or "weights" in job.offloaded:
             offloaded["weights"] += self.reference_bytes
             self.reference_bytes = 0
-
-    def _update_buffers(self) -> float:
-        """Return the temporaries of the optimizer step."""
-        rank = self._rank
-        job = rank.job
-        size_bytes = 0.0
-        if OPTIMIZER_MOMENTS[job.optimizer] == 2 and not job.has_fused_optimizer:
-            size_bytes = self.states.optimizer / 2  # PyTorch's foreach Adam copies a whole moment
-        upcasts = job.traits.upcasts_gradients and rank.dtypes.moment == "fp32" and not job.patched
-        if upcasts and job.zero < 3 and rank.gradient_bytes < rank.master_bytes:
-            size_bytes += self.states.master_weights
-        return 0 if job.optimizer_in_backward else size_bytes
-
-    def _pass_buffers(self) -> tuple[float, float, float]:
-        """Return the short-lived copies of weights and gradients.
-
-        The three sizes are all those in the loss, all those in the backward pass, and the gradient
-        of one unit, which exists whole before it is reduce-scattered or offloaded.
-        """
-        rank = self._rank
-        job = rank.job
-        blocks = rank.model.blocks
-        layer = max((state for state, _ in self._layers), default=self._ends)
-        streams_weights = "weights" in job.offloaded
-        trained = self._total(lambda unit: unit.trained)
-        # Copies are in the compute type, if that is narrower than the stored one.
-        cast = min(1, job.compute_bytes / value_bytes(rank.precision.base))
-        matrices = [(block, matrix) for block, _ in blocks for matrix in job.matrices(block)]
-        largest = max((matrix.inputs * matrix.outputs for _, matrix in matrices), default=0)
-        # A bucket is a layer, or the share of a huge layer that the framework moves at once.
-        bucket_share = min(max(largest, job.traits.bucket_values) / max(layer.parameters, 1), 1)
-        bucket_bytes = bucket_share * layer.base_bytes
-        # When they are offloaded, the embedding and the head each take their turn, as a layer does.
-        one_end = rank.ends(self._is_first, self._is_last and not self._is_first)
-
-        weights = head_weights = 0.0
-        if job.zero == 3 and job.pp > 1:  # the stage is gathered once a step, and stays whole
-            whole_bytes = self._total(lambda unit: unit.base_bytes)
-            weights = cast * whole_bytes + trained * rank.trained_bytes
-        elif streams_weights and job.has_backward:
-            weights = cast * _GATHERED_LAYERS * bucket_bytes
-            head_weights = cast * (one_end.base_bytes - bucket_bytes)
-        elif job.zero == 3 or streams_weights:
-            # With no backward pass, a layer is updated here, and leaves while the next one runs.
-            buckets = _GATHERED_LAYERS + streams_weights
-            weights = cast * (self._ends.base_bytes + buckets * bucket_bytes)
-        elif job.is_full and cast < 1:  # autocast caches a 16-bit copy of each weight
-            weights = trained * job.compute_bytes
-        # One matrix at a time is dequantised, or with no backward pass gets its noise.
-        if rank.precision.quantised or (job.is_full and not job.has_backward):
-            weights += largest * job.compute_bytes
-
-        gradient_bytes = job.is_full * job.has_backward * job.compute_bytes
-        unit_gradient = bucket_share * layer.parameters * gradient_bytes
-        head_gradient = 0.0
-        if "gradients" in job.offloaded:
-            head_gradient = one_end.parameters * gradient_bytes
-        else:
-            unit_gradient = max(unit_gradient, self._ends.parameters * gradient_bytes)
-        if job.has_chunked_loss and self._is_last:
-            # A chunk's gradient of the output layer is added to the sum inside the loss.
-            output = rank.model.embedding.matrices(job.parallel)[0]
-            head_gradient = max(head_gradient, 2 * output.inputs * output.outputs * gradient_bytes)
-
-        in_backward = weights
-        if job.zero >= 2 or "gradients" in job.offloaded:  # one is computed while another leaves
-            in_backward += unit_gradient
-        if job.train == "dora" and not job.has_fused_ops:
-            # PEFT forms an adapter's dense matrix by running an identity matrix through it.
-            sizes = (
-                matrix.inputs * (matrix.inputs + _DORA_COPIES * width)
-                for block, matrix in matrices
-                for width in adapter_widths(block, matrix, job)
-            )
-            in_backward += max(sizes, default=0) * rank.trained_bytes
-        return weights + head_weights + head_gradient, in_backward, unit_gradient
-
-    def _loss_bytes(self) -> float:
-        """Return a micro-batch's logits, or a contrastive loss's scores for the whole step."""
-        job = self._rank.job
-        model = self._rank.model
-        hidden = model.embedding.hidden
-        rows = job.batch * job.micro_batches
-        if job.loss == "contrastive":
-            return rows * job.dp * (rows * _PLAIN_LOGIT_BYTES + 8 * hidden)
-        if job.loss == "contrastive_tiled":
-            copies = _FEATURE_COPIES + _RING_COPIES * (job.dp > 1)
-            return 4 * copies * rows * hidden + min(rows, _LOSS_TILE) ** 2 * _PLAIN_LOGIT_BYTES
-        logits = job.micro_batch_tokens * model.embedding.matrices(job.parallel)[0].outputs
-        logits *= min((job.completion_tokens or job.context) / job.context, 1)
-        each_bytes = _LOGIT_BYTES[job.loss] + 2 * (job.traits.keeps_logits and job.loss == "plain")
-        return self._is_last * model.has_logits * logits * each_bytes
 
 
 def stage_memories(model: Architecture, job: Training) -> list[StageMemory]:

@@ -69,6 +69,9 @@ def assemble(
         vision=_vision(as_table(document.get("vision_config"))),
         state_dtype=DTYPE_ALIASES.get(str(state_dtype)),
         checkpoint=_checkpoint(config),
+        fp32_norms=config.has("Fp32Norms"),
+        capped_logits=bool(config.get("final_logit_softcapping")),
+        capped_scores=bool(config.get("attn_logit_softcapping")),
     )
 
 

@@ -72,6 +72,9 @@ class Architecture:
     state_dtype: str | None = None  # of recurrent state, where the config names one
     checkpoint: Checkpoint = Checkpoint()
     prediction_layer: Layer = ()  # the first of its MTP layers, which only a draft loads
+    fp32_norms: bool = False  # its RMSNorms apply their weights before they cast back
+    capped_logits: bool = False  # a tanh bounds the logits
+    capped_scores: bool = False  # and attention's scores
 
     @property
     def layers(self) -> int:

@@ -66,11 +66,12 @@ class Attention(Block):
         return BlockState(values * self.cached / parallel.dcp, windowed=self.window is not None)
 
     def saved_activations(self, parallel: ParallelConfig) -> SavedActivations:
-        """It saves queries, keys, values, gates and the output. A QK norm saves its inputs too."""
+        """It saves queries, keys, values, gates and the output. A QK norm saves its own too."""
         qkv, *gates, output = self.matrices(parallel)
-        normed = qkv.outputs if self.qk_norm_values else 0
-        inner = qkv.outputs + sum(gate.outputs for gate in gates) + output.inputs + normed
-        return SavedActivations(inner, 2 * normed, parallel.per_rank(self.heads))
+        heads = parallel.per_rank(self.heads)
+        normed = (heads + parallel.per_rank(self.kv_heads)) * self.head_dim
+        inner = qkv.outputs + sum(gate.outputs for gate in gates) + output.inputs
+        return SavedActivations(inner, 0, heads, normed * bool(self.qk_norm_values))
 
     def values_moved(self, parallel: ParallelConfig) -> dict[str, int]:
         """The rotary embedding and the QK norm each read and write the projected values."""
@@ -149,7 +150,7 @@ class LatentAttention(Block):
         """It saves the low-rank vectors, and each head's query, key, value, gate and output."""
         heads = parallel.per_rank(self.heads)
         values = heads * (2 * (self.key_dim + self.rotary_dim) + (2 + self.gated) * self.value_dim)
-        return SavedActivations(values + self.matrices(parallel)[0].outputs, score_heads=heads)
+        return SavedActivations(values, 0, heads, self.query_rank + self.latent_rank)
 
     def values_moved(self, parallel: ParallelConfig) -> dict[str, int]:
         latent, query, *_, output = self.matrices(parallel)

@@ -92,6 +92,7 @@ class SavedActivations(NamedTuple):
     inner: int = 0  # those that any implementation keeps
     unfused: int = 0  # more that are kept unless kernels are fused or compiled
     score_heads: int = 0  # the heads for which eager attention keeps a row of scores
+    normed: int = 0  # those that pass an RMSNorm inside the block
 
 
 @dataclass(frozen=True)

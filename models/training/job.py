@@ -50,6 +50,8 @@ class Framework(NamedTuple):
     has_fixed_length: bool
     stops_recomputing: bool
     keeps_logits: bool
+    logit_bytes: dict[str, float]
+    peft_adapters: bool
     holds_layer_inputs: bool
     saves_low_bit_inputs: bool
     applies_routing_early: bool

@@ -17,6 +17,7 @@ _FUSED_TARGETS = {
     "mixer_in": ("q", "k", "v"),
     "mixer_out": ("o",),
 }
+_SINGLE_QUANT_BITS = 4.5  # nf4 with an fp32 scale for every 64 weights
 BITSANDBYTES_DTYPES = ("nf4", "int8_weights")
 # The formats whose kernels have a backward pass: those of bitsandbytes, GPTQ and AWQ.
 TRAINABLE_DTYPES = (*BITSANDBYTES_DTYPES, "int4", "int3", "int2")
@@ -43,10 +44,8 @@ def training_precision(model: Architecture, job: Training) -> Precision:
     return precision
 
 
-def adapter_widths(block: Block, matrix: Matrix, job: Training) -> list[float]:
-    """Return the output width of each adapter on a matrix. Fused projections have one each."""
-    if job.is_full:
-        return []
+def _projections(block: Block, matrix: Matrix, job: Training) -> list[tuple[str, float]]:
+    """Return the LoRA target and the output width of each projection that is fused in a matrix."""
     names = _FUSED_TARGETS.get(matrix.name, ())
     if matrix.name.endswith("_up") and not names:
         names = ("gate", "up") if getattr(block, "gated", False) else ("up",)
@@ -57,7 +56,28 @@ def adapter_widths(block: Block, matrix: Matrix, job: Training) -> list[float]:
         queries = (1 + block.gated) * job.parallel.per_rank(block.heads) * block.head_dim
         kv_heads = job.parallel.per_rank(block.kv_heads)
         widths = [queries, kv_heads * block.head_dim, kv_heads * block.value_dim]
-    return [width for name, width in zip(names, widths, strict=True) if name in job.lora_modules]
+    return list(zip(names, widths, strict=True))
+
+
+def projection_widths(block: Block, matrix: Matrix, job: Training) -> list[float]:
+    """Return the output width of each projection that is fused in a matrix."""
+    return [width for _, width in _projections(block, matrix, job)] or [matrix.outputs]
+
+
+def adapter_widths(block: Block, matrix: Matrix, job: Training) -> list[float]:
+    """Return the output width of each adapter on a matrix.
+
+    Fused projections have one each. But a latent's keys and values are one layer in Transformers,
+    and the experts' gate and up are one tensor, which PEFT adapts whole at twice the rank.
+    """
+    if job.is_full:
+        return []
+    targets = job.lora_modules
+    widths = [width for name, width in _projections(block, matrix, job) if name in targets]
+    is_whole = matrix.name == "experts_up" and not (job.quantised_experts or job.looped_experts)
+    if widths and job.traits.peft_adapters and (is_whole or matrix.name == "latent_up"):
+        return [matrix.outputs] * (len(widths) if is_whole else 1)
+    return widths
 
 
 def zero_share(expert_share: float, group_size: int, tp: int, ep: int) -> float:
@@ -153,7 +173,10 @@ class RankParameters:
         vectors = sum(
             block.vector_parameters(parallel) for block in (model.embedding, *model.outer)
         )
-        return self._state(list(matrices), vectors * has_embedding, 0)
+        # PEFT trains a copy of each of the ends that it is to save, and so unties them.
+        is_held = {"embed": has_embedding, "head": has_head}
+        copies = head.weights * sum(is_held[end] for end in self.job.trained_ends)
+        return self._state(list(matrices), vectors * has_embedding, copies)
 
     def _state(self, matrices: list[Matrix], vectors: float, adapters: float) -> LayerState:
         job = self.job
@@ -173,13 +196,18 @@ class RankParameters:
             weights = sum(matrix.weights for matrix in in_layer)
             gradients -= (1 - job.saved_rank_share) * weights
         experts = [matrix for matrix in matrices if matrix.role == "experts"]
+        base_bytes = sum(map(self.precision.matrix_bytes, matrices))
+        if not job.double_quant:
+            packed = sum(
+                matrix.weights for matrix in matrices if self.precision.of(matrix) == "nf4"
+            )
+            base_bytes += packed * (_SINGLE_QUANT_BITS - DTYPES["nf4"].bits) / 8
         return LayerState(
             parameters,
             job.trained_share * trained,
             job.trained_share * gradients,
             job.trained_share * moments,
-            sum(map(self.precision.matrix_bytes, matrices))
-            + vectors * value_bytes(self.precision.base),
+            base_bytes + vectors * value_bytes(self.precision.base),
             _parameters(experts) / max(parameters, 1),
         )
 

@@ -4,11 +4,12 @@ import json
 
 import pytest
 
-from roofcast.estimators.training.activations import layer_memory
 from roofcast.estimators.training.memory import StageMemory
+from roofcast.estimators.training.tensors.layers import LayerCounter
 from roofcast.models.checkpoints.catalogue import load_model
 from roofcast.models.training.job import Training
 from roofcast.models.training.passes import sequence_flops
+from roofcast.models.training.rank_parameters import RankParameters
 
 HIDDEN, WIDTH, LAYERS, VOCABULARY = 4096, 11008, 32, 32000  # of llama-2-7b
 MATRICES = [(HIDDEN, HIDDEN)] * 4 + [(HIDDEN, WIDTH)] * 3
@@ -70,33 +71,34 @@ def test_only_a_masked_lm_head_gives_an_encoder_logits(tmp_path):
 
 def activations(model, **options):
     """What the last layer saves, for a token."""
-    job = Training(**options)
-    return layer_memory(load_model(model).stack[-1], job, 2).kept
+    rank = RankParameters(load_model(model), Training(**options))
+    return LayerCounter(rank).layer(rank.model.stack[-1]).kept
 
 
 @pytest.fixture
 def gpt(tmp_path):
     config = {"model_type": "gpt2", "n_embd": 25600, "n_layer": 8, "n_head": 160}
-    config |= {"vocab_size": 51200, "n_positions": 2048}
+    config |= {"vocab_size": 51200, "n_positions": 2048, "tie_word_embeddings": False}
     (path := tmp_path / "config.json").write_text(json.dumps(config))
     return path
 
 
 @pytest.mark.parametrize("is_split", [False, True])
 def test_dropout_gives_megatrons_published_count(gpt, is_split):
-    """Korthikanti and others, equations 2 and 4. Attention's output is counted once more here."""
+    """Korthikanti and others, equations 2 and 4."""
     job = {"framework": "megatron", "attention": "eager", "tp": 8, "sequence_parallel": is_split}
     published = 25600 * (10 / (8 if is_split else 1) + 24 / 8) + 5 * 160 * 2048 / 8
-    assert activations(gpt, dropout=True, **job) == published + 2 * 25600 / 8
+    assert activations(gpt, dropout=True, **job) == published
     masks = 2 * 25600 / (8 if is_split else 1) + 3 * 160 * 2048 / 8
-    assert activations(gpt, dropout=False, **job) == published + 2 * 25600 / 8 - masks
+    assert activations(gpt, dropout=False, **job) == published - masks
 
 
 def test_megatron_saves_narrow_inputs_and_no_experts_output():
     wide, narrow = (
         activations("llama-2-7b", framework="megatron", dtype=d) for d in ("bf16", "fp8")
     )
-    assert wide - narrow == 3 * HIDDEN + WIDTH
+    # Attention saves its output at 16 bits, so the next GEMM's narrow copy is one more.
+    assert wide - narrow == 2 * HIDDEN + WIDTH - HIDDEN
     assert activations("llama-2-7b", fused_ops=True, dtype="fp8") == wide
     early = activations("mixtral-8x7b", framework="megatron")
     assert activations("mixtral-8x7b", fused_ops=True) - early == 2 * 2 * 4096
@@ -154,9 +156,8 @@ def test_inputs_and_attentions_output_swap_whole_in_all_but_two_layers(share):
 def test_a_loss_in_pieces_never_gathers_the_whole_sequence():
     job = {"tp": 8, "sequence_parallel": True, "loss": "chunked"}
     parts = stage("llama-3.1-8b", **job, context=2**20).at_peak
-    assert (
-        parts["activations"] / 2**20 == 32 * activations("llama-3.1-8b", **job) + 3 * 2 * 4096 / 8
-    )
+    final_norm = (4 + 2 + 2) * 4096 / 8  # its input in fp32, that normalised, and its output
+    assert parts["activations"] / 2**20 == 32 * activations("llama-3.1-8b", **job) + final_norm
 
 
 @pytest.mark.parametrize("is_early", [False, True])
