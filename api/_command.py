@@ -25,6 +25,8 @@ from roofcast.models.scenarios.serving import SERVING_OPTIONS
 if TYPE_CHECKING:
     from torch.nn import Module
 
+    from roofcast.planners.trainers.editing.diffs import Editor
+
 P = ParamSpec("P")
 R = TypeVar("R")
 
@@ -134,6 +136,15 @@ def configured(
             f"config.json{other}."
         )
     return options, read
+
+
+def config_editor(
+    name: str, config: StrPath | Sequence[StrPath], given: Mapping[str, Any]
+) -> "Editor":
+    """Return what writes a command's advice as diffs against a trainer's files."""
+    from roofcast.planners.trainers.editing.diffs import Editor
+
+    return Editor(name, listed(config), given, COMMAND_OPTIONS[name])
 
 
 def _is_training(paths: Sequence[StrPath], options: Mapping[str, Any]) -> bool:

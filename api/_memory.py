@@ -6,7 +6,14 @@ from dataclasses import replace
 from typing import Annotated, Any, Unpack, get_args
 
 import roofcast
-from roofcast._command import AnyConfigs, ModelOrConfig, command, configured, is_module
+from roofcast._command import (
+    AnyConfigs,
+    ModelOrConfig,
+    command,
+    config_editor,
+    configured,
+    is_module,
+)
 from roofcast._option_types import MemoryOptions
 from roofcast.models.base.errors import DoesNotFitError, InputError, flag
 from roofcast.models.base.settings import declared_options, options_for
@@ -79,7 +86,8 @@ def memory(
     if example_inputs is not None:
         raise InputError("example_inputs goes with a torch module. Give batch and context instead.")
     names_gpus = "gpus" in given
-    given, read = configured("memory", config, given | {"model": model})
+    own = given | {"model": model}
+    given, read = configured("memory", config, own)
     if "train" not in given and (stray := given.keys() & _TRAINING_ONLY):
         raise InputError(f"{flag(min(stray))} is for training. Add --train full, lora or qlora.")
     if "train" in given and (stray := given.keys() & _INFERENCE_ONLY):
@@ -87,7 +95,8 @@ def memory(
     calibration = load_calibration(options.get("calibration"))
     architecture = load_model(given.pop("model"))
     values = by_ranks(parse_options(given))
-    answer = preflight(architecture, values, calibration)
+    editor = config_editor("memory", config, own) if read and "train" in values else None
+    answer = preflight(architecture, values, calibration, editor=editor)
     # The suggested changes use the names that the user did.
     changes = [with_gpus(change, values) if names_gpus else change for change in answer.changes]
     changes = [change.renamed(spelling) for change in changes]

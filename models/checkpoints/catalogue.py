@@ -1,5 +1,6 @@
 """Finds the model that a name, a Hugging Face id or a path means."""
 
+import json
 import os
 from dataclasses import replace
 from functools import cache, lru_cache, partial
@@ -41,6 +42,8 @@ def load_model(model: StrPath, cached: bool = True) -> Architecture:
     name = os.fspath(model)
     if found := _shipped(name):
         return found
+    if name.startswith('{"model_type"'):
+        return _from_text(name)
     path = resolve_path(name)
     if path.suffix.lower() == ".toml":
         raise InputError(
@@ -84,6 +87,16 @@ def _shipped(name: str) -> Architecture | None:
         if wanted == key or wanted in ids:
             return read_config(config, key, source=ids.get(wanted, config["ids"][0]))
     return None
+
+
+@lru_cache(maxsize=16)
+def _from_text(config: str) -> Architecture:
+    """A config in place of a name, which is how a scenario keeps a model that has no file."""
+    try:
+        document = json.loads(config)
+    except (ValueError, RecursionError):
+        raise InputError("The model is not valid JSON. Give the path of its config.json.") from None
+    return read_config(document, "the model of these sizes", "my_model")
 
 
 def _stamps(file: Path) -> tuple[tuple[int, ...], ...]:

@@ -5,19 +5,26 @@ A job fits safely when the high end of its interval does, and its node holds wha
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 from ...models.base.errors import InputError
 from ...models.base.units import GIB, MOST_TOKENS
 from ...models.hardware.devices import Device, catalogue
 from ...models.scenarios.options import parse_options
+from ...models.scenarios.training import TRAINING_ALIASES
 from ...models.training.job import MAX_MICRO_BATCH
 from ...models.training.stages import divisors
 from ..search import first_passing
 from .changes import Change, make_change, smallest_changes
 from .inference import InferenceMemory
 from .model import MemoryModel, Options, PeakMemory, Query
-from .node_tiers import TIER_SIZE_OPTIONS
+from .node_tiers import NODE_OPTIONS, TIER_SIZE_OPTIONS
+from .ranks import by_ranks
+
+if TYPE_CHECKING:
+    from ..trainers.editing.diffs import Editor
 
 
 def size_job(query: Query) -> MemoryModel:
@@ -103,12 +110,27 @@ def _secant_root(spare_bytes: Callable[[int], float], limit: int) -> int:
     return count
 
 
-def advise(job: MemoryModel, device: Device, largest: dict[str, int]) -> list[Change]:
-    """The smallest changes with which the job fits, given its `largest_sizes`, and a larger GPU."""
+def advise(
+    job: MemoryModel, device: Device, largest: dict[str, int], editor: "Editor | None" = None
+) -> list[Change]:
+    """The smallest changes with which the job fits, given its `largest_sizes`, and a larger GPU.
+
+    With an `editor`, only those count that the job's own files can make, and each has its diff.
+    """
+
+    def trial(step: Options) -> PeakMemory | None:
+        peak = _fitting(job, step, device)
+        if not (peak and editor):
+            return peak
+        edit = editor.edit(step)
+        return edit and _fitting(job, {}, device, edit.options)
+
     options = job.query.options
-    if global_batch := options.get("global_batch"):  # a micro-batch must divide a rank's part
-        batches = divisors(global_batch // options.get("dp", 1))
-        largest = largest | {"batch": max((n for n in batches if n <= largest["batch"]), default=0)}
+    steps_kept = options.get("accumulation_steps", 0) if editor else 0
+    if share := options.get("global_batch", 0) // options.get("dp", 1) or steps_kept * job.batch:
+        # A micro-batch must divide a rank's part of the global batch.
+        batches = (n for n in divisors(share)[::-1] if n <= largest["batch"])
+        largest = largest | {"batch": next((n for n in batches if trial({"batch": n})), 0)}
     larger_tiers = {
         TIER_SIZE_OPTIONS[short.tier]: f"{math.ceil(short.needed_bytes / GIB)}GiB"
         for short in job.shortages
@@ -116,8 +138,22 @@ def advise(job: MemoryModel, device: Device, largest: dict[str, int]) -> list[Ch
     }
     steps: list[Options] = [larger_tiers] if larger_tiers else []
     steps += [{key: size} for key, size in largest.items() if size]
-    changes = smallest_changes(job, lambda step: _fitting(job, step, device), steps)
+    changes = smallest_changes(job, trial, steps)
+    if editor:
+        edited = {each.text: each for each in (_with_diff(c, options, editor) for c in changes)}
+        changes = list(edited.values())
     return changes + cheapest_gpu(lambda other: _fitting(job, {}, other), device)
+
+
+def _with_diff(change: Change, options: Options, editor: "Editor") -> Change:
+    """The change with its diff, and with any other options that the same keys set."""
+    edit = editor.edit(change.options)
+    assert edit
+    changed = {TRAINING_ALIASES.get(key, key): value for key, value in edit.changed.items()}
+    unused = "global_batch" if "accumulation_steps" in options else "accumulation_steps"
+    changed = {key: value for key, value in changed.items() if key not in ("gpus", unused)}
+    change = replace(change, options=change.options | changed, diff=edit.diff, note=edit.note)
+    return change.renamed({})
 
 
 def cheapest_gpu(fitting: Callable[[Device], PeakMemory | None], above: Device) -> list[Change]:
@@ -138,15 +174,23 @@ def cheapest_gpu(fitting: Callable[[Device], PeakMemory | None], above: Device) 
     return []
 
 
-def _changed(job: MemoryModel, step: Options, device: Device) -> MemoryModel:
+def _changed(
+    job: MemoryModel, step: Options, device: Device, whole: Options | None = None
+) -> MemoryModel:
+    """The job with some options changed, or on its node with a `whole` set of others."""
     options = {**job.query.options, **parse_options(step)}
+    if whole:
+        node = {key: options[key] for key in NODE_OPTIONS if key in options}
+        options = node | by_ranks(parse_options({k: whole[k] for k in whole if k != "model"}))
     return size_job(job.query._replace(options=options, device=device))
 
 
-def _fitting(job: MemoryModel, step: Options, device: Device) -> PeakMemory | None:
+def _fitting(
+    job: MemoryModel, step: Options, device: Device, whole: Options | None = None
+) -> PeakMemory | None:
     """The changed job's peak, if it fits safely and its framework can set it up as it was sized."""
     try:
-        other = _changed(job, step, device)
+        other = _changed(job, step, device, whole)
         if other.shortages:
             return None
     except InputError:  # the model, the framework or the GPU does not take the change

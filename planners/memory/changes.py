@@ -25,6 +25,8 @@ class Change:
     text: str  # the same, as flags
     peak_bytes: int  # of the changed job
     alters_results: bool  # it changes the model's output, or what the model learns
+    diff: str | None = None  # the same, against the files of a trainer's --config
+    note: str | None = None  # what the diff cannot do
 
     def renamed(self, names: Mapping[str, str]) -> "Change":
         """The change with some of its options under other names, such as those the user typed."""
@@ -40,7 +42,8 @@ def make_change(options: dict[str, Any], peak: PeakMemory) -> Change:
 
 def _flags(options: Options) -> str:
     return " ".join(
-        flag(key) if value is True else f"{flag(key)} {value}" for key, value in options.items()
+        flag(key if value else f"no_{key}") if isinstance(value, bool) else f"{flag(key)} {value}"
+        for key, value in options.items()
     )
 
 

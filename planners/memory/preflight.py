@@ -3,7 +3,7 @@
 import math
 import os
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ...estimators.memory.overhead import DOES_NOT_FIT, FITS
 from ...estimators.memory.timeline import Moment
@@ -21,6 +21,9 @@ from .advice import advise, largest_sizes, size_job
 from .changes import Change
 from .model import Options, PeakMemory, Query
 from .node_tiers import NODE_OPTIONS
+
+if TYPE_CHECKING:
+    from ..trainers.editing.diffs import Editor
 
 
 @dataclass(frozen=True)
@@ -139,7 +142,11 @@ def peak_fields(peak: PeakMemory, device: Device | None) -> dict[str, Any]:
 
 
 def preflight(
-    model: Architecture, options: Options, calibration: Calibration, own: LocalGpu | None = None
+    model: Architecture,
+    options: Options,
+    calibration: Calibration,
+    own: LocalGpu | None = None,
+    editor: "Editor | None" = None,
 ) -> Memory:
     """Size a job, and judge it against its GPU and against the node that holds what it offloads."""
     gpus = math.prod(options.get(degree, 1) for degree in ("dp", "cp", "tp", "pp"))
@@ -163,7 +170,7 @@ def preflight(
         if job.engine and not model.is_decoder:  # requests that wait take no memory
             fields["max_batch"] = None
         if fields["verdict"] != FITS:
-            fields["changes"] = advise(job, device, largest)
+            fields["changes"] = advise(job, device, largest, editor)
     elif options.keys() & ENGINE_OPTIONS:
         warnings.append("An engine's pool depends on the GPU. Add --gpu.")
     return Memory(

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from ...models.base.units import GIB, MIB, gib, plural
 from ...planners.memory.preflight import Memory
 from ..formatting import lines, paragraph, report, table
-from .terms import chance_text, memory_part, remedies_text
+from .terms import chance_text, edit_text, memory_part, remedies_text
 
 _TENSORS_SHOWN = 8
 
@@ -69,7 +69,8 @@ def verdict_text(memory: Memory) -> str:
         )
         for change in memory.changes
     ]
-    return lines(paragraph(*_verdict(memory)), remedies_text(changes))
+    edits = [edit_text(change.diff, change.note) for change in memory.changes]
+    return lines(paragraph(*_verdict(memory)), remedies_text(changes, edits))
 
 
 def _verdict(memory: Memory) -> Iterator[str]:

@@ -1,6 +1,9 @@
 """The printed words for keys that several results share, and the sentences that they share."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import fields
+from textwrap import indent, wrap
 from typing import TYPE_CHECKING
 
 from ...models.base.errors import flag
@@ -66,9 +69,20 @@ def sensitivity_text(roofs: "list[RoofSensitivity] | None") -> str:
     return lines(table(rows), f"It is most sensitive to the {TERMS['roofs'][roofs[0].name]}.")
 
 
-def remedies_text(rows: list[tuple[str, str, str]]) -> str:
-    """List changes that would make a job fit, each with its cost and any caveat."""
-    return titled("Any one of these would fit:", listing(rows))
+def remedies_text(rows: list[tuple[str, str, str]], edits: Sequence[str] = ()) -> str:
+    """List changes that would make a job fit, each with its cost, any caveat, and any edit."""
+    text = listing(rows)
+    if any(edits):
+        pairs = zip(text.split("\n"), edits, strict=True)
+        text = "\n".join(f"{row}\n{indent(edit, '    ')}".rstrip() for row, edit in pairs)
+    return titled("Any one of these would fit:", text)
+
+
+def edit_text(diff: str | None, note: str | None) -> str:
+    """Show each file of a diff with its changed lines, and then what else to do."""
+    kept = (line for line in (diff or "").splitlines() if not re.match(r"@@|\\|--- .*\t$", line))
+    shown = [re.sub(r"^\+\+\+ (.*)\t$", r"in \1:", line) for line in kept]
+    return "\n".join([*shown, *wrap(note or "", 90)])
 
 
 def cost_clause(usd: float | None) -> str:

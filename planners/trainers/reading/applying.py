@@ -86,6 +86,9 @@ def _recognise_model(job: JobRead, read: dict[str, Any], notes: list[str], is_ne
     """A path on another machine may name a known model."""
     if not isinstance(name := read.pop("model", None), str):
         return
+    if name.startswith("{"):  # a config, made of a command's own sizes
+        read["model"] = name
+        return
     folder = Path(job.files[0].path).parent if job.files else None
     found = model_from(name, (), folder)
     if is_needed and found.model and (error := load_error(found.model)):
