@@ -24,6 +24,8 @@ from .job import Training
 COLOCATE = "colocate"  # an inference engine shares the trainer's GPUs
 SERVER = "server"  # an inference engine has GPUs of its own
 GENERATE = "generate"  # the trainer's own model generates, as with Transformers' `generate`
+# What TRL gives to vLLM by default, beside the trainer and on its own.
+_USUAL_FRACTIONS = {COLOCATE: 0.3, SERVER: 0.9}
 _ENGINE_KEYS = (
     "rollout_tp",
     "rollout_engine",
@@ -120,6 +122,11 @@ class Rollout(OptionGroup):
     def place(self) -> str:
         """Where generation runs, unless a search finds a better place."""
         return self.places[0]
+
+    @property
+    def memory_fraction(self) -> float:
+        """The share of each of its GPUs that an engine takes."""
+        return self.rollout_memory_fraction or _USUAL_FRACTIONS.get(self.place, 1)
 
     @property
     def offloaded(self) -> list[str]:

@@ -39,8 +39,6 @@ from .node_tiers import Shortage
 ENGINES = ("vllm", "sglang", "trtllm")  # those that trainers can send their weights to
 # The shares of a GPU that are tried for an engine.
 MEMORY_FRACTIONS = tuple(twentieths / 20 for twentieths in range(2, 19))
-# What TRL gives to vLLM by default, beside the trainer and on its own.
-_USUAL_FRACTIONS = {COLOCATE: 0.3, SERVER: 0.9}
 _MAX_NUM_SEQS = 1024  # verl's default
 _COLOCATED_STEP_TOKENS = 4096  # TRL's, which keeps the engine's activations small
 _PASSING_PARTS = ("activations", "logits", "buffers")  # a trainer frees them after the update
@@ -77,6 +75,10 @@ class Generator:
         if not self.model.is_decoder:
             raise InputError(f"{self.model.name} generates no text. Use another --objective.")
         check_choice("rollout_engine", self.rollout.rollout_engine or DEFAULT_ENGINE, ENGINES)
+        if not self.model.splits_over(self.tp):
+            raise InputError(
+                f"--rollout-tp {self.tp} does not divide the heads of {self.model.name}. Change it."
+            )
         if self.gpus % self.tp:
             raise InputError(
                 f"--rollout-tp {self.tp} does not divide the {plural(self.gpus, 'GPU')} of "
@@ -105,7 +107,7 @@ class Generator:
     @property
     def memory_fraction(self) -> float:
         """The share of each GPU that the engine takes."""
-        return self.rollout.rollout_memory_fraction or _USUAL_FRACTIONS.get(self.rollout.place, 1)
+        return self.rollout.memory_fraction
 
     @cached_property
     def deployment(self) -> Deployment:
@@ -157,6 +159,11 @@ class Generator:
     def pool(self) -> KvPool:
         """The KV cache on each GPU."""
         return kv_pool(self.config, self.calibration)
+
+    @property
+    def holds_batch(self) -> bool:
+        """Whether the pool holds all the sequences that may run at once, at their longest."""
+        return self.pool.sequences(self.config.context) >= self.config.limits.max_num_seqs
 
     @cached_property
     def awake_bytes(self) -> BytesByPart:

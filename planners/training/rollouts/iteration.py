@@ -8,7 +8,7 @@ from ....estimators.intervals import ASSUMED_SPREAD, Certainty, least_certain
 from ....estimators.kernel.constants import power_shares
 from ....estimators.memory.job_groups import job_groups
 from ....estimators.memory.kv_pool import logged_tokens
-from ....estimators.memory.overhead import MemoryOverhead, oom_chance, verdict
+from ....estimators.memory.overhead import MemoryOverhead
 from ....estimators.training.memory import stage_memories
 from ....models.hardware.tiers import port_bytes_per_s
 from ....models.traffic.sharing import RequestTraits
@@ -69,10 +69,9 @@ class Update(Candidate):
         self._stage = max(stages, key=lambda stage: sum(stage.at_peak.values()))
         self._overhead = MemoryOverhead(planner.calibration, job_groups(planner.model, job))
         self.phase_peaks = phase_peaks(generator, job, self._stage, self._overhead)
-        self.peak = fullest_phase(self.phase_peaks)[1]
-        judged = (self.peak.low_bytes, self.peak.high_bytes, self.capacity_bytes)
-        self.verdict = verdict(*judged)
-        self.oom_chance = oom_chance(*judged)
+        self.peak = fullest_phase(self.phase_peaks)[1].within(self.capacity_bytes)
+        self.verdict = self.peak.need.verdict(self.capacity_bytes)
+        self.oom_chance = self.peak.need.oom_chance(self.capacity_bytes)
         if generator.rollout.offloaded:
             nodes = self.groups[0].stage_nodes[0]
             tiers = with_offloaded(self.tier_bytes, self._stage, generator.rollout, nodes.node_gpus)

@@ -6,7 +6,7 @@ the trainer say which splits are worth a search.
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache, cached_property
 from itertools import islice
@@ -17,8 +17,9 @@ from ....estimators.training.step_builder import StepPlanner
 from ....models.base.errors import InputError
 from ....models.base.settings import with_options
 from ....models.base.units import duration, plural
+from ....models.datasets.batches import Batches
 from ....models.serving.deployment import Deployment
-from ....models.training.defaults import Options, training_job
+from ....models.training.defaults import Options
 from ....models.training.passes import sequence_flops
 from ....models.training.rollout import (
     COLOCATE,
@@ -36,10 +37,11 @@ from .generation import Generation
 from .iteration import SLEEP_S, Iteration, Phases, Update, padded_job
 
 _TPS = (1, 2, 4, 8, 16)  # that are tried for the engine, within one NVLink domain
-_MAX_LAYOUTS = 6  # of the trainer in each split, for each framework
+_MAX_LAYOUTS = 6  # of the trainer, in each split
 _MAX_SPLITS = 3  # whose trainer is searched
 _NEAR = 1.5  # A split is searched if its rough time is within this factor of the best.
 _ROUGH_MFU = 0.35  # It only orders the splits.
+_SHARE_WITH_ROOM = 0.5  # assumed: of an iteration that is short of memory, the least that stays
 _WORTHWHILE_SPEED_UP = 1.1
 
 
@@ -55,23 +57,28 @@ class _Trainers(Search):
 
     generator: Generator
 
-    def _starting(self, framework: str, tried: Iterable[Layout]) -> Iterator[Candidate]:
-        return (Update(each, self.generator) for each in super()._starting(framework, tried))
+    def _started(self, framework: str, layout: Layout) -> Candidate | None:
+        trainer = super()._started(framework, layout)
+        return trainer and Update(trainer, self.generator)
 
 
 class RolloutSearch(Search):
     """The search for one question about GRPO. Its `gpus` are all that train or generate."""
 
     def __init__(
-        self, planner: StepPlanner, values: Options, may_offload: bool | None = None
+        self,
+        planner: StepPlanner,
+        values: Options,
+        may_offload: bool | None = None,
+        batches: Batches | None = None,
     ) -> None:
-        given = training_job({**values, "virtual_stages": 1, "stage_layers": ()})
+        super().__init__(planner, values, may_offload, batches)
+        given = self.plain_job
         rollout = rollout_of(values, given)
         assert rollout
         self._rollout = rollout
         self._length_warnings = length_warnings(given)
         self._job = replace(given, completion_tokens=completion_cap(given))
-        super().__init__(planner, values, may_offload)
         if self.cluster.other_gpus:
             raise InputError("--other-gpus is not modelled for GRPO. Drop it.")
         if (rollout.rollout_gpus or 0) >= self.gpus or (rollout.place, self.gpus) == (SERVER, 1):
@@ -128,8 +135,7 @@ class RolloutSearch(Search):
         most = generator.memory_fraction + room_bytes / generator.device.total_bytes
         sized = generator
         for fraction in MEMORY_FRACTIONS:
-            is_full = sized.pool.sequences(sized.config.context) >= sized.config.limits.max_num_seqs
-            if generator.memory_fraction < fraction <= most and not is_full:
+            if generator.memory_fraction < fraction <= most and not sized.holds_batch:
                 sized = self._with_fraction(generator, fraction)
         return sized
 
@@ -153,6 +159,8 @@ class RolloutSearch(Search):
     def _shared_splits(self) -> list[Split]:
         """The splits in which all GPUs do both: with an engine, and failing that with none."""
         places = [each for each in (COLOCATE, GENERATE) if each in self._rollout.places]
+        if self.gpus % (self._rollout.rollout_tp or 1) and self._server_splits:
+            return []
         return [Split(place, self.gpus) for place in places]
 
     @cached_property
@@ -192,7 +200,9 @@ class RolloutSearch(Search):
         return (each for each in splits if self._generators(each) and self._trainers(each).starts())
 
     def starts(self) -> bool:
-        if any(self._starting_splits(self._shared_splits + self._server_splits)):
+        if any(self._starting_splits(self._shared_splits)):
+            return True
+        if any(self._starting_splits(self._server_splits)):
             return True
         if not (self._shared_splits or self.refused):
             message = (
@@ -205,11 +215,18 @@ class RolloutSearch(Search):
     def _iterations(self, split: Split, most: int) -> list[Iteration]:
         """Return a split's best layouts, each with the fastest generator that fits beside it."""
         trainers = self._trainers(split)
+        most = min(most, _MAX_LAYOUTS)
         found = []
-        for update in trainers.fastest(min(most, _MAX_LAYOUTS))[:_MAX_LAYOUTS]:
+        for update in (trainers.screened() if self._is_screening else trainers.fastest(most))[
+            :most
+        ]:
             assert isinstance(update, Update)
             rooms = ((each, update.room_bytes(each)) for each in self._generators(split))
-            fitting = [self._largest_share(each, room) for each, room in rooms if room >= 0]
+            fitting = [
+                self._largest_share(each, room_bytes)
+                for each, room_bytes in rooms
+                if room_bytes >= 0 or split.place == SERVER
+            ]
             best = min(fitting, key=self._generating_s, default=update.generator)
             found.append(Iteration(update, best, self._generation(best)))
         self.nearest = self.nearest or trainers.nearest
@@ -237,6 +254,21 @@ class RolloutSearch(Search):
         fitting = [found for found in by_split if found[0].verdict == FITS] or by_split
         ranked = [sorted(found, key=step_s) for found in fitting]
         return sorted(ranked[0] if len(ranked) == 1 else [each[0] for each in ranked], key=step_s)
+
+    def kernels_gpu_s(self) -> float:
+        """The update's kernels at the mean length. Generation only adds to them."""
+        mean = padded_job(self._job, replace(self._rollout, remove_padding=True))
+        return super().kernels_gpu_s() * mean.context / self._job.context
+
+    def unlimited_share(self, best: Candidate) -> float:
+        """More memory spares the update its savers, and lets the engine run a larger batch."""
+        assert isinstance(best, Iteration)
+        if (
+            best.generator.rollout.place != COLOCATE
+        ):  # More GPUs may hold an engine, or split better.
+            return 0
+        saves_memory = best.job.offloaded or best.job.recompute != "none"
+        return _SHARE_WITH_ROOM if saves_memory or not best.generator.holds_batch else 1
 
     def warnings(self, best: Candidate) -> Iterator[str]:
         yield from self._length_warnings
