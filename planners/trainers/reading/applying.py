@@ -57,7 +57,7 @@ def job_options(
     _count_ranks(read, own, notes, searches=command == "train")
     if job.has_uneven_batches and command == "train":
         _even_batch(read, own)
-    _count_work(read, own, taken)
+    _count_work(read, own, notes, taken)
     if command == "memory" and read.get("offload") == "none":
         del read["offload"]  # That is the default, and advice may then offload.
     read = {key: read[key] for key in TRAINING_OPTIONS if key in read and key in {*taken, "model"}}
@@ -149,7 +149,9 @@ def _even_batch(read: dict[str, Any], own: Mapping[str, Any]) -> None:
         read["micro_batch"] = next(size for size in sizes if share % size == 0)
 
 
-def _count_work(read: dict[str, Any], own: Mapping[str, Any], taken: Collection[str]) -> None:
+def _count_work(
+    read: dict[str, Any], own: Mapping[str, Any], notes: list[str], taken: Collection[str]
+) -> None:
     """Keep one measure of the run's length. A number of steps overrides epochs, as in the tools."""
     steps, known = read.pop("max_steps", None), read | own
     if own.keys() & _WORK:
@@ -159,6 +161,8 @@ def _count_work(read: dict[str, Any], own: Mapping[str, Any], taken: Collection[
         sequences = known["global_batch"] * (2 if known.get("objective") == "dpo" else 1)
         read["tokens"] = steps * sequences * known["seq_len"]
         read.pop("dataset", None)
+    if "tokens" in taken and not (read.keys() | own.keys()) & set(_WORK):
+        notes.append("For the whole run's time and cost, give its examples as --dataset.")
     if "dataset" not in read | own:
         for key in ("epochs", "packing", "pad_to_seq_len"):
             read.pop(key, None)

@@ -4,7 +4,6 @@ import json
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,8 +18,10 @@ _LIMIT_BYTES = 8 * MIB
 _SCRIPT_ENDINGS = (".sh", ".bash", ".slurm", ".sbatch")
 _YAML_KEY = re.compile(r"""^\s*["']?[\w.-]+["']?\s*:(?:\s|$)""", re.MULTILINE)
 _TOML_SECTION = re.compile(r"^\[[\w.]+\]\s*(?:#.*)?$", re.MULTILINE)
+# DeepSpeed allows comments and a last comma. The group is a string, which is kept.
+_NOT_JSON = re.compile(r'("(?:[^"\\\n]|\\.)*+")|(?://|#).*|,(?=(?:\s|(?://|#).*+)*+[}\]])')
 _NUMBER = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?")
-_WORDS = {"true": True, "false": False, "none": None, "null": None}
+_WORDS = {"true": True, "false": False, "none": None, "null": None, "auto": "auto", "no": "no"}
 _MOST_ANCESTORS = 6  # of a file, in which a file that it names is looked for
 
 
@@ -86,9 +87,14 @@ def parse_settings(text: str, path: str = "") -> dict[str, Any]:
     ending = os.path.splitext(path)[1].lower()
     if text.startswith("#!") or ending in _SCRIPT_ENDINGS:
         return {}
-    with suppress(ValueError, RecursionError):
-        if isinstance(document := json.loads(text), dict):  # YAML is slower, and allows no tabs.
+    bare = _NOT_JSON.sub(lambda found: found[1] or "", text) if "{" in text else ""
+    try:
+        if isinstance(document := json.loads(bare, strict=False), dict):
             return flattened(document)
+    except (ValueError, RecursionError) as error:
+        if ending == ".json":
+            line = f" at line {error.lineno}" if isinstance(error, json.JSONDecodeError) else ""
+            raise InputError(f"is not valid JSON{line}. Mend it, or copy the file again.") from None
     if ending == ".toml" or (_TOML_SECTION.search(text) and not _YAML_KEY.search(text)):
         import tomli
 
@@ -96,7 +102,7 @@ def parse_settings(text: str, path: str = "") -> dict[str, Any]:
             return flattened(tomli.loads(text))
         except (ValueError, RecursionError) as error:
             raise InputError(f"is not valid TOML ({error}). Mend that line.") from None
-    if ending not in (".yaml", ".yml", ".json") and not _YAML_KEY.search(text):
+    if ending not in (".yaml", ".yml") and not _YAML_KEY.search(text):
         return {}
     documents = [each for each in parse_yaml(text) if isinstance(each, dict)]
     return {key: value for each in documents for key, value in flattened(each).items()}
@@ -114,7 +120,7 @@ def literal(value: object) -> Any:
 
     YAML leaves `1e9` as text, and a command line has only text.
     """
-    if isinstance(value, str) and _NUMBER.fullmatch(value.strip()):
+    if isinstance(value, str) and _NUMBER.fullmatch(value := value.strip()):
         value = float(value)
     if isinstance(value, float) and value.is_integer():
         return int(value)

@@ -236,6 +236,15 @@ def test_unknown_keys_are_named_and_no_value_of_theirs_is_kept(read, tmp_path):
     assert "SECRET" not in repr(config) and not (tmp_path / "ran").exists()
 
 
+def test_a_deepspeed_config_may_have_comments_and_tells_its_ranks(read):
+    text = """{ // as Hjson allows
+\t"train_batch_size": 24, "train_micro_batch_size_per_gpu": "2",  # a note
+\t"gradient_accumulation_steps": 4, "wandb": {"project": "http://a#b"},
+\t"zero_optimization": {"stage": 1,},
+}"""
+    has(read({"ds.json": text}), gpus=3, zero=1, global_batch=24, micro_batch=2, dtype="fp32")
+
+
 def test_a_missing_deepspeed_file_is_taken_by_its_name_and_said_so(read):
     config = read({"a.yml": "base_model: x\ndeepspeed: deepspeed_configs/zero3_bf16.json"})
     has(config, zero=3)

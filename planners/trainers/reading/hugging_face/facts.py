@@ -34,6 +34,10 @@ def read_facts(sources: Sources) -> JobRead:
         _take(engine, file, _ENGINE)
         engine.options = {"zero": 0, **engine.options, "sharder": "deepspeed"}
     # The trainer's batch fills in DeepSpeed's, and must agree with it. Its optimizer gives way.
+    if engine.options.keys() >= set(_SIZES):  # The three together tell the ranks.
+        batch, steps, total = (engine.options[key] for key in _SIZES)
+        if total % (batch * steps) == 0:
+            job.options.setdefault("gpus", total // (batch * steps))
     job.options |= {key: engine.options.pop(key) for key in _SIZES if key in engine.options}
     if "global_batch" in job.options and "micro_batches" not in engine.origins:
         job.options.pop("micro_batches", None)

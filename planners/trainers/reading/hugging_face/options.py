@@ -90,9 +90,10 @@ def _settled(job: JobRead, sources: Sources, given: Mapping[str, Any]) -> JobRea
     if facts.get("checkpoints_layers"):
         options["recompute"] = "full"
     if "unknown_objective" in facts and "objective" not in given:
+        path, key = job.origins["unknown_objective"]
         raise InputError(
-            f"{job.origins['unknown_objective'].key} asks for {facts['unknown_objective']}, which "
-            "is not modelled. Give the nearest --objective: sft, dpo or grpo."
+            f"{path}: {key} asks for {facts['unknown_objective']}, which is not modelled. Give the "
+            "nearest --objective: sft, dpo or grpo."
         )
     objective = facts.get("objective") or _objective(job, facts, sources.names)
     options |= _adapters(job, facts, objective)

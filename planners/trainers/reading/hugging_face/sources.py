@@ -15,7 +15,10 @@ _TRAINERS = (*_FRONT_ENDS, "transformers")
 _ENDINGS = (".yaml", ".yml", ".json")
 _CONFIG_FLAGS = ("", "config", "config_file", "config_path")  # The first is a positional argument.
 _WORD_LISTS = ("fsdp", "plugins")  # Each of their words counts as a switch of its own.
-_DEEPSPEED_KEYS = ("deepspeed", "deepspeed_config.deepspeed_config_file", "deepspeed_config_file")
+_DEEPSPEED_KEYS = (
+    *("deepspeed", "dist_config.config_file"),
+    *("deepspeed_config.deepspeed_config_file", "deepspeed_config_file"),
+)
 
 
 class Sources(NamedTuple):
