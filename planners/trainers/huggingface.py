@@ -157,7 +157,9 @@ class Transformers(DeepSpeed):
             self.trainer_dtype = self.mixed_dtype
             self.tables.append(load_table("deepspeed"))
             self.usage = load_table("transformers").facts["usage_with_deepspeed"]
-        elif self.dtypes.trained != "fp32" and (self.uses_fsdp or self.half_dtype == "fp16"):
+        elif not job.autocast or (
+            self.dtypes.trained != "fp32" and (self.uses_fsdp or self.half_dtype == "fp16")
+        ):
             self.trainer_dtype = None
 
     def settings_text(self) -> str:

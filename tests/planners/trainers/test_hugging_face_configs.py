@@ -109,11 +109,11 @@ def read(tmp_path, monkeypatch):
     """Write files, give the first or the `given` ones as --config, and return what was read."""
     monkeypatch.chdir(tmp_path)
 
-    def read(files, given=None, **options):
+    def read(files, given=None):
         for name, text in files.items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(text if isinstance(text, str) else json.dumps(text))
-        return roofcast.memory("llama-3.2-1b", config=given or [*files][:1], **options).config
+        return roofcast.memory("llama-3.2-1b", config=given or [*files][:1], gpu="h100").config
 
     return read
 
