@@ -17,7 +17,6 @@ from ....estimators.training.step_builder import StepPlanner
 from ....models.base.errors import InputError
 from ....models.base.settings import with_options
 from ....models.base.units import duration, plural
-from ....models.datasets.batches import Batches
 from ....models.serving.deployment import Deployment
 from ....models.training.defaults import Options
 from ....models.training.passes import sequence_flops
@@ -66,13 +65,9 @@ class RolloutSearch(Search):
     """The search for one question about GRPO. Its `gpus` are all that train or generate."""
 
     def __init__(
-        self,
-        planner: StepPlanner,
-        values: Options,
-        may_offload: bool | None = None,
-        batches: Batches | None = None,
+        self, planner: StepPlanner, values: Options, may_offload: bool | None = None
     ) -> None:
-        super().__init__(planner, values, may_offload, batches)
+        super().__init__(planner, values, may_offload)
         given = self.plain_job
         rollout = rollout_of(values, given)
         assert rollout
