@@ -12,7 +12,7 @@ from ...models.scenarios.training import training_toml
 from ...models.training.job import Training
 from ...models.training.passes import sequence_flops
 from ...models.training.rank_parameters import RankParameters
-from ...models.training.stages import chunk_layers
+from ...models.training.stages import chunk_layers, count_layers
 from ..trainers.launch import trainer_for
 from .candidate import Candidate
 from .layouts import Layout
@@ -26,8 +26,11 @@ def _checkpoint_bytes(model: Architecture, job: Training) -> float:
     """Return the size of the optimizer's state, and of the trained weights if it has no copy."""
     whole = RankParameters(model, replace(job, tp=1, ep=1))
     each_bytes = 0 if whole.master_bytes else whole.trained_bytes
-    states = [whole.ends(True, True), *map(whole.layer, model.stack)]
-    return sum(whole.optimizer_bytes(state) + state.trained * each_bytes for state in states)
+    layers = count_layers(model, range(model.layers))
+    states = [(whole.ends(True, True), 1), *((whole.layer(each), n) for each, n in layers.items())]
+    return sum(
+        n * (whole.optimizer_bytes(state) + state.trained * each_bytes) for state, n in states
+    )
 
 
 def steady_state(question: Question, choice: Choice, candidate: Candidate) -> SteadyState:

@@ -5,7 +5,7 @@ one layer's costs from the same estimators, and replaces the schedule with arith
 """
 
 import math
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from ...estimators.memory.job_groups import framework_groups
@@ -19,7 +19,7 @@ from ...models.datasets.batches import Batches
 from ...models.hardware.tiers import port_bytes_per_s
 from ...models.training.cluster import NodeGroup
 from ...models.training.defaults import Options, named_framework, training_job
-from ...models.training.job import MAX_MICRO_BATCH, SHARDED_FROM, Training
+from ...models.training.job import MAX_MICRO_BATCH, SHARDED_FROM
 from ...models.training.rank_parameters import RankParameters, zero_share
 from ...models.training.stages import head_in_layers
 from ...sim.training.placement import layer_s
@@ -42,6 +42,37 @@ class _LayerBytes(NamedTuple):
     expert_share: float  # of its parameters
 
 
+class _Layers:
+    """One layer's costs under a job's options, which searches on any GPUs share."""
+
+    def __init__(self, planner: StepPlanner, fixed: Options) -> None:
+        self._model = planner.model
+        self.job = job = cache(lambda **options: training_job({**fixed, **options}))
+        self.size = cache(self._size_layer)
+        self.timer = cache(
+            lambda nodes: cache(lambda **options: layer_s(planner, job(**options), nodes))
+        )
+
+    def _size_layer(self, **options: object) -> _LayerBytes:
+        job = self.job(**options)
+        layer = self._model.stack[-1]
+        rank = RankParameters(self._model, job)
+        state = rank.layer(layer)
+        keeps_every_layer = job.recompute != "sqrt" and job.local_losses == 1 and job.has_backward
+        return _LayerBytes(
+            rank.weights_bytes(state),
+            0 if job.optimizer_in_backward else state.gradients * rank.gradient_bytes,
+            rank.optimizer_bytes(state),
+            layer_memory(layer, job, 2).kept * keeps_every_layer,
+            state.expert_share,
+        )
+
+
+@lru_cache(maxsize=16)
+def _shared_layers(planner: StepPlanner, fixed: tuple[tuple[str, object], ...]) -> _Layers:
+    return _Layers(planner, dict(fixed))
+
+
 class Ranker:
     """Estimates the layouts of a job with these `fixed` options. Most share one layer's costs."""
 
@@ -57,15 +88,13 @@ class Ranker:
         groups = framework_groups(named_framework(fixed).name)
         self._constants = trainer_constants(planner.calibration, groups, nodes.device)
         self._head_layers = head_in_layers(planner.model)
-        self._layer_s = cache(lambda **options: layer_s(planner, self._job(options), nodes))
-        self._layer_bytes = cache(self._size_layer)
+        layers = _shared_layers(planner, tuple(self._fixed.items()))
+        self._layer_s = layers.timer(nodes._replace(gpus=0))
+        self._layer_bytes = layers.size
         self._all_gather_s = cache(self._price_all_gather)
         self._timed_context = cache(self._find_timed_context)
         self.passes_s = cache(self._price_passes)
-        self._unsplit = self._job({"offload": fixed.get("offload", "none")})
-
-    def _job(self, options: Options) -> Training:
-        return training_job({**self._fixed, **options})
+        self._unsplit = layers.job(offload=fixed.get("offload", "none"))
 
     def _find_timed_context(self, batch: int, dp: int, zero: int) -> int:
         """Return the length that a layout is timed at. With a data set, its padding counts."""
@@ -91,20 +120,6 @@ class Ranker:
         each_s = self._layer_s(batch=min(batch, MAX_MICRO_BATCH), context=context, **savers)
         layers = self._model.layers + self._head_layers
         return float(_KERNELS_MARGIN * layers * each_s * given["global_batch"] / batch)
-
-    def _size_layer(self, **options: object) -> _LayerBytes:
-        job = self._job(options)
-        layer = self._model.stack[-1]
-        rank = RankParameters(self._model, job)
-        state = rank.layer(layer)
-        keeps_every_layer = job.recompute != "sqrt" and job.local_losses == 1 and job.has_backward
-        return _LayerBytes(
-            rank.weights_bytes(state),
-            0 if job.optimizer_in_backward else state.gradients * rank.gradient_bytes,
-            rank.optimizer_bytes(state),
-            layer_memory(layer, job, 2).kept * keeps_every_layer,
-            state.expert_share,
-        )
 
     def _layer(self, layout: Layout) -> _LayerBytes:
         return self._layer_bytes(

@@ -40,11 +40,12 @@ class Limits(NamedTuple):
 
     within_s: float = math.inf  # for the run, at the campaign's confidence
     token_s: float = math.inf  # for each token that is trained on
+    token_usd: float = math.inf
     may_be_tight: bool = False
 
-    def allow(self, within_s: float, token_s: float) -> bool:
-        """Whether these two times keep to the limits."""
-        return within_s <= self.within_s and token_s <= self.token_s
+    def allow(self, within_s: float, token_s: float, token_usd: float) -> bool:
+        """Whether these figures keep to the limits."""
+        return within_s <= self.within_s and token_s <= self.token_s and token_usd <= self.token_usd
 
 
 class Quote(NamedTuple):
@@ -110,7 +111,8 @@ class Prospect:
         for each in self.found:
             if limits.may_be_tight or each.verdict == FITS:
                 quote = self.quote(each)
-                if limits.allow(margin * quote.cost.within_s, margin * quote.token_s):
+                figures = (quote.cost.within_s, quote.token_s, quote.token_usd)
+                if limits.allow(*(margin * figure for figure in figures)):
                     yield quote
 
 
@@ -161,8 +163,9 @@ class Market:
             quote = next(iter(prospect.quotes(limits, margin)), None)
             return margin * quote.token_usd if quote else math.inf
         token_s = prospect.least_gpu_s / prospect.offer.gpus
-        is_allowed = limits.allow(self._least_tokens * token_s, token_s)
-        return prospect.usd_per_s * token_s if is_allowed else math.inf
+        token_usd = prospect.usd_per_s * token_s
+        is_allowed = limits.allow(self._least_tokens * token_s, token_s, token_usd)
+        return token_usd if is_allowed else math.inf
 
     def least_within_s(self, prospect: Prospect, limits: Limits, margin: float = 1) -> float:
         """Return a lower bound on the time within which the run ends."""

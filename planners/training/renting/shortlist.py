@@ -13,6 +13,7 @@ from .market import Limits, Market, Prospect, Quote, Stage
 from .offers import is_rented_singly
 
 _SOONER_SHARES = (0.6, 0.2)  # of the cheapest option's time: twice the GPUs, and eight times
+_MOST_SOONER_COST = 2  # over its cost
 _DISTINCT = (
     "gpus",
     "tp",
@@ -70,8 +71,9 @@ def cheapest_quotes(market: Market, best: Quote, limits: Limits, top: int) -> li
 def alternatives(market: Market, listed: list[Quote], limits: Limits) -> list[Quote]:
     """Return the cheapest ways to end much sooner than the first, and a cheaper tight layout."""
     best = listed[0]
+    affordable = limits._replace(token_usd=_MOST_SOONER_COST * best.token_usd)
     quotes = [
-        market.cheapest(limits._replace(token_s=share * best.token_s), Stage.SCREENED)
+        market.cheapest(affordable._replace(token_s=share * best.token_s), Stage.SCREENED)
         for share in _SOONER_SHARES
     ]
     cheaper = [
