@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from roofcast._fitting import calibrate, compare, predict, refit
     from roofcast._fleets import fleet, sweep
     from roofcast._graphs import graph
-    from roofcast._memory import memory, require_fit
+    from roofcast._memory import FitCallback, memory, require_fit
     from roofcast._profiling import bound, inspect, profile, sample_gpus
     from roofcast._serving import allocate, estimate, plan, simulate
     from roofcast._studies import study
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "DoesNotFitError",
+    "FitCallback",
     "InputError",
     "allocate",
     "bound",
@@ -56,7 +57,7 @@ _HOMES = {
     "_fitting": ("calibrate", "compare", "predict", "refit"),
     "_fleets": ("fleet", "sweep"),
     "_graphs": ("graph",),
-    "_memory": ("memory", "require_fit"),
+    "_memory": ("FitCallback", "memory", "require_fit"),
     "_profiling": ("bound", "inspect", "profile", "sample_gpus"),
     "_serving": ("allocate", "estimate", "plan", "simulate"),
     "_studies": ("study",),

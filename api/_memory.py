@@ -2,23 +2,19 @@
 
 import os
 import warnings
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Annotated, Any, Unpack, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Unpack, get_args
 
 import roofcast
-from roofcast._command import (
-    AnyConfigs,
-    ModelOrConfig,
-    command,
-    config_editor,
-    configured,
-    is_module,
-)
+from roofcast._command import AnyConfigs, ModelOrConfig, command, config_editor, configured
 from roofcast._option_types import MemoryOptions
 from roofcast.models.base.errors import DoesNotFitError, InputError, flag
 from roofcast.models.base.settings import declared_options, options_for
+from roofcast.models.base.validation import check_keys
 from roofcast.models.checkpoints.catalogue import load_model
 from roofcast.models.files import StrPath
+from roofcast.models.hardware.devices import load_device
 from roofcast.models.records.calibration import load_calibration
 from roofcast.models.scenarios.options import ALL_OPTIONS, parse_options
 from roofcast.models.scenarios.serving import SERVING_OPTIONS, Scenario
@@ -26,8 +22,12 @@ from roofcast.models.scenarios.training import TRAINING_ALIASES, TRAINING_OPTION
 from roofcast.models.training.cluster import Cluster
 from roofcast.models.training.job import Training
 from roofcast.models.training.rollout import Rollout
-from roofcast.planners.memory.preflight import Memory, find_target, preflight
+from roofcast.planners.memory.preflight import Memory, preflight
 from roofcast.planners.memory.ranks import by_ranks, with_gpus
+from roofcast.planners.memory.script import ASSUMED_LENGTH
+
+if TYPE_CHECKING:
+    from roofcast.profilers.live.loaded import MeasuredPeak
 
 _SERVING = options_for("memory", Scenario)
 _TRAINING = declared_options(Training, Rollout) | {
@@ -47,14 +47,36 @@ _OPTIONS = _SERVING | _TRAINING | _SERVING | _ALIASES | options_for("memory", Cl
 _TRAINING_ONLY = _TRAINING.keys() - SERVING_OPTIONS.keys() - {"batch"}
 _INFERENCE_ONLY = _SERVING.keys() - _TRAINING.keys() - {"gpu", "calibration"}
 
-_ModelOrModule = Annotated["StrPath | roofcast._types.Module | None", get_args(ModelOrConfig)[1]]
+_ModelOrModule = Annotated[
+    "StrPath | roofcast._types.Module | roofcast._types.HfConfig | None", get_args(ModelOrConfig)[1]
+]
+
+
+def _by_field(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+    """Return the options under their fields' names, and the aliases that the user wrote."""
+    given = dict(options)
+    spelling = {key: alias for alias, key in TRAINING_ALIASES.items() if alias in given}
+    for key, alias in spelling.items():
+        if key in given:
+            raise InputError(f"{flag(alias)} and {flag(key)} mean the same. Drop one.")
+        given[key] = given.pop(alias)
+    return given, spelling
+
+
+def _check_kind(given: Mapping[str, Any], is_training: bool) -> None:
+    if not is_training and (stray := given.keys() & _TRAINING_ONLY):
+        raise InputError(f"{flag(min(stray))} is for training. Add --train full, lora or qlora.")
+    if is_training and (stray := given.keys() & _INFERENCE_ONLY):
+        raise InputError(f"{flag(min(stray))} is for inference. Drop it, or --train.")
 
 
 @command(_OPTIONS, common=("config", "gpu", "context", "batch", "tp", "engine", "train"))
 def memory(
     model: _ModelOrModule = None,
-    example_inputs: "roofcast._types.ExampleInputs | None" = None,
+    example_inputs: "roofcast._types.ExampleInputs | roofcast._types.HfConfig | None" = None,
+    peft_config: "roofcast._types.HfConfig | None" = None,
     *,
+    args: "roofcast._types.HfConfig | None" = None,
     config: AnyConfigs = (),
     **options: Unpack[MemoryOptions],
 ) -> Memory:
@@ -64,34 +86,26 @@ def memory(
     free memory of the local GPU decides, if there is one. What is offloaded must fit --host-memory
     too.
 
-    In Python, `model` may be a `torch.nn.Module`, which is traced on fake tensors with
-    `example_inputs`. Then `optimizer` is a name, a class, a function of the parameters or an
+    In Python, `model` may be a Transformers model or its config. Its TrainingArguments follow it,
+    or are `args`, and `peft_config` adds adapters. Any `torch.nn.Module` is traced on fake tensors
+    with `example_inputs`. Then `optimizer` is a name, a class, a function of the parameters or an
     instance, and `loss` is a function of the output.
     """
-    given: dict[str, Any] = dict(options)
-    spelling = {key: alias for alias, key in TRAINING_ALIASES.items() if alias in given}
-    for key, alias in spelling.items():
-        if key in given:
-            raise InputError(f"{flag(alias)} and {flag(key)} mean the same. Drop one.")
-        given[key] = given.pop(alias)
-    if is_module(model, example_inputs):
-        from roofcast.planners.memory.traced import module_memory
+    given, spelling = _by_field(options)
+    objects = (example_inputs, peft_config, args)
+    if not isinstance(model, str | os.PathLike | None) or any(o is not None for o in objects):
+        from roofcast.planners.memory.script.job import gather_script, script_memory
 
-        target = find_target(os.fspath(given["gpu"]) if "gpu" in given else None)
-        calibration = load_calibration(given.get("calibration"))
-        given |= {"config": config} if config else {}
-        return module_memory(model, example_inputs, given, target, calibration)
-    if not isinstance(model, str | os.PathLike | None):
-        raise InputError("model is neither a name, a path nor a torch.nn.Module. Give one of them.")
-    if example_inputs is not None:
-        raise InputError("example_inputs goes with a torch module. Give batch and context instead.")
+        if config:
+            raise InputError("config does not apply to a script's own objects. Drop it.")
+        script = gather_script(model, *objects)
+        if script.inputs is None:
+            _check_kind(given, script.has_trainer or "train" in given)
+        return script_memory(script, given)
     names_gpus = "gpus" in given
     own = given | {"model": model}
     given, read = configured("memory", config, own)
-    if "train" not in given and (stray := given.keys() & _TRAINING_ONLY):
-        raise InputError(f"{flag(min(stray))} is for training. Add --train full, lora or qlora.")
-    if "train" in given and (stray := given.keys() & _INFERENCE_ONLY):
-        raise InputError(f"{flag(min(stray))} is for inference. Drop it, or --train.")
+    _check_kind(given, "train" in given)
     calibration = load_calibration(options.get("calibration"))
     architecture = load_model(given.pop("model"))
     values = by_ranks(parse_options(given))
@@ -106,8 +120,10 @@ def memory(
 @command(_OPTIONS)
 def require_fit(
     model: _ModelOrModule = None,
-    example_inputs: "roofcast._types.ExampleInputs | None" = None,
+    example_inputs: "roofcast._types.ExampleInputs | roofcast._types.HfConfig | None" = None,
+    peft_config: "roofcast._types.HfConfig | None" = None,
     *,
+    args: "roofcast._types.HfConfig | None" = None,
     config: AnyConfigs = (),
     strict: bool = False,
     **options: Unpack[MemoryOptions],
@@ -116,14 +132,86 @@ def require_fit(
 
     A tight job whose middle estimate fits only warns, unless `strict`.
     """
-    from roofcast.reports.text.memory import verdict_text
-
-    answer = memory(model, example_inputs, config=config, **options)
+    answer = memory(model, example_inputs, peft_config, args=args, config=config, **options)
     if answer.verdict is None:
         raise InputError("No GPU is present to check against. Name one with gpu=.")
-    if answer.verdict != "fits":
-        text = f"{answer.model}: {verdict_text(answer)}"
-        if strict or not answer.fits:
+    if text := _objection(answer):
+        if answer.verdict != "fits" and (strict or not answer.fits):
             raise DoesNotFitError(text)
         warnings.warn(text, stacklevel=4)  # the caller's line, above the frames of `command`
     return answer
+
+
+def _objection(answer: Memory) -> str:
+    """Return what a script should be told of an answer, which is nothing if it surely fits."""
+    from roofcast.reports.text.memory import verdict_text
+
+    verdict = [] if answer.verdict == "fits" else [f"{answer.model}: {verdict_text(answer)}"]
+    left = answer.config.unmodelled if answer.config and answer.train else []
+    unmodelled = [f"These settings are not modelled: {', '.join(left)}."] * bool(left)
+    return "\n".join(verdict + _assumed_length(answer) + unmodelled)
+
+
+def _assumed_length(answer: Memory) -> list[str]:
+    return [text for text in answer.warnings if text.startswith(ASSUMED_LENGTH)]
+
+
+class FitCallback:
+    """`require_fit` as a callback of Transformers' Trainer, which checks before the first step.
+
+    It reads the trainer's model, arguments and longest example, and the options of `memory`
+    override them. On a GPU, it prints the measured peak beside the predicted one after two steps.
+    They are then in `answer` and `measured`.
+    """
+
+    def __init__(self, *, strict: bool = False, **options: Unpack[MemoryOptions]) -> None:
+        check_keys(options, _OPTIONS.keys() - _INFERENCE_ONLY)
+        self._given, _ = _by_field({k: v for k, v in options.items() if v is not None})
+        for key, value in parse_options(self._given).items():
+            _OPTIONS[key].check(key, value)
+        if "gpu" in self._given:
+            load_device(self._given["gpu"])
+        self._strict = strict
+        self._steps = 0
+        self.answer: Memory | None = None
+        self.measured: MeasuredPeak | None = None
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        """Ignore the Trainer's other events, as its base class for callbacks would."""
+        if not name.startswith("on_"):
+            raise AttributeError(name)
+        return lambda *_, **__: None
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **trainer: Any) -> None:
+        """Raise DoesNotFitError if the job does not fit. What is in doubt only warns."""
+        from roofcast.planners.memory.script.job import Script, script_memory
+
+        self._steps, self.answer, self.measured = 0, None, None
+        loader, optimizer = trainer.get("train_dataloader"), trainer.get("optimizer")
+        script = Script(trainer["model"], args, loader=loader, optimizer=optimizer)
+        try:
+            self.answer = answer = script_memory(script, self._given)
+        except InputError as error:
+            if self._strict:
+                raise
+            warnings.warn(f"The job's memory was not checked. {error}", stacklevel=2)
+            return
+        is_elsewhere = args.use_cpu and "gpu" not in self._given
+        if answer.verdict is None or is_elsewhere or not (text := _objection(answer)):
+            return
+        # Sequences may be shorter than was assumed, and the Trainer may lower its own batch.
+        may_shrink = (_assumed_length(answer) and answer.max_context) or args.auto_find_batch_size
+        if answer.verdict != "fits" and (self._strict or not (answer.fits or may_shrink)):
+            raise DoesNotFitError(text)
+        warnings.warn(text, stacklevel=2)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **trainer: Any) -> None:
+        """Report the peak after the second step, the first to start with the optimizer's state."""
+        from roofcast.profilers.live.loaded import measured_peak
+        from roofcast.reports.text.memory import measured_text
+
+        self._steps += 1
+        if self._steps == 2 and self.answer and not args.use_cpu:
+            self.measured = measured_peak()
+            if self.measured and state.is_world_process_zero:
+                print(measured_text(self.answer, *self.measured))

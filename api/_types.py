@@ -6,6 +6,7 @@ An annotation spells one as the text "roofcast._types.Plan". Editors follow that
 
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any, Protocol
 
 from roofcast.estimators.graphs.estimate import GraphRun
 from roofcast.estimators.serving.point import Estimate
@@ -37,6 +38,13 @@ with suppress(ModuleNotFoundError):  # torch is optional
     LossFunction = Callable[..., Tensor]
     OptimizerFactory = Callable[..., Optimizer]
 
+
+class HfConfig(Protocol):
+    """A model's config, `TrainingArguments` or a PEFT config, without importing their library."""
+
+    def to_dict(self) -> dict[str, Any]: ...
+
+
 __all__ = [
     "Allocation",
     "Answer",
@@ -50,6 +58,7 @@ __all__ = [
     "Findings",
     "FleetRun",
     "GraphRun",
+    "HfConfig",
     "Inspection",
     "LossFunction",
     "Module",

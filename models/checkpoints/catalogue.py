@@ -146,13 +146,17 @@ def _read_config_file(config: Path, name: str, source: str) -> Architecture:
         document.setdefault("quantization_config", read_json(beside).get("quantization"))
     # A Hub model's config lies deep in a cache, so an error names the id instead.
     with error_context(name if name == source else config):
-        if has_family(document):
-            model = read_config(document, name, source)
-        else:
-            from .derived.reader import derive_model
-
-            model = derive_model(document, name, source)
+        model = described_model(document, name, source)
     return _with_sentence_limit(model, config.with_name(SENTENCE_FILE))
+
+
+def described_model(document: dict[str, Any], name: str, source: str) -> Architecture:
+    """The model of a parsed config.json. Transformers builds one of a family that is not known."""
+    if has_family(document):
+        return read_config(document, name, source)
+    from .derived.reader import derive_model
+
+    return derive_model(document, name, source)
 
 
 def _with_sentence_limit(model: Architecture, file: Path) -> Architecture:

@@ -3,5 +3,6 @@
 Start at `preflight.py`, which builds the answer. `model.py` says what it needs to know of a job,
 and `inference.py` and `training.py` supply that from the estimators. `advice.py` and `changes.py`
 search for sizes and options that fit. `traced.py` answers for a PyTorch module instead of a name,
-and `runnable.py` for `roofcast models --gpu`.
+`script/` for a Transformers model with its arguments, and `runnable.py` for
+`roofcast models --gpu`.
 """

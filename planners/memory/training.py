@@ -127,5 +127,9 @@ class TrainingMemory(MemoryModel):
             yield self._doublings("tp")
         if options["train"] == "full" and options.get("optimizer", "adamw") in ("adam", "adamw"):
             yield [{"optimizer": "adamw8bit"}]
+        methods = [{"train": method} for method in _SMALLER_METHODS.get(options["train"], ())]
         if "weight_dtype" not in options:
-            yield [{"train": method} for method in _SMALLER_METHODS.get(options["train"], ())]
+            yield methods
+        elif options["weight_dtype"] == "fp32" and self._job.dtype == "bf16":
+            half = {"weight_dtype": "bf16"}
+            yield [half, *(half | step for step in methods if step["train"] == "lora")]

@@ -24,7 +24,7 @@ from ...models.base.shipped import shipped_toml
 
 # The IPU's key has no kernels in PyTorch, and comes before the CPU's. Only this thread turns it on.
 _KEY = DispatchKey.AutocastIPU  # type: ignore[attr-defined]
-_KEYS = DispatchKeySet(_KEY) | DispatchKeySet(DispatchKey.AutocastCPU)  # type: ignore[attr-defined]
+_KEYS = DispatchKeySet(_KEY) | DispatchKeySet(DispatchKey.AutocastCPU)
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": None, "tf32": None}
 _OTHER_DEVICE = {"cpu": "cuda", "cuda": "cpu"}
 _ASSUMED_CAVEAT = (
@@ -51,9 +51,8 @@ class CudaAutocast:
         if dtype:
             check_choice("dtype", dtype, _DTYPES)
         self._device = "cuda" if dtype else self._callers_device()
-        self._dtype = (
-            _DTYPES[dtype] if dtype else self._device and torch.get_autocast_dtype(self._device)
-        )
+        own = torch.get_autocast_dtype(self._device) if self._device else None
+        self._dtype = _DTYPES[dtype] if dtype else own
 
     def _callers_device(self) -> str | None:
         """Return the device of the autocast region that the trace is called in, if there is one."""
@@ -68,7 +67,9 @@ class CudaAutocast:
 
     def forward_region(self) -> AbstractContextManager[Any]:
         """Return the region for a forward pass and its loss. A backward pass runs outside it."""
-        return torch.autocast(self._device, self._dtype) if self._dtype else nullcontext()
+        if self._device and self._dtype:
+            return torch.autocast(self._device, self._dtype)
+        return nullcontext()
 
     @contextmanager
     def followed(self) -> Iterator[None]:

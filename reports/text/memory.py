@@ -73,6 +73,16 @@ def verdict_text(memory: Memory) -> str:
     return lines(paragraph(*_verdict(memory)), remedies_text(changes, edits))
 
 
+def measured_text(memory: Memory, allocated_bytes: int, reserved_bytes: int) -> str:
+    """Set a running job's measured peak beside the one that was predicted for its longest batch."""
+    return (
+        f"roofcast: the peak so far is {_size(allocated_bytes)} allocated and "
+        f"{_size(reserved_bytes)} reserved. For sequences of {memory.context:,} tokens, it "
+        f"predicted {_size(memory.peak_allocated_bytes or 0)} and "
+        f"{_size(memory.peak_reserved_bytes or 0)}."
+    )
+
+
 def _verdict(memory: Memory) -> Iterator[str]:
     is_measured = memory.basis == "measured"
     interval = "90% interval" if is_measured else "an interval carried over from other jobs"

@@ -35,7 +35,7 @@ def test_the_catalogues_print(run):
 def test_every_command_has_an_api_twin_with_the_same_names():
     for name, command in typer.main.get_command(build_app()).commands.items():
         twin = getattr(roofcast, name if name in roofcast.__all__ else f"list_{name}")
-        python_only = {"example_inputs", "tiers", "outages", "controllers"}
+        python_only = {"example_inputs", "args", "peft_config", "tiers", "outages", "controllers"}
         on_the_command_line = {parameter.name for parameter in command.params} - {"as_json"}
         assert on_the_command_line == inspect.signature(twin).parameters.keys() - python_only
 
