@@ -20,6 +20,7 @@ BYTES_PER_TOKEN = 4  # of UTF-8 text, as is usual for English with today's token
 _MESSAGE_TOKENS = 4  # that a chat template adds to a message, for its role and its two ends
 _BARE_NUMBERS = re.compile(r"\s*(\[\s*\d|\d+(\.\d*)?\s*$)", re.MULTILINE)  # a list, or a column
 _PARTS = ("whole", "prompt", "completion", "chosen", "rejected")
+_SUM_LABELS = ("total", "grand total", "sum")  # of a row that a spreadsheet adds
 _BINARY_SUFFIXES = (".parquet", ".arrow", ".npy", ".bin", ".pt", ".pkl")
 
 _Record = Mapping[str, object]
@@ -60,6 +61,8 @@ def _fields(keys: tuple[str, ...], kind: str) -> dict[str, list[str]]:
 
 def _count(name: str, value: object) -> float:
     size = len(value) if isinstance(value, list) else value
+    if isinstance(size, str) and size.strip().isdecimal():
+        size = float(size)
     if isinstance(size, bool) or not isinstance(size, int | float) or not 0 <= size <= MOST_TOKENS:
         raise InputError(
             f"{name} is {str(value)[:40]!r}, which is no number of tokens from 0 to "
@@ -108,7 +111,7 @@ def _sequences(parts: Mapping[str, float]) -> tuple[float, float, float]:
 def _json_records(text: str) -> Iterator[tuple[int, _Record]]:
     """Yield each record with its line. One object may list all the lengths, under `lengths`."""
     names = [name for kind in _names().values() for own in kind.values() for name in own]
-    records = JsonRecords(text, list(map(column_key, names)), ())
+    records = JsonRecords(text, list(map(column_key, names)), (), "an example")
     for line, record in records:
         if isinstance(lengths := record.get("lengths"), list) and len(record) == 1:
             yield from ((line, {"length": each}) for each in lengths)
@@ -121,6 +124,8 @@ def _table_records(path: StrPath, text: str, lines_above: int = 0) -> Iterator[t
     table = Table(path, counts + texts, text, lines_above)
     counted, worded = ([name for name in names if table.has(name)] for names in (counts, texts))
     for row in table:
+        if row.cells[0].strip().lower() in _SUM_LABELS and not worded:
+            continue
         record: dict[str, object] = {name: row.text(name) for name in worded}
         for name in counted:
             cell = row.text(name) or ""
@@ -170,6 +175,8 @@ def read_examples(path: StrPath) -> Examples:
             parts, from_text = _parts(record)
         if not parts:
             raise _no_lengths(f"{name}, line {line}")
+        if parts.keys() == {"completion"}:
+            raise InputError(f"{name}, line {line}: has a completion and no prompt. Give both.")
         is_estimated |= from_text
         has_pairs |= "rejected" in parts
         sequences.append(tuple(map(math.ceil, _sequences(parts))))

@@ -29,10 +29,14 @@ class JsonRecords:
     """The records of a text, each with the line on which its outermost object starts.
 
     `prompts` has the keys of the fields that make an object a request. `times` has those of the
-    fields that a record with no time of its own takes from the object around it.
+    fields that a record with no time of its own takes from the object around it. `noun` is what
+    messages call a record.
     """
 
-    def __init__(self, text: str, prompts: Collection[str], times: Collection[str]) -> None:
+    def __init__(
+        self, text: str, prompts: Collection[str], times: Collection[str], noun: str = "a request"
+    ) -> None:
+        self._noun = noun
         self.other_lines = 0  # passed over so far, such as what a program printed between spans
         self.has_more: bool | None = None  # what the last page of an API's answer says of itself
         self._text = text
@@ -58,7 +62,7 @@ class JsonRecords:
                 is_one_line = text.startswith(('{"', "{'"), start)
                 where = line if is_one_line else getattr(error, "lineno", line)
                 raise InputError(
-                    f"line {where}: is not a request, or is cut short. Give whole JSON objects."
+                    f"line {where}: is not {self._noun}, or is cut short. Give whole JSON objects."
                 ) from None
 
     def is_request(self, record: Record) -> bool:
