@@ -320,11 +320,11 @@ def _generation(job: JobRead, facts: _Facts) -> _Facts:
             options["rollout_gpus"] = options.get("rollout_tp", 1)
             options["gpus"] = job.options["gpus"] + options["rollout_gpus"]
     steps = facts.get("steps_per_generation", job.options["micro_batches"])
-    if "rollout_batch" in facts:
-        options["rollout_batch"] = facts["rollout_batch"]
-    elif "steps_per_generation" in facts:
+    if steps != job.options["micro_batches"]:
         options["rollout_micro_batches"] = steps
+    elif "rollout_batch" in facts and "steps_per_generation" not in facts:
+        options["rollout_batch"] = facts["rollout_batch"]
     # A batch that is used up within one optimizer step needs no scores from before it.
     is_stale = job.options["micro_batches"] % (steps * facts.get("rollout_epochs", 1))
     corrects = place != "generate" and facts.get("corrects_sampling")
-    return options | {"old_log_probs": bool(is_stale or corrects or "rollout_batch" in facts)}
+    return options | {"old_log_probs": bool(is_stale or corrects or "rollout_batch" in options)}
