@@ -18,8 +18,9 @@ from ...profilers.live.lifetimes import leading_size, trace_lifetimes
 from .advice import cheapest_gpu
 from .model import Options, peak_memory
 from .preflight import Memory, Target, peak_fields
+from .ranks import by_ranks
 
-_PARSED = ("dtype", "batch", "global_batch")
+_PARSED = ("dtype", "batch", "global_batch", "accumulation_steps")
 _OPTIONS = {*_PARSED, "optimizer", "loss", "gpu", "calibration"}
 
 
@@ -37,10 +38,12 @@ def module_memory(
     if "dtype" in stated:
         stated["dtype"] = str(stated["dtype"]).removeprefix("torch.")
     options = parse_options(stated)
-    for key, value in options.items():
-        declared_options(Training)[key].check(key, value)
+    for key in options.keys() - {"accumulation_steps"}:
+        declared_options(Training)[key].check(key, options[key])
+    if "accumulation_steps" in options:
+        options = by_ranks({"batch": max(leading_size(inputs), 1), **options})
     if "global_batch" in options and "optimizer" not in given:
-        raise InputError("global_batch accumulates gradients, so it needs an optimizer. Add one.")
+        raise InputError("Accumulating gradients needs an optimizer. Add one.")
     passes, caveats = _passes(options, leading_size(inputs))
     step = trace_lifetimes(
         module,

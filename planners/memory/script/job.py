@@ -253,9 +253,9 @@ def _traced_instead(script: Script, given: Options, cause: str) -> Memory:
     options = {
         "optimizer": read.get("optimizer", "adamw"),
         "dtype": read.get("dtype", "fp32"),
-        "batch": 1,
-        "global_batch": read.get("micro_batches", 1),
     }
+    if "global_batch" not in given:
+        options["accumulation_steps"] = read.get("micro_batches", 1)
     answer = _traced(script, options | dict(given))
     caveat = (
         f"{cause} So it is traced as it is, on the inputs, with only the precision, the optimizer "

@@ -128,7 +128,7 @@ def test_accumulated_gradients_give_the_real_peak():
     real_bytes = real_peak_bytes(module, inputs, torch.optim.SGD, passes=3)
     assert peak(global_batch=3 * 768) == pytest.approx(real_bytes, rel=0.02)
     assert peak(global_batch=768) == peak(global_batch=4, batch=4) == peak() < 0.8 * real_bytes
-    assert peak(global_batch=3) == peak(global_batch=10**8) == peak(global_batch=3 * 768)
+    assert peak(global_batch=3) == peak(accumulation_steps=10**6) == peak(global_batch=3 * 768)
     with pytest.raises(roofcast.InputError, match="less than batch"):
         peak(global_batch=2, micro_batch=4)
     with pytest.raises(roofcast.InputError, match="needs an optimizer"):
