@@ -19,6 +19,7 @@ from ....models.base.settings import with_options
 from ....models.base.units import duration, plural
 from ....models.serving.deployment import Deployment
 from ....models.training.defaults import Options
+from ....models.training.job import Training
 from ....models.training.passes import sequence_flops
 from ....models.training.rollout import (
     COLOCATE,
@@ -68,7 +69,7 @@ class RolloutSearch(Search):
         self, planner: StepPlanner, values: Options, may_offload: bool | None = None
     ) -> None:
         super().__init__(planner, values, may_offload)
-        given = self.plain_job
+        given = super().plain_job
         rollout = rollout_of(values, given)
         assert rollout
         self._rollout = rollout
@@ -172,6 +173,17 @@ class RolloutSearch(Search):
         counts = (n for n in range(unit, self.gpus, unit) if n % (rollout.rollout_tp or 1) == 0)
         return sorted((Split(SERVER, self.gpus - n) for n in counts), key=self._rough_step_s)
 
+    @cached_property
+    def _trainer_flops(self) -> tuple[float, float]:
+        """The FLOPs of an iteration's scoring, and of its updates."""
+        job, rollout = self._job, self._rollout
+        policy = replace(padded_job(job, rollout), reference="none")
+        forward, backward = (
+            n * rollout.completions(job) for n in sequence_flops(self.model, policy)
+        )
+        passes = rollout.old_log_probs + (job.reference_model != "none")
+        return passes * forward, rollout.rollout_epochs * (forward + backward)
+
     def _rough_step_s(self, split: Split) -> float:
         """Return a split's time for each step, with no regard to the trainer's layout or memory."""
         job, rollout = self._job, self._rollout
@@ -180,15 +192,10 @@ class RolloutSearch(Search):
             for each in self._generators(split)
             if not each.shortage
         ]
-        forward, backward = sequence_flops(self.model, padded_job(job, rollout))
         peak = split.trainer_gpus * self.node_groups[0].device.flops_per_s("fp16")
-        sequence_s = rollout.completions(job) / (_ROUGH_MFU * peak)
-        phases = Phases(
-            min(map(self._generating_s, generators), default=math.inf),
-            sequence_s * forward * rollout.old_log_probs,
-            sequence_s * (forward + backward) * rollout.rollout_epochs,
-            weight_sync=0,
-        )
+        scoring_s, update_s = (flops / (_ROUGH_MFU * peak) for flops in self._trainer_flops)
+        generation_s = min(map(self._generating_s, generators), default=math.inf)
+        phases = Phases(generation_s, scoring_s, update_s, weight_sync=0)
         return phases.total_s(rollout.rollout_async) / rollout.updates(job)
 
     def _starting_splits(self, splits: list[Split]) -> Iterator[Split]:
@@ -236,10 +243,13 @@ class RolloutSearch(Search):
             self._iterations(each, most) for each in self._starting_splits(self._shared_splits)
         )
         by_split = list(islice(filter(None, shared), 1))
+        # In turns, a server leaves GPUs idle that a colocated engine would use.
+        is_settled = most < MAX_SIMULATED and any(
+            found[0].generator.rollout.place == COLOCATE and not found[0].job.offloaded
+            for found in by_split
+        )
         to_beat_s = math.inf
-        if by_split and most < MAX_SIMULATED:
-            to_beat_s = self._rough_step_s(Split(by_split[0][0].generator.rollout.place, self.gpus))
-        for split in self._starting_splits(self._server_splits):
+        for split in self._starting_splits([] if is_settled else self._server_splits):
             rough_s = self._rough_step_s(split)
             if rough_s > to_beat_s or len(by_split) == min(most + 1, _MAX_SPLITS):
                 break
@@ -250,18 +260,25 @@ class RolloutSearch(Search):
         ranked = [sorted(found, key=step_s) for found in fitting]
         return sorted(ranked[0] if len(ranked) == 1 else [each[0] for each in ranked], key=step_s)
 
+    @property
+    def plain_job(self) -> Training:
+        """The job at the mean length of its sequences, whose tokens a run counts."""
+        return padded_job(self._job, replace(self._rollout, remove_padding=True))
+
     def kernels_gpu_s(self) -> float:
-        """The update's kernels at the mean length. Generation only adds to them."""
-        mean = padded_job(self._job, replace(self._rollout, remove_padding=True))
-        return super().kernels_gpu_s() * mean.context / self._job.context
+        """The trainer's kernels, and each generated token's GEMMs at the GPU's peak."""
+        job, rollout, device = self._job, self._rollout, self.node_groups[0].device
+        step_flops = (job.global_batch or 1) * sum(sequence_flops(self.model, super().plain_job))
+        trainer_s = super().kernels_gpu_s() * sum(self._trainer_flops) / step_flops
+        tokens = rollout.completions(job) * rollout.mean_tokens(job)
+        generating_s = 2 * self.model.active_parameters * tokens / device.flops_per_s("fp16")
+        return (trainer_s + generating_s) / rollout.updates(job)
 
     def unlimited_share(self, best: Candidate) -> float:
         """More memory spares the update its savers, and lets the engine run a larger batch."""
         assert isinstance(best, Iteration)
-        if (
-            best.generator.rollout.place != COLOCATE
-        ):  # More GPUs may hold an engine, or split better.
-            return 0
+        if best.generator.rollout.place != COLOCATE:
+            return 0  # More GPUs may hold an engine, or have a better split.
         saves_memory = best.job.offloaded or best.job.recompute != "none"
         return _SHARE_WITH_ROOM if saves_memory or not best.generator.holds_batch else 1
 
