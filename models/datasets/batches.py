@@ -96,6 +96,7 @@ class Batches:
             }
         self.context = self._sized_context(model, options, lengths)
         self._whole = lengths
+        self._unused_tokens = unused_tokens  # of the limit, by a mean completion
         self._lengths = np.sort(np.minimum(lengths, self.context))
         epoch_tokens = np.maximum(self._lengths - unused_tokens, 1).sum() * copies
         if objective == "dpo":
@@ -175,7 +176,7 @@ class Batches:
             examples=len(self._lengths),
             epochs=self._campaign.epochs,
             tokens=round(self._epoch_tokens),
-            mean_tokens=float(self._lengths.mean()),
+            mean_tokens=float(np.maximum(self._lengths - self._unused_tokens, 1).mean()),
             longest_tokens=int(self._lengths[-1]),
             truncated_share=float(np.mean(self._whole > self.context)),
             packed=self._campaign.packing,

@@ -42,6 +42,7 @@ _MAX_SPLITS = 3  # whose trainer is searched
 _NEAR = 1.5  # A split is searched if its rough time is within this factor of the best.
 _ROUGH_MFU = 0.35  # It only orders the splits.
 _SHARE_WITH_ROOM = 0.5  # assumed: of an iteration that is short of memory, the least that stays
+_ENGINE_ERROR = 0.5  # of its own memory, which a share leaves spare so that it surely starts
 _WORTHWHILE_SPEED_UP = 1.1
 
 
@@ -90,7 +91,7 @@ class RolloutSearch(Search):
     def _generators_of(self, split: Split) -> list[Generator]:
         """Return each way to generate in a split, from the leanest.
 
-        A colocated engine has the least share of the GPU in which it starts.
+        A colocated engine has the least share of the GPU in which it safely starts.
         """
         rollout, nodes = self._rollout, self.node_groups[0]
         gpus = self.gpus - split.trainer_gpus or self.gpus
@@ -120,7 +121,12 @@ class RolloutSearch(Search):
         if self._rollout.rollout_memory_fraction:
             return generator
         for fraction in MEMORY_FRACTIONS:
-            if not (sized := self._with_fraction(generator, fraction)).shortage:
+            sized = self._with_fraction(generator, fraction)
+            spare_bytes = sized.pool.size_bytes - sized.pool.prefill_bytes(sized.config.context)
+            if (
+                spare_bytes > _ENGINE_ERROR * sized.awake_bytes["engine_overhead"]
+                and not sized.shortage
+            ):
                 break
         return sized
 

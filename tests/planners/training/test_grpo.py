@@ -7,9 +7,11 @@ import roofcast
 from roofcast.models.checkpoints.catalogue import load_model
 from roofcast.models.hardware.devices import load_device
 from roofcast.models.records.calibration import load_calibration
+from roofcast.models.scenarios.training import parse_training_options
 from roofcast.models.training.job import Training
 from roofcast.models.training.rollout import Rollout
 from roofcast.planners.memory.generator import Generator
+from roofcast.planners.training.question import read_question
 from roofcast.planners.training.rollouts import generation
 
 LLAMA = "llama-3.1-8b"
@@ -179,3 +181,20 @@ def test_the_trainers_own_model_generates_where_no_engine_fits():
 def test_impossible_splits_are_refused(options, message):
     with pytest.raises(roofcast.InputError, match=message):
         plan(**options)
+
+
+def test_a_data_set_of_prompts_gives_the_lengths_and_the_steps(tmp_path):
+    (path := tmp_path / "prompts.csv").write_text("prompt_tokens\n" + "100\n300\n" * 30)
+    option = best(**SERVER, dataset=str(path), rollout_epochs=2, remove_padding=True)
+    steps = 2 * 60 * 8 / 240
+    assert option.run.tokens == pytest.approx(steps * 240 * (200 + 768))
+    assert option.run_s == pytest.approx(steps * option.step_s, rel=0.01)
+    same = best(**SERVER, mean_prompt_tokens=200, rollout_epochs=2, remove_padding=True)
+    assert option.step_s == pytest.approx(same.step_s, rel=0.01)
+
+
+@pytest.mark.parametrize("options", [{}, {"remove_padding": True, "rollout_epochs": 4}])
+def test_the_bound_that_prunes_gpus_lies_below_a_step(options):
+    question = read_question(parse_training_options({"model": LLAMA, **TRAINER, **options}), None)
+    gpu_s = 8 * best(**options).step_s
+    assert 0.2 * gpu_s < question.search(question.values).kernels_gpu_s() < gpu_s
