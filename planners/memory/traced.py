@@ -40,9 +40,7 @@ def module_memory(
     options = parse_options(stated)
     for key in options.keys() - {"accumulation_steps"}:
         declared_options(Training)[key].check(key, options[key])
-    if "accumulation_steps" in options:
-        options = by_ranks({"batch": max(leading_size(inputs), 1), **options})
-    if "global_batch" in options and "optimizer" not in given:
+    if options.keys() & {"global_batch", "accumulation_steps"} and "optimizer" not in given:
         raise InputError("Accumulating gradients needs an optimizer. Add one.")
     passes, caveats = _passes(options, leading_size(inputs))
     step = trace_lifetimes(
@@ -60,6 +58,8 @@ def module_memory(
 def _passes(options: Options, rows: int) -> tuple[int, list[str]]:
     """The passes of a step over inputs whose first dimension is `rows`, and what was assumed."""
     batch = options.get("batch", max(rows, 1))
+    if "accumulation_steps" in options:
+        return by_ranks({**options, "batch": batch})["accumulation_steps"], []
     global_batch = options.get("global_batch", batch)
     if global_batch >= batch:
         return math.ceil(global_batch / batch), []
