@@ -1,14 +1,10 @@
 """ScaleRL (study `scalerl`): reinforcement learning on two pools of GPUs.
 
-Generators write rollouts, with a replica on each GPU, and trainers learn from them. The first are
-timed by `estimate`, and the second by `train`.
+Generators write rollouts, with a replica on each GPU, and trainers learn from them. `train` times
+both. Generators that are several steps ahead work on all those steps' rollouts as one batch.
 """
 
-import math
-
 from pydantic import NonNegativeInt
-
-import roofcast
 
 from .. import Count, Figures, ServingSetup
 
@@ -23,29 +19,23 @@ class Setup(ServingSetup):
     steps_ahead: NonNegativeInt = 0
 
 
-def _generating_s(setup: Setup) -> float:
-    """Return a step's seconds. Rollouts run in equal waves that fill the KV cache."""
-    most_sequences = roofcast.memory(
-        engine="vllm", context=setup.input_tokens + setup.output_tokens, **setup.options
-    ).max_concurrency
-    if not most_sequences:
-        raise roofcast.InputError(
-            "No rollout fits on one generator. Use a larger GPU or a smaller model."
-        )
-    steps = max(setup.steps_ahead, 1)
-    each = math.ceil(steps * setup.rollouts / setup.generators)
-    waves = math.ceil(each / most_sequences)
-    wave = roofcast.estimate(batch=math.ceil(each / waves), **setup.request_options)
-    return waves / steps * (wave.ttft_ms + (setup.output_tokens - 1) * (wave.tpot_ms or 0)) / 1e3
-
-
 def run(setup: Setup) -> Figures:
     """Return the two stages of a step, and the GPU-hours of the whole run."""
-    generating_s = _generating_s(setup)
-    training_s = setup.train(
-        "Raise trainers.",
-        gpus=setup.trainers,
+    steps = max(setup.steps_ahead, 1)
+    option = setup.train(
+        "Raise trainers, or use a larger GPU.",
+        objective="grpo",
+        reference="none",
+        old_log_probs=False,
+        num_generations=1,
+        gpus=setup.generators + setup.trainers,
+        rollout_gpus=setup.generators,
+        rollout_tp=1,
+        rollout_async=setup.steps_ahead > 0,
+        rollout_batch=steps * setup.rollouts,
         seq_len=setup.input_tokens + setup.output_tokens,
+        completion_tokens=setup.output_tokens,
+        mean_completion_tokens=setup.output_tokens,
         global_batch=setup.rollouts,
         micro_batch=1,
         framework="generic",
@@ -55,11 +45,13 @@ def run(setup: Setup) -> Figures:
         shard_group=setup.trainers,
         recompute="full",
         offload="none",
-    ).step_s
-    step_s = max(generating_s, training_s) if setup.steps_ahead else generating_s + training_s
+    )
+    assert option.rollout
+    phase_s = {name: time_s / steps for name, time_s in option.rollout.phase_s.items()}
     return {
-        "generating_s": generating_s,
-        "training_s": training_s,
-        "gpu_hours": setup.steps * step_s * (setup.generators + setup.trainers) / 3600,
-        "bound_by": "generators" if generating_s > training_s else "trainers",
+        "generating_s": phase_s["generation"],
+        "training_s": phase_s["update"],
+        "syncing_s": phase_s["weight_sync"],
+        "gpu_hours": setup.steps * option.step_s * option.gpus / 3600,
+        "bound_by": "generators" if phase_s["generation"] > phase_s["update"] else "trainers",
     }

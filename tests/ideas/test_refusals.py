@@ -15,7 +15,7 @@ from roofcast.models.scenarios.study import read_study, study_path
         ("lumamba", {"model": "qwen3-30b-a3b"}, "has experts"),
         ("memory-pipeline", {"model": "deepseek-v3"}, "no keys for each head"),
         ("moe-movement", {"model": "llama-3.1-8b"}, "has no experts"),
-        ("scalerl", {"gpu": "t4"}, "No rollout fits"),
+        ("scalerl", {"gpu": "t4"}, "to start the engine"),
         ("tempi", {"block_bytes": 2048}, "block_bytes exceeds"),
         ("tesla", {"steps": 10**400}, "steps is"),
     ],

@@ -20,4 +20,5 @@ def test_its_hours_are_those_of_a_schedule_run_step_by_step(ahead):
     for _ in range(JOB["steps"]):
         written_s = max(written_s, trained_s[-1 - ahead]) + found["generating_s"]
         trained_s.append(max(written_s, trained_s[-1]) + found["training_s"])
-    assert found["gpu_hours"] == pytest.approx(4 * trained_s[-1] / 3600, rel=0.002)
+    total_s = trained_s[-1] + JOB["steps"] * found["syncing_s"]  # both pools stop for new weights
+    assert found["gpu_hours"] == pytest.approx(4 * total_s / 3600, rel=0.002)
