@@ -54,6 +54,8 @@ def job_options(
     own = _parsed(given)
     read, notes = {"method": "full", **job.options}, list(job.notes)
     _recognise_model(job, read, notes, is_needed="model" not in given)
+    if command == "memory" and "seq_len" not in read | own:
+        notes.append("No file gives the length of a sequence. --context gives it.")
     _count_ranks(read, own, notes, searches=command == "train")
     if job.has_uneven_batches and command == "train":
         _even_batch(read, own)

@@ -183,6 +183,11 @@ TRL = "model_name_or_path: x\nper_device_train_batch_size: 2\ngradient_accumulat
             {"dp": 2, "seq_len": 64, "method": "lora", "lora_rank": 2},
         ),
         (
+            "CUDA_VISIBLE_DEVICES=0,1,2 trl sft --config c/trl.yaml --accelerate_config zero1 "
+            "--num_processes 2",
+            {"dp": 2, "zero": 1},
+        ),
+        (
             "axolotl preprocess c/axolotl.yml\naxolotl train c/axolotl.yml --micro-batch-size 7",
             {"micro_batch": 7, "zero": 2},
         ),
@@ -288,6 +293,18 @@ def test_printed_settings_read_back_as_the_job(tmp_path, job):
     assert again.config.unmodelled == []
     for field in ("settings", "step_s", "peak_bytes"):
         assert getattr(again.options[0], field) == getattr(plan.options[0], field)
+
+
+def test_a_run_is_as_long_as_its_steps_or_its_local_data_set(tmp_path):
+    (tmp_path / "data.jsonl").write_text(f"{json.dumps({'input_ids': [1] * 100})}\n" * 48)
+    path = tmp_path / "job.yaml"
+    job = f"{TRL}dataset_name: data.jsonl\nnum_train_epochs: 2\nmax_length: 128\n"
+    question = {"config": path, "gpu": "h100", "gpus": 2}
+    path.write_text(job)
+    config = roofcast.train("llama-3.2-1b", **question).config
+    assert config.read["dataset"].endswith("data.jsonl") and config.read["epochs"] == 2
+    path.write_text(f"{job}max_steps: 10")
+    has(roofcast.train("llama-3.2-1b", **question).config, tokens=10 * 12 * 128, dataset=None)
 
 
 def test_a_scripts_objects_are_read_like_files():

@@ -16,6 +16,7 @@ _ARGUMENTS = (("transformers", "settings"), ("liger", "settings"), ("transformer
 _LAUNCHER = (("accelerate", "reading"), ("accelerate", "fsdp"))
 _ENGINE = (("deepspeed", "settings"), ("deepspeed", "reading"))
 _SIZES = ("micro_batch", "micro_batches", "global_batch")
+_LIMITS = ("max_length", "max_prompt_length")  # With no value, nothing is cut short.
 _LEFT_TO_THE_TOOL = (False, -1, "auto", "no")  # A setting that has no row does nothing at these.
 
 
@@ -77,6 +78,10 @@ def _take(job: JobRead, file: TrainerFile, sections: _Sections) -> None:
     accepted = job.apply(rows, file)
     numbers = (row for row in rows if row.option and row.type == "number")
     counted = set(chain.from_iterable((row.name, *row.aliases) for row in numbers))
+    for key in _LIMITS:
+        if key in file.settings and key not in file.stated():
+            job.leave(key)
+            job.notes.append(f"{key} sets no limit, so give the longest sequence as --seq-len.")
     for key, value in file.stated().items():
         if key in accepted or (value in _LEFT_TO_THE_TOOL and not _must_count(key, value, counted)):
             continue

@@ -34,7 +34,9 @@ def read(files: Files, launch: Launch | None, given: Mapping[str, Any]) -> JobRe
     """Return the job that a trainer's, accelerate's and DeepSpeed's files describe."""
     sources = gather(files, launch)
     job = read_facts(sources)
-    if launch and launch.gpus and (launch.launcher != "python" or "gpus" not in job.options):
+    # What accelerate is told counts for more than the GPUs that it can see.
+    is_direct = launch and launch.launcher in ("torchrun", "deepspeed")
+    if launch and launch.gpus and (is_direct or "gpus" not in job.options):
         job.options["gpus"] = launch.gpus
     if launch and (launch.nodes or 1) > 1:
         job.options["nodes"] = launch.nodes

@@ -47,6 +47,8 @@ def gather(files: Files, launch: Launch | None) -> Sources:
             if str(flags.get(key)).lower().endswith(_ENDINGS):
                 named = _named(files, flags.pop(key), launch.path)
                 trainers = [named, *(file for file in trainers if file is not named)]
+        if str(flags.get("accelerate_config")).endswith(_ENDINGS):  # as `trl` takes it
+            launchers = [_named(files, flags.pop("accelerate_config"), launch.path)]
         trainers.append(TrainerFile(launch.tool, launch.path, "", flags))
     tool = _tool(trainers, launch) or ("accelerate" if launchers else "deepspeed")
     names = [launch.program] if launch else []
