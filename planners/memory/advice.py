@@ -53,7 +53,9 @@ def largest_sizes(job: MemoryModel, device: Device) -> dict[str, int]:
             return device.memory_bytes - peak(count * multiple).high_bytes
 
         def node_is_short(count: int) -> bool:
-            return bool(_changed(job, {key: count * multiple}, device).shortages)
+            # A step's size changes no tier, and GRPO would refuse some of them.
+            options = {**job.query.options, key: count * multiple, "accumulation_steps": None}
+            return bool(size_job(job.query._replace(options=options, device=device)).shortages)
 
         most = limit // multiple
         most = _last_before(

@@ -11,9 +11,9 @@ from typing import Any, ClassVar
 
 from ...models.llm.blocks import SINGLE_GPU
 from ...models.llm.feed_forward import Mlp
-from ...models.training.job import LORA_TARGETS
 from ...models.training.rank_parameters import TRAINABLE_DTYPES
 from ...models.training.rollout import completion_cap
+from ...models.training.spellings import LORA_TARGETS
 from ..engines.syntax import nested, read_config, read_python, with_arguments
 from ..engines.table import ParsedSettings, load_table
 from .trainer import Trainer

@@ -102,7 +102,7 @@ def _recognise_model(job: JobRead, read: dict[str, Any], notes: list[str], is_ne
 
 
 def _count_ranks(
-    read: dict[str, Any], own: Mapping[str, Any], notes: list[str], searches: bool
+    read: dict[str, Any], own: dict[str, Any], notes: list[str], searches: bool
 ) -> None:
     """Work out the data-parallel ranks, and from them the batches that the tool would run."""
     known = read | own
@@ -142,7 +142,7 @@ def _count_ranks(
         read["rollout_batch"] = batch * generated * dp
 
 
-def _even_batch(read: dict[str, Any], own: Mapping[str, Any]) -> None:
+def _even_batch(read: dict[str, Any], own: dict[str, Any]) -> None:
     """A step is timed as equal micro-batches, so they must divide a rank's part of it."""
     known = read | own
     if {"micro_batch", "global_batch", "dp"} <= read.keys():
@@ -152,7 +152,7 @@ def _even_batch(read: dict[str, Any], own: Mapping[str, Any]) -> None:
 
 
 def _count_work(
-    read: dict[str, Any], own: Mapping[str, Any], notes: list[str], taken: Collection[str]
+    read: dict[str, Any], own: dict[str, Any], notes: list[str], taken: Collection[str]
 ) -> None:
     """Keep one measure of the run's length. A number of steps overrides epochs, as in the tools."""
     steps, known = read.pop("max_steps", None), read | own

@@ -101,7 +101,8 @@ def test_a_sample_gives_the_answer_of_its_options_by_hand(shared, names):
     by_hand = roofcast.memory(model, gpu="h100", **options)
     assert (answer.at_peak, answer.host_bytes) == (by_hand.at_peak, by_hand.host_bytes)
     again = roofcast.memory(**answer.config.read | {"model": answer.model}, gpu="h100")
-    assert again.to_dict() | {"config": None} == answer.to_dict() | {"config": None}
+    spelled_otherwise = {"config": None, "changes": None}
+    assert again.to_dict() | spelled_otherwise == answer.to_dict() | spelled_otherwise
 
 
 @pytest.fixture

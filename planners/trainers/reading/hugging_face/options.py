@@ -1,5 +1,6 @@
 """Works out roofcast's options from the facts that a job's settings give together."""
 
+import math
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -80,10 +81,14 @@ def _plain(value: Any) -> Any:
     return getattr(value, "value", value)
 
 
+def _those(facts: _Facts, *keys: str) -> _Facts:
+    return {key: facts[key] for key in keys if key in facts}
+
+
 def _settled(job: JobRead, sources: Sources, given: Mapping[str, Any]) -> JobRead:
     """Replace the job's facts with its options."""
     facts = job.options
-    job.options = options = {key: facts[key] for key in _PLAIN if key in facts}
+    job.options = options = _those(facts, *_PLAIN)
     options["framework"] = "deepspeed" if job.tool == "deepspeed" else "transformers"
     if facts.get("dataset_file"):
         options["dataset"] = os.path.relpath(facts["dataset_file"])
@@ -198,8 +203,8 @@ def _sharding(job: JobRead, facts: _Facts) -> _Facts:
         elif facts.get("shards_by_node") and "gpus" not in facts:
             job.leave(job.origins["shards_by_node"].key)
     if "shard_size" in facts and "gpus" not in facts:
-        degrees = [facts.get(key, 1) for key in ("shard_size", "shard_replicas", "tp", "cp")]
-        options["gpus"] = degrees[0] * degrees[1] * degrees[2] * degrees[3]
+        degrees = _those(facts, "shard_size", "shard_replicas", "tp", "cp")
+        options["gpus"] = math.prod(degrees.values())
     if "shard_group" in options or facts.get("tp", 1) * facts.get("cp", 1) > 1:
         options["patched"] = True  # These tools go beyond what roofcast prints for the Trainer.
     tiers = {part: facts.get(f"tiers.{part}") for part in OFFLOAD_PARTS}
@@ -211,7 +216,7 @@ def _sharding(job: JobRead, facts: _Facts) -> _Facts:
 
 def _optimizer(job: JobRead, facts: _Facts) -> _Facts:
     """The optimizer of a DeepSpeed config comes first, and one that is offloaded is for the CPU."""
-    options = {key: facts[key] for key in ("optimizer", "fused_optimizer") if key in facts}
+    options = _those(facts, "optimizer", "fused_optimizer")
     if name := facts.get("optimizer_name"):
         parsed = optimizer_name("optimizer", name)
         options = parsed if isinstance(parsed, Several) else {"optimizer": parsed}
@@ -222,7 +227,7 @@ def _optimizer(job: JobRead, facts: _Facts) -> _Facts:
         own = options.get("optimizer")
         return {"optimizer": own if own in _ON_THE_CPU else "adamw"}
     if facts.get("has_galore"):
-        options |= {k: facts[k] for k in ("optimizer_rank", "optimizer_in_backward") if k in facts}
+        options |= _those(facts, "optimizer_rank", "optimizer_in_backward")
     if job.options["method"] != "full":
         options.pop("optimizer_rank", None)
     return dict(options)
@@ -312,10 +317,10 @@ def _generation(job: JobRead, facts: _Facts) -> _Facts:
                 "--seq-len gives a prompt and its completion together."
             )
     place = facts["rollout"] if facts.get("uses_vllm") else "generate"
-    options = {key: facts[key] for key in ("num_generations", "rollout_epochs") if key in facts}
+    options = _those(facts, "num_generations", "rollout_epochs")
     options |= {"seq_len": seq_len, "completion_tokens": completion_tokens, "rollout": place}
     if place == "colocate":
-        options |= {key: facts[key] for key in (*_ENGINE, "rollout_sleep") if key in facts}
+        options |= _those(facts, *_ENGINE, "rollout_sleep")
     elif place == "server":  # The server's own command has its settings, except in early releases.
         options |= {key: facts[key] for key in (*_ENGINE, "rollout_gpus") if key in job.origins}
         if "gpus" in job.options:  # A launcher counts only the trainer's processes.
