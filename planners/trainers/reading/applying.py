@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ....models.base.errors import InputError, error_context
-from ....models.base.settings import parse
+from ....models.base.settings import build, parse
 from ....models.files import StrPath, path_text
 from ....models.records.results import ConfigRead
 from ....models.scenarios.training import TRAINING_ALIASES, TRAINING_OPTIONS
 from ....models.training.defaults import data_ranks
-from ....models.training.rollout import ROLLOUT_OPTIONS
+from ....models.training.job import Training
+from ....models.training.rollout import ROLLOUT_OPTIONS, Rollout
 from ...engines.reading.model_names import load_error, model_from
 from .jobs import read_job
 from .results import JobRead
@@ -160,11 +162,27 @@ def _count_work(
         read.pop("tokens", None)
         read.pop("dataset", None)
     elif steps and "tokens" in taken and {"global_batch", "seq_len"} <= known.keys():
-        sequences = known["global_batch"] * (2 if known.get("objective") == "dpo" else 1)
-        read["tokens"] = steps * sequences * known["seq_len"]
+        read["tokens"] = steps * known["global_batch"] * _example_tokens(known)
         read.pop("dataset", None)
-    if "tokens" in taken and not (read.keys() | own.keys()) & set(_WORK):
+    elif steps and "tokens" in taken:
+        read.pop("dataset", None)
+        notes.append(
+            f"What its {steps:,} steps train on depends on the number of GPUs. For the whole run's "
+            "time and cost, give --gpus or --tokens."
+        )
+    elif "tokens" in taken and not read.keys() & set(_WORK):
         notes.append("For the whole run's time and cost, give its examples as --dataset.")
     if "dataset" not in read | own:
         for key in ("epochs", "packing", "pad_to_seq_len"):
             read.pop(key, None)
+
+
+def _example_tokens(known: Mapping[str, Any]) -> int:
+    """Return the tokens that a run counts for a sequence, a pair or a completion."""
+    objective = known.get("objective", "sft")
+    job = Training(context=known["seq_len"], objective=objective)
+    if objective != "grpo":
+        return job.example_sequences * job.context
+    job = replace(job, completion_tokens=known.get("completion_tokens"))
+    rollout = build(Rollout, {key: known[key] for key in known if key.startswith("mean_")})
+    return rollout.mean_prompt(job) + rollout.mean_tokens(job)

@@ -114,7 +114,7 @@ def read(tmp_path, monkeypatch):
         for name, text in files.items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(text if isinstance(text, str) else json.dumps(text))
-        return roofcast.memory("llama-3.2-1b", config=given or [*files][:1], gpu="h100").config
+        return roofcast.memory("llama-3.2-1b", config=given or [*files][:1], gpu="b200").config
 
     return read
 
@@ -306,6 +306,14 @@ def test_a_run_is_as_long_as_its_steps_or_its_local_data_set(tmp_path):
     assert config.read["dataset"].endswith("data.jsonl") and config.read["epochs"] == 2
     path.write_text(f"{job}max_steps: 10")
     has(roofcast.train("llama-3.2-1b", **question).config, tokens=10 * 12 * 128, dataset=None)
+
+
+@pytest.mark.parametrize("keys", ["beta: 0.1", "num_generations: 2\nmax_completion_length: 64"])
+def test_max_steps_is_the_number_of_steps_for_pairs_and_completions_too(tmp_path, keys):
+    (tmp_path / "job.yaml").write_text(f"{TRL}max_steps: 10\n{keys}")
+    plan = roofcast.train("llama-3.2-1b", config=tmp_path / "job.yaml", gpu="h100", gpus=1)
+    step_tokens = plan.options[0].tokens_per_s_per_gpu * plan.options[0].step_s
+    assert plan.config.read["tokens"] / step_tokens == pytest.approx(10)
 
 
 def test_a_scripts_objects_are_read_like_files():
