@@ -15,6 +15,7 @@ from roofcast._command import (
     TrainerConfigs,
     cloud_names,
     command,
+    config_editor,
     configured,
     listed,
     output_file,
@@ -92,17 +93,26 @@ def train(
     given: dict[str, object] = {**options}
     if gpu_names and not is_a_choice:
         given["gpu"] = gpu_names[0]
-    read = None
+    read, own = None, {"model": model, **given}
     if model is not None and (path := scenario_path(model)):
         if config:
             raise InputError(f"{model} is a scenario, and --config describes a job too. Drop one.")
         values = read_training_scenario(path, given)
     else:
-        given, read = configured("train", config, {"model": model, **given})
+        given, read = configured("train", config, own)
         values = parse_training_options(given)
     if is_a_choice:  # A scenario's GPU gives way, and with it its price.
         values = {key: value for key, value in values.items() if key not in ("gpu", "price")}
-    answer = plan_training(values, top, try_lossy, prices, cloud_names(cloud), spot, gpu_names)
+    renting = prices, cloud_names(cloud), spot, gpu_names
+    answer = plan_training(values, top, try_lossy, *renting)
+    if read:
+        from roofcast.planners.training.edits import with_diffs
+
+        answer = with_diffs(
+            answer,
+            config_editor("train", config, own),
+            lambda job: plan_training(parse_training_options(job), 1, False, *renting),
+        )
     if sensitivity:
         with progress_bar() as progress:
             answer = training_sensitivity(answer, answer._values, try_lossy, progress)

@@ -95,6 +95,8 @@ class TrainingOption(Billed):
     scenario: str
     rollout: RolloutPlan | None  # under GRPO
     _step: Step = field(repr=False, compare=False)  # for the plot of the pipeline
+    diff: str | None = None  # what a --config must change to give this job
+    note: str | None = None  # what the diff cannot do
 
 
 @dataclass(frozen=True)
@@ -107,6 +109,8 @@ class Remedy:
     alters_results: bool  # whether it changes what is learned
     run_s: float | None = None  # These two are given for a change that meets a deadline.
     usd: float | None = None
+    diff: str | None = None  # the same change, against the files of a --config
+    note: str | None = None  # what the diff cannot do
 
 
 @dataclass(frozen=True)

@@ -69,13 +69,15 @@ def sensitivity_text(roofs: "list[RoofSensitivity] | None") -> str:
     return lines(table(rows), f"It is most sensitive to the {TERMS['roofs'][roofs[0].name]}.")
 
 
-def remedies_text(rows: list[tuple[str, str, str]], edits: Sequence[str] = ()) -> str:
+def remedies_text(
+    rows: list[tuple[str, str, str]], edits: Sequence[str] = (), goal: str = "fit"
+) -> str:
     """List changes that would make a job fit, each with its cost, any caveat, and any edit."""
     text = listing(rows)
     if any(edits):
         pairs = zip(text.split("\n"), edits, strict=True)
         text = "\n".join(f"{row}\n{indent(edit, '    ')}".rstrip() for row, edit in pairs)
-    return titled("Any one of these would fit:", text)
+    return titled(f"Any one of these would {goal}:", text)
 
 
 def edit_text(diff: str | None, note: str | None) -> str:

@@ -12,6 +12,7 @@ from .terms import (
     certainty_text,
     chance_text,
     cost_clause,
+    edit_text,
     hourly_cost_clause,
     memory_part,
     remedies_text,
@@ -27,9 +28,8 @@ def training_text(plan: TrainingPlan) -> str:
     heading = _heading(plan)
     if not plan.options:
         rows = list(map(_change_row, plan.changes))
-        changes = remedies_text(rows)
-        if plan.soonest:
-            changes = titled("Any one of these would end in time:", listing(rows))
+        edits = [edit_text(change.diff, change.note) for change in plan.changes]
+        changes = remedies_text(rows, edits, "end in time" if plan.soonest else "fit")
         late = table(_run_row(plan, each) for each in filter(None, [plan.soonest]))
         return report(plan, heading, paragraph(plan.message), late, changes, _gpu_types(plan))
     best = plan.options[0]
@@ -53,7 +53,8 @@ def training_text(plan: TrainingPlan) -> str:
         sensitivity_text(plan.sensitivity),
         listing(_whole_run(best.run)) if best.run else "",
         *_rollout_texts(best.rollout),
-        *_settings(best),
+        titled("For this job, change your config:", edit_text(best.diff, best.note)),
+        *(() if plan.config and (best.diff or not best.note) else _settings(best)),
     )
 
 
