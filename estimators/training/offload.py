@@ -8,7 +8,7 @@ from ...models.training.cluster import NodeGroup
 from ...models.training.job import Training
 from ...models.training.passes import ModelUnit
 from ...models.training.rank_parameters import LayerState, RankParameters
-from .activations import layer_memory
+from .tensors.layers import LayerCounter
 
 _CPU_UPDATE_EFFICIENCY = 0.6  # assumed: the update's bandwidth over that of a plain copy
 
@@ -47,7 +47,7 @@ def offload_times_s(
         size_bytes = frozen_bytes(job, state) * rank.share(state, "weights")
         times_s["load_reference"] = copy_s(size_bytes, "weights")
     if "activations" in tiers and not isinstance(unit, str) and job.has_backward:
-        token_bytes = layer_memory(unit, job, job.compute_bytes).offloaded
+        token_bytes = LayerCounter(rank).layer(unit).offloaded
         times_s["copy_activations"] = copy_s(token_bytes * job.micro_batch_tokens, "activations")
     if "optimizer" not in tiers:
         return times_s

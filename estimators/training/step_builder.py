@@ -20,7 +20,14 @@ from ..memory.job_groups import job_groups
 from .activations import RESIDENT_LAYERS
 from .offload import frozen_bytes, offload_times_s
 from .step_plan import NOTHING, Chunk, DataParallelGroup, Stage, StepPlan, Unit
-from .tasks import RankGroup, TaskPricer, as_concurrent, task_amounts, with_stragglers
+from .tasks import (
+    RankGroup,
+    TaskPricer,
+    as_concurrent,
+    operator_timer,
+    task_amounts,
+    with_stragglers,
+)
 
 _UNFUSED_UPDATE = 2.5  # an unfused optimizer's memory traffic, over a fused one's
 _UPDATE_LAUNCHES = 10  # for each unit
@@ -33,15 +40,20 @@ class StepPlanner:
     def __init__(self, model: Architecture, calibration: Calibration) -> None:
         self.model = model
         self.calibration = calibration
-        self.pricer = cache(lambda nodes: TaskPricer(nodes, calibration))
+        timer = cache(lambda device: operator_timer(device, calibration))
+        self.pricer = cache(lambda nodes: TaskPricer(nodes, calibration, timer(nodes.device)))
+        self._unit_passes = cache(lambda job, unit: unit_passes(model, job, unit))
         self._cached_passes = cache(self._price_passes)
 
     def passes(self, job: Training, nodes: NodeGroup, unit: ModelUnit) -> list[Floats]:
         """Return the amounts of a unit's forward pass and of its backward pass."""
-        return self._cached_passes(_pass_options(job), nodes, unit)
+        # They are the same on any number of nodes, and in any domain that holds a layer's ranks.
+        domain_gpus = min(nodes.domain_gpus, max(job.tp * job.cp, job.ep * job.expert_tp))
+        links = nodes._replace(gpus=0, node_gpus=0, domain_gpus=domain_gpus, tiers=())
+        return self._cached_passes(_pass_options(job), links, unit)
 
     def _price_passes(self, job: Training, nodes: NodeGroup, unit: ModelUnit) -> list[Floats]:
-        return [self.pricer(nodes).total(ops, job) for ops in unit_passes(self.model, job, unit)]
+        return [self.pricer(nodes).total(ops, job) for ops in self._unit_passes(job, unit)]
 
     def plan(self, job: Training, group: DataParallelGroup) -> StepPlan:
         """Return the step of one pipeline of this group."""

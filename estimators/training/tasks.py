@@ -5,6 +5,7 @@ framework's constants, so that the fit can vary those without pricing an operato
 """
 
 import math
+from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
@@ -130,13 +131,20 @@ def _work_without_side_passes(op: Op, device: Device) -> Work:
     return operator_work(op, device)._replace(extra_passes_s=0.0)
 
 
+def operator_timer(device: Device, calibration: Calibration) -> Callable[[Op], float]:
+    """Return a cached function that gives an operator's seconds on a device."""
+    pricer = Pricer(device, calibration, count_work=_work_without_side_passes)
+    return cache(lambda op: float(pricer.roofline_s(op)))
+
+
 class TaskPricer:
     """Turns operators and collectives into a task's amounts, on one kind of node."""
 
-    def __init__(self, nodes: NodeGroup, calibration: Calibration) -> None:
+    def __init__(
+        self, nodes: NodeGroup, calibration: Calibration, timer: Callable[[Op], float] | None = None
+    ) -> None:
         self._nodes = nodes
-        pricer = Pricer(nodes.device, calibration, count_work=_work_without_side_passes)
-        self._time_s = cache(lambda op: float(pricer.roofline_s(op)))
+        self._time_s = timer or operator_timer(nodes.device, calibration)
 
     def total(self, items: list[PassOp], job: Training) -> Floats:
         """Return the task that runs these kernels and collectives one after the other."""
