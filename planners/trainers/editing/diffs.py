@@ -2,6 +2,7 @@
 
 import codecs
 import difflib
+import os
 import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -51,6 +52,11 @@ class Editor:
         self._given = {_ALIAS_OF.get(k, k): own for k, own in given.items() if own is not None}
         self._readings: dict[str, tuple[JobRead, dict[str, Any]]] = {}
 
+    @property
+    def overrides(self) -> dict[str, Any]:
+        """The user's own options that describe the job, and not its machine or its length."""
+        return {key: own for key, own in _parsed(self._given).items() if key in _IN_FILES}
+
     def _read(self, given: Options, texts: Mapping[str, str]) -> tuple[JobRead, dict[str, Any]]:
         """Return the job of these texts, with its options as the command takes them."""
         key = repr((given, texts))
@@ -89,7 +95,8 @@ class Editor:
             gpus = wanted["gpus"] + wanted.get("rollout_gpus", 0)
             if self._read(given, texts)[0].options.get("gpus") != gpus:
                 given["gpus"] = gpus
-                notes.append(f"Ask the launcher for {plural(wanted['gpus'], 'GPU')}.")
+                count = plural(wanted["gpus"], "GPU")
+                notes.append(f"Ask the launcher for {count}, and roofcast for --gpus {gpus}.")
         options = self._read(given, texts)[1]
         got = _whole(options)
         if not all(_agrees(key, got, wanted) for key in (*keys, "dp", "global_batch")):
@@ -100,8 +107,13 @@ class Editor:
         if dropped := sorted(moved & self._given.keys()):
             notes.append(f"The file then stands for {' and '.join(map(flag, dropped))}.")
         texts = {f.path: texts[f.path] for f in job.files if texts.get(f.path, f.text) != f.text}
-        notes += [f"This changes {p}, which the job names." for p in texts if p not in self._paths]
-        diff = "".join(_diff(f.path, f.text, texts[f.path]) for f in job.files if f.path in texts)
+        diff = ""
+        for file in (file for file in job.files if file.path in texts):
+            path = file.path
+            if path not in self._paths:
+                path = os.path.relpath(path)
+                notes.append(f"This changes another file, {path}, which the job names.")
+            diff += _diff(path, file.text, texts[file.path])
         if any(map(_SECRET.search, changed_lines(diff))):
             told = ", ".join(f"{key} to {own}" for key, own in settings.items())
             diff = ""

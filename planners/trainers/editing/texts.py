@@ -150,6 +150,8 @@ def edit_script(text: str, settings: Settings, present: Iterable[str]) -> str:
 
 def _arguments(text: str, name: str) -> Iterator[re.Match[str]]:
     """Yield each place outside comments where an argument is written, with its `value` if any."""
+    if name.replace("_", "-") not in text.replace("_", "-"):  # This spares compiling a pattern.
+        return
     spelled = re.sub(r"\\-|_", "[-_]", re.escape(name))
     separator = r"=|[ \t]+(?!-[-a-z]|#|\$\{\w+\[)" if name.startswith("-") else "="
     pattern = rf"(?<![\w.-])\+*{spelled}(?![\w.-])(?:(?:{separator})(?P<value>{_SHELL_WORD}))?"

@@ -6,7 +6,7 @@ Two of them use OmegaConf, in which `${a.b}` stands for another key's value.
 
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -15,7 +15,7 @@ from ....models.base.errors import InputError, flag
 from ....models.files.yaml_documents import parse_yaml
 from ....models.scenarios.training import TRAINING_OPTIONS
 from ....models.training.spellings import LORA_TARGETS, projections_of
-from ...engines.syntax import flattened
+from ...engines.syntax import flattened, read_flags
 from ...engines.table import Table
 from .files import TrainerFile, literal
 from .results import JobRead
@@ -47,6 +47,12 @@ def overridden(settings: Settings, words: Iterable[str]) -> dict[str, Any]:
         elif found and found[3] is not None:
             settings |= flattened({found[2]: value_of(found[3])})
     return settings
+
+
+def flag_value(words: Sequence[str], name: str) -> str:
+    """Return the word that a flag has, which `key=value` arguments may follow."""
+    value = read_flags(words).get(name, "")
+    return str(value[0] if isinstance(value, list) and value else value)
 
 
 def interpolated(settings: Settings) -> dict[str, Any]:
@@ -81,8 +87,10 @@ def read_rows(tool: str, table: Table, settings: Settings, path: str, given: Set
     """Apply a table's rows. A setting that is off, or has the tool's default, is not named."""
     absent = absent_settings(table)
     settings = absent | dict(settings)
-    job = JobRead(tool, dict(check_numbers(table, settings, path, given)))
+    stand_ins = check_numbers(table, settings, path, given)
+    job = JobRead(tool)
     job.take(table, TrainerFile(tool, path, "", settings))
+    job.options |= stand_ins
     job.unmodelled = [k for k in job.unmodelled if literal(settings[k]) != absent.get(k, False)]
     return job
 

@@ -1,10 +1,13 @@
 """Reads a Megatron command line. The flags are in `data/tools/megatron.toml`."""
 
 import shlex
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 from ....models.base.errors import InputError
 from ....models.checkpoints.catalogue import load_model
+from ...engines.reading.expansion import UNKNOWN
 from ...engines.syntax import flag_words, read_flags
 from ...engines.table import load_table
 from ..launch import read_settings
@@ -26,7 +29,8 @@ def read(files: Files, launch: Launch | None, given: Settings) -> JobRead:
             "pretrain_gpt.py."
         )
     table = load_table("megatron")
-    flags = {name: literal(value) for name, value in read_flags(launch.words).items() if name}
+    words = _known_words(launch.words)
+    flags = {name: literal(value) for name, value in read_flags(words).items() if name}
     check_numbers(table, flags, launch.path, given)
 
     # The flags that roofcast prints come first, and then the others that people write.
@@ -40,16 +44,32 @@ def read(files: Files, launch: Launch | None, given: Settings) -> JobRead:
         options["micro_batches"] = 1
     job = JobRead("megatron", options | {"method": "full"})
     job.take(table, TrainerFile("megatron", launch.path, "", left), "written")
+    if len(words) < len(launch.words):
+        job.notes.append(
+            "Only running the script would tell some of its flags, which are left out."
+        )
     if launch.gpus:
         job.options["gpus"] = launch.gpus
     if "--num-layers" in flags and "model" not in given:
         job.options["model"] = shaped_model(flags, launch.path)
-    if "--num-layers" not in flags and "model" in given:
+    if "model" in given:
         flags["--num-layers"] = load_model(given["model"]).layers
     _set_stages(job, flags)
     _set_recompute(job, flags)
     _set_state(job, flags, given)
     return job
+
+
+def _known_words(words: Sequence[str]) -> list[str]:
+    """Drop the variables that have no known value, and stand for flags and not for one's value."""
+    table = load_table("megatron")
+    rows = (*table.rows("settings"), *table.rows("written"))
+    switches = {row.name for row in rows if row.value is True and not (row.option or row.computed)}
+    return [
+        word
+        for before, word in pairwise(["", *words])
+        if not UNKNOWN.fullmatch(word) or (before.startswith("--") and before not in switches)
+    ]
 
 
 def _count(flags: Settings, name: str) -> int:

@@ -3,13 +3,13 @@
 import re
 
 from ....models.base.errors import InputError
-from ...engines.syntax import read_flags
 from ...engines.table import load_table
 from .commands import Launch
 from .files import Files, TrainerFile
 from .layered import (
     Settings,
     data_ranks,
+    flag_value,
     interpolated,
     lora_targets,
     model_ranks,
@@ -44,6 +44,7 @@ def read(files: Files, launch: Launch | None, given: Settings) -> JobRead:
     # A component can be imported by several paths, so the rows have only its last name.
     short = {k: str(v).rpartition(".")[2] for k, v in settings.items() if k.endswith(_COMPONENT)}
     job = read_rows("torchtune", table, settings | short, file.path, given)
+    job.unmodelled = [key for key in job.unmodelled if f"${{{key}}}" not in file.text]
     options = job.options
     options |= {"framework": "torchtune", "model": _model(builder, settings)}
     _set_method(job, builder, settings)
@@ -76,7 +77,7 @@ def read(files: Files, launch: Launch | None, given: Settings) -> JobRead:
 def _config(files: Files, launch: Launch | None) -> TrainerFile:
     if own := files.of("torchtune"):
         return own[-1]
-    name = str(read_flags(launch.words).get("--config")) if launch else ""
+    name = flag_value(launch.words, "--config") if launch else ""
     for each in (name, f"{name}.yaml", f"recipes/configs/{name}.yaml"):
         if launch and (file := files.named(each, launch.path)):
             return file

@@ -3,7 +3,6 @@
 import os
 from typing import Any
 
-from ...engines.syntax import read_flags
 from ...engines.table import load_table
 from .commands import Launch
 from .files import Files, TrainerFile
@@ -11,6 +10,7 @@ from .layered import (
     Settings,
     absent_settings,
     data_ranks,
+    flag_value,
     interpolated,
     lora_targets,
     overridden,
@@ -53,9 +53,8 @@ def read(files: Files, launch: Launch | None, given: Settings) -> JobRead:
 
 def _named_config(files: Files, launch: Launch | None) -> list[TrainerFile]:
     """Return the config that a command names, unless that is verl's own, of its defaults."""
-    flags = read_flags(launch.words) if launch else {}
-    name, folder = (flags.get(key, "") for key in ("--config-name", "--config-path"))
-    name, folder = (str(each[0] if isinstance(each, list) else each) for each in (name, folder))
+    words = launch.words if launch else ()
+    name, folder = (flag_value(words, key) for key in ("--config-name", "--config-path"))
     file = launch and name and _beside(files, os.path.join(folder, name), launch.path)
     return [file] if file else []
 
