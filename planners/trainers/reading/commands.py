@@ -88,7 +88,8 @@ def _commands(text: str, shell: Shell, depth: int) -> Iterator[Command]:
 def _launch(command: Command, path: str) -> Launch | None:
     facts = load_table("trainer_files").facts
     words, environment = list(command.words), dict(command.environment)
-    launcher, flags = "", {}
+    launcher = ""
+    flags: dict[str, Any] = {}
     if basename(words[0]) in facts["commands"]["inert"]:
         return None
     if words[0].startswith("--") and "--seq-length" in words:  # the flags that `train` prints

@@ -163,7 +163,7 @@ def _merged(files: Sequence[TrainerFile]) -> list[TrainerFile]:
 
 def _respelled(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Each tool has had FSDP's keys with and without `fsdp_`, and as flags with no section."""
-    respelled = {}
+    respelled: dict[str, Any] = {}
     for key, value in settings.items():
         key = re.sub(r"^fsdp_(?:config\.(?:fsdp_)?|(?!config$))", "fsdp_config.", key)
         if key in _WORD_LISTS and isinstance(value, str | list) and value not in ("true", "True"):
