@@ -86,7 +86,8 @@ def read_job(row: Row, models: ModelLoader) -> tuple[Architecture, Training, Dev
         options.setdefault("reference", "none")
     if "weight_dtype" in options:  # a table records how all weights were stored, experts included
         options.setdefault("quantised_experts", True)
-    if named_framework(options).uses_peft and not any(map(options.get, ("fused_ops", "compile"))):
+    is_fused = options.get("fused_ops") or options.get("compile")
+    if named_framework(options).hugging_face_models and not is_fused:
         options.setdefault("looped_experts", True)  # as in every measured Hugging Face model
     job = training_job(options, device)
     model.check_parallel(replace(job.parallel, tp=1))

@@ -45,7 +45,7 @@ class Framework(NamedTuple):
     fused_ops: bool
     fused_optimizer: bool
     older_attention: bool
-    uses_peft: bool
+    hugging_face_models: bool
     selective: str
     has_fixed_length: bool
     stops_recomputing: bool

@@ -143,7 +143,7 @@ def linear_passes(
     _add_conversions(passes, rank, matrix, rows, modules)
 
     widths = adapter_widths(block, matrix, job) * has_adapters
-    fuses_all = job.compile or (job.has_fused_ops and not job.traits.uses_peft)
+    fuses_all = job.compile or (job.has_fused_ops and not job.traits.hugging_face_models)
     has_fused_adapters = job.fused_adapters or fuses_all
     for width in widths:
         passes.both_ways(gemm(rows, inputs, job.lora_rank), 2)
