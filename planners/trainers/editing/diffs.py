@@ -97,9 +97,12 @@ class Editor:
                 given["gpus"] = gpus
                 count = plural(wanted["gpus"], "GPU")
                 notes.append(f"Ask the launcher for {count}, and roofcast for --gpus {gpus}.")
-        options = self._read(given, texts)[1]
+        edited, options = self._read(given, texts)
         got = _whole(options)
-        if not all(_agrees(key, got, wanted) for key in (*keys, "dp", "global_batch")):
+        # A key by which the files seem to be another tool's would bring that tool's defaults.
+        if edited.tool != job.tool or not all(
+            _agrees(key, got, wanted) for key in (*keys, "dp", "global_batch")
+        ):
             return None
 
         if got["global_batch"] != asked["global_batch"]:

@@ -84,7 +84,7 @@ def edited_texts(
     old, new = _Values(before, job.files), _Values(after, job.files)
     edits: dict[str, dict[str, Any]] = defaultdict(dict)
     notes: list[str] = []
-    anchors = ["--micro-batch-size", "--seq-length", "--model_name_or_path", "--output_dir"]
+    anchors = ["--micro-batch-size", "--seq-length"]
     for section, files in _sections(job):
         known, wanted = table.write(section, old), table.write(section, new)
         if section == "megatron":
@@ -99,7 +99,7 @@ def edited_texts(
                 edits[place[0]][place[1]] = None if value == "" else value
         said = table.texts(section, old)
         notes += [text for text in table.texts(section, new) if text and text not in said]
-    anchors.append("actor_rollout_ref.model.path")
+    anchors += ["actor_rollout_ref.model.path", "--model_name_or_path", "--output_dir"]
     texts = {f.path: _edited(f, edits[f.path], anchors) for f in job.files if f.path in edits}
     return texts, {key: own for each in edits.values() for key, own in each.items()}, notes
 
@@ -138,7 +138,8 @@ def _as_argument(tool: str, key: str) -> str:
 
 def _edited(file: TrainerFile, settings: Settings, anchors: Sequence[str]) -> str:
     if not file.settings:
-        return edit_script(file.text, settings, anchors)
+        after_programs = re.findall(r"\.py[\s\\]+(--[\w.-]+)", file.text)
+        return edit_script(file.text, settings, [*anchors, *after_programs[-1:]])
     return (edit_toml if file.tool == "torchtitan" else edit_yaml)(file.text, settings)
 
 
