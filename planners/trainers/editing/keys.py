@@ -92,7 +92,8 @@ def edited_texts(
             known |= flags
             wanted |= dict.fromkeys(flags, "") | new_flags
         rows = [row for row in table.rows(section) if row.name]
-        anchors += [_as_argument(job.tool, row.name) for row in rows]
+        if section != "launchers":  # A new argument is the program's, and not its launcher's.
+            anchors += [_as_argument(job.tool, row.name) for row in rows]
         aliases = {row.name: row.aliases for row in rows}
         for key, value in wanted.items():
             if key and known.get(key) != value and (place := _place(job, files, key, aliases)):
