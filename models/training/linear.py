@@ -179,7 +179,7 @@ def _add_conversions(
     weights = matrix.copies * matrix.inputs * matrix.outputs
     inputs = matrix.copies * rows * matrix.inputs * modules
     outputs = matrix.copies * rows * matrix.outputs
-    if stored == "int8_weights":
+    if rank.precision.of(matrix) == "int8_weights":
         # The host waits to learn the outliers' columns. Only the backward pass dequantises.
         passes.forward.append(traffic(_INT8_BYTES * (inputs + outputs), 8, "unpacking"))
         passes.forward.append(HostWork("launches", _INT8_LAUNCHES * modules - 8))

@@ -321,3 +321,9 @@ def test_ligers_kernels_leave_pefts_adapters_unfused():
     liger = step_s(**lora, fused_ops=True)
     assert step_s(**lora, fused_ops=True, fused_adapters=True) < 0.9 * liger
     assert liger < 0.95 * step_s(**lora)
+
+
+def test_llm_int8_is_slower_than_nf4_which_is_slower_than_16_bits():
+    lora = {"framework": "transformers", "train": "lora", "context": 1024, "recompute": "full"}
+    plain, nf4, int8 = (step_s(**lora, weight_dtype=w) for w in ("bf16", "nf4", "int8_weights"))
+    assert plain < nf4 < int8 / 1.1 < 2 * plain
