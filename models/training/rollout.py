@@ -197,6 +197,11 @@ def rollout_of(options: Mapping[str, Any], job: Training) -> Rollout | None:
 
 def length_warnings(job: Training) -> list[str]:
     """Say how a sequence was divided into a prompt and a completion, unless the user did."""
+    if job.completion_tokens and job.completion_tokens >= job.context:
+        return [
+            f"--seq-len counts a prompt and its completion, so --completion-tokens is cut to "
+            f"{completion_cap(job):,}. Raise --seq-len to their sum."
+        ]
     if job.completion_tokens:
         return []
     return [

@@ -121,7 +121,7 @@ class RolloutSearch(Search):
         if self._rollout.rollout_memory_fraction:
             return generator
         for fraction in MEMORY_FRACTIONS:
-            sized = self._with_fraction(generator, fraction)
+            sized: Generator = self._with_fraction(generator, fraction)
             spare_bytes = sized.pool.size_bytes - sized.pool.prefill_bytes(sized.config.context)
             if (
                 spare_bytes > _ENGINE_ERROR * sized.awake_bytes["engine_overhead"]
@@ -215,7 +215,7 @@ class RolloutSearch(Search):
         if not (self._shared_splits or self.refused):
             message = (
                 f"No split of {plural(self.gpus, 'GPU')} leaves the trainer a layout that divides "
-                "its batch. Change --rollout-gpus, --rollout-tp or --global-batch."
+                "its batch. Give or change --rollout-gpus, or change --global-batch."
             )
             self.refused[message] += 1
         return False
@@ -281,12 +281,14 @@ class RolloutSearch(Search):
         return (trainer_s + generating_s) / rollout.updates(job)
 
     def unlimited_share(self, best: Candidate) -> float:
-        """More memory spares the update its savers, and lets the engine run a larger batch."""
+        """More GPUs spare the update its savers, run larger batches, and can be split better."""
         assert isinstance(best, Iteration)
-        if best.generator.rollout.place != COLOCATE:
-            return 0  # More GPUs may hold an engine, or have a better split.
+        place = best.generator.rollout.place
+        if place == GENERATE and self._rollout.rollout is None:
+            return 0  # More GPUs may hold an engine.
         saves_memory = best.job.offloaded or best.job.recompute != "none"
-        return _SHARE_WITH_ROOM if saves_memory or not best.generator.holds_batch else 1
+        is_ample = place == COLOCATE and best.generator.holds_batch and not saves_memory
+        return 1 if is_ample else _SHARE_WITH_ROOM
 
     def warnings(self, best: Candidate) -> Iterator[str]:
         yield from self._length_warnings

@@ -126,3 +126,9 @@ def test_the_peak_that_a_user_of_trl_reported(shared):
         gpu="a100-sxm-80gb",
     )
     assert answer.peak_bytes / GIB == pytest.approx(report["right"] / GIB, rel=report["tolerance"])
+
+
+def test_a_completion_that_is_assumed_or_cut_is_named():
+    assert "up to 1,024 of" in grpo(rollout="server", completion_tokens=None).warnings[0]
+    assert "cut to 2,047" in grpo(rollout="server", completion_tokens=4096).warnings[0]
+    assert not grpo(rollout="server").warnings
