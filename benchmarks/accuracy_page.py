@@ -5,6 +5,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
@@ -304,6 +305,19 @@ class _Tables:
         ]
         return table(["ran out, but `fits`", "ran, but `does not fit`", "`tight`"], [row])
 
+    def chances(self) -> str:
+        pairs = [
+            (float(answer["oom_chance"]), row["measured_oom"] == "1")
+            for row, answer in zip(*self._runs["memory-source"], strict=True)
+            if row["measured_oom"] and answer.get("oom_chance")
+        ]
+        rows = []
+        for least, most in pairwise((-1, 0.05, 0.2, 0.5, 0.8, 0.95, 1)):
+            if within := [pair for pair in pairs if least < pair[0] <= most]:
+                means = (f"{statistics.fmean(each):.0%}" for each in zip(*within, strict=True))
+                rows.append([f"{max(least, 0):.0%} to {most:.0%}", str(len(within)), *means])
+        return table(["`oom_chance`", "runs", "its mean", "ran out"], rows)
+
 
 def _points(pairs: Iterable[tuple[Row, Row]], figure: str) -> list[tuple[str, float, float]]:
     return [
@@ -384,6 +398,7 @@ def write_page(path: Path, runs: dict[str, Run], scorer: ModuleType) -> None:
         "memory": lambda: tables.summary("memory-source"),
         "memory by source": lambda: tables.groups("memory-source", "source", *memory),
         "verdicts": tables.verdicts,
+        "chances": tables.chances,
     }
     fill_page(path, parts)
     for name in _PLOTTED.keys() & runs.keys():
