@@ -34,6 +34,9 @@ FITS, TIGHT, DOES_NOT_FIT = "fits", "tight", "does not fit"
 # The parts whose sizes follow from shapes alone, whatever kernels run.
 _EXACT_PARTS = ("weights", "master_weights", "optimizer", "gradients", "kv_cache")
 _SPLIT_SHARE = 0.25  # of the allocator's spare blocks, which it cannot give back
+# Of its need, what a job may add where no peak was logged: on another rank, in an evaluation, or
+# as it saves a checkpoint.
+_UNCOUNTED_SHARE = 0.05
 
 
 class Count(NamedTuple):
@@ -76,15 +79,17 @@ class Usage(NamedTuple):
 
     @property
     def need(self) -> Need:
-        """The tensors and the context, with the spare blocks that stay: at the high end, all."""
+        """The tensors and the context, with the spare blocks that stay.
+
+        At the high end they all stay and the context is twice as large, unless the peak on the
+        device is known better than that.
+        """
         allocated, reserved, device = self.middle.values()
         spare_bytes = reserved - allocated
-        returned_bytes = (1 - self.split_share) * spare_bytes
-        return Need(
-            device - (allocated - self.low["allocated"]) - (1 - _SPLIT_SHARE) * spare_bytes,
-            device - returned_bytes,
-            self.high["device"],
-        )
+        low = device - (allocated - self.low["allocated"]) - (1 - _SPLIT_SHARE) * spare_bytes
+        middle = device - (1 - self.split_share) * spare_bytes
+        high = self.high["allocated"] + spare_bytes + 2 * (device - reserved)
+        return Need(low, middle, min(high, self.high["device"]) + _UNCOUNTED_SHARE * middle)
 
 
 def overhead_features(parts: Mapping[str, float], distributed: bool) -> dict[str, float]:
@@ -171,22 +176,3 @@ class MemoryOverhead:
             usage.low[level] = max(low_bytes, min(features["exact"], size_bytes))
             usage.high[level] = size_bytes * math.exp(reach * above)
         return usage
-
-
-def verdict(low_bytes: float, high_bytes: float, capacity_bytes: float) -> str:
-    """A job fits if the whole interval of its peak does, and is tight if only a part does."""
-    if high_bytes <= capacity_bytes:
-        return FITS
-    return TIGHT if low_bytes <= capacity_bytes else DOES_NOT_FIT
-
-
-def oom_chance(low_bytes: float, high_bytes: float, capacity_bytes: float) -> float:
-    """The chance that a job runs out of memory, given the 90% interval of what it needs.
-
-    It is at most 5% where the `verdict` is that the job fits, and over 95% where it does not.
-    """
-    if not 0 < low_bytes < high_bytes:
-        return float(high_bytes > capacity_bytes)
-    # The ends of the interval lie at -1 and 1.
-    place = math.log(low_bytes * high_bytes / capacity_bytes**2) / math.log(high_bytes / low_bytes)
-    return chance_below(place * quantile(END_CHANCE))

@@ -36,7 +36,7 @@ from ..solvers.priors import prior_levels
 _MISS_SCALE = 0.02  # of a peak's relative miss, once its site's terms are known
 # The noise between a site's runs, where too few sites have enough runs to measure it.
 _NOISE = {"allocated": 0.03, "reserved": 0.08, "device": 0.06}
-_LEAST_SCALE = 1.0  # so few sources measure each level that their folds may only widen its interval
+_LEAST_SCALE = 1.2  # so few sources measure each level that their folds may only widen its interval
 # The name and the class of each weight, by which `data/priors/memory.toml` gives its prior.
 _CLASSES = dict.fromkeys(("once", "distributed", "communicators"), "fixed") | dict.fromkeys(
     ("hidden_states", "exchanged"), "blocks"

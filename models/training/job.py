@@ -49,6 +49,8 @@ class Framework(NamedTuple):
     selective: str
     has_fixed_length: bool
     stops_recomputing: bool
+    repeats_kv: bool
+    fuses_qkv: bool
     keeps_logits: bool
     logit_bytes: dict[str, float]
     peft_adapters: bool

@@ -76,14 +76,10 @@ def counted_peak(count: Count, overhead: MemoryOverhead) -> PeakMemory:
 
 
 def with_overhead(
-    parts: Mapping[str, float],
-    overhead: MemoryOverhead,
-    distributed: bool,
-    doubtful_bytes: float = 0,
+    parts: Mapping[str, float], overhead: MemoryOverhead, distributed: bool
 ) -> PeakMemory:
     """`counted_peak`, for tensors of which only the parts at the peak are known."""
-    count = Count(parts, overhead_features(parts, distributed), doubtful_bytes)
-    return counted_peak(count, overhead)
+    return counted_peak(Count(parts, overhead_features(parts, distributed)), overhead)
 
 
 class MemoryModel(ABC):

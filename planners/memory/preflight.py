@@ -47,6 +47,7 @@ class Memory(Configurable):
     offloaded_bytes: int = 0
     host_bytes: int = 0  # for each node
     shortages: list[str] = field(default_factory=list)  # the node's tiers that are too small
+    peak_tensor_bytes: int | None = None  # in training or from a trace
     peak_allocated_bytes: int | None = None
     peak_reserved_bytes: int | None = None
     gpu: str | None = None
@@ -73,9 +74,9 @@ class Memory(Configurable):
     master_weights_bytes: int | None = None
     optimizer_bytes: int | None = None
     model_states_bytes: int | None = None
+    reference_bytes: int | None = None  # the copy of the model that DPO or GRPO compares with
     phase_bytes: dict[str, int] | None = None  # under GRPO, the peak of each phase
     # From a trace:
-    peak_tensor_bytes: int | None = None
     peak_phase: str | None = None
     live_at_peak: list[dict[str, Any]] | None = field(default=None, repr=False)
     timeline: list[Moment] | None = field(default=None, repr=False)

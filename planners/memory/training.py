@@ -109,6 +109,7 @@ class TrainingMemory(MemoryModel):
         return {
             **{f"{name}_bytes": round(size) for name, size in stage.states._asdict().items()},
             "model_states_bytes": round(sum(stage.states)),
+            "reference_bytes": round(stage.reference_bytes),
             "peak_tensor_bytes": round(sum(stage.at_peak.values())),
             "offloaded_bytes": round(sum(stage.offloaded.values())),
             "train": self._job.train,

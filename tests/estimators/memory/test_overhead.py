@@ -63,3 +63,20 @@ def test_the_chances_of_measured_runs_match_how_many_ran_out(shared, shared_rows
     assert ran_out[chances <= 0.05].sum() <= 0.01 * ran_out.sum()
     assert ran_out[chances > 0.95].mean() > 0.95
     assert np.mean((chances - ran_out) ** 2) < 0.2 * ran_out.var()
+
+
+@pytest.mark.parametrize("framework", ["litgpt", "torchtune"])
+def test_a_frameworks_own_attention_and_loss_give_its_measured_peaks(
+    framework, shared_rows, shared_model
+):
+    """With nothing recomputed, every copy of a key or an adapter's output counts."""
+    rows = [row for row in shared_rows("measured/memory.csv") if row["framework"] == framework]
+    rows = [row for row in rows if row["recompute"] == "none" and row["method"] != "qlora"]
+    rows = [row for row in rows if row["measured_peak_allocated_gib"]]
+    assert len(rows) >= 3
+    keys = "framework method lora_rank lora_targets seq_len micro_batch global_batch loss"
+    for row in rows:
+        job = {key: row[key] for key in keys.split() if row[key]}
+        job["compile"] = row["compile"] == "1"
+        counted_gib = roofcast.memory(shared_model(row["model"]), **job).peak_tensor_bytes / 2**30
+        assert counted_gib == pytest.approx(float(row["measured_peak_allocated_gib"]), rel=0.03)

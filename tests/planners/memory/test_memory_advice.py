@@ -98,12 +98,13 @@ def test_a_gh200_has_the_memory_of_its_grace_cpu():
     assert not too_large.fits and 480e9 < too_large.host_bytes < 1024 * GIB
 
 
-def test_train_says_so_when_the_nearest_layout_is_tight():
+def test_train_lists_a_tight_layout_that_the_user_gave():
     job = {"gpu": "h100", "framework": "deepspeed", "method": "full", "dp": 8, "zero": 3}
     job |= {"seq_len": 8192, "global_batch": 64, "micro_batch": 1, "recompute": "none"}
     plan = roofcast.train("llama-3.1-8b", gpus=8, **job)
-    assert roofcast.memory("llama-3.1-8b", **job).verdict == "tight"
-    assert not plan.options and "It is tight" in plan.message
+    sized = roofcast.memory("llama-3.1-8b", **job)
+    assert sized.verdict == plan.options[0].verdict == "tight"
+    assert sized.oom_chance == pytest.approx(plan.options[0].oom_chance)
 
 
 def test_an_unknown_tier_is_refused_by_name():
@@ -118,8 +119,8 @@ def test_of_tight_layouts_one_with_room_to_spare_is_preferred():
         batch: roofcast.memory("llama-3.1-8b", train="full", dp=8, batch=batch, **job)
         for batch in (1, 2)
     }
-    scale = 1.02 * sizes[2].peak_bytes / sizes[2].capacity_bytes
-    assert sizes[1].peak_bytes_high > scale * sizes[1].capacity_bytes  # so both are tight
+    scale = 0.99 * sizes[1].peak_bytes_high / sizes[1].capacity_bytes
+    assert sizes[2].peak_bytes_low < scale * sizes[2].capacity_bytes  # so both are tight
     best = roofcast.train("llama-3.1-8b", gpus=8, scale_memory=scale, **job).options[0]
     assert (best.micro_batch, best.verdict) == (1, "tight")
 
