@@ -176,7 +176,14 @@ class EngineFootprint(NamedTuple):
 # counted size, or for `once`, `distributed` and `communicators` a number of GiB. `stage_count`
 # defines the sizes. A calibration of an earlier release lacks some, whose weights are then 0.
 MEMORY_OVERHEAD_TERMS = {
-    "allocated": {"once": 0.05, "activations": 0.0, "logits": 0.0, "buffers": 0.0},
+    "allocated": {
+        "once": 0.05,
+        "activations": 0.0,
+        "logits": 0.0,
+        "buffers": 0.0,
+        "outputs": 0.5,
+        "quantised": 0.0,
+    },
     "reserved": {
         "once": 0.1,
         "exact": 0.01,

@@ -183,9 +183,8 @@ class LayerCounter:
         shares_output = bool(inside.score_heads) and not (scores or is_gated)
         if scores:
             saved -= last.inputs * value
-        if scores and self._is_unfused and isinstance(block, Attention):
-            copies = inside.score_heads - self._parallel.per_rank(block.kv_heads)
-            saved += copies * (block.head_dim + block.value_dim) * value  # of keys and values
+        if isinstance(block, Attention):
+            saved += self._attention_copies(block, first, bool(scores)) * value
 
         weights = weight_copies = pinned = outputs = 0.0
         for index, (matrix, dtype) in enumerate(zip(matrices, formats, strict=True)):
@@ -254,6 +253,19 @@ class LayerCounter:
         forward = block.peak_values(self._parallel) * value + scores * 10 / max(score_bytes, 1)
         return _BlockMemory(saved, peaks, forward, weights, weight_copies, scores, pinned, outputs)
 
+    def _attention_copies(self, block: Attention, qkv: Matrix, has_scores: bool) -> float:
+        """Return the values that attention saves beside its queries, keys and values."""
+        job = self._job
+        heads, kv_heads = map(self._parallel.per_rank, (block.heads, block.kv_heads))
+        values = 0.0
+        if job.traits.repeats_kv or (has_scores and self._is_unfused):
+            values += (heads - kv_heads) * (block.head_dim + block.value_dim)
+        if job.traits.fuses_qkv and not job.compile:
+            # The values are a view that keeps the unrotated queries and keys alive, and an
+            # adapter's output is saved as it is scattered among the three.
+            values += (heads + kv_heads) * block.head_dim + sum(adapter_widths(block, qkv, job))
+        return values
+
     def _input_bytes(
         self, block: Block, matrix: Matrix, adapters: int, given: float
     ) -> tuple[float, float]:
@@ -274,6 +286,8 @@ class LayerCounter:
             stays = given == widths.adapter or (is_bnb and job.autocast and not job.use_cpu)
             if not (stays and given == operand):
                 return 0, adapters * operand
+        elif adapters and job.lora_dropout and not (job.compile or job.fused_adapters):
+            return 0, (1 if job.traits.fuses_qkv else adapters) * (widths.adapter_gemm + 1)
         elif given > widths.gemm and matrix.role != "experts" and not job.compile:
             return 0, len(projection_widths(block, matrix, job)) * widths.gemm
         bits = DTYPES[job.dtype].bits
