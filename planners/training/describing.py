@@ -12,6 +12,7 @@ from ...models.scenarios.training import training_toml
 from ...models.training.job import Training
 from ...models.training.passes import sequence_flops
 from ...models.training.rank_parameters import RankParameters
+from ...models.training.rollout import rollout_of
 from ...models.training.stages import chunk_layers, count_layers
 from ..trainers.launch import trainer_for
 from .candidate import Candidate
@@ -79,7 +80,8 @@ def describe(
     steady = steady_state(question, choice, candidate)
     peak_flops_per_s = sum(nodes.gpus * nodes.device.flops_per_s("bf16") for nodes in node_groups)
 
-    settings = trainer_for(question.planner.model, job, node_groups[0].device).settings()
+    rollout = rollout_of(candidate.settled, job)
+    settings = trainer_for(question.planner.model, job, node_groups[0].device, rollout).settings()
     shares = {(group.micro_batches, group.state_share) for group in candidate.groups}
     if settings.settings and len(shares) > 1:  # no framework has a setting for this
         settings.settings_omit.append("the uneven split between the two kinds of GPU")
@@ -91,6 +93,7 @@ def describe(
     return TrainingOption(
         gpu=node_groups[0].device.id,
         gpus=steady.gpus,
+        global_batch=job.global_batch or 0,
         usd=usd,
         usd_low=usd and least * usd,
         usd_high=usd and most * usd,

@@ -126,6 +126,7 @@ def _with_options(market: Market, best: Quote, limits: Limits, top: int) -> Trai
         listed = layouts_on(best.prospect, limits, top)
     else:
         listed = cheapest_quotes(market, best, limits, top)
+        best = listed[0]  # It may differ by a rounding of prices.
         others = alternatives(market, listed, limits)
     plan = _empty_plan(market, best.prospect, best, limits)
     plan.warnings.extend(best.prospect.choice.search.warnings(best.candidate))

@@ -64,12 +64,16 @@ class Question(NamedTuple):
         """Whether the user said how much to train."""
         return not self.values.keys().isdisjoint(("tokens", "dataset", "budget_usd"))
 
+    def batch_tokens(self, job: Training) -> float:
+        """Return the mean tokens of a whole batch, without padding."""
+        each = self.batches.sequence_tokens if self.batches else job.example_sequences * job.context
+        return (job.global_batch or 0) * each
+
     def step_tokens(self, job: Training) -> float:
-        """Return the tokens of a mean step, without padding."""
-        sequences = job.global_batch or 0
+        """Return those of a mean step, since an epoch's last batch may be short."""
         if self.batches:
-            return self.batches.tokens / self.batches.steps(sequences)
-        return sequences * job.example_sequences * job.context
+            return self.batches.tokens / self.batches.steps(job.global_batch or 1)
+        return self.batch_tokens(job)
 
 
 def read_question(

@@ -9,11 +9,11 @@ from functools import cache, lru_cache
 from typing import NamedTuple
 
 from ...estimators.memory.job_groups import framework_groups
-from ...estimators.training.activations import layer_memory
 from ...estimators.training.constants import trainer_constants
 from ...estimators.training.offload import cpu_update_bytes_per_s
 from ...estimators.training.step_builder import StepPlanner
 from ...estimators.training.tasks import RankGroup, spent_s
+from ...estimators.training.tensors.layers import LayerCounter
 from ...models.base.settings import with_options
 from ...models.datasets.batches import Batches
 from ...models.hardware.tiers import port_bytes_per_s
@@ -63,7 +63,7 @@ class _Layers:
             rank.weights_bytes(state),
             0 if job.optimizer_in_backward else state.gradients * rank.gradient_bytes,
             rank.optimizer_bytes(state),
-            layer_memory(layer, job, 2).kept * keeps_every_layer,
+            LayerCounter(rank).layer(layer).kept * keeps_every_layer,
             state.expert_share,
         )
 

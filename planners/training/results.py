@@ -50,6 +50,7 @@ class TrainingOption(Billed):
     run_s_low: float
     run_s_high: float
     within_s: float  # by which it ends, at the plan's confidence
+    global_batch: int
     dp: int
     tp: int
     pp: int

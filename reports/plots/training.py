@@ -24,7 +24,7 @@ _TIME_UNITS = (("days", 86400), ("hours", 3600), ("minutes", 60), ("s", 1))
 
 def plan_plots(plan: TrainingPlan) -> Iterator[Plot]:
     """A training plan has the plots of its first option, after any that compares GPUs."""
-    if plan.searched and (plan.options or plan.soonest):
+    if plan.searched and (plan.options or plan.soonest) and "budget_usd" not in plan._values:
         caption = f"Cost against time for {plan.usd_for}, with 90% intervals"
         yield Plot("cost", caption, partial(_cost_against_time, plan))
     for best in plan.options[:1]:

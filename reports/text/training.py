@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from ...estimators.training.campaign import WholeRun
 from ...models.base.units import duration, gib, long_duration, plural
 from ...planners.training.results import Remedy, RolloutPlan, TrainingOption, TrainingPlan
 from ..formatting import dollars, lines, listing, paragraph, report, significant, table, titled
@@ -19,6 +18,7 @@ from .terms import (
     sensitivity_text,
 )
 
+_NOTABLE_FAILURES = 0.01  # in a run
 _WORTH_PACKING = 0.15  # the share of padding
 _SUFFIXES = {"T": 1e12, "B": 1e9, "M": 1e6}
 
@@ -51,7 +51,7 @@ def training_text(plan: TrainingPlan) -> str:
         ),
         paragraph(*_remarks(plan, best)),
         sensitivity_text(plan.sensitivity),
-        listing(_whole_run(best.run)) if best.run else "",
+        listing(_whole_run(plan, best)),
         *_rollout_texts(best.rollout),
         titled("For this job, change your config:", edit_text(best.diff, best.note)),
         *(() if plan.config and (best.diff or not best.note) else _settings(best)),
@@ -81,31 +81,43 @@ def _runs(plan: TrainingPlan) -> Iterator[str]:
     """Compare the GPUs that a search found, and then name the layout of the first."""
     best = plan.options[0]
     rows = [_run_row(plan, each) | {"": ""} for each in plan.options]
-    for each in plan.alternatives:
-        is_sooner = each.verdict == "fits" or best.verdict != "fits"
-        note = f"{best.run_s / each.run_s:.1f} times as fast" if is_sooner else "a risk"
-        if each.usd and best.usd:
-            note += f", {each.usd / best.usd - 1:+z.0%} cost"
-        rows.append(_run_row(plan, each) | {"": note})
-    work = f"{_count(best.run.tokens)} tokens" if best.run else plan.usd_for
+    rows += [_run_row(plan, each) | {"": _compared(each, best)} for each in plan.alternatives]
+    work = f"on {_count(best.run.tokens)} tokens" if best.run else f"on {plan.usd_for}"
+    if "budget_usd" in plan._values:
+        work = f"for ${dollars(best.usd)}"
     deadline = ""
     if plan.deadline_s:
         deadline = f" within {long_duration(plan.deadline_s)}, at {plan.confidence:g}% confidence"
     advice = None if best.run else "For a whole run, give --tokens or --dataset."
-    yield lines(paragraph(f"The cheapest ways to train on {work}{deadline}.", advice), table(rows))
+    yield lines(paragraph(f"The cheapest ways to train {work}{deadline}.", advice), table(rows))
     yield _gpu_types(plan)
     yield lines(f"The first option, on {best.gpus:,} x {best.gpu}:", table([_option_row(best)]))
+
+
+def _compared(option: TrainingOption, best: TrainingOption) -> str:
+    """Say what an alternative gains and loses for each token."""
+    speed_up = option.gpus * option.tokens_per_s_per_gpu / (best.gpus * best.tokens_per_s_per_gpu)
+    is_risk = option.verdict != "fits" and best.verdict == "fits"
+    notes = [] if is_risk else [f"{speed_up:.1f} times as fast"]
+    if option.usd and best.usd:
+        tokens = option.run.tokens / best.run.tokens if option.run and best.run else 1
+        notes.append(f"{option.usd / best.usd / tokens - 1:+z.0%} cost")
+    return ", ".join(notes)
 
 
 def _run_row(plan: TrainingPlan, option: TrainingOption) -> dict[str, object]:
     low, high = long_duration(option.run_s_low), long_duration(option.run_s_high)
     unit = high[high.index(" ") :]
+    is_budget = "budget_usd" in plan._values
+    batches = {each.global_batch for each in (*plan.options, *plan.alternatives)}
     return {
         "GPU": option.gpu,
         "GPUs": option.gpus,
         "instances": instances_cell(option),
+        "batch": option.global_batch if len(batches) > 1 else None,
+        "tokens": _count(option.run.tokens) if is_budget and option.run else None,
         "time": long_duration(option.run_s),
-        "90% interval": f"{low.removesuffix(unit)} to {high}",
+        "90% interval": None if is_budget else f"{low.removesuffix(unit)} to {high}",
         "ends within": plan.deadline_s and long_duration(option.within_s),
         "cost, $": option.usd and dollars(option.usd),
         "memory": _verdict_cell(option),
@@ -196,7 +208,7 @@ def _remarks(plan: TrainingPlan, best: TrainingOption) -> Iterator[str]:
         yield "The two kinds of rank run up to {} and {} micro-batches.".format(*best.micro_batches)
     if best.verdict != "fits":
         yield f"Its memory is tight: the chance of running out is {chance_text(best.oom_chance)}."
-    if plan.deadline_s:
+    if plan.deadline_s or "confidence" in plan._values:
         yield (
             f"With a chance of {plan.confidence:g}% it ends within {long_duration(best.within_s)}, "
             "checkpoints and failures included. Loading the model and evaluation are not."
@@ -273,16 +285,24 @@ def _settings(option: TrainingOption) -> Iterator[str]:
         yield paragraph(f"Set up in your own code: {', '.join(option.settings_omit)}.")
 
 
-def _whole_run(run: WholeRun) -> Iterator[tuple[str, str]]:
-    spent = f"{long_duration(run.days * 86400)}, {significant(run.gpu_hours)} GPU-hours"
+def _whole_run(plan: TrainingPlan, best: TrainingOption) -> Iterator[tuple[str, str]]:
+    if not (run := best.run):
+        return
+    spent = f"{long_duration(best.run_s)}, {significant(run.gpu_hours)} GPU-hours"
     cost = f", ${dollars(run.usd)}" if run.usd else ""
     yield f"{_count(run.tokens)} tokens", f"{spent}, {significant(run.energy_kwh)} kWh{cost}"
-    saved = f"{gib(run.checkpoint_bytes)} every {duration(run.checkpoint_every_s)}"
-    yield "Checkpoints", f"{saved}, each stopping it for {duration(run.checkpoint_stall_s)}"
-    useful = f"{run.useful_share:.1%} of the time is useful"
-    yield "Failures", f"{significant(run.failures)} expected; {useful}"
-    optimum = f"{_count(run.optimal_parameters)} parameters on {_count(run.optimal_tokens)} tokens"
-    yield "Compute-optimal", optimum
+    saved = "only at the end"
+    if run.checkpoint_every_s < best.run_s:
+        every, stall = long_duration(run.checkpoint_every_s), duration(run.checkpoint_stall_s)
+        saved = f"every {every}, each stopping it for {stall}"
+    yield "Checkpoints", f"{gib(run.checkpoint_bytes)} {saved}"
+    if run.failures >= _NOTABLE_FAILURES:
+        useful = f"{run.useful_share:.1%} of the time is useful"
+        yield "Failures", f"{significant(run.failures)} expected; {useful}"
+    is_pretraining = best.method == "full" and run.tokens >= run.optimal_tokens / 2
+    if is_pretraining or "budget_usd" in plan._values:
+        parameters, tokens = _count(run.optimal_parameters), _count(run.optimal_tokens)
+        yield "Compute-optimal", f"{parameters} parameters on {tokens} tokens"
 
 
 def _count(count: float) -> str:

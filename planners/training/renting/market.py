@@ -127,7 +127,7 @@ class Market:
             try:
                 offers = offers_of(question, name)
                 search = choice_on(question, offers[-1]).search
-                least_gpu_s = search.kernels_gpu_s() / question.step_tokens(search.plain_job)
+                least_gpu_s = search.kernels_gpu_s() / question.batch_tokens(search.plain_job)
             except InputError as error:
                 self.refused[name] = error
             else:

@@ -115,7 +115,7 @@ def _useful_instances(prices: list[Price], device: Device, values: Options) -> l
 
 def is_rented_singly(question: Question, device: Device) -> bool:
     """Whether a GPU is sold one to a machine, and the user has not said that they have several."""
-    is_known = question.are_gpus_named or question.values.keys() & {"gpus", "network_gb_s"}
+    is_known = question.are_gpus_named or "network_gb_s" in question.values
     return device.gpus_per_node == 1 and not is_known
 
 
@@ -126,6 +126,10 @@ def _counts(question: Question, device: Device, node_gpus: int) -> list[int]:
     """
     values = question.values
     if "gpus" in values:
+        if values["gpus"] > 1 and is_rented_singly(question, device):
+            raise InputError(
+                f"{device.id} is rented singly. If you have several, name it as --gpu."
+            )
         return [values["gpus"]]
     if is_slice(device) or is_rented_singly(question, device):
         return [1]

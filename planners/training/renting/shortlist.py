@@ -14,6 +14,7 @@ from .offers import is_rented_singly
 
 _SOONER_SHARES = (0.6, 0.2)  # of the cheapest option's time: twice the GPUs, and eight times
 _MOST_SOONER_COST = 2  # over its cost
+_RISKY_COST = 0.95  # over its cost, below which a tight layout is shown
 _DISTINCT = (
     "gpus",
     "tp",
@@ -65,7 +66,7 @@ def cheapest_quotes(market: Market, best: Quote, limits: Limits, top: int) -> li
             if not (quote := market.cheapest(limits, Stage.SCREENED, others)):
                 break
             listed.append(quote)
-    return [best, *sorted(listed[1:], key=lambda quote: quote.token_usd)]
+    return sorted(listed, key=lambda quote: quote.token_usd)
 
 
 def alternatives(market: Market, listed: list[Quote], limits: Limits) -> list[Quote]:
@@ -81,7 +82,7 @@ def alternatives(market: Market, listed: list[Quote], limits: Limits) -> list[Qu
         for each in market.prospects
         for quote in map(each.quote, each.choice.search.risky if each.found else [])
         if is_likely(quote.candidate)
-        and quote.token_usd < best.token_usd
+        and quote.token_usd < _RISKY_COST * best.token_usd
         and quote.cost.within_s <= limits.within_s
     ]
     quotes.insert(0, min(cheaper, key=lambda quote: quote.token_usd, default=None))
@@ -101,7 +102,9 @@ def gpu_types(market: Market, best: Quote | None, limits: Limits) -> Iterator[Gp
     for gpu in dict.fromkeys(each.offer.device.id for each in market.unpriced):
         yield GpuType(gpu, None, "has no price. Give one with --prices")
     for name, error in market.refused.items():
-        yield GpuType(load_device(name).id, None, str(error).partition(". ")[0].removesuffix("."))
+        gpu = load_device(name).id
+        cause = str(error).partition(". ")[0].removesuffix(".")
+        yield GpuType(gpu, None, cause.removeprefix(f"{gpu} "))
 
 
 def _fared(
