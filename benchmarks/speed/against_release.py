@@ -66,6 +66,7 @@ CASES = (
     Case("the same with LoRA", f"{FINE_TUNE} --method lora", LARGE_LAYOUT, 1),
     Case("with LoRA, within 2 h", f"{FINE_TUNE} --method lora --deadline 2h", LARGE_LAYOUT, 1),
     Case("memory --config, against memory", PREFLIGHT_OF_CONFIG, PREFLIGHT, 1.5, True),
+    Case("the same with MODEL given", f"{PREFLIGHT_OF_CONFIG} llama-3.1-8b", PREFLIGHT, 1.5, True),
 )
 
 

@@ -57,12 +57,13 @@ def _cost_against_time(plan: TrainingPlan, ax: Axes) -> None:
         fill = {} if each.verdict == "fits" else {"markerfacecolor": "white"}
         label = literal(each.gpu) + ", tight" * bool(fill)
         ax.plot(times[1], costs[1], linestyle="", label=label, **style, **fill)
-        ax.annotate(f"{each.gpus:,} x", (times[1], costs[1]), (6, -9), textcoords="offset points")
+        beside = {"textcoords": "offset points", "ha": "right", "color": style["color"]}
+        ax.annotate(f"{each.gpus:,} x", (times[1], costs[1]), (-6, 3), **beside)
     if plan.deadline_s:
         ax.axvline(plan.deadline_s / unit_s, **limit_style("deadline"))
-    logarithmic(ax, "x")
+    logarithmic(ax, "xy")
     cost = "cost, USD" if options[0].usd else "GPU-hours"
-    ax.set(xlabel=f"time, {unit}", ylabel=cost, ylim=(0, None))
+    ax.set(xlabel=f"time, {unit}", ylabel=cost)
 
 
 def _unit(size_bytes: float) -> tuple[str, float]:

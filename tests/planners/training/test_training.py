@@ -17,10 +17,10 @@ NODES = {"model": "llama-3.1-8b", "gpu": "a100", "gpus": 16, "seq_len": 4096, "g
 CLAIMS = {
     "peak_bytes": "context contrastive dora experts factored-weights forward-only host-offload "
     "local-losses low-rank-activations low-rank-optimizer masked-optimizer paged-optimizer qlora "
-    "sqrt-recompute tensor tiled-loss zero",
+    "sqrt-recompute tensor tiled-loss zero dpo",
     "+peak_bytes": "gpipe",
     "step_s": "activation-offload drive-offload fp8 hierarchical mixed-gpus mixed-networks pipeline "
-    "split-update",
+    "split-update grpo grpo-split",
     "days": "budget whole-run",
 }
 FIGURES = {f"train-{name}": figure for figure, names in CLAIMS.items() for name in names.split()}
