@@ -21,7 +21,7 @@ SAMPLES = [  # the files, a GPU that is too small, and what the files leave open
     (f"{FACTORY}full/qwen3_full_sft.yaml", "a40", {}),
     (f"{FACTORY}lora/llama3_lora_sft_ds3.yaml", "l4", {}),
     (f"{FACTORY}lora/qwen3_lora_dpo.yaml", "l4", {}),
-    (f"{FACTORY}qlora/qwen3_lora_sft_otfq.yaml", "rtx-3060", {}),
+    (f"{FACTORY}qlora/qwen3_lora_sft_otfq.yaml", "rtx-3060", {"context": 4096}),
     ("trl/zephyr-7b-sft-full.yaml accelerate/fsdp.yaml", "l4", {}),
     ("trl/zephyr-7b-dpo-full.yaml accelerate/fsdp.yaml", "l4", {"model": "mistral-7b"}),
     ("trl/llama3.1-8b-qlora.yaml accelerate/fsdp-qlora.yaml", "rtx-3060", {}),
