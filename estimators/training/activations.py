@@ -9,8 +9,8 @@ from ...models.llm.blocks import Norm
 from ...models.training.job import Training
 from ...models.training.rank_parameters import RankParameters
 from ...models.training.stages import chunk_layers, count_layers, warmup_passes
-from .tensors.layers import NORM_BACKWARD_BYTES, LayerCounter, LayerMemory
-from .tensors.widths import widths_of
+from .tensors.blocks import NORM_BACKWARD_BYTES
+from .tensors.layers import LayerCounter, LayerMemory
 
 # Offloaded activations pass through two buffers in turn, so those of the last two layers stay.
 RESIDENT_LAYERS = 2
@@ -39,8 +39,8 @@ class StageActivations(NamedTuple):
 def stage_activations(rank: RankParameters, stage: int) -> StageActivations:
     """Return the activations of one GPU in a pipeline stage."""
     job, model = rank.job, rank.model
-    widths = widths_of(rank)
     counter = LayerCounter(rank)
+    widths = counter.widths
     hidden_bytes = model.embedding.hidden * widths.residual
 
     # The sizes that follow are for one token of one micro-batch.
@@ -96,7 +96,7 @@ def stage_activations(rank: RankParameters, stage: int) -> StageActivations:
     backward = [BackwardMoment(tokens * forward, 0, 0)]
     if job.has_backward:
         if is_rms and not job.has_fused_ops:
-            in_norm = hidden / job.sequence_shards * (4 + NORM_BACKWARD_BYTES)
+            in_norm = hidden / job.sequence_shards * NORM_BACKWARD_BYTES
             backward.append(BackwardMoment(tokens * (at_start + in_norm), copies, 0))
         for memory, _ in memories:
             own = 0 if segment else memory.kept

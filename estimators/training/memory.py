@@ -85,7 +85,8 @@ class StageMemory:
         loss = loss_memory(rank, widths) if self._is_last or job.is_contrastive else LossMemory()
         accumulates = job.micro_batches > 1
         gradients = self.states.gradients
-        if "gradients" in job.offloaded or (job.optimizer_in_backward and not accumulates):
+        streams = "gradients" in job.offloaded or (job.optimizer_in_backward and not accumulates)
+        if streams:
             gradients = buffers.unit_gradient
         has_sums = accumulates or job.traits.gradient_buffer
         earlier = gradients * has_sums
@@ -116,7 +117,7 @@ class StageMemory:
         table = rank.ends(self._is_first, False).gradients * widths.residual * job.has_backward
         waiting = table * (is_tied and has_sums and job.zero < 2)
         for working, size_bytes, done_share in activations.backward:
-            made = max(earlier, each_bytes * (head + done_share * layers))
+            made = gradients if streams or has_sums else each_bytes * (head + done_share * layers)
             yield _Moment(made, working, 0, buffers.in_backward + size_bytes + waiting)
         # Autograd adds the two in place, unless the first is a GEMM's transposed output.
         is_transposed = job.loss in ("plain", "fused") and not widths.weight_cast

@@ -71,6 +71,7 @@ def assemble(
         checkpoint=_checkpoint(config),
         fp32_norms=config.has("Fp32Norms"),
         capped_logits=bool(config.get("final_logit_softcapping")),
+        clamped_experts=bool(config.get("swiglu_limit")),
         capped_scores=bool(config.get("attn_logit_softcapping")),
     )
 

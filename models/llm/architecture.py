@@ -75,6 +75,7 @@ class Architecture:
     fp32_norms: bool = False  # its RMSNorms apply their weights before they cast back
     capped_logits: bool = False  # a tanh bounds the logits
     capped_scores: bool = False  # and attention's scores
+    clamped_experts: bool = False  # their activation clamps its inputs
 
     @property
     def layers(self) -> int:

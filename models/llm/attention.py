@@ -71,7 +71,8 @@ class Attention(Block):
         heads = parallel.per_rank(self.heads)
         normed = (heads + parallel.per_rank(self.kv_heads)) * self.head_dim
         inner = qkv.outputs + sum(gate.outputs for gate in gates) + output.inputs
-        return SavedActivations(inner, 0, heads, normed * bool(self.qk_norm_values))
+        sigmoid = output.inputs * bool(self.gated or gates)
+        return SavedActivations(inner, sigmoid, heads, normed * bool(self.qk_norm_values))
 
     def values_moved(self, parallel: ParallelConfig) -> dict[str, int]:
         """The rotary embedding and the QK norm each read and write the projected values."""
@@ -150,7 +151,8 @@ class LatentAttention(Block):
         """It saves the low-rank vectors, and each head's query, key, value, gate and output."""
         heads = parallel.per_rank(self.heads)
         values = heads * (2 * (self.key_dim + self.rotary_dim) + (2 + self.gated) * self.value_dim)
-        return SavedActivations(values, 0, heads, self.query_rank + self.latent_rank)
+        unrotated = heads * self.key_dim  # they stay alive, as the values are a view beside them
+        return SavedActivations(values, unrotated, heads, self.query_rank + self.latent_rank)
 
     def values_moved(self, parallel: ParallelConfig) -> dict[str, int]:
         latent, query, *_, output = self.matrices(parallel)

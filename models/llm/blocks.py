@@ -93,6 +93,7 @@ class SavedActivations(NamedTuple):
     unfused: int = 0  # more that are kept unless kernels are fused or compiled
     score_heads: int = 0  # the heads for which eager attention keeps a row of scores
     normed: int = 0  # those that pass an RMSNorm inside the block
+    unfused_fp32: int = 0  # more that plain PyTorch keeps at 32 bits
 
 
 @dataclass(frozen=True)

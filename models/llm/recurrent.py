@@ -10,6 +10,7 @@ from ..base.sequence_ops import CausalConv, DeltaRule, MambaScan
 from .blocks import AttentionShape, Block, BlockState, Matrix, ParallelConfig, SavedActivations
 
 _MAMBA2_CHUNK_TOKENS = 128
+_DELTA_CHUNK_TOKENS = 64
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,23 @@ class Recurrent(Block):
         )
 
     def saved_activations(self, parallel: ParallelConfig) -> SavedActivations:
-        return SavedActivations(parallel.per_rank(self.projected + self.conv_channels + self.inner))
+        """Without its kernel, a scan runs by chunks in plain PyTorch. Each head then saves copies
+        of its vectors, rows of scores within the chunk, and the state at each chunk's start."""
+        inner = parallel.per_rank(self.projected + self.conv_channels + self.inner)
+        state_size = self.state_values // self.inner
+        if self.delta_heads:
+            head = 8 * state_size + 5 * _DELTA_CHUNK_TOKENS
+            plain = (
+                self.delta_heads * head + 7 * self.inner + self.state_values // _DELTA_CHUNK_TOKENS
+            )
+        elif self.step_rank:  # Mamba-1 steps token by token, and keeps each decay, input and state
+            plain = 3 * self.state_values
+        else:
+            head = 2 * state_size + 2 * _MAMBA2_CHUNK_TOKENS
+            plain = (
+                self.heads * head + 9 * self.inner + 2 * self.state_values // _MAMBA2_CHUNK_TOKENS
+            )
+        return SavedActivations(inner, unfused_fp32=parallel.per_rank(plain) * bool(state_size))
 
     def values_moved(self, parallel: ParallelConfig) -> dict[str, int]:
         return {"gated_norm": parallel.per_rank(3 * self.inner)}

@@ -6,7 +6,9 @@ from ..base.dtypes import DTYPES, LAYER_ROLES, Precision, value_bytes
 from ..llm.architecture import Architecture, Layer
 from ..llm.attention import Attention
 from ..llm.blocks import Block, Matrix
+from ..llm.sparse import PooledAttention
 from .job import OPTIMIZER_MOMENTS, SHARDED_FROM, Training
+from .spellings import LORA_TARGETS
 
 # The LoRA targets that are fused in each matrix of a token mixer.
 _FUSED_TARGETS = {
@@ -17,6 +19,9 @@ _FUSED_TARGETS = {
     "mixer_in": ("q", "k", "v"),
     "mixer_out": ("o",),
 }
+# These have no target of their own, and so get adapters only when all linear layers do.
+_ALL_LINEAR = "all-linear"
+_OTHER_LINEARS = ("attention_gate", "compressor", "latent_in", "latent_out", "mixer_gate")
 _SINGLE_QUANT_BITS = 4.5  # nf4 with an fp32 scale for every 64 weights
 BITSANDBYTES_DTYPES = ("nf4", "int8_weights")
 # The formats whose kernels have a backward pass: those of bitsandbytes, GPTQ and AWQ.
@@ -52,6 +57,14 @@ def _projections(block: Block, matrix: Matrix, job: Training) -> list[tuple[str,
     elif matrix.name.endswith("_down") and matrix.role != "attention":
         names = ("down",)
     widths = [matrix.outputs / len(names) for _ in names]
+    if matrix.name == "latent_down":  # a low-rank query, and the latent or the one head's key
+        query_rank = getattr(block, "query_rank", 0)
+        cached = "k" if isinstance(block, PooledAttention) else _ALL_LINEAR
+        return [(_ALL_LINEAR, query_rank)] * bool(query_rank) + [
+            (cached, matrix.outputs - query_rank)
+        ]
+    if matrix.name in _OTHER_LINEARS:
+        return [(_ALL_LINEAR, matrix.outputs)]
     if isinstance(block, Attention) and matrix.name == "qkv":
         queries = (1 + block.gated) * job.parallel.per_rank(block.heads) * block.head_dim
         kv_heads = job.parallel.per_rank(block.kv_heads)
@@ -73,6 +86,8 @@ def adapter_widths(block: Block, matrix: Matrix, job: Training) -> list[float]:
     if job.is_full:
         return []
     targets = job.lora_modules
+    if len(targets) == len(LORA_TARGETS):
+        targets = [*targets, _ALL_LINEAR]
     widths = [width for name, width in _projections(block, matrix, job) if name in targets]
     is_whole = matrix.name == "experts_up" and not (job.quantised_experts or job.looped_experts)
     if widths and job.traits.peft_adapters and (is_whole or matrix.name == "latent_up"):

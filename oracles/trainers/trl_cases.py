@@ -32,6 +32,20 @@ _MODELS: dict[str, Options] = {
     "experts": _LLAMA
     | {"model_type": "qwen3_moe", "head_dim": 64, "moe_intermediate_size": 96}
     | {"num_experts": 16, "num_experts_per_tok": 4},
+    "sinks": _LLAMA
+    | {"model_type": "gpt_oss", "head_dim": 64, "intermediate_size": 192, "sliding_window": 128}
+    | {"num_local_experts": 8, "num_experts_per_tok": 4},
+    "windowed": _LLAMA | {"model_type": "mistral", "sliding_window": 64},
+    "delta_rule": _LLAMA
+    | {"model_type": "qwen3_5_text", "head_dim": 64, "linear_conv_kernel_dim": 4}
+    | {"layer_types": ["linear_attention", "linear_attention", "full_attention"]}
+    | {"linear_num_key_heads": 2, "linear_num_value_heads": 6}
+    | {"linear_key_head_dim": 96, "linear_value_head_dim": 64},
+    "mamba": _LLAMA
+    | {"model_type": "granitemoehybrid", "layer_types": ["mamba", "mamba", "attention"]}
+    | {"mamba_n_heads": 4, "mamba_d_head": 128, "mamba_d_state": 64, "mamba_n_groups": 1}
+    | {"mamba_expand": 2, "mamba_d_conv": 4, "mamba_chunk_size": 128}
+    | {"num_local_experts": 0, "num_experts_per_tok": 0, "shared_intermediate_size": 896},
     "latent": _LLAMA
     | {"model_type": "deepseek_v3", "num_key_value_heads": 4, "q_lora_rank": 96}
     | {"kv_lora_rank": 32, "qk_nope_head_dim": 48, "qk_rope_head_dim": 16, "v_head_dim": 64}
@@ -42,11 +56,14 @@ _MODELS: dict[str, Options] = {
 _WORDS: dict[str, Options] = {
     "sft": {"loss": "tiled"},
     "dpo": {"loss": "tiled", "objective": "dpo", "batch": 2},
+    "grpo": {"loss": "tiled", "objective": "grpo", "completion_tokens": 8, "reference": "none"},
+    "referenced": {"reference": "copy"},
     "trainer": {"loss": "plain"},
     "cpu": {"use_cpu": True},
     "short": {"batch": 1, "context": 16},
     "lora": {"train": "lora"},
     "qlora": {"train": "qlora"},
+    "dora": {"train": "dora"},
     "int8": {"train": "qlora", "weight_dtype": "int8_weights"},
     "qv": {"lora_targets": "q+v"},
     "mlp": {"lora_targets": "gate+up+down", "lora_rank": 64},
@@ -77,6 +94,8 @@ deep dpo cpu mixed short checkpointed
 deep dpo cpu short accumulated
 tied dpo cpu lora checkpointed
 qwen3 dpo cpu lora mixed
+llama grpo cpu referenced
+deep grpo cpu lora checkpointed
 llama sft
 vast sft short
 vast sft mixed checkpointed
@@ -118,6 +137,14 @@ experts trainer
 experts trainer checkpointed
 experts trainer lora qv
 experts trainer lora
+sinks trainer eager
+sinks trainer eager lora qv checkpointed
+windowed trainer
+delta_rule trainer
+delta_rule trainer lora checkpointed
+mamba trainer
+llama trainer cpu dora
+llama trainer cpu dora checkpointed
 latent trainer
 latent trainer lora checkpointed
 """

@@ -11,6 +11,7 @@ that keep other tensors on a GPU.
 import contextlib
 import itertools
 import logging
+import os
 import tempfile
 import warnings
 from collections.abc import Iterator
@@ -29,6 +30,7 @@ from trl.kernels import chunked_logprob
 from oracles.answers import write_answers
 from oracles.trainers.trl_cases import CASES, Options
 
+os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # the profiler sees only this thread's allocations
 _STEPS = 2  # the second holds the optimizer's state from its start
 _OPTIMIZERS = {True: "adamw_torch_fused", False: "adamw_torch"}
 
@@ -64,6 +66,7 @@ def _with_adapters(model: Any, options: Options) -> Any:
         r=options.get("lora_rank", 16),
         target_modules=targets or "all-linear",
         lora_dropout=options.get("lora_dropout", 0),
+        use_dora=options["train"] == "dora",
         task_type="CAUSAL_LM",
     )
     is_fp32 = options.get("master_weights") != "none"
@@ -100,6 +103,22 @@ def _trainer(folder: str, options: Options) -> transformers.Trainer:
             model,
             args=trl.DPOConfig(**arguments, max_length=context),
             train_dataset=datasets.Dataset.from_list([pair] * rows),
+            processing_class=tokenizer,
+        )
+    if completion := options.get("completion_tokens"):
+        return trl.GRPOTrainer(
+            model,
+            reward_funcs=lambda completions, **_: list(map(float, range(len(completions)))),
+            args=trl.GRPOConfig(
+                **arguments,
+                num_generations=batch,
+                max_completion_length=completion,
+                generation_kwargs={"min_new_tokens": completion},
+                beta=0.1 * (options["reference"] == "copy"),
+            ),
+            train_dataset=datasets.Dataset.from_dict(
+                {"prompt": ["a " * (context - completion)] * rows}
+            ),
             processing_class=tokenizer,
         )
     tokens = torch.randint(3, model.config.vocab_size, (rows, context)).tolist()

@@ -9,12 +9,10 @@ from ....models.training.rank_parameters import (
     BITSANDBYTES_DTYPES,
     LayerState,
     RankParameters,
-    adapter_widths,
     projection_widths,
 )
 
 GATHERED_LAYERS = 2  # the one that runs, and the one being prefetched
-_DORA_COPIES = 4  # of a dense matrix: the adapter's BA, that scaled, the cast weight, and the sum
 
 
 class Buffers(NamedTuple):
@@ -77,14 +75,6 @@ def pass_buffers(
     in_backward = weights + dequantised
     if job.zero >= 2 or "gradients" in job.offloaded:  # one is computed while another leaves
         in_backward += unit_gradient
-    if job.train == "dora" and not job.has_fused_ops:
-        # PEFT forms an adapter's dense matrix by running an identity matrix through it.
-        sizes = (
-            matrix.inputs * (matrix.inputs + _DORA_COPIES * width)
-            for block, matrix in matrices
-            for width in adapter_widths(block, matrix, job)
-        )
-        in_backward += max(sizes, default=0) * rank.trained_bytes
 
     # A matrix is quantised from its 16-bit copy, and an upcast has its source beside it.
     loading = 2 * projection * (rank.precision.quantised in BITSANDBYTES_DTYPES)

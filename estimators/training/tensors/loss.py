@@ -37,7 +37,9 @@ def loss_memory(rank: RankParameters, widths: Widths) -> LossMemory:
     if not model.has_logits:
         return LossMemory()
     output = model.embedding.matrices(job.parallel)[0]
-    tokens = job.micro_batch_tokens * min((job.completion_tokens or job.context) / job.context, 1)
+    tokens = job.micro_batch_tokens
+    if job.completion_tokens and not (job.use_cpu and job.loss == "tiled"):  # the CPU scores all
+        tokens *= min(job.completion_tokens / job.context, 1)
     is_trained = job.has_backward and (job.is_full or "head" in job.trained_ends)
     trained = is_trained * output.weights
     gradient = trained * widths.gemm
@@ -53,7 +55,10 @@ def loss_memory(rank: RankParameters, widths: Widths) -> LossMemory:
         # A cap saves its tanh. A training loop may hold the model's own output to the end.
         is_held = job.traits.keeps_logits and job.objective == "sft"
         each += widths.gemm * (model.capped_logits + is_held)
-        each += 4 * (job.objective == "dpo")  # log-probabilities are gathered from fp32 logits
+        # DPO gathers its log-probabilities from the logits, and so saves those too. Where no
+        # autocast widens them, the log-softmax of DPO and GRPO stays at 16 bits.
+        each += 4 * (job.objective == "dpo")
+        each -= 4 * (job.objective != "sft" and not job.autocast and widths.gemm < 4)
     in_gemm = logits * widths.gemm, cast + gradient
     return LossMemory(logits * (each - 2), logits * 4, cast, ((logits * each, cast), in_gemm))
 

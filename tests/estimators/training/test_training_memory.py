@@ -175,3 +175,36 @@ def test_eager_scores_count_in_a_model_that_also_has_linear_attention():
     job = {"recompute": "full", "loss": "fused_linear", "train": "lora", "context": 32768}
     parts = stage("qwen3.5-27b", attention="eager", **job).at_peak
     assert parts["activations"] > 2 * 6 * 24 * 32768**2  # it has 24 heads
+
+
+@pytest.mark.parametrize(("zero", "share"), [(0, 1), (2, 1), (3, 1 / 4)])
+def test_a_reference_copy_is_sharded_only_with_the_weights(zero, share):
+    whole_bytes = 2 * load_model("llama-2-7b").parameters
+    job = {"objective": "dpo", "dp": 4, "zero": zero}
+    copied, offloaded = (stage(**job, reference=where) for where in ("copy", "offloaded"))
+    assert copied.at_peak["weights"] == 2 * share * whole_bytes
+    assert offloaded.at_peak["weights"] == offloaded.offloaded["weights"] == share * whole_bytes
+    assert stage(**job, train="lora").reference_bytes == 0
+
+
+def test_grpo_scores_only_its_completions():
+    job = {"objective": "grpo", "reference": "none", "recompute": "full", "batch": 8}
+    logits = stage(**job, completion_tokens=512).largest["logits"]
+    assert logits == 12 * 8 * 512 * VOCABULARY
+
+
+def test_trained_ends_are_copies_with_their_own_state():
+    plain, saved = (stage(train="lora", trained_modules=ends) for ends in (None, "embed+head"))
+    assert sum(saved.states) - sum(plain.states) == 4 * 2 * 2 * VOCABULARY * HIDDEN
+
+
+def test_nf4_without_double_quantisation_has_an_fp32_scale_for_64_weights():
+    quantised = LAYERS * sum(m * n for m, n in MATRICES)
+    twice, once = (stage(train="qlora", double_quant=on).states.weights for on in (True, False))
+    assert once - twice == pytest.approx(quantised * (4 / 64 - 1 / 64 - 4 / 64 / 256))
+
+
+def test_upcasting_a_large_embedding_can_be_the_peak():
+    job = {"train": "qlora", "unquantised_dtype": "fp32", "autocast": False, "context": 16}
+    parts = stage("llama-3.1-8b", **job, lora_targets="q", recompute="full").at_peak
+    assert (parts["buffers"], parts["optimizer"]) == (2 * 128256 * 4096, 0)
