@@ -113,7 +113,7 @@ def describe(
         step_s_low=low * candidate.step_s,
         step_s_high=high * candidate.step_s,
         tokens_per_s_per_gpu=steady.tokens_per_s / steady.gpus,
-        padding_share=question.batches and question.batches.padding_share(job),
+        padding_share=question.batches.padding_share(job) if question.batches else None,
         mfu=steady.flops_per_s / peak_flops_per_s,
         time_s=time_s,
         bound_by=max(time_s, key=time_s.__getitem__),

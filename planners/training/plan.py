@@ -4,10 +4,12 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from ...estimators.memory.overhead import TIGHT
 from ...models.base.errors import InputError, check_range
 from ...models.base.units import duration, long_duration, size_bytes
 from ...models.files import StrPath
 from ...models.training.defaults import Options
+from .candidate import Candidate
 from .describing import choice_record, describe
 from .question import Question, read_question
 from .refusals import check_starts
@@ -16,7 +18,7 @@ from .renting.deadlines import deadline_remedies, missed_deadline
 from .renting.market import Limits, Market, Prospect, Quote, Stage
 from .renting.shortlist import alternatives, best_quote, cheapest_quotes, gpu_types, layouts_on
 from .results import Remedy, TrainingOption, TrainingPlan
-from .search import MAX_SIMULATED, as_flags, is_likely
+from .search import MAX_SIMULATED, Search, as_flags
 
 _LONG_RUN_S = 90 * 86400
 
@@ -61,9 +63,16 @@ def _plan(question: Question, top: int, try_lossy: bool) -> TrainingPlan:
         return replace(_plan(changed, top, False), learning_changed_by=as_flags(lossy[0]))
     return replace(
         _empty_plan(market, roomiest, None, limits),
+        alternatives=[_option(question, roomiest.quote(each)) for each in _unlikely(search)],
         message=_no_fit(question, roomiest),
         changes=_remedies(market, roomiest),
     )
+
+
+def _unlikely(search: Search) -> list[Candidate]:
+    """Return the layout that came nearest to fitting, if it may still run."""
+    nearest = search.nearest
+    return [nearest] if nearest and nearest.verdict == TIGHT and not nearest.shortages else []
 
 
 def _soonest(market: Market) -> Quote | None:
@@ -108,7 +117,7 @@ def _empty_plan(
         seq_len=question.values["context"],
         global_batch=search.values["global_batch"],
         searched=[key for key in ("gpu", "gpus") if key not in question.values],
-        dataset=question.batches and question.batches.summary(),
+        dataset=question.batches.summary() if question.batches else None,
         deadline_s=campaign.deadline,
         confidence=campaign.confidence,
         usd_for="the run" if question.has_run else "a million tokens",
@@ -137,13 +146,6 @@ def _with_options(market: Market, best: Quote, limits: Limits, top: int) -> Trai
             f"More host memory would make a step {best.candidate.step_s / faster.step_s:,.1f} "
             f"times as fast: with {faster.text}, a layout that offloads takes "
             f"{duration(faster.step_s)}."
-        )
-    if not is_likely(best.candidate):  # The user chose this layout.
-        plan.changes[:] = _remedies(market, best.prospect)
-        ways = "; or ".join(each.text for each in plan.changes)
-        plan.warnings.append(
-            "It more likely runs out of memory than not."
-            + f" It would fit with {ways}." * bool(ways)
         )
     if "gpus" in plan.searched and limits.within_s == math.inf and best.cost.time_s > _LONG_RUN_S:
         plan.warnings.append(

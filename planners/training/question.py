@@ -91,7 +91,7 @@ def read_question(
     model = load_model(values["model"])
     build(Campaign, values)
     planner = StepPlanner(model, load_calibration(values.get("calibration")))
-    warnings = []
+    warnings: list[str] = []
     if batches := batches_of(model, values):
         values = {**values, "context": batches.context, **batches.rollout_options}
         warnings += batches.warnings()

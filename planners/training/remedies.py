@@ -17,7 +17,7 @@ from ..trainers.launch import trainer_for
 from .candidate import Candidate
 from .layouts import Layout
 from .results import Remedy
-from .search import MAX_SIMULATED, Search, as_arguments, as_flags, is_likely, step_s
+from .search import MAX_SIMULATED, Search, as_arguments, as_flags, step_s
 
 _MAX_DOUBLINGS = 10  # of the GPUs
 _FEW_SIMULATED = 4  # layouts, where the search for a remedy may be large
@@ -48,7 +48,7 @@ def _fitting(
 ) -> list[Candidate]:
     """Return the layouts that fit after a change. One that contradicts the user's has none."""
     try:
-        return list(filter(is_likely, search.changed(options, freed).fastest(most)))
+        return search.changed(options, freed).fastest(most)
     except InputError:
         return []
 

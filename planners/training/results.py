@@ -140,7 +140,8 @@ class TrainingPlan(Configurable):
     confidence: float  # in percent
     usd_for: str  # "the run" or "a million tokens"
     options: list[TrainingOption] = field(default_factory=list)
-    # Those that end much sooner than the first option, and a tight one that costs less.
+    # Those that end much sooner than the first option, and a tight one that costs less. With no
+    # option, it has any layout that may run, though it more likely runs out of memory.
     alternatives: list[TrainingOption] = field(default_factory=list)
     soonest: TrainingOption | None = None  # if none meets the deadline
     gpu_types: list[GpuType]

@@ -69,10 +69,8 @@ class Search:
             check_offload(device, values.get("offload", "none"))
         # The options of the job itself that the user fixed.
         self.fixed = {key: values[key] for key in values if key in declared_options(Training)}
-        # These three make it one job, which `memory` would size too.
-        self._is_one_job = self.fixed.keys() >= {"batch", "recompute", "zero"}
-        if may_offload is None:
-            may_offload = not self._is_one_job
+        if may_offload is None:  # these three make it one job, which `memory` would size too
+            may_offload = not self.fixed.keys() >= {"batch", "recompute", "zero"}
         self._may_offload = may_offload and not any(d.has_unified_memory for d in self._devices)
         self._fixed_for = cache(self._fixed_options)
         self._ranker = cache(
@@ -247,7 +245,7 @@ class Search:
     def fastest(self, most: int = MAX_SIMULATED) -> list[Candidate]:
         """Return the layouts that fit, fastest first. Tight ones count only if no other fits.
 
-        Those that more likely run out of memory than not count only if the user chose the layout.
+        Those that more likely run out of memory than not are never returned.
         """
         self.short_of_host = []
         plain = list(self._fitting(False, most))
@@ -261,7 +259,7 @@ class Search:
             likeliest = [] if self._is_screening else tight[:most]
             self.risky = [each for each in likeliest if each.step_s < to_beat_s]
             self.risky.sort(key=lambda each: (not is_likely(each), each.step_s))
-        for chance in (*_OOM_CHANCES, 1) if self._is_one_job else _OOM_CHANCES:
+        for chance in _OOM_CHANCES:
             if not found:
                 for tight in (plain, offloading):
                     found += [each for each in tight if each.oom_chance <= chance][:most]

@@ -54,9 +54,10 @@ def _cost_against_time(plan: TrainingPlan, ax: Axes) -> None:
         times = np.array([each.run_s_low, each.run_s, each.run_s_high]) / unit_s
         costs = times * (each.usd / times[1] if each.usd else each.gpus * unit_s / 3600)
         ax.plot(times, costs, "-", color=style["color"], alpha=0.35)
-        fill = {} if each.verdict == "fits" else {"markerfacecolor": "white"}
-        label = literal(each.gpu) + ", tight" * bool(fill)
-        ax.plot(times[1], costs[1], linestyle="", label=label, **style, **fill)
+        is_tight = each.verdict != "fits"
+        label = literal(each.gpu) + ", tight" * is_tight
+        fill = "white" if is_tight else style["color"]
+        ax.plot(times[1], costs[1], linestyle="", label=label, markerfacecolor=fill, **style)
         beside = {"textcoords": "offset points", "ha": "right", "color": style["color"]}
         ax.annotate(f"{each.gpus:,} x", (times[1], costs[1]), (-6, 3), **beside)
     if plan.deadline_s:

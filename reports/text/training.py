@@ -31,7 +31,8 @@ def training_text(plan: TrainingPlan) -> str:
         edits = [edit_text(change.diff, change.note) for change in plan.changes]
         changes = remedies_text(rows, edits, "end in time" if plan.soonest else "fit")
         late = table(_run_row(plan, each) for each in filter(None, [plan.soonest]))
-        return report(plan, heading, paragraph(plan.message), late, changes, _gpu_types(plan))
+        nearest = late or table(map(_option_row, plan.alternatives))
+        return report(plan, heading, paragraph(plan.message), nearest, changes, _gpu_types(plan))
     best = plan.options[0]
     return report(
         plan,

@@ -71,5 +71,11 @@ def _cheapest_with(question: Question, change: Options, freed: Collection[str]) 
 
 def _remedy(options: Options, quote: Quote, alters_results: bool = False) -> Remedy:
     step_s = quote.candidate.step_s
-    totals = {"run_s": quote.cost.time_s, "usd": quote.cost.run.usd}
-    return Remedy(as_arguments(options), as_flags(options), step_s, alters_results, **totals)
+    return Remedy(
+        as_arguments(options),
+        as_flags(options),
+        step_s,
+        alters_results,
+        run_s=quote.cost.time_s,
+        usd=quote.cost.run.usd,
+    )

@@ -210,4 +210,4 @@ class Market:
 
 
 def _nodes(offer: Offer) -> tuple[str, int | None]:
-    return offer.gpu, offer.instance and offer.instance.gpus
+    return offer.gpu, offer.instance.gpus if offer.instance else None

@@ -87,7 +87,7 @@ def offers_of(question: Question, gpu: str) -> list[Offer]:
         if price and price.instance:
             node_gpus = unit_gpus = values.get("gpus_per_node", price.gpus)
         for gpus in _counts(question, device, node_gpus):
-            rental = price and Rental(price, math.ceil(gpus / unit_gpus))
+            rental = Rental(price, math.ceil(gpus / unit_gpus)) if price else None
             offers.append(Offer(gpu, device, gpus, rental))
     return sorted(offers, key=lambda offer: offer.gpus)
 

@@ -139,10 +139,10 @@ def test_a_fixed_job_gets_the_verdict_of_memory_and_is_listed_unless_it_cannot_f
             continue
         seen.add(case)
         plan = roofcast.train("llama-3.2-3b", gpus=1, seq_len=seq_len, **job)
-        listed = [(each.verdict, each.oom_chance) for each in plan.options]
+        listed = [(each.verdict, each.oom_chance) for each in plan.options or plan.alternatives]
         expected = [(sized.verdict, pytest.approx(sized.oom_chance))]
         assert listed == expected * (sized.verdict != "does not fit")
-        assert bool(plan.changes) == (not sized.fits)
+        assert bool(plan.options) == sized.fits != bool(plan.changes)
     assert len(seen) == 4
 
 

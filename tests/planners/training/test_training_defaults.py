@@ -45,12 +45,16 @@ def test_train_memory_and_predict_give_one_peak(job, tmp_path_factory):
             roofcast.train(**job, gpus=gpus)
         return
     assume(sized.verdict == "fits")
+    if job["tp"] > 1 and job["framework"] in ("deepspeed", "transformers"):
+        with pytest.raises(roofcast.InputError, match="data parallelism alone"):
+            roofcast.train(**job, gpus=gpus)  # It has no settings for that, which only it needs.
+        return
     (option,) = roofcast.train(**job, gpus=gpus).options
     assert (option.peak_bytes, option.host_bytes) == (sized.peak_bytes, sized.host_bytes)
     table = tmp_path_factory.mktemp("jobs") / "jobs.csv"
     table.write_text(f"id,{','.join(job)}\n1,{','.join(map(str, job.values()))}\n")
     (row,) = roofcast.predict("memory", table)
-    assert row["peak_device_gib"] == pytest.approx(sized.peak_bytes / GIB, rel=1e-5)
+    assert row["peak_device_gib"] == pytest.approx(sized.peak_bytes / GIB, rel=1e-4)  # five digits
 
 
 def test_memory_takes_every_measured_job(shared_rows, shared_model):
