@@ -3,14 +3,11 @@
 import math
 from typing import NamedTuple
 
-from ...models.checkpoints.catalogue import load_model
-from ...models.llm.architecture import Layer
 from ...models.llm.blocks import Norm
-from ...models.training.job import Training
 from ...models.training.rank_parameters import RankParameters
 from ...models.training.stages import chunk_layers, count_layers, warmup_passes
 from .tensors.blocks import NORM_BACKWARD_BYTES
-from .tensors.layers import LayerCounter, LayerMemory
+from .tensors.layers import LayerCounter
 
 # Offloaded activations pass through two buffers in turn, so those of the last two layers stay.
 RESIDENT_LAYERS = 2
@@ -33,6 +30,7 @@ class StageActivations(NamedTuple):
     weight_copies: float  # the cast or merged weights that wait for the backward pass
     backward: list[BackwardMoment]  # in the final norm, the last layer and the first
     offloaded: float  # the most bytes that lie outside the GPU
+    pinned: float  # those that only a reentrant checkpoint frees
     recomputed_layers: int  # from one saved input
 
 
@@ -115,10 +113,6 @@ def stage_activations(rank: RankParameters, stage: int) -> StageActivations:
         weight_copies=copies,
         backward=backward,
         offloaded=tokens * in_flight * offloaded * (share - resident_share),
+        pinned=tokens * sum(count * memory.pinned for memory, count in memories),
         recomputed_layers=recomputed_layers,
     )
-
-
-def layer_memory(layer: Layer, job: Training, residual_bytes: float) -> LayerMemory:
-    """Return a layer's activations, as a model with no traits of its own keeps them."""
-    return LayerCounter(RankParameters(load_model("llama-2-7b"), job)).layer(layer)

@@ -76,6 +76,8 @@ class StageMemory:
         # A compiler may fuse a plain loss, and then keeps only 16-bit logits and their gradient.
         is_compiled = job.compile and job.loss == "plain"
         self.doubtful_bytes = is_compiled * self.at_peak["logits"] * (1 - 4 / PLAIN_LOGIT_BYTES)
+        # Checkpoints were reentrant by default until Transformers 5.
+        self.doubtful_bytes += min(activations.pinned, self.at_peak["activations"])
 
     def _moments(self, activations: StageActivations, buffers: Buffers) -> Iterator[_Moment]:
         """Yield each moment of a step that could be its peak."""

@@ -137,6 +137,7 @@ class RankParameters:
         self.model = model
         self.job = job
         self._state_share = state_share
+        self._ends: dict[tuple[bool, bool], LayerState] = {}
         self.precision = training_precision(model, job)
         if job.is_full:
             master = job.master_weights or job.traits.master_weights
@@ -181,6 +182,12 @@ class RankParameters:
 
         A tied matrix counts once on a rank that has both, and at each end of a pipeline.
         """
+        key = has_embedding, has_head
+        if key not in self._ends:
+            self._ends[key] = self._count_ends(*key)
+        return self._ends[key]
+
+    def _count_ends(self, has_embedding: bool, has_head: bool) -> LayerState:
         model = self.model
         parallel = self.job.parallel
         head, embedding = (model.embedding.matrices(parallel) * 2)[:2]  # a tied one is listed once

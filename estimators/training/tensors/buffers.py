@@ -39,10 +39,9 @@ def pass_buffers(
     cast = min(1, job.compute_bytes / value_bytes(rank.precision.base))
     matrices = [(block, m) for block, _ in rank.model.blocks for m in job.matrices(block)]
     largest = max((matrix.inputs * matrix.outputs for _, matrix in matrices), default=0)
-    projection = max(
-        (m.inputs * max(projection_widths(b, m, job)) for b, m in matrices),
-        default=0,
-    )
+    projection = 0.0  # the largest, which matters only where one tensor is handled at a time
+    if matrices and (rank.precision.quantised or job.use_cpu):
+        projection = max(m.inputs * max(projection_widths(b, m, job)) for b, m in matrices)
     output = rank.model.embedding.matrices(job.parallel)[0].weights
     # A bucket is a layer, or the share of a huge layer that the framework moves at once.
     bucket_share = min(max(largest, job.traits.bucket_values) / max(layer.parameters, 1), 1)

@@ -20,6 +20,7 @@ class LayerMemory(NamedTuple):
     offloaded: float  # the part of `kept` that leaves the GPU, if activations are offloaded
     scores: float  # the part of `kept` that is attention scores, for sqrt recomputation
     idle: float  # the part that comes before any adapter, and so is not saved in the first layer
+    pinned: float  # the part that full recomputation does not free
     forward: float  # the most that a forward pass without gradients holds
     weight_copies: float  # the bytes of cast or merged weights that its backward pass reads
     peaks: list[Peak]  # beyond `kept`
@@ -63,8 +64,9 @@ class LayerCounter(BlockCounter):
 
         kept = shared = saved + scores  # `shared` is the part of `kept` that the peaks count too
         offloaded = layer_input
+        pinned = sum(gemm.pinned for gemm in gemms) * (job.recompute == "full")
         if job.recompute == "full":
-            kept = layer_input + sum(gemm.pinned for gemm in gemms)
+            kept = layer_input + pinned
             # An unfused norm saves an fp32 copy of a narrower input, and otherwise that input.
             shared = layer_input * (not self._is_unfused or self.widths.residual == 4)
             idle = scores = 0
@@ -78,7 +80,7 @@ class LayerCounter(BlockCounter):
             offloaded = always + (kept - always) * job.swapped_share
         forward = 2 * layer_input + max(block.forward for block in blocks)
         beyond = [Peak(size - shared, done, more) for size, done, more in peaks]
-        return LayerMemory(kept, offloaded, scores, idle, forward, weight_copies, beyond)
+        return LayerMemory(kept, offloaded, scores, idle, pinned, forward, weight_copies, beyond)
 
     def _attention_output_bytes(self, layer: Layer) -> float:
         if self._job.swapped_share == 1 or self._job.attention != "fused":
