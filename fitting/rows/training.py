@@ -18,7 +18,7 @@ from ...models.llm.architecture import Architecture
 from ...models.records.calibration import Calibration
 from ...models.scenarios.options import parse_options, read_columns
 from ...models.training.cluster import Cluster
-from ...models.training.defaults import named_framework, training_job
+from ...models.training.defaults import training_job
 from ...models.training.job import GENERIC, Training, frameworks
 from ...models.training.stages import check_stages
 from ...sim.training.placement import data_parallel_groups
@@ -86,9 +86,6 @@ def read_job(row: Row, models: ModelLoader) -> tuple[Architecture, Training, Dev
         options.setdefault("reference", "none")
     if "weight_dtype" in options:  # a table records how all weights were stored, experts included
         options.setdefault("quantised_experts", True)
-    is_fused = options.get("fused_ops") or options.get("compile")
-    if named_framework(options).hugging_face_models and not is_fused:
-        options.setdefault("looped_experts", True)  # as in every measured Hugging Face model
     job = training_job(options, device)
     model.check_parallel(replace(job.parallel, tp=1))
     check_stages(model, job)
@@ -152,6 +149,9 @@ def case_reader(models: ModelLoader, calibration: Calibration) -> Callable[[Row]
 
     def read(row: Row) -> TrainingCase:
         model, job, device = read_job(row, models)
+        is_fused = job.fused_ops or job.compile
+        if job.traits.hugging_face_models and not (is_fused or row.text("looped_experts")):
+            job = replace(job, looped_experts=True)  # unless the row says, as before Transformers 5
         if job.micro_batches % job.pp:  # interleaving needs whole rounds of micro-batches
             job = replace(job, virtual_stages=1)
         options = read_columns(row, Cluster)

@@ -86,7 +86,8 @@ class Framework(NamedTuple):
 def frameworks() -> dict[str, Framework]:
     """Return the shipped frameworks by name. A name with no row of its own has its relative's."""
     tables = shipped_toml("frameworks.toml")
-    own, relatives = {}, {}
+    own: dict[str, Framework] = {}
+    relatives: dict[str, Framework] = {}
     for name, table in tables.items():
         traits = tables[GENERIC] | table
         del traits["stands_for"]
