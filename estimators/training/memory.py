@@ -94,6 +94,7 @@ class StageMemory:
         earlier = gradients * has_sums
         saved, copies = activations.in_loss, activations.weight_copies
 
+        yield _Moment(earlier, buffers=buffers.in_gather)
         # Autocast keeps its copies of the trained weights until the forward pass ends.
         cached = widths.weight_cast * self._total(lambda unit: unit.trained)
         in_forward = [(activations.forward, 0.0), (0.0, loss.forward)]

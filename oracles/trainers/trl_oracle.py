@@ -9,6 +9,7 @@ that keep other tensors on a GPU.
 """
 
 import contextlib
+import gc
 import itertools
 import logging
 import os
@@ -178,6 +179,7 @@ def profiled(config: Options, options: Options) -> Any:
         shape = transformers.AutoConfig.for_model(**config)
         # No job holds this type, so its weights are copies and never views of the mapped file.
         transformers.AutoModelForCausalLM.from_config(shape).half().save_pretrained(folder)
+        gc.collect()  # or an earlier job's tensors would be freed within this one's profile
         with kernels(), profile() as profiler:
             trainer = _trainer(folder, options)
             trainer.remove_callback(transformers.PrinterCallback)

@@ -19,6 +19,7 @@ class Buffers(NamedTuple):
     """The copies that sharding, offload, quantisation and the optimizer make."""
 
     loading: float  # while the model is loaded and prepared
+    in_gather: float  # as the forward pass starts
     in_loss: float
     in_backward: float
     in_reference: float  # what the reference model gathers or loads for its forward pass
@@ -80,8 +81,11 @@ def pass_buffers(
     if rank.precision.quantised and cast < 1:
         loading = max(loading, 2 * output)
     is_gathered = job.reference_model == "offloaded" or (job.reference_model == "copy" and weights)
+    # FSDP gathers the ends into one flat tensor, and copies their weights out of that.
+    is_fsdp = job.zero == 3 and job.pp == 1 and job.traits.zero2_regathers and not streams_weights
     return Buffers(
         loading,
+        is_fsdp * cast * (2 * ends.base_bytes + bucket_bytes),
         weights + head_weights,
         in_backward,
         bool(is_gathered) * gathered,

@@ -208,3 +208,8 @@ def test_upcasting_a_large_embedding_can_be_the_peak():
     job = {"train": "qlora", "unquantised_dtype": "fp32", "autocast": False, "context": 16}
     parts = stage("llama-3.1-8b", **job, lora_targets="q", recompute="full").at_peak
     assert (parts["buffers"], parts["optimizer"]) == (2 * 128256 * 4096, 0)
+
+
+def test_fsdp_holds_the_ends_twice_as_it_gathers_them():
+    parts = stage("llama-3.1-8b", train="lora", dp=8, zero=3, context=1).at_peak
+    assert parts["buffers"] == pytest.approx(2 * (2 * 2 * 128256 * HIDDEN + 218_112_000), rel=1e-5)
