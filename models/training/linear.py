@@ -182,7 +182,7 @@ def _add_conversions(
     if rank.precision.of(matrix) == "int8_weights":
         # The host waits to learn the outliers' columns. Only the backward pass dequantises.
         passes.forward.append(traffic(_INT8_BYTES * (inputs + outputs), 8, "unpacking"))
-        passes.forward.append(HostWork("launches", _INT8_LAUNCHES * modules - 8))
+        passes.forward.append(HostWork("launches", _INT8_LAUNCHES * modules - 8, is_awaited=True))
         passes.backward.append(traffic(7 * weights, 4 * modules, "unpacking"))
     elif stored:  # 4 bits in, a whole value out
         passes.both_ways(traffic(weights * (0.5 + job.compute_bytes), 3, "unpacking"))
