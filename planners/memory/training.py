@@ -128,7 +128,7 @@ class TrainingMemory(MemoryModel):
             yield self._doublings("tp")
         if options["train"] == "full" and options.get("optimizer", "adamw") in ("adam", "adamw"):
             yield [{"optimizer": "adamw8bit"}]
-        methods = [{"train": method} for method in _SMALLER_METHODS.get(options["train"], ())]
+        methods: Ladder = [{"train": each} for each in _SMALLER_METHODS.get(options["train"], ())]
         if "weight_dtype" not in options:
             yield methods
         elif options["weight_dtype"] == "fp32" and self._job.dtype == "bf16":
