@@ -21,7 +21,7 @@ from .hub import (
     download_config,
     fetch_header,
 )
-from .names import likeness
+from .names import known_copy, likeness
 from .safetensors import at_stored_size, read_safetensors
 from .tensors import weights_only
 
@@ -55,6 +55,8 @@ def load_model(model: StrPath, cached: bool = True) -> Architecture:
         check_not_an_output(file)  # a cached model's file is not opened again
         return (_read_file if cached else _read_file.__wrapped__)(file, _stamps(file))
     if hub_id := HUB_ID.fullmatch(name):
+        if found := _known_copy(name):
+            return found
         return (_from_hub if cached else _from_hub.__wrapped__)(name, *hub_id.groups())
     raise InputError(
         f"The model {name!r} is neither built in nor a file or folder. The nearest names are "
@@ -87,6 +89,14 @@ def _shipped(name: str) -> Architecture | None:
         if wanted == key or wanted in ids:
             return read_config(config, key, source=ids.get(wanted, config["ids"][0]))
     return None
+
+
+@lru_cache(maxsize=256)
+def _known_copy(hub_id: str) -> Architecture | None:
+    """A checkpoint that is known to have a built-in model's shape. It keeps its own id."""
+    if not (copy := known_copy(hub_id, shipped_models())):
+        return None
+    return read_config(copy, hub_id, hub_id)
 
 
 @lru_cache(maxsize=16)
@@ -178,7 +188,7 @@ def _from_hub(name: str, repository: str, revision: str | None) -> Architecture:
     try:
         config = download_config(repository, revision, similar_names)
     except InputError as error:
-        if model := _by_name(name, repository, cause=str(error)):
+        if model := _by_name(name, repository, cause=str(error).partition(" The nearest")[0]):
             return model
         raise
     model = replace(_read_config_file(config, name, name), source=repository)

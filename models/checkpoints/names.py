@@ -9,6 +9,7 @@ from ..base.dtypes import DTYPE_ALIASES, DTYPES
 from ..base.shipped import shipped_toml
 
 _GGUF_TYPE = re.compile(r"(?<![a-z0-9])(?:i?q\d(?:_[a-z0-9]{1,3}){1,2}|f16|f32)(?![a-z0-9])")
+_CONTEXT = "max_position_embeddings"
 _SEPARATORS = re.compile(r"[-_:.\s]+")
 
 
@@ -25,6 +26,27 @@ class Likeness(NamedTuple):
 def name_facts() -> dict[str, Any]:
     """Return `data/model_names.toml`, which explains its entries."""
     return shipped_toml("model_names.toml")
+
+
+def known_copy(hub_id: str, built_in: Mapping[str, Mapping[str, Any]]) -> dict[str, Any] | None:
+    """Return the config of a sibling of a built-in model, or of a mirror of either, by its id."""
+    facts = name_facts()
+    known: list[tuple[str, Mapping[str, Any], dict[str, int]]]
+    known = [(each, config, {}) for config in built_in.values() for each in config["ids"]]
+    for key, contexts in facts["siblings"].items():
+        known += [(each, built_in[key], {_CONTEXT: own}) for each, own in contexts.items()]
+    publisher, name = _publisher_and_name(hub_id)
+    for each, config, changed in known:
+        owner, own_name = _publisher_and_name(each)
+        if name == own_name and publisher in (owner, *facts["mirrors"]):
+            return {**config, **changed}
+    return None
+
+
+def _publisher_and_name(hub_id: str) -> tuple[str, str]:
+    """Meta has published its models both with its own name in front and without."""
+    publisher, _, name = hub_id.lower().partition("/")
+    return publisher, name.removeprefix("meta-")
 
 
 def likeness(name: str) -> Likeness | None:

@@ -120,7 +120,10 @@ def read_server_file(path: StrPath, given: Mapping[str, Any] = _NOTHING) -> list
             return [server]
         if not is_config and (servers := read_script(script, {}, None, read_file, given, folder)):
             return servers
-        raise InputError(f"starts no known engine, and is no engine's config. {_programs_text()}")
+        raise InputError(
+            f"starts no known engine, and is no engine's config. {_programs_text()} To size "
+            "training with `memory` or `train`, give a trainer's YAML, JSON, TOML or shell script."
+        )
 
 
 def _programs_text() -> str:

@@ -21,7 +21,6 @@ def _no_hub(monkeypatch):
     [
         "Qwen/Qwen3-32B-FP8",
         "Qwen/Qwen3-4B-AWQ",
-        "meta-llama/Meta-Llama-3.1-70B",
         "meta-llama/Llama-3.1-405B-Instruct-FP8",
         "unsloth/llama-3-8b-Instruct-bnb-4bit",
     ],
@@ -42,3 +41,25 @@ def test_a_name_gives_the_size_of_the_published_checkpoint(shared, hub_id):
 def test_a_name_that_does_not_tell_the_size_is_refused(hub_id):
     with pytest.raises(InputError, match="out of reach"):
         catalogue.load_model(hub_id, cached=False)
+
+
+@pytest.mark.parametrize(
+    ("hub_id", "original"),
+    [
+        ("meta-llama/Meta-Llama-3.1-70B", "meta-llama/Meta-Llama-3.1-70B"),
+        ("NousResearch/Meta-Llama-3.1-8B", "meta-llama/Llama-3.1-8B"),
+        ("unsloth/Qwen2.5-7B", "Qwen/Qwen2.5-7B"),
+        ("Qwen/Qwen2.5-72B", "Qwen/Qwen2.5-72B"),
+        ("Qwen/Qwen3-30B-A3B-Instruct-2507", "Qwen/Qwen3-30B-A3B-Instruct-2507"),
+    ],
+)
+def test_a_known_copy_needs_no_hub_and_keeps_its_id(shared, hub_id, original):
+    copy = catalogue.load_model(hub_id, cached=False)
+    published = catalogue.load_model(shared / "models" / original.replace("/", "--"))
+    assert (copy.stack, copy.context) == (published.stack, published.context)
+    assert (copy.parameters, copy.source, copy.caveats) == (published.parameters, hub_id, ())
+
+
+@pytest.mark.parametrize("hub_id", ["someone/Qwen2.5-7B", "unsloth/Qwen2.5-7B@v2"])
+def test_the_hub_is_asked_for_any_other_publisher_or_revision(hub_id):
+    assert "out of reach" in catalogue.load_model(hub_id, cached=False).caveats[-1]
