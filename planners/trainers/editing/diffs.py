@@ -8,13 +8,14 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ....models.base.errors import InputError, flag
-from ....models.base.settings import declared_options, parse
+from ....models.base.settings import declared_options
 from ....models.base.units import plural
 from ....models.files import StrPath, open_binary, path_text
-from ....models.scenarios.training import TRAINING_ALIASES, TRAINING_OPTIONS
+from ....models.scenarios.training import TRAINING_ALIASES
 from ....models.training.job import Training, offload_tiers
 from ....models.training.rollout import Rollout
-from ..reading.applying import job_options
+from ..reading.applying import ALIAS_OF, job_options, parsed_options
+from ..reading.files import BESIDE
 from ..reading.jobs import read_job
 from ..reading.layered import model_ranks
 from ..reading.results import JobRead
@@ -22,11 +23,11 @@ from .keys import edited_texts
 
 Options = Mapping[str, Any]
 
-_ALIAS_OF = {name: alias for alias, name in TRAINING_ALIASES.items()}
-_DEFAULTS = {_ALIAS_OF.get(key, key): value for key, value in vars(Training()).items()}
+_DEFAULTS = {ALIAS_OF.get(key, key): value for key, value in vars(Training()).items()}
 _IN_FILES = {*_DEFAULTS, *declared_options(Rollout)}
 _COUNTS = ("gpus", "dp")
 _BATCHES = ("global_batch", "accumulation_steps")
+_SHARDING = ("zero", "offload", "tp", "pp", "cp", "ep")
 _SECRET = re.compile(
     r"(?i)(key|secret|passw(or)?d|credentials?|auth|(?<!per.)token)(?![a-z]|[-_](len|disp|loss))"
     r"|\bhf_[a-z0-9]{20}|://[^\s/]+@"
@@ -49,19 +50,20 @@ class Editor:
         self, command: str, paths: Sequence[StrPath], given: Options, taken: Collection[str]
     ) -> None:
         self._command, self._paths, self._taken = command, list(map(path_text, paths)), taken
-        self._given = {_ALIAS_OF.get(k, k): own for k, own in given.items() if own is not None}
+        self._given = {ALIAS_OF.get(k, k): own for k, own in given.items() if own is not None}
         self._readings: dict[str, tuple[JobRead, dict[str, Any]]] = {}
+        self._edits: dict[str, Edit | None] = {}
 
     @property
     def overrides(self) -> dict[str, Any]:
         """The user's own options that describe the job, and not its machine or its length."""
-        return {key: own for key, own in _parsed(self._given).items() if key in _IN_FILES}
+        return {key: own for key, own in parsed_options(self._given).items() if key in _IN_FILES}
 
     def _read(self, given: Options, texts: Mapping[str, str]) -> tuple[JobRead, dict[str, Any]]:
         """Return the job of these texts, with its options as the command takes them."""
         key = repr((given, texts))
         if key not in self._readings:
-            job = read_job(self._paths, _parsed(given), texts)
+            job = read_job(self._paths, parsed_options(given), texts)
             if self._command == "memory":
                 given = {TRAINING_ALIASES.get(name, name): own for name, own in given.items()}
             self._readings[key] = job, job_options(job, self._command, given, self._taken)[0]
@@ -73,14 +75,19 @@ class Editor:
         The global batch stays, unless more GPUs cannot share it. A key may bring other options with
         it, so the caller must answer the edit's `options`, and not the change.
         """
-        try:
-            return self._edit({_ALIAS_OF.get(key, key): value for key, value in change.items()})
-        except InputError:  # The edited files describe no job.
-            return None
+        if (known := repr(change)) not in self._edits:
+            try:
+                edit = self._edit({ALIAS_OF.get(key, key): own for key, own in change.items()})
+            except InputError:  # The edited files describe no job.
+                edit = None
+            self._edits[known] = edit
+        return self._edits[known]
 
     def _edit(self, change: dict[str, Any]) -> Edit | None:
-        asked = _whole(self._read(self._given, {})[1])
-        wanted = _changed(asked, _parsed(change))
+        stated = self._read(self._given, {})[1]
+        asked = _whole(stated)
+        keeps_batch = not {*stated, *change}.isdisjoint(_BATCHES)
+        wanted = _changed(asked, parsed_options(change), keeps_batch)
         if wanted is None:
             return None
         # What the file is to say is no longer overridden. The machine is in no file.
@@ -97,6 +104,13 @@ class Editor:
                 given["gpus"] = gpus
                 count = plural(wanted["gpus"], "GPU")
                 notes.append(f"Ask the launcher for {count}, and roofcast for --gpus {gpus}.")
+        if job.tool in BESIDE:  # The trainer's own arguments are in no file here.
+            got = _whole(self._read(given, texts)[1])
+            batch = "global_batch" if "global_batch" in {*self._given, *change} else _BATCHES[1]
+            own = (key for key in (*keys, batch) if key not in _SHARDING)
+            if left := {key: wanted[key] for key in own if not _agrees(key, got, wanted)}:
+                given |= left
+                notes.append(f"Set {' and '.join(map(flag, left))} in the trainer's own arguments.")
         edited, options = self._read(given, texts)
         got = _whole(options)
         # A key by which the files seem to be another tool's would bring that tool's defaults.
@@ -105,9 +119,9 @@ class Editor:
         ):
             return None
 
-        if got["global_batch"] != asked["global_batch"]:
+        if got["global_batch"] != asked["global_batch"] and not stated.keys().isdisjoint(_BATCHES):
             notes.append(f"The global batch becomes {got['global_batch']:,}.")
-        if dropped := sorted(moved & self._given.keys()):
+        if dropped := sorted(moved & self._given.keys() - given.keys()):
             notes.append(f"The file then stands for {' and '.join(map(flag, dropped))}.")
         texts = {f.path: texts[f.path] for f in job.files if texts.get(f.path, f.text) != f.text}
         diff = ""
@@ -126,18 +140,15 @@ class Editor:
             for key, value in got.items()
             if key in {*_IN_FILES, *_BATCHES, *_COUNTS} and value not in (None, asked.get(key))
         }
+        if not keeps_batch:
+            changed.pop("global_batch", None)
         changed |= {"dp": got["dp"]} if "gpus" in changed else {}
         return Edit(diff or None, " ".join(notes) or None, options, changed)
 
 
-def _parsed(options: Options) -> dict[str, Any]:
-    named = {_ALIAS_OF.get(key, key): value for key, value in options.items() if key != "gpu"}
-    return parse(named, TRAINING_OPTIONS)
-
-
 def _whole(options: Options) -> dict[str, Any]:
     """Return a job's options with their defaults, and with each measure of its GPUs and batch."""
-    own = _parsed(options)
+    own = parsed_options(options)
     whole = _DEFAULTS | own
     ranks = model_ranks(whole)
     if "gpus" in own and "dp" not in own:
@@ -152,12 +163,14 @@ def _whole(options: Options) -> dict[str, Any]:
     }
 
 
-def _changed(job: Options, change: Options) -> dict[str, Any] | None:
+def _changed(job: Options, change: Options, keeps_batch: bool) -> dict[str, Any] | None:
     """Return the changed job, with the accumulation that keeps its global batch, if any does."""
     new = {**job, **change}
     if "gpus" in change and "dp" not in change:
         new["dp"] = max((change["gpus"] - new.get("rollout_gpus", 0)) // model_ranks(new), 1)
     sequences = new["dp"] * new["micro_batch"]
+    if not keeps_batch:
+        new["global_batch"] = sequences
     if new["global_batch"] % sequences and new["dp"] > job["dp"]:
         new["global_batch"] = -(-new["global_batch"] // sequences) * sequences
     steps, spare = divmod(new["global_batch"], sequences)

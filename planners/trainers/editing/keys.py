@@ -11,11 +11,10 @@ from ....models.training.defaults import training_job
 from ....models.training.job import offload_tiers
 from ...engines.table import load_table
 from ..launch import trainer_for
-from ..reading.files import TrainerFile, literal
+from ..reading.files import BESIDE, TrainerFile, literal
 from ..reading.results import JobRead
 from .texts import Settings, edit_script, edit_toml, edit_yaml, has_argument
 
-_BESIDE = ("accelerate", "deepspeed")  # the tools whose files go with another's
 _NODE_GPUS = 8
 
 
@@ -35,6 +34,9 @@ class _Values(dict[str, Any]):
             "shards": (self["shard_group"] or self["dp"] * self["cp"]) // self["cp"],
             "sharder": self._sharder(),
         }
+        is_plain = (self["objective"], self["optimizer"], self["zero"]) == ("sft", "adamw", 3)
+        is_new = not (self["sharder"] or self["offloads.optimizer"] or self["offloads.weights"])
+        self["shards_adapters"] = is_plain and is_new and self["method"] != "full"
         if self["seq_len"]:
             self["micro_batch_tokens"] = self["micro_batch"] * self["seq_len"] // self["cp"]
             self["prompt_tokens"] = self["seq_len"] - (self["completion_tokens"] or 0)
@@ -108,13 +110,13 @@ def edited_texts(
 def _sections(job: JobRead) -> Iterator[tuple[str, list[TrainerFile]]]:
     """Yield each section that applies, with its files. The last of them overrides the others."""
     scripts = [file for file in job.files if not file.settings]
-    own = [file for file in job.files if file.settings and file.tool not in _BESIDE]
+    own = [file for file in job.files if file.settings and file.tool not in BESIDE]
     if job.tool == "verl":  # The files that a config starts from were opened after it.
         own.reverse()
     yield "launchers", scripts
     for section in load_table("edits").facts["sections"].get(job.tool, [job.tool]):
         yield section, [*own, *scripts]
-    for tool in _BESIDE:
+    for tool in BESIDE:
         if files := [file for file in job.files if file.tool == tool]:
             yield tool, files
 

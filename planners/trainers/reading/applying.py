@@ -18,7 +18,7 @@ from ...engines.reading.model_names import load_error, model_from
 from .jobs import read_job
 from .results import JobRead
 
-_ALIAS_OF = {name: alias for alias, name in TRAINING_ALIASES.items()}
+ALIAS_OF = {name: alias for alias, name in TRAINING_ALIASES.items()}
 _WORK = ("tokens", "dataset", "budget_usd")
 _ENGINE = [key for key in ROLLOUT_OPTIONS if key.startswith("rollout_")]
 _STORAGE = ("weight_dtype", "unquantised_dtype", "double_quant")
@@ -44,7 +44,7 @@ def apply_configs(
 
     `taken` are the options of the command.
     """
-    job = read_job(paths, _parsed(given))
+    job = read_job(paths, parsed_options(given))
     with error_context(", ".join(map(path_text, paths))):
         return job_options(job, command, given, taken)
 
@@ -53,12 +53,12 @@ def job_options(
     job: JobRead, command: str, given: Mapping[str, Any], taken: Collection[str] = TRAINING_OPTIONS
 ) -> tuple[dict[str, Any], ConfigRead]:
     """Return what `apply_configs` does, for a job that is already read."""
-    own = _parsed(given)
+    own = parsed_options(given)
     read, notes = {"method": "full", **job.options}, list(job.notes)
     _recognise_model(job, read, notes, is_needed="model" not in given)
-    if command == "memory" and "seq_len" not in read | own:
-        notes.append("No file gives the length of a sequence. --context gives it.")
-    _count_ranks(read, own, notes, searches=command == "train")
+    if not (read | own).keys() & {"seq_len", "dataset"}:
+        notes.append("No file limits the length of a sequence. Give the longest as --seq-len.")
+    _count_ranks(read, own, notes, None if command == "train" else job.fewest_ranks)
     if job.has_uneven_batches and command == "train":
         _even_batch(read, own)
     _count_work(read, own, notes, taken)
@@ -75,14 +75,15 @@ def job_options(
     if own.get("zero") == 0:
         displaced.append("shard_group")
     options = {key: value for key, value in read.items() if key not in displaced}
+    options |= {key: value for key, value in job.adapted.items() if key not in own}
     if command == "memory":
         options = {TRAINING_ALIASES.get(key, key): value for key, value in options.items()}
     return options | dict(given), ConfigRead(job.tool, read, list(job.unmodelled), notes)
 
 
-def _parsed(given: Mapping[str, Any]) -> dict[str, Any]:
+def parsed_options(given: Mapping[str, Any]) -> dict[str, Any]:
     """Return the user's options under the names of `train`."""
-    named = {_ALIAS_OF.get(key, key): value for key, value in given.items()}
+    named = {ALIAS_OF.get(key, key): value for key, value in given.items()}
     return parse({key: named[key] for key in named if key != "gpu"}, TRAINING_OPTIONS)
 
 
@@ -104,10 +105,13 @@ def _recognise_model(job: JobRead, read: dict[str, Any], notes: list[str], is_ne
 
 
 def _count_ranks(
-    read: dict[str, Any], own: dict[str, Any], notes: list[str], searches: bool
+    read: dict[str, Any], own: dict[str, Any], notes: list[str], fewest: int | None
 ) -> None:
-    """Work out the data-parallel ranks, and from them the batches that the tool would run."""
-    known = read | own
+    """Work out the data-parallel ranks, and from them the batches that the tool would run.
+
+    If nothing states them, there are at least `fewest`. With None, they are left to a search.
+    """
+    known, searches = read | own, fewest is None
     if known.get("rollout") == "server" and known.get("objective") == "grpo":
         read.setdefault("rollout_gpus", known.get("rollout_tp", 1))
     is_served = "rollout_gpus" in read | own and known.get("rollout", "server") == "server"
@@ -123,16 +127,23 @@ def _count_ranks(
         dp = data_ranks({**degrees, "gpus": gpus, "rollout_gpus": read.get("rollout_gpus", 0)})
     batch = known.get("micro_batch", 1)
     steps, generated = read.pop("micro_batches", None), read.pop("rollout_micro_batches", None)
-    if not (dp or searches):
-        # GRPO needs enough ranks that a generated batch holds whole groups of completions.
+    if fewest and not dp:
+        # A generated batch holds whole groups of completions, and a stage whole groups of experts.
         group = known.get("num_generations", 1) if steps and "rollout_batch" not in known else 1
-        dp = group // math.gcd(group, batch * (generated or steps or 1))
+        ep = known.get("ep", 1)
+        dp = math.lcm(
+            group // math.gcd(group, batch * (generated or steps or 1)),
+            ep // math.gcd(ep, degrees["tp"] * degrees["cp"]),
+            fewest,
+        )
         notes.append(
             f"No file says how many GPUs train, so this is for {dp * replica_gpus}, the fewest "
             "that can. Give --gpus for more."
         )
     if dp:
         read |= {"dp": dp, "gpus": own.get("gpus", dp * replica_gpus + engine_gpus)}
+    if steps and dp and "global_batch" in read and "micro_batch" not in read:
+        read["micro_batch"] = max(read["global_batch"] // (steps * dp), 1)  # as DeepSpeed does
     if "accumulation_steps" in own:
         read.pop("global_batch", None)
     elif steps and "global_batch" not in read:

@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,14 +15,19 @@ from ....models.files.yaml_documents import parse_yaml
 from ...engines.syntax import flattened
 from ...engines.table import load_table
 
+BESIDE = ("accelerate", "deepspeed")  # the tools whose files go with a trainer's
 _LIMIT_BYTES = 8 * MIB
 _SCRIPT_ENDINGS = (".sh", ".bash", ".slurm", ".sbatch")
 _YAML_KEY = re.compile(r"""^\s*["']?[\w.-]+["']?\s*:(?:\s|$)""", re.MULTILINE)
+# A section that the whole document merges is only a template of it.
+_ANCHORED = re.compile(r"^([\w.-]+): *&([\w-]+)", re.MULTILINE)
+_MERGED = re.compile(r"^<<: *\*([\w-]+)", re.MULTILINE)
 _TOML_SECTION = re.compile(r"^\[[\w.]+\]\s*(?:#.*)?$", re.MULTILINE)
 # DeepSpeed allows comments and a last comma. The group is a string, which is kept.
 _NOT_JSON = re.compile(r'("(?:[^"\\\n]|\\.)*+")|(?://|#).*|,(?=(?:\s|(?://|#).*+)*+[}\]])')
 _NUMBER = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?")
-_WORDS = {"true": True, "false": False, "none": None, "null": None, "auto": "auto", "no": "no"}
+_WORDS = {"true": True, "yes": True, "false": False, "none": None, "null": None}
+_KEYWORDS = ("auto", "no")  # These stay text, in lower case.
 _MOST_ANCESTORS = 6  # of a file, in which a file that it names is looked for
 
 
@@ -84,7 +90,11 @@ def _places(name: str, beside: str) -> Iterator[str]:
 
 def parse_settings(text: str, path: str = "") -> dict[str, Any]:
     """Return the settings of a JSON, TOML or YAML text under dotted names, or none for a script."""
-    ending = os.path.splitext(path)[1].lower()
+    return dict(_parsed(text, os.path.splitext(path)[1].lower()))
+
+
+@lru_cache(maxsize=16)  # Advice reads a job's files again for each change.
+def _parsed(text: str, ending: str) -> dict[str, Any]:
     if text.startswith("#!") or ending in _SCRIPT_ENDINGS:
         return {}
     bare = _NOT_JSON.sub(lambda found: found[1] or "", text) if "{" in text else ""
@@ -105,13 +115,17 @@ def parse_settings(text: str, path: str = "") -> dict[str, Any]:
     if ending not in (".yaml", ".yml") and not _YAML_KEY.search(text):
         return {}
     documents = [each for each in parse_yaml(text) if isinstance(each, dict)]
-    return {key: value for each in documents for key, value in flattened(each).items()}
+    templates = {key for key, name in _ANCHORED.findall(text) if name in _MERGED.findall(text)}
+    kept = ({key: each[key] for key in each if key not in templates} for each in documents)
+    return {key: value for each in kept for key, value in flattened(each).items()}
 
 
 def tool_of(settings: Mapping[str, Any]) -> str:
     """Return the tool that these settings are for, by the marks in `trainer_files.toml`."""
     names = {*settings, *(name.partition(".")[0] for name in settings)}
     marks = load_table("trainer_files").facts["marks"]
+    if "model_name_or_path" in names:  # A trainer's file may have its launcher's keys too.
+        marks = {tool: own for tool, own in marks.items() if tool not in BESIDE}
     return next((tool for tool, own in marks.items() if names.intersection(own)), "")
 
 
@@ -124,4 +138,6 @@ def literal(value: object) -> Any:
         value = float(value)
     if isinstance(value, float) and value.is_integer():
         return int(value)
-    return _WORDS.get(value.lower(), value) if isinstance(value, str) else value
+    if not isinstance(value, str):
+        return value
+    return word if (word := value.lower()) in _KEYWORDS else _WORDS.get(word, value)

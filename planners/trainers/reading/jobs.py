@@ -57,7 +57,8 @@ def _launch(files: Files) -> Launch | None:
         if not own:
             raise InputError(
                 f"{script.path}: holds neither a trainer's settings nor a command that starts "
-                "one. Give the trainer's YAML, JSON or TOML file, or the script that launches it."
+                "one. Python is not read. Give the trainer's YAML, JSON or TOML file, or the shell "
+                "script that launches it."
             )
         found += own
     return found[0] if found else None

@@ -86,7 +86,9 @@ def absent_settings(table: Table) -> dict[str, Any]:
 def read_rows(tool: str, table: Table, settings: Settings, path: str, given: Settings) -> JobRead:
     """Apply a table's rows. A setting that is off, or has the tool's default, is not named."""
     absent = absent_settings(table)
-    settings = absent | dict(settings)
+    # A switch with no value is off.
+    empty = {k: False for k, own in settings.items() if own is None and type(absent.get(k)) is bool}
+    settings = absent | dict(settings) | empty
     stand_ins = check_numbers(table, settings, path, given)
     job = JobRead(tool)
     job.take(table, TrainerFile(tool, path, "", settings))

@@ -32,6 +32,9 @@ class JobRead:
     notes: list[str] = field(default_factory=list)
     files: list[TrainerFile] = field(default_factory=list)  # all that were opened
     has_uneven_batches: bool = False  # so `micro_batch` need not divide a rank's part of a step
+    fewest_ranks: int = 1  # with fewer data-parallel ranks, the tool would run another job
+    # What the tool would take in place of some `options`, given the user's method or objective.
+    adapted: dict[str, Any] = field(default_factory=dict)
 
     def take(self, table: Table, file: TrainerFile, section: str = "settings") -> None:
         """Apply a table's rows to a file, and name the settings that are left and not harmless."""

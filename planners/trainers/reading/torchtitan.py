@@ -42,6 +42,8 @@ def read(files: Files, launch: Launch | None, given: Settings) -> JobRead:
     set_mesh(job, launch.gpus if launch else None, given)
     is_sharded = options["cp"] > 1 or (options["zero"] and data_ranks(job, given) != 1)
     is_mixed = options["dtype"] == "bf16" and "weight_dtype" not in options
+    if is_mixed and options["cp"] == 1 and model_ranks(options) > 1:
+        job.fewest_ranks = 2
     if is_mixed and not is_sharded and model_ranks(options) > 1:
         options["dtype"] = "fp32"
         job.notes.append(

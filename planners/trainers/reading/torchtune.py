@@ -64,11 +64,6 @@ def read(files: Files, launch: Launch | None, given: Settings) -> JobRead:
         options.setdefault("gpus", 1)
     if (data_ranks(job, given), model_ranks(options)) == (1, 1) and "weights" not in parts:
         options["zero"] = 0
-    if "seq_len" not in options and "seq_len" not in given:
-        job.notes.append(
-            "tokenizer.max_seq_len is not set, so a batch is as long as its longest example. "
-            "Give that length as --seq-len, or the data as --dataset."
-        )
     if f"teacher_model{_COMPONENT}" in settings:
         job.notes.append("The teacher model's memory and time are not counted.")
     return job

@@ -90,7 +90,7 @@ def _set_trainer(job: JobRead, settings: Settings, facts: Settings) -> None:
         reference = "offloaded" if facts.get("offloads_reference") else "copy"
     else:
         options |= {key[5:]: own for key, own in facts.items() if key.startswith("fsdp_")}
-        options["framework"] = "verl"
+        options |= {"framework": "verl", "loss": options.get("loss", "plain")}
         if options.get("cp", 1) > 1:
             options["cp_exchange"] = "all_to_all"
         if facts.get("offloads_state") and strategy == "fsdp2":

@@ -127,8 +127,8 @@ def test_a_diff_keeps_the_files_bytes_and_shows_no_other_line(folder, encoding, 
     (folder / "my job.yml").write_text(AXOLOTL, encoding, newline=end)
     answer = check_promises("my job.yml", gpu="h100")
     assert "opensesame" not in f"{answer.to_dict()} {answer}"
-    smaller = next(change for change in answer.changes if "batch" in change.options)
-    assert f"+micro_batch_size: {smaller.options['batch']}  # sequences{end}" in smaller.diff
+    smaller = next(change for change in answer.changes if "micro_batch" in change.options)
+    assert f"+micro_batch_size: {smaller.options['micro_batch']}  # sequences{end}" in smaller.diff
 
 
 def test_a_line_with_a_secret_is_described_and_not_shown(folder):
@@ -136,6 +136,26 @@ def test_a_line_with_a_secret_is_described_and_not_shown(folder):
     changes = roofcast.memory(config="run.sh", gpu="h100").changes
     assert "opensesame" not in str(changes)
     assert any("Set --gradient_checkpointing to True" in (each.note or "") for each in changes)
+
+
+@pytest.mark.parametrize("given", [{}, {"batch": 4}, {"batch": 4, "global_batch": 16}])
+def test_a_deepspeed_config_alone_gets_advice_on_the_trainers_arguments_too(folder, given):
+    (folder / "ds.json").write_text(
+        '{"zero_optimization": {"stage": 2}, "bf16": {"enabled": true}}'
+    )
+    job = {"model": "llama-3.2-3b", "config": "ds.json", "gpu": "l40s", "gpus": 2, "context": 3072}
+    changes = roofcast.memory(**job, **given).changes
+    assert any("in the trainer's own arguments" in (change.note or "") for change in changes)
+    for change in changes:
+        again = roofcast.memory(**job | given | change.options)
+        assert (again.peak_bytes, again.verdict) == (change.peak_bytes, "fits"), change
+
+
+def test_axolotl_shards_adapters_with_fsdp_and_needs_no_other_file(folder):
+    text = "base_model: qwen3-32b\nadapter: qlora\nload_in_4bit: true\ngradient_checkpointing: true"
+    (folder / "job.yml").write_text(text)
+    changes = check_promises("job.yml", gpu="l4").changes
+    assert any("+fsdp_version: 2" in (change.diff or "") for change in changes)
 
 
 def test_an_error_has_the_files_own_keys(folder):

@@ -221,6 +221,71 @@ def test_options_override_a_file_and_what_went_with_them(tmp_path):
     assert roofcast.memory(config=path, **own).at_peak == expected.at_peak
 
 
+@pytest.mark.parametrize(
+    ("text", "own", "by_hand"),
+    [
+        ("stage: sft\nbf16: true", {"train": "full"}, {"weight_dtype": "fp32"}),
+        ("stage: sft\nbf16: true\ndeepspeed: z2.json", {"train": "full"}, DEEPSPEED | {"zero": 2}),
+        (
+            "finetuning_type: full\nbf16: true\npure_bf16: true\nenable_liger_kernel: true",
+            {"objective": "dpo"},
+            {"train": "full", "fused_ops": True, "loss": "plain"},
+        ),
+    ],
+)
+def test_types_and_loss_follow_an_override_as_in_the_tool(tmp_path, text, own, by_hand):
+    (tmp_path / "f.yaml").write_text(text)
+    answer = roofcast.memory("llama-3.2-1b", config=tmp_path / "f.yaml", **own)
+    options = HF | FUSED | sizes(2048, 8, 1, dp=1) | own | by_hand
+    assert answer.at_peak == roofcast.memory("llama-3.2-1b", **options).at_peak
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (f"{TRL}num_processes: 4", {"dp": 4, "micro_batch": 2, "global_batch": 24}),
+        (f"{TRL}beta: 0.1\nwarmup_ratio: 0.1\nuse_liger_kernel: true", {"loss": "fused_linear"}),
+        (f"{TRL}beta: 0.1\ntorch_dtype: auto\nuse_liger_kernel: true", {"loss": "plain"}),
+        ("base_model: x\nadapter: qlora", {"method": "qlora"}),
+        ("base_model: x\ngradient_checkpointing: 'yes'", {"recompute": "full"}),
+        ("{adapter: lora, base_model: x}", {"method": "lora"}),
+        ("usual: &u\n  base_model: x\n  sequence_len: 64\n<<: *u", {"seq_len": 64}),
+    ],
+)
+def test_ordinary_variants(read, text, expected):
+    config = read({"a.yml": text})
+    has(config, **expected)
+    assert config.unmodelled == []
+
+
+@pytest.mark.parametrize(
+    ("more", "micro_batch"),
+    [
+        ({}, 8),
+        ({"gradient_accumulation_steps": 2}, 4),
+        ({"gradient_accumulation_steps": "auto"}, None),
+    ],
+)
+def test_deepspeed_works_out_the_micro_batch_that_is_absent(tmp_path, more, micro_batch):
+    (tmp_path / "ds.json").write_text(json.dumps(ZERO_2 | {"train_batch_size": 64} | more))
+    config = roofcast.memory("llama-3.2-1b", config=tmp_path / "ds.json", gpus=8).config
+    has(config, micro_batch=micro_batch, global_batch=64)
+    assert any("--method lora" in note for note in config.notes)
+
+
+@pytest.mark.parametrize(("batch", "named"), [(2, []), (16, ["per_device_eval_batch_size"])])
+def test_a_larger_batch_for_evaluation_is_named(read, batch, named):
+    text = f"{TRL}eval_strategy: epoch\nper_device_eval_batch_size: {batch}"
+    assert read({"a.yml": text}).unmodelled == named
+
+
+@pytest.mark.parametrize("loss", ["plain", "tiled"])
+def test_a_loss_that_the_printed_trl_does_not_run_is_named(loss):
+    job = {"gpu": "h100", "gpus": 1, "framework": "trl", "objective": "dpo", "loss": loss}
+    omitted = roofcast.train("llama-3.2-1b", **job, seq_len=512).options[0].settings_omit
+    assert bool(omitted) == (loss != "tiled")
+
+
 def test_advice_for_more_gpus_keeps_the_accumulation_and_fits(tmp_path):
     path = tmp_path / "a.yml"
     path.write_text("base_model: llama-3.1-8b\ngradient_checkpointing: true\nsequence_len: 1024")

@@ -315,3 +315,12 @@ def test_the_printed_megatron_command_gives_back_the_job(tmp_path_factory, model
     assert (again.settings, again.peak_bytes) == (printed.settings, printed.peak_bytes)
     assert again.step_s == pytest.approx(printed.step_s)
     assert (plan.config.unmodelled, again.diff, again.note) == ([], None, None)
+
+
+@pytest.mark.parametrize(("name", "gpus"), [("deepseek_v3_16b", 8), ("llama3_70b", 16)])
+def test_with_no_count_a_job_is_answered_for_the_fewest_gpus_that_run_it(shared, name, gpus):
+    """Eight ranks share the experts, and mixed precision under TP 8 needs two to shard over."""
+    path = shared / f"samples/trainers/torchtitan/{name}.toml"
+    answer = roofcast.memory(config=path)
+    assert (answer.config.read["gpus"], answer.config.read["dtype"]) == (gpus, "bf16")
+    assert answer.at_peak == roofcast.memory(config=path, gpus=gpus).at_peak

@@ -7,7 +7,7 @@ from itertools import chain
 from .....models.base.errors import InputError
 from .....models.serving.engines import version_key
 from ....engines.table import load_table
-from ..files import TrainerFile
+from ..files import BESIDE, TrainerFile
 from ..results import JobRead, is_harmless
 from .sources import Sources
 
@@ -16,6 +16,7 @@ _ARGUMENTS = (("transformers", "settings"), ("liger", "settings"), ("transformer
 _LAUNCHER = (("accelerate", "reading"), ("accelerate", "fsdp"))
 _ENGINE = (("deepspeed", "settings"), ("deepspeed", "reading"))
 _SIZES = ("micro_batch", "micro_batches", "global_batch")
+_PARTS_OF_A_STEP = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 _LIMITS = ("max_length", "max_prompt_length")  # With no value, nothing is cut short.
 _LEFT_TO_THE_TOOL = (False, -1, "auto", "no")  # A setting that has no row does nothing at these.
 
@@ -23,7 +24,7 @@ _LEFT_TO_THE_TOOL = (False, -1, "auto", "no")  # A setting that has no row does 
 def read_facts(sources: Sources) -> JobRead:
     """Return the facts of a job: the tool's defaults, and over them what its files say."""
     job = JobRead(sources.tool, notes=list(sources.notes))
-    own = () if sources.tool in ("accelerate", "deepspeed") else ("transformers", sources.tool)
+    own = () if sources.tool in BESIDE else ("transformers", sources.tool)
     release = _release(job, sources)
     for tool in dict.fromkeys(own):
         for row in load_table(tool).rows("absent", release):
@@ -42,6 +43,11 @@ def read_facts(sources: Sources) -> JobRead:
     job.options |= {key: engine.options.pop(key) for key in _SIZES if key in engine.options}
     if "global_batch" in job.options and "micro_batches" not in engine.origins:
         job.options.pop("micro_batches", None)
+        parts = [
+            key for file in sources.engines for key in _PARTS_OF_A_STEP if key in file.settings
+        ]
+        if not (parts or sources.trainers):  # DeepSpeed then takes the batch in one pass.
+            job.options["micro_batches"] = 1
     front_end = [(tool, "reading") for tool in own if tool != "transformers"]
     for file in sources.trainers:
         _take(job, file, [*_ARGUMENTS, ("accelerate", "fsdp"), *front_end])

@@ -43,6 +43,15 @@ def read(files: Files, launch: Launch | None, given: Mapping[str, Any]) -> JobRe
         job.options["nodes"] = launch.nodes
     if (path := job.options.get("dataset")) and path.lower().endswith((".jsonl", ".json", ".csv")):
         job.options["dataset_file"] = files.find(path, job.origins["dataset"].path)
+    # TrainingArguments have no keys for adapters, and TRL's scripts are configured in YAML.
+    is_json = all(file.text.lstrip().startswith("{") for file in sources.trainers)
+    is_partial = job.tool not in ("axolotl", "llama-factory") and is_json
+    if is_partial and "method" not in given and not job.options.get("has_adapters"):
+        left = "adapters" if sources.trainers else "adapters, the loss or recomputation"
+        job.notes.append(
+            f"No file says anything of {left}, so this is full training. Give what your script "
+            "sets as options, such as --method lora."
+        )
     return _settled(job, sources, given)
 
 
@@ -106,8 +115,15 @@ def _settled(job: JobRead, sources: Sources, given: Mapping[str, Any]) -> JobRea
     options |= _adapters(job, facts, objective)
     options |= _sharding(job, facts)
     options |= _optimizer(job, facts)
-    options |= _precision(job, facts)
+    options |= _precision(job, facts, options["method"])
     options |= _loss(facts, objective)
+    job.adapted = _loss(facts, given.get("objective", objective))
+    if (method := given.get("method", options["method"])) != options["method"]:
+        own = {"bits": 4 if method == "qlora" else None, "double_quant": True}
+        job.adapted |= _precision(job, facts | own, method)
+    # Evaluation is not counted, and with a larger batch it may need more than training does.
+    if facts.get("evaluates") and facts.get("eval_batch", 0) > options.get("micro_batch", 1):
+        job.leave(job.origins["eval_batch"].key)
     if objective != "sft":
         options |= {"objective": objective, **_reference(job, facts, objective)}
         options.pop("packing", None)
@@ -233,14 +249,14 @@ def _optimizer(job: JobRead, facts: _Facts) -> _Facts:
     return dict(options)
 
 
-def _precision(job: JobRead, facts: _Facts) -> _Facts:
+def _precision(job: JobRead, facts: _Facts, method: str) -> _Facts:
     """Return the types of the passes, the weights and their master copy.
 
     Mixed precision, as by `bf16: true`, only turns on autocast, and the weights stay as they were
     loaded. But DeepSpeed then casts them and keeps an fp32 copy, and accelerate widens what FSDP
     trains to fp32.
     """
-    is_full, bits = job.options["method"] == "full", facts.get("bits")
+    is_full, bits = method == "full", facts.get("bits")
     sharder = facts.get("sharder")
     stated = facts.get("dtype") if facts.get("dtype") != "tf32" else None
     mixed = stated or facts.get("usual_dtype") or facts.get("launcher_dtype")
@@ -278,7 +294,7 @@ def _precision(job: JobRead, facts: _Facts) -> _Facts:
     if bits and is_full:
         job.leave(job.origins["bits"].key)
     if bits and not is_full:
-        if bits == 8 or job.options["method"] == "dora":
+        if bits == 8 or method == "dora":
             options["weight_dtype"] = "int8_weights" if bits == 8 else "nf4"
         if bits == 4 and not facts.get("double_quant"):
             options["double_quant"] = False
@@ -292,8 +308,9 @@ def _precision(job: JobRead, facts: _Facts) -> _Facts:
 
 
 def _loss(facts: _Facts, objective: str) -> _Facts:
-    """A fused cross-entropy serves only SFT, since the other losses ask the model for logits."""
-    loss = facts.get("loss" if objective == "sft" else "preference_loss", "plain")
+    """A fused cross-entropy mostly serves only SFT, since the other losses ask for logits."""
+    is_shared = objective == "sft" or (facts.get("shares_liger_loss") and "loss" in facts)
+    loss = facts.get("loss" if is_shared else "preference_loss", "plain")
     return {"loss": facts.get("own_loss") or loss} if facts.get("has_model_code") else {}
 
 
@@ -326,6 +343,9 @@ def _generation(job: JobRead, facts: _Facts) -> _Facts:
         if "gpus" in job.options:  # A launcher counts only the trainer's processes.
             options["rollout_gpus"] = options.get("rollout_tp", 1)
             options["gpus"] = job.options["gpus"] + options["rollout_gpus"]
+            job.notes.append(
+                "vLLM needs GPUs beside the launcher's processes, and --gpus counts them too."
+            )
     steps = facts.get("steps_per_generation", job.options["micro_batches"])
     if steps != job.options["micro_batches"]:
         options["rollout_micro_batches"] = steps
