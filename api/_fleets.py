@@ -114,7 +114,8 @@ def _parse_grid(vary: _Grid) -> dict[str, list[object]]:
         if isinstance(given, str):
             words = [word.strip() for word in given.split(",") if word.strip()]
             # A time stays text, so that its parser can ask for a missing unit.
-            keeps_text = is_time(key.rpartition(".")[2].replace("-", "_"), ALL_OPTIONS)
+            name = key.rpartition(".")[2].replace("-", "_")
+            keeps_text = is_time(name, ALL_OPTIONS | FLEET_OPTIONS)
             given = words if keeps_text else list(map(_as_number, words))
         values = list(map(_storable, listed(given)))
         if not values or key in grid:

@@ -1,4 +1,4 @@
-"""All declared options under their flat names, and how a table's row gives them."""
+"""The options of serving and training under their flat names, and how a row gives them."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -8,12 +8,11 @@ from ..base import units
 from ..base.settings import Option, OptionGroup, declared_options, parse
 from ..files.csv_tables import Row
 from ..training.job import Training
-from .fleet_options import FLEET_OPTIONS
 from .serving import SERVING_OPTIONS
 from .training import TRAINING_OPTIONS
 
 # A name that several of these share, such as `tp`, has the same parser in each.
-ALL_OPTIONS = declared_options(Training) | TRAINING_OPTIONS | SERVING_OPTIONS | FLEET_OPTIONS
+ALL_OPTIONS = declared_options(Training) | TRAINING_OPTIONS | SERVING_OPTIONS
 
 _BYTE_COUNT = re.compile(r"\d{7,}(\.\d+)?")  # a shorter number more likely lacks its unit
 _WHOLE_NUMBER_PARSERS = (units.count, units.tokens)
@@ -28,7 +27,7 @@ _NUMBER_PARSERS = (
 
 
 def parse_options(options: Mapping[str, object]) -> dict[str, Any]:
-    """Return the given options of any command in base units, without those that are None."""
+    """Return the given options in base units, without those that are None."""
     return parse(options, ALL_OPTIONS)
 
 

@@ -93,7 +93,7 @@ def test_calibrate_takes_the_deployment_from_a_config(write, root, tmp_path):
         ("simulate", ["--config"]),
         ("plan", ["--config"]),
         ("memory --gpu h100 --config", ["Give MODEL"]),
-        ("memory qwen3-8b --train full --config", ["--train"]),
+        ("memory qwen3-8b --train full --config", ["a server's command", "not a trainer's"]),
     ],
 )
 def test_what_is_missing_or_misplaced_is_named(write, run, words, wanted):

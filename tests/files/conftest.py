@@ -17,6 +17,9 @@ READERS = {
     "requests.jsonl": lambda path: roofcast.simulate(
         "qwen3-8b", trace=path, trace_columns=OWN_NAMES, **SERVED
     ),
+    "lengths.csv": lambda path: roofcast.train(
+        "llama-3.2-1b", dataset=path, gpu="h100", gpus=1, micro_batch=1, recompute="full", zero=0
+    ),
     "prices.csv": lambda path: roofcast.list_gpus(prices=path),
     "my-kernels.csv": lambda path: roofcast.predict("kernels", path),
     "my-runs.csv": lambda path: roofcast.predict("serving", path),

@@ -26,8 +26,10 @@ def test_a_flat_name_reaches_an_option_at_any_depth():
 
 
 def test_a_name_that_commands_share_is_parsed_alike():
-    for options in (SERVING_OPTIONS, TRAINING_OPTIONS, FLEET_OPTIONS):
-        assert [key for key in options if options[key].parse is not ALL_OPTIONS[key].parse] == []
+    """A fleet has a parser of its own, and shares only the options of serving."""
+    pairs = [(TRAINING_OPTIONS, ALL_OPTIONS), (FLEET_OPTIONS, SERVING_OPTIONS)]
+    for own, shared in pairs:
+        assert [key for key in own if own[key].parse is not shared.get(key, own[key]).parse] == []
 
 
 def test_a_scenario_round_trips_through_its_file(write):
