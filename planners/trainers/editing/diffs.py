@@ -110,7 +110,7 @@ class Editor:
             own = (key for key in (*keys, batch) if key not in _SHARDING)
             if left := {key: wanted[key] for key in own if not _agrees(key, got, wanted)}:
                 given |= left
-                notes.append(f"Set {' and '.join(map(flag, left))} in the trainer's own arguments.")
+                notes.append(f"Set {', '.join(map(flag, left))} in the trainer's own arguments.")
         edited, options = self._read(given, texts)
         got = _whole(options)
         # A key by which the files seem to be another tool's would bring that tool's defaults.

@@ -65,9 +65,8 @@ class _Values(dict[str, Any]):
 def _is_on(file: TrainerFile, key: str) -> bool:
     if not file.settings:
         return bool(_spelling(file, key, is_on=True))
-    own = (
-        value for name, value in file.settings.items() if re.match(rf"{key}(\.|_config|$)", name)
-    )
+    starts = (f"{key}.", f"{key}_config")
+    own = (value for name, value in file.settings.items() if name == key or name.startswith(starts))
     return any(literal(value) not in (None, False, "", [], "auto", -1) for value in own)
 
 
