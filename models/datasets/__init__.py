@@ -1,4 +1,5 @@
 """A training data set, as far as its lengths decide a job's memory and time.
 
-`examples` reads the lengths from a file, and `batches` pads or packs them as a trainer does.
+`records` finds the records of a file, and `fields` the parts of an example in each. `examples`
+turns those into lengths, and `batches` pads or packs them as a trainer does.
 """

@@ -28,6 +28,8 @@ _CONTEXT_MULTIPLE = 64  # so that the usual degrees of TP and CP divide a sequen
 _DENSEST_BYTES_PER_TOKEN = 2  # of text that is mostly digits and symbols
 _USUAL_PACKED_TOKENS = 2048  # the least that is packed, unless the job says
 _USUAL_COMPLETION_TOKENS = 256  # TRL's default
+_USUAL_SHARE = 0.99  # of the examples
+_OUTLYING = 2  # times their longest, beyond which the rest are worth a warning
 _MOST_PACKED = 20_000  # examples, spread evenly over the lengths, that stand for a larger data set
 _TIMED_DIGITS = 6  # binary ones, so that layouts of nearly one length share their kernels' prices
 
@@ -95,6 +97,10 @@ class Batches:
                 "mean_prompt_tokens": max(round(self.prompt_tokens), 1),
             }
         self.context = self._sized_context(model, options, lengths)
+        self._usual_context = 0  # what holds nearly all the examples, unless the user chose
+        if "context" not in options:
+            usual = lengths[lengths <= np.quantile(lengths, _USUAL_SHARE)]
+            self._usual_context = self._sized_context(model, options, usual)
         self._whole = lengths
         self._unused_tokens = unused_tokens  # of the limit, by a mean completion
         self._lengths = np.sort(np.minimum(lengths, self.context))
@@ -191,6 +197,14 @@ class Batches:
                 f"{self._name} has texts, whose lengths are estimated at {BYTES_PER_TOKEN} bytes a "
                 f"token, and for memory at {_DENSEST_BYTES_PER_TOKEN}. The run's time and cost are "
                 "as uncertain as that, so give token counts or ids if you have them."
+            )
+        if guess := self._examples.guess:
+            yield f"The field {guess[:40]!r} of {self._name} is taken for each example's tokens."
+        if self._usual_context and self.context > _OUTLYING * self._usual_context:
+            yield (
+                f"Memory is sized for the longest example, at {self.context:,} tokens. If you can "
+                f"cut the longest {1 - _USUAL_SHARE:.0%}, --seq-len {self._usual_context} needs "
+                "much less."
             )
         lost_share = 1 - self._lengths.sum() / self._whole.sum()
         if (truncated := self.summary().truncated_share) and lost_share:

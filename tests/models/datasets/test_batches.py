@@ -64,3 +64,11 @@ def test_a_pair_is_padded_to_its_longer_sequence():
     own = batches(np.full(10, 64.0), objective="dpo", epochs=2)
     assert (own.tokens, own.steps(4)) == (2 * 10 * 96, 6)
     assert own.padding_share(training_job({"objective": "dpo"})) == pytest.approx(0.25)
+
+
+def test_a_few_long_examples_are_pointed_out_unless_the_user_chose_a_length():
+    lengths = np.array([300.0] * 999 + [30_000])
+    (warning,) = batches(lengths).warnings()
+    assert "30,016 tokens" in warning and "--seq-len 320" in warning
+    assert not list(batches(lengths, context=32768).warnings())
+    assert not list(batches(lengths[:-1]).warnings())

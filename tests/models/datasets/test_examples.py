@@ -35,12 +35,40 @@ def read(tmp_path, text, name="data.txt"):
         lines({"input_ids": [7] * n, "labels": [7] * n, "text": "a"} for n in LENGTHS),
         lines({"prompt_tokens": n - 2, "completion_tokens": 2} for n in LENGTHS),
         json.dumps([{"length": n} for n in LENGTHS], indent=1),
+        "5, 1200, 30\n",
+        "".join(f"{n:.18e}\n" for n in LENGTHS),
+        lines([7] * n for n in LENGTHS),
+        json.dumps([[7] * n for n in LENGTHS]),
+        "input_ids\n" + "".join(f"[{' 7' * n}]\n" for n in LENGTHS),
+        "length,count\n5,1\n8,0\n1200,1\n30,1\n",
     ],
 )
 def test_counts_in_any_form_give_the_same_lengths(tmp_path, text):
     examples = read(tmp_path, text)
     assert examples.tokens.tolist() == LENGTHS
     assert not examples.is_estimated
+
+
+@pytest.mark.parametrize(
+    ("text", "field"),
+    [
+        ("id,n_chars,sample_len\n0,9,5\n1,9,1200\n2,9,30\n", "sample_len"),
+        (",0\n0,5\n1,1200\n2,30\n", "0"),
+        ("count\n5\n1200\n30\n", "count"),
+        (lines({"id": 3, "source": "web", "n_tok": n} for n in LENGTHS), "n_tok"),
+    ],
+)
+def test_a_field_with_another_name_is_taken_and_named(tmp_path, text, field):
+    examples = read(tmp_path, text)
+    assert (examples.tokens.tolist(), examples.guess) == (LENGTHS, field)
+
+
+def test_a_histogram_repeats_its_lengths(tmp_path):
+    assert read(tmp_path, "tokens,count\n5,3\n30,1\n").tokens.tolist() == [5, 5, 5, 30]
+
+
+def test_a_cell_may_hold_a_book(tmp_path):
+    assert read(tmp_path, "text\n" + "x" * 400_000).tokens.tolist() == [100_000]
 
 
 @pytest.mark.parametrize(
@@ -53,6 +81,9 @@ def test_counts_in_any_form_give_the_same_lengths(tmp_path, text):
         ({"question": "x" * 396, "answer": 1234}, 100),
         ({"messages": [{"role": "user", "content": "x" * 184}] * 2}, 100),
         ({"conversations": [{"from": "human", "value": "x" * 384}]}, 100),
+        ({"system": "x" * 200, "conversations": [{"from": "human", "value": "x" * 184}]}, 100),
+        ({"instruction": "x" * 40, "code": "x " * 180, "id": "abcd"}, 100),
+        ({"article": "x " * 180, "highlights": "x " * 20}, 100),
     ],
 )
 def test_a_text_is_estimated_from_its_bytes(tmp_path, record, tokens):
@@ -68,6 +99,7 @@ def test_a_pairs_prompt_counts_once(tmp_path):
     inside = {"prompt": "x" * 24, "chosen": dialogue(24), "rejected": dialogue(64)}
     examples = read(tmp_path, lines([apart, inside]))
     assert np.array_equal([examples.tokens, examples.shorter_tokens], [[30, 30], [20, 20]])
+    assert examples.prompt_tokens.tolist() == [10, 6]
 
 
 @pytest.mark.parametrize(
@@ -84,6 +116,8 @@ def test_a_pairs_prompt_counts_once(tmp_path):
         ("3\n4\nmany\n", "line 3: length is 'many'"),
         ("3\n4.5\n", "line 2"),
         ("3,4\n5,6\n", "neither a count"),
+        ("input_ids\n[1 2 ... 9]\n", "line 2: has a list that was shortened"),
+        ("length,count\n3,1000000000000\n", "has over 100,000,000 examples"),
     ],
 )
 def test_a_bad_file_is_named_with_its_line(tmp_path, text, message):
