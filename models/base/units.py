@@ -16,6 +16,8 @@ MOST_TOKENS = 2**24  # the limit on the length of a prompt or an answer
 
 _QUANTITY = re.compile(r"([-+]?(?:\d[\d_]*\.?\d*|\.\d+)(?:e[-+]?\d{1,3})?) ?(\S*)")
 _SECONDS = {"us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "sec": 1, "min": 60, "h": 3600, "d": 86400}
+_WORDS = {"second": 1, "min": 60, "minute": 60, "hr": 3600, "hour": 3600, "day": 86400}
+_SECONDS |= {word + plural: size for word, size in _WORDS.items() for plural in ("", "s")}
 _COUNT = {"": 1, "k": 10**3, "m": 10**6}
 _BYTES = {"mib": MIB, "gib": GIB, "tib": 2**40, "mb": 1e6, "gb": 1e9, "tb": 1e12}
 _PER_SECOND = {"": 1, "/s": 1, "/min": 1 / 60, "/h": 1 / 3600, "/day": 1 / 86400}
@@ -60,7 +62,7 @@ def percent(key: str, given: object) -> float:
 def seconds(key: str, given: object) -> float:
     """Parse a time into seconds. Text needs a unit, but a Python or TOML number is seconds."""
     units = _SECONDS if isinstance(given, str) else _NO_UNIT
-    return _parse(units, "50ms or 2s, with the unit", key, given)
+    return _parse(units, "50ms, 2s, 30min or 12h, with the unit", key, given)
 
 
 def size_bytes(key: str, given: object) -> float:
