@@ -26,6 +26,7 @@ _MIN_CP_TOKENS = 2048  # of a sequence, on each rank
 _MAX_MICRO_BATCH_TOKENS = 2**16  # on each rank
 _MICRO_BATCH_SIZES = 5  # that are tried
 _VIRTUAL_STAGES = (2, 4, 8)
+_ODD_VIRTUAL_STAGES = (3, 5, 7)
 # Frameworks take some values of these options only with ZeRO, and others only without it.
 _STATE_OPTIONS = ("master_weights", "optimizer", "optimizer_state", "grad_dtype")
 
@@ -82,14 +83,16 @@ def layouts(
         # On one rank ZeRO shards nothing, but frameworks offload and narrow states only with it.
         if ranks == 1 and offloads == ["none"]:
             zero_stages = zero_stages[: 2 if may_need_zero else 1]
-        elif not may_need_zero:
-            zero_stages = [zero for zero in zero_stages if zero] or zero_stages
+        elif not may_need_zero and 1 in zero_stages:  # It sends no more than plain DDP does.
+            zero_stages = [zero for zero in zero_stages if zero]
         shard_groups: list[int | None] = [None]
         if tp < nodes.domain_gpus < ranks * tp:  # hybrid sharding, inside each NVLink domain
             shard_groups.append(nodes.domain_gpus // tp)
         virtual_stages = [1]
         if fixed.get("schedule") != "gpipe":
             virtual_stages += [n for n in _VIRTUAL_STAGES if pp * n <= model.layers + 2]
+            if model.layers / pp in _ODD_VIRTUAL_STAGES:  # a chunk for each layer
+                virtual_stages.append(model.layers // pp)
         most_batch = max(_MAX_MICRO_BATCH_TOKENS * cp // context, 1)
         for ep, batch, chunks, zero, group in product(
             divisors_to_try("ep", math.gcd(model.experts or 1, ranks * tp)),

@@ -130,9 +130,8 @@ def _empty_plan(
 
 def _with_options(market: Market, best: Quote, limits: Limits, top: int) -> TrainingPlan:
     question = market.question
-    others = []
     if question.is_one_cluster:
-        listed = layouts_on(best.prospect, limits, top)
+        listed, others = layouts_on(best.prospect, limits, top)
     else:
         listed = cheapest_quotes(market, best, limits, top)
         best = listed[0]  # It may differ by a rounding of prices.
@@ -191,6 +190,11 @@ def _rent_warnings(market: Market, prospect: Prospect) -> Iterator[str]:
             "The price list does not give the network between machines, and "
             f"{nodes.network_bytes_per_s / 1e9:g} GB/s for each GPU is assumed. Give your own with "
             "--network-gb-s."
+        )
+    if "gpu" not in question.values and not offer.device.cuda_capability:
+        yield (
+            f"{offer.device.id} does not run CUDA, so it needs {offer.device.vendor}'s builds of "
+            "the framework and its kernels. To choose among other GPUs, repeat --gpu."
         )
     if unpriced := list(dict.fromkeys(each.offer.device.id for each in market.unpriced)):
         yield f"No price is known for {', '.join(unpriced)}, so it is left out. Give --prices."

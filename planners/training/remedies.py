@@ -5,7 +5,7 @@ Each change is checked by searching again with it.
 
 import math
 from collections.abc import Collection, Iterator
-from itertools import islice
+from itertools import islice, product
 
 from ...estimators.memory.overhead import TIGHT
 from ...models.base.errors import InputError
@@ -37,10 +37,11 @@ def remedies(search: Search) -> list[Remedy]:
     harmless = list(_other_layouts(search))
     if (loss := search.leaner_loss()) and (found := _fitting(search, loss, most=_FEW_SIMULATED)):
         harmless.append(_remedy(loss, found[0]))
-    harmless += [*_larger_tiers(search), *islice(_more_gpus(search), 1)]
-    harmless = harmless or list(islice(_all_together(search, loss), 1))
+    changes = [*harmless, *_larger_tiers(search), *islice(_more_gpus(search), 1)]
+    if all(each.alters_results for each in changes):
+        changes[:0] = islice(_all_together(search, loss), 1)
     lossy = islice(lossy_plans(search), 2)
-    return harmless + [_remedy(options, found[0], True) for options, found in lossy]
+    return changes + [_remedy(options, found[0], True) for options, found in lossy]
 
 
 def _fitting(
@@ -102,10 +103,13 @@ def _doublings(search: Search) -> list[int]:
 
 
 def _more_gpus(search: Search) -> Iterator[Remedy]:
-    for factor in _doublings(search):
-        more = {key: search.values[key] * factor for key in ("gpus", "dp") if key in search.values}
+    """Yield more GPUs and, if a rank's micro-batch is fixed, also more with a batch that grows."""
+    same_batch = ("gpus", "dp")
+    growing = [(*same_batch, "global_batch")] if "batch" in search.fixed else []
+    for keys, factor in product([same_batch, *growing], _doublings(search)):
+        more = {key: search.values[key] * factor for key in keys if key in search.values}
         if more["gpus"] <= MAX_GPUS and (found := _fitting(search, more, most=_FEW_SIMULATED)):
-            yield _remedy(more, found[0])
+            yield _remedy(more, found[0], "global_batch" in more)
 
 
 def _all_together(search: Search, loss: Options) -> Iterator[Remedy]:

@@ -12,6 +12,7 @@ from itertools import islice
 
 from ...estimators.memory.overhead import DOES_NOT_FIT, FITS
 from ...estimators.training.step_builder import StepPlanner
+from ...estimators.training.step_plan import DataParallelGroup
 from ...models.base.errors import InputError, flag
 from ...models.base.settings import build, declared_options
 from ...models.datasets.batches import Batches
@@ -105,14 +106,29 @@ class Search:
 
     @cached_property
     def _named_frameworks(self) -> list[str]:
-        """The user's framework, or those of Megatron and DeepSpeed that have the job's method."""
+        """The user's framework, or the usual ones that have the job's method and objective."""
         if "framework" in self.fixed:
             return [named_framework(self.fixed).name]
         if any(self.fixed.get(key, 1) > 1 for key in ("tp", "pp", "cp", "ep")):
             return ["megatron"]
-        if self.fixed.get("train", "full") != "full":  # Megatron-LM has no adapters
-            return ["deepspeed"]
+        if self.fixed.get("train", "full") != "full" or self.fixed.get("objective", "sft") != "sft":
+            return ["transformers"]  # Megatron-LM has no adapters, and only TRL has those losses.
         return ["megatron", "deepspeed"]
+
+    @cached_property
+    def _trl_options(self) -> Options:
+        """What is assumed of DPO and GRPO, where the user left the framework open.
+
+        TRL's printed settings run its own loss. Updates as small as these objectives make would be
+        rounded away without fp32 master weights, which Megatron and DeepSpeed keep too.
+        """
+        is_open = "framework" not in self.fixed and self._named_frameworks == ["transformers"]
+        if not is_open or self.fixed.get("objective", "sft") == "sft":
+            return {}
+        usual = {"framework": "trl", "loss": "tiled"}
+        if self.fixed.get("train", "full") == "full" and "weight_dtype" not in self.fixed:
+            usual["master_weights"] = "fp32"
+        return {key: value for key, value in usual.items() if key not in self.fixed}
 
     @cached_property
     def _frameworks(self) -> list[str]:
@@ -133,7 +149,7 @@ class Search:
 
     def _fixed_options(self, framework: str) -> Options:
         """Return the user's options, and TP overlap wherever it starts, since it costs nothing."""
-        fixed = {"framework": framework, **self.fixed}
+        fixed = {**self._trl_options, "framework": framework, **self.fixed}
         if not all(device.computes_in("bf16") for device in self._devices):
             fixed.setdefault("dtype", "fp16")
         overlaps = all(self._unsplit(framework, n).overlaps_tp for n in range(len(self._devices)))
@@ -161,10 +177,17 @@ class Search:
             job = with_stages(self.planner, job, groups[0].stage_nodes, self.cluster.even_split)
         except InputError:  # this layout cannot take one of the user's options
             return None
+        return self._sized(layout, job, groups)
+
+    def _sized(self, layout: Layout, job: Training, groups: list[DataParallelGroup]) -> Candidate:
         return Candidate(self.planner, layout, job, groups, self.batches)
 
     def _starting(self, framework: str, tried: Iterable[Layout]) -> Iterator[Candidate]:
         return filter(None, (self._candidate(framework, layout) for layout in tried))
+
+    def divides(self) -> bool:
+        """Return whether any layout divides these GPUs and the batch, which is quick to tell."""
+        return any(self._layouts(name, False) for name in self._named_frameworks)
 
     def starts(self) -> bool:
         """Return whether any layout starts, whether or not it fits."""
@@ -200,6 +223,9 @@ class Search:
             return  # Offload saves memory, and no layout would gain from that.
         ranker = self._ranker(framework)
         every = self._layouts(framework, offloading)
+        if offloading and to_beat_s < math.inf:  # No layout is faster for its offload.
+            is_fast = cache(lambda *plain: ranker.passes_s(Layout(*plain)) < to_beat_s)
+            every = [layout for layout in every if is_fast(*layout[:-1], "none")]
         capacity_bytes = max(device.memory_bytes for device in self._devices)
         hopeful = [
             layout
@@ -281,9 +307,10 @@ class Search:
             if (each.job.framework, each.layout._replace(offload="none")) not in fit_anyway
         ]
 
-    def warnings(self, best: Candidate) -> Iterable[str]:
+    def warnings(self, best: Candidate) -> Iterator[str]:
         """Return what the user should know of the search that chose this layout."""
-        return ()
+        if self._trl_options:
+            yield f"With no --framework, this is for {as_flags(self._trl_options)}."
 
 
 def step_s(candidate: Candidate) -> float:

@@ -20,6 +20,7 @@ from .terms import (
 
 _NOTABLE_FAILURES = 0.01  # in a run
 _WORTH_PACKING = 0.15  # the share of padding
+_WORTH_CERTAINTY = 0.9  # the highest cost of an option, over that of the first
 _SUFFIXES = {"T": 1e12, "B": 1e9, "M": 1e6}
 
 
@@ -34,10 +35,11 @@ def training_text(plan: TrainingPlan) -> str:
         nearest = late or table(map(_option_row, plan.alternatives))
         return report(plan, heading, paragraph(plan.message), nearest, changes, _gpu_types(plan))
     best = plan.options[0]
+    layouts = [*plan.options, *plan.alternatives]
     return report(
         plan,
         heading,
-        *(_runs(plan) if plan.searched else [table(map(_option_row, plan.options))]),
+        *(_runs(plan) if plan.searched else [table(map(_option_row, layouts))]),
         table(
             {
                 "where the step goes": part,
@@ -67,7 +69,9 @@ def _heading(plan: TrainingPlan) -> str:
         gpus = "" if "gpu" in plan.searched else f" on {plan.gpu}"
     elif plan.searched:
         gpus = f" on {plural(plan.gpus, 'GPU')}"
-    batch = f"{plural(plan.global_batch, 'sequence')} of {plural(plan.seq_len, 'token')}"
+    unit = "pair" if plan._values.get("objective") == "dpo" else "sequence"
+    most = "up to " * bool(plan.dataset)
+    batch = f"{plural(plan.global_batch, unit)} of {most}{plural(plan.seq_len, 'token')}"
     return f"{plan.model}{gpus}: {batch} a step"
 
 
@@ -91,8 +95,21 @@ def _runs(plan: TrainingPlan) -> Iterator[str]:
         deadline = f" within {long_duration(plan.deadline_s)}, at {plan.confidence:g}% confidence"
     advice = None if best.run else "For a whole run, give --tokens or --dataset."
     yield lines(paragraph(f"The cheapest ways to train {work}{deadline}.", advice), table(rows))
+    yield paragraph(_surer_option(plan))
     yield _gpu_types(plan)
     yield lines(f"The first option, on {best.gpus:,} x {best.gpu}:", table([_option_row(best)]))
+
+
+def _surer_option(plan: TrainingPlan) -> str | None:
+    """Name another option if it costs less than the first at the slow ends of their intervals."""
+    best = plan.options[0]
+    surest = min(plan.options, key=lambda each: each.usd_high or 0)
+    if not surest.usd_high or surest.usd_high > _WORTH_CERTAINTY * (best.usd_high or 0):
+        return None
+    return (
+        f"The first option's speed is less sure. It may cost up to ${dollars(best.usd_high)}, and "
+        f"{surest.gpus:,} x {surest.gpu} up to ${dollars(surest.usd_high)}."
+    )
 
 
 def _compared(option: TrainingOption, best: TrainingOption) -> str:

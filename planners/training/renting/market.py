@@ -23,7 +23,7 @@ from .choice import Choice, choice_on
 from .costs import RunCost, run_cost, step_factor
 from .offers import Offer, offers_of
 
-_SCREEN_MARGIN = 0.94  # The whole search was seen to find steps up to 6% shorter than a screening.
+_SCREEN_MARGIN = 0.94  # The whole search seldom finds a step below this share of a screening's.
 _SAME_COST_DIGITS = 4  # Lists round their prices, so a smaller difference decides nothing.
 
 

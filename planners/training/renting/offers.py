@@ -26,6 +26,7 @@ _PART_NODE_GB_S = 3.125
 # GPUs are added while each has so many of a step's tokens. Llama 3's 16,384 each had twice that.
 _MIN_GPU_TOKENS = 512
 _MAX_STEP_TOKENS = 2**22  # of a batch that grows with the GPUs
+_MIN_STEPS = 100  # that such a batch leaves to a run
 _AMPLE_BYTES = 48  # for each parameter: three times what mixed-precision Adam keeps
 
 
@@ -137,7 +138,8 @@ def _counts(question: Question, device: Device, node_gpus: int) -> list[int]:
     sequences = values.get("global_batch", 1)
     busy = sequences * max(values["context"] / _MIN_GPU_TOKENS, 1)
     if steps := values.get("accumulation_steps"):
-        busy = degrees * _MAX_STEP_TOKENS / (steps * values["batch"] * values["context"])
+        step_tokens = min(_MAX_STEP_TOKENS, (question.campaign.tokens or math.inf) / _MIN_STEPS)
+        busy = degrees * step_tokens / (steps * values["batch"] * values["context"])
     most = max(
         busy,
         _AMPLE_BYTES * question.planner.model.parameters / device.memory_bytes,

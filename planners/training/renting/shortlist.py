@@ -1,7 +1,7 @@
 """What an answer shows of the offers: the cheapest, those that end sooner, and why others lost."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from ....estimators.memory.overhead import FITS
@@ -15,15 +15,9 @@ from .offers import is_rented_singly
 _SOONER_SHARES = (0.6, 0.2)  # of the cheapest option's time: twice the GPUs, and eight times
 _MOST_SOONER_COST = 2  # over its cost
 _RISKY_COST = 0.95  # over its cost, below which a tight layout is shown
-_DISTINCT = (
-    "gpus",
-    "tp",
-    "pp",
-    "cp",
-    "ep",
-    "zero",
-    "offload",
-)  # listed layouts differ in one of these
+# Listed layouts differ in one of these.
+_DISTINCT = ("gpus", "tp", "pp", "cp", "ep", "zero", "offload")
+_TYPE, _TYPE_AND_COUNT = slice(1), slice(3)  # of the fields of an offer
 
 
 def best_quote(market: Market) -> tuple[Quote | None, Limits]:
@@ -35,10 +29,12 @@ def best_quote(market: Market) -> tuple[Quote | None, Limits]:
     return best, limits
 
 
-def layouts_on(prospect: Prospect, limits: Limits, top: int) -> list[Quote]:
-    """Return the best layouts on one offer, and after them the fastest of the tight ones.
+def layouts_on(prospect: Prospect, limits: Limits, top: int) -> tuple[list[Quote], list[Quote]]:
+    """Return the options and the alternatives on one offer.
 
-    Layouts that differ only in details, such as the micro-batch, count as one.
+    The best layouts are followed by a faster tight one, which is an alternative if it more likely
+    runs out of memory than not. Layouts that differ only in details, such as the micro-batch,
+    count as one.
     """
     firsts: dict[tuple[object, ...], Quote] = {}
     for quote in prospect.quotes(limits):
@@ -51,19 +47,31 @@ def layouts_on(prospect: Prospect, limits: Limits, top: int) -> list[Quote]:
         for quote in map(prospect.quote, prospect.choice.search.risky)
         if quote.cost.within_s <= limits.within_s and quote not in listed
     )
-    if top > 1 and (faster := next(tight, None)):
+    faster = next(tight, None)
+    if faster and not is_likely(faster.candidate):
+        return listed, [faster]
+    if faster and top > 1:
         listed[top - 1 :] = [faster]
-    return listed
+    return listed, []
+
+
+def _searched(market: Market, limits: Limits, among: Iterable[Prospect]) -> Quote | None:
+    """Return what a user who named them would get on the GPUs that screening finds cheapest."""
+    if not (screened := market.cheapest(limits, Stage.SCREENED, among)):
+        return None
+    gpus = screened.prospect.offer[_TYPE_AND_COUNT]
+    same = (each for each in market.prospects if each.offer[_TYPE_AND_COUNT] == gpus)
+    return market.cheapest(limits, Stage.SEARCHED, same) or screened
 
 
 def cheapest_quotes(market: Market, best: Quote, limits: Limits, top: int) -> list[Quote]:
     """Return the best of each of the cheapest types of GPU, or with few types, of other counts."""
     listed = [best]
-    for key in (slice(1), slice(3)):  # an offer starts with its GPU, its device and their number
+    for key in (_TYPE, _TYPE_AND_COUNT):
         while len(listed) < top:
             seen = [each.prospect.offer[key] for each in listed]
             others = (each for each in market.prospects if each.offer[key] not in seen)
-            if not (quote := market.cheapest(limits, Stage.SCREENED, others)):
+            if not (quote := _searched(market, limits, others)):
                 break
             listed.append(quote)
     return sorted(listed, key=lambda quote: quote.token_usd)
@@ -74,7 +82,7 @@ def alternatives(market: Market, listed: list[Quote], limits: Limits) -> list[Qu
     best = listed[0]
     affordable = limits._replace(token_usd=_MOST_SOONER_COST * best.token_usd)
     quotes = [
-        market.cheapest(affordable._replace(token_s=share * best.token_s), Stage.SCREENED)
+        _searched(market, affordable._replace(token_s=share * best.token_s), market.prospects)
         for share in _SOONER_SHARES
     ]
     cheaper = [

@@ -10,6 +10,8 @@ from ....estimators.memory.job_groups import job_groups
 from ....estimators.memory.kv_pool import logged_tokens
 from ....estimators.memory.overhead import MemoryOverhead
 from ....estimators.training.memory import stage_memories
+from ....estimators.training.step_builder import StepPlanner
+from ....estimators.training.step_plan import DataParallelGroup
 from ....models.hardware.tiers import port_bytes_per_s
 from ....models.traffic.sharing import RequestTraits
 from ....models.training.job import Training
@@ -24,6 +26,7 @@ from ...memory.generator import (
 )
 from ...memory.node_tiers import shortages
 from ..candidate import Candidate, Step
+from ..layouts import Layout
 from ..results import RolloutPlan
 from .generation import Generation, completion_lengths
 
@@ -61,9 +64,15 @@ class Update(Candidate):
     """A trainer's layout beside a generator. It is sized for the longest sequences that are
     allowed, and timed for those that a batch has."""
 
-    def __init__(self, trainer: Candidate, generator: Generator) -> None:
-        planner, job = trainer.planner, trainer.job
-        super().__init__(planner, trainer.layout, job, trainer.groups)
+    def __init__(
+        self,
+        planner: StepPlanner,
+        layout: Layout,
+        job: Training,
+        groups: list[DataParallelGroup],
+        generator: Generator,
+    ) -> None:
+        super().__init__(planner, layout, job, groups)
         self.generator = generator
         stages = stage_memories(planner.model, job)
         self._stage = max(stages, key=lambda stage: sum(stage.at_peak.values()))
@@ -119,7 +128,7 @@ class Iteration(Update):
     optimizer step."""
 
     def __init__(self, update: Update, generator: Generator, generation: Generation) -> None:
-        super().__init__(update, generator)
+        super().__init__(update.planner, update.layout, update.job, update.groups, generator)
         self._update = update
         self._generation = generation
         rollout = generator.rollout

@@ -6,14 +6,15 @@ the trainer say which splits are worth a search.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from itertools import islice
 from typing import NamedTuple
 
 from ....estimators.memory.overhead import FITS
 from ....estimators.training.step_builder import StepPlanner
+from ....estimators.training.step_plan import DataParallelGroup
 from ....models.base.errors import InputError
 from ....models.base.settings import with_options
 from ....models.base.units import duration, plural
@@ -25,6 +26,7 @@ from ....models.training.rollout import (
     COLOCATE,
     GENERATE,
     SERVER,
+    Rollout,
     completion_cap,
     length_warnings,
     rollout_of,
@@ -33,13 +35,14 @@ from ...memory.generator import MEMORY_FRACTIONS, Generator
 from ..candidate import Candidate
 from ..layouts import Layout
 from ..search import MAX_SIMULATED, Search, step_s
-from .generation import Generation
+from .generation import Generation, completion_lengths
 from .iteration import SLEEP_S, Iteration, Phases, Update, padded_job
 
-_TPS = (1, 2, 4, 8, 16)  # that are tried for the engine, within one NVLink domain
+_TPS = (1, 2, 4, 8, 16, 32)  # that are tried for the engine
 _MAX_LAYOUTS = 6  # of the trainer, in each split
 _MAX_SPLITS = 3  # whose trainer is searched
 _NEAR = 1.5  # A split is searched if its rough time is within this factor of the best.
+_READ_SHARE = 0.9  # of the weights that a token uses, since few rows of the embedding are read
 _ROUGH_MFU = 0.35  # It only orders the splits.
 _SHARE_WITH_ROOM = 0.5  # assumed: of an iteration that is short of memory, the least that stays
 _ENGINE_ERROR = 0.5  # of its own memory, which a share leaves spare so that it surely starts
@@ -56,11 +59,10 @@ class Split(NamedTuple):
 class _Trainers(Search):
     """The layouts of a trainer that leave room for the smallest generator that starts."""
 
-    generator: Generator
+    generators: Callable[[], list[Generator]]  # from the leanest; they take a while to find
 
-    def _started(self, framework: str, layout: Layout) -> Candidate | None:
-        trainer = super()._started(framework, layout)
-        return trainer and Update(trainer, self.generator)
+    def _sized(self, layout: Layout, job: Training, groups: list[DataParallelGroup]) -> Candidate:
+        return Update(self.planner, layout, job, groups, self.generators()[0])
 
 
 class RolloutSearch(Search):
@@ -103,8 +105,7 @@ class RolloutSearch(Search):
         )
         if split.place == GENERATE:
             return [plain]
-        usual = (tp for tp in _TPS if tp <= nodes.domain_gpus and self.model.splits_over(tp))
-        tps = [plain.tp] if rollout.rollout_tp else [tp for tp in usual if gpus % tp == 0]
+        tps = [plain.tp] if rollout.rollout_tp else self._engine_tps(plain)
         found = [plain.changed(rollout_tp=tp) for tp in reversed(tps)]
         if split.place == COLOCATE:
             sleeps = [True, False] if rollout.rollout_sleep is None else [rollout.rollout_sleep]
@@ -116,6 +117,19 @@ class RolloutSearch(Search):
         self.refused.update(message for each in found for message in each.refusals)
         found = [each for each in found if not each.refusals]
         return [each for each in found if not each.shortage] or found[:1]
+
+    def _engine_tps(self, plain: Generator) -> list[int]:
+        """Return the degrees within one NVLink domain, or else the least that starts at all."""
+        dividing = [tp for tp in _TPS if plain.gpus % tp == 0 and self.model.splits_over(tp)]
+        within = [tp for tp in dividing if tp <= self.node_groups[0].domain_gpus]
+        share = self._rollout.rollout_memory_fraction or MEMORY_FRACTIONS[-1]
+        starting = (
+            tp
+            for tp in dividing[len(within) - 1 :]
+            if not plain.changed(rollout_tp=tp, rollout_memory_fraction=share).shortage
+        )
+        is_within = dividing == within or (least := next(starting, within[-1])) in within
+        return within if is_within else [least]
 
     def _least_share(self, generator: Generator) -> Generator:
         if self._rollout.rollout_memory_fraction:
@@ -153,7 +167,7 @@ class RolloutSearch(Search):
     def _trainers_of(self, split: Split) -> _Trainers:
         chosen = {"gpus": split.trainer_gpus, "completion_tokens": self._job.completion_tokens}
         trainers = _Trainers(self.planner, {**self.values, **chosen}, self._may_offload)
-        trainers.generator = self._generators(split)[0]
+        trainers.generators = partial(self._generators, split)
         trainers.refused = self.refused
         return trainers
 
@@ -167,7 +181,7 @@ class RolloutSearch(Search):
 
     @cached_property
     def _server_splits(self) -> list[Split]:
-        """The splits with a server, fastest first. Beyond one node, each side has whole nodes."""
+        """The splits with a server. Beyond one node, each side has whole nodes."""
         rollout = self._rollout
         if SERVER not in rollout.places:
             return []
@@ -177,7 +191,7 @@ class RolloutSearch(Search):
         unit = node_gpus if self.gpus > node_gpus else 1
         unit *= math.ceil(self.gpus / unit / 16)  # so that a large cluster has few splits too
         counts = (n for n in range(unit, self.gpus, unit) if n % (rollout.rollout_tp or 1) == 0)
-        return sorted((Split(SERVER, self.gpus - n) for n in counts), key=self._rough_step_s)
+        return [Split(SERVER, self.gpus - n) for n in counts]
 
     @cached_property
     def _trainer_flops(self) -> tuple[float, float]:
@@ -205,7 +219,10 @@ class RolloutSearch(Search):
         return phases.total_s(rollout.rollout_async) / rollout.updates(job)
 
     def _starting_splits(self, splits: list[Split]) -> Iterator[Split]:
-        return (each for each in splits if self._generators(each) and self._trainers(each).starts())
+        for each in splits:
+            trainers = self._trainers(each)
+            if trainers.divides() and self._generators(each) and trainers.starts():
+                yield each
 
     def starts(self) -> bool:
         if any(self._starting_splits(self._shared_splits)):
@@ -255,7 +272,8 @@ class RolloutSearch(Search):
             for found in by_split
         )
         to_beat_s = math.inf
-        for split in self._starting_splits([] if is_settled else self._server_splits):
+        servers = self._starting_splits([] if is_settled else self._server_splits)
+        for split in sorted(servers, key=self._rough_step_s):
             rough_s = self._rough_step_s(split)
             if rough_s > to_beat_s or len(by_split) == min(most + 1, _MAX_SPLITS):
                 break
@@ -272,13 +290,31 @@ class RolloutSearch(Search):
         return padded_job(self._job, replace(self._rollout, remove_padding=True))
 
     def kernels_gpu_s(self) -> float:
-        """The trainer's kernels, and each generated token's GEMMs at the GPU's peak."""
+        """The trainer's kernels, and generation at the GPU's peak.
+
+        That is every token's GEMMs or, if longer, a read of the weights for each token of the
+        longest completion.
+        """
         job, rollout, device = self._job, self._rollout, self.node_groups[0].device
         step_flops = (job.global_batch or 1) * sum(sequence_flops(self.model, super().plain_job))
         trainer_s = super().kernels_gpu_s() * sum(self._trainer_flops) / step_flops
         tokens = rollout.completions(job) * rollout.mean_tokens(job)
-        generating_s = 2 * self.model.active_parameters * tokens / device.flops_per_s("fp16")
-        return (trainer_s + generating_s) / rollout.updates(job)
+        model = self.model
+        share = model.active_parameters / model.parameters
+        read_bytes = (
+            _READ_SHARE * share * min(self._weights_bytes(place) for place in rollout.places)
+        )
+        generating_s = max(
+            2 * model.active_parameters * tokens / device.flops_per_s("fp16"),
+            completion_lengths(job, rollout).max() * read_bytes / device.bytes_per_s,
+        )
+        return float(trainer_s + generating_s) / rollout.updates(job)
+
+    def _weights_bytes(self, place: str) -> float:
+        """Return the size of the weights with which one GPU would generate in this place."""
+        alone = Rollout(rollout=place)
+        device, calibration = self.node_groups[0].device, self.planner.calibration
+        return Generator(self.model, self._job, alone, device, 1, calibration).config.weights_bytes
 
     def unlimited_share(self, best: Candidate) -> float:
         """More GPUs spare the update its savers, run larger batches, and can be split better."""
@@ -291,6 +327,7 @@ class RolloutSearch(Search):
         return 1 if is_ample else _SHARE_WITH_ROOM
 
     def warnings(self, best: Candidate) -> Iterator[str]:
+        yield from super().warnings(best)
         yield from self._length_warnings
         if self._rollout.rollout_async is not None or SERVER not in self._rollout.places:
             return

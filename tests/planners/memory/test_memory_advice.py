@@ -100,11 +100,17 @@ def test_a_gh200_has_the_memory_of_its_grace_cpu():
 
 def test_train_lists_a_tight_layout_that_the_user_gave():
     job = {"gpu": "h100", "framework": "deepspeed", "method": "full", "dp": 8, "zero": 3}
-    job |= {"seq_len": 8192, "global_batch": 64, "micro_batch": 1, "recompute": "none"}
-    plan = roofcast.train("llama-3.1-8b", gpus=8, **job)
-    sized = roofcast.memory("llama-3.1-8b", **job)
-    assert sized.verdict == plan.options[0].verdict == "tight"
-    assert sized.oom_chance == pytest.approx(plan.options[0].oom_chance)
+    job |= {"global_batch": 64, "micro_batch": 1, "recompute": "none"}
+    are_likely = set()
+    for seq_len in range(6144, 8704, 256):  # from a job that fits to one that does not
+        sized = roofcast.memory("llama-3.1-8b", seq_len=seq_len, **job)
+        is_likely = sized.oom_chance <= 0.5
+        if sized.verdict == "tight" and is_likely not in are_likely:
+            are_likely.add(is_likely)
+            plan = roofcast.train("llama-3.1-8b", gpus=8, seq_len=seq_len, **job)
+            (listed,) = plan.options if is_likely else plan.alternatives
+            assert (listed.verdict, listed.oom_chance) == ("tight", pytest.approx(sized.oom_chance))
+    assert are_likely == {True, False}
 
 
 def test_an_unknown_tier_is_refused_by_name():

@@ -198,3 +198,17 @@ def test_the_bound_that_prunes_gpus_lies_below_a_step(options):
     question = read_question(parse_training_options({"model": LLAMA, **TRAINER, **options}), None)
     gpu_s = 8 * best(**options).step_s
     assert 0.2 * gpu_s < question.search(question.values).kernels_gpu_s() < gpu_s
+
+
+def test_an_engine_spans_nodes_if_one_cannot_hold_it():
+    job = {"gpus": 32, "global_batch": 32, "micro_batch": 1, "rollout": "colocate"}
+    found = roofcast.train("llama-3.1-405b", **TRAINER | job, method="qlora", top=1)
+    assert found.options[0].rollout.tp == 16
+
+
+@pytest.mark.parametrize("gpus", [1, 8])
+def test_the_bound_that_prunes_gpus_is_below_an_iteration_and_near_it(gpus):
+    job = {"model": LLAMA, "objective": "grpo", "method": "lora", "gpu": "h200", "gpus": gpus}
+    question = read_question(parse_training_options(job | {"global_batch": 32 * gpus}), None)
+    search = question.search(question.values)
+    assert 0.4 < search.kernels_gpu_s() / (gpus * search.fastest()[0].step_s) < 1

@@ -1,6 +1,7 @@
 """The search over types of GPU and their number, against asking about each in turn."""
 
 import math
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -132,3 +133,25 @@ def test_runs_with_random_speeds_and_failures_end_in_time_as_often_as_promised(c
 
     share = np.mean([time_s() <= cost.within_s for _ in range(600)])
     assert confidence / 100 - 0.04 < share < confidence / 100 + 0.15
+
+
+def test_every_option_is_the_answer_for_its_own_gpus():
+    job = {"model": "qwen3-0.6b", "objective": "grpo", **JOB, "global_batch": 32}
+    plan = roofcast.train(**job, gpu=["l4", "a40"])
+    for option in (*plan.options, *plan.alternatives):
+        assert option.usd == roofcast.train(**job, gpu=option.gpu, gpus=option.gpus).options[0].usd
+
+
+def test_a_batch_that_grows_with_the_gpus_leaves_the_run_its_steps():
+    job = {"model": "llama-3.2-3b", "gpu": "h100", "micro_batch": 1, "accumulation_steps": 8}
+    plan = roofcast.train(**job, tokens="30M", framework="deepspeed", zero=2)
+    assert max(each.global_batch for each in plan.options) * plan.seq_len * 100 <= 30e6
+
+
+def test_a_winner_that_is_unsure_or_needs_other_builds_says_so():
+    plan = roofcast.train(**LORA, gpu=["mi300x", "a10g"])
+    assert plan.options[0].gpu == "mi300x" and any("CUDA" in each for each in plan.warnings)
+    first, second = plan.options[0], plan.options[-1]
+    assert "less sure" not in str(plan)
+    unsure = replace(first, usd_high=2 * second.usd_high)
+    assert "less sure" in str(replace(plan, options=[unsure, second]))

@@ -170,3 +170,36 @@ def test_megatron_with_16_bit_gradients_takes_20_bytes_a_parameter():
     answer = roofcast.memory("llama-3.1-8b", train="full", framework="megatron", seq_len=16)
     tensors_bytes = answer.peak_bytes - answer.at_peak["overhead"]
     assert tensors_bytes == pytest.approx(20 * answer.parameters, rel=1e-3)
+
+
+@pytest.mark.parametrize("objective", ["dpo", "grpo"])
+@pytest.mark.parametrize("method", ["full", "lora"])
+def test_post_training_gets_settings_that_have_its_loss(objective, method):
+    job = {"gpu": "h100", "objective": objective, "seq_len": 1024, "global_batch": 16}
+    plan = roofcast.train("llama-3.2-1b", gpus=2, method=method, top=1, **job)
+    best = plan.options[0]
+    assert f"trl.{objective.upper()}Config" in best.settings_code and not best.settings_omit
+    assert ("master_weights" in best.at_peak) == (method == "full")
+    assert any("--framework trl --loss tiled" in warning for warning in plan.warnings)
+
+
+def test_adapters_are_searched_in_transformers_with_plain_data_parallelism_too():
+    plan = roofcast.train("llama-3.2-1b", gpu="h100", gpus=2, method="lora")
+    assert ("transformers", 0) in [(each.framework, each.zero) for each in plan.options]
+
+
+def test_a_layout_that_likely_runs_out_of_memory_is_shown_but_is_no_option():
+    job = {"gpu": "h100", "framework": "deepspeed", "seq_len": 8192, "global_batch": 64, "dp": 8}
+    job |= {"zero": 3, "micro_batch": 1, "offload": "none"}
+    sized = roofcast.memory("llama-3.1-8b", train="full", recompute="none", **job)
+    scale = (sized.peak_bytes_low + sized.peak_bytes) / 2 / sized.capacity_bytes
+    plan = roofcast.train("llama-3.1-8b", gpus=8, scale_memory=scale, **job)
+    assert [each.recompute for each in (*plan.options, *plan.alternatives)] == ["full", "none"]
+    assert len(plan.options) == 1 and "OOM" in str(plan)
+
+
+def test_more_gpus_bring_a_larger_batch_if_each_has_just_one_micro_batch():
+    job = {"gpu": "l4", "framework": "deepspeed", "zero": 3, "recompute": "full", "seq_len": 512}
+    plan = roofcast.train("llama-3.1-8b", gpus=2, micro_batch=1, global_batch=2, **job)
+    (more,) = (each for each in plan.changes if "global_batch" in each.options)
+    assert more.options["gpus"] == more.options["global_batch"] and more.alters_results
