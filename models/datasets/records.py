@@ -95,6 +95,9 @@ def _table_records(table: Table, guess: str | None, has_sum: bool) -> Iterator[F
         for cells, examples in rows.items():
             yield Found(table.first_line, dict(zip(counted, cells, strict=True)), examples, guess)
         return
+    if worded:  # Part of an example may be under a name that is not known.
+        taken = set(map(table.index, counted + worded))
+        worded += [name for index, name in enumerate(table.columns) if index not in taken]
     for row in table:
         if not worded and _SUM_ROW.fullmatch(row.cells[0]):
             continue

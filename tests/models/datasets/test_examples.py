@@ -67,6 +67,11 @@ def test_a_histogram_repeats_its_lengths(tmp_path):
     assert read(tmp_path, "tokens,count\n5,3\n30,1\n").tokens.tolist() == [5, 5, 5, 30]
 
 
+def test_a_tables_answer_counts_under_any_name(tmp_path):
+    text = f"id,instruction,code\n1,{'x' * 40},{'x ' * 180}\n"
+    assert read(tmp_path, text).tokens.tolist() == [100]
+
+
 def test_a_cell_may_hold_a_book(tmp_path):
     assert read(tmp_path, "text\n" + "x" * 400_000).tokens.tolist() == [100_000]
 
