@@ -22,6 +22,7 @@ from roofcast.models.scenarios.training import TRAINING_ALIASES, TRAINING_OPTION
 from roofcast.models.training.cluster import Cluster
 from roofcast.models.training.job import Training
 from roofcast.models.training.rollout import Rollout
+from roofcast.planners.memory.model import UNKNOWN_PADDING
 from roofcast.planners.memory.preflight import Memory, preflight
 from roofcast.planners.memory.ranks import by_ranks, with_gpus
 from roofcast.planners.memory.script import ASSUMED_LENGTH
@@ -94,7 +95,8 @@ def memory(
     given, spelling = _by_field(options)
     objects = (example_inputs, peft_config, args)
     if not isinstance(model, str | os.PathLike | None) or any(o is not None for o in objects):
-        from roofcast.planners.memory.script.job import gather_script, script_memory
+        from roofcast.planners.memory.script.job import script_memory
+        from roofcast.planners.memory.script.objects import gather_script
 
         if config:
             raise InputError("config does not apply to a script's own objects. Drop it.")
@@ -109,9 +111,12 @@ def memory(
     calibration = load_calibration(options.get("calibration"))
     architecture = load_model(given.pop("model"))
     values = by_ranks(parse_options(given))
-    editor = config_editor("memory", config, own) if read and "train" in values else None
+    editor = None
+    if read and "train" in values:
+        editor = config_editor("memory", config, own)
+        spelling |= {key: alias for alias, key in TRAINING_ALIASES.items() if key not in options}
     answer = preflight(architecture, values, calibration, editor=editor)
-    # The suggested changes use the names that the user did.
+    # The suggested changes use the names that the user did, or else those of `config.read`.
     changes = [with_gpus(change, values) if names_gpus else change for change in answer.changes]
     changes = [change.renamed(spelling) for change in changes]
     return replace(answer, changes=changes, config=read)
@@ -149,7 +154,8 @@ def _objection(answer: Memory) -> str:
     verdict = [] if answer.verdict == "fits" else [f"{answer.model}: {verdict_text(answer)}"]
     left = answer.config.unmodelled if answer.config and answer.train else []
     unmodelled = [f"These settings are not modelled: {', '.join(left)}."] * bool(left)
-    return "\n".join(verdict + _assumed_length(answer) + unmodelled)
+    padding = [text for text in answer.warnings if text.startswith(UNKNOWN_PADDING)]
+    return "\n".join(verdict + _assumed_length(answer) + padding + unmodelled)
 
 
 def _assumed_length(answer: Memory) -> list[str]:
@@ -184,7 +190,8 @@ class FitCallback:
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **trainer: Any) -> None:
         """Raise DoesNotFitError if the job does not fit. What is in doubt only warns."""
-        from roofcast.planners.memory.script.job import Script, script_memory
+        from roofcast.planners.memory.script.job import script_memory
+        from roofcast.planners.memory.script.objects import Script
 
         self._steps, self.answer, self.measured = 0, None, None
         loader, optimizer = trainer.get("train_dataloader"), trainer.get("optimizer")

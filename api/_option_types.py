@@ -353,6 +353,7 @@ class MemoryOptions(TypedDict, total=False):
     kv_offload_share: float | str | None
     kv_pyramid: float | str | None
     kv_window: int | str | None
+    loads_whole: bool | None
     local_losses: int | str | None
     looped_experts: bool | None
     lora_dropout: float | str | None
@@ -378,6 +379,7 @@ class MemoryOptions(TypedDict, total=False):
     optimizer_in_backward: bool | None
     optimizer_rank: int | str | None
     optimizer_state: str | None
+    padded: bool | None
     patched: bool | None
     pp: int | str | None
     prefetch_depth: int | str | None
@@ -650,6 +652,7 @@ class TrainOptions(TypedDict, total=False):
     host_bandwidth_gb_s: float | str | None
     host_memory: float | str | None
     link_domain_gpus: int | str | None
+    loads_whole: bool | None
     local_losses: int | str | None
     looped_experts: bool | None
     lora_dropout: float | str | None
@@ -675,6 +678,7 @@ class TrainOptions(TypedDict, total=False):
     other_network_gb_s: float | str | None
     packing: bool | None
     pad_to_seq_len: bool | None
+    padded: bool | None
     patched: bool | None
     pp: int | str | None
     quantised_experts: bool | None

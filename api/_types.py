@@ -6,7 +6,6 @@ An annotation spells one as the text "roofcast._types.Plan". Editors follow that
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Protocol
 
 from roofcast.estimators.graphs.estimate import GraphRun
 from roofcast.estimators.serving.point import Estimate
@@ -22,6 +21,7 @@ from roofcast.planners.serving.results import Plan
 from roofcast.planners.sweeps.sweep import Sweep
 from roofcast.planners.training.job_queue import QueueRun
 from roofcast.planners.training.results import TrainingPlan
+from roofcast.profilers.live.loaded import HfConfig
 from roofcast.profilers.live.machine import Profile
 from roofcast.sim.engine.eviction import Eviction
 from roofcast.sim.fleet.results import FleetRun
@@ -37,12 +37,6 @@ with suppress(ModuleNotFoundError):  # torch is optional
     ExampleInputs = Tensor | tuple[object, ...] | dict[str, object]
     LossFunction = Callable[..., Tensor]
     OptimizerFactory = Callable[..., Optimizer]
-
-
-class HfConfig(Protocol):
-    """A model's config, `TrainingArguments` or a PEFT config, without importing their library."""
-
-    def to_dict(self) -> dict[str, Any]: ...
 
 
 __all__ = [

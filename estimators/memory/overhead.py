@@ -32,7 +32,7 @@ _ACTS_ON = np.array([[own in LEVELS[: at + 1] for own, _ in TERMS] for at in ran
 FITS, TIGHT, DOES_NOT_FIT = "fits", "tight", "does not fit"
 
 # The parts whose sizes follow from shapes alone, whatever kernels run.
-_EXACT_PARTS = ("weights", "master_weights", "optimizer", "gradients", "kv_cache")
+EXACT_PARTS = ("weights", "master_weights", "optimizer", "gradients", "kv_cache")
 _SPLIT_SHARE = 0.25  # of the allocator's spare blocks, which it cannot give back
 # Of its need, what a job may add where no peak was logged: on another rank, in an evaluation, or
 # as it saves a checkpoint.
@@ -45,6 +45,7 @@ class Count(NamedTuple):
     parts: Mapping[str, float]  # at the peak
     features: Mapping[str, float]  # the sizes that the learned terms multiply
     doubtful_bytes: float = 0  # of the parts, what may not be there at all
+    possible_load_bytes: float = 0  # what the GPU may have to hold instead, as the model loads
 
 
 class Need(NamedTuple):
@@ -76,20 +77,22 @@ class Usage(NamedTuple):
     low: dict[str, float]
     high: dict[str, float]
     split_share: float  # of the spare blocks, which stay when memory is short
+    possible_load_bytes: float = 0
 
     @property
     def need(self) -> Need:
         """The tensors and the context, with the spare blocks that stay.
 
         At the high end they all stay and the context is twice as large, unless the peak on the
-        device is known better than that.
+        device is known better than that. That end also has room for any load that is possible.
         """
         allocated, reserved, device = self.middle.values()
         spare_bytes = reserved - allocated
         low = device - (allocated - self.low["allocated"]) - (1 - _SPLIT_SHARE) * spare_bytes
         middle = device - (1 - self.split_share) * spare_bytes
         high = self.high["allocated"] + spare_bytes + 2 * (device - reserved)
-        return Need(low, middle, min(high, self.high["device"]) + _UNCOUNTED_SHARE * middle)
+        high = max(min(high, self.high["device"]), self.possible_load_bytes + device - reserved)
+        return Need(low, middle, high + _UNCOUNTED_SHARE * middle)
 
 
 def overhead_features(parts: Mapping[str, float], distributed: bool) -> dict[str, float]:
@@ -97,7 +100,7 @@ def overhead_features(parts: Mapping[str, float], distributed: bool) -> dict[str
 
     The constant terms are in GiB. Sizes that do not follow from the parts at the peak are 0.
     """
-    exact_bytes = sum(parts.get(name, 0) for name in _EXACT_PARTS)
+    exact_bytes = sum(parts.get(name, 0) for name in EXACT_PARTS)
     sizes = {name: parts.get(name, 0) for name in ("activations", "logits", "buffers")}
     sizes |= {"once": GIB, "distributed": distributed * GIB, "exact": exact_bytes}
     by_term = {name: sizes.get(size, 0) for name, (_, size) in zip(NAMES, TERMS, strict=True)}
@@ -153,9 +156,9 @@ class MemoryOverhead:
 
     def usage(self, count: Count) -> Usage:
         """The peak of a count of tensors, with its interval."""
-        parts, features, doubtful_bytes = count
+        parts, features, doubtful_bytes, load_bytes = count
         usage = self.around(self.middle(parts, features), features, doubtful_bytes)
-        return usage._replace(split_share=_SPLIT_SHARE)
+        return usage._replace(split_share=_SPLIT_SHARE, possible_load_bytes=load_bytes)
 
     def around(
         self, middle: dict[str, float], features: Mapping[str, float], doubtful_bytes: float = 0

@@ -71,12 +71,15 @@ def stage_activations(rank: RankParameters, stage: int) -> StageActivations:
     if "activations" in job.offloaded:
         resident_share = min(share, RESIDENT_LAYERS / layers)
     kept *= resident_share
+    # A checkpoint holds its layer's arguments, among them one boolean mask that all layers share.
+    mask = job.context * (counter.is_padded and job.recompute == "full")
+    kept += mask
     warmup = warmup_passes(job, stage, job.micro_batches)
     in_flight = min((warmup + 1) / job.virtual_stages, job.micro_batches)
     saves_copies = job.has_backward and job.recompute in ("none", "selective")
     copies = saves_copies * sum(count * memory.weight_copies for memory, count in memories)
     holds_inputs = job.traits.holds_layer_inputs and job.zero == 3 and not job.is_full
-    at_end = (in_flight - 1) * kept + holds_inputs * 2 * layer_counts.total() * hidden_bytes
+    at_end = (in_flight - 1) * kept + mask + holds_inputs * 2 * layer_counts.total() * hidden_bytes
 
     # The final norm saves its input, and the output layer its own. A chunked loss gathers only a
     # chunk of that at a time.

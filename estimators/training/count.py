@@ -17,9 +17,10 @@ def stage_count(model: Architecture, job: Training, stage: StageMemory) -> Count
     largest = stage.largest
     hidden_bytes = job.micro_batch_tokens * model.embedding.hidden * job.compute_bytes
     is_gathered = job.zero == 3 and job.data_ranks > 1
+    is_streamed = is_gathered or "weights" in job.offloaded
     shard_bytes = stage.states.weights + stage.offloaded["weights"]
     # Experts are sharded over fewer ranks, as `--ep` has taken some.
-    shards = job.zero_group_size * job.tp / max(job.ep, job.tp)
+    shards = job.zero_group_size * job.tp / max(job.ep, job.tp) if is_gathered else 1
     degrees = (job.dp, job.tp, job.pp, job.cp, job.ep)
     # Many training loops hold the model's own logits until the next pass, and many do not.
     is_plain = job.loss == "plain"
@@ -36,8 +37,8 @@ def stage_count(model: Architecture, job: Training, stage: StageMemory) -> Count
         "reserved_logits": sure_share * largest["logits"],
         "reserved_hidden_states": hidden_bytes,
         "reserved_exchanged": hidden_bytes * (job.tp > 1),
-        "reserved_gathered": is_gathered * shard_bytes * shards * job.pp / model.layers,
+        "reserved_gathered": is_streamed * shard_bytes * shards * job.pp / model.layers,
         "reserved_scattered": is_gathered * largest["gradients"],
         "device_communicators": GIB * max(sum(degree > 1 for degree in degrees) - 1, 0),
     }
-    return Count(stage.at_peak, features, stage.doubtful_bytes)
+    return Count(stage.at_peak, features, stage.doubtful_bytes, stage.possible_load_bytes)

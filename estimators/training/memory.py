@@ -42,6 +42,7 @@ class StageMemory:
     """The memory of one GPU in a pipeline stage.
 
     `at_peak` has its tensors at the peak of a step, of which `doubtful_bytes` may not exist.
+    `possible_load_bytes` are those of a load that only some releases make, or 0.
     `states` has its model states, and `offloaded` what lies outside the GPU.
     `state_share` is this GPU's part of what ZeRO shards, as a multiple of an even part.
     """
@@ -70,6 +71,14 @@ class StageMemory:
             # DDP's buckets are a second copy of the gradients.
             self.at_peak["buffers"] += self._total(lambda unit: unit.trained) * rank.trained_bytes
         loaded_bytes = self.at_peak["weights"]
+        whole_bytes = self._total(lambda unit: unit.base_bytes) + self.reference_bytes
+        # Transformers 5 puts a whole quantised model on each GPU before FSDP or DeepSpeed shards
+        # it. Release 4 and some front ends move each weight back to the host.
+        may_load = job.loads_whole is None and job.traits.hugging_face_models and not job.patched
+        may_load = may_load and bool(rank.precision.quantised) and whole_bytes > loaded_bytes
+        self.possible_load_bytes = may_load * (whole_bytes + buffers.loading)
+        if job.loads_whole:
+            loaded_bytes = max(loaded_bytes, whole_bytes)
         if loaded_bytes + buffers.loading > sum(self.at_peak.values()):
             loading = {"weights": loaded_bytes, "buffers": buffers.loading}
             self.at_peak = dict.fromkeys(self.at_peak, 0.0) | loading
@@ -128,7 +137,7 @@ class StageMemory:
         yield _Moment(gradients, activations.in_embedding, 0, buffers.in_loss + tables * table)
 
         master, moments = self.states.master_weights, self.states.optimizer
-        update_bytes = update_buffer_bytes(rank, moments, master, buffers.largest_trained)
+        update_bytes = update_buffer_bytes(rank, moments, master, buffers.in_update)
         yield _Moment(gradients, buffers=update_bytes)
 
     def _total(self, size: Callable[[LayerState], float]) -> float:

@@ -73,6 +73,10 @@ def assemble(
         capped_logits=bool(config.get("final_logit_softcapping")),
         clamped_experts=bool(config.get("swiglu_limit")),
         capped_scores=bool(config.get("attn_logit_softcapping")),
+        stepwise_gelu=config.get("hidden_act") == "gelu_new",
+        attention_dropout=bool(config.get("attention_dropout")),
+        residual_dropout=bool(config.get("resid_pdrop")),
+        fused_matrices=("qkv",) * config.has("FusedQkv") + ("mlp_up",) * config.has("FusedGate"),
     )
 
 

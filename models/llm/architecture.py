@@ -76,6 +76,10 @@ class Architecture:
     capped_logits: bool = False  # a tanh bounds the logits
     capped_scores: bool = False  # and attention's scores
     clamped_experts: bool = False  # their activation clamps its inputs
+    stepwise_gelu: bool = False  # Transformers computes its GELU one operator at a time
+    attention_dropout: bool = False  # in training, its config drops out attention's probabilities
+    residual_dropout: bool = False  # and each block's output
+    fused_matrices: tuple[str, ...] = ()  # those whose projections are one layer in Transformers
 
     @property
     def layers(self) -> int:
@@ -128,8 +132,14 @@ class Architecture:
 
     @property
     def has_logits(self) -> bool:
-        """Whether a forward pass ends by scoring the vocabulary."""
-        return self.is_decoder or self.fills_masks
+        """Whether a forward pass ends by scoring the vocabulary, which a classifier's does not."""
+        return self.fills_masks or (self.is_decoder and self.pooling in (None, "embed"))
+
+    @property
+    def defaults_to_eager(self) -> bool:
+        """Whether Transformers runs eager attention unless it is told a kernel, as PyTorch's own
+        has neither sinks nor a cap."""
+        return self.capped_scores or any(getattr(block, "sinks", False) for block, _ in self.blocks)
 
     @cached_property
     def _mixers(self) -> list[Mixer]:

@@ -23,10 +23,13 @@ def named_framework(options: Options) -> Framework:
 
 def framework_warnings(options: Options) -> list[str]:
     """Say so if the named framework is answered as its nearest relative."""
-    relative = named_framework(options).name
+    framework = named_framework(options)
+    relative = framework.name
     if (name := options.get("framework", GENERIC)) == relative:
         return []
     text = f"{name} is answered as {relative}, the nearest framework that is modelled."
+    if name in framework.relative_hints and "loss" not in options:
+        text += f" {framework.relative_hints[name]}"
     if relative == "transformers" and not {"loss", "fused_ops"} & options.keys():
         text += " If it runs fused kernels, add --loss fused_linear --fused-ops."
     return [text]

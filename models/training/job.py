@@ -42,6 +42,7 @@ class Framework(NamedTuple):
 
     name: str
     relative_defaults: dict[str, dict[str, object]]
+    relative_hints: dict[str, str]
     fused_ops: bool
     fused_optimizer: bool
     older_attention: bool
@@ -227,6 +228,9 @@ class Training(OptionGroup):
     local_losses: int = _parts("Cut the layers into so many blocks, each with its own loss.")
     attention: str = chosen("fused", ("fused", "eager"), "The attention kernel: fused or eager.")
     dropout: bool | None = toggle(None, "Layers use dropout, and save its masks.")
+    padded: bool | None = toggle(
+        None, "A micro-batch holds padding, for which PyTorch's fused attention takes a dense mask."
+    )
     loss: str = chosen("plain", _LOSSES, f"The loss kernel: {', '.join(_LOSSES)}.")
     fused_ops: bool | None = toggle(None, "Norms and activations are fused kernels.")
     fused_adapters: bool = toggle(False, "Adapters run as fused kernels, as in Unsloth.")
@@ -235,6 +239,9 @@ class Training(OptionGroup):
     use_cpu: bool = toggle(False, "Count what the CPU's kernels keep, to check a run with no GPU.")
     offload: str = freeform(
         "none", word, "PARTS", "What leaves the GPU, like optimizer:nvme+weights+activations:cxl."
+    )
+    loads_whole: bool | None = toggle(
+        None, "Each GPU loads the whole model before it is sharded, as without ZeRO 3's zero.Init."
     )
     swapped_share: float = ranged(
         1, number, "SHARE", 0, 1, "The share of activations to offload; the rest is recomputed."

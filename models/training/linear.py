@@ -99,7 +99,7 @@ def has_fp32_stream(rank: RankParameters) -> bool:
     """
     job = rank.job
     is_cast = job.zero >= 2 or job.traits.shards_master or job.compute_bytes == 4
-    return rank.precision.base == "fp32" and not is_cast
+    return rank.precision.base == "fp32" and job.autocast and not is_cast
 
 
 def linear_passes(

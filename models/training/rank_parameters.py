@@ -1,5 +1,6 @@
 """The parameters, gradients and optimizer state that one rank holds, and ZeRO's share of them."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 from ..base.dtypes import DTYPES, LAYER_ROLES, Precision, value_bytes
@@ -77,11 +78,14 @@ def projection_widths(block: Block, matrix: Matrix, job: Training) -> list[float
     return [width for _, width in _projections(block, matrix, job)] or [matrix.outputs]
 
 
-def adapter_widths(block: Block, matrix: Matrix, job: Training) -> list[float]:
+def adapter_widths(
+    block: Block, matrix: Matrix, job: Training, fused_matrices: Collection[str] = ()
+) -> list[float]:
     """Return the output width of each adapter on a matrix.
 
     Fused projections have one each. But a latent's keys and values are one layer in Transformers,
-    and the experts' gate and up are one tensor, which PEFT adapts whole at twice the rank.
+    as is each of a model's `fused_matrices`. The experts' gate and up are one tensor, which PEFT
+    adapts whole at twice the rank.
     """
     if job.is_full:
         return []
@@ -90,7 +94,8 @@ def adapter_widths(block: Block, matrix: Matrix, job: Training) -> list[float]:
         targets = [*targets, _ALL_LINEAR]
     widths = [width for name, width in _projections(block, matrix, job) if name in targets]
     is_whole = matrix.name == "experts_up" and not (job.quantised_experts or job.looped_experts)
-    if widths and job.traits.peft_adapters and (is_whole or matrix.name == "latent_up"):
+    is_one_layer = matrix.name == "latent_up" or matrix.name in fused_matrices
+    if widths and job.traits.peft_adapters and (is_whole or is_one_layer):
         return [matrix.outputs] * (len(widths) if is_whole else 1)
     return widths
 
@@ -169,7 +174,7 @@ class RankParameters:
         for block in layer:
             for matrix in job.matrices(block):
                 matrices.append(matrix)
-                for width in adapter_widths(block, matrix, job):
+                for width in adapter_widths(block, matrix, job, self.model.fused_matrices):
                     magnitudes = width * (job.train == "dora")
                     adapters += matrix.copies * (
                         job.lora_rank * (matrix.inputs + width) + magnitudes

@@ -37,6 +37,15 @@ def projections_of(module: str) -> list[str]:
     return joined_words(meaning) if meaning else []
 
 
+def peft_targets(model_type: str, modules: str | list[str] | None) -> str | list[str]:
+    """Return what PEFT makes of `target_modules` in a model, where that is none or `all-linear`."""
+    if not modules:
+        return joined_words(_spellings("default_lora_targets").get(model_type, "q+v"))
+    if modules == "all-linear" and (own := _spellings("all_linear_targets").get(model_type)):
+        return joined_words(own)
+    return modules
+
+
 def _modules(key: str, given: object) -> list[str]:
     listed = given if isinstance(given, list | tuple | set | frozenset) and given else [given]
     return [module for each in listed for module in joined_words(word(key, each))]

@@ -46,6 +46,10 @@ _MODELS: dict[str, Options] = {
     | {"mamba_n_heads": 4, "mamba_d_head": 128, "mamba_d_state": 64, "mamba_n_groups": 1}
     | {"mamba_expand": 2, "mamba_d_conv": 4, "mamba_chunk_size": 128}
     | {"num_local_experts": 0, "num_experts_per_tok": 0, "shared_intermediate_size": 896},
+    "gpt2": {"model_type": "gpt2", "n_embd": 256, "n_layer": 3, "n_head": 4, "vocab_size": 512}
+    | {"n_positions": 256, "activation_function": "gelu_new"}
+    | {"attn_pdrop": 0.1, "resid_pdrop": 0.1},
+    "fused": _LLAMA | {"model_type": "phi3", "pad_token_id": 0},
     "latent": _LLAMA
     | {"model_type": "deepseek_v3", "num_key_value_heads": 4, "q_lora_rank": 96}
     | {"kv_lora_rank": 32, "qk_nope_head_dim": 48, "qk_rope_head_dim": 16, "v_head_dim": 64}
@@ -77,6 +81,9 @@ _WORDS: dict[str, Options] = {
     "accumulated": {"global_batch": 2},
     "unfused": {"fused_optimizer": False},
     "eager": {"attention": "eager"},
+    "padded": {"padded": True},
+    "long": {"batch": 2, "context": 1024},
+    "adafactor": {"optimizer": "adafactor"},
 }
 _JOBS = """
 llama sft cpu
@@ -147,6 +154,14 @@ llama trainer cpu dora
 llama trainer cpu dora checkpointed
 latent trainer
 latent trainer lora checkpointed
+llama sft cpu fp32 padded
+llama dpo cpu padded
+llama trainer long padded
+llama trainer lora long padded checkpointed
+gpt2 trainer cpu
+gpt2 sft cpu fp32 lora
+fused trainer lora dropout
+wordy trainer short adafactor
 """
 
 

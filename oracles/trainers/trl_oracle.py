@@ -75,7 +75,10 @@ def _with_adapters(model: Any, options: Options) -> Any:
 
 
 def _trainer(folder: str, options: Options) -> transformers.Trainer:
-    """Build the trainer that the options describe, on sequences that all have the full length."""
+    """Build the trainer that the options describe, on sequences of the full length.
+
+    In a `padded` job, every other sequence is a token shorter.
+    """
     batch, context = options["batch"], options["context"]
     examples = options.get("global_batch", batch)
     is_mixed = options.get("dtype", "bf16") == "bf16" and options.get("autocast", True)
@@ -83,13 +86,14 @@ def _trainer(folder: str, options: Options) -> transformers.Trainer:
         "output_dir": folder,
         "use_cpu": True,
         "bf16": is_mixed,
-        "optim": _OPTIMIZERS[options.get("fused_optimizer", True)],
+        "optim": options.get("optimizer") or _OPTIMIZERS[options.get("fused_optimizer", True)],
         "per_device_train_batch_size": batch,
         "gradient_accumulation_steps": examples // batch,
         "gradient_checkpointing": options.get("recompute") == "full",
         "max_steps": _STEPS,
         "save_strategy": "no",
         "disable_tqdm": True,
+        "train_sampling_strategy": "sequential",
     }
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"end": 0, "a": 1, "b": 2}, "a"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
@@ -97,9 +101,10 @@ def _trainer(folder: str, options: Options) -> transformers.Trainer:
         tokenizer_object=words, eos_token="end", pad_token="end"
     )
     model = _with_adapters(_load(folder, options), options)
-    rows = _STEPS * examples
+    rows, is_padded = _STEPS * examples, options.get("padded", False)
     if options.get("objective") == "dpo":
-        pair = {"prompt": "a ", "chosen": "a " * (context - 2), "rejected": "b " * (context - 2)}
+        rejected = "b " * (context - 2 - is_padded)
+        pair = {"prompt": "a ", "chosen": "a " * (context - 2), "rejected": rejected}
         return trl.DPOTrainer(
             model,
             args=trl.DPOConfig(**arguments, max_length=context),
@@ -123,9 +128,12 @@ def _trainer(folder: str, options: Options) -> transformers.Trainer:
             processing_class=tokenizer,
         )
     tokens = torch.randint(3, model.config.vocab_size, (rows, context)).tolist()
+    tokens = [ids[: context - is_padded * (row % 2)] for row, ids in enumerate(tokens)]
     data = datasets.Dataset.from_dict({"input_ids": tokens, "labels": tokens})
     if options["loss"] == "plain":
-        return transformers.Trainer(model, transformers.TrainingArguments(**arguments), None, data)
+        collator = transformers.DataCollatorForSeq2Seq(tokenizer) if is_padded else None
+        plain = transformers.TrainingArguments(**arguments)
+        return transformers.Trainer(model, plain, collator, data)
     settings = trl.SFTConfig(**arguments, max_length=context)
     return trl.SFTTrainer(model, settings, train_dataset=data, processing_class=tokenizer)
 

@@ -127,6 +127,14 @@ def advise(
         edit = editor.edit(step)
         return edit and _fitting(job, {}, device, edit.options)
 
+    def too_large(step: Options) -> bool:
+        try:
+            return _changed(job, step, device).peak.high_bytes > device.memory_bytes
+        except InputError:
+            return False
+
+    if editor:
+        job.savers = {key: own for key, own in job.savers.items() if editor.edit({key: own})}
     options = job.query.options
     steps_kept = options.get("accumulation_steps", 0) if editor else 0
     if share := options.get("global_batch", 0) // options.get("dp", 1) or steps_kept * job.batch:
@@ -140,7 +148,9 @@ def advise(
     }
     steps: list[Options] = [larger_tiers] if larger_tiers else []
     steps += [{key: size} for key, size in largest.items() if size]
-    changes = smallest_changes(job, trial, steps)
+    # A step that ends a shortage, or gives an engine more room, may raise the peak.
+    bounds = [too_large] if "train" in options and not job.shortages else []
+    changes = smallest_changes(job, trial, steps, *bounds)
     if editor:
         edited = {each.text: each for each in (_with_diff(c, options, editor) for c in changes)}
         changes = list(edited.values())
@@ -193,7 +203,7 @@ def _fitting(
     """The changed job's peak, if it fits safely and its framework can set it up as it was sized."""
     try:
         other = _changed(job, step, device, whole)
-        if other.shortages:
+        if (peak := other.peak).high_bytes > device.memory_bytes or other.shortages:
             return None
     except InputError:  # the model, the framework or the GPU does not take the change
         return None
@@ -201,5 +211,4 @@ def _fitting(
     is_uneven = options.get("global_batch", 0) % (other.batch * options.get("dp", 1))
     if (is_uneven and step.keys() & {"batch", "dp"}) or set(other.omissions) - set(job.omissions):
         return None
-    peak = other.peak
-    return peak if peak.high_bytes <= device.memory_bytes else None
+    return peak

@@ -1,5 +1,6 @@
 """The search for the fewest and mildest changes of options that make a job fit."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from itertools import combinations, product
@@ -10,11 +11,14 @@ from .model import Ladder, MemoryModel, Options, PeakMemory
 
 _MAX_CHANGES = 5
 _MAX_KINDS_TOGETHER = 3  # in one suggestion
+_FEW_STEPS = 3  # Of more, the strongest is tried first.
 _USEFUL_CONTEXT = 1024  # in tokens
 _ALTERS_RESULTS = ("weight_dtype", "kv_dtype", "train", "optimizer")
 
 Trial = Callable[[Options], PeakMemory | None]
 """Gives the job's peak with these options changed, or None unless it then fits."""
+Bound = Callable[[Options], bool]
+"""Tells whether the job can run with these options changed, and is then still too large."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,9 @@ def _keeps_the_job(change: Change) -> bool:
     return not change.alters_results and "context" not in change.options
 
 
-def smallest_changes(job: MemoryModel, trial: Trial, steps: list[Options]) -> list[Change]:
+def smallest_changes(
+    job: MemoryModel, trial: Trial, steps: list[Options], too_large: Bound = lambda _: False
+) -> list[Change]:
     """Try single changes, and then the fewest together, until one leaves the job's results alone.
 
     `steps` come before the job's own ladders: larger tiers, and the largest batch and context that
@@ -62,17 +68,19 @@ def smallest_changes(job: MemoryModel, trial: Trial, steps: list[Options]) -> li
     ladders += filter(None, job.ladders())
     if job.batch > 1 and not any("batch" in step for step in steps):
         ladders.insert(0, [{"batch": 1}])
-    changes = _combined(job, trial, ladders, base={})
+    changes = _combined(job, trial, too_large, ladders, base={})
     if job.savers and not any(map(_keeps_the_job, changes)):
         # All that costs only time is then taken together, and does not count among the kinds.
         lean = {**job.savers, "batch": 1} if job.batch > 1 else job.savers
         others = [ladder for ladder in ladders if ladder[0].keys().isdisjoint(lean)]
-        leaner = _combined(job, trial, others, base=lean)
+        leaner = _combined(job, trial, too_large, others, base=lean)
         changes = [*filter(_keeps_the_job, leaner), *changes] if changes else leaner
     return sorted(changes, key=lambda change: change.alters_results)[:_MAX_CHANGES]
 
 
-def _combined(job: MemoryModel, trial: Trial, ladders: list[Ladder], base: Options) -> list[Change]:
+def _combined(
+    job: MemoryModel, trial: Trial, too_large: Bound, ladders: list[Ladder], base: Options
+) -> list[Change]:
     """Take a step from each of ever more ladders, beside the changes in `base`."""
     changes: list[Change] = []
     for count in range(1, _MAX_KINDS_TOGETHER + 1):
@@ -80,6 +88,9 @@ def _combined(job: MemoryModel, trial: Trial, ladders: list[Ladder], base: Optio
             keys = set(base).union(*(ladder[0] for ladder in chosen))
             if any(change.options.keys() <= keys for change in changes):
                 continue  # fewer of these kinds are enough
+            strongest = {**base} | {k: v for ladder in chosen for k, v in ladder[-1].items()}
+            if math.prod(map(len, chosen)) > _FEW_STEPS and too_large(strongest):
+                continue
             if change := _mildest(job, trial, [[base], *chosen]):
                 changes.append(change)
             if len(changes) >= _MAX_CHANGES and any(map(_keeps_the_job, changes)):

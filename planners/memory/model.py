@@ -4,10 +4,16 @@ offloads, and which options would lower the peak."""
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from ...estimators.memory.overhead import Count, MemoryOverhead, Need, Usage, overhead_features
+from ...estimators.memory.overhead import (
+    EXACT_PARTS,
+    Count,
+    MemoryOverhead,
+    Need,
+    Usage,
+    overhead_features,
+)
 from ...models.base.settings import build
 from ...models.hardware.devices import Device
 from ...models.hardware.tiers import load_tier
@@ -18,6 +24,7 @@ from ...models.serving.placement import Placement
 from .node_tiers import TIER_SIZE_OPTIONS, Shortage, shortages
 
 USUAL_CONTEXT = 2048  # in tokens, where neither the user nor the model gives one
+UNKNOWN_PADDING = "Whether the batches hold padding is not known"  # how that warning begins
 _MAX_DEGREE = 1024  # the largest parallel degree that is suggested
 _MAX_TP = 8  # tensor parallelism stays within a node
 
@@ -61,6 +68,19 @@ class PeakMemory(NamedTuple):
             reserved_bytes=self.reserved_bytes - returned_bytes,
         )
 
+    @property
+    def shown_parts(self) -> dict[str, float]:
+        """The parts, none below 0. Where measured runs held less than was counted, by more than
+        all the overhead, the parts that kernels decide are each lowered in proportion."""
+        overhead_bytes = self.parts.get("overhead", 0)
+        if overhead_bytes >= 0:
+            return self.parts
+        added_bytes = self.peak_bytes - self.allocated_bytes
+        inexact = self.parts.keys() - {*EXACT_PARTS, "overhead"}
+        share = 1 - (added_bytes - overhead_bytes) / sum(self.parts[name] for name in inexact)
+        lowered = {name: share * self.parts[name] for name in inexact}
+        return self.parts | lowered | {"overhead": added_bytes}
+
 
 def peak_memory(parts: Mapping[str, float], usage: Usage) -> PeakMemory:
     """The peak of the counted `parts`, with all that `usage` adds to them as one more part."""
@@ -93,8 +113,6 @@ class MemoryModel(ABC):
     is_measured = False  # runs like this one stand behind its interval
     engine: EngineSpec | None = None  # the engine whose pool is part of the answer
     context_multiple = 1  # the job's context must be a multiple of this
-    omissions: Sequence[str] = ()  # what the job assumes and its framework has no setting for
-    savers: Options = MappingProxyType({})  # unused options that save memory at a cost in time only
 
     @abstractmethod
     def at(self, batch: int, context: int) -> PeakMemory:
@@ -115,6 +133,16 @@ class MemoryModel(ABC):
     def warnings(self) -> list[str]:
         """What the user should know of this job, beside its sizes."""
         return []
+
+    @cached_property
+    def omissions(self) -> Sequence[str]:
+        """What the job assumes and its framework has no setting for."""
+        return ()
+
+    @cached_property
+    def savers(self) -> Options:
+        """The unused options that save memory at a cost in time only."""
+        return {}
 
     @property
     def peak(self) -> PeakMemory:

@@ -121,7 +121,7 @@ def peak_fields(peak: PeakMemory, device: Device | None) -> dict[str, Any]:
     """The fields of a result that follow from a job's peak and from the GPU's capacity."""
     if device:
         peak = peak.within(device.memory_bytes)
-    parts = {name: round(size) for name, size in peak.parts.items() if round(size)}
+    parts = {name: round(size) for name, size in peak.shown_parts.items() if round(size)}
     fields: dict[str, Any] = {
         "peak_bytes": round(peak.peak_bytes),
         "peak_bytes_low": round(peak.low_bytes),

@@ -1,7 +1,8 @@
 """A training job's peak memory, from the model in `estimators/training/memory.py`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from ...estimators.memory.job_groups import job_groups
@@ -9,6 +10,7 @@ from ...estimators.memory.overhead import MemoryOverhead
 from ...estimators.training.count import stage_count
 from ...estimators.training.memory import StageMemory, stage_memories
 from ...models.base.errors import InputError
+from ...models.base.units import gib
 from ...models.hardware.mig import check_not_sliced
 from ...models.training.cluster import check_offload
 from ...models.training.defaults import (
@@ -22,9 +24,19 @@ from ...models.training.rank_parameters import training_precision
 from ...models.training.rollout import rollout_of
 from ...models.training.stages import check_stages
 from ..trainers.launch import trainer_for
-from .model import USUAL_CONTEXT, Ladder, MemoryModel, PeakMemory, Query, counted_peak
+from .model import (
+    UNKNOWN_PADDING,
+    USUAL_CONTEXT,
+    Ladder,
+    MemoryModel,
+    Options,
+    PeakMemory,
+    Query,
+    counted_peak,
+)
 from .node_tiers import fullest_tiers, node_tier_bytes
 
+_NOTED_CHANCE = 0.05  # of running out of memory, that padding may add without a warning
 _NEED_HARDWARE = ("fp8", "nvfp4")  # PyTorch computes in the wider types on any GPU
 _OFFLOADS = ("optimizer", "optimizer+gradients+weights+activations")
 _SMALLER_METHODS = {"full": ("lora", "qlora"), "dora": ("lora", "qlora"), "lora": ("qlora",)}
@@ -65,16 +77,9 @@ class TrainingMemory(MemoryModel):
                 f"--global-batch {job.global_batch} is less than --batch {job.batch} on each of "
                 f"--dp {job.dp} ranks. Raise it, or lower --batch."
             )
-        trainer = trainer_for(model, job)
-        if refusals := trainer.refusals():
+        self._trainer = trainer_for(model, job)
+        if refusals := self._trainer.refusals():
             raise InputError(refusals[0])
-        self.omissions = trainer.omissions()
-        leanest = {
-            "attention": "fused",
-            "loss": trainer.leaner_loss() or job.loss,
-            "recompute": "full",
-        }
-        self.savers = {key: value for key, value in leanest.items() if getattr(job, key) != value}
         self._overhead = MemoryOverhead(query.calibration, job_groups(model, job))
         self.batch = job.batch
         self.context = job.context
@@ -84,6 +89,16 @@ class TrainingMemory(MemoryModel):
         if named_framework(query.options).has_rules and not job.patched:
             # A sequence splits evenly over the TP ranks, and into two chunks for each CP rank.
             self.context_multiple = job.tp * job.cp * min(job.cp, 2)
+
+    @cached_property
+    def omissions(self) -> Sequence[str]:
+        return self._trainer.omissions()
+
+    @cached_property
+    def savers(self) -> Options:
+        loss = self._trainer.leaner_loss() or self._job.loss
+        leanest = {"attention": "fused", "loss": loss, "recompute": "full"}
+        return {key: value for key, value in leanest.items() if getattr(self._job, key) != value}
 
     def _fullest(self, job: Training) -> StageMemory:
         """The pipeline stage with the highest peak."""
@@ -98,7 +113,34 @@ class TrainingMemory(MemoryModel):
         return counted_peak(stage_count(self.query.model, job, stage), self._overhead)
 
     def warnings(self) -> list[str]:
-        return framework_warnings(self.query.options)
+        return [*framework_warnings(self.query.options), *self._doubts()]
+
+    def _doubts(self) -> Iterator[str]:
+        """Say what the options leave open, if it decides whether the job fits on its GPU."""
+        model, _, _, device = self.query
+        job = self._job
+        if device is None:
+            return
+        if job.use_cpu:
+            yield "The sizes are those of the CPU's kernels. For a GPU's, add --no-use-cpu."
+        if self.peak.needed_bytes > device.memory_bytes:
+            return
+        if (load_bytes := self._fullest(job).possible_load_bytes) > device.memory_bytes:
+            yield (
+                f"Transformers 5 puts all {gib(load_bytes)} of a quantised model on each GPU "
+                "before it is sharded, which does not fit. Release 4 does not, nor does a tool "
+                "with its own loader. Say which you have with --loads-whole or --no-loads-whole."
+            )
+        if job.padded is None and job.traits.hugging_face_models and job.attention == "fused":
+            job = replace(job, padded=True)
+            padded = counted_peak(stage_count(model, job, self._fullest(job)), self._overhead)
+            chance = padded.need.oom_chance(device.memory_bytes)
+            if chance > self.peak.need.oom_chance(device.memory_bytes) + _NOTED_CHANCE:
+                yield (
+                    f"{UNKNOWN_PADDING}. With it, PyTorch's attention takes a dense mask, and the "
+                    f"chance of running out of memory is {chance:.0%}. FlashAttention takes none. "
+                    "Say which you have with --padded or --no-padded."
+                )
 
     def _offloaded(self, node_gpus: int) -> dict[str, float]:
         stages = stage_memories(self.query.model, self._job)
@@ -133,4 +175,4 @@ class TrainingMemory(MemoryModel):
             yield methods
         elif options["weight_dtype"] == "fp32" and self._job.dtype == "bf16":
             half = {"weight_dtype": "bf16"}
-            yield [half, *(half | step for step in methods if step["train"] == "lora")]
+            yield [half, *({**half, **step} for step in methods if step["train"] == "lora")]

@@ -109,6 +109,8 @@ class CudaAutocast:
             patch.multiple(
                 torch.autocast, __init__=on_create, __enter__=on_enter, __exit__=on_leave
             ),
+            # A scaler that first ran in a trace would keep a fake tensor as its scale.
+            patch.object(torch.amp.GradScaler, "scale", lambda _, outputs: outputs),
             torch.library._scoped_library("_", "IMPL") as any_operator,
             self._kernels,
         ):

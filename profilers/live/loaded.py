@@ -11,7 +11,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -19,9 +19,16 @@ from .nvml import LocalGpu
 
 _MOST_READ = 1000  # examples of a data set that computes each one when it is asked for
 _ARROW_ROWS = 10_000  # read at once
+_ARROW_MASKS = 64  # the first rows, whose masks tell whether a tokenizer padded them
 # A sequence is one of these columns, after any prompt. TRL's releases differ in their names.
 _PROMPTS = ("prompt_ids", "prompt_input_ids")
 _SEQUENCES = ("input_ids", "chosen_ids", "rejected_ids", "chosen_input_ids", "rejected_input_ids")
+
+
+class HfConfig(Protocol):
+    """A model's config, `TrainingArguments` or a PEFT config, without importing their library."""
+
+    def to_dict(self) -> dict[str, Any]: ...
 
 
 def is_a(given: object, *names: str) -> bool:
@@ -108,10 +115,11 @@ def _commonest_dtype(parameters: list[Any]) -> str | None:
 
 
 class Longest(NamedTuple):
-    """The tokens of a data set's longest padded example, and whether only a sample was read."""
+    """The tokens of a data set's longest padded example, and what else its lengths show."""
 
     tokens: int
-    is_sampled: bool
+    is_sampled: bool  # only a sample of the examples was read
+    shortest_tokens: int  # 0 if the collator pads them all, or they were padded before
 
 
 def longest_example(loader: Any) -> Longest | None:
@@ -119,47 +127,70 @@ def longest_example(loader: Any) -> Longest | None:
     collator: Any = getattr(loader, "collate_fn", None)
     collator = getattr(collator, "data_collator", collator)  # the Trainer wraps the user's
     if getattr(collator, "padding", None) == "max_length" and getattr(collator, "max_length", 0):
-        return Longest(collator.max_length, False)
+        return Longest(collator.max_length, False, 0)
     data: Any = getattr(loader, "dataset", None)
     if is_a(data, "IterableDataset") or not (hasattr(data, "__len__") and len(data)):
         return None
     stride = 1
     if hasattr(data, "with_format") and data.format["type"] != "custom":
-        tokens = _longest_in_arrow(data)
+        lengths = _arrow_lengths(data)
+        is_masked = _has_padding(data[:_ARROW_MASKS])
     else:
         stride = 1 if isinstance(data, list | tuple) else math.ceil(len(data) / _MOST_READ)
         with _random_state_kept():
-            tokens = max(_example_tokens(data[index]) for index in range(0, len(data), stride))
+            lengths, is_masked = set(), False
+            for example in map(data.__getitem__, range(0, len(data), stride)):
+                lengths |= _example_lengths(example)
+                is_masked = is_masked or _has_padding(example)
+    if not any(lengths):
+        return None
     multiple = getattr(collator, "pad_to_multiple_of", None) or 1
-    return Longest(math.ceil(tokens / multiple) * multiple, stride > 1) if tokens else None
+    tokens = math.ceil(max(lengths) / multiple) * multiple
+    return Longest(tokens, stride > 1, 0 if is_masked else min(lengths))
 
 
-def _longest_in_arrow(data: Any) -> int:
-    """Return the longest example of a Hugging Face data set, from its columns' offsets alone."""
+def _arrow_lengths(data: Any) -> set[int]:
+    """Return the lengths in a Hugging Face data set, from its columns' offsets alone."""
     columns = [name for name in (*_PROMPTS, *_SEQUENCES) if name in data.column_names]
+    lengths: set[int] = set()
     if not columns:
-        return 0
-    return max(
-        _longest({name: rows[name].combine_chunks().value_lengths().to_numpy() for name in columns})
-        for rows in data.select_columns(columns).with_format("arrow").iter(_ARROW_ROWS)
-    )
+        return lengths
+    for rows in data.select_columns(columns).with_format("arrow").iter(_ARROW_ROWS):
+        arrays = {name: rows[name].combine_chunks() for name in columns}
+        lengths |= _lengths({name: own.value_lengths().to_numpy() for name, own in arrays.items()})
+    return lengths
 
 
-def _example_tokens(example: object) -> int:
+def _example_lengths(example: object) -> set[int]:
     if not isinstance(example, Mapping):
-        return 0
+        return set()
     names = (name for name in (*_PROMPTS, *_SEQUENCES) if name in example)
-    return _longest({name: _last_size(example[name]) for name in names})
+    return _lengths({name: _last_size(example[name]) for name in names})
+
+
+def _has_padding(examples: object) -> bool:
+    """Tell whether the attention mask of an example, or of several, hides any token."""
+
+    def hides(mask: Any) -> bool:
+        if getattr(mask, "is_meta", False):
+            return False
+        values = mask.tolist() if hasattr(mask, "tolist") else mask
+        is_nested = len(values) and hasattr(values[0], "__len__")
+        return any(map(hides, values)) if is_nested else not all(values)
+
+    mask = examples.get("attention_mask") if isinstance(examples, Mapping) else None
+    return mask is not None and hides(mask)
 
 
 def _last_size(ids: Any) -> int:
     return int(ids.shape[-1] if hasattr(ids, "shape") else len(ids))
 
 
-def _longest(lengths: Mapping[str, Any]) -> int:
-    """Return the most tokens in a sequence, from each column's length or array of lengths."""
-    prompt = sum(lengths.get(name, 0) for name in _PROMPTS)
-    return max((int(np.max(prompt + lengths[n])) for n in _SEQUENCES if n in lengths), default=0)
+def _lengths(columns: Mapping[str, Any]) -> set[int]:
+    """Return the tokens that sequences have, from each column's length or array of lengths."""
+    prompt = sum(columns.get(name, 0) for name in _PROMPTS)
+    wholes = (np.unique(prompt + columns[name]) for name in _SEQUENCES if name in columns)
+    return {int(tokens) for whole in wholes for tokens in whole}
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ....models.llm.attention import Attention
 from ....models.llm.blocks import Block, Norm, SavedActivations
-from ....models.llm.feed_forward import Experts
+from ....models.llm.feed_forward import Experts, Mlp
 from ....models.llm.sparse import PooledAttention
 from ....models.training.rank_parameters import BITSANDBYTES_DTYPES, RankParameters, adapter_widths
 from .gemms import GemmCounter, GemmMemory
@@ -21,6 +21,7 @@ _SOFTMAX_BACKWARD_BYTES = 12
 _FP32_FORWARD_BYTES = 10  # of either: a 16-bit input, that in fp32, and an fp32 result
 _BACKWARD_OUTPUTS = 1.5  # the gradients of an activation's output and inputs, over those inputs
 _CLAMPED_SAVES = 4  # a clamped gate saves both clamped inputs, its sigmoid and their product
+_GELU_STEP_SAVES = 3  # a stepwise GELU saves its tanh, and both factors of its last product
 
 
 class Peak(NamedTuple):
@@ -51,6 +52,13 @@ class BlockCounter:
         self._gemms = GemmCounter(rank, self.widths)
         self._parallel = job.parallel
         self._is_unfused = not job.has_fused_ops
+        # Transformers drops out what a model's config says, but TRL turns that off for DPO.
+        is_own = job.dropout is None and job.traits.hugging_face_models and job.objective != "dpo"
+        self._drops_scores = bool(job.dropout) or (is_own and rank.model.attention_dropout)
+        self._drops_outputs = bool(job.dropout) or (is_own and rank.model.residual_dropout)
+        is_as_written = job.traits.hugging_face_models and not job.compile
+        self._has_stepwise_gelu = is_as_written and rank.model.stepwise_gelu
+        self.is_padded = bool(job.padded) and job.batch * job.example_sequences > 1
 
     def block(self, block: Block) -> BlockMemory:
         """Return a block's tensors."""
@@ -140,23 +148,37 @@ class BlockCounter:
         """Return what a block saves beside its GEMMs' inputs and its scores."""
         job = self._job
         size_bytes = inside.inner * value + inside.normed * self.norm_bytes(value)
-        if job.dropout and getattr(block, "role", None) != "shared_experts":
-            size_bytes += block.hidden / job.sequence_shards  # a byte of mask for each output
+        if self._drops_outputs and getattr(block, "role", None) != "shared_experts":
+            size_bytes += block.hidden / job.sequence_shards * self._mask_bytes(value)
         if isinstance(block, Attention):
             size_bytes += self._attention_copies(block, bool(score_bytes)) * value
+            if score_bytes and job.attention == "fused":  # its fallback computes in fp32
+                widths = 2 * block.head_dim + block.value_dim
+                size_bytes += self._parallel.per_rank(block.heads) * widths * (4 - value)
+        if isinstance(block, Mlp) and self._has_stepwise_gelu:
+            # CUDA's autocast widens the cube, and so all that follows from it but one factor.
+            widened = (4 - value) * (job.autocast and not job.use_cpu)
+            size_bytes += (
+                self._parallel.per_rank(block.width) * _GELU_STEP_SAVES * (value + widened)
+            )
         if self._is_unfused:
             is_clamped = isinstance(block, Experts) and self._rank.model.clamped_experts
             size_bytes += inside.unfused * value * (_CLAMPED_SAVES if is_clamped else 1)
             size_bytes += 4 * inside.unfused_fp32
         return size_bytes
 
+    def _mask_bytes(self, value: float) -> float:
+        """Return the bytes of dropout's mask for each value. The CPU's is as wide as the value."""
+        return value if self._job.use_cpu else 1
+
     def _attention_copies(self, block: Attention, has_scores: bool) -> float:
         """Return the values that attention saves beside its queries, keys and values."""
         job = self._job
         heads, kv_heads = map(self._parallel.per_rank, (block.heads, block.kv_heads))
-        # Transformers gives PyTorch's fused attention a window as a dense mask.
-        is_masked = job.traits.hugging_face_models and self._is_unfused and not has_scores
-        is_masked = is_masked and (block.window or job.context) < job.context
+        model, is_own = self._rank.model, job.traits.hugging_face_models
+        # Transformers gives PyTorch's fused attention a window, or padding, as a dense mask.
+        is_windowed = is_own and self._is_unfused and (block.window or job.context) < job.context
+        is_masked = (is_windowed or self.is_padded) and not has_scores
         values: float = is_masked * job.context
         if job.traits.repeats_kv or is_masked or (has_scores and self._is_unfused):
             values += (heads - kv_heads) * (block.head_dim + block.value_dim)
@@ -165,6 +187,9 @@ class BlockCounter:
             # adapter's output is saved as it is scattered among the three.
             adapters = adapter_widths(block, job.matrices(block)[0], job)
             values += (heads + kv_heads) * block.head_dim + sum(adapters)
+        elif is_own and "qkv" in model.fused_matrices and not model.embedding.positions:
+            is_view = not (has_scores or job.compile or (is_masked and kv_heads < heads))
+            values += is_view * (heads + kv_heads) * block.head_dim
         return values
 
     def _score_bytes(self, block: Block) -> float:
@@ -174,23 +199,26 @@ class BlockCounter:
         # Transformers has no fused kernel for pooled attention.
         is_always_eager = isinstance(block, PooledAttention) and job.traits.hugging_face_models
         if job.attention == "fused" and not is_always_eager:
+            if job.use_cpu:  # with dropout, it keeps the probabilities, a mask and their product
+                return 3 * 4 * self._drops_scores
             # CUDA has no fused kernel for grouped queries in fp32, so PyTorch stores the scores.
             is_grouped = isinstance(block, Attention) and block.kv_heads < block.heads
-            return 4 * (gemm == 4 and is_grouped and self._is_unfused and not job.use_cpu)
+            return 4 * (gemm == 4 and is_grouped and self._is_unfused)
         if job.dropout is not None and not self._is_unfused:
             # A fused softmax keeps just its 16-bit output. Dropout adds a mask, and its own output.
             return 2 + 3 * job.dropout
         if getattr(block, "sinks", False):  # its softmax is not widened
             return gemm
         # The probabilities are kept in fp32 and as the next GEMM reads them. A cap keeps its tanh.
-        return 4 + gemm * (gemm < 4) + gemm * self._rank.model.capped_scores + bool(job.dropout)
+        copies = (gemm < 4 or self._drops_scores) + self._rank.model.capped_scores
+        return 4 + gemm * copies + self._drops_scores * self._mask_bytes(gemm)
 
     def _score_backward_bytes(self, score_bytes: float) -> float:
         """Return the bytes for each score in the softmax's backward pass."""
         if not self._is_unfused:
             return 2 * score_bytes
-        if (
-            score_bytes == self.widths.gemm < 4
-        ):  # with sinks, the scores' maximum has a gradient too
+        # With sinks, the scores' maximum has a gradient too.
+        if score_bytes == self.widths.gemm < 4:
             return 4 * score_bytes
-        return _SOFTMAX_BACKWARD_BYTES + self.widths.gemm * self._rank.model.capped_scores
+        softmax = _SOFTMAX_BACKWARD_BYTES + self.widths.gemm * self._rank.model.capped_scores
+        return max(softmax, self._drops_scores * (score_bytes + 4))

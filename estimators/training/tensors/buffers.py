@@ -24,7 +24,7 @@ class Buffers(NamedTuple):
     in_backward: float
     in_reference: float  # what the reference model gathers or loads for its forward pass
     unit_gradient: float  # one unit's, which exists whole before it is reduced or offloaded
-    largest_trained: float  # the values of the largest tensor that the optimizer updates
+    in_update: float  # of an optimizer that updates one tensor at a time
 
 
 def pass_buffers(
@@ -41,7 +41,7 @@ def pass_buffers(
     matrices = [(block, m) for block, _ in rank.model.blocks for m in job.matrices(block)]
     largest = max((matrix.inputs * matrix.outputs for _, matrix in matrices), default=0)
     projection = 0.0  # the largest, which matters only where one tensor is handled at a time
-    if matrices and (rank.precision.quantised or job.use_cpu):
+    if matrices and (rank.precision.quantised or job.use_cpu or job.optimizer == "adafactor"):
         projection = max(m.inputs * max(projection_widths(b, m, job)) for b, m in matrices)
     output = rank.model.embedding.matrices(job.parallel)[0].weights
     # A bucket is a layer, or the share of a huge layer that the framework moves at once.
@@ -83,6 +83,7 @@ def pass_buffers(
     is_gathered = job.reference_model == "offloaded" or (job.reference_model == "copy" and weights)
     # FSDP gathers the ends into one flat tensor, and copies their weights out of that.
     is_fsdp = job.zero == 3 and job.pp == 1 and job.traits.zero2_regathers and not streams_weights
+    trains_output = job.is_full or bool(job.trained_ends)
     return Buffers(
         loading,
         is_fsdp * cast * (2 * ends.base_bytes + bucket_bytes),
@@ -90,20 +91,33 @@ def pass_buffers(
         in_backward,
         bool(is_gathered) * gathered,
         unit_gradient,
-        max(projection, output) if job.is_full else output * bool(job.trained_ends),
+        _one_update_bytes(rank, projection * job.is_full, output * trains_output),
     )
 
 
+def _one_update_bytes(rank: RankParameters, projection: float, output: float) -> float:
+    """Return what a loop over the trained tensors holds, given the values of the largest two.
+
+    Each makes two temporaries of its size. Adafactor still holds the update of the one before.
+    """
+    values = max(projection, output)
+    if rank.job.optimizer == "adafactor":  # it first widens the weights and their gradient
+        copies = 2 + 2 * (rank.trained_bytes < 4)
+        shards = rank.job.zero_group_size if rank.job.zero else 1
+        return 4 * (copies * values + projection) / shards
+    return 2 * values * rank.moment_bytes
+
+
 def update_buffer_bytes(
-    rank: RankParameters, optimizer_bytes: float, master_bytes: float, largest_values: float
+    rank: RankParameters, optimizer_bytes: float, master_bytes: float, one_tensor_bytes: float
 ) -> float:
     """Return the temporaries of the optimizer step, given the state that is on the GPU."""
     job = rank.job
     size_bytes = 0.0
     if OPTIMIZER_MOMENTS[job.optimizer] == 2 and not job.has_fused_optimizer:
         size_bytes = optimizer_bytes / 2  # PyTorch's foreach Adam copies a whole moment
-        if job.use_cpu:  # it takes one tensor at a time, whose root is divided
-            size_bytes = 2 * largest_values * rank.moment_bytes
+    if job.optimizer == "adafactor" or (size_bytes and job.use_cpu):
+        size_bytes = one_tensor_bytes
     upcasts = job.traits.upcasts_gradients and rank.dtypes.moment == "fp32" and not job.patched
     if upcasts and job.zero < 3 and rank.gradient_bytes < rank.master_bytes:
         size_bytes += master_bytes

@@ -41,6 +41,7 @@ class GemmCounter:
         self._job = job = rank.job
         self._precision = precision = rank.precision
         self._widths = widths
+        self._fused_matrices = rank.model.fused_matrices
         self._uses_peft = job.traits.peft_adapters and not (job.compile or job.fused_adapters)
         # Quantised experts are separate layers, which run one after another.
         self.has_looped_experts = job.looped_experts or precision.of("experts") != precision.base
@@ -75,7 +76,7 @@ class GemmCounter:
         is_routed = matrix.role == "experts"
         rows = getattr(block, "top_k", 1) if is_routed else 1
         inputs = rows * matrix.inputs * share
-        adapters = adapter_widths(block, matrix, job)
+        adapters = adapter_widths(block, matrix, job, self._fused_matrices)
         own, copies = self._input_bytes(block, matrix, len(adapters), given)
         is_pinned = dtype == "int8_weights"  # bitsandbytes holds its input outside autograd
         own = given if is_pinned else own
@@ -149,7 +150,9 @@ class GemmCounter:
         elif adapters and job.lora_dropout and not (job.compile or job.fused_adapters):
             return 0, (1 if job.traits.fuses_qkv else adapters) * (operand + 1)
         elif given > widths.gemm and not job.compile:
-            return 0, (adapters or len(projection_widths(block, matrix, job))) * widths.gemm
+            is_one_layer = job.traits.hugging_face_models and matrix.name in self._fused_matrices
+            layers = 1 if is_one_layer else len(projection_widths(block, matrix, job))
+            return 0, (adapters or layers) * widths.gemm
         bits = DTYPES[job.dtype].bits
         if bits < 16 and job.traits.saves_low_bit_inputs and matrix.role in LAYER_ROLES:
             return 0, bits / 8 * job.saved_rank_share

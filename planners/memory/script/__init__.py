@@ -1,7 +1,7 @@
 """The pre-flight check inside a script, of a Transformers model with its `TrainingArguments`.
 
-`job.py` reads the objects into options and sizes the job. `advice.py` says what to change in the
-script's own names.
+`objects.py` tells the objects apart, `reading.py` reads them into options, and `job.py` sizes the
+job. `advice.py` says what to change in the script's own names.
 """
 
 ASSUMED_LENGTH = "The length of the longest sequence is not known"  # how that warning begins

@@ -305,3 +305,20 @@ def test_what_the_engine_refuses_is_sized_and_timed_with_a_warning():
     assert all("would not start" in each.warnings[-1] for each in (sized, timed, run))
     assert not roofcast.memory("qwen3-0.6b", gpu="t4").warnings
     assert roofcast.memory("llama-2-7b", gpu="v100-pcie-32gb", engine_version="0.6.3").engine_starts
+
+
+def test_a_quantised_model_that_one_gpu_could_not_load_never_surely_fits():
+    job = {"train": "qlora", "framework": "transformers", "gpu": "l4", "dp": 8, "zero": 3}
+    job |= {"recompute": "full", "seq_len": 512}
+    unknown, sharded, whole = (
+        roofcast.memory("llama-3.1-70b", loads_whole=each, **job) for each in (None, False, True)
+    )
+    assert (unknown.verdict, sharded.verdict, whole.verdict) == ("tight", "fits", "does not fit")
+    assert unknown.fits and "--loads-whole" in unknown.warnings[0]
+    assert whole.at_peak["weights"] > whole.parameters / 2  # at four bits each
+
+
+def test_no_part_is_negative_where_the_learned_terms_lower_the_count():
+    answer = roofcast.memory("glm-4.5-air", train="lora", framework="transformers", gpu="l4")
+    assert min(answer.at_peak.values()) > 0
+    assert sum(answer.at_peak.values()) == pytest.approx(answer.peak_bytes)

@@ -117,6 +117,81 @@ def test_an_assumed_length_is_said(arguments):
         roofcast.require_fit(llama(TINY), arguments(), gpu="l4")
 
 
+def test_padding_that_would_not_fit_is_said_unless_the_kernel_takes_no_mask(arguments):
+    args, job = arguments(activation_checkpointing=True), {"gpu": "h100", "loss": "fused_linear"}
+    model, lora = llama(), peft.LoraConfig()
+    job["seq_len"] = roofcast.memory(model, args, lora, seq_len=8, **job).max_context
+    with pytest.warns(UserWarning, match="Whether the batches hold padding"):
+        roofcast.require_fit(model, args, lora, **job)
+    assert roofcast.memory(model, args, lora, padded=True, **job).verdict == "tight"
+    model.config._attn_implementation = "flex_attention"
+    assert "padding" not in str(roofcast.memory(model, args, lora, **job).warnings)
+
+
+def test_arguments_with_no_limit_on_the_length_say_that_it_is_assumed(arguments):
+    args = arguments()
+    args.max_length = None
+    args.to_dict = lambda own=args.to_dict: own() | {"packing": False, "max_length": None}
+    with pytest.warns(UserWarning, match="not known, so it is taken as 2,048"):
+        assert not roofcast.require_fit(llama(TINY), args, gpu="l4").config.unmodelled
+
+
+def test_the_cpus_kernels_are_counted_unless_a_gpu_is_named(arguments):
+    def tensor_bytes(args, **options):
+        return roofcast.memory(llama(), args, lora, seq_len=64, **options).peak_tensor_bytes
+
+    lora = peft.LoraConfig(lora_dropout=0.1)
+    on_cpu = tensor_bytes(arguments(), gpu="h100", use_cpu=True)
+    assert tensor_bytes(arguments()) == on_cpu > tensor_bytes(arguments(), gpu="h100")
+    assert "pass use_cpu=True" in str(roofcast.memory(llama(), arguments(), **JOB).warnings)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("model_type", "modules"),
+    [
+        ("gpt2", None),
+        ("phi", None),
+        ("phi3", "all-linear"),
+        ("gpt_oss", "all-linear"),
+        ("qwen3_moe", "all-linear"),
+    ],
+)
+def test_adapters_are_those_that_peft_makes_before_and_after_it_wraps(
+    arguments, model_type, modules
+):
+    config = transformers.AutoConfig.for_model(model_type, num_hidden_layers=2)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    before = roofcast.memory(model, arguments(), peft.LoraConfig(target_modules=modules), **JOB)
+    wrapped = peft.get_peft_model(model, peft.LoraConfig(target_modules=modules))
+    after = roofcast.memory(wrapped, arguments(), **JOB)
+    moments_bytes = pytest.approx(8 * wrapped.get_nb_trainable_parameters()[0], rel=0.01)
+    assert (before.optimizer_bytes, after.optimizer_bytes) == (moments_bytes, moments_bytes)
+    assert not after.config.unmodelled
+
+
+@pytest.mark.parametrize("model_type", ["gemma2", "gpt_oss", "llama"])
+def test_a_config_has_the_attention_that_its_model_would_load_with(arguments, model_type):
+    config = transformers.AutoConfig.for_model(model_type, num_hidden_layers=2)
+    before = roofcast.memory(config, arguments(), **JOB).config.read.get("attention")
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    assert (before == "eager") == (model.config._attn_implementation == "eager")
+
+
+def test_a_classifier_has_no_logits_of_the_vocabulary(arguments):
+    with torch.device("meta"):
+        model = transformers.LlamaForSequenceClassification(transformers.LlamaConfig(**LLAMA_8B))
+    assert "logits" not in roofcast.memory(model, arguments(), peft.LoraConfig(), **JOB).at_peak
+
+
+@pytest.mark.parametrize("second", [transformers.TrainingArguments, {"bf16": True}, "args.yaml"])
+def test_what_only_resembles_arguments_is_not_traced(second):
+    with pytest.raises(roofcast.InputError, match=r"second argument is a .* Give TrainingArg"):
+        roofcast.memory(llama(TINY), second)
+
+
 def test_a_model_that_its_config_does_not_describe_is_refused_or_traced(arguments):
     model, ids = llama(TINY), torch.ones(2, 16, dtype=torch.long)
     model.extra = torch.nn.Linear(512, 512, device="meta")
@@ -188,6 +263,20 @@ def test_the_callback_sizes_the_longest_example_and_leaves_the_run_as_it_was(arg
     assert train(args, Drawn(), callback) == train(args, Drawn())
     assert (callback.answer.context, callback.answer.verdict) == (33, "fits")
     assert callback.measured is None
+
+
+@pytest.mark.parametrize(
+    ("data", "is_padded"),
+    [
+        (examples(8, 8), False),
+        (examples(8, 5), True),
+        ([example | {"attention_mask": [1] * 7 + [0]} for example in examples(8, 8)], True),
+    ],
+)
+def test_the_callback_sees_whether_batches_hold_padding(arguments, data, is_padded):
+    callback, loader = roofcast.FitCallback(gpu="l4"), SimpleNamespace(dataset=data)
+    callback.on_train_begin(arguments(), None, None, model=llama(TINY), train_dataloader=loader)
+    assert callback.answer.config.read["padded"] is is_padded
 
 
 def test_the_callback_stops_a_job_before_its_first_step(arguments):

@@ -158,3 +158,10 @@ def test_a_failed_trace_leaves_torch_as_it_was():
 def test_the_reported_script_gets_the_cpus_peak_under_cudas_autocast(shared, capsys):
     runpy.run_path(str(shared / "faults/inputs/traced.py"))
     assert capsys.readouterr().out.splitlines() == ["None 340 []", "cpu 232 []", "cuda 232 []"]
+
+
+def test_a_scaler_in_the_loss_is_left_as_it_was():
+    scaler = torch.amp.GradScaler("cpu", init_scale=4)
+    model, inputs = torch.nn.Linear(8, 8), torch.ones(2, 8)
+    roofcast.memory(model, inputs, optimizer="sgd", loss=lambda out: scaler.scale(out.sum()))
+    assert scaler.scale(torch.ones(())).item() == 4
