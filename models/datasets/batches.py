@@ -82,7 +82,8 @@ class Batches:
         self._objective = objective
         self.completion_tokens: int | None = None
         self.prompt_tokens = float(examples.prompt_tokens.mean())
-        self.rollout_options: Options = {}  # what GRPO's generation takes from the data set
+        # The options that follow from the data set, unless the user gives them.
+        self.implied: dict[str, object] = {}
         self._rollout = rollout = build(Rollout, options)
         lengths, copies, unused_tokens = examples.tokens, 1, 0
         if objective == "grpo":
@@ -92,7 +93,7 @@ class Batches:
             lengths = examples.prompt_tokens + self.completion_tokens
             copies = rollout.num_generations
             unused_tokens = self.completion_tokens - rollout.mean_under(self.completion_tokens)
-            self.rollout_options = {
+            self.implied = {
                 "completion_tokens": self.completion_tokens,
                 "mean_prompt_tokens": max(round(self.prompt_tokens), 1),
             }
@@ -104,6 +105,9 @@ class Batches:
         self._whole = lengths
         self._unused_tokens = unused_tokens  # of the limit, by a mean completion
         self._lengths = np.sort(np.minimum(lengths, self.context))
+        is_uneven = self._lengths[0] < self._lengths[-1] or examples.has_pairs
+        is_short = campaign.pad_to_seq_len and self._lengths[0] < self.context
+        self.implied["padded"] = bool(is_uneven or is_short) and not campaign.packing
         epoch_tokens = np.maximum(self._lengths - unused_tokens, 1).sum() * copies
         if objective == "dpo":
             epoch_tokens += np.minimum(examples.shorter_tokens, self.context).sum()

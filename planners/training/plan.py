@@ -70,9 +70,10 @@ def _plan(question: Question, top: int, try_lossy: bool) -> TrainingPlan:
 
 
 def _unlikely(search: Search) -> list[Candidate]:
-    """Return the layout that came nearest to fitting, if it may still run."""
+    """Return the layout that came nearest to fitting and the fastest, if they may still run."""
     nearest = search.nearest
-    return [nearest] if nearest and nearest.verdict == TIGHT and not nearest.shortages else []
+    tight = [nearest] if nearest and nearest.verdict == TIGHT and not nearest.shortages else []
+    return tight + [each for each in search.risky[:1] if all(each.job != n.job for n in tight)]
 
 
 def _soonest(market: Market) -> Quote | None:

@@ -93,7 +93,7 @@ def read_question(
     planner = StepPlanner(model, load_calibration(values.get("calibration")))
     warnings: list[str] = []
     if batches := batches_of(model, values):
-        values = {**values, "context": batches.context, **batches.rollout_options}
+        values = {**batches.implied, **values, "context": batches.context}
         warnings += batches.warnings()
     if assumed := _assumed_sizes(model, values):
         values = {**values, **assumed}

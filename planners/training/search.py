@@ -84,7 +84,7 @@ class Search:
         self.refused = Counter[str]()  # how many layouts each of the framework's rules has refused
         self.nearest: Candidate | None = None  # the one that came nearest to fitting, and did not
         self.short_of_host: list[Candidate] = []  # the best that lack only host memory
-        self.risky: list[Candidate] = []  # tight ones that beat all that are safe
+        self.risky: list[Candidate] = []  # tight ones that beat all that are safer
 
     def changed(self, options: Options, freed: Collection[str] = ()) -> "Search":
         """Return the search with these options set, and with the `freed` ones left open."""
@@ -278,17 +278,11 @@ class Search:
         found = [each for each in plain if each.verdict == FITS]
         offloading = self._offloading(found, most)
         found += [each for each in offloading if each.verdict == FITS]
-        self.risky = []
-        if found:
-            to_beat_s = min(map(step_s, found)) / _WORTH_A_RISK
-            tight = sorted((each for each in plain if each.verdict != FITS), key=_oom_chance)
-            likeliest = [] if self._is_screening else tight[:most]
-            self.risky = [each for each in likeliest if each.step_s < to_beat_s]
-            self.risky.sort(key=lambda each: (not is_likely(each), each.step_s))
         for chance in _OOM_CHANCES:
             if not found:
                 for tight in (plain, offloading):
                     found += [each for each in tight if each.oom_chance <= chance][:most]
+        self.risky = [] if self._is_screening else _faster_tight(plain, found, most)
         return sorted(found, key=step_s)
 
     def _offloading(self, found: list[Candidate], most: int) -> list[Candidate]:
@@ -311,6 +305,14 @@ class Search:
         """Return what the user should know of the search that chose this layout."""
         if self._trl_options:
             yield f"With no --framework, this is for {as_flags(self._trl_options)}."
+
+
+def _faster_tight(tried: list[Candidate], found: list[Candidate], most: int) -> list[Candidate]:
+    """Return the tight layouts that clearly beat all those `found`, the likely ones first."""
+    to_beat_s = min(map(step_s, found), default=math.inf) / _WORTH_A_RISK
+    likeliest = sorted((each for each in tried if each.verdict != FITS), key=_oom_chance)[:most]
+    faster = (each for each in likeliest if each.step_s < to_beat_s)
+    return sorted(faster, key=lambda each: (not is_likely(each), each.step_s))
 
 
 def step_s(candidate: Candidate) -> float:

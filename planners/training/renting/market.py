@@ -91,7 +91,7 @@ class Prospect:
             if not search.starts():
                 return
             found = search.screened() if stage == Stage.SCREENED else search.fastest()
-            self.found = found + search.risky
+            self.found = found + search.risky if found else []
             for best in found[:1]:
                 self.quote(best)
         except InputError as error:  # such as a run that so many GPUs would never finish

@@ -28,10 +28,20 @@ def test_padding_costs_time_and_the_longest_batch_sets_the_peak(tmp_path):
         trained(tmp_path, LENGTHS, **layout, **way).options[0]
         for way in ({"packing": True}, {}, {"pad_to_seq_len": True})
     )
-    assert packed.peak_bytes == padded.peak_bytes == whole.peak_bytes
+    assert packed.peak_bytes <= padded.peak_bytes == whole.peak_bytes
     assert 1.3 * packed.usd < padded.usd < whole.usd / 2
     assert packed.padding_share < 0.01
     assert whole.padding_share == pytest.approx(1 - np.minimum(LENGTHS, 4096).mean() / 4096)
+
+
+def test_unequal_lengths_are_sized_with_the_masks_of_padding(tmp_path):
+    layout = {"seq_len": 4096, "micro_batch": 2, "recompute": "none", "zero": 0}
+    job = {"gpu": "h100", "method": "lora", "global_batch": 32, "framework": "transformers"}
+    plain, padded = (
+        roofcast.memory("llama-3.2-1b", **job, **layout, padded=p) for p in (False, True)
+    )
+    option = trained(tmp_path, LENGTHS, **layout).options[0]
+    assert plain.peak_bytes < padded.peak_bytes == option.peak_bytes
 
 
 def test_a_saved_scenario_finds_its_data_set_from_another_folder(tmp_path, monkeypatch):

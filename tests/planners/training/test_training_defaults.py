@@ -203,3 +203,14 @@ def test_more_gpus_bring_a_larger_batch_if_each_has_just_one_micro_batch():
     plan = roofcast.train("llama-3.1-8b", gpus=2, micro_batch=1, global_batch=2, **job)
     (more,) = (each for each in plan.changes if "global_batch" in each.options)
     assert more.options["gpus"] == more.options["global_batch"] and more.alters_results
+
+
+def test_the_published_layout_of_llama_3_is_shown_though_it_is_tight():
+    """It ran with TP 8, PP 16, sharded gradients and no recomputation (Grattafiori et al., 2024)."""
+    job = {"gpu": "h100", "gpus": 16384, "seq_len": 8192, "global_batch": 2048}
+    job |= {"tp": 8, "pp": 16, "dp": 128}
+    for fixed in ({"zero": 2}, {"recompute": "none"}):
+        plan = roofcast.train("llama-3.1-405b", **job, **fixed)
+        best = min((*plan.options, *plan.alternatives), key=lambda each: each.step_s)
+        assert (best.recompute, best.offload, best.verdict) == ("none", "none", "tight")
+        assert best.mfu == pytest.approx(0.41, rel=0.15)
