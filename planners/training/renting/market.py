@@ -19,6 +19,7 @@ from ....models.base.errors import InputError
 from ..candidate import Candidate
 from ..describing import steady_state
 from ..question import Question
+from ..search import is_likely
 from .choice import Choice, choice_on
 from .costs import RunCost, run_cost, step_factor
 from .offers import Offer, offers_of
@@ -91,7 +92,8 @@ class Prospect:
             if not search.starts():
                 return
             found = search.screened() if stage == Stage.SCREENED else search.fastest()
-            self.found = found + search.risky if found else []
+            # A deadline may call for a faster tight layout, but never for one that likely fails.
+            self.found = found + list(filter(is_likely, search.risky))
             for best in found[:1]:
                 self.quote(best)
         except InputError as error:  # such as a run that so many GPUs would never finish

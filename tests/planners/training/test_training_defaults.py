@@ -214,3 +214,12 @@ def test_the_published_layout_of_llama_3_is_shown_though_it_is_tight():
         best = min((*plan.options, *plan.alternatives), key=lambda each: each.step_s)
         assert (best.recompute, best.offload, best.verdict) == ("none", "none", "tight")
         assert best.mfu == pytest.approx(0.41, rel=0.15)
+
+
+def test_a_deadline_is_not_met_with_a_layout_that_likely_runs_out_of_memory():
+    job = {"gpu": "h100", "gpus": 16384, "seq_len": 8192, "global_batch": 2048, "tokens": "1T"}
+    job |= {"tp": 8, "pp": 16, "dp": 128, "confidence": 50}
+    free = roofcast.train("llama-3.1-405b", **job)
+    safe, risky = free.options[0], free.alternatives[0]
+    assert risky.oom_chance > 0.5 and risky.run.days < 0.9 * safe.run.days
+    assert not roofcast.train("llama-3.1-405b", deadline=f"{0.95 * safe.run.days}d", **job).options
