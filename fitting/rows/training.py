@@ -86,6 +86,8 @@ def read_job(row: Row, models: ModelLoader) -> tuple[Architecture, Training, Dev
         options.setdefault("reference", "none")
     if "weight_dtype" in options:  # a table records how all weights were stored, experts included
         options.setdefault("quantised_experts", True)
+    if options.get("objective", "sft") != "sft":  # The runs that were measured kept whole logits.
+        options = {"loss": "plain", **options}
     job = training_job(options, device)
     model.check_parallel(replace(job.parallel, tp=1))
     check_stages(model, job)

@@ -76,7 +76,9 @@ def assemble(
         stepwise_gelu=config.get("hidden_act") == "gelu_new",
         attention_dropout=bool(config.get("attention_dropout")),
         residual_dropout=bool(config.get("resid_pdrop")),
-        fused_matrices=("qkv",) * config.has("FusedQkv") + ("mlp_up",) * config.has("FusedGate"),
+        fused_matrices=("qkv",) * config.has("FusedQkv")
+        + ("mlp_up",) * config.has("FusedGate")
+        + ("experts_up",) * config.has("FusedExpertGate"),
     )
 
 

@@ -13,6 +13,9 @@ from .job import GENERIC, SHARDED_FROM, Framework, Training, frameworks, offload
 Options = Mapping[str, Any]
 """The options that the user gave, parsed, by the names of their fields."""
 
+# With these frameworks, DPO and GRPO are TRL's own trainers, in its present release.
+_RUN_TRL = ("trl", "transformers", "huggingface", "hf", "peft", "accelerate")
+
 
 def named_framework(options: Options) -> Framework:
     """Return the framework that these options name, or plain PyTorch."""
@@ -21,9 +24,19 @@ def named_framework(options: Options) -> Framework:
     return frameworks()[name]
 
 
+def _assumes_tiled_loss(options: Options) -> bool:
+    is_trls = options.get("objective", "sft") != "sft" and options.get("framework") in _RUN_TRL
+    return is_trls and "loss" not in options
+
+
 def framework_warnings(options: Options) -> list[str]:
-    """Say so if the named framework is answered as its nearest relative."""
+    """Say so if the named framework is answered as its nearest relative, or as one release."""
     framework = named_framework(options)
+    if _assumes_tiled_loss(options):
+        return [
+            "This is for TRL 1.21, whose --loss tiled never holds whole logits. For an earlier "
+            "release, add --loss plain."
+        ]
     relative = framework.name
     if (name := options.get("framework", GENERIC)) == relative:
         return []
@@ -46,6 +59,8 @@ def training_job(options: Options, device: Device | None = None) -> Training:
     framework = named_framework(options)
     own_defaults = framework.relative_defaults.get(options.get("framework", GENERIC), {})
     values = {**framework.defaults, **own_defaults, **options, "framework": framework.name}
+    if _assumes_tiled_loss(options):
+        values["loss"] = "tiled"
     if device and not device.computes_in("bf16"):
         values.setdefault("dtype", "fp16")
     if values.get("tp", 1) == 1:
@@ -63,7 +78,17 @@ def training_job(options: Options, device: Device | None = None) -> Training:
         zero = values.setdefault("zero", max(framework.zero_stages[0], min_zero_stage(offload)))
         values["offload"] = with_implied_offloads(framework, offload, zero)
         values["master_weights"] = _master_weights(framework, values)
+        if _narrows_adapters(values):
+            values["master_weights"] = values["master_weights"] or "none"
     return build(Training, values)
+
+
+def _narrows_adapters(values: Options) -> bool:
+    """Whether TRL, whose loss is the tiled one, casts an unsharded QLoRA's adapters to bf16."""
+    is_mixed = values.get("dtype", "bf16") == "bf16" and values.get("autocast", True)
+    is_trls = (values["framework"], values.get("loss")) == ("transformers", "tiled")
+    is_4_bit = values.get("train") == "qlora" and values.get("weight_dtype") in (None, "nf4")
+    return bool(is_trls and is_mixed and is_4_bit and not values["zero"])
 
 
 def data_ranks(options: Options) -> int:
@@ -120,6 +145,9 @@ def _master_weights(framework: Framework, values: Options) -> str | None:
     is_pure = is_usually_pure if stated is None else stated == "none"
     if stated is None and is_pure and values.get("dtype") == "fp16":
         return "fp32"  # the loss scaling that fp16 needs works only on fp32 master weights
+    is_trls = values.get("loss") == "tiled" and values.get("objective", "sft") != "sft"
+    if stated is None and is_pure and is_trls and zero in (1, 2):
+        return "fp32"  # TRL cannot start a reference model beside DeepSpeed's 16-bit master weights
     uses_fsdp = stated and is_usually_pure and zero >= 2 and not min_zero_stage(values["offload"])
     if is_pure and zero and not uses_fsdp:
         return framework.sharded_master_dtype or stated

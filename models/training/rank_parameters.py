@@ -85,7 +85,7 @@ def adapter_widths(
 
     Fused projections have one each. But a latent's keys and values are one layer in Transformers,
     as is each of a model's `fused_matrices`. The experts' gate and up are one tensor, which PEFT
-    adapts whole at twice the rank.
+    adapts whole, and at twice the rank if they once were two layers.
     """
     if job.is_full:
         return []
@@ -96,7 +96,7 @@ def adapter_widths(
     is_whole = matrix.name == "experts_up" and not (job.quantised_experts or job.looped_experts)
     is_one_layer = matrix.name == "latent_up" or matrix.name in fused_matrices
     if widths and job.traits.peft_adapters and (is_whole or is_one_layer):
-        return [matrix.outputs] * (len(widths) if is_whole else 1)
+        return [matrix.outputs] * (1 if is_one_layer else len(widths))
     return widths
 
 

@@ -17,6 +17,7 @@ from roofcast.models.checkpoints.catalogue import load_model
 from roofcast.models.hardware.devices import load_device
 from roofcast.models.scenarios.training import parse_training_options
 from roofcast.models.training.defaults import training_job
+from roofcast.models.training.rollout import rollout_of
 from roofcast.models.training.stages import balanced_layers, check_divides, chunk_layers
 from roofcast.planners.trainers.launch import trainer_for
 from roofcast.planners.trainers.trainer import FrameworkSettings, Trainer
@@ -96,8 +97,34 @@ GRIDS: dict[str, Grid] = {
     },
     "deepspeed": {**_EVERYWHERE, **_HUGGING_FACE},
     "transformers": {**_EVERYWHERE, **_HUGGING_FACE},
+    "trl_settings": {
+        **_EVERYWHERE,
+        "framework": ["trl"],
+        "model": ["llama-3.2-1b", "qwen3-0.6b", "gemma-2-9b", "qwen3-30b-a3b"],
+        "objective": ["sft", "dpo", "grpo"],
+        "loss": ["tiled"],
+        "micro_batch": [2, 4],  # The oracle's one rank must hold a whole group of completions.
+        "zero": [0, 0, 0, 1, 2, 3],
+        "method": [None, None, "lora", "qlora", "qlora", "dora"],
+        "lora_targets": [None, "q+v"],
+        "lora_dropout": [None, 0.1],
+        "trained_modules": [None, None, None, "head"],
+        "optimizer": [None] * 4 + ["adamw8bit", "adafactor"],
+        "attention": [None] * 4 + ["eager"],
+        "reference": [None, None, "none"],
+        "completion_tokens": [4],
+        "num_generations": [2],
+        "rollout": ["generate", "colocate", "server"],
+    },
 }
-_DRAWN = {"megatron": 120, "torchtitan": 70, "deepspeed": 50, "transformers": 50}
+_DRAWN = {
+    "megatron": 120,
+    "torchtitan": 70,
+    "deepspeed": 50,
+    "transformers": 50,
+    "trl_settings": 50,
+}
+_GENERATION = ("completion_tokens", "num_generations", "rollout")
 _SEARCHED = [
     ("llama-3.1-8b", "h100", 8, 8192, 64),
     ("llama-3.1-8b", "rtx-4090", 1, 2048, 16),
@@ -137,7 +164,7 @@ def make_case(options: Options) -> Case:
         values["stage_layers"] = balanced_layers(model, (1,) * chunks, values.get("pp", 1))
     job = training_job(values, device)
     check_divides(model, job)
-    trainer = trainer_for(model, job, device)
+    trainer = trainer_for(model, job, device, rollout_of(values, job))
     if not device.computes_in(job.dtype):
         raise InputError(f"{device.id} does not compute in {job.dtype}.")
     if messages := trainer.refusals():
@@ -151,7 +178,9 @@ def _draw(framework: str, rng: random.Random) -> Options:
     applies = {
         "ep": load_model(drawn["model"]).experts > 0,
         "virtual_stages": drawn.get("pp", 1) > 1,
-        "lora_targets": drawn.get("method") is not None,
+        **dict.fromkeys(("lora_targets", "lora_dropout", "trained_modules"), drawn.get("method")),
+        "reference": drawn.get("objective") != "sft",
+        **dict.fromkeys(_GENERATION, drawn.get("objective") == "grpo"),
         "fp8_recipe": drawn.get("dtype") == "fp8",
     }
     kept = {key: own for key, own in drawn.items() if own is not None and applies.get(key, True)}
@@ -184,7 +213,8 @@ def _searched(framework: str) -> Iterator[Case]:
 
 def cases(framework: str) -> list[Case]:
     """Return every case of a framework."""
-    return [*_drawn(framework), *_searched(framework)]
+    is_searched = "objective" not in GRIDS[framework]
+    return [*_drawn(framework), *(_searched(framework) if is_searched else ())]
 
 
 def sized(trainer: Trainer) -> Options:
@@ -224,6 +254,9 @@ def sized(trainer: Trainer) -> Options:
         "loss": job.loss,
         "fused_ops": job.has_fused_ops,
         "method": "lora" if job.train == "qlora" else job.train,
+        "adapters": job.is_full or [job.lora_rank, job.lora_dropout, trainer.dtypes.trained],
+        "has_reference_copy": job.reference_model == "copy",
+        "rollout": trainer.rollout and trainer.rollout.place,
     }
 
 

@@ -37,7 +37,8 @@ _NOT_SHAPES = ("ids", "quantization_config", "layer_types", "torch_dtype", "arch
 _ADAPTER_TOLERANCE = 0.3
 
 
-def _model(case: Case, changes: Options, dtype: str = "bfloat16") -> torch.nn.Module:
+def random_model(case: Case, changes: Options, dtype: str = "bfloat16") -> Any:
+    """Return the case's model with a changed config, and with random weights."""
     import transformers
 
     shape = shipped_models()[case.trainer.model.name]
@@ -52,7 +53,7 @@ def _check_adapters(case: Case, adapters: Any) -> None:
 
     layers = 2
     with torch.device("meta"):
-        model = peft.get_peft_model(_model(case, {"num_hidden_layers": layers}), adapters)
+        model = peft.get_peft_model(random_model(case, {"num_hidden_layers": layers}), adapters)
     real = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
     holdings = RankParameters(case.trainer.model, case.trainer.job)
     sized = sum(holdings.layer(layer).trained for layer in case.trainer.model.stack[:layers])
@@ -80,7 +81,7 @@ def _parsed(case: Case, config: Options) -> Options:
     }
 
 
-def _for_one_cpu(config: Options) -> str:
+def for_one_cpu(config: Options) -> str:
     """The same config for one rank, with the host in place of a drive and no pinned memory."""
     own = json.loads(json.dumps(config))
     del own["train_batch_size"]
@@ -99,7 +100,7 @@ def _run_code(case: Case) -> tuple[Options, Options, Options | None]:
 
     def load(source: str, **options: Any) -> torch.nn.Module:
         assert source == case.trainer.model.source
-        return _model(case, _TINY, options["dtype"])
+        return random_model(case, _TINY, options["dtype"])
 
     variables: Options = {}
     with (
@@ -164,7 +165,7 @@ def _resolve(case: Case) -> Options:
     settings = json.loads(case.printed.settings)
     has_deepspeed = case.printed.settings_for == "DeepSpeed"
     resolved = _parsed(case, settings) if has_deepspeed else {"offload": []}
-    Path("ds_config.json").write_text(_for_one_cpu(settings) if has_deepspeed else "")
+    Path("ds_config.json").write_text(for_one_cpu(settings) if has_deepspeed else "")
     Path("training_args.json").write_text(case.printed.settings)
     checkpointing = transformers.PreTrainedModel.activation_checkpointing_enable
     with mock.patch.object(
@@ -209,8 +210,8 @@ def resolve(case: Case) -> Options:
         return _resolve(case)
 
 
-def prepare() -> None:
-    """Make one CPU rank, and stand in for the kernels and libraries that need a compiler or GPU."""
+def start_one_rank() -> None:
+    """Make one CPU rank, and stand in for DeepSpeed's kernels, which need a compiler."""
     ranks = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
     os.environ |= {"DS_ACCELERATOR": "cpu", "HF_HUB_OFFLINE": "1", **ranks}
     os.environ["TORCHDYNAMO_DISABLE"] = "1"
@@ -218,9 +219,6 @@ def prepare() -> None:
     logging.disable()
     vars(torch.utils.cpp_extension)["load"] = mock.MagicMock()
     import deepspeed
-    import peft
-    import transformers.modeling_utils
-    import transformers.training_args
 
     torch.distributed.init_process_group(
         "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
@@ -232,6 +230,15 @@ def prepare() -> None:
         getattr(deepspeed.ops.op_builder, f"{name}Builder").load = mock.MagicMock()
     type(accelerator).is_fp16_supported = lambda self: True
     type(accelerator).supported_dtypes = lambda self: [torch.float, torch.bfloat16, torch.half]
+
+
+def prepare() -> None:
+    """Start the rank, and stand in for the libraries and checks that need a GPU."""
+    start_one_rank()
+    import peft
+    import transformers.modeling_utils
+    import transformers.training_args
+
     # PEFT remembers these answers, and would otherwise take the stand-in for the real library.
     peft.import_utils.is_bnb_available()
     peft.import_utils.is_bnb_4bit_available()

@@ -74,6 +74,15 @@ def _with_adapters(model: Any, options: Options) -> Any:
     return peft.get_peft_model(model, config, autocast_adapter_dtype=is_fp32)
 
 
+def word_tokenizer() -> Any:
+    """Return a tokenizer of the words a and b."""
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"end": 0, "a": 1, "b": 2}, "a"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, eos_token="end", pad_token="end"
+    )
+
+
 def _trainer(folder: str, options: Options) -> transformers.Trainer:
     """Build the trainer that the options describe, on sequences of the full length.
 
@@ -95,11 +104,7 @@ def _trainer(folder: str, options: Options) -> transformers.Trainer:
         "disable_tqdm": True,
         "train_sampling_strategy": "sequential",
     }
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"end": 0, "a": 1, "b": 2}, "a"))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=words, eos_token="end", pad_token="end"
-    )
+    tokenizer = word_tokenizer()
     model = _with_adapters(_load(folder, options), options)
     rows, is_padded = _STEPS * examples, options.get("padded", False)
     if options.get("objective") == "dpo":

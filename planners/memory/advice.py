@@ -128,6 +128,9 @@ def advise(
         return edit and _fitting(job, {}, device, edit.options)
 
     def too_large(step: Options) -> bool:
+        if "dp" in step and (sequences := job.query.options.get("global_batch")):
+            # Any more ranks would be refused, which tells nothing of the fewer.
+            step = {**step, "dp": min(step["dp"], sequences // step.get("batch", job.batch))}
         try:
             return _changed(job, step, device).peak.high_bytes > device.memory_bytes
         except InputError:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from itertools import combinations, product
+from itertools import combinations, islice, product
 from typing import Any
 
 from ...models.base.errors import flag
@@ -13,7 +13,7 @@ _MAX_CHANGES = 5
 _MAX_KINDS_TOGETHER = 3  # in one suggestion
 _FEW_STEPS = 3  # Of more, the strongest is tried first.
 _USEFUL_CONTEXT = 1024  # in tokens
-_ALTERS_RESULTS = ("weight_dtype", "kv_dtype", "train", "optimizer")
+_ALTERS_RESULTS = ("weight_dtype", "kv_dtype", "train", "optimizer", "lora_rank")
 
 Trial = Callable[[Options], PeakMemory | None]
 """Gives the job's peak with these options changed, or None unless it then fits."""
@@ -69,6 +69,12 @@ def smallest_changes(
     if job.batch > 1 and not any("batch" in step for step in steps):
         ladders.insert(0, [{"batch": 1}])
     changes = _combined(job, trial, too_large, ladders, base={})
+    if "train" in job.query.options and job.gpus == 1 and all("dp" in c.options for c in changes):
+        # Whoever has one GPU may rather have shorter sequences, and one other change.
+        halved = {"context": job.context // 2}
+        pairs = (_mildest(job, trial, [[halved], ladder]) for ladder in job.ladders() if ladder)
+        on_one = (change for change in pairs if change and "dp" not in change.options)
+        changes += islice(on_one, 1 if changes and halved["context"] >= _USEFUL_CONTEXT else 0)
     if job.savers and not any(map(_keeps_the_job, changes)):
         # All that costs only time is then taken together, and does not count among the kinds.
         lean = {**job.savers, "batch": 1} if job.batch > 1 else job.savers

@@ -39,6 +39,8 @@ from .node_tiers import fullest_tiers, node_tier_bytes
 _NOTED_CHANCE = 0.05  # of running out of memory, that padding may add without a warning
 _NEED_HARDWARE = ("fp8", "nvfp4")  # PyTorch computes in the wider types on any GPU
 _OFFLOADS = ("optimizer", "optimizer+gradients+weights+activations")
+_LOW_BIT_STATES = ("int8", "fp8", "int4")
+_LORA_RANKS = (64, 32, 16, 8, 4)
 _SMALLER_METHODS = {"full": ("lora", "qlora"), "dora": ("lora", "qlora"), "lora": ("qlora",)}
 
 
@@ -102,23 +104,26 @@ class TrainingMemory(MemoryModel):
 
     def _fullest(self, job: Training) -> StageMemory:
         """The pipeline stage with the highest peak."""
-        stages = stage_memories(self.query.model, job)
-        return max(stages, key=lambda stage: sum(stage.at_peak.values()))
+        first, *others = stage_memories(self.query.model, job)
+        if not others:
+            return first
+        return max(first, *others, key=lambda stage: self._counted(job, stage).peak_bytes)
+
+    def _counted(self, job: Training, stage: StageMemory) -> PeakMemory:
+        return counted_peak(stage_count(self.query.model, job, stage), self._overhead)
 
     def at(self, batch: int, context: int) -> PeakMemory:
         job = replace(self._job, batch=batch, context=context)
         if steps := self.query.options.get("accumulation_steps"):
             job = replace(job, global_batch=min(steps * batch * job.dp, 10**8))
-        stage = self._fullest(job)
-        return counted_peak(stage_count(self.query.model, job, stage), self._overhead)
+        return self._counted(job, self._fullest(job))
 
     def warnings(self) -> list[str]:
         return [*framework_warnings(self.query.options), *self._doubts()]
 
     def _doubts(self) -> Iterator[str]:
         """Say what the options leave open, if it decides whether the job fits on its GPU."""
-        model, _, _, device = self.query
-        job = self._job
+        device, job = self.query.device, self._job
         if device is None:
             return
         if job.use_cpu:
@@ -133,7 +138,7 @@ class TrainingMemory(MemoryModel):
             )
         if job.padded is None and job.traits.hugging_face_models and job.attention == "fused":
             job = replace(job, padded=True)
-            padded = counted_peak(stage_count(model, job, self._fullest(job)), self._overhead)
+            padded = self._counted(job, self._fullest(job))
             chance = padded.need.oom_chance(device.memory_bytes)
             if chance > self.peak.need.oom_chance(device.memory_bytes) + _NOTED_CHANCE:
                 yield (
@@ -168,8 +173,11 @@ class TrainingMemory(MemoryModel):
         yield [{**step, "zero": 3} for step in self._doublings("dp")]
         if "tp" in named_framework(options).parallelisms:
             yield self._doublings("tp")
-        if options["train"] == "full" and options.get("optimizer", "adamw") in ("adam", "adamw"):
+        job = self._job
+        if job.optimizer in ("adam", "adamw") and job.optimizer_state not in _LOW_BIT_STATES:
             yield [{"optimizer": "adamw8bit"}]
+        if not job.is_full:
+            yield [{"lora_rank": rank} for rank in _LORA_RANKS if rank < job.lora_rank]
         methods: Ladder = [{"train": each} for each in _SMALLER_METHODS.get(options["train"], ())]
         if "weight_dtype" not in options:
             yield methods

@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 
 from ...models.llm.blocks import SINGLE_GPU
 from ...models.llm.feed_forward import Mlp
+from ...models.llm.sparse import PooledAttention
 from ...models.training.rank_parameters import TRAINABLE_DTYPES
 from ...models.training.rollout import completion_cap
 from ...models.training.spellings import LORA_TARGETS
@@ -58,7 +59,9 @@ class DeepSpeed(Trainer):
         self.changes_format = quantised != self.model.precision.quantised
         self.has_trainable_format = quantised in (None, *TRAINABLE_DTYPES)
         self.torch_dtype = _TORCH_DTYPES.get(self.half_dtype or "", "float32")
-        self.adapts_everything = set(job.lora_modules) == set(LORA_TARGETS)
+        # PEFT cannot adapt the grouped output layer of pooled attention, which all-linear includes.
+        is_all = set(job.lora_modules) == set(LORA_TARGETS)
+        self.adapts_everything = is_all and not self.blocks(PooledAttention)
         self.uses_liger = job.fused_ops or job.loss in ("fused", "fused_linear")
 
     def settings_text(self) -> str:
@@ -143,10 +146,16 @@ class Transformers(DeepSpeed):
         self.uses_trl = job.objective != "sft" or job.loss == "tiled"
         is_fused = job.has_fused_optimizer if self.uses_trl else job.fused_optimizer
         self.declines_fused_optimizer = is_fused is False
+        # TRL's file also says how to load the model, in the keys of its ModelConfig.
+        self.file_has_model = self.uses_trl and not self.uses_deepspeed
         self.arguments_class = "transformers.TrainingArguments"
         if self.uses_trl:
             self.arguments_class = f"trl.{job.objective.upper()}Config"
             self.stored_torch_dtype = _TORCH_DTYPES.get(self.precision.base, "float32")
+            self.computes_as_stored = self.stored_torch_dtype == self.torch_dtype
+            # DPO with no reference model scores the data set once, with an engine of its own.
+            engines = ("copy", "none") if job.objective == "dpo" else ("copy",)
+            self.has_reference_engine = job.reference_model in engines
             self.completion_cap = completion_cap(job)
             self.tables.insert(-1, load_table("trl"))
 
@@ -163,11 +172,16 @@ class Transformers(DeepSpeed):
             self.trainer_dtype = None
 
     def settings_text(self) -> str:
-        return super().settings_text() if self.uses_deepspeed else json.dumps(self._arguments())
+        if self.uses_deepspeed:
+            return super().settings_text()
+        loading = load_table("trl").write("model_settings", self) if self.file_has_model else {}
+        return json.dumps(self._arguments() | loading)
 
     def code(self) -> str:
         callee = self.arguments_class.rpartition(".")[2]
         arguments = {f"{callee}.{name}": value for name, value in self._arguments().items()}
+        if self.file_has_model:
+            arguments |= load_table("trl").write("model_arguments", self)
         return self._code("transformers", arguments)
 
     def _arguments(self) -> dict[str, Any]:

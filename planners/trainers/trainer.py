@@ -11,6 +11,7 @@ from ...models.llm.architecture import Architecture
 from ...models.llm.attention import Attention
 from ...models.llm.blocks import Block
 from ...models.llm.feed_forward import Mlp
+from ...models.llm.sparse import PooledAttention
 from ...models.scenarios.training import TRAINING_ALIASES
 from ...models.training.job import OFFLOAD_PARTS, Training
 from ...models.training.rank_parameters import RankParameters
@@ -166,4 +167,6 @@ class Trainer:
         modules = facts["lora_modules"]
         if self.model.has_latent_attention and not self.blocks(Attention):
             modules = modules | facts["latent_lora_modules"]
+        if self.blocks(PooledAttention):
+            modules = modules | facts.get("pooled_lora_modules", {})
         return list(dict.fromkeys(name for target in targets for name in modules[target]))

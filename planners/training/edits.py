@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import islice
 
 from ...models.base.errors import InputError
 from ...models.training.defaults import Options
 from ..trainers.editing.diffs import Edit, Editor
 from .results import Remedy, TrainingOption, TrainingPlan
+from .search import as_flags
 
+_GROWTH = (2, 4, 8, 16, 32)  # the factors by which the GPUs are multiplied
 _CHOSEN = ("tp", "pp", "cp", "ep", "dp", "micro_batch", "virtual_stages", "zero", "recompute")
 _SIZES = ("gpus", "dp", "global_batch", "accumulation_steps")
 
@@ -19,11 +22,14 @@ def with_diffs(
 
     `plan_for` answers a job that is given as arguments of `train`.
     """
+    changes = list(_changes(plan, editor, plan_for))
+    if not (plan.options or plan.soonest or changes or "gpus" in plan.searched):
+        changes += islice(_more_gpus(plan, editor, plan_for), 1)
     return replace(
         plan,
         options=[_with_diff(option, editor) for option in plan.options],
         alternatives=[_with_diff(option, editor) for option in plan.alternatives],
-        changes=list(_changes(plan, editor, plan_for)),
+        changes=changes,
     )
 
 
@@ -64,3 +70,22 @@ def _changes(
             if change.run_s:
                 change = replace(change, run_s=best.run_s, usd=best.usd)
             yield replace(change, step_s=best.step_s)
+
+
+def _more_gpus(
+    plan: TrainingPlan, editor: Editor, plan_for: Callable[[Options], TrainingPlan]
+) -> Iterator[Remedy]:
+    """Yield the counts of GPUs on which the files fit. A tool may run another job on more."""
+    for factor in _GROWTH:
+        more: dict[str, object] = {"gpus": plan.gpus * factor}
+        if not (edit := editor.edit(more)):
+            continue
+        try:
+            found = plan_for(edit.options).options
+        except InputError:
+            continue
+        for best in found[:1]:
+            is_larger = best.global_batch != plan.global_batch
+            yield Remedy(
+                more, as_flags(more), best.step_s, is_larger, diff=edit.diff, note=edit.note
+            )

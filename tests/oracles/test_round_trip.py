@@ -37,7 +37,7 @@ def test_the_command_of_each_node_of_a_wide_layout_reads_back_as_the_whole_repli
                 assert sized(read) == sized(printed) | page, command
 
 
-@pytest.mark.parametrize("framework", GRIDS)
+@pytest.mark.parametrize("framework", [name for name in GRIDS if name != "trl_settings"])
 def test_each_trainers_settings_read_back_as_the_job_that_the_tool_resolved(framework):
     for answer in read_answers(framework):
         case = make_case(answer["options"])

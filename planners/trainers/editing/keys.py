@@ -33,6 +33,7 @@ class _Values(dict[str, Any]):
             "node_gpus": node_gpus,
             "shards": (self["shard_group"] or self["dp"] * self["cp"]) // self["cp"],
             "sharder": self._sharder(),
+            "defaults_to_eager": load_model(self["model"]).defaults_to_eager,
         }
         is_plain = (self["objective"], self["optimizer"], self["zero"]) == ("sft", "adamw", 3)
         is_new = not (self["sharder"] or self["offloads.optimizer"] or self["offloads.weights"])

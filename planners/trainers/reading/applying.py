@@ -8,6 +8,7 @@ from typing import Any
 
 from ....models.base.errors import InputError, error_context
 from ....models.base.settings import build, parse
+from ....models.checkpoints.catalogue import load_model
 from ....models.files import StrPath, path_text
 from ....models.records.results import ConfigRead
 from ....models.scenarios.training import TRAINING_ALIASES, TRAINING_OPTIONS
@@ -56,6 +57,7 @@ def job_options(
     own = parsed_options(given)
     read, notes = {"method": "full", **job.options}, list(job.notes)
     _recognise_model(job, read, notes, is_needed="model" not in given)
+    _choose_by_model(job, read, notes, given)
     if not (read | own).keys() & {"seq_len", "dataset"}:
         notes.append("No file limits the length of a sequence. Give the longest as --seq-len.")
     _count_ranks(read, own, notes, None if command == "train" else job.fewest_ranks)
@@ -70,6 +72,8 @@ def job_options(
 
     changed = [key for key in own if own[key] != read.get(key)]
     displaced = [*own, *(other for key in changed for other in _DISPLACES.get(key, ()))]
+    if own.get("rollout") == "server" and "rollout_gpus" not in own:
+        displaced = [key for key in displaced if key != "rollout_gpus"]  # `gpus` counts them.
     if own.get("method") == "full":
         displaced += _ADAPTERS
     if own.get("zero") == 0:
@@ -104,6 +108,22 @@ def _recognise_model(job: JobRead, read: dict[str, Any], notes: list[str], is_ne
         notes.append(found.note)
 
 
+def _choose_by_model(
+    job: JobRead, read: dict[str, Any], notes: list[str], given: Mapping[str, Any]
+) -> None:
+    """Add what the tool chooses once it sees the model. The command reports a missing one."""
+    name = given.get("model", read.get("model"))
+    if not (job.by_model and name) or load_error(path_text(name)):
+        return
+    model = load_model(name)
+    read |= {key: value for choose in job.by_model for key, value in choose(model).items()}
+    if read.get("attention") == "eager" and "attention" not in {*job.options, *given}:
+        notes.append(
+            f"Unless it is told another kernel, {model.name} runs eager attention. If yours runs "
+            "FlashAttention or flex attention, add --attention fused."
+        )
+
+
 def _count_ranks(
     read: dict[str, Any], own: dict[str, Any], notes: list[str], fewest: int | None
 ) -> None:
@@ -112,6 +132,7 @@ def _count_ranks(
     If nothing states them, there are at least `fewest`. With None, they are left to a search.
     """
     known, searches = read | own, fewest is None
+    stated_engine_gpus = read.get("rollout_gpus", 0)  # The files' count of GPUs has only these.
     if known.get("rollout") == "server" and known.get("objective") == "grpo":
         read.setdefault("rollout_gpus", known.get("rollout_tp", 1))
     is_served = "rollout_gpus" in read | own and known.get("rollout", "server") == "server"
@@ -124,7 +145,7 @@ def _count_ranks(
     elif "gpus" in own:
         dp = data_ranks({**degrees, "gpus": own["gpus"], "rollout_gpus": engine_gpus})
     elif gpus:
-        dp = data_ranks({**degrees, "gpus": gpus, "rollout_gpus": read.get("rollout_gpus", 0)})
+        dp = data_ranks({**degrees, "gpus": gpus, "rollout_gpus": stated_engine_gpus})
     batch = known.get("micro_batch", 1)
     steps, generated = read.pop("micro_batches", None), read.pop("rollout_micro_batches", None)
     if fewest and not dp:

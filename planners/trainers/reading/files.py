@@ -3,7 +3,9 @@
 import json
 import os
 import re
+import textwrap
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,6 +25,13 @@ _YAML_KEY = re.compile(r"""^\s*["']?[\w.-]+["']?\s*:(?:\s|$)""", re.MULTILINE)
 _ANCHORED = re.compile(r"^([\w.-]+): *&([\w-]+)", re.MULTILINE)
 _MERGED = re.compile(r"^<<: *\*([\w-]+)", re.MULTILINE)
 _TOML_SECTION = re.compile(r"^\[[\w.]+\]\s*(?:#.*)?$", re.MULTILINE)
+# YAML of a length between these two is parsed in blocks.
+_BLOCK_CHARACTERS = 3000
+_MOST_IN_BLOCKS = 100_000
+_NOT_BLOCKS = re.compile(r"(?<!\S)&\S|^(?:---|\.\.\.|%)", re.MULTILINE)  # anchors, and documents
+_KEY_LINE = re.compile(r"^(?=[A-Za-z_]\w*:\s)", re.MULTILINE)
+_CONTENT = re.compile(r"(?:[ \t]*(?:#.*)?\n)*+(?![A-Za-z_]\w*:\s)")  # before the first key
+_SECTION = re.compile(r"([A-Za-z_]\w*): *\n(.*)", re.DOTALL)
 # DeepSpeed allows comments and a last comma. The group is a string, which is kept.
 _NOT_JSON = re.compile(r'("(?:[^"\\\n]|\\.)*+")|(?://|#).*|,(?=(?:\s|(?://|#).*+)*+[}\]])')
 _NUMBER = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?")
@@ -114,10 +123,27 @@ def _parsed(text: str, ending: str) -> dict[str, Any]:
             raise InputError(f"is not valid TOML ({error}). Mend that line.") from None
     if ending not in (".yaml", ".yml") and not _YAML_KEY.search(text):
         return {}
+    if _BLOCK_CHARACTERS < len(text) < _MOST_IN_BLOCKS and not _NOT_BLOCKS.search(text):
+        with suppress(InputError, RecursionError):  # The whole text tells the line of a fault.
+            return flattened(_block(text))
     documents = [each for each in parse_yaml(text) if isinstance(each, dict)]
     templates = {key for key, name in _ANCHORED.findall(text) if name in _MERGED.findall(text)}
     kept = ({key: each[key] for key in each if key not in templates} for each in documents)
     return {key: value for each in kept for key, value in flattened(each).items()}
+
+
+@lru_cache(maxsize=256)
+def _block(text: str) -> dict[str, Any]:
+    """Parse a large YAML mapping key by key, so that an edit costs only the block that it is in."""
+    if len(text) > _BLOCK_CHARACTERS:
+        if len(blocks := _KEY_LINE.split(text)[1:]) > 1 and not _CONTENT.match(text):
+            return {key: own for block in blocks for key, own in _block(block).items()}
+        if section := _SECTION.fullmatch(text):
+            return {section[1]: _block(textwrap.dedent(section[2]))}
+    match parse_yaml(text):
+        case [dict() as mapping]:
+            return mapping
+    raise InputError("is no mapping.")
 
 
 def tool_of(settings: Mapping[str, Any]) -> str:

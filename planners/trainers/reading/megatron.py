@@ -39,6 +39,7 @@ def read(files: Files, launch: Launch | None, given: Settings) -> JobRead:
     ranks = model_ranks({degree: own for degree, own in degrees.items() if type(own) is int})
     options, left = read_settings("megatron", ranks, shlex.join(flag_words(printed)))
     del options["dp"]
+    options["offload"] = options["offload"].replace(":host", "")
     if "--global-batch-size" not in flags:
         options.pop("global_batch", None)
         options["micro_batches"] = 1

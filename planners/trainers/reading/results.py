@@ -1,10 +1,11 @@
 """What a reader makes of a job's files: options, where each came from, and what is left over."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from ....models.llm.architecture import Architecture
 from ...engines.table import Row, Table
 from .files import TrainerFile
 
@@ -35,6 +36,8 @@ class JobRead:
     fewest_ranks: int = 1  # with fewer data-parallel ranks, the tool would run another job
     # What the tool would take in place of some `options`, given the user's method or objective.
     adapted: dict[str, Any] = field(default_factory=dict)
+    # Each returns options that the tool chooses by the model, which the user may override.
+    by_model: list[Callable[[Architecture], dict[str, Any]]] = field(default_factory=list)
 
     def take(self, table: Table, file: TrainerFile, section: str = "settings") -> None:
         """Apply a table's rows to a file, and name the settings that are left and not harmless."""

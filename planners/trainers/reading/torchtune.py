@@ -64,6 +64,8 @@ def read(files: Files, launch: Launch | None, given: Settings) -> JobRead:
         options.setdefault("gpus", 1)
     if (data_ranks(job, given), model_ranks(options)) == (1, 1) and "weights" not in parts:
         options["zero"] = 0
+    # Its Gemma 2 caps the scores in plain PyTorch.
+    job.by_model.append(lambda model: {"attention": "eager"} if model.capped_scores else {})
     if f"teacher_model{_COMPONENT}" in settings:
         job.notes.append("The teacher model's memory and time are not counted.")
     return job

@@ -212,3 +212,18 @@ def test_a_script_keeps_its_layout():
     text = "N=${N:-4}\nM=2\n# --a 9\nrun \\\n  --a $N \\\n  --b $M --c $M \\\n  --d\necho\n"
     wanted = "N=${N:-1}\nM=2\n# --a 9\nrun \\\n  --e \\\n  --a $N \\\n  --b 3 --c $M \\\n\necho\n"
     assert edit_script(text, {"--a": 1, "--b": 3, "--d": None, "--e": True}, ["--a"]) == wanted
+
+
+def test_more_gpus_are_offered_where_the_tool_then_runs_a_smaller_job(shared):
+    # On 8 GPUs this file has none to shard over, and TorchTitan then computes in fp32.
+    job = {"config": shared / "samples/trainers/torchtitan/llama3_70b.toml", "gpu": "h100"}
+    (change,) = roofcast.train(gpus=8, **job).changes
+    assert roofcast.train(**job, **change.options).options[0].step_s == change.step_s
+    assert not roofcast.train(gpus=change.options["gpus"] // 2, **job).options
+
+
+def test_a_tight_job_on_one_gpu_is_offered_a_change_that_stays_on_it(shared):
+    job = {"config": shared / "samples/trainers/axolotl/qwen3-32b-qlora.yaml", "gpu": "rtx-4090"}
+    (change,) = (each for each in roofcast.memory(**job).changes if "lora_rank" in each.options)
+    assert "+lora_r:" in change.diff and "lora_alpha" not in change.diff and change.alters_results
+    assert roofcast.memory(**job, **change.options).verdict == "fits"

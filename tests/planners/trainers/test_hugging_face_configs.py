@@ -9,12 +9,13 @@ from roofcast.models.base.errors import InputError
 from roofcast.planners.trainers.reading.hugging_face import read_objects
 
 EVERY = "q+k+v+o+gate+up+down"
-HF = {"framework": "transformers", "recompute": "full"}
+HF = {"framework": "transformers", "recompute": "full", "loss": "plain"}
 FUSED = {"optimizer": "adamw_torch_fused"}
 LIGER = {"loss": "fused_linear", "fused_ops": True}
 # DeepSpeed casts the weights itself, and updates an fp32 copy.
 DEEPSPEED = {"master_weights": "fp32", "autocast": False}
 EVERYTHING = "optimizer+gradients+weights"
+PADDED_PAIRS = {"padded": True}  # with no kernel named, PyTorch's own takes their mask
 FACTORY = "llama-factory/examples/"
 
 
@@ -49,6 +50,7 @@ BY_HAND = {
     f"{FACTORY}train_lora/qwen3_lora_dpo.yaml": (
         "qwen3-4b",
         HF | FUSED | sizes(2048, 1, 8) | {"train": "lora", "lora_rank": 8, "objective": "dpo"},
+        PADDED_PAIRS,
     ),
     f"{FACTORY}train_qlora/qwen3_lora_sft_otfq.yaml": (
         "qwen3-4b",
@@ -65,7 +67,7 @@ BY_HAND = {
     "accelerate/fsdp.yaml trl/zephyr-7b-dpo-full.yaml": (
         "mistral-7b-v0.1",
         HF | sizes(1024, 8, 2) | {"zero": 3, "weight_dtype": "fp32", "optimizer": "adamw_torch"},
-        {"objective": "dpo"},
+        {"objective": "dpo", **PADDED_PAIRS},
     ),
     "trl/llama3.1-8b-qlora.yaml accelerate/fsdp-qlora.yaml": (
         "llama-3.1-8b",
@@ -216,7 +218,7 @@ def test_options_override_a_file_and_what_went_with_them(tmp_path):
     )
     own = {"train": "full", "optimizer": "sgd", "batch": 3, "gpus": 2}
     expected = roofcast.memory(
-        "llama-3.2-1b", framework="transformers", context=512, global_batch=12, **own
+        "llama-3.2-1b", framework="transformers", context=512, global_batch=12, padded=True, **own
     )
     assert roofcast.memory(config=path, **own).at_peak == expected.at_peak
 
@@ -236,7 +238,7 @@ def test_options_override_a_file_and_what_went_with_them(tmp_path):
 def test_types_and_loss_follow_an_override_as_in_the_tool(tmp_path, text, own, by_hand):
     (tmp_path / "f.yaml").write_text(text)
     answer = roofcast.memory("llama-3.2-1b", config=tmp_path / "f.yaml", **own)
-    options = HF | FUSED | sizes(2048, 8, 1, dp=1) | own | by_hand
+    options = HF | FUSED | sizes(2048, 8, 1, dp=1) | {"padded": True} | own | by_hand
     assert answer.at_peak == roofcast.memory("llama-3.2-1b", **options).at_peak
 
 

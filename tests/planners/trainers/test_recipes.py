@@ -3,12 +3,15 @@
 import shlex
 
 import pytest
+import yaml
 from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 
 import roofcast
 from roofcast.models.base.errors import InputError
 from roofcast.models.checkpoints.catalogue import load_model
+from roofcast.planners.engines.syntax import flattened
+from roofcast.planners.trainers.reading.files import parse_settings
 from roofcast.planners.trainers.reading.jobs import read_job
 
 TUNE = "--framework torchtune --recompute full --context 2048"
@@ -324,3 +327,13 @@ def test_with_no_count_a_job_is_answered_for_the_fewest_gpus_that_run_it(shared,
     answer = roofcast.memory(config=path)
     assert (answer.config.read["gpus"], answer.config.read["dtype"]) == (gpus, "bf16")
     assert answer.at_peak == roofcast.memory(config=path, gpus=gpus).at_peak
+
+
+@pytest.mark.parametrize(
+    "ending",
+    ["", 'a: "two\nlines: here"\n', "a: {\nb: 1,\nc: 2}\n", "data: 1\n", "a: &x 1\nb: *x\n"],
+)
+def test_a_large_file_parses_in_blocks_as_it_does_whole(shared, ending):
+    for path in (shared / "samples/trainers/verl").iterdir():
+        text = f"{path.read_text()}\n{ending}"
+        assert parse_settings(text, path.name) == flattened(yaml.safe_load(text))

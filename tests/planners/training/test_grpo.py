@@ -107,7 +107,7 @@ def test_the_update_is_a_step_of_the_trainers_and_scoring_a_quarter_of_it():
     # Nearly the whole sequence has logits, and recomputation makes a step four forward passes.
     lengths = {"completion_tokens": 2047, "mean_completion_tokens": 2047, "reference": "none"}
     phase_s = best(**SERVER, **lengths).rollout.phase_s
-    plain = best(objective="sft", completion_tokens=None, gpus=6)
+    plain = best(objective="sft", completion_tokens=None, gpus=6, loss="tiled")
     assert phase_s["update"] == pytest.approx(plain.step_s, rel=0.05)
     assert phase_s["scoring"] == pytest.approx(plain.step_s / 4, rel=0.25)
 

@@ -13,9 +13,10 @@ from .....models.training.spellings import LORA_TARGETS, end_names, optimizer_na
 from ....engines.syntax import flattened
 from ....engines.table import load_table
 from ..commands import Launch
-from ..files import Files, TrainerFile
+from ..files import BESIDE, Files, TrainerFile
 from ..results import JobRead
 from .facts import read_facts
+from .model_code import read_model_code
 from .sources import Sources, completed, gather
 
 _Facts = dict[str, Any]
@@ -23,7 +24,7 @@ _Facts = dict[str, Any]
 _PLAIN = (
     *("model", "seq_len", "micro_batch", "micro_batches", "global_batch", "gpus", "tp", "cp"),
     *("zero", "recompute", "attention", "fused_ops", "compile", "use_cpu", "grad_dtype"),
-    *("epochs", "packing", "pad_to_seq_len", "max_steps"),
+    *("epochs", "packing", "pad_to_seq_len", "max_steps", "loads_whole"),
 )
 _ENGINE = ("rollout_tp", "rollout_memory_fraction", "rollout_cuda_graphs")
 _ENDS = ("embed", "head")
@@ -46,13 +47,19 @@ def read(files: Files, launch: Launch | None, given: Mapping[str, Any]) -> JobRe
     # TrainingArguments have no keys for adapters, and TRL's scripts are configured in YAML.
     is_json = all(file.text.lstrip().startswith("{") for file in sources.trainers)
     is_partial = job.tool not in ("axolotl", "llama-factory") and is_json
-    if is_partial and "method" not in given and not job.options.get("has_adapters"):
+    has_model_keys = job.options.get("has_adapters") or any(
+        "dtype" in file.settings for file in sources.trainers
+    )
+    if is_partial and "method" not in given and not has_model_keys:
         left = "adapters" if sources.trainers else "adapters, the loss or recomputation"
         job.notes.append(
             f"No file says anything of {left}, so this is full training. Give what your script "
             "sets as options, such as --method lora."
         )
-    return _settled(job, sources, given)
+    facts = job.options
+    job = _settled(job, sources, given)
+    read_model_code(job, facts, is_partial)
+    return job
 
 
 def read_objects(
@@ -118,8 +125,12 @@ def _settled(job: JobRead, sources: Sources, given: Mapping[str, Any]) -> JobRea
     options |= _precision(job, facts, options["method"])
     options |= _loss(facts, objective)
     job.adapted = _loss(facts, given.get("objective", objective))
+    if job.tool in BESIDE and given.get("objective", "sft") != "sft" and "framework" not in given:
+        job.adapted |= {"framework": "transformers", "loss": "tiled"}  # Only TRL has these losses.
+        job.notes += [load_table("trl").facts["newest_note"]] * ("loss" not in given)
     if (method := given.get("method", options["method"])) != options["method"]:
         own = {"bits": 4 if method == "qlora" else None, "double_quant": True}
+        job.adapted |= {"autocast": True} if "autocast" in options else {}
         job.adapted |= _precision(job, facts | own, method)
     # Evaluation is not counted, and with a larger batch it may need more than training does.
     if facts.get("evaluates") and facts.get("eval_batch", 0) > options.get("micro_batch", 1):
@@ -161,7 +172,8 @@ def _adapters(job: JobRead, facts: _Facts, objective: str) -> _Facts:
         return {"method": "full"}
     method = "dora" if facts.get("has_dora") else "qlora" if facts.get("bits") == 4 else "lora"
     modules = ["all-linear"] if facts.get("adapts_all") else _names(facts.get("modules", "q,v"))
-    targets = {name for module in modules for name in _projections(module)}
+    named = [*modules, *_names(facts.get("parameters", []))]
+    targets = {name for module in named for name in _projections(module)}
     if not all(map(_projections, modules)):
         job.leave(job.origins["modules"].key)
     options = {
@@ -199,6 +211,11 @@ def _sharding(job: JobRead, facts: _Facts) -> _Facts:
     sharder = facts.get("sharder")
     if sharder == "deepspeed":
         options["zero"] = facts.get("zero", 2)
+        if options["zero"] == 3 and facts.get("declines_zero_init"):
+            job.notes.append(
+                "From release 1.0, accelerate shards the weights as they load, even with "
+                "zero3_init_flag off. For an earlier release, add --loads-whole."
+            )
         # DeepSpeed passes over what its stage cannot offload.
         for part, stage in (("weights", 3), ("optimizer", 1)):
             if options["zero"] < stage:
@@ -273,7 +290,7 @@ def _precision(job: JobRead, facts: _Facts, method: str) -> _Facts:
         master = facts.get("dtypes.master", "fp32") if mixed else None
     elif is_full and (facts.get("widens_trained") or (sharder == "fsdp" and mixed)):
         loaded = "fp32"
-    elif is_full and sharder == "fsdp" and loaded != "fp32":
+    elif is_full and loaded != "fp32" and (sharder == "fsdp" or (loaded == "fp16" and not mixed)):
         master = "none"
     elif not is_full and not (sharder == "fsdp" and mixed):
         is_narrow = bits and mixed == "bf16" and facts.get("narrows_quantised_adapters")
@@ -289,7 +306,9 @@ def _precision(job: JobRead, facts: _Facts, method: str) -> _Facts:
         options["master_weights"] = master
     if master == "bf16" and "dtypes.moment" in facts:
         options["optimizer_state"] = facts["dtypes.moment"]
-    if loaded != "fp32" and (not mixed or sharder == "deepspeed"):
+    # Unsharded adapters count as fp32, so it takes autocast to give them DeepSpeed's 16-bit GEMMs.
+    is_cast = sharder == "deepspeed" and (is_full or job.options.get("zero") != 0)
+    if loaded != "fp32" and (not mixed or is_cast):
         options["autocast"] = False
     if bits and is_full:
         job.leave(job.origins["bits"].key)
