@@ -44,7 +44,8 @@ def test_an_output_never_replaces_an_input(run, tmp_path, command):
 
 
 def test_a_time_in_a_file_or_a_sweep_needs_its_unit(run, tmp_path):
-    assert "with the unit" in run("sweep service.toml --vary ttft=20 --store . --workers 1").out
+    swept = run("sweep service.toml --vary ttft=20 --store . --workers 1")
+    assert "with the unit" in " ".join(swept.out.split())
     edit(tmp_path / "service.toml", '"2s"', "200")
     assert "service.toml: ttft = 200 has no unit" in run("simulate service.toml").err
 
