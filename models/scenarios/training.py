@@ -42,10 +42,19 @@ TRAINING_OPTIONS = _AT_THE_TOP | {
 }
 
 
+def as_arguments(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return options under the names that `train` gives them, such as `micro_batch` for `batch`."""
+    return {_ALIAS_OF.get(key, key): value for key, value in options.items()}
+
+
+def as_fields(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return options under the names of the fields that they set, which `memory` has too."""
+    return {TRAINING_ALIASES.get(key, key): value for key, value in options.items()}
+
+
 def parse_training_options(options: Mapping[str, object]) -> dict[str, Any]:
     """Return `train`'s options in base units, under the names of the fields that they set."""
-    values = parse(options, TRAINING_OPTIONS)
-    return {TRAINING_ALIASES.get(key, key): value for key, value in values.items()}
+    return as_fields(parse(options, TRAINING_OPTIONS))
 
 
 def read_training_scenario(path: StrPath, overrides: Mapping[str, object]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from ...models.base.errors import InputError
 from ...models.base.units import GIB, MOST_TOKENS
 from ...models.hardware.devices import Device, catalogue
 from ...models.scenarios.options import parse_options
-from ...models.scenarios.training import TRAINING_ALIASES
+from ...models.scenarios.training import as_fields
 from ...models.training.job import MAX_MICRO_BATCH
 from ...models.training.stages import divisors
 from ..search import first_passing
@@ -164,7 +164,7 @@ def _with_diff(change: Change, options: Options, editor: "Editor") -> Change:
     """The change with its diff, and with any other options that the same keys set."""
     edit = editor.edit(change.options)
     assert edit
-    changed = {TRAINING_ALIASES.get(key, key): value for key, value in edit.changed.items()}
+    changed = as_fields(edit.changed)
     unused = "global_batch" if "accumulation_steps" in options else "accumulation_steps"
     changed = {key: value for key, value in changed.items() if key not in ("gpus", unused)}
     change = replace(change, options=change.options | changed, diff=edit.diff, note=edit.note)

@@ -10,6 +10,7 @@ from itertools import islice, product
 from ...estimators.memory.overhead import TIGHT
 from ...models.base.errors import InputError
 from ...models.base.units import GIB, gib
+from ...models.scenarios.training import as_arguments
 from ...models.training.cluster import MAX_GPUS, MAX_TIER_BYTES
 from ...models.training.defaults import Options
 from ..memory.node_tiers import TIER_SIZE_OPTIONS
@@ -17,7 +18,7 @@ from ..trainers.launch import trainer_for
 from .candidate import Candidate
 from .layouts import Layout
 from .results import Remedy
-from .search import MAX_SIMULATED, Search, as_arguments, as_flags, step_s
+from .search import MAX_SIMULATED, Search, as_flags, step_s
 
 _MAX_DOUBLINGS = 10  # of the GPUs
 _FEW_SIMULATED = 4  # layouts, where the search for a remedy may be large

@@ -19,7 +19,7 @@ from ...models.datasets.batches import Batches
 from ...models.hardware.devices import load_device
 from ...models.hardware.edits import Hardware
 from ...models.hardware.mig import check_not_sliced
-from ...models.scenarios.training import TRAINING_ALIASES
+from ...models.scenarios.training import as_arguments
 from ...models.training.cluster import Cluster, check_offload
 from ...models.training.defaults import (
     Options,
@@ -333,12 +333,6 @@ def _excess(candidate: Candidate) -> tuple[float, float]:
     """Return how far a layout is from fitting: first on the GPU, and then in its node."""
     gpu_excess = max(candidate.peak.high_bytes / candidate.capacity_bytes, 1)
     return gpu_excess, sum(candidate.tier_bytes.values())
-
-
-def as_arguments(options: Options) -> dict[str, object]:
-    """Return options under the names that `train` gives them, such as `micro_batch` for `batch`."""
-    aliases = {name: alias for alias, name in TRAINING_ALIASES.items()}
-    return {aliases.get(key, key): value for key, value in options.items()}
 
 
 def as_flags(options: Options) -> str:

@@ -11,10 +11,10 @@ from ....models.base.errors import InputError, flag
 from ....models.base.settings import declared_options
 from ....models.base.units import plural
 from ....models.files import StrPath, open_binary, path_text
-from ....models.scenarios.training import TRAINING_ALIASES
+from ....models.scenarios.training import as_arguments, as_fields
 from ....models.training.job import Training, offload_tiers
 from ....models.training.rollout import Rollout
-from ..reading.applying import ALIAS_OF, job_options, parsed_options
+from ..reading.applying import job_options, parsed_options
 from ..reading.files import BESIDE
 from ..reading.jobs import read_job
 from ..reading.layered import model_ranks
@@ -23,7 +23,7 @@ from .keys import edited_texts
 
 Options = Mapping[str, Any]
 
-_DEFAULTS = {ALIAS_OF.get(key, key): value for key, value in vars(Training()).items()}
+_DEFAULTS = as_arguments(vars(Training()))
 _IN_FILES = {*_DEFAULTS, *declared_options(Rollout)}
 _COUNTS = ("gpus", "dp")
 _BATCHES = ("global_batch", "accumulation_steps")
@@ -50,7 +50,7 @@ class Editor:
         self, command: str, paths: Sequence[StrPath], given: Options, taken: Collection[str]
     ) -> None:
         self._command, self._paths, self._taken = command, list(map(path_text, paths)), taken
-        self._given = {ALIAS_OF.get(k, k): own for k, own in given.items() if own is not None}
+        self._given = as_arguments({k: own for k, own in given.items() if own is not None})
         self._readings: dict[str, tuple[JobRead, dict[str, Any]]] = {}
         self._edits: dict[str, Edit | None] = {}
 
@@ -65,7 +65,7 @@ class Editor:
         if key not in self._readings:
             job = read_job(self._paths, parsed_options(given), texts)
             if self._command == "memory":
-                given = {TRAINING_ALIASES.get(name, name): own for name, own in given.items()}
+                given = as_fields(given)
             self._readings[key] = job, job_options(job, self._command, given, self._taken)[0]
         return self._readings[key]
 
@@ -77,7 +77,7 @@ class Editor:
         """
         if (known := repr(change)) not in self._edits:
             try:
-                edit = self._edit({ALIAS_OF.get(key, key): own for key, own in change.items()})
+                edit = self._edit(as_arguments(change))
             except InputError:  # The edited files describe no job.
                 edit = None
             self._edits[known] = edit

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ....models.checkpoints.catalogue import load_model
-from ....models.scenarios.training import TRAINING_ALIASES
+from ....models.scenarios.training import as_fields
 from ....models.training.defaults import training_job
 from ....models.training.job import offload_tiers
 from ...engines.table import load_table
@@ -147,7 +147,7 @@ def _edited(file: TrainerFile, settings: Settings, anchors: Sequence[str]) -> st
 
 
 def _megatron_flags(options: Mapping[str, Any]) -> dict[str, Any]:
-    named = {TRAINING_ALIASES.get(key, key): value for key, value in options.items()}
+    named = as_fields(options)
     job = training_job(named | {"framework": "megatron"})
     flags = load_table("megatron").write("settings", trainer_for(load_model(options["model"]), job))
     if not job.stage_layers:  # Megatron then cuts the layers itself.

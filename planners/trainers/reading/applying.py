@@ -11,7 +11,11 @@ from ....models.base.settings import build, parse
 from ....models.checkpoints.catalogue import load_model
 from ....models.files import StrPath, path_text
 from ....models.records.results import ConfigRead
-from ....models.scenarios.training import TRAINING_ALIASES, TRAINING_OPTIONS
+from ....models.scenarios.training import (
+    TRAINING_OPTIONS,
+    as_arguments,
+    as_fields,
+)
 from ....models.training.defaults import data_ranks
 from ....models.training.job import Training
 from ....models.training.rollout import ROLLOUT_OPTIONS, Rollout
@@ -19,7 +23,6 @@ from ...engines.reading.model_names import load_error, model_from
 from .jobs import read_job
 from .results import JobRead
 
-ALIAS_OF = {name: alias for alias, name in TRAINING_ALIASES.items()}
 _WORK = ("tokens", "dataset", "budget_usd")
 _ENGINE = [key for key in ROLLOUT_OPTIONS if key.startswith("rollout_")]
 _STORAGE = ("weight_dtype", "unquantised_dtype", "double_quant")
@@ -81,13 +84,13 @@ def job_options(
     options = {key: value for key, value in read.items() if key not in displaced}
     options |= {key: value for key, value in job.adapted.items() if key not in own}
     if command == "memory":
-        options = {TRAINING_ALIASES.get(key, key): value for key, value in options.items()}
+        options = as_fields(options)
     return options | dict(given), ConfigRead(job.tool, read, list(job.unmodelled), notes)
 
 
 def parsed_options(given: Mapping[str, Any]) -> dict[str, Any]:
     """Return the user's options under the names of `train`."""
-    named = {ALIAS_OF.get(key, key): value for key, value in given.items()}
+    named = as_arguments(given)
     return parse({key: named[key] for key in named if key != "gpu"}, TRAINING_OPTIONS)
 
 

@@ -5,10 +5,11 @@ from collections.abc import Collection, Iterator
 
 from ....models.base.errors import InputError
 from ....models.base.units import long_duration
+from ....models.scenarios.training import as_arguments
 from ....models.training.defaults import Options
 from ..question import Question
 from ..results import Remedy
-from ..search import as_arguments, as_flags
+from ..search import as_flags
 from .market import Limits, Market, Quote, Stage
 
 _MIDDLE_CONFIDENCE = 50
