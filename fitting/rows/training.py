@@ -133,7 +133,7 @@ class TrainingCase(NamedTuple):
     def tokens_per_gpu(self) -> float:
         """The tokens of one step, divided by the job's GPUs."""
         job = self.job
-        return (job.global_batch or job.batch * job.dp * job.micro_batches) * job.context / job.gpus
+        return job.step_examples * job.context / job.gpus
 
     def critical_path(self, calibration: Calibration) -> CriticalPath:
         """Simulates a step of each data-parallel group, and returns the slowest one's path."""

@@ -81,7 +81,6 @@ class Batches:
             raise InputError(f"--packing does not go with --objective {objective}. Drop it.")
         self._objective = objective
         self.completion_tokens: int | None = None
-        self.prompt_tokens = float(examples.prompt_tokens.mean())
         # The options that follow from the data set, unless the user gives them.
         self.implied: dict[str, object] = {}
         self._rollout = rollout = build(Rollout, options)
@@ -95,7 +94,7 @@ class Batches:
             unused_tokens = self.completion_tokens - rollout.mean_under(self.completion_tokens)
             self.implied = {
                 "completion_tokens": self.completion_tokens,
-                "mean_prompt_tokens": max(round(self.prompt_tokens), 1),
+                "mean_prompt_tokens": max(round(float(examples.prompt_tokens.mean())), 1),
             }
         self.context = self._sized_context(model, options, lengths)
         self._usual_context = 0  # what holds nearly all the examples, unless the user chose

@@ -91,9 +91,19 @@ def _narrows_adapters(values: Options) -> bool:
     return bool(is_trls and is_mixed and is_4_bit and not values["zero"])
 
 
+def model_ranks(options: Options) -> int:
+    """Return the GPUs of one data-parallel rank."""
+    return int(math.prod(options.get(degree) or 1 for degree in ("tp", "pp", "cp")))
+
+
+def ranks_within(options: Options) -> int:
+    """Return the data-parallel ranks that the GPUs which train can hold, and at least 1."""
+    return int(max((options["gpus"] - options.get("rollout_gpus", 0)) // model_ranks(options), 1))
+
+
 def data_ranks(options: Options) -> int:
     """Return the data-parallel ranks that `gpus` make, less any GPUs that only generate."""
-    replica_gpus = math.prod(options.get(degree, 1) for degree in ("tp", "pp", "cp"))
+    replica_gpus = model_ranks(options)
     engine_gpus = options.get("rollout_gpus", 0)
     ranks, spare_gpus = divmod(options["gpus"] - engine_gpus, max(replica_gpus, 1))
     if spare_gpus or ranks < 1 or options.get("dp", ranks) != ranks:

@@ -103,6 +103,12 @@ def offload_tiers(offload: str) -> dict[str, str]:
     return {part: tier or "host" for part, _, tier in pairs if part != "none"}
 
 
+def fused_projections(block: Block, matrix: Matrix) -> int:
+    """Return how many projections a matrix holds: q, k and v, or a gate and an up, or one."""
+    is_gated = matrix.name.endswith("_up") and getattr(block, "gated", False)
+    return 3 if matrix.name == "qkv" else 1 + is_gated
+
+
 def _lower(key: str, given: object) -> str:
     return text(key, given).lower().replace("_", "-")
 
@@ -309,6 +315,11 @@ class Training(OptionGroup):
         return max(1, self.global_batch // (self.batch * self.dp)) if self.global_batch else self.pp
 
     @property
+    def step_examples(self) -> int:
+        """The sequences, pairs or completions of a step, over all ranks."""
+        return self.global_batch or self.micro_batches * self.batch * self.dp
+
+    @property
     def example_sequences(self) -> int:
         """The sequences of one example in a batch: under DPO, the chosen and the rejected one."""
         return 2 if self.objective == "dpo" else 1
@@ -416,8 +427,7 @@ class Training(OptionGroup):
             short_side = min(matrix.inputs, matrix.outputs)
             if rank and rank < short_side / 2 and matrix.role in LAYER_ROLES:
                 # Each of the projections that are fused in this matrix has factors of its own.
-                is_gated = matrix.name.endswith("_up") and getattr(block, "gated", False)
-                projections = 3 if matrix.name == "qkv" else 1 + is_gated
+                projections = fused_projections(block, matrix)
                 matrices.append(matrix._replace(outputs=projections * rank, bias=False))
                 matrices.append(matrix._replace(inputs=rank))
             else:

@@ -9,7 +9,7 @@ from ..base.dtypes import DTYPES, LAYER_ROLES
 from ..base.ops import Elementwise, Gemm, Op
 from ..llm.architecture import Layer
 from ..llm.blocks import Block, Matrix
-from .job import Training
+from .job import Training, fused_projections
 from .rank_parameters import RankParameters, adapter_widths
 
 _CAST_BYTES = 6  # of traffic, for one value between 16 and 32 bits
@@ -74,8 +74,7 @@ def scaled(op: PassOp, factor: float) -> PassOp:
 
 def linear_modules(block: Block, matrix: Matrix, job: Training) -> int:
     """Return how many modules a matrix is. Hugging Face keeps q, k, v, gate and up apart."""
-    is_gated = matrix.name.endswith("_up") and getattr(block, "gated", False)
-    return 1 if job.traits.fused_ops else 3 if matrix.name == "qkv" else 1 + is_gated
+    return 1 if job.traits.fused_ops else fused_projections(block, matrix)
 
 
 def trained_tensors(job: Training, layer: Layer) -> int:

@@ -135,12 +135,11 @@ class Rollout(OptionGroup):
 
     def completions(self, job: Training) -> int:
         """Return the completions of one iteration."""
-        return self.rollout_batch or job.global_batch or job.micro_batches * job.batch * job.dp
+        return self.rollout_batch or job.step_examples
 
     def updates(self, job: Training) -> float:
         """Return the optimizer steps of one iteration."""
-        step_completions = job.global_batch or job.micro_batches * job.batch * job.dp
-        return self.rollout_epochs * self.completions(job) / step_completions
+        return self.rollout_epochs * self.completions(job) / job.step_examples
 
     def mean_prompt(self, job: Training) -> int:
         """Return the mean length of a prompt."""

@@ -1,5 +1,6 @@
 """Parsers that take the names of Transformers, PEFT and their front ends for a job's options."""
 
+from collections.abc import Collection
 from typing import Any
 
 from ..base.errors import check_choice
@@ -46,6 +47,11 @@ def peft_targets(model_type: str, modules: str | list[str] | None) -> str | list
     return modules
 
 
+def joined_targets(projections: Collection[str]) -> str:
+    """Return projections as a value of `lora_targets`, in their usual order."""
+    return "+".join(name for name in LORA_TARGETS if name in projections)
+
+
 def _modules(key: str, given: object) -> list[str]:
     listed = given if isinstance(given, list | tuple | set | frozenset) and given else [given]
     return [module for each in listed for module in joined_words(word(key, each))]
@@ -58,7 +64,7 @@ def module_names(key: str, given: object) -> str:
         if not (projections := projections_of(module)):
             check_choice(key, module, (*LORA_TARGETS, "all-linear"))
         found.update(projections)
-    return "+".join(name for name in LORA_TARGETS if name in found)
+    return joined_targets(found)
 
 
 def end_names(key: str, given: object) -> str:

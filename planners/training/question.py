@@ -17,7 +17,7 @@ from ...models.llm.architecture import Architecture
 from ...models.records.calibration import load_calibration
 from ...models.training.campaign import Campaign
 from ...models.training.cluster import MAX_GPUS
-from ...models.training.defaults import Options, framework_warnings
+from ...models.training.defaults import Options, framework_warnings, model_ranks
 from ...models.training.job import MAX_MICRO_BATCH, Training
 from ...models.training.rollout import Rollout, rollout_of
 from ...models.training.stages import check_stages
@@ -145,8 +145,7 @@ def _assumed_sizes(model: Architecture, values: Options) -> Options:
     sequences = _USUAL_GLOBAL_BATCH
     while values.get("tokens", 0) > _MAX_USUAL_STEPS * sequences * context:
         sequences *= 2
-    model_gpus = math.prod(values.get(key, 1) for key in ("tp", "pp", "cp"))
-    ranks = values.get("dp") or max(values.get("gpus", 1) // model_gpus, 1)
+    ranks = values.get("dp") or max(values.get("gpus", 1) // model_ranks(values), 1)
     multiple = ranks * values.get("batch", 1) * values.get("pp", 1)
     if values.get("objective") == "grpo":
         multiple = math.lcm(multiple, build(Rollout, values).num_generations)

@@ -1,12 +1,12 @@
 """Why no layout of a training job starts, and the nearest values with which one would."""
 
-import math
 from collections.abc import Collection
 from itertools import islice
 from typing import NoReturn
 
 from ...models.base.errors import InputError
 from ...models.base.settings import build
+from ...models.training.defaults import model_ranks
 from ...models.training.job import Training
 from ...models.training.stages import check_divides, check_stages, divisors, nearest_values
 from ...sim.training.placement import data_parallel_groups
@@ -29,7 +29,7 @@ def _refuse(search: Search) -> NoReturn:
     gpus = search.gpus
     model = search.model
     sequences = fixed["global_batch"]
-    model_gpus = math.prod(fixed.get(key, 1) for key in ("tp", "pp", "cp"))
+    model_gpus = model_ranks(fixed)
     plainest = {"dp": gpus // model_gpus or 1, **fixed}
     job = build(Training, plainest | {"virtual_stages": 1, "stage_layers": ()})
     model.check_parallel(job.parallel)

@@ -12,12 +12,12 @@ from ....models.base.settings import declared_options
 from ....models.base.units import plural
 from ....models.files import StrPath, open_binary, path_text
 from ....models.scenarios.training import as_arguments, as_fields
+from ....models.training.defaults import model_ranks, ranks_within
 from ....models.training.job import Training, offload_tiers
 from ....models.training.rollout import Rollout
 from ..reading.applying import job_options, parsed_options
 from ..reading.files import BESIDE
 from ..reading.jobs import read_job
-from ..reading.layered import model_ranks
 from ..reading.results import JobRead
 from .keys import edited_texts
 
@@ -150,14 +150,13 @@ def _whole(options: Options) -> dict[str, Any]:
     """Return a job's options with their defaults, and with each measure of its GPUs and batch."""
     own = parsed_options(options)
     whole = _DEFAULTS | own
-    ranks = model_ranks(whole)
     if "gpus" in own and "dp" not in own:
-        whole["dp"] = max((own["gpus"] - own.get("rollout_gpus", 0)) // ranks, 1)
+        whole["dp"] = ranks_within(whole)
     sequences = whole["dp"] * whole["micro_batch"]
     steps = own.get("accumulation_steps") or max((whole["global_batch"] or 0) // sequences, 1)
     return whole | {
         "seq_len": own.get("seq_len"),
-        "gpus": whole["dp"] * ranks,  # those that train
+        "gpus": whole["dp"] * model_ranks(whole),  # those that train
         "accumulation_steps": steps,
         "global_batch": whole["global_batch"] or steps * sequences,
     }
@@ -167,7 +166,7 @@ def _changed(job: Options, change: Options, keeps_batch: bool) -> dict[str, Any]
     """Return the changed job, with the accumulation that keeps its global batch, if any does."""
     new = {**job, **change}
     if "gpus" in change and "dp" not in change:
-        new["dp"] = max((change["gpus"] - new.get("rollout_gpus", 0)) // model_ranks(new), 1)
+        new["dp"] = ranks_within(new)
     sequences = new["dp"] * new["micro_batch"]
     if not keeps_batch:
         new["global_batch"] = sequences

@@ -4,7 +4,6 @@ These tools lay a file over their defaults, and a command's `key=value` argument
 Two of them use OmegaConf, in which `${a.b}` stands for another key's value.
 """
 
-import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -14,7 +13,8 @@ from typing import Any
 from ....models.base.errors import InputError, flag
 from ....models.files.yaml_documents import parse_yaml
 from ....models.scenarios.training import TRAINING_OPTIONS
-from ....models.training.spellings import LORA_TARGETS, projections_of
+from ....models.training.defaults import model_ranks, ranks_within
+from ....models.training.spellings import joined_targets, projections_of
 from ...engines.syntax import flattened, read_flags
 from ...engines.table import Table
 from .files import TrainerFile, literal
@@ -122,17 +122,12 @@ def check_numbers(table: Table, settings: Settings, path: str, given: Settings) 
     return stand_ins
 
 
-def model_ranks(options: Settings) -> int:
-    """Return the GPUs of one data-parallel rank."""
-    return int(math.prod(options.get(degree) or 1 for degree in ("tp", "pp", "cp")))
-
-
 def data_ranks(job: JobRead, given: Settings) -> int | None:
     """Return the data-parallel degree, or None if neither the files nor the user tell it."""
     options = job.options | dict(given)
     if "dp" in given or "gpus" not in options:
         return given.get("dp")
-    return int(max((options["gpus"] - options.get("rollout_gpus", 0)) // model_ranks(options), 1))
+    return ranks_within(options)
 
 
 def set_mesh(job: JobRead, gpus: int | None, given: Settings) -> None:
@@ -162,4 +157,4 @@ def lora_targets(job: JobRead, key: str, modules: object) -> str:
     found = [projections_of(str(m)) for m in (modules if isinstance(modules, list) else [modules])]
     if not all(found):
         job.leave(key)
-    return "+".join(name for name in LORA_TARGETS if any(name in each for each in found))
+    return joined_targets({name for each in found for name in each})

@@ -7,13 +7,14 @@ from typing import Any
 
 from ....models.base.errors import InputError
 from ....models.checkpoints.catalogue import load_model
+from ....models.training.defaults import model_ranks
 from ...engines.reading.expansion import UNKNOWN
 from ...engines.syntax import flag_words, read_flags
 from ...engines.table import load_table
 from ..launch import read_settings
 from .commands import Launch
 from .files import Files, TrainerFile, literal
-from .layered import Settings, check_numbers, data_ranks, model_ranks
+from .layered import Settings, check_numbers, data_ranks
 from .megatron_model import shaped_model
 from .results import JobRead
 

@@ -7,11 +7,12 @@ from typing import Any
 
 from ....models.base.errors import InputError
 from ....models.checkpoints.catalogue import is_shipped, load_model
+from ....models.training.defaults import model_ranks
 from ...engines.syntax import read_flags
 from ...engines.table import load_table
 from .commands import Launch
 from .files import Files, TrainerFile, literal
-from .layered import Settings, absent_settings, data_ranks, model_ranks, read_rows, set_mesh
+from .layered import Settings, absent_settings, data_ranks, read_rows, set_mesh
 from .results import JobRead
 
 _PIPELINE = "parallelism.pipeline_parallel_"

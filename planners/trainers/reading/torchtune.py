@@ -3,6 +3,7 @@
 import re
 
 from ....models.base.errors import InputError
+from ....models.training.defaults import model_ranks
 from ...engines.table import load_table
 from .commands import Launch
 from .files import Files, TrainerFile
@@ -12,7 +13,6 @@ from .layered import (
     flag_value,
     interpolated,
     lora_targets,
-    model_ranks,
     overridden,
     read_rows,
     set_mesh,

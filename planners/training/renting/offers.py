@@ -17,7 +17,7 @@ from ....models.hardware.edits import Hardware
 from ....models.hardware.mig import is_slice
 from ....models.hardware.prices import Price
 from ....models.training.cluster import MAX_GPUS
-from ....models.training.defaults import Options
+from ....models.training.defaults import Options, ranks_within
 from ....models.training.stages import divisors
 from ..question import Question
 
@@ -64,8 +64,7 @@ class Offer(NamedTuple):
 
 def _accumulated(values: Options, steps: int) -> dict[str, int]:
     """Return the ranks and the batch of a job in which each rank runs so many micro-batches."""
-    model_gpus = math.prod(values.get(key, 1) for key in ("tp", "pp", "cp"))
-    dp = values.get("dp") or max((values["gpus"] - values.get("rollout_gpus", 0)) // model_gpus, 1)
+    dp = values.get("dp") or ranks_within(values)
     sequences = values["batch"] * steps * dp
     if values.get("global_batch", sequences) != sequences:
         raise InputError(

@@ -9,7 +9,13 @@ from typing import Any
 from .....models.base.errors import InputError
 from .....models.base.settings import Several
 from .....models.training.job import OFFLOAD_PARTS, OPTIMIZER_MOMENTS
-from .....models.training.spellings import LORA_TARGETS, end_names, optimizer_name, projections_of
+from .....models.training.spellings import (
+    LORA_TARGETS,
+    end_names,
+    joined_targets,
+    optimizer_name,
+    projections_of,
+)
 from ....engines.syntax import flattened
 from ....engines.table import load_table
 from ..commands import Launch
@@ -179,7 +185,7 @@ def _adapters(job: JobRead, facts: _Facts, objective: str) -> _Facts:
     options = {
         "method": method,
         "lora_rank": facts.get("lora_rank", 8),
-        "lora_targets": "+".join(name for name in LORA_TARGETS if name in targets or not targets),
+        "lora_targets": joined_targets(targets or LORA_TARGETS),
     }
     saved = {end_names("trained_modules", name) for name in _names(facts.get("saved_modules", []))}
     if saved.difference(_ENDS):
