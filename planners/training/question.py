@@ -123,7 +123,8 @@ def _check_sizes(values: Options) -> None:
     check_range("seq_len", values.get("context"), 1, MOST_TOKENS)
     check_range("micro_batch", values.get("batch"), 1, MAX_MICRO_BATCH)
     check_range("gpus", values.get("gpus"), 1, MAX_GPUS)
-    check_range("virtual_stages", values.get("virtual_stages"), 1, 1024)
+    for key in ("virtual_stages", "tp", "pp", "cp"):
+        check_range(key, values.get(key), 1, 1024)
     check_range("accumulation_steps", values.get("accumulation_steps"), 1, 10**6)
     if "accumulation_steps" in values and "batch" not in values:
         raise InputError("--accumulation-steps counts micro-batches. Add --micro-batch.")

@@ -223,3 +223,9 @@ def test_a_deadline_is_not_met_with_a_layout_that_likely_runs_out_of_memory():
     safe, risky = free.options[0], free.alternatives[0]
     assert risky.oom_chance > 0.5 and risky.run.days < 0.9 * safe.run.days
     assert not roofcast.train("llama-3.1-405b", deadline=f"{0.95 * safe.run.days}d", **job).options
+
+
+@pytest.mark.parametrize("degree", ["tp", "pp", "cp"])
+def test_a_degree_of_zero_is_refused_by_name(degree):
+    with pytest.raises(roofcast.InputError, match=f"--{degree}"):
+        roofcast.train("llama-3.1-8b", gpu="h100", gpus=8, **{degree: 0})
