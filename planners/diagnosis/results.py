@@ -1,0 +1,83 @@
+"""The results of replaying a trace. `docs/replay.md` explains their fields."""
+
+from dataclasses import dataclass
+
+LIMITS = ("compute", "memory", "communication", "copies", "host")
+
+
+@dataclass(frozen=True)
+class Breakdown:
+    """A stretch of the critical path, in parts that add up to `time_us`."""
+
+    time_us: float
+    compute_us: float
+    memory_us: float
+    communication_us: float
+    copies_us: float
+    host_us: float
+    bound_by: str  # the largest part
+
+    @property
+    def parts_us(self) -> dict[str, float]:
+        """The parts, under the names in `LIMITS`."""
+        return {limit: getattr(self, f"{limit}_us") for limit in LIMITS}
+
+
+@dataclass(frozen=True)
+class Phase(Breakdown):
+    """The part of the critical path that one phase, such as the backward pass, accounts for."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Step(Breakdown):
+    """The part of the critical path that one step accounts for."""
+
+    name: str
+    phases: list[Phase]
+
+
+@dataclass(frozen=True)
+class Stall:
+    """The synchronisations, or the copies of pageable memory, that one operator makes."""
+
+    kind: str  # "synchronisation" or "pageable copy"
+    call: str  # the runtime's function
+    operator: str | None
+    source: str | None  # the Python function that called it, if stacks were recorded
+    calls: int
+    blocked_us: float  # the host's time in those calls
+    cost_us: float  # what the run would gain without them
+
+
+@dataclass(frozen=True)
+class RankWait:
+    """How one rank keeps pace with the others."""
+
+    rank: int
+    waiting_us: float  # in collectives, for the last rank to join them
+    delaying_us: float  # how long the others wait for this one, on average
+
+
+@dataclass(frozen=True)
+class Change:
+    """An edit that shortens the replayed run."""
+
+    name: str
+    how: str  # what to do in PyTorch or the engine
+    options: str  # those of `inspect` that replay it
+    gain_us: float
+    speedup: float
+
+
+@dataclass(frozen=True)
+class Diagnosis(Breakdown):
+    """What bounds the replayed run. Its own parts are those of the whole critical path."""
+
+    steps: list[Step]
+    phases: list[Phase]  # summed over the steps
+    stalls: list[Stall]
+    slowest_rank: int | None
+    ranks: list[RankWait]
+    changes: list[Change]
