@@ -15,7 +15,7 @@ LAYERS = {
     "models": "base files hardware llm checkpoints ggml benchmarks metrics traffic serving training datasets graphs scenarios records",
     "profilers": "tool_names traces logs live",
     "estimators": "intervals posterior kernel memory serving training graphs",
-    "sim": "core engine compiled serving metrics training fleet",
+    "sim": "core engine compiled serving metrics training fleet replay",
     "fitting": "solvers rows fits commands",
     "planners": "search engines manifests trainers memory trials space screen serving advice training comparison analysis sweeps",
     "reports": "formatting text plots",
