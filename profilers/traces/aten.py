@@ -5,9 +5,29 @@ import re
 from typing import Any
 
 from ..tool_names import TOOL_NAMES
-from .gpu_trace import Shape
+from . import tensors
+from .gpu_trace import Shape, Signature
+from .kinds import label_of, operator_kind
 
 _SHORTEST_ROW = 512  # in values; an element-wise kernel's shorter rows are merged
+
+
+def signature_of(name: str, args: dict[str, Any]) -> Signature:
+    """Return what an operator event with these `args` does, as far as they say."""
+    shape = shape_of(name, args)
+    is_view = label_of("results", name) == "view"
+    found = Signature(name, operator_kind(name), shape, is_row=bool(shape), is_view=is_view)
+    try:
+        given = tensors.arguments(args)
+        found = found._replace(inputs=tuple(each for argument in given for each in argument))
+        read_bytes, output = tensors.traffic(name, given, args.get("Concrete Inputs", []))
+        cells: dict[str, Any] = dict(shape or ())
+        if cells.get("op") == "gemm":
+            output = tensors.tensor([cells[key] for key in ("batch", "m", "n")], cells["dtype"])
+    except (ArithmeticError, LookupError, TypeError, ValueError):
+        return found
+    written_bytes = output.bytes if output else math.nan
+    return found._replace(output=output, input_bytes=read_bytes, output_bytes=written_bytes)
 
 
 def shape_of(name: str, args: dict[str, Any]) -> Shape | None:
@@ -18,7 +38,9 @@ def shape_of(name: str, args: dict[str, Any]) -> Shape | None:
     try:
         dims = args.get("Input Dims") or args["Input dims"]
         cells = _cells(name, dims, args.get("Concrete Inputs", []))
-        dtype = TOOL_NAMES["aten_dtypes"][args["Input type"][0]]
+        dtype = {"float": "fp32", "c10::Half": "fp16", "c10::BFloat16": "bf16"}[
+            args["Input type"][0]
+        ]
     except (LookupError, TypeError, ValueError):
         return None
     sizes = (size for key, size in cells.items() if key not in ("op", "padding"))

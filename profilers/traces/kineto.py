@@ -1,114 +1,149 @@
 """Reads traces of the PyTorch profiler, whose library is called Kineto."""
 
-import itertools
+import json
+import os
 import re
-from array import array
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-import ijson
-import numpy as np
-
 from ...models.base.errors import InputError
 from ...models.files import StrPath
-from ...models.files.reading import read_start, stream_text
-from ..tool_names import TOOL_NAMES
-from .aten import shape_of
-from .gpu_trace import GpuTrace, Numbering, Shape, TraceBuilder
+from ...models.files.reading import stream_text
+from .collectives import find_collectives
+from .events import Events
+from .gpu_trace import GpuTrace
+from .steps import find_steps
 
-_DEEPEST_NESTING = 1000  # the parser's time grows with the square of the depth
-_LONGEST_US = 1e18
-_GPU_NAME = re.compile(r'"deviceProperties"\s*:\s*\[\s*\{[^}]*?"name"\s*:\s*"([^"]*)"')
+_LONGEST_VALUE = 2**25  # characters in one event, or in one item of the header
+_SPACE = re.compile(r"\s*")
+_DECODER = json.JSONDecoder(strict=False)  # the profiler does not escape control characters
 
 
 def read_kineto(path: StrPath) -> GpuTrace:
     """Read a trace of `export_chrome_trace`, which may be larger than memory."""
-    start = read_start(path)
-    steps = (1 if mark in "[{" else -1 for mark in re.findall(r"[][{}]", start))
-    if max(itertools.accumulate(steps), default=0) > _DEEPEST_NESTING:
-        raise InputError(f"{path}: is nested too deeply. Check that it is the right file.")
-    file = ijson.from_iter(map(str.encode, stream_text(path)))
-    prefix = "item" if start.lstrip().startswith("[") else "traceEvents.item"
-    events = _Events()
+    document = _Document(stream_text(path))
+    events = Events()
     try:
-        for number, event in enumerate(ijson.items(file, prefix, use_float=True), 1):
+        for number, event in enumerate(document.events(), 1):
             try:
                 events.add(event)
-            except (AttributeError, KeyError, OverflowError, TypeError, ValueError):
+            except (AttributeError, LookupError, OverflowError, TypeError, ValueError):
                 raise InputError(
                     f"{path}: event {number:,} lacks a sound name, ts or dur. Export it again."
                 ) from None
-    except ijson.JSONError:
+    except RecursionError:
+        raise InputError(
+            f"{path}: is nested too deeply. Check that it is the right file."
+        ) from None
+    except json.JSONDecodeError:
         raise InputError(f"{path}: its JSON is cut short or damaged. Export it again.") from None
-    named = _GPU_NAME.search(start)
-    return events.build(named[1] if named else None)
+    header = document.header
+    job = header.get("distributedInfo") or {}
+    trace = replace(
+        events.build(_gpu_name(header.get("deviceProperties") or [], events.device_ids)),
+        rank=_count(job.get("rank")),
+        world_size=_count(job.get("world_size")),
+        origin_ns=int(header.get("baseTimeNanoseconds", 0)) + round(1000 * events.origin_us),
+        path=os.fspath(path),
+    )
+    steps, phases = find_steps(trace)
+    collectives = find_collectives(trace, events.messages, job.get("pg_config") or [])
+    return replace(trace, collectives=collectives, steps=steps, phases=phases)
 
 
-class _Events:
-    """Gathers three kinds of event: work on a GPU, the host's launch calls, and its operators.
+def _count(value: object) -> int | None:
+    return value if isinstance(value, int) and value >= 0 else None
 
-    A correlation id links GPU work to its launch. A launch belongs to the operator that was
-    running on its thread.
+
+def _gpu_name(devices: list[dict[str, Any]], used: list[object]) -> str | None:
+    """Return the name of the first GPU that did any work."""
+    device = next(
+        (each for each in devices if each.get("id") in used), devices[0] if devices else {}
+    )
+    return str(device.get("name") or "") or None
+
+
+class _Document:
+    """A JSON document that is decoded a few thousand events at a time.
+
+    That is several times as fast as a streaming parser, which makes a call for each token.
     """
 
-    def __init__(self) -> None:
-        self._builder = TraceBuilder()
-        self._correlations = array("q")  # of each entry of the builder
-        self._launches = array("d")  # a thread, a start and a correlation id for each
-        self._operators = array("d")  # a thread, a start and an end for each
-        self._shapes: list[Shape] = []  # of each operator
-        self._interned: dict[Shape, Shape] = {}  # so that equal shapes share their memory
-        self._threads = Numbering()
-        self._origin_us: float | None = None  # times since 1970 would lose digits as floats
+    def __init__(self, pieces: Iterator[str]) -> None:
+        self.header: dict[str, Any] = {}  # all but the events; complete once they have been read
+        self._pieces = pieces
+        self._text = ""
+        self._at = 0
+        self._is_fresh = False  # whether the text has grown since a batch was last tried
 
-    def add(self, event: dict[str, Any]) -> None:
-        kind = TOOL_NAMES["kineto_categories"].get(str(event.get("cat")).lower())
-        if event.get("ph") != "X" or not kind:  # X marks an event with an end
+    def events(self) -> Iterator[Any]:
+        if self._skip("["):
+            yield from self._items()
             return
-        if self._origin_us is None:
-            self._origin_us = event["ts"]
-        args = event.get("args") or {}
-        start_us = event["ts"] - self._origin_us
-        duration_us = event["dur"]
-        if not (0 <= duration_us < _LONGEST_US and abs(start_us) < _LONGEST_US):
-            raise ValueError
-        if kind in ("kernel", "copy"):
-            device = args.get("device", event.get("pid"))
-            stream = args.get("stream", event.get("tid"))
-            self._builder.add(
-                event["name"], kind == "kernel", device, stream, start_us, duration_us
-            )
-            self._correlations.append(args.get("correlation", -1))
-            return
-        thread = self._threads[event.get("pid"), event.get("tid")]
-        if kind == "launch":
-            if "correlation" in args:
-                self._launches.extend((thread, start_us, args["correlation"]))
-        elif shape := shape_of(event["name"], args):
-            self._operators.extend((thread, start_us, start_us + duration_us))
-            self._shapes.append(self._interned.setdefault(shape, shape))
+        self._expect("{")
+        while not self._skip("}"):
+            key = str(self._value())
+            self._expect(":")
+            if key == "traceEvents" and self._skip("["):
+                yield from self._items()
+            else:
+                self.header[key] = self._value()
+            self._skip(",")
 
-    def build(self, gpu_name: str | None) -> GpuTrace:
-        """Join each entry to its launch, and that to its operator.
+    def _items(self) -> Iterator[Any]:
+        while not self._skip("]"):
+            yield from self._batch() or [self._value()]
+            self._skip(",")
 
-        The second join is by time, because the ids in old traces do not link the two.
-        """
-        import pandas
+    def _batch(self) -> list[Any]:
+        """Decode the whole events at hand. A cut that is not between two events cannot parse."""
+        if not self._is_fresh:
+            return []
+        self._is_fresh = False
+        end = len(self._text)
+        for _ in range(3):
+            end = self._text.rfind("},", self._at, end)
+            if end < 0:
+                break
+            try:
+                batch: list[Any] = _DECODER.decode(f"[{self._text[self._at : end + 1]}]")
+            except json.JSONDecodeError:
+                continue
+            self._at = end + 1
+            return batch
+        return []
 
-        def by_start(values: "array[float]", last_column: str) -> pandas.DataFrame:
-            columns = ["thread", "start_us", last_column]
-            table = pandas.DataFrame(np.reshape(values, (-1, 3)), columns=columns)
-            return table.sort_values("start_us", kind="stable")
+    def _value(self) -> Any:
+        self._skip("")
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self._text, self._at)
+            except json.JSONDecodeError:
+                if len(self._text) - self._at > _LONGEST_VALUE or not self._read_on():
+                    raise
+            else:
+                if end < len(self._text) or not self._read_on():  # a number may go on
+                    self._at = end
+                    return value
 
-        launches = by_start(self._launches, "correlation")
-        operators = by_start(self._operators, "end_us").reset_index(names="call")
-        # This finds the last operator to start on the launch's thread, which may have ended since.
-        joined = pandas.merge_asof(launches, operators, on="start_us", by="thread")
-        joined = joined.drop_duplicates("correlation").set_index("correlation")
-        entries = joined.reindex(self._correlations)
-        return replace(
-            self._builder.build(gpu_name),
-            launched_us=entries.start_us.to_numpy(),
-            call=entries.call.where(entries.start_us <= entries.end_us, -1).to_numpy(int),
-            shapes=self._shapes,
-        )
+    def _read_on(self) -> bool:
+        if (piece := next(self._pieces, None)) is None:
+            return False
+        self._text, self._at, self._is_fresh = self._text[self._at :] + piece, 0, True
+        return True
+
+    def _skip(self, mark: str) -> bool:
+        """Pass any space, and then `mark` if it comes next."""
+        while (space := _SPACE.match(self._text, self._at)) and space.end() == len(self._text):
+            self._at = space.end()
+            if not self._read_on():
+                return False
+        self._at = space.end() if space else self._at
+        is_next = self._text.startswith(mark, self._at)
+        self._at += len(mark) * is_next
+        return is_next
+
+    def _expect(self, mark: str) -> None:
+        if not self._skip(mark):
+            raise json.JSONDecodeError(f"Expecting {mark}", self._text, self._at)

@@ -1,24 +1,16 @@
 """Works out where the time of a GPU trace went."""
 
 import itertools
-import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 import numpy as np
 
-from ...models.base.dtypes import value_bytes
-from .gpu_trace import GpuTrace, Ids, Shape
+from .gpu_trace import GpuTrace, Ids, Shape, take
+from .kinds import KernelKind, dtype_index
 
-# Kernels are told apart by their names.
-_COMMUNICATES = re.compile(
-    r"^(?:void )?[nr]ccl|cross_device_reduce|all_?reduce|deep_ep", re.IGNORECASE
-)
 # Kernels that a compiler would not fuse into the one before them.
-_HEAVY = re.compile(
-    r"gem[mv]|conv|cudnn|cutlass|xmma|nvjet|cijk|flash|fmha|attention|sort|fft", re.IGNORECASE
-)
-_TF32 = re.compile(r"tf32|s1688gemm", re.IGNORECASE)
+_HEAVY = (KernelKind.GEMM, KernelKind.ATTENTION, KernelKind.MOE, KernelKind.CONVOLUTION)
 _LONGEST_CHAIN = 8  # kernels
 
 
@@ -60,11 +52,6 @@ class FusionChain:
     saved_bytes: int | None  # of the tensors between them, as far as their shapes are recorded
 
 
-def _matching(trace: GpuTrace, pattern: re.Pattern[str]) -> np.ndarray:
-    """Mark the entries in whose names the pattern is found."""
-    return np.array([bool(pattern.search(name)) for name in trace.names], bool)[trace.name]
-
-
 class _Segments:
     """Each GPU's timeline, cut wherever an entry starts or ends.
 
@@ -92,7 +79,7 @@ class _Segments:
 def gpu_usage(trace: GpuTrace) -> GpuUsage:
     """Divide a trace's time into busy, idle and communicating."""
     segments = _Segments(trace)
-    communicates = _matching(trace, _COMMUNICATES)
+    communicates = trace.kind == KernelKind.COLLECTIVE
     is_idle = segments.all_running == 0
     is_sending = segments.running(trace.is_kernel & communicates) > 0
     is_computing = segments.running(trace.is_kernel & ~communicates) > 0
@@ -139,21 +126,15 @@ def rank_kernels(trace: GpuTrace, span_us: float) -> list[RankedKernel]:
     return sorted(kernels, key=lambda kernel: (-kernel.share, -kernel.time_us))
 
 
-def _output_bytes(shape: Shape) -> int:
-    cells = dict(shape)
-    values = float(cells.get("batch", 1)) * float(cells.get("m", 0)) * float(cells.get("n", 0))
-    return int(values * value_bytes(str(cells["dtype"])))
-
-
 def fusion_chains(trace: GpuTrace) -> list[FusionChain]:
     """Find the chains that repeat, each a kernel and the light ones after it on its stream."""
     order = np.lexsort((trace.start_us, trace.stream))
-    is_apart = (_matching(trace, _COMMUNICATES) | ~trace.is_kernel)[order]
-    begins = _matching(trace, _HEAVY)[order] | is_apart
+    is_apart = ((trace.kind == KernelKind.COLLECTIVE) | ~trace.is_kernel)[order]
+    begins = np.isin(trace.kind, _HEAVY)[order] | is_apart
     begins[1:] |= is_apart[:-1] | (np.diff(trace.stream[order]) != 0)
     names = trace.name[order].tolist()
-    calls = trace.call[order].tolist()
-    output_bytes = {shape: _output_bytes(shape) for shape in set(trace.shapes)}
+    calls = trace.operator[order].tolist()
+    output_bytes = np.nan_to_num(trace.operators.column("output_bytes")).tolist()
     repeats = Counter[tuple[int, ...]]()
     saved_bytes = Counter[tuple[int, ...]]()
     bounds = [0, *np.flatnonzero(begins).tolist(), len(order)]
@@ -163,7 +144,7 @@ def fusion_chains(trace: GpuTrace) -> list[FusionChain]:
             repeats[chain := tuple(names[first:stop])] += 1
             # Each operator's output but the last is written once and read once.
             for call in set(calls[first : stop - 1]) - {-1, calls[stop - 1]}:
-                saved_bytes[chain] += 2 * output_bytes[trace.shapes[call]]
+                saved_bytes[chain] += 2 * int(output_bytes[call])
     found = [
         FusionChain(
             [trace.names[name] for name in chain],
@@ -178,14 +159,15 @@ def fusion_chains(trace: GpuTrace) -> list[FusionChain]:
 
 
 def operator_times_us(trace: GpuTrace) -> dict[Shape, list[float]]:
-    """Return, for each recorded operator shape, the time of the kernels of each of its calls."""
-    own = (trace.call >= 0) & trace.is_kernel
+    """Return, for each row of a kernels table, the time of the kernels of each of its calls."""
+    own = take(trace.operators.column("is_row", bool), trace.call, False) & trace.is_kernel
     totals_us = np.bincount(trace.call[own], trace.duration_us[own], len(trace.shapes))
-    tf32_calls = set(trace.call[own & _matching(trace, _TF32)].tolist())
+    tf32_calls = set(trace.call[own & (trace.dtype == dtype_index("tf32"))].tolist())
     times_us = defaultdict(list)
     for call, (shape, time_us) in enumerate(zip(trace.shapes, totals_us.tolist(), strict=True)):
+        if not (shape and time_us > 0):
+            continue
         if call in tf32_calls and ("dtype", "fp32") in shape:  # only a kernel's name shows TF32
             shape = tuple((dict(shape) | {"dtype": "tf32"}).items())
-        if time_us > 0:
-            times_us[shape].append(time_us)
+        times_us[shape].append(time_us)
     return times_us
