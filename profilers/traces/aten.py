@@ -17,6 +17,11 @@ def signature_of(name: str, args: dict[str, Any]) -> Signature:
     shape = shape_of(name, args)
     is_view = label_of("results", name) == "view"
     found = Signature(name, operator_kind(name), shape, is_row=bool(shape), is_view=is_view)
+    found = found._replace(
+        input_dims=args.get("Input Dims") or args.get("Input dims") or (),
+        input_types=args.get("Input type") or (),
+        concrete_inputs=args.get("Concrete Inputs") or (),
+    )
     try:
         given = tensors.arguments(args)
         found = found._replace(inputs=tuple(each for argument in given for each in argument))

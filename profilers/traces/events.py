@@ -42,7 +42,8 @@ class Events:
         self.origin_us: float = 0  # times since 1970 would lose digits as floats
         self.messages = Messages({}, {})
         self._has_origin = False
-        self._has_stacks = False
+        self._python_calls = 0
+        self._peak_bytes: float | None = None
         self._builder = TraceBuilder()
         self._threads = Numbering()
         self._call_names = Numbering()
@@ -74,7 +75,7 @@ class Events:
             return
         if event.get("ph") == "X":  # an event with an end
             duration_us = event["dur"]
-        elif adder == self._add_flow:
+        elif adder in (self._add_flow, self._add_instant):
             duration_us = 0
         else:
             return
@@ -139,7 +140,7 @@ class Events:
         self._add_operator(event, args, start_us, duration_us, is_mark=True)
 
     def _add_python(self, event: Event, _: Event, start_us: float, duration_us: float) -> None:
-        self._has_stacks = True
+        self._python_calls += 1
         if self._marks_step(event["name"]):
             self._add_operator(event, {}, start_us, duration_us, is_mark=True)
 
@@ -158,6 +159,10 @@ class Events:
     def _add_flow(self, event: Event, _: Event, start_us: float, __: float) -> None:
         thread = self._threads[event.get("pid"), event.get("tid")]
         self._flows.extend((thread, start_us, event["id"], event.get("ph") == "f"))
+
+    def _add_instant(self, _: Event, args: Event, *__: float) -> None:
+        if args.get("Device Type") and "Total Allocated" in args:  # type 0 is the CPU
+            self._peak_bytes = max(self._peak_bytes or 0, float(args["Total Allocated"]))
 
     def build(self, gpu_name: str | None) -> GpuTrace:
         """Return the trace, without its collectives and steps."""
@@ -179,7 +184,8 @@ class Events:
             calls=self._build_calls(call_columns, owner, trace, launch),
             operators=operators,
             threads=[str(thread) for _, thread in self._threads],
-            has_stacks=self._has_stacks,
+            python_calls=self._python_calls,
+            peak_allocated_bytes=self._peak_bytes,
         )
         return _told_by_operators(trace)
 

@@ -6,6 +6,7 @@ All times are on one clock, whose zero is `GpuTrace.origin_ns`.
 
 import math
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property, partial
@@ -53,6 +54,10 @@ class Signature(NamedTuple):
     input_bytes: float = math.nan  # that it reads; NaN without recorded shapes
     output_bytes: float = math.nan  # that it writes; NaN where they cannot be inferred
     is_view: bool = False  # whether it only allocates or describes a tensor, and moves no data
+    # Its arguments as they are recorded, with an item for each.
+    input_dims: Sequence[Any] = ()
+    input_types: Sequence[str] = ()
+    concrete_inputs: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -168,6 +173,8 @@ class Step(NamedTuple):
     prefill_requests: int | None = None
     decode_requests: int | None = None
     decode_context_tokens: int | None = None  # that the decoding requests hold together
+    prefill_context_tokens: int | None = None  # likewise, with their new tokens
+    prefill_pairs: int | None = None  # new tokens times context, summed over those requests
 
 
 class PhaseSpan(NamedTuple):
@@ -208,7 +215,8 @@ class GpuTrace:
     rank: int | None = None
     world_size: int | None = None
     origin_ns: int = 0  # since 1970, by this rank's host
-    has_stacks: bool = False  # whether Python's calls were recorded, which slows the host
+    python_calls: int = 0  # that `with_stack` recorded, each of which slowed the host
+    peak_allocated_bytes: float | None = None  # on a GPU, if `profile_memory` recorded it
     path: str = ""
 
     @property
