@@ -12,12 +12,12 @@ import roofcast
 # Modules that no part names come last in their folder.
 LAYERS = {
     "data": "",
-    "models": "base files hardware llm checkpoints ggml benchmarks metrics traffic serving training datasets graphs scenarios records",
+    "models": "base files hardware replay llm checkpoints ggml benchmarks metrics traffic serving training datasets graphs scenarios records",
     "profilers": "tool_names traces logs live",
-    "estimators": "intervals posterior kernel memory serving training graphs",
+    "estimators": "intervals posterior kernel memory serving training graphs traces",
     "sim": "core engine compiled serving metrics training fleet replay",
     "fitting": "solvers rows fits commands",
-    "planners": "search engines manifests trainers memory trials space screen serving advice training comparison analysis sweeps",
+    "planners": "search engines manifests trainers memory trials space screen serving advice training comparison diagnosis analysis sweeps",
     "reports": "formatting text plots",
     "api": "",
     "ideas": "__init__ _rows kernels training systems",

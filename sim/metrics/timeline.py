@@ -1,6 +1,5 @@
 """A run in Chrome's Trace Event format, which Perfetto opens."""
 
-import json
 from collections import defaultdict
 from collections.abc import Iterator
 from heapq import heappop, heappush
@@ -8,13 +7,12 @@ from heapq import heappop, heappush
 import numpy as np
 
 from ...estimators.serving.step import PS_PER_S
+from ..core.trace_events import Event, name_event, span_event, trace_json, track_of
 from .details import Details
 
 MAX_REQUESTS = 20_000  # the timeline ends with the arrival after these, so that it still opens
 _ENGINES, _REQUESTS, _LINKS, _LOAD = range(1, 5)  # the ids of the trace's processes
 _LOAD_POINTS = 500
-
-Event = dict[str, object]
 
 
 def timeline_json(details: Details) -> str:
@@ -23,27 +21,14 @@ def timeline_json(details: Details) -> str:
         initial=np.inf
     )
     names = {_ENGINES: "engines", _REQUESTS: "requests", _LINKS: "transfers", _LOAD: "load"}
-    events = [_label("process", name, _track(process, 0)) for process, name in names.items()]
+    events = [name_event("process", name, track_of(process, 0)) for process, name in names.items()]
     for source in (_steps, _requests, _transfers, _load):
         events += source(details, end_s)
-    return json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}, separators=(",", ":"))
-
-
-def _track(process: int, number: int) -> Event:
-    """The keys that put an event on a track. A thread's id must be unique over all processes."""
-    return {"pid": process, "tid": process * 10**7 + number}
-
-
-def _label(what: str, name: str, track: Event) -> Event:
-    """The event that names a `process` or a `thread`."""
-    return {"ph": "M", "name": f"{what}_name", **track, "args": {"name": name}}
+    return trace_json(events)
 
 
 def _span(name: str, start_s: float, end_s: float, track: Event, **args: object) -> Event:
-    """A complete event. Its ends are rounded to microseconds, so that neighbours never overlap."""
-    start_us = round(start_s * 1e6)
-    duration_us = round(end_s * 1e6) - start_us
-    return {"ph": "X", "name": name, "ts": start_us, "dur": duration_us, **track, "args": args}
+    return span_event(name, round(start_s * 1e6), round(end_s * 1e6), track, **args)
 
 
 class _TrackAllocator:
@@ -64,7 +49,7 @@ class _TrackAllocator:
 def _steps(details: Details, end_s: float) -> Iterator[Event]:
     """A span for each leap."""
     for engine, name in enumerate(details.run.engines):
-        yield _label("thread", name, _track(_ENGINES, engine))
+        yield name_event("thread", name, track_of(_ENGINES, engine))
     for pool in details.pools:
         shown = pool.start_s < end_s
         log = pool.log[shown]
@@ -78,7 +63,7 @@ def _steps(details: Details, end_s: float) -> Iterator[Event]:
             starts_s.tolist(), stops_s.tolist(), rows, strict=True
         ):
             name = "+".join(["prefill"] * bool(tokens) + ["decode"] * bool(decodes)) or "swap"
-            track = _track(_ENGINES, engine)
+            track = track_of(_ENGINES, engine)
             yield _span(
                 name, start_s, stop_s, track, steps=steps, decodes=decodes, prompt_tokens=tokens
             )
@@ -92,7 +77,7 @@ def _requests(details: Details, end_s: float) -> Iterator[Event]:
     for request in shown[np.argsort(run.queued_s[shown], kind="stable")].tolist():
         start_s = run.queued_s[request]
         finished_s = run.finished_s[request]
-        track = _track(_REQUESTS, tracks.take(start_s, finished_s))
+        track = track_of(_REQUESTS, tracks.take(start_s, finished_s))
         yield _span(
             f"request {request}",
             start_s,
@@ -123,9 +108,9 @@ def _transfers(details: Details, end_s: float) -> Iterator[Event]:
         name = links[0].name
         key = (name, tracks[name].take(start_s, stop_s))
         is_new = key not in numbers
-        track = _track(_LINKS, numbers.setdefault(key, len(numbers)))
+        track = track_of(_LINKS, numbers.setdefault(key, len(numbers)))
         if is_new:
-            yield _label("thread", name, track)
+            yield name_event("thread", name, track)
         yield _span(what, start_s, stop_s, track, bytes=round(size_bytes))
 
 
