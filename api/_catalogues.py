@@ -47,7 +47,7 @@ def list_gpus(
             "price_date": price and price.date,
             "price_source": price and price.source,
         }
-        datasheet = {key: value for key, value in asdict(device).items() if key != "base"}
+        datasheet = {k: v for k, v in asdict(device).items() if k not in ("base", "host_speed")}
         gpus.append(datasheet | {"names": list(device.names)} | rent)
     return gpus
 

@@ -42,6 +42,7 @@ class CalibrateOptions(TypedDict, total=False):
     gpu_link_gb_s: float | str | None
     host_bandwidth_gb_s: float | str | None
     host_memory: float | str | None
+    host_speed: float | str | None
     image_size: str | None
     images: int | str | None
     k_dtype: str | None
@@ -140,6 +141,7 @@ class CompareOptions(TypedDict, total=False):
     gpu_link_gb_s: float | str | None
     host_bandwidth_gb_s: float | str | None
     host_memory: float | str | None
+    host_speed: float | str | None
     image_size: str | None
     images: int | str | None
     k_dtype: str | None
@@ -222,6 +224,7 @@ class EstimateOptions(TypedDict, total=False):
     ep: int | str | None
     gpu_layers: int | str | None
     host_bandwidth_gb_s: float | str | None
+    host_speed: float | str | None
     image_size: str | None
     images: int | str | None
     k_dtype: str | None
@@ -249,6 +252,7 @@ class FleetOptions(TypedDict, total=False):
     gpu: StrPath | None
     gpu_mtbf: float | str | None
     gpu_share: float | str | None
+    host_speed: float | str | None
     host_w: float | str | None
     latency_cost: float | str | None
     load: Sequence[float] | str | None
@@ -291,6 +295,7 @@ class GraphOptions(TypedDict, total=False):
     depth: float | str | None
     dtype: str | None
     gpus: int | str | None
+    host_speed: float | str | None
     image_size: int | str | None
     offload: bool | None
     recompute: bool | None
@@ -445,6 +450,7 @@ class PlanOptions(TypedDict, total=False):
     gpu_layers: int | str | None
     host_bandwidth_gb_s: float | str | None
     host_memory: float | str | None
+    host_speed: float | str | None
     image_size: str | None
     images: int | str | None
     input_tokens: int | str | None
@@ -524,6 +530,7 @@ class SimulateOptions(TypedDict, total=False):
     gpu_link_gb_s: float | str | None
     host_bandwidth_gb_s: float | str | None
     host_memory: float | str | None
+    host_speed: float | str | None
     image_size: str | None
     images: int | str | None
     input_tokens: int | str | None
@@ -651,6 +658,7 @@ class TrainOptions(TypedDict, total=False):
     grad_dtype: str | None
     host_bandwidth_gb_s: float | str | None
     host_memory: float | str | None
+    host_speed: float | str | None
     link_domain_gpus: int | str | None
     loads_whole: bool | None
     local_losses: int | str | None

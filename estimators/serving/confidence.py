@@ -248,6 +248,6 @@ def _unmeasured_mechanisms(config: EngineConfig, calibration: Calibration) -> di
         "image towers": used.vision.images,
         "pooling models": config.architecture.pooling,
         "adapters": config.has_adapters,
-        "edited hardware": used.hardware.given(),
+        "edited hardware": used.hardware.edits_gpu,
         "a MIG slice": is_slice(config.device),
     }

@@ -15,7 +15,7 @@ from ...models.records.calibration import (
     EngineOverheads,
     PowerShares,
 )
-from ...models.records.error_model import OWN_SOURCE, Groups
+from ...models.records.error_model import OWN_SOURCE, Groups, host_group
 from ...models.serving.engine_config import EngineConfig
 from ...models.serving.engines import UNKNOWN_VERSION, EngineSpec
 from ..kernel import constants
@@ -94,6 +94,7 @@ def serving_groups(config: EngineConfig, source: str = OWN_SOURCE) -> Groups:
         "model": f"{source}; {engine.name}; {shape}",
         "ported_model": port and f"{machine}; {engine.name}; {shape}",
         "site": f"{machine}; {version}; {shape}; {precision}; {layout}",
+        **host_group(config.device.host_speed),
     }
 
 
@@ -135,7 +136,8 @@ def serving_vector(
 ) -> Floats:
     """Return a deployment's likeliest constants, with `deviation` added to their logarithms."""
     posterior = serving_posterior(calibration)
-    shift = posterior.shift(serving_groups(config)) if posterior.model.evidence else 0.0
+    is_moved = posterior.model.evidence or config.device.host_speed
+    shift = posterior.shift(serving_groups(config)) if is_moved else 0.0
     shift = shift if deviation is None else shift + deviation
     return fitted_vector(calibration, config) * np.exp(shift)
 

@@ -111,7 +111,7 @@ def tokenised_per_token(config: EngineConfig) -> float:
 def images_host_s(config: EngineConfig) -> float:
     """Return the seconds in which the front end decodes and resizes a request's images."""
     images = config.mechanisms.vision.taken_by(config.architecture)
-    return images.host_s if images else 0
+    return images.host_s / (config.device.host_speed or 1) if images else 0
 
 
 def encoded_prompts(ends: Counts, ranks: int) -> Counts:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ...models.base.ops import Floats
-from ...models.hardware.edits import EditedDevice
+from ...models.hardware.edits import is_as_built
 from ...models.records.calibration import Calibration
 from ..intervals import Certainty, make_certainty
 from .constants import NAMES, trainer_groups, training_posterior
@@ -56,7 +56,7 @@ def training_certainty(
         "LLM.int8": job.weight_dtype == "int8_weights",
         "DoRA": job.train == "dora",
         "a contrastive loss": job.is_contrastive,
-        "edited hardware": isinstance(device, EditedDevice),
+        "edited hardware": not is_as_built(device),
     }
     framework = job.framework if job.framework in fitted else "all measured frameworks"
     return make_certainty(basis, spread, framework, uses)

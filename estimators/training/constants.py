@@ -5,7 +5,7 @@ import numpy as np
 from ...models.base.ops import Floats
 from ...models.hardware.devices import Device
 from ...models.records.calibration import Calibration, TrainerConstants
-from ...models.records.error_model import Groups
+from ...models.records.error_model import Groups, host_group
 from ..kernel.constants import device_key, training_device_factors
 from ..kernel.relatives import architecture_key
 from ..posterior import Posterior, posterior_of
@@ -28,6 +28,7 @@ def trainer_groups(calibration: Calibration, job_groups: Groups, device: Device)
         "port": framework and f"{framework} on {architecture}",
         "machine": f"{job_groups['source']}; {gpu}",
         "site": f"{job_groups['site']}; {gpu}",
+        **host_group(device.host_speed),
     }
 
 

@@ -14,6 +14,7 @@ from ...models.base.ops import Floats
 from ...models.base.settings import build
 from ...models.files.csv_tables import Row
 from ...models.hardware.devices import Device, load_device
+from ...models.hardware.edits import Hardware, with_host_speed
 from ...models.llm.architecture import Architecture
 from ...models.records.calibration import Calibration
 from ...models.scenarios.options import parse_options, read_columns
@@ -77,7 +78,8 @@ def read_job(row: Row, models: ModelLoader) -> tuple[Architecture, Training, Dev
     """Reads a row's model, job and GPU, and checks that they go together."""
     columns = read_row(JobRow, row)
     model = models(columns.model)
-    device = load_device(columns.gpu)
+    host_speed = build(Hardware, read_columns(row, Hardware)).host_speed
+    device = with_host_speed(load_device(columns.gpu), host_speed)
     implied = columns.options(model.layers)
     options = read_columns(row, Training, skip=implied) | parse_options(implied)
     if options["train"] == "full":

@@ -58,6 +58,7 @@ class Device:
     plan_default: bool = False  # whether `plan` considers it when no GPU is named
     usd_per_hour: float | None = None
     sources: str = ""
+    host_speed: float | None = None  # of its host's CPU, as --host-speed, where that is known
 
     def __post_init__(self) -> None:
         if not self.id.strip():

@@ -1,6 +1,6 @@
 """Hypothetical GPUs and parts of GPUs, as edits to a real device."""
 
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
 from ..base.errors import InputError
@@ -49,6 +49,23 @@ def base_device(device: Device) -> Device:
     return device.base if isinstance(device, EditedDevice) else device
 
 
+def with_host_speed(device: Device, speed: float | None) -> Device:
+    """Return the same GPU in a host of this speed. With None it keeps the host that it has."""
+    if speed is None:
+        return device
+    same = device if isinstance(device, EditedDevice) else scaled_device(device, {})
+    return replace(same, host_speed=speed)
+
+
+def is_as_built(device: Device) -> bool:
+    """Tell whether a device is a whole, real GPU, in whatever host."""
+    return all(
+        getattr(device, key) == value
+        for key, value in vars(base_device(device)).items()
+        if key != "host_speed"
+    )
+
+
 def scaled_device(
     device: Device, factors: dict[str, float], pieces: int = 1, **values: Any
 ) -> EditedDevice:
@@ -66,7 +83,7 @@ def _factor(what: str) -> Any:
 
 
 class Hardware(OptionGroup):
-    """The options that ask what a GPU would do if it were built otherwise."""
+    """The options that ask what a GPU would do if it were built otherwise, or in another host."""
 
     title = "Hardware what-ifs"
 
@@ -96,13 +113,29 @@ class Hardware(OptionGroup):
     link_domain_gpus: int | None = ranged(
         None, count, "N", 1, 1024, "How many GPUs the link between GPUs joins."
     )
+    host_speed: float | None = ranged(
+        None,
+        number,
+        "X",
+        0.01,
+        100,
+        "The host's CPU is X times as fast as the reference, as `profile` measures it. In a "
+        "replay, X times as fast as the traced one.",
+        also=("plan", "estimate", "fleet"),
+    )
 
     def check(self) -> None:
         self.exclude("unified_memory", "scale_memory")
 
+    @property
+    def edits_gpu(self) -> bool:
+        """Whether anything but the host is changed."""
+        return bool(self.given().keys() - {"host_speed"})
+
     def edited(self, device: Device) -> Device:
         """Apply the edits. With none given, return the device itself."""
-        if not self.given():
+        device = with_host_speed(device, self.host_speed)
+        if not self.edits_gpu:
             return device
         factors = {key: getattr(self, name) for name, keys in SCALED_FIELDS.items() for key in keys}
         for key in (*ON_THE_DIE, *_OF_THE_MEMORY, *_PORTS, "reserved_mib"):

@@ -6,7 +6,7 @@ defaults are where a fit starts. A name that ends in `_s` is in seconds.
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import NamedTuple, TypeVar
@@ -160,6 +160,11 @@ class TrainerConstants(NamedTuple):
     compute: float = 1.0  # on all GEMMs and attention: the clock that a long load sustains
     memory: float = 1.0  # on all other kernels
     offload: float = 1.0  # on copies to and from other tiers, and on updates by the CPU
+
+
+def host_constants(names: Collection[str]) -> tuple[str, ...]:
+    """Returns which of an engine's or a trainer's constants go inversely with the host's speed."""
+    return ("host",) if "host" in names else ("launch_s", "hook_s", "peer_s", "pass_s", "step_s")
 
 
 class EngineFootprint(NamedTuple):

@@ -6,6 +6,7 @@ group at each level.
 """
 
 import base64
+import math
 import zlib
 from collections.abc import Mapping
 from contextlib import suppress
@@ -18,6 +19,7 @@ from ..base.ops import Floats
 
 Groups = Mapping[str, str | None]  # by level, the name of an answer's group, if it has one
 OWN_SOURCE = "own"  # All of a user's runs and questions count as one source.
+HOST_SPEED = "host_speed"  # This key of `Groups` is no level. It holds a host's stated speed.
 
 _STEPS_PER_UNIT = 512  # the root of the covariance is stored in whole steps
 _STORED_TYPE = np.dtype("<i2")
@@ -82,8 +84,17 @@ class ErrorModel:
             columns = [site.misses, *site.slopes.values()]
             is_whole = site.slopes and "site" in site.groups and len(set(map(len, columns))) == 1
             is_sound = is_whole and (np.abs(columns) < _LARGEST).all()
-            if not (is_sound and 0 <= site.outlier_variance < _LARGEST):
+            try:
+                has_host = 0 < float(site.groups.get(HOST_SPEED) or 1) < math.inf
+            except ValueError:
+                has_host = False
+            if not (is_sound and has_host and 0 <= site.outlier_variance < _LARGEST):
                 raise InputError("errors has damaged evidence. Run `roofcast calibrate` again.")
+
+
+def host_group(speed: float | None) -> Groups:
+    """Returns the entry of `Groups` for a host's speed, or no entry if that is not stated."""
+    return {} if speed is None else {HOST_SPEED: repr(float(speed))}
 
 
 def term_name(level: str, group: str, constant: str) -> str:

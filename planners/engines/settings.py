@@ -257,7 +257,8 @@ class Replica:
         products = given.tower.values * given.each.patches
         products += (self.architecture.active_parameters - given.tower.values) * given.each.tokens
         gpu_s = 2 * given.images * products / self.gpus / config.device.flops_per_s("fp16")
-        servers = min(math.ceil(given.host_s / gpu_s), _MOST_API_SERVERS * self.node_gpus)
+        host_s = given.host_s / (config.device.host_speed or 1)
+        servers = min(math.ceil(host_s / gpu_s), _MOST_API_SERVERS * self.node_gpus)
         return servers if servers > self.attention_dp else None
 
     # The layout

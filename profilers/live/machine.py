@@ -19,6 +19,7 @@ from ...models.records.results import Result
 from ..logs.imported import Cells
 from . import transfers
 from .backend import Backend
+from .host import measured_host_speed
 from .microbenchmarks import ColdWeights, cases, prepared
 from .nvml import visible_gpus
 from .sampler import Sampler, Samples
@@ -45,6 +46,7 @@ class Profile(Result):
     rows_left: int
     peaks: dict[str, float]
     launch_us: float
+    host_speed: float
     copies_gb_s: dict[str, float]
     drive_gb_s: float | None
     samples: Samples | None
@@ -101,6 +103,7 @@ def profile_machine(out: Path, device: str | None, budget_s: float, progress: Pr
         "library_version": str(torch.__version__),
         "notes": backend.name,
     }
+    host_speed = measured_host_speed()  # before any other thread of ours starts
     sampler = Sampler(0.1) if backend.kind == "cuda" and visible_gpus() else None
     without_tf32 = torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
     with torch.inference_mode(), without_tf32, sampler or nullcontext():
@@ -137,6 +140,7 @@ def profile_machine(out: Path, device: str | None, budget_s: float, progress: Pr
         rows_left=resumed_rows + len(todo) - len(rows),
         peaks=peaks,
         launch_us=launch_us,
+        host_speed=host_speed,
         copies_gb_s=copies_gb_s,
         drive_gb_s=drive_gb_s,
         samples=sampler.samples if sampler else None,

@@ -107,6 +107,15 @@ def assert_twins(design, workload, leap=True, record=True, stop_at=None):
     return run
 
 
+def test_both_loops_have_the_same_slow_host():
+    load = {"input_tokens": 140, "output_tokens": 30, "requests": 40, "concurrency": 8}
+    usual, slow = (
+        assert_twins(*design_and_workload(model="llama-3.2-1b", host_speed=speed, **load))
+        for speed in (None, 0.25)
+    )
+    assert slow.now_s > 1.5 * usual.now_s
+
+
 def test_it_is_built_where_there_is_a_compiler():
     assert compiled.load_loop(), "Build it with `pip install --editable .`."
 
