@@ -6,17 +6,19 @@ shapes of an annotation such as `nccl:all_reduce`, depending on its release and 
 
 import math
 import re
-from collections import Counter, defaultdict, deque
+from collections import Counter, deque
+from collections.abc import Iterator
 from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .gpu_trace import Collectives, GpuTrace, Group, Numbering, take
+from .gpu_trace import Collectives, GpuTrace, Group, Numbering, Operators, take
 from .kinds import KernelKind, label_of
 from .tensors import element_bytes
 
 _LARGEST_GROUP = 2**20
+_MOST_WAITING = 256  # requests that a CPU's backend has not begun
 
 
 class Message(NamedTuple):
@@ -98,32 +100,50 @@ def find_collectives(
         message = complete(message, trace.names[trace.name[entry]], shaped)
         when_us = (trace.issued_us[entry], trace.start_us[entry])
         rows.append((when_us, message, entry, -1, issuer if issuer >= 0 else trace.operator[entry]))
-    # A backend on the CPU runs what it is asked for in order, on threads of its own.
-    asked: dict[str | None, deque[int]] = defaultdict(deque)
-    on_gpu = set(issuers)
-    on_cpu = np.flatnonzero((role == "worker") | (role == "issuer"))
-    for index in on_cpu[np.argsort(operators.start_us[on_cpu], kind="stable")].tolist():
+    for index, issuer in _on_cpu(operators, role, set(issuers)):
         name = names[operators.signature[index]]
-        queue = asked[label("collectives", name)]
-        if role[index] == "issuer":
-            if index not in on_gpu:
-                queue.append(index)
-            continue
-        issuer = queue.popleft() if queue else -1
         when_us = (operators.start_us[issuer if issuer >= 0 else index], operators.start_us[index])
         message = complete(messages.of_operators.get(index), name, index)
         rows.append((when_us, message, -1, index, issuer))
     rows.sort(key=lambda row: row[0])
-    ops, groups, counts = Numbering(), Numbering(), Counter[Group | None]()
+    ops, groups, counts = Numbering(), Numbering(), Counter[object]()
     ids = []
     for _, message, *links in rows:
-        ids.append((ops[message.op], groups[message.group], counts[message.group], *links))
-        counts[message.group] += 1
+        series = message.group, message.op == "send_recv"
+        ids.append((ops[message.op], groups[message.group], counts[series], *links))
+        counts[series] += 1
     op, group, sequence, entry_ids, operator, issuer_ids = np.array(ids, np.int64).reshape(-1, 6).T
     size_bytes = np.array([row[1].bytes for row in rows], float)
     return Collectives(
         list(ops), op, list(groups), group, sequence, size_bytes, entry_ids, operator, issuer_ids
     )
+
+
+def _on_cpu(operators: Operators, role: np.ndarray, on_gpu: set[int]) -> Iterator[tuple[int, int]]:
+    """Yield each range in which a CPU carries out a collective, and the operator that issued it.
+
+    A backend's threads take the requests in order, but may begin them slightly out of order.
+    """
+
+    @cache
+    def traits(signature: int) -> tuple[str | None, set[tuple[int, ...]]]:
+        found = operators.signatures[signature]
+        op = label_of("collectives", found.name)
+        # Gloo reduces the whole buffer for a reduce-scatter.
+        return "all_reduce" if op == "reduce_scatter" else op, {t.dims for t in found.inputs}
+
+    waiting: deque[int] = deque(maxlen=_MOST_WAITING)
+    chosen = np.flatnonzero(role != "")
+    for index in chosen[np.argsort(operators.start_us[chosen], kind="stable")].tolist():
+        if role[index] == "issuer":
+            waiting.extend({index} - on_gpu)
+            continue
+        op, dims = traits(operators.signature[index])
+        alike = [each for each in waiting if traits(operators.signature[each])[0] == op]
+        sized = [each for each in alike if dims & traits(operators.signature[each])[1]]
+        if (issuer := [*sized, *alike, -1][0]) >= 0:
+            waiting.remove(issuer)
+        yield index, issuer
 
 
 def _default_group(trace: GpuTrace, configs: list[dict[str, Any]]) -> Group:

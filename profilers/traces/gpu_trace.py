@@ -71,8 +71,6 @@ class Operators:
     start_us: Floats = field(default_factory=_FLOATS)
     duration_us: Floats = field(default_factory=_FLOATS)
     parent: Ids = field(default_factory=_IDS)  # the operator or annotation that it runs within
-    # Itself or the nearest parent, whichever first has a `shape`.
-    call: Ids = field(default_factory=_IDS)
     # The forward operator, for the root of its backward pass.
     forward: Ids = field(default_factory=_IDS)
 
@@ -80,6 +78,18 @@ class Operators:
     def end_us(self) -> Floats:
         """When each returned."""
         return self.start_us + self.duration_us
+
+    @cached_property
+    def call(self) -> Ids:
+        """For each, itself or the nearest parent, whichever first has a `shape`.
+
+        A wrapper, such as aten::linear, yields to the operator of its own kind within it.
+        """
+        is_call = np.array([bool(each.shape) for each in self.signatures], bool)[self.signature]
+        kind = self.column("kind", np.int64)
+        outer = take(self.nearest(is_call), self.parent)
+        is_call[outer[is_call & (take(kind, outer) == kind)]] = False
+        return self.nearest(is_call)
 
     def column(self, name: str, dtype: type = float) -> NDArray[Any]:
         """Return a numeric field of `Signature`, such as `input_bytes`, for each operator."""
@@ -132,7 +142,8 @@ class Group(NamedTuple):
 class Collectives:
     """Collectives and point-to-point transfers, in the order in which the host issued them.
 
-    Ranks take part in the same one if its group and sequence are equal.
+    Ranks take part in the same one if its group, op and sequence are equal. Transfers are counted
+    apart from the rest, since only some of a group's ranks take part in each.
     """
 
     ops: list[str] = field(default_factory=list)  # all_reduce, all_gather, send_recv and so on

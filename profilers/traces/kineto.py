@@ -10,12 +10,17 @@ from typing import Any
 from ...models.base.errors import InputError
 from ...models.files import StrPath
 from ...models.files.reading import stream_text
+from ...models.hardware.devices import catalogue
+from .aten import with_paged_attention
 from .collectives import find_collectives
 from .events import Events
 from .gpu_trace import GpuTrace
+from .links import link_events
 from .steps import find_steps
 
 _LONGEST_VALUE = 2**25  # characters in one event, or in one item of the header
+_SAME_MEMORY = 0.05  # drivers keep a few percent for themselves
+_NOT_JSON = re.compile(r'": -?(?:inf|nan)(?=\s*[,}])')  # such as a copy's bandwidth in no time
 _SPACE = re.compile(r"\s*")
 _DECODER = json.JSONDecoder(strict=False)  # the profiler does not escape control characters
 
@@ -41,7 +46,7 @@ def read_kineto(path: StrPath) -> GpuTrace:
     header = document.header
     job = header.get("distributedInfo") or {}
     trace = replace(
-        events.build(_gpu_name(header.get("deviceProperties") or [], events.device_ids)),
+        link_events(events, _gpu_name(header.get("deviceProperties") or [], events.device_ids)),
         rank=_count(job.get("rank")),
         world_size=_count(job.get("world_size")),
         origin_ns=int(header.get("baseTimeNanoseconds", 0)) + round(1000 * events.origin_us),
@@ -49,7 +54,8 @@ def read_kineto(path: StrPath) -> GpuTrace:
     )
     steps, phases = find_steps(trace)
     collectives = find_collectives(trace, events.messages, job.get("pg_config") or [])
-    return replace(trace, collectives=collectives, steps=steps, phases=phases)
+    trace = replace(trace, collectives=collectives, steps=steps, phases=phases)
+    return with_paged_attention(trace)
 
 
 def _count(value: object) -> int | None:
@@ -57,11 +63,22 @@ def _count(value: object) -> int | None:
 
 
 def _gpu_name(devices: list[dict[str, Any]], used: list[object]) -> str | None:
-    """Return the name of the first GPU that did any work."""
+    """Return the name of the first GPU that did any work.
+
+    Some drivers give no name. It is then that of the one GPU with such cores and memory, if any.
+    """
     device = next(
         (each for each in devices if each.get("id") in used), devices[0] if devices else {}
     )
-    return str(device.get("name") or "") or None
+    if name := str(device.get("name") or "").strip():
+        return name
+    memory_mib = float(device.get("totalGlobalMem", 0)) / 2**20
+    alike = [
+        each.id
+        for each in catalogue().values()
+        if each.sms == device.get("numSms") and abs(memory_mib / each.memory_mib - 1) < _SAME_MEMORY
+    ]
+    return alike[0] if len(alike) == 1 else None
 
 
 class _Document:
@@ -80,7 +97,12 @@ class _Document:
     def events(self) -> Iterator[Any]:
         if self._skip("["):
             yield from self._items()
-            return
+        else:
+            yield from self._members()
+        if self._skip(""):
+            raise json.JSONDecodeError("Extra data", self._text, self._at)
+
+    def _members(self) -> Iterator[Any]:
         self._expect("{")
         while not self._skip("}"):
             key = str(self._value())
@@ -130,7 +152,8 @@ class _Document:
     def _read_on(self) -> bool:
         if (piece := next(self._pieces, None)) is None:
             return False
-        self._text, self._at, self._is_fresh = self._text[self._at :] + piece, 0, True
+        self._text = _NOT_JSON.sub('": null', self._text[self._at :] + piece)
+        self._at, self._is_fresh = 0, True
         return True
 
     def _skip(self, mark: str) -> bool:

@@ -43,6 +43,9 @@ def find_steps(trace: GpuTrace) -> tuple[list[Step], list[PhaseSpan]]:
 
     changes = _training_changes(operators, marks)
     if steps := marked("engine_step") or marked("profiler_step") or marked("step"):
+        work_us = np.append(trace.issued_us, operators.start_us[~operators.is_annotation])
+        if len(steps) > 1 and not (work_us >= steps[-1].start_us).any():
+            steps.pop()  # the profiler begins a step just before it is stopped
         # What follows a mark, such as sampling, belongs to its step.
         ends_us = [*(step.start_us for step in steps[1:]), last_us]
         steps = [step._replace(end_us=end_us) for step, end_us in zip(steps, ends_us, strict=True)]
@@ -60,17 +63,20 @@ def find_steps(trace: GpuTrace) -> tuple[list[Step], list[PhaseSpan]]:
 
 
 def _mark(name: str) -> str:
-    if _counts(name):
+    if _engine_matches(name):
         return "engine_step"
     return label_of("marks", name) or label_of("step_functions", name) or ""
 
 
+def _engine_matches(name: str) -> list[re.Match[str]]:
+    matches = (re.match(pattern, name) for pattern in TOOL_NAMES["engine_steps"].values())
+    return [found for found in matches if found]
+
+
 def _counts(name: str) -> dict[str, int]:
     """Read the requests and tokens from an engine's annotation."""
-    for pattern in TOOL_NAMES["engine_steps"].values():
-        if found := re.search(pattern, name):
-            return {key: int(text) for key, text in found.groupdict().items() if text}
-    return {}
+    fields = (item for found in _engine_matches(name) for item in found.groupdict().items())
+    return {key: int(text) for key, text in fields if text}
 
 
 def _outermost(operators: Operators, chosen: Flags) -> Ids:

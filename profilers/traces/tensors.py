@@ -31,15 +31,16 @@ def tensor(dims: Any, dtype: str) -> Tensor:
     return Tensor(tuple(dims), dtype, math.prod(map(float, dims)) * _BYTES[dtype])
 
 
-def arguments(args: dict[str, Any]) -> list[list[Tensor]]:
+def arguments(
+    all_dims: list[Any], types: list[str], all_strides: list[Any] | None
+) -> list[list[Tensor]]:
     """Return the tensors of each argument: one, none for a setting, or those of a list.
 
     The type of a list's tensors is not recorded. They are taken to be fp32, under an empty name.
     """
-    all_dims = args.get("Input Dims") or args.get("Input dims") or []
-    all_strides = args.get("Input Strides") or [[]] * len(all_dims)
+    all_strides = all_strides or [[]] * len(all_dims)
     found = []
-    for dims, spelling, strides in zip(all_dims, args["Input type"], all_strides, strict=True):
+    for dims, spelling, strides in zip(all_dims, types, all_strides, strict=True):
         if known := _type(spelling):
             stored = [size for size, step in zip(dims, strides or dims, strict=False) if step]
             size_bytes = 0.0 if 0 in dims else tensor(stored, known[0]).bytes
@@ -94,6 +95,14 @@ def traffic(
         case "gathers":
             rows = tensor(inputs[1].dims, dtype)
             return rows.bytes + inputs[1].bytes, rows
+        case "last":
+            return read_bytes - inputs[-1].bytes, inputs[-1]
+        case "rotates":  # the queries and keys, in place, by a few rows of a long table
+            turned = tensor([sum(math.prod(each.dims) for each in inputs[1:-1])], inputs[1].dtype)
+            return turned.bytes, turned
+        case "stores":  # the keys and values, into a few slots of a large cache
+            stored = tensor([math.prod(first.dims) + math.prod(inputs[1].dims)], inputs[2].dtype)
+            return first.bytes + inputs[1].bytes, stored
         case "sparse":
             return math.nan, None
     return read_bytes, None
