@@ -25,8 +25,8 @@ COMMANDS = (
 )
 
 
-def measure(words: list[str]) -> str:
-    process = subprocess.Popen([ROOFCAST, *words], stdout=subprocess.DEVNULL)
+def measure(words: list[str], program: str = ROOFCAST) -> str:
+    process = subprocess.Popen([program, *words], stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"{' '.join(words)} failed")

@@ -1,0 +1,1 @@
+"""Checks of how traces are read."""
