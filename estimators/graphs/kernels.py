@@ -52,7 +52,7 @@ def _graph_work(op: Op, device: Device) -> Work:
     return work
 
 
-def _queued_constants(
+def queued_constants(
     calibration: Calibration, name: str, device: Device, library: str
 ) -> KernelConstants:
     """PyTorch's kernels were timed one by one. In a graph they queue up, as an engine's do."""
@@ -68,7 +68,7 @@ def _queued_constants(
 
 def graph_pricer(device: Device, calibration: Calibration) -> Callable[[GraphOp], Floats]:
     """Return a function that prices a kernel on this device, as the vector described above."""
-    pricer = Pricer(device, calibration, count_work=_graph_work, find_constants=_queued_constants)
+    pricer = Pricer(device, calibration, count_work=_graph_work, find_constants=queued_constants)
     power = constants.power_shares(calibration, device)
     factors = constants.device_factors(calibration, device)
 

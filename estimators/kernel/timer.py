@@ -1,5 +1,6 @@
 """The time, interval and power of a single kernel in one library, as a benchmark measures it."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -7,10 +8,10 @@ import numpy as np
 
 from ...models.base.ops import FloatOrArray, Floats, Op
 from ...models.hardware.devices import Device
-from ...models.records.calibration import Calibration, library_entry
+from ...models.records.calibration import Calibration, KernelConstants, library_entry
 from ...models.records.error_model import Groups
 from ..posterior import END_CHANCE, posterior_of, quantile
-from .constants import Library, kernel_groups, library_key, power_shares
+from .constants import Library, kernel_constants, kernel_groups, library_key, power_shares
 from .learned.doublings import fastest_of_doublings
 from .learned.features import kernel_family
 from .parts import as_parts
@@ -43,8 +44,20 @@ class Sensitivity(NamedTuple):
 class KernelTimer:
     """Answers for single kernels, on any device and in any library."""
 
-    def __init__(self, calibration: Calibration) -> None:
+    def __init__(
+        self,
+        calibration: Calibration,
+        find_constants: Callable[
+            [Calibration, str, Device, str], KernelConstants
+        ] = kernel_constants,
+    ) -> None:
         self._calibration = calibration
+        self._pricer = partial(
+            Pricer,
+            calibration=calibration,
+            count_work=benchmark_work,
+            find_constants=find_constants,
+        )
         self.posterior = posterior_of(calibration.errors.get("kernels"), RESOURCES)
         # The factors on `power_w` between which 90% of measurements lie.
         self.power_spread = self.posterior.spread(POWER, {}, np.zeros(len(RESOURCES)))
@@ -54,7 +67,7 @@ class KernelTimer:
 
         `warm` says that the kernel is repeated, so that its data may stay in L2.
         """
-        pricer = Pricer(device, self._calibration, library, trees=True, count_work=benchmark_work)
+        pricer = self._pricer(device, library=library, trees=True)
         return fastest_of_doublings(
             op, partial(pricer.time_s, warm=warm), partial(datasheet_s, device=device, warm=warm)
         )
@@ -68,8 +81,7 @@ class KernelTimer:
 
     def sensitivity(self, op: Op, device: Device, library: Library, warm: bool) -> Sensitivity:
         """Return what the error of each shape's time depends on."""
-        pricer = Pricer(device, self._calibration, library, count_work=benchmark_work)
-        kernel = pricer.kernel(op, warm)
+        kernel = self._pricer(device, library=library).kernel(op, warm)
         entry = library_entry(kernel.work.kernel, library_key(library, op))
         groups = kernel_groups(self._calibration, entry, device)
         figure = kernel_family(op) + (", borrowed" if groups["architecture"] else "")

@@ -16,25 +16,20 @@ from ...models.base.ops import (
     COLLECTIVES,
     EXCHANGE_KERNELS,
     EXCHANGES,
-    ROWWISE,
-    AttentionOp,
     Collective,
-    Conv,
     ExpertExchange,
     Floats,
-    Gemm,
     Moe,
     Op,
-    Rowwise,
 )
 from ...models.checkpoints.catalogue import load_model
 from ...models.files.csv_tables import Row
 from ...models.hardware.devices import Device, load_device
+from ...models.records.kernel_rows import DEFAULT_SIZES, SHAPE_COLUMNS, row_operator
 from ...models.serving.engines import engine_name
 from . import layers
 from .typed import ModelLoader
 
-_ROTARY_DIM = 64  # of a latent entry, as the table defines it; the rest also serves as the value
 _DEEPEP_NODES_PER_TOKEN = 4  # The benchmark of its normal kernels routes as DeepSeek-V3 does.
 _LARGEST_SIZE = 2**44
 # Rows that agree in these columns differ only in their shapes.
@@ -44,21 +39,12 @@ _LABELS = (
 )
 # The columns of each operator's shape, in the order that `_operator` takes them.
 _SHAPES = {
-    "gemm": ("m", "k", "n", "batch"),
-    "moe": ("m", "k", "n", "experts", "top_k"),
-    "conv2d": ("batch", "image_size", "k", "n", "kernel_size", "stride", "padding"),
-    **dict.fromkeys(
-        ("attention_prefill", "attention_decode", "latent_attention_decode"),
-        ("batch", "seq_len", "heads", "kv_heads", "head_dim", "window"),
-    ),
-    **dict.fromkeys(ROWWISE, ("m", "n")),
+    **SHAPE_COLUMNS,
     **dict.fromkeys(COLLECTIVES, ("bytes", "gpus")),
     **dict.fromkeys(EXCHANGES, ("m", "k", "experts", "top_k", "sms", "gpus")),
     **layers.SHAPES,
 }
-# A column that is not here must be filled in. No `kv_heads` means as many as `heads`.
-_DEFAULT_SIZES = {"batch": 1, "stride": 1, "padding": 0, "kv_heads": 0, "window": np.inf, "sms": 0}
-_DEFAULT_SIZES["past_tokens"] = 0
+_DEFAULT_SIZES = DEFAULT_SIZES | {"sms": 0, "past_tokens": 0}
 
 
 class Benchmark(NamedTuple):
@@ -185,16 +171,6 @@ def _operator(rows: Sequence[Row], models: ModelLoader, *sizes: Floats) -> tuple
     kv_dtype = _word(first, "kv_dtype") or dtype
     check_choice("dtype", dtype, DTYPES)
     check_choice("kv_dtype", kv_dtype, DTYPES)
-    if kind == "gemm":
-        m, k, n, batch = sizes
-        return library, Gemm(kind, dtype, m, k, n, batch)
-    if kind == "conv2d":
-        return library, Conv(kind, dtype, *sizes)
-    if kind in ROWWISE:
-        return library, Rowwise(kind, dtype, *sizes)
-    if kind == "moe":
-        m, k, n, experts, top_k = sizes
-        return library, Moe(kind, dtype, m, k, n, experts, top_k, balanced=_balanced(rows))
     if kind in COLLECTIVES:
         gpus = int(sizes[1][0])
         check_range("gpus", gpus, 2, 256)
@@ -207,21 +183,5 @@ def _operator(rows: Sequence[Row], models: ModelLoader, *sizes: Floats) -> tuple
         return library, layers.whole_layer(first, models, dtype, kv_dtype, *sizes)
     if kind in layers.SHAPES:
         return library, layers.operator(kind, _word(first, "kernel"), dtype, kv_dtype, *sizes)
-    batch, length, heads, kv_heads, head_dim, window = sizes
-    decode = kind != "attention_prefill"
-    latent = kind.startswith("latent")
-    return library, AttentionOp(
-        kind,
-        dtype,
-        kv_dtype,
-        decode,
-        batch,
-        new=1 if decode else length,
-        prefix=length - 1 if decode else 0,
-        heads=heads,
-        kv_heads=1 if latent else np.where(kv_heads, kv_heads, heads),
-        head_dim=head_dim,
-        value_dim=np.maximum(head_dim - _ROTARY_DIM * latent, 1),
-        window=window,
-        latent=latent,
-    )
+    op = row_operator(kind, dtype, kv_dtype, *sizes)
+    return library, replace(op, balanced=_balanced(rows)) if isinstance(op, Moe) else op

@@ -1,0 +1,146 @@
+"""A change of GPU or of precision: whether it can be made, and each kernel's type after it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ...models.base.dtypes import DTYPES
+from ...models.base.errors import InputError
+from ...models.base.ops import AttentionOp, Conv, Gemm, Moe, Rowwise
+from ...models.base.units import GIB
+from ...models.hardware.devices import Device, devices_with_chip
+from ...models.records.calibration import Calibration
+from ...models.records.kernel_rows import RowOp
+from ...profilers.traces.gpu_trace import GpuTrace
+from ..posterior import ASSUMED_NOISE
+
+
+class Move(NamedTuple):
+    """What was asked for."""
+
+    source: Device | None = None  # that made the trace, if that is known
+    target: Device | None = None  # None stays on the source
+    dtype: str | None = None  # None keeps each kernel's
+
+
+def check_move(move: Move, traces: Sequence[GpuTrace]) -> None:
+    """Refuse a change for which the traces say too little."""
+    first = traces[0]
+    if not any(trace.names for trace in traces):
+        raise InputError(
+            f"{first.path}: nothing ran on a GPU. A CPU's trace shows neither the kernels that a "
+            "GPU would run nor the host's time to launch them, so it cannot be moved to one. "
+            "Record it on any GPU, with ProfilerActivity.CUDA."
+        )
+    if not move.source:
+        named = f"names its GPU only as {first.gpu_name!r}" if first.gpu_name else "names no GPU"
+        likely = " or ".join(each.id for each in devices_with_chip(first.gpu_name or ""))
+        raise InputError(
+            f"{first.path}: {named}, and its times can be scaled only from a known one. Add --gpu "
+            f"with the GPU that made it: {likely or 'see `roofcast gpus`'}."
+        )
+    for device in filter(None, (move.source, move.target)):
+        if device.is_cpu:
+            raise InputError(f"{device.id} is a CPU, which runs no GPU's kernels. Name a GPU.")
+
+
+def memory_warnings(traces: Sequence[GpuTrace], source: Device, target: Device) -> list[str]:
+    """Warn if the target cannot hold the traces' peak, or else one operator's arguments."""
+    sizes = [trace.peak_allocated_bytes or 0.0 for trace in traces]
+    for trace in traces:
+        operators = trace.operators
+        launching = np.unique(
+            operators.signature[trace.operator[(trace.operator >= 0) & trace.is_kernel]]
+        )
+        sizes += [
+            sum(each.bytes for each in operators.signatures[index].inputs) for index in launching
+        ]
+    if not target.memory_bytes < max(sizes) <= source.total_bytes:
+        return []
+    return [
+        f"The trace holds at least {max(sizes) / GIB:.1f} GiB on a GPU, and {target.id} has "
+        f"{target.memory_bytes / GIB:.1f} GiB. As it was traced, the step would not fit there."
+    ]
+
+
+def host_deviation(calibration: Calibration) -> float:
+    """Return the deviation of the log of an unknown machine's times on the host."""
+    spreads = calibration.errors["serving"].spreads if "serving" in calibration.errors else {}
+    levels = (spreads.get(level, {}).get("host", 0.0) for level in ("source", "machine"))
+    return math.hypot(*levels) or ASSUMED_NOISE
+
+
+@dataclass
+class Retyping:
+    """Finds each operator's type on the target, and notes those that the target lacks."""
+
+    source: Device
+    target: Device
+    dtype: str | None = None
+
+    def __post_init__(self) -> None:
+        self.notes: dict[str, None] = {}  # an ordered set of sentences
+        if self.dtype and DTYPES[self.dtype].math and not _has(self.target, self.dtype):
+            usable = [each for each in DTYPES if DTYPES[each].math and _has(self.target, each)]
+            raise InputError(
+                f"--to-dtype {self.dtype}: {self.target.id} cannot multiply in that type. Use one "
+                f"of {', '.join(usable)}, or one for weights alone, such as fp8_weights or int4."
+            )
+
+    def __call__(self, op: RowOp, keeps_dtype: bool = False) -> RowOp:
+        """Return the operator as the target runs it. `keeps_dtype` exempts it from `dtype`."""
+        asked = op.dtype if keeps_dtype else self._asked(op)
+        dtype = asked if isinstance(op, Rowwise) else self._supported(op, asked)
+        if not isinstance(op, AttentionOp):
+            return replace(op, dtype=dtype)
+        is_cache_converted = asked != op.dtype and DTYPES[op.kv_dtype].bits >= 16
+        return replace(op, dtype=dtype, kv_dtype=dtype if is_cache_converted else op.kv_dtype)
+
+    def _asked(self, op: RowOp) -> str:
+        """Quantised types are for weights, which a batched GEMM lacks. TF32 changes only fp32."""
+        if not self.dtype:
+            return op.dtype
+        if self.dtype == "tf32" and not isinstance(op, Gemm | Conv | Moe):
+            return "fp32"
+        has_weights = isinstance(op, Moe) or (isinstance(op, Gemm) and np.all(op.batch == 1))
+        return self.dtype if DTYPES[self.dtype].bits >= 16 or has_weights else op.dtype
+
+    def _supported(self, op: RowOp, dtype: str) -> str:
+        target = self.target
+        if dtype == "fp32" and not self.dtype and isinstance(op, Conv):
+            gains_tf32 = target.cuda_capability and _has(target, "tf32")
+            if gains_tf32 and not _has(self.source, "tf32"):
+                self._note("has TF32, which PyTorch's convolutions use by default, so they do here")
+                return "tf32"
+        if _has(target, dtype) or not DTYPES[dtype].math:
+            return dtype
+        if DTYPES[dtype].bits == 32:
+            if not _has(target, "fp32"):
+                raise InputError(
+                    f"The trace multiplies in {dtype}, and {target.id} states no peak for fp32. "
+                    "Add fp32_tflops to its file, or give --to-dtype fp16."
+                )
+            self._note("has no TF32, so those kernels run in fp32")
+            return "fp32"
+        if dtype == "bf16":
+            self._note("has no bf16, so the job would have to change to fp16, as it does here")
+            return "fp16"
+        if _has(self.source, dtype):
+            self._note(
+                f"cannot multiply in {dtype}, so it is taken to store that type and multiply in "
+                "16 bits. Check that your engine has such kernels"
+            )
+        return dtype  # The pricer takes a type without a peak as weight-only.
+
+    def _note(self, predicate: str) -> None:
+        self.notes[f"{self.target.id} {predicate}."] = None
+
+
+def _has(device: Device, dtype: str) -> bool:
+    """Tell whether a device has arithmetic of its own for a type. For TF32, fp32's is none."""
+    if dtype == "tf32":
+        return device.flops_per_s("tf32") > device.flops_per_s("fp32")
+    return device.computes_in(dtype)

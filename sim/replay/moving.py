@@ -1,0 +1,143 @@
+"""Moves a trace's graph to another GPU, precision or batch, and replays it with an interval."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ...estimators.posterior import END_CHANCE, quantile
+from ...estimators.traces.entries import Resized, kernel_factors, shape_signatures
+from ...estimators.traces.factors import Factors
+from ...estimators.traces.move import Move, check_move, host_deviation, memory_warnings
+from ...estimators.traces.scaling import Scaler
+from ...estimators.traces.transfers import collective_bytes, move_collectives, move_copies
+from ...models.base.ops import Floats
+from ...models.hardware.edits import base_device
+from ...models.records.calibration import Calibration
+from ...profilers.traces.gpu_trace import GpuTrace, Ids
+from .graph import NodeKind, TraceGraph
+from .run import Schedule, replay
+
+__all__ = ["Move", "Moved", "Replay", "Resized", "move", "replay_moved"]
+
+_OFF_PATH_WEIGHT = 0.1  # Work off the critical path counts this much, since it may come onto it.
+
+
+@dataclass(frozen=True)
+class Replay:
+    """The span of a replayed trace, with its 90% interval."""
+
+    gpu: str | None
+    span_us: float
+    span_us_low: float
+    span_us_high: float
+    modelled_share: float  # of the kernels' traced time, in kernels whose shape is known
+
+
+@dataclass(frozen=True)
+class Moved:
+    """A graph with the nodes and edges of the traced one and new durations, and their error."""
+
+    graph: TraceGraph
+    gpu: str | None
+    modelled_share: float
+    factors: Factors  # that each node's duration was multiplied by
+    kernel_kind: Ids  # each node's `KernelKind`, or 0; errors of one kind move together
+    host_deviation: float  # of the log of the host's times, if the machine is another
+    warnings: list[str]
+
+
+def move(
+    graph: TraceGraph, asked: Move, calibration: Calibration, resized: Resized | None = None
+) -> Moved:
+    """Scale each kernel, copy and collective of a graph. `resized` has an entry for each node."""
+    source, target = asked.source, asked.target or asked.source
+    has_gpu_work = bool((graph.entry >= 0).any())
+    is_changed = target != source or asked.dtype or (resized and has_gpu_work)
+    if is_changed:
+        check_move(asked, graph.traces)
+    scaler = (
+        Scaler(source, target, calibration, asked.dtype)
+        if is_changed and source and target
+        else None
+    )
+    factors = Factors.ones(len(graph))
+    kernel_kind = np.zeros(len(graph), np.int64)
+    warnings = []
+    for rank, trace in enumerate(graph.traces if scaler else ()):
+        assert scaler
+        nodes = np.flatnonzero((graph.rank == rank) & (graph.entry >= 0) & graph.is_work)
+        entries = graph.entry[nodes]
+        own = Resized(np.ones(len(trace.name)), np.full(len(trace.name), -1))
+        if resized:
+            own = own._replace(shapes=resized.shapes)
+            own.work[entries], own.shape[entries] = resized.work[nodes], resized.shape[nodes]
+        # A collective's node has only the time that it did not wait for a traced rank.
+        durations_us = trace.duration_us.copy()
+        durations_us[entries] = graph.duration_us[nodes]
+        trace = replace(trace, duration_us=durations_us)
+        found = kernel_factors(trace, scaler, own)
+        move_copies(trace, scaler, own.work, found)
+        warnings += move_collectives(trace, scaler, own.work, found, len(graph.traces))
+        factors.put(nodes, found.at(entries))
+        kernel_kind[nodes] = trace.kind[entries]
+    is_elsewhere = source and target and base_device(source) != base_device(target)
+    if scaler:
+        warnings = [
+            *scaler.retyped.notes,
+            *warnings[:1],
+            *memory_warnings(graph.traces, scaler.source, scaler.target),
+        ]
+    return Moved(
+        graph.scaled(factors.factor) if scaler else graph,
+        target.id if target else graph.traces[0].gpu_name or None,
+        _modelled_share(graph.traces),
+        factors,
+        kernel_kind,
+        host_deviation(calibration) if is_elsewhere else 0.0,
+        warnings,
+    )
+
+
+def _modelled_share(traces: tuple[GpuTrace, ...]) -> float:
+    known_us = sum(
+        trace.duration_us[(shape_signatures(trace) >= 0) | (collective_bytes(trace) > 0)].sum()
+        for trace in traces
+    )
+    return float(known_us / (sum(t.duration_us[t.is_kernel].sum() for t in traces) or 1))
+
+
+def replay_moved(
+    moved: Moved,
+    edit: Callable[[TraceGraph], TraceGraph] = lambda graph: graph,
+    *,
+    host_is_known: bool = False,
+) -> tuple[Replay, TraceGraph, Schedule]:
+    """Replay a moved graph after an `edit` that keeps its nodes, and find the span's interval.
+
+    Each end is a further replay at a design point: the likeliest errors that put the GPU's work at
+    that quantile. A span follows the slower of the GPU and the host, so another machine's host is
+    tried at its quantile too, alone and together with the GPU.
+    """
+    graph = edit(moved.graph)
+    schedule = replay(graph)
+    weights_us = graph.duration_us * _OFF_PATH_WEIGHT
+    weights_us[schedule.critical_path] /= _OFF_PATH_WEIGHT
+    is_host = np.isin(graph.kind, (NodeKind.HOST, NodeKind.LAUNCH))
+    host = is_host * (0.0 if host_is_known else moved.host_deviation)
+    spans_us = [schedule.span_us]
+    for sign, deviations in ((-1, moved.factors.below), (1, moved.factors.above)):
+        gpu = _design_point(deviations, weights_us, moved.kernel_kind)
+        points = [each for each in (gpu, host) if each.any()]
+        for point in points + [(gpu + host) / math.sqrt(2)] * (len(points) > 1):
+            erred = moved.graph.scaled(np.exp(sign * quantile(END_CHANCE) * point))
+            spans_us.append(replay(edit(erred), fast=True).span_us)
+    found = Replay(moved.gpu, spans_us[0], min(spans_us), max(spans_us), moved.modelled_share)
+    return found, graph, schedule
+
+
+def _design_point(deviations: Floats, weights_us: Floats, kind: Ids) -> Floats:
+    """Return the likeliest errors that add one deviation to the weighted sum of the durations."""
+    by_kind = np.bincount(kind, deviations * weights_us)
+    return np.asarray(deviations * (by_kind / (np.linalg.norm(by_kind) or 1))[kind])
