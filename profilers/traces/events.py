@@ -34,18 +34,20 @@ class Events:
         self.builder = TraceBuilder()
         self.threads = Numbering()
         self.call_names = Numbering()
+        self.frame_names = Numbering()
         self._handles = Numbering({None: 0})  # HIP's calls name their streams by address
         self._signature_ids: dict[str, int] = {}
         self.signatures: list[Signature] = []
         self.operator_messages: dict[int, Message] = {}
         # Each of these is a flat table, whose columns are named where it is filled.
-        self.correlations = array("q")
+        self.correlations = array("d")
         self.calls = array("d")
         self.operators = array("d")
-        self.syncs = array("q")
+        self.syncs = array("d")
         self.flows = array("d")
+        self.frames = array("d")
         self._adders: Callable[[object], Any] = cache(self._adder)
-        self._marks_step = cache(lambda name: label_of("step_functions", name))
+        self._frame_role = cache(lambda name: label_of("python_functions", name))
 
     @property
     def device_ids(self) -> list[object]:
@@ -62,6 +64,8 @@ class Events:
             return
         if event.get("ph") == "X":  # an event with an end
             duration_us = event["dur"]
+            if duration_us < 0 and adder in (self._add_operator, self._add_annotation):
+                duration_us = 0  # it was still running when the profiler stopped
         elif adder in (self._add_flow, self._add_instant):
             duration_us = 0
         else:
@@ -128,7 +132,10 @@ class Events:
 
     def _add_python(self, event: Event, _: Event, start_us: float, duration_us: float) -> None:
         self.python_calls += 1
-        if self._marks_step(event["name"]):
+        if role := self._frame_role(event["name"]):
+            thread = self.threads[event.get("pid"), event.get("tid")]
+            self.frames.extend((thread, start_us, duration_us, self.frame_names[event["name"]]))
+        if role == "step":
             self._add_operator(event, {}, start_us, duration_us, is_mark=True)
 
     def _add_sync(self, event: Event, args: Event, *_: float) -> None:

@@ -6,7 +6,7 @@ All times are on one clock, whose zero is `GpuTrace.origin_ns`.
 
 import math
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property, partial
@@ -23,9 +23,9 @@ Flags = NDArray[np.bool_]
 Shape = tuple[tuple[str, str | int], ...]
 """An operator and its sizes, as the columns and cells of a row of a kernels table."""
 
-_IDS = partial(np.zeros, 0, np.int64)
-_FLAGS = partial(np.zeros, 0, bool)
-_FLOATS = partial(np.zeros, 0, float)
+_IDS: Callable[[], Any] = partial(np.zeros, 0, np.int64)
+_FLAGS: Callable[[], Any] = partial(np.zeros, 0, bool)
+_FLOATS: Callable[[], Any] = partial(np.zeros, 0, float)
 
 
 def take(values: NDArray[Any], index: Ids, missing: float = -1) -> NDArray[Any]:
@@ -107,7 +107,7 @@ class Operators:
 class RuntimeCalls:
     """The host's calls to the runtime and driver of CUDA or HIP, ordered by thread and start.
 
-    The last four columns come from the call's GPU work, or from its `cuda_sync` record.
+    Its device and streams come from a call's GPU work, or from its `cuda_sync` record.
     """
 
     names: list[str] = field(default_factory=list)
@@ -124,6 +124,9 @@ class RuntimeCalls:
     # On which the event that it waits for was recorded.
     awaited_stream: Ids = field(default_factory=_IDS)
     awaited_call: Ids = field(default_factory=_IDS)  # the call that recorded that event
+    caller_names: list[str] = field(default_factory=list)
+    # The innermost Python function outside PyTorch that it runs within, if stacks were recorded.
+    caller: Ids = field(default_factory=_IDS)
 
     @property
     def end_us(self) -> Floats:

@@ -59,7 +59,7 @@ def read_kineto(path: StrPath) -> GpuTrace:
 
 
 def _count(value: object) -> int | None:
-    return value if isinstance(value, int) and value >= 0 else None
+    return int(value) if isinstance(value, int | float) and value >= 0 else None
 
 
 def _gpu_name(devices: list[dict[str, Any]], used: list[object]) -> str | None:

@@ -70,7 +70,7 @@ def _calls(
     # A call without work of its own is on the stream of any launch with the same address.
     alike = take(entry, _find(np.where((entry >= 0) & (handle > 0), handle, -1), handle))
     entry = np.where(entry < 0, alike, entry)
-    synced, *records = np.reshape(events.syncs, (-1, 5)).T
+    synced, *records = np.array(events.syncs, np.int64).reshape(-1, 5).T
     record = _find(synced, correlation)
     device, stream, awaited_stream, recorded = (take(each, record) for each in records)
     device = np.where(record < 0, take(trace.device, entry), device)
@@ -78,6 +78,8 @@ def _calls(
     awaited_call = _find(correlation, recorded)
     is_known = awaited_call >= 0
     stream[awaited_call[is_known]] = awaited_stream[is_known]
+    _, frames = _in_order(events.frames, 4)
+    frame = _nest(frames, columns)[1] if frames.size else np.full(len(name), -1)
     return RuntimeCalls(
         names,
         name,
@@ -91,6 +93,8 @@ def _calls(
         stream,
         awaited_stream,
         awaited_call,
+        list(events.frame_names),
+        take(frames[3].astype(np.int64), frame),
     )
 
 

@@ -31,15 +31,10 @@ def find_steps(trace: GpuTrace) -> tuple[list[Step], list[PhaseSpan]]:
     marks = np.array(list(map(cache(_mark), names)), str)[operators.signature]
 
     def marked(mark: str) -> list[Step]:
-        return [
-            Step(
-                name := names[operators.signature[index]],
-                start_us := float(operators.start_us[index]),
-                start_us + float(operators.duration_us[index]),
-                **_counts(name),
-            )
-            for index in _outermost(operators, marks == mark).tolist()
-        ]
+        index = _outermost(operators, marks == mark)
+        labels = [names[signature] for signature in operators.signature[index]]
+        times_us = (operators.start_us[index].tolist(), operators.end_us[index].tolist())
+        return [Step(*row, **_counts(row[0])) for row in zip(labels, *times_us, strict=True)]
 
     changes = _training_changes(operators, marks)
     if steps := marked("engine_step") or marked("profiler_step") or marked("step"):
@@ -65,7 +60,7 @@ def find_steps(trace: GpuTrace) -> tuple[list[Step], list[PhaseSpan]]:
 def _mark(name: str) -> str:
     if _engine_matches(name):
         return "engine_step"
-    return label_of("marks", name) or label_of("step_functions", name) or ""
+    return label_of("marks", name) or label_of("python_functions", name) or ""
 
 
 def _engine_matches(name: str) -> list[re.Match[str]]:

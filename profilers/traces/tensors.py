@@ -88,9 +88,9 @@ def traffic(
             rows = tensor((*inputs[1].dims, *first.dims[1:]), dtype)
             return rows.bytes + inputs[1].bytes, rows
         case "selects":
-            dims = list(first.dims)
-            dims[int(settings[1]) if settings else 0] = math.prod(inputs[1].dims)
-            rows = tensor(dims, dtype)
+            sizes = list(first.dims)
+            sizes[int(settings[1]) if settings else 0] = math.prod(inputs[1].dims)
+            rows = tensor(sizes, dtype)
             return rows.bytes + inputs[1].bytes, rows
         case "gathers":
             rows = tensor(inputs[1].dims, dtype)

@@ -90,6 +90,8 @@ def test_vllm_traces_give_their_batch_collectives_and_gpu(shared):
     }
     graph = read_kineto(shared / "samples" / "kineto-rocm-vllm-decode-graph.json.gz")
     assert (graph.gpu_name, graph.steps[0].decode_context_tokens) == ("mi300x", 55_086)
+    launch = graph.calls.kind.tolist().index(CallKind.GRAPH_LAUNCH)
+    assert "cuda_graph.py" in graph.calls.caller_names[graph.calls.caller[launch]]
     assert (graph.kind == KernelKind.MOE).sum() == 2 * 24  # two products in each layer
 
 
@@ -289,6 +291,15 @@ def test_a_trace_reads_alike_wherever_its_text_is_cut(monkeypatch, piece):
     monkeypatch.setattr(kineto, "stream_text", lambda _: pieces)
     trace = read_kineto("t.json")
     assert (trace.names, trace.origin_ns) == ([e["name"] for e in events], 12345)
+
+
+def test_an_operator_that_never_ended_and_ids_saved_as_floats_are_read(write):
+    events = [
+        event("user_annotation", "open", 0, -1),
+        event("cuda_runtime", "cudaLaunchKernel", 3, correlation=7.0),
+        event("kernel", "k", 9, correlation=7.0),
+    ]
+    assert read_kineto(write("t.json", {"traceEvents": events})).launched_us.tolist() == [3]
 
 
 def rank_trace(rank, world_size=4, at=0):
