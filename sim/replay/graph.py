@@ -90,7 +90,7 @@ class TraceGraph:
     call: Indices  # the host's call that it is, is part of, or was launched by
     operator: Indices  # the innermost operator behind it; host time has that of the call after it
     step: Indices  # GPU work has the step and the phase of its launch
-    phase: Indices
+    phase: Indices  # a `Phase`
     edges: Edges
     assumptions: tuple[str, ...] = ()  # sentences on what the traces left open
 

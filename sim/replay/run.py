@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...models.base.ops import Floats
-from .graph import Indices, TraceGraph
+from .graph import Indices, Marks, TraceGraph
 
 _PS_PER_US = 1e6
 _Whole = NDArray[np.int64]
@@ -25,10 +25,16 @@ class Schedule:
     released_over: Indices  # the index of that edge, or -1
 
     @cached_property
+    def _work(self) -> Marks:
+        """The work that spans are measured on, which is the GPUs' if there is any."""
+        is_work = self.graph.is_work
+        on_gpu = is_work & self.graph.is_on_gpu
+        return on_gpu if on_gpu.any() else is_work
+
+    @cached_property
     def rank_spans_us(self) -> list[float]:
         """For each rank, the time from the start of its first work to the end of its last."""
-        is_work = self.graph.is_work
-        chosen = (is_work & (self.graph.rank == rank) for rank in range(len(self.graph.traces)))
+        chosen = (self._work & (self.graph.rank == rank) for rank in range(len(self.graph.traces)))
         return [
             float(self.end_us[own].max() - self.start_us[own].min()) if own.any() else 0.0
             for own in chosen
@@ -51,7 +57,7 @@ class Schedule:
         It goes back to the start of the replay, and so may begin before the span does.
         """
         rank = np.argmax(self.rank_spans_us)
-        work = np.flatnonzero(self.graph.is_work & (self.graph.rank == rank))[::-1]
+        work = np.flatnonzero(self._work & (self.graph.rank == rank))[::-1]
         return self.path_to(int(work[self.end_us[work].argmax()]) if len(work) else -1)
 
     def path_to(self, node: int) -> Indices:

@@ -1,0 +1,102 @@
+"""A rank's GPU work in the order in which each stream was given it, on the host's clock."""
+
+import numpy as np
+
+from ....models.base.ops import Floats
+from ....profilers.traces.gpu_trace import GpuTrace, Ids, take
+from ....profilers.traces.kinds import KernelKind
+from .evidence import LATENCY_US, LONG_US, PROMPT_US, begins_run, last_marked, runs
+
+_BEFORE_TRACE_US = -1e18
+_WINDOW = 32  # launches on an idle GPU that give one reading of its clock
+
+
+class Queues:
+    """Arrays with a position for each entry of a trace, by stream and then by launch."""
+
+    def __init__(self, trace: GpuTrace) -> None:
+        self.trace = trace
+        # Work whose launch is not recorded was queued right behind the work before it.
+        by_start = np.lexsort((trace.start_us, trace.stream))
+        known = last_marked(trace.launch[by_start] >= 0, trace.stream[by_start])
+        issued_us = take(trace.launched_us[by_start], known, _BEFORE_TRACE_US)
+        order = np.lexsort((issued_us, trace.stream[by_start]))
+        self.entry = entry = by_start[order]
+        self.issued_us = issued_us[order]
+        self.stream, self.call = trace.stream[entry], trace.launch[entry]
+        self.is_collective = trace.kind[entry] == KernelKind.COLLECTIVE
+        self.streams = runs(self.stream)
+        self.is_head = begins_run(self.stream)
+        self.opens_call = begins_run(self.stream, self.call) & (self.call >= 0)
+
+        # A kernel that starts before the one ahead of it has ended, as in a programmatic dependent
+        # launch, spends the overlap waiting. Only the rest is its own.
+        start_us, end_us = trace.start_us[entry], trace.end_us[entry]
+        overlap_us = self.before(self._running_max(end_us)) - start_us
+        overlap_us[start_us <= self.before(start_us)] = 0
+        self.duration_us = np.maximum(trace.duration_us[entry] - np.maximum(overlap_us, 0), 0)
+
+        end_us = self._running_max(end_us - _clock_leads_us(trace)[entry])
+        self.end_us = np.maximum(end_us, self.earliest_ends_us(self.issued_us))
+        self.start_us = self.end_us - self.duration_us
+        self.free_us = self.before(self.end_us)  # when the stream had done all the work ahead
+
+    def __len__(self) -> int:
+        return len(self.entry)
+
+    def before(self, times_us: Floats) -> Floats:
+        """Return the time of the position before each, on its stream."""
+        return np.where(self.is_head, -np.inf, np.roll(times_us, 1))
+
+    def _running_max(self, times_us: Floats) -> Floats:
+        parts = [np.maximum.accumulate(times_us[rows]) for rows in self.streams.values()]
+        return np.concatenate([np.zeros(0), *parts])
+
+    def earliest_ends_us(self, released_us: Floats) -> Floats:
+        """Return when each would end if it started as soon as it was released and had its turn."""
+        total_us = self.duration_us.cumsum()
+        return total_us + self._running_max(released_us - (total_us - self.duration_us))
+
+    def last_issued(self, stream: int, times_us: Floats) -> Ids:
+        """Return the last position of a stream that was issued before each time, or -1."""
+        return self._last(stream, self.issued_us, times_us)
+
+    def last_ended(self, stream: int, times_us: Floats) -> Ids:
+        """Return the last position of a stream that ended before each time, or -1."""
+        return self._last(stream, self.end_us, times_us)
+
+    def _last(self, stream: int, column_us: Floats, times_us: Floats) -> Ids:
+        rows = self.streams[stream]
+        count = np.searchsorted(column_us[rows], times_us)
+        return np.where(count > 0, rows.start + count - 1, -1)
+
+
+def _clock_leads_us(trace: GpuTrace) -> Floats:
+    """Return how far the GPU's clock is ahead of the host's at each entry.
+
+    Work that finds a GPU idle starts a few microseconds after its launch returns. Where a run of
+    such work agrees on some other delay, that is the clocks' difference, which may drift.
+    """
+    leads_us = np.zeros(len(trace.start_us))
+    call_us = take(trace.calls.duration_us, trace.launch, np.inf)
+    order = np.lexsort((trace.start_us, trace.device))
+    for rows in runs(trace.device[order]).values():
+        own = order[rows]
+        start_us = trace.start_us[own]
+        since_us = np.nan_to_num(start_us - trace.launched_us[own], nan=np.inf)
+        idle_us = start_us[1:] - np.maximum.accumulate(trace.end_us[own])[:-1]
+        idle = 1 + np.flatnonzero((idle_us > PROMPT_US) & (call_us[own[1:]] < LONG_US))
+        readings = []
+        for window in np.array_split(idle, max(len(idle) // _WINDOW, 1)) if len(idle) > 2 else ():
+            delays_us = since_us[window] - call_us[own[window]]
+            low_us, middle_us = np.quantile(delays_us, (0.1, 0.5))
+            least_us = since_us[window[0] : window[-1] + 1].min()
+            if middle_us - low_us < PROMPT_US and middle_us < least_us + PROMPT_US:
+                is_usual = abs(middle_us) < PROMPT_US / 2 and least_us >= 0
+                lead_us = 0 if is_usual else middle_us - LATENCY_US
+                readings.append((np.median(start_us[window]), lead_us))
+        if readings:
+            leads_us[own] = np.interp(start_us, *np.transpose(readings))
+        else:  # at least, nothing starts before its launch does
+            leads_us[own] = min(since_us.min(), 0)
+    return leads_us

@@ -1,0 +1,176 @@
+"""Matches collectives over ranks, so that waiting for a late rank becomes an edge."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+
+from ....models.base.ops import Floats
+from ....profilers.traces.gpu_trace import GpuTrace, Group, Ids
+from ..graph import EdgeKind, NodeKind
+from .draft import Draft
+from .evidence import LONG_US, PROMPT_US
+
+# In these no rank can finish before all have arrived. In the others a sender may.
+_SYMMETRIC = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "barrier")
+
+
+class Rank(NamedTuple):
+    """What joining needs of a rank's part of the graph."""
+
+    trace: GpuTrace
+    begin_us: float
+    roots: Ids  # the first node of each lane
+    # These have an entry for each of the trace's collectives.
+    nodes: Ids
+    start_us: Floats
+    end_us: Floats
+
+
+class _Member(NamedTuple):
+    """One rank's part in a collective, on that rank's clock or on the common one."""
+
+    end_us: float
+    start_us: float
+    rank: int
+    node: int
+
+
+def join_ranks(draft: Draft, ranks: list[Rank]) -> None:
+    """Start each rank when it did, and make the parts of each collective end together."""
+    origins_us = np.array([(r.trace.origin_ns - ranks[0].trace.origin_ns) / 1e3 for r in ranks])
+    series: dict[tuple[Group, str], dict[int, list[_Member]]] = defaultdict(dict)
+    for index, rank in enumerate(ranks if len(ranks) > 1 else ()):
+        table = rank.trace.collectives
+        times_us = (each + origins_us[index] for each in (rank.end_us, rank.start_us))
+        columns = (each.tolist() for each in (table.group, table.op, rank.nodes, *times_us))
+        for group, op, node, end_us, start_us in zip(*columns, strict=True):
+            members = series[table.groups[group], table.ops[op]].setdefault(index, [])
+            members.append(_Member(end_us, start_us, index, node))
+    matches = {key: _by_order(each) for key, each in series.items() if key[1] != "send_recv"}
+    leads_us = _clock_leads_us(
+        [match for (_, op), each in matches.items() if op in _SYMMETRIC for match in each],
+        len(ranks),
+    )
+    begins_us = origins_us + [rank.begin_us for rank in ranks] - leads_us
+    for rank, delay_us in zip(ranks, begins_us - begins_us.min(), strict=True):
+        draft.nodes["duration_us"][rank.roots] += delay_us
+
+    meetings = []
+    for (group, op), by_rank in series.items():
+        for match in matches.get((group, op), [[m for each in by_rank.values() for m in each]]):
+            members = sorted(
+                _Member(m.end_us - leads_us[m.rank], m.start_us - leads_us[m.rank], *m[2:])
+                for m in match
+            )
+            overlap = max(m.start_us for m in members) < members[0].end_us + LONG_US
+            is_sure = op in _SYMMETRIC and group != Group("", ()) and overlap
+            meetings += [members] if is_sure else _by_end(members)
+    meetings = [members for members in meetings if len(members) > 1]
+    _meet(draft, meetings)
+    _state_assumptions(draft, ranks, sum(map(len, meetings)))
+
+
+def _by_order(by_rank: dict[int, list[_Member]]) -> list[list[_Member]]:
+    """Match the collectives of one group and kind in order. A trace may miss the first or last."""
+    longest = max(by_rank.values(), key=len)
+    reference_us = np.array([member.end_us for member in longest])
+    matches = defaultdict(list)
+    for members in by_rank.values():
+        shift = _shift(reference_us, np.array([member.end_us for member in members]))
+        for place, member in enumerate(members, shift):
+            matches[place].append(member)
+    return list(matches.values())
+
+
+def _shift(reference_us: Floats, ends_us: Floats) -> int:
+    """Return the place of a rank's first collective in a longer list, by their ends."""
+    count, spare = len(ends_us), len(reference_us) - len(ends_us)
+    halfway_us = (reference_us[1:] + reference_us[:-1]) / 2
+    nearest = int(np.median(np.searchsorted(halfway_us, ends_us) - np.arange(count)))
+
+    def spread_us(shift: int) -> float:
+        own = np.arange(max(-shift, 0), min(count, len(reference_us) - shift))
+        if len(own) < 3:
+            return np.inf
+        apart_us = ends_us[own] - reference_us[own + shift]
+        # Lists of one length are most likely of the same collectives.
+        return float(np.abs(apart_us - np.median(apart_us)).mean()) * (
+            1 if spare or not shift else 4
+        )
+
+    return min((nearest, 0, spare) if spare else (0, nearest), key=spread_us)
+
+
+def _clock_leads_us(matches: list[list[_Member]], count: int) -> Floats:
+    """Return how far each rank's clock is ahead, given that collectives end together."""
+    apart_us = defaultdict(list)
+    for first, *others in matches:
+        for other in others:
+            apart_us[first.rank, other.rank].append(other.end_us - first.end_us)
+    pairs, medians_us = np.zeros((len(apart_us), count)), np.zeros(len(apart_us))
+    for row, (pair, each_us) in enumerate(apart_us.items()):
+        pairs[row, pair], medians_us[row] = (-1, 1), np.median(each_us)
+    return np.linalg.lstsq(pairs, medians_us, rcond=None)[0] if apart_us else np.zeros(count)
+
+
+def _by_end(members: list[_Member]) -> list[list[_Member]]:
+    """Group members, given in the order of their ends, that ran at once and ended together."""
+    groups: list[list[_Member]] = []
+    for member in members:
+        first = groups[-1][0] if groups else member
+        length_us = member.end_us - min(member.start_us, first.start_us)
+        is_close = member.end_us - first.end_us < 2 * PROMPT_US + 0.05 * length_us
+        is_joining = groups and is_close and member.start_us < first.end_us + PROMPT_US
+        if is_joining and all(member.rank != other.rank for other in groups[-1]):
+            groups[-1].append(member)
+        else:
+            groups.append([member])
+    return groups
+
+
+def _meet(draft: Draft, meetings: list[list[_Member]]) -> None:
+    """Put each rank's arrival before its transfer, and one node between for the last to arrive.
+
+    The shortest of the recorded times is that of the last rank, and so of the transfer alone.
+    """
+    if not meetings:
+        return
+    nodes, edges = draft.nodes, draft.edges
+    transfer = np.array([member.node for members in meetings for member in members])
+    meeting = np.repeat(np.arange(len(meetings)), list(map(len, meetings)))
+    first = np.searchsorted(meeting, np.arange(len(meetings)))
+    shortest_us = np.minimum.reduceat(nodes["duration_us"][transfer], first)
+    nodes["duration_us"][transfer] = shortest_us[meeting]
+
+    def waits_before(chosen: Ids, name: str) -> Ids:
+        alike = {column: nodes[column][chosen] for column in ("lane", "at_us", "operator")}
+        return nodes.add(kind=NodeKind.WAIT, name=draft.names[name], **alike)
+
+    arrival = waits_before(transfer, "arrival")
+    all_there = waits_before(transfer[first], "all arrived")
+    moved = np.arange(all_there[-1] + 1)
+    moved[transfer] = arrival
+    edges["target"][:] = moved[edges["target"]]
+    is_stream = np.array([lane.is_stream for lane in draft.lanes])[nodes["lane"][transfer]]
+    in_lane = np.where(is_stream, EdgeKind.STREAM, EdgeKind.THREAD)
+    is_host = np.isin(transfer, transfer[first])  # the meeting's node is in this one's lane
+    across = np.where(is_host, in_lane, EdgeKind.RANK)
+    draft.link(arrival, all_there[meeting], across)
+    draft.link(all_there[meeting], transfer, across)
+    draft.link(arrival[~is_host], transfer[~is_host], in_lane[~is_host])
+
+
+def _state_assumptions(draft: Draft, ranks: list[Rank], matched: int) -> None:
+    total = sum(len(rank.nodes) for rank in ranks)
+    world_size = ranks[0].trace.world_size or len(ranks)
+    if total and world_size > len(ranks):
+        draft.assumptions.append(
+            f"The traces cover {len(ranks)} of {world_size} ranks. The others are taken to keep "
+            "pace, so any wait for them counts as part of a collective's own time."
+        )
+    elif matched < total and len(ranks) > 1:
+        draft.assumptions.append(
+            f"Of {total:,} collectives, {total - matched:,} did not end together with one on "
+            "another rank. They keep their recorded times."
+        )
