@@ -24,7 +24,7 @@ HOST_SPEED = "host_speed"  # This key of `Groups` is no level. It holds a host's
 _STEPS_PER_UNIT = 512  # the root of the covariance is stored in whole steps
 _STORED_TYPE = np.dtype("<i2")
 _MOST_TERMS = 8000
-_LARGEST = 1e4  # of a miss or a slope, in units of noise
+_LARGEST = 1e6  # of a miss or a slope, in units of noise. A GiB moves a tiny peak that far.
 
 
 @dataclass(frozen=True)
