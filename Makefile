@@ -7,8 +7,12 @@ ORACLE_ENV ?= .oracle-env
 ORACLE_PIP := $(ORACLE_ENV)/bin/pip install --quiet --disable-pip-version-check --no-compile
 ORACLES ?= $(wildcard oracles/*/*_oracle.py)
 CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
+WHEELS ?= wheels
+PYTHON_VERSION ?= 3.12
+# Those of roofcast's dependencies that an image with PyTorch and Transformers often lacks.
+PACKAGES ?= beautifulsoup4 ijson loky nvidia-ml-py prometheus-client pydantic simpy tomli tomli-w
 
-.PHONY: plan test lint generate oracles
+.PHONY: plan test lint generate oracles gpu-check wheels
 
 plan: .venv/installed
 	@$(BIN)/roofcast plan llama-3.1-70b --workload chat --rate 20 --ttft 2s --tpot 60ms
@@ -22,7 +26,18 @@ lint: .venv/installed-lint
 	$(BIN)/ruff format --check .
 	rm -rf build/typed && mkdir -p build/typed/roofcast
 	ln -s $(foreach path,$(wildcard api/*.py) $(FOLDERS),"$(CURDIR)/$(path)") build/typed/roofcast/
-	cd build/typed && ../../$(BIN)/mypy --strict --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p roofcast
+	ln -s "$(CURDIR)/gpu_check" build/typed/
+	cd build/typed && ../../$(BIN)/mypy --strict --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p roofcast -p gpu_check
+
+# This alone uses no .venv and no network. PYTHON must have a torch that sees the GPU.
+gpu-check:
+	@$(PYTHON) -m gpu_check --wheels "$(WHEELS)" $(if $(OUT),--out "$(OUT)") \
+		$(if $(DEVICE),--device $(DEVICE)) $(if $(BUDGET),--budget $(BUDGET)) $(STAGES)
+
+# Run this where there is a network, for a GPU's machine that has none.
+wheels:
+	$(PYTHON) -m pip download --quiet --disable-pip-version-check --only-binary :all: \
+		--python-version $(PYTHON_VERSION) --dest "$(WHEELS)" $(PACKAGES)
 
 generate: .venv/installed-test .venv/installed-lint
 	$(BIN)/python tools/generate_option_types.py

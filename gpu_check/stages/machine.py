@@ -1,0 +1,167 @@
+"""The device under test. Every call of the check that only a GPU can answer is in this module."""
+
+import gc
+import importlib.metadata
+import itertools
+import platform
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple
+
+import pynvml
+import torch
+
+from roofcast.models.base.units import GIB, MIB
+from roofcast.models.hardware.devices import reported_device
+from roofcast.profilers.live.backend import Backend
+from roofcast.profilers.live.nvml import visible_gpus
+from roofcast.profilers.live.sampler import Sampler
+
+from ..results import RefusedError
+from .run import Cells, Run
+
+Call = Callable[[], object]
+_FEWEST_REPEATS = 3
+_SAMPLE_INTERVAL_S = 0.1
+# With more than this in use before any tensor is made, another program shares the GPU.
+_MOST_CONTEXT_BYTES = 2 * GIB
+_MOST_LEFT_BYTES = 256 * MIB  # that may count in a peak, though they are not the case's own
+
+
+class Timing(NamedTuple):
+    """The repeats of one call."""
+
+    times_s: list[float]
+    power_w: float | None  # the mean over all of them, if NVML gives it
+
+
+class Machine(Backend):
+    """The first visible GPU, or the CPU, on which everything runs in small."""
+
+    def __init__(self, kind: str) -> None:
+        super().__init__(kind)
+        del self._flush_buffer  # It would count in every peak.
+        self.release()
+        self.is_gpu = self.kind == "cuda"
+        self.has_nvml = self.is_gpu and bool(visible_gpus())
+        self.free_bytes = self.facts["memory_mib"] * MIB
+        self.has_bf16 = True
+        self.has_own_memory = False  # Only then is it safe, and telling, to run out of it.
+        if self.is_gpu:
+            self.free_bytes, total_bytes = torch.cuda.mem_get_info()
+            self.has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+            is_shared = total_bytes - self.free_bytes > _MOST_CONTEXT_BYTES
+            is_hosts = torch.cuda.get_device_properties(self.device).is_integrated
+            self.has_own_memory = not (is_shared or is_hosts)
+
+    def release(self) -> None:
+        """Give back all memory that no tensor uses, so that a case starts as a new process does."""
+        gc.collect()
+        if self.kind == "cuda":
+            torch._C._cuda_clearCublasWorkspaces()  # Each keeps a whole segment reserved.
+            torch.cuda.empty_cache()
+
+    def timed(self, call: Call, least_s: float) -> Timing:
+        """Warm a call up, and repeat it for `least_s` on a GPU. Each time includes the host's."""
+        call()
+        self.wait()
+        times_s: list[float] = []
+        with self._sampling() as sampler:
+            while len(times_s) < _FEWEST_REPEATS or sum(times_s) < least_s * self.is_gpu:
+                start_s = time.perf_counter()
+                call()
+                self.wait()
+                times_s.append(time.perf_counter() - start_s)
+        log = sampler.samples.gpus[0] if sampler else None
+        if log and log.energy_j and log.duration_s:
+            return Timing(times_s, log.energy_j / log.duration_s)
+        return Timing(times_s, None)
+
+    def _sampling(self) -> AbstractContextManager[Sampler | None]:
+        return Sampler(_SAMPLE_INTERVAL_S) if self.has_nvml else nullcontext()
+
+    def peaks(self, call: Call) -> Cells:
+        """Return the peaks of a call that makes all its tensors, as a memory table has them."""
+        self.release()
+        if not self.is_gpu:
+            return {"measured_peak_allocated_gib": _cpu_peak_bytes(call) / GIB}
+        if (left_bytes := torch.cuda.memory_allocated()) > _MOST_LEFT_BYTES:
+            raise RuntimeError(f"An earlier case still holds {left_bytes / MIB:.0f} MiB.")
+        torch.cuda.reset_peak_memory_stats()
+        with self._sampling() as sampler:
+            call()
+            self.wait()
+        used = sampler.samples.gpus[0].readings.get("memory_used_mib") if sampler else None
+        return {
+            "measured_peak_allocated_gib": torch.cuda.max_memory_allocated() / GIB,
+            "measured_peak_reserved_gib": torch.cuda.max_memory_reserved() / GIB,
+            "measured_peak_device_gib": used.peak / 1024 if used and self.has_own_memory else None,
+        }
+
+    def captured(self, call: Call) -> Call | None:
+        """Return the replay of a call's CUDA graph, or None on the CPU. It runs the call once."""
+        if not self.is_gpu:
+            return None
+        # Libraries set themselves up for each stream at its first use, which cannot be captured.
+        stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        self.wait()
+        with torch.cuda.stream(stream):
+            call()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, stream=stream):  # It first waits for the device.
+            call()
+        return graph.replay
+
+    def lowered_power_limit_w(self) -> float | None:
+        """Return the GPU's cap on power, if that is below its default one."""
+        if not self.has_nvml:
+            return None
+        uuid = visible_gpus()[0].uuid
+        pynvml.nvmlInit()
+        try:
+            handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
+            limit_mw = int(pynvml.nvmlDeviceGetEnforcedPowerLimit(handle))
+            is_lowered = limit_mw < pynvml.nvmlDeviceGetPowerManagementDefaultLimit(handle)
+        except pynvml.NVMLError:  # as on a laptop, or in a MIG instance
+            return None
+        finally:
+            pynvml.nvmlShutdown()
+        return limit_mw / 1e3 if is_lowered else None
+
+
+def _cpu_peak_bytes(call: Call) -> int:
+    """The CPU's allocator keeps no peak, but tells the profiler of every block."""
+    with torch.autograd.profiler.profile(profile_memory=True) as profiler:
+        call()
+    events = sorted(profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    return int(max(itertools.accumulate(e.nbytes() for e in events if e.name() == "[memory]")))
+
+
+def identify(run: Run) -> None:
+    """Save what the rows are measured on, and refuse a folder that has another device's."""
+    if run.device == "cuda" and not torch.cuda.is_available():
+        raise RefusedError(
+            f"torch {torch.__version__} finds no GPU, or no driver for it. Name an interpreter "
+            "whose torch does with PYTHON=, or rehearse with DEVICE=cpu."
+        )
+    machine = Machine(run.device)
+    if (earlier := run.results.findings("machine").get("name", machine.name)) != machine.name:
+        raise RefusedError(
+            f"{run.results.folder} has the results of {earlier}, and this is {machine.name}. "
+            "Name another folder with OUT=."
+        )
+    known = reported_device(machine.name, machine.facts["memory_mib"])
+    versions = {name: importlib.metadata.version(name) for name in ("transformers", "peft")}
+    run.results.save(
+        "machine",
+        name=machine.name,
+        is_gpu=machine.is_gpu,
+        # `profile` writes this device file for any device that the catalogue lacks.
+        gpu=known.id if known else run.results.table("kernels").with_suffix(".toml").name,
+        facts=machine.facts,
+        free_gib=round(machine.free_bytes / GIB, 2),
+        has_own_memory=machine.has_own_memory,
+        has_nvml=machine.has_nvml,
+        versions={"python": platform.python_version(), "torch": torch.__version__, **versions},
+    )

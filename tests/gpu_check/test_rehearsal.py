@@ -1,0 +1,89 @@
+"""Runs `make gpu-check` once on the CPU, and gives its results to what must take them."""
+
+import json
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+import roofcast
+from gpu_check.results import TABLES, Results
+from roofcast.models.checkpoints.catalogue import load_model
+from roofcast.models.hardware.devices import load_device
+
+
+@pytest.fixture(scope="module")
+def rehearsal(root, tmp_path_factory):
+    out = tmp_path_factory.mktemp("with a space")
+    words = ["make", "gpu-check", "DEVICE=cpu", f"PYTHON={sys.executable}", f"OUT={out}"]
+    done = subprocess.run(words, cwd=root, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return Results(out), done.stdout
+
+
+def test_every_stage_is_done_and_every_row_is_shown_beside_its_prediction(rehearsal):
+    results, printed = rehearsal
+    assert {stage["outcome"] for stage in results.findings("stages").values()} == {"done"}
+    assert len(list(results.folder.iterdir())) <= 8
+    assert set(results.findings("tests").values()) == {"skipped"}
+    assert set(results.findings("replay")) == {"decode", "training"}
+    for table in ("power", "serving", "training", "memory"):
+        assert len(results.rows(table)) >= 4
+        for row in results.rows(table):
+            assert any(
+                line.startswith(row["id"]) and " to " in line for line in printed.split("\n")
+            )
+
+
+def test_no_row_of_the_cpu_passes_for_a_gpus(rehearsal):
+    results, printed = rehearsal
+    rows = [row for table in TABLES for row in results.rows(table)]
+    (gpu,) = {row["gpu"] for row in rows}
+    assert load_device(results.folder / gpu).is_cpu and "rehearsal on the CPU" in printed
+    assert not any(
+        row.get("measured_power_w") or row.get("measured_peak_reserved_gib") for row in rows
+    )
+    assert "graph_step_us" not in results.findings("trace")
+
+
+def test_a_peak_holds_at_least_the_weights_their_gradients_and_two_moments(rehearsal):
+    rows = [row for row in rehearsal[0].rows("memory") if row["method"] == "full"]
+    assert len(rows) == 6
+    for row in rows:
+        state_bytes = (
+            load_model(row["model"]).parameters * {"bf16": 8, "fp32": 16}[row["weight_dtype"]]
+        )
+        assert 1 <= float(row["measured_peak_allocated_gib"]) * 2**30 / state_bytes < 1.6
+
+
+def test_the_traces_have_shapes(rehearsal):
+    with zipfile.ZipFile(rehearsal[0].folder / "traces.zip") as archive:
+        events = json.loads(archive.read("training.json"))["traceEvents"]
+    assert any(event["name"] == "aten::mm" and event["args"]["Input Dims"] for event in events)
+
+
+def test_calibrate_takes_the_tables(rehearsal, tmp_path):
+    tables = [rehearsal[0].table(name) for name in TABLES]
+    done = roofcast.calibrate(tables, out=tmp_path / "mine.json")
+    assert {error.table for error in done.errors} == set(TABLES.values())
+    assert not [warning for warning in done.warnings if "is not read" in warning]
+
+
+def test_the_scorer_takes_a_table(rehearsal, shared):
+    program = Path(sys.executable).with_name("roofcast")
+    words = [
+        sys.executable,
+        shared / "score.py",
+        "memory",
+        "memory.csv",
+        "--json",
+        "--roofcast",
+        program,
+    ]
+    scores = json.loads(subprocess.check_output(words, cwd=rehearsal[0].folder))
+    assert (scores["scores"]["peak_allocated_gib"]["unanswered"], scores["verdicts"]["ran"]) == (
+        0,
+        8,
+    )
