@@ -9,13 +9,14 @@ from ....profilers.traces.kinds import KernelKind
 
 # An operator of the dispatcher has a namespace, and Inductor's kernels are called fused.
 _COMPUTES = re.compile(r"^(?!(torch::)?autograd::|profiler::|\w*c10d)(\w+::|\w*fused)")
+_HEAVY = (KernelKind.GEMM, KernelKind.ATTENTION, KernelKind.MOE, KernelKind.CONVOLUTION)
 
 
 def cpu_kernels(operators: Operators) -> Ids:
     """Return the outermost operators that do their work themselves.
 
-    A wrapper, such as aten::linear, spends most of its time in other operators. The rest of its
-    time is the host's, as is that of views.
+    A wrapper, such as aten::linear, holds a heavy operator or spends most of its time in others.
+    The rest of its time is the host's, as is that of views.
     """
     numbers = Numbering()
     name = np.array([numbers[each.name] for each in operators.signatures], int)[operators.signature]
@@ -30,5 +31,9 @@ def cpu_kernels(operators: Operators) -> Ids:
     works = (inner_us <= np.bincount(name, operators.duration_us, len(numbers)) / 2)[name]
     has_shape = operators.call == np.arange(len(name))
     works[outer[inner[has_shape[inner] & (kind[inner] == kind[outer[inner]])]]] = False
+    works |= np.isfinite(operators.column("output_bytes")) & (kind != KernelKind.OTHER)
+    holders = inner[np.isin(kind[inner], _HEAVY)]
+    while len(holders := np.setdiff1d(outer[holders], -1)):
+        works[holders] = False
     works = computes & (works | has_shape)
     return np.flatnonzero(works & (take(operators.nearest(works), operators.parent) < 0))

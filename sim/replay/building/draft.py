@@ -1,6 +1,7 @@
 """A graph while it is being built, and how it is put in an order that cannot deadlock."""
 
 from array import array
+from heapq import heappop, heappush
 from typing import Any
 
 import numpy as np
@@ -95,7 +96,7 @@ class Draft:
 
 
 def _runnable_order(edges: Edges, lane: Ids, at_us: Floats, lanes: tuple[Lane, ...]) -> Ids:
-    """Sort the nodes so that edges lead forward, by Kahn's algorithm.
+    """Sort the nodes so that edges lead forward, and else by time, with Kahn's algorithm.
 
     Where inferred edges form a cycle, the next node of some lane goes ahead without its other
     sources. The order within a lane always holds, and so does a launch before its work.
@@ -106,7 +107,9 @@ def _runnable_order(edges: Edges, lane: Ids, at_us: Floats, lanes: tuple[Lane, .
     targets, in_lane, lane_of = edges.target[by_source].data, is_in_lane[by_source].data, lane.data
     incoming = np.bincount(edges.target, minlength=len(lane))
     is_meeting = np.bincount(edges.target[edges.kind == EdgeKind.RANK], minlength=len(lane)) > 0
-    ready, awaited = np.flatnonzero(incoming == 0).tolist(), incoming.data
+    by_time = np.argsort(at_us, kind="stable")
+    node_at, turn_of, awaited = by_time.data, np.argsort(by_time).data, incoming.data
+    ready = np.flatnonzero(incoming[by_time] == 0).tolist()  # a heap of turns
     heads: dict[int, int] = {}  # the node at which each lane last had to wait
     order = array("q")
 
@@ -115,14 +118,14 @@ def _runnable_order(edges: Edges, lane: Ids, at_us: Floats, lanes: tuple[Lane, .
 
     while len(order) < len(lane):
         if not ready:
-            ready.append(min((n for n in heads.values() if awaited[n] > 0), key=reluctance))
-            awaited[ready[0]] = 0
-        order.append(node := ready.pop())
+            node = min((head for head in heads.values() if awaited[head] > 0), key=reluctance)
+            ready, awaited[node] = [turn_of[node]], 0
+        order.append(node := node_at[heappop(ready)])
         for edge in range(first_edge[node], first_edge[node + 1]):
             target = targets[edge]
             awaited[target] = left = awaited[target] - 1
             if not left:
-                ready.append(target)
+                heappush(ready, turn_of[target])
             elif in_lane[edge]:
                 heads[lane_of[target]] = target
     return np.array(order, np.int64)

@@ -1,5 +1,7 @@
 """Tells the launches' own time from their waiting, and finds the GPU's usual delays."""
 
+from collections import defaultdict
+
 import numpy as np
 
 from ....models.base.ops import Floats
@@ -34,7 +36,7 @@ class Launches:
         self._is_graph = self._kind == CallKind.GRAPH_LAUNCH
         self._usual_us = median(self._call_us[self._kind == CallKind.LAUNCH], PROMPT_US / 2)
 
-        source, target = crossings
+        source, target = self._crossings = crossings
         # When all the GPU work that each position follows had ended.
         self.cleared_us = np.maximum(
             queues.free_us, greatest(len(queues), target, queues.end_us[source])
@@ -140,6 +142,19 @@ class Launches:
         """Return how far into each blocking call the copy and the work ahead of it reach."""
         start_us = np.maximum(self.left_us + self.latency_us, self.cleared_us[self.first])
         return np.minimum(start_us + self._queues.duration_us[self.first], self.end_us)
+
+    def explained_ends_us(self) -> Floats:
+        """Return when each position would end, from the recorded launches and the dependencies."""
+        queues, waits_for = self._queues, defaultdict(list)
+        for source, target in np.transpose(self._crossings).tolist():
+            waits_for[target].append(source)
+        gaps_us, _ = self.gaps_us()
+        ends_us = queues.issued_us + queues.duration_us
+        steps_us, ends, is_head = (gaps_us + queues.duration_us).data, ends_us.data, queues.is_head
+        for p in np.argsort(queues.start_us, kind="stable").data:
+            for source in [p - 1] * (not is_head[p]) + waits_for.get(p, []):
+                ends[p] = max(ends[p], ends[source] + steps_us[p])
+        return ends_us
 
     def gaps_us(self) -> tuple[Floats, float]:
         """Return the usual gap before each position, and the sum of longer gaps with no cause."""

@@ -37,7 +37,7 @@ class Queues:
         self.duration_us = np.maximum(trace.duration_us[entry] - np.maximum(overlap_us, 0), 0)
 
         end_us = self._running_max(end_us - _clock_leads_us(trace)[entry])
-        self.end_us = np.maximum(end_us, self.earliest_ends_us(self.issued_us))
+        self.end_us = np.maximum(end_us, self._earliest_ends_us())
         self.start_us = self.end_us - self.duration_us
         self.free_us = self.before(self.end_us)  # when the stream had done all the work ahead
 
@@ -52,10 +52,10 @@ class Queues:
         parts = [np.maximum.accumulate(times_us[rows]) for rows in self.streams.values()]
         return np.concatenate([np.zeros(0), *parts])
 
-    def earliest_ends_us(self, released_us: Floats) -> Floats:
-        """Return when each would end if it started as soon as it was released and had its turn."""
+    def _earliest_ends_us(self) -> Floats:
+        """Return when each would end if it started as soon as it was issued and had its turn."""
         total_us = self.duration_us.cumsum()
-        return total_us + self._running_max(released_us - (total_us - self.duration_us))
+        return total_us + self._running_max(self.issued_us - (total_us - self.duration_us))
 
     def last_issued(self, stream: int, times_us: Floats) -> Ids:
         """Return the last position of a stream that was issued before each time, or -1."""

@@ -133,6 +133,7 @@ def _meet(draft: Draft, meetings: list[list[_Member]]) -> None:
     """Put each rank's arrival before its transfer, and one node between for the last to arrive.
 
     The shortest of the recorded times is that of the last rank, and so of the transfer alone.
+    Threads end further apart than kernels, as each has to get a core again. That is host time.
     """
     if not meetings:
         return
@@ -140,19 +141,29 @@ def _meet(draft: Draft, meetings: list[list[_Member]]) -> None:
     transfer = np.array([member.node for members in meetings for member in members])
     meeting = np.repeat(np.arange(len(meetings)), list(map(len, meetings)))
     first = np.searchsorted(meeting, np.arange(len(meetings)))
-    shortest_us = np.minimum.reduceat(nodes["duration_us"][transfer], first)
-    nodes["duration_us"][transfer] = shortest_us[meeting]
-
-    def waits_before(chosen: Ids, name: str) -> Ids:
-        alike = {column: nodes[column][chosen] for column in ("lane", "at_us", "operator")}
-        return nodes.add(kind=NodeKind.WAIT, name=draft.names[name], **alike)
-
-    arrival = waits_before(transfer, "arrival")
-    all_there = waits_before(transfer[first], "all arrived")
-    moved = np.arange(all_there[-1] + 1)
-    moved[transfer] = arrival
-    edges["target"][:] = moved[edges["target"]]
     is_stream = np.array([lane.is_stream for lane in draft.lanes])[nodes["lane"][transfer]]
+    end_us, start_us = np.array([member[:2] for members in meetings for member in members]).T
+    shortest_us = np.minimum.reduceat(nodes["duration_us"][transfer], first)[meeting]
+    done_us = np.minimum.reduceat(end_us, first)[meeting]
+    shared_us = np.maximum(done_us - np.maximum.reduceat(start_us, first)[meeting], 0)
+    nodes["duration_us"][transfer] = np.where(is_stream, shortest_us, shared_us)
+
+    def beside(chosen: Ids, kind: NodeKind, name: str, duration_us: Floats | float = 0.0) -> Ids:
+        alike = {column: nodes[column][chosen] for column in ("lane", "at_us", "operator")}
+        return nodes.add(kind=kind, name=draft.names[name], duration_us=duration_us, **alike)
+
+    def move(end: str, old: Ids, new: Ids) -> None:
+        moved = np.arange(len(nodes["lane"]))
+        moved[old] = new
+        edges[end][:] = moved[edges[end]]
+
+    arrival = beside(transfer, NodeKind.WAIT, "arrival")
+    all_there = beside(transfer[first], NodeKind.WAIT, "all arrived")
+    on_cpu = transfer[~is_stream]
+    waking = beside(on_cpu, NodeKind.HOST, "host", (end_us - done_us)[~is_stream])
+    move("target", transfer, arrival)
+    move("source", on_cpu, waking)
+    draft.link(on_cpu, waking, EdgeKind.THREAD)
     in_lane = np.where(is_stream, EdgeKind.STREAM, EdgeKind.THREAD)
     is_host = np.isin(transfer, transfer[first])  # the meeting's node is in this one's lane
     across = np.where(is_host, in_lane, EdgeKind.RANK)

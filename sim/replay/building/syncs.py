@@ -125,12 +125,10 @@ def hidden_syncs(queues: Queues, launches: Launches, pauses: Pauses) -> Syncs:
     is_dropped = lacks_syncs(trace)
     pauses = pauses.where((pauses.queries > 1) | is_dropped)
     cause = _cause(queues, pauses.start_us, pauses.end_us, drained=pauses.queries < 2)
-    crossed_us = np.where(launches.cleared_us > queues.free_us, launches.cleared_us, -np.inf)
-    explained_us = queues.earliest_ends_us(np.maximum(queues.issued_us, crossed_us))
+    explained_us = launches.explained_ends_us() if is_dropped else queues.end_us
     done_us = take(queues.end_us, cause, np.inf)
     slack_us = tolerance_us(pauses.end_us - pauses.start_us)
-    is_wait = (cause >= 0) & (pauses.queries > 1)
-    is_wait |= done_us - take(explained_us, cause, 0) < 2 * slack_us
+    is_wait = done_us - take(explained_us, cause, 0) < 2 * slack_us
     columns = [pauses.thread, pauses.start_us, done_us, np.full(len(cause), -1), cause]
     columns = [column[is_wait] for column in columns]
     if is_dropped:
