@@ -59,9 +59,10 @@ class WhatIf(OptionGroup):
         None, count, "N", 1, 2**31, "The trace's own batch, if the one inferred is wrong."
     )
     cuda_graphs: bool = toggle(False, "Launch the work between synchronisations as one graph.")
-    host_speed: float | None = ranged(
-        None, number, "X", 0.01, 100, "Make the host this many times as fast."
-    )
+    without_syncs: bool = toggle(False, "Let the host run ahead where it waits for the GPU.")
+    pinned_copies: bool = toggle(False, "Copy from pinned memory, without blocking.")
+    level_ranks: bool = toggle(False, "Make the slowest rank as fast as the others.")
+    warmed_up: bool = toggle(False, "Leave out one-off work, such as loading kernels.")
     fuse: tuple[str, ...] = freeform(
         (),
         _chains,
@@ -76,7 +77,7 @@ class WhatIf(OptionGroup):
         "Make the kernels of this kind, or with this in their name, X times as fast. Repeat it.",
         is_repeated=True,
     )
-    hardware: Hardware = Hardware()  # edits to `to_gpu`, or else to the GPU that ran the trace
+    hardware: Hardware = Hardware()  # the host's speed, and edits to `to_gpu` or the traced GPU
 
     def check(self) -> None:
         self.require(("scale_batch",), "traced_batch")

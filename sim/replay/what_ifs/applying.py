@@ -1,0 +1,170 @@
+"""Makes the changes that a `WhatIf` asks for, and replays the result."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+
+import numpy as np
+
+from ....estimators.traces.factors import Factors
+from ....models.base.errors import InputError, flag
+from ....models.hardware.devices import Device, load_device
+from ....models.records.calibration import Calibration
+from ....models.replay.what_if import WhatIf
+from ..graph import NodeKind, TraceGraph
+from ..moving import Move, Moved, Replay, Resized, move, replay_moved
+from ..run import Schedule, replay
+from .batch import Batch, scaled_batch
+from .chains import Chain, chosen_chains
+from .columns import kernel_kinds, synchronisations
+from .cpu import batch_factors
+from .fusion import fused
+from .host import with_cuda_graphs, with_host_speed
+from .overhead import profiler_overhead_us, without_profiler
+from .speed_ups import kernels_named, sped_up
+from .stalls import slowest_rank, with_level_rank, with_pinned_copies, without_synchronisations
+
+Edit = Callable[[TraceGraph], TraceGraph]
+
+_NEED_A_GPU = ("cuda_graphs", "without_syncs", "pinned_copies")
+_FUSION_DEVIATION = 0.4  # of the log of a fused kernel's time
+_NOTABLE_OVERHEAD = 0.05  # of the span
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A trace, replayed after the changes."""
+
+    replay: Replay
+    graph: TraceGraph
+    schedule: Schedule
+    baseline_us: float  # the span without the changes, on the same terms
+    target: Device | None  # that it then runs on
+    resized: Resized | None  # what another batch did
+    warnings: list[str]
+
+
+def apply_what_if(
+    graph: TraceGraph, what_if: WhatIf, source: Device | None, calibration: Calibration
+) -> Outcome:
+    """Replay a graph with the changes. `source` is the device that ran the trace, if known.
+
+    With no change it repeats the trace. With any, a CPU's trace first loses the profiler's time.
+    """
+    given = what_if.given()
+    is_cpu = not graph.is_on_gpu.any()
+    if is_cpu and (stray := [key for key in _NEED_A_GPU if key in given]):
+        raise InputError(f"{flag(stray[0])} needs a trace in which a GPU ran. Drop it.")
+    if is_cpu and given:
+        graph = without_profiler(graph)
+    baseline_us = replay(graph, fast=True).span_us if given else None
+    target = load_device(what_if.to_gpu) if what_if.to_gpu else source
+    if what_if.hardware.edits_gpu:
+        if not target:
+            raise InputError("The trace's GPU is not known, so it cannot be edited. Add --gpu.")
+        target = replace(what_if.hardware, host_speed=None).edited(target)
+
+    batch = None
+    if what_if.scale_batch != 1:
+        batch = scaled_batch(graph, what_if.scale_batch, what_if.traced_batch)
+    resized = batch.resized if batch else None
+    moved = move(graph, Move(source, target, what_if.to_dtype), calibration, resized)
+    if is_cpu and batch:
+        moved = _scaled(moved, batch_factors(graph, batch))
+    chains = chosen_chains(graph, what_if.fuse)
+    if chains:
+        unsure = np.zeros(len(graph))
+        unsure[np.concatenate([c.nodes[~c.is_heavy] for c in chains])] = _FUSION_DEVIATION
+        moved = _scaled(moved, Factors(np.ones(len(graph)), unsure, unsure))
+    found, changed, schedule = replay_moved(
+        moved,
+        _edit(graph, what_if, target, chains),
+        host_is_known=what_if.hardware.host_speed is not None,
+    )
+    warnings = [*moved.warnings, *_warnings(graph, what_if, batch, chains)]
+    if baseline_us and not is_cpu:
+        warnings += _overhead_warnings(graph, baseline_us)
+    baseline_us = schedule.span_us if baseline_us is None else baseline_us
+    return Outcome(found, changed, schedule, baseline_us, target, resized, warnings)
+
+
+def edited(graph: TraceGraph, what_if: WhatIf, device: Device | None = None) -> TraceGraph:
+    """Make only the changes that need no estimates: all but the GPU, precision and batch.
+
+    This is quick, and may be given an `Outcome`'s graph, to try one more change.
+    """
+    return _edit(graph, what_if, device, chosen_chains(graph, what_if.fuse))(graph)
+
+
+def _edit(graph: TraceGraph, what_if: WhatIf, device: Device | None, chains: list[Chain]) -> Edit:
+    """Return those changes as one function of any graph with these nodes.
+
+    Waits go before graphs are captured, since they would break a capture.
+    """
+    edits: list[Edit] = []
+    if what_if.level_ranks:
+        if len(graph.traces) < 2:
+            raise InputError("--level-ranks needs the traces of two ranks or more. Give them all.")
+        edits.append(partial(with_level_rank, rank=slowest_rank(graph)))
+    if chains:
+        edits.append(partial(fused, chains=chains))
+    for name, speed in what_if.speed_up:
+        chosen = kernels_named(graph, name, "--speed-up")
+        edits.append(partial(sped_up, chosen=chosen, speed=speed))
+    if what_if.pinned_copies:
+        edits.append(partial(with_pinned_copies, device=device))
+    if what_if.without_syncs:
+        edits.append(partial(without_synchronisations, chosen=synchronisations(graph)))
+    if what_if.cuda_graphs:
+        edits.append(partial(with_cuda_graphs, is_pinned=what_if.pinned_copies))
+    if host_speed := what_if.hardware.host_speed:
+        edits.append(partial(with_host_speed, speed=host_speed))
+    return lambda given: reduce(lambda so_far, edit: edit(so_far), edits, given)
+
+
+def _scaled(moved: Moved, factors: Factors) -> Moved:
+    """Apply further factors, whose errors are independent of those that it has."""
+    factor, below, above = moved.factors
+    return replace(
+        moved,
+        graph=moved.graph.scaled(factors.factor),
+        factors=Factors(
+            factor * factors.factor, np.hypot(below, factors.below), np.hypot(above, factors.above)
+        ),
+        kernel_kind=np.maximum(kernel_kinds(moved.graph), 0),
+    )
+
+
+def _warnings(
+    graph: TraceGraph, what_if: WhatIf, batch: Batch | None, chains: list[Chain]
+) -> list[str]:
+    said = []
+    if batch and batch.traced is None:
+        said.append(
+            "The trace has no shapes, so all work but the optimizer's and the gradients' "
+            "collectives is taken to grow with the batch. Record with record_shapes=True."
+        )
+    elif batch and not what_if.traced_batch:
+        said.append(
+            f"From its shapes, the trace's batch is taken to be {batch.traced}. If it is not, "
+            "give --traced-batch."
+        )
+    if any(np.isnan(chain.outer_bytes).any() for chain in chains):
+        said.append(
+            "Some fused kernels have no recorded shapes, so their chains take as long as their "
+            "slowest kernel."
+        )
+    if what_if.cuda_graphs and not (graph.kind == NodeKind.LAUNCH).any():
+        said.append("The trace has no launches, so CUDA graphs change nothing in it.")
+    return said
+
+
+def _overhead_warnings(graph: TraceGraph, span_us: float) -> list[str]:
+    overhead_us = max(map(profiler_overhead_us, graph.traces))
+    if overhead_us < _NOTABLE_OVERHEAD * span_us:
+        return []
+    return [
+        f"The profiler itself added about {overhead_us / 1000:,.1f} ms or more to the host's time. "
+        "Without it the host limits less, and changes to the host gain less. Record without "
+        "stacks and shapes to judge those."
+    ]

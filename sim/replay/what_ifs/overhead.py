@@ -1,0 +1,48 @@
+"""The time that PyTorch's profiler adds to the host's work, and its removal."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from ....profilers.traces.gpu_trace import GpuTrace
+from ..graph import NodeKind, TraceGraph
+
+# Measured with torch 2.13 on a server's core of 2025, by benchmarks/what_ifs.py.
+_OPERATOR_US = 0.75
+_SHAPES_US = 0.45  # more for each operator, with `record_shapes`
+_PYTHON_CALL_US = 0.55  # with `with_stack`
+_MOST = 0.75  # the largest share of a node's time that is put down to the profiler
+_BUSY_GAP_US = 50.0
+
+
+def profiler_overhead_us(trace: GpuTrace) -> float:
+    """Return what recording operators and Python's calls cost. CUPTI's own cost is not known."""
+    return _each_us(trace) * len(trace.operators.parent) + _PYTHON_CALL_US * trace.python_calls
+
+
+def _each_us(trace: GpuTrace) -> float:
+    return _OPERATOR_US + _SHAPES_US * any(each.input_dims for each in trace.operators.signatures)
+
+
+def without_profiler(graph: TraceGraph) -> TraceGraph:
+    """Take the profiler's own time out of a trace that ran on a CPU.
+
+    A kernel loses that of the operators inside it, and the host's time between kernels the rest.
+    """
+    duration_us = graph.duration_us.copy()
+    for rank, trace in enumerate(graph.traces):
+        operators = trace.operators
+        kernels, host = (
+            np.flatnonzero((graph.rank == rank) & (graph.kind == kind))
+            for kind in (NodeKind.KERNEL, NodeKind.HOST)
+        )
+        is_kernel = np.isin(np.arange(len(operators.parent)), graph.operator[kernels])
+        counts = np.bincount(operators.nearest(is_kernel) + 1, minlength=len(is_kernel) + 1)
+        inside_us = _each_us(trace) * (counts[graph.operator[kernels] + 1] - 1)
+        duration_us[kernels] -= np.minimum(inside_us, _MOST * duration_us[kernels])
+        # A long pause holds no more events than a short one.
+        weights_us = np.minimum(duration_us[host], _BUSY_GAP_US)
+        outside_us = profiler_overhead_us(trace) - inside_us.sum()
+        taken_us = weights_us * outside_us / (weights_us.sum() or 1)
+        duration_us[host] -= np.minimum(taken_us, _MOST * duration_us[host])
+    return replace(graph, duration_us=duration_us)
