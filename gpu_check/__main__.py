@@ -150,9 +150,7 @@ def check(options: argparse.Namespace) -> int:
 def _options(words: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m gpu_check", description=__doc__)
     parser.add_argument("stages", nargs="*", help=f"Run only these of: {', '.join(STAGES)}.")
-    parser.add_argument(
-        "--out", type=Path, default=ROOT / "build" / "gpu-check", help="The folder of results."
-    )
+    parser.add_argument("--out", type=Path, help="The folder. Default: build/gpu-check/DEVICE.")
     parser.add_argument(
         "--device", choices=("cuda", "cpu"), default="cuda", help="cpu is a rehearsal, in small."
     )
@@ -170,6 +168,7 @@ def _options(words: Sequence[str] | None) -> argparse.Namespace:
         parser.error(f"{unknown[0]} is not a stage. Use some of: {', '.join(STAGES)}.")
     if options.budget <= 0:
         parser.error(f"--budget is {options.budget}. Give a number of seconds above 0.")
+    options.out = options.out or ROOT / "build" / "gpu-check" / options.device
     return options
 
 

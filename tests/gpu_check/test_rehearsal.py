@@ -10,8 +10,10 @@ import pytest
 
 import roofcast
 from gpu_check.results import TABLES, Results
+from roofcast.fitting.rows.training import read_memory_case
 from roofcast.models.checkpoints.catalogue import load_model
 from roofcast.models.hardware.devices import load_device
+from roofcast.models.records.measurements import read_cases
 
 
 @pytest.fixture(scope="module")
@@ -48,14 +50,12 @@ def test_no_row_of_the_cpu_passes_for_a_gpus(rehearsal):
     assert "graph_step_us" not in results.findings("trace")
 
 
-def test_a_peak_holds_at_least_the_weights_their_gradients_and_two_moments(rehearsal):
-    rows = [row for row in rehearsal[0].rows("memory") if row["method"] == "full"]
-    assert len(rows) == 6
-    for row in rows:
-        state_bytes = (
-            load_model(row["model"]).parameters * {"bf16": 8, "fp32": 16}[row["weight_dtype"]]
+def test_a_rows_columns_describe_the_job_whose_peak_it_has(rehearsal):
+    for row in read_cases(rehearsal[0].table("memory"), "memory"):
+        counted_bytes = sum(read_memory_case(row, load_model).stages[0].parts.values())
+        assert counted_bytes / 2**30 == pytest.approx(
+            row.number("measured_peak_allocated_gib"), rel=0.02
         )
-        assert 1 <= float(row["measured_peak_allocated_gib"]) * 2**30 / state_bytes < 1.6
 
 
 def test_the_traces_have_shapes(rehearsal):
