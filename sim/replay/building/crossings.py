@@ -6,13 +6,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ....profilers.traces.gpu_trace import Flags, GpuTrace, Ids, take
+from ....models.base.ops import Floats
+from ....profilers.traces.gpu_trace import GpuTrace, Ids, take
 from ....profilers.traces.kinds import CallKind, KernelKind
-from .evidence import LONG_US, PROMPT_US, begins_run, last_marked
+from .evidence import DELAYED_US, LONG_US, begins_run, last_marked, tolerance_us
 from .queues import Queues
 
 _SYNCS = (CallKind.STREAM_SYNC, CallKind.EVENT_SYNC, CallKind.DEVICE_SYNC)
-_DELAYED_US = 5.0  # work that starts this long after its launch and its turn was waiting
 _ROUNDING_US = 1.01  # older traces count whole microseconds
 
 
@@ -89,8 +89,11 @@ def _next_work(queues: Queues, chosen: Ids) -> Ids:
     return found
 
 
-def _told_to_wait(queues: Queues) -> Flags:
-    """Mark the work that waited for other streams, where the trace does not say for which."""
+def _told_to_wait_us(queues: Queues) -> Floats:
+    """Return when each position was told to wait for streams that the trace does not name.
+
+    That is minus infinity for the others.
+    """
     trace, calls = queues.trace, queues.trace.calls
     is_wait = calls.kind == CallKind.STREAM_WAIT
     has_records = (is_wait & (calls.awaited_call >= 0)).any()
@@ -117,7 +120,11 @@ def _told_to_wait(queues: Queues) -> Flags:
         parts = trace.step_at(queues.issued_us), trace.phase_at(queues.issued_us)
         is_busiest = queues.stream == np.bincount(queues.stream, minlength=1).argmax()
         is_told[:-1] |= np.where(is_busiest, begins_run(*parts), queues.is_collective)
-    return is_told[:-1]
+    # An operator that forks, as cuDNN's do, tells all its streams to wait before it launches.
+    wait = take(last_marked(is_wait & (calls.operator >= 0), calls.operator), queues.call)
+    wait_us = take(calls.start_us, wait, -np.inf)
+    wait_us[wait_us < queues.before(queues.issued_us)] = -np.inf
+    return np.where(is_told[:-1], np.nextafter(queues.issued_us, np.inf), wait_us)
 
 
 def _inferred(queues: Queues) -> Iterator[tuple[Ids, Ids]]:
@@ -131,16 +138,19 @@ def _inferred(queues: Queues) -> Iterator[tuple[Ids, Ids]]:
         return
     call_us = np.minimum(take(queues.trace.calls.duration_us, queues.call, 0), LONG_US)
     ready_us = np.maximum(queues.free_us, queues.issued_us + call_us)
-    is_delayed, is_told = queues.start_us - ready_us > _DELAYED_US, _told_to_wait(queues)
-    target = np.flatnonzero(is_delayed | is_told)
-    start_us = queues.start_us[target]
+    is_delayed, told_us = queues.start_us - ready_us > DELAYED_US, _told_to_wait_us(queues)
+    delayed, told = np.flatnonzero(is_delayed), np.flatnonzero(np.isfinite(told_us))
+    target = np.append(delayed, told)
+    asked_us = np.append(np.nextafter(queues.issued_us[delayed], np.inf), told_us[told])
+    start_us, is_told = queues.start_us[target], np.arange(len(target)) >= len(delayed)
+    # Within a graph nothing else can delay work, however long ago the cause ended.
+    is_in_graph = take(queues.trace.calls.kind, queues.call[target]) == CallKind.GRAPH_LAUNCH
+    slack_us = np.where(is_in_graph, np.inf, tolerance_us(start_us - ready_us[target]))
+    recent_us = np.maximum(ready_us[target], start_us - slack_us)
     for stream in queues.streams:
-        last = queues.last_issued(stream, np.nextafter(queues.issued_us[target], np.inf))
+        last = queues.last_issued(stream, asked_us)
         source = np.minimum(last, queues.last_ended(stream, start_us + _ROUNDING_US))
-        end_us = queues.end_us[source]
-        is_cause = is_delayed[target] & (
-            end_us > np.maximum(ready_us[target], start_us - PROMPT_US)
-        )
-        is_awaited = is_told[target] & ((source == last) | queues.is_collective[source])
-        is_linked = (is_cause | is_awaited) & (source >= 0) & (queues.start_us[source] < start_us)
+        is_awaited = (source == last) | queues.is_collective[source]
+        is_linked = np.where(is_told, is_awaited, queues.end_us[source] > recent_us)
+        is_linked &= (source >= 0) & (queues.start_us[source] < start_us)
         yield source[is_linked], target[is_linked]

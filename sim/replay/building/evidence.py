@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from ....models.base.ops import Floats
 from ....profilers.traces.gpu_trace import Flags, Ids
 
+DELAYED_US = 5.0  # work that starts this long after its launch and its turn was waiting
 PROMPT_US = 20.0  # a waiting stream or a spinning thread goes on within this
 LONG_US = 100.0  # a call or a pause that lasts longer is doing more than its usual work
 LATENCY_US = 2.0  # from a launch's return to its kernel's start, where the trace cannot tell

@@ -7,7 +7,7 @@ import numpy as np
 from ....models.base.ops import Floats
 from ....profilers.traces.gpu_trace import Flags, Ids, take
 from ....profilers.traces.kinds import CallKind, Direction
-from .evidence import LATENCY_US, LONG_US, PROMPT_US, greatest, median, tolerance_us
+from .evidence import DELAYED_US, LATENCY_US, LONG_US, PROMPT_US, greatest, median, tolerance_us
 from .queues import Queues
 
 QUEUE_DEPTH = 1024  # launches that a CUDA stream holds before the next one blocks
@@ -165,7 +165,12 @@ class Launches:
         is_queued = np.isfinite(gap_us) & (
             is_in_graph | (returned_us + PROMPT_US / 2 < self.cleared_us)
         )
-        is_usual = is_queued & (is_in_graph | (gap_us < _LONGEST_GAP_US))
+        # Work that is late while another stream runs may have waited for room on the GPU.
+        begun, ended = (np.sort(each) for each in (queues.start_us, queues.end_us))
+        middle_us = (queues.start_us + self.cleared_us) / 2
+        is_beside = np.searchsorted(begun, middle_us) > np.searchsorted(ended, middle_us)
+        is_usual = is_queued & ~(is_beside & (gap_us > DELAYED_US))
+        is_usual &= is_in_graph | (gap_us < _LONGEST_GAP_US)
         is_copy = ~queues.trace.is_kernel[queues.entry]
         sort = np.where(is_in_graph, 2, is_copy | np.roll(is_copy, 1))
         # Means keep the sum of the gaps, also where times are whole microseconds.

@@ -4,7 +4,7 @@ import numpy as np
 
 from ....models.base.ops import Floats
 from ....profilers.traces.gpu_trace import GpuTrace, Ids, take
-from ....profilers.traces.kinds import KernelKind
+from ....profilers.traces.kinds import CallKind, KernelKind
 from .evidence import LATENCY_US, LONG_US, PROMPT_US, begins_run, last_marked, runs
 
 _BEFORE_TRACE_US = -1e18
@@ -97,6 +97,17 @@ def _clock_leads_us(trace: GpuTrace) -> Floats:
                 readings.append((np.median(start_us[window]), lead_us))
         if readings:
             leads_us[own] = np.interp(start_us, *np.transpose(readings))
-        else:  # at least, nothing starts before its launch does
-            leads_us[own] = min(since_us.min(), 0)
+        else:  # at least, work neither starts before its launch nor outlasts a wait for it
+            overrun_us = _overrun_us(trace) if len(own) == len(order) else 0
+            leads_us[own] = min(since_us[np.append(idle, 0)].min(), overrun_us)
     return leads_us
+
+
+def _overrun_us(trace: GpuTrace) -> float:
+    """Return how long a GPU's work seems to go on after a call that waited for all of it."""
+    calls, order = trace.calls, np.argsort(trace.launched_us)
+    is_sync = calls.kind == CallKind.DEVICE_SYNC
+    is_sync |= (calls.kind == CallKind.STREAM_SYNC) & (np.ptp(trace.stream) == 0)
+    last = np.searchsorted(trace.launched_us[order], calls.start_us[is_sync]) - 1
+    done_us = take(np.maximum.accumulate(trace.end_us[order]), last, -np.inf)
+    return float((done_us - calls.end_us[is_sync]).max(initial=0))
