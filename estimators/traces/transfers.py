@@ -121,4 +121,4 @@ def move_collectives(
         f"{scaler.source.id}. It is taken as waiting for other ranks, and keeps its length. Give "
         "the traces of all ranks to replay that wait."
     )
-    return [note] * (share > _NOTABLE_WAIT)
+    return [note] if share > _NOTABLE_WAIT else []
