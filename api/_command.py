@@ -122,7 +122,7 @@ def configured(
         options["model"] = _model_name(options["model"])
     read = None
     if paths := listed(config):
-        if name == "train" or (name == "memory" and _is_training(paths, options)):
+        if name == "train" or (name in ("memory", "calibrate") and _is_training(paths, options)):
             from roofcast.planners.trainers.reading.applying import apply_configs
         else:
             from roofcast.planners.manifests.applying import apply_configs

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, Unpack
+from typing import TYPE_CHECKING, Annotated, Any, Unpack
 
 import roofcast
 from roofcast._command import (
@@ -18,7 +18,7 @@ from roofcast._command import (
     listed,
 )
 from roofcast._option_types import CalibrateOptions, CompareOptions
-from roofcast.models.base.errors import InputError
+from roofcast.models.base.errors import InputError, flag
 from roofcast.models.base.settings import Option, declared_options
 from roofcast.models.files import StrPath, check_writable
 from roofcast.models.metrics.options import METRICS_OPTIONS
@@ -28,10 +28,36 @@ from roofcast.models.records.results import make_record
 from roofcast.models.scenarios.examples import scenario_path
 from roofcast.models.scenarios.options import parse_options
 from roofcast.models.scenarios.serving import SERVING_OPTIONS, Targets, overridden
+from roofcast.models.scenarios.traced_batch import TracedBatch
+from roofcast.models.scenarios.training import (
+    TRAINING_OPTIONS,
+    as_arguments,
+    parse_training_options,
+    read_training_scenario,
+)
 from roofcast.models.serving.deployment import Deployment
+from roofcast.models.training.cluster import Cluster
+from roofcast.models.training.job import Training
 from roofcast.reports.progress import progress_bar
 
+if TYPE_CHECKING:
+    from roofcast.profilers.benchmarked import Benchmarked
+    from roofcast.profilers.traces.gpu_trace import GpuTrace
+
 _COLUMN_OPTIONS = {key: each for key, each in declared_options(Deployment).items() if each.help}
+_TRACED_BATCH = declared_options(TracedBatch)
+_OF_A_JOB = {*as_arguments(declared_options(Training, Cluster)), "gpus", "accumulation_steps"}
+_TRAINING_ONLY = _OF_A_JOB - _COLUMN_OPTIONS.keys()
+_TRACE_ONLY = _TRAINING_ONLY | _TRACED_BATCH.keys()
+_CALIBRATE_OPTIONS = (
+    _COLUMN_OPTIONS
+    | _TRACED_BATCH
+    | {
+        key: option._replace(panel="A traced training job")
+        for key, option in TRAINING_OPTIONS.items()
+        if key in _TRAINING_ONLY
+    }
+)
 _Out = Annotated[StrPath, Option("FILE", "Where to write the calibration.")]
 _LOAD = {
     "rate": SERVING_OPTIONS["rate"]._replace(help="The load on scrapes, if they do not tell."),
@@ -117,14 +143,14 @@ def compare(
     return replace(found, config=read)
 
 
-@command(_COLUMN_OPTIONS, common=("out", "config", "calibration", "model", "gpu"))
+@command(_CALIBRATE_OPTIONS, common=("out", "config", "calibration", "model", "gpu"))
 def calibrate(
     files: Annotated[
         StrPath | Sequence[StrPath],
         Option(
             "FILE...",
-            "Measurement tables; or benchmark tools' output or a server's metrics, and the "
-            "scenario that they ran.",
+            "Measurement tables; or benchmark tools' output, a server's metrics or PyTorch "
+            "traces, and the scenario that they ran.",
             is_repeated=True,
         ),
     ],
@@ -155,12 +181,19 @@ def calibrate(
     A benchmark's output does not say what it ran on. Give the scenario that `plan` saved among the
     files, or --config, or --model, --gpu and the deployment's options, which override both. It
     starts from --calibration, or else from the scenario's or the shipped one.
+
+    With a model, a trace of serving or training steps moves each kind of kernel and the host.
     """
-    from roofcast.fitting.commands.calibrate import Calibrated, calibrate_on_tables
+    from roofcast.fitting.commands.calibrate import (
+        Calibrated,
+        Calibrating,
+        calibrate_on_tables,
+        traced_errors,
+    )
+    from roofcast.fitting.commands.calibrate_traces import calibrate_on_traces
     from roofcast.models.metrics.sources import is_metrics
     from roofcast.planners.comparison.arguments import take_model
-    from roofcast.profilers.benchmarked import Benchmarked
-    from roofcast.profilers.importers import import_measurements
+    from roofcast.profilers.importers import import_measurements, take_traces
 
     own = {"model": model, **options, "replicas": replicas, "op": op}
     take_model(paths := listed(files), own)
@@ -184,15 +217,57 @@ def calibrate(
         raise InputError(f"{scenarios[0]} is only a scenario. Add the results of its benchmarks.")
     if read and not replicas and any(map(is_metrics, measured)):
         conditions.pop("replicas", None)  # Metrics tell how many replicas they are of.
-    scenario = Benchmarked.read(scenarios[0], conditions.get("replicas")) if scenarios else None
-    start = load_calibration(calibration or (scenario.calibration if scenario else None))
-    tables, notes = import_measurements(measured, conditions, scenario, load)
-    with progress_bar() as progress:
-        fitted, errors, intervals, warnings = calibrate_on_tables(start, tables, progress)
-    notes += misspelt_columns(row for rows in tables.values() for row in rows)
-    fitted.save(out)
-    record = make_record(load_calibration(out))
-    return Calibrated(str(out), errors, intervals, notes + warnings, record, config=read)
+    traces, others = take_traces(measured) if scenarios or "model" in given else ([], measured)
+    scenario, described = _described(scenarios, given, conditions, traces)
+    start = load_calibration(calibration or described.get("calibration"))
+    fitted = Calibrating(start, [], [], [])
+    notes: list[str] = []
+    if others:
+        columns = {key: value for key, value in conditions.items() if key not in _TRACE_ONLY}
+        tables, notes = import_measurements(others, columns, scenario, load, bool(traces))
+        with progress_bar() as progress:
+            fitted = calibrate_on_tables(start, tables, progress)
+        notes += misspelt_columns(row for rows in tables.values() for row in rows)
+    traced = calibrate_on_traces(fitted.calibration, traces, described)
+    traced.calibration.save(out)
+    return Calibrated(
+        str(out),
+        fitted.errors + traced_errors(traced),
+        fitted.intervals + traced.intervals,
+        notes + fitted.warnings + traced.warnings,
+        make_record(load_calibration(out)),
+        traced.parts,
+        config=read,
+    )
+
+
+def _described(
+    scenarios: Sequence[StrPath],
+    given: dict[str, Any],
+    conditions: dict[str, Any],
+    traces: "Sequence[GpuTrace]",
+) -> "tuple[Benchmarked | None, dict[str, Any]]":
+    """Return any serving scenario, and the parsed options of what the traces ran."""
+    from roofcast.fitting.traces.steps import is_training
+    from roofcast.profilers.benchmarked import Benchmarked
+
+    trains = any(map(is_training, traces))
+    unused = _TRACED_BATCH.keys() if trains else _TRAINING_ONLY if traces else _TRACE_ONLY
+    if stray := given.keys() & unused:
+        kind = "an engine" if min(stray) in _TRACED_BATCH else "training"
+        raise InputError(f"{flag(min(stray))} describes a trace of {kind}, with --model. Drop it.")
+    if trains and scenarios:
+        return None, read_training_scenario(scenarios[0], given)
+    if trains:
+        return None, parse_training_options(given)
+    if not scenarios:
+        return None, parse_options(given)
+    scenario = Benchmarked.read(scenarios[0], conditions.get("replicas"))
+    if traces and not (scenario.model or "model" in given):
+        raise InputError(f"{scenarios[0]} names no model. Add --model.")
+    stated = {"model": scenario.model, "calibration": scenario.calibration}
+    stated |= scenario.deployment.given() | {"tp": scenario.deployment.tp}
+    return scenario, stated | parse_options(given)
 
 
 @command()

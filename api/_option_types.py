@@ -10,36 +10,64 @@ from roofcast.models.files import StrPath
 class CalibrateOptions(TypedDict, total=False):
     acceptance: float | str | None
     acceptance_length: float | str | None
+    accumulation_steps: int | str | None
     adapter_rank: int | str | None
+    adapter_sharing: float | str | None
     adapter_slots: int | str | None
     attention: str | None
     attention_dp: int | str | None
+    autocast: bool | None
     backend: str | None
     batching: str | None
     block_tokens: int | str | None
+    bridge_gb_s: float | str | None
     chunked_prefill: bool | None
     clock_mhz: float | str | None
+    compile: bool | None
+    completion_tokens: int | str | None
     compute_in_tier: str | None
     context: int | str | None
+    cp: int | str | None
+    cp_exchange: str | None
     cuda_graphs: bool | None
     cut_after_tokens: int | str | None
     cut_when_full: bool | None
+    cxl_memory: float | str | None
     dcp: int | str | None
     delta_dtype: str | None
+    double_quant: bool | None
+    dp: int | str | None
     draft_layers: int | str | None
     draft_model: StrPath | None
     draft_tokens: int | str | None
     draft_vocabulary: int | str | None
+    drive: float | str | None
+    drive_gb_s: float | str | None
+    dropout: bool | None
+    dtype: str | None
     engine: str | None
     engine_version: str | None
     ep: int | str | None
+    even_split: bool | None
     eviction: str | None
+    expert_imbalance: float | str | None
     expert_skew: float | str | None
     experts_offload_share: float | str | None
+    factor_rank: int | str | None
+    fp8_recipe: str | None
+    framework: str | None
+    fused_adapters: bool | None
+    fused_ops: bool | None
+    fused_optimizer: bool | None
+    global_batch: int | str | None
     gpu: StrPath | None
     gpu_layers: int | str | None
     gpu_link: str | None
     gpu_link_gb_s: float | str | None
+    gpu_update_share: float | str | None
+    gpus: int | str | None
+    gpus_per_node: int | str | None
+    grad_dtype: str | None
     host_bandwidth_gb_s: float | str | None
     host_memory: float | str | None
     host_speed: float | str | None
@@ -58,14 +86,36 @@ class CalibrateOptions(TypedDict, total=False):
     kv_read_tokens: int | str | None
     kv_window: int | str | None
     link_domain_gpus: int | str | None
+    loads_whole: bool | None
+    local_losses: int | str | None
+    looped_experts: bool | None
+    lora_dropout: float | str | None
+    lora_rank: int | str | None
+    lora_targets: str | Sequence[str] | None
+    loss: str | None
+    master_weights: str | None
     max_batched_tokens: int | str | None
     max_graph_tokens: int | str | None
     max_num_seqs: int | str | None
     memory_fraction: float | str | None
+    method: str | None
+    micro_batch: int | str | None
     n_cpu_moe: int | str | None
     nano_batches: int | str | None
+    network_gb_s: float | str | None
+    objective: str | None
+    offload: str | None
     offload_tier: str | None
     offload_unit: str | None
+    optimizer: str | None
+    optimizer_in_backward: bool | None
+    optimizer_rank: int | str | None
+    optimizer_state: str | None
+    other_gpu: StrPath | None
+    other_gpus: int | str | None
+    other_network_gb_s: float | str | None
+    padded: bool | None
+    patched: bool | None
     power_limit_w: float | str | None
     pp: int | str | None
     preemption: str | None
@@ -81,26 +131,47 @@ class CalibrateOptions(TypedDict, total=False):
     prefill_sm_share: float | str | None
     prefill_tp: int | str | None
     prefix_caching: bool | None
+    quantised_experts: bool | None
+    recompute: str | None
+    reference: str | None
     router: str | None
     samples: int | str | None
+    saved_rank_share: float | str | None
     scale_bandwidth: float | str | None
     scale_compute: float | str | None
     scale_host_link: float | str | None
     scale_links: float | str | None
     scale_memory: float | str | None
     scale_network: float | str | None
+    schedule: str | None
+    seq_len: int | str | None
+    sequence_parallel: bool | None
+    shard_group: int | str | None
     spare: int | str | None
+    split_by: str | None
     split_gpu: int | str | None
+    stage_layers: Sequence[int] | str | None
+    swapped_share: float | str | None
     task: str | None
     text_only: bool | None
     tp: int | str | None
+    tp_overlap: bool | None
+    traced_batch: int | str | None
+    traced_context: int | str | None
+    traced_prompt_tokens: int | str | None
+    trained_modules: str | Sequence[str] | None
+    trained_share: float | str | None
     transfer_gb_s: float | str | None
     transit_compression: float | str | None
     unified_memory: float | str | None
+    unquantised_dtype: str | None
+    use_cpu: bool | None
     v_dtype: str | None
+    virtual_stages: int | str | None
     weight_dtype: str | None
     weights_offload_gib: float | str | None
     weights_offload_share: float | str | None
+    zero: int | str | None
 
 
 class CompareOptions(TypedDict, total=False):

@@ -20,7 +20,9 @@ from .formats import KINETO, recognise
 from .logs.imported import Cells, Imported
 from .logs.telemetry import SensorLog, loaded_power_w
 from .services import import_metrics
-from .traces.gpu_trace import GpuTrace
+from .traces.gpu_trace import GpuTrace, Phase
+from .traces.kinds import KernelKind
+from .traces.ranks import read_ranks, trace_files
 from .traces.timeline import operator_times_us
 
 _REQUIRED_COLUMNS = {"kernels": ("gpu", "op"), "serving": ("model", "gpu")}
@@ -32,12 +34,14 @@ def import_measurements(
     conditions: Mapping[str, object],
     scenario: Benchmarked | None = None,
     load: Mapping[str, object] | None = None,
+    beside_traces: bool = False,
 ) -> tuple[dict[str, list[Row]], list[str]]:
     """Read measurement tables and tools' files. Return their rows by kind of table, and notes.
 
     `conditions` are cells, such as the GPU, that the user sets in every row of the tools' files.
     They override the `scenario`, which overrides what those files say of the deployment.
     `load` holds the options that describe a service's metrics, such as their window.
+    `beside_traces` says that the conditions also describe traces, which `take_traces` has taken.
     """
     are_metrics = {path: is_metrics(path) for path in paths}
     metrics = list(compress(are_metrics, are_metrics.values()))
@@ -50,7 +54,7 @@ def import_measurements(
     for path in (path for path in formats if path not in tools):
         for name, rows in _read_table(path).items():
             tables[name] += rows
-    if conditions and not (tools or metrics):
+    if conditions and not (tools or metrics or beside_traces):
         raise InputError(
             f"{flag(min(conditions))} is for tools' files. In a table, fill in its column."
         )
@@ -91,7 +95,7 @@ def import_measurements(
     runs = [row for each in results.values() if each.table == "serving" for row in each.rows]
     for log in power_logs:
         _add_power(log, runs)
-    if scenario and not results:
+    if scenario and not (results or beside_traces):
         notes.append("A table describes its own runs, so the scenario gives only its calibration.")
     for path, imported in results.items():
         tables[imported.table] += rows_from_dicts(path, imported.rows, imported.lines)
@@ -145,7 +149,30 @@ def traced_operators(trace: GpuTrace) -> Imported:
         | {"calls": len(times_us), "measured_time_us": statistics.median(times_us)}
         for shape, times_us in operator_times_us(trace).items()
     ]
-    return Imported("kernels", rows, [] if rows else ["Profile with record_shapes=True."])
+    notes = [] if rows or not trace.names else ["Profile with record_shapes=True."]
+    if is_of_a_model(trace):
+        notes.append(
+            "With --model or a scenario, its whole steps would count, CUDA graphs included, and "
+            "would move and narrow `plan` and `train`. Without, only its operators' shapes do."
+        )
+    return Imported("kernels", rows, notes)
+
+
+def is_of_a_model(trace: GpuTrace) -> bool:
+    """Tell whether a trace runs attention or a backward pass, and so not only lone kernels."""
+    kinds = trace.kind if trace.names else trace.operators.column("kind", int)
+    return KernelKind.ATTENTION in kinds or any(s.phase == Phase.BACKWARD for s in trace.phases)
+
+
+def take_traces(paths: Iterable[StrPath]) -> tuple[list[GpuTrace], list[StrPath]]:
+    """Read the traces of a model's steps among files and folders. Also return the other paths."""
+    traces, others = [], []
+    for path in paths:
+        files = [] if is_metrics(path) else trace_files(path)
+        own = [trace for file in files for trace in read_ranks([file]) if is_of_a_model(trace)]
+        traces += own
+        others += [] if own else [path]
+    return traces, others
 
 
 def rows_from_dicts(path: StrPath, rows: Sequence[Cells], lines: Sequence[int] = ()) -> list[Row]:

@@ -16,7 +16,7 @@ LAYERS = {
     "profilers": "tool_names traces logs live",
     "estimators": "intervals posterior kernel memory serving training graphs traces",
     "sim": "core engine compiled serving metrics training fleet replay",
-    "fitting": "solvers rows fits commands",
+    "fitting": "solvers rows fits traces commands",
     "planners": "search engines manifests trainers memory trials space screen serving advice training comparison diagnosis analysis sweeps",
     "reports": "formatting text plots",
     "api": "",

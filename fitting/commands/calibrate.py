@@ -4,7 +4,7 @@ import hashlib
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from ...models.base.errors import InputError
@@ -19,6 +19,7 @@ from ..fits.memory import adjust_memory
 from ..fits.training import adjust_training
 from ..solvers.folds import FOLDS
 from .calibrate_serving import Adjusted, Narrowing, Ratios, adjust_to_runs, check_unit
+from .calibrate_traces import TracedPart, TraceFit
 from .predict import predict_rows
 
 _NOTICEABLE = 0.02  # a rise in the relative error that deserves a warning
@@ -42,9 +43,10 @@ class Calibrated(Configurable):
 
     out: str
     errors: list[FigureError]
-    intervals: list[Narrowing]  # of serving runs
+    intervals: list[Narrowing]  # of serving runs and of traces
     warnings: list[str]
     record: Record
+    traced: list[TracedPart] = field(default_factory=list)
 
 
 # It also returns the broken rows that it left out, each with its ratio to what the others imply.
@@ -126,6 +128,21 @@ def calibrate_on_tables(
         )
     warnings += _regression_warnings(errors)
     return Calibrating(_with_provenance(calibration, start, tables), errors, intervals, warnings)
+
+
+def traced_errors(fit: TraceFit) -> list[FigureError]:
+    """Returns the error of the kernels' time in the steps of each phase of some traces."""
+    return [
+        FigureError(
+            fit.table,
+            f"{phase} kernels",
+            len(before),
+            _median_error(before),
+            _median_error(after) if after else None,
+        )
+        for phase, (before, after) in fit.ratios.items()
+        if before
+    ]
 
 
 def _fingerprint(kind: str, row: Row) -> str:

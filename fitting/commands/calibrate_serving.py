@@ -125,7 +125,7 @@ def adjust_to_runs(
         adjusted,
         _ratios(kept, np.array([before[_key(each)] for each in kept])),
         _held_out_ratios(kept, base, progress),
-        list(_narrowings(kept, start, adjusted)),
+        list(narrowings(kept, start, adjusted)),
         warnings,
     )
 
@@ -326,7 +326,7 @@ def _held_out_ratios(kept: Sequence[Observation], base: Calibration, progress: P
     return _ratios(unseen, np.concatenate(errors))
 
 
-def _narrowings(
+def narrowings(
     kept: Sequence[Observation], start: Calibration, adjusted: Calibration
 ) -> Iterator[Narrowing]:
     """Yields each deployment's pace and TTFT at its middle run, and its relatives' pace."""

@@ -20,6 +20,8 @@ from .levels import RowFunction, slopes_at, student
 
 _ITERATIONS = 10
 _LONGEST_MOVE = 0.7  # of any constant's logarithm, in one iteration
+_SETTLED_MOVE = 0.003
+_NUDGE = 1e-4  # the step of the finite differences
 _LEAST_STEEPNESS = 0.1  # of the squared slopes, below which no term could explain a miss
 _OUTLIER_DEVIATIONS = 2.0  # a site whose runs lie further than this from the prior is an outlier
 # A figure is broken if its site's other runs put it both so many deviations and so many times off.
@@ -114,6 +116,40 @@ def condition(
             apart = error[rows] - _common(error[rows], noise[rows])
             weights[rows] = shares[rows] * student(noise[rows] * T_SCALE, TAILS)(apart)
     return conditioned, broken
+
+
+def condition_on_parts(
+    model: ErrorModel, names: Sequence[str], groups: Groups, errors: RowFunction, noise: Floats
+) -> ErrorModel:
+    """Adds one run to a model's evidence, whose parts were timed apart and so miss independently.
+
+    `errors` maps rows of shifts to the log of each part's estimate over its time, as [part, row].
+    No part is doubted for being far off. Instead each constant's prior is Student's t, so that one
+    slow kind of kernel takes its own miss, and does not spread it over what all kinds share.
+    """
+    before = Posterior(model, names)
+    variances = before.prior_covariance(groups).diagonal()
+    start = shift = before.shift(groups)
+    nudges = _NUDGE * np.eye(len(names) + 1, len(names))  # The last row nudges nothing.
+    for _ in range(3 * _ITERATIONS):
+        found = errors(shift + nudges)
+        slopes = (found[:, :-1] - found[:, -1:]) / _NUDGE
+        slopes[np.abs(slopes) < _NUDGE] = 0
+        equations = _equations(names, slopes, slopes @ shift - found[:, -1], noise**-2)
+        # An equation that says nothing gives one constant its further variance as an outlier.
+        further = ((shift - start) ** 2 - variances) / (TAILS + 1)
+        outlying = [
+            Evidence(dict(groups), {name: [0.0]}, [0.0], 0, more)
+            for name, more in zip(names, further.tolist(), strict=True)
+            if more > 0
+        ]
+        evidence = [*model.evidence, Evidence(dict(groups), *equations, 1), *outlying]
+        conditioned = replace(model, evidence=evidence)
+        move = Posterior(conditioned, names).shift(groups) - shift
+        if (reach := np.abs(move).max()) < _SETTLED_MOVE:
+            break
+        shift = shift + move * min(_LONGEST_MOVE / reach, 1)
+    return conditioned
 
 
 def _common(values: Floats, noise: Floats) -> float:

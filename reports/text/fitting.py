@@ -6,9 +6,20 @@ from operator import attrgetter
 
 from ...fitting.commands.calibrate import Calibrated
 from ...fitting.commands.calibrate_serving import Narrowing
+from ...fitting.commands.calibrate_traces import TracedPart
 from ...fitting.commands.refit import Refit
 from ...models.base.units import plural
-from ..formatting import footer, listing, number, paragraph, report, sections, table, titled
+from ..formatting import (
+    footer,
+    listing,
+    number,
+    paragraph,
+    report,
+    sections,
+    significant,
+    table,
+    titled,
+)
 
 _SKIPPED_SHOWN = 10
 _DEPLOYMENTS_SHOWN = 3
@@ -49,8 +60,26 @@ def calibrated_text(calibrated: Calibrated) -> str:
             "Errors are medians. The error after is on rows left out of the fit in turn, so it "
             "needs at least two."
         ),
+        *_traced(calibrated.traced),
         *_narrowings(calibrated.intervals),
     )
+
+
+def _traced(parts: Sequence[TracedPart]) -> Iterator[str]:
+    """Show each part of the traced steps beside its estimates."""
+    rows = [
+        {
+            "phase": part.phase,
+            "part": part.kind,
+            "steps": part.steps,
+            "traced ms": significant(part.measured_ms),
+            "estimate before": significant(part.before_ms),
+            "estimate after": significant(part.after_ms),
+        }
+        for part in parts
+    ]
+    if rows:
+        yield titled("The middle traced step, whose host includes the profiler:", table(rows))
 
 
 def _narrowings(intervals: Sequence[Narrowing]) -> Iterator[str]:
