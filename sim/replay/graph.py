@@ -13,6 +13,7 @@ from ...profilers.traces.gpu_trace import GpuTrace
 Indices = NDArray[np.int32]
 Kinds = NDArray[np.int8]
 Marks = NDArray[np.bool_]
+ARRIVAL = "arrival"  # the name of the wait at which a rank reaches a collective
 
 
 class NodeKind(IntEnum):

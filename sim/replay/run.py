@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...models.base.ops import Floats
-from .graph import Indices, Marks, TraceGraph
+from .graph import ARRIVAL, Indices, Marks, TraceGraph
 
 _PS_PER_US = 1e6
 _Whole = NDArray[np.int64]
@@ -27,8 +27,11 @@ class Schedule:
     @cached_property
     def _work(self) -> Marks:
         """The work that spans are measured on, which is the GPUs' if there is any."""
-        is_work = self.graph.is_work
-        on_gpu = is_work & self.graph.is_on_gpu
+        graph = self.graph
+        # A recorded collective begins when its rank arrives, and so does a span.
+        is_arrival = np.array([name == ARRIVAL for name in graph.names], bool)[graph.name]
+        is_work: Marks = graph.is_work | is_arrival
+        on_gpu = is_work & graph.is_on_gpu
         return on_gpu if on_gpu.any() else is_work
 
     @cached_property

@@ -5,10 +5,8 @@ import numpy as np
 from ....profilers.traces.gpu_trace import Flags, Ids, take
 from ..graph import EdgeKind, NodeKind
 from .draft import Draft
-from .evidence import LONG_US, greatest
+from .evidence import LONG_US, WAKING_US, greatest
 from .threads import Pauses, Threads
-
-_WAKING_US = 2000.0  # a thread may take this long to get a core again
 
 
 class Handoffs:
@@ -70,7 +68,7 @@ class Handoffs:
         index, source, times_us = map(np.concatenate, zip(*found, strict=True))
         until_us = greatest(len(pauses.thread), index, times_us)
         is_taken = np.asarray(until_us > pauses.start_us)
-        thread, start_us, end_us = (c[is_taken] for c in (pauses.thread, pauses.start_us, until_us))
+        thread, start_us, end_us, _ = pauses._replace(end_us=until_us).where(is_taken)
         operator = threads.operator_at(thread, (start_us + end_us) / 2)
         waits = threads.add(NodeKind.WAIT, thread, start_us, end_us, "wait", operator=operator)
         is_used = is_taken[index]
@@ -117,12 +115,12 @@ class Handoffs:
         pauses, own = self._pauses, np.flatnonzero(self._thread == worker)
         own = own[np.argsort(self.end_us[own], kind="stable")]
         # A worker wakes its caller first, and only then records that it is done.
-        late_us = np.minimum((pauses.end_us - pauses.start_us) / 10, _WAKING_US)
+        late_us = np.minimum((pauses.end_us - pauses.start_us) / 10, WAKING_US)
         row = take(own, np.searchsorted(self.end_us[own], pauses.end_us + late_us) - 1)
         index = np.flatnonzero(is_open & (take(self.start_us, row, np.inf) < pauses.end_us))
         row, start_us, end_us = row[index], pauses.start_us[index], pauses.end_us[index]
         done_us = np.minimum(self.end_us[row], end_us)
-        is_cause = end_us - done_us < np.maximum(done_us - start_us, _WAKING_US)
+        is_cause = end_us - done_us < np.maximum(done_us - start_us, WAKING_US)
         return index, self.nodes[row], np.where(is_cause, done_us, -np.inf)
 
     def _await_results(self, main: int) -> None:

@@ -14,6 +14,7 @@ QUEUE_DEPTH = 1024  # launches that a CUDA stream holds before the next one bloc
 _SHALLOWEST_QUEUE = 256  # fewer pending launches than this never fill one
 _STAGED_BYTES = 2**16  # the driver takes a pageable upload up to this size without waiting
 _LONGEST_GAP_US = 50.0  # a longer gap between queued kernels is a wait for something
+_RECURRING = 5  # so many long gaps within graphs are how those graphs run, and no accident
 _GAP_US = 1.0  # where no kernel of the trace was queued behind another
 
 
@@ -141,7 +142,8 @@ class Launches:
     def copy_ends_us(self) -> Floats:
         """Return how far into each blocking call the copy and the work ahead of it reach."""
         start_us = np.maximum(self.left_us + self.latency_us, self.cleared_us[self.first])
-        return np.minimum(start_us + self._queues.duration_us[self.first], self.end_us)
+        end_us: Floats = np.minimum(start_us + self._queues.duration_us[self.first], self.end_us)
+        return end_us
 
     def explained_ends_us(self) -> Floats:
         """Return when each position would end, from the recorded launches and the dependencies."""
@@ -149,7 +151,7 @@ class Launches:
         for source, target in np.transpose(self._crossings).tolist():
             waits_for[target].append(source)
         gaps_us, _ = self.gaps_us()
-        ends_us = queues.issued_us + queues.duration_us
+        ends_us: Floats = queues.issued_us + queues.duration_us
         steps_us, ends, is_head = (gaps_us + queues.duration_us).data, ends_us.data, queues.is_head
         for p in np.argsort(queues.start_us, kind="stable").data:
             for source in [p - 1] * (not is_head[p]) + waits_for.get(p, []):
@@ -170,7 +172,8 @@ class Launches:
         middle_us = (queues.start_us + self.cleared_us) / 2
         is_beside = np.searchsorted(begun, middle_us) > np.searchsorted(ended, middle_us)
         is_usual = is_queued & ~(is_beside & (gap_us > DELAYED_US))
-        is_usual &= is_in_graph | (gap_us < _LONGEST_GAP_US)
+        is_long = is_usual & (gap_us >= _LONGEST_GAP_US)
+        is_usual &= ~is_long | (is_in_graph & (np.sum(is_long & is_in_graph) >= _RECURRING))
         is_copy = ~queues.trace.is_kernel[queues.entry]
         sort = np.where(is_in_graph, 2, is_copy | np.roll(is_copy, 1))
         # Means keep the sum of the gaps, also where times are whole microseconds.

@@ -55,7 +55,7 @@ class Queues:
     def _earliest_ends_us(self) -> Floats:
         """Return when each would end if it started as soon as it was issued and had its turn."""
         total_us = self.duration_us.cumsum()
-        return total_us + self._running_max(self.issued_us - (total_us - self.duration_us))
+        return np.add(total_us, self._running_max(self.issued_us - (total_us - self.duration_us)))
 
     def last_issued(self, stream: int, times_us: Floats) -> Ids:
         """Return the last position of a stream that was issued before each time, or -1."""
@@ -87,7 +87,7 @@ def _clock_leads_us(trace: GpuTrace) -> Floats:
         idle_us = start_us[1:] - np.maximum.accumulate(trace.end_us[own])[:-1]
         idle = 1 + np.flatnonzero((idle_us > PROMPT_US) & (call_us[own[1:]] < LONG_US))
         readings = []
-        for window in np.array_split(idle, max(len(idle) // _WINDOW, 1)) if len(idle) > 2 else ():
+        for window in np.array_split(idle, max(len(idle) // _WINDOW, 1)) if len(idle) > 1 else ():
             delays_us = since_us[window] - call_us[own[window]]
             low_us, middle_us = np.quantile(delays_us, (0.1, 0.5))
             least_us = since_us[window[0] : window[-1] + 1].min()

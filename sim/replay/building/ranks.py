@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ....models.base.ops import Floats
-from ....profilers.traces.gpu_trace import GpuTrace, Group, Ids
-from ..graph import EdgeKind, NodeKind
+from ....profilers.traces.gpu_trace import GpuTrace, Ids
+from ..graph import ARRIVAL, EdgeKind, NodeKind
 from .draft import Draft
-from .evidence import LONG_US, PROMPT_US
+from .evidence import LONG_US, PROMPT_US, WAKING_US
 
 # In these no rank can finish before all have arrived. In the others a sender may.
 _SYMMETRIC = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "barrier")
@@ -27,6 +27,14 @@ class Rank(NamedTuple):
     end_us: Floats
 
 
+class _Series(NamedTuple):
+    """Collectives that every rank runs in the same order."""
+
+    group: str  # empty if the traces do not name it
+    op: str
+    on_cpu: bool
+
+
 class _Member(NamedTuple):
     """One rank's part in a collective, on that rank's clock or on the common one."""
 
@@ -39,17 +47,17 @@ class _Member(NamedTuple):
 def join_ranks(draft: Draft, ranks: list[Rank]) -> None:
     """Start each rank when it did, and make the parts of each collective end together."""
     origins_us = np.array([(r.trace.origin_ns - ranks[0].trace.origin_ns) / 1e3 for r in ranks])
-    series: dict[tuple[Group, str], dict[int, list[_Member]]] = defaultdict(dict)
+    series: dict[_Series, dict[int, list[_Member]]] = defaultdict(dict)
     for index, rank in enumerate(ranks if len(ranks) > 1 else ()):
         table = rank.trace.collectives
         times_us = (each + origins_us[index] for each in (rank.end_us, rank.start_us))
-        columns = (each.tolist() for each in (table.group, table.op, rank.nodes, *times_us))
-        for group, op, node, end_us, start_us in zip(*columns, strict=True):
-            members = series[table.groups[group], table.ops[op]].setdefault(index, [])
-            members.append(_Member(end_us, start_us, index, node))
-    matches = {key: _by_order(each) for key, each in series.items() if key[1] != "send_recv"}
+        columns = (table.group, table.op, table.entry < 0, rank.nodes, *times_us)
+        for group, op, on_cpu, node, *span_us in zip(*(c.tolist() for c in columns), strict=True):
+            key = _Series(table.groups[group].name, table.ops[op], on_cpu)
+            series[key].setdefault(index, []).append(_Member(span_us[0], span_us[1], index, node))
+    matches = {key: _by_order(each) for key, each in series.items() if key.op != "send_recv"}
     leads_us = _clock_leads_us(
-        [match for (_, op), each in matches.items() if op in _SYMMETRIC for match in each],
+        [match for key, each in matches.items() if key.op in _SYMMETRIC for match in each],
         len(ranks),
     )
     begins_us = origins_us + [rank.begin_us for rank in ranks] - leads_us
@@ -57,15 +65,21 @@ def join_ranks(draft: Draft, ranks: list[Rank]) -> None:
         draft.nodes["duration_us"][rank.roots] += delay_us
 
     meetings = []
-    for (group, op), by_rank in series.items():
-        for match in matches.get((group, op), [[m for each in by_rank.values() for m in each]]):
+    for key, by_rank in series.items():
+        unsure = []
+        for match in matches.get(key, [[m for each in by_rank.values() for m in each]]):
             members = sorted(
                 _Member(m.end_us - leads_us[m.rank], m.start_us - leads_us[m.rank], *m[2:])
                 for m in match
             )
             overlap = max(m.start_us for m in members) < members[0].end_us + LONG_US
-            is_sure = op in _SYMMETRIC and group != Group("", ()) and overlap
-            meetings += [members] if is_sure else _by_end(members)
+            # Kernels of one collective end within microseconds, which tells unnamed groups apart.
+            is_sure = key in matches and (key.on_cpu or (key.group and key.op in _SYMMETRIC))
+            if is_sure and overlap:
+                meetings.append(members)
+            else:
+                unsure += members
+        meetings += _by_end(sorted(unsure), key)
     meetings = [members for members in meetings if len(members) > 1]
     _meet(draft, meetings)
     _state_assumptions(draft, ranks, sum(map(len, meetings)))
@@ -110,18 +124,25 @@ def _clock_leads_us(matches: list[list[_Member]], count: int) -> Floats:
             apart_us[first.rank, other.rank].append(other.end_us - first.end_us)
     pairs, medians_us = np.zeros((len(apart_us), count)), np.zeros(len(apart_us))
     for row, (pair, each_us) in enumerate(apart_us.items()):
-        pairs[row, pair], medians_us[row] = (-1, 1), np.median(each_us)
-    return np.linalg.lstsq(pairs, medians_us, rcond=None)[0] if apart_us else np.zeros(count)
+        lead_us = np.median(each_us)
+        is_clear = abs(lead_us) > 2 * np.median(np.abs(np.subtract(each_us, lead_us)))
+        pairs[row, pair], medians_us[row] = (-1, 1), lead_us * is_clear
+    if not apart_us:
+        return np.zeros(count)
+    return np.asarray(np.linalg.lstsq(pairs, medians_us, rcond=None)[0], float)
 
 
-def _by_end(members: list[_Member]) -> list[list[_Member]]:
+def _by_end(members: list[_Member], series: _Series) -> list[list[_Member]]:
     """Group members, given in the order of their ends, that ran at once and ended together."""
     groups: list[list[_Member]] = []
+    slack_us = WAKING_US if series.on_cpu else 2 * PROMPT_US
+    most = 2 if series.on_cpu and series.op == "send_recv" else len(members)
     for member in members:
         first = groups[-1][0] if groups else member
         length_us = member.end_us - min(member.start_us, first.start_us)
-        is_close = member.end_us - first.end_us < 2 * PROMPT_US + 0.05 * length_us
-        is_joining = groups and is_close and member.start_us < first.end_us + PROMPT_US
+        is_close = member.end_us - first.end_us < slack_us + 0.05 * length_us
+        has_room = groups and len(groups[-1]) < most
+        is_joining = has_room and is_close and member.start_us < first.end_us + PROMPT_US
         if is_joining and all(member.rank != other.rank for other in groups[-1]):
             groups[-1].append(member)
         else:
@@ -157,7 +178,7 @@ def _meet(draft: Draft, meetings: list[list[_Member]]) -> None:
         moved[old] = new
         edges[end][:] = moved[edges[end]]
 
-    arrival = beside(transfer, NodeKind.WAIT, "arrival")
+    arrival = beside(transfer, NodeKind.WAIT, ARRIVAL)
     all_there = beside(transfer[first], NodeKind.WAIT, "all arrived")
     on_cpu = transfer[~is_stream]
     waking = beside(on_cpu, NodeKind.HOST, "host", (end_us - done_us)[~is_stream])

@@ -79,11 +79,9 @@ def sync_calls(queues: Queues, launches: Launches, recorded: Ids) -> Syncs:
 
     is_kept = rest_us > 0
     is_kept[awaiting] = True
-    columns = (calls.thread[call], start_us, done_us + rest_us, call)
-    thread, start_us, end_us, call = (column[is_kept] for column in columns)
-    return Syncs(
-        thread, start_us, end_us, call, awaited, is_kept.cumsum()[awaiting] - 1, rest_us[is_kept]
-    )
+    times_us = start_us[is_kept], (done_us + rest_us)[is_kept]
+    call, awaiting = call[is_kept], is_kept.cumsum()[awaiting] - 1
+    return Syncs(calls.thread[call], *times_us, call, awaited, awaiting, rest_us[is_kept])
 
 
 def _last_event(queues: Queues, current: Ids, start_us: Floats, end_us: Floats) -> Ids:
