@@ -9,7 +9,15 @@ import numpy as np
 from ....models.base.ops import Floats
 from ....profilers.traces.gpu_trace import GpuTrace, Ids, take
 from ....profilers.traces.kinds import CallKind, KernelKind
-from .evidence import DELAYED_US, LONG_US, begins_run, last_marked, tolerance_us
+from .evidence import (
+    DELAYED_US,
+    LONG_US,
+    PROMPT_US,
+    begins_run,
+    greatest,
+    last_marked,
+    tolerance_us,
+)
 from .queues import Queues
 
 _SYNCS = (CallKind.STREAM_SYNC, CallKind.EVENT_SYNC, CallKind.DEVICE_SYNC)
@@ -65,6 +73,7 @@ def find_crossings(queues: Queues, recorded: Ids) -> tuple[Ids, Ids]:
     target = _next_work(queues, call)
     is_sound = queues.end_us[source] <= take(queues.start_us, target, -np.inf) + LONG_US
     pairs = [(source[is_sound], target[is_sound]), *_inferred(queues)]
+    pairs += _crowded_out(queues, *map(np.concatenate, zip(*pairs, strict=True)))
     source, target = map(np.concatenate, zip(*pairs, strict=True))
     # Once a stream has waited for something, its later work need not.
     order = np.lexsort((target, source))
@@ -127,6 +136,26 @@ def _told_to_wait_us(queues: Queues) -> Floats:
     return np.where(is_told[:-1], np.nextafter(queues.issued_us, np.inf), wait_us)
 
 
+def _ready_us(queues: Queues) -> Floats:
+    """Return when each position had been launched and had its turn on its stream."""
+    call_us = np.minimum(take(queues.trace.calls.duration_us, queues.call, 0), LONG_US)
+    ready_us: Floats = np.maximum(queues.free_us, queues.issued_us + call_us)
+    return ready_us
+
+
+def _crowded_out(queues: Queues, source: Ids, target: Ids) -> list[tuple[Ids, Ids]]:
+    """Link work that is still late to what ended just before it, even if that was launched later.
+
+    That is how a kernel waits for room on a GPU that another stream's kernel has filled.
+    """
+    ready_us = np.maximum(_ready_us(queues), greatest(len(queues), target, queues.end_us[source]))
+    late = np.flatnonzero(queues.start_us - ready_us > 2 * PROMPT_US)
+    by_end = np.argsort(queues.end_us, kind="stable")
+    cause = take(by_end, np.searchsorted(queues.end_us[by_end], queues.start_us[late]) - 1)
+    is_prompt = queues.start_us[late] - take(queues.end_us, cause, -np.inf) < PROMPT_US
+    return [(cause[is_prompt], late[is_prompt])]
+
+
 def _inferred(queues: Queues) -> Iterator[tuple[Ids, Ids]]:
     """Yield, for each stream, its positions that work on other streams waited for, and that work.
 
@@ -136,8 +165,7 @@ def _inferred(queues: Queues) -> Iterator[tuple[Ids, Ids]]:
     """
     if len(queues.streams) < 2:
         return
-    call_us = np.minimum(take(queues.trace.calls.duration_us, queues.call, 0), LONG_US)
-    ready_us = np.maximum(queues.free_us, queues.issued_us + call_us)
+    ready_us = _ready_us(queues)
     is_delayed, told_us = queues.start_us - ready_us > DELAYED_US, _told_to_wait_us(queues)
     delayed, told = np.flatnonzero(is_delayed), np.flatnonzero(np.isfinite(told_us))
     target = np.append(delayed, told)

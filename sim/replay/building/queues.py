@@ -33,7 +33,7 @@ class Queues:
         # launch, spends the overlap waiting. Only the rest is its own.
         start_us, end_us = trace.start_us[entry], trace.end_us[entry]
         overlap_us = self.before(self._running_max(end_us)) - start_us
-        overlap_us[start_us <= self.before(start_us)] = 0
+        overlap_us[start_us <= self.before(self._running_max(start_us))] = 0
         self.duration_us = np.maximum(trace.duration_us[entry] - np.maximum(overlap_us, 0), 0)
 
         end_us = self._running_max(end_us - _clock_leads_us(trace)[entry])
@@ -54,8 +54,8 @@ class Queues:
 
     def _earliest_ends_us(self) -> Floats:
         """Return when each would end if it started as soon as it was issued and had its turn."""
-        total_us = self.duration_us.cumsum()
-        return np.add(total_us, self._running_max(self.issued_us - (total_us - self.duration_us)))
+        total_us: Floats = self.duration_us.cumsum()
+        return self._running_max(self.issued_us - (total_us - self.duration_us)) + total_us
 
     def last_issued(self, stream: int, times_us: Floats) -> Ids:
         """Return the last position of a stream that was issued before each time, or -1."""

@@ -266,6 +266,19 @@ def test_a_wait_is_found_where_the_trace_has_dropped_its_call(tmp_path, recorded
     assert replayed_us(traces, gpu / recorded) == pytest.approx(real_us, rel=0.02)
 
 
+def test_a_collective_waits_for_room_on_a_gpu_that_a_later_kernel_has_filled(tmp_path):
+    def program(m):
+        m.launch(100)
+        m.wait(20, m.record())
+        number = m.call("cudaLaunchKernel")
+        m.free[20] = m.launch(500)
+        m.run(number, 200, 20, name=NCCL)
+        m.call("cudaDeviceSynchronize", m.free[20])
+
+    traces = [run(program).read(tmp_path)]
+    assert replayed_us(traces, 3) == pytest.approx(run(program, gpu=3).span_us, rel=0.02)
+
+
 def test_a_stream_passes_on_a_wait_without_any_work_of_its_own(tmp_path):
     def program(m):
         m.launch(10, stream=20)
