@@ -65,7 +65,7 @@ def kernel_factors(trace: GpuTrace, scaler: Scaler, resized: Resized) -> Factors
         factors.put(entries, scaler.by_rows(rows, new_rows, keeps_dtype).factors.at(places))
     for kind, entries in kernels.by_kind(np.flatnonzero(_computes(trace) & (signature < 0))):
         whole_us = trace.duration_us[entries] * (_PRODUCTS_PER_LAYER if "moe" in kind.ops else 1)
-        factors.put(entries, by_kind(scaler, kind, whole_us / 1e6))
+        factors.put(entries, by_kind(scaler, kind, whole_us / 1e6, trace.blocks[entries]))
     return factors
 
 
@@ -117,10 +117,8 @@ class _Kernels:
             shape = _shape(recorded) or ()
             cells = dict(shape)
             op, dtype = str(cells["op"]), str(cells["dtype"])
-            # A tensor's type does not show TF32, or that bytes hold packed weights.
-            named = self._named_dtype(entry)
-            if recorded.kind in _HEAVY and dtype == "fp32" and named == "tf32":
-                dtype = named
+            if recorded.kind in _HEAVY and (dtype, self._named_dtype(entry)) == ("fp32", "tf32"):
+                dtype = "tf32"  # Only a kernel's name shows that.
             old = _sizes(shape)
             new = [math.ceil(old[0] * resized.work[entry]), *old[1:]]
             if recorded.shape and resized.shape[entry] >= 0:
@@ -164,7 +162,8 @@ class _Kernels:
         wide = dtype if DTYPES[dtype].bits >= 16 else "bf16"
         if kind != KernelKind.ATTENTION:
             wide = "fp32" if wide == "tf32" else wide
-            return Kind((STREAMING,), wide, wide, keeps_dtype=self._is_spared(entry, wide))
+            light = Kind((STREAMING,), wide, wide, keeps_dtype=self._is_spared(entry, wide))
+            return light._replace(is_guessed=kind != KernelKind.ROWWISE)
         decode = "latent_attention_decode" if _IS_LATENT.search(name) else "attention_decode"
         kv_dtype = "fp8" if dtype == "fp8" else wide
         if has_many_tokens:

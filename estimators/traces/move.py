@@ -26,14 +26,14 @@ class Move(NamedTuple):
     dtype: str | None = None  # None keeps each kernel's
 
 
-def check_move(move: Move, traces: Sequence[GpuTrace]) -> None:
-    """Refuse a change for which the traces say too little."""
+def checked_gpus(move: Move, traces: Sequence[GpuTrace]) -> tuple[Device, Device]:
+    """Return the source and the target, or refuse a change for which the traces say too little."""
     first = traces[0]
     if not any(trace.names for trace in traces):
         raise InputError(
             f"{first.path}: nothing ran on a GPU. A CPU's trace shows neither the kernels that a "
-            "GPU would run nor the host's time to launch them, so it cannot be moved to one. "
-            "Record it on any GPU, with ProfilerActivity.CUDA."
+            "GPU would run nor the host's time to launch them, so it cannot be replayed on other "
+            "hardware or in another type. Record it on any GPU, with ProfilerActivity.CUDA."
         )
     if not move.source:
         named = f"names its GPU only as {first.gpu_name!r}" if first.gpu_name else "names no GPU"
@@ -42,9 +42,11 @@ def check_move(move: Move, traces: Sequence[GpuTrace]) -> None:
             f"{first.path}: {named}, and its times can be scaled only from a known one. Add --gpu "
             f"with the GPU that made it: {likely or 'see `roofcast gpus`'}."
         )
-    for device in filter(None, (move.source, move.target)):
+    gpus = move.source, move.target or move.source
+    for device in gpus:
         if device.is_cpu:
             raise InputError(f"{device.id} is a CPU, which runs no GPU's kernels. Name a GPU.")
+    return gpus
 
 
 def memory_warnings(traces: Sequence[GpuTrace], source: Device, target: Device) -> list[str]:
@@ -91,30 +93,30 @@ class Retyping:
             )
 
     def __call__(self, op: RowOp, keeps_dtype: bool = False) -> RowOp:
-        """Return the operator as the target runs it. `keeps_dtype` exempts it from `dtype`."""
+        """Return the operator as the target runs it. `keeps_dtype` allows only a forced change."""
         asked = op.dtype if keeps_dtype else self._asked(op)
-        dtype = asked if isinstance(op, Rowwise) else self._supported(op, asked)
+        dtype = asked if isinstance(op, Rowwise) else self._supported(asked)
         if not isinstance(op, AttentionOp):
             return replace(op, dtype=dtype)
         is_cache_converted = asked != op.dtype and DTYPES[op.kv_dtype].bits >= 16
         return replace(op, dtype=dtype, kv_dtype=dtype if is_cache_converted else op.kv_dtype)
 
     def _asked(self, op: RowOp) -> str:
-        """Quantised types are for weights, which a batched GEMM lacks. TF32 changes only fp32."""
+        """Quantised types are for weights, which a batched GEMM lacks, and TF32 for products."""
         if not self.dtype:
+            gains_tf32 = self.target.cuda_capability and _has(self.target, "tf32")
+            is_fp32_conv = isinstance(op, Conv) and op.dtype == "fp32"
+            if is_fp32_conv and gains_tf32 and not _has(self.source, "tf32"):
+                self._note("has TF32, which PyTorch's convolutions use by default, so they do here")
+                return "tf32"
             return op.dtype
         if self.dtype == "tf32" and not isinstance(op, Gemm | Conv | Moe):
             return "fp32"
         has_weights = isinstance(op, Moe) or (isinstance(op, Gemm) and np.all(op.batch == 1))
         return self.dtype if DTYPES[self.dtype].bits >= 16 or has_weights else op.dtype
 
-    def _supported(self, op: RowOp, dtype: str) -> str:
+    def _supported(self, dtype: str) -> str:
         target = self.target
-        if dtype == "fp32" and not self.dtype and isinstance(op, Conv):
-            gains_tf32 = target.cuda_capability and _has(target, "tf32")
-            if gains_tf32 and not _has(self.source, "tf32"):
-                self._note("has TF32, which PyTorch's convolutions use by default, so they do here")
-                return "tf32"
         if _has(target, dtype) or not DTYPES[dtype].math:
             return dtype
         if DTYPES[dtype].bits == 32:

@@ -1,5 +1,6 @@
 """The factor on a measured kernel's time, from its estimates on two GPUs, and its error."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -21,6 +22,8 @@ from .factors import Factors
 from .move import Retyping
 
 _NEWEST = "999"  # A trace does not give its libraries' versions, so the newest measured stand in.
+_ENGINES = Library("vllm", _NEWEST), Library("trtllm", _NEWEST)  # The first with a kernel counts.
+_TORCH = Library("torch")
 # The trees of these families were fitted to times that include the host's launch call.
 _UNCORRECTED = ("rowwise", "conv")
 
@@ -99,18 +102,21 @@ class Scaler:
     def _question(self, op: Op, device: Device) -> tuple[Op, Device, Library, bool]:
         """Return what to ask the timer. Weights are cold, and a light kernel's input is warm."""
         if isinstance(op, Collective):
-            return op, device, Library("nccl" if op.nccl else "vllm", _NEWEST), False
+            return op, device, Library("nccl", _NEWEST) if op.nccl else _ENGINES[0], False
         if isinstance(op, AttentionOp) and op.dtype == "fp8" and not device.computes_in("fp8"):
             op = replace(op, dtype="bf16")
-        is_warm = isinstance(op, Rowwise)
-        torch = Library("torch")
-        entry = library_entry(_kernel(op, device), library_key(torch, op))
-        is_profiled = device_key(device) in self._calibration.kernels.get(entry, {})
+        is_profiled = device_key(device) in self._measured(op, device, _TORCH)
         if is_profiled or op.dtype == "fp32" or isinstance(op, Rowwise | Conv):
-            return op, device, torch, is_warm
+            return op, device, _TORCH, isinstance(op, Rowwise)
         if op.dtype == "fp16" and device.flops_per_s("fp16") == device.flops_per_s("bf16"):
             op = replace(op, dtype="bf16")  # Only that was measured.
-        return op, device, Library("vllm", _NEWEST), is_warm
+        measured = (engine for engine in _ENGINES if self._measured(op, device, engine))
+        return op, device, next(measured, _ENGINES[0]), False
+
+    def _measured(self, op: Op, device: Device, library: Library) -> Collection[str]:
+        """Return the GPUs that have constants for a library's kernel."""
+        entry = library_entry(_kernel(op, device), library_key(library, op))
+        return self._calibration.kernels.get(entry, {})
 
     def _deviations(
         self, op: Op, device: Device, library: Library, warm: bool, is_same_kernel: bool

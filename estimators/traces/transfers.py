@@ -58,24 +58,21 @@ def _over_link(trace: GpuTrace, copies: Ids, scaler: Scaler, work: float) -> Fac
 
     def bytes_per_us(gpu: Device) -> float:
         is_peer = trace.direction[copies[0]] == Direction.PEER_TO_PEER
-        return (
-            collective_route(gpu, 2).bytes_per_s / 1e6 if is_peer else gpu.host_link_gb_s * 1e3
-        ) * _LINK_SHARE
+        gb_s = collective_route(gpu, 2).bytes_per_s / 1e9 if is_peer else gpu.host_link_gb_s
+        return 1e3 * gb_s * _LINK_SHARE
 
     measured_us = np.maximum(trace.duration_us[copies], _COPY_LATENCY_US)
     body_us = measured_us - _COPY_LATENCY_US
     link_us = np.fmin(trace.bytes[copies] / bytes_per_us(scaler.source), body_us)
     moved_us = link_us * (bytes_per_us(scaler.source) / bytes_per_us(scaler.target))
     new_body_us = np.where(
-        trace.is_pageable[copies], np.maximum(body_us, moved_us), body_us + (moved_us - link_us)
+        trace.is_pageable[copies],
+        np.maximum(body_us, moved_us) * work,
+        body_us + (moved_us * work - link_us),
     )
-    # Only as much of a slow copy as its bytes explain is sure to follow them.
-    growing_us = np.where(trace.is_pageable[copies], new_body_us, moved_us)
-    factor = 1 + (new_body_us - body_us + growing_us * (work - 1)) / measured_us
+    factor = 1 + (new_body_us - body_us) / measured_us
     is_elsewhere = base_device(scaler.source) != base_device(scaler.target)
-    deviation = _LINK_DEVIATION * (
-        np.ones(len(copies)) if is_elsewhere else np.minimum(np.abs(np.log(factor)), 1)
-    )
+    deviation = _LINK_DEVIATION * np.clip(np.abs(np.log(factor)), is_elsewhere, 1)
     return Factors(factor, deviation, deviation)
 
 

@@ -1,6 +1,7 @@
 """Moves a kernel of unknown shape as the typical shapes of its kind that take about as long."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -8,7 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...models.base.ops import Collective, Floats
+from ...models.base.ops import Collective, FloatOrArray, Floats
+from ..kernel.relatives import sm_clocks_per_s
+from ..posterior import END_CHANCE, quantile
 from .factors import Factors
 from .scaling import Rows, Scaled, Scaler
 
@@ -28,6 +31,7 @@ _GRIDS = {
     STREAMING: (np.round(2 ** np.arange(1, 18, 0.5)), [4096]),  # The first is all launch.
 }
 _MESSAGES_BYTES = 2 ** np.arange(8, 33, 0.5)
+_SMS_TO_FILL_DRAM = 0.5  # It is assumed that this share of the SMs, with a block each, can do so.
 _ALIKE = 0.35  # Shapes take about as long if the logs of their times are about this near.
 _DURATIONS = 100  # A kind's factor is worked out at so many durations, and interpolated.
 
@@ -42,6 +46,7 @@ class Kind(NamedTuple):
     tokens: tuple[float, float] = (0, np.inf)
     work: float = 1.0  # the factor on their batch
     keeps_dtype: bool = False  # whether a change of precision spares them
+    is_guessed: bool = False  # whether they are taken to stream only since nothing says otherwise
 
 
 def nearest_tokens(tokens: float) -> float:
@@ -49,17 +54,41 @@ def nearest_tokens(tokens: float) -> float:
     return float(_TOKENS[np.abs(np.log(_TOKENS / tokens)).argmin()])
 
 
-def by_kind(scaler: Scaler, kind: Kind, measured_s: Floats) -> Factors:
-    """Return the factors of kernels of this kind that took so long.
+def by_kind(
+    scaler: Scaler, kind: Kind, measured_s: Floats, blocks: FloatOrArray = np.nan
+) -> Factors:
+    """Return the factors of kernels of this kind that took so long, with so many `blocks`.
 
     One that is no longer than the source's launch floor follows only that floor, and from twice as
     long only the typical shapes.
     """
     typical = _by_duration([_typical(scaler, op, kind) for op in kind.ops], measured_s)
     floor_s, floor = _typical(scaler, STREAMING, kind._replace(dtype="bf16")).at(np.array([0]))
+    if kind.ops == (STREAMING,):
+        typical = _short_of_streaming(scaler, kind, typical, floor, blocks)
     share = np.clip(2 - measured_s / floor_s, 0, 1)
     below, above = (a + share * (b - a) for a, b in zip(typical[1:], floor[1:], strict=True))
     return Factors(typical.factor * (floor.factor / typical.factor) ** share, below, above)
+
+
+def _short_of_streaming(
+    scaler: Scaler, kind: Kind, streaming: Factors, floor: Factors, blocks: FloatOrArray
+) -> Factors:
+    """Allow for light kernels that do not wait for the DRAM.
+
+    One with few blocks waits for latencies, as a launch does, until its traffic fills the target's
+    DRAM. One that is only guessed to stream may wait for the SMs, so its interval reaches that far.
+    """
+    source, target = scaler.source, scaler.target
+    filled = blocks / (_SMS_TO_FILL_DRAM * source.sms)
+    factor = np.where(
+        filled < 1, np.maximum(floor.factor, streaming.factor * filled), streaming.factor
+    )
+    before, after = (gpu.bytes_per_s / sm_clocks_per_s(gpu) for gpu in (source, target))
+    gap = kind.is_guessed * math.log(after / before) / quantile(END_CHANCE)
+    return Factors(
+        factor, np.hypot(streaming.below, min(gap, 0)), np.hypot(streaming.above, max(gap, 0))
+    )
 
 
 def collective_by_kind(scaler: Scaler, op: Collective, work: float, measured_s: Floats) -> Factors:

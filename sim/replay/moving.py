@@ -2,20 +2,20 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from ...estimators.posterior import END_CHANCE, quantile
 from ...estimators.traces.entries import Resized, kernel_factors, shape_signatures
 from ...estimators.traces.factors import Factors
-from ...estimators.traces.move import Move, check_move, host_deviation, memory_warnings
+from ...estimators.traces.move import Move, checked_gpus, host_deviation, memory_warnings
 from ...estimators.traces.scaling import Scaler
 from ...estimators.traces.transfers import collective_bytes, move_collectives, move_copies
 from ...models.base.ops import Floats
 from ...models.hardware.edits import base_device
 from ...models.records.calibration import Calibration
-from ...profilers.traces.gpu_trace import GpuTrace, Ids
+from ...profilers.traces.gpu_trace import Ids, take
 from .graph import NodeKind, TraceGraph
 from .run import Schedule, replay
 
@@ -44,8 +44,8 @@ class Moved:
     modelled_share: float
     factors: Factors  # that each node's duration was multiplied by
     kernel_kind: Ids  # each node's `KernelKind`, or 0; errors of one kind move together
-    host_deviation: float  # of the log of the host's times, if the machine is another
-    warnings: list[str]
+    host_deviation: float = 0.0  # of the log of the host's times, if the machine is another
+    warnings: list[str] = field(default_factory=list)
 
 
 def move(
@@ -53,59 +53,62 @@ def move(
 ) -> Moved:
     """Scale each kernel, copy and collective of a graph. `resized` has an entry for each node."""
     source, target = asked.source, asked.target or asked.source
-    has_gpu_work = bool((graph.entry >= 0).any())
-    is_changed = target != source or asked.dtype or (resized and has_gpu_work)
-    if is_changed:
-        check_move(asked, graph.traces)
-    scaler = (
-        Scaler(source, target, calibration, asked.dtype)
-        if is_changed and source and target
-        else None
+    unmoved = Moved(
+        graph,
+        target.id if target else graph.traces[0].gpu_name or None,
+        _modelled_share(graph),
+        Factors.ones(len(graph)),
+        np.zeros(len(graph), np.int64),
     )
-    factors = Factors.ones(len(graph))
-    kernel_kind = np.zeros(len(graph), np.int64)
-    warnings = []
-    for rank, trace in enumerate(graph.traces if scaler else ()):
-        assert scaler
+    if target == source and not asked.dtype and not (resized and graph.is_on_gpu.any()):
+        return unmoved
+    source, target = checked_gpus(asked, graph.traces)
+    scaler = Scaler(source, target, calibration, asked.dtype)
+    factors, kernel_kind = unmoved.factors, unmoved.kernel_kind
+    waits = []
+    for rank, trace in enumerate(graph.traces):
         nodes = np.flatnonzero((graph.rank == rank) & (graph.entry >= 0) & graph.is_work)
         entries = graph.entry[nodes]
         own = Resized(np.ones(len(trace.name)), np.full(len(trace.name), -1))
         if resized:
             own = own._replace(shapes=resized.shapes)
             own.work[entries], own.shape[entries] = resized.work[nodes], resized.shape[nodes]
-        # A collective's node has only the time that it did not wait for a traced rank.
+        # A node lacks the time for which its kernel waited for another kernel or a traced rank.
         durations_us = trace.duration_us.copy()
         durations_us[entries] = graph.duration_us[nodes]
-        trace = replace(trace, duration_us=durations_us)
-        found = kernel_factors(trace, scaler, own)
-        move_copies(trace, scaler, own.work, found)
-        warnings += move_collectives(trace, scaler, own.work, found, len(graph.traces))
+        working = replace(trace, duration_us=durations_us)
+        found = kernel_factors(working, scaler, own)
+        move_copies(working, scaler, own.work, found)
+        waits += move_collectives(working, scaler, own.work, found, len(graph.traces))
         factors.put(nodes, found.at(entries))
         kernel_kind[nodes] = trace.kind[entries]
-    is_elsewhere = source and target and base_device(source) != base_device(target)
-    if scaler:
-        warnings = [
+    is_elsewhere = base_device(source) != base_device(target)
+    return replace(
+        unmoved,
+        graph=graph.scaled(factors.factor),
+        host_deviation=host_deviation(calibration) if is_elsewhere else 0.0,
+        warnings=[
             *scaler.retyped.notes,
-            *warnings[:1],
-            *memory_warnings(graph.traces, scaler.source, scaler.target),
-        ]
-    return Moved(
-        graph.scaled(factors.factor) if scaler else graph,
-        target.id if target else graph.traces[0].gpu_name or None,
-        _modelled_share(graph.traces),
-        factors,
-        kernel_kind,
-        host_deviation(calibration) if is_elsewhere else 0.0,
-        warnings,
+            *waits[:1],
+            *memory_warnings(graph.traces, source, target),
+        ],
     )
 
 
-def _modelled_share(traces: tuple[GpuTrace, ...]) -> float:
-    known_us = sum(
-        trace.duration_us[(shape_signatures(trace) >= 0) | (collective_bytes(trace) > 0)].sum()
-        for trace in traces
-    )
-    return float(known_us / (sum(t.duration_us[t.is_kernel].sum() for t in traces) or 1))
+def _modelled_share(graph: TraceGraph) -> float:
+    """On a CPU, the kernels are operators, and a shape is known if their tensors are recorded."""
+    known_us = all_us = 0.0
+    for rank, trace in enumerate(graph.traces):
+        if trace.names:
+            is_known = (shape_signatures(trace) >= 0) | (collective_bytes(trace) > 0)
+            times_us = trace.duration_us * trace.is_kernel
+        else:
+            nodes = (graph.rank == rank) & (graph.kind == NodeKind.KERNEL)
+            is_known = take(trace.operators.column("input_bytes"), graph.operator[nodes]) >= 0
+            times_us = graph.duration_us[nodes]
+        known_us += times_us[is_known].sum()
+        all_us += times_us.sum()
+    return min(float(known_us / (all_us or 1)), 1.0)
 
 
 def replay_moved(
