@@ -74,6 +74,10 @@ AnyConfigs = Annotated[
     ),
 ]
 ScenarioFile = Annotated[StrPath, Option("SCENARIO", "A TOML file, or example:NAME.")]
+GemmTile = Annotated[
+    str | tuple[int, int] | None,
+    Option("RxC", "Cut GEMMs into tiles of so many rows and columns, like 128x256."),
+]
 Gpu = Annotated[StrPath, SERVING_OPTIONS["gpu"]]
 CalibrationFile = Annotated[StrPath | None, SERVING_OPTIONS["calibration"]]
 Prices = Annotated[

@@ -288,6 +288,7 @@ class EstimateOptions(TypedDict, total=False):
     attention_dp: int | str | None
     backend: str | None
     clock_mhz: float | str | None
+    context: int | str | None
     cuda_graphs: bool | None
     dcp: int | str | None
     engine: str | None
@@ -300,6 +301,9 @@ class EstimateOptions(TypedDict, total=False):
     images: int | str | None
     k_dtype: str | None
     kv_dtype: str | None
+    max_batched_tokens: int | str | None
+    max_num_seqs: int | str | None
+    memory_fraction: float | str | None
     n_cpu_moe: int | str | None
     power_limit_w: float | str | None
     pp: int | str | None

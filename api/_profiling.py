@@ -9,11 +9,20 @@ from pathlib import Path
 from typing import Annotated, Unpack
 
 import roofcast
-from roofcast._command import CalibrationFile, Gpu, Report, command, is_module, listed, output_file
+from roofcast._command import (
+    CalibrationFile,
+    GemmTile,
+    Gpu,
+    Report,
+    command,
+    is_module,
+    listed,
+    output_file,
+)
 from roofcast._option_types import InspectOptions
 from roofcast.models.base.errors import InputError, check_positive, check_range
 from roofcast.models.base.settings import Option, build
-from roofcast.models.base.units import count, number, seconds
+from roofcast.models.base.units import count, number, seconds, tile
 from roofcast.models.files import StrPath, check_writable
 from roofcast.models.files.csv_tables import Table
 from roofcast.models.hardware.devices import load_device
@@ -92,6 +101,7 @@ def bound(
     threshold: Annotated[
         float, Option("X", "Count the speed-ups above this factor. Default: 1.", number)
     ] = 1.0,
+    gemm_tile: GemmTile = None,
     calibration: CalibrationFile = None,
 ) -> "roofcast._types.Bound":
     """The speed of light of a list of operators, fused and unfused, beside measured times.
@@ -103,6 +113,7 @@ def bound(
         fused_traffic_bytes,
         read_listed_operator,
         speed_of_light,
+        with_tile,
     )
     from roofcast.profilers.importers import rows_from_dicts
 
@@ -127,6 +138,8 @@ def bound(
         outside_bytes = fused_traffic_bytes(parsed) if parsed else 0.0
     if not parsed:
         raise InputError("There is no operator to bound. Give at least one.")
+    if gemm_tile is not None:
+        parsed = with_tile(parsed, tile("gemm_tile", gemm_tile), device)
     constants = load_calibration(calibration)
     return speed_of_light(parsed, outside_bytes, device, constants, times_us, threshold)
 

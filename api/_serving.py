@@ -11,6 +11,7 @@ from roofcast._command import (
     CalibrationFile,
     Clouds,
     Configs,
+    GemmTile,
     ModelOrConfig,
     Prices,
     Report,
@@ -27,7 +28,7 @@ from roofcast._command import (
 from roofcast._option_types import EstimateOptions, PlanOptions, SimulateOptions
 from roofcast.models.base.errors import InputError, check_range, flag
 from roofcast.models.base.settings import Option, build, declared_options, options_for, text
-from roofcast.models.base.units import MOST_TOKENS, count, number
+from roofcast.models.base.units import MOST_TOKENS, count, number, tile
 from roofcast.models.checkpoints.catalogue import load_model
 from roofcast.models.files import StrPath, path_text, write_text
 from roofcast.models.records.calibration import load_calibration
@@ -474,12 +475,16 @@ def estimate(
     batch: Annotated[
         int | str, Option("N", "Sequences in the batch. Default: 1.", count, (1, MOST_TOKENS))
     ] = 1,
+    gemm_tile: GemmTile = None,
     calibration: CalibrationFile = None,
     **options: Unpack[EstimateOptions],
 ) -> "roofcast._types.Estimate":
-    """The prefill and decode times of one static batch, operator by operator, with no queueing."""
+    """The prefill and decode times of one static batch, operator by operator, with no queueing.
+
+    It also gives the GPU's activity, and the batch past which throughput hardly grows.
+    """
     from roofcast.estimators.serving.point import estimate_point
-    from roofcast.planners.engines.launch import start_warnings
+    from roofcast.planners.engines.launch import limit_flags, start_warnings
 
     given, read = configured("estimate", config, {**options, "gpu": gpu, "model": model})
     deployment = build(Deployment, parse_options(given))
@@ -490,6 +495,13 @@ def estimate(
         batch=int(batch),
         input_tokens=int(input_tokens),
         output_tokens=None if output_tokens is None else int(output_tokens),
+        gemm_tile=None if gemm_tile is None else tile("gemm_tile", gemm_tile),
+        finds_knee=True,
     )
+    if knee := answer.knee:
+        fraction = knee.memory_fraction or deployment.memory_fraction
+        stopped = replace(deployment, max_num_seqs=knee.max_num_seqs, memory_fraction=fraction)
+        flags = limit_flags(resolve(replica.architecture, stopped), stopped)
+        answer = replace(answer, knee=replace(knee, flags=flags))
     warnings = [*answer.warnings, *start_warnings(replica, deployment)]
     return replace(answer, warnings=warnings, config=read)

@@ -13,7 +13,8 @@ from ...models.records.calibration import MEMORY_OVERHEAD_TERMS, Calibration
 from ...models.records.results import Record, Result, make_record
 from ..intervals import ASSUMED_SPREAD, Certainty, Spread, make_certainty
 from ..kernel.constants import is_architecture_measured, power_shares
-from .kernels import DATASHEET, ENERGY, FLOPS, KERNELS, TIMES
+from ..kernel.tiles.activity import activity_over
+from .kernels import ACTIVE, DATASHEET, ENERGY, FLOPS, KERNELS, TIMES
 from .step import graph_step
 
 _RESOURCES = ("compute", "memory", "launch")
@@ -49,6 +50,9 @@ class GraphRun(Result):
     parameters: int
     flops: float
     share_of_peak: float
+    sm_active: float
+    dram_active: float
+    tensor_active: float | None
     activations_bytes: float
     peak_bytes: float
     fits: bool
@@ -109,6 +113,7 @@ def estimate_graph(name: str, job: GraphJob, device: Device, calibration: Calibr
         parameters=step.parameters,
         flops=total[FLOPS],
         share_of_peak=total[FLOPS] / step_s / device.flops_per_s(job.dtype),
+        **vars(activity_over(step.total[ACTIVE], step_s, device)),
         activations_bytes=step.activations_bytes,
         peak_bytes=peak_bytes,
         fits=fits,

@@ -6,7 +6,7 @@ from functools import cache
 
 import numpy as np
 
-from ...models.base.ops import Elementwise, Floats, Op
+from ...models.base.ops import Elementwise, Floats, Gemm, Op
 from ...models.graphs.ops import GraphOp, GroupedConv, Reduction
 from ...models.hardware.devices import Device
 from ...models.records.calibration import Calibration, KernelConstants
@@ -14,15 +14,19 @@ from ..kernel import constants
 from ..kernel.demands import Work, padded
 from ..kernel.parts import as_parts
 from ..kernel.power import uncapped_power
-from ..kernel.pricer import Pricer
+from ..kernel.pricer import Kernel, Pricer
 from ..kernel.relatives import sm_clocks_per_s
 from ..kernel.roofline import datasheet_s
+from ..kernel.tiles.activity import active_seconds
+from ..kernel.tiles.gemm import Tiling, tilings
 from ..kernel.work import operator_work
 
 # A kernel is priced as a vector with these entries, so that kernels add up: the seconds on three
-# resources, the datasheet's seconds, the energy in seconds at the rated power, and two counts.
+# resources, the datasheet's seconds, the energy in seconds at the rated power, and two counts. The
+# three `active_seconds` follow.
 COMPUTE, MEMORY, LAUNCH, DATASHEET, ENERGY, FLOPS, KERNELS = range(7)
 TIMES = slice(DATASHEET)
+ACTIVE = slice(KERNELS + 1, None)
 _OPERANDS_PER_SM_CLOCK = 32  # L1 delivers these. A depthwise kernel needs one for each multiply.
 _CHANNEL_GRAIN = 8  # Tensor cores load channels in multiples of this.
 
@@ -66,6 +70,14 @@ def queued_constants(
     )
 
 
+def _tiling(op: GraphOp, kernel: Kernel) -> Tiling | None:
+    """Return the tiling of a GEMM, or of a convolution that runs as one."""
+    gemm = op.as_gemm if isinstance(op, GroupedConv) else op
+    if isinstance(gemm, Gemm) and not kernel.work.kernel.startswith("map"):
+        return next(iter(tilings(gemm, kernel.device)), None)
+    return None
+
+
 def graph_pricer(device: Device, calibration: Calibration) -> Callable[[GraphOp], Floats]:
     """Return a function that prices a kernel on this device, as the vector described above."""
     pricer = Pricer(device, calibration, count_work=_graph_work, find_constants=queued_constants)
@@ -86,8 +98,8 @@ def graph_pricer(device: Device, calibration: Calibration) -> Callable[[GraphOp]
             stretch = np.maximum(floor_s / (compute_s + memory_s), 1)
             cost = cost._replace(compute_s=compute_s * stretch, memory_s=memory_s * stretch)
         energy = np.minimum(uncapped_power(as_parts(kernel, cost), power, device), 1) * cost.total_s
-        return np.array(
-            [cost.compute_s, cost.memory_s, cost.launch_s, floor_s, energy, op.flops, 1]
-        )
+        active_s = active_seconds(kernel, cost, _tiling(op, kernel))
+        times_s = cost.compute_s, cost.memory_s, cost.launch_s, floor_s
+        return np.array([*times_s, energy, op.flops, 1, *active_s])
 
     return price

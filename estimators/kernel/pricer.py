@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...models.base.ops import Collective, FloatOrArray, Floats, Op
+from ...models.base.ops import Collective, FloatOrArray, Floats, Gemm, Op
 from ...models.base.sequence_ops import SparseLayer
 from ...models.hardware.devices import Device
 from ...models.records.calibration import Calibration, KernelConstants
@@ -88,8 +88,11 @@ class Pricer:
         """Return what the trees see of an operator, as [shape, feature].
 
         They see it on the reference GPU of the microarchitecture, so that all of its GPUs get one
-        correction and stay in the order of their rooflines.
+        correction and stay in the order of their rooflines. They learned from the library's own
+        choice of tile, so only the roofline knows of any other.
         """
+        if isinstance(op, Gemm) and op.tile:
+            op = replace(op, tile=None)
         pricer = Pricer(reference(self.device), self.calibration, self.library)
         kernel = pricer.kernel(op, warm)
         library = self.library or Library()

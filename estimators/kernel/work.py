@@ -33,18 +33,15 @@ from ...models.base.sequence_ops import (
 from ...models.base.units import MIB
 from ...models.hardware.devices import Device
 from ...models.hardware.topology import collective_route
-from .demands import Work, wave_sms
+from .demands import Work
 from .latent_work import latent_prefill_work, scoring_work, selecting_work, sparse_work
 from .relatives import sm_clocks_per_s
 from .scan_work import conv_work, scan_work
+from .tiles.gemm import padded_outputs
 
 WINOGRAD_SAVING = 2.25  # Winograd's method needs 16 multiplications for a 3 x 3 kernel's 36.
 # torch caches no memory on a CPU, and glibc returns every block from this size on to the system.
 FRESH_BLOCK_BYTES = 32 * MIB
-# The rows and columns of the output tiles that a GEMM library chooses among.
-_GEMM_TILES = ((128, 256), (128, 128), (64, 128), (64, 64), (32, 64), (16, 64), (1, 128))
-_FEW_SHAPES = 1024
-_SPLIT_K_COSTS = {1: 1.0, 2: 1.15, 4: 1.3}  # The factor on time, by the splits of the inner side.
 _STANDARD_TILE = 128 * 128  # `Work.waves` counts tiles with this many outputs.
 _EXPONENTIALS_PER_SM_CLOCK = 16
 _MATH_ISSUE_SHARE = 0.8  # Loads leave this share of an SM's issue slots to fp32 arithmetic.
@@ -160,27 +157,8 @@ def _quantising_bytes(dtype: str, device: Device) -> float:
     return 2 + bits / 8 if bits < 16 and device.computes_in(dtype) else 0.0
 
 
-def _padded_outputs(op: Gemm, device: Device) -> FloatOrArray:
-    """Return the outputs that a GEMM pays for under its best tiling, with all that it wastes."""
-    if device.is_cpu:  # Its tiles are a few registers, and waste next to nothing.
-        return op.batch * op.m * op.n
-    sms = wave_sms(device)
-    shapes = np.broadcast(op.m, op.n, op.batch)
-    tiles_at_once = np.transpose(_GEMM_TILES).reshape(2, -1, *(1,) * shapes.ndim).astype(float)
-    best: FloatOrArray = np.inf
-    # Few shapes try every tile in one call. Many would then overflow the CPU's cache.
-    for rows, columns in [tiles_at_once] if shapes.size <= _FEW_SHAPES else _GEMM_TILES:
-        tiles = op.batch * np.ceil(op.m / rows) * np.ceil(op.n / columns)
-        # A tile below 128 x 128 reuses less of what it loads, and so runs more slowly.
-        reuse = np.minimum(rows * columns / (rows + columns) / 64, 1) ** 0.5
-        for splits, cost in _SPLIT_K_COSTS.items():
-            waves = np.ceil(tiles * splits / sms)
-            best = np.minimum(best, waves * (rows * columns * cost / splits / reuse))
-    return (np.min(best, axis=0) if shapes.size <= _FEW_SHAPES else best) * sms
-
-
 def _gemm(op: Gemm, device: Device, memory_s: FloatOrArray) -> Work:
-    outputs = _padded_outputs(op, device)
+    outputs = padded_outputs(op, device)
     quantising_bytes = _quantising_bytes(op.dtype, device)
     side_bytes = op.batch * op.m * op.k * quantising_bytes
     if DTYPES[op.dtype].math is None and DTYPES[op.dtype].whole_model:  # These are GGUF's types.

@@ -111,7 +111,7 @@ def with_startable_limit(config: EngineConfig, calibration: Calibration) -> Engi
     if not (is_at_risk and _lacks_state_blocks(config, calibration, share=1)):
         return config
     sequences = _largest_limit(config, lambda trial: _lacks_state_blocks(trial, calibration))
-    return _with_given_limit(config, sequences) if sequences else config
+    return with_given_limit(config, sequences) if sequences else config
 
 
 def limit_warnings(asked: EngineConfig, started: EngineConfig) -> list[str]:
@@ -163,7 +163,8 @@ def measured_run_pool(config: EngineConfig, calibration: Calibration, replicas: 
     return require_pool(config, calibration, config.context * config.virtual_engines, replicas)
 
 
-def _with_given_limit(config: EngineConfig, sequences: int) -> EngineConfig:
+def with_given_limit(config: EngineConfig, sequences: int) -> EngineConfig:
+    """The server as it is when its command states this limit on sequences."""
     limits = config.limits._replace(max_num_seqs=sequences)
     return replace(config, limits=limits, given_num_seqs=sequences)
 
@@ -171,7 +172,7 @@ def _with_given_limit(config: EngineConfig, sequences: int) -> EngineConfig:
 def _largest_limit(config: EngineConfig, refuses: Callable[[EngineConfig], bool]) -> int:
     """A lower limit never needs more memory, so bisection finds the last that passes."""
     limits = range(1, config.limits.max_num_seqs + 1)
-    return bisect_left(limits, True, key=lambda limit: refuses(_with_given_limit(config, limit)))
+    return bisect_left(limits, True, key=lambda limit: refuses(with_given_limit(config, limit)))
 
 
 def _lacks_state_blocks(

@@ -1,48 +1,46 @@
 """The answer of `estimate`: one batch's prefill and its middle decode step, by operator."""
 
-import math
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from ...models.base.errors import InputError
-from ...models.base.ops import FloatOrArray
+from ...models.base.ops import Floats, Gemm, Tile
 from ...models.base.units import gib
 from ...models.records.calibration import Calibration
 from ...models.records.results import Configurable, Record, make_record
-from ...models.serving import operators
-from ...models.serving.cuda_graphs import captured_graphs
 from ...models.serving.engine_config import EngineConfig
 from ...models.traffic.workloads import NO_OUTPUTS
 from ..intervals import Certainty
 from ..kernel.parts import RESOURCES, at_peaks_s, resource_s
+from ..kernel.roofline import Cost
+from ..kernel.tiles.activity import Activity, active_seconds, activity_over
+from ..kernel.tiles.gemm import Tiling
 from ..memory.kv_pool import require_pool
 from ..memory.startup import limit_warnings, with_startable_limit
 from .confidence import STEP, ServingConfidence
-from .constants import ServingConstants, serving_constants
-from .pricing import EnginePricer
-from .step import StepCosts, images_host_s, padded_tokens, step_classes
-from .step_time import (
-    FrontEndWork,
-    StepClasses,
-    TimeBreakdown,
-    active_energy,
-    front_end_s,
-    step_time,
-)
-from .streaming import OffloadTraffic, is_streaming
+from .static.knee import Knee, find_knee
+from .static.steps import IMAGE_TOWER, StaticBatch, Step
+from .step_time import FrontEndWork, StepClasses, TimeBreakdown, active_energy
+from .streaming import is_streaming
 
 
 @dataclass(frozen=True)
 class OperatorTime:
-    """The time of the operators of one name in one step, over all layers."""
+    """The time of the operators of one name in one step, over all layers.
+
+    Dense GEMMs also have the `Tiling` of the one among them that takes most time.
+    """
 
     phase: str
     name: str
     time_ms: float
     bound_by: str
+    gemm_tile: str | None = None
+    split_k: int | None = None
+    waves: float | None = None
 
 
 @dataclass(frozen=True)
@@ -64,6 +62,12 @@ class Estimate(Configurable):
     intervals: dict[str, tuple[float, float]]
     bound_by: str
     prefill_bound_by: str
+    sm_active: float
+    dram_active: float
+    tensor_active: float | None
+    activity: dict[str, Activity]
+    knee_batch: int | None
+    knee: Knee | None
     fits: bool
     operators: list[OperatorTime]
     certainty: Certainty
@@ -71,74 +75,70 @@ class Estimate(Configurable):
     record: Record
 
 
-class _Step(NamedTuple):
+class _Phase(NamedTuple):
     steps: StepClasses  # It has this one step.
     time_s: float
     floor_s: float  # Its time at the datasheet's peaks.
     active_energy: float  # Above idle, in seconds at the rated power.
+    active_s: Floats  # The `active_seconds` of the replica's mean GPU.
     bound_by: str
     operator_times: list[OperatorTime]
 
 
-def _price_step(
-    config: EngineConfig,
-    pricer: EnginePricer,
-    constants: ServingConstants,
-    batch: int,
-    new: int | None,
-    prefix: float = 0,
-) -> _Step:
-    """Price a step in which each sequence prefills `new` tokens, or decodes if that is None."""
-    phase = "decode" if new is None else "prefill"
-    all_tokens = float(batch * (new or 1))
-    batch = -(-batch // config.parallel.attention_dp)  # All ranks wait for the fullest.
-    tokens = np.array([float(batch * (new or 1))])
-    prompts = np.array([0.0 if new is None else batch])
-    by_name: dict[str, FloatOrArray] = defaultdict(float)
-    # llama.cpp reads the weights again for each micro-batch.
-    passes = math.ceil(tokens.item() / config.micro_batch_tokens) if config.engine.backend else 1
-    pass_tokens = padded_tokens(tokens, prompts, captured_graphs(config)).item() / passes
-    repeats = passes * float(config.gpu_layers_share(pass_tokens))
-    if new is None:
-        attention = operators.attention_operators(config, batch, None, prefix)
-    else:
-        attention = operators.prompt_operators(config, batch, new)
-    for op, count in (
-        *((op, count * repeats) for op, count in operators.token_operators(config, pass_tokens)),
-        *operators.cross_dp_operators(config, all_tokens),
-        *attention,
-        *operators.sampling_operators(config, batch),
-    ):
-        by_name[op.name] += count * pricer.one(op)
-    parts = np.array(list(by_name.values()))
-    tower = operators.image_operators(config, batch) if new else []
-    images = pricer.total(tower)[None] if tower else None
-    steps = step_classes(config, parts.sum(axis=0)[None], tokens, batch - prompts, prompts, images)
-    names = list(by_name)
-    if images is not None:
-        names.append("image_tower")
-        parts = np.concatenate([parts, images])
-    if is_streaming(config):
-        traffic = OffloadTraffic(config, constants.overheads)
-        moved = traffic.step_bytes(0, round(pass_tokens), (), ())
-        steps = traffic.added_to(steps, [passes * size_bytes for size_bytes in moved])
-    time = step_time(steps, constants.overheads, constants.device)
+def _describe(static: StaticBatch, phase: str, step: Step) -> _Phase:
+    """Say where the time of one step goes."""
+    config, constants, time = static.config, static.constants, step.time
+    calls_s = resource_s(
+        np.array([call.parts for call in step.calls]), constants.overheads, constants.device
+    )
+    by_name: dict[str, Floats] = defaultdict(lambda: np.zeros(len(RESOURCES)))
+    tilings: dict[str, tuple[float, Tiling]] = {}
+    active_s = np.zeros(3)
+    for (name, kernel, count, _), times_s in zip(step.calls, calls_s, strict=True):
+        by_name[name] += times_s
+        tiling = static.pricer.tiling(kernel)
+        if tiling and name != IMAGE_TOWER:
+            own = times_s.sum(), tiling
+            tilings[name] = max(tilings.get(name, own), own)
+        if count:
+            cost = Cost(*(times_s / count).tolist())
+            active_s += count * active_seconds(kernel, cost, tiling, config.throttle.clock_share)
     waits_s = {"host": time.host_s.item()}
     if is_streaming(config):
         waits_s["offload"] = time.offload_s.item()
-    operators_s = resource_s(parts, constants.overheads, constants.device)
     operator_times = [
-        OperatorTime(phase, name, float(times_s.sum()) * 1e3, RESOURCES[times_s.argmax()])
-        for name, times_s in zip(names, operators_s, strict=True)
+        OperatorTime(
+            phase,
+            name,
+            float(times_s.sum()) * 1e3,
+            RESOURCES[times_s.argmax()],
+            *(tilings[name][1] if name in tilings else ()),
+        )
+        for name, times_s in by_name.items()
     ]
-    return _Step(
-        steps,
+    return _Phase(
+        step.classes,
         time.total_s.item(),
-        at_peaks_s(steps.parts).item(),
-        active_energy(steps, time, constants.power).item(),
+        at_peaks_s(step.classes.parts).item(),
+        active_energy(step.classes, time, constants.power).item(),
+        active_s / config.parallel.pp,  # Only one stage of a pipeline is active at a time.
         (*RESOURCES, *waits_s)[np.argmax([*time.gpu_s[0], *waits_s.values()])],
         operator_times + [OperatorTime(phase, name, s * 1e3, name) for name, s in waits_s.items()],
     )
+
+
+def _tile_warnings(static: StaticBatch, step: Step) -> list[str]:
+    """Name the GEMMs that a given tile does not reach, and refuse one that reaches none."""
+    gemms = [call for call in step.calls if isinstance(call.kernel.op, Gemm)]
+    untiled = [call.name for call in gemms if not static.pricer.tiling(call.kernel)]
+    if len(untiled) == len(gemms):
+        config = static.config
+        raise InputError(
+            f"--gemm-tile does nothing in {config.engine.name} on {config.device.id}, whose "
+            "kernels choose their own. Drop it."
+        )
+    names = ", ".join(dict.fromkeys(untiled))
+    return [f"--gemm-tile leaves out {names}, which run in Marlin's stripes."] * bool(untiled)
 
 
 def estimate_point(
@@ -147,6 +147,8 @@ def estimate_point(
     batch: int,
     input_tokens: int,
     output_tokens: int | None,
+    gemm_tile: Tile | None = None,
+    finds_knee: bool = False,
 ) -> Estimate:
     """Estimate a batch of equal requests that start together, with no queue.
 
@@ -162,22 +164,17 @@ def estimate_point(
     input_tokens += image_tokens
     config = with_startable_limit(asked, calibration)
     pool = require_pool(config, calibration)
-    pricer = EnginePricer(config.device, calibration, config.engine, config.throttle)
-    constants = serving_constants(calibration, config)
-    prefill = _price_step(config, pricer, constants, batch, input_tokens)
-    decode = _price_step(
-        config, pricer, constants, batch, None, input_tokens + max(output_tokens - 2, 0) / 2
-    )
+    static = StaticBatch(config, calibration, input_tokens, output_tokens, gemm_tile)
+    constants, decode_steps, context = static.constants, static.decode_steps, static.context
+    first_step = static.prefill(batch)
+    tile_warnings = _tile_warnings(static, first_step) if gemm_tile else []
+    prefill = _describe(static, "prefill", first_step)
+    decode = _describe(static, "decode", static.decode(batch))
 
-    decode_steps = output_tokens - 1  # The prefill gives the first token.
     tokens = batch * output_tokens
     whole_s = prefill.time_s + decode_steps * decode.time_s
     floor_s = prefill.floor_s + decode_steps * decode.floor_s
-    arrival = FrontEndWork(1, input_tokens, streams=batch - 1, burst=batch - 1)  # of the last
-    if model.pooling:
-        arrival = StepCosts(config, calibration).outside_steps(arrival)
-    waiting_s = front_end_s(constants.overheads, arrival) + batch * images_host_s(config)
-    ttft_ms = 1e3 * float(prefill.time_s + waiting_s)
+    ttft_ms = 1e3 * static.ttft_s(batch, prefill.time_s)
     active_share = (prefill.active_energy + decode_steps * decode.active_energy) / whole_s
     # Only one stage of a pipeline is active at a time.
     power_share = config.gpus * constants.power.idle + config.parallel.tp * active_share
@@ -190,7 +187,7 @@ def estimate_point(
     ttft, tpot, throughput, power = (
         confidence.sensitivity(figure, TimeBreakdown(both, np.array(counts, float), front_end))
         for figure, counts, front_end in (
-            ("ttft", (1, 0), arrival),
+            ("ttft", (1, 0), static.arrival(batch)),
             ("tpot", (0, 1), FrontEndWork()),
             ("throughput", (1, decode_steps), FrontEndWork()),
             ("power", (1, decode_steps), FrontEndWork()),
@@ -209,11 +206,20 @@ def estimate_point(
     if model.pooling:
         del intervals["tpot_ms"]
 
-    context = input_tokens + (0 if model.pooling else output_tokens)
-    warnings = [*config.architecture.caveats, *limit_warnings(asked, config)]
+    phases = {"prefill": prefill} | ({} if model.pooling else {"decode": decode})
+    whole = activity_over(prefill.active_s + decode_steps * decode.active_s, whole_s, config.device)
+    certainty = confidence.certainty(throughput._replace(figure=STEP))
+    if gemm_tile:
+        certainty = replace(certainty, unchecked=(*certainty.unchecked, "a given GEMM tile"))
+    knee = find_knee(static, pool) if finds_knee else None
+
+    warnings = [*config.architecture.caveats, *limit_warnings(asked, config), *tile_warnings]
     warnings += config.mechanisms.vision.text_alone_warnings(model, config.text_only)
     if context > config.context:
         warnings.append(f"{context:,} tokens exceed the model's context of {config.context:,}.")
+    limit = asked.given_num_seqs
+    if limit and batch > limit * config.parallel.attention_dp:
+        warnings.append(f"This batch exceeds --max-num-seqs {limit}, and is timed all the same.")
     needed_bytes = pool.batch_bytes(-(-batch // config.parallel.attention_dp), context)
     if needed_bytes > pool.size_bytes:
         warnings.append(
@@ -237,9 +243,16 @@ def estimate_point(
         intervals=intervals,
         bound_by=(decode if decode_steps * decode.time_s > prefill.time_s else prefill).bound_by,
         prefill_bound_by=prefill.bound_by,
+        **vars(whole),
+        activity={
+            name: activity_over(phase.active_s, phase.time_s, config.device)
+            for name, phase in phases.items()
+        },
+        knee_batch=knee.batch if knee else None,
+        knee=knee,
         fits=needed_bytes <= pool.size_bytes,
-        operators=prefill.operator_times + ([] if model.pooling else decode.operator_times),
-        certainty=confidence.certainty(throughput._replace(figure=STEP)),
+        operators=[each for phase in phases.values() for each in phase.operator_times],
+        certainty=certainty,
         warnings=warnings,
         record=make_record(calibration, config.engine),
     )

@@ -26,6 +26,7 @@ from ..kernel.demands import Work, padded
 from ..kernel.power import clock_under_limit
 from ..kernel.pricer import Kernel, Pricer
 from ..kernel.relatives import reference, sm_clocks_per_s
+from ..kernel.tiles.gemm import Tiling, tilings
 from ..kernel.work import operator_work
 from .ggml import GgmlKernels
 
@@ -163,12 +164,28 @@ class EnginePricer:
             return found._replace(launch_s=launch_s, memory=max(found.memory, plain.memory))
         return found
 
-    def sparse(self, op: Op) -> parts.SparseParts:
-        """Return the parts of one call of an operator that need not be 0."""
+    def kernel(self, op: Op) -> Kernel:
+        """Return the kernel in which the engine runs an operator."""
         kernel = (self._ggml and self._ggml.kernel(op)) or self._pricer.kernel(op)
         if isinstance(op, Collective) and (hops := _network_hops(op, kernel.device)):
             launch_s = kernel.constants.launch_s + hops * _NETWORK_HOP_S
-            kernel = kernel._replace(constants=kernel.constants._replace(launch_s=launch_s))
+            return kernel._replace(constants=kernel.constants._replace(launch_s=launch_s))
+        return kernel
+
+    def tiling(self, kernel: Kernel) -> Tiling | None:
+        """Return how a GEMM of one shape is cut up. Marlin and ggml have ways of their own."""
+        is_marlin = "/weights" in kernel.work.kernel and self._engine.marlin
+        if not isinstance(kernel.op, Gemm) or is_marlin or self._ggml:
+            return None
+        return next(iter(tilings(kernel.op, kernel.device)), None)
+
+    def sparse(self, op: Op) -> parts.SparseParts:
+        """Return the parts of one call of an operator that need not be 0."""
+        return self.priced(self.kernel(op))
+
+    def priced(self, kernel: Kernel) -> parts.SparseParts:
+        """Return the same for what `kernel` returned."""
+        op = kernel.op
         factors = self._overlap_factors(kernel)
         cost = kernel.cost(factors=factors)
         if self._throttle != UNTHROTTLED:

@@ -5,17 +5,18 @@ The speed of light is the least time that the datasheet's peak FLOP/s and bandwi
 
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from ...estimators.kernel.constants import Library
 from ...estimators.kernel.roofline import datasheet_s, l2_hit_share, min_compute_s
+from ...estimators.kernel.tiles.gemm import tilings
 from ...estimators.kernel.timer import KernelTimer
 from ...models.base.dtypes import value_bytes
-from ...models.base.errors import error_context
-from ...models.base.ops import AttentionOp, Collective, Conv, Gemm, Moe, Op, Rowwise
+from ...models.base.errors import InputError, error_context
+from ...models.base.ops import AttentionOp, Collective, Conv, Gemm, Moe, Op, Rowwise, Tile
 from ...models.files.csv_tables import Row
 from ...models.hardware.devices import Device
 from ...models.records.calibration import Calibration
@@ -58,6 +59,9 @@ class OperatorBound(Score):
     bound_us: float
     bound_by: str  # compute, memory or link
     estimated_us: float
+    gemm_tile: str | None = None  # Only a GEMM on a GPU has these three, which are its `Tiling`.
+    split_k: int | None = None
+    waves: float | None = None
 
 
 @dataclass(frozen=True)
@@ -99,6 +103,18 @@ def read_listed_operator(row: Row) -> ListedOperator:
             measured_us=positive_number(row, "measured_time_us"),
             baseline_us=positive_number(row, "baseline_time_us"),
         )
+
+
+def with_tile(listed: Sequence[ListedOperator], tile: Tile, device: Device) -> list[ListedOperator]:
+    """Gives this tile to each GEMM whose row has none."""
+    if device.is_cpu or not any(isinstance(each.op, Gemm) for each in listed):
+        raise InputError("--gemm-tile applies only to GEMMs on a GPU. Drop it.")
+    return [
+        each._replace(op=replace(each.op, tile=each.op.tile or tile))
+        if isinstance(each.op, Gemm)
+        else each
+        for each in listed
+    ]
 
 
 def _scalar(value: object) -> float:
@@ -199,6 +215,8 @@ def speed_of_light(
         time_s = np.maximum(timer.time_s(op, device, library, warm), roofs_s[bound_by])
         estimated_us = 1e6 * _scalar(time_s)
         score = vars(_score(bound_us, measured_us, baseline_us))
+        for tiling in tilings(op, device) if isinstance(op, Gemm) else ():
+            score |= tiling._asdict()
         operators.append(
             OperatorBound(
                 **score,

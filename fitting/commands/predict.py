@@ -4,9 +4,11 @@ import math
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
+from typing import Any
 
 import numpy as np
 
+from ...estimators.kernel.tiles.gemm import Tiling, tilings
 from ...estimators.kernel.timer import KernelTimer
 from ...estimators.memory.job_groups import job_groups
 from ...estimators.memory.overhead import DOES_NOT_FIT, TIGHT, MemoryOverhead
@@ -14,6 +16,7 @@ from ...estimators.posterior import END_CHANCE
 from ...estimators.serving.confidence import ServingConfidence
 from ...estimators.training.confidence import training_certainty
 from ...models.base.errors import InputError
+from ...models.base.ops import Gemm
 from ...models.base.progress import Progress, no_progress, with_progress
 from ...models.base.units import GIB
 from ...models.checkpoints.catalogue import load_model
@@ -27,7 +30,7 @@ from ..rows.serving import read_case
 from ..rows.training import PEAK_COLUMNS, STEP_COLUMNS, TrainingCase, case_reader, read_memory_case
 
 Answer = dict[str, str | float | None]  # a row of the output: `id`, the figures and `error`
-Figures = dict[str, float]
+Figures = dict[str, Any]  # All are numbers, but for the tile of a GEMM.
 Outcomes = Iterator[tuple[Row, Figures | InputError]]
 
 _SERVING_COLUMNS = COLUMNS | TAIL_COLUMNS
@@ -51,10 +54,13 @@ def _kernel_outcomes(rows: Sequence[Row], calibration: Calibration, progress: Pr
         times_s, low_s, high_s, _ = timer.timing(op, device, library, warm)
         times_us = 1e6 * np.transpose([times_s, low_s, high_s])
         watts = np.outer(timer.power_w(op, device, times_s), [1, *timer.power_spread])
-        for row, time_us, power_w in zip(
-            alike, times_us, watts.clip(max=device.tdp_w), strict=True
-        ):
-            yield row, _cells("time_us", time_us) | _cells("power_w", power_w)
+        watts = watts.clip(max=device.tdp_w)
+        cut = tilings(op, device) if isinstance(op, Gemm) else []
+        for place, row in enumerate(alike):
+            figures = _cells("time_us", times_us[place]) | _cells("power_w", watts[place])
+            if cut:
+                figures |= cut[place]._asdict() | {"waves": round(cut[place].waves, 4)}
+            yield row, figures
 
 
 def _answer_serving(row: Row, calibration: Calibration) -> Figures:
@@ -114,7 +120,7 @@ def _answer_memory(row: Row, calibration: Calibration) -> Figures:
 
 # The columns of the answers to each kind of table.
 _ANSWER_COLUMNS = {
-    "kernels": _with_ends("time_us", "power_w"),
+    "kernels": [*_with_ends("time_us", "power_w"), *Tiling._fields],
     "serving": _with_ends(*_SERVING_COLUMNS),
     "training": _with_ends(*STEP_COLUMNS),
     "memory": [*_with_ends(*PEAK_COLUMNS.values()), "oom", "oom_chance"],

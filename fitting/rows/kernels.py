@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from ...estimators.kernel.constants import Library
 from ...models.base.dtypes import DTYPES, value_bytes
-from ...models.base.errors import InputError, check_choice, check_range
+from ...models.base.errors import InputError, check_choice, check_range, flag
 from ...models.base.ops import (
     COLLECTIVES,
     EXCHANGE_KERNELS,
@@ -19,9 +19,12 @@ from ...models.base.ops import (
     Collective,
     ExpertExchange,
     Floats,
+    Gemm,
     Moe,
     Op,
+    Tile,
 )
+from ...models.base.units import tile
 from ...models.checkpoints.catalogue import load_model
 from ...models.files.csv_tables import Row
 from ...models.hardware.devices import Device, load_device
@@ -35,7 +38,7 @@ _LARGEST_SIZE = 2**44
 # Rows that agree in these columns differ only in their shapes.
 _LABELS = (
     *("gpu", "op", "dtype", "kv_dtype", "library", "library_version"),
-    *("gpus", "nodes", "cold", "kernel", "model"),
+    *("gpus", "nodes", "cold", "kernel", "model", "gemm_tile"),
 )
 # The columns of each operator's shape, in the order that `_operator` takes them.
 _SHAPES = {
@@ -162,6 +165,13 @@ def _exchange(rows: Sequence[Row], kind: str, dtype: str, *sizes: Floats) -> Exp
     )
 
 
+def _tile(given: str) -> Tile:
+    try:
+        return tile("gemm_tile", given)
+    except InputError as error:  # It is a column here, and no option.
+        raise InputError(str(error).replace(flag("gemm_tile"), "gemm_tile")) from None
+
+
 def _operator(rows: Sequence[Row], models: ModelLoader, *sizes: Floats) -> tuple[Library, Op]:
     """Builds the operator of alike rows from an array for each column of their shape."""
     first = rows[0]
@@ -171,6 +181,8 @@ def _operator(rows: Sequence[Row], models: ModelLoader, *sizes: Floats) -> tuple
     kv_dtype = _word(first, "kv_dtype") or dtype
     check_choice("dtype", dtype, DTYPES)
     check_choice("kv_dtype", kv_dtype, DTYPES)
+    if (given_tile := first.text("gemm_tile")) and kind != "gemm":
+        raise InputError(f"gemm_tile applies to gemm, and not to {kind}. Leave it empty.")
     if kind in COLLECTIVES:
         gpus = int(sizes[1][0])
         check_range("gpus", gpus, 2, 256)
@@ -184,4 +196,6 @@ def _operator(rows: Sequence[Row], models: ModelLoader, *sizes: Floats) -> tuple
     if kind in layers.SHAPES:
         return library, layers.operator(kind, _word(first, "kernel"), dtype, kv_dtype, *sizes)
     op = row_operator(kind, dtype, kv_dtype, *sizes)
+    if given_tile and isinstance(op, Gemm):
+        return library, replace(op, tile=_tile(given_tile))
     return library, replace(op, balanced=_balanced(rows)) if isinstance(op, Moe) else op

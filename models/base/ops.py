@@ -17,6 +17,7 @@ from .dtypes import DTYPES, value_bytes
 
 Floats: TypeAlias = NDArray[np.float64]  # The FLOPs of a long run overflow int64.
 FloatOrArray: TypeAlias = Floats | float
+Tile: TypeAlias = tuple[int, int]  # the rows and columns of output that a thread block computes
 
 # The variance of the experts' popularity over its squared mean. Trained routers are uneven.
 ROUTING_SKEW = 1.0
@@ -49,6 +50,7 @@ class Gemm(_LocalOp):
     n: FloatOrArray
     batch: FloatOrArray = 1
     fused: bool = False  # It runs beside another kernel, which hides its launch.
+    tile: Tile | None = None  # None leaves the choice to the library.
 
     @property
     def flops(self) -> FloatOrArray:

@@ -22,6 +22,8 @@ _COUNT = {"": 1, "k": 10**3, "m": 10**6}
 _BYTES = {"mib": MIB, "gib": GIB, "tib": 2**40, "mb": 1e6, "gb": 1e9, "tb": 1e12}
 _PER_SECOND = {"": 1, "/s": 1, "/min": 1 / 60, "/h": 1 / 3600, "/day": 1 / 86400}
 _NO_UNIT = {"": 1}
+_TILE = re.compile(r"(\d{1,9}) ?[x\u00d7] ?(\d{1,9})")
+_MOST_TILE_OUTPUTS = 2**16  # Their 32-bit sums fill an SM's registers.
 
 
 def _parse(units: Mapping[str, float], example: str, key: str, given: object) -> float:
@@ -78,6 +80,24 @@ def counts(key: str, given: object) -> tuple[int, ...]:
     if min(found, default=0) < 0:
         raise InputError(f"{flag(key)} has a negative count. Write it like 7,8,8,7.")
     return found
+
+
+def tile(key: str, given: object) -> tuple[int, int]:
+    """Parse the rows and columns of a GEMM's tile, from text or from a pair."""
+    written = "x".join(map(str, given)) if isinstance(given, list | tuple) else str(given)
+    match = _TILE.fullmatch(written.strip().lower())
+    rows, columns = map(int, match.groups()) if match else (0, 0)
+    if not rows * columns:
+        raise InputError(
+            f"{flag(key)} {given!r:.40} is not understood. Write the rows and the columns of the "
+            "output that a thread block computes, like 128x256."
+        )
+    if rows * columns > _MOST_TILE_OUTPUTS:
+        raise InputError(
+            f"{flag(key)} {rows}x{columns} is too large: an SM has room for the sums of "
+            f"{_MOST_TILE_OUTPUTS:,} outputs. Use at most so many, like 256x256."
+        )
+    return rows, columns
 
 
 def round_up(size: int, multiple: int) -> int:

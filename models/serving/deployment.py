@@ -100,7 +100,6 @@ class Mechanisms(OptionGroup):
 # `simulate` takes every option below. These are the other commands that take some of them.
 _EVERYWHERE = ("plan", "estimate", "memory")
 _ONE_LAYOUT = ("estimate", "memory")  # `plan` searches for the layout
-_SCHEDULING = ("plan", "memory")  # `estimate` has no scheduler
 
 
 class Deployment(OptionGroup):
@@ -169,10 +168,10 @@ class Deployment(OptionGroup):
         1,
         2 * MOST_TOKENS,
         "The most tokens in a sequence, like 128k, as vLLM's --max-model-len.",
-        also=("plan", "memory"),
+        also=_EVERYWHERE,
     )
     max_num_seqs: int | None = ranged(
-        None, count, "N", 1, MAX_SEQUENCES, "The most sequences in a batch.", _SCHEDULING
+        None, count, "N", 1, MAX_SEQUENCES, "The most sequences in a batch.", _EVERYWHERE
     )
     max_batched_tokens: int | None = ranged(
         None,
@@ -181,7 +180,7 @@ class Deployment(OptionGroup):
         1,
         MAX_BATCHED_TOKENS,
         "A step's token budget, as vLLM's --max-num-batched-tokens.",
-        _SCHEDULING,
+        _EVERYWHERE,
     )
     memory_fraction: float | None = ranged(
         None,
@@ -190,7 +189,7 @@ class Deployment(OptionGroup):
         0.01,
         1,
         "The share of GPU memory for the engine, as vLLM's --gpu-memory-utilization.",
-        also=("plan", "memory"),
+        also=_EVERYWHERE,
     )
     kv_cache_tokens: int | None = ranged(
         None, tokens, "N", 1, 2**40, "The size of a replica's KV pool in tokens, if you know it."

@@ -24,6 +24,7 @@ _REPLICAS: dict[str, type[Replica]] = {
     "trtllm": TrtllmReplica,
     "llama.cpp": LlamaCppReplica,
 }
+_LIMIT_OPTIONS = ("max_num_seqs", "slots", "memory_fraction")
 _WRITE_FILE = ["printf", "%s\\n"]
 
 
@@ -80,6 +81,22 @@ def start_warnings(config: EngineConfig, deployment: Deployment) -> list[str]:
         return []
     advice = " Try --engine llama.cpp." * (config.device.is_desktop and not engine.backend)
     return [f"This would not start: {refusal}.{advice}"]
+
+
+def limit_flags(config: EngineConfig, deployment: Deployment) -> str | None:
+    """Return the flags for a replica's limit on sequences and its share of the GPU's memory.
+
+    It is None for an engine that has no command, or whose defaults are those values.
+    """
+    if config.engine.name not in _REPLICAS:
+        return None
+    replica = _replica(config, deployment)
+    flags = {
+        next(filter(_is_flag, (row.name, *row.aliases))): value
+        for row in replica.table.rows("settings", replica.version)
+        if row.option in _LIMIT_OPTIONS and (value := row.written(replica)) is not None
+    }
+    return command_line([], flags, VARIABLES) or None
 
 
 def uneven_bytes(config: EngineConfig, deployment: Deployment) -> float:

@@ -3,10 +3,12 @@
 from collections.abc import Callable, Mapping
 
 from ...estimators.graphs.estimate import GraphRun
+from ...estimators.kernel.tiles.activity import Activity
 from ...estimators.serving.point import Estimate
+from ...estimators.serving.static.knee import Knee
 from ...models.base.units import duration, gib
 from ..formatting import listing, milliseconds, number, paragraph, report, significant, table
-from .terms import bottleneck, certainty_text
+from .terms import bottleneck, certainty_text, tiling_text
 
 # The figures that have an interval, by field, each with its label and its format.
 Figures = Mapping[str, tuple[str, Callable[[float], str]]]
@@ -40,7 +42,48 @@ def estimate_text(estimate: Estimate) -> str:
         row[f"{each.phase} bound by"] = each.bound_by
     figures = _SERVING_FIGURES if "decode" in phases else _POOLING_FIGURES
     exact = {"image tokens": f"{estimate.image_tokens:,}"} if estimate.image_tokens else {}
-    return _text(estimate, figures, exact, table(rows.values()))
+    activity = table(
+        {"active": phases[phase], **_activity_cells(own)}
+        for phase, own in estimate.activity.items()
+    )
+    gemms: dict[str, dict[str, str | None]] = {}
+    untiled = dict.fromkeys(f"{phase} {key}" for phase in phases for key in ("tile", "waves"))
+    for each in estimate.operators:
+        if each.gemm_tile:
+            cut = gemms.setdefault(each.name, {"GEMM": each.name, **untiled})
+            cut[f"{each.phase} tile"] = tiling_text(each.gemm_tile, each.split_k)
+            cut[f"{each.phase} waves"] = f"{each.waves:,.2f}"
+    knee = _knee_text(estimate.knee) if estimate.knee else "No request fits, so there is no knee."
+    return _text(
+        estimate, figures, exact, table(rows.values()), table(gemms.values()), activity, knee
+    )
+
+
+def _activity_cells(own: Activity | GraphRun) -> dict[str, str]:
+    shares = {"SMs": own.sm_active, "DRAM": own.dram_active, "tensor cores": own.tensor_active}
+    return {name: f"{share:.0%}" for name, share in shares.items() if share is not None}
+
+
+def _knee_text(knee: Knee) -> str:
+    """Say where throughput levels off, what stopping there gives, and how to stop there."""
+    rate = number(knee.output_tokens_per_s)
+    if knee.tpot_ms is None:
+        rate += f" requests/s, each in {milliseconds(knee.ttft_ms)}"
+    else:
+        rate += f" tokens/s at {milliseconds(knee.tpot_ms)} a token"
+    found = f"a batch of {knee.batch:,}, which gives {rate}."
+    return paragraph(
+        {
+            None: f"Doubling adds under 10% to throughput from {found}",
+            "memory": f"Throughput still grows when the KV cache is full, at {found}",
+            "engine": f"Throughput still grows at the engine's limit, {found}",
+        }[knee.limited_by],
+        f"Stopping there frees {gib(knee.freed_bytes)} on each GPU." if knee.freed_bytes else None,
+        f"Its flags are: {knee.flags}" if knee.flags and knee.freed_bytes else None,
+        "Raise --max-num-seqs or --max-batched-tokens to see beyond it."
+        if knee.limited_by == "engine"
+        else None,
+    )
 
 
 def graph_text(run: GraphRun) -> str:
@@ -51,6 +94,7 @@ def graph_text(run: GraphRun) -> str:
         "power": f"{run.power_w:,.0f} W",
         "GFLOP": f"{run.flops / 1e9:,.1f}",
         "share of peak FLOPs": f"{run.share_of_peak:.0%}",
+        **{f"{name} active": share for name, share in _activity_cells(run).items()},
     }
     operators = table(
         {
@@ -65,7 +109,7 @@ def graph_text(run: GraphRun) -> str:
     return _text(run, _GRAPH_FIGURES, exact, operators)
 
 
-def _text(run: Estimate | GraphRun, figures: Figures, exact: dict[str, str], operators: str) -> str:
+def _text(run: Estimate | GraphRun, figures: Figures, exact: dict[str, str], *parts: str) -> str:
     rows = [
         (label, text(getattr(run, key)), " to ".join(map(text, run.intervals[key])))
         for key, (label, text) in figures.items()
@@ -76,6 +120,6 @@ def _text(run: Estimate | GraphRun, figures: Figures, exact: dict[str, str], ope
         f"{run.model} on {run.gpus} x {run.gpu}, a batch of {run.batch:,}: "
         f"bound by {bottleneck(run.bound_by)}",
         listing(rows, ["", "estimate", "90% interval"]),
-        operators,
+        *parts,
         paragraph(certainty_text(run.certainty)),
     )

@@ -20,7 +20,7 @@ from ..formatting import (
     warnings,
 )
 from .inspection import readings_table
-from .terms import bottleneck
+from .terms import bottleneck, tiling_text
 
 if TYPE_CHECKING:  # it needs torch
     from ...profilers.live.machine import Profile
@@ -85,6 +85,8 @@ def bound_text(bound: Bound) -> str:
             "bound": microseconds(operator.bound_us),
             "by": operator.bound_by,
             "estimate": microseconds(operator.estimated_us),
+            "tile": operator.gemm_tile and tiling_text(operator.gemm_tile, operator.split_k),
+            "waves": operator.waves and f"{operator.waves:,.2f}",
             **_scores(operator),
         }
         for operator in shown

@@ -104,3 +104,8 @@ def chance_text(chance: float) -> str:
     if chance < 0.01:
         return "under 1%"
     return "over 99%" if chance > 0.99 else f"{chance:.0%}"
+
+
+def tiling_text(gemm_tile: str, split_k: int | None) -> str:
+    """Name a GEMM's tile, with the splits of its inner side if it has any."""
+    return gemm_tile if split_k == 1 else f"{gemm_tile}, split {split_k}"

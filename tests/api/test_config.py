@@ -20,7 +20,7 @@ def without_config(result):
     [
         (roofcast.memory, {}, OPTIONS),
         (roofcast.simulate, TRAFFIC, OPTIONS),
-        (roofcast.estimate, {"input_tokens": 200, "output_tokens": 20}, {"tp": 2}),
+        (roofcast.estimate, {"input_tokens": 200, "output_tokens": 20}, OPTIONS),
     ],
 )
 def test_a_config_is_its_options_and_others_override_it(write, command, own, same):
