@@ -18,8 +18,10 @@ WAITS = ("collectives", "host")  # The other parts of a step are kernels that co
 # How far a part of one step lies from what its site's constants give. These are assumed. Lengths
 # differ within a batch, and which experts it reads is a matter of chance.
 NOISE = {"gemm": 0.025, "attention": 0.04, "experts": 0.06, "other": 0.05, "all kernels": 0.04}
+PART_DOUBT = 0.08  # more, where some layers stand for all
 _MOST_UNKNOWN_SHARE = 0.15  # of the time, in kernels whose names tell no kind
 _FLOPS_TOLERANCE = 0.2  # Engines pad and fold some products, and trainers skip some gradients.
+SIZE_TOLERANCE = 0.03  # Engines pad the vocabulary. Two sizes of one family differ by more.
 _SHAPED_SHARE = 0.9  # With shapes for so much of their time, the GEMMs' FLOPs are taken as known.
 _MAJOR_SHARE = 0.25
 # A major kind's time over its estimate is believed within these ranges. GEMMs are the most
@@ -85,6 +87,14 @@ def check_flops(products: Kernels, flops: float, tolerance: float = _FLOPS_TOLER
     if ratio > 1 + tolerance or (has_shapes and ratio < 1 / (1 + tolerance)):
         raise InputError(f"its GEMMs have {ratio:.3g} times the FLOPs")
     return bool(has_shapes)
+
+
+def has_exact_flops(products: Kernels, flops: float) -> bool:
+    """Tell whether GEMMs' shapes add up to just `flops`, as it takes to trust some layers alone."""
+    try:
+        return check_flops(products, flops, SIZE_TOLERANCE)
+    except InputError:
+        return False
 
 
 def check_experts(kernels: Kernels, has_experts: bool) -> None:

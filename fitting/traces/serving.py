@@ -24,11 +24,14 @@ from ...models.serving.engine_config import EngineConfig
 from ...profilers.traces.gpu_trace import Step
 from ...profilers.traces.kinds import KernelKind
 from .comparisons import (
+    PART_DOUBT,
+    SIZE_TOLERANCE,
     Comparison,
     Estimate,
     check_experts,
     check_flops,
     check_times,
+    has_exact_flops,
     kernel_comparisons,
     with_doubt,
 )
@@ -47,13 +50,11 @@ _SHOWN = np.repeat(
     len(RESOURCES),
 )
 _ASSUMED_CONTEXT = 1024  # only to show an interval; attention is then not compared
-_SIZE_TOLERANCE = 0.03  # Engines pad the vocabulary. Two sizes of one family differ by more.
 _HOST_BOUND_SHARE = 0.25  # of a step's time, in which the GPU is idle
 # These deviations are assumed.
 _COLLECTIVE_NOISE = 0.15
 _WAIT_NOISE = 0.02  # of the whole step
 _HOST_NOISE = 0.15
-_PART_DOUBT = 0.08  # Some layers stand for all.
 _OTHER_MODE_DOUBT = 0.3  # An eager engine runs other small kernels than a compiled one.
 
 
@@ -197,7 +198,7 @@ class EngineSteps:
             found = [with_doubt(each, _OTHER_MODE_DOUBT * (each.kind in small)) for each in found]
         elif steps == 1:
             found += _host(step, classes, self._vector)
-        return [with_doubt(each, 0 if steps else _PART_DOUBT) for each in found]
+        return [with_doubt(each, 0 if steps else PART_DOUBT) for each in found]
 
     def _whole_steps(self, step: TracedStep) -> int:
         """Count the whole steps that a traced one holds. It is 0 if that has only some layers."""
@@ -224,11 +225,7 @@ class EngineSteps:
         stages = self.config.parallel.pp
         if stages > 1 and abs(len(starts) - self._layers / stages) <= 1:
             return kernels, ops, check_flops(_gemms(kernels), _gemm_flops(ops))
-        try:
-            is_confirmed = check_flops(_gemms(kernels), _gemm_flops(ops), _SIZE_TOLERANCE)
-        except InputError:
-            is_confirmed = False
-        if not is_confirmed:
+        if not has_exact_flops(_gemms(kernels), _gemm_flops(ops)):
             raise InputError(self._other_layers(len(starts)))
         self.notes.append(
             f"A step has only {len(starts)} of the model's {self._layers} layers with attention. "
@@ -273,8 +270,8 @@ def _check_largest_gemm(kernels: Kernels, ops: CountedOps) -> bool:
     The output layer runs outside a CUDA graph, so it has a shape even where no other GEMM does.
     """
     k, n = kernels.weights[kernels.weights.prod(axis=1).argmax()].tolist()
-    sizes = [(op.k, op.n) for op, _ in ops if isinstance(op, Gemm)]
-    if k and not np.isclose(sizes, (k, n), _SIZE_TOLERANCE).all(axis=1).any():
+    sizes = np.array([(op.k, op.n) for op, _ in ops if isinstance(op, Gemm)])
+    if k and not np.isclose(sizes, (k, n), SIZE_TOLERANCE).all(axis=1).any():
         raise InputError(f"it multiplies by weights of {k:,} x {n:,}, and the model has none such")
     return bool(k)
 

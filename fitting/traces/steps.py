@@ -102,7 +102,7 @@ def traced_steps(trace: GpuTrace) -> list[TracedStep]:
     phases = defaultdict(list)
     for span in trace.phases:
         phases[span.step].append(span.phase)
-    alike = defaultdict(list)
+    alike: dict[frozenset[Phase], list[int]] = defaultdict(list)
     for number in begins_s:
         own = alike[frozenset(phases[number])]
         if number + 1 in begins_s or not own:  # The last step counts only if it is alone.

@@ -3,6 +3,8 @@
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -26,12 +28,15 @@ from ...profilers.traces.kinds import KernelKind
 from ...sim.training.placement import data_parallel_groups
 from ...sim.training.ranks import simulate_step
 from .comparisons import (
+    PART_DOUBT,
     Comparison,
     Estimate,
     check_experts,
     check_flops,
     check_times,
+    has_exact_flops,
     kernel_comparisons,
+    with_doubt,
 )
 from .steps import PRODUCTS, TracedStep
 
@@ -77,6 +82,11 @@ class TrainerSteps:
         check_stages(model, job)
         self.notes: list[str] = []
         self._model = model
+        self._cut = cache(
+            lambda layers: TrainerSteps(
+                replace(model, stack=model.stack[:layers]), job, device, cluster, calibration
+            )
+        )
         planner = StepPlanner(model, calibration)
         (group,) = data_parallel_groups(
             planner, job, cluster, cluster.node_groups(device, job.gpus)
@@ -107,12 +117,18 @@ class TrainerSteps:
             raise InputError("it lacks a forward or a backward pass")
         check_experts(kernels, bool(self._model.experts))
         attentions, flops = self._work(stage)
+        products = kernels.at(kernels.of(PRODUCTS))
         if (traced := len(kernels.layer_starts())) != passes * attentions:
+            layers, spare = divmod(traced * self._model.layers, max(passes * attentions, 1))
+            if job.pp == 1 and 0 < layers < self._model.layers and not spare:
+                cut = self._cut(layers)
+                if has_exact_flops(products, passes * cut._work(stage)[1]):
+                    return self._by_some_layers(step, cut)
             raise InputError(
                 f"it passes through fused attention {traced} times, and the job would do so "
                 f"{passes * attentions} times"
             )
-        is_confirmed = check_flops(kernels.at(kernels.of(PRODUCTS)), passes * flops)
+        is_confirmed = check_flops(products, passes * flops)
 
         has_update = Phase.OPTIMIZER in step.phases
         counts = self.outcome.computed[stage] * (passes / job.micro_batches)
@@ -126,6 +142,16 @@ class TrainerSteps:
             "Only its kernels count. Waits for the host and for other ranks need whole steps with "
             "their optimizer, and no pipeline or offload."
         )
+        return found
+
+    def _by_some_layers(self, step: TracedStep, cut: "TrainerSteps") -> list[Comparison]:
+        """Compare a step with the same job on the model's first layers, which is `cut`."""
+        found = [with_doubt(each, PART_DOUBT) for each in cut.compare(step)]
+        self.notes += [
+            f"A step has only {cut._model.layers} of the model's {self._model.layers} layers. "
+            "Their shapes are the model's, so they stand for all.",
+            *cut.notes,
+        ]
         return found
 
     def _kernels(self, counts: Floats, column: str) -> Estimate:

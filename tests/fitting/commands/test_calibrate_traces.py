@@ -336,6 +336,21 @@ def test_a_training_trace_gives_its_sizes_and_moves_train(cpu_run, out, any_spee
     assert after / before == pytest.approx(found.intervals[0].factor, rel=0.02)
 
 
+def test_a_job_with_fewer_layers_stands_for_a_model_of_its_widths(
+    cpu_run, tmp_path, out, any_speed
+):
+    path, job = cpu_run
+    config = json.loads((job["model"] / "config.json").read_text()) | {"num_hidden_layers": 6}
+    (deeper := tmp_path / "config.json").write_text(json.dumps(config))
+    found = roofcast.calibrate(path, **job | {"model": deeper}, out=out)
+    assert "only 2 of the model's 6 layers" in found.warnings[0]
+    whole = roofcast.calibrate(path, **job, out=out)
+    assert found.traced[0].before_ms == pytest.approx(whole.traced[0].before_ms)
+    deeper.write_text(json.dumps(config | {"intermediate_size": 448}))
+    with pytest.raises(InputError, match="would do so 24 times"):
+        roofcast.calibrate(path, **job | {"model": deeper}, out=out)
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
