@@ -143,6 +143,4 @@ class Retyping:
 
 def _has(device: Device, dtype: str) -> bool:
     """Tell whether a device has arithmetic of its own for a type. For TF32, fp32's is none."""
-    if dtype == "tf32":
-        return device.flops_per_s("tf32") > device.flops_per_s("fp32")
-    return device.computes_in(dtype)
+    return device.tf32_tflops is not None if dtype == "tf32" else device.computes_in(dtype)

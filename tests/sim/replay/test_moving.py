@@ -128,6 +128,7 @@ def test_fp32_and_tf32_follow_their_own_peaks(traced):
     graph = traced(Work(FP32_GEMM, 60_000, shape), Work(TF32_GEMM, 8000, shape))
     assert factors(graph, "a100-sxm-80gb", "v100") == pytest.approx([1.24, 9.9], rel=0.3)
     assert "no TF32" in moved(graph, "a100-sxm-80gb", "v100").warnings[0]
+    assert not moved(graph, "a100-sxm-80gb", "rtx-4090").warnings  # Its two peaks are equal.
     assert factors(graph, "a100-sxm-80gb", dtype="tf32") == pytest.approx([1 / 8, 1], rel=0.3)
 
 
