@@ -14,6 +14,7 @@ from ....models.replay.what_if import WhatIf
 from ..graph import NodeKind, TraceGraph
 from ..moving import Move, Moved, Replay, Resized, move, replay_moved
 from ..run import Schedule, replay
+from ..warm_up import warmed_up
 from .batch import Batch, scaled_batch
 from .chains import Chain, chosen_chains
 from .columns import kernel_kinds, synchronisations
@@ -22,7 +23,13 @@ from .fusion import fused
 from .host import with_cuda_graphs, with_host_speed
 from .overhead import profiler_overhead_us, without_profiler
 from .speed_ups import kernels_named, sped_up
-from .stalls import slowest_rank, with_level_rank, with_pinned_copies, without_synchronisations
+from .stalls import (
+    slowest_rank,
+    with_level_rank,
+    with_pinned_copies,
+    within_pageable_uploads,
+    without_synchronisations,
+)
 
 Edit = Callable[[TraceGraph], TraceGraph]
 
@@ -38,6 +45,7 @@ class Outcome:
     replay: Replay
     graph: TraceGraph
     schedule: Schedule
+    unedited: TraceGraph  # on the target and at the new batch, but before what `edited` does
     baseline_us: float  # the span without the changes, on the same terms
     target: Device | None  # that it then runs on
     resized: Resized | None  # what another batch did
@@ -85,13 +93,13 @@ def apply_what_if(
     if baseline_us and not is_cpu:
         warnings += _overhead_warnings(graph, baseline_us)
     baseline_us = schedule.span_us if baseline_us is None else baseline_us
-    return Outcome(found, changed, schedule, baseline_us, target, resized, warnings)
+    return Outcome(found, changed, schedule, moved.graph, baseline_us, target, resized, warnings)
 
 
 def edited(graph: TraceGraph, what_if: WhatIf, device: Device | None = None) -> TraceGraph:
     """Make only the changes that need no estimates: all but the GPU, precision and batch.
 
-    This is quick, and may be given an `Outcome`'s graph, to try one more change.
+    This is quick, and may be given an `Outcome`'s `unedited` graph, to try other changes.
     """
     return _edit(graph, what_if, device, chosen_chains(graph, what_if.fuse))(graph)
 
@@ -101,7 +109,7 @@ def _edit(graph: TraceGraph, what_if: WhatIf, device: Device | None, chains: lis
 
     Waits go before graphs are captured, since they would break a capture.
     """
-    edits: list[Edit] = []
+    edits: list[Edit] = [warmed_up] * what_if.warmed_up
     if what_if.level_ranks:
         if len(graph.traces) < 2:
             raise InputError("--level-ranks needs the traces of two ranks or more. Give them all.")
@@ -114,7 +122,8 @@ def _edit(graph: TraceGraph, what_if: WhatIf, device: Device | None, chains: lis
     if what_if.pinned_copies:
         edits.append(partial(with_pinned_copies, device=device))
     if what_if.without_syncs:
-        edits.append(partial(without_synchronisations, chosen=synchronisations(graph)))
+        chosen = synchronisations(graph) & ~within_pageable_uploads(graph)
+        edits.append(partial(without_synchronisations, chosen=chosen))
     if what_if.cuda_graphs:
         edits.append(partial(with_cuda_graphs, is_pinned=what_if.pinned_copies))
     if host_speed := what_if.hardware.host_speed:

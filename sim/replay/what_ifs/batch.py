@@ -32,6 +32,7 @@ class Batch(NamedTuple):
     traced: int | None  # None if shapes were not recorded
     work: Floats  # its new work over the old
     rows: Floats  # as in `Growth`
+    result: Floats  # the new size of its result over the old
     shape: Ids
     shapes: list[Shape]
 
@@ -65,13 +66,15 @@ def scaled_batch(graph: TraceGraph, scale: float, traced_batch: int | None = Non
         has_rows = np.array([any(len(t.dims) > 1 for t in call.inputs) for call in listed])[own]
         is_update |= is_collective & ~has_rows
     share = np.where(graph.is_work & ~is_update, np.nan_to_num(share, nan=1), 0.0)
+    work = 1 + share * (scale - 1)
 
     shapes = [_scaled(call.shape, g.cell, scale) for call, g in zip(listed, growths, strict=True)]
     has_shape = np.array([bool(shape) for shape in shapes])[index] & (share > 0)
     return Batch(
         tensors[0].batch if any(call.inputs for call in listed) else None,
-        1 + share * (scale - 1),
+        work,
         np.array([each.rows for each in growths])[index],
+        np.where(np.array([each.cell == "k" for each in growths])[index], 1.0, work),
         np.where(has_shape, index, -1),
         shapes,
     )

@@ -127,15 +127,23 @@ def _distinct_rows(rows: NDArray[np.integer]) -> tuple[list[list[int]], NDArray[
 def find_chains(graph: TraceGraph) -> list[Chain]:
     """Return each run of element-wise kernels, norms and reductions, which a compiler would fuse.
 
-    Those that save most launches come first. `--fuse` numbers them from 1, in this order.
+    Those that save most launches come first. After them come the repeated runs that begin with a
+    product, as its epilogue. `--fuse` numbers them all from 1, in this order.
     """
     work = _Work(graph)
     is_light = work.is_light[work.nodes]
-    follows = work.joins & is_light & np.roll(is_light, 1)
+    follows = work.joins & is_light
+    is_product = np.isin(kernel_kinds(graph)[work.nodes], (KernelKind.GEMM, KernelKind.CONVOLUTION))
+    epilogues = _runs(work, follows & np.roll(is_light | is_product, 1), is_product)
+    light = _runs(work, follows & np.roll(is_light, 1), is_light)
+    return light + [chain for chain in epilogues if chain.repeats > 1]
+
+
+def _runs(work: _Work, follows: Marks, may_begin: Marks) -> list[Chain]:
     places = np.arange(len(follows))
     in_run = places - np.maximum.accumulate(np.where(follows, 0, places))
     firsts = np.flatnonzero(in_run % _LONGEST == 0)
-    lengths = np.diff(firsts, append=len(places))
+    lengths = np.diff(firsts, append=len(places)) * may_begin[firsts]
     found = [
         chain
         for length in np.unique(lengths[lengths > 1])
@@ -150,7 +158,7 @@ def chosen_chains(graph: TraceGraph, given: tuple[str, ...]) -> list[Chain]:
     chosen = []
     for each in dict.fromkeys(given):
         if each.lower() == "all":
-            found = listed
+            found = [chain for chain in listed if not chain.is_heavy.any()]
         elif each.isdecimal():
             found = listed[int(each[:9]) - 1 :][:1] if int(each[:9]) else []
         elif "," in each:

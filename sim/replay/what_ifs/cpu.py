@@ -6,13 +6,16 @@ tensors, which leave the cache and whose pages are faulted in anew. The constant
 core of a server of 2025, with torch 2.13 and glibc.
 """
 
+import math
+
 import numpy as np
 
-from ....estimators.traces.factors import Factors
+from ....estimators.traces.factors import Factors, equal_rows
 from ....models.base.ops import Floats
 from ....models.base.units import MIB
+from ....profilers.traces.gpu_trace import Signature
 from ....profilers.traces.kinds import KernelKind
-from ..graph import TraceGraph
+from ..graph import Indices, TraceGraph
 from .batch import Batch
 from .columns import kernel_kinds, signatures
 from .traffic import is_in_place, own_bytes, result_of
@@ -27,7 +30,7 @@ _FAULT_US_PER_BYTE = 2.0 / 4096
 # At each size of an operator's tensors, the share that comes from memory and not from the cache.
 _MISSED = ((4 * MIB, 32 * MIB), (0.0, 1.0))
 _MISS_US_PER_BYTE = 2e-5  # 25 GB/s, in the place of 50
-_MOST_FOR_SIZE = 0.8  # the largest share of a measured time that is put down to those two
+_MOST_FOR_SIZE = 0.9  # the largest share of a measured time that is put down to those two
 _DEVIATION = 0.05  # of the log of a time, for each factor of e in the work
 
 
@@ -36,31 +39,53 @@ def batch_factors(graph: TraceGraph, batch: Batch) -> Factors:
     listed, signature = signatures(graph)
     results = [None if is_in_place(call) else result_of(call) for call in listed]
     new_bytes = np.array([each.bytes if each else 0.0 for each in results])[signature]
-    moved_bytes = np.nan_to_num([own_bytes(call) for call in listed])[signature]
     kind = kernel_kinds(graph)
+    moved_bytes = np.nan_to_num([own_bytes(call) for call in listed])[signature]
     moved_bytes *= kind == KernelKind.ROWWISE  # Others hide their misses behind arithmetic.
-
-    def faults_us(work: Floats | float) -> Floats:
-        size_bytes = new_bytes * work
-        return np.array(size_bytes * np.interp(size_bytes, *_FAULTED) * _FAULT_US_PER_BYTE)
-
-    def size_us(work: Floats | float) -> Floats:
-        size_bytes = moved_bytes * work
-        missed_us = size_bytes * np.interp(size_bytes, *_MISSED) * _MISS_US_PER_BYTE
-        return np.array(faults_us(work) + missed_us)
-
     time_us = graph.duration_us
     fixed_us = np.where(kind == KernelKind.CONVOLUTION, _CONVOLUTION_US, OPERATOR_US)
     busy_us = np.maximum(time_us - fixed_us, 0.1 * time_us)
-    # Where a call took less than the costs of its size, this machine's are lower.
-    before_us = size_us(1.0)
-    paid = np.minimum(1, (_MOST_FOR_SIZE * busy_us + 1e-9) / (before_us + 1e-9))
     growing = 1 / (1 + _WEIGHT_ROWS / np.maximum(batch.rows, 1))
+
+    # A call that is slower than its like by up to the cost of all its pages has faulted them in.
+    size = moved_bytes + np.array(list(map(_products, listed)))[signature] / growing
+    slower_us = _above_usual_us(graph.name, busy_us - _missed_us(moved_bytes), size)
+    usual, usual_after = (np.interp(new_bytes * by, *_FAULTED) for by in (1, batch.result))
+    pages_us = new_bytes * _FAULT_US_PER_BYTE
+    faulted = np.clip(_ratio(slower_us, pages_us), usual, usual > 0)
+    faulted_after = np.maximum(usual_after, faulted * np.minimum(_ratio(usual_after, usual), 1))
+    before_us = faulted * pages_us + _missed_us(moved_bytes)
+    after_us = faulted_after * pages_us * batch.result + _missed_us(moved_bytes * batch.work)
+    # Where a call took less than the costs of its size, this machine's are lower.
+    paid = np.where(before_us > 0, np.minimum(_ratio(_MOST_FOR_SIZE * busy_us, before_us), 1), 1)
     change_us = (busy_us - paid * before_us) * growing * (batch.work - 1)
-    change_us += paid * (size_us(batch.work) - before_us)
-    factor = 1 + np.divide(change_us, time_us, out=np.zeros(len(graph)), where=time_us > 0)
+    factor = 1 + _ratio(change_us + paid * (after_us - before_us), time_us)
 
     deviation = _DEVIATION * np.abs(np.log(batch.work))
-    unsure_us = np.abs(faults_us(batch.work) - batch.work * faults_us(1.0))
-    unsure = np.divide(unsure_us, time_us * factor, out=np.zeros(len(graph)), where=time_us > 0)
-    return Factors(factor, deviation + np.log1p(unsure) / 2, deviation + np.log1p(unsure))
+    unsure_us = np.abs(faulted_after - faulted) * pages_us * batch.result
+    unsure = np.log1p(_ratio(unsure_us, time_us * factor))
+    return Factors(factor, deviation + unsure / 2, deviation + unsure)
+
+
+def _missed_us(moved_bytes: Floats) -> Floats:
+    return np.array(moved_bytes * np.interp(moved_bytes, *_MISSED) * _MISS_US_PER_BYTE)
+
+
+def _products(call: Signature) -> float:
+    """Return the multiplications of a GEMM, or 0 for another operator."""
+    cells = dict(call.shape or ())
+    is_gemm = cells.get("op") == "gemm"
+    return math.prod(float(cells[key]) for key in ("batch", "m", "n", "k")) if is_gemm else 0.0
+
+
+def _above_usual_us(name: Indices, busy_us: Floats, size: Floats) -> Floats:
+    """Return by how much each node is slower than the better calls of its name, for its size."""
+    above_us = np.zeros(len(name))
+    for _, own in equal_rows(np.flatnonzero((size > 0) & (busy_us > 10 * OPERATOR_US)), name):
+        above_us[own] = busy_us[own] - size[own] * np.quantile(busy_us[own] / size[own], 0.25)
+    return above_us
+
+
+def _ratio(top: Floats, bottom: Floats) -> Floats:
+    """Divide, with 0 where there is nothing to divide by."""
+    return np.divide(top, bottom, out=np.zeros(len(top)), where=bottom > 0)

@@ -6,6 +6,7 @@ import numpy as np
 
 from ....estimators.kernel.constants import KernelConstants
 from ....models.hardware.devices import Device
+from ....profilers.traces.gpu_trace import GpuTrace
 from ....profilers.traces.kinds import Direction
 from ..graph import EdgeKind, Marks, NodeKind, TraceGraph
 from ..run import replay
@@ -24,6 +25,16 @@ def without_synchronisations(graph: TraceGraph, chosen: Marks) -> TraceGraph:
         call=np.where(is_gone, -1, graph.call),
         edges=edges.where(~(chosen[edges.target] & (edges.kind == EdgeKind.SYNC))),
     )
+
+
+def within_pageable_uploads(graph: TraceGraph) -> Marks:
+    """Mark the nodes of calls that upload pageable memory. Only pinning it removes their waits."""
+
+    def uploading(trace: GpuTrace) -> Marks:
+        is_upload = trace.is_pageable & (trace.direction == Direction.HOST_TO_DEVICE)
+        return np.isin(np.arange(len(trace.calls.kind)), trace.launch[is_upload])
+
+    return looked_up(graph, graph.call, uploading, False)
 
 
 def with_pinned_copies(
