@@ -380,9 +380,29 @@ class GraphOptions(TypedDict, total=False):
 
 
 class InspectOptions(TypedDict, total=False):
+    cuda_graphs: bool | None
+    fuse: str | int | Sequence[str | int] | None
+    gpu_link: str | None
+    gpu_link_gb_s: float | str | None
+    host_speed: float | str | None
+    level_ranks: bool | None
+    link_domain_gpus: int | str | None
+    pinned_copies: bool | None
+    scale_bandwidth: float | str | None
+    scale_batch: float | str | None
+    scale_compute: float | str | None
+    scale_host_link: float | str | None
+    scale_links: float | str | None
+    scale_network: float | str | None
     selector: str | None
+    speed_up: str | Sequence[str] | Mapping[str, float] | None
+    to_dtype: str | None
+    to_gpu: StrPath | None
     trace_columns: str | Mapping[str, str] | None
+    traced_batch: int | str | None
+    warmed_up: bool | None
     window: float | str | None
+    without_syncs: bool | None
 
 
 class MemoryOptions(TypedDict, total=False):

@@ -21,26 +21,30 @@ from roofcast._command import (
 )
 from roofcast._option_types import InspectOptions
 from roofcast.models.base.errors import InputError, check_positive, check_range
-from roofcast.models.base.settings import Option, build
+from roofcast.models.base.settings import Option, build, parse
 from roofcast.models.base.units import count, number, seconds, tile
 from roofcast.models.files import StrPath, check_writable
 from roofcast.models.files.csv_tables import Table
 from roofcast.models.hardware.devices import load_device
 from roofcast.models.metrics.options import METRICS_OPTIONS, MetricsRange
 from roofcast.models.records.calibration import load_calibration
+from roofcast.models.replay.what_if import WHAT_IF_OPTIONS, WhatIf
 from roofcast.models.scenarios.options import parse_options
 from roofcast.models.scenarios.serving import SERVING_OPTIONS
 from roofcast.profilers.live.sampler import Sampler, Samples
 from roofcast.reports.progress import progress_bar
 
 
-@command({"trace_columns": SERVING_OPTIONS["trace_columns"], **METRICS_OPTIONS})
+@command(
+    {**WHAT_IF_OPTIONS, "trace_columns": SERVING_OPTIONS["trace_columns"], **METRICS_OPTIONS},
+    common=("file", "gpu", "to_gpu", "top", "plot", "report", "calibration"),
+)
 def inspect(
     file: Annotated[
         StrPath | Sequence[StrPath],
         Option(
             "FILE...",
-            "A trace, a log, benchmarks' results or their folder, or metrics or their URL.",
+            "A run's traces, benchmarks' results, their folder, a log, or metrics or their URL.",
             is_repeated=True,
         ),
     ],
@@ -49,8 +53,11 @@ def inspect(
         StrPath | None, Option("NAME", "The GPU that ran the trace, if the trace does not say.")
     ] = None,
     top: Annotated[
-        int, Option("N", "How many kernels and operators to list. Default: 10.", count, (1, 10_000))
-    ] = 10,
+        int | None,
+        Option(
+            "N", "How many kernels and operators to list. Default: up to 10.", count, (1, 10_000)
+        ),
+    ] = None,
     columns: Annotated[
         str | Sequence[str], Option("A,B", "The columns of an nvidia-smi log that has no header.")
     ] = (),
@@ -61,20 +68,26 @@ def inspect(
 ) -> "roofcast._types.Inspection":
     """What a profiler's trace, a log, a benchmark's result or a server's metrics show.
 
-    The file's format is told from its content.
+    The file's format is told from its content. A trace of PyTorch's profiler is replayed and
+    diagnosed, after any what-ifs.
     """
     from roofcast.fitting.commands.inspect_sources import inspect_sources
     from roofcast.fitting.commands.inspection import inspect_file
+    from roofcast.planners.diagnosis.diagnose import diagnose_traces
 
     device = None if gpu is None else load_device(gpu)
     names = columns.split(",") if isinstance(columns, str) else columns
-    values = parse_options(options)
+    what_if = build(WhatIf, parse(options, WHAT_IF_OPTIONS))
+    values = parse_options({k: v for k, v in options.items() if k not in WHAT_IF_OPTIONS})
+    length = top or 10
     constants = load_calibration(calibration)
     found = inspect_sources(
         listed(file),
         build(MetricsRange, values),
         values.get("trace_columns"),
-        lambda path: inspect_file(path, device, constants, top, names),
+        lambda path: inspect_file(path, device, constants, length, names),
+        lambda paths: diagnose_traces(paths, device, what_if, constants, length, not top),
+        what_if.given(),
     )
     if plot:
         from roofcast.reports.plots.measured import write_roofline

@@ -62,6 +62,12 @@ VIEWS = {
     "Memory": View("memory.memory_text", "at_peak", "training.memory_plots"),
     "Estimate": View("estimates.estimate_text", "operators", "measured.estimate_plots"),
     "GraphRun": View("estimates.graph_text", "operators", "measured.graph_plots"),
+    "DiagnosedTrace": View(
+        "traces.diagnosis.diagnosis_text",
+        "top_kernels",
+        "measured.trace_plots",
+        "traces.diagnosis.diagnosis_headline",
+    ),
     "TraceInspection": View(
         "inspection.trace_text", "top_kernels", "measured.trace_plots", "inspection.trace_headline"
     ),

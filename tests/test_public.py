@@ -14,6 +14,7 @@ from roofcast.fitting.commands import inspection
 from roofcast.models.hardware import devices
 from roofcast.models.scenarios import fleet_options, jobs, serving, study, training
 from roofcast.planners.analysis.studies import Finding
+from roofcast.planners.diagnosis.results import DiagnosedTrace
 from roofcast.profilers.live.machine import Profile
 from roofcast.profilers.live.sampler import Samples
 from roofcast.sim.engine import eviction
@@ -26,7 +27,7 @@ RETURNS = {
     "study": Finding,
     "inspect": tuple(
         kind
-        for kind in vars(inspection).values()
+        for kind in (*vars(inspection).values(), DiagnosedTrace)
         if isinstance(kind, type) and issubclass(kind, inspection.Inspection)
     ),
     "profile": (Profile, Samples),

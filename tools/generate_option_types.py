@@ -39,6 +39,8 @@ BY_NAME = {
     "lora_targets": "str | Sequence[str]",
     "trained_modules": "str | Sequence[str]",
     "trace_columns": "str | Mapping[str, str]",
+    "fuse": "str | int | Sequence[str | int]",
+    "speed_up": "str | Sequence[str] | Mapping[str, float]",
     "tiers": "Mapping[str, Mapping[str, float]]",
     "load": "Sequence[float] | str",
     "outages": "Sequence[Mapping[str, float | str]]",

@@ -1,6 +1,6 @@
 """Decides what `inspect` makes of its arguments: one file, a sweep, metrics or traffic."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from ...models.base.errors import InputError, flag
@@ -9,12 +9,14 @@ from ...models.files.kinds import families_below, log_kind, misplaced
 from ...models.metrics.options import MetricsRange
 from ...models.metrics.rows import load_of, serving_rows
 from ...models.metrics.sources import is_metrics, read_metrics
+from ...models.metrics.urls import is_url
 from ...models.metrics.window import Window
 from ...models.traffic.readers.request_logs import UnknownLogError
 from ...models.traffic.summary import TrafficSummary, summarise_trace
 from ...profilers import formats
 from ...profilers.folders import expand_folders
 from ...profilers.logs.imported import Imported
+from ...profilers.traces.ranks import trace_files
 from .inspection import Inspection, Measurements
 
 _LATENCIES = {"ttft": 1e3, "tpot": 1e3, "itl": 1e3, "queue": 1e3, "prefill": 1e3, "e2e": 1}
@@ -50,14 +52,28 @@ def inspect_sources(
     which: MetricsRange,
     trace_columns: str | None,
     inspect_one: Callable[[StrPath], Inspection],
+    inspect_ranks: Callable[[Sequence[StrPath]], Inspection],
+    replay_options: Collection[str],
 ) -> Inspection:
-    """Recognises what the sources are. `inspect_one` summarises a single file of another tool."""
+    """Recognises what the sources are. `inspect_one` summarises a single file of another tool.
+
+    `inspect_ranks` takes traces of PyTorch's profiler, which alone `replay_options` are for.
+    """
     if not sources:
         raise InputError("No file is given. Name a trace, a log or a benchmark's result.")
+    are_traces = not trace_columns and any(map(_holds_traces, sources))
+    for key in () if are_traces else replay_options:
+        raise InputError(
+            f"{flag(key)} replays a trace of PyTorch's profiler, and {sources[0]} is not one. No "
+            "other file, not even Nsight's GPU trace, shows what each kernel waited for. Record "
+            "one with torch.profiler, or drop the option."
+        )
     if all(map(is_metrics, sources)):
         return _inspect_metrics(sources, which)
     for key in which.given():
         raise InputError(f"{flag(key)} is for a server's metrics. Drop it.")
+    if are_traces:
+        return inspect_ranks(sources)
     if trace_columns or all(map(_may_be_traffic, sources)):
         try:
             summary = summarise_trace(tuple(map(path_text, sources)), trace_columns)
@@ -67,6 +83,13 @@ def inspect_sources(
                 raise
     paths, notes = expand_folders(sources)
     return inspect_one(paths[0]) if paths == [sources[0]] else _inspect_sweep(paths, notes)
+
+
+def _holds_traces(source: StrPath) -> bool:
+    """A folder with a benchmark's result is a sweep, even if that was also profiled."""
+    if is_url(source) or not trace_files(source):
+        return False
+    return "benchmark" not in families_below(source)
 
 
 def _may_be_traffic(source: StrPath) -> bool:

@@ -1,7 +1,9 @@
 """Summarises another tool's output, with roofcast's estimates beside it where shapes are known."""
 
+import statistics
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -118,7 +120,8 @@ def inspect_file(
     match file_format.read(path):
         case GpuTrace() as trace:
             device = _tracing_gpu(path, trace.gpu_name, device)
-            return _inspect_trace(kind, trace, device, calibration, top)
+            found = inspect_traces(kind, [trace], device, calibration, top)
+            return replace(found, chains=timeline.fusion_chains(trace)[:top])
         case nsight.KernelSummary(totals):
             totals = sorted(totals, key=lambda total: -total[2])
             kernel_us = sum(time_us for *_, time_us in totals)
@@ -139,6 +142,12 @@ def inspect_file(
             return Measurements(kind, notes, table, rows, sizes, server)
 
 
+def tracing_gpu(traces: Sequence[GpuTrace], given: Device | None) -> Device | None:
+    """Returns the GPU that made a run's traces, or None if it is unknown or they differ."""
+    first, *others = [_tracing_gpu(each.path, each.gpu_name, given) for each in traces]
+    return first if all(each == first for each in others) else None
+
+
 def _tracing_gpu(path: StrPath, gpu_name: str | None, given: Device | None) -> Device | None:
     """Returns the GPU that made a trace. `given` may stand in for it, but not contradict it."""
     named = find_device(gpu_name or "")
@@ -156,40 +165,79 @@ def _tracing_gpu(path: StrPath, gpu_name: str | None, given: Device | None) -> D
     )
 
 
-def _inspect_trace(
-    kind: str, trace: GpuTrace, device: Device | None, calibration: Calibration, top: int
+def inspect_traces(
+    kind: str, traces: Sequence[GpuTrace], device: Device | None, calibration: Calibration, top: int
 ) -> TraceInspection:
-    used = timeline.gpu_usage(trace)
-    rows = traced_operators(trace).rows
+    """Sums up what the traces of a run's ranks measured on `device`."""
+    usages = (astuple(timeline.gpu_usage(trace)) for trace in traces)
+    used = timeline.GpuUsage(*map(_sum, zip(*usages, strict=True)))
+    rows = _operator_rows(traces)
+    has_gpu_work = any(trace.names for trace in traces)
+    has_shapes = any(each.input_dims for t in traces for each in t.operators.signatures)
     notes = []
-    if not trace.names:
-        notes.append("Nothing ran on a GPU. Profile with ProfilerActivity.CUDA.")
-    elif not rows and kind == formats.KINETO.name:
+    if not has_gpu_work:
+        notes.append(
+            "Nothing ran on a GPU. If something should, profile with ProfilerActivity.CUDA."
+        )
+    elif not has_shapes and kind == formats.KINETO.name:
         notes.append("No operator's shapes are recorded. Profile with record_shapes=True.")
     elif rows and not device:
         notes.append("The trace names no GPU of the catalogue. Add --gpu for estimates.")
-    named = find_device(trace.gpu_name or "")
-    label = named.id if named else trace.gpu_name or (device.id if device else None)
+    gpu_name = traces[0].gpu_name
+    named = find_device(gpu_name or "")
+    label = named.id if named else gpu_name or (device.id if device else None)
     if device and device.id != label:
         notes.append(f"The times were measured on {label}, and the estimates are for {device.id}.")
     waiting_us = used.gpu_idle_us if used.host_wait_us is None else used.host_wait_us
     bound_by = "host" if waiting_us > _HOST_BOUND_SHARE * used.span_us else "gpu"
-    rows = sorted(rows, key=lambda row: -row["calls"] * row["measured_time_us"])[:top]
     return TraceInspection(
         format=kind,
         warnings=notes,
-        kernels=int(trace.is_kernel.sum()),
-        kernel_us=float(trace.duration_us[trace.is_kernel].sum()),
-        top_kernels=timeline.rank_kernels(trace, used.span_us)[:top],
+        kernels=sum(int(trace.is_kernel.sum()) for trace in traces),
+        kernel_us=sum(float(trace.duration_us[trace.is_kernel].sum()) for trace in traces),
+        top_kernels=_ranked_kernels(traces, used.span_us)[:top],
         **vars(used),
         gpu=label,
-        gpus=len(set(trace.device.tolist())),
-        copies=int((~trace.is_kernel).sum()),
-        bound_by=bound_by if trace.names else None,
-        chains=timeline.fusion_chains(trace)[:top],
-        operators=_beside_estimates(rows, device, KernelTimer(calibration)),
+        gpus=sum(len(np.unique(trace.device)) for trace in traces),
+        copies=sum(int((~trace.is_kernel).sum()) for trace in traces),
+        bound_by=bound_by if has_gpu_work else None,
+        chains=[],
+        operators=_beside_estimates(rows[:top], device, KernelTimer(calibration)),
         _device=device,
     )
+
+
+def _sum(values: Sequence[Any]) -> Any:
+    return None if None in values else sum(values)
+
+
+def _ranked_kernels(traces: Sequence[GpuTrace], span_us: float) -> list[timeline.RankedKernel]:
+    by_name = defaultdict(list)
+    for trace in traces:
+        for kernel in timeline.rank_kernels(trace, span_us):
+            by_name[kernel.name].append((kernel.launches, kernel.time_us, kernel.share))
+    kernels = [
+        timeline.ranked_kernel(name, *map(sum, zip(*own, strict=True)))
+        for name, own in by_name.items()
+    ]
+    return sorted(kernels, key=lambda kernel: (-kernel.share, -kernel.time_us))
+
+
+def _operator_rows(traces: Sequence[GpuTrace]) -> list[Cells]:
+    """Returns a row for each shape, with the median of the ranks' times. The longest come first."""
+    by_shape = defaultdict(list)
+    for trace in traces:
+        for row in traced_operators(trace).rows:
+            by_shape[tuple(cell for cell in row.items() if cell[0] not in _NOT_SHAPE)].append(row)
+    rows = [
+        own[0]
+        | {
+            "calls": sum(row["calls"] for row in own),
+            "measured_time_us": statistics.median(row["measured_time_us"] for row in own),
+        }
+        for own in by_shape.values()
+    ]
+    return sorted(rows, key=lambda row: -row["calls"] * row["measured_time_us"])
 
 
 def _beside_estimates(

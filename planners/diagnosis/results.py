@@ -1,8 +1,15 @@
 """The results of replaying a trace. `docs/replay.md` explains their fields."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from ...fitting.commands.inspection import TraceInspection
+from ...sim.replay.graph import Kinds, TraceGraph
+from ...sim.replay.moving import Replay
+from ...sim.replay.run import Schedule
 
 LIMITS = ("compute", "memory", "communication", "copies", "host")
+COMPUTE, MEMORY, COMMUNICATION, COPIES, HOST = range(len(LIMITS))
+NO_STEP = "before the first step"  # the name of the `Step` that holds any such time
 
 
 @dataclass(frozen=True)
@@ -43,12 +50,12 @@ class Stall:
     """The synchronisations, or the copies of pageable memory, that one operator makes."""
 
     kind: str  # "synchronisation" or "pageable copy"
-    call: str  # the runtime's function
+    call: str | None  # the runtime's function; None for a wait that only the timing shows
     operator: str | None
     source: str | None  # the Python function that called it, if stacks were recorded
     calls: int
     blocked_us: float  # the host's time in those calls
-    cost_us: float  # what the run would gain without them
+    cost_us: float | None  # what the run would gain without them; None if that was not replayed
 
 
 @dataclass(frozen=True)
@@ -75,9 +82,26 @@ class Change:
 class Diagnosis(Breakdown):
     """What bounds the replayed run. Its own parts are those of the whole critical path."""
 
+    one_off_us: float  # what warming up would take off
+    warm: Breakdown | None  # the path after that, if it is much shorter; gains are then of this
     steps: list[Step]
     phases: list[Phase]  # summed over the steps
     stalls: list[Stall]
     slowest_rank: int | None
     ranks: list[RankWait]
     changes: list[Change]
+
+
+@dataclass(frozen=True)
+class DiagnosedTrace(TraceInspection):
+    """The traces of PyTorch's profiler: what they measured, their replay, and its diagnosis."""
+
+    what_ifs: str  # the options that changed the replay
+    baseline_us: float  # the replay's span without them
+    speedup: float  # that span over the replay's
+    replay: Replay
+    diagnosis: Diagnosis
+    _graph: TraceGraph = field(repr=False, compare=False)  # after the what-ifs
+    _schedule: Schedule = field(repr=False, compare=False)
+    _limit: Kinds = field(repr=False, compare=False)  # each node's index into `LIMITS`
+    _is_brief: bool = field(repr=False, compare=False)  # whether its text shortens the lists

@@ -1,7 +1,7 @@
 """What a profiler's or a benchmark's file shows, as text."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from ...fitting.commands.inspect_sources import RecordedTraffic, ServiceMetrics
 from ...fitting.commands.inspection import (
@@ -10,10 +10,12 @@ from ...fitting.commands.inspection import (
     KernelTotals,
     Measurements,
     Telemetry,
+    TimedOperator,
     TraceInspection,
 )
 from ...models.base.units import long_duration, plural
 from ...profilers.logs.telemetry import GpuLog
+from ...profilers.traces.timeline import RankedKernel
 from ..formatting import (
     lines,
     listing,
@@ -33,12 +35,15 @@ _NAMESPACES = re.compile(
 )
 _RETURN_TYPE = re.compile(r"^enable_if<.*?>::type ")
 _FUNCTOR = re.compile(r"\w*(?:Functor\w*|_kernel_cuda|_kernel_impl|_kernel)\b")
+_FIRST_FUNCTION = re.compile(r"^[\d, ]*(\w+)\(")
 
 
 def short_name(kernel: str, width: int = _NAME_WIDTH) -> str:
     """Shorten a kernel's name. PyTorch's element-wise ones differ only deep in their templates."""
     name = _RETURN_TYPE.sub("", _NAMESPACES.sub("", kernel))
-    if "elementwise_kernel<" in name and (inner := _FUNCTOR.findall(name.partition("<")[2])):
+    name = " ".join(name.split())
+    templates = name.partition("<")[2] * ("elementwise_kernel<" in name)
+    if inner := _FUNCTOR.findall(templates) or _FIRST_FUNCTION.findall(templates):
         name = f"elementwise {inner[-1]}"
     return name if len(name) <= width else name[: width - 3] + "..."
 
@@ -55,10 +60,11 @@ def file_headline(found: Inspection) -> list[str]:
 def totals_text(found: KernelTotals) -> str:
     """Show a summary of kernels, which has no timeline."""
     total = f"{plural(found.kernels, 'kernel')} took {microseconds(found.kernel_us)}."
-    return _text(found, total, _kernels_table(found))
+    return _text(found, total, kernels_table(found.top_kernels))
 
 
-def _kernels_table(found: KernelTotals) -> str:
+def kernels_table(kernels: Sequence[RankedKernel]) -> str:
+    """Show kernels' times, and what halving each would gain."""
     return table(
         {
             "kernel": short_name(kernel.name),
@@ -67,7 +73,24 @@ def _kernels_table(found: KernelTotals) -> str:
             "share": f"{kernel.share:.1%}",
             "gain if halved": f"{kernel.speedup_if_halved:.3f}x",
         }
-        for kernel in found.top_kernels
+        for kernel in kernels
+    )
+
+
+def operators_table(operators: Sequence[TimedOperator]) -> str:
+    """Show operators' measured times beside their estimates."""
+    return table(
+        {
+            "operator": " ".join(
+                str(value) if key in ("op", "dtype") else f"{key}={value}"
+                for key, value in operator.shape.items()
+            ),
+            "calls": operator.calls,
+            "measured": microseconds(operator.measured_us),
+            "estimate": operator.estimated_us and microseconds(operator.estimated_us),
+            "speed of light": operator.bound_us and microseconds(operator.bound_us),
+        }
+        for operator in operators
     )
 
 
@@ -81,21 +104,14 @@ def trace_text(found: TraceInspection) -> str:
         if chain.saved_bytes:
             title += f", and {chain.saved_bytes / 1e6:,.4g} MB less moved"
         chains.append(titled(f"{title}:", "\n".join(map(short_name, chain.kernels))))
-    operators = table(
-        {
-            "operator": " ".join(
-                str(value) if key in ("op", "dtype") else f"{key}={value}"
-                for key, value in operator.shape.items()
-            ),
-            "calls": operator.calls,
-            "measured": microseconds(operator.measured_us),
-            "estimate": microseconds(operator.estimated_us),
-            "speed of light": microseconds(operator.bound_us),
-        }
-        for operator in found.operators
-    )
     fusions = lines("Repeated chains:", *chains) if chains else ""
-    return _text(found, listing(_trace_facts(found)), _kernels_table(found), fusions, operators)
+    return _text(
+        found,
+        listing(_trace_facts(found)),
+        kernels_table(found.top_kernels),
+        fusions,
+        operators_table(found.operators),
+    )
 
 
 def trace_headline(found: TraceInspection) -> list[str]:

@@ -1,5 +1,6 @@
 """Finds the host's one-off work in a trace, such as loading kernels, and leaves it out."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -9,6 +10,7 @@ from .graph import EdgeKind, Marks, NodeKind, TraceGraph
 
 _LEAST_US = 1000.0  # shorter one-off work cannot be told from the host's jitter
 _TIMES_USUAL = 5.0
+_STEP_NUMBER = re.compile(r"#\d+$")
 
 
 def warmed_up(graph: TraceGraph) -> TraceGraph:
@@ -40,7 +42,8 @@ def warmed_up(graph: TraceGraph) -> TraceGraph:
 def _alike(graph: TraceGraph, trace: GpuTrace, nodes: Ids) -> Ids:
     """Number the nodes by their kind, their phase and their operator's name."""
     numbers = Numbering()
-    names = np.array([numbers[each.name] for each in trace.operators.signatures], np.int64)
+    labels = (_STEP_NUMBER.sub("", each.name) for each in trace.operators.signatures)
+    names = np.array([numbers[label] for label in labels], np.int64)
     name = take(names[trace.operators.signature], graph.operator[nodes].astype(np.int64)) + 1
     key = (graph.phase[nodes] * len(NodeKind) + graph.kind[nodes]) * (len(numbers) + 1) + name
     return np.unique(key, return_inverse=True)[1]

@@ -1,0 +1,1 @@
+"""A replayed trace as text. `diagnosis.py` is the whole, and `measured.py` the recorded figures."""
