@@ -86,7 +86,8 @@ def move_collectives(
     """
     records = trace.collectives
     record, size_bytes = _records(trace), collective_bytes(trace)
-    ranks = trace.world_size or (traced_ranks if traced_ranks > 1 else scaler.source.gpus_per_node)
+    assumed = traced_ranks if traced_ranks > 1 else max(scaler.source.gpus_per_node, 2)
+    ranks = trace.world_size or assumed
     members_of = np.array([len(group.ranks) or ranks for group in records.groups], np.int64)
     gpus = take(members_of, take(records.group, record), ranks)
     op_index = take(records.op, record)
@@ -112,10 +113,10 @@ def move_collectives(
             waited_us += float((1 - share) @ trace.duration_us[members] * (own.factor != 1).any())
             own = own.on_share(share, np.minimum(np.abs(np.log(own.factor)), ASSUMED_NOISE))
         factors.put(members, own)
-    share = waited_us / max(trace.duration_us[chosen].sum(), 1e-9)
+    waited = waited_us / max(trace.duration_us[chosen].sum(), 1e-9)
     note = (
-        f"{share:.0%} of the collectives' time is more than their sizes need on the links of "
+        f"{waited:.0%} of the collectives' time is more than their sizes need on the links of "
         f"{scaler.source.id}. It is taken as waiting for other ranks, and keeps its length. Give "
         "the traces of all ranks to replay that wait."
     )
-    return [note] if share > _NOTABLE_WAIT else []
+    return [note] if waited > _NOTABLE_WAIT else []
