@@ -70,3 +70,92 @@ DEVELOPED_ON = {
         {RMS_NORM: "LlamaRMSNorm", "all": None},
     ),
 }
+
+
+class Lstm(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(2000, 256)
+        self.layers = nn.LSTM(256, 256, 2, batch_first=True)
+        self.output = nn.Linear(256, 2000)
+
+    def forward(self, ids: Any) -> Any:
+        return self.output(self.layers(self.embedding(ids))[0])
+
+
+class Mish(nn.Module):
+    def forward(self, x: Any) -> Any:
+        return x * torch.tanh(torch.log(1 + torch.exp(x)))
+
+
+def waveform_network() -> Any:
+    layers: list[Any] = [nn.Conv1d(1, 16, 5, padding=2)]
+    for dilation in (1, 2, 4, 8):
+        layers += [nn.GroupNorm(4, 16), Mish(), nn.Conv1d(16, 16, 3, 1, dilation, dilation)]
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(16, 10))
+
+
+ENCODER = {"hidden_size": 256, "intermediate_size": 1024, "num_attention_heads": 4}
+T5 = {"d_model": 256, "d_ff": 512, "num_heads": 4, "feed_forward_proj": "gated-gelu"}
+
+# These were first run once the code was frozen. In several, another size equals the batch.
+HELD_OUT = {
+    "BERT": Case(
+        transformer("Bert", "BertForMaskedLM", **TEXT, **ENCODER), tokens(48), 4, {"all": None}
+    ),
+    "T5": Case(
+        transformer(
+            "T5", "T5ForConditionalGeneration", **T5, vocab_size=2000, num_layers=1, use_cache=False
+        ),
+        lambda batch: {"input_ids": tokens(32)(batch), "decoder_input_ids": tokens(8)(batch)},
+        8,
+        {NEW_GELU: "NewGELUActivation"},
+    ),
+    "Swin": Case(
+        transformer(
+            "Swin",
+            "SwinForImageClassification",
+            image_size=64,
+            embed_dim=48,
+            depths=[2, 2],
+            num_heads=[2, 4],
+            window_size=4,
+        ),
+        values(3, 64, 64),
+        4,
+        {},
+    ),
+    "MobileNetV2": Case(
+        transformer("MobileNetV2", "MobileNetV2ForImageClassification", depth_multiplier=0.5),
+        values(3, 64, 64),
+        8,
+        {},
+    ),
+    "ConvNeXt V2": Case(
+        transformer(
+            "ConvNextV2",
+            "ConvNextV2ForImageClassification",
+            hidden_sizes=[32, 64, 128, 256],
+            depths=[1, 1, 1, 1],
+        ),
+        values(3, 96, 96),
+        8,
+        {"all": None},
+    ),
+    "Mixtral": Case(
+        transformer(
+            "Mixtral",
+            "MixtralForCausalLM",
+            **TEXT,
+            **ENCODER | {"intermediate_size": 256},
+            num_key_value_heads=2,
+            num_local_experts=4,
+        ),
+        tokens(32),
+        4,
+        {RMS_NORM: "MixtralRMSNorm"},
+    ),
+    "LSTM": Case(Lstm, tokens(16), 16, {}),
+    "waveform": Case(waveform_network, values(1, 4096), 4, {"exp,add,log,tanh,mul": "Mish"}),
+}
+SETS = {"developed on": DEVELOPED_ON, "held out": HELD_OUT}

@@ -17,8 +17,8 @@ from ..run import Schedule, replay
 from ..warm_up import warmed_up
 from .batch import Batch, scaled_batch
 from .chains import Chain, chosen_chains
-from .columns import kernel_kinds, synchronisations
-from .cpu import batch_factors
+from .columns import kernel_kinds, signatures, synchronisations
+from .cpu import batch_factors, bf16_factors
 from .fusion import fused
 from .host import with_cuda_graphs, with_host_speed
 from .overhead import profiler_overhead_us, without_profiler
@@ -35,6 +35,7 @@ Edit = Callable[[TraceGraph], TraceGraph]
 
 _NEED_A_GPU = ("cuda_graphs", "without_syncs", "pinned_copies")
 _FUSION_DEVIATION = 0.4  # of the log of a fused kernel's time
+_CPU_DEVIATION = 0.06  # of the log of an operator's time on a CPU, from one run to the next
 _NOTABLE_OVERHEAD = 0.05  # of the span
 
 
@@ -65,7 +66,7 @@ def apply_what_if(
         raise InputError(f"{flag(stray[0])} needs a trace in which a GPU ran. Drop it.")
     if is_cpu and given:
         graph = without_profiler(graph)
-    baseline_us = replay(graph, fast=True).span_us if given else None
+    baseline = replay(graph, fast=True) if given else None
     target = load_device(what_if.to_gpu) if what_if.to_gpu else source
     if what_if.hardware.edits_gpu:
         if not target:
@@ -76,9 +77,16 @@ def apply_what_if(
     if what_if.scale_batch != 1:
         batch = scaled_batch(graph, what_if.scale_batch, what_if.traced_batch)
     resized = batch.resized if batch else None
-    moved = move(graph, Move(source, target, what_if.to_dtype), calibration, resized)
+    dtype = None if is_cpu else what_if.to_dtype
+    moved = move(graph, Move(source, target, dtype), calibration, resized)
+    if is_cpu and given:
+        unsure = np.full(len(graph), _CPU_DEVIATION)
+        moved = _scaled(moved, Factors(np.ones(len(graph)), unsure, unsure))
     if is_cpu and batch:
         moved = _scaled(moved, batch_factors(graph, batch))
+    if is_cpu and what_if.to_dtype:
+        cpu = _profiled_cpu(graph, what_if.to_dtype, source)
+        moved = _scaled(moved, bf16_factors(moved.graph, batch or scaled_batch(graph, 1), cpu))
     chains = chosen_chains(graph, what_if.fuse)
     if chains:
         unsure = np.zeros(len(graph))
@@ -90,9 +98,9 @@ def apply_what_if(
         host_is_known=what_if.hardware.host_speed is not None,
     )
     warnings = [*moved.warnings, *_warnings(graph, what_if, batch, chains)]
-    if baseline_us and not is_cpu:
-        warnings += _overhead_warnings(graph, baseline_us)
-    baseline_us = schedule.span_us if baseline_us is None else baseline_us
+    if not is_cpu:
+        warnings += _overhead_warnings(graph, baseline or schedule)
+    baseline_us = (baseline or schedule).span_us
     return Outcome(found, changed, schedule, moved.graph, baseline_us, target, resized, warnings)
 
 
@@ -129,6 +137,21 @@ def _edit(graph: TraceGraph, what_if: WhatIf, device: Device | None, chains: lis
     if host_speed := what_if.hardware.host_speed:
         edits.append(partial(with_host_speed, speed=host_speed))
     return lambda given: reduce(lambda so_far, edit: edit(so_far), edits, given)
+
+
+def _profiled_cpu(graph: TraceGraph, dtype: str, device: Device | None) -> Device:
+    """Return the CPU, if enough is known to change the precision of its trace."""
+    if dtype != "bf16" or not any(call.inputs for call in signatures(graph)[0]):
+        raise InputError(
+            f"--to-dtype {dtype}: a CPU's trace can only go from fp32 to bf16, and needs "
+            "record_shapes=True for that."
+        )
+    if not (device and device.is_cpu and device.bf16_tflops):
+        raise InputError(
+            "--to-dtype bf16: CPUs differ too much in that type to guess. Measure this one with "
+            "`roofcast profile --device cpu --out cpu.csv --budget 1s`, and add --gpu cpu.toml."
+        )
+    return device
 
 
 def _scaled(moved: Moved, factors: Factors) -> Moved:
@@ -168,9 +191,11 @@ def _warnings(
     return said
 
 
-def _overhead_warnings(graph: TraceGraph, span_us: float) -> list[str]:
+def _overhead_warnings(graph: TraceGraph, baseline: Schedule) -> list[str]:
+    path = baseline.critical_path
+    host_us = graph.duration_us[path] @ np.isin(graph.kind[path], (NodeKind.HOST, NodeKind.LAUNCH))
     overhead_us = max(map(profiler_overhead_us, graph.traces))
-    if overhead_us < _NOTABLE_OVERHEAD * span_us:
+    if min(overhead_us, host_us / 2) <= _NOTABLE_OVERHEAD * baseline.span_us:
         return []
     return [
         f"The profiler itself added about {overhead_us / 1000:,.1f} ms or more to the host's time. "

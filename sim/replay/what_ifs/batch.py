@@ -88,21 +88,20 @@ def _calls(graph: TraceGraph) -> Ids:
 
 def _growth(call: Signature, tensors: Tensors) -> Growth:
     cells = dict(call.shape or ())
-    if cells.get("op") == "gemm":
-        cell = tensors.gemm_dimension(*(int(cells[key]) for key in ("batch", "m", "n", "k")))
-        return Growth(
-            float(bool(cell)), cell, float(cells[cell]) if cell in list("mnk") else math.inf
-        )
-    cell = "batch" if "batch" in cells else "m" if "m" in cells else None
+    is_gemm = cells.get("op") == "gemm"  # as is a convolution that the kernels table lacks
+    cell = "batch" if "batch" in cells and not is_gemm else "m" if "m" in cells else None
     first = call.inputs[0].dims
     if is_recurrent(call):  # Each step in time passes over the weights again.
         return Growth(1.0, rows=first[1])
     if call.kind == KernelKind.CONVOLUTION and len(first) > 2:
         # The backward pass's first argument is the gradient of the output.
         output = first if "backward" in call.name or not call.output else call.output.dims
-        return Growth(
-            float(tensors.may_hold_batch(first[0])), cell, first[0] * math.prod(output[2:])
-        )
+        rows = first[0] * math.prod(output[2:])
+        return Growth(float(tensors.may_hold_batch(first[0])), cell, rows)
+    if is_gemm:
+        cell = tensors.gemm_dimension(*(int(cells[key]) for key in ("batch", "m", "n", "k")))
+        rows = float(cells[cell]) if cell and cell != "batch" else math.inf
+        return Growth(float(bool(cell)), cell, rows)
     if call.kind in _ALWAYS_GROW:
         return Growth(1.0, cell)
     growing = [each.bytes for each in call.inputs if tensors.follows(each.dims)]

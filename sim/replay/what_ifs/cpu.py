@@ -1,4 +1,4 @@
-"""What another batch does to the time of a CPU's operators.
+"""What another batch or precision does to the time of a CPU's operators.
 
 Each keeps its measured speed. Three things make it other than proportional to its work: a fixed
 cost for each call, a pass over its weights however few rows there are, and the cost of large
@@ -13,6 +13,7 @@ import numpy as np
 from ....estimators.traces.factors import Factors, equal_rows
 from ....models.base.ops import Floats
 from ....models.base.units import MIB
+from ....models.hardware.devices import Device
 from ....profilers.traces.gpu_trace import Signature
 from ....profilers.traces.kinds import KernelKind
 from ..graph import Indices, TraceGraph
@@ -21,17 +22,20 @@ from .columns import kernel_kinds, signatures
 from .traffic import is_in_place, own_bytes, result_of
 
 OPERATOR_US = 1.5  # to dispatch a call and allocate its result
-_CONVOLUTION_US = 35.0  # the same for oneDNN, which looks up a kernel for each call
+_ONEDNN_US = 35.0  # the same for oneDNN, which runs convolutions and products in bf16
 _WEIGHT_ROWS = 12.0  # Reading and packing a weight takes as long as multiplying it this often.
 # At each size, the share of a new tensor's pages that are faulted in. glibc maps every block of
 # 32 MiB anew. It keeps smaller ones, unless they happen to lie at the top of the heap.
-_FAULTED = ((2 * MIB, 8 * MIB, 32 * MIB - 1, 32 * MIB), (0.0, 0.15, 0.3, 1.0))
+_FAULTED = (MIB * np.array([0.125, 1, 4, 8, 31.99, 32]), (0.0, 0.02, 0.15, 0.25, 0.35, 1.0))
 _FAULT_US_PER_BYTE = 2.0 / 4096
 # At each size of an operator's tensors, the share that comes from memory and not from the cache.
 _MISSED = ((4 * MIB, 32 * MIB), (0.0, 1.0))
 _MISS_US_PER_BYTE = 2e-5  # 25 GB/s, in the place of 50
+_CACHED_US_PER_BYTE = 1e-5
 _MOST_FOR_SIZE = 0.9  # the largest share of a measured time that is put down to those two
 _DEVIATION = 0.05  # of the log of a time, for each factor of e in the work
+_BF16_DEVIATION = 0.2
+_HEADROOM = 1.15  # of a profiled peak over the best rate that was measured
 
 
 def batch_factors(graph: TraceGraph, batch: Batch) -> Factors:
@@ -43,7 +47,7 @@ def batch_factors(graph: TraceGraph, batch: Batch) -> Factors:
     moved_bytes = np.nan_to_num([own_bytes(call) for call in listed])[signature]
     moved_bytes *= kind == KernelKind.ROWWISE  # Others hide their misses behind arithmetic.
     time_us = graph.duration_us
-    fixed_us = np.where(kind == KernelKind.CONVOLUTION, _CONVOLUTION_US, OPERATOR_US)
+    fixed_us = np.where(kind == KernelKind.CONVOLUTION, _ONEDNN_US, OPERATOR_US)
     busy_us = np.maximum(time_us - fixed_us, 0.1 * time_us)
     growing = 1 / (1 + _WEIGHT_ROWS / np.maximum(batch.rows, 1))
 
@@ -67,15 +71,44 @@ def batch_factors(graph: TraceGraph, batch: Batch) -> Factors:
     return Factors(factor, deviation + unsure / 2, deviation + unsure)
 
 
+def bf16_factors(graph: TraceGraph, batch: Batch, device: Device) -> Factors:
+    """Return the factor on each node's time if a model in fp32 is cast to bf16.
+
+    Products follow the peaks that `profile` measured. Other operators still compute in fp32, and
+    gain only by moving fewer bytes.
+    """
+    listed, signature = signatures(graph)
+    kind = kernel_kinds(graph)
+    is_fp32 = np.array([any(t.dtype == "fp32" for t in call.inputs) for call in listed])[signature]
+    is_fp32 &= graph.is_work & (graph.duration_us > 0)
+    is_product = np.isin(kind, (KernelKind.GEMM, KernelKind.CONVOLUTION))
+    time_us = graph.duration_us
+    flops_per_us = device.flops_per_s("bf16") / 1e6
+    arithmetic = 1 / (1 + _WEIGHT_ROWS / np.maximum(batch.rows * batch.work, 1))
+    share = arithmetic * device.flops_per_s("fp32") / 1e6 / flops_per_us + (1 - arithmetic) / 2
+    # oneDNN's convolutions in fp32 can be faster than the GEMM that measured the peak.
+    least_us = 2 * np.array(list(map(_products, listed)))[signature] * batch.work / flops_per_us
+    product_us = _ONEDNN_US + np.maximum(time_us * share, least_us * _HEADROOM)
+    moved_bytes = np.nan_to_num([own_bytes(call) for call in listed])[signature] * batch.work
+    moving_us = moved_bytes * _CACHED_US_PER_BYTE + _missed_us(moved_bytes)
+    light_us = time_us - np.minimum(time_us, moving_us) * (kind == KernelKind.ROWWISE) / 2
+    factor = _ratio(np.where(is_product, product_us, light_us), time_us)
+    deviation = _BF16_DEVIATION * is_fp32
+    return Factors(np.where(is_fp32, factor, 1.0), deviation, deviation)
+
+
 def _missed_us(moved_bytes: Floats) -> Floats:
     return np.array(moved_bytes * np.interp(moved_bytes, *_MISSED) * _MISS_US_PER_BYTE)
 
 
 def _products(call: Signature) -> float:
-    """Return the multiplications of a GEMM, or 0 for another operator."""
+    """Return the multiplications of a GEMM or of a convolution's forward pass, or else 0."""
     cells = dict(call.shape or ())
-    is_gemm = cells.get("op") == "gemm"
-    return math.prod(float(cells[key]) for key in ("batch", "m", "n", "k")) if is_gemm else 0.0
+    if cells.get("op") == "gemm":
+        return math.prod(float(cells[key]) for key in ("batch", "m", "n", "k"))
+    if cells.get("op") == "conv2d" and call.output and "backward" not in call.name:
+        return float(math.prod(call.output.dims) * math.prod(call.inputs[1].dims[1:]))
+    return 0.0
 
 
 def _above_usual_us(name: Indices, busy_us: Floats, size: Floats) -> Floats:

@@ -84,15 +84,18 @@ def with_level_rank(graph: TraceGraph, rank: int) -> TraceGraph:
     """
     keys = graph.name.astype(np.int64) * len(NodeKind) + graph.kind
     size = len(graph.names) * len(NodeKind)
-    is_own = graph.rank == rank
+    # Threads that only run collectives, or only watch them, are left out.
+    is_busy = np.isin(graph.kind, (NodeKind.KERNEL, NodeKind.COPY, NodeKind.LAUNCH))
+    counts = np.isin(graph.lane, graph.lane[is_busy]) & (graph.kind != NodeKind.COLLECTIVE)
+    is_own = counts & (graph.rank == rank)
 
     def mean_us(chosen: Marks) -> np.ndarray:
         totals_us = np.bincount(keys[chosen], graph.duration_us[chosen], size)
         return np.array(totals_us / np.maximum(np.bincount(keys[chosen], minlength=size), 1))
 
-    own_us, others_us = mean_us(is_own), mean_us(~is_own)
+    own_us, others_us = mean_us(is_own), mean_us(counts & ~is_own)
     factors = np.divide(others_us, own_us, out=np.ones(size), where=own_us * others_us > 0)
-    return graph.scaled(np.where(is_own & (graph.kind != NodeKind.COLLECTIVE), factors[keys], 1.0))
+    return graph.scaled(np.where(is_own, factors[keys], 1.0))
 
 
 def slowest_rank(graph: TraceGraph) -> int:
