@@ -27,9 +27,7 @@ def peaks(backend: Backend) -> dict[str, float]:
 
 
 def _rates(backend: Backend) -> dict[str, float]:
-    side = 1024 if backend.kind == "cpu" else 4096
-
-    def tflops(dtype: torch.dtype) -> float:
+    def tflops(dtype: torch.dtype, side: int = 1024 if backend.kind == "cpu" else 4096) -> float:
         square = torch.rand(side, side, dtype=dtype, device=backend.device)
         return 2 * side**3 / backend.time_s(partial(torch.mm, square, square)) / 1e12
 
@@ -40,11 +38,11 @@ def _rates(backend: Backend) -> dict[str, float]:
     copy_s = backend.time_s(partial(target.copy_, source))  # it reads and writes each byte
     sum_s = backend.time_s(source.sum)
     bandwidth_gb_s = source.nbytes * max(2 / copy_s, 1 / sum_s) / 1e9
-    return {
-        "fp32_tflops": fp32_tflops,
-        "fp16_tflops": fp16_tflops,
-        "bandwidth_gb_s": bandwidth_gb_s,
-    }
+    rates = {"fp32_tflops": fp32_tflops, "fp16_tflops": fp16_tflops}
+    if backend.kind == "cpu":  # One without instructions for bf16 is too slow for a large GEMM.
+        small = tflops(torch.bfloat16, 256)
+        rates["bf16_tflops"] = tflops(torch.bfloat16) if small > fp32_tflops / 4 else small
+    return rates | {"bandwidth_gb_s": bandwidth_gb_s}
 
 
 def launch_us(backend: Backend) -> float:
