@@ -98,16 +98,18 @@ def _print_predictions(run: Run, table: str) -> None:
 
 def _trace_lines(timed: Row, inspected: Row) -> list[list[str]]:
     """Set each replay beside its trace, and the what-if beside the real CUDA graph."""
-    lines = [["trace", "us a step"]]
+    lines = [["trace", "measured us a step", "replayed", "error"]]
     if "eager_step_us" in timed:
-        lines.append(["decode, with no profiler", _number(timed["eager_step_us"])])
+        lines.append(["decode, with no profiler", _number(timed["eager_step_us"]), "", ""])
     for name, found in inspected.items():
-        replay = found.get("replay") or {}
-        steps = {key: replay[key] / TRACED_STEPS for key in replay if key.startswith("span_us")}
-        measured_us = (
-            timed.get("graph_step_us") if name == WHAT_IF else found["span_us"] / TRACED_STEPS
-        )
-        lines.append([name, str(_pair(measured_us, steps, "span_us") or "")])
+        traced_us = found["span_us"] / TRACED_STEPS  # It is 0 where no GPU worked.
+        measured_us = timed.get("graph_step_us") if name == WHAT_IF else traced_us
+        ends = ("span_us", "span_us_low", "span_us_high")
+        replayed_us, low_us, high_us = (found["replay"][end] / TRACED_STEPS for end in ends)
+        interval = f" ({_number(low_us)} to {_number(high_us)})" if low_us < high_us else ""
+        measured = _number(measured_us) if measured_us else ""
+        error = f"{replayed_us / measured_us - 1:+.1%}" if measured_us else ""
+        lines.append([name, measured, _number(replayed_us) + interval, error])
     return lines
 
 

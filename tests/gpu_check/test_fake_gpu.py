@@ -4,6 +4,7 @@ The rows name the models that a real GPU would get, but tiny ones stand in for t
 """
 
 import time
+import zipfile
 from types import SimpleNamespace
 from unittest.mock import create_autospec
 
@@ -13,8 +14,9 @@ import torch
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import roofcast
 from gpu_check.results import RefusedError, Results
-from gpu_check.stages import kernels, machine, report, serving, traces, training, workloads
+from gpu_check.stages import kernels, machine, replay, report, serving, traces, training, workloads
 from gpu_check.stages.run import Run
 from roofcast.models.checkpoints.catalogue import load_model
 from roofcast.profilers.live.backend import Backend
@@ -154,6 +156,18 @@ def test_a_graph_is_timed_and_a_trace_without_kernels_is_a_failure(cuda, gpu_run
     assert run.results.findings("trace")["graph_step_us"] > 0
     assert cuda.CUDAGraph.return_value.replay.call_count > 0
     assert [failure.split(",")[0] for failure in run.failures] == ["decode", "training", "graph"]
+
+
+def test_the_what_if_is_set_beside_the_real_graph(gpu_run, root, capsys):
+    run, trace = gpu_run(), root / "tests" / "samples" / "trace.json"
+    with zipfile.ZipFile(run.results.folder / "traces.zip", "w") as archive:
+        archive.write(trace, "decode.json")
+    step_us = roofcast.inspect(trace, cuda_graphs=True).replay.span_us / replay.TRACED_STEPS
+    run.results.save("trace", graph_step_us=step_us / 1.25)
+    replay.inspect_traces(run)
+    report.print_report(run)
+    (line,) = [each for each in capsys.readouterr().out.split("\n") if "--cuda-graphs" in each]
+    assert line.endswith("+25.0%") and not run.failures
 
 
 def test_another_devices_folder_and_a_missing_gpu_are_refused(cuda, gpu_run):
