@@ -131,6 +131,7 @@ def condition_on_parts(
     variances = before.prior_covariance(groups).diagonal()
     start = shift = before.shift(groups)
     nudges = _NUDGE * np.eye(len(names) + 1, len(names))  # The last row nudges nothing.
+    tried = []
     for _ in range(3 * _ITERATIONS):
         found = errors(shift + nudges)
         slopes = (found[:, :-1] - found[:, -1:]) / _NUDGE
@@ -146,10 +147,14 @@ def condition_on_parts(
         evidence = [*model.evidence, Evidence(dict(groups), *equations, 1), *outlying]
         conditioned = replace(model, evidence=evidence)
         move = Posterior(conditioned, names).shift(groups) - shift
+        tried.append(
+            (float(((errors((shift + move)[None])[:, 0] / noise) ** 2).sum()), conditioned)
+        )
         if (reach := np.abs(move).max()) < _SETTLED_MOVE:
-            break
+            return conditioned
         shift = shift + move * min(_LONGEST_MOVE / reach, 1)
-    return conditioned
+    # At a kink, as where a step stops waiting for the host, the iterations may swing to and fro.
+    return min(tried, key=lambda each: each[0])[1]
 
 
 def _common(values: Floats, noise: Floats) -> float:

@@ -11,7 +11,7 @@ import numpy as np
 
 from ...estimators.training.constants import NAMES, trainer_constants
 from ...estimators.training.step_builder import StepPlanner
-from ...estimators.training.tasks import SPENT_ON, amount, spent_s
+from ...estimators.training.tasks import SPENT_ON, amount, spent_s, task_amounts
 from ...models.base.errors import InputError
 from ...models.base.ops import AttentionOp, Floats
 from ...models.hardware.devices import Device
@@ -92,6 +92,8 @@ class TrainerSteps:
             planner, job, cluster, cluster.node_groups(device, job.gpus)
         )
         self.plan = planner.plan(job, group)
+        # The peak's floor under the GEMMs would hide how their time depends on the constants.
+        self._tasks = self.plan.tasks * (1 - task_amounts(peak=1))
         self._vector = trainer_constants(calibration, self.plan.groups, device)
         self.outcome = simulate_step(self.plan, self.plan.spent_s(calibration).sum(axis=1))
 
@@ -101,7 +103,7 @@ class TrainerSteps:
         chosen = np.isin(SPENT_ON, columns)
 
         def time_s(vectors: Floats) -> Floats:
-            tasks = np.tile(self.plan.tasks[used], (len(vectors), 1))
+            tasks = np.tile(self._tasks[used], (len(vectors), 1))
             times_s = spent_s(tasks, np.repeat(vectors, len(used), axis=0)) @ chosen
             return np.asarray(times_s.reshape(len(vectors), -1) @ counts[used])
 
@@ -136,6 +138,12 @@ class TrainerSteps:
         estimates = {kind: self._kernels(counts, column) for kind, column in _COLUMNS.items()}
         found = kernel_comparisons(kernels, _KINDS, estimates)
         check_times(found, self._vector, is_confirmed)
+        peak_s = amount(self.plan.tasks, "peak") @ counts
+        if found[0].kind == "gemm" and found[0].measured_s < peak_s:
+            self.notes.append(
+                "Its GEMMs beat the device's peak, which no estimate will. Check --dtype, and the "
+                "peaks in a device file."
+            )
         if has_update and passes == job.micro_batches and job.pp == 1 and not job.offloaded:
             return found + self._waits(step)
         self.notes.append(

@@ -172,6 +172,17 @@ def test_gaps_between_steps_show_the_host(trace, out):
     assert factors == pytest.approx(dict.fromkeys(factors, 1), abs=0.03)
 
 
+def test_a_host_that_keeps_up_is_not_taken_to_set_the_pace(trace, out):
+    eager = {"cuda_graphs": False}
+    assert (
+        kinds_ms("decode", **eager)["host"] > 3 * kinds_ms("decode", **eager, host_speed=3)["host"]
+    )
+    roofcast.calibrate(write_trace(trace, host_speed=3, **eager), model=MODEL, out=out, **eager)
+    traced_ms = sum(kinds_ms("decode", **eager, host_speed=3).values())
+    found_ms = sum(kinds_ms("decode", **eager, calibration=out).values())
+    assert found_ms == pytest.approx(traced_ms, rel=0.06)
+
+
 def test_an_eager_trace_says_nothing_of_the_host_of_a_graphed_deployment(trace, out):
     write_trace(trace, slow={"host": 30}, eager=True)
     found = roofcast.calibrate(trace, model=MODEL, out=out)
