@@ -95,7 +95,7 @@ def attention_operators(
     return ops + _draft_passes(config, batch, prefix)
 
 
-def prompt_operators(config: EngineConfig, batch: float, tokens: float) -> CountedOps:
+def prompt_operators(config: EngineConfig, batch: FloatOrArray, tokens: float) -> CountedOps:
     """The work of `batch` whole prompts on their own tokens.
 
     That of dense latent attention depends on the chunks, so there a prompt is cut into equal ones.

@@ -7,7 +7,16 @@ from ...estimators.kernel.tiles.activity import Activity
 from ...estimators.serving.point import Estimate
 from ...estimators.serving.static.knee import Knee
 from ...models.base.units import duration, gib
-from ..formatting import listing, milliseconds, number, paragraph, report, significant, table
+from ..formatting import (
+    listing,
+    milliseconds,
+    number,
+    paragraph,
+    report,
+    significant,
+    table,
+    titled,
+)
 from .terms import bottleneck, certainty_text, tiling_text
 
 # The figures that have an interval, by field, each with its label and its format.
@@ -72,18 +81,16 @@ def _knee_text(knee: Knee) -> str:
     else:
         rate += f" tokens/s at {milliseconds(knee.tpot_ms)} a token"
     found = f"a batch of {knee.batch:,}, which gives {rate}."
-    return paragraph(
-        {
-            None: f"Doubling adds under 10% to throughput from {found}",
-            "memory": f"Throughput still grows when the KV cache is full, at {found}",
-            "engine": f"Throughput still grows at the engine's limit, {found}",
-        }[knee.limited_by],
-        f"Stopping there frees {gib(knee.freed_bytes)} on each GPU." if knee.freed_bytes else None,
-        f"Its flags are: {knee.flags}" if knee.flags and knee.freed_bytes else None,
-        "Raise --max-num-seqs or --max-batched-tokens to see beyond it."
-        if knee.limited_by == "engine"
-        else None,
-    )
+    said = {
+        None: f"Doubling adds under 10% to throughput from {found}",
+        "memory": f"Throughput still grows when the KV cache is full, at {found}",
+        "engine": f"Throughput still grows at the engine's limit, {found} To see beyond it, raise "
+        "--max-num-seqs or --max-batched-tokens.",
+    }[knee.limited_by]
+    if not knee.freed_bytes:
+        return paragraph(said)
+    said += f" Stopping there frees {gib(knee.freed_bytes)} on each GPU"
+    return titled(f"{said}, with:", knee.flags) or paragraph(f"{said}.")
 
 
 def graph_text(run: GraphRun) -> str:

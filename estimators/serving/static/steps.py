@@ -26,7 +26,7 @@ class Call(NamedTuple):
 
     name: str  # All of the image tower's operators have one.
     kernel: Kernel
-    count: FloatOrArray
+    repeats: FloatOrArray
     parts: Floats  # of all its calls
 
 
