@@ -181,7 +181,7 @@ def inspect_traces(
         )
     elif not has_shapes and kind == formats.KINETO.name:
         notes.append("No operator's shapes are recorded. Profile with record_shapes=True.")
-    elif rows and not device:
+    if has_gpu_work and not device and kind == formats.KINETO.name:
         notes.append("The trace names no GPU of the catalogue. Add --gpu for estimates.")
     gpu_name = traces[0].gpu_name
     named = find_device(gpu_name or "")
