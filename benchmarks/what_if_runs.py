@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -26,17 +27,19 @@ def timed(step: Step) -> tuple[float, bool]:
     return 1e6 * cpu_s, time.perf_counter() - start_s < 1.02 * cpu_s
 
 
-def wait_for_quiet() -> None:
-    for _ in range(100):
-        time.sleep(0.2)
-        if timed(lambda: sum(range(2 * 10**6)))[1]:
+def wait_for_a_core() -> None:
+    """Wait, for up to two minutes, until Linux has no more to run than it has cores."""
+    for _ in range(2400):
+        running = int(Path("/proc/loadavg").read_text().split()[3].split("/")[0])
+        if running <= len(os.sched_getaffinity(0)):
             return
+        time.sleep(0.05)
 
 
 def profiled(step: Step, path: Path, **settings: bool) -> float:
     """Save the trace of one step after a warm-up. One that was interrupted is taken again."""
     for _ in range(30):
-        wait_for_quiet()
+        wait_for_a_core()
         schedule = torch.profiler.schedule(wait=0, warmup=2, active=1)
         with torch.profiler.profile(schedule=schedule, **settings) as profiler:
             for _ in range(2):

@@ -2,7 +2,7 @@
 
 python benchmarks/what_ifs.py FOLDER [MODEL ...]
 
-It needs torch, Transformers and a C++ compiler, runs on one thread, and takes about ten minutes.
+It needs Linux, torch, Transformers and a C++ compiler, and takes about ten minutes on one thread.
 Traces and times are kept in FOLDER, and a second run only predicts again. The precision is tried if
 FOLDER holds `cpu.toml`, from `roofcast profile --device cpu --out FOLDER/cpu.csv`.
 """

@@ -12,7 +12,7 @@ from ....profilers.traces.kinds import KernelKind
 from ..graph import NodeKind, TraceGraph
 from ..moving import Resized
 from .columns import looked_up, signatures
-from .tensors import Tensors, is_recurrent, on_weights
+from .tensors import Tensors, is_recurrent
 
 _UPDATES = re.compile(r"multi_tensor|adam", re.IGNORECASE)
 _ALWAYS_GROW = (KernelKind.GEMM, KernelKind.ATTENTION, KernelKind.MOE)
@@ -58,7 +58,8 @@ def scaled_batch(graph: TraceGraph, scale: float, traced_batch: int | None = Non
     index = np.where(shaped < len(listed) - 1, shaped, own)
     share = np.array([each.share for each in growths])[index]
 
-    is_update = looked_up(graph, graph.operator, on_weights, False)
+    updates = {id(trace): each.updates for trace, each in zip(graph.traces, tensors, strict=True)}
+    is_update = looked_up(graph, graph.operator, lambda trace: updates[id(trace)], False)
     is_update |= graph.phase == Phase.OPTIMIZER
     is_update |= np.array([bool(_UPDATES.search(name)) for name in graph.names], bool)[graph.name]
     is_collective = graph.kind == NodeKind.COLLECTIVE

@@ -2,7 +2,7 @@
 
 A trace records only shapes. So each is judged by the places in which it appears: the second
 argument of a linear layer is a weight, the first is an activation, and the optimizer sees only
-weights. A shape that is both is an activation, except in the optimizer.
+weights. A shape that is both is an activation, except after the backward pass.
 """
 
 import math
@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ....profilers.traces.gpu_trace import Flags, GpuTrace, Phase, Signature
+from ....profilers.traces.gpu_trace import Flags, GpuTrace, Operators, Phase, Signature
 from ....profilers.traces.kinds import KernelKind
 
 Dims = tuple[int, ...]
@@ -24,15 +24,13 @@ _RECURRENT = re.compile(r"rnn|lstm|gru")
 _ON_WEIGHTS = re.compile(
     r"^Optimizer\.|AccumulateGrad|^aten::_(amp_)?foreach_|^torch(\.|::)distributed.*reducer|^FSDP::"
 )
+_AUTOGRAD = re.compile(r"autograd::|Backward\d*$")
 _AGREEING_SHARE = 0.9  # of the time of the operators that show the batch
 
 
-def on_weights(trace: GpuTrace) -> Flags:
-    """Mark the operators that update, clip, gather or average weights and their gradients."""
-    operators = trace.operators
-    is_named = np.array([bool(_ON_WEIGHTS.search(s.name)) for s in operators.signatures], bool)
-    is_within = operators.nearest(is_named[operators.signature]) >= 0
-    return np.array(is_within | (trace.phase_at(operators.start_us) == Phase.OPTIMIZER))
+def _within(operators: Operators, pattern: re.Pattern[str]) -> Flags:
+    is_named = np.array([bool(pattern.search(each.name)) for each in operators.signatures], bool)
+    return operators.nearest(is_named[operators.signature]) >= 0
 
 
 def is_recurrent(call: Signature) -> bool:
@@ -46,8 +44,9 @@ class Tensors:
 
     def __init__(self, trace: GpuTrace, batch: int | None = None) -> None:
         operators = trace.operators
-        is_update = on_weights(trace)
-        is_forward = ~is_update & (trace.phase_at(operators.start_us) != Phase.BACKWARD)
+        phase = trace.phase_at(operators.start_us)
+        is_update = _within(operators, _ON_WEIGHTS) | (phase == Phase.OPTIMIZER)
+        is_forward = ~is_update & (phase != Phase.BACKWARD)
         size = len(operators.signatures)
         times_us = np.bincount(operators.signature, operators.duration_us * is_forward, size)
         forward = [(operators.signatures[i], float(times_us[i])) for i in np.flatnonzero(times_us)]
@@ -64,6 +63,12 @@ class Tensors:
         self._activations = seen | {(math.prod(dims[:-1]), dims[-1]) for dims in seen}
         self._rows = {dims[0] for dims in self._activations if len(dims) == 2}
 
+        # Gradients are clipped and unscaled between autograd's last operator and the optimizer.
+        is_like = [any(t.dims in self._weights for t in s.inputs) for s in operators.signatures]
+        is_after = (phase == Phase.BACKWARD) & ~_within(operators, _AUTOGRAD)
+        # The operators that work on weights or their gradients, whatever else has those shapes.
+        self.updates = is_update | (is_after & np.array(is_like, bool)[operators.signature])
+
     def is_weight(self, dims: Dims) -> bool:
         """Tell whether only weights have this shape."""
         return dims in self._weights and dims not in self._activations
@@ -76,7 +81,7 @@ class Tensors:
         """Tell whether a tensor grows with the batch."""
         if not dims or self.is_weight(dims):
             return False
-        if dims in self._activations or self.batch in dims[:2]:
+        if dims in self._activations or (self.batch in dims[:2] and dims[0] > 1):
             return True
         if len(dims) == 2 and dims[0] == dims[1]:  # a mask of positions
             return dims[0] in self._rows
