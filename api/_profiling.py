@@ -61,7 +61,10 @@ def inspect(
     columns: Annotated[
         str | Sequence[str], Option("A,B", "The columns of an nvidia-smi log that has no header.")
     ] = (),
-    plot: Annotated[StrPath | None, output_file("Write a trace's roofline, as an image.")] = None,
+    plot: Annotated[
+        StrPath | None, output_file("Write a trace's diagnosis and roofline, as an image.")
+    ] = None,
+    timeline: Annotated[StrPath | None, output_file("Write a trace's replay for Perfetto.")] = None,
     calibration: CalibrationFile = None,
     report: Report = None,
     **options: Unpack[InspectOptions],
@@ -74,6 +77,7 @@ def inspect(
     from roofcast.fitting.commands.inspect_sources import inspect_sources
     from roofcast.fitting.commands.inspection import inspect_file
     from roofcast.planners.diagnosis.diagnose import diagnose_traces
+    from roofcast.planners.diagnosis.results import DiagnosedTrace
 
     device = None if gpu is None else load_device(gpu)
     names = columns.split(",") if isinstance(columns, str) else columns
@@ -89,10 +93,19 @@ def inspect(
         lambda paths: diagnose_traces(paths, device, what_if, constants, length, not top),
         what_if.given(),
     )
+    if not (plot or timeline):
+        return found
+    if not (isinstance(found, DiagnosedTrace) and found.diagnosis.time_us):
+        option = "--plot" if plot else "--timeline"
+        raise InputError(
+            f"{option} needs a trace of PyTorch's profiler in which work ran. Drop it."
+        )
     if plot:
-        from roofcast.reports.plots.measured import write_roofline
+        from roofcast.reports.plots.replay import write_trace_plots
 
-        write_roofline(plot, found)
+        write_trace_plots(plot, found)
+    if timeline:
+        found.save_timeline(timeline)
     return found
 
 

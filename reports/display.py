@@ -65,7 +65,7 @@ VIEWS = {
     "DiagnosedTrace": View(
         "traces.diagnosis.diagnosis_text",
         "top_kernels",
-        "measured.trace_plots",
+        "replay.replay_plots",
         "traces.diagnosis.diagnosis_headline",
     ),
     "TraceInspection": View(

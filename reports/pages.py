@@ -47,7 +47,7 @@ def page(result: Result, command: str, scenario: str | None = None) -> str:
     title, *summary = headline(result)
     figures = [
         f'<figure><figcaption>{safe(caption)}</figcaption><img alt="{safe(caption)}" '
-        f'src="data:image/svg+xml;base64,{b64encode(image(drawing, "svg")).decode()}"></figure>'
+        f'src="data:image/svg+xml;base64,{b64encode(image([drawing], "svg")).decode()}"></figure>'
         for _, caption, drawing in plots(result)
     ]
     lines = [

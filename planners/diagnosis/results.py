@@ -3,9 +3,11 @@
 from dataclasses import dataclass, field
 
 from ...fitting.commands.inspection import TraceInspection
+from ...models.files import StrPath, write_text
 from ...sim.replay.graph import Kinds, TraceGraph
 from ...sim.replay.moving import Replay
 from ...sim.replay.run import Schedule
+from ...sim.replay.timeline import timeline_json
 
 LIMITS = ("compute", "memory", "communication", "copies", "host")
 COMPUTE, MEMORY, COMMUNICATION, COPIES, HOST = range(len(LIMITS))
@@ -105,3 +107,9 @@ class DiagnosedTrace(TraceInspection):
     _schedule: Schedule = field(repr=False, compare=False)
     _limit: Kinds = field(repr=False, compare=False)  # each node's index into `LIMITS`
     _is_brief: bool = field(repr=False, compare=False)  # whether its text shortens the lists
+
+    def save_timeline(self, path: StrPath) -> None:
+        """Write the replay's threads, streams and critical path, in a file that Perfetto opens."""
+        where = f" on {self.replay.gpu}" if self.replay.gpu else ""
+        title = f"Replayed by roofcast{where} {self.what_ifs}".strip()
+        write_text(path, timeline_json(self._schedule, title))

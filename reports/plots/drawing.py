@@ -103,17 +103,20 @@ def draw_chosen(plots: Sequence[Plot], kind: str | None, ax: Axes | None) -> Axe
     return _draw(known[kind or plots[0].kind], ax)
 
 
-def image(drawing: Drawing, file_type: str) -> bytes:
-    """Return the drawing as a png, svg or pdf file."""
-    figure = Figure(figsize=_SIZE_INCHES, layout="constrained")
-    _draw(drawing, figure.subplots())
+def image(drawings: Sequence[Drawing], file_type: str) -> bytes:
+    """Return the drawings, one above the other, as a png, svg or pdf file."""
+    width, height = _SIZE_INCHES
+    figure = Figure(figsize=(width, height * len(drawings)), layout="constrained")
+    panels = figure.subfigures(len(drawings), squeeze=False).flat
+    for drawing, panel in zip(drawings, panels, strict=True):
+        _draw(drawing, panel.subplots())
     buffer = io.BytesIO()
     figure.savefig(buffer, format=file_type, dpi=140)
     return buffer.getvalue()
 
 
-def write_image(path: StrPath, drawing: Drawing) -> None:
-    """Save the drawing, as the type of image that the path's suffix names."""
+def write_image(path: StrPath, *drawings: Drawing) -> None:
+    """Save the drawings, as the type of image that the path's suffix names."""
     if (suffix := Path(path).suffix[1:].lower()) not in ("png", "svg", "pdf"):
         raise InputError(f"--plot {path} has no image type. End it in .png, .svg or .pdf.")
-    write_bytes(path, image(drawing, suffix))
+    write_bytes(path, image(drawings, suffix))

@@ -10,9 +10,7 @@ from matplotlib.axes import Axes
 from ...estimators.graphs.estimate import GraphRun
 from ...estimators.serving.point import Estimate
 from ...fitting.commands.calibrate import Calibrated
-from ...fitting.commands.inspection import Inspection, KernelTotals, TimedOperator, TraceInspection
-from ...models.base.errors import InputError
-from ...models.files import StrPath
+from ...fitting.commands.inspection import KernelTotals, TimedOperator, TraceInspection
 from ...models.hardware.devices import Device
 from ...planners.comparison.results import Comparison
 from ..text.inspection import short_name
@@ -24,7 +22,6 @@ from .drawing import (
     literal,
     logarithmic,
     point_style,
-    write_image,
 )
 
 _MOST_BARS = 10
@@ -68,18 +65,6 @@ def trace_plots(found: TraceInspection) -> Iterator[Plot]:
             caption = "Operators' predicted and measured times"
             yield Plot("predicted", caption, partial(_operators_beside_estimates, estimated))
     yield from kernel_plots(found)
-
-
-def write_roofline(path: StrPath, found: Inspection) -> None:
-    """Save the roofline plot that `inspect --plot` asks for."""
-    if not (isinstance(found, TraceInspection) and found.operators):
-        raise InputError(
-            "--plot needs a PyTorch trace with recorded shapes. "
-            "Profile with record_shapes=True, or drop --plot."
-        )
-    if not found._device:
-        raise InputError("--plot needs a known GPU, and the trace names none. Add --gpu.")
-    write_image(path, partial(_roofline, found.operators, found._device))
 
 
 def _roofline(operators: list[TimedOperator], device: Device, ax: Axes) -> None:

@@ -75,7 +75,8 @@ def _names(graph: TraceGraph, title: str, tracks: list[Event]) -> Iterator[Event
 def _overview(schedule: Schedule, cut_us: float) -> Iterator[Event]:
     """A span for each node of the critical path, and one for each stretch of a step or a phase."""
     graph, path = schedule.graph, schedule.critical_path
-    path = path[(graph.duration_us[path] > 0) & (schedule.start_us[path] < cut_us)]
+    runs = (graph.duration_us > 0) & (graph.kind != NodeKind.WAIT)
+    path = path[runs[path] & (schedule.start_us[path] < cut_us)]
     starts_us, ends_us = schedule.start_us[path].tolist(), schedule.end_us[path].tolist()
     for name, start_us, end_us in zip(graph.name[path].tolist(), starts_us, ends_us, strict=True):
         yield span_event(graph.names[name], start_us, end_us, _PATH)
