@@ -20,7 +20,7 @@ def exported(trace, path, **options):
 
 def test_the_export_has_every_kernel_once_and_no_spans_overlap_on_a_track(shared, tmp_path):
     found, events = exported(shared / NCCL, tmp_path / "out.json")
-    recorded = json.load(gzip.open(shared / NCCL))["traceEvents"]
+    recorded = json.loads(gzip.decompress((shared / NCCL).read_bytes()))["traceEvents"]
     kernels = [each["name"] for each in recorded if each.get("cat") == "kernel"]
     shown = [each["name"] for each in events if each.get("cat") in ("kernel", "collective")]
     assert sorted(shown) == sorted(kernels)
