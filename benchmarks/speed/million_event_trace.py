@@ -18,7 +18,12 @@ from commands import measure
 
 EVENTS = 1_000_000
 IDS = ("correlation", "External id", "Sequence number", "wait_on_cuda_event_record_corr_id")
-HTA_LOAD = "import sys, hta.trace_analysis as t; t.TraceAnalysis(trace_dir=sys.argv[1])"
+HTA_LOAD = """
+import logging, sys
+from hta.trace_analysis import TraceAnalysis
+logging.disable()
+TraceAnalysis(trace_dir=sys.argv[1])
+"""
 
 
 def write_repeated(sample: Path, path: Path) -> int:

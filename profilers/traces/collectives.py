@@ -60,8 +60,7 @@ def find_collectives(
     """List the collectives. `configs` are the process groups in the trace's header."""
     operators = trace.operators
     names = [each.name for each in operators.signatures]
-    label = cache(label_of)
-    roles = np.array([label("collective_roles", name) or "" for name in names], str)
+    roles = np.array([label_of("collective_roles", name) or "" for name in names], str)
     role = roles[operators.signature]
     kernels = np.flatnonzero(trace.kind == KernelKind.COLLECTIVE)
     is_described = np.zeros(len(role), bool)
@@ -84,7 +83,9 @@ def find_collectives(
         group = group or world
         signature = operators.signatures[operators.signature[operator]] if operator >= 0 else None
         op = (
-            op or (signature and label("collectives", signature.name)) or label("collectives", name)
+            op
+            or (signature and label_of("collectives", signature.name))
+            or label_of("collectives", name)
         )
         if math.isnan(size_bytes) and signature and signature.inputs:
             sizes = [tensor.bytes for tensor in signature.inputs]

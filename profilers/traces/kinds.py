@@ -5,7 +5,7 @@ The patterns are in data/profilers.toml.
 
 import re
 from enum import IntEnum
-from functools import cache
+from functools import cache, lru_cache
 
 from ...models.base import dtypes
 from ..tool_names import TOOL_NAMES
@@ -64,6 +64,7 @@ def _patterns(table: str) -> list[tuple[str, re.Pattern[str]]]:
     return [(label, re.compile("|".join(parts))) for label, *parts in TOOL_NAMES["patterns"][table]]
 
 
+@lru_cache(maxsize=2**14)  # an operator comes with many shapes
 def label_of(table: str, name: str) -> str | None:
     """Return the label of the first row of a table of patterns that is found in `name`."""
     text = name[:_LONGEST_NAME].lower()
