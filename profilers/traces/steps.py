@@ -33,8 +33,11 @@ def find_steps(trace: GpuTrace) -> tuple[list[Step], list[PhaseSpan]]:
     def marked(mark: str) -> list[Step]:
         index = _outermost(operators, marks == mark)
         labels = [names[signature] for signature in operators.signature[index]]
-        times_us = (operators.start_us[index].tolist(), operators.end_us[index].tolist())
-        return [Step(*row, **_counts(row[0])) for row in zip(labels, *times_us, strict=True)]
+        rows = zip(labels, operators.start_us[index], operators.end_us[index], strict=True)
+        return [
+            Step(label, float(start_us), float(end_us), **_counts(label))
+            for label, start_us, end_us in rows
+        ]
 
     changes = _training_changes(operators, marks)
     if steps := marked("engine_step") or marked("profiler_step") or marked("step"):
