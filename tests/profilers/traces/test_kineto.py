@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 from roofcast.models.base.errors import InputError
-from roofcast.profilers.traces import kineto
 from roofcast.profilers.traces.aten import signature_of
 from roofcast.profilers.traces.gpu_trace import Phase
 from roofcast.profilers.traces.kinds import (
@@ -282,15 +281,13 @@ def test_a_cpus_collectives_find_their_issuers_in_any_order(write):
     assert (found.bytes.tolist(), found.issuer.tolist()) == ([400, 24], [0, 1])
 
 
-@pytest.mark.parametrize("piece", [1, 7, 150])
-def test_a_trace_reads_alike_wherever_its_text_is_cut(monkeypatch, piece):
-    events = [event("kernel", f'k}}, "{n}', 10 * n, rate=math.inf, inner={}, x=1) for n in range(9)]
-    document = {"a": [{}, {}], "traceEvents": events, "b": [{}, {}], "baseTimeNanoseconds": 12345}
-    text = json.dumps(document).replace("Infinity", "inf")
-    pieces = (text[at : at + piece] for at in range(0, len(text), piece))
-    monkeypatch.setattr(kineto, "stream_text", lambda _: pieces)
-    trace = read_kineto("t.json")
-    assert (trace.names, trace.origin_ns) == ([e["name"] for e in events], 12345)
+def test_what_the_profiler_writes_beyond_json_is_read_and_so_is_a_late_header(tmp_path):
+    events = [event("kernel", f"k\t{n}", 10 * n, rate=math.inf) for n in range(2)]
+    document = {"traceEvents": events, "distributedInfo": {"rank": 3}, "baseTimeNanoseconds": 12345}
+    path = tmp_path / "t.json"
+    path.write_text(json.dumps(document).replace("Infinity", "inf").replace("\\t", "\t"))
+    trace = read_kineto(path)
+    assert (trace.names, trace.rank, trace.origin_ns) == (["k 0", "k 1"], 3, 12345)
 
 
 def test_an_operator_that_never_ended_and_ids_saved_as_floats_are_read(write):
