@@ -232,18 +232,23 @@ def held_out(
     return {n.partition("/")[0]: (pooled(unseen, n), pooled(answers, n)) for n in asked}
 
 
-def serving_folds(shared: Path, store: Path) -> list[tuple[list[str], Path]]:
-    """Returns the sources of each fold of `serving-source`, and the calibration without them."""
+def source_folds(shared: Path, kind: str) -> list[list[str]]:
+    """Returns the sources that each fold of `serving-source` or `training-source` leaves out."""
     scorer = load_scorer(shared)
     group = _grouping(shared, "source")
-    names = ("serving", *_MORE_TABLES)
+    names = (kind, *(_MORE_TABLES if kind == "serving" else ()))
     tables = {name: scorer.read(shared / "measured" / f"{name}.csv") for name in names}
     return [
-        (
-            sorted({row["source"] for row in chain(*tables.values()) if group(row) in fold}),
-            store / f"serving-source.fold{index}.calibration.json",
-        )
-        for index, fold in enumerate(_folds(tables, group))
+        sorted({row["source"] for row in chain(*tables.values()) if group(row) in fold})
+        for fold in _folds(tables, group)
+    ]
+
+
+def serving_folds(shared: Path, store: Path) -> list[tuple[list[str], Path]]:
+    """Returns the sources of each fold of `serving-source`, and the calibration without them."""
+    return [
+        (sources, store / f"serving-source.fold{index}.calibration.json")
+        for index, sources in enumerate(source_folds(shared, "serving"))
     ]
 
 
