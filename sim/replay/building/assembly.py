@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ....models.base.ops import Floats
 from ....profilers.traces.gpu_trace import GpuTrace, Ids, take
 from ....profilers.traces.kinds import CallKind
 from ..graph import EdgeKind, Lane, NodeKind, TraceGraph
@@ -92,11 +93,12 @@ def _add_streams(
     )
     # A GPU may still be busy with work from before the trace. When it is free is a starting
     # condition, and the only recorded start that the graph keeps.
-    is_late = queues.start_us - take(trace.calls.end_us, queues.call, -np.inf) > LONG_US
+    start_us = np.minimum(queues.start_us, trace.start_us[entry])
+    is_late = start_us - take(trace.calls.end_us, queues.call, -np.inf) > LONG_US
     busy_us = np.zeros(len(head))
     for number in np.unique(device):
-        first = np.where(device == number, queues.start_us, np.inf).argmin()
-        busy_us[device[head] == number] = is_late[first] * (queues.start_us[first] - begin_us)
+        first = np.where(device == number, start_us, np.inf).argmin()
+        busy_us[device[head] == number] = is_late[first] * max(start_us[first] - begin_us, 0)
     roots = draft.nodes.add(
         lane=lanes, name=draft.names["start"], duration_us=busy_us, at_us=begin_us
     )
@@ -113,22 +115,29 @@ def _add_streams(
 def _add_launches(
     draft: Draft, threads: Threads, queues: Queues, launches: Launches, work: Ids
 ) -> None:
-    calls, call = queues.trace.calls, launches.call
-    nodes = threads.add(
-        NodeKind.LAUNCH,
-        calls.thread[call],
-        launches.start_us,
-        launches.left_us,
-        draft.named(calls.names)[calls.name[call]],
-        duration_us=launches.own_us,
-        call=call,
-        operator=calls.operator[call],
-    )
+    calls = queues.trace.calls
+
+    def launching(call: Ids, start_us: Floats, end_us: Floats, own_us: Floats) -> Ids:
+        return threads.add(
+            NodeKind.LAUNCH,
+            calls.thread[call],
+            start_us,
+            end_us,
+            draft.named(calls.names)[calls.name[call]],
+            duration_us=own_us,
+            call=call,
+            operator=calls.operator[call],
+        )
+
+    nodes = launching(launches.call, launches.start_us, launches.left_us, launches.own_us)
     opening = np.flatnonzero(queues.opens_call)
     launch = launches.of(opening)
     draft.link(nodes[launch], work[opening], EdgeKind.LAUNCH, launches.latency_us[launch])
     position, launch = launches.queue_edges
     draft.link(work[position], nodes[launch], EdgeKind.QUEUE)
+    position, start_us, end_us = launches.handovers()
+    fed = launching(queues.call[position], start_us, end_us, end_us - start_us)
+    draft.link(fed, work[position], EdgeKind.LAUNCH, launches.latency_us[launches.of(position)])
 
 
 def _add_syncs(draft: Draft, threads: Threads, syncs: Syncs, work: Ids) -> None:

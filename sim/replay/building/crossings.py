@@ -13,6 +13,7 @@ from .evidence import (
     DELAYED_US,
     LONG_US,
     PROMPT_US,
+    ROUNDING_US,
     begins_run,
     greatest,
     last_marked,
@@ -21,7 +22,6 @@ from .evidence import (
 from .queues import Queues
 
 _SYNCS = (CallKind.STREAM_SYNC, CallKind.EVENT_SYNC, CallKind.DEVICE_SYNC)
-_ROUNDING_US = 1.01  # older traces count whole microseconds
 
 
 def lacks_syncs(trace: GpuTrace) -> bool:
@@ -177,7 +177,7 @@ def _inferred(queues: Queues) -> Iterator[tuple[Ids, Ids]]:
     recent_us = np.maximum(ready_us[target], start_us - slack_us)
     for stream in queues.streams:
         last = queues.last_issued(stream, asked_us)
-        source = np.minimum(last, queues.last_ended(stream, start_us + _ROUNDING_US))
+        source = np.minimum(last, queues.last_ended(stream, start_us + ROUNDING_US))
         is_awaited = (source == last) | queues.is_collective[source]
         is_linked = np.where(is_told, is_awaited, queues.end_us[source] > recent_us)
         is_linked &= (source >= 0) & (queues.start_us[source] < start_us)

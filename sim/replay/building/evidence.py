@@ -14,6 +14,7 @@ PROMPT_US = 20.0  # a waiting stream or a spinning thread goes on within this
 LONG_US = 100.0  # a call or a pause that lasts longer is doing more than its usual work
 WAKING_US = 2000.0  # a thread may take this long to get a core again
 LATENCY_US = 2.0  # from a launch's return to its kernel's start, where the trace cannot tell
+ROUNDING_US = 1.01  # older traces count whole microseconds
 
 
 def tolerance_us(waited_us: Floats) -> Floats:

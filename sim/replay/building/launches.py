@@ -7,15 +7,27 @@ import numpy as np
 from ....models.base.ops import Floats
 from ....profilers.traces.gpu_trace import Flags, Ids, take
 from ....profilers.traces.kinds import CallKind, Direction
-from .evidence import DELAYED_US, LATENCY_US, LONG_US, PROMPT_US, greatest, median, tolerance_us
+from .evidence import (
+    DELAYED_US,
+    LATENCY_US,
+    LONG_US,
+    PROMPT_US,
+    WAKING_US,
+    greatest,
+    median,
+    tolerance_us,
+)
 from .queues import Queues
 
 QUEUE_DEPTH = 1024  # launches that a CUDA stream holds before the next one blocks
 _SHALLOWEST_QUEUE = 256  # fewer pending launches than this never fill one
 _STAGED_BYTES = 2**16  # the driver takes a pageable upload up to this size without waiting
+_DISPATCH_US = 12.0  # the most that a GPU usually takes between queued kernels; 1 or 2 on NVIDIA's
 _LONGEST_GAP_US = 50.0  # a longer gap between queued kernels is a wait for something
-_RECURRING = 5  # so many long gaps within graphs are how those graphs run, and no accident
-_GAP_US = 1.0  # where no kernel of the trace was queued behind another
+_STARVED_SHARE = 0.1  # of graphs' launch calls, from which gaps during them are put down to them
+# Between kernels, beside a copy and within a graph, where the trace does not show the gap.
+_GAPS_US = (1.0, 1.0, 0.5)
+_CORRELATED = 0.9
 
 
 class Launches:
@@ -47,6 +59,8 @@ class Launches:
         # The first work may have waited for work from before the trace, and so shows no latency.
         is_first = queues.start_us[first] <= queues.start_us.min(initial=np.inf)
         self._is_idle &= ~(is_first & (self._delay_us > LONG_US))
+        self._is_in_graph = ~queues.opens_call & (queues.call >= 0)
+        self._is_fed = self._find_fed()
 
         self.is_blocking = self._find_blocking()
         self.latency_us = self._find_latencies_us()
@@ -57,6 +71,35 @@ class Launches:
     def of(self, positions: Ids) -> Ids:
         """Return the launch of each position."""
         return np.searchsorted(self.call, self._queues.call[positions])
+
+    def _find_fed(self) -> Flags:
+        """Mark the work of graphs that their launch call hands over while the GPU runs them.
+
+        That shows as gaps during the calls. Without those, a graph is there as a whole.
+        """
+        queues = self._queues
+        returned_us = take(queues.trace.calls.end_us, queues.call, -np.inf)
+        is_fed: Flags = self._is_in_graph & (queues.start_us < returned_us + PROMPT_US)
+        gap_us = (queues.start_us - self.cleared_us)[is_fed]
+        starved_us = gap_us[gap_us > DELAYED_US].sum()
+        return is_fed & (starved_us > _STARVED_SHARE * self._call_us[self._is_graph].sum())
+
+    def handovers(self) -> tuple[Ids, Floats, Floats]:
+        """Return the positions that launch calls feed at an even pace, and the stretch of each."""
+        queues = self._queues
+        position = np.flatnonzero(self._is_in_graph & self._is_fed.any())
+        position = position[np.lexsort((queues.start_us[position], queues.call[position]))]
+        launch = self.of(position)
+        # Feeding ends with the call, unless graphs' last work usually began before that.
+        last_us = greatest(len(self.call), launch, queues.start_us[position]) - self.start_us
+        is_shown = np.isfinite(last_us) & (self._call_us > 0)
+        share = min(median(last_us[is_shown] / self._call_us[is_shown], 1), 1)
+        feeding_us = np.maximum(self.start_us + share * self._call_us - self.left_us, 0)
+        each_us = feeding_us[launch] / np.bincount(launch)[launch]
+        ahead = np.arange(len(launch)) - np.searchsorted(launch, launch)
+        start_us = self.left_us[launch] + ahead * each_us
+        is_kept = each_us > 0
+        return position[is_kept], start_us[is_kept], (start_us + each_us)[is_kept]
 
     def _find_blocking(self) -> Flags:
         """Mark the copies whose call returns only when they are done."""
@@ -73,9 +116,10 @@ class Launches:
 
     def _find_latencies_us(self) -> Floats:
         is_plain = ~self._is_graph & ~self.is_blocking & (self._call_us < LONG_US)
-        plain_us = max(median(self._delay_us[self._is_idle & is_plain], LATENCY_US), 0)
-        graph_us = max(median(self._delay_us[self._is_idle & self._is_graph], plain_us), 0)
-        return np.where(self._is_graph, graph_us, plain_us)
+        plain_us = median(self._delay_us[self._is_idle & is_plain], LATENCY_US)
+        plain_us = plain_us if plain_us <= LONG_US else LATENCY_US  # which is then no latency
+        graph_us = median(self._delay_us[self._is_idle & self._is_graph], plain_us)
+        return np.maximum(np.where(self._is_graph, min(graph_us, WAKING_US), plain_us), 0)
 
     def _find_own_us(self) -> Floats:
         """Return how long each call took to queue its work.
@@ -163,21 +207,31 @@ class Launches:
         queues = self._queues
         returned_us = take(queues.trace.calls.end_us, queues.call, -np.inf)
         gap_us = queues.start_us - self.cleared_us
-        is_in_graph = ~queues.opens_call & (queues.call >= 0)
-        is_queued = np.isfinite(gap_us) & (
-            is_in_graph | (returned_us + PROMPT_US / 2 < self.cleared_us)
-        )
+        is_queued = self._is_in_graph | (returned_us + PROMPT_US / 2 < self.cleared_us)
+        is_queued &= np.isfinite(gap_us) & ~self._is_fed
         # Work that is late while another stream runs may have waited for room on the GPU.
         begun, ended = (np.sort(each) for each in (queues.start_us, queues.end_us))
         middle_us = (queues.start_us + self.cleared_us) / 2
         is_beside = np.searchsorted(begun, middle_us) > np.searchsorted(ended, middle_us)
         is_usual = is_queued & ~(is_beside & (gap_us > DELAYED_US))
-        is_long = is_usual & (gap_us >= _LONGEST_GAP_US)
-        is_usual &= ~is_long | (is_in_graph & (np.sum(is_long & is_in_graph) >= _RECURRING))
         is_copy = ~queues.trace.is_kernel[queues.entry]
-        sort = np.where(is_in_graph, 2, is_copy | np.roll(is_copy, 1))
-        # Means keep the sum of the gaps, also where times are whole microseconds.
-        counts = np.bincount(sort[is_usual], minlength=3)
-        sums_us = np.bincount(sort[is_usual], gap_us[is_usual], 3)
-        means_us = np.where(counts > 0, np.maximum(sums_us, 0) / np.maximum(counts, 1), _GAP_US)
-        return means_us[sort], float(gap_us[is_queued & ~is_usual].sum())
+        sort = np.where(self._is_in_graph, 2, is_copy | np.roll(is_copy, 1))
+        usual_us, ahead_us = np.array(_GAPS_US), np.roll(queues.duration_us, 1)
+        for each in range(len(usual_us)):
+            own = is_usual & (sort == each)
+            if _is_dispatch(gap_us[own], ahead_us[own]):
+                # A mean keeps the sum of the gaps, also where times are whole microseconds.
+                mean_us = gap_us[own & (gap_us < _LONGEST_GAP_US)].mean()
+                usual_us[each] = np.clip(mean_us, 0, _DISPATCH_US)
+        return usual_us[sort], float(np.maximum(gap_us - _DISPATCH_US, 0)[is_queued].sum())
+
+
+def _is_dispatch(gaps_us: Floats, ahead_us: Floats) -> bool:
+    """Tell whether gaps can be the time that a GPU takes to begin its next kernel.
+
+    That is nearly always short, and does not grow with the time of the kernel ahead.
+    """
+    if not len(gaps_us) or np.quantile(gaps_us, 0.8, method="lower") > _DISPATCH_US:
+        return False
+    varies = np.ptp(gaps_us) > DELAYED_US and np.ptp(ahead_us) > DELAYED_US
+    return not (varies and np.corrcoef(gaps_us, ahead_us)[0, 1] > _CORRELATED)

@@ -1,14 +1,19 @@
 """A rank's GPU work in the order in which each stream was given it, on the host's clock."""
 
+import re
+
 import numpy as np
 
 from ....models.base.ops import Floats
 from ....profilers.traces.gpu_trace import GpuTrace, Ids, take
 from ....profilers.traces.kinds import CallKind, KernelKind
-from .evidence import LATENCY_US, LONG_US, PROMPT_US, begins_run, last_marked, runs
+from .evidence import LATENCY_US, LONG_US, PROMPT_US, ROUNDING_US, begins_run, last_marked, runs
 
 _BEFORE_TRACE_US = -1e18
 _WINDOW = 32  # launches on an idle GPU that give one reading of its clock
+_PLAIN_LAUNCH = re.compile(r"cu(da)?LaunchKernel(_ptsz)?")  # it takes no attribute for an overlap
+# Of a stream's work, the most that may begin early, if more than so much of it also ends early.
+_MOST_OVERLAPPING, _MOST_OVERTAKING = 0.4, 0.1
 
 
 class Queues:
@@ -29,14 +34,8 @@ class Queues:
         self.is_head = begins_run(self.stream)
         self.opens_call = begins_run(self.stream, self.call) & (self.call >= 0)
 
-        # A kernel that starts before the one ahead of it has ended, as in a programmatic dependent
-        # launch, spends the overlap waiting. Only the rest is its own.
-        start_us, end_us = trace.start_us[entry], trace.end_us[entry]
-        overlap_us = self.before(self._running_max(end_us)) - start_us
-        overlap_us[start_us <= self.before(self._running_max(start_us))] = 0
-        self.duration_us = np.maximum(trace.duration_us[entry] - np.maximum(overlap_us, 0), 0)
-
-        end_us = self._running_max(end_us - _clock_leads_us(trace)[entry])
+        self.duration_us = np.maximum(trace.duration_us[entry] - self._overlaps_us(), 0)
+        end_us = self._running_max((trace.end_us - _clock_leads_us(trace))[entry])
         self.end_us = np.maximum(end_us, self._earliest_ends_us())
         self.start_us = self.end_us - self.duration_us
         self.free_us = self.before(self.end_us)  # when the stream had done all the work ahead
@@ -51,6 +50,26 @@ class Queues:
     def _running_max(self, times_us: Floats) -> Floats:
         parts = [np.maximum.accumulate(times_us[rows]) for rows in self.streams.values()]
         return np.concatenate([np.zeros(0), *parts])
+
+    def _overlaps_us(self) -> Floats:
+        """Return how long each kernel waited for the one ahead of it, having started too early.
+
+        A programmatic dependent launch does that. A plain launch cannot, and nor can a stream keep
+        finishing its work out of order. Such starts are wrong, and the durations stay whole.
+        """
+        trace, calls = self.trace, self.trace.calls
+        start_us, duration_us = trace.start_us[self.entry], trace.duration_us[self.entry]
+        overlap_us = np.maximum(
+            self.before(self._running_max(start_us + duration_us)) - start_us, 0
+        )
+        is_early, is_ahead = overlap_us > ROUNDING_US, overlap_us > duration_us + ROUNDING_US
+        is_plain = np.array([bool(_PLAIN_LAUNCH.fullmatch(name)) for name in calls.names], bool)
+        is_wrong = is_early & take(is_plain[calls.name], self.call, False)
+        is_wrong |= start_us <= self.before(self._running_max(start_us))
+        for rows in self.streams.values():
+            is_often = is_early[rows].mean() > _MOST_OVERLAPPING
+            is_wrong[rows] |= is_often and is_ahead[rows].mean() > _MOST_OVERTAKING
+        return np.where(is_wrong, 0, overlap_us)
 
     def _earliest_ends_us(self) -> Floats:
         """Return when each would end if it started as soon as it was issued and had its turn."""

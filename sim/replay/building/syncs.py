@@ -40,8 +40,8 @@ def blocking_copies(queues: Queues, launches: Launches) -> Syncs:
 def sync_calls(queues: Queues, launches: Launches, recorded: Ids) -> Syncs:
     """Return the waits within calls that synchronise, or that free or allocate memory.
 
-    A call waits for the work that its kind implies, unless that ended after it returned. It does so
-    even if that work was long done, since on a slower GPU it would not be.
+    A call waits for the work that its kind implies, even if that was long done, since on a slower
+    GPU it would not be. A guess at that work is dropped if it ended after the call returned.
     """
     calls = queues.trace.calls
     call = np.flatnonzero(np.isin(calls.kind, (*_ONLY_WAITS, CallKind.FREE, CallKind.MALLOC)))
@@ -64,6 +64,12 @@ def sync_calls(queues: Queues, launches: Launches, recorded: Ids) -> Syncs:
     pairs.append((_last_event(queues, current, start_us[index], end_us[index]), index))
     awaited, awaiting = map(np.concatenate, zip(*pairs, strict=True))
     is_sound = take(queues.end_us, awaited, np.inf) <= (end_us + slack_us)[awaiting]
+    # Where there is no doubt what a call waits for, it does so whatever the times say.
+    is_sure = (kind == CallKind.DEVICE_SYNC) & (np.ptp(queues.trace.device) == 0)
+    is_sure |= (kind == CallKind.STREAM_SYNC) & (
+        (calls.stream[call] >= 0) | (len(queues.streams) == 1)
+    )
+    is_sound |= is_sure[awaiting] & (awaited >= 0)
     awaited, awaiting = awaited[is_sound], awaiting[is_sound]
 
     done_us = np.maximum(greatest(len(call), awaiting, queues.end_us[awaited]), start_us)
@@ -75,6 +81,11 @@ def sync_calls(queues: Queues, launches: Launches, recorded: Ids) -> Syncs:
     awaited, awaiting = np.append(awaited, cause), np.append(awaiting, index)
     done_us[index] = np.maximum(done_us[index], queues.end_us[cause])
     done_us = np.minimum(done_us, end_us)
+    # A call with work of its own, such as cudaFree, waited only as long as dependencies explain.
+    if (is_doubted := ~np.isin(kind, _ONLY_WAITS) & (done_us - start_us > LONG_US)).any():
+        explained_us = greatest(len(call), awaiting, launches.explained_ends_us()[awaited])
+        is_doubted &= done_us - explained_us > slack_us + LONG_US
+        done_us[is_doubted] = np.maximum(explained_us, start_us)[is_doubted]
     rest_us = (end_us - done_us) * (np.isin(kind, _ONLY_WAITS) & (end_us - done_us > LONG_US))
 
     is_kept = rest_us > 0
