@@ -22,6 +22,7 @@ from ...sim.replay.what_ifs.columns import kernel_kinds, looked_up
 from ...sim.replay.what_ifs.speed_ups import kernels_named
 from ...sim.replay.what_ifs.stalls import slowest_rank
 from . import remedies
+from .host import host_shares, loading_share
 from .limits import HEAVY, Limits
 from .path import Path
 from .remedies import Remedy
@@ -38,8 +39,9 @@ _TICK_US = 1e-6  # of the replay's clock
 _COMPILED_SHARE = 0.25  # of the light kernels, from which the model counts as compiled
 _WHOLE_NAME = 48  # characters, up to which a kernel is named in full
 _LOADING_SHARE = 0.1  # of the traced time, from which the DataLoader is named
+_NAMED_SHARE = 0.05  # of the host's time, from which an operator is named
 _COMPILED = re.compile(r"CompiledF|Torch-Compiled Region|^triton_\w+_fused")
-_UNKNOWN_ROOM = ", and the trace does not show how near the roofline"
+_UNKNOWN_ROOM = "; the trace does not show how much room there is"
 _WORD = re.compile(r"[A-Za-z_]\w{3,47}")
 
 
@@ -165,18 +167,21 @@ def _is_compiled(graph: TraceGraph, is_light: Marks) -> bool:
 
 
 def _faster_host(evidence: Evidence, most_us: float) -> _Idea:
-    shares = [0.0]
-    for trace in evidence.path.graph.traces:
-        operators = trace.operators
-        loads = np.array(["(DataLoader)" in each.name for each in operators.signatures], bool)
-        if loads.any():
-            traced_us = operators.end_us.max() - operators.start_us.min()
-            shares.append(
-                operators.duration_us[loads[operators.signature]].sum() / (traced_us or 1)
-            )
-    remedy = remedies.DATA_LOADER if max(shares) > _LOADING_SHARE else remedies.HOST
-    speed = 2.0 * (evidence.what_if.hardware.host_speed or 1)
-    return _Idea(remedy, {"host_speed": speed}, most_us, {"share": max(shares)})
+    """Halve the host's time, with the remedy for where that time goes."""
+    loading = max(map(loading_share, evidence.path.graph.traces))
+    shares = host_shares(evidence.path)
+    inside = min(sum(share for _, share in shares), 1)
+    named = [
+        f"{name[:_WHOLE_NAME]} {share:.0%}" for name, share in shares[:2] if share > _NAMED_SHARE
+    ]
+    facts = {"loading": loading, "inside": inside, "between": 1 - inside}
+    remedy = remedies.OPERATORS if inside > 0.5 else remedies.PYTHON if shares else remedies.HOST
+    return _Idea(
+        remedies.DATA_LOADER if loading > _LOADING_SHARE else remedy,
+        {"host_speed": 2.0 * (evidence.what_if.hardware.host_speed or 1)},
+        most_us,
+        facts | {"named": f" ({', '.join(named)})" * bool(named)},
+    )
 
 
 def _lower_precision(evidence: Evidence) -> str | None:

@@ -18,7 +18,7 @@ from ...sim.replay.run import replay
 from ...sim.replay.what_ifs.applying import Outcome, apply_what_if, edited
 from ...sim.replay.what_ifs.overhead import without_profiler
 from .changes import Evidence, best_changes, options_text
-from .kernels import cpu_kernels, listed_chains, with_replayed_gains
+from .kernels import cpu_kernels, listed_chains, repeated_chains, with_replayed_gains
 from .limits import Limits, find_limits
 from .path import Path
 from .ranks import rank_waits
@@ -53,7 +53,7 @@ def diagnose_traces(
         measured,
         warnings=[*doubts, *measured.warnings, *graph.assumptions, *outcome.warnings],
         top_kernels=kernels if doubts else with_replayed_gains(kernels, traced),
-        chains=listed_chains(graph, top),
+        chains=repeated_chains(traces)[:top],
     )
 
     # A CPU's trace loses the profiler's own time with any change, and so must what they improve on.
@@ -75,7 +75,7 @@ def diagnose_traces(
         baseline_us=outcome.baseline_us,
         speedup=outcome.baseline_us / outcome.replay.span_us if outcome.replay.span_us else 1.0,
         replay=outcome.replay,
-        diagnosis=replace(found, stalls=found.stalls[:top]),
+        diagnosis=replace(found, stalls=found.stalls[:top], chains=listed_chains(graph, top)),
         _graph=outcome.graph,
         _schedule=outcome.schedule,
         _limit=limits.limit,
@@ -112,7 +112,7 @@ def _diagnose(
         if one_off_us > _NOTABLE_WARM_UP * schedule.span_us:
             schedule, usual = warm, warming
     steady = path if schedule is outcome.schedule else Path(schedule, limits.limit)
-    stalls = find_stalls(schedule, steady, outcome.target, what_if.pinned_copies)
+    stalls = find_stalls(schedule, steady, outcome.target, what_if.pinned_copies, outcome.schedule)
     ranks = rank_waits(schedule)
     slowest = max(ranks, key=lambda each: each.delaying_us, default=None)
     evidence = Evidence(usual, steady, limits, outcome.target, stalls, ranks)
@@ -125,5 +125,6 @@ def _diagnose(
         stalls=stalls,
         slowest_rank=slowest.rank if slowest and slowest.delaying_us else None,
         ranks=ranks,
+        chains=[],
         changes=best_changes(evidence, graph_of, what_if),
     )

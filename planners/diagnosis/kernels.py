@@ -1,11 +1,14 @@
 """Lists a graph's kernels and chains, with gains that come from replays."""
 
 import math
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from ...profilers.traces.timeline import FusionChain, RankedKernel, ranked_kernel
+from ...profilers.traces.gpu_trace import GpuTrace
+from ...profilers.traces.timeline import FusionChain, RankedKernel, fusion_chains, ranked_kernel
 from ...sim.replay.graph import NodeKind, TraceGraph
 from ...sim.replay.what_ifs.chains import find_chains
 from ...sim.replay.what_ifs.speed_ups import sped_up
@@ -49,6 +52,23 @@ def with_replayed_gains(kernels: list[RankedKernel], path: Path) -> list[RankedK
         limit = 1 / gone if gone > 1e-9 else None
         found.append(replace(kernel, speedup_if_halved=1 / halved, speedup_limit=limit))
     return found
+
+
+def repeated_chains(traces: Sequence[GpuTrace]) -> list[FusionChain]:
+    """Return the chains that were measured to repeat, summed over the ranks."""
+    alike = defaultdict(list)
+    for chain in (chain for trace in traces for chain in fusion_chains(trace)):
+        alike[tuple(chain.kernels)].append(chain)
+    found = [
+        FusionChain(
+            list(kernels),
+            sum(each.repeats for each in own),
+            sum(each.launches_saved for each in own),
+            sum(each.saved_bytes or 0 for each in own) or None,
+        )
+        for kernels, own in alike.items()
+    ]
+    return sorted(found, key=lambda chain: -chain.launches_saved)
 
 
 def listed_chains(graph: TraceGraph, top: int) -> list[FusionChain]:

@@ -21,9 +21,20 @@ HOST = Remedy(
     "Do less in Python between operators, use fused optimizers, or take a CPU with faster cores.",
     "Turn on asynchronous scheduling, or take a CPU with faster cores.",
 )
+PYTHON = Remedy(
+    "Halve the host's time",
+    "{between:.0%} of it is between operators. A trace recorded with_stack shows in which Python.",
+    "{between:.0%} of it is between operators, in the engine's Python. Turn on asynchronous "
+    "scheduling, or take a CPU with faster cores.",
+)
+OPERATORS = Remedy(
+    "Halve the host's time",
+    "{inside:.0%} of it is inside operators{named}. Call fewer and larger ones, or take a CPU with "
+    "faster cores.",
+)
 DATA_LOADER = Remedy(
     "Halve the host's time",
-    "The DataLoader takes {share:.0%} of the trace. Raise its num_workers, or preprocess less.",
+    "The DataLoader takes {loading:.0%} of the trace. Raise its num_workers, or preprocess less.",
 )
 SYNCS = Remedy(
     "Remove the synchronisations",

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from ...fitting.commands.inspection import TraceInspection
 from ...models.files import StrPath, write_text
+from ...profilers.traces.timeline import FusionChain
 from ...sim.replay.graph import Kinds, TraceGraph
 from ...sim.replay.moving import Replay
 from ...sim.replay.run import Schedule
@@ -91,6 +92,7 @@ class Diagnosis(Breakdown):
     stalls: list[Stall]
     slowest_rank: int | None
     ranks: list[RankWait]
+    chains: list[FusionChain]  # in the order in which `--fuse` numbers them
     changes: list[Change]
 
 

@@ -20,9 +20,12 @@ SYNCHRONISATION, PAGEABLE_COPY = "synchronisation", "pageable copy"
 
 
 def find_stalls(
-    schedule: Schedule, path: Path, device: Device | None, is_pinned: bool
+    schedule: Schedule, path: Path, device: Device | None, is_pinned: bool, cold: Schedule
 ) -> list[Stall]:
-    """Return the stalls, with the costliest first. `is_pinned` says that none copies any more."""
+    """Return the stalls, with the costliest first. `is_pinned` says that none copies any more.
+
+    The host's time in them is that of `cold`, the same run with its one-off work.
+    """
     graph, edges = schedule.graph, schedule.graph.edges
     waits = np.zeros(len(graph), bool)
     waits[edges.target[edges.kind == EdgeKind.SYNC]] = True
@@ -37,10 +40,9 @@ def find_stalls(
 
     in_thread = edges.where((edges.kind == EdgeKind.THREAD) & waits[edges.target])
     blocked_us = np.zeros(len(graph))
-    blocked_us[in_thread.target] = schedule.end_us[in_thread.target]
-    blocked_us[in_thread.target] -= schedule.end_us[in_thread.source]
+    blocked_us[in_thread.target] = cold.end_us[in_thread.target] - cold.end_us[in_thread.source]
     launch = launches(graph)
-    blocked_us[copies] = take(graph.duration_us, launch[copies].astype(np.int64), 0)
+    blocked_us[copies] = take(cold.graph.duration_us, launch[copies].astype(np.int64), 0)
 
     # Only a stall that the path passes through can cost anything.
     is_on_path = np.zeros(len(graph), bool)

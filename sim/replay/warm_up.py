@@ -1,4 +1,4 @@
-"""Finds the host's one-off work in a trace, such as loading kernels, and leaves it out."""
+"""Finds the one-off work in a trace, such as loading kernels and weights, and leaves it out."""
 
 import re
 from dataclasses import replace
@@ -6,10 +6,14 @@ from dataclasses import replace
 import numpy as np
 
 from ...profilers.traces.gpu_trace import GpuTrace, Ids, Numbering, take
+from ...profilers.traces.kinds import CallKind, Direction, KernelKind
 from .graph import EdgeKind, Marks, NodeKind, TraceGraph
 
 _LEAST_US = 1000.0  # shorter one-off work cannot be told from the host's jitter
 _TIMES_USUAL = 5.0
+_LEAST_WEIGHTS = 8  # tensors; a batch has fewer
+_PRODUCTS = (KernelKind.GEMM, KernelKind.CONVOLUTION)
+_LATER_STEP = re.compile(r"ProfilerStep#[1-9]")
 _STEP_NUMBER = re.compile(r"#\d+$")
 
 
@@ -18,6 +22,7 @@ def warmed_up(graph: TraceGraph) -> TraceGraph:
 
     It is work in the first of several steps, or within an operator that launches some kernel for
     the first time, which takes several times as long as the same work ever does elsewhere.
+    All that precedes the end of an upload of weights takes no time.
     """
     duration_us = graph.duration_us.copy()
     on_host = ~graph.is_on_gpu & ~np.isin(graph.kind, (NodeKind.WAIT, NodeKind.COLLECTIVE))
@@ -29,6 +34,8 @@ def warmed_up(graph: TraceGraph) -> TraceGraph:
         alike = _alike(graph, trace, nodes)
         in_later_step = np.bincount(alike, graph.step[nodes] > 0)[alike] > 0
         is_first = (graph.step[nodes] <= 0) & in_later_step
+        if trace.steps and _LATER_STEP.match(trace.steps[0].label):
+            is_first &= graph.kind[nodes] != NodeKind.KERNEL  # a CPU's have run before
         is_first |= _loads_kernel(graph, trace, nodes)
         longest_us = np.zeros(alike.max() + 1)
         np.maximum.at(longest_us, alike[~is_first], times_us[~is_first])
@@ -36,7 +43,30 @@ def warmed_up(graph: TraceGraph) -> TraceGraph:
         counts = np.bincount(alike, ~is_once)
         usual_us = np.bincount(alike, times_us * ~is_once) / np.maximum(counts, 1)
         duration_us[nodes[is_once]] = usual_us[alike[is_once]]
+    for rank, trace in enumerate(graph.traces):
+        if (entry := _last_weight(trace)) is not None:
+            is_own = graph.rank == rank
+            stop = np.argmax(is_own & (graph.entry == entry)) + 1
+            duration_us[:stop][is_own[:stop]] = 0
     return replace(graph, duration_us=duration_us)
+
+
+def _last_weight(trace: GpuTrace) -> int | None:
+    """Return the last copy with which a trace begins by loading a model, if it does.
+
+    Those are many uploads into new memory before the first product, far larger than all after it.
+    """
+    issued_us, calls = trace.issued_us, trace.calls
+    is_upload = trace.direction == Direction.HOST_TO_DEVICE
+    is_early = issued_us < issued_us[np.isin(trace.kind, _PRODUCTS)].min(initial=np.inf)
+    early = np.flatnonzero(is_upload & is_early)
+    if len(early) < _LEAST_WEIGHTS or is_early.all():
+        return None
+    last = early[issued_us[early].argmax()]
+    allocates = (calls.start_us[calls.kind == CallKind.MALLOC] < issued_us[last]).any()
+    later_bytes = np.nansum(trace.bytes[is_upload & ~is_early])
+    is_once = np.nansum(trace.bytes[early]) > _TIMES_USUAL * later_bytes
+    return int(last) if allocates and is_once else None
 
 
 def _alike(graph: TraceGraph, trace: GpuTrace, nodes: Ids) -> Ids:

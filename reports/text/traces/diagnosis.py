@@ -26,7 +26,7 @@ def diagnosis_text(found: DiagnosedTrace) -> str:
     holdups = [*_stalls(diagnosis, found._is_brief), _ranks(diagnosis)]
     return sections(
         title,
-        lines(paragraph(*_verdict(found)), _warm_up(diagnosis)),
+        lines(paragraph(*_verdict(found)), _warm_up(found)),
         _parts(diagnosis),
         lines(*(paragraph(each) for each in holdups if each)),
         measured_text(found),
@@ -67,19 +67,33 @@ def _verdict(found: DiagnosedTrace) -> list[str]:
             f"Replayed{on if found.bound_by else ' on the CPU'}, it takes {span}.",
         ]
         if diagnosis.bound_by == "host" and found.gpu_busy_us > _NOTABLE_SHARE * found.span_us:
-            said.append("The GPU finishes its work before the host has launched the next.")
+            said.append(_idling(found))
     if (outside_us := found._schedule.wall_us - replay.span_us) > _NOTABLE_SHARE * replay.span_us:
         outside = microseconds(outside_us)
         said.append(f"The trace has {outside} more, before its first kernel or after its last.")
     return said
 
 
-def _warm_up(diagnosis: Diagnosis) -> str:
-    if not (warm := diagnosis.warm):
+def _idling(found: DiagnosedTrace) -> str:
+    share = 1 - (found.host_wait_us or 0) / (found.gpu_idle_us or 1)
+    if share * found.gpu_idle_us < 2 * _NOTABLE_SHARE * found.span_us:
+        return "The GPU finishes its work before the host has launched the next."
+    return (
+        f"But in {share:.0%} of the GPU's idle time its next work was already launched, so the "
+        "trace may lack some of what kept it busy."
+    )
+
+
+def _warm_up(found: DiagnosedTrace) -> str:
+    if not (warm := found.diagnosis.warm):
         return ""
+    one_off = microseconds(found.diagnosis.one_off_us)
+    example, warmed = "loading kernels or weights", "Warmed up"
+    if not found.bound_by:
+        example, warmed = "a first step's", "Warmed up and with the profiler off"
     return paragraph(
-        f"One-off work, such as loading kernels, takes {microseconds(diagnosis.one_off_us)} of it.",
-        f"Warmed up, it would take {microseconds(warm.time_us)} and be {_bound(warm)}.",
+        f"One-off work, such as {example}, takes {one_off} of it.",
+        f"{warmed}, it would take {microseconds(warm.time_us)} and be {_bound(warm)}.",
         "Costs and gains below are of that run. To measure it, record after a few steps.",
     )
 
@@ -136,10 +150,13 @@ def _stalls(diagnosis: Diagnosis, is_brief: bool) -> list[str]:
             f"{_stall_name(stall)} cost{'s' * (stall.calls == 1)} {microseconds(stall.cost_us)}."
             for stall in costly[: _STALLS_SHOWN if is_brief else None]
         ]
-    commonest = max(diagnosis.stalls, key=lambda stall: stall.calls)
+    longest = max(diagnosis.stalls, key=lambda stall: stall.blocked_us)
+    ending, when = "s" * (longest.calls == 1), " once warmed up" * bool(diagnosis.warm)
     return [
-        f"{_stall_name(commonest)} cost{'s' * (commonest.calls == 1)} next to nothing."
-        + " Nor does any other stall cost much by itself." * (len(diagnosis.stalls) > 1)
+        f"{_stall_name(longest)} hold{ending} the host for {microseconds(longest.blocked_us)}, but "
+        f"cost{ending} next to nothing{when}."
+        + " Nor does any other stall cost much by itself."
+        * (len(diagnosis.stalls) > 1)
     ]
 
 

@@ -24,7 +24,7 @@ def measured_text(found: DiagnosedTrace) -> str:
             "launches saved": chain.launches_saved,
             "MB saved": chain.saved_bytes and f"{chain.saved_bytes / 1e6:,.1f}",
         }
-        for number, chain in enumerate(found.chains[:others], 1)
+        for number, chain in enumerate(found.diagnosis.chains[:others], 1)
     )
     return sections(
         lines(_usage(found), kernels_table(found.top_kernels[:kernels])),

@@ -214,6 +214,45 @@ def test_a_slow_first_step_does_not_decide_the_changes(inspected):
     ]
 
 
+@pytest.mark.parametrize("uploads", [1, 2])
+def test_weights_that_are_uploaded_once_are_no_gain(inspected, uploads):
+    p = Program()
+    for number in range(2):
+        with p.within("cudaMalloc", "cuda_runtime"):
+            p.now += 5
+        for _ in range(10 * (number < uploads)):
+            name = "Memcpy HtoD (Pageable -> Device)"
+            p.launch(name, 1000, cat="gpu_memcpy", bytes=10**7, blocks=True)
+        p.launch(GEMM, 1000)
+    diagnosis = inspected(p).diagnosis
+    assert diagnosis.stalls[0].blocked_us > 10_000
+    assert diagnosis.one_off_us == approx(10_000 if uploads == 1 else 0, rel=0.01)
+    assert any("--pinned" in each.options for each in diagnosis.changes) == (uploads == 2)
+
+
+@pytest.mark.parametrize(
+    ("inside_us", "said"),
+    [(75, "80% of it is inside operators (my::op 80%)"), (15, "80% of it is between operators")],
+)
+def test_a_faster_host_says_where_its_time_goes(inspected, inside_us, said):
+    p = Program()
+    for _ in range(200):
+        p.now += 95 - inside_us
+        with p.within("my::op"):
+            p.launch(GEMM, 10, after_us=inside_us)
+    hows = {each.options: each.how for each in inspected(p).diagnosis.changes}
+    assert hows["--host-speed 2"].startswith(said)
+
+
+def test_the_measured_chains_begin_with_the_kernel_before_them(inspected):
+    p = Program()
+    for name in (GEMM, ADD, ADD) * 4:
+        p.launch(name, 100)
+    found = inspected(p)
+    assert [(c.kernels, c.launches_saved) for c in found.chains] == [([GEMM, ADD, ADD], 8)]
+    assert found.diagnosis.chains[0].kernels == [ADD, ADD]
+
+
 def test_the_ranks_of_a_folder_wait_for_the_slowest(write, tmp_path):
     for rank in range(3):
         p = Program()
@@ -248,7 +287,7 @@ def test_a_cpus_trace_is_diagnosed_by_its_operators(write, run):
     assert (diagnosis.compute_us, diagnosis.memory_us, diagnosis.host_us) == approx(
         (9000, 2400, 400)
     )
-    assert (found.top_kernels[0].name, found.chains[0].kernels) == ("aten::mm", ["aten::gelu", "aten::relu"])  # fmt: skip
+    assert (found.top_kernels[0].name, diagnosis.chains[0].kernels) == ("aten::mm", ["aten::gelu", "aten::relu"])  # fmt: skip
     assert diagnosis.changes and "on the CPU" in " ".join(str(found).split())
     for change in diagnosis.changes:
         assert run("inspect --json", change.options, path).json["speedup"] == approx(change.speedup)
