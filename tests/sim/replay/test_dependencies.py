@@ -57,7 +57,8 @@ class Machine:
 
     def launch(self, time_us, stream=7, **options):
         until = self.pending[stream][-self.depth] if len(self.pending[stream]) >= self.depth else 0
-        return self.run(self.call("cudaLaunchKernel", until), time_us, stream, **options)
+        call = "cudaLaunchKernelExC" if "early" in options else "cudaLaunchKernel"
+        return self.run(self.call(call, until), time_us, stream, **options)
 
     def copy(self, name, time_us, size=10**7, blocks=False):
         start, number = self.now, next(self.ids)
@@ -210,6 +211,17 @@ def launches_dependently(m):
     m.host(200)
 
 
+def feeds_a_graph(m):
+    """The launch hands over a kernel every 30 us, and the GPU runs each as it comes."""
+    start, number = m.now, next(m.ids)
+    for _ in range(50):
+        m.host(30)
+        m.run(number, 12)
+    m.event("cuda_runtime", "cudaGraphLaunch", start, m.now, correlation=number)
+    m.sync()
+    m.host(100)
+
+
 def run(program, steps=8, **options):
     machine = Machine(**options)
     for _ in range(steps):
@@ -240,6 +252,7 @@ def replayed_us(traces, gpu=1.0, link=1.0):
         hands_over_to_autograd,
         replays_a_graph,
         launches_dependently,
+        feeds_a_graph,
     ],
 )
 def test_a_replay_at_another_speed_matches_a_run_at_that_speed(tmp_path, program, records):
@@ -353,6 +366,21 @@ def test_the_recorded_starts_of_kernels_are_not_what_is_replayed(tmp_path, progr
         moved = replace(trace, start_us=start_us)
         assert np.ptp(start_us) != pytest.approx(machine.span_us, rel=0.05)
         assert replayed_us([moved]) == pytest.approx(machine.span_us, rel=0.03)
+
+
+@pytest.mark.parametrize("program", [synchronises, reads_an_item])
+def test_longer_durations_in_the_file_hold_up_the_calls_that_wait(tmp_path, program):
+    trace = run(program).read(tmp_path)
+    longer = replace(trace, duration_us=3 * trace.duration_us)
+    assert replayed_us([longer]) == pytest.approx(run(program, gpu=3).span_us, rel=0.02)
+
+
+@pytest.mark.parametrize(("gap_us", "replayed_gap_us"), [(0, 0), (8, 8), (40, GAP_US)])
+def test_only_a_gap_that_a_gpu_could_need_is_kept(tmp_path, gap_us, replayed_gap_us):
+    machine = Machine()
+    for _ in range(20):
+        machine.free[7] = machine.launch(100) + gap_us - GAP_US
+    assert replayed_us([machine.read(tmp_path)]) == pytest.approx(2000 + 19 * replayed_gap_us)
 
 
 def job(speeds, link=1.0):
