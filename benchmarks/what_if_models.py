@@ -98,8 +98,8 @@ def waveform_network() -> Any:
 ENCODER = {"hidden_size": 256, "intermediate_size": 1024, "num_attention_heads": 4}
 T5 = {"d_model": 256, "d_ff": 512, "num_heads": 4, "feed_forward_proj": "gated-gelu"}
 
-# These were first run once the code was frozen. In several, another size equals the batch.
-HELD_OUT = {
+# These were held out at first, and the rule for page faults was then mended on them.
+MENDED_ON = {
     "BERT": Case(
         transformer("Bert", "BertForMaskedLM", **TEXT, **ENCODER), tokens(48), 4, {"all": None}
     ),
@@ -158,4 +158,82 @@ HELD_OUT = {
     "LSTM": Case(Lstm, tokens(16), 16, {}),
     "waveform": Case(waveform_network, values(1, 4096), 4, {"exp,add,log,tanh,mul": "Mish"}),
 }
-SETS = {"developed on": DEVELOPED_ON, "held out": HELD_OUT}
+
+
+class UNet(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.first = nn.Sequential(nn.Conv2d(3, 16, 3, padding=1), nn.GroupNorm(4, 16), nn.SiLU())
+        down = (nn.Conv2d(16, 64, 3, 2, 1), nn.SiLU(), nn.Conv2d(64, 64, 3, padding=1), nn.SiLU())
+        self.inner = nn.Sequential(*down, nn.ConvTranspose2d(64, 16, 2, 2))
+        self.last = nn.Conv2d(32, 4, 3, padding=1)
+
+    def forward(self, image: Any) -> Any:
+        skip = self.first(image)
+        return self.last(torch.cat([skip, self.inner(skip)], 1)).movedim(1, -1)
+
+
+class Recommender(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.table = nn.Embedding(2000, 64)
+        self.top = nn.Sequential(nn.Linear(256, 512), nn.ReLU(), nn.Linear(512, 256), nn.ReLU())
+        self.output = nn.Linear(256, 2)
+
+    def forward(self, ids: Any) -> Any:
+        features = self.table(ids)
+        return self.output(self.top((features @ features.mT).flatten(1)))
+
+
+class Gru(Lstm):
+    def __init__(self) -> None:
+        super().__init__()
+        self.layers = nn.GRU(256, 256, batch_first=True)
+
+
+# These were first run once the code was frozen again.
+HELD_OUT = {
+    "ResNet": Case(
+        transformer(
+            "ResNet",
+            "ResNetForImageClassification",
+            embedding_size=32,
+            hidden_sizes=[64, 128, 256],
+            depths=[1, 2, 1],
+        ),
+        values(3, 96, 96),
+        8,
+        {},
+    ),
+    "Whisper": Case(
+        transformer(
+            "Whisper",
+            "WhisperForAudioClassification",
+            d_model=192,
+            encoder_layers=2,
+            encoder_ffn_dim=768,
+            max_source_positions=100,
+        ),
+        values(80, 200),
+        4,
+        {"all": None},
+    ),
+    "BLOOM": Case(
+        transformer("Bloom", "BloomForCausalLM", **TEXT, hidden_size=256, n_head=8),
+        tokens(64),
+        4,
+        {"mul,mul,mul,mul,add,mul,tanh,add,mul": "BloomGelu", "all": None},
+    ),
+    "CLIP": Case(
+        transformer(
+            "CLIPVision", "CLIPVisionModel", **ENCODER, num_hidden_layers=2, image_size=224
+        ),
+        values(3, 224, 224),
+        4,
+        {"mul,sigmoid,mul": "QuickGELUActivation"},
+    ),
+    "U-Net": Case(UNet, values(3, 64, 64), 4, {}),
+    "recommender": Case(Recommender, tokens(16), 512, {}),
+    "GRU": Case(Gru, tokens(24), 12, {}),
+}
+SETS = {"developed on": DEVELOPED_ON, "mended on": MENDED_ON, "held out": HELD_OUT}

@@ -22,7 +22,10 @@ COLUMNS = ["set", "model", "mode", "what-if"]
 
 
 def scored(run: dict[str, Any], folder: Path) -> dict[str, Any] | None:
-    """Compare one what-if's measured time with the median of those predicted from the traces."""
+    """Compare one what-if's measured time with the median of those predicted from the traces.
+
+    The first trace is of a fresh process, whose heap has not yet held the larger batch.
+    """
     options = run["options"]
     if "to_dtype" in options:
         if not (folder / "cpu.toml").exists():
@@ -38,6 +41,7 @@ def scored(run: dict[str, Any], folder: Path) -> dict[str, Any] | None:
         "measured ms": run["after_us"] / 1000,
         "speed-up": speedup,
         "time error": span_us / run["after_us"] - 1,
+        "from the first": found[0].replay.span_us / run["after_us"] - 1,
         "speed-up error": median(each.speedup for each in found) / speedup - 1,
         "inside": low_us <= run["after_us"] <= high_us,
     }
@@ -50,6 +54,7 @@ def summary(rows: pd.DataFrame) -> "pd.Series[float]":
         "within 15%": (errors <= 0.15).sum(),
         "median": errors.median(),
         "worst": errors.max(),
+        "first within 15%": (rows["from the first"].abs() <= 0.15).sum(),
         "speed-ups within 15%": (rows["speed-up error"].abs() <= 0.15).sum(),
         "inside": rows["inside"].sum(),
     }

@@ -18,7 +18,7 @@ from ..warm_up import warmed_up
 from .batch import Batch, scaled_batch
 from .chains import Chain, chosen_chains
 from .columns import kernel_kinds, signatures, synchronisations
-from .cpu import batch_factors, bf16_factors
+from .cpu import CpuTimes
 from .fusion import fused
 from .host import with_cuda_graphs, with_host_speed
 from .overhead import profiler_overhead_us, without_profiler
@@ -79,15 +79,9 @@ def apply_what_if(
     resized = batch.resized if batch else None
     dtype = None if is_cpu else what_if.to_dtype
     moved = move(graph, Move(source, target, dtype), calibration, resized)
-    if is_cpu and given:
-        unsure = np.full(len(graph), _CPU_DEVIATION)
-        moved = _scaled(moved, Factors(np.ones(len(graph)), unsure, unsure))
-    if is_cpu and batch:
-        moved = _scaled(moved, batch_factors(graph, batch))
-    if is_cpu and what_if.to_dtype:
-        cpu = _profiled_cpu(graph, what_if.to_dtype, source)
-        moved = _scaled(moved, bf16_factors(moved.graph, batch or scaled_batch(graph, 1), cpu))
     chains = chosen_chains(graph, what_if.fuse)
+    if is_cpu and given:
+        moved = _scaled(moved, _cpu_factors(graph, what_if, source, batch, chains))
     if chains:
         unsure = np.zeros(len(graph))
         unsure[np.concatenate([c.nodes[~c.is_heavy] for c in chains])] = _FUSION_DEVIATION
@@ -137,6 +131,22 @@ def _edit(graph: TraceGraph, what_if: WhatIf, device: Device | None, chains: lis
     if host_speed := what_if.hardware.host_speed:
         edits.append(partial(with_host_speed, speed=host_speed))
     return lambda given: reduce(lambda so_far, edit: edit(so_far), edits, given)
+
+
+def _cpu_factors(
+    graph: TraceGraph,
+    what_if: WhatIf,
+    device: Device | None,
+    batch: Batch | None,
+    chains: list[Chain],
+) -> Factors:
+    """Return what the changes do to a CPU's operators, before any are fused."""
+    is_inner = np.zeros(len(graph), bool)
+    for chain in chains:
+        is_inner[chain.nodes[:, :-1]] = True
+    cpu = _profiled_cpu(graph, what_if.to_dtype, device) if what_if.to_dtype else None
+    factor, *deviations = CpuTimes(graph, batch or scaled_batch(graph, 1)).factors(is_inner, cpu)
+    return Factors(factor, *(np.hypot(each, _CPU_DEVIATION) for each in deviations))
 
 
 def _profiled_cpu(graph: TraceGraph, dtype: str, device: Device | None) -> Device:

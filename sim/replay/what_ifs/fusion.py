@@ -12,6 +12,7 @@ from .columns import between, launches, without
 from .cpu import OPERATOR_US
 
 _LEAST_KERNEL_US = 2.0  # on a GPU, of a kernel that moves next to nothing
+_FUSED_ARITHMETIC = 0.7  # of its time alone, since a core overlaps the operators of one loop
 
 
 def fused(graph: TraceGraph, chains: Iterable[Chain]) -> TraceGraph:
@@ -59,7 +60,7 @@ def _on_gpu_us(times_us: Floats, own_bytes: Floats, outer_bytes: Floats, is_heav
 
 
 def _on_cpu_us(times_us: Floats, own_bytes: Floats, outer_bytes: Floats, is_heavy: Marks) -> Floats:
-    """Save the traffic of the inner tensors, and keep the arithmetic, which a core cannot hide.
+    """Save the traffic of the inner tensors, and keep most of the arithmetic.
 
     The operator that moves its bytes fastest is taken to do nothing else.
     """
@@ -71,6 +72,7 @@ def _on_cpu_us(times_us: Floats, own_bytes: Floats, outer_bytes: Floats, is_heav
     best = np.nan_to_num(us_per_byte.min(axis=1), posinf=0)
     moving_us = np.minimum(busy_us, best[:, None] * light_bytes).sum(axis=1)
     saved_us = moving_us * (1 - _share_left(own_bytes, outer_bytes, is_heavy))
+    saved_us += ((busy_us * ~is_heavy).sum(axis=1) - moving_us) * (1 - _FUSED_ARITHMETIC)
     known_us = least_us + busy_us.sum(axis=1) - saved_us
     return np.where(
         np.isnan(known_us), _on_gpu_us(times_us, own_bytes, outer_bytes, is_heavy), known_us
