@@ -78,7 +78,7 @@ def with_pinned_copies(
 
 
 def with_level_rank(graph: TraceGraph, rank: int) -> TraceGraph:
-    """Give one rank's kernels and host time the mean durations of the others', name by name.
+    """Give one rank's kernels and host time the others' mean time in a step, name by name.
 
     `rank` is an index into `graph.traces`. What no other rank does keeps its time.
     """
@@ -90,8 +90,10 @@ def with_level_rank(graph: TraceGraph, rank: int) -> TraceGraph:
     is_own = counts & (graph.rank == rank)
 
     def mean_us(chosen: Marks) -> np.ndarray:
-        totals_us = np.bincount(keys[chosen], graph.duration_us[chosen], size)
-        return np.array(totals_us / np.maximum(np.bincount(keys[chosen], minlength=size), 1))
+        totals_us = np.zeros((len(graph.traces), size))
+        np.add.at(totals_us, (graph.rank[chosen], keys[chosen]), graph.duration_us[chosen])
+        totals_us /= [[len(trace.steps) or 1] for trace in graph.traces]
+        return np.array(totals_us.sum(axis=0) / np.maximum((totals_us > 0).sum(axis=0), 1))
 
     own_us, others_us = mean_us(is_own), mean_us(counts & ~is_own)
     factors = np.divide(others_us, own_us, out=np.ones(size), where=own_us * others_us > 0)
