@@ -22,19 +22,23 @@ from .queues import Queues
 QUEUE_DEPTH = 1024  # launches that a CUDA stream holds before the next one blocks
 _SHALLOWEST_QUEUE = 256  # fewer pending launches than this never fill one
 _STAGED_BYTES = 2**16  # the driver takes a pageable upload up to this size without waiting
-_DISPATCH_US = 12.0  # the most that a GPU usually takes between queued kernels; 1 or 2 on NVIDIA's
-_LONGEST_GAP_US = 50.0  # a longer gap between queued kernels is a wait for something
 _STARVED_SHARE = 0.1  # of graphs' launch calls, from which gaps during them are put down to them
-# Between kernels, beside a copy and within a graph, where the trace does not show the gap.
-_GAPS_US = (1.0, 1.0, 0.5)
-_CORRELATED = 0.9
+_LONGEST_GAP_US = 50.0  # a longer gap between queued kernels is a wait for something
+# The gap before queued work where the trace does not show it, and the most that it usually is.
+_GAPS_US = (
+    (0.5, 12.0),  # within a graph
+    (1.0, _LONGEST_GAP_US),  # beside a copy, which another engine makes
+    (1.0, _LONGEST_GAP_US),  # beside a graph, or after a wait for another stream
+    (1.0, 20.0),  # between kernels: 1 to 2 us in traces of NVIDIA's GPUs, and up to 12 in AMD's
+)
+_CORRELATED = 0.9  # gaps that follow the kernels' times this closely are not the GPU's own
 
 
 class Launches:
     """Arrays with an entry for each call that queued GPU work, and the lags of that work.
 
-    Every lag is one of five statistics of the trace: the latency of a launch and of a graph's
-    launch, and the gap before queued work within a graph, between kernels and beside a copy.
+    Every lag is one of six statistics of the trace: the latency of a launch and of a graph's
+    launch, and the gap before queued work in each of four places.
     """
 
     def __init__(self, queues: Queues, crossings: tuple[Ids, Ids]) -> None:
@@ -215,23 +219,26 @@ class Launches:
         is_beside = np.searchsorted(begun, middle_us) > np.searchsorted(ended, middle_us)
         is_usual = is_queued & ~(is_beside & (gap_us > DELAYED_US))
         is_copy = ~queues.trace.is_kernel[queues.entry]
-        sort = np.where(self._is_in_graph, 2, is_copy | np.roll(is_copy, 1))
-        usual_us, ahead_us = np.array(_GAPS_US), np.roll(queues.duration_us, 1)
-        for each in range(len(usual_us)):
+        is_joint = take(queues.trace.calls.kind, queues.call) == CallKind.GRAPH_LAUNCH
+        is_joint |= np.roll(is_joint, 1) | (self.cleared_us > queues.free_us)
+        sort = np.select([self._is_in_graph, is_copy | np.roll(is_copy, 1), is_joint], range(3), 3)
+        usual_us, most_us = np.transpose(_GAPS_US)
+        ahead_us = np.roll(queues.duration_us, 1)
+        for each, limit_us in enumerate(most_us):
             own = is_usual & (sort == each)
-            if _is_dispatch(gap_us[own], ahead_us[own]):
+            if _is_dispatch(gap_us[own], ahead_us[own], limit_us):
                 # A mean keeps the sum of the gaps, also where times are whole microseconds.
-                mean_us = gap_us[own & (gap_us < _LONGEST_GAP_US)].mean()
-                usual_us[each] = np.clip(mean_us, 0, _DISPATCH_US)
-        return usual_us[sort], float(np.maximum(gap_us - _DISPATCH_US, 0)[is_queued].sum())
+                mean_us = gap_us[own & (gap_us <= _LONGEST_GAP_US)].mean()
+                usual_us[each] = np.clip(mean_us, 0, limit_us)
+        return usual_us[sort], float(np.maximum(gap_us - most_us[sort], 0)[is_queued].sum())
 
 
-def _is_dispatch(gaps_us: Floats, ahead_us: Floats) -> bool:
+def _is_dispatch(gaps_us: Floats, ahead_us: Floats, most_us: float) -> bool:
     """Tell whether gaps can be the time that a GPU takes to begin its next kernel.
 
     That is nearly always short, and does not grow with the time of the kernel ahead.
     """
-    if not len(gaps_us) or np.quantile(gaps_us, 0.8, method="lower") > _DISPATCH_US:
+    if not len(gaps_us) or np.quantile(gaps_us, 0.8, method="lower") > most_us:
         return False
     varies = np.ptp(gaps_us) > DELAYED_US and np.ptp(ahead_us) > DELAYED_US
     return not (varies and np.corrcoef(gaps_us, ahead_us)[0, 1] > _CORRELATED)
