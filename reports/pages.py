@@ -25,7 +25,11 @@ table { font-size: .9em }
 
 def _assumptions(result: Result) -> Iterator[str]:
     if isinstance(result, Inspection):
-        yield "The times are the file's own. Estimates beside them come from the calibration."
+        replayed = " A replay runs them again by their dependencies, after any what-ifs."
+        yield (
+            "The measured times are the file's own. Estimates beside them come from the "
+            "calibration." + replayed * hasattr(result, "replay")
+        )
         return
     yield (
         "Nothing here was measured on your system. It is simulated, with costs fitted to published "

@@ -383,6 +383,47 @@ def test_only_a_gap_that_a_gpu_could_need_is_kept(tmp_path, gap_us, replayed_gap
     assert replayed_us([machine.read(tmp_path)]) == pytest.approx(2000 + 19 * replayed_gap_us)
 
 
+def prefetches_shards(m, pause):
+    """Each layer's weights are gathered during the layer before, as in FSDP."""
+    ready = None
+    for _ in range(12):
+        m.wait(20, m.record())
+        pause(20, 15)
+        m.launch(350, stream=20, name=NCCL)
+        ready, before = m.record(20), ready
+        if before:
+            m.wait(7, before)
+            pause(7, 15)
+        for time_us in (200, 5, 30, 5, 80):
+            pause(7, 2)
+            m.launch(time_us)
+
+
+def replays_pieces(m, pause):
+    """Small graphs alternate with single kernels, as in vLLM's piecewise graphs."""
+    for _ in range(12):
+        number = m.call("cudaGraphLaunch")
+        pause(7, 25)
+        for time_us in (40, 4, 60, 4, 20):
+            m.run(number, time_us)
+        pause(7, 10)
+        m.launch(30)
+
+
+@pytest.mark.parametrize("records", [False, True])
+@pytest.mark.parametrize("program", [prefetches_shards, replays_pieces])
+def test_a_busy_gpu_with_uneven_gaps_repeats_its_span(tmp_path, program, records):
+    machine, rng = Machine(records=records), np.random.default_rng(0)
+
+    def pause(stream, usual_us):
+        machine.free[stream] += usual_us * rng.lognormal(0, 0.4)
+
+    for _ in range(8):
+        program(machine, pause)
+        machine.sync()
+    assert replayed_us([machine.read(tmp_path)]) == pytest.approx(machine.span_us, rel=0.02)
+
+
 def job(speeds, link=1.0):
     """Ranks that compute and then reduce, the first with a third of the others' work."""
     machines = [Machine(gpu, link) for gpu in speeds]

@@ -45,8 +45,8 @@ def test_a_trace_repeats_its_span_from_dependencies(shared, name, halved_span):
     graph = build_graph(read_ranks([path]))
     assert replay(graph).span_us == pytest.approx(span_us, rel=0.03)
     assert halved(graph, True) == pytest.approx(halved_span, abs=0.02)
-    # No kernel has a delay of its own: there are five statistics, and no lag at all.
-    assert len(np.unique(graph.edges.lag_us)) <= 6
+    # No kernel has a delay of its own: there are six statistics, and no lag at all.
+    assert len(np.unique(graph.edges.lag_us)) <= 7
     assert len(np.flatnonzero(graph.duration_us[graph.is_on_gpu & ~graph.is_work])) <= 1
 
 
