@@ -191,8 +191,8 @@ class Gru(Lstm):
         self.layers = nn.GRU(256, 256, batch_first=True)
 
 
-# These were first run once the code was frozen again.
-HELD_OUT = {
+# So were these, which showed that the profiler itself causes page faults.
+MENDED_ON |= {
     "ResNet": Case(
         transformer(
             "ResNet",
@@ -235,5 +235,80 @@ HELD_OUT = {
     "U-Net": Case(UNet, values(3, 64, 64), 4, {}),
     "recommender": Case(Recommender, tokens(16), 512, {}),
     "GRU": Case(Gru, tokens(24), 12, {}),
+}
+
+
+class SquaredRelu(nn.Module):
+    def forward(self, x: Any) -> Any:
+        return torch.relu(x) ** 2 * 0.9 - 0.4
+
+
+class Mixer(nn.Module):
+    def __init__(self, places: int = 64, width: int = 192) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(width)
+        self.across, self.along = (
+            nn.Sequential(nn.Linear(n, 4 * n), SquaredRelu(), nn.Linear(4 * n, n))
+            for n in (places, width)
+        )
+
+    def forward(self, x: Any) -> Any:
+        for _ in range(2):
+            x = x + self.across(self.norm(x).mT).mT
+            x = x + self.along(self.norm(x))
+        return x.mean(1)
+
+
+# These were first run on the code as it is.
+HELD_OUT = {
+    "GPT-Neo": Case(
+        transformer(
+            "GPTNeo",
+            "GPTNeoForCausalLM",
+            vocab_size=2000,
+            hidden_size=320,
+            num_layers=2,
+            num_heads=4,
+            attention_types=[[["global", "local"], 1]],
+            use_cache=False,
+        ),
+        tokens(48),
+        4,
+        {NEW_GELU: "NewGELUActivation", "all": None},
+    ),
+    "Mixer": Case(Mixer, values(64, 192), 8, {"relu,pow,mul,sub": "SquaredRelu", "all": None}),
+    "RegNet": Case(
+        transformer(
+            "RegNet",
+            "RegNetForImageClassification",
+            hidden_sizes=[64, 128, 256],
+            depths=[1, 2, 2],
+            groups_width=32,
+        ),
+        values(3, 64, 64),
+        8,
+        {},
+    ),
+    "SegFormer": Case(
+        transformer("Segformer", "SegformerForImageClassification", depths=[1, 1, 1, 1]),
+        values(3, 96, 96),
+        4,
+        {},
+    ),
+    "wav2vec 2": Case(
+        transformer(
+            "Wav2Vec2",
+            "Wav2Vec2ForSequenceClassification",
+            **ENCODER,
+            num_hidden_layers=2,
+            conv_dim=[64] * 7,
+            num_conv_pos_embeddings=16,
+            layerdrop=0.0,
+            mask_time_prob=0.0,
+        ),
+        values(8000),
+        4,
+        {},
+    ),
 }
 SETS = {"developed on": DEVELOPED_ON, "mended on": MENDED_ON, "held out": HELD_OUT}

@@ -64,9 +64,11 @@ def apply_what_if(
     is_cpu = not graph.is_on_gpu.any()
     if is_cpu and (stray := [key for key in _NEED_A_GPU if key in given]):
         raise InputError(f"{flag(stray[0])} needs a trace in which a GPU ran. Drop it.")
+    unchanged = graph
     if is_cpu and given:
         graph = without_profiler(graph)
-    baseline = replay(graph, fast=True) if given else None
+        unchanged = graph.scaled(_cpu_factors(graph, WhatIf(), source, None, []).factor)
+    baseline = replay(unchanged, fast=True) if given else None
     target = load_device(what_if.to_gpu) if what_if.to_gpu else source
     if what_if.hardware.edits_gpu:
         if not target:

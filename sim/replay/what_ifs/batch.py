@@ -9,7 +9,7 @@ import numpy as np
 from ....models.base.ops import Floats
 from ....profilers.traces.gpu_trace import Ids, Phase, Shape, Signature
 from ....profilers.traces.kinds import KernelKind
-from ..graph import NodeKind, TraceGraph
+from ..graph import Marks, NodeKind, TraceGraph
 from ..moving import Resized
 from .columns import looked_up, signatures
 from .tensors import Tensors, is_recurrent
@@ -33,6 +33,7 @@ class Batch(NamedTuple):
     work: Floats  # its new work over the old
     rows: Floats  # as in `Growth`
     result: Floats  # the new size of its result over the old
+    is_constant: Marks  # whether that is of one size at any batch, as a gradient is
     shape: Ids
     shapes: list[Shape]
 
@@ -68,6 +69,7 @@ def scaled_batch(graph: TraceGraph, scale: float, traced_batch: int | None = Non
         is_update |= is_collective & ~has_rows
     share = np.where(graph.is_work & ~is_update, np.nan_to_num(share, nan=1), 0.0)
     work = 1 + share * (scale - 1)
+    is_constant = np.array([each.cell == "k" for each in growths])[index] | (share == 0)
 
     shapes = [_scaled(call.shape, g.cell, scale) for call, g in zip(listed, growths, strict=True)]
     has_shape = np.array([bool(shape) for shape in shapes])[index] & (share > 0)
@@ -75,7 +77,8 @@ def scaled_batch(graph: TraceGraph, scale: float, traced_batch: int | None = Non
         tensors[0].batch if any(call.inputs for call in listed) else None,
         work,
         np.array([each.rows for each in growths])[index],
-        np.where(np.array([each.cell == "k" for each in growths])[index], 1.0, work),
+        np.where(is_constant, 1.0, work),
+        is_constant,
         np.where(has_shape, index, -1),
         shapes,
     )

@@ -15,7 +15,7 @@ from ....estimators.traces.factors import Factors, equal_rows
 from ....models.base.ops import Floats
 from ....models.base.units import MIB
 from ....models.hardware.devices import Device
-from ....profilers.traces.gpu_trace import Signature
+from ....profilers.traces.gpu_trace import Ids, Signature
 from ....profilers.traces.kinds import KernelKind
 from ..graph import Indices, Marks, TraceGraph
 from .batch import Batch
@@ -34,7 +34,10 @@ _MISS_US_PER_BYTE = 2e-5  # more
 # glibc maps a block of 32 MiB anew each time, and keeps one under 128 KiB. In between, it returns
 # the top of the heap once that holds twice the largest block, so the largest tensors fault in part.
 _ALWAYS_MAPPED_BYTES, _NEVER_MAPPED_BYTES = 32 * MIB, MIB / 8
-_TRIMMED_SHARE = 0.35
+_TRIMMED_SHARE = 0.3
+# The profiler's records break up the heap, so only this share of activations' faults is real.
+_UNPROFILED_SHARE = 0.4
+_CLEAR_SHARE = 0.3  # Less delay than this share of a result's faults may be only slow memory.
 _NEAR_LARGEST = ((0.125, 0.5), (0.0, 1.0))
 _FAULT_US_PER_BYTE = 2.0 / 4096
 _NO_ARITHMETIC = re.compile(r"aten::(add|sub|mul|div|neg|relu|hardtanh|threshold_backward)$")
@@ -71,40 +74,42 @@ class CpuTimes:
         )[signature].T
         fixed_us = np.where(kind == KernelKind.CONVOLUTION, _ONEDNN_US, OPERATOR_US)
         self._busy_us = np.maximum(graph.duration_us - fixed_us, 0.1 * graph.duration_us)
-        self._faulted = self._faulted_share(is_plain)
+        self._faulted = self._faulted_share(signature, is_plain)
         # Where a call took less than the costs of its size, this machine's are lower.
         size_us = self._size_us(self._faulted, 1.0, 1.0)
         paid = np.minimum(_ratio(_MOST_FOR_SIZE * self._busy_us, size_us), 1)
         self._paid, self._for_size_us = np.where(size_us > 0, paid, 1), paid * size_us
 
-    def _faulted_share(self, is_plain: Marks) -> Floats:
+    def _faulted_share(self, signature: Ids, is_plain: Marks) -> Floats:
         """Tell from its time how much of each result was faulted in.
 
-        An operator with next to no arithmetic shows that by itself, and so stands for others whose
-        results are as large. A call that is slower than its like has faulted too.
+        An operator with next to no arithmetic shows that by itself, and so stands for the others.
+        A call that is slower than its like has faulted too.
         """
         new_bytes, moved_bytes = self._new_bytes, self._moved_bytes
         pages_us = new_bytes * _FAULT_US_PER_BYTE
         unexplained_us = self._busy_us - _missed_us(moved_bytes)
         own = _ratio(unexplained_us - 2 * _CACHED_US_PER_BYTE * moved_bytes, pages_us)
-        own = np.minimum(own, 1) * (own > 0.5)
-        near = _near_largest(new_bytes)
-        weights = new_bytes * near * is_plain
+        own = np.minimum(own, 1) * (own > _CLEAR_SHARE)
+        weights = new_bytes * (new_bytes > _NEVER_MAPPED_BYTES) * is_plain
         usual = own @ weights / weights.sum() if weights.any() else _TRIMMED_SHARE / 2
         size = moved_bytes + self._products / _arithmetic_share(self._batch.rows)
-        slower = _ratio(_above_usual_us(self._graph.name, unexplained_us, size), pages_us)
-        share = np.maximum(slower, np.where(is_plain, own, usual * near))
+        slower_us = np.maximum(
+            _above_usual_us(self._graph.name, unexplained_us, size, 0.25),
+            _above_usual_us(signature, unexplained_us, new_bytes, 0.1),
+        )
+        slower = _ratio(slower_us, pages_us)
+        share = np.where(is_plain, np.maximum(own, slower), np.maximum(usual, slower))
         return np.clip(share, new_bytes >= _ALWAYS_MAPPED_BYTES, new_bytes > _NEVER_MAPPED_BYTES)
 
     def _faulted_after(self, result: Floats) -> Floats:
-        """Return the same share once each result is this many times as large."""
+        """Return the same share without the profiler, once the results are so much larger."""
         new_bytes = self._new_bytes * result
         trimmed = _TRIMMED_SHARE * _near_largest(new_bytes)
-        kept = np.where(self._new_bytes < _ALWAYS_MAPPED_BYTES, self._faulted * result, trimmed)
-        # A heap that faulted more than is usual may have been still growing.
-        likely = np.maximum(trimmed, (trimmed + self._faulted) / 2)
-        grown = self._faulted + (likely - self._faulted) * np.clip(result - 1, 0, 1)
-        return np.where(new_bytes >= _ALWAYS_MAPPED_BYTES, 1.0, np.where(result < 1, kept, grown))
+        own = self._faulted * np.where(self._batch.is_constant, 1, _UNPROFILED_SHARE)
+        shrunk = np.where(self._new_bytes < _ALWAYS_MAPPED_BYTES, own * result, trimmed)
+        grown = np.maximum(own, trimmed * np.clip(result - 1, 0, 1))
+        return np.where(new_bytes >= _ALWAYS_MAPPED_BYTES, 1.0, np.where(result < 1, shrunk, grown))
 
     def _size_us(self, faulted: Floats, result: Floats | float, moved: Floats | float) -> Floats:
         faults_us = faulted * self._new_bytes * result * _FAULT_US_PER_BYTE
@@ -170,11 +175,11 @@ def _products(call: Signature) -> float:
     return 0.0
 
 
-def _above_usual_us(name: Indices, busy_us: Floats, size: Floats) -> Floats:
-    """Return by how much each node is slower than the better calls of its name, for its size."""
-    above_us = np.zeros(len(name))
-    for _, own in equal_rows(np.flatnonzero((size > 0) & (busy_us > 10 * OPERATOR_US)), name):
-        above_us[own] = busy_us[own] - size[own] * np.quantile(busy_us[own] / size[own], 0.25)
+def _above_usual_us(group: Indices | Ids, busy_us: Floats, size: Floats, quantile: float) -> Floats:
+    """Return by how much each node is slower than the better calls of its group, for its size."""
+    above_us = np.zeros(len(group))
+    for _, own in equal_rows(np.flatnonzero((size > 0) & (busy_us > 10 * OPERATOR_US)), group):
+        above_us[own] = busy_us[own] - size[own] * np.quantile(busy_us[own] / size[own], quantile)
     return above_us
 
 
