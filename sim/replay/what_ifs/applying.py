@@ -66,8 +66,7 @@ def apply_what_if(
         raise InputError(f"{flag(stray[0])} needs a trace in which a GPU ran. Drop it.")
     unchanged = graph
     if is_cpu and given:
-        graph = without_profiler(graph)
-        unchanged = graph.scaled(_cpu_factors(graph, WhatIf(), source, None, []).factor)
+        unchanged, graph = unedited_on_cpu(graph, WhatIf(), source), without_profiler(graph)
     baseline = replay(unchanged, fast=True) if given else None
     target = load_device(what_if.to_gpu) if what_if.to_gpu else source
     if what_if.hardware.edits_gpu:
@@ -106,6 +105,14 @@ def edited(graph: TraceGraph, what_if: WhatIf, device: Device | None = None) -> 
     This is quick, and may be given an `Outcome`'s `unedited` graph, to try other changes.
     """
     return _edit(graph, what_if, device, chosen_chains(graph, what_if.fuse))(graph)
+
+
+def unedited_on_cpu(graph: TraceGraph, what_if: WhatIf, device: Device | None) -> TraceGraph:
+    """Return an `Outcome`'s `unedited` graph for a CPU's trace. There, `--fuse` changes it too."""
+    graph = without_profiler(graph)
+    batch = scaled_batch(graph, what_if.scale_batch, what_if.traced_batch)
+    chains = chosen_chains(graph, what_if.fuse)
+    return graph.scaled(_cpu_factors(graph, what_if, device, batch, chains).factor)
 
 
 def _edit(graph: TraceGraph, what_if: WhatIf, device: Device | None, chains: list[Chain]) -> Edit:
