@@ -2,6 +2,7 @@
 
 `applying.py` makes those that a `WhatIf` asks for. `host.py` changes the launching of work,
 `stalls.py` removes waits, and `speed_ups.py` shortens kernels by name. `chains.py` finds what
-`fusion.py` fuses. `batch.py` finds what follows the batch, and `cpu.py` what that costs on a CPU.
-`overhead.py` takes out the profiler's own time, and `columns.py` looks up facts for each node.
+`fusion.py` fuses, and `traffic.py` its bytes. `tensors.py` and `batch.py` find what follows the
+batch, and `cpu.py` what that costs on a CPU. `overhead.py` takes out the profiler's own time, and
+`columns.py` looks up facts for each node.
 """

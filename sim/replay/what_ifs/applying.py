@@ -95,6 +95,12 @@ def apply_what_if(
     warnings = [*moved.warnings, *_warnings(graph, what_if, batch, chains)]
     if not is_cpu:
         warnings += _overhead_warnings(graph, baseline or schedule)
+    elif given:
+        warnings.append(
+            "Both spans are without the profiler's own time. On a CPU, page faults can move a "
+            "step by a quarter from one process to the next, so time the change before you rely "
+            "on a small gain."
+        )
     baseline_us = (baseline or schedule).span_us
     return Outcome(found, changed, schedule, moved.graph, baseline_us, target, resized, warnings)
 

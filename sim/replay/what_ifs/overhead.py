@@ -7,7 +7,7 @@ import numpy as np
 from ....profilers.traces.gpu_trace import GpuTrace
 from ..graph import NodeKind, TraceGraph
 
-# Measured with torch 2.13 on a server's core of 2025, by benchmarks/what_ifs.py.
+# Measured with torch 2.13 on a server's core of 2025. benchmarks/what_ifs.py measures them anew.
 _OPERATOR_US = 0.75
 _SHAPES_US = 0.45  # more for each operator, with `record_shapes`
 _PYTHON_CALL_US = 0.55  # with `with_stack`
