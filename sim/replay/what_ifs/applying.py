@@ -220,7 +220,7 @@ def _overhead_warnings(graph: TraceGraph, baseline: Schedule) -> list[str]:
     path = baseline.critical_path
     host_us = graph.duration_us[path] @ np.isin(graph.kind[path], (NodeKind.HOST, NodeKind.LAUNCH))
     overhead_us = max(map(profiler_overhead_us, graph.traces))
-    if min(overhead_us, host_us / 2) <= _NOTABLE_OVERHEAD * baseline.span_us:
+    if min(overhead_us, float(host_us) / 2) <= _NOTABLE_OVERHEAD * baseline.span_us:
         return []
     return [
         f"The profiler itself added about {overhead_us / 1000:,.1f} ms or more to the host's time. "

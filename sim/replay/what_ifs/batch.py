@@ -100,7 +100,7 @@ def _growth(call: Signature, tensors: Tensors) -> Growth:
     if call.kind == KernelKind.CONVOLUTION and len(first) > 2:
         # The backward pass's first argument is the gradient of the output.
         output = first if "backward" in call.name or not call.output else call.output.dims
-        rows = first[0] * math.prod(output[2:])
+        rows = float(first[0] * math.prod(output[2:]))
         return Growth(float(tensors.may_hold_batch(first[0])), cell, rows)
     if is_gemm:
         cell = tensors.gemm_dimension(*(int(cells[key]) for key in ("batch", "m", "n", "k")))

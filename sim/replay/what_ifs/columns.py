@@ -67,7 +67,7 @@ def synchronisations(graph: TraceGraph) -> Marks:
     """Mark the nodes in which the host waits for the GPU, or would if it were ahead."""
     found = (graph.kind == NodeKind.WAIT) & (graph.call >= 0) & ~graph.is_on_gpu
     found[graph.edges.target[graph.edges.kind == EdgeKind.SYNC]] = True
-    return found
+    return np.asarray(found)
 
 
 def pauses(graph: TraceGraph) -> Marks:

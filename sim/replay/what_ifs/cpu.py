@@ -113,7 +113,7 @@ class CpuTimes:
 
     def _size_us(self, faulted: Floats, result: Floats | float, moved: Floats | float) -> Floats:
         faults_us = faulted * self._new_bytes * result * _FAULT_US_PER_BYTE
-        return faults_us + _missed_us(self._moved_bytes * moved)
+        return np.asarray(faults_us + _missed_us(self._moved_bytes * moved))
 
     def factors(self, is_inner: Marks, bf16_device: Device | None) -> Factors:
         """Return the factors at the new batch, and in bf16 if there is a device to say how fast.
@@ -147,7 +147,9 @@ class CpuTimes:
         product_us = _ONEDNN_US + np.maximum(time_us * share, least_us)
         moving_us = np.minimum(time_us, self._moved_bytes * work * _CACHED_US_PER_BYTE)
         is_product = np.isin(self._kind, (KernelKind.GEMM, KernelKind.CONVOLUTION, KernelKind.MOE))
-        return np.where(is_product | self._is_recurrent, product_us, time_us - moving_us / 2)
+        return np.asarray(
+            np.where(is_product | self._is_recurrent, product_us, time_us - moving_us / 2)
+        )
 
 
 def _arithmetic_share(rows: Floats) -> Floats:

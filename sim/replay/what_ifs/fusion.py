@@ -83,4 +83,4 @@ def _share_left(own_bytes: Floats, outer_bytes: Floats, is_heavy: Marks) -> Floa
     """Return the share of the light kernels' traffic that remains."""
     light_bytes = (own_bytes * ~is_heavy).sum(axis=1)
     saved_bytes = own_bytes.sum(axis=1) - outer_bytes
-    return np.clip(1 - saved_bytes / np.maximum(light_bytes, 1), 0, 1)
+    return np.asarray(np.clip(1 - saved_bytes / np.maximum(light_bytes, 1), 0, 1))

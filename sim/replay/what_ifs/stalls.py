@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from ....estimators.kernel.constants import KernelConstants
 from ....models.hardware.devices import Device
+from ....models.records.calibration import KernelConstants
 from ....profilers.traces.gpu_trace import GpuTrace
 from ....profilers.traces.kinds import Direction
 from ..graph import EdgeKind, Marks, NodeKind, TraceGraph
