@@ -38,6 +38,9 @@ class Handoffs:
             )
         # The caller of an asynchronous transfer goes on, and spends only the last stretch on it.
         self.start_us = np.where(self._on_worker, self.start_us, np.maximum(self.start_us, free_us))
+        # One that it waits for at once began with its call, which may have sent all of it already.
+        is_at_once = ~self._on_worker & (free_us <= take(operators.end_us, self._issuer, -np.inf))
+        self.start_us[is_at_once] = operators.start_us[self._issuer[is_at_once]]
         asked = np.flatnonzero(self._on_worker & (self._issuer >= 0))
         asked_us = operators.start_us[self._issuer[asked]]
         until_us = np.maximum(asked_us, free_us[asked])

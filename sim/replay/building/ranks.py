@@ -13,6 +13,8 @@ from .evidence import LONG_US, PROMPT_US, WAKING_US
 
 # In these no rank can finish before all have arrived. In the others a sender may.
 _SYMMETRIC = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "barrier")
+_PREEMPTED_US = 20_000.0  # on a busy machine, a thread may be this long without a core
+_NEIGHBOURS = 8  # in the order of their ends, among which a transfer's other side is sought
 
 
 class Rank(NamedTuple):
@@ -79,7 +81,10 @@ def join_ranks(draft: Draft, ranks: list[Rank]) -> None:
                 meetings.append(members)
             else:
                 unsure += members
-        meetings += _by_end(sorted(unsure), key)
+        if key.on_cpu and key.op == "send_recv":
+            meetings += _pairs(sorted(unsure), draft)
+        else:
+            meetings += _by_end(sorted(unsure), key)
     meetings = [members for members in meetings if len(members) > 1]
     _meet(draft, meetings)
     _state_assumptions(draft, ranks, sum(map(len, meetings)))
@@ -136,18 +141,36 @@ def _by_end(members: list[_Member], series: _Series) -> list[list[_Member]]:
     """Group members, given in the order of their ends, that ran at once and ended together."""
     groups: list[list[_Member]] = []
     slack_us = WAKING_US if series.on_cpu else 2 * PROMPT_US
-    most = 2 if series.on_cpu and series.op == "send_recv" else len(members)
     for member in members:
         first = groups[-1][0] if groups else member
         length_us = member.end_us - min(member.start_us, first.start_us)
         is_close = member.end_us - first.end_us < slack_us + 0.05 * length_us
-        has_room = groups and len(groups[-1]) < most
-        is_joining = has_room and is_close and member.start_us < first.end_us + PROMPT_US
+        is_joining = groups and is_close and member.start_us < first.end_us + PROMPT_US
         if is_joining and all(member.rank != other.rank for other in groups[-1]):
             groups[-1].append(member)
         else:
             groups.append([member])
     return groups
+
+
+def _pairs(members: list[_Member], draft: Draft) -> list[list[_Member]]:
+    """Pair threads' sends with receives that ran at once, and first those that ended nearest."""
+    names, name = list(draft.names), draft.nodes["name"]
+    sends = ["send" in names[name[member.node]] for member in members]
+    candidates = sorted(
+        (other.end_us - one.end_us, first, second)
+        for first, one in enumerate(members)
+        for second, other in enumerate(members[first + 1 : first + _NEIGHBOURS], first + 1)
+        if sends[first] != sends[second]
+        and one.rank != other.rank
+        and other.start_us < one.end_us + PROMPT_US
+    )
+    pairs, taken = [], set[int]()
+    for apart_us, *both in candidates:
+        if apart_us < _PREEMPTED_US and taken.isdisjoint(both):
+            taken.update(both)
+            pairs.append([members[index] for index in both])
+    return pairs
 
 
 def _meet(draft: Draft, meetings: list[list[_Member]]) -> None:

@@ -253,6 +253,36 @@ def test_the_measured_chains_begin_with_the_kernel_before_them(inspected):
     assert found.diagnosis.chains[0].kernels == [ADD, ADD]
 
 
+def test_a_rank_with_more_kernels_can_be_levelled(write, tmp_path):
+    for rank in range(2):
+        p = Program()
+        for number in range(5):
+            for _ in range(1 + 2 * rank):
+                p.launch(GEMM, 300)
+            p.launch(NCCL, 100, until=7 + 1000 * number + 900)
+        write(f"rank{rank}.json", p.document(rank=rank, world_size=2))
+    best = roofcast.inspect(tmp_path).diagnosis.changes[0]
+    assert (best.options, best.gain_us) == ("--level-ranks", approx(3000, rel=0.01))
+
+
+def test_a_receive_that_waits_for_a_slow_stage_is_not_communication(write, tmp_path):
+    for rank, call in enumerate(("send", "recv_")):
+        p = Program()
+        for number in range(4):
+            with p.within("aten::mm"):
+                p.now += 1000 if rank else 30_000
+            # The receiver wakes first, and takes the sender's core for 5 ms.
+            start, sent = p.now, 35_100 * number + 30_100
+            p.now = sent if rank else sent + 5000
+            begun = start + 10 if rank else p.now - 20
+            p.event("cpu_op", f"c10d::{call}", start, begun + 10)
+            p.event("user_annotation", f"gloo:{call[:4]}", begun, p.now)
+        write(f"{rank}.json", {"distributedInfo": {"rank": rank}, "traceEvents": p.events})
+    found = roofcast.inspect(tmp_path)
+    assert (found.replay.span_us, found.diagnosis.communication_us) == approx((135_400, 400))
+    assert (found.diagnosis.bound_by, found.diagnosis.slowest_rank) == ("compute", 0)
+
+
 def test_the_ranks_of_a_folder_wait_for_the_slowest(write, tmp_path):
     for rank in range(3):
         p = Program()
