@@ -15,8 +15,7 @@ from ...sim.replay.building import build_graph
 from ...sim.replay.graph import TraceGraph
 from ...sim.replay.moving import Move, move
 from ...sim.replay.run import replay
-from ...sim.replay.what_ifs.applying import Outcome, apply_what_if, edited
-from ...sim.replay.what_ifs.overhead import without_profiler
+from ...sim.replay.what_ifs.applying import Outcome, apply_what_if, edited, unedited_on_cpu
 from .changes import Evidence, best_changes, options_text
 from .kernels import cpu_kernels, listed_chains, repeated_chains, with_replayed_gains
 from .limits import Limits, find_limits
@@ -58,12 +57,13 @@ def diagnose_traces(
 
     # A CPU's trace loses the profiler's own time with any change, and so must what they improve on.
     is_profiled = not (graph.is_on_gpu.any() or what_if.given())
-    unedited = without_profiler(graph) if is_profiled else outcome.unedited
 
     def graph_of(tried: WhatIf) -> TraceGraph:
         """Return the graph that `apply_what_if` would, without its interval."""
-        moved = unedited
-        if tried.to_dtype != what_if.to_dtype:
+        moved = outcome.unedited
+        if not graph.is_on_gpu.any():
+            moved = unedited_on_cpu(graph, tried, source)
+        elif tried.to_dtype != what_if.to_dtype:
             asked = Move(source, outcome.target, tried.to_dtype)
             moved = move(graph, asked, calibration, outcome.resized).graph
         return edited(moved, tried, outcome.target)
