@@ -78,7 +78,7 @@ def _timeline(found: DiagnosedTrace, ax: Axes) -> None:
     busy_us = np.bincount(graph.lane, graph.duration_us * runs, len(graph.lanes))
     busiest = [lane for lane in np.argsort(-busy_us)[:_MOST_ROWS] if busy_us[lane]]
     names = lane_names(graph)
-    rows = {"critical path": schedule.critical_path}
+    rows: dict[str, NDArray[np.integer]] = {"critical path": schedule.critical_path}
     for lane in sorted(busiest, key=graph.lanes.__getitem__):
         prefix = f"{rank_name(graph, graph.lanes[lane].rank)}, " * (len(graph.traces) > 1)
         rows[prefix + names[lane]] = np.flatnonzero(runs & (graph.lane == lane))
@@ -103,4 +103,4 @@ def _busy_shares(schedule: Schedule, nodes: NDArray[np.integer], edges_us: Float
     ends_us = np.column_stack([schedule.start_us[nodes], schedule.end_us[nodes]]).ravel()
     # The time that they have run so far rises during each, and stays level between them.
     so_far_us = np.append(0, schedule.graph.duration_us[nodes].cumsum()).repeat(2)[1:-1]
-    return np.diff(np.interp(edges_us, ends_us, so_far_us)) / np.diff(edges_us)
+    return np.asarray(np.diff(np.interp(edges_us, ends_us, so_far_us)) / np.diff(edges_us))

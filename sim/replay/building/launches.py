@@ -86,7 +86,7 @@ class Launches:
         is_fed: Flags = self._is_in_graph & (queues.start_us < returned_us + PROMPT_US)
         gap_us = (queues.start_us - self.cleared_us)[is_fed]
         starved_us = gap_us[gap_us > DELAYED_US].sum()
-        return is_fed & (starved_us > _STARVED_SHARE * self._call_us[self._is_graph].sum())
+        return is_fed & bool(starved_us > _STARVED_SHARE * self._call_us[self._is_graph].sum())
 
     def handovers(self) -> tuple[Ids, Floats, Floats]:
         """Return the positions that launch calls feed at an even pace, and the stretch of each."""
