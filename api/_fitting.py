@@ -265,7 +265,7 @@ def _described(
     scenario = Benchmarked.read(scenarios[0], conditions.get("replicas"))
     if traces and not (scenario.model or "model" in given):
         raise InputError(f"{scenarios[0]} names no model. Add --model.")
-    stated = {"model": scenario.model, "calibration": scenario.calibration}
+    stated: dict[str, Any] = {"model": scenario.model, "calibration": scenario.calibration}
     stated |= scenario.deployment.given() | {"tp": scenario.deployment.tp}
     return scenario, stated | parse_options(given)
 
