@@ -31,7 +31,7 @@ lint: .venv/installed-lint
 
 # This alone uses no .venv and no network. PYTHON must have a torch that sees the GPU.
 gpu-check:
-	@$(PYTHON) -m gpu_check --wheels "$(WHEELS)" $(if $(OUT),--out "$(OUT)") \
+	@exec $(PYTHON) -m gpu_check --wheels "$(WHEELS)" $(if $(OUT),--out "$(OUT)") \
 		$(if $(DEVICE),--device $(DEVICE)) $(if $(BUDGET),--budget $(BUDGET)) $(STAGES)
 
 # Run this where there is a network, for a GPU's machine that has none.

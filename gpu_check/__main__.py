@@ -25,25 +25,28 @@ class Stage(NamedTuple):
     function: str  # as `pkgutil.resolve_name` takes it
     share_s: float  # of the default budget. The later stages share what it leaves.
     measures: bool = True  # otherwise it only reads results, and can run on any machine
+    needs_gpu: bool = False  # otherwise a rehearsal on the CPU has it too
 
 
-# The first one loads torch from a cold disk, and the last that measures uses all the time it gets.
+# The last one that measures uses all the time that it gets.
 STAGES = {
-    "machine": Stage("gpu_check.stages.machine:identify", 45),
-    "trace": Stage("gpu_check.stages.traces:record", 55),
-    "tests": Stage("gpu_check.stages.gpu_tests:run_tests", 65),
+    "machine": Stage("gpu_check.stages.machine:identify", 35),
+    "trace": Stage("gpu_check.stages.traces:record", 45),
+    "graph": Stage("gpu_check.stages.traces:record_graphs", 30, needs_gpu=True),
+    "tests": Stage("gpu_check.stages.gpu_tests:run_tests", 55),
     "serving": Stage("gpu_check.stages.serving:time_generation", 75),
-    "training": Stage("gpu_check.stages.training:time_steps", 50),
-    "memory": Stage("gpu_check.stages.training:find_peaks", 75),
+    "training": Stage("gpu_check.stages.training:time_steps", 45),
+    "memory": Stage("gpu_check.stages.training:find_peaks", 70),
     "power": Stage("gpu_check.stages.kernels:measure_power", 20),
     "profile": Stage("gpu_check.stages.kernels:profile", 30),
-    "replay": Stage("gpu_check.stages.replay:inspect_traces", 25, measures=False),
+    "replay": Stage("gpu_check.stages.replay:use_traces", 35, measures=False),
     "report": Stage("gpu_check.stages.report:print_report", 20, measures=False),
 }
 _KEPT_CHARACTERS = 20_000  # of a stage's output
 _SHOWN_LINES = 15  # of the output of one that failed
 _STOPPING_S = 5
 _OVERRUN = 1.5  # A stage is stopped only at this many times its share, at the later ones' cost.
+_FIRST_OVERRUN = 12  # The first may load torch from a cold disk, and no other can run without it.
 
 
 def _run_process(
@@ -55,7 +58,7 @@ def _run_process(
             command,
             cwd=ROOT,
             env=environment,
-            stdin=subprocess.DEVNULL,
+            stdin=subprocess.PIPE,  # The stage ends when this closes, even if we are killed.
             stdout=output,
             stderr=output,
             process_group=0,
@@ -68,7 +71,7 @@ def _run_process(
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
             with suppress(subprocess.TimeoutExpired):  # A process can be stuck in the driver.
-                process.wait(_STOPPING_S)
+                process.communicate(timeout=_STOPPING_S)
         output.seek(0)
         return status, output.read()
 
@@ -84,9 +87,10 @@ def _run_stage(
     start_s = time.monotonic()
     name = names[0]
     own_s, *later_s = (STAGES[each].share_s for each in names)
+    overrun = _FIRST_OVERRUN if name == "machine" else _OVERRUN
     aim_s, most_s = (
         max(end_s - start_s, 0) * share_s / (share_s + sum(later_s))
-        for share_s in (own_s, _OVERRUN * own_s)
+        for share_s in (own_s, overrun * own_s)
     )
     ends = [str(time.time() + each_s) for each_s in (aim_s, most_s)]
     arguments = [STAGES[name].function, str(results.folder), device, *ends]
@@ -112,11 +116,14 @@ def _run_stage(
     return outcome
 
 
-def _stages_to_run(asked: Sequence[str], results: Results) -> list[str]:
+def _stages_to_run(asked: Sequence[str], results: Results, device: str) -> list[str]:
     """Return the stages that were asked for, or else those that are not done, in their order."""
     earlier = results.findings("stages")
-    wanted = {*asked} or {name for name in STAGES if earlier.get(name, {}).get("outcome") != DONE}
-    if "trace" in wanted:
+    undone = {name for name in STAGES if earlier.get(name, {}).get("outcome") != DONE}
+    # Even a finished folder is checked to be this device's, and is scored again.
+    wanted = {*asked} or (undone | {"machine", "replay"}) & STAGES.keys()
+    wanted = {name for name in wanted if device != "cpu" or not STAGES[name].needs_gpu}
+    if wanted & {"trace", "graph"}:
         wanted.add("replay")
     if any(STAGES[name].measures for name in wanted):
         wanted.add("machine")
@@ -127,15 +134,16 @@ def check(options: argparse.Namespace) -> int:
     """Run the stages within the budget, and return the exit status."""
     end_s = time.monotonic() + options.budget
     results = Results(options.out.expanduser().resolve())
-    names = _stages_to_run(options.stages, results)
     outcomes = {}
     with tempfile.TemporaryDirectory() as scratch:
         environment = prepare(Path(scratch), options.wheels, options.device)
         try:
             results.folder.mkdir(parents=True, exist_ok=True)
+            results.check()
             results.save("stages")
         except OSError as error:
             raise RefusedError(f"{options.out}: {error.strerror}. Name another folder.") from None
+        names = _stages_to_run(options.stages, results, options.device)
         for index, name in enumerate(names):
             outcomes[name] = _run_stage(names[index:], results, options.device, environment, end_s)
             if outcomes.get("machine") == FAILED:  # No row could say what it was measured on.
@@ -176,7 +184,7 @@ def main(words: Sequence[str] | None = None) -> int:
     """Return 0, or 1 if a stage failed, 2 if the check could not start, and 130 if interrupted."""
     try:
         return check(_options(words))
-    except RefusedError as error:
+    except (RefusedError, OSError) as error:
         print(error, file=sys.stderr)
         return 2
     except KeyboardInterrupt:

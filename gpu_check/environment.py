@@ -1,6 +1,7 @@
 """Lets this interpreter run the checkout as it is, with no install and no package index."""
 
 import importlib.metadata
+import importlib.util
 import os
 import re
 import subprocess
@@ -13,6 +14,8 @@ from .results import RefusedError
 ROOT = Path(__file__).resolve().parents[1]
 # The stages and the GPU tests need these beside roofcast's own dependencies.
 _FURTHER_PACKAGES = ("torch", "transformers", "accelerate", "peft", "pytest", "hypothesis")
+# These would change what is measured, and no row could say so.
+_DROPPED = re.compile(r"PYTORCH_(\w+_)?ALLOC_CONF|CUDA_LAUNCH_BLOCKING")
 
 
 def prepare(scratch: Path, wheels: Path, device: str) -> dict[str, str]:
@@ -31,10 +34,15 @@ def prepare(scratch: Path, wheels: Path, device: str) -> dict[str, str]:
         (scratch / "roofcast" / path.name).symlink_to(path)
     paths = [str(scratch), str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
     own = {"PYTHONPATH": os.pathsep.join(paths), "PYTHONUNBUFFERED": "1", "HF_HUB_OFFLINE": "1"}
+    # Where Python has saved no bytecode, and perhaps cannot, each stage would compile torch anew.
+    spec = importlib.util.find_spec("torch")
+    if spec and spec.cached and not Path(spec.cached).exists():
+        own |= {"PYTHONPYCACHEPREFIX": str(scratch / "bytecode"), "PYTHONDONTWRITEBYTECODE": ""}
     if device == "cpu":
         own["CUDA_VISIBLE_DEVICES"] = ""
     # In this order, CUDA's first GPU is also the first that NVML samples.
-    return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", **os.environ, **own}
+    own["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
+    return {key: value for key, value in os.environ.items() if not _DROPPED.fullmatch(key)} | own
 
 
 def _is_installed(name: str) -> bool:

@@ -29,6 +29,8 @@ def run_tests(run: Run) -> None:
     """Fail if a test does, or if none ran on a GPU."""
     is_gpu = run.device == "cuda"
     os.environ["ROOFCAST_TEST_GPU"] = "1" * is_gpu
+    # With several GPUs, Transformers' Trainer would split each batch between them.
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     # Other files import packages that this machine may lack.
     files = sorted(ROOT.glob("tests/**/test_*.py"))

@@ -38,7 +38,7 @@ def measure_power(run: Run) -> None:
             for _ in range(_QUEUED_CALLS):
                 kernel()
 
-        timing = machine.timed(queue, _HELD_S)
+        timing = machine.timed(queue, _HELD_S, with_power=True)
         return {
             "library": "torch",
             "library_version": torch.__version__,

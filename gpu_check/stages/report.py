@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import roofcast
 
-from ..results import TABLES, RefusedError
-from .replay import TRACED_STEPS, WHAT_IF
+from ..results import TABLES, RefusedError, Results
+from .replay import CALIBRATED, TRACED_STEPS
 from .run import Run
 
 Row = Mapping[str, Any]
@@ -61,7 +61,8 @@ def _print_table(lines: Sequence[Sequence[str]]) -> None:
     """Print the columns that have a cell under their heading."""
     columns = [column for column in zip(*lines, strict=True) if any(column[1:])]
     padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns]
-    print("", *("  ".join(line).rstrip() for line in zip(*padded, strict=True)), sep="\n")
+    if padded:
+        print("", *("  ".join(line).rstrip() for line in zip(*padded, strict=True)), sep="\n")
 
 
 def _kernel_lines(answered: Sequence[tuple[Row, Row]]) -> list[list[str]]:
@@ -96,21 +97,44 @@ def _print_predictions(run: Run, table: str) -> None:
         run.failures.append(table)
 
 
-def _trace_lines(timed: Row, inspected: Row) -> list[list[str]]:
-    """Set each replay beside its trace, and the what-if beside the real CUDA graph."""
+def _replay_line(name: str, found: Row, measured_us: float | None) -> list[str]:
+    ends = ("span_us", "span_us_low", "span_us_high")
+    replayed_us, low_us, high_us = (found["replay"][end] / TRACED_STEPS for end in ends)
+    interval = f" ({_number(low_us)} to {_number(high_us)})" if low_us < high_us else ""
+    measured = _number(measured_us) if measured_us else ""
+    error = f"{replayed_us / measured_us - 1:+.1%}" if measured_us else ""
+    return [name, measured, _number(replayed_us) + interval, error]
+
+
+def _trace_lines(results: Results) -> list[list[str]]:
+    """Set each replay beside its trace, and each what-if beside the real run that it predicts."""
+    steps_us = results.findings("step_us")
     lines = [["trace", "measured us a step", "replayed", "error"]]
-    if "eager_step_us" in timed:
-        lines.append(["decode, with no profiler", _number(timed["eager_step_us"]), "", ""])
-    for name, found in inspected.items():
-        traced_us = found["span_us"] / TRACED_STEPS  # It is 0 where no GPU worked.
-        measured_us = timed.get("graph_step_us") if name == WHAT_IF else traced_us
-        ends = ("span_us", "span_us_low", "span_us_high")
-        replayed_us, low_us, high_us = (found["replay"][end] / TRACED_STEPS for end in ends)
-        interval = f" ({_number(low_us)} to {_number(high_us)})" if low_us < high_us else ""
-        measured = _number(measured_us) if measured_us else ""
-        error = f"{replayed_us / measured_us - 1:+.1%}" if measured_us else ""
-        lines.append([name, measured, _number(replayed_us) + interval, error])
+    for name, step_us in steps_us.items():
+        lines.append([f"{name}, with no profiler", _number(step_us), "", ""])
+    for name, found in results.findings("replay").items():  # The span is 0 where no GPU worked.
+        lines.append(_replay_line(name, found, found["span_us"] / TRACED_STEPS))
+    for name, found in results.findings("what_ifs").items():
+        lines.append(_replay_line(f"decode {found['what_ifs']}", found, steps_us.get(name)))
     return lines
+
+
+def _print_calibrations(calibrated: Row) -> None:
+    """Show each trace's parts, and how its table gains from the host's speed and from the trace."""
+    parts = [["calibrate on a trace", "measured ms", "before", "after"]]
+    errors = [["median error", "with no host speed", "with it", "and the trace"]]
+    for table, found in calibrated.items():
+        for part in found.get("traced", ()):
+            times = (_number(part[f"{key}_ms"]) for key in ("measured", "before", "after"))
+            parts.append([f"{part['phase']} {part['kind']}", *times])
+        if medians := found.get("median_errors"):
+            cells = ("" if each is None else f"{each:.0%}" for each in medians)
+            errors.append([f"{table} {CALIBRATED[table]}", *cells])
+    _print_table(parts)
+    _print_table(errors)
+    for found in calibrated.values():
+        if "refused" in found:
+            print(f"`calibrate` refused a trace. {found['refused']}")
 
 
 def print_report(run: Run) -> None:
@@ -126,11 +150,19 @@ def print_report(run: Run) -> None:
         print("The GPU shares its memory with the host or another program, so no job filled it.")
     if machine["is_gpu"] and not machine["has_nvml"]:
         print("NVML does not answer here, so no power was read.")
+    if machine["is_gpu"] and ".toml" in machine["gpu"]:
+        print("The catalogue lacks this GPU, so the predictions rest on the peaks measured here.")
+    if limit_w := machine["power_limit_w"]:
+        print(f"Its power is capped at {limit_w:.0f} W, which only the serving rows can state.")
+    print(f"The host's speed is {machine['host_speed']}, as the serving and training rows state.")
     print("Figures are measured / predicted (90% interval). A * marks a miss.")
     for table in filter(results.rows, TABLES):
         _print_predictions(run, table)
-    if timed := results.findings("trace"):
-        _print_table(_trace_lines(timed, results.findings("replay")))
+    for name, table in results.findings("too_large").items():
+        if name not in (row["id"] for row in results.rows(table)):
+            print(f"The {table} case {name} ran out of memory, and is left out.")
+    _print_table(_trace_lines(results))
+    _print_calibrations(results.findings("calibrate"))
     if tests := results.findings("tests"):
         lines = [[name.rpartition("::")[2], outcome] for name, outcome in tests.items()]
         _print_table([["tests", "outcome"], *lines])

@@ -57,6 +57,7 @@ class Run:
         except Exception as error:
             if is_out_of_memory(error):
                 print("It ran out of memory, and is left out.")
+                self.results.save("too_large", **{name: table})
             else:
                 traceback.print_exc()
                 self.failures.append(name)

@@ -6,15 +6,15 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-import transformers
 
 from .machine import Machine
 from .run import Cells, Run
 from .workloads import (
     DTYPES,
     Shape,
-    attention_kernel,
     build_model,
+    engine_conditions,
+    generate,
     largest_shape,
     random_tokens,
     serving_dtype,
@@ -33,26 +33,17 @@ _OUTPUT_TOKENS = 16
 _TIMED_S = 2  # NVML's counter of energy moves only about ten times a second.
 
 
-def _generate(machine: Machine, model: Any, prompts: torch.Tensor) -> float:
+def _answer(machine: Machine, model: Any, prompts: torch.Tensor) -> float:
     """Answer a batch of prompts, and return the time to its first token."""
     start_s = time.perf_counter()
     firsts_s: list[float] = []
 
-    def note_first(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+    def note_first() -> None:
         if not firsts_s:
             machine.wait()
             firsts_s.append(time.perf_counter())
-        return scores
 
-    answers = model.generate(
-        prompts,
-        attention_mask=torch.ones_like(prompts),
-        max_new_tokens=_OUTPUT_TOKENS,
-        do_sample=False,
-        logits_processor=transformers.LogitsProcessorList([note_first]),
-    )
-    if (tokens := answers.shape[1] - prompts.shape[1]) != _OUTPUT_TOKENS:
-        raise ValueError(f"The answers have {tokens} tokens, and {_OUTPUT_TOKENS} were asked for.")
+    generate(model, prompts, _OUTPUT_TOKENS, note_first)
     return firsts_s[0] - start_s
 
 
@@ -60,7 +51,9 @@ def _figures(machine: Machine, model: Any, batch: int, tokens: int) -> Cells:
     prompts = random_tokens(model, batch, tokens)
     ttfts_s: list[float] = []
     # The warm-up has the same lengths, since cuDNN plans its attention anew for each.
-    timing = machine.timed(lambda: ttfts_s.append(_generate(machine, model, prompts)), _TIMED_S)
+    timing = machine.timed(
+        lambda: ttfts_s.append(_answer(machine, model, prompts)), _TIMED_S, with_power=True
+    )
     del ttfts_s[0]
     decodes_s = [e2e_s - ttft_s for e2e_s, ttft_s in zip(timing.times_s, ttfts_s, strict=True)]
     e2e_s = statistics.median(timing.times_s)
@@ -79,19 +72,14 @@ def _time_model(run: Run, machine: Machine, shape: Shape, dtype: str) -> None:
     def measure(batch: int, tokens: int) -> Cells:
         machine.release()
         return {
-            "model": shape.model,
+            **engine_conditions(machine, shape),
             "gpus": 1,
-            "engine": "transformers",
-            "engine_version": transformers.__version__,
-            "weight_dtype": dtype,
+            "host_speed": run.results.findings("machine")["host_speed"],
             "load": "static",
             "concurrency": batch,
             "requests": batch,
             "input_tokens": tokens,
             "output_tokens": _OUTPUT_TOKENS,
-            "cuda_graphs": 0,
-            "attention": attention_kernel(machine),
-            "power_limit_w": machine.lowered_power_limit_w(),
             "notes": "greedy generate; random weights",
             **_figures(machine, model(), batch, tokens),
         }

@@ -33,7 +33,8 @@ def time_steps(run: Run) -> None:
             "measured_step_s": step_s,
             "measured_tokens_per_s_per_gpu": batch * tokens / step_s,
         }
-        return {**trainer.conditions(batch, tokens), **figures}
+        host_speed = run.results.findings("machine")["host_speed"]
+        return {**trainer.conditions(batch, tokens), "host_speed": host_speed, **figures}
 
     for batch, tokens in _BATCHES if machine.is_gpu else _BATCHES[:1]:
         for trainer in (Trainer(machine, job) for job in JOBS):

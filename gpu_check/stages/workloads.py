@@ -60,10 +60,10 @@ def serving_dtype(machine: Machine) -> str:
     return "bf16" if machine.has_bf16 else "fp16"
 
 
-def build_model(machine: Machine, shape: Shape, dtype: str) -> Any:
+def build_model(machine: Machine, shape: Shape, dtype: str, attention: str | None = None) -> Any:
     """Make a model on the device. It has no token that would end an answer early."""
     config = transformers.AutoConfig.for_model(**shape.config, eos_token_id=None)
-    kernel = {"fused": "sdpa", "eager": "eager"}[attention_kernel(machine)]
+    kernel = {"fused": "sdpa", "eager": "eager"}[attention or attention_kernel(machine)]
     torch.manual_seed(0)
     with machine.device:
         return transformers.AutoModelForCausalLM.from_config(
@@ -79,6 +79,37 @@ def tokens_on(machine: Machine, tokens: int) -> int:
 def random_tokens(model: Any, batch: int, tokens: int) -> torch.Tensor:
     """Return a batch of sequences on the model's device."""
     return torch.randint(model.config.vocab_size, (batch, tokens), device=model.device)
+
+
+def generate(model: Any, prompts: torch.Tensor, tokens: int, after_forward: Call) -> None:
+    """Answer a batch of prompts greedily, with so many tokens each."""
+
+    def note(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        after_forward()
+        return scores
+
+    answers = model.generate(
+        prompts,
+        attention_mask=torch.ones_like(prompts),
+        max_new_tokens=tokens,
+        do_sample=False,
+        logits_processor=transformers.LogitsProcessorList([note]),
+    )
+    if (made := answers.shape[1] - prompts.shape[1]) != tokens:
+        raise ValueError(f"The answers have {made} tokens, and {tokens} were asked for.")
+
+
+def engine_conditions(machine: Machine, shape: Shape) -> Cells:
+    """Return the columns of a serving table that describe the deployment of `generate`."""
+    return {
+        "model": shape.model,
+        "engine": "transformers",
+        "engine_version": transformers.__version__,
+        "weight_dtype": serving_dtype(machine),
+        "cuda_graphs": False,
+        "attention": attention_kernel(machine),
+        "power_limit_w": machine.lowered_power_limit_w(),
+    }
 
 
 class Job(NamedTuple):
@@ -125,11 +156,11 @@ class Trainer:
             "lora_targets": None if is_full else "q+k+v+o+gate+up+down",
             "dtype": self._dtype,
             "weight_dtype": self._weight_dtype,
-            "autocast": int(self._has_autocast),
+            "autocast": self._has_autocast,
             # PEFT keeps its adapters in fp32.
             "master_weights": "none" if is_full and self._weight_dtype == "bf16" else "fp32",
             "optimizer": "adamw",
-            "fused_optimizer": 1,
+            "fused_optimizer": True,
             "optimizer_state": self._weight_dtype if is_full else "fp32",
             "seq_len": tokens,
             "micro_batch": batch,
@@ -137,8 +168,8 @@ class Trainer:
             "recompute": self._job.recompute,
             "attention": attention_kernel(self._machine),
             "loss": "plain",
-            "padded": 0,
-            "use_cpu": int(not self._machine.is_gpu),
+            "padded": False,
+            "use_cpu": not self._machine.is_gpu,
             "notes": f"transformers {transformers.__version__} in a plain loop; random weights",
         }
 

@@ -15,6 +15,8 @@ from ...models.base.errors import InputError
 from ...models.base.units import MIB
 
 _USUAL_CACHE_BYTES = 32 * MIB
+_INFINITY_CACHE_BYTES = 256 * MIB  # AMD's largest. It lies behind the L2, and torch omits it.
+_LEAD_CYCLES = 2_000_000  # about 1 ms, in which the host can launch any kernel, also on 8 GPUs
 _FEWEST_REPEATS = 3
 _MOST_REPEATS = 30
 _STABLE_ERROR = 0.03  # a timing ends once its standard error is this share of its median
@@ -52,6 +54,8 @@ class Backend:
             )
         self.name, self.facts = self._describe()
         self.cache_bytes = int(self.facts.get("l2_mib", 0) * MIB) or _USUAL_CACHE_BYTES
+        if self.facts["vendor"] == "AMD":
+            self.cache_bytes = max(self.cache_bytes, _INFINITY_CACHE_BYTES)
         # Writing these fp32 values, which take twice the cache, flushes it.
         self._flush_buffer = torch.zeros(self.cache_bytes // 2, device=self.device)
 
@@ -95,7 +99,7 @@ class Backend:
         if self.kind == "cuda":
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
             # This keeps the GPU busy, so that the launch is queued before the timer starts.
-            torch.cuda._sleep(200_000)  # type: ignore[no-untyped-call]
+            torch.cuda._sleep(_LEAD_CYCLES)  # type: ignore[no-untyped-call]
             start.record()
             call()
             end.record()

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
@@ -104,13 +104,13 @@ class _Recording:
 
 
 class Sampler:
-    """Samples the visible GPUs inside a `with` block. Afterwards `samples` has the result."""
+    """Samples `gpus`, or all the visible ones, in a `with` block. Then `samples` has the result."""
 
-    def __init__(self, interval_s: float) -> None:
+    def __init__(self, interval_s: float, gpus: Sequence[LocalGpu] = ()) -> None:
         self._interval_s = interval_s
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
-        self._gpus = visible_gpus()
+        self._gpus = gpus or visible_gpus()
         if not self._gpus:
             raise InputError(
                 "NVML finds no NVIDIA GPU or no driver here, so there is nothing to sample. "

@@ -1,5 +1,9 @@
 """Runs the driver on stages that only misbehave."""
 
+import os
+import signal
+import subprocess
+import sys
 import time
 import zipfile
 
@@ -11,7 +15,7 @@ from gpu_check import environment
 from gpu_check.results import Results
 
 FAKE_STAGES = """
-import os, subprocess, sys, time
+import importlib.util, os, subprocess, sys, time
 
 def machine(run):
     run.results.save("machine", name="a card", gpu="l4", versions={"torch": "0"})
@@ -38,8 +42,7 @@ def late(run):
     run.add_case("memory", "late", dict)
 
 def report(run):
-    import roofcast
-    print("roofcast is", roofcast.__file__)
+    print("roofcast is", importlib.util.find_spec("roofcast").origin)
 
 def bring(run):
     import brought
@@ -52,12 +55,25 @@ def check(tmp_path, monkeypatch, write):
 
     def run_check(stages, *words):
         names = ["machine", *stages.split(), "report"]
-        monkeypatch.setattr(
-            driver, "STAGES", {n: driver.Stage(f"fake_stages:{n}", 10) for n in names}
-        )
+        own = {n: driver.Stage(f"fake_stages:{n}", 2 if n == "hang" else 100) for n in names}
+        monkeypatch.setattr(driver, "STAGES", own)
         return driver.main(["--out", str(tmp_path), "--wheels", str(tmp_path / "wheels"), *words])
 
     return run_check
+
+
+def wait_for(is_so):
+    end_s = time.monotonic() + 60
+    while not is_so():
+        assert time.monotonic() < end_s
+        time.sleep(0.05)
+
+
+def has_ended(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def outcomes(folder):
@@ -83,23 +99,42 @@ def test_a_crash_loses_only_the_rest_of_its_stage_and_the_next_run_resumes(check
     assert check("crash late") == 0
     assert ids(tmp_path, "serving") == ["before", "after"]
     capsys.readouterr()
-    assert check("crash late") == 0 and "crash" not in capsys.readouterr().out.split()
+    assert check("crash late") == 0
+    assert {"machine", "crash"} & set(capsys.readouterr().out.split()) == {"machine"}
 
 
 def test_a_hung_stage_is_stopped_with_its_children_and_leaves_time_for_the_rest(
     check, tmp_path, capsys
 ):
-    assert check("hang", "--budget", "6") == 1
+    assert check("hang", "--budget", "120") == 1
     assert outcomes(tmp_path) == {"machine": "done", "hang": "failed", "report": "done"}
     assert "in hang" in capsys.readouterr().out
-    pid = Results(tmp_path).findings("child")["pid"]
-    time.sleep(0.1)
-    assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    wait_for(lambda: has_ended(Results(tmp_path).findings("child")["pid"]))
+
+
+@pytest.mark.parametrize(("ending", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
+def test_no_process_outlives_the_driver(check, tmp_path, root, ending, status):
+    program = (
+        "import signal, sys; from gpu_check import __main__ as driver; "
+        "signal.signal(signal.SIGINT, signal.default_int_handler); "
+        "driver.STAGES = {'machine': driver.Stage('fake_stages:hang', 600)}; "
+        "sys.exit(driver.main())"
+    )
+    words = [sys.executable, "-c", program, "--out", tmp_path]
+    with subprocess.Popen(words, cwd=root, env=os.environ | {"TMPDIR": str(tmp_path)}) as process:
+        try:
+            wait_for(lambda: Results(tmp_path).findings("child"))
+            started = psutil.Process(process.pid).children(recursive=True)
+        finally:
+            process.send_signal(ending)
+    assert (process.returncode, len(started)) == (status, 2)
+    wait_for(lambda: all(has_ended(each.pid) for each in started))
 
 
 def test_a_failed_case_fails_its_stage_but_not_the_next_case(check, tmp_path, capsys):
     assert check("cases") == 1
     assert ids(tmp_path, "memory") == ["good"]
+    assert Results(tmp_path).findings("too_large") == {"large": "memory"}
     assert "These cases failed: wrong." in capsys.readouterr().out
 
 
@@ -124,6 +159,22 @@ def test_missing_packages_are_named_first_and_taken_from_wheels(
 
 def test_a_folder_that_cannot_hold_the_results_is_refused(check, write, capsys):
     assert check("", "--out", str(write("file", ""))) == 2
-    write("check.json", "a text")
+    assert "Name another folder." in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("check.json", "a text"),
+        ("check.json", '{"stages": {"machine": 3}}'),
+        ("traces.zip", "PK"),
+        ("serving.csv", "id,gpu\ncut short"),
+        ("serving.csv", "model,gpu\nllama-3.1-8b,h100\n"),
+        ("memory.csv", b"\xff\xfe"),
+    ],
+)
+def test_a_damaged_file_is_named_and_left_alone(check, write, capsys, name, content):
+    write("check.json", {"machine": {"name": "a card"}})
+    before = (path := write(name, content)).read_bytes()
     assert check("") == 2
-    assert capsys.readouterr().err.count("Name another folder.") == 2
+    assert f"{name} is damaged" in capsys.readouterr().err and path.read_bytes() == before

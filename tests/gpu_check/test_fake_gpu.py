@@ -4,7 +4,6 @@ The rows name the models that a real GPU would get, but tiny ones stand in for t
 """
 
 import time
-import zipfile
 from types import SimpleNamespace
 from unittest.mock import create_autospec
 
@@ -46,11 +45,13 @@ def cuda(monkeypatch, fake_gpus):
     fake.stream.return_value = fake.graph.return_value = torch.no_grad()
     private = SimpleNamespace(_cuda_clearCublasWorkspaces=lambda: None)
     monkeypatch.setattr(machine, "torch", SimpleNamespace(cuda=fake, _C=private, __version__="2"))
+    monkeypatch.setattr(machine, "measured_host_speed", lambda: 1.3)
     monkeypatch.setattr(machine, "gc", SimpleNamespace(collect=lambda: None))
 
     def describe(backend, kind):
         backend.kind, backend.device, backend._flush_buffer = kind, torch.device("cpu"), None
         backend.name, backend.facts = fake.card[0], {"memory_mib": fake.card[1]}
+        backend.facts["vendor"] = "AMD" if "AMD" in backend.name else "NVIDIA"
 
     monkeypatch.setattr(Backend, "__init__", describe)
     monkeypatch.setattr(Backend, "wait", lambda _: None)
@@ -115,8 +116,23 @@ def test_a_gpus_rows_are_sized_to_it_and_all_predicted(
         (gpu, dtype, "500" if card == H100 else "")
     }
     assert rows[-1]["model"] == served
+    assert {row["host_speed"] for row in rows + run.results.rows("training")} == {"1.3"}
     assert all(row["measured_power_w"] for row in rows + run.results.rows("power"))
     assert "rehearsal" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("card", "gpu", "has_nvml"),
+    [
+        (("NVIDIA H100 80GB HBM3 MIG 3g.40gb", 40192), "h100-sxm:3g.40gb", True),
+        (("NVIDIA GeForce RTX 4070 Laptop GPU", 7940), "kernels.toml", True),
+        (("AMD Instinct MI300X", 196592), "mi300x", False),  # beside a card that NVML does find
+    ],
+)
+def test_a_device_is_named_as_predict_takes_it(cuda, gpu_run, card, gpu, has_nvml):
+    cuda.card = card
+    found = gpu_run().results.findings("machine")
+    assert (found["gpu"], found["has_nvml"]) == (gpu, has_nvml)
 
 
 def test_the_ladder_ends_at_the_first_batch_that_runs_out_of_memory(gpu_run, monkeypatch, capsys):
@@ -153,20 +169,21 @@ def test_a_peak_that_includes_an_earlier_cases_tensors_is_not_saved(cuda, gpu_ru
 @pytest.mark.filterwarnings("ignore:CUDA is not available")
 def test_a_graph_is_timed_and_a_trace_without_kernels_is_a_failure(cuda, gpu_run):
     traces.record(run := gpu_run())
-    assert run.results.findings("trace")["graph_step_us"] > 0
+    traces.record_graphs(run)
+    assert set(run.results.findings("step_us")) == {"decode", *replay.WHAT_IFS}
     assert cuda.CUDAGraph.return_value.replay.call_count > 0
-    assert [failure.split(",")[0] for failure in run.failures] == ["decode", "training", "graph"]
+    assert [failure.split(",")[0] for failure in run.failures] == [*run.results.traces()]
+    assert len(run.failures) == 4
 
 
 def test_the_what_if_is_set_beside_the_real_graph(gpu_run, root, capsys):
     run, trace = gpu_run(), root / "tests" / "samples" / "trace.json"
-    with zipfile.ZipFile(run.results.folder / "traces.zip", "w") as archive:
-        archive.write(trace, "decode.json")
+    run.results.add_trace("decode", trace.read_bytes())
     step_us = roofcast.inspect(trace, cuda_graphs=True).replay.span_us / replay.TRACED_STEPS
-    run.results.save("trace", graph_step_us=step_us / 1.25)
-    replay.inspect_traces(run)
+    run.results.save("step_us", graph=step_us / 1.25)
+    replay.use_traces(run)
     report.print_report(run)
-    (line,) = [each for each in capsys.readouterr().out.split("\n") if "--cuda-graphs" in each]
+    line, _ = [each for each in capsys.readouterr().out.split("\n") if "--cuda-graphs" in each]
     assert line.endswith("+25.0%") and not run.failures
 
 
@@ -190,7 +207,9 @@ def test_each_model_that_is_built_is_the_one_that_its_rows_name():
         assert {(p.dtype, p.device.type) for p in model.parameters()} == {(torch.bfloat16, "meta")}
 
 
-def test_a_decode_step_has_nothing_that_a_cuda_graph_cannot_capture():
+@pytest.mark.parametrize("has_bf16", [True, False])
+@pytest.mark.parametrize("name", traces._MODELS)
+def test_a_decode_step_has_nothing_that_a_cuda_graph_cannot_capture(monkeypatch, name, has_bf16):
     """A capture fails at a value read by the host, or a tensor made from one, and keeps addresses."""
     called = set()
 
@@ -207,16 +226,15 @@ def test_a_decode_step_has_nothing_that_a_cuda_graph_cannot_capture():
             for t in (each.keys, each.values, each.cumulative_length)
         ]
 
-    cpu = SimpleNamespace(is_gpu=False, has_bf16=True, device=torch.device("cpu"))
-    for name in traces._MODELS:
-        shape = workloads.largest_shape(cpu, [name], 0)
-        decoder = traces.Decoder(workloads.build_model(cpu, shape, "bf16"), 2, 8)
-        decoder.prefill()
-        before = addresses()
-        with Watch():
-            decoder.step()
-        decoder.prefill()
-        assert addresses() == before and decoder._cache.get_seq_length() == 8
+    cpu = SimpleNamespace(is_gpu=False, has_bf16=has_bf16, device=torch.device("cpu"), free_bytes=0)
+    monkeypatch.setattr(traces, "_MODELS", [name])
+    decoder = traces._decoder(cpu, 2)
+    decoder.prefill()
+    before = addresses()
+    with Watch():
+        decoder.step()
+    decoder.prefill()
+    assert addresses() == before and decoder._cache.get_seq_length() == 16
     assert "index_copy_" in called
     assert not called & {
         "_local_scalar_dense",

@@ -3,13 +3,13 @@
 import json
 import subprocess
 import sys
-import zipfile
 from pathlib import Path
 
 import pytest
 
 import roofcast
 from gpu_check.results import TABLES, Results
+from gpu_check.stages.replay import CALIBRATED
 from roofcast.fitting.rows.training import read_memory_case
 from roofcast.models.checkpoints.catalogue import load_model
 from roofcast.models.hardware.devices import load_device
@@ -20,7 +20,8 @@ from roofcast.models.records.measurements import read_cases
 def rehearsal(root, tmp_path_factory):
     out = tmp_path_factory.mktemp("with a space")
     words = ["make", "gpu-check", "DEVICE=cpu", f"PYTHON={sys.executable}", f"OUT={out}"]
-    done = subprocess.run(words, cwd=root, capture_output=True, text=True)
+    # It takes under a minute, but no stage may run out of time on a busy machine.
+    done = subprocess.run([*words, "BUDGET=4000"], cwd=root, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return Results(out), done.stdout
 
@@ -30,7 +31,8 @@ def test_every_stage_is_done_and_every_row_is_shown_beside_its_prediction(rehear
     assert {stage["outcome"] for stage in results.findings("stages").values()} == {"done"}
     assert len(list(results.folder.iterdir())) <= 8
     assert set(results.findings("tests").values()) == {"skipped"}
-    assert set(results.findings("replay")) == {"decode", "training"}
+    assert set(results.findings("replay")) == {"decode", "serving", "training"}
+    assert all(results.findings("calibrate")[name]["median_errors"][1] for name in CALIBRATED)
     for table in ("power", "serving", "training", "memory"):
         assert len(results.rows(table)) >= 4
         for row in results.rows(table):
@@ -47,7 +49,7 @@ def test_no_row_of_the_cpu_passes_for_a_gpus(rehearsal):
     assert not any(
         row.get("measured_power_w") or row.get("measured_peak_reserved_gib") for row in rows
     )
-    assert "graph_step_us" not in results.findings("trace")
+    assert set(results.findings("step_us")) == {"decode"}
 
 
 def test_a_rows_columns_describe_the_job_whose_peak_it_has(rehearsal):
@@ -59,8 +61,7 @@ def test_a_rows_columns_describe_the_job_whose_peak_it_has(rehearsal):
 
 
 def test_the_traces_have_shapes(rehearsal):
-    with zipfile.ZipFile(rehearsal[0].folder / "traces.zip") as archive:
-        events = json.loads(archive.read("training.json"))["traceEvents"]
+    events = json.loads(rehearsal[0].traces()["training"])["traceEvents"]
     assert any(event["name"] == "aten::mm" and event["args"]["Input Dims"] for event in events)
 
 
