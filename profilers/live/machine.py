@@ -2,7 +2,8 @@
 
 import re
 import time
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -83,6 +84,20 @@ def _write_device(path: Path, backend: Backend, peaks: dict[str, float]) -> None
     write_text(path, tomli_w.dumps(facts))
 
 
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    """Run fp32 rows in fp32. Convolutions default to TF32, as do GEMMs in NVIDIA's containers."""
+    matmul = torch.backends.cuda.matmul
+    # From torch 2.9, the older switch cannot be read once the newer one has been set.
+    had_tf32 = getattr(matmul, "fp32_precision", None) == "tf32" or matmul.allow_tf32
+    matmul.allow_tf32 = False
+    try:
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            yield
+    finally:
+        matmul.allow_tf32 = had_tf32
+
+
 def profile_machine(out: Path, device: str | None, budget_s: float, progress: Progress) -> Profile:
     """Time the kernels that the table `out` still lacks, for about `budget_s` at most.
 
@@ -105,8 +120,7 @@ def profile_machine(out: Path, device: str | None, budget_s: float, progress: Pr
     }
     host_speed = measured_host_speed()  # before any other thread of ours starts
     sampler = Sampler(0.1) if backend.kind == "cuda" and visible_gpus() else None
-    without_tf32 = torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
-    with torch.inference_mode(), without_tf32, sampler or nullcontext():
+    with torch.inference_mode(), _without_tf32(), sampler or nullcontext():
         progress("Measuring peaks and copies", 0)
         peaks = transfers.peaks(backend)
         launch_us = transfers.launch_us(backend)

@@ -315,6 +315,8 @@ def test_the_callback_checks_its_options_at_once_and_loads_no_framework():
 @pytest.mark.gpu
 @pytest.mark.skipif(not os.environ.get("ROOFCAST_TEST_GPU"), reason="needs a GPU")
 def test_a_real_gpus_peak_is_the_predicted_one(arguments):
+    if not torch.cuda.is_bf16_supported(including_emulation=False):
+        pytest.skip("needs bf16")
     sizes = LLAMA_8B | {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 8}
     model, callback = llama(sizes, device="cuda"), roofcast.FitCallback()
     torch.cuda.reset_peak_memory_stats()

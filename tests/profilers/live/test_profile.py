@@ -2,6 +2,7 @@ import csv
 import itertools
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ import torch
 import roofcast
 from roofcast.profilers.live import machine, microbenchmarks, transfers
 from roofcast.profilers.live.backend import Backend
+from roofcast.profilers.live.nvml import visible_gpus
 
 needs_gpu = pytest.mark.skipif(
     not torch.cuda.is_available(), reason="needs a GPU, and ROOFCAST_TEST_GPU=1"
@@ -43,6 +45,22 @@ def test_an_interrupted_profile_keeps_its_rows_resumes_and_calibrates(quick, tmp
 def test_a_spent_budget_stops_after_one_row(quick, tmp_path, run):
     done = run("profile --budget 1ms --out", tmp_path / "cpu.csv", "--device cpu")
     assert "has 1 row. Run it again for 5 more." in " ".join(done.out.split())
+
+
+def test_fp32_rows_do_not_run_in_tf32_where_that_is_the_default(quick, tmp_path, monkeypatch):
+    seen = []
+
+    def note(*_):
+        seen.append((torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32))
+
+    monkeypatch.setattr(transfers, "_rates", lambda _: {"fp32_tflops": 1})
+    monkeypatch.setattr(machine, "prepared", lambda *_: note)
+    torch.backends.cuda.matmul.allow_tf32 = True
+    try:
+        roofcast.profile(out=tmp_path / "cpu.csv", device="cpu")
+        assert set(seen) == {(False, False)} and torch.backends.cuda.matmul.allow_tf32
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = False
 
 
 def test_another_file_is_not_overwritten(write, run):
@@ -123,16 +141,24 @@ def test_a_real_gpu_is_profiled_within_its_datasheet(tmp_path):
     assert done.rows >= 20 and not done.warnings
     assert done.copies_gb_s["pinned"] > done.copies_gb_s["strided"]
     products = [row for row in rows_of(tmp_path / "gpu.csv") if row["op"] == "gemm"]
-    assert not roofcast.bound(products, gpu=done.gpu).warnings
+    # A GeForce runs up to a fifth above its datasheet's clock.
+    operators = roofcast.bound(products, gpu=done.gpu).operators
+    assert all(each.share_of_bound < 1.25 for each in operators)
 
 
 @pytest.mark.gpu
 @needs_gpu
 def test_a_real_gpus_energy_counter_agrees_with_its_power():
+    if torch.version.hip or not visible_gpus():
+        pytest.skip("needs NVML")
     square = torch.rand(8192, 8192, device="cuda")
+    square.mm(square)
     with roofcast.sample_gpus() as sampler:
-        for _ in range(200):
+        end_s = time.monotonic() + 4
+        while time.monotonic() < end_s:
             square.mm(square)
-        torch.cuda.synchronize()
+            torch.cuda.synchronize()
     gpu = sampler.samples.gpus[0]
+    if {"power_w", "energy_mj"} & set(gpu.unsupported):
+        pytest.skip("needs both of these sensors, which MIG and older GPUs lack")
     assert gpu.energy_j == pytest.approx(gpu.readings["power_w"].mean * gpu.duration_s, rel=0.25)
