@@ -13,6 +13,9 @@ from ...models.base.errors import InputError
 from ...models.files import StrPath
 from ...models.files.kinds import log_kind, misplaced
 from ...models.hardware.devices import Device, catalogue, devices_with_chip, find_device
+from ...models.hardware.edits import base_device
+from ...models.hardware.gpu_names import squeezed
+from ...models.hardware.mig import is_slice
 from ...models.records.calibration import Calibration
 from ...models.records.results import RESULT_FORMAT, Result
 from ...profilers import formats
@@ -154,6 +157,10 @@ def _tracing_gpu(path: StrPath, gpu_name: str | None, given: Device | None) -> D
     possible = [named] if named else devices_with_chip(gpu_name or "")
     if not (possible and given) or given in possible:
         return given or named
+    # A MIG slice has the name of its GPU's chip, and so may a card that `profile` described.
+    is_own_file = squeezed(given.id) == squeezed(gpu_name or "")
+    if is_own_file or (not named and is_slice(given) and base_device(given) in possible):
+        return given
     # A device file may describe the same chip, such as with other clocks.
     if given not in catalogue().values() and any(
         given.sms == each.sms and given.architecture in ("", each.architecture) for each in possible

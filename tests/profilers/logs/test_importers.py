@@ -228,6 +228,16 @@ def test_another_gpu_than_the_traces_is_refused(write, sample_text, gpu_name):
     assert roofcast.inspect(path, gpu="a100-40gb").operators[0].estimated_us
 
 
+def test_a_slice_or_a_profiles_device_file_may_have_made_the_trace(write, sample_text):
+    path = trace_from(write, sample_text, "NVIDIA H100 80GB HBM3 MIG 3g.40gb")
+    assert roofcast.inspect(path, gpu="h100:3g.40gb").operators[0].estimated_us
+    with pytest.raises(InputError, match="recorded on"):
+        roofcast.inspect(path, gpu="h200:3g.71gb")
+    path = trace_from(write, sample_text, "NVIDIA H100 NVL MIG 3g.47gb")
+    own = write("mine.toml", 'like = "h100"\nid = "nvidia-h100-nvl-mig-3g-47gb"\nsms = 60')
+    assert roofcast.inspect(path, gpu=own).operators[0].estimated_us
+
+
 def test_a_gpu_outside_the_catalogue_keeps_its_name(write, sample_text):
     found = roofcast.inspect(trace_from(write, sample_text, "NVIDIA PG509-210"), gpu="a100")
     assert found.gpu == "NVIDIA PG509-210" and "estimates are for a100" in found.warnings[0]
