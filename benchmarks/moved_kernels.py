@@ -4,7 +4,7 @@
     python benchmarks/moved_kernels.py ../shared --stored   # with those of the last run
 
 The target is left out of the fit, with the other GPUs of its fold, which may include the source.
-As with a trace, the library and its version are not told. docs/replay.md quotes the tables.
+As with a trace, the engine is told, but not its version. docs/replay.md quotes the tables.
 """
 
 import argparse
@@ -80,18 +80,22 @@ def moved(
         [(r.text("id"), b, i) for b, each in enumerate(timed) for i, r in enumerate(each.rows)],
         columns=["id", "benchmark", "row"],
     )
-    scalers = cache(lambda *gpus: Scaler(*(catalogue()[gpu] for gpu in gpus), calibration))
+    gpus = catalogue()
+    scalers = cache(lambda a, b, engine: Scaler(gpus[a], gpus[b], calibration, engine=engine))
     for (gpu, target, index), own in pairs.merge(places).groupby(["gpu", "target", "benchmark"]):
         source, rows = timed[index], own.row.to_numpy()
         op, measured_s = _rows_of(source.op, rows), source.measured_s[rows]
-        scaler = scalers(gpu, target)
-        source_s, by_shape = scaler.by_shape(op)
+        scaler = scalers(gpu, target, "trtllm" if source.library.name == "trtllm" else "vllm")
+        source_s, plain = scaler.by_shape(op)
+        # A trace's collectives include waiting, so their misses say nothing.
+        is_plain = isinstance(op, Collective)
+        by_shape = plain if is_plain else scaler.by_shape(op, measured_s=measured_s).factors
         ideal = datasheet_s(op, scaler.target) / datasheet_s(op, scaler.source)
         methods = (
             by_shape,
             _by_kind(scaler, op, measured_s, False),
             _by_kind(scaler, op, measured_s, True),
-            (by_shape.factor * source_s / measured_s, np.nan, np.nan),
+            (plain.factor * source_s / measured_s, np.nan, np.nan),
             (ideal, np.nan, np.nan),
         )
         is_kin = microarchitecture(scaler.source) == microarchitecture(scaler.target)

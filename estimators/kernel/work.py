@@ -85,7 +85,8 @@ def operator_work(op: Op, device: Device) -> Work:
             return Work(f"{kind}/fp32", memory_s=memory_s, waves=op.m / device.sms)
         case Conv():
             gemm = _gemm(op.as_gemm, device, memory_s)
-            is_winograd = (op.kernel_size == 3) & (op.stride == 1)
+            # Winograd's method gains nothing on tensor cores.
+            is_winograd = (op.kernel_size == 3) & (op.stride == 1) & (op.dtype == "fp32")
             return gemm._replace(
                 kernel=gemm.kernel.replace("gemm", "conv"),
                 arithmetic_s=gemm.arithmetic_s / np.where(is_winograd, WINOGRAD_SAVING, 1),

@@ -45,9 +45,7 @@ def shape_signatures(trace: GpuTrace) -> Ids:
     signatures = trace.operators.signatures
     is_sized = np.array([_shape(each) is not None for each in signatures], bool)
     is_heavy = np.array([each.kind in _HEAVY for each in signatures], bool)
-    is_replayed = take(trace.calls.kind, trace.launch) == kinds.CallKind.GRAPH_LAUNCH
-    operator = np.where((trace.call >= 0) | is_replayed, trace.call, trace.operator)
-    signature = take(trace.operators.signature, operator)
+    signature = take(trace.operators.signature, _operators(trace))
     is_own = np.where(
         take(is_heavy, signature, False), ~np.isin(trace.kind, _LIGHT), ~np.isin(trace.kind, _HEAVY)
     )
@@ -59,14 +57,31 @@ def kernel_factors(trace: GpuTrace, scaler: Scaler, resized: Resized) -> Factors
     factors = Factors.ones(len(trace.name))
     kernels = _Kernels(trace, resized)
     signature = shape_signatures(trace)
+    call_s = _mean_call_us(trace, signature) / 1e6
     for rows, new_rows, keeps_dtype, members in kernels.by_shape(signature):
         entries = np.concatenate(members)
         places = np.repeat(np.arange(len(members)), list(map(len, members)))
-        factors.put(entries, scaler.by_rows(rows, new_rows, keeps_dtype).factors.at(places))
+        measured_s = call_s[signature[[each[0] for each in members]]]
+        scaled = scaler.by_rows(rows, new_rows, keeps_dtype, measured_s)
+        factors.put(entries, scaled.factors.at(places))
     for kind, entries in kernels.by_kind(np.flatnonzero(_computes(trace) & (signature < 0))):
         whole_us = trace.duration_us[entries] * (_PRODUCTS_PER_LAYER if "moe" in kind.ops else 1)
         factors.put(entries, by_kind(scaler, kind, whole_us / 1e6, trace.blocks[entries]))
     return factors
+
+
+def _operators(trace: GpuTrace) -> Ids:
+    """Return the operator whose arguments may say what each entry does."""
+    is_replayed = take(trace.calls.kind, trace.launch) == kinds.CallKind.GRAPH_LAUNCH
+    return np.where((trace.call >= 0) | is_replayed, trace.call, trace.operator)
+
+
+def _mean_call_us(trace: GpuTrace, signature: Ids) -> Floats:
+    """Return for each signature the mean time of its row's work in one call of all its kernels."""
+    known = signature >= 0
+    calls = np.bincount(trace.operators.signature[np.unique(_operators(trace)[known])])
+    rows = np.maximum(calls, 1) * [each.scale for each in trace.operators.signatures[: len(calls)]]
+    return np.asarray(np.bincount(signature[known], trace.duration_us[known]) / rows)
 
 
 def _computes(trace: GpuTrace) -> Flags:

@@ -24,6 +24,7 @@ class Move(NamedTuple):
     source: Device | None = None  # that made the trace, if that is known
     target: Device | None = None  # None stays on the source
     dtype: str | None = None  # None keeps each kernel's
+    possible: Sequence[Device] = ()  # if the source is only assumed, it and all that it may be
 
 
 def checked_gpus(move: Move, traces: Sequence[GpuTrace]) -> tuple[Device, Device]:
@@ -66,6 +67,22 @@ def memory_warnings(traces: Sequence[GpuTrace], source: Device, target: Device) 
         f"The trace holds at least {max(sizes) / GIB:.1f} GiB on a GPU, and {target.id} has "
         f"{target.memory_bytes / GIB:.1f} GiB. As it was traced, the step would not fit there."
     ]
+
+
+def vendor_warnings(source: Device, target: Device, modelled_share: float) -> list[str]:
+    """Warn if the target replaces the kernels, and most of them cannot be judged."""
+    if len({source.vendor, target.vendor} - {""}) < 2 or modelled_share > 0.5:
+        return []
+    return [
+        f"{1 - modelled_share:.0%} of the kernels' time has no recorded shapes, so it is taken to "
+        f"be as well tuned on {target.id} as on {source.id}. Their libraries are not "
+        "the same, so compare with `roofcast estimate` or `roofcast train`."
+    ]
+
+
+def host_speed(source: Device, target: Device) -> float:
+    """Return how much faster the target's host is. An unknown traced one is the reference."""
+    return target.host_speed / (source.host_speed or 1) if target.host_speed else 1.0
 
 
 def host_deviation(calibration: Calibration) -> float:

@@ -227,6 +227,32 @@ def devices_with_chip(name: str) -> list[Device]:
     return [d for d in catalogue().values() if any(n.chip in words for n in _parsed_names(d))]
 
 
+def devices_like(name: str, sms: int, memory_mib: float | None, capability: str) -> list[Device]:
+    """List the GPUs that come nearest to what a driver reports, the likeliest first.
+
+    `capability` is such as 8.0, or 9.4 for AMD's gfx942, or empty. A board that bears no product's
+    name is mostly a module, so those lead unless the name says PCIe.
+    """
+
+    def is_near(value: float | None, own: float) -> bool:
+        return value is None or abs(value / own - 1) < _SAME_CARD_TOLERANCE
+
+    near = [
+        device
+        for device in catalogue().values()
+        if device.compute_capability
+        and capability in ("", re.sub(r"gfx(\d+)(\d)\w", r"\1.\2", device.compute_capability))
+        and is_near(sms, device.sms)
+        and is_near(memory_mib, device.memory_mib)
+    ]
+    least = min((abs(device.sms - sms) for device in near), default=0)
+    form = "pcie" if "pcie" in name.lower() else MODULE
+    return sorted(
+        (device for device in near if abs(device.sms - sms) == least),
+        key=lambda device: (_form(device) != form, not device.plan_default),
+    )
+
+
 def similar_devices(name: str) -> str:
     """For a message, list the GPUs with the same chip, or else those with the nearest names."""
     if same_chip := devices_with_chip(name):

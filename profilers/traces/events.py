@@ -30,6 +30,7 @@ class Events:
         self.messages = Messages({}, {})
         self._has_origin = False
         self.python_calls = 0
+        self.sms = 0  # of the GPU, if a kernel's blocks for each SM show them
         self.peak_bytes: float | None = None
         self.builder = TraceBuilder()
         self.threads = Numbering()
@@ -83,6 +84,9 @@ class Events:
         if "Collective name" in args:
             self.messages.of_entries[len(self.builder)] = read_message(args)
         grid = args.get("grid")
+        blocks = math.prod(map(float, grid)) if isinstance(grid, list) else math.nan
+        if not self.sms and blocks > 0 and isinstance(per_sm := args.get("blocks per SM"), float):
+            self.sms = round(blocks / per_sm) if per_sm > 0 else 0
         self.builder.add(
             event["name"],
             is_kernel,
@@ -91,7 +95,7 @@ class Events:
             start_us,
             duration_us,
             float(args.get("bytes", math.nan)),
-            math.prod(map(float, grid)) if isinstance(grid, list) else math.nan,
+            blocks,
         )
         self.correlations.append(args.get("correlation", -1))
 

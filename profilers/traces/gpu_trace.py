@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...models.base.ops import Floats
+from ...models.hardware.devices import Device
 from .kinds import CallKind, KernelKind, describe_entry
 
 Ids = NDArray[np.int64]
@@ -231,6 +232,7 @@ class GpuTrace:
     origin_ns: int = 0  # since 1970, by this rank's host
     python_calls: int = 0  # that `with_stack` recorded, each of which slowed the host
     peak_allocated_bytes: float | None = None  # on a GPU, if `profile_memory` recorded it
+    alike_gpus: list[Device] = field(default_factory=list)  # as `devices_like` lists them
     path: str = ""
 
     @property

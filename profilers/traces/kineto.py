@@ -3,6 +3,7 @@
 import itertools
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -12,7 +13,7 @@ import ijson
 from ...models.base.errors import InputError
 from ...models.files import StrPath
 from ...models.files.reading import read_start, stream_text
-from ...models.hardware.devices import catalogue
+from ...models.hardware.devices import Device, devices_like
 from .aten import with_paged_attention
 from .collectives import find_collectives
 from .events import Events
@@ -21,7 +22,6 @@ from .links import link_events
 from .steps import find_steps
 
 _DEEPEST_NESTING = 1000  # the parser's time grows with the square of the depth
-_SAME_MEMORY = 0.05  # drivers keep a few percent for themselves
 # The profiler writes two things that JSON forbids: control characters in names, and numbers such as
 # the bandwidth of a copy that took no time.
 _AS_SPACES = bytes.maketrans(bytes(range(32)), b" " * 32)
@@ -48,8 +48,10 @@ def read_kineto(path: StrPath) -> GpuTrace:
     job = next(_values(path, "distributedInfo"), None) or {}
     # Only the ranks of a job need a common clock.
     base_ns = next(_values(path, "baseTimeNanoseconds"), 0) if job else 0
+    gpu_name, alike_gpus = _gpu(devices, events)
     trace = replace(
-        link_events(events, _gpu_name(devices, events.device_ids)),
+        link_events(events, gpu_name),
+        alike_gpus=alike_gpus,
         rank=_count(job.get("rank")),
         world_size=_count(job.get("world_size")),
         origin_ns=int(base_ns) + round(1000 * events.origin_us),
@@ -75,20 +77,20 @@ def _count(value: object) -> int | None:
     return int(value) if isinstance(value, int | float) and value >= 0 else None
 
 
-def _gpu_name(devices: list[dict[str, Any]], used: list[object]) -> str | None:
-    """Return the name of the first GPU that did any work.
+def _gpu(devices: list[dict[str, Any]], events: Events) -> tuple[str | None, list[Device]]:
+    """Return the name of the first GPU that did any work, and the shipped GPUs that are like it.
 
     Some drivers give no name. It is then that of the one GPU with such cores and memory, if any.
     """
+    used = events.device_ids
     device = next(
         (each for each in devices if each.get("id") in used), devices[0] if devices else {}
     )
-    if name := str(device.get("name") or "").strip():
-        return name
-    memory_mib = float(device.get("totalGlobalMem", 0)) / 2**20
-    alike = [
-        each.id
-        for each in catalogue().values()
-        if each.sms == device.get("numSms") and abs(memory_mib / each.memory_mib - 1) < _SAME_MEMORY
-    ]
-    return alike[0] if len(alike) == 1 else None
+    name = str(device.get("name") or "").strip()
+    if not (sms := _count(device.get("numSms"))):
+        alike = devices_like(name, events.sms, None, "")
+        return name or None, [each for each in alike if each.sms == events.sms]
+    memory_mib = (_count(device.get("totalGlobalMem")) or 0) / 2**20 or None
+    capability = "{computeMajor}.{computeMinor}".format_map(defaultdict(str, device)).strip(".")
+    alike = devices_like(name, sms, memory_mib, capability)
+    return name or (alike[0].id if [each.sms for each in alike] == [sms] else None), alike

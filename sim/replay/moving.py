@@ -9,8 +9,16 @@ import numpy as np
 from ...estimators.posterior import END_CHANCE, quantile
 from ...estimators.traces.entries import Resized, kernel_factors, shape_signatures
 from ...estimators.traces.factors import Factors
-from ...estimators.traces.move import Move, checked_gpus, host_deviation, memory_warnings
+from ...estimators.traces.move import (
+    Move,
+    checked_gpus,
+    host_deviation,
+    host_speed,
+    memory_warnings,
+    vendor_warnings,
+)
 from ...estimators.traces.scaling import Scaler
+from ...estimators.traces.source import assumption, source_deviations, traced_engine
 from ...estimators.traces.transfers import collective_bytes, move_collectives, move_copies
 from ...models.base.ops import Floats
 from ...models.hardware.edits import base_device
@@ -18,6 +26,7 @@ from ...models.records.calibration import Calibration
 from ...profilers.traces.gpu_trace import Ids, take
 from .graph import NodeKind, TraceGraph
 from .run import Schedule, replay
+from .what_ifs.host import with_host_speed
 
 __all__ = ["Move", "Moved", "Replay", "Resized", "move", "replay_moved"]
 
@@ -59,11 +68,12 @@ def move(
         _modelled_share(graph),
         Factors.ones(len(graph)),
         np.zeros(len(graph), np.int64),
+        warnings=[assumption(graph.traces[0], asked.possible)] if asked.possible else [],
     )
     if target == source and not asked.dtype and not (resized and graph.is_on_gpu.any()):
         return unmoved
     source, target = checked_gpus(asked, graph.traces)
-    scaler = Scaler(source, target, calibration, asked.dtype)
+    scaler = Scaler(source, target, calibration, asked.dtype, traced_engine(graph.traces))
     factors, kernel_kind = unmoved.factors, unmoved.kernel_kind
     waits = []
     for rank, trace in enumerate(graph.traces):
@@ -83,14 +93,22 @@ def move(
         factors.put(nodes, found.at(entries))
         kernel_kind[nodes] = trace.kind[entries]
     is_elsewhere = base_device(source) != base_device(target)
+    if is_elsewhere and asked.possible:
+        for side, deviation in zip(factors[1:], source_deviations(asked.possible), strict=True):
+            np.hypot(side, deviation, out=side, where=graph.is_work)
+    scaled = graph.scaled(factors.factor)
+    speed = host_speed(source, target)
+    is_host_new = is_elsewhere and not (source.host_speed and target.host_speed)
     return replace(
         unmoved,
-        graph=graph.scaled(factors.factor),
-        host_deviation=host_deviation(calibration) if is_elsewhere else 0.0,
+        graph=scaled if speed == 1 else with_host_speed(scaled, speed),
+        host_deviation=host_deviation(calibration) if is_host_new else 0.0,
         warnings=[
+            *unmoved.warnings,
             *scaler.retyped.notes,
             *waits[:1],
             *memory_warnings(graph.traces, source, target),
+            *vendor_warnings(source, target, unmoved.modelled_share),
         ],
     )
 

@@ -23,6 +23,8 @@ _SIZES = 7
 _SETTINGS = 4
 TREE_FEATURES = _SIZES + _SETTINGS + 16  # The rest describe the roofline, library and GPU.
 _LIBRARIES = ("vllm", "trtllm", "nccl", "torch")
+# Where no release is stated, the one with the most measured rows stands in.
+_USUAL_VERSIONS = {"vllm": "0.24.0", "trtllm": "1.3.0", "nccl": "2.29.2", "sglang": "0.5.14"}
 _MAX_LOG_CORRECTION = math.log(8)
 _load_forest = lru_cache(maxsize=8)(Forest)  # A calibration has one for each family.
 
@@ -46,6 +48,7 @@ def feature_rows(
     """Describe a kernel whose roofline time is `time_s`, as [shape, feature]."""
     sizes, settings = _shape(op)
     dtype = "bf16" if isinstance(op, ops.Collective) else op.dtype
+    version = version_key(library.version or _USUAL_VERSIONS.get(library.name, ""))
     on_log_scale = [
         work.arithmetic_s / time_s,
         work.memory_s / time_s,
@@ -64,7 +67,7 @@ def feature_rows(
         DTYPES[dtype].bits,
         DTYPES[dtype].math in (None, "int8"),
         _LIBRARIES.index(library.name) if library.name in _LIBRARIES else 0,
-        sum(part * 100.0**-place for place, part in enumerate(version_key(library.version))),
+        sum(part * 100.0**-place for place, part in enumerate(version)),
         device.fp16_tflops / device.sms,
         device.fp16_tflops / device.bandwidth_gb_s,
         device.bandwidth_gb_s / device.sms,
