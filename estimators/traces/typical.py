@@ -93,8 +93,8 @@ def _short_of_streaming(
 
 def collective_by_kind(scaler: Scaler, op: Collective, work: float, measured_s: Floats) -> Factors:
     """Return the factors of collectives like `op` but of unknown size, which took so long."""
-    sized = (replace(op, size_bytes=_MESSAGES_BYTES * factor) for factor in (1, work))
-    return _by_duration([scaler.by_shape(*sized)], measured_s)
+    before, after = (replace(op, size_bytes=_MESSAGES_BYTES * factor) for factor in (1, work))
+    return _by_duration([scaler.by_shape(before, after)], measured_s)
 
 
 def _typical(scaler: Scaler, op: str, kind: Kind) -> Scaled:
