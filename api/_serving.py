@@ -501,6 +501,7 @@ def estimate(
     if knee := answer.knee:
         fraction = knee.memory_fraction or deployment.memory_fraction
         stopped = replace(deployment, max_num_seqs=knee.max_num_seqs, memory_fraction=fraction)
+        stopped = replace(stopped, context=knee.context or deployment.context)
         flags = limit_flags(resolve(replica.architecture, stopped), stopped)
         answer = replace(answer, knee=replace(knee, flags=flags))
     warnings = [*answer.warnings, *start_warnings(replica, deployment)]

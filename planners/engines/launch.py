@@ -25,6 +25,7 @@ _REPLICAS: dict[str, type[Replica]] = {
     "llama.cpp": LlamaCppReplica,
 }
 _LIMIT_OPTIONS = ("max_num_seqs", "slots", "memory_fraction")
+_CONTEXT_OPTIONS = ("context", "max_model_len", "all_context")
 _WRITE_FILE = ["printf", "%s\\n"]
 
 
@@ -84,17 +85,18 @@ def start_warnings(config: EngineConfig, deployment: Deployment) -> list[str]:
 
 
 def limit_flags(config: EngineConfig, deployment: Deployment) -> str | None:
-    """Return the flags for a replica's limit on sequences and its share of the GPU's memory.
+    """Return the flags for a replica's limit on sequences, its share of memory and any context.
 
     It is None for an engine that has no command, or whose defaults are those values.
     """
     if config.engine.name not in _REPLICAS:
         return None
     replica = _replica(config, deployment)
+    options = _LIMIT_OPTIONS + _CONTEXT_OPTIONS * bool(deployment.context)
     flags = {
         next(filter(_is_flag, (row.name, *row.aliases))): value
         for row in replica.table.rows("settings", replica.version)
-        if row.option in _LIMIT_OPTIONS and (value := row.written(replica)) is not None
+        if row.option in options and (value := row.written(replica)) is not None
     }
     return command_line([], flags, VARIABLES) or None
 

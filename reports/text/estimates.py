@@ -1,5 +1,6 @@
 """The estimate of one batch, for a language model or an operator graph, as text."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 
 from ...estimators.graphs.estimate import GraphRun
@@ -17,7 +18,7 @@ from ..formatting import (
     table,
     titled,
 )
-from .terms import bottleneck, certainty_text, tiling_text
+from .terms import bottleneck, certainty_text
 
 # The figures that have an interval, by field, each with its label and its format.
 Figures = Mapping[str, tuple[str, Callable[[float], str]]]
@@ -51,21 +52,16 @@ def estimate_text(estimate: Estimate) -> str:
         row[f"{each.phase} bound by"] = each.bound_by
     figures = _SERVING_FIGURES if "decode" in phases else _POOLING_FIGURES
     exact = {"image tokens": f"{estimate.image_tokens:,}"} if estimate.image_tokens else {}
-    activity = table(
-        {"active": phases[phase], **_activity_cells(own)}
+    tiles: dict[str, list[str]] = defaultdict(list)
+    for each in estimate.operators:
+        tiles[each.name] += filter(None, [each.gemm_tile])
+    operators = table(row | {"GEMM tiles": ", ".join(tiles[name])} for name, row in rows.items())
+    activity = "\n".join(
+        f"Active in {phase}: " + ", ".join(map(" ".join, _activity_cells(own).items())) + "."
         for phase, own in estimate.activity.items()
     )
-    gemms: dict[str, dict[str, str | None]] = {}
-    untiled = dict.fromkeys(f"{phase} {key}" for phase in phases for key in ("tile", "waves"))
-    for each in estimate.operators:
-        if each.gemm_tile:
-            cut = gemms.setdefault(each.name, {"GEMM": each.name, **untiled})
-            cut[f"{each.phase} tile"] = tiling_text(each.gemm_tile, each.split_k)
-            cut[f"{each.phase} waves"] = f"{each.waves:,.2f}"
     knee = _knee_text(estimate.knee) if estimate.knee else "No request fits, so there is no knee."
-    return _text(
-        estimate, figures, exact, table(rows.values()), table(gemms.values()), activity, knee
-    )
+    return _text(estimate, figures, exact, operators, activity, knee)
 
 
 def _activity_cells(own: Activity | GraphRun) -> dict[str, str]:
@@ -88,6 +84,8 @@ def _knee_text(knee: Knee) -> str:
         "--max-num-seqs or --max-batched-tokens.",
     }[knee.limited_by]
     if not knee.freed_bytes:
+        if knee.context and knee.flags:
+            return titled(f"{said} The whole context does not fit, so give:", knee.flags)
         return paragraph(said)
     said += f" Stopping there frees {gib(knee.freed_bytes)} on each GPU"
     return titled(f"{said}, with:", knee.flags) or paragraph(f"{said}.")

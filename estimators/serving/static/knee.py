@@ -32,6 +32,7 @@ class Knee:
     freed_bytes: int
     max_num_seqs: int
     memory_fraction: float | None
+    context: int | None  # a limit on tokens, where the server's own would not start
     flags: str | None = None
 
 
@@ -68,10 +69,18 @@ def find_knee(static: StaticBatch, pool: KvPool) -> Knee | None:
     unlimited = knee_of(sizes, throughput)
     sequences = min(int(unlimited), largest)
     place = sizes.searchsorted(sequences)
-    fraction, freed_bytes = _smaller_pool(static, pool, sequences, largest)
+    limited_by = limit if unlimited > largest else None
+    # To start, vLLM needs room for one request of the whole context, and llama.cpp for one a slot.
+    whole = sequences if config.engine.backend else 1
+    context = None if pool.sequences(config.context) >= whole else static.context
+    fraction, freed_bytes = None, 0
+    if limited_by != "memory":
+        fraction, freed_bytes = _smaller_pool(
+            static, pool, sequences, largest, context or config.context
+        )
     return Knee(
         batch=ranks * sequences,
-        limited_by=limit if unlimited > largest else None,
+        limited_by=limited_by,
         largest_batch=ranks * largest,
         output_tokens_per_s=float(throughput[place]),
         ttft_ms=1e3 * static.ttft_s(ranks * sequences, prefill_s[place]),
@@ -79,13 +88,16 @@ def find_knee(static: StaticBatch, pool: KvPool) -> Knee | None:
         freed_bytes=freed_bytes,
         max_num_seqs=sequences,
         memory_fraction=fraction,
+        context=context,
     )
 
 
 def _smaller_pool(
-    static: StaticBatch, pool: KvPool, sequences: int, largest: int
+    static: StaticBatch, pool: KvPool, sequences: int, largest: int, longest: int
 ) -> tuple[float | None, int]:
     """Return the least memory fraction that holds so many sequences, and the bytes that it frees.
+
+    It also holds one request of the `longest` length.
 
     An engine fills its share of the GPU whatever its limit on sequences, so only a smaller share
     frees anything. One that has no such share takes what its sequences need, so it frees
@@ -96,8 +108,6 @@ def _smaller_pool(
         return None, 0
     if config.engine.backend or config.engine.pool == "none":
         return None, round((largest - sequences) * pool.sequence_bytes(static.context))
-    # A pool that holds a request of the whole context must go on doing so, or vLLM will not start.
-    longest = config.context if pool.sequences(config.context) else static.context
     in_flight = sequences * config.virtual_engines
 
     def pool_at(fraction: float) -> tuple[EngineConfig, KvPool]:

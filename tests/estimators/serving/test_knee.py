@@ -59,7 +59,7 @@ def test_its_flags_start_a_server_that_holds_it_and_frees_that_memory(name, tmp_
     after = roofcast.memory(
         **options, max_num_seqs=knee.max_num_seqs, memory_fraction=knee.memory_fraction
     )
-    assert after.verdict != "does_not_fit"  # It still holds a request of the whole context.
+    assert after.verdict != "does not fit"  # It still holds a request of the whole context.
     assert before.kv_pool_bytes - after.kv_pool_bytes == pytest.approx(knee.freed_bytes, rel=0.01)
     assert knee.freed_bytes > 10 * GIB
 
@@ -74,6 +74,21 @@ def test_a_full_cache_or_the_engines_limit_may_come_first():
     assert "KV cache is full" in " ".join(str(small).split())
     held = roofcast.estimate(**SERVERS["vllm"], **LENGTHS, max_num_seqs=16)
     assert (held.knee_batch, held.knee.limited_by) == (16, "engine")
+
+
+def test_a_full_pipeline_frees_nothing():
+    lengths = {"input_tokens": 8000, "output_tokens": 256}
+    knee = roofcast.estimate("llama-3.1-70b", gpu="h100", pp=4, **lengths).knee
+    assert (knee.limited_by, knee.freed_bytes, knee.memory_fraction) == ("memory", 0, None)
+
+
+@pytest.mark.parametrize("model", ["llama-3.1-8b", "llama-3.2-3b"])
+def test_its_flags_limit_a_context_that_would_not_start(model, tmp_path):
+    assert roofcast.memory(model, gpu="rtx-4090", memory_fraction=0.8).verdict == "does not fit"
+    knee = roofcast.estimate(model, gpu="rtx-4090", memory_fraction=0.8, **LENGTHS).knee
+    (config := tmp_path / "serve.sh").write_text(f"vllm serve {model} {knee.flags}")
+    assert roofcast.memory(gpu="rtx-4090", config=config).verdict != "does not fit"
+    assert roofcast.estimate(gpu="rtx-4090", config=config, **LENGTHS, batch=knee.batch).fits
 
 
 def test_no_knee_where_no_request_fits():
