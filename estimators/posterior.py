@@ -18,7 +18,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from ..models.base.ops import FloatOrArray, Floats
-from ..models.records.calibration import host_constants
+from ..models.records.calibration import host_factors
 from ..models.records.error_model import HOST_SPEED, ErrorModel, Groups, term_name
 from .intervals import Spread
 
@@ -31,7 +31,6 @@ T_SCALE = 1.6449 / 2.92
 ASSUMED_NOISE = 0.4
 ASSUMED_OWN_SCALE = 2.0
 _LONGEST_SHIFT = 7.0  # No run moves a constant by more than a factor of a thousand.
-_ANY_HOST = 1.0  # the deviation of the logarithm of a host's speed, where nothing is known of it
 _KEPT_PRIORS = 256  # A large table has thousands of sites.
 
 T = TypeVar("T")
@@ -108,20 +107,15 @@ class Posterior:
         self._priors: dict[tuple[tuple[str, str | None], ...], _Prior] = {}
 
     def shift(self, groups: Groups) -> Floats:
-        """Return how far the host's speed and the user's runs move each constant's logarithm.
-
-        A host's stated speed is the prior's mean, for the answer and for the runs alike. Those move
-        the constants only by what it leaves unexplained, so that no host counts twice.
-        """
-        own = self._host_mean(groups)
-        mean = np.zeros(len(self._names)) if own is None else own
+        """Return how far the user's runs move each constant's logarithm."""
         if not self.model.evidence:
-            return mean
-        misses = np.concatenate([site.misses for site in self.model.evidence])
-        if own is not None or any(HOST_SPEED in site.groups for site in self.model.evidence):
-            misses = self._beyond_hosts(misses, groups.get("machine"), own)
+            return np.zeros(len(self._names))
+        sites = zip(self.model.evidence, self._equations.by_site, strict=True)
+        misses = np.concatenate(
+            [site.misses - slopes @ self._host_shift(site.groups) for site, slopes in sites]
+        )
         shift = self._with_evidence(groups) @ (self._precision @ misses)
-        return np.asarray(mean + shift.clip(-_LONGEST_SHIFT, _LONGEST_SHIFT))
+        return np.asarray(self._host_shift(groups) + shift.clip(-_LONGEST_SHIFT, _LONGEST_SHIFT))
 
     def prior_covariance(self, groups: Groups, others: Groups | None = None) -> Floats:
         """Return what `covariance` was before any of the user's runs."""
@@ -180,34 +174,16 @@ class Posterior:
         sites = self.model.evidence
         return sum(site.runs for site in sites if site.groups.get(level) == groups[level])
 
+    def _host_shift(self, groups: Groups) -> Floats:
+        """Return the shift for a host whose speed only its machine's runs state, or else 0."""
+        if HOST_SPEED in groups or not (speed := self._host_speeds.get(groups.get("machine"))):
+            return np.zeros(len(self._names))
+        return np.log(host_factors(self._names, float(speed)))
+
     @cached_property
-    def _is_host(self) -> Floats:
-        return np.isin(self._names, host_constants(self._names)).astype(float)
-
-    def _host_mean(self, groups: Groups) -> Floats | None:
-        """Return the shift for a host's speed, if it is stated here or for that machine's runs."""
-        sites = (site.groups for site in reversed(self.model.evidence))
-        same = (site for site in sites if site.get("machine") == groups.get("machine"))
-        speed = next(filter(None, (each.get(HOST_SPEED) for each in (groups, *same))), None)
-        return None if speed is None else -math.log(float(speed)) * self._is_host
-
-    def _beyond_hosts(self, misses: Floats, machine: str | None, own: Floats | None) -> Floats:
-        """Take from the runs' misses what their hosts explain, for an answer whose host is `own`.
-
-        Runs that state no speed had that same host if they were on its `machine`. On another, their
-        host had whichever speed explains them best.
-        """
-        stated, unknown = [], []
-        for site, slopes in zip(self.model.evidence, self._equations.by_site, strict=True):
-            mean = self._host_mean(site.groups)
-            if mean is None and site.groups.get("machine") == machine:
-                mean = own
-            stated.append(np.zeros(len(slopes)) if mean is None else slopes @ mean)
-            unknown.append(slopes @ self._is_host * (mean is None and own is not None))
-        misses = misses - np.concatenate(stated)
-        by_host = np.concatenate(unknown)
-        pull = self._precision @ by_host
-        return np.asarray(misses - by_host * (pull @ misses) / (pull @ by_host + _ANY_HOST**-2))
+    def _host_speeds(self) -> dict[str | None, str | None]:
+        sites = (site.groups for site in self.model.evidence)
+        return {each.get("machine"): each[HOST_SPEED] for each in sites if HOST_SPEED in each}
 
     def _prior(self, groups: Groups) -> _Prior:
         if known := self._priors.get(key := tuple(groups.items())):

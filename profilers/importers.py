@@ -5,9 +5,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import compress
+from typing import Any
 
 from ..models.base.errors import InputError, flag
 from ..models.benchmarks.cells import failure_note
+from ..models.checkpoints.catalogue import load_model, shipped_models
 from ..models.files import StrPath
 from ..models.files.csv_tables import Row, Table, as_csv
 from ..models.files.kinds import log_kind, misplaced
@@ -26,6 +28,7 @@ from .traces.ranks import read_ranks, trace_files
 from .traces.timeline import operator_times_us
 
 _REQUIRED_COLUMNS = {"kernels": ("gpu", "op"), "serving": ("model", "gpu")}
+_VOCABULARY_PADDING = 128  # Engines pad each rank's part of the vocabulary by less than this.
 _MOST_FAILED_SHARE = 0.05  # with more, the requests that finished met a lighter load than stated
 
 
@@ -155,7 +158,24 @@ def traced_operators(trace: GpuTrace) -> Imported:
             "With --model or a scenario, its whole steps would count, CUDA graphs included, and "
             "would move and narrow `plan` and `train`. Without, only its operators' shapes do."
         )
+        if names := _models_with_its_head(trace):
+            notes[-1] += f" To judge by its output layer, add --model {' or '.join(names)}."
     return Imported("kernels", rows, notes)
+
+
+def _models_with_its_head(trace: GpuTrace) -> list[str]:
+    """Name the built-in models whose output layer, whole or split among the ranks, it ran."""
+    shapes: list[dict[str, Any]] = [dict(each.shape or ()) for each in trace.operators.signatures]
+    weights = {(each["k"], each["n"]) for each in shapes if each.get("op") == "gemm"}
+    return [
+        name
+        for name, head in ((name, load_model(name).embedding) for name in shipped_models())
+        if any(
+            k == head.hidden and 0 <= n * ranks - head.vocabulary < _VOCABULARY_PADDING * ranks
+            for k, n in weights
+            for ranks in (1, trace.world_size or 1)
+        )
+    ]
 
 
 def is_of_a_model(trace: GpuTrace) -> bool:

@@ -150,6 +150,7 @@ def _scaled_by(name: str, kind: str, resource: str) -> bool:
         "compute": resource == "compute",
         "launch": resource == "launch",
         "expert_reads": reads_weights and kind.startswith("moe"),
+        "weight_reads": reads_weights and kind.startswith("gemm"),
         "packed_reads": reads_weights and kind.endswith("weight_only"),
     }
     return rules.get(name, False)

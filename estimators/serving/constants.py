@@ -14,6 +14,7 @@ from ...models.records.calibration import (
     DeviceFactors,
     EngineOverheads,
     PowerShares,
+    host_factors,
 )
 from ...models.records.error_model import OWN_SOURCE, Groups, host_group
 from ...models.serving.engine_config import EngineConfig
@@ -118,17 +119,18 @@ def serving_posterior(calibration: Calibration) -> Posterior:
 
 
 def fitted_vector(calibration: Calibration, config: EngineConfig) -> Floats:
-    """Return a deployment's constants as the fit left them, before a user's runs move them."""
+    """Return a deployment's constants on its host, before a user's runs move them."""
     return np.array(_fitted(calibration, config.engine.kernel_choices, config.device))
 
 
 @lru_cache(maxsize=64)
 def _fitted(calibration: Calibration, engine: EngineSpec, device: Device) -> tuple[float, ...]:
-    return (
+    values = (
         *constants.engine_overheads(calibration, engine, device),
         *constants.device_factors(calibration, device),
         *constants.power_shares(calibration, device),
     )
+    return tuple(np.multiply(values, host_factors(NAMES, device.host_speed)).tolist())
 
 
 def serving_vector(
@@ -136,8 +138,7 @@ def serving_vector(
 ) -> Floats:
     """Return a deployment's likeliest constants, with `deviation` added to their logarithms."""
     posterior = serving_posterior(calibration)
-    is_moved = posterior.model.evidence or config.device.host_speed
-    shift = posterior.shift(serving_groups(config)) if is_moved else 0.0
+    shift = posterior.shift(serving_groups(config)) if posterior.model.evidence else 0.0
     shift = shift if deviation is None else shift + deviation
     return fitted_vector(calibration, config) * np.exp(shift)
 

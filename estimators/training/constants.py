@@ -4,7 +4,7 @@ import numpy as np
 
 from ...models.base.ops import Floats
 from ...models.hardware.devices import Device
-from ...models.records.calibration import Calibration, TrainerConstants
+from ...models.records.calibration import Calibration, TrainerConstants, host_factors
 from ...models.records.error_model import Groups, host_group
 from ..kernel.constants import device_key, training_device_factors
 from ..kernel.relatives import architecture_key
@@ -38,8 +38,9 @@ def training_posterior(calibration: Calibration) -> Posterior:
 
 
 def fitted_constants(calibration: Calibration, job_groups: Groups, device: Device) -> Floats:
-    """Return a job's constants as the fit left them, before a user's runs move them."""
+    """Return a job's constants on its host, before a user's runs move them."""
     values: Floats = TrainerConstants() * training_device_factors(calibration, device)
+    values *= host_factors(NAMES, device.host_speed)
     groups = trainer_groups(calibration, job_groups, device)
     for level in _STORED_LEVELS:
         factors = calibration.training.get(groups[level] or "", {})

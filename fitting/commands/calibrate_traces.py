@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...estimators.kernel.parts import FACTOR_KINDS
+from ...estimators.memory.job_groups import job_groups
 from ...estimators.posterior import posterior_of
 from ...estimators.serving import constants as serving
 from ...estimators.serving.step_time import FrontEndWork, TimeBreakdown
@@ -33,6 +35,7 @@ from ...models.scenarios.training import as_arguments
 from ...models.serving.deployment import Deployment
 from ...models.serving.resolve import resolve
 from ...models.training.cluster import Cluster
+from ...models.training.defaults import usual_frameworks
 from ...profilers.traces.gpu_trace import GpuTrace
 from ..rows.observations import Observation
 from ..solvers.conditioning import condition_on_parts
@@ -44,6 +47,7 @@ from .calibrate_serving import Narrowing, narrowings
 
 _Options = Mapping[str, Any]
 _Compared = dict[str, list[list[Comparison]]]  # by phase, those of each step
+_BY_SHAPE = (*FACTOR_KINDS, "weight_reads")
 _JOB_KEYS = ("framework", "train", "dtype", "zero", "recompute", "context", "batch", "global_batch")
 
 
@@ -81,6 +85,7 @@ class _Site(NamedTuple):
     compared: _Compared
     narrowings: Callable[[Calibration], list[Narrowing]]  # given the calibration after
     notes: list[str]
+    alike: tuple[Groups, ...] = ()  # further sites that are taken to miss as this one does
 
     def vector(self, model: ErrorModel) -> Floats:
         return self.fitted * np.exp(posterior_of(model, self.names).shift(self.groups))
@@ -109,6 +114,8 @@ def calibrate_on_traces(
 
     before = start.errors.get(site.table, ErrorModel())
     after = _conditioned(site, before, site.compared)
+    for groups in site.alike:
+        after = _conditioned(site._replace(groups=groups), after, site.compared)
     sources = sorted({*start.sources.get(site.table, []), OWN_SOURCE})
     adjusted = replace(
         start,
@@ -270,11 +277,16 @@ def _of_job(start: Calibration, steps: Sequence[TracedStep], options: _Options) 
     if assumed := as_arguments({key: getattr(job, key) for key in _JOB_KEYS if key not in options}):
         flags = " ".join(f"{flag(key)} {value}" for key, value in assumed.items())
         notes.append(f"It is taken to have run {flags}. Give any that were otherwise.")
-    if "framework" not in options:
-        notes.append(f"Give `train` --framework {job.framework} too: others gain only in part.")
+    # `train` answers by default for other frameworks than plain PyTorch, and must gain too.
+    alike = tuple(
+        training.trainer_groups(start, job_groups(model, replace(job, framework=name)), device)
+        for name in usual_frameworks(options)
+        if name != job.framework
+    )
     notes = [f"{path}: {note}" for note in notes]
     fitted = training.fitted_constants(start, plan.groups, device)
-    return _Site("training", training.NAMES, groups, fitted, compared, narrowed, notes + left_out)
+    notes += left_out
+    return _Site("training", training.NAMES, groups, fitted, compared, narrowed, notes, alike)
 
 
 def _middles(steps: Sequence[list[Comparison]], vector: Floats) -> list[tuple[Comparison, int]]:
@@ -300,7 +312,7 @@ def _conditioned(site: _Site, model: ErrorModel, compared: _Compared) -> ErrorMo
         return np.array([each.errors(site.fitted * np.exp(shifts)) for each in chosen])
 
     noise = np.array([each.noise for each in chosen])
-    return condition_on_parts(model, site.names, site.groups, errors, noise)
+    return condition_on_parts(model, site.names, site.groups, errors, noise, _BY_SHAPE)
 
 
 def _ratios(steps: Sequence[list[Comparison]], vector: Floats) -> list[float]:

@@ -26,6 +26,7 @@ from ...models.records.calibration import (
     DeviceFactors,
     EngineOverheads,
     PowerShares,
+    host_factors,
 )
 from ...models.records.error_model import OWN_SOURCE, ErrorModel
 from ...models.serving.engines import UNKNOWN_VERSION
@@ -51,7 +52,7 @@ def _class_of(name: str) -> str:
     """Returns the class of a constant, by which `data/priors/serving.toml` gives its prior."""
     if name.startswith(("gpu_", "power_")):
         return name.partition("_")[0]
-    if name in ("overall", "host"):
+    if name in ("overall", "host", "weight_reads"):
         return name
     if name.endswith("_s"):
         return "times"
@@ -86,8 +87,10 @@ def fit_serving(calibration: Calibration, observations: Sequence[Observation]) -
     devices: dict[Hashable, Device] = {
         ("device", own["device"]): config.device for config, own in distinct
     }
+    arrays = ObservationArrays(observations)
+    hosts = np.array([host_factors(NAMES, each.config.device.host_speed) for each in observations])
     fit = fit_levels(
-        ObservationArrays(observations).errors,
+        lambda constants: arrays.errors(constants * hosts),
         # The runs of one site miss alike even beyond its terms, so they say less than their number.
         _RUN_WEIGHT * balanced_weights([each.groups["site"] for each in measurements]),
         _START,

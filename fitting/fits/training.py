@@ -19,7 +19,7 @@ from ...models.base.ops import Floats
 from ...models.base.progress import Progress, no_progress, with_progress
 from ...models.files.csv_tables import Row
 from ...models.hardware.devices import Device
-from ...models.records.calibration import Calibration, TrainerConstants
+from ...models.records.calibration import Calibration, TrainerConstants, host_factors
 from ...models.records.error_model import OWN_SOURCE, ErrorModel
 from ..rows.training import STEP_COLUMNS, CriticalPath, TrainingCase, case_reader
 from ..rows.typed import ModelLoader, positive_number
@@ -113,8 +113,10 @@ def _solve(start: Calibration, runs: Sequence[_Run]) -> Calibration:
         ("device", own["device"]): run.case.device for own, run in zip(groups, runs, strict=True)
     }
     levels = prior_levels("training", _CONSTANTS, groups)
+    errors_of = _error_function(runs)
+    hosts = np.array([host_factors(NAMES, run.case.device.host_speed) for run in runs])
     fit = fit_levels(
-        _error_function(runs),
+        lambda constants: errors_of(constants * hosts),
         balanced_weights([own["source"] for own in groups]),
         np.array(TrainerConstants()),
         levels.values(),

@@ -94,8 +94,8 @@ class ObservationArrays:
     def constants(self, calibration: Calibration) -> Floats:
         """Returns each observation's constants as the fit left them, in the order of `NAMES`."""
         keys: list[Hashable] = [
-            (each.engine.name, each.engine.version, each.engine.backend, device_key(each.device))
-            for each in self._configs
+            (engine.name, engine.version, engine.backend, device_key(device), device.host_speed)
+            for engine, device in ((each.engine, each.device) for each in self._configs)
         ]
         distinct = dict(zip(keys, self._configs, strict=True))
         vectors = {key: fitted_vector(calibration, config) for key, config in distinct.items()}

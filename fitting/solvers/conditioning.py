@@ -7,7 +7,7 @@ reach another deployment only through the groups that it shares with them.
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -28,6 +28,7 @@ _OUTLIER_DEVIATIONS = 2.0  # a site whose runs lie further than this from the pr
 _BROKEN_DEVIATIONS = 6.0
 _BROKEN_RATIO = 1.8
 _BROKEN_TOGETHER = 2  # a run with so many broken figures is left out whole
+_NOISE_DEVIATIONS = 3.0  # a part's miss within so many of its own may be mere noise
 _FEWEST_RUNS_TO_JUDGE = 3  # of two runs that disagree, either may be the broken one
 
 
@@ -119,26 +120,38 @@ def condition(
 
 
 def condition_on_parts(
-    model: ErrorModel, names: Sequence[str], groups: Groups, errors: RowFunction, noise: Floats
+    model: ErrorModel,
+    names: Sequence[str],
+    groups: Groups,
+    errors: RowFunction,
+    noise: Floats,
+    by_shape: Collection[str] = (),
 ) -> ErrorModel:
     """Adds one run to a model's evidence, whose parts were timed apart and so miss independently.
 
     `errors` maps rows of shifts to the log of each part's estimate over its time, as [part, row].
     No part is doubted for being far off. Instead each constant's prior is Student's t, so that one
     slow kind of kernel takes its own miss, and does not spread it over what all kinds share.
+
+    The constants `by_shape` depend on the kernels that a library picks for a shape, and a step
+    tries only one model's shapes. So that model's terms may take any miss beyond the noise.
     """
     before = Posterior(model, names)
     variances = before.prior_covariance(groups).diagonal()
     start = shift = before.shift(groups)
     nudges = _NUDGE * np.eye(len(names) + 1, len(names))  # The last row nudges nothing.
     tried = []
+    own_variances = None
     for _ in range(3 * _ITERATIONS):
         found = errors(shift + nudges)
         slopes = (found[:, :-1] - found[:, -1:]) / _NUDGE
         slopes[np.abs(slopes) < _NUDGE] = 0
         equations = _equations(names, slopes, slopes @ shift - found[:, -1], noise**-2)
+        if own_variances is None:
+            beyond = np.maximum(found[:, -1] ** 2 - (_NOISE_DEVIATIONS * noise) ** 2, 0)
+            own_variances = (slopes.T**2 * beyond).max(axis=1) * np.isin(names, [*by_shape])
         # An equation that says nothing gives one constant its further variance as an outlier.
-        further = ((shift - start) ** 2 - variances) / (TAILS + 1)
+        further = np.maximum(((shift - start) ** 2 - variances) / (TAILS + 1), own_variances)
         outlying = [
             Evidence(dict(groups), {name: [0.0]}, [0.0], 0, more)
             for name, more in zip(names, further.tolist(), strict=True)

@@ -18,6 +18,7 @@ _MOST_STEPS = 12  # of each phase of a trace, which are enough for a median
 _QUEUED_GAP_S = 5e-6  # A gap up to this is part of a kernel's launch on the GPU, and not a wait.
 # Two layers' attention has at least three products between it. Latent attention has fewer inside.
 _PRODUCTS_BETWEEN_LAYERS = 3
+_TIME_SLICE_S = 1e-3  # A thread that loses its core to another waits at least so long.
 _OVERHEAD_HOST_SPEED = 1.6  # of the machine on which the profiler's own time was measured
 
 
@@ -174,4 +175,27 @@ def _on_cpu(trace: GpuTrace) -> tuple[Kernels, Floats]:
         np.where(flops > 0, flops, np.nan),
         np.zeros(len(kind), bool),
     )
-    return kernels.at(chosen), operators.start_us[chosen]
+    is_sized = ~np.isnan(operators.column("input_bytes", float)) & (kind != KernelKind.COLLECTIVE)
+    return _undisturbed(kernels.at(chosen), is_sized[chosen]), operators.start_us[chosen]
+
+
+def _undisturbed(kernels: Kernels, is_sized: Flags) -> Kernels:
+    """Take out the time for which other work on the machine held the core.
+
+    Calls with the same shapes take equally long, so one that lasts a time slice longer than their
+    lower quartile has waited. Calls that are all longer than a slice cannot show this.
+    """
+    times_s = kernels.end_s - kernels.start_s
+    order = np.lexsort((times_s, kernels.name))
+    _, firsts, counts = np.unique(kernels.name[order], return_index=True, return_counts=True)
+    usual_s = np.empty_like(times_s)
+    usual_s[order] = np.repeat(times_s[order][firsts + counts // 4], counts)
+    lost_s = times_s - usual_s
+    lost_s *= is_sized & (lost_s > np.maximum(_TIME_SLICE_S, usual_s / 2))
+    by_end = kernels.end_s.argsort()
+    so_far_s = np.append(0, lost_s[by_end].cumsum())
+    start_s, end_s = (
+        each - so_far_s[kernels.end_s[by_end].searchsorted(each, "right")]
+        for each in (kernels.start_s, kernels.end_s)
+    )
+    return kernels._replace(start_s=start_s, end_s=np.maximum(start_s, end_s))

@@ -120,7 +120,7 @@ class Hardware(OptionGroup):
         0.01,
         100,
         "The host's CPU is X times as fast as the reference, as `profile` measures it. In a "
-        "replay, X times as fast as the traced one.",
+        "replay, or with a calibration whose runs state no speed, X times as fast as their host.",
         also=("plan", "estimate", "fleet"),
     )
 

@@ -6,7 +6,7 @@ defaults are where a fit starts. A name that ends in `_s` is in seconds.
 
 import hashlib
 import json
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import NamedTuple, TypeVar
@@ -69,6 +69,7 @@ class EngineOverheads(NamedTuple):
     launch: float = 1.0  # on their launch times
     expert_reads: float = 1.0  # on the time to read the experts that a batch is routed to
     packed_reads: float = 1.0  # on the time to read weights that are expanded to 16 bits
+    weight_reads: float = 1.0  # on that to read any dense GEMM's weights; only a trace moves it
     transit: float = 1.0  # on the time to stream what is offloaded
     tier_weights: float = 1.0  # on GEMMs that run in the tier that holds their weights
     tier_attention: float = 1.0  # on attention that runs in the tier that holds the KV cache
@@ -162,9 +163,10 @@ class TrainerConstants(NamedTuple):
     offload: float = 1.0  # on copies to and from other tiers, and on updates by the CPU
 
 
-def host_constants(names: Collection[str]) -> tuple[str, ...]:
-    """Returns which of an engine's or a trainer's constants go inversely with the host's speed."""
-    return ("host",) if "host" in names else ("launch_s", "hook_s", "peer_s", "pass_s", "step_s")
+def host_factors(names: Sequence[str], speed: float | None) -> list[float]:
+    """Returns what a host of this speed multiplies an engine's or a trainer's constants by."""
+    own = ("host",) if "host" in names else ("launch_s", "hook_s", "peer_s", "pass_s", "step_s")
+    return [1 / speed if speed and name in own else 1 for name in names]
 
 
 class EngineFootprint(NamedTuple):

@@ -24,6 +24,17 @@ def named_framework(options: Options) -> Framework:
     return frameworks()[name]
 
 
+def usual_frameworks(options: Options) -> list[str]:
+    """Return the user's framework, or the usual ones that have the job's method and objective."""
+    if "framework" in options:
+        return [named_framework(options).name]
+    if any(options.get(key, 1) > 1 for key in ("tp", "pp", "cp", "ep")):
+        return ["megatron"]
+    if options.get("train", "full") != "full" or options.get("objective", "sft") != "sft":
+        return ["transformers"]  # Megatron-LM has no adapters, and only TRL has those losses.
+    return ["megatron", "deepspeed"]
+
+
 def _assumes_tiled_loss(options: Options) -> bool:
     is_trls = options.get("objective", "sft") != "sft" and options.get("framework") in _RUN_TRL
     return is_trls and "loss" not in options

@@ -24,8 +24,8 @@ from ...models.training.cluster import Cluster, check_offload
 from ...models.training.defaults import (
     Options,
     check_dtype_supported,
-    named_framework,
     training_job,
+    usual_frameworks,
 )
 from ...models.training.job import Training, frameworks
 from ...models.training.stages import check_divides
@@ -106,14 +106,7 @@ class Search:
 
     @cached_property
     def _named_frameworks(self) -> list[str]:
-        """The user's framework, or the usual ones that have the job's method and objective."""
-        if "framework" in self.fixed:
-            return [named_framework(self.fixed).name]
-        if any(self.fixed.get(key, 1) > 1 for key in ("tp", "pp", "cp", "ep")):
-            return ["megatron"]
-        if self.fixed.get("train", "full") != "full" or self.fixed.get("objective", "sft") != "sft":
-            return ["transformers"]  # Megatron-LM has no adapters, and only TRL has those losses.
-        return ["megatron", "deepspeed"]
+        return usual_frameworks(self.fixed)
 
     @cached_property
     def _trl_options(self) -> Options:

@@ -58,7 +58,8 @@ def profile_text(profile: "Profile") -> str:
                 f"roofcast calibrate {shlex.quote(profile.out)} --out calibration.json",
             ),
             f"and then give --gpu {shlex.quote(profile.gpu)} --calibration calibration.json.",
-            f"For this host's CPU, give --host-speed {profile.host_speed:g} to any command.",
+            f"For this host's CPU, give --host-speed {profile.host_speed:g} to each command, "
+            "`calibrate` included.",
         ),
         warnings(profile.warnings),
     )

@@ -2,6 +2,7 @@
 
 import json
 import math
+from bisect import bisect
 
 import pytest
 
@@ -141,6 +142,13 @@ def test_a_slow_kind_holds_at_another_batch_and_layout(trace, out):
         factors = moved("decode", out, **other)
         assert factors["attention"] == pytest.approx(2, rel=0.12)
         assert factors["gemm"] == pytest.approx(1, abs=0.05)
+
+
+def test_slow_gemms_in_decode_leave_the_other_kernels_of_prefill_alone(trace, out):
+    roofcast.calibrate(write_trace(trace, slow={"gemm": 1.5}), model=MODEL, out=out)
+    factors = moved("prefill", out)
+    assert (factors["attention"], factors["other"]) == pytest.approx((1, 1), abs=0.05)
+    assert moved("decode", out, gpu="a100")["attention"] == pytest.approx(1, abs=0.03)
 
 
 def test_many_steps_are_one_run_and_narrow_no_more_than_two(tmp_path, out):
@@ -298,7 +306,20 @@ def test_real_steps_of_vllm_are_estimated_as_they_ran(shared, out):
         assert after == pytest.approx(traced_ms, rel=0.03)
         with pytest.raises(InputError, match="layers with attention"):
             roofcast.calibrate(path, model=other[1], **options, out=out)
-    assert "With --model" in roofcast.calibrate(path, out=out).warnings[0]
+        assert (
+            "--model gpt-oss-20b or gpt-oss-120b." in roofcast.calibrate(path, out=out).warnings[0]
+        )
+
+
+def test_one_models_slow_kernels_leave_another_nearly_alone(trace, out):
+    slow = dict.fromkeys(("gemm", "attention", "other"), 1.5)
+    roofcast.calibrate(write_trace(trace, "prefill", slow), model=MODEL, out=out)
+    assert moved("prefill", out)["gemm"] == pytest.approx(1.5, rel=0.03)
+    before, after = (
+        roofcast.estimate("qwen3-32b", gpu="h100", **STEPS["prefill"], calibration=each).ttft_ms
+        for each in (None, out)
+    )
+    assert 1 < after / before < 1.06
 
 
 @pytest.fixture(scope="module")
@@ -345,6 +366,38 @@ def test_a_training_trace_gives_its_sizes_and_moves_train(cpu_run, out, any_spee
         roofcast.train(**job, **sizes, calibration=each).options[0].step_s for each in (None, out)
     )
     assert after / before == pytest.approx(found.intervals[0].factor, rel=0.02)
+
+
+def retimed(path, out, retime):
+    """Copy a trace, with each of its times mapped to another."""
+    document = json.loads(path.read_text())
+    for event in (each for each in document["traceEvents"] if each["ph"] == "X"):
+        start_us, end_us = retime(event["ts"]), retime(event["ts"] + event["dur"])
+        event |= {"ts": start_us, "dur": end_us - start_us}
+    out.write_text(json.dumps(document))
+    return out
+
+
+def test_a_trace_of_no_named_framework_moves_the_one_that_train_picks(
+    cpu_run, trace, out, any_speed
+):
+    path, job = cpu_run
+    job = {key: job[key] for key in ("model", "gpu", "dtype")}
+    found = roofcast.calibrate(retimed(path, trace, lambda us: 3 * us), **job, out=out)
+    sizes = {"gpus": 1, "seq_len": 96, "micro_batch": 2, "global_batch": 4}
+    before, after = (roofcast.train(**job, **sizes, calibration=c).options[0] for c in (None, out))
+    assert after.framework != "generic"
+    assert after.step_s / before.step_s == pytest.approx(found.intervals[0].factor, rel=0.25)
+
+
+def test_time_that_a_cpu_lost_to_other_work_does_not_count(cpu_run, trace, out, any_speed):
+    path, job = cpu_run
+    events = json.loads(path.read_text())["traceEvents"]
+    products = sorted(e["ts"] + e["dur"] / 2 for e in events if e["name"] == "aten::mm")
+    stalls_us = products[1::11]
+    retimed(path, trace, lambda us: us + 8000 * bisect(stalls_us, us))
+    quiet, busy = (roofcast.calibrate(each, **job, out=out).traced[0] for each in (path, trace))
+    assert busy.measured_ms == pytest.approx(quiet.measured_ms, rel=0.25)
 
 
 def test_a_job_with_fewer_layers_stands_for_a_model_of_its_widths(

@@ -74,13 +74,27 @@ def test_a_host_that_runs_have_shown_does_not_count_twice(tmp_path, stated):
         f"{SMALL},h100,1,64,32,0,{stated},{measured_ms}\n"
     )
     roofcast.calibrate(runs, out=(out := tmp_path / "mine.json"))
-    for speed in (None, 0.5):
-        assert tpot_ms(calibration=out, host_speed=speed) == pytest.approx(measured_ms, rel=0.04)
-    # Another machine is as slow as is stated for it, whatever these runs showed of their own.
-    other = {"gpu": "h200", "host_speed": 0.5}
-    assert tpot_ms(calibration=out, **other) == pytest.approx(tpot_ms(**other), rel=0.15)
-    if stated:  # The runs' host is known, so another can be compared with it.
-        assert tpot_ms(calibration=out, host_speed=0.25) == pytest.approx(2 * measured_ms, rel=0.04)
+    # Runs that state no speed are what a speed is relative to.
+    own = stated or 1
+    assert tpot_ms(calibration=out) == pytest.approx(measured_ms, rel=0.04)
+    for factor in (0.5, 1, 1.25):
+        found_ms = tpot_ms(calibration=out, host_speed=own * factor)
+        assert found_ms == pytest.approx(tpot_ms(calibration=out) / factor)
+    if stated:  # Another machine is as slow as is stated for it.
+        other = {"gpu": "h200", "host_speed": 0.5}
+        assert tpot_ms(calibration=out, **other) == pytest.approx(tpot_ms(**other), rel=0.15)
+
+
+def test_a_fit_takes_out_the_speeds_that_its_rows_state(tmp_path):
+    def refitted_ms(speed):
+        (tmp_path / "serving.csv").write_text(
+            "model,gpu,concurrency,input_tokens,output_tokens,cuda_graphs,host_speed,"
+            f"measured_tpot_ms\n{SMALL},h100,1,64,32,0,{speed},{10 / speed}\n"
+        )
+        roofcast.refit(tmp_path, out=(out := tmp_path / f"{speed}.json"))
+        return tpot_ms(calibration=out)
+
+    assert refitted_ms(0.5) == pytest.approx(refitted_ms(1), rel=0.03)
 
 
 def test_the_measured_speed_is_that_of_the_fastest_step(monkeypatch):
