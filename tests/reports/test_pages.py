@@ -50,7 +50,7 @@ def commands(write):
         ("train", 3, "a step"),
         ("fleet", 2, "1 GPU"),
         ("jobs", 0, "The jobs take"),
-        ("inspect", 1, "busy"),
+        ("inspect", 4, "busy"),
     ],
 )
 def test_a_page_stands_alone_and_fits_a_phone(

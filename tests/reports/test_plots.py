@@ -112,7 +112,8 @@ def test_every_format_of_inspect_shows(shared):
             found = roofcast.inspect(path, gpu="a100")
             assert len(found.to_frame()) and "<table>" in found._repr_html_()
             kinds |= {kind for kind, *_ in plots(found) if drawn(found, kind).has_data()}
-    assert kinds == {"roofline", "predicted", "kernels"}
+    of_replays = {"diagnosis", "steps", "timeline", "changes"}
+    assert kinds == {"roofline", "predicted", "kernels", *of_replays}
 
 
 def test_several_studies_share_a_table_and_a_plot():
