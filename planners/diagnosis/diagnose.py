@@ -43,7 +43,7 @@ def diagnose_traces(
     measured = inspect_traces(KINETO.name, traces, source, calibration, top)
     graph = build_graph(traces)
     outcome = apply_what_if(graph, what_if, source, calibration)
-    limits = find_limits(outcome, source, what_if.to_dtype)
+    limits = find_limits(outcome, outcome.source, what_if.to_dtype)
 
     traced = Path(replay(graph, fast=True) if what_if.given() else outcome.schedule, limits.limit)
     kernels = measured.top_kernels or cpu_kernels(traced)[:top]
@@ -64,7 +64,7 @@ def diagnose_traces(
         if not graph.is_on_gpu.any():
             moved = unedited_on_cpu(graph, tried, source)
         elif tried.to_dtype != what_if.to_dtype:
-            asked = Move(source, outcome.target, tried.to_dtype)
+            asked = Move(outcome.source, outcome.target, tried.to_dtype)
             moved = move(graph, asked, calibration, outcome.resized).graph
         return edited(moved, tried, outcome.target)
 

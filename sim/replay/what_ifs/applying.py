@@ -7,6 +7,7 @@ from functools import partial, reduce
 import numpy as np
 
 from ....estimators.traces.factors import Factors
+from ....estimators.traces.source import possible_gpus
 from ....models.base.errors import InputError, flag
 from ....models.hardware.devices import Device, load_device
 from ....models.records.calibration import Calibration
@@ -48,6 +49,7 @@ class Outcome:
     schedule: Schedule
     unedited: TraceGraph  # on the target and at the new batch, but before what `edited` does
     baseline_us: float  # the span without the changes, on the same terms
+    source: Device | None  # that made the trace, or is taken to have
     target: Device | None  # that it then runs on
     resized: Resized | None  # what another batch did
     warnings: list[str]
@@ -69,6 +71,10 @@ def apply_what_if(
         unchanged, graph = unedited_on_cpu(graph, WhatIf(), source), without_profiler(graph)
     baseline = replay(unchanged, fast=True) if given else None
     target = load_device(what_if.to_gpu) if what_if.to_gpu else source
+    is_moved = target or what_if.to_dtype or what_if.hardware.edits_gpu or what_if.scale_batch != 1
+    possible = possible_gpus(graph.traces, target) if is_moved and not (source or is_cpu) else []
+    if possible:
+        source, target = possible[0], target or possible[0]
     if what_if.hardware.edits_gpu:
         if not target:
             raise InputError("The trace's GPU is not known, so it cannot be edited. Add --gpu.")
@@ -79,7 +85,7 @@ def apply_what_if(
         batch = scaled_batch(graph, what_if.scale_batch, what_if.traced_batch)
     resized = batch.resized if batch else None
     dtype = None if is_cpu else what_if.to_dtype
-    moved = move(graph, Move(source, target, dtype), calibration, resized)
+    moved = move(graph, Move(source, target, dtype, possible), calibration, resized)
     chains = chosen_chains(graph, what_if.fuse)
     if is_cpu and given:
         moved = _scaled(moved, _cpu_factors(graph, what_if, source, batch, chains))
@@ -102,7 +108,9 @@ def apply_what_if(
             "on a small gain."
         )
     baseline_us = (baseline or schedule).span_us
-    return Outcome(found, changed, schedule, moved.graph, baseline_us, target, resized, warnings)
+    return Outcome(
+        found, changed, schedule, moved.graph, baseline_us, source, target, resized, warnings
+    )
 
 
 def edited(graph: TraceGraph, what_if: WhatIf, device: Device | None = None) -> TraceGraph:

@@ -7,12 +7,17 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+import pandas
 import pytest
 
+import roofcast
+from roofcast.estimators.traces.scaling import Rows, Scaler
+from roofcast.estimators.traces.source import traced_engine
 from roofcast.models.base.errors import InputError
 from roofcast.models.hardware.devices import load_device
 from roofcast.models.hardware.edits import Hardware
 from roofcast.models.records.calibration import load_calibration
+from roofcast.models.records.kernel_rows import SHAPE_COLUMNS
 from roofcast.profilers.traces.ranks import read_ranks
 from roofcast.sim.replay.building import build_graph
 from roofcast.sim.replay.moving import Move, Resized, move, replay_moved
@@ -108,6 +113,45 @@ def test_a_trace_of_measured_gemms_takes_their_measured_time_elsewhere(
     assert widths[0] < widths[1]
 
 
+def test_a_small_miss_stays_behind_and_a_large_one_follows(traced):
+    """On an H100 each of these products takes about 1.5 ms."""
+    shapes = [(8192, 8192, 8192 + 128 * index, "c10::BFloat16") for index in range(5)]
+
+    def moved_us(target, *slowdowns):
+        works = (
+            Work(BF16_GEMM, 1500 * shape[2] / 8192 * slowdown, shape)
+            for shape, slowdown in zip(shapes, slowdowns, strict=True)
+        )
+        graph = moved(traced(*works), "h100-sxm", target).graph
+        return graph.duration_us[graph.is_work]
+
+    usual = moved_us("b200", 1, 1, 1, 1, 1)
+    assert moved_us("b200", 2, 2, 2, 2, 2) / usual == pytest.approx(2)
+    slight, double = (moved_us("b200", 1.1, 2, 1, 1, 1) / usual)[:2]
+    assert 1.01 < slight < 1.06
+    assert double == pytest.approx(2, rel=0.05)
+    kin = moved_us("h200-sxm", 1.1, 1, 1, 1, 1) / moved_us("h200-sxm", 1, 1, 1, 1, 1)
+    assert kin[0] == pytest.approx(1.1)
+
+
+@pytest.mark.parametrize(
+    ("library", "namespaces"), [("vllm", ["vllm", "tensorrt_llm"]), ("trtllm", ["tensorrt_llm"])]
+)
+def test_attention_is_estimated_in_the_engine_that_the_kernels_name(
+    shared, traced, library, namespaces
+):
+    engine = traced_engine(traced(*(Work(f"void {n}::kernel", 3) for n in namespaces)).traces)
+    assert engine == library
+    rows = pandas.read_csv(shared / "measured" / "kernels.csv.gz", low_memory=False)
+    rows = rows.query("op == 'attention_decode' and library == @library and kv_dtype == 'bf16'")
+    rows = rows[(rows.gpu == "h100-sxm") & rows.window.isna()].fillna({"window": np.inf})[::4]
+    sizes = rows[list(SHAPE_COLUMNS["attention_decode"])].to_numpy().T
+    gpu = load_device("h100-sxm")
+    scaler = Scaler(gpu, gpu, load_calibration(), engine=engine)
+    source_s = scaler.by_shape(Rows("attention_decode", "bf16", "bf16", sizes).operator).source_s
+    assert np.median(1e6 * source_s / rows.measured_time_us) == pytest.approx(1, abs=0.06)
+
+
 def test_an_unknown_kernel_follows_the_limit_that_its_time_and_step_imply(traced):
     """An H200 is an H100 with 1.43 times the bandwidth."""
     works = Work(BF16_GEMM, 150), Work(ADD, 2), Work(ADD, 400), Work(ADD, 400, args=[("grid", [2])])
@@ -120,6 +164,14 @@ def test_an_unknown_kernel_follows_the_limit_that_its_time_and_step_imply(traced
     )
     assert decode == pytest.approx([1 / 1.43, 1, 1 / 1.43, 1], abs=0.07)
     assert prefill[0] == pytest.approx(1, abs=0.05)
+
+
+def test_experts_in_fp8_stream_their_weights_on_hopper_too(traced):
+    """A B200 has 1.6 times the bandwidth of an H200."""
+    graph = traced(Work("fused_moe_kernel_e4m3", 100), step="execute_context_0(0)_generation_8(8)")
+    assert factors(graph, "b200", "h200-sxm") == pytest.approx([1.6], rel=0.15)
+    assert not moved(graph, "b200", "h200-sxm").warnings
+    assert "no recorded shapes" in moved(graph, "b200", "mi355x").warnings[0]
 
 
 def test_fp32_and_tf32_follow_their_own_peaks(traced):
@@ -204,6 +256,51 @@ def test_a_gpu_too_small_for_the_traced_peak_gets_a_warning(traced):
     graph = traced(Work(ADD, 100), more=[event | {"pid": 9, "tid": 9}])
     assert "at least 50.0 GiB" in moved(graph, "h100-sxm", "l40s").warnings[0]
     assert not moved(graph, "h100-sxm", "h200-sxm").warnings
+
+
+@pytest.mark.parametrize(
+    ("name", "label", "made_on", "also"),
+    [
+        ("a100-alexnet", "NVIDIA A100-PG509-200", "a100-sxm-40gb", "a100-pcie-40gb"),
+        ("rocm-mi250", "AMD Radeon Graphics", "mi210", "mi210"),  # An MI250 is two of those.
+        ("old-categories", None, "v100-sxm-16gb", "v100-pcie-32gb"),
+    ],
+)
+def test_a_gpu_of_no_known_name_is_told_by_what_the_trace_records(
+    shared, name, label, made_on, also
+):
+    path = shared / "formats" / f"kineto-{name}.json.gz"
+    assumed, told = (roofcast.inspect(path, gpu=gpu, to_gpu="t4") for gpu in (None, made_on))
+    assert (assumed.gpu, assumed.replay.span_us) == (label, told.replay.span_us)
+    said = [[f"as made on {made_on}" in note for note in e.warnings] for e in (assumed, told)]
+    assert list(map(sum, said)) == [1, 0]
+    same = roofcast.inspect(path, to_gpu=also)
+    assert same.replay.span_us_low == same.replay.span_us_high == same.baseline_us
+
+
+def test_the_interval_spans_the_gpus_that_may_have_made_a_trace(traced):
+    """A100s have 108 SMs, and from 1,555 to 2,039 GB/s. A slice of one is none of them."""
+    path = traced(Work(ADD, 900, args=[("grid", [432]), ("blocks per SM", 4.0)])).traces[0].path
+    assumed, told, fastest = (
+        roofcast.inspect(path, gpu=gpu, to_gpu="l4", host_speed=1).replay
+        for gpu in (None, "a100-sxm-40gb", "a100-sxm-80gb")
+    )
+    assert told.span_us_high < assumed.span_us_high > fastest.span_us
+    mig = {"name": "NVIDIA A100-SXM4-40GB MIG 3g.20gb", "numSms": 42, "totalGlobalMem": 20 * 2**30}
+    mig |= {"computeMajor": 8, "computeMinor": 0}
+    with pytest.raises(InputError, match="Add --gpu"):
+        roofcast.inspect(traced(Work(ADD, 9), deviceProperties=[mig]).traces[0].path, to_gpu="l4")
+
+
+def test_the_host_of_a_device_file_goes_with_it(shared, tmp_path):
+    graph = build_graph(read_ranks([shared / "formats" / "kineto-old-categories.json.gz"]))
+    (tmp_path / "fast.toml").write_text('like = "v100"\nhost_speed = 2')
+    (tmp_path / "slow.toml").write_text('like = "v100"\nhost_speed = 0.5')
+    fast, slow = str(tmp_path / "fast.toml"), str(tmp_path / "slow.toml")
+    span_us = replay(graph).span_us  # The GPU waits for the host nearly all the time.
+    new, known = (replay_moved(moved(graph, *gpus))[0] for gpus in (("v100", fast), (fast, slow)))
+    assert [new.span_us, known.span_us] == pytest.approx([span_us / 2, span_us * 4], rel=0.05)
+    assert known.span_us_high / known.span_us < 1.05 < new.span_us_high / new.span_us
 
 
 def test_what_cannot_be_moved_is_refused(traced):
