@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from ....profilers.traces.gpu_trace import GpuTrace
+from ....models.base.ops import Floats
+from ....profilers.traces.gpu_trace import GpuTrace, Ids
 from ..graph import NodeKind, TraceGraph
 
 # Measured with torch 2.13 on a server's core of 2025. benchmarks/what_ifs.py measures them anew.
@@ -24,6 +25,13 @@ def _each_us(trace: GpuTrace) -> float:
     return _OPERATOR_US + _SHAPES_US * any(each.input_dims for each in trace.operators.signatures)
 
 
+def overhead_inside_us(trace: GpuTrace, kernels: Ids) -> Floats:
+    """Return what recording the operators inside each of these operators cost."""
+    is_kernel = np.isin(np.arange(len(trace.operators.parent)), kernels)
+    counts = np.bincount(trace.operators.nearest(is_kernel) + 1, minlength=len(is_kernel) + 1)
+    return _each_us(trace) * (counts[kernels + 1] - 1.0)
+
+
 def without_profiler(graph: TraceGraph) -> TraceGraph:
     """Take the profiler's own time out of a trace that ran on a CPU.
 
@@ -31,14 +39,11 @@ def without_profiler(graph: TraceGraph) -> TraceGraph:
     """
     duration_us = graph.duration_us.copy()
     for rank, trace in enumerate(graph.traces):
-        operators = trace.operators
         kernels, host = (
             np.flatnonzero((graph.rank == rank) & (graph.kind == kind))
             for kind in (NodeKind.KERNEL, NodeKind.HOST)
         )
-        is_kernel = np.isin(np.arange(len(operators.parent)), graph.operator[kernels])
-        counts = np.bincount(operators.nearest(is_kernel) + 1, minlength=len(is_kernel) + 1)
-        inside_us = _each_us(trace) * (counts[graph.operator[kernels] + 1] - 1)
+        inside_us = overhead_inside_us(trace, graph.operator[kernels].astype(np.int64))
         duration_us[kernels] -= np.minimum(inside_us, _MOST * duration_us[kernels])
         # A long pause holds no more events than a short one.
         weights_us = np.minimum(duration_us[host], _BUSY_GAP_US)
