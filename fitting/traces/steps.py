@@ -11,7 +11,7 @@ from ...models.base.ops import Floats
 from ...profilers.traces.gpu_trace import Flags, GpuTrace, Ids, Phase, Step, take
 from ...profilers.traces.kinds import CallKind, KernelKind
 from ...sim.replay.building.cpu_kernels import cpu_kernels
-from ...sim.replay.what_ifs.overhead import profiler_overhead_us
+from ...sim.replay.what_ifs.overhead import overhead_inside_us, profiler_overhead_us
 
 PRODUCTS = (KernelKind.GEMM, KernelKind.MOE)
 _MOST_STEPS = 12  # of each phase of a trace, which are enough for a median
@@ -93,7 +93,7 @@ def is_training(trace: GpuTrace) -> bool:
 
 def traced_steps(trace: GpuTrace) -> list[TracedStep]:
     """Return the steps that multiply anything, or else a few of each phase, evenly spread."""
-    kernels, issued_us = _on_gpu(trace) if trace.names else _on_cpu(trace)
+    kernels, issued_us, removed_us = (*_on_gpu(trace), 0.0) if trace.names else _on_cpu(trace)
     numbers = trace.step_at(issued_us)
     order = np.lexsort((kernels.start_s, numbers))
     kernels, numbers = kernels.at(order), numbers[order]
@@ -110,7 +110,8 @@ def traced_steps(trace: GpuTrace) -> list[TracedStep]:
             own.append(number)
 
     events = trace.step_at(trace.operators.start_us)
-    event_s = _OVERHEAD_HOST_SPEED * profiler_overhead_us(trace) / 1e6 / max(len(events), 1)
+    left_us = max(profiler_overhead_us(trace) - removed_us, 0)
+    event_s = _OVERHEAD_HOST_SPEED * left_us / 1e6 / max(len(events), 1)
     return [
         TracedStep(
             trace,
@@ -158,11 +159,16 @@ def _on_gpu(trace: GpuTrace) -> tuple[Kernels, Floats]:
     return kernels.at(is_kept), trace.issued_us[is_kept]
 
 
-def _on_cpu(trace: GpuTrace) -> tuple[Kernels, Floats]:
-    """Return the operators that compute or carry out a collective, and their starts."""
+def _on_cpu(trace: GpuTrace) -> tuple[Kernels, Floats, float]:
+    """Return the operators that compute or carry out a collective, and their recorded starts.
+
+    Their times are without the profiler's work inside them, whose sum is returned too, and without
+    the time for which other work on the machine held the core.
+    """
     operators = trace.operators
     collectives = np.setdiff1d(trace.collectives.operator, -1)
     chosen = np.append(cpu_kernels(operators), collectives)
+    chosen = chosen[operators.start_us[chosen].argsort(kind="stable")]
     kind = operators.column("kind", int)
     kind[collectives] = KernelKind.COLLECTIVE
     weights, flops = _gemm_sizes(trace)
@@ -175,27 +181,42 @@ def _on_cpu(trace: GpuTrace) -> tuple[Kernels, Floats]:
         np.where(flops > 0, flops, np.nan),
         np.zeros(len(kind), bool),
     )
-    is_sized = ~np.isnan(operators.column("input_bytes", float)) & (kind != KernelKind.COLLECTIVE)
-    return _undisturbed(kernels.at(chosen), is_sized[chosen]), operators.start_us[chosen]
-
-
-def _undisturbed(kernels: Kernels, is_sized: Flags) -> Kernels:
-    """Take out the time for which other work on the machine held the core.
-
-    Calls with the same shapes take equally long, so one that lasts a time slice longer than their
-    lower quartile has waited. Calls that are all longer than a slice cannot show this.
-    """
+    kernels = kernels.at(chosen)
+    computes = kernels.kind != KernelKind.COLLECTIVE
     times_s = kernels.end_s - kernels.start_s
-    order = np.lexsort((times_s, kernels.name))
-    _, firsts, counts = np.unique(kernels.name[order], return_index=True, return_counts=True)
+    recording_s = np.minimum(overhead_inside_us(trace, chosen) / 1e6, times_s / 2) * computes
+    is_sized = computes & ~np.isnan(operators.column("input_bytes", float)[chosen])
+    lost_s = np.maximum(_waited_s(times_s, kernels.name) * is_sized, recording_s)
+    gaps_s = np.maximum(kernels.start_s[1:] - np.maximum.accumulate(kernels.end_s)[:-1], 0)
+    pairs = kernels.name[:-1].astype(np.int64) * len(operators.signatures) + kernels.name[1:]
+    kernels = _shortened(
+        kernels,
+        np.append(kernels.end_s, kernels.start_s[1:]),
+        np.append(lost_s, _waited_s(gaps_s, pairs)),
+    )
+    return kernels, operators.start_us[chosen], 1e6 * float(recording_s.sum())
+
+
+def _waited_s(times_s: Floats, work: Ids) -> Floats:
+    """Return how long each of some spans waited for a core. Those of equal `work` take equal times.
+
+    One has waited if it lasts a time slice longer than their lower quartile. Spans that are all
+    longer than a slice cannot show this.
+    """
+    order = np.lexsort((times_s, work))
+    _, firsts, counts = np.unique(work[order], return_index=True, return_counts=True)
     usual_s = np.empty_like(times_s)
     usual_s[order] = np.repeat(times_s[order][firsts + counts // 4], counts)
-    lost_s = times_s - usual_s
-    lost_s *= is_sized & (lost_s > np.maximum(_TIME_SLICE_S, usual_s / 2))
-    by_end = kernels.end_s.argsort()
-    so_far_s = np.append(0, lost_s[by_end].cumsum())
+    extra_s = times_s - usual_s
+    return np.asarray(extra_s * (extra_s > np.maximum(_TIME_SLICE_S, usual_s / 2)))
+
+
+def _shortened(kernels: Kernels, until_s: Floats, lengths_s: Floats) -> Kernels:
+    """Cut spans out of the timeline, each given by its end and its length."""
+    order = until_s.argsort()
+    so_far_s = np.append(0, lengths_s[order].cumsum())
     start_s, end_s = (
-        each - so_far_s[kernels.end_s[by_end].searchsorted(each, "right")]
+        each - so_far_s[until_s[order].searchsorted(each, "right")]
         for each in (kernels.start_s, kernels.end_s)
     )
     return kernels._replace(start_s=start_s, end_s=np.maximum(start_s, end_s))

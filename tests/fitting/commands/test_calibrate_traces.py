@@ -394,10 +394,14 @@ def test_time_that_a_cpu_lost_to_other_work_does_not_count(cpu_run, trace, out, 
     path, job = cpu_run
     events = json.loads(path.read_text())["traceEvents"]
     products = sorted(e["ts"] + e["dur"] / 2 for e in events if e["name"] == "aten::mm")
-    stalls_us = products[1::11]
+    between = sorted(e["ts"] - 0.01 for e in events if e["name"] == "aten::linear")
+    stalls_us = sorted(products[1::11] + between[1::11])
     retimed(path, trace, lambda us: us + 8000 * bisect(stalls_us, us))
-    quiet, busy = (roofcast.calibrate(each, **job, out=out).traced[0] for each in (path, trace))
-    assert busy.measured_ms == pytest.approx(quiet.measured_ms, rel=0.25)
+    quiet, busy = (
+        sum(part.measured_ms for part in roofcast.calibrate(each, **job, out=out).traced)
+        for each in (path, trace)
+    )
+    assert busy - quiet < 0.2 * 8 * len(stalls_us) / 2  # The trace has two steps.
 
 
 def test_a_job_with_fewer_layers_stands_for_a_model_of_its_widths(
