@@ -36,7 +36,6 @@ Edit = Callable[[TraceGraph], TraceGraph]
 
 _NEED_A_GPU = ("cuda_graphs", "without_syncs", "pinned_copies")
 _FUSION_DEVIATION = 0.4  # of the log of a fused kernel's time
-_CPU_DEVIATION = 0.06  # of the log of an operator's time on a CPU, from one run to the next
 _NOTABLE_OVERHEAD = 0.05  # of the span
 
 
@@ -64,7 +63,8 @@ def apply_what_if(
     """
     given = what_if.given()
     is_cpu = not graph.is_on_gpu.any()
-    if is_cpu and (stray := [key for key in _NEED_A_GPU if key in given]):
+    edits = replace(what_if.hardware, host_speed=None).given()
+    if is_cpu and (stray := [*(key for key in _NEED_A_GPU if key in given), *edits]):
         raise InputError(f"{flag(stray[0])} needs a trace in which a GPU ran. Drop it.")
     unchanged = graph
     if is_cpu and given:
@@ -104,7 +104,7 @@ def apply_what_if(
     elif given:
         warnings.append(
             "Both spans are without the profiler's own time. On a CPU, page faults can move a "
-            "step by a quarter from one process to the next, so time the change before you rely "
+            "step by a third from one process to the next, so time the change before you rely "
             "on a small gain."
         )
     baseline_us = (baseline or schedule).span_us
@@ -168,8 +168,7 @@ def _cpu_factors(
     for chain in chains:
         is_inner[chain.nodes[:, :-1]] = True
     cpu = _profiled_cpu(graph, what_if.to_dtype, device) if what_if.to_dtype else None
-    factor, *deviations = CpuTimes(graph, batch or scaled_batch(graph, 1)).factors(is_inner, cpu)
-    return Factors(factor, *(np.hypot(each, _CPU_DEVIATION) for each in deviations))
+    return CpuTimes(graph, batch or scaled_batch(graph, 1)).factors(is_inner, cpu)
 
 
 def _profiled_cpu(graph: TraceGraph, dtype: str, device: Device | None) -> Device:
@@ -188,7 +187,10 @@ def _profiled_cpu(graph: TraceGraph, dtype: str, device: Device | None) -> Devic
 
 
 def _scaled(moved: Moved, factors: Factors) -> Moved:
-    """Apply further factors, whose errors are independent of those that it has."""
+    """Apply further factors, whose errors are independent of those that it has.
+
+    On a CPU the errors of all kinds move together, since one heap and one host cause them.
+    """
     factor, below, above = moved.factors
     return replace(
         moved,
@@ -196,7 +198,7 @@ def _scaled(moved: Moved, factors: Factors) -> Moved:
         factors=Factors(
             factor * factors.factor, np.hypot(below, factors.below), np.hypot(above, factors.above)
         ),
-        kernel_kind=np.maximum(kernel_kinds(moved.graph), 0),
+        kernel_kind=np.maximum(kernel_kinds(moved.graph), 0) * moved.graph.is_on_gpu,
     )
 
 
@@ -214,6 +216,8 @@ def _warnings(
             f"From its shapes, the trace's batch is taken to be {batch.traced}. If it is not, "
             "give --traced-batch."
         )
+    if batch and batch.traced and batch.traced * what_if.scale_batch < 1:
+        said.append(f"--scale-batch {what_if.scale_batch:g} leaves a batch of less than 1.")
     if any(np.isnan(chain.outer_bytes).any() for chain in chains):
         said.append(
             "Some fused kernels have no recorded shapes, so their chains take as long as their "

@@ -15,6 +15,7 @@ from .columns import looked_up, signatures
 from .tensors import Tensors, is_recurrent
 
 _UPDATES = re.compile(r"multi_tensor|adam", re.IGNORECASE)
+_PACKED_ONCE = 4  # A pass is so many times as quick if the weights need no packing.
 _ALWAYS_GROW = (KernelKind.GEMM, KernelKind.ATTENTION, KernelKind.MOE)
 
 
@@ -96,12 +97,15 @@ def _growth(call: Signature, tensors: Tensors) -> Growth:
     cell = "batch" if "batch" in cells and not is_gemm else "m" if "m" in cells else None
     first = call.inputs[0].dims
     if is_recurrent(call):  # Each step in time passes over the weights again.
-        return Growth(1.0, rows=first[1])
+        return Growth(1.0, rows=_PACKED_ONCE * first[1])
     if call.kind == KernelKind.CONVOLUTION and len(first) > 2:
         # The backward pass's first argument is the gradient of the output.
         output = first if "backward" in call.name or not call.output else call.output.dims
         rows = float(first[0] * math.prod(output[2:]))
         return Growth(float(tensors.may_hold_batch(first[0])), cell, rows)
+    if is_gemm and call.kind == KernelKind.MOE:  # Its `batch` counts the experts.
+        cell = "m" if int(cells["batch"]) > 1 else "k"  # The weights' gradient is one product.
+        return Growth(1.0, cell, float(cells[cell]))
     if is_gemm:
         cell = tensors.gemm_dimension(*(int(cells[key]) for key in ("batch", "m", "n", "k")))
         rows = float(cells[cell]) if cell and cell != "batch" else math.inf

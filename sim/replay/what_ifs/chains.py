@@ -59,7 +59,9 @@ class _Work:
         self.signature[is_replayed] = len(self.signatures) - 1
 
         launch = launches(graph)[nodes]
-        is_stop = pauses(graph) | (graph.kind == NodeKind.WAIT)
+        # A CPU pauses to unmap a large tensor, but for less time than it took to write one.
+        writing_us = graph.duration_us[self.is_light & ~graph.is_on_gpu].max(initial=0)
+        is_stop = (pauses(graph) & (graph.duration_us > writing_us)) | (graph.kind == NodeKind.WAIT)
         waits_before = np.zeros(len(graph), np.int64)
         by_lane = np.argsort(graph.lane, kind="stable")
         waits_before[by_lane] = np.cumsum(is_stop[by_lane])

@@ -1,9 +1,8 @@
 """What another batch, another precision or fusion does to the time of a CPU's operators.
 
 Each keeps its measured speed. Three things make it other than proportional to its work: a fixed
-cost for each call, a pass over its weights however few rows there are, and the cost of large
-tensors, which leave the cache and whose pages are faulted in anew. The constants are those of one
-core of a server of 2025, with torch 2.13 and glibc.
+cost for each call, a pass over its weights however few rows there are, and page faults. Those of
+the trace are taken out, since the profiler's records change the heap, and the usual ones put in.
 """
 
 import math
@@ -11,13 +10,14 @@ import re
 
 import numpy as np
 
+from ....estimators.posterior import END_CHANCE, quantile
 from ....estimators.traces.factors import Factors, equal_rows
 from ....models.base.ops import Floats
 from ....models.base.units import MIB
 from ....models.hardware.devices import Device
-from ....profilers.traces.gpu_trace import Ids, Signature
+from ....profilers.traces.gpu_trace import Ids, Phase, Signature
 from ....profilers.traces.kinds import KernelKind
-from ..graph import Indices, Marks, TraceGraph
+from ..graph import Marks, NodeKind, TraceGraph
 from .batch import Batch
 from .columns import kernel_kinds, signatures
 from .tensors import is_recurrent
@@ -27,23 +27,32 @@ OPERATOR_US = 1.5  # to dispatch a call and allocate its result
 _ONEDNN_US = 35.0  # the same for oneDNN, which runs convolutions and products in bf16
 _WEIGHT_ROWS = 12.0  # Reading and packing a weight takes as long as multiplying it this often.
 _CACHED_US_PER_BYTE = 1e-5
-# At each size of an operator's tensors, the share that comes from memory and not from the cache.
-_MISSED = ((4 * MIB, 32 * MIB), (0.0, 1.0))
-_MISS_US_PER_BYTE = 2e-5  # more
+
+# These two are of one core. The trace says by how much its own machine and threads differ.
+_FAULT_US_PER_BYTE = 1.6 / 4096
+_STREAMED_US_PER_BYTE = 2e-5
+_STREAMS = re.compile(  # the operators that have next to no arithmetic
+    r"aten::(add|sub|rsub|mul|div|pow|neg|relu|clamp(_min)?|hardtanh|sigmoid|silu|zero_|fill_"
+    r"|native_batch_norm|(threshold|hardtanh|sigmoid|tanh|silu)_backward)$"
+)
+_FILLS = ("aten::zero_", "aten::fill_", "aten::copy_")  # the first to touch an empty tensor
+_RELEASE_SHARE = 0.2  # of a fault's time, more, to give the page back
+_CLEAR_SHARE = 0.3  # Less delay than this share of a result's faults may be only slow memory.
+_MOST_FAULTS = 0.9  # of a measured time
+_BUSY_GAP_US = 50.0
 
 # glibc maps a block of 32 MiB anew each time, and keeps one under 128 KiB. In between, it returns
-# the top of the heap once that holds twice the largest block, so the largest tensors fault in part.
+# the top of the heap once that holds twice the largest block, so the largest blocks fault in part.
 _ALWAYS_MAPPED_BYTES, _NEVER_MAPPED_BYTES = 32 * MIB, MIB / 8
-_TRIMMED_SHARE = 0.3
-# The profiler's records break up the heap, so only this share of activations' faults is real.
-_UNPROFILED_SHARE = 0.4
-_CLEAR_SHARE = 0.3  # Less delay than this share of a result's faults may be only slow memory.
 _NEAR_LARGEST = ((0.125, 0.5), (0.0, 1.0))
-_FAULT_US_PER_BYTE = 2.0 / 4096
-_NO_ARITHMETIC = re.compile(r"aten::(add|sub|mul|div|neg|relu|hardtanh|threshold_backward)$")
+_TRIMMED_SHARE = 0.1
+# More do where many are freed together: gradients, and a convolution's copies in inference.
+_FREED_TOGETHER_SHARE = 0.35
+_TRACED_SHARE = 0.2  # of the trace's own faults, which recur without the profiler
+_UNLUCKY_SHARE = 0.3  # more, at the upper end of the interval
 
-_MOST_FOR_SIZE = 0.9  # the largest share of a measured time that is put down to misses and faults
-_DEVIATION = 0.05  # of the log of a time, for each factor of e in the work
+_RUN_DEVIATION = 0.075  # of the log of a step's time, from one run to the next
+_DEVIATION = 0.05  # more, for each factor of e in the work
 _BF16_DEVIATION = 0.25
 _HEADROOM = 1.15  # of a profiled peak over the best rate that was measured
 
@@ -55,87 +64,110 @@ class CpuTimes:
         self._graph, self._batch = graph, batch
         listed, signature = signatures(graph)
         self._kind = kind = kernel_kinds(graph)
-        results = [None if is_in_place(call) else result_of(call) for call in listed]
-        self._new_bytes = np.array([each.bytes if each else 0.0 for each in results])[signature]
-        self._new_bytes *= graph.is_work
-        # Heavier operators hide their misses behind their arithmetic.
+        self._blocks_bytes = np.array(list(map(_new_bytes, listed)))[signature].T * graph.is_work
+        # Heavier operators hide their traffic behind their arithmetic.
         self._moved_bytes = np.nan_to_num([own_bytes(call) for call in listed])[signature]
         self._moved_bytes *= kind == KernelKind.ROWWISE
         self._products = np.array(list(map(_products, listed)))[signature]
-        self._is_fp32, self._is_recurrent, is_plain = np.array(
+        self._is_fp32, self._is_recurrent, streams = np.array(
             [
                 (
                     any(each.dtype == "fp32" for each in call.inputs),
                     is_recurrent(call),
-                    bool(_NO_ARITHMETIC.match(call.name)),
+                    bool(_STREAMS.match(call.name)),
                 )
                 for call in listed
             ]
         )[signature].T
-        fixed_us = np.where(kind == KernelKind.CONVOLUTION, _ONEDNN_US, OPERATOR_US)
-        self._busy_us = np.maximum(graph.duration_us - fixed_us, 0.1 * graph.duration_us)
-        self._faulted = self._faulted_share(signature, is_plain)
-        # Where a call took less than the costs of its size, this machine's are lower.
-        size_us = self._size_us(self._faulted, 1.0, 1.0)
-        paid = np.minimum(_ratio(_MOST_FOR_SIZE * self._busy_us, size_us), 1)
-        self._paid, self._for_size_us = np.where(size_us > 0, paid, 1), paid * size_us
+        streams &= self._moved_bytes > 0
+        self._pace = self._memory_pace(streams & (self._blocks_bytes[0] > MIB / 2))
+        mapped_us, heap_us, _ = self._pace * _pages_us(self._blocks_bytes)
+        rest_us = np.maximum(graph.duration_us - mapped_us, (1 - _MOST_FAULTS) * graph.duration_us)
+        self._faults_us = self._heap_faults_us(rest_us, heap_us, signature, streams)
+        self._clean_us = rest_us - self._faults_us
+        # The pages go back to the system between operators.
+        pauses_us = np.maximum(rest_us - _BUSY_GAP_US, 0) * (graph.kind == NodeKind.HOST)
+        release_us = _RELEASE_SHARE * (graph.duration_us - self._clean_us).sum()
+        self._clean_us -= pauses_us * min(release_us / (pauses_us.sum() or 1), 1)
 
-    def _faulted_share(self, signature: Ids, is_plain: Marks) -> Floats:
-        """Tell from its time how much of each result was faulted in.
+    def _memory_pace(self, streams: Marks) -> float:
+        """Return the time of a page fault over that of the constants, as these nodes show it.
 
-        An operator with next to no arithmetic shows that by itself, and so stands for the others.
-        A call that is slower than its like has faulted too.
+        If too few of them faulted, it is taken to follow the speed at which they moved their bytes.
         """
-        new_bytes, moved_bytes = self._new_bytes, self._moved_bytes
-        pages_us = new_bytes * _FAULT_US_PER_BYTE
-        unexplained_us = self._busy_us - _missed_us(moved_bytes)
-        own = _ratio(unexplained_us - 2 * _CACHED_US_PER_BYTE * moved_bytes, pages_us)
-        own = np.minimum(own, 1) * (own > _CLEAR_SHARE)
-        weights = new_bytes * (new_bytes > _NEVER_MAPPED_BYTES) * is_plain
-        usual = own @ weights / weights.sum() if weights.any() else _TRIMMED_SHARE / 2
-        size = moved_bytes + self._products / _arithmetic_share(self._batch.rows)
-        slower_us = np.maximum(
-            _above_usual_us(self._graph.name, unexplained_us, size, 0.25),
-            _above_usual_us(signature, unexplained_us, new_bytes, 0.1),
-        )
-        slower = _ratio(slower_us, pages_us)
-        share = np.where(is_plain, np.maximum(own, slower), np.maximum(usual, slower))
-        return np.clip(share, new_bytes >= _ALWAYS_MAPPED_BYTES, new_bytes > _NEVER_MAPPED_BYTES)
+        time_us = self._graph.duration_us[streams]
+        streamed_us = _STREAMED_US_PER_BYTE * self._moved_bytes[streams]
+        faulted = time_us > 3 * streamed_us
+        if faulted.sum() > 2:
+            pages_us = _FAULT_US_PER_BYTE * self._blocks_bytes[0, streams]
+            return float(
+                np.clip(np.median(((time_us - streamed_us) / pages_us)[faulted]), 0.2, 1.5)
+            )
+        if streams.any():
+            return float(np.clip(np.quantile(time_us / streamed_us, 0.25), 0.2, 1))
+        return 1.0
 
-    def _faulted_after(self, result: Floats) -> Floats:
-        """Return the same share without the profiler, once the results are so much larger."""
-        new_bytes = self._new_bytes * result
-        trimmed = _TRIMMED_SHARE * _near_largest(new_bytes)
-        own = self._faulted * np.where(self._batch.is_constant, 1, _UNPROFILED_SHARE)
-        shrunk = np.where(self._new_bytes < _ALWAYS_MAPPED_BYTES, own * result, trimmed)
-        grown = np.maximum(own, trimmed * np.clip(result - 1, 0, 1))
-        return np.where(new_bytes >= _ALWAYS_MAPPED_BYTES, 1.0, np.where(result < 1, shrunk, grown))
+    def _heap_faults_us(
+        self, time_us: Floats, pages_us: Floats, signature: Ids, streams: Marks
+    ) -> Floats:
+        """Tell from each node's time how much of it went into faults, of `pages_us` at most.
 
-    def _size_us(self, faulted: Floats, result: Floats | float, moved: Floats | float) -> Floats:
-        faults_us = faulted * self._new_bytes * result * _FAULT_US_PER_BYTE
-        return np.asarray(faults_us + _missed_us(self._moved_bytes * moved))
+        A call has faulted if it is slower than the best of its like by about its result's pages.
+        Even the best has, if it is that much slower than its bytes or the other GEMMs allow. Those
+        that show nothing either way are taken to have faulted as often as the rest.
+        """
+        best_us, worst_us = time_us.copy(), time_us.copy()
+        for _, own in equal_rows(np.flatnonzero(pages_us), signature):
+            best_us[own], worst_us[own] = time_us[own].min(), time_us[own].max()
+        streamed_us = OPERATOR_US + 1.5 * self._pace * _STREAMED_US_PER_BYTE * self._moved_bytes
+        streams = streams & (best_us - streamed_us < 2 * pages_us)
+        best_us = np.where(streams, np.minimum(best_us, streamed_us), best_us)
+        size = self._products / _arithmetic_share(self._batch.rows)
+        if (is_gemm := (self._kind == KernelKind.GEMM) & (self._products > 1e7)).any():
+            late_us = best_us - size * np.quantile(best_us[is_gemm] / size[is_gemm], 0.25)
+            shows = (
+                is_gemm & (pages_us > 0.1 * best_us) & (abs(late_us - pages_us) < 0.4 * pages_us)
+            )
+            best_us -= shows * np.minimum(late_us, pages_us)
+        late_us, clear_us = time_us - best_us, _CLEAR_SHARE * pages_us
+        faults_us = np.minimum(late_us, 1.5 * pages_us) * (late_us > clear_us)
+        is_known = streams | (worst_us - best_us > clear_us)
+        usual = min(faults_us @ is_known / (pages_us @ is_known or 1), 1)
+        return np.where(is_known, faults_us, usual * np.minimum(pages_us, _MOST_FAULTS * time_us))
 
     def factors(self, is_inner: Marks, bf16_device: Device | None) -> Factors:
         """Return the factors at the new batch, and in bf16 if there is a device to say how fast.
 
         `is_inner` marks the operators whose results are fused away, and so are never allocated.
         """
-        time_us, work, rows = self._graph.duration_us, self._batch.work, self._batch.rows
-        working_us = self._busy_us - self._for_size_us
-        new_us = time_us - self._for_size_us + working_us * _arithmetic_share(rows) * (work - 1)
-        deviation = _DEVIATION * np.abs(np.log(work))
-        width = np.ones(len(time_us))
+        graph, batch, clean_us = self._graph, self._batch, self._clean_us
+        is_convolution = self._kind == KernelKind.CONVOLUTION
+        fixed_us = np.where(is_convolution, _ONEDNN_US, OPERATOR_US)
+        working_us = np.maximum(clean_us - fixed_us, 0.1 * clean_us)
+        new_us = clean_us + working_us * _arithmetic_share(batch.rows) * (batch.work - 1)
+        deviation = np.hypot(_RUN_DEVIATION, _DEVIATION * np.log(batch.work))
+        result = batch.result * ~is_inner
         if bf16_device:
-            is_cast = self._is_fp32 & self._graph.is_work
+            is_cast = self._is_fp32 & graph.is_work
             new_us = np.where(is_cast, self._in_bf16_us(new_us, bf16_device), new_us)
             deviation = np.hypot(deviation, _BF16_DEVIATION * is_cast)
-            width[is_cast] = 0.5
-        result = self._batch.result * width * ~is_inner
-        faulted = self._faulted_after(result)
-        new_us += self._paid * self._size_us(faulted, result, work * width)
-        unsure_us = np.abs(faulted - self._faulted) * self._new_bytes * result * _FAULT_US_PER_BYTE
-        deviation += np.log1p(_ratio(unsure_us, new_us)) / 2
-        return Factors(np.where(time_us > 0, _ratio(new_us, time_us), 1.0), deviation, deviation)
+            result[is_cast] /= 2
+
+        pace = self._pace * (1 + _RELEASE_SHARE)
+        mapped_us, _, largest_us = pace * _pages_us(self._blocks_bytes * result)
+        new_us += mapped_us
+        is_freed = batch.is_constant | (is_convolution & (graph.phase != Phase.BACKWARD).all())
+        faults_us = np.where(is_freed, _FREED_TOGETHER_SHARE, _TRIMMED_SHARE) * largest_us
+        faults_us += _TRACED_SHARE * self._faults_us * result * (mapped_us == 0)
+        # A heap that has held more is trimmed later, and more of the remaining blocks fit it.
+        heap_bytes = self._blocks_bytes[0] * (self._blocks_bytes[0] < _ALWAYS_MAPPED_BYTES)
+        unfused = 1 - heap_bytes @ is_inner / (heap_bytes.sum() or 1)
+        usual_us = new_us + faults_us * np.minimum(result * unfused, 1) ** 2
+        below, above = (
+            np.hypot(deviation, np.log(_ratio(end_us, usual_us)) / quantile(END_CHANCE))
+            for end_us in (new_us, new_us + faults_us + _UNLUCKY_SHARE * largest_us)
+        )
+        return Factors(_ratio(usual_us, graph.duration_us), below, above)
 
     def _in_bf16_us(self, time_us: Floats, device: Device) -> Floats:
         """Products follow the measured peaks. The rest compute in fp32, but move fewer bytes."""
@@ -157,14 +189,23 @@ def _arithmetic_share(rows: Floats) -> Floats:
     return 1 / (1 + _WEIGHT_ROWS / np.maximum(rows, 1))
 
 
-def _near_largest(size_bytes: Floats) -> Floats:
-    """Weigh each block by whether it is large enough to make the heap grow and shrink."""
-    largest_bytes = size_bytes[size_bytes < _ALWAYS_MAPPED_BYTES].max(initial=MIB)
-    return np.array(np.interp(size_bytes / largest_bytes, *_NEAR_LARGEST))
+def _new_bytes(call: Signature) -> tuple[float, float, float]:
+    """Return the sizes of the blocks that an operator is the first to write to."""
+    result = result_of(call)
+    if not result or (is_in_place(call) and call.name not in _FILLS):
+        return 0.0, 0.0, 0.0
+    if call.kind == KernelKind.CONVOLUTION:  # oneDNN copies both into a layout of its own
+        return result.bytes, result.bytes, call.inputs[0].bytes
+    return result.bytes, 0.0, 0.0
 
 
-def _missed_us(moved_bytes: Floats) -> Floats:
-    return np.array(moved_bytes * np.interp(moved_bytes, *_MISSED) * _MISS_US_PER_BYTE)
+def _pages_us(blocks_bytes: Floats) -> Floats:
+    """Return each node's time to fault in its blocks: the mapped, the heap's, and its largest."""
+    is_mapped = blocks_bytes >= _ALWAYS_MAPPED_BYTES
+    in_heap = ~is_mapped & (blocks_bytes > _NEVER_MAPPED_BYTES)
+    largest = np.interp(blocks_bytes / blocks_bytes[in_heap].max(initial=MIB), *_NEAR_LARGEST)
+    shares = np.array([is_mapped, in_heap, in_heap * largest])
+    return np.asarray((shares * blocks_bytes).sum(axis=1) * _FAULT_US_PER_BYTE)
 
 
 def _products(call: Signature) -> float:
@@ -177,14 +218,6 @@ def _products(call: Signature) -> float:
     return 0.0
 
 
-def _above_usual_us(group: Indices | Ids, busy_us: Floats, size: Floats, quantile: float) -> Floats:
-    """Return by how much each node is slower than the better calls of its group, for its size."""
-    above_us = np.zeros(len(group))
-    for _, own in equal_rows(np.flatnonzero((size > 0) & (busy_us > 10 * OPERATOR_US)), group):
-        above_us[own] = busy_us[own] - size[own] * np.quantile(busy_us[own] / size[own], quantile)
-    return above_us
-
-
 def _ratio(top: Floats, bottom: Floats) -> Floats:
-    """Divide, with 0 where there is nothing to divide by."""
-    return np.divide(top, bottom, out=np.zeros(len(top)), where=bottom > 0)
+    """Divide, with 1 where there is nothing to divide by."""
+    return np.divide(top, bottom, out=np.ones(len(top)), where=bottom > 0)

@@ -12,7 +12,7 @@ from .columns import between, launches, without
 from .cpu import OPERATOR_US
 
 _LEAST_KERNEL_US = 2.0  # on a GPU, of a kernel that moves next to nothing
-_FUSED_ARITHMETIC = 0.7  # of its time alone, since a core overlaps the operators of one loop
+_FUSED_ARITHMETIC = 0.6  # of its time alone, since a core overlaps the operators of one loop
 
 
 def fused(graph: TraceGraph, chains: Iterable[Chain]) -> TraceGraph:
@@ -62,7 +62,8 @@ def _on_gpu_us(times_us: Floats, own_bytes: Floats, outer_bytes: Floats, is_heav
 def _on_cpu_us(times_us: Floats, own_bytes: Floats, outer_bytes: Floats, is_heavy: Marks) -> Floats:
     """Save the traffic of the inner tensors, and keep most of the arithmetic.
 
-    The operator that moves its bytes fastest is taken to do nothing else.
+    The operator that moves its bytes fastest is taken to do nothing else. The last one keeps the
+    rest of its time, which holds the page faults of the result.
     """
     least_us = np.minimum(times_us.min(axis=1), OPERATOR_US)
     busy_us = times_us - least_us[:, None]
@@ -70,9 +71,9 @@ def _on_cpu_us(times_us: Floats, own_bytes: Floats, outer_bytes: Floats, is_heav
     is_large = light_bytes > 0.25 * light_bytes.max(axis=1, keepdims=True)
     us_per_byte = np.divide(busy_us, own_bytes, out=np.full(busy_us.shape, np.inf), where=is_large)
     best = np.nan_to_num(us_per_byte.min(axis=1), posinf=0)
-    moving_us = np.minimum(busy_us, best[:, None] * light_bytes).sum(axis=1)
-    saved_us = moving_us * (1 - _share_left(own_bytes, outer_bytes, is_heavy))
-    saved_us += ((busy_us * ~is_heavy).sum(axis=1) - moving_us) * (1 - _FUSED_ARITHMETIC)
+    moving_us = np.minimum(busy_us, best[:, None] * light_bytes)
+    saved_us = moving_us.sum(axis=1) * (1 - _share_left(own_bytes, outer_bytes, is_heavy))
+    saved_us += (busy_us * ~is_heavy - moving_us)[:, :-1].sum(axis=1) * (1 - _FUSED_ARITHMETIC)
     known_us = least_us + busy_us.sum(axis=1) - saved_us
     return np.where(
         np.isnan(known_us), _on_gpu_us(times_us, own_bytes, outer_bytes, is_heavy), known_us
