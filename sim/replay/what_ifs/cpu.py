@@ -18,6 +18,7 @@ from ....models.hardware.devices import Device
 from ....profilers.traces.gpu_trace import Ids, Phase, Signature
 from ....profilers.traces.kinds import KernelKind
 from ..graph import Marks, NodeKind, TraceGraph
+from ..warm_up import warmed_up
 from .batch import Batch
 from .columns import kernel_kinds, signatures
 from .tensors import is_recurrent
@@ -40,6 +41,8 @@ _RELEASE_SHARE = 0.2  # of a fault's time, more, to give the page back
 _CLEAR_SHARE = 0.3  # Less delay than this share of a result's faults may be only slow memory.
 _MOST_FAULTS = 0.9  # of a measured time
 _BUSY_GAP_US = 50.0
+_STALLED = 2.0  # times a call's usual time
+_SLOWEST_FAULTS = 10.0  # times their usual time, where a virtual machine's host has to find pages
 
 # glibc maps a block of 32 MiB anew each time, and keeps one under 128 KiB. In between, it returns
 # the top of the heap once that holds twice the largest block, so the largest blocks fault in part.
@@ -48,7 +51,7 @@ _NEAR_LARGEST = ((0.125, 0.5), (0.0, 1.0))
 _TRIMMED_SHARE = 0.1
 # More do where many are freed together: gradients, and a convolution's copies in inference.
 _FREED_TOGETHER_SHARE = 0.35
-_TRACED_SHARE = 0.2  # of the trace's own faults, which recur without the profiler
+_TRACED_SHARE = 0.3  # of the trace's own faults, which recur without the profiler
 _UNLUCKY_SHARE = 0.3  # more, at the upper end of the interval
 
 _RUN_DEVIATION = 0.075  # of the log of a step's time, from one run to the next
@@ -80,29 +83,29 @@ class CpuTimes:
             ]
         )[signature].T
         streams &= self._moved_bytes > 0
-        self._pace = self._memory_pace(streams & (self._blocks_bytes[0] > MIB / 2))
+        time_us = _steady_us(graph, signature, _pages_us(self._blocks_bytes)[:2].sum(axis=0))
+        self._pace = self._memory_pace(time_us, streams & (self._blocks_bytes[0] > MIB / 2))
         mapped_us, heap_us, _ = self._pace * _pages_us(self._blocks_bytes)
-        rest_us = np.maximum(graph.duration_us - mapped_us, (1 - _MOST_FAULTS) * graph.duration_us)
+        rest_us = np.maximum(time_us - mapped_us, (1 - _MOST_FAULTS) * time_us)
         self._faults_us = self._heap_faults_us(rest_us, heap_us, signature, streams)
         self._clean_us = rest_us - self._faults_us
         # The pages go back to the system between operators.
         pauses_us = np.maximum(rest_us - _BUSY_GAP_US, 0) * (graph.kind == NodeKind.HOST)
-        release_us = _RELEASE_SHARE * (graph.duration_us - self._clean_us).sum()
+        release_us = _RELEASE_SHARE * (time_us - self._clean_us).sum()
         self._clean_us -= pauses_us * min(release_us / (pauses_us.sum() or 1), 1)
 
-    def _memory_pace(self, streams: Marks) -> float:
+    def _memory_pace(self, time_us: Floats, streams: Marks) -> float:
         """Return the time of a page fault over that of the constants, as these nodes show it.
 
         If too few of them faulted, it is taken to follow the speed at which they moved their bytes.
         """
-        time_us = self._graph.duration_us[streams]
+        time_us = time_us[streams]
         streamed_us = _STREAMED_US_PER_BYTE * self._moved_bytes[streams]
         faulted = time_us > 3 * streamed_us
         if faulted.sum() > 2:
             pages_us = _FAULT_US_PER_BYTE * self._blocks_bytes[0, streams]
-            return float(
-                np.clip(np.median(((time_us - streamed_us) / pages_us)[faulted]), 0.2, 1.5)
-            )
+            paces = (time_us - streamed_us) / pages_us
+            return float(np.clip(np.median(paces[faulted]), 0.2, 1.5))
         if streams.any():
             return float(np.clip(np.quantile(time_us / streamed_us, 0.25), 0.2, 1))
         return 1.0
@@ -110,7 +113,7 @@ class CpuTimes:
     def _heap_faults_us(
         self, time_us: Floats, pages_us: Floats, signature: Ids, streams: Marks
     ) -> Floats:
-        """Tell from each node's time how much of it went into faults, of `pages_us` at most.
+        """Tell from each node's time how much of it went into faults. All take `pages_us`.
 
         A call has faulted if it is slower than the best of its like by about its result's pages.
         Even the best has, if it is that much slower than its bytes or the other GEMMs allow. Those
@@ -130,7 +133,7 @@ class CpuTimes:
             )
             best_us -= shows * np.minimum(late_us, pages_us)
         late_us, clear_us = time_us - best_us, _CLEAR_SHARE * pages_us
-        faults_us = np.minimum(late_us, 1.5 * pages_us) * (late_us > clear_us)
+        faults_us = np.minimum(late_us, _SLOWEST_FAULTS * pages_us) * (late_us > clear_us)
         is_known = streams | (worst_us - best_us > clear_us)
         usual = min(faults_us @ is_known / (pages_us @ is_known or 1), 1)
         return np.where(is_known, faults_us, usual * np.minimum(pages_us, _MOST_FAULTS * time_us))
@@ -187,6 +190,26 @@ class CpuTimes:
 def _arithmetic_share(rows: Floats) -> Floats:
     """Return the share of a product's time that is not its pass over the weights."""
     return 1 / (1 + _WEIGHT_ROWS / np.maximum(rows, 1))
+
+
+def _steady_us(graph: TraceGraph, signature: Ids, pages_us: Floats) -> Floats:
+    """Give a call that stalled its best time in another step, and that of its faults.
+
+    Other processes stall a call, and so do slow faults. One-off work is left to `--warmed-up`.
+    """
+    time_us = graph.duration_us.copy()
+    nodes = np.flatnonzero((graph.kind == NodeKind.KERNEL) & (graph.step >= 0))
+    place = np.zeros(len(graph), int)
+    for _, own in equal_rows(nodes, graph.lane, graph.step, signature):
+        place[own] = np.arange(len(own))
+    same = np.unique(signature[nodes] * len(graph) + place[nodes], return_inverse=True)[1]
+    best_us = np.full(len(nodes), np.inf)
+    np.minimum.at(best_us, same, time_us[nodes])
+    usual_us = best_us[same] + pages_us[nodes]
+    is_stalled = time_us[nodes] > _STALLED * usual_us + _BUSY_GAP_US
+    is_stalled &= (warmed_up(graph).duration_us == time_us)[nodes]
+    time_us[nodes[is_stalled]] = usual_us[is_stalled]
+    return time_us
 
 
 def _new_bytes(call: Signature) -> tuple[float, float, float]:
