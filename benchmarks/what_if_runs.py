@@ -1,63 +1,78 @@
-"""Profiles and times the steps that `what_ifs.py` predicts."""
+"""Profiles and times the steps that `what_ifs.py` predicts, as a user would."""
 
-import copy
 import json
+import multiprocessing
 import os
 import time
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable
+from copy import deepcopy
+from itertools import product
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from what_if_models import SETS, Case
+from what_if_models import MODELS, Fusion
 
 Step = Callable[[], object]
-ROUNDS = 3  # in each of which every variant is timed, so that a drift of the machine cancels
-SCALES = (0.25, 4)
+SCALES = (2, 0.5, 4)  # in the order in which they are run
+TRACED_STEPS = 3
 
 
 def timed(step: Step) -> tuple[float, bool]:
-    """Return a step's microseconds on the CPU, and whether no other process interrupted it."""
-    start_s, start_cpu_s = time.perf_counter(), time.process_time()
+    """Return a step's microseconds, and whether its threads had their cores throughout."""
+
+    def waited_s() -> float:
+        threads = Path("/proc/self/task").glob("*/schedstat")
+        return sum(int(each.read_text().split()[1]) for each in threads) / 1e9
+
+    before_s, start_s = waited_s(), time.perf_counter()
     step()
-    cpu_s = time.process_time() - start_cpu_s
-    return 1e6 * cpu_s, time.perf_counter() - start_s < 1.02 * cpu_s
+    time_s = time.perf_counter() - start_s
+    return 1e6 * time_s, waited_s() - before_s < 0.04 * time_s
 
 
-def wait_for_a_core() -> None:
-    """Wait, for up to two minutes, until Linux has no more to run than it has cores."""
-    for _ in range(2400):
-        running = int(Path("/proc/loadavg").read_text().split()[3].split("/")[0])
-        if running <= len(os.sched_getaffinity(0)):
+def wait_for_cores() -> None:
+    """Wait, for up to two minutes, until Linux has a free core for each thread."""
+    spare, quiet = len(os.sched_getaffinity(0)) - torch.get_num_threads(), 0
+    for _ in range(6000):
+        others = int(Path("/proc/loadavg").read_text().split()[3].split("/")[0]) - 1
+        if (quiet := quiet + 1 if others <= spare else 0) > 3:
             return
-        time.sleep(0.05)
+        time.sleep(0.02)
 
 
-def profiled(step: Step, path: Path, **settings: bool) -> float:
-    """Save the trace of one step after a warm-up. One that was interrupted is taken again."""
-    for _ in range(30):
-        wait_for_a_core()
-        schedule = torch.profiler.schedule(wait=0, warmup=2, active=1)
+def measured_us(step: Step) -> float:
+    """Return the median of five steps after a warm-up. Those that were interrupted are retaken."""
+    while True:
+        wait_for_cores()
+        for _ in range(3):
+            step()
+        times = [timed(step) for _ in range(5)]
+        if len(clean_us := [time_us for time_us, is_clean in times if is_clean]) > 2:
+            return median(clean_us)
+
+
+def profiled(step: Step, path: Path, steps: int, **settings: bool) -> float:
+    """Save a trace, and return the mean time of its steps. One that was interrupted is retaken."""
+    while True:
+        wait_for_cores()
+        schedule = torch.profiler.schedule(wait=1, warmup=2, active=steps, repeat=1)
+        times = []
         with torch.profiler.profile(schedule=schedule, **settings) as profiler:
-            for _ in range(2):
-                step()
+            for _ in range(3 + steps):
+                times.append(timed(step))
                 profiler.step()
-            time_us, is_clean = timed(step)
-        if is_clean:
-            break
-    else:
-        print(f"{path.name}: every try was interrupted.")
-    profiler.export_chrome_trace(str(path))
-    return time_us
+        if all(is_clean for _, is_clean in times[3:]):
+            profiler.export_chrome_trace(str(path))
+            return mean(time_us for time_us, _ in times[3:])
 
 
 def stepper(model: Any, inputs: Any, optimizer: Any = None) -> Step:
     def step() -> None:
         with torch.set_grad_enabled(optimizer is not None):
-            output = model(**inputs) if isinstance(inputs, dict) else model(inputs)
+            output = model(inputs)
             if optimizer:
                 logits = (output if torch.is_tensor(output) else output[0]).flatten(0, -2)
                 labels = torch.zeros(len(logits), dtype=torch.long)
@@ -68,64 +83,92 @@ def stepper(model: Any, inputs: Any, optimizer: Any = None) -> Step:
     return step
 
 
-def compiled(model: Any, class_name: str | None) -> Any:
-    model = copy.deepcopy(model)
-    for module in model.modules() if class_name else [model]:
-        if class_name in (None, type(module).__name__):
-            module.compile(dynamic=False)
+def fused(model: Any, fusion: Fusion) -> Any:
+    model = deepcopy(model)
+    for parent in list(model.modules()):
+        for name, module in parent.named_children():
+            if type(module).__name__ != fusion.class_name:
+                continue
+            if fusion.replacement:
+                setattr(parent, name, fusion.replacement())
+            else:
+                module.compile(dynamic=False)
     return model
 
 
-def in_bf16(inputs: Any) -> Any:
-    if isinstance(inputs, dict):
-        return {key: in_bf16(each) for key, each in inputs.items()}
-    return inputs.bfloat16() if inputs.is_floating_point() else inputs
+class Run(NamedTuple):
+    model: str
+    mode: str
+    threads: int
+
+    def changes(self) -> list[dict[str, Any]]:
+        """Return the options of each what-if, after none."""
+        changes: list[dict[str, Any]] = [{}]
+        if self.mode == "inference":
+            changes += [{"fuse": each.chain} for each in MODELS[self.model].fusions]
+        changes += [{"scale_batch": scale} for scale in SCALES]
+        return changes + [{"to_dtype": "bf16"}] * (self.mode == "inference" and self.threads == 1)
+
+    def steps(self) -> Callable[[dict[str, Any]], Step]:
+        """Build the model, and return what makes its step after a change."""
+        torch.set_num_threads(self.threads)
+        torch.manual_seed(0)
+        case, is_training = MODELS[self.model], self.mode == "training"
+        model = case.build().train(is_training)
+        optimizer = torch.optim.AdamW(model.parameters(), 1e-5) if is_training else None
+
+        def changed(options: dict[str, Any]) -> Step:
+            inputs = case.inputs(round(case.batch * options.get("scale_batch", 1)))
+            if "to_dtype" in options:
+                inputs = inputs.bfloat16() if inputs.is_floating_point() else inputs
+                return stepper(deepcopy(model).bfloat16(), inputs)
+            fusions = [each for each in case.fusions if each.chain == options.get("fuse")]
+            return stepper(fused(model, *fusions) if fusions else model, inputs, optimizer)
+
+        return changed
 
 
-def record(path: Path, labels: dict[str, str], case: Case) -> None:
-    torch.set_num_threads(1)
-    torch.manual_seed(0)
-    is_training = labels["mode"] == "training"
-    model, inputs = case.build().train(is_training), case.inputs(case.batch)
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-5) if is_training else None
-    variants: dict[str, tuple[dict[str, Any], Step]] = {"": ({}, stepper(model, inputs, optimizer))}
-    for scale in SCALES:
-        step = stepper(model, case.inputs(round(scale * case.batch)), optimizer)
-        variants[f"batch x{scale}"] = {"scale_batch": scale}, step
-    if not is_training:
-        for chain, name in case.fusions.items():
-            step = stepper(compiled(model, name), inputs)
-            variants[f"fuse {name or 'all'}"] = {"fuse": chain}, step
-        step = stepper(copy.deepcopy(model).bfloat16(), in_bf16(inputs))
-        variants["precision bf16"] = {"to_dtype": "bf16"}, step
-    times_us: dict[str, list[float]] = {name: [] for name in variants}
-    traces = [f"{path.stem}-{turn}.json" for turn in range(ROUNDS)]
-    for trace in traces:
-        profiled(variants[""][1], path.with_name(trace), record_shapes=True)
-        for name, (_, step) in variants.items():
-            times_us[name] += [timed(step)[0] for _ in range(4)][2:]
-    shared = labels | {"traces": traces, "before_us": median(times_us.pop(""))}
-    runs = [
-        shared | {"what-if": name, "options": variants[name][0], "after_us": median(each)}
-        for name, each in times_us.items()
-    ]
-    path.write_text(json.dumps(runs))
+def profile_and_change(run: Run, trace: Path) -> list[float]:
+    """Profile the step, and then time each change in the same process."""
+    changed = run.steps()
+    for step in [changed({})] * 3:
+        step()
+    profiled(step, trace, TRACED_STEPS, record_shapes=True)
+    return [measured_us(changed(options)) for options in run.changes()]
 
 
-def jobs(folder: Path, names: list[str]) -> Iterator[Step]:
-    """Yield what records each model that is named, or all, unless the folder has it."""
-    for title, cases in SETS.items():
-        for name, case in cases.items():
-            for mode in ("inference", "training"):
-                path = folder / f"{name}-{mode}.runs"
-                if name in (names or cases) and not path.exists():
-                    yield partial(record, path, {"set": title, "model": name, "mode": mode}, case)
+def change_alone(run: Run, options: dict[str, Any]) -> float:
+    return measured_us(run.steps()(options))
+
+
+def in_new_process(function: Callable[..., Any], *arguments: object) -> Any:
+    """The heap's history changes how many pages fault, so no run may inherit another's."""
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        return pool.apply(function, arguments)
+
+
+def record(folder: Path, names: list[str]) -> None:
+    """Record each model that is named, or all, unless the folder has it."""
+    threads = sorted({1, len(os.sched_getaffinity(0))})
+    for count, name, mode in product(threads, names or MODELS, ("inference", "training")):
+        run, path = Run(name, mode, count), folder / f"{name}-{mode}-{count}.runs"
+        if path.exists():
+            continue
+        times_us = in_new_process(profile_and_change, run, path.with_suffix(".json"))
+        shared = run._asdict() | {"steps": TRACED_STEPS, "before_us": times_us[0]}
+        rows = [
+            shared
+            | {"options": options, "after_us": time_us}
+            | {"alone_us": in_new_process(change_alone, run, options)}
+            for options, time_us in zip(run.changes()[1:], times_us[1:], strict=True)
+        ]
+        path.write_text(json.dumps(rows))
 
 
 def profiler_costs() -> str:
     """Measure what the profiler adds for each event, on a step that is all the host's time."""
     torch.set_num_threads(1)
-    case = SETS["developed on"]["Llama"]
+    case = MODELS["OLMo 2"]
     once = stepper(case.build().eval(), case.inputs(1)[:, :2])
 
     def step() -> None:
@@ -138,7 +181,7 @@ def profiler_costs() -> str:
         path = Path(folder) / "trace.json"
         for _ in range(9):
             for own_us, each in zip(added_us, settings, strict=True):
-                own_us.append(profiled(step, path, **each) - min(timed(step)[0] for _ in range(2)))
+                own_us.append(profiled(step, path, 1, **each) - measured_us(step))
         kinds = [event.get("cat") for event in json.loads(path.read_text())["traceEvents"]]
     plain_us, shapes_us, stacks_us = map(median, added_us)
     operators, calls = kinds.count("cpu_op"), kinds.count("python_function")

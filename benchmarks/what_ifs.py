@@ -2,83 +2,82 @@
 
 python benchmarks/what_ifs.py FOLDER [MODEL ...]
 
-It needs Linux, torch, Transformers and a C++ compiler, and takes about ten minutes on one thread.
+It needs Linux, torch, Transformers, a C++ compiler and an idle machine for about ten minutes.
 Traces and times are kept in FOLDER, and a second run only predicts again. The precision is tried if
-FOLDER holds `cpu.toml`, from `roofcast profile --device cpu --out FOLDER/cpu.csv`.
+FOLDER holds `cpu.toml`, from `roofcast profile --device cpu --out FOLDER/cpu.csv` on one thread.
 """
 
 import json
-import multiprocessing
 import sys
+from collections.abc import Iterator
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import pandas as pd
 
 import roofcast
 
-COLUMNS = ["set", "model", "mode", "what-if"]
+# Each is an error against the step in the profiled process, but for the second. The last three are
+# for comparison: the same step measured in a new process, and the whole step scaled in proportion,
+# as it was traced and as it was timed without the profiler.
+ERRORS = ["predicted", "in a new process", "speed-up", "remeasured", "trace scaled", "step scaled"]
 
 
-def scored(run: dict[str, Any], folder: Path) -> dict[str, Any] | None:
-    """Compare one what-if's measured time with the median of those predicted from the traces.
+def scored(path: Path) -> Iterator[dict[str, Any]]:
+    """Compare the times that were measured after one trace with those predicted from it."""
+    trace, device = path.with_suffix(".json"), path.with_name("cpu.toml")
+    traced: Any = roofcast.inspect(trace)
+    for run in json.loads(path.read_text()):
+        options, after_us, steps = run["options"], run["after_us"], run["steps"]
+        [(change, value)] = options.items()
+        if change == "to_dtype" and not device.exists():
+            continue
+        found: Any = roofcast.inspect(
+            trace, gpu=device if change == "to_dtype" else None, **options
+        )
+        replay, scale = found.replay, options.get("scale_batch", 1)
+        ratios = (
+            replay.span_us / steps / after_us,
+            replay.span_us / steps / run["alone_us"],
+            found.speedup / (run["before_us"] / after_us),
+            run["alone_us"] / after_us,
+            traced.replay.span_us / steps * scale / after_us,
+            run["before_us"] * scale / after_us,
+        )
+        yield {
+            **{key: run[key] for key in ("model", "mode", "threads")},
+            "change": change,
+            "to": value,
+            "before ms": run["before_us"] / 1000,
+            "after ms": after_us / 1000,
+            **{key: ratio - 1 for key, ratio in zip(ERRORS, ratios, strict=True)},
+            "inside": replay.span_us_low <= after_us * steps <= replay.span_us_high,
+            "new inside": replay.span_us_low <= run["alone_us"] * steps <= replay.span_us_high,
+            "width": (replay.span_us_high - replay.span_us_low) / replay.span_us,
+        }
 
-    The first trace is of a fresh process, whose heap has not yet held the larger batch.
-    """
-    options = run["options"]
-    if "to_dtype" in options:
-        if not (folder / "cpu.toml").exists():
-            return None
-        options = options | {"gpu": folder / "cpu.toml"}
-    found: list[Any] = [roofcast.inspect(folder / each, **options) for each in run["traces"]]
-    span_us, low_us, high_us = (
-        median(getattr(each.replay, key) for each in found)
-        for key in ("span_us", "span_us_low", "span_us_high")
-    )
-    speedup = run["before_us"] / run["after_us"]
-    return {key: run[key] for key in COLUMNS} | {
-        "measured ms": run["after_us"] / 1000,
-        "speed-up": speedup,
-        "time error": span_us / run["after_us"] - 1,
-        "from the first": found[0].replay.span_us / run["after_us"] - 1,
-        "speed-up error": median(each.speedup for each in found) / speedup - 1,
-        "inside": low_us <= run["after_us"] <= high_us,
-    }
 
-
-def summary(rows: pd.DataFrame) -> "pd.Series[float]":
-    errors = rows["time error"].abs()
-    figures = {
-        "runs": len(rows),
-        "within 15%": (errors <= 0.15).sum(),
-        "median": errors.median(),
-        "worst": errors.max(),
-        "first within 15%": (rows["from the first"].abs() <= 0.15).sum(),
-        "speed-ups within 15%": (rows["speed-up error"].abs() <= 0.15).sum(),
-        "inside": rows["inside"].sum(),
-    }
-    return pd.Series(figures)
+def summary(rows: pd.DataFrame) -> "pd.Series[Any]":
+    """Give the runs within 15%, with the median and the worst error, and those in the interval."""
+    errors = {key: rows[key].abs() for key in ERRORS}
+    cells = {key: f"{sum(e <= 0.15)}, {e.median():.0%}, {e.max():.0%}" for key, e in errors.items()}
+    inside = {key: rows[key].sum() for key in ("inside", "new inside")}
+    return pd.Series({"runs": len(rows), **cells, **inside, "width": f"{rows.width.median():.0%}"})
 
 
 def report(folder: Path) -> None:
-    runs = [run for path in sorted(folder.glob("*.runs")) for run in json.loads(path.read_text())]
-    rows = pd.DataFrame(filter(None, (scored(run, folder) for run in runs)))
-    print(rows.sort_values(COLUMNS[:3]).round(2).to_string(index=False), end="\n\n")
-    kinds = rows["what-if"].str.split().str[0]
-    print(rows.groupby(["set", kinds]).apply(summary).round(3).to_string())
+    rows = pd.DataFrame(row for path in sorted(folder.glob("*.runs")) for row in scored(path))
+    print(rows.round(2).to_string(index=False), end="\n\n")
+    for keys in (["change", "threads"], ["change"]):
+        print(rows.groupby(keys).apply(summary).to_string(), end="\n\n")
 
 
 def main() -> None:
     import what_if_runs
 
-    folder, names = Path(sys.argv[1]), sys.argv[2:]
+    folder = Path(sys.argv[1])
     folder.mkdir(parents=True, exist_ok=True)
-    for job in what_if_runs.jobs(folder, names):
-        # Each has a process of its own, since the heap's history changes how many pages fault.
-        process = multiprocessing.get_context("fork").Process(target=job)
-        process.start()
-        process.join()
+    what_if_runs.record(folder, sys.argv[2:])
     print(what_if_runs.profiler_costs())
     report(folder)
 

@@ -279,6 +279,74 @@ def test_a_cpus_gemms_pass_over_their_weights_at_any_batch(tmp_path, scale):
     assert found.replay.span_us_low < found.replay.span_us < found.replay.span_us_high
 
 
+def cpu_calls(path, calls):
+    """Write operators in a row. Each has a name, its inputs' sizes, its time and a pause after."""
+    events, now = [], 0
+    for name, dims, time_us, pause_us in calls:
+        shapes = {"Input Dims": dims, "Input type": ["float"] * len(dims)}
+        common = {"ph": "X", "cat": "cpu_op", "name": f"aten::{name}", "pid": 1, "tid": 1}
+        events.append(common | {"ts": now, "dur": time_us, "args": shapes})
+        now += time_us + pause_us
+    path.write_text(json.dumps({"traceEvents": events}))
+    return path
+
+
+@pytest.mark.parametrize("faulted", [(1, 4), range(6)])
+def test_the_page_faults_of_a_cpus_trace_are_mostly_not_scaled(tmp_path, faulted):
+    def spans_us(faults_us):
+        calls = [
+            (name, [[8, 256, 512]], time_us + faults_us * (n in faulted), 5)
+            for n in range(6)
+            for name, time_us in (("tanh", 2400), ("relu", 170))
+        ]
+        path = cpu_calls(tmp_path / "a.json", calls)
+        return np.array([roofcast.inspect(path, scale_batch=x).replay.span_us for x in (1, 2)])
+
+    traced_us, doubled_us = spans_us(1600) - spans_us(0)  # A result has 1,024 pages.
+    assert traced_us == pytest.approx(2 * 1600 * len(faulted))
+    assert 0 < doubled_us < 0.45 * 2 * traced_us
+
+
+def test_a_call_that_stalled_in_one_step_is_not_scaled(tmp_path):
+    def span_us(stall_us):
+        calls = [("tanh", [[8, 64]], 400 + stall_us * (n == 2), 5) for n in range(3)]
+        path = cpu_calls(tmp_path / "a.json", calls)
+        events = json.loads(path.read_text())["traceEvents"]
+        for n, call in enumerate(list(events)):
+            times = {"ts": call["ts"] - 1, "dur": call["dur"] + 2, "args": {}}
+            events.append(
+                call | times | {"cat": "user_annotation", "name": f"ProfilerStep#{n + 1}"}
+            )
+        path.write_text(json.dumps({"traceEvents": events}))
+        return roofcast.inspect(path, scale_batch=2).replay.span_us
+
+    assert span_us(4000) == pytest.approx(span_us(0))
+    assert span_us(200) > span_us(0) + 300
+
+
+def test_a_cpu_faults_in_every_tensor_of_32_mib(tmp_path):
+    path = cpu_calls(tmp_path / "a.json", [("relu", [[8, 1024, 512]], 700, 5)] * 4)
+    smaller, mapped = (roofcast.inspect(path, scale_batch=x).replay.span_us for x in (1.9, 2))
+    assert mapped > 3 * smaller
+
+
+def test_a_cpus_pause_to_unmap_a_tensor_does_not_end_a_chain(tmp_path):
+    def chain(pause_us):
+        calls = [(name, [[10240, 1024]], 16_000, pause_us) for name in ("mul", "relu", "neg")]
+        return roofcast.inspect(cpu_calls(tmp_path / "a.json", calls), fuse="mul,relu,neg")
+
+    assert 2.3 < chain(3000).speedup < 3.5  # One result of the three is left to fault in.
+    with pytest.raises(InputError, match="no such chain"):
+        chain(50_000)
+
+
+def test_experts_grow_with_the_batch_however_many_they_are(tmp_path):
+    calls = [("_grouped_mm", [[2048, 256], [4, 256, 64]], 3000, 5)] * 2
+    path = cpu_calls(tmp_path / "a.json", calls)
+    found = roofcast.inspect(path, scale_batch=4, traced_batch=16)
+    assert found.speedup == pytest.approx(0.25, rel=0.05)
+
+
 def test_only_a_what_if_takes_the_profilers_time_out_of_a_cpus_trace(tmp_path):
     path = cpu_trace(tmp_path / "a.json", 16)
     assert roofcast.inspect(path).replay.span_us == pytest.approx(3 * 71.5 + 2 * 5)
@@ -291,6 +359,8 @@ def test_bf16_on_a_cpu_follows_its_measured_peak(tmp_path):
         roofcast.inspect(path, to_dtype="bf16")
     with pytest.raises(InputError, match="in which a GPU ran"):
         roofcast.inspect(path, cuda_graphs=True)
+    with pytest.raises(InputError, match="--scale-links needs a trace in which a GPU ran"):
+        roofcast.inspect(path, scale_links=2)
     facts = 'format = 1\nid = "cpu"\nvendor = "CPU"\nsms = 1\nmemory_mib = 8000\ntdp_w = 100\n'
     facts += "bandwidth_gb_s = 30\nfp32_tflops = 0.125\nfp16_tflops = 0.125\n"
     for ratio in (0.1, 4):
