@@ -29,7 +29,7 @@ _NOT_FINITE = re.compile(rb'": -?(?:inf|nan)(?=\s*[,}])')
 
 
 def read_kineto(path: StrPath) -> GpuTrace:
-    """Read a trace of `export_chrome_trace`, which may be larger than memory."""
+    """Read a trace of `export_chrome_trace`, one event at a time."""
     start = read_start(path)
     depths = (1 if mark in "[{" else -1 for mark in re.findall(r"[][{}]", start))
     if max(itertools.accumulate(depths), default=0) > _DEEPEST_NESTING:
