@@ -9,7 +9,7 @@ import torch
 import roofcast
 from roofcast.profilers.live.microbenchmarks import prepared
 
-from .machine import Machine
+from .machine import Machine, half_dtype
 from .run import Cells, Run
 
 _HEADS = {"heads": 32, "kv_heads": 32, "head_dim": 128}
@@ -53,8 +53,8 @@ def measure_power(run: Run) -> None:
         if not machine.is_gpu:
             sizes = {key: min(size, _CPU_SIDE) for key, size in sizes.items()}
         name = f"{kernel['op']} {'x'.join(map(str, sizes.values()))}"
-        dtype = "bf16" if machine.has_bf16 else "fp16"
-        run.add_case("power", name, partial(measure, kernel | sizes | {"dtype": dtype}))
+        case = kernel | sizes | {"dtype": half_dtype(machine)}
+        run.add_case("power", name, partial(measure, case))
 
 
 def profile(run: Run) -> None:

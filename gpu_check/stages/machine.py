@@ -138,6 +138,11 @@ class Machine(Backend):
         return limit_mw / 1e3 if is_lowered else None
 
 
+def half_dtype(machine: Machine) -> str:
+    """Return the 16-bit type that the device computes in."""
+    return "bf16" if machine.has_bf16 else "fp16"
+
+
 def _cpu_peak_bytes(call: Call) -> int:
     """The CPU's allocator keeps no peak, but tells the profiler of every block."""
     with torch.autograd.profiler.profile(profile_memory=True) as profiler:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .machine import Machine
+from .machine import Machine, half_dtype
 from .run import Cells, Run
 from .workloads import (
     DTYPES,
@@ -17,7 +17,6 @@ from .workloads import (
     generate,
     largest_shape,
     random_tokens,
-    serving_dtype,
     tokens_on,
 )
 
@@ -92,7 +91,7 @@ def _time_model(run: Run, machine: Machine, shape: Shape, dtype: str) -> None:
 def time_generation(run: Run) -> None:
     """Fill the serving table."""
     machine = Machine(run.device)
-    dtype = serving_dtype(machine)
+    dtype = half_dtype(machine)
     most_parameters = _WEIGHTS_SHARE * machine.free_bytes / DTYPES[dtype].itemsize
     for names in _MODELS:
         _time_model(run, machine, largest_shape(machine, names, most_parameters), dtype)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import transformers
 
-from .machine import Call, Machine
+from .machine import Call, Machine, half_dtype
 from .replay import BATCH_SCALE, DECODE_BATCH, LARGE_GRAPH, TRACED_STEPS
 from .run import Run, is_out_of_memory
 from .workloads import (
@@ -24,7 +24,6 @@ from .workloads import (
     generate,
     largest_shape,
     random_tokens,
-    serving_dtype,
     tokens_on,
 )
 
@@ -106,7 +105,7 @@ def _shape(machine: Machine) -> Shape:
 
 def _decoder(machine: Machine, batch: int) -> Decoder:
     # Eager attention copies a value from the host to make its mask, which no graph can capture.
-    model = build_model(machine, _shape(machine), serving_dtype(machine), "fused")
+    model = build_model(machine, _shape(machine), half_dtype(machine), "fused")
     return Decoder(model, batch, tokens_on(machine, _PROMPT_TOKENS))
 
 
@@ -118,7 +117,7 @@ def _record_serving(run: Run, machine: Machine) -> None:
     del decoder
 
     shape, tokens = _shape(machine), tokens_on(machine, _PROMPT_TOKENS)
-    model = build_model(machine, shape, serving_dtype(machine))
+    model = build_model(machine, shape, half_dtype(machine))
     answer = partial(generate, model, random_tokens(model, DECODE_BATCH, tokens), 2 + TRACED_STEPS)
     answer(lambda: None)
     batch = {"traced_batch": DECODE_BATCH, "traced_context": tokens + TRACED_STEPS}

@@ -9,11 +9,11 @@ import transformers
 
 from roofcast.models.checkpoints.catalogue import load_model, shipped_models
 
-from .machine import Call, Machine
+from .machine import Call, Machine, half_dtype
 from .run import Cells
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-CPU_SHRINKING = 32  # The CPU's sequences and kernels are this many times as short.
+_CPU_SHRINKING = 32  # The CPU's sequences are this many times as short.
 _CPU_SIZES = {
     "num_hidden_layers": 2,
     "hidden_size": 128,
@@ -55,11 +55,6 @@ def attention_kernel(machine: Machine) -> str:
     return "fused" if machine.has_bf16 else "eager"
 
 
-def serving_dtype(machine: Machine) -> str:
-    """Return the 16-bit type that the device computes in."""
-    return "bf16" if machine.has_bf16 else "fp16"
-
-
 def build_model(machine: Machine, shape: Shape, dtype: str, attention: str | None = None) -> Any:
     """Make a model on the device. It has no token that would end an answer early."""
     config = transformers.AutoConfig.for_model(**shape.config, eos_token_id=None)
@@ -73,7 +68,7 @@ def build_model(machine: Machine, shape: Shape, dtype: str, attention: str | Non
 
 def tokens_on(machine: Machine, tokens: int) -> int:
     """Return the length that a sequence has on this device."""
-    return tokens if machine.is_gpu else tokens // CPU_SHRINKING
+    return tokens if machine.is_gpu else tokens // _CPU_SHRINKING
 
 
 def random_tokens(model: Any, batch: int, tokens: int) -> torch.Tensor:
@@ -105,7 +100,7 @@ def engine_conditions(machine: Machine, shape: Shape) -> Cells:
         "model": shape.model,
         "engine": "transformers",
         "engine_version": transformers.__version__,
-        "weight_dtype": serving_dtype(machine),
+        "weight_dtype": half_dtype(machine),
         "cuda_graphs": False,
         "attention": attention_kernel(machine),
         "power_limit_w": machine.lowered_power_limit_w(),
