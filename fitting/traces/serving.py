@@ -236,7 +236,7 @@ class EngineSteps:
     def _collectives(self, kernels: Kernels, estimate: Estimate, steps: int) -> list[Comparison]:
         """A collective also waits for the slowest rank. So each counts as the median of its name.
         Unless all ranks are traced, a time beyond the estimate is in doubt by half the excess."""
-        sent = kernels.at(kernels.of([KernelKind.COLLECTIVE]))
+        sent = kernels.only([KernelKind.COLLECTIVE])
         times_s = sent.end_s - sent.start_s
         names, calls = np.unique(sent.name, return_counts=True)
         medians_s = [np.median(times_s[sent.name == name]) for name in names]
@@ -257,7 +257,7 @@ def _estimate(times_s: Floats) -> Estimate:
 
 
 def _gemms(kernels: Kernels) -> Kernels:
-    return kernels.at(kernels.of([KernelKind.GEMM]))
+    return kernels.only([KernelKind.GEMM])
 
 
 def _gemm_flops(ops: CountedOps) -> float:
@@ -282,10 +282,9 @@ def _host(step: TracedStep, classes: StepClasses, vector: Floats) -> list[Compar
     The estimate includes the profiler's work, which is in doubt by as much as it is.
     """
     busy_s = float(step.kernels.own_s().sum())
-    period_s = step.period_s or step.kernels.span_s
-    idle_s = max(period_s - busy_s, 0)
+    idle_s = max(step.wall_s - busy_s, 0)
     works_beside = bool(classes.overlapped.item() or classes.eager.item())
-    is_bound = works_beside and idle_s > _HOST_BOUND_SHARE * period_s
+    is_bound = works_beside and idle_s > _HOST_BOUND_SHARE * step.wall_s
     if not (step.period_s or (is_bound and classes.eager.item())):
         return []
     classes = classes._replace(streamed=0 * classes.streamed, tokenised=0 * classes.tokenised)
@@ -304,4 +303,4 @@ def _host(step: TracedStep, classes: StepClasses, vector: Floats) -> list[Compar
     host_s = float(estimate(vector[None])[0])
     doubt_s = math.hypot(_HOST_NOISE * host_s, profiler_s)
     noise = math.hypot(_WAIT_NOISE, doubt_s / (host_s + hidden_s))
-    return [Comparison("host", period_s - hidden_s, estimate, noise, hidden_s)]
+    return [Comparison("host", step.wall_s - hidden_s, estimate, noise, hidden_s)]

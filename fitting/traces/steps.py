@@ -41,6 +41,10 @@ class Kernels(NamedTuple):
         """Tell which kernels are of these kinds."""
         return np.isin(self.kind, list(kinds))
 
+    def only(self, kinds: Collection[KernelKind]) -> "Kernels":
+        """Return the kernels of these kinds."""
+        return self.at(self.of(kinds))
+
     @property
     def span_s(self) -> float:
         """The time from the first one's start to the last one's end."""
@@ -84,6 +88,11 @@ class TracedStep(NamedTuple):
     kernels: Kernels
     period_s: float | None  # from its first product to that of the next step, if there is one
     profiler_s: float  # that recording it added to the host's work, on the reference host
+
+    @property
+    def wall_s(self) -> float:
+        """Its period, or the span of its kernels if no step follows it."""
+        return self.period_s or self.kernels.span_s
 
 
 def is_training(trace: GpuTrace) -> bool:

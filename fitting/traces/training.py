@@ -119,7 +119,7 @@ class TrainerSteps:
             raise InputError("it lacks a forward or a backward pass")
         check_experts(kernels, bool(self._model.experts))
         attentions, flops = self._work(stage)
-        products = kernels.at(kernels.of(PRODUCTS))
+        products = kernels.only(PRODUCTS)
         if (traced := len(kernels.layer_starts())) != passes * attentions:
             layers, spare = divmod(traced * self._model.layers, max(passes * attentions, 1))
             if job.pp == 1 and 0 < layers < self._model.layers and not spare:
@@ -192,7 +192,6 @@ class TrainerSteps:
         own_s = step.kernels.own_s()
         busy_s = float(own_s.sum())
         sending_s = float(own_s[step.kernels.of([KernelKind.COLLECTIVE])].sum())
-        period_s = step.period_s or step.kernels.span_s
         path = self.outcome.critical_path
         launch = NAMES.index("launch_s")
         launching_s = (
@@ -204,12 +203,12 @@ class TrainerSteps:
         def host(vectors: Floats) -> Floats:
             return unprofiled(vectors * inflation)
 
-        idle_s = max(period_s - busy_s, 0)
+        idle_s = max(step.wall_s - busy_s, 0)
         doubt_s = math.hypot(_WAIT_NOISE * idle_s, min(step.profiler_s, idle_s))
         if not step.period_s:  # A lone step does not show the wait for the next one's batch.
             unseen_s = amount(self.plan.tasks, "steps") @ path * self._vector[NAMES.index("step_s")]
             doubt_s = math.hypot(doubt_s, unseen_s)
-        noise = math.hypot(_STEP_NOISE, doubt_s / period_s)
+        noise = math.hypot(_STEP_NOISE, doubt_s / step.wall_s)
         found = [Comparison("host", idle_s, host, noise, busy_s)]
         if sending_s and self.plan.job.gpus > 1:
             links = self.estimate(path, "layer_collectives", "stragglers")
