@@ -55,10 +55,7 @@ class Signature(NamedTuple):
     input_bytes: float = math.nan  # that it reads; NaN without recorded shapes
     output_bytes: float = math.nan  # that it writes; NaN where they cannot be inferred
     is_view: bool = False  # whether it only allocates or describes a tensor, and moves no data
-    # Its arguments as they are recorded, with an item for each.
-    input_dims: Sequence[Any] = ()
-    input_types: Sequence[str] = ()
-    concrete_inputs: Sequence[str] = ()
+    input_dims: Sequence[Any] = ()  # as they are recorded, with an item for each argument
 
 
 @dataclass(frozen=True)
@@ -117,7 +114,6 @@ class RuntimeCalls:
     thread: Ids = field(default_factory=_IDS)
     start_us: Floats = field(default_factory=_FLOATS)
     duration_us: Floats = field(default_factory=_FLOATS)
-    correlation: Ids = field(default_factory=_IDS)
     # The innermost operator or annotation that it runs within.
     operator: Ids = field(default_factory=_IDS)
     device: Ids = field(default_factory=_IDS)

@@ -87,7 +87,6 @@ def _calls(
         thread,
         start_us,
         duration_us,
-        correlation,
         owner,
         device,
         stream,
