@@ -236,6 +236,11 @@ class GpuTrace:
         """When each entry finished."""
         return self.start_us + self.duration_us
 
+    @property
+    def is_replayed(self) -> Flags:
+        """Which entries the launch of a CUDA graph queued."""
+        return np.asarray(take(self.calls.kind, self.launch) == CallKind.GRAPH_LAUNCH)
+
     @cached_property
     def launched_us(self) -> Floats:
         """When each entry's launch call began, or NaN if that is not recorded."""
@@ -249,8 +254,7 @@ class GpuTrace:
     @cached_property
     def call(self) -> Ids:
         """The operator whose `shape` covers each entry. One call may launch several kernels."""
-        is_replayed = take(self.calls.kind, self.launch) == CallKind.GRAPH_LAUNCH
-        return np.where(is_replayed, -1, take(self.operators.call, self.operator))
+        return np.where(self.is_replayed, -1, take(self.operators.call, self.operator))
 
     @cached_property
     def shapes(self) -> list[Shape | None]:

@@ -29,6 +29,10 @@ class KernelKind(IntEnum):
     MEMSET = 9
 
 
+# The kinds that multiply matrices.
+HEAVY_KINDS = (KernelKind.GEMM, KernelKind.ATTENTION, KernelKind.MOE, KernelKind.CONVOLUTION)
+
+
 class CallKind(IntEnum):
     """What a call to the runtime or the driver does."""
 
@@ -46,6 +50,10 @@ class CallKind(IntEnum):
     STREAM_WAIT = 11
     MALLOC = 12
     FREE = 13  # waits for the device
+
+
+# The calls that do nothing but wait for the GPU.
+SYNC_CALLS = (CallKind.STREAM_SYNC, CallKind.EVENT_SYNC, CallKind.DEVICE_SYNC)
 
 
 class Direction(IntEnum):

@@ -139,7 +139,7 @@ def _told_by_operators(trace: GpuTrace) -> GpuTrace:
     """Complete the kernels' kinds and types with what their operators say."""
     operators = trace.operators
     kinds = operators.column("kind", np.int64)
-    is_eager = trace.is_kernel & (take(trace.calls.kind, trace.launch) != CallKind.GRAPH_LAUNCH)
+    is_eager = trace.is_kernel & ~trace.is_replayed
     source = np.where(is_eager, take(operators.nearest(kinds > 0), trace.operator), -1)
     told = take(kinds, source, KernelKind.OTHER)
     # Libraries also do convolutions and experts with their ordinary products.

@@ -7,10 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from .gpu_trace import GpuTrace, Ids, Shape, take
-from .kinds import KernelKind, dtype_index
+from .kinds import HEAVY_KINDS, KernelKind, dtype_index
 
-# Kernels that a compiler would not fuse into the one before them.
-_HEAVY = (KernelKind.GEMM, KernelKind.ATTENTION, KernelKind.MOE, KernelKind.CONVOLUTION)
 _LONGEST_CHAIN = 8  # kernels
 
 
@@ -130,7 +128,8 @@ def fusion_chains(trace: GpuTrace) -> list[FusionChain]:
     """Find the chains that repeat, each a kernel and the light ones after it on its stream."""
     order = np.lexsort((trace.start_us, trace.stream))
     is_apart = ((trace.kind == KernelKind.COLLECTIVE) | ~trace.is_kernel)[order]
-    begins = np.isin(trace.kind, _HEAVY)[order] | is_apart
+    # A compiler would not fuse a heavy kernel into the one before it.
+    begins = np.isin(trace.kind, HEAVY_KINDS)[order] | is_apart
     begins[1:] |= is_apart[:-1] | (np.diff(trace.stream[order]) != 0)
     names = trace.name[order].tolist()
     calls = trace.operator[order].tolist()

@@ -8,7 +8,7 @@ import numpy as np
 
 from ....models.base.ops import Floats
 from ....profilers.traces.gpu_trace import GpuTrace, Ids, take
-from ....profilers.traces.kinds import CallKind, KernelKind
+from ....profilers.traces.kinds import SYNC_CALLS, CallKind, KernelKind
 from .evidence import (
     DELAYED_US,
     LONG_US,
@@ -21,12 +21,10 @@ from .evidence import (
 )
 from .queues import Queues
 
-_SYNCS = (CallKind.STREAM_SYNC, CallKind.EVENT_SYNC, CallKind.DEVICE_SYNC)
-
 
 def lacks_syncs(trace: GpuTrace) -> bool:
     """Tell whether a trace has no call that waits, as when a tool has kept only the launches."""
-    return not np.isin(trace.calls.kind, (*_SYNCS, CallKind.STREAM_WAIT)).any()
+    return not np.isin(trace.calls.kind, (*SYNC_CALLS, CallKind.STREAM_WAIT)).any()
 
 
 def recorded_waits(queues: Queues) -> Ids:
@@ -172,7 +170,7 @@ def _inferred(queues: Queues) -> Iterator[tuple[Ids, Ids]]:
     asked_us = np.append(np.nextafter(queues.issued_us[delayed], np.inf), told_us[told])
     start_us, is_told = queues.start_us[target], np.arange(len(target)) >= len(delayed)
     # Within a graph nothing else can delay work, however long ago the cause ended.
-    is_in_graph = take(queues.trace.calls.kind, queues.call[target]) == CallKind.GRAPH_LAUNCH
+    is_in_graph = queues.trace.is_replayed[queues.entry[target]]
     slack_us = np.where(is_in_graph, np.inf, tolerance_us(start_us - ready_us[target]))
     recent_us = np.maximum(ready_us[target], start_us - slack_us)
     for stream in queues.streams:

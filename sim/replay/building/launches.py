@@ -219,7 +219,7 @@ class Launches:
         is_beside = np.searchsorted(begun, middle_us) > np.searchsorted(ended, middle_us)
         is_usual = is_queued & ~(is_beside & (gap_us > DELAYED_US))
         is_copy = ~queues.trace.is_kernel[queues.entry]
-        is_joint = take(queues.trace.calls.kind, queues.call) == CallKind.GRAPH_LAUNCH
+        is_joint = queues.trace.is_replayed[queues.entry]
         is_joint |= np.roll(is_joint, 1) | (self.cleared_us > queues.free_us)
         sort = np.select([self._is_in_graph, is_copy | np.roll(is_copy, 1), is_joint], range(3), 3)
         usual_us, most_us = np.transpose(_GAPS_US)

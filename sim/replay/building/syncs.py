@@ -6,14 +6,12 @@ import numpy as np
 
 from ....models.base.ops import Floats
 from ....profilers.traces.gpu_trace import Ids, take
-from ....profilers.traces.kinds import CallKind, Direction
+from ....profilers.traces.kinds import SYNC_CALLS, CallKind, Direction
 from .crossings import lacks_syncs
 from .evidence import LONG_US, greatest, last_marked, tolerance_us
 from .launches import Launches
 from .queues import Queues
 from .threads import Pauses
-
-_ONLY_WAITS = (CallKind.STREAM_SYNC, CallKind.EVENT_SYNC, CallKind.DEVICE_SYNC)
 
 
 class Syncs(NamedTuple):
@@ -44,7 +42,7 @@ def sync_calls(queues: Queues, launches: Launches, recorded: Ids) -> Syncs:
     GPU it would not be. A guess at that work is dropped if it ended after the call returned.
     """
     calls = queues.trace.calls
-    call = np.flatnonzero(np.isin(calls.kind, (*_ONLY_WAITS, CallKind.FREE, CallKind.MALLOC)))
+    call = np.flatnonzero(np.isin(calls.kind, (*SYNC_CALLS, CallKind.FREE, CallKind.MALLOC)))
     kind, start_us, end_us = calls.kind[call], calls.start_us[call], calls.end_us[call]
     slack_us = tolerance_us(end_us - start_us)
     stream_of = np.full(len(calls.kind), -1)
@@ -82,11 +80,11 @@ def sync_calls(queues: Queues, launches: Launches, recorded: Ids) -> Syncs:
     done_us[index] = np.maximum(done_us[index], queues.end_us[cause])
     done_us = np.minimum(done_us, end_us)
     # A call with work of its own, such as cudaFree, waited only as long as dependencies explain.
-    if (is_doubted := ~np.isin(kind, _ONLY_WAITS) & (done_us - start_us > LONG_US)).any():
+    if (is_doubted := ~np.isin(kind, SYNC_CALLS) & (done_us - start_us > LONG_US)).any():
         explained_us = greatest(len(call), awaiting, launches.explained_ends_us()[awaited])
         is_doubted &= done_us - explained_us > slack_us + LONG_US
         done_us[is_doubted] = np.maximum(explained_us, start_us)[is_doubted]
-    rest_us = (end_us - done_us) * (np.isin(kind, _ONLY_WAITS) & (end_us - done_us > LONG_US))
+    rest_us = (end_us - done_us) * (np.isin(kind, SYNC_CALLS) & (end_us - done_us > LONG_US))
 
     is_kept = rest_us > 0
     is_kept[awaiting] = True
