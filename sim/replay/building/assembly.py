@@ -94,7 +94,7 @@ def _add_streams(
     # A GPU may still be busy with work from before the trace. When it is free is a starting
     # condition, and the only recorded start that the graph keeps.
     start_us = np.minimum(queues.start_us, trace.start_us[entry])
-    is_late = start_us - take(trace.calls.end_us, queues.call, -np.inf) > LONG_US
+    is_late = start_us - queues.returned_us > LONG_US
     busy_us = np.zeros(len(head))
     for number in np.unique(device):
         first = np.where(device == number, start_us, np.inf).argmin()
@@ -102,13 +102,12 @@ def _add_streams(
     roots = draft.nodes.add(
         lane=lanes, name=draft.names["start"], duration_us=busy_us, at_us=begin_us
     )
-    gaps_us, unexplained_us = launches.gaps_us()
     before = np.roll(work, 1)
     before[head] = roots
-    draft.link(before, work, EdgeKind.STREAM, gaps_us * ~queues.is_head)
+    draft.link(before, work, EdgeKind.STREAM, launches.gaps_us * ~queues.is_head)
     source, target = crossings
-    draft.link(work[source], work[target], EdgeKind.EVENT, gaps_us[target])
-    draft.assumptions += _assumptions(queues, unexplained_us)
+    draft.link(work[source], work[target], EdgeKind.EVENT, launches.gaps_us[target])
+    draft.assumptions += _assumptions(queues, launches.unexplained_us)
     return work, roots
 
 

@@ -65,6 +65,7 @@ class Launches:
         self._is_idle &= ~(is_first & (self._delay_us > LONG_US))
         self._is_in_graph = ~queues.opens_call & (queues.call >= 0)
         self._is_fed = self._find_fed()
+        self.gaps_us, self.unexplained_us = self._find_gaps_us()
 
         self.is_blocking = self._find_blocking()
         self.latency_us = self._find_latencies_us()
@@ -82,8 +83,7 @@ class Launches:
         That shows as gaps during the calls. Without those, a graph is there as a whole.
         """
         queues = self._queues
-        returned_us = take(queues.trace.calls.end_us, queues.call, -np.inf)
-        is_fed: Flags = self._is_in_graph & (queues.start_us < returned_us + PROMPT_US)
+        is_fed: Flags = self._is_in_graph & (queues.start_us < queues.returned_us + PROMPT_US)
         gap_us = (queues.start_us - self.cleared_us)[is_fed]
         starved_us = gap_us[gap_us > DELAYED_US].sum()
         return is_fed & bool(starved_us > _STARVED_SHARE * self._call_us[self._is_graph].sum())
@@ -198,20 +198,19 @@ class Launches:
         queues, waits_for = self._queues, defaultdict(list)
         for source, target in np.transpose(self._crossings).tolist():
             waits_for[target].append(source)
-        gaps_us, _ = self.gaps_us()
         ends_us: Floats = queues.issued_us + queues.duration_us
-        steps_us, ends, is_head = (gaps_us + queues.duration_us).data, ends_us.data, queues.is_head
+        steps_us = (self.gaps_us + queues.duration_us).data
+        ends, is_head = ends_us.data, queues.is_head
         for p in np.argsort(queues.start_us, kind="stable").data:
             for source in [p - 1] * (not is_head[p]) + waits_for.get(p, []):
                 ends[p] = max(ends[p], ends[source] + steps_us[p])
         return ends_us
 
-    def gaps_us(self) -> tuple[Floats, float]:
+    def _find_gaps_us(self) -> tuple[Floats, float]:
         """Return the usual gap before each position, and the sum of longer gaps with no cause."""
         queues = self._queues
-        returned_us = take(queues.trace.calls.end_us, queues.call, -np.inf)
         gap_us = queues.start_us - self.cleared_us
-        is_queued = self._is_in_graph | (returned_us + PROMPT_US / 2 < self.cleared_us)
+        is_queued = self._is_in_graph | (queues.returned_us + PROMPT_US / 2 < self.cleared_us)
         is_queued &= np.isfinite(gap_us) & ~self._is_fed
         # Work that is late while another stream runs may have waited for room on the GPU.
         begun, ended = (np.sort(each) for each in (queues.start_us, queues.end_us))

@@ -29,6 +29,7 @@ class Queues:
         self.entry = entry = by_start[order]
         self.issued_us = issued_us[order]
         self.stream, self.call = trace.stream[entry], trace.launch[entry]
+        self.returned_us = take(trace.calls.end_us, self.call, -np.inf)  # when its launch did
         self.is_collective = trace.kind[entry] == KernelKind.COLLECTIVE
         self.streams = runs(self.stream)
         self.is_head = begins_run(self.stream)
