@@ -93,6 +93,10 @@ class Operators:
         """Return a numeric field of `Signature`, such as `input_bytes`, for each operator."""
         return np.array([getattr(each, name) for each in self.signatures], dtype)[self.signature]
 
+    def named(self, test: Callable[[str], object]) -> Flags:
+        """Mark the operators whose name passes a test, such as a pattern's `search`."""
+        return np.array([bool(test(each.name)) for each in self.signatures], bool)[self.signature]
+
     def nearest(self, chosen: Flags) -> Ids:
         """Return, for each, the first that is `chosen` among itself and its parents."""
         found = np.where(chosen, np.arange(len(chosen)), self.parent)
@@ -186,6 +190,11 @@ class Step(NamedTuple):
     decode_context_tokens: int | None = None  # that the decoding requests hold together
     prefill_context_tokens: int | None = None  # likewise, with their new tokens
     prefill_pairs: int | None = None  # new tokens times context, summed over those requests
+
+    @property
+    def tokens(self) -> int:
+        """The new tokens of prefill and decode together, or 0 if the trace does not say."""
+        return (self.prefill_tokens or 0) + (self.decode_tokens or 0)
 
 
 class PhaseSpan(NamedTuple):

@@ -30,7 +30,7 @@ class KernelKind(IntEnum):
 
 
 # The kinds that multiply matrices.
-HEAVY_KINDS = (KernelKind.GEMM, KernelKind.ATTENTION, KernelKind.MOE, KernelKind.CONVOLUTION)
+HEAVY = (KernelKind.GEMM, KernelKind.ATTENTION, KernelKind.MOE, KernelKind.CONVOLUTION)
 
 
 class CallKind(IntEnum):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from .gpu_trace import GpuTrace, Ids, Shape, take
-from .kinds import HEAVY_KINDS, KernelKind, dtype_index
+from .kinds import HEAVY, KernelKind, dtype_index
 
 _LONGEST_CHAIN = 8  # kernels
 
@@ -129,7 +129,7 @@ def fusion_chains(trace: GpuTrace) -> list[FusionChain]:
     order = np.lexsort((trace.start_us, trace.stream))
     is_apart = ((trace.kind == KernelKind.COLLECTIVE) | ~trace.is_kernel)[order]
     # A compiler would not fuse a heavy kernel into the one before it.
-    begins = np.isin(trace.kind, HEAVY_KINDS)[order] | is_apart
+    begins = np.isin(trace.kind, HEAVY)[order] | is_apart
     begins[1:] |= is_apart[:-1] | (np.diff(trace.stream[order]) != 0)
     names = trace.name[order].tolist()
     calls = trace.operator[order].tolist()

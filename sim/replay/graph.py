@@ -104,6 +104,11 @@ class TraceGraph:
         return np.isin(self.kind, (NodeKind.KERNEL, NodeKind.COPY, NodeKind.COLLECTIVE))
 
     @property
+    def is_host(self) -> Marks:
+        """Which nodes are the host's own time, between its calls or in its launches."""
+        return np.isin(self.kind, (NodeKind.HOST, NodeKind.LAUNCH))
+
+    @property
     def is_on_gpu(self) -> Marks:
         """Which nodes are on a stream."""
         return np.array([lane.is_stream for lane in self.lanes], bool)[self.lane]

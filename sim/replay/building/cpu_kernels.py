@@ -5,7 +5,7 @@ import re
 import numpy as np
 
 from ....profilers.traces.gpu_trace import Ids, Numbering, Operators, take
-from ....profilers.traces.kinds import HEAVY_KINDS, KernelKind
+from ....profilers.traces.kinds import HEAVY, KernelKind
 
 # An operator of the dispatcher has a namespace, and Inductor's kernels are called fused.
 _COMPUTES = re.compile(r"^(?!(torch::)?autograd::|profiler::|\w*c10d)(\w+::|\w*fused)")
@@ -31,7 +31,7 @@ def cpu_kernels(operators: Operators) -> Ids:
     has_shape = operators.call == np.arange(len(name))
     works[outer[inner[has_shape[inner] & (kind[inner] == kind[outer[inner]])]]] = False
     works |= np.isfinite(operators.column("output_bytes")) & (kind != KernelKind.OTHER)
-    holders = inner[np.isin(kind[inner], HEAVY_KINDS)]
+    holders = inner[np.isin(kind[inner], HEAVY)]
     while len(holders := np.setdiff1d(outer[holders], -1)):
         works[holders] = False
     works = computes & (works | has_shape)
