@@ -67,10 +67,11 @@ def best_changes(
     evidence: Evidence, graph_of: Callable[[WhatIf], TraceGraph], asked: WhatIf
 ) -> list[Change]:
     """Replay each idea alone on top of the evidence. Options are given beyond the `asked` ones."""
-    changes = _best(_SHOWN, _ideas(evidence), evidence, graph_of, asked)
+    kernels = _faster_kernels(evidence)
+    changes = _best(_SHOWN, [*_ideas(evidence), *kernels[:1]], evidence, graph_of, asked)
     # Further kernels only fill up the list, since nobody may have faster ones.
-    further = _faster_kernels(evidence)[1:] if len(changes) < _SHOWN else []
-    changes += _best(_SHOWN - len(changes), further, evidence, graph_of, asked)
+    if len(changes) < _SHOWN:
+        changes += _best(_SHOWN - len(changes), kernels[1:], evidence, graph_of, asked)
     return sorted(changes, key=lambda each: -each.gain_us)
 
 
@@ -119,7 +120,7 @@ def _value_text(value: object) -> str:
 
 
 def _ideas(evidence: Evidence) -> Iterator[_Idea]:
-    """Yield what has not been done and can be."""
+    """Yield what has not been done and can be, apart from making single kernels faster."""
     what_if, path, _, _, stalls, ranks = evidence
     graph, whole = path.graph, path.whole()
     # Removing a wait or a launch also closes the gaps on the GPU, which count with its work.
@@ -142,7 +143,8 @@ def _ideas(evidence: Evidence) -> Iterator[_Idea]:
         )
     if ranks and not what_if.level_ranks:
         late = max(ranks, key=lambda each: each.delaying_us)
-        if late.delaying_us > LEAST_GAIN * path.span_us and late is ranks[slowest_rank(graph)]:
+        is_slowest = late is ranks[slowest_rank(path.schedule)]
+        if is_slowest and late.delaying_us > LEAST_GAIN * path.span_us:
             facts = {"rank": late.rank}
             yield _Idea(remedies.LEVEL_RANKS, {"level_ranks": True}, path.span_us, facts)
     if "collective" not in dict(what_if.speed_up):
@@ -150,7 +152,6 @@ def _ideas(evidence: Evidence) -> Iterator[_Idea]:
         yield _Idea(remedies.COLLECTIVES, {"speed_up": speed_up}, whole.communication_us / 2)
     if dtype := _lower_precision(evidence):
         yield _Idea(remedies.PRECISIONS[dtype], {"to_dtype": dtype}, path.time_us(graph.is_work))
-    yield from _faster_kernels(evidence)[:1]
 
 
 def _is_compiled(graph: TraceGraph, is_light: Marks) -> bool:

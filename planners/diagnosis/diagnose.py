@@ -112,7 +112,7 @@ def _diagnose(
         if one_off_us > _NOTABLE_WARM_UP * schedule.span_us:
             schedule, usual = warm, warming
     steady = path if schedule is outcome.schedule else Path(schedule, limits.limit)
-    stalls = find_stalls(schedule, steady, outcome.target, what_if.pinned_copies, outcome.schedule)
+    stalls = find_stalls(steady, outcome.target, what_if.pinned_copies, outcome.schedule)
     ranks = rank_waits(schedule)
     slowest = max(ranks, key=lambda each: each.delaying_us, default=None)
     evidence = Evidence(usual, steady, limits, outcome.target, stalls, ranks)

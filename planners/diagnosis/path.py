@@ -21,6 +21,7 @@ class Path:
     """
 
     def __init__(self, schedule: Schedule, limit: Kinds) -> None:
+        self.schedule = schedule
         self.graph = graph = schedule.graph
         self.span_us = schedule.span_us
         nodes = schedule.critical_path

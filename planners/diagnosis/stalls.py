@@ -19,14 +19,12 @@ from .trials import affordable_replays, gain_us
 SYNCHRONISATION, PAGEABLE_COPY = "synchronisation", "pageable copy"
 
 
-def find_stalls(
-    schedule: Schedule, path: Path, device: Device | None, is_pinned: bool, cold: Schedule
-) -> list[Stall]:
+def find_stalls(path: Path, device: Device | None, is_pinned: bool, cold: Schedule) -> list[Stall]:
     """Return the stalls, with the costliest first. `is_pinned` says that none copies any more.
 
     The host's time in them is that of `cold`, the same run with its one-off work.
     """
-    graph, edges = schedule.graph, schedule.graph.edges
+    graph, edges = path.graph, path.graph.edges
     waits = np.zeros(len(graph), bool)
     waits[edges.target[edges.kind == EdgeKind.SYNC]] = True
     copies = looked_up(graph, graph.entry, lambda trace: trace.is_pageable, False) & (not is_pinned)
@@ -47,7 +45,7 @@ def find_stalls(
     # Only a stall that the path passes through can cost anything.
     is_on_path = np.zeros(len(graph), bool)
     is_on_path[path.nodes] = True
-    over = schedule.released_over
+    over = path.schedule.released_over
     holds_up = is_on_path & (copies | (np.append(edges.kind, -1)[over] == EdgeKind.SYNC))
     holds_up |= copies & take(is_on_path, launch.astype(np.int64), False)
 

@@ -138,7 +138,7 @@ def _edit(graph: TraceGraph, what_if: WhatIf, device: Device | None, chains: lis
     if what_if.level_ranks:
         if len(graph.traces) < 2:
             raise InputError("--level-ranks needs the traces of two ranks or more. Give them all.")
-        edits.append(partial(with_level_rank, rank=slowest_rank(graph)))
+        edits.append(partial(with_level_rank, rank=slowest_rank(replay(graph, fast=True))))
     if chains:
         edits.append(partial(fused, chains=chains))
     for name, speed in what_if.speed_up:

@@ -53,7 +53,8 @@ class _Work:
         is_idle = ~graph.is_on_gpu & looked_up(graph, graph.operator, _does_nothing, False)
         nodes = np.flatnonzero(graph.is_work & ~is_idle).astype(np.int32)
         self.nodes = nodes = nodes[np.argsort(graph.lane[nodes], kind="stable")]
-        self.is_light = kernel_kinds(graph) == KernelKind.ROWWISE
+        self.kind = kernel_kinds(graph)
+        self.is_light = self.kind == KernelKind.ROWWISE
         self.signatures, self.signature = signatures(graph)
         is_replayed = call_kinds(graph) == CallKind.GRAPH_LAUNCH
         self.signature[is_replayed] = len(self.signatures) - 1
@@ -135,7 +136,7 @@ def find_chains(graph: TraceGraph) -> list[Chain]:
     work = _Work(graph)
     is_light = work.is_light[work.nodes]
     follows = work.joins & is_light
-    is_product = np.isin(kernel_kinds(graph)[work.nodes], (KernelKind.GEMM, KernelKind.CONVOLUTION))
+    is_product = np.isin(work.kind[work.nodes], (KernelKind.GEMM, KernelKind.CONVOLUTION))
     epilogues = _runs(work, follows & np.roll(is_light | is_product, 1), is_product)
     light = _runs(work, follows & np.roll(is_light, 1), is_light)
     return light + [chain for chain in epilogues if chain.repeats > 1]

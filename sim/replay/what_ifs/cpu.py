@@ -83,9 +83,10 @@ class CpuTimes:
             ]
         )[signature].T
         streams &= self._moved_bytes > 0
-        time_us = _steady_us(graph, signature, _pages_us(self._blocks_bytes)[:2].sum(axis=0))
+        pages_us = _pages_us(self._blocks_bytes)
+        time_us = _steady_us(graph, signature, pages_us[:2].sum(axis=0))
         self._pace = self._memory_pace(time_us, streams & (self._blocks_bytes[0] > MIB / 2))
-        mapped_us, heap_us, _ = self._pace * _pages_us(self._blocks_bytes)
+        mapped_us, heap_us, _ = self._pace * pages_us
         rest_us = np.maximum(time_us - mapped_us, (1 - _MOST_FAULTS) * time_us)
         self._faults_us = self._heap_faults_us(rest_us, heap_us, signature, streams)
         self._clean_us = rest_us - self._faults_us

@@ -35,13 +35,13 @@ def fused(graph: TraceGraph, chains: Iterable[Chain]) -> TraceGraph:
         ends.append(nodes[:, [0, -1]])
 
     # The host's time goes too, from a chain's first launch to its last. A CPU has no launches.
-    issuers = np.where(is_on_gpu, launches(graph), np.arange(len(graph)))[np.concatenate(ends)]
+    launch = launches(graph)
+    issuers = np.where(is_on_gpu, launch, np.arange(len(graph)))[np.concatenate(ends)]
     by_lane = np.argsort(graph.lane, kind="stable")
     places = np.argsort(by_lane)[issuers[(issuers >= 0).all(axis=1)]]
     is_within = np.zeros(len(graph), bool)
     is_within[by_lane] = between(len(graph), *places.T)
     # Work for other streams may be launched in between.
-    launch = launches(graph)
     is_within[launch[(launch >= 0) & ~is_absorbed]] = False
     return without(replace(graph, duration_us=duration_us), is_absorbed | is_within)
 

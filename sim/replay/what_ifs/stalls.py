@@ -9,7 +9,7 @@ from ....models.records.calibration import KernelConstants
 from ....profilers.traces.gpu_trace import GpuTrace
 from ....profilers.traces.kinds import Direction
 from ..graph import EdgeKind, Marks, NodeKind, TraceGraph
-from ..run import replay
+from ..run import Schedule
 from .columns import launches, looked_up, synchronisations
 
 _COPY_LATENCY_US = 2.0  # of the smallest transfer over PCIe
@@ -100,8 +100,8 @@ def with_level_rank(graph: TraceGraph, rank: int) -> TraceGraph:
     return graph.scaled(np.where(is_own, factors[keys], 1.0))
 
 
-def slowest_rank(graph: TraceGraph) -> int:
+def slowest_rank(schedule: Schedule) -> int:
     """Return the index of the rank whose own work makes up most of the critical path."""
-    path = replay(graph, fast=True).critical_path
+    graph, path = schedule.graph, schedule.critical_path
     own_us = graph.duration_us[path] * (graph.kind[path] != NodeKind.COLLECTIVE)
     return int(np.bincount(graph.rank[path], own_us, len(graph.traces)).argmax())
