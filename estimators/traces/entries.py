@@ -13,12 +13,11 @@ from ...models.base.ops import Floats
 from ...models.records.kernel_rows import DEFAULT_SIZES, SHAPE_COLUMNS
 from ...profilers.traces import kinds
 from ...profilers.traces.gpu_trace import Flags, GpuTrace, Ids, Phase, Shape, Signature, take
-from ...profilers.traces.kinds import KernelKind
+from ...profilers.traces.kinds import HEAVY, KernelKind
 from .factors import Factors, equal_rows
 from .scaling import Rows, Scaler
 from .typical import STREAMING, Kind, by_kind, nearest_tokens
 
-_HEAVY = (KernelKind.GEMM, KernelKind.ATTENTION, KernelKind.MOE, KernelKind.CONVOLUTION)
 _LIGHT = (KernelKind.ROWWISE, KernelKind.INDEXING)
 _OPS = {KernelKind.GEMM: "gemm", KernelKind.MOE: "moe", KernelKind.CONVOLUTION: "conv2d"}
 _TRAINING = (Phase.FORWARD, Phase.BACKWARD)
@@ -44,10 +43,10 @@ def shape_signatures(trace: GpuTrace) -> Ids:
     """
     signatures = trace.operators.signatures
     is_sized = np.array([_shape(each) is not None for each in signatures], bool)
-    is_heavy = np.array([each.kind in _HEAVY for each in signatures], bool)
+    is_heavy = np.array([each.kind in HEAVY for each in signatures], bool)
     signature = take(trace.operators.signature, _operators(trace))
     is_own = np.where(
-        take(is_heavy, signature, False), ~np.isin(trace.kind, _LIGHT), ~np.isin(trace.kind, _HEAVY)
+        take(is_heavy, signature, False), ~np.isin(trace.kind, _LIGHT), ~np.isin(trace.kind, HEAVY)
     )
     return np.where(take(is_sized, signature, False) & is_own & _computes(trace), signature, -1)
 
@@ -72,8 +71,7 @@ def kernel_factors(trace: GpuTrace, scaler: Scaler, resized: Resized) -> Factors
 
 def _operators(trace: GpuTrace) -> Ids:
     """Return the operator whose arguments may say what each entry does."""
-    is_replayed = take(trace.calls.kind, trace.launch) == kinds.CallKind.GRAPH_LAUNCH
-    return np.where((trace.call >= 0) | is_replayed, trace.call, trace.operator)
+    return np.where((trace.call >= 0) | trace.is_replayed, trace.call, trace.operator)
 
 
 def _mean_call_us(trace: GpuTrace, signature: Ids) -> Floats:
@@ -90,8 +88,7 @@ def _computes(trace: GpuTrace) -> Flags:
 
 def _shape(signature: Signature) -> Shape | None:
     """Return an operator's row, or for one pass over known tensors, a row that moves as much."""
-    cells = dict(signature.shape or ())
-    if cells.get("op") in SHAPE_COLUMNS and cells.get("dtype") in DTYPES:
+    if signature.shape and can_price(signature.shape):
         return signature.shape
     size_bytes = signature.input_bytes + signature.output_bytes
     if signature.kind != KernelKind.ROWWISE or not size_bytes > 0:
@@ -103,7 +100,14 @@ def _shape(signature: Signature) -> Shape | None:
     return ("op", STREAMING), ("m", round(values / row)), ("n", row), ("dtype", dtype)
 
 
-def _sizes(shape: Shape) -> list[float]:
+def can_price(shape: Shape) -> bool:
+    """Tell whether a kernels table has this shape's operator and type."""
+    cells = dict(shape)
+    return cells.get("op") in SHAPE_COLUMNS and cells.get("dtype") in DTYPES
+
+
+def row_sizes(shape: Shape) -> list[float]:
+    """Return a shape's sizes, in the order of its operator's `SHAPE_COLUMNS`."""
     cells = {**DEFAULT_SIZES, **dict(shape)}
     return [float(cells[column]) for column in SHAPE_COLUMNS[str(cells["op"])]]
 
@@ -117,7 +121,7 @@ class _Kernels:
         self._phase = trace.phase_at(trace.issued_us)
         # A kernel whose name has no type is taken to have that of most of the trace's products.
         is_named = trace.dtype >= 0
-        weights = trace.duration_us * np.where(np.isin(trace.kind, _HEAVY), 1, 1e-6)
+        weights = trace.duration_us * np.where(np.isin(trace.kind, HEAVY), 1, 1e-6)
         times_us = np.bincount(trace.dtype[is_named], weights[is_named])
         usual = kinds.DTYPES[times_us.argmax()] if len(times_us) else "bf16"
         self._usual = usual if DTYPES[usual].bits >= 16 else "bf16"
@@ -132,13 +136,13 @@ class _Kernels:
             shape = _shape(recorded) or ()
             cells = dict(shape)
             op, dtype = str(cells["op"]), str(cells["dtype"])
-            if recorded.kind in _HEAVY and (dtype, self._named_dtype(entry)) == ("fp32", "tf32"):
+            if recorded.kind in HEAVY and (dtype, self._named_dtype(entry)) == ("fp32", "tf32"):
                 dtype = "tf32"  # Only a kernel's name shows that.
-            old = _sizes(shape)
+            old = row_sizes(shape)
             new = [math.ceil(old[0] * resized.work[entry]), *old[1:]]
             if recorded.shape and resized.shape[entry] >= 0:
-                new = _sizes((*resized.shapes[resized.shape[entry]], ("op", op)))
-            keeps_dtype = recorded.kind not in _HEAVY and self._is_spared(entry, dtype)
+                new = row_sizes((*resized.shapes[resized.shape[entry]], ("op", op)))
+            keeps_dtype = recorded.kind not in HEAVY and self._is_spared(entry, dtype)
             is_batched = cells.get("batch", 1) != 1
             labels = op, dtype, str(cells.get("kv_dtype", dtype)), keeps_dtype, is_batched
             alike[labels].append((old, new, members))
@@ -150,7 +154,7 @@ class _Kernels:
     def by_kind(self, entries: Ids) -> Iterator[tuple[Kind, Ids]]:
         """Yield each `Kind` among these entries, with those that are of it."""
         trace = self._trace
-        counts = [(step.prefill_tokens or 0) + (step.decode_tokens or 0) for step in trace.steps]
+        counts = [step.tokens for step in trace.steps]
         nearest = np.array([count and nearest_tokens(count) for count in counts], float)
         tokens = take(nearest, trace.step_at(trace.issued_us), 0)
         is_training = any(span.phase == Phase.BACKWARD for span in trace.phases)

@@ -20,7 +20,7 @@ _OVER_HOST_LINK = (Direction.HOST_TO_DEVICE, Direction.DEVICE_TO_HOST)
 _STAND_INS = {"send_recv": "all_to_all", "barrier": "all_reduce"}
 _MOST_GPUS = 256  # Beyond these, a ring's share of the network no longer changes.
 _LINK_SHARE = 0.75  # A large copy reaches about this share of a link's stated speed.
-_COPY_LATENCY_US = 2.0
+COPY_LATENCY_US = 2.0  # of the smallest transfer over PCIe
 _LINK_DEVIATION = 0.2  # It is assumed, for how another machine's GPU is wired to its host.
 _LONGEST_TRANSFER = 1.5  # times its estimate, which few measured collectives exceed
 _NOTABLE_WAIT = 0.25  # of the collectives' time, from which a warning says so
@@ -61,8 +61,8 @@ def _over_link(trace: GpuTrace, copies: Ids, scaler: Scaler, work: float) -> Fac
         gb_s = collective_route(gpu, 2).bytes_per_s / 1e9 if is_peer else gpu.host_link_gb_s
         return 1e3 * gb_s * _LINK_SHARE
 
-    measured_us = np.maximum(trace.duration_us[copies], _COPY_LATENCY_US)
-    body_us = measured_us - _COPY_LATENCY_US
+    measured_us = np.maximum(trace.duration_us[copies], COPY_LATENCY_US)
+    body_us = measured_us - COPY_LATENCY_US
     link_us = np.fmin(trace.bytes[copies] / bytes_per_us(scaler.source), body_us)
     moved_us = link_us * (bytes_per_us(scaler.source) / bytes_per_us(scaler.target))
     new_body_us = np.where(

@@ -16,14 +16,14 @@ from ...models.hardware.devices import Device
 from ...models.replay.what_if import WhatIf
 from ...profilers.traces import kinds
 from ...profilers.traces.gpu_trace import Flags, GpuTrace, Phase
-from ...profilers.traces.kinds import KernelKind
+from ...profilers.traces.kinds import HEAVY, KernelKind
 from ...sim.replay.graph import Marks, NodeKind, TraceGraph
 from ...sim.replay.what_ifs.columns import kernel_kinds, looked_up
 from ...sim.replay.what_ifs.speed_ups import kernels_named
 from ...sim.replay.what_ifs.stalls import slowest_rank
 from . import remedies
 from .host import host_shares, loading_share
-from .limits import HEAVY, Limits
+from .limits import Limits
 from .path import Path
 from .remedies import Remedy
 from .results import Change, RankWait, Stall
@@ -156,11 +156,7 @@ def _ideas(evidence: Evidence) -> Iterator[_Idea]:
 
 def _is_compiled(graph: TraceGraph, is_light: Marks) -> bool:
     def is_within(trace: GpuTrace) -> Flags:
-        operators = trace.operators
-        chosen = np.array(
-            [bool(_COMPILED.search(each.name)) for each in operators.signatures], bool
-        )
-        return operators.nearest(chosen[operators.signature]) >= 0
+        return trace.operators.nearest(trace.operators.named(_COMPILED.search)) >= 0
 
     is_made = np.array([bool(_COMPILED.search(name)) for name in graph.names], bool)[graph.name]
     is_made |= looked_up(graph, graph.operator, is_within, False)

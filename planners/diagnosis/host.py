@@ -3,7 +3,6 @@
 import numpy as np
 
 from ...profilers.traces.gpu_trace import GpuTrace, Ids, Numbering, take
-from ...sim.replay.graph import NodeKind
 from .path import Path
 
 
@@ -13,7 +12,7 @@ def host_shares(path: Path) -> list[tuple[str, float]]:
     The rest is between the operators that launch work or compute.
     """
     graph, numbers = path.graph, Numbering()
-    is_host = np.isin(graph.kind[path.nodes], (NodeKind.HOST, NodeKind.LAUNCH))
+    is_host = graph.is_host[path.nodes]
     is_computing = graph.is_work & ~graph.is_on_gpu
     names, times_us = [], []
     for rank, trace in enumerate(graph.traces):
@@ -34,11 +33,11 @@ def host_shares(path: Path) -> list[tuple[str, float]]:
 def loading_share(trace: GpuTrace) -> float:
     """Return the share of a trace in which it waits for a DataLoader."""
     operators = trace.operators
-    loads = np.array(["(DataLoader)" in each.name for each in operators.signatures], bool)
+    loads = operators.named(lambda name: "(DataLoader)" in name)
     if not loads.any():
         return 0.0
     traced_us = operators.end_us.max() - operators.start_us.min()
-    return float(operators.duration_us[loads[operators.signature]].sum() / (traced_us or 1))
+    return float(operators.duration_us[loads].sum() / (traced_us or 1))
 
 
 def _outermost(trace: GpuTrace) -> Ids:

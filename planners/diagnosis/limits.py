@@ -6,21 +6,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...estimators.traces.entries import shape_signatures
+from ...estimators.traces.entries import can_price, row_sizes, shape_signatures
 from ...estimators.traces.factors import equal_rows
 from ...estimators.traces.move import Retyping
-from ...models.base.dtypes import DTYPES
 from ...models.base.ops import Floats
 from ...models.hardware.devices import Device
-from ...models.records.kernel_rows import DEFAULT_SIZES, SHAPE_COLUMNS, RowOp, row_operator
+from ...models.records.kernel_rows import RowOp, row_operator
 from ...profilers.traces.gpu_trace import GpuTrace, Ids, Phase, Shape, take
-from ...profilers.traces.kinds import KernelKind, dtype_index
+from ...profilers.traces.kinds import HEAVY, KernelKind, dtype_index
 from ...sim.replay.graph import Kinds, Marks, NodeKind, TraceGraph
 from ...sim.replay.what_ifs.applying import Outcome
-from ...sim.replay.what_ifs.columns import kernel_kinds, launches, looked_up
+from ...sim.replay.what_ifs.columns import kernel_kinds, launches, looked_up, pageable_copies
 from .results import COMMUNICATION, COMPUTE, COPIES, HOST, MEMORY
 
-HEAVY = (KernelKind.GEMM, KernelKind.ATTENTION, KernelKind.MOE, KernelKind.CONVOLUTION)
 # FLOPs for each byte at which an unknown device turns from memory to compute. They are an A100's.
 _TENSOR_CORE_RIDGE = 150.0
 _PLAIN_RIDGE = 10.0  # in fp32, and on a CPU
@@ -66,9 +64,8 @@ def find_limits(outcome: Outcome, source: Device | None, dtype: str | None) -> L
                 least_us[alike] = 1e6 * least_s * recorded.scale
 
     # The host stages a pageable copy within its call.
-    is_pageable = looked_up(graph, graph.entry, lambda trace: trace.is_pageable, False)
     copies = (graph.kind == NodeKind.COPY) | np.isin(
-        range(len(graph)), launches(graph)[is_pageable]
+        range(len(graph)), launches(graph)[pageable_copies(graph)]
     )
     limit = np.select(
         [computes, graph.kind == NodeKind.KERNEL, graph.kind == NodeKind.COLLECTIVE, copies],
@@ -89,12 +86,11 @@ def _signatures(graph: TraceGraph, trace: GpuTrace, rank: int) -> Ids:
 
 
 def _operator(shape: Shape | None, is_tf32: bool) -> RowOp | None:
-    cells = {**DEFAULT_SIZES, **dict(shape or ())}
-    name, dtype = str(cells.get("op")), str(cells.get("dtype"))
-    if name not in SHAPE_COLUMNS or dtype not in DTYPES:
+    if not (shape and can_price(shape)):
         return None
-    sizes = (np.array(cells[column], float) for column in SHAPE_COLUMNS[name])
-    op = row_operator(name, dtype, str(cells.get("kv_dtype", dtype)), *sizes)
+    cells = dict(shape)
+    name, dtype = str(cells["op"]), str(cells["dtype"])
+    op = row_operator(name, dtype, str(cells.get("kv_dtype", dtype)), *np.array(row_sizes(shape)))
     return replace(op, dtype="tf32") if is_tf32 and dtype == "fp32" else op
 
 
@@ -111,8 +107,7 @@ def _likely_computes(graph: TraceGraph, kind: Ids, work: Floats, device: Device 
     """
 
     def step_tokens(trace: GpuTrace) -> Floats:
-        counts = [(step.prefill_tokens or 0) + (step.decode_tokens or 0) for step in trace.steps]
-        return np.array(counts, float)
+        return np.array([step.tokens for step in trace.steps], float)
 
     tokens = looked_up(graph, graph.step, step_tokens, 0) * work
     rows = np.where(kind == KernelKind.MOE, tokens * _TOKENS_PER_EXPERT, tokens)

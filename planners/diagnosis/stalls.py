@@ -10,7 +10,7 @@ from ...profilers.traces.gpu_trace import GpuTrace, Ids, Numbering, take
 from ...profilers.traces.kinds import Direction
 from ...sim.replay.graph import EdgeKind, Marks, TraceGraph
 from ...sim.replay.run import Schedule
-from ...sim.replay.what_ifs.columns import launches, looked_up
+from ...sim.replay.what_ifs.columns import directions, launches, looked_up, pageable_copies
 from ...sim.replay.what_ifs.stalls import with_pinned_copies, without_synchronisations
 from .path import Path
 from .results import Stall
@@ -27,12 +27,12 @@ def find_stalls(path: Path, device: Device | None, is_pinned: bool, cold: Schedu
     graph, edges = path.graph, path.graph.edges
     waits = np.zeros(len(graph), bool)
     waits[edges.target[edges.kind == EdgeKind.SYNC]] = True
-    copies = looked_up(graph, graph.entry, lambda trace: trace.is_pageable, False) & (not is_pinned)
+    copies = pageable_copies(graph) & (not is_pinned)
     # Each call of an operator has a number, as has each runtime call outside any.
     issuer = np.where(graph.operator >= 0, graph.operator, -2 - graph.call).astype(np.int64)
     issuer = issuer * len(graph.traces) + graph.rank
     # A download that is waited for is a synchronisation, since pinned memory would leave the wait.
-    direction = looked_up(graph, graph.entry, lambda trace: trace.direction)
+    direction = directions(graph)
     copies &= ~((direction == Direction.DEVICE_TO_HOST) & np.isin(issuer, issuer[waits]))
     copying = np.isin(issuer, issuer[copies])  # also the wait that follows an upload
 
@@ -91,8 +91,7 @@ def _groups(
         operators = trace.operators
         own = np.array([names[each.name] for each in operators.signatures], np.int64)
         # People call aten::item or aten::to, and not what those call.
-        is_aten = np.array([each.name.startswith("aten::") for each in operators.signatures], bool)
-        is_aten = is_aten[operators.signature]
+        is_aten = operators.named(lambda name: name.startswith("aten::"))
         outer = operators.nearest(~(is_aten & take(is_aten, operators.parent, False)))
         return np.asarray(own[operators.signature[outer]])
 

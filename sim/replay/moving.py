@@ -145,8 +145,7 @@ def replay_moved(
     schedule = replay(graph)
     weights_us = graph.duration_us * _OFF_PATH_WEIGHT
     weights_us[schedule.critical_path] /= _OFF_PATH_WEIGHT
-    is_host = np.isin(graph.kind, (NodeKind.HOST, NodeKind.LAUNCH))
-    host = is_host * (0.0 if host_is_known else moved.host_deviation)
+    host = graph.is_host * (0.0 if host_is_known else moved.host_deviation)
     spans_us = [schedule.span_us]
     for sign, deviations in ((-1, moved.factors.below), (1, moved.factors.above)):
         gpu = _design_point(deviations, weights_us, moved.kernel_kind)

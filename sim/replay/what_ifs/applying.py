@@ -230,7 +230,7 @@ def _warnings(
 
 def _overhead_warnings(graph: TraceGraph, baseline: Schedule) -> list[str]:
     path = baseline.critical_path
-    host_us = graph.duration_us[path] @ np.isin(graph.kind[path], (NodeKind.HOST, NodeKind.LAUNCH))
+    host_us = graph.duration_us[path] @ graph.is_host[path]
     overhead_us = max(map(profiler_overhead_us, graph.traces))
     if min(overhead_us, float(host_us) / 2) <= _NOTABLE_OVERHEAD * baseline.span_us:
         return []

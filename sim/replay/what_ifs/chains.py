@@ -112,9 +112,9 @@ class _Work:
 def _does_nothing(trace: GpuTrace) -> Flags:
     """Mark the calls that returned their input, such as a cast to the type that it already has."""
     operators = trace.operators
-    is_named = np.array([each.name in _CONDITIONAL for each in operators.signatures], bool)
+    is_named = operators.named(lambda name: name in _CONDITIONAL)
     children = np.bincount(operators.parent + 1, minlength=len(operators.parent) + 1)[1:]
-    return np.array(is_named[operators.signature] & (children == 0))
+    return np.array(is_named & (children == 0))
 
 
 def _distinct_rows(rows: NDArray[np.integer]) -> tuple[list[list[int]], NDArray[np.intp]]:

@@ -55,6 +55,16 @@ def call_kinds(graph: TraceGraph) -> Ids:
     return looked_up(graph, graph.call, lambda trace: trace.calls.kind)
 
 
+def directions(graph: TraceGraph) -> Ids:
+    """Return the `Direction` of each node on a GPU, or -1."""
+    return looked_up(graph, graph.entry, lambda trace: trace.direction)
+
+
+def pageable_copies(graph: TraceGraph) -> Marks:
+    """Mark the copies from or to host memory that is not pinned."""
+    return looked_up(graph, graph.entry, lambda trace: trace.is_pageable, False)
+
+
 def launches(graph: TraceGraph) -> Indices:
     """Return the node that launched each node, or -1."""
     found = np.full(len(graph), -1, np.int32)
@@ -72,7 +82,7 @@ def synchronisations(graph: TraceGraph) -> Marks:
 
 def pauses(graph: TraceGraph) -> Marks:
     """Mark the host's time that is too long to be the cost of a launch, such as to load data."""
-    return np.isin(graph.kind, (NodeKind.HOST, NodeKind.LAUNCH)) & (graph.duration_us > _PAUSE_US)
+    return graph.is_host & (graph.duration_us > _PAUSE_US)
 
 
 def between(size: int, firsts: NDArray[Any], lasts: NDArray[Any]) -> Marks:

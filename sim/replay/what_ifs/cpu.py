@@ -21,6 +21,7 @@ from ..graph import Marks, NodeKind, TraceGraph
 from ..warm_up import warmed_up
 from .batch import Batch
 from .columns import kernel_kinds, signatures
+from .overhead import BUSY_GAP_US
 from .tensors import is_recurrent
 from .traffic import is_in_place, own_bytes, result_of
 
@@ -40,7 +41,6 @@ _FILLS = ("aten::zero_", "aten::fill_", "aten::copy_")  # the first to touch an 
 _RELEASE_SHARE = 0.2  # of a fault's time, more, to give the page back
 _CLEAR_SHARE = 0.3  # Less delay than this share of a result's faults may be only slow memory.
 _MOST_FAULTS = 0.9  # of a measured time
-_BUSY_GAP_US = 50.0
 _STALLED = 2.0  # times a call's usual time
 _SLOWEST_FAULTS = 10.0  # times their usual time, where a virtual machine's host has to find pages
 
@@ -91,7 +91,7 @@ class CpuTimes:
         self._faults_us = self._heap_faults_us(rest_us, heap_us, signature, streams)
         self._clean_us = rest_us - self._faults_us
         # The pages go back to the system between operators.
-        pauses_us = np.maximum(rest_us - _BUSY_GAP_US, 0) * (graph.kind == NodeKind.HOST)
+        pauses_us = np.maximum(rest_us - BUSY_GAP_US, 0) * (graph.kind == NodeKind.HOST)
         release_us = _RELEASE_SHARE * (time_us - self._clean_us).sum()
         self._clean_us -= pauses_us * min(release_us / (pauses_us.sum() or 1), 1)
 
@@ -207,7 +207,7 @@ def _steady_us(graph: TraceGraph, signature: Ids, pages_us: Floats) -> Floats:
     best_us = np.full(len(nodes), np.inf)
     np.minimum.at(best_us, same, time_us[nodes])
     usual_us = best_us[same] + pages_us[nodes]
-    is_stalled = time_us[nodes] > _STALLED * usual_us + _BUSY_GAP_US
+    is_stalled = time_us[nodes] > _STALLED * usual_us + BUSY_GAP_US
     is_stalled &= (warmed_up(graph).duration_us == time_us)[nodes]
     time_us[nodes[is_stalled]] = usual_us[is_stalled]
     return time_us

@@ -7,18 +7,26 @@ import numpy as np
 from ....profilers.traces.kinds import CallKind, Direction
 from ..graph import EdgeKind, Marks, NodeKind, TraceGraph
 from ..run import replay
-from .columns import between, call_kinds, launches, looked_up, pauses, synchronisations, without
+from .columns import (
+    between,
+    call_kinds,
+    directions,
+    launches,
+    pageable_copies,
+    pauses,
+    synchronisations,
+    without,
+)
 
 _GRAPH_LAUNCH_US = 10.0  # assumed, for `CUDAGraph.replay` and its call to the runtime
 
 
 def with_host_speed(graph: TraceGraph, speed: float) -> TraceGraph:
     """Make Python, the dispatcher and the launch calls `speed` times as fast."""
-    is_host = np.isin(graph.kind, (NodeKind.HOST, NodeKind.LAUNCH))
     edges = graph.edges
     is_on_host = np.isin(edges.kind, (EdgeKind.THREAD, EdgeKind.HANDOFF))
     edges = replace(edges, lag_us=np.where(is_on_host, edges.lag_us / speed, edges.lag_us))
-    return replace(graph.scaled(np.where(is_host, 1 / speed, 1.0)), edges=edges)
+    return replace(graph.scaled(np.where(graph.is_host, 1 / speed, 1.0)), edges=edges)
 
 
 def with_cuda_graphs(graph: TraceGraph, is_pinned: bool = False) -> TraceGraph:
@@ -29,8 +37,8 @@ def with_cuda_graphs(graph: TraceGraph, is_pinned: bool = False) -> TraceGraph:
     to make first. The host's time before a capture's first launch and after its last remains.
     `is_pinned` says that no copy is pageable any more.
     """
-    is_pageable = looked_up(graph, graph.entry, lambda trace: trace.is_pageable, False)
-    direction = looked_up(graph, graph.entry, lambda trace: trace.direction)
+    is_pageable = pageable_copies(graph)
+    direction = directions(graph)
     launch = launches(graph)
 
     def launching(work: Marks) -> Marks:

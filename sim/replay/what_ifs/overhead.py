@@ -13,7 +13,7 @@ _OPERATOR_US = 0.75
 _SHAPES_US = 0.45  # more for each operator, with `record_shapes`
 _PYTHON_CALL_US = 0.55  # with `with_stack`
 _MOST = 0.75  # the largest share of a node's time that is put down to the profiler
-_BUSY_GAP_US = 50.0
+BUSY_GAP_US = 50.0  # A longer gap between operators holds a pause.
 
 
 def profiler_overhead_us(trace: GpuTrace) -> float:
@@ -46,7 +46,7 @@ def without_profiler(graph: TraceGraph) -> TraceGraph:
         inside_us = overhead_inside_us(trace, graph.operator[kernels].astype(np.int64))
         duration_us[kernels] -= np.minimum(inside_us, _MOST * duration_us[kernels])
         # A long pause holds no more events than a short one.
-        weights_us = np.minimum(duration_us[host], _BUSY_GAP_US)
+        weights_us = np.minimum(duration_us[host], BUSY_GAP_US)
         outside_us = profiler_overhead_us(trace) - inside_us.sum()
         taken_us = weights_us * outside_us / (weights_us.sum() or 1)
         duration_us[host] -= np.minimum(taken_us, _MOST * duration_us[host])

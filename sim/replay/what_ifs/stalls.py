@@ -4,15 +4,14 @@ from dataclasses import replace
 
 import numpy as np
 
+from ....estimators.traces.transfers import COPY_LATENCY_US
 from ....models.hardware.devices import Device
 from ....models.records.calibration import KernelConstants
 from ....profilers.traces.gpu_trace import GpuTrace
 from ....profilers.traces.kinds import Direction
 from ..graph import EdgeKind, Marks, NodeKind, TraceGraph
 from ..run import Schedule
-from .columns import launches, looked_up, synchronisations
-
-_COPY_LATENCY_US = 2.0  # of the smallest transfer over PCIe
+from .columns import directions, launches, looked_up, pageable_copies, synchronisations
 
 
 def without_synchronisations(graph: TraceGraph, chosen: Marks) -> TraceGraph:
@@ -45,11 +44,11 @@ def with_pinned_copies(
     They then run at the speed of the device's link to its host, or else at the best speed of the
     trace's own. The host still waits for a copy from the GPU, since it wants the values.
     """
-    copies = looked_up(graph, graph.entry, lambda trace: trace.is_pageable, False)
+    copies = pageable_copies(graph)
     copies &= True if chosen is None else chosen
     if not copies.any():
         return graph
-    direction = looked_up(graph, graph.entry, lambda trace: trace.direction)
+    direction = directions(graph)
     size_bytes = looked_up(graph, graph.entry, lambda trace: trace.bytes, np.nan)
     duration_us = graph.duration_us.copy()
     crosses = np.isin(direction, (Direction.HOST_TO_DEVICE, Direction.DEVICE_TO_HOST))
@@ -58,7 +57,7 @@ def with_pinned_copies(
         bytes_per_us = (size_bytes[crosses] / duration_us[crosses]).max()
         if device:
             bytes_per_us = max(bytes_per_us, device.host_link_gb_s * 1e3 * KernelConstants().memory)
-        latency_us = min(duration_us[crosses].min(), _COPY_LATENCY_US)
+        latency_us = min(duration_us[crosses].min(), COPY_LATENCY_US)
         pinned_us = latency_us + size_bytes[copies] / bytes_per_us
         duration_us[copies] = np.fmin(duration_us[copies], pinned_us)
 

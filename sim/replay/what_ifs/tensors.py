@@ -29,8 +29,7 @@ _AGREEING_SHARE = 0.9  # of the time of the operators that show the batch
 
 
 def _within(operators: Operators, pattern: re.Pattern[str]) -> Flags:
-    is_named = np.array([bool(pattern.search(each.name)) for each in operators.signatures], bool)
-    return operators.nearest(is_named[operators.signature]) >= 0
+    return operators.nearest(operators.named(pattern.search)) >= 0
 
 
 def is_recurrent(call: Signature) -> bool:
