@@ -6,7 +6,7 @@ shapes of an annotation such as `nccl:all_reduce`, depending on its release and 
 
 import math
 import re
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterator
 from functools import cache
 from typing import Any, NamedTuple
@@ -107,16 +107,12 @@ def find_collectives(
         message = complete(messages.of_operators.get(index), name, index)
         rows.append((when_us, message, -1, index, issuer))
     rows.sort(key=lambda row: row[0])
-    ops, groups, counts = Numbering(), Numbering(), Counter[object]()
-    ids = []
-    for _, message, *links in rows:
-        series = message.group, message.op == "send_recv"
-        ids.append((ops[message.op], groups[message.group], counts[series], *links))
-        counts[series] += 1
-    op, group, sequence, entry_ids, operator, issuer_ids = np.array(ids, np.int64).reshape(-1, 6).T
+    ops, groups = Numbering(), Numbering()
+    ids = [(ops[message.op], groups[message.group], *links) for _, message, *links in rows]
+    op, group, entry_ids, operator, issuer_ids = np.array(ids, np.int64).reshape(-1, 5).T
     size_bytes = np.array([row[1].bytes for row in rows], float)
     return Collectives(
-        list(ops), op, list(groups), group, sequence, size_bytes, entry_ids, operator, issuer_ids
+        list(ops), op, list(groups), group, size_bytes, entry_ids, operator, issuer_ids
     )
 
 

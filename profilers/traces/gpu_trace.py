@@ -144,18 +144,12 @@ class Group(NamedTuple):
 
 @dataclass(frozen=True)
 class Collectives:
-    """Collectives and point-to-point transfers, in the order in which the host issued them.
-
-    Ranks take part in the same one if its group, op and sequence are equal. Transfers are counted
-    apart from the rest, since only some of a group's ranks take part in each.
-    """
+    """Collectives and point-to-point transfers, in the order in which the host issued them."""
 
     ops: list[str] = field(default_factory=list)  # all_reduce, all_gather, send_recv and so on
     op: Ids = field(default_factory=_IDS)
     groups: list[Group] = field(default_factory=list)
     group: Ids = field(default_factory=_IDS)
-    # How many of its group come before it in this trace.
-    sequence: Ids = field(default_factory=_IDS)
     # Of the whole buffer, as nccl-tests counts it, or NaN.
     bytes: Floats = field(default_factory=_FLOATS)
     entry: Ids = field(default_factory=_IDS)  # its kernel, or -1 if it runs on the CPU

@@ -61,7 +61,7 @@ def test_a_training_trace_has_steps_phases_and_sized_collectives(shared):
     collectives = trace.collectives
     reduced = collectives.bytes[collectives.op == collectives.ops.index("all_reduce")]
     assert reduced.sum() == 3 * 4 * 25_557_032  # and so many parameters
-    assert collectives.sequence.tolist() == list(range(21))
+    assert len(collectives.op) == 21
     linked = np.flatnonzero(trace.operators.forward >= 0)
     forward = trace.operators.forward[linked]
     pairs = Counter(zip(operator_names(trace, forward), operator_names(trace, linked), strict=True))
