@@ -150,13 +150,16 @@ def _stalls(diagnosis: Diagnosis, is_brief: bool) -> list[str]:
             f"{_stall_name(stall)} cost{'s' * (stall.calls == 1)} {microseconds(stall.cost_us)}."
             for stall in costly[: _STALLS_SHOWN if is_brief else None]
         ]
-    longest = max(diagnosis.stalls, key=lambda stall: stall.blocked_us)
+    replayed = [stall for stall in diagnosis.stalls if stall.cost_us is not None]
+    if not replayed:
+        return []
+    longest = max(replayed, key=lambda stall: stall.blocked_us)
     ending, when = "s" * (longest.calls == 1), " once warmed up" * bool(diagnosis.warm)
     return [
         f"{_stall_name(longest)} hold{ending} the host for {microseconds(longest.blocked_us)}, but "
         f"cost{ending} next to nothing{when}."
         + " Nor does any other stall cost much by itself."
-        * (len(diagnosis.stalls) > 1)
+        * (1 < len(replayed) == len(diagnosis.stalls))
     ]
 
 
