@@ -159,7 +159,7 @@ def identify(run: Run) -> None:
             "whose torch does with PYTHON=, or rehearse with DEVICE=cpu."
         )
     versions = {name: importlib.metadata.version(name) for name in ("transformers", "peft")}
-    if int(versions["transformers"].split(".")[0]) < 5:
+    if tuple(map(int, versions["transformers"].split(".")[:2])) < (5, 17):
         raise RefusedError(f"Transformers is {versions['transformers']}. Install 5.17 or later.")
     machine = Machine(run.device)
     if (earlier := run.results.findings("machine").get("name", machine.name)) != machine.name:
