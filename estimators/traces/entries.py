@@ -139,7 +139,7 @@ class _Kernels:
             if recorded.kind in HEAVY and (dtype, self._named_dtype(entry)) == ("fp32", "tf32"):
                 dtype = "tf32"  # Only a kernel's name shows that.
             old = row_sizes(shape)
-            new = [math.ceil(old[0] * resized.work[entry]), *old[1:]]
+            new = [max(round(old[0] * resized.work[entry]), 1), *old[1:]]
             if recorded.shape and resized.shape[entry] >= 0:
                 new = row_sizes((*resized.shapes[resized.shape[entry]], ("op", op)))
             keeps_dtype = recorded.kind not in HEAVY and self._is_spared(entry, dtype)

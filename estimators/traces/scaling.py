@@ -51,7 +51,8 @@ class Rows(NamedTuple):
 
     def with_work(self, work: float) -> "Rows":
         """Return the rows with their batch multiplied."""
-        return self._replace(sizes=np.vstack([np.ceil(self.sizes[0] * work), self.sizes[1:]]))
+        rows = np.maximum(np.round(self.sizes[0] * work), 1)
+        return self._replace(sizes=np.vstack([rows, self.sizes[1:]]))
 
 
 class Scaled(NamedTuple):
