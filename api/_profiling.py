@@ -76,8 +76,6 @@ def inspect(
     """
     from roofcast.fitting.commands.inspect_sources import inspect_sources
     from roofcast.fitting.commands.inspection import inspect_file
-    from roofcast.planners.diagnosis.diagnose import diagnose_traces
-    from roofcast.planners.diagnosis.results import DiagnosedTrace
 
     device = None if gpu is None else load_device(gpu)
     names = columns.split(",") if isinstance(columns, str) else columns
@@ -85,16 +83,24 @@ def inspect(
     values = parse_options({k: v for k, v in options.items() if k not in WHAT_IF_OPTIONS})
     length = top or 10
     constants = load_calibration(calibration)
+
+    def diagnose(paths: Sequence[StrPath]) -> "roofcast._types.Inspection":
+        from roofcast.planners.diagnosis.diagnose import diagnose_traces
+
+        return diagnose_traces(paths, device, what_if, constants, length, not top)
+
     found = inspect_sources(
         listed(file),
         build(MetricsRange, values),
         values.get("trace_columns"),
         lambda path: inspect_file(path, device, constants, length, names),
-        lambda paths: diagnose_traces(paths, device, what_if, constants, length, not top),
+        diagnose,
         what_if.given(),
     )
     if not (plot or timeline):
         return found
+    from roofcast.planners.diagnosis.results import DiagnosedTrace
+
     if not (isinstance(found, DiagnosedTrace) and found.diagnosis.time_us):
         option = "--plot" if plot else "--timeline"
         raise InputError(
