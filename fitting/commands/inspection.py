@@ -180,7 +180,7 @@ def inspect_traces(
     used = timeline.GpuUsage(*map(_sum, zip(*usages, strict=True)))
     rows = _operator_rows(traces)
     has_gpu_work = any(trace.names for trace in traces)
-    has_shapes = any(each.input_dims for t in traces for each in t.operators.signatures)
+    has_shapes = any(trace.operators.have_shapes for trace in traces)
     notes = []
     if not has_gpu_work:
         notes.append(

@@ -46,7 +46,7 @@ def signature_of(name: str, args: dict[str, Any]) -> Signature:
     try:
         given = tensors.arguments(dims, args["Input type"], args.get("Input Strides"))
         inputs = tuple(each for argument in given for each in argument)
-        found = found._replace(inputs=inputs, input_dims=dims)
+        found = found._replace(inputs=inputs, has_shapes=True)
         read_bytes, output = tensors.traffic(name, given, settings)
         found = found._replace(input_bytes=read_bytes)
         if (work := _work(name, found.kind, inputs, settings)) and (shape := work.shape):

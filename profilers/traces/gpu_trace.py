@@ -6,7 +6,7 @@ All times are on one clock, whose zero is `GpuTrace.origin_ns`.
 
 import math
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property, partial
@@ -55,7 +55,7 @@ class Signature(NamedTuple):
     input_bytes: float = math.nan  # that it reads; NaN without recorded shapes
     output_bytes: float = math.nan  # that it writes; NaN where they cannot be inferred
     is_view: bool = False  # whether it only allocates or describes a tensor, and moves no data
-    input_dims: Sequence[Any] = ()  # as they are recorded, with an item for each argument
+    has_shapes: bool = False  # whether those of its arguments were recorded
 
 
 @dataclass(frozen=True)
@@ -76,6 +76,11 @@ class Operators:
     def end_us(self) -> Floats:
         """When each returned."""
         return self.start_us + self.duration_us
+
+    @property
+    def have_shapes(self) -> bool:
+        """Whether the profiler recorded the shapes of their arguments."""
+        return any(each.has_shapes for each in self.signatures)
 
     @cached_property
     def call(self) -> Ids:

@@ -22,7 +22,7 @@ def profiler_overhead_us(trace: GpuTrace) -> float:
 
 
 def _each_us(trace: GpuTrace) -> float:
-    return _OPERATOR_US + _SHAPES_US * any(each.input_dims for each in trace.operators.signatures)
+    return _OPERATOR_US + _SHAPES_US * trace.operators.have_shapes
 
 
 def overhead_inside_us(trace: GpuTrace, kernels: Ids) -> Floats:
