@@ -17,7 +17,7 @@ from ...models.replay.what_if import WhatIf
 from ...profilers.traces import kinds
 from ...profilers.traces.gpu_trace import Flags, GpuTrace, Phase
 from ...profilers.traces.kinds import HEAVY, KernelKind
-from ...sim.replay.graph import Marks, NodeKind, TraceGraph
+from ...sim.replay.graph import NodeKind, TraceGraph
 from ...sim.replay.what_ifs.columns import kernel_kinds, looked_up
 from ...sim.replay.what_ifs.speed_ups import kernels_named
 from ...sim.replay.what_ifs.stalls import slowest_rank
@@ -154,7 +154,7 @@ def _ideas(evidence: Evidence) -> Iterator[_Idea]:
         yield _Idea(remedies.PRECISIONS[dtype], {"to_dtype": dtype}, path.time_us(graph.is_work))
 
 
-def _is_compiled(graph: TraceGraph, is_light: Marks) -> bool:
+def _is_compiled(graph: TraceGraph, is_light: Flags) -> bool:
     def is_within(trace: GpuTrace) -> Flags:
         return trace.operators.nearest(trace.operators.named(_COMPILED.search)) >= 0
 

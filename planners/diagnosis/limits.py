@@ -12,9 +12,9 @@ from ...estimators.traces.move import Retyping
 from ...models.base.ops import Floats
 from ...models.hardware.devices import Device
 from ...models.records.kernel_rows import RowOp, row_operator
-from ...profilers.traces.gpu_trace import GpuTrace, Ids, Phase, Shape, take
+from ...profilers.traces.gpu_trace import Flags, GpuTrace, Ids, Phase, Shape, take
 from ...profilers.traces.kinds import HEAVY, KernelKind, dtype_index
-from ...sim.replay.graph import Kinds, Marks, NodeKind, TraceGraph
+from ...sim.replay.graph import Kinds, NodeKind, TraceGraph
 from ...sim.replay.what_ifs.applying import Outcome
 from ...sim.replay.what_ifs.columns import kernel_kinds, launches, looked_up, pageable_copies
 from .results import COMMUNICATION, COMPUTE, COPIES, HOST, MEMORY
@@ -100,7 +100,7 @@ def _ridge(device: Device | None, dtype: str, trace: GpuTrace) -> float:
     return _TENSOR_CORE_RIDGE if trace.names and dtype != "fp32" else _PLAIN_RIDGE
 
 
-def _likely_computes(graph: TraceGraph, kind: Ids, work: Floats, device: Device | None) -> Marks:
+def _likely_computes(graph: TraceGraph, kind: Ids, work: Floats, device: Device | None) -> Flags:
     """Judge heavy kernels without their shapes.
 
     A product does about as many FLOPs for each byte of its weights as its step has tokens.

@@ -7,8 +7,8 @@ import numpy as np
 
 from ...models.base.ops import Floats
 from ...profilers.traces import gpu_trace
-from ...profilers.traces.gpu_trace import Ids, Numbering
-from ...sim.replay.graph import EdgeKind, Kinds, Marks
+from ...profilers.traces.gpu_trace import Flags, Ids, Numbering
+from ...sim.replay.graph import EdgeKind, Kinds
 from ...sim.replay.run import Schedule
 from ...sim.replay.what_ifs.columns import looked_up
 from .results import HOST, LIMITS, NO_STEP, Breakdown, Phase, Step
@@ -40,7 +40,7 @@ class Path:
         self._parts_us[np.arange(len(nodes)), limit[nodes]] = self.own_us + gap_us * ~is_launched
         self._parts_us[:, HOST] += gap_us * is_launched
 
-    def time_us(self, chosen: Marks) -> float:
+    def time_us(self, chosen: Flags) -> float:
         """Return the own time of the chosen nodes on the path. Removing them gains no more."""
         return float(self.own_us[chosen[self.nodes]].sum())
 

@@ -6,9 +6,9 @@ import numpy as np
 
 from ...estimators.traces.factors import equal_rows
 from ...models.hardware.devices import Device
-from ...profilers.traces.gpu_trace import GpuTrace, Ids, Numbering, take
+from ...profilers.traces.gpu_trace import Flags, GpuTrace, Ids, Numbering, take
 from ...profilers.traces.kinds import Direction
-from ...sim.replay.graph import EdgeKind, Marks, TraceGraph
+from ...sim.replay.graph import EdgeKind, TraceGraph
 from ...sim.replay.run import Schedule
 from ...sim.replay.what_ifs.columns import directions, launches, looked_up, pageable_copies
 from ...sim.replay.what_ifs.stalls import with_pinned_copies, without_synchronisations
@@ -82,7 +82,7 @@ def find_stalls(path: Path, device: Device | None, is_pinned: bool, cold: Schedu
 
 
 def _groups(
-    graph: TraceGraph, stalls: Marks, copying: Marks
+    graph: TraceGraph, stalls: Flags, copying: Flags
 ) -> Iterator[tuple[str | None, str | None, Ids]]:
     """Yield an operator's name, its Python caller's, and the nodes of its stalls of one kind."""
     names = Numbering({None: 0})

@@ -8,11 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...models.base.ops import Floats
-from ...profilers.traces.gpu_trace import GpuTrace
+from ...profilers.traces.gpu_trace import Flags, GpuTrace
 
 Indices = NDArray[np.int32]
 Kinds = NDArray[np.int8]
-Marks = NDArray[np.bool_]
 ARRIVAL = "arrival"  # the name of the wait at which a rank reaches a collective
 
 
@@ -62,7 +61,7 @@ class Edges:
     lag_us: Floats  # never negative
     kind: Kinds  # an `EdgeKind`
 
-    def where(self, chosen: Marks) -> "Edges":
+    def where(self, chosen: Flags) -> "Edges":
         """Return the chosen edges."""
         return Edges(*(column[chosen] for column in vars(self).values()))
 
@@ -99,17 +98,17 @@ class TraceGraph:
         return len(self.kind)
 
     @property
-    def is_work(self) -> Marks:
+    def is_work(self) -> Flags:
         """Which nodes are kernels, copies or collectives."""
         return np.isin(self.kind, (NodeKind.KERNEL, NodeKind.COPY, NodeKind.COLLECTIVE))
 
     @property
-    def is_host(self) -> Marks:
+    def is_host(self) -> Flags:
         """Which nodes are the host's own time, between its calls or in its launches."""
         return np.isin(self.kind, (NodeKind.HOST, NodeKind.LAUNCH))
 
     @property
-    def is_on_gpu(self) -> Marks:
+    def is_on_gpu(self) -> Flags:
         """Which nodes are on a stream."""
         return np.array([lane.is_stream for lane in self.lanes], bool)[self.lane]
 

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...models.base.ops import Floats
-from .graph import ARRIVAL, Indices, Marks, TraceGraph
+from ...profilers.traces.gpu_trace import Flags
+from .graph import ARRIVAL, Indices, TraceGraph
 
 _PS_PER_US = 1e6
 _Whole = NDArray[np.int64]
@@ -25,12 +26,12 @@ class Schedule:
     released_over: Indices  # the index of that edge, or -1
 
     @cached_property
-    def _work(self) -> Marks:
+    def _work(self) -> Flags:
         """The work that spans are measured on, which is the GPUs' if there is any."""
         graph = self.graph
         # A recorded collective begins when its rank arrives, and so does a span.
         is_arrival = np.array([name == ARRIVAL for name in graph.names], bool)[graph.name]
-        is_work: Marks = graph.is_work | is_arrival
+        is_work: Flags = graph.is_work | is_arrival
         on_gpu = is_work & graph.is_on_gpu
         return on_gpu if on_gpu.any() else is_work
 

@@ -6,9 +6,9 @@ from itertools import chain
 import numpy as np
 
 from ...models.base.ops import Floats
-from ...profilers.traces.gpu_trace import Phase
+from ...profilers.traces.gpu_trace import Flags, Phase
 from ..core.trace_events import Event, name_event, span_event, trace_json, track_of
-from .graph import EdgeKind, Marks, NodeKind, TraceGraph
+from .graph import EdgeKind, NodeKind, TraceGraph
 from .run import Schedule
 
 MAX_NODES = 300_000  # the timeline ends after these, so that it still opens
@@ -95,7 +95,7 @@ def _overview(schedule: Schedule, cut_us: float) -> Iterator[Event]:
 
 
 def _nodes(
-    schedule: Schedule, began_us: Floats, is_shown: Marks, tracks: list[Event]
+    schedule: Schedule, began_us: Floats, is_shown: Flags, tracks: list[Event]
 ) -> Iterator[Event]:
     """A span for each node, with its kind and the operator behind it."""
     graph = schedule.graph
@@ -111,7 +111,7 @@ def _nodes(
         yield span | {"cat": kinds[kind]}
 
 
-def _launches(schedule: Schedule, is_shown: Marks, tracks: list[Event]) -> Iterator[Event]:
+def _launches(schedule: Schedule, is_shown: Flags, tracks: list[Event]) -> Iterator[Event]:
     """An arrow from each launch to its work. Each end is bound to the span that it lies in."""
     graph, edges = schedule.graph, schedule.graph.edges
     chosen = (edges.kind == EdgeKind.LAUNCH) & is_shown[edges.source] & is_shown[edges.target]

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...profilers.traces.gpu_trace import GpuTrace, Ids, Numbering, take
+from ...profilers.traces.gpu_trace import Flags, GpuTrace, Ids, Numbering, take
 from ...profilers.traces.kinds import CallKind, Direction, KernelKind
-from .graph import EdgeKind, Marks, NodeKind, TraceGraph
+from .graph import EdgeKind, NodeKind, TraceGraph
 
 _LEAST_US = 1000.0  # shorter one-off work cannot be told from the host's jitter
 _TIMES_USUAL = 5.0
@@ -79,7 +79,7 @@ def _alike(graph: TraceGraph, trace: GpuTrace, nodes: Ids) -> Ids:
     return np.unique(key, return_inverse=True)[1]
 
 
-def _loads_kernel(graph: TraceGraph, trace: GpuTrace, nodes: Ids) -> Marks:
+def _loads_kernel(graph: TraceGraph, trace: GpuTrace, nodes: Ids) -> Flags:
     """Mark the nodes that lie within the first launch of some kernel, or within its operator."""
     kernels = np.flatnonzero(trace.is_kernel)
     kernels = kernels[np.argsort(trace.issued_us[kernels], kind="stable")]

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ....models.base.ops import Floats
-from ....profilers.traces.gpu_trace import Ids, Phase, Shape, Signature
+from ....profilers.traces.gpu_trace import Flags, Ids, Phase, Shape, Signature
 from ....profilers.traces.kinds import KernelKind
-from ..graph import Marks, NodeKind, TraceGraph
+from ..graph import NodeKind, TraceGraph
 from ..moving import Resized
 from .columns import looked_up, signatures
 from .tensors import Tensors, is_recurrent
@@ -34,7 +34,7 @@ class Batch(NamedTuple):
     work: Floats  # its new work over the old
     rows: Floats  # as in `Growth`
     result: Floats  # the new size of its result over the old
-    is_constant: Marks  # whether that is of one size at any batch, as a gradient is
+    is_constant: Flags  # whether that is of one size at any batch, as a gradient is
     shape: Ids
     shapes: list[Shape]
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from ....models.base.errors import InputError
 from ....profilers.traces.gpu_trace import Flags, GpuTrace, Signature
 from ....profilers.traces.kinds import CallKind, KernelKind
-from ..graph import EdgeKind, Indices, Marks, NodeKind, TraceGraph
+from ..graph import EdgeKind, Indices, NodeKind, TraceGraph
 from .columns import call_kinds, kernel_kinds, launches, looked_up, pauses, signatures
 from .speed_ups import calls_named, kernels_named
 from .traffic import outer_bytes, own_bytes
@@ -27,7 +27,7 @@ class Chain:
     # These are NaN where shapes were not recorded. An operator's kernels share its bytes.
     own_bytes: NDArray[np.float64]  # [repeat, kernel]: what each moves
     outer_bytes: NDArray[np.float64]  # [repeat]: what they would move as one
-    is_heavy: Marks  # [repeat, kernel]: whether it does more than pass over its tensors once
+    is_heavy: Flags  # [repeat, kernel]: whether it does more than pass over its tensors once
 
     @property
     def repeats(self) -> int:
@@ -142,7 +142,7 @@ def find_chains(graph: TraceGraph) -> list[Chain]:
     return light + [chain for chain in epilogues if chain.repeats > 1]
 
 
-def _runs(work: _Work, follows: Marks, may_begin: Marks) -> list[Chain]:
+def _runs(work: _Work, follows: Flags, may_begin: Flags) -> list[Chain]:
     places = np.arange(len(follows))
     in_run = places - np.maximum.accumulate(np.where(follows, 0, places))
     firsts = np.flatnonzero(in_run % _LONGEST == 0)

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ....profilers.traces.gpu_trace import GpuTrace, Ids, Signature, take
+from ....profilers.traces.gpu_trace import Flags, GpuTrace, Ids, Signature, take
 from ....profilers.traces.kinds import KernelKind
-from ..graph import EdgeKind, Indices, Marks, NodeKind, TraceGraph
+from ..graph import EdgeKind, Indices, NodeKind, TraceGraph
 
 _PAUSE_US = 2000.0
 
@@ -60,7 +60,7 @@ def directions(graph: TraceGraph) -> Ids:
     return looked_up(graph, graph.entry, lambda trace: trace.direction)
 
 
-def pageable_copies(graph: TraceGraph) -> Marks:
+def pageable_copies(graph: TraceGraph) -> Flags:
     """Mark the copies from or to host memory that is not pinned."""
     return looked_up(graph, graph.entry, lambda trace: trace.is_pageable, False)
 
@@ -73,25 +73,25 @@ def launches(graph: TraceGraph) -> Indices:
     return found
 
 
-def synchronisations(graph: TraceGraph) -> Marks:
+def synchronisations(graph: TraceGraph) -> Flags:
     """Mark the nodes in which the host waits for the GPU, or would if it were ahead."""
     found = (graph.kind == NodeKind.WAIT) & (graph.call >= 0) & ~graph.is_on_gpu
     found[graph.edges.target[graph.edges.kind == EdgeKind.SYNC]] = True
     return np.asarray(found)
 
 
-def pauses(graph: TraceGraph) -> Marks:
+def pauses(graph: TraceGraph) -> Flags:
     """Mark the host's time that is too long to be the cost of a launch, such as to load data."""
     return graph.is_host & (graph.duration_us > _PAUSE_US)
 
 
-def between(size: int, firsts: NDArray[Any], lasts: NDArray[Any]) -> Marks:
+def between(size: int, firsts: NDArray[Any], lasts: NDArray[Any]) -> Flags:
     """Mark the positions after each of `firsts`, up to and with the same entry of `lasts`."""
     opened, closed = (np.bincount(ends + 1, minlength=size + 1) for ends in (firsts, lasts))
     return np.cumsum(opened - closed)[:size] > 0
 
 
-def without(graph: TraceGraph, gone: Marks) -> TraceGraph:
+def without(graph: TraceGraph, gone: Flags) -> TraceGraph:
     """Remove the time of some nodes, their delays, and their need of a place in a queue."""
     edges = graph.edges
     edges = replace(edges, lag_us=np.where(gone[edges.target], 0.0, edges.lag_us))

@@ -15,9 +15,9 @@ from ....estimators.traces.factors import Factors, equal_rows
 from ....models.base.ops import Floats
 from ....models.base.units import MIB
 from ....models.hardware.devices import Device
-from ....profilers.traces.gpu_trace import Ids, Phase, Signature
+from ....profilers.traces.gpu_trace import Flags, Ids, Phase, Signature
 from ....profilers.traces.kinds import KernelKind
-from ..graph import Marks, NodeKind, TraceGraph
+from ..graph import NodeKind, TraceGraph
 from ..warm_up import warmed_up
 from .batch import Batch
 from .columns import kernel_kinds, signatures
@@ -95,7 +95,7 @@ class CpuTimes:
         release_us = _RELEASE_SHARE * (time_us - self._clean_us).sum()
         self._clean_us -= pauses_us * min(release_us / (pauses_us.sum() or 1), 1)
 
-    def _memory_pace(self, time_us: Floats, streams: Marks) -> float:
+    def _memory_pace(self, time_us: Floats, streams: Flags) -> float:
         """Return the time of a page fault over that of the constants, as these nodes show it.
 
         If too few of them faulted, it is taken to follow the speed at which they moved their bytes.
@@ -112,7 +112,7 @@ class CpuTimes:
         return 1.0
 
     def _heap_faults_us(
-        self, time_us: Floats, pages_us: Floats, signature: Ids, streams: Marks
+        self, time_us: Floats, pages_us: Floats, signature: Ids, streams: Flags
     ) -> Floats:
         """Tell from each node's time how much of it went into faults. All take `pages_us`.
 
@@ -139,7 +139,7 @@ class CpuTimes:
         usual = min(faults_us @ is_known / (pages_us @ is_known or 1), 1)
         return np.where(is_known, faults_us, usual * np.minimum(pages_us, _MOST_FAULTS * time_us))
 
-    def factors(self, is_inner: Marks, bf16_device: Device | None) -> Factors:
+    def factors(self, is_inner: Flags, bf16_device: Device | None) -> Factors:
         """Return the factors at the new batch, and in bf16 if there is a device to say how fast.
 
         `is_inner` marks the operators whose results are fused away, and so are never allocated.

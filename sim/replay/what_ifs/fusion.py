@@ -6,7 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from ....models.base.ops import Floats
-from ..graph import Marks, TraceGraph
+from ....profilers.traces.gpu_trace import Flags
+from ..graph import TraceGraph
 from .chains import Chain
 from .columns import between, launches, without
 from .cpu import OPERATOR_US
@@ -46,7 +47,7 @@ def fused(graph: TraceGraph, chains: Iterable[Chain]) -> TraceGraph:
     return without(replace(graph, duration_us=duration_us), is_absorbed | is_within)
 
 
-def _on_gpu_us(times_us: Floats, own_bytes: Floats, outer_bytes: Floats, is_heavy: Marks) -> Floats:
+def _on_gpu_us(times_us: Floats, own_bytes: Floats, outer_bytes: Floats, is_heavy: Flags) -> Floats:
     """Move the outer bytes at the speed at which the light kernels moved theirs.
 
     The result is no faster than the slowest kernel, which is all that is known without shapes. A
@@ -59,7 +60,7 @@ def _on_gpu_us(times_us: Floats, own_bytes: Floats, outer_bytes: Floats, is_heav
     return np.array(np.fmax(np.maximum(heavy_us, least_us) + left_us, times_us.max(axis=1)))
 
 
-def _on_cpu_us(times_us: Floats, own_bytes: Floats, outer_bytes: Floats, is_heavy: Marks) -> Floats:
+def _on_cpu_us(times_us: Floats, own_bytes: Floats, outer_bytes: Floats, is_heavy: Flags) -> Floats:
     """Save the traffic of the inner tensors, and keep most of the arithmetic.
 
     The operator that moves its bytes fastest is taken to do nothing else. The last one keeps the
@@ -80,7 +81,7 @@ def _on_cpu_us(times_us: Floats, own_bytes: Floats, outer_bytes: Floats, is_heav
     )
 
 
-def _share_left(own_bytes: Floats, outer_bytes: Floats, is_heavy: Marks) -> Floats:
+def _share_left(own_bytes: Floats, outer_bytes: Floats, is_heavy: Flags) -> Floats:
     """Return the share of the light kernels' traffic that remains."""
     light_bytes = (own_bytes * ~is_heavy).sum(axis=1)
     saved_bytes = own_bytes.sum(axis=1) - outer_bytes

@@ -4,8 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from ....profilers.traces.gpu_trace import Flags
 from ....profilers.traces.kinds import CallKind, Direction
-from ..graph import EdgeKind, Marks, NodeKind, TraceGraph
+from ..graph import EdgeKind, NodeKind, TraceGraph
 from ..run import replay
 from .columns import (
     between,
@@ -41,7 +42,7 @@ def with_cuda_graphs(graph: TraceGraph, is_pinned: bool = False) -> TraceGraph:
     direction = directions(graph)
     launch = launches(graph)
 
-    def launching(work: Marks) -> Marks:
+    def launching(work: Flags) -> Flags:
         return np.bincount(launch[work & (launch >= 0)], minlength=len(graph)) > 0
 
     is_launch = graph.kind == NodeKind.LAUNCH

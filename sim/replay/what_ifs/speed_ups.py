@@ -5,19 +5,19 @@ import numpy as np
 from ....models.base.errors import InputError, nearest
 from ....profilers.traces.gpu_trace import Flags, GpuTrace, Ids
 from ....profilers.traces.kinds import KernelKind
-from ..graph import Marks, TraceGraph
+from ..graph import TraceGraph
 from .columns import kernel_kinds, looked_up
 
 _KINDS = {kind.name.lower(): kind for kind in KernelKind}
 _SUGGESTED_CHARACTERS = 60  # of a kernel's name
 
 
-def sped_up(graph: TraceGraph, chosen: Marks, speed: float) -> TraceGraph:
+def sped_up(graph: TraceGraph, chosen: Flags, speed: float) -> TraceGraph:
     """Make the `chosen` nodes `speed` times as fast. At `math.inf` they take no time."""
     return graph.scaled(np.where(chosen, 1 / speed, 1.0))
 
 
-def kernels_named(graph: TraceGraph, name: str, option: str) -> Marks:
+def kernels_named(graph: TraceGraph, name: str, option: str) -> Flags:
     """Mark the kernels, copies and collectives that a name stands for, and refuse it if none."""
     return calls_named(graph, name, option) >= 0
 

@@ -7,14 +7,14 @@ import numpy as np
 from ....estimators.traces.transfers import COPY_LATENCY_US
 from ....models.hardware.devices import Device
 from ....models.records.calibration import KernelConstants
-from ....profilers.traces.gpu_trace import GpuTrace
+from ....profilers.traces.gpu_trace import Flags, GpuTrace
 from ....profilers.traces.kinds import Direction
-from ..graph import EdgeKind, Marks, NodeKind, TraceGraph
+from ..graph import EdgeKind, NodeKind, TraceGraph
 from ..run import Schedule
 from .columns import directions, launches, looked_up, pageable_copies, synchronisations
 
 
-def without_synchronisations(graph: TraceGraph, chosen: Marks) -> TraceGraph:
+def without_synchronisations(graph: TraceGraph, chosen: Flags) -> TraceGraph:
     """Let the host go on without waiting for the GPU in the `chosen` nodes."""
     edges = graph.edges
     is_gone = chosen & (graph.kind == NodeKind.WAIT)
@@ -26,10 +26,10 @@ def without_synchronisations(graph: TraceGraph, chosen: Marks) -> TraceGraph:
     )
 
 
-def within_pageable_uploads(graph: TraceGraph) -> Marks:
+def within_pageable_uploads(graph: TraceGraph) -> Flags:
     """Mark the nodes of calls that upload pageable memory. Only pinning it removes their waits."""
 
-    def uploading(trace: GpuTrace) -> Marks:
+    def uploading(trace: GpuTrace) -> Flags:
         is_upload = trace.is_pageable & (trace.direction == Direction.HOST_TO_DEVICE)
         return np.isin(np.arange(len(trace.calls.kind)), trace.launch[is_upload])
 
@@ -37,7 +37,7 @@ def within_pageable_uploads(graph: TraceGraph) -> Marks:
 
 
 def with_pinned_copies(
-    graph: TraceGraph, device: Device | None = None, chosen: Marks | None = None
+    graph: TraceGraph, device: Device | None = None, chosen: Flags | None = None
 ) -> TraceGraph:
     """Make pageable copies, or the `chosen` among them, from pinned memory and without blocking.
 
@@ -88,7 +88,7 @@ def with_level_rank(graph: TraceGraph, rank: int) -> TraceGraph:
     counts = np.isin(graph.lane, graph.lane[is_busy]) & (graph.kind != NodeKind.COLLECTIVE)
     is_own = counts & (graph.rank == rank)
 
-    def mean_us(chosen: Marks) -> np.ndarray:
+    def mean_us(chosen: Flags) -> np.ndarray:
         totals_us = np.zeros((len(graph.traces), size))
         np.add.at(totals_us, (graph.rank[chosen], keys[chosen]), graph.duration_us[chosen])
         totals_us /= [[len(trace.steps) or 1] for trace in graph.traces]
